@@ -1,0 +1,79 @@
+"""Train PyTorch models on ragged data, with the same result on any number of workers.
+
+The public API is the `__all__` of this module, `jagline.nn`, `jagline.formats` and `jagline.recipes`.
+Names load on first use, so that the command starts, and data packs, without importing torch.
+"""
+
+from typing import TYPE_CHECKING
+
+from jagline._errors import JaglineError, WorkerError
+from jagline._lazy import lazy_exports
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from jagline import formats, nn, recipes
+    from jagline.loading._loader import Loader, take
+    from jagline.loading._ragged import Ragged
+    from jagline.nn._embedding import Embedding
+    from jagline.store._store import Store
+    from jagline.store._write import write
+    from jagline.tools._verify import verify
+    from jagline.training._callbacks import Event
+    from jagline.training._feed import Context
+    from jagline.training._fit import fit
+    from jagline.training._loss import Loss
+    from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
+    from jagline.training._predict import evaluate, predict
+    from jagline.training._run import Run
+    from jagline.training._schedules import Schedule
+
+__all__ = [
+    "Attachments",
+    "Batching",
+    "Context",
+    "Embedding",
+    "Event",
+    "JaglineError",
+    "Loader",
+    "Logging",
+    "Loss",
+    "Ragged",
+    "Recovery",
+    "Run",
+    "Schedule",
+    "Store",
+    "Validation",
+    "WorkerError",
+    "evaluate",
+    "fit",
+    "formats",
+    "nn",
+    "predict",
+    "recipes",
+    "take",
+    "verify",
+    "write",
+]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "loading._loader": ["Loader", "take"],
+            "loading._ragged": ["Ragged"],
+            "nn._embedding": ["Embedding"],
+            "store._store": ["Store"],
+            "store._write": ["write"],
+            "tools._verify": ["verify"],
+            "training._callbacks": ["Event"],
+            "training._feed": ["Context"],
+            "training._fit": ["fit"],
+            "training._loss": ["Loss"],
+            "training._options": ["Attachments", "Batching", "Logging", "Recovery", "Validation"],
+            "training._predict": ["evaluate", "predict"],
+            "training._run": ["Run"],
+            "training._schedules": ["Schedule"],
+        },
+        subpackages=["formats", "nn", "recipes"],
+    )

@@ -1,0 +1,41 @@
+"""The errors that jagline raises on purpose."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from numbers import Integral
+from types import ModuleType
+
+
+class JaglineError(Exception):
+    """Bad input, bad options or a failed job. The message names the cause and, where there is one, the remedy."""
+
+
+class WorkerError(JaglineError):
+    """A worker process raised an exception, was killed or froze."""
+
+
+def require_count(name: str, value: object, *, least: int = 1) -> None:
+    """Refuse an option that is given and is not a whole number of at least `least`."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise JaglineError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def choices(wrong: object, known: Iterable[str]) -> str:
+    """The second half of a message about an unknown name: the nearest match, and what there is."""
+    names = list(known)
+    listed = ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
+    near = difflib.get_close_matches(str(wrong), names, n=1)
+    return (f"did you mean {near[0]!r}? There are: " if near else "there are: ") + (listed or "none")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise JaglineError(
+            f"this needs jagline's {extra} extra ({error}); in jagline's source folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Batches: planning, gathering and `Ragged`. Private; the public names are in `jagline`."""

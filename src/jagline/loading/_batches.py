@@ -1,0 +1,76 @@
+"""Batches and model outputs: nests of dicts, tuples and lists around tensors, `Ragged` and strings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagline._errors import JaglineError
+from jagline.loading._ragged import Ragged
+from jagline.store._columns import Column, split_text
+
+Batch = dict[str, Any]
+
+
+def assemble(column: Column, buffers: Sequence[Tensor]) -> Any:
+    """A column as a batch holds it, from its offset levels followed by its values."""
+    value: Any = buffers[-1]
+    if column.is_text:
+        value = split_text(value.numpy().tobytes(), buffers[-2].tolist(), column.dtype)
+    for level in range(column.depth - 1, -1, -1):
+        value = Ragged(value, buffers[level])
+    return value
+
+
+def map_tensors(nest: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(nest, Tensor):
+        return function(nest)
+    if isinstance(nest, Ragged):
+        return Ragged(map_tensors(nest.values, function), function(nest.offsets))
+    if isinstance(nest, Mapping):
+        return {key: map_tensors(value, function) for key, value in nest.items()}
+    if isinstance(nest, (tuple, list)) and nest and not (isinstance(nest, list) and isinstance(nest[0], (str, bytes))):
+        return _like(nest, [map_tensors(item, function) for item in nest])
+    return nest
+
+
+def to_device(nest: Any, device: torch.device) -> Any:
+    return nest if device.type == "cpu" else map_tensors(nest, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def pinned(nest: Any) -> Any:
+    return map_tensors(nest, lambda tensor: tensor if tensor.is_pinned() else tensor.pin_memory())
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """The rows of several batches or outputs, one after another."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        shapes = {tuple(part.shape[1:]) for part in parts}
+        if len(shapes) > 1:
+            raise JaglineError(
+                f"the model's rows have different shapes in different batches, {sorted(shapes)[:4]}, so they cannot be "
+                "joined; return a jl.Ragged in place of a padded tensor"
+            )
+        return torch.cat([torch.atleast_1d(part) for part in parts])
+    if isinstance(first, Ragged):
+        return Ragged.from_lengths(join([part.values for part in parts]), torch.cat([part.lengths for part in parts]))
+    if isinstance(first, Mapping):
+        return {key: join([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        return _like(first, [join(column) for column in zip(*parts, strict=True)])
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
+    if first is None:
+        return None
+    raise JaglineError(
+        f"cannot join outputs of type {type(first).__name__}; return tensors, jl.Ragged, lists with an item per row, "
+        "or dicts and tuples of these"
+    )
+
+
+def _like(original: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
+    if hasattr(original, "_fields"):
+        return type(original)(*items)
+    return tuple(items) if isinstance(original, tuple) else items

@@ -1,0 +1,97 @@
+"""`Loader`: batches for a loop of your own."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from jagline._errors import JaglineError, require_count
+from jagline.loading._batches import Batch, pinned
+from jagline.loading._plan import Plan
+from jagline.loading._prefetch import prefetched
+from jagline.loading._source import open_source
+
+
+class Loader:
+    """Yields the batches of a store or dataset, the short last one too. Each pass is the next epoch.
+
+    With the same options these are the global batches that `fit` trains on.
+
+    Args:
+        data: A Store, a store's path, or a map-style Dataset of dicts or (dict, label).
+        batch_size: Rows in a batch.
+        token_budget: In place of `batch_size`, the most entries in a batch. A longer row is a batch alone.
+        shuffle: Visit the rows in an order that depends on `seed` and the epoch alone.
+        columns: The columns to load; all by default.
+        length_column: The list column that `token_budget` and `group_by_length` measure; by default the largest.
+        group_by_length: Put rows of like length together, within windows of about 64 batches.
+        pin_memory: Put batches in page-locked memory when CUDA is available.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        token_budget: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        columns: Sequence[str] | None = None,
+        length_column: str | None = None,
+        group_by_length: bool = False,
+        pin_memory: bool = True,
+    ) -> None:
+        self._source = open_source(data, columns)
+        self._plan = Plan(
+            self._source,
+            batch_size=batch_size,
+            token_budget=token_budget,
+            shuffle=shuffle,
+            seed=seed,
+            length_column=length_column,
+            group_by_length=group_by_length,
+        )
+        self._pin = pin_memory and torch.cuda.is_available()
+        self._next_epoch = 0
+
+    def __len__(self) -> int:
+        """The number of batches in the next pass."""
+        return self._plan.steps_in(self._next_epoch)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.epoch(self._next_epoch)
+
+    def epoch(self, number: int) -> Iterator[Batch]:
+        """The batches of one epoch, counted from 0. The next plain pass is the epoch after it."""
+        require_count("the epoch", number, least=0)
+        self._next_epoch = number + 1
+        batches = (self._fetch(self._plan.rows(number, batch)) for batch in range(self._plan.steps_in(number)))
+        # A dataset's own code may draw random numbers, and would race with the model's from another thread.
+        return batches if self._source.runs_user_code else prefetched(batches)
+
+    def rows_at(self, step: int) -> np.ndarray:
+        """The row numbers of a step's batch. Steps count from 0, through all epochs."""
+        require_count("step", step, least=0)
+        if not len(self._source):
+            raise JaglineError("the data has no rows, so there are no steps")
+        return self._plan.rows(*self._plan.position(step)).copy()
+
+    def batch_at(self, step: int) -> Batch:
+        """A step's batch, without reading the ones before it."""
+        return self._fetch(self.rows_at(step))
+
+    def _fetch(self, rows: np.ndarray) -> Batch:
+        batch = self._source.fetch(rows)
+        return pinned(batch) if self._pin else batch
+
+
+def take(data: Any, rows: Any, *, columns: Sequence[str] | None = None) -> Batch:
+    """The given rows of a store or dataset, as one batch. Rows may repeat."""
+    numbers = np.asarray(rows)
+    if numbers.ndim != 1 or (numbers.dtype.kind not in "iu" and len(numbers)):
+        raise JaglineError(f"rows must be a list of row numbers, not {numbers.dtype} of shape {numbers.shape}")
+    source = open_source(data, columns)
+    for row in numbers[(numbers < 0) | (numbers >= len(source))][:1]:
+        raise JaglineError(f"row {row} is outside data of {len(source)} rows")
+    return source.fetch(numbers.astype(np.int64))

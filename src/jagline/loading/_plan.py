@@ -1,0 +1,140 @@
+"""Which rows make up the batch of each step: a function of (seed, step), with no state to save."""
+
+import bisect
+from dataclasses import dataclass
+
+import numpy as np
+
+from jagline._errors import JaglineError, choices, require_count
+from jagline.loading._kernels import cut_by_budget, permuted
+from jagline.loading._seeds import Stream, derive_seed
+from jagline.loading._source import Source
+from jagline.store._columns import offsets_of
+
+_WINDOW_BATCHES = 64  # about how many batches are planned, and sorted by length, together
+
+
+@dataclass(frozen=True)
+class _Window:
+    place: tuple[int, int]  # epoch, number
+    rows: np.ndarray
+    bounds: np.ndarray
+    order: np.ndarray
+
+
+class Plan:
+    """An epoch is a permutation of all rows, cut into fixed windows, each of which is cut into batches.
+
+    Any window can be planned alone, so memory does not grow with the data. With a batch size, so can any step. With a
+    token budget the number of batches in each window must be counted first, from the offsets, once per epoch.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        batch_size: int | None = None,
+        token_budget: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        length_column: str | None = None,
+        group_by_length: bool = False,
+    ) -> None:
+        if (batch_size is None) == (token_budget is None):
+            raise JaglineError("give either batch_size (rows in a batch) or token_budget (entries in a batch)")
+        require_count("batch_size", batch_size)
+        require_count("token_budget", token_budget)
+        require_count("seed", seed, least=0)
+        self.source = source
+        self.batch_size = batch_size
+        self.token_budget = token_budget
+        self._rows = len(source)
+        self._shuffle = shuffle
+        self._seed = int(seed)
+        self._grouped = group_by_length
+        self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
+        if token_budget is None:
+            self._window_rows = _WINDOW_BATCHES * int(batch_size or 1)
+        else:
+            entries = max(source.entries()[self.length_column or ""], self._rows, 1)
+            self._window_rows = max(4096, _WINDOW_BATCHES * int(token_budget) * self._rows // entries)
+        self._window_starts: dict[int, np.ndarray] = {}
+        self._epoch_starts = [0]
+        self._last: _Window | None = None
+
+    def steps_in(self, epoch: int) -> int:
+        if self.batch_size is not None:
+            return -(-self._rows // self.batch_size)
+        return int(self._first_batches(epoch)[-1])
+
+    def first_step(self, epoch: int) -> int:
+        """The number of steps in all epochs before this one."""
+        if self.batch_size is not None or not self._shuffle:
+            return epoch * self.steps_in(0)
+        starts = self._epoch_starts
+        while len(starts) <= epoch:  # a new list each time, since the prefetch thread may be here too
+            starts = self._epoch_starts = [*starts, starts[-1] + self.steps_in(len(starts) - 1)]
+        return starts[epoch]
+
+    def position(self, step: int) -> tuple[int, int]:
+        """The epoch of a step, and the batch's number in it."""
+        if self.batch_size is not None or not self._shuffle:
+            return divmod(step, self.steps_in(0))
+        epoch = bisect.bisect_right(self._epoch_starts, step) - 1
+        while self.first_step(epoch + 1) <= step:
+            epoch += 1
+        return epoch, step - self.first_step(epoch)
+
+    def rows(self, epoch: int, batch: int) -> np.ndarray:
+        if self.batch_size is not None:
+            number, batch = divmod(batch, _WINDOW_BATCHES)
+        else:
+            starts = self._first_batches(epoch)
+            number = int(np.searchsorted(starts, batch, side="right")) - 1
+            batch -= int(starts[number])
+        window = self._last
+        if window is None or window.place != (epoch, number):
+            window = self._last = self._window(epoch, number)
+        cut = window.order[batch]
+        return window.rows[window.bounds[cut] : window.bounds[cut + 1]]
+
+    def _first_batches(self, epoch: int) -> np.ndarray:
+        epoch *= self._shuffle
+        if epoch not in self._window_starts:
+            windows = range(-(-self._rows // self._window_rows))
+            self._window_starts[epoch] = offsets_of([len(self._window(epoch, number).order) for number in windows])
+        return self._window_starts[epoch]
+
+    def _window(self, epoch: int, number: int) -> _Window:
+        start = number * self._window_rows
+        stop = min(start + self._window_rows, self._rows)
+        if self._shuffle:
+            rows = permuted(start, stop, self._rows, derive_seed(self._seed, Stream.ROW_ORDER, epoch))
+        else:
+            rows = np.arange(start, stop)
+        if self.length_column is not None:
+            lengths = self.source.lengths(self.length_column, rows)
+        if self._grouped:
+            by_length = np.argsort(lengths, kind="stable")
+            rows, lengths = rows[by_length], lengths[by_length]
+        if self.batch_size is None:
+            bounds = cut_by_budget(lengths, self.token_budget)
+        else:
+            bounds = np.append(np.arange(0, len(rows), self.batch_size), len(rows))
+        order = np.arange(len(bounds) - 1)
+        if self._grouped and self._shuffle:
+            full = len(order) if self.batch_size is None else len(rows) // self.batch_size  # a short batch stays last
+            order[:full] = permuted(0, full, full, derive_seed(self._seed, Stream.BATCH_ORDER, epoch, number))
+        return _Window((epoch, number), rows, bounds, order)
+
+
+def _length_column(source: Source, name: str | None) -> str:
+    entries = source.entries()
+    if not entries:
+        raise JaglineError("token_budget and group_by_length need a list column, and the data has none")
+    if name is None:
+        loaded = [column.name for column in source.columns if column.name in entries]
+        return max(loaded or entries, key=entries.__getitem__)
+    if name not in entries:
+        raise JaglineError(f"length_column {name!r} is not a list column; {choices(name, entries)}")
+    return name

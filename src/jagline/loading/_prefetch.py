@@ -1,0 +1,51 @@
+"""One thread that keeps a few items ready."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_BURST = 4  # the thread wakes once for this many items, since each hand-over of the GIL costs both threads
+_END = object()
+
+
+def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
+    """The same items, made up to two bursts ahead. An exception arrives in its place; closing ends the thread."""
+    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+    closed = False
+
+    def produce() -> None:
+        try:
+            for made, item in enumerate(items, 1):
+                ready.put((item, None))
+                if made % _BURST == 0 and not closed:
+                    permits.get()
+                if closed:
+                    return
+            ready.put((_END, None))
+        except BaseException as error:
+            ready.put((_END, error))
+
+    permits.put(None)
+    thread = threading.Thread(target=produce, name="jagline-prefetch", daemon=True)
+    thread.start()
+    try:
+        taken = 0
+        while True:
+            item, error = ready.get()
+            if error is not None:
+                raise error
+            if item is _END:
+                return
+            taken += 1
+            if taken % _BURST == 0:
+                permits.put(None)
+            yield item
+    finally:
+        closed = True
+        permits.put(None)
+        if thread is not threading.current_thread():
+            thread.join(timeout=5)  # not for ever: the thread may be stuck in a user's transform

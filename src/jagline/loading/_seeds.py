@@ -1,0 +1,21 @@
+"""Seeds derived from a position, so that no generator's state has to be carried or saved."""
+
+import enum
+import struct
+
+import xxhash
+
+
+class Stream(enum.IntEnum):
+    """Independent uses of one seed. Stored runs depend on these numbers."""
+
+    ROW_ORDER = 0
+    BATCH_ORDER = 1
+    MODEL = 2
+    TRANSFORM = 3
+    DATASET = 4
+
+
+def derive_seed(seed: int, stream: Stream, *position: int) -> int:
+    """A 63-bit seed for one place in a job, such as a (step, slice)."""
+    return xxhash.xxh3_64_intdigest(struct.pack(f"<Q{1 + len(position)}q", seed % 2**64, stream, *position)) >> 1

@@ -1,0 +1,156 @@
+"""Rows of Python values, numpy arrays and tensors, turned into columns."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, groupby
+from typing import Any
+
+import numpy as np
+
+from jagline._errors import JaglineError
+from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate, offsets_of, row_holding
+from jagline.store._widening import convert, widen
+
+_SEQUENCES = (list, tuple, range)
+
+
+def columns_of_rows(rows: Sequence[Any], first_row: int = 0) -> list[ColumnData]:
+    """Dicts with the same keys, as columns. `first_row` is the number that errors give the first of them."""
+    for number, row in enumerate(rows, first_row):
+        if not isinstance(row, Mapping):
+            raise JaglineError(f"row {number} is a {type(row).__name__}; each row must be a dict of columns")
+        if row.keys() != rows[0].keys():
+            raise different_columns(number, list(row), list(rows[0]))
+    for name in rows[0]:
+        if not isinstance(name, str):
+            raise JaglineError(f"column names must be strings, not {name!r}")
+    return [_Converter(name, first_row).convert([row[name] for row in rows], ()) for name in rows[0]]
+
+
+def different_columns(row: int, found: Sequence[str], expected: Sequence[str]) -> JaglineError:
+    return JaglineError(
+        f"row {row} has the columns {list(found)}, but the rows before it have {list(expected)}; "
+        "every row needs the same ones (None stands for a missing value)"
+    )
+
+
+class _Converter:
+    """Converts one column, a list level at a time. `above` holds the offsets of the levels already taken apart."""
+
+    def __init__(self, name: str, first_row: int) -> None:
+        self.name = name
+        self.first_row = first_row
+
+    def convert(self, items: list[Any], above: tuple[np.ndarray, ...]) -> ColumnData:
+        kinds = set(map(type, items))
+        if any(map(_is_array, kinds)):
+            items = [_as_numpy(item) if _is_array(type(item)) else item for item in items]
+            kinds = set(map(type, items))
+        if kinds <= {type(None)}:
+            return ColumnData(Column(self.name, UNKNOWN), (), np.zeros(len(items), np.uint8))
+        if all(issubclass(kind, (*_SEQUENCES, type(None))) for kind in kinds):
+            return self._lists([item or () for item in items], above)
+        if kinds == {np.ndarray}:
+            return self._arrays(items, above)
+        if all(issubclass(kind, (str, type(None))) for kind in kinds):
+            return self._text("string", [self._encode(item or "") for item in items])
+        if kinds <= {bytes, type(None)}:
+            return self._text("binary", [item or b"" for item in items])
+        if kinds == {int, float} or kinds == {float, type(None)} or len(kinds) == 1:
+            return self._numbers(items, kinds, above)
+        return self._mixed(items, above, type)
+
+    def _lists(self, lists: list[Any], above: tuple[np.ndarray, ...]) -> ColumnData:
+        offsets = offsets_of([len(item) for item in lists])
+        return _nest(self.convert(list(chain.from_iterable(lists)), (*above, offsets)), offsets)
+
+    def _arrays(self, arrays: list[np.ndarray], above: tuple[np.ndarray, ...]) -> ColumnData:
+        def entry_type(array: np.ndarray) -> tuple[Any, ...]:
+            return array.dtype, array.shape[1:]
+
+        if len(set(map(entry_type, arrays))) > 1:
+            return self._mixed(arrays, above, entry_type)
+        first = arrays[0]
+        if first.dtype.kind not in "biuf":
+            return self._lists([array.tolist() for array in arrays], above)
+        lengths = [len(array) for array in arrays]
+        if min(lengths) == max(lengths) > 0:
+            return self._fixed(np.stack(arrays))
+        return _nest(self._fixed(np.concatenate(arrays)), offsets_of(lengths))
+
+    def _fixed(self, values: np.ndarray) -> ColumnData:
+        if values.dtype.itemsize > 8 or 0 in values.shape[1:]:
+            raise JaglineError(f"column {self.name!r} holds {values.dtype} arrays of shape {values.shape[1:]}")
+        values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+        return ColumnData(Column(self.name, values.dtype.name, values.shape[1:]), (), values)
+
+    def _encode(self, text: str) -> bytes:
+        try:
+            return text.encode()
+        except UnicodeEncodeError as error:
+            raise JaglineError(f"column {self.name!r} holds text that is not valid Unicode: {text!r}") from error
+
+    def _text(self, dtype: str, pieces: list[bytes]) -> ColumnData:
+        values = np.frombuffer(bytearray().join(pieces), np.uint8)
+        return ColumnData(Column(self.name, dtype), (offsets_of([len(piece) for piece in pieces]),), values)
+
+    def _numbers(self, items: list[Any], kinds: set[type], above: tuple[np.ndarray, ...]) -> ColumnData:
+        kind = float if float in kinds else next(iter(kinds))
+        if issubclass(kind, (np.bool_, np.integer, np.floating, bool)):
+            return self._fixed(np.array(items, kind))
+        if issubclass(kind, int):
+            low, high = min(items), max(items)
+            dtype = np.int64 if high < 2**63 else np.uint64
+            if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
+                problem = f"whole numbers from {low} to {high}, which no 64-bit type holds; store them as strings"
+                raise self._error(above, items.index(high if high >= 2**63 else low), problem)
+            return self._fixed(np.array(items, dtype))
+        if not issubclass(kind, float):
+            problem = f"a {kind.__name__}; columns hold numbers, strings, arrays and lists of these"
+            raise self._error(above, 0, problem)
+        if int in kinds and any(type(item) is int and abs(item) > 2**24 for item in items):
+            return self._mixed(items, above, type)  # which checks that each int survives as a float
+        wide = np.array(items, np.float64)
+        with np.errstate(over="ignore"):
+            values = wide.astype(np.float32)
+        for entry in np.flatnonzero(np.isinf(values) & np.isfinite(wide))[:1]:
+            raise self._error(above, entry, f"{wide[entry]}, which is too large for float32; use numpy.float64")
+        return self._fixed(values)
+
+    def _mixed(self, items: list[Any], above: tuple[np.ndarray, ...], key: Any) -> ColumnData:
+        """Convert each run of like items apart, then bring the runs to one type."""
+        runs: list[tuple[int, ColumnData]] = []
+        column, start = Column(self.name, UNKNOWN), 0
+        for _, group in groupby(items, key):
+            run = list(group)
+            row = self.first_row + row_holding(above, start)
+            runs.append((row, _Converter(self.name, row).convert(run, ())))
+            try:
+                column = widen(column, runs[-1][1].column)
+            except JaglineError as error:
+                raise JaglineError(f"row {row}: {error}") from None
+            start += len(run)
+        return concatenate([convert(data, column, row) for row, data in runs])
+
+    def _error(self, above: tuple[np.ndarray, ...], entry: int, problem: str) -> JaglineError:
+        return JaglineError(f"row {self.first_row + row_holding(above, entry)}: column {self.name!r} holds {problem}")
+
+
+def _nest(inner: ColumnData, offsets: np.ndarray) -> ColumnData:
+    column = inner.column
+    outer = Column(column.name, column.dtype, column.shape, column.depth + 1)
+    return ColumnData(outer, (offsets, *inner.offsets), inner.values)
+
+
+def _is_array(kind: type) -> bool:
+    return hasattr(kind, "__array__") and not issubclass(kind, np.generic)
+
+
+def _as_numpy(array: Any) -> Any:
+    """A numpy array, or a numpy scalar for an array with no axes. Tensors are recognised without importing torch."""
+    if hasattr(array, "detach"):
+        array = array.detach().cpu()
+        if str(array.dtype) == "torch.bfloat16":  # numpy and Arrow have no such type; float32 holds it exactly
+            array = array.float()
+        array = array.numpy()
+    array = np.asarray(array)
+    return array if array.ndim else array[()]

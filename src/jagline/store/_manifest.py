@@ -1,0 +1,96 @@
+"""The two files that describe a store's shards: `manifest.json` and `index.bin` (see docs/formats.md)."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from jagline._errors import JaglineError
+from jagline._files import explaining_os_errors, read_sealed, replacing, seal, write_json
+from jagline.store._columns import Column
+
+VERSION = 1
+MANIFEST = "manifest.json"
+INDEX = "index.bin"
+BLOCK_SHIFT = 16
+BLOCK_BYTES = 1 << BLOCK_SHIFT  # shards are checked in blocks of this size, each before its first use
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    rows: int
+    bytes: int
+    chunks: int
+    checksum: str
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.bytes // BLOCK_BYTES)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    columns: tuple[Column, ...]
+    shards: tuple[Shard, ...]
+    entries: dict[str, int]  # per list column, the sum of its rows' lengths
+    fingerprint: str  # of the content, however it is cut into shards
+    metadata: dict[str, Any]
+    chunks: np.ndarray  # per Arrow record batch: its rows, then each buffer's position in the shard and item count
+    block_checksums: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    def save(self, folder: Path) -> None:
+        index = self.chunks.astype("<i8").tobytes() + self.block_checksums.astype("<u8").tobytes()
+        with replacing(folder / INDEX) as partial:
+            partial.write_bytes(index)
+        content = {
+            "format": "jagline-store",
+            "version": VERSION,
+            "rows": self.rows,
+            "columns": [asdict(column) for column in self.columns],
+            "entries": self.entries,
+            "fingerprint": self.fingerprint,
+            "metadata": self.metadata,
+            "index_checksum": xxhash.xxh3_128_hexdigest(index),
+            "shards": [asdict(shard) for shard in self.shards],
+        }
+        write_json(folder / MANIFEST, seal(content))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        if not (folder / MANIFEST).is_file():
+            reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise JaglineError(f"{folder} is not a store: {reason}; make one with jl.write or jagline pack")
+        content = read_sealed(folder / MANIFEST, "store", VERSION)
+        columns = tuple(Column.from_json(fields) for fields in content["columns"])
+        shards = tuple(Shard(**fields) for fields in content["shards"])
+        for shard in shards:
+            if Path(shard.file).name != shard.file:
+                raise JaglineError(f"{folder / MANIFEST} names a shard outside its folder: {shard.file}")
+        with explaining_os_errors(f"read {folder / INDEX}"):
+            index = (folder / INDEX).read_bytes()
+        if xxhash.xxh3_128_hexdigest(index) != content["index_checksum"]:
+            raise JaglineError(f"{folder / INDEX} is damaged: its checksum differs from the manifest's")
+        count, width = sum(shard.chunks for shard in shards), chunk_width(columns)
+        chunks = np.frombuffer(index, "<i8", count * width).reshape(count, width)
+        checksums = np.frombuffer(index, "<u8", offset=chunks.nbytes)
+        return cls(columns, shards, content["entries"], content["fingerprint"], content["metadata"], chunks, checksums)
+
+
+def chunk_width(columns: tuple[Column, ...]) -> int:
+    return 1 + 2 * sum(column.levels + 1 for column in columns)
+
+
+def is_store(path: Path) -> bool:
+    """Whether `path` is a store, even a damaged one."""
+    try:
+        with (path / MANIFEST).open("rb") as file:
+            return b'"jagline-store"' in file.read(200)
+    except OSError:
+        return False
