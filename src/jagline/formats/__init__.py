@@ -1,0 +1,63 @@
+"""Users' files as Arrow columns: the one way in which every recipe reads its input.
+
+    bad_rows = BadRows(skip=False)
+    for file in input_files(["clicks/*.csv.gz"]):
+        for chunk in read_table(file, bad_rows=bad_rows):
+            clicked = chunk.labels(chunk.require("click", "label"))
+
+Nothing here imports torch, and names load on first use.
+"""
+
+from typing import TYPE_CHECKING
+
+from jagline._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from jagline.formats._cache import CacheEntry, cache_entries, cache_folder, cached, clear_cache
+    from jagline.formats._chunk import BadRows, Chunk, column_key
+    from jagline.formats._input_file import InputFile
+    from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
+    from jagline.formats._limits import MAX_ROW_ENTRIES
+    from jagline.formats._sources import input_files
+    from jagline.formats._sparse import read_sparse, sparse_format
+    from jagline.formats._tables import read_lines, read_table
+    from jagline.formats._write import write_table
+
+__all__ = [
+    "MAX_ROW_ENTRIES",
+    "BadRows",
+    "CacheEntry",
+    "Chunk",
+    "InputFile",
+    "KeyCounts",
+    "KeyIndex",
+    "cache_entries",
+    "cache_folder",
+    "cached",
+    "clear_cache",
+    "column_key",
+    "hash_integers",
+    "hash_text",
+    "input_files",
+    "read_lines",
+    "read_sparse",
+    "read_table",
+    "sparse_format",
+    "write_table",
+]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "_cache": ["CacheEntry", "cache_entries", "cache_folder", "cached", "clear_cache"],
+            "_chunk": ["BadRows", "Chunk", "column_key"],
+            "_input_file": ["InputFile"],
+            "_keys": ["KeyCounts", "KeyIndex", "hash_integers", "hash_text"],
+            "_limits": ["MAX_ROW_ENTRIES"],
+            "_sources": ["input_files"],
+            "_sparse": ["read_sparse", "sparse_format"],
+            "_tables": ["read_lines", "read_table"],
+            "_write": ["write_table"],
+        },
+    )

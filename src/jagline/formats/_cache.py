@@ -1,0 +1,130 @@
+"""The cache of work derived from input files, keyed by their content and the settings."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import filelock
+import xxhash
+
+from jagline import __version__
+from jagline._errors import JaglineError
+from jagline._files import checksum, explaining_os_errors, read_versioned, staged_folder, write_json
+from jagline._messages import say
+from jagline.formats._paths import Paths, expand
+
+_VERSION = 1
+_DESCRIPTION = "entry.json"
+_ENTRY_OR_LEFTOVER = re.compile(r"\.?([0-9a-f]{32})(\.partial|\.old)?")
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    path: Path
+    what: str
+    size: int
+    """In bytes."""
+    used: datetime
+    """When it was built or last asked for."""
+
+
+def cache_folder() -> Path:
+    """`$JAGLINE_CACHE`, else `$XDG_CACHE_HOME/jagline`, else `~/.cache/jagline`."""
+    if chosen := os.environ.get("JAGLINE_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jagline"
+
+
+def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str) -> Path:
+    """The folder for the content of `paths` and these `settings`, made by `build` if it is absent.
+
+    Args:
+        settings: JSON values that, with the files' content, decide the result.
+        build: Fills the empty folder that it is given. The folder is moved once it is complete, so keep no path
+            into it. Of several jobs that want one entry, one builds it and the others wait.
+        what: A description for `cache_entries`.
+    """
+    files = expand(paths)
+    with explaining_os_errors("read the input"):
+        stamps = _stamps(files)
+        identity = [__version__, [_checksum(file) for file in files], settings]
+    entry = cache_folder() / xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
+    if not _is_complete(entry):
+        with _acquire(entry, what):
+            if not _is_complete(entry):
+                with staged_folder(entry) as staging:
+                    (staging / "content").mkdir()
+                    build(staging / "content")
+                    if _stamps(files) != stamps:
+                        raise JaglineError(f"the input of {what} changed while it was read; try again when it is whole")
+                    write_json(staging / _DESCRIPTION, {"format": "jagline-cache", "version": _VERSION, "what": what})
+    with suppress(OSError):  # a read-only cache still serves
+        os.utime(entry / _DESCRIPTION)
+    return entry / "content"
+
+
+def cache_entries() -> list[CacheEntry]:
+    """The complete entries, the most recently used first."""
+    entries = []
+    for description in cache_folder().glob(f"[0-9a-f]*/{_DESCRIPTION}"):
+        with suppress(OSError, JaglineError):  # another job is clearing it, or it is not ours
+            what = str(read_versioned(description, "cache", _VERSION).get("what"))
+            used = datetime.fromtimestamp(description.stat().st_mtime)
+            entries.append(CacheEntry(description.parent, what, _size(description.parent), used))
+    return sorted(entries, key=lambda entry: entry.used, reverse=True)
+
+
+def clear_cache() -> int:
+    """Remove every entry, and what killed jobs left, except those being built. Returns the bytes freed."""
+    freed = 0
+    with explaining_os_errors(f"clear {cache_folder()}"):
+        for folder in sorted(cache_folder().glob("*")):
+            if not (name := _ENTRY_OR_LEFTOVER.fullmatch(folder.name)) or not folder.is_dir():
+                continue
+            if not name[2] and not _is_complete(folder):  # the cache may share a folder with the user's own files
+                continue
+            with suppress(filelock.Timeout), _lock(cache_folder() / name[1]).acquire(timeout=0):
+                freed += _size(folder)
+                # Renamed first, so that a kill halfway cannot leave what looks like a whole entry.
+                shutil.rmtree(folder if name[2] else folder.rename(folder.with_name(f".{folder.name}.old")))
+    return freed
+
+
+def _checksum(file: Path) -> str:
+    with explaining_os_errors(f"read {file}"):
+        return checksum(file)
+
+
+def _stamps(files: list[Path]) -> list[tuple[int, int]]:
+    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+
+
+def _is_complete(entry: Path) -> bool:
+    return os.path.isfile(entry / _DESCRIPTION)  # noqa: PTH113 - Path.is_file raises on an unreadable folder
+
+
+def _lock(entry: Path) -> filelock.BaseFileLock:
+    # The system releases it when its holder dies, so a killed job never blocks the next.
+    return filelock.FileLock(entry.parent / "locks" / entry.name)
+
+
+def _acquire(entry: Path, what: str) -> filelock.AcquireReturnProxy:
+    lock = _lock(entry)
+    with explaining_os_errors(f"write to the cache {entry.parent} (set JAGLINE_CACHE to use another folder)"):
+        Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            return lock.acquire(timeout=0)
+        except filelock.Timeout:
+            say(f"waiting for another job that is preparing {what}")
+            return lock.acquire()
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,218 @@
+"""Rows of a file that know where they came from, and what happens to the bad ones."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline._errors import JaglineError, choices
+from jagline._messages import say
+from jagline.formats._limits import MAX_ROW_ENTRIES
+from jagline.formats._numbers import Mark, Numbers, parse_numbers
+from jagline.formats._strings import shown
+
+_PLACES_KEPT = 5
+_YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+
+
+def column_key(name: str) -> str:
+    """What is compared of a column's name: `User ID`, `user_id` and `userId` are one column."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+class BadRows:
+    """Raises at the first bad row or, with `skip`, counts bad rows and keeps where the first few were."""
+
+    def __init__(self, *, skip: bool = False) -> None:
+        self.skip = skip
+        self.count = 0
+        self.examples: list[str] = []
+
+    def add(self, where: str, problem: str) -> None:
+        if not self.skip:
+            raise JaglineError(f"{where}: {problem}. Correct the file, or pass --skip-bad-rows to leave such rows out")
+        self.count += 1
+        if len(self.examples) < _PLACES_KEPT:
+            self.examples.append(f"{where}: {problem}")
+
+    def report(self) -> None:
+        """Tell the user how many rows were skipped, and where."""
+        if self.count:
+            more = [f"and {self.count - len(self.examples):,} more"] if self.count > len(self.examples) else []
+            say("\n  ".join([f"skipped {self.count:,} bad row{'s' * (self.count > 1)}:", *self.examples, *more]))
+
+
+@dataclass(kw_only=True, eq=False)
+class Chunk:
+    """Consecutive rows of one file.
+
+    The methods that convert a column report cells that they cannot read to `bad_rows`. Where that skips, the row
+    stays in the chunk and is cleared in `usable`, so that all columns keep one length: filter by it at the end.
+    """
+
+    file: str
+    format: Literal["csv", "jsonl", "parquet", "lines", "libsvm", "libffm", "feed"]
+    """TSV and other separated text is `csv`. Chunks of one `jsonl` file can differ in their columns."""
+    columns: Mapping[str, pa.Array]
+    lines: np.ndarray
+    """Where each row starts in the file, from 1, counted in `unit`."""
+    bad_rows: BadRows
+    unit: Literal["line", "row"] = "line"
+    has_header: bool = True
+    """Without one, the columns are named `column_1`, `column_2` and so on."""
+    decimal_marks: Mapping[str, Mark] = field(default_factory=dict, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @cached_property
+    def usable(self) -> np.ndarray:
+        """False for each row that has been rejected."""
+        return np.ones(len(self), bool)
+
+    def where(self, row: int) -> str:
+        return f"{self.file}, {self.unit} {self.lines[row]}"
+
+    def reject(self, rows: np.ndarray, problem: Callable[[int], str]) -> None:
+        """Report the rows of a boolean mask as bad. `problem(row)` says what is wrong with one of them."""
+        for row in np.flatnonzero(rows & self.usable).tolist():
+            self.bad_rows.add(self.where(row), problem(row))
+            self.usable[row] = False
+
+    def find(self, *names: str) -> str | None:
+        """The file's spelling of the first of `names` that it has, ignoring case, spaces and underscores."""
+        for name in names:
+            if name in self.columns:
+                return name
+            spellings = self._spellings.get(column_key(name), [])
+            if len(spellings) > 1:
+                raise JaglineError(f"{self.file}: {name!r} could be any of the columns {spellings}; rename one")
+            if spellings:
+                return spellings[0]
+        return None
+
+    def require(self, *names: str, remedy: str = "") -> str:
+        """As `find`, but a missing column is an error, which ends with `remedy`."""
+        if (found := self.find(*names)) is not None:
+            return found
+        wanted = " or ".join(map(repr, names))
+        there = choices(names[0], self.columns) if self.has_header else "it seems to have no header line"
+        raise JaglineError(f"{self.file} has no column named {wanted}; {there}" + (f". {remedy}" if remedy else ""))
+
+    def text(self, name: str) -> pa.Array:
+        """The column as strings without nulls. A missing cell is empty, and a list's items are joined by `|`."""
+        column = self.columns[name]
+        if _is_list(column.type):
+            return pc.binary_join(self.lists(name), "|")
+        return self._as_text(column, name)
+
+    def lists(self, name: str, separator: str | None = None) -> pa.Array:
+        """The column as lists of non-empty strings. Text is split at `separator`, where " " is any white space."""
+        column = self.columns[name]
+        if not _is_list(column.type):
+            column = self.text(name)
+            if separator is None:
+                column = pa.ListArray.from_arrays(np.arange(len(self) + 1, dtype=np.int32), column)
+            else:
+                column = pc.utf8_split_whitespace(column) if separator == " " else pc.split_pattern(column, separator)
+        items = pc.utf8_trim_whitespace(self._as_text(pc.list_flatten(column), name))
+        filled = pc.binary_length(items).to_numpy() > 0
+        rows = np.repeat(np.arange(len(self)), pc.list_value_length(column).fill_null(0).to_numpy())
+        lengths = np.bincount(rows[filled], minlength=len(self))
+        self.reject(
+            lengths > MAX_ROW_ENTRIES,
+            lambda row: f"{name} has {lengths[row]:,} entries, and the limit is {MAX_ROW_ENTRIES:,}",
+        )
+        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, items.filter(filled))
+
+    def numbers(self, name: str, *, remedy: str = "") -> np.ndarray:
+        """The column as float64, with NaN where a cell is empty or says NA, null or the like.
+
+        Decimal commas and thousands marks are read. `1,234` is refused if the file's first rows do not settle it.
+        """
+        values, unreadable, ambiguous = self._parse_numbers(name)
+        advice = f" ({remedy})" if remedy else ""
+        self.reject(unreadable, lambda row: f"{self._cell(name, row)}, which is not a number{advice}")
+        self.reject(
+            ambiguous,
+            lambda row: (
+                f"{self._cell(name, row)}, whose mark could be a decimal or a thousands mark "
+                "(write numbers with a decimal point and no thousands marks, separated by commas or tabs)"
+            ),
+        )
+        return values
+
+    def is_number(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Two masks, the cells that are numbers and the cells that are other text. Nothing is rejected."""
+        values, unreadable, ambiguous = self._parse_numbers(name)
+        return ~np.isnan(values) | ambiguous, unreadable
+
+    def labels(self, name: str) -> np.ndarray:
+        """A column of 0/1, -1/1, true/false or yes/no, as float32 zeros and ones."""
+        values, unreadable, _ = self._parse_numbers(name)
+        yes, no = values == 1, (values == 0) | (values == -1)
+        if unreadable.any():
+            words = pc.ascii_lower(self.text(name))
+            yes |= pc.is_in(words, pa.array(_YES)).to_numpy(zero_copy_only=False)
+            no |= pc.is_in(words, pa.array(_NO)).to_numpy(zero_copy_only=False)
+        self.reject(~(yes | no), lambda row: f"{self._cell(name, row)}, but a label is 0/1, -1/1, true/false or yes/no")
+        return yes.astype(np.float32)
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for name in self.columns:
+            spellings.setdefault(column_key(name), []).append(name)
+        return spellings
+
+    def _cell(self, name: str, row: int) -> str:
+        cell = self.columns[name][row].as_py()
+        return f"{name} is empty" if cell in (None, "") else f"{name} is {shown(cell)}"
+
+    def _parse_numbers(self, name: str) -> Numbers:
+        column = self.columns[name]
+        if pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
+            nowhere = np.zeros(len(self), bool)
+            return Numbers(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), nowhere, nowhere)
+        # float32 goes through its shortest text too, so that 0.1 is the 0.1 of a CSV file.
+        return parse_numbers(self.text(name), self.decimal_marks.get(name, "unknown"))
+
+    def _as_text(self, column: pa.Array, name: str) -> pa.Array:
+        try:
+            if pa.types.is_floating(column.type):
+                column = _floats_as_text(column)
+            elif pa.types.is_binary(column.type) or pa.types.is_fixed_size_binary(column.type):
+                column = _bytes_as_text(column)
+            column = column if column.type == pa.string() else column.cast(pa.string())
+        except pa.ArrowException as error:
+            raise JaglineError(
+                f"{self.file}: column {name!r} holds {self.columns[name].type}, not text, numbers or lists of them; "
+                "flatten it or leave it out"
+            ) from error
+        return column.fill_null("") if column.null_count else column
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _floats_as_text(column: pa.Array) -> pa.Array:
+    """pandas stores whole-number ids as floats once one is missing; they must read as they did before."""
+    values = column.to_numpy(zero_copy_only=False).astype(np.float64)
+    whole = (np.trunc(values) == values) & (np.abs(values) < 2.0**63)
+    digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
+    return pc.if_else(np.isnan(values), "", pc.if_else(whole, digits, column.cast(pa.string())))
+
+
+def _bytes_as_text(column: pa.Array) -> pa.Array:
+    try:
+        return column.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([(cell or b"").decode(errors="backslashreplace") for cell in column.to_pylist()], pa.string())

@@ -1,0 +1,134 @@
+"""CSV, TSV and other separated text, as columns of strings.
+
+pyarrow reads every block whose lines are all regular rows. It cannot say on which line a row starts, so a block with
+a cell of several lines, a stray quote or a bad row goes to Python's csv module.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from jagline.formats._chunk import BadRows, Chunk
+from jagline.formats._csv_layout import Layout, Record, find_layout, records
+from jagline.formats._input_file import InputFile, blocks
+from jagline.formats._limits import MAX_LINE_BYTES
+from jagline.formats._strings import split_lines, string_buffers
+from jagline.formats._text import Block
+
+_Rows = tuple[list[pa.Array], np.ndarray]
+
+
+def read_csv(
+    file: InputFile, sample: list[str], header: bool | None, bad_rows: BadRows, block_bytes: int
+) -> Iterator[Chunk]:
+    layout = find_layout(file.name, sample, header)
+    if layout is None:
+        return
+    for columns, lines in _rows(file, layout, bad_rows, block_bytes):
+        if len(lines):
+            yield Chunk(
+                file=file.name,
+                format="csv",
+                columns=dict(zip(layout.names, columns, strict=True)),
+                lines=lines,
+                bad_rows=bad_rows,
+                has_header=layout.has_header,
+                decimal_marks=layout.marks,
+            )
+
+
+def _rows(file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int) -> Iterator[_Rows]:
+    irregular = _IrregularRows(file.name, layout, bad_rows)
+    for block in blocks(file, block_bytes):
+        if (above := layout.first_line - block.first_line) >= block.line_count:
+            continue
+        if above > 0:
+            block = Block(layout.first_line, block.line_count - above, block.data.split(b"\n", above)[-1])
+        regular = None if irregular.waiting else _regular_rows(block, layout)
+        yield regular or irregular.read(block)
+    yield irregular.finish()
+
+
+def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
+    """None unless each line is one row of the right width."""
+    if block.data.startswith(b"\xef\xbb\xbf"):  # pyarrow would drop it here, and keep it in the middle of a block
+        return None
+    if b'"' in block.data:
+        separator = f"\\x{ord(layout.separator):02x}"
+        cell = f'("([^"]|"")*"|[^"{separator}]*)'
+        if not pc.all(pc.match_substring_regex(split_lines(block.data), f"^{cell}({separator}{cell})*\n$")).as_py():
+            return None
+    names = [str(index) for index in range(len(layout.names))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block.data),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 1),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = [_trimmed(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()) for column in table]
+    lines = np.arange(block.first_line, block.first_line + block.line_count)
+    filled = np.zeros(len(lines), bool)
+    for column in columns:
+        filled |= np.diff(string_buffers(column)[0]) > 0
+        if filled.all():
+            return columns, lines
+    return [column.filter(filled) for column in columns], lines[filled]
+
+
+def _trimmed(column: pa.Array) -> pa.Array:
+    data = string_buffers(column)[1]
+    # As signed bytes, white space and all that is not ASCII lie below "!".
+    return pc.utf8_trim_whitespace(column) if len(data) and data.view(np.int8).min() < ord("!") else column
+
+
+class _IrregularRows:
+    """Reads record by record, keeping the lines of one whose quote is still open at the end of a block."""
+
+    def __init__(self, name: str, layout: Layout, bad_rows: BadRows) -> None:
+        self._name = name
+        self._layout = layout
+        self._bad_rows = bad_rows
+        self._first_line = 0
+        self.waiting: list[str] = []
+
+    def read(self, block: Block) -> _Rows:
+        too_long = sum(map(len, self.waiting)) > MAX_LINE_BYTES
+        self._first_line = block.first_line - len(self.waiting)
+        self.waiting += block.data.decode().split("\n")[:-1]
+        return self._split(give_up_first=too_long, more=True)
+
+    def finish(self) -> _Rows:
+        return self._split(give_up_first=False, more=False)
+
+    def _split(self, *, give_up_first: bool, more: bool) -> _Rows:
+        width = len(self._layout.names)
+        rows, lines, done = [], [], 0
+        for record in self._records(give_up_first=give_up_first, more=more):
+            cells, line, done = record.cells, self._first_line + record.start, record.stop
+            if cells is None:
+                self._bad_rows.add(f"{self._name}, line {line}", "a quote opens here and is not closed properly")
+            elif not any(cells):
+                continue
+            elif len(cells) < self._layout.least_cells or any(cells[width:]):
+                others = "the header has" if self._layout.has_header else "other rows have"
+                self._bad_rows.add(
+                    f"{self._name}, line {line}", f"the row has {len(cells)} cells, but {others} {width}"
+                )
+            else:
+                rows.append(cells[:width] + [""] * (width - len(cells)))
+                lines.append(line)
+        self.waiting = self.waiting[done:]
+        self._first_line += done
+        return [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], np.array(lines, np.int64)
+
+    def _records(self, *, give_up_first: bool, more: bool) -> Iterator[Record]:
+        separator, width = self._layout.separator, len(self._layout.names)
+        if give_up_first:  # its quote has stayed open past the limit on a row's length
+            yield from records(self.waiting[:1], separator, more=False, width=width)
+        yield from records(self.waiting, separator, more=more, width=width, start=int(give_up_first))

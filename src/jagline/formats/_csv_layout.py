@@ -1,0 +1,158 @@
+"""How a separated text file is laid out: its separator, title rows and header, found from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from statistics import median_high
+from typing import NamedTuple
+
+from jagline._errors import JaglineError
+from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES
+from jagline.formats._numbers import MISSING, Mark, decimal_marks, is_number
+
+# In order of preference, where two fit equally well.
+_SEPARATORS = ("\t", "\x01", ";", ",", "|")
+_MAX_TITLE_ROWS = 20
+
+
+class Record(NamedTuple):
+    """Lines `start` up to `stop`. `cells` is None if the quotes are wrong."""
+
+    start: int
+    stop: int
+    cells: list[str] | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str]
+    has_header: bool
+    least_cells: int
+    """Fewer than the names if the header ends in empty cells, which rows may then leave out."""
+    first_line: int
+    marks: dict[str, Mark]
+
+
+def records(lines: Sequence[str], separator: str, *, more: bool, width: int = 0, start: int = 0) -> Iterator[Record]:
+    """Split lines into records. With `more` to come, it ends before a record whose quote is still open."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    while start < len(lines):
+        line, stop = lines[start], start + 1
+        cells: list[str] | None = line.split(separator)
+        if '"' in line:
+            following = (lines[index] + "\n" for index in range(start, len(lines)))
+            reader = csv.reader(following, delimiter=separator, skipinitialspace=True, strict=True)
+            try:
+                quoted = next(reader)
+                # Tab-separated files are often written without quoting, so a quote may be just a character.
+                if separator != "\t" or len(quoted) == width or line.count("\t") + 1 != width:
+                    cells, stop = quoted, start + reader.line_num
+            except csv.Error as error:
+                if more and "end of data" in str(error):
+                    return
+                if separator != "\t":
+                    cells = None if line.count('"') % 2 else _leniently(line, separator)
+        yield Record(start, stop, cells and [cell.strip() for cell in cells])
+        start = stop
+
+
+def _leniently(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def find_layout(name: str, lines: list[str], header: bool | None) -> Layout | None:
+    """None if the lines hold nothing."""
+    declared = re.fullmatch(r'"?sep=([^\w"])"?', lines[0], re.ASCII) if lines else None
+    separators = [declared[1]] if declared and declared[1].isascii() else _SEPARATORS
+    separator = max(separators, key=lambda candidate: _fit(lines, candidate))
+    rows = [row for row in _filled_records(lines, separator) if not (declared and row.start == 0)]
+    if not rows:
+        return None
+    cells = [row.cells or [] for row in rows]
+    width = _usual_width(cells)
+    titles = _count_titles(cells, width)
+    first, body = cells[titles], cells[titles + 1 :]
+    has_header = _is_header(first, body) if header is None else header
+    if has_header:
+        names = [cell or f"column_{number}" for number, cell in enumerate(first, 1)]
+        first_line, least_cells = rows[titles].stop + 1, _span(first)
+    else:
+        # Without a header to mark the start, only plain titles are passed over: anything else may be a bad row.
+        titles = next((index for index in range(titles) if not _is_caption(cells[index])), titles)
+        names, body = [f"column_{number}" for number in range(1, width + 1)], cells[titles:]
+        first_line, least_cells = (rows[titles - 1].stop + 1 if titles else 1 + bool(declared)), width
+    if len(names) > MAX_COLUMNS:
+        raise JaglineError(f"{name} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}")
+    if repeated := [column for column, count in Counter(names).items() if count > 1]:
+        raise JaglineError(f"{name}, line {rows[titles].start + 1}: two columns are named {repeated[0]!r}; rename one")
+    marks = decimal_marks((_column(body, index) for index in range(len(names))), separator)
+    return Layout(separator, names, has_header, least_cells, first_line, dict(zip(names, marks, strict=True)))
+
+
+def _filled_records(lines: list[str], separator: str) -> Iterator[Record]:
+    return (row for row in records(lines, separator, more=False) if row.cells is None or any(row.cells))
+
+
+def _fit(lines: list[str], separator: str) -> float:
+    """The share of the first rows that this separator cuts into one and the same number of cells, above 1."""
+    if not any(separator in line for line in lines[:200]):
+        return 0.5 if separator == "," else 0.0  # a single column
+    widths = Counter(len(row.cells or []) for row in islice(_filled_records(lines[:200], separator), 100))
+    most = max((count for width, count in widths.items() if width > 1), default=0)
+    return 0.5 + most / widths.total() if most > 1 or (most and widths.total() < 4) else 0.0
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    widths = Counter(len(row) for row in rows if not _is_caption(row)) or Counter(map(len, rows))
+    return max(1, max(widths, key=widths.__getitem__))
+
+
+def _span(row: list[str]) -> int:
+    return max((number for number, cell in enumerate(row, 1) if cell), default=0)
+
+
+def _is_caption(row: list[str]) -> bool:
+    return bool(row) and (row[0].startswith("# ") or (_span(row) == 1 and not is_number(row[0])))
+
+
+def _count_titles(rows: list[list[str]], width: int) -> int:
+    """Rows above the table proper: comments, and rows of text that fill fewer cells than those below."""
+    usual = median_high(_span(row) for row in rows[-200:])
+    titles = next((index for index, row in enumerate(rows[:_MAX_TITLE_ROWS]) if not _is_title(row, width, usual)), 0)
+    if _is_header(rows[titles], rows[titles + 1 :]):
+        return titles
+    return next((index for index in range(titles) if not _is_caption(rows[index])), titles)
+
+
+def _is_title(row: list[str], width: int, usual_span: int) -> bool:
+    if width == 1 or not row or is_number(row[0]):
+        return False
+    if len(row) != width:
+        return row[0].startswith("# ") or _span(row) < usual_span
+    # A spreadsheet pads a title, or a name and its value, to the table's width.
+    return _span(row) < usual_span and _span(row) <= 2
+
+
+def _column(rows: list[list[str]], index: int) -> list[str]:
+    return [row[index] for row in rows if index < len(row)]
+
+
+def _is_header(row: list[str], body: list[list[str]]) -> bool:
+    """Names are text that does not come again below. Numbers among them must count up, as in `label,0,1,2`."""
+    numbers = [cell for cell in row if is_number(cell)]
+    words = {index: cell for index, cell in enumerate(row) if cell.lower() not in MISSING and not is_number(cell)}
+    below = {index: _column([other for other in body[:100] if other != row], index) for index in words}
+    over_numbers = any(
+        any(map(is_number, cells)) and all(is_number(cell) or cell.lower() in MISSING for cell in cells)
+        for cells in below.values()
+    )
+    if not numbers:
+        return bool(words) and (over_numbers or not any(cell in below[index] for index, cell in words.items()))
+    counting = all(cell.isdecimal() and len(cell) < 9 for cell in numbers) and numbers == [
+        str(int(numbers[0]) + step) for step in range(len(numbers))
+    ]
+    return over_numbers and counting and all(row[1 : _span(row)])

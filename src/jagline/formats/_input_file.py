@@ -1,0 +1,120 @@
+"""One file's content, wherever it lies and however it is compressed."""
+
+import bz2
+import io
+import lzma
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+
+from jagline._errors import JaglineError
+from jagline._files import explaining_os_errors
+from jagline.formats._limits import MAX_UNPACK_RATIO, MAX_WHOLE_TEXT_BYTES, unpacked_limit
+from jagline.formats._text import BLOCK_BYTES, Block, utf8_pieces, whole_lines
+
+_SAMPLE_BYTES = 256 << 10
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": lambda packed: pa.CompressedInputStream(packed, "gzip"),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda packed: pa.CompressedInputStream(packed, "zstd"),
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.BZ2File,
+    rb"\xfd7zXZ\x00": lzma.LZMAFile,
+}
+
+
+class InputFile:
+    """A file on disk or in an archive, as `input_files` yields it. It can be read any number of times."""
+
+    def __init__(self, name: str, open_stored: Callable[[], pa.NativeFile]) -> None:
+        self.name = name
+        """The name for messages: `data/train.csv`, or `stories.tar.gz/cnn/1.story` for a member of an archive."""
+        self._open_stored = open_stored
+
+    def __repr__(self) -> str:
+        return f"InputFile({self.name!r})"
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The decompressed bytes. The stream can seek only if the file is not compressed."""
+        with ExitStack() as stack:
+            with explaining_os_errors(f"read {self.name}"):
+                stored = stack.enter_context(self._open_stored())
+                magic = stored.read(10)
+                stored.seek(0)
+            stream, limit = stored, stored.size()
+            for pattern, decompressor in _DECOMPRESSORS.items():
+                if re.match(pattern, magic):
+                    stream, limit = stack.enter_context(decompressor(stored)), unpacked_limit(limit)
+            yield io.BufferedReader(_Checked(self.name, stream, limit, seekable=stream is stored))
+
+    def read_text(self) -> str:
+        """The whole text, with LF line ends."""
+        text = bytearray()
+        with self.open() as stream:
+            for piece in utf8_pieces(self.name, stream, BLOCK_BYTES):
+                text += piece
+                if len(text) > MAX_WHOLE_TEXT_BYTES:
+                    raise JaglineError(f"{self.name} is read whole, and is over the limit of 1 GiB for that; split it")
+        return text.decode()
+
+
+def head(file: InputFile, size: int) -> bytes:
+    with file.open() as stream:
+        return stream.read(size)
+
+
+def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Iterator[Block]:
+    with file.open() as stream:
+        yield from whole_lines(file.name, utf8_pieces(file.name, stream, size))
+
+
+def first_lines(file: InputFile) -> list[str]:
+    """The lines from which a format is recognised: up to 1,000, and 20 or more even where they are long."""
+    lines: list[str] = []
+    size = 0
+    with file.open() as stream:
+        for block in whole_lines(file.name, utf8_pieces(file.name, stream, _SAMPLE_BYTES)):
+            lines += block.data.decode().split("\n", 1000)[:-1]
+            size += len(block.data)
+            if len(lines) >= 1000 or size > (_SAMPLE_BYTES if len(lines) >= 20 else 16 * _SAMPLE_BYTES):
+                break
+    return lines[:1000]
+
+
+class _Checked(io.RawIOBase):
+    """Turns a decompressor's failures into errors that name the file, and bounds what it may unpack."""
+
+    def __init__(self, name: str, stream: Any, limit: int, *, seekable: bool) -> None:
+        self._name = name
+        self._stream = stream
+        self._left = limit
+        self._seekable = seekable
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._seekable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence) if self._seekable else super().seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._stream.readinto(buffer)
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+            raise damaged(self._name, error) from error
+        self._left -= count
+        if self._left < 0 and not self._seekable:
+            raise unpacks_too_far(self._name)
+        return count
+
+
+def damaged(name: str, error: object) -> JaglineError:
+    return JaglineError(f"{name} is cut short or damaged ({error}); copy or download it again")
+
+
+def unpacks_too_far(name: str) -> JaglineError:
+    return JaglineError(f"{name} unpacks to over {MAX_UNPACK_RATIO} times its size; if that is right, unpack it first")

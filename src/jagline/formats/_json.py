@@ -1,0 +1,124 @@
+"""JSON Lines, and a JSON array of objects, as columns of strings or of lists of strings.
+
+Numbers keep their text. pyarrow's JSON reader is not used, since it turns integers above 2^63 into floats and refuses
+a column that holds both numbers and text.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline._errors import JaglineError
+from jagline.formats._chunk import BadRows, Chunk, column_key
+from jagline.formats._input_file import InputFile, blocks
+from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING
+
+_ARRAY_ROWS = 16_384
+_TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
+_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+
+
+def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
+    for block in blocks(file, block_bytes):
+        rows, lines = [], []
+        for number, line in enumerate(block.data.decode().split("\n"), block.first_line):
+            if line := line.strip().removesuffix(","):
+                try:
+                    rows.append(_as_row(_decode(line), may_nest=line.count("{") > 1 or line.count("[") > MAX_NESTING))
+                    lines.append(number)
+                except (ValueError, RecursionError) as error:
+                    bad_rows.add(f"{file.name}, line {number}", _problem(error))
+        if rows:
+            columns = _columns(file.name, rows)
+            yield Chunk(file=file.name, format="jsonl", columns=columns, lines=np.array(lines), bad_rows=bad_rows)
+
+
+def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
+    try:
+        values = _decode(file.read_text())
+    except (ValueError, RecursionError) as error:
+        raise JaglineError(
+            f"{file.name}, line {getattr(error, 'lineno', 1)}: {_problem(error)}; "
+            "a JSON table is one object on each line, or one array of objects"
+        ) from None
+    for start in range(0, len(values), _ARRAY_ROWS):
+        rows, numbers = [], []
+        for number, value in enumerate(values[start : start + _ARRAY_ROWS], start + 1):
+            try:
+                rows.append(_as_row(value, may_nest=True))
+                numbers.append(number)
+            except ValueError as error:
+                bad_rows.add(f"{file.name}, row {number}", _problem(error))
+        if rows:
+            columns, lines = _columns(file.name, rows), np.array(numbers)
+            yield Chunk(file=file.name, format="jsonl", columns=columns, lines=lines, unit="row", bad_rows=bad_rows)
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"this is not valid JSON ({error.msg}: column {error.colno})"
+    return _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+def _as_row(value: Any, *, may_nest: bool) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("a row must be a JSON object, in braces")
+    if not may_nest:
+        return value
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return dict(_flattened(value, ""))
+    raise ValueError(_TOO_DEEP)
+
+
+def _flattened(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in row.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _columns(name: str, rows: list[dict[str, Any]]) -> dict[str, pa.Array]:
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    if len(keys) > MAX_COLUMNS:
+        raise JaglineError(f"{name} has over {MAX_COLUMNS:,} different keys, which is the limit on columns")
+    cells: dict[str, list[Any]] = {}
+    first_spelling: dict[str, str] = {}
+    for key in keys:
+        values = [row.get(key) for row in rows]
+        known = first_spelling.setdefault(column_key(key), key)
+        if known != key and not any(known in row and key in row for row in rows):  # one key, spelled in two ways
+            cells[known] = [old if new is None else new for old, new in zip(cells[known], values, strict=True)]
+        else:
+            cells[key] = values
+    return {_as_text(key): _column(values) for key, values in cells.items()}
+
+
+def _column(values: list[Any]) -> pa.Array:
+    kinds = set(map(type, values))
+    if list in kinds:
+        lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
+        offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
+        return pa.ListArray.from_arrays(offsets, _strings(list(chain.from_iterable(lists))))
+    return _strings(values)
+
+
+def _strings(values: list[Any]) -> pa.Array:
+    with suppress(pa.ArrowException, UnicodeError):
+        return pc.utf8_trim_whitespace(pa.array(values, pa.string()).fill_null(""))
+    return pc.utf8_trim_whitespace(pa.array(map(_as_text, values), pa.string()))
+
+
+def _as_text(value: Any) -> str:
+    """What lies inside a list's items stays JSON text. Half a surrogate pair, which UTF-8 lacks, stays an escape."""
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,155 @@
+"""64-bit keys for ids of any kind, and hash tables to count them and to look them up.
+
+Saved vocabularies hold these hashes, so the functions can never change.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+from jagline._errors import JaglineError
+from jagline._jit import kernel, mix, pointer, prefetch
+from jagline.formats._limits import MAX_DISTINCT_KEYS
+from jagline.formats._strings import string_buffers
+
+_LOOKAHEAD = 16
+_FIRST_SLOTS = 1 << 12
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def hash_text(text: pa.Array, seed: int = 0) -> np.ndarray:
+    """A uint64 for each string. A null counts as empty; each `seed`, from 0 to 2^64-1, gives unrelated keys."""
+    text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+    text = text if text.type == pa.string() else text.cast(pa.string())
+    keys = np.empty(len(text), np.uint64)
+    _hash_strings(*string_buffers(text.fill_null("") if text.null_count else text), np.uint64(seed), keys)
+    return keys
+
+
+def hash_integers(numbers: np.ndarray, seed: int | np.ndarray = 0) -> np.ndarray:
+    """A uint64 for each integer, with one `seed` for all or one for each. Under one seed no two collide."""
+    numbers = _as_keys(numbers)
+    return _hash_integers(numbers, np.broadcast_to(np.asarray(seed, np.uint64), numbers.shape))
+
+
+class KeyCounts:
+    """How often each uint64 key was added. Memory grows with the distinct keys alone, by 23 to 46 bytes each."""
+
+    def __init__(self) -> None:
+        self._slots = np.zeros((_FIRST_SLOTS, 2), np.uint64)
+        self._size = 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    def add(self, keys: np.ndarray) -> None:
+        keys = _as_keys(keys)
+        while len(keys):
+            if (room := len(self._slots) * 7 // 10 - self._size) < len(self._slots) // 20:
+                self._slots = _rehashed(self._slots, 2 * len(self._slots))
+                continue
+            self._size += _count(self._slots, keys[:room])
+            keys = keys[room:]
+            if self._size > MAX_DISTINCT_KEYS:
+                raise JaglineError(
+                    f"the input has over {MAX_DISTINCT_KEYS:,} distinct ids, the limit for a vocabulary; "
+                    "hash them into a fixed number of rows, or ignore the columns that are different in each row"
+                )
+
+    def frequent(self, min_count: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """The keys seen at least `min_count` times, in ascending order, and their counts."""
+        kept = self._slots[self._slots[:, 1] >= max(min_count, 1)]
+        kept = kept[np.argsort(kept[:, 0])]
+        return kept[:, 0].copy(), kept[:, 1].astype(np.int64)
+
+
+class KeyIndex:
+    """Finds the position of a key among fixed, distinct uint64 `keys`."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        entries = np.stack([_as_keys(keys), np.arange(1, len(keys) + 1, dtype=np.uint64)], axis=1)
+        self._slots = _rehashed(entries, max(_FIRST_SLOTS, 1 << (2 * len(keys)).bit_length()))
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """int32 positions, with -1 for a key that is not there."""
+        return _find(self._slots, _as_keys(keys))
+
+
+def _as_keys(numbers: np.ndarray) -> np.ndarray:
+    if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
+        raise JaglineError(f"keys must be a vector of integers, not {numbers.dtype} of shape {numbers.shape}")
+    keys = np.ascontiguousarray(numbers, np.uint64).view()
+    keys.flags.writeable = False  # one array type, so that each kernel compiles once
+    return keys
+
+
+@kernel
+def _hash_strings(offsets: np.ndarray, data: np.ndarray, seed: np.uint64, keys: np.ndarray) -> None:
+    address = np.int64(data.ctypes.data)
+    salt = mix(seed)
+    for row in range(len(keys)):
+        at, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
+        state = salt + np.uint64(end - at) * _SPREAD
+        while end - at >= 8:
+            state = mix(state ^ pointer(address + at, np.uint64)[0])
+            at += 8
+        tail = np.uint64(0)
+        for index in range(at, end):
+            tail = (tail << np.uint64(8)) | np.uint64(data[index])
+        keys[row] = mix(state ^ tail)
+
+
+@kernel
+def _hash_integers(numbers: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    keys = np.empty(len(numbers), np.uint64)
+    for row in range(len(keys)):
+        keys[row] = mix(mix(numbers[row]) ^ seeds[row])
+    return keys
+
+
+# A slot is (key, payload), and a payload of 0 marks it free. Tables are a power of two long and never full.
+
+
+@kernel
+def _home(slots: np.ndarray, key: np.uint64) -> np.int64:
+    """Mixed again, since callers' keys may be small integers rather than hashes."""
+    spread = key * _SPREAD
+    return np.int64((spread ^ (spread >> np.uint64(32))) & np.uint64(len(slots) - 1))
+
+
+@kernel
+def _slot(slots: np.ndarray, key: np.uint64) -> np.int64:
+    at = _home(slots, key)
+    while slots[at, 0] != key and slots[at, 1] != 0:
+        at = (at + 1) & (len(slots) - 1)
+    return at
+
+
+@kernel
+def _count(slots: np.ndarray, keys: np.ndarray) -> int:
+    address, added = np.int64(slots.ctypes.data), 0
+    for row in range(len(keys)):
+        prefetch(address + 16 * _home(slots, keys[min(row + _LOOKAHEAD, len(keys) - 1)]))
+        at = _slot(slots, keys[row])
+        added += slots[at, 1] == 0
+        slots[at, 0] = keys[row]
+        slots[at, 1] += np.uint64(1)
+    return added
+
+
+@kernel
+def _find(slots: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    address, positions = np.int64(slots.ctypes.data), np.empty(len(keys), np.int32)
+    for row in range(len(keys)):
+        prefetch(address + 16 * _home(slots, keys[min(row + _LOOKAHEAD, len(keys) - 1)]))
+        positions[row] = np.int64(slots[_slot(slots, keys[row]), 1]) - 1
+    return positions
+
+
+@kernel
+def _rehashed(entries: np.ndarray, size: int) -> np.ndarray:
+    slots = np.zeros((size, 2), np.uint64)
+    for row in range(len(entries)):
+        if entries[row, 1] != 0:
+            at = _slot(slots, entries[row, 0])
+            slots[at, 0], slots[at, 1] = entries[row, 0], entries[row, 1]
+    return slots

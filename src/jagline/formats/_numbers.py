@@ -1,0 +1,93 @@
+"""Text to numbers, as people and spreadsheets write them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.formats._strings import empty_to_null
+
+# What a column's first rows show about its decimal mark. With "unsure" even 1.234 could be a thousand and more.
+Mark = Literal["point", "comma", "unknown", "unsure"]
+
+MISSING = ("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "-", "?")
+
+_EXPONENT = r"([eE][-+]?[0-9]+)?"
+_PLAIN = rf"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|inf|infinity)"
+_GROUPED = r"[-+]?[1-9][0-9]{{0,2}}({0}[0-9]{{3}})+"
+_EITHER = r"[-+]?[1-9][0-9]{{0,2}}{0}[0-9]{{3}}"
+_WITH_POINT = _GROUPED.format(",") + r"(\.[0-9]*)?"
+_WITH_COMMA = "(" + _GROUPED.format(r"\.") + rf"(,[0-9]*)?|[-+]?[0-9]*,[0-9]+{_EXPONENT})"
+_SPACED = _GROUPED.format("[ '\u00a0\u202f\u2019]") + r"([.,][0-9]*)?"
+
+_NUMBER = re.compile(f"{_PLAIN}|{_WITH_POINT}|{_WITH_COMMA}|{_SPACED}")
+_NOT_EITHER = f"(?m)^(?!{_EITHER.format('[.,]')}$)"
+_SHOWS_POINT = re.compile(rf"{_NOT_EITHER}([-+]?[0-9]*\.[0-9]+{_EXPONENT}|{_WITH_POINT})$")
+_SHOWS_COMMA = re.compile(rf"{_NOT_EITHER}{_WITH_COMMA}$")
+
+
+class Numbers(NamedTuple):
+    values: np.ndarray
+    unreadable: np.ndarray
+    ambiguous: np.ndarray
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark]:
+    """Each column's decimal mark, from its first cells, else from the other columns and the separator."""
+    texts = ["\n".join(cell for cell in cells if len(cell) < 40) for cells in columns]
+    points = ["." in text or "," in text for text in texts]
+    commas = [marked and bool(_SHOWS_COMMA.search(text)) for marked, text in zip(points, texts, strict=True)]
+    points = [marked and bool(_SHOWS_POINT.search(text)) for marked, text in zip(points, texts, strict=True)]
+    otherwise: Mark = "unknown"
+    if separator == ";" and any(commas) and not any(points):
+        otherwise = "comma"
+    elif (separator == "," or any(points)) and not any(commas):
+        otherwise = "point"
+    elif separator == ";" or (any(commas) and not any(points) and separator != ","):
+        otherwise = "unsure"
+    return [
+        otherwise if not (point or comma) else "unknown" if point and comma else "point" if point else "comma"
+        for point, comma in zip(points, commas, strict=True)
+    ]
+
+
+def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
+    """float64 values, with NaN for a missing, unreadable or ambiguous cell. Each cell is read on its own."""
+    nowhere = np.zeros(len(text), bool)
+    if mark in ("point", "unknown"):
+        with suppress(pa.ArrowInvalid):
+            return Numbers(_floats(empty_to_null(text)), nowhere, nowhere)
+
+    text = pc.replace_substring(pc.ascii_lower(text), "\u2212", "-")
+    text = _without(text, _matching(text, _SPACED), "[ '\u00a0\u202f\u2019]")
+    either_comma, either_point = _matching(text, _EITHER.format(",")), _matching(text, _EITHER.format(r"\."))
+    with_comma = _matching(text, _WITH_COMMA)
+    if mark != "comma":
+        with_comma &= ~(either_comma | either_point)
+    ambiguous = (either_comma & (mark in ("unknown", "unsure"))) | (either_point & (mark == "unsure"))
+    text = pc.if_else(with_comma, pc.replace_substring(pc.replace_substring(text, ".", ""), ",", "."), text)
+    text = _without(text, _matching(text, _WITH_POINT), ",")
+    readable = _matching(text, _PLAIN)
+    missing = pc.is_in(text, pa.array(MISSING)).to_numpy(zero_copy_only=False)
+    values = _floats(pc.if_else(readable & ~ambiguous, text, pa.scalar(None, pa.string())))
+    return Numbers(values, ~(readable | missing), ambiguous)
+
+
+def _floats(text: pa.Array) -> np.ndarray:
+    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def _matching(text: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, f"^({pattern})$").to_numpy(zero_copy_only=False)
+
+
+def _without(text: pa.Array, where: np.ndarray, pattern: str) -> pa.Array:
+    return pc.if_else(where, pc.replace_substring_regex(text, pattern, ""), text) if where.any() else text

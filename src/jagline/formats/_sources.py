@@ -1,0 +1,110 @@
+"""`input_files`: the files that paths name, with archives opened."""
+
+import lzma
+import mmap
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from jagline._errors import JaglineError
+from jagline._files import explaining_os_errors
+from jagline.formats._cache import cache_folder
+from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
+from jagline.formats._limits import unpacked_limit
+from jagline.formats._paths import Paths, expand, is_data, natural_order
+
+_IN_MEMORY_BYTES = 8 << 20
+
+
+def input_files(paths: Paths) -> Iterator[InputFile]:
+    """Each file that `paths` name: files, folders, globs, and the members of tar and zip archives.
+
+    The order is that of `paths`, then by name within a folder, a glob or a zip file, and as stored in a tar file.
+    Hidden files, `_SUCCESS`, READMEs and licences inside a folder or an archive are passed over.
+    """
+    for path in expand(paths):
+        file = InputFile(_printable(str(path)), partial(_open_on_disk, path))
+        start = head(file, 512)
+        if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            members = _zip_members(file, path.stat().st_size)
+        elif start[257:263] in (b"ustar\0", b"ustar "):
+            members = _tar_members(file, path.stat().st_size)
+        else:
+            yield file
+            continue
+        empty = True
+        for member in members:
+            empty = False
+            yield member
+        if empty:
+            raise JaglineError(f"{file.name} holds no data files")
+
+
+def _open_on_disk(path: Path) -> pa.NativeFile:
+    return pa.OSFile(os.fsencode(path))
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _tar_members(archive: InputFile, packed_bytes: int) -> Iterator[InputFile]:
+    try:
+        with archive.open() as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+            left = unpacked_limit(packed_bytes)
+            while member := tar.next():
+                if (left := left - member.size) < 0:
+                    raise unpacks_too_far(archive.name)
+                if member.isfile() and is_data(member.name) and (content := tar.extractfile(member)):
+                    yield member_file(f"{archive.name}/{member.name.removeprefix('./')}", content)
+            # tarfile stops quietly at a cut or damaged header. A whole archive has two empty blocks there.
+            rest = tar.fileobj.read(1 << 20) if tar.fileobj else b""
+            if not rest or any(rest):
+                raise damaged(archive.name, "its end marker is missing")
+    except (tarfile.TarError, ValueError) as error:
+        raise damaged(archive.name, error) from error
+
+
+def _zip_members(archive: InputFile, packed_bytes: int) -> Iterator[InputFile]:
+    try:
+        with archive.open() as stream, zipfile.ZipFile(stream) as folder:
+            if {"[Content_Types].xml", "META-INF/manifest.xml"} & set(folder.namelist()):
+                raise JaglineError(f"{archive.name} is a spreadsheet or an office document; save it as CSV")
+            if sum(member.file_size for member in folder.infolist()) > unpacked_limit(packed_bytes):
+                raise unpacks_too_far(archive.name)
+            for member in sorted(folder.infolist(), key=lambda member: natural_order(member.filename)):
+                if member.flag_bits & 1:
+                    raise JaglineError(f"{archive.name} is protected by a password; unpack it first")
+                if not member.filename.endswith("/") and is_data(member.filename):
+                    with folder.open(member) as content:
+                        yield member_file(f"{archive.name}/{member.filename}", content)
+    except NotImplementedError as error:
+        raise JaglineError(f"cannot read {archive.name}: {error}; unpack it first") from error
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError) as error:
+        raise damaged(archive.name, error) from error
+
+
+def member_file(name: str, content: IO[bytes]) -> InputFile:
+    """What is left of a stream, as a file that can be read again and can seek.
+
+    A large one is copied to a nameless file in the cache, which the system removes however the process ends.
+    """
+    data: bytes | mmap.mmap = content.read(_IN_MEMORY_BYTES)
+    if len(data) == _IN_MEMORY_BYTES:
+        with explaining_os_errors(f"unpack {name} in {cache_folder()}"):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_folder()) as copy:
+                copy.write(data)
+                shutil.copyfileobj(content, copy)
+                copy.flush()
+                data = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    return InputFile(_printable(name), partial(pa.BufferReader, pa.py_buffer(data)))

@@ -1,0 +1,34 @@
+"""Arrow string arrays as NumPy buffers, and back."""
+
+import numpy as np
+import pyarrow as pa
+
+
+def string_buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The int32 offsets and the bytes of a `string` array, without a copy."""
+    if not len(text):
+        return np.frombuffer(bytes(4), np.int32), np.frombuffer(b"", np.uint8)
+    _, offsets, data = text.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
+    content = np.frombuffer(data or b"", np.uint8)
+    bounds.flags.writeable = content.flags.writeable = False  # one array type, so that each kernel compiles once
+    return bounds, content
+
+
+def empty_to_null(text: pa.Array) -> pa.Array:
+    offsets, data = string_buffers(text)
+    filled = np.packbits(offsets[1:] != offsets[:-1], bitorder="little")
+    return pa.StringArray.from_buffers(len(text), pa.py_buffer(offsets), pa.py_buffer(data), pa.py_buffer(filled))
+
+
+def split_lines(data: bytes) -> pa.Array:
+    """The lines of a block, each with its LF."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+    offsets = np.concatenate([[0], ends]).astype(np.int32)
+    return pa.StringArray.from_buffers(len(ends), pa.py_buffer(offsets), pa.py_buffer(data))
+
+
+def shown(cell: object) -> str:
+    """A cell as a message quotes it."""
+    text = str(cell)
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,0 +1,56 @@
+"""`read_table` and `read_lines`: a file as chunks, by the reader that its content calls for."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.compute as pc
+
+from jagline.formats._chunk import BadRows, Chunk
+from jagline.formats._csv import read_csv
+from jagline.formats._input_file import InputFile, blocks, first_lines, head
+from jagline.formats._json import read_json_array, read_json_lines
+from jagline.formats._parquet import read_parquet
+from jagline.formats._strings import split_lines
+from jagline.formats._text import BLOCK_BYTES
+
+
+def is_parquet(file: InputFile) -> bool:
+    # The byte after the mark starts a Thrift structure, which tells it from a CSV header such as `PAR1,PAR2`.
+    return bool(re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head(file, 5)))
+
+
+def read_table(
+    file: InputFile, *, header: bool | None = None, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES
+) -> Iterator[Chunk]:
+    """The rows of a CSV, TSV, JSON Lines or Parquet file. Blank rows are passed over, and no chunk is empty.
+
+    Text formats give strings without surrounding white space, so `007` and `NA` stay what they are; JSON arrays give
+    lists of strings, and nested objects columns such as `user.age`. Parquet keeps its types.
+
+    Args:
+        header: Whether separated text has a line of names. By default the content decides.
+        bad_rows: Receives malformed rows. By default the first one is an error.
+        block_bytes: About how much of the file goes into one chunk. The rows do not depend on it.
+    """
+    bad_rows = bad_rows or BadRows()
+    if is_parquet(file):
+        return read_parquet(file, bad_rows, block_bytes)
+    sample = first_lines(file)
+    start = "".join(line[:200] for line in sample)
+    if re.match(r'\s*\{\s*["}]', start):
+        return read_json_lines(file, bad_rows, block_bytes)
+    if re.match(r"\s*\[\s*[{\]]", start):
+        return read_json_array(file, bad_rows)
+    return read_csv(file, sample, header, bad_rows, block_bytes)
+
+
+def read_lines(file: InputFile, *, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES) -> Iterator[Chunk]:
+    """The lines that are not blank, without surrounding white space, as chunks with the one column `line`."""
+    bad_rows = bad_rows or BadRows()
+    for block in blocks(file, block_bytes):
+        text = pc.utf8_trim_whitespace(split_lines(block.data))
+        filled = np.flatnonzero(pc.binary_length(text).to_numpy())
+        if len(filled):
+            columns, lines = {"line": text.take(filled)}, filled + block.first_line
+            yield Chunk(file=file.name, format="lines", columns=columns, lines=lines, bad_rows=bad_rows)

@@ -1,0 +1,97 @@
+"""`write_table`: results as CSV, JSON Lines or Parquet."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from jagline._errors import JaglineError
+from jagline._files import PathLike, replacing
+
+_Writer = Callable[[Path, pa.Table, Iterator[pa.Table]], None]
+
+
+def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Mapping[str, Any]]) -> int:
+    """Write batches (Arrow, or dicts of columns) in the format that the suffix names, and return the row count.
+
+    The suffix is checked before a batch is asked for, and if anything fails `path` is left as it was. In CSV, text
+    that a spreadsheet would run as a formula gets an apostrophe in front, and a list is written as JSON.
+    """
+    target = Path(path)
+    writers: dict[str, _Writer] = {".csv": _write_csv, ".jsonl": _write_json_lines, ".parquet": _write_parquet}
+    if target.suffix.lower() not in writers:
+        raise JaglineError(f"cannot tell which format to write from {target}; end it in .csv, .jsonl or .parquet")
+    rows = 0
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal rows
+        schema = None
+        for batch in batches:
+            try:
+                table = pa.table(dict(batch) if isinstance(batch, Mapping) else batch)
+                table = table.cast(schema := schema or table.schema)
+            except (ValueError, TypeError, pa.ArrowException) as error:
+                raise JaglineError(f"cannot write {target} from row {rows + 1}: {error}") from error
+            rows += len(table)
+            yield table
+
+    with replacing(target) as partial:
+        rest = tables()
+        if (first := next(rest, None)) is None:
+            raise JaglineError(f"there are no rows to write to {target}")
+        writers[target.suffix.lower()](partial, first, rest)
+    return rows
+
+
+def _write_parquet(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:
+    with path.open("wb") as file, pq.ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], rest):
+            writer.write_table(table)
+
+
+def _write_csv(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:
+    names = _defused(pa.array(first.column_names, pa.string())).to_pylist()
+    with path.open("wb") as file:
+        for table in chain([first], rest):
+            cells = pa.table([_csv_column(column) for column in table.columns], names)
+            pyarrow.csv.write_csv(cells, file, pyarrow.csv.WriteOptions(include_header=not file.tell()))
+
+
+def _csv_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_nested(column.type):
+        return pa.array([_json(cell) for cell in column.to_pylist()], pa.string())
+    if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
+        return column
+    return _defused(column.cast(pa.string()))
+
+
+def _defused(text: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(text, r"^([=+\-@\t\r])", r"'\1")
+
+
+def _write_json_lines(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for table in chain([first], rest):
+            # Through text, a float32 0.1 is written as 0.1 and not as 0.10000000149011612.
+            columns = [c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in table.columns]
+            file.writelines(_json(row) + "\n" for row in pa.table(columns, table.column_names).to_pylist())
+
+
+def _json(value: Any) -> str:
+    return json.dumps(_finite(value), ensure_ascii=False, default=str)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
