@@ -1,0 +1,119 @@
+"""Time and private memory of packing Criteo-like lines, at two sizes and against pandas.
+
+    python benchmarks/packing.py
+
+Each measurement runs in a fresh process, after a small untimed run that loads the compiled kernels. Private memory is
+the peak of RssAnon, so this needs Linux.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+COUNTS, CATEGORIES = 13, 26
+VOCABULARY_SIZES = np.geomspace(4, 20_000, CATEGORIES).astype(int)
+
+
+def write_criteo_like(path: Path, rows: int, seed: int = 0) -> Path:
+    """Lines of a label, 13 counts and 26 categories, some empty, with skewed ids from a bounded vocabulary."""
+    names = np.random.default_rng(0).integers(2**32, size=VOCABULARY_SIZES.max())
+    vocabulary = pa.array([f"{name:08x}" for name in names])
+    rng = np.random.default_rng(seed)
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    with path.open("wb") as file:
+        for start in range(0, rows, 50_000):
+            size = min(50_000, rows - start)
+            counts = [rng.lognormal(column / 3, 1.5, size).astype(np.int64) - 1 for column in range(COUNTS)]
+            ids = [(limit ** rng.random(size)).astype(np.int64) - 1 for limit in VOCABULARY_SIZES + 1]
+            logit = (counts[0] > 0) + ids[3] % 2 + ids[10] % 2 - 2.5
+            columns = [pa.array((rng.random(size) < 1 / (1 + np.exp(-logit))).astype(np.int8))]
+            columns += [pa.array(column, mask=rng.random(size) < 0.2) for column in counts]
+            columns += [vocabulary.take(pa.array(column, mask=rng.random(size) < 0.1)) for column in ids]
+            pyarrow.csv.write_csv(pa.table(columns, [str(number) for number in range(40)]), file, options)
+    return path
+
+
+def pack_with_jagline(path: Path) -> None:
+    from jagline.recipes.ctr._features import Features, Inputs
+
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Features.fit([path], Inputs()).pack([path], Path(folder) / "store", need_label=True)
+
+
+def factorize_with_pandas(path: Path) -> None:
+    import pandas
+
+    frame = pandas.read_csv(path, sep="\t", header=None)
+    for name in frame.columns[1:]:
+        pandas.factorize(frame[name])
+
+
+METHODS = {"jagline": pack_with_jagline, "pandas": factorize_with_pandas}
+
+
+def private_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next((int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon:")), 0)
+
+
+def run_with_peak_memory(command: list[str]) -> tuple[str, int]:
+    """A command's standard output, which must be short, and its peak private memory in bytes."""
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            peak = max(peak, private_bytes(process.pid))
+            time.sleep(0.01)
+        output = process.communicate()[0]
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return output, peak
+
+
+def measure(method: str, path: Path, warm_up: Path) -> tuple[float, int]:
+    output, peak = run_with_peak_memory([sys.executable, __file__, "--time", method, str(warm_up), str(path)])
+    return json.loads(output), peak
+
+
+def time_here(method: str, warm_up: str, path: str) -> None:
+    METHODS[method](Path(warm_up))
+    start = time.perf_counter()
+    METHODS[method](Path(path))
+    print(json.dumps(time.perf_counter() - start))
+
+
+def compare(small: int, versus: int) -> None:
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        warm_up = write_criteo_like(Path(folder) / "warm-up.tsv", 1000)
+        measure("jagline", warm_up, warm_up)  # compiles the kernels, which takes memory of its own
+        for rows in dict.fromkeys((small, 10 * small, versus)):
+            path = write_criteo_like(Path(folder) / "lines.tsv", rows)
+            for method in METHODS if rows == versus else ["jagline"]:
+                seconds, peak = results[method, rows] = measure(method, path, warm_up)
+                print(
+                    f"{method:8} {rows:>10,} lines {seconds:6.2f} s {rows / seconds:>9,.0f} lines/s {peak >> 20:5} MiB"
+                )
+    time_ratio, memory_ratio = np.divide(results["jagline", 10 * small], results["jagline", small])
+    print(f"ten times the lines: {time_ratio:.1f} times the time, {memory_ratio:.2f} times the private memory")
+    ratio = results["jagline", versus][0] / results["pandas", versus][0]
+    print(f"{versus:,} lines: {ratio:.2f} times the time of pandas.read_csv and factorize")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", type=int, default=200_000, help="the smaller size; the larger is ten times this")
+    parser.add_argument("--pandas-rows", type=int, default=1_000_000, help="the size at which pandas is compared")
+    parser.add_argument("--time", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.time:
+        time_here(*arguments.time)
+    else:
+        compare(arguments.rows, arguments.pandas_rows)
