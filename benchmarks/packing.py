@@ -8,6 +8,7 @@ the peak of RssAnon, so this needs Linux.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -44,8 +45,7 @@ def write_criteo_like(path: Path, rows: int, seed: int = 0) -> Path:
 def pack_with_jagline(path: Path) -> None:
     from jagline.recipes.ctr._features import Features, Inputs
 
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        Features.fit([path], Inputs()).pack([path], Path(folder) / "store", need_label=True)
+    Features.fit_and_pack([path], Inputs(), path.with_suffix(".store"))
 
 
 def factorize_with_pandas(path: Path) -> None:
@@ -79,6 +79,8 @@ def run_with_peak_memory(command: list[str]) -> tuple[str, int]:
 
 def measure(method: str, path: Path, warm_up: Path) -> tuple[float, int]:
     output, peak = run_with_peak_memory([sys.executable, __file__, "--time", method, str(warm_up), str(path)])
+    for store in path.parent.glob("*.store"):
+        shutil.rmtree(store)
     return json.loads(output), peak
 
 
@@ -93,7 +95,8 @@ def compare(small: int, versus: int) -> None:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         warm_up = write_criteo_like(Path(folder) / "warm-up.tsv", 1000)
-        measure("jagline", warm_up, warm_up)  # compiles the kernels, which takes memory of its own
+        # The first run may have to compile the kernels, which takes memory of its own.
+        measure("jagline", write_criteo_like(Path(folder) / "lines.tsv", 1000), warm_up)
         for rows in dict.fromkeys((small, 10 * small, versus)):
             path = write_criteo_like(Path(folder) / "lines.tsv", rows)
             for method in METHODS if rows == versus else ["jagline"]:

@@ -4,7 +4,9 @@ pyarrow reads every block whose lines are all regular rows. It cannot say on whi
 a cell of several lines, a stray quote or a bad row goes to Python's csv module.
 """
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,8 @@ from jagline.formats._input_file import InputFile, blocks
 from jagline.formats._limits import MAX_LINE_BYTES
 from jagline.formats._strings import split_lines, string_buffers
 from jagline.formats._text import Block
+
+_BLOCKS_AHEAD = 2
 
 _Rows = tuple[list[pa.Array], np.ndarray]
 
@@ -42,14 +46,32 @@ def read_csv(
 
 def _rows(file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int) -> Iterator[_Rows]:
     irregular = _IrregularRows(file.name, layout, bad_rows)
-    for block in blocks(file, block_bytes):
-        if (above := layout.first_line - block.first_line) >= block.line_count:
-            continue
-        if above > 0:
-            block = Block(layout.first_line, block.line_count - above, block.data.split(b"\n", above)[-1])
-        regular = None if irregular.waiting else _regular_rows(block, layout)
-        yield regular or irregular.read(block)
+    ahead: deque[tuple[Block, Future[_Rows | None]]] = deque()
+
+    def oldest() -> _Rows:
+        block, regular = ahead.popleft()
+        return (None if irregular.waiting else regular.result()) or irregular.read(block)
+
+    # pyarrow releases the GIL, so the next blocks are parsed while the caller works on this one.
+    parsers = ThreadPoolExecutor(_BLOCKS_AHEAD, "jagline-csv")
+    try:
+        for block in _from_line(layout.first_line, blocks(file, block_bytes)):
+            ahead.append((block, parsers.submit(_regular_rows, block, layout)))
+            if len(ahead) > _BLOCKS_AHEAD:
+                yield oldest()
+        while ahead:
+            yield oldest()
+    finally:
+        parsers.shutdown(wait=False, cancel_futures=True)
     yield irregular.finish()
+
+
+def _from_line(line: int, all_blocks: Iterator[Block]) -> Iterator[Block]:
+    for block in all_blocks:
+        if (above := line - block.first_line) <= 0:
+            yield block
+        elif above < block.line_count:
+            yield Block(line, block.line_count - above, block.data.split(b"\n", above)[-1])
 
 
 def _regular_rows(block: Block, layout: Layout) -> _Rows | None:

@@ -9,13 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._strings import empty_to_null
+from jagline._jit import kernel
+from jagline.formats._strings import empty_to_null, string_buffers
 
 # What a column's first rows show about its decimal mark. With "unsure" even 1.234 could be a thousand and more.
 Mark = Literal["point", "comma", "unknown", "unsure"]
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "-", "?")
 
+_MINUS, _ZERO = b"-0"
 _EXPONENT = r"([eE][-+]?[0-9]+)?"
 _PLAIN = rf"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|inf|infinity)"
 _GROUPED = r"[-+]?[1-9][0-9]{{0,2}}({0}[0-9]{{3}})+"
@@ -62,6 +64,8 @@ def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark
 def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
     """float64 values, with NaN for a missing, unreadable or ambiguous cell. Each cell is read on its own."""
     nowhere = np.zeros(len(text), bool)
+    if _read_integers(*string_buffers(text), values := np.empty(len(text))):
+        return Numbers(values, nowhere, nowhere)
     if mark in ("point", "unknown"):
         with suppress(pa.ArrowInvalid):
             return Numbers(_floats(empty_to_null(text)), nowhere, nowhere)
@@ -79,6 +83,22 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
     missing = pc.is_in(text, pa.array(MISSING)).to_numpy(zero_copy_only=False)
     values = _floats(pc.if_else(readable & ~ambiguous, text, pa.scalar(None, pa.string())))
     return Numbers(values, ~(readable | missing), ambiguous)
+
+
+@kernel
+def _read_integers(offsets: np.ndarray, data: np.ndarray, values: np.ndarray) -> bool:
+    """Columns of counts, the bulk of a click log, several times faster than a cast. False at any other cell."""
+    for row in range(len(values)):
+        start, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
+        negative = end - start > 1 and data[start] == _MINUS
+        number, wrong = 0, end - start > 15
+        for at in range(start + np.uint64(negative), end):
+            digit = int(data[at]) - _ZERO
+            number, wrong = number * 10 + digit, wrong | (digit < 0) | (digit > 9)
+        if wrong:
+            return False
+        values[row] = np.nan if start == end else -number if negative else number
+    return True
 
 
 def _floats(text: pa.Array) -> np.ndarray:

@@ -52,3 +52,11 @@ def bucket_edges(values: np.ndarray, buckets: int) -> list[float]:
         if starts.sum() < buckets:
             break
     return list(map(float, distinct[1:][starts]))
+
+
+def bucket_numbers(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The bucket of each value, from 0."""
+    if len(edges) > 64:
+        return np.searchsorted(edges, values, "right").astype(np.int32)
+    # Among few edges, comparing with all of them is several times faster than a binary search.
+    return (values >= edges[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8)

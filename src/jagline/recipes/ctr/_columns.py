@@ -68,30 +68,32 @@ def infer_table(chunks: Iterator[Chunk], inputs: Inputs, keep: Keep) -> Schema |
     criteo = inputs.format == "criteo" or (inputs.format == "auto" and _is_criteo(first))
     positions = CRITEO_COLUMNS if criteo else () if first.has_header else tuple(first.columns)
     named = (by_position(chunk, positions, "label", criteo, need_label=True) for chunk in chain([first], chunks))
-    samples, names = _take_samples(named, inputs, keep)
+    flagged = {column_key(name): flag for flag, listed in inputs.column_flags().items() for name in listed}
+    unread = {key for key, flag in flagged.items() if flag == "--ignore"}
+    if criteo and not inputs.label:
+        unread |= _CRITEO_KINDS.keys() - flagged.keys()
+    samples, names = _take_samples(named, unread, keep)
     header = replace(first, columns=names, has_header=True)
 
     label = _find_label(header, inputs, has_names=bool(criteo or first.has_header))
     _check_labels(first.file, samples.pop(column_key(label)))
     group = header.require(inputs.group, remedy="Correct --group") if inputs.group else None
-    chosen = {
-        column_key(header.require(name, remedy=f"Correct {flag}")): flag
-        for flag, listed in inputs.column_flags().items()
-        for name in listed
-    }
-    if column_key(label) in chosen:
-        raise JaglineError(f"{label!r} is the label, so {chosen[column_key(label)]} cannot name it; see --label")
+    for flag, listed in inputs.column_flags().items():
+        for name in listed:
+            header.require(name, remedy=f"Correct {flag}")
+    if column_key(label) in flagged:
+        raise JaglineError(f"{label!r} is the label, so {flagged[column_key(label)]} cannot name it; see --label")
 
     fields, ignored = [], {}
     # By name, so that the order of the file's columns makes no difference.
     for key in sorted(samples, key=lambda key: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), key)):
         sample = samples[key]
-        if criteo and key in _CRITEO_KINDS and key not in chosen:
+        if criteo and key in _CRITEO_KINDS and key not in flagged:
             fields.append(_CRITEO_KINDS[key])
-        elif reason := "by --ignore" if chosen.get(key) == "--ignore" else key not in chosen and _useless(sample):
+        elif reason := "by --ignore" if flagged.get(key) == "--ignore" else key not in flagged and _useless(sample):
             ignored[sample.name] = reason
         else:
-            fields.append(_field(sample, chosen.get(key)))
+            fields.append(_field(sample, flagged.get(key)))
     if not fields:
         raise JaglineError(f"{first.file} has no column to learn from besides the label {label!r}")
     format = "criteo" if criteo else "table"
@@ -118,10 +120,9 @@ def _is_criteo(chunk: Chunk) -> bool:
 
 
 def _take_samples(
-    chunks: Iterable[Chunk], inputs: Inputs, keep: Keep
+    chunks: Iterable[Chunk], unread: set[str], keep: Keep
 ) -> tuple[dict[str, _Sample], dict[str, pa.Array]]:
     """Samples by column key, and an empty column for each name."""
-    unread = {column_key(name) for name in inputs.column_flags()["--ignore"]}
     samples: dict[str, _Sample] = {}
     picker, wanted, first_file = RowPicker(keep), SAMPLE_ROWS, None
     for chunk in chunks:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.formats import KeyIndex
+from jagline.recipes.ctr._buckets import bucket_numbers
 from jagline.recipes.ctr._feature_index import FieldLookup
 from jagline.recipes.ctr._rows import MISSING_KEY, Cells, Entries, Rows
 from jagline.recipes.ctr._schema import Schema
@@ -63,12 +64,15 @@ class Encoder:
     def _cell_rows(self, field: int, cells: Cells, unknown: Counter[str]) -> np.ndarray:
         if field in self._buckets:
             first, edges = self._buckets[field]
-            return np.where(np.isnan(cells.values), 2 * field, first + np.searchsorted(edges, cells.values, "right"))
+            rows = bucket_numbers(edges, cells.values) + np.int32(first)
+            rows[np.flatnonzero(np.isnan(cells.values))] = 2 * field
+            return rows
         rows = self._id_rows(cells.values)
         missing = cells.values == MISSING_KEY
-        new = (rows < self._first_id_row) & ~missing
-        unknown[self.schema.fields[field].name] += int(np.count_nonzero(new))
-        return np.where(missing | new, new + np.int32(2 * field), rows)
+        new = np.flatnonzero((rows < self._first_id_row) & ~missing)
+        rows[new], rows[np.flatnonzero(missing)] = 2 * field + 1, 2 * field
+        unknown[self.schema.fields[field].name] += len(new)
+        return rows
 
     def _table(self, rows: Rows, unknown: Counter[str]) -> _Lists:
         columns = [self._cell_rows(field, cells, unknown) for field, cells in enumerate(rows.cells)]

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import textwrap
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
 from os import PathLike
@@ -25,12 +26,14 @@ from jagline.recipes.ctr._holdout import Keep
 from jagline.recipes.ctr._inputs import Inputs
 from jagline.recipes.ctr._rows import BLOCK_BYTES, Paths, RowReader, Rows
 from jagline.recipes.ctr._schema import SPARSE_FORMATS, Kind, Schema
+from jagline.recipes.ctr._spool import Spool
 
 __all__ = ["Features", "Inputs", "Keep"]
 
 _VERSION = 1
 _DESCRIPTION, _ARRAYS = "features.json", "features.safetensors"
 _NAMES_SHOWN = 60
+_BATCHES_AHEAD = 3
 
 
 class Features:
@@ -51,6 +54,18 @@ class Features:
         schema, lookup = find_schema(paths, inputs, keep)
         reader = RowReader(schema, BadRows(skip=inputs.skip_bad_rows), need_label=True, block_bytes=block_bytes)
         return cls(fit_encoder(reader.read(paths, keep), schema, lookup, inputs), skip_bad_rows=inputs.skip_bad_rows)
+
+    @classmethod
+    def fit_and_pack(
+        cls, paths: Paths, inputs: Inputs, out: str | PathLike[str], keep: Keep = None, *, overwrite: bool = False
+    ) -> tuple["Features", jl.Store]:
+        """The same as `fit` and then `pack` of the training rows, but the files are parsed once."""
+        schema, lookup = find_schema(paths, inputs, keep)
+        bad_rows = BadRows(skip=inputs.skip_bad_rows)
+        pieces = RowReader(schema, bad_rows, need_label=True).read(paths, keep)
+        with Spool() as spool:
+            features = cls(fit_encoder(spool.record(pieces), schema, lookup, inputs), skip_bad_rows=bad_rows.skip)
+            return features, features._write(spool.replay(), out, bad_rows, overwrite=overwrite)
 
     def pack(
         self,
@@ -79,8 +94,12 @@ class Features:
 
         def batches() -> Iterator[pa.RecordBatch]:
             unknown: Counter[str] = Counter()
-            for rows in pieces:
-                yield self._encoder.encode(rows, unknown)
+            encoded = (self._encoder.encode(rows, unknown) for rows in pieces)
+            with ThreadPoolExecutor(1, "jagline-encode") as encoder:  # works on the next rows while these are written
+                ahead = deque(encoder.submit(next, encoded, None) for _ in range(_BATCHES_AHEAD))
+                while (batch := ahead.popleft().result()) is not None:
+                    ahead.append(encoder.submit(next, encoded, None))
+                    yield batch
             metadata["unknown"] = dict.fromkeys(self.fields, 0) | +unknown
             bad_rows.report()
 
