@@ -10,6 +10,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
 CACHE_LINE = 64
@@ -62,7 +63,7 @@ def zero_bytes(typing_context: Any, target: Any, size: Any) -> Any:
 @intrinsic
 def pointer(typing_context: Any, address: Any, element: Any) -> Any:
     """`pointer(address, np.int32)[i]` reads or writes memory as C does, with no bounds check."""
-    result = types.CPointer(element.instance_type)
+    result = CPointer(element.instance_type)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(result))

@@ -78,6 +78,12 @@ class ColumnData:
     def __len__(self) -> int:
         return len(self.offsets[0]) - 1 if self.offsets else len(self.values)
 
+    @property
+    def has_entries(self) -> bool:
+        """Whether the rows hold any number or string, rather than nulls and empty lists alone."""
+        count = len(self.offsets[-1]) - 1 if self.column.is_text else len(self.values)
+        return count > 0 and self.column.dtype != UNKNOWN
+
     def rows(self, start: int, stop: int) -> "ColumnData":
         kept = []
         for level in self.offsets:
@@ -104,6 +110,11 @@ class ColumnData:
         for level in reversed(self.offsets[: column.depth]):
             items = [items[start:stop] for start, stop in pairwise(level.tolist())]
         return items
+
+
+def no_rows(column: Column) -> ColumnData:
+    offsets = tuple(np.zeros(1, np.int64) for _ in range(column.levels))
+    return ColumnData(column, offsets, np.zeros((0, *column.shape), column.storage))
 
 
 def concatenate(parts: Sequence[ColumnData]) -> ColumnData:

@@ -1,6 +1,6 @@
 """Rows of Python values, numpy arrays and tensors, turned into columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any
 
@@ -13,8 +13,11 @@ from jagline.store._widening import convert, widen
 _SEQUENCES = (list, tuple, range)
 
 
-def columns_of_rows(rows: Sequence[Any], first_row: int = 0) -> list[ColumnData]:
-    """Dicts with the same keys, as columns. `first_row` is the number that errors give the first of them."""
+def columns_of_rows(rows: Sequence[Any], first_row: int = 0, lists: Collection[str] = ()) -> list[ColumnData]:
+    """Dicts with the same keys, as columns. `first_row` is the number that errors give the first of them.
+
+    In the columns named in `lists`, arrays are lists even if they have one length, so that a None among them is empty.
+    """
     for number, row in enumerate(rows, first_row):
         if not isinstance(row, Mapping):
             raise JaglineError(f"row {number} is a {type(row).__name__}; each row must be a dict of columns")
@@ -23,7 +26,7 @@ def columns_of_rows(rows: Sequence[Any], first_row: int = 0) -> list[ColumnData]
     for name in rows[0]:
         if not isinstance(name, str):
             raise JaglineError(f"column names must be strings, not {name!r}")
-    return [_Converter(name, first_row).convert([row[name] for row in rows], ()) for name in rows[0]]
+    return [_Converter(name, first_row, name in lists).convert([row[name] for row in rows], ()) for name in rows[0]]
 
 
 def different_columns(row: int, found: Sequence[str], expected: Sequence[str]) -> JaglineError:
@@ -36,9 +39,10 @@ def different_columns(row: int, found: Sequence[str], expected: Sequence[str]) -
 class _Converter:
     """Converts one column, a list level at a time. `above` holds the offsets of the levels already taken apart."""
 
-    def __init__(self, name: str, first_row: int) -> None:
+    def __init__(self, name: str, first_row: int, is_list: bool) -> None:
         self.name = name
         self.first_row = first_row
+        self.is_list = is_list
 
     def convert(self, items: list[Any], above: tuple[np.ndarray, ...]) -> ColumnData:
         kinds = set(map(type, items))
@@ -53,7 +57,7 @@ class _Converter:
             return self._arrays(items, above)
         if all(issubclass(kind, (str, type(None))) for kind in kinds):
             return self._text("string", [self._encode(item or "") for item in items])
-        if kinds <= {bytes, type(None)}:
+        if all(issubclass(kind, (bytes, type(None))) for kind in kinds):
             return self._text("binary", [item or b"" for item in items])
         if kinds == {int, float} or kinds == {float, type(None)} or len(kinds) == 1:
             return self._numbers(items, kinds, above)
@@ -70,16 +74,18 @@ class _Converter:
         if len(set(map(entry_type, arrays))) > 1:
             return self._mixed(arrays, above, entry_type)
         first = arrays[0]
-        if first.dtype.kind not in "biuf":
+        if first.dtype.kind in "OUST":  # objects and text
             return self._lists([array.tolist() for array in arrays], above)
         lengths = [len(array) for array in arrays]
-        if min(lengths) == max(lengths) > 0:
+        if min(lengths) == max(lengths) > 0 and (above or not self.is_list):
             return self._fixed(np.stack(arrays))
         return _nest(self._fixed(np.concatenate(arrays)), offsets_of(lengths))
 
     def _fixed(self, values: np.ndarray) -> ColumnData:
-        if values.dtype.itemsize > 8 or 0 in values.shape[1:]:
-            raise JaglineError(f"column {self.name!r} holds {values.dtype} arrays of shape {values.shape[1:]}")
+        if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
+            raise JaglineError(f"column {self.name!r} holds {values.dtype}; cast it to numbers of at most 64 bits")
+        if 0 in values.shape[1:]:
+            raise JaglineError(f"column {self.name!r} holds entries of shape {values.shape[1:]}, which are empty")
         values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
         return ColumnData(Column(self.name, values.dtype.name, values.shape[1:]), (), values)
 
@@ -113,23 +119,26 @@ class _Converter:
         with np.errstate(over="ignore"):
             values = wide.astype(np.float32)
         for entry in np.flatnonzero(np.isinf(values) & np.isfinite(wide))[:1]:
-            raise self._error(above, entry, f"{wide[entry]}, which is too large for float32; use numpy.float64")
+            raise self._error(above, int(entry), f"{wide[entry]}, which is too large for float32; use numpy.float64")
         return self._fixed(values)
 
     def _mixed(self, items: list[Any], above: tuple[np.ndarray, ...], key: Any) -> ColumnData:
         """Convert each run of like items apart, then bring the runs to one type."""
-        runs: list[tuple[int, ColumnData]] = []
-        column, start = Column(self.name, UNKNOWN), 0
+        runs = []
+        column, start, has_entries = Column(self.name, UNKNOWN), 0, False
         for _, group in groupby(items, key):
             run = list(group)
-            row = self.first_row + row_holding(above, start)
-            runs.append((row, _Converter(self.name, row).convert(run, ())))
+            first_row = self.first_row if above else self.first_row + start
+            above_run = (*above[:-1], above[-1] - start) if above else ()
+            data = _Converter(self.name, first_row, self.is_list).convert(run, above_run)
             try:
-                column = widen(column, runs[-1][1].column)
+                column = widen(column, data.column, (has_entries, data.has_entries))
             except JaglineError as error:
-                raise JaglineError(f"row {row}: {error}") from None
+                raise JaglineError(f"row {self.first_row + row_holding(above, start)}: {error}") from None
+            runs.append((data, first_row, above_run))
             start += len(run)
-        return concatenate([convert(data, column, row) for row, data in runs])
+            has_entries |= data.has_entries
+        return concatenate([convert(data, column, first_row, above_run) for data, first_row, above_run in runs])
 
     def _error(self, above: tuple[np.ndarray, ...], entry: int, problem: str) -> JaglineError:
         return JaglineError(f"row {self.first_row + row_holding(above, entry)}: column {self.name!r} holds {problem}")

@@ -1,4 +1,4 @@
-"""The two files that describe a store's shards: `manifest.json` and `index.bin` (see docs/formats.md)."""
+"""The two files that describe a store's shards: `manifest.json` and `index.bin` (see docs/store-format.md)."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path

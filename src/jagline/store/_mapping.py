@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +14,9 @@ from jagline._errors import JaglineError
 from jagline.store._columns import Column, ColumnData, offsets_of
 from jagline.store._manifest import BLOCK_BYTES, Manifest
 
-_WATCH_SHARE = 50  # looking for changed shards takes at most one part in this many of the time
+BAD_OFFSETS = "was altered: its offsets point outside their column"
+_ALWAYS_WATCHED = 16  # up to this many shards are looked at before every gather
+_WATCH_SHARE = 50  # looking at more takes at most one part in this many of the time
 
 
 class MappedShards:
@@ -32,11 +33,16 @@ class MappedShards:
         first_buffers = offsets_of([column.levels + 1 for column in manifest.columns]).tolist()
         self.first_buffer = {column.name: first_buffers[i] for i, column in enumerate(manifest.columns)}
         self._paths = [str(folder / shard.file) for shard in shards]
-        self._contents: dict[int, memoryview] = {}
+        self._contents: dict[int, tuple[int, memoryview]] = {}
         self._stamps = [self._stamp(shard) for shard in range(len(shards))]
         self._next_watch = 0.0
-        self._mapping = threading.Lock()
-        self._check_index()
+        self._check_index(folder)
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """What the kernels take as `shards`."""
+        chunks = self.manifest.chunks
+        return chunks, self.chunk_starts, self.chunk_shards, self.addresses, self.first_blocks, self.verified
 
     def damaged(self, shard: int, problem: str) -> JaglineError:
         return JaglineError(f"shard {self._paths[shard]} {problem}; restore it, or write the store again")
@@ -50,7 +56,7 @@ class MappedShards:
                 self._stamps[shard] = stamp
 
     def watch_now_and_then(self) -> None:
-        if time.monotonic() >= self._next_watch:
+        if len(self._contents) <= _ALWAYS_WATCHED or time.monotonic() >= self._next_watch:
             started = time.thread_time()
             self.watch()
             self._next_watch = time.monotonic() + _WATCH_SHARE * (time.thread_time() - started)
@@ -71,10 +77,13 @@ class MappedShards:
     def read(self, column: Column, chunk: int, start: int, stop: int) -> ColumnData:
         """Rows `start` to `stop` of a chunk: the plain twin of the gather kernels."""
         shard = int(self.chunk_shards[chunk])
-        positions = self.manifest.chunks[chunk, 1 + 2 * self.first_buffer[column.name] :: 2].tolist()
+        places = self.manifest.chunks[chunk, 1 + 2 * self.first_buffer[column.name] :].tolist()
+        positions, counts = places[::2], places[1::2]
         offsets = []
-        for position in positions[: column.levels]:
+        for position, below in zip(positions[: column.levels], counts[1:], strict=False):
             level = self._bytes(shard, position + 4 * start, position + 4 * (stop + 1)).view("<i4").astype(np.int64)
+            if level[0] < 0 or level[-1] > below or (level[1:] < level[:-1]).any():
+                raise self.damaged(shard, BAD_OFFSETS)
             offsets.append(level - level[0])
             start, stop = int(level[0]), int(level[-1])
         position, size = positions[column.levels], column.entry_bytes
@@ -92,17 +101,17 @@ class MappedShards:
         return np.frombuffer(self._content(shard)[start:stop], np.uint8)
 
     def _content(self, shard: int) -> memoryview:
-        with self._mapping:
-            if shard not in self._contents:
-                self._stamps[shard] = self._stamp(shard)
-                try:
-                    with pa.memory_map(self._paths[shard]) as file:  # the mapping outlives the file handle
-                        content = file.read_buffer()
-                except OSError as error:
-                    raise JaglineError(f"cannot map shard {self._paths[shard]}: {error}") from error
-                self.addresses[shard] = content.address
-                self._contents[shard] = memoryview(content)
-            return self._contents[shard]
+        # No lock, which a fork could inherit while it is held: if two threads map a shard, both use the first mapping.
+        if shard not in self._contents:
+            self._stamps[shard] = self._stamp(shard)
+            try:
+                with pa.memory_map(self._paths[shard]) as file:  # the mapping outlives the file handle
+                    buffer = file.read_buffer()
+            except OSError as error:
+                raise JaglineError(f"cannot map shard {self._paths[shard]}: {error}") from error
+            self._contents.setdefault(shard, (buffer.address, memoryview(buffer)))
+        self.addresses[shard], content = self._contents[shard]
+        return content
 
     def _stamp(self, shard: int) -> int:
         try:
@@ -114,7 +123,7 @@ class MappedShards:
             raise self.damaged(shard, f"was cut or altered: it has {status.st_size} bytes, not {expected}")
         return status.st_mtime_ns
 
-    def _check_index(self) -> None:
+    def _check_index(self, folder: Path) -> None:
         """The kernels trust the index to keep them inside the shards, whichever program wrote it."""
         manifest, chunks = self.manifest, self.manifest.chunks
         sizes = np.array([shard.bytes for shard in manifest.shards], np.int64)[self.chunk_shards]
@@ -126,9 +135,9 @@ class MappedShards:
             for level in range(column.levels + 1):
                 position, items = chunks[:, first + 2 * level], chunks[:, first + 2 * level + 1].astype(float)
                 size = 4 * (items + 1) if level < column.levels else items * entry_bits(column) / 8
-                sound &= (position + size <= sizes).all()
+                sound &= (position + np.ceil(size) < sizes).all()  # so even an empty span at the end has a block
         if not sound:
-            raise JaglineError(f"the index of {Path(self._paths[0]).parent} does not fit its shards")
+            raise JaglineError(f"the index of {folder} does not fit its shards")
 
 
 def entry_bits(column: Column) -> int:

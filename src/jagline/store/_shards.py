@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,13 @@ from jagline.store._manifest import BLOCK_BYTES, Manifest, Shard, chunk_width
 
 CHUNK_BYTES = 8 << 20
 SHARD_BYTES = 512 << 20
+_MOST_PIECES = 1024  # tiny pieces are joined early, since their Python objects outweigh their data
 
 Rows = Sequence[ColumnData]
 
 
 class ShardWriter:
-    """Where chunks and shards end depends on the rows alone, not on how they arrive, so equal data gives equal files."""
+    """Where chunks and shards end depends on the rows alone, not on how they arrive."""
 
     def __init__(self, folder: Path, columns: tuple[Column, ...], shard_rows: int | None) -> None:
         self.folder = folder
@@ -39,9 +42,10 @@ class ShardWriter:
         self._rows_in_file = 0
 
     def append(self, rows: Rows) -> None:
-        self._pending.append(rows)
+        # The values may be a view of a buffer that the caller fills again.
+        self._pending.append([replace(data, values=data.values.copy()) for data in rows])
         self._pending_bytes += sum(int(data.bytes_before()[-1]) for data in rows)
-        if self._pending_bytes > CHUNK_BYTES:
+        if self._pending_bytes > CHUNK_BYTES or len(self._pending) > _MOST_PIECES:
             self._write_pending(everything=False)
 
     def finish(self, metadata: dict[str, Any]) -> Manifest:
@@ -61,6 +65,13 @@ class ShardWriter:
             block_checksums=np.concatenate([np.zeros(0, np.uint64), *self._block_checksums]),
         )
 
+    def move_to(self, folder: Path) -> None:
+        """End the open shard and move all shards away, which frees their names for another writer."""
+        self._close_shard()
+        for shard in self._shards:
+            (self.folder / shard.file).rename(folder / shard.file)
+        self.folder = folder
+
     def drain(self) -> Iterator[Rows]:
         """Give back every row so far and delete its shard, so that the rows can be written under a wider schema."""
         self._close_shard()
@@ -74,7 +85,8 @@ class ShardWriter:
 
     def abandon(self) -> None:
         if self._file is not None:
-            self._file.close()
+            with suppress(OSError):  # the error that led here is the one to report
+                self._file.close()
 
     def _write_pending(self, *, everything: bool) -> None:
         if not self._pending:
