@@ -1,15 +1,17 @@
-"""Batches from a store: two kernel calls, whatever the number of rows and columns."""
+"""Batches from a store: one kernel call, whatever the number of batches, rows and columns."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
 from jagline.loading._batches import Batch, assemble
-from jagline.loading._kernels import START, STOP, copy_spans, locate
+from jagline.loading._kernels import START, STOP, gather, locate
 from jagline.store._columns import Column
-from jagline.store._mapping import entry_bits
+from jagline.store._mapping import BAD_OFFSETS, entry_bits
 from jagline.store._store import Store, select_columns
 
 
@@ -31,14 +33,26 @@ class StoreSource:
         return StoreSource, (self.store, [column.name for column in self.columns])
 
     def fetch(self, rows: np.ndarray) -> Batch:
-        # Nothing here but the kernels lets go of the GIL: each hand-over stalls the thread that trains.
-        copies = iter(copy_spans(self._buffers, *self._locate(rows, self._buffers)))
-        batch = {}
-        for column, levels, dtype, shape in self._layouts:
-            parts = [torch.from_numpy(next(copies).view(np.int64)) for _ in levels]
-            parts.append(torch.from_numpy(next(copies).view(dtype).reshape(shape)))
-            batch[column.name] = assemble(column, parts)
-        return batch
+        return next(self.fetch_many([rows]))
+
+    def fetch_many(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+        """A batch for each array of row numbers. The rows are copied now, and become tensors as they are taken."""
+        mapped = self.store._mapped
+        mapped.watch_now_and_then()
+        rows = np.concatenate(batches, dtype=np.int64)
+        bounds = np.array([0, *accumulate(map(len, batches))])
+        copies: deque[np.ndarray] = deque()
+        while True:
+            done = len(copies) // len(self._buffers)
+            more, unverified, bad_shard = gather(rows, bounds[done:], self._buffers, mapped.arrays)
+            copies.extend(more)
+            if bad_shard < 0 and not len(unverified):
+                return (self._take_batch(copies) for _ in batches)
+            self._clear(unverified, bad_shard)
+
+    def row_bytes(self) -> float:
+        """The size of an average row in the shards, counting all columns."""
+        return sum(shard.bytes for shard in self.store._manifest.shards) / max(len(self), 1)
 
     def entries(self) -> dict[str, int]:
         """The total length of each list column."""
@@ -48,9 +62,13 @@ class StoreSource:
         """The rows' lengths in a list column, from its offsets alone."""
         (column,) = select_columns(self.store._manifest.columns, [name])
         buffers = self._buffers_of(column)[:2]
-        buffers[1, 2:] = 0  # the next level is neither read nor verified
-        spans, _ = self._locate(rows, buffers)
-        return spans[STOP, 1] - spans[START, 1]
+        buffers[1, 2:] = 0  # entries of no size: of the next level, only the first block is verified
+        self.store._mapped.watch_now_and_then()
+        while True:
+            spans, _, unverified, bad_shard = locate(rows, buffers, self.store._mapped.arrays)
+            if bad_shard < 0 and not len(unverified):
+                return spans[STOP, 1] - spans[START, 1]
+            self._clear(unverified, bad_shard)
 
     def identity(self) -> dict[str, Any]:
         """What a resume compares."""
@@ -62,22 +80,17 @@ class StoreSource:
         values = (first + column.levels, not offsets, False, entry_bits(column), column.dtype == "bool")
         return np.array([*offsets, values], np.int64)
 
-    def _locate(self, rows: np.ndarray, buffers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mapped = self.store._mapped
-        mapped.watch_now_and_then()
-        while True:
-            spans, totals, unverified, bad_shard = locate(
-                rows,
-                buffers,
-                mapped.manifest.chunks,
-                mapped.chunk_starts,
-                mapped.chunk_shards,
-                mapped.addresses,
-                mapped.first_blocks,
-                mapped.verified,
-            )
-            if bad_shard >= 0:
-                raise mapped.damaged(bad_shard, "was altered: its offsets point outside their column")
-            if not len(unverified):
-                return spans, totals
-            mapped.verify_blocks(np.unique(unverified))
+    def _take_batch(self, copies: deque[np.ndarray]) -> Batch:
+        # Nothing here lets go of the GIL: each hand-over stalls the thread that trains.
+        batch = {}
+        for column, levels, dtype, shape in self._layouts:
+            parts = [torch.from_numpy(copies.popleft().view(np.int64)) for _ in levels]
+            parts.append(torch.from_numpy(copies.popleft().view(dtype).reshape(shape)))
+            batch[column.name] = assemble(column, parts)
+        return batch
+
+    def _clear(self, unverified: np.ndarray, bad_shard: int) -> None:
+        """Remove what stopped a kernel, or say why that cannot be done."""
+        if bad_shard >= 0:
+            raise self.store._mapped.damaged(bad_shard, BAD_OFFSETS)
+        self.store._mapped.verify_blocks(np.unique(unverified))

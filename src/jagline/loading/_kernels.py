@@ -9,7 +9,7 @@ from jagline.store._manifest import BLOCK_SHIFT
 SLOT, IS_OUTERMOST, IS_OFFSETS, ENTRY_BITS, IS_PACKED = range(5)
 # The planes of the `spans` array: for each buffer and row, the buffer's address and the row's items in it.
 ADDRESS, START, STOP = range(3)
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 16
 
 
 @kernel
@@ -59,21 +59,32 @@ def cut_by_budget(lengths: np.ndarray, budget: int) -> np.ndarray:
 
 
 @kernel
+def gather(
+    rows: np.ndarray, bounds: np.ndarray, buffers: np.ndarray, shards: tuple[np.ndarray, ...]
+) -> tuple[list[np.ndarray], np.ndarray, int]:
+    """Copy batch after batch, where batch `i` is `rows[bounds[i]:bounds[i + 1]]`, until `locate` finds an obstacle.
+
+    Returns an array for each buffer of each finished batch, then the obstacle as `locate` gives it.
+    """
+    copies = [np.empty(0, np.uint8)][:0]  # empty, but of a type that numba can tell
+    for batch in range(len(bounds) - 1):
+        spans, totals, unverified, bad_shard = locate(rows[bounds[batch] : bounds[batch + 1]], buffers, shards)
+        if len(unverified) or bad_shard >= 0:
+            return copies, unverified, bad_shard
+        copies.extend(copy_spans(buffers, spans, totals))
+    return copies, np.zeros(0, np.int64), -1
+
+
+@kernel
 def locate(
-    rows: np.ndarray,
-    buffers: np.ndarray,
-    chunks: np.ndarray,
-    chunk_starts: np.ndarray,
-    chunk_shards: np.ndarray,
-    addresses: np.ndarray,
-    first_blocks: np.ndarray,
-    verified: np.ndarray,
+    rows: np.ndarray, buffers: np.ndarray, shards: tuple[np.ndarray, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Find where the rows lie in each buffer, reading verified blocks only.
 
     Returns the spans, each buffer's total of items, the blocks to verify before calling again (none when done), and
     the shard whose offsets point outside their buffer (or -1).
     """
+    chunks, chunk_starts, chunk_shards, addresses, first_blocks, verified = shards
     spans = np.empty((3, len(buffers), len(rows)), np.int64)
     totals = np.zeros(len(buffers), np.int64)
     unverified = np.zeros(0, np.int64)
@@ -92,23 +103,25 @@ def locate(
                 offsets = pointer(spans[ADDRESS, b - 1, i], np.int32)
                 starts[i], stops[i] = offsets[spans[START, b - 1, i]], offsets[spans[STOP, b - 1, i]]
         where, bits, extra = np.uint64(1 + 2 * buffers[b, SLOT]), buffers[b, ENTRY_BITS], buffers[b, IS_OFFSETS]
-        total, sound, ready = 0, True, True
+        total, ready, mapped = 0, True, True
         for i in range(len(rows)):
             chunk, start, stop = row_chunks[i], starts[i], stops[i]
             shard, position = np.uint64(chunk_shards[chunk]), chunks[chunk, where]
-            sound = (start >= 0) & (start <= stop) & (stop <= chunks[chunk, where + np.uint64(1)])
-            if not sound:
-                return spans, totals, unverified, np.int64(shard)
-            spans[ADDRESS, b, i] = addresses[shard] + position
+            if not (start >= 0) & (start <= stop) & (stop <= chunks[chunk, where + np.uint64(1)]):
+                return spans, totals, unverified, chunk_shards[chunk]
+            base = addresses[shard]  # read once: another thread may be mapping the shard
+            spans[ADDRESS, b, i] = base + position
             total += stop - start
-            prefetch(addresses[shard] + position + (start * bits >> 3))
+            if extra:  # offsets, which the next level reads
+                prefetch(base + position + 4 * start)
             first, last = _blocks(position, start, stop + extra, bits)
             ends = np.uint64(first_blocks[shard] + first), np.uint64(first_blocks[shard] + last)
-            ready &= verified[ends[0]] & verified[ends[1]] & (last - first < 2) & (addresses[shard] != 0)
+            ready &= verified[ends[0]] & verified[ends[1]] & (last - first < 2)
+            mapped &= base != 0
         totals[b], blocked = total, False
-        if not ready:
-            shards = chunk_shards[row_chunks]
-            more = _unverified(chunks[:, where][row_chunks], starts, stops + extra, bits, shards, first_blocks, verified)
+        if not (ready and mapped):
+            positions, firsts = chunks[:, where][row_chunks], first_blocks[chunk_shards[row_chunks]]
+            more = _unverified(spans[ADDRESS, b], positions, starts, stops + extra, bits, firsts, verified)
             unverified, blocked = np.concatenate((unverified, more)), len(more) > 0
     return spans, totals, unverified, -1
 
@@ -134,19 +147,20 @@ def _blocks(position: int, start: int, stop: int, bits: int) -> tuple[int, int]:
 
 @kernel
 def _unverified(
+    addresses: np.ndarray,
     positions: np.ndarray,
     starts: np.ndarray,
     stops: np.ndarray,
     bits: int,
-    shards: np.ndarray,
     first_blocks: np.ndarray,
     verified: np.ndarray,
 ) -> np.ndarray:
+    """The blocks under these spans that are not verified, or were not mapped when the span's address was taken."""
     found = []
     for i in range(len(positions)):
         first, last = _blocks(positions[i], starts[i], stops[i], bits)
-        for block in range(first_blocks[shards[i]] + first, first_blocks[shards[i]] + last + 1):
-            if not verified[block]:
+        for block in range(first_blocks[i] + first, first_blocks[i] + last + 1):
+            if not verified[block] or addresses[i] == positions[i]:
                 found.append(block)
     return np.array(found, np.int64)
 

@@ -1,6 +1,8 @@
 """`Loader`: batches for a loop of your own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,14 @@ import torch
 
 from jagline._errors import JaglineError, require_count
 from jagline.loading._batches import Batch, pinned
+from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._source import open_source
+
+# Batches are gathered in groups, since the threads stall each other whenever the GIL changes hands.
+_GROUP_BYTES = 8 << 20
+_GROUP_BATCHES = 32
 
 
 class Loader:
@@ -66,9 +73,11 @@ class Loader:
         """The batches of one epoch, counted from 0. The next plain pass is the epoch after it."""
         require_count("the epoch", number, least=0)
         self._next_epoch = number + 1
-        batches = (self._fetch(self._plan.rows(number, batch)) for batch in range(self._plan.steps_in(number)))
+        planned = self._plan.batches(number)
+        if isinstance(self._source, StoreSource):
+            return _ungrouped(self._groups(self._source, planned))
         # A dataset's own code may draw random numbers, and would race with the model's from another thread.
-        return batches if self._source.runs_user_code else prefetched(batches)
+        return (self._fetch(rows) for rows in planned)
 
     def rows_at(self, step: int) -> np.ndarray:
         """The row numbers of a step's batch. Steps count from 0, through all epochs."""
@@ -84,6 +93,21 @@ class Loader:
     def _fetch(self, rows: np.ndarray) -> Batch:
         batch = self._source.fetch(rows)
         return pinned(batch) if self._pin else batch
+
+    def _groups(self, source: StoreSource, planned: Iterator[np.ndarray]) -> Iterator[Iterable[Batch]]:
+        """Groups double in size from a single batch, so that the first one comes at once."""
+        count, row_bytes = 1, source.row_bytes()
+        while group := list(islice(planned, count)):
+            batches = source.fetch_many(group)
+            yield [pinned(batch) for batch in batches] if self._pin else batches
+            fitting = int(_GROUP_BYTES * len(group) / (row_bytes * sum(map(len, group))))
+            count = max(1, min(2 * count, fitting, _GROUP_BATCHES))
+
+
+def _ungrouped(groups: Iterator[Iterable[Batch]]) -> Iterator[Batch]:
+    with closing(prefetched(groups, burst=1)) as ready:
+        for group in ready:
+            yield from group
 
 
 def take(data: Any, rows: Any, *, columns: Sequence[str] | None = None) -> Batch:

@@ -1,6 +1,7 @@
 """Which rows make up the batch of each step: a function of (seed, step), with no state to save."""
 
 import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,10 @@ class _Window:
     rows: np.ndarray
     bounds: np.ndarray
     order: np.ndarray
+
+    def batch(self, number: int) -> np.ndarray:
+        cut = self.order[number]
+        return self.rows[self.bounds[cut] : self.bounds[cut + 1]]
 
 
 class Plan:
@@ -45,11 +50,13 @@ class Plan:
         require_count("batch_size", batch_size)
         require_count("token_budget", token_budget)
         require_count("seed", seed, least=0)
+        if seed is None:
+            raise JaglineError("seed must be a whole number, not None: the order is always a function of the seed")
         self.source = source
         self.batch_size = batch_size
         self.token_budget = token_budget
         self._rows = len(source)
-        self._shuffle = shuffle
+        self._shuffle = bool(shuffle)
         self._seed = int(seed)
         self._grouped = group_by_length
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
@@ -95,14 +102,20 @@ class Plan:
         window = self._last
         if window is None or window.place != (epoch, number):
             window = self._last = self._window(epoch, number)
-        cut = window.order[batch]
-        return window.rows[window.bounds[cut] : window.bounds[cut + 1]]
+        return window.batch(batch)
+
+    def batches(self, epoch: int) -> Iterator[np.ndarray]:
+        """The rows of each batch of an epoch, in order. Unlike `rows`, it never has to count the batches first."""
+        for window in self._windows(epoch):
+            yield from map(window.batch, range(len(window.order)))
+
+    def _windows(self, epoch: int) -> Iterator[_Window]:
+        return (self._window(epoch, number) for number in range(-(-self._rows // self._window_rows)))
 
     def _first_batches(self, epoch: int) -> np.ndarray:
         epoch *= self._shuffle
         if epoch not in self._window_starts:
-            windows = range(-(-self._rows // self._window_rows))
-            self._window_starts[epoch] = offsets_of([len(self._window(epoch, number).order) for number in windows])
+            self._window_starts[epoch] = offsets_of([len(window.order) for window in self._windows(epoch)])
         return self._window_starts[epoch]
 
     def _window(self, epoch: int, number: int) -> _Window:

@@ -2,17 +2,20 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_BURST = 4  # the thread wakes once for this many items, since each hand-over of the GIL costs both threads
 _END = object()
 
 
-def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
-    """The same items, made up to two bursts ahead. An exception arrives in its place; closing ends the thread."""
+def prefetched(items: Iterable[T], burst: int = 4) -> Generator[T, None, None]:
+    """The same items, made up to two bursts ahead. An exception arrives in its place; closing ends the thread.
+
+    The thread wakes once for each `burst` of items, since each hand-over of the GIL costs both threads.
+    """
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     permits: queue.SimpleQueue[None] = queue.SimpleQueue()
     closed = False
@@ -21,7 +24,7 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
         try:
             for made, item in enumerate(items, 1):
                 ready.put((item, None))
-                if made % _BURST == 0 and not closed:
+                if made % burst == 0 and not closed:
                     permits.get()
                 if closed:
                     return
@@ -29,9 +32,18 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
         except BaseException as error:
             ready.put((_END, error))
 
+    def stop() -> None:
+        nonlocal closed
+        closed = True
+        permits.put(None)
+        if thread is not threading.current_thread():
+            thread.join(timeout=5)  # not for ever: the thread may be stuck in a user's transform
+
     permits.put(None)
     thread = threading.Thread(target=produce, name="jagline-prefetch", daemon=True)
     thread.start()
+    # Also called at exit, so that the interpreter is not torn down around a running kernel.
+    stop_once = weakref.finalize(thread, stop)
     try:
         taken = 0
         while True:
@@ -41,11 +53,8 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
             if item is _END:
                 return
             taken += 1
-            if taken % _BURST == 0:
+            if taken % burst == 0:
                 permits.put(None)
             yield item
     finally:
-        closed = True
-        permits.put(None)
-        if thread is not threading.current_thread():
-            thread.join(timeout=5)  # not for ever: the thread may be stuck in a user's transform
+        stop_once()

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from jagline._errors import JaglineError
+from jagline._errors import JaglineError, require_count
 from jagline.loading._kernels import longest_row, pad_rows
+
+_CPU = torch.device("cpu")
 
 
 class Ragged:
@@ -58,11 +62,12 @@ class Ragged:
         values = self.values.padded(fill) if isinstance(self.values, Ragged) else self.values
         if not isinstance(values, Tensor):
             raise JaglineError("a list of strings cannot be padded; use .values or .tolist()")
+        require_count("width", width, least=0)
         longest = self._longest()
         shape = (len(self), longest if width is None else width, *values.shape[1:])
-        if fill == 0 and values.is_cpu and not values.requires_grad and _is_eager():
+        if fill == 0 and _is_eager() and _is_plain_memory(values):
             values = values.contiguous()
-            out = torch.empty(shape, dtype=values.dtype)
+            out = torch.empty(shape, dtype=values.dtype, device=_CPU)
             size = values.shape[1:].numel() * values.element_size()
             pad_rows(self.offsets.contiguous().numpy(), values.data_ptr(), out.data_ptr(), size, shape[1])
             return out
@@ -91,10 +96,16 @@ class Ragged:
     def __iter__(self) -> Iterator[Any]:
         return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
 
-    def __getitem__(self, index: int | slice | Tensor) -> Any:
-        """One row's values, or a `Ragged` of the rows picked by a slice, a tensor of row numbers or a boolean mask."""
+    def __getitem__(self, index: int | slice | list[int] | np.ndarray | Tensor) -> Any:
+        """One row's values, or a `Ragged` of the rows picked by a slice, by row numbers or by a boolean mask."""
         if isinstance(index, slice):
-            index = torch.tensor(range(len(self))[index], dtype=torch.int64, device=self.offsets.device)
+            rows = range(len(self))[index]
+            if rows.step == 1:
+                offsets = self.offsets[rows.start : rows.start + len(rows) + 1]
+                return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
+            index = list(rows)
+        if isinstance(index, (list, np.ndarray)):
+            index = torch.tensor(index, dtype=None if np.size(index) else torch.int64, device=self.offsets.device)
         if not isinstance(index, Tensor) or index.ndim == 0:
             row = range(len(self))[operator.index(index)]
             return self.values[int(self.offsets[row]) : int(self.offsets[row + 1])]
@@ -112,7 +123,7 @@ class Ragged:
     def _longest(self) -> int:
         if not self.offsets.is_cpu or not _is_eager():
             return int(self.lengths.max()) if len(self) else 0
-        sound = self.offsets.ndim == 1 and len(self) >= 0
+        sound = self.offsets.ndim == 1 and self.offsets.shape[0] > 0
         longest = longest_row(self.offsets.contiguous().numpy(), len(self.values)) if sound else -1
         if longest < 0:
             raise JaglineError(f"offsets must rise from 0 to the number of values, {len(self.values)}: {self.offsets}")
@@ -120,5 +131,12 @@ class Ragged:
 
 
 def _is_eager() -> bool:
-    """Whether tensors hold real memory, which tracers and compilers cannot follow into a kernel."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    """Whether tensors hold real memory, as they do not under tracers, compilers and `torch.func`."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+def _is_plain_memory(values: Tensor) -> bool:
+    """Whether a copy of the tensor's bytes loses nothing, such as a derivative or a pending conjugation."""
+    if type(values) is not Tensor or not values.is_cpu or values.requires_grad or values.is_conj() or values.is_neg():
+        return False
+    return forward_ad.unpack_dual(values).tangent is None
