@@ -150,9 +150,9 @@ def _is_header(row: list[str], body: list[list[str]]) -> bool:
         any(map(is_number, cells)) and all(is_number(cell) or cell.lower() in MISSING for cell in cells)
         for cells in below.values()
     )
+    gaps = row[1 : _span(row)].count("")
     if not numbers:
-        return bool(words) and (over_numbers or not any(cell in below[index] for index, cell in words.items()))
-    counting = all(cell.isdecimal() and len(cell) < 9 for cell in numbers) and numbers == [
-        str(int(numbers[0]) + step) for step in range(len(numbers))
-    ]
-    return over_numbers and counting and all(row[1 : _span(row)])
+        recurs = any(cell in below[index] for index, cell in words.items())
+        return bool(words) and (over_numbers or not (recurs or gaps > 1))
+    counts = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 9]
+    return over_numbers and not gaps and len(counts) == len(numbers) and counts == sorted(set(counts))

@@ -38,10 +38,11 @@ def read_table(
         return read_parquet(file, bad_rows, block_bytes)
     sample = first_lines(file)
     start = "".join(line[:200] for line in sample)
-    if re.match(r'\s*\{\s*["}]', start):
-        return read_json_lines(file, bad_rows, block_bytes)
     if re.match(r"\s*\[\s*[{\]]", start):
         return read_json_array(file, bad_rows)
+    whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample)
+    if re.match(r'\s*\{\s*["}]', start) or 2 * whole_objects > len(sample):
+        return read_json_lines(file, bad_rows, block_bytes)
     return read_csv(file, sample, header, bad_rows, block_bytes)
 
 

@@ -29,8 +29,9 @@ SAMPLE_ROWS = 10_000
 _CRITEO_KINDS = {column_key(name): Field(name, "numeric") for name in CRITEO_COUNTS} | {
     column_key(name): Field(name, "categorical") for name in CRITEO_CATEGORIES
 }
-_NAME_OF_CODE = re.compile(r".*(id|code|zip)")
+_NAME_OF_CODE = re.compile(r".*(id|idx|code|zip|category|type)|user|item|ad|doc|product|site|app|campaign|c[0-9]+")
 _NAME_OF_AMOUNT = re.compile(r".*(paid|bid|valid|grid|acid)")
+_AMOUNT_WITH_UNIT = r"^-?([$€£¥] ?-?[0-9][0-9,.]*|[0-9][0-9,.]*( ?[%$€£¥]| [A-Za-z]{1,3}))$"
 _UNNAMED = re.compile(r"column1|unnamed:0|index|indexlevel0")
 
 
@@ -65,7 +66,7 @@ def infer_table(chunks: Iterator[Chunk], inputs: Inputs, keep: Keep) -> Schema |
     """None if there are no rows."""
     if (first := next(chunks, None)) is None:
         return None
-    criteo = inputs.format == "criteo" or (inputs.format == "auto" and _is_criteo(first))
+    criteo = inputs.format == "criteo" or (inputs.format == "auto" and _is_criteo(first, inputs.label))
     positions = CRITEO_COLUMNS if criteo else () if first.has_header else tuple(first.columns)
     named = (by_position(chunk, positions, "label", criteo, need_label=True) for chunk in chain([first], chunks))
     flagged = {column_key(name): flag for flag, listed in inputs.column_flags().items() for name in listed}
@@ -109,14 +110,13 @@ def by_position(chunk: Chunk, positions: tuple[str, ...], label: str, criteo: bo
     return with_names(chunk, positions, label, need_label=need_label)
 
 
-def _is_criteo(chunk: Chunk) -> bool:
+def _is_criteo(chunk: Chunk, label: str | None) -> bool:
     if chunk.has_header:
         return all(chunk.find(name) for name in CRITEO_COLUMNS[1:])
-    if len(chunk.columns) not in (39, 40, 41):
+    if label not in (None, "label") or len(chunk.columns) not in (39, 40, 41):
         return False
-    first_row = [chunk.text(name)[0].as_py() for name in chunk.columns]
-    hashes = [cell for cell in first_row[14:] if cell]
-    return 2 * sum(bool(re.fullmatch(r"[0-9a-f]{8}", cell)) for cell in hashes) > len(hashes)
+    # Columns 2 to 13 are counts whether or not the label is there.
+    return sum(not chunk.is_number(name)[1][0] for name in list(chunk.columns)[1:13]) > 6
 
 
 def _take_samples(
@@ -186,6 +186,9 @@ def _field(sample: _Sample, flag: str | None) -> Field:
         if (separator := _inner_separator(cells)) and (not sample.mostly_numbers or separator in "|;"):
             return Field(sample.name, "multi-valued", separator)
         if sample.mostly_numbers and not (whole and _are_codes(sample.name, integers)):
+            return Field(sample.name, "numeric")
+        # Reading these as numbers fails with the line and the remedy, which is better than a category for each price.
+        if _share(cells, _AMOUNT_WITH_UNIT) > 0.9 and len(pc.unique(cells)) > 20:
             return Field(sample.name, "numeric")
     return Field(sample.name, "categorical", integer_codes=whole)
 

@@ -114,7 +114,8 @@ class RowReader:
     def _read_table(self, file: InputFile) -> Iterator[tuple[Chunk, Rows]]:
         schema, criteo = self._schema, self._schema.format == "criteo"
         absent: set[str] | None = None
-        for chunk in read_table(file, bad_rows=self._bad_rows, block_bytes=self._block_bytes):
+        header = False if schema.positions and not criteo else None
+        for chunk in read_table(file, header=header, bad_rows=self._bad_rows, block_bytes=self._block_bytes):
             if absent is None and len(chunk.columns) == 1 and (other := sparse_format(file)):
                 raise JaglineError(
                     f"{file.name} holds {other} rows, but the training files are in {schema.format} form"
@@ -177,9 +178,16 @@ def _cells(chunk: Chunk, field: Field, seed: int) -> Cells:
 
 
 def _keys(text: pa.Array, seed: int) -> np.ndarray:
-    keys = hash_text(text, seed)
+    keys = hash_text(_one_spelling(text), seed)
     keys *= pc.binary_length(text).to_numpy() > 0  # leaves MISSING_KEY for an empty cell
     return keys
+
+
+def _one_spelling(text: pa.Array) -> pa.Array:
+    """Programs differ in how they store an accent or a space, which must not make another category."""
+    if np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) < 128:
+        return text
+    return pc.replace_substring(pc.utf8_normalize(text, "NFD"), "\u00a0", " ")
 
 
 def _without_zero_fraction(text: pa.Array) -> pa.Array:
@@ -189,4 +197,4 @@ def _without_zero_fraction(text: pa.Array) -> pa.Array:
 
 
 def _group(text: pa.Array) -> pa.Array:
-    return pa.array(hash_text(text).view(np.int64))
+    return pa.array(hash_text(_one_spelling(text)).view(np.int64))

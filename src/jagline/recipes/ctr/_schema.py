@@ -61,7 +61,7 @@ def with_names(chunk: Chunk, positions: tuple[str, ...], label: str, *, need_lab
             f"{chunk.where(0)}: rows have {len(old)} columns and no header, but {len(positions)} are expected, "
             f"or {len(positions) - 1} without the label; check that this is the right file and --format"
         )
-    if need_label and label not in new:
+    if need_label and len(new) < len(positions):
         raise JaglineError(
             f"{chunk.file} has {len(old)} columns and so no label, which training and evaluation need; "
             "it can be used with jagline predict"

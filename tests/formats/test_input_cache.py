@@ -1,0 +1,82 @@
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jagline import JaglineError
+from jagline.formats import cache_entries, cache_folder, cached, clear_cache
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAGLINE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "a.txt").write_text("one")
+    return tmp_path / "a.txt"
+
+
+def build(folder):
+    (folder / "result").write_text("built")
+
+
+def test_the_folder_follows_the_environment(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAGLINE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_folder() == tmp_path / "jagline"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache_folder() == tmp_path / ".cache" / "jagline"
+
+
+def test_an_entry_is_keyed_by_content_and_settings(source):
+    first = cached(source, {"n": 1}, build, what="first")
+    moved = source.rename(source.with_name("b.txt"))
+    assert cached([moved], {"n": 1}, pytest.fail, what="again") == first
+    assert (first / "result").read_text() == "built"
+    other_settings = cached(moved, {"n": 2}, build, what="second")
+    moved.write_text("two")
+    assert len({first, other_settings, cached(moved, {"n": 1}, build, what="third")}) == 3
+
+
+def test_input_that_changes_during_the_build_leaves_no_entry(source):
+    with pytest.raises(JaglineError, match="changed while it was read"):
+        cached(source, {}, lambda folder: source.write_text("longer"), what="rows")
+    assert [path.name for path in cache_folder().iterdir()] == ["locks"]
+
+
+def test_two_jobs_build_an_entry_once_and_clearing_spares_it(source):
+    started, finish, builds = threading.Event(), threading.Event(), []
+
+    def slow(folder):
+        builds.append(folder)
+        started.set()
+        finish.wait(60)
+        build(folder)
+
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(cached, source, {}, slow, what="rows") for _ in range(2)]
+        started.wait(60)
+        clear_cache()
+        finish.set()
+    assert len(builds) == 1
+    assert [(job.result() / "result").read_text() for job in jobs] == ["built", "built"]
+
+
+def test_a_killed_job_blocks_nothing_and_leaves_no_part(source):
+    script = (
+        "import os, sys; from jagline.formats import cached\n"
+        "cached(sys.argv[1], {}, lambda folder: ((folder / 'part').touch(), os.kill(os.getpid(), 9)), what='rows')"
+    )
+    assert subprocess.run([sys.executable, "-c", script, source]).returncode == -9
+    assert cache_entries() == []
+    assert [path.name for path in cached(source, {}, build, what="rows").iterdir()] == ["result"]
+
+
+def test_listing_and_clearing_touch_entries_alone(source):
+    cached(source, {}, build, what="rows of a.txt")
+    (foreign := cache_folder() / ("0" * 32)).mkdir()
+    (entry,) = cache_entries()
+    assert entry.what == "rows of a.txt" and entry.size > len("built")
+    assert clear_cache() == entry.size
+    assert cache_entries() == [] and foreign.exists()
