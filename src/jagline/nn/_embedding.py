@@ -1,0 +1,124 @@
+"""`Embedding`: a table whose training step costs what the batch touches."""
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError, require_count
+from jagline.loading._ragged import Ragged, _is_eager
+from jagline.nn import _kernels
+from jagline.nn._row_gradients import RowGradient
+
+
+class Embedding(nn.Module):
+    """A table of `rows` vectors of width `dim`. Call it with a tensor or a `Ragged` of ids.
+
+    Inside `fit` its gradient is collected by row, and the optimiser updates those rows alone. Elsewhere it behaves as
+    `torch.nn.Embedding` does. A row's first value is uniform with deviation `std`, and depends only on the row's number
+    and on a seed that the table draws from torch's generator.
+    """
+
+    def __init__(self, rows: int, dim: int, *, split: bool = False, std: float = 0.05) -> None:
+        super().__init__()
+        require_count("an Embedding's rows", rows)
+        require_count("an Embedding's dim", dim)
+        if split:
+            raise JaglineError("this jagline keeps a whole table on every worker; split=True is not available")
+        self.rows, self.dim = int(rows), int(dim)
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        table = np.empty((self.rows, self.dim), np.float32)  # numpy asks for huge pages, which random reads need
+        _kernels.fill_first_values(table, seed, std * math.sqrt(3))
+        self.weight = nn.Parameter(torch.from_numpy(table).to(torch.get_default_device(), torch.get_default_dtype()))
+        self._sink: list[RowGradient] | None = None  # where `fit` collects gradients
+
+    def forward(self, ids: Any) -> Any:
+        if isinstance(ids, Ragged):
+            return ids.with_values(self.forward(ids.values))
+        ids = _as_ids(ids)
+        if self._uses_kernels():
+            return _Lookup.apply(self.weight, self, ids)
+        if _is_eager() and ids.is_cpu:  # on a GPU the check would wait for the device, which has its own
+            for wrong in ids[(ids < 0) | (ids >= self.rows)][:1]:
+                self._refuse(wrong)
+        return nn.functional.embedding(ids, self.weight, sparse=self._sink is not None)
+
+    def sum(self, ids: Ragged, weights: Ragged | Tensor | None = None) -> Tensor:
+        """The sum of each row's vectors, [rows, dim], each times its entry's weight if there are weights."""
+        entry_weights = weights.values if isinstance(weights, Ragged) else weights
+        return self.sum_by(ids.values, ids.row_ids, len(ids), entry_weights)
+
+    def sum_by(self, ids: Tensor, groups: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
+        """[count, dim], where the vector of `ids[i]`, times `weights[i]`, is added to row `groups[i]`."""
+        ids, groups = _as_ids(ids), _as_ids(groups)
+        if ids.ndim != 1 or groups.shape != ids.shape or (weights is not None and weights.shape != ids.shape):
+            raise JaglineError(f"ids of shape {tuple(ids.shape)} must be flat, with one group and one weight each")
+        if self._uses_kernels() and not (weights is not None and weights.requires_grad):
+            if _kernels.first_outside(groups.numpy(), count) >= 0:
+                raise JaglineError(f"groups must be at least 0 and less than the count, {count}")
+            weights = None if weights is None else weights.to(self.weight.dtype).contiguous()
+            return _SumBy.apply(self.weight, self, ids, groups, count, weights)
+        vectors = self.forward(ids) if weights is None else self.forward(ids) * weights[:, None]
+        return vectors.new_zeros((count, self.dim)).index_add(0, groups, vectors)
+
+    def extra_repr(self) -> str:
+        return f"{self.rows}, {self.dim}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_sink": None}  # a copy made during `fit` is an ordinary module
+
+    def _uses_kernels(self) -> bool:
+        collected = self._sink is not None or not torch.is_grad_enabled()
+        return collected and _is_eager() and _kernels.suits_kernels(self.weight)
+
+    def _refuse(self, wrong: Any) -> NoReturn:
+        raise JaglineError(f"id {int(wrong)} is outside an Embedding of {self.rows} rows")
+
+
+def _as_ids(ids: Any) -> Tensor:
+    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
+        kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+        raise JaglineError(f"an Embedding takes a tensor or Ragged of whole numbers, not {kind}")
+    return (ids if ids.dtype in (torch.int32, torch.int64) else ids.long()).contiguous()
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Tensor, table: Embedding, ids: Tensor) -> Tensor:
+        out = torch.empty((*ids.shape, table.dim), dtype=weight.dtype)
+        flat = ids.numpy().reshape(-1)
+        outside = _kernels.copy_rows(weight.detach().numpy(), flat, out.numpy().reshape(-1, table.dim))
+        if outside >= 0:
+            table._refuse(flat[outside])
+        context.sink = table._sink
+        context.save_for_backward(ids)
+        return out
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
+        (ids,), (gradient,) = context.saved_tensors, gradients
+        context.sink.append(RowGradient(ids.view(-1), gradient.detach().contiguous().view(-1, gradient.shape[-1])))
+        return None, None, None
+
+
+class _SumBy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, weight: Tensor, table: Embedding, ids: Tensor, groups: Tensor, count: int, weights: Tensor | None
+    ) -> Tensor:
+        out = torch.zeros((count, table.dim), dtype=weight.dtype)
+        factors = None if weights is None else weights.numpy()
+        outside = _kernels.sum_rows(weight.detach().numpy(), ids.numpy(), groups.numpy(), factors, out.numpy())
+        if outside >= 0:
+            table._refuse(ids[outside])
+        context.sink = table._sink
+        context.save_for_backward(ids, groups, weights)
+        return out
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
+        ids, groups, weights = context.saved_tensors
+        context.sink.append(RowGradient(ids, gradients[0].detach().contiguous(), groups, weights))
+        return (None,) * 6
