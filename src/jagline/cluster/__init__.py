@@ -1,0 +1,1 @@
+"""Groups of workers: starting them, watching them, and what they exchange. Private."""

@@ -1,0 +1,51 @@
+"""The job as it is sent to our own child processes: pickled by value, with the caller's torch settings."""
+
+import copyreg
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+
+from jagline._errors import JaglineError
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.optim.Optimizer):  # its own pickling drops the attributes that subclasses add
+            state = {name: item for name, item in vars(value).items() if name != "step"}
+            return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, TypeError, RuntimeError, ValueError) as error:
+        raise JaglineError(
+            f"the job cannot be sent to its workers: {error}. The model, loss, data, transform and metrics must not "
+            "hold open files, locks or generators; open such things on first use"
+        ) from error
+    return file.getvalue()
+
+
+def torch_settings(workers: int) -> Callable[[], None]:
+    """A function that makes a worker compute as the caller does, with its share of the caller's threads."""
+    threads = max(1, torch.get_num_threads() // workers)
+    dtype, precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+
+    def apply() -> None:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
+        torch.set_float32_matmul_precision(precision)
+        if deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=lenient)
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = cudnn
+
+    return apply
