@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from jagline.store._write import write
     from jagline.tools._verify import verify
     from jagline.training._callbacks import Event
-    from jagline.training._feed import Context
     from jagline.training._fit import fit
     from jagline.training._loss import Loss
     from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
     from jagline.training._predict import evaluate, predict
+    from jagline.training._randomness import Context
     from jagline.training._run import Run
     from jagline.training._schedules import Schedule
 
@@ -67,11 +67,11 @@ if not TYPE_CHECKING:
             "store._write": ["write"],
             "tools._verify": ["verify"],
             "training._callbacks": ["Event"],
-            "training._feed": ["Context"],
             "training._fit": ["fit"],
             "training._loss": ["Loss"],
             "training._options": ["Attachments", "Batching", "Logging", "Recovery", "Validation"],
             "training._predict": ["evaluate", "predict"],
+            "training._randomness": ["Context"],
             "training._run": ["Run"],
             "training._schedules": ["Schedule"],
         },

@@ -1,0 +1,1 @@
+"""Tools built on `fit`. Private; the public names are in `jagline`."""

@@ -1,0 +1,146 @@
+"""`verify`: do one worker, several, and a killed and resumed job give the same weights?"""
+
+import json
+import os
+import pickle
+import signal
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from jagline._errors import JaglineError, WorkerError, require_count
+from jagline._messages import say
+from jagline.cluster._payload import dumps
+from jagline.training._callbacks import Event
+from jagline.training._fit import fit
+from jagline.training._options import Logging, Validation
+
+Digests = dict[int, dict[str, str]]  # of each tensor, after each number of steps
+
+_UNSEEDED = (
+    "the model, loss, transform or dataset draws from a generator that fit does not seed, or reads the clock or other "
+    "outside state. Draw from the global generators of torch, numpy or random in a model, and from ctx.rng "
+    "in a transform"
+)
+_CARRIED = (
+    "something is carried from one slice to the next outside the parameters and buffers, such as a generator of your "
+    "own, a counter or a cache. Keep it in a buffer, or derive it from the batch or from ctx"
+)
+_UNSAVED = (
+    "something that changes during training is not in the model's or the optimiser's state_dict, such as a counter, a "
+    "buffer with persistent=False, or a schedule that counts its own calls"
+)
+# These say where and how a real job runs, which verify decides for itself.
+_IGNORED = ("out", "exact", "device", "resume", "checkpoint_every", "callbacks", "logging", "recovery", "attachments")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True if all runs agreed. Otherwise: the run that differed first, the step (from 0), a tensor, and why."""
+
+    ok: bool
+    checks: dict[str, bool]
+    step: int | None = None
+    parameter: str | None = None
+    cause: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {'same bits' if same else 'DIFFERS'}" for name, same in self.checks.items()]
+        if self.ok:
+            return "\n".join([*lines, "verified: all runs agree with one worker, bit for bit"])
+        return "\n".join(
+            [*lines, f"first difference: step {self.step}, in {self.parameter}", f"likely cause: {self.cause}"]
+        )
+
+
+def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: int = 2, **options: Any) -> Verdict:
+    """Train copies of `model` for a few steps on the CPU, with `exact`, and compare every tensor after every step.
+
+    The runs are: one worker, the same again, `workers` workers, and a job that is killed and resumed. `options` are
+    those of `fit`; without `steps` or `epochs`, there are 6 steps. The model itself is left as it is.
+    """
+    require_count("verify's workers", workers, least=2)
+    options = {name: value for name, value in options.items() if name not in _IGNORED and value is not None}
+    options |= {"model": model, "loss": loss, "train": train, "slices": options.get("slices") or max(4, workers)}
+    if "epochs" not in options:
+        options.setdefault("steps", 6)
+    options["validation"] = replace(options.get("validation", Validation()), patience=None)
+    with tempfile.TemporaryDirectory(prefix="jagline-verify-") as folder:
+        trials = _Trials(Path(folder), dumps(options))
+        expected = trials.run("one worker", 1)
+        checks = [
+            ("one worker again", _UNSEEDED, lambda name: trials.run(name, 1)),
+            (f"{workers} workers", _CARRIED, lambda name: trials.run(name, workers)),
+            ("killed and resumed", _UNSAVED, lambda name: trials.run_with_kill(name, workers, len(expected))),
+        ]
+        results = {}
+        for name, cause, run in checks:
+            difference = _first_difference(expected, run(name))
+            results[name] = difference is None
+            if difference is not None:
+                return Verdict(False, results, *difference, cause)
+    return Verdict(True, results)
+
+
+@dataclass(frozen=True)
+class _Trials:
+    folder: Path
+    pickled_options: bytes
+
+    def run(self, name: str, workers: int, *, save_at: int = 0, kill_at: int = 0) -> Digests:
+        say(f"verify: {name}")
+        record = self.folder / f"{name}.jsonl"
+        options = pickle.loads(self.pickled_options)
+        fit(
+            **options,
+            out=self.folder / name,
+            workers=workers,
+            exact=True,
+            device="cpu",
+            checkpoint_every=lambda step: step == save_at,
+            callbacks=[_Recorder(record, kill_at)],
+            logging=Logging(progress=False),
+        )
+        return dict(json.loads(line) for line in record.read_text().splitlines())
+
+    def run_with_kill(self, name: str, workers: int, steps: int) -> Digests:
+        with suppress(WorkerError):
+            self.run(name, workers, save_at=steps // 2, kill_at=steps // 2 + 1)
+            raise JaglineError("verify could not kill its own job")
+        return self.run(name, 1)
+
+
+@dataclass(frozen=True)
+class _Recorder:
+    path: Path
+    kill_at: int
+
+    def __call__(self, event: Event) -> None:
+        if event.kind != "step":
+            return
+        if event.step == self.kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        digests = {
+            name: xxhash.xxh3_64_hexdigest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            for name, tensor in event.model.state_dict().items()
+        }
+        with self.path.open("a") as file:
+            print(json.dumps([event.step, digests]), file=file)
+
+
+def _first_difference(expected: Digests, found: Digests) -> tuple[int, str] | None:
+    for done, digests in expected.items():
+        for name, digest in digests.items():
+            if found[done][name] != digest:
+                return done - 1, name
+    return None

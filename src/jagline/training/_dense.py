@@ -1,0 +1,209 @@
+"""Summing dense gradients over slices and workers: alone, fast, or in a fixed order."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagline.cluster._group import Group, TorchGroup
+
+_BUCKET_BYTES = 4 << 20
+
+
+class LocalSum:
+    """One worker, where autograd adds up the slices.
+
+    A step calls `begin`, then `before_backward` and `after_slice` for each slice, then `send`, whose note goes to every
+    worker, and `receive` with all their notes. After that each `.grad` is the sum, or None if no slice used it.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = list(parameters)
+
+    def begin(self, shares: list[int]) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def before_backward(self, *, last: bool) -> None:
+        pass
+
+    def after_slice(self) -> None:
+        pass
+
+    def send(self) -> Any:
+        return None
+
+    def receive(self, notes: list[Any]) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+
+    def close(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+class _Flat:
+    """One buffer for several parameters of one type."""
+
+    def __init__(self, parameters: Sequence[Tensor], multiple_of: int = 1) -> None:
+        self.parameters = list(parameters)
+        size = sum(parameter.numel() for parameter in parameters)
+        self.buffer = parameters[0].new_zeros(-(-size // multiple_of) * multiple_of)
+        self.views = self.views_of(self.buffer)
+
+    def views_of(self, buffer: Tensor) -> list[Tensor]:
+        views, start = [], buffer.storage_offset()
+        for parameter in self.parameters:
+            strides = torch.empty_like(parameter, device="meta").stride()  # fused optimisers need the same layout
+            views.append(buffer.as_strided(parameter.shape, strides, start))
+            start += parameter.numel()
+        return views
+
+    def fill(self, views: Sequence[Tensor]) -> None:
+        for parameter, view in zip(self.parameters, views, strict=True):
+            if parameter.grad is None:
+                view.zero_()
+            else:
+                view.copy_(parameter.grad.detach().to_dense())
+
+
+def _flats(parameters: Sequence[Tensor], limit: float, multiple_of: int = 1) -> list[_Flat]:
+    """Runs of one type and about `limit` bytes, the last parameters first, since their gradients come first."""
+    runs: list[list[Tensor]] = []
+    size = 0
+    for parameter in reversed(parameters):
+        if not runs or size >= limit or runs[-1][0].dtype != parameter.dtype:
+            runs.append([])
+            size = 0
+        runs[-1].append(parameter)
+        size += parameter.nbytes
+    return [_Flat(run, multiple_of) for run in runs]
+
+
+def _point_at_sums(flats: Sequence[_Flat], unused_by_worker: Sequence[list[int]]) -> None:
+    unused = set.intersection(*map(set, unused_by_worker))
+    pairs = (pair for flat in flats for pair in zip(flat.parameters, flat.views, strict=True))
+    for index, (parameter, view) in enumerate(pairs):
+        parameter.grad = None if index in unused else view
+
+
+def _without_gradient(flats: Sequence[_Flat]) -> list[int]:
+    parameters = (parameter for flat in flats for parameter in flat.parameters)
+    return [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+
+
+class OverlappedSum(LocalSum):
+    """Buckets are summed over the workers as soon as the last slice's backward pass has filled them."""
+
+    def __init__(self, parameters: Sequence[Tensor], group: TorchGroup) -> None:
+        super().__init__(parameters)
+        self._group = group
+        self._buckets = _flats(parameters, _BUCKET_BYTES)
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._arrived, number))
+            for number, bucket in enumerate(self._buckets)
+            for parameter in bucket.parameters
+        ]
+        self.begin([])
+
+    def begin(self, shares: list[int]) -> None:
+        super().begin(shares)
+        self._listening = self._sent_early = False
+        self._arrivals: list[set[int]] = [set() for _ in self._buckets]
+        self._waits: list[Callable[[], None]] = []
+
+    def before_backward(self, *, last: bool) -> None:
+        self._listening = last
+
+    def send(self) -> Any:
+        self._listening = False
+        while len(self._waits) < len(self._buckets):
+            self._send_next()
+        return [self._sent_early, _without_gradient(self._buckets)]
+
+    def receive(self, notes: list[Any]) -> None:
+        self._wait()
+        if any(sent_early for sent_early, _ in notes):
+            self.send()
+            self._wait()
+        _point_at_sums(self._buckets, [unused for _, unused in notes])
+
+    def close(self) -> None:
+        super().close()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _arrived(self, number: int, parameter: Tensor) -> None:
+        if not self._listening:
+            return
+        self._sent_early |= number < len(self._waits)  # reentrant checkpointing can add to a gradient twice
+        self._arrivals[number].add(id(parameter))
+        for waiting in range(len(self._waits), len(self._buckets)):  # in one order on all workers
+            if len(self._arrivals[waiting]) < len(self._buckets[waiting].parameters):
+                break
+            self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self._buckets[len(self._waits)]
+        bucket.fill(bucket.views)
+        self._waits.append(self._group.start_sum(bucket.buffer))
+
+    def _wait(self) -> None:
+        for wait in self._waits:
+            wait()
+        self._waits.clear()
+
+
+class OrderedSum(LocalSum):
+    """Each element is 0 + slice 0 + slice 1 + ..., whoever computed the slices. Each worker adds a part of them."""
+
+    def __init__(self, parameters: Sequence[Tensor], group: Group) -> None:
+        super().__init__(parameters)
+        self._group = group
+        self._totals = _flats(parameters, 16 * _BUCKET_BYTES, group.size)
+        self._staging = [flat.buffer.new_zeros(len(flat.buffer)) for flat in self._totals]
+        self._staging_views = [flat.views_of(buffer) for flat, buffer in zip(self._totals, self._staging, strict=True)]
+
+    def begin(self, shares: list[int]) -> None:
+        super().begin(shares)
+        self._shares = shares
+        self._done = 0
+        self._unused = set(range(len(self.parameters)))
+        size, mine = self._group.size, shares[self._group.rank]
+        if size == 1:
+            for flat in self._totals:
+                flat.buffer.zero_()
+        else:
+            self._outgoing = [flat.buffer.new_empty((size, mine, len(flat.buffer) // size)) for flat in self._totals]
+
+    def after_slice(self) -> None:
+        self._unused &= set(_without_gradient(self._totals))
+        for number, (flat, staging) in enumerate(zip(self._totals, self._staging, strict=True)):
+            flat.fill(self._staging_views[number])
+            if self._group.size == 1:
+                flat.buffer.add_(staging)
+            else:
+                self._outgoing[number][:, self._done] = staging.view(self._group.size, -1)
+        self._done += 1
+        super().begin(self._shares)
+
+    def send(self) -> Any:
+        if isinstance(self._group, TorchGroup):
+            for flat, outgoing in zip(self._totals, self._outgoing, strict=True):
+                part = outgoing.new_zeros(outgoing.shape[2])
+                for gradient in self._group.all_to_all(outgoing, self._shares):
+                    part.add_(gradient)
+                flat.buffer.copy_(self._group.all_gather(part).view(-1))
+        return sorted(self._unused)
+
+    def receive(self, notes: list[Any]) -> None:
+        _point_at_sums(self._totals, notes)
+
+
+def dense_sum(parameters: Sequence[Tensor], group: Group, *, exact: bool) -> LocalSum:
+    if exact:
+        return OrderedSum(parameters, group)
+    return OverlappedSum(parameters, group) if isinstance(group, TorchGroup) else LocalSum(parameters)

@@ -1,0 +1,177 @@
+"""`fit`: check the arguments, claim the run folder, find where to start, and run the workers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from jagline._errors import JaglineError, WorkerError, require_count
+from jagline._files import PathLike
+from jagline._messages import logging_to, say
+from jagline.cluster._devices import DeviceChoice, assign_devices
+from jagline.cluster._group import Group
+from jagline.cluster._launch import launch
+from jagline.cluster._status import Status, deferring_stop_signals, stop_exception
+from jagline.cluster._worker import log_path
+from jagline.loading._plan import Plan
+from jagline.loading._source import open_source
+from jagline.training._callbacks import Event
+from jagline.training._feed import Transform
+from jagline.training._folder import LOGS, claimed
+from jagline.training._job import Job, OptimizerChoice, build_optimizer
+from jagline.training._loop import train as train_worker
+from jagline.training._metrics import Metric, listed
+from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation, require_choice
+from jagline.training._precision import Precision
+from jagline.training._reporting import summary_writer
+from jagline.training._resume import Resume, Start, find_start
+from jagline.training._run import Run
+
+
+def fit(
+    model: nn.Module,
+    loss: Callable[..., Any],
+    train: Any,
+    *,
+    out: PathLike,
+    optimizer: OptimizerChoice,
+    batch_size: int | None = None,
+    token_budget: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    valid: Any = None,
+    metrics: Metric | Sequence[Metric] | None = None,
+    target: str = "label",
+    schedule: Callable[[int, int], float] | None = None,
+    clip: float | None = None,
+    transform: Transform | None = None,
+    workers: int = 1,
+    slices: int | None = None,
+    exact: bool = False,
+    seed: int = 0,
+    shuffle: bool = True,
+    device: DeviceChoice = "auto",
+    checkpoint_every: int | Callable[[int], int] | None = 1000,
+    resume: Resume = "auto",
+    init: PathLike | None = None,
+    precision: Precision = "float32",
+    callbacks: Sequence[Callable[[Event], None]] = (),
+    batching: Batching = Batching(),
+    validation: Validation = Validation(),
+    logging: Logging = Logging(),
+    recovery: Recovery = Recovery(),
+    attachments: Attachments = Attachments(),
+) -> Run:
+    """Train `model`, which then holds the kept weights: the best by validation, else the last.
+
+    Args:
+        model: Called as `model(batch)`.
+        loss: `loss(output, batch)` returns unreduced losses, a `Loss`, or a dict of these. A torch loss module is
+            called on `batch[target]`.
+        train: A Store, a store's path, or a map-style Dataset. So is `valid`.
+        out: The run folder.
+        optimizer: A torch optimiser, or a function from parameters to one. It governs `Embedding` tables too.
+        batch_size: Rows in a step, over all workers.
+        token_budget: In place of `batch_size`, the most entries in a step.
+        epochs: The run's length; or `steps`. With neither, one epoch.
+        metrics: "auc", "gauc:COLUMN", "logloss", "accuracy", "f1", or `metric(outputs, columns)` over the whole set.
+        schedule: `schedule(step, total_steps)` returns a factor on each learning rate; see `Schedule`.
+        clip: The largest norm of all gradients together.
+        transform: `transform(batch, ctx)` returns a slice's batch, or None to reject it; see `Context`.
+        workers: Processes that share each step's slices.
+        slices: The parts of a step. By default the workers, or with `exact` at least 4; a resume inherits it.
+        exact: The same bits on CPU for any number of workers up to `slices`, at one thread each.
+        device: "auto", "cpu", "cuda", or a list of GPUs.
+        checkpoint_every: Steps between checkpoints, or a function of the step that returns that or whether to save.
+        resume: "auto" goes on from a checkpoint in `out`, "must" requires one, and "never" moves an old run aside.
+        init: A run folder or safetensors file whose weights a new run starts from.
+        precision: Run the model and loss under autocast to "bfloat16" or "float16".
+        callbacks: Functions that are given each `Event`.
+    """
+    require_choice("resume", resume, get_args(Resume))
+    for name, count in (("epochs", epochs), ("steps", steps), ("slices", slices)):
+        require_count(name, count)
+    if epochs is not None and steps is not None:
+        raise JaglineError("give the run's length in epochs or in steps, not both")
+    devices = assign_devices(device, workers)
+    if logging.tensorboard:
+        summary_writer()
+    plan_for = partial(_plan, batching=batching, target=target, batch_size=batch_size, token_budget=token_budget)
+    plan = plan_for("training", train, shuffle=shuffle, seed=seed, group_by_length=batching.group_by_length)
+    own_size: dict[str, Any] = (
+        {"batch_size": validation.batch_size, "token_budget": None} if validation.batch_size else {}
+    )
+    job = Job(
+        model=model,
+        loss=loss,
+        optimizer=build_optimizer(optimizer, model),
+        train=plan,
+        valid=None if valid is None else plan_for("validation", valid, **own_size),
+        total_steps=int(steps or plan.first_step(epochs or 1)),
+        metrics=listed(metrics),
+        target=target,
+        schedule=schedule,
+        clip=clip,
+        transform=transform,
+        exact=bool(exact),
+        seed=int(seed),
+        shuffle=bool(shuffle),
+        precision=precision,
+        checkpoint_every=checkpoint_every,
+        callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+        batching=batching,
+        validation=validation,
+        logging=logging,
+        recovery=recovery,
+    )
+    path = Path(out).absolute()
+    with claimed(path):
+        find = partial(find_start, job, path, workers=workers, init=init, attachments=attachments)
+        start = find(resume=resume, slices=slices)
+        for restarts_left in range(recovery.max_restarts, -1, -1):
+            try:
+                _run_workers(job, path, start, devices)
+                break
+            except WorkerError as error:
+                if not restarts_left:
+                    raise
+                say(f"{error}\nrestarting ({restarts_left - 1} more restarts allowed)")
+                start = find(resume="auto", slices=None if start.checkpoint else slices)
+        run = Run(path)
+        run.load_weights(model)
+    return run
+
+
+def _plan(purpose: str, data: Any, *, batching: Batching, target: str, **options: Any) -> Plan:
+    plan = Plan(open_source(data, batching.columns, target), length_column=batching.length_column, **options)
+    if not len(plan.source):
+        raise JaglineError(f"the {purpose} data has no rows")
+    return plan
+
+
+def _run_workers(job: Job, path: Path, start: Start, devices: list[torch.device]) -> None:
+    if start.progress.finished:
+        return
+    work, status = partial(train_worker, job, path, start), Status()
+    with deferring_stop_signals(status), logging_to(log_path(path / LOGS, 0)):
+        if len(devices) == 1 and not job.recovery.max_restarts:
+            stop_signal = _run_here(work, Group(devices[0], status))
+        else:
+            job.model.cpu()  # or every worker would unpickle it onto the same GPU
+            preload = ["torch._dynamo", __name__]  # every optimiser imports the first, which takes seconds
+            timeout = job.recovery.timeout
+            stop_signal = launch(work, devices, timeout=timeout, caller=status, logs=path / LOGS, preload=preload)
+        if stop_signal := stop_signal or status.stop_signal:
+            say(f"interrupted; step {Run(path).step} is saved, and the same call or command goes on from there")
+            raise stop_exception(stop_signal)
+
+
+def _run_here(work: Callable[[Group], int], group: Group) -> int:
+    try:
+        return work(group)
+    except Exception as error:
+        error.add_note(f"jagline: raised at step {group.status.step}")
+        raise

@@ -1,0 +1,89 @@
+"""`fit`'s arguments, checked and in one form: all that a worker needs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from torch import nn, optim
+
+from jagline._errors import JaglineError, choices, require_count
+from jagline.loading._gather import StoreSource
+from jagline.loading._plan import Plan
+from jagline.training._callbacks import Event
+from jagline.training._feed import Transform
+from jagline.training._metrics import Metric, group_column
+from jagline.training._options import Batching, Logging, Recovery, Validation, require_choice, require_positive
+from jagline.training._precision import Precision
+
+OptimizerChoice = optim.Optimizer | Callable[[Iterable[nn.Parameter]], optim.Optimizer]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: nn.Module
+    loss: Callable[..., Any]
+    optimizer: optim.Optimizer
+    train: Plan
+    valid: Plan | None
+    total_steps: int
+    metrics: Sequence[Metric]
+    target: str
+    schedule: Callable[[int, int], float] | None
+    clip: float | None
+    transform: Transform | None
+    exact: bool
+    seed: int
+    shuffle: bool
+    precision: Precision
+    checkpoint_every: int | Callable[[int], int] | None
+    callbacks: Sequence[Callable[[Event], None]]
+    batching: Batching
+    validation: Validation
+    logging: Logging
+    recovery: Recovery
+
+    def __post_init__(self) -> None:
+        require_positive("clip", self.clip)
+        require_choice("precision", self.precision, get_args(Precision))
+        if not callable(self.checkpoint_every):
+            require_count("checkpoint_every", self.checkpoint_every)
+        functions = [("loss", self.loss), *(("a callback", callback) for callback in self.callbacks)]
+        functions += [
+            (name, getattr(self, name)) for name in ("schedule", "transform") if getattr(self, name) is not None
+        ]
+        for role, function in functions:
+            if not callable(function):
+                raise JaglineError(f"{role} must be a function, not {function!r}")
+        if self.valid is None:
+            if self.validation.patience or self.validation.write_predictions or self.logging.valid_batch:
+                raise JaglineError("patience, write_predictions and valid_batch need validation data")
+        elif isinstance(self.valid.source, StoreSource) and self.transform is None:
+            schema = self.valid.source.store.schema
+            for metric in self.metrics:
+                for name in (self.target, group_column(metric)) if isinstance(metric, str) else ():
+                    if name is not None and name not in schema:
+                        raise JaglineError(
+                            f"{metric} needs the column {name!r} in the validation data; {choices(name, schema)}"
+                        )
+
+
+def build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimizer:
+    if not isinstance(model, nn.Module):
+        raise JaglineError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise JaglineError(
+            "the model has lazy parameters; call it on one batch before fit, so that they take their shape"
+        )
+    optimizer = choice(list(model.parameters())) if callable(choice) else choice
+    if not isinstance(optimizer, optim.Optimizer):
+        raise JaglineError(f"optimizer must be a torch optimiser, or a function from parameters to one, not {choice!r}")
+    ours = set(map(id, model.parameters()))
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if strangers := sum(id(parameter) not in ours for parameter in held):
+        raise JaglineError(
+            f"{strangers} of the optimiser's parameters are not the model's, so they could not be saved; "
+            "build the optimiser from this model, and keep a loss's own parameters in the model"
+        )
+    if not any(parameter.requires_grad for parameter in held):
+        raise JaglineError("all of the optimiser's parameters are frozen, so there is nothing to train")
+    return optimizer

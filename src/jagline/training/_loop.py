@@ -1,0 +1,169 @@
+"""The training loop, as every worker runs it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from jagline._errors import JaglineError
+from jagline._messages import logging_to, note, say
+from jagline.cluster._group import Group
+from jagline.cluster._worker import log_path
+from jagline.training._evaluation import Evaluator
+from jagline.training._feed import Feed, Step
+from jagline.training._folder import LOGS
+from jagline.training._job import Job
+from jagline.training._loss import LossReader
+from jagline.training._randomness import keeping_globals
+from jagline.training._recorder import Recorder
+from jagline.training._resume import Start
+from jagline.training._step import Outcome, Stepper
+
+_SHOWN_ROWS = 16
+
+
+def train(job: Job, run: Path, start: Start, group: Group) -> int:
+    """Train to the end, or to a stop signal, whose number is returned after a checkpoint."""
+    with ExitStack() as cleanup:
+        cleanup.enter_context(logging_to(log_path(run / LOGS, group.rank)))
+        cleanup.enter_context(keeping_globals(group.device))
+        cleanup.enter_context(torch.enable_grad())
+        rates = cleanup.enter_context(_prepared(job, start, group.device))
+        note(f"worker {group.rank} of {group.size} starts at step {start.progress.step} on {group.device}")
+        return _Loop(job, run, start, group, rates, cleanup).run()
+
+
+@contextmanager
+def _prepared(job: Job, start: Start, device: torch.device) -> Iterator[list[float | None]]:
+    """Put the job on its device at its checkpoint, and yield the learning rates, which the caller gets back."""
+    optimizer, threads, was_training = job.optimizer, torch.get_num_threads(), job.model.training
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    try:
+        if job.exact:
+            torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
+        moves = any(parameter.device != device for parameter in job.model.parameters())
+        for module in (job.model, job.loss):
+            if isinstance(module, nn.Module):
+                module.to(device)
+        if start.checkpoint is not None:
+            start.checkpoint.restore(job.model, optimizer)
+        elif moves:
+            optimizer.load_state_dict(optimizer.state_dict())  # this moves the state to its parameters
+        if not was_training:  # otherwise parts that the user put in evaluation mode stay so
+            job.model.train()
+        yield rates
+    finally:
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            if job.schedule is not None:
+                group["lr"] = rate
+        torch.set_num_threads(threads)
+
+
+class _Loop:
+    def __init__(
+        self, job: Job, run: Path, start: Start, group: Group, rates: list[float | None], cleanup: ExitStack
+    ) -> None:
+        self._job, self._group, self._rates = job, group, rates
+        self._progress = progress = start.progress
+        self._stop_signal = 0
+        loss = LossReader(job.loss, job.target)
+        self._evaluator = (
+            None
+            if job.valid is None
+            else Evaluator(
+                model=job.model,
+                feed=Feed(job.valid, job.transform, job.seed, group),
+                loss=loss,
+                metrics=job.metrics,
+                target=job.target,
+                precision=job.precision,
+                keep_outputs=job.validation.write_predictions,
+            )
+        )
+        self._stepper = cleanup.enter_context(closing(Stepper(job, group, loss, progress.loss_scale)))
+        self._recorder = None
+        if group.rank == 0:
+            self._recorder = cleanup.enter_context(closing(Recorder(job, run, progress, group.status, self._evaluator)))
+        feed = Feed(job.train, job.transform, job.seed, group)
+        self._steps = cleanup.enter_context(closing(feed.steps(progress.step, progress.total_steps, progress.slices)))
+
+    def run(self) -> int:
+        progress, status = self._progress, self._group.status
+        status.step = progress.step
+        status.tick()
+        if progress.step_open:
+            self._close_step(ending=False)
+        while not (progress.finished or self._stop_signal):
+            status.step = progress.step
+            ending = self._take(next(self._steps))
+            self._close_step(ending=ending)
+        if progress.finished and self._recorder:
+            self._recorder.finish()
+        return self._stop_signal
+
+    def _take(self, step: Step) -> bool:
+        """Returns whether a callback ends the run."""
+        job, progress = self._job, self._progress
+        if job.schedule is not None:
+            factor = float(job.schedule(step.number, progress.total_steps))
+            for group, rate in zip(job.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate and rate * factor
+        outcome = self._stepper.take(step)
+        self._watch_for_divergence(step, outcome)
+        self._stop_signal = outcome.stop_signal
+        progress.step, progress.epochs, progress.rows = step.number + 1, step.epochs[1], progress.rows + len(step.rows)
+        progress.step_open, progress.validation_due = True, self._validation_follows(step)
+        ending = self._recorder is not None and self._recorder.stepped(outcome)
+        return self._group.exchange(ending)[0] if job.callbacks else False
+
+    def _close_step(self, *, ending: bool) -> None:
+        """Validate, log and save, as far as they are due. A stop signal leaves the validation to the resume."""
+        progress, recorder = self._progress, self._recorder
+        ending = ending or progress.step >= progress.total_steps
+        scores: dict[str, float] | None = {}
+        if self._evaluator is not None and (progress.validation_due or ending):
+            scores, enough = self._validate(self._evaluator)
+            ending = ending or enough
+        if scores is not None:
+            progress.step_open, progress.validation_due, progress.finished = False, False, ending
+            if recorder and (scores or ending or progress.step % self._job.logging.every == 0):
+                recorder.log(scores)
+        if recorder and (progress.finished or self._stop_signal or recorder.checkpoint_is_due()):
+            recorder.save()
+
+    def _validate(self, evaluator: Evaluator) -> tuple[dict[str, float] | None, bool]:
+        """The scores, or None if a stop signal came first, and whether the run should end."""
+        evaluated = evaluator.run(self._progress.step, int(self._progress.epochs))
+        enough = evaluated is not None and self._recorder is not None and self._recorder.validated(evaluated)
+        verdicts = self._group.exchange([evaluated and evaluated.scores, enough, self._group.status.stop_signal])
+        self._stop_signal = max(self._stop_signal, *(stop_signal for _, _, stop_signal in verdicts))
+        return verdicts[0][0], verdicts[0][1]
+
+    def _validation_follows(self, step: Step) -> bool:
+        options = self._job.validation
+        if options.every_steps is not None:
+            return (step.number + 1) % options.every_steps == 0
+        interval = options.every_epochs or 1.0
+        return math.floor(step.epochs[1] / interval + 1e-9) > math.floor(step.epochs[0] / interval + 1e-9)
+
+    def _watch_for_divergence(self, step: Step, outcome: Outcome) -> None:
+        progress = self._progress
+        if outcome.result == "updated":
+            progress.skipped_in_a_row = 0
+        if not outcome.result.startswith("bad"):
+            return
+        progress.skipped_in_a_row += 1
+        rows = ", ".join(map(str, step.rows[:_SHOWN_ROWS]))
+        more = f" and {len(step.rows) - _SHOWN_ROWS} more" if len(step.rows) > _SHOWN_ROWS else ""
+        what = f"step {step.number} has a non-finite {outcome.result.removeprefix('bad ')}, on rows {rows}{more}"
+        how = f"run.loader().batch_at({step.number}) or `jagline inspect RUN --step {step.number}` gives that batch"
+        if progress.skipped_in_a_row >= self._job.recovery.max_skipped_steps:
+            raise JaglineError(
+                f"{what}. That makes {progress.skipped_in_a_row} in a row; "
+                f"lower the learning rate, or check the data: {how}"
+            )
+        if self._recorder:
+            say(f"warning: {what}, and is skipped. {how}")

@@ -1,0 +1,131 @@
+"""Whatever a loss function returns, as sums with the counts that they are divided by."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError, choices
+from jagline.loading._batches import Batch
+from jagline.loading._ragged import Ragged
+
+UNNAMED = ""
+Totals = dict[str, list[float]]  # each term's [sum, count]
+
+
+class Loss(NamedTuple):
+    """The sum of some loss terms and their number. The step divides by the count over the whole global batch."""
+
+    sum: Tensor
+    count: Tensor | float  # type: ignore[assignment]
+
+
+class LossReader:
+    """Calls the user's loss, and gives each named term as (sum, count)."""
+
+    def __init__(self, loss: Callable[..., Any], target: str) -> None:
+        self.function = loss
+        self._target = target
+        self._is_torch_loss = isinstance(loss, nn.modules.loss._Loss)
+        self._warned = False
+
+    def __call__(self, output: Any, batch: Batch, rows: int) -> dict[str, tuple[Tensor, float]]:
+        if self._is_torch_loss:
+            result = _call_torch_loss(self.function, output, target_of(batch, self._target))
+        else:
+            result = self.function(output, batch)
+        if isinstance(result, Mapping):
+            return {str(name): self._term(term, rows) for name, term in result.items()}
+        return {UNNAMED: self._term(result, rows)}
+
+    def _term(self, result: Any, rows: int) -> tuple[Tensor, float]:
+        if isinstance(result, Ragged):
+            result = result.values
+        if isinstance(result, Loss):
+            total, count = torch.as_tensor(result.sum), torch.as_tensor(result.count, dtype=torch.float64)
+            if total.numel() != 1 or count.numel() != 1 or count < 0:
+                raise JaglineError("jl.Loss takes one sum and one count that is not negative")
+            return _sum(total), count.item()
+        if not isinstance(result, Tensor):
+            raise JaglineError(
+                f"the loss returned a {type(result).__name__}; return unreduced losses, a jl.Loss, or a dict of these"
+            )
+        if result.ndim:
+            return _sum(result), result.numel()
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "the loss is a bare scalar, so it counts as a mean over the slice's rows. That is wrong for a "
+                "per-token mean; return unreduced losses or a jl.Loss",
+                stacklevel=1,
+            )
+        return _sum(result) * rows, rows
+
+
+def add_totals(totals: Totals, more: Mapping[str, Any]) -> Totals:
+    for name, (total, count) in more.items():
+        so_far = totals.setdefault(name, [0.0, 0.0])
+        if count:
+            so_far[0] += total
+            so_far[1] += count
+    return totals
+
+
+def mean_losses(totals: Totals) -> dict[str, float]:
+    """The whole loss and each named part of it. Empty if there was no loss term."""
+    means = {name: total / count for name, (total, count) in totals.items() if count}
+    parts = {("loss_loss" if name == "loss" else name): mean for name, mean in means.items() if name != UNNAMED}
+    return {"loss": sum(means.values())} | parts if means else {}
+
+
+def target_of(batch: Batch, name: str) -> Any:
+    if name not in batch:
+        raise JaglineError(f"the batch has no target column {name!r}; {choices(name, batch)}")
+    return batch[name]
+
+
+def _sum(losses: Tensor) -> Tensor:
+    return losses.sum() if losses.dtype.itemsize > 2 else losses.sum(dtype=torch.float32)
+
+
+def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
+    if isinstance(output, Ragged):
+        output = output.values
+    if isinstance(target, Ragged):
+        target = target.values
+    if not isinstance(output, Tensor) or not isinstance(target, Tensor):
+        raise JaglineError(
+            f"{type(module).__name__} needs a tensor from the model and a numeric target; "
+            "for anything else, pass a function loss(output, batch)"
+        )
+    if output.dtype.itemsize == 2:
+        output = output.float()
+    classifies = isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss))
+    if classifies and target.shape != output.shape:
+        return _class_loss(module, output, target.long())
+    if isinstance(module, nn.MultiLabelMarginLoss):
+        return _reduced_as("none", module, output, target.long())
+    if output.numel() == target.numel():
+        target = target.reshape(output.shape)  # [n] against [n, 1] would broadcast to [n, n]
+    losses = _reduced_as("none", module, output, target.to(output.dtype))
+    return Loss(losses.sum(), len(losses)) if module.reduction == "batchmean" else losses
+
+
+def _class_loss(module: Any, output: Tensor, classes: Tensor) -> Any:
+    if classes.ndim == output.ndim and classes.shape[1] == 1:
+        classes = classes.squeeze(1)
+    if isinstance(module, nn.MultiMarginLoss):
+        return _reduced_as("none", module, output, classes)
+    counted = classes != module.ignore_index
+    count = counted.sum() if module.weight is None else module.weight[classes[counted]].sum()
+    return Loss(_reduced_as("sum", module, output, classes), count)
+
+
+def _reduced_as(reduction: str, module: Any, output: Tensor, target: Tensor) -> Tensor:
+    theirs, module.reduction = module.reduction, reduction
+    try:
+        return module(output, target)
+    finally:
+        module.reduction = theirs

@@ -1,0 +1,127 @@
+"""The groups of further options that `fit` takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, Literal
+
+from jagline._errors import JaglineError, require_count
+from jagline._files import PathLike
+
+
+def require_positive(name: str, value: Any) -> None:
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= math.inf
+    ):
+        raise JaglineError(f"{name} must be a number above 0, not {value!r}")
+
+
+def require_choice(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if value not in allowed:
+        raise JaglineError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How batches are made, beyond their size.
+
+    Args:
+        columns: The columns to load; all by default. Metrics can still ask for any.
+        length_column: The list column that `token_budget` and `group_by_length` measure; by default the largest.
+        group_by_length: Put training rows of like length together.
+    """
+
+    columns: Sequence[str] | None = None
+    length_column: str | None = None
+    group_by_length: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    """When to validate, and what follows from it. There is always a validation after the last step.
+
+    Args:
+        every_steps: Steps between validations.
+        every_epochs: Epochs between validations, such as 0.1. With neither interval, one epoch.
+        at_start: Also validate before the first step.
+        batch_size: Rows in a validation batch. By default, batches are sized as in training.
+        best: The score that picks the best model; by default the first metric, else "loss".
+        direction: Whether that score is best at its "max" or "min". By default "min" if its name speaks of a loss or
+            an error, else "max".
+        patience: Stop after this many validations in a row without a better score.
+        write_predictions: Keep each validation's outputs in `predictions/step-N.parquet`.
+    """
+
+    every_steps: int | None = None
+    every_epochs: float | None = None
+    at_start: bool = False
+    batch_size: int | None = None
+    best: str | None = None
+    direction: Literal["max", "min"] | None = None
+    patience: int | None = None
+    write_predictions: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("every_steps", "batch_size", "patience"):
+            require_count(f"validation's {name}", getattr(self, name))
+        require_positive("validation's every_epochs", self.every_epochs)
+        require_choice("validation's direction", self.direction, ["max", "min", None])
+        if self.every_steps is not None and self.every_epochs is not None:
+            raise JaglineError("give the validation interval in steps or in epochs, not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logging:
+    """What is reported during training.
+
+    Args:
+        every: Steps between lines of `metrics.jsonl`.
+        valid_batch: Add the loss of one validation batch, the next in turn, to each line.
+        tensorboard: Also write TensorBoard events to the run's `tensorboard/` folder.
+        progress: Show progress on standard error: a bar on a terminal, plain lines elsewhere.
+    """
+
+    every: int = 100
+    valid_batch: bool = False
+    tensorboard: bool = False
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("the logging interval", self.every)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """What protects a job against faults.
+
+    Args:
+        keep_checkpoints: How many of the newest checkpoints to keep.
+        max_restarts: How often to resume after a worker fails. Above 0, even one worker is a process of its own.
+        timeout: Seconds that a worker process may spend on one slice or validation batch before it counts as frozen.
+        max_skipped_steps: Fail once this many steps in a row were skipped for a loss or gradient that is not finite.
+    """
+
+    keep_checkpoints: int = 2
+    max_restarts: int = 0
+    timeout: float = 600.0
+    max_skipped_steps: int = 20
+
+    def __post_init__(self) -> None:
+        require_count("keep_checkpoints", self.keep_checkpoints)
+        require_count("max_restarts", self.max_restarts, least=0)
+        require_count("max_skipped_steps", self.max_skipped_steps)
+        require_positive("timeout", self.timeout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attachments:
+    """Things of your own to keep in the run folder.
+
+    Args:
+        settings: JSON values, kept in `config.json`. A resume with other values is refused.
+        files: Files or folders to copy into the run when it first starts, by their name there.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, PathLike] = field(default_factory=dict)

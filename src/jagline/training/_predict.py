@@ -1,0 +1,105 @@
+"""`predict` and `evaluate`: a model over a whole set, outside training."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from jagline._errors import JaglineError
+from jagline.cluster._devices import DeviceChoice, assign_devices
+from jagline.cluster._group import Group
+from jagline.cluster._launch import launch
+from jagline.cluster._status import Status, stop_exception
+from jagline.loading._plan import Plan
+from jagline.loading._source import open_source
+from jagline.training._evaluation import Evaluated, Evaluator
+from jagline.training._feed import Feed, Transform
+from jagline.training._loss import LossReader
+from jagline.training._metrics import Metric, listed
+from jagline.training._options import Recovery
+from jagline.training._randomness import keeping_globals
+
+
+def predict(
+    model: nn.Module,
+    data: Any,
+    *,
+    batch_size: int = 512,
+    transform: Transform | None = None,
+    workers: int = 1,
+    device: DeviceChoice = "auto",
+) -> Any:
+    """The model's outputs for every row, in input order, on the CPU.
+
+    Outputs may be tensors, `Ragged`, lists with an item per row, or dicts and tuples of these. No rows give an empty
+    tensor.
+    """
+    plan = Plan(open_source(data), batch_size=batch_size)
+    if not len(plan.source):
+        return torch.empty(0)
+
+    def outputs(evaluated: Evaluated) -> Any:
+        if len(evaluated.columns.rows) < len(plan.source):
+            raise JaglineError("the transform rejected a batch, so predict cannot give an output for every row")
+        return evaluated.outputs
+
+    return _run(model, plan, transform, workers, device, outputs, keep_outputs=True)
+
+
+def evaluate(
+    model: nn.Module,
+    data: Any,
+    *,
+    loss: Callable[..., Any] | None = None,
+    metrics: Metric | Sequence[Metric] | None = None,
+    target: str = "label",
+    batch_size: int = 512,
+    transform: Transform | None = None,
+    workers: int = 1,
+    device: DeviceChoice = "auto",
+) -> dict[str, float]:
+    """The metrics and the loss over the whole set, as `fit` validates."""
+    plan = Plan(open_source(data, target=target), batch_size=batch_size)
+    if not len(plan.source):
+        raise JaglineError("the data to evaluate has no rows")
+    if loss is None and not metrics:
+        raise JaglineError("evaluate needs a loss or metrics")
+    reader = None if loss is None else LossReader(loss, target)
+    options = {"loss": reader, "metrics": listed(metrics), "target": target}
+    return _run(model, plan, transform, workers, device, lambda evaluated: evaluated.scores, **options)
+
+
+def _run(
+    model: nn.Module,
+    plan: Plan,
+    transform: Transform | None,
+    workers: int,
+    device: DeviceChoice,
+    result_of: Callable[[Evaluated], Any],
+    **options: Any,
+) -> Any:
+    def work(group: Group) -> tuple[int, Any]:
+        for module in (model, getattr(options.get("loss"), "function", None)):
+            if isinstance(module, nn.Module):
+                module.to(group.device)
+        group.status.tick()
+        with keeping_globals(group.device):
+            evaluated = Evaluator(model=model, feed=Feed(plan, transform, 0, group), **options).run()
+            stop_signal = max(group.exchange(group.status.stop_signal))
+            return stop_signal, None if evaluated is None else result_of(evaluated)
+
+    devices = assign_devices(device, workers)
+    home = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+    try:
+        if workers > 1:
+            model.cpu()
+        stop_signal, result = (
+            launch(work, devices, timeout=Recovery.timeout) if workers > 1 else work(Group(devices[0], Status()))
+        )
+    finally:
+        model.to(home)
+    if stop_signal:
+        raise stop_exception(stop_signal)
+    return result

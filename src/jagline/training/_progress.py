@@ -1,0 +1,42 @@
+"""How far a run has come: all that a checkpoint holds besides tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jagline.training._loss import Totals
+from jagline.training._precision import LossScale
+
+
+@dataclass
+class Best:
+    step: int
+    scores: dict[str, float]
+    checksum: str
+
+
+@dataclass(kw_only=True)
+class Progress:
+    slices: int
+    total_steps: int
+    step: int = 0
+    epochs: float = 0.0
+    rows: int = 0
+    finished: bool = False
+    step_open: bool = False  # the step's validation and log line are still to come
+    validation_due: bool = False
+    best: Best | None = None
+    stale_validations: int = 0
+    skipped_in_a_row: int = 0
+    skipped_since_line: int = 0
+    losses_since_line: Totals = field(default_factory=dict)
+    log_bytes: int = 0
+    loss_scale: LossScale = field(default_factory=LossScale)
+    dataset: dict[str, Any] | None = None  # what recognises a Dataset, which has no fingerprint
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Progress":
+        nested: dict[str, Any] = {
+            "best": fields["best"] and Best(**fields["best"]),
+            "loss_scale": LossScale(**fields["loss_scale"]),
+        }
+        return cls(**fields | nested)

@@ -1,0 +1,127 @@
+"""Worker 0's bookkeeping: the log, the best model, checkpoints and callbacks."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from jagline._errors import JaglineError, choices
+from jagline._messages import note, say
+from jagline.cluster._status import Activity, Status
+from jagline.training._callbacks import Event
+from jagline.training._checkpoints import Checkpoints
+from jagline.training._evaluation import Evaluated, Evaluator
+from jagline.training._job import Job
+from jagline.training._loss import add_totals, mean_losses
+from jagline.training._metrics import is_best_when_lowest
+from jagline.training._predictions_file import write_predictions
+from jagline.training._progress import Progress
+from jagline.training._reporting import Display, History
+from jagline.training._run import step_name
+from jagline.training._settings import sample_dataset
+from jagline.training._step import Outcome
+
+
+class Recorder:
+    def __init__(self, job: Job, run: Path, progress: Progress, status: Status, evaluator: Evaluator | None) -> None:
+        self._job, self._run, self._progress, self._status, self._evaluator = job, run, progress, status, evaluator
+        self._checkpoints = Checkpoints(run)
+        self._history = History(run, progress, job.logging)
+        self._display = Display(progress, shown=job.logging.progress)
+        self._last_line = time.monotonic(), progress.rows
+        self._last_step: dict[str, float] = {}
+
+    def close(self) -> None:
+        self._display.close()
+        self._history.close()
+
+    def stepped(self, outcome: Outcome) -> bool:
+        """Returns whether a callback ends the run."""
+        add_totals(self._progress.losses_since_line, outcome.losses)
+        self._progress.skipped_since_line += outcome.result != "updated"
+        self._last_step = {"gradient_norm": outcome.norm}
+        losses = mean_losses(outcome.losses)
+        self._display.stepped(losses)
+        return self.call_back("step", losses)
+
+    def validated(self, evaluated: Evaluated) -> bool:
+        """Keep the model if it is the best so far. Returns whether the run should end."""
+        progress, options = self._progress, self._job.validation
+        with self._status.doing(Activity.PATIENT):
+            if options.write_predictions:
+                path = self._run / "predictions" / f"{step_name(progress.step)}.parquet"
+                write_predictions(path, evaluated, self._job.target)
+            progress.stale_validations += 1
+            if self._is_best(evaluated.scores):
+                progress.best = self._checkpoints.save_best(self._job.model, progress.step, evaluated.scores)
+                progress.stale_validations = 0
+        return self.call_back("validation", evaluated.scores) or progress.stale_validations >= (
+            options.patience or math.inf
+        )
+
+    def log(self, valid_scores: dict[str, float]) -> None:
+        progress, now = self._progress, time.monotonic()
+        scores = mean_losses(progress.losses_since_line) | {
+            f"valid_{name}": value for name, value in valid_scores.items()
+        }
+        if self._job.logging.valid_batch and self._evaluator is not None:
+            turn = progress.step // self._job.logging.every
+            if (loss := self._evaluator.loss_of_batch(turn, progress.step, int(progress.epochs))) is not None:
+                scores["valid_batch_loss"] = loss
+        line: dict[str, Any] = {"step": progress.step, "epoch": round(progress.epochs, 6), "rows": progress.rows}
+        if progress.step:
+            speed = (progress.rows - self._last_line[1]) / max(now - self._last_line[0], 1e-9)
+            rate = float(self._job.optimizer.param_groups[0].get("lr") or 0)
+            line |= {
+                "lr": rate,
+                "skipped": progress.skipped_since_line,
+                "rows_per_second": round(speed),
+            } | self._last_step
+        self._history.add(line | {f"loss_{name}" if name in line else name: value for name, value in scores.items()})
+        self._display.logged(scores, important=bool(valid_scores) or progress.finished)
+        progress.losses_since_line, progress.skipped_since_line = {}, 0
+        self._last_line = time.monotonic(), progress.rows
+
+    def checkpoint_is_due(self) -> bool:
+        step, every = self._progress.step, self._job.checkpoint_every
+        interval = every(step) if callable(every) else every  # True is an interval of 1, and False none
+        return bool(step and interval and step % int(interval) == 0)
+
+    def save(self) -> None:
+        job, progress = self._job, self._progress
+        with self._status.doing(Activity.PATIENT):
+            progress.log_bytes = self._history.sync()
+            progress.dataset = sample_dataset(job.train, progress.step)
+            path = self._checkpoints.save(job.model, job.optimizer, progress, job.recovery.keep_checkpoints)
+        note(f"saved {path.name}")
+        self.call_back("checkpoint", {}, path)
+
+    def finish(self) -> None:
+        progress, best = self._progress, self._progress.best
+        if self._job.logging.progress and progress.step < progress.total_steps:
+            waited = progress.stale_validations >= (self._job.validation.patience or math.inf)
+            reason = f"{progress.stale_validations} validations brought no gain" if waited else "a callback asked to"
+            say(f"stopped early at step {progress.step}: {reason}")
+        if self._job.logging.progress and best is not None:
+            say(f"kept the model of step {best.step}, the best by validation")
+        self.call_back("end", best.scores if best else {})
+
+    def call_back(self, kind: Any, scores: dict[str, float], path: Path | None = None) -> bool:
+        if not self._job.callbacks:
+            return False
+        event = Event(kind, self._progress.step, self._job.model, dict(scores), path or self._run)
+        with self._status.doing(Activity.PATIENT):
+            for callback in self._job.callbacks:
+                callback(event)
+        return event._stopped
+
+    def _is_best(self, scores: dict[str, float]) -> bool:
+        options, best = self._job.validation, self._progress.best
+        name = options.best or next(iter(scores))
+        if name not in scores:
+            raise JaglineError(
+                f"validation has no score named {name!r} to pick the best model; {choices(name, scores)}"
+            )
+        sign = -1 if options.direction == "min" or (options.direction is None and is_best_when_lowest(name)) else 1
+        before = math.nan if best is None else best.scores.get(name, math.nan)
+        return math.isnan(before) or sign * scores[name] > sign * before  # with no usable score, the last model is kept

@@ -1,0 +1,109 @@
+"""What worker 0 reports: `metrics.jsonl`, TensorBoard, and progress on standard error."""
+
+import json
+import math
+import os
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+
+from jagline._errors import import_extra
+from jagline._files import explaining_os_errors
+from jagline._messages import note, say
+from jagline.training._options import Logging
+from jagline.training._progress import Progress
+from jagline.training._run import HISTORY
+
+_LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validations
+_BAR_SECONDS = 0.1
+
+
+def summary_writer() -> Any:
+    import_extra("tensorboard", "tensorboard")
+    return import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+
+
+class History:
+    """`metrics.jsonl`. It is cut back to the checkpoint on a resume, so that no step is in it twice."""
+
+    def __init__(self, run: Path, progress: Progress, logging: Logging) -> None:
+        self._path = run / HISTORY
+        with explaining_os_errors(f"write {self._path}"):
+            self._file = self._path.open("ab+", buffering=0)
+            self._file.seek(0)
+            self._file.truncate(self._file.read(progress.log_bytes).rfind(b"\n") + 1)
+        self._board = (
+            summary_writer()(run / "tensorboard", purge_step=progress.step + 1) if logging.tensorboard else None
+        )
+
+    def add(self, line: dict[str, Any]) -> None:
+        finite = {name: value if value is None or math.isfinite(value) else None for name, value in line.items()}
+        with explaining_os_errors(f"write {self._path}"):
+            self._file.write(json.dumps(finite).encode() + b"\n")
+        if self._board is not None:
+            for name, value in finite.items():
+                if name != "step" and value is not None:
+                    self._board.add_scalar(name, value, line["step"])
+
+    def sync(self) -> int:
+        """Put the lines on the disk, and return their size."""
+        with explaining_os_errors(f"write {self._path}"):
+            os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        if self._board is not None:
+            self._board.close()
+
+
+class Display:
+    """A bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, progress: Progress, *, shown: bool) -> None:
+        self._progress, self._shown = progress, shown
+        self._started = self._drawn = self._said = time.monotonic()
+        self._first_step, self._first_rows = progress.step, progress.rows
+        self._bar = None
+        if shown and sys.stderr.isatty():
+            columns = [bars.TextColumn("step"), bars.MofNCompleteColumn(), bars.BarColumn()]
+            self._bar = bars.Progress(
+                *columns, "{task.description}", console=Console(stderr=True), redirect_stdout=False
+            )
+            self._task = self._bar.add_task("", total=progress.total_steps, completed=progress.step)
+            self._bar.start()
+
+    def stepped(self, losses: dict[str, float]) -> None:
+        if self._bar is not None and (now := time.monotonic()) > self._drawn + _BAR_SECONDS:
+            self._drawn = now
+            text = f"loss {losses.get('loss', math.nan):.4f}  {self._pace()}"
+            self._bar.update(self._task, completed=self._progress.step, description=text)
+
+    def logged(self, scores: dict[str, float], *, important: bool) -> None:
+        done = self._progress
+        parts = [f"step {done.step}/{done.total_steps}", f"epoch {done.epochs:.2f}"]
+        parts += [f"{name} {value:.4f}" for name, value in scores.items()]
+        text = "  ".join([*parts, self._pace()] if self._bar is None and done.step else parts)
+        now = time.monotonic()
+        if self._shown and (important or (self._bar is None and now > self._said + _LINE_SECONDS)):
+            self._said = now
+            say(text)
+        else:
+            note(text)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=self._progress.step)
+            self._bar.stop()
+
+    def _pace(self) -> str:
+        done, seconds = self._progress, max(time.monotonic() - self._started, 1e-9)
+        left = 0 if done.finished else (done.total_steps - done.step) * seconds / max(1, done.step - self._first_step)
+        return f"{(done.rows - self._first_rows) / seconds:,.0f} rows/s  {timedelta(seconds=round(left))} left"

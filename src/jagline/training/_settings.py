@@ -1,0 +1,120 @@
+"""What must stay the same for a run to go on, as JSON, and the differences when it has not."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from jagline._errors import JaglineError
+from jagline.cluster._nests import pack
+from jagline.loading._dataset import DatasetSource
+from jagline.loading._plan import Plan
+from jagline.store._columns import Column
+from jagline.training._checkpoints import SPEED_SETTINGS
+from jagline.training._job import Job
+from jagline.training._options import Attachments
+from jagline.training._randomness import keeping_globals, seed_globals
+from jagline.training._schedules import Schedule
+
+_CPU = torch.device("cpu")
+_SAMPLED_ROWS = 8
+
+
+def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
+    """The content of `config.json`."""
+    names = {id(parameter): name for name, parameter in job.model.named_parameters()}
+    trained = {
+        names[id(parameter)]: f", in group {number}"
+        for number, group in enumerate(job.optimizer.param_groups)
+        for parameter in group["params"]
+        if parameter.requires_grad
+    }
+    schedule = job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
+    settings = {
+        "train": job.train.source.identity(),
+        "valid": job.valid and job.valid.source.identity(),
+        "parameters": {
+            name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{trained.get(name, '')}"
+            for name, tensor in job.model.state_dict().items()
+            if isinstance(tensor, torch.Tensor)
+        },
+        "optimizer": {"type": type(job.optimizer).__name__}
+        | {f"group {number}": _plain_settings(group) for number, group in enumerate(job.optimizer.param_groups)},
+        "batch_size": job.train.batch_size,
+        "token_budget": job.train.token_budget,
+        "length_column": job.train.length_column,
+        "group_by_length": job.batching.group_by_length,
+        "schedule": schedule,
+        "first_metric": next((name if isinstance(name, str) else "a function" for name in job.metrics), None),
+        "best": job.validation.best,
+        "direction": job.validation.direction,
+    } | {name: getattr(job, name) for name in ("seed", "shuffle", "exact", "clip", "precision", "target")}
+    config: dict[str, Any] = {
+        "settings": settings,
+        "attached": dict(attachments.settings),
+        "files": list(attachments.files),
+    }
+    config["train_store"] = None if isinstance(job.train.source, DatasetSource) else str(job.train.source.store.path)
+    try:
+        return json.loads(json.dumps(config, default=_plain_number))
+    except (TypeError, ValueError) as error:
+        raise JaglineError(f"attached settings must be JSON values: {error}") from error
+
+
+def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
+    """Settings that only one side knows are passed over, so that later versions can add some; parameters are not."""
+    if isinstance(saved, Mapping) and isinstance(given, Mapping):
+        for key in dict.fromkeys([*saved, *given]):
+            if (key in saved and key in given) or name in ("parameters.", "optimizer."):
+                yield from differences(saved.get(key), given.get(key), f"{name}{key}.")
+    elif saved != given:
+        yield f"{name.removesuffix('.')}: was {json.dumps(saved)}, now {json.dumps(given)}"
+
+
+def _plain_settings(group: dict[str, Any]) -> dict[str, Any]:
+    plain = (bool, int, float, str, tuple, np.generic, torch.Tensor, type(None))
+    return {name: value for name, value in group.items() if isinstance(value, plain) and name not in SPEED_SETTINGS}
+
+
+def _plain_number(value: Any) -> Any:
+    if isinstance(value, (np.generic, torch.Tensor)):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not")
+
+
+def sample_dataset(plan: Plan, step: int) -> dict[str, Any] | None:
+    """A Dataset has no fingerprint. It is known by its types and by a few rows of the next step, which a resume reads
+    anyway."""
+    if not isinstance(plan.source, DatasetSource):
+        return None
+    rows = plan.rows(*plan.position(step))[:_SAMPLED_ROWS].tolist()
+    digest = _digest(plan.source, rows)
+    steady = digest == _digest(plan.source, rows)
+    return {
+        "columns": [asdict(column) for column in plan.source.columns],
+        "rows": rows,
+        "digest": digest if steady else None,
+    }
+
+
+def dataset_differences(plan: Plan, sample: dict[str, Any] | None) -> list[str]:
+    """Also gives the source its saved types, so that it need not read rows to find them."""
+    if sample is None or not isinstance(plan.source, DatasetSource):
+        return [] if sample is None and not isinstance(plan.source, DatasetSource) else ["train: a store and a Dataset"]
+    plan.source.known_columns = tuple(map(Column.from_json, sample["columns"]))
+    if sample["digest"] is None or (digest := _digest(plan.source, sample["rows"])) == sample["digest"]:
+        return []
+    return [f"train: the data's rows {sample['rows']} had the digest {sample['digest']}, now {digest}"]
+
+
+def _digest(source: DatasetSource, rows: list[int]) -> str | None:
+    with keeping_globals(_CPU):
+        seed_globals(0, _CPU)
+        try:
+            return xxhash.xxh3_64_hexdigest(pack(source.fetch(np.array(rows)), _CPU).numpy().data)
+        except JaglineError:  # the rows no longer have the saved types, or a collate method returns objects
+            return None
