@@ -1,0 +1,7 @@
+"""`python -m jagline`."""
+
+import sys
+
+from jagline.cli import main
+
+sys.exit(main())

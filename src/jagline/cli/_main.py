@@ -1,0 +1,59 @@
+"""The command tree, and what becomes of errors. Each command imports what it needs, so that help is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from jagline import JaglineError, WorkerError, __version__
+from jagline.cli import _housekeeping, _scoring, _training
+from jagline.cli._config import with_config_file
+from jagline.recipes._registry import find_recipe, recipe_names
+
+_BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    tokens = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if tokens[:1] in (["train"], ["verify"], ["pack"]):
+            tokens = with_config_file(tokens)
+        return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
+    except (JaglineError, CycloptsError) as error:
+        print(f"jagline: error: {error}", file=sys.stderr)
+        return _FAILED if isinstance(error, WorkerError) else _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+
+
+def _app(tokens: list[str]) -> App:
+    app = App(
+        name="jagline",
+        help="Train PyTorch models on ragged data, with the same result on any number of workers.",
+        help_format="plaintext",
+        version=__version__,
+        default_parameter=Parameter(negative=(), consume_multiple=True),
+        result_action="return_value",
+    )
+    app.command(_training.demo, sort_key=0)
+    for order, (name, (summary, command_for)) in enumerate(_training.RECIPE_COMMANDS.items(), 1):
+        app.command(group := App(name=name, help=summary, sort_key=order))
+        if tokens[:1] == [name]:
+            named = [token for token in tokens[1:2] if not token.startswith("-")]
+            for recipe_name in named or recipe_names():
+                recipe = find_recipe(recipe_name)
+                group.command(
+                    command_for(recipe_name, recipe), name=recipe_name, help=(recipe.__doc__ or "").split("\n")[0]
+                )
+    scoring = _scoring.options_for(tokens)
+    app.command(_scoring.eval_command(scoring), name="eval", sort_key=1.1)
+    app.command(_scoring.predict_command(scoring), name="predict", sort_key=1.2)
+    app.command(_housekeeping.inspect, sort_key=10)
+    app.command(cache := App(name="cache", help="List or clear the cache of packed input.", sort_key=11))
+    cache.command(_housekeeping.list_cache, name="list")
+    cache.command(_housekeeping.clear_cache, name="clear")
+    return app

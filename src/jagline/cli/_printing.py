@@ -1,0 +1,41 @@
+"""Results as text for people, or as JSON."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
+
+
+def show(result: Mapping[str, Any], *, as_json: bool) -> None:
+    print(json.dumps(_finite(result)) if as_json else "\n".join(_lines(result, "")))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _lines(result: Mapping[str, Any], indent: str) -> Iterator[str]:
+    for name, value in result.items():
+        if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
+            yield f"{indent}{_text(name)}:"
+            yield from _lines(value, indent + "  ")
+        elif value is not None and value != {}:
+            yield f"{indent}{_text(name)}: {_text(value)}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "  ".join(f"{_text(name)} {_text(item)}" for name, item in value.items() if item not in (None, []))
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, float):
+        return f"{value:.4f}" if 0.1 <= abs(value) < 1 else f"{value:.4g}"
+    return str(value) if str(value).isprintable() else repr(value)  # a column's name must not steer the terminal

@@ -1,0 +1,65 @@
+"""`eval` and `predict`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from jagline._messages import say
+from jagline.cli._printing import JsonFlag, show
+from jagline.recipes._protocol import Scorer, Scoring
+from jagline.recipes._registry import recipe_of
+from jagline.training._run import CONFIG, Run
+
+
+def options_for(tokens: list[str]) -> type[Scoring]:
+    """The options of the recipe whose run the command line names, if it does."""
+    if tokens[:1] in (["eval"], ["predict"]):
+        for token in tokens[1:]:
+            if not token.startswith("-") and (Path(token) / CONFIG).is_file():
+                return recipe_of(Run(token)).Scoring
+    return Scoring
+
+
+def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
+    def command(run: Path, paths: tuple[str, ...] = (), /, *, scoring: Any, as_json: JsonFlag = False) -> None:
+        """Score a run's model on labelled files.
+
+        Args:
+            run: The run folder.
+            paths: Files, folders, globs, archives or stores. By default, the run's own test split.
+        """
+        show(_scorer(run, scoring).evaluate(paths), as_json=as_json)
+
+    return _with_scoring(command, kind)
+
+
+def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
+    def command(run: Path, paths: list[str], /, *, out: Path, scoring: Any) -> None:
+        """Write a run's predictions for files that need no label, in input order.
+
+        Args:
+            run: The run folder.
+            paths: Files, folders, globs, archives or stores.
+            out: A .csv, .jsonl or .parquet file.
+        """
+        from jagline import JaglineError
+        from jagline.formats import write_table
+
+        if any(out.resolve() == Path(path).resolve() for path in paths):
+            raise JaglineError(f"--out {out} is one of the input files; choose another name")
+        say(f"wrote {write_table(out, _scorer(run, scoring).predict(paths)):,} rows to {out}")
+
+    return _with_scoring(command, kind)
+
+
+def _with_scoring(command: Callable[..., Any], kind: type[Scoring]) -> Callable[..., Any]:
+    command.__annotations__["scoring"] = Annotated[kind, Parameter(name="*")]
+    command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"scoring": kind()}
+    return command
+
+
+def _scorer(path: Path, scoring: Scoring) -> Scorer:
+    run = Run(path)
+    return recipe_of(run).load(run, scoring)

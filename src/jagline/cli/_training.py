@@ -1,0 +1,137 @@
+"""`demo`, and the commands that take a recipe's name: `train`, `verify` and `pack`."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from jagline._messages import say
+from jagline.cli._printing import JsonFlag, show
+from jagline.recipes._options import Running, Training
+from jagline.recipes._protocol import Recipe
+from jagline.recipes._registry import find_recipe
+
+_DATA, _RECIPE, _TRAINING, _RUNNING = map(Group.create_ordered, ("Data", "Recipe", "Training", "Running"))
+_Train = Annotated[list[str], Parameter(group=_DATA, help="Training data: files, folders, globs, archives or stores.")]
+_Valid = Annotated[tuple[str, ...], Parameter(group=_DATA, help="Validation data, which picks the best model.")]
+_Test = Annotated[
+    tuple[str, ...], Parameter(group=_DATA, help="Test data, scored once at the end and kept in the run.")
+]
+_Out = Annotated[Path, Parameter(group=_DATA, help="The run folder.")]
+_Config = Annotated[str | None, Parameter(help="A TOML file of options, or the name of one that the recipe ships.")]
+_Training = Annotated[Training, Parameter(name="*", group=_TRAINING)]
+_Running = Annotated[Running, Parameter(name="*", group=_RUNNING)]
+_NO_TRAINING, _NO_RUNNING = Training(), Running()
+
+
+def _with_options(command: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
+    command.__annotations__["options"] = Annotated[recipe.Options, Parameter(name="*", group=_RECIPE)]
+    command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"options": recipe.Options()}
+    return command
+
+
+def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+    def command(
+        *,
+        train: _Train,
+        valid: _Valid = (),
+        test: _Test = (),
+        out: _Out,
+        options: Any,
+        training: _Training = _NO_TRAINING,
+        running: _Running = _NO_RUNNING,
+        config: _Config = None,
+        as_json: JsonFlag = False,
+    ) -> None:
+        from jagline.recipes import _train
+
+        request = _train.Request(
+            recipe=name, train=train, valid=valid, test=test, options=options, training=training, running=running
+        )
+        show(_train.train(request, out), as_json=as_json)
+
+    return _with_options(command, recipe)
+
+
+def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+    def command(
+        *,
+        train: _Train,
+        valid: _Valid = (),
+        test: Annotated[tuple[str, ...], Parameter(show=False)] = (),  # so that a `train` line can be pasted
+        out: Annotated[Path | None, Parameter(show=False)] = None,
+        options: Any,
+        training: _Training = _NO_TRAINING,
+        running: _Running = _NO_RUNNING,
+        config: _Config = None,
+        as_json: JsonFlag = False,
+    ) -> int:
+        from jagline.recipes import _train
+
+        verdict = _train.verify(
+            _train.Request(recipe=name, train=train, valid=valid, options=options, training=training, running=running)
+        )
+        if as_json:
+            show(asdict(verdict), as_json=True)
+        else:
+            print(verdict)
+        return 0 if verdict else 1
+
+    return _with_options(command, recipe)
+
+
+def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+    def command(
+        paths: Annotated[list[str], Parameter(help="Files, folders, globs or archives.")],
+        /,
+        *,
+        out: Annotated[Path, Parameter(help="The store to write.")],
+        like: Annotated[Path | None, Parameter(help="Use the vocabularies of this store or run.")] = None,
+        overwrite: Annotated[bool, Parameter(help="Replace a store that is already there.")] = False,
+        options: Any,
+        config: _Config = None,
+        as_json: JsonFlag = False,
+    ) -> None:
+        from jagline.store._write import check_target
+
+        check_target(out, overwrite=overwrite)
+        show({"store": str(out), "rows": len(recipe.pack(paths, out, options, like))}, as_json=as_json)
+
+    return _with_options(command, recipe)
+
+
+RECIPE_COMMANDS = {
+    "train": ("Train a recipe's model, from raw files to a run folder.", _train_command),
+    "verify": ("Check that one worker, several, and a killed and resumed job agree.", _verify_command),
+    "pack": ("Turn raw files into a store.", _pack_command),
+}
+
+
+def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> None:
+    """Train a click model on a synthetic log, by the same path as on real data.
+
+    Args:
+        out: Keep the log and the run in this folder.
+        rows: Rows in the training file.
+        workers: Processes that share each step.
+    """
+    from jagline.recipes import _train
+    from jagline.recipes.ctr._synthetic import write_click_logs
+
+    with tempfile.TemporaryDirectory(prefix="jagline-demo-") as scratch:
+        folder = out or Path(scratch)
+        files, ceiling = write_click_logs(folder, rows)
+        say("This click log is synthetic: it was just generated, with a known signal. The same job as a command:")
+        say("  jagline train ctr --train train.csv --valid valid.csv --test test.csv --group user --out run")
+        train, valid, test = ([str(file)] for file in files)
+        options = find_recipe("ctr").Options(group="user")
+        request = _train.Request(
+            recipe="ctr", train=train, valid=valid, test=test, options=options, running=Running(workers=workers)
+        )
+        result = _train.train(request, folder / "run")
+    if out is None:
+        del result["run"]
+    show({"data": "synthetic"} | result | {"test auc of the true probabilities": ceiling}, as_json=False)

@@ -1,0 +1,123 @@
+"""The options that `train` has for every recipe."""
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Literal
+
+from jagline._errors import JaglineError
+
+_ALTERNATIVES = (("epochs", "steps"), ("batch_size", "token_budget"), ("valid_every", "valid_every_steps"))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def alternatives_to(name: str) -> tuple[str, ...]:
+    """The options that giving `name` overrides, itself included."""
+    return next((names for names in _ALTERNATIVES if name in names), (name,))
+
+
+def widths(option: str, text: str) -> list[int]:
+    """Layer widths from an option such as `--hidden 256,128`. "", "0" and "none" mean no layer."""
+    parts = [] if text.strip().lower() in ("", "0", "none") else [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise JaglineError(f"{option} takes widths such as 256,128, or none, not {text!r}")
+    return [int(part) for part in parts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """How a model is trained. The recipe chooses whatever is None."""
+
+    epochs: int | None = None
+    """Train for exactly this many epochs. With neither this nor --steps, train until validation stops improving."""
+    steps: int | None = None
+    """Train for exactly this many steps."""
+    batch_size: int | None = None
+    """Rows in a step, over all workers."""
+    token_budget: int | None = None
+    """In place of --batch-size, the most entries in a step."""
+    optimizer: str | None = None
+    """Any optimiser of torch.optim, such as sgd, adagrad, adam, adamw or adamax."""
+    lr: float | None = None
+    """The learning rate; with a schedule, its peak."""
+    weight_decay: float | None = None
+    """The optimiser's weight decay."""
+    momentum: float | None = None
+    """The optimiser's momentum."""
+    eps: float | None = None
+    """The optimiser's epsilon."""
+    schedule: Literal["constant", "piecewise", "linear", "cosine", "noam"] | None = None
+    """How the learning rate changes after the warm-up."""
+    warmup: float | None = None
+    """Steps over which the learning rate rises; below 1, a share of the run."""
+    final_lr: float | None = None
+    """Where a linear or cosine schedule ends."""
+    lr_changes: str | None = None
+    """The piecewise schedule, as STEP:RATE pairs such as 1000:0.2,5000:0.05."""
+    clip: float | None = None
+    """The largest norm of all gradients together; 0 for no limit."""
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    """Run the model under autocast to this type."""
+    valid_every: float | None = None
+    """Epochs between validations, such as 0.1."""
+    valid_every_steps: int | None = None
+    """In place of --valid-every, steps between validations."""
+    valid_batch_size: int | None = None
+    """Rows in a validation batch."""
+    patience: int | None = None
+    """Stop after this many validations without a gain."""
+
+    def __post_init__(self) -> None:
+        for first, second in _ALTERNATIVES:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise JaglineError(f"give {flag(first)} or {flag(second)}, not both")
+        for name, value in vars(self).items():
+            may_be_zero = name in ("weight_decay", "momentum", "warmup", "final_lr", "clip")
+            if isinstance(value, (int, float)) and not (value > 0 or (value == 0 and may_be_zero)):
+                raise JaglineError(f"{flag(name)} must be {'0 or more' if may_be_zero else 'above 0'}, not {value}")
+
+    def over(self, defaults: "Training") -> "Training":
+        """These options, with `defaults` for those that are not given."""
+        given = {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}
+        overridden = {other: None for name in given for other in alternatives_to(name)}
+        return replace(defaults, **overridden | given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Running:
+    """Where a job runs, and what it keeps."""
+
+    workers: int = 1
+    """Processes that share each step: one for each GPU, or with a share of the cores."""
+    slices: int | None = None
+    """The parts of a step. Runs with equal slices agree on any number of workers. By default, the workers."""
+    exact: bool = False
+    """Give the same bits on any number of CPU workers up to --slices, which is then at least 4 by default."""
+    seed: int = 0
+    """Decides the first weights, the order of the rows, dropout and sampling."""
+    device: str = "auto"
+    """auto, cpu, cuda, or GPUs such as 0,1."""
+    resume: Literal["auto", "never", "must"] = "auto"
+    """Go on from the run's checkpoint if there is one; never moves an old run aside."""
+    init: Path | None = None
+    """Start a new run from the weights of this one."""
+    checkpoint_every: int = 1000
+    """Steps between checkpoints."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints to keep."""
+    max_restarts: int = 0
+    """How often to resume after a worker fails."""
+    timeout: float = 600.0
+    """Seconds without progress after which a worker counts as frozen."""
+    log_every: int = 100
+    """Steps between lines of metrics.jsonl."""
+    log_valid_batch: bool = False
+    """Add one validation batch's loss to each line."""
+    valid_at_start: bool = False
+    """Also validate before the first step."""
+    write_predictions: bool = False
+    """Keep the outputs of each validation in the run."""
+    tensorboard: bool = False
+    """Also write TensorBoard events."""

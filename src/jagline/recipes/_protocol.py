@@ -1,0 +1,106 @@
+"""What a recipe provides, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from jagline.recipes._options import Training
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    import jagline as jl
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """The paths that the user gave: files, folders, globs, archives or stores.
+
+    Args:
+        hold_out: Training must stop by validation and `valid` is empty, so the recipe sets training rows aside.
+        init: The run whose weights the new one starts from. Its vocabularies should be used again.
+    """
+
+    train: Sequence[str]
+    valid: Sequence[str] = ()
+    test: Sequence[str] = ()
+    hold_out: bool = False
+    init: jl.Run | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """A recipe's share of the arguments of `fit`.
+
+    Args:
+        build_model: Called once torch is seeded.
+        defaults: The recipe's choice for this data, wherever the user makes none. `epochs` is the most to train for
+            while validation improves. It must give a batch size or token budget, `epochs`, `optimizer` and `lr`.
+        test: Kept in the run, for `own_test_split`.
+        files: Files and folders to keep in the run, by name: all that `Recipe.load` needs besides the weights.
+        settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
+        parameter_groups: From the model and the learning rate, the optimiser's groups.
+        finish: Called with the kept model after training, and again if a finished run is started again.
+    """
+
+    build_model: Callable[[], nn.Module]
+    loss: Callable[..., Any]
+    train: jl.Store
+    defaults: Training
+    valid: jl.Store | None = None
+    test: jl.Store | None = None
+    metrics: Sequence[Any] = ()
+    transform: Callable[..., Any] | None = None
+    batching: jl.Batching | None = None
+    files: Mapping[str, Path] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    parameter_groups: Callable[[Any, float], list[dict[str, Any]]] | None = None
+    finish: Callable[[jl.Run, Any], None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    workers: int = 1
+    """Processes that share the rows."""
+    device: str = "auto"
+    """auto, cpu, cuda, or GPUs such as 0,1."""
+    batch_size: int | None = None
+    """Rows in a batch."""
+
+
+class Scorer(Protocol):
+    """A trained run, ready for raw files."""
+
+    def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
+        """`rows` and the recipe's metrics, on labelled files or, with no paths, on the run's own test split."""
+
+    def predict(self, paths: Sequence[str]) -> Iterable[Any]:
+        """Batches for `jagline.formats.write_table`, in input order."""
+
+
+class Recipe(Protocol):
+    """Importing a recipe should be quick: leave torch to its methods. Its docstring's first line is its help text.
+
+    `Options` is a frozen dataclass whose fields become flags of `train`, `verify` and `pack`, with their docstrings as
+    help. Their values are kept in `Run.settings["options"]`, except for paths. `Scoring`, the class or a subclass, does
+    the same for `eval` and `predict`. TOML files in a `configs` folder beside the recipe can be named by `--config`.
+    """
+
+    @property
+    def Options(self) -> type: ...
+
+    @property
+    def Scoring(self) -> type[Scoring]: ...
+
+    def prepare(self, data: Data, options: Any) -> Setup:
+        """Pack raw input through `jagline.formats.cached`, so that it is read once."""
+
+    def load(self, run: jl.Run, scoring: Any) -> Scorer:
+        """Rebuild the model from the run folder alone."""
+
+    def pack(self, paths: Sequence[str], out: Path, options: Any, like: Path | None) -> jl.Store:
+        """Write a store that can stand for `paths`, replacing any at `out`, with the vocabularies of the store or run
+        `like` if there is one."""

@@ -1,0 +1,30 @@
+"""Finding recipes by their entry points."""
+
+from __future__ import annotations
+
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING
+
+from jagline._errors import JaglineError, choices
+
+if TYPE_CHECKING:
+    from jagline.recipes._protocol import Recipe
+    from jagline.training._run import Run
+
+_GROUP = "jagline.recipes"
+
+
+def recipe_names() -> list[str]:
+    return sorted(entry_points(group=_GROUP).names)
+
+
+def find_recipe(name: str) -> Recipe:
+    for entry in entry_points(group=_GROUP, name=name):
+        return entry.load()
+    raise JaglineError(f"unknown recipe {name!r}; {choices(name, recipe_names())}")
+
+
+def recipe_of(run: Run) -> Recipe:
+    if "recipe" not in run.settings:
+        raise JaglineError(f"{run.path} was not trained by a recipe; score it with jl.predict and your own model")
+    return find_recipe(run.settings["recipe"])

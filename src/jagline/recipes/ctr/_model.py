@@ -1,0 +1,117 @@
+"""The five models. Each maps rows of (index, field, value) entries to one logit a row."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import jagline as jl
+from jagline.recipes import widths
+from jagline.recipes.ctr._options import Options
+
+_FIRST_DEVIATION = 0.01  # larger first vectors are noise that rare ids never unlearn
+
+
+class ClickModel(nn.Module):
+    """The sum of a bias, a wide part and a deep part, as far as the chosen model has them.
+
+    With `one_per_field`, each row holds every field once, in order and with the value 1, so a lookup is already the
+    concatenation of the fields.
+    """
+
+    def __init__(self, options: Options, table_rows: int, fields: int, *, one_per_field: bool) -> None:
+        super().__init__()
+        self.one_per_field = one_per_field
+        self.bias = nn.Parameter(torch.zeros(()))
+        self.wide = None if options.model in ("deep", "dcnv2") else jl.Embedding(table_rows, 1, std=0)
+        self.deep = None if options.model == "wide" else Deep(options, table_rows, fields, one_per_field=one_per_field)
+        learned = options.model == "widedeep" and options.combine == "learned"
+        self.shares = nn.Parameter(torch.ones(2)) if learned else None
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        index, parts = batch["index"], []
+        if self.wide is not None and self.one_per_field:
+            parts.append(self.wide(index.values).view(len(index), -1).sum(1))
+        elif self.wide is not None:
+            parts.append(self.wide.sum(index, batch["value"]).squeeze(1))
+        if self.deep is not None:
+            parts.append(self.deep(batch))
+        if self.shares is not None:
+            parts = [share * part for share, part in zip(self.shares, parts, strict=True)]
+        return sum(parts, self.bias)
+
+
+class Deep(nn.Module):
+    def __init__(self, options: Options, table_rows: int, fields: int, *, one_per_field: bool) -> None:
+        super().__init__()
+        self.fields, self.one_per_field, self.weighted = fields, one_per_field, not options.ignore_values
+        self.interacts = options.model == "deepfm"
+        self.vectors = jl.Embedding(table_rows, options.dim, std=_FIRST_DEVIATION)
+        self.pool = None if options.pooling == "field" else RowPool(options, fields)
+        width = fields * options.dim if self.pool is None else self.pool.width
+        layers = options.cross_layers if options.model == "dcnv2" else 0
+        self.crosses = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+        self.layers = _perceptron([width, *widths("--hidden", options.hidden)], options.dropout)
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        index = batch["index"]
+        values = batch["value"].values if self.weighted and not self.one_per_field else None
+        if self.pool is not None:
+            return self.layers(self.pool(self.vectors(index), batch["field"].values, values)).squeeze(1)
+        if self.one_per_field:
+            by_field = self.vectors(index.values)
+        else:
+            slots = index.row_ids * self.fields + batch["field"].values
+            by_field = self.vectors.sum_by(index.values, slots, len(index) * self.fields, values)
+        crossed = inputs = by_field.view(len(index), -1)
+        for cross in self.crosses:
+            crossed = inputs * cross(crossed) + crossed
+        logits = self.layers(crossed).squeeze(1)
+        if not self.interacts:
+            return logits
+        if self.fields > 1:
+            return logits + pairwise_products(by_field.view(len(index), self.fields, -1))
+        entries = self.vectors(index.values) if values is None else self.vectors(index.values) * values[:, None]
+        squares = jl.nn.pool(index.with_values(entries.square().sum(1)))  # one field: the pairs are of its entries
+        return logits + (inputs.square().sum(1) - squares) / 2
+
+
+def pairwise_products(vectors: Tensor) -> Tensor:
+    """For [rows, n, dim], the sum of the dot products of all pairs in each row: the factorisation machine's term."""
+    flat = vectors.flatten(1)
+    return (vectors.sum(1).square().sum(1) - (flat * flat).sum(1)) / 2
+
+
+class RowPool(nn.Module):
+    """One vector from all of a row's entries, whatever their fields."""
+
+    def __init__(self, options: Options, fields: int) -> None:
+        super().__init__()
+        self.how = options.pooling
+        self.field_vectors = (
+            jl.Embedding(fields, options.dim, std=_FIRST_DEVIATION) if options.field_embeddings else None
+        )
+        self.width = options.dim * (1 + options.field_embeddings)
+        if self.how == "attention":
+            self.attention = nn.Sequential(
+                nn.Linear(self.width, self.width), nn.Tanh(), nn.Linear(self.width, 1, bias=False)
+            )
+
+    def forward(self, vectors: jl.Ragged, fields: Tensor, values: Tensor | None) -> Tensor:
+        entries = vectors.values
+        if self.field_vectors is not None:
+            entries = torch.cat([entries, self.field_vectors(fields)], 1)
+        if values is not None:
+            entries = entries * values[:, None]
+        if self.how == "attention":
+            entries = entries * jl.nn.softmax(vectors.with_values(self.attention(entries))).values
+        return jl.nn.pool(vectors.with_values(entries), self.how if self.how in ("mean", "max") else "sum")
+
+
+def _perceptron(sizes: Sequence[int], dropout: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True), nn.Dropout(dropout) if dropout else nn.Identity()]
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))

@@ -1,0 +1,101 @@
+"""The user's paths as stores: raw files are packed once, through the cache."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import jagline as jl
+from jagline.formats import cached
+from jagline.recipes import Data, held_out, joined, open_stores, say
+from jagline.recipes.ctr._features import Features, Inputs, Keep
+
+FEATURES = "features"  # the folder in a run or a packed store
+_HELD_OUT_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Splits:
+    features: Features
+    features_folder: Path
+    train: jl.Store
+    valid: jl.Store | None
+    test: jl.Store | None
+
+
+def open_splits(data: Data, inputs: Inputs) -> Splits:
+    packed = open_stores(data.train, "ctr")
+    keep: Keep = ("train", _HELD_OUT_SHARE) if data.hold_out and not packed else None
+    if data.init is not None or packed:
+        folder = features_folder(packed[0].path if data.init is None else data.init.path)
+        features = Features.load(folder)
+        train = encoded(data.train, features, keep=keep)
+    else:
+        entry = _fitted(data.train, inputs, keep)
+        folder, train = entry / FEATURES, jl.Store(entry / "rows")
+        features = Features.load(folder)
+    say(features.describe())
+    valid = encoded(data.valid, features) if data.valid else None
+    if data.hold_out:
+        train, valid = (
+            held_out(train, _HELD_OUT_SHARE)
+            if packed
+            else (train, encoded(data.train, features, keep=("valid", _HELD_OUT_SHARE)))
+        )
+        if not len(valid):
+            raise jl.JaglineError(f"{len(train)} rows are too few to hold some out; pass --valid, or --epochs")
+        say(f"no --valid: {len(valid):,} of the {len(train) + len(valid):,} rows are held out for validation")
+    return Splits(features, folder, train, valid, encoded(data.test, features) if data.test else None)
+
+
+def encoded(paths: Sequence[str], features: Features, *, need_label: bool = True, keep: Keep = None) -> jl.Store:
+    """The rows of raw files or packed stores, by these features."""
+    if packed := open_stores(paths, "ctr"):
+        return joined([_checked(store, features) for store in packed])
+
+    def build(folder: Path) -> None:
+        features.pack(paths, folder / "rows", need_label=need_label, keep=keep)
+
+    settings = {"recipe": "ctr", "features": features.fingerprint, "need_label": need_label, "keep": keep}
+    return jl.Store(cached(paths, settings, build, what=f"ctr rows of {', '.join(paths)}") / "rows")
+
+
+def pack(paths: Sequence[str], out: Path, inputs: Inputs, like: Path | None) -> jl.Store:
+    if like is None:
+        features, store = Features.fit_and_pack(paths, inputs, out, overwrite=True)
+    else:
+        features = Features.load(features_folder(like))
+        store = features.pack(paths, out, need_label=True, overwrite=True)
+    features.save(out / FEATURES)
+    say(features.describe())
+    return store
+
+
+def features_folder(owner: Path) -> Path:
+    if not (owner / FEATURES).is_dir():
+        raise jl.JaglineError(f"{owner} has no {FEATURES} folder, so it is not a whole ctr store or run")
+    return owner / FEATURES
+
+
+def _checked(store: jl.Store, features: Features) -> jl.Store:
+    if store.metadata["features"] != features.fingerprint:
+        raise jl.JaglineError(
+            f"{store.path} was packed with a vocabulary of its own, so its ids mean nothing to this model. Give the "
+            "raw files instead, or pack them with --like and the training store or run"
+        )
+    return store
+
+
+def _fitted(paths: Sequence[str], inputs: Inputs, keep: Keep) -> Path:
+    def build(folder: Path) -> None:
+        say(f"packing {', '.join(paths)}")
+        features, _ = Features.fit_and_pack(paths, inputs, folder / "rows", keep)
+        features.save(folder / FEATURES)
+
+    sources: list[str | Path] = [*paths, *([inputs.feature_index] if inputs.feature_index else [])]
+    settings = {
+        "recipe": "ctr",
+        "inputs": asdict(replace(inputs, feature_index=None)),
+        "keep": keep,
+        "paths": len(paths),
+    }
+    return cached(sources, settings, build, what=f"ctr vocabulary and rows of {', '.join(paths)}")

@@ -1,0 +1,49 @@
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+# Tests run side by side, and OpenMP's threads spin while they wait for a busy core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAGLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("JAGLINE_DATA")
+    if not folder:
+        pytest.skip("JAGLINE_DATA does not name a folder of real data samples")
+    return Path(folder).resolve()
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the `jagline` command in this process, and checks its exit status."""
+    from jagline.cli import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        result = Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run
