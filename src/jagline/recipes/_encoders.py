@@ -1,0 +1,40 @@
+"""Hugging Face encoders for recipes: fetched once, then rebuilt from the run folder alone."""
+
+from pathlib import Path
+from typing import Any
+
+from jagline._errors import JaglineError, import_extra
+
+
+class Encoder:
+    """An encoder's name on a model hub, or its folder. No code that comes with a model is ever run.
+
+    `save` writes the configuration and the tokenizer. An `Encoder` of that folder builds the same model offline, and a
+    run's own weights then fill it.
+    """
+
+    def __init__(self, source: str | Path) -> None:
+        self.source = str(source)
+        self._library = import_extra("transformers", "text")
+        self.config = self._load(self._library.AutoConfig)
+        self.tokenizer = self._load(self._library.AutoTokenizer)
+
+    def model(self, *, pretrained: bool) -> Any:
+        """The encoder in float32 and in training mode, with its published weights or with random ones."""
+        if not pretrained:
+            return self._library.AutoModel.from_config(self.config, dtype="float32", trust_remote_code=False).train()
+        return self._load(self._library.AutoModel, dtype="float32", use_safetensors=True).train()
+
+    def save(self, folder: Path) -> None:
+        self.config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def _load(self, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self.source, trust_remote_code=False, **options)
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise JaglineError(
+                f"cannot load the encoder {self.source!r}: {reason} Give a model's name on the Hugging Face hub, or a "
+                "folder with its configuration, tokenizer and safetensors weights"
+            ) from error
