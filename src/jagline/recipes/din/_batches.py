@@ -1,0 +1,104 @@
+"""The transform: from rows that refer to a history to all that the model reads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import jagline as jl
+from jagline.recipes.din._catalog import Catalog, TableRows
+from jagline.recipes.din._histories import Rows, fetch, training_lengths, untouched
+from jagline.recipes.din._lists import Lists, positions_in
+from jagline.recipes.din._options import Options
+
+Batch = dict[str, Any]
+
+
+class Expander:
+    """Makes a batch with these columns. Items are looked up once each, and the rest refers to them by their place.
+
+    items, categories   the table rows of the batch's distinct items, and a Ragged of their categories' rows
+    history             a Ragged of places in `items`, oldest first
+    age, share          for each entry, how many items follow it, and how many entries it stands for (or None)
+    candidates          [rows, candidates] places in `items`: the target, then any negatives
+    label, weight       [rows, candidates]
+    """
+
+    def __init__(self, rows: Rows, vocabulary: Catalog, options: Options) -> None:
+        self._histories, self._held, self._options = rows.histories.store, rows.held, options
+        self._from_log = rows.from_log
+        self.table_rows = TableRows.of(rows.histories.catalog, vocabulary)
+
+    def __call__(self, batch: Batch, ctx: jl.Context) -> Batch:
+        numbers, owners = np.unique(batch["history"].numpy(), return_inverse=True)
+        stored, positions = fetch(self._histories, numbers, "items"), batch["position"].numpy().astype(np.int64)
+        ends = stored.starts[owners] + positions
+        lengths = np.minimum(positions, self._options.max_history or positions)
+        ages, shares = pick_ages(lengths, self._options.sample_history if ctx.training else 0, ctx.rng)
+        history = stored.values[np.repeat(ends - 1, ages.lengths) - ages.values]
+        if self._from_log:
+            negatives = self._negatives(stored, numbers, owners, ctx)
+            candidates, targets = _with_negatives(stored.values[ends], negatives)
+        else:
+            candidates = batch["item"].numpy()[:, None] if "item" in batch else np.empty((len(ends), 0), np.int32)
+            targets = {"label": batch["label"][:, None]} if "label" in batch else {}
+
+        distinct, places = np.unique(np.concatenate([history, candidates.ravel()]), return_inverse=True)
+        return targets | {
+            "numbers": torch.from_numpy(distinct),
+            "items": torch.from_numpy(self.table_rows.items[distinct]),
+            "categories": as_ragged(self.table_rows.categories.take(distinct)),
+            "history": as_ragged(Lists(places[: len(history)], ages.lengths)),
+            "age": torch.from_numpy(ages.values),
+            "share": None if shares is None else torch.from_numpy(shares),
+            "candidates": torch.from_numpy(places[len(history) :].reshape(candidates.shape)),
+        }
+
+    def _negatives(self, stored: Lists, numbers: np.ndarray, owners: np.ndarray, ctx: jl.Context) -> np.ndarray:
+        # Sparing the held-out items too would tell the model which they are.
+        seen = stored.take(np.arange(len(stored)), training_lengths(stored.lengths, self._held))
+        draws = ctx.rng.random((len(owners), self._options.negatives))
+        return untouched([seen, fetch(self._histories, numbers, "passed")], owners, draws, len(self.table_rows.items))
+
+
+@dataclass(frozen=True)
+class FitTransform:
+    """Validation rows may refer to other histories than training rows do."""
+
+    train: Expander
+    valid: Expander | None
+
+    def __call__(self, batch: Batch, ctx: jl.Context) -> Batch:
+        return (self.train if ctx.training or self.valid is None else self.valid)(batch, ctx)
+
+
+def pick_ages(lengths: np.ndarray, limit: int, rng: Any) -> tuple[Lists, np.ndarray | None]:
+    """The entries to use of each history, oldest first, by how many follow them; and how many each stands for.
+
+    A history longer than `limit` keeps its latest `limit // 2` entries. The rest is cut into equal stretches and one
+    entry is drawn from each, so that the weighted sum of any quantity is that of the whole history, on average.
+    """
+    kept = np.minimum(lengths, limit or lengths)
+    ages = np.repeat(kept - 1, kept) - positions_in(kept)
+    if (kept == lengths).all():
+        return Lists(ages, kept), None
+    latest = limit // 2
+    stretches = np.repeat((lengths - latest) / (limit - latest), kept)
+    drawn = (ages >= latest) & (stretches > 1)
+    ages[drawn] = latest + (ages[drawn] - latest + rng.random(drawn.sum())) * stretches[drawn]
+    ages = np.minimum(ages, np.repeat(lengths - 1, kept))  # rounding must not reach into the history before
+    return Lists(ages, kept), np.where(drawn, stretches, 1).astype(np.float32)
+
+
+def as_ragged(lists: Lists) -> jl.Ragged:
+    return jl.Ragged(torch.from_numpy(lists.values), torch.from_numpy(np.append(lists.starts, len(lists.values))))
+
+
+def _with_negatives(positives: np.ndarray, negatives: np.ndarray) -> tuple[np.ndarray, Batch]:
+    """A user who touched every item has no negative: the positive fills its place, with no weight."""
+    candidates = np.column_stack([positives, np.where(negatives < 0, positives[:, None], negatives)])
+    weights = np.column_stack([np.ones(len(positives)), (negatives >= 0) / negatives.shape[1]]).astype(np.float32)
+    labels = np.zeros_like(weights)
+    labels[:, 0] = 1
+    return candidates, {"label": torch.from_numpy(labels), "weight": torch.from_numpy(weights)}

@@ -1,0 +1,127 @@
+"""Items' categories from a JSON map, a table or Amazon's metadata."""
+
+import ast
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline import JaglineError
+from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.recipes.din._columns import find, ids, names_for, require
+from jagline.recipes.din._layouts import first_chunk, item_notation, split_table
+from jagline.recipes.din._lists import lengths_of
+from jagline.recipes.din._options import Inputs
+
+_NO_CATEGORY = "(no genres listed)"  # MovieLens's empty cell
+
+
+def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[pa.Table]:
+    """Tables of (item, category) pairs."""
+    notation = item_notation(file, inputs)
+    if notation == "map":
+        yield _from_records(_read_map(file).items(), inputs)
+    elif notation == "python":
+        for chunk in read_lines(file, bad_rows=bad_rows):
+            yield _from_records(_python_records(chunk, inputs), inputs)
+    else:
+        described = False
+        for chunk in _table(file, bad_rows):
+            item = ids(chunk, find(chunk, "item", inputs) or chunk.find("id") or require(chunk, "item", inputs))
+            if name := find(chunk, "category", inputs) or chunk.find("tags", "tag"):
+                described = True
+                yield pairs_in(chunk, item, name, inputs)
+            elif chunk.format != "jsonl":  # where a key may be missing from some lines
+                require(chunk, "category", inputs)
+        if not described:
+            raise JaglineError(f"{file.name} gives no categories; if it has such a column, pass --category-column")
+
+
+def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.Table:
+    """The pairs of a column whose cells are lists, or text such as `a|b`."""
+    lists = chunk.lists(column, "|").filter(chunk.usable)
+    items = items.filter(chunk.usable)
+    if pc.any(pc.starts_with(pc.list_flatten(lists), "[")).as_py():  # lists within lists, or lists written into cells
+        nested = ([_decoded(name) for name in names] for names in lists.to_pylist())
+        return _from_records(zip(items.to_pylist(), nested, strict=True), inputs)
+    return _pairs(items, lists, inputs)
+
+
+def _table(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
+    with suppress(JaglineError):  # Parquet has no lines
+        sample = first_chunk(lambda **options: read_lines(file, **options))
+        if sample is not None and pc.all(pc.match_substring_regex(sample.text("line"), r"^\w+::.*::")).as_py():
+            return map(_as_movies, split_table(file, "::", header=False, bad_rows=bad_rows))
+    return read_table(file, header=True, bad_rows=bad_rows)
+
+
+def _as_movies(chunk: Chunk) -> Chunk:
+    first, *_, last = chunk.columns.values()
+    chunk.columns = {"item": first, "genres": last}
+    return chunk
+
+
+def _read_map(file: InputFile) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_text(), parse_int=str, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise JaglineError(f"{file.name} is not a whole JSON map from items to categories: {error}") from None
+    for item, categories in content.items():
+        if isinstance(categories, dict):
+            raise JaglineError(f"{file.name}: item {item!r} has an object; give each item a category or a list of them")
+    return content
+
+
+def _python_records(chunk: Chunk, inputs: Inputs) -> Iterator[tuple[Any, Any]]:
+    """Amazon's metadata of 2014 is written as Python literals. They are parsed, and nothing in them is run."""
+    item_names, category_names = names_for("item", inputs), names_for("category", inputs)
+    for row, line in enumerate(chunk.text("line").to_pylist()):
+        record = _literal(line)
+        if not isinstance(record, dict) or not (items := [record[name] for name in item_names if name in record]):
+            chunk.bad_rows.add(chunk.where(row), "this is not a record of plain values with an item, such as 'asin'")
+        else:
+            yield items[0], next((record[name] for name in category_names if name in record), None)
+
+
+def _literal(text: str) -> Any:
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # stray backslashes in titles
+        return ast.literal_eval(text)
+    return None
+
+
+def _decoded(name: str) -> Any:
+    inner = _literal(name) if name.startswith("[") else None
+    return name if inner is None else inner
+
+
+def _from_records(records: Iterable[tuple[Any, Any]], inputs: Inputs) -> pa.Table:
+    items, lists = [], []
+    for item, categories in records:
+        items.append(_text(item))
+        lists.append([name for name in _leaves(categories) if name])
+    return _pairs(pa.array(items, pa.string()), pa.array(lists, pa.list_(pa.string())), inputs)
+
+
+def _leaves(value: Any) -> Iterable[str]:
+    if isinstance(value, (list, tuple)):
+        return chain.from_iterable(map(_leaves, value))
+    return [] if value is None else map(_text, str(value).split("|"))
+
+
+def _text(value: Any) -> str:
+    return str(value).strip().encode(errors="backslashreplace").decode()
+
+
+def _pairs(items: pa.Array, lists: pa.Array, inputs: Inputs) -> pa.Table:
+    lengths = lengths_of(lists)
+    pairs = pa.table({"item": items.take(np.repeat(np.arange(len(items)), lengths)), "category": lists.flatten()})
+    if inputs.categories == "last":
+        pairs = pairs.take(np.cumsum(lengths)[lengths > 0] - 1)
+    return pairs.filter(pc.not_equal(pairs["category"], _NO_CATEGORY))

@@ -1,0 +1,62 @@
+"""Lists of numbers as two numpy arrays, for packing and transforms, which need no torch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+@dataclass(frozen=True)
+class Lists:
+    values: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def from_arrow(cls, column: pa.Array) -> Self:
+        return cls(pc.list_flatten(column).to_numpy(), lengths_of(column))
+
+    @classmethod
+    def from_ragged(cls, ragged: Any) -> Self:
+        return cls(ragged.values.numpy(), ragged.lengths.numpy())
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def row_ids(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> "Lists":
+        """These rows, whole or cut to their first `lengths` values."""
+        lengths = self.lengths[rows] if lengths is None else lengths
+        return Lists(self.values[np.repeat(self.starts[rows], lengths) + positions_in(lengths)], lengths)
+
+    def to_arrow(self) -> pa.Array:
+        return arrow_lists(pa.array(self.values), self.lengths)
+
+
+def positions_in(lengths: np.ndarray) -> np.ndarray:
+    """Each entry's place in its row: [2, 0, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def lengths_of(column: pa.Array) -> np.ndarray:
+    return pc.list_value_length(column).to_numpy().astype(np.int64)
+
+
+def arrow_lists(values: pa.Array, lengths: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
+
+
+def is_first(*columns: np.ndarray) -> np.ndarray:
+    """True for each row that differs from the one before it in any column."""
+    first = np.ones(len(columns[0]), bool)
+    first[1:] = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
+    return first

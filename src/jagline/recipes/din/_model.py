@@ -1,0 +1,90 @@
+"""The Deep Interest Network, and its pooled base model."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import jagline as jl
+from jagline.recipes import widths
+from jagline.recipes.din._catalog import UNKNOWN
+from jagline.recipes.din._layers import Attention, linear, perceptron, weights_from
+from jagline.recipes.din._options import Options
+
+PAIRS_AT_ONCE = 1 << 14  # of an entry and a candidate, when scoring; long histories then need no more memory
+
+
+class Embedded(NamedTuple):
+    vectors: Tensor
+    biases: Tensor
+
+    def pick(self, places: Tensor) -> "Embedded":
+        return Embedded(*(values.index_select(0, places.flatten()).unflatten(0, places.shape) for values in self))
+
+
+class InterestModel(nn.Module):
+    """Gives logits of shape [rows, candidates] for a batch from `Expander`."""
+
+    def __init__(self, options: Options, items: int, categories: int) -> None:
+        super().__init__()
+        self.item_dropout, self.product = options.item_dropout, options.product
+        self.normalise = options.attention == "softmax"
+        self.items = jl.Embedding(items + 1, options.dim, std=0.02)
+        self.categories = jl.Embedding(categories, options.dim, std=0.02) if categories else None
+        self.item_bias = jl.Embedding(items + 1, 1, std=0.0) if options.item_bias else None
+        width = options.dim * (2 if categories else 1)
+        self.attention = None
+        if options.model == "din":
+            hidden = widths("--attention-hidden", options.attention_hidden)
+            self.attention = Attention(width, hidden, options.activation, recency=options.recency)
+        self.interest = linear(width, width)
+        self.head = perceptron([width * (2 + self.product), *widths("--hidden", options.hidden)], options.activation)
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        embedded = self.embed(batch["items"], batch["categories"])
+        history, ages, candidates = batch["history"], batch["age"], batch["candidates"]
+        if self.training:
+            return self.score(embedded.vectors, history, ages, embedded.pick(candidates), batch["share"])[0]
+        parts = []
+        for start, stop in pairwise(_cuts(history)):
+            entries = slice(int(history.offsets[start]), int(history.offsets[stop]))
+            picked = embedded.pick(candidates[start:stop])
+            parts.append(self.score(embedded.vectors, history[start:stop], ages[entries], picked)[0])
+        return torch.cat(parts)
+
+    def embed(self, items: Tensor, categories: jl.Ragged) -> Embedded:
+        if self.training and self.item_dropout:  # this is also how the row for unknown items is trained
+            items = items.masked_fill(torch.rand(len(items), device=items.device) < self.item_dropout, UNKNOWN)
+        vectors = self.items(items)
+        if self.categories is not None:
+            vectors = torch.cat([vectors, self.categories.sum(categories)], dim=1)
+        return Embedded(
+            vectors, vectors.new_zeros(len(items)) if self.item_bias is None else self.item_bias(items)[:, 0]
+        )
+
+    def score(
+        self, vectors: Tensor, history: jl.Ragged, ages: Tensor, candidates: Embedded, shares: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Logits [rows, candidates] and weights [entries, candidates or 1]. `history` holds places in `vectors`."""
+        entries, queries = vectors.index_select(0, history.values), candidates.vectors
+        if self.attention is None:
+            scores = entries.new_ones((len(entries), 1))
+        else:
+            scores = self.attention(entries, history.row_ids, ages, queries).to(entries.dtype)
+        weights = weights_from(history.with_values(scores), shares, normalise=self.normalise)
+        pooled = jl.nn.pool(history.with_values(weights[:, :, None] * entries[:, None]))
+        interest = self.interest(pooled).expand_as(queries)
+        features = torch.cat([interest, queries, *([interest * queries] if self.product else [])], dim=2)
+        return self.head(features.flatten(0, 1)).view(queries.shape[:2]) + candidates.biases, weights
+
+
+def loss(logits: Tensor, batch: dict[str, Any]) -> Tensor | jl.Loss:
+    losses = nn.functional.binary_cross_entropy_with_logits(logits.float(), batch["label"], reduction="none")
+    return jl.Loss((losses * batch["weight"]).sum(), batch["weight"].sum()) if "weight" in batch else losses
+
+
+def _cuts(history: jl.Ragged) -> list[int]:
+    """Row numbers that cut a batch into parts of about `PAIRS_AT_ONCE` entries."""
+    parts = history.offsets[:-1] // PAIRS_AT_ONCE
+    return [0, *(parts.diff().nonzero()[:, 0] + 1).tolist(), len(history)]
