@@ -1,9 +1,11 @@
 """The job as it is sent to our own child processes: pickled by value, with the caller's torch settings."""
 
 import copyreg
+import importlib
 import io
 import pickle
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -17,6 +19,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, torch.optim.Optimizer):  # its own pickling drops the attributes that subclasses add
             state = {name: item for name, item in vars(value).items() if name != "step"}
             return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
+        if isinstance(value, ModuleType) and value.__name__.startswith("torch."):  # cloudpickle trips on torch.backends
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.nn._embedding import Embedding
 from jagline.nn._row_gradients import RowGradient, merge
@@ -21,6 +22,7 @@ class Table:
     group: dict[str, Any]
     rule: RowRule | None
     sink: list[RowGradient] = field(default_factory=list)
+    decay: Tensor | None = None
 
 
 class Parameters:
@@ -42,6 +44,8 @@ class Parameters:
                 tables[id(weight)] = self._table(name, weight, groups[id(weight)])
             if isinstance(module, Embedding):
                 module._sink = tables[id(weight)].sink
+                if module.row_decay is not None:
+                    tables[id(weight)].decay = _checked_decay(name, module.row_decay, weight)
                 self._embeddings.append(module)
         self.tables = list(tables.values())
         self.dense = [parameter for parameter in trainable if parameter.requires_grad and id(parameter) not in tables]
@@ -65,6 +69,13 @@ class Parameters:
                 found[number] = merge(table.sink)
                 table.sink.clear()
         return found
+
+    def add_row_decay(self, rows: dict[int, RowGradient], scale: float) -> None:
+        """`rows` are a whole step's merged gradients, which have yet to be multiplied by `scale`."""
+        for number, gradient in rows.items():
+            if (decay := self.tables[number].decay) is not None:
+                touched, factors = self.tables[number].weight.detach()[gradient.rows], decay[gradient.rows, None]
+                rows[number] = gradient._replace(values=gradient.values.addcmul(touched, factors, value=1 / scale))
 
     def gradient_norm(self, rows: Mapping[int, RowGradient]) -> float:
         gradients = [parameter.grad for parameter in self.dense if parameter.grad is not None]
@@ -111,6 +122,14 @@ class Parameters:
                 "Adam, AdamW and Adamax, and SGD and Adagrad without momentum or decay, update touched rows alone"
             )
         return Table(weight, group, rule)
+
+
+def _checked_decay(name: str, decay: Tensor, weight: Tensor) -> Tensor:
+    if decay.shape != weight.shape[:1]:
+        raise JaglineError(
+            f"{name}.row_decay needs one number for each of {len(weight)} rows, not {tuple(decay.shape)}"
+        )
+    return decay.to(weight)
 
 
 def _norms(tensors: list[Tensor]) -> list[float]:

@@ -29,6 +29,7 @@ class Progress:
     skipped_in_a_row: int = 0
     skipped_since_line: int = 0
     losses_since_line: Totals = field(default_factory=dict)
+    gradient_norm: float = 0.0
     log_bytes: int = 0
     loss_scale: LossScale = field(default_factory=LossScale)
     dataset: dict[str, Any] | None = None  # what recognises a Dataset, which has no fingerprint

@@ -27,9 +27,10 @@ class Recorder:
         self._job, self._run, self._progress, self._status, self._evaluator = job, run, progress, status, evaluator
         self._checkpoints = Checkpoints(run)
         self._history = History(run, progress, job.logging)
-        self._display = Display(progress, shown=job.logging.progress)
+        self._display = Display(
+            progress, shown=job.logging.progress, may_stop_early=job.validation.patience is not None
+        )
         self._last_line = time.monotonic(), progress.rows
-        self._last_step: dict[str, float] = {}
 
     def close(self) -> None:
         self._display.close()
@@ -39,7 +40,7 @@ class Recorder:
         """Returns whether a callback ends the run."""
         add_totals(self._progress.losses_since_line, outcome.losses)
         self._progress.skipped_since_line += outcome.result != "updated"
-        self._last_step = {"gradient_norm": outcome.norm}
+        self._progress.gradient_norm = outcome.norm
         losses = mean_losses(outcome.losses)
         self._display.stepped(losses)
         return self.call_back("step", losses)
@@ -75,8 +76,9 @@ class Recorder:
             line |= {
                 "lr": rate,
                 "skipped": progress.skipped_since_line,
+                "gradient_norm": progress.gradient_norm,
                 "rows_per_second": round(speed),
-            } | self._last_step
+            }
         self._history.add(line | {f"loss_{name}" if name in line else name: value for name, value in scores.items()})
         self._display.logged(scores, important=bool(valid_scores) or progress.finished)
         progress.losses_since_line, progress.skipped_since_line = {}, 0

@@ -67,9 +67,11 @@ class History:
 class Display:
     """A bar on a terminal, and plain lines elsewhere."""
 
-    def __init__(self, progress: Progress, *, shown: bool) -> None:
+    def __init__(self, progress: Progress, *, shown: bool, may_stop_early: bool) -> None:
         self._progress, self._shown = progress, shown
-        self._started = self._drawn = self._said = time.monotonic()
+        self._at_most = "at most " if may_stop_early else ""
+        self._started = self._said = time.monotonic()
+        self._drawn = -math.inf
         self._first_step, self._first_rows = progress.step, progress.rows
         self._bar = None
         if shown and sys.stderr.isatty():
@@ -89,7 +91,7 @@ class Display:
     def logged(self, scores: dict[str, float], *, important: bool) -> None:
         done = self._progress
         parts = [f"step {done.step}/{done.total_steps}", f"epoch {done.epochs:.2f}"]
-        parts += [f"{name} {value:.4f}" for name, value in scores.items()]
+        parts += [f"{name} {value:{'.4f' if abs(value) < 1e4 else '.4g'}}" for name, value in scores.items()]
         text = "  ".join([*parts, self._pace()] if self._bar is None and done.step else parts)
         now = time.monotonic()
         if self._shown and (important or (self._bar is None and now > self._said + _LINE_SECONDS)):
@@ -106,4 +108,4 @@ class Display:
     def _pace(self) -> str:
         done, seconds = self._progress, max(time.monotonic() - self._started, 1e-9)
         left = 0 if done.finished else (done.total_steps - done.step) * seconds / max(1, done.step - self._first_step)
-        return f"{(done.rows - self._first_rows) / seconds:,.0f} rows/s  {timedelta(seconds=round(left))} left"
+        return f"{(done.rows - self._first_rows) / seconds:,.0f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"

@@ -87,11 +87,11 @@ def _plain_number(value: Any) -> Any:
 
 
 def sample_dataset(plan: Plan, step: int) -> dict[str, Any] | None:
-    """A Dataset has no fingerprint. It is known by its types and by a few rows of the next step, which a resume reads
-    anyway."""
+    """A Dataset has no fingerprint, so it is known by its types and by a few rows that are being read anyway."""
     if not isinstance(plan.source, DatasetSource):
         return None
-    rows = plan.rows(*plan.position(step))[:_SAMPLED_ROWS].tolist()
+    epoch, batch = plan.position(step)
+    rows = plan.rows(*((epoch, batch) if batch or not step else plan.position(step - 1)))[:_SAMPLED_ROWS].tolist()
     digest = _digest(plan.source, rows)
     steady = digest == _digest(plan.source, rows)
     return {

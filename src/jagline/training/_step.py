@@ -63,6 +63,7 @@ class Stepper:
             return Outcome("empty", {}, 0.0, found.stop_signal)
         if not math.isfinite(loss):
             return Outcome("bad loss", {}, math.nan, found.stop_signal)
+        self._parameters.add_row_decay(found.rows, found.scale)
         norm = self._parameters.gradient_norm(found.rows) * found.scale
         if not math.isfinite(norm):
             overflowed = self._loss_scale is not None and self._loss_scale.back_off()
@@ -85,6 +86,7 @@ class Stepper:
                 return known.pop()
             self._parameters.clear_tables()
             found = self._gradients(step)
+            self._parameters.add_row_decay(found.rows, found.scale)
             norm = self._parameters.gradient_norm(found.rows) * found.scale
             self._parameters.set_gradients(found.rows, found.scale * self._clipping(norm))
             return mean_losses(found.losses)["loss"]

@@ -1,0 +1,12 @@
+import pytest
+import toys
+
+
+@pytest.fixture(scope="session")
+def train(tmp_path_factory):
+    return toys.store(tmp_path_factory.mktemp("data") / "train", 103)
+
+
+@pytest.fixture(scope="session")
+def valid(tmp_path_factory):
+    return toys.store(tmp_path_factory.mktemp("data") / "valid", 61, seed=1)
