@@ -19,7 +19,12 @@ class Embedding(nn.Module):
     Inside `fit` its gradient is collected by row, and the optimiser updates those rows alone. Elsewhere it behaves as
     `torch.nn.Embedding` does. A row's first value is uniform with deviation `std`, and depends only on the row's number
     and on a seed that the table draws from torch's generator.
+
+    `row_decay` may be set to a tensor with a number for each row. `fit` then adds `row_decay[i] * weight[i]` to the
+    gradient of each row that a step touches: once, however many entries and slices hold it, and before any clipping.
     """
+
+    row_decay: Tensor | None
 
     def __init__(self, rows: int, dim: int, *, split: bool = False, std: float = 0.05) -> None:
         super().__init__()
@@ -32,6 +37,7 @@ class Embedding(nn.Module):
         table = np.empty((self.rows, self.dim), np.float32)  # numpy asks for huge pages, which random reads need
         _kernels.fill_first_values(table, seed, std * math.sqrt(3))
         self.weight = nn.Parameter(torch.from_numpy(table).to(torch.get_default_device(), torch.get_default_dtype()))
+        self.register_buffer("row_decay", None, persistent=False)
         self._sink: list[RowGradient] | None = None  # where `fit` collects gradients
 
     def forward(self, ids: Any) -> Any:
