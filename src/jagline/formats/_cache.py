@@ -42,7 +42,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jagline"
 
 
-def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str) -> Path:
+def cached(
+    paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str, by_name: bool = False
+) -> Path:
     """The folder for the content of `paths` and these `settings`, made by `build` if it is absent.
 
     Args:
@@ -50,11 +52,14 @@ def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], ob
         build: Fills the empty folder that it is given. The folder is moved once it is complete, so keep no path
             into it. Of several jobs that want one entry, one builds it and the others wait.
         what: A description for `cache_entries`.
+        by_name: The files' names, without their folders, also decide the result.
     """
     files = expand(paths)
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
         identity = [__version__, [_checksum(file) for file in files], settings]
+    if by_name:
+        identity.append([file.name for file in files])
     entry = cache_folder() / xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
     if not _is_complete(entry):
         with _acquire(entry, what):
