@@ -22,6 +22,9 @@ class Data:
     Args:
         hold_out: Training must stop by validation and `valid` is empty, so the recipe sets training rows aside.
         init: The run whose weights the new one starts from. Its vocabularies should be used again.
+        training: What the user chose, for defaults that depend on it.
+        resumed: The run that goes on from a checkpoint. Its files can stand in for what it first had to fetch, and its
+            weights replace those of `Setup.build_model`.
     """
 
     train: Sequence[str]
@@ -29,6 +32,8 @@ class Data:
     test: Sequence[str] = ()
     hold_out: bool = False
     init: jl.Run | None = None
+    training: Training = Training()
+    resumed: jl.Run | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

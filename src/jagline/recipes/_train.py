@@ -17,6 +17,7 @@ from jagline.recipes._registry import find_recipe
 from jagline.recipes._stores import TEST_SPLIT
 from jagline.store._manifest import is_store
 from jagline.tools._verify import Verdict
+from jagline.training._checkpoints import Checkpoints
 
 _OPTIMIZERS = {
     name.lower(): kind
@@ -44,7 +45,7 @@ class Request:
 def train(request: Request, out: Path) -> dict[str, Any]:
     """Train, and return what there is to tell: the run, its steps, and its validation and test scores."""
     running = request.running
-    setup, arguments = _prepare(request)
+    setup, arguments = _prepare(request, _resumed(request, out))
     options = {name: None if isinstance(value, Path) else value for name, value in asdict(request.options).items()}
     settings = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
@@ -84,7 +85,14 @@ def verify(request: Request) -> Verdict:
     return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices)
 
 
-def _prepare(request: Request) -> tuple[Setup, dict[str, Any]]:
+def _resumed(request: Request, out: Path) -> jl.Run | None:
+    if request.running.resume == "never" or not Checkpoints(out).paths():
+        return None
+    run = jl.Run(out)
+    return run if run.settings.get("recipe") == request.recipe else None
+
+
+def _prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
     running = request.running
     if request.training.optimizer is not None:
         _optimizer_type(request.training.optimizer)  # before the packing, which may be long
@@ -92,8 +100,10 @@ def _prepare(request: Request) -> tuple[Setup, dict[str, Any]]:
         train=request.train,
         valid=request.valid,
         test=request.test,
+        training=request.training,
         hold_out=request.open_ended and not request.valid,
         init=None if running.init is None else jl.Run(running.init),
+        resumed=resumed,
     )
     setup = find_recipe(request.recipe).prepare(data, request.options)
     training = request.training.over(_defaults_for(request, setup.defaults))
