@@ -1,0 +1,109 @@
+"""Documents from stories, plain text, tables and BertSum's JSON shards."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import pyarrow as pa
+
+from jagline import JaglineError
+from jagline.formats import BadRows, Chunk, InputFile, column_key, input_files, read_lines, read_table
+from jagline.recipes import say
+from jagline.recipes.bertsum._mapping import story_names
+from jagline.recipes.bertsum._options import Reading
+
+Text = str | list[str]  # a list is already split into sentences
+
+_TEXT_NAMES = ("text", "article", "document", "src", "story", "body", "content", "source")
+_SUMMARY_NAMES = ("summary", "highlights", "abstract", "tgt", "target", "reference", "summaries")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+_COMPRESSION = re.compile(r"\.(gz|zst|bz2|xz)$", re.IGNORECASE)
+_HIGHLIGHT = re.compile(r"^[ \t]*@highlight[ \t]*$", re.MULTILINE | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str | None
+    where: str
+    text: Text
+    summary: Text
+
+
+def read_documents(paths: Sequence[str], reading: Reading, *, need_summary: bool) -> Iterator[Document]:
+    bad_rows = BadRows(skip=reading.skip_bad_rows)
+    listed = None if reading.mapping is None else story_names(reading.mapping)
+    found = set()
+    for file in input_files(paths):
+        name = PurePath(_COMPRESSION.sub("", file.name))
+        if listed is not None:
+            if name.stem not in listed:
+                continue
+            found.add(name.stem)
+        if _is_table(file, name.suffix.lower(), reading):
+            for chunk in read_table(file, header=True, bad_rows=bad_rows):
+                yield from _rows(chunk, reading, need_summary)
+        else:
+            text, *highlights = _HIGHLIGHT.split(file.read_text())
+            yield Document(name.name, file.name, text, "\n".join(" ".join(part.split()) for part in highlights))
+    bad_rows.report()
+    if listed is not None and not found:
+        raise JaglineError(
+            f"no file in {', '.join(paths)} is named after a URL in {reading.mapping}; "
+            "a story's name is the SHA-1 of its URL, then .story"
+        )
+    if listed is not None and len(found) < len(listed):
+        say(f"{len(listed) - len(found):,} of the {len(listed):,} stories in {reading.mapping} are not in the input")
+
+
+def _is_table(file: InputFile, suffix: str, reading: Reading) -> bool:
+    """Prose with commas can pass for a table, so the name decides, and failing that the first line."""
+    if suffix == ".story" or suffix in _TABLE_SUFFIXES:
+        return suffix != ".story"
+    with file.open() as stream:
+        if stream.read(4) == b"PAR1":
+            return True
+    for chunk in read_lines(file):
+        line = chunk.text("line")[0].as_py()[:10_000]
+        names = {column_key(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)}
+        known = {column_key(name) for name in (*_TEXT_NAMES, reading.text_column) if name}
+        is_header = len(names) > 1 and bool(names & known) and not line.endswith((".", "!", "?"))
+        return is_header or bool(re.match(r'(\[\s*)?\{\s*"|\[$|sep=.$', line))
+    return False
+
+
+def _rows(chunk: Chunk, reading: Reading, need_summary: bool) -> Iterator[Document]:
+    text_names = [reading.text_column] if reading.text_column else _TEXT_NAMES
+    summary_names = [reading.summary_column] if reading.summary_column else _SUMMARY_NAMES
+    texts = _cells(chunk, chunk.require(*text_names, remedy="Name the column of documents with --text-column"))
+    if need_summary:
+        chunk.require(*summary_names, remedy="Name the column of summaries with --summary-column")
+    summaries = _cells(chunk, name) if (name := chunk.find(*summary_names)) else [""] * len(chunk)
+    ids = chunk.text(name).tolist() if (name := chunk.find("id")) else [None] * len(chunk)
+    for row in chunk.usable.nonzero()[0].tolist():
+        yield Document(ids[row], chunk.where(row), texts[row], summaries[row])
+
+
+def _cells(chunk: Chunk, name: str) -> list[Any]:
+    column = chunk.columns[name]
+    if not isinstance(column, (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)):
+        return chunk.text(name).tolist()
+    return [_from_list([_decoded(item) for item in cell or [] if item]) for cell in column.to_pylist()]
+
+
+def _decoded(item: Any) -> Any:
+    """A list within a list comes from a JSON file as JSON text."""
+    if isinstance(item, str) and item.startswith(('["', "[]")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(item)
+    return item
+
+
+def _from_list(items: list[Any]) -> Text:
+    """Lists of words are sentences, as in BertSum's shards. Strings are sentences or paragraphs."""
+    if all(isinstance(item, list) for item in items):
+        return [sentence for words in items if (sentence := " ".join(" ".join(map(str, words)).split()))]
+    return "\n\n".join(map(str, items))
