@@ -1,4 +1,4 @@
-"""Time and private memory of packing Criteo-like lines, at two sizes and against pandas.
+"""Time and private memory of packing Criteo-like lines, at two sizes and against pandas, and of training on them.
 
     python benchmarks/packing.py
 
@@ -67,7 +67,7 @@ def private_bytes(pid: int) -> int:
 def run_with_peak_memory(command: list[str]) -> tuple[str, int]:
     """A command's standard output, which must be short, and its peak private memory in bytes."""
     peak = 0
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         while process.poll() is None:
             peak = max(peak, private_bytes(process.pid))
             time.sleep(0.01)
@@ -84,6 +84,21 @@ def measure(method: str, path: Path, warm_up: Path) -> tuple[float, int]:
     return json.loads(output), peak
 
 
+def training_memory(path: Path) -> int:
+    """The peak while `jagline train ctr` takes one epoch over a store of these lines."""
+    command, store, run = (
+        [sys.executable, "-m", "jagline"],
+        str(path.with_suffix(".store")),
+        str(path.with_suffix(".run")),
+    )
+    subprocess.run([*command, "pack", "ctr", str(path), "--out", store], check=True, capture_output=True)
+    training = ["train", "ctr", "--train", store, "--out", run, "--epochs", "1", "--batch-size", "1024"]
+    peak = run_with_peak_memory([*command, *training])[1]
+    for folder in (store, run):
+        shutil.rmtree(folder)
+    return peak
+
+
 def time_here(method: str, warm_up: str, path: str) -> None:
     METHODS[method](Path(warm_up))
     start = time.perf_counter()
@@ -92,7 +107,7 @@ def time_here(method: str, warm_up: str, path: str) -> None:
 
 
 def compare(small: int, versus: int) -> None:
-    results = {}
+    results, training = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         warm_up = write_criteo_like(Path(folder) / "warm-up.tsv", 1000)
         # The first run may have to compile the kernels, which takes memory of its own.
@@ -104,8 +119,12 @@ def compare(small: int, versus: int) -> None:
                 print(
                     f"{method:8} {rows:>10,} lines {seconds:6.2f} s {rows / seconds:>9,.0f} lines/s {peak >> 20:5} MiB"
                 )
+            if rows in (small, 10 * small):
+                training[rows] = training_memory(path)
+                print(f"training {rows:>10,} lines {training[rows] >> 20:5} MiB")
     time_ratio, memory_ratio = np.divide(results["jagline", 10 * small], results["jagline", small])
     print(f"ten times the lines: {time_ratio:.1f} times the time, {memory_ratio:.2f} times the private memory")
+    print(f"ten times the lines: {training[10 * small] / training[small]:.2f} times the private memory in training")
     ratio = results["jagline", versus][0] / results["pandas", versus][0]
     print(f"{versus:,} lines: {ratio:.2f} times the time of pandas.read_csv and factorize")
 

@@ -183,7 +183,8 @@ def test_a_script_needs_no_guard_and_finds_the_modules_beside_it(tmp_path, train
     (tmp_path / "project").mkdir()
     (tmp_path / "random.py").write_text("raise SystemExit('the working folder is not on the path')")
     (tmp_path / "project" / "beside.py").write_text(
-        "import torch\nclass Model(torch.nn.Linear):\n    def forward(self, batch): return super().forward(batch['x'])\n"
+        "import torch\nclass Model(torch.nn.Linear):\n"
+        "    def forward(self, batch): return super().forward(batch['x'])\n"
     )
     (tmp_path / "project" / "script.py").write_text(
         "import sys, torch, beside, jagline as jl\nprint('started')\n"

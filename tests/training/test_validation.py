@@ -148,7 +148,7 @@ def test_progress_is_plain_lines_in_a_log_and_a_bar_on_a_terminal(fit, capsys, m
     assert "rows/s" in err
     assert "\x1b" not in err
     screen, terminal = pty.openpty()
-    with open(terminal, "w", encoding="utf-8") as stream:
+    with os.fdopen(terminal, "w", encoding="utf-8") as stream:
         monkeypatch.setattr(sys, "stderr", stream)
         monkeypatch.setenv("TERM", "xterm")
         fit(name="drawn")

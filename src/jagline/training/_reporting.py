@@ -108,4 +108,5 @@ class Display:
     def _pace(self) -> str:
         done, seconds = self._progress, max(time.monotonic() - self._started, 1e-9)
         left = 0 if done.finished else (done.total_steps - done.step) * seconds / max(1, done.step - self._first_step)
-        return f"{(done.rows - self._first_rows) / seconds:,.0f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"
+        speed = (done.rows - self._first_rows) / seconds
+        return f"{speed:,.0f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"

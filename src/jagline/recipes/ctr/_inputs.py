@@ -30,11 +30,11 @@ class Inputs:
     """Columns whose cells hold several categories, such as a|b|c."""
     feature_index: Path | None = None
     """The file that gives each feature id of feed rows its field."""
-    min_count: int = 5
+    min_count: int = 2
     """Ids seen fewer times than this in training share their field's row for unknown ids."""
     hash_buckets: int | None = None
     """Hash ids into this many table rows instead of keeping a vocabulary."""
-    buckets: int = 16
+    buckets: int = 12
     """The most quantile buckets for a numeric column."""
     skip_bad_rows: bool = False
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from jagline import JaglineError
-from jagline.recipes import widths
+from jagline.recipes import Scoring, widths
 from jagline.recipes.ctr._inputs import Inputs
 
 
@@ -44,3 +44,9 @@ class Options(Inputs):
     @property
     def inputs(self) -> Inputs:
         return Inputs(**{field.name: getattr(self, field.name) for field in fields(Inputs)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClickScoring(Scoring):
+    skip_bad_rows: bool = False
+    """Leave out malformed rows, and say how many and where. Predictions then no longer line up with the input."""

@@ -14,14 +14,14 @@ class Ctr:
     """Click-through rate: Wide, Deep, Wide&Deep, DeepFM or DCN-v2, on Criteo, libsvm, libffm, feed rows or tables."""
 
     Options = _options.Options
-    Scoring = recipes.Scoring
+    Scoring = _options.ClickScoring
 
     def prepare(self, data: recipes.Data, options: _options.Options) -> recipes.Setup:
         from jagline.recipes.ctr._training import prepare
 
         return prepare(data, options)
 
-    def load(self, run: jl.Run, scoring: recipes.Scoring) -> recipes.Scorer:
+    def load(self, run: jl.Run, scoring: _options.ClickScoring) -> recipes.Scorer:
         from jagline.recipes.ctr._scorer import ClickScorer
 
         return ClickScorer(run, scoring)

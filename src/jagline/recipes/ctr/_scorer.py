@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jagline as jl
-from jagline.recipes import Scoring, own_test_split, say
+from jagline.recipes import own_test_split, say
 from jagline.recipes.ctr._features import Features
-from jagline.recipes.ctr._options import Options
+from jagline.recipes.ctr._options import ClickScoring, Options
 from jagline.recipes.ctr._stores import encoded, features_folder
 from jagline.recipes.ctr._training import SCORING_BATCH, build_model, metrics_for
 
@@ -14,8 +14,8 @@ _FIELDS_SHOWN = 6
 
 
 class ClickScorer:
-    def __init__(self, run: jl.Run, scoring: Scoring) -> None:
-        self._run = run
+    def __init__(self, run: jl.Run, scoring: ClickScoring) -> None:
+        self._run, self._skip = run, scoring.skip_bad_rows
         self._features = Features.load(features_folder(run.path))
         self._model = build_model(Options(**run.settings["options"]), self._features)
         run.load_weights(self._model)
@@ -23,12 +23,12 @@ class ClickScorer:
         self._how: dict[str, Any] = {"workers": scoring.workers, "device": scoring.device, "batch_size": batch_size}
 
     def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
-        store = encoded(paths, self._features) if paths else own_test_split(self._run)
+        store = encoded(paths, self._features, skip_bad_rows=self._skip) if paths else own_test_split(self._run)
         _report_unknown(store)
         return {"rows": len(store)} | jl.evaluate(self._model, store, metrics=metrics_for(self._features), **self._how)
 
     def predict(self, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
-        store = encoded(paths, self._features, need_label=False)
+        store = encoded(paths, self._features, need_label=False, skip_bad_rows=self._skip)
         _report_unknown(store)
         scores = jl.predict(self._model, store, **self._how).double().sigmoid().numpy()
         if "id" not in store.schema or not len(store):

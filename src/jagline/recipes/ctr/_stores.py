@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import jagline as jl
 from jagline.formats import cached
@@ -47,15 +48,19 @@ def open_splits(data: Data, inputs: Inputs) -> Splits:
     return Splits(features, folder, train, valid, encoded(data.test, features) if data.test else None)
 
 
-def encoded(paths: Sequence[str], features: Features, *, need_label: bool = True, keep: Keep = None) -> jl.Store:
+def encoded(
+    paths: Sequence[str], features: Features, *, need_label: bool = True, keep: Keep = None, skip_bad_rows: bool = False
+) -> jl.Store:
     """The rows of raw files or packed stores, by these features."""
     if packed := open_stores(paths, "ctr"):
         return joined([_checked(store, features) for store in packed])
 
-    def build(folder: Path) -> None:
-        features.pack(paths, folder / "rows", need_label=need_label, keep=keep)
+    how: dict[str, Any] = {"need_label": need_label, "keep": keep, "skip_bad_rows": skip_bad_rows or None}
 
-    settings = {"recipe": "ctr", "features": features.fingerprint, "need_label": need_label, "keep": keep}
+    def build(folder: Path) -> None:
+        features.pack(paths, folder / "rows", **how)
+
+    settings = {"recipe": "ctr", "features": features.fingerprint} | how
     return jl.Store(cached(paths, settings, build, what=f"ctr rows of {', '.join(paths)}") / "rows")
 
 

@@ -1,6 +1,8 @@
 """What `fit` is given for a click model."""
 
 import math
+from functools import partial
+from typing import Any
 
 import pyarrow.compute as pc
 import torch
@@ -35,6 +37,8 @@ def prepare(data: Data, options: Options) -> Setup:
             model.bias.fill_(math.log((clicks + 1) / (rows - clicks + 1)))
         return model
 
+    chosen, batch_size = data.training, data.training.batch_size or _batch_size(rows)
+    tuned = (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None
     plain = features.one_per_field and options.pooling == "field"
     return Setup(
         build_model=first_model,
@@ -44,20 +48,35 @@ def prepare(data: Data, options: Options) -> Setup:
         test=splits.test,
         metrics=metrics_for(features),
         batching=jl.Batching(columns=["index", "label"] + ([] if plain else ["field", "value"])),
-        defaults=_defaults(rows),
+        defaults=_defaults(batch_size),
+        parameter_groups=partial(_adagrad_groups, batch_size=batch_size) if tuned else None,
         files={FEATURES: splits.features_folder},
         settings={"features": features.fingerprint},
     )
 
 
-def _defaults(rows: int) -> Training:
-    batch_size = min(4096, max(32, 2 ** round(math.log2(2 * math.sqrt(max(rows, 1))))))
+def _adagrad_groups(model: ClickModel, rate: float, batch_size: int) -> list[dict[str, Any]]:
+    """Adagrad's first step on a row is a whole one, however little is known about that id. An epsilon the size of one
+    row's gradient, as in FTRL, keeps the steps of rare ids small."""
+    tables = {module.weight: module is model.wide for module in model.modules() if isinstance(module, jl.Embedding)}
+    groups: list[dict[str, Any]] = [
+        {"params": [weight], "lr": rate * (2.5 if wide else 1), "eps": 1 / batch_size}
+        for weight, wide in tables.items()
+    ]
+    return [*groups, {"params": [weight for weight in model.parameters() if weight not in tables], "lr": rate / 2}]
+
+
+def _batch_size(rows: int) -> int:
+    return min(4096, max(32, 2 ** round(math.log2(max(rows, 1)) / 2)))
+
+
+def _defaults(batch_size: int) -> Training:
     return Training(
         optimizer="adagrad",
         lr=0.02,
         batch_size=batch_size,
         epochs=30,
-        valid_every=0.25,
+        valid_every=0.5,
         valid_batch_size=SCORING_BATCH,
-        patience=6,
+        patience=4,
     )

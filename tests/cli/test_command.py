@@ -1,0 +1,50 @@
+import subprocess
+import sys
+
+import pytest
+
+import jagline as jl
+
+
+def test_the_demo_says_that_it_is_synthetic_and_finds_most_of_the_signal(command, tmp_path):
+    result = command("demo", "--rows", 20_000, "--out", tmp_path)
+    assert "synthetic" in result.err
+    assert "synthetic" in result.out
+    ceiling = float(result.out.split()[-1])
+    assert 0.5 + 0.65 * (ceiling - 0.5) < command("eval", tmp_path / "run", "--json").json["auc"] < ceiling
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["train", "--help"], ["train", "ctr", "--help"], ["predict", "--help"]]
+)
+def test_help_does_not_import_torch(arguments):
+    code = "import sys; from jagline.cli import main; main(); assert 'torch' not in sys.modules"
+    assert "Usage: jagline" in subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "crt"], "unknown recipe 'crt'"),
+        (["train", "ctr", "--out", "run"], "--train"),
+        (["trian"], "trian"),
+        (["eval", "."], "not a run folder"),
+        (["inspect", "."], "store"),
+        (["inspect", "absent"], "not a folder"),
+    ],
+)
+def test_mistakes_end_with_status_2(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in command(*arguments, status=2).err
+
+
+def test_inspect_shows_lengths_and_names_an_altered_shard(command, tmp_path):
+    jl.write(tmp_path / "store", ({"ids\x1b[2J": list(range(row % 5))} for row in range(1000)))
+    shown = command("inspect", tmp_path / "store").out
+    assert "median 2" in shown
+    assert "\x1b" not in shown
+    (shard,) = (tmp_path / "store").glob("*.arrow")
+    content = bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 1
+    shard.write_bytes(content)
+    assert shard.name in command("inspect", tmp_path / "store", status=2).err
