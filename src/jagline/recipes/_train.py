@@ -1,6 +1,7 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
 import inspect
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import nn, optim
 
 import jagline as jl
 from jagline._errors import choices
+from jagline._files import explaining_os_errors, link_or_copy, staged_folder
 from jagline.recipes._options import Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
@@ -72,7 +74,8 @@ def train(request: Request, out: Path) -> dict[str, Any]:
     if setup.test is not None:
         kept = run.path / TEST_SPLIT
         if not is_store(kept) or jl.Store(kept).fingerprint != setup.test.fingerprint:  # a resume brought another
-            jl.write(kept, setup.test, metadata=setup.test.metadata, overwrite=True)
+            with staged_folder(kept) as staging, explaining_os_errors(f"write {kept}"):
+                shutil.copytree(setup.test.path, staging, copy_function=link_or_copy, dirs_exist_ok=True)
         recipe = find_recipe(request.recipe)
         result["test"] = recipe.load(run, recipe.Scoring(device=running.device)).evaluate([])
     return result
