@@ -14,7 +14,7 @@ from jagline.formats import Chunk, KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.recipes.din._catalog import Catalog, Collector, stamp
 from jagline.recipes.din._categories import pairs_in
 from jagline.recipes.din._columns import find, ids, require
-from jagline.recipes.din._histories import HISTORIES, Histories, Rows, prefixes
+from jagline.recipes.din._histories import HISTORIES, Histories, Rows, in_parts, prefixes
 from jagline.recipes.din._layouts import HISTORY_CATEGORIES
 from jagline.recipes.din._lists import Lists, lengths_of, positions_in
 from jagline.recipes.din._options import Inputs
@@ -67,12 +67,10 @@ class ExampleReader:
     def from_store(self, rows: Rows) -> Iterator[pa.RecordBatch]:
         keys = self._collector.keys_of(rows.histories.catalog.ids)
         self._collector.describe(rows.histories.catalog.pairs)
-        for batch in rows.store.batches():
-            for start in range(0, len(batch), _ROWS_LOOKED_UP):
-                part = batch.slice(start, _ROWS_LOOKED_UP)
-                lists = prefixes(rows.histories.store, part["history"].to_numpy(), part["position"].to_numpy())
-                columns = {"label": part["label"], "item": keys[part["item"].to_numpy()]}
-                yield _batch(columns, Lists(keys[lists.values], lists.lengths), part["group"].to_numpy())
+        for batch in in_parts(rows.store, rows=_ROWS_LOOKED_UP):
+            lists = prefixes(rows.histories.store, batch["history"].to_numpy(), batch["position"].to_numpy())
+            columns = {"label": batch["label"], "item": keys[batch["item"].to_numpy()]}
+            yield _batch(columns, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
 
     def _of_users(self, columns: dict[str, Any], users: np.ndarray) -> Iterator[pa.RecordBatch]:
         assert self._known is not None

@@ -10,11 +10,13 @@ prefix). Labelled rows also have `item`, `label` and `group`; otherwise the targ
 
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 import jagline as jl
 from jagline.recipes.din._catalog import Catalog, open_store
@@ -60,6 +62,12 @@ class Rows:
     def held(self) -> int:
         """How many of each user's last items these rows leave for validation and testing."""
         return self.store.metadata.get("held", 0)
+
+
+def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:
+    """A store's own batches are too large for work that takes several numbers for each entry of a history."""
+    for batch in store.batches(columns):
+        yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
 def fetch(store: jl.Store, numbers: np.ndarray, column: str) -> Lists:

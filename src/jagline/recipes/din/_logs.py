@@ -13,7 +13,7 @@ from jagline.formats import Chunk, hash_integers, hash_text
 from jagline.recipes.din._catalog import Catalog, Collector, stamp
 from jagline.recipes.din._categories import pairs_in
 from jagline.recipes.din._columns import find, ids, require, times
-from jagline.recipes.din._histories import HISTORIES, Histories, training_lengths
+from jagline.recipes.din._histories import HISTORIES, Histories, in_parts, training_lengths
 from jagline.recipes.din._lists import Lists, is_first, lengths_of, positions_in
 from jagline.recipes.din._options import Inputs
 from jagline.recipes.din._sorting import EVENT, EventsByUser
@@ -58,7 +58,7 @@ class EventReader:
     def from_store(self, histories: Histories) -> Iterator[np.ndarray]:
         keys = self._collector.keys_of(histories.catalog.ids)
         self._collector.describe(histories.catalog.pairs)
-        for batch in histories.store.batches():
+        for batch in in_parts(histories.store):
             for column in ("items", "passed"):
                 lists = Lists.from_arrow(batch[column])
                 yield self._events(batch["user"].to_numpy()[lists.row_ids], keys[lists.values], column == "items")
@@ -95,7 +95,7 @@ def write_log(folder: Path, events: Iterable[np.ndarray], write_catalog: Callabl
 def write_training_rows(path: Path, histories: jl.Store, *, held: int) -> jl.Store:
     def batches() -> Iterator[pa.RecordBatch]:
         start = 0
-        for batch in histories.batches(["items"]):
+        for batch in in_parts(histories, ["items"]):
             counts = training_lengths(lengths_of(batch["items"]), held)
             numbers = np.repeat(np.arange(start, start + len(batch), dtype=np.int32), counts)
             yield pa.record_batch({"history": numbers, "position": positions_in(counts).astype(np.int32)})

@@ -28,16 +28,16 @@ class InterestModel(nn.Module):
 
     def __init__(self, options: Options, items: int, categories: int) -> None:
         super().__init__()
-        self.item_dropout, self.product = options.item_dropout, options.product
+        self.item_dropout, self.product = options.item_dropout, not options.no_product
         self.normalise = options.attention == "softmax"
         self.items = jl.Embedding(items + 1, options.dim, std=0.02)
         self.categories = jl.Embedding(categories, options.dim, std=0.02) if categories else None
-        self.item_bias = jl.Embedding(items + 1, 1, std=0.0) if options.item_bias else None
+        self.item_bias = None if options.no_item_bias else jl.Embedding(items + 1, 1, std=0.0)
         width = options.dim * (2 if categories else 1)
         self.attention = None
         if options.model == "din":
             hidden = widths("--attention-hidden", options.attention_hidden)
-            self.attention = Attention(width, hidden, options.activation, recency=options.recency)
+            self.attention = Attention(width, hidden, options.activation, recency=not options.no_recency)
         self.interest = linear(width, width)
         self.head = perceptron([width * (2 + self.product), *widths("--hidden", options.hidden)], options.activation)
 

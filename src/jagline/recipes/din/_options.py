@@ -51,12 +51,12 @@ class Options(Inputs):
     """Whether a history's weights add up to 1. For base, this is a mean against a sum."""
     activation: Activation = "prelu"
     """The activation of all hidden layers."""
-    item_bias: bool = True
-    """Add a learned number for each candidate to its logit."""
-    recency: bool = True
-    """Add a learned number for how far back an item lies to its attention score."""
-    product: bool = True
-    """Also give the hidden layers the product of the pooled history and the candidate."""
+    no_item_bias: bool = False
+    """Do not add a learned number for each candidate to its logit."""
+    no_recency: bool = False
+    """Do not add a learned number for how far back an item lies to its attention score."""
+    no_product: bool = False
+    """Do not give the hidden layers the product of the pooled history and the candidate."""
     regularisation: float = 0.0
     """The lambda of mini-batch aware regularisation; the paper has 0.01."""
     item_dropout: float = 0.2

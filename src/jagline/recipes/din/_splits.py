@@ -11,7 +11,7 @@ import jagline as jl
 from jagline.formats import cached, hash_integers
 from jagline.recipes import Data, say
 from jagline.recipes.din._catalog import Catalog, stamp
-from jagline.recipes.din._histories import HISTORIES, Histories, Rows, share_folder, untouched
+from jagline.recipes.din._histories import HISTORIES, Histories, Rows, in_parts, share_folder, untouched
 from jagline.recipes.din._lists import Lists
 from jagline.recipes.din._logs import write_training_rows
 from jagline.recipes.din._options import Inputs
@@ -94,7 +94,7 @@ def _pairs(whole: Rows, back: int) -> Rows:
 def _pair_batches(histories: Histories, back: int) -> Iterator[pa.RecordBatch]:
     """Each user's item `back` places before the last, then a negative that depends on the data alone."""
     start = 0
-    for batch in histories.store.batches():
+    for batch in in_parts(histories.store):
         items, passed = Lists.from_arrow(batch["items"]), Lists.from_arrow(batch["passed"])
         users = np.flatnonzero(items.lengths >= back + 2)
         positions, keys = items.lengths[users] - 1 - back, batch["user"].to_numpy()[users]

@@ -9,7 +9,7 @@ import jagline as jl
 from jagline.recipes import Data, Setup, Training, say
 from jagline.recipes.din._batches import Expander, FitTransform
 from jagline.recipes.din._catalog import UNKNOWN, Catalog, TableRows
-from jagline.recipes.din._histories import HISTORIES, Rows, fetch
+from jagline.recipes.din._histories import HISTORIES, Rows, fetch, in_parts
 from jagline.recipes.din._model import InterestModel, loss
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._packing import VOCABULARY
@@ -17,7 +17,6 @@ from jagline.recipes.din._splits import open_splits
 
 METRICS = ["auc", "logloss", "gauc"]
 SCORING_BATCH = 2048
-_ROWS_COUNTED_AT_ONCE = 1 << 16
 
 
 def build_model(options: Options, vocabulary: Catalog) -> InterestModel:
@@ -58,17 +57,15 @@ def prepare(data: Data, options: Options) -> Setup:
 def occurrences(train: Rows, options: Options) -> np.ndarray:
     """How often each item is in a training row, in the history or as a candidate. Negatives count on average."""
     counts = np.zeros(len(train.histories.catalog))
-    for whole in train.store.batches():
-        for start in range(0, len(whole), _ROWS_COUNTED_AT_ONCE):
-            batch = whole.slice(start, _ROWS_COUNTED_AT_ONCE)
-            numbers, owners = np.unique(batch["history"].to_numpy(), return_inverse=True)
-            stored, positions = fetch(train.histories.store, numbers, "items"), batch["position"].to_numpy()
-            ends = stored.starts[owners] + positions
-            starts = ends - np.minimum(positions, options.max_history or positions)
-            size = len(stored.values) + 1
-            covering = np.cumsum(np.bincount(starts, minlength=size) - np.bincount(ends, minlength=size))
-            np.add.at(counts, stored.values, covering[:-1].astype(float))
-            np.add.at(counts, stored.values[ends] if train.from_log else batch["item"].to_numpy(), 1.0)
+    for batch in in_parts(train.store):
+        numbers, owners = np.unique(batch["history"].to_numpy(), return_inverse=True)
+        stored, positions = fetch(train.histories.store, numbers, "items"), batch["position"].to_numpy()
+        ends = stored.starts[owners] + positions
+        starts = ends - np.minimum(positions, options.max_history or positions)
+        size = len(stored.values) + 1
+        covering = np.cumsum(np.bincount(starts, minlength=size) - np.bincount(ends, minlength=size))
+        np.add.at(counts, stored.values, covering[:-1].astype(float))
+        np.add.at(counts, stored.values[ends] if train.from_log else batch["item"].to_numpy(), 1.0)
     return counts + train.from_log * options.negatives * len(train.store) / len(counts)
 
 
