@@ -78,6 +78,7 @@ LOGS = {
     "movielens": lines("userId,movieId,rating,timestamp", "{0},{1},{2}.0,{3}"),
     "spreadsheet": ["Export", *lines("Date;Product ID;Customer", "{4:%Y-%m-%d %H:%M};{1};{0}")],
     "zones": lines("user\titem\ttime", "{0}\t{1}\t{4:%Y/%m/%dT%H:%M:%S}+02:00"),
+    "month names": lines("user,item,date", "{0},{1},{4:%d %b %Y}"),
     "spaces": lines("user item time", "{0} {1} {3}"),
     "no header": lines("", "{0}\t{1}\t{2}\t{3}"),
     "no header, spaces": lines("", "{0} {1} {3}"),
@@ -114,8 +115,8 @@ def test_parquet_compressed_parts_stores_and_named_columns_give_the_same_histori
     halves = [write(tmp_path, sequences()[start::2], f"half-{start}") for start in (0, 1)]
     assert read(*(read(half).store.path for half in halves)).histories.fingerprint == expected
 
-    odd = write(tmp_path, lines("wer,was,wann", "{0},{1},{4:%d.%m.%Y}"))
-    names = {"user_column": "wer", "item_column": "was", "time_column": "wann", "time_format": "%d.%m.%Y"}
+    odd = write(tmp_path, lines("wer,was,wann", "{0},{1},{4:%d/%m/%Y}"))
+    names = {"user_column": "wer", "item_column": "was", "time_column": "wann", "time_format": "%d/%m/%Y"}
     assert read(odd, **names).histories.fingerprint == expected
 
 
@@ -178,6 +179,7 @@ def test_metadata_is_never_run(tmp_path):
         ("user,item,time\na,b,1\na,,2\n", {}, "line 3: item is empty"),
         ("user,item,time\na,b,1\na,c,\n", {}, "line 3: time is ''"),
         ("user,item,time\na,b,2024-01-05\na,c,01/02/2024\n", {}, "line 3: time is '01/02/2024'.*--time-format"),
+        ("user,item,order_date\na,b,1\n", {}, "if 'order_date' holds the times, pass --time-column"),
         ("user,thing,time\na,b,1\n", {}, "no column named 'item'.*--item-column"),
         ("who,item,time\na,b,1\n", {}, "no column named 'user'.*--user-column"),
         ("user,item,time\na,b,1\n", {"time_column": "when"}, "no column named 'when'"),
@@ -297,6 +299,8 @@ def test_rows_that_repeat_a_history_store_it_once(tmp_path):
     train, valid = ({row["history"] for row in part.store} for part in (splits.train, splits.valid))
     assert len(valid) == 3 and not train & valid
 
+    for saved in ([line.replace(";", ",") for line in text], [line + ";" for line in text]):
+        assert read(write(tmp_path, saved)).store.fingerprint == rows.store.fingerprint
     halves = [read(write(tmp_path, part, "half")).store.path for part in (text[:500], text[500:])]
     assert read(*halves).store.fingerprint == rows.store.fingerprint
 

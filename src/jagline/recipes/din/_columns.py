@@ -1,6 +1,7 @@
 """The usual names of columns, and cells as ids and times."""
 
 import math
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline import JaglineError
 from jagline.formats import Chunk
 from jagline.recipes.din._options import Inputs
 
@@ -25,6 +27,9 @@ _NAMES: dict[Role, str] = {
     "history": "history hist sequence item_sequence items item_ids",
     "label": "label click clicked is_click clk",
 }
+# Dates that can be read in one way only, as 01/02/2024 cannot.
+_PLAIN_DATES = [day + hour for day in ("%d.%m.%Y", "%d %b %Y", "%b %d, %Y") for hour in ("", " %H:%M", " %H:%M:%S")]
+_SOUNDS_LIKE_TIME = re.compile(r"time|(?<!candi)date|^ts_|_at$", re.IGNORECASE)
 
 
 def names_for(role: Role, inputs: Inputs) -> list[str]:
@@ -39,6 +44,14 @@ def find(chunk: Chunk, role: Role, inputs: Inputs) -> str | None:
 def require(chunk: Chunk, role: Role, inputs: Inputs) -> str:
     remedy = f"Name it with --{role}-column" if hasattr(inputs, f"{role}_column") else ""
     return find(chunk, role, inputs) or chunk.require(names_for(role, inputs)[0], remedy=remedy)
+
+
+def find_time(chunk: Chunk, inputs: Inputs) -> str | None:
+    """Without times the order of rows counts, so a column that may hold them is not passed over in silence."""
+    if (found := find(chunk, "time", inputs)) is None:
+        for name in filter(_SOUNDS_LIKE_TIME.search, chunk.columns):
+            raise JaglineError(f"{chunk.file}: if {name!r} holds the times, pass --time-column; if not, rename it")
+    return found
 
 
 def ids(chunk: Chunk, name: str) -> pa.Array:
@@ -75,8 +88,8 @@ def _seconds(dates: pa.Array, time_format: str | None) -> np.ndarray:
 
 
 def _parse_date(text: str, time_format: str | None) -> float:
-    try:
-        moment = datetime.strptime(text, time_format) if time_format else datetime.fromisoformat(text)
-    except ValueError:
-        return math.nan
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    for pattern in [time_format] if time_format else [None, *_PLAIN_DATES]:
+        with suppress(ValueError):
+            moment = datetime.strptime(text, pattern) if pattern else datetime.fromisoformat(text)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return math.nan

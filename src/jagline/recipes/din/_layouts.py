@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, column_key, read_lines, read_table
+from jagline.recipes import say
 from jagline.recipes.din._columns import Role, find, names_for, require
 from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
 from jagline.recipes.din._options import Inputs
@@ -110,7 +111,7 @@ def _kind_by_names(chunk: Chunk, inputs: Inputs) -> Kind | None:
         return "rows" if find(chunk, "item", inputs) or find(chunk, "label", inputs) else "sequences"
     if find(chunk, "user", inputs):
         return "log"
-    if find(chunk, "item", inputs) and find(chunk, "category", inputs) and not find(chunk, "time", inputs):
+    if find(chunk, "item", inputs) and find(chunk, "category", inputs):
         return "items"
     if chunk.format != "csv" or (find(chunk, "item", inputs) and len(chunk.columns) > 1):
         return "log"  # whose reader names the missing column
@@ -131,26 +132,28 @@ def _without_header(file: InputFile, lines: list[str], inputs: Inputs) -> Layout
     if inputs.format == "auto" and cells is not None and width in (3, 4) and (separator != " " or users_repeat):
         timed = pc.match_substring_regex(cells.text(f"column_{width}"), _TIME).to_numpy(zero_copy_only=False)
         if timed[0] and timed.mean() > 0.5:
+            say(f"{file.name} has no header; its columns are read as {', '.join(_LOG_COLUMNS[width])}")
             return Layout("log", partial(_named, table, _LOG_COLUMNS[width]))
     if inputs.format == "log":
         if width not in _LOG_COLUMNS:
             raise JaglineError(f"{file.name}: a log without a header has the columns user, item, [rating,] time")
         return Layout("log", partial(_named, table, _LOG_COLUMNS[width]))
-    if inputs.format == "paddle" or (mostly(r"^([^;]*;){3}") and _starts_as_paddle(lines[0])):
-        if width not in (4, 5):
-            raise JaglineError(f"{file.name}: Paddle's rows are history;categories;item;category;label")
+    if cells is not None and width >= 4 and (inputs.format == "paddle" or _is_paddle(cells, semicolons=mostly(";"))):
         return Layout("rows", partial(_named, table, _PADDLE_COLUMNS[:width]))
+    if inputs.format == "paddle":
+        raise JaglineError(f"{file.name}: Paddle's rows are history;categories;item;category;label")
     is_table = users_repeat and len(widths := {len(line.split()) for line in lines}) == 1 and min(widths) > 2
     if is_table or not mostly(r"^[^\s,;|]+(\s+[^\s,;|]+)+$") or separator == "::":
         return None
     return Layout("sequences", partial(_sequences, file))
 
 
-def _starts_as_paddle(line: str) -> bool:
-    """An unknown header of five words does not: its last is no label."""
-    parts = line.rstrip(";").split(";") if line.count(";") > 4 else line.split(";")
-    last = parts[-1].strip('" ').lower()
-    return len(parts) in (4, 5) and (last in ("true", "false", "yes", "no") or any(map(str.isdecimal, last)))
+def _is_paddle(cells: Chunk, *, semicolons: bool) -> bool:
+    """Paddle's first two cells list as many categories as items. Unlike a header, its first row has a number."""
+    items, categories = (lengths_of(cells.lists(name, " ")) for name in ("column_1", "column_2"))
+    first = [cells.text(name)[0].as_py() for name in cells.columns]
+    fits = not any(first[len(_PADDLE_COLUMNS) :]) and any(map(str.isdecimal, first))
+    return fits and (items == categories).mean() >= 0.5 and (semicolons or items.max() > 1)
 
 
 def _named(read: Reader, names: Sequence[str], **options: object) -> Iterator[Chunk]:

@@ -12,7 +12,7 @@ import jagline as jl
 from jagline.formats import Chunk, hash_integers, hash_text
 from jagline.recipes.din._catalog import Catalog, Collector, stamp
 from jagline.recipes.din._categories import pairs_in
-from jagline.recipes.din._columns import find, ids, require, times
+from jagline.recipes.din._columns import find, find_time, ids, require, times
 from jagline.recipes.din._histories import HISTORIES, Histories, in_parts, training_lengths
 from jagline.recipes.din._lists import Lists, is_first, lengths_of, positions_in
 from jagline.recipes.din._options import Inputs
@@ -30,7 +30,7 @@ class EventReader:
     def from_log(self, chunk: Chunk) -> np.ndarray:
         inputs = self._inputs
         users, items = (ids(chunk, require(chunk, role, inputs)) for role in ("user", "item"))
-        time = find(chunk, "time", inputs)
+        time = find_time(chunk, inputs)
         self._note_timing(chunk.file, timed=time is not None)
         seconds = times(chunk, time, inputs.time_format) if time else None
         wanted = np.ones(len(chunk), bool)
