@@ -15,6 +15,7 @@ from jagline._lazy import lazy_exports
 if TYPE_CHECKING:
     from jagline.formats._cache import CacheEntry, cache_entries, cache_folder, cached, clear_cache
     from jagline.formats._chunk import BadRows, Chunk, column_key
+    from jagline.formats._hdf5 import is_hdf5, read_hdf5
     from jagline.formats._input_file import InputFile
     from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
     from jagline.formats._limits import MAX_ROW_ENTRIES
@@ -39,6 +40,8 @@ __all__ = [
     "hash_integers",
     "hash_text",
     "input_files",
+    "is_hdf5",
+    "read_hdf5",
     "read_lines",
     "read_sparse",
     "read_table",
@@ -52,6 +55,7 @@ if not TYPE_CHECKING:
         {
             "_cache": ["CacheEntry", "cache_entries", "cache_folder", "cached", "clear_cache"],
             "_chunk": ["BadRows", "Chunk", "column_key"],
+            "_hdf5": ["is_hdf5", "read_hdf5"],
             "_input_file": ["InputFile"],
             "_keys": ["KeyCounts", "KeyIndex", "hash_integers", "hash_text"],
             "_limits": ["MAX_ROW_ENTRIES"],

@@ -57,7 +57,7 @@ class Chunk:
     """
 
     file: str
-    format: Literal["csv", "jsonl", "parquet", "lines", "libsvm", "libffm", "feed"]
+    format: Literal["csv", "jsonl", "parquet", "hdf5", "lines", "libsvm", "libffm", "feed"]
     """TSV and other separated text is `csv`. Chunks of one `jsonl` file can differ in their columns."""
     columns: Mapping[str, pa.Array]
     lines: np.ndarray

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from jagline._errors import JaglineError, choices
 from jagline.formats import _sparse_kernel as parser
 from jagline.formats._chunk import BadRows, Chunk
+from jagline.formats._hdf5 import is_hdf5
 from jagline.formats._input_file import InputFile, blocks, first_lines
 from jagline.formats._limits import MAX_ROW_ENTRIES
 from jagline.formats._strings import shown
@@ -31,7 +32,7 @@ _LINE_STARTS: dict[SparseFormat, re.Pattern[str]] = {
 
 def sparse_format(file: InputFile) -> SparseFormat | None:
     """Which of the formats most of the file's first lines have, if any."""
-    if is_parquet(file):
+    if is_parquet(file) or is_hdf5(file):
         return None
     lines = [line for line in first_lines(file) if line.strip() and not line.lstrip().startswith("#")]
     # A table may well have a last column of times such as 12:30, but then its header gives it away.

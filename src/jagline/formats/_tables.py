@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv import read_csv
+from jagline.formats._hdf5 import is_hdf5, read_hdf5
 from jagline.formats._input_file import InputFile, blocks, first_lines, head
 from jagline.formats._json import read_json_array, read_json_lines
 from jagline.formats._parquet import read_parquet
@@ -23,10 +24,10 @@ def is_parquet(file: InputFile) -> bool:
 def read_table(
     file: InputFile, *, header: bool | None = None, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES
 ) -> Iterator[Chunk]:
-    """The rows of a CSV, TSV, JSON Lines or Parquet file. Blank rows are passed over, and no chunk is empty.
+    """The rows of a CSV, TSV, JSON Lines, Parquet or HDF5 file. Blank rows are passed over, and no chunk is empty.
 
     Text formats give strings without surrounding white space, so `007` and `NA` stay what they are; JSON arrays give
-    lists of strings, and nested objects columns such as `user.age`. Parquet keeps its types.
+    lists of strings, and nested objects columns such as `user.age`. Parquet and HDF5 keep their types.
 
     Args:
         header: Whether separated text has a line of names. By default the content decides.
@@ -36,6 +37,8 @@ def read_table(
     bad_rows = bad_rows or BadRows()
     if is_parquet(file):
         return read_parquet(file, bad_rows, block_bytes)
+    if is_hdf5(file):
+        return read_hdf5(file, bad_rows=bad_rows, block_bytes=block_bytes)
     sample = first_lines(file)
     start = "".join(line[:200] for line in sample)
     if re.match(r"\s*\[\s*[{\]]", start):
