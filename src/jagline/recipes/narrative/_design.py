@@ -1,0 +1,123 @@
+"""The options, settled: how stories become a store, and the shape of the model."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+import jagline as jl
+from jagline.recipes import Encoder, open_stores
+from jagline.recipes.narrative._labels import LABELS, own_labels
+from jagline.recipes.narrative._options import Options
+
+VERSION = 1  # of the stores' columns and metadata, the run's settings, and its thresholds file
+ENCODER = "encoder"  # the folder in a run
+
+_DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """All that decides a store's content, besides the files. `tokenizer` is a digest."""
+
+    task: str
+    labels: Sequence[str]
+    tokenizer: str
+    context: int
+    max_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    reading: Reading
+    encoder: str
+    frozen: bool
+    layers: int
+    width: int
+    dropout: float
+    edge_score: str
+    hide: float
+    negatives: int
+
+    def as_json(self) -> dict[str, Any]:
+        return {"version": VERSION} | asdict(self)
+
+    @classmethod
+    def of_run(cls, run: jl.Run) -> "Design":
+        if run.settings.get("recipe") != "narrative":
+            raise jl.JaglineError(f"{run.path} is not a run of the narrative recipe")
+        saved = current(run.settings["setup"], run.path)
+        return cls(reading=Reading(**saved.pop("reading")), **saved)
+
+
+def current(saved: dict[str, Any], owner: Path) -> dict[str, Any]:
+    if saved["version"] > VERSION:
+        raise jl.JaglineError(
+            f"{owner} has narrative format version {saved['version']}, and this jagline reads up to version {VERSION}; "
+            "upgrade jagline"
+        )
+    return {name: value for name, value in saved.items() if name != "version"}
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def settle(options: Options, paths: Sequence[str], run: jl.Run | None) -> tuple[Design, Encoder]:
+    """What the options leave open is taken from `run`, else from `paths` if they are stores, else from the defaults.
+
+    The exception is the task, which a store decides before a run does, and a pre-training run never.
+    """
+    stores = open_stores(paths, "narrative")
+    packed = current(stores[0].metadata, stores[0].path) if stores else {}
+    known: dict[str, Any] = {"encoder": _DEFAULT_ENCODER, "context": 0, "max_tokens": 160, "layers": 2, "width": 128}
+    known |= {"task": "plutchik", "labels": ()}
+    own = packed.get("reading", {})
+    known |= own | ({"encoder": packed["encoder"]} if packed else {})
+    if run is not None:
+        earlier = Design.of_run(run)
+        _refuse_changes(options, earlier, run)
+        inherited = asdict(earlier) | asdict(earlier.reading)
+        keeps_task = not own and earlier.reading.task not in ("link", "sentiment")
+        known |= {name: value for name, value in inherited.items() if keeps_task or name not in ("task", "labels")}
+    known |= {name: value for name in known.keys() - {"labels"} if (value := getattr(options, name, None)) is not None}
+    task = "custom" if options.labels is not None else known["task"]
+    labels = own_labels(options.labels) if options.labels is not None else LABELS.get(task, known["labels"])
+    if task == "custom" and not labels:
+        raise jl.JaglineError("--task custom needs the names of its labels, as in --labels calm,tense")
+
+    encoder = Encoder(known["encoder"] if run is None else run.path / ENCODER)
+    if getattr(encoder.config, "is_encoder_decoder", False):
+        raise jl.JaglineError(f"{encoder.source} also has a decoder; --encoder takes a model such as BERT or RoBERTa")
+    reading = Reading(
+        task=task,
+        labels=list(labels),
+        tokenizer=digest([encoder.tokenizer.get_vocab(), encoder.tokenizer("Mia's Café", "I (myself)")["input_ids"]]),
+        context=known["context"],
+        max_tokens=min(known["max_tokens"], _positions(encoder)),
+    )
+    design = Design(
+        reading=reading,
+        **{name: known[name] for name in ("encoder", "layers", "width")},
+        **{name: getattr(options, name) for name in ("frozen", "edge_score", "hide", "negatives")},
+        dropout=(0.3 if options.frozen else 0.2) if options.dropout is None else options.dropout,
+    )
+    return design, encoder
+
+
+def _refuse_changes(options: Options, earlier: Design, run: jl.Run) -> None:
+    for name in ("encoder", "width"):
+        if getattr(options, name) not in (None, getattr(earlier, name)):
+            raise jl.JaglineError(
+                f"--{name} is {getattr(options, name)}, but {run.path} has {getattr(earlier, name)}; "
+                f"leave --{name} out to use the run's"
+            )
+
+
+def _positions(encoder: Encoder) -> int:
+    """RoBERTa keeps two of its positions for itself, and XLNet gives -1 for no limit."""
+    positions = getattr(encoder.config, "max_position_embeddings", -1)
+    return min(encoder.tokenizer.model_max_length, positions - 2 if positions > 0 else 2**31)

@@ -1,0 +1,115 @@
+"""A trained story model on raw files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+import jagline as jl
+from jagline.recipes import Encoder, own_test_split, read_versioned, say, write_json
+from jagline.recipes.narrative._batches import AsGraph
+from jagline.recipes.narrative._design import ENCODER, VERSION, Design
+from jagline.recipes.narrative._model import trained_model
+from jagline.recipes.narrative._options import Options, Scoring
+from jagline.recipes.narrative._packing import Packer
+from jagline.recipes.narrative._scores import Decisions, decide, kinds_of, score
+from jagline.recipes.narrative._stores import entries, for_role, graphs
+from jagline.recipes.narrative._vectors import with_vectors
+
+_THRESHOLDS = "thresholds.json"
+_BATCH_NODES = 1024
+_ROWS_AT_ONCE = 1 << 16
+
+
+class StoryScorer:
+    def __init__(self, run: jl.Run, scoring: Scoring) -> None:
+        self._run, self._scoring = run, scoring
+        self._design = Design.of_run(run)
+        encoder = Encoder(run.path / ENCODER)
+        self._model = trained_model(run, encoder)
+        self._thresholds = _load_thresholds(run, self._design)
+        # A spaCy model is code, so its name is never taken from a run.
+        usual = "none" if run.settings["options"]["find_characters"].lower() == "none" else Options.find_characters
+        self._packer = Packer(
+            design=self._design,
+            encoder=encoder,
+            find_characters=scoring.find_characters or usual,
+            skip_bad_rows=scoring.skip_bad_rows,
+        )
+
+    def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
+        reading = self._design.reading
+        store = (
+            for_role(graphs(paths, self._packer), "test", reading.task, paths) if paths else own_test_split(self._run)
+        )
+        decisions = Decisions.of(self._outputs(store))
+        if not len(decisions.logits):
+            raise jl.JaglineError(f"no story here has enough edges to hide a share of {self._design.hide}")
+        return score(decisions, self._thresholds, reading)
+
+    def predict(self, paths: Sequence[str]) -> Iterator[pa.Table]:
+        reading = self._design.reading
+        if reading.task == "link":
+            raise jl.JaglineError(
+                f"{self._run.path} was trained on links, so it has no labels to predict; "
+                "score it with `jagline eval`, or train another task from it with --init"
+            )
+        without_labels = replace(self._design, reading=replace(reading, labels=[]))
+        store = graphs(paths, replace(self._packer, design=without_labels))
+        logits = self._outputs(store)["logits"]
+        chances = (logits.softmax(1) if reading.task == "sentiment" else logits.sigmoid()).numpy()
+        chosen = decide(logits.numpy(), self._thresholds, reading.task).astype(np.int8)
+        table = pa.concat_tables(map(_nodes, store.batches(["story", "place", "line", "sentence", "character"])))
+        for number, label in enumerate(reading.labels):
+            table = table.append_column(label, pa.array(chances[:, number]))
+        for number, label in enumerate(reading.labels):
+            table = table.append_column(f"{label}_predicted", pa.array(chosen[:, number]))
+        order = pc.sort_indices(table["place"])
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            yield table.drop_columns("place").take(order[start : start + _ROWS_AT_ONCE])
+
+    def _outputs(self, store: jl.Store) -> dict[str, Tensor]:
+        how: dict[str, Any] = {"workers": self._scoring.workers, "device": self._scoring.device}
+        if self._design.frozen:
+            store = with_vectors(store, self._model.reader, **how)
+        size = scoring_batch(store) if self._scoring.batch_size is None else self._scoring.batch_size
+        return jl.predict(self._model, store, batch_size=size, transform=AsGraph(self._design), **how)
+
+
+def scoring_batch(store: jl.Store) -> int:
+    """How many of the store's stories to score at once."""
+    return max(1, round(_BATCH_NODES * len(store) / entries(store, "line")))
+
+
+def save_thresholds(run: jl.Run, design: Design, logits: np.ndarray) -> None:
+    chances = dict(zip(kinds_of(design.reading), torch.from_numpy(logits).sigmoid().tolist(), strict=True))
+    write_json(run.path / _THRESHOLDS, {"format": "jagline-thresholds", "version": VERSION, "thresholds": chances})
+    if len(set(chances.values())) == 1:
+        say(f"threshold: {next(iter(chances.values())):.3f}")
+    else:
+        say("thresholds: " + ", ".join(f"{name} {chance:.3f}" for name, chance in chances.items()))
+
+
+def _load_thresholds(run: jl.Run, design: Design) -> np.ndarray:
+    names, path = kinds_of(design.reading), run.path / _THRESHOLDS
+    if not path.exists():
+        if design.reading.task != "sentiment":
+            say(f"{run.path} has no {_THRESHOLDS} until its training ends; using 0.5")
+        return np.zeros(len(names))
+    saved = read_versioned(path, "thresholds", VERSION).get("thresholds")
+    chances = [saved.get(name) if isinstance(saved, dict) else None for name in names]
+    if not all(isinstance(chance, (int, float)) and 0 <= chance <= 1 for chance in chances):
+        raise jl.JaglineError(f"{path} must give a threshold from 0 to 1 for each of {', '.join(names)}")
+    return torch.tensor(chances, dtype=torch.float64).logit().numpy()
+
+
+def _nodes(batch: pa.RecordBatch) -> pa.Table:
+    stories = batch["story"].take(pc.list_parent_indices(batch["line"]))
+    return pa.table(
+        {"story": stories} | {name: batch[name].flatten() for name in batch.schema.names if name != "story"}
+    )

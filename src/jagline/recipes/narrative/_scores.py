@@ -1,0 +1,111 @@
+"""Thresholds, and the scores of the decisions that follow from them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from jagline.recipes.narrative._design import Reading
+from jagline.recipes.narrative._graph import RELATIONS
+from jagline.recipes.narrative._losses import labelled
+
+_STEP = 0.05
+_LOGITS = np.arange(-160, 161) * _STEP  # the thresholds that are tried
+_SMOOTHING = np.exp(-0.5 * (np.arange(-9, 10) / 3) ** 2)
+
+
+class Decisions(NamedTuple):
+    """Yes-or-no questions, flat: each one's logit, its true answer, and which label or relation it asks about."""
+
+    logits: np.ndarray
+    truth: np.ndarray
+    kinds: np.ndarray
+
+    @classmethod
+    def of(cls, output: Mapping[str, Tensor]) -> "Decisions":
+        if "relations" in output:
+            return cls(output["logits"].numpy(), output["labels"].numpy() > 0, output["relations"].numpy())
+        logits, labels = (part.numpy() for part in labelled(output))
+        return cls(logits.ravel(), labels.ravel() > 0, np.tile(np.arange(logits.shape[1]), len(logits)))
+
+
+def kinds_of(reading: Reading) -> Sequence[str]:
+    return RELATIONS if reading.task == "link" else reading.labels
+
+
+def best_threshold(logits: np.ndarray, truth: np.ndarray) -> float:
+    """The logit at which F1 peaks. The curve is smoothed, since its highest point on a small set is mostly noise."""
+    if not truth.any():
+        return 0.0
+    bins = np.searchsorted(_LOGITS, logits, side="right")
+    hits, chosen = (np.bincount(bins, own, len(_LOGITS) + 1)[::-1].cumsum()[::-1][1:] for own in (truth, None))
+    curve = np.pad(2 * hits / (chosen + truth.sum()), len(_SMOOTHING) // 2, mode="edge")
+    smooth = np.convolve(curve, _SMOOTHING / _SMOOTHING.sum(), "valid")
+    raw = curve[len(_SMOOTHING) // 2 :][: len(_LOGITS)]
+    smooth[raw < raw.max() - 1 / np.sqrt(truth.sum()) / 4] = 0  # but a narrow peak that is well above the noise is real
+    best = np.flatnonzero(smooth >= smooth.max() - 1e-9)
+    return float(_LOGITS[best[np.abs(_LOGITS[best]).argmin()]])
+
+
+def choose_thresholds(decisions: Decisions, reading: Reading, *, each: bool) -> np.ndarray:
+    """A logit for each label or relation. One with no positive example takes the shared threshold."""
+    logits, truth, kinds = decisions
+    thresholds = np.full(len(kinds_of(reading)), best_threshold(logits, truth))
+    if each or reading.task == "link":  # the link task's score is a mean over relations
+        for kind in np.unique(kinds[truth]):
+            thresholds[kind] = best_threshold(logits[kinds == kind], truth[kinds == kind])
+    return thresholds
+
+
+def decide(logits: np.ndarray, thresholds: np.ndarray, task: str) -> np.ndarray:
+    """From [nodes, labels] logits. Sentiment has one label for each node."""
+    return np.eye(logits.shape[1], dtype=bool)[logits.argmax(1)] if task == "sentiment" else logits >= thresholds
+
+
+def score(decisions: Decisions, thresholds: np.ndarray, reading: Reading) -> dict[str, Any]:
+    """Micro-averaged for labels. For sentiment and links, F1 is that of the mean precision and the mean recall."""
+    logits, truth, kinds = decisions
+    names = kinds_of(reading)
+    if reading.task == "link":
+        chosen = logits >= thresholds[kinds]
+    else:
+        chosen = decide(logits.reshape(-1, len(names)), thresholds, reading.task).ravel()
+    hits, said, true, asked = (np.bincount(kinds, own, len(names)) for own in (chosen & truth, chosen, truth, None))
+    precision, recall = hits / said.clip(min=1), hits / true.clip(min=1)
+    each = {
+        name: _figures(precision[kind], recall[kind]) | {"positives": int(true[kind])}
+        for kind, name in enumerate(names)
+    }
+    if reading.task not in ("link", "sentiment"):
+        whole = _figures(hits.sum() / max(said.sum(), 1), hits.sum() / max(true.sum(), 1))
+        return {"rows": len(logits) // len(names)} | whole | {"labels": each}
+    whole = _figures(*(values[true > 0].sum() / max((true > 0).sum(), 1) for values in (precision, recall)))
+    if reading.task == "sentiment":
+        return {"rows": int(true.sum())} | whole | {"accuracy": float(hits.sum() / true.sum()), "labels": each}
+    for kind, name in enumerate(names):
+        count = max(asked[kind], 1)
+        each[name] |= {
+            "candidates": int(asked[kind]),
+            "always_edge_f1": float(2 * true[kind] / (true[kind] + count)),
+            "accuracy": float((asked[kind] - said[kind] - true[kind] + 2 * hits[kind]) / count),
+            "majority_accuracy": float(max(true[kind], asked[kind] - true[kind]) / count),
+        }
+    return {"rows": len(logits)} | whole | {"relations": each}
+
+
+def validation_scores(output: Mapping[str, Tensor], columns: Any, *, reading: Reading, each: bool) -> dict[str, float]:
+    """At the best thresholds for these stories. The first score picks the model to keep."""
+    decisions = Decisions.of(output)
+    scores = score(decisions, choose_thresholds(decisions, reading, each=each), reading)
+    figures = {name: scores[name] for name in ("f1", "precision", "recall")}
+    if reading.task != "link":
+        return figures
+    # The mean over relations swings with a few edges of a rare one.
+    losses = np.logaddexp(0, np.where(decisions.truth, -decisions.logits, decisions.logits))
+    return {"logloss": float(losses.mean()) if len(losses) else float("nan")} | figures
+
+
+def _figures(precision: float, recall: float) -> dict[str, Any]:
+    f1 = 2 * precision * recall / (precision + recall) if precision + recall else 0.0
+    return {"precision": float(precision), "recall": float(recall), "f1": float(f1)}
