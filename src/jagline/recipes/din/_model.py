@@ -12,7 +12,7 @@ from jagline.recipes.din._catalog import UNKNOWN
 from jagline.recipes.din._layers import Attention, linear, perceptron, weights_from
 from jagline.recipes.din._options import Options
 
-PAIRS_AT_ONCE = 1 << 14  # of an entry and a candidate, when scoring; long histories then need no more memory
+PAIRS_AT_ONCE = 1 << 12  # of an entry and a candidate, when scoring: few enough to stay in the cache
 
 
 class Embedded(NamedTuple):

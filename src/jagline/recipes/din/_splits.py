@@ -106,7 +106,7 @@ def _pair_batches(histories: Histories, back: int) -> Iterator[pa.RecordBatch]:
             {
                 "history": np.repeat(start + users[paired], 2).astype(np.int32),
                 "position": np.repeat(positions[paired], 2).astype(np.int32),
-                "label": np.tile(np.float32([1, 0]), paired.sum()),
+                "label": np.tile(np.array([1, 0], np.float32), paired.sum()),
                 "item": candidates[paired].ravel().astype(np.int32),
                 "group": np.repeat(keys[paired], 2).view(np.int64),
             }
