@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-long lint
 
 demo: .venv/runtime.stamp
 	$(BIN)/jagline demo
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -n 2
+
+# Launchers that are not installed are skipped, with the reason.
+test-long: .venv/dev.stamp
+	$(PIP) --editable '.[ray]'
+	JAGLINE_KILLS=20 $(BIN)/pytest -m '' tests/cluster/test_random_kills.py
+	$(BIN)/pytest -m long
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -36,10 +36,10 @@ def store(path, count, seed=0):
 class Net(nn.Module):
     """With `noisy`, it has dropout and BatchNorm, so its result depends on the slices."""
 
-    def __init__(self, *, noisy=False, seed=0):
+    def __init__(self, *, noisy=False, seed=0, split=False):
         super().__init__()
         torch.manual_seed(seed)
-        self.table = jl.Embedding(IDS, 4)
+        self.table = jl.Embedding(IDS, 4, split=split)
         middle = [nn.BatchNorm1d(8), nn.Dropout(0.3)] if noisy else []
         self.layers = nn.Sequential(nn.Linear(7, 8, bias=not noisy), *middle, nn.Tanh(), nn.Linear(8, 1))
 

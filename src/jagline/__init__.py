@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from jagline import formats, nn, recipes
+    from jagline.cluster._options import Cluster
     from jagline.loading._loader import Loader, take
     from jagline.loading._ragged import Ragged
     from jagline.nn._embedding import Embedding
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Attachments",
     "Batching",
+    "Cluster",
     "Context",
     "Embedding",
     "Event",
@@ -60,6 +62,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
+            "cluster._options": ["Cluster"],
             "loading._loader": ["Loader", "take"],
             "loading._ragged": ["Ragged"],
             "nn._embedding": ["Embedding"],

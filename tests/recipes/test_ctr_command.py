@@ -119,6 +119,7 @@ def test_packed_stores_stand_for_their_files(command, logs, tmp_path):
 def test_a_run_resumes_only_with_its_own_options_and_can_start_another(command, logs, tmp_path):
     train, valid, test = logs
     start = ("train", "ctr", "--train", train, "--out", tmp_path / "run", *SMALL)
+    command("cache", "clear")
     assert "packing" in command(*start, "--steps", 5).err
     again = command(*start, "--steps", 8, "--test", test)
     assert "resumed from step 5" in again.err

@@ -51,7 +51,8 @@ def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         request = _train.Request(
             recipe=name, train=train, valid=valid, test=test, options=options, training=training, running=running
         )
-        show(_train.train(request, out), as_json=as_json)
+        if (result := _train.train(request, out)) is not None:
+            show(result, as_json=as_json)
 
     return _with_options(command, recipe)
 
@@ -131,7 +132,7 @@ def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> No
         request = _train.Request(
             recipe="ctr", train=train, valid=valid, test=test, options=options, running=Running(workers=workers)
         )
-        result = _train.train(request, folder / "run")
+        result = _train.train(request, folder / "run") or {}
     if out is None:
-        del result["run"]
+        result.pop("run", None)
     show({"data": "synthetic"} | result | {"test auc of the true probabilities": ceiling}, as_json=False)

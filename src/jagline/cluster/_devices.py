@@ -32,6 +32,18 @@ def assign_devices(choice: DeviceChoice, workers: int) -> list[torch.device]:
     return devices[:workers]
 
 
+def device_of(choice: DeviceChoice, local_rank: int | None, *, is_server: bool) -> torch.device:
+    """The device of a process that someone else started: by its rank on its machine, among the GPUs that it sees."""
+    if is_server:
+        return torch.device("cpu")
+    listed = choice.split(",") if isinstance(choice, str) else choice if isinstance(choice, Sequence) else [choice]
+    count = max(1, torch.cuda.device_count()) if choice in ("auto", "cuda") else len(listed)
+    device = assign_devices(choice, count)[(local_rank or 0) % count]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
 def _parse(item: str | int | torch.device) -> torch.device:
     if isinstance(item, int) or (isinstance(item, str) and item.strip().isdigit()):
         return torch.device("cuda", int(item))

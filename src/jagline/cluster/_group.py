@@ -1,18 +1,20 @@
-"""The few collectives that training needs. Every worker must call the same ones in the same order."""
+"""The few collectives that training needs. Every member of a group must call the same ones in the same order."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from jagline.cluster._nests import pack, unpack
 from jagline.cluster._status import Activity, Status
 
+_CPU = torch.device("cpu")
+
 
 class Group:
-    """A worker's place in its job. This base is the job of one worker, with nothing to send."""
+    """A process's place in its job. This base is the job of one process, with nothing to send."""
 
     rank = 0
     size = 1
@@ -22,21 +24,42 @@ class Group:
         self.status = status
 
     def exchange(self, nest: Any) -> list[Any]:
-        """Every worker's nest, in order of rank."""
+        """Every member's nest, in order of rank."""
         return [nest]
+
+    def send_each(self, nests: Sequence[Any]) -> list[Any]:
+        """Give `nests[r]` to member r, through the CPU, and return what each member gave to this one."""
+        return list(nests)
 
     def collect(self, nest: Any) -> list[Any]:
-        """As `exchange`, with tensors on the CPU, for worker 0 alone. The others get an empty list."""
-        return [nest]
+        """Every member's nest for member 0. The others get an empty list."""
+        nests = self.send_each([nest, *[None] * (self.size - 1)])
+        return [] if self.rank else nests
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a contiguous tensor with member 0's."""
+
+    def first(self, count: int) -> "Group | None":
+        """The first members, as a group with its own order of collectives. All call this; the rest get None."""
+        return self
 
 
-class TorchGroup(Group):
-    """Workers joined by torch.distributed. Only dense tensors cross the wire."""
+class Connected(Group, ABC):
+    """Several processes. A back end supplies three operations on dense tensors, and nothing else crosses the wire."""
 
-    def __init__(self, device: torch.device, status: Status) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, status: Status) -> None:
         super().__init__(device, status)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.size = rank, size
         self._capacity = 256
+
+    @abstractmethod
+    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor: ...
+
+    @abstractmethod
+    def _start_sum(self, tensor: Tensor) -> Callable[[], object]: ...
+
+    @abstractmethod
+    def _broadcast(self, tensor: Tensor) -> None: ...
 
     def exchange(self, nest: Any) -> list[Any]:
         # Parcels are padded to a size guessed from the last ones, which saves a round trip to agree on it.
@@ -48,39 +71,42 @@ class TorchGroup(Group):
         self._capacity = (max(largest + largest // 8, self._capacity // 2) // 256 + 1) * 256
         return [nest if rank == self.rank else unpack(parcels[rank]) for rank in range(self.size)]
 
-    def collect(self, nest: Any) -> list[Any]:
-        with self.status.doing(Activity.PATIENT):
-            parcel = pack(nest if self.rank else None, torch.device("cpu"))
-        sizes = self.exchange(len(parcel))
+    def send_each(self, nests: Sequence[Any]) -> list[Any]:
+        nothing = torch.empty(0, dtype=torch.uint8)
+        with self.status.doing(Activity.PATIENT):  # a whole evaluation's outputs may be in here
+            parcels = [
+                nothing if nest is None or rank == self.rank else pack(nest, _CPU) for rank, nest in enumerate(nests)
+            ]
+        sent, ones = [len(parcel) for parcel in parcels], [1] * self.size
         with self.status.doing(Activity.WAITING):
-            if self.rank:
-                dist.send(parcel, 0)
-                return []
-            parcels = [torch.empty(size, dtype=torch.uint8) for size in sizes[1:]]
-            for rank, parcel in enumerate(parcels, 1):
-                dist.recv(parcel, rank)
-                self.status.tick(Activity.WAITING)
-        return [nest, *map(unpack, parcels)]
+            received = self._all_to_all(torch.tensor(sent), ones, ones).tolist()
+            arrived = self._all_to_all(torch.cat(parcels), sent, received).split(received)
+        with self.status.doing(Activity.PATIENT):
+            found = [unpack(parcel) if len(parcel) else None for parcel in arrived]
+        found[self.rank] = nests[self.rank]
+        return found
+
+    def broadcast(self, tensor: Tensor) -> None:
+        with self.status.doing(Activity.WAITING):
+            self._broadcast(tensor.view(-1).view(torch.uint8))
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
-        """Begin to replace `tensor` with its sum over the workers, and return a function that waits for it."""
-        work = dist.all_reduce(tensor, async_op=True)
+        """Begin to replace `tensor` with its sum over the members, and return a function that waits for it."""
+        finish = self._start_sum(tensor)
 
         def wait() -> None:
             with self.status.doing(Activity.WAITING):
-                work.wait()
+                finish()
 
         return wait
 
     def all_to_all(self, parts: Tensor, counts: list[int]) -> Tensor:
-        """Send `parts[w]` to worker w. Worker w's parts have `counts[w]` rows; all that arrive are joined by rank."""
-        received = parts.new_empty((sum(counts), parts.shape[2]))
+        """Send `parts[r]` to member r. Member r's parts have `counts[r]` rows; all that arrive are joined by rank."""
         with self.status.doing(Activity.WAITING):
-            dist.all_to_all_single(received, parts.flatten(0, 1), counts, [counts[self.rank]] * self.size)
-        return received
+            return self._all_to_all(parts.flatten(0, 1), [counts[self.rank]] * self.size, counts)
 
     def all_gather(self, part: Tensor) -> Tensor:
-        """[workers, length], from each worker's flat tensor of that length."""
+        """[members, length], from each member's flat tensor of that length."""
         # gloo's all-to-all is one round of messages; its all-gather passes them round a ring, with extra copies.
         return self.all_to_all(part.expand(self.size, 1, -1).contiguous(), [1] * self.size)
 

@@ -19,6 +19,8 @@ import torch
 
 from jagline._errors import JaglineError, WorkerError
 from jagline.cluster._group import Group
+from jagline.cluster._launchers import LOOPBACK, OWN_WORKER
+from jagline.cluster._options import member_name
 from jagline.cluster._payload import dumps, torch_settings
 from jagline.cluster._status import STATUS_BYTES, Status
 from jagline.cluster._watchdog import Watchdog
@@ -44,11 +46,12 @@ def launch(
     devices: Sequence[torch.device],
     *,
     timeout: float,
+    servers: int = 0,
     caller: Status | None = None,
     logs: Path | None = None,
     preload: Sequence[str] = (),
 ) -> T:
-    """Run `job` in a process for each device, and return worker 0's result. No process outlives the call.
+    """Run `job` in a process for each device and each server, and return worker 0's result. None outlives the call.
 
     Args:
         timeout: Seconds without progress after which a worker counts as frozen.
@@ -56,10 +59,11 @@ def launch(
         logs: A folder for the output of all workers but the first.
         preload: Modules to import once for all workers.
     """
-    payload = dumps((torch_settings(len(devices)), dumps(job)))
-    with _started(list(devices), payload, logs, list(preload)) as workers:
+    payload = dumps((torch_settings(len(devices) + servers), dumps(job)))
+    names = [member_name(rank, len(devices), servers) for rank in range(len(devices) + servers)]
+    with _started([*devices, *[torch.device("cpu")] * servers], servers, payload, logs, list(preload)) as workers:
         del payload
-        return _supervise(workers, Watchdog(workers.statuses, timeout), caller or Status())
+        return _supervise(workers, names, Watchdog(workers.statuses, names, timeout), caller or Status())
 
 
 @dataclass
@@ -96,7 +100,9 @@ class _Workers:
 
 
 @contextmanager
-def _started(devices: list[torch.device], payload: bytes, logs: Path | None, preload: list[str]) -> Iterator[_Workers]:
+def _started(
+    devices: list[torch.device], servers: int, payload: bytes, logs: Path | None, preload: list[str]
+) -> Iterator[_Workers]:
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jagline-", ignore_cleanup_errors=True))
         board = cleanup.enter_context(tempfile.TemporaryFile())
@@ -106,13 +112,14 @@ def _started(devices: list[torch.device], payload: bytes, logs: Path | None, pre
         orders, lifeline, exits, *reports = pipes
         theirs = [orders[0], lifeline[0], exits[1], *(pipe[1] for pipe in reports)]
         numbers = [end.fileno() for end in theirs]
-        wiring = Wiring(numbers[1], board.fileno(), numbers[2], numbers[3:], f"{folder}/meet", devices, logs, preload)
-        loopback = "lo" if sys.platform == "linux" else "lo0"
+        wiring = Wiring(
+            numbers[1], board.fileno(), numbers[2], numbers[3:], f"{folder}/meet", devices, servers, logs, preload
+        )
         first = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOTSTRAP, str(numbers[0])],
             stdin=subprocess.DEVNULL,
             pass_fds=[*numbers, board.fileno()],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, OWN_WORKER: "1"},
             start_new_session=True,  # a process group to kill as one, which the terminal's Ctrl-C does not reach
         )
         statuses = [Status(memory, rank) for rank in range(len(devices))]
@@ -132,7 +139,7 @@ def _started(devices: list[torch.device], payload: bytes, logs: Path | None, pre
             workers.end(finished=finished)
 
 
-def _supervise(workers: _Workers, watchdog: Watchdog, caller: Status) -> Any:
+def _supervise(workers: _Workers, names: list[str], watchdog: Watchdog, caller: Status) -> Any:
     pending = dict(zip(workers.reports, range(len(workers.reports)), strict=True))
     results: dict[int, Any] = {}
     echo: tuple[float, JaglineError] | None = None
@@ -140,8 +147,7 @@ def _supervise(workers: _Workers, watchdog: Watchdog, caller: Status) -> Any:
         ready = wait(list(pending), _POLL_SECONDS)
         for report in [report for report in pending if report in ready]:
             rank = pending.pop(report)
-            who = f"worker {rank} of {len(workers.reports)}"
-            step = workers.statuses[rank].step
+            who, step = names[rank], workers.statuses[rank].step or workers.statuses[0].step  # a server counts none
             try:
                 results[rank] = outcome = report.recv()
             except (EOFError, OSError):

@@ -12,8 +12,8 @@ _START_SECONDS = 120.0  # importing torch and loading the job can hold the inter
 class Watchdog:
     """A worker is frozen if it works without progress, or its process does not run, for `timeout` seconds."""
 
-    def __init__(self, statuses: Sequence[Status], timeout: float) -> None:
-        self._statuses = statuses
+    def __init__(self, statuses: Sequence[Status], names: Sequence[str], timeout: float) -> None:
+        self._statuses, self._names = statuses, names
         self._timeout = timeout
         self._checked = time.monotonic()
         self._clock = 0.0
@@ -25,10 +25,11 @@ class Watchdog:
         self._checked = now
         idle = [self._unchanged_for("ticks", rank) for rank in range(len(self._statuses))]
         for rank, status in enumerate(self._statuses):
-            limit = self._timeout if status.step or status.activity != Activity.PATIENT else self._start_limit
+            step = status.step or self._statuses[0].step  # a server counts none
+            limit = self._timeout if step or status.activity != Activity.PATIENT else self._start_limit
             stopped = min(self._unchanged_for("pulses", rank), idle[rank]) > limit
             if stopped or (status.activity == Activity.WORKING and idle[rank] > limit):
-                raise self._frozen(f"worker {rank} of {len(idle)} is frozen at step {status.step}: it")
+                raise self._frozen(f"{self._names[rank]} is frozen at step {step}: it")
         if min(idle) > self._timeout + 1 and all(status.activity == Activity.WAITING for status in self._statuses):
             raise self._frozen(f"the workers wait for one another at step {self._statuses[0].step}: the job")
 

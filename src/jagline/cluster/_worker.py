@@ -21,9 +21,10 @@ import torch
 import torch.distributed as dist
 
 from jagline._errors import JaglineError
-from jagline.cluster._group import Group, TorchGroup
+from jagline.cluster._group import Group
 from jagline.cluster._payload import dumps
 from jagline.cluster._status import Activity, Status
+from jagline.cluster._torch_group import TorchGroup, backend_for
 
 _NEVER = timedelta(days=365)  # the supervisor decides when a wait is too long, since it can see who is late
 
@@ -38,6 +39,7 @@ class Wiring:
     reports: list[int]
     rendezvous: str
     devices: list[torch.device]
+    servers: int
     logs: Path | None
     preload: list[str]
 
@@ -50,8 +52,8 @@ class Failure:
     while_waiting: bool  # then the cause is probably another worker's death
 
 
-def log_path(folder: Path, rank: int) -> Path:
-    return folder / f"worker-{rank}.log"
+def log_path(folder: Path, rank: int, workers: int = 1) -> Path:
+    return folder / (f"worker-{rank}.log" if rank < workers else f"server-{rank - workers}.log")
 
 
 def main(orders: Connection) -> NoReturn:
@@ -106,7 +108,7 @@ def _work(rank: int, wiring: Wiring, payload: list[bytes], reapers: list[threadi
         signal.signal(number, lambda number, frame: setattr(status, "stop_signal", number))
     try:
         if rank and wiring.logs is not None:
-            _redirect_output(log_path(wiring.logs, rank))
+            _redirect_output(log_path(wiring.logs, rank, len(wiring.devices) - wiring.servers))
         result = _run(rank, wiring, payload, status)
         status.tick(Activity.PATIENT)
         _flush()
@@ -133,12 +135,11 @@ def _run(rank: int, wiring: Wiring, payload: list[bytes], status: Status) -> Any
     del pickled_job
     if size == 1:
         return job(Group(device, status))
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     store = dist.FileStore(wiring.rendezvous, size)  # unlike TCPStore, it opens no port
     store.set_timeout(_NEVER)
     with status.doing(Activity.WAITING):
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
-    return job(TorchGroup(device, status))
+        dist.init_process_group(backend_for(wiring.devices[0]), store=store, rank=rank, world_size=size, timeout=_NEVER)
+    return job(TorchGroup(device, status, _NEVER))
 
 
 def _redirect_output(path: Path) -> None:

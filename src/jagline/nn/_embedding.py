@@ -1,6 +1,9 @@
 """`Embedding`: a table whose training step costs what the batch touches."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +15,18 @@ from jagline.loading._ragged import Ragged, _is_eager
 from jagline.nn import _kernels
 from jagline.nn._row_gradients import RowGradient
 
+_split_by_default = ContextVar("split_by_default", default=False)
+
+
+@contextmanager
+def splitting_tables(split: bool) -> Iterator[None]:
+    """Split every table that is built in the block, so that a recipe's model needs no option for it."""
+    token = _split_by_default.set(split)
+    try:
+        yield
+    finally:
+        _split_by_default.reset(token)
+
 
 class Embedding(nn.Module):
     """A table of `rows` vectors of width `dim`. Call it with a tensor or a `Ragged` of ids.
@@ -19,6 +34,9 @@ class Embedding(nn.Module):
     Inside `fit` its gradient is collected by row, and the optimiser updates those rows alone. Elsewhere it behaves as
     `torch.nn.Embedding` does. A row's first value is uniform with deviation `std`, and depends only on the row's number
     and on a seed that the table draws from torch's generator.
+
+    With `split`, `weight` is a meta tensor, and in `fit` the rows are shared among the workers or parameter servers.
+    Loading weights into it makes it an ordinary table.
 
     `row_decay` may be set to a tensor with a number for each row. `fit` then adds `row_decay[i] * weight[i]` to the
     gradient of each row that a step touches: once, however many entries and slices hold it, and before any clipping.
@@ -30,22 +48,29 @@ class Embedding(nn.Module):
         super().__init__()
         require_count("an Embedding's rows", rows)
         require_count("an Embedding's dim", dim)
-        if split:
-            raise JaglineError("this jagline keeps a whole table on every worker; split=True is not available")
         self.rows, self.dim = int(rows), int(dim)
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        table = np.empty((self.rows, self.dim), np.float32)  # numpy asks for huge pages, which random reads need
-        _kernels.fill_first_values(table, seed, std * math.sqrt(3))
-        self.weight = nn.Parameter(torch.from_numpy(table).to(torch.get_default_device(), torch.get_default_dtype()))
+        self._seed, self._bound = int(torch.randint(2**62, (), device="cpu")), std * math.sqrt(3)
+        self._split = split or _split_by_default.get()
+        self.weight = nn.Parameter(torch.empty((self.rows, self.dim), device="meta"))
+        if not self._split:
+            self.weight = nn.Parameter(self._first_values().to(torch.get_default_device()))
+        self._fetch: Callable[[Tensor], Tensor] | None = None  # how `fit` gets rows of a split table from their owners
         self.register_buffer("row_decay", None, persistent=False)
         self._sink: list[RowGradient] | None = None  # where `fit` collects gradients
+
+    @property
+    def split(self) -> bool:
+        return self._split and self.weight.is_meta
 
     def forward(self, ids: Any) -> Any:
         if isinstance(ids, Ragged):
             return ids.with_values(self.forward(ids.values))
         ids = _as_ids(ids)
+        if self.split:
+            rows, places = self._fetched(ids.cpu())
+            return _Lookup.apply(rows, self, ids.cpu(), places).to(ids.device)
         if self._uses_kernels():
-            return _Lookup.apply(self.weight, self, ids)
+            return _Lookup.apply(self.weight, self, ids, ids)
         if _is_eager() and ids.is_cpu:  # on a GPU the check would wait for the device, which has its own
             for wrong in ids[(ids < 0) | (ids >= self.rows)][:1]:
                 self._refuse(wrong)
@@ -61,11 +86,12 @@ class Embedding(nn.Module):
         ids, groups = _as_ids(ids), _as_ids(groups)
         if ids.ndim != 1 or groups.shape != ids.shape or (weights is not None and weights.shape != ids.shape):
             raise JaglineError(f"ids of shape {tuple(ids.shape)} must be flat, with one group and one weight each")
-        if self._uses_kernels() and not (weights is not None and weights.requires_grad):
+        if (ids.is_cpu if self.split else self._uses_kernels()) and not (weights is not None and weights.requires_grad):
             if _kernels.first_outside(groups.numpy(), count) >= 0:
                 raise JaglineError(f"groups must be at least 0 and less than the count, {count}")
             weights = None if weights is None else weights.to(self.weight.dtype).contiguous()
-            return _SumBy.apply(self.weight, self, ids, groups, count, weights)
+            rows, places = self._fetched(ids) if self.split else (self.weight, ids)
+            return _SumBy.apply(rows, self, ids, places, groups, count, weights)
         vectors = self.forward(ids) if weights is None else self.forward(ids) * weights[:, None]
         return vectors.new_zeros((count, self.dim)).index_add(0, groups, vectors)
 
@@ -73,7 +99,44 @@ class Embedding(nn.Module):
         return f"{self.rows}, {self.dim}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_sink": None}  # a copy made during `fit` is an ordinary module
+        return super().__getstate__() | {
+            "_sink": None,
+            "_fetch": None,
+        }  # a copy made during `fit` is an ordinary module
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Embedding":
+        """A split table takes a new type, and stays where it is."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            return (
+                tensor.to(fn(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype) if tensor.is_meta else fn(tensor)
+            )
+
+        return super()._apply(convert if self.split else fn, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        given = state.get(f"{prefix}weight")
+        if self.split and isinstance(given, Tensor) and not given.is_meta and given.shape == self.weight.shape:
+            real = nn.Parameter(torch.empty_like(self.weight, device=given.device), self.weight.requires_grad)
+            torch.utils.swap_tensors(self.weight, real)  # the same object, which other modules may share
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def _first_values(self, first: int = 0, stride: int = 1) -> Tensor:
+        # numpy asks for huge pages, which random reads need.
+        rows = np.empty((len(range(first, self.rows, stride)), self.dim), np.float32)
+        _kernels.fill_first_values(rows, self._seed, self._bound, first, stride)
+        return torch.from_numpy(rows).to(self.weight.dtype)
+
+    def _fetched(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct rows of a split table that `ids` name, and each id's place among them."""
+        if self._fetch is None:
+            raise JaglineError(
+                "a split Embedding has rows only inside fit; run.load_weights(model) gives it all of them"
+            )
+        if (outside := _kernels.first_outside(ids.view(-1).numpy(), self.rows)) >= 0:
+            self._refuse(ids.view(-1)[outside])
+        distinct, places = ids.long().unique(return_inverse=True)
+        return self._fetch(distinct).requires_grad_(self.weight.requires_grad), places
 
     def _uses_kernels(self) -> bool:
         collected = self._sink is not None or not torch.is_grad_enabled()
@@ -91,10 +154,12 @@ def _as_ids(ids: Any) -> Tensor:
 
 
 class _Lookup(torch.autograd.Function):
+    """Reads `weight[places]`, and files the gradient under `ids`. They differ where `weight` holds fetched rows."""
+
     @staticmethod
-    def forward(context: Any, weight: Tensor, table: Embedding, ids: Tensor) -> Tensor:
+    def forward(context: Any, weight: Tensor, table: Embedding, ids: Tensor, places: Tensor) -> Tensor:
         out = torch.empty((*ids.shape, table.dim), dtype=weight.dtype)
-        flat = ids.numpy().reshape(-1)
+        flat = places.numpy().reshape(-1)
         outside = _kernels.copy_rows(weight.detach().numpy(), flat, out.numpy().reshape(-1, table.dim))
         if outside >= 0:
             table._refuse(flat[outside])
@@ -106,17 +171,24 @@ class _Lookup(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
         (ids,), (gradient,) = context.saved_tensors, gradients
         context.sink.append(RowGradient(ids.view(-1), gradient.detach().contiguous().view(-1, gradient.shape[-1])))
-        return None, None, None
+        return (None,) * 4
 
 
 class _SumBy(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, weight: Tensor, table: Embedding, ids: Tensor, groups: Tensor, count: int, weights: Tensor | None
+        context: Any,
+        weight: Tensor,
+        table: Embedding,
+        ids: Tensor,
+        places: Tensor,
+        groups: Tensor,
+        count: int,
+        weights: Tensor | None,
     ) -> Tensor:
         out = torch.zeros((count, table.dim), dtype=weight.dtype)
         factors = None if weights is None else weights.numpy()
-        outside = _kernels.sum_rows(weight.detach().numpy(), ids.numpy(), groups.numpy(), factors, out.numpy())
+        outside = _kernels.sum_rows(weight.detach().numpy(), places.numpy(), groups.numpy(), factors, out.numpy())
         if outside >= 0:
             table._refuse(ids[outside])
         context.sink = table._sink
@@ -127,4 +199,4 @@ class _SumBy(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
         ids, groups, weights = context.saved_tensors
         context.sink.append(RowGradient(ids, gradients[0].detach().contiguous(), groups, weights))
-        return (None,) * 6
+        return (None,) * 7

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from jagline._jit import CACHE_LINE, kernel, mix, prefetch
 
+KERNEL_TYPES = (torch.float32, torch.float64)
 _AHEAD = 12  # rows are asked for this far ahead, since a large table's rows are never in the cache
 
 
 def suits_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous()
+    return tensor.is_cpu and tensor.dtype in KERNEL_TYPES and tensor.is_contiguous()
 
 
 @kernel
@@ -23,13 +24,13 @@ def _prefetch_row(table: np.ndarray, ids: np.ndarray, position: int) -> None:
 
 
 @kernel
-def fill_first_values(table: np.ndarray, seed: int, bound: float) -> None:
+def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, stride: int) -> None:
     """Uniform in (-bound, bound), from the seed and the row's number alone, and the same on every processor."""
     for row in range(table.shape[0]):
-        key = mix(mix(np.uint64(seed)) ^ np.uint64(row))
+        key = mix(mix(np.uint64(seed)) ^ np.uint64(first + row * stride))
         for column in range(table.shape[1]):
             bits = np.int64(mix(key + np.uint64(column)) >> np.uint64(40))
-            table[row, column] = ((bits + 0.5) / (1 << 23) - 1.0) * bound
+            table[row, column] = np.float32(((bits + 0.5) / (1 << 23) - 1.0) * bound)
 
 
 @kernel
@@ -102,6 +103,23 @@ def merge_into(
         for column in range(len(target)):
             target[column] += source[column] if weights is None else weights[position] * source[column]
     return count
+
+
+@kernel
+def bin_row_squares(values: np.ndarray, bins: np.ndarray) -> bool:
+    """Add each row's sum of squares to `bins[exponent]`, as two halves of a mantissa. False if one is not finite."""
+    for row in range(values.shape[0]):
+        square = 0.0
+        for column in range(values.shape[1]):
+            square += np.float64(values[row, column]) * np.float64(values[row, column])
+        if not np.isfinite(square):
+            return False
+        bits = np.float64(square).view(np.int64)
+        exponent = bits >> 52
+        if exponent:
+            bins[exponent, 0] += bits & ((1 << 26) - 1)
+            bins[exponent, 1] += ((bits >> 26) & ((1 << 26) - 1)) | (1 << 26)
+    return True
 
 
 # In the updates, `settings` has the table's type, so that float32 rows are computed in float32 as torch's are.

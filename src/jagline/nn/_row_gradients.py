@@ -1,13 +1,15 @@
 """A table's gradient as (rows, values), and the merging of repeated rows."""
 
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jagline.nn._kernels import merge_into, suits_kernels
+from jagline.nn._kernels import bin_row_squares, merge_into, suits_kernels
 
 
 class RowGradient(NamedTuple):
@@ -51,3 +53,26 @@ def merge_with_torch(parts: Sequence[RowGradient]) -> RowGradient:
     sums = terms[0].new_zeros((len(rows), terms[0].shape[1]))
     # Unlike index_add_, this adds in a fixed order on CUDA, so that all workers get the same sums.
     return RowGradient(rows, sums.index_put_((places,), torch.cat(terms), accumulate=True))
+
+
+def with_decay(gradient: RowGradient, table: Tensor, decay: Tensor, scale: float) -> RowGradient:
+    """A merged gradient that has yet to be multiplied by `scale`, with `decay[i] * table[i]` added for each row."""
+    factors = decay[gradient.rows.to(decay.device)].to(table) / scale
+    return gradient._replace(values=gradient.values + table[gradient.rows] * factors[:, None])
+
+
+def exact_square_sum(values: Tensor) -> int | None:
+    """The sum of squares in units of 2 ** -1075, or None if it is not finite.
+
+    Whole numbers add up alike in any order, so the sum does not depend on how rows are shared among owners.
+    """
+    bins = np.zeros((2048, 2), np.int64)
+    if not bin_row_squares((values if suits_kernels(values) else values.double().cpu().contiguous()).numpy(), bins):
+        return None
+    used = np.flatnonzero(bins[:, 1]).tolist()
+    return sum((int(bins[exponent, 0]) + (int(bins[exponent, 1]) << 26)) << exponent for exponent in used)
+
+
+def add_square_sums(sums: Sequence[int | None]) -> float:
+    total = Fraction(sum(part or 0 for part in sums), 1 << 1075)
+    return math.inf if None in sums or total >= 1 << 1023 else float(total)

@@ -1,7 +1,7 @@
 """torch's optimisers, applied to the touched rows of a table. State stays in `optimizer.state`, under torch's names."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ Group = dict[str, Any]
 class RowRule(NamedTuple):
     """One update, twice: as a kernel over the table, and as torch operations on a copy of the touched rows."""
 
+    name: str
     state_names: tuple[str, ...]
     settings: Callable[[Group, float], tuple[float, ...]]
     compiled: Callable[..., None]
@@ -29,7 +30,7 @@ def rule_for(optimizer: optim.Optimizer, group: Group) -> RowRule | None:
     Momentum and weight decay in SGD and Adagrad move untouched rows, and are honoured by that step. The Adam family is
     lazy: untouched rows keep their weights and moments.
     """
-    rule = _RULES.get(type(optimizer))
+    rule = RULES.get(_RULE_NAMES.get(type(optimizer), ""))
     moves_all_rows = type(optimizer) in (optim.SGD, optim.Adagrad) and (group.get("momentum") or group["weight_decay"])
     return None if moves_all_rows or group.get("amsgrad") or group.get("maximize") else rule
 
@@ -38,12 +39,22 @@ def update_rows(
     rule: RowRule, table: Tensor, gradient: RowGradient, scale: float, group: Group, state: dict[str, Any]
 ) -> None:
     """Take one step on the rows of a merged gradient, which is first multiplied by `scale`."""
+    _, settings = advance(rule, table, group, state)
+    apply_rule(rule, [table.detach(), *(state[name] for name in rule.state_names)], gradient, scale, settings)
+
+
+def advance(rule: RowRule, table: Tensor, group: Group, state: dict[str, Any]) -> tuple[float, tuple[float, ...]]:
+    """Count a step in the table's state. Returns the value that new state starts from, and this step's settings."""
+    start = group.get("initial_accumulator_value", 0.0)
     if rule.state_names and not state:
-        start = group.get("initial_accumulator_value", 0.0)
         state.update({name: torch.full_like(table, start) for name in rule.state_names}, step=torch.tensor(0.0))
-    step = float(state["step"].add_(1)) if rule.state_names else 0.0
-    settings = rule.settings(group, step)
-    tensors = [table.detach(), *(state[name] for name in rule.state_names)]
+    return start, rule.settings(group, float(state["step"].add_(1)) if rule.state_names else 0.0)
+
+
+def apply_rule(
+    rule: RowRule, tensors: list[Tensor], gradient: RowGradient, scale: float, settings: Sequence[float]
+) -> None:
+    """`tensors` are the table, then its state in the order of the rule's names."""
     if all(map(_kernels.suits_kernels, tensors)):
         weights, *moments = (tensor.numpy() for tensor in tensors)
         typed = np.array((scale, *settings), weights.dtype)
@@ -99,11 +110,19 @@ def _adamax(weights: Tensor, means: Tensor, peaks: Tensor, slopes: Tensor, *sett
     weights.addcdiv_(means, peaks, value=-rate)
 
 
-_ADAM = RowRule(("exp_avg", "exp_avg_sq"), _adam_settings, _kernels.adam, _adam)
-_RULES: dict[type, RowRule] = {
-    optim.SGD: RowRule((), _sgd_settings, _kernels.sgd, _sgd),
-    optim.Adagrad: RowRule(("sum",), _adagrad_settings, _kernels.adagrad, _adagrad),
-    optim.Adam: _ADAM,
-    optim.AdamW: _ADAM,
-    optim.Adamax: RowRule(("exp_avg", "exp_inf"), _adamax_settings, _kernels.adamax, _adamax),
+RULES = {
+    rule.name: rule
+    for rule in (
+        RowRule("sgd", (), _sgd_settings, _kernels.sgd, _sgd),
+        RowRule("adagrad", ("sum",), _adagrad_settings, _kernels.adagrad, _adagrad),
+        RowRule("adam", ("exp_avg", "exp_avg_sq"), _adam_settings, _kernels.adam, _adam),
+        RowRule("adamax", ("exp_avg", "exp_inf"), _adamax_settings, _kernels.adamax, _adamax),
+    )
+}
+_RULE_NAMES = {
+    optim.SGD: "sgd",
+    optim.Adagrad: "adagrad",
+    optim.Adam: "adam",
+    optim.AdamW: "adam",
+    optim.Adamax: "adamax",
 }

@@ -99,6 +99,16 @@ class Running:
     """Decides the first weights, the order of the rows, dropout and sampling."""
     device: str = "auto"
     """auto, cpu, cuda, or GPUs such as 0,1."""
+    split_tables: bool = False
+    """Share the rows of the model's tables among the workers, instead of giving each a copy."""
+    servers: int = 0
+    """Keep the tables' rows on this many parameter servers."""
+    role: Literal["worker", "server"] | None = None
+    """What this process is, when each of --workers workers and --servers servers is started by hand."""
+    address: str | None = None
+    """With --role, the HOST:PORT where the processes meet."""
+    ray: str | None = None
+    """Run the workers and servers on the Ray cluster at this address."""
     resume: Literal["auto", "never", "must"] = "auto"
     """Go on from the run's checkpoint if there is one; never moves an old run aside."""
     init: Path | None = None

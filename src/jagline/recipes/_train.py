@@ -13,6 +13,8 @@ from torch import nn, optim
 import jagline as jl
 from jagline._errors import choices
 from jagline._files import explaining_os_errors, link_or_copy, staged_folder
+from jagline.cluster._ray import run_on_ray
+from jagline.nn._embedding import splitting_tables
 from jagline.recipes._options import Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
@@ -44,14 +46,52 @@ class Request:
         return self.training.epochs is None and self.training.steps is None
 
 
-def train(request: Request, out: Path) -> dict[str, Any]:
-    """Train, and return what there is to tell: the run, its steps, and its validation and test scores."""
+def train(request: Request, out: Path) -> dict[str, Any] | None:
+    """Train, and return the run, its steps and its scores. Under a launcher, only the first process returns them."""
     running = request.running
     setup, arguments = _prepare(request, _resumed(request, out))
+    if running.ray is None:
+        run = _fit(request, out, setup, arguments)
+    else:
+        _fit_on_ray(running.ray, request, out)
+        run = jl.Run(out)
+    if run._is_follower:
+        return None
+    if setup.finish is not None:
+        run.load_weights(arguments["model"])
+        setup.finish(run, arguments["model"])
+    result: dict[str, Any] = {"run": str(out), "steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
+    if setup.test is not None:
+        kept = run.path / TEST_SPLIT
+        if not is_store(kept) or jl.Store(kept).fingerprint != setup.test.fingerprint:  # a resume brought another
+            with staged_folder(kept) as staging, explaining_os_errors(f"write {kept}"):
+                shutil.copytree(setup.test.path, staging, copy_function=link_or_copy, dirs_exist_ok=True)
+        recipe = find_recipe(request.recipe)
+        result["test"] = recipe.load(run, recipe.Scoring(device=running.device)).evaluate([])
+    return result
+
+
+def _fit_on_ray(address: str, request: Request, out: Path) -> None:
+    running = request.running
+    there = replace(request, running=replace(running, max_restarts=0))
+
+    def job() -> None:
+        _fit(there, out, *_prepare(there, _resumed(there, out)))
+
+    if running.resume == "never" and running.max_restarts:
+        raise jl.JaglineError("on Ray, --resume never would start afresh at each restart; use a new --out instead")
+    processes, gpus = running.workers + running.servers, running.device.startswith("cuda")
+    run_on_ray(
+        address, job, processes, gpus=gpus, max_restarts=running.max_restarts, scratch=Path(out, "ray").absolute()
+    )
+
+
+def _fit(request: Request, out: Path, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
+    running = request.running
     options = {name: None if isinstance(value, Path) else value for name, value in asdict(request.options).items()}
     settings = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
-    run = jl.fit(
+    return jl.fit(
         **arguments,
         out=out,
         workers=running.workers,
@@ -66,19 +106,9 @@ def train(request: Request, out: Path) -> dict[str, Any]:
         recovery=jl.Recovery(
             keep_checkpoints=running.keep_checkpoints, max_restarts=running.max_restarts, timeout=running.timeout
         ),
+        cluster=jl.Cluster(servers=running.servers, role=running.role, address=running.address),
         attachments=jl.Attachments(settings=settings, files=files),
     )
-    if setup.finish is not None:
-        setup.finish(run, arguments["model"])
-    result: dict[str, Any] = {"run": str(out), "steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
-    if setup.test is not None:
-        kept = run.path / TEST_SPLIT
-        if not is_store(kept) or jl.Store(kept).fingerprint != setup.test.fingerprint:  # a resume brought another
-            with staged_folder(kept) as staging, explaining_os_errors(f"write {kept}"):
-                shutil.copytree(setup.test.path, staging, copy_function=link_or_copy, dirs_exist_ok=True)
-        recipe = find_recipe(request.recipe)
-        result["test"] = recipe.load(run, recipe.Scoring(device=running.device)).evaluate([])
-    return result
 
 
 def verify(request: Request) -> Verdict:
@@ -111,7 +141,8 @@ def _prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, di
     setup = find_recipe(request.recipe).prepare(data, request.options)
     training = request.training.over(_defaults_for(request, setup.defaults))
     torch.manual_seed(running.seed)
-    model = setup.build_model()
+    with splitting_tables(running.split_tables or running.servers > 0):
+        model = setup.build_model()
     batching = setup.batching or jl.Batching()
     return setup, {
         "model": model,

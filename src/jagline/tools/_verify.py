@@ -38,7 +38,18 @@ _UNSAVED = (
     "buffer with persistent=False, or a schedule that counts its own calls"
 )
 # These say where and how a real job runs, which verify decides for itself.
-_IGNORED = ("out", "exact", "device", "resume", "checkpoint_every", "callbacks", "logging", "recovery", "attachments")
+_IGNORED = (
+    "out",
+    "exact",
+    "device",
+    "resume",
+    "checkpoint_every",
+    "callbacks",
+    "logging",
+    "recovery",
+    "cluster",
+    "attachments",
+)
 
 
 @dataclass(frozen=True)
@@ -133,6 +144,7 @@ class _Recorder:
         digests = {
             name: xxhash.xxh3_64_hexdigest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
             for name, tensor in event.model.state_dict().items()
+            if not tensor.is_meta  # a split table shows in the other tensors a step later
         }
         with self.path.open("a") as file:
             print(json.dumps([event.step, digests]), file=file)

@@ -23,9 +23,11 @@ from jagline._files import (
 )
 from jagline._messages import say
 from jagline.cluster._nests import flatten, unflatten
+from jagline.loading._batches import map_tensors
 from jagline.training._progress import Best, Progress
 from jagline.training._run import SUMMARY, VERSION, WEIGHTS, step_name
-from jagline.training._weights import load_tensors, load_weights, save_tensors
+from jagline.training._split import SplitTables
+from jagline.training._weights import Stream, load_tensors, load_weights, save_tensors
 
 _OPTIMIZER, _STATE = "optimizer.safetensors", "state.json"
 SPEED_SETTINGS = ("fused", "foreach", "capturable")  # an optimiser's settings that follow the device
@@ -43,13 +45,23 @@ class Checkpoint:
         state = read_sealed(path / _STATE, "checkpoint", VERSION)
         return cls(path, Progress.from_json(state["progress"]), state["optimizer"], state["checksums"])
 
-    def restore(self, model: nn.Module, optimizer: optim.Optimizer) -> None:
+    def restore(self, model: nn.Module, optimizer: optim.Optimizer, split: SplitTables) -> None:
+        """A table is saved whole, so it may have been split in any way, or not at all."""
         load_weights(model, self.path / WEIGHTS)
-        tensors = load_tensors(self.path / _OPTIMIZER)
-        # Copies, since loaded tensors may be mapped from a file that is later pruned.
-        saved = unflatten(self.optimizer, [tensors.pop(str(number)).clone() for number in range(len(tensors))])
+        split.start(self.path / WEIGHTS, list(model.state_dict()))
+        found = load_tensors(self.path / _OPTIMIZER)
+        tensors = [found[str(number)] for number in range(len(found))]
+        keys = {id(tensor): str(number) for number, tensor in enumerate(tensors)}
+        saved = unflatten(self.optimizer, tensors)
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for_owners = {index: saved["state"].pop(index) for index in list(saved["state"]) if held[index].is_meta}
+        saved = map_tensors(saved, Tensor.clone)  # the tensors are mapped from a file that is later pruned
         groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
         optimizer.load_state_dict(saved | {"param_groups": [ours | theirs for ours, theirs in groups]})
+        for index, state in for_owners.items():
+            if "step" in state:
+                moments = {name: keys[id(tensor)] for name, tensor in state.items() if name != "step"}
+                split.restore_state(held[index], state["step"].clone(), self.path / _OPTIMIZER, moments)
 
 
 class Checkpoints:
@@ -94,7 +106,7 @@ class Checkpoints:
             self._unfinished.unlink(missing_ok=True)
         self._publish(checkpoint.path, checkpoint.progress)
 
-    def save(self, model: nn.Module, optimizer: optim.Optimizer, progress: Progress, keep: int) -> Path:
+    def save(self, model: nn.Module, optimizer: optim.Optimizer, progress: Progress, keep: int, stream: Stream) -> Path:
         path = self._folder / step_name(progress.step)
         state, tensors = optimizer.state_dict(), list[Tensor]()
         state["param_groups"] = [dict(_storable(group)) for group in state["param_groups"]]
@@ -103,8 +115,10 @@ class Checkpoints:
             self._folder.mkdir(exist_ok=True)
             self._unfinished.touch()
             with staged_folder(path) as staging:
-                save_tensors(model.state_dict(), staging / WEIGHTS)
-                save_tensors({str(number): tensor for number, tensor in enumerate(tensors)}, staging / _OPTIMIZER)
+                save_tensors(model.state_dict(), staging / WEIGHTS, stream)
+                save_tensors(
+                    {str(number): tensor for number, tensor in enumerate(tensors)}, staging / _OPTIMIZER, stream
+                )
                 checksums = {name: checksum(staging / name) for name in (WEIGHTS, _OPTIMIZER)}
                 content = {"progress": asdict(progress), "optimizer": layout, "checksums": checksums}
                 write_json(staging / _STATE, seal({"format": "jagline-checkpoint", "version": VERSION} | content))
@@ -113,10 +127,10 @@ class Checkpoints:
             self._prune(keep, progress.best)
         return path
 
-    def save_best(self, model: nn.Module, step: int, scores: dict[str, float]) -> Best:
+    def save_best(self, model: nn.Module, step: int, scores: dict[str, float], stream: Stream) -> Best:
         """Kept apart from the checkpoints, which name it: a resume may have to return to an earlier best."""
         with replacing(self._best_path(step)) as partial:
-            save_tensors(model.state_dict(), partial)
+            save_tensors(model.state_dict(), partial, stream)
             best = Best(step, scores, checksum(partial))
         self._prune_best(best)
         return best

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline.cluster._group import Group, TorchGroup
+from jagline.cluster._group import Connected, Group
 
 _BUCKET_BYTES = 4 << 20
 
@@ -98,7 +98,7 @@ def _without_gradient(flats: Sequence[_Flat]) -> list[int]:
 class OverlappedSum(LocalSum):
     """Buckets are summed over the workers as soon as the last slice's backward pass has filled them."""
 
-    def __init__(self, parameters: Sequence[Tensor], group: TorchGroup) -> None:
+    def __init__(self, parameters: Sequence[Tensor], group: Connected) -> None:
         super().__init__(parameters)
         self._group = group
         self._buckets = _flats(parameters, _BUCKET_BYTES)
@@ -191,7 +191,7 @@ class OrderedSum(LocalSum):
         super().begin(self._shares)
 
     def send(self) -> Any:
-        if isinstance(self._group, TorchGroup):
+        if isinstance(self._group, Connected):
             for flat, outgoing in zip(self._totals, self._outgoing, strict=True):
                 part = outgoing.new_zeros(outgoing.shape[2])
                 for gradient in self._group.all_to_all(outgoing, self._shares):
@@ -206,4 +206,4 @@ class OrderedSum(LocalSum):
 def dense_sum(parameters: Sequence[Tensor], group: Group, *, exact: bool) -> LocalSum:
     if exact:
         return OrderedSum(parameters, group)
-    return OverlappedSum(parameters, group) if isinstance(group, TorchGroup) else LocalSum(parameters)
+    return OverlappedSum(parameters, group) if isinstance(group, Connected) else LocalSum(parameters)

@@ -1,6 +1,6 @@
 """A pass over a whole set: every row once, in input order, in batches that do not depend on the workers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,6 +49,7 @@ class Evaluator:
     target: str = ""
     precision: Precision = "float32"
     keep_outputs: bool = False
+    settle: Callable[[], None] | None = None  # see SplitTables.settle
 
     def run(self, step: int = 0, epoch: int = 0) -> Evaluated | None:
         """All workers call this. Worker 0 gets the result, unless a stop was asked for; the others get None."""
@@ -61,6 +62,8 @@ class Evaluator:
                     break
                 mine.append(self._apply(piece))
                 group.status.tick()
+        if self.settle is not None:
+            self.settle()
         shares = group.collect(mine)
         if sum(map(len, shares)) < count or group.rank:
             return None

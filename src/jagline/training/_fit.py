@@ -5,29 +5,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
 from torch import nn
 
-from jagline._errors import JaglineError, WorkerError, require_count
+from jagline._errors import JaglineError, require_count
 from jagline._files import PathLike
-from jagline._messages import logging_to, say
 from jagline.cluster._devices import DeviceChoice, assign_devices
-from jagline.cluster._group import Group
-from jagline.cluster._launch import launch
-from jagline.cluster._status import Status, deferring_stop_signals, stop_exception
-from jagline.cluster._worker import log_path
+from jagline.cluster._join import is_launched, joined
+from jagline.cluster._options import Cluster
 from jagline.loading._plan import Plan
 from jagline.loading._source import open_source
 from jagline.training._callbacks import Event
+from jagline.training._execute import run_as_member, run_locally
 from jagline.training._feed import Transform
-from jagline.training._folder import LOGS, claimed
 from jagline.training._job import Job, OptimizerChoice, build_optimizer
-from jagline.training._loop import train as train_worker
 from jagline.training._metrics import Metric, listed
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation, require_choice
 from jagline.training._precision import Precision
 from jagline.training._reporting import summary_writer
-from jagline.training._resume import Resume, Start, find_start
+from jagline.training._resume import Beginning, Resume
 from jagline.training._run import Run
 
 
@@ -63,6 +58,7 @@ def fit(
     validation: Validation = Validation(),
     logging: Logging = Logging(),
     recovery: Recovery = Recovery(),
+    cluster: Cluster = Cluster(),
     attachments: Attachments = Attachments(),
 ) -> Run:
     """Train `model`, which then holds the kept weights: the best by validation, else the last.
@@ -81,7 +77,7 @@ def fit(
         schedule: `schedule(step, total_steps)` returns a factor on each learning rate; see `Schedule`.
         clip: The largest norm of all gradients together.
         transform: `transform(batch, ctx)` returns a slice's batch, or None to reject it; see `Context`.
-        workers: Processes that share each step's slices.
+        workers: Processes that share each step's slices. Under a launcher, `fit` joins its processes instead.
         slices: The parts of a step. By default the workers, or with `exact` at least 4; a resume inherits it.
         exact: The same bits on CPU for any number of workers up to `slices`, at one thread each.
         device: "auto", "cpu", "cuda", or a list of GPUs.
@@ -92,11 +88,12 @@ def fit(
         callbacks: Functions that are given each `Event`.
     """
     require_choice("resume", resume, get_args(Resume))
-    for name, count in (("epochs", epochs), ("steps", steps), ("slices", slices)):
+    for name, count in (("epochs", epochs), ("steps", steps), ("slices", slices), ("workers", workers)):
         require_count(name, count)
     if epochs is not None and steps is not None:
         raise JaglineError("give the run's length in epochs or in steps, not both")
-    devices = assign_devices(device, workers)
+    launched = is_launched(cluster)
+    devices = [] if launched else assign_devices(device, workers)
     if logging.tensorboard:
         summary_writer()
     plan_for = partial(_plan, batching=batching, target=target, batch_size=batch_size, token_budget=token_budget)
@@ -126,23 +123,14 @@ def fit(
         validation=validation,
         logging=logging,
         recovery=recovery,
+        servers=cluster.servers,
     )
     path = Path(out).absolute()
-    with claimed(path):
-        find = partial(find_start, job, path, workers=workers, init=init, attachments=attachments)
-        start = find(resume=resume, slices=slices)
-        for restarts_left in range(recovery.max_restarts, -1, -1):
-            try:
-                _run_workers(job, path, start, devices)
-                break
-            except WorkerError as error:
-                if not restarts_left:
-                    raise
-                say(f"{error}\nrestarting ({restarts_left - 1} more restarts allowed)")
-                start = find(resume="auto", slices=None if start.checkpoint else slices)
-        run = Run(path)
-        run.load_weights(model)
-    return run
+    beginning = Beginning(resume, slices, init, attachments)
+    if not launched:
+        return run_locally(job, path, beginning, devices)
+    with joined(cluster, workers, device, recovery.timeout, shared=path) as world:
+        return run_as_member(job, path, beginning, world)
 
 
 def _plan(purpose: str, data: Any, *, batching: Batching, target: str, **options: Any) -> Plan:
@@ -150,28 +138,3 @@ def _plan(purpose: str, data: Any, *, batching: Batching, target: str, **options
     if not len(plan.source):
         raise JaglineError(f"the {purpose} data has no rows")
     return plan
-
-
-def _run_workers(job: Job, path: Path, start: Start, devices: list[torch.device]) -> None:
-    if start.progress.finished:
-        return
-    work, status = partial(train_worker, job, path, start), Status()
-    with deferring_stop_signals(status), logging_to(log_path(path / LOGS, 0)):
-        if len(devices) == 1 and not job.recovery.max_restarts:
-            stop_signal = _run_here(work, Group(devices[0], status))
-        else:
-            job.model.cpu()  # or every worker would unpickle it onto the same GPU
-            preload = ["torch._dynamo", __name__]  # every optimiser imports the first, which takes seconds
-            timeout = job.recovery.timeout
-            stop_signal = launch(work, devices, timeout=timeout, caller=status, logs=path / LOGS, preload=preload)
-        if stop_signal := stop_signal or status.stop_signal:
-            say(f"interrupted; step {Run(path).step} is saved, and the same call or command goes on from there")
-            raise stop_exception(stop_signal)
-
-
-def _run_here(work: Callable[[Group], int], group: Group) -> int:
-    try:
-        return work(group)
-    except Exception as error:
-        error.add_note(f"jagline: raised at step {group.status.step}")
-        raise

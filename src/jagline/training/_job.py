@@ -14,6 +14,7 @@ from jagline.training._feed import Transform
 from jagline.training._metrics import Metric, group_column
 from jagline.training._options import Batching, Logging, Recovery, Validation, require_choice, require_positive
 from jagline.training._precision import Precision
+from jagline.training._split import check_split_tables
 
 OptimizerChoice = optim.Optimizer | Callable[[Iterable[nn.Parameter]], optim.Optimizer]
 
@@ -41,8 +42,10 @@ class Job:
     validation: Validation
     logging: Logging
     recovery: Recovery
+    servers: int
 
     def __post_init__(self) -> None:
+        check_split_tables(self.model, self.optimizer, self.servers)
         require_positive("clip", self.clip)
         require_choice("precision", self.precision, get_args(Precision))
         if not callable(self.checkpoint_every):

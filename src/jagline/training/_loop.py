@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from torch import nn
 from jagline._errors import JaglineError
 from jagline._messages import logging_to, note, say
 from jagline.cluster._group import Group
+from jagline.cluster._options import member_name
 from jagline.cluster._worker import log_path
 from jagline.training._evaluation import Evaluator
 from jagline.training._feed import Feed, Step
@@ -20,38 +22,51 @@ from jagline.training._loss import LossReader
 from jagline.training._randomness import keeping_globals
 from jagline.training._recorder import Recorder
 from jagline.training._resume import Start
+from jagline.training._split import SplitTables
 from jagline.training._step import Outcome, Stepper
+from jagline.training._weights import load_tensors
 
 _SHOWN_ROWS = 16
 
 
-def train(job: Job, run: Path, start: Start, group: Group) -> int:
-    """Train to the end, or to a stop signal, whose number is returned after a checkpoint."""
+def train(job: Job, run: Path, start: Start, everyone: Group) -> int:
+    """Train to the end, or to a stop signal, whose number is returned after a checkpoint. The last ranks serve."""
+    workers = everyone.size - job.servers
     with ExitStack() as cleanup:
-        cleanup.enter_context(logging_to(log_path(run / LOGS, group.rank)))
+        cleanup.enter_context(logging_to(log_path(run / LOGS, everyone.rank, workers)))
+        note(f"{member_name(everyone.rank, workers, job.servers)} starts at step {start.progress.step}")
+        split = cleanup.enter_context(closing(SplitTables(job.model, job.optimizer, everyone, job.servers)))
+        group = everyone.first(workers) if split.tables else everyone
+        if group is None:
+            split.finish()
+            return 0
         cleanup.enter_context(keeping_globals(group.device))
         cleanup.enter_context(torch.enable_grad())
-        rates = cleanup.enter_context(_prepared(job, start, group.device))
-        note(f"worker {group.rank} of {group.size} starts at step {start.progress.step} on {group.device}")
-        return _Loop(job, run, start, group, rates, cleanup).run()
+        rates = cleanup.enter_context(_prepared(job, start, group.device, split))
+        stop_signal = _Loop(job, run, start, group, split, rates, cleanup).run()
+        split.finish()
+        return stop_signal
 
 
 @contextmanager
-def _prepared(job: Job, start: Start, device: torch.device) -> Iterator[list[float | None]]:
+def _prepared(job: Job, start: Start, device: torch.device, split: SplitTables) -> Iterator[list[float | None]]:
     """Put the job on its device at its checkpoint, and yield the learning rates, which the caller gets back."""
     optimizer, threads, was_training = job.optimizer, torch.get_num_threads(), job.model.training
     rates = [group.get("lr") for group in optimizer.param_groups]
     try:
         if job.exact:
             torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
-        moves = any(parameter.device != device for parameter in job.model.parameters())
+        moves = any(parameter.device not in (device, torch.device("meta")) for parameter in job.model.parameters())
         for module in (job.model, job.loss):
             if isinstance(module, nn.Module):
                 module.to(device)
         if start.checkpoint is not None:
-            start.checkpoint.restore(job.model, optimizer)
-        elif moves:
-            optimizer.load_state_dict(optimizer.state_dict())  # this moves the state to its parameters
+            start.checkpoint.restore(job.model, optimizer, split)
+        else:
+            split.start(start.weights, list(load_tensors(start.weights)) if start.weights else [])
+            if moves:
+                optimizer.load_state_dict(optimizer.state_dict())  # this moves the state to its parameters
+        split.settle()
         if not was_training:  # otherwise parts that the user put in evaluation mode stay so
             job.model.train()
         yield rates
@@ -64,9 +79,16 @@ def _prepared(job: Job, start: Start, device: torch.device) -> Iterator[list[flo
 
 class _Loop:
     def __init__(
-        self, job: Job, run: Path, start: Start, group: Group, rates: list[float | None], cleanup: ExitStack
+        self,
+        job: Job,
+        run: Path,
+        start: Start,
+        group: Group,
+        split: SplitTables,
+        rates: list[float | None],
+        cleanup: ExitStack,
     ) -> None:
-        self._job, self._group, self._rates = job, group, rates
+        self._job, self._group, self._split, self._rates = job, group, split, rates
         self._progress = progress = start.progress
         self._stop_signal = 0
         loss = LossReader(job.loss, job.target)
@@ -81,12 +103,15 @@ class _Loop:
                 target=job.target,
                 precision=job.precision,
                 keep_outputs=job.validation.write_predictions,
+                settle=split.settle,
             )
         )
-        self._stepper = cleanup.enter_context(closing(Stepper(job, group, loss, progress.loss_scale)))
+        self._stepper = cleanup.enter_context(closing(Stepper(job, group, loss, progress.loss_scale, split)))
         self._recorder = None
         if group.rank == 0:
-            self._recorder = cleanup.enter_context(closing(Recorder(job, run, progress, group.status, self._evaluator)))
+            self._recorder = cleanup.enter_context(
+                closing(Recorder(job, run, progress, group.status, self._evaluator, split.stream))
+            )
         feed = Feed(job.train, job.transform, job.seed, group)
         self._steps = cleanup.enter_context(closing(feed.steps(progress.step, progress.total_steps, progress.slices)))
 
@@ -117,7 +142,7 @@ class _Loop:
         progress.step, progress.epochs, progress.rows = step.number + 1, step.epochs[1], progress.rows + len(step.rows)
         progress.step_open, progress.validation_due = True, self._validation_follows(step)
         ending = self._recorder is not None and self._recorder.stepped(outcome)
-        return self._group.exchange(ending)[0] if job.callbacks else False
+        return self._exchange(ending)[0] if job.callbacks else False
 
     def _close_step(self, *, ending: bool) -> None:
         """Validate, log and save, as far as they are due. A stop signal leaves the validation to the resume."""
@@ -138,9 +163,13 @@ class _Loop:
         """The scores, or None if a stop signal came first, and whether the run should end."""
         evaluated = evaluator.run(self._progress.step, int(self._progress.epochs))
         enough = evaluated is not None and self._recorder is not None and self._recorder.validated(evaluated)
-        verdicts = self._group.exchange([evaluated and evaluated.scores, enough, self._group.status.stop_signal])
+        verdicts = self._exchange([evaluated and evaluated.scores, enough, self._group.status.stop_signal])
         self._stop_signal = max(self._stop_signal, *(stop_signal for _, _, stop_signal in verdicts))
         return verdicts[0][0], verdicts[0][1]
+
+    def _exchange(self, nest: Any) -> list[Any]:
+        self._split.settle()
+        return self._group.exchange(nest)
 
     def _validation_follows(self, step: Step) -> bool:
         options = self._job.validation

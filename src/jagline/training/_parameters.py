@@ -1,6 +1,6 @@
 """The trained parameters, told apart as dense ones and tables, and the optimiser's step on both."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.nn._embedding import Embedding
-from jagline.nn._row_gradients import RowGradient, merge
+from jagline.nn._row_gradients import RowGradient, add_square_sums, exact_square_sum, merge, with_decay
 from jagline.nn._row_updates import RowRule, rule_for, update_rows
 
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
@@ -74,13 +74,16 @@ class Parameters:
         """`rows` are a whole step's merged gradients, which have yet to be multiplied by `scale`."""
         for number, gradient in rows.items():
             if (decay := self.tables[number].decay) is not None:
-                touched, factors = self.tables[number].weight.detach()[gradient.rows], decay[gradient.rows, None]
-                rows[number] = gradient._replace(values=gradient.values.addcmul(touched, factors, value=1 / scale))
+                rows[number] = with_decay(gradient, self.tables[number].weight.detach(), decay, scale)
 
-    def gradient_norm(self, rows: Mapping[int, RowGradient]) -> float:
+    def gradient_norm(self, rows: Mapping[int, RowGradient], owners: Sequence[int | None], *, exact: bool) -> float:
+        """`owners` are the split tables' sums of squares. With `exact`, other tables are summed as those are."""
         gradients = [parameter.grad for parameter in self.dense if parameter.grad is not None]
-        gradients += [gradient.values for gradient in rows.values()]
-        return sum(norm * norm for norm in _norms(gradients)) ** 0.5
+        if exact:
+            owners = [*owners, *(exact_square_sum(gradient.values) for gradient in rows.values())]
+        else:
+            gradients += [gradient.values for gradient in rows.values()]
+        return (sum(norm * norm for norm in _norms(gradients)) + (add_square_sums(owners) if owners else 0)) ** 0.5
 
     def set_gradients(self, rows: Mapping[int, RowGradient], scale: float) -> None:
         """Give the optimiser the scaled gradients of all that its own step updates."""
@@ -129,7 +132,7 @@ def _checked_decay(name: str, decay: Tensor, weight: Tensor) -> Tensor:
         raise JaglineError(
             f"{name}.row_decay needs one number for each of {len(weight)} rows, not {tuple(decay.shape)}"
         )
-    return decay.to(weight)
+    return decay
 
 
 def _norms(tensors: list[Tensor]) -> list[float]:

@@ -91,7 +91,10 @@ def _run(
             return stop_signal, None if evaluated is None else result_of(evaluated)
 
     devices = assign_devices(device, workers)
-    home = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+    home = next(
+        (tensor.device for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta),
+        torch.device("cpu"),
+    )
     try:
         if workers > 1:
             model.cpu()

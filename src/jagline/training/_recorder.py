@@ -20,12 +20,15 @@ from jagline.training._reporting import Display, History
 from jagline.training._run import step_name
 from jagline.training._settings import sample_dataset
 from jagline.training._step import Outcome
+from jagline.training._weights import Stream
 
 
 class Recorder:
-    def __init__(self, job: Job, run: Path, progress: Progress, status: Status, evaluator: Evaluator | None) -> None:
+    def __init__(
+        self, job: Job, run: Path, progress: Progress, status: Status, evaluator: Evaluator | None, stream: Stream
+    ) -> None:
         self._job, self._run, self._progress, self._status, self._evaluator = job, run, progress, status, evaluator
-        self._checkpoints = Checkpoints(run)
+        self._checkpoints, self._stream = Checkpoints(run), stream
         self._history = History(run, progress, job.logging)
         self._display = Display(
             progress, shown=job.logging.progress, may_stop_early=job.validation.patience is not None
@@ -54,7 +57,9 @@ class Recorder:
                 write_predictions(path, evaluated, self._job.target)
             progress.stale_validations += 1
             if self._is_best(evaluated.scores):
-                progress.best = self._checkpoints.save_best(self._job.model, progress.step, evaluated.scores)
+                progress.best = self._checkpoints.save_best(
+                    self._job.model, progress.step, evaluated.scores, self._stream
+                )
                 progress.stale_validations = 0
         return self.call_back("validation", evaluated.scores) or progress.stale_validations >= (
             options.patience or math.inf
@@ -94,7 +99,9 @@ class Recorder:
         with self._status.doing(Activity.PATIENT):
             progress.log_bytes = self._history.sync()
             progress.dataset = sample_dataset(job.train, progress.step)
-            path = self._checkpoints.save(job.model, job.optimizer, progress, job.recovery.keep_checkpoints)
+            path = self._checkpoints.save(
+                job.model, job.optimizer, progress, job.recovery.keep_checkpoints, self._stream
+            )
         note(f"saved {path.name}")
         self.call_back("checkpoint", {}, path)
 

@@ -23,20 +23,24 @@ _SHOWN_DIFFERENCES = 12
 
 
 @dataclass(frozen=True)
+class Beginning:
+    """The arguments of `fit` that matter only in finding the start."""
+
+    resume: Resume
+    slices: int | None
+    init: PathLike | None
+    attachments: Attachments
+
+
+@dataclass(frozen=True)
 class Start:
     progress: Progress
     checkpoint: Checkpoint | None
+    weights: Path | None = None  # the file that a new run starts from
 
 
-def find_start(
-    job: Job,
-    path: Path,
-    resume: Resume,
-    workers: int,
-    slices: int | None,
-    init: PathLike | None,
-    attachments: Attachments,
-) -> Start:
+def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Start:
+    resume, slices, init, attachments = beginning.resume, beginning.slices, beginning.init, beginning.attachments
     config, old = describe(job, attachments), read_config(path)
     checkpoints = Checkpoints(path)
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
@@ -51,20 +55,23 @@ def find_start(
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
     if slices is not None and slices < workers:
         raise JaglineError(f"{workers} workers cannot share {slices} slices; raise slices, or use fewer workers")
-    if init is not None:
-        _load_first_weights(job, Path(init))
+    weights = None if init is None else _load_first_weights(job, Path(init))
     if old is not None and has_work:
         set_aside(path, old)
         old = None
     start_afresh(path, old, config, attachments.files)
     slices = slices or (max(_EXACT_SLICES, workers) if job.exact else workers)
     first = job.valid is not None and job.validation.at_start
-    return Start(Progress(slices=int(slices), total_steps=job.total_steps, step_open=first, validation_due=first), None)
+    return Start(
+        Progress(slices=int(slices), total_steps=job.total_steps, step_open=first, validation_due=first), None, weights
+    )
 
 
-def _load_first_weights(job: Job, source: Path) -> None:
-    missing = load_weights(job.model, source / WEIGHTS if source.is_dir() else source, partly=True)
+def _load_first_weights(job: Job, source: Path) -> Path:
+    file = (source / WEIGHTS if source.is_dir() else source).absolute()
+    missing = load_weights(job.model, file, partly=True)
     say(f"starting from the weights in {source}" + (f", which lack {', '.join(missing)}" if missing else ""))
+    return file
 
 
 def _refuse_differences(

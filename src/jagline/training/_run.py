@@ -37,6 +37,7 @@ class Run:
         self._config = read_versioned(self.path / CONFIG, "run", VERSION)
         saved = (self.path / SUMMARY).exists()
         self._summary = read_versioned(self.path / SUMMARY, "summary", VERSION) if saved else {}
+        self._is_follower = False  # under a launcher, in every process but the first
         self.step: int = self._summary.get("step", 0)
         self.finished: bool = self._summary.get("finished", False)
         self.metrics: dict[str, float] = self._summary.get("metrics", {})
@@ -50,12 +51,12 @@ class Run:
         return [json.loads(line) for line in lines]
 
     def load_weights(self, model: "nn.Module") -> None:
-        """Copy the kept model's weights into `model`."""
+        """Copy the kept model's weights into `model`. Split tables become whole ones."""
         from jagline.training._weights import load_weights  # here, so that reading a run needs no torch
 
         if not (self.path / WEIGHTS).exists():
             raise JaglineError(f"{self.path} has no {WEIGHTS}: training stopped before its first checkpoint")
-        load_weights(model, self.path / WEIGHTS)
+        load_weights(model, self.path / WEIGHTS, split_too=True)
 
     def loader(self, train: Any = None) -> "Loader":
         """The run's training batches, before any transform: `run.loader().batch_at(step)` is that step's.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from jagline.training._loss import UNNAMED, LossReader, Totals, add_totals, mean
 from jagline.training._parameters import Parameters
 from jagline.training._precision import LossScale, autocast
 from jagline.training._randomness import seed_globals
+from jagline.training._split import SplitTables
 
 Terms = dict[str, tuple[Tensor, float]]
 
@@ -39,11 +41,12 @@ class _Gradients(NamedTuple):
     buffers: list[tuple[int, dict[int, Tensor]]]
     scale: float  # the factor that makes them the gradients of the mean loss
     stop_signal: int
+    pushed: list[int]  # the split tables, whose gradients are with their owners
 
 
 class Stepper:
-    def __init__(self, job: Job, group: Group, loss: LossReader, loss_scale: LossScale) -> None:
-        self._job, self._group, self._loss = job, group, loss
+    def __init__(self, job: Job, group: Group, loss: LossReader, loss_scale: LossScale, split: SplitTables) -> None:
+        self._job, self._group, self._loss, self._split = job, group, loss, split
         self._loss_scale = loss_scale if job.precision == "float16" else None
         self._parameters = Parameters(job.model, job.optimizer)
         self._dense = dense_sum(self._parameters.dense, group, exact=job.exact)
@@ -59,21 +62,25 @@ class Stepper:
         self._buffers.begin()
         found = self._gradients(step)
         loss = mean_losses(found.losses).get("loss")
-        if loss is None:
-            return Outcome("empty", {}, 0.0, found.stop_signal)
-        if not math.isfinite(loss):
-            return Outcome("bad loss", {}, math.nan, found.stop_signal)
-        self._parameters.add_row_decay(found.rows, found.scale)
-        norm = self._parameters.gradient_norm(found.rows) * found.scale
+        if loss is None or not math.isfinite(loss):
+            self._split.discard(found.pushed)
+            return Outcome("empty" if loss is None else "bad loss", {}, math.nan, found.stop_signal)
+        norm = self._decayed_norm(found)
         if not math.isfinite(norm):
             overflowed = self._loss_scale is not None and self._loss_scale.back_off()
             return Outcome("overflow" if overflowed else "bad gradient", {}, norm, found.stop_signal)
         closure = self._closure(step, loss) if isinstance(self._job.optimizer, torch.optim.LBFGS) else None
         self._parameters.update(found.rows, found.scale * self._clipping(norm), closure)
+        self._split.update(found.scale * self._clipping(norm))
         self._buffers.commit(found.buffers)
         if self._loss_scale is not None:
             self._loss_scale.succeeded()
         return Outcome("updated", found.losses, norm, found.stop_signal)
+
+    def _decayed_norm(self, found: _Gradients) -> float:
+        self._parameters.add_row_decay(found.rows, found.scale)
+        owners = self._split.measure(found.pushed, found.scale, self._group)
+        return self._parameters.gradient_norm(found.rows, owners, exact=self._job.exact) * found.scale
 
     def _clipping(self, norm: float) -> float:
         return 1.0 if self._job.clip is None else min(1.0, self._job.clip / (norm + 1e-6))
@@ -86,8 +93,7 @@ class Stepper:
                 return known.pop()
             self._parameters.clear_tables()
             found = self._gradients(step)
-            self._parameters.add_row_decay(found.rows, found.scale)
-            norm = self._parameters.gradient_norm(found.rows) * found.scale
+            norm = self._decayed_norm(found)
             self._parameters.set_gradients(found.rows, found.scale * self._clipping(norm))
             return mean_losses(found.losses)["loss"]
 
@@ -103,7 +109,7 @@ class Stepper:
         counts, held = self._count(step) if self._counts_first and not alone else (None, None)
         boost = 1.0 if self._loss_scale is None else self._loss_scale.factor
         self._dense.begin(step.shares)
-        mine = []
+        mine, for_owners = [], []
         for piece in step.slices:
             terms = self._forward(step, piece) if held is None else held
             held = None
@@ -114,20 +120,26 @@ class Stepper:
             self._backward(terms, divisors, boost)
             self._dense.after_slice()
             losses = {name: [total.item(), count] for name, (total, count) in terms.items()}
-            rows = {table: [found.rows, found.values] for table, found in self._parameters.take_row_gradients().items()}
+            rows = {}
+            for table, gradient in self._parameters.take_row_gradients().items():
+                if (weight := self._parameters.tables[table].weight).is_meta:
+                    for_owners.append((piece.number, weight, gradient))
+                else:
+                    rows[table] = [gradient.rows, gradient.values]
             mine.append([piece.rows, losses, rows, self._buffers.take_changes()])
             self._group.status.tick()
-        parcels = self._group.exchange([self._dense.send(), self._group.status.stop_signal, mine])
-        self._dense.receive([note for note, _, _ in parcels])
-        found = _add_slices(
-            [piece for _, _, slices in parcels for piece in slices], max(stop for _, stop, _ in parcels)
-        )
+        pushed = self._split.push(for_owners)
+        parcels = self._group.exchange([self._dense.send(), self._group.status.stop_signal, pushed, mine])
+        notes, stop_signals, tables, slices = zip(*parcels, strict=True)
+        self._dense.receive(list(notes))
+        found = _add_slices([*chain(*slices)], max(stop_signals), sorted({*chain(*tables)}))
         if alone or counts is not None:
             return found._replace(scale=1 / boost)
         if found.losses.keys() - {UNNAMED}:
             if self._counts_first:
                 raise JaglineError("the loss gave other terms when a slice was repeated with the same random numbers")
             self._counts_first = True
+            self._split.discard(found.pushed)
             return self._gradients(step)
         return found._replace(scale=len(step.rows) / (found.losses.get(UNNAMED, [0, 0])[1] or 1) / boost)
 
@@ -143,6 +155,7 @@ class Stepper:
                 self._buffers.take_changes()
             self._group.status.tick()
         totals: Totals = {}
+        self._split.settle()
         for slices in self._group.exchange(counted):
             for losses in slices:
                 add_totals(totals, losses)
@@ -173,7 +186,7 @@ def _shallow_copy(batch: Any) -> Any:
     return batch.copy() if isinstance(batch, dict) else batch
 
 
-def _add_slices(slices: list[Any], stop_signal: int) -> _Gradients:
+def _add_slices(slices: list[Any], stop_signal: int, pushed: list[int]) -> _Gradients:
     losses: Totals = {}
     by_table: dict[int, list[RowGradient]] = {}
     for _, slice_losses, rows, _ in slices:
@@ -181,4 +194,4 @@ def _add_slices(slices: list[Any], stop_signal: int) -> _Gradients:
         for table, gradient in rows.items():
             by_table.setdefault(table, []).append(RowGradient(*gradient))
     merged = {table: parts[0] if len(parts) == 1 else merge(parts) for table, parts in by_table.items()}
-    return _Gradients(losses, merged, [(rows, buffers) for rows, _, _, buffers in slices], 1.0, stop_signal)
+    return _Gradients(losses, merged, [(rows, buffers) for rows, _, _, buffers in slices], 1.0, stop_signal, pushed)

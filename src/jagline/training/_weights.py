@@ -1,6 +1,6 @@
 """Tensors to and from safetensors files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -10,21 +10,33 @@ from torch import Tensor, nn
 
 from jagline._errors import JaglineError
 from jagline._files import sync
+from jagline._safetensors import save_streaming
+
+Stream = Callable[[Tensor], Iterable[Tensor]]
 
 
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Tied tensors are written under each of their names, so that `load_state_dict` takes the file as it is."""
-    separate, storages = {}, set()
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, stream: Stream) -> None:
+    """Tied tensors are written under each of their names, so that `load_state_dict` takes the file as it is.
+
+    `stream` gives the rows that a meta tensor stands for.
+    """
+    separate, streams, storages = {}, {}, set()
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise JaglineError(f"the model's state {name!r} is a {type(tensor).__name__}; only tensors can be saved")
+        if tensor.is_meta:
+            streams[name] = tensor, stream(tensor)
+            continue
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage()
         shared = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
         separate[name] = tensor.clone() if shared else tensor
         storages.add(storage.data_ptr())
     try:
-        save_file(separate, path)
+        if streams:
+            save_streaming(path, separate, streams)
+        else:
+            save_file(separate, path)
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private
@@ -39,8 +51,11 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
         raise JaglineError(f"cannot read the weights in {path}: {error}") from error
 
 
-def load_weights(model: nn.Module, path: Path, *, partly: bool = False) -> list[str]:
-    """Copy a file's weights into the model. With `partly` it may lack some, whose names are returned."""
+def load_weights(model: nn.Module, path: Path, *, partly: bool = False, split_too: bool = False) -> list[str]:
+    """Copy a file's weights into the model. With `partly` it may lack some, whose names are returned.
+
+    Split tables are left to their owners unless `split_too`. The file is mapped, so their rows are not even read.
+    """
     saved, wanted = load_tensors(path), model.state_dict()
     faults = [
         f"{name} is {tuple(saved[name].shape)} there and {tuple(tensor.shape)} here"
@@ -54,5 +69,6 @@ def load_weights(model: nn.Module, path: Path, *, partly: bool = False) -> list[
     if faults:
         raise JaglineError(f"the weights in {path} do not fit the model: {'; '.join(faults[:8])}")
     with torch.no_grad():
-        model.load_state_dict(saved, strict=False)
+        loaded = {name for name, tensor in wanted.items() if split_too or not tensor.is_meta}
+        model.load_state_dict({name: saved[name] for name in saved.keys() & loaded}, strict=False)
     return missing

@@ -1,0 +1,96 @@
+"""The start of a job that an outside launcher runs: every process built its own, and they must be made one."""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from jagline._errors import JaglineError
+from jagline._files import explaining_os_errors
+from jagline.cluster._group import Group
+from jagline.training._checkpoints import Checkpoint
+from jagline.training._job import Job
+from jagline.training._options import Attachments
+from jagline.training._progress import Progress
+from jagline.training._resume import Start
+from jagline.training._settings import describe, differences
+from jagline.training._split import split_tables
+
+T = TypeVar("T")
+
+_VISIBLE_SECONDS = 10.0  # a network file system may show a new file late
+
+
+def from_first(world: Group, function: Callable[[], T]) -> T:
+    """What `function` gives on process 0, which alone calls it. Its refusal is raised on every process."""
+    try:
+        outcome: list[Any] = [None, None if world.rank else function()]
+    except JaglineError as error:
+        outcome = [str(error), None]
+    refusal, result = world.exchange(outcome)[0]
+    if refusal is not None:
+        raise JaglineError(refusal)
+    return result
+
+
+def agree_on_start(world: Group, job: Job, path: Path, find: Callable[[], Start]) -> Start:
+    _check_same_job(world, job)
+    _check_shared(world, path)
+
+    def found() -> list[Any]:
+        start = find()
+        return [
+            asdict(start.progress),
+            start.checkpoint and start.checkpoint.path.name,
+            start.weights and str(start.weights),
+        ]
+
+    progress, checkpoint, weights = from_first(world, found)
+    if checkpoint is None:
+        _copy_first_model(world, job.model)
+    saved = checkpoint and Checkpoint.read(path / "checkpoints" / checkpoint)
+    return Start(Progress.from_json(progress), saved, weights and Path(weights))
+
+
+def _check_same_job(world: Group, job: Job) -> None:
+    first, *others = world.exchange(describe(job, Attachments())["settings"] | {"steps": job.total_steps})
+    for rank, settings in enumerate(others, 1):
+        for difference in differences(first, settings):
+            raise JaglineError(f"process {rank} was given another job than process 0: {difference}")
+
+
+def _check_shared(world: Group, path: Path) -> None:
+    def leave_token() -> str:
+        name = f".shared-{secrets.token_hex(8)}"
+        with explaining_os_errors(f"write to {path}"):
+            (path / name).touch()
+        return name
+
+    token, deadline = path / from_first(world, leave_token), time.monotonic() + _VISIBLE_SECONDS
+    while token not in path.glob(".shared-*") and time.monotonic() < deadline:
+        time.sleep(0.1)
+    blind = [str(rank) for rank, sees in enumerate(world.exchange(token.exists())) if not sees]
+    if not world.rank:
+        token.unlink()
+    if blind:
+        raise JaglineError(
+            f"the run folder must be on storage that all processes share, and process {', '.join(blind)} cannot see "
+            "what process 0 writes there"
+        )
+
+
+def _copy_first_model(world: Group, model: nn.Module) -> None:
+    """A script that does not seed torch builds another model in each process."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not tensor.is_meta:
+            copy = tensor.detach().cpu().contiguous()
+            world.broadcast(copy)
+            tensor.data.copy_(copy)
+    tables = split_tables(model).values()
+    for table, seed in zip(tables, world.exchange([table._seed for table in tables])[0], strict=True):
+        table._seed = seed
