@@ -1,0 +1,66 @@
+"""The manual's examples run, its commands parse, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from jagline.cli._config import with_config_file
+from jagline.cli._main import _app
+from jagline.recipes._registry import find_recipe, recipe_names
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+@pages_with("python")
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    names = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        exec(compile(block, str(page), "exec"), names)
+
+
+@pages_with("console")
+def test_commands_parse(page, monkeypatch):
+    if page.stem in recipe_names():  # `eval` and `predict` take these from a run, and there is none here
+        monkeypatch.setattr("jagline.cli._scoring.options_for", lambda tokens: find_recipe(page.stem).Scoring)
+    lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
+    commands = [
+        words[1:] for line in lines if (words := shlex.split(line.removeprefix("$ "), comments=True))[:1] == ["jagline"]
+    ]
+    assert commands
+    for words in commands:
+        tokens = with_config_file(words)
+        _app(tokens).parse_args(tokens, exit_on_error=False, print_error=False)
+
+
+def test_the_config_example_parses(tmp_path):
+    (tmp_path / "job.toml").write_text(blocks(ROOT / "docs" / "command.md", "toml")[0])
+    tokens = with_config_file(["train", "ctr", "--out", "run", "--config", str(tmp_path / "job.toml")])
+    assert _app(tokens).parse_args(tokens, exit_on_error=False)[1].arguments["options"].hidden == "512,256"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        text = (page.parent / (target or page.name)).read_text()
+        titles = [
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        ]
+        assert not heading or heading in titles
