@@ -224,7 +224,10 @@ def test_four_workers_then_three_then_one_keep_the_batches_and_the_schedule(tmp_
 def test_more_workers_than_slices_raise_the_slices_with_a_warning(tmp_path, train, capsys):
     model, reference = Net(), Net()
     jl.fit(Net(), BCE, train, out=tmp_path, optimizer=sgd, batch_size=30, steps=3)
-    jl.fit(model, BCE, train, out=tmp_path, optimizer=sgd(model.parameters()), batch_size=30, steps=6, workers=2)
+    jl.fit(
+        model, BCE, train, out=tmp_path, optimizer=sgd(model.parameters()), batch_size=30, steps=6, workers=2, slices=1
+    )
+    assert jl.fit(Net(), BCE, train, out=tmp_path, optimizer=sgd, batch_size=30, steps=6, workers=2, slices=1).finished
     assert "slices rises from 1 to 2" in capsys.readouterr().err
     assert_close(
         model, plain_loop(reference, toys.mean_bce, train, sgd(reference.parameters()), batch_size=30, steps=6), 1e-6

@@ -25,6 +25,8 @@ def assign_devices(choice: DeviceChoice, workers: int) -> list[torch.device]:
     for device in devices:
         if device.type == "cuda" and (device.index or 0) >= gpus:
             raise JaglineError(f"there is no device {device}: torch sees {gpus} GPUs; use the device 'cpu'")
+        if device.type != "cuda" and device.type != getattr(torch.accelerator.current_accelerator(True), "type", None):
+            raise JaglineError(f"the device {device} is not available here; use the device 'cpu'")
     if len(set(devices)) < workers:
         raise JaglineError(
             f"{workers} workers need a GPU each, and there are {len(set(devices))}; use fewer, or the device 'cpu'"

@@ -3,19 +3,32 @@
 import copyreg
 import importlib
 import io
+import operator
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from jagline._errors import JaglineError
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._storages: dict[tuple[int, torch.dtype], Any] = {}
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.TypedStorage):  # or each view of a tensor would bring a copy of all of it
+            first = self._storages.setdefault((value._untyped_storage._cdata, value.dtype), value)
+            if first is not value:
+                return operator.getitem, ((first,), 0)
+        if isinstance(value, torch.nn.Module) and is_parametrized(value):  # these refuse, but load as any other
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         if isinstance(value, torch.optim.Optimizer):  # its own pickling drops the attributes that subclasses add
             state = {name: item for name, item in vars(value).items() if name != "step"}
             return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
@@ -27,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     try:
-        _Pickler(file, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+        _Pickler(file).dump(value)
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError) as error:
         raise JaglineError(
             f"the job cannot be sent to its workers: {error}. The model, loss, data, transform and metrics must not "
@@ -36,10 +49,18 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
+def _float32_backends() -> list[Any]:
+    backends: Any = torch.backends
+    return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+
+
 def torch_settings(workers: int) -> Callable[[], None]:
     """A function that makes a worker compute as the caller does, with its share of the caller's threads."""
     threads = max(1, torch.get_num_threads() // workers)
-    dtype, precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
+    dtype, precision = torch.get_default_dtype(), "highest"
+    with suppress(RuntimeError):  # torch will not answer once the setting of a single back end has been changed
+        precision = torch.get_float32_matmul_precision()
+    precisions = [backend.fp32_precision for backend in _float32_backends()]
     deterministic = torch.are_deterministic_algorithms_enabled()
     lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     cudnn = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
@@ -48,6 +69,9 @@ def torch_settings(workers: int) -> Callable[[], None]:
         torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
         torch.set_float32_matmul_precision(precision)
+        for backend, theirs in zip(_float32_backends(), precisions, strict=True):
+            if backend.fp32_precision != theirs:
+                backend.fp32_precision = theirs
         if deterministic:
             torch.use_deterministic_algorithms(True, warn_only=lenient)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = cudnn

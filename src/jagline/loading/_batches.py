@@ -30,17 +30,34 @@ def map_tensors(nest: Any, function: Callable[[Tensor], Tensor]) -> Any:
         return Ragged(map_tensors(nest.values, function), function(nest.offsets))
     if isinstance(nest, Mapping):
         return {key: map_tensors(value, function) for key, value in nest.items()}
-    if isinstance(nest, (tuple, list)) and nest and not (isinstance(nest, list) and isinstance(nest[0], (str, bytes))):
+    if _holds_nests(nest):
         return _like(nest, [map_tensors(item, function) for item in nest])
     return nest
 
 
 def to_device(nest: Any, device: torch.device) -> Any:
-    return nest if device.type == "cpu" else map_tensors(nest, lambda tensor: tensor.to(device, non_blocking=True))
+    """An object that can move itself, such as a tokenizer's output or a graph, is asked to."""
+    if device.type == "cpu":
+        return nest
+    if isinstance(nest, (Tensor, Ragged)):
+        return nest.to(device, non_blocking=True)
+    if hasattr(nest, "to"):
+        return nest.to(device)
+    if isinstance(nest, Mapping):
+        return {key: to_device(value, device) for key, value in nest.items()}
+    return _like(nest, [to_device(item, device) for item in nest]) if _holds_nests(nest) else nest
 
 
 def pinned(nest: Any) -> Any:
-    return map_tensors(nest, lambda tensor: tensor if tensor.is_pinned() else tensor.pin_memory())
+    def pin(tensor: Tensor) -> Tensor:
+        return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
+
+    return map_tensors(nest, pin) if isinstance(nest, dict) else nest
+
+
+def _holds_nests(nest: Any) -> bool:
+    is_text = isinstance(nest, list) and bool(nest) and isinstance(nest[0], (str, bytes))
+    return isinstance(nest, (tuple, list)) and not is_text
 
 
 def join(parts: Sequence[Any]) -> Any:

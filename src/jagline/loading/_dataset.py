@@ -27,7 +27,7 @@ class DatasetSource:
         self.known_columns: tuple[Column, ...] | None = None  # a resume sets this, and so reads no row it has passed
         self._names = [columns] if isinstance(columns, str) else columns
         self._target = target
-        self._collate = getattr(dataset, "collate", None)
+        self._collate = _collate_of(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -112,6 +112,12 @@ class DatasetSource:
         except JaglineError as error:
             listed = ", ".join(map(str, rows[:8].tolist())) + ", ..." * (len(rows) > 8)
             raise JaglineError(f"among the dataset's rows {listed}, counted again from 0: {error}") from None
+
+
+def _collate_of(dataset: Any) -> Any:
+    if isinstance(dataset, torch.utils.data.Subset) and not hasattr(dataset, "collate"):  # as from random_split
+        return _collate_of(dataset.dataset)
+    return getattr(dataset, "collate", None)
 
 
 def _batch_value(data: ColumnData, expected: Column) -> Any:

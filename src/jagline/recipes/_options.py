@@ -131,3 +131,7 @@ class Running:
     """Keep the outputs of each validation in the run."""
     tensorboard: bool = False
     """Also write TensorBoard events."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.seed < 2**63:
+            raise JaglineError(f"--seed must be at least 0 and below 2^63, not {self.seed}")

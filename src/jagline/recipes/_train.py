@@ -153,7 +153,7 @@ def _prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, di
         "transform": setup.transform,
         "batching": batching,
         "optimizer": _optimizer(training, setup, model),
-        "schedule": _schedule(training, setup, batching),
+        "schedule": _schedule(training),
         "clip": training.clip or None,
         "precision": training.precision or "float32",
         "seed": running.seed,
@@ -201,18 +201,16 @@ def _optimizer(training: Training, setup: Setup, model: nn.Module) -> optim.Opti
     groups = model.parameters() if setup.parameter_groups is None else setup.parameter_groups(model, settings["lr"])
     try:
         return kind(groups, **settings)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise jl.JaglineError(f"--optimizer {training.optimizer} cannot train this model: {error}") from error
 
 
-def _schedule(training: Training, setup: Setup, batching: jl.Batching) -> jl.Schedule | None:
+def _schedule(training: Training) -> jl.Schedule | None:
+    if training.final_lr and training.schedule not in ("linear", "cosine", "noam"):
+        raise jl.JaglineError("--final-lr needs a --schedule that falls: linear, cosine or noam")
     if training.schedule in (None, "constant") and not training.warmup:
         return None
     rate, warmup = training.lr or 1.0, training.warmup or 0
-    if 0 < warmup < 1:  # of one epoch's steps times the epochs, which is near enough under a token budget
-        size = {"batch_size": training.batch_size, "token_budget": training.token_budget}
-        loader = jl.Loader(setup.train, **size, length_column=batching.length_column)  # type: ignore[arg-type]
-        warmup = max(1, warmup * (training.steps or len(loader) * (training.epochs or 1)))
     try:
         pairs = [pair.split(":") for pair in training.lr_changes.split(",")] if training.lr_changes else []
         changes = [(int(step), float(changed) / rate) for step, changed in pairs]
@@ -221,4 +219,9 @@ def _schedule(training: Training, setup: Setup, batching: jl.Batching) -> jl.Sch
             f"--lr-changes takes pairs such as 1000:0.2,5000:0.05, not {training.lr_changes!r}"
         ) from None
     floor = (training.final_lr or 0) / rate
-    return jl.Schedule(training.schedule or "constant", warmup=round(warmup), floor=floor, changes=changes)
+    return jl.Schedule(
+        training.schedule or "constant",
+        warmup=warmup if 0 < warmup < 1 else round(warmup),
+        floor=floor,
+        changes=changes,
+    )

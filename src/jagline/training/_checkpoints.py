@@ -1,12 +1,14 @@
 """Checkpoints and the best model. Worker 0 writes them; a checkpoint exists only once it is whole."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 
 from jagline._errors import JaglineError
@@ -58,6 +60,18 @@ class Checkpoint:
         saved = map_tensors(saved, Tensor.clone)  # the tensors are mapped from a file that is later pruned
         groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
         optimizer.load_state_dict(saved | {"param_groups": [ours | theirs for ours, theirs in groups]})
+        for index, state in saved["state"].items():
+            parameter, loaded = held[index], optimizer.state[held[index]]
+            for name, value in state.items():  # torch casts these to the parameter's type, and ignores its layout
+                if isinstance(value, Tensor) and value.shape == parameter.shape and name != "step":
+                    same_layout = value.stride() == parameter.stride()  # which fused optimisers take for granted
+                    loaded[name] = (
+                        value.to(parameter.device)
+                        if same_layout
+                        else torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                    )
+                elif isinstance(value, Tensor):
+                    loaded[name] = value.to(loaded[name].device)
         for index, state in for_owners.items():
             if "step" in state:
                 moments = {name: keys[id(tensor)] for name, tensor in state.items() if name != "step"}
@@ -79,20 +93,28 @@ class Checkpoints:
         """The newest checkpoint that matches its checksums, with a warning about each later one."""
         if self._unfinished.exists():
             say(f"warning: the last save in {self._folder} was cut short; the checkpoint before it is used, if any")
-        faults = []
+        faults, without_best = [], None
         for path in reversed(self.paths()):
             try:
-                return self._checked(path)
+                checkpoint = Checkpoint.read(path)
+                for name in (WEIGHTS, _OPTIMIZER):
+                    _check(path / name, checkpoint.checksums[name])
+                without_best = without_best or replace(checkpoint, progress=replace(checkpoint.progress, best=None))
+                if best := checkpoint.progress.best:
+                    _check(self._best_path(best.step), best.checksum)
+                return checkpoint
             except NewerFormatError:
                 raise
             except JaglineError as error:
                 faults.append(str(error))
                 say(f"warning: the checkpoint {path.name} is passed over: {error}")
-        if faults:
+        if without_best is not None:
+            say(f"warning: the best model so far is lost, so {without_best.path.name} is used without it")
+        elif faults:
             raise JaglineError(
                 f"no checkpoint in {self._folder} is whole: {faults[0]}. Restore one, or use resume='never'"
             )
-        return None
+        return without_best
 
     def return_to(self, checkpoint: Checkpoint) -> None:
         """Drop what was written after a checkpoint."""
@@ -135,17 +157,6 @@ class Checkpoints:
         self._prune_best(best)
         return best
 
-    def _checked(self, path: Path) -> Checkpoint:
-        checkpoint = Checkpoint.read(path)
-        expected = {path / name: checkpoint.checksums[name] for name in (WEIGHTS, _OPTIMIZER)}
-        if best := checkpoint.progress.best:
-            expected[self._best_path(best.step)] = best.checksum
-        for file, digest in expected.items():
-            with explaining_os_errors(f"read {file}"):
-                if checksum(file) != digest:
-                    raise JaglineError(f"{file} is damaged: it does not match its checksum")
-        return checkpoint
-
     def _best_path(self, step: int) -> Path:
         return self._run / "best" / f"{step_name(step)}.safetensors"
 
@@ -154,7 +165,8 @@ class Checkpoints:
         with replacing(self._run / WEIGHTS) as partial:
             link_or_copy(checkpoint / WEIGHTS if best is None else self._best_path(best.step), partial)
         summary = {"step": progress.step, "total_steps": progress.total_steps, "finished": progress.finished}
-        kept = {"kept_step": best.step if best else progress.step, "metrics": best.scores if best else {}}
+        scores = {name: value if math.isfinite(value) else None for name, value in best.scores.items()} if best else {}
+        kept = {"kept_step": best.step if best else progress.step, "metrics": scores}
         write_json(self._run / SUMMARY, {"format": "jagline-summary", "version": VERSION} | summary | kept)
 
     def _prune(self, keep: int, best: Best | None) -> None:
@@ -170,6 +182,12 @@ class Checkpoints:
                 needed.append(Checkpoint.read(path).progress.best)
         for path in set(self._run.glob("best/step-*")) - {self._best_path(kept.step) for kept in needed if kept}:
             path.unlink()
+
+
+def _check(file: Path, digest: str) -> None:
+    with explaining_os_errors(f"read {file}"):
+        if checksum(file) != digest:
+            raise JaglineError(f"{file} is damaged: it does not match its checksum")
 
 
 def _storable(group: dict[str, Any]) -> Iterator[tuple[str, Any]]:

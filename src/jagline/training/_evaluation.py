@@ -89,6 +89,10 @@ class Evaluator:
         with autocast(self.precision, device):
             output = self.model(batch)
             terms = {} if self.loss is None else self.loss(output, batch, piece.rows)
+        if keep and isinstance(output, list) and len(output) != piece.rows and any(map(torch.is_tensor, output)):
+            raise JaglineError(
+                "a list from the model must have an item for each row; return several outputs as a tuple"
+            )
         losses = {name: [total.item(), count] for name, (total, count) in terms.items()}
         return [losses, map_tensors(output, _kept) if keep else None, target]
 
@@ -99,8 +103,7 @@ class Evaluator:
         outputs = join([output for _, output, _ in results.values()]) if results else None
         targets = [target for _, _, target in results.values() if target is not None]
         columns = Columns(self.feed, list(results), {self.target: targets} if targets else {}, step, epoch)
-        probabilities = self.loss is not None and isinstance(self.loss.function, nn.BCELoss)
-        scores = score(self.metrics, outputs, columns, self.target, probabilities=probabilities) if results else {}
+        scores = score(self.metrics, outputs, columns, self.target, self.loss and self.loss.function) if results else {}
         losses = {} if self.loss is None else mean_losses(totals) or {"loss": float("nan")}
         return Evaluated(scores | {name: mean for name, mean in losses.items() if name not in scores}, outputs, columns)
 

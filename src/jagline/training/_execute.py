@@ -65,7 +65,7 @@ def _run_workers(job: Job, path: Path, start: Start, devices: list[torch.device]
         if len(devices) == 1 and not job.servers and not job.recovery.max_restarts:
             stop_signal = _run_here(work, Group(devices[0], status))
         else:
-            job.model.cpu()  # or every worker would unpickle it onto the same GPU
+            job.move_to(torch.device("cpu"))  # or every worker would unpickle it onto the same GPU
             stop_signal = launch(
                 work,
                 devices,

@@ -9,6 +9,7 @@ import torch
 
 from jagline.cluster._group import Group
 from jagline.loading._batches import Batch, pinned
+from jagline.loading._dataset import DatasetSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._seeds import Stream, derive_seed
@@ -36,6 +37,14 @@ def even_bounds(items: int, parts: int) -> list[int]:
     """Where to cut: 11 items in 4 parts are cut at [0, 3, 6, 9, 11]."""
     size, larger = divmod(items, parts)
     return [part * size + min(part, larger) for part in range(parts + 1)]
+
+
+def seed_dataset(source: DatasetSource, seed: int) -> None:
+    """Seed the next fetch. Finding the column types reads rows too, and must not use up that fetch's random numbers."""
+    if source.known_columns is None:
+        seed_globals(0, torch.device("cpu"))
+        source.known_columns = source.columns
+    seed_globals(seed, torch.device("cpu"))
 
 
 @dataclass(frozen=True)
@@ -72,8 +81,8 @@ class Feed:
         return Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, mine)
 
     def _load(self, rows: np.ndarray, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
-        if self.plan.source.runs_user_code:
-            seed_globals(derive_seed(self.seed, Stream.DATASET, *place), torch.device("cpu"))
+        if isinstance(self.plan.source, DatasetSource):
+            seed_dataset(self.plan.source, derive_seed(self.seed, Stream.DATASET, *place))
         batch: Batch | None = self.plan.source.fetch(rows)
         if batch is not None and self.transform is not None:
             generator = generator_from(derive_seed(self.seed, Stream.TRANSFORM, *place))

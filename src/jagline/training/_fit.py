@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from torch import nn
 
 from jagline._errors import JaglineError, require_count
@@ -21,6 +22,7 @@ from jagline.training._job import Job, OptimizerChoice, build_optimizer
 from jagline.training._metrics import Metric, listed
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation, require_choice
 from jagline.training._precision import Precision
+from jagline.training._randomness import keeping_globals, seed_globals
 from jagline.training._reporting import summary_writer
 from jagline.training._resume import Beginning, Resume
 from jagline.training._run import Run
@@ -134,7 +136,9 @@ def fit(
 
 
 def _plan(purpose: str, data: Any, *, batching: Batching, target: str, **options: Any) -> Plan:
-    plan = Plan(open_source(data, batching.columns, target), length_column=batching.length_column, **options)
+    with keeping_globals(torch.device("cpu")):
+        seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
+        plan = Plan(open_source(data, batching.columns, target), length_column=batching.length_column, **options)
     if not len(plan.source):
         raise JaglineError(f"the {purpose} data has no rows")
     return plan

@@ -50,7 +50,7 @@ def write_config(path: Path, config: dict[str, Any]) -> None:
     write_json(path / CONFIG, {"format": "jagline-run", "version": VERSION} | config)
 
 
-def set_aside(path: Path, config: dict[str, Any]) -> None:
+def set_aside(path: Path, config: dict[str, Any]) -> Path:
     """Move the run in `path` to a folder inside it, where it is still a whole run."""
     target = next(folder for number in itertools.count(1) if not (folder := path / f"replaced-{number}").exists())
     with explaining_os_errors(f"move the run in {path} aside"):
@@ -59,6 +59,7 @@ def set_aside(path: Path, config: dict[str, Any]) -> None:
             if (path / name).exists():
                 (path / name).rename(target / name)
     say(f"starting again; the earlier run is now in {target}")
+    return target
 
 
 def start_afresh(path: Path, old: dict[str, Any] | None, config: dict[str, Any], files: Mapping[str, PathLike]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
+import torch
 from torch import nn, optim
 
 from jagline._errors import JaglineError, choices, require_count
@@ -46,6 +47,12 @@ class Job:
 
     def __post_init__(self) -> None:
         check_split_tables(self.model, self.optimizer, self.servers)
+        for key, value in self.model.state_dict().items():
+            if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+                raise JaglineError(
+                    f"the model's state {key!r} could not be saved, since it is not a dense tensor; register a "
+                    "constant such as a sparse matrix with persistent=False"
+                )
         require_positive("clip", self.clip)
         require_choice("precision", self.precision, get_args(Precision))
         if not callable(self.checkpoint_every):
@@ -69,10 +76,30 @@ class Job:
                             f"{metric} needs the column {name!r} in the validation data; {choices(name, schema)}"
                         )
 
+    def move_to(self, device: torch.device) -> None:
+        moves = any(parameter.device != device and not parameter.is_meta for parameter in self.model.parameters())
+        for module in (self.model, self.loss):
+            if isinstance(module, nn.Module):
+                module.to(device)
+        if moves:
+            self.optimizer.load_state_dict(self.optimizer.state_dict())  # this moves the state to its parameters
 
-def build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimizer:
+    def check_workers(self, workers: int) -> None:
+        for name, module in self.model.named_modules():
+            if workers > 1 and isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+                raise JaglineError(
+                    f"{name} has a max_norm, so each worker would rescale other rows and their models would drift "
+                    "apart; rescale the looked-up vectors instead"
+                )
+
+
+def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise JaglineError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+
+
+def build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimizer:
+    require_module(model)
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise JaglineError(
             "the model has lazy parameters; call it on one batch before fit, so that they take their shape"

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from jagline._errors import JaglineError
 from jagline._messages import logging_to, note, say
 from jagline.cluster._group import Group
 from jagline.cluster._options import member_name
+from jagline.cluster._status import Activity
 from jagline.cluster._worker import log_path
 from jagline.training._evaluation import Evaluator
 from jagline.training._feed import Feed, Step
@@ -42,6 +42,8 @@ def train(job: Job, run: Path, start: Start, everyone: Group) -> int:
             return 0
         cleanup.enter_context(keeping_globals(group.device))
         cleanup.enter_context(torch.enable_grad())
+        if group.device.type == "cuda":
+            cleanup.enter_context(torch.cuda.device(group.device))
         rates = cleanup.enter_context(_prepared(job, start, group.device, split))
         stop_signal = _Loop(job, run, start, group, split, rates, cleanup).run()
         split.finish()
@@ -56,16 +58,11 @@ def _prepared(job: Job, start: Start, device: torch.device, split: SplitTables) 
     try:
         if job.exact:
             torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
-        moves = any(parameter.device not in (device, torch.device("meta")) for parameter in job.model.parameters())
-        for module in (job.model, job.loss):
-            if isinstance(module, nn.Module):
-                module.to(device)
+        job.move_to(device)
         if start.checkpoint is not None:
             start.checkpoint.restore(job.model, optimizer, split)
         else:
             split.start(start.weights, list(load_tensors(start.weights)) if start.weights else [])
-            if moves:
-                optimizer.load_state_dict(optimizer.state_dict())  # this moves the state to its parameters
         split.settle()
         if not was_training:  # otherwise parts that the user put in evaluation mode stay so
             job.model.train()
@@ -161,7 +158,15 @@ class _Loop:
 
     def _validate(self, evaluator: Evaluator) -> tuple[dict[str, float] | None, bool]:
         """The scores, or None if a stop signal came first, and whether the run should end."""
-        evaluated = evaluator.run(self._progress.step, int(self._progress.epochs))
+        try:
+            evaluated = evaluator.run(self._progress.step, int(self._progress.epochs))
+            if evaluated is not None and self._recorder:
+                self._recorder.deciding_score(evaluated.scores)
+        except Exception:
+            if self._recorder and self._progress.step and self._group.status.activity != Activity.WAITING:
+                with suppress(Exception):
+                    self._recorder.save()  # a mistake in a metric must not cost the training before it
+            raise
         enough = evaluated is not None and self._recorder is not None and self._recorder.validated(evaluated)
         verdicts = self._exchange([evaluated and evaluated.scores, enough, self._group.status.stop_signal])
         self._stop_signal = max(self._stop_signal, *(stop_signal for _, _, stop_signal in verdicts))

@@ -1,5 +1,6 @@
 """Whatever a loss function returns, as sums with the counts that they are divided by."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -29,13 +30,14 @@ class LossReader:
         self.function = loss
         self._target = target
         self._is_torch_loss = isinstance(loss, nn.modules.loss._Loss)
+        self._takes_target = _takes_target(loss)
         self._warned = False
 
     def __call__(self, output: Any, batch: Batch, rows: int) -> dict[str, tuple[Tensor, float]]:
         if self._is_torch_loss:
             result = _call_torch_loss(self.function, output, target_of(batch, self._target))
         else:
-            result = self.function(output, batch)
+            result = self.function(output, target_of(batch, self._target) if self._takes_target else batch)
         if isinstance(result, Mapping):
             return {str(name): self._term(term, rows) for name, term in result.items()}
         return {UNNAMED: self._term(result, rows)}
@@ -80,7 +82,19 @@ def mean_losses(totals: Totals) -> dict[str, float]:
     return {"loss": sum(means.values())} | parts if means else {}
 
 
+def _takes_target(loss: Callable[..., Any]) -> bool:
+    """Whether it is written as torch's losses are, such as `F.mse_loss`, and so has no use for a whole batch."""
+    try:
+        return list(inspect.signature(getattr(loss, "forward", loss)).parameters)[:2] == ["input", "target"]
+    except (TypeError, ValueError):
+        return False
+
+
 def target_of(batch: Batch, name: str) -> Any:
+    if not isinstance(batch, Mapping):
+        raise JaglineError(
+            f"the batch is a {type(batch).__name__}, so it has no {name!r}; make it a dict, or pass loss(output, batch)"
+        )
     if name not in batch:
         raise JaglineError(f"the batch has no target column {name!r}; {choices(name, batch)}")
     return batch[name]
@@ -100,6 +114,7 @@ def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
             f"{type(module).__name__} needs a tensor from the model and a numeric target; "
             "for anything else, pass a function loss(output, batch)"
         )
+    output = torch.atleast_1d(output)  # squeeze() leaves no axis of a single row
     if output.dtype.itemsize == 2:
         output = output.float()
     classifies = isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss))

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from jagline._errors import JaglineError, choices
 from jagline.loading._ragged import Ragged
 
 Metric = str | Callable[[Any, Mapping[str, Any]], Any]
 
-_LOWER_IS_BETTER = re.compile(r"loss|err|nll|perplexity|(^|_)(r?mse|mae|mape|ppl|brier|wer|cer)($|_)", re.IGNORECASE)
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|(^|_)(err|nll|r?mse|mae|mape|ppl|brier|wer|cer)($|_)", re.IGNORECASE
+)
 
 
 def is_best_when_lowest(name: str) -> bool:
@@ -37,13 +39,14 @@ def group_column(metric: Metric) -> str | None:
 
 
 def score(
-    metrics: Sequence[Metric], outputs: Any, columns: Mapping[str, Any], target: str, *, probabilities: bool = False
+    metrics: Sequence[Metric], outputs: Any, columns: Mapping[str, Any], target: str, loss: Any = None
 ) -> dict[str, float]:
     scores: dict[str, float] = {}
     for metric in metrics:
         if isinstance(metric, str):
-            logits, labels = _logits_and_labels(outputs, columns[target])
-            if probabilities:
+            over_classes = isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss))
+            logits, labels = _logits_and_labels(outputs, columns[target], over_classes=over_classes)
+            if isinstance(loss, nn.BCELoss):
                 logits = logits.clamp(1e-15, 1 - 1e-15).logit()
             grouped_by = group_column(metric)
             function = _BUILT_IN[metric] if grouped_by is None else partial(_grouped, groups=columns[grouped_by])
@@ -87,7 +90,7 @@ def auc_by_group(scores: np.ndarray, positive: np.ndarray, groups: np.ndarray | 
     return float(np.average(wins[mixed] / pairs[mixed], weights=(group_positives + group_negatives)[mixed]))
 
 
-def _logits_and_labels(outputs: Any, labels: Any) -> tuple[Tensor, Tensor]:
+def _logits_and_labels(outputs: Any, labels: Any, *, over_classes: bool) -> tuple[Tensor, Tensor]:
     """Flat logits and labels for binary and multi-label outputs; [n, classes] logits and n classes otherwise."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         outputs = outputs["logits"]
@@ -97,6 +100,8 @@ def _logits_and_labels(outputs: Any, labels: Any) -> tuple[Tensor, Tensor]:
             "built-in metrics need a numeric target, and a model that returns logits or a dict with 'logits'; "
             "for anything else, pass a function metric(outputs, columns)"
         )
+    if over_classes and outputs.ndim > 1:  # torch's losses have the classes on axis 1, and take probabilities too
+        outputs, labels = outputs.movedim(1, -1), labels.argmax(1) if labels.shape == outputs.shape else labels
     if outputs.numel() == labels.numel():
         return outputs.double().reshape(-1), labels.reshape(-1)
     if outputs.ndim > 1 and outputs.shape[:-1].numel() == labels.numel():

@@ -85,6 +85,9 @@ class Parameters:
             gradients += [gradient.values for gradient in rows.values()]
         return (sum(norm * norm for norm in _norms(gradients)) + (add_square_sums(owners) if owners else 0)) ** 0.5
 
+    def lacks_dense_gradients(self) -> bool:
+        return all(parameter.grad is None for parameter in self.dense)
+
     def set_gradients(self, rows: Mapping[int, RowGradient], scale: float) -> None:
         """Give the optimiser the scaled gradients of all that its own step updates."""
         if scale != 1 and (dense := [parameter.grad for parameter in self.dense if parameter.grad is not None]):

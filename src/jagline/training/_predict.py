@@ -16,6 +16,7 @@ from jagline.loading._plan import Plan
 from jagline.loading._source import open_source
 from jagline.training._evaluation import Evaluated, Evaluator
 from jagline.training._feed import Feed, Transform
+from jagline.training._job import require_module
 from jagline.training._loss import LossReader
 from jagline.training._metrics import Metric, listed
 from jagline.training._options import Recovery
@@ -90,6 +91,7 @@ def _run(
             stop_signal = max(group.exchange(group.status.stop_signal))
             return stop_signal, None if evaluated is None else result_of(evaluated)
 
+    require_module(model)
     devices = assign_devices(device, workers)
     home = next(
         (tensor.device for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta),

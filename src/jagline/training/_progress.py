@@ -17,6 +17,7 @@ class Best:
 @dataclass(kw_only=True)
 class Progress:
     slices: int
+    first_slices: int  # before a resume on more workers raised them
     total_steps: int
     step: int = 0
     epochs: float = 0.0
@@ -32,7 +33,7 @@ class Progress:
     gradient_norm: float = 0.0
     log_bytes: int = 0
     loss_scale: LossScale = field(default_factory=LossScale)
-    dataset: dict[str, Any] | None = None  # what recognises a Dataset, which has no fingerprint
+    datasets: dict[str, Any] = field(default_factory=dict)  # what recognises a Dataset, which has no fingerprint
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Progress":

@@ -18,7 +18,7 @@ from jagline.training._predictions_file import write_predictions
 from jagline.training._progress import Progress
 from jagline.training._reporting import Display, History
 from jagline.training._run import step_name
-from jagline.training._settings import sample_dataset
+from jagline.training._settings import sample_datasets
 from jagline.training._step import Outcome
 from jagline.training._weights import Stream
 
@@ -98,7 +98,7 @@ class Recorder:
         job, progress = self._job, self._progress
         with self._status.doing(Activity.PATIENT):
             progress.log_bytes = self._history.sync()
-            progress.dataset = sample_dataset(job.train, progress.step)
+            progress.datasets = sample_datasets(job, progress.step)
             path = self._checkpoints.save(
                 job.model, job.optimizer, progress, job.recovery.keep_checkpoints, self._stream
             )
@@ -112,7 +112,10 @@ class Recorder:
             reason = f"{progress.stale_validations} validations brought no gain" if waited else "a callback asked to"
             say(f"stopped early at step {progress.step}: {reason}")
         if self._job.logging.progress and best is not None:
-            say(f"kept the model of step {best.step}, the best by validation")
+            name, sign = self.deciding_score(best.scores)
+            say(
+                f"kept the model of step {best.step}, with the {'highest' if sign > 0 else 'lowest'} validation {name}"
+            )
         self.call_back("end", best.scores if best else {})
 
     def call_back(self, kind: Any, scores: dict[str, float], path: Path | None = None) -> bool:
@@ -124,13 +127,19 @@ class Recorder:
                 callback(event)
         return event._stopped
 
-    def _is_best(self, scores: dict[str, float]) -> bool:
-        options, best = self._job.validation, self._progress.best
+    def deciding_score(self, scores: dict[str, float]) -> tuple[str, int]:
+        """The name of the score that picks the best model, and 1 if higher is better or -1 if lower is."""
+        options = self._job.validation
         name = options.best or next(iter(scores))
         if name not in scores:
             raise JaglineError(
                 f"validation has no score named {name!r} to pick the best model; {choices(name, scores)}"
             )
-        sign = -1 if options.direction == "min" or (options.direction is None and is_best_when_lowest(name)) else 1
+        return name, -1 if options.direction == "min" or (
+            options.direction is None and is_best_when_lowest(name)
+        ) else 1
+
+    def _is_best(self, scores: dict[str, float]) -> bool:
+        (name, sign), best = self.deciding_score(scores), self._progress.best
         before = math.nan if best is None else best.scores.get(name, math.nan)
         return math.isnan(before) or sign * scores[name] > sign * before  # with no usable score, the last model is kept

@@ -8,7 +8,7 @@ from jagline._errors import JaglineError
 from jagline._files import PathLike
 from jagline._messages import say
 from jagline.training._checkpoints import Checkpoint, Checkpoints
-from jagline.training._folder import read_config, set_aside, start_afresh
+from jagline.training._folder import read_config, set_aside, start_afresh, write_config
 from jagline.training._job import Job
 from jagline.training._options import Attachments
 from jagline.training._progress import Progress
@@ -19,6 +19,7 @@ from jagline.training._weights import load_weights
 Resume = Literal["auto", "never", "must"]
 
 _EXACT_SLICES = 4
+_BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
 _SHOWN_DIFFERENCES = 12
 
 
@@ -41,6 +42,7 @@ class Start:
 
 def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Start:
     resume, slices, init, attachments = beginning.resume, beginning.slices, beginning.init, beginning.attachments
+    job.check_workers(workers)
     config, old = describe(job, attachments), read_config(path)
     checkpoints = Checkpoints(path)
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
@@ -48,6 +50,8 @@ def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Star
         _refuse_differences(job, path, old, config, checkpoint.progress, slices)
         progress = _going_on(job, checkpoint.progress, workers)
         checkpoints.return_to(checkpoint)
+        if checkpoint.progress.best is None:
+            write_config(path, old | {"settings": config["settings"]})
         return Start(progress, checkpoint)
 
     has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists()
@@ -56,15 +60,31 @@ def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Star
     if slices is not None and slices < workers:
         raise JaglineError(f"{workers} workers cannot share {slices} slices; raise slices, or use fewer workers")
     weights = None if init is None else _load_first_weights(job, Path(init))
+    files = {name: Path(source).absolute() for name, source in attachments.files.items()}
     if old is not None and has_work:
-        set_aside(path, old)
-        old = None
-    start_afresh(path, old, config, attachments.files)
+        aside, old = set_aside(path, old), None
+        files = {name: _after_move(source, path, aside) for name, source in files.items()}
+        weights = weights and _after_move(weights, path, aside)
+    start_afresh(path, old, config, files)
     slices = slices or (max(_EXACT_SLICES, workers) if job.exact else workers)
     first = job.valid is not None and job.validation.at_start
     return Start(
-        Progress(slices=int(slices), total_steps=job.total_steps, step_open=first, validation_due=first), None, weights
+        Progress(
+            slices=int(slices),
+            first_slices=int(slices),
+            total_steps=job.total_steps,
+            step_open=first,
+            validation_due=first,
+        ),
+        None,
+        weights,
     )
+
+
+def _after_move(source: Path, run: Path, aside: Path) -> Path:
+    """A new run may start from the weights and files of the one that it replaces."""
+    inside = not source.exists() and source.resolve().is_relative_to(run.resolve())
+    return aside / source.resolve().relative_to(run.resolve()) if inside else source
 
 
 def _load_first_weights(job: Job, source: Path) -> Path:
@@ -77,14 +97,16 @@ def _load_first_weights(job: Job, source: Path) -> Path:
 def _refuse_differences(
     job: Job, path: Path, old: dict[str, Any], config: dict[str, Any], progress: Progress, slices: int | None
 ) -> None:
-    found = [*differences(old["attached"], config["attached"]), *differences(old["settings"], config["settings"])]
-    if slices is not None and slices != progress.slices:
+    unused = _BEST_SETTINGS if progress.best is None else ()
+    compared = {name: value for name, value in old["settings"].items() if name not in unused}
+    found = [*differences(old["attached"], config["attached"]), *differences(compared, config["settings"])]
+    if slices not in (None, progress.slices, progress.first_slices):
         found.append(f"slices: was {progress.slices}, now {slices}")
     if not found and job.total_steps < progress.total_steps:
         found.append(
             f"steps: was {progress.total_steps}, now {job.total_steps} (a run can be lengthened, not shortened)"
         )
-    found = list(dict.fromkeys(found)) or dataset_differences(job.train, progress.dataset)
+    found = list(dict.fromkeys(found)) or list(dataset_differences(job, progress.datasets))
     if found:
         more = [f"and {len(found) - _SHOWN_DIFFERENCES} more"] if len(found) > _SHOWN_DIFFERENCES else []
         lines = "".join(f"\n  {line}" for line in found[:_SHOWN_DIFFERENCES] + more)

@@ -1,6 +1,7 @@
 """`Run`: a run folder, for reading."""
 
 import json
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,9 @@ class Run:
         self._is_follower = False  # under a launcher, in every process but the first
         self.step: int = self._summary.get("step", 0)
         self.finished: bool = self._summary.get("finished", False)
-        self.metrics: dict[str, float] = self._summary.get("metrics", {})
+        self.metrics: dict[str, float] = {
+            name: math.nan if value is None else value for name, value in self._summary.get("metrics", {}).items()
+        }
         self.settings: dict[str, Any] = self._config["attached"]
 
     @property

@@ -15,6 +15,8 @@ Shape = Literal["constant", "piecewise", "linear", "cosine", "noam"]
 class Schedule:
     """A factor on each learning rate: it rises evenly to 1 over `warmup` steps, then follows `shape`.
 
+    A `warmup` below 1 is a share of the run.
+
     Args:
         shape: "linear" and "cosine" fall to `floor` at the end of the run. "noam" falls as sqrt(warmup / step), so the
             optimiser's rate is the peak. "piecewise" follows `changes`.
@@ -22,24 +24,26 @@ class Schedule:
     """
 
     shape: Shape = "constant"
-    warmup: int = field(default=0, kw_only=True)
+    warmup: float = field(default=0, kw_only=True)
     floor: float = field(default=0.0, kw_only=True)
     changes: Sequence[tuple[int, float]] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         require_choice("the schedule", self.shape, get_args(Shape))
-        require_count(f"the {self.shape} schedule's warmup", self.warmup, least=int(self.shape == "noam"))
+        if not (isinstance(self.warmup, float) and 0 < self.warmup < 1):
+            require_count(f"the {self.shape} schedule's warmup", self.warmup, least=int(self.shape == "noam"))
         if (self.shape == "piecewise") != bool(self.changes):
             raise JaglineError("the piecewise schedule, and no other, takes changes: (step, factor) pairs")
         object.__setattr__(self, "changes", tuple(sorted((int(step), float(factor)) for step, factor in self.changes)))
 
     def __call__(self, step: int, total_steps: int) -> float:
-        if step < self.warmup:
-            return (step + 1) / self.warmup
+        warmup = max(1, round(self.warmup * total_steps)) if 0 < self.warmup < 1 else self.warmup
+        if step < warmup:
+            return (step + 1) / warmup
         if self.shape == "noam":
-            return max(self.floor, math.sqrt(self.warmup / (step + 1)))
+            return max(self.floor, math.sqrt(warmup / (step + 1)))
         if self.shape in ("linear", "cosine"):
-            done = min(1.0, (step - self.warmup) / max(1, total_steps - self.warmup))
+            done = min(1.0, (step - warmup) / max(1, total_steps - warmup))
             left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
             return self.floor + (1 - self.floor) * left
         return next((factor for start, factor in reversed(self.changes) if step >= start), 1.0)

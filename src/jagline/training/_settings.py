@@ -12,12 +12,12 @@ import xxhash
 from jagline._errors import JaglineError
 from jagline.cluster._nests import pack
 from jagline.loading._dataset import DatasetSource
-from jagline.loading._plan import Plan
 from jagline.store._columns import Column
 from jagline.training._checkpoints import SPEED_SETTINGS
+from jagline.training._feed import seed_dataset
 from jagline.training._job import Job
 from jagline.training._options import Attachments
-from jagline.training._randomness import keeping_globals, seed_globals
+from jagline.training._randomness import keeping_globals
 from jagline.training._schedules import Schedule
 
 _CPU = torch.device("cpu")
@@ -40,7 +40,6 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "parameters": {
             name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{trained.get(name, '')}"
             for name, tensor in job.model.state_dict().items()
-            if isinstance(tensor, torch.Tensor)
         },
         "optimizer": {"type": type(job.optimizer).__name__}
         | {f"group {number}": _plain_settings(group) for number, group in enumerate(job.optimizer.param_groups)},
@@ -86,35 +85,35 @@ def _plain_number(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not")
 
 
-def sample_dataset(plan: Plan, step: int) -> dict[str, Any] | None:
+def sample_datasets(job: Job, step: int) -> dict[str, Any]:
     """A Dataset has no fingerprint, so it is known by its types and by a few rows that are being read anyway."""
-    if not isinstance(plan.source, DatasetSource):
-        return None
-    epoch, batch = plan.position(step)
-    rows = plan.rows(*((epoch, batch) if batch or not step else plan.position(step - 1)))[:_SAMPLED_ROWS].tolist()
-    digest = _digest(plan.source, rows)
-    steady = digest == _digest(plan.source, rows)
-    return {
-        "columns": [asdict(column) for column in plan.source.columns],
-        "rows": rows,
-        "digest": digest if steady else None,
-    }
+    samples = {}
+    for name, plan, at in (("train", job.train, step), ("valid", job.valid, 0)):
+        if plan is not None and isinstance(source := plan.source, DatasetSource):
+            epoch, batch = plan.position(at)
+            rows = plan.rows(*((epoch, batch) if batch or not at else plan.position(at - 1)))[:_SAMPLED_ROWS].tolist()
+            first, second = _digest(source, rows), _digest(source, rows)
+            columns = [asdict(column) for column in source.columns]
+            samples[name] = {"columns": columns, "rows": rows, "digest": first if first == second else None}
+    return samples
 
 
-def dataset_differences(plan: Plan, sample: dict[str, Any] | None) -> list[str]:
-    """Also gives the source its saved types, so that it need not read rows to find them."""
-    if sample is None or not isinstance(plan.source, DatasetSource):
-        return [] if sample is None and not isinstance(plan.source, DatasetSource) else ["train: a store and a Dataset"]
-    plan.source.known_columns = tuple(map(Column.from_json, sample["columns"]))
-    if sample["digest"] is None or (digest := _digest(plan.source, sample["rows"])) == sample["digest"]:
-        return []
-    return [f"train: the data's rows {sample['rows']} had the digest {sample['digest']}, now {digest}"]
+def dataset_differences(job: Job, samples: dict[str, Any]) -> Iterator[str]:
+    """Also gives each source its saved types, so that it need not read rows to find them."""
+    for name, plan in (("train", job.train), ("valid", job.valid)):
+        source, sample = plan and plan.source, samples.get(name)
+        if isinstance(source, DatasetSource) != (sample is not None):
+            yield f"{name}: was a {'store' if sample is None else 'Dataset'}, and now is not"
+        elif sample is not None and isinstance(source, DatasetSource):
+            source.known_columns = tuple(map(Column.from_json, sample["columns"]))
+            if sample["digest"] is not None and (digest := _digest(source, sample["rows"])) != sample["digest"]:
+                yield f"{name}: the data's rows {sample['rows']} had the digest {sample['digest']}, now {digest}"
 
 
 def _digest(source: DatasetSource, rows: list[int]) -> str | None:
     with keeping_globals(_CPU):
-        seed_globals(0, _CPU)
+        seed_dataset(source, 0)
         try:
             return xxhash.xxh3_64_hexdigest(pack(source.fetch(np.array(rows)), _CPU).numpy().data)
-        except JaglineError:  # the rows no longer have the saved types, or a collate method returns objects
+        except (JaglineError, TypeError, RuntimeError):  # the types have changed, or a collate method returns objects
             return None

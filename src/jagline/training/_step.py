@@ -1,5 +1,6 @@
 """One training step: this worker's slices forward and backward, one exchange, then the same update everywhere."""
 
+import copy
 import math
 from collections.abc import Callable
 from itertools import chain
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from jagline._errors import JaglineError
+from jagline._messages import say
 from jagline.cluster._group import Group
 from jagline.loading._batches import to_device
 from jagline.loading._seeds import Stream, derive_seed
@@ -51,7 +53,8 @@ class Stepper:
         self._parameters = Parameters(job.model, job.optimizer)
         self._dense = dense_sum(self._parameters.dense, group, exact=job.exact)
         self._buffers = Buffers(job.model)
-        self._counts_first = False
+        self._needs_closure = isinstance(job.optimizer, torch.optim.LBFGS)
+        self._counts_first = self._has_seen_terms = self._warned = False
 
     def close(self) -> None:
         self._dense.close()
@@ -66,10 +69,15 @@ class Stepper:
             self._split.discard(found.pushed)
             return Outcome("empty" if loss is None else "bad loss", {}, math.nan, found.stop_signal)
         norm = self._decayed_norm(found)
+        if not (norm or found.rows or found.pushed or self._warned) and self._parameters.lacks_dense_gradients():
+            self._warned = True
+            say(f"warning: at step {step.number} the loss depends on no trained parameter; is the output detached?")
         if not math.isfinite(norm):
             overflowed = self._loss_scale is not None and self._loss_scale.back_off()
             return Outcome("overflow" if overflowed else "bad gradient", {}, norm, found.stop_signal)
-        closure = self._closure(step, loss) if isinstance(self._job.optimizer, torch.optim.LBFGS) else None
+        closure = self._closure(step, loss) if self._needs_closure else None
+        if not type(self._job.optimizer).__module__.startswith("torch."):  # it may add noise, which must be shared
+            seed_globals(derive_seed(self._job.seed, Stream.MODEL, step.number, -1), self._group.device)
         self._parameters.update(found.rows, found.scale * self._clipping(norm), closure)
         self._split.update(found.scale * self._clipping(norm))
         self._buffers.commit(found.buffers)
@@ -108,10 +116,11 @@ class Stepper:
         alone = sum(step.shares) == 1
         counts, held = self._count(step) if self._counts_first and not alone else (None, None)
         boost = 1.0 if self._loss_scale is None else self._loss_scale.factor
+        may_repeat = self._needs_closure or not (alone or self._has_seen_terms)
         self._dense.begin(step.shares)
         mine, for_owners = [], []
         for piece in step.slices:
-            terms = self._forward(step, piece) if held is None else held
+            terms = self._forward(step, piece, may_repeat=may_repeat) if held is None else held
             held = None
             divisors = {
                 name: count if alone else (counts or {}).get(name, len(step.rows)) for name, (_, count) in terms.items()
@@ -133,6 +142,7 @@ class Stepper:
         notes, stop_signals, tables, slices = zip(*parcels, strict=True)
         self._dense.receive(list(notes))
         found = _add_slices([*chain(*slices)], max(stop_signals), sorted({*chain(*tables)}))
+        self._has_seen_terms |= bool(found.losses)
         if alone or counts is not None:
             return found._replace(scale=1 / boost)
         if found.losses.keys() - {UNNAMED}:
@@ -149,7 +159,7 @@ class Stepper:
         terms = None
         for piece in reversed(step.slices):
             del terms  # only one slice's activations are kept at a time
-            terms = self._forward(step, piece)
+            terms = self._forward(step, piece, may_repeat=self._needs_closure or piece is not step.slices[0])
             counted.insert(0, {name: [0.0, count] for name, (_, count) in terms.items()})
             if piece is not step.slices[0]:
                 self._buffers.take_changes()
@@ -162,12 +172,14 @@ class Stepper:
         named = totals.keys() - {UNNAMED}
         return {name: count for name, (_, count) in totals.items() if count} if named else None, terms
 
-    def _forward(self, step: Step, piece: Slice) -> Terms:
+    def _forward(self, step: Step, piece: Slice, *, may_repeat: bool) -> Terms:
         if piece.batch is None:
             return {}
         device = self._group.device
         seed_globals(derive_seed(self._job.seed, Stream.MODEL, step.number, piece.number), device)
-        batch = to_device(_shallow_copy(piece.batch), device)
+        batch = to_device(
+            copy.deepcopy(piece.batch) if may_repeat else piece.batch, device
+        )  # a model may edit its input
         with autocast(self._job.precision, device):
             return self._loss(self._job.model(batch), batch, piece.rows)
 
@@ -179,11 +191,6 @@ class Stepper:
             torch.autograd.backward(
                 [total for total, _ in live], [total.new_full((), weight) for total, weight in live]
             )
-
-
-def _shallow_copy(batch: Any) -> Any:
-    """A slice may be run twice, and a model may pop its inputs."""
-    return batch.copy() if isinstance(batch, dict) else batch
 
 
 def _add_slices(slices: list[Any], stop_signal: int, pushed: list[int]) -> _Gradients:

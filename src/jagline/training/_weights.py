@@ -22,8 +22,6 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, stream: Stream) -> N
     """
     separate, streams, storages = {}, {}, set()
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise JaglineError(f"the model's state {name!r} is a {type(tensor).__name__}; only tensors can be saved")
         if tensor.is_meta:
             streams[name] = tensor, stream(tensor)
             continue
