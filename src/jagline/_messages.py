@@ -7,11 +7,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import TextIO
 
+from jagline.remote._urls import with_urls
+
 _logs: list[TextIO] = []
 
 
 def say(message: str) -> None:
     """Tell the user something, and keep it in the worker's log if one is open."""
+    message = with_urls(message)
     print(message, file=sys.stderr, flush=True)
     note(message)
 

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from jagline._errors import JaglineError
 from jagline.cli._printing import JsonFlag, show
-from jagline.training._run import CONFIG, Run, summarise_run, summarise_step
+from jagline.remote._urls import as_url
+from jagline.training._remote_run import is_run
+from jagline.training._run import Run, summarise_run, summarise_step
 
 
-def inspect(path: Path, /, *, step: int | None = None, as_json: JsonFlag = False) -> None:
+def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False) -> None:
     """Describe a store, after checking all its checksums, or a run.
 
     Args:
@@ -16,9 +18,9 @@ def inspect(path: Path, /, *, step: int | None = None, as_json: JsonFlag = False
     """
     if step is not None:
         show(summarise_step(Run(path), step), as_json=as_json)
-    elif (path / CONFIG).exists():
+    elif is_run(path):
         show(summarise_run(Run(path)), as_json=as_json)
-    elif path.is_dir():
+    elif as_url(path) or Path(path).is_dir():
         from jagline.store._store import Store
         from jagline.store._summary import summarise_store
 

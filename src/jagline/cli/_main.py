@@ -10,6 +10,7 @@ from jagline import JaglineError, WorkerError, __version__
 from jagline.cli import _housekeeping, _scoring, _training
 from jagline.cli._config import with_config_file
 from jagline.recipes._registry import find_recipe, recipe_names
+from jagline.remote._urls import with_urls
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             tokens = with_config_file(tokens)
         return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
     except (JaglineError, CycloptsError) as error:
-        print(f"jagline: error: {error}", file=sys.stderr)
+        print(f"jagline: error: {with_urls(str(error))}", file=sys.stderr)
         return _FAILED if isinstance(error, WorkerError) else _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED

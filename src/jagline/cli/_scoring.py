@@ -10,20 +10,22 @@ from jagline._messages import say
 from jagline.cli._printing import JsonFlag, show
 from jagline.recipes._protocol import Scorer, Scoring
 from jagline.recipes._registry import recipe_of
-from jagline.training._run import CONFIG, Run
+from jagline.remote._copies import with_local_paths
+from jagline.training._remote_run import is_run
+from jagline.training._run import Run
 
 
 def options_for(tokens: list[str]) -> type[Scoring]:
     """The options of the recipe whose run the command line names, if it does."""
     if tokens[:1] in (["eval"], ["predict"]):
         for token in tokens[1:]:
-            if not token.startswith("-") and (Path(token) / CONFIG).is_file():
+            if not token.startswith("-") and is_run(token):
                 return recipe_of(Run(token)).Scoring
     return Scoring
 
 
 def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
-    def command(run: Path, paths: tuple[str, ...] = (), /, *, scoring: Any, as_json: JsonFlag = False) -> None:
+    def command(run: str, paths: tuple[str, ...] = (), /, *, scoring: Any, as_json: JsonFlag = False) -> None:
         """Score a run's model on labelled files.
 
         Args:
@@ -36,7 +38,7 @@ def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
 
 
 def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
-    def command(run: Path, paths: list[str], /, *, out: Path, scoring: Any) -> None:
+    def command(run: str, paths: list[str], /, *, out: str, scoring: Any) -> None:
         """Write a run's predictions for files that need no label, in input order.
 
         Args:
@@ -47,7 +49,7 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
         from jagline import JaglineError
         from jagline.formats import write_table
 
-        if any(out.resolve() == Path(path).resolve() for path in paths):
+        if any(Path(out).resolve() == Path(path).resolve() for path in paths):
             raise JaglineError(f"--out {out} is one of the input files; choose another name")
         say(f"wrote {write_table(out, _scorer(run, scoring).predict(paths)):,} rows to {out}")
 
@@ -60,6 +62,6 @@ def _with_scoring(command: Callable[..., Any], kind: type[Scoring]) -> Callable[
     return command
 
 
-def _scorer(path: Path, scoring: Scoring) -> Scorer:
+def _scorer(path: str, scoring: Scoring) -> Scorer:
     run = Run(path)
-    return recipe_of(run).load(run, scoring)
+    return recipe_of(run).load(run, with_local_paths(scoring))

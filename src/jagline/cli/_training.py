@@ -8,11 +8,15 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.cli._printing import JsonFlag, show
 from jagline.recipes._options import Running, Training
 from jagline.recipes._protocol import Recipe
 from jagline.recipes._registry import find_recipe
+from jagline.remote._copies import with_local_paths
+from jagline.remote._urls import as_url
+from jagline.training._remote_run import is_run
 
 _DATA, _RECIPE, _TRAINING, _RUNNING = map(Group.create_ordered, ("Data", "Recipe", "Training", "Running"))
 _Train = Annotated[list[str], Parameter(group=_DATA, help="Training data: files, folders, globs, archives or stores.")]
@@ -20,7 +24,7 @@ _Valid = Annotated[tuple[str, ...], Parameter(group=_DATA, help="Validation data
 _Test = Annotated[
     tuple[str, ...], Parameter(group=_DATA, help="Test data, scored once at the end and kept in the run.")
 ]
-_Out = Annotated[Path, Parameter(group=_DATA, help="The run folder.")]
+_Out = Annotated[str, Parameter(group=_DATA, help="The run folder, or its URL.")]
 _Config = Annotated[str | None, Parameter(help="A TOML file of options, or the name of one that the recipe ships.")]
 _Training = Annotated[Training, Parameter(name="*", group=_TRAINING)]
 _Running = Annotated[Running, Parameter(name="*", group=_RUNNING)]
@@ -88,19 +92,28 @@ def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         paths: Annotated[list[str], Parameter(help="Files, folders, globs or archives.")],
         /,
         *,
-        out: Annotated[Path, Parameter(help="The store to write.")],
-        like: Annotated[Path | None, Parameter(help="Use the vocabularies of this store or run.")] = None,
+        out: Annotated[str, Parameter(help="The store to write: a folder or a URL.")],
+        like: Annotated[str | None, Parameter(help="Use the vocabularies of this store or run.")] = None,
         overwrite: Annotated[bool, Parameter(help="Replace a store that is already there.")] = False,
         options: Any,
         config: _Config = None,
         as_json: JsonFlag = False,
     ) -> None:
-        from jagline.store._write import check_target
+        from jagline.store._write import store_target
 
-        check_target(out, overwrite=overwrite)
-        show({"store": str(out), "rows": len(recipe.pack(paths, out, options, like))}, as_json=as_json)
+        with store_target(out, overwrite=overwrite) as folder:
+            rows = len(recipe.pack(paths, folder, with_local_paths(options), _folder_of(like) if like else None))
+        show({"store": out, "rows": rows}, as_json=as_json)
 
     return _with_options(command, recipe)
+
+
+def _folder_of(store_or_run: str) -> Path:
+    from jagline import Run, Store
+
+    if as_url(store_or_run) is None:
+        return Path(store_or_run)
+    return (Run if is_run(store_or_run) else Store)(store_or_run).path
 
 
 RECIPE_COMMANDS = {
@@ -121,6 +134,8 @@ def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> No
     from jagline.recipes import _train
     from jagline.recipes.ctr._synthetic import write_click_logs
 
+    if out is not None and as_url(out):
+        raise JaglineError("the demo's --out must be a local folder")
     with tempfile.TemporaryDirectory(prefix="jagline-demo-") as scratch:
         folder = out or Path(scratch)
         files, ceiling = write_click_logs(folder, rows)

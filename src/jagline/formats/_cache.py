@@ -15,10 +15,15 @@ import filelock
 import xxhash
 
 from jagline import __version__
+from jagline._cache_folder import cache_folder
 from jagline._errors import JaglineError
 from jagline._files import checksum, explaining_os_errors, read_versioned, staged_folder, write_json
 from jagline._messages import say
 from jagline.formats._paths import Paths, expand
+from jagline.remote._copies import clear_copies, local_copies
+from jagline.remote._downloads import Downloads
+from jagline.remote._objects import Object
+from jagline.remote._urls import with_urls
 
 _VERSION = 1
 _DESCRIPTION = "entry.json"
@@ -35,13 +40,6 @@ class CacheEntry:
     """When it was built or last asked for."""
 
 
-def cache_folder() -> Path:
-    """`$JAGLINE_CACHE`, else `$XDG_CACHE_HOME/jagline`, else `~/.cache/jagline`."""
-    if chosen := os.environ.get("JAGLINE_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jagline"
-
-
 def cached(
     paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str, by_name: bool = False
 ) -> Path:
@@ -54,7 +52,7 @@ def cached(
         what: A description for `cache_entries`.
         by_name: The files' names, without their folders, also decide the result.
     """
-    files = expand(paths)
+    files, what = expand(paths), with_urls(what)
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
         identity = [__version__, [_checksum(file) for file in files], settings]
@@ -83,13 +81,17 @@ def cache_entries() -> list[CacheEntry]:
             what = str(read_versioned(description, "cache", _VERSION).get("what"))
             used = datetime.fromtimestamp(description.stat().st_mtime)
             entries.append(CacheEntry(description.parent, what, _size(description.parent), used))
+    remote = {home: f"a copy of {url}" for home, url in local_copies().items()}
+    for folder, what in (remote | {Downloads().folder: "downloaded shards and files"}).items():
+        with suppress(OSError):
+            entries.append(CacheEntry(folder, what, _size(folder), datetime.fromtimestamp(folder.stat().st_mtime)))
     return sorted(entries, key=lambda entry: entry.used, reverse=True)
 
 
 def clear_cache() -> int:
     """Remove every entry, and what killed jobs left, except those being built. Returns the bytes freed."""
-    freed = 0
     with explaining_os_errors(f"clear {cache_folder()}"):
+        freed = Downloads().clear() + clear_copies()
         for folder in sorted(cache_folder().glob("*")):
             if not (name := _ENTRY_OR_LEFTOVER.fullmatch(folder.name)) or not folder.is_dir():
                 continue
@@ -102,13 +104,17 @@ def clear_cache() -> int:
     return freed
 
 
-def _checksum(file: Path) -> str:
+def _checksum(file: Path | Object) -> str:
+    if isinstance(file, Object):  # known by its version, so that input that was packed before is not downloaded
+        return f"{file.url} {file.size} {file.version}"
     with explaining_os_errors(f"read {file}"):
         return checksum(file)
 
 
-def _stamps(files: list[Path]) -> list[tuple[int, int]]:
-    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+def _stamps(files: list[Path | Object]) -> list[tuple[int, int]]:
+    return [
+        (status.st_size, status.st_mtime_ns) for status in (file.stat() for file in files if isinstance(file, Path))
+    ]
 
 
 def _is_complete(entry: Path) -> bool:

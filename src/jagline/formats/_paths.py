@@ -8,6 +8,9 @@ from pathlib import Path
 
 from jagline._errors import JaglineError
 from jagline._files import PathLike, explaining_os_errors
+from jagline.formats._remote_paths import objects_at
+from jagline.remote._objects import Object
+from jagline.remote._urls import as_url
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -19,19 +22,25 @@ def is_data(relative_path: str) -> bool:
     return not any(_NOT_DATA.fullmatch(part) for part in relative_path.split("/"))
 
 
-def expand(paths: Paths) -> list[Path]:
+def expand(paths: Paths) -> list[Path | Object]:
     """The paths in the order given; within a folder or a glob by name, with `part-2` before `part-10`."""
     given = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     if not given:
         raise JaglineError("no input files were given")
-    files = []
+    files: list[Path | Object] = []
     for path in (os.fspath(path) for path in given):
         with explaining_os_errors(f"read {path}"):
-            found = [file for match in _matches(path) for file in _files_at(match)]
+            url = as_url(path)
+            found = _remote_files(url) if url else [file for match in _matches(path) for file in _files_at(match)]
         if not found:
             raise JaglineError(f"{path} holds no data files")
         files += found
     return files
+
+
+def _remote_files(url: str) -> list[Object]:
+    found = objects_at(url, is_data)
+    return [found[place] for place in sorted(found, key=lambda place: list(map(natural_order, (place[0], *place[1]))))]
 
 
 def _matches(path: str) -> list[Path]:

@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
@@ -21,8 +22,11 @@ from jagline.formats._cache import cache_folder
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import unpacked_limit
 from jagline.formats._paths import Paths, expand, is_data, natural_order
+from jagline.remote._downloads import Downloads, Wanted
+from jagline.remote._objects import Object
 
 _IN_MEMORY_BYTES = 8 << 20
+_FILES_AHEAD = 5
 
 
 def input_files(paths: Paths) -> Iterator[InputFile]:
@@ -31,13 +35,12 @@ def input_files(paths: Paths) -> Iterator[InputFile]:
     The order is that of `paths`, then by name within a folder, a glob or a zip file, and as stored in a tar file.
     Hidden files, `_SUCCESS`, READMEs and licences inside a folder or an archive are passed over.
     """
-    for path in expand(paths):
-        file = InputFile(_printable(str(path)), partial(_open_on_disk, path))
+    for file, size in _stored_files(expand(paths)):
         start = head(file, 512)
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            members = _zip_members(file, path.stat().st_size)
+            members = _zip_members(file, size)
         elif start[257:263] in (b"ustar\0", b"ustar "):
-            members = _tar_members(file, path.stat().st_size)
+            members = _tar_members(file, size)
         else:
             yield file
             continue
@@ -47,6 +50,24 @@ def input_files(paths: Paths) -> Iterator[InputFile]:
             yield member
         if empty:
             raise JaglineError(f"{file.name} holds no data files")
+
+
+def _stored_files(sources: list[Path | Object]) -> Iterator[tuple[InputFile, int]]:
+    """Each file with its size. Remote ones are read through the cache, and the next few are fetched meanwhile."""
+    downloads = None
+    for number, source in enumerate(sources):
+        if isinstance(source, Path):
+            with explaining_os_errors(f"read {source}"):
+                size = source.stat().st_size
+            yield InputFile(_printable(str(source)), partial(_open_on_disk, source)), size
+            continue
+        downloads = downloads or Downloads()
+        coming = [file for file in sources[number : number + _FILES_AHEAD] if isinstance(file, Object)]
+        totals = accumulate(file.size for file in coming)
+        downloads.fetch_ahead(
+            Wanted(file) for file, total in zip(coming, totals, strict=True) if total <= downloads.limit
+        )
+        yield InputFile(_printable(source.url), partial(downloads.open, Wanted(source), _open_on_disk)), source.size
 
 
 def _open_on_disk(path: Path) -> pa.NativeFile:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from jagline._errors import JaglineError
-from jagline._files import PathLike, replacing
+from jagline._files import PathLike, explaining_os_errors, replacing
+from jagline.remote._copies import workspace
+from jagline.remote._objects import upload
+from jagline.remote._urls import as_url
 
 _Writer = Callable[[Path, pa.Table, Iterator[pa.Table]], None]
 
@@ -24,9 +28,10 @@ def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Ma
     The suffix is checked before a batch is asked for, and if anything fails `path` is left as it was. In CSV, text
     that a spreadsheet would run as a formula gets an apostrophe in front, and a list is written as JSON.
     """
-    target = Path(path)
+    target = as_url(path) or Path(path)
+    suffix = Path(target).suffix.lower()
     writers: dict[str, _Writer] = {".csv": _write_csv, ".jsonl": _write_json_lines, ".parquet": _write_parquet}
-    if target.suffix.lower() not in writers:
+    if suffix not in writers:
         raise JaglineError(f"cannot tell which format to write from {target}; end it in .csv, .jsonl or .parquet")
     rows = 0
 
@@ -42,12 +47,19 @@ def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Ma
             rows += len(table)
             yield table
 
-    with replacing(target) as partial:
+    with replacing(target) if isinstance(target, Path) else _uploading(target) as partial:
         rest = tables()
         if (first := next(rest, None)) is None:
             raise JaglineError(f"there are no rows to write to {target}")
-        writers[target.suffix.lower()](partial, first, rest)
+        writers[suffix](partial, first, rest)
     return rows
+
+
+@contextmanager
+def _uploading(url: str) -> Iterator[Path]:
+    with workspace(url, keep=False) as local, explaining_os_errors(f"write {url} through {local}"):
+        yield local
+        upload(local, url)
 
 
 def _write_parquet(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:

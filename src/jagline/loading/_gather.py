@@ -10,9 +10,12 @@ import torch
 
 from jagline.loading._batches import Batch, assemble
 from jagline.loading._kernels import START, STOP, gather, locate
+from jagline.loading._reorder import reordered
 from jagline.store._columns import Column
 from jagline.store._mapping import BAD_OFFSETS, entry_bits
+from jagline.store._remote_shards import RemoteShards
 from jagline.store._store import Store, select_columns
+from jagline.store._turns import Turns
 
 
 class StoreSource:
@@ -25,6 +28,8 @@ class StoreSource:
         self.columns = select_columns(store._manifest.columns, columns)
         self._buffers = np.concatenate([self._buffers_of(column) for column in self.columns])
         self._layouts = [(column, range(column.levels), column.storage, (-1, *column.shape)) for column in self.columns]
+        self.remote = store._mapped if isinstance(store._mapped, RemoteShards) else None
+        self.turns: Turns | None = None  # how a plan goes through a remote store, so that it is fetched ahead
 
     def __len__(self) -> int:
         return len(self.store)
@@ -37,6 +42,25 @@ class StoreSource:
 
     def fetch_many(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         """A batch for each array of row numbers. The rows are copied now, and become tensors as they are taken."""
+        copies = self._gather(batches) if self.remote is None else self._gather_remote(self.remote, batches)
+        return (self._take_batch(copies) for _ in batches)
+
+    def _gather_remote(self, remote: RemoteShards, batches: Sequence[np.ndarray]) -> deque[np.ndarray]:
+        """Rows from more shards than the cache holds are gathered in parts."""
+        rows, turns = np.concatenate(batches, dtype=np.int64), self.turns
+        shards = np.searchsorted(remote.row_starts, rows, side="right") - 1
+        parts = remote.parts(np.unique(shards), turns)
+        if len(parts) == 1:
+            with remote.holding(parts[0], turns):
+                return self._gather(batches)
+        chosen, gathered = [np.flatnonzero(np.isin(shards, part)) for part in parts], []
+        for part, places in zip(parts, chosen, strict=True):
+            with remote.holding(part, turns):
+                gathered.append(self._gather([rows[places]]))
+        back = np.argsort(np.concatenate(chosen))
+        return deque(reordered(self._buffers, gathered, np.split(back, list(accumulate(map(len, batches[:-1]))))))
+
+    def _gather(self, batches: Sequence[np.ndarray]) -> deque[np.ndarray]:
         mapped = self.store._mapped
         mapped.watch_now_and_then()
         rows = np.concatenate(batches, dtype=np.int64)
@@ -47,7 +71,7 @@ class StoreSource:
             more, unverified, bad_shard = gather(rows, bounds[done:], self._buffers, mapped.arrays)
             copies.extend(more)
             if bad_shard < 0 and not len(unverified):
-                return (self._take_batch(copies) for _ in batches)
+                return copies
             self._clear(unverified, bad_shard)
 
     def row_bytes(self) -> float:
@@ -61,6 +85,8 @@ class StoreSource:
     def lengths(self, name: str, rows: np.ndarray) -> np.ndarray:
         """The rows' lengths in a list column, from its offsets alone."""
         (column,) = select_columns(self.store._manifest.columns, [name])
+        if self.remote is not None:
+            return np.array(self.remote.lengths(column)[rows], np.int64)
         buffers = self._buffers_of(column)[:2]
         buffers[1, 2:] = 0  # entries of no size: of the next level, only the first block is verified
         self.store._mapped.watch_now_and_then()

@@ -26,10 +26,12 @@ class Loader:
     With the same options these are the global batches that `fit` trains on.
 
     Args:
-        data: A Store, a store's path, or a map-style Dataset of dicts or (dict, label).
+        data: A Store, a store's path or URL, or a map-style Dataset of dicts or (dict, label).
         batch_size: Rows in a batch.
         token_budget: In place of `batch_size`, the most entries in a batch. A longer row is a batch alone.
         shuffle: Visit the rows in an order that depends on `seed` and the epoch alone.
+        shuffle_shards: For a store larger than memory or the cache: shuffle the shards, and mix the rows of this many
+            at a time.
         columns: The columns to load; all by default.
         length_column: The list column that `token_budget` and `group_by_length` measure; by default the largest.
         group_by_length: Put rows of like length together, within windows of about 64 batches.
@@ -44,6 +46,7 @@ class Loader:
         token_budget: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
+        shuffle_shards: int | None = None,
         columns: Sequence[str] | None = None,
         length_column: str | None = None,
         group_by_length: bool = False,
@@ -56,6 +59,7 @@ class Loader:
             token_budget=token_budget,
             shuffle=shuffle,
             seed=seed,
+            shuffle_shards=shuffle_shards,
             length_column=length_column,
             group_by_length=group_by_length,
         )

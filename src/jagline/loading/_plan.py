@@ -9,8 +9,10 @@ import numpy as np
 from jagline._errors import JaglineError, choices, require_count
 from jagline.loading._kernels import cut_by_budget, permuted
 from jagline.loading._seeds import Stream, derive_seed
+from jagline.loading._shard_shuffle import ShardShuffle, warn_of_thrashing
 from jagline.loading._source import Source
 from jagline.store._columns import offsets_of
+from jagline.store._turns import Turns
 
 _WINDOW_BATCHES = 64  # about how many batches are planned, and sorted by length, together
 
@@ -44,6 +46,7 @@ class Plan:
         seed: int = 0,
         length_column: str | None = None,
         group_by_length: bool = False,
+        shuffle_shards: int | None = None,
     ) -> None:
         if (batch_size is None) == (token_budget is None):
             raise JaglineError("give either batch_size (rows in a batch) or token_budget (entries in a batch)")
@@ -59,6 +62,11 @@ class Plan:
         self._shuffle = bool(shuffle)
         self._seed = int(seed)
         self._grouped = group_by_length
+        if shuffle_shards is not None and not shuffle:
+            raise JaglineError("shuffle_shards says how to shuffle, so it needs shuffle=True")
+        self.by_shards = None if shuffle_shards is None else ShardShuffle(source, shuffle_shards, self._seed)
+        if shuffle and source.remote is not None:
+            warn_of_thrashing(source.remote, shuffle_shards)
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
         if token_budget is None:
             self._window_rows = _WINDOW_BATCHES * int(batch_size or 1)
@@ -102,12 +110,24 @@ class Plan:
         window = self._last
         if window is None or window.place != (epoch, number):
             window = self._last = self._window(epoch, number)
+        self._announce(epoch)
         return window.batch(batch)
 
     def batches(self, epoch: int) -> Iterator[np.ndarray]:
         """The rows of each batch of an epoch, in order. Unlike `rows`, it never has to count the batches first."""
         for window in self._windows(epoch):
+            self._announce(epoch)
             yield from map(window.batch, range(len(window.order)))
+
+    def _announce(self, epoch: int) -> None:
+        """Tell a remote store which shards follow which."""
+        source = self.source
+        if source.remote is None:
+            return
+        if self.by_shards is not None:
+            source.turns = self.by_shards.turns(epoch)
+        elif source.turns is None:
+            source.turns = (Turns.all_at_once if self._shuffle else Turns.one_by_one)(len(source.remote.sizes))
 
     def _windows(self, epoch: int) -> Iterator[_Window]:
         return (self._window(epoch, number) for number in range(-(-self._rows // self._window_rows)))
@@ -121,7 +141,9 @@ class Plan:
     def _window(self, epoch: int, number: int) -> _Window:
         start = number * self._window_rows
         stop = min(start + self._window_rows, self._rows)
-        if self._shuffle:
+        if self.by_shards is not None:
+            rows = self.by_shards.rows(epoch, start, stop)
+        elif self._shuffle:
             rows = permuted(start, stop, self._rows, derive_seed(self._seed, Stream.ROW_ORDER, epoch))
         else:
             rows = np.arange(start, stop)

@@ -14,6 +14,7 @@ class Stream(enum.IntEnum):
     MODEL = 2
     TRANSFORM = 3
     DATASET = 4
+    SHARD_ORDER = 5
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:

@@ -1,7 +1,6 @@
 """The options that `train` has for every recipe."""
 
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Literal
 
 from jagline._errors import JaglineError
@@ -38,6 +37,8 @@ class Training:
     """Rows in a step, over all workers."""
     token_budget: int | None = None
     """In place of --batch-size, the most entries in a step."""
+    shuffle_shards: int | None = None
+    """For a store larger than memory or the cache: shuffle the shards, and mix the rows of this many at a time."""
     optimizer: str | None = None
     """Any optimiser of torch.optim, such as sgd, adagrad, adam, adamw or adamax."""
     lr: float | None = None
@@ -101,7 +102,7 @@ class Running:
     """auto, cpu, cuda, or GPUs such as 0,1."""
     resume: Literal["auto", "never", "must"] = "auto"
     """Go on from the run's checkpoint if there is one; never moves an old run aside."""
-    init: Path | None = None
+    init: str | None = None
     """Start a new run from the weights of this one."""
     checkpoint_every: int = 1000
     """Steps between checkpoints."""

@@ -18,7 +18,7 @@ TEST_SPLIT = "test"
 
 def open_stores(paths: Sequence[str], recipe: str) -> list[Store]:
     """The stores that `paths` name, or an empty list if they are raw files. A store's metadata names its recipe."""
-    stores = [Store(path) for path in paths if is_store(Path(path))]
+    stores = [Store(path) for path in paths if is_store(path)]
     if stores and len(stores) < len(paths):
         raise JaglineError(f"{stores[0].path} is a store and other paths beside it are not; give stores or raw files")
     for store in stores:

@@ -1,7 +1,6 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
 import inspect
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,14 +11,17 @@ from torch import nn, optim
 
 import jagline as jl
 from jagline._errors import choices
-from jagline._files import explaining_os_errors, link_or_copy, staged_folder
+from jagline._files import PathLike, explaining_os_errors, staged_folder
 from jagline.recipes._options import Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
 from jagline.recipes._stores import TEST_SPLIT
+from jagline.remote._copies import with_local_paths
 from jagline.store._manifest import is_store
+from jagline.store._remote import copy_store
 from jagline.tools._verify import Verdict
 from jagline.training._checkpoints import Checkpoints
+from jagline.training._remote_run import working_folder
 
 _OPTIMIZERS = {
     name.lower(): kind
@@ -44,8 +46,13 @@ class Request:
         return self.training.epochs is None and self.training.steps is None
 
 
-def train(request: Request, out: Path) -> dict[str, Any]:
+def train(request: Request, out: PathLike) -> dict[str, Any]:
     """Train, and return what there is to tell: the run, its steps, and its validation and test scores."""
+    with working_folder(out) as folder:
+        return {"run": str(out)} | _train_in(request, folder)
+
+
+def _train_in(request: Request, out: Path) -> dict[str, Any]:
     running = request.running
     setup, arguments = _prepare(request, _resumed(request, out))
     options = {name: None if isinstance(value, Path) else value for name, value in asdict(request.options).items()}
@@ -70,12 +77,12 @@ def train(request: Request, out: Path) -> dict[str, Any]:
     )
     if setup.finish is not None:
         setup.finish(run, arguments["model"])
-    result: dict[str, Any] = {"run": str(out), "steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
+    result: dict[str, Any] = {"steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
     if setup.test is not None:
         kept = run.path / TEST_SPLIT
         if not is_store(kept) or jl.Store(kept).fingerprint != setup.test.fingerprint:  # a resume brought another
             with staged_folder(kept) as staging, explaining_os_errors(f"write {kept}"):
-                shutil.copytree(setup.test.path, staging, copy_function=link_or_copy, dirs_exist_ok=True)
+                copy_store(setup.test.path, staging)
         recipe = find_recipe(request.recipe)
         result["test"] = recipe.load(run, recipe.Scoring(device=running.device)).evaluate([])
     return result
@@ -108,11 +115,12 @@ def _prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, di
         init=None if running.init is None else jl.Run(running.init),
         resumed=resumed,
     )
-    setup = find_recipe(request.recipe).prepare(data, request.options)
+    setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
     training = request.training.over(_defaults_for(request, setup.defaults))
     torch.manual_seed(running.seed)
     model = setup.build_model()
     batching = setup.batching or jl.Batching()
+    batching = replace(batching, shuffle_shards=training.shuffle_shards or batching.shuffle_shards)
     return setup, {
         "model": model,
         "loss": setup.loss,

@@ -8,7 +8,9 @@ import numpy as np
 import xxhash
 
 from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors, read_sealed, replacing, seal, write_json
+from jagline._files import PathLike, explaining_os_errors, read_sealed, replacing, seal, write_json
+from jagline.remote import _objects
+from jagline.remote._urls import as_url
 from jagline.store._columns import Column
 
 VERSION = 1
@@ -87,10 +89,12 @@ def chunk_width(columns: tuple[Column, ...]) -> int:
     return 1 + 2 * sum(column.levels + 1 for column in columns)
 
 
-def is_store(path: Path) -> bool:
+def is_store(path: PathLike) -> bool:
     """Whether `path` is a store, even a damaged one."""
+    if url := as_url(path):
+        return b'"jagline-store"' in (_objects.read(f"{url}/{MANIFEST}") or b"")[:200]
     try:
-        with (path / MANIFEST).open("rb") as file:
+        with Path(path, MANIFEST).open("rb") as file:
             return b'"jagline-store"' in file.read(200)
     except OSError:
         return False

@@ -10,22 +10,36 @@ import pyarrow as pa
 
 from jagline._errors import JaglineError, choices
 from jagline._files import PathLike
+from jagline.remote._urls import naming_urls, remote_place
 from jagline.store._arrow import to_arrow
 from jagline.store._columns import Column, ColumnData
 from jagline.store._manifest import Manifest
 from jagline.store._mapping import MappedShards
+from jagline.store._remote import open_remote
+from jagline.store._remote_shards import RemoteShards
 
 
 class Store:
     """Rows on disk, as written by `jl.write`. It holds no file handles, and can be shared by threads and processes.
 
     `len(store)` is the number of rows, and `store[i]` a dict of Python values (numpy arrays for fixed-shape entries).
+
+    Attributes:
+        path: Its folder. For a store in object storage, a local copy of all that is there but the shards.
+        url: Where it lies in object storage, or None.
     """
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).absolute()
-        self._manifest = Manifest.load(self.path)
-        self._mapped = MappedShards(self.path, self._manifest)
+        self.url = remote_place(path)
+        if self.url is None:
+            self._manifest = Manifest.load(self.path)
+            self._mapped = MappedShards(self.path, self._manifest)
+            return
+        with naming_urls():
+            self.path, files = open_remote(self.url)
+            self._manifest = Manifest.load(self.path)
+            self._mapped = RemoteShards(self.url, self.path, self._manifest, files)
 
     @property
     def schema(self) -> dict[str, str]:
@@ -74,14 +88,14 @@ class Store:
         return [self._mapped.read(column, chunk, start, stop) for column in columns]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.fingerprint)
+        return _reopen, (self.url or self.path, self.fingerprint)
 
     def __repr__(self) -> str:
         columns = ", ".join(f"{name}: {kind}" for name, kind in self.schema.items())
-        return f"Store({str(self.path)!r}, {len(self):,} rows, {columns})"
+        return f"Store({str(self.url or self.path)!r}, {len(self):,} rows, {columns})"
 
 
-def _reopen(path: Path, fingerprint: str) -> Store:
+def _reopen(path: PathLike, fingerprint: str) -> Store:
     store = Store(path)
     if store.fingerprint != fingerprint:
         raise JaglineError(f"the store {path} was replaced by other data while it was in use")

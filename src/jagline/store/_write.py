@@ -1,16 +1,19 @@
 """`write`: any supported data to a store, streaming, all or nothing."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from jagline._errors import JaglineError, choices, require_count
 from jagline._files import PathLike, explaining_os_errors, staged_folder
+from jagline.remote._urls import remote_place
 from jagline.store._columns import Column, ColumnData
 from jagline.store._from_python import different_columns
 from jagline.store._inputs import pieces_of
 from jagline.store._manifest import is_store
+from jagline.store._remote import publishing
 from jagline.store._shards import Rows, ShardWriter
 from jagline.store._store import Store
 from jagline.store._widening import as_lists, convert, widen
@@ -28,6 +31,7 @@ def write(
     """Write `data` as a store at `path`, in bounded memory. If anything fails, `path` is left as it was.
 
     Args:
+        path: A folder, or a URL. A store that is replaced at a URL is absent while the new one is uploaded.
         data: An iterable of dicts or of Arrow record batches, a pyarrow Table or reader, a pandas or Polars frame,
             or a Store. Python floats become float32 and Python ints int64; typed arrays keep their type.
         shard_rows: Rows in each shard. By default a shard ends at about 512 MiB.
@@ -35,8 +39,12 @@ def write(
         ragged: Columns of arrays to store as lists even if all their rows happen to have one length.
         metadata: JSON values to keep as `Store.metadata`, read once `data` has been consumed.
     """
-    folder = Path(path)
     require_count("shard_rows", shard_rows)
+    if url := remote_place(path):
+        with publishing(url, overwrite=overwrite) as local:
+            write(local, data, shard_rows=shard_rows, ragged=ragged, metadata=metadata)
+        return Store(url)
+    folder = Path(path)
     check_target(folder, overwrite=overwrite)
     with staged_folder(folder) as staging:
         builder = _Builder(staging, folder, shard_rows, [ragged] if isinstance(ragged, str) else ragged)
@@ -48,6 +56,17 @@ def write(
             builder.abandon()
         check_target(folder, overwrite=overwrite)  # something may have been put there in the meantime
     return Store(folder)
+
+
+@contextmanager
+def store_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
+    """A local path at which to write a store and files beside it. For a URL, they are uploaded after the block."""
+    if url := remote_place(path):
+        with publishing(url, overwrite=overwrite) as local:
+            yield local
+    else:
+        check_target(Path(path), overwrite=overwrite)
+        yield Path(path)
 
 
 def check_target(folder: Path, *, overwrite: bool) -> None:

@@ -26,6 +26,7 @@ from jagline.training._loop import train as train_worker
 from jagline.training._metrics import Metric, listed
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation, require_choice
 from jagline.training._precision import Precision
+from jagline.training._remote_run import push, working_folder
 from jagline.training._reporting import summary_writer
 from jagline.training._resume import Resume, Start, find_start
 from jagline.training._run import Run
@@ -71,8 +72,8 @@ def fit(
         model: Called as `model(batch)`.
         loss: `loss(output, batch)` returns unreduced losses, a `Loss`, or a dict of these. A torch loss module is
             called on `batch[target]`.
-        train: A Store, a store's path, or a map-style Dataset. So is `valid`.
-        out: The run folder.
+        train: A Store, a store's path or URL, or a map-style Dataset. So is `valid`.
+        out: The run folder, or its URL.
         optimizer: A torch optimiser, or a function from parameters to one. It governs `Embedding` tables too.
         batch_size: Rows in a step, over all workers.
         token_budget: In place of `batch_size`, the most entries in a step.
@@ -100,7 +101,8 @@ def fit(
     if logging.tensorboard:
         summary_writer()
     plan_for = partial(_plan, batching=batching, target=target, batch_size=batch_size, token_budget=token_budget)
-    plan = plan_for("training", train, shuffle=shuffle, seed=seed, group_by_length=batching.group_by_length)
+    order: dict[str, Any] = {"group_by_length": batching.group_by_length, "shuffle_shards": batching.shuffle_shards}
+    plan = plan_for("training", train, shuffle=shuffle, seed=seed, **order)
     own_size: dict[str, Any] = (
         {"batch_size": validation.batch_size, "token_budget": None} if validation.batch_size else {}
     )
@@ -127,10 +129,10 @@ def fit(
         logging=logging,
         recovery=recovery,
     )
-    path = Path(out).absolute()
-    with claimed(path):
+    with working_folder(out) as path, claimed(path):
         find = partial(find_start, job, path, workers=workers, init=init, attachments=attachments)
         start = find(resume=resume, slices=slices)
+        push(path)
         for restarts_left in range(recovery.max_restarts, -1, -1):
             try:
                 _run_workers(job, path, start, devices)

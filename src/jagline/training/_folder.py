@@ -10,9 +10,10 @@ from typing import Any
 import filelock
 
 from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors, link_or_copy, read_versioned, write_json
+from jagline._files import PathLike, explaining_os_errors, read_versioned, write_json
 from jagline._messages import say
 from jagline.store._manifest import is_store
+from jagline.store._remote import copy_store
 from jagline.training._run import CONFIG, HISTORY, SUMMARY, VERSION, WEIGHTS
 
 LOGS = "logs"
@@ -78,9 +79,9 @@ def start_afresh(path: Path, old: dict[str, Any] | None, config: dict[str, Any],
             (path / name).unlink(missing_ok=True)
         write_config(path, config)
         for name, source in files.items():
-            if Path(source).is_dir():
-                shutil.copytree(
-                    source, path / name, copy_function=link_or_copy if is_store(Path(source)) else shutil.copy
-                )
+            if is_store(source):
+                copy_store(Path(source), path / name)
+            elif Path(source).is_dir():
+                shutil.copytree(source, path / name, copy_function=shutil.copy)
             else:
                 shutil.copy(source, path / name)

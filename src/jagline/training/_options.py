@@ -30,11 +30,14 @@ class Batching:
         columns: The columns to load; all by default. Metrics can still ask for any.
         length_column: The list column that `token_budget` and `group_by_length` measure; by default the largest.
         group_by_length: Put training rows of like length together.
+        shuffle_shards: For a store larger than memory or the cache: shuffle the shards, and mix the rows of this many
+            at a time.
     """
 
     columns: Sequence[str] | None = None
     length_column: str | None = None
     group_by_length: bool = False
+    shuffle_shards: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

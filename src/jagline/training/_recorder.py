@@ -16,6 +16,7 @@ from jagline.training._loss import add_totals, mean_losses
 from jagline.training._metrics import is_best_when_lowest
 from jagline.training._predictions_file import write_predictions
 from jagline.training._progress import Progress
+from jagline.training._remote_run import push
 from jagline.training._reporting import Display, History
 from jagline.training._run import step_name
 from jagline.training._settings import sample_dataset
@@ -95,6 +96,7 @@ class Recorder:
             progress.log_bytes = self._history.sync()
             progress.dataset = sample_dataset(job.train, progress.step)
             path = self._checkpoints.save(job.model, job.optimizer, progress, job.recovery.keep_checkpoints)
+            push(self._run)
         note(f"saved {path.name}")
         self.call_back("checkpoint", {}, path)
 

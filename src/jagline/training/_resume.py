@@ -12,6 +12,7 @@ from jagline.training._folder import read_config, set_aside, start_afresh
 from jagline.training._job import Job
 from jagline.training._options import Attachments
 from jagline.training._progress import Progress
+from jagline.training._remote_run import readable_weights
 from jagline.training._run import WEIGHTS
 from jagline.training._settings import dataset_differences, describe, differences
 from jagline.training._weights import load_weights
@@ -52,7 +53,7 @@ def find_start(
     if slices is not None and slices < workers:
         raise JaglineError(f"{workers} workers cannot share {slices} slices; raise slices, or use fewer workers")
     if init is not None:
-        _load_first_weights(job, Path(init))
+        _load_first_weights(job, readable_weights(init))
     if old is not None and has_work:
         set_aside(path, old)
         old = None

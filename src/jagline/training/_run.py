@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from jagline._errors import JaglineError
 from jagline._files import PathLike, read_versioned
+from jagline.remote._urls import as_url, origin_of
+from jagline.training._remote_run import readable_run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,6 +26,8 @@ class Run:
     """What `fit` returns, or any run folder opened by its path.
 
     Attributes:
+        path: Its folder. For a run in object storage, a local copy.
+        url: Where it lies in object storage, or None.
         step: The number of steps done, as of the last checkpoint.
         finished: Whether the run reached its end.
         metrics: The validation scores of the kept model; empty without validation.
@@ -31,7 +35,8 @@ class Run:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).absolute()
+        self.path = readable_run(path).absolute()
+        self.url = origin_of(self.path)
         if not (self.path / CONFIG).is_file():
             raise JaglineError(f"{path} is not a run folder: it has no {CONFIG}")
         self._config = read_versioned(self.path / CONFIG, "run", VERSION)
@@ -65,16 +70,18 @@ class Run:
         from jagline.loading._loader import Loader
 
         settings, store = self._config["settings"], self._config["train_store"]
-        if train is None and (store is None or not Path(store).exists()):
+        if train is None and (store is None or not (as_url(store) or Path(store).exists())):
             raise JaglineError(f"the training data of {self.path} is not at hand; in Python, call run.loader(train)")
-        names = ("batch_size", "token_budget", "shuffle", "seed", "length_column", "group_by_length")
-        loader = Loader(store if train is None else train, **{name: settings[name] for name in names})
+        names = ("batch_size", "token_budget", "shuffle", "seed", "length_column", "group_by_length", "shuffle_shards")
+        loader = Loader(store if train is None else train, **{name: settings.get(name) for name in names})
         if loader._source.identity() != settings["train"]:
             raise JaglineError(f"{self.path} was trained on other data: {settings['train']}")
+        if (by_shards := loader._plan.by_shards) and by_shards.layout != settings["shards"]:
+            raise JaglineError(f"{self.path} was trained on these rows in other shards: {settings['shards']}")
         return loader
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}, step={self.step}, metrics={self.metrics})"
+        return f"Run({str(self.url or self.path)!r}, step={self.step}, metrics={self.metrics})"
 
 
 def summarise_run(run: Run) -> dict[str, Any]:

@@ -48,6 +48,8 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "token_budget": job.train.token_budget,
         "length_column": job.train.length_column,
         "group_by_length": job.batching.group_by_length,
+        "shuffle_shards": job.batching.shuffle_shards,
+        "shards": job.train.by_shards and job.train.by_shards.layout,
         "schedule": schedule,
         "first_metric": next((name if isinstance(name, str) else "a function" for name in job.metrics), None),
         "best": job.validation.best,
@@ -58,7 +60,8 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "attached": dict(attachments.settings),
         "files": list(attachments.files),
     }
-    config["train_store"] = None if isinstance(job.train.source, DatasetSource) else str(job.train.source.store.path)
+    store = None if isinstance(job.train.source, DatasetSource) else job.train.source.store
+    config["train_store"] = None if store is None else str(store.url or store.path)
     try:
         return json.loads(json.dumps(config, default=_plain_number))
     except (TypeError, ValueError) as error:

@@ -1,0 +1,1 @@
+"""Object storage: requests, the cache of downloads, and local copies of remote folders."""
