@@ -21,7 +21,6 @@ class DatasetSource:
     """Reads rows one by one. Column types come from rows spread over the dataset, so that all batches are alike."""
 
     runs_user_code = True
-    remote = None
 
     def __init__(self, dataset: Any, columns: Sequence[str] | None = None, target: str = "label") -> None:
         self.dataset = dataset

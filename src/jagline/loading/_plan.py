@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jagline._errors import JaglineError, choices, require_count
+from jagline.loading._gather import StoreSource
 from jagline.loading._kernels import cut_by_budget, permuted
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.loading._shard_shuffle import ShardShuffle, warn_of_thrashing
@@ -65,7 +66,7 @@ class Plan:
         if shuffle_shards is not None and not shuffle:
             raise JaglineError("shuffle_shards says how to shuffle, so it needs shuffle=True")
         self.by_shards = None if shuffle_shards is None else ShardShuffle(source, shuffle_shards, self._seed)
-        if shuffle and source.remote is not None:
+        if shuffle and isinstance(source, StoreSource) and source.remote is not None:
             warn_of_thrashing(source.remote, shuffle_shards)
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
         if token_budget is None:
@@ -122,7 +123,7 @@ class Plan:
     def _announce(self, epoch: int) -> None:
         """Tell a remote store which shards follow which."""
         source = self.source
-        if source.remote is None:
+        if not isinstance(source, StoreSource) or source.remote is None:
             return
         if self.by_shards is not None:
             source.turns = self.by_shards.turns(epoch)
