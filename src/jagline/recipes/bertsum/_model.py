@@ -11,7 +11,7 @@ from jagline.recipes.bertsum._heads import build_head
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._rows import CUES
 
-_TOKENS_AT_ONCE = 8192  # bounds the memory that scoring takes, however many windows a document has
+_ENTRIES_AT_ONCE = 8192
 _TEMPERATURE = 0.2  # on ROUGE-1 plus ROUGE-2, which runs from 0 to 2
 _CUE_COUNTS = {"none": 0, "position": 2, "all": 2 + CUES}
 
@@ -46,7 +46,8 @@ class SentenceScorer(nn.Module):
             return documents.with_values(torch.zeros(0, device=documents.offsets.device))
         vectors = documents.with_values(self._sentence_vectors(batch))
         filled = jl.Ragged.from_lengths(vectors.values, vectors.lengths[vectors.lengths > 0])
-        scores = self.head(filled.padded(), filled.mask)[filled.mask].float()
+        groups = (filled[part] for part in _parts(filled))
+        scores = torch.cat([self.head(group.padded(), group.mask)[group.mask] for group in groups]).float()
         if self.cue_weights is not None:
             places = documents.positions.float()[:, None]
             cues = torch.cat([places.log1p(), (places == 0).float(), batch["cues"].values], dim=1)
@@ -58,9 +59,7 @@ class SentenceScorer(nn.Module):
         sentences_by_window = jl.Ragged.from_lengths(sentences, batch["windows"].values)
         windows = jl.Ragged(sentences.values, sentences.offsets[sentences_by_window.offsets])
         segments = windows.with_values((sentences_by_window.positions % 2)[sentences.row_ids])
-        step = max(1, _TOKENS_AT_ONCE // int(windows.lengths.max()))
-        parts = (slice(start, start + step) for start in range(0, len(windows), step))
-        states = torch.cat([self._encode(windows[part], segments[part]) for part in parts]).float()
+        states = torch.cat([self._encode(windows[part], segments[part]) for part in _parts(windows)]).float()
         if self._pooling == "mean":
             return jl.nn.pool(sentences.with_values(states), "mean")
         return states[sentences.offsets[1:] - 1 if self._marker_last else sentences.offsets[:-1]]
@@ -87,6 +86,12 @@ def oracle_loss(scores: jl.Ragged, batch: Mapping[str, Any]) -> Tensor:
 
 
 LOSSES = {"rouge": ranking_loss, "oracle": oracle_loss}  # by the column of targets
+
+
+def _parts(rows: jl.Ragged) -> list[slice]:
+    """Runs of rows that are small once padded, which bounds the memory that scoring a very long document takes."""
+    step = max(1, _ENTRIES_AT_ONCE // int(rows.lengths.max()))
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
 
 
 def _log_softmax(rows: jl.Ragged) -> Tensor:

@@ -1,5 +1,6 @@
 """The recipe's options: how files are read, how documents are packed, the model, and the summary."""
 
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -88,6 +89,8 @@ class Options(Packing, Reading):
                 raise JaglineError(
                     f"{flag(least)} is {getattr(self, least)}, above {flag(most)} {getattr(self, most)}; lower it"
                 )
+        if not re.fullmatch(r"[a-z]{2,3}", self.language):
+            raise JaglineError(f"--language takes a lower-case code such as en, de or zh, not {self.language!r}")
         if not 0 <= self.dropout < 1:
             raise JaglineError(f"--dropout must be at least 0 and below 1, not {self.dropout}")
         if self.head_lr is not None and not 0 < self.head_lr < float("inf"):

@@ -116,7 +116,7 @@ def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -
     source: str | Path = options.encoder
     if like is not None:
         stores = checked_stores([str(like)], Reading())
-        options = inheriting(options, stores[0].metadata if stores else run_setup(jl.Run(like)))
+        options = following(options, stores[0].metadata if stores else run_setup(jl.Run(like)), f"--like {like}")
         source = encoder_folder(like)
     encoder = Encoder(source)
     packer = Packer(Packing.of(options), Layout.of(encoder, options.max_tokens))
@@ -134,6 +134,14 @@ def inheriting(options: Options, earlier: dict) -> Options:
         del theirs["max_tokens"]  # which the other encoder may not take
     untouched = [field.name for field in fields(Options) if getattr(options, field.name) == field.default]
     return replace(options, **{name: theirs[name] for name in untouched if name in theirs})
+
+
+def following(options: Options, earlier: dict, owner: str) -> Options:
+    """As `inheriting`, where the encoder must be the earlier one."""
+    options = inheriting(options, earlier)
+    if options.encoder != earlier.get("encoder", options.encoder):
+        raise jl.JaglineError(f"{owner} has the encoder {earlier['encoder']!r}; leave out --encoder")
+    return options
 
 
 def checked_stores(paths: Sequence[str], reading: Reading) -> list[jl.Store]:

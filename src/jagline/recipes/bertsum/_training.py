@@ -26,6 +26,7 @@ from jagline.recipes.bertsum._stores import (
     Splits,
     checked_stores,
     encoder_folder,
+    following,
     for_training,
     inheriting,
     open_splits,
@@ -38,12 +39,11 @@ _CHOOSING_DOCUMENTS = 2000
 
 def prepare(data: Data, options: Options) -> Setup:
     earlier = data.resumed or data.init
-    if stores := checked_stores(data.train, Reading.of(options)):
-        options = inheriting(options, stores[0].metadata)
+    stores = checked_stores(data.train, Reading.of(options))
     if data.init is not None:
-        options = inheriting(options, run_setup(data.init))
-        if options.encoder != (theirs := run_setup(data.init)["encoder"]):
-            raise jl.JaglineError(f"--init {data.init.path} has the encoder {theirs!r}; leave out --encoder")
+        options = following(options, run_setup(data.init), f"--init {data.init.path}")
+    elif stores:
+        options = inheriting(options, stores[0].metadata)
     encoder = Encoder(options.encoder if earlier is None else encoder_folder(earlier.path))
     packer = Packer(Packing.of(options), Layout.of(encoder, options.max_tokens))
     splits = open_splits(data, Reading.of(options), packer)
