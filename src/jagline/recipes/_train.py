@@ -1,7 +1,6 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
 import inspect
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,16 +11,20 @@ from torch import nn, optim
 
 import jagline as jl
 from jagline._errors import choices
-from jagline._files import explaining_os_errors, link_or_copy, staged_folder
+from jagline._files import PathLike, explaining_os_errors, staged_folder
 from jagline.cluster._ray import run_on_ray
+from jagline.formats import cache_folder
 from jagline.nn._embedding import splitting_tables
 from jagline.recipes._options import Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
 from jagline.recipes._stores import TEST_SPLIT
+from jagline.remote._copies import with_local_paths
+from jagline.remote._urls import as_url
 from jagline.store._manifest import is_store
+from jagline.store._remote import copy_store
 from jagline.tools._verify import Verdict
-from jagline.training._checkpoints import Checkpoints
+from jagline.training._remote_run import is_run, working_folder
 
 _OPTIMIZERS = {
     name.lower(): kind
@@ -46,32 +49,33 @@ class Request:
         return self.training.epochs is None and self.training.steps is None
 
 
-def train(request: Request, out: Path) -> dict[str, Any] | None:
+def train(request: Request, out: PathLike) -> dict[str, Any] | None:
     """Train, and return the run, its steps and its scores. Under a launcher, only the first process returns them."""
-    running = request.running
     setup, arguments = _prepare(request, _resumed(request, out))
-    if running.ray is None:
-        run = _fit(request, out, setup, arguments)
-    else:
-        _fit_on_ray(running.ray, request, out)
-        run = jl.Run(out)
-    if run._is_follower:
+    if request.running.ray is not None:
+        _fit_on_ray(request.running.ray, request, out)
+    elif _fit(request, out, setup, arguments)._is_follower:
         return None
+    with working_folder(out) as folder:
+        return {"run": str(out)} | _conclude(request, jl.Run(folder), setup, arguments["model"])
+
+
+def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> dict[str, Any]:
     if setup.finish is not None:
-        run.load_weights(arguments["model"])
-        setup.finish(run, arguments["model"])
-    result: dict[str, Any] = {"run": str(out), "steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
+        run.load_weights(model)
+        setup.finish(run, model)
+    result: dict[str, Any] = {"steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
     if setup.test is not None:
         kept = run.path / TEST_SPLIT
         if not is_store(kept) or jl.Store(kept).fingerprint != setup.test.fingerprint:  # a resume brought another
             with staged_folder(kept) as staging, explaining_os_errors(f"write {kept}"):
-                shutil.copytree(setup.test.path, staging, copy_function=link_or_copy, dirs_exist_ok=True)
+                copy_store(setup.test.path, staging)
         recipe = find_recipe(request.recipe)
-        result["test"] = recipe.load(run, recipe.Scoring(device=running.device)).evaluate([])
+        result["test"] = recipe.load(run, recipe.Scoring(device=request.running.device)).evaluate([])
     return result
 
 
-def _fit_on_ray(address: str, request: Request, out: Path) -> None:
+def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
     running = request.running
     there = replace(request, running=replace(running, max_restarts=0))
 
@@ -80,13 +84,12 @@ def _fit_on_ray(address: str, request: Request, out: Path) -> None:
 
     if running.resume == "never" and running.max_restarts:
         raise jl.JaglineError("on Ray, --resume never would start afresh at each restart; use a new --out instead")
+    scratch = cache_folder() / "ray" if as_url(out) else Path(out, "ray").absolute()
     processes, gpus = running.workers + running.servers, running.device.startswith("cuda")
-    run_on_ray(
-        address, job, processes, gpus=gpus, max_restarts=running.max_restarts, scratch=Path(out, "ray").absolute()
-    )
+    run_on_ray(address, job, processes, gpus=gpus, max_restarts=running.max_restarts, scratch=scratch)
 
 
-def _fit(request: Request, out: Path, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
+def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
     running = request.running
     options = {name: None if isinstance(value, Path) else value for name, value in asdict(request.options).items()}
     settings = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
@@ -118,11 +121,11 @@ def verify(request: Request) -> Verdict:
     return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices)
 
 
-def _resumed(request: Request, out: Path) -> jl.Run | None:
-    if request.running.resume == "never" or not Checkpoints(out).paths():
+def _resumed(request: Request, out: PathLike) -> jl.Run | None:
+    if request.running.resume == "never" or not is_run(out):
         return None
     run = jl.Run(out)
-    return run if run.settings.get("recipe") == request.recipe else None
+    return run if run.step and run.settings.get("recipe") == request.recipe else None
 
 
 def _prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
@@ -138,12 +141,13 @@ def _prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, di
         init=None if running.init is None else jl.Run(running.init),
         resumed=resumed,
     )
-    setup = find_recipe(request.recipe).prepare(data, request.options)
+    setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
     training = request.training.over(_defaults_for(request, setup.defaults))
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()
     batching = setup.batching or jl.Batching()
+    batching = replace(batching, shuffle_shards=training.shuffle_shards or batching.shuffle_shards)
     return setup, {
         "model": model,
         "loss": setup.loss,

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from jagline._errors import WorkerError
+from jagline._files import PathLike
 from jagline._messages import logging_to, say
 from jagline.cluster._group import Group
 from jagline.cluster._launch import launch
@@ -16,16 +17,18 @@ from jagline.cluster._status import Status, deferring_stop_signals, stop_excepti
 from jagline.cluster._worker import log_path
 from jagline.training._folder import LOGS, claimed
 from jagline.training._job import Job
-from jagline.training._joining import agree_on_start, from_first
+from jagline.training._joining import SharedFolder, agree_on_start
 from jagline.training._loop import train
+from jagline.training._remote_run import push, working_folder
 from jagline.training._resume import Beginning, Start, find_start
 from jagline.training._run import WEIGHTS, Run
 from jagline.training._weights import load_weights
 
 
-def run_locally(job: Job, path: Path, beginning: Beginning, devices: list[torch.device]) -> Run:
-    with claimed(path):
+def run_locally(job: Job, out: PathLike, beginning: Beginning, devices: list[torch.device]) -> Run:
+    with working_folder(out) as path, claimed(path):
         start = find_start(job, path, beginning, len(devices))
+        push(path)
         for restarts_left in range(job.recovery.max_restarts, -1, -1):
             try:
                 _run_workers(job, path, start, devices)
@@ -36,14 +39,15 @@ def run_locally(job: Job, path: Path, beginning: Beginning, devices: list[torch.
                 say(f"{error}\nrestarting ({restarts_left - 1} more restarts allowed)")
                 again = replace(beginning, resume="auto", slices=None if start.checkpoint else beginning.slices)
                 start = find_start(job, path, again, len(devices))
-        return _kept(job, path)
+        load_weights(job.model, path / WEIGHTS)
+        return Run(path)
 
 
-def run_as_member(job: Job, path: Path, beginning: Beginning, world: Group) -> Run:
+def run_as_member(job: Job, out: PathLike, beginning: Beginning, world: Group) -> Run:
     """Process 0 holds the folder and decides where to start. Restarts are the launcher's business."""
     with ExitStack() as cleanup:
-        from_first(world, lambda: cleanup.enter_context(claimed(path)))
-        start = agree_on_start(world, job, path, lambda: find_start(job, path, beginning, world.size - job.servers))
+        folder = SharedFolder(world, out, cleanup)
+        path, start = folder.path, agree_on_start(world, job, folder, beginning)
         if not start.progress.finished:
             with deferring_stop_signals(world.status):
                 stop_signal = _run_here(partial(train, job, path, start), world)
@@ -51,7 +55,8 @@ def run_as_member(job: Job, path: Path, beginning: Beginning, world: Group) -> R
                 _leave_if_stopped(
                     path, max(world.exchange(stop_signal or world.status.stop_signal)), quietly=world.rank > 0
                 )
-        run = _kept(job, path)
+        run = folder.finished_run()
+        load_weights(job.model, run.path / WEIGHTS)
         world.exchange(None)  # so that nobody moves on, and changes the folder, while another still reads it
     run._is_follower = world.rank > 0
     return run
@@ -91,8 +96,3 @@ def _leave_if_stopped(path: Path, stop_signal: int, *, quietly: bool = False) ->
         if not quietly:
             say(f"interrupted; step {Run(path).step} is saved, and the same call or command goes on from there")
         raise stop_exception(stop_signal)
-
-
-def _kept(job: Job, path: Path) -> Run:
-    load_weights(job.model, path / WEIGHTS)
-    return Run(path)

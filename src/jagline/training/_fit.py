@@ -15,6 +15,7 @@ from jagline.cluster._join import is_launched, joined
 from jagline.cluster._options import Cluster
 from jagline.loading._plan import Plan
 from jagline.loading._source import open_source
+from jagline.remote._urls import remote_place
 from jagline.training._callbacks import Event
 from jagline.training._execute import run_as_member, run_locally
 from jagline.training._feed import Transform
@@ -69,8 +70,8 @@ def fit(
         model: Called as `model(batch)`.
         loss: `loss(output, batch)` returns unreduced losses, a `Loss`, or a dict of these. A torch loss module is
             called on `batch[target]`.
-        train: A Store, a store's path, or a map-style Dataset. So is `valid`.
-        out: The run folder.
+        train: A Store, a store's path or URL, or a map-style Dataset. So is `valid`.
+        out: The run folder, or its URL.
         optimizer: A torch optimiser, or a function from parameters to one. It governs `Embedding` tables too.
         batch_size: Rows in a step, over all workers.
         token_budget: In place of `batch_size`, the most entries in a step.
@@ -99,7 +100,8 @@ def fit(
     if logging.tensorboard:
         summary_writer()
     plan_for = partial(_plan, batching=batching, target=target, batch_size=batch_size, token_budget=token_budget)
-    plan = plan_for("training", train, shuffle=shuffle, seed=seed, group_by_length=batching.group_by_length)
+    order: dict[str, Any] = {"group_by_length": batching.group_by_length, "shuffle_shards": batching.shuffle_shards}
+    plan = plan_for("training", train, shuffle=shuffle, seed=seed, **order)
     own_size: dict[str, Any] = (
         {"batch_size": validation.batch_size, "token_budget": None} if validation.batch_size else {}
     )
@@ -127,12 +129,13 @@ def fit(
         recovery=recovery,
         servers=cluster.servers,
     )
-    path = Path(out).absolute()
     beginning = Beginning(resume, slices, init, attachments)
     if not launched:
-        return run_locally(job, path, beginning, devices)
-    with joined(cluster, workers, device, recovery.timeout, shared=path) as world:
-        return run_as_member(job, path, beginning, world)
+        return run_locally(job, out, beginning, devices)
+    with joined(
+        cluster, workers, device, recovery.timeout, shared=None if remote_place(out) else Path(out).absolute()
+    ) as world:
+        return run_as_member(job, out, beginning, world)
 
 
 def _plan(purpose: str, data: Any, *, batching: Batching, target: str, **options: Any) -> Plan:

@@ -1,8 +1,10 @@
 """The start of a job that an outside launcher runs: every process built its own, and they must be made one."""
 
 import secrets
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -11,13 +13,19 @@ from typing import Any, TypeVar
 from torch import nn
 
 from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors
+from jagline._files import PathLike, explaining_os_errors
 from jagline.cluster._group import Group
+from jagline.remote._copies import download_all
+from jagline.remote._objects import files_under
+from jagline.remote._urls import remote_place
 from jagline.training._checkpoints import Checkpoint
+from jagline.training._folder import claimed
 from jagline.training._job import Job
 from jagline.training._options import Attachments
 from jagline.training._progress import Progress
-from jagline.training._resume import Start
+from jagline.training._remote_run import push, working_folder
+from jagline.training._resume import Beginning, Start, find_start, weights_file
+from jagline.training._run import Run
 from jagline.training._settings import describe, differences
 from jagline.training._split import split_tables
 
@@ -38,23 +46,45 @@ def from_first(world: Group, function: Callable[[], T]) -> T:
     return result
 
 
-def agree_on_start(world: Group, job: Job, path: Path, find: Callable[[], Start]) -> Start:
+class SharedFolder:
+    """The run folder as one process sees it. Of a remote one, process 0 has the mirror and the rest download."""
+
+    def __init__(self, world: Group, out: PathLike, cleanup: ExitStack) -> None:
+        self._url = remote_place(out) if world.rank else None
+        self.path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._url else out).absolute()
+
+        def claim() -> None:
+            self.path = cleanup.enter_context(working_folder(out))
+            cleanup.enter_context(claimed(self.path))
+
+        from_first(world, claim)
+        if remote_place(out) is None:
+            _check_shared(world, self.path)
+
+    def checkpoint(self, name: str) -> Checkpoint:
+        if self._url:
+            download_all(files_under(f"{self._url}/checkpoints/{name}"), self.path / "checkpoints" / name)
+        return Checkpoint.read(self.path / "checkpoints" / name)
+
+    def finished_run(self) -> Run:
+        return Run(self._url or self.path)
+
+
+def agree_on_start(world: Group, job: Job, folder: SharedFolder, beginning: Beginning) -> Start:
     _check_same_job(world, job)
-    _check_shared(world, path)
+    remote_init = weights_file(beginning.init) if beginning.init and remote_place(beginning.init) else None
 
-    def found() -> list[Any]:
-        start = find()
-        return [
-            asdict(start.progress),
-            start.checkpoint and start.checkpoint.path.name,
-            start.weights and str(start.weights),
-        ]
+    def find() -> list[Any]:
+        start = find_start(job, folder.path, beginning, world.size - job.servers)
+        push(folder.path)
+        names = [start.checkpoint and start.checkpoint.path.name, start.weights and str(start.weights)]
+        return [asdict(start.progress), *names]
 
-    progress, checkpoint, weights = from_first(world, found)
+    progress, checkpoint, weights = from_first(world, find)
     if checkpoint is None:
         _copy_first_model(world, job.model)
-    saved = checkpoint and Checkpoint.read(path / "checkpoints" / checkpoint)
-    return Start(Progress.from_json(progress), saved, weights and Path(weights))
+    saved = checkpoint and folder.checkpoint(checkpoint)
+    return Start(Progress.from_json(progress), saved, weights and (remote_init or Path(weights)))
 
 
 def _check_same_job(world: Group, job: Job) -> None:

@@ -16,6 +16,7 @@ from jagline.training._loss import add_totals, mean_losses
 from jagline.training._metrics import is_best_when_lowest
 from jagline.training._predictions_file import write_predictions
 from jagline.training._progress import Progress
+from jagline.training._remote_run import push
 from jagline.training._reporting import Display, History
 from jagline.training._run import step_name
 from jagline.training._settings import sample_datasets
@@ -102,6 +103,7 @@ class Recorder:
             path = self._checkpoints.save(
                 job.model, job.optimizer, progress, job.recovery.keep_checkpoints, self._stream
             )
+            push(self._run)
         note(f"saved {path.name}")
         self.call_back("checkpoint", {}, path)
 
@@ -113,9 +115,7 @@ class Recorder:
             say(f"stopped early at step {progress.step}: {reason}")
         if self._job.logging.progress and best is not None:
             name, sign = self.deciding_score(best.scores)
-            say(
-                f"kept the model of step {best.step}, with the {'highest' if sign > 0 else 'lowest'} validation {name}"
-            )
+            say(f"kept the model of step {best.step}, with the {'highest' if sign > 0 else 'lowest'} validation {name}")
         self.call_back("end", best.scores if best else {})
 
     def call_back(self, kind: Any, scores: dict[str, float], path: Path | None = None) -> bool:

@@ -12,6 +12,7 @@ from jagline.training._folder import read_config, set_aside, start_afresh, write
 from jagline.training._job import Job
 from jagline.training._options import Attachments
 from jagline.training._progress import Progress
+from jagline.training._remote_run import readable_weights
 from jagline.training._run import WEIGHTS
 from jagline.training._settings import dataset_differences, describe, differences
 from jagline.training._weights import load_weights
@@ -59,7 +60,7 @@ def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Star
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
     if slices is not None and slices < workers:
         raise JaglineError(f"{workers} workers cannot share {slices} slices; raise slices, or use fewer workers")
-    weights = None if init is None else _load_first_weights(job, Path(init))
+    weights = None if init is None else _load_first_weights(job, init)
     files = {name: Path(source).absolute() for name, source in attachments.files.items()}
     if old is not None and has_work:
         aside, old = set_aside(path, old), None
@@ -87,8 +88,13 @@ def _after_move(source: Path, run: Path, aside: Path) -> Path:
     return aside / source.resolve().relative_to(run.resolve()) if inside else source
 
 
-def _load_first_weights(job: Job, source: Path) -> Path:
-    file = (source / WEIGHTS if source.is_dir() else source).absolute()
+def weights_file(source: PathLike) -> Path:
+    at_hand = readable_weights(source).absolute()
+    return at_hand / WEIGHTS if at_hand.is_dir() else at_hand
+
+
+def _load_first_weights(job: Job, source: PathLike) -> Path:
+    file = weights_file(source)
     missing = load_weights(job.model, file, partly=True)
     say(f"starting from the weights in {source}" + (f", which lack {', '.join(missing)}" if missing else ""))
     return file
