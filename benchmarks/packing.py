@@ -16,30 +16,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 
-COUNTS, CATEGORIES = 13, 26
-VOCABULARY_SIZES = np.geomspace(4, 20_000, CATEGORIES).astype(int)
-
-
-def write_criteo_like(path: Path, rows: int, seed: int = 0) -> Path:
-    """Lines of a label, 13 counts and 26 categories, some empty, with skewed ids from a bounded vocabulary."""
-    names = np.random.default_rng(0).integers(2**32, size=VOCABULARY_SIZES.max())
-    vocabulary = pa.array([f"{name:08x}" for name in names])
-    rng = np.random.default_rng(seed)
-    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
-    with path.open("wb") as file:
-        for start in range(0, rows, 50_000):
-            size = min(50_000, rows - start)
-            counts = [rng.lognormal(column / 3, 1.5, size).astype(np.int64) - 1 for column in range(COUNTS)]
-            ids = [(limit ** rng.random(size)).astype(np.int64) - 1 for limit in VOCABULARY_SIZES + 1]
-            logit = (counts[0] > 0) + ids[3] % 2 + ids[10] % 2 - 2.5
-            columns = [pa.array((rng.random(size) < 1 / (1 + np.exp(-logit))).astype(np.int8))]
-            columns += [pa.array(column, mask=rng.random(size) < 0.2) for column in counts]
-            columns += [vocabulary.take(pa.array(column, mask=rng.random(size) < 0.1)) for column in ids]
-            pyarrow.csv.write_csv(pa.table(columns, [str(number) for number in range(40)]), file, options)
-    return path
+from jagline.recipes.ctr._synthetic import write_criteo_like
 
 
 def pack_with_jagline(path: Path) -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jagline.nn._embedding import Embedding
     from jagline.store._store import Store
     from jagline.store._write import write
+    from jagline.tools._bench import Benchmark, bench
     from jagline.tools._verify import verify
     from jagline.training._callbacks import Event
     from jagline.training._fit import fit
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Attachments",
     "Batching",
+    "Benchmark",
     "Cluster",
     "Context",
     "Embedding",
@@ -47,6 +49,7 @@ __all__ = [
     "Store",
     "Validation",
     "WorkerError",
+    "bench",
     "evaluate",
     "fit",
     "formats",
@@ -68,6 +71,7 @@ if not TYPE_CHECKING:
             "nn._embedding": ["Embedding"],
             "store._store": ["Store"],
             "store._write": ["write"],
+            "tools._bench": ["Benchmark", "bench"],
             "tools._verify": ["verify"],
             "training._callbacks": ["Event"],
             "training._fit": ["fit"],

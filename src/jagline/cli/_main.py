@@ -18,7 +18,7 @@ _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        if tokens[:1] in (["train"], ["verify"], ["pack"]):
+        if tokens and tokens[0] in _training.RECIPE_COMMANDS:
             tokens = with_config_file(tokens)
         return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
     except (JaglineError, CycloptsError) as error:

@@ -6,48 +6,43 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
 from jagline._errors import JaglineError
 from jagline._messages import say
+from jagline.cli._arguments import (
+    NO_RUNNING,
+    NO_TRAINING,
+    Config,
+    Out,
+    RunningFlags,
+    Test,
+    Train,
+    TrainingFlags,
+    Valid,
+    with_options,
+)
+from jagline.cli._bench import bench_command
 from jagline.cli._printing import JsonFlag, show
-from jagline.recipes._options import Running, Training
+from jagline.recipes._options import Running
 from jagline.recipes._protocol import Recipe
 from jagline.recipes._registry import find_recipe
 from jagline.remote._copies import with_local_paths
 from jagline.remote._urls import as_url
 from jagline.training._remote_run import is_run
 
-_DATA, _RECIPE, _TRAINING, _RUNNING = map(Group.create_ordered, ("Data", "Recipe", "Training", "Running"))
-_Train = Annotated[list[str], Parameter(group=_DATA, help="Training data: files, folders, globs, archives or stores.")]
-_Valid = Annotated[tuple[str, ...], Parameter(group=_DATA, help="Validation data, which picks the best model.")]
-_Test = Annotated[
-    tuple[str, ...], Parameter(group=_DATA, help="Test data, scored once at the end and kept in the run.")
-]
-_Out = Annotated[str, Parameter(group=_DATA, help="The run folder, or its URL.")]
-_Config = Annotated[str | None, Parameter(help="A TOML file of options, or the name of one that the recipe ships.")]
-_Training = Annotated[Training, Parameter(name="*", group=_TRAINING)]
-_Running = Annotated[Running, Parameter(name="*", group=_RUNNING)]
-_NO_TRAINING, _NO_RUNNING = Training(), Running()
-
-
-def _with_options(command: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
-    command.__annotations__["options"] = Annotated[recipe.Options, Parameter(name="*", group=_RECIPE)]
-    command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"options": recipe.Options()}
-    return command
-
 
 def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
     def command(
         *,
-        train: _Train,
-        valid: _Valid = (),
-        test: _Test = (),
-        out: _Out,
+        train: Train,
+        valid: Valid = (),
+        test: Test = (),
+        out: Out,
         options: Any,
-        training: _Training = _NO_TRAINING,
-        running: _Running = _NO_RUNNING,
-        config: _Config = None,
+        training: TrainingFlags = NO_TRAINING,
+        running: RunningFlags = NO_RUNNING,
+        config: Config = None,
         as_json: JsonFlag = False,
     ) -> None:
         from jagline.recipes import _train
@@ -58,20 +53,20 @@ def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         if (result := _train.train(request, out)) is not None:
             show(result, as_json=as_json)
 
-    return _with_options(command, recipe)
+    return with_options(command, recipe)
 
 
 def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
     def command(
         *,
-        train: _Train,
-        valid: _Valid = (),
+        train: Train,
+        valid: Valid = (),
         test: Annotated[tuple[str, ...], Parameter(show=False)] = (),  # so that a `train` line can be pasted
         out: Annotated[Path | None, Parameter(show=False)] = None,
         options: Any,
-        training: _Training = _NO_TRAINING,
-        running: _Running = _NO_RUNNING,
-        config: _Config = None,
+        training: TrainingFlags = NO_TRAINING,
+        running: RunningFlags = NO_RUNNING,
+        config: Config = None,
         as_json: JsonFlag = False,
     ) -> int:
         from jagline.recipes import _train
@@ -85,7 +80,7 @@ def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
             print(verdict)
         return 0 if verdict else 1
 
-    return _with_options(command, recipe)
+    return with_options(command, recipe)
 
 
 def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
@@ -97,7 +92,7 @@ def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         like: Annotated[str | None, Parameter(help="Use the vocabularies of this store or run.")] = None,
         overwrite: Annotated[bool, Parameter(help="Replace a store that is already there.")] = False,
         options: Any,
-        config: _Config = None,
+        config: Config = None,
         as_json: JsonFlag = False,
     ) -> None:
         from jagline.store._write import store_target
@@ -106,7 +101,7 @@ def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
             rows = len(recipe.pack(paths, folder, with_local_paths(options), _folder_of(like) if like else None))
         show({"store": out, "rows": rows}, as_json=as_json)
 
-    return _with_options(command, recipe)
+    return with_options(command, recipe)
 
 
 def _folder_of(store_or_run: str) -> Path:
@@ -120,6 +115,7 @@ def _folder_of(store_or_run: str) -> Path:
 RECIPE_COMMANDS = {
     "train": ("Train a recipe's model, from raw files to a run folder.", _train_command),
     "verify": ("Check that one worker, several, and a killed and resumed job agree.", _verify_command),
+    "bench": ("Measure how fast a job runs, and say what limits it.", bench_command),
     "pack": ("Turn raw files into a store.", _pack_command),
 }
 

@@ -1,9 +1,10 @@
-"""The options that `train` has for every recipe."""
+"""The options that commands have for every recipe."""
 
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Literal
 
-from jagline._errors import JaglineError
+from jagline._errors import JaglineError, require_count
 
 _ALTERNATIVES = (("epochs", "steps"), ("batch_size", "token_budget"), ("valid_every", "valid_every_steps"))
 
@@ -22,6 +23,13 @@ def widths(option: str, text: str) -> list[int]:
     parts = [] if text.strip().lower() in ("", "0", "none") else [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and int(part) > 0 for part in parts):
         raise JaglineError(f"{option} takes widths such as 256,128, or none, not {text!r}")
+    return [int(part) for part in parts]
+
+
+def counts(option: str, text: str | None) -> list[int]:
+    parts = [part.strip() for part in text.split(",")] if text else []
+    if not all(part.isdecimal() for part in parts):
+        raise JaglineError(f"{option} takes whole numbers such as 1,2,4, not {text!r}")
     return [int(part) for part in parts]
 
 
@@ -136,3 +144,36 @@ class Running:
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise JaglineError(f"--seed must be at least 0 and below 2^63, not {self.seed}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benching:
+    """What `bench` measures, and what it does with the result."""
+
+    mode: Literal["train", "loader", "model", "inference"] = "train"
+    """The whole step, loading alone, the step on batches held in memory, or the forward pass."""
+    warmup_steps: int = 5
+    """Steps that come first and are not timed. Then come --steps (50) or --epochs."""
+    generated_rows: int | None = None
+    """The size of the generated data, when there is no --train."""
+    sweep_workers: str | None = None
+    """Measure each of these numbers of workers, such as 1,2,4."""
+    sweep_servers: str | None = None
+    """Measure each of these numbers of servers."""
+    sweep_batch_sizes: str | None = None
+    """Measure each of these batch sizes."""
+    plot: Path | None = None
+    """Draw the rates in this .svg, .png or .pdf file."""
+    profile: Path | None = None
+    """Write a torch profiler trace to this file."""
+    against: Path | None = None
+    """Fail if the loss or the rate is worse than in this result of --json."""
+    speed_tolerance: float = 0.1
+    """The share by which the rate may fall."""
+    loss_tolerance: float = 0.01
+    """The share by which the loss may rise."""
+
+    def __post_init__(self) -> None:
+        require_count("--generated-rows", self.generated_rows)
+        if not (self.speed_tolerance >= 0 and self.loss_tolerance >= 0):
+            raise JaglineError("--speed-tolerance and --loss-tolerance must be 0 or more")

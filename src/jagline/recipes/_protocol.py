@@ -92,6 +92,9 @@ class Recipe(Protocol):
     `Options` is a frozen dataclass whose fields become flags of `train`, `verify` and `pack`, with their docstrings as
     help. Their values are kept in `Run.settings["options"]`, except for paths. `Scoring`, the class or a subclass, does
     the same for `eval` and `predict`. TOML files in a `configs` folder beside the recipe can be named by `--config`.
+
+    So that `bench` needs no data, a recipe may have `generate(folder, options, rows or None)`, which writes made-up
+    training files and returns their paths.
     """
 
     @property

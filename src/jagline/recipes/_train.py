@@ -51,7 +51,7 @@ class Request:
 
 def train(request: Request, out: PathLike) -> dict[str, Any] | None:
     """Train, and return the run, its steps and its scores. Under a launcher, only the first process returns them."""
-    setup, arguments = _prepare(request, _resumed(request, out))
+    setup, arguments = prepare(request, _resumed(request, out))
     if request.running.ray is not None:
         _fit_on_ray(request.running.ray, request, out)
     elif _fit(request, out, setup, arguments)._is_follower:
@@ -80,7 +80,7 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
     there = replace(request, running=replace(running, max_restarts=0))
 
     def job() -> None:
-        _fit(there, out, *_prepare(there, _resumed(there, out)))
+        _fit(there, out, *prepare(there, _resumed(there, out)))
 
     if running.resume == "never" and running.max_restarts:
         raise jl.JaglineError("on Ray, --resume never would start afresh at each restart; use a new --out instead")
@@ -116,7 +116,7 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
 
 def verify(request: Request) -> Verdict:
     length = {} if request.training.epochs else {"steps": request.training.steps or 6}
-    _, arguments = _prepare(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
+    _, arguments = prepare(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
     running = request.running
     return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices)
 
@@ -128,7 +128,7 @@ def _resumed(request: Request, out: PathLike) -> jl.Run | None:
     return run if run.step and run.settings.get("recipe") == request.recipe else None
 
 
-def _prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
+def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
     running = request.running
     if request.training.optimizer is not None:
         _optimizer_type(request.training.optimizer)  # before the packing, which may be long

@@ -1,29 +1,24 @@
 """`fit`: check the arguments, claim the run folder, find where to start, and run the workers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
 from torch import nn
 
-from jagline._errors import JaglineError, require_count
+from jagline._errors import require_count
 from jagline._files import PathLike
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._join import is_launched, joined
 from jagline.cluster._options import Cluster
-from jagline.loading._plan import Plan
-from jagline.loading._source import open_source
 from jagline.remote._urls import remote_place
 from jagline.training._callbacks import Event
 from jagline.training._execute import run_as_member, run_locally
 from jagline.training._feed import Transform
-from jagline.training._job import Job, OptimizerChoice, build_optimizer
+from jagline.training._job import Job, OptimizerChoice, build_optimizer, plan_of
 from jagline.training._metrics import Metric, listed
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation, require_choice
 from jagline.training._precision import Precision
-from jagline.training._randomness import keeping_globals, seed_globals
 from jagline.training._reporting import summary_writer
 from jagline.training._resume import Beginning, Resume
 from jagline.training._run import Run
@@ -91,27 +86,23 @@ def fit(
         callbacks: Functions that are given each `Event`.
     """
     require_choice("resume", resume, get_args(Resume))
-    for name, count in (("epochs", epochs), ("steps", steps), ("slices", slices), ("workers", workers)):
-        require_count(name, count)
-    if epochs is not None and steps is not None:
-        raise JaglineError("give the run's length in epochs or in steps, not both")
+    require_count("slices", slices)
+    require_count("workers", workers)
     launched = is_launched(cluster)
     devices = [] if launched else assign_devices(device, workers)
     if logging.tensorboard:
         summary_writer()
-    plan_for = partial(_plan, batching=batching, target=target, batch_size=batch_size, token_budget=token_budget)
-    order: dict[str, Any] = {"group_by_length": batching.group_by_length, "shuffle_shards": batching.shuffle_shards}
-    plan = plan_for("training", train, shuffle=shuffle, seed=seed, **order)
-    own_size: dict[str, Any] = (
-        {"batch_size": validation.batch_size, "token_budget": None} if validation.batch_size else {}
-    )
+    size: dict[str, Any] = {"batch_size": batch_size, "token_budget": token_budget}
+    plan = plan_of("training", train, batching, target, shuffle=shuffle, seed=seed, **size)
+    if validation.batch_size is not None:
+        size = {"batch_size": validation.batch_size}
     job = Job(
         model=model,
         loss=loss,
         optimizer=build_optimizer(optimizer, model),
         train=plan,
-        valid=None if valid is None else plan_for("validation", valid, **own_size),
-        total_steps=int(steps or plan.first_step(epochs or 1)),
+        valid=None if valid is None else plan_of("validation", valid, batching, target, **size),
+        total_steps=Job.length(plan, epochs, steps),
         metrics=listed(metrics),
         target=target,
         schedule=schedule,
@@ -136,12 +127,3 @@ def fit(
         cluster, workers, device, recovery.timeout, shared=None if remote_place(out) else Path(out).absolute()
     ) as world:
         return run_as_member(job, out, beginning, world)
-
-
-def _plan(purpose: str, data: Any, *, batching: Batching, target: str, **options: Any) -> Plan:
-    with keeping_globals(torch.device("cpu")):
-        seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
-        plan = Plan(open_source(data, batching.columns, target), length_column=batching.length_column, **options)
-    if not len(plan.source):
-        raise JaglineError(f"the {purpose} data has no rows")
-    return plan

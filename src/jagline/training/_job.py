@@ -10,11 +10,13 @@ from torch import nn, optim
 from jagline._errors import JaglineError, choices, require_count
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
+from jagline.loading._source import open_source
 from jagline.training._callbacks import Event
 from jagline.training._feed import Transform
 from jagline.training._metrics import Metric, group_column
 from jagline.training._options import Batching, Logging, Recovery, Validation, require_choice, require_positive
 from jagline.training._precision import Precision
+from jagline.training._randomness import keeping_globals, seed_globals
 from jagline.training._split import check_split_tables
 
 OptimizerChoice = optim.Optimizer | Callable[[Iterable[nn.Parameter]], optim.Optimizer]
@@ -26,9 +28,7 @@ class Job:
     loss: Callable[..., Any]
     optimizer: optim.Optimizer
     train: Plan
-    valid: Plan | None
     total_steps: int
-    metrics: Sequence[Metric]
     target: str
     schedule: Callable[[int, int], float] | None
     clip: float | None
@@ -37,13 +37,23 @@ class Job:
     seed: int
     shuffle: bool
     precision: Precision
-    checkpoint_every: int | Callable[[int], int] | None
-    callbacks: Sequence[Callable[[Event], None]]
     batching: Batching
-    validation: Validation
-    logging: Logging
-    recovery: Recovery
     servers: int
+    valid: Plan | None = None
+    metrics: Sequence[Metric] = ()
+    checkpoint_every: int | Callable[[int], int] | None = None
+    callbacks: Sequence[Callable[[Event], None]] = ()
+    validation: Validation = Validation()
+    logging: Logging = Logging()
+    recovery: Recovery = Recovery()
+
+    @staticmethod
+    def length(plan: Plan, epochs: int | None, steps: int | None) -> int:
+        require_count("epochs", epochs)
+        require_count("steps", steps)
+        if epochs is not None and steps is not None:
+            raise JaglineError("give the run's length in epochs or in steps, not both")
+        return int(steps or plan.first_step(epochs or 1))
 
     def __post_init__(self) -> None:
         check_split_tables(self.model, self.optimizer, self.servers)
@@ -91,6 +101,17 @@ class Job:
                     f"{name} has a max_norm, so each worker would rescale other rows and their models would drift "
                     "apart; rescale the looked-up vectors instead"
                 )
+
+
+def plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
+    if purpose == "training":
+        options |= {"group_by_length": batching.group_by_length, "shuffle_shards": batching.shuffle_shards}
+    with keeping_globals(torch.device("cpu")):
+        seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
+        plan = Plan(open_source(data, batching.columns, target), length_column=batching.length_column, **options)
+    if not len(plan.source):
+        raise JaglineError(f"the {purpose} data has no rows")
+    return plan
 
 
 def require_module(model: Any) -> None:

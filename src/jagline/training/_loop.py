@@ -1,12 +1,9 @@
 """The training loop, as every worker runs it."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from jagline._errors import JaglineError
 from jagline._messages import logging_to, note, say
@@ -19,12 +16,10 @@ from jagline.training._feed import Feed, Step
 from jagline.training._folder import LOGS
 from jagline.training._job import Job
 from jagline.training._loss import LossReader
-from jagline.training._randomness import keeping_globals
 from jagline.training._recorder import Recorder
 from jagline.training._resume import Start
-from jagline.training._split import SplitTables
 from jagline.training._step import Outcome, Stepper
-from jagline.training._weights import load_tensors
+from jagline.training._workplace import Workplace, workplace
 
 _SHOWN_ROWS = 16
 
@@ -32,60 +27,16 @@ _SHOWN_ROWS = 16
 def train(job: Job, run: Path, start: Start, everyone: Group) -> int:
     """Train to the end, or to a stop signal, whose number is returned after a checkpoint. The last ranks serve."""
     workers = everyone.size - job.servers
-    with ExitStack() as cleanup:
-        cleanup.enter_context(logging_to(log_path(run / LOGS, everyone.rank, workers)))
+    with logging_to(log_path(run / LOGS, everyone.rank, workers)):
         note(f"{member_name(everyone.rank, workers, job.servers)} starts at step {start.progress.step}")
-        split = cleanup.enter_context(closing(SplitTables(job.model, job.optimizer, everyone, job.servers)))
-        group = everyone.first(workers) if split.tables else everyone
-        if group is None:
-            split.finish()
-            return 0
-        cleanup.enter_context(keeping_globals(group.device))
-        cleanup.enter_context(torch.enable_grad())
-        if group.device.type == "cuda":
-            cleanup.enter_context(torch.cuda.device(group.device))
-        rates = cleanup.enter_context(_prepared(job, start, group.device, split))
-        stop_signal = _Loop(job, run, start, group, split, rates, cleanup).run()
-        split.finish()
-        return stop_signal
-
-
-@contextmanager
-def _prepared(job: Job, start: Start, device: torch.device, split: SplitTables) -> Iterator[list[float | None]]:
-    """Put the job on its device at its checkpoint, and yield the learning rates, which the caller gets back."""
-    optimizer, threads, was_training = job.optimizer, torch.get_num_threads(), job.model.training
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    try:
-        if job.exact:
-            torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
-        job.move_to(device)
-        if start.checkpoint is not None:
-            start.checkpoint.restore(job.model, optimizer, split)
-        else:
-            split.start(start.weights, list(load_tensors(start.weights)) if start.weights else [])
-        split.settle()
-        if not was_training:  # otherwise parts that the user put in evaluation mode stay so
-            job.model.train()
-        yield rates
-    finally:
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            if job.schedule is not None:
-                group["lr"] = rate
-        torch.set_num_threads(threads)
+        with workplace(job, start, everyone) as place, ExitStack() as cleanup:
+            return 0 if place is None else _Loop(job, run, start, place, cleanup).run()
 
 
 class _Loop:
-    def __init__(
-        self,
-        job: Job,
-        run: Path,
-        start: Start,
-        group: Group,
-        split: SplitTables,
-        rates: list[float | None],
-        cleanup: ExitStack,
-    ) -> None:
-        self._job, self._group, self._split, self._rates = job, group, split, rates
+    def __init__(self, job: Job, run: Path, start: Start, place: Workplace, cleanup: ExitStack) -> None:
+        group, split = place.group, place.split
+        self._job, self._group, self._split, self._place = job, group, split, place
         self._progress = progress = start.progress
         self._stop_signal = 0
         loss = LossReader(job.loss, job.target)
@@ -129,10 +80,7 @@ class _Loop:
     def _take(self, step: Step) -> bool:
         """Returns whether a callback ends the run."""
         job, progress = self._job, self._progress
-        if job.schedule is not None:
-            factor = float(job.schedule(step.number, progress.total_steps))
-            for group, rate in zip(job.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate and rate * factor
+        self._place.set_rates(step.number)
         outcome = self._stepper.take(step)
         self._watch_for_divergence(step, outcome)
         self._stop_signal = outcome.stop_signal

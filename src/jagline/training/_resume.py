@@ -58,8 +58,7 @@ def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Star
     has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists()
     if resume == "must" or (resume == "auto" and has_work):
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
-    if slices is not None and slices < workers:
-        raise JaglineError(f"{workers} workers cannot share {slices} slices; raise slices, or use fewer workers")
+    slices = first_slices(job, slices, workers)
     weights = None if init is None else _load_first_weights(job, init)
     files = {name: Path(source).absolute() for name, source in attachments.files.items()}
     if old is not None and has_work:
@@ -67,12 +66,11 @@ def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Star
         files = {name: _after_move(source, path, aside) for name, source in files.items()}
         weights = weights and _after_move(weights, path, aside)
     start_afresh(path, old, config, files)
-    slices = slices or (max(_EXACT_SLICES, workers) if job.exact else workers)
     first = job.valid is not None and job.validation.at_start
     return Start(
         Progress(
-            slices=int(slices),
-            first_slices=int(slices),
+            slices=slices,
+            first_slices=slices,
             total_steps=job.total_steps,
             step_open=first,
             validation_due=first,
@@ -80,6 +78,12 @@ def find_start(job: Job, path: Path, beginning: Beginning, workers: int) -> Star
         None,
         weights,
     )
+
+
+def first_slices(job: Job, slices: int | None, workers: int) -> int:
+    if slices is not None and slices < workers:
+        raise JaglineError(f"{workers} workers cannot share {slices} slices; raise slices, or use fewer workers")
+    return int(slices or (max(_EXACT_SLICES, workers) if job.exact else workers))
 
 
 def _after_move(source: Path, run: Path, aside: Path) -> Path:

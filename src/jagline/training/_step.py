@@ -24,6 +24,7 @@ from jagline.training._parameters import Parameters
 from jagline.training._precision import LossScale, autocast
 from jagline.training._randomness import seed_globals
 from jagline.training._split import SplitTables
+from jagline.training._stopwatch import Stopwatch
 
 Terms = dict[str, tuple[Tensor, float]]
 
@@ -47,7 +48,16 @@ class _Gradients(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, job: Job, group: Group, loss: LossReader, loss_scale: LossScale, split: SplitTables) -> None:
+    def __init__(
+        self,
+        job: Job,
+        group: Group,
+        loss: LossReader,
+        loss_scale: LossScale,
+        split: SplitTables,
+        watch: Stopwatch | None = None,
+    ) -> None:
+        self._lap = (watch or Stopwatch()).lap
         self._job, self._group, self._loss, self._split = job, group, loss, split
         self._loss_scale = loss_scale if job.precision == "float16" else None
         self._parameters = Parameters(job.model, job.optimizer)
@@ -122,6 +132,7 @@ class Stepper:
         for piece in step.slices:
             terms = self._forward(step, piece, may_repeat=may_repeat) if held is None else held
             held = None
+            self._lap("forward")
             divisors = {
                 name: count if alone else (counts or {}).get(name, len(step.rows)) for name, (_, count) in terms.items()
             }
@@ -136,11 +147,13 @@ class Stepper:
                 else:
                     rows[table] = [gradient.rows, gradient.values]
             mine.append([piece.rows, losses, rows, self._buffers.take_changes()])
+            self._lap("backward")
             self._group.status.tick()
         pushed = self._split.push(for_owners)
         parcels = self._group.exchange([self._dense.send(), self._group.status.stop_signal, pushed, mine])
         notes, stop_signals, tables, slices = zip(*parcels, strict=True)
         self._dense.receive(list(notes))
+        self._lap("communication")
         found = _add_slices([*chain(*slices)], max(stop_signals), sorted({*chain(*tables)}))
         self._has_seen_terms |= bool(found.losses)
         if alone or counts is not None:

@@ -30,3 +30,8 @@ class Ctr:
         from jagline.recipes.ctr._stores import pack
 
         return pack(paths, out, options.inputs, like)
+
+    def generate(self, folder: Path, options: _options.Options, rows: int | None) -> list[Path]:
+        from jagline.recipes.ctr._synthetic import write_criteo_like
+
+        return [write_criteo_like(folder / "clicks.tsv", rows or 200_000)]

@@ -1,0 +1,155 @@
+"""Training DeepFM through `jagline train ctr`, beside its peers.
+
+    pip install --no-deps --target PEERS deepctr-torch==0.3.0 fbgemm-gpu-cpu==1.8.0
+    PYTHONPATH=PEERS unshare -n python benchmarks/ctr.py
+
+39 fields of Zipf(1.1) ids in 1,000,000 table rows of width 16, a wide part, the FM term, hidden layers of 256 and 128,
+Adagrad, batches of 1,024, all cores. jagline's rate is read from its log, so it includes loading from its store; the
+peers take the same ids from memory. The methods take turns, and each one's median counts. A peer that is not installed
+is left out. DeepCTR-Torch calls out when it is imported, so it runs only where there is no network.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import io
+import os
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import jagline as jl
+from jagline.cli import main as jagline
+from jagline.formats import write_table
+
+FIELDS, DIM, TABLE_ROWS, BATCH_SIZE, WARM_UP = 39, 16, 1_000_000, 1024, 20
+PER_FIELD = TABLE_ROWS // FIELDS
+
+Step = Callable[[Tensor, Tensor], None]
+
+
+def hidden_layers() -> nn.Module:
+    return nn.Sequential(nn.Linear(FIELDS * DIM, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 1))
+
+
+def stepping(logits_of: Callable[[Tensor], Tensor], *optimizers: torch.optim.Optimizer) -> Step:
+    def step(ids: Tensor, labels: Tensor) -> None:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(logits_of(ids), labels).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    return step
+
+
+def deepfm(layers: nn.Module, vectors: Tensor, weights: Tensor) -> Tensor:
+    pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
+    return layers(vectors.flatten(1)).squeeze(1) + pairs + weights.flatten(1).sum(1)
+
+
+def dense_part() -> Step:
+    """The hidden layers with the gradient of their input, and no table or FM term: the most that any method can do."""
+    layers, inputs = hidden_layers(), torch.randn(BATCH_SIZE, FIELDS * DIM)
+    optimizer = torch.optim.Adagrad(layers.parameters(), fused=True)
+    return stepping(lambda ids: layers(inputs.detach().requires_grad_()).squeeze(1), optimizer)
+
+
+def sparse_loop() -> Step:
+    layers, tables = hidden_layers(), nn.ModuleList(nn.Embedding(TABLE_ROWS, dim, sparse=True) for dim in (DIM, 1))
+    for table in tables:
+        nn.init.normal_(table.weight, std=0.01)
+    offsets = torch.arange(FIELDS) * PER_FIELD
+    optimizers = torch.optim.Adagrad(layers.parameters(), fused=True), torch.optim.Adagrad(tables.parameters())
+    return stepping(lambda ids: deepfm(layers, *(table(ids + offsets) for table in tables)), *optimizers)
+
+
+def fbgemm() -> Step:
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+        ComputeDevice,
+        SplitTableBatchedEmbeddingBagsCodegen,
+    )
+
+    # Widths must be multiples of 4, so the wide weight rides in the same row as the vector.
+    specs = [(PER_FIELD, DIM + 4, EmbeddingLocation.HOST, ComputeDevice.CPU)] * FIELDS
+    tables, layers = SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType.EXACT_ADAGRAD), hidden_layers()
+    tables.init_embedding_weights_uniform(-0.02, 0.02)
+    offsets = torch.arange(FIELDS * BATCH_SIZE + 1)
+
+    def logits_of(ids: Tensor) -> Tensor:
+        vectors, weights = tables(ids.T.reshape(-1), offsets).view(len(ids), FIELDS, -1).split([DIM, 4], 2)
+        return deepfm(layers, vectors.contiguous(), weights)
+
+    return stepping(logits_of, torch.optim.Adagrad(layers.parameters(), fused=True))
+
+
+def deepctr() -> Step:
+    from deepctr_torch.inputs import SparseFeat
+    from deepctr_torch.models import DeepFM
+
+    columns = [SparseFeat(f"f{field}", PER_FIELD, DIM) for field in range(FIELDS)]
+    model = DeepFM(columns, columns, (256, 128), l2_reg_linear=0, l2_reg_embedding=0, task="regression")
+    return stepping(lambda ids: model(ids.float()).squeeze(1), torch.optim.Adagrad(model.parameters(), fused=True))
+
+
+def peer_rate(step: Step, ids: Tensor, labels: Tensor, steps: int) -> float:
+    for number, rows in enumerate(torch.randperm(len(ids)).split(BATCH_SIZE)[: WARM_UP + steps]):
+        if number == WARM_UP:
+            started = time.perf_counter()
+        step(ids[rows], labels[rows])
+    return steps * BATCH_SIZE / (time.perf_counter() - started)
+
+
+def jagline_rate(log: Path, table_rows: int, steps: int) -> float:
+    options = f"--hash-buckets {table_rows} --batch-size {BATCH_SIZE} --steps {WARM_UP + steps} --log-every {WARM_UP}"
+    with (
+        tempfile.TemporaryDirectory() as run,
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()) as errors,
+    ):
+        assert jagline(["train", "ctr", "--train", str(log), "--out", run, *options.split()]) == 0, errors.getvalue()
+        return statistics.harmonic_mean([line["rows_per_second"] for line in jl.Run(run).history[1:]])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds, steps = parser.parse_args().rounds, 100
+    generator = np.random.default_rng(0)
+    ids = (generator.zipf(1.1, (200_000, FIELDS)) - 1) % PER_FIELD
+    labels = generator.random(len(ids)) < 0.2 + 0.2 * (ids[:, 0] % 2)
+    peers = {"the dense part alone": dense_part(), "hand-written loop, sparse=True": sparse_loop()}
+    if importlib.util.find_spec("fbgemm_gpu"):
+        peers["FBGEMM fused tables"] = fbgemm()
+    if importlib.util.find_spec("deepctr_torch") and [name for _, name in socket.if_nameindex()] == ["lo"]:
+        peers["DeepCTR-Torch"] = deepctr()
+    rates: dict[str, list[float]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["JAGLINE_CACHE"], log = folder, Path(folder, "log.parquet")
+        columns = {f"f{field}": np.char.add("v", ids[:, field].astype(str)) for field in range(FIELDS)}
+        write_table(log, [columns | {"label": labels}])
+        for _ in range(rounds):
+            for name, rows in (("jagline", TABLE_ROWS), ("jagline, 20,000,000 table rows", 20 * TABLE_ROWS)):
+                rates.setdefault(name, []).append(jagline_rate(log, rows, steps))
+            for name, step in peers.items():
+                count = steps // 4 if name == "DeepCTR-Torch" else steps
+                rates.setdefault(name, []).append(
+                    peer_rate(step, torch.tensor(ids), torch.tensor(labels).float(), count)
+                )
+    print("| Method | Rows/s | Range | jagline's rate over it |\n|---|---|---|---|")
+    for name, found in rates.items():
+        rate, ours = statistics.median(found), statistics.median(rates["jagline"])
+        print(f"| {name} | {rate:,.0f} | {min(found):,.0f} to {max(found):,.0f} | {ours / rate:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

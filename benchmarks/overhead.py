@@ -1,0 +1,112 @@
+"""The cost of a step's bookkeeping: `fit`, Lightning and Accelerate against a bare PyTorch loop, on a tiny model.
+
+    pip install --no-deps --target PEERS lightning lightning-utilities torchmetrics accelerate
+    PYTHONPATH=PEERS python benchmarks/overhead.py
+
+A perceptron of 32, 64, 64 and 1 units under Adam, with shuffled batches of 64 rows and one thread. `fit` loads from a
+store; the others index tensors in memory, with no DataLoader. The methods take turns, and each one's median counts.
+"""
+
+import importlib.util
+import logging
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import jagline as jl
+
+BATCH_SIZE, WARM_UP, STEPS, ROUNDS = 64, 200, 2000, 5
+X, Y = torch.randn(BATCH_SIZE * (WARM_UP + STEPS), 32), torch.randn(BATCH_SIZE * (WARM_UP + STEPS))
+
+
+class Perceptron(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+
+    def forward(self, batch: dict) -> torch.Tensor:
+        return super().forward(batch["x"]).squeeze(1)
+
+
+class Batches:
+    """Notes the time between the end of the warm-up and the last batch."""
+
+    def __iter__(self) -> Iterator[dict]:
+        for number, rows in enumerate(torch.randperm(len(X)).view(-1, BATCH_SIZE)):
+            if number == WARM_UP:
+                started = time.perf_counter()
+            yield {"x": X[rows], "label": Y[rows]}
+        self.seconds = time.perf_counter() - started
+
+
+def loop(model: nn.Module, optimizer: torch.optim.Optimizer, backward: Callable[[torch.Tensor], None]) -> float:
+    for batch in (batches := Batches()):
+        optimizer.zero_grad()
+        backward(nn.functional.mse_loss(model(batch), batch["label"]))
+        optimizer.step()
+    return batches.seconds
+
+
+def bare() -> float:
+    model = Perceptron()
+    return loop(model, torch.optim.Adam(model.parameters()), torch.Tensor.backward)
+
+
+def accelerate() -> float:
+    from accelerate import Accelerator
+
+    model, accelerator = Perceptron(), Accelerator()
+    return loop(*accelerator.prepare(model, torch.optim.Adam(model.parameters())), accelerator.backward)
+
+
+def lightning() -> float:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = Perceptron()
+
+        def training_step(self, batch: dict) -> torch.Tensor:
+            return nn.functional.mse_loss(self.model(batch), batch["label"])
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.Adam(self.parameters())
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    lightning.Trainer(max_epochs=1, barebones=True).fit(Module(), batches := Batches())
+    return batches.seconds
+
+
+def fit(store: jl.Store) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        quiet = jl.Logging(progress=False)
+        run = jl.fit(
+            Perceptron(), nn.MSELoss(), store, out=out, optimizer=torch.optim.Adam, batch_size=BATCH_SIZE, logging=quiet
+        )
+        return sum(quiet.every * BATCH_SIZE / line["rows_per_second"] for line in run.history if line["step"] > WARM_UP)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        store = jl.write(
+            Path(folder, "rows"), ({"x": x, "label": y} for x, y in zip(X.numpy(), Y.numpy(), strict=True))
+        )
+        methods = {"bare loop": bare, "jl.fit": lambda: fit(store)}
+        methods |= {
+            peer.__name__.title(): peer for peer in (accelerate, lightning) if importlib.util.find_spec(peer.__name__)
+        }
+        rounds = [[method() for method in methods.values()] for _ in range(ROUNDS)]
+    seconds = dict(zip(methods, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    print("| Method | Microseconds a step | Share of the bare loop's rate |\n|---|---|---|")
+    for name, spent in seconds.items():
+        print(f"| {name} | {spent / STEPS * 1e6:,.0f} | {seconds['bare loop'] / spent:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""`bench`."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from jagline._files import write_json
+from jagline._messages import say
+from jagline.cli._arguments import DATA, NO_RUNNING, NO_TRAINING, Config, RunningFlags, TrainingFlags, with_options
+from jagline.cli._printing import show
+from jagline.recipes._options import Benching
+from jagline.recipes._protocol import Recipe
+from jagline.tools import _bench_files
+
+_BENCHING = Group("Benchmark", sort_key=-1)
+_NO_BENCHING = Benching()
+
+
+def bench_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+    def command(
+        *,
+        train: Annotated[
+            tuple[str, ...], Parameter(group=DATA, help="Training data; by default it is generated.")
+        ] = (),
+        options: Any,
+        benching: Annotated[Benching, Parameter(name="*", group=_BENCHING)] = _NO_BENCHING,
+        json: Annotated[
+            list[Path] | None, Parameter(group=_BENCHING, help="Save the result in this file, or without one print it.")
+        ] = None,
+        training: TrainingFlags = NO_TRAINING,
+        running: RunningFlags = NO_RUNNING,
+        config: Config = None,
+    ) -> int:
+        from jagline.recipes import _bench, _train
+
+        earlier = benching.against and _bench_files.read_results(benching.against)
+        if benching.plot:
+            _bench_files.figure_type(benching.plot)
+        request = _train.Request(recipe=name, train=train, options=options, training=training, running=running)
+        results = []
+        for result in _bench.bench(request, benching):
+            size = result.batch_size or f"a budget of {result.token_budget}"
+            (say if json == [] else print)(
+                f"workers {result.workers}, servers {result.servers}, batch {size}\n{result}\n"
+            )
+            results.append(asdict(result))
+        if json == []:
+            show(_bench_files.as_document(results), as_json=True)
+        for path in json or []:
+            write_json(path, _bench_files.as_document(results))
+        if benching.plot:
+            _bench_files.plot(benching.plot, results)
+        limits = {"slower": benching.speed_tolerance, "worse": benching.loss_tolerance}
+        found = list(_bench_files.regressions(earlier, results, **limits)) if earlier else []
+        for regression in found:
+            say(f"regression: {regression}")
+        return 1 if found else 0
+
+    return with_options(command, recipe)

@@ -1,0 +1,211 @@
+"""`bench`: how fast a job runs, and what limits it."""
+
+import itertools
+import pickle
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import nn
+
+from jagline._errors import JaglineError, require_count
+from jagline._files import PathLike
+from jagline.cluster._devices import DeviceChoice, assign_devices
+from jagline.cluster._group import Group
+from jagline.cluster._launch import launch
+from jagline.cluster._options import Cluster
+from jagline.cluster._payload import dumps
+from jagline.cluster._status import Status
+from jagline.tools._measure import Measured, Mode, measure
+from jagline.training._feed import Transform, even_bounds
+from jagline.training._job import Job, OptimizerChoice, build_optimizer, plan_of
+from jagline.training._options import Batching, require_choice
+from jagline.training._precision import Precision
+from jagline.training._progress import Progress
+from jagline.training._resume import Start, first_slices
+
+_STEPS, _BLOCKS = 50, 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    """The result of `bench`.
+
+    Args:
+        rows: The rows of the measured steps that reached the model, over all workers.
+        spread: The lowest and highest rate among five parts of the measurement.
+        first_step_seconds: From the call to the end of the first step, with the starting of workers.
+        shares: The workers' time in waiting for data, forward, backward, communication and update.
+        padding_waste: The share of padding if the slices' list columns were padded; None if there is none.
+        imbalance: How much longer the busiest worker computes than the mean worker, as a share.
+        peak_memory: The most resident bytes of any one process, mapped files included. `peak_gpu_memory` likewise.
+        loss: The mean over the last ten steps.
+    """
+
+    mode: Mode
+    workers: int
+    servers: int
+    batch_size: int | None
+    token_budget: int | None
+    steps: int
+    rows: int
+    seconds: float
+    rows_per_second: float
+    spread: tuple[float, float]
+    first_step_seconds: float
+    shares: dict[str, float]
+    padding_waste: float | None
+    imbalance: float
+    peak_memory: int
+    peak_gpu_memory: int
+    loss: float | None
+    limit: str
+
+    def __str__(self) -> str:
+        gpu = f", {self.peak_gpu_memory / 2**20:,.0f} MiB on the GPU" if self.peak_gpu_memory else ""
+        lines = {
+            "rate": "{:,.0f} rows/s ({:,.0f} to {:,.0f})".format(self.rows_per_second, *self.spread),
+            "measured": f"{self.rows:,} rows in {self.steps} steps, {self.seconds:.2f} s, mode {self.mode}",
+            "first step": f"after {self.first_step_seconds:.2f} s",
+            "time": ", ".join(f"{phase} {share:.0%}" for phase, share in self.shares.items()),
+            "padding": None if self.padding_waste is None else f"{self.padding_waste:.0%} of the lists, if padded",
+            "imbalance": f"{self.imbalance:.0%} among {self.workers} workers" if self.workers > 1 else None,
+            "peak memory": f"{self.peak_memory / 2**20:,.0f} MiB{gpu}",
+            "final loss": None if self.loss is None else f"{self.loss:.6g}",
+        }
+        return "\n".join([*(f"{name + ':':13}{text}" for name, text in lines.items() if text), self.limit])
+
+
+def bench(
+    model: nn.Module,
+    loss: Callable[..., Any],
+    train: Any,
+    *,
+    optimizer: OptimizerChoice,
+    batch_size: int | None = None,
+    token_budget: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    mode: Mode = "train",
+    warmup_steps: int = 5,
+    profile: PathLike | None = None,
+    target: str = "label",
+    schedule: Callable[[int, int], float] | None = None,
+    clip: float | None = None,
+    transform: Transform | None = None,
+    workers: int = 1,
+    slices: int | None = None,
+    exact: bool = False,
+    seed: int = 0,
+    shuffle: bool = True,
+    device: DeviceChoice = "auto",
+    precision: Precision = "float32",
+    batching: Batching = Batching(),
+    cluster: Cluster = Cluster(),
+) -> Benchmark:
+    """Time `fit`'s own step on a copy of `model`, for `steps` (by default 50) or `epochs`. Nothing is saved.
+
+    Args:
+        mode: "loader" only fetches and transforms; "model" trains on a few batches held in memory; "inference" fetches
+            and runs the forward pass in evaluation mode.
+        warmup_steps: Steps that come first and are not timed.
+        profile: Write a torch profiler trace of five further steps here. The other arguments are those of `fit`.
+    """
+    called_at = time.time()
+    require_choice("mode", mode, get_args(Mode))
+    require_count("warmup_steps", warmup_steps)
+    if cluster.role is not None:
+        raise JaglineError("bench starts its own processes, on this machine; leave out the role and the address")
+    devices = assign_devices(device, workers)
+    model, loss, optimizer = pickle.loads(dumps((model, loss, optimizer)))
+    size: dict[str, Any] = {"batch_size": batch_size, "token_budget": token_budget}
+    plan = plan_of("training", train, batching, target, shuffle=shuffle, seed=seed, **size)
+    job = Job(
+        model=model,
+        loss=loss,
+        optimizer=build_optimizer(optimizer, model),
+        train=plan,
+        total_steps=Job.length(plan, epochs, _STEPS if steps is None and epochs is None else steps),
+        target=target,
+        schedule=schedule,
+        clip=clip,
+        transform=transform,
+        exact=exact,
+        seed=seed,
+        shuffle=shuffle,
+        precision=precision,
+        batching=batching,
+        servers=cluster.servers,
+    )
+    slices = first_slices(job, slices, workers)
+    start = Start(Progress(slices=slices, first_slices=slices, total_steps=job.total_steps), None)
+    work = partial(measure, job, start, mode, warmup_steps, None if profile is None else Path(profile).absolute())
+    if workers + cluster.servers == 1:
+        results = work(Group(devices[0], Status()))
+    else:
+        job.move_to(torch.device("cpu"))
+        results = launch(
+            work, devices, servers=cluster.servers, timeout=job.recovery.timeout, preload=["torch._dynamo", __name__]
+        )
+    return _summary(job, mode, called_at, results)
+
+
+def _summary(job: Job, mode: Mode, called_at: float, results: list[Any]) -> Benchmark:
+    workers = [Measured(**measured) for measured, _, _ in results if measured]
+    rows = np.sum([worker.rows for worker in workers], 0)
+    ends = np.append(0, np.max([worker.ends for worker in workers], 0))
+    blocks = itertools.pairwise(even_bounds(len(rows), min(_BLOCKS, len(rows))))
+    rates = [float(rows[start:stop].sum() / (ends[stop] - ends[start])) for start, stop in blocks]
+    seconds = {phase: sum(worker.seconds[phase] for worker in workers) for phase in workers[0].seconds}
+    shares = {phase: spent / sum(seconds.values()) for phase, spent in seconds.items()}
+    busy = [sum(worker.seconds[phase] for phase in ("data", "forward", "backward")) for worker in workers]
+    imbalance = float(max(busy) / np.mean(busy) - 1)
+    padded = sum(worker.padded_entries for worker in workers)
+    return Benchmark(
+        mode=mode,
+        workers=len(workers),
+        servers=job.servers,
+        batch_size=job.train.batch_size,
+        token_budget=job.train.token_budget,
+        steps=len(rows),
+        rows=int(rows.sum()),
+        seconds=float(ends[-1]),
+        rows_per_second=float(rows.sum() / ends[-1]),
+        spread=(min(rates), max(rates)),
+        first_step_seconds=workers[0].first_step_at - called_at,
+        shares=shares,
+        padding_waste=1 - sum(worker.entries for worker in workers) / padded if padded else None,
+        imbalance=imbalance,
+        peak_memory=max(peak for _, peak, _ in results),
+        peak_gpu_memory=max(peak for _, _, peak in results),
+        loss=workers[0].loss,
+        limit=_limit(mode, shares, imbalance, job.train.source.runs_user_code),
+    )
+
+
+def _limit(mode: Mode, shares: dict[str, float], imbalance: float, is_dataset: bool) -> str:
+    if mode == "loader":
+        return "This is the rate of loading alone: no job on this data and transform can be faster."
+    model = shares["forward"] + shares["backward"]
+    loading = (
+        "write the Dataset to a store with jl.write" if is_dataset else "lighten the transform, or load fewer columns"
+    )
+    talking = "use a larger batch or fewer workers"
+    if imbalance > 0.2:
+        talking = "the workers' loads differ, so group rows by length"
+    causes = {
+        "The model's own arithmetic": (model, "more devices, a lower precision or a smaller model would help"),
+        "Waiting for data": (shares["data"], loading),
+        "Waiting for other workers": (shares["communication"], talking),
+        "The optimiser's update": (
+            shares["update"],
+            "use a larger batch, a fused optimiser, or jl.Embedding for tables",
+        ),
+    }
+    cause, (share, remedy) = max(causes.items(), key=lambda item: item[1][0])
+    return f"{cause} limits this job, at {share:.0%} of the time: {remedy}."
