@@ -1,0 +1,124 @@
+"""The idx files of MNIST and its kin, and CIFAR's binary files."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import IO
+
+import numpy as np
+
+from jagline import JaglineError
+from jagline.formats import InputFile, input_files
+from jagline.recipes.classify._options import LARGEST_SIDE
+from jagline.recipes.classify._rows import Rows
+
+IDX_IMAGES, IDX_LABELS = (b"\0\0\x08\x03", b"\0\0\x08\x04"), b"\0\0\x08\x01"
+_CIFAR_PIXELS = 3 * 32 * 32
+_CIFAR_CLASSES = {1: (10,), 2: (20, 100)}  # by the label bytes of a record; CIFAR-100 has a coarse and a fine label
+_PIECE_BYTES = 8 << 20
+_COMPRESSED = r"\.(gz|bz2|xz|zst)$"
+
+
+def cifar_label_bytes(file: InputFile) -> int | None:
+    """The files have no header. They show themselves by a small number at the start of every record."""
+    limit = 64 * (_CIFAR_PIXELS + 2)
+    with file.open() as stream:
+        start = np.frombuffer(stream.read(limit), np.uint8)
+    named = re.sub(_COMPRESSED, "", file.name.lower()).endswith(".bin")
+    if len(start) <= _CIFAR_PIXELS or not (named or (start.max() > 127 and start.min() < 9)):
+        return None
+    fitting = [
+        count
+        for count, classes in _CIFAR_CLASSES.items()
+        if all(start[place :: _CIFAR_PIXELS + count].max() < bound for place, bound in enumerate(classes))
+    ]
+    return min(fitting, key=lambda count: len(start) < limit and len(start) % (_CIFAR_PIXELS + count), default=None)
+
+
+def read_cifar(file: InputFile, label_bytes: int) -> Iterator[Rows]:
+    width, done = _CIFAR_PIXELS + label_bytes, 0
+    with file.open() as stream:
+        while piece := stream.read(_PIECE_BYTES // width * width):
+            if len(piece) % width:
+                raise _damaged(file, f"it ends within image {done + len(piece) // width + 1}")
+            records = np.frombuffer(piece, np.uint8).reshape(-1, width)
+            rows = _rows(file, done, records[:, label_bytes:].reshape(-1, 3, 32, 32), records[:, label_bytes - 1])
+            rows.seen = {"format": "cifar"}
+            yield rows
+            done += len(records)
+
+
+def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[Rows]:
+    with file.open() as stream:
+        count, height, width, channels = (*_idx_sizes(file, stream), 1)[:4]
+        if channels not in (1, 3) or not 1 <= min(height, width) <= max(height, width) <= LARGEST_SIDE:
+            raise _damaged(file, f"it declares images of {height}x{width} with {channels} channels")
+        if labels is not None and len(labels) != count:
+            raise JaglineError(f"{file.name} has {count:,} images but {len(labels):,} labels; give its own labels file")
+        pixels = height * width * channels
+        at_once = math.ceil(_PIECE_BYTES / pixels)
+        for done in range(0, count, at_once):
+            wanted = min(at_once, count - done)
+            if len(piece := stream.read(wanted * pixels)) < wanted * pixels:
+                raise _damaged(file, f"it ends within image {done + len(piece) // pixels + 1} of {count}")
+            images = np.frombuffer(piece, np.uint8).reshape(wanted, height, width, channels).transpose(0, 3, 1, 2)
+            yield _rows(file, done, images, None if labels is None else labels[done : done + wanted])
+        if stream.read(1):
+            raise _damaged(file, f"it goes on after its {count} images")
+
+
+def read_idx_labels(file: InputFile) -> np.ndarray:
+    with file.open() as stream:
+        (count,) = _idx_sizes(file, stream)
+        labels = np.frombuffer(stream.read(), np.uint8)
+    if len(labels) != count:
+        raise _damaged(file, f"it declares {count} labels and holds {len(labels)}")
+    return labels
+
+
+def labels_beside(images: InputFile) -> InputFile | None:
+    """For `t10k-images-idx3-ubyte.gz`, `t10k-labels-idx1-ubyte` in the same folder, compressed or not."""
+    folder, slash, name = re.sub(_COMPRESSED, "", images.name).rpartition("/")
+    other = re.sub("(?<=idx)[34]", "1", name.replace("image", "label").replace("Image", "Label"))
+    for suffix in ("", ".gz", ".bz2", ".xz", ".zst") if other != name else ():
+        with suppress(JaglineError):
+            return next(input_files(f"{folder}{slash}{other}{suffix}"))
+    return None
+
+
+def labels_for(images: InputFile, given: Mapping[str, InputFile], *, only_images: bool) -> np.ndarray:
+    """From the labels file that is named like the images, among those `given` or beside them."""
+    alike = [file for name, file in given.items() if _stem(name) == _stem(images.name)]
+    alone = list(given.values()) if only_images and len(given) == 1 else []
+    file = next(iter(alike or alone), None) or labels_beside(images)
+    if file is None:
+        raise JaglineError(
+            f"{images.name} has no labels file beside it, named as it is with 'labels' for 'images' and 'idx1' for "
+            "'idx3'; put it there, or give both paths"
+        )
+    return read_idx_labels(file)
+
+
+def _stem(name: str) -> str:
+    return re.sub(rf"{_COMPRESSED}|images?|labels?|idx\d|ubyte|[-_.]", "", name.lower())
+
+
+def _idx_sizes(file: InputFile, stream: IO[bytes]) -> list[int]:
+    magic = stream.read(4)
+    if magic not in (*IDX_IMAGES, IDX_LABELS) or len(sizes := stream.read(4 * magic[3])) < 4 * magic[3]:
+        raise _damaged(file, "it lacks an idx header")
+    return np.frombuffer(sizes, ">u4").tolist()
+
+
+def _rows(file: InputFile, done: int, images: np.ndarray, labels: np.ndarray | None) -> Rows:
+    return Rows(
+        content=images,
+        labels=None if labels is None else labels.astype(str).tolist(),
+        where=lambda row: f"{file.name}, image {done + row + 1}",
+        usable=np.ones(len(images), bool),
+    )
+
+
+def _damaged(file: InputFile, problem: str) -> JaglineError:
+    return JaglineError(f"{file.name} is cut short or damaged ({problem}); copy or download it again")

@@ -1,0 +1,101 @@
+"""Tables with a column for each pixel."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from jagline import JaglineError
+from jagline.formats import BadRows, Chunk, InputFile, read_table
+from jagline.recipes.classify._columns import ENDS, LABELS, NAME_THE_LABEL, cells, id_column, named_label
+from jagline.recipes.classify._rows import Form, Reading, Rows
+
+_FEWEST_PIXELS = 16
+_CLEAR_GAP = 0.25
+
+
+def holds_pixels(chunk: Chunk) -> bool:
+    names = list(chunk.columns)
+    return len(names) >= _FEWEST_PIXELS and all(chunk.is_number(name)[0].any() for name in names[2:-2][:12])
+
+
+def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: Reading) -> Iterator[Rows]:
+    form, key = reading.form, id_column(first)
+    names = [name for name in first.columns if name != key]
+    label = named_label(first, reading)
+    if label is None and _shape(len(names), form) is None and _shape(len(names) - 1, form):
+        end = form.label if form.label in ENDS else _label_end(file, names, form)
+        label = names[ENDS[end]]
+    elif label is None and reading.need_label:
+        first.require(*LABELS[:3], remedy=NAME_THE_LABEL)
+    seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
+    seen |= {"label": label} if label and first.has_header else {}
+    names = [name for name in names if name != label]
+    if (shape := _shape(len(names), form)) is None:
+        raise JaglineError(
+            f"{file.name} has {len(names):,} columns of pixels, which make no square; give --size HEIGHTxWIDTH"
+        )
+    scale = None
+    for chunk in chain([first], rest):
+        values = np.stack([chunk.numbers(chunk.require(name)) for name in names], 1)
+        scale = scale or _scale(values)
+        pixels = _as_bytes(chunk, names, values, scale)
+        if form.interleaved:
+            pixels = pixels.reshape(len(chunk), -1, shape[0]).transpose(0, 2, 1)
+        yield Rows(
+            content=pixels.reshape(len(chunk), *shape),
+            labels=cells(chunk, label),
+            ids=cells(chunk, key),
+            where=chunk.where,
+            usable=chunk.usable,
+            seen=seen,
+        )
+
+
+def _shape(pixels: int, form: Form) -> tuple[int, int, int] | None:
+    sizes = [*([form.size] if form.size else []), *((math.isqrt(pixels // planes),) * 2 for planes in (1, 3))]
+    shapes = ((channels, height, width) for height, width in sizes for channels in (1, 3))
+    return next((shape for shape in shapes if math.prod(shape) == pixels), None)
+
+
+def _scale(values: np.ndarray) -> int:
+    """255 if pixels run from 0 to 1."""
+    return 255 if not (values > 1).any() and ((values > 0) & (values < 1)).any() else 1
+
+
+def _as_bytes(chunk: Chunk, names: list[str], values: np.ndarray, scale: int) -> np.ndarray:
+    wrong = ~((values >= 0) & (values * scale <= 255))
+
+    def problem(row: int) -> str:
+        name = names[wrong[row].argmax()]
+        return f"{name} is {chunk.text(name)[row].as_py()!r}, but this file's pixels run from 0 to {255 // scale}"
+
+    chunk.reject(wrong.any(1), problem)
+    return np.rint(np.where(wrong, 0, values) * scale).astype(np.uint8)
+
+
+def _label_end(file: InputFile, names: list[str], form: Form) -> str:
+    """A pixel's values are spread much like its neighbour's, and a label's are not.
+
+    It reads on until that shows: in a file sorted by label, the first rows may have 0 at both ends.
+    """
+    edges = np.empty((4, 0))
+    for chunk in read_table(file, bad_rows=BadRows(skip=True)):
+        worded = [end for end, place in ENDS.items() if chunk.is_number(names[place])[1].mean() > 0.5]
+        if len(worded) == 1:
+            return worded[0]
+        edges = np.hstack([edges, np.nan_to_num([chunk.numbers(names[place]) for place in (0, 1, -1, -2)])])
+        gap = _distance(edges[0], edges[1]) - _distance(edges[2], edges[3])
+        if abs(gap) > _CLEAR_GAP and (edges.shape[1] >= 20 or "label_end" not in form.seen):
+            return "first" if gap > 0 else "last"
+    if "label_end" in form.seen:
+        return form.seen["label_end"]
+    raise JaglineError(f"{file.name}: the label could be the first column or the last. {NAME_THE_LABEL}")
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    """The Kolmogorov-Smirnov distance between two samples of one size."""
+    points = np.union1d(one, other)
+    below = [np.searchsorted(np.sort(sample), points, "right") for sample in (one, other)]
+    return float(np.abs(below[0] - below[1]).max() / len(one))

@@ -1,0 +1,138 @@
+"""Tables of pixels, of text, of image paths, or of whole image files."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline import JaglineError
+from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines, read_table
+from jagline.recipes.classify._columns import cells, id_column, label_among, longest_text, named_label, named_texts
+from jagline.recipes.classify._pictures import SUFFIX
+from jagline.recipes.classify._pixels import holds_pixels, read_pixels
+from jagline.recipes.classify._rows import Reading, Rows
+
+_PATH_AND_LABEL = re.compile(rf"(.+?{SUFFIX})(?:\s+(.*))?")
+_MOST_LIST_COLUMNS = 100
+
+
+def read_any_table(file: InputFile, reading: Reading) -> Iterator[Rows]:
+    chunks = _chunks(file, reading)
+    if (first := next(chunks, None)) is None:
+        return
+    if pictures := _picture_column(first, reading):
+        for chunk in chain([first], chunks):
+            yield _picture_rows(chunk, pictures, reading)
+    elif reading.form.kind != "text" and not named_texts(first, reading.form) and holds_pixels(first):
+        yield from read_pixels(file, first, chunks, reading)
+    else:
+        yield from _text_rows(first, chunks, reading)
+
+
+def listed_pictures(file: InputFile, reading: Reading) -> Iterator[str]:
+    """The images that a list names, or nothing for any other table."""
+    chunks = _chunks(file, replace(reading, bad_rows=BadRows(skip=True)))
+    first = next(chunks, None)
+    if first is not None and (name := _picture_column(first, reading)) and not _holds_bytes(first, name):
+        for chunk in chain([first], chunks):
+            yield from filter(None, (_located(path, chunk, reading) for path in _paths_and_labels(chunk, name)[0]))
+
+
+def _chunks(file: InputFile, reading: Reading) -> Iterator[Chunk]:
+    """The file's chunks, with a first line that only looks like a header kept as a row."""
+    first = next(read_table(file, bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
+    form = reading.form
+    if first is not None and first.format != "csv":
+        return read_table(file, bad_rows=reading.bad_rows)
+    names = list(first.columns) if first else []
+    if form.kind == "text" and not reading.need_label and not (first and named_texts(first, form)):
+        with file.open() as stream:
+            plain = file.name.lower().endswith(".txt") and b"\t" not in stream.read(4096)
+        if plain:  # commas in it are punctuation
+            return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=reading.bad_rows))
+        if len(names) <= 1:
+            return read_table(file, header=False, bad_rows=reading.bad_rows)
+    if first and form.seen.get("header") == "no" and not named_texts(first, replace(form, text=None)):
+        return read_table(file, header=False, bad_rows=reading.bad_rows)
+    is_row = first is None or any(map(_PATH_AND_LABEL.fullmatch, names))
+    return read_table(file, header=False if is_row and _names_a_picture(file) else None, bad_rows=reading.bad_rows)
+
+
+def _names_a_picture(file: InputFile) -> bool:
+    lines = next(read_lines(file, block_bytes=1 << 16), None)
+    return lines is not None and bool(re.search(SUFFIX, lines.text("line")[0].as_py()))
+
+
+def _picture_column(chunk: Chunk, reading: Reading) -> str | None:
+    if reading.form.kind == "text" or len(chunk.columns) > _MOST_LIST_COLUMNS:
+        return None
+    if reading.form.kind is None and named_texts(chunk, reading.form):
+        return None
+    for name in chunk.columns:
+        if _holds_bytes(chunk, name):
+            return name
+    pattern = f"{SUFFIX}$" if len(chunk.columns) > 1 else rf"{SUFFIX}(\s|$)"
+    shares = {name: pc.mean(pc.match_substring_regex(chunk.text(name), pattern)).as_py() for name in chunk.columns}
+    return next((name for name, share in shares.items() if share >= 0.5), None)
+
+
+def _holds_bytes(chunk: Chunk, name: str) -> bool:
+    return chunk.columns[name].type in (pa.binary(), pa.large_binary())
+
+
+def _paths_and_labels(chunk: Chunk, name: str) -> tuple[list[str], list[str]]:
+    """Lines such as `cat/a.jpeg 7` arrive as one column."""
+    lines = chunk.text(chunk.require(name)).to_pylist()
+    matches = [_PATH_AND_LABEL.fullmatch(line) if len(chunk.columns) == 1 else None for line in lines]
+    paths = [match[1] if match else line for match, line in zip(matches, lines, strict=True)]
+    return paths, [(match and match[2]) or "" for match in matches]
+
+
+def _located(path: str, chunk: Chunk, reading: Reading) -> str | None:
+    roots = [reading.image_root] if reading.image_root else [Path(chunk.file).parent, Path()]
+    places = (root / spelling for root in roots for spelling in (path, path.replace("\\", "/")))
+    return next((str(place) for place in places if len(path) < 1024 and place.is_file()), None)
+
+
+def _picture_rows(chunk: Chunk, name: str, reading: Reading) -> Rows:
+    key, files = id_column(chunk), list[InputFile | None]()
+    ids, labels = cells(chunk, key), None
+    if _holds_bytes(chunk, name):
+        for row, content in enumerate(chunk.columns[name].to_pylist()):
+            files.append(InputFile(chunk.where(row), partial(pa.BufferReader, content or b"")))
+    else:
+        ids, labels = _paths_and_labels(chunk, name)
+        for row, path in enumerate(ids):
+            if (place := _located(path, chunk, reading)) is None:
+                reading.bad_rows.add(chunk.where(row), f"there is no image {path!r} (--image-root names its folder)")
+                chunk.usable[row] = False
+            files.append(next(input_files(place)) if place else None)
+    if len(chunk.columns) > 1:
+        others = [other for other in chunk.columns if other not in (name, key)]
+        labels = cells(chunk, label_among(chunk, reading, others))
+    return Rows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
+
+
+def _text_rows(first: Chunk, rest: Iterator[Chunk], reading: Reading) -> Iterator[Rows]:
+    if reading.form.kind == "images":
+        raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
+    key, named = id_column(first), named_label(first, reading)
+    free = [name for name in first.columns if name not in (key, named)]
+    texts = named_texts(first, reading.form) or [longest_text(first, free)]
+    label = label_among(first, reading, [name for name in free if name not in texts])
+    seen = {"text": texts[0], "header": "yes" if first.has_header else "no"} | ({"label": label} if label else {})
+    for chunk in chain([first], rest):
+        parts = [pa.array(cells(chunk, name), pa.string()) for name in texts]
+        yield Rows(
+            content=pc.binary_join_element_wise(*parts, " "),
+            labels=cells(chunk, label),
+            ids=cells(chunk, key),
+            where=chunk.where,
+            usable=chunk.usable,
+            seen=seen,
+        )

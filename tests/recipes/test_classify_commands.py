@@ -1,0 +1,120 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import jagline as jl
+from jagline.formats import clear_cache
+from jagline.recipes import Data
+from jagline.recipes.classify import recipe
+
+
+def write_bars(path, rows, *, seed=0, labelled=True):
+    """Noisy images of a lying or a standing bar, sorted by label."""
+    images, labels = np.random.default_rng(seed).integers(60, 120, (rows, 8, 8)), np.arange(rows) * 2 // rows
+    images[labels == 0, 3:5, 1:7] = images[labels == 1, 1:7, 3:5] = 255
+    np.savetxt(path, np.column_stack([images.reshape(rows, -1), *[labels] * labelled]), "%d", ",")
+    return images.astype(np.uint8), labels
+
+
+def write_reviews(path, rows, seed=0):
+    generator = np.random.default_rng(seed)
+    with path.open("w", newline="") as file:
+        (writer := csv.writer(file)).writerow(["id", "review", "label"])
+        for row in range(rows):
+            words = [*generator.choice(["the", "film,", "was", "long"], row % 5), ["dull", "fine"][row % 2]]
+            writer.writerow([f"r{row}", " ".join(generator.permutation(words)), ["Thumbs down", "up"][row % 2]])
+
+
+def read(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_images_from_a_raw_file_to_a_moved_run(command, tmp_path):
+    write_bars("train.csv", 20)
+    images, labels = write_bars("test.csv", 10, seed=1)
+    write_bars("new.csv", 10, seed=1, labelled=False)
+    result = command("train", "classify", "--train", "train.csv", "--test", "test.csv", "--out", "run", "--json")
+    assert "held out" in result.err and "model mnist, augmentation warp" in result.err
+    shutil.move("run", "moved")
+    (tmp_path / "train.csv").unlink()
+    clear_cache()
+    scores = command("eval", "moved", "--json").json
+    assert scores == result.json["test"] == command("eval", "moved", "test.csv", "--json").json
+    assert scores.keys() == {"rows", "accuracy", "logloss"} and (scores["rows"], scores["accuracy"]) == (10, 1)
+
+    for source in ("new.csv", "test.csv"):
+        command("predict", "moved", source, "--out", "out.csv")
+        rows = read(tmp_path / "out.csv")
+        assert list(rows[0]) == ["label", "score"] and [int(row["label"]) for row in rows] == labels.tolist()
+        assert -np.log([float(row["score"]) for row in rows]).mean() == pytest.approx(scores["logloss"], abs=1e-6)
+    Image.fromarray(images[-1]).resize((40, 40)).convert("RGB").save("photo.jpg")
+    command("predict", "moved", "photo.jpg", "--out", "out.csv")
+    assert [(row["id"], row["label"]) for row in read(tmp_path / "out.csv")] == [("photo.jpg", "1")]
+
+
+def test_statistics_come_from_the_training_rows(tmp_path):
+    write_bars("train.csv", 40)
+    setup = recipe.prepare(Data(train=["train.csv"], hold_out=True), recipe.Options())
+    pixels = jl.take(setup.train, range(len(setup.train)))["image"].numpy()
+    saved = json.loads(setup.files["classify.json"].read_text())
+    assert len(setup.train) + len(setup.valid) == 40 > len(setup.train)
+    assert saved["mean"] + saved["deviation"] == pytest.approx([pixels.mean(), pixels.std()], abs=1e-5)
+
+
+def test_stores_resume_and_init(command, tmp_path):
+    write_bars("train.csv", 30)
+    command("pack", "classify", "train.csv", "--out", "store")
+    how = ("train", "classify", "--model", "resnet32", "--batch-size", 4, "--schedule", "constant", "--warmup", 0)
+    command(*how, "--train", "train.csv", "--steps", 2, "--out", "raw")
+    command(*how, "--train", "store", "--steps", 1, "--out", "run")
+    assert "resumed from step 1" in command(*how, "--train", "store", "--steps", 2, "--out", "run").err
+    assert (tmp_path / "raw/model.safetensors").read_bytes() == (tmp_path / "run/model.safetensors").read_bytes()
+
+    again = command("train", "classify", "--train", "store", "--init", "run", "--steps", 1, "--out", "next")
+    assert "model resnet32" in again.err
+    command("pack", "classify", "train.csv", "--size", 4, "--out", "small")
+    assert "--like" in command("eval", "run", "small", status=2).err
+    command("pack", "classify", "train.csv", "--like", "small", "--out", "alike")
+    assert jl.Store("alike").fingerprint == jl.Store("small").fingerprint
+
+
+def test_text(command, tmp_path):
+    write_reviews(tmp_path / "train.csv", 60)
+    write_reviews(tmp_path / "test.csv", 10, seed=1)
+    how = ("train", "classify", "--train", "train.csv", "--out", "run")
+    assert "cannot read text" in command(*how, "--model", "vgg16", status=2).err
+    assert command(*how, "--test", "test.csv", "--dim", 16, "--steps", 60, "--json").json["test"]["accuracy"] == 1
+
+    command("predict", "run", "test.csv", "--out", "out.csv")
+    assert [row["id"] for row in read(tmp_path / "out.csv")] == [f"r{row}" for row in range(10)]
+    for name, content in (("new.txt", "dull, long film\nfine, unheard of\n"), ("new.csv", "dull\nfine\n")):
+        (tmp_path / name).write_text(content)
+        command("predict", "run", name, "--out", "out.csv")
+        assert [row["label"] for row in read(tmp_path / "out.csv")] == ["Thumbs down", "up"]
+
+    (tmp_path / "odd.csv").write_text("LABEL;REVIEW\nUP;fine\nsideways;long\n")
+    assert "odd.csv, line 3: the label 'sideways'" in command("eval", "run", "odd.csv", status=2).err
+    assert command("eval", "run", "odd.csv", "--skip-bad-rows", "--json").json["rows"] == 1
+
+
+def test_a_folder_with_both_splits_is_pointed_out(command, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("train", "test"):
+        write_bars(f"data/{name}.csv", 22)
+    assert "seems to hold test data too" in command("pack", "classify", "data", "--out", "store").err
+
+
+def test_the_real_test_images(command, real_data):
+    command("pack", "classify", real_data / "mnist/t10k-images-idx3-ubyte.gz", "--out", "store")
+    store = jl.Store("store")
+    assert (len(store), store.schema["image"]) == (10_000, "uint8[1, 28, 28]")

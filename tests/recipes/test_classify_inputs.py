@@ -1,0 +1,190 @@
+import gzip
+import io
+import shutil
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import jagline as jl
+from jagline.recipes import Data
+from jagline.recipes.classify import recipe
+from jagline.recipes.classify._packing import word_keys
+
+LABELS = np.repeat([0, 1, 2], 8)
+
+
+def pictures(channels=1, height=6, width=6):
+    images = np.random.default_rng(0).integers(100, 256, (len(LABELS), channels, height, width), np.uint8)
+    images[..., 0, :] = images[..., -1, :] = 0
+    return images
+
+
+def write_idx(path, array):
+    content = struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape) + array.astype("u1").tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+    return path
+
+
+def write_folders(root, images, names=("ant", "bee", "cat")):
+    paths = [root / names[label] / f"{number}.png" for number, label in enumerate(LABELS)]
+    for path, image in zip(paths, images, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.transpose(1, 2, 0).squeeze()).save(path)
+    return paths
+
+
+def packed(*paths, **options):
+    return recipe.prepare(Data(train=list(map(str, paths))), recipe.Options(**options)).train
+
+
+def assert_holds(store, images, labels=LABELS):
+    batch = jl.take(store, range(len(store)))
+    assert batch["label"] == list(map(str, labels))
+    assert batch["image"].numpy().dtype == np.uint8
+    np.testing.assert_array_equal(batch["image"].numpy(), images)
+
+
+@pytest.mark.parametrize("given", ["images", "both", "folder", "archive"])
+def test_idx_images_find_their_labels(tmp_path, given):
+    (folder := tmp_path / "data").mkdir()
+    images = write_idx(folder / "train-images-idx3-ubyte.gz", pictures(1, 4, 6)[:, 0])
+    labels = write_idx(folder / "train-labels-idx1-ubyte", LABELS)
+    paths = {"images": [images], "both": [labels, images], "folder": [folder]}.get(given)
+    assert_holds(packed(*paths or [shutil.make_archive(tmp_path / "all", "gztar", folder)]), pictures(1, 4, 6))
+
+
+def test_a_changed_labels_file_is_read_again_and_a_wrong_one_refused(tmp_path):
+    images, labels = write_idx(tmp_path / "a-images.idx3-ubyte", pictures()[:, 0]), tmp_path / "a-labels.idx1-ubyte"
+    with pytest.raises(jl.JaglineError, match="no labels file beside it"):
+        packed(images)
+    for order in (LABELS, LABELS[::-1]):
+        write_idx(labels, order)
+        assert_holds(packed(images), pictures(), order)
+    write_idx(labels, LABELS[1:])
+    with pytest.raises(jl.JaglineError, match="24 images but 23 labels"):
+        packed(images)
+    write_idx(labels, LABELS)
+    images.write_bytes(images.read_bytes()[:-40])
+    with pytest.raises(jl.JaglineError, match="ends within image 23 of 24"):
+        packed(images)
+
+
+@pytest.mark.parametrize("layout", ["last", "first", "header", "semicolons", "floats", "fractions", "words"])
+def test_pixel_tables(tmp_path, layout):
+    pixels, names = pictures().reshape(-1, 36), [f"pixel{number}" for number in range(36)]
+    words = np.array(["ant", "bee", "cat"])[LABELS]
+    columns, how = {
+        "last": ([pixels, LABELS], {}),
+        "first": ([LABELS, pixels], {}),
+        "header": ([np.arange(24), LABELS, pixels], {"header": ",".join(["ID", "Label", *names]), "comments": ""}),
+        "semicolons": ([pixels, LABELS], {"delimiter": ";"}),
+        "floats": ([pixels, LABELS], {"fmt": "%.18e"}),
+        "fractions": ([pixels / 255, LABELS], {"fmt": "%.4f"}),
+        "words": ([pixels, words], {}),
+    }[layout]
+    np.savetxt(tmp_path / "a.csv", np.column_stack(columns), **{"fmt": "%s", "delimiter": ","} | how)
+    assert_holds(packed(tmp_path / "a.csv"), pictures(), words if layout == "words" else LABELS)
+
+
+def test_pixel_tables_that_need_an_option(tmp_path):
+    path, images = tmp_path / "a.csv", pictures(3, 4, 5)
+    rows = np.column_stack([images.transpose(0, 2, 3, 1).reshape(24, -1), LABELS])
+    np.savetxt(path, rows, "%d", ",")
+    with pytest.raises(jl.JaglineError, match="--size HEIGHTxWIDTH"):
+        packed(path, label="last")
+    assert_holds(packed(path, size="4x5", interleaved=True), images)
+    rows[4, 7] = 256
+    np.savetxt(path, rows, "%d", ",")
+    with pytest.raises(jl.JaglineError, match="line 5: column_8 is '256'"):
+        packed(path, size="4x5")
+    assert len(packed(path, size="4x5", skip_bad_rows=True)) == 23
+    np.savetxt(path, np.tile(LABELS[:, None], 37), "%d", ",")
+    with pytest.raises(jl.JaglineError, match="first column or the last"):
+        packed(path)
+
+
+@pytest.mark.parametrize("labels", [[LABELS], [LABELS * 0 + 19, LABELS + 90]])
+def test_cifar(tmp_path, labels):
+    images = pictures(3, 32, 32)
+    content = np.column_stack([*labels, images.reshape(24, -1)]).astype("u1").tobytes()
+    (tmp_path / "data_batch_1.bin").write_bytes(content)
+    (tmp_path / "batches.meta.txt").write_text("ant\nbee\ncat\n")
+    setup = recipe.prepare(Data(train=[str(tmp_path)]), recipe.Options())
+    assert_holds(setup.train, images, labels[-1])
+    assert (setup.settings["model"], setup.settings["augment"]) == ("resnet32", "mirror")
+    (tmp_path / "data_batch_1.bin").write_bytes(content[:-5])
+    with pytest.raises(jl.JaglineError, match="ends within image 24"):
+        packed(tmp_path)
+
+
+def test_image_folders(tmp_path):
+    root, images = tmp_path / "pets", pictures(3)
+    write_folders(root, images)
+    (root / "notes.txt").write_text("taken in May")
+    setup = recipe.prepare(Data(train=[str(root)]), recipe.Options())
+    assert_holds(setup.train, images, np.array(["ant", "bee", "cat"])[LABELS])
+    assert setup.settings["augment"] == "shift"
+    assert packed(shutil.make_archive(tmp_path / "pets", "zip", root)).fingerprint == setup.train.fingerprint
+    (root / "cat").rename(root / "cow")
+    assert packed(root)[23]["label"] == "cow"
+    (root / "cow/broken.jpg").write_bytes(b"")
+    with pytest.raises(jl.JaglineError, match="broken.jpg: it is not an image"):
+        packed(root)
+    assert len(packed(root, skip_bad_rows=True)) == 24
+
+
+def test_images_of_any_size_and_mode_get_one_shape(tmp_path):
+    for name, image in {
+        "a/deep.png": Image.fromarray(np.full((9, 30), 100 << 8, np.uint16)),
+        "a/grey.bmp": Image.new("L", (8, 8), 100),
+        "b/clear.png": Image.new("RGBA", (8, 20), (0, 0, 0, 0)),
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        image.save(tmp_path / name)
+    assert_holds(packed(tmp_path), np.ones((3, 3, 8, 8)) * np.reshape([100, 100, 255], (3, 1, 1, 1)), "aab")
+    assert packed(tmp_path, size="4x2", channels=1).schema["image"] == "uint8[1, 4, 2]"
+
+
+@pytest.mark.parametrize("header, line", [("", "{0} {1}"), ("", "{0},{1}"), ("kind;File\n", "{1};{0}")])
+def test_image_lists(tmp_path, header, line):
+    images, listing = pictures(), tmp_path / "list.txt"
+    paths = write_folders(tmp_path, images, ("an ant", "bee", "cat"))
+    lines = [line.format(path.relative_to(tmp_path), label) for path, label in zip(paths, LABELS, strict=True)]
+    listing.write_text(header + "\n".join(lines))
+    assert_holds(packed(listing), images)
+    Image.new("L", (6, 6)).save(paths[3])
+    assert not packed(listing)[3]["image"].any()
+    paths[3].unlink()
+    with pytest.raises(jl.JaglineError, match=f"line {4 + bool(header)}: there is no image 'an ant/3.png'"):
+        packed(listing)
+
+
+def test_image_files_within_parquet(tmp_path):
+    cells = []
+    for image in pictures():
+        Image.fromarray(image[0]).save(content := io.BytesIO(), "PNG")
+        cells.append({"bytes": content.getvalue(), "path": "x.png"})
+    pq.write_table(pa.table({"image": cells, "label": LABELS}), tmp_path / "a.parquet")
+    assert_holds(packed(tmp_path / "a.parquet"), pictures())
+
+
+@pytest.mark.parametrize(
+    "header, line",
+    [("Sentence,Label\n", '"{0}",{1}'), ("", "{1}\t{0}"), ("id;mood;said\n", "7;{1};{0}")],
+)
+def test_text_tables(tmp_path, header, line):
+    rows = [("Fine, thanks", "so so"), ("what a day!", "glad"), ("not bad at all", "so so")]
+    (tmp_path / "a").write_text(header + "\n".join(line.format(*row) for row in rows))
+    batch = jl.take(packed(tmp_path / "a"), range(3))
+    assert batch["label"] == [label for _, label in rows]
+    assert batch["words"].tolist() == word_keys(pa.array([text for text, _ in rows]), 9).to_pylist()
+
+
+def test_words():
+    same = word_keys(pa.array(["It's<br />CAFÉ, 好吃", " it ' s cafe\u0301 , 好 吃 !!!", "", " "]), 7).to_pylist()
+    assert same[0] == same[1] and len(set(same[0])) == 7
+    assert same[2] == same[3] and len(same[2]) == 1
