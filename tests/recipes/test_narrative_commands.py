@@ -17,7 +17,7 @@ from jagline.recipes.narrative._labels import LABELS
 NAMES = ["Mia", "Tom", "Ann"]
 DEEDS = {"won": "glad", "lost": "upset", "walked": None}
 OWN = ("--labels", "glad,upset,relieved")
-QUICK = ("--width", 32, "--dropout", 0, "--lr", 0.02)
+QUICK = ("--width", 32, "--dropout", 0, "--lr", 0.02, "--context", 0)
 
 
 def made_up(stories, seed):
@@ -112,6 +112,8 @@ def test_a_moved_frozen_run_needs_nothing_else(command, folder, tmp_path, monkey
         source / "test.jsonl",
         *OWN,
         "--frozen",
+        "--context",
+        0,
         "--steps",
         5,
         "--json",
@@ -190,7 +192,7 @@ def test_the_partitions_of_annotations_stay_apart(train, tmp_path, task, label):
 
 
 def test_a_store_stands_for_its_files_and_a_run_resumes(train, command, folder, tmp_path):
-    options = ["--schedule", "constant", "--warmup", 0, *QUICK]
+    options = ["--schedule", "constant", "--warmup", 0, "--width", 8]
     command("pack", "narrative", folder / "train.jsonl", *OWN, "--encoder", folder / "encoder", "--out", tmp_path / "s")
     train("raw", *OWN, *options, "--steps", 6)
     for steps in (3, 6):

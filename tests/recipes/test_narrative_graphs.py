@@ -203,6 +203,7 @@ def test_thresholds():
 
     assert f1(best_threshold(logits, truth)) > max(map(f1, np.arange(-3, 3, 0.01))) - 0.003
     assert -3.12 < best_threshold(np.repeat([-3.12, -2.98], 50), np.repeat([False, True], 50)) < -2.98
-    decisions = Decisions(np.array([-5, -3, 3, 5, 0.0]), np.array([0, 1, 0, 1, 0], bool), np.array([0, 0, 1, 1, 2]))
+    columns = [-5, -3, 3, 5, -7.0], [False, True, False, True, True], [0, 0, 1, 1, 2]
+    decisions = Decisions(*(np.repeat(column, [5, 5, 5, 5, 1]) for column in columns))
     each, shared = (choose_thresholds(decisions, reading("custom", "abc"), each=each) for each in (True, False))
     assert -5 < each[0] < -3 and 3 < each[1] < 5 and each[2] == shared[0] == shared[1]

@@ -73,7 +73,7 @@ def settle(options: Options, paths: Sequence[str], run: jl.Run | None) -> tuple[
     """
     stores = open_stores(paths, "narrative")
     packed = current(stores[0].metadata, stores[0].path) if stores else {}
-    known: dict[str, Any] = {"encoder": _DEFAULT_ENCODER, "context": 0, "max_tokens": 160, "layers": 2, "width": 128}
+    known: dict[str, Any] = {"encoder": _DEFAULT_ENCODER, "context": 2, "max_tokens": 160, "layers": 2, "width": 128}
     known |= {"task": "plutchik", "labels": ()}
     own = packed.get("reading", {})
     known |= own | ({"encoder": packed["encoder"]} if packed else {})

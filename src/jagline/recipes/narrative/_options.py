@@ -21,7 +21,7 @@ class Options:
     encoder_lr_factor: float | None = None
     """The encoder's learning rate as a share of --lr. By default 0.2 at width 384, and less for wider encoders."""
     context: int | None = None
-    """How many of a character's earlier sentences the encoder reads with each node. By default none."""
+    """How many of a character's earlier sentences the encoder reads with each node. By default 2."""
     max_tokens: int | None = None
     """The most tokens in a node's text. By default 160."""
     layers: int | None = None

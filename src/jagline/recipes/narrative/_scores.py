@@ -10,6 +10,7 @@ from jagline.recipes.narrative._design import Reading
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._losses import labelled
 
+_LEAST_POSITIVES = 5
 _STEP = 0.05
 _LOGITS = np.arange(-160, 161) * _STEP  # the thresholds that are tried
 _SMOOTHING = np.exp(-0.5 * (np.arange(-9, 10) / 3) ** 2)
@@ -49,11 +50,11 @@ def best_threshold(logits: np.ndarray, truth: np.ndarray) -> float:
 
 
 def choose_thresholds(decisions: Decisions, reading: Reading, *, each: bool) -> np.ndarray:
-    """A logit for each label or relation. One with no positive example takes the shared threshold."""
+    """A logit for each label or relation. One with few positive examples takes the shared threshold."""
     logits, truth, kinds = decisions
     thresholds = np.full(len(kinds_of(reading)), best_threshold(logits, truth))
     if each or reading.task == "link":  # the link task's score is a mean over relations
-        for kind in np.unique(kinds[truth]):
+        for kind in np.flatnonzero(np.bincount(kinds[truth]) >= _LEAST_POSITIVES):
             thresholds[kind] = best_threshold(logits[kinds == kind], truth[kinds == kind])
     return thresholds
 
