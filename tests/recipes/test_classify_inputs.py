@@ -90,6 +90,17 @@ def test_pixel_tables(tmp_path, layout):
     assert_holds(packed(tmp_path / "a.csv"), pictures(), words if layout == "words" else LABELS)
 
 
+def test_pixels_in_one_column(tmp_path):
+    pixels = pictures().reshape(24, -1).tolist()
+    pq.write_table(pa.table({"image": pixels, "label": LABELS}), tmp_path / "a.parquet")
+    assert_holds(packed(tmp_path / "a.parquet"), pictures())
+    lines = [f"{label},{' '.join(map(str, row))}" for label, row in zip(LABELS, pixels, strict=True)]
+    (tmp_path / "a.csv").write_text("\n".join(["emotion,pixels", *lines, "1,2 3"]))
+    with pytest.raises(jl.JaglineError, match="line 26: pixels has 2 pixels"):
+        packed(tmp_path / "a.csv")
+    assert_holds(packed(tmp_path / "a.csv", skip_bad_rows=True), pictures())
+
+
 def test_pixel_tables_that_need_an_option(tmp_path):
     path, images = tmp_path / "a.csv", pictures(3, 4, 5)
     rows = np.column_stack([images.transpose(0, 2, 3, 1).reshape(24, -1), LABELS])

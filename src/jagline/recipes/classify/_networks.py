@@ -35,8 +35,6 @@ class _Residual(nn.Module):
         self.body = nn.Sequential(*body)
         same = inputs == outputs and stride == 1
         self.shortcut = nn.Identity() if same else nn.Sequential(*_normed(inputs, outputs, 1, stride))
-        *_, scale, _ = self.body.parameters()
-        nn.init.zeros_(scale)  # each block starts as its shortcut, which steadies the first steps
 
     def forward(self, values: Tensor) -> Tensor:
         return (self.body(values) + self.shortcut(values)).relu_()

@@ -1,14 +1,16 @@
-"""Tables with a column for each pixel."""
+"""Tables with a column for each pixel, or a list of them in one column."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
+import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, read_table
-from jagline.recipes.classify._columns import ENDS, LABELS, NAME_THE_LABEL, cells, id_column, named_label
+from jagline.recipes.classify._columns import ENDS, LABELS, NAME_THE_LABEL, cells, id_column, label_among, named_label
 from jagline.recipes.classify._rows import Form, Reading, Rows
 
 _FEWEST_PIXELS = 16
@@ -18,6 +20,33 @@ _CLEAR_GAP = 0.25
 def holds_pixels(chunk: Chunk) -> bool:
     names = list(chunk.columns)
     return len(names) >= _FEWEST_PIXELS and all(chunk.is_number(name)[0].any() for name in names[2:-2][:12])
+
+
+def pixel_list_column(chunk: Chunk) -> str | None:
+    """A column whose every cell is a whole image: a list, or numbers between spaces."""
+    name = chunk.find("pixels", "image", "img")
+    if name and pc.match_substring_regex(chunk.text(name)[:1], r"^[0-9.e-]+([ |]+[0-9.e-]+){3,}$")[0].as_py():
+        return name
+    return None
+
+
+def spread_out(chunks: Iterator[Chunk], name: str, reading: Reading) -> Iterator[Chunk]:
+    """The chunks with a column for each pixel in place of the list, beside the id and the label."""
+    count = 0
+    for chunk in chunks:
+        lists = pc.split_pattern_regex(chunk.text(chunk.require(name)), "[ |]+")
+        lengths = pc.list_value_length(lists).to_numpy()
+        count = count or int(lengths[0])
+        for row in np.flatnonzero(lengths != count):
+            chunk.bad_rows.add(chunk.where(row), f"{name} has {lengths[row]} pixels, and the first row has {count}")
+        key, whole = id_column(chunk), lengths == count
+        label = label_among(chunk, reading, [other for other in chunk.columns if other not in (name, key)])
+        kept = {new: chunk.columns[old] for new, old in (("id", key), (reading.form.label or "label", label)) if old}
+        columns = {new: column.filter(whole) for new, column in kept.items()}
+        lists = lists.filter(whole)
+        columns |= {f"pixel {place + 1}": pc.list_element(lists, place) for place in range(count)}
+        if whole.any():
+            yield replace(chunk, columns=columns, lines=chunk.lines[whole])
 
 
 def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: Reading) -> Iterator[Rows]:

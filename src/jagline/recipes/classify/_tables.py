@@ -14,7 +14,7 @@ from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines, read_table
 from jagline.recipes.classify._columns import cells, id_column, label_among, longest_text, named_label, named_texts
 from jagline.recipes.classify._pictures import SUFFIX
-from jagline.recipes.classify._pixels import holds_pixels, read_pixels
+from jagline.recipes.classify._pixels import holds_pixels, pixel_list_column, read_pixels, spread_out
 from jagline.recipes.classify._rows import Reading, Rows
 
 _PATH_AND_LABEL = re.compile(rf"(.+?{SUFFIX})(?:\s+(.*))?")
@@ -25,10 +25,14 @@ def read_any_table(file: InputFile, reading: Reading) -> Iterator[Rows]:
     chunks = _chunks(file, reading)
     if (first := next(chunks, None)) is None:
         return
-    if pictures := _picture_column(first, reading):
+    may_be_pixels = reading.form.kind != "text" and not named_texts(first, reading.form)
+    if may_be_pixels and (lists := pixel_list_column(first)):
+        chunks = spread_out(chain([first], chunks), lists, reading)
+        yield from read_pixels(file, next(chunks), chunks, reading)
+    elif pictures := _picture_column(first, reading):
         for chunk in chain([first], chunks):
             yield _picture_rows(chunk, pictures, reading)
-    elif reading.form.kind != "text" and not named_texts(first, reading.form) and holds_pixels(first):
+    elif may_be_pixels and holds_pixels(first):
         yield from read_pixels(file, first, chunks, reading)
     else:
         yield from _text_rows(first, chunks, reading)
