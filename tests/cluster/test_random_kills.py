@@ -20,7 +20,7 @@ def lines_in(run):
 
 
 @pytest.mark.timeout(200 + 60 * KILLS)
-def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(command, tmp_path):
+def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(command, tmp_path, record_property):
     train, valid = criteo_like(tmp_path / "train.tsv", 700), criteo_like(tmp_path / "valid.tsv", 90, 1)
     steps = STEPS_PER_KILL * (KILLS + 1)
     job = [
@@ -60,7 +60,8 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(co
         assert process.returncode == -signal.SIGKILL
         in_a_save += saving.exists()
 
-    print(f"{in_a_save} of {KILLS} kills came in a save")
+    record_property("kills in a save", in_a_save)
+    assert in_a_save or KILLS < 20  # a single try may come too late
     assert "resumed from step" in command(*job, "--out", run, "--workers", 2 if workers == 1 else 1).err
     assert logged_steps(run) == list(range(1, steps + 1))
     assert_same_bits(run, tmp_path / "unbroken")

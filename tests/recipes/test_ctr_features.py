@@ -214,7 +214,7 @@ def test_negative_empty_and_huge_counts_give_finite_features(folder):
     features, store = folder.fit("\n".join(criteo_lines(["-3", "-1", "0", "", "7", "9" * 30, "1e999"])))
     packed = columns(store)
     assert features.describe().startswith("format criteo: 39 fields") and features.one_per_field
-    assert packed["value"] == [[1] * 39] * 7 and packed["field"] == [list(range(39))] * 7
+    assert set(packed) == {"index", "label"} and [len(row) for row in packed["index"]] == [39] * 7
     assert len({index[features.fields.index("I1")] for index in packed["index"]}) == 7
     assert np.min(packed["index"]) >= 0 and np.max(packed["index"]) < features.table_rows
 

@@ -139,8 +139,9 @@ def _class_loss(module: Any, output: Tensor, classes: Tensor) -> Any:
 
 
 def _reduced_as(reduction: str, module: Any, output: Tensor, target: Tensor) -> Tensor:
-    theirs, module.reduction = module.reduction, reduction
+    settings = vars(module)  # a Module's own __setattr__ takes as long as a small loss
+    theirs, settings["reduction"] = module.reduction, reduction
     try:
         return module(output, target)
     finally:
-        module.reduction = theirs
+        settings["reduction"] = theirs

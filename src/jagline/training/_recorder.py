@@ -45,9 +45,8 @@ class Recorder:
         add_totals(self._progress.losses_since_line, outcome.losses)
         self._progress.skipped_since_line += outcome.result != "updated"
         self._progress.gradient_norm = outcome.norm
-        losses = mean_losses(outcome.losses)
-        self._display.stepped(losses)
-        return self.call_back("step", losses)
+        self._display.stepped(outcome.losses)
+        return bool(self._job.callbacks) and self.call_back("step", mean_losses(outcome.losses))
 
     def validated(self, evaluated: Evaluated) -> bool:
         """Keep the model if it is the best so far. Returns whether the run should end."""

@@ -16,6 +16,7 @@ from rich.console import Console
 from jagline._errors import import_extra
 from jagline._files import explaining_os_errors
 from jagline._messages import note, say
+from jagline.training._loss import Totals, mean_losses
 from jagline.training._options import Logging
 from jagline.training._progress import Progress
 from jagline.training._run import HISTORY
@@ -82,10 +83,10 @@ class Display:
             self._task = self._bar.add_task("", total=progress.total_steps, completed=progress.step)
             self._bar.start()
 
-    def stepped(self, losses: dict[str, float]) -> None:
+    def stepped(self, losses: Totals) -> None:
         if self._bar is not None and (now := time.monotonic()) > self._drawn + _BAR_SECONDS:
             self._drawn = now
-            text = f"loss {losses.get('loss', math.nan):.4f}  {self._pace()}"
+            text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._pace()}"
             self._bar.update(self._task, completed=self._progress.step, description=text)
 
     def logged(self, scores: dict[str, float], *, important: bool) -> None:

@@ -15,7 +15,7 @@ from jagline.recipes.ctr._schema import Schema
 
 NEW_FIELDS = "(fields not seen in training)"
 
-_Lists = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+_Lists = tuple[np.ndarray, ...]  # the rows' lengths, then index, field and value
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,7 +38,7 @@ class Encoder:
         lengths, *flat = self._sparse(rows.entries, unknown) if rows.entries else self._table(rows, unknown)
         offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32))
         lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
-        return pa.record_batch(dict(zip(("index", "field", "value"), lists, strict=True)) | rows.passed_on)
+        return pa.record_batch(dict(zip(("index", "field", "value"), lists, strict=False)) | rows.passed_on)
 
     @cached_property
     def _buckets(self) -> dict[int, tuple[int, np.ndarray]]:
@@ -76,10 +76,9 @@ class Encoder:
 
     def _table(self, rows: Rows, unknown: Counter[str]) -> _Lists:
         columns = [self._cell_rows(field, cells, unknown) for field, cells in enumerate(rows.cells)]
+        if all(cells.lengths is None for cells in rows.cells):  # the field is the position, and every value is 1
+            return np.full(rows.count, len(columns)), np.stack(columns, dtype=np.int32).T.ravel()
         fields = np.tile(np.arange(len(columns), dtype=np.int16), rows.count)
-        if all(cells.lengths is None for cells in rows.cells):
-            index = np.stack(columns, dtype=np.int32).T.ravel()
-            return np.full(rows.count, len(columns)), index, fields, np.ones(len(index), np.float32)
         ones = np.ones(rows.count, np.int32)
         lengths = np.stack([ones if cells.lengths is None else cells.lengths for cells in rows.cells], axis=1)
         fields = np.repeat(fields, lengths.ravel())

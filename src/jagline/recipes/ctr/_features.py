@@ -115,7 +115,7 @@ class Features:
 
     @property
     def one_per_field(self) -> bool:
-        """Whether every encoded row has exactly one entry for each field, in field order."""
+        """Whether every encoded row has one entry for each field, in order. Then `index` alone is stored."""
         return all(field.kind != "multi-valued" for field in self._schema.fields)
 
     @property

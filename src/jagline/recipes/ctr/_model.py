@@ -59,7 +59,8 @@ class Deep(nn.Module):
         index = batch["index"]
         values = batch["value"].values if self.weighted and not self.one_per_field else None
         if self.pool is not None:
-            return self.layers(self.pool(self.vectors(index), batch["field"].values, values)).squeeze(1)
+            fields = index.positions if self.one_per_field else batch["field"].values
+            return self.layers(self.pool(self.vectors(index), fields, values)).squeeze(1)
         if self.one_per_field:
             by_field = self.vectors(index.values)
         else:
@@ -72,16 +73,30 @@ class Deep(nn.Module):
         if not self.interacts:
             return logits
         if self.fields > 1:
-            return logits + pairwise_products(by_field.view(len(index), self.fields, -1))
+            return logits + PairwiseProducts.apply(by_field.view(len(index), self.fields, -1))
         entries = self.vectors(index.values) if values is None else self.vectors(index.values) * values[:, None]
         squares = jl.nn.pool(index.with_values(entries.square().sum(1)))  # one field: the pairs are of its entries
         return logits + (inputs.square().sum(1) - squares) / 2
 
 
-def pairwise_products(vectors: Tensor) -> Tensor:
-    """For [rows, n, dim], the sum of the dot products of all pairs in each row: the factorisation machine's term."""
-    flat = vectors.flatten(1)
-    return (vectors.sum(1).square().sum(1) - (flat * flat).sum(1)) / 2
+class PairwiseProducts(torch.autograd.Function):
+    """For [rows, n, dim], the sum of the dot products of all pairs in each row: the factorisation machine's term.
+
+    Autograd's own backward pass would go over the vectors five times, where once is enough.
+    """
+
+    @staticmethod
+    def forward(context: Any, vectors: Tensor) -> Tensor:
+        sums = vectors.sum(1)
+        context.save_for_backward(vectors, sums)
+        return (sums.square().sum(1) - torch.linalg.vector_norm(vectors.flatten(1), dim=1).square()) / 2
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        (vectors, sums), gradient = context.saved_tensors, gradients[0][:, None]
+        return torch.addcmul((gradient * sums).repeat(1, vectors.shape[1]), vectors.flatten(1), -gradient).view_as(
+            vectors
+        )
 
 
 class RowPool(nn.Module):

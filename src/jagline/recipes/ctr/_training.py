@@ -39,7 +39,6 @@ def prepare(data: Data, options: Options) -> Setup:
 
     chosen, batch_size = data.training, data.training.batch_size or _batch_size(rows)
     tuned = (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None
-    plain = features.one_per_field and options.pooling == "field"
     return Setup(
         build_model=first_model,
         loss=nn.BCEWithLogitsLoss(),
@@ -47,7 +46,7 @@ def prepare(data: Data, options: Options) -> Setup:
         valid=splits.valid,
         test=splits.test,
         metrics=metrics_for(features),
-        batching=jl.Batching(columns=["index", "label"] + ([] if plain else ["field", "value"])),
+        batching=jl.Batching(columns=[name for name in splits.train.schema if name != "group"]),
         defaults=_defaults(batch_size),
         parameter_groups=partial(_adagrad_groups, batch_size=batch_size) if tuned else None,
         files={FEATURES: splits.features_folder},
