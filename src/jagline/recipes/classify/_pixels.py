@@ -37,7 +37,7 @@ def spread_out(chunks: Iterator[Chunk], name: str, reading: Reading) -> Iterator
         lists = pc.split_pattern_regex(chunk.text(chunk.require(name)), "[ |]+")
         lengths = pc.list_value_length(lists).to_numpy()
         count = count or int(lengths[0])
-        for row in np.flatnonzero(lengths != count):
+        for row in np.flatnonzero(lengths != count).tolist():
             chunk.bad_rows.add(chunk.where(row), f"{name} has {lengths[row]} pixels, and the first row has {count}")
         key, whole = id_column(chunk), lengths == count
         label = label_among(chunk, reading, [other for other in chunk.columns if other not in (name, key)])
