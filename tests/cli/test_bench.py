@@ -87,3 +87,18 @@ def test_din_runs_on_generated_sequences(command):
     result = command("bench", "din", "--generated-rows", 2000, "--steps", 3, "--batch-size", 16, "--json").json
     assert result["rows"] == 48
     assert 0 < result["padding_waste"] < 1
+
+
+@pytest.mark.parametrize(
+    ("model", "workers"),
+    [
+        pytest.param(model, workers, marks=[pytest.mark.long] * (workers > 1 or model not in ("mnist", "lstm")))
+        for model in ("mnist", "vgg16", "resnet32", "resnet50", "lstm")
+        for workers in (1, 2)
+    ],
+)
+def test_each_reference_model_sees_exactly_its_rows(command, model, workers):
+    sizes = ("--generated-rows", 11, "--batch-size", 4, "--epochs", 1, "--warmup-steps", 1)
+    result = command("bench", "classify", "--model", model, "--workers", workers, *sizes, "--json").json
+    assert (result["rows"], result["steps"], result["workers"]) == (11, 3, workers)
+    assert result["loss"] > 0

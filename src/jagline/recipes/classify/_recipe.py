@@ -30,3 +30,8 @@ class Classify:
         from jagline.recipes.classify._stores import pack
 
         return pack(paths, out, options, like)
+
+    def generate(self, folder: Path, options: _options.Options, rows: int | None) -> list[Path]:
+        from jagline.recipes.classify._synthetic import write_examples
+
+        return [write_examples(folder, options.model, rows)]
