@@ -23,8 +23,8 @@ class Group:
         self.device = device
         self.status = status
 
-    def exchange(self, nest: Any) -> list[Any]:
-        """Every member's nest, in order of rank."""
+    def exchange(self, nest: Any, topic: str = "") -> list[Any]:
+        """Every member's nest, in order of rank. Exchanges that recur with a like size should share a `topic`."""
         return [nest]
 
     def send_each(self, nests: Sequence[Any]) -> list[Any]:
@@ -50,7 +50,7 @@ class Connected(Group, ABC):
     def __init__(self, rank: int, size: int, device: torch.device, status: Status) -> None:
         super().__init__(device, status)
         self.rank, self.size = rank, size
-        self._capacity = 256
+        self._capacities: dict[str, int] = {}
 
     @abstractmethod
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor: ...
@@ -61,14 +61,14 @@ class Connected(Group, ABC):
     @abstractmethod
     def _broadcast(self, tensor: Tensor) -> None: ...
 
-    def exchange(self, nest: Any) -> list[Any]:
-        # Parcels are padded to a size guessed from the last ones, which saves a round trip to agree on it.
-        parcel = pack(nest, self.device)
-        parcels = self._gather_padded(parcel[: self._capacity], self._capacity)
+    def exchange(self, nest: Any, topic: str = "") -> list[Any]:
+        # Parcels are padded to a size guessed from the topic's last, which saves a round trip to agree on it.
+        parcel, capacity = pack(nest, self.device), self._capacities.get(topic, 256)
+        parcels = self._gather_padded(parcel[:capacity], capacity)
         largest = int(parcels[:, :8].view(torch.int64).max())
-        if largest > self._capacity:
-            parcels = torch.cat([parcels, self._gather_padded(parcel[self._capacity :], largest - self._capacity)], 1)
-        self._capacity = (max(largest + largest // 8, self._capacity // 2) // 256 + 1) * 256
+        if largest > capacity:
+            parcels = torch.cat([parcels, self._gather_padded(parcel[capacity:], largest - capacity)], 1)
+        self._capacities[topic] = ((largest + largest // 16) // 256 + 1) * 256
         return [nest if rank == self.rank else unpack(parcels[rank]) for rank in range(self.size)]
 
     def send_each(self, nests: Sequence[Any]) -> list[Any]:

@@ -150,7 +150,7 @@ class Stepper:
             self._lap("backward")
             self._group.status.tick()
         pushed = self._split.push(for_owners)
-        parcels = self._group.exchange([self._dense.send(), self._group.status.stop_signal, pushed, mine])
+        parcels = self._group.exchange([self._dense.send(), self._group.status.stop_signal, pushed, mine], "step")
         notes, stop_signals, tables, slices = zip(*parcels, strict=True)
         self._dense.receive(list(notes))
         self._lap("communication")
