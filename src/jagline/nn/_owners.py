@@ -45,6 +45,10 @@ class Shard:
     def read(self, name: str, rows: Tensor) -> Tensor:
         return self.tensors[name].index_select(0, rows // self.owners)
 
+    def read_range(self, name: str, start: int, stop: int) -> Tensor:
+        """This owner's rows of a range that starts at a multiple of the number of owners."""
+        return self.tensors[name][start // self.owners :][: len(range(start + self.owner, stop, self.owners))]
+
     def push(self, slices: list[list[Any]]) -> None:
         self._pushed += [(number, RowGradient(rows, values)) for number, rows, values in slices]
 
@@ -72,7 +76,16 @@ class Shard:
 
 _REQUESTS: dict[str, Any] = {
     method.__name__: method
-    for method in (Shard.create, Shard.load, Shard.read, Shard.push, Shard.measure, Shard.discard, Shard.update)
+    for method in (
+        Shard.create,
+        Shard.load,
+        Shard.read,
+        Shard.read_range,
+        Shard.push,
+        Shard.measure,
+        Shard.discard,
+        Shard.update,
+    )
 }
 
 

@@ -110,4 +110,5 @@ class Display:
         done, seconds = self._progress, max(time.monotonic() - self._started, 1e-9)
         left = 0 if done.finished else (done.total_steps - done.step) * seconds / max(1, done.step - self._first_step)
         speed = (done.rows - self._first_rows) / seconds
-        return f"{speed:,.{0 if speed >= 10 else 2}f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"
+        digits = 0 if speed >= 10 else 2
+        return f"{speed:,.{digits}f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"

@@ -140,8 +140,11 @@ class SplitTables:
         raise JaglineError("a meta tensor that is not a split table cannot be saved")
 
     def _pieces(self, table: int, name: str, like: Tensor) -> Iterator[Tensor]:
-        for rows in pieces(len(like), like[0].nbytes):
-            yield self.owners.read(table, name, torch.arange(rows.start, rows.stop))
+        for rows in pieces(len(like), like[0].nbytes, self.owners.count):
+            piece = torch.empty((len(rows), like.shape[1]), dtype=like.dtype)
+            for owner, (part,) in enumerate(self.owners.ask_all([[table, "read_range", name, rows.start, rows.stop]])):
+                piece[owner :: self.owners.count] = part
+            yield piece
 
     def _order(self, requests: list[list[Any]]) -> list[list[Any]]:
         """Worker 0 speaks for all. The others are in the same round, whatever they do next."""
