@@ -7,8 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/runtime.stamp
 	$(BIN)/jagline demo
 
+# The tests start many processes, and each would compile the package again without its cached bytecode.
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 # Launchers that are not installed are skipped, with the reason.
 test-long: .venv/dev.stamp

@@ -200,6 +200,7 @@ def test_the_papers_settings(train, tmp_path):
     assert "cue_weights" not in weights(run.path)
 
 
+@pytest.mark.long
 def test_verify_passes_with_a_token_budget_on_three_workers(command, data):
     options = ["--encoder", data / "bert", "--head", "transformer", "--token-budget", 500, "--workers", 3, "--steps", 4]
     verdict = command("verify", "bertsum", "--train", data / "train.jsonl", *options, "--json").json

@@ -224,6 +224,7 @@ def test_a_newer_format_is_refused(trained, command, tmp_path):
     assert jl.Run(run).finished and "upgrade jagline" in command("eval", run, status=2).err
 
 
+@pytest.mark.long
 def test_verify_passes_where_whole_slices_and_steps_have_nothing_to_hide(command, folder, tmp_path):
     rows = [row for row in made_up(24, 0) if row["line"] == 1 or row["story"] in ("0-1", "0-2")]
     options = ["--encoder", folder / "encoder", "--task", "link", "--batch-size", 8, "--width", 8, "--json"]

@@ -184,10 +184,11 @@ def test_a_process_killed_in_a_download_holds_nobody_up(url, local, proxy, new_m
     with subprocess.Popen([sys.executable, "-c", f"import jagline; jagline.Store({url!r})[0]"]) as victim:
         assert asked.wait(120)
         victim.kill()
-    assert [path.suffix for path in downloads.glob("*-*")] == [".partial"]
+    assert {path.suffix for path in downloads.glob("*-*")} == {".partial"}
     proxy.reset()
     assert jl.Store(url)[0]["number"] == 0
-    assert [path.suffix for path in downloads.glob("*-*")] == [""]
+    finish_downloads()  # the next shard is fetched ahead
+    assert {path.suffix for path in downloads.glob("*-*")} == {""}
 
     assert {entry.what for entry in cache_entries()} == {f"a copy of {url}", "downloaded shards and files"}
     assert clear_cache() > 0
