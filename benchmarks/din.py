@@ -1,7 +1,7 @@
 """Training speed of the din recipe and of DeepCTR-Torch's DIN, on the same examples and with the same sizes.
 
-    pip install --no-deps --target /tmp/peers deepctr-torch==0.3.0    # it also needs requests and scikit-learn
-    PYTHONPATH=/tmp/peers unshare -n python benchmarks/din.py sequences.txt.gz attributes.json
+    pip install --no-deps --target PEERS deepctr-torch==0.3.0    # it also needs requests and scikit-learn
+    PYTHONPATH=PEERS unshare -n python benchmarks/din.py sequences.txt.gz attributes.json
 
 DeepCTR-Torch asks the internet for its newest version on import, so this refuses to run where there is a network
 (without root, use `unshare -rn`). With --popularity it only scores the test rows by their items' training counts.
