@@ -28,7 +28,7 @@ def jitter(batch, ctx):
 
 
 def without_speed(history):
-    return [{name: value for name, value in line.items() if name != "rows_per_second"} for line in history]
+    return [{name: value for name, value in line.items() if "second" not in name} for line in history]
 
 
 @pytest.mark.parametrize(

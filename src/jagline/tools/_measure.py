@@ -23,7 +23,7 @@ from jagline.training._loss import LossReader, Totals, add_totals, mean_losses
 from jagline.training._precision import autocast
 from jagline.training._resume import Start
 from jagline.training._step import Stepper
-from jagline.training._stopwatch import RunningStopwatch
+from jagline.training._stopwatch import STEP_PHASES, Stopwatch
 from jagline.training._workplace import Workplace, workplace
 
 Mode = Literal["train", "loader", "model", "inference"]
@@ -59,7 +59,7 @@ class _Trial:
     def __init__(self, job: Job, start: Start, mode: Mode, place: Workplace, cleanup: ExitStack) -> None:
         self._job, self._mode, self._place, self._cleanup = job, mode, place, cleanup
         self._slices = start.progress.slices
-        self._watch = RunningStopwatch(place.group.device)
+        self._watch = Stopwatch(place.group.device)
         self._losses: list[Totals] = []
         self._act: Callable[[Step], None] = lambda step: None
         if mode == "inference":
@@ -82,7 +82,7 @@ class _Trial:
         steps = self._steps(self._job.total_steps)
         self._place.split.settle()
         group.exchange(None)
-        self._watch.reset()
+        self._watch.restart()
         started = time.perf_counter()
         for step in steps:
             self._watch.lap("data")
@@ -90,7 +90,7 @@ class _Trial:
             measured.rows.append(sum(piece.rows for piece in step.slices if piece.batch is not None))
             measured.ends.append(time.perf_counter() - started)
             group.status.tick()
-        measured.seconds = dict(self._watch.seconds)
+        measured.seconds = {phase: self._watch.seconds[phase] for phase in STEP_PHASES}
         totals: Totals = {}
         for losses in self._losses[-_LOSS_STEPS:]:
             add_totals(totals, losses)

@@ -19,6 +19,7 @@ from jagline.training._loss import LossReader
 from jagline.training._recorder import Recorder
 from jagline.training._resume import Start
 from jagline.training._step import Outcome, Stepper
+from jagline.training._stopwatch import Stopwatch
 from jagline.training._workplace import Workplace, workplace
 
 _SHOWN_ROWS = 16
@@ -39,6 +40,7 @@ class _Loop:
         self._job, self._group, self._split, self._place = job, group, split, place
         self._progress = progress = start.progress
         self._stop_signal = 0
+        self._watch = Stopwatch()
         loss = LossReader(job.loss, job.target)
         self._evaluator = (
             None
@@ -54,7 +56,8 @@ class _Loop:
                 settle=split.settle,
             )
         )
-        self._stepper = cleanup.enter_context(closing(Stepper(job, group, loss, progress.loss_scale, split)))
+        stepper = Stepper(job, group, loss, progress.loss_scale, split, self._watch)
+        self._stepper = cleanup.enter_context(closing(stepper))
         self._recorder = None
         if group.rank == 0:
             self._recorder = cleanup.enter_context(
@@ -67,6 +70,7 @@ class _Loop:
         progress, status = self._progress, self._group.status
         status.step = progress.step
         status.tick()
+        self._watch.restart()
         if progress.step_open:
             self._close_step(ending=False)
         while not (progress.finished or self._stop_signal):
@@ -80,6 +84,7 @@ class _Loop:
     def _take(self, step: Step) -> bool:
         """Returns whether a callback ends the run."""
         job, progress = self._job, self._progress
+        self._watch.lap("data")
         self._place.set_rates(step.number)
         outcome = self._stepper.take(step)
         self._watch_for_divergence(step, outcome)
@@ -87,7 +92,9 @@ class _Loop:
         progress.step, progress.epochs, progress.rows = step.number + 1, step.epochs[1], progress.rows + len(step.rows)
         progress.step_open, progress.validation_due = True, self._validation_follows(step)
         ending = self._recorder is not None and self._recorder.stepped(outcome)
-        return self._exchange(ending)[0] if job.callbacks else False
+        ending = self._exchange(ending)[0] if job.callbacks else False
+        self._watch.lap("update")
+        return ending
 
     def _close_step(self, *, ending: bool) -> None:
         """Validate, log and save, as far as they are due. A stop signal leaves the validation to the resume."""
@@ -97,12 +104,15 @@ class _Loop:
         if self._evaluator is not None and (progress.validation_due or ending):
             scores, enough = self._validate(self._evaluator)
             ending = ending or enough
+            self._watch.lap("validation")
         if scores is not None:
             progress.step_open, progress.validation_due, progress.finished = False, False, ending
             if recorder and (scores or ending or progress.step % self._job.logging.every == 0):
-                recorder.log(scores)
+                recorder.log(scores, self._watch.seconds)
+                self._watch.restart()
         if recorder and (progress.finished or self._stop_signal or recorder.checkpoint_is_due()):
             recorder.save()
+            self._watch.lap("saving")
 
     def _validate(self, evaluator: Evaluator) -> tuple[dict[str, float] | None, bool]:
         """The scores, or None if a stop signal came first, and whether the run should end."""

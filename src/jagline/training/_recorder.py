@@ -65,7 +65,7 @@ class Recorder:
             options.patience or math.inf
         )
 
-    def log(self, valid_scores: dict[str, float]) -> None:
+    def log(self, valid_scores: dict[str, float], seconds: dict[str, float]) -> None:
         progress, now = self._progress, time.monotonic()
         scores = mean_losses(progress.losses_since_line) | {
             f"valid_{name}": value for name, value in valid_scores.items()
@@ -84,6 +84,7 @@ class Recorder:
                 "gradient_norm": progress.gradient_norm,
                 "rows_per_second": round(speed),
             }
+        line |= {f"seconds_{phase}": round(spent, 4) for phase, spent in seconds.items() if spent}
         self._history.add(line | {f"loss_{name}" if name in line else name: value for name, value in scores.items()})
         self._display.logged(scores, important=bool(valid_scores) or progress.finished)
         progress.losses_since_line, progress.skipped_since_line = {}, 0

@@ -55,9 +55,9 @@ class Stepper:
         loss: LossReader,
         loss_scale: LossScale,
         split: SplitTables,
-        watch: Stopwatch | None = None,
+        watch: Stopwatch,
     ) -> None:
-        self._lap = (watch or Stopwatch()).lap
+        self._lap = watch.lap
         self._job, self._group, self._loss, self._split = job, group, loss, split
         self._loss_scale = loss_scale if job.precision == "float16" else None
         self._parameters = Parameters(job.model, job.optimizer)

@@ -1,32 +1,29 @@
-"""Where a step's time goes."""
+"""Where a job's time goes."""
 
 import time
 from typing import Literal, get_args
 
 import torch
 
-Phase = Literal["data", "forward", "backward", "communication", "update"]
+Phase = Literal["data", "forward", "backward", "communication", "update", "validation", "saving"]
+STEP_PHASES = get_args(Phase)[:5]
 
 
 class Stopwatch:
-    """This base measures nothing, and is what `fit` uses."""
+    """Without `awaited`, a GPU's work counts where the host next waits for it, and measuring slows nothing."""
 
-    def lap(self, phase: Phase) -> None:
-        """The time since the last lap went to `phase`."""
+    def __init__(self, awaited: torch.device | None = None) -> None:
+        self._gpu = awaited if awaited is not None and awaited.type == "cuda" else None
+        self.restart()
 
-
-class RunningStopwatch(Stopwatch):
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.reset()
-
-    def reset(self) -> None:
+    def restart(self) -> None:
         self.seconds: dict[str, float] = dict.fromkeys(get_args(Phase), 0.0)
         self._last = time.perf_counter()
 
     def lap(self, phase: Phase) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        """The time since the last lap went to `phase`."""
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
         now = time.perf_counter()
         self.seconds[phase] += now - self._last
         self._last = now
