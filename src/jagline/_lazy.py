@@ -1,4 +1,4 @@
-"""Package attributes that import their module on first use (PEP 562)."""
+"""Package attributes (PEP 562) and functions that import their module on first use."""
 
 import importlib
 import sys
@@ -22,3 +22,13 @@ def lazy_exports(
         return value
 
     return load, lambda: sorted(sys.modules[package].__all__)
+
+
+def deferred(package: str, name: str) -> Callable[..., Any]:
+    """The function `name` of `package`, such as "_training.prepare", whose module is imported at the first call."""
+    module, _, attribute = name.rpartition(".")
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return getattr(importlib.import_module(f"{package}.{module}"), attribute)(*arguments, **options)
+
+    return call

@@ -32,7 +32,7 @@ def _name(option: str) -> str:
 
 def _locate(name: str, recipe: str) -> Path:
     shipped = {
-        path.stem: path for path in Path(inspect.getfile(type(find_recipe(recipe)))).parent.glob("configs/*.toml")
+        path.stem: path for path in Path(inspect.getfile(find_recipe(recipe).Options)).parent.glob("configs/*.toml")
     }
     if not Path(name).is_file() and name not in shipped:
         raise JaglineError(

@@ -1,13 +1,13 @@
 """What a recipe is, and the helpers that recipes share.
 
-A recipe is an object that follows `Recipe`, registered under the entry point group `jagline.recipes`.
+A recipe is a `Recipe`, registered under the entry point group `jagline.recipes`.
 """
 
 from typing import TYPE_CHECKING
 
 from jagline._errors import import_extra
 from jagline._files import read_versioned, write_json
-from jagline._lazy import lazy_exports
+from jagline._lazy import deferred, lazy_exports
 from jagline._messages import say
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "Scoring",
     "Setup",
     "Training",
+    "deferred",
     "held_out",
     "import_extra",
     "joined",

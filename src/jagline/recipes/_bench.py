@@ -49,7 +49,7 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
 
 
 def _generated(request: Request, folder: Path, rows: int | None) -> list[str]:
-    generate = getattr(find_recipe(request.recipe), "generate", None)
+    generate = find_recipe(request.recipe).generate
     if generate is None:
         raise jl.JaglineError(f"{request.recipe} cannot generate data; give --train")
     say("no --train: the data is generated, so its loss means nothing")

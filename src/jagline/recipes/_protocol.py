@@ -86,29 +86,29 @@ class Scorer(Protocol):
         """Batches for `jagline.formats.write_table`, in input order."""
 
 
-class Recipe(Protocol):
-    """Importing a recipe should be quick: leave torch to its methods. Its docstring's first line is its help text.
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A ready-made job. Importing one should be quick, so name the functions that need torch with `deferred`.
 
-    `Options` is a frozen dataclass whose fields become flags of `train`, `verify` and `pack`, with their docstrings as
-    help. Their values are kept in `Run.settings["options"]`, except for paths. `Scoring`, the class or a subclass, does
-    the same for `eval` and `predict`. TOML files in a `configs` folder beside the recipe can be named by `--config`.
-
-    So that `bench` needs no data, a recipe may have `generate(folder, options, rows or None)`, which writes made-up
-    training files and returns their paths.
+    Args:
+        summary: Its line in `--help`.
+        Options: A frozen dataclass whose fields become flags of `train`, `verify`, `bench` and `pack`, with their
+            docstrings as help. Their values are kept in `Run.settings["options"]`, except for paths. TOML files in a
+            `configs` folder beside its module can be named by `--config`.
+        Scoring: The same for `eval` and `predict`.
+        prepare: `prepare(data, options)`. It should pack raw input through `jagline.formats.cached`, to read it once.
+        load: `load(run, scoring)` rebuilds the model from the run folder alone.
+        pack: `pack(paths, out, options, like)` writes a store that can stand for `paths`, replacing any at `out`, with
+            the vocabularies of the store or run `like` if there is one.
+        generate: `generate(folder, options, rows or None)` writes made-up training files, so that `bench` needs none.
+        report: `report(run)` gives the recipe's own panels of the run's report.
     """
 
-    @property
-    def Options(self) -> type: ...
-
-    @property
-    def Scoring(self) -> type[Scoring]: ...
-
-    def prepare(self, data: Data, options: Any) -> Setup:
-        """Pack raw input through `jagline.formats.cached`, so that it is read once."""
-
-    def load(self, run: jl.Run, scoring: Any) -> Scorer:
-        """Rebuild the model from the run folder alone."""
-
-    def pack(self, paths: Sequence[str], out: Path, options: Any, like: Path | None) -> jl.Store:
-        """Write a store that can stand for `paths`, replacing any at `out`, with the vocabularies of the store or run
-        `like` if there is one."""
+    summary: str
+    Options: type
+    Scoring: type[Scoring] = Scoring
+    prepare: Callable[[Data, Any], Setup]
+    load: Callable[[jl.Run, Any], Scorer]
+    pack: Callable[[Sequence[str], Path, Any, Path | None], jl.Store]
+    generate: Callable[[Path, Any, int | None], Sequence[Path]] | None = None
+    report: Callable[[jl.Run], Sequence[Any]] | None = None

@@ -18,6 +18,7 @@ from jagline.nn._embedding import splitting_tables
 from jagline.recipes._options import Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
+from jagline.recipes._report import leave_report
 from jagline.recipes._stores import TEST_SPLIT
 from jagline.remote._copies import with_local_paths
 from jagline.remote._urls import as_url
@@ -72,6 +73,7 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> 
                 copy_store(setup.test.path, staging)
         recipe = find_recipe(request.recipe)
         result["test"] = recipe.load(run, recipe.Scoring(device=request.running.device)).evaluate([])
+    leave_report(run, result.get("test"))
     return result
 
 

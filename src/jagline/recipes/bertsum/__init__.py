@@ -1,7 +1,16 @@
 """The `bertsum` recipe: extractive summaries from a pretrained encoder's sentence vectors (Liu, 2019)."""
 
-from jagline.recipes.bertsum._recipe import BertSum
+from jagline.recipes import Recipe, deferred
+from jagline.recipes.bertsum import _options
 
-recipe = BertSum()
+recipe = Recipe(
+    summary="Extractive summaries with a pretrained encoder, on .story files, tables or BertSum's JSON shards.",
+    Options=_options.Options,
+    Scoring=_options.Scoring,
+    prepare=deferred(__name__, "_training.prepare"),
+    load=deferred(__name__, "_scorer.Summariser"),
+    pack=deferred(__name__, "_stores.pack"),
+    report=deferred(__name__, "_report.panels"),
+)
 
 __all__ = ["recipe"]

@@ -1,7 +1,17 @@
 """The `classify` recipe: one label for each image or text, by the reference networks."""
 
-from jagline.recipes.classify._recipe import Classify
+from jagline.recipes import Recipe, deferred
+from jagline.recipes.classify import _options
 
-recipe = Classify()
+recipe = Recipe(
+    summary="Images or text to a label: the MNIST network, VGG-16, ResNet-32, ResNet-50 or an LSTM.",
+    Options=_options.Options,
+    Scoring=_options.Scoring,
+    prepare=deferred(__name__, "_training.prepare"),
+    load=deferred(__name__, "_scorer.LabelScorer"),
+    pack=deferred(__name__, "_stores.pack"),
+    generate=deferred(__name__, "_synthetic.generate"),
+    report=deferred(__name__, "_report.panels"),
+)
 
 __all__ = ["recipe"]

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jagline import JaglineError
-from jagline.recipes import Scoring
+from jagline import JaglineError, recipes
 
 LARGEST_SIDE = 2048
 
@@ -65,5 +64,5 @@ class Options(Access):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelScoring(Access, Scoring):
+class Scoring(Access, recipes.Scoring):
     pass

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.recipes import own_test_split
 from jagline.recipes.classify._encoding import Encoding
-from jagline.recipes.classify._options import LabelScoring, Options
+from jagline.recipes.classify._options import Options, Scoring
 from jagline.recipes.classify._stores import store_like
 from jagline.recipes.classify._training import build_model, scoring_batch
 from jagline.recipes.classify._transform import Transform
 
 
 class LabelScorer:
-    def __init__(self, run: jl.Run, scoring: LabelScoring) -> None:
+    def __init__(self, run: jl.Run, scoring: Scoring) -> None:
         self._run, self._scoring = run, scoring
         self._encoding = encoding = Encoding.load(run.path)
         self._model = build_model(run.settings["setup"]["model"], Options(**run.settings["options"]), encoding)

@@ -6,8 +6,13 @@ import numpy as np
 
 from jagline.formats import write_table
 from jagline.recipes import import_extra
+from jagline.recipes.classify._options import Options
 
 _CLASSES = 10
+
+
+def generate(folder: Path, options: Options, rows: int | None) -> list[Path]:
+    return [write_examples(folder, options.model, rows)]
 
 
 def write_examples(folder: Path, model: str, rows: int | None) -> Path:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from jagline import JaglineError
-from jagline.recipes import Scoring, widths
+from jagline import JaglineError, recipes
+from jagline.recipes import widths
 from jagline.recipes.ctr._inputs import Inputs
 
 
@@ -47,6 +47,6 @@ class Options(Inputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClickScoring(Scoring):
+class Scoring(recipes.Scoring):
     skip_bad_rows: bool = False
     """Leave out malformed rows, and say how many and where. Predictions then no longer line up with the input."""

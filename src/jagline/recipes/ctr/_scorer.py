@@ -6,7 +6,7 @@ from typing import Any
 import jagline as jl
 from jagline.recipes import own_test_split, say
 from jagline.recipes.ctr._features import Features
-from jagline.recipes.ctr._options import ClickScoring, Options
+from jagline.recipes.ctr._options import Options, Scoring
 from jagline.recipes.ctr._stores import encoded, features_folder
 from jagline.recipes.ctr._training import SCORING_BATCH, build_model, metrics_for
 
@@ -14,7 +14,7 @@ _FIELDS_SHOWN = 6
 
 
 class ClickScorer:
-    def __init__(self, run: jl.Run, scoring: ClickScoring) -> None:
+    def __init__(self, run: jl.Run, scoring: Scoring) -> None:
         self._run, self._skip = run, scoring.skip_bad_rows
         self._features = Features.load(features_folder(run.path))
         self._model = build_model(Options(**run.settings["options"]), self._features)

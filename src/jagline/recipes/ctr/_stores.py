@@ -9,6 +9,7 @@ import jagline as jl
 from jagline.formats import cached
 from jagline.recipes import Data, held_out, joined, open_stores, say
 from jagline.recipes.ctr._features import Features, Inputs, Keep
+from jagline.recipes.ctr._options import Options
 
 FEATURES = "features"  # the folder in a run or a packed store
 _HELD_OUT_SHARE = 0.1
@@ -64,9 +65,9 @@ def encoded(
     return jl.Store(cached(paths, settings, build, what=f"ctr rows of {', '.join(paths)}") / "rows")
 
 
-def pack(paths: Sequence[str], out: Path, inputs: Inputs, like: Path | None) -> jl.Store:
+def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -> jl.Store:
     if like is None:
-        features, store = Features.fit_and_pack(paths, inputs, out, overwrite=True)
+        features, store = Features.fit_and_pack(paths, options.inputs, out, overwrite=True)
     else:
         features = Features.load(features_folder(like))
         store = features.pack(paths, out, need_label=True, overwrite=True)

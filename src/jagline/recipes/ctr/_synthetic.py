@@ -44,6 +44,10 @@ def write_click_logs(folder: Path, rows: int) -> tuple[list[Path], float]:
     return files, float(np.searchsorted(np.sort(logits[~clicked]), logits[clicked]).mean() / (~clicked).sum())
 
 
+def generate(folder: Path, options: object, rows: int | None) -> list[Path]:
+    return [write_criteo_like(folder / "clicks.tsv", rows or 200_000)]
+
+
 def write_criteo_like(path: Path, rows: int, seed: int = 0) -> Path:
     """Lines of a label, 13 counts and 26 categories, some empty, with skewed ids from a bounded vocabulary."""
     names = np.random.default_rng(0).integers(2**32, size=_VOCABULARY_SIZES.max())

@@ -18,7 +18,7 @@ from jagline.recipes.din._examples import ExampleReader, Purpose, write_examples
 from jagline.recipes.din._histories import HISTORIES, ITEMS, Histories, Rows, share_folder
 from jagline.recipes.din._layouts import Kind, check_chosen_columns, recognise
 from jagline.recipes.din._logs import EventReader, write_log
-from jagline.recipes.din._options import Inputs
+from jagline.recipes.din._options import Inputs, Options
 
 VOCABULARY = "vocabulary"  # the folder in a run
 
@@ -63,8 +63,8 @@ def packed(paths: Sequence[str], reading: Reading) -> Rows:
     return Rows.open(entry / "rows")
 
 
-def pack(paths: Sequence[str], out: Path, inputs: Inputs, like: Path | None) -> jl.Store:
-    rows = packed(paths, Reading(inputs=inputs, like=None if like is None else _catalog_at(like)))
+def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -> jl.Store:
+    rows = packed(paths, Reading(inputs=options.inputs, like=None if like is None else _catalog_at(like)))
     if rows.store.path.resolve() == out.resolve():
         return rows.store
     say(summary(rows))

@@ -1,7 +1,16 @@
 """The `narrative` recipe: labels for the characters of stories, from a graph of sentences and characters."""
 
-from jagline.recipes.narrative._recipe import Narrative
+from jagline.recipes import Recipe, deferred
+from jagline.recipes.narrative import _options
 
-recipe = Narrative()
+recipe = Recipe(
+    summary="Emotions and motives of story characters: an encoder and an R-GCN over each story's graph.",
+    Options=_options.Options,
+    Scoring=_options.Scoring,
+    prepare=deferred(__name__, "_training.prepare"),
+    load=deferred(__name__, "_scorer.StoryScorer"),
+    pack=deferred(__name__, "_stores.pack"),
+    report=deferred(__name__, "_report.panels"),
+)
 
 __all__ = ["recipe"]

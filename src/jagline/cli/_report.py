@@ -1,0 +1,5 @@
+"""`report`."""
+
+
+def report(runs: list[str], /) -> None:
+    """Write one HTML page about runs."""
