@@ -14,6 +14,7 @@ from jagline._errors import JaglineError, require_count
 from jagline.loading._ragged import Ragged, _is_eager
 from jagline.nn import _kernels
 from jagline.nn._row_gradients import RowGradient
+from jagline.nn._table_memory import for_random_access
 
 _split_by_default = ContextVar("split_by_default", default=False)
 
@@ -122,10 +123,10 @@ class Embedding(nn.Module):
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def _first_values(self, first: int = 0, stride: int = 1) -> Tensor:
-        # numpy asks for huge pages, which random reads need.
-        rows = np.empty((len(range(first, self.rows, stride)), self.dim), np.float32)
-        _kernels.fill_first_values(rows, self._seed, self._bound, first, stride)
-        return torch.from_numpy(rows).to(self.weight.dtype)
+        rows = torch.empty((len(range(first, self.rows, stride)), self.dim), dtype=torch.float32, device="cpu")
+        for_random_access(rows, filled=False)
+        _kernels.fill_first_values(rows.numpy(), self._seed, self._bound, first, stride)
+        return rows.to(self.weight.dtype)
 
     def _fetched(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct rows of a split table that `ids` name, and each id's place among them."""
@@ -133,14 +134,17 @@ class Embedding(nn.Module):
             raise JaglineError(
                 "a split Embedding has rows only inside fit; run.load_weights(model) gives it all of them"
             )
-        if (outside := _kernels.first_outside(ids.view(-1).numpy(), self.rows)) >= 0:
-            self._refuse(ids.view(-1)[outside])
+        self._check(ids.view(-1).numpy(), self.rows)
         distinct, places = ids.long().unique(return_inverse=True)
         return self._fetch(distinct).requires_grad_(self.weight.requires_grad), places
 
     def _uses_kernels(self) -> bool:
         collected = self._sink is not None or not torch.is_grad_enabled()
         return collected and _is_eager() and _kernels.suits_kernels(self.weight)
+
+    def _check(self, ids: np.ndarray, limit: int) -> None:
+        if (outside := _kernels.first_outside(ids, limit)) >= 0:
+            self._refuse(ids[outside])
 
     def _refuse(self, wrong: Any) -> NoReturn:
         raise JaglineError(f"id {int(wrong)} is outside an Embedding of {self.rows} rows")
@@ -159,10 +163,9 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, weight: Tensor, table: Embedding, ids: Tensor, places: Tensor) -> Tensor:
         out = torch.empty((*ids.shape, table.dim), dtype=weight.dtype)
-        flat = places.numpy().reshape(-1)
-        outside = _kernels.copy_rows(weight.detach().numpy(), flat, out.numpy().reshape(-1, table.dim))
-        if outside >= 0:
-            table._refuse(flat[outside])
+        rows, flat = weight.detach().numpy(), places.numpy().reshape(-1)
+        table._check(flat, len(rows))
+        _kernels.copy_rows(rows, flat, out.numpy().reshape(-1, table.dim))
         context.sink = table._sink
         context.save_for_backward(ids)
         return out
@@ -187,10 +190,9 @@ class _SumBy(torch.autograd.Function):
         weights: Tensor | None,
     ) -> Tensor:
         out = torch.zeros((count, table.dim), dtype=weight.dtype)
+        table._check(places.numpy(), len(weight))
         factors = None if weights is None else weights.numpy()
-        outside = _kernels.sum_rows(weight.detach().numpy(), places.numpy(), groups.numpy(), factors, out.numpy())
-        if outside >= 0:
-            table._refuse(ids[outside])
+        _kernels.sum_rows(weight.detach().numpy(), places.numpy(), groups.numpy(), factors, out.numpy())
         context.sink = table._sink
         context.save_for_backward(ids, groups, weights)
         return out

@@ -1,13 +1,17 @@
-"""Compiled work on the rows of a CPU table. Ids are checked by the lookups; the other kernels trust them."""
+"""Compiled work on the rows of a CPU table. The kernels trust their ids: check them with `first_outside`.
+
+The loops index whole arrays, and pass helpers numbers alone: numba counts the references to each view and argument,
+which takes several times as long as a row's arithmetic.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._jit import CACHE_LINE, kernel, mix, prefetch
+from jagline._jit import CACHE_LINE, copy_bytes, kernel, mix, prefetch
 
 KERNEL_TYPES = (torch.float32, torch.float64)
-_AHEAD = 12  # rows are asked for this far ahead, since a large table's rows are never in the cache
+_AHEAD = 32  # rows are asked for this far ahead, since a large table's rows are never in the cache
 
 
 def suits_kernels(tensor: Tensor) -> bool:
@@ -15,12 +19,14 @@ def suits_kernels(tensor: Tensor) -> bool:
 
 
 @kernel
-def _prefetch_row(table: np.ndarray, ids: np.ndarray, position: int) -> None:
-    if position + _AHEAD < len(ids):
-        start = np.int64(table.ctypes.data) + ids[position + _AHEAD] * table.strides[0]
-        for offset in range(0, min(table.strides[0], 4 * CACHE_LINE), CACHE_LINE):
-            prefetch(start + offset)
-        prefetch(start + table.strides[0] - 1)
+def _prefetch_row(table: int, row: int, size: int) -> None:
+    """The processor follows a longer row by itself."""
+    start = np.int64(table) + row * size
+    prefetch(start)
+    if size > CACHE_LINE or size & (size - 1):  # it may span lines
+        prefetch(start + min(size - 1, CACHE_LINE))
+        prefetch(start + min(size - 1, 2 * CACHE_LINE))
+        prefetch(start + min(size - 1, 3 * CACHE_LINE))
 
 
 @kernel
@@ -36,73 +42,74 @@ def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, st
 @kernel
 def first_outside(ids: np.ndarray, limit: int) -> int:
     """The position of the first id that is not in [0, limit), or -1."""
-    for position in range(len(ids)):
-        if ids[position] < 0 or ids[position] >= limit:
-            return position
+    outside = False
+    for position in range(len(ids)):  # with no early end, so that it is vectorised
+        outside |= np.uint64(ids[position]) >= np.uint64(limit)
+    if outside:
+        for position in range(len(ids)):
+            if ids[position] < 0 or ids[position] >= limit:
+                return position
     return -1
 
 
 @kernel
-def copy_rows(table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> int:
-    """out[i] = table[ids[i]]. Returns `first_outside`."""
-    outside = first_outside(ids, len(table))
-    if outside < 0:
-        for position in range(len(ids)):
-            _prefetch_row(table, ids, position)
-            source, target = table[ids[position]], out[position]
-            for column in range(len(target)):
-                target[column] = source[column]
-    return outside
+def copy_rows(table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = table[ids[i]]."""
+    size, last = table.shape[1] * table.itemsize, len(ids) - 1
+    source, target = np.int64(table.ctypes.data), np.int64(out.ctypes.data)
+    for position in range(len(ids)):
+        _prefetch_row(source, ids[min(position + _AHEAD, last)], size)
+        copy_bytes(target + position * size, source + ids[position] * size, size)
 
 
 @kernel
 def sum_rows(
     table: np.ndarray, ids: np.ndarray, groups: np.ndarray, weights: np.ndarray | None, out: np.ndarray
-) -> int:
-    """out[groups[i]] += weights[i] * table[ids[i]]. Returns `first_outside`."""
-    outside = first_outside(ids, len(table))
-    if outside < 0:
-        for position in range(len(ids)):
-            _prefetch_row(table, ids, position)
-            source, target = table[ids[position]], out[groups[position]]
-            for column in range(len(target)):
-                target[column] += source[column] if weights is None else weights[position] * source[column]
-    return outside
+) -> None:
+    """out[groups[i]] += weights[i] * table[ids[i]]."""
+    size, last = table.shape[1] * table.itemsize, len(ids) - 1
+    for position in range(len(ids)):
+        _prefetch_row(table.ctypes.data, ids[min(position + _AHEAD, last)], size)
+        row, group = np.uint64(ids[position]), np.uint64(groups[position])
+        weight = np.float32(1) if weights is None else weights[position]
+        for column in range(table.shape[1]):
+            out[group, column] += weight * table[row, column]
 
 
 @kernel
-def merge_into(
-    slots: np.ndarray,
-    rows: np.ndarray,
-    sums: np.ndarray,
-    count: int,
-    ids: np.ndarray,
-    values: np.ndarray,
-    picks: np.ndarray | None,
-    weights: np.ndarray | None,
-) -> int:
-    """Add weights[i] * values[picks[i]] to the sum for ids[i], and return the new number of distinct rows.
+def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int, places: np.ndarray) -> int:
+    """Number the distinct ids as they first appear, after `count` earlier ones, and return the new count.
 
-    `slots` is an open hash table, a power of two long, of 1 + a row's place in `rows`. Rows keep the order in which
-    they first appear, and each sum the order of its terms, so the result depends on the input's order alone.
+    `places[i]` becomes the number of `ids[i]`, and `rows[1 + number]` that id. `slots` is an open hash table, a
+    power of two long, of 1 + a number.
     """
-    mask = len(slots) - 1
+    mask, found = np.uint64(len(slots) - 1), np.uint64(count)
     for position in range(len(ids)):
-        row = np.int64(ids[position])
-        slot = np.int64((np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & mask
-        while slots[slot] and rows[slots[slot] - 1] != row:
-            slot = (slot + 1) & mask
-        if not slots[slot]:
-            rows[count] = row
-            for column in range(sums.shape[1]):
-                sums[count, column] = 0
-            count += 1
-            slots[slot] = count
-        source = values[position] if picks is None else values[picks[position]]
-        target = sums[slots[slot] - 1]
-        for column in range(len(target)):
-            target[column] += source[column] if weights is None else weights[position] * source[column]
-    return count
+        row = ids[position]
+        slot = ((np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & mask
+        rows[0] = row  # an empty slot matches too, so no branch has to guess whether an id is new
+        while rows[slots[slot]] != row:
+            slot = (slot + np.uint64(1)) & mask
+        held = np.uint64(slots[slot])
+        is_new = np.uint64(held == 0)
+        rows[found + np.uint64(1)] = row
+        found += is_new
+        held += is_new * found
+        slots[slot], places[position] = held, held - np.uint64(1)
+    return np.int64(found)
+
+
+@kernel
+def add_rows(
+    sums: np.ndarray, places: np.ndarray, values: np.ndarray, picks: np.ndarray | None, weights: np.ndarray | None
+) -> None:
+    """sums[places[i]] += weights[i] * values[picks[i]], in the order of i."""
+    for position in range(len(places)):
+        place = places[position]
+        pick = np.uint64(position if picks is None else picks[position])
+        weight = np.float32(1) if weights is None else weights[position]
+        for column in range(sums.shape[1]):
+            sums[place, column] += weight * values[pick, column]
 
 
 @kernel
@@ -128,11 +135,12 @@ def bin_row_squares(values: np.ndarray, bins: np.ndarray) -> bool:
 @kernel
 def sgd(table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray) -> None:
     scale, rate = settings
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
     for position in range(len(rows)):
-        _prefetch_row(table, rows, position)
-        weights, gradient = table[rows[position]], gradients[position]
-        for column in range(len(weights)):
-            weights[column] -= rate * (scale * gradient[column])
+        row = np.uint64(rows[position])
+        _prefetch_row(table.ctypes.data, rows[min(position + _AHEAD, last)], size)
+        for column in range(table.shape[1]):
+            table[row, column] -= rate * (scale * gradients[position, column])
 
 
 @kernel
@@ -140,14 +148,15 @@ def adagrad(
     table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray, squares: np.ndarray
 ) -> None:
     scale, rate, epsilon = settings
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
     for position in range(len(rows)):
-        _prefetch_row(table, rows, position)
-        _prefetch_row(squares, rows, position)
-        weights, square, gradient = table[rows[position]], squares[rows[position]], gradients[position]
-        for column in range(len(weights)):
-            slope = scale * gradient[column]
-            square[column] += slope * slope
-            weights[column] -= rate * slope / (np.sqrt(square[column]) + epsilon)
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(squares.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            slope = scale * gradients[position, column]
+            squares[row, column] = square = squares[row, column] + slope * slope
+            table[row, column] -= rate * slope / (np.sqrt(square) + epsilon)
 
 
 @kernel
@@ -160,18 +169,18 @@ def adam(
     squares: np.ndarray,
 ) -> None:
     scale, rate, epsilon, decay, shrink, new_mean, beta2, new_square, correction = settings
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
     for position in range(len(rows)):
-        _prefetch_row(table, rows, position)
-        _prefetch_row(means, rows, position)
-        _prefetch_row(squares, rows, position)
-        row = rows[position]
-        weights, mean, square, gradient = table[row], means[row], squares[row], gradients[position]
-        for column in range(len(weights)):
-            slope = scale * gradient[column] + decay * weights[column]
-            mean[column] += new_mean * (slope - mean[column])
-            square[column] = beta2 * square[column] + new_square * slope * slope
-            move = rate * mean[column] / (np.sqrt(square[column]) / correction + epsilon)
-            weights[column] = shrink * weights[column] - move
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(means.ctypes.data, coming, size)
+        _prefetch_row(squares.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            weight, mean = table[row, column], means[row, column]
+            slope = scale * gradients[position, column] + decay * weight
+            means[row, column] = mean = mean + new_mean * (slope - mean)
+            squares[row, column] = square = beta2 * squares[row, column] + new_square * slope * slope
+            table[row, column] = shrink * weight - rate * mean / (np.sqrt(square) / correction + epsilon)
 
 
 @kernel
@@ -184,14 +193,15 @@ def adamax(
     peaks: np.ndarray,
 ) -> None:
     scale, rate, epsilon, decay, new_mean, beta2 = settings
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
     for position in range(len(rows)):
-        _prefetch_row(table, rows, position)
-        _prefetch_row(means, rows, position)
-        _prefetch_row(peaks, rows, position)
-        row = rows[position]
-        weights, mean, peak, gradient = table[row], means[row], peaks[row], gradients[position]
-        for column in range(len(weights)):
-            slope = scale * gradient[column] + decay * weights[column]
-            mean[column] += new_mean * (slope - mean[column])
-            peak[column] = max(beta2 * peak[column], abs(slope) + epsilon)
-            weights[column] -= rate * mean[column] / peak[column]
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(means.ctypes.data, coming, size)
+        _prefetch_row(peaks.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            weight, mean = table[row, column], means[row, column]
+            slope = scale * gradients[position, column] + decay * weight
+            means[row, column] = mean = mean + new_mean * (slope - mean)
+            peaks[row, column] = peak = max(beta2 * peaks[row, column], abs(slope) + epsilon)
+            table[row, column] = weight - rate * mean / peak

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from jagline._safetensors import read_rows
@@ -19,6 +18,7 @@ from jagline.cluster._status import Activity
 from jagline.nn._embedding import Embedding
 from jagline.nn._row_gradients import RowGradient, exact_square_sum, merge, with_decay
 from jagline.nn._row_updates import RULES, apply_rule
+from jagline.nn._table_memory import for_random_access, new_state
 
 WEIGHT = "weight"
 _FINISHED = "finished"
@@ -40,7 +40,8 @@ class Shard:
 
     def load(self, name: str, file: str, key: str) -> None:
         self.tensors.pop(name, None)
-        self.tensors[name] = read_rows(Path(file), key, self.owner, self.owners).to(self.table.weight.dtype)
+        rows = read_rows(Path(file), key, self.owner, self.owners)
+        self.tensors[name] = for_random_access(rows.to(self.table.weight.dtype))
 
     def read(self, name: str, rows: Tensor) -> Tensor:
         return self.tensors[name].index_select(0, rows // self.owners)
@@ -69,7 +70,7 @@ class Shard:
         rule, weight = RULES[rule_name], self.tensors[WEIGHT]
         for name in rule.state_names:
             if name not in self.tensors:
-                self.tensors[name] = torch.full_like(weight, start)
+                self.tensors[name] = new_state(weight, start)
         assert self._merged is not None
         apply_rule(rule, [weight, *(self.tensors[name] for name in rule.state_names)], self._merged, scale, settings)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline.nn._kernels import bin_row_squares, merge_into, suits_kernels
+from jagline.nn._kernels import add_rows, bin_row_squares, number_rows, suits_kernels
 
 
 class RowGradient(NamedTuple):
@@ -28,20 +28,46 @@ class RowGradient(NamedTuple):
         return cls(torch.arange(len(gradient), device=gradient.device), gradient.contiguous())
 
 
+class Merger:
+    """Sums gradients so that each row occurs once. Tables that were looked up with the same ids share the search.
+
+    Rows keep the order in which they first appear, and each sum the order of its terms, so the result depends on the
+    input's order alone.
+    """
+
+    def __init__(self) -> None:
+        self._ids: list[Tensor] = []
+        self._rows = torch.empty(0, dtype=torch.int64)
+        self._places: list[np.ndarray] = []
+
+    def __call__(self, parts: Sequence[RowGradient]) -> RowGradient:
+        first = parts[0].values
+        if not suits_kernels(first):
+            return merge_with_torch(parts)
+        ids = [part.rows for part in parts]
+        if len(ids) != len(self._ids) or not all(map(_is_same_memory, ids, self._ids)):
+            self._number(ids)
+        sums = first.new_zeros((len(self._rows), first.shape[1]))
+        for places, (_, *terms) in zip(self._places, parts, strict=True):
+            add_rows(sums.numpy(), places, *(None if term is None else term.numpy() for term in terms))
+        return RowGradient(self._rows, sums)
+
+    def _number(self, ids: list[Tensor]) -> None:
+        entries = sum(map(len, ids))
+        number_type = np.uint32 if entries < 2**32 else np.uint64
+        slots, rows = np.zeros(1 << (2 * entries).bit_length(), number_type), np.empty(entries + 1, np.int64)
+        self._ids, self._places, count = ids, [np.empty(len(part), number_type) for part in ids], 0
+        for part, places in zip(ids, self._places, strict=True):
+            count = number_rows(part.numpy(), slots, rows, count, places)
+        self._rows = torch.from_numpy(rows[1 : 1 + count])
+
+
+def _is_same_memory(ids: Tensor, others: Tensor) -> bool:
+    return ids.dtype == others.dtype and ids.is_set_to(others)
+
+
 def merge(parts: Sequence[RowGradient]) -> RowGradient:
-    """The sum of the parts, with each row once."""
-    return _merge_compiled(parts) if suits_kernels(parts[0].values) else merge_with_torch(parts)
-
-
-def _merge_compiled(parts: Sequence[RowGradient]) -> RowGradient:
-    entries = sum(part.rows.shape[0] for part in parts)
-    first = parts[0].values.numpy()
-    slots = np.zeros(1 << (entries + entries // 2).bit_length(), np.int32 if entries < 2**31 else np.int64)
-    rows, sums = np.empty(entries, np.int64), np.empty((entries, first.shape[1]), first.dtype)
-    count = 0
-    for part in parts:
-        count = merge_into(slots, rows, sums, count, *(None if item is None else item.numpy() for item in part))
-    return RowGradient(torch.from_numpy(rows[:count]), torch.from_numpy(sums[:count]))
+    return Merger()(parts)
 
 
 def merge_with_torch(parts: Sequence[RowGradient]) -> RowGradient:

@@ -10,6 +10,7 @@ from torch import Tensor, optim
 
 from jagline.nn import _kernels
 from jagline.nn._row_gradients import RowGradient
+from jagline.nn._table_memory import new_state
 
 Group = dict[str, Any]
 
@@ -47,7 +48,7 @@ def advance(rule: RowRule, table: Tensor, group: Group, state: dict[str, Any]) -
     """Count a step in the table's state. Returns the value that new state starts from, and this step's settings."""
     start = group.get("initial_accumulator_value", 0.0)
     if rule.state_names and not state:
-        state.update({name: torch.full_like(table, start) for name in rule.state_names}, step=torch.tensor(0.0))
+        state.update({name: new_state(table, start) for name in rule.state_names}, step=torch.tensor(0.0))
     return start, rule.settings(group, float(state["step"].add_(1)) if rule.state_names else 0.0)
 
 

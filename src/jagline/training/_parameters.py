@@ -10,8 +10,9 @@ from torch import Tensor, nn, optim
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.nn._embedding import Embedding
-from jagline.nn._row_gradients import RowGradient, add_square_sums, exact_square_sum, merge, with_decay
+from jagline.nn._row_gradients import Merger, RowGradient, add_square_sums, exact_square_sum, with_decay
 from jagline.nn._row_updates import RowRule, rule_for, update_rows
+from jagline.nn._table_memory import for_random_access
 
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
 
@@ -60,7 +61,7 @@ class Parameters:
 
     def take_row_gradients(self) -> dict[int, RowGradient]:
         """What the last backward pass gave each table that it reached, merged."""
-        found = {}
+        found, merge = {}, Merger()
         for number, table in enumerate(self.tables):
             if table.weight.grad is not None:  # from torch's own lookup, or a use of the whole weight
                 table.sink.append(RowGradient.of(table.weight.grad))
@@ -127,6 +128,9 @@ class Parameters:
                 f"{type(self.optimizer).__name__} with these settings steps over every row of the table {name!r}. "
                 "Adam, AdamW and Adamax, and SGD and Adagrad without momentum or decay, update touched rows alone"
             )
+        for tensor in (weight, *self.optimizer.state.get(weight, {}).values()):
+            if isinstance(tensor, Tensor):
+                for_random_access(tensor)
         return Table(weight, group, rule)
 
 

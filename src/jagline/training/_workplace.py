@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from jagline._memory import reuse_freed_memory
 from jagline.cluster._group import Group
 from jagline.training._job import Job
 from jagline.training._randomness import keeping_globals
@@ -45,6 +46,7 @@ def workplace(job: Job, start: Start, everyone: Group) -> Iterator[Workplace | N
 
 def _set_up(place: Workplace, start: Start, cleanup: ExitStack) -> None:
     job, device, split = place.job, place.group.device, place.split
+    reuse_freed_memory()
     cleanup.callback(place.set_rates, None)
     cleanup.enter_context(keeping_globals(device))
     cleanup.enter_context(torch.enable_grad())

@@ -66,37 +66,38 @@ class Deep(nn.Module):
         else:
             slots = index.row_ids * self.fields + batch["field"].values
             by_field = self.vectors.sum_by(index.values, slots, len(index) * self.fields, values)
-        crossed = inputs = by_field.view(len(index), -1)
+        inputs, pairs = by_field.view(len(index), -1), None
+        if self.interacts and self.fields > 1:
+            inputs, pairs = PairwiseProducts.apply(inputs, self.fields)
+        elif self.interacts:  # one field: the pairs are of its entries
+            entries = self.vectors(index.values) if values is None else self.vectors(index.values) * values[:, None]
+            pairs = (inputs.square().sum(1) - jl.nn.pool(index.with_values(entries.square().sum(1)))) / 2
+        crossed = inputs
         for cross in self.crosses:
             crossed = inputs * cross(crossed) + crossed
         logits = self.layers(crossed).squeeze(1)
-        if not self.interacts:
-            return logits
-        if self.fields > 1:
-            return logits + PairwiseProducts.apply(by_field.view(len(index), self.fields, -1))
-        entries = self.vectors(index.values) if values is None else self.vectors(index.values) * values[:, None]
-        squares = jl.nn.pool(index.with_values(entries.square().sum(1)))  # one field: the pairs are of its entries
-        return logits + (inputs.square().sum(1) - squares) / 2
+        return logits if pairs is None else logits + pairs
 
 
 class PairwiseProducts(torch.autograd.Function):
-    """For [rows, n, dim], the sum of the dot products of all pairs in each row: the factorisation machine's term.
+    """For rows of `fields` vectors side by side, the sum of the dot products of all pairs: the factorisation machine.
 
-    Autograd's own backward pass would go over the vectors five times, where once is enough.
+    The vectors are passed through, so that this gradient is added to theirs as it is computed. Autograd's own backward
+    pass would write five tensors of their size, where one is enough.
     """
 
     @staticmethod
-    def forward(context: Any, vectors: Tensor) -> Tensor:
-        sums = vectors.sum(1)
+    def forward(context: Any, vectors: Tensor, fields: int) -> tuple[Tensor, Tensor]:
+        sums = vectors.unflatten(1, (fields, -1)).sum(1)
         context.save_for_backward(vectors, sums)
-        return (sums.square().sum(1) - torch.linalg.vector_norm(vectors.flatten(1), dim=1).square()) / 2
+        return vectors, (sums.square().sum(1) - torch.linalg.vector_norm(vectors, dim=1).square()) / 2
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        (vectors, sums), gradient = context.saved_tensors, gradients[0][:, None]
-        return torch.addcmul((gradient * sums).repeat(1, vectors.shape[1]), vectors.flatten(1), -gradient).view_as(
-            vectors
-        )
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (vectors, sums), passed, of_pairs = context.saved_tensors, gradients[0], gradients[1][:, None]
+        total = torch.addcmul(passed, vectors, of_pairs, value=-1)
+        total.unflatten(1, (-1, sums.shape[1])).add_((of_pairs * sums)[:, None])
+        return total, None
 
 
 class RowPool(nn.Module):
