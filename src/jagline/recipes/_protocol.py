@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     import jagline as jl
+    from jagline.recipes.panels import Panel, Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class Setup:
         defaults: The recipe's choice for this data, wherever the user makes none. `epochs` is the most to train for
             while validation improves. It must give a batch size or token budget, `epochs`, `optimizer` and `lr`.
         test: Kept in the run, for `own_test_split`.
+        train_in_full: Stands for `train` in the report, if that lacks columns which `valid` and `test` have.
         files: Files and folders to keep in the run, by name: all that `Recipe.load` needs besides the weights.
         settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
         parameter_groups: From the model and the learning rate, the optimiser's groups.
@@ -57,6 +59,7 @@ class Setup:
     defaults: Training
     valid: jl.Store | None = None
     test: jl.Store | None = None
+    train_in_full: jl.Store | None = None
     metrics: Sequence[Any] = ()
     transform: Callable[..., Any] | None = None
     batching: jl.Batching | None = None
@@ -101,7 +104,7 @@ class Recipe:
         pack: `pack(paths, out, options, like)` writes a store that can stand for `paths`, replacing any at `out`, with
             the vocabularies of the store or run `like` if there is one.
         generate: `generate(folder, options, rows or None)` writes made-up training files, so that `bench` needs none.
-        report: `report(run)` gives the recipe's own panels of the run's report.
+        report: `report(sample)` gives the recipe's own panels of the run's report: see `jagline.recipes.panels`.
     """
 
     summary: str
@@ -111,4 +114,4 @@ class Recipe:
     load: Callable[[jl.Run, Any], Scorer]
     pack: Callable[[Sequence[str], Path, Any, Path | None], jl.Store]
     generate: Callable[[Path, Any, int | None], Sequence[Path]] | None = None
-    report: Callable[[jl.Run], Sequence[Any]] | None = None
+    report: Callable[[Sample], Iterable[Panel]] | None = None

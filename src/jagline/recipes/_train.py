@@ -73,7 +73,7 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> 
                 copy_store(setup.test.path, staging)
         recipe = find_recipe(request.recipe)
         result["test"] = recipe.load(run, recipe.Scoring(device=request.running.device)).evaluate([])
-    leave_report(run, result.get("test"))
+    leave_report(run, setup, model, request.running, result.get("test"))
     return result
 
 

@@ -60,6 +60,7 @@ def prepare(data: Data, options: Options) -> Setup:
         train=train,
         valid=splits.valid,
         test=splits.test,
+        train_in_full=splits.train,
         metrics=[partial(_validation_scores, options=options)],
         batching=jl.Batching(columns=[*MODEL_COLUMNS, options.targets], length_column="tokens", group_by_length=True),
         defaults=_defaults(train, options, width),
