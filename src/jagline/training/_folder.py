@@ -14,7 +14,7 @@ from jagline._files import PathLike, explaining_os_errors, read_versioned, write
 from jagline._messages import say
 from jagline.store._manifest import is_store
 from jagline.store._remote import copy_store
-from jagline.training._run import CONFIG, HISTORY, SUMMARY, VERSION, WEIGHTS
+from jagline.training._run import CONFIG, HISTORY, REPORT_DATA, REPORT_PAGE, SUMMARY, VERSION, WEIGHTS
 
 LOGS = "logs"
 _OURS = (SUMMARY, WEIGHTS, "checkpoints", "best", "predictions", "tensorboard", HISTORY)
@@ -56,7 +56,7 @@ def set_aside(path: Path, config: dict[str, Any]) -> Path:
     target = next(folder for number in itertools.count(1) if not (folder := path / f"replaced-{number}").exists())
     with explaining_os_errors(f"move the run in {path} aside"):
         target.mkdir()
-        for name in (*_OURS, LOGS, *config["files"], CONFIG):
+        for name in (*_OURS, LOGS, REPORT_PAGE, REPORT_DATA, *config["files"], CONFIG):
             if (path / name).exists():
                 (path / name).rename(target / name)
     say(f"starting again; the earlier run is now in {target}")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 VERSION = 1  # of the run folder and its checkpoints
 CONFIG, HISTORY, SUMMARY, WEIGHTS = "config.json", "metrics.jsonl", "summary.json", "model.safetensors"
+REPORT_PAGE, REPORT_DATA = "report.html", "report.json"
 
 
 def step_name(step: int) -> str:
