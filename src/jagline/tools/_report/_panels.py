@@ -1,0 +1,155 @@
+"""Panels, from their JSON to what the templates draw. Every value is made a string or a number on the way."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jagline._errors import JaglineError
+from jagline.tools._report._charts import Chart, Line, chart
+from jagline.tools._report._findings import as_json
+from jagline.tools._report._graphs import Drawing, drawing
+from jagline.tools._report._numbers import as_number, percentage, readable
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Lines that are not laid out yet, since those of other runs may join them."""
+
+    lines: list[Line]
+    x_name: str
+    y_name: str
+    diagonal: bool
+
+    def chart(self) -> Chart:
+        return chart(self.lines, self.x_name, self.y_name, diagonal=self.diagonal)
+
+
+class Bar(NamedTuple):
+    name: str
+    value: str
+    left: float
+    width: float
+
+
+@dataclass(frozen=True)
+class BarList:
+    kind = "bars"
+    bars: list[Bar]
+
+
+class Cell(NamedTuple):
+    text: str
+    is_number: bool
+    shade: float
+
+
+@dataclass(frozen=True)
+class Grid:
+    kind = "table"
+    columns: list[Cell]
+    rows: list[list[Cell]]
+
+
+@dataclass(frozen=True)
+class Texts:
+    kind = "texts"
+    texts: dict[str, list[tuple[str, float]]]
+
+
+@dataclass(frozen=True)
+class Card:
+    """`split` names the rows that it is from."""
+
+    title: str
+    body: Plot | Chart | BarList | Grid | Texts | Drawing
+    notes: Sequence[str] = ()
+    split: str = ""
+
+    def laid_out(self) -> "Card":
+        return replace(self, body=self.body.chart()) if isinstance(self.body, Plot) else self
+
+
+def card_of(panel: Any) -> Card | None:
+    """None for a kind that a later release has added."""
+    try:
+        if panel["kind"] not in _BODIES:
+            return None
+        notes = [str(panel["note"])] if panel["note"] else []
+        return Card(str(panel["title"]), _BODIES[panel["kind"]](panel), notes, str(panel["split"]))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        title = panel.get("title") if isinstance(panel, dict) else None
+        raise JaglineError(f"the panel {title!r} is malformed ({type(error).__name__}: {error})") from error
+
+
+def checked_panel(panel: Mapping[str, Any]) -> dict[str, Any]:
+    """The panel as JSON values, once it is known that it can be drawn."""
+    card_of(plain := as_json(panel))
+    return plain
+
+
+def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool = False) -> Grid:
+    names = [str(name) for name in columns]
+    numbers = np.array([[as_number(cell) for cell in row] for row in rows]).reshape(len(rows), len(names))
+    sizes = np.abs(np.nan_to_num(numbers))
+    shades = (shaded * sizes / (sizes.max(initial=0) or 1)).round(2).tolist()
+    numeric = np.isfinite(numbers).any(0).tolist()
+    return Grid(
+        [Cell(name, is_number, 0) for name, is_number in zip(names, numeric, strict=True)],
+        [list(map(Cell, map(_cell_text, row), numeric, own)) for row, own in zip(rows, shades, strict=True)],
+    )
+
+
+def _cell_text(value: Any) -> str:
+    """Fractions get the same number of decimals, so that they line up."""
+    return f"{value:.3f}" if isinstance(value, float) and (0.001 <= abs(value) < 1000 or not value) else readable(value)
+
+
+def _plot(panel: Mapping[str, Any]) -> Plot:
+    lines = []
+    for colour, (name, points) in enumerate(panel["lines"].items()):
+        pairs = np.array([(as_number(x), as_number(y)) for x, y in points]).reshape(-1, 2)
+        pairs = pairs[np.isfinite(pairs[:, 0])]
+        lines.append(Line(name, pairs[:, 0], pairs[:, 1], colour))
+    return Plot(lines, str(panel["x"]), str(panel["y"]), bool(panel["diagonal"]))
+
+
+def _bars(panel: Mapping[str, Any]) -> BarList:
+    pairs = [(str(name), as_number(value)) for name, value in panel["bars"]]
+    ends = [0.0, *(value for _, value in pairs if not math.isnan(value))]
+    low, span, text = min(ends), max(ends) - min(ends) or 1, percentage if panel["percent"] else readable
+    bars = []
+    for name, value in pairs:
+        start, stop = sorted(100 * (end - low) / span for end in (0, 0 if math.isnan(value) else value))
+        bars.append(Bar(name, text(value), round(start, 1), round(stop - start, 1)))
+    return BarList(bars)
+
+
+def _texts(panel: Mapping[str, Any]) -> Texts:
+    def strength(mark: Any) -> float:
+        return round(min(as_number(mark), 1), 2) if as_number(mark) > 0 else 0
+
+    texts = panel["texts"].items()
+    return Texts({name: [(str(piece), strength(mark)) for piece, mark in pieces] for name, pieces in texts})
+
+
+def _graph(panel: Mapping[str, Any]) -> Drawing:
+    def triples(name: str) -> list[tuple[int, int, str]]:
+        found = [(operator.index(one), operator.index(other), str(text)) for one, other, text in panel[name]]
+        if any(min(one, other) < 0 for one, other, _ in found):
+            raise ValueError(f"its {name} hold a negative number")
+        return found
+
+    return drawing([str(caption) for caption in panel["rows"]], triples("nodes"), triples("edges"))
+
+
+_BODIES: dict[str, Callable[[Mapping[str, Any]], Any]] = {
+    "curves": _plot,
+    "bars": _bars,
+    "table": lambda panel: grid(panel["columns"], panel["rows"], shaded=bool(panel["shaded"])),
+    "marked_text": _texts,
+    "graph": _graph,
+}
