@@ -39,7 +39,7 @@ def leave_report(
 
 
 def _sample(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> Sample:
-    device = running.device.split(",")[0]
+    device = running.device
     if any(parameter.is_meta for parameter in model.parameters()):
         # Split tables may not fit in memory. The file is mapped, so only the rows that the panels touch are read.
         model.load_state_dict(load_tensors(run.path / WEIGHTS), assign=True)

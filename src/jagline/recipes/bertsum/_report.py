@@ -10,7 +10,7 @@ from jagline.recipes.bertsum._selection import TEXT_COLUMNS, Scored, scored_docu
 from jagline.recipes.panels import MarkedText, Panel, Sample
 
 _ARTICLES, _ROWS_TRIED = 3, 24
-_MOST_SENTENCES, _LONGEST_SENTENCE = 60, 1000
+_MOST_SENTENCES, _LONGEST_SENTENCE = 25, 1000
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
@@ -27,7 +27,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
             title=f"Article {name or row + 1}",
             note=f"The summary is marked. The model scored {len(document.scores):,} of the article's "
             f"{len(document.sentences):,} sentences.",
-            texts={"Article": list(_marked(document, chosen)), "Reference": reference},
+            texts={"Text": list(_marked(document, chosen)), "Reference": reference},
         )
 
 

@@ -19,7 +19,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
     rows = sample.pick(_BATCHES * batch_size)
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
     chosen = sample.predict(rows, batch_size=batch_size, transform=Transform(encoding)).argmax(1).tolist()
-    labels = jl.take(sample.store, rows, columns=["label"])["label"]
+    labels: list[str] = jl.take(sample.store, rows, columns=["label"])["label"]
     sizes, pairs = Counter(labels), Counter(zip(labels, (classes[number] for number in chosen), strict=True))
 
     accuracies = sorted(((name, pairs[name, name] / size) for name, size in sizes.items()), key=lambda pair: pair[1])

@@ -50,7 +50,7 @@ def _calibration(chances: np.ndarray, clicked: np.ndarray, source: str) -> Curve
     return Curves(
         title="Calibration",
         note=f"Mean score {chances.mean():.4g}, click rate {clicked.mean():.4g}, on {source}.",
-        x="mean score of a tenth of the rows",
+        x="mean score",
         y="click rate",
         lines={"click rate": points},
         diagonal=True,

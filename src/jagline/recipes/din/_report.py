@@ -77,13 +77,13 @@ def _attention(found: dict[str, Any], vocabulary: Catalog) -> Table:
     candidates, labels, scores = (found[name].flatten().tolist() for name in ("candidates", "labels", "scores"))
     shown = sorted(weights.abs().amax(1).argsort(descending=True)[:_MOST_ITEMS].tolist())
     verdicts = [
-        f"{_described(vocabulary, item)}: label {label:g}, score {score:.2f}."
+        f"{_described(vocabulary, item)}: label {label:g}, score {score:.2f}"
         for item, label, score in zip(candidates, labels, scores, strict=True)
     ]
     cut = f"The heaviest {len(shown)} of {len(items):,} items" if len(shown) < len(items) else "The items"
     return Table(
         title="Attention over a history",
-        note=" ".join([f"{cut}, oldest first, weighed for each candidate.", *verdicts]),
+        note="\n".join([f"{cut}, oldest first, weighed for each candidate:", *verdicts]),
         columns=["item (categories)", *(f"for {_id(vocabulary, item)}" for item in candidates)],
         rows=[[_described(vocabulary, items[place]), *weights[place].tolist()] for place in shown],
         shaded=True,

@@ -8,7 +8,7 @@ from jagline.tools._report._charts import Line, chart
 from jagline.tools._report._panels import Card
 from jagline.tools._report._runs import Facts
 
-_LOSSES = {"loss": "training", "valid_loss": "validation", "valid_batch_loss": "one validation batch"}
+_LOSSES = {"loss": "training", "valid_loss": "validation", "valid_batch_loss": "validation batch"}
 _PROGRESS = {
     "lr": "Learning rate",
     "rows_per_second": "Throughput, in rows a second",
@@ -42,7 +42,7 @@ def _charts(runs: Sequence[Facts]) -> dict[str, Mapping[str, str]]:
     scores = {key: key.removeprefix("valid_") for key in others if key.startswith("valid_")}
     charts: dict[str, Mapping[str, str]] = {"Loss": _LOSSES}
     if len(runs) > 1:
-        charts = {f"Loss, {name}": {key: name} for key, name in _LOSSES.items()}
+        charts = {f"{name.capitalize()} loss": {key: name} for key, name in _LOSSES.items()}
     charts |= {f"Validation {name}": {key: name} for key, name in scores.items() if not _repeats_the_loss(runs, key)}
     charts |= {f"Loss term {key}": {key: key} for key in others if key not in scores}
     return charts | {title: {key: key.replace("_", " ")} for key, title in _PROGRESS.items()}
@@ -57,5 +57,5 @@ def _repeats_the_loss(runs: Sequence[Facts], key: str) -> bool:
 def _line(run: Facts, key: str, name: str, colour: int, *, by_rows: bool) -> Line:
     steps, rows, values = run.history[key].T
     x = rows if by_rows else steps
-    kept = np.flatnonzero(steps == run.kept_step) if key.startswith("valid_") and key != "valid_batch_loss" else []
-    return Line(name, x, values, colour, float(x[kept[0]]) if len(kept) else None)
+    is_score = key.startswith("valid_") and key != "valid_batch_loss"
+    return Line(name, x, values, colour, ringed=next(iter(x[steps == run.kept_step]), None) if is_score else None)

@@ -1,13 +1,13 @@
 """Where a graph's nodes and arrows go, in pixels."""
 
-import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-_CAPTION_WIDTH, _NODE_WIDTH, _COLUMN_GAP, _ROW_GAP = 230, 190, 64, 44
+_CAPTION_WIDTH, _NODE_WIDTH, _COLUMN_GAP, _ROW_GAP = 240, 250, 64, 44
 _LINE_HEIGHT, _PADDING, _CHARACTER_WIDTH = 17, 14, 7
 _MOST_LINES = 8
 
@@ -73,7 +73,7 @@ def drawing(
 
 def _height(text: str, width: int) -> int:
     """An estimate, since the font is the reader's. A box scrolls if it is wrong."""
-    lines = sum(max(1, math.ceil(len(line) * _CHARACTER_WIDTH / (width - _PADDING))) for line in text.split("\n"))
+    lines = sum(max(1, len(textwrap.wrap(line, (width - _PADDING) // _CHARACTER_WIDTH))) for line in text.split("\n"))
     return min(lines, _MOST_LINES) * _LINE_HEIGHT + _PADDING
 
 

@@ -22,7 +22,15 @@ from jagline.tools._report._panels import Card, Plot
 from jagline.tools._report._runs import Facts, facts_of
 from jagline.training._run import REPORT_PAGE, Run
 
-_PHASES = ("data", "forward", "backward", "update", "communication", "validation", "saving")  # as the style colours them
+_PHASES = (
+    "data",
+    "forward",
+    "backward",
+    "update",
+    "communication",
+    "validation",
+    "saving",
+)  # as the style colours them
 
 
 def report(runs: Run | PathLike | Sequence[Run | PathLike], *, out: PathLike | None = None) -> str:
@@ -95,10 +103,12 @@ def _settings(runs: Sequence[Facts]) -> tuple[dict[str, list[str]], dict[str, st
     names = dict.fromkeys(name for run in runs for name in run.settings)
     values = {name: [run.settings.get(name, ABSENT) for run in runs] for name in names}
     differing = sorted((name for name in names if len(set(values[name])) > 1), key=lambda n: values[n].count(ABSENT))
-    return {name: values[name] for name in differing}, {name: values[name][0] for name in names if name not in differing}
+    return {name: values[name] for name in differing}, {
+        name: values[name][0] for name in names if name not in differing
+    }
 
 
-def _cards(runs: Sequence[Facts]) -> tuple[list[Card], list[list[Card]]]:
+def _cards(runs: Sequence[Facts]) -> tuple[list[Card], dict[str, list[Card]]]:
     """The plots that several runs have, each as one chart; and every run's other cards."""
     alike: dict[Any, list[tuple[Facts, Card, Plot]]] = defaultdict(list)
     for run in runs:
@@ -107,7 +117,7 @@ def _cards(runs: Sequence[Facts]) -> tuple[list[Card], list[list[Card]]]:
                 alike[card.title, card.split, plot.x_name, plot.y_name].append((run, card, plot))
     groups = [group for group in alike.values() if len({run.name for run, _, _ in group}) > 1]
     joined = {id(card) for group in groups for _, card, _ in group}
-    own = [[card.laid_out() for card in run.cards if id(card) not in joined] for run in runs]
+    own = {run.name: [card.laid_out() for card in run.cards if id(card) not in joined] for run in runs}
     return [_overlaid(group) for group in groups], own
 
 

@@ -23,7 +23,8 @@ _TRAINED_SHAPE = re.compile(r"\[([\d, ]*)\], in group")
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """
+    """A run, ready for the page.
+
     Args:
         history: For each key of `metrics.jsonl`, an array of (step, rows, value), with NaN for null.
         scores: Those of the test and of the validation, where the run has them.
@@ -93,7 +94,7 @@ def _history(run: Run) -> dict[str, np.ndarray]:
         with explaining_os_errors(f"read {path}"):
             lines = run.history
         for line in lines:
-            place = as_number(line["step"]), as_number(line.get("rows"))
+            place = as_number(line["step"]), as_number(line.get("rows", line["step"]))
             for key, value in line.items():
                 points[key].append((*place, as_number(value)))
     except (KeyError, TypeError, ValueError) as error:
