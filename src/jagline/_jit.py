@@ -4,12 +4,15 @@ numba's cache notices edits to a kernel's own file only: after changing this one
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
@@ -17,12 +20,23 @@ CACHE_LINE = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
+class _QuickCache(FunctionCache):
+    """numba's own cache first sets up the whole compiler, and SciPy with it: half a second in every process."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        with suppress(AttributeError, OSError):  # another numba, or an unreadable file
+            if (compiled := self._load_overload(signature, context)) is not None:
+                return compiled
+        return super().load_overload(signature, context)
+
+
 def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
     """Compile `function` on first use, keep the machine code on disk, and release the GIL while it runs."""
-    try:
-        return numba.njit(function, cache=True, nogil=nogil, error_model="numpy")
-    except RuntimeError:  # no writable folder for the cache
-        return numba.njit(function, nogil=nogil, error_model="numpy")
+    compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    with suppress(RuntimeError):  # no writable folder for the cache
+        compiled._cache = _QuickCache(function)
+    return compiled
 
 
 def brief_kernel(function: Callable[..., Any]) -> Any:

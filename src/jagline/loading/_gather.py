@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +18,9 @@ from jagline.store._mapping import BAD_OFFSETS, entry_bits
 from jagline.store._remote_shards import RemoteShards
 from jagline.store._store import Store, select_columns
 from jagline.store._turns import Turns
+
+_GROUP_BYTES = 8 << 20
+_GROUP_BATCHES = 32
 
 
 class StoreSource:
@@ -76,9 +80,13 @@ class StoreSource:
                 return copies
             self._clear(unverified, bad_shard)
 
-    def row_bytes(self) -> float:
-        """The size of an average row in the shards, counting all columns."""
-        return sum(shard.bytes for shard in self.store._manifest.shards) / max(len(self), 1)
+    def batches_at_once(self, rows: float) -> int:
+        """How many batches of this size to gather together: threads stall whenever the GIL changes hands."""
+        return max(1, min(int(_GROUP_BYTES / (self._row_bytes * rows)), _GROUP_BATCHES))
+
+    @cached_property
+    def _row_bytes(self) -> float:
+        return sum(shard.bytes for shard in self.store._manifest.shards) / len(self)
 
     def entries(self) -> dict[str, int]:
         """The total length of each list column."""

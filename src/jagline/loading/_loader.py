@@ -15,10 +15,6 @@ from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._source import open_source
 
-# Batches are gathered in groups, since the threads stall each other whenever the GIL changes hands.
-_GROUP_BYTES = 8 << 20
-_GROUP_BATCHES = 32
-
 
 class Loader:
     """Yields the batches of a store or dataset, the short last one too. Each pass is the next epoch.
@@ -100,12 +96,11 @@ class Loader:
 
     def _groups(self, source: StoreSource, planned: Iterator[np.ndarray]) -> Iterator[Iterable[Batch]]:
         """Groups double in size from a single batch, so that the first one comes at once."""
-        count, row_bytes = 1, source.row_bytes()
+        count = 1
         while group := list(islice(planned, count)):
             batches = source.fetch_many(group)
             yield [pinned(batch) for batch in batches] if self._pin else batches
-            fitting = int(_GROUP_BYTES * len(group) / (row_bytes * sum(map(len, group))))
-            count = max(1, min(2 * count, fitting, _GROUP_BATCHES))
+            count = min(2 * count, source.batches_at_once(sum(map(len, group)) / len(group)))
 
 
 def _ungrouped(groups: Iterator[Iterable[Batch]]) -> Iterator[Batch]:

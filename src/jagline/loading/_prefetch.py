@@ -11,7 +11,7 @@ T = TypeVar("T")
 _END = object()
 
 
-def prefetched(items: Iterable[T], burst: int = 4) -> Generator[T, None, None]:
+def prefetched(items: Iterable[T], burst: int) -> Generator[T, None, None]:
     """The same items, made up to two bursts ahead. An exception arrives in its place; closing ends the thread.
 
     The thread wakes once for each `burst` of items, since each hand-over of the GIL costs both threads.

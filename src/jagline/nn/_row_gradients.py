@@ -37,7 +37,7 @@ class Merger:
 
     def __init__(self) -> None:
         self._ids: list[Tensor] = []
-        self._rows = torch.empty(0, dtype=torch.int64)
+        self._rows = np.empty(0, np.int64)
         self._places: list[np.ndarray] = []
 
     def __call__(self, parts: Sequence[RowGradient]) -> RowGradient:
@@ -50,7 +50,7 @@ class Merger:
         sums = first.new_zeros((len(self._rows), first.shape[1]))
         for places, (_, *terms) in zip(self._places, parts, strict=True):
             add_rows(sums.numpy(), places, *(None if term is None else term.numpy() for term in terms))
-        return RowGradient(self._rows, sums)
+        return RowGradient(torch.from_numpy(self._rows), sums)
 
     def _number(self, ids: list[Tensor]) -> None:
         entries = sum(map(len, ids))
@@ -59,7 +59,7 @@ class Merger:
         self._ids, self._places, count = ids, [np.empty(len(part), number_type) for part in ids], 0
         for part, places in zip(ids, self._places, strict=True):
             count = number_rows(part.numpy(), slots, rows, count, places)
-        self._rows = torch.from_numpy(rows[1 : 1 + count])
+        self._rows = rows[1 : 1 + count]
 
 
 def _is_same_memory(ids: Tensor, others: Tensor) -> bool:

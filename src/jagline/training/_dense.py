@@ -37,8 +37,8 @@ class LocalSum:
 
     def receive(self, notes: list[Any]) -> None:
         for parameter in self.parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                parameter.grad = gradient.to_dense()
 
     def close(self) -> None:
         for parameter in self.parameters:

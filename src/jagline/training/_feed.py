@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from jagline.cluster._group import Group
 from jagline.loading._batches import Batch, pinned
 from jagline.loading._dataset import DatasetSource
+from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._seeds import Stream, derive_seed
@@ -17,6 +20,8 @@ from jagline.training._randomness import Context, generator_from, seed_globals
 
 T = TypeVar("T")
 Transform = Callable[[Batch, Context], Batch | None]
+
+_BURST = 4
 
 
 class Slice(NamedTuple):
@@ -47,6 +52,15 @@ def seed_dataset(source: DatasetSource, seed: int) -> None:
     seed_globals(seed, torch.device("cpu"))
 
 
+@lru_cache(maxsize=64)
+def _division(rows: int, slices: int, workers: int, rank: int) -> tuple[list[int], dict[int, slice]]:
+    """The number of slices that each worker has, and this worker's rows by slice."""
+    used = min(slices, max(1, rows // 2))  # BatchNorm refuses a slice of one row
+    cuts, owners = even_bounds(rows, used), even_bounds(used, workers)
+    mine = {index: slice(cuts[index], cuts[index + 1]) for index in range(owners[rank], owners[rank + 1])}
+    return [stop - start for start, stop in pairwise(owners)], mine
+
+
 @dataclass(frozen=True)
 class Feed:
     plan: Plan
@@ -55,35 +69,55 @@ class Feed:
     group: Group
 
     def steps(self, start: int, stop: int, slices: int) -> Generator[Step, None, None]:
-        return self._ahead(self._step(number, slices) for number in range(start, stop))
+        size = self._steps_at_once()
+        spans = (range(first, min(first + size, stop)) for first in range(start, stop, size))
+        # What a transform makes may be far larger than what it is given.
+        burst = max(size, _BURST) if self.transform is None else _BURST
+        return self._ahead(chain.from_iterable(self._steps(span, slices) for span in spans), burst)
 
     def evaluation_batches(self, numbers: range, step: int, epoch: int) -> Generator[Slice, None, None]:
         def load(number: int) -> Slice:
-            rows = self.plan.rows(0, number)
-            return Slice(number, len(rows), self._load(rows, (-1, number), step, epoch))
+            rows, place = self.plan.rows(0, number), (-1, number)
+            return Slice(number, len(rows), self._finish(self._fetch(rows, place), place, step, epoch))
 
-        return self._ahead(map(load, numbers))
+        return self._ahead(map(load, numbers), _BURST)
 
-    def _ahead(self, items: Iterator[T]) -> Generator[T, None, None]:
+    def _ahead(self, items: Iterator[T], burst: int) -> Generator[T, None, None]:
         # A dataset's own code draws from the global generators, so it must not run beside the model.
-        return (item for item in items) if self.plan.source.runs_user_code else prefetched(items)
+        return (item for item in items) if self.plan.source.runs_user_code else prefetched(items, burst)
 
-    def _step(self, number: int, slices: int) -> Step:
-        epoch, batch = self.plan.position(number)
-        rows, batches = self.plan.rows(epoch, batch), self.plan.steps_in(epoch)
-        used = min(slices, max(1, len(rows) // 2))  # BatchNorm refuses a slice of one row
-        cuts, owners = even_bounds(len(rows), used), even_bounds(used, self.group.size)
-        mine = []
-        for index in range(owners[self.group.rank], owners[self.group.rank + 1]):
-            part = rows[cuts[index] : cuts[index + 1]]
-            mine.append(Slice(index, len(part), self._load(part, (number, index), number, epoch)))
-        shares = [owners[rank + 1] - owners[rank] for rank in range(self.group.size)]
-        return Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, mine)
+    def _steps_at_once(self) -> int:
+        source = self.plan.source
+        if isinstance(source, StoreSource) and source.remote is None:
+            return source.batches_at_once(len(self.plan.rows(0, 0)))
+        return 1
 
-    def _load(self, rows: np.ndarray, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
+    def _steps(self, numbers: range, slices: int) -> Iterator[Step]:
+        planned, wanted = [], {}
+        for number in numbers:
+            epoch, batch = self.plan.position(number)
+            rows = self.plan.rows(epoch, batch)
+            shares, mine = _division(len(rows), slices, self.group.size, self.group.rank)
+            planned.append((number, epoch, batch, rows, shares, mine))
+            wanted |= {(number, index): rows[part] for index, part in mine.items()}
+        if isinstance(self.plan.source, StoreSource) and wanted:
+            fetched = self.plan.source.fetch_many(list(wanted.values()))
+        else:
+            fetched = (self._fetch(rows, place) for place, rows in wanted.items())
+        for number, epoch, batch, rows, shares, mine in planned:
+            pieces = [
+                Slice(index, part.stop - part.start, self._finish(next(fetched), (number, index), number, epoch))
+                for index, part in mine.items()
+            ]
+            batches = self.plan.steps_in(epoch)
+            yield Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, pieces)
+
+    def _fetch(self, rows: np.ndarray, place: tuple[int, int]) -> Batch:
         if isinstance(self.plan.source, DatasetSource):
             seed_dataset(self.plan.source, derive_seed(self.seed, Stream.DATASET, *place))
-        batch: Batch | None = self.plan.source.fetch(rows)
+        return self.plan.source.fetch(rows)
+
+    def _finish(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
         if batch is not None and self.transform is not None:
             generator = generator_from(derive_seed(self.seed, Stream.TRANSFORM, *place))
             batch = self.transform(batch, Context(generator, step, epoch, training=place[0] >= 0))

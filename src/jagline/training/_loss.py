@@ -14,6 +14,7 @@ from jagline.loading._ragged import Ragged
 
 UNNAMED = ""
 Totals = dict[str, list[float]]  # each term's [sum, count]
+_ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
 class Loss(NamedTuple):
@@ -46,10 +47,13 @@ class LossReader:
         if isinstance(result, Ragged):
             result = result.values
         if isinstance(result, Loss):
-            total, count = torch.as_tensor(result.sum), torch.as_tensor(result.count, dtype=torch.float64)
-            if total.numel() != 1 or count.numel() != 1 or count < 0:
+            total, count = result.sum if isinstance(result.sum, Tensor) else torch.as_tensor(result.sum), result.count
+            if not isinstance(count, (int, float)):
+                counts = torch.as_tensor(count, dtype=torch.float64)
+                count = counts.item() if counts.numel() == 1 else -1
+            if total.numel() != 1 or count < 0:
                 raise JaglineError("jl.Loss takes one sum and one count that is not negative")
-            return _sum(total), count.item()
+            return _sum(total), count
         if not isinstance(result, Tensor):
             raise JaglineError(
                 f"the loss returned a {type(result).__name__}; return unreduced losses, a jl.Loss, or a dict of these"
@@ -101,7 +105,9 @@ def target_of(batch: Batch, name: str) -> Any:
 
 
 def _sum(losses: Tensor) -> Tensor:
-    return losses.sum() if losses.dtype.itemsize > 2 else losses.sum(dtype=torch.float32)
+    if losses.dtype.itemsize <= 2:
+        return losses.sum(dtype=torch.float32)
+    return losses.sum() if losses.ndim else losses
 
 
 def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
@@ -114,7 +120,8 @@ def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
             f"{type(module).__name__} needs a tensor from the model and a numeric target; "
             "for anything else, pass a function loss(output, batch)"
         )
-    output = torch.atleast_1d(output)  # squeeze() leaves no axis of a single row
+    if not output.ndim:  # squeeze() leaves no axis of a single row
+        output = output[None]
     if output.dtype.itemsize == 2:
         output = output.float()
     classifies = isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss))
@@ -122,9 +129,13 @@ def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
         return _class_loss(module, output, target.long())
     if isinstance(module, nn.MultiLabelMarginLoss):
         return _reduced_as("none", module, output, target.long())
-    if output.numel() == target.numel():
+    if output.shape != target.shape and output.numel() == target.numel():
         target = target.reshape(output.shape)  # [n] against [n, 1] would broadcast to [n, n]
-    losses = _reduced_as("none", module, output, target.to(output.dtype))
+    if target.dtype != output.dtype:
+        target = target.to(output.dtype)
+    if type(module) in _ELEMENTWISE and output.shape == target.shape:
+        return Loss(_reduced_as("sum", module, output, target), output.numel())
+    losses = _reduced_as("none", module, output, target)
     return Loss(losses.sum(), len(losses)) if module.reduction == "batchmean" else losses
 
 

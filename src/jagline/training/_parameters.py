@@ -13,6 +13,8 @@ from jagline.nn._embedding import Embedding
 from jagline.nn._row_gradients import Merger, RowGradient, add_square_sums, exact_square_sum, with_decay
 from jagline.nn._row_updates import RowRule, rule_for, update_rows
 from jagline.nn._table_memory import for_random_access
+from jagline.training._norm import square_sum
+from jagline.training._optimizer_step import quick_step
 
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
 
@@ -30,7 +32,7 @@ class Parameters:
     """While open, tables collect their gradients by row, and parameters that the optimiser lacks are frozen."""
 
     def __init__(self, model: nn.Module, optimizer: optim.Optimizer) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self._step = optimizer, quick_step(optimizer)
         groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._frozen = [parameter.requires_grad_(False) for parameter in trainable if id(parameter) not in groups]
@@ -61,6 +63,8 @@ class Parameters:
 
     def take_row_gradients(self) -> dict[int, RowGradient]:
         """What the last backward pass gave each table that it reached, merged."""
+        if not self.tables:
+            return {}
         found, merge = {}, Merger()
         for number, table in enumerate(self.tables):
             if table.weight.grad is not None:  # from torch's own lookup, or a use of the whole weight
@@ -79,19 +83,19 @@ class Parameters:
 
     def gradient_norm(self, rows: Mapping[int, RowGradient], owners: Sequence[int | None], *, exact: bool) -> float:
         """`owners` are the split tables' sums of squares. With `exact`, other tables are summed as those are."""
-        gradients = [parameter.grad for parameter in self.dense if parameter.grad is not None]
+        gradients = self._dense_gradients()
         if exact:
             owners = [*owners, *(exact_square_sum(gradient.values) for gradient in rows.values())]
         else:
             gradients += [gradient.values for gradient in rows.values()]
-        return (sum(norm * norm for norm in _norms(gradients)) + (add_square_sums(owners) if owners else 0)) ** 0.5
+        return (square_sum(gradients) + (add_square_sums(owners) if owners else 0)) ** 0.5
 
     def lacks_dense_gradients(self) -> bool:
-        return all(parameter.grad is None for parameter in self.dense)
+        return not self._dense_gradients()
 
     def set_gradients(self, rows: Mapping[int, RowGradient], scale: float) -> None:
         """Give the optimiser the scaled gradients of all that its own step updates."""
-        if scale != 1 and (dense := [parameter.grad for parameter in self.dense if parameter.grad is not None]):
+        if scale != 1 and (dense := self._dense_gradients()):
             torch._foreach_mul_(dense, scale)
         for number, gradient in rows.items():
             table = self.tables[number]
@@ -107,7 +111,7 @@ class Parameters:
     def update(self, rows: Mapping[int, RowGradient], scale: float, closure: Callable[[], float] | None) -> None:
         self.set_gradients(rows, scale)
         if closure is None:
-            self.optimizer.step()
+            self._step()
         else:
             self.optimizer.step(closure)
         for number, gradient in rows.items():
@@ -120,6 +124,9 @@ class Parameters:
     def clear_tables(self) -> None:
         for table in self.tables:
             table.weight.grad = None
+
+    def _dense_gradients(self) -> list[Tensor]:
+        return [gradient for parameter in self.dense if (gradient := parameter.grad) is not None]
 
     def _table(self, name: str, weight: Tensor, group: dict[str, Any]) -> Table:
         rule = rule_for(self.optimizer, group)
@@ -140,10 +147,3 @@ def _checked_decay(name: str, decay: Tensor, weight: Tensor) -> Tensor:
             f"{name}.row_decay needs one number for each of {len(weight)} rows, not {tuple(decay.shape)}"
         )
     return decay
-
-
-def _norms(tensors: list[Tensor]) -> list[float]:
-    if not tensors:
-        return []
-    norms = torch._foreach_norm([tensor.float() if tensor.dtype.itemsize == 2 else tensor for tensor in tensors])
-    return [norm.item() for norm in norms] if norms[0].is_cpu else torch.stack(norms).tolist()

@@ -48,9 +48,9 @@ def generator_from(seed: int) -> Generator:
 
 def seed_globals(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed also visits every back end, which takes far longer
-    if device.type == "cuda":
+    if (kind := device.type) == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-    elif device.type != "cpu":
+    elif kind != "cpu":
         torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)

@@ -97,6 +97,8 @@ class SplitTables:
 
     def push(self, slices: Sequence[tuple[int, Tensor, RowGradient]]) -> list[int]:
         """Send each (slice, table's weight, gradient) to the owners, and return the numbers of those tables."""
+        if not self.tables:
+            return []
         requests: list[list[list[Any]]] = [[] for _ in range(self.owners.count)]
         for piece, weight, gradient in slices:
             for listed, mask in zip(requests, self.owners.masks(gradient.rows), strict=True):

@@ -64,6 +64,7 @@ class Stepper:
         self._dense = dense_sum(self._parameters.dense, group, exact=job.exact)
         self._buffers = Buffers(job.model)
         self._needs_closure = isinstance(job.optimizer, torch.optim.LBFGS)
+        self._may_add_noise = not type(job.optimizer).__module__.startswith("torch.")
         self._counts_first = self._has_seen_terms = self._warned = False
 
     def close(self) -> None:
@@ -86,10 +87,11 @@ class Stepper:
             overflowed = self._loss_scale is not None and self._loss_scale.back_off()
             return Outcome("overflow" if overflowed else "bad gradient", {}, norm, found.stop_signal)
         closure = self._closure(step, loss) if self._needs_closure else None
-        if not type(self._job.optimizer).__module__.startswith("torch."):  # it may add noise, which must be shared
+        if self._may_add_noise:  # which all workers must share
             seed_globals(derive_seed(self._job.seed, Stream.MODEL, step.number, -1), self._group.device)
-        self._parameters.update(found.rows, found.scale * self._clipping(norm), closure)
-        self._split.update(found.scale * self._clipping(norm))
+        scale = found.scale * self._clipping(norm)
+        self._parameters.update(found.rows, scale, closure)
+        self._split.update(scale)
         self._buffers.commit(found.buffers)
         if self._loss_scale is not None:
             self._loss_scale.succeeded()
@@ -154,10 +156,10 @@ class Stepper:
         notes, stop_signals, tables, slices = zip(*parcels, strict=True)
         self._dense.receive(list(notes))
         self._lap("communication")
-        found = _add_slices([*chain(*slices)], max(stop_signals), sorted({*chain(*tables)}))
+        found = _add_slices([*chain(*slices)], 1 / boost, max(stop_signals), sorted({*chain(*tables)}))
         self._has_seen_terms |= bool(found.losses)
         if alone or counts is not None:
-            return found._replace(scale=1 / boost)
+            return found
         if found.losses.keys() - {UNNAMED}:
             if self._counts_first:
                 raise JaglineError("the loss gave other terms when a slice was repeated with the same random numbers")
@@ -190,9 +192,8 @@ class Stepper:
             return {}
         device = self._group.device
         seed_globals(derive_seed(self._job.seed, Stream.MODEL, step.number, piece.number), device)
-        batch = to_device(
-            copy.deepcopy(piece.batch) if may_repeat else piece.batch, device
-        )  # a model may edit its input
+        batch = copy.deepcopy(piece.batch) if may_repeat else piece.batch  # a model may edit its input
+        batch = to_device(batch, device)
         with autocast(self._job.precision, device):
             return self._loss(self._job.model(batch), batch, piece.rows)
 
@@ -206,7 +207,7 @@ class Stepper:
             )
 
 
-def _add_slices(slices: list[Any], stop_signal: int, pushed: list[int]) -> _Gradients:
+def _add_slices(slices: list[Any], scale: float, stop_signal: int, pushed: list[int]) -> _Gradients:
     losses: Totals = {}
     by_table: dict[int, list[RowGradient]] = {}
     for _, slice_losses, rows, _ in slices:
@@ -214,4 +215,4 @@ def _add_slices(slices: list[Any], stop_signal: int, pushed: list[int]) -> _Grad
         for table, gradient in rows.items():
             by_table.setdefault(table, []).append(RowGradient(*gradient))
     merged = {table: parts[0] if len(parts) == 1 else merge(parts) for table, parts in by_table.items()}
-    return _Gradients(losses, merged, [(rows, buffers) for rows, _, _, buffers in slices], 1.0, stop_signal, pushed)
+    return _Gradients(losses, merged, [(rows, buffers) for rows, _, _, buffers in slices], scale, stop_signal, pushed)
