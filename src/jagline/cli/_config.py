@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors
 from jagline.recipes._options import alternatives_to, flag
 from jagline.recipes._registry import find_recipe
 
@@ -20,7 +19,11 @@ def with_config_file(tokens: list[str]) -> list[str]:
         return tokens
     path = _locate(words[words.index("--config") + 1], recipe=tokens[1])
     given = {other for word in words if word.startswith("--") for other in alternatives_to(_name(word))}
-    options = {_name(key): value for key, value in _read(path).items()}
+    options: dict[str, Any] = {}
+    for key, value in _read(path).items():
+        if _name(key) in options:
+            raise JaglineError(f"{path} gives {flag(_name(key))} twice; keep one")
+        options[_name(key)] = value
     return tokens + [
         token for name, value in options.items() if name not in given for token in _flags(path, name, value)
     ]
@@ -42,12 +45,12 @@ def _locate(name: str, recipe: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    with explaining_os_errors(f"read {path}"):
-        content = path.read_bytes()
+    from jagline.formats import input_files
+
     try:
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except ValueError as error:
-        raise JaglineError(f"{path} is not TOML in UTF-8: {error}") from error
+        return tomllib.loads(next(input_files(path)).read_text())
+    except (ValueError, RecursionError) as error:
+        raise JaglineError(f"{path} is not TOML: {error}; write each option on a line, such as lr = 0.01") from error
 
 
 def _flags(path: Path, name: str, value: Any) -> Iterator[str]:

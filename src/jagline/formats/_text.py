@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ def utf8_pieces(name: str, stream: IO[bytes], size: int) -> Iterator[bytes]:
     head = stream.read(_HEAD_BYTES)
     encoding = _encoding(name, head)
     decoder = codecs.getincrementaldecoder(encoding)("jagline-windows-1252" if encoding == "utf-8" else "strict")
-    head = head.removeprefix(codecs.BOM_UTF8)
+    head = head.removeprefix(codecs.BOM_UTF8) + stream.read(max(0, size - len(head)))
     first = (head[start : start + size] for start in range(0, len(head), size))
     after_cr = False
     for raw in chain(first, iter(lambda: stream.read(size), b""), [b""]):
@@ -73,8 +73,13 @@ def _encoding(name: str, head: bytes) -> str:
 
 
 def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
+    """A file that fits in one piece is one block, whether or not its last line is ended."""
     line, rest = 1, b""
-    for piece in pieces:
+    for piece, following in pairwise(chain(pieces, [None])):
+        if following is None:
+            piece = piece.removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z
+            if not (piece or rest or b"\n").endswith(b"\n"):
+                piece += b"\n"
         end = piece.rfind(b"\n") + 1
         if len(rest) + (piece.find(b"\n") if end else len(piece)) > MAX_LINE_BYTES:
             raise JaglineError(
@@ -88,5 +93,3 @@ def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
         count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
         yield Block(line, count, data)
         line += count
-    if rest := rest.removesuffix(b"\x1a"):  # DOS tools end a file with Ctrl-Z
-        yield Block(line, 1, rest + b"\n")
