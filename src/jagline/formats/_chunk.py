@@ -15,7 +15,7 @@ from jagline._errors import JaglineError, choices
 from jagline._messages import say
 from jagline.formats._limits import MAX_ROW_ENTRIES
 from jagline.formats._numbers import Mark, Numbers, parse_numbers
-from jagline.formats._strings import shown
+from jagline.formats._strings import composed, shown
 
 _PLACES_KEPT = 5
 _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
@@ -196,7 +196,7 @@ class Chunk:
                 f"{self.file}: column {name!r} holds {self.columns[name].type}, not text, numbers or lists of them; "
                 "flatten it or leave it out"
             ) from error
-        return column.fill_null("") if column.null_count else column
+        return composed(column.fill_null("") if column.null_count else column)
 
 
 def _is_list(kind: pa.DataType) -> bool:

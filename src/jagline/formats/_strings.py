@@ -1,7 +1,10 @@
 """Arrow string arrays as NumPy buffers, and back."""
 
+import unicodedata
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 
 def string_buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -19,6 +22,16 @@ def empty_to_null(text: pa.Array) -> pa.Array:
     offsets, data = string_buffers(text)
     filled = np.packbits(offsets[1:] != offsets[:-1], bitorder="little")
     return pa.StringArray.from_buffers(len(text), pa.py_buffer(offsets), pa.py_buffer(data), pa.py_buffer(filled))
+
+
+def composed(text: pa.Array) -> pa.Array:
+    """With each accent as part of its letter (NFC). Programs differ in that, which must not make another id."""
+    if string_buffers(text)[1].max(initial=0) < 0xCC:  # no combining mark starts with a lower byte
+        return text
+    marked = pc.match_substring_regex(text, r"[\p{M}\x{1100}-\x{11FF}]")  # the range is Hangul's loose letters
+    # Arrow's own utf8_normalize takes letters apart, even for NFC.
+    cells = [unicodedata.normalize("NFC", cell) for cell in text.filter(marked).to_pylist()]
+    return pc.replace_with_mask(text, marked, pa.array(cells, pa.string())) if cells else text
 
 
 def split_lines(data: bytes) -> pa.Array:
