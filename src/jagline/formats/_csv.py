@@ -5,7 +5,7 @@ a cell of several lines, a stray quote or a bad row goes to Python's csv module.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -26,9 +26,9 @@ _Rows = tuple[list[pa.Array], np.ndarray]
 
 
 def read_csv(
-    file: InputFile, sample: list[str], header: bool | None, bad_rows: BadRows, block_bytes: int
+    file: InputFile, sample: list[str], header: bool | None, expected: Collection[str], bad_rows: BadRows, block_bytes: int
 ) -> Iterator[Chunk]:
-    layout = find_layout(file.name, sample, header)
+    layout = find_layout(file.name, sample, header, expected)
     if layout is None:
         return
     for columns, lines in _rows(file, layout, bad_rows, block_bytes):

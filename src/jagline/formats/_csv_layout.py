@@ -3,18 +3,20 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import median_high
 from typing import NamedTuple
 
 from jagline._errors import JaglineError
+from jagline.formats._chunk import column_key
 from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES
 from jagline.formats._numbers import MISSING, Mark, decimal_marks, is_number
 
 # In order of preference, where two fit equally well.
 _SEPARATORS = ("\t", "\x01", ";", ",", "|")
+_NO_SEPARATOR = "\x01"  # for a single column, whose commas are punctuation
 _MAX_TITLE_ROWS = 20
 
 
@@ -64,19 +66,26 @@ def _leniently(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
-def find_layout(name: str, lines: list[str], header: bool | None) -> Layout | None:
+def find_layout(name: str, lines: list[str], header: bool | None, expected: Collection[str] = ()) -> Layout | None:
     """None if the lines hold nothing."""
+    keys = set(map(column_key, expected))
     declared = re.fullmatch(r'"?sep=([^\w"])"?', lines[0], re.ASCII) if lines else None
     separators = [declared[1]] if declared and declared[1].isascii() else _SEPARATORS
     separator = max(separators, key=lambda candidate: _fit(lines, candidate))
+    if not declared and (start := _lone_name(lines, keys)) is not None:
+        (name_row,) = records(lines[start : start + 1], _NO_SEPARATOR, more=False)
+        mark = decimal_marks([lines[start + 1 :]], _NO_SEPARATOR)
+        names = name_row.cells or []
+        return Layout(_NO_SEPARATOR, names, True, 1, start + 2, dict(zip(names, mark, strict=True)))
     rows = [row for row in _filled_records(lines, separator) if not (declared and row.start == 0)]
     if not rows:
         return None
     cells = [row.cells or [] for row in rows]
     width = _usual_width(cells)
-    titles = _count_titles(cells, width)
+    named = _named_row(cells, keys)
+    titles = _count_titles(cells, width) if named is None else named
     first, body = cells[titles], cells[titles + 1 :]
-    has_header = _is_header(first, body) if header is None else header
+    has_header = named is not None or (_is_header(first, body) if header is None else header)
     if has_header:
         names = [cell or f"column_{number}" for number, cell in enumerate(first, 1)]
         first_line, least_cells = rows[titles].stop + 1, _span(first)
@@ -91,6 +100,28 @@ def find_layout(name: str, lines: list[str], header: bool | None) -> Layout | No
         raise JaglineError(f"{name}, line {rows[titles].start + 1}: two columns are named {repeated[0]!r}; rename one")
     marks = decimal_marks((_column(body, index) for index in range(len(names))), separator)
     return Layout(separator, names, has_header, least_cells, first_line, dict(zip(names, marks, strict=True)))
+
+
+def _lone_name(lines: list[str], keys: set[str]) -> int | None:
+    """The line of a one-column header: an expected name, at the top or under a title that is set apart from it."""
+    top = lines[:_MAX_TITLE_ROWS] if keys else []
+    for index, line in enumerate(top):
+        alone = re.fullmatch(r' *("?)([^"\t\x01;,|]{1,100})\1 *', line)
+        if alone and column_key(alone[2]) in keys and (not index or re.match(r"\s*$|# ", top[index - 1])):
+            # Above a wider header, such a word is a title.
+            wider = (parts for other in top[index + 1 :] if len(parts := re.split(r"[\t\x01;,|]", other)) > 1)
+            return None if any(_count_names(parts, keys) for parts in wider) else index
+    return None
+
+
+def _named_row(rows: list[list[str]], keys: set[str]) -> int | None:
+    """The first row with the most expected names, and two at least: one alone may be a cell of data."""
+    counts = [_count_names(row, keys) for row in rows[:_MAX_TITLE_ROWS]] if keys else [0]
+    return counts.index(max(counts)) if max(counts) > 1 else None
+
+
+def _count_names(cells: list[str], keys: set[str]) -> int:
+    return len(keys.intersection(column_key(cell.strip('" ')) for cell in cells if len(cell) <= 100))
 
 
 def _filled_records(lines: list[str], separator: str) -> Iterator[Record]:
@@ -145,14 +176,14 @@ def _is_header(row: list[str], body: list[list[str]]) -> bool:
     """Names are text that does not come again below. Numbers among them must count up, as in `label,0,1,2`."""
     numbers = [cell for cell in row if is_number(cell)]
     words = {index: cell for index, cell in enumerate(row) if cell.lower() not in MISSING and not is_number(cell)}
-    below = {index: _column([other for other in body[:100] if other != row], index) for index in words}
+    others = [other for other in body[:100] if other != row]
     over_numbers = any(
         any(map(is_number, cells)) and all(is_number(cell) or cell.lower() in MISSING for cell in cells)
-        for cells in below.values()
+        for cells in (_column(others, index) for index in words)
     )
     gaps = row[1 : _span(row)].count("")
     if not numbers:
-        recurs = any(cell in below[index] for index, cell in words.items())
+        recurs = any(cell and cell in _column(others, index) for index, cell in enumerate(row))
         return bool(words) and (over_numbers or not (recurs or gaps > 1))
     counts = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 9]
     return over_numbers and not gaps and len(counts) == len(numbers) and counts == sorted(set(counts))

@@ -1,7 +1,7 @@
 """`read_table` and `read_lines`: a file as chunks, by the reader that its content calls for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow.compute as pc
@@ -22,7 +22,12 @@ def is_parquet(file: InputFile) -> bool:
 
 
 def read_table(
-    file: InputFile, *, header: bool | None = None, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES
+    file: InputFile,
+    *,
+    header: bool | None = None,
+    expected: Collection[str] = (),
+    bad_rows: BadRows | None = None,
+    block_bytes: int = BLOCK_BYTES,
 ) -> Iterator[Chunk]:
     """The rows of a CSV, TSV, JSON Lines, Parquet or HDF5 file. Blank rows are passed over, and no chunk is empty.
 
@@ -31,6 +36,8 @@ def read_table(
 
     Args:
         header: Whether separated text has a line of names. By default the content decides.
+        expected: Names that columns may have. A line near the top with two of them, or with one and nothing else, is
+            the header, whatever `header` says.
         bad_rows: Receives malformed rows. By default the first one is an error.
         block_bytes: About how much of the file goes into one chunk. The rows do not depend on it.
     """
@@ -46,7 +53,7 @@ def read_table(
     whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample)
     if re.match(r'\s*\{\s*["}]', start) or 2 * whole_objects > len(sample):
         return read_json_lines(file, bad_rows, block_bytes)
-    return read_csv(file, sample, header, bad_rows, block_bytes)
+    return read_csv(file, sample, header, expected, bad_rows, block_bytes)
 
 
 def read_lines(file: InputFile, *, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES) -> Iterator[Chunk]:
