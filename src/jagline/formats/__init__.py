@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jagline.formats._chunk import BadRows, Chunk, column_key
     from jagline.formats._hdf5 import is_hdf5, read_hdf5
     from jagline.formats._input_file import InputFile
+    from jagline.formats._json import parse_json
     from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
     from jagline.formats._limits import MAX_ROW_ENTRIES
     from jagline.formats._sources import input_files
@@ -41,6 +42,7 @@ __all__ = [
     "hash_text",
     "input_files",
     "is_hdf5",
+    "parse_json",
     "read_hdf5",
     "read_lines",
     "read_sparse",
@@ -57,6 +59,7 @@ if not TYPE_CHECKING:
             "_chunk": ["BadRows", "Chunk", "column_key"],
             "_hdf5": ["is_hdf5", "read_hdf5"],
             "_input_file": ["InputFile"],
+            "_json": ["parse_json"],
             "_keys": ["KeyCounts", "KeyIndex", "hash_integers", "hash_text"],
             "_limits": ["MAX_ROW_ENTRIES"],
             "_sources": ["input_files"],

@@ -5,6 +5,7 @@ a column that holds both numbers and text.
 """
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -17,11 +18,38 @@ import pyarrow.compute as pc
 from jagline._errors import JaglineError
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._input_file import InputFile, blocks
-from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING
+from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES
 
 _ARRAY_ROWS = 16_384
 _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+
+
+def parse_json(text: str, where: str) -> Any:
+    """JSON that is no table, within the limits on nesting and entries. Numbers stay text, as in a table.
+
+    Args:
+        where: The file or the row, for messages.
+    """
+    try:
+        return _checked(_decode(text), MAX_NESTING)
+    except (ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise JaglineError(f"{where}{line}: {_problem(error)}; correct it, or export it again") from None
+
+
+def _checked(value: Any, levels: int) -> Any:
+    if isinstance(value, str):
+        return value if value.isascii() else unicodedata.normalize("NFC", _as_text(value))
+    if not isinstance(value, (dict, list)):
+        return value
+    if not levels:
+        raise ValueError(_TOO_DEEP)
+    if isinstance(value, dict):
+        return {_checked(key, 0): _checked(item, levels - 1) for key, item in value.items()}
+    if len(value) > MAX_ROW_ENTRIES:
+        raise ValueError(f"a list has {len(value):,} entries, and the limit is {MAX_ROW_ENTRIES:,}")
+    return [_checked(item, levels - 1) for item in value]
 
 
 def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
