@@ -19,6 +19,7 @@ from jagline._cache_folder import cache_folder
 from jagline._errors import JaglineError
 from jagline._files import checksum, explaining_os_errors, read_versioned, staged_folder, write_json
 from jagline._messages import say
+from jagline.formats._omissions import recording_omissions, say_left_out
 from jagline.formats._paths import Paths, expand
 from jagline.remote._copies import clear_copies, local_copies
 from jagline.remote._downloads import Downloads
@@ -59,15 +60,20 @@ def cached(
     if by_name:
         identity.append([file.name for file in files])
     entry = cache_folder() / xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
+    left_out = None
     if not _is_complete(entry):
         with _acquire(entry, what):
             if not _is_complete(entry):
-                with staged_folder(entry) as staging:
+                with staged_folder(entry) as staging, recording_omissions() as left_out:
                     (staging / "content").mkdir()
                     build(staging / "content")
                     if _stamps(files) != stamps:
                         raise JaglineError(f"the input of {what} changed while it was read; try again when it is whole")
-                    write_json(staging / _DESCRIPTION, {"format": "jagline-cache", "version": _VERSION, "what": what})
+                    description = {"format": "jagline-cache", "version": _VERSION, "what": what, "left_out": left_out}
+                    write_json(staging / _DESCRIPTION, description)
+    if left_out is None:
+        for notice in read_versioned(entry / _DESCRIPTION, "cache", _VERSION).get("left_out", []):
+            say_left_out(notice)
     with suppress(OSError):  # a read-only cache still serves
         os.utime(entry / _DESCRIPTION)
     return entry / "content"

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline._errors import JaglineError, choices
-from jagline._messages import say
 from jagline.formats._limits import MAX_ROW_ENTRIES
 from jagline.formats._numbers import Mark, Numbers, parse_numbers
+from jagline.formats._omissions import say_left_out
 from jagline.formats._strings import composed, shown
 
 _PLACES_KEPT = 5
@@ -45,7 +45,8 @@ class BadRows:
         """Tell the user how many rows were skipped, and where."""
         if self.count:
             more = [f"and {self.count - len(self.examples):,} more"] if self.count > len(self.examples) else []
-            say("\n  ".join([f"skipped {self.count:,} bad row{'s' * (self.count > 1)}:", *self.examples, *more]))
+            heading = f"skipped {self.count:,} bad row{'s' * (self.count > 1)}:"
+            say_left_out("\n  ".join([heading, *self.examples, *more]))
 
 
 @dataclass(kw_only=True, eq=False)
