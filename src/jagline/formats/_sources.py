@@ -4,6 +4,7 @@ import lzma
 import mmap
 import os
 import shutil
+import stat
 import tarfile
 import tempfile
 import zipfile
@@ -21,6 +22,7 @@ from jagline._files import explaining_os_errors
 from jagline.formats._cache import cache_folder
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import unpacked_limit
+from jagline.formats._omissions import say_left_out
 from jagline.formats._paths import Paths, expand, is_data, natural_order
 from jagline.remote._downloads import Downloads, Wanted
 from jagline.remote._objects import Object
@@ -37,10 +39,11 @@ def input_files(paths: Paths) -> Iterator[InputFile]:
     """
     for file, size in _stored_files(expand(paths)):
         start = head(file, 512)
+        links: list[str] = []
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            members = _zip_members(file, size)
+            members = _zip_members(file, size, links)
         elif start[257:263] in (b"ustar\0", b"ustar "):
-            members = _tar_members(file, size)
+            members = _tar_members(file, size, links)
         else:
             yield file
             continue
@@ -48,6 +51,8 @@ def input_files(paths: Paths) -> Iterator[InputFile]:
         for member in members:
             empty = False
             yield member
+        if links:
+            say_left_out(f"links in {file.name} are not followed: {len(links):,}, such as {_printable(links[0])}")
         if empty:
             raise JaglineError(f"{file.name} holds no data files")
 
@@ -78,13 +83,15 @@ def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _tar_members(archive: InputFile, packed_bytes: int) -> Iterator[InputFile]:
+def _tar_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Iterator[InputFile]:
     try:
         with archive.open() as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
             left = unpacked_limit(packed_bytes)
             while member := tar.next():
                 if (left := left - member.size) < 0:
                     raise unpacks_too_far(archive.name)
+                if (member.issym() or member.islnk()) and is_data(member.name):
+                    links.append(member.name)
                 if member.isfile() and is_data(member.name) and (content := tar.extractfile(member)):
                     yield member_file(f"{archive.name}/{member.name.removeprefix('./')}", content)
             # tarfile stops quietly at a cut or damaged header. A whole archive has two empty blocks there.
@@ -95,7 +102,7 @@ def _tar_members(archive: InputFile, packed_bytes: int) -> Iterator[InputFile]:
         raise damaged(archive.name, error) from error
 
 
-def _zip_members(archive: InputFile, packed_bytes: int) -> Iterator[InputFile]:
+def _zip_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Iterator[InputFile]:
     try:
         with archive.open() as stream, zipfile.ZipFile(stream) as folder:
             if {"[Content_Types].xml", "META-INF/manifest.xml"} & set(folder.namelist()):
@@ -105,7 +112,9 @@ def _zip_members(archive: InputFile, packed_bytes: int) -> Iterator[InputFile]:
             for member in sorted(folder.infolist(), key=lambda member: natural_order(member.filename)):
                 if member.flag_bits & 1:
                     raise JaglineError(f"{archive.name} is protected by a password; unpack it first")
-                if not member.filename.endswith("/") and is_data(member.filename):
+                if stat.S_ISLNK(member.external_attr >> 16 & 0xFFFF) and is_data(member.filename):
+                    links.append(member.filename)
+                elif not member.filename.endswith("/") and is_data(member.filename):
                     with folder.open(member) as content:
                         yield member_file(f"{archive.name}/{member.filename}", content)
     except NotImplementedError as error:
