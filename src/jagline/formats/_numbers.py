@@ -30,6 +30,7 @@ _NUMBER = re.compile(f"{_PLAIN}|{_WITH_POINT}|{_WITH_COMMA}|{_SPACED}")
 _NOT_EITHER = f"(?m)^(?!{_EITHER.format('[.,]')}$)"
 _SHOWS_POINT = re.compile(rf"{_NOT_EITHER}([-+]?[0-9]*\.[0-9]+{_EXPONENT}|{_WITH_POINT})$")
 _SHOWS_COMMA = re.compile(rf"{_NOT_EITHER}{_WITH_COMMA}$")
+_WHOLE, _ROUND_THOUSANDS = re.compile(r"(?m)^-?[1-9][0-9]*$"), re.compile(r"(?m)^-?[1-9][0-9]{0,2}\.[0-9]{2}0$")
 
 
 class Numbers(NamedTuple):
@@ -55,6 +56,8 @@ def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark
         otherwise = "point"
     elif separator == ";" or (any(commas) and not any(points) and separator != ","):
         otherwise = "unsure"
+    elif any(_ROUND_THOUSANDS.search(text) and _WHOLE.search(text) for text in texts if "." in text):
+        otherwise = "unsure"  # whatever writes 17 without decimals does not write 1.5 as 1.500
     return [
         otherwise if not (point or comma) else "unknown" if point and comma else "point" if point else "comma"
         for point, comma in zip(points, commas, strict=True)
