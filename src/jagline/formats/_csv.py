@@ -26,7 +26,12 @@ _Rows = tuple[list[pa.Array], np.ndarray]
 
 
 def read_csv(
-    file: InputFile, sample: list[str], header: bool | None, expected: Collection[str], bad_rows: BadRows, block_bytes: int
+    file: InputFile,
+    sample: list[str],
+    header: bool | None,
+    expected: Collection[str],
+    bad_rows: BadRows,
+    block_bytes: int,
 ) -> Iterator[Chunk]:
     layout = find_layout(file.name, sample, header, expected)
     if layout is None:

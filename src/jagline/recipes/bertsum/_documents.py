@@ -1,17 +1,29 @@
 """Documents from stories, plain text, tables and BertSum's JSON shards."""
 
-import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, column_key, input_files, read_lines, read_table
+from jagline.formats import (
+    MAX_ROW_ENTRIES,
+    BadRows,
+    Chunk,
+    InputFile,
+    column_key,
+    input_files,
+    is_hdf5,
+    parse_json,
+    read_lines,
+    read_table,
+)
 from jagline.recipes import say
 from jagline.recipes.bertsum._mapping import story_names
 from jagline.recipes.bertsum._options import Reading
@@ -21,6 +33,7 @@ Text = str | list[str]  # a list is already split into sentences
 _TEXT_NAMES = ("text", "article", "document", "src", "story", "body", "content", "source")
 _SUMMARY_NAMES = ("summary", "highlights", "abstract", "tgt", "target", "reference", "summaries")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+_MAX_TITLE_LINES = 20
 _COMPRESSION = re.compile(r"\.(gz|zst|bz2|xz)$", re.IGNORECASE)
 _HIGHLIGHT = re.compile(r"^[ \t]*@highlight[ \t]*$", re.MULTILINE | re.IGNORECASE)
 
@@ -44,10 +57,10 @@ def read_documents(paths: Sequence[str], reading: Reading, *, need_summary: bool
                 continue
             found.add(name.stem)
         if _is_table(file, name.suffix.lower(), reading):
-            for chunk in read_table(file, header=True, bad_rows=bad_rows):
+            for chunk in read_table(file, header=True, expected=_column_names(reading), bad_rows=bad_rows):
                 yield from _rows(chunk, reading, need_summary)
         else:
-            text, *highlights = _HIGHLIGHT.split(file.read_text())
+            text, *highlights = _HIGHLIGHT.split(_composed(file.read_text()))
             yield Document(name.name, file.name, text, "\n".join(" ".join(part.split()) for part in highlights))
     bad_rows.report()
     if listed is not None and not found:
@@ -60,19 +73,32 @@ def read_documents(paths: Sequence[str], reading: Reading, *, need_summary: bool
 
 
 def _is_table(file: InputFile, suffix: str, reading: Reading) -> bool:
-    """Prose with commas can pass for a table, so the name decides, and failing that the first line."""
+    """Prose with commas can pass for a table, so the name decides, and failing that a header."""
     if suffix == ".story" or suffix in _TABLE_SUFFIXES:
         return suffix != ".story"
     with file.open() as stream:
-        if stream.read(4) == b"PAR1":
+        if stream.read(4) == b"PAR1" or is_hdf5(file):
             return True
     for chunk in read_lines(file):
-        line = chunk.text("line")[0].as_py()[:10_000]
-        names = {column_key(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)}
-        known = {column_key(name) for name in (*_TEXT_NAMES, reading.text_column) if name}
-        is_header = len(names) > 1 and bool(names & known) and not line.endswith((".", "!", "?"))
-        return is_header or bool(re.match(r'(\[\s*)?\{\s*"|\[$|sep=.$', line))
+        lines = [line[:10_000] for line in chunk.text("line")[:_MAX_TITLE_LINES].to_pylist()]
+        if re.match(r'(\[\s*)?\{\s*"|\[$|sep=.$', lines[0]):
+            return True
+        # Below the first line it takes two known names, since any line of prose may have one between commas.
+        return any(_is_header(line, reading, known_names=2 if place else 1) for place, line in enumerate(lines))
     return False
+
+
+def _is_header(line: str, reading: Reading, *, known_names: int) -> bool:
+    if line.endswith((".", "!", "?")):
+        return False
+    keys = {column_key(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)}
+    if len(keys) < 2 or keys.isdisjoint(column_key(name) for name in (*_TEXT_NAMES, reading.text_column) if name):
+        return False
+    return len(keys.intersection(map(column_key, _column_names(reading)))) >= known_names
+
+
+def _column_names(reading: Reading) -> list[str]:
+    return [name for name in (*_TEXT_NAMES, *_SUMMARY_NAMES, "id", reading.text_column, reading.summary_column) if name]
 
 
 def _rows(chunk: Chunk, reading: Reading, need_summary: bool) -> Iterator[Document]:
@@ -91,19 +117,29 @@ def _cells(chunk: Chunk, name: str) -> list[Any]:
     column = chunk.columns[name]
     if not isinstance(column, (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)):
         return chunk.text(name).tolist()
+    lengths = np.array(column.value_lengths().fill_null(0))
+    chunk.reject(
+        lengths > MAX_ROW_ENTRIES,
+        lambda row: f"{name} has {lengths[row]:,} entries, and the limit is {MAX_ROW_ENTRIES:,}",
+    )
     return [_from_list([_decoded(item) for item in cell or [] if item]) for cell in column.to_pylist()]
 
 
 def _decoded(item: Any) -> Any:
     """A list within a list comes from a JSON file as JSON text."""
     if isinstance(item, str) and item.startswith(('["', "[]")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(item)
+        with suppress(JaglineError):
+            return parse_json(item, "")
     return item
 
 
 def _from_list(items: list[Any]) -> Text:
     """Lists of words are sentences, as in BertSum's shards. Strings are sentences or paragraphs."""
     if all(isinstance(item, list) for item in items):
-        return [sentence for words in items if (sentence := " ".join(" ".join(map(str, words)).split()))]
-    return "\n\n".join(map(str, items))
+        return [_composed(sentence) for words in items if (sentence := " ".join(" ".join(map(str, words)).split()))]
+    return _composed("\n\n".join(map(str, items)))
+
+
+def _composed(text: str) -> str:
+    """As a table's cells are, so that ROUGE counts the same words in any layout."""
+    return unicodedata.normalize("NFC", text)

@@ -9,8 +9,16 @@ from jagline.recipes.classify._rows import Form, Reading
 ENDS = {"first": 0, "last": -1}
 LABELS = ("label", "class", "target", "category", "sentiment", "labels", "y", "digit", "topic", "intent")
 TEXTS = ("text", "sentence", "review", "content", "body", "message", "comment", "document", "tweet")
+PIXEL_LISTS = ("pixels", "image", "img")
 _IDS = ("id", "row_id", "image_id", "idx", "index", "Unnamed: 0")
 NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
+
+
+def column_names(form: Form) -> list[str]:
+    """The names by which a header is known."""
+    chosen = [form.seen.get("label"), form.seen.get("text"), *(form.text or "").split(",")]
+    chosen += [] if form.label in ENDS else [form.label]
+    return [*LABELS, *TEXTS, *_IDS, *PIXEL_LISTS, "path", *filter(None, chosen)]
 
 
 def named_label(chunk: Chunk, reading: Reading) -> str | None:

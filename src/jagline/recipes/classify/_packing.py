@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from decimal import Decimal
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +21,10 @@ from jagline.recipes.classify._rows import Form, Reading, Rows
 VERSION = 1
 # Marks, and characters of the scripts that are written without spaces, are words of their own.
 _OWN_WORD = r"([^\pL\pN\pM\s]|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"
-_WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0+|-?[0-9]\.[0-9]+e\+0[0-9]")
+_WHOLE_FLOAT = re.compile(r"-?[0-9]+(\.0+|,00?)|-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")
+_TRUTH = dict.fromkeys(("1", "+1", "true", "yes", "t", "y"), True) | dict.fromkeys(
+    ("0", "-1", "false", "no", "f", "n"), False
+)
 _BATCH_BYTES = 16 << 20
 
 
@@ -49,7 +53,7 @@ def write_store(paths: Sequence[str], out: Path, reading: Reading, classes: Sequ
 
     def batches() -> Iterator[pa.RecordBatch]:
         count = 0
-        for rows in read_rows(paths, reading):
+        for rows in read_rows(paths, replace(reading, classes_known=classes is not None)):
             if rows.kind != reading.form.kind:
                 raise jl.JaglineError(f"{rows.where(0)} holds {rows.kind}, where {reading.form.kind} must be")
             for batch in _batches(rows, reading, classes):
@@ -120,10 +124,13 @@ def unknown_label(label: str, classes: Sequence[str]) -> str:
 
 
 def _spelled(label: str, known: set[str] | None) -> str:
-    """`7.0` is `7`, and `Cat` is `cat` if training had that alone."""
-    if _WHOLE_FLOAT.fullmatch(label) and float(label).is_integer():
-        label = str(int(float(label)))
+    """`7.0` is `7`, `Cat` is `cat` if training had that alone, and `yes` is `1` if it had 0 and 1."""
+    if _WHOLE_FLOAT.fullmatch(label) and (number := Decimal(label.replace(",", "."))) == number.to_integral():
+        label = f"{number.to_integral():f}"
     if known is None or label in known:
         return label
     alike = [name for name in known if name.casefold() == label.casefold()]
+    by_truth = {_TRUTH.get(name.casefold()): name for name in known}
+    if not alike and len(known) == 2 and by_truth.keys() == {True, False}:
+        return by_truth.get(_TRUTH.get(label.casefold()), label)
     return alike[0] if len(alike) == 1 else label

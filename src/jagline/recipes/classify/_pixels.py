@@ -1,16 +1,29 @@
 """Tables with a column for each pixel, or a list of them in one column."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, read_table
-from jagline.recipes.classify._columns import ENDS, LABELS, NAME_THE_LABEL, cells, id_column, label_among, named_label
+from jagline.formats import MAX_ROW_ENTRIES, BadRows, Chunk, InputFile, column_key, read_table
+from jagline.recipes.classify._columns import (
+    ENDS,
+    LABELS,
+    NAME_THE_LABEL,
+    PIXEL_LISTS,
+    cells,
+    column_names,
+    id_column,
+    label_among,
+    named_label,
+)
 from jagline.recipes.classify._rows import Form, Reading, Rows
 
 _FEWEST_PIXELS = 16
@@ -24,21 +37,31 @@ def holds_pixels(chunk: Chunk) -> bool:
 
 def pixel_list_column(chunk: Chunk) -> str | None:
     """A column whose every cell is a whole image: a list, or numbers between spaces."""
-    name = chunk.find("pixels", "image", "img")
-    if name and pc.match_substring_regex(chunk.text(name)[:1], r"^[0-9.e-]+([ |]+[0-9.e-]+){3,}$")[0].as_py():
-        return name
+    if name := chunk.find(*PIXEL_LISTS):
+        fitting = pc.match_substring_regex(_spaced(chunk.text(name)[:20]), r"^[0-9.,e+-]+( [0-9.,e+-]+){3,}$")
+        return name if pc.mean(fitting).as_py() >= 0.5 else None
     return None
+
+
+def _spaced(lists: pa.Array) -> pa.Array:
+    """`[0, 7]`, `0|7` and `0,7` as `0 7`. Between spaces, `0,7` is one number."""
+    text = pc.replace_substring_regex(pc.utf8_trim(lists, "[] "), r",?[\s|]+", " ")
+    return pc.if_else(pc.match_substring(text, " "), text, pc.replace_substring(text, ",", " "))
 
 
 def spread_out(chunks: Iterator[Chunk], name: str, reading: Reading) -> Iterator[Chunk]:
     """The chunks with a column for each pixel in place of the list, beside the id and the label."""
     count = 0
     for chunk in chunks:
-        lists = pc.split_pattern_regex(chunk.text(chunk.require(name)), "[ |]+")
+        lists = pc.split_pattern(_spaced(chunk.text(chunk.require(name))), " ")
         lengths = pc.list_value_length(lists).to_numpy()
-        count = count or int(lengths[0])
+        count = count or int(np.bincount(lengths).argmax())
+        if count > MAX_ROW_ENTRIES:
+            raise JaglineError(
+                f"{chunk.file}: {name} has {count:,} entries, and the limit is {MAX_ROW_ENTRIES:,}; give image files"
+            )
         for row in np.flatnonzero(lengths != count).tolist():
-            chunk.bad_rows.add(chunk.where(row), f"{name} has {lengths[row]} pixels, and the first row has {count}")
+            chunk.bad_rows.add(chunk.where(row), f"{name} has {lengths[row]} pixels, and other rows have {count}")
         key, whole = id_column(chunk), lengths == count
         label = label_among(chunk, reading, [other for other in chunk.columns if other not in (name, key)])
         kept = {new: chunk.columns[old] for new, old in (("id", key), (reading.form.label or "label", label)) if old}
@@ -53,14 +76,18 @@ def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: R
     form, key = reading.form, id_column(first)
     names = [name for name in first.columns if name != key]
     label = named_label(first, reading)
-    if label is None and _shape(len(names), form) is None and _shape(len(names) - 1, form):
+    numbered = _numbered([name for name in names if name != label], form) if first.has_header else []
+    if numbered:
+        pixel_names = set(numbered)
+        label = label_among(first, reading, [name for name in names if name not in pixel_names])
+    elif label is None and _shape(len(names), form) is None and _shape(len(names) - 1, form):
         end = form.label if form.label in ENDS else _label_end(file, names, form)
         label = names[ENDS[end]]
     elif label is None and reading.need_label:
         first.require(*LABELS[:3], remedy=NAME_THE_LABEL)
     seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
     seen |= {"label": label} if label and first.has_header else {}
-    names = [name for name in names if name != label]
+    names = numbered or [name for name in names if name != label]
     if (shape := _shape(len(names), form)) is None:
         raise JaglineError(
             f"{file.name} has {len(names):,} columns of pixels, which make no square; give --size HEIGHTxWIDTH"
@@ -68,7 +95,7 @@ def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: R
     scale = None
     for chunk in chain([first], rest):
         values = np.stack([chunk.numbers(chunk.require(name)) for name in names], 1)
-        scale = scale or _scale(values)
+        scale = scale or _scale(values, form)
         pixels = _as_bytes(chunk, names, values, scale)
         if form.interleaved:
             pixels = pixels.reshape(len(chunk), -1, shape[0]).transpose(0, 2, 1)
@@ -78,8 +105,18 @@ def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: R
             ids=cells(chunk, key),
             where=chunk.where,
             usable=chunk.usable,
-            seen=seen,
+            seen=seen | ({"pixels": "0 to 1"} if scale > 1 else {}),
         )
+
+
+def _numbered(names: list[str], form: Form) -> list[str]:
+    """Names such as `pixel0` or `1x1` in the order of their numbers, if they make an image and few others are there."""
+    patterns = {name: re.sub(r"[0-9]+", "#", column_key(name)) for name in names}
+    ((usual, count),) = Counter(patterns.values()).most_common(1)
+    if 2 * count <= len(names) or _shape(count, form) is None:
+        return []
+    alike = (name for name in names if patterns[name] == usual)
+    return sorted(alike, key=lambda name: [digits.zfill(12) for digits in re.findall(r"[0-9]+", name)])
 
 
 def _shape(pixels: int, form: Form) -> tuple[int, int, int] | None:
@@ -88,9 +125,10 @@ def _shape(pixels: int, form: Form) -> tuple[int, int, int] | None:
     return next((shape for shape in shapes if math.prod(shape) == pixels), None)
 
 
-def _scale(values: np.ndarray) -> int:
-    """255 if pixels run from 0 to 1."""
-    return 255 if not (values > 1).any() and ((values > 0) & (values < 1)).any() else 1
+def _scale(values: np.ndarray, form: Form) -> int:
+    """255 if pixels run from 0 to 1. Zeros and ones alone mean what they did in training."""
+    fractions = ((values > 0) & (values < 1)).any() or form.seen.get("pixels") == "0 to 1"
+    return 255 if fractions and not (values > 1).any() else 1
 
 
 def _as_bytes(chunk: Chunk, names: list[str], values: np.ndarray, scale: int) -> np.ndarray:
@@ -110,7 +148,7 @@ def _label_end(file: InputFile, names: list[str], form: Form) -> str:
     It reads on until that shows: in a file sorted by label, the first rows may have 0 at both ends.
     """
     edges = np.empty((4, 0))
-    for chunk in read_table(file, bad_rows=BadRows(skip=True)):
+    for chunk in read_table(file, expected=column_names(form), bad_rows=BadRows(skip=True)):
         worded = [end for end, place in ENDS.items() if chunk.is_number(names[place])[1].mean() > 0.5]
         if len(worded) == 1:
             return worded[0]

@@ -47,6 +47,7 @@ class Reading:
     bad_rows: BadRows
     need_label: bool
     image_root: Path | None = None
+    classes_known: bool = False
 
 
 @dataclass(kw_only=True)

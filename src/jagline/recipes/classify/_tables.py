@@ -1,10 +1,12 @@
 """Tables of pixels, of text, of image paths, or of whole image files."""
 
+import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, compress, takewhile
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,7 +14,15 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines, read_table
-from jagline.recipes.classify._columns import cells, id_column, label_among, longest_text, named_label, named_texts
+from jagline.recipes.classify._columns import (
+    cells,
+    column_names,
+    id_column,
+    label_among,
+    longest_text,
+    named_label,
+    named_texts,
+)
 from jagline.recipes.classify._pictures import SUFFIX
 from jagline.recipes.classify._pixels import holds_pixels, pixel_list_column, read_pixels, spread_out
 from jagline.recipes.classify._rows import Reading, Rows
@@ -48,11 +58,26 @@ def listed_pictures(file: InputFile, reading: Reading) -> Iterator[str]:
 
 
 def _chunks(file: InputFile, reading: Reading) -> Iterator[Chunk]:
+    """Without the empty columns that separators at the end of rows make."""
+    spare = None
+    for chunk in _whole_chunks(file, reading):
+        if spare is None:
+            spare = list(takewhile(partial(_is_spare, chunk), list(chunk.columns)[:0:-1]))
+        chunk.columns = {name: column for name, column in chunk.columns.items() if name not in spare}
+        yield chunk
+
+
+def _is_spare(chunk: Chunk, name: str) -> bool:
+    return chunk.format == "csv" and name.startswith("column_") and not any(chunk.text(name).to_pylist())
+
+
+def _whole_chunks(file: InputFile, reading: Reading) -> Iterator[Chunk]:
     """The file's chunks, with a first line that only looks like a header kept as a row."""
-    first = next(read_table(file, bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
     form = reading.form
+    read = partial(read_table, file, expected=column_names(form), bad_rows=reading.bad_rows)
+    first = next(read(bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
     if first is not None and first.format != "csv":
-        return read_table(file, bad_rows=reading.bad_rows)
+        return read()
     names = list(first.columns) if first else []
     if form.kind == "text" and not reading.need_label and not (first and named_texts(first, form)):
         with file.open() as stream:
@@ -60,11 +85,11 @@ def _chunks(file: InputFile, reading: Reading) -> Iterator[Chunk]:
         if plain:  # commas in it are punctuation
             return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=reading.bad_rows))
         if len(names) <= 1:
-            return read_table(file, header=False, bad_rows=reading.bad_rows)
+            return read(header=False)
     if first and form.seen.get("header") == "no" and not named_texts(first, replace(form, text=None)):
-        return read_table(file, header=False, bad_rows=reading.bad_rows)
+        return read(header=False)
     is_row = first is None or any(map(_PATH_AND_LABEL.fullmatch, names))
-    return read_table(file, header=False if is_row and _names_a_picture(file) else None, bad_rows=reading.bad_rows)
+    return read(header=False if is_row and _names_a_picture(file) else None)
 
 
 def _names_a_picture(file: InputFile) -> bool:
@@ -99,8 +124,10 @@ def _paths_and_labels(chunk: Chunk, name: str) -> tuple[list[str], list[str]]:
 
 def _located(path: str, chunk: Chunk, reading: Reading) -> str | None:
     roots = [reading.image_root] if reading.image_root else [Path(chunk.file).parent, Path()]
-    places = (root / spelling for root in roots for spelling in (path, path.replace("\\", "/")))
-    return next((str(place) for place in places if len(path) < 1024 and place.is_file()), None)
+    # A file system may keep accents apart from their letters, as cells never do.
+    spellings = [each for one in (path, unicodedata.normalize("NFD", path)) for each in (one, one.replace("\\", "/"))]
+    places = (root / spelling for root in roots for spelling in spellings)
+    return next((str(place) for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - Path raises on a long name
 
 
 def _picture_rows(chunk: Chunk, name: str, reading: Reading) -> Rows:
@@ -122,19 +149,41 @@ def _picture_rows(chunk: Chunk, name: str, reading: Reading) -> Rows:
     return Rows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
 
 
+def _unnamed_text(chunk: Chunk, free: list[str], reading: Reading) -> str:
+    """Once training has named the text's column, another stands in only if it is the one column of words."""
+    trained = reading.form.seen.get("text")
+    if trained and chunk.has_header and sum(chunk.is_number(name)[1].any() for name in free) != 1:
+        return chunk.require(trained, remedy="It held the text in training")
+    return longest_text(chunk, free)
+
+
+def _reject_totals(chunk: Chunk, texts: pa.Array, labels: list[str], classes: set[str]) -> None:
+    """A row of totals or units must not become a class. `classes` gathers the labels of rows with text."""
+    empty = pc.equal(pc.utf8_trim_whitespace(texts), "").to_numpy(zero_copy_only=False)
+    classes.update(compress(labels, ~empty))
+    if empty.any():
+        chunk.reject(
+            empty & [bool(label) and label not in classes for label in labels],
+            lambda row: f"the row has no text, and no row with text has its label {labels[row][:60]!r}",
+        )
+
+
 def _text_rows(first: Chunk, rest: Iterator[Chunk], reading: Reading) -> Iterator[Rows]:
     if reading.form.kind == "images":
         raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
     key, named = id_column(first), named_label(first, reading)
     free = [name for name in first.columns if name not in (key, named)]
-    texts = named_texts(first, reading.form) or [longest_text(first, free)]
+    texts = named_texts(first, reading.form) or [_unnamed_text(first, free, reading)]
     label = label_among(first, reading, [name for name in free if name not in texts])
     seen = {"text": texts[0], "header": "yes" if first.has_header else "no"} | ({"label": label} if label else {})
+    classes: set[str] = set()
     for chunk in chain([first], rest):
-        parts = [pa.array(cells(chunk, name), pa.string()) for name in texts]
+        content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in texts), " ")
+        if (labels := cells(chunk, label)) and not reading.classes_known:
+            _reject_totals(chunk, content, labels, classes)
         yield Rows(
-            content=pc.binary_join_element_wise(*parts, " "),
-            labels=cells(chunk, label),
+            content=content,
+            labels=labels,
             ids=cells(chunk, key),
             where=chunk.where,
             usable=chunk.usable,

@@ -115,7 +115,10 @@ class RowReader:
         schema, criteo = self._schema, self._schema.format == "criteo"
         absent: set[str] | None = None
         header = False if schema.positions and not criteo else None
-        for chunk in read_table(file, header=header, bad_rows=self._bad_rows, block_bytes=self._block_bytes):
+        names = [] if schema.positions else [schema.label, *(each.name for each in schema.fields)]
+        for chunk in read_table(
+            file, header=header, expected=names, bad_rows=self._bad_rows, block_bytes=self._block_bytes
+        ):
             if absent is None and len(chunk.columns) == 1 and (other := sparse_format(file)):
                 raise JaglineError(
                     f"{file.name} holds {other} rows, but the training files are in {schema.format} form"

@@ -13,13 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
-from jagline.recipes.din._columns import find, ids, names_for, require
+from jagline.formats import BadRows, Chunk, InputFile, parse_json, read_lines, read_table
+from jagline.recipes.din._columns import all_names, find, ids, names_for, plain_ids, require
 from jagline.recipes.din._layouts import first_chunk, item_notation, split_table
 from jagline.recipes.din._lists import lengths_of
 from jagline.recipes.din._options import Inputs
 
 _NO_CATEGORY = "(no genres listed)"  # MovieLens's empty cell
+_NO_RECORD = "this is not a record of plain values with an item, such as 'asin', or it is past a limit on size"
 
 
 def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[pa.Table]:
@@ -32,7 +33,7 @@ def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Itera
             yield _from_records(_python_records(chunk, inputs), inputs)
     else:
         described = False
-        for chunk in _table(file, bad_rows):
+        for chunk in _table(file, inputs, bad_rows):
             item = ids(chunk, find(chunk, "item", inputs) or chunk.find("id") or require(chunk, "item", inputs))
             if name := find(chunk, "category", inputs) or chunk.find("tags", "tag"):
                 described = True
@@ -53,12 +54,12 @@ def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.T
     return _pairs(items, lists, inputs)
 
 
-def _table(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
+def _table(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[Chunk]:
     with suppress(JaglineError):  # Parquet has no lines
         sample = first_chunk(lambda **options: read_lines(file, **options))
         if sample is not None and pc.all(pc.match_substring_regex(sample.text("line"), r"^\w+::.*::")).as_py():
             return map(_as_movies, split_table(file, "::", header=False, bad_rows=bad_rows))
-    return read_table(file, header=True, bad_rows=bad_rows)
+    return read_table(file, header=True, expected=[*all_names(inputs), "id", "tags"], bad_rows=bad_rows)
 
 
 def _as_movies(chunk: Chunk) -> Chunk:
@@ -68,10 +69,9 @@ def _as_movies(chunk: Chunk) -> Chunk:
 
 
 def _read_map(file: InputFile) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_text(), parse_int=str, parse_float=str)
-    except (ValueError, RecursionError) as error:
-        raise JaglineError(f"{file.name} is not a whole JSON map from items to categories: {error}") from None
+    content = parse_json(file.read_text(), file.name)
+    if not isinstance(content, dict):
+        raise JaglineError(f"{file.name} is not a JSON map from items to categories; correct it or --items")
     for item, categories in content.items():
         if isinstance(categories, dict):
             raise JaglineError(f"{file.name}: item {item!r} has an object; give each item a category or a list of them")
@@ -84,15 +84,17 @@ def _python_records(chunk: Chunk, inputs: Inputs) -> Iterator[tuple[Any, Any]]:
     for row, line in enumerate(chunk.text("line").to_pylist()):
         record = _literal(line)
         if not isinstance(record, dict) or not (items := [record[name] for name in item_names if name in record]):
-            chunk.bad_rows.add(chunk.where(row), "this is not a record of plain values with an item, such as 'asin'")
+            chunk.bad_rows.add(chunk.where(row), _NO_RECORD)
         else:
             yield items[0], next((record[name] for name in category_names if name in record), None)
 
 
 def _literal(text: str) -> Any:
-    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # stray backslashes in titles
-        return ast.literal_eval(text)
+    """None unless the text is plain values. They pass through JSON to meet its limits."""
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, JaglineError):
+        with warnings.catch_warnings(action="ignore"):  # stray backslashes in titles
+            value = ast.literal_eval(text)
+        return parse_json(json.dumps(value, default=str), "")
     return None
 
 
@@ -110,18 +112,19 @@ def _from_records(records: Iterable[tuple[Any, Any]], inputs: Inputs) -> pa.Tabl
 
 
 def _leaves(value: Any) -> Iterable[str]:
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, list):
         return chain.from_iterable(map(_leaves, value))
     return [] if value is None else map(_text, str(value).split("|"))
 
 
 def _text(value: Any) -> str:
-    return str(value).strip().encode(errors="backslashreplace").decode()
+    return str(value).strip()
 
 
 def _pairs(items: pa.Array, lists: pa.Array, inputs: Inputs) -> pa.Table:
     lengths = lengths_of(lists)
-    pairs = pa.table({"item": items.take(np.repeat(np.arange(len(items)), lengths)), "category": lists.flatten()})
+    owners = items.take(np.repeat(np.arange(len(items)), lengths))
+    pairs = pa.table({"item": plain_ids(owners), "category": plain_ids(lists.flatten())})
     if inputs.categories == "last":
         pairs = pairs.take(np.cumsum(lengths)[lengths > 0] - 1)
     return pairs.filter(pc.not_equal(pairs["category"], _NO_CATEGORY))

@@ -27,6 +27,7 @@ _NAMES: dict[Role, str] = {
     "history": "history hist sequence item_sequence items item_ids",
     "label": "label click clicked is_click clk",
 }
+HISTORY_MARKS = ",|;"
 # Dates that can be read in one way only, as 01/02/2024 cannot.
 _PLAIN_DATES = [day + hour for day in ("%d.%m.%Y", "%d %b %Y", "%b %d, %Y") for hour in ("", " %H:%M", " %H:%M:%S")]
 _SOUNDS_LIKE_TIME = re.compile(r"time|(?<!candi)date|^ts_|_at$", re.IGNORECASE)
@@ -35,6 +36,10 @@ _SOUNDS_LIKE_TIME = re.compile(r"time|(?<!candi)date|^ts_|_at$", re.IGNORECASE)
 def names_for(role: Role, inputs: Inputs) -> list[str]:
     chosen = getattr(inputs, f"{role}_column", None)
     return [*([chosen] if chosen else []), *_NAMES[role].split()]
+
+
+def all_names(inputs: Inputs) -> list[str]:
+    return [name for role in _NAMES for name in names_for(role, inputs)]
 
 
 def find(chunk: Chunk, role: Role, inputs: Inputs) -> str | None:
@@ -55,9 +60,36 @@ def find_time(chunk: Chunk, inputs: Inputs) -> str | None:
 
 
 def ids(chunk: Chunk, name: str) -> pa.Array:
-    text = chunk.text(name)
+    text = plain_ids(chunk.text(name))
     chunk.reject(pc.binary_length(text).to_numpy() == 0, lambda row: f"{name} is empty")
     return text
+
+
+def plain_ids(text: pa.Array) -> pa.Array:
+    """`7.0`, as pandas may write it, is `7`."""
+    if not pc.any(pc.ends_with(text, ".0")).as_py():
+        return text
+    return pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0$", r"\1")
+
+
+def id_lists(chunk: Chunk, name: str, marks: str = HISTORY_MARKS) -> pa.Array:
+    """Cells such as `7 12`, or `['7', '12']` as pandas writes a list. Each of `marks` parts ids as a space does."""
+    if not pa.types.is_nested(chunk.columns[name].type):
+        text = chunk.text(name)
+        if pc.any(listed := pc.match_substring_regex(text, r"(?s)^\[.*\]$")).as_py():
+            text = pc.if_else(
+                listed, pc.replace_substring_regex(text, r"""^\[['"]?|['"]?\]$|['"]?,?\s+['"]?|['"],['"]""", " "), text
+            )
+        for mark in marks:
+            text = pc.replace_substring(text, mark, " ")
+        chunk.columns = {**chunk.columns, name: text}
+    lists = chunk.lists(name, " ")
+    return pa.ListArray.from_arrays(lists.offsets, plain_ids(lists.values))
+
+
+def marks_outside(items: pa.Array, marks: str = HISTORY_MARKS) -> str:
+    """The marks that no id contains, and that can therefore part ids."""
+    return "".join(mark for mark in marks if not pc.any(pc.match_substring(items, mark)).as_py())
 
 
 def times(chunk: Chunk, name: str, time_format: str | None) -> np.ndarray:

@@ -13,7 +13,7 @@ import jagline as jl
 from jagline.formats import Chunk, KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.recipes.din._catalog import Catalog, Collector, stamp
 from jagline.recipes.din._categories import pairs_in
-from jagline.recipes.din._columns import find, ids, require
+from jagline.recipes.din._columns import HISTORY_MARKS, find, id_lists, ids, marks_outside, plain_ids, require
 from jagline.recipes.din._histories import HISTORIES, Histories, Rows, in_parts, prefixes
 from jagline.recipes.din._layouts import HISTORY_CATEGORIES
 from jagline.recipes.din._lists import Lists, lengths_of, positions_in
@@ -28,8 +28,11 @@ _ROWS_LOOKED_UP = 1024
 class ExampleReader:
     """Turns input into batches in which items are their keys. A row with no history takes its user's from `known`."""
 
-    def __init__(self, collector: Collector, inputs: Inputs, purpose: Purpose, known: Histories | None) -> None:
+    def __init__(
+        self, collector: Collector, inputs: Inputs, purpose: Purpose, known: Histories | None, like: Catalog | None
+    ) -> None:
         self._collector, self._inputs, self._purpose, self._known = collector, inputs, purpose, known
+        self._marks = HISTORY_MARKS if like is None else marks_outside(like.ids)
         self.unknown_users = 0
         if known is not None:
             collector.keys_of(known.catalog.ids)
@@ -40,7 +43,9 @@ class ExampleReader:
         history, user = find(chunk, "history", inputs), find(chunk, "user", inputs)
         if history is None and (user is None or self._known is None):
             chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
-        histories = chunk.lists(history, " ") if history else None
+        if item := find(chunk, "item", inputs):
+            self._marks = marks_outside(chunk.text(item), self._marks)
+        histories = id_lists(chunk, history, self._marks) if history else None
         columns: dict[str, Any] = {}
         if self._purpose == "labelled":
             columns["label"] = pa.array(chunk.labels(require(chunk, "label", inputs)))
@@ -49,14 +54,14 @@ class ExampleReader:
                 columns[name] = chunk.text(found) if found else pa.repeat("", len(chunk))
         if self._purpose != "rank":
             remedy = "To rank all items, pass --top" * (self._purpose == "score")
-            columns["item"] = ids(chunk, find(chunk, "item", inputs) or chunk.require("item", remedy=remedy))
+            columns["item"] = ids(chunk, item or chunk.require("item", remedy=remedy))
         self._describe(chunk, histories, columns.get("item"))
 
         good = chunk.usable
         columns = {name: column.filter(good) for name, column in columns.items()}
         if "item" in columns:
             columns["item"] = self._collector.keys_of(columns["item"])
-        users = hash_text(chunk.text(user))[good] if user else None
+        users = hash_text(plain_ids(chunk.text(user)))[good] if user else None
         if histories is None:
             assert users is not None
             yield from self._of_users(columns, users)
@@ -86,7 +91,7 @@ class ExampleReader:
 
     def _describe(self, chunk: Chunk, histories: pa.Array | None, items: pa.Array | None) -> None:
         if histories is not None and (name := chunk.find(HISTORY_CATEGORIES)):
-            categories = chunk.lists(name, " ")
+            categories = id_lists(chunk, name, self._marks)
             wanted, given = lengths_of(histories), lengths_of(categories)
             chunk.reject(
                 wanted != given, lambda row: f"the history has {wanted[row]} items but {given[row]} categories"

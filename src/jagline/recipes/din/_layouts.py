@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, NamedTuple
+from itertools import islice, takewhile
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, column_key, read_lines, read_table
 from jagline.recipes import say
-from jagline.recipes.din._columns import Role, find, names_for, require
+from jagline.recipes.din._columns import Role, all_names, find, names_for, require
 from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
 from jagline.recipes.din._options import Inputs
 
@@ -23,7 +24,8 @@ HISTORY_CATEGORIES = "history_categories"
 _PADDLE_COLUMNS = ("history", HISTORY_CATEGORIES, "item", "category", "label")
 _LOG_COLUMNS = {2: ("user", "item"), 3: ("user", "item", "time"), 4: ("user", "item", "rating", "time")}
 _SAMPLE_BYTES = 1 << 16
-_TIME = r"^([0-9]{9,}(\.[0-9]*)?$|[0-9]{4}[-/][0-9]{2}[-/][0-9]{2})"
+_TIME = r"^([0-9]{9,}([.,][0-9]*)?$|[0-9]{1,3}([^0-9][0-9]{3}){3,}$|[0-9]{4}[-/][0-9]{2}[-/][0-9]{2})"
+_MAX_TITLE_LINES = 20
 
 
 class Layout(NamedTuple):
@@ -34,17 +36,17 @@ class Layout(NamedTuple):
 
 
 def recognise(file: InputFile, inputs: Inputs) -> Layout:
-    lines = partial(read_lines, file)
+    lines = partial(_lines, file)
     if item_notation(file, inputs):
         return Layout("items", lines)
-    table = partial(read_table, file, header=True)
+    table = partial(read_table, file, header=True, expected=all_names(inputs))
     header = _sample(table)
     if header is not None and inputs.format != "sequences" and (kind := _kind_by_names(header, inputs)):
         return Layout(kind, table)
     if (sample := first_chunk(lines)) is None:
         return Layout("empty", lines)
     text = sample.text("line").to_pylist()
-    if len(text) == 3 and all(line.isdecimal() for line in text):
+    if len(text) == 3 and all(re.fullmatch(r"[0-9]{1,18}", line) for line in text):
         return Layout("counts", lines)
     if inputs.format == "sequences":
         return Layout("sequences", partial(_sequences, file))
@@ -82,7 +84,7 @@ def first_chunk(read: Reader) -> Chunk | None:
 def split_table(file: InputFile, separator: str, *, header: bool, bad_rows: BadRows, **size: int) -> Iterator[Chunk]:
     """A table whose cells are separated by white space, or by `::` as in the older MovieLens files."""
     names: list[str] = []
-    for chunk in read_lines(file, bad_rows=bad_rows, **size):
+    for chunk in _lines(file, keep_header=header, bad_rows=bad_rows, **size):
         line = chunk.text("line")
         cells = pc.utf8_split_whitespace(line) if separator == " " else pc.split_pattern(line, separator)
         if not names:
@@ -93,6 +95,25 @@ def split_table(file: InputFile, separator: str, *, header: bool, bad_rows: BadR
             cells = cells.filter(chunk.usable)
             columns = {name: pc.list_element(cells, index) for index, name in enumerate(names)}
             yield replace(chunk, columns=columns, lines=chunk.lines[chunk.usable], has_header=header)
+
+
+def _lines(file: InputFile, *, keep_header: bool = False, **options: Any) -> Iterator[Chunk]:
+    """The lines below any comments, and below words that stand over lines of ids with digits: a title or a header."""
+    chunks = read_lines(file, **options)
+    for first in islice(chunks, 1):
+        top = [line.split() for line in first.text("line")[: 5 * _MAX_TITLE_LINES].to_pylist()]
+        start = comments = len(list(takewhile(lambda words: words[0] == "#", top)))
+        if not keep_header:
+            start += len(list(takewhile(lambda words: 2 * _count_wordy(words) > len(words), top[start:])))
+            if start > _MAX_TITLE_LINES or len(top) - start < 2 or any(map(_count_wordy, top[start:])):
+                start = comments
+        if start < len(first):
+            yield replace(first, columns={"line": first.columns["line"][start:]}, lines=first.lines[start:])
+    yield from chunks
+
+
+def _count_wordy(words: list[str]) -> int:
+    return sum(not re.search(r"[0-9]", word) for word in words[:1000])
 
 
 def _reject_other_widths(chunk: Chunk, widths: np.ndarray, width: int) -> None:
@@ -127,7 +148,7 @@ def _without_header(file: InputFile, lines: list[str], inputs: Inputs) -> Layout
         partial(split_table, file, separator, header=False) if separator else partial(read_table, file, header=False)
     )
     cells = _sample(table)
-    width = 0 if cells is None or 2 * len(cells) <= len(lines) else len(cells.columns)
+    width = 0 if cells is None or 2 * len(cells) <= len(lines) else _filled_width(cells)
     users_repeat = len({line.split()[0] for line in lines}) < len(lines)
     if inputs.format == "auto" and cells is not None and width in (3, 4) and (separator != " " or users_repeat):
         timed = pc.match_substring_regex(cells.text(f"column_{width}"), _TIME).to_numpy(zero_copy_only=False)
@@ -148,11 +169,16 @@ def _without_header(file: InputFile, lines: list[str], inputs: Inputs) -> Layout
     return Layout("sequences", partial(_sequences, file))
 
 
+def _filled_width(cells: Chunk) -> int:
+    """Without the empty column that a separator at the end of rows makes."""
+    return max(number for number, name in enumerate(cells.columns, 1) if any(cells.text(name).to_pylist()))
+
+
 def _is_paddle(cells: Chunk, *, semicolons: bool) -> bool:
     """Paddle's first two cells list as many categories as items. Unlike a header, its first row has a number."""
     items, categories = (lengths_of(cells.lists(name, " ")) for name in ("column_1", "column_2"))
     first = [cells.text(name)[0].as_py() for name in cells.columns]
-    fits = not any(first[len(_PADDLE_COLUMNS) :]) and any(map(str.isdecimal, first))
+    fits = not any(first[len(_PADDLE_COLUMNS) :]) and any(cell.removesuffix(".0").isdecimal() for cell in first)
     return fits and (items == categories).mean() >= 0.5 and (semicolons or items.max() > 1)
 
 
@@ -162,8 +188,8 @@ def _named(read: Reader, names: Sequence[str], **options: object) -> Iterator[Ch
         yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
 
 
-def _sequences(file: InputFile, **options: object) -> Iterator[Chunk]:
-    for chunk in read_lines(file, **options):  # type: ignore[arg-type]
+def _sequences(file: InputFile, **options: Any) -> Iterator[Chunk]:
+    for chunk in _lines(file, **options):
         words = pc.utf8_split_whitespace(chunk.text("line"))
         lengths = lengths_of(words)
         is_item = np.ones(lengths.sum(), bool)

@@ -12,7 +12,7 @@ import jagline as jl
 from jagline.formats import Chunk, hash_integers, hash_text
 from jagline.recipes.din._catalog import Catalog, Collector, stamp
 from jagline.recipes.din._categories import pairs_in
-from jagline.recipes.din._columns import find, find_time, ids, require, times
+from jagline.recipes.din._columns import find, find_time, id_lists, ids, require, times
 from jagline.recipes.din._histories import HISTORIES, Histories, in_parts, training_lengths
 from jagline.recipes.din._lists import Lists, is_first, lengths_of, positions_in
 from jagline.recipes.din._options import Inputs
@@ -51,7 +51,7 @@ class EventReader:
         user = find(chunk, "user", self._inputs)
         # Without a user, each row is one of its own.
         users = hash_text(ids(chunk, user)) if user else hash_integers(chunk.lines + (self._read << 20))
-        lists = chunk.lists(require(chunk, "history", self._inputs), " ").filter(chunk.usable)
+        lists = id_lists(chunk, require(chunk, "history", self._inputs)).filter(chunk.usable)
         users = np.repeat(users[chunk.usable], lengths_of(lists))
         return self._events(users, self._collector.keys_of(lists.flatten()), True)
 

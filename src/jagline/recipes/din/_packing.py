@@ -126,7 +126,8 @@ class _Packer:
             if first is not None and first[0] == "log" and not reader.timed:
                 say(f"{self._named} has no column of times (see --time-column), so its rows count as oldest first")
             return
-        examples = ExampleReader(self._collector, self._inputs, self._reading.purpose, self._reading.users)
+        reading = self._reading
+        examples = ExampleReader(self._collector, self._inputs, reading.purpose, reading.users, reading.like)
         metadata: dict[str, Any] = {}
 
         def batches() -> Iterator[pa.RecordBatch]:

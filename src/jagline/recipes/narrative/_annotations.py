@@ -1,6 +1,5 @@
 """StoryCommonsense's `annotations.json` (Rashkin et al., 2018), with its annotators' votes turned into labels."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jagline import JaglineError
-from jagline.formats import BadRows, InputFile
+from jagline.formats import BadRows, InputFile, parse_json
 from jagline.recipes.narrative._graph import Node, Story
 from jagline.recipes.narrative._labels import LabelIndex
 
@@ -23,10 +22,9 @@ def is_annotations(file: InputFile) -> bool:
 
 
 def read_annotations(file: InputFile, task: str, index: LabelIndex | None, bad_rows: BadRows) -> Iterator[Story]:
-    try:
-        stories = json.loads(file.read_text())
-    except (ValueError, RecursionError) as error:
-        raise JaglineError(f"{file.name} is not valid JSON ({error}); copy or download it again") from None
+    stories = parse_json(file.read_text(), file.name)
+    if not isinstance(stories, dict):
+        raise JaglineError(f"{file.name} must be one JSON object, with a key for each story; take it out of its list")
     for name, content in stories.items():
         try:
             yield _story(name, content, task, index)
@@ -42,8 +40,10 @@ def _story(name: str, content: Any, task: str, index: LabelIndex | None) -> Stor
     partition = content.get("partition", "").strip().lower()
     nodes, answers = [], []
     for number, line in sorted(content["lines"].items(), key=lambda item: int(item[0])):
+        if not 0 <= int(number) < 2**31:
+            raise ValueError(f"{number!r} is not a sentence's number in its story")
         for character, notes in line["characters"].items():
-            if notes["app"]:
+            if notes["app"] and str(notes["app"]).lower() not in ("0", "false", "no"):
                 nodes.append(Node(line=int(number), sentence=line["text"], character=character))
                 annotators = notes.get("emotion" if task == "plutchik" else "motiv") or {}
                 answers.append([annotator[task] for annotator in annotators.values() if task in annotator])

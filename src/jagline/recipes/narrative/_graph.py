@@ -2,17 +2,18 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from jagline.formats import column_key
+from jagline.formats import MAX_ROW_ENTRIES, column_key
 
 RELATIONS = ("next", "cnext", "before", "after", "simultaneous", "reason", "result", "contrast")
 NEXT, CNEXT = 0, 1
 Edge = tuple[int, int, int]  # source, relation, destination
 
+_MAX_SENTENCE_NODES = 100  # the edges grow with its square
 _CNEXT_REACH = 4  # every pair in a story of five sentences, without a square number of edges in a long one
 _CONNECTIVES = {
     "before": ("then", "before", "until", "till", "finally", "later", "afterward", "afterwards", "eventually"),
@@ -66,6 +67,15 @@ class Story:
 def tidy(text: str) -> str:
     """With single plain spaces, and each accent as part of its letter."""
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def check_size(nodes: Sequence[Node]) -> None:
+    """A ValueError for a story past the limits."""
+    if len(nodes) > MAX_ROW_ENTRIES:
+        raise ValueError(f"the story has {len(nodes):,} nodes, and the limit is {MAX_ROW_ENTRIES:,}")
+    for line, count in Counter(node.line for node in nodes).most_common(1):
+        if count > _MAX_SENTENCE_NODES:
+            raise ValueError(f"sentence {line} has {count:,} characters, and the limit is {_MAX_SENTENCE_NODES}")
 
 
 def discourse_relation(sentence: str) -> int | None:

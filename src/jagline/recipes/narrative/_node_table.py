@@ -15,6 +15,7 @@ from jagline.recipes.narrative._labels import OTHER_SPELLINGS, LabelIndex
 STORY_IDS = ("story_id", "story", "id")
 _LINES = ("line", "line_number", "linenum", "sentence_number", "sentence_index")
 _CHARACTERS = ("character", "char")
+NODE_TABLE_COLUMNS = (*STORY_IDS, *_LINES, *_CHARACTERS, "sentence", "labels")
 _PACKED_ID = re.compile(r"(.+)__sent(\d{1,9})", re.IGNORECASE)
 
 _Row = tuple[str, int | None, str, str]  # story, line, sentence, character

@@ -12,7 +12,7 @@ import jagline as jl
 from jagline.formats import BadRows, input_files
 from jagline.recipes import Encoder, say
 from jagline.recipes.narrative._design import VERSION, Design, Reading, digest
-from jagline.recipes.narrative._graph import Node, Story, earlier_appearances, edges_between
+from jagline.recipes.narrative._graph import Node, Story, check_size, earlier_appearances, edges_between
 from jagline.recipes.narrative._inputs import read_stories
 from jagline.recipes.narrative._labels import lexicon_labeller
 from jagline.recipes.narrative._plain import PlainStories
@@ -74,22 +74,28 @@ class Packer:
         """Each story that has nodes, with their places counted through all the files."""
         bad_rows, plain = BadRows(skip=self.skip_bad_rows), PlainStories(self.find_characters)
         how: dict[str, Any] = {"vocabulary": self.encoder.config.vocab_size, "plain": plain, "bad_rows": bad_rows}
-        done = empty = 0
+        done = empty = following = 0
         for file in input_files(paths):
-            start = done
+            start, before = following, done
             for story in read_stories(file, self.design.reading, **how):
                 if not story.nodes:
                     empty += 1
                     continue
-                if story.edges is not None:
+                if story.edges is None:
+                    try:
+                        check_size(story.nodes)
+                    except ValueError as error:
+                        bad_rows.add(f"{file.name}, story {story.name!r}", str(error))
+                        continue
+                else:
                     self._adopt(story.nodes)
-                    if done == start:  # ids of another vocabulary are valid ids too, and only a reader can tell
+                    if done == before:  # ids of another vocabulary are valid ids too, and only a reader can tell
                         say(
                             f"if {file.name} was tokenised for this encoder, this is sense: {story.nodes[0].sentence!r}"
                         )
                 for node in story.nodes:
-                    node.place = done if node.place is None else start + node.place
-                    done += 1
+                    node.place = following if node.place is None else start + node.place
+                    following, done = max(following, node.place + 1), done + 1
                 yield story
         bad_rows.report()
         if empty:

@@ -1,13 +1,13 @@
 """Stories without labels: plain text, and tables with a row for each story."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, takewhile
 
 import numpy as np
 
-from jagline.formats import Chunk, InputFile, read_lines
+from jagline import JaglineError
+from jagline.formats import Chunk, InputFile, parse_json, read_lines
 from jagline.recipes import import_extra
 from jagline.recipes.narrative._characters import CastFinder, appearances
 from jagline.recipes.narrative._graph import Node, Story, tidy
@@ -65,7 +65,7 @@ class PlainStories:
         if cast and all(entry.startswith("[") for entry in cast):  # inner JSON arrays arrive as text
             if len(cast) != len(sentences):
                 raise ValueError(f"there are {len(sentences)} sentences and {len(cast)} lists of characters")
-            present = [[str(member).strip() for member in json.loads(entry)] for entry in cast]
+            present = [_members(entry, where) for entry in cast]
         else:
             present = appearances(sentences, list(map(tidy, cast)) or self._find_cast(sentences, where))
         nodes = [
@@ -81,6 +81,13 @@ class PlainStories:
             return []
         self._finder = self._finder or CastFinder(self._model, where)
         return self._finder(sentences)
+
+
+def _members(entry: str, where: str) -> list[str]:
+    try:
+        return [str(member).strip() for member in parse_json(entry, where)]
+    except JaglineError:
+        raise ValueError(f"{entry[:60]!r} is not a list of characters' names") from None
 
 
 def _sentences(text: str) -> list[str]:
