@@ -87,6 +87,8 @@ def find_layout(name: str, lines: list[str], header: bool | None, expected: Coll
     titles = _count_titles(cells, width) if named is None else named
     first, body = cells[titles], cells[titles + 1 :]
     has_header = named is not None or (_is_header(first, body) if header is None else header)
+    if has_header and not first:
+        raise JaglineError(f"{name}, line {rows[titles].start + 1}: a quote in the header is not closed; correct it")
     if has_header:
         names = [cell or f"column_{number}" for number, cell in enumerate(first, 1)]
         first_line, least_cells = rows[titles].stop + 1, _span(first)
@@ -187,6 +189,7 @@ def _is_header(row: list[str], body: list[list[str]]) -> bool:
     gaps = row[1 : _span(row)].count("")
     if not numbers:
         recurs = any(cell and cell in _column(others, index) for index, cell in enumerate(row))
-        return bool(words) and (over_numbers or not (recurs or gaps > 1))
+        has_sentence = any(cell.count(" ") > 2 and cell.endswith((".", "!")) for cell in row)
+        return bool(words) and (over_numbers or not (recurs or has_sentence or gaps > 1))
     counts = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 9]
     return over_numbers and not gaps and len(counts) == len(numbers) and counts == sorted(set(counts))
