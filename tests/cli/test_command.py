@@ -48,3 +48,8 @@ def test_inspect_shows_lengths_and_names_an_altered_shard(command, tmp_path):
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
     assert shard.name in command("inspect", tmp_path / "store", status=2).err
+
+
+def test_a_config_file_may_be_utf_16_and_gives_an_option_once(command, tmp_path):
+    (tmp_path / "job.toml").write_text("batch-size = 1\rbatch_size = 2\r", "utf-16")
+    assert "gives --batch-size twice" in command("train", "ctr", "--config", tmp_path / "job.toml", status=2).err

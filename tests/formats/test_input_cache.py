@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import cache_entries, cache_folder, cached, clear_cache
+from jagline.formats import BadRows, cache_entries, cache_folder, cached, clear_cache
 
 
 @pytest.fixture
@@ -80,3 +80,13 @@ def test_listing_and_clearing_touch_entries_alone(source):
     assert entry.what == "rows of a.txt" and entry.size > len("built")
     assert clear_cache() == entry.size
     assert cache_entries() == [] and foreign.exists()
+
+
+def test_skipped_rows_are_reported_whenever_the_entry_is_used(source, capsys):
+    def skipping(folder):
+        (bad_rows := BadRows(skip=True)).add("a.txt, line 7", "it is cut")
+        bad_rows.report()
+
+    for how in (skipping, pytest.fail):
+        cached(source, {}, how, what="rows")
+        assert capsys.readouterr().err == "skipped 1 bad row:\n  a.txt, line 7: it is cut\n"

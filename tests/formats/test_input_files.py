@@ -134,3 +134,21 @@ def test_a_file_that_unpacks_without_end_is_refused(tmp_path):
 def test_reading_files_does_not_import_torch():
     script = "import sys; from jagline.formats import *; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("kind", ["symbolic", "hard", "zip"])
+def test_links_in_an_archive_are_counted_and_not_followed(tmp_path, capsys, kind):
+    outside, absent, path = saved(tmp_path / "outside", b"outside"), tmp_path / "absent", tmp_path / "archive"
+    if kind == "zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            (link := zipfile.ZipInfo("link")).external_attr = 0o120777 << 16
+            archive.writestr(link, str(outside))
+            archive.writestr(zipfile.ZipInfo(str(absent)), "")
+    else:
+        with tarfile.open(path, "w") as archive:
+            link = tarfile.TarInfo("link")
+            link.type, link.linkname = tarfile.LNKTYPE if kind == "hard" else tarfile.SYMTYPE, str(outside)
+            archive.addfile(link)
+            archive.addfile(tarfile.TarInfo(str(absent)))
+    assert [file.read_text() for file in input_files(path)] == [""] and not absent.exists()
+    assert "are not followed: 1, such as link" in capsys.readouterr().err

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, input_files, read_table
+from jagline.formats import BadRows, input_files, parse_json, read_table
 
 CLEAN = "name,code,price\nNA,007,1.5\nbo,010,-2\ncy,,30\n"
 ROWS = [["NA", "007", "1.5"], ["bo", "010", "-2"], ["cy", "", "30"]]
@@ -70,6 +70,8 @@ def test_ordinary_variants_give_the_clean_rows(read, content):
         ("1,a\n0,b\n", False),
         ("x,red\ny,red\nx,blue\n", False),
         ("NA,3,b\n1,4,c\n", False),
+        ("NA,fine\nEU,good\nNA,bad\n", False),
+        ("rare,It was a fine day.\nusual,Good\nusual,Bad\n", False),
         ("label,0,1\n1,5,7\n0,2,2\n", True),
         ("title,body\nhello,there\n", True),
         ("click\n1\n0\n", True),
@@ -122,6 +124,8 @@ def test_missing_and_repeated_columns_are_explained(read):
         read(CLEAN)[0].require("prize")
     with pytest.raises(JaglineError, match="line 1: two columns are named 'name'"):
         read(CLEAN.replace("code", "name"))
+    with pytest.raises(JaglineError, match="line 1: a quote in the header is not closed"):
+        read(CLEAN.replace("code", '"code'), header=True)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +150,7 @@ def test_numbers_as_people_write_them(read, separator, texts, numbers):
     [
         ("n\tx\na\t7\nb\t1,234\n", "line 3: x is '1,234', whose mark could be"),
         ("n;x\na;7\nb;1.234\n", "line 3: x is '1.234', whose mark could be"),
+        ("n\tx\na\t7\nb\t1.500\n", "line 3: x is '1.500', whose mark could be"),
         ("n,x\na,7\nb,7 kg\n", "line 3: x is '7 kg', which is not a number"),
     ],
 )
@@ -228,3 +233,35 @@ def test_garbage_ends_in_rows_or_a_jagline_error(read, clean):
                     assert len(chunk.numbers(name)) == len(chunk.lists(name, "|")) == len(chunk)
             loaded += 1
     assert loaded
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("Report,May\ntext,label\nold,a\n", [["old", "a"]]),
+        ("Text\nBy,Ann\n,\nTEXT,label\ntext,1\n", [["text", "1"]]),
+        ("Sales, by name\n\ntext\nold; worn\nnew; fine\n", [["old; worn"], ["new; fine"]]),
+        ("text,label\n", []),
+        ("old\ntext\nnew\n", [["old"], ["text"], ["new"]]),
+        ("old,a\ntext,b\n", [["old", "a"], ["text", "b"]]),
+    ],
+)
+def test_expected_names_find_the_header_and_never_drop_a_row(read, content, rows):
+    assert cells(read(content, header=False, expected=["text", "label"])) == rows
+
+
+def test_a_small_file_is_one_chunk_even_without_its_last_line_end(read):
+    assert [len(chunk) for chunk in read("n\n" + "1234\n" * 2000 + "5")] == [2001]
+
+
+def test_accents_are_one_spelling_in_every_format(read):
+    apart = "cafe\u0301"
+    for content in (f"a,b\n{apart},1\n", json.dumps({"a": apart}), parquet_of({"a": [[apart]]})):
+        assert cells(read(content), "a") == [["caf\u00e9"]]
+
+
+def test_json_that_is_no_table_keeps_text_and_limits():
+    assert parse_json('{"e\\u0301": [7.0, "\\ud83d", true]}', "map") == {"\u00e9": ["7.0", "\\ud83d", True]}
+    for text, problem in [("{\n]", "line 2"), ("[" * 33 + "]" * 33, "deeper"), (str([0] * 100_001), "100,001 entries")]:
+        with pytest.raises(JaglineError, match=f"map.*{problem}"):
+            parse_json(text, "map")

@@ -202,3 +202,9 @@ def test_real_stories_and_shards(pack, real_data):
         assert len(rows) == count
         assert all(row["reference"] and "@highlight" not in "".join(row["sentences"]) for row in rows)
         assert sum(any(row["oracle"]) for row in rows) > 0.8 * count
+
+
+def test_a_table_under_a_title_is_not_taken_for_prose(pack, tmp_path):
+    (tmp_path / "a.txt").write_text("News of May\n\ntext\tsummary\nThe cafe\u0301 shut.\tShut.\n")
+    (row,) = rows_of(pack(tmp_path / "a.txt"))
+    assert (row["sentences"], row["reference"]) == (["The caf\u00e9 shut."], "Shut.")

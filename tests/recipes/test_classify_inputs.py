@@ -13,6 +13,7 @@ import jagline as jl
 from jagline.recipes import Data
 from jagline.recipes.classify import recipe
 from jagline.recipes.classify._packing import word_keys
+from jagline.recipes.classify._stores import open_splits, store_like
 
 LABELS = np.repeat([0, 1, 2], 8)
 
@@ -199,3 +200,40 @@ def test_words():
     same = word_keys(pa.array(["It's<br />CAFÉ, 好吃", " it ' s cafe\u0301 , 好 吃 !!!", "", " "]), 7).to_pylist()
     assert same[0] == same[1] and len(set(same[0])) == 7
     assert same[2] == same[3] and len(same[2]) == 1
+
+
+def later(tmp_path, trained_on, text, *, need_label=True):
+    """A later file's rows, read as a run that was trained on the first would."""
+    (tmp_path / "train.csv").write_text(trained_on)
+    (tmp_path / "later.csv").write_text(text)
+    encoding = open_splits(Data(train=[str(tmp_path / "train.csv")]), recipe.Options()).encoding
+    classes = encoding.classes if need_label else None
+    store = store_like([str(tmp_path / "later.csv")], encoding.form, recipe.Options(), classes)
+    return jl.take(store, range(len(store)))
+
+
+def test_pixel_columns_go_by_their_numbers_and_others_are_passed_over(tmp_path):
+    images = pictures(1, 4, 4)
+    order = np.random.default_rng(0).permutation(16)
+    rows = [["note", *(f"Pixel {place}" for place in order), "label", ""]]
+    rows += [["ok", *image.ravel()[order], label, ""] for image, label in zip(images, LABELS, strict=True)]
+    (tmp_path / "a.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    assert_holds(packed(tmp_path / "a.csv"), images)
+
+
+@pytest.mark.parametrize("cell", ['"[0, 1, 1, 0]"', '"0,1,1,0"', '"0 1,0 1,0 0"'])
+def test_lists_of_zeros_and_ones_keep_the_scale_of_training(tmp_path, cell):
+    batch = later(tmp_path, "label,pixels\na,0 0.5 1 0\nb,1 1 0 0\n", f"label,pixels\na,{cell}\n")
+    assert batch["image"].flatten().tolist() == [0, 255, 255, 0]
+
+
+@pytest.mark.parametrize(("no", "yes"), [("No", "yes"), ("-1", "1.0"), ("FALSE", "1E+00")])
+def test_two_classes_may_be_spelled_otherwise_later(tmp_path, no, yes):
+    assert later(tmp_path, "text,label\na,0\nb,1\n", f"text,label\nc,{yes}\nd,{no}\n")["label"] == ["1", "0"]
+
+
+def test_a_row_of_totals_is_no_class_and_ids_are_no_text(tmp_path):
+    with pytest.raises(jl.JaglineError, match="line 5: the row has no text"):
+        later(tmp_path, "id,text,label\n1,a,1\n2,b,0\n3,,1\nTotal,,2\n", "")
+    with pytest.raises(jl.JaglineError, match="no column named 'text'"):
+        later(tmp_path, "text,label\na,0\nb,1\n", "id\n7\n8\n", need_label=False)

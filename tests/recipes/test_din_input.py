@@ -366,3 +366,29 @@ def test_packing_memory_does_not_grow_with_the_log(tmp_path):
     _, small, large = map(int, result.stdout.split())
     assert large < 1.2 * small and large < names[-1].stat().st_size
     assert len(jl.Store(f"{names[-1]}.store")) == 7_500_000
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# made in May\nuser items\n1 7 8 9\n2 8 7\n",
+        "Shop's sequences\n\n1 7.0 8 9\n2 8 7",
+        "Details,Values\nuser,history\n1,7|8|9\n2,\"['8', '7']\"\n",
+        "1,7,1500000001,\n1,8,1500000002,\n1.0,9,1500000003,\n2,8,1500000001,\n2,7.0,1500000002,\n",
+    ],
+)
+def test_titles_and_other_spellings_give_the_clean_histories(tmp_path, text):
+    assert sorted(histories_of(read(write(tmp_path, text)))) == [["7", "8", "9"], ["8", "7"]]
+
+
+def test_a_mark_that_items_contain_does_not_part_a_history(tmp_path):
+    rows = read(write(tmp_path, "history,item,label\na|1 b|2,c|3,1\n"))
+    assert histories_of(rows) == [["a|1", "b|2"]]
+
+
+@pytest.mark.parametrize(
+    "items", ['{"7": %s}' % ("[" * 40 + "]" * 40), "{'asin': 0x%s}" % ("f" * 5000)], ids=["deep", "long"]
+)
+def test_item_files_past_a_limit_are_refused(tmp_path, items):
+    with pytest.raises(jl.JaglineError, match=r"items.*limit"):
+        read(write(tmp_path, "1 7 8 9\n2 8 7\n"), items=write(tmp_path, items, "items"))

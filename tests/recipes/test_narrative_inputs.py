@@ -250,3 +250,10 @@ def test_the_real_plutchik_table(real_data, command, encoder, tmp_path):
         "pack", "narrative", real_data / "stories/test.tsv.gz", "--out", tmp_path / "s", "--encoder", encoder
     )
     assert "2,358 stories, with 14,216 nodes" in result.err
+
+
+def test_a_sentence_with_too_many_characters_is_a_bad_row(pack):
+    crowd = "".join(f"c,1,All came.,Guest {number},0,0\n" for number in range(101))
+    content = TABLE.replace("b,1,", crowd + "b,1,")
+    assert "story 'c': sentence 1 has 101 characters" in pack(content, *OWN, status=2)
+    assert [story["story"] for story in pack(content, *OWN, "--skip-bad-rows")] == ["a", "b"]
