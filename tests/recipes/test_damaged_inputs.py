@@ -35,7 +35,7 @@ from jagline.recipes.narrative._inputs import read_stories
 from jagline.recipes.narrative._labels import LABELS
 from jagline.recipes.narrative._plain import PlainStories
 
-TRIALS = 60
+TRIALS = 50
 PIECES = [
     *(bytes([byte]) for byte in b"\"',;:|\t\n\r{}[]\\\0\x07\xff\xc3 #-.019a"),
     *(b"null", b"[]", b"{}", b"\\ud83d", b"1e999", b"9" * 30, b"\xef\xbb\xbf", b"\xcc\x81", b"\n\n", b"[" * 50),

@@ -9,11 +9,9 @@ _recordings: list[list[str]] = []
 
 
 def say_left_out(notice: str) -> None:
-    """Within one recording a notice is given once, since a recipe may pass over its input several times."""
-    if not (_recordings and notice in _recordings[-1]):
-        say(notice)
-        for notices in _recordings:
-            notices.append(notice)
+    say(notice)
+    for notices in _recordings:
+        notices.append(notice)
 
 
 @contextmanager

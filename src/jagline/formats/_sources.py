@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import IO
@@ -29,6 +29,7 @@ from jagline.remote._objects import Object
 
 _IN_MEMORY_BYTES = 8 << 20
 _FILES_AHEAD = 5
+_say_once = cache(say_left_out)  # a recipe may pass over an archive several times
 
 
 def input_files(paths: Paths) -> Iterator[InputFile]:
@@ -52,7 +53,7 @@ def input_files(paths: Paths) -> Iterator[InputFile]:
             empty = False
             yield member
         if links:
-            say_left_out(f"links in {file.name} are not followed: {len(links):,}, such as {_printable(links[0])}")
+            _say_once(f"links in {file.name} are not followed: {len(links):,}, such as {_printable(links[0])}")
         if empty:
             raise JaglineError(f"{file.name} holds no data files")
 

@@ -75,8 +75,8 @@ def _encoding(name: str, head: bytes) -> str:
 def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
     """A file that fits in one piece is one block, whether or not its last line is ended."""
     line, rest = 1, b""
-    for piece, following in pairwise(chain(pieces, [None])):
-        if following is None:
+    for piece, following in pairwise(chain(filter(None, pieces), [b""])):
+        if not following:
             piece = piece.removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z
             if not (piece or rest or b"\n").endswith(b"\n"):
                 piece += b"\n"

@@ -107,6 +107,8 @@ def _lines(file: InputFile, *, keep_header: bool = False, **options: Any) -> Ite
             start += len(list(takewhile(lambda words: 2 * _count_wordy(words) > len(words), top[start:])))
             if start > _MAX_TITLE_LINES or len(top) - start < 2 or any(map(_count_wordy, top[start:])):
                 start = comments
+            elif start > comments and len(widths := set(map(len, top[start - 1 :]))) == 1 and min(widths) > 2:
+                start -= 1  # the header of a table, whose columns must not be guessed
         if start < len(first):
             yield replace(first, columns={"line": first.columns["line"][start:]}, lines=first.lines[start:])
     yield from chunks
