@@ -241,6 +241,7 @@ def test_garbage_ends_in_rows_or_a_jagline_error(read, clean):
         ("Report,May\ntext,label\nold,a\n", [["old", "a"]]),
         ("Text\nBy,Ann\n,\nTEXT,label\ntext,1\n", [["text", "1"]]),
         ("Sales, by name\n\ntext\nold; worn\nnew; fine\n", [["old; worn"], ["new; fine"]]),
+        ('Sales\n""\ntext\nold\n', [["old"]]),
         ("text,label\n", []),
         ("old\ntext\nnew\n", [["old"], ["text"], ["new"]]),
         ("old,a\ntext,b\n", [["old", "a"], ["text", "b"]]),

@@ -17,6 +17,7 @@ from jagline.formats._numbers import MISSING, Mark, decimal_marks, is_number
 # In order of preference, where two fit equally well.
 _SEPARATORS = ("\t", "\x01", ";", ",", "|")
 _NO_SEPARATOR = "\x01"  # for a single column, whose commas are punctuation
+_APART = re.compile(r'[\s"]*$|"?# ')  # a blank row or a comment
 _MAX_TITLE_ROWS = 20
 _MAX_LONE_TITLES = 2  # more lines than that above a lone name are rows
 
@@ -109,10 +110,10 @@ def _lone_name(lines: list[str], keys: set[str]) -> int | None:
     """The line of a one-column header: an expected name, at the top or under a title that is set apart from it."""
     top = lines[:_MAX_TITLE_ROWS] if keys else []
     for index, line in enumerate(top):
-        if sum(bool(above.strip()) and not above.startswith("# ") for above in top[:index]) > _MAX_LONE_TITLES:
+        if sum(not _APART.match(above) for above in top[:index]) > _MAX_LONE_TITLES:
             break
         alone = re.fullmatch(r' *("?)([^"\t\x01;,|]{1,100})\1 *', line)
-        if alone and column_key(alone[2]) in keys and (not index or re.match(r"\s*$|# ", top[index - 1])):
+        if alone and column_key(alone[2]) in keys and (not index or _APART.match(top[index - 1])):
             # Above a wider header, such a word is a title.
             wider = (parts for other in top[index + 1 :] if len(parts := re.split(r"[\t\x01;,|]", other)) > 1)
             return None if any(_count_names(parts, keys) for parts in wider) else index
