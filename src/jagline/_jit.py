@@ -85,6 +85,47 @@ def pointer(typing_context: Any, address: Any, element: Any) -> Any:
     return result(types.int64, element), generate
 
 
+@intrinsic
+def byte_mask(typing_context: Any, address: Any, byte: Any) -> Any:
+    """A bit for each of the 64 bytes at `address`, the lowest for the first, set where it equals `byte`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = ir.VectorType(ir.IntType(8), 64)
+        loaded = builder.load(builder.inttoptr(arguments[0], lanes.as_pointer()), align=1)
+        first = builder.insert_element(lanes(None), builder.trunc(arguments[1], lanes.element), ir.IntType(32)(0))
+        repeated = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 64)(None))
+        return builder.bitcast(builder.icmp_unsigned("==", loaded, repeated), ir.IntType(64))
+
+    return types.uint64(types.int64, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(typing_context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def reversed_bytes(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bswap(arguments[0])
+
+    return types.uint64(types.uint64), generate
+
+
+@kernel
+def word_at(address: int, at: int, size: int) -> np.uint64:
+    """The eight bytes from `at` in a buffer of `size`, as little-endian, with zeros for any past its end."""
+    if at + 8 <= size:
+        return pointer(address + at, np.uint64)[0]
+    word = np.uint64(0)
+    for index in range(at, size):
+        word |= np.uint64(pointer(address, np.uint8)[index]) << np.uint64(8 * (index - at))
+    return word
+
+
 @kernel
 def mix(bits: np.uint64) -> np.uint64:
     """SplitMix64's output function. Stored runs depend on it: it decides batch order and first table rows."""

@@ -1,7 +1,7 @@
 """CSV, TSV and other separated text, as columns of strings.
 
-pyarrow reads every block whose lines are all regular rows. It cannot say on which line a row starts, so a block with
-a cell of several lines, a stray quote or a bad row goes to Python's csv module.
+A block whose lines are all regular rows goes to a kernel or, with quotes, to pyarrow. That cannot say on which line a
+row starts, so a block with a cell of several lines, a stray quote or a bad row goes to Python's csv module.
 """
 
 from collections import deque
@@ -13,7 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from jagline._memory import reuse_freed_memory
 from jagline.formats._chunk import BadRows, Chunk
+from jagline.formats._csv_kernel import split_cells
 from jagline.formats._csv_layout import Layout, Record, find_layout, records
 from jagline.formats._input_file import InputFile, blocks
 from jagline.formats._limits import MAX_LINE_BYTES
@@ -50,6 +52,7 @@ def read_csv(
 
 
 def _rows(file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int) -> Iterator[_Rows]:
+    reuse_freed_memory()
     irregular = _IrregularRows(file.name, layout, bad_rows)
     ahead: deque[tuple[Block, Future[_Rows | None]]] = deque()
 
@@ -57,7 +60,7 @@ def _rows(file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int) 
         block, regular = ahead.popleft()
         return (None if irregular.waiting else regular.result()) or irregular.read(block)
 
-    # pyarrow releases the GIL, so the next blocks are parsed while the caller works on this one.
+    # Both parsers release the GIL, so the next blocks are parsed while the caller works on this one.
     parsers = ThreadPoolExecutor(_BLOCKS_AHEAD, "jagline-csv")
     try:
         for block in _from_line(layout.first_line, blocks(file, block_bytes)):
@@ -81,24 +84,13 @@ def _from_line(line: int, all_blocks: Iterator[Block]) -> Iterator[Block]:
 
 def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
     """None unless each line is one row of the right width."""
-    if block.data.startswith(b"\xef\xbb\xbf"):  # pyarrow would drop it here, and keep it in the middle of a block
-        return None
     if b'"' in block.data:
-        separator = f"\\x{ord(layout.separator):02x}"
-        cell = f'("([^"]|"")*"|[^"{separator}]*)'
-        if not pc.all(pc.match_substring_regex(split_lines(block.data), f"^{cell}({separator}{cell})*\n$")).as_py():
-            return None
-    names = [str(index) for index in range(len(layout.names))]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(block.data),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=layout.separator, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
-    except pa.ArrowInvalid:
+        columns = _quoted_cells(block.data, layout)
+    else:
+        columns = split_cells(block.data, block.line_count, layout.separator, len(layout.names))
+    if columns is None:
         return None
-    columns = [_trimmed(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()) for column in table]
+    columns = list(map(_trimmed, columns))
     lines = np.arange(block.first_line, block.first_line + block.line_count)
     filled = np.zeros(len(lines), bool)
     for column in columns:
@@ -106,6 +98,26 @@ def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
         if filled.all():
             return columns, lines
     return [column.filter(filled) for column in columns], lines[filled]
+
+
+def _quoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
+    if data.startswith(b"\xef\xbb\xbf"):  # pyarrow would drop it here, and keep it in the middle of a block
+        return None
+    separator = f"\\x{ord(layout.separator):02x}"
+    cell = f'("([^"]|"")*"|[^"{separator}]*)'
+    if not pc.all(pc.match_substring_regex(split_lines(data), f"^{cell}({separator}{cell})*\n$")).as_py():
+        return None
+    names = [str(index) for index in range(len(layout.names))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table]
 
 
 def _trimmed(column: pa.Array) -> pa.Array:

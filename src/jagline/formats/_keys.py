@@ -7,21 +7,26 @@ import numpy as np
 import pyarrow as pa
 
 from jagline._errors import JaglineError
-from jagline._jit import kernel, mix, pointer, prefetch
+from jagline._jit import kernel, mix, pointer, prefetch, reversed_bytes, word_at
 from jagline.formats._limits import MAX_DISTINCT_KEYS
 from jagline.formats._strings import string_buffers
 
 _LOOKAHEAD = 16
 _FIRST_SLOTS = 1 << 12
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
+_COUNT_BITS, _MOST_COUNTED = np.uint64(32), np.uint64(2**32 - 1)  # a count's payload has the key's position above it
 
 
-def hash_text(text: pa.Array, seed: int = 0) -> np.ndarray:
-    """A uint64 for each string. A null counts as empty; each `seed`, from 0 to 2^64-1, gives unrelated keys."""
+def hash_text(text: pa.Array, seed: int = 0, *, empty: int | None = None) -> np.ndarray:
+    """A uint64 for each string. Each `seed`, from 0 to 2^64-1, gives unrelated keys.
+
+    A null counts as an empty string, whose key may be set with `empty`.
+    """
     text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
     text = text if text.type == pa.string() else text.cast(pa.string())
     keys = np.empty(len(text), np.uint64)
-    _hash_strings(*string_buffers(text.fill_null("") if text.null_count else text), np.uint64(seed), keys)
+    buffers = string_buffers(text.fill_null("") if text.null_count else text)
+    _hash_strings(*buffers, np.uint64(seed), empty is not None, np.uint64(empty or 0), keys)
     return keys
 
 
@@ -32,7 +37,7 @@ def hash_integers(numbers: np.ndarray, seed: int | np.ndarray = 0) -> np.ndarray
 
 
 class KeyCounts:
-    """How often each uint64 key was added. Memory grows with the distinct keys alone, by 23 to 46 bytes each."""
+    """How often each uint64 key was added, up to 2^32-1. Memory grows by 23 to 46 bytes for each distinct key."""
 
     def __init__(self) -> None:
         self._slots = np.zeros((_FIRST_SLOTS, 2), np.uint64)
@@ -41,25 +46,33 @@ class KeyCounts:
     def __len__(self) -> int:
         return self._size
 
-    def add(self, keys: np.ndarray) -> None:
-        keys = _as_keys(keys)
-        while len(keys):
+    def add(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the int32 position of each key in `distinct()`."""
+        keys, positions, done = _as_keys(keys), np.empty(len(keys), np.int32), 0
+        while done < len(keys):
             if (room := len(self._slots) * 7 // 10 - self._size) < len(self._slots) // 20:
                 self._slots = _rehashed(self._slots, 2 * len(self._slots))
                 continue
-            self._size += _count(self._slots, keys[:room])
-            keys = keys[room:]
+            self._size = _count(self._slots, self._size, keys[done : done + room], positions[done:])
+            done += room
             if self._size > MAX_DISTINCT_KEYS:
                 raise JaglineError(
                     f"the input has over {MAX_DISTINCT_KEYS:,} distinct ids, the limit for a vocabulary; "
                     "hash them into a fixed number of rows, or ignore the columns that are different in each row"
                 )
+        return positions
+
+    def distinct(self) -> np.ndarray:
+        """The keys, in the order in which they first came."""
+        used, keys = self._slots[self._slots[:, 1] != 0], np.empty(self._size, np.uint64)
+        keys[used[:, 1] >> _COUNT_BITS] = used[:, 0]
+        return keys
 
     def frequent(self, min_count: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """The keys seen at least `min_count` times, in ascending order, and their counts."""
-        kept = self._slots[self._slots[:, 1] >= max(min_count, 1)]
+        kept = self._slots[self._slots[:, 1] & _MOST_COUNTED >= max(min_count, 1)]
         kept = kept[np.argsort(kept[:, 0])]
-        return kept[:, 0].copy(), kept[:, 1].astype(np.int64)
+        return kept[:, 0].copy(), (kept[:, 1] & _MOST_COUNTED).astype(np.int64)
 
 
 class KeyIndex:
@@ -83,19 +96,22 @@ def _as_keys(numbers: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _hash_strings(offsets: np.ndarray, data: np.ndarray, seed: np.uint64, keys: np.ndarray) -> None:
-    address = np.int64(data.ctypes.data)
-    salt = mix(seed)
+def _hash_strings(
+    offsets: np.ndarray, data: np.ndarray, seed: np.uint64, sets_empty: bool, empty: np.uint64, keys: np.ndarray
+) -> None:
+    """Each whole word is mixed in as little-endian, then the remaining bytes, perhaps none, as a big-endian number."""
+    address, salt = np.int64(data.ctypes.data), mix(seed)
     for row in range(len(keys)):
         at, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
-        state = salt + np.uint64(end - at) * _SPREAD
-        while end - at >= 8:
+        state, is_empty = salt + np.uint64(end - at) * _SPREAD, sets_empty & (at == end)
+        while end - at > 8:
             state = mix(state ^ pointer(address + at, np.uint64)[0])
             at += 8
-        tail = np.uint64(0)
-        for index in range(at, end):
-            tail = (tail << np.uint64(8)) | np.uint64(data[index])
-        keys[row] = mix(state ^ tail)
+        # Masks choose from here on, since a branch on a cell's size is often guessed wrong.
+        word, is_whole = word_at(address, at, len(data)), np.uint64(-np.int64(end - at == 8))
+        tail = (reversed_bytes(word) >> np.uint64(1)) >> np.uint64((63 - 8 * (end - at)) & 63)
+        key = mix((mix(state ^ word) & is_whole) | ((state ^ tail) & ~is_whole))
+        keys[row] = key ^ ((key ^ empty) & np.uint64(-np.int64(is_empty)))
 
 
 @kernel
@@ -110,37 +126,40 @@ def _hash_integers(numbers: np.ndarray, seeds: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _home(slots: np.ndarray, key: np.uint64) -> np.int64:
+def _home(slots: np.ndarray, key: np.uint64) -> np.uint64:
     """Mixed again, since callers' keys may be small integers rather than hashes."""
     spread = key * _SPREAD
-    return np.int64((spread ^ (spread >> np.uint64(32))) & np.uint64(len(slots) - 1))
+    return (spread ^ (spread >> np.uint64(32))) & np.uint64(len(slots) - 1)
 
 
 @kernel
-def _slot(slots: np.ndarray, key: np.uint64) -> np.int64:
+def _slot(slots: np.ndarray, key: np.uint64) -> np.uint64:
     at = _home(slots, key)
     while slots[at, 0] != key and slots[at, 1] != 0:
-        at = (at + 1) & (len(slots) - 1)
+        at = (at + np.uint64(1)) & np.uint64(len(slots) - 1)
     return at
 
 
 @kernel
-def _count(slots: np.ndarray, keys: np.ndarray) -> int:
-    address, added = np.int64(slots.ctypes.data), 0
+def _count(slots: np.ndarray, size: int, keys: np.ndarray, positions: np.ndarray) -> int:
+    address = np.int64(slots.ctypes.data)
     for row in range(len(keys)):
-        prefetch(address + 16 * _home(slots, keys[min(row + _LOOKAHEAD, len(keys) - 1)]))
+        prefetch(address + 16 * np.int64(_home(slots, keys[min(row + _LOOKAHEAD, len(keys) - 1)])))
         at = _slot(slots, keys[row])
-        added += slots[at, 1] == 0
-        slots[at, 0] = keys[row]
-        slots[at, 1] += np.uint64(1)
-    return added
+        payload = slots[at, 1]
+        if not payload:
+            slots[at, 0], payload = keys[row], np.uint64(size) << _COUNT_BITS
+            size += 1
+        slots[at, 1] = payload + np.uint64(payload & _MOST_COUNTED != _MOST_COUNTED)
+        positions[row] = payload >> _COUNT_BITS
+    return size
 
 
 @kernel
 def _find(slots: np.ndarray, keys: np.ndarray) -> np.ndarray:
     address, positions = np.int64(slots.ctypes.data), np.empty(len(keys), np.int32)
     for row in range(len(keys)):
-        prefetch(address + 16 * _home(slots, keys[min(row + _LOOKAHEAD, len(keys) - 1)]))
+        prefetch(address + 16 * np.int64(_home(slots, keys[min(row + _LOOKAHEAD, len(keys) - 1)])))
         positions[row] = np.int64(slots[_slot(slots, keys[row]), 1]) - 1
     return positions
 

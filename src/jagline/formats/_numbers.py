@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._jit import kernel
+from jagline._jit import kernel, word_at
 from jagline.formats._strings import empty_to_null, string_buffers
 
 # What a column's first rows show about its decimal mark. With "unsure" even 1.234 could be a thousand and more.
@@ -17,7 +17,9 @@ Mark = Literal["point", "comma", "unknown", "unsure"]
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "-", "?")
 
-_MINUS, _ZERO = b"-0"
+_MINUS = ord("-")
+_ZEROS, _ABOVE_NINE, _HIGH_BITS = (np.uint64(0x0101010101010101 * byte) for byte in (ord("0"), 0x80 - 10, 0x80))
+_EMPTY_AS_NAN = np.array([0.0, np.nan])
 _EXPONENT = r"([eE][-+]?[0-9]+)?"
 _PLAIN = rf"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|inf|infinity)"
 _GROUPED = r"[-+]?[1-9][0-9]{{0,2}}({0}[0-9]{{3}})+"
@@ -90,17 +92,23 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
 
 @kernel
 def _read_integers(offsets: np.ndarray, data: np.ndarray, values: np.ndarray) -> bool:
-    """Columns of counts, the bulk of a click log, several times faster than a cast. False at any other cell."""
+    """Columns of counts, the bulk of a click log, many times faster than a cast. False at any other cell.
+
+    A cell's eight or fewer digits are checked and added up within one word, so no branch depends on their number.
+    """
+    address = np.int64(data.ctypes.data)
     for row in range(len(values)):
-        start, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
-        negative = end - start > 1 and data[start] == _MINUS
-        number, wrong = 0, end - start > 15
-        for at in range(start + np.uint64(negative), end):
-            digit = int(data[at]) - _ZERO
-            number, wrong = number * 10 + digit, wrong | (digit < 0) | (digit > 9)
-        if wrong:
+        start, size = np.int64(offsets[row]), np.int64(offsets[row + 1] - offsets[row])
+        word = word_at(address, start, len(data))
+        negative = np.int64((size > 1) & (word & np.uint64(0xFF) == _MINUS))
+        half_gap = np.uint64(4 * (8 - min(size, 8) + negative))  # a shift by all 64 bits at once is undefined
+        digits = ((word ^ _ZEROS) >> np.uint64(8 * negative)) << half_gap << half_gap
+        if size > 8 or (digits | (digits + _ABOVE_NINE)) & _HIGH_BITS:
             return False
-        values[row] = np.nan if start == end else -number if negative else number
+        pairs = (digits * np.uint64(10) + (digits >> np.uint64(8))) & np.uint64(0x00FF00FF00FF00FF)
+        fours = (pairs * np.uint64(100) + (pairs >> np.uint64(16))) & np.uint64(0x0000FFFF0000FFFF)
+        number = np.int64((fours * np.uint64(10_000) + (fours >> np.uint64(32))) & np.uint64(0xFFFFFFFF))
+        values[row] = number * (1 - 2 * negative) + _EMPTY_AS_NAN[np.uint64(size == 0)]
     return True
 
 

@@ -1,7 +1,7 @@
 """Rows of numbers and hashed ids to rows of the embedding table."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,10 +28,15 @@ class Encoder:
     vocabulary: np.ndarray
     hash_buckets: int | None
     lookup: FieldLookup
+    rows_by_position: np.ndarray | None = None
 
     @property
     def table_rows(self) -> int:
         return self._first_id_row + (self.hash_buckets or len(self.vocabulary))
+
+    def for_positions(self, keys: np.ndarray | None) -> "Encoder":
+        """The same encoder, for rows that hold positions in `keys` in place of keys."""
+        return self if keys is None else replace(self, rows_by_position=self._id_rows(keys))
 
     def encode(self, rows: Rows, unknown: Counter[str]) -> pa.RecordBatch:
         """The store's columns for these rows. Unknown ids are added to `unknown`, by field."""
@@ -57,6 +62,8 @@ class Encoder:
 
     def _id_rows(self, keys: np.ndarray) -> np.ndarray:
         """Table rows, which for unknown ids lie below `_first_id_row`."""
+        if self.rows_by_position is not None:
+            return self.rows_by_position.take(keys)
         if self.hash_buckets:
             return (keys % np.uint64(self.hash_buckets)).astype(np.int32) + self._first_id_row
         return self._index.find(keys) + self._first_id_row
@@ -67,12 +74,11 @@ class Encoder:
             rows = bucket_numbers(edges, cells.values) + np.int32(first)
             rows[np.flatnonzero(np.isnan(cells.values))] = 2 * field
             return rows
-        rows = self._id_rows(cells.values)
-        missing = cells.values == MISSING_KEY
-        new = np.flatnonzero((rows < self._first_id_row) & ~missing)
-        rows[new], rows[np.flatnonzero(missing)] = 2 * field + 1, 2 * field
-        unknown[self.schema.fields[field].name] += len(new)
-        return rows
+        rows, present = self._id_rows(cells.values), cells.values != MISSING_KEY
+        new = rows < self._first_id_row
+        unknown[self.schema.fields[field].name] += int(np.count_nonzero(new & present))
+        # Arithmetic, since masks and `where` branch on every cell.
+        return (rows - (rows - np.int32(2 * field + 1)) * new - np.int32(2 * field)) * present + np.int32(2 * field)
 
     def _table(self, rows: Rows, unknown: Counter[str]) -> _Lists:
         columns = [self._cell_rows(field, cells, unknown) for field, cells in enumerate(rows.cells)]

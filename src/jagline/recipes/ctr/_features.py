@@ -4,13 +4,14 @@ import hashlib
 import json
 import textwrap
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ from jagline.formats import BadRows
 from jagline.recipes import read_versioned, write_json
 from jagline.recipes.ctr._encode import Encoder
 from jagline.recipes.ctr._feature_index import FieldLookup
-from jagline.recipes.ctr._fitting import find_schema, fit_encoder
+from jagline.recipes.ctr._fitting import Tally, find_schema
 from jagline.recipes.ctr._holdout import Keep
 from jagline.recipes.ctr._inputs import Inputs
 from jagline.recipes.ctr._rows import BLOCK_BYTES, Paths, RowReader, Rows
@@ -29,6 +30,8 @@ from jagline.recipes.ctr._schema import SPARSE_FORMATS, Kind, Schema
 from jagline.recipes.ctr._spool import Spool
 
 __all__ = ["Features", "Inputs", "Keep"]
+
+T = TypeVar("T")
 
 _VERSION = 1
 _DESCRIPTION, _ARRAYS = "features.json", "features.safetensors"
@@ -53,7 +56,10 @@ class Features:
         """Settle the columns' kinds, the buckets and the vocabulary in one pass over the training rows."""
         schema, lookup = find_schema(paths, inputs, keep)
         reader = RowReader(schema, BadRows(skip=inputs.skip_bad_rows), need_label=True, block_bytes=block_bytes)
-        return cls(fit_encoder(reader.read(paths, keep), schema, lookup, inputs), skip_bad_rows=inputs.skip_bad_rows)
+        tally = Tally(schema, lookup, inputs)
+        for rows in reader.read(paths, keep):
+            tally.add(rows)
+        return cls(tally.encoder(), skip_bad_rows=inputs.skip_bad_rows)
 
     @classmethod
     def fit_and_pack(
@@ -64,8 +70,14 @@ class Features:
         bad_rows = BadRows(skip=inputs.skip_bad_rows)
         pieces = RowReader(schema, bad_rows, need_label=True).read(paths, keep)
         with Spool() as spool:
-            features = cls(fit_encoder(spool.record(pieces), schema, lookup, inputs), skip_bad_rows=bad_rows.skip)
-            return features, features._write(spool.replay(), out, bad_rows, overwrite=overwrite)
+            tally = Tally(schema, lookup, inputs)
+            with closing(_ahead(pieces)) as parsed:
+                for rows in parsed:
+                    spool.record(tally.add(rows))
+            encoder, keys = tally.encoder(), tally.keys()
+            del tally  # its table may take gigabytes
+            features, by_position = cls(encoder, skip_bad_rows=bad_rows.skip), encoder.for_positions(keys)
+            return features, features._write(spool.replay(), by_position, out, bad_rows, overwrite=overwrite)
 
     def pack(
         self,
@@ -85,21 +97,16 @@ class Features:
         """
         bad_rows = BadRows(skip=self._skip_bad_rows and need_label if skip_bad_rows is None else skip_bad_rows)
         reader = RowReader(self._schema, bad_rows, need_label=need_label, block_bytes=block_bytes)
-        return self._write(reader.read(paths, keep), out, bad_rows, overwrite=overwrite)
+        return self._write(reader.read(paths, keep), self._encoder, out, bad_rows, overwrite=overwrite)
 
     def _write(
-        self, pieces: Iterable[Rows], out: str | PathLike[str], bad_rows: BadRows, *, overwrite: bool
+        self, pieces: Iterable[Rows], encoder: Encoder, out: str | PathLike[str], bad_rows: BadRows, *, overwrite: bool
     ) -> jl.Store:
         metadata: dict[str, Any] = {"recipe": "ctr", "features": self.fingerprint}
 
         def batches() -> Iterator[pa.RecordBatch]:
             unknown: Counter[str] = Counter()
-            encoded = (self._encoder.encode(rows, unknown) for rows in pieces)
-            with ThreadPoolExecutor(1, "jagline-encode") as encoder:  # works on the next rows while these are written
-                ahead = deque(encoder.submit(next, encoded, None) for _ in range(_BATCHES_AHEAD))
-                while (batch := ahead.popleft().result()) is not None:
-                    ahead.append(encoder.submit(next, encoded, None))
-                    yield batch
+            yield from _ahead(encoder.encode(rows, unknown) for rows in pieces)
             metadata["unknown"] = dict.fromkeys(self.fields, 0) | +unknown
             bad_rows.report()
 
@@ -202,6 +209,15 @@ class Features:
             "lookup_numbers": lookup.numbers,
             "lookup_fields": lookup.fields,
         }
+
+
+def _ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """Another thread makes the next items while the caller works on this one."""
+    with ThreadPoolExecutor(1, "jagline-ctr") as thread:
+        coming = deque(thread.submit(next, items, None) for _ in range(_BATCHES_AHEAD))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, items, None))
+            yield item
 
 
 def _listing(title: str, names: list[str]) -> str:

@@ -1,6 +1,5 @@
 """The pass over the training rows that settles the schema, the buckets and the vocabulary."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from jagline.recipes.ctr._schema import SPARSE_FORMATS, Field, Schema
 
 
 def find_schema(paths: Paths, inputs: Inputs, keep: Keep) -> tuple[Schema, FieldLookup]:
-    """From the first rows and the options. The fields of libffm rows are known only after `fit_encoder`."""
+    """From the first rows and the options. The fields of libffm rows are known only after a `Tally`."""
     format = _sparse_format(paths) if inputs.format == "auto" else inputs.format
     if inputs.feature_index and format != "feed":
         raise JaglineError("--feature-index is for feed rows; leave it out, or pass --format feed if these are such")
@@ -57,33 +56,51 @@ def _sparse_schema(format: str, inputs: Inputs) -> tuple[Schema, FieldLookup]:
     return Schema(format=format, fields=tuple(map(Field, names)), group=group if grouped else None), lookup
 
 
-def fit_encoder(pieces: Iterable[Rows], schema: Schema, lookup: FieldLookup, inputs: Inputs) -> Encoder:
-    numeric = [field.kind == "numeric" for field in schema.fields]
-    sample, ids, field_numbers = NumberSample(sum(numeric)), KeyCounts(), KeyCounts()
-    for rows in pieces:
+class Tally:
+    """What the pass gathers: a sample of the numbers, and counts of the ids and of libffm's fields."""
+
+    def __init__(self, schema: Schema, lookup: FieldLookup, inputs: Inputs) -> None:
+        self._schema, self._lookup, self._inputs = schema, lookup, inputs
+        self._numeric = [field.kind == "numeric" for field in schema.fields]
+        self._sample, self._ids, self._field_numbers = NumberSample(sum(self._numeric)), KeyCounts(), KeyCounts()
+        self._ids.add(np.array([MISSING_KEY]))  # so that its position, 0, is its key
+
+    def add(self, rows: Rows) -> Rows:
+        """Returns the rows with their keys' positions in `keys()`, which are smaller and quicker to look up."""
         if rows.entries:
-            keys = [rows.entries.keys]
-            if schema.format == "libffm":
-                field_numbers.add(rows.entries.owners)
-                if len(field_numbers) > MAX_FIELDS:
-                    raise JaglineError(
-                        f"the libffm rows have over {MAX_FIELDS:,} fields; entries are field:index:value"
-                    )
-        else:
-            sample.add([cells.values for cells, is_numeric in zip(rows.cells, numeric, strict=True) if is_numeric])
-            keys = [cells.values for cells, is_numeric in zip(rows.cells, numeric, strict=True) if not is_numeric]
-        if not inputs.hash_buckets:
-            for column in keys:
-                ids.add(column)
-    if len(field_numbers):
-        numbers = field_numbers.frequent()[0]
-        schema = replace(schema, fields=tuple(Field(f"field {number}") for number in numbers))
-        lookup = FieldLookup(numbers, np.arange(len(numbers), dtype=np.int16))
-    vocabulary = ids.frequent(inputs.min_count)[0]
-    return Encoder(
-        schema=schema,
-        edges=sample.edges(inputs.buckets),
-        vocabulary=vocabulary[vocabulary != MISSING_KEY],
-        hash_buckets=inputs.hash_buckets,
-        lookup=lookup,
-    )
+            if self._schema.format == "libffm":
+                self._count_fields(rows.entries.owners)
+            return replace(rows, entries=rows.entries._replace(keys=self._counted(rows.entries.keys)))
+        by_kind = list(zip(rows.cells, self._numeric, strict=True))
+        self._sample.add([cells.values for cells, numeric in by_kind if numeric])
+        numbered = [
+            cells if numeric else cells._replace(values=self._counted(cells.values)) for cells, numeric in by_kind
+        ]
+        return replace(rows, cells=numbered)
+
+    def keys(self) -> np.ndarray | None:
+        """None where ids are hashed into buckets: then they are not counted, and keep their keys."""
+        return None if self._inputs.hash_buckets else self._ids.distinct()
+
+    def encoder(self) -> Encoder:
+        schema, lookup = self._schema, self._lookup
+        if len(self._field_numbers):
+            numbers = self._field_numbers.frequent()[0]
+            schema = replace(schema, fields=tuple(Field(f"field {number}") for number in numbers))
+            lookup = FieldLookup(numbers, np.arange(len(numbers), dtype=np.int16))
+        vocabulary = self._ids.frequent(self._inputs.min_count)[0]
+        return Encoder(
+            schema=schema,
+            edges=self._sample.edges(self._inputs.buckets),
+            vocabulary=vocabulary[vocabulary != MISSING_KEY],
+            hash_buckets=self._inputs.hash_buckets,
+            lookup=lookup,
+        )
+
+    def _counted(self, keys: np.ndarray) -> np.ndarray:
+        return keys if self._inputs.hash_buckets else self._ids.add(keys)
+
+    def _count_fields(self, numbers: np.ndarray) -> None:
+        self._field_numbers.add(numbers)
+        if len(self._field_numbers) > MAX_FIELDS:
+            raise JaglineError(f"the libffm rows have over {MAX_FIELDS:,} fields; entries are field:index:value")

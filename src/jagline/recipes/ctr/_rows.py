@@ -30,7 +30,7 @@ from jagline.recipes.ctr._schema import ID_NAMES, SPARSE_FORMATS, Field, Schema
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 MISSING_KEY = 0
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 
 
 class Cells(NamedTuple):
@@ -181,9 +181,7 @@ def _cells(chunk: Chunk, field: Field, seed: int) -> Cells:
 
 
 def _keys(text: pa.Array, seed: int) -> np.ndarray:
-    keys = hash_text(_one_spelling(text), seed)
-    keys *= pc.binary_length(text).to_numpy() > 0  # leaves MISSING_KEY for an empty cell
-    return keys
+    return hash_text(_one_spelling(text), seed, empty=MISSING_KEY)
 
 
 def _one_spelling(text: pa.Array) -> pa.Array:

@@ -1,7 +1,7 @@
 """Parsed rows, kept on disk between the pass that counts ids and the pass that encodes them."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
@@ -28,18 +28,16 @@ class Spool:
         with suppress(OSError):  # a full disk has been reported already
             self._file.close()
 
-    def record(self, pieces: Iterable[Rows]) -> Iterator[Rows]:
-        """Pass the rows through, keeping a copy. They must all have the same columns, none of them text."""
-        for rows in pieces:
-            arrays = _arrays(rows)
-            with _explaining_failure():
-                self._file.write(np.array([len(array) for array in arrays], np.int64).data)
-                for array in arrays:
-                    self._file.write(np.ascontiguousarray(array).data)
-                self._file.flush()
-            self._pieces += 1
-            self._like = rows
-            yield rows
+    def record(self, rows: Rows) -> None:
+        """All must have the same columns, none of them text."""
+        arrays = _arrays(rows)
+        with _explaining_failure():
+            self._file.write(np.array([len(array) for array in arrays], np.int64).data)
+            for array in arrays:
+                self._file.write(np.ascontiguousarray(array).data)
+            self._file.flush()
+        self._pieces += 1
+        self._like = rows
 
     def replay(self) -> Iterator[Rows]:
         if (like := self._like) is None:
