@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-long lint
+.PHONY: bench demo test test-long lint
 
 demo: .venv/runtime.stamp
 	$(BIN)/jagline demo
@@ -22,6 +22,15 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rewrites the tables of docs/performance.md. Some peers call out, so all run in a network namespace of their own.
+bench: .venv/dev.stamp .peers/stamp
+	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing workers; do \
+		PYTHONPATH=.peers $(BIN)/python benchmarks/$$job.py --write; done'
+
+.peers/stamp: benchmarks/peers.txt | .venv/dev.stamp
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers --requirement $<
+	touch $@
 
 .venv/runtime.stamp: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jagline needs Python 3.11 or later: make PYTHON=python3.11")'

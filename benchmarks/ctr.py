@@ -1,15 +1,11 @@
 """Training DeepFM through `jagline train ctr`, beside its peers.
 
-    pip install --no-deps --target PEERS deepctr-torch==0.3.0 fbgemm-gpu-cpu==1.8.0
-    PYTHONPATH=PEERS unshare -n python benchmarks/ctr.py
-
 39 fields of Zipf(1.1) ids in 1,000,000 table rows of width 16, a wide part, the FM term, hidden layers of 256 and 128,
 Adagrad, batches of 1,024, all cores. jagline's rate is read from its log, so it includes loading from its store; the
-peers take the same ids from memory. The methods take turns, and each one's median counts. A peer that is not installed
-is left out. DeepCTR-Torch calls out when it is imported, so it runs only where there is no network.
+peers take the same ids from memory, and share its process, and so its hint to the allocator. A peer that is not
+installed is left out. DeepCTR-Torch calls out when it is imported, so it runs only where there is no network.
 """
 
-import argparse
 import contextlib
 import importlib.util
 import io
@@ -19,17 +15,19 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from _page import options, publish_rates, take_turns
 from torch import Tensor, nn
 
 import jagline as jl
 from jagline.cli import main as jagline
 from jagline.formats import write_table
 
-FIELDS, DIM, TABLE_ROWS, BATCH_SIZE, WARM_UP = 39, 16, 1_000_000, 1024, 20
+FIELDS, DIM, TABLE_ROWS, BATCH_SIZE, WARM_UP, STEPS = 39, 16, 1_000_000, 1024, 20, 100
 PER_FIELD = TABLE_ROWS // FIELDS
 
 Step = Callable[[Tensor, Tensor], None]
@@ -92,13 +90,43 @@ def fbgemm() -> Step:
     return stepping(logits_of, torch.optim.Adagrad(layers.parameters(), fused=True))
 
 
-def deepctr() -> Step:
+def deepctr_model(**settings: object) -> nn.Module:
     from deepctr_torch.inputs import SparseFeat
     from deepctr_torch.models import DeepFM
 
     columns = [SparseFeat(f"f{field}", PER_FIELD, DIM) for field in range(FIELDS)]
-    model = DeepFM(columns, columns, (256, 128), l2_reg_linear=0, l2_reg_embedding=0, task="regression")
+    return DeepFM(columns, columns, (256, 128), **settings)
+
+
+def tuned_deepctr() -> Step:
+    model = deepctr_model(l2_reg_linear=0, l2_reg_embedding=0, task="regression")
     return stepping(lambda ids: model(ids.float()).squeeze(1), torch.optim.Adagrad(model.parameters(), fused=True))
+
+
+def stock_deepctr_rate(ids: Tensor, labels: Tensor, steps: int) -> float:
+    """By its own `compile` and `fit`, with its defaults."""
+    model, rows = deepctr_model(), steps * BATCH_SIZE
+    model.compile("adagrad", "binary_crossentropy")
+    columns = {f"f{field}": ids[:rows, field].numpy() for field in range(FIELDS)}
+    with contextlib.redirect_stdout(io.StringIO()):
+        for _ in range(2):  # the first warms up
+            started = time.perf_counter()
+            model.fit(columns, labels[:rows].numpy(), batch_size=BATCH_SIZE, verbose=0)
+    return rows / (time.perf_counter() - started)
+
+
+def rechub() -> Step:
+    """Its perceptron always has BatchNorm, and its wide part is a layer over the vectors."""
+    from torch_rechub.basic.features import SparseFeature
+    from torch_rechub.models.ranking import DeepFM
+
+    features = [SparseFeature(f"f{field}", PER_FIELD, DIM) for field in range(FIELDS)]
+    model = DeepFM(features, features, {"dims": [256, 128], "dropout": 0, "activation": "relu"})
+
+    def logits_of(ids: Tensor) -> Tensor:
+        return model({feature.name: column for feature, column in zip(features, ids.T, strict=True)}).logit(1e-6)
+
+    return stepping(logits_of, torch.optim.Adagrad(model.parameters(), fused=True))
 
 
 def peer_rate(step: Step, ids: Tensor, labels: Tensor, steps: int) -> float:
@@ -110,45 +138,48 @@ def peer_rate(step: Step, ids: Tensor, labels: Tensor, steps: int) -> float:
 
 
 def jagline_rate(log: Path, table_rows: int, steps: int) -> float:
-    options = f"--hash-buckets {table_rows} --batch-size {BATCH_SIZE} --steps {WARM_UP + steps} --log-every {WARM_UP}"
+    flags = f"--hash-buckets {table_rows} --batch-size {BATCH_SIZE} --steps {WARM_UP + steps} --log-every {WARM_UP}"
     with (
         tempfile.TemporaryDirectory() as run,
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()) as errors,
     ):
-        assert jagline(["train", "ctr", "--train", str(log), "--out", run, *options.split()]) == 0, errors.getvalue()
+        assert jagline(["train", "ctr", "--train", str(log), "--out", run, *flags.split()]) == 0, errors.getvalue()
         return statistics.harmonic_mean([line["rows_per_second"] for line in jl.Run(run).history[1:]])
 
 
+def peers(ids: Tensor, labels: Tensor) -> dict[str, Callable[[], float]]:
+    def rate_of(step: Step, steps: int = STEPS) -> Callable[[], float]:
+        return partial(peer_rate, step, ids, labels, steps)
+
+    found = {"The hidden layers alone, with no table or FM term": rate_of(dense_part())}
+    if importlib.util.find_spec("fbgemm_gpu"):
+        found["FBGEMM fused tables"] = rate_of(fbgemm())
+    found["A hand-written loop with `sparse=True`"] = rate_of(sparse_loop())
+    if importlib.util.find_spec("deepctr_torch") and [name for _, name in socket.if_nameindex()] == ["lo"]:
+        found["DeepCTR-Torch's model in a plain loop, fused Adagrad, no L2"] = rate_of(tuned_deepctr(), STEPS // 4)
+        found["DeepCTR-Torch's own `fit`, with its defaults"] = partial(stock_deepctr_rate, ids, labels, STEPS // 5)
+    if importlib.util.find_spec("torch_rechub"):
+        found["torch-rechub's model in a plain loop, fused Adagrad"] = rate_of(rechub(), STEPS // 4)
+    return found
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds, steps = parser.parse_args().rounds, 100
+    chosen = options(__doc__, rounds=5).parse_args()
     generator = np.random.default_rng(0)
     ids = (generator.zipf(1.1, (200_000, FIELDS)) - 1) % PER_FIELD
     labels = generator.random(len(ids)) < 0.2 + 0.2 * (ids[:, 0] % 2)
-    peers = {"the dense part alone": dense_part(), "hand-written loop, sparse=True": sparse_loop()}
-    if importlib.util.find_spec("fbgemm_gpu"):
-        peers["FBGEMM fused tables"] = fbgemm()
-    if importlib.util.find_spec("deepctr_torch") and [name for _, name in socket.if_nameindex()] == ["lo"]:
-        peers["DeepCTR-Torch"] = deepctr()
-    rates: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAGLINE_CACHE"], log = folder, Path(folder, "log.parquet")
         columns = {f"f{field}": np.char.add("v", ids[:, field].astype(str)) for field in range(FIELDS)}
         write_table(log, [columns | {"label": labels}])
-        for _ in range(rounds):
-            for name, rows in (("jagline", TABLE_ROWS), ("jagline, 20,000,000 table rows", 20 * TABLE_ROWS)):
-                rates.setdefault(name, []).append(jagline_rate(log, rows, steps))
-            for name, step in peers.items():
-                count = steps // 4 if name == "DeepCTR-Torch" else steps
-                rates.setdefault(name, []).append(
-                    peer_rate(step, torch.tensor(ids), torch.tensor(labels).float(), count)
-                )
-    print("| Method | Rows/s | Range | jagline's rate over it |\n|---|---|---|---|")
-    for name, found in rates.items():
-        rate, ours = statistics.median(found), statistics.median(rates["jagline"])
-        print(f"| {name} | {rate:,.0f} | {min(found):,.0f} to {max(found):,.0f} | {ours / rate:.2f} |")
+        ours, large = "`jagline train ctr`", "`jagline train ctr` with 20,000,000 table rows"
+        methods = {
+            large: partial(jagline_rate, log, 20 * TABLE_ROWS, STEPS),
+            ours: partial(jagline_rate, log, TABLE_ROWS, STEPS),
+        }
+        rates = take_turns(methods | peers(torch.tensor(ids), torch.tensor(labels).float()), chosen.rounds)
+    publish_rates("ctr", {ours: rates[ours]} | rates, write=chosen.write)
 
 
 if __name__ == "__main__":

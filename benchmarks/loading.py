@@ -1,31 +1,33 @@
-"""Shuffled, padded batches from jl.Loader and from torch's DataLoader.
-
-    python benchmarks/loading.py
-    python benchmarks/loading.py --first-batch --rows 10000000    # needs 7.4 GB in the temporary folder
+"""Shuffled, padded batches from jl.Loader, torch's DataLoader, Hugging Face datasets and LitData.
 
 Rows have 20 to 99 entries in three list columns (int32, int32, float32) and a label. Batches hold 512 rows, and all
-three columns are padded. DataLoader reads tensors already in memory, at each worker count up to the number of cores.
+three columns are padded. DataLoader reads tensors already in memory, and the others their own files. Each peer runs
+at its best number of workers, up to the number of cores. A peer that is not installed is left out.
 """
 
-import argparse
-import multiprocessing
+import importlib.util
 import os
-import statistics
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import torch
+from _page import options, publish_rates, take_turns
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import jagline as jl
 
 LISTS = ("index", "field", "value")
-BATCH_SIZE = 512
+BATCH_SIZE, ROWS = 512, 500_000
+PEER_BATCHES = 200  # timed in each round, after a few that start the workers
+
+Batches = Iterable[list[torch.Tensor]]
 
 
 def make_table(rows: int) -> pa.Table:
@@ -57,54 +59,81 @@ def padded(loader: jl.Loader) -> Iterator[list[torch.Tensor]]:
         yield [*(batch[name].padded() for name in LISTS), batch["label"]]
 
 
-def rate(batches: Iterable[list[torch.Tensor]]) -> float:
+def rate(batches: Batches) -> float:
     started = time.perf_counter()
     rows = sum(len(batch[-1]) for batch in batches)
     return rows / (time.perf_counter() - started)
 
 
-def compare_rates(folder: Path, rows: int, epochs: int) -> None:
-    table = make_table(rows)
-    loader = jl.Loader(jl.write(folder, table), BATCH_SIZE, shuffle=True)
-    ours = statistics.median([rate(padded(loader)) for _ in range(epochs + 1)][1:])
-    dataset = rows_in_memory(table)
-    rates = {}
-    for workers in range((os.cpu_count() or 1) + 1):
-        theirs = DataLoader(
-            dataset, BATCH_SIZE, shuffle=True, collate_fn=collate, num_workers=workers, persistent_workers=workers > 0
-        )
-        rates[workers] = statistics.median([rate(theirs) for _ in range(epochs + 1)][1:])
-        print(f"DataLoader, {workers} workers: {rates[workers]:12,.0f} rows/s")
-    print(f"jl.Loader:             {ours:12,.0f} rows/s, {ours / max(rates.values()):.1f} times DataLoader's best")
+def peer_rate(loader: Batches, count: int = PEER_BATCHES) -> float:
+    batches = iter(loader)
+    rate(islice(batches, 10))
+    return rate(islice(batches, count))
 
 
-def seconds_to_first_batch(folder: Path) -> float:
-    started = time.perf_counter()
-    batches = padded(jl.Loader(jl.Store(folder), BATCH_SIZE, shuffle=True))
-    next(batches)
-    return time.perf_counter() - started
+def at_best(loader_with: Callable[[int], Batches]) -> Callable[[], float]:
+    loaders = map(loader_with, range((os.cpu_count() or 1) + 1))
+    return partial(peer_rate, max(loaders, key=partial(peer_rate, count=PEER_BATCHES // 2)))
 
 
-def time_first_batch(folder: Path, rows: int) -> None:
-    """Each try is a new process that has imported torch and the loader. The first may also compile the kernels."""
-    table = make_table(min(rows, 100_000))
-    jl.write(folder, (table[: rows - done] for done in range(0, rows, len(table))))
-    for _ in range(4):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(f"first batch of {rows:,} rows: {pool.apply(seconds_to_first_batch, [folder]):.2f} s after opening")
+def data_loader(table: pa.Table, folder: Path) -> Callable[[int], Batches]:
+    rows = rows_in_memory(table)
+    return lambda workers: DataLoader(rows, BATCH_SIZE, shuffle=True, collate_fn=collate, num_workers=workers)
+
+
+def hugging_face(table: pa.Table, folder: Path) -> Callable[[int], Batches]:
+    """It fetches a whole batch as Arrow, which is several times faster than its torch format."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.Dataset(table).save_to_disk(folder / "datasets")
+    dataset = datasets.load_from_disk(folder / "datasets").with_format("arrow")
+
+    def pad(rows: pa.Table) -> list[torch.Tensor]:
+        lists = [rows[name].combine_chunks() for name in LISTS]
+        split = [torch.tensor(each.flatten().to_numpy()).split(each.value_lengths().to_pylist()) for each in lists]
+        return [*(pad_sequence(column, batch_first=True) for column in split), torch.tensor(rows["label"].to_numpy())]
+
+    sampler = BatchSampler(RandomSampler(dataset), BATCH_SIZE, drop_last=False)
+    return lambda workers: DataLoader(dataset, None, sampler=sampler, collate_fn=pad, num_workers=workers)
+
+
+def lit_data(table: pa.Table, folder: Path) -> Callable[[int], Batches]:
+    """Its shuffle is by chunks, which is less than the others do."""
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import Cache
+
+    cache = Cache(str(folder / "litdata"), chunk_bytes="64MB")
+    for number, row in enumerate(rows_in_memory(table)):
+        cache[number] = row
+    cache.done()
+    cache.merge()
+    return lambda workers: StreamingDataLoader(
+        StreamingDataset(str(folder / "litdata"), shuffle=True),
+        batch_size=BATCH_SIZE,
+        collate_fn=collate,
+        num_workers=workers,
+    )
+
+
+PEERS = {
+    "DataLoader with `pad_sequence`": ("torch", data_loader),
+    "Hugging Face datasets": ("datasets", hugging_face),
+    "LitData": ("litdata", lit_data),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=500_000)
-    parser.add_argument("--epochs", type=int, default=3, help="timed epochs, after one to warm up; the median counts")
-    parser.add_argument("--first-batch", action="store_true", help="time the first batch in place of the rates")
-    options = parser.parse_args()
+    chosen, table = options(__doc__, rounds=7).parse_args(), make_table(ROWS)
     with tempfile.TemporaryDirectory() as folder:
-        if options.first_batch:
-            time_first_batch(Path(folder) / "store", options.rows)
-        else:
-            compare_rates(Path(folder) / "store", options.rows, options.epochs)
+        loader = jl.Loader(jl.write(Path(folder, "store"), table), BATCH_SIZE, shuffle=True)
+        methods = {"`jl.Loader`": lambda: rate(padded(loader))}
+        for name, (module, peer) in PEERS.items():
+            if importlib.util.find_spec(module):
+                methods[name] = at_best(peer(table, Path(folder)))
+        rate(padded(loader))  # the first pass also checks the store's checksums
+        publish_rates("loading", take_turns(methods, chosen.rounds), write=chosen.write)
 
 
 if __name__ == "__main__":

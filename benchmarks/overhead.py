@@ -1,26 +1,23 @@
 """The cost of a step's bookkeeping: `fit`, Lightning and Accelerate against a bare PyTorch loop, on a tiny model.
 
-    pip install --no-deps --target PEERS lightning lightning-utilities torchmetrics accelerate
-    PYTHONPATH=PEERS python benchmarks/overhead.py
-
 A perceptron of 32, 64, 64 and 1 units under Adam, with shuffled batches of 64 rows and one thread. `fit` loads from a
-store; the others index tensors in memory, with no DataLoader. The methods take turns, and each one's median counts.
+store; the others index tensors in memory, with no DataLoader.
 """
 
 import importlib.util
 import logging
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from _page import options, publish, ratio, rounded, take_turns
 from torch import nn
 
 import jagline as jl
 
-BATCH_SIZE, WARM_UP, STEPS, ROUNDS = 64, 200, 2000, 5
+BATCH_SIZE, WARM_UP, STEPS = 64, 200, 2000
 X, Y = torch.randn(BATCH_SIZE * (WARM_UP + STEPS), 32), torch.randn(BATCH_SIZE * (WARM_UP + STEPS))
 
 
@@ -92,20 +89,26 @@ def fit(store: jl.Store) -> float:
 
 
 def main() -> None:
+    chosen = options(__doc__, rounds=11).parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         store = jl.write(
             Path(folder, "rows"), ({"x": x, "label": y} for x, y in zip(X.numpy(), Y.numpy(), strict=True))
         )
-        methods = {"bare loop": bare, "jl.fit": lambda: fit(store)}
+        methods = {"A bare loop": bare, "`fit`": lambda: fit(store)}
         methods |= {
             peer.__name__.title(): peer for peer in (accelerate, lightning) if importlib.util.find_spec(peer.__name__)
         }
-        rounds = [[method() for method in methods.values()] for _ in range(ROUNDS)]
-    seconds = dict(zip(methods, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    print("| Method | Microseconds a step | Share of the bare loop's rate |\n|---|---|---|")
-    for name, spent in seconds.items():
-        print(f"| {name} | {spent / STEPS * 1e6:,.0f} | {seconds['bare loop'] / spent:.2f} |")
+        seconds = take_turns(methods, chosen.rounds)
+    rows = [
+        (
+            name,
+            rounded([each / STEPS * 1e6 for each in spent]),
+            "" if name == "A bare loop" else ratio(seconds["A bare loop"], spent),
+        )
+        for name, spent in seconds.items()
+    ]
+    publish("overhead", ("Method", "Microseconds a step", "Share of the bare loop's rate"), rows, write=chosen.write)
 
 
 if __name__ == "__main__":

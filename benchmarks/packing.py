@@ -1,7 +1,5 @@
 """Time and private memory of packing Criteo-like lines, at two sizes and against pandas, and of training on them.
 
-    python benchmarks/packing.py
-
 Each measurement runs in a fresh process, after a small untimed run that loads the compiled kernels. Private memory is
 the peak of RssAnon, so this needs Linux.
 """
@@ -9,13 +7,15 @@ the peak of RssAnon, so this needs Linux.
 import argparse
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-import numpy as np
+from _page import options, publish, ratio, take_turns
 
 from jagline.recipes.ctr._synthetic import write_criteo_like
 
@@ -84,36 +84,52 @@ def time_here(method: str, warm_up: str, path: str) -> None:
     print(json.dumps(time.perf_counter() - start))
 
 
-def compare(small: int, versus: int) -> None:
-    results, training = {}, {}
-    with tempfile.TemporaryDirectory() as folder:
-        warm_up = write_criteo_like(Path(folder) / "warm-up.tsv", 1000)
+def against_pandas(folder: Path, warm_up: Path, rounds: int, *, write: bool) -> None:
+    path = write_criteo_like(folder / "lines.tsv", 1_000_000)
+    results = take_turns({name: partial(measure, name, path, warm_up) for name in METHODS}, rounds)
+    seconds, peaks = ({name: [each[part] for each in found] for name, found in results.items()} for part in (0, 1))
+    rows = [
+        (
+            title,
+            f"{statistics.median(seconds[name]):.1f}",
+            "" if name == "pandas" else ratio(seconds[name], seconds["pandas"]),
+            mebibytes(max(peaks[name])),
+        )
+        for name, title in (("pandas", "`pandas.read_csv`, then `factorize`"), ("jagline", "Packing for `ctr`"))
+    ]
+    publish("packing", ("Method", "Seconds", "Share of pandas' time", "Memory"), rows, write=write)
+
+
+def growth(folder: Path, warm_up: Path, *, write: bool) -> None:
+    rows = []
+    for lines in (200_000, 2_000_000):
+        path = write_criteo_like(folder / "lines.tsv", lines)
+        seconds, peak = measure("jagline", path, warm_up)
+        rows.append((f"{lines:,}", f"{seconds:.1f}", mebibytes(peak), mebibytes(training_memory(path))))
+    publish(
+        "growth", ("Lines", "Seconds to pack", "Memory in packing", "Memory in an epoch of training"), rows, write=write
+    )
+
+
+def mebibytes(size: int) -> str:
+    return f"{size >> 20} MiB"
+
+
+def main() -> None:
+    parser = options(__doc__, rounds=5)
+    parser.add_argument("--time", nargs=3, help=argparse.SUPPRESS)
+    chosen = parser.parse_args()
+    if chosen.time:
+        time_here(*chosen.time)
+        return
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        warm_up = write_criteo_like(folder / "warm-up.tsv", 1000)
         # The first run may have to compile the kernels, which takes memory of its own.
-        measure("jagline", write_criteo_like(Path(folder) / "lines.tsv", 1000), warm_up)
-        for rows in dict.fromkeys((small, 10 * small, versus)):
-            path = write_criteo_like(Path(folder) / "lines.tsv", rows)
-            for method in METHODS if rows == versus else ["jagline"]:
-                seconds, peak = results[method, rows] = measure(method, path, warm_up)
-                print(
-                    f"{method:8} {rows:>10,} lines {seconds:6.2f} s {rows / seconds:>9,.0f} lines/s {peak >> 20:5} MiB"
-                )
-            if rows in (small, 10 * small):
-                training[rows] = training_memory(path)
-                print(f"training {rows:>10,} lines {training[rows] >> 20:5} MiB")
-    time_ratio, memory_ratio = np.divide(results["jagline", 10 * small], results["jagline", small])
-    print(f"ten times the lines: {time_ratio:.1f} times the time, {memory_ratio:.2f} times the private memory")
-    print(f"ten times the lines: {training[10 * small] / training[small]:.2f} times the private memory in training")
-    ratio = results["jagline", versus][0] / results["pandas", versus][0]
-    print(f"{versus:,} lines: {ratio:.2f} times the time of pandas.read_csv and factorize")
+        training_memory(write_criteo_like(folder / "lines.tsv", 1000))
+        against_pandas(folder, warm_up, chosen.rounds, write=chosen.write)
+        growth(folder, warm_up, write=chosen.write)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=200_000, help="the smaller size; the larger is ten times this")
-    parser.add_argument("--pandas-rows", type=int, default=1_000_000, help="the size at which pandas is compared")
-    parser.add_argument("--time", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.time:
-        time_here(*arguments.time)
-    else:
-        compare(arguments.rows, arguments.pandas_rows)
+    main()

@@ -1,23 +1,20 @@
 """Two workers against DistributedDataParallel on one dense model, and the cost of `exact`.
 
-    python benchmarks/workers.py
-
 The model is a perceptron of 512, 1024, 1024, 512 and 1 units under Adam, with global batches of 512 rows. DDP's loop
-cuts its rows from tensors in memory, with no DataLoader. Each worker has one thread, and one process has them all. The
-methods take turns, and each one's median rate counts.
+cuts its rows from tensors in memory, with no DataLoader. Each worker has one thread, and one process has them all.
 """
 
-import argparse
 import os
-import statistics
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from _page import options, publish, ratio, rounded, take_turns
 from torch import nn
 
 import jagline as jl
@@ -66,7 +63,7 @@ def ddp_seconds(folder: str, steps: int) -> float:
     return float(Path(folder, "seconds").read_text())
 
 
-def jagline_seconds(folder: str, steps: int, store: jl.Store, **options: object) -> float:
+def jagline_seconds(folder: str, steps: int, store: jl.Store, **settings: object) -> float:
     def clock(event: jl.Event) -> None:
         if event.kind == "step" and event.step in (WARM_UP, WARM_UP + steps):
             Path(folder, str(event.step)).write_text(str(time.perf_counter()))
@@ -81,40 +78,37 @@ def jagline_seconds(folder: str, steps: int, store: jl.Store, **options: object)
         steps=WARM_UP + steps,
         callbacks=[clock],
         logging=jl.Logging(progress=False),
-        **options,
+        **settings,
     )
     return float(Path(folder, str(WARM_UP + steps)).read_text()) - float(Path(folder, str(WARM_UP)).read_text())
 
 
+def rate(scratch: str, steps: int, store: jl.Store, settings: dict | None) -> float:
+    folder = tempfile.mkdtemp(dir=scratch)
+    seconds = ddp_seconds(folder, steps) if settings is None else jagline_seconds(folder, steps, store, **settings)
+    return steps * BATCH_SIZE / seconds
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    methods = {
-        "DDP, 2 workers": None,
-        "fit, 2 workers": {"workers": 2},
-        "fit, 2 workers, exact, 2 slices": {"workers": 2, "exact": True, "slices": 2},
-        "fit, 2 workers, exact, 4 slices": {"workers": 2, "exact": True},
-        "fit, 1 worker": {},
-        "fit, 1 worker, exact, 4 slices": {"exact": True},
+    parser = options(__doc__, rounds=3)
+    parser.add_argument("--steps", type=int, default=60)
+    chosen, ddp = parser.parse_args(), "DistributedDataParallel, 2 workers"
+    settings = {
+        ddp: None,
+        "`fit`, 2 workers": {"workers": 2},
+        "`fit`, 2 workers, `exact`, 2 slices": {"workers": 2, "exact": True, "slices": 2},
+        "`fit`, 2 workers, `exact`, 4 slices": {"workers": 2, "exact": True},
+        "`fit`, 1 worker": {},
+        "`fit`, 1 worker, `exact`, 4 slices": {"exact": True},
     }
-    rates: dict[str, list[float]] = {name: [] for name in methods}
     with tempfile.TemporaryDirectory() as scratch:
         store = jl.write(
             Path(scratch, "rows"), ({"x": x, "label": y} for x, y in zip(*make_data().values(), strict=True))
         )
-        for _ in range(arguments.rounds):
-            for name, options in methods.items():
-                folder, steps = tempfile.mkdtemp(dir=scratch), arguments.steps
-                seconds = (
-                    ddp_seconds(folder, steps) if options is None else jagline_seconds(folder, steps, store, **options)
-                )
-                rates[name].append(steps * BATCH_SIZE / seconds)
-    baseline = statistics.median(rates["DDP, 2 workers"])
-    for name, found in rates.items():
-        rate = statistics.median(found)
-        print(f"{name:32} {rate:8,.0f} rows/s ({min(found):,.0f} to {max(found):,.0f})  {rate / baseline:.2f} of DDP")
+        methods = {name: partial(rate, scratch, chosen.steps, store, each) for name, each in settings.items()}
+        rates = take_turns(methods, chosen.rounds)
+    rows = [(name, rounded(found), "" if name == ddp else ratio(found, rates[ddp])) for name, found in rates.items()]
+    publish("workers", ("Method", "Rows/s", "Share of DDP's rate"), rows, write=chosen.write)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Writing files and folders so that a kill or a full disk leaves the old version or the new one, never a part."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -14,6 +15,14 @@ import xxhash
 from jagline._errors import JaglineError
 
 PathLike = str | os.PathLike[str]
+
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+def start_syncing(descriptor: int) -> None:
+    """On Linux, let the disk begin on what is written so far, so that `sync` has little left to wait for."""
+    if (sync_file_range := getattr(ctypes.CDLL(None), "sync_file_range", None)) is not None:
+        sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync(path: Path) -> None:

@@ -98,7 +98,7 @@ def _read_integers(offsets: np.ndarray, data: np.ndarray, values: np.ndarray) ->
     """
     address = np.int64(data.ctypes.data)
     for row in range(len(values)):
-        start, size = np.int64(offsets[row]), np.int64(offsets[row + 1] - offsets[row])
+        start, size = int(offsets[row]), int(offsets[row + 1] - offsets[row])
         word = word_at(address, start, len(data))
         negative = np.int64((size > 1) & (word & np.uint64(0xFF) == _MINUS))
         half_gap = np.uint64(4 * (8 - min(size, 8) + negative))  # a shift by all 64 bits at once is undefined

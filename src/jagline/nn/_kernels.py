@@ -42,7 +42,7 @@ def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, st
 @kernel
 def first_outside(ids: np.ndarray, limit: int) -> int:
     """The position of the first id that is not in [0, limit), or -1."""
-    outside = False
+    outside: bool | np.bool_ = False
     for position in range(len(ids)):  # with no early end, so that it is vectorised
         outside |= np.uint64(ids[position]) >= np.uint64(limit)
     if outside:
@@ -96,7 +96,7 @@ def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int
         found += is_new
         held += is_new * found
         slots[slot], places[position] = held, held - np.uint64(1)
-    return np.int64(found)
+    return int(np.int64(found))
 
 
 @kernel

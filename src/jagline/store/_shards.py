@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from jagline._files import sync
+from jagline._files import start_syncing, sync
 from jagline.store._arrow import from_arrow, to_arrow
 from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate
 from jagline.store._manifest import BLOCK_BYTES, Manifest, Shard, chunk_width
@@ -111,6 +111,7 @@ class ShardWriter:
             self._file = pa.OSFile(str(self._open_path), "wb")
             self._writer = pa.ipc.new_file(self._file, batch.schema)
         self._writer.write_batch(batch)
+        start_syncing(self._file.fileno())
         self._rows_in_file += len(batch)
         for data, digests in zip(rows, self._content, strict=True):
             for digest, array in zip(digests, [*map(np.diff, data.offsets), data.values], strict=True):

@@ -93,7 +93,8 @@ class Feed:
         return 1
 
     def _steps(self, numbers: range, slices: int) -> Iterator[Step]:
-        planned, wanted = [], {}
+        planned = []
+        wanted: dict[tuple[int, int], np.ndarray] = {}
         for number in numbers:
             epoch, batch = self.plan.position(number)
             rows = self.plan.rows(epoch, batch)

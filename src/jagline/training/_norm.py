@@ -13,7 +13,8 @@ _LANES = 64
 
 def square_sum(tensors: Sequence[Tensor]) -> float:
     """Ordinary CPU tensors take one kernel call, where torch would take two calls for each."""
-    spans, others = [], []
+    spans: list[int] = []
+    others = []
     for tensor in tensors:
         if type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous():
             spans += tensor.data_ptr(), tensor.numel()
