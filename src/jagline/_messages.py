@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from typing import TextIO
@@ -10,13 +11,26 @@ from typing import TextIO
 from jagline.remote._urls import with_urls
 
 _logs: list[TextIO] = []
+_quiet = ContextVar("quiet", default=False)
 
 
 def say(message: str) -> None:
     """Tell the user something, and keep it in the worker's log if one is open."""
+    if _quiet.get():
+        return
     message = with_urls(message)
     print(message, file=sys.stderr, flush=True)
     note(message)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop what this thread says in the block."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
 
 
 def note(message: str) -> None:
