@@ -32,6 +32,9 @@ class InputFile:
         """The name for messages: `data/train.csv`, or `stories.tar.gz/cnn/1.story` for a member of an archive."""
         self._open_stored = open_stored
 
+    def __str__(self) -> str:
+        return self.name
+
     def __repr__(self) -> str:
         return f"InputFile({self.name!r})"
 

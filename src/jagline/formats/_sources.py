@@ -9,11 +9,11 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import pyarrow as pa
 
@@ -32,13 +32,17 @@ _FILES_AHEAD = 5
 _say_once = cache(say_left_out)  # a recipe may pass over an archive several times
 
 
-def input_files(paths: Paths) -> Iterator[InputFile]:
+def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
     """Each file that `paths` name: files, folders, globs, and the members of tar and zip archives.
 
     The order is that of `paths`, then by name within a folder, a glob or a zip file, and as stored in a tar file.
     Hidden files, `_SUCCESS`, READMEs and licences inside a folder or an archive are passed over.
+    A list of `InputFile` is given back as it is.
     """
-    for file, size in _stored_files(expand(paths)):
+    if isinstance(paths, list) and paths and all(isinstance(path, InputFile) for path in paths):
+        yield from paths
+        return
+    for file, size in _stored_files(expand(cast(Paths, paths))):
         start = head(file, 512)
         links: list[str] = []
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
