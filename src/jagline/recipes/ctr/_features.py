@@ -11,14 +11,14 @@ from dataclasses import asdict
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 
 import jagline as jl
-from jagline.formats import BadRows
+from jagline.formats import BadRows, InputFile
 from jagline.recipes import read_versioned, write_json
 from jagline.recipes.ctr._encode import Encoder
 from jagline.recipes.ctr._feature_index import FieldLookup
@@ -98,6 +98,11 @@ class Features:
         bad_rows = BadRows(skip=self._skip_bad_rows and need_label if skip_bad_rows is None else skip_bad_rows)
         reader = RowReader(self._schema, bad_rows, need_label=need_label, block_bytes=block_bytes)
         return self._write(reader.read(paths, keep), self._encoder, out, bad_rows, overwrite=overwrite)
+
+    def encode(self, file: InputFile, *, skip_bad_rows: bool) -> list[pa.RecordBatch]:
+        """The rows that `pack` would write for prediction, in memory."""
+        reader = RowReader(self._schema, BadRows(skip=skip_bad_rows), need_label=False)
+        return [self._encoder.encode(rows, Counter()) for rows in reader.read(cast(Paths, [file]), None)]
 
     def _write(
         self, pieces: Iterable[Rows], encoder: Encoder, out: str | PathLike[str], bad_rows: BadRows, *, overwrite: bool
