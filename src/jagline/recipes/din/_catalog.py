@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import KeyIndex, hash_text
+from jagline.recipes import MemoryStore
 from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
 
 UNKNOWN = 0  # the row of the item tables that stands for every other item
@@ -35,8 +36,8 @@ def open_store(path: Path) -> jl.Store:
 
 
 class Catalog:
-    def __init__(self, path: Path) -> None:
-        self.store = open_store(path)
+    def __init__(self, source: Path | MemoryStore) -> None:
+        self.store: Any = source if isinstance(source, MemoryStore) else open_store(source)
         table = pa.Table.from_batches(self.store.batches())
         self.ids = table["id"].combine_chunks().cast(pa.string())
         self.categories = table["categories"].combine_chunks().cast(pa.list_(pa.string()))
@@ -51,6 +52,11 @@ class Catalog:
     @cached_property
     def category_names(self) -> pa.Array:
         return pc.unique(self.categories.flatten()).sort()
+
+    @cached_property
+    def category_rows(self) -> Lists:
+        """Each item's categories, by their places in `category_names`."""
+        return _category_rows(self, self)
 
     def numbers_of(self, keys: np.ndarray) -> np.ndarray:
         """int32, with -1 for an item that is not here."""
@@ -77,9 +83,9 @@ class TableRows:
     def of(cls, catalog: Catalog, vocabulary: Catalog) -> "TableRows":
         """An item has the categories that `catalog` gives it or, if the model knows none of them, the vocabulary's."""
         known = vocabulary.numbers_of(catalog.keys)
-        own, usual = (_category_rows(each, vocabulary) for each in (catalog, vocabulary))
+        own, usual = _category_rows(catalog, vocabulary), vocabulary.category_rows.take(np.maximum(known, 0))
         both = Lists(np.concatenate([own.values, usual.values]), np.concatenate([own.lengths, usual.lengths]))
-        picks = np.where((own.lengths == 0) & (known >= 0), len(catalog) + known, np.arange(len(catalog)))
+        picks = np.where((own.lengths == 0) & (known >= 0), len(catalog), 0) + np.arange(len(catalog))
         return cls(known.astype(np.int64) + 1, both.take(picks))
 
 
@@ -109,11 +115,14 @@ class Collector:
         return int(kept.sum())
 
     def write(self, path: Path) -> Catalog:
+        return Catalog(jl.write(path, self.table(), metadata=stamp()).path)
+
+    def table(self) -> pa.Table:
         ids = self._ids.table()["item"].combine_chunks().sort()
         pairs = self._pairs.table().sort_by([("item", "ascending"), ("category", "ascending")])
         lengths = np.bincount(pc.index_in(pairs["item"], ids).to_numpy(), minlength=len(ids))
         categories = arrow_lists(pairs["category"].combine_chunks(), lengths)
-        return Catalog(jl.write(path, pa.table({"id": ids, "categories": categories}), metadata=stamp()).path)
+        return pa.table({"id": ids, "categories": categories})
 
     def __len__(self) -> int:
         return len(self._ids.table())
