@@ -1,7 +1,7 @@
 """Raw files to a store. It holds labels as text and words as hashes, so it depends on no vocabulary."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from decimal import Decimal
 from functools import cache, partial
@@ -50,21 +50,25 @@ def settled(paths: Sequence[str], reading: Reading) -> Form:
 
 def write_store(paths: Sequence[str], out: Path, reading: Reading, classes: Sequence[str] | None = None) -> jl.Store:
     """With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions."""
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        count = 0
-        for rows in read_rows(paths, replace(reading, classes_known=classes is not None)):
-            if rows.kind != reading.form.kind:
-                raise jl.JaglineError(f"{rows.where(0)} holds {rows.kind}, where {reading.form.kind} must be")
-            for batch in _batches(rows, reading, classes):
-                count += len(batch)
-                yield batch
-        reading.bad_rows.report()
-        if not count:
-            raise jl.JaglineError(f"{', '.join(paths)} holds no usable rows")
-
+    parts = read_rows(paths, replace(reading, classes_known=classes is not None))
+    batches = record_batches(parts, ", ".join(paths), reading, classes)
     metadata = {"recipe": "classify", "version": VERSION, "form": asdict(reading.form)}
-    return jl.write(out, batches(), metadata=metadata, overwrite=True)
+    return jl.write(out, batches, metadata=metadata, overwrite=True)
+
+
+def record_batches(
+    parts: Iterable[Rows], source: str, reading: Reading, classes: Sequence[str] | None
+) -> Iterator[pa.RecordBatch]:
+    count = 0
+    for rows in parts:
+        if rows.kind != reading.form.kind:
+            raise jl.JaglineError(f"{rows.where(0)} holds {rows.kind}, where {reading.form.kind} must be")
+        for batch in _batches(rows, reading, classes):
+            count += len(batch)
+            yield batch
+    reading.bad_rows.report()
+    if not count:
+        raise jl.JaglineError(f"{source} holds no usable rows")
 
 
 def word_keys(texts: pa.Array, max_words: int) -> pa.Array:

@@ -53,15 +53,15 @@ def store_like(paths: Sequence[str], form: Form, access: Access, classes: Sequen
         for label in sorted(set(labels_in(store)) - set(classes)) if classes else ():
             raise jl.JaglineError(f"{', '.join(paths)}: {unknown_label(label, classes or [])}; pack it without those")
         return store
-    reading = _reading(form, access, need_label=classes is not None)
+    reading = reading_for(form, access, need_label=classes is not None)
     return _cached(paths, reading, classes, lambda out: write_store(paths, out, reading, classes))
 
 
 def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -> jl.Store:
     if like is None:
-        return _write_first(paths, out, _reading(_chosen_form(options), options))
+        return _write_first(paths, out, reading_for(_chosen_form(options), options))
     form = Encoding.load(like).form if (like / FILE).exists() else _form_of(jl.Store(like))
-    return write_store(paths, out, _reading(form, options))
+    return write_store(paths, out, reading_for(form, options))
 
 
 def _training_store(paths: Sequence[str], options: Options) -> jl.Store:
@@ -70,7 +70,7 @@ def _training_store(paths: Sequence[str], options: Options) -> jl.Store:
         if options.height_and_width() not in (None, form.size) or options.channels not in (None, form.channels):
             raise jl.JaglineError(f"{packed[0].path} holds {form.describe()}; give --size and --channels to pack")
         return _joined(packed, form)
-    reading = _reading(_chosen_form(options), options)
+    reading = reading_for(_chosen_form(options), options)
     return _cached(paths, reading, None, lambda out: _write_first(paths, out, reading))
 
 
@@ -116,7 +116,7 @@ def _chosen_form(options: Options) -> Form:
     )
 
 
-def _reading(form: Form, access: Access, *, need_label: bool = True) -> Reading:
+def reading_for(form: Form, access: Access, *, need_label: bool = True) -> Reading:
     return Reading(
         form=replace(form, label=access.label or form.label),
         bad_rows=BadRows(skip=access.skip_bad_rows),
