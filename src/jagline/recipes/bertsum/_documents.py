@@ -46,7 +46,9 @@ class Document:
     summary: Text
 
 
-def read_documents(paths: Sequence[str], reading: Reading, *, need_summary: bool) -> Iterator[Document]:
+def read_documents(
+    paths: Sequence[str] | Sequence[InputFile], reading: Reading, *, need_summary: bool
+) -> Iterator[Document]:
     bad_rows = BadRows(skip=reading.skip_bad_rows)
     listed = None if reading.mapping is None else story_names(reading.mapping)
     found = set()
@@ -65,7 +67,7 @@ def read_documents(paths: Sequence[str], reading: Reading, *, need_summary: bool
     bad_rows.report()
     if listed is not None and not found:
         raise JaglineError(
-            f"no file in {', '.join(paths)} is named after a URL in {reading.mapping}; "
+            f"no file in {', '.join(map(str, paths))} is named after a URL in {reading.mapping}; "
             "a story's name is the SHA-1 of its URL, then .story"
         )
     if listed is not None and len(found) < len(listed):

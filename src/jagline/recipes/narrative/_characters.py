@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from functools import cache
 from typing import Any
 
 from jagline import JaglineError
@@ -86,7 +87,7 @@ class CastFinder:
     def __init__(self, model: str, where: str) -> None:
         remedy = "give each story's characters, or pass --find-characters none for a node for each sentence"
         try:
-            self._language = import_extra("spacy", "spacy").load(model)
+            self._language = _loaded(model)
         except JaglineError as error:
             raise JaglineError(f"{where} names no characters. To find them, {error}; or {remedy}") from error
         except (OSError, ValueError) as error:
@@ -100,6 +101,11 @@ class CastFinder:
         distinct = list({name.lower(): name for name in names}.values())
         longer = {word for name in distinct if " " in name and name != NARRATOR for word in name.split()}
         return [name for name in distinct if name not in longer]
+
+
+@cache
+def _loaded(model: str) -> Any:
+    return import_extra("spacy", "spacy").load(model)
 
 
 def _names(sentence: Any) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 import jagline as jl
-from jagline.formats import BadRows, input_files
+from jagline.formats import BadRows, InputFile, input_files
 from jagline.recipes import Encoder, say
 from jagline.recipes.narrative._design import VERSION, Design, Reading, digest
 from jagline.recipes.narrative._graph import Node, Story, check_size, earlier_appearances, edges_between
@@ -53,9 +53,9 @@ class Packer:
         return {"recipe": "narrative", "version": VERSION, "encoder": design.encoder, "reading": asdict(design.reading)}
 
     def write(self, paths: Sequence[str], out: Path) -> jl.Store:
-        return jl.write(out, self._batches(paths), metadata=self._metadata, overwrite=True)
+        return jl.write(out, self.batches(paths), metadata=self._metadata, overwrite=True)
 
-    def _batches(self, paths: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def batches(self, paths: Sequence[str] | Sequence[InputFile]) -> Iterator[pa.RecordBatch]:
         reading = self.design.reading
         labels = {"labels": pa.list_(pa.list_(pa.int8(), len(reading.labels)))} if reading.labels else {}
         schema = pa.schema(_COLUMNS | labels)
@@ -70,7 +70,7 @@ class Packer:
                     node.labels = lexicon(node.sentence) if lexicon else node.labels
             yield pa.RecordBatch.from_pylist([_row(story, reading) for story in some], schema)
 
-    def _stories(self, paths: Sequence[str]) -> Iterator[Story]:
+    def _stories(self, paths: Sequence[str] | Sequence[InputFile]) -> Iterator[Story]:
         """Each story that has nodes, with their places counted through all the files."""
         bad_rows, plain = BadRows(skip=self.skip_bad_rows), PlainStories(self.find_characters)
         how: dict[str, Any] = {"vocabulary": self.encoder.config.vocab_size, "plain": plain, "bad_rows": bad_rows}
@@ -101,7 +101,7 @@ class Packer:
         if empty:
             say(f"left out {empty:,} stories in which no character appears")
         if not done:
-            raise jl.JaglineError(f"there are no stories in {', '.join(paths)}")
+            raise jl.JaglineError(f"there are no stories in {', '.join(map(str, paths))}")
 
     def _tokenise(self, stories: list[Story]) -> None:
         """A node's text is a pair: its sentence, and its character with any of their earlier sentences."""
