@@ -17,7 +17,7 @@ from jagline.store._remote import copy_store
 from jagline.training._run import CONFIG, HISTORY, REPORT_DATA, REPORT_PAGE, SUMMARY, VERSION, WEIGHTS
 
 LOGS = "logs"
-_OURS = (SUMMARY, WEIGHTS, "checkpoints", "best", "predictions", "tensorboard", HISTORY)
+_OURS = (SUMMARY, WEIGHTS, "checkpoints", "best", "predictions", "exports", "tensorboard", HISTORY)
 _LOCK_SECONDS = 2.0  # a job that was just killed may take a moment to let go
 
 
