@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from jagline.loading._loader import Loader, take
     from jagline.loading._ragged import Ragged
     from jagline.nn._embedding import Embedding
+    from jagline.recipes._export import export
+    from jagline.recipes._load import Model, load
+    from jagline.recipes._predictions import Predictions
     from jagline.store._store import Store
     from jagline.store._write import write
     from jagline.tools._bench import Benchmark, bench
@@ -42,6 +45,8 @@ __all__ = [
     "Loader",
     "Logging",
     "Loss",
+    "Model",
+    "Predictions",
     "Ragged",
     "Recovery",
     "Run",
@@ -51,8 +56,10 @@ __all__ = [
     "WorkerError",
     "bench",
     "evaluate",
+    "export",
     "fit",
     "formats",
+    "load",
     "nn",
     "predict",
     "recipes",
@@ -69,6 +76,9 @@ if not TYPE_CHECKING:
             "loading._loader": ["Loader", "take"],
             "loading._ragged": ["Ragged"],
             "nn._embedding": ["Embedding"],
+            "recipes._export": ["export"],
+            "recipes._load": ["Model", "load"],
+            "recipes._predictions": ["Predictions"],
             "store._store": ["Store"],
             "store._write": ["write"],
             "tools._bench": ["Benchmark", "bench"],

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from jagline import JaglineError, WorkerError, __version__
-from jagline.cli import _housekeeping, _report, _scoring, _training
+from jagline.cli import _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
 from jagline.recipes._registry import find_recipe, recipe_names
 from jagline.remote._urls import with_urls
@@ -51,6 +51,7 @@ def _app(tokens: list[str]) -> App:
     scoring = _scoring.options_for(tokens)
     app.command(_scoring.eval_command(scoring), name="eval", sort_key=1.1)
     app.command(_scoring.predict_command(scoring), name="predict", sort_key=1.2)
+    app.command(_export.export, sort_key=1.3)
     app.command(_report.report, sort_key=1.4)
     app.command(_housekeeping.inspect, sort_key=10)
     app.command(cache := App(name="cache", help="List or clear the cache of packed input.", sort_key=11))

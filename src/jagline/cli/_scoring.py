@@ -8,19 +8,18 @@ from cyclopts import Parameter
 
 from jagline._messages import say
 from jagline.cli._printing import JsonFlag, show
-from jagline.recipes._protocol import Scorer, Scoring
+from jagline.recipes._export_folder import is_export, open_run
+from jagline.recipes._protocol import Scoring
 from jagline.recipes._registry import recipe_of
-from jagline.remote._copies import with_local_paths
 from jagline.training._remote_run import is_run
-from jagline.training._run import Run
 
 
 def options_for(tokens: list[str]) -> type[Scoring]:
     """The options of the recipe whose run the command line names, if it does."""
     if tokens[:1] in (["eval"], ["predict"]):
         for token in tokens[1:]:
-            if not token.startswith("-") and is_run(token):
-                return recipe_of(Run(token)).Scoring
+            if not token.startswith("-") and (is_run(token) or is_export(token)):
+                return recipe_of(open_run(token)).Scoring
     return Scoring
 
 
@@ -29,7 +28,7 @@ def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
         """Score a run's model on labelled files.
 
         Args:
-            run: The run folder.
+            run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores. By default, the run's own test split.
         """
         show(_scorer(run, scoring).evaluate(paths), as_json=as_json)
@@ -42,7 +41,7 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
         """Write a run's predictions for files that need no label, in input order.
 
         Args:
-            run: The run folder.
+            run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores.
             out: A .csv, .jsonl or .parquet file.
         """
@@ -62,6 +61,7 @@ def _with_scoring(command: Callable[..., Any], kind: type[Scoring]) -> Callable[
     return command
 
 
-def _scorer(path: str, scoring: Scoring) -> Scorer:
-    run = Run(path)
-    return recipe_of(run).load(run, with_local_paths(scoring))
+def _scorer(path: str, scoring: Scoring) -> Any:
+    from jagline.recipes._load import open_scorer
+
+    return open_scorer(path, scoring)

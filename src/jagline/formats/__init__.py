@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jagline.formats._json import parse_json
     from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
     from jagline.formats._limits import MAX_ROW_ENTRIES
+    from jagline.formats._memory import MemoryRows
     from jagline.formats._sources import input_files
     from jagline.formats._sparse import read_sparse, sparse_format
     from jagline.formats._tables import read_lines, read_table
@@ -33,6 +34,7 @@ __all__ = [
     "InputFile",
     "KeyCounts",
     "KeyIndex",
+    "MemoryRows",
     "cache_entries",
     "cache_folder",
     "cached",
@@ -62,6 +64,7 @@ if not TYPE_CHECKING:
             "_json": ["parse_json"],
             "_keys": ["KeyCounts", "KeyIndex", "hash_integers", "hash_text"],
             "_limits": ["MAX_ROW_ENTRIES"],
+            "_memory": ["MemoryRows"],
             "_sources": ["input_files"],
             "_sparse": ["read_sparse", "sparse_format"],
             "_tables": ["read_lines", "read_table"],

@@ -4,8 +4,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -29,6 +30,7 @@ from jagline.remote._urls import with_urls
 _VERSION = 1
 _DESCRIPTION = "entry.json"
 _ENTRY_OR_LEFTOVER = re.compile(r"\.?([0-9a-f]{32})(\.partial|\.old)?")
+_scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ def cached(
         identity = [__version__, [_checksum(file) for file in files], settings]
     if by_name:
         identity.append([file.name for file in files])
-    entry = cache_folder() / xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
-    left_out = None
+    key = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
+    entry, left_out = (_scratch.get() or cache_folder()) / key, None
     if not _is_complete(entry):
         with _acquire(entry, what):
             if not _is_complete(entry):
@@ -77,6 +79,16 @@ def cached(
     with suppress(OSError):  # a read-only cache still serves
         os.utime(entry / _DESCRIPTION)
     return entry / "content"
+
+
+@contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Keep this thread's entries in another folder, for input that will not come again."""
+    token = _scratch.set(folder)
+    try:
+        yield
+    finally:
+        _scratch.reset(token)
 
 
 def cache_entries() -> list[CacheEntry]:

@@ -12,13 +12,20 @@ from jagline._messages import say
 
 if TYPE_CHECKING:
     from jagline.recipes._encoders import Encoder
+    from jagline.recipes._memory_store import MemoryStore
+    from jagline.recipes._onnx_form import OnnxForm, Port
     from jagline.recipes._options import Training, widths
-    from jagline.recipes._protocol import Data, Recipe, Scorer, Scoring, Setup
+    from jagline.recipes._protocol import Data, Recipe, Scoring, Setup
+    from jagline.recipes._scorer import Encoded, Scorer
     from jagline.recipes._stores import held_out, joined, open_stores, own_test_split
 
 __all__ = [
     "Data",
+    "Encoded",
     "Encoder",
+    "MemoryStore",
+    "OnnxForm",
+    "Port",
     "Recipe",
     "Scorer",
     "Scoring",
@@ -41,8 +48,11 @@ if not TYPE_CHECKING:
         __name__,
         {
             "_encoders": ["Encoder"],
+            "_memory_store": ["MemoryStore"],
+            "_onnx_form": ["OnnxForm", "Port"],
             "_options": ["Training", "widths"],
-            "_protocol": ["Data", "Recipe", "Scorer", "Scoring", "Setup"],
+            "_protocol": ["Data", "Recipe", "Scoring", "Setup"],
+            "_scorer": ["Encoded", "Scorer"],
             "_stores": ["held_out", "joined", "open_stores", "own_test_split"],
         },
     )

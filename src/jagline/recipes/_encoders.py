@@ -1,5 +1,7 @@
 """Hugging Face encoders for recipes: fetched once, then rebuilt from the run folder alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,8 @@ class Encoder:
         """The encoder in float32 and in training mode, with its published weights or with random ones."""
         if not pretrained:
             return self._library.AutoModel.from_config(self.config, dtype="float32", trust_remote_code=False).train()
-        return self._load(self._library.AutoModel, dtype="float32", use_safetensors=True).train()
+        with _without_bars(self._library.logging):
+            return self._load(self._library.AutoModel, dtype="float32", use_safetensors=True).train()
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
@@ -38,3 +41,14 @@ class Encoder:
                 f"cannot load the encoder {self.source!r}: {reason} Give a model's name on the Hugging Face hub, or a "
                 "folder with its configuration, tokenizer and safetensors weights"
             ) from error
+
+
+@contextmanager
+def _without_bars(logging: Any) -> Iterator[None]:
+    """Hide the library's own progress bars. Those of downloads are the hub's, and stay."""
+    set_hook = getattr(logging, "set_tqdm_hook", lambda hook: None)  # older releases lack it
+    earlier = set_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_hook(earlier)

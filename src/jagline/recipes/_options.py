@@ -126,6 +126,8 @@ class Running:
     """Steps between checkpoints."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep."""
+    export: bool = False
+    """Export each kept checkpoint to RUN/exports/step-N as ONNX, and at the end the best model to RUN/exports/best."""
     max_restarts: int = 0
     """How often to resume after a worker fails."""
     timeout: float = 600.0
@@ -144,6 +146,11 @@ class Running:
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise JaglineError(f"--seed must be at least 0 and below 2^63, not {self.seed}")
+
+    @property
+    def own_device(self) -> str:
+        """The device for this process's own work. A server, or one that hands the job to Ray, may have no GPU."""
+        return "auto" if self.device != "cpu" and (self.role == "server" or self.ray is not None) else self.device
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from jagline.recipes._options import Training
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     import jagline as jl
+    from jagline.recipes._onnx_form import OnnxForm
+    from jagline.recipes._scorer import Scorer
     from jagline.recipes.panels import Panel, Sample
 
 
@@ -26,6 +28,7 @@ class Data:
         training: What the user chose, for defaults that depend on it.
         resumed: The run that goes on from a checkpoint. Its files can stand in for what it first had to fetch, and its
             weights replace those of `Setup.build_model`.
+        device: Where to run a model outside `fit`, as `Setup.finish` may.
     """
 
     train: Sequence[str]
@@ -35,6 +38,7 @@ class Data:
     init: jl.Run | None = None
     training: Training = Training()
     resumed: jl.Run | None = None
+    device: str = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,16 +81,8 @@ class Scoring:
     """auto, cpu, cuda, or GPUs such as 0,1."""
     batch_size: int | None = None
     """Rows in a batch."""
-
-
-class Scorer(Protocol):
-    """A trained run, ready for raw files."""
-
-    def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
-        """`rows` and the recipe's metrics, on labelled files or, with no paths, on the run's own test split."""
-
-    def predict(self, paths: Sequence[str]) -> Iterable[Any]:
-        """Batches for `jagline.formats.write_table`, in input order."""
+    checkpoint: str | None = None
+    """A kept checkpoint's step, or last. By default the best model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,13 +94,14 @@ class Recipe:
         Options: A frozen dataclass whose fields become flags of `train`, `verify`, `bench` and `pack`, with their
             docstrings as help. Their values are kept in `Run.settings["options"]`, except for paths. TOML files in a
             `configs` folder beside its module can be named by `--config`.
-        Scoring: The same for `eval` and `predict`.
+        Scoring: The same for `eval`, `predict` and `jl.load`.
         prepare: `prepare(data, options)`. It should pack raw input through `jagline.formats.cached`, to read it once.
-        load: `load(run, scoring)` rebuilds the model from the run folder alone.
+        load: `load(run, scoring)` gives a `Scorer`, from the run folder alone.
         pack: `pack(paths, out, options, like)` writes a store that can stand for `paths`, replacing any at `out`, with
             the vocabularies of the store or run `like` if there is one.
         generate: `generate(folder, options, rows or None)` writes made-up training files, so that `bench` needs none.
         report: `report(sample)` gives the recipe's own panels of the run's report: see `jagline.recipes.panels`.
+        export: `export(scorer)` gives the model's `OnnxForm`.
     """
 
     summary: str
@@ -115,3 +112,4 @@ class Recipe:
     pack: Callable[[Sequence[str], Path, Any, Path | None], jl.Store]
     generate: Callable[[Path, Any, int | None], Sequence[Path]] | None = None
     report: Callable[[Sample], Iterable[Panel]] | None = None
+    export: Callable[[Any], OnnxForm] | None = None

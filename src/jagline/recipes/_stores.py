@@ -60,5 +60,7 @@ def held_out(store: Store, share: float) -> tuple[Store, Store]:
 def own_test_split(run: Run) -> Store:
     """What the recipe gave as `Setup.test`."""
     if not is_store(run.path / TEST_SPLIT):
-        raise JaglineError(f"{run.path} was trained without --test; name the files to evaluate")
+        raise JaglineError(
+            f"{run.path} has no test split, which a run trained with --test has; name the files to evaluate"
+        )
     return Store(run.path / TEST_SPLIT)

@@ -15,6 +15,8 @@ from jagline._files import PathLike, explaining_os_errors, staged_folder
 from jagline.cluster._ray import run_on_ray
 from jagline.formats import cache_folder
 from jagline.nn._embedding import splitting_tables
+from jagline.recipes._export import EXPORTS, export_checkpoint
+from jagline.recipes._onnx_writing import require_onnx
 from jagline.recipes._options import Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
@@ -52,6 +54,10 @@ class Request:
 
 def train(request: Request, out: PathLike) -> dict[str, Any] | None:
     """Train, and return the run, its steps and its scores. Under a launcher, only the first process returns them."""
+    if request.running.export:
+        if find_recipe(request.recipe).export is None:
+            raise jl.JaglineError(f"the recipe {request.recipe} has no ONNX form; leave out --export")
+        require_onnx()
     setup, arguments = prepare(request, _resumed(request, out))
     if request.running.ray is not None:
         _fit_on_ray(request.running.ray, request, out)
@@ -72,8 +78,10 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> 
             with staged_folder(kept) as staging, explaining_os_errors(f"write {kept}"):
                 copy_store(setup.test.path, staging)
         recipe = find_recipe(request.recipe)
-        result["test"] = recipe.load(run, recipe.Scoring(device=request.running.device)).evaluate([])
+        result["test"] = recipe.load(run, recipe.Scoring(device=request.running.own_device)).evaluate([])
     leave_report(run, setup, model, request.running, result.get("test"))
+    if request.running.export:
+        jl.export(run, run.path / EXPORTS / "best")
     return result
 
 
@@ -105,6 +113,7 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
         device=running.device,
         resume=running.resume,
         checkpoint_every=running.checkpoint_every,
+        callbacks=[export_checkpoint] if running.export else [],
         logging=jl.Logging(
             every=running.log_every, valid_batch=running.log_valid_batch, tensorboard=running.tensorboard
         ),
@@ -142,6 +151,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         hold_out=request.open_ended and not request.valid,
         init=None if running.init is None else jl.Run(running.init),
         resumed=resumed,
+        device=running.own_device,
     )
     setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
     training = request.training.over(_defaults_for(request, setup.defaults))

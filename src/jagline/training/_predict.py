@@ -1,6 +1,7 @@
 """`predict` and `evaluate`: a model over a whole set, outside training."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from jagline.cluster._group import Group
 from jagline.cluster._launch import launch
 from jagline.cluster._status import Status, stop_exception
 from jagline.loading._plan import Plan
+from jagline.loading._ragged import Ragged
 from jagline.loading._source import open_source
 from jagline.training._evaluation import Evaluated, Evaluator
 from jagline.training._feed import Feed, Transform
@@ -20,7 +22,7 @@ from jagline.training._job import require_module
 from jagline.training._loss import LossReader
 from jagline.training._metrics import Metric, listed
 from jagline.training._options import Recovery
-from jagline.training._randomness import keeping_globals
+from jagline.training._randomness import Context, keeping_globals
 
 
 def predict(
@@ -44,9 +46,39 @@ def predict(
     def outputs(evaluated: Evaluated) -> Any:
         if len(evaluated.columns.rows) < len(plan.source):
             raise JaglineError("the transform rejected a batch, so predict cannot give an output for every row")
+        if transform is not None and _row_count(evaluated.outputs) < len(plan.source):
+            _refuse_dropped_rows(plan, transform)
         return evaluated.outputs
 
     return _run(model, plan, transform, workers, device, outputs, keep_outputs=True)
+
+
+def _row_count(nest: Any) -> int:
+    """The rows of the longest column."""
+    if isinstance(nest, (Mapping, tuple)):
+        return max(map(_row_count, nest.values() if isinstance(nest, Mapping) else nest), default=0)
+    return len(nest) if isinstance(nest, (Ragged, list)) or getattr(nest, "ndim", 0) else 0
+
+
+def _refuse_dropped_rows(plan: Plan, transform: Transform) -> None:
+    """A model may rightly give fewer outputs than rows, so the transform is run again to see if it is the cause."""
+
+    def watched(batch: Any, context: Context) -> Any:
+        rows, columns = _row_count(batch), batch.items() if isinstance(batch, Mapping) else ()
+        kinds = {name: type(column) for name, column in columns if _row_count(column) == rows}
+        result = transform(batch, context)
+        columns = result.items() if isinstance(result, Mapping) else ()
+        # A column of another type, such as a Ragged's values, has rows of another meaning.
+        alike = [column for name, column in columns if type(column) is kinds.get(name)]
+        if (left := min(map(_row_count, [result, *alike]))) < rows:
+            raise JaglineError(
+                f"the transform left {left} of a batch's {rows} rows, so the outputs would not line up with the "
+                "input; drop rows only when ctx.training is true"
+            )
+        return result
+
+    feed = Feed(plan, watched, 0, Group(torch.device("cpu"), Status()))
+    deque(feed.evaluation_batches(range(plan.steps_in(0)), 0, 0), maxlen=0)
 
 
 def evaluate(

@@ -21,7 +21,9 @@ _CONFIG, _STATE, _OWNER = "config.json", "state.json", ".owner"
 _FROM_A_CHECKPOINT = ("model.safetensors", "summary.json")
 _PASSING = re.compile(r"(^|/)(\.lock|\.owner|\.saving|\.[^/]*\.(partial|old|writing))(/|$)")
 _CHECKPOINT = re.compile(r"(replaced-\d+/)?checkpoints/step-\d+/")
-_NOT_FOR_READERS = re.compile(r"(replaced-\d+|best|exports|logs|tensorboard|predictions)/|checkpoints/(?!.*/state\.json$)")
+_NOT_FOR_READERS = re.compile(
+    r"(replaced-\d+|best|exports|logs|tensorboard|predictions)/|checkpoints/(?!.*/state\.json$)"
+)
 
 _in_use: list[Path] = []  # the command holds a mirror around its call to `fit`
 

@@ -2,11 +2,15 @@
 
 import json
 import math
+import re
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jagline._errors import JaglineError
-from jagline._files import PathLike, read_versioned
+from jagline._files import PathLike, checksum, explaining_os_errors, read_sealed, read_versioned, write_json
+from jagline.remote._copies import local_path
 from jagline.remote._urls import as_url, origin_of
 from jagline.training._remote_run import readable_run
 
@@ -59,13 +63,48 @@ class Run:
         lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
-    def load_weights(self, model: "nn.Module") -> None:
-        """Copy the kept model's weights into `model`. Split tables become whole ones."""
+    @property
+    def checkpoints(self) -> list[int]:
+        """The steps of the checkpoints that are kept, oldest first."""
+        names = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def step_of(self, checkpoint: int | PathLike | None) -> int:
+        """The step of "best" or None (the kept model), of "last", or of a kept checkpoint's number, name or folder."""
+        if checkpoint in (None, "best"):
+            return self._summary.get("kept_step", 0)
+        steps, name = self.checkpoints, Path(str(checkpoint)).name
+        if name in ("last", "latest") and steps:
+            return steps[-1]
+        if (number := re.fullmatch(r"(?:step-)?([0-9]{1,18})", name)) and int(number[1]) in steps:
+            return int(number[1])
+        kept = "".join(f"{step}, " for step in steps) + "last or " * bool(steps)
+        raise JaglineError(
+            f"{self.url or self.path} has no checkpoint {str(checkpoint)!r}; choose {kept}best. "
+            "--keep-checkpoints says how many training keeps"
+        )
+
+    def load_weights(self, model: "nn.Module", *, checkpoint: int | PathLike | None = None) -> None:
+        """Copy the kept model's weights, or a checkpoint's, into `model`. Split tables become whole ones."""
         from jagline.training._weights import load_weights  # here, so that reading a run needs no torch
 
-        if not (self.path / WEIGHTS).exists():
+        if checkpoint not in (None, "best"):
+            load_weights(model, self._checked_weights(self.step_of(checkpoint)), split_too=True)
+        elif (self.path / WEIGHTS).exists():
+            load_weights(model, self.path / WEIGHTS, split_too=True)
+        else:
             raise JaglineError(f"{self.path} has no {WEIGHTS}: training stopped before its first checkpoint")
-        load_weights(model, self.path / WEIGHTS, split_too=True)
+
+    def _checked_weights(self, step: int) -> Path:
+        folder = f"checkpoints/{step_name(step)}"
+        path = self.path / folder / WEIGHTS
+        if self.url and not path.exists():  # the copy of a remote run lacks its checkpoints' tensors
+            path = local_path(f"{self.url}/{folder}/{WEIGHTS}")
+        state = read_sealed(self.path / folder / "state.json", "checkpoint", VERSION)
+        with explaining_os_errors(f"read {path}"):
+            if checksum(path) != state["checksums"][WEIGHTS]:
+                raise JaglineError(f"{path} is damaged: it does not match its checksum; choose another checkpoint")
+        return path
 
     def loader(self, train: Any = None) -> "Loader":
         """The run's training batches, before any transform: `run.loader().batch_at(step)` is that step's.
@@ -87,6 +126,16 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.url or self.path)!r}, step={self.step}, metrics={self.metrics})"
+
+
+def write_weightless_run(run: Run, folder: Path, names: Iterable[str]) -> None:
+    """A run folder with the attached settings and, as far as `run` has them, the named files."""
+    write_json(folder / CONFIG, run._config | {"settings": {}, "files": [], "train_store": None})
+    for name in (SUMMARY, *names):
+        if (run.path / name).is_dir():
+            shutil.copytree(run.path / name, folder / name, copy_function=shutil.copyfile)
+        elif (run.path / name).exists():
+            shutil.copyfile(run.path / name, folder / name)
 
 
 def summarise_run(run: Run) -> dict[str, Any]:

@@ -52,10 +52,12 @@ class LstmHead(nn.Module):
         self.score = nn.Linear(width, 1)
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
-        _, longest, width = vectors.shape
         packed = pack_padded_sequence(vectors, mask.sum(dim=1).cpu(), batch_first=True, enforce_sorted=False)
-        states, _ = pad_packed_sequence(self.lstm(packed)[0], batch_first=True, total_length=longest)
-        return self.score(vectors + self.dropout(self.norm(states[..., :width]))).squeeze(-1)
+        states, _ = pad_packed_sequence(self.lstm(packed)[0], batch_first=True, total_length=vectors.shape[1])
+        return self.scores(vectors, states)
+
+    def scores(self, vectors: Tensor, states: Tensor) -> Tensor:
+        return self.score(vectors + self.dropout(self.norm(states[..., : vectors.shape[2]]))).squeeze(-1)
 
 
 def build_head(options: Options, width: int) -> nn.Module:

@@ -29,8 +29,7 @@ class SentenceScorer(nn.Module):
         self.encoder.requires_grad_(not options.freeze)
         self.head = build_head(options, config.hidden_size)
         self.cue_weights = nn.Parameter(torch.zeros(_CUE_COUNTS[options.cues])) if options.cues != "none" else None
-        has_segments = getattr(config, "type_vocab_size", 0) > 1 or config.model_type == "xlnet"
-        self._intervals = has_segments and options.segments == "interval"
+        self._intervals = has_intervals(config, options)
         self._padding = getattr(config, "pad_token_id", None) or 0
         self._frozen, self._pooling, self._marker_last = options.freeze, options.pooling, marker_last
         self.train()
@@ -55,10 +54,7 @@ class SentenceScorer(nn.Module):
         return documents.with_values(scores)
 
     def _sentence_vectors(self, batch: Mapping[str, Any]) -> Tensor:
-        sentences = jl.Ragged.from_lengths(batch["tokens"].values.long(), batch["lengths"].values)
-        sentences_by_window = jl.Ragged.from_lengths(sentences, batch["windows"].values)
-        windows = jl.Ragged(sentences.values, sentences.offsets[sentences_by_window.offsets])
-        segments = windows.with_values((sentences_by_window.positions % 2)[sentences.row_ids])
+        sentences, windows, segments = sentences_and_windows(batch)
         states = torch.cat([self._encode(windows[part], segments[part]) for part in _parts(windows)]).float()
         if self._pooling == "mean":
             return jl.nn.pool(sentences.with_values(states), "mean")
@@ -70,6 +66,19 @@ class SentenceScorer(nn.Module):
         if self._intervals:
             inputs["token_type_ids"] = segments.padded()
         return self.encoder(**inputs).last_hidden_state[mask]
+
+
+def has_intervals(config: Any, options: Options) -> bool:
+    has_segments = getattr(config, "type_vocab_size", 0) > 1 or config.model_type == "xlnet"
+    return has_segments and options.segments == "interval"
+
+
+def sentences_and_windows(batch: Mapping[str, Any]) -> tuple[jl.Ragged, jl.Ragged, jl.Ragged]:
+    """A batch's tokens by sentence and by window, and their segment ids by window."""
+    sentences = jl.Ragged.from_lengths(batch["tokens"].values.long(), batch["lengths"].values)
+    sentences_by_window = jl.Ragged.from_lengths(sentences, batch["windows"].values)
+    windows = jl.Ragged(sentences.values, sentences.offsets[sentences_by_window.offsets])
+    return sentences, windows, windows.with_values((sentences_by_window.positions % 2)[sentences.row_ids])
 
 
 def ranking_loss(scores: jl.Ragged, batch: Mapping[str, Any]) -> Tensor:

@@ -67,7 +67,9 @@ def prepare(data: Data, options: Options) -> Setup:
         files={ENCODER: _saved(encoder, packer.layout, train)},
         settings={"version": VERSION, "encoder": options.encoder, "packing": asdict(packer.packing)},
         parameter_groups=partial(_parameter_groups, options=options, width=width),
-        finish=None if options.sentences else partial(_settle_count, splits=splits, options=options),
+        finish=None
+        if options.sentences
+        else partial(_settle_count, splits=splits, options=options, device=data.device),
     )
 
 
@@ -119,14 +121,14 @@ def _validation_scores(scores: jl.Ragged, columns: Mapping[str, Any], options: O
     return {"loss": loss} | rouge.mean((document.reference for document in documents), chosen) | {"sentences": count}
 
 
-def _settle_count(run: jl.Run, model: SentenceScorer, splits: Splits, options: Options) -> None:
+def _settle_count(run: jl.Run, model: SentenceScorer, splits: Splits, options: Options, device: str) -> None:
     store, name = (splits.train, "training") if splits.valid is None else (splits.valid, "validation")
     usable = np.flatnonzero(
         np.concatenate([pc.not_equal(batch["reference"], "") for batch in store.batches(["reference"])])
     )
     most = _CHOOSING_DOCUMENTS if splits.valid is not None else _CHOOSING_DOCUMENTS // 10
     rows = usable[:: math.ceil(len(usable) / most)].tolist()
-    scores = jl.predict(model, _Rows(store, rows), batch_size=SCORING_BATCH)
+    scores = jl.predict(model, _Rows(store, rows), batch_size=SCORING_BATCH, device=device)
     documents = list(scored_documents(jl.take(store, rows), scores))
     count, tried = choose_count(documents, rouge_for(options.language), blocking=options.blocking == "trigram")
     save_count(run, count, tried)

@@ -12,6 +12,7 @@ recipe = Recipe(
     pack=deferred(__name__, "_stores.pack"),
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
+    export=deferred(__name__, "_export.form_of"),
 )
 
 __all__ = ["recipe"]

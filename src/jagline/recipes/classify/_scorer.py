@@ -10,38 +10,51 @@ import pyarrow.compute as pc
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.recipes import own_test_split
+from jagline.formats import MemoryRows
+from jagline.recipes import Encoded, MemoryStore, Scorer, own_test_split
 from jagline.recipes.classify._encoding import Encoding
+from jagline.recipes.classify._given import given_rows
 from jagline.recipes.classify._options import Options, Scoring
-from jagline.recipes.classify._stores import store_like
+from jagline.recipes.classify._packing import record_batches
+from jagline.recipes.classify._stores import reading_for, store_like
 from jagline.recipes.classify._training import build_model, scoring_batch
 from jagline.recipes.classify._transform import Transform
 
+_METRICS = ["accuracy", "logloss"]
 
-class LabelScorer:
+
+class LabelScorer(Scorer):
     def __init__(self, run: jl.Run, scoring: Scoring) -> None:
-        self._run, self._scoring = run, scoring
-        self._encoding = encoding = Encoding.load(run.path)
-        self._model = build_model(run.settings["setup"]["model"], Options(**run.settings["options"]), encoding)
-        run.load_weights(self._model)
-        self._how: dict[str, Any] = {
-            "transform": Transform(encoding),
-            "batch_size": scoring_batch(encoding.form) if scoring.batch_size is None else scoring.batch_size,
-            "workers": scoring.workers,
-            "device": scoring.device,
-        }
+        super().__init__(run, scoring)
+        self.encoding = encoding = Encoding.load(run.path)
+        self._transform, self.batch_size = Transform(encoding), scoring_batch(encoding.form)
+        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in encoding.classes)
+        self._labels = pa.array(np.array(encoding.classes, np.int64) if whole else encoding.classes)
+        self.schema = pa.schema({"label": self._labels.type, "score": pa.float32()})
+
+    def build_model(self) -> nn.Module:
+        settings = self.run.settings
+        return build_model(settings["setup"]["model"], Options(**settings["options"]), self.encoding)
 
     def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
-        form, classes = self._encoding.form, self._encoding.classes
-        store = store_like(paths, form, self._scoring, classes) if paths else own_test_split(self._run)
-        return {"rows": len(store)} | jl.evaluate(self._model, store, metrics=["accuracy", "logloss"], **self._how)
+        form, classes = self.encoding.form, self.encoding.classes
+        store = store_like(paths, form, self.scoring, classes) if paths else own_test_split(self.run)
+        return self.scores(Encoded(store, self._transform), _METRICS)
 
-    def predict(self, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
-        store, classes = store_like(paths, self._encoding.form, self._scoring, None), self._encoding.classes
-        scores, numbers = jl.predict(_Likeliest(self._model), store, **self._how)
-        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in classes)
-        labels = pa.array(np.array(classes, np.int64) if whole else classes)
-        columns = {"label": labels.take(numbers.numpy()), "score": scores.numpy()}
+    def evaluate_rows(self, rows: MemoryRows) -> dict[str, Any]:
+        return self.scores(self.encode_rows(rows, self.encoding.classes), _METRICS)
+
+    def encode_files(self, paths: Sequence[str]) -> Encoded:
+        return Encoded(store_like(paths, self.encoding.form, self.scoring, None), self._transform)
+
+    def encode_rows(self, rows: MemoryRows, classes: Sequence[str] | None = None) -> Encoded:
+        reading = reading_for(self.encoding.form, self.scoring, need_label=classes is not None)
+        batches = record_batches(given_rows(rows, reading), rows.name, reading, classes)
+        return Encoded(MemoryStore(batches), self._transform)
+
+    def predictions(self, encoded: Encoded) -> Iterator[dict[str, Any]]:
+        store, (scores, numbers) = encoded.store, self.outputs(encoded, _Likeliest(self.model))
+        columns = {"label": self._labels.take(numbers.numpy()), "score": scores.numpy()}
         if "id" in store.schema:
             ids = pa.concat_arrays([batch["id"] for batch in store.batches(["id"])])
             columns = ({"id": ids} if pc.any(pc.not_equal(ids, "")).as_py() else {}) | columns

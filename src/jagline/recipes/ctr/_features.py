@@ -131,6 +131,15 @@ class Features:
         return all(field.kind != "multi-valued" for field in self._schema.fields)
 
     @property
+    def separators(self) -> dict[str, str]:
+        """What parts the items of each multi-valued field."""
+        return {field.name: field.separator for field in self._schema.fields if field.kind == "multi-valued"}
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._schema.format in SPARSE_FORMATS
+
+    @property
     def has_group(self) -> bool:
         return self._schema.group is not None
 

@@ -1,10 +1,15 @@
 """A trained click model on raw files."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import pyarrow as pa
+from torch import nn
+
 import jagline as jl
-from jagline.recipes import own_test_split, say
+from jagline.formats import InputFile, MemoryRows
+from jagline.recipes import Encoded, MemoryStore, Scorer, own_test_split, say
 from jagline.recipes.ctr._features import Features
 from jagline.recipes.ctr._options import Options, Scoring
 from jagline.recipes.ctr._stores import encoded, features_folder
@@ -13,24 +18,36 @@ from jagline.recipes.ctr._training import SCORING_BATCH, build_model, metrics_fo
 _FIELDS_SHOWN = 6
 
 
-class ClickScorer:
+class ClickScorer(Scorer):
+    schema = pa.schema({"score": pa.float64()})
+    batch_size = SCORING_BATCH
+
     def __init__(self, run: jl.Run, scoring: Scoring) -> None:
-        self._run, self._skip = run, scoring.skip_bad_rows
-        self._features = Features.load(features_folder(run.path))
-        self._model = build_model(Options(**run.settings["options"]), self._features)
-        run.load_weights(self._model)
-        batch_size = SCORING_BATCH if scoring.batch_size is None else scoring.batch_size
-        self._how: dict[str, Any] = {"workers": scoring.workers, "device": scoring.device, "batch_size": batch_size}
+        super().__init__(run, scoring)
+        self.options, self.features = Options(**run.settings["options"]), Features.load(features_folder(run.path))
+        self._skip = scoring.skip_bad_rows
+
+    def build_model(self) -> nn.Module:
+        return build_model(self.options, self.features)
 
     def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
-        store = encoded(paths, self._features, skip_bad_rows=self._skip) if paths else own_test_split(self._run)
+        store = encoded(paths, self.features, skip_bad_rows=self._skip) if paths else own_test_split(self.run)
         _report_unknown(store)
-        return {"rows": len(store)} | jl.evaluate(self._model, store, metrics=metrics_for(self._features), **self._how)
+        return self.scores(Encoded(store), metrics_for(self.features))
 
-    def predict(self, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
-        store = encoded(paths, self._features, need_label=False, skip_bad_rows=self._skip)
+    def evaluate_rows(self, rows: MemoryRows) -> dict[str, Any]:
+        return self.evaluate_file(self._file(rows))
+
+    def encode_files(self, paths: Sequence[str]) -> Encoded:
+        store = encoded(paths, self.features, need_label=False, skip_bad_rows=self._skip)
         _report_unknown(store)
-        scores = jl.predict(self._model, store, **self._how).double().sigmoid().numpy()
+        return Encoded(store)
+
+    def encode_rows(self, rows: MemoryRows) -> Encoded:
+        return Encoded(MemoryStore(self.features.encode(self._file(rows), skip_bad_rows=self._skip)))
+
+    def predictions(self, encoded: Encoded) -> Iterator[dict[str, Any]]:
+        store, scores = encoded.store, self.outputs(encoded).double().sigmoid().numpy()
         if "id" not in store.schema or not len(store):
             yield {"score": scores}
             return
@@ -38,6 +55,16 @@ class ClickScorer:
         for batch in store.batches(["id"]):
             yield {"id": batch["id"], "score": scores[start : start + len(batch)]}
             start += len(batch)
+
+    def _file(self, rows: MemoryRows) -> InputFile:
+        if not self.features.is_sparse:
+            return rows.with_lists(self.features.separators).file()
+        lines = rows.cells("line") if "line" in rows.names else [None]
+        if not all(isinstance(line, str) and len(line.strip().splitlines()) == 1 for line in lines):
+            raise jl.JaglineError(
+                'this run reads libsvm, libffm or feed rows; give each as a line of text, as in {"line": "3:1 17:0.5"}'
+            )
+        return InputFile(rows.name, partial(pa.BufferReader, "\n".join(line.strip("\r\n") for line in lines).encode()))
 
 
 def _report_unknown(store: jl.Store) -> None:

@@ -12,6 +12,7 @@ recipe = Recipe(
     pack=deferred(__name__, "_packing.pack"),
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
+    export=deferred(__name__, "_export.InterestForm"),
 )
 
 __all__ = ["recipe"]

@@ -73,8 +73,11 @@ class Attention(nn.Module):
         scores = hidden.view(products.shape[:2]) * self.scale
         if self.age_steps is None:
             return scores
-        steps = (2 * torch.log2(ages + 1.001)).long().clamp(max=_AGE_STEPS - 1)
-        return scores + self.age_steps.cumsum(0).index_select(0, steps)[:, None]
+        return scores + self.age_steps.cumsum(0).index_select(0, age_step(ages))[:, None]
+
+
+def age_step(ages: Tensor) -> Tensor:
+    return (2 * torch.log2(ages + 1.001)).long().clamp(max=_AGE_STEPS - 1)
 
 
 def weights_from(scores: jl.Ragged, shares: Tensor | None, *, normalise: bool) -> Tensor:

@@ -11,6 +11,7 @@ recipe = Recipe(
     load=deferred(__name__, "_scorer.StoryScorer"),
     pack=deferred(__name__, "_stores.pack"),
     report=deferred(__name__, "_report.panels"),
+    export=deferred(__name__, "_export.StoryForm"),
 )
 
 __all__ = ["recipe"]

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from jagline import JaglineError

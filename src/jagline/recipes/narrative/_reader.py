@@ -40,10 +40,13 @@ class NodeReader(nn.Module):
         return torch.cat(vectors).index_select(0, order.argsort())
 
     def _read(self, tokens: jl.Ragged, splits: Tensor) -> Tensor:
-        real = tokens.mask
+        return self.read(tokens.padded(self._padding).long(), tokens.mask, splits)
+
+    def read(self, ids: Tensor, real: Tensor, splits: Tensor) -> Tensor:
+        """From padded tokens, where `real` is true on those that are not padding."""
         second = real & (torch.arange(real.shape[1], device=real.device) >= splits[:, None])
         states = self.encoder(
-            input_ids=tokens.padded(self._padding).long(),
+            input_ids=ids,
             attention_mask=real.long(),
             **({"token_type_ids": second.long()} if self._has_segments else {}),
         ).last_hidden_state

@@ -32,8 +32,10 @@ def prepare(data: Data, options: Options) -> Setup:
     reader = NodeReader(encoder, pretrained=True) if data.init is None else trained_model(data.init, encoder).reader
     train, valid = splits.train, splits.valid
     if design.frozen:
-        train, valid = with_vectors(train, reader), None if valid is None else with_vectors(valid, reader)
+        train = with_vectors(train, reader, device=data.device)
+        valid = None if valid is None else with_vectors(valid, reader, device=data.device)
     each = options.thresholds == "each"
+    finish = partial(_finish, train=train, valid=valid, each=each, device=data.device)
     factor = options.encoder_lr_factor or min(0.2, 0.2 * (384 / encoder.config.hidden_size) ** 2)
     return Setup(
         build_model=lambda: StoryModel(design, reader),
@@ -48,7 +50,7 @@ def prepare(data: Data, options: Options) -> Setup:
         files={ENCODER: _saved(encoder, design, splits.train)},
         settings=design.as_json(),
         parameter_groups=partial(_parameter_groups, encoder_factor=factor),
-        finish=None if design.reading.task == "sentiment" else partial(_finish, train=train, valid=valid, each=each),
+        finish=None if design.reading.task == "sentiment" else finish,
     )
 
 
@@ -88,12 +90,13 @@ def _saved(encoder: Encoder, design: Design, train: jl.Store) -> Path:
     return cached([train.path], settings, encoder.save, what=f"the tokenizer of {design.encoder}")
 
 
-def _finish(run: jl.Run, model: StoryModel, *, train: jl.Store, valid: jl.Store | None, each: bool) -> None:
+def _finish(
+    run: jl.Run, model: StoryModel, *, train: jl.Store, valid: jl.Store | None, each: bool, device: str
+) -> None:
     design = Design.of_run(run)
     if valid is None:
         say("no --valid: thresholds are chosen on training stories")
         valid = train if len(train) <= _FEW_STORIES else split_off(train)[1]
-    device = next(model.parameters()).device.type
     batch_size = scoring_batch(valid)
     output = jl.predict(model, valid, batch_size=batch_size, transform=AsGraph(design), device=device)
     save_thresholds(run, design, choose_thresholds(Decisions.of(output), design.reading, each=each))

@@ -1,0 +1,136 @@
+"""Rows that a program holds, as a file in memory: the readers of files then treat both alike."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jagline._errors import JaglineError
+from jagline.formats._chunk import column_key
+from jagline.formats._input_file import InputFile
+
+_TAKEN = "give a dict, dicts, a pandas or Polars frame, a pyarrow Table, or paths"
+
+
+class MemoryRows:
+    """One dict, an iterable of dicts, a pandas or Polars frame, or an Arrow table."""
+
+    name = "<rows>"
+    """What messages call them."""
+
+    def __init__(self, rows: Any) -> None:
+        self._rows = _table_or_dicts(rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @cached_property
+    def names(self) -> list[Any]:
+        rows = self._rows
+        return rows.column_names if isinstance(rows, pa.Table) else list(dict.fromkeys(chain.from_iterable(rows)))
+
+    def cells(self, name: Any) -> list[Any]:
+        """A column's values as they were given, with None where a row lacks it."""
+        if not isinstance(self._rows, pa.Table):
+            return [row.get(name) for row in self._rows]
+        column = self._rows[name].combine_chunks()
+        is_tensor = isinstance(column.type, pa.FixedShapeTensorType)
+        return list(column.to_numpy_ndarray()) if is_tensor else column.to_pylist()
+
+    def replaced(self, name: Any, cells: Sequence[Any]) -> "MemoryRows":
+        """The rows with other values in one column."""
+        if isinstance(self._rows, pa.Table):
+            return MemoryRows(self._rows.set_column(self.names.index(name), name, pa.array(cells)))
+        return MemoryRows([{**row, name: cell} for row, cell in zip(self._rows, cells, strict=True)])
+
+    def with_lists(self, separators: Mapping[str, str]) -> "MemoryRows":
+        """Where one of these columns has text in some rows and lists in others, the text is split into lists too."""
+        rows, by_key = self, {column_key(name): separator for name, separator in separators.items()}
+        for name in self.names if by_key and not isinstance(self._rows, pa.Table) else ():
+            if (separator := by_key.get(column_key(str(name)))) is None:
+                continue
+            cells = list(map(_plain, self.cells(name)))
+            if {str, list} <= set(map(type, cells)):
+                mark = None if separator == " " else separator
+                rows = rows.replaced(name, [cell.split(mark) if isinstance(cell, str) else cell for cell in cells])
+        return rows
+
+    def file(self) -> InputFile:
+        """Dicts as JSON Lines, and a table as Parquet."""
+        if not self.names:
+            raise JaglineError("the rows have no columns; give each the columns that the model was trained on")
+        content = _parquet(self._rows) if isinstance(self._rows, pa.Table) else _json_lines(self._rows, self.names)
+        return InputFile(self.name, partial(pa.BufferReader, content))
+
+
+def _table_or_dicts(rows: Any) -> pa.Table | list[Mapping[Any, Any]]:
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    if pandas and isinstance(rows, pandas.DataFrame):
+        with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+            return pa.Table.from_pandas(rows, preserve_index=False, nthreads=1)
+        rows = rows.to_dict("records")  # a column mixes numbers and text, or holds images
+    elif pandas and isinstance(rows, pandas.Series):
+        rows = list(rows) if all(isinstance(cell, Mapping) for cell in rows) else rows.to_dict()
+    elif polars and isinstance(rows, (polars.DataFrame, polars.LazyFrame)):
+        return rows.lazy().collect().to_arrow()
+    elif hasattr(rows, "__arrow_c_stream__"):
+        try:
+            return pa.table(rows)
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise JaglineError(f"this {type(rows).__name__} is not a table ({error}); {_TAKEN}") from error
+    if isinstance(rows, Mapping):
+        return [rows]
+    if isinstance(rows, (str, bytes)) or not isinstance(rows, Iterable):
+        raise JaglineError(f"cannot read rows from a {type(rows).__name__}; {_TAKEN}")
+    return [_as_dict(row, number) for number, row in enumerate(rows, 1)]
+
+
+def _as_dict(row: Any, number: int) -> dict[Any, Any]:
+    """A copy, since a generator may yield one dict or one growing list again and again."""
+    row = row._asdict() if hasattr(row, "_asdict") else row
+    if not hasattr(row, "items"):
+        raise JaglineError(f"row {number} is a {type(row).__name__}, and not a dict of columns; {_TAKEN}")
+    return {name: cell.copy() if isinstance(cell, (list, np.ndarray)) else cell for name, cell in row.items()}
+
+
+def _parquet(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    try:
+        pq.write_table(table, sink, compression="none", use_dictionary=False, write_statistics=False)
+    except pa.ArrowException as error:
+        raise JaglineError(f"cannot read this table ({error}); cast its columns to text, numbers or lists") from error
+    return sink.getvalue()
+
+
+def _json_lines(rows: list[Mapping[Any, Any]], names: list[Any]) -> bytes:
+    """The first row has every key, so that a column is known however late it first comes."""
+    rows = [dict.fromkeys(names) | dict(rows[0]), *rows[1:]]
+    return "".join(json.dumps(_plain(row)) + "\n" for row in rows).encode()
+
+
+def _plain(value: Any) -> Any:
+    """A JSON value. A whole float loses its fraction, since pandas makes floats of ids once one is missing."""
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, (float, np.floating)):
+        number = float(str(value))  # through its shortest text, a float32 0.1 is the 0.1 of a file
+        return None if math.isnan(number) else int(number) if number.is_integer() and abs(number) < 2**63 else number
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, (list, tuple, set, frozenset, range)):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # numpy, torch, pandas and Arrow
+        return _plain(value.tolist())
+    if isinstance(value, Sequence):
+        return _plain(list(value))
+    return None if type(value).__name__ in ("NAType", "NaTType") else str(value)

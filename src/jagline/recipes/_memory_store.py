@@ -1,0 +1,40 @@
+"""Encoded rows that never go to disk."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.store._arrow import from_arrow
+
+
+class MemoryStore:
+    """Arrow data with a store's `schema`, `metadata` and `batches`. To `jl.take` and `jl.predict` it is a Dataset."""
+
+    def __init__(self, data: pa.Table | Iterable[pa.RecordBatch]) -> None:
+        table = data if isinstance(data, pa.Table) else pa.Table.from_batches(list(data))
+        self._rows = pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
+        self.schema = {field.name: str(field.type) for field in table.schema}
+        self.metadata: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> int:
+        return index
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        yield self._rows.select(columns or list(self.schema))
+
+    def collate(self, rows: Sequence[int]) -> dict[str, Any]:
+        """The batch that a store would give for these rows."""
+        import torch  # here, so that packing needs no torch
+
+        from jagline.loading._batches import assemble
+
+        taken = self._rows.take(pa.array(rows, pa.int64()))
+        columns = (from_arrow(name, taken[name]) for name in self.schema)
+        return {
+            data.column.name: assemble(data.column, [torch.from_numpy(x.copy()) for x in (*data.offsets, data.values)])
+            for data in columns
+        }

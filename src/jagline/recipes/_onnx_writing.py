@@ -1,0 +1,89 @@
+"""A model's `OnnxForm` to an ONNX file, by torch's exporter."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError, import_extra
+from jagline.recipes._onnx_form import OnnxForm
+from jagline.recipes._onnx_runtime import feed_for, onnxruntime
+
+OPSET = 18
+TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
+LARGEST_IN_ONE_FILE = 1 << 30  # bytes of weights; a protobuf file ends at 2 GiB
+
+_TALKATIVE = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir", "transformers")
+
+
+def require_onnx() -> None:
+    onnxruntime()
+    for module in ("onnx", "onnxscript"):
+        import_extra(module, "onnx")
+
+
+def write_onnx(form: OnnxForm, model: nn.Module, path: Path) -> None:
+    """Large weights go to a second file, whose name ends in `.data`."""
+    feed = feed_for(form, form.sample(np.random.default_rng(0), np.array(TRACED_LENGTHS)))
+    free = [
+        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.shape) if isinstance(size, str)}
+        for port in form.inputs
+    ]
+    try:
+        # With gradients on, torch's transformer layers avoid a fused kernel that ONNX lacks.
+        with _silenced(), torch.enable_grad():
+            program: Any = torch.onnx.export(
+                _Graph(form, model).eval(),
+                ([torch.from_numpy(array) for array in feed.values()],),
+                input_names=list(feed),
+                output_names=[port.name for port in form.outputs],
+                dynamic_shapes=(free,),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise JaglineError(f"torch cannot export this model to ONNX: {reason}. jl.load still scores the run") from error
+    _tidy(program.model, form)
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    program.save(path, external_data=size > LARGEST_IN_ONE_FILE)
+
+
+class _Graph(nn.Module):
+    def __init__(self, form: OnnxForm, model: nn.Module) -> None:
+        super().__init__()
+        self.form, self.model = form, model
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        return self.form.graph(self.model, {port.name: x for port, x in zip(self.form.inputs, inputs, strict=True)})
+
+
+def _tidy(model: Any, form: OnnxForm) -> None:
+    """Name the free axes as the description does, and drop the stack traces, which hold this machine's paths."""
+    graph, shape = model.graph, import_extra("onnxscript", "onnx").ir.Shape
+    for value, port in zip([*graph.inputs, *graph.outputs], [*form.inputs, *form.outputs], strict=True):
+        value.shape = shape(port.shape)
+    graph.metadata_props.clear()
+    for node in graph.all_nodes():
+        node.metadata_props.clear()
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The exporter's notices are about its own insides, and a failure prints the whole graph."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _TALKATIVE)}
+    try:
+        for logger in levels:
+            logger.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

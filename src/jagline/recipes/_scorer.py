@@ -1,0 +1,134 @@
+"""`Scorer`: what the recipes share in scoring a run."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import torch
+from torch import nn
+
+from jagline._errors import JaglineError, require_count
+from jagline.cluster._devices import assign_devices
+from jagline.formats._cache import caching_in
+from jagline.loading._batches import join, map_tensors, to_device
+from jagline.loading._loader import take
+from jagline.recipes._memory_store import MemoryStore
+from jagline.training._predict import evaluate, predict
+from jagline.training._randomness import Context, generator_from
+
+if TYPE_CHECKING:
+    from jagline.formats import InputFile, MemoryRows
+    from jagline.store._store import Store
+    from jagline.training._run import Run
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows that are ready for the model, once `transform` has seen their batches."""
+
+    store: Store | MemoryStore
+    transform: Callable[..., Any] | None = None
+
+    def batch(self, rows: range) -> dict[str, Any]:
+        batch = take(self.store, rows)
+        return self.transform(batch, Context(generator_from(0), 0, 0, training=False)) if self.transform else batch
+
+
+class Scorer(ABC):
+    """A trained run, ready for raw rows. A recipe says how they are encoded, and what the model's outputs mean.
+
+    Attributes:
+        schema: The columns that every prediction has.
+        batch_size: Rows in a batch, unless the user names a number.
+    """
+
+    schema: pa.Schema
+    batch_size = 512
+
+    def __init__(self, run: Run, scoring: Any) -> None:
+        require_count("batch_size", scoring.batch_size)
+        require_count("workers", scoring.workers)
+        self.run, self.scoring = run, scoring
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The model, with any weights."""
+
+    @abstractmethod
+    def encode_files(self, paths: Sequence[str]) -> Encoded:
+        """Files or stores, which need no label."""
+
+    @abstractmethod
+    def encode_rows(self, rows: MemoryRows) -> Encoded:
+        """One row or more, as `encode_files` would read them. It should write nothing, and take little time."""
+
+    @abstractmethod
+    def predictions(self, encoded: Encoded) -> Iterable[Any]:
+        """Batches for `jagline.formats.write_table`, in input order."""
+
+    @abstractmethod
+    def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
+        """`rows` and the recipe's metrics, on labelled files or, with no paths, on the run's own test split."""
+
+    def evaluate_rows(self, rows: MemoryRows) -> dict[str, Any]:
+        return self.evaluate_file(rows.file())
+
+    def evaluate_file(self, file: InputFile) -> dict[str, Any]:
+        """By way of a copy on disk and a cache that are gone afterwards."""
+        with tempfile.TemporaryDirectory(prefix="jagline-rows-") as scratch, caching_in(Path(scratch, "cache")):
+            path = Path(scratch, "rows")
+            with file.open() as content, path.open("wb") as copy:
+                shutil.copyfileobj(content, copy)
+            try:
+                return self.evaluate([str(path)])
+            except JaglineError as error:
+                raise JaglineError(str(error).replace(str(path), file.name)) from error
+
+    def predict(self, paths: Sequence[str]) -> Iterable[Any]:
+        yield from self.predictions(self.encode_files(paths))
+
+    @cached_property
+    def device(self) -> torch.device:
+        return assign_devices(self.scoring.device, 1)[0]
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The trained model. For an export, a module that calls onnxruntime takes its place."""
+        with torch.random.fork_rng([]):
+            model = self.build_model()
+        self.run.load_weights(model, checkpoint=self.scoring.checkpoint)
+        return model.to(self.device).eval()
+
+    def outputs(self, encoded: Encoded, model: nn.Module | None = None) -> Any:
+        """What the model, or a module around it, gives for all the rows."""
+        model, how = self.model if model is None else model, self._how(encoded)
+        if not isinstance(encoded.store, MemoryStore):
+            return predict(model, encoded.store, **how)
+        # `predict` starts workers and borrows the global generators, neither of which suits a service.
+        rows, size = range(len(encoded.store)), how["batch_size"]
+        with torch.no_grad():
+            batches = (to_device(encoded.batch(rows[start : start + size]), self.device) for start in rows[::size])
+            return join([map_tensors(model(batch), torch.Tensor.cpu) for batch in batches])
+
+    def scores(self, encoded: Encoded, metrics: Sequence[Any]) -> dict[str, Any]:
+        """`rows` and the metrics, for labelled rows."""
+        return {"rows": len(encoded.store)} | evaluate(self.model, encoded.store, metrics=metrics, **self._how(encoded))
+
+    def batch_size_for(self, encoded: Encoded) -> int:
+        return self.batch_size
+
+    def _how(self, encoded: Encoded) -> dict[str, Any]:
+        return {
+            "batch_size": self.scoring.batch_size or self.batch_size_for(encoded),
+            "transform": encoded.transform,
+            "workers": self.scoring.workers,
+            "device": self.scoring.device,
+        }

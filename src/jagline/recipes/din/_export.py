@@ -1,0 +1,113 @@
+"""The interest models on padded histories."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+import jagline as jl
+from jagline.recipes import OnnxForm, Port
+from jagline.recipes.din._batches import as_ragged
+from jagline.recipes.din._histories import HISTORIES
+from jagline.recipes.din._layers import age_step
+from jagline.recipes.din._lists import Lists
+from jagline.recipes.din._packing import VOCABULARY
+from jagline.recipes.din._scorer import InterestScorer
+
+_STEPS = [
+    "preprocessing/vocabulary/shard-*.arrow are Arrow IPC files with each item's id and categories. An item's row is "
+    "its place there, counted from 1. Every other item has row 0.",
+    "A category's row is its place among all the names in those files, sorted by their UTF-8 bytes, counted from 0. "
+    "Other names are left out. An item that is given no known category has those in the vocabulary.",
+    "If max_history is not 0, keep that many of a history's latest items.",
+]
+
+
+class InterestForm(OnnxForm):
+    files = (VOCABULARY, HISTORIES)
+    batch_size = 64
+    outputs = (
+        Port("score", "float32", ("rows",), "The probability that the user takes the candidate."),
+        Port("logit", "float32", ("rows",), "The same, before the sigmoid."),
+    )
+
+    def __init__(self, scorer: InterestScorer) -> None:
+        self._items, self._categories = len(scorer.vocabulary) + 1, len(scorer.vocabulary.category_names)
+        self.inputs = [
+            Port("history", "int64", ("rows", "length"), "The items' rows, oldest first.", padding="0, on the right"),
+            Port("history_length", "int64", ("rows",), "The number of real items in each history. It may be 0."),
+            Port("item", "int64", ("rows",), "The candidate's row."),
+        ]
+        if self._categories:
+            meaning = "The rows of the categories of {}, each once."
+            self.inputs += [
+                Port(
+                    "history_categories", "int64", ("rows", "length", "categories"), meaning.format("each item"), "-1"
+                ),
+                Port("item_categories", "int64", ("rows", "categories"), meaning.format("the candidate"), "-1"),
+            ]
+        self.preprocessing = {"max_history": scorer.options.max_history, "steps": _STEPS}
+        self.postprocessing = {"steps": ["score is the prediction."]}
+        # Whole numbers, since a logarithm that another runtime rounds the other way would pick another step.
+        steps = age_step(torch.arange(1 << 16))
+        self._first_ages = torch.searchsorted(steps, torch.arange(1, int(steps[-1]) + 1))
+
+    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        history, items = batch["history"], batch["items"]
+        if batch["candidates"].shape[1] != 1:
+            raise jl.JaglineError("the exported model scores one candidate for each row; leave out --top")
+        candidates, categories = batch["candidates"][:, 0], self.padded(batch["categories"], -1)
+        return {
+            "history": self.padded(history.with_values(items[history.values])),
+            "history_length": history.lengths,
+            "item": items[candidates],
+            "history_categories": self.padded(history.with_values(categories[history.values]), -1),
+            "item_categories": categories[candidates],
+        }
+
+    def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
+        return outputs["logit"][:, None]
+
+    def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        distinct = int(lengths.sum()) + 1
+        counts = np.arange(distinct) % (2 + lengths[0] % 4) * bool(self._categories)
+        history = as_ragged(Lists(rng.integers(distinct, size=lengths.sum()), lengths))
+        return {
+            "items": torch.from_numpy(rng.integers(self._items, size=distinct)),
+            "categories": as_ragged(Lists(rng.integers(max(1, self._categories), size=counts.sum()), counts)),
+            "history": history,
+            "age": history.lengths[history.row_ids] - 1 - history.positions,
+            "candidates": torch.from_numpy(rng.integers(distinct, size=(len(lengths), 1))),
+        }
+
+    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        entries = _vectors(model, inputs["history"], inputs.get("history_categories"))
+        query = _vectors(model, inputs["item"], inputs.get("item_categories"))
+        ages = inputs["history_length"][:, None] - 1 - torch.arange(entries.shape[1])
+        real = ages >= 0
+        weights = real.float() if model.attention is None else self._attention(model.attention, entries, query, ages)
+        if model.normalise:
+            weights = weights.masked_fill(~real, self.LOWEST).softmax(1)
+        interest = model.interest(((weights * real)[..., None] * entries).sum(1))
+        logit = model.head(torch.cat([interest, query, *([interest * query] if model.product else [])], dim=1))[:, 0]
+        if model.item_bias is not None:
+            logit = logit + embedding(inputs["item"], model.item_bias.weight)[:, 0]
+        return logit.sigmoid(), logit
+
+    def _attention(self, attention: Any, entries: Tensor, query: Tensor, ages: Tensor) -> Tensor:
+        queries = query[:, None].expand_as(entries)
+        pairs = torch.cat([entries, queries, entries - queries, entries * queries], dim=2)
+        scores = attention.layers(pairs.flatten(0, 1)).view(ages.shape) * attention.scale
+        if attention.age_steps is None:
+            return scores
+        return scores + attention.age_steps[0] + (ages[..., None] >= self._first_ages).float() @ attention.age_steps[1:]
+
+
+def _vectors(model: Any, items: Tensor, categories: Tensor | None) -> Tensor:
+    vectors = embedding(items, model.items.weight)
+    if categories is None:
+        return vectors
+    each = embedding(categories.clamp(min=0), model.categories.weight) * (categories >= 0)[..., None]
+    return torch.cat([vectors, each.sum(items.ndim)], dim=-1)
