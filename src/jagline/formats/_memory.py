@@ -76,7 +76,9 @@ def _table_or_dicts(rows: Any) -> pa.Table | list[Mapping[Any, Any]]:
     if pandas and isinstance(rows, pandas.DataFrame):
         with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
             return pa.Table.from_pandas(rows, preserve_index=False, nthreads=1)
-        rows = rows.to_dict("records")  # a column mixes numbers and text, or holds images
+        # A column mixes numbers and text, or holds images. `to_dict` would widen float32, and so change its digits.
+        names, columns = list(rows.columns), [column.array for _, column in rows.items()]
+        rows = (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
     elif pandas and isinstance(rows, pandas.Series):
         rows = list(rows) if all(isinstance(cell, Mapping) for cell in rows) else rows.to_dict()
     elif polars and isinstance(rows, (polars.DataFrame, polars.LazyFrame)):

@@ -57,7 +57,7 @@ def _row_count(nest: Any) -> int:
     """The rows of the longest column."""
     if isinstance(nest, (Mapping, tuple)):
         return max(map(_row_count, nest.values() if isinstance(nest, Mapping) else nest), default=0)
-    return len(nest) if isinstance(nest, (Ragged, list)) or getattr(nest, "ndim", 0) else 0
+    return len(nest) if isinstance(nest, (Ragged, list)) or getattr(nest, "ndim", 0) > 0 else 0
 
 
 def _refuse_dropped_rows(plan: Plan, transform: Transform) -> None:

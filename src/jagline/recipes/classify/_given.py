@@ -47,7 +47,7 @@ def _image_column(rows: MemoryRows) -> Any:
         if named and isinstance(first, str):
             return None
         is_list = isinstance(first, (list, tuple)) and len(first) >= _FEWEST_PIXELS
-        if named or is_list or isinstance(first, bytes) or _is_pillow(first) or getattr(first, "ndim", 0):
+        if named or is_list or isinstance(first, bytes) or _is_pillow(first) or getattr(first, "ndim", 0) > 0:
             return name
     return None
 

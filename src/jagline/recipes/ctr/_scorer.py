@@ -59,7 +59,7 @@ class ClickScorer(Scorer):
     def _file(self, rows: MemoryRows) -> InputFile:
         if not self.features.is_sparse:
             return rows.with_lists(self.features.separators).file()
-        lines = rows.cells("line") if "line" in rows.names else [None]
+        lines = rows.cells("line") if "line" in rows.names else [""]
         if not all(isinstance(line, str) and len(line.strip().splitlines()) == 1 for line in lines):
             raise jl.JaglineError(
                 'this run reads libsvm, libffm or feed rows; give each as a line of text, as in {"line": "3:1 17:0.5"}'
