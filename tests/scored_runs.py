@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_encoders import tiny_encoder
 
@@ -128,10 +129,8 @@ def texts(folder, *options):
     return Case(run, rows, write_csv(folder / "rows.csv", cells), labelled)
 
 
-def images(folder, *options, side=8):
-    from PIL import Image
-
-    pixels = np.random.default_rng(0).integers(256, size=(36, 3, side, side), dtype=np.uint8)
+def images(folder, *options):
+    pixels = np.random.default_rng(0).integers(256, size=(36, 3, 8, 8), dtype=np.uint8)
     names = [f"pixel{number}" for number in range(pixels[0].size)]
     cells = [["label", *names], *([number % 3, *image.ravel()] for number, image in enumerate(pixels[6:]))]
     data = write_csv(folder / "train.csv", cells)

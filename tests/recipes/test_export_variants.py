@@ -42,7 +42,7 @@ VARIANTS = [
     (bertsum, "--pooling marker", {"kind": "xlnet"}),
     (texts, "--pooling last", {}),
     *((images, f"--model {name}", {}) for name in ("vgg16", "resnet32")),
-    (images, "--model resnet50", {"side": 66}),
+    (images, "--model resnet50 --size 66", {}),
     (narrative, "--frozen", {"kind": "roberta"}),
     (narrative, "--task sentiment --layers 0", {}),
 ]
@@ -51,9 +51,9 @@ VARIANTS = [
 @pytest.mark.parametrize(
     ("make", "options", "data"), VARIANTS, ids=[f"{make.__name__} {options}" for make, options, _ in VARIANTS]
 )
-def test_every_variant_exports(make, options, data, tmp_path, record_property):
+def test_every_variant_exports(make, options, data, tmp_path):
     run, rows, file, _ = make(tmp_path, *options.split(), **data)
-    record_property("check", jl.export(run, tmp_path / "out")["check"])
+    jl.export(run, tmp_path / "out")
     model, served = jl.load(run), jl.load(tmp_path / "out")
     for some in (rows, rows[:1], rows[2:3]):
         assert_same(served(some), model(some), 1e-4)

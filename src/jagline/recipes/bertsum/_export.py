@@ -105,6 +105,8 @@ class SummaryForm(OnnxForm):
 
     def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         read = {port.name: inputs[port.name] for port in self.inputs if port.shape == _TOKENS}
+        if model.encoder.config.model_type == "xlnet":  # the exporter fails on its 1.0 - mask, unless that is a float
+            read["attention_mask"] = read["attention_mask"].float()
         vectors = self._sentence_vectors(model.encoder(**read).last_hidden_state, inputs)
         places = torch.arange(vectors.shape[1])
         mask = (inputs["sentence_length"] > 0) | (places == 0)  # a head needs a sentence, even in an empty document
