@@ -114,6 +114,15 @@ def test_din_knows_its_users_and_ranks_for_them(case, tmp_path):
     assert loaded({"history": []})["rank"].tolist() == [1, 2, 3]
 
 
+def test_columns_keep_the_kinds_of_training(tmp_path):
+    cells = [[row % 2, row % 2 == 1, ["7", "x", "12"][row % 3], row % 5 / 2] for row in range(60)]
+    file = scored_runs.write_csv(tmp_path / "train.csv", [["label", "member", "shop", "price"], *cells])
+    loaded = jl.load(train("ctr", file, tmp_path / "run", "--model", "wide"))
+    rows = [{"member": False, "shop": 7, "price": "0"}, {"member": np.True_, "shop": "x", "price": 0.5}]
+    assert_same(loaded(rows), loaded(file)[:2])
+    assert_same(loaded(pd.read_csv(file)), loaded(file))
+
+
 def test_sparse_rows_are_given_as_lines(tmp_path):
     file = libffm_like(tmp_path / "clicks.txt", 60)
     loaded = jl.load(train("ctr", file, tmp_path / "run", "--hidden", 4))

@@ -26,8 +26,9 @@ _TABLE_STEPS = [
     "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f.",
     "The numeric fields have edges, in their order. A number's row is 2 * fields, plus len(edges) + 1 for each "
     "earlier numeric field, plus how many of its own edges are at most the number.",
-    "A categorical cell is one id; with integer_codes, 7.0 is written 7. A multi-valued cell is split at its "
-    "separator, and each item is an id, without the spaces, brackets and quotes around it. Every value is 1.",
+    "A categorical cell is one id; with integer_codes, 7.0 is written 7, and with booleans it is lower case.",
+    "A multi-valued cell is split at its separator, and each item is an id, without the spaces, brackets and quotes "
+    "around it. Every entry's value is 1.",
     "An id's key is hash_text(id, seed), with the id in Unicode NFD and no-break spaces as spaces. The seed is "
     "hash_text(name, 0) of the field's name in NFKC, case-folded, without white space, _ and -.",
 ]

@@ -172,7 +172,7 @@ def _cells(chunk: Chunk, field: Field, seed: int) -> Cells:
     if field.kind == "numeric":
         return Cells(chunk.numbers(name, remedy=f"if it holds categories, train with --categorical {field.name}"))
     if field.kind == "categorical":
-        text = chunk.text(name)
+        text = pc.ascii_lower(chunk.text(name)) if field.booleans else chunk.text(name)
         return Cells(_keys(_without_zero_fraction(text) if field.integer_codes else text, seed))
     lists = chunk.lists(name, field.separator)
     lengths = lists.value_lengths().to_numpy()

@@ -25,6 +25,8 @@ class Field:
     """Between the items of a multi-valued cell."""
     integer_codes: bool = False
     """The categories are whole numbers, so that `7.0`, as pandas may write it, is `7`."""
+    booleans: bool = False
+    """The categories are true and false, whose case then makes no difference."""
 
 
 @dataclass(frozen=True, kw_only=True)
