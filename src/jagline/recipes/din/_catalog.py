@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats import KeyIndex, hash_text
 from jagline.recipes import MemoryStore
+from jagline.recipes.din._columns import marks_outside
 from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
 
 UNKNOWN = 0  # the row of the item tables that stands for every other item
@@ -57,6 +58,10 @@ class Catalog:
     def category_rows(self) -> Lists:
         """Each item's categories, by their places in `category_names`."""
         return _category_rows(self, self)
+
+    @cached_property
+    def history_marks(self) -> str:
+        return marks_outside(self.ids)
 
     def numbers_of(self, keys: np.ndarray) -> np.ndarray:
         """int32, with -1 for an item that is not here."""

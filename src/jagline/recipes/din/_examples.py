@@ -32,7 +32,7 @@ class ExampleReader:
         self, collector: Collector, inputs: Inputs, purpose: Purpose, known: Histories | None, like: Catalog | None
     ) -> None:
         self._collector, self._inputs, self._purpose, self._known = collector, inputs, purpose, known
-        self._marks = HISTORY_MARKS if like is None else marks_outside(like.ids)
+        self._marks = HISTORY_MARKS if like is None else like.history_marks
         self.unknown_users = 0
         if known is not None:
             collector.keys_of(known.catalog.ids)
