@@ -51,16 +51,15 @@ class MemoryRows:
             return MemoryRows(self._rows.set_column(self.names.index(name), name, pa.array(cells)))
         return MemoryRows([{**row, name: cell} for row, cell in zip(self._rows, cells, strict=True)])
 
-    def with_lists(self, separators: Mapping[str, str]) -> "MemoryRows":
-        """Where one of these columns has text in some rows and lists in others, the text is split into lists too."""
+    def joined(self, separators: Mapping[str, str]) -> "MemoryRows":
+        """Where one of these columns has text in some rows and lists in others, the lists are joined into text."""
         rows, by_key = self, {column_key(name): separator for name, separator in separators.items()}
         for name in self.names if by_key and not isinstance(self._rows, pa.Table) else ():
             if (separator := by_key.get(column_key(str(name)))) is None:
                 continue
             cells = list(map(_plain, self.cells(name)))
             if {str, list} <= set(map(type, cells)):
-                mark = None if separator == " " else separator
-                rows = rows.replaced(name, [cell.split(mark) if isinstance(cell, str) else cell for cell in cells])
+                rows = rows.replaced(name, [_joined(cell, separator) for cell in cells])
         return rows
 
     def file(self) -> InputFile:
@@ -101,6 +100,10 @@ def _as_dict(row: Any, number: int) -> dict[Any, Any]:
     if not hasattr(row, "items"):
         raise JaglineError(f"row {number} is a {type(row).__name__}, and not a dict of columns; {_TAKEN}")
     return {name: cell.copy() if isinstance(cell, (list, np.ndarray)) else cell for name, cell in row.items()}
+
+
+def _joined(cell: Any, separator: str) -> Any:
+    return separator.join(str(item) for item in cell if item is not None) if isinstance(cell, list) else cell
 
 
 def _parquet(table: pa.Table) -> pa.Buffer:

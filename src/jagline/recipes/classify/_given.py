@@ -10,12 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.formats import InputFile, MemoryRows, column_key, read_table
-from jagline.recipes.classify._columns import cells, id_column, label_among
+from jagline.recipes.classify._columns import PIXEL_LISTS, cells, id_column, label_among
 from jagline.recipes.classify._pictures import UnreadableImage, decoded, reshaped
 from jagline.recipes.classify._rows import Form, Reading, Rows
 from jagline.recipes.classify._tables import read_any_table
 
-_IMAGE_NAMES = ("image", "pixels", "img")
 _FEWEST_PIXELS = 16
 
 
@@ -41,9 +40,9 @@ def given_rows(rows: MemoryRows, reading: Reading) -> Iterator[Rows]:
 
 def _image_column(rows: MemoryRows) -> Any:
     """Paths, pixels as text and a column for each pixel are left to the reader of tables."""
-    for name in sorted(rows.names, key=lambda name: column_key(str(name)) not in _IMAGE_NAMES):
+    for name in sorted(rows.names, key=lambda name: column_key(str(name)) not in PIXEL_LISTS):
         first = next((cell for cell in rows.cells(name) if cell is not None and not isinstance(cell, float)), None)
-        named = column_key(str(name)) in _IMAGE_NAMES
+        named = column_key(str(name)) in PIXEL_LISTS
         if named and isinstance(first, str):
             return None
         is_list = isinstance(first, (list, tuple)) and len(first) >= _FEWEST_PIXELS

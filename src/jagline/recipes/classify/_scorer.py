@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class LabelScorer(Scorer):
 
     def encode_rows(self, rows: MemoryRows, classes: Sequence[str] | None = None) -> Encoded:
         reading = reading_for(self.encoding.form, self.scoring, need_label=classes is not None)
-        batches = record_batches(given_rows(rows, reading), rows.name, reading, classes)
+        batches = record_batches(given_rows(rows, replace(reading, classes_known=True)), rows.name, reading, classes)
         return Encoded(MemoryStore(batches), self._transform)
 
     def predictions(self, encoded: Encoded) -> Iterator[dict[str, Any]]:

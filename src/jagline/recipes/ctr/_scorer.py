@@ -58,7 +58,7 @@ class ClickScorer(Scorer):
 
     def _file(self, rows: MemoryRows) -> InputFile:
         if not self.features.is_sparse:
-            return rows.with_lists(self.features.separators).file()
+            return rows.joined(self.features.separators).file()
         lines = rows.cells("line") if "line" in rows.names else [""]
         if not all(isinstance(line, str) and len(line.strip().splitlines()) == 1 for line in lines):
             raise jl.JaglineError(

@@ -12,7 +12,7 @@ from jagline.formats import BadRows, Chunk, InputFile, hash_text, input_files, r
 from jagline.recipes import MemoryStore
 from jagline.recipes.din._catalog import Catalog, Collector
 from jagline.recipes.din._categories import read_categories
-from jagline.recipes.din._columns import find
+from jagline.recipes.din._columns import find, plain_ids
 from jagline.recipes.din._examples import ExampleReader
 from jagline.recipes.din._histories import Histories, Rows, prefixes
 from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
@@ -23,7 +23,7 @@ from jagline.recipes.din._packing import Reading
 def given_rows(file: InputFile, reading: Reading, described: Sequence[Catalog]) -> Rows:
     """Items have the categories that the rows give them, and those in each of `described`."""
     collector, bad_rows = Collector(), BadRows(skip=reading.inputs.skip_bad_rows)
-    reader = ExampleReader(collector, reading.inputs, reading.purpose, None)
+    reader = ExampleReader(collector, reading.inputs, reading.purpose, None, reading.like)
     chunks = (_with_histories(chunk, reading) for chunk in read_table(file, bad_rows=bad_rows))
     table = pa.Table.from_batches([batch for chunk in chunks for batch in reader.from_chunk(chunk)])
     if not len(table):
@@ -59,7 +59,7 @@ def _with_histories(chunk: Chunk, reading: Reading) -> Chunk:
     known, user = reading.users, find(chunk, "user", reading.inputs)
     if known is None or user is None or find(chunk, "history", reading.inputs):
         return chunk
-    numbers, lengths = known.find_users(hash_text(chunk.text(user))), np.zeros(len(chunk), np.int64)
+    numbers, lengths = known.find_users(hash_text(plain_ids(chunk.text(user)))), np.zeros(len(chunk), np.int64)
     lists = prefixes(known.store, numbers[numbers >= 0])
     lengths[numbers >= 0] = lists.lengths
     return replace(

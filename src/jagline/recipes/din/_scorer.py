@@ -96,7 +96,7 @@ class InterestScorer(Scorer):
 
     def _file(self, rows: MemoryRows) -> InputFile:
         histories, categories = (names_for(role, self._reading.inputs) for role in ("history", "category"))
-        return rows.with_lists(dict.fromkeys(histories, " ") | dict.fromkeys(categories, "|")).file()
+        return rows.joined(dict.fromkeys(histories, " ") | dict.fromkeys(categories, "|")).file()
 
     def _best_items(self, encoded: Any) -> dict[str, Any]:
         rows, expander, store = encoded.rows, encoded.transform, encoded.rows.histories.store
