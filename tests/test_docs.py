@@ -9,6 +9,7 @@ import torch
 
 from jagline.cli._config import with_config_file
 from jagline.cli._main import _app
+from jagline.recipes import Scoring
 from jagline.recipes._registry import find_recipe, recipe_names
 
 ROOT = Path(__file__).parents[1]
@@ -36,8 +37,9 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 
 @pages_with("console")
 def test_commands_parse(page, monkeypatch):
-    if page.stem in recipe_names():  # `eval` and `predict` take these from a run, and there is none here
-        monkeypatch.setattr("jagline.cli._scoring.options_for", lambda tokens: find_recipe(page.stem).Scoring)
+    # `eval` and `predict` take their options from a run. There is none here, and an example's URL must not be opened.
+    scoring = find_recipe(page.stem).Scoring if page.stem in recipe_names() else Scoring
+    monkeypatch.setattr("jagline.cli._scoring.options_for", lambda tokens: scoring)
     lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
     commands = [
         words[1:] for line in lines if (words := shlex.split(line.removeprefix("$ "), comments=True))[:1] == ["jagline"]
