@@ -153,7 +153,7 @@ def narrative(folder, *options, kind="bert"):
     ]
     data, encoder = write_jsonl(folder / "train.jsonl", labelled), tiny_encoder(folder / "encoder", kind, WORDS)
     task = [] if "--task" in options else ["--labels", "glad,upset"]
-    run = train("narrative", data, folder / "run", "--encoder", encoder, "--width", 8, *task, *options, steps=3)
+    run = train("narrative", data, folder / "run", "--encoder", encoder, "--dim", 8, *task, *options, steps=3)
     rows = [
         {"story": 1.0, "line": 1, "sentence": "Mia won.", "character": "Mia"},
         {"story": "alone", "line": 1, "sentence": "Zebra.", "character": None},

@@ -1,6 +1,6 @@
 """Train PyTorch models on ragged data, with the same result on any number of workers.
 
-The public API is the `__all__` of this module, `jagline.nn`, `jagline.formats` and `jagline.recipes`.
+The public API is the `__all__` of this module, and of `nn`, `formats`, `recipes`, `recipes.panels` and `cli` in it.
 Names load on first use, so that the command starts, and data packs, without importing torch.
 """
 
@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from jagline.loading._loader import Loader, take
     from jagline.loading._ragged import Ragged
     from jagline.nn._embedding import Embedding
-    from jagline.recipes._export import export
     from jagline.recipes._load import Model, load
+    from jagline.recipes._onnx._export import export
     from jagline.recipes._predictions import Predictions
     from jagline.store._store import Store
     from jagline.store._write import write
     from jagline.tools._bench import Benchmark, bench
-    from jagline.tools._verify import verify
+    from jagline.tools._report._page import report
+    from jagline.tools._verify import Verdict, verify
     from jagline.training._callbacks import Event
     from jagline.training._fit import fit
     from jagline.training._loss import Loss
@@ -53,6 +54,7 @@ __all__ = [
     "Schedule",
     "Store",
     "Validation",
+    "Verdict",
     "WorkerError",
     "bench",
     "evaluate",
@@ -63,6 +65,7 @@ __all__ = [
     "nn",
     "predict",
     "recipes",
+    "report",
     "take",
     "verify",
     "write",
@@ -76,13 +79,14 @@ if not TYPE_CHECKING:
             "loading._loader": ["Loader", "take"],
             "loading._ragged": ["Ragged"],
             "nn._embedding": ["Embedding"],
-            "recipes._export": ["export"],
+            "recipes._onnx._export": ["export"],
             "recipes._load": ["Model", "load"],
             "recipes._predictions": ["Predictions"],
             "store._store": ["Store"],
             "store._write": ["write"],
             "tools._bench": ["Benchmark", "bench"],
-            "tools._verify": ["verify"],
+            "tools._report._page": ["report"],
+            "tools._verify": ["Verdict", "verify"],
             "training._callbacks": ["Event"],
             "training._fit": ["fit"],
             "training._loss": ["Loss"],

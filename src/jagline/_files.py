@@ -127,12 +127,16 @@ def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
     ours = isinstance(content, dict) and content.get("format") == f"jagline-{kind}"
     if not ours or not isinstance(content.get("version"), int):
         raise JaglineError(f"{path} does not describe a jagline {kind}")
-    if content["version"] > version:
-        raise NewerFormatError(
-            f"{path} has {kind} format version {content['version']}, and this jagline reads up to version {version}; "
-            "upgrade jagline"
-        )
+    require_version(path, kind, content["version"], version)
     return content
+
+
+def require_version(path: PathLike, kind: str, found: int, newest: int) -> None:
+    """Refuse, by name, a format version that is newer than this release knows."""
+    if found > newest:
+        raise NewerFormatError(
+            f"{path} has {kind} format version {found}, and this jagline reads up to version {newest}; upgrade jagline"
+        )
 
 
 def seal(content: dict[str, Any]) -> dict[str, Any]:

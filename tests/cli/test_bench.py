@@ -57,7 +57,7 @@ def test_a_slow_transform_is_named_as_the_limit(train):
         time.sleep(0.15)
         return batch
 
-    result = jl.bench(Net(), BCE, train, optimizer=adam, batch_size=20, steps=3, warmup_steps=1, transform=slow)
+    result = jl.bench(Net(), BCE, train, optimizer=adam, batch_size=20, steps=3, untimed_steps=1, transform=slow)
     assert result.limit.startswith("Waiting for data limits this job")
 
 
@@ -98,7 +98,7 @@ def test_din_runs_on_generated_sequences(command):
     ],
 )
 def test_each_reference_model_sees_exactly_its_rows(command, model, workers):
-    sizes = ("--generated-rows", 11, "--batch-size", 4, "--epochs", 1, "--warmup-steps", 1)
+    sizes = ("--generated-rows", 11, "--batch-size", 4, "--epochs", 1, "--untimed-steps", 1)
     result = command("bench", "classify", "--model", model, "--workers", workers, *sizes, "--json").json
     assert (result["rows"], result["steps"], result["workers"]) == (11, 3, workers)
     assert result["loss"] > 0

@@ -38,7 +38,18 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(co
         "--clip",
         0.5,
     ]
-    job += ["--hidden", 32, "--checkpoint-every", 3, "--log-every", 1, "--valid-every", 1, "--schedule", "cosine"]
+    job += [
+        "--hidden",
+        32,
+        "--checkpoint-every",
+        3,
+        "--log-every",
+        1,
+        "--valid-every-epochs",
+        1,
+        "--schedule",
+        "cosine",
+    ]
     command(*job, "--out", tmp_path / "unbroken")
 
     run, generator, workers, in_a_save = tmp_path / "run", random.Random(0), 1, 0

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, cache_entries, cache_folder, cached, clear_cache
+from jagline.formats import BadRows, cache_folder, cached
+from jagline.formats._cache import cache_entries, clear_cache
 
 
 @pytest.fixture

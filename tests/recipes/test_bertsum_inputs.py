@@ -161,7 +161,7 @@ def test_the_store_is_the_same_on_any_number_of_cores_and_shards_are_exact(pack,
     stores = []
     for cores in ("1", "2"):
         monkeypatch.setenv("LOKY_MAX_CPU_COUNT", cores)
-        stores.append(pack(path, out=cores, shard_rows=500))
+        stores.append(pack(path, out=cores))
     one, two = ([shard.read_bytes() for shard in sorted(store.path.glob("*.arrow"))] for store in stores)
     assert one == two
     assert [pa.ipc.open_file(shard).read_all().num_rows for shard in one] == [500, 500, 100]

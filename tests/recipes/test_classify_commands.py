@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import jagline as jl
-from jagline.formats import clear_cache
+from jagline.formats._cache import clear_cache
 from jagline.recipes import Data
 from jagline.recipes.classify import recipe
 

@@ -73,7 +73,7 @@ def test_warping_is_seeded_never_mirrors_and_is_for_training_alone():
     ramps = (torch.arange(12, dtype=torch.uint8) * 20).expand(50, 1, 12, 12)
 
     def images(seed, training):
-        return transform({"image": ramps}, jl.Context(seeded(seed), 0, 0, training))["image"]
+        return transform({"image": ramps}, jl.Context(seeded(seed), step=0, epoch=0, training=training))["image"]
 
     assert torch.equal(images(0, False), (ramps - 10.0) / 2)
     assert torch.equal(images(0, True), images(0, True)) and not torch.equal(images(0, True), images(1, True))
@@ -84,4 +84,4 @@ def test_warping_is_seeded_never_mirrors_and_is_for_training_alone():
 def test_unknown_words_share_row_zero(words, rows):
     transform = Transform(Encoding(form=Form(kind="text", max_words=9), classes=["a", "b"], words=words))
     batch = {"words": jl.Ragged.from_lengths(torch.tensor([-9, -5, 0, 3, 9, 10]), [6])}
-    assert transform(batch, jl.Context(seeded(), 0, 0, True))["words"].tolist() == [rows]
+    assert transform(batch, jl.Context(seeded(), step=0, epoch=0, training=True))["words"].tolist() == [rows]

@@ -159,7 +159,7 @@ def test_blocks_files_and_parsing_once_make_no_difference(folder, form, keep):
     inputs = Inputs(min_count=30, group="shop")
     whole, store = Features.fit_and_pack([folder.save(form(ROWS))], inputs, folder.out(), keep)
     parts = [folder.save(form(ROWS[:1])), folder.save(""), folder.save(form(ROWS[1:50])), folder.save(form(ROWS[50:]))]
-    pieced = Features.fit(parts, inputs, keep, block_bytes=300)
+    pieced, _ = Features.fit_and_pack(parts, inputs, folder.out(), keep, block_bytes=300)
     assert pieced.fingerprint == whole.fingerprint
     assert (
         pieced.pack(parts, folder.out(), need_label=True, keep=keep, block_bytes=170).fingerprint == store.fingerprint
@@ -168,7 +168,7 @@ def test_blocks_files_and_parsing_once_make_no_difference(folder, form, keep):
 
 def test_a_hold_out_partitions_the_rows_and_is_not_fitted(folder):
     content = "label,id,word\n" + "".join(f"{n % 2},{n},w{n}\n" for n in range(1000))
-    features = Features.fit([folder.save(content)], EVERY_ID, ("train", 0.2))
+    features, _ = Features.fit_and_pack([folder.save(content)], EVERY_ID, folder.out(), ("train", 0.2))
     train, valid = (folder.pack(features, content, keep=(side, 0.2)) for side in ("train", "valid"))
     assert sorted(map(int, columns(train)["id"] + columns(valid)["id"])) == list(range(1000))
     assert 150 < len(valid) < 250

@@ -43,7 +43,7 @@ VARIANTS = [
     (texts, "--pooling last", {}),
     *((images, f"--model {name}", {}) for name in ("vgg16", "resnet32")),
     (images, "--model resnet50 --size 66", {}),
-    (narrative, "--frozen", {"kind": "roberta"}),
+    (narrative, "--freeze", {"kind": "roberta"}),
     (narrative, "--task sentiment --layers 0", {}),
 ]
 

@@ -21,7 +21,7 @@ from click_logs import libffm_like
 from scored_runs import MAKERS, assert_same, onnx_outputs, train, write_jsonl
 
 import jagline as jl
-from jagline.formats import cache_entries
+from jagline.formats._cache import cache_entries
 from jagline.recipes.ctr._export import ClickForm
 
 each_recipe = pytest.mark.parametrize("name", MAKERS)

@@ -17,7 +17,7 @@ from jagline.recipes.narrative._labels import LABELS
 NAMES = ["Mia", "Tom", "Ann"]
 DEEDS = {"won": "glad", "lost": "upset", "walked": None}
 OWN = ("--labels", "glad,upset,relieved")
-QUICK = ("--width", 32, "--dropout", 0, "--lr", 0.02, "--context", 0)
+QUICK = ("--dim", 32, "--dropout", 0, "--lr", 0.02, "--context", 0)
 
 
 def made_up(stories, seed):
@@ -76,7 +76,7 @@ def trained(folder):
 def test_the_graph_carries_what_the_sentence_lacks(trained, train, command, folder):
     scores = command("eval", trained, "--json").json
     assert scores["rows"] == 160 and scores["f1"] > 0.97 and scores["labels"]["relieved"]["f1"] > 0.95
-    alone = train("alone", *OWN, *QUICK, "--frozen", "--layers", 0, "--test", folder / "test.jsonl").json["test"]
+    alone = train("alone", *OWN, *QUICK, "--freeze", "--layers", 0, "--test", folder / "test.jsonl").json["test"]
     assert alone["labels"]["glad"]["f1"] > 0.9 and alone["labels"]["relieved"]["f1"] < 0.7
 
 
@@ -111,7 +111,7 @@ def test_a_moved_frozen_run_needs_nothing_else(command, folder, tmp_path, monkey
         "--test",
         source / "test.jsonl",
         *OWN,
-        "--frozen",
+        "--freeze",
         "--context",
         0,
         "--steps",
@@ -135,7 +135,7 @@ def test_a_moved_frozen_run_needs_nothing_else(command, folder, tmp_path, monkey
 
 @pytest.mark.parametrize("edge_score", ["bilinear", "diagonal"])
 def test_links_are_learnt_and_scored_on_a_fixed_sample(train, command, folder, tmp_path, edge_score):
-    options = ["--task", "link", "--frozen", "--edge-score", edge_score, "--steps", 80, "--test", folder / "test.jsonl"]
+    options = ["--task", "link", "--freeze", "--edge-score", edge_score, "--steps", 80, "--test", folder / "test.jsonl"]
     scores = train("link", *options, *QUICK).json["test"]
     # A diagonal score cannot tell an edge from its reverse, and with one character each false cnext is a reverse.
     for name, margin in ({"next": 0.2, "cnext": 0.2} if edge_score == "bilinear" else {"next": 0.05}).items():
@@ -147,17 +147,17 @@ def test_links_are_learnt_and_scored_on_a_fixed_sample(train, command, folder, t
 
 def test_init_keeps_all_but_the_head(train, tmp_path):
     train("link", "--task", "link", "--steps", 4, *QUICK)
-    for name, frozen in (("tuned", ()), ("frozen", ("--frozen",))):
+    for name, frozen in (("tuned", ()), ("frozen", ("--freeze",))):
         train(name, *OWN, "--init", tmp_path / "link", "--steps", 1, "--lr", 1e-9, *frozen)
         before, after = weights(tmp_path / "link"), weights(tmp_path / name)
         assert {key.split(".")[0] for key in before.keys() ^ after.keys()} == {"heads"}
         for key in before.keys() & after.keys():
             torch.testing.assert_close(after[key], before[key])
-    assert "leave --width out" in train("wide", *OWN, "--init", tmp_path / "link", "--width", 8, status=2).err
+    assert "leave --dim out" in train("wide", *OWN, "--init", tmp_path / "link", "--dim", 8, status=2).err
 
 
 def test_cached_outputs_are_those_of_the_inherited_encoder(trained, train, command, folder, tmp_path):
-    train("frozen", "--init", trained, "--frozen", "--steps", 1, "--lr", 1e-9)
+    train("frozen", "--init", trained, "--freeze", "--steps", 1, "--lr", 1e-9)
     columns = []
     for run in (trained, tmp_path / "frozen"):
         command("predict", run, folder / "test.jsonl", "--out", tmp_path / "out.csv")
@@ -166,7 +166,7 @@ def test_cached_outputs_are_those_of_the_inherited_encoder(trained, train, comma
 
 
 def test_sentiment(train, command, folder, tmp_path):
-    scores = train("run", "--task", "sentiment", "--frozen", "--steps", 60, *QUICK, "--test", folder / "test.jsonl")
+    scores = train("run", "--task", "sentiment", "--freeze", "--steps", 60, *QUICK, "--test", folder / "test.jsonl")
     assert scores.json["test"]["accuracy"] > 0.9
     command("predict", tmp_path / "run", folder / "test.jsonl", "--out", tmp_path / "out.csv")
     for row in read_rows(tmp_path / "out.csv"):
@@ -184,7 +184,7 @@ def test_the_partitions_of_annotations_stay_apart(train, tmp_path, task, label):
         stories[f"s{number}"] = {"partition": partition, "lines": lines}
     path = tmp_path / "annotations.json"
     path.write_text(json.dumps(stories))
-    result = train("run", "--task", task, "--test", path, "--frozen", *QUICK, data=path)
+    result = train("run", "--task", task, "--test", path, "--freeze", *QUICK, data=path)
     assert "of the 4 stories are held out" in result.err and "warning" not in result.err
     assert (result.json["test"]["rows"], result.json["test"]["f1"]) == (10, 1)
     result = train("link", "--task", "link", "--steps", 1, "--valid", path, data=path)
@@ -192,7 +192,7 @@ def test_the_partitions_of_annotations_stay_apart(train, tmp_path, task, label):
 
 
 def test_a_store_stands_for_its_files_and_a_run_resumes(train, command, folder, tmp_path):
-    options = ["--schedule", "constant", "--warmup", 0, "--width", 8]
+    options = ["--schedule", "constant", "--warmup", 0, "--dim", 8]
     command("pack", "narrative", folder / "train.jsonl", *OWN, "--encoder", folder / "encoder", "--out", tmp_path / "s")
     train("raw", *OWN, *options, "--steps", 6)
     for steps in (3, 6):
@@ -227,5 +227,5 @@ def test_a_newer_format_is_refused(trained, command, tmp_path):
 @pytest.mark.long
 def test_verify_passes_where_whole_slices_and_steps_have_nothing_to_hide(command, folder, tmp_path):
     rows = [row for row in made_up(24, 0) if row["line"] == 1 or row["story"] in ("0-1", "0-2")]
-    options = ["--encoder", folder / "encoder", "--task", "link", "--batch-size", 8, "--width", 8, "--json"]
+    options = ["--encoder", folder / "encoder", "--task", "link", "--batch-size", 8, "--dim", 8, "--json"]
     assert command("verify", "narrative", "--train", write_rows(tmp_path / "t.jsonl", rows), *options).json["ok"]

@@ -135,9 +135,9 @@ def test_the_transform_samples_afresh_in_training_and_the_same_in_validation(tmp
     design = Design(
         reading=reading("link"),
         encoder="",
-        frozen=True,
+        freeze=True,
         layers=2,
-        width=4,
+        dim=4,
         dropout=0,
         edge_score="",
         hide=0.2,

@@ -11,7 +11,7 @@ import toys
 from s3_on_loopback import finish_downloads
 
 import jagline as jl
-from jagline.formats import cache_entries, clear_cache
+from jagline.formats._cache import cache_entries, clear_cache
 
 SHARDS = 8
 

@@ -12,7 +12,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, roc_auc_score, roc_curve
 from tiny_encoders import tiny_encoder
 
-from jagline.formats import clear_cache
+from jagline.formats._cache import clear_cache
 
 
 @pytest.fixture(autouse=True)
@@ -209,7 +209,7 @@ def stories():
     return rows
 
 
-@pytest.mark.parametrize("options", [(), ("--frozen",)])
+@pytest.mark.parametrize("options", [(), ("--freeze",)])
 def test_narrative_draws_a_story_with_the_labels_that_predict_gives(train, predict, encoder, stories, options):
     labels = ["<script>", "calm"]
     page = train("narrative", "--train", "stories.jsonl", "--encoder", encoder, "--labels", ",".join(labels), *options)

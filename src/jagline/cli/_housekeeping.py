@@ -6,7 +6,8 @@ from jagline._errors import JaglineError
 from jagline.cli._printing import JsonFlag, show
 from jagline.remote._urls import as_url
 from jagline.training._remote_run import is_run
-from jagline.training._run import Run, summarise_run, summarise_step
+from jagline.training._run import Run
+from jagline.training._summary import summarise_run, summarise_step
 
 
 def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False) -> None:
@@ -31,7 +32,8 @@ def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False)
 
 def list_cache() -> None:
     """List what is in the cache, the most recently used first."""
-    from jagline.formats import cache_entries, cache_folder
+    from jagline.formats import cache_folder
+    from jagline.formats._cache import cache_entries
 
     entries = cache_entries()
     for entry in entries:
@@ -41,6 +43,6 @@ def list_cache() -> None:
 
 def clear_cache() -> None:
     """Empty the cache. Runs do not need it: a resume packs its input again."""
-    from jagline import formats
+    from jagline.formats import _cache
 
-    print(f"freed {formats.clear_cache() / 1e6:,.1f} MB")
+    print(f"freed {_cache.clear_cache() / 1e6:,.1f} MB")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from jagline import JaglineError, WorkerError, __version__
-from jagline.cli import _export, _housekeeping, _report, _scoring, _training
+from jagline.cli import _demo, _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
 from jagline.recipes._registry import find_recipe, recipe_names
 from jagline.remote._urls import with_urls
@@ -40,7 +40,7 @@ def _app(tokens: list[str]) -> App:
         default_parameter=Parameter(negative=(), consume_multiple=True),
         result_action="return_value",
     )
-    app.command(_training.demo, sort_key=0)
+    app.command(_demo.demo, sort_key=0)
     for order, (name, (summary, command_for)) in enumerate(_training.RECIPE_COMMANDS.items(), 1):
         app.command(group := App(name=name, help=summary, sort_key=order))
         if tokens[:1] == [name]:

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from jagline._messages import say
 from jagline.cli._printing import JsonFlag, show
-from jagline.recipes._export_folder import is_export, open_run
+from jagline.recipes._onnx._folder import is_export, open_run
 from jagline.recipes._protocol import Scoring
 from jagline.recipes._registry import recipe_of
 from jagline.training._remote_run import is_run

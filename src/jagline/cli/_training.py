@@ -1,6 +1,5 @@
-"""`demo`, and the commands that take a recipe's name: `train`, `verify` and `pack`."""
+"""The commands that take a recipe's name: `train`, `verify` and `pack`."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -8,8 +7,6 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from jagline._errors import JaglineError
-from jagline._messages import say
 from jagline.cli._arguments import (
     NO_RUNNING,
     NO_TRAINING,
@@ -24,9 +21,7 @@ from jagline.cli._arguments import (
 )
 from jagline.cli._bench import bench_command
 from jagline.cli._printing import JsonFlag, show
-from jagline.recipes._options import Running
 from jagline.recipes._protocol import Recipe
-from jagline.recipes._registry import find_recipe
 from jagline.remote._copies import with_local_paths
 from jagline.remote._urls import as_url
 from jagline.training._remote_run import is_run
@@ -118,32 +113,3 @@ RECIPE_COMMANDS = {
     "bench": ("Measure how fast a job runs, and say what limits it.", bench_command),
     "pack": ("Turn raw files into a store.", _pack_command),
 }
-
-
-def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> None:
-    """Train a click model on a synthetic log, by the same path as on real data.
-
-    Args:
-        out: Keep the log and the run in this folder.
-        rows: Rows in the training file.
-        workers: Processes that share each step.
-    """
-    from jagline.recipes import _train
-    from jagline.recipes.ctr._synthetic import write_click_logs
-
-    if out is not None and as_url(out):
-        raise JaglineError("the demo's --out must be a local folder")
-    with tempfile.TemporaryDirectory(prefix="jagline-demo-") as scratch:
-        folder = out or Path(scratch)
-        files, ceiling = write_click_logs(folder, rows)
-        say("This click log is synthetic: it was just generated, with a known signal. The same job as a command:")
-        say("  jagline train ctr --train train.csv --valid valid.csv --test test.csv --group user --out run")
-        train, valid, test = ([str(file)] for file in files)
-        options = find_recipe("ctr").Options(group="user")
-        request = _train.Request(
-            recipe="ctr", train=train, valid=valid, test=test, options=options, running=Running(workers=workers)
-        )
-        result = _train.train(request, folder / "run") or {}
-    if out is None:
-        result.pop("run", None)
-    show({"data": "synthetic"} | result | {"test auc of the true probabilities": ceiling}, as_json=False)

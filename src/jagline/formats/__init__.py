@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from jagline._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from jagline.formats._cache import CacheEntry, cache_entries, cache_folder, cached, clear_cache
-    from jagline.formats._chunk import BadRows, Chunk, column_key
+    from jagline.formats._cache import cache_folder, cached
+    from jagline.formats._chunk import ID_COLUMNS, BadRows, Chunk, column_key
     from jagline.formats._hdf5 import is_hdf5, read_hdf5
     from jagline.formats._input_file import InputFile
     from jagline.formats._json import parse_json
@@ -27,18 +27,16 @@ if TYPE_CHECKING:
     from jagline.formats._write import write_table
 
 __all__ = [
+    "ID_COLUMNS",
     "MAX_ROW_ENTRIES",
     "BadRows",
-    "CacheEntry",
     "Chunk",
     "InputFile",
     "KeyCounts",
     "KeyIndex",
     "MemoryRows",
-    "cache_entries",
     "cache_folder",
     "cached",
-    "clear_cache",
     "column_key",
     "hash_integers",
     "hash_text",
@@ -57,8 +55,8 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "_cache": ["CacheEntry", "cache_entries", "cache_folder", "cached", "clear_cache"],
-            "_chunk": ["BadRows", "Chunk", "column_key"],
+            "_cache": ["cache_folder", "cached"],
+            "_chunk": ["ID_COLUMNS", "BadRows", "Chunk", "column_key"],
             "_hdf5": ["is_hdf5", "read_hdf5"],
             "_input_file": ["InputFile"],
             "_json": ["parse_json"],

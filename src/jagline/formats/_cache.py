@@ -52,7 +52,7 @@ def cached(
         settings: JSON values that, with the files' content, decide the result.
         build: Fills the empty folder that it is given. The folder is moved once it is complete, so keep no path
             into it. Of several jobs that want one entry, one builds it and the others wait.
-        what: A description for `cache_entries`.
+        what: A description for `jagline cache list`.
         by_name: The files' names, without their folders, also decide the result.
     """
     files, what = expand(paths), with_urls(what)

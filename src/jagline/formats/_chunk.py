@@ -17,6 +17,7 @@ from jagline.formats._numbers import Mark, Numbers, parse_numbers
 from jagline.formats._omissions import say_left_out
 from jagline.formats._strings import composed, shown
 
+ID_COLUMNS = ("id", "row_id", "sample_id", "instance_id", "impression_id", "request_id", "uuid")
 _PLACES_KEPT = 5
 _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 

@@ -10,7 +10,7 @@ import jagline as jl
 from jagline._messages import say
 from jagline.recipes._options import Benching, counts
 from jagline.recipes._registry import find_recipe
-from jagline.recipes._train import Request, prepare
+from jagline.recipes._train import Request, notice_unused, prepare
 
 _STEPS = 50
 
@@ -18,6 +18,7 @@ _STEPS = 50
 def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
     """A result for each combination of the sweep's values."""
     training, running = request.training, request.running
+    notice_unused("bench", running, ("ray", "init"))
     if request.open_ended:
         training = replace(training, steps=_STEPS)
     sizes: list[int | None] = [*counts("--sweep-batch-sizes", benching.sweep_batch_sizes)] or [None]
@@ -38,7 +39,7 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
             yield jl.bench(
                 **arguments,
                 mode=benching.mode,
-                warmup_steps=benching.warmup_steps,
+                untimed_steps=benching.untimed_steps,
                 profile=benching.profile,
                 workers=workers,
                 slices=running.slices,

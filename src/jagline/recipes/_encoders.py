@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jagline._errors import JaglineError, import_extra
+from jagline.formats import cached
+from jagline.store._store import Store
 
 
 class Encoder:
@@ -14,6 +16,8 @@ class Encoder:
     `save` writes the configuration and the tokenizer. An `Encoder` of that folder builds the same model offline, and a
     run's own weights then fill it.
     """
+
+    DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"
 
     def __init__(self, source: str | Path) -> None:
         self.source = str(source)
@@ -31,6 +35,11 @@ class Encoder:
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+    def saved_for(self, store: Store) -> Path:
+        """What `save` writes, in the cache, for `Setup.files`. The store's rows must depend on the tokenizer."""
+        settings = {"source": self.source, "config": self.config.to_json_string()}
+        return cached([store.path], settings, self.save, what=f"the configuration and tokenizer of {self.source}")
 
     def _load(self, kind: Any, **options: Any) -> Any:
         try:

@@ -16,10 +16,10 @@ from jagline._errors import JaglineError, choices
 from jagline._files import PathLike
 from jagline._messages import quietly
 from jagline.formats import MemoryRows
-from jagline.recipes._export import onnx_form
-from jagline.recipes._export_folder import MODEL, Export, is_export, open_run
-from jagline.recipes._onnx_form import OnnxForm
-from jagline.recipes._onnx_runtime import OnnxModule, feed_for
+from jagline.recipes._onnx._export import onnx_form
+from jagline.recipes._onnx._folder import MODEL, Export, is_export, open_run
+from jagline.recipes._onnx._form import OnnxForm
+from jagline.recipes._onnx._runtime import OnnxModule, feed_for
 from jagline.recipes._predictions import Predictions
 from jagline.recipes._protocol import Scoring
 from jagline.recipes._registry import recipe_of

@@ -6,7 +6,7 @@ from typing import Literal
 
 from jagline._errors import JaglineError, require_count
 
-_ALTERNATIVES = (("epochs", "steps"), ("batch_size", "token_budget"), ("valid_every", "valid_every_steps"))
+_ALTERNATIVES = (("epochs", "steps"), ("batch_size", "token_budget"), ("valid_every_epochs", "valid_every_steps"))
 
 
 def flag(name: str) -> str:
@@ -69,14 +69,14 @@ class Training:
     """The largest norm of all gradients together; 0 for no limit."""
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     """Run the model under autocast to this type."""
-    valid_every: float | None = None
+    valid_every_epochs: float | None = None
     """Epochs between validations, such as 0.1."""
     valid_every_steps: int | None = None
-    """In place of --valid-every, steps between validations."""
+    """In place of --valid-every-epochs, steps between validations."""
     valid_batch_size: int | None = None
     """Rows in a validation batch."""
     patience: int | None = None
-    """Stop after this many validations without a gain."""
+    """Stop after this many validations without a gain, even before --epochs or --steps."""
 
     def __post_init__(self) -> None:
         for first, second in _ALTERNATIVES:
@@ -87,7 +87,7 @@ class Training:
             if isinstance(value, (int, float)) and not (value > 0 or (value == 0 and may_be_zero)):
                 raise JaglineError(f"{flag(name)} must be {'0 or more' if may_be_zero else 'above 0'}, not {value}")
 
-    def over(self, defaults: "Training") -> "Training":
+    def _over(self, defaults: "Training") -> "Training":
         """These options, with `defaults` for those that are not given."""
         given = {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}
         overridden = {other: None for name in given for other in alternatives_to(name)}
@@ -159,7 +159,7 @@ class Benching:
 
     mode: Literal["train", "loader", "model", "inference"] = "train"
     """The whole step, loading alone, the step on batches held in memory, or the forward pass."""
-    warmup_steps: int = 5
+    untimed_steps: int = 5
     """Steps that come first and are not timed. Then come --steps (50) or --epochs."""
     generated_rows: int | None = None
     """The size of the generated data, when there is no --train."""

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     import jagline as jl
-    from jagline.recipes._onnx_form import OnnxForm
+    from jagline.recipes._onnx._form import OnnxForm
     from jagline.recipes._scorer import Scorer
     from jagline.recipes.panels import Panel, Sample
 

@@ -39,7 +39,8 @@ class Encoded:
 
     def batch(self, rows: range) -> dict[str, Any]:
         batch = take(self.store, rows)
-        return self.transform(batch, Context(generator_from(0), 0, 0, training=False)) if self.transform else batch
+        context = Context(generator_from(0), step=0, epoch=0, training=False)
+        return self.transform(batch, context) if self.transform else batch
 
 
 class Scorer(ABC):

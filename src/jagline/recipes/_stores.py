@@ -1,12 +1,14 @@
 """Stores as a recipe's input."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from jagline._errors import JaglineError
+from jagline._messages import say
 from jagline.formats import cached, hash_integers
 from jagline.store._manifest import is_store
 from jagline.store._store import Store
@@ -14,6 +16,13 @@ from jagline.store._write import write
 from jagline.training._run import Run
 
 TEST_SPLIT = "test"
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Store
+    valid: Store | None
+    test: Store | None
 
 
 def open_stores(paths: Sequence[str], recipe: str) -> list[Store]:
@@ -55,6 +64,14 @@ def held_out(store: Store, share: float) -> tuple[Store, Store]:
 
     folder = cached([store.path], {"held_out": share}, build, what=f"{store.path}, with rows held out")
     return Store(folder / "train"), Store(folder / "valid")
+
+
+def announce_held_out(train: Store, valid: Store, noun: str) -> None:
+    """Say how many of the user's rows, which `noun` names, were set aside. An empty side is an error."""
+    count = len(train) + len(valid)
+    if not len(train) or not len(valid):
+        raise JaglineError(f"{count} {noun} are too few to hold some out; pass --valid, or --epochs")
+    say(f"no --valid: {len(valid):,} of the {count:,} {noun} are held out for validation")
 
 
 def own_test_split(run: Run) -> Store:

@@ -1,22 +1,22 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn, optim
+from torch import nn
 
 import jagline as jl
-from jagline._errors import choices
 from jagline._files import PathLike, explaining_os_errors, staged_folder
+from jagline._messages import say
 from jagline.cluster._ray import run_on_ray
 from jagline.formats import cache_folder
 from jagline.nn._embedding import splitting_tables
-from jagline.recipes._export import EXPORTS, export_checkpoint
-from jagline.recipes._onnx_writing import require_onnx
+from jagline.recipes._onnx._export import EXPORTS, export_checkpoint
+from jagline.recipes._onnx._writing import require_onnx
+from jagline.recipes._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
 from jagline.recipes._options import Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
@@ -28,13 +28,6 @@ from jagline.store._manifest import is_store
 from jagline.store._remote import copy_store
 from jagline.tools._verify import Verdict
 from jagline.training._remote_run import is_run, working_folder
-
-_OPTIMIZERS = {
-    name.lower(): kind
-    for name, kind in vars(optim).items()
-    if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and name not in ("Optimizer", "SparseAdam")
-}
-_USUAL_RATES = {"sgd": 0.1}  # torch's own default barely moves a model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,10 +119,17 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
 
 
 def verify(request: Request) -> Verdict:
+    notice_unused("verify", request.running, ("servers", "role", "ray", "device"))
     length = {} if request.training.epochs else {"steps": request.training.steps or 6}
     _, arguments = prepare(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
     running = request.running
     return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices)
+
+
+def notice_unused(command: str, running: Running, names: Sequence[str]) -> None:
+    """A line of `train` may be pasted, but what is passed over must be said."""
+    if given := [flag(name) for name in names if getattr(running, name) != getattr(Running, name)]:
+        say(f"{command} does not use {', '.join(given)}")
 
 
 def _resumed(request: Request, out: PathLike) -> jl.Run | None:
@@ -142,7 +142,7 @@ def _resumed(request: Request, out: PathLike) -> jl.Run | None:
 def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
     running = request.running
     if request.training.optimizer is not None:
-        _optimizer_type(request.training.optimizer)  # before the packing, which may be long
+        optimizer_type(request.training.optimizer)  # before the packing, which may be long
     data = Data(
         train=request.train,
         valid=request.valid,
@@ -154,7 +154,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         device=running.own_device,
     )
     setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
-    training = request.training.over(_defaults_for(request, setup.defaults))
+    training = request.training._over(defaults_for(request.training, setup.defaults))
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()
@@ -168,76 +168,18 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         "metrics": setup.metrics,
         "transform": setup.transform,
         "batching": batching,
-        "optimizer": _optimizer(training, setup, model),
-        "schedule": _schedule(training),
+        "optimizer": optimizer_for(training, setup, model),
+        "schedule": schedule_for(training),
         "clip": training.clip or None,
         "precision": training.precision or "float32",
         "seed": running.seed,
         "init": running.init,
         "validation": jl.Validation(
             every_steps=training.valid_every_steps,
-            every_epochs=training.valid_every,
+            every_epochs=training.valid_every_epochs,
             batch_size=training.valid_batch_size,
             patience=training.patience,
             at_start=running.valid_at_start,
             write_predictions=running.write_predictions,
         ),
     } | {name: getattr(training, name) for name in ("epochs", "steps", "batch_size", "token_budget")}
-
-
-def _defaults_for(request: Request, defaults: Training) -> Training:
-    """The recipe's defaults, without those that the user's choices make meaningless."""
-    chosen = request.training
-    if not request.open_ended:
-        defaults = replace(defaults, patience=None)
-    if chosen.optimizer is not None and chosen.optimizer.lower() != defaults.optimizer:
-        usual = inspect.signature(_optimizer_type(chosen.optimizer)).parameters["lr"].default
-        rate = _USUAL_RATES.get(chosen.optimizer.lower(), usual)
-        defaults = replace(defaults, lr=rate, weight_decay=None, momentum=None, eps=None)
-    return replace(defaults, schedule="piecewise") if chosen.lr_changes else defaults
-
-
-def _optimizer_type(name: str) -> Any:
-    if name.lower() not in _OPTIMIZERS:
-        raise jl.JaglineError(f"unknown --optimizer {name!r}; {choices(name.lower(), _OPTIMIZERS)}")
-    return _OPTIMIZERS[name.lower()]
-
-
-def _optimizer(training: Training, setup: Setup, model: nn.Module) -> optim.Optimizer:
-    kind = _optimizer_type(training.optimizer or "")
-    settings = {
-        name: value
-        for name in ("lr", "weight_decay", "momentum", "eps")
-        if (value := getattr(training, name)) is not None
-    }
-    for name in settings.keys() - inspect.signature(kind).parameters.keys():
-        raise jl.JaglineError(f"the optimiser {training.optimizer} does not take {flag(name)}")
-    if kind in (optim.Adam, optim.AdamW) or (kind is optim.Adagrad and not torch.cuda.is_available()):
-        settings["fused"] = True
-    groups = model.parameters() if setup.parameter_groups is None else setup.parameter_groups(model, settings["lr"])
-    try:
-        return kind(groups, **settings)
-    except (TypeError, ValueError) as error:
-        raise jl.JaglineError(f"--optimizer {training.optimizer} cannot train this model: {error}") from error
-
-
-def _schedule(training: Training) -> jl.Schedule | None:
-    if training.final_lr and training.schedule not in ("linear", "cosine", "noam"):
-        raise jl.JaglineError("--final-lr needs a --schedule that falls: linear, cosine or noam")
-    if training.schedule in (None, "constant") and not training.warmup:
-        return None
-    rate, warmup = training.lr or 1.0, training.warmup or 0
-    try:
-        pairs = [pair.split(":") for pair in training.lr_changes.split(",")] if training.lr_changes else []
-        changes = [(int(step), float(changed) / rate) for step, changed in pairs]
-    except ValueError:
-        raise jl.JaglineError(
-            f"--lr-changes takes pairs such as 1000:0.2,5000:0.05, not {training.lr_changes!r}"
-        ) from None
-    floor = (training.final_lr or 0) / rate
-    return jl.Schedule(
-        training.schedule or "constant",
-        warmup=warmup if 0 < warmup < 1 else round(warmup),
-        floor=floor,
-        changes=changes,
-    )

@@ -92,7 +92,7 @@ def bench(
     epochs: int | None = None,
     steps: int | None = None,
     mode: Mode = "train",
-    warmup_steps: int = 5,
+    untimed_steps: int = 5,
     profile: PathLike | None = None,
     target: str = "label",
     schedule: Callable[[int, int], float] | None = None,
@@ -113,12 +113,12 @@ def bench(
     Args:
         mode: "loader" only fetches and transforms; "model" trains on a few batches held in memory; "inference" fetches
             and runs the forward pass in evaluation mode.
-        warmup_steps: Steps that come first and are not timed.
+        untimed_steps: Steps that come first and are not timed.
         profile: Write a torch profiler trace of five further steps here. The other arguments are those of `fit`.
     """
     called_at = time.time()
     require_choice("mode", mode, get_args(Mode))
-    require_count("warmup_steps", warmup_steps)
+    require_count("untimed_steps", untimed_steps)
     if cluster.role is not None:
         raise JaglineError("bench starts its own processes, on this machine; leave out the role and the address")
     devices = assign_devices(device, workers)
@@ -144,7 +144,7 @@ def bench(
     )
     slices = first_slices(job, slices, workers)
     start = Start(Progress(slices=slices, first_slices=slices, total_steps=job.total_steps), None)
-    work = partial(measure, job, start, mode, warmup_steps, None if profile is None else Path(profile).absolute())
+    work = partial(measure, job, start, mode, untimed_steps, None if profile is None else Path(profile).absolute())
     if workers + cluster.servers == 1:
         results = work(Group(devices[0], Status()))
     else:

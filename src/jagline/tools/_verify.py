@@ -52,7 +52,7 @@ _IGNORED = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """True if all runs agreed. Otherwise: the run that differed first, the step (from 0), a tensor, and why."""
 
@@ -99,8 +99,8 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
             difference = _first_difference(expected, run(name))
             results[name] = difference is None
             if difference is not None:
-                return Verdict(False, results, *difference, cause)
-    return Verdict(True, results)
+                return Verdict(ok=False, checks=results, step=difference[0], parameter=difference[1], cause=cause)
+    return Verdict(ok=True, checks=results)
 
 
 @dataclass(frozen=True)

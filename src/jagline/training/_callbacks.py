@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Event:
     """Given to each callback, on worker 0 alone. A callback may read the model, but must not change it.
 

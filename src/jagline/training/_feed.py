@@ -121,5 +121,5 @@ class Feed:
     def _finish(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
         if batch is not None and self.transform is not None:
             generator = generator_from(derive_seed(self.seed, Stream.TRANSFORM, *place))
-            batch = self.transform(batch, Context(generator, step, epoch, training=place[0] >= 0))
+            batch = self.transform(batch, Context(generator, step=step, epoch=epoch, training=place[0] >= 0))
         return pinned(batch) if self.group.device.type == "cuda" else batch

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,7 @@ class Context:
     """
 
     rng: Generator
+    _: KW_ONLY
     step: int
     epoch: int
     training: bool

@@ -121,7 +121,8 @@ class Recorder:
     def call_back(self, kind: Any, scores: dict[str, float], path: Path | None = None) -> bool:
         if not self._job.callbacks:
             return False
-        event = Event(kind, self._progress.step, self._job.model, dict(scores), path or self._run)
+        step, model = self._progress.step, self._job.model
+        event = Event(kind=kind, step=step, model=model, scores=dict(scores), path=path or self._run)
         with self._status.doing(Activity.PATIENT):
             for callback in self._job.callbacks:
                 callback(event)

@@ -69,12 +69,12 @@ class Run:
         names = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def step_of(self, checkpoint: int | PathLike | None) -> int:
+    def _step_of(self, checkpoint: int | PathLike | None) -> int:
         """The step of "best" or None (the kept model), of "last", or of a kept checkpoint's number, name or folder."""
         if checkpoint in (None, "best"):
             return self._summary.get("kept_step", 0)
         steps, name = self.checkpoints, Path(str(checkpoint)).name
-        if name in ("last", "latest") and steps:
+        if name == "last" and steps:
             return steps[-1]
         if (number := re.fullmatch(r"(?:step-)?([0-9]{1,18})", name)) and int(number[1]) in steps:
             return int(number[1])
@@ -89,7 +89,7 @@ class Run:
         from jagline.training._weights import load_weights  # here, so that reading a run needs no torch
 
         if checkpoint not in (None, "best"):
-            load_weights(model, self._checked_weights(self.step_of(checkpoint)), split_too=True)
+            load_weights(model, self._checked_weights(self._step_of(checkpoint)), split_too=True)
         elif (self.path / WEIGHTS).exists():
             load_weights(model, self.path / WEIGHTS, split_too=True)
         else:
@@ -136,23 +136,3 @@ def write_weightless_run(run: Run, folder: Path, names: Iterable[str]) -> None:
             shutil.copytree(run.path / name, folder / name, copy_function=shutil.copyfile)
         elif (run.path / name).exists():
             shutil.copyfile(run.path / name, folder / name)
-
-
-def summarise_run(run: Run) -> dict[str, Any]:
-    """What `jagline inspect` says about a run."""
-    summary = {key: value for key, value in run._summary.items() if key not in ("format", "version")}
-    checkpoints = sorted(path.name for path in run.path.glob("checkpoints/step-*"))
-    settings = {key: value for key, value in run._config["settings"].items() if key != "parameters"}
-    details = {"checkpoints": checkpoints, "settings": settings, "attached": run.settings}
-    return {"kind": "run", "version": run._config["version"], "step": 0, "finished": False} | summary | details
-
-
-def summarise_step(run: Run, step: int) -> dict[str, Any]:
-    """A step's rows, by their number in the training store."""
-    loader = run.loader()
-    batch = {
-        name: column if isinstance(column, list) else column.tolist() for name, column in loader.batch_at(step).items()
-    }
-    rows = loader.rows_at(step).tolist()
-    content = {str(row): {name: column[place] for name, column in batch.items()} for place, row in enumerate(rows)}
-    return {"step": step, "store": run._config["train_store"], "rows": content}

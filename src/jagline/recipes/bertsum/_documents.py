@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from jagline import JaglineError
 from jagline.formats import (
+    ID_COLUMNS,
     MAX_ROW_ENTRIES,
     BadRows,
     Chunk,
@@ -100,7 +101,11 @@ def _is_header(line: str, reading: Reading, *, known_names: int) -> bool:
 
 
 def _column_names(reading: Reading) -> list[str]:
-    return [name for name in (*_TEXT_NAMES, *_SUMMARY_NAMES, "id", reading.text_column, reading.summary_column) if name]
+    return [
+        name
+        for name in (*_TEXT_NAMES, *_SUMMARY_NAMES, *ID_COLUMNS, reading.text_column, reading.summary_column)
+        if name
+    ]
 
 
 def _rows(chunk: Chunk, reading: Reading, need_summary: bool) -> Iterator[Document]:
@@ -110,7 +115,7 @@ def _rows(chunk: Chunk, reading: Reading, need_summary: bool) -> Iterator[Docume
     if need_summary:
         chunk.require(*summary_names, remedy="Name the column of summaries with --summary-column")
     summaries = _cells(chunk, name) if (name := chunk.find(*summary_names)) else [""] * len(chunk)
-    ids = chunk.text(name).tolist() if (name := chunk.find("id")) else [None] * len(chunk)
+    ids = chunk.text(name).tolist() if (name := chunk.find(*ID_COLUMNS)) else [None] * len(chunk)
     for row in chunk.usable.nonzero()[0].tolist():
         yield Document(ids[row], chunk.where(row), texts[row], summaries[row])
 

@@ -3,21 +3,13 @@
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal
 
 from jagline import JaglineError, recipes
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Group:
-    @classmethod
-    def of(cls, options: Any) -> Self:
-        """This group's share of a larger set of options."""
-        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading(_Group):
+class Reading(recipes.OptionSet):
     text_column: str | None = None
     """A table's column of documents. By default, one with a usual name such as text, article or document."""
     summary_column: str | None = None
@@ -30,7 +22,7 @@ class Reading(_Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packing(_Group):
+class Packing(recipes.OptionSet):
     max_tokens: int | None = None
     """The tokens in the encoder's window, markers included. By default all that the encoder takes, up to 4,096."""
     windows: bool = False
@@ -55,10 +47,8 @@ class Packing(_Group):
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Packing, Reading):
-    shard_rows: int | None = None
-    """Documents in each shard of the store that pack writes."""
-    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A Hugging Face encoder's name or folder."""
+    encoder: str | None = None
+    """A Hugging Face model's name or folder. By default sentence-transformers/all-MiniLM-L6-v2."""
     freeze: bool = False
     """Train the head alone."""
     pooling: Literal["mean", "marker"] = "mean"
@@ -83,16 +73,13 @@ class Options(Packing, Reading):
     """Pass over a sentence that shares three words in a row with one already taken."""
 
     def __post_init__(self) -> None:
-        _require_counts(self)
-        for least, most in (("min_sentences", "max_sentences"), ("min_words", "max_words")):
-            if getattr(self, least) > getattr(self, most):
-                raise JaglineError(
-                    f"{flag(least)} is {getattr(self, least)}, above {flag(most)} {getattr(self, most)}; lower it"
-                )
+        self.require_at_least(1, *_counts(self))
+        for unit in ("sentences", "words"):
+            if (least := getattr(self, f"min_{unit}")) > (most := getattr(self, f"max_{unit}")):
+                raise JaglineError(f"--min-{unit} is {least}, above --max-{unit} {most}; lower it")
         if not re.fullmatch(r"[a-z]{2,3}", self.language):
             raise JaglineError(f"--language takes a lower-case code such as en, de or zh, not {self.language!r}")
-        if not 0 <= self.dropout < 1:
-            raise JaglineError(f"--dropout must be at least 0 and below 1, not {self.dropout}")
+        self.require_share("dropout")
         if self.head_lr is not None and not 0 < self.head_lr < float("inf"):
             raise JaglineError(f"--head-lr must be above 0, not {self.head_lr}")
         if self.head_layers is not None and self.head == "linear":
@@ -111,15 +98,8 @@ class Scoring(Reading, recipes.Scoring):
     """The most sentences of a document that are scored. By default the run's limit, or with --windows 5,000."""
 
     def __post_init__(self) -> None:
-        _require_counts(self)
+        self.require_at_least(1, *_counts(self))
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _require_counts(options: Any) -> None:
-    for field in fields(options):
-        value = getattr(options, field.name)
-        if field.type in (int, int | None) and value is not None and value < 1:
-            raise JaglineError(f"{flag(field.name)} must be at least 1, not {value}")
+def _counts(options: recipes.OptionSet) -> list[str]:
+    return [field.name for field in fields(options) if field.type in (int, int | None)]

@@ -36,13 +36,11 @@ class Packer:
         packing = asdict(replace(self.packing, max_tokens=self.layout.window))
         return {"recipe": "bertsum", "version": VERSION, "packing": packing, "tokenizer": self.layout.fingerprint}
 
-    def write(
-        self, documents: Iterable[Document], out: Path, *, shard_rows: int | None = None, **more: Any
-    ) -> jl.Store:
+    def write(self, documents: Iterable[Document], out: Path, **more: Any) -> jl.Store:
         """Every document gets a row. The metadata holds `more`, and the count and first places of each kind of gap."""
         gaps: dict[str, dict[str, Any]] = {kind: {"count": 0, "places": []} for kind in ("empty", "unlabelled", "cut")}
         metadata = self.identity | more | {"gaps": gaps}
-        return jl.write(out, self._batches(documents, gaps), shard_rows=shard_rows, overwrite=True, metadata=metadata)
+        return jl.write(out, self._batches(documents, gaps), overwrite=True, metadata=metadata)
 
     def _batches(self, documents: Iterable[Document], gaps: dict[str, dict[str, Any]]) -> Iterator[pa.RecordBatch]:
         places: deque[str] = deque()

@@ -1,14 +1,24 @@
 """The user's paths as stores: raw files are packed once, through the cache."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import cached
-from jagline.recipes import Data, Encoder, held_out, joined, open_stores, say
+from jagline.recipes import (
+    Data,
+    Encoder,
+    Splits,
+    announce_held_out,
+    held_out,
+    joined,
+    open_stores,
+    require_version,
+    say,
+)
 from jagline.recipes.bertsum._documents import Document, read_documents
 from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._mapping import lists_by_split
@@ -24,13 +34,6 @@ _GAPS = {
     "unlabelled": "no summary, so left out",
     "cut": "longer than the encoder's window, so the end is not scored (--windows reads it)",
 }
-
-
-@dataclass(frozen=True)
-class Splits:
-    train: jl.Store
-    valid: jl.Store | None
-    test: jl.Store | None
 
 
 def open_splits(data: Data, reading: Reading, packer: Packer) -> Splits:
@@ -113,7 +116,7 @@ def for_training(store: jl.Store, packing: Packing, paths: Sequence[str]) -> jl.
 
 
 def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -> jl.Store:
-    source: str | Path = options.encoder
+    source: str | Path = options.encoder or Encoder.DEFAULT
     if like is not None:
         stores = checked_stores([str(like)], Reading())
         options = following(options, stores[0].metadata if stores else run_setup(jl.Run(like)), f"--like {like}")
@@ -121,7 +124,7 @@ def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -
     encoder = Encoder(source)
     packer = Packer(Packing.of(options), Layout.of(encoder, options.max_tokens))
     documents = _documents(paths, Reading.of(options), need_summary=False)
-    store = packer.write(documents, out, shard_rows=options.shard_rows, encoder=options.encoder)
+    store = packer.write(documents, out, encoder=options.encoder or Encoder.DEFAULT)
     encoder.save(out / ENCODER)
     report_gaps(store, "empty")
     return store
@@ -130,7 +133,7 @@ def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -
 def inheriting(options: Options, earlier: dict) -> Options:
     """`options`, with a store's or a run's choice wherever they hold a default."""
     theirs = earlier["packing"] | {"encoder": earlier.get("encoder", options.encoder)}
-    if options.encoder not in (Options.encoder, theirs["encoder"]):
+    if options.encoder not in (None, theirs["encoder"]):
         del theirs["max_tokens"]  # which the other encoder may not take
     untouched = [field.name for field in fields(Options) if getattr(options, field.name) == field.default]
     return replace(options, **{name: theirs[name] for name in untouched if name in theirs})
@@ -147,7 +150,7 @@ def following(options: Options, earlier: dict, owner: str) -> Options:
 def checked_stores(paths: Sequence[str], reading: Reading) -> list[jl.Store]:
     stores = open_stores(paths, "bertsum")
     for store in stores:
-        _require_known_version(store.path, store.metadata["version"])
+        require_version(store.path, "bertsum", store.metadata["version"], VERSION)
         if reading.mapping is not None:
             raise jl.JaglineError(f"--mapping picks among .story files, and {store.path} is a store; give it to pack")
     return stores
@@ -156,7 +159,7 @@ def checked_stores(paths: Sequence[str], reading: Reading) -> list[jl.Store]:
 def run_setup(run: jl.Run) -> dict:
     if run.settings.get("recipe") != "bertsum":
         raise jl.JaglineError(f"{run.path} is not a bertsum run")
-    _require_known_version(run.path, run.settings["setup"]["version"])
+    require_version(run.path, "bertsum", run.settings["setup"]["version"], VERSION)
     return run.settings["setup"]
 
 
@@ -174,14 +177,6 @@ def report_gaps(store: jl.Store, *kinds: str) -> None:
             say(f"{_GAPS[kind]}: {'; '.join(places)}{more}")
 
 
-def _require_known_version(path: Path, version: int) -> None:
-    if version > VERSION:
-        raise jl.JaglineError(
-            f"{path} has bertsum format version {version}, and this jagline reads up to version {VERSION}; "
-            "upgrade jagline"
-        )
-
-
 def _documents(paths: Sequence[str], reading: Reading, *, need_summary: bool) -> Iterator[Document]:
     stores = checked_stores(paths, reading)
     if not stores:
@@ -195,7 +190,5 @@ def _documents(paths: Sequence[str], reading: Reading, *, need_summary: bool) ->
 def _hold_out(store: jl.Store) -> tuple[jl.Store, jl.Store]:
     wanted = min(max(_HELD_OUT_SHARE * len(store), _FEWEST_HELD_OUT), _MOST_HELD_OUT)
     train, valid = held_out(store, min(wanted / len(store), 0.25))
-    if not len(train) or not len(valid):
-        raise jl.JaglineError(f"{len(store)} documents are too few to hold some out; pass --valid, or --epochs")
-    say(f"no --valid: {len(valid):,} of the {len(store):,} documents are held out for validation")
+    announce_held_out(train, valid, "documents")
     return train, valid

@@ -4,15 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import cached
-from jagline.recipes import Data, Encoder, Setup, Training, say
+from jagline.recipes import Data, Encoder, Setup, Splits, Training, say
 from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._model import LOSSES, SentenceScorer
 from jagline.recipes.bertsum._options import Options, Packing, Reading
@@ -23,7 +21,6 @@ from jagline.recipes.bertsum._scorer import SCORING_BATCH, save_count
 from jagline.recipes.bertsum._selection import choose_count, scored_documents, summaries
 from jagline.recipes.bertsum._stores import (
     ENCODER,
-    Splits,
     checked_stores,
     encoder_folder,
     following,
@@ -44,7 +41,8 @@ def prepare(data: Data, options: Options) -> Setup:
         options = following(options, run_setup(data.init), f"--init {data.init.path}")
     elif stores:
         options = inheriting(options, stores[0].metadata)
-    encoder = Encoder(options.encoder if earlier is None else encoder_folder(earlier.path))
+    name = options.encoder or Encoder.DEFAULT
+    encoder = Encoder(name if earlier is None else encoder_folder(earlier.path))
     packer = Packer(Packing.of(options), Layout.of(encoder, options.max_tokens))
     splits = open_splits(data, Reading.of(options), packer)
     train = for_training(splits.train, packer.packing, data.train)
@@ -64,18 +62,13 @@ def prepare(data: Data, options: Options) -> Setup:
         metrics=[partial(_validation_scores, options=options)],
         batching=jl.Batching(columns=[*MODEL_COLUMNS, options.targets], length_column="tokens", group_by_length=True),
         defaults=_defaults(train, options, width),
-        files={ENCODER: _saved(encoder, packer.layout, train)},
-        settings={"version": VERSION, "encoder": options.encoder, "packing": asdict(packer.packing)},
+        files={ENCODER: encoder.saved_for(train)},
+        settings={"version": VERSION, "encoder": name, "packing": asdict(packer.packing)},
         parameter_groups=partial(_parameter_groups, options=options, width=width),
         finish=None
         if options.sentences
         else partial(_settle_count, splits=splits, options=options, device=data.device),
     )
-
-
-def _saved(encoder: Encoder, layout: Layout, train: jl.Store) -> Path:
-    settings = {"tokenizer": layout.fingerprint, "config": encoder.config.to_json_string()}
-    return cached([train.path], settings, encoder.save, what=f"the configuration and tokenizer of {encoder.source}")
 
 
 def _defaults(train: jl.Store, options: Options, width: int) -> Training:
@@ -92,7 +85,7 @@ def _defaults(train: jl.Store, options: Options, width: int) -> Training:
         clip=1.0,
         token_budget=min(math.ceil(documents * tokens / rows), most_tokens),
         epochs=min(max(math.ceil(12_000 / rows), 3), 20),
-        valid_every=1 if rows < 2000 else 0.5 if rows < 50_000 else 0.1,
+        valid_every_epochs=1 if rows < 2000 else 0.5 if rows < 50_000 else 0.1,
         patience=3,
     )
 

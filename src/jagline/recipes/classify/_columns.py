@@ -3,14 +3,14 @@
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import Chunk
+from jagline.formats import ID_COLUMNS, Chunk
 from jagline.recipes.classify._rows import Form, Reading
 
 ENDS = {"first": 0, "last": -1}
 LABELS = ("label", "class", "target", "category", "sentiment", "labels", "y", "digit", "topic", "intent")
 TEXTS = ("text", "sentence", "review", "content", "body", "message", "comment", "document", "tweet")
 PIXEL_LISTS = ("pixels", "image", "img")
-_IDS = ("id", "row_id", "image_id", "idx", "index", "Unnamed: 0")
+_IDS = (*ID_COLUMNS, "image_id", "idx", "index", "Unnamed: 0")
 NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
 
 
@@ -61,14 +61,14 @@ def named_texts(chunk: Chunk, form: Form) -> list[str]:
         found = chunk.find(form.seen.get("text", "text"), *TEXTS) if chunk.has_header else None
         return [found] if found else []
     names = [form.text] if chunk.find(form.text) else form.text.split(",")
-    return [chunk.require(name.strip(), remedy="Correct --text") for name in names]
+    return [chunk.require(name.strip(), remedy="Correct --text-column") for name in names]
 
 
 def longest_text(chunk: Chunk, names: list[str]) -> str:
     worded = [name for name in names if chunk.is_number(name)[1].any()]
     if not worded:
         raise JaglineError(
-            f"{chunk.file} holds no text, no image paths, and too few columns for pixels; name its text with --text"
+            f"{chunk.file} holds no text or image paths, and too few columns for pixels; name its text with --text-column"
         )
     return max(worded, key=lambda name: pc.sum(pc.binary_length(chunk.text(name))).as_py())
 

@@ -11,7 +11,7 @@ LARGEST_SIDE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Access:
+class Access(recipes.OptionSet):
     """What may differ from one file to the next, and so is an option of `eval` and `predict` too."""
 
     label: str | None = None
@@ -34,7 +34,7 @@ class Options(Access):
     """1 for grey or 3 for colour. By default, as the images are."""
     interleaved: bool = False
     """A table's colour pixels come as RGBRGB, and not as a red, a green and a blue plane."""
-    text: str | None = None
+    text_column: str | None = None
     """A table's text column, or several to join, such as title,body."""
     max_words: int = 400
     """Keep this many words from the start of each text."""
@@ -49,9 +49,7 @@ class Options(Access):
         self.height_and_width()
         if self.channels not in (None, 1, 3):
             raise JaglineError(f"--channels is 1 for grey or 3 for colour, not {self.channels}")
-        for name in ("max_words", "min_count", "dim"):
-            if getattr(self, name) < 1:
-                raise JaglineError(f"--{name.replace('_', '-')} must be at least 1, not {getattr(self, name)}")
+        self.require_at_least(1, "max_words", "min_count", "dim")
 
     def height_and_width(self) -> tuple[int, int] | None:
         if self.size is None:

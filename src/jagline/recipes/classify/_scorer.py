@@ -31,7 +31,7 @@ class LabelScorer(Scorer):
         self._transform, self.batch_size = Transform(encoding), scoring_batch(encoding.form)
         whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in encoding.classes)
         self._labels = pa.array(np.array(encoding.classes, np.int64) if whole else encoding.classes)
-        self.schema = pa.schema({"label": self._labels.type, "score": pa.float32()})
+        self.schema = pa.schema({"label": self._labels.type, "score": pa.float64()})
 
     def build_model(self) -> nn.Module:
         settings = self.run.settings
@@ -55,7 +55,7 @@ class LabelScorer(Scorer):
 
     def predictions(self, encoded: Encoded) -> Iterator[dict[str, Any]]:
         store, (scores, numbers) = encoded.store, self.outputs(encoded, _Likeliest(self.model))
-        columns = {"label": self._labels.take(numbers.numpy()), "score": scores.numpy()}
+        columns = {"label": self._labels.take(numbers.numpy()), "score": scores.double().numpy()}
         if "id" in store.schema:
             ids = pa.concat_arrays([batch["id"] for batch in store.batches(["id"])])
             columns = ({"id": ids} if pc.any(pc.not_equal(ids, "")).as_py() else {}) | columns

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jagline as jl
 from jagline.formats import BadRows, cached, input_files
-from jagline.recipes import Data, held_out, joined, open_stores, say
+from jagline.recipes import Data, announce_held_out, held_out, joined, open_stores, require_version, say
 from jagline.recipes.classify._encoding import FILE, Encoding, labels_in
 from jagline.recipes.classify._options import Access, Options
 from jagline.recipes.classify._packing import VERSION, settled, unknown_label, write_store
@@ -107,12 +107,12 @@ def _fitted(train: jl.Store, classes: list[str], min_count: int) -> Path:
 
 def _chosen_form(options: Options) -> Form:
     return Form(
-        kind="text" if options.text else None,
+        kind="text" if options.text_column else None,
         size=options.height_and_width(),
         channels=options.channels,
         interleaved=options.interleaved,
         max_words=options.max_words,
-        text=options.text,
+        text=options.text_column,
     )
 
 
@@ -128,8 +128,7 @@ def reading_for(form: Form, access: Access, *, need_label: bool = True) -> Readi
 def _form_of(store: jl.Store) -> Form:
     if store.metadata.get("recipe") != "classify":
         raise jl.JaglineError(f"the store {store.path} was not made by `jagline pack classify`")
-    if store.metadata["version"] > VERSION:
-        raise jl.JaglineError(f"{store.path} was packed by a newer jagline; upgrade, or pack it again")
+    require_version(store.path, "classify", store.metadata["version"], VERSION)
     return Form.from_json(store.metadata["form"])
 
 
@@ -158,10 +157,8 @@ def _classes(store: jl.Store, paths: Sequence[str]) -> list[str]:
 def _with_held_out(whole: jl.Store) -> tuple[jl.Store, jl.Store]:
     rows = len(whole)
     share = 0.25 if rows < 200 else min(0.1, _MOST_HELD_OUT / rows)
-    train, valid = held_out(whole, share) if rows >= 10 else (whole, None)
-    if valid is None or not len(valid):
-        raise jl.JaglineError(f"{rows} rows are too few to hold some out; pass --valid, or --epochs")
-    say(f"no --valid: {len(valid):,} of the {rows:,} rows are held out for validation")
+    train, valid = held_out(whole, share if rows >= 10 else 0)
+    announce_held_out(train, valid, "rows")
     return train, valid
 
 

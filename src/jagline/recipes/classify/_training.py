@@ -96,5 +96,5 @@ def _defaults(name: str, rows: int, chosen: Training) -> Training:
         batch_size=batch_size,
         lr=usual.lr * min(4, size / usual.batch_size) if usual.optimizer == "sgd" else usual.lr,
         epochs=max(usual.epochs, math.ceil(_FEWEST_STEPS / steps)),
-        valid_every=math.ceil(_FEWEST_STEPS_BETWEEN_VALIDATIONS / steps) if open_ended else None,
+        valid_every_epochs=math.ceil(_FEWEST_STEPS_BETWEEN_VALIDATIONS / steps) if open_ended else None,
     )

@@ -10,14 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import Chunk, column_key
+from jagline.formats import ID_COLUMNS, Chunk, column_key
 from jagline.recipes.ctr._holdout import Keep, RowPicker
 from jagline.recipes.ctr._inputs import Inputs
 from jagline.recipes.ctr._schema import (
     CRITEO_CATEGORIES,
     CRITEO_COLUMNS,
     CRITEO_COUNTS,
-    ID_NAMES,
     LABEL_NAMES,
     Field,
     Schema,
@@ -167,7 +166,7 @@ def _useless(sample: _Sample) -> str:
     if not len(cells):
         return "empty in the first rows"
     distinct = len(pc.unique(cells)) / len(cells)
-    if key in map(column_key, ID_NAMES) and distinct > 0.9:
+    if key in map(column_key, ID_COLUMNS) and distinct > 0.9:
         return "identifies the row"
     if _UNNAMED.fullmatch(key) and distinct == 1 and _share(cells, r"^[0-9]+$") == 1:
         return "numbers the rows"

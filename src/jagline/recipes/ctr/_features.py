@@ -7,8 +7,9 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
@@ -40,7 +41,7 @@ _BATCHES_AHEAD = 3
 
 
 class Features:
-    """Turns raw click logs into stores of `index`, `field` and `value` lists. Made by `fit` or `load`.
+    """Turns raw click logs into stores of `index`, `field` and `value` lists. Made by `fit_and_pack` or `load`.
 
     Wherever it is taken, `keep` picks one side of a hold-out: `("valid", 0.1)` a tenth of the rows, and
     `("train", 0.1)` the other nine tenths.
@@ -52,23 +53,20 @@ class Features:
         self._skip_bad_rows = skip_bad_rows
 
     @classmethod
-    def fit(cls, paths: Paths, inputs: Inputs, keep: Keep = None, *, block_bytes: int = BLOCK_BYTES) -> "Features":
-        """Settle the columns' kinds, the buckets and the vocabulary in one pass over the training rows."""
-        schema, lookup = find_schema(paths, inputs, keep)
-        reader = RowReader(schema, BadRows(skip=inputs.skip_bad_rows), need_label=True, block_bytes=block_bytes)
-        tally = Tally(schema, lookup, inputs)
-        for rows in reader.read(paths, keep):
-            tally.add(rows)
-        return cls(tally.encoder(), skip_bad_rows=inputs.skip_bad_rows)
-
-    @classmethod
     def fit_and_pack(
-        cls, paths: Paths, inputs: Inputs, out: str | PathLike[str], keep: Keep = None, *, overwrite: bool = False
+        cls,
+        paths: Paths,
+        inputs: Inputs,
+        out: str | PathLike[str],
+        keep: Keep = None,
+        *,
+        overwrite: bool = False,
+        block_bytes: int = BLOCK_BYTES,
     ) -> tuple["Features", jl.Store]:
-        """The same as `fit` and then `pack` of the training rows, but the files are parsed once."""
+        """Settle the columns' kinds, the buckets and the vocabulary, and pack the rows by them, parsing them once."""
         schema, lookup = find_schema(paths, inputs, keep)
         bad_rows = BadRows(skip=inputs.skip_bad_rows)
-        pieces = RowReader(schema, bad_rows, need_label=True).read(paths, keep)
+        pieces = RowReader(schema, bad_rows, need_label=True, block_bytes=block_bytes).read(paths, keep)
         with Spool() as spool:
             tally = Tally(schema, lookup, inputs)
             with closing(_ahead(pieces)) as parsed:
@@ -177,11 +175,11 @@ class Features:
     def save(self, folder: str | PathLike[str]) -> None:
         """Add `features.json` and `features.safetensors` to a folder."""
         folder = Path(folder)
-        partial = folder / f".{_ARRAYS}.partial"
+        unfinished = folder / f".{_ARRAYS}.partial"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(safetensors.numpy.save(self._arrays()))
-            partial.replace(folder / _ARRAYS)
+            unfinished.write_bytes(safetensors.numpy.save(self._arrays()))
+            unfinished.replace(folder / _ARRAYS)
         except OSError as error:
             raise jl.JaglineError(f"cannot write {folder / _ARRAYS}: {error.strerror or error}") from error
         header = {"format": "jagline-ctr-features", "version": _VERSION, "fingerprint": self.fingerprint}
@@ -227,10 +225,11 @@ class Features:
 
 def _ahead(items: Iterator[T]) -> Generator[T, None, None]:
     """Another thread makes the next items while the caller works on this one."""
+    make_next = partial(copy_context().run, lambda: next(items, None))  # messages heed the caller's context
     with ThreadPoolExecutor(1, "jagline-ctr") as thread:
-        coming = deque(thread.submit(next, items, None) for _ in range(_BATCHES_AHEAD))
+        coming = deque(thread.submit(make_next) for _ in range(_BATCHES_AHEAD))
         while (item := coming.popleft().result()) is not None:
-            coming.append(thread.submit(next, items, None))
+            coming.append(thread.submit(make_next))
             yield item
 
 

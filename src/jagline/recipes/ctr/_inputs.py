@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from jagline import JaglineError
 from jagline.formats import column_key
+from jagline.recipes import OptionSet
 
 Format = Literal["auto", "criteo", "libsvm", "libffm", "feed", "table"]
 
@@ -13,7 +14,7 @@ _MAX_HASH_BUCKETS = 2_000_000_000  # table rows are stored as int32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class Inputs(OptionSet):
     format: Format = "auto"
     """The input's format. By default it is recognised from the content."""
     label: str | None = None

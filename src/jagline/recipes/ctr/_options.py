@@ -1,6 +1,6 @@
 """The recipe's options: how the input is read, and the model."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
 from jagline import JaglineError, recipes
@@ -32,10 +32,8 @@ class Options(Inputs):
     def __post_init__(self) -> None:
         super().__post_init__()
         widths("--hidden", self.hidden)
-        if self.dim < 1 or self.cross_layers < 1:
-            raise JaglineError("--dim and --cross-layers must be at least 1")
-        if not 0 <= self.dropout < 1:
-            raise JaglineError(f"--dropout must be at least 0 and below 1, not {self.dropout}")
+        self.require_at_least(1, "dim", "cross_layers")
+        self.require_share("dropout")
         if self.pooling != "field" and self.model not in ("deep", "widedeep"):
             raise JaglineError(f"--pooling is for --model deep and widedeep, not {self.model}")
         if self.field_embeddings and self.pooling == "field":
@@ -43,7 +41,7 @@ class Options(Inputs):
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(**{field.name: getattr(self, field.name) for field in fields(Inputs)})
+        return Inputs.of(self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import (
+    ID_COLUMNS,
     BadRows,
     Chunk,
     InputFile,
@@ -25,7 +26,7 @@ from jagline.formats import (
 from jagline.recipes import say
 from jagline.recipes.ctr._columns import by_position
 from jagline.recipes.ctr._holdout import Keep, RowPicker
-from jagline.recipes.ctr._schema import ID_NAMES, SPARSE_FORMATS, Field, Schema
+from jagline.recipes.ctr._schema import SPARSE_FORMATS, Field, Schema
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -144,9 +145,9 @@ class RowReader:
             text = chunk.text(_column(chunk, group, "It was named by --group")) if wanted else _blank(chunk)
             passed_on["group"] = _group(_without_zero_fraction(text))
         if self._has_id is None:
-            self._has_id = not self._need_label and chunk.find(*ID_NAMES) is not None
+            self._has_id = not self._need_label and chunk.find(*ID_COLUMNS) is not None
         if self._has_id:
-            passed_on["id"] = chunk.text(name) if (name := chunk.find(*ID_NAMES)) else _blank(chunk)
+            passed_on["id"] = chunk.text(name) if (name := chunk.find(*ID_COLUMNS)) else _blank(chunk)
         return passed_on
 
 

@@ -10,7 +10,7 @@ Kind = Literal["numeric", "categorical", "multi-valued"]
 
 SPARSE_FORMATS = ("libsvm", "libffm", "feed")
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "is_clicked", "clk", "target", "y")
-ID_NAMES = ("id", "row_id", "sample_id", "instance_id", "impression_id", "request_id", "uuid")
+
 
 CRITEO_COUNTS = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORIES = tuple(f"C{number}" for number in range(1, 27))

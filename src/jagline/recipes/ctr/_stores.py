@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jagline as jl
 from jagline.formats import cached
-from jagline.recipes import Data, held_out, joined, open_stores, say
+from jagline.recipes import Data, Splits, announce_held_out, held_out, joined, open_stores, say
 from jagline.recipes.ctr._features import Features, Inputs, Keep
 from jagline.recipes.ctr._options import Options
 
@@ -16,37 +17,34 @@ _HELD_OUT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Splits:
+class ClickSplits(Splits):
     features: Features
     features_folder: Path
-    train: jl.Store
-    valid: jl.Store | None
-    test: jl.Store | None
 
 
-def open_splits(data: Data, inputs: Inputs) -> Splits:
+def open_splits(data: Data, inputs: Inputs) -> ClickSplits:
+    encode = partial(encoded, skip_bad_rows=inputs.skip_bad_rows)
     packed = open_stores(data.train, "ctr")
     keep: Keep = ("train", _HELD_OUT_SHARE) if data.hold_out and not packed else None
     if data.init is not None or packed:
         folder = features_folder(packed[0].path if data.init is None else data.init.path)
         features = Features.load(folder)
-        train = encoded(data.train, features, keep=keep)
+        _notice_unused(inputs, folder.parent)
+        train = encode(data.train, features, keep=keep)
     else:
         entry = _fitted(data.train, inputs, keep)
         folder, train = entry / FEATURES, jl.Store(entry / "rows")
         features = Features.load(folder)
     say(features.describe())
-    valid = encoded(data.valid, features) if data.valid else None
+    valid = encode(data.valid, features) if data.valid else None
     if data.hold_out:
         train, valid = (
             held_out(train, _HELD_OUT_SHARE)
             if packed
-            else (train, encoded(data.train, features, keep=("valid", _HELD_OUT_SHARE)))
+            else (train, encode(data.train, features, keep=("valid", _HELD_OUT_SHARE)))
         )
-        if not len(valid):
-            raise jl.JaglineError(f"{len(train)} rows are too few to hold some out; pass --valid, or --epochs")
-        say(f"no --valid: {len(valid):,} of the {len(train) + len(valid):,} rows are held out for validation")
-    return Splits(features, folder, train, valid, encoded(data.test, features) if data.test else None)
+        announce_held_out(train, valid, "rows")
+    return ClickSplits(train, valid, encode(data.test, features) if data.test else None, features, folder)
 
 
 def encoded(
@@ -70,7 +68,8 @@ def pack(paths: Sequence[str], out: Path, options: Options, like: Path | None) -
         features, store = Features.fit_and_pack(paths, options.inputs, out, overwrite=True)
     else:
         features = Features.load(features_folder(like))
-        store = features.pack(paths, out, need_label=True, overwrite=True)
+        _notice_unused(options.inputs, like)
+        store = features.pack(paths, out, need_label=True, skip_bad_rows=options.skip_bad_rows or None, overwrite=True)
     features.save(out / FEATURES)
     say(features.describe())
     return store
@@ -80,6 +79,15 @@ def features_folder(owner: Path) -> Path:
     if not (owner / FEATURES).is_dir():
         raise jl.JaglineError(f"{owner} has no {FEATURES} folder, so it is not a whole ctr store or run")
     return owner / FEATURES
+
+
+def _notice_unused(inputs: Inputs, owner: Path) -> None:
+    given = [
+        name for name, value in asdict(inputs).items() if value != getattr(Inputs, name) and name != "skip_bad_rows"
+    ]
+    if given:
+        flags = ", ".join("--" + name.replace("_", "-") for name in given)
+        say(f"not used: {flags}. The columns and the vocabulary are those of {owner}")
 
 
 def _checked(store: jl.Store, features: Features) -> jl.Store:

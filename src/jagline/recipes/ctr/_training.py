@@ -75,7 +75,7 @@ def _defaults(batch_size: int) -> Training:
         lr=0.02,
         batch_size=batch_size,
         epochs=30,
-        valid_every=0.5,
+        valid_every_epochs=0.5,
         valid_batch_size=SCORING_BATCH,
         patience=4,
     )

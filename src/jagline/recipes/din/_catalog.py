@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import KeyIndex, hash_text
-from jagline.recipes import MemoryStore
+from jagline.recipes import MemoryStore, require_version
 from jagline.recipes.din._columns import marks_outside
 from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
 
@@ -29,10 +29,7 @@ def open_store(path: Path) -> jl.Store:
     if not path.is_dir():
         raise jl.JaglineError(f"{path.parent} has no {path.name} folder, so it is not a whole din store or run")
     store = jl.Store(path)
-    if (version := store.metadata.get("version")) != _VERSION:
-        raise jl.JaglineError(
-            f"{path} has din format version {version}, and this jagline reads version {_VERSION}; upgrade jagline"
-        )
+    require_version(path, "din", store.metadata["version"], _VERSION)
     return store
 
 

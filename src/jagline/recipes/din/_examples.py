@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import Chunk, KeyCounts, KeyIndex, hash_integers, hash_text
+from jagline.formats import ID_COLUMNS, Chunk, KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.recipes.din._catalog import Catalog, Collector, stamp
 from jagline.recipes.din._categories import pairs_in
 from jagline.recipes.din._columns import HISTORY_MARKS, find, id_lists, ids, marks_outside, plain_ids, require
@@ -50,7 +50,7 @@ class ExampleReader:
         if self._purpose == "labelled":
             columns["label"] = pa.array(chunk.labels(require(chunk, "label", inputs)))
         else:
-            for name, found in zip(COPIED, (chunk.find("id"), user), strict=True):
+            for name, found in zip(COPIED, (chunk.find(*ID_COLUMNS), user), strict=True):
                 columns[name] = chunk.text(found) if found else pa.repeat("", len(chunk))
         if self._purpose != "rank":
             remedy = "To rank all items, pass --top" * (self._purpose == "score")

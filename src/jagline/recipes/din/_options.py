@@ -1,7 +1,6 @@
 """The recipe's options: how the input is read, the model, and scoring."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +11,7 @@ Activation = Literal["sigmoid", "prelu", "dice"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class Inputs(recipes.OptionSet):
     items: Path | None = None
     """Each item's categories: a JSON map, a table such as movies.csv, or Amazon metadata."""
     categories: Literal["all", "last"] = "all"
@@ -72,20 +71,17 @@ class Options(Inputs):
         recipes.widths("--hidden", self.hidden)
         if not recipes.widths("--attention-hidden", self.attention_hidden):
             raise JaglineError("--attention-hidden needs at least one width; for no attention, use --model base")
-        _require_at_least(1, dim=self.dim, negatives=self.negatives)
-        _require_at_least(
-            0, regularisation=self.regularisation, max_history=self.max_history, sample_history=self.sample_history
-        )
-        if not 0 <= self.item_dropout < 1:
-            raise JaglineError(f"--item-dropout must be at least 0 and below 1, not {self.item_dropout}")
+        self.require_at_least(1, "dim", "negatives")
+        self.require_at_least(0, "regularisation", "max_history", "sample_history")
+        self.require_share("item_dropout")
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(**{field.name: getattr(self, field.name) for field in fields(Inputs)})
+        return Inputs.of(self)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(recipes.Scoring):
+class Scoring(recipes.OptionSet, recipes.Scoring):
     top: int | None = None
     """For predict: write this many best items for each user or history, with the attention weights behind each."""
     explain: int = 10
@@ -100,11 +96,5 @@ class Scoring(recipes.Scoring):
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
 
     def __post_init__(self) -> None:
-        _require_at_least(1, top=1 if self.top is None else self.top)
-        _require_at_least(0, explain=self.explain)
-
-
-def _require_at_least(least: int, **options: float) -> None:
-    for name, value in options.items():
-        if not least <= value < math.inf:
-            raise JaglineError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
+        self.require_at_least(1, "top")
+        self.require_at_least(0, "explain")

@@ -89,7 +89,7 @@ def _defaults(rows: int) -> Training:
         lr=0.003,
         batch_size=min(2048, max(16, 2 ** round(math.log2(math.sqrt(rows))))),
         epochs=20,
-        valid_every=0.5,
+        valid_every_epochs=0.5,
         valid_batch_size=SCORING_BATCH,
         patience=4,
     )

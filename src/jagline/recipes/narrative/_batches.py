@@ -15,7 +15,7 @@ _NODE_COLUMNS = ("tokens", "splits", "vectors", "labels")
 
 
 def needed_columns(design: Design) -> list[str]:
-    text = ["vectors"] if design.frozen else ["tokens"]
+    text = ["vectors"] if design.freeze else ["tokens"]
     return ["edges", "splits", *text, "key" if design.reading.task == "link" else "labels"]
 
 

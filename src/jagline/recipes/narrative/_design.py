@@ -9,14 +9,12 @@ from typing import Any
 import xxhash
 
 import jagline as jl
-from jagline.recipes import Encoder, open_stores
+from jagline.recipes import Encoder, open_stores, require_version
 from jagline.recipes.narrative._labels import LABELS, own_labels
 from jagline.recipes.narrative._options import Options
 
 VERSION = 1  # of the stores' columns and metadata, the run's settings, and its thresholds file
 ENCODER = "encoder"  # the folder in a run
-
-_DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +32,9 @@ class Reading:
 class Design:
     reading: Reading
     encoder: str
-    frozen: bool
+    freeze: bool
     layers: int
-    width: int
+    dim: int
     dropout: float
     edge_score: str
     hide: float
@@ -54,11 +52,7 @@ class Design:
 
 
 def current(saved: dict[str, Any], owner: Path) -> dict[str, Any]:
-    if saved["version"] > VERSION:
-        raise jl.JaglineError(
-            f"{owner} has narrative format version {saved['version']}, and this jagline reads up to version {VERSION}; "
-            "upgrade jagline"
-        )
+    require_version(owner, "narrative", saved["version"], VERSION)
     return {name: value for name, value in saved.items() if name != "version"}
 
 
@@ -73,7 +67,7 @@ def settle(options: Options, paths: Sequence[str], run: jl.Run | None) -> tuple[
     """
     stores = open_stores(paths, "narrative")
     packed = current(stores[0].metadata, stores[0].path) if stores else {}
-    known: dict[str, Any] = {"encoder": _DEFAULT_ENCODER, "context": 2, "max_tokens": 160, "layers": 2, "width": 128}
+    known: dict[str, Any] = {"encoder": Encoder.DEFAULT, "context": 2, "max_tokens": 160, "layers": 2, "dim": 128}
     known |= {"task": "plutchik", "labels": ()}
     own = packed.get("reading", {})
     known |= own | ({"encoder": packed["encoder"]} if packed else {})
@@ -101,15 +95,15 @@ def settle(options: Options, paths: Sequence[str], run: jl.Run | None) -> tuple[
     )
     design = Design(
         reading=reading,
-        **{name: known[name] for name in ("encoder", "layers", "width")},
-        **{name: getattr(options, name) for name in ("frozen", "edge_score", "hide", "negatives")},
-        dropout=(0.3 if options.frozen else 0.2) if options.dropout is None else options.dropout,
+        **{name: known[name] for name in ("encoder", "layers", "dim")},
+        **{name: getattr(options, name) for name in ("freeze", "edge_score", "hide", "negatives")},
+        dropout=(0.3 if options.freeze else 0.2) if options.dropout is None else options.dropout,
     )
     return design, encoder
 
 
 def _refuse_changes(options: Options, earlier: Design, run: jl.Run) -> None:
-    for name in ("encoder", "width"):
+    for name in ("encoder", "dim"):
         if getattr(options, name) not in (None, getattr(earlier, name)):
             raise jl.JaglineError(
                 f"--{name} is {getattr(options, name)}, but {run.path} has {getattr(earlier, name)}; "

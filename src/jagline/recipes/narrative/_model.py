@@ -20,11 +20,11 @@ class StoryModel(nn.Module):
     def __init__(self, design: Design, reader: NodeReader) -> None:
         super().__init__()
         self.reader = reader
-        reader.set_trainable(not design.frozen)
-        width, reading = design.width, design.reading
+        reader.set_trainable(not design.freeze)
+        width, reading = design.dim, design.reading
         self.entry = nn.Sequential(
             nn.LayerNorm(reader.width),
-            nn.Dropout(design.dropout if design.frozen else design.dropout / 2),  # a trained encoder has its own
+            nn.Dropout(design.dropout if design.freeze else design.dropout / 2),  # a trained encoder has its own
             nn.Linear(reader.width, width),
         )
         self.between = nn.Sequential(nn.GELU(), nn.Dropout(design.dropout))

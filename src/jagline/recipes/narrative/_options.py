@@ -9,14 +9,14 @@ Task = Literal["plutchik", "maslow", "reiss", "custom", "sentiment", "link"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(recipes.OptionSet):
     task: Task | None = None
     """Labels to learn, or pre-training on lexicon sentiment or on hidden edges. By default plutchik."""
     labels: str | None = None
     """The names of your own labels, such as calm,tense. This makes the task custom."""
     encoder: str | None = None
     """A Hugging Face model's name or folder. By default sentence-transformers/all-MiniLM-L6-v2."""
-    frozen: bool = False
+    freeze: bool = False
     """Do not train the encoder: compute its outputs once, and cache them."""
     encoder_lr_factor: float | None = None
     """The encoder's learning rate as a share of --lr. By default 0.2 at width 384, and less for wider encoders."""
@@ -26,10 +26,10 @@ class Options:
     """The most tokens in a node's text. By default 160."""
     layers: int | None = None
     """R-GCN layers; 0 leaves the graph out. By default 2."""
-    width: int | None = None
+    dim: int | None = None
     """The width of the R-GCN layers. By default 128."""
     dropout: float | None = None
-    """The dropout after the encoder. By default 0.2, or 0.3 with --frozen."""
+    """The dropout after the encoder. By default 0.2, or 0.3 with --freeze."""
     edge_score: Literal["bilinear", "diagonal"] = "bilinear"
     """The link task's score: a full matrix for each relation, or a diagonal one (DistMult)."""
     hide: float = 0.2
@@ -44,15 +44,14 @@ class Options:
     """Leave out rows and stories that cannot be read, and count them."""
 
     def __post_init__(self) -> None:
-        for name, least in (("context", 0), ("max_tokens", 8), ("layers", 0), ("width", 1), ("negatives", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise JaglineError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
-        if self.dropout is not None and not 0 <= self.dropout < 1:
-            raise JaglineError(f"--dropout must be at least 0 and below 1, not {self.dropout}")
+        self.require_at_least(0, "context", "layers")
+        self.require_at_least(1, "dim", "negatives")
+        self.require_at_least(8, "max_tokens")
+        self.require_share("dropout")
         if not 0 < self.hide <= 1:
             raise JaglineError(f"--hide must be above 0 and at most 1, not {self.hide}")
         if self.encoder_lr_factor is not None and not self.encoder_lr_factor > 0:
-            raise JaglineError("--encoder-lr-factor must be above 0; to leave the encoder as it is, pass --frozen")
+            raise JaglineError("--encoder-lr-factor must be above 0; to leave the encoder as it is, pass --freeze")
         if self.labels is not None and self.task not in (None, "custom"):
             raise JaglineError(f"--task {self.task} has its own labels; for those of --labels, leave --task out")
 

@@ -36,7 +36,7 @@ class StoryScorer(Scorer):
         self.design, self.encoder = Design.of_run(run), Encoder(run.path / ENCODER)
         self.thresholds, labels = _load_thresholds(run, self.design), self.design.reading.labels
         self.schema = pa.schema(
-            [*_NODE_COLUMNS.items(), *((label, pa.float32()) for label in labels)]
+            [*_NODE_COLUMNS.items(), *((label, pa.float64()) for label in labels)]
             + [(f"{label}_predicted", pa.int8()) for label in labels]
         )
         self._tokenising = threading.Lock()  # each call of the tokenizer changes its settings
@@ -72,7 +72,7 @@ class StoryScorer(Scorer):
     def predictions(self, encoded: Encoded) -> Iterator[pa.Table]:
         store, reading = encoded.store, self.design.reading
         logits = self._outputs(store)["logits"]
-        chances = (logits.softmax(1) if reading.task == "sentiment" else logits.sigmoid()).numpy()
+        chances = (logits.softmax(1) if reading.task == "sentiment" else logits.sigmoid()).double().numpy()
         chosen = decide(logits.numpy(), self.thresholds, reading.task).astype(np.int8)
         table = pa.concat_tables(map(_nodes, store.batches(["story", "place", "line", "sentence", "character"])))
         for number, label in enumerate(reading.labels):
@@ -96,7 +96,7 @@ class StoryScorer(Scorer):
         return replace(self._packer, design=replace(self.design, reading=replace(reading, labels=[])))
 
     def _outputs(self, store: jl.Store | MemoryStore) -> dict[str, Tensor]:
-        if self.design.frozen and isinstance(store, jl.Store) and isinstance(self.model, StoryModel):
+        if self.design.freeze and isinstance(store, jl.Store) and isinstance(self.model, StoryModel):
             store = with_vectors(store, self.model.reader, workers=self.scoring.workers, device=self.scoring.device)
         return self.outputs(Encoded(store, AsGraph(self.design)))
 

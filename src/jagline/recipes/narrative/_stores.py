@@ -1,7 +1,7 @@
 """The user's paths as stores of graphs, and their split by story."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import cached
-from jagline.recipes import Data, held_out, open_stores, say
+from jagline.recipes import Data, Splits, announce_held_out, held_out, open_stores, say
 from jagline.recipes.narrative._design import Design, Reading, current, settle
 from jagline.recipes.narrative._options import Options
 from jagline.recipes.narrative._packing import Packer
@@ -21,13 +21,6 @@ Role = Literal["train", "valid", "test"]
 _PARTITIONS = {"train": ("train", "dev"), "valid": ("dev",), "test": ("test", "dev")}  # the first that is there
 _HELD_OUT_SHARES = (0.1, 0.2, 0.35, 0.5, 0.75, 0.9)  # the first that leaves stories on both sides
 _MOST_HELD_OUT = 2000
-
-
-@dataclass(frozen=True)
-class Splits:
-    train: jl.Store
-    valid: jl.Store | None
-    test: jl.Store | None
 
 
 def open_splits(data: Data, packer: Packer) -> Splits:
@@ -40,7 +33,7 @@ def open_splits(data: Data, packer: Packer) -> Splits:
         valid = for_role(whole, "valid", task, data.train)
     elif data.hold_out:
         train, valid = split_off(train)
-        say(f"no --valid: {len(valid):,} of the {len(train) + len(valid):,} stories are held out for validation")
+        announce_held_out(train, valid, "stories")
     for name, store in (("validation", valid), ("test", test)):
         if store is not None and (shared := np.isin(whole_column(store, "key"), whole_column(train, "key")).sum()):
             say(f"warning: {shared:,} of the {len(store):,} {name} stories are also training stories")

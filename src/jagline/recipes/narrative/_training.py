@@ -2,12 +2,10 @@
 
 import math
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jagline as jl
-from jagline.formats import cached
-from jagline.recipes import Data, Encoder, Setup, Training, say
+from jagline.recipes import Data, Setup, Training, say
 from jagline.recipes.narrative._batches import AsGraph, needed_columns
 from jagline.recipes.narrative._design import ENCODER, Design, settle
 from jagline.recipes.narrative._losses import loss_for
@@ -31,7 +29,7 @@ def prepare(data: Data, options: Options) -> Setup:
     loss = loss_for(design, splits.train)
     reader = NodeReader(encoder, pretrained=True) if data.init is None else trained_model(data.init, encoder).reader
     train, valid = splits.train, splits.valid
-    if design.frozen:
+    if design.freeze:
         train = with_vectors(train, reader, device=data.device)
         valid = None if valid is None else with_vectors(valid, reader, device=data.device)
     each = options.thresholds == "each"
@@ -47,7 +45,7 @@ def prepare(data: Data, options: Options) -> Setup:
         transform=AsGraph(design),
         batching=jl.Batching(columns=needed_columns(design), length_column="splits"),
         defaults=_defaults(design, train),
-        files={ENCODER: _saved(encoder, design, splits.train)},
+        files={ENCODER: encoder.saved_for(splits.train)},
         settings=design.as_json(),
         parameter_groups=partial(_parameter_groups, encoder_factor=factor),
         finish=None if design.reading.task == "sentiment" else finish,
@@ -57,10 +55,10 @@ def prepare(data: Data, options: Options) -> Setup:
 def _defaults(design: Design, train: jl.Store) -> Training:
     nodes = entries(train, "line")
     # Larger sets take larger steps; small ones are gone through more often, to reach a useful number of steps.
-    step_nodes = (192 if design.frozen else 72) * min(8.0, max(1.0, math.sqrt(nodes / 15_000)))
+    step_nodes = (192 if design.freeze else 72) * min(8.0, max(1.0, math.sqrt(nodes / 15_000)))
     batch_size = max(1, round(step_nodes * len(train) / nodes))
     steps = math.ceil(len(train) / batch_size)
-    usual = 12 if design.frozen else 2
+    usual = 12 if design.freeze else 2
     return Training(
         optimizer="adamw",
         lr=1e-3,
@@ -70,9 +68,9 @@ def _defaults(design: Design, train: jl.Store) -> Training:
         clip=1.0,
         batch_size=batch_size,
         epochs=max(min(usual, math.ceil(20_000 / steps)), math.ceil(200 / steps)),
-        valid_every=min(max(steps, 25), 2000) / steps,
+        valid_every_epochs=min(max(steps, 25), 2000) / steps,
         valid_batch_size=scoring_batch(train),
-        patience=5 if design.frozen else 3,
+        patience=5 if design.freeze else 3,
     )
 
 
@@ -83,11 +81,6 @@ def _parameter_groups(model: StoryModel, rate: float, *, encoder_factor: float) 
         for in_encoder, own in ((False, rate), (True, rate * encoder_factor))
     ]
     return [group for group in groups if group["params"]]
-
-
-def _saved(encoder: Encoder, design: Design, train: jl.Store) -> Path:
-    settings = {"tokenizer": design.reading.tokenizer, "config": encoder.config.to_json_string()}
-    return cached([train.path], settings, encoder.save, what=f"the tokenizer of {design.encoder}")
 
 
 def _finish(

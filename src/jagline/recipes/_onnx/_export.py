@@ -9,10 +9,10 @@ from jagline import __version__
 from jagline._errors import JaglineError
 from jagline._files import PathLike, explaining_os_errors, staged_folder, write_json
 from jagline._messages import note, quietly, say
-from jagline.recipes._export_folder import DESCRIPTION, MODEL, PREPROCESSING, VERSION, Export, check_target, is_export
-from jagline.recipes._onnx_check import check
-from jagline.recipes._onnx_form import OnnxForm
-from jagline.recipes._onnx_writing import OPSET, require_onnx, write_onnx
+from jagline.recipes._onnx._check import check
+from jagline.recipes._onnx._folder import DESCRIPTION, MODEL, PREPROCESSING, VERSION, Export, check_target, is_export
+from jagline.recipes._onnx._form import OnnxForm
+from jagline.recipes._onnx._writing import OPSET, require_onnx, write_onnx
 from jagline.recipes._registry import recipe_of
 from jagline.recipes._scorer import Scorer
 from jagline.remote._urls import as_url
@@ -40,7 +40,7 @@ def export(run: PathLike | Run, out: PathLike, *, checkpoint: int | PathLike | N
     with explaining_os_errors(f"write {folder}"):
         check_target(folder)
     require_onnx()
-    step = run.step_of(checkpoint)
+    step = run._step_of(checkpoint)
     scorer = recipe.load(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step)))
     form, model = onnx_form(scorer), scorer.model
     say(f"exporting the model of step {step}")

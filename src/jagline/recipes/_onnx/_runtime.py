@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from jagline._errors import JaglineError, import_extra
-from jagline.recipes._onnx_form import OnnxForm
+from jagline.recipes._onnx._form import OnnxForm
 
 
 def onnxruntime() -> Any:

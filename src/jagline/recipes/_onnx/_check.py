@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from jagline._errors import JaglineError
 from jagline.loading._batches import map_tensors
-from jagline.recipes._onnx_form import OnnxForm
-from jagline.recipes._onnx_runtime import OnnxModule, feed_for
+from jagline.recipes._onnx._form import OnnxForm
+from jagline.recipes._onnx._runtime import OnnxModule, feed_for
 
 TOLERANCE = 1e-4
 _USUAL_SIZE = 10  # float32 rounds larger outputs more coarsely, so the tolerance grows with them

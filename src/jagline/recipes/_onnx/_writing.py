@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from jagline._errors import JaglineError, import_extra
-from jagline.recipes._onnx_form import OnnxForm
-from jagline.recipes._onnx_runtime import feed_for, onnxruntime
+from jagline.recipes._onnx._form import OnnxForm
+from jagline.recipes._onnx._runtime import feed_for, onnxruntime
 
 OPSET = 18
 TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1

@@ -1,0 +1,41 @@
+"""`demo`."""
+
+import tempfile
+from pathlib import Path
+
+from jagline._errors import JaglineError
+from jagline._messages import say
+from jagline.cli._printing import show
+from jagline.recipes._options import Running
+from jagline.recipes._registry import find_recipe
+from jagline.remote._urls import as_url
+
+
+def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> None:
+    """Train a click model on a synthetic log, by the same path as on real data.
+
+    Args:
+        out: Keep the log and the run in this folder.
+        rows: Rows in the training file.
+        workers: Processes that share each step.
+    """
+    from jagline.recipes import _train
+    from jagline.recipes.ctr._synthetic import write_click_logs
+
+    if out is not None and as_url(out):
+        raise JaglineError("the demo's --out must be a local folder")
+    with tempfile.TemporaryDirectory(prefix="jagline-demo-") as scratch:
+        folder = out or Path(scratch)
+        files, ceiling = write_click_logs(folder, rows)
+        say("This click log is synthetic: it was just generated, with a known signal. The same job as a command:")
+        say("  jagline train ctr --train train.csv --valid valid.csv --test test.csv --group user --out run")
+        train, valid, test = ([str(file)] for file in files)
+        options = find_recipe("ctr").Options(group="user")
+        request = _train.Request(
+            recipe="ctr", train=train, valid=valid, test=test, options=options, running=Running(workers=workers)
+        )
+        result = _train.train(request, folder / "run") or {}
+    if out is None:
+        result.pop("run", None)
+        say("the run was temporary; to keep it and its report, pass --out FOLDER")
+    show({"data": "synthetic"} | result | {"test auc of the true probabilities": ceiling}, as_json=False)

@@ -1,0 +1,1 @@
+"""Exports: a run as an ONNX model, written, checked and run."""

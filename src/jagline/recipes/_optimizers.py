@@ -1,0 +1,77 @@
+"""From the training options to an optimiser and a schedule."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+import jagline as jl
+from jagline._errors import choices
+from jagline.recipes._options import Training, flag
+from jagline.recipes._protocol import Setup
+
+_OPTIMIZERS = {
+    name.lower(): kind
+    for name, kind in vars(optim).items()
+    if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and name not in ("Optimizer", "SparseAdam")
+}
+_USUAL_RATES = {"sgd": 0.1}  # torch's own default barely moves a model
+
+
+def defaults_for(chosen: Training, defaults: Training) -> Training:
+    """The recipe's defaults, without those that the user's choices make meaningless."""
+    if chosen.epochs or chosen.steps:
+        defaults = replace(defaults, patience=None)
+    if chosen.optimizer is not None and chosen.optimizer.lower() != defaults.optimizer:
+        usual = inspect.signature(optimizer_type(chosen.optimizer)).parameters["lr"].default
+        rate = _USUAL_RATES.get(chosen.optimizer.lower(), usual)
+        defaults = replace(defaults, lr=rate, weight_decay=None, momentum=None, eps=None)
+    return replace(defaults, schedule="piecewise") if chosen.lr_changes else defaults
+
+
+def optimizer_type(name: str) -> Any:
+    if name.lower() not in _OPTIMIZERS:
+        raise jl.JaglineError(f"unknown --optimizer {name!r}; {choices(name.lower(), _OPTIMIZERS)}")
+    return _OPTIMIZERS[name.lower()]
+
+
+def optimizer_for(training: Training, setup: Setup, model: nn.Module) -> optim.Optimizer:
+    kind = optimizer_type(training.optimizer or "")
+    settings = {
+        name: value
+        for name in ("lr", "weight_decay", "momentum", "eps")
+        if (value := getattr(training, name)) is not None
+    }
+    for name in settings.keys() - inspect.signature(kind).parameters.keys():
+        raise jl.JaglineError(f"the optimiser {training.optimizer} does not take {flag(name)}")
+    if kind in (optim.Adam, optim.AdamW) or (kind is optim.Adagrad and not torch.cuda.is_available()):
+        settings["fused"] = True
+    groups = model.parameters() if setup.parameter_groups is None else setup.parameter_groups(model, settings["lr"])
+    try:
+        return kind(groups, **settings)
+    except (TypeError, ValueError) as error:
+        raise jl.JaglineError(f"--optimizer {training.optimizer} cannot train this model: {error}") from error
+
+
+def schedule_for(training: Training) -> jl.Schedule | None:
+    if training.final_lr and training.schedule not in ("linear", "cosine", "noam"):
+        raise jl.JaglineError("--final-lr needs a --schedule that falls: linear, cosine or noam")
+    if training.schedule in (None, "constant") and not training.warmup:
+        return None
+    rate, warmup = training.lr or 1.0, training.warmup or 0
+    try:
+        pairs = [pair.split(":") for pair in training.lr_changes.split(",")] if training.lr_changes else []
+        changes = [(int(step), float(changed) / rate) for step, changed in pairs]
+    except ValueError:
+        raise jl.JaglineError(
+            f"--lr-changes takes pairs such as 1000:0.2,5000:0.05, not {training.lr_changes!r}"
+        ) from None
+    floor = (training.final_lr or 0) / rate
+    return jl.Schedule(
+        training.schedule or "constant",
+        warmup=warmup if 0 < warmup < 1 else round(warmup),
+        floor=floor,
+        changes=changes,
+    )
