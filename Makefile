@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: bench demo test test-long lint
+.PHONY: bench demo docs test test-long lint
 
 demo: .venv/runtime.stamp
 	$(BIN)/jagline demo
@@ -22,6 +22,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev.stamp
+	$(BIN)/python scripts/reference.py
 
 # Rewrites the tables of docs/performance.md. Some peers call out, so all run in a network namespace of their own.
 bench: .venv/dev.stamp .peers/stamp

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import reference
 import torch
 
 from jagline.cli._config import with_config_file
@@ -66,3 +67,8 @@ def test_links_lead_to_files_and_headings(page):
             for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]
         assert not heading or heading in titles
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_pages_are_what_make_docs_writes(name):
+    assert (reference.DOCS / name).read_text() == reference.PAGES[name]()

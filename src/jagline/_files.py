@@ -112,6 +112,7 @@ def link_or_copy(source: PathLike, target: PathLike) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write the whole file, or leave it as it was."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 

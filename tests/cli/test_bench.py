@@ -3,9 +3,11 @@ import time
 
 import pytest
 import toys
+from tiny_encoders import tiny_encoder
 from toys import BCE, Net, adam, assert_same_bits
 
 import jagline as jl
+from jagline.recipes.bertsum._synthetic import _WORDS
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +89,13 @@ def test_din_runs_on_generated_sequences(command):
     result = command("bench", "din", "--generated-rows", 2000, "--steps", 3, "--batch-size", 16, "--json").json
     assert result["rows"] == 48
     assert 0 < result["padding_waste"] < 1
+
+
+@pytest.mark.parametrize("recipe", ["bertsum", "narrative"])
+def test_the_text_recipes_run_on_generated_data(command, tmp_path, recipe):
+    sizes = ("--generated-rows", 7, "--batch-size", 4, "--epochs", 1, "--untimed-steps", 1)
+    result = command("bench", recipe, "--encoder", tiny_encoder(tmp_path, words=_WORDS), *sizes, "--json").json
+    assert (result["rows"], result["steps"]) == (7, 2) and result["loss"] > 0
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the `jagline` command with these arguments, by default the process's, and return its exit status."""
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:

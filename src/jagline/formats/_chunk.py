@@ -36,6 +36,7 @@ class BadRows:
         self.examples: list[str] = []
 
     def add(self, where: str, problem: str) -> None:
+        """Report a bad row by its place and its fault."""
         if not self.skip:
             raise JaglineError(f"{where}: {problem}. Correct the file, or pass --skip-bad-rows to leave such rows out")
         self.count += 1
@@ -79,6 +80,7 @@ class Chunk:
         return np.ones(len(self), bool)
 
     def where(self, row: int) -> str:
+        """A row's file and line, for a message."""
         return f"{self.file}, {self.unit} {self.lines[row]}"
 
     def reject(self, rows: np.ndarray, problem: Callable[[int], str]) -> None:

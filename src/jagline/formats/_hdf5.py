@@ -25,6 +25,7 @@ _Columns = dict[str, pa.Array]
 
 
 def is_hdf5(file: InputFile) -> bool:
+    """Whether the file's content is HDF5."""
     start = head(file, _STARTS[-1] + len(_SIGNATURE))
     return any(start.startswith(_SIGNATURE, offset) for offset in _STARTS)
 

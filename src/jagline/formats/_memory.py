@@ -34,6 +34,7 @@ class MemoryRows:
 
     @cached_property
     def names(self) -> list[Any]:
+        """The columns' names."""
         rows = self._rows
         return rows.column_names if isinstance(rows, pa.Table) else list(dict.fromkeys(chain.from_iterable(rows)))
 

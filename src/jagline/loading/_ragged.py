@@ -33,11 +33,13 @@ class Ragged:
 
     @classmethod
     def from_lengths(cls, values: Any, lengths: Tensor | Sequence[int]) -> "Ragged":
+        """From each row's length, in place of offsets."""
         counts = torch.as_tensor(lengths, dtype=torch.int64)
         return cls(values, torch.nn.functional.pad(counts.cumsum(0), (1, 0)))
 
     @property
     def lengths(self) -> Tensor:
+        """The number of entries in each row."""
         return self.offsets.diff()
 
     @property
@@ -81,12 +83,14 @@ class Ragged:
         return Ragged(values, self.offsets)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Ragged":
+        """The rows on another device."""
         if isinstance(device, torch.dtype):
             return Ragged(self.values.to(device), self.offsets)
         values = self.values if isinstance(self.values, list) else self.values.to(device, non_blocking=non_blocking)
         return Ragged(values, self.offsets.to(device, non_blocking=non_blocking))
 
     def tolist(self) -> list[Any]:
+        """The rows as nested Python lists."""
         entries = self.values if isinstance(self.values, list) else self.values.tolist()
         return [entries[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 

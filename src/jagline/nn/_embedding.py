@@ -61,6 +61,7 @@ class Embedding(nn.Module):
 
     @property
     def split(self) -> bool:
+        """Whether the rows are with their owners, and not in `weight`."""
         return self._split and self.weight.is_meta
 
     def forward(self, ids: Any) -> Any:

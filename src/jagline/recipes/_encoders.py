@@ -33,6 +33,7 @@ class Encoder:
             return self._load(self._library.AutoModel, dtype="float32", use_safetensors=True).train()
 
     def save(self, folder: Path) -> None:
+        """Write the configuration and the tokenizer, without weights."""
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 

@@ -24,6 +24,7 @@ class MemoryStore:
         return index
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """As `Store.batches`."""
         yield self._rows.select(columns or list(self.schema))
 
     def collate(self, rows: Sequence[int]) -> dict[str, Any]:

@@ -18,10 +18,12 @@ class OptionSet:
         return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
     def require_at_least(self, least: float, *names: str) -> None:
+        """Refuse a named field that is below `least`, or not finite."""
         for name in names:
             if (value := getattr(self, name)) is not None and not least <= value < math.inf:
                 raise JaglineError(f"{flag(name)} must be at least {least}, not {value}")
 
     def require_share(self, name: str) -> None:
+        """Refuse a field that is not in [0, 1)."""
         if (value := getattr(self, name)) is not None and not 0 <= value < 1:
             raise JaglineError(f"{flag(name)} must be at least 0 and below 1, not {value}")

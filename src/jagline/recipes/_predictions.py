@@ -14,18 +14,23 @@ class Predictions(Sequence[dict[str, Any]]):
 
     @property
     def columns(self) -> list[str]:
+        """The columns' names."""
         return self._table.column_names
 
     def to_arrow(self) -> pa.Table:
+        """A pyarrow Table."""
         return self._table
 
     def to_pandas(self) -> Any:
+        """A pandas frame."""
         return self._table.to_pandas()
 
     def to_pylist(self) -> list[dict[str, Any]]:
+        """A dict for each row."""
         return self._table.to_pylist()
 
     def to_pydict(self) -> dict[str, list[Any]]:
+        """A list for each column."""
         return self._table.to_pydict()
 
     def __len__(self) -> int:

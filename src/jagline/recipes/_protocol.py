@@ -75,6 +75,8 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
+    """The options of `eval` and `predict`, which a recipe may extend."""
+
     workers: int = 1
     """Processes that share the rows."""
     device: str = "auto"

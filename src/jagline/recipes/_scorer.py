@@ -38,6 +38,7 @@ class Encoded:
     transform: Callable[..., Any] | None = None
 
     def batch(self, rows: range) -> dict[str, Any]:
+        """These rows, as the model takes them."""
         batch = take(self.store, rows)
         context = Context(generator_from(0), step=0, epoch=0, training=False)
         return self.transform(batch, context) if self.transform else batch
@@ -80,6 +81,7 @@ class Scorer(ABC):
         """`rows` and the recipe's metrics, on labelled files or, with no paths, on the run's own test split."""
 
     def evaluate_rows(self, rows: MemoryRows) -> dict[str, Any]:
+        """As `evaluate`, for rows in memory."""
         return self.evaluate_file(rows.file())
 
     def evaluate_file(self, file: InputFile) -> dict[str, Any]:
@@ -94,10 +96,12 @@ class Scorer(ABC):
                 raise JaglineError(str(error).replace(str(path), file.name)) from error
 
     def predict(self, paths: Sequence[str]) -> Iterable[Any]:
+        """`predictions` for files or stores."""
         yield from self.predictions(self.encode_files(paths))
 
     @cached_property
     def device(self) -> torch.device:
+        """Where the model runs in this process."""
         return assign_devices(self.scoring.device, 1)[0]
 
     @cached_property
@@ -124,6 +128,7 @@ class Scorer(ABC):
         return {"rows": len(encoded.store)} | evaluate(self.model, encoded.store, metrics=metrics, **self._how(encoded))
 
     def batch_size_for(self, encoded: Encoded) -> int:
+        """`batch_size`, for a recipe to adapt to the rows."""
         return self.batch_size
 
     def _how(self, encoded: Encoded) -> dict[str, Any]:

@@ -20,6 +20,8 @@ TEST_SPLIT = "test"
 
 @dataclass(frozen=True)
 class Splits:
+    """A job's stores."""
+
     train: Store
     valid: Store | None
     test: Store | None

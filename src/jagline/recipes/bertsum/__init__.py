@@ -10,6 +10,7 @@ recipe = Recipe(
     prepare=deferred(__name__, "_training.prepare"),
     load=deferred(__name__, "_scorer.Summariser"),
     pack=deferred(__name__, "_stores.pack"),
+    generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.SummaryForm"),
 )

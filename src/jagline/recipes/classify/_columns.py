@@ -68,7 +68,7 @@ def longest_text(chunk: Chunk, names: list[str]) -> str:
     worded = [name for name in names if chunk.is_number(name)[1].any()]
     if not worded:
         raise JaglineError(
-            f"{chunk.file} holds no text or image paths, and too few columns for pixels; name its text with --text-column"
+            f"{chunk.file} holds no text or image paths, and too few columns for pixels; pass --text-column"
         )
     return max(worded, key=lambda name: pc.sum(pc.binary_length(chunk.text(name))).as_py())
 

@@ -1,0 +1,156 @@
+"""Writes docs/api.md and docs/options.md from the code's own signatures and docstrings. `make docs` runs it."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import textwrap
+import typing
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from jagline.recipes import Scoring, Training
+from jagline.recipes._options import Benching, Running, flag
+from jagline.recipes._registry import find_recipe, recipe_names
+
+DOCS = Path(__file__).parents[1] / "docs"
+MODULES = {
+    "jagline": "Imported as `jl`. [Training](training.md), [data](data.md) and [export](export.md) show these in use.",
+    "jagline.nn": "Operations on `Ragged`.",
+    "jagline.formats": "Reading users' files, as [input files](input-files.md) describes.",
+    "jagline.recipes": "For [writing a recipe](contributing.md#adding-a-recipe).",
+    "jagline.recipes.panels": "For a recipe's part of [the report](report.md#panels-for-your-own-recipe).",
+    "jagline.cli": "The [command](command.md), called from Python.",
+}
+_ONLY_RETURNED = ("Benchmark", "Chunk", "InputFile", "Model", "Predictions", "Verdict")  # users do not call these
+_CONSTANTS = {
+    "ID_COLUMNS": "The usual names of a column that identifies rows.",
+    "MAX_ROW_ENTRIES": "The most entries that a row may have.",
+}
+_MADE_BY = "<!-- make docs writes this page from the code. -->\n"
+
+
+def public_objects(module_name: str) -> Iterator[tuple[str, Any]]:
+    """Each public name of a module, and after a class its public methods and properties."""
+    module = importlib.import_module(module_name)
+    for name in sorted(module.__all__, key=str.lower):
+        if not inspect.ismodule(value := getattr(module, name)):
+            yield name, value
+            for member, found in vars(value).items() if inspect.isclass(value) else ():
+                is_code = inspect.isroutine(found) or isinstance(found, (property, cached_property))
+                if is_code and not member.startswith("_") and member not in ("forward", "extra_repr"):
+                    yield f"{name}.{member}", getattr(value, member)
+
+
+def parameters(value: Any) -> list[inspect.Parameter] | None:
+    """None for what is not called."""
+    if not (inspect.isclass(value) or inspect.isfunction(value) or inspect.ismethod(value)):
+        return None
+    if inspect.isclass(value) and (issubclass(value, Exception) or value.__name__ in _ONLY_RETURNED):
+        return None
+    return [each for each in inspect.signature(value).parameters.values() if each.name != "self"]
+
+
+def option_groups() -> dict[str, list[tuple[type, type | None]]]:
+    """By section: the classes whose fields are flags, each with the class whose fields another section lists."""
+    shared = {
+        "Training": [(Training, None)],
+        "Running": [(Running, None)],
+        "Scoring": [(Scoring, None)],
+        "Benchmarking": [(Benching, None)],
+    }
+    recipes = {name: find_recipe(name) for name in recipe_names()}
+    return shared | {name: [(recipe.Options, None), (recipe.Scoring, Scoring)] for name, recipe in recipes.items()}
+
+
+def own_fields(kind: type, listed: type | None) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(kind) if not hasattr(listed, field.name)]
+
+
+def api_page() -> str:
+    parts = ["# The API\n", _MADE_BY, "These are all the public names. `help(name)` gives each one's whole text.\n"]
+    for module, introduction in MODULES.items():
+        rows = [
+            (f"`{name}{_call(value)}`", _CONSTANTS.get(name) or _summary(value))
+            for name, value in public_objects(module)
+        ]
+        parts += [f"## {module}\n", f"{introduction}\n", _table(("Name", "Is"), rows)]
+    return "\n".join(parts)
+
+
+def options_page() -> str:
+    introduction = (
+        "`train`, `verify` and `bench` take the options under Training and Running, and their recipe's own, as `pack`\n"
+        "does. `eval` and `predict` take those under Scoring, and the second table of the run's recipe.\n"
+        "[The command](command.md) describes paths and config files.\n"
+    )
+    parts = ["# Options\n", _MADE_BY, introduction]
+    for title, kinds in option_groups().items():
+        parts.append(f"## {title}\n")
+        for kind, listed in kinds:
+            hints, helps = typing.get_type_hints(kind), _field_docs(kind)
+            rows = [
+                (f"`{flag(field.name)}`", _default(field.default), helps[field.name] + _choices(hints[field.name]))
+                for field in own_fields(kind, listed)
+            ]
+            parts.append(_table(("In `eval` and `predict`" if listed else "Option", "Default", "Meaning"), rows))
+    return "\n".join(parts)
+
+
+def _call(value: Any) -> str:
+    if (found := parameters(value)) is None:
+        return ""
+    plain = inspect.Signature([each.replace(annotation=each.empty, default=_shown(each.default)) for each in found])
+    return str(plain)
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _shown(default: Any) -> Any:
+    if inspect.isclass(default):
+        return default if default is inspect.Parameter.empty else _Text(default.__name__)
+    if repr(default) == "<factory>":
+        return {}
+    return _Text(f"{type(default).__name__}()") if dataclasses.is_dataclass(default) else default
+
+
+def _summary(value: Any) -> str:
+    return " ".join(value.__doc__.split("\n\n")[0].split())
+
+
+def _field_docs(kind: type) -> dict[str, str]:
+    docs = {}
+    for base in reversed(kind.__mro__[:-1]):
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+        for field, after in pairwise(definition.body):
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                docs[field.target.id] = " ".join(after.value.value.split())
+    return docs
+
+
+def _default(value: Any) -> str:
+    return "" if value is None or value is False or value == () else f"`{value}`"
+
+
+def _choices(hint: Any) -> str:
+    for option in (hint, *typing.get_args(hint)):
+        if typing.get_origin(option) is typing.Literal:
+            return " One of " + ", ".join(f"`{choice}`" for choice in typing.get_args(option)) + "."
+    return ""
+
+
+def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |\n" for row in (header, *rows)]
+    return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]])
+
+
+PAGES = {"api.md": api_page, "options.md": options_page}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        (DOCS / name).write_text(page())

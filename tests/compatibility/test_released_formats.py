@@ -1,0 +1,68 @@
+"""Stores, checkpoints, runs and exports that a release wrote open whole, and give what they gave then."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from format_samples import CTR_JOB, RECIPES, ROWS, fit
+
+import jagline as jl
+
+ARCHIVES = sorted(Path(__file__).parent.glob("formats-*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def assert_predicts(found, wanted):
+    assert found.columns == list(wanted)
+    for name, values in wanted.items():
+        is_float = found[name].dtype.kind == "f"
+        assert found.to_pydict()[name] == (pytest.approx(values, abs=1e-4) if is_float else values), name
+
+
+def test_version_1_is_kept():
+    assert ARCHIVES[0].name == "formats-1.tar.xz"
+
+
+def test_a_store_gives_its_rows(expected, command):
+    store = jl.Store("store")
+    np.testing.assert_equal([store[number] for number in range(len(store))], ROWS)
+    (batch,) = jl.Loader(store, 10)
+    assert batch["words"].tolist() == [row["words"] for row in ROWS]
+    assert store.fingerprint == jl.write("again", ROWS).fingerprint  # which a resume compares
+    assert command("inspect", "store", "--json").json["rows"] == 10
+
+
+@pytest.mark.parametrize("out", ["fit", "afresh"])
+def test_a_checkpoint_resumes_and_a_seed_means_what_it_did(expected, out, capsys):
+    found = fit(Path(), out, 12)
+    assert ("resumed from step 6" in capsys.readouterr().err) == (out == "fit")
+    for name, wanted in expected["weights after 12 steps"].items():
+        np.testing.assert_allclose(found[name], wanted, atol=1e-4, err_msg=name)
+
+
+def test_a_run_opens(expected, command):
+    run = jl.Run("fit")
+    assert (run.step, run.finished, run.checkpoints, run.history[-1]["step"]) == (6, True, [3, 6], 6)
+    assert 0 < run.metrics["auc"] <= 1
+    command("report", "fit", *(f"{name}/run" for name in RECIPES))
+    assert "ROC" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipes_run_scores_raw_files(expected, name):
+    assert_predicts(jl.load(f"{name}/run").predict(f"{name}/rows.csv"), expected[name])
+
+
+def test_a_recipes_run_goes_on_and_its_store_and_export_score(expected, command):
+    assert "resumed from step 4" in command(*CTR_JOB, "--steps", 6).err
+    assert command("eval", "ctr/run", "ctr/store", "--json").json == command("eval", "ctr/run", "--json").json
+    assert_predicts(jl.load("ctr/export").predict("ctr/rows.csv"), expected["ctr"])

@@ -1,0 +1,70 @@
+"""What makes a step quick must not show in its results."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import toys
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import jagline as jl
+from jagline.nn._row_gradients import Merger, RowGradient, merge_with_torch
+from jagline.training._norm import square_sum
+
+
+def test_the_sum_of_squares_is_torchs():
+    torch.manual_seed(0)
+    tensors = [torch.randn(size) for size in (0, 1, 63, 64, 65, 1000)]
+    tensors += [torch.randn(()), torch.randn(9, 9)[:, ::2], torch.randn(5).double(), torch.randn(5).bfloat16()]
+    wanted = [tensor.double().square().sum().item() for tensor in tensors]
+    assert [square_sum([tensor]) for tensor in tensors] == pytest.approx(wanted, rel=1e-6)
+    assert square_sum(tensors) == pytest.approx(sum(wanted), rel=1e-6)
+    assert square_sum([torch.tensor([1.0, torch.inf])]) == torch.inf
+
+
+def test_tables_share_a_search_only_for_the_same_ids():
+    torch.manual_seed(0)
+    ids, merge = torch.randint(20, (60,)), Merger()
+    for lookups in ([ids], [ids.view(-1)], [ids[:30]], [ids[30:]], [ids[30:], ids], [ids.view(torch.int32)[:30]]):
+        parts = [RowGradient(part, torch.randn(len(part), 3)) for part in lookups]
+        found, wanted = merge(parts), merge_with_torch(parts)
+        order = found.rows.argsort()
+        assert torch.equal(found.rows[order], wanted.rows)
+        torch.testing.assert_close(found.values[order], wanted.values)
+
+
+@pytest.mark.parametrize("kind", ["own", "global", "profiler"])
+def test_an_optimisers_hooks_and_the_profiler_see_each_step(tmp_path, kind):
+    model, calls = toys.Net(), []
+    optimizer = toys.sgd(model.parameters())
+
+    def fit():
+        store = toys.store(tmp_path / "store", 12)
+        jl.fit(model, toys.BCE, store, out=tmp_path / "run", optimizer=optimizer, batch_size=4)
+
+    if kind == "profiler":
+        with torch.profiler.profile(acc_events=True) as profiler:
+            fit()
+        calls = [event for event in profiler.events() if event.name == "Optimizer.step#SGD.step"]
+    else:
+        register = optimizer.register_step_pre_hook if kind == "own" else register_optimizer_step_post_hook
+        with register(lambda *_: calls.append(1)):
+            fit()
+    assert len(calls) == 3
+
+
+def test_the_log_says_where_the_time_went(tmp_path):
+    store = toys.store(tmp_path / "store", 400)
+    how = {"optimizer": toys.sgd, "batch_size": 4, "valid": store, "checkpoint_every": 50}
+    (line,) = jl.fit(toys.Net(), toys.BCE, store, out=tmp_path / "run", **how).history
+    phases = "data", "forward", "backward", "communication", "update", "validation", "saving"
+    assert {name for name in line if name.startswith("seconds_")} == {f"seconds_{phase}" for phase in phases}
+
+
+def test_cached_kernels_run_without_setting_up_the_compiler(tmp_path):
+    code = "import sys, jagline as jl; next(iter(jl.Loader(sys.argv[1], 4, shuffle=True)))['ids'].padded()"
+    store = toys.store(tmp_path / "store", 12)
+    next(iter(jl.Loader(store, 4, shuffle=True)))["ids"].padded()
+    command = [sys.executable, "-c", f"{code}; print('numba.np.linalg' in sys.modules)", store.path]
+    assert subprocess.check_output(command, text=True) == "False\n"
