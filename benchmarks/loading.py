@@ -25,6 +25,7 @@ import jagline as jl
 
 LISTS = ("index", "field", "value")
 BATCH_SIZE, ROWS = 512, 500_000
+EPOCHS = 5  # of jl.Loader in each round, so that it is timed about as long as a peer
 PEER_BATCHES = 200  # timed in each round, after a few that start the workers
 
 Batches = Iterable[list[torch.Tensor]]
@@ -125,10 +126,10 @@ PEERS = {
 
 
 def main() -> None:
-    chosen, table = options(__doc__, rounds=7).parse_args(), make_table(ROWS)
+    chosen, table = options(__doc__, rounds=5).parse_args(), make_table(ROWS)
     with tempfile.TemporaryDirectory() as folder:
         loader = jl.Loader(jl.write(Path(folder, "store"), table), BATCH_SIZE, shuffle=True)
-        methods = {"`jl.Loader`": lambda: rate(padded(loader))}
+        methods = {"`jl.Loader`": lambda: rate(batch for _ in range(EPOCHS) for batch in padded(loader))}
         for name, (module, peer) in PEERS.items():
             if importlib.util.find_spec(module):
                 methods[name] = at_best(peer(table, Path(folder)))

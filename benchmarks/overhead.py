@@ -17,7 +17,7 @@ from torch import nn
 
 import jagline as jl
 
-BATCH_SIZE, WARM_UP, STEPS = 64, 200, 2000
+BATCH_SIZE, WARM_UP, STEPS = 64, 200, 1000
 X, Y = torch.randn(BATCH_SIZE * (WARM_UP + STEPS), 32), torch.randn(BATCH_SIZE * (WARM_UP + STEPS))
 
 
@@ -89,7 +89,7 @@ def fit(store: jl.Store) -> float:
 
 
 def main() -> None:
-    chosen = options(__doc__, rounds=11).parse_args()
+    chosen = options(__doc__, rounds=25).parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         store = jl.write(

@@ -74,6 +74,8 @@ def staged_folder(path: Path) -> Iterator[Path]:
     The staging name is fixed, so the next writer clears what a killed one left. A lock keeps two writers apart.
     """
     path = path.resolve()
+    if path.exists() and path.samefile("."):
+        raise JaglineError(f"{path} is the current folder, which would be replaced under you; name a folder in it")
     staging, retired, lock_file = (path.with_name(f".{path.name}.{end}") for end in ("partial", "old", "writing"))
     lock = filelock.FileLock(lock_file)
     with explaining_os_errors(f"write {path}"):

@@ -105,3 +105,11 @@ def test_touched_rows_move_as_under_torch_and_the_others_stay(name, compiled):
                 tensor[untouched] = before[key][untouched] if key in before else 0
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
     torch.testing.assert_close(optimizer.state[ours], reference.state[theirs], rtol=0, atol=1e-12)
+
+
+@torch.no_grad()
+def test_a_weight_of_another_shape_may_be_put_in():
+    table, ids = jl.Embedding(10, 4), torch.arange(50)
+    table.weight = torch.nn.Parameter(torch.randn(50, 30))
+    assert torch.equal(table(ids), table.weight)
+    assert torch.equal(table.sum(jl.Ragged.from_lengths(ids, [1] * 50)), table.weight)

@@ -221,3 +221,17 @@ def test_criteo_with_the_defaults(command, real_data, tmp_path):
 def test_the_other_real_samples_train(command, real_data, tmp_path, name):
     command("train", "ctr", "--train", real_data / name, "--out", tmp_path, "--epochs", 2)
     assert command("eval", tmp_path, real_data / name, "--json").json["auc"] > 0.7
+
+
+def test_bad_rows_are_skipped_and_unused_options_named_with_an_earlier_vocabulary(command, tmp_path):
+    rows = "label,city\n" + "0,Oslo\n1,Rome\n" * 10
+    (tmp_path / "good.csv").write_text(rows)
+    (tmp_path / "bad.csv").write_text(rows + "maybe,Oslo\n")
+    command("pack", "ctr", tmp_path / "good.csv", "--out", tmp_path / "first")
+    options = ("--skip-bad-rows", "--min-count", 5, "--json")
+    packed = command(
+        "pack", "ctr", tmp_path / "bad.csv", "--like", tmp_path / "first", "--out", tmp_path / "b", *options
+    )
+    assert packed.json["rows"] == 20 and "not used: --min-count." in packed.err
+    job = ("--train", tmp_path / "first", "--test", tmp_path / "bad.csv", "--steps", 1, "--out", tmp_path / "run")
+    assert command("train", "ctr", *job, *options).json["test"]["rows"] == 20

@@ -123,6 +123,62 @@ def test_columns_keep_the_kinds_of_training(tmp_path):
     assert_same(loaded(pd.read_csv(file)), loaded(file))
 
 
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S.%fZ"])
+def test_times_and_whole_floats_are_the_categories_of_their_text(tmp_path, spelling):
+    times = pd.to_datetime(["2024-05-01 00:00:00", "2024-05-01 10:30:00", "2024-05-02 00:00:10"] * 20)
+    frame = pd.DataFrame({"label": [0, 1, 1] * 20, "seen": times, "version": ["1.0", "beta"] * 30})
+    frame.to_csv(file := tmp_path / "train.csv", index=False, date_format=spelling)
+    loaded = jl.load(train("ctr", file, tmp_path / "run", "--model", "wide"))
+    wanted = loaded(file)
+    assert len(set(wanted["score"])) == 6
+    zoned = frame.assign(seen=times.tz_localize("UTC"))
+    for rows in (frame, zoned, pl.from_pandas(frame), frame.to_dict("records"), zoned.to_dict("records")):
+        assert_same(loaded(rows), wanted)
+    assert_same(loaded({"seen": np.datetime64("2024-05-01", "ns"), "version": 1.0}), wanted[:1])
+
+
+def test_a_dict_without_a_history_scores_alike_beside_one_that_has_it(case, model):
+    rows = [{"user": "u4", "item": 5}, {"user": "u4", "item": 5, "history": []}, {"item": 5, "history": "3 6"}]
+    alone = [model("din")(row)[0]["score"] for row in rows]
+    assert alone[0] != pytest.approx(alone[1], abs=1e-4)
+    assert model("din")(rows)["score"] == pytest.approx(alone, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("ctr", {"city": ["Oslo"] * 2}),
+        ("din", {"history": [[3], [6]], "item": [1, 2]}),
+        ("texts", {"text": ["a", "b"]}),
+    ],
+)
+def test_a_dict_of_columns_is_not_taken_for_one_row(model, name, columns):
+    with pytest.raises(jl.JaglineError, match="a dict is one row"):
+        model(name)(columns)
+
+
+def test_wide_polars_numbers_paths_and_devices_are_taken(case, model):
+    frame = pl.DataFrame(
+        {"id": pl.Series([2**70], dtype=pl.Int128)} | dict.fromkeys(["city", "price", "tags", "user_id"], "")
+    )
+    assert jl.load(case("ctr").run, device=torch.device("cpu"))(frame)[0]["id"] == str(2**70)
+    picture = case("images").run.parent / "five.png"
+    assert_same(model("images")({"image": picture}), model("images")({"image": str(picture)}))
+
+
+@pytest.mark.parametrize("option", [{"blocking": True}, {"blocking": "Trigram"}, {"sentences": "2"}, {"windows": "no"}])
+def test_an_option_of_the_wrong_kind_is_refused(case, option):
+    with pytest.raises(jl.JaglineError, match=f"{next(iter(option))} must be"):
+        jl.load(case("bertsum").run, **option)
+
+
+def test_the_current_folder_is_not_replaced(tmp_path, monkeypatch, case):
+    monkeypatch.chdir(tmp_path)
+    for write in (lambda: jl.export(case("ctr").run, "."), lambda: jl.write(".", [{"a": 1}])):
+        with pytest.raises(jl.JaglineError, match="is the current folder"):
+            write()
+
+
 def test_sparse_rows_are_given_as_lines(tmp_path):
     file = libffm_like(tmp_path / "clicks.txt", 60)
     loaded = jl.load(train("ctr", file, tmp_path / "run", "--hidden", 4))

@@ -21,6 +21,9 @@ def test_the_sum_of_squares_is_torchs():
     assert [square_sum([tensor]) for tensor in tensors] == pytest.approx(wanted, rel=1e-6)
     assert square_sum(tensors) == pytest.approx(sum(wanted), rel=1e-6)
     assert square_sum([torch.tensor([1.0, torch.inf])]) == torch.inf
+    assert (
+        square_sum([torch.tensor([1e22])]) == torch.inf
+    )  # or Adam's state would overflow, and the step not be skipped
 
 
 def test_tables_share_a_search_only_for_the_same_ids():

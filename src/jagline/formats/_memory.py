@@ -27,7 +27,7 @@ class MemoryRows:
     """What messages call them."""
 
     def __init__(self, rows: Any) -> None:
-        self._rows = _table_or_dicts(rows)
+        self._rows, self._is_one_dict = _table_or_dicts(rows), isinstance(rows, Mapping)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -38,10 +38,18 @@ class MemoryRows:
         rows = self._rows
         return rows.column_names if isinstance(rows, pa.Table) else list(dict.fromkeys(chain.from_iterable(rows)))
 
-    def cells(self, name: Any) -> list[Any]:
-        """A column's values as they were given, with None where a row lacks it."""
+    def refuse_columns(self) -> None:
+        """For a recipe whose rows have a cell that is no list: one dict of lists was meant as columns."""
+        if self._is_one_dict and self.names and all(isinstance(_plain(cell), list) for cell in self._rows[0].values()):
+            raise JaglineError(
+                "a dict is one row, but each of this one's values is a list. For columns, pass a frame or "
+                "pyarrow.table(columns); if it is one row, pass it in a list"
+            )
+
+    def cells(self, name: Any, *, absent: Any = None) -> list[Any]:
+        """A column's values as they were given, with `absent` where a dict lacks it."""
         if not isinstance(self._rows, pa.Table):
-            return [row.get(name) for row in self._rows]
+            return [row.get(name, absent) for row in self._rows]
         column = self._rows[name].combine_chunks()
         is_tensor = isinstance(column.type, pa.FixedShapeTensorType)
         return list(column.to_numpy_ndarray()) if is_tensor else column.to_pylist()
@@ -82,7 +90,8 @@ def _table_or_dicts(rows: Any) -> pa.Table | list[Mapping[Any, Any]]:
     elif pandas and isinstance(rows, pandas.Series):
         rows = list(rows) if all(isinstance(cell, Mapping) for cell in rows) else rows.to_dict()
     elif polars and isinstance(rows, (polars.DataFrame, polars.LazyFrame)):
-        return rows.lazy().collect().to_arrow()
+        wide = [getattr(polars, name) for name in ("Int128", "UInt128") if hasattr(polars, name)]  # Arrow has neither
+        return rows.lazy().cast(dict.fromkeys(wide, polars.String)).collect().to_arrow()
     elif hasattr(rows, "__arrow_c_stream__"):
         try:
             return pa.table(rows)
@@ -131,6 +140,8 @@ def _plain(value: Any) -> Any:
         return None if math.isnan(number) else int(number) if number.is_integer() and abs(number) < 2**63 else number
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.datetime64):  # whose `tolist` may be a count of nanoseconds
+        return None if np.isnat(value) else str(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, (list, tuple, set, frozenset, range)):

@@ -95,7 +95,7 @@ class Embedding(nn.Module):
             rows, places = self._fetched(ids) if self.split else (self.weight, ids)
             return _SumBy.apply(rows, self, ids, places, groups, count, weights)
         vectors = self.forward(ids) if weights is None else self.forward(ids) * weights[:, None]
-        return vectors.new_zeros((count, self.dim)).index_add(0, groups, vectors)
+        return vectors.new_zeros((count, vectors.shape[1])).index_add(0, groups, vectors)
 
     def extra_repr(self) -> str:
         return f"{self.rows}, {self.dim}"
@@ -163,10 +163,10 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, weight: Tensor, table: Embedding, ids: Tensor, places: Tensor) -> Tensor:
-        out = torch.empty((*ids.shape, table.dim), dtype=weight.dtype)
+        out = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype)
         rows, flat = weight.detach().numpy(), places.numpy().reshape(-1)
         table._check(flat, len(rows))
-        _kernels.copy_rows(rows, flat, out.numpy().reshape(-1, table.dim))
+        _kernels.copy_rows(rows, flat, out.numpy().reshape(-1, rows.shape[1]))
         context.sink = table._sink
         context.save_for_backward(ids)
         return out
@@ -190,7 +190,7 @@ class _SumBy(torch.autograd.Function):
         count: int,
         weights: Tensor | None,
     ) -> Tensor:
-        out = torch.zeros((count, table.dim), dtype=weight.dtype)
+        out = torch.zeros((count, weight.shape[1]), dtype=weight.dtype)
         table._check(places.numpy(), len(weight))
         factors = None if weights is None else weights.numpy()
         _kernels.sum_rows(weight.detach().numpy(), places.numpy(), groups.numpy(), factors, out.numpy())

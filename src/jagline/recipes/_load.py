@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 import pyarrow as pa
@@ -96,12 +97,25 @@ def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **opt
         options: Those of `jagline predict RUN --help`, such as `device`, `batch_size` or `skip_bad_rows`.
     """
     kind = recipe_of(open_run(run)).Scoring
-    types = {field.name: str(field.type) for field in fields(kind)}
+    types = get_type_hints(kind)
     for name, value in options.items():
         if name not in types:
             raise JaglineError(f"this run has no scoring option {name!r}; {choices(name, types)}")
-        options[name] = Path(value) if isinstance(value, str) and "Path" in types[name] else value
+        options[name] = _as_option(name, str(value) if name == "device" else value, types[name])
     return Model(open_scorer(run, kind(checkpoint=None if checkpoint is None else str(checkpoint), **options)))
+
+
+def _as_option(name: str, value: Any, hint: Any) -> Any:
+    """What the command's parser would have made sure of."""
+    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    value = value.item() if isinstance(value, np.generic) else value
+    value = Path(value) if Path in kinds and isinstance(value, (str, os.PathLike)) else value
+    words = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    plain = [get_origin(kind) or kind for kind in kinds if get_origin(kind) is not Literal]
+    if value in words or isinstance(value, (*plain, int) if float in plain else tuple(plain)):
+        return value
+    wanted = [*map(repr, words), *(kind.__name__ for kind in plain if kind is not NoneType)]
+    raise JaglineError(f"{name} must be {' or '.join(wanted)}, not {value!r}")
 
 
 def open_scorer(source: PathLike | Run, scoring: Scoring) -> Scorer:

@@ -1,5 +1,6 @@
 """The sum of squares of many tensors, for the gradient's norm."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from jagline._jit import kernel, pointer
 
 _LANES = 64
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def square_sum(tensors: Sequence[Tensor]) -> float:
@@ -21,6 +23,8 @@ def square_sum(tensors: Sequence[Tensor]) -> float:
         else:
             others.append(tensor.float() if tensor.dtype.itemsize == 2 else tensor)
     total = _add_squares(np.array(spans)) if spans else 0.0
+    if total > _LARGEST:  # the optimiser's own squares would overflow, and its state never recover
+        return math.inf
     if others:
         norms = torch._foreach_norm(others)
         values = [norm.item() for norm in norms] if norms[0].is_cpu else torch.stack(norms).tolist()

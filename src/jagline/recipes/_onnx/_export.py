@@ -64,6 +64,7 @@ def export_checkpoint(event: Event) -> None:
     if event.kind != "checkpoint":
         return
     run = event.path.parents[1]
+    shutil.rmtree(run / EXPORTS / "best", ignore_errors=True)  # of an earlier end of this run, and now outdated
     try:
         with quietly():
             export(run, run / EXPORTS / event.path.name, checkpoint=event.step)

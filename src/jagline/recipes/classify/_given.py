@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ _FEWEST_PIXELS = 16
 def given_rows(rows: MemoryRows, reading: Reading) -> Iterator[Rows]:
     name = _image_column(rows) if reading.form.kind == "images" else None
     if name is None:
+        rows.refuse_columns()
         yield from read_any_table(rows.file(), reading)
         return
     images = rows.cells(name)
@@ -43,7 +45,7 @@ def _image_column(rows: MemoryRows) -> Any:
     for name in sorted(rows.names, key=lambda name: column_key(str(name)) not in PIXEL_LISTS):
         first = next((cell for cell in rows.cells(name) if cell is not None and not isinstance(cell, float)), None)
         named = column_key(str(name)) in PIXEL_LISTS
-        if named and isinstance(first, str):
+        if named and isinstance(first, (str, os.PathLike)):
             return None
         is_list = isinstance(first, (list, tuple)) and len(first) >= _FEWEST_PIXELS
         if named or is_list or isinstance(first, bytes) or _is_pillow(first) or getattr(first, "ndim", 0) > 0:

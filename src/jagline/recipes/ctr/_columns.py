@@ -189,7 +189,13 @@ def _field(sample: _Sample, flag: str | None) -> Field:
         # Reading these as numbers fails with the line and the remedy, which is better than a category for each price.
         if _share(cells, _AMOUNT_WITH_UNIT) > 0.9 and len(pc.unique(cells)) > 20:
             return Field(sample.name, "numeric")
-    return Field(sample.name, "categorical", integer_codes=whole, booleans=_share(cells, "(?i)^(true|false)$") == 1)
+    return Field(
+        sample.name,
+        "categorical",
+        integer_codes=whole or _share(cells, r"^-?[0-9]+\.0+$") > 0,
+        booleans=_share(cells, "(?i)^(true|false)$") == 1,
+        times=_share(cells, r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9]{2}:[0-9]{2}.*)?$") > 0.5,
+    )
 
 
 def _are_codes(name: str, integers: pa.Array) -> bool:

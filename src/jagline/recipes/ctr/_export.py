@@ -26,7 +26,9 @@ _TABLE_STEPS = [
     "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f.",
     "The numeric fields have edges, in their order. A number's row is 2 * fields, plus len(edges) + 1 for each "
     "earlier numeric field, plus how many of its own edges are at most the number.",
-    "A categorical cell is one id; with integer_codes, 7.0 is written 7, and with booleans it is lower case.",
+    "A categorical cell is one id; with integer_codes, 7.0 is written 7, and with booleans it is lower case. "
+    "With times it is written as 2024-05-01 13:30:05.25+0200, without whichever of these is zero: the offset, the "
+    "fraction, then the seconds, then the whole time of day.",
     "A multi-valued cell is split at its separator, and each item is an id, without the spaces, brackets and quotes "
     "around it. Every entry's value is 1.",
     "An id's key is hash_text(id, seed), with the id in Unicode NFD and no-break spaces as spaces. The seed is "

@@ -33,6 +33,15 @@ Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 MISSING_KEY = 0
 BLOCK_BYTES = 4 << 20
 
+_TIME_SPELLINGS = (
+    (r"^(.{10})T([0-9])", r"\1 \2"),
+    (r"( [0-9:.]+[-+][0-9]{2}):([0-9]{2})$", r"\1\2"),
+    (r"( [0-9:.]+)(Z|\+0000)$", r"\1"),
+    (r"(:[0-9]{2}(\.[0-9]*[1-9])?)\.?0*([-+][0-9]{4})?$", r"\1\3"),
+    (r"( [0-9]{2}:[0-9]{2}):00([-+]|$)", r"\1\2"),
+    (r" 00:00$", ""),
+)
+
 
 class Cells(NamedTuple):
     """One field of a table: float64 numbers, or uint64 keys. Only a multi-valued field has `lengths`, all above 0."""
@@ -174,6 +183,7 @@ def _cells(chunk: Chunk, field: Field, seed: int) -> Cells:
         return Cells(chunk.numbers(name, remedy=f"if it holds categories, train with --categorical {field.name}"))
     if field.kind == "categorical":
         text = pc.ascii_lower(chunk.text(name)) if field.booleans else chunk.text(name)
+        text = _one_time_spelling(text) if field.times else text
         return Cells(_keys(_without_zero_fraction(text) if field.integer_codes else text, seed))
     lists = chunk.lists(name, field.separator)
     lengths = lists.value_lengths().to_numpy()
@@ -190,6 +200,12 @@ def _one_spelling(text: pa.Array) -> pa.Array:
     if np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) < 128:
         return text
     return pc.replace_substring(pc.utf8_normalize(text, "NFD"), "\u00a0", " ")
+
+
+def _one_time_spelling(text: pa.Array) -> pa.Array:
+    for pattern, replacement in _TIME_SPELLINGS:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
 
 
 def _without_zero_fraction(text: pa.Array) -> pa.Array:

@@ -24,9 +24,11 @@ class Field:
     separator: str = "|"
     """Between the items of a multi-valued cell."""
     integer_codes: bool = False
-    """The categories are whole numbers, so that `7.0`, as pandas may write it, is `7`."""
+    """Some categories are whole numbers, so that `7.0`, as pandas may write it, is `7`."""
     booleans: bool = False
     """The categories are true and false, whose case then makes no difference."""
+    times: bool = False
+    """The categories are dates or times, which a typed column spells in other ways than a text file."""
 
 
 @dataclass(frozen=True, kw_only=True)

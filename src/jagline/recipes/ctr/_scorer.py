@@ -57,6 +57,8 @@ class ClickScorer(Scorer):
             start += len(batch)
 
     def _file(self, rows: MemoryRows) -> InputFile:
+        if len(self.features.separators) < len(self.features.fields):
+            rows.refuse_columns()
         if not self.features.is_sparse:
             return rows.joined(self.features.separators).file()
         lines = rows.cells("line") if "line" in rows.names else [""]

@@ -8,16 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.formats import BadRows, Chunk, InputFile, hash_text, input_files, read_table
+from jagline.formats import BadRows, Chunk, InputFile, MemoryRows, column_key, hash_text, input_files, read_table
 from jagline.recipes import MemoryStore
 from jagline.recipes.din._catalog import Catalog, Collector
 from jagline.recipes.din._categories import read_categories
-from jagline.recipes.din._columns import find, plain_ids
+from jagline.recipes.din._columns import find, names_for, plain_ids
 from jagline.recipes.din._examples import ExampleReader
 from jagline.recipes.din._histories import Histories, Rows, prefixes
 from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
 from jagline.recipes.din._options import Inputs
 from jagline.recipes.din._packing import Reading
+
+_ABSENT = object()
 
 
 def given_rows(file: InputFile, reading: Reading, described: Sequence[Catalog]) -> Rows:
@@ -36,6 +38,27 @@ def given_rows(file: InputFile, reading: Reading, described: Sequence[Catalog]) 
         columns["item"] = catalog.numbers_of(table["item"].to_numpy())
     store: Any = MemoryStore(pa.table(columns | {"history": np.arange(len(table)), "position": keys.lengths}))
     return Rows(store, _GivenHistories(Lists(catalog.numbers_of(keys.values), keys.lengths), catalog))
+
+
+def with_known_histories(rows: MemoryRows, reading: Reading) -> MemoryRows:
+    """A dict without a history takes its user's, as it would if it were scored alone."""
+    history, user = (_name_for(role, rows, reading.inputs) for role in ("history", "user"))
+    if reading.users is None or history is None or user is None:
+        return rows
+    cells = rows.cells(history, absent=_ABSENT)
+    if not any(cell is _ABSENT for cell in cells):
+        return rows
+    users = MemoryRows({user: cell, "row": row} for row, cell in enumerate(rows.cells(user)))  # so that none is blank
+    chunks = (_with_histories(chunk, reading) for chunk in read_table(users.file()))
+    known = [items for chunk in chunks for items in chunk.columns["history"].to_pylist()]
+    return rows.replaced(
+        history, [own if own is not _ABSENT else items for own, items in zip(cells, known, strict=True)]
+    )
+
+
+def _name_for(role: Any, rows: MemoryRows, inputs: Inputs) -> Any:
+    given = {column_key(str(name)): name for name in rows.names}
+    return next((given[key] for key in map(column_key, names_for(role, inputs)) if key in given), None)
 
 
 def listed_items(inputs: Inputs) -> Catalog:

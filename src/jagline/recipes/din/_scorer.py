@@ -16,7 +16,7 @@ from jagline.recipes.din._batches import Batch, Expander, as_ragged
 from jagline.recipes.din._catalog import UNKNOWN, Catalog, TableRows
 from jagline.recipes.din._columns import names_for
 from jagline.recipes.din._examples import COPIED
-from jagline.recipes.din._given import given_rows, listed_items
+from jagline.recipes.din._given import given_rows, listed_items, with_known_histories
 from jagline.recipes.din._histories import HISTORIES, Histories, Rows, prefixes
 from jagline.recipes.din._lists import Lists, arrow_lists, positions_in
 from jagline.recipes.din._model import InterestModel
@@ -69,6 +69,9 @@ class InterestScorer(Scorer):
         return self._expanded(packed(paths, self._predicting))
 
     def encode_rows(self, rows: MemoryRows) -> Encoded:
+        if not self._ranks and len(rows.names) > 1:  # a history alone lacks its item, which is said later
+            rows.refuse_columns()
+        rows = with_known_histories(rows, self._predicting)
         return self._expanded(given_rows(self._file(rows), self._predicting, self._described))
 
     def predictions(self, encoded: Any) -> Iterator[dict[str, Any]]:
