@@ -28,6 +28,7 @@ from jagline.cli import main as jagline
 from jagline.formats import write_table
 
 FIELDS, DIM, TABLE_ROWS, BATCH_SIZE, WARM_UP, STEPS = 39, 16, 1_000_000, 1024, 20, 100
+SETTLING_SECONDS = 0.4  # for each million rows: the system's clearing up after a run would slow the next method
 PER_FIELD = TABLE_ROWS // FIELDS
 
 Step = Callable[[Tensor, Tensor], None]
@@ -145,7 +146,10 @@ def jagline_rate(log: Path, table_rows: int, steps: int) -> float:
         contextlib.redirect_stderr(io.StringIO()) as errors,
     ):
         assert jagline(["train", "ctr", "--train", str(log), "--out", run, *flags.split()]) == 0, errors.getvalue()
-        return statistics.harmonic_mean([line["rows_per_second"] for line in jl.Run(run).history[1:]])
+        history = jl.Run(run).history
+    os.sync()
+    time.sleep(SETTLING_SECONDS * table_rows / TABLE_ROWS)
+    return statistics.harmonic_mean([line["rows_per_second"] for line in history[1:]])
 
 
 def peers(ids: Tensor, labels: Tensor) -> dict[str, Callable[[], float]]:

@@ -8,6 +8,7 @@ from torch import nn
 import jagline as jl
 from jagline.nn._row_gradients import RowGradient, merge, merge_with_torch
 from jagline.nn._row_updates import rule_for, update_rows
+from jagline.nn._threads import in_parts
 
 
 def test_first_values_depend_on_the_seed_and_the_row_alone():
@@ -113,3 +114,24 @@ def test_a_weight_of_another_shape_may_be_put_in():
     table.weight = torch.nn.Parameter(torch.randn(50, 30))
     assert torch.equal(table(ids), table.weight)
     assert torch.equal(table.sum(jl.Ragged.from_lengths(ids, [1] * 50)), table.weight)
+
+
+def test_threads_share_the_rows_without_changing_a_bit():
+    def stepped(threads):
+        torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        table, ids = jl.Embedding(50_000, 3), torch.randperm(50_000)[:20_001]
+        optimizer = torch.optim.Adam(table.parameters())
+        (group,), gradient = optimizer.param_groups, RowGradient(ids, torch.randn(len(ids), 3))
+        update_rows(rule_for(optimizer, group), table.weight, gradient, 1.0, group, {})
+        with torch.no_grad():
+            assert torch.equal(table(ids), table.weight[ids])
+        return table.weight
+
+    before = torch.get_num_threads()
+    try:
+        assert torch.equal(stepped(1), stepped(3))
+        with pytest.raises(ZeroDivisionError):
+            in_parts(lambda part: 1 / part.start, 20_000)
+    finally:
+        torch.set_num_threads(before)

@@ -15,6 +15,7 @@ from jagline.loading._ragged import Ragged, _is_eager
 from jagline.nn import _kernels
 from jagline.nn._row_gradients import RowGradient
 from jagline.nn._table_memory import for_random_access
+from jagline.nn._threads import in_parts
 
 _split_by_default = ContextVar("split_by_default", default=False)
 
@@ -166,7 +167,8 @@ class _Lookup(torch.autograd.Function):
         out = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype)
         rows, flat = weight.detach().numpy(), places.numpy().reshape(-1)
         table._check(flat, len(rows))
-        _kernels.copy_rows(rows, flat, out.numpy().reshape(-1, rows.shape[1]))
+        copies = out.numpy().reshape(-1, rows.shape[1])
+        in_parts(lambda part: _kernels.copy_rows(rows, flat[part], copies[part]), len(flat))
         context.sink = table._sink
         context.save_for_backward(ids)
         return out

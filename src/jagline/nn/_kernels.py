@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._jit import CACHE_LINE, copy_bytes, kernel, mix, prefetch
+from jagline._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
 
 KERNEL_TYPES = (torch.float32, torch.float64)
 _AHEAD = 32  # rows are asked for this far ahead, since a large table's rows are never in the cache
@@ -84,9 +84,10 @@ def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int
     power of two long, of 1 + a number.
     """
     mask, found = np.uint64(len(slots) - 1), np.uint64(count)
+    shift = np.uint64(63 - lowest_bit(np.uint64(len(slots))))  # the product's highest bits spread near ids best
     for position in range(len(ids)):
         row = ids[position]
-        slot = ((np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & mask
+        slot = (np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(1) >> shift
         rows[0] = row  # an empty slot matches too, so no branch has to guess whether an id is new
         while rows[slots[slot]] != row:
             slot = (slot + np.uint64(1)) & mask

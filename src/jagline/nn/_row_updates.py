@@ -11,6 +11,7 @@ from torch import Tensor, optim
 from jagline.nn import _kernels
 from jagline.nn._row_gradients import RowGradient
 from jagline.nn._table_memory import new_state
+from jagline.nn._threads import in_parts
 
 Group = dict[str, Any]
 
@@ -59,7 +60,8 @@ def apply_rule(
     if all(map(_kernels.suits_kernels, tensors)):
         weights, *moments = (tensor.numpy() for tensor in tensors)
         typed = np.array((scale, *settings), weights.dtype)
-        rule.compiled(weights, gradient.rows.numpy(), gradient.values.numpy(), typed, *moments)
+        ids, slopes = gradient.rows.numpy(), gradient.values.numpy()
+        in_parts(lambda part: rule.compiled(weights, ids[part], slopes[part], typed, *moments), len(ids))
     else:
         touched = [tensor[gradient.rows] for tensor in tensors]
         rule.plain(*touched, gradient.values * scale, *settings)

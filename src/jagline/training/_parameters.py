@@ -14,7 +14,7 @@ from jagline.nn._row_gradients import Merger, RowGradient, add_square_sums, exac
 from jagline.nn._row_updates import RowRule, rule_for, update_rows
 from jagline.nn._table_memory import for_random_access
 from jagline.training._norm import square_sum
-from jagline.training._optimizer_step import quick_step
+from jagline.training._shortcuts import quick_step
 
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
 

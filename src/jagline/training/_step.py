@@ -23,6 +23,7 @@ from jagline.training._loss import UNNAMED, LossReader, Totals, add_totals, mean
 from jagline.training._parameters import Parameters
 from jagline.training._precision import LossScale, autocast
 from jagline.training._randomness import seed_globals
+from jagline.training._shortcuts import backward
 from jagline.training._split import SplitTables
 from jagline.training._stopwatch import Stopwatch
 
@@ -198,13 +199,9 @@ class Stepper:
             return self._loss(self._job.model(batch), batch, piece.rows)
 
     def _backward(self, terms: Terms, divisors: dict[str, float], boost: float) -> None:
-        live = [
-            (total, boost / divisors[name]) for name, (total, count) in terms.items() if count and total.requires_grad
-        ]
+        live = [name for name, (total, count) in terms.items() if count and total.requires_grad]
         if live:
-            torch.autograd.backward(
-                [total for total, _ in live], [total.new_full((), weight) for total, weight in live]
-            )
+            backward([terms[name][0] for name in live], [boost / divisors[name] for name in live])
 
 
 def _add_slices(slices: list[Any], scale: float, stop_signal: int, pushed: list[int]) -> _Gradients:

@@ -63,7 +63,7 @@ class Encoder:
     def _id_rows(self, keys: np.ndarray) -> np.ndarray:
         """Table rows, which for unknown ids lie below `_first_id_row`."""
         if self.rows_by_position is not None:
-            return self.rows_by_position.take(keys)
+            return self.rows_by_position.take(keys, mode="clip")  # which is the quickest mode
         if self.hash_buckets:
             return (keys % np.uint64(self.hash_buckets)).astype(np.int32) + self._first_id_row
         return self._index.find(keys) + self._first_id_row
@@ -75,10 +75,10 @@ class Encoder:
             rows[np.flatnonzero(np.isnan(cells.values))] = 2 * field
             return rows
         rows, present = self._id_rows(cells.values), cells.values != MISSING_KEY
-        new = rows < self._first_id_row
-        unknown[self.schema.fields[field].name] += int(np.count_nonzero(new & present))
-        # Arithmetic, since masks and `where` branch on every cell.
-        return (rows - (rows - np.int32(2 * field + 1)) * new - np.int32(2 * field)) * present + np.int32(2 * field)
+        known = (rows >= self._first_id_row) & present
+        unknown[self.schema.fields[field].name] += int(np.count_nonzero(present) - np.count_nonzero(known))
+        # A field's own two rows lie below all ids'. Masks and `where` would branch on every cell.
+        return np.maximum(rows * known, present + np.int32(2 * field))
 
     def _table(self, rows: Rows, unknown: Counter[str]) -> _Lists:
         columns = [self._cell_rows(field, cells, unknown) for field, cells in enumerate(rows.cells)]

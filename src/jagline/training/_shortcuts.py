@@ -1,12 +1,23 @@
-"""`optimizer.step()`, without the part that only hooks and profilers need."""
+"""The backward pass and the optimiser's step, without Python around them that a small model would feel."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import optim
+from torch import Tensor, optim
 from torch.optim import optimizer as base
+
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
+
+def backward(totals: list[Tensor], weights: list[float]) -> None:
+    """Of the weighted sum of some scalars. torch would first check the gradients that are made here to fit them."""
+    gradients = [total.new_full((), weight) for total, weight in zip(totals, weights, strict=True)]
+    if _run_backward is None or torch.overrides.has_torch_function(totals):
+        torch.autograd.backward(totals, gradients)
+    else:
+        _run_backward(tuple(totals), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def quick_step(optimizer: optim.Optimizer) -> Callable[[], Any]:
