@@ -156,10 +156,11 @@ def peers(ids: Tensor, labels: Tensor) -> dict[str, Callable[[], float]]:
     def rate_of(step: Step, steps: int = STEPS) -> Callable[[], float]:
         return partial(peer_rate, step, ids, labels, steps)
 
-    found = {"The hidden layers alone, with no table or FM term": rate_of(dense_part())}
+    found = {}
     if importlib.util.find_spec("fbgemm_gpu"):
         found["FBGEMM fused tables"] = rate_of(fbgemm())
     found["A hand-written loop with `sparse=True`"] = rate_of(sparse_loop())
+    found["The hidden layers alone, with no table or FM term"] = rate_of(dense_part())
     if importlib.util.find_spec("deepctr_torch") and [name for _, name in socket.if_nameindex()] == ["lo"]:
         found["DeepCTR-Torch's model in a plain loop, fused Adagrad, no L2"] = rate_of(tuned_deepctr(), STEPS // 4)
         found["DeepCTR-Torch's own `fit`, with its defaults"] = partial(stock_deepctr_rate, ids, labels, STEPS // 5)
@@ -169,7 +170,7 @@ def peers(ids: Tensor, labels: Tensor) -> dict[str, Callable[[], float]]:
 
 
 def main() -> None:
-    chosen = options(__doc__, rounds=5).parse_args()
+    chosen = options(__doc__, rounds=9).parse_args()
     generator = np.random.default_rng(0)
     ids = (generator.zipf(1.1, (200_000, FIELDS)) - 1) % PER_FIELD
     labels = generator.random(len(ids)) < 0.2 + 0.2 * (ids[:, 0] % 2)

@@ -83,7 +83,7 @@ class PairwiseProducts(torch.autograd.Function):
     """For rows of `fields` vectors side by side, the sum of the dot products of all pairs: the factorisation machine.
 
     The vectors are passed through, so that this gradient is added to theirs as it is computed. Autograd's own backward
-    pass would write five tensors of their size, where one is enough.
+    pass would write five tensors of their size.
     """
 
     @staticmethod
@@ -95,7 +95,7 @@ class PairwiseProducts(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         (vectors, sums), passed, of_pairs = context.saved_tensors, gradients[0], gradients[1][:, None]
-        total = torch.addcmul(passed, vectors, of_pairs, value=-1)
+        total = passed.addcmul_(vectors, of_pairs, value=-1)  # the first layer's gradient, which nothing else holds
         total.unflatten(1, (-1, sums.shape[1])).add_((of_pairs * sums)[:, None])
         return total, None
 

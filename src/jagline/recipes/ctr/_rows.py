@@ -31,7 +31,7 @@ from jagline.recipes.ctr._schema import SPARSE_FORMATS, Field, Schema
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 MISSING_KEY = 0
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 8 << 20
 
 _TIME_SPELLINGS = (
     (r"^(.{10})T([0-9])", r"\1 \2"),
