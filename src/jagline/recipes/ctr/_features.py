@@ -208,7 +208,7 @@ class Features:
 
     def _description(self, schema: Schema) -> dict[str, Any]:
         return {
-            "schema": asdict(schema, dict_factory=_without_false_booleans),
+            "schema": asdict(schema),
             "edges": self._encoder.edges,
             "hash_buckets": self._encoder.hash_buckets,
             "skip_bad_rows": self._skip_bad_rows,
@@ -231,11 +231,6 @@ def _ahead(items: Iterator[T]) -> Generator[T, None, None]:
         while (item := coming.popleft().result()) is not None:
             coming.append(thread.submit(make_next))
             yield item
-
-
-def _without_false_booleans(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Saved fingerprints cover the description, and those of fields that lack this key must stay right."""
-    return {name: value for name, value in items if (name, value) != ("booleans", False)}
 
 
 def _listing(title: str, names: list[str]) -> str:
