@@ -48,9 +48,9 @@ def loop(model: nn.Module, optimizer: torch.optim.Optimizer, backward: Callable[
     return batches.seconds
 
 
-def bare() -> float:
+def bare(foreach: bool | None = None) -> float:
     model = Perceptron()
-    return loop(model, torch.optim.Adam(model.parameters()), torch.Tensor.backward)
+    return loop(model, torch.optim.Adam(model.parameters(), foreach=foreach), torch.Tensor.backward)
 
 
 def accelerate() -> float:
@@ -89,13 +89,17 @@ def fit(store: jl.Store) -> float:
 
 
 def main() -> None:
-    chosen = options(__doc__, rounds=25).parse_args()
+    chosen = options(__doc__, rounds=19).parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         store = jl.write(
             Path(folder, "rows"), ({"x": x, "label": y} for x, y in zip(X.numpy(), Y.numpy(), strict=True))
         )
-        methods = {"A bare loop": bare, "`fit`": lambda: fit(store)}
+        methods = {
+            "A bare loop": bare,
+            "`fit`": lambda: fit(store),
+            "A bare loop with `foreach=True`": lambda: bare(True),
+        }
         methods |= {
             peer.__name__.title(): peer for peer in (accelerate, lightning) if importlib.util.find_spec(peer.__name__)
         }

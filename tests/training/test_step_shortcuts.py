@@ -57,6 +57,18 @@ def test_an_optimisers_hooks_and_the_profiler_see_each_step(tmp_path, kind):
     assert len(calls) == 3
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_batching_adams_operations_changes_no_bit_and_is_undone(tmp_path, kind):
+    store, weights = toys.store(tmp_path / "store", 60), []
+    for foreach in (None, False):
+        model = toys.Net()
+        optimizer = kind(model.parameters(), lr=0.02, weight_decay=0.1, foreach=foreach)
+        jl.fit(model, toys.BCE, store, out=tmp_path / str(foreach), optimizer=optimizer, batch_size=4)
+        assert optimizer.param_groups[0]["foreach"] is foreach
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
 def test_the_log_says_where_the_time_went(tmp_path):
     store = toys.store(tmp_path / "store", 400)
     how = {"optimizer": toys.sgd, "batch_size": 4, "valid": store, "checkpoint_every": 50}

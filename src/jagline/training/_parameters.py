@@ -14,7 +14,7 @@ from jagline.nn._row_gradients import Merger, RowGradient, add_square_sums, exac
 from jagline.nn._row_updates import RowRule, rule_for, update_rows
 from jagline.nn._table_memory import for_random_access
 from jagline.training._norm import square_sum
-from jagline.training._shortcuts import quick_step
+from jagline.training._shortcuts import groups_to_batch, quick_step
 
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
 
@@ -52,9 +52,14 @@ class Parameters:
                 self._embeddings.append(module)
         self.tables = list(tables.values())
         self.dense = [parameter for parameter in trainable if parameter.requires_grad and id(parameter) not in tables]
+        self._batched = groups_to_batch(optimizer, self.dense)
+        for group in self._batched:
+            group["foreach"] = True
         optimizer.zero_grad()
 
     def close(self) -> None:
+        for group in self._batched:
+            group["foreach"] = None
         for module in self._embeddings:
             module._sink = None
         for parameter in self._frozen:

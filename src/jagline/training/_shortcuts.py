@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import optimizer as base
 
+_SMALL_MODEL = 1 << 18  # numbers; with more, going over all tensors for each operation leaves the cache
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 
 
@@ -36,3 +37,17 @@ def quick_step(optimizer: optim.Optimizer) -> Callable[[], Any]:
         return optimizer.step
     inner = partial(wrapper.__wrapped__, optimizer)
     return lambda: optimizer.step() if any(hooks) or torch.autograd._profiler_enabled() else inner()
+
+
+def groups_to_batch(optimizer: optim.Optimizer, dense: list[Tensor]) -> list[dict[str, Any]]:
+    """The groups that leave `foreach` open and gain by it. On a CPU torch never picks it, though the bits are equal."""
+    suits = all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in dense)
+    if type(optimizer) not in (optim.Adam, optim.AdamW) or not suits or sum(map(Tensor.numel, dense)) > _SMALL_MODEL:
+        return []
+    return [
+        group
+        for group in optimizer.param_groups
+        if group["foreach"] is None
+        and not any(group[name] for name in ("fused", "capturable", "differentiable"))
+        and not any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
+    ]
