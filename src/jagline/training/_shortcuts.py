@@ -1,6 +1,6 @@
 """The backward pass and the optimiser's step, without Python around them that a small model would feel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,7 +39,7 @@ def quick_step(optimizer: optim.Optimizer) -> Callable[[], Any]:
     return lambda: optimizer.step() if any(hooks) or torch.autograd._profiler_enabled() else inner()
 
 
-def groups_to_batch(optimizer: optim.Optimizer, dense: list[Tensor]) -> list[dict[str, Any]]:
+def groups_to_batch(optimizer: optim.Optimizer, dense: Sequence[Tensor]) -> list[dict[str, Any]]:
     """The groups that leave `foreach` open and gain by it. On a CPU torch never picks it, though the bits are equal."""
     suits = all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in dense)
     if type(optimizer) not in (optim.Adam, optim.AdamW) or not suits or sum(map(Tensor.numel, dense)) > _SMALL_MODEL:
