@@ -16,23 +16,23 @@ if TYPE_CHECKING:
     from jagline.cluster._options import Cluster
     from jagline.loading._loader import Loader, take
     from jagline.loading._ragged import Ragged
-    from jagline.nn._embedding import Embedding
     from jagline.recipes._load import Model, load
     from jagline.recipes._onnx._export import export
     from jagline.recipes._predictions import Predictions
+    from jagline.runs._run import Run
     from jagline.store._store import Store
     from jagline.store._write import write
+    from jagline.tables._embedding import Embedding
     from jagline.tools._bench import Benchmark, bench
     from jagline.tools._report._page import report
     from jagline.tools._verify import Verdict, verify
     from jagline.training._callbacks import Event
     from jagline.training._fit import fit
-    from jagline.training._loss import Loss
     from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
-    from jagline.training._predict import evaluate, predict
     from jagline.training._randomness import Context
-    from jagline.training._run import Run
     from jagline.training._schedules import Schedule
+    from jagline.training.evaluation._predict import evaluate, predict
+    from jagline.training.step._losses import Loss
 
 __all__ = [
     "Attachments",
@@ -78,7 +78,7 @@ if not TYPE_CHECKING:
             "cluster._options": ["Cluster"],
             "loading._loader": ["Loader", "take"],
             "loading._ragged": ["Ragged"],
-            "nn._embedding": ["Embedding"],
+            "tables._embedding": ["Embedding"],
             "recipes._onnx._export": ["export"],
             "recipes._load": ["Model", "load"],
             "recipes._predictions": ["Predictions"],
@@ -89,11 +89,11 @@ if not TYPE_CHECKING:
             "tools._verify": ["Verdict", "verify"],
             "training._callbacks": ["Event"],
             "training._fit": ["fit"],
-            "training._loss": ["Loss"],
+            "training.step._losses": ["Loss"],
             "training._options": ["Attachments", "Batching", "Logging", "Recovery", "Validation"],
-            "training._predict": ["evaluate", "predict"],
+            "training.evaluation._predict": ["evaluate", "predict"],
             "training._randomness": ["Context"],
-            "training._run": ["Run"],
+            "runs._run": ["Run"],
             "training._schedules": ["Schedule"],
         },
         subpackages=["formats", "nn", "recipes"],

@@ -11,8 +11,6 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
@@ -20,22 +18,29 @@ CACHE_LINE = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
-class _QuickCache(FunctionCache):
+def _quick_cache(function: Callable[..., Any]) -> Any:
     """numba's own cache first sets up the whole compiler, and SciPy with it: half a second in every process."""
+    from numba.core.caching import FunctionCache
+    from numba.core.runtime import rtsys
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)
-        with suppress(AttributeError, OSError):  # another numba, or an unreadable file
-            if (compiled := self._load_overload(signature, context)) is not None:
-                return compiled
-        return super().load_overload(signature, context)
+    class QuickCache(FunctionCache):
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            with suppress(AttributeError, TypeError, OSError):  # another numba, or an unreadable file
+                rtsys.initialize(context)
+                if (compiled := self._load_overload(signature, context)) is not None:
+                    return compiled
+            return super().load_overload(signature, context)
+
+    return QuickCache(function)
 
 
 def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
     """Compile `function` on first use, keep the machine code on disk, and release the GIL while it runs."""
     compiled = numba.njit(function, nogil=nogil, error_model="numpy")
     with suppress(RuntimeError):  # no writable folder for the cache
-        compiled._cache = _QuickCache(function)
+        compiled.enable_caching()
+        with suppress(ImportError, AttributeError, TypeError):  # these parts are private, and numba may change them
+            compiled._cache = _quick_cache(function)
     return compiled
 
 

@@ -15,7 +15,7 @@ def reuse_freed_memory() -> None:
     """Otherwise glibc hands a step's few megabytes back to the system, and the next step faults each page in again.
 
     Freeing one block of nearly 32 MiB makes it keep twice that: see M_MMAP_THRESHOLD in mallopt(3). A user's own
-    MALLOC_ settings turn this off.
+    MALLOC_ settings turn this off. It lasts for the whole process, so only the command and jagline's own workers ask.
     """
     bytes(31 << 20)  # never touched, so it costs nothing
 
@@ -24,7 +24,7 @@ def ask_for_huge_pages(address: int, size: int, *, filled: bool) -> None:
     """With small pages, most random reads first walk the page tables. Memory that is `filled` already is moved now."""
     start, stop = address + -address % _HUGE_PAGE, (address + size) // _HUGE_PAGE * _HUGE_PAGE
     if stop > start and _has_huge_pages():
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE)[: 1 + filled]:
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE) if filled else (mmap.MADV_HUGEPAGE,):
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
 
 

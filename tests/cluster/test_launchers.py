@@ -15,7 +15,7 @@ from toys import assert_same_bits
 
 import jagline as jl
 from jagline.cli import main
-from jagline.cluster._launchers import place_in
+from jagline.cluster.rendezvous._environment import launcher_environment
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -142,19 +142,19 @@ def test_a_script_whose_processes_build_different_models_and_each_start_up_check
         ({"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1"}, ("srun", 5, 8, 1)),
         (
             {"SLURM_PROCID": "1", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "2", "ENVIRONMENT": "BATCH"},
-            ("srun", 1, 2, 0),
+            ("srun", 1, 2, None),
         ),
         (
             {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "RANK": "7", "WORLD_SIZE": "8", "LOCAL_RANK": "3"},
             ("torchrun", 7, 8, 3),
         ),
-        ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3", "SLURM_PROCID": "0"}, ("mpirun", 2, 3, 0)),
+        ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3", "SLURM_PROCID": "0"}, ("mpirun", 2, 3, None)),
         ({"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2", "HOROVOD_LOCAL_RANK": "1"}, ("horovodrun", 1, 2, 1)),
     ],
 )
-def test_the_place_in_the_job_comes_from_the_innermost_launcher(environment, expected):
-    place = place_in(environment)
-    assert (place and (place.launcher, place.rank, place.size, place.local_rank)) == expected
+def test_the_rank_comes_from_the_innermost_launcher(environment, expected):
+    place = launcher_environment(environment)
+    assert (place and (place.name, place.rank, place.size, place.local_rank)) == expected
 
 
 def on_loopback_only(*arguments):

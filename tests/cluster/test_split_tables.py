@@ -15,7 +15,8 @@ from torch import nn
 from toys import BCE, Net, adam, assert_close, assert_same_bits
 
 import jagline as jl
-from jagline.nn._row_gradients import add_square_sums, exact_square_sum
+from jagline.tables._square_sums import exact_square_sum
+from jagline.training.step._update import add_square_sums
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +139,53 @@ def test_tables_larger_than_a_piece_are_saved_and_read_whole(tmp_path):
             )
     assert_same_bits(tmp_path / "True", tmp_path / "False")
     assert list(load_file(tmp_path / "True" / "model.safetensors")) == ["table.weight"]
+
+
+class TwoTables(Net):
+    """They are looked up with different ids."""
+
+    def __init__(self):
+        super().__init__(split=True)
+        self.wide = jl.Embedding(toys.IDS, 1, split=True)
+
+    def forward(self, batch):
+        return super().forward(batch) + self.wide(batch["number"] % toys.IDS).squeeze(1)
+
+
+class CountingCollectives:
+    """A schedule, since that is called at each step on every worker. It notes how many collectives came before."""
+
+    def __init__(self, path):
+        self.path, self.count = path, None
+
+    def __call__(self, step, total_steps):
+        if self.count is None:
+            self.count = 0
+            for name in ("all_to_all_single", "all_reduce", "broadcast", "all_gather", "barrier"):
+                setattr(torch.distributed, name, self.counted(getattr(torch.distributed, name)))
+        if torch.distributed.get_rank() == 0:
+            with self.path.open("a") as file:
+                print(self.count, file=file)
+        return 1.0
+
+    def counted(self, collective):
+        def call(*arguments, **options):
+            self.count += 1
+            return collective(*arguments, **options)
+
+        return call
+
+
+@pytest.mark.parametrize(
+    ("layout", "most"), [({}, 8), ({"exact": True, "slices": 2}, 9), ({"cluster": jl.Cluster(servers=1)}, 8)]
+)
+def test_two_split_tables_take_few_collectives(tmp_path, train, layout, most):
+    counter = CountingCollectives(tmp_path / "counts")
+    options = {"optimizer": adam, "batch_size": 41, "steps": 30, "clip": 1.0, "workers": 2, "schedule": counter}
+    jl.fit(TwoTables(), BCE, train, out=tmp_path / "run", **options, **layout)
+    counts = np.diff(np.loadtxt(counter.path))[2:]  # the first steps learn how large the messages are
+    assert np.median(counts) == most
+    assert counts.max() <= 10
 
 
 def test_what_a_split_table_cannot_do_is_refused(tmp_path, train):

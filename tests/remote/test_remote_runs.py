@@ -2,7 +2,7 @@ import pytest
 import toys
 
 import jagline as jl
-from jagline.training._remote_run import working_folder
+from jagline.runs._remote import working_folder
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ from pathlib import Path
 from jagline._errors import JaglineError
 from jagline.cli._printing import JsonFlag, show
 from jagline.remote._urls import as_url
-from jagline.training._remote_run import is_run
-from jagline.training._run import Run
-from jagline.training._summary import summarise_run, summarise_step
+from jagline.runs._remote import is_run
+from jagline.runs._run import Run
+from jagline.runs._summary import summarise_run, summarise_step
 
 
 def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from jagline import JaglineError, WorkerError, __version__
+from jagline._memory import reuse_freed_memory
 from jagline.cli import _demo, _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
 from jagline.recipes._registry import find_recipe, recipe_names
@@ -17,6 +18,7 @@ _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `jagline` command with these arguments, by default the process's, and return its exit status."""
+    reuse_freed_memory()
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:

@@ -11,7 +11,7 @@ from jagline.cli._printing import JsonFlag, show
 from jagline.recipes._onnx._folder import is_export, open_run
 from jagline.recipes._protocol import Scoring
 from jagline.recipes._registry import recipe_of
-from jagline.training._remote_run import is_run
+from jagline.runs._remote import is_run
 
 
 def options_for(tokens: list[str]) -> type[Scoring]:

@@ -24,7 +24,7 @@ from jagline.cli._printing import JsonFlag, show
 from jagline.recipes._protocol import Recipe
 from jagline.remote._copies import with_local_paths
 from jagline.remote._urls import as_url
-from jagline.training._remote_run import is_run
+from jagline.runs._remote import is_run
 
 
 def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:

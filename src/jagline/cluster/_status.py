@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_PID, _STEP, _ACTIVITY, _TICKS, _PULSES, _STOP = range(6)
+_PID, _STEP, _ACTIVITY, _TICKS, _HEARTBEATS, _STOP = range(6)
 STATUS_BYTES = 64
 
 
 class Activity(enum.IntEnum):
-    PATIENT = 0  # starting, saving, or in a user's metric or callback: any length of time is fine
+    NO_TIMEOUT = 0  # starting, saving, or in a user's metric or callback: any length of time is fine
     WORKING = 1
     WAITING = 2  # for the other workers
 
@@ -22,17 +22,17 @@ def _field(index: int) -> Any:
 
 
 class Status:
-    """One worker's line on the board. `ticks` counts its progress, and `pulses` shows that its process still runs."""
+    """One worker's state. `ticks` counts its progress, and `heartbeats` shows that its process still runs."""
 
     pid = _field(_PID)
     step = _field(_STEP)
     activity = _field(_ACTIVITY)
     ticks = _field(_TICKS)
-    pulses = _field(_PULSES)
+    heartbeats = _field(_HEARTBEATS)
     stop_signal = _field(_STOP)
 
-    def __init__(self, board: Any = None, rank: int = 0) -> None:
-        memory = memoryview(bytearray(STATUS_BYTES) if board is None else board)
+    def __init__(self, shared_memory: Any = None, rank: int = 0) -> None:
+        memory = memoryview(bytearray(STATUS_BYTES) if shared_memory is None else shared_memory)
         self._fields = memory[rank * STATUS_BYTES : (rank + 1) * STATUS_BYTES].cast("q")
 
     def tick(self, activity: Activity = Activity.WORKING) -> None:

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jagline._memory import reuse_freed_memory
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv_kernel import split_cells
 from jagline.formats._csv_layout import Layout, Record, find_layout, records
@@ -52,7 +51,6 @@ def read_csv(
 
 
 def _rows(file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int) -> Iterator[_Rows]:
-    reuse_freed_memory()
     irregular = _IrregularRows(file.name, layout, bad_rows)
     ahead: deque[tuple[Block, Future[_Rows | None]]] = deque()
 

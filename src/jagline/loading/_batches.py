@@ -1,4 +1,4 @@
-"""Batches and model outputs: nests of dicts, tuples and lists around tensors, `Ragged` and strings."""
+"""Batches and model outputs: trees of dicts, tuples and lists around tensors, `Ragged` and strings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,41 +23,41 @@ def assemble(column: Column, buffers: Sequence[Tensor]) -> Any:
     return value
 
 
-def map_tensors(nest: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(nest, Tensor):
-        return function(nest)
-    if isinstance(nest, Ragged):
-        return Ragged(map_tensors(nest.values, function), function(nest.offsets))
-    if isinstance(nest, Mapping):
-        return {key: map_tensors(value, function) for key, value in nest.items()}
-    if _holds_nests(nest):
-        return _like(nest, [map_tensors(item, function) for item in nest])
-    return nest
+def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Ragged):
+        return Ragged(map_tensors(tree.values, function), function(tree.offsets))
+    if isinstance(tree, Mapping):
+        return {key: map_tensors(value, function) for key, value in tree.items()}
+    if _is_branch(tree):
+        return _like(tree, [map_tensors(item, function) for item in tree])
+    return tree
 
 
-def to_device(nest: Any, device: torch.device) -> Any:
+def to_device(tree: Any, device: torch.device) -> Any:
     """An object that can move itself, such as a tokenizer's output or a graph, is asked to."""
     if device.type == "cpu":
-        return nest
-    if isinstance(nest, (Tensor, Ragged)):
-        return nest.to(device, non_blocking=True)
-    if hasattr(nest, "to"):
-        return nest.to(device)
-    if isinstance(nest, Mapping):
-        return {key: to_device(value, device) for key, value in nest.items()}
-    return _like(nest, [to_device(item, device) for item in nest]) if _holds_nests(nest) else nest
+        return tree
+    if isinstance(tree, (Tensor, Ragged)):
+        return tree.to(device, non_blocking=True)
+    if hasattr(tree, "to"):
+        return tree.to(device)
+    if isinstance(tree, Mapping):
+        return {key: to_device(value, device) for key, value in tree.items()}
+    return _like(tree, [to_device(item, device) for item in tree]) if _is_branch(tree) else tree
 
 
-def pinned(nest: Any) -> Any:
+def pinned(tree: Any) -> Any:
     def pin(tensor: Tensor) -> Tensor:
         return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
-    return map_tensors(nest, pin) if isinstance(nest, dict) else nest
+    return map_tensors(tree, pin) if isinstance(tree, dict) else tree
 
 
-def _holds_nests(nest: Any) -> bool:
-    is_text = isinstance(nest, list) and bool(nest) and isinstance(nest[0], (str, bytes))
-    return isinstance(nest, (tuple, list)) and not is_text
+def _is_branch(tree: Any) -> bool:
+    is_text = isinstance(tree, list) and bool(tree) and isinstance(tree[0], (str, bytes))
+    return isinstance(tree, (tuple, list)) and not is_text
 
 
 def join(parts: Sequence[Any]) -> Any:

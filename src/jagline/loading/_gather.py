@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from jagline._memory import reuse_freed_memory
 from jagline.loading._batches import Batch, assemble
 from jagline.loading._kernels import START, STOP, gather, locate
 from jagline.loading._reorder import reordered
@@ -29,7 +28,6 @@ class StoreSource:
     runs_user_code = False
 
     def __init__(self, store: Store, columns: Sequence[str] | None = None) -> None:
-        reuse_freed_memory()
         self.store = store
         self.columns = select_columns(store._manifest.columns, columns)
         self._buffers = np.concatenate([self._buffers_of(column) for column in self.columns])

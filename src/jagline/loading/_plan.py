@@ -134,7 +134,8 @@ class Plan:
         return (self._window(epoch, number) for number in range(-(-self._rows // self._window_rows)))
 
     def _first_batches(self, epoch: int) -> np.ndarray:
-        epoch *= self._shuffle
+        if not self._shuffle:
+            epoch = 0  # all are alike
         if epoch not in self._window_starts:
             self._window_starts[epoch] = offsets_of([len(window.order) for window in self._windows(epoch)])
         return self._window_starts[epoch]

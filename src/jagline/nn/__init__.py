@@ -1,6 +1,6 @@
 """Layers and operations for ragged data."""
 
-from jagline.nn._embedding import Embedding
 from jagline.nn._ops import expand, pool, softmax
+from jagline.tables._embedding import Embedding
 
 __all__ = ["Embedding", "expand", "pool", "softmax"]

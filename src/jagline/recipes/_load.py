@@ -26,8 +26,8 @@ from jagline.recipes._protocol import Scoring
 from jagline.recipes._registry import recipe_of
 from jagline.recipes._scorer import Encoded, Scorer
 from jagline.remote._copies import with_local_paths
+from jagline.runs._run import Run
 from jagline.store._store import Store
-from jagline.training._run import Run
 
 
 class Model:

@@ -37,7 +37,7 @@ def optimizer_type(name: str) -> Any:
     return _OPTIMIZERS[name.lower()]
 
 
-def optimizer_for(training: Training, setup: Setup, model: nn.Module) -> optim.Optimizer:
+def optimizer_for(training: Training, setup: Setup, model: nn.Module, device: torch.device) -> optim.Optimizer:
     kind = optimizer_type(training.optimizer or "")
     settings = {
         name: value
@@ -46,7 +46,7 @@ def optimizer_for(training: Training, setup: Setup, model: nn.Module) -> optim.O
     }
     for name in settings.keys() - inspect.signature(kind).parameters.keys():
         raise jl.JaglineError(f"the optimiser {training.optimizer} does not take {flag(name)}")
-    if kind in (optim.Adam, optim.AdamW) or (kind is optim.Adagrad and not torch.cuda.is_available()):
+    if kind in (optim.Adam, optim.AdamW) or (kind is optim.Adagrad and device.type == "cpu"):
         settings["fused"] = True
     groups = model.parameters() if setup.parameter_groups is None else setup.parameter_groups(model, settings["lr"])
     try:

@@ -9,7 +9,7 @@ from jagline._errors import JaglineError, choices
 
 if TYPE_CHECKING:
     from jagline.recipes._protocol import Recipe
-    from jagline.training._run import Run
+    from jagline.runs._run import Run
 
 _GROUP = "jagline.recipes"
 

@@ -13,11 +13,12 @@ from jagline.recipes._options import Running
 from jagline.recipes._protocol import Setup
 from jagline.recipes._registry import recipe_of
 from jagline.recipes.panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
+from jagline.runs._run import REPORT_PAGE, WEIGHTS
+from jagline.runs._weights import load_tensors
+from jagline.tables._embedding import split_tables
 from jagline.tools._report._findings import save_findings
 from jagline.tools._report._page import write_page
 from jagline.tools._report._panels import checked_panel
-from jagline.training._run import REPORT_PAGE, WEIGHTS
-from jagline.training._weights import load_tensors
 
 _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_text", Graph: "graph"}
 
@@ -40,7 +41,7 @@ def leave_report(
 
 def _sample(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> Sample:
     device = running.device
-    if any(parameter.is_meta for parameter in model.parameters()):
+    if split_tables(model):
         # Split tables may not fit in memory. The file is mapped, so only the rows that the panels touch are read.
         model.load_state_dict(load_tensors(run.path / WEIGHTS), assign=True)
         device = "cpu"

@@ -21,13 +21,13 @@ from jagline.formats._cache import caching_in
 from jagline.loading._batches import join, map_tensors, to_device
 from jagline.loading._loader import take
 from jagline.recipes._memory_store import MemoryStore
-from jagline.training._predict import evaluate, predict
 from jagline.training._randomness import Context, generator_from
+from jagline.training.evaluation._predict import evaluate, predict
 
 if TYPE_CHECKING:
     from jagline.formats import InputFile, MemoryRows
+    from jagline.runs._run import Run
     from jagline.store._store import Store
-    from jagline.training._run import Run
 
 
 @dataclass(frozen=True)

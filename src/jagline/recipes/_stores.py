@@ -10,10 +10,10 @@ import pyarrow as pa
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.formats import cached, hash_integers
+from jagline.runs._run import Run
 from jagline.store._manifest import is_store
 from jagline.store._store import Store
 from jagline.store._write import write
-from jagline.training._run import Run
 
 TEST_SPLIT = "test"
 

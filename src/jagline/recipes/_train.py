@@ -11,9 +11,9 @@ from torch import nn
 import jagline as jl
 from jagline._files import PathLike, explaining_os_errors, staged_folder
 from jagline._messages import say
-from jagline.cluster._ray import run_on_ray
+from jagline.cluster._devices import assign_devices
+from jagline.cluster.rendezvous._ray import run_on_ray
 from jagline.formats import cache_folder
-from jagline.nn._embedding import splitting_tables
 from jagline.recipes._onnx._export import EXPORTS, export_checkpoint
 from jagline.recipes._onnx._writing import require_onnx
 from jagline.recipes._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
@@ -24,10 +24,11 @@ from jagline.recipes._report import leave_report
 from jagline.recipes._stores import TEST_SPLIT
 from jagline.remote._copies import with_local_paths
 from jagline.remote._urls import as_url
+from jagline.runs._remote import is_run, working_folder
 from jagline.store._manifest import is_store
 from jagline.store._remote import copy_store
+from jagline.tables._embedding import splitting_tables
 from jagline.tools._verify import Verdict
-from jagline.training._remote_run import is_run, working_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,11 +120,11 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
 
 
 def verify(request: Request) -> Verdict:
-    notice_unused("verify", request.running, ("servers", "role", "ray", "device"))
+    notice_unused("verify", request.running, ("servers", "role", "ray"))
     length = {} if request.training.epochs else {"steps": request.training.steps or 6}
     _, arguments = prepare(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
     running = request.running
-    return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices)
+    return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices, device=running.device)
 
 
 def notice_unused(command: str, running: Running, names: Sequence[str]) -> None:
@@ -158,6 +159,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()
+    device = assign_devices(running.own_device, 1)[0]
     batching = setup.batching or jl.Batching()
     batching = replace(batching, shuffle_shards=training.shuffle_shards or batching.shuffle_shards)
     return setup, {
@@ -168,7 +170,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         "metrics": setup.metrics,
         "transform": setup.transform,
         "batching": batching,
-        "optimizer": optimizer_for(training, setup, model),
+        "optimizer": optimizer_for(training, setup, model, device),
         "schedule": schedule_for(training),
         "clip": training.clip or None,
         "precision": training.precision or "float32",

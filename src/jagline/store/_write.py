@@ -8,7 +8,6 @@ from typing import Any
 
 from jagline._errors import JaglineError, choices, require_count
 from jagline._files import PathLike, explaining_os_errors, staged_folder
-from jagline._memory import reuse_freed_memory
 from jagline.remote._urls import remote_place
 from jagline.store._columns import Column, ColumnData
 from jagline.store._from_python import different_columns
@@ -45,7 +44,6 @@ def write(
         with publishing(url, overwrite=overwrite) as local:
             write(local, data, shard_rows=shard_rows, ragged=ragged, metadata=metadata)
         return Store(url)
-    reuse_freed_memory()
     folder = Path(path)
     check_target(folder, overwrite=overwrite)
     with staged_folder(folder) as staging:

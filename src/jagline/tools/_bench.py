@@ -17,17 +17,17 @@ from jagline._errors import JaglineError, require_count
 from jagline._files import PathLike
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._group import Group
-from jagline.cluster._launch import launch
 from jagline.cluster._options import Cluster
-from jagline.cluster._payload import dumps
 from jagline.cluster._status import Status
-from jagline.tools._measure import Measured, Mode, measure
+from jagline.cluster.spawning._payload import dumps
+from jagline.cluster.spawning._supervisor import launch
+from jagline.runs._progress import Progress
+from jagline.tools._measure import Measured, Mode, ProcessReport, measure
 from jagline.training._feed import Transform, even_bounds
-from jagline.training._job import Job, OptimizerChoice, build_optimizer, plan_of
+from jagline.training._job import Job, OptimizerChoice, make_job
 from jagline.training._options import Batching, require_choice
-from jagline.training._precision import Precision
-from jagline.training._progress import Progress
-from jagline.training._resume import Start, first_slices
+from jagline.training.start._resume import Start, first_slices
+from jagline.training.step._precision import Precision
 
 _STEPS, _BLOCKS = 50, 5
 
@@ -40,7 +40,8 @@ class Benchmark:
         rows: The rows of the measured steps that reached the model, over all workers.
         spread: The lowest and highest rate among five parts of the measurement.
         first_step_seconds: From the call to the end of the first step, with the starting of workers.
-        shares: The workers' time in waiting for data, forward, backward, communication and update.
+        shares: The workers' time in waiting for data, forward, backward, communication and update. On a GPU
+            these are the host's, and "device" is its waiting for the GPU.
         padding_waste: The share of padding if the slices' list columns were padded; None if there is none.
         imbalance: How much longer the busiest worker computes than the mean worker, as a share.
         peak_memory: The most resident bytes of any one process, mapped files included. `peak_gpu_memory` likewise.
@@ -123,14 +124,16 @@ def bench(
         raise JaglineError("bench starts its own processes, on this machine; leave out the role and the address")
     devices = assign_devices(device, workers)
     model, loss, optimizer = pickle.loads(dumps((model, loss, optimizer)))
-    size: dict[str, Any] = {"batch_size": batch_size, "token_budget": token_budget}
-    plan = plan_of("training", train, batching, target, shuffle=shuffle, seed=seed, **size)
-    job = Job(
-        model=model,
+    job = make_job(
+        model,
+        train,
         loss=loss,
-        optimizer=build_optimizer(optimizer, model),
-        train=plan,
-        total_steps=Job.length(plan, epochs, _STEPS if steps is None and epochs is None else steps),
+        optimizer=optimizer,
+        batch_size=batch_size,
+        token_budget=token_budget,
+        epochs=epochs,
+        steps=_STEPS if steps is None and epochs is None else steps,
+        slices=slices,
         target=target,
         schedule=schedule,
         clip=clip,
@@ -142,7 +145,7 @@ def bench(
         batching=batching,
         servers=cluster.servers,
     )
-    slices = first_slices(job, slices, workers)
+    slices = first_slices(job, workers)
     start = Start(Progress(slices=slices, first_slices=slices, total_steps=job.total_steps), None)
     work = partial(measure, job, start, mode, untimed_steps, None if profile is None else Path(profile).absolute())
     if workers + cluster.servers == 1:
@@ -155,8 +158,8 @@ def bench(
     return _summary(job, mode, called_at, results)
 
 
-def _summary(job: Job, mode: Mode, called_at: float, results: list[Any]) -> Benchmark:
-    workers = [Measured(**measured) for measured, _, _ in results if measured]
+def _summary(job: Job, mode: Mode, called_at: float, results: list[ProcessReport]) -> Benchmark:
+    workers = [Measured(**result.measured) for result in results if result.measured]
     rows = np.sum([worker.rows for worker in workers], 0)
     ends = np.append(0, np.max([worker.ends for worker in workers], 0))
     blocks = itertools.pairwise(even_bounds(len(rows), min(_BLOCKS, len(rows))))
@@ -181,8 +184,8 @@ def _summary(job: Job, mode: Mode, called_at: float, results: list[Any]) -> Benc
         shares=shares,
         padding_waste=1 - sum(worker.entries for worker in workers) / padded if padded else None,
         imbalance=imbalance,
-        peak_memory=max(peak for _, peak, _ in results),
-        peak_gpu_memory=max(peak for _, _, peak in results),
+        peak_memory=max(result.peak_memory for result in results),
+        peak_gpu_memory=max(result.peak_gpu_memory for result in results),
         loss=workers[0].loss,
         limit=_limit(mode, shares, imbalance, job.train.source.runs_user_code),
     )
@@ -191,7 +194,7 @@ def _summary(job: Job, mode: Mode, called_at: float, results: list[Any]) -> Benc
 def _limit(mode: Mode, shares: dict[str, float], imbalance: float, is_dataset: bool) -> str:
     if mode == "loader":
         return "This is the rate of loading alone: no job on this data and transform can be faster."
-    model = shares["forward"] + shares["backward"]
+    model = shares["forward"] + shares["backward"] + shares.get("device", 0)
     loading = (
         "write the Dataset to a store with jl.write" if is_dataset else "lighten the transform, or load fewer columns"
     )

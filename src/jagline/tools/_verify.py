@@ -17,7 +17,8 @@ from torch import nn
 
 from jagline._errors import JaglineError, WorkerError, require_count
 from jagline._messages import say
-from jagline.cluster._payload import dumps
+from jagline.cluster.spawning._payload import dumps
+from jagline.tables._embedding import split_tables
 from jagline.training._callbacks import Event
 from jagline.training._fit import fit
 from jagline.training._options import Logging, Validation
@@ -41,7 +42,6 @@ _UNSAVED = (
 _IGNORED = (
     "out",
     "exact",
-    "device",
     "resume",
     "checkpoint_every",
     "callbacks",
@@ -75,7 +75,7 @@ class Verdict:
 
 
 def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: int = 2, **options: Any) -> Verdict:
-    """Train copies of `model` for a few steps on the CPU, with `exact`, and compare every tensor after every step.
+    """Train copies of `model` for a few steps with `exact`, and compare every tensor after every step.
 
     The runs are: one worker, the same again, `workers` workers, and a job that is killed and resumed. `options` are
     those of `fit`; without `steps` or `epochs`, there are 6 steps. The model itself is left as it is.
@@ -117,7 +117,6 @@ class _Trials:
             out=self.folder / name,
             workers=workers,
             exact=True,
-            device="cpu",
             checkpoint_every=lambda step: step == save_at,
             callbacks=[_Recorder(record, kill_at)],
             logging=Logging(progress=False),
@@ -141,10 +140,11 @@ class _Recorder:
             return
         if event.step == self.kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
+        split = split_tables(event.model)
         digests = {
-            name: xxhash.xxh3_64_hexdigest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            name: xxhash.xxh3_64_hexdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             for name, tensor in event.model.state_dict().items()
-            if not tensor.is_meta  # a split table shows in the other tensors a step later
+            if name not in split  # a split table shows in the other tensors a step later
         }
         with self.path.open("a") as file:
             print(json.dumps([event.step, digests]), file=file)

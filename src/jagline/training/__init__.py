@@ -1,1 +1,1 @@
-"""`fit`, the step, evaluation and the run folder. Private; the public names are in `jagline`."""
+"""`fit` and its loop. Private; the public names are in `jagline`."""

@@ -1,5 +1,6 @@
 """This worker's share of each step: slices, fetched and transformed."""
 
+import copy
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,13 +30,25 @@ class Slice(NamedTuple):
     rows: int
     batch: Batch | None  # None if the transform rejected it
 
+    def copy(self) -> "Slice":
+        """For a pass that is not the last, since a model may edit its input."""
+        return self._replace(batch=copy.deepcopy(self.batch))
+
 
 class Step(NamedTuple):
     number: int
     epochs: tuple[float, float]  # how many epochs are done before it, and after
     rows: np.ndarray
     shares: list[int]  # the number of slices that each worker has
-    slices: list[Slice]
+    slices: list[Slice]  # this worker's
+
+    @property
+    def is_one_slice(self) -> bool:
+        """Over all workers."""
+        return sum(self.shares) == 1
+
+    def copy(self) -> "Step":
+        return self._replace(slices=[piece.copy() for piece in self.slices])
 
 
 def even_bounds(items: int, parts: int) -> list[int]:

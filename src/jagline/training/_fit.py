@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from torch import nn
 
 from jagline._errors import require_count
 from jagline._files import PathLike
 from jagline.cluster._devices import DeviceChoice, assign_devices
-from jagline.cluster._join import is_launched, joined
 from jagline.cluster._options import Cluster
+from jagline.cluster.rendezvous._join import is_launched, joined
 from jagline.remote._urls import remote_place
+from jagline.runs._history import summary_writer
+from jagline.runs._run import Run
 from jagline.training._callbacks import Event
-from jagline.training._execute import run_as_member, run_locally
 from jagline.training._feed import Transform
-from jagline.training._job import Job, OptimizerChoice, build_optimizer, plan_of
-from jagline.training._metrics import Metric, listed
-from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation, require_choice
-from jagline.training._precision import Precision
-from jagline.training._reporting import summary_writer
-from jagline.training._resume import Beginning, Resume
-from jagline.training._run import Run
+from jagline.training._job import OptimizerChoice, Resume, make_job
+from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
+from jagline.training.evaluation._metrics import Metric, listed
+from jagline.training.start._launched import run_as_member
+from jagline.training.start._local import run_locally
+from jagline.training.step._precision import Precision
 
 
 def fit(
@@ -85,32 +85,29 @@ def fit(
         precision: Run the model and loss under autocast to "bfloat16" or "float16".
         callbacks: Functions that are given each `Event`.
     """
-    require_choice("resume", resume, get_args(Resume))
-    require_count("slices", slices)
     require_count("workers", workers)
     launched = is_launched(cluster)
     devices = [] if launched else assign_devices(device, workers)
     if logging.tensorboard:
         summary_writer()
-    size: dict[str, Any] = {"batch_size": batch_size, "token_budget": token_budget}
-    plan = plan_of("training", train, batching, target, shuffle=shuffle, seed=seed, **size)
-    if validation.batch_size is not None:
-        size = {"batch_size": validation.batch_size}
-    job = Job(
-        model=model,
+    job = make_job(
+        model,
+        train,
         loss=loss,
-        optimizer=build_optimizer(optimizer, model),
-        train=plan,
-        valid=None if valid is None else plan_of("validation", valid, batching, target, **size),
-        total_steps=Job.length(plan, epochs, steps),
+        optimizer=optimizer,
+        batch_size=batch_size,
+        token_budget=token_budget,
+        epochs=epochs,
+        steps=steps,
+        valid=valid,
         metrics=listed(metrics),
         target=target,
         schedule=schedule,
         clip=clip,
         transform=transform,
-        exact=bool(exact),
-        seed=int(seed),
-        shuffle=bool(shuffle),
+        exact=exact,
+        seed=seed,
+        shuffle=shuffle,
         precision=precision,
         checkpoint_every=checkpoint_every,
         callbacks=[callbacks] if callable(callbacks) else list(callbacks),
@@ -119,11 +116,14 @@ def fit(
         logging=logging,
         recovery=recovery,
         servers=cluster.servers,
+        slices=slices,
+        resume=resume,
+        init=init,
+        attachments=attachments,
     )
-    beginning = Beginning(resume, slices, init, attachments)
     if not launched:
-        return run_locally(job, out, beginning, devices)
+        return run_locally(job, out, devices)
     with joined(
         cluster, workers, device, recovery.timeout, shared=None if remote_place(out) else Path(out).absolute()
     ) as world:
-        return run_as_member(job, out, beginning, world)
+        return run_as_member(job, out, world)

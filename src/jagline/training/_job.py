@@ -1,25 +1,36 @@
 """`fit`'s arguments, checked and in one form: all that a worker needs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn, optim
 
 from jagline._errors import JaglineError, choices, require_count
+from jagline._files import PathLike
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._source import open_source
+from jagline.tables._embedding import local_tensors
+from jagline.tables._tables import check_split_tables
 from jagline.training._callbacks import Event
 from jagline.training._feed import Transform
-from jagline.training._metrics import Metric, group_column
-from jagline.training._options import Batching, Logging, Recovery, Validation, require_choice, require_positive
-from jagline.training._precision import Precision
+from jagline.training._options import (
+    Attachments,
+    Batching,
+    Logging,
+    Recovery,
+    Validation,
+    require_choice,
+    require_positive,
+)
 from jagline.training._randomness import keeping_globals, seed_globals
-from jagline.training._split import check_split_tables
+from jagline.training.evaluation._metrics import Metric, group_column
+from jagline.training.step._precision import Precision
 
 OptimizerChoice = optim.Optimizer | Callable[[Iterable[nn.Parameter]], optim.Optimizer]
+Resume = Literal["auto", "never", "must"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +50,7 @@ class Job:
     precision: Precision
     batching: Batching
     servers: int
+    slices: int | None
     valid: Plan | None = None
     metrics: Sequence[Metric] = ()
     checkpoint_every: int | Callable[[int], int] | None = None
@@ -46,14 +58,9 @@ class Job:
     validation: Validation = Validation()
     logging: Logging = Logging()
     recovery: Recovery = Recovery()
-
-    @staticmethod
-    def length(plan: Plan, epochs: int | None, steps: int | None) -> int:
-        require_count("epochs", epochs)
-        require_count("steps", steps)
-        if epochs is not None and steps is not None:
-            raise JaglineError("give the run's length in epochs or in steps, not both")
-        return int(steps or plan.first_step(epochs or 1))
+    resume: Resume = "auto"
+    init: PathLike | None = None
+    attachments: Attachments = field(default_factory=Attachments)
 
     def __post_init__(self) -> None:
         check_split_tables(self.model, self.optimizer, self.servers)
@@ -63,6 +70,8 @@ class Job:
                     f"the model's state {key!r} could not be saved, since it is not a dense tensor; register a "
                     "constant such as a sparse matrix with persistent=False"
                 )
+        require_choice("resume", self.resume, get_args(Resume))
+        require_count("slices", self.slices)
         require_positive("clip", self.clip)
         require_choice("precision", self.precision, get_args(Precision))
         if not callable(self.checkpoint_every):
@@ -87,7 +96,7 @@ class Job:
                         )
 
     def move_to(self, device: torch.device) -> None:
-        moves = any(parameter.device != device and not parameter.is_meta for parameter in self.model.parameters())
+        moves = any(tensor.device != device for tensor in local_tensors(self.model))
         for module in (self.model, self.loss):
             if isinstance(module, nn.Module):
                 module.to(device)
@@ -103,7 +112,40 @@ class Job:
                 )
 
 
-def plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
+def make_job(
+    model: nn.Module,
+    train: Any,
+    *,
+    optimizer: OptimizerChoice,
+    batch_size: int | None,
+    token_budget: int | None,
+    epochs: int | None,
+    steps: int | None,
+    valid: Any = None,
+    **fields: Any,
+) -> Job:
+    """From the arguments of `fit` or `bench`. `fields` are those that `Job` takes as they are."""
+    require_count("epochs", epochs)
+    require_count("steps", steps)
+    if epochs is not None and steps is not None:
+        raise JaglineError("give the run's length in epochs or in steps, not both")
+    batching, target = fields["batching"], fields["target"]
+    size: dict[str, Any] = {"batch_size": batch_size, "token_budget": token_budget}
+    plan = _plan_of("training", train, batching, target, shuffle=fields["shuffle"], seed=fields["seed"], **size)
+    if valid is not None and fields["validation"].batch_size is not None:
+        size = {"batch_size": fields["validation"].batch_size}
+    fields.update(exact=bool(fields["exact"]), seed=int(fields["seed"]), shuffle=bool(fields["shuffle"]))
+    return Job(
+        model=model,
+        optimizer=_build_optimizer(optimizer, model),
+        train=plan,
+        valid=None if valid is None else _plan_of("validation", valid, batching, target, **size),
+        total_steps=int(steps or plan.first_step(epochs or 1)),
+        **fields,
+    )
+
+
+def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
     if purpose == "training":
         options |= {"group_by_length": batching.group_by_length, "shuffle_shards": batching.shuffle_shards}
     with keeping_globals(torch.device("cpu")):
@@ -119,7 +161,7 @@ def require_module(model: Any) -> None:
         raise JaglineError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
 
 
-def build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimizer:
+def _build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimizer:
     require_module(model)
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise JaglineError(

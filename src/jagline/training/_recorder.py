@@ -7,30 +7,55 @@ from typing import Any
 
 from jagline._errors import JaglineError, choices
 from jagline._messages import note, say
-from jagline.cluster._status import Activity, Status
+from jagline.cluster._status import Activity
+from jagline.runs._checkpoints import Checkpoints
+from jagline.runs._history import History
+from jagline.runs._remote import push
+from jagline.runs._run import step_name
 from jagline.training._callbacks import Event
-from jagline.training._checkpoints import Checkpoints
-from jagline.training._evaluation import Evaluated, Evaluator
-from jagline.training._job import Job
-from jagline.training._loss import add_totals, mean_losses
-from jagline.training._metrics import is_best_when_lowest
-from jagline.training._predictions_file import write_predictions
-from jagline.training._progress import Progress
-from jagline.training._remote_run import push
-from jagline.training._reporting import Display, History
-from jagline.training._run import step_name
-from jagline.training._settings import sample_datasets
-from jagline.training._step import Outcome
-from jagline.training._weights import Stream
+from jagline.training._display import Display
+from jagline.training._state import TrainState
+from jagline.training.evaluation._evaluator import Evaluated, Evaluator
+from jagline.training.evaluation._metrics import is_best_when_lowest
+from jagline.training.evaluation._predictions_file import write_predictions
+from jagline.training.start._settings import sample_datasets
+from jagline.training.step._losses import add_totals, mean_losses
+from jagline.training.step._results import Outcome, Verdict
 
 
-class Recorder:
-    def __init__(
-        self, job: Job, run: Path, progress: Progress, status: Status, evaluator: Evaluator | None, stream: Stream
-    ) -> None:
-        self._job, self._run, self._progress, self._status, self._evaluator = job, run, progress, status, evaluator
-        self._checkpoints, self._stream = Checkpoints(run), stream
-        self._history = History(run, progress, job.logging)
+class Listener:
+    """What the loop tells of its work. This base, which all workers but the first have, does nothing."""
+
+    def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
+        """Returns whether the run should end."""
+        return False
+
+    def check_scores(self, scores: dict[str, float]) -> None:
+        """Raise if the scores cannot pick the best model."""
+
+    def validated(self, evaluated: Evaluated) -> bool:
+        """Returns whether the run should end."""
+        return False
+
+    def log(self, valid_scores: dict[str, float]) -> None:
+        pass
+
+    def checkpoint_is_due(self) -> bool:
+        return False
+
+    def save(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+
+class Recorder(Listener):
+    def __init__(self, state: TrainState, run: Path, evaluator: Evaluator | None) -> None:
+        job, progress = self._job, self._progress = state.job, state.progress
+        self._run, self._evaluator, self._status, self._watch = run, evaluator, state.group.status, state.watch
+        self._checkpoints, self._stream = Checkpoints(run), state.tables.stream
+        self._history = History(run, progress, tensorboard=job.logging.tensorboard)
         self._display = Display(
             progress, shown=job.logging.progress, may_stop_early=job.validation.patience is not None
         )
@@ -40,18 +65,21 @@ class Recorder:
         self._display.close()
         self._history.close()
 
-    def stepped(self, outcome: Outcome) -> bool:
-        """Returns whether a callback ends the run."""
-        add_totals(self._progress.losses_since_line, outcome.losses)
-        self._progress.skipped_since_line += outcome.result != "updated"
-        self._progress.gradient_norm = outcome.norm
-        self._display.stepped(outcome.losses)
-        return bool(self._job.callbacks) and self.call_back("step", mean_losses(outcome.losses))
+    def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
+        losses = outcome.losses if verdict == "updated" else {}
+        add_totals(self._progress.losses_since_line, losses)
+        self._progress.skipped_since_line += verdict != "updated"
+        self._progress.gradient_norm = math.nan if verdict in ("empty", "bad loss") else float(outcome.norm)
+        self._display.stepped(losses)
+        return bool(self._job.callbacks) and self._call_back("step", mean_losses(losses))
+
+    def check_scores(self, scores: dict[str, float]) -> None:
+        self._deciding_score(scores)
 
     def validated(self, evaluated: Evaluated) -> bool:
-        """Keep the model if it is the best so far. Returns whether the run should end."""
+        """Keep the model if it is the best so far."""
         progress, options = self._progress, self._job.validation
-        with self._status.doing(Activity.PATIENT):
+        with self._status.doing(Activity.NO_TIMEOUT):
             if options.write_predictions:
                 path = self._run / "predictions" / f"{step_name(progress.step)}.parquet"
                 write_predictions(path, evaluated, self._job.target)
@@ -61,11 +89,11 @@ class Recorder:
                     self._job.model, progress.step, evaluated.scores, self._stream
                 )
                 progress.stale_validations = 0
-        return self.call_back("validation", evaluated.scores) or progress.stale_validations >= (
+        return self._call_back("validation", evaluated.scores) or progress.stale_validations >= (
             options.patience or math.inf
         )
 
-    def log(self, valid_scores: dict[str, float], seconds: dict[str, float]) -> None:
+    def log(self, valid_scores: dict[str, float]) -> None:
         progress, now = self._progress, time.monotonic()
         scores = mean_losses(progress.losses_since_line) | {
             f"valid_{name}": value for name, value in valid_scores.items()
@@ -84,11 +112,12 @@ class Recorder:
                 "gradient_norm": progress.gradient_norm,
                 "rows_per_second": round(speed),
             }
-        line |= {f"seconds_{phase}": round(spent, 4) for phase, spent in seconds.items() if spent}
+        line |= {f"seconds_{phase}": round(spent, 4) for phase, spent in self._watch.seconds.items() if spent}
         self._history.add(line | {f"loss_{name}" if name in line else name: value for name, value in scores.items()})
         self._display.logged(scores, important=bool(valid_scores) or progress.finished)
         progress.losses_since_line, progress.skipped_since_line = {}, 0
         self._last_line = time.monotonic(), progress.rows
+        self._watch.restart()
 
     def checkpoint_is_due(self) -> bool:
         step, every = self._progress.step, self._job.checkpoint_every
@@ -97,7 +126,7 @@ class Recorder:
 
     def save(self) -> None:
         job, progress = self._job, self._progress
-        with self._status.doing(Activity.PATIENT):
+        with self._status.doing(Activity.NO_TIMEOUT):
             progress.log_bytes = self._history.sync()
             progress.datasets = sample_datasets(job, progress.step)
             path = self._checkpoints.save(
@@ -105,7 +134,7 @@ class Recorder:
             )
             push(self._run)
         note(f"saved {path.name}")
-        self.call_back("checkpoint", {}, path)
+        self._call_back("checkpoint", {}, path)
 
     def finish(self) -> None:
         progress, best = self._progress, self._progress.best
@@ -114,21 +143,21 @@ class Recorder:
             reason = f"{progress.stale_validations} validations brought no gain" if waited else "a callback asked to"
             say(f"stopped early at step {progress.step}: {reason}")
         if self._job.logging.progress and best is not None:
-            name, sign = self.deciding_score(best.scores)
+            name, sign = self._deciding_score(best.scores)
             say(f"kept the model of step {best.step}, with the {'highest' if sign > 0 else 'lowest'} validation {name}")
-        self.call_back("end", best.scores if best else {})
+        self._call_back("end", best.scores if best else {})
 
-    def call_back(self, kind: Any, scores: dict[str, float], path: Path | None = None) -> bool:
+    def _call_back(self, kind: Any, scores: dict[str, float], path: Path | None = None) -> bool:
         if not self._job.callbacks:
             return False
         step, model = self._progress.step, self._job.model
         event = Event(kind=kind, step=step, model=model, scores=dict(scores), path=path or self._run)
-        with self._status.doing(Activity.PATIENT):
+        with self._status.doing(Activity.NO_TIMEOUT):
             for callback in self._job.callbacks:
                 callback(event)
         return event._stopped
 
-    def deciding_score(self, scores: dict[str, float]) -> tuple[str, int]:
+    def _deciding_score(self, scores: dict[str, float]) -> tuple[str, int]:
         """The name of the score that picks the best model, and 1 if higher is better or -1 if lower is."""
         options = self._job.validation
         name = options.best or next(iter(scores))
@@ -141,6 +170,6 @@ class Recorder:
         ) else 1
 
     def _is_best(self, scores: dict[str, float]) -> bool:
-        (name, sign), best = self.deciding_score(scores), self._progress.best
+        (name, sign), best = self._deciding_score(scores), self._progress.best
         before = math.nan if best is None else best.scores.get(name, math.nan)
         return math.isnan(before) or sign * scores[name] > sign * before  # with no usable score, the last model is kept

@@ -3,17 +3,14 @@
 import time
 from typing import Literal, get_args
 
-import torch
-
-Phase = Literal["data", "forward", "backward", "communication", "update", "validation", "saving"]
-STEP_PHASES = get_args(Phase)[:5]
+Phase = Literal["data", "forward", "backward", "communication", "update", "device", "validation", "saving"]
+STEP_PHASES = get_args(Phase)[:6]
 
 
 class Stopwatch:
-    """Without `awaited`, a GPU's work counts where the host next waits for it, and measuring slows nothing."""
+    """The host's time. On a GPU the phases only queue their work, and "device" is the time spent waiting for it."""
 
-    def __init__(self, awaited: torch.device | None = None) -> None:
-        self._gpu = awaited if awaited is not None and awaited.type == "cuda" else None
+    def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
@@ -22,8 +19,6 @@ class Stopwatch:
 
     def lap(self, phase: Phase) -> None:
         """The time since the last lap went to `phase`."""
-        if self._gpu is not None:
-            torch.cuda.synchronize(self._gpu)
         now = time.perf_counter()
         self.seconds[phase] += now - self._last
         self._last = now

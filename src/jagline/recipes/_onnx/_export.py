@@ -16,8 +16,8 @@ from jagline.recipes._onnx._writing import OPSET, require_onnx, write_onnx
 from jagline.recipes._registry import recipe_of
 from jagline.recipes._scorer import Scorer
 from jagline.remote._urls import as_url
+from jagline.runs._run import Run, write_weightless_run
 from jagline.training._callbacks import Event
-from jagline.training._run import Run, write_weightless_run
 
 EXPORTS = "exports"  # the folder in a run
 

@@ -8,7 +8,7 @@ from jagline._files import PathLike, read_versioned
 from jagline.remote import _objects
 from jagline.remote._copies import local_path
 from jagline.remote._urls import as_url
-from jagline.training._run import Run
+from jagline.runs._run import Run
 
 VERSION = 1
 DESCRIPTION, MODEL, WEIGHTS = "export.json", "model.onnx", "model.onnx.data"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jagline._errors import JaglineError
 from jagline._files import read_versioned, replacing
-from jagline.training._run import REPORT_DATA, Run
+from jagline.runs._run import REPORT_DATA, Run
 
 _VERSION = 1
 

@@ -16,11 +16,11 @@ from jagline._errors import JaglineError
 from jagline._files import PathLike, replacing
 from jagline.remote._objects import upload
 from jagline.remote._urls import as_url, naming_urls
+from jagline.runs._run import REPORT_PAGE, Run
 from jagline.tools._report._curves import curves
 from jagline.tools._report._numbers import ABSENT, duration, percentage
 from jagline.tools._report._panels import Card, Plot
 from jagline.tools._report._runs import Facts, facts_of
-from jagline.training._run import REPORT_PAGE, Run
 
 _PHASES = (
     "data",

@@ -1,0 +1,39 @@
+"""Numbers that may stay on the device. Reading one back makes the host wait for all the work that it has queued."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Number = float | Tensor  # a tensor has no axes, and the type `number_type`
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether the host only queues this device's work. Under Triton's interpreter, the CPU stands in for a GPU."""
+    return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def number_type(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def as_number(tensor: Tensor) -> Number:
+    """A tensor of one element: read if that costs nothing, and otherwise left on its device."""
+    if is_asynchronous(tensor.device):
+        return tensor.detach().to(number_type(tensor.device)).view(())
+    return tensor.item()
+
+
+def read_numbers(numbers: Sequence[Number]) -> list[float]:
+    """With one wait for all of them."""
+    tensors = [number for number in numbers if isinstance(number, Tensor)]
+    values = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [next(values) if isinstance(number, Tensor) else number for number in numbers]
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host values as a tensor on the device. They go through pinned memory, or the copy would wait."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

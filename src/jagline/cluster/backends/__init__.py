@@ -1,0 +1,1 @@
+"""The libraries that carry a group's collectives."""

@@ -1,0 +1,1 @@
+"""Joining processes that a launcher, Ray or the user started."""

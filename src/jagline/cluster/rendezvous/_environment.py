@@ -1,0 +1,83 @@
+"""Which launcher started this process, and its rank in the job, from the environment."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from jagline._errors import JaglineError
+
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+OWN_WORKER = "JAGLINE_WORKER"  # set in the workers that jagline starts, which must not join anything else
+
+
+@dataclass(frozen=True)
+class LauncherEnvironment:
+    name: str
+    rank: int
+    size: int
+    local_rank: int | None
+    one_machine: bool
+    job: str  # the same for all processes of this start, and for no other start
+
+
+def launcher_environment(environment: Mapping[str, str] = os.environ) -> LauncherEnvironment | None:
+    """None unless this is one of several processes. Launchers tree, so the innermost is asked first."""
+
+    def number(*names: str, default: int = 0) -> int:
+        name = next((name for name in names if name in environment), None)
+        if name is not None and not environment[name].isdecimal():
+            raise JaglineError(f"the environment's {name} must be a whole number, not {environment[name]!r}")
+        return default if name is None else int(environment[name])
+
+    def found(
+        launcher: str, rank: str, size: int, local_rank: str, local_size: int, *job: str
+    ) -> LauncherEnvironment | None:
+        if size > 1 and number(rank) >= size:
+            raise JaglineError(f"the environment's {rank} is {number(rank)}, in a job of {size} processes")
+        name = "-".join(environment.get(part, "0") for part in job)
+        local = number(local_rank) if local_rank in environment else None
+        return LauncherEnvironment(launcher, number(rank), size, local, local_size == size, name) if size > 1 else None
+
+    if OWN_WORKER in environment:
+        return None
+    if "HOROVOD_RANK" in environment:
+        return found(
+            "horovodrun", "HOROVOD_RANK", number("HOROVOD_SIZE"), "HOROVOD_LOCAL_RANK", number("HOROVOD_LOCAL_SIZE")
+        )
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        return found(
+            "torchrun",
+            "RANK",
+            number("WORLD_SIZE"),
+            "LOCAL_RANK",
+            number("LOCAL_WORLD_SIZE"),
+            "TORCHELASTIC_RESTART_COUNT",
+        )
+    if "OMPI_COMM_WORLD_RANK" in environment:
+        size, local_size = number("OMPI_COMM_WORLD_SIZE"), number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        return found(
+            "mpirun",
+            "OMPI_COMM_WORLD_RANK",
+            size,
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            local_size,
+            "PMIX_NAMESPACE",
+            "OMPI_MCA_ess_base_jobid",
+        )
+    if "SLURM_PROCID" in environment:
+        # A batch script is one process, though it is told how many tasks its srun will have.
+        in_script = environment.get("ENVIRONMENT") == "BATCH"
+        size = number("SLURM_STEP_NUM_TASKS", default=1 if in_script else number("SLURM_NTASKS"))
+        local_size = size if number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") == 1 else 0
+        return found(
+            "srun",
+            "SLURM_PROCID",
+            size,
+            "SLURM_LOCALID",
+            local_size,
+            "SLURM_JOB_ID",
+            "SLURM_STEP_ID",
+            "SLURM_RESTART_COUNT",
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Workers that jagline starts on this machine, and their supervision."""

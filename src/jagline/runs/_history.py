@@ -1,0 +1,51 @@
+"""A run's log lines: `metrics.jsonl`, and TensorBoard's events."""
+
+import json
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jagline._errors import import_extra
+from jagline._files import explaining_os_errors
+from jagline.runs._progress import Progress
+from jagline.runs._run import HISTORY
+
+
+def summary_writer() -> Any:
+    import_extra("tensorboard", "tensorboard")
+    return import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+
+
+class History:
+    """`metrics.jsonl`. It is cut back to the checkpoint on a resume, so that no step is in it twice."""
+
+    def __init__(self, run: Path, progress: Progress, *, tensorboard: bool) -> None:
+        self._path = run / HISTORY
+        with explaining_os_errors(f"write {self._path}"):
+            self._file = self._path.open("ab+", buffering=0)
+            self._file.seek(0)
+            self._file.truncate(self._file.read(progress.log_bytes).rfind(b"\n") + 1)
+        self._board = summary_writer()(run / "tensorboard", purge_step=progress.step + 1) if tensorboard else None
+
+    def add(self, line: dict[str, Any]) -> None:
+        finite = {name: value if value is None or math.isfinite(value) else None for name, value in line.items()}
+        with explaining_os_errors(f"write {self._path}"):
+            self._file.write(json.dumps(finite).encode() + b"\n")
+        if self._board is not None:
+            for name, value in finite.items():
+                if name != "step" and value is not None:
+                    self._board.add_scalar(name, value, line["step"])
+
+    def sync(self) -> int:
+        """Put the lines on the disk, and return their size."""
+        with explaining_os_errors(f"write {self._path}"):
+            os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        if self._board is not None:
+            self._board.close()

@@ -1,0 +1,159 @@
+"""`Embedding`: a table whose training step costs what the batch touches."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError, require_count
+from jagline.loading._ragged import Ragged, _is_eager
+from jagline.tables._lookup import anchor_for, lookup
+from jagline.tables._protocols import Bags, Table, refuse_id
+from jagline.tables.cpu._kernels import CpuKernels, first_rows, suits_cpu_kernels
+
+_split_by_default = ContextVar("split_by_default", default=False)
+
+
+@contextmanager
+def splitting_tables(split: bool) -> Iterator[None]:
+    """Split every table that is built in the block, so that a recipe's model needs no option for it."""
+    token = _split_by_default.set(split)
+    try:
+        yield
+    finally:
+        _split_by_default.reset(token)
+
+
+class Embedding(nn.Module):
+    """A table of `rows` vectors of width `dim`. Call it with a tensor or a `Ragged` of ids.
+
+    Inside `fit` its gradient is collected by row, and the optimiser updates those rows alone. Elsewhere it behaves as
+    `torch.nn.Embedding` does. A row's first value is uniform with deviation `std`, and depends only on the row's number
+    and on a seed that the table draws from torch's generator.
+
+    With `split`, `weight` is a meta tensor, and in `fit` the rows are shared among the workers or parameter servers.
+    Loading weights into it makes it an ordinary table.
+
+    `row_decay` may be set to a tensor with a number for each row. `fit` then adds `row_decay[i] * weight[i]` to the
+    gradient of each row that a step touches: once, however many entries and slices hold it, and before any clipping.
+    """
+
+    row_decay: Tensor | None
+
+    def __init__(self, rows: int, dim: int, *, split: bool = False, std: float = 0.05) -> None:
+        super().__init__()
+        require_count("an Embedding's rows", rows)
+        require_count("an Embedding's dim", dim)
+        self.rows, self.dim = int(rows), int(dim)
+        self._seed, self._bound = int(torch.randint(2**62, (), device="cpu")), std * math.sqrt(3)
+        self._split = split or _split_by_default.get()
+        self.weight = nn.Parameter(torch.empty((self.rows, self.dim), device="meta"))
+        if not self._split:
+            self.weight = nn.Parameter(self._first_values().to(torch.get_default_device()))
+        self.register_buffer("row_decay", None, persistent=False)
+        self._attach(None)
+
+    @property
+    def split(self) -> bool:
+        """Whether the rows are with their owners, and not in `weight`."""
+        return self._split and self.weight.is_meta
+
+    def forward(self, ids: Any) -> Any:
+        if isinstance(ids, Ragged):
+            return ids.with_values(self.forward(ids.values))
+        ids = _as_ids(ids)
+        vectors = self._read(ids if ids.ndim == 1 else ids.view(-1), None)
+        return vectors if ids.ndim == 1 else vectors.view(*ids.shape, vectors.shape[1])
+
+    def sum(self, ids: Ragged, weights: Ragged | Tensor | None = None) -> Tensor:
+        """The sum of each row's vectors, [rows, dim], each times its entry's weight if there are weights."""
+        entry_weights = weights.values if isinstance(weights, Ragged) else weights
+        return self._pool(ids.values, Bags(ids.row_ids, len(ids), entry_weights, ids.offsets))
+
+    def sum_by(self, ids: Tensor, groups: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
+        """[count, dim], where the vector of `ids[i]`, times `weights[i]`, is added to row `groups[i]`."""
+        return self._pool(ids, Bags(_as_ids(groups), count, weights, None))
+
+    def extra_repr(self) -> str:
+        return f"{self.rows}, {self.dim}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy made during `fit` is an ordinary module."""
+        return super().__getstate__() | {"_table": None, "_anchor": None}
+
+    def _attach(self, table: Table | None) -> None:
+        """For the length of a `fit`, send lookups and their gradients to `table`."""
+        self._table = table
+        self._anchor = None if table is None else anchor_for(table)
+
+    def _pool(self, ids: Tensor, bags: Bags) -> Tensor:
+        ids, weights = _as_ids(ids), bags.weights
+        if ids.ndim != 1 or bags.groups.shape != ids.shape or (weights is not None and weights.shape != ids.shape):
+            raise JaglineError(f"ids of shape {tuple(ids.shape)} must be flat, with one group and one weight each")
+        if weights is None:
+            return self._read(ids, bags)
+        if weights.requires_grad:  # the kernels give no gradient for the weights
+            return bags.add_up(self._read(ids, None))
+        return self._read(ids, Bags(bags.groups, bags.size, weights.to(self.weight.dtype).contiguous(), bags.offsets))
+
+    def _read(self, ids: Tensor, bags: Bags | None) -> Tensor:
+        compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        if self._table is not None and self._anchor is not None and (compiling or _is_eager()):
+            return lookup(self._table, self._anchor, ids, bags)
+        if self.split:
+            raise JaglineError(
+                "a split Embedding has rows only inside fit; run.load_weights(model) gives it all of them"
+            )
+        if _is_eager() and not torch.is_grad_enabled() and suits_cpu_kernels(self.weight):
+            return CpuKernels().read(self.weight.detach(), ids, bags)
+        if _is_eager() and ids.is_cpu:  # on a GPU the check would wait for the device, which has its own
+            for wrong in ids[(ids < 0) | (ids >= self.rows)][:1]:
+                refuse_id(int(wrong), self.rows)
+        vectors = nn.functional.embedding(ids, self.weight, sparse=self._table is not None)
+        return vectors if bags is None else bags.add_up(vectors)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Embedding":
+        """A split table takes a new type, and stays where it is."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            return (
+                tensor.to(fn(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype) if tensor.is_meta else fn(tensor)
+            )
+
+        return super()._apply(convert if self.split else fn, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        given = state.get(f"{prefix}weight")
+        if self.split and isinstance(given, Tensor) and not given.is_meta and given.shape == self.weight.shape:
+            real = nn.Parameter(torch.empty_like(self.weight, device=given.device), self.weight.requires_grad)
+            torch.utils.swap_tensors(self.weight, real)  # the same object, which other modules may share
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def _first_values(self, first: int = 0, stride: int = 1) -> Tensor:
+        return first_rows(range(first, self.rows, stride), self.dim, self._seed, self._bound).to(self.weight.dtype)
+
+
+def split_tables(model: nn.Module) -> dict[str, Embedding]:
+    """The model's split tables, under each name of their weight. Modules that share a weight are one table."""
+    modules = {
+        id(module.weight): module for module in model.modules() if isinstance(module, Embedding) and module.split
+    }
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: modules[id(weight)] for name, weight in named if id(weight) in modules}
+
+
+def local_tensors(model: nn.Module) -> list[Tensor]:
+    """The parameters and buffers whose values this process holds: all but the weights of split tables."""
+    split = {id(table.weight) for table in split_tables(model).values()}
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in split]
+
+
+def _as_ids(ids: Any) -> Tensor:
+    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
+        kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+        raise JaglineError(f"an Embedding takes a tensor or Ragged of whole numbers, not {kind}")
+    return (ids if ids.dtype in (torch.int32, torch.int64) else ids.long()).contiguous()

@@ -1,0 +1,159 @@
+"""A model's tables for the length of a `fit`."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn, optim
+
+from jagline._errors import JaglineError
+from jagline._numbers import Number, is_asynchronous
+from jagline.cluster._group import Group
+from jagline.tables._backends import Backends
+from jagline.tables._embedding import Embedding, split_tables
+from jagline.tables._local import LocalTable
+from jagline.tables._protocols import RowGradient, Table
+from jagline.tables._rules import row_rule_for
+from jagline.tables.cpu._kernels import KERNEL_TYPES
+from jagline.tables.sharded._rounds import Rounds, ServingGroup
+from jagline.tables.sharded._shard import WEIGHT, Shard
+from jagline.tables.sharded._table import ShardedTable
+
+
+class Tables:
+    """The split tables, and the trained ones among `Embedding` and torch's own with `sparse=True`.
+
+    Every process of a job makes one, servers too, and all of them number the tables alike.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: optim.Optimizer, everyone: Group, servers: int, *, exact: bool
+    ) -> None:
+        self._optimizer, self._everyone, self._exact = optimizer, everyone, exact
+        self._backends, self._rounds = Backends(everyone.device), Rounds(everyone, servers)
+        self._modules: list[Embedding] = []
+        self.sharded: list[ShardedTable] = []
+        self.names: list[str] = []
+        by_weight: dict[int, Table] = {}
+        found = list(_table_modules(model))
+        decays = {id(weight): decay for name, module, weight in found if (decay := _decay_of(name, module)) is not None}
+        for name, module, weight in found:
+            if id(weight) not in by_weight:
+                by_weight[id(weight)] = self._make(module, weight, decays.get(id(weight)))
+                self.names.append(name)
+            if isinstance(module, Embedding):
+                module._attach(by_weight[id(weight)])
+                self._modules.append(module)
+        self.all = list(by_weight.values())
+
+    def close(self) -> None:
+        for module in self._modules:
+            module._attach(None)
+
+    def group_for(self, workers: Group) -> Group:
+        """The group that workers must use, so that none waits for another that needs its rows."""
+        return ServingGroup(workers, self._rounds) if self.sharded else workers
+
+    def serve_until_finished(self) -> None:
+        """A server's whole work, and a worker's last."""
+        if self.sharded:
+            self._rounds.serve_until_finished()
+
+    def take_gradients(self, slice_number: int) -> dict[int, RowGradient]:
+        """By number, for each table that the slice's backward pass reached."""
+        taken = ((number, table.take_gradient(slice_number)) for number, table in enumerate(self.all))
+        gradients = {number: gradient for number, gradient in taken if gradient is not None}
+        self._forget_ids()
+        return gradients
+
+    def set_gradients(self, slices: list[dict[int, RowGradient]], scale: Number) -> list[int]:
+        """From `take_gradients` of all of a step's slices. Returns the numbers of the tables that they reached."""
+        reached = sorted({number for gradients in slices for number in gradients})
+        for number in reached:
+            self.all[number].set_gradient([gradients[number] for gradients in slices if number in gradients], scale)
+        self._forget_ids()
+        return reached
+
+    def discard_gradients(self) -> None:
+        for table in self.all:
+            table.discard_gradient()
+        self._forget_ids()
+
+    def check_ids(self) -> None:
+        for kernels in self._backends.in_use.values():
+            kernels.check_ids()
+
+    def sharded_with(self, weight: Tensor) -> ShardedTable | None:
+        return next((table for table in self.sharded if table.weight is weight), None)
+
+    def start_rows(self, file: Path | None, keys: Mapping[int, str]) -> None:
+        """Have the owners read their rows from a file, where it has a key for the weight's `id`, or else make them."""
+        for table in self.sharded:
+            key = keys.get(id(table.weight))
+            table.load(WEIGHT, None if key is None else file, key or "")
+
+    def stream(self, tensor: Tensor) -> Iterator[Tensor] | None:
+        """If `tensor` is a split table's weight or a placeholder of its state: its rows, a piece at a time."""
+        for table in self.sharded:
+            for name, held in ({WEIGHT: table.weight} | self._optimizer.state.get(table.weight, {})).items():
+                if held is tensor and name != "step":
+                    return table.stream(name)
+        return None
+
+    def _make(self, module: nn.Module, weight: Tensor, decay: Tensor | None) -> Table:
+        device, kernels = self._everyone.device, self._backends.for_table(weight)
+        if not (isinstance(module, Embedding) and module.split):
+            # On a GPU the exact norm would cost a wait, and the plain one is the same on any number of workers.
+            return LocalTable(weight, kernels, decay, exact_norm=self._exact and not is_asynchronous(device))
+        self._optimizer.state.pop(weight, None)
+        if self._everyone.rank in (owners := self._rounds.owner_ranks):
+            owner = owners.index(self._everyone.rank)
+            self._rounds.shards.append(
+                Shard(module, decay, range(owner, len(weight), len(owners)), kernels, device, exact=self._exact)
+            )
+        self.sharded.append(ShardedTable(weight, len(self.sharded), self._rounds, kernels, device))
+        return self.sharded[-1]
+
+    def _forget_ids(self) -> None:
+        for kernels in self._backends.in_use.values():
+            kernels.forget_ids()
+
+
+def _table_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    for name, module in model.named_modules():
+        ours = isinstance(module, Embedding)
+        if ours or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse):
+            weight = module._parameters.get("weight")  # a parametrised weight is not one, and trains as a dense one
+            if weight is not None and (weight.requires_grad or (ours and module.split)):
+                yield name, module, weight
+
+
+def _decay_of(name: str, module: Any) -> Tensor | None:
+    decay = module.row_decay if isinstance(module, Embedding) else None
+    if decay is not None and decay.shape != module.weight.shape[:1]:
+        raise JaglineError(
+            f"{name}.row_decay needs one number for each of {len(module.weight)} rows, not {tuple(decay.shape)}"
+        )
+    return decay
+
+
+def check_split_tables(model: nn.Module, optimizer: optim.Optimizer, servers: int) -> None:
+    tables = split_tables(model)
+    if servers and not tables:
+        raise JaglineError(
+            "servers hold split tables, and the model has none; build them with jl.Embedding(split=True)"
+        )
+    groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+    for name, table in tables.items():
+        group = groups.get(id(table.weight))
+        if table.weight._version:
+            raise JaglineError(
+                f"{name} was changed in place, but a split table's rows are made by their owners; use std="
+            )
+        if table.weight.dtype not in KERNEL_TYPES:
+            raise JaglineError(f"{name} is {table.weight.dtype}, and a split table must be float32 or float64")
+        if group is not None and table.weight.requires_grad and row_rule_for(optimizer, group) is None:
+            raise JaglineError(
+                f"{type(optimizer).__name__} with these settings cannot update the split table {name}; use Adam, AdamW "
+                "or Adamax, or SGD or Adagrad without momentum or weight decay"
+            )

@@ -1,0 +1,1 @@
+"""Row kernels for the CPU, compiled by numba."""

@@ -1,0 +1,185 @@
+"""Compiled work on the rows of a CPU table. The kernels trust their ids: check them with `first_outside`.
+
+The loops index whole arrays, and pass helpers numbers alone: numba counts the references to each view and argument,
+which takes several times as long as a row's arithmetic.
+"""
+
+import numpy as np
+
+from jagline._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
+
+_AHEAD = 32  # rows are asked for this far ahead, since a large table's rows are never in the cache
+
+
+@kernel
+def _prefetch_row(table: int, row: int, size: int) -> None:
+    """The processor follows a longer row by itself."""
+    start = np.int64(table) + row * size
+    prefetch(start)
+    if size > CACHE_LINE or size & (size - 1):  # it may span lines
+        prefetch(start + min(size - 1, CACHE_LINE))
+        prefetch(start + min(size - 1, 2 * CACHE_LINE))
+        prefetch(start + min(size - 1, 3 * CACHE_LINE))
+
+
+@kernel
+def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, stride: int) -> None:
+    """Uniform in (-bound, bound), from the seed and the row's number alone, and the same on every processor."""
+    for row in range(table.shape[0]):
+        key = mix(mix(np.uint64(seed)) ^ np.uint64(first + row * stride))
+        for column in range(table.shape[1]):
+            bits = np.int64(mix(key + np.uint64(column)) >> np.uint64(40))
+            table[row, column] = np.float32(((bits + 0.5) / (1 << 23) - 1.0) * bound)
+
+
+@kernel
+def first_outside(ids: np.ndarray, limit: int) -> int:
+    """The position of the first id that is not in [0, limit), or -1."""
+    outside: bool | np.bool_ = False
+    for position in range(len(ids)):  # with no early end, so that it is vectorised
+        outside |= np.uint64(ids[position]) >= np.uint64(limit)
+    if outside:
+        for position in range(len(ids)):
+            if ids[position] < 0 or ids[position] >= limit:
+                return position
+    return -1
+
+
+@kernel
+def copy_rows(table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = table[ids[i]]."""
+    size, last = table.shape[1] * table.itemsize, len(ids) - 1
+    source, target = np.int64(table.ctypes.data), np.int64(out.ctypes.data)
+    for position in range(len(ids)):
+        _prefetch_row(source, ids[min(position + _AHEAD, last)], size)
+        copy_bytes(target + position * size, source + ids[position] * size, size)
+
+
+@kernel
+def sum_rows(
+    table: np.ndarray, ids: np.ndarray, groups: np.ndarray, weights: np.ndarray | None, out: np.ndarray
+) -> None:
+    """out[groups[i]] += weights[i] * table[ids[i]]."""
+    size, last = table.shape[1] * table.itemsize, len(ids) - 1
+    for position in range(len(ids)):
+        _prefetch_row(table.ctypes.data, ids[min(position + _AHEAD, last)], size)
+        row, group = np.uint64(ids[position]), np.uint64(groups[position])
+        weight = np.float32(1) if weights is None else weights[position]
+        for column in range(table.shape[1]):
+            out[group, column] += weight * table[row, column]
+
+
+@kernel
+def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int, places: np.ndarray) -> int:
+    """Number the distinct ids as they first appear, after `count` earlier ones, and return the new count.
+
+    `places[i]` becomes the number of `ids[i]`, and `rows[1 + number]` that id. `slots` is an open hash table, a
+    power of two long, of 1 + a number.
+    """
+    mask, found = np.uint64(len(slots) - 1), np.uint64(count)
+    shift = np.uint64(63 - lowest_bit(np.uint64(len(slots))))  # the product's highest bits spread near ids best
+    for position in range(len(ids)):
+        row = ids[position]
+        slot = (np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(1) >> shift
+        rows[0] = row  # an empty slot matches too, so no branch has to guess whether an id is new
+        while rows[slots[slot]] != row:
+            slot = (slot + np.uint64(1)) & mask
+        held = np.uint64(slots[slot])
+        is_new = np.uint64(held == 0)
+        rows[found + np.uint64(1)] = row
+        found += is_new
+        held += is_new * found
+        slots[slot], places[position] = held, held - np.uint64(1)
+    return int(np.int64(found))
+
+
+@kernel
+def add_rows(
+    sums: np.ndarray, places: np.ndarray, values: np.ndarray, picks: np.ndarray | None, weights: np.ndarray | None
+) -> None:
+    """sums[places[i]] += weights[i] * values[picks[i]], in the order of i."""
+    for position in range(len(places)):
+        place = places[position]
+        pick = np.uint64(position if picks is None else picks[position])
+        weight = np.float32(1) if weights is None else weights[position]
+        for column in range(sums.shape[1]):
+            sums[place, column] += weight * values[pick, column]
+
+
+# In the updates, `settings` holds the fields of `Settings` in the table's type, so that float32 rows are computed in
+# float32 as torch's are.
+
+
+@kernel
+def sgd(table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray) -> None:
+    scale, rate = settings[:2]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(len(rows)):
+        row = np.uint64(rows[position])
+        _prefetch_row(table.ctypes.data, rows[min(position + _AHEAD, last)], size)
+        for column in range(table.shape[1]):
+            table[row, column] -= rate * (scale * gradients[position, column])
+
+
+@kernel
+def adagrad(
+    table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray, squares: np.ndarray
+) -> None:
+    scale, rate, epsilon = settings[:3]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(len(rows)):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(squares.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            gradient = scale * gradients[position, column]
+            squares[row, column] = square = squares[row, column] + gradient * gradient
+            table[row, column] -= rate * gradient / (np.sqrt(square) + epsilon)
+
+
+@kernel
+def adam(
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    settings: np.ndarray,
+    means: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    scale, rate, epsilon, decay, shrink, new_mean, beta2, new_square, correction = settings[:9]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(len(rows)):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(means.ctypes.data, coming, size)
+        _prefetch_row(squares.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            weight, mean = table[row, column], means[row, column]
+            gradient = scale * gradients[position, column] + decay * weight
+            means[row, column] = mean = mean + new_mean * (gradient - mean)
+            squares[row, column] = square = beta2 * squares[row, column] + new_square * gradient * gradient
+            table[row, column] = shrink * weight - rate * mean / (np.sqrt(square) / correction + epsilon)
+
+
+@kernel
+def adamax(
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    settings: np.ndarray,
+    means: np.ndarray,
+    peaks: np.ndarray,
+) -> None:
+    scale, rate, epsilon, decay, _, new_mean, beta2 = settings[:7]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(len(rows)):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(means.ctypes.data, coming, size)
+        _prefetch_row(peaks.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            weight, mean = table[row, column], means[row, column]
+            gradient = scale * gradients[position, column] + decay * weight
+            means[row, column] = mean = mean + new_mean * (gradient - mean)
+            peaks[row, column] = peak = max(beta2 * peaks[row, column], abs(gradient) + epsilon)
+            table[row, column] = weight - rate * mean / peak

@@ -1,0 +1,1 @@
+"""Split tables, whose rows are shared among workers or servers."""

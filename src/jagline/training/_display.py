@@ -1,0 +1,65 @@
+"""Progress on standard error."""
+
+import math
+import sys
+import time
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console
+
+from jagline._messages import note, say
+from jagline.runs._progress import Progress
+from jagline.training.step._losses import LossTotals, mean_losses
+
+_LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validations
+_BAR_SECONDS = 0.1
+
+
+class Display:
+    """A bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, progress: Progress, *, shown: bool, may_stop_early: bool) -> None:
+        self._progress, self._shown = progress, shown
+        self._at_most = "at most " if may_stop_early else ""
+        self._started = self._said = time.monotonic()
+        self._drawn = -math.inf
+        self._first_step, self._first_rows = progress.step, progress.rows
+        self._bar = None
+        if shown and sys.stderr.isatty():
+            columns = [bars.TextColumn("step"), bars.MofNCompleteColumn(), bars.BarColumn()]
+            self._bar = bars.Progress(
+                *columns, "{task.description}", console=Console(stderr=True), redirect_stdout=False
+            )
+            self._task = self._bar.add_task("", total=progress.total_steps, completed=progress.step)
+            self._bar.start()
+
+    def stepped(self, losses: LossTotals) -> None:
+        if self._bar is not None and (now := time.monotonic()) > self._drawn + _BAR_SECONDS:
+            self._drawn = now
+            text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._pace()}"
+            self._bar.update(self._task, completed=self._progress.step, description=text)
+
+    def logged(self, scores: dict[str, float], *, important: bool) -> None:
+        done = self._progress
+        parts = [f"step {done.step}/{done.total_steps}", f"epoch {done.epochs:.2f}"]
+        parts += [f"{name} {value:{'.4f' if abs(value) < 1e4 else '.4g'}}" for name, value in scores.items()]
+        text = "  ".join([*parts, self._pace()] if self._bar is None and done.step else parts)
+        now = time.monotonic()
+        if self._shown and (important or (self._bar is None and now > self._said + _LINE_SECONDS)):
+            self._said = now
+            say(text)
+        else:
+            note(text)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=self._progress.step)
+            self._bar.stop()
+
+    def _pace(self) -> str:
+        done, seconds = self._progress, max(time.monotonic() - self._started, 1e-9)
+        left = 0 if done.finished else (done.total_steps - done.step) * seconds / max(1, done.step - self._first_step)
+        speed = (done.rows - self._first_rows) / seconds
+        digits = 0 if speed >= 10 else 2
+        return f"{speed:,.{digits}f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"

@@ -1,0 +1,1 @@
+"""Running a model over a whole set, and scoring its outputs."""

@@ -1,0 +1,139 @@
+"""`predict` and `evaluate`: a model over a whole set, outside training."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from jagline._errors import JaglineError
+from jagline.cluster._devices import DeviceChoice, assign_devices
+from jagline.cluster._group import Group
+from jagline.cluster._status import Status, stop_exception
+from jagline.cluster.spawning._supervisor import launch
+from jagline.loading._plan import Plan
+from jagline.loading._ragged import Ragged
+from jagline.loading._source import open_source
+from jagline.tables._embedding import local_tensors
+from jagline.training._feed import Feed, Transform
+from jagline.training._job import require_module
+from jagline.training._options import Recovery
+from jagline.training._randomness import Context, keeping_globals
+from jagline.training.evaluation._evaluator import Evaluated, Evaluator
+from jagline.training.evaluation._metrics import Metric, listed
+from jagline.training.step._losses import LossReader
+
+
+def predict(
+    model: nn.Module,
+    data: Any,
+    *,
+    batch_size: int = 512,
+    transform: Transform | None = None,
+    workers: int = 1,
+    device: DeviceChoice = "auto",
+) -> Any:
+    """The model's outputs for every row, in input order, on the CPU.
+
+    Outputs may be tensors, `Ragged`, lists with an item per row, or dicts and tuples of these. No rows give an empty
+    tensor.
+    """
+    plan = Plan(open_source(data), batch_size=batch_size)
+    if not len(plan.source):
+        return torch.empty(0)
+
+    def outputs(evaluated: Evaluated) -> Any:
+        if len(evaluated.columns.rows) < len(plan.source):
+            raise JaglineError("the transform rejected a batch, so predict cannot give an output for every row")
+        if transform is not None and _row_count(evaluated.outputs) < len(plan.source):
+            _refuse_dropped_rows(plan, transform)
+        return evaluated.outputs
+
+    return _run(model, plan, transform, workers, device, outputs, keep_outputs=True)
+
+
+def _row_count(tree: Any) -> int:
+    """The rows of the longest column."""
+    if isinstance(tree, (Mapping, tuple)):
+        return max(map(_row_count, tree.values() if isinstance(tree, Mapping) else tree), default=0)
+    return len(tree) if isinstance(tree, (Ragged, list)) or getattr(tree, "ndim", 0) > 0 else 0
+
+
+def _refuse_dropped_rows(plan: Plan, transform: Transform) -> None:
+    """A model may rightly give fewer outputs than rows, so the transform is run again to see if it is the cause."""
+
+    def watched(batch: Any, context: Context) -> Any:
+        rows, columns = _row_count(batch), batch.items() if isinstance(batch, Mapping) else ()
+        kinds = {name: type(column) for name, column in columns if _row_count(column) == rows}
+        result = transform(batch, context)
+        columns = result.items() if isinstance(result, Mapping) else ()
+        # A column of another type, such as a Ragged's values, has rows of another meaning.
+        alike = [column for name, column in columns if type(column) is kinds.get(name)]
+        if (left := min(map(_row_count, [result, *alike]))) < rows:
+            raise JaglineError(
+                f"the transform left {left} of a batch's {rows} rows, so the outputs would not line up with the "
+                "input; drop rows only when ctx.training is true"
+            )
+        return result
+
+    feed = Feed(plan, watched, 0, Group(torch.device("cpu"), Status()))
+    deque(feed.evaluation_batches(range(plan.steps_in(0)), 0, 0), maxlen=0)
+
+
+def evaluate(
+    model: nn.Module,
+    data: Any,
+    *,
+    loss: Callable[..., Any] | None = None,
+    metrics: Metric | Sequence[Metric] | None = None,
+    target: str = "label",
+    batch_size: int = 512,
+    transform: Transform | None = None,
+    workers: int = 1,
+    device: DeviceChoice = "auto",
+) -> dict[str, float]:
+    """The metrics and the loss over the whole set, as `fit` validates."""
+    plan = Plan(open_source(data, target=target), batch_size=batch_size)
+    if not len(plan.source):
+        raise JaglineError("the data to evaluate has no rows")
+    if loss is None and not metrics:
+        raise JaglineError("evaluate needs a loss or metrics")
+    reader = None if loss is None else LossReader(loss, target)
+    options = {"loss": reader, "metrics": listed(metrics), "target": target}
+    return _run(model, plan, transform, workers, device, lambda evaluated: evaluated.scores, **options)
+
+
+def _run(
+    model: nn.Module,
+    plan: Plan,
+    transform: Transform | None,
+    workers: int,
+    device: DeviceChoice,
+    result_of: Callable[[Evaluated], Any],
+    **options: Any,
+) -> Any:
+    def work(group: Group) -> tuple[int, Any]:
+        for module in (model, getattr(options.get("loss"), "function", None)):
+            if isinstance(module, nn.Module):
+                module.to(group.device)
+        group.status.tick()
+        with keeping_globals(group.device):
+            evaluated = Evaluator(model=model, feed=Feed(plan, transform, 0, group), **options).run()
+            stop_signal = max(group.all_gather_object(group.status.stop_signal))
+            return stop_signal, None if evaluated is None else result_of(evaluated)
+
+    require_module(model)
+    devices = assign_devices(device, workers)
+    home = next((tensor.device for tensor in local_tensors(model)), torch.device("cpu"))
+    try:
+        if workers > 1:
+            model.cpu()
+        stop_signal, result = (
+            launch(work, devices, timeout=Recovery.timeout) if workers > 1 else work(Group(devices[0], Status()))
+        )
+    finally:
+        model.to(home)
+    if stop_signal:
+        raise stop_exception(stop_signal)
+    return result

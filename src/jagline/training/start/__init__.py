@@ -1,0 +1,1 @@
+"""From a call of `fit` to running workers: the checkpoint to start from, and the processes."""

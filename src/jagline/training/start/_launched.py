@@ -1,0 +1,148 @@
+"""Running as one process of a launcher's. Every process built its own job, so they must first agree on one."""
+
+import secrets
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from jagline._errors import JaglineError
+from jagline._files import PathLike, explaining_os_errors
+from jagline.cluster._group import Group
+from jagline.cluster._status import deferring_stop_signals
+from jagline.remote._copies import download_all
+from jagline.remote._objects import files_under
+from jagline.remote._urls import remote_place
+from jagline.runs._checkpoints import Checkpoint
+from jagline.runs._folder import claimed
+from jagline.runs._progress import Progress
+from jagline.runs._remote import push, working_folder
+from jagline.runs._run import WEIGHTS, Run
+from jagline.runs._weights import load_weights
+from jagline.tables._embedding import local_tensors, split_tables
+from jagline.training._job import Job
+from jagline.training._loop import train
+from jagline.training._options import Attachments
+from jagline.training.start._local import leave_if_stopped, run_here
+from jagline.training.start._resume import Start, find_start, weights_file
+from jagline.training.start._settings import describe, differences
+
+T = TypeVar("T")
+
+_VISIBLE_SECONDS = 10.0  # a network file system may show a new file late
+
+
+def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
+    """Process 0 holds the folder and decides where to start. Restarts are the launcher's business."""
+    with ExitStack() as cleanup:
+        folder = _SharedFolder(world, out, cleanup)
+        path, start = folder.path, _agree_on_start(world, job, folder)
+        if not start.progress.finished:
+            with deferring_stop_signals(world.status):
+                stop_signal = run_here(partial(train, job, path, start), world)
+                # This also waits for the last checkpoint.
+                leave_if_stopped(
+                    path, max(world.all_gather_object(stop_signal or world.status.stop_signal)), quietly=world.rank > 0
+                )
+        run = folder.finished_run()
+        load_weights(job.model, run.path / WEIGHTS)
+        world.all_gather_object(None)  # so that nobody moves on, and changes the folder, while another still reads it
+    run._is_follower = world.rank > 0
+    return run
+
+
+def _from_first(world: Group, function: Callable[[], T]) -> T:
+    """What `function` gives on process 0, which alone calls it. Its refusal is raised on every process."""
+    try:
+        outcome: list[Any] = [None, None if world.rank else function()]
+    except JaglineError as error:
+        outcome = [str(error), None]
+    refusal, result = world.all_gather_object(outcome)[0]
+    if refusal is not None:
+        raise JaglineError(refusal)
+    return result
+
+
+class _SharedFolder:
+    """The run folder as one process sees it. Of a remote one, process 0 has the mirror and the rest download."""
+
+    def __init__(self, world: Group, out: PathLike, cleanup: ExitStack) -> None:
+        self._url = remote_place(out) if world.rank else None
+        self.path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._url else out).absolute()
+
+        def claim() -> None:
+            self.path = cleanup.enter_context(working_folder(out))
+            cleanup.enter_context(claimed(self.path))
+
+        _from_first(world, claim)
+        if remote_place(out) is None:
+            _check_shared(world, self.path)
+
+    def checkpoint(self, name: str) -> Checkpoint:
+        if self._url:
+            download_all(files_under(f"{self._url}/checkpoints/{name}"), self.path / "checkpoints" / name)
+        return Checkpoint.read(self.path / "checkpoints" / name)
+
+    def finished_run(self) -> Run:
+        return Run(self._url or self.path)
+
+
+def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
+    _check_same_job(world, job)
+    remote_init = weights_file(job.init) if job.init and remote_place(job.init) else None
+
+    def find() -> list[Any]:
+        start = find_start(job, folder.path, world.size - job.servers)
+        push(folder.path)
+        names = [start.checkpoint and start.checkpoint.path.name, start.weights and str(start.weights)]
+        return [asdict(start.progress), *names]
+
+    progress, checkpoint, weights = _from_first(world, find)
+    if checkpoint is None:
+        _copy_first_model(world, job.model)
+    saved = checkpoint and folder.checkpoint(checkpoint)
+    return Start(Progress.from_json(progress), saved, weights and (remote_init or Path(weights)))
+
+
+def _check_same_job(world: Group, job: Job) -> None:
+    first, *others = world.all_gather_object(describe(job, Attachments())["settings"] | {"steps": job.total_steps})
+    for rank, settings in enumerate(others, 1):
+        for difference in differences(first, settings):
+            raise JaglineError(f"process {rank} was given another job than process 0: {difference}")
+
+
+def _check_shared(world: Group, path: Path) -> None:
+    def leave_token() -> str:
+        name = f".shared-{secrets.token_hex(8)}"
+        with explaining_os_errors(f"write to {path}"):
+            (path / name).touch()
+        return name
+
+    token, deadline = path / _from_first(world, leave_token), time.monotonic() + _VISIBLE_SECONDS
+    while token not in path.glob(".shared-*") and time.monotonic() < deadline:
+        time.sleep(0.1)
+    blind = [str(rank) for rank, sees in enumerate(world.all_gather_object(token.exists())) if not sees]
+    if not world.rank:
+        token.unlink()
+    if blind:
+        raise JaglineError(
+            f"the run folder must be on storage that all processes share, and process {', '.join(blind)} cannot see "
+            "what process 0 writes there"
+        )
+
+
+def _copy_first_model(world: Group, model: nn.Module) -> None:
+    """A script that does not seed torch builds another model in each process."""
+    for tensor in local_tensors(model):
+        copy = tensor.detach().cpu().contiguous()
+        world.broadcast(copy)
+        tensor.data.copy_(copy)
+    tables = split_tables(model).values()
+    for table, seed in zip(tables, world.all_gather_object([table._seed for table in tables])[0], strict=True):
+        table._seed = seed

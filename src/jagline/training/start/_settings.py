@@ -1,0 +1,123 @@
+"""What must stay the same for a run to go on, as JSON, and the differences when it has not."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from jagline._errors import JaglineError
+from jagline.cluster._trees import pack
+from jagline.loading._dataset import DatasetSource
+from jagline.runs._checkpoints import SPEED_SETTINGS
+from jagline.runs._weights import model_tensors, saved_name
+from jagline.store._columns import Column
+from jagline.training._feed import seed_dataset
+from jagline.training._job import Job
+from jagline.training._options import Attachments
+from jagline.training._randomness import keeping_globals
+from jagline.training._schedules import Schedule
+
+_CPU = torch.device("cpu")
+_SAMPLED_ROWS = 8
+
+
+def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
+    """The content of `config.json`."""
+    names = {id(parameter): saved_name(name) for name, parameter in job.model.named_parameters()}
+    trained = {
+        names[id(parameter)]: f", in group {number}"
+        for number, group in enumerate(job.optimizer.param_groups)
+        for parameter in group["params"]
+        if parameter.requires_grad
+    }
+    schedule = job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
+    settings = {
+        "train": job.train.source.identity(),
+        "valid": job.valid and job.valid.source.identity(),
+        "parameters": {
+            name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{trained.get(name, '')}"
+            for name, tensor in model_tensors(job.model).items()
+        },
+        "optimizer": {"type": type(job.optimizer).__name__}
+        | {f"group {number}": _plain_settings(group) for number, group in enumerate(job.optimizer.param_groups)},
+        "batch_size": job.train.batch_size,
+        "token_budget": job.train.token_budget,
+        "length_column": job.train.length_column,
+        "group_by_length": job.batching.group_by_length,
+        "shuffle_shards": job.batching.shuffle_shards,
+        "shards": job.train.by_shards and job.train.by_shards.layout,
+        "schedule": schedule,
+        "first_metric": next((name if isinstance(name, str) else "a function" for name in job.metrics), None),
+        "best": job.validation.best,
+        "direction": job.validation.direction,
+    } | {name: getattr(job, name) for name in ("seed", "shuffle", "exact", "clip", "precision", "target")}
+    config: dict[str, Any] = {
+        "settings": settings,
+        "attached": dict(attachments.settings),
+        "files": list(attachments.files),
+    }
+    store = None if isinstance(job.train.source, DatasetSource) else job.train.source.store
+    config["train_store"] = None if store is None else str(store.url or store.path)
+    try:
+        return json.loads(json.dumps(config, default=_plain_number))
+    except (TypeError, ValueError) as error:
+        raise JaglineError(f"attached settings must be JSON values: {error}") from error
+
+
+def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
+    """Settings that only one side knows are passed over, so that later versions can add some; parameters are not."""
+    if isinstance(saved, Mapping) and isinstance(given, Mapping):
+        for key in dict.fromkeys([*saved, *given]):
+            if (key in saved and key in given) or name in ("parameters.", "optimizer."):
+                yield from differences(saved.get(key), given.get(key), f"{name}{key}.")
+    elif saved != given:
+        yield f"{name.removesuffix('.')}: was {json.dumps(saved)}, now {json.dumps(given)}"
+
+
+def _plain_settings(group: dict[str, Any]) -> dict[str, Any]:
+    plain = (bool, int, float, str, tuple, np.generic, torch.Tensor, type(None))
+    return {name: value for name, value in group.items() if isinstance(value, plain) and name not in SPEED_SETTINGS}
+
+
+def _plain_number(value: Any) -> Any:
+    if isinstance(value, (np.generic, torch.Tensor)):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not")
+
+
+def sample_datasets(job: Job, step: int) -> dict[str, Any]:
+    """A Dataset has no fingerprint, so it is known by its types and by a few rows that are being read anyway."""
+    samples = {}
+    for name, plan, at in (("train", job.train, step), ("valid", job.valid, 0)):
+        if plan is not None and isinstance(source := plan.source, DatasetSource):
+            epoch, batch = plan.position(at)
+            rows = plan.rows(*((epoch, batch) if batch or not at else plan.position(at - 1)))[:_SAMPLED_ROWS].tolist()
+            first, second = _digest(source, rows), _digest(source, rows)
+            columns = [asdict(column) for column in source.columns]
+            samples[name] = {"columns": columns, "rows": rows, "digest": first if first == second else None}
+    return samples
+
+
+def dataset_differences(job: Job, samples: dict[str, Any]) -> Iterator[str]:
+    """Also gives each source its saved types, so that it need not read rows to find them."""
+    for name, plan in (("train", job.train), ("valid", job.valid)):
+        source, sample = plan and plan.source, samples.get(name)
+        if isinstance(source, DatasetSource) != (sample is not None):
+            yield f"{name}: was a {'store' if sample is None else 'Dataset'}, and now is not"
+        elif sample is not None and isinstance(source, DatasetSource):
+            source.known_columns = tuple(map(Column.from_json, sample["columns"]))
+            if sample["digest"] is not None and (digest := _digest(source, sample["rows"])) != sample["digest"]:
+                yield f"{name}: the data's rows {sample['rows']} had the digest {sample['digest']}, now {digest}"
+
+
+def _digest(source: DatasetSource, rows: list[int]) -> str | None:
+    with keeping_globals(_CPU):
+        seed_dataset(source, 0)
+        try:
+            return xxhash.xxh3_64_hexdigest(pack(source.fetch(np.array(rows))).host.numpy().data)
+        except (JaglineError, TypeError, RuntimeError):  # the types have changed, or a collate method returns objects
+            return None

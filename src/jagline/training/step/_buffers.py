@@ -1,0 +1,92 @@
+"""Buffers that change in the forward pass, such as BatchNorm's statistics, merged by the slices alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from jagline._numbers import is_asynchronous
+from jagline.cluster._trees import message
+from jagline.training._feed import Slice
+
+_SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
+
+
+@message
+class BufferChanges(NamedTuple):
+    slice_rows: int
+    new_values: dict[int, Tensor]  # by the buffer's number
+
+
+class Buffers:
+    """Every slice starts from the step's first values. The step then adds the slices' changes, weighted by their rows.
+
+    A buffer that is not floating point, such as a count of batches, takes its value from the first slice.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._places = [
+            (module, name)
+            for module in model.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
+        ]
+        self._may_compare = not is_asynchronous(device)  # on a GPU that would wait, so all count as changed
+        self._starts: dict[int, Tensor] = {}
+        self._seen: dict[int, tuple[Tensor, int]] = {}
+
+    def begin(self) -> None:
+        for index, buffer in self._maybe_changed():
+            self._starts[index] = buffer.detach().clone()
+            self._seen[index] = buffer, buffer._version
+
+    def take(self, piece: Slice) -> BufferChanges:
+        """What the slice changed, which is then set back."""
+        changes = {}
+        for index, buffer in self._maybe_changed() if piece.batch is not None else ():
+            if not (self._may_compare and torch.equal(buffer, self._starts[index])):
+                changes[index] = buffer.detach().clone()
+                self._write(index, self._starts[index])
+        return BufferChanges(piece.rows, changes)
+
+    def commit(self, slices: Sequence[BufferChanges], unless: Tensor | None = None) -> None:
+        """`unless` is the device's decision to skip the step."""
+        for index in sorted({index for changes in slices for index in changes.new_values}):
+            start = self._starts[index]
+            found = [(rows, changes[index]) for rows, changes in slices if index in changes]
+            merged = found[0][1]
+            if len(found) > 1 and start.is_floating_point() and all(new.shape == start.shape for _, new in found):
+                all_rows = sum(rows for rows, _ in found)
+                merged = start + sum(
+                    torch.where(new == start, 0, new - start) * (rows / all_rows) for rows, new in found
+                )
+            if unless is not None and merged.shape == start.shape:
+                merged = start.where(unless, merged)
+            elif unless is not None and unless.item():  # the device cannot choose between two shapes
+                merged = start
+            self._write(index, merged)
+            del self._seen[index]
+
+    def forget(self) -> None:
+        """Have `begin` copy every buffer again."""
+        self._seen.clear()
+
+    def _maybe_changed(self) -> list[tuple[int, Tensor]]:
+        found = []
+        for index, (module, name) in enumerate(self._places):
+            buffer: Tensor = getattr(module, name)
+            seen, version = self._seen.get(index, (None, 0))
+            if buffer.numel() <= _SMALL or buffer._version != version or buffer is not seen:
+                found.append((index, buffer))
+        return found
+
+    def _write(self, index: int, value: Tensor) -> None:
+        module, name = self._places[index]
+        buffer: Tensor = getattr(module, name)
+        if buffer.shape == value.shape and buffer is self._seen[index][0]:
+            buffer.data.copy_(value)
+        else:
+            buffer = value.clone()
+            module._buffers[name] = buffer
+        self._seen[index] = buffer, buffer._version

@@ -1,0 +1,132 @@
+"""Adding up a step's gradients, losses and buffer changes: over this worker's slices, then over all workers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jagline._numbers import Number, as_number
+from jagline.cluster._group import Group
+from jagline.cluster._trees import message
+from jagline.tables._protocols import RowGradient
+from jagline.tables._tables import Tables
+from jagline.training._feed import Slice, Step
+from jagline.training._stopwatch import Stopwatch
+from jagline.training.step._buffers import BufferChanges, Buffers
+from jagline.training.step._dense import DenseNote, DenseSum
+from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals
+from jagline.training.step._precision import Scaling
+
+
+@message
+class SliceSums(NamedTuple):
+    losses: LossTotals
+    tables: dict[int, RowGradient]
+    buffers: BufferChanges
+
+
+@message
+class StepMessage(NamedTuple):
+    """What each worker tells the others. Dense gradients go by collectives of their own."""
+
+    slices: list[SliceSums]
+    dense: DenseNote
+    stop_signal: int
+
+
+class Contribution(NamedTuple):
+    """All that `reduce` needs of this worker's slices, so that a CUDA graph's replay can stand in for running them."""
+
+    slices: list[SliceSums]
+    dense_note: DenseNote
+    dense_sums: Any
+    stand_in_count: int | None  # what the loss was divided by, if its true count was not known
+
+
+class Totals(NamedTuple):
+    """A step's sums over all workers. Dense gradients are in `.grad`, and those of tables in the tables."""
+
+    losses: LossTotals
+    scale: Number  # the factor that makes the gradients those of the mean loss
+    tables: list[int]  # those that have a gradient
+    buffers: list[BufferChanges]
+    stop_signal: int
+
+
+class GradientSum:
+    """Each loss term must be divided by its count over all slices, which is not known until all have run.
+
+    So a lone term is divided by the step's rows, and `Totals.scale` corrects that. For several, see `NamedLosses`.
+    """
+
+    def __init__(
+        self, dense: DenseSum, tables: Tables, buffers: Buffers, group: Group, scaling: Scaling, watch: Stopwatch
+    ) -> None:
+        self._dense, self._tables, self._buffers = dense, tables, buffers
+        self._group, self._scaling, self._watch = group, scaling, watch
+
+    def begin(self, step: Step, counts: dict[str, Number] | None) -> None:
+        self._step, self._counts = step, counts
+        self._slices: list[SliceSums] = []
+        self._dense.begin(step.shares)
+
+    def accumulate(self, terms: dict[str, Loss], piece: Slice) -> None:
+        self._dense.before_backward(last=piece is self._step.slices[-1])
+        live = {name: term for name, term in terms.items() if term.sum.requires_grad and not _is_zero(term.count)}
+        if live:
+            weights = [self._weight(name, term) for name, term in live.items()]
+            torch.autograd.backward([term.sum for term in live.values()], weights)
+        self._dense.after_slice()
+        losses = {name: Term(as_number(term.sum), term.count) for name, term in terms.items()}
+        self._slices.append(SliceSums(losses, self._tables.take_gradients(piece.number), self._buffers.take(piece)))
+        self._watch.lap("backward")
+        self._group.status.tick()
+
+    def finish(self) -> Contribution:
+        step, slices = self._step, self._slices
+        del self._step, self._slices  # so that their memory is free before the next forward pass
+        counted = step.is_one_slice or self._counts is not None
+        return Contribution(slices, *self._dense.finish(), None if counted else len(step.rows))
+
+    def reduce(self, mine: Contribution) -> Totals:
+        sent = StepMessage(mine.slices, mine.dense_note, self._group.status.stop_signal)
+        messages: list[StepMessage] = self._group.all_gather_object(sent, "step")
+        self._dense.reduce(mine.dense_sums, [message.dense for message in messages])
+        self._watch.lap("communication")
+        slices = [sums for message in messages for sums in message.slices]
+        losses: LossTotals = {}
+        for sums in slices:
+            add_totals(losses, sums.losses)
+        scale = _correction(mine.stand_in_count, losses) / self._scaling.factor
+        return Totals(
+            losses=losses,
+            scale=scale,
+            tables=self._tables.set_gradients([sums.tables for sums in slices], scale),
+            buffers=[sums.buffers for sums in slices],
+            stop_signal=max(message.stop_signal for message in messages),
+        )
+
+    def discard(self, totals: Totals) -> None:
+        """Give up a pass after `reduce`. Measuring has the owners of split tables use up what they were sent."""
+        for number in totals.tables:
+            self._tables.all[number].square_sum()
+
+    def _weight(self, name: str, term: Loss) -> Tensor:
+        """The gradient that the term's sum is given: the loss scale over its count."""
+        divisor = term.count if self._step.is_one_slice else (self._counts or {}).get(name, len(self._step.rows))
+        weight = self._scaling.factor / divisor
+        if isinstance(term.count, Tensor):
+            weight = torch.where(term.count != 0, weight, term.count)
+        return weight.to(term.sum.dtype) if isinstance(weight, Tensor) else term.sum.new_full((), weight)
+
+
+def _is_zero(count: Number) -> bool:
+    """As far as the host knows."""
+    return not isinstance(count, Tensor) and count == 0
+
+
+def _correction(stand_in_count: int | None, losses: LossTotals) -> Number:
+    if stand_in_count is None or UNNAMED not in losses:
+        return 1.0
+    count = losses[UNNAMED].count
+    return stand_in_count / (count.where(count != 0, 1) if isinstance(count, Tensor) else count or 1)

@@ -1,0 +1,185 @@
+"""Whatever a loss function returns, as sums with the counts that they are divided by."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError, choices
+from jagline._numbers import Number, as_number, is_asynchronous
+from jagline.cluster._trees import message
+from jagline.loading._batches import Batch
+from jagline.loading._ragged import Ragged
+
+UNNAMED = ""
+BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"
+_ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+
+
+class Loss(NamedTuple):
+    """The sum of some loss terms and their number. The step divides by the count over the whole global batch."""
+
+    sum: Tensor
+    count: Tensor | float  # type: ignore[assignment]
+
+
+@message
+class Term(NamedTuple):
+    """A `Loss` with no autograd graph behind it, or the sum of several."""
+
+    total: Number
+    count: Number  # type: ignore[assignment]
+
+
+LossTotals = dict[str, Term]
+
+
+class LossReader:
+    """Calls the user's loss, and gives each named term as a `Loss`."""
+
+    def __init__(self, loss: Callable[..., Any], target: str) -> None:
+        self.function = loss
+        self._target = target
+        self._is_torch_loss = isinstance(loss, nn.modules.loss._Loss)
+        self._takes_target = _takes_target(loss)
+        self._warned = False
+
+    def call(self, output: Any, batch: Batch) -> Any:
+        """The part that torch.compile traces."""
+        if self._is_torch_loss:
+            return _call_torch_loss(self.function, output, target_of(batch, self._target))
+        return self.function(output, target_of(batch, self._target) if self._takes_target else batch)
+
+    def terms(self, result: Any, rows: int) -> dict[str, Loss]:
+        """From what `call` returned. Each count is a `Number`."""
+        if isinstance(result, Mapping):
+            return {str(name): self._term(term, rows) for name, term in result.items()}
+        return {UNNAMED: self._term(result, rows)}
+
+    def _term(self, result: Any, rows: int) -> Loss:
+        if isinstance(result, Ragged):
+            result = result.values
+        if isinstance(result, Loss):
+            total = result.sum if isinstance(result.sum, Tensor) else torch.as_tensor(result.sum)
+            count = _count(result.count, total.device)
+            if total.numel() != 1 or (not isinstance(count, Tensor) and count < 0):
+                raise JaglineError(BAD_LOSS)
+            return Loss(_sum(total), count)
+        if not isinstance(result, Tensor):
+            raise JaglineError(
+                f"the loss returned a {type(result).__name__}; return unreduced losses, a jl.Loss, or a dict of these"
+            )
+        if result.ndim:
+            return Loss(_sum(result), result.numel())
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "the loss is a bare scalar, so it counts as a mean over the slice's rows. That is wrong for a "
+                "per-token mean; return unreduced losses or a jl.Loss",
+                stacklevel=1,
+            )
+        return Loss(_sum(result) * rows, rows)
+
+
+def _count(count: Any, device: torch.device) -> Number:
+    if isinstance(count, (int, float)):
+        return count
+    counts = count if isinstance(count, Tensor) else torch.as_tensor(count, dtype=torch.float64)
+    if counts.numel() != 1:
+        raise JaglineError(BAD_LOSS)
+    return as_number(counts) if counts.device == device and is_asynchronous(device) else float(counts.item())
+
+
+def add_totals(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
+    """A sum with a count of 0 is left out, since it may be NaN."""
+    for name, (total, count) in more.items():
+        if isinstance(count, Tensor):
+            total = torch.where(count != 0, total, count)
+        elif not count:
+            total = 0.0
+        if name in totals:
+            total_so_far, count_so_far = totals[name]
+            total, count = total_so_far + total, count_so_far + count
+        totals[name] = Term(total, count)
+
+
+def mean_losses(totals: Mapping[str, Any]) -> dict[str, float]:
+    """From totals that have been read: the whole loss and each named part of it. Empty if there was no loss term."""
+    means = {name: total / count for name, (total, count) in totals.items() if count}
+    parts = {("loss_loss" if name == "loss" else name): mean for name, mean in means.items() if name != UNNAMED}
+    return {"loss": sum(means.values())} | parts if means else {}
+
+
+def _takes_target(loss: Callable[..., Any]) -> bool:
+    """Whether it is written as torch's losses are, such as `F.mse_loss`, and so has no use for a whole batch."""
+    try:
+        return list(inspect.signature(getattr(loss, "forward", loss)).parameters)[:2] == ["input", "target"]
+    except (TypeError, ValueError):
+        return False
+
+
+def target_of(batch: Batch, name: str) -> Any:
+    if not isinstance(batch, Mapping):
+        raise JaglineError(
+            f"the batch is a {type(batch).__name__}, so it has no {name!r}; make it a dict, or pass loss(output, batch)"
+        )
+    if name not in batch:
+        raise JaglineError(f"the batch has no target column {name!r}; {choices(name, batch)}")
+    return batch[name]
+
+
+def _sum(losses: Tensor) -> Tensor:
+    if losses.dtype.itemsize <= 2:
+        return losses.sum(dtype=torch.float32)
+    return losses.sum() if losses.ndim else losses
+
+
+def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
+    if isinstance(output, Ragged):
+        output = output.values
+    if isinstance(target, Ragged):
+        target = target.values
+    if not isinstance(output, Tensor) or not isinstance(target, Tensor):
+        raise JaglineError(
+            f"{type(module).__name__} needs a tensor from the model and a numeric target; "
+            "for anything else, pass a function loss(output, batch)"
+        )
+    if not output.ndim:  # squeeze() leaves no axis of a single row
+        output = output[None]
+    if output.dtype.itemsize == 2:
+        output = output.float()
+    classifies = isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss))
+    if classifies and target.shape != output.shape:
+        return _class_loss(module, output, target.long())
+    if isinstance(module, nn.MultiLabelMarginLoss):
+        return _reduced_as("none", module, output, target.long())
+    if output.shape != target.shape and output.numel() == target.numel():
+        target = target.reshape(output.shape)  # [n] against [n, 1] would broadcast to [n, n]
+    if target.dtype != output.dtype:
+        target = target.to(output.dtype)
+    if type(module) in _ELEMENTWISE and output.shape == target.shape:
+        return Loss(_reduced_as("sum", module, output, target), output.numel())
+    losses = _reduced_as("none", module, output, target)
+    return Loss(losses.sum(), len(losses)) if module.reduction == "batchmean" else losses
+
+
+def _class_loss(module: Any, output: Tensor, classes: Tensor) -> Any:
+    if classes.ndim == output.ndim and classes.shape[1] == 1:
+        classes = classes.squeeze(1)
+    if isinstance(module, nn.MultiMarginLoss):
+        return _reduced_as("none", module, output, classes)
+    counted = classes != module.ignore_index
+    count = counted.sum() if module.weight is None else module.weight[classes.where(counted, 0)].where(counted, 0).sum()
+    return Loss(_reduced_as("sum", module, output, classes), count)
+
+
+def _reduced_as(reduction: str, module: Any, output: Tensor, target: Tensor) -> Tensor:
+    theirs = module.reduction
+    object.__setattr__(module, "reduction", reduction)  # a Module's own __setattr__ takes as long as a small loss
+    try:
+        return module(output, target)
+    finally:
+        object.__setattr__(module, "reduction", theirs)

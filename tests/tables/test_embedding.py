@@ -1,0 +1,90 @@
+
+import numpy as np
+import pytest
+import torch
+
+import jagline as jl
+from jagline.tables._protocols import RowGradient
+from jagline.tables._rules import RULES, Settings
+from jagline.tables.cpu._kernels import CpuKernels
+from jagline.tables.cpu._threads import in_parts
+
+
+def test_first_values_depend_on_the_seed_and_the_row_alone():
+    torch.manual_seed(3)
+    small, other = jl.Embedding(10, 6), jl.Embedding(10, 6)
+    torch.manual_seed(3)
+    large = jl.Embedding(20_000, 6)
+    assert torch.equal(large.weight[:10], small.weight)
+    assert not torch.equal(other.weight, small.weight)
+    assert list(large.state_dict()) == ["weight"]
+    assert large.weight.std().item() == pytest.approx(0.05, rel=0.02)
+    assert np.abs(np.corrcoef(large.weight.detach().T) - np.eye(6)).max() < 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.uint8])
+@pytest.mark.parametrize("gradients", [True, False])
+def test_lookups_equal_indexing(dtype, gradients):
+    table, ids = jl.Embedding(9, 3), torch.tensor([[8, 0, 8], [1, 2, 3]]).T.to(dtype)
+    ragged = jl.Ragged.from_lengths(ids.reshape(-1), [2, 0, 4])
+    factors = torch.arange(6.0)
+    with torch.set_grad_enabled(gradients):
+        assert torch.equal(table(ids), table.weight[ids.long()])
+        assert torch.equal(table(ids[0, 0]), table.weight[8])
+        assert table(ids[:0]).shape == (0, 2, 3)
+        assert torch.equal(table(ragged).padded()[2], table.weight[ragged[2].long()])
+        expected = (table(ragged).padded() * ragged.with_values(factors).padded()[..., None]).sum(1)
+        torch.testing.assert_close(table.sum(ragged, factors), expected)
+
+
+@pytest.mark.parametrize("wrong", [-1, 9])
+@pytest.mark.parametrize("gradients", [True, False])
+def test_an_id_outside_the_table_is_named(wrong, gradients):
+    table, ids = jl.Embedding(9, 3), jl.Ragged.from_lengths(torch.tensor([1, wrong]), [2])
+    for call in (table, table.sum):
+        with (
+            torch.set_grad_enabled(gradients),
+            pytest.raises(jl.JaglineError, match=f"id {wrong} is outside .* 9 rows"),
+        ):
+            call(ids)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(jl.JaglineError, match="whole numbers, not torch.float32"):
+        jl.Embedding(3, 3)(torch.zeros(2))
+    with pytest.raises(jl.JaglineError, match="rows must be"):
+        jl.Embedding(0, 3)
+    with torch.no_grad(), pytest.raises(jl.JaglineError, match="groups must be"):
+        jl.Embedding(3, 3).sum_by(torch.tensor([0]), torch.tensor([2]), 2)
+
+
+@torch.no_grad()
+def test_a_weight_of_another_shape_may_be_put_in():
+    table, ids = jl.Embedding(10, 4), torch.arange(50)
+    table.weight = torch.nn.Parameter(torch.randn(50, 30))
+    assert torch.equal(table(ids), table.weight)
+    assert torch.equal(table.sum(jl.Ragged.from_lengths(ids, [1] * 50)), table.weight)
+
+
+def test_threads_share_the_rows_without_changing_a_bit():
+    def stepped(threads):
+        torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        table, ids = jl.Embedding(50_000, 3), torch.randperm(50_000)[:20_001]
+        (group,), gradient = (
+            torch.optim.Adam(table.parameters()).param_groups,
+            RowGradient(ids, torch.randn(len(ids), 3)),
+        )
+        tensors = [table.weight.detach(), torch.zeros(50_000, 3), torch.zeros(50_000, 3)]
+        CpuKernels().update(RULES["adam"], tensors, gradient, RULES["adam"].at_step(Settings.of(group), 1))
+        with torch.no_grad():
+            assert torch.equal(table(ids), table.weight[ids])
+        return table.weight
+
+    before = torch.get_num_threads()
+    try:
+        assert torch.equal(stepped(1), stepped(3))
+        with pytest.raises(ZeroDivisionError):
+            in_parts(lambda part: 1 / part.start, 20_000)
+    finally:
+        torch.set_num_threads(before)
