@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: bench demo docs test test-long lint
+.PHONY: bench bench-gpu demo docs test test-gpu test-long lint
 
 demo: .venv/runtime.stamp
 	$(BIN)/jagline demo
@@ -10,6 +10,16 @@ demo: .venv/runtime.stamp
 # The tests start many processes, and each would compile the package again without its cached bytecode.
 test: .venv/dev.stamp
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --dist worksteal tests/interpreted
+
+# The GPU targets install nothing. They use .venv if there is one, and otherwise the packages that PYTHON has.
+ON_GPU := PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON))
+
+test-gpu:
+	JAGLINE_TEST_GPU=1 $(ON_GPU) -m pytest -n auto --maxprocesses 10 --dist worksteal tests/gpu tests/compatibility $(ARGS)
+
+bench-gpu:
+	$(ON_GPU) benchmarks/gpu.py $(ARGS)
 
 # Launchers that are not installed are skipped, with the reason.
 test-long: .venv/dev.stamp

@@ -7,9 +7,13 @@ import pytest
 
 # Tests run side by side, and OpenMP's threads spin while they wait for a busy core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+if not os.environ.get("JAGLINE_TEST_GPU"):  # all but `make test-gpu` name the CPU, for their child processes too
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+pytest.register_assert_rewrite("device_job_checks", "row_kernel_checks")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,7 +31,7 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(tree, Mapping):
         return {key: map_tensors(value, function) for key, value in tree.items()}
     if _is_branch(tree):
-        return _like(tree, [map_tensors(item, function) for item in tree])
+        return like(type(tree), [map_tensors(item, function) for item in tree])
     return tree
 
 
@@ -45,7 +45,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
         return tree.to(device)
     if isinstance(tree, Mapping):
         return {key: to_device(value, device) for key, value in tree.items()}
-    return _like(tree, [to_device(item, device) for item in tree]) if _is_branch(tree) else tree
+    return like(type(tree), [to_device(item, device) for item in tree]) if _is_branch(tree) else tree
 
 
 def pinned(tree: Any) -> Any:
@@ -76,7 +76,7 @@ def join(parts: Sequence[Any]) -> Any:
     if isinstance(first, Mapping):
         return {key: join([part[key] for part in parts]) for key in first}
     if isinstance(first, tuple):
-        return _like(first, [join(column) for column in zip(*parts, strict=True)])
+        return like(type(first), [join(column) for column in zip(*parts, strict=True)])
     if isinstance(first, list):
         return [item for part in parts for item in part]
     if first is None:
@@ -87,7 +87,8 @@ def join(parts: Sequence[Any]) -> Any:
     )
 
 
-def _like(original: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
-    if hasattr(original, "_fields"):
-        return type(original)(*items)
-    return tuple(items) if isinstance(original, tuple) else items
+def like(kind: type, items: list[Any]) -> Any:
+    """The items as a NamedTuple of this kind, or else as a plain tuple or list."""
+    if hasattr(kind, "_fields"):
+        return kind(*items)
+    return tuple(items) if issubclass(kind, tuple) else items

@@ -1,5 +1,6 @@
 """Batches from a store: one kernel call, whatever the number of batches, rows and columns."""
 
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -20,6 +21,8 @@ from jagline.store._turns import Turns
 
 _GROUP_BYTES = 8 << 20
 _GROUP_BATCHES = 32
+_BYTES_IN_THREADS = 256 << 20
+_MOST_THREADS = 8
 
 
 class StoreSource:
@@ -81,6 +84,10 @@ class StoreSource:
     def batches_at_once(self, rows: float) -> int:
         """How many batches of this size to gather together: threads stall whenever the GIL changes hands."""
         return max(1, min(int(_GROUP_BYTES / (self._row_bytes * rows)), _GROUP_BATCHES))
+
+    def threads_for(self, rows: float) -> int:
+        """How many threads should gather groups of batches of this size, each holding one, to keep up with a GPU."""
+        return max(1, min(int(_BYTES_IN_THREADS / (self._row_bytes * rows)), _MOST_THREADS, os.cpu_count() or 1))
 
     @cached_property
     def _row_bytes(self) -> float:

@@ -245,3 +245,10 @@ def pad_rows(offsets: np.ndarray, source: int, target: int, size: int, width: in
         copy_bytes(target, source + offsets[row] * size, used)
         zero_bytes(target + used, width * size - used)
         target += width * size
+
+
+@kernel
+def copy_blocks(blocks: np.ndarray, target: int) -> None:
+    """Each line of `blocks` is a place after the address `target`, the address to copy from, and a number of bytes."""
+    for block in range(len(blocks)):
+        copy_bytes(target + blocks[block, 0], blocks[block, 1], blocks[block, 2])

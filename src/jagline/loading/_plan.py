@@ -16,6 +16,7 @@ from jagline.store._columns import offsets_of
 from jagline.store._turns import Turns
 
 _WINDOW_BATCHES = 64  # about how many batches are planned, and sorted by length, together
+_WINDOW_ROWS = 1 << 16  # where the window changes no batch, it is kept short, so that planning never stalls the loader
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,11 @@ class Plan:
             warn_of_thrashing(source.remote, shuffle_shards)
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
         if token_budget is None:
-            self._window_rows = _WINDOW_BATCHES * int(batch_size or 1)
+            size = int(batch_size or 1)
+            self._window_batches = (
+                _WINDOW_BATCHES if group_by_length else max(1, min(_WINDOW_BATCHES, _WINDOW_ROWS // size))
+            )
+            self._window_rows = self._window_batches * size
         else:
             entries = max(source.entries()[self.length_column or ""], self._rows, 1)
             self._window_rows = max(4096, _WINDOW_BATCHES * int(token_budget) * self._rows // entries)
@@ -103,7 +108,7 @@ class Plan:
 
     def rows(self, epoch: int, batch: int) -> np.ndarray:
         if self.batch_size is not None:
-            number, batch = divmod(batch, _WINDOW_BATCHES)
+            number, batch = divmod(batch, self._window_batches)
         else:
             starts = self._first_batches(epoch)
             number = int(np.searchsorted(starts, batch, side="right")) - 1

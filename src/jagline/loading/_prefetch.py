@@ -3,10 +3,13 @@
 import queue
 import threading
 import weakref
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _END = object()
 
@@ -58,3 +61,15 @@ def prefetched(items: Iterable[T], burst: int) -> Generator[T, None, None]:
             yield item
     finally:
         stop_once()
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """`map(function, items)`, with up to `threads` calls under way. They gain only while they release the GIL."""
+    with ThreadPoolExecutor(threads, thread_name_prefix="jagline-gather") as pool:
+        running: deque[Future[R]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) == threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

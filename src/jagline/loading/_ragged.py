@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from jagline._errors import JaglineError, require_count
 from jagline.loading._kernels import longest_row, pad_rows
@@ -16,20 +17,31 @@ from jagline.loading._kernels import longest_row, pad_rows
 _CPU = torch.device("cpu")
 
 
+class _Longest(NamedTuple):
+    """The longest row's length, as long as the offsets are this tensor at this version."""
+
+    length: int
+    offsets: Tensor
+    version: int
+
+
 class Ragged:
     """Row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
     `values` is a tensor, a list of strings, or another `Ragged` for a list of lists. `offsets` is an int64 tensor that
     rises from 0 to `len(values)`. The rows [1, 2], [] and [3] have the values [1, 2, 3] and the offsets [0, 2, 2, 3].
+
+    It is a pytree of its values and offsets, so torch.export and torch.func take it as they take a tuple.
     """
 
-    __slots__ = ("offsets", "values")
+    __slots__ = ("_known_longest", "offsets", "values")
 
     def __init__(self, values: Any, offsets: Tensor) -> None:
         if not isinstance(offsets, Tensor) or offsets.dtype != torch.int64:
             offsets = torch.as_tensor(offsets, dtype=torch.int64)
         self.values = values
         self.offsets = offsets
+        self._known_longest: _Longest | None = None
 
     @classmethod
     def from_lengths(cls, values: Any, lengths: Tensor | Sequence[int]) -> "Ragged":
@@ -65,7 +77,8 @@ class Ragged:
         if not isinstance(values, Tensor):
             raise JaglineError("a list of strings cannot be padded; use .values or .tolist()")
         require_count("width", width, least=0)
-        longest = self._longest()
+        if width is None or (self.offsets.is_cpu and _is_eager()):  # which also checks the offsets
+            longest = self._longest()
         shape = (len(self), longest if width is None else width, *values.shape[1:])
         if fill == 0 and _is_eager() and _is_plain_memory(values):
             values = values.contiguous()
@@ -73,21 +86,27 @@ class Ragged:
             size = values.shape[1:].numel() * values.element_size()
             pad_rows(self.offsets.contiguous().numpy(), values.data_ptr(), out.data_ptr(), size, shape[1])
             return out
-        out = values.new_full((shape[0], max(shape[1], longest), *shape[2:]), fill)
-        return out.index_put((self.row_ids, self.positions), values)[:, : shape[1]]
+        if width is None:
+            return values.new_full(shape, fill).index_put((self.row_ids, self.positions), values)
+        out = values.new_full((shape[0], width + 1, *shape[2:]), fill)  # entries past the width go to the extra column
+        return out.index_put((self.row_ids, self.positions.clamp(max=width)), values)[:, :width].contiguous()
 
     def with_values(self, values: Any) -> "Ragged":
         """The same rows with another value for each entry."""
         if len(values) != len(self.values):
             raise JaglineError(f"these rows have {len(self.values)} entries, but {len(values)} values were given")
-        return Ragged(values, self.offsets)
+        return self._around(values)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Ragged":
         """The rows on another device."""
         if isinstance(device, torch.dtype):
-            return Ragged(self.values.to(device), self.offsets)
+            return self._around(self.values.to(device))
         values = self.values if isinstance(self.values, list) else self.values.to(device, non_blocking=non_blocking)
-        return Ragged(values, self.offsets.to(device, non_blocking=non_blocking))
+        offsets = self.offsets.to(device, non_blocking=non_blocking)
+        if offsets is self.offsets:
+            return self._around(values)
+        moved = Ragged(values, offsets)
+        return moved._knowing_longest(self._longest()) if self.offsets.is_cpu and _is_eager() else moved
 
     def tolist(self) -> list[Any]:
         """The rows as nested Python lists."""
@@ -124,14 +143,58 @@ class Ragged:
     def __repr__(self) -> str:
         return f"Ragged({len(self)} rows, values={self.values!r}, offsets={self.offsets!r})"
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {"values": self.values, "offsets": self.offsets}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        self.values, self.offsets, self._known_longest = state[1]["values"], state[1]["offsets"], None
+
+    def _around(self, values: Any) -> "Ragged":
+        same_rows = Ragged(values, self.offsets)
+        if _is_eager():
+            same_rows._known_longest = self._known_longest
+        return same_rows
+
+    def _knowing_longest(self, length: int) -> "Ragged":
+        """On a GPU, finding the longest row would make the host wait. Compiled code never sees this cache."""
+        if not self.offsets.is_inference():  # those have no version
+            self._known_longest = _Longest(length, self.offsets, self.offsets._version)
+        return self
+
     def _longest(self) -> int:
-        if not self.offsets.is_cpu or not _is_eager():
+        if not _is_eager():
             return int(self.lengths.max()) if len(self) else 0
+        if not self.offsets.is_cpu:
+            known = self._known_longest
+            if known is not None and known.offsets is self.offsets and known.version == self.offsets._version:
+                return known.length
+            self._knowing_longest(longest := int(self.lengths.max()) if len(self) else 0)
+            return longest
         sound = self.offsets.ndim == 1 and self.offsets.shape[0] > 0
         longest = longest_row(self.offsets.contiguous().numpy(), len(self.values)) if sound else -1
         if longest < 0:
             raise JaglineError(f"offsets must rise from 0 to the number of values, {len(self.values)}: {self.offsets}")
         return longest
+
+
+def _from_leaves(leaves: Any, context: None) -> Ragged:
+    """The leaves may be anything that a tree was mapped to, so they are not converted."""
+    rows = Ragged.__new__(Ragged)
+    rows.values, rows.offsets = leaves
+    rows._known_longest = None
+    return rows
+
+
+_pytree.register_pytree_node(
+    Ragged,
+    lambda rows: ([rows.values, rows.offsets], None),
+    _from_leaves,
+    serialized_type_name="jagline.Ragged",
+    flatten_with_keys_fn=lambda rows: (
+        [(_pytree.GetAttrKey(name), getattr(rows, name)) for name in ("values", "offsets")],
+        None,
+    ),
+)
 
 
 def _is_eager() -> bool:

@@ -103,11 +103,13 @@ class Running:
     slices: int | None = None
     """The parts of a step. Runs with equal slices agree on any number of workers. By default, the workers."""
     exact: bool = False
-    """Give the same bits on any number of CPU workers up to --slices, which is then at least 4 by default."""
+    """Give the same bits on any number of workers up to --slices, which is then at least 4 by default."""
     seed: int = 0
     """Decides the first weights, the order of the rows, dropout and sampling."""
     device: str = "auto"
     """auto, cpu, cuda, or GPUs such as 0,1."""
+    compile: bool = False
+    """Use torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs. It takes some seconds to start."""
     split_tables: bool = False
     """Share the rows of the model's tables among the workers, instead of giving each a copy."""
     servers: int = 0

@@ -1,7 +1,8 @@
-"""Finding recipes by their entry points."""
+"""Finding recipes: jagline's own, which need no installation, and other packages' by their entry points."""
 
 from __future__ import annotations
 
+from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
@@ -12,13 +13,16 @@ if TYPE_CHECKING:
     from jagline.runs._run import Run
 
 _GROUP = "jagline.recipes"
+_OWN = ("bertsum", "classify", "ctr", "din", "narrative")
 
 
 def recipe_names() -> list[str]:
-    return sorted(entry_points(group=_GROUP).names)
+    return sorted({*_OWN, *entry_points(group=_GROUP).names})
 
 
 def find_recipe(name: str) -> Recipe:
+    if name in _OWN:
+        return import_module(f"{_GROUP}.{name}").recipe
     for entry in entry_points(group=_GROUP, name=name):
         return entry.load()
     raise JaglineError(f"unknown recipe {name!r}; {choices(name, recipe_names())}")

@@ -175,6 +175,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         "clip": training.clip or None,
         "precision": training.precision or "float32",
         "seed": running.seed,
+        "compile": running.compile,
         "init": running.init,
         "validation": jl.Validation(
             every_steps=training.valid_every_steps,

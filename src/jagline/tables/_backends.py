@@ -1,5 +1,8 @@
 """Which kernels serve which table."""
 
+from collections.abc import Callable
+from importlib.util import find_spec
+
 import torch
 from torch import Tensor
 
@@ -9,20 +12,34 @@ from jagline.tables.cpu._kernels import KERNEL_TYPES, CpuKernels
 from jagline.tables.device._torch import TorchKernels
 
 
+def device_kernels(device: torch.device) -> TorchKernels:
+    """Triton's where it can run, and otherwise their twins in plain torch operations."""
+    supported = device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
+    if not supported or find_spec("triton") is None:
+        return TorchKernels(device)
+    from jagline.tables.device._triton import TritonKernels
+
+    return TritonKernels(device)
+
+
 class Backends:
     """The kernels that one process's tables share."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.in_use: dict[type, RowKernels] = {}
+        self.in_use: dict[Callable[[torch.device], RowKernels], RowKernels] = {}
 
     def for_table(self, weight: Tensor) -> RowKernels:
-        kind = self._kind(weight)
-        if kind not in self.in_use:
-            self.in_use[kind] = kind() if kind is CpuKernels else kind(self._device)
-        return self.in_use[kind]
+        make: Callable[[torch.device], RowKernels] = TorchKernels
+        if is_asynchronous(self._device):
+            if weight.is_contiguous() and weight.dtype == torch.float32:
+                make = device_kernels
+        elif weight.is_contiguous() and weight.dtype in KERNEL_TYPES:
+            make = _cpu_kernels
+        if make not in self.in_use:
+            self.in_use[make] = make(self._device)
+        return self.in_use[make]
 
-    def _kind(self, weight: Tensor) -> type:
-        if weight.is_contiguous() and weight.dtype in KERNEL_TYPES and not is_asynchronous(self._device):
-            return CpuKernels
-        return TorchKernels
+
+def _cpu_kernels(device: torch.device) -> RowKernels:
+    return CpuKernels()

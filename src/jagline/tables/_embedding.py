@@ -101,7 +101,7 @@ class Embedding(nn.Module):
         return self._read(ids, Bags(bags.groups, bags.size, weights.to(self.weight.dtype).contiguous(), bags.offsets))
 
     def _read(self, ids: Tensor, bags: Bags | None) -> Tensor:
-        compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        compiling = torch.compiler.is_dynamo_compiling()  # other tracers, such as an export's, get torch's own lookup
         if self._table is not None and self._anchor is not None and (compiling or _is_eager()):
             return lookup(self._table, self._anchor, ids, bags)
         if self.split:

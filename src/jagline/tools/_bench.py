@@ -106,6 +106,7 @@ def bench(
     shuffle: bool = True,
     device: DeviceChoice = "auto",
     precision: Precision = "float32",
+    compile: bool = False,
     batching: Batching = Batching(),
     cluster: Cluster = Cluster(),
 ) -> Benchmark:
@@ -142,6 +143,7 @@ def bench(
         seed=seed,
         shuffle=shuffle,
         precision=precision,
+        compile=bool(compile),
         batching=batching,
         servers=cluster.servers,
     )

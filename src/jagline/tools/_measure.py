@@ -19,12 +19,13 @@ from jagline.loading._batches import to_device
 from jagline.loading._ragged import Ragged
 from jagline.training._feed import Feed, Step
 from jagline.training._job import Job
-from jagline.training._loop import Loop, step_function
+from jagline.training._loop import Loop
 from jagline.training._recorder import Listener
 from jagline.training._state import TrainState, train_state
 from jagline.training._stopwatch import STEP_PHASES
 from jagline.training.evaluation._evaluator import evaluating
 from jagline.training.start._resume import Start
+from jagline.training.step._graph import step_function
 from jagline.training.step._losses import LossTotals, add_totals, mean_losses
 from jagline.training.step._precision import autocast
 from jagline.training.step._results import Outcome, Verdict

@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, pairwise
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,20 +15,22 @@ from jagline.loading._batches import Batch, pinned
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
-from jagline.loading._prefetch import prefetched
+from jagline.loading._prefetch import in_threads, prefetched
 from jagline.loading._seeds import Stream, derive_seed
+from jagline.loading._staging import Stager
 from jagline.training._randomness import Context, generator_from, seed_globals
 
 T = TypeVar("T")
 Transform = Callable[[Batch, Context], Batch | None]
 
 _BURST = 4
+_STAGED_BURST = 2  # these steps wait in the GPU's memory
 
 
 class Slice(NamedTuple):
     number: int
     rows: int
-    batch: Batch | None  # None if the transform rejected it
+    batch: Any  # None if the transform rejected it; a `StagedBatch` when training on CUDA
 
     def copy(self) -> "Slice":
         """For a pass that is not the last, since a model may edit its input."""
@@ -49,6 +51,12 @@ class Step(NamedTuple):
 
     def copy(self) -> "Step":
         return self._replace(slices=[piece.copy() for piece in self.slices])
+
+
+class _Planned(NamedTuple):
+    step: Step  # with no slices yet
+    epoch: int
+    slices: dict[int, np.ndarray]  # this worker's rows, by slice
 
 
 def even_bounds(items: int, parts: int) -> list[int]:
@@ -82,16 +90,26 @@ class Feed:
     group: Group
 
     def steps(self, start: int, stop: int, slices: int) -> Generator[Step, None, None]:
-        size = self._steps_at_once()
-        spans = (range(first, min(first + size, stop)) for first in range(start, stop, size))
-        # What a transform makes may be far larger than what it is given.
-        burst = max(size, _BURST) if self.transform is None else _BURST
-        return self._ahead(chain.from_iterable(self._steps(span, slices) for span in spans), burst)
+        source, rows = self.plan.source, len(self.plan.rows(0, 0))
+        is_local_store = isinstance(source, StoreSource) and source.remote is None
+        size = source.batches_at_once(rows) if isinstance(source, StoreSource) and is_local_store else 1
+        groups = (
+            [self._plan(number, slices) for number in range(first, min(first + size, stop))]
+            for first in range(start, stop, size)
+        )
+        loaded = chain.from_iterable(map(self._load, groups))
+        if self.group.device.type != "cuda":  # what a transform makes may be far larger than what it is given
+            return self._ahead(loaded, max(size, _BURST) if self.transform is None else _BURST)
+        if isinstance(source, StoreSource) and is_local_store and self.transform is None:
+            staged = in_threads(lambda group: self._staged(list(self._load(group))), groups, source.threads_for(rows))
+            return self._ahead(chain.from_iterable(staged), size)
+        return self._ahead((self._staged([step])[0] for step in loaded), _STAGED_BURST)
 
     def evaluation_batches(self, numbers: range, step: int, epoch: int) -> Generator[Slice, None, None]:
         def load(number: int) -> Slice:
             rows, place = self.plan.rows(0, number), (-1, number)
-            return Slice(number, len(rows), self._finish(self._fetch(rows, place), place, step, epoch))
+            batch = self._transformed(self._fetch(rows, place), place, step, epoch)
+            return Slice(number, len(rows), pinned(batch) if self.group.device.type == "cuda" else batch)
 
         return self._ahead(map(load, numbers), _BURST)
 
@@ -99,40 +117,47 @@ class Feed:
         # A dataset's own code draws from the global generators, so it must not run beside the model.
         return (item for item in items) if self.plan.source.runs_user_code else prefetched(items, burst)
 
-    def _steps_at_once(self) -> int:
-        source = self.plan.source
-        if isinstance(source, StoreSource) and source.remote is None:
-            return source.batches_at_once(len(self.plan.rows(0, 0)))
-        return 1
+    def _plan(self, number: int, slices: int) -> _Planned:
+        epoch, batch = self.plan.position(number)
+        rows, batches = self.plan.rows(epoch, batch), self.plan.steps_in(epoch)
+        shares, mine = _division(len(rows), slices, self.group.size, self.group.rank)
+        step = Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, [])
+        return _Planned(step, epoch, {index: rows[part] for index, part in mine.items()})
 
-    def _steps(self, numbers: range, slices: int) -> Iterator[Step]:
-        planned = []
-        wanted: dict[tuple[int, int], np.ndarray] = {}
-        for number in numbers:
-            epoch, batch = self.plan.position(number)
-            rows = self.plan.rows(epoch, batch)
-            shares, mine = _division(len(rows), slices, self.group.size, self.group.rank)
-            planned.append((number, epoch, batch, rows, shares, mine))
-            wanted |= {(number, index): rows[part] for index, part in mine.items()}
+    def _load(self, group: list[_Planned]) -> Iterator[Step]:
+        wanted = {(step.number, index): rows for step, _, mine in group for index, rows in mine.items()}
         if isinstance(self.plan.source, StoreSource) and wanted:
             fetched = self.plan.source.fetch_many(list(wanted.values()))
         else:
             fetched = (self._fetch(rows, place) for place, rows in wanted.items())
-        for number, epoch, batch, rows, shares, mine in planned:
-            pieces = [
-                Slice(index, part.stop - part.start, self._finish(next(fetched), (number, index), number, epoch))
-                for index, part in mine.items()
+        for step, epoch, mine in group:
+            for index, rows in mine.items():
+                batch = self._transformed(next(fetched), (step.number, index), step.number, epoch)
+                step.slices.append(Slice(index, len(rows), batch))
+            yield step
+
+    def _staged(self, steps: list[Step]) -> list[Step]:
+        """The same steps, with all their batches in one copy to the GPU."""
+        staged = iter(
+            self._stager.stage([piece.batch for step in steps for piece in step.slices if piece.batch is not None])
+        )
+        for step in steps:
+            step.slices[:] = [
+                piece if piece.batch is None else piece._replace(batch=next(staged)) for piece in step.slices
             ]
-            batches = self.plan.steps_in(epoch)
-            yield Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, pieces)
+        return steps
+
+    @cached_property
+    def _stager(self) -> Stager:
+        return Stager(self.group.device)
 
     def _fetch(self, rows: np.ndarray, place: tuple[int, int]) -> Batch:
         if isinstance(self.plan.source, DatasetSource):
             seed_dataset(self.plan.source, derive_seed(self.seed, Stream.DATASET, *place))
         return self.plan.source.fetch(rows)
 
-    def _finish(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
+    def _transformed(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
         if batch is not None and self.transform is not None:
             generator = generator_from(derive_seed(self.seed, Stream.TRANSFORM, *place))
             batch = self.transform(batch, Context(generator, step=step, epoch=epoch, training=place[0] >= 0))
-        return pinned(batch) if self.group.device.type == "cuda" else batch
+        return batch

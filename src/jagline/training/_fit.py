@@ -51,6 +51,7 @@ def fit(
     resume: Resume = "auto",
     init: PathLike | None = None,
     precision: Precision = "float32",
+    compile: bool = False,
     callbacks: Sequence[Callable[[Event], None]] = (),
     batching: Batching = Batching(),
     validation: Validation = Validation(),
@@ -77,12 +78,13 @@ def fit(
         transform: `transform(batch, ctx)` returns a slice's batch, or None to reject it; see `Context`.
         workers: Processes that share each step's slices. Under a launcher, `fit` joins its processes instead.
         slices: The parts of a step. By default the workers, or with `exact` at least 4; a resume inherits it.
-        exact: The same bits on CPU for any number of workers up to `slices`, at one thread each.
-        device: "auto", "cpu", "cuda", or a list of GPUs.
+        exact: The same bits for any number of workers up to `slices`: one thread each, and deterministic GPU kernels.
+        device: "auto", "cpu", "cuda", or a list of GPUs. With more workers than GPUs, they share them.
         checkpoint_every: Steps between checkpoints, or a function of the step that returns that or whether to save.
         resume: "auto" goes on from a checkpoint in `out`, "must" requires one, and "never" moves an old run aside.
         init: A run folder or safetensors file whose weights a new run starts from.
         precision: Run the model and loss under autocast to "bfloat16" or "float16".
+        compile: Run the model and loss under torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs.
         callbacks: Functions that are given each `Event`.
     """
     require_count("workers", workers)
@@ -109,6 +111,7 @@ def fit(
         seed=seed,
         shuffle=shuffle,
         precision=precision,
+        compile=bool(compile),
         checkpoint_every=checkpoint_every,
         callbacks=[callbacks] if callable(callbacks) else list(callbacks),
         batching=batching,

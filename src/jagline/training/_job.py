@@ -45,6 +45,7 @@ class Job:
     clip: float | None
     transform: Transform | None
     exact: bool
+    compile: bool
     seed: int
     shuffle: bool
     precision: Precision

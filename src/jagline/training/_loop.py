@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +20,8 @@ from jagline.training._recorder import Listener, Recorder
 from jagline.training._state import TrainState, train_state
 from jagline.training.evaluation._evaluator import Evaluator
 from jagline.training.start._resume import Start
+from jagline.training.step._graph import step_function
 from jagline.training.step._results import LateOutcomes, Outcome, Verdict
-from jagline.training.step._step import train_step
 
 _SHOWN_ROWS = 16
 
@@ -48,10 +47,6 @@ def train(job: Job, run: Path, start: Start, everyone: Group) -> int:
             feed = Feed(job.train, job.transform, job.seed, state.group)
             steps = cleanup.enter_context(closing(feed.steps(progress.step, progress.total_steps, progress.slices)))
             return Loop(state, listener, evaluator, step_function(state)).run(steps)
-
-
-def step_function(state: TrainState) -> Callable[[Step], Outcome]:
-    return partial(train_step, state)
 
 
 def _evaluator_for(state: TrainState) -> Evaluator | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from jagline._numbers import is_asynchronous
 from jagline.cluster._group import Group
 from jagline.runs._progress import LossScale, Progress
 from jagline.runs._weights import start_split_tables
@@ -18,7 +19,9 @@ from jagline.training._randomness import keeping_globals
 from jagline.training._stopwatch import Stopwatch
 from jagline.training.start._resume import Start
 from jagline.training.step._buffers import Buffers
+from jagline.training.step._compiled import objective_for
 from jagline.training.step._dense import dense_sum
+from jagline.training.step._device_update import DeviceUpdater, can_update_on_device
 from jagline.training.step._gradients import GradientSum, Totals
 from jagline.training.step._named_losses import NamedLosses
 from jagline.training.step._objective import Objective
@@ -34,7 +37,7 @@ class TrainState:
     tables: Tables
     buffers: Buffers
     objective: Objective
-    gradients: GradientSum
+    named_losses: NamedLosses
     sum_gradients: Callable[[Step], Totals]
     updater: Updater
     loss_scale: LossScale | None
@@ -85,18 +88,22 @@ def _build(job: Job, start: Start, tables: Tables, workers: Group, cleanup: Exit
 
     trained, buffers = Trained(job, tables), Buffers(job.model, device)
     loss_scale = start.progress.loss_scale if job.precision == "float16" else None
-    # NCCL can deadlock if workers start a table's and a bucket's collectives in different orders.
-    overlap = not (tables.sharded and device.type == "cuda")
+    on_device = None
+    if is_asynchronous(device) and can_update_on_device(job.optimizer, trained):
+        on_device = DeviceUpdater(job, trained, buffers, device, loss_scale)
+    scaling = (loss_scale if on_device is None else on_device.loss_scale) or NoScaling()
+    # Collectives stay out of CUDA graphs, and NCCL can deadlock if those of tables and buckets start out of order.
+    overlap = not (device.type == "cuda" and (job.compile or tables.sharded))
     dense = cleanup.enter_context(closing(dense_sum(trained.dense, workers, exact=job.exact, overlap=overlap)))
-    objective = Objective(job, device, watch)
-    gradients = GradientSum(dense, tables, buffers, group, loss_scale or NoScaling(), watch)
-    sum_gradients: Callable[[Step], Totals] = NamedLosses(objective, gradients, buffers, group)
+    objective = objective_for(job, group, watch)
+    named_losses = NamedLosses(objective, GradientSum(dense, tables, buffers, group, scaling, watch), buffers, group)
+    sum_gradients: Callable[[Step], Totals] = named_losses
     updater: Updater
     if isinstance(job.optimizer, torch.optim.LBFGS):
-        updater = closure = ClosureUpdater(job, trained, buffers, device, sum_gradients=sum_gradients)
+        updater = closure = ClosureUpdater(job, trained, buffers, device, sum_gradients=named_losses)
         sum_gradients = closure.sum_gradients
     else:
-        updater = HostUpdater(job, trained, buffers, device)
+        updater = on_device or HostUpdater(job, trained, buffers, device)
     cleanup.callback(updater.close)
     return TrainState(
         job=job,
@@ -105,7 +112,7 @@ def _build(job: Job, start: Start, tables: Tables, workers: Group, cleanup: Exit
         tables=tables,
         buffers=buffers,
         objective=objective,
-        gradients=gradients,
+        named_losses=named_losses,
         sum_gradients=sum_gradients,
         updater=updater,
         loss_scale=loss_scale,

@@ -67,7 +67,10 @@ class Deep(nn.Module):
             slots = index.row_ids * self.fields + batch["field"].values
             by_field = self.vectors.sum_by(index.values, slots, len(index) * self.fields, values)
         inputs, pairs = by_field.view(len(index), -1), None
-        if self.interacts and self.fields > 1:
+        if self.interacts and self.fields > 1 and torch.compiler.is_compiling():  # which fuses the plain formula
+            vectors = inputs.unflatten(1, (self.fields, -1))
+            pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
+        elif self.interacts and self.fields > 1:
             inputs, pairs = PairwiseProducts.apply(inputs, self.fields)
         elif self.interacts:  # one field: the pairs are of its entries
             entries = self.vectors(index.values) if values is None else self.vectors(index.values) * values[:, None]

@@ -19,6 +19,11 @@ class Repeats(NamedTuple):
     firsts: Tensor  # an id outside the table is its own first, with the row `UNUSED`
 
 
+class WholeTensor(NamedTuple):
+    tensors: list[Tensor]  # the weights, then their state, all laid out alike
+    line: int  # of the matrix of settings
+
+
 class TorchKernels:
     """An id outside its table reads as NaN, so that the step is skipped, and is kept for `check_ids` to name."""
 
@@ -68,6 +73,14 @@ class TorchKernels:
         updated = rule.apply(numbers, gradient.values.index_select(0, places), touched)
         for tensor, values in zip(tensors, updated, strict=True):
             tensor.index_copy_(0, rows, values)
+
+    def update_whole(self, rule: Rule, whole: Sequence[WholeTensor], gradients: Tensor, settings: Tensor) -> None:
+        """Update every element of some dense tensors. `gradients` has theirs joined, each as it lies in memory."""
+        parts = gradients.split([tensors[0].numel() for tensors, _ in whole])
+        for (tensors, line), gradient in zip(whole, parts, strict=True):
+            flat = [tensor.as_strided(gradient.shape, (1,)) for tensor in tensors]
+            for tensor, values in zip(flat, rule.apply(Settings(*settings[line]), gradient, flat), strict=True):
+                tensor.copy_(values)
 
     def forget_ids(self) -> None:
         self._searched = None

@@ -38,7 +38,11 @@ class Buffers:
 
     def begin(self) -> None:
         for index, buffer in self._maybe_changed():
-            self._starts[index] = buffer.detach().clone()
+            start = self._starts.get(index)
+            if start is not None and (start.shape, start.dtype) == (buffer.shape, buffer.dtype):
+                start.copy_(buffer.detach())  # in place, since a CUDA graph may hold its address
+            else:
+                self._starts[index] = buffer.detach().clone()
             self._seen[index] = buffer, buffer._version
 
     def take(self, piece: Slice) -> BufferChanges:
@@ -50,8 +54,8 @@ class Buffers:
                 self._write(index, self._starts[index])
         return BufferChanges(piece.rows, changes)
 
-    def commit(self, slices: Sequence[BufferChanges], unless: Tensor | None = None) -> None:
-        """`unless` is the device's decision to skip the step."""
+    def commit(self, slices: Sequence[BufferChanges], proceed: Tensor | None = None) -> None:
+        """`proceed` is the device's decision not to skip the step."""
         for index in sorted({index for changes in slices for index in changes.new_values}):
             start = self._starts[index]
             found = [(rows, changes[index]) for rows, changes in slices if index in changes]
@@ -61,9 +65,9 @@ class Buffers:
                 merged = start + sum(
                     torch.where(new == start, 0, new - start) * (rows / all_rows) for rows, new in found
                 )
-            if unless is not None and merged.shape == start.shape:
-                merged = start.where(unless, merged)
-            elif unless is not None and unless.item():  # the device cannot choose between two shapes
+            if proceed is not None and merged.shape == start.shape:
+                merged = merged.where(proceed, start)
+            elif proceed is not None and not proceed.item():  # the device cannot choose between two shapes
                 merged = start
             self._write(index, merged)
             del self._seen[index]

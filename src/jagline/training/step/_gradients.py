@@ -14,7 +14,7 @@ from jagline.training._feed import Slice, Step
 from jagline.training._stopwatch import Stopwatch
 from jagline.training.step._buffers import BufferChanges, Buffers
 from jagline.training.step._dense import DenseNote, DenseSum
-from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals
+from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals, may_count
 from jagline.training.step._precision import Scaling
 
 
@@ -72,7 +72,7 @@ class GradientSum:
 
     def accumulate(self, terms: dict[str, Loss], piece: Slice) -> None:
         self._dense.before_backward(last=piece is self._step.slices[-1])
-        live = {name: term for name, term in terms.items() if term.sum.requires_grad and not _is_zero(term.count)}
+        live = {name: term for name, term in terms.items() if term.sum.requires_grad and may_count(term.count)}
         if live:
             weights = [self._weight(name, term) for name, term in live.items()]
             torch.autograd.backward([term.sum for term in live.values()], weights)
@@ -118,11 +118,6 @@ class GradientSum:
         if isinstance(term.count, Tensor):
             weight = torch.where(term.count != 0, weight, term.count)
         return weight.to(term.sum.dtype) if isinstance(weight, Tensor) else term.sum.new_full((), weight)
-
-
-def _is_zero(count: Number) -> bool:
-    """As far as the host knows."""
-    return not isinstance(count, Tensor) and count == 0
 
 
 def _correction(stand_in_count: int | None, losses: LossTotals) -> Number:

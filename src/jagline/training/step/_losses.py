@@ -93,6 +93,11 @@ def _count(count: Any, device: torch.device) -> Number:
     return as_number(counts) if counts.device == device and is_asynchronous(device) else float(counts.item())
 
 
+def may_count(count: Number) -> bool:
+    """False only if the host knows that the count is 0."""
+    return isinstance(count, Tensor) or count != 0
+
+
 def add_totals(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
     """A sum with a count of 0 is left out, since it may be NaN."""
     for name, (total, count) in more.items():

@@ -1,11 +1,14 @@
 """Losses with several named terms, each of which is divided by its own count over the whole step."""
 
+from collections.abc import Callable
+from functools import partial
+
 from jagline._errors import JaglineError
 from jagline._numbers import Number
 from jagline.cluster._group import Group
 from jagline.training._feed import Slice, Step
 from jagline.training.step._buffers import Buffers
-from jagline.training.step._gradients import GradientSum, Totals
+from jagline.training.step._gradients import Contribution, GradientSum, Totals
 from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals
 from jagline.training.step._objective import Objective
 from jagline.training.step._step import run_slices
@@ -22,19 +25,18 @@ class NamedLosses:
         self._objective, self._gradients = objective, gradients
         self._buffers, self._group = buffers, group
         self._has_seen_terms = False
-        self.counts_first = False
+        self._counts_first = False
+        self.run_slices: Callable[[Step], Contribution] = partial(run_slices, objective, gradients)
 
     def __call__(self, step: Step) -> Totals:
-        if self.counts_first and not step.is_one_slice:
+        if self._counts_first and not step.is_one_slice:
             return self._with_counts(step)
         may_repeat = not (self._has_seen_terms or step.is_one_slice)
-        totals = self._gradients.reduce(
-            run_slices(self._objective, self._gradients, step.copy() if may_repeat else step)
-        )
+        totals = self._gradients.reduce(self.run_slices(step.copy() if may_repeat else step))
         self._has_seen_terms |= bool(totals.losses)
         if step.is_one_slice or not _are_named(totals.losses):
             return totals
-        self.counts_first = True
+        self._counts_first = True
         self._gradients.discard(totals)
         return self._with_counts(step)
 

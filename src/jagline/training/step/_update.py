@@ -20,7 +20,7 @@ from jagline.training._job import Job
 from jagline.training._randomness import seed_globals
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._gradients import Totals
-from jagline.training.step._losses import mean_losses
+from jagline.training.step._losses import may_count, mean_losses
 from jagline.training.step._results import Outcome
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
@@ -59,10 +59,14 @@ class Trained:
     def dense_gradients(self) -> list[Tensor]:
         return [gradient for parameter in self.dense if (gradient := parameter.grad) is not None]
 
+    def clear_table_gradients(self) -> None:
+        for table, _, _ in self.tables.values():
+            table.weight.grad = None
+
     def warn_if_detached(self, totals: Totals, step: Step) -> None:
         if self._warned or totals.tables or any(parameter.grad is not None for parameter in self.dense):
             return
-        if any(isinstance(term.count, Tensor) or term.count for term in totals.losses.values()):
+        if any(may_count(term.count) for term in totals.losses.values()):
             self._warned = True
             say(f"warning: at step {step.number} the loss depends on no trained parameter; is the output detached?")
 
@@ -150,11 +154,7 @@ class HostUpdater:
                     steps = state["step"] if "step" in state else state.setdefault("step", torch.tensor(0.0))
                     settings = rule.at_step(settings, float(steps.add_(1)))
                 table.update(rule, state, settings)
-        self._clear_table_gradients()
-
-    def _clear_table_gradients(self) -> None:
-        for trained in self._trained.tables.values():
-            trained.table.weight.grad = None
+        self._trained.clear_table_gradients()
 
 
 class ClosureUpdater(HostUpdater):
@@ -173,7 +173,7 @@ class ClosureUpdater(HostUpdater):
 
         def closure() -> float:
             if not known:
-                self._clear_table_gradients()
+                self._trained.clear_table_gradients()
                 totals = self.sum_gradients(step)
                 again, scale = self._measure(totals)
                 self._give_gradients(totals, scale)

@@ -1,0 +1,58 @@
+"""Every recipe on the GPU, and the README's first examples."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import scored_runs
+from click_logs import criteo_like
+from toys import assert_same_bits
+
+import jagline as jl
+
+
+def last_checkpoint(run):
+    return max(run.glob("checkpoints/step-*"))
+
+
+@pytest.mark.parametrize("name", scored_runs.MAKERS)
+def test_a_recipe_is_exact_on_two_workers_and_scores_as_on_the_cpu(tmp_path, name):
+    cases, model = [], ["--model", "mnist"] if name == "images" else []
+    for workers in (1, 2):
+        (folder := tmp_path / str(workers)).mkdir()
+        cases.append(scored_runs.MAKERS[name](folder, *model, "--exact", "--device", "cuda", "--workers", workers))
+    assert_same_bits(*(last_checkpoint(case.run) for case in cases))
+    on_gpu, on_cpu = (jl.load(cases[0].run, device=device).predict(cases[0].rows) for device in ("cuda", "cpu"))
+    scored_runs.assert_same(on_gpu, on_cpu, 2e-3)
+
+
+@pytest.mark.parametrize("name", ["ctr", "din"])
+def test_a_recipe_with_ragged_batches_compiles(tmp_path, name):
+    assert jl.Run(scored_runs.MAKERS[name](tmp_path, "--compile", "--device", "cuda").run).finished
+
+
+def test_compiled_ctr_is_exact_on_two_workers_and_through_a_resume(tmp_path, command):
+    job = ["train", "ctr", "--train", criteo_like(tmp_path / "log.tsv", 3000), "--batch-size", 256, "--dropout", 0.2]
+    job += ["--clip", 0.3, "--exact", "--compile", "--device", "cuda"]
+    assert "without CUDA graphs" not in command(*job, "--out", tmp_path / "one", "--steps", 30).err
+    command(*job, "--out", tmp_path / "two", "--steps", 14, "--workers", 2)
+    command(*job, "--out", tmp_path / "two", "--steps", 30)
+    assert_same_bits(last_checkpoint(tmp_path / "one"), last_checkpoint(tmp_path / "two"))
+
+
+def test_compiled_ctr_learns_real_rows_as_the_cpu_does(tmp_path, command, real_data):
+    files = [
+        word for name in ("train", "valid", "test") for word in (f"--{name}", real_data / "criteo" / f"{name}.tsv.gz")
+    ]
+    ours = command("train", "ctr", *files, "--out", tmp_path / "gpu", "--compile", "--json")
+    theirs = command("train", "ctr", *files, "--out", tmp_path / "cpu", "--device", "cpu", "--json")
+    assert ours.json["test"]["auc"] == pytest.approx(theirs.json["test"]["auc"], abs=3e-3)
+    assert "replayed as CUDA graphs" in (tmp_path / "gpu" / "logs" / "worker-0.log").read_text()
+
+
+def test_the_readmes_example_runs(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL)[1]
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert jl.Run(tmp_path / "runs" / "bag").finished
