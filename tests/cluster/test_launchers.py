@@ -220,9 +220,10 @@ sys.exit(subprocess.call([*sys.argv[1:], cluster["gcs_address"]]))
 
 
 @pytest.mark.long
-def test_the_command_submitted_to_ray(job, tmp_path, quiet_ray):
+@pytest.mark.parametrize("servers", [0, 1])
+def test_the_command_submitted_to_ray(job, tmp_path, quiet_ray, servers):
     arguments, check = job
-    submit = [*JAGLINE, *arguments, "--out", tmp_path, "--workers", 2, "--ray"]
+    submit = [*JAGLINE, *arguments, "--out", tmp_path, "--workers", 2, "--servers", servers, "--ray"]
     ((out, _),) = run_together((on_loopback_only(sys.executable, "-c", WITH_RAY, *submit), {"env": quiet_ray}))
     check(tmp_path, out)
 

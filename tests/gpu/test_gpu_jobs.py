@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -118,6 +119,16 @@ def test_two_workers_train_as_the_cpu_does(tmp_path, store, layout, split):
         model.wide = Mixed(split=True).wide
     ours = jl.fit(model, BCE, store, out=tmp_path / "gpu", device="cuda", workers=2, **options, **layout)
     assert_close(ours.path, fit_on_host(Mixed(), BCE, store, out=tmp_path / "cpu", **options).path, 3e-5)
+
+
+def test_a_long_save_is_not_taken_for_a_frozen_worker(tmp_path, store):
+    def slow(event):
+        if (event.kind, event.step) == ("checkpoint", 2):
+            time.sleep(32)
+
+    options = {"optimizer": toys.sgd, "batch_size": 50, "steps": 4, "checkpoint_every": 2, "callbacks": [slow]}
+    run = jl.fit(Net(), BCE, store, out=tmp_path, device="cuda", workers=2, recovery=jl.Recovery(timeout=30), **options)
+    assert run.finished
 
 
 BY_HAND = """

@@ -1,5 +1,6 @@
 """Every recipe on the GPU, and the README's first examples."""
 
+import os
 import re
 import subprocess
 import sys
@@ -50,6 +51,24 @@ def test_compiled_ctr_learns_real_rows_as_the_cpu_does(tmp_path, command, real_d
     theirs = command("train", "ctr", *files, "--out", tmp_path / "cpu", "--device", "cpu", "--json")
     assert ours.json["test"]["auc"] == pytest.approx(theirs.json["test"]["auc"], abs=3e-3)
     assert "replayed as CUDA graphs" in (tmp_path / "gpu" / "logs" / "worker-0.log").read_text()
+
+
+def test_a_cpu_run_has_the_same_bits_whether_or_not_there_is_a_gpu(tmp_path, command):
+    job = [
+        "train",
+        "ctr",
+        "--train",
+        criteo_like(tmp_path / "log.tsv", 500),
+        "--steps",
+        "9",
+        "--exact",
+        "--device",
+        "cpu",
+    ]
+    command(*job, "--out", tmp_path / "with")
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-m", "jagline", *job, "--out", tmp_path / "without"], env=hidden, check=True)
+    assert_same_bits(tmp_path / "with", tmp_path / "without")
 
 
 def test_the_readmes_example_runs(tmp_path):

@@ -81,16 +81,16 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> 
 
 def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
     running = request.running
-    there = replace(request, running=replace(running, max_restarts=0))
 
-    def job() -> None:
+    def job(cluster: jl.Cluster) -> None:
+        there = replace(request, running=replace(running, max_restarts=0, role=cluster.role, address=cluster.address))
         _fit(there, out, *prepare(there, _resumed(there, out)))
 
     if running.resume == "never" and running.max_restarts:
         raise jl.JaglineError("on Ray, --resume never would start afresh at each restart; use a new --out instead")
     scratch = cache_folder() / "ray" if as_url(out) else Path(out, "ray").absolute()
-    processes, gpus = running.workers + running.servers, running.device.startswith("cuda")
-    run_on_ray(address, job, processes, gpus=gpus, max_restarts=running.max_restarts, scratch=scratch)
+    sizes, gpus = {"workers": running.workers, "servers": running.servers}, running.device.startswith("cuda")
+    run_on_ray(address, job, **sizes, gpus=gpus, max_restarts=running.max_restarts, scratch=scratch)
 
 
 def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
