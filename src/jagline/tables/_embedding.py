@@ -43,6 +43,8 @@ class Embedding(nn.Module):
     """
 
     row_decay: Tensor | None
+    _table: Table | None = None  # also the value in a module that an earlier release pickled
+    _anchor: Tensor | None = None
 
     def __init__(self, rows: int, dim: int, *, split: bool = False, std: float = 0.05) -> None:
         super().__init__()
