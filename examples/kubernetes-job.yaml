@@ -31,7 +31,14 @@ spec:
       containers:
         - name: train
           image: your-image
-          command: [torchrun, --nnodes=4, --node-rank=$(JOB_COMPLETION_INDEX), --master-addr=jagline-0.jagline, -m, jagline]
+          command:
+            - torchrun
+            - --nnodes=4
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --master-addr=jagline-0.jagline
+            - --shutdown-timeout=110  # or torchrun kills the workers 30 s into their save; torch 2.11 lacks this flag
+            - --module
+            - jagline
           args: [train, ctr, --train=/shared/train.tsv.gz, --valid=/shared/valid.tsv.gz, --out=/shared/run, --exact]
           env:
             - name: JOB_COMPLETION_INDEX

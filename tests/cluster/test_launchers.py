@@ -149,6 +149,8 @@ def test_a_script_whose_processes_build_different_models_and_each_start_up_check
             ("torchrun", 7, 8, 3),
         ),
         ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3", "SLURM_PROCID": "0"}, ("mpirun", 2, 3, None)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "40000"}, None),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, ("mpiexec", 1, 2, None)),
         ({"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2", "HOROVOD_LOCAL_RANK": "1"}, ("horovodrun", 1, 2, 1)),
     ],
 )

@@ -1,14 +1,21 @@
 """What each worker is doing, in memory that the supervisor shares, and requests to stop."""
 
 import enum
+import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _PID, _STEP, _ACTIVITY, _TICKS, _HEARTBEATS, _STOP = range(6)
 STATUS_BYTES = 64
+
+# A terminal's, and those that schedulers send before they end a job.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+TIME_IS_UP = 0x100  # a stop signal that is no signal's number
+REQUEUE_STATUS = os.EX_TEMPFAIL
 
 
 class Activity(enum.IntEnum):
@@ -48,25 +55,32 @@ class Status:
 
 
 @contextmanager
-def deferring_stop_signals(status: Status) -> Iterator[None]:
-    """Note Ctrl-C and SIGTERM in `status` instead of acting on them. A second one acts at once."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+def deferring_stop_signals(status: Status, deadline: float | None = None) -> Iterator[None]:
+    """Note stop signals in `status` instead of acting on them, and so too a deadline in `time.time()`.
 
-    def handle(number: int, frame: Any) -> None:
-        if status.stop_signal:
-            raise stop_exception(number)
-        status.stop_signal = number
+    A second Ctrl-C acts at once. Other signals are often sent twice, by a scheduler and by a launcher under it.
+    """
 
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    def note(number: int, frame: Any = None) -> None:
+        if number == status.stop_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        status.stop_signal = status.stop_signal or number
+
+    with ExitStack() as restore:
+        if deadline is not None:
+            timer = threading.Timer(min(deadline - time.time(), threading.TIMEOUT_MAX), note, [TIME_IS_UP])
+            timer.daemon = True
+            timer.start()
+            restore.callback(timer.cancel)
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            handler = signal.getsignal(number)
+            # The rarer ones stay the program's if it ignores or handles them, as under nohup.
+            if handler == signal.SIG_DFL or (handler is not None and number in (signal.SIGINT, signal.SIGTERM)):
+                restore.callback(signal.signal, number, signal.signal(number, note))
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def stop_exception(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    if number == signal.SIGINT:
+        return KeyboardInterrupt()
+    return SystemExit(REQUEUE_STATUS if number == TIME_IS_UP else 128 + number)

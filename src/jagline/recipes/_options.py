@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal
 
+from jagline._durations import seconds_in
 from jagline._errors import JaglineError, require_count
 
 _ALTERNATIVES = (("epochs", "steps"), ("batch_size", "token_budget"), ("valid_every_epochs", "valid_every_steps"))
@@ -133,7 +134,9 @@ class Running:
     max_restarts: int = 0
     """How often to resume after a worker fails."""
     timeout: float = 600.0
-    """Seconds without progress after which a worker counts as frozen."""
+    """Seconds without progress after which a worker counts as frozen, or a rendezvous as failed."""
+    time_limit: str | None = None
+    """After this long, such as 3h45m or 03:45:00, save and leave with status 75, which asks for a requeue."""
     log_every: int = 100
     """Steps between lines of metrics.jsonl."""
     log_valid_batch: bool = False
@@ -148,6 +151,10 @@ class Running:
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise JaglineError(f"--seed must be at least 0 and below 2^63, not {self.seed}")
+        if self.time_limit is not None:
+            seconds_in("--time-limit", self.time_limit)
+            if self.ray is not None:
+                raise JaglineError("Ray does not requeue a job by its exit status; leave out --time-limit")
 
     @property
     def own_device(self) -> str:

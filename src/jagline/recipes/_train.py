@@ -1,7 +1,8 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import jagline as jl
+from jagline._durations import seconds_in
 from jagline._files import PathLike, explaining_os_errors, staged_folder
 from jagline._messages import say
 from jagline.cluster._devices import assign_devices
@@ -40,6 +42,13 @@ class Request:
     options: Any
     training: Training = Training()
     running: Running = Running()
+    started: float = field(default_factory=time.time)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Of the time limit, which counts the packing too. However late it is, one step is taken."""
+        limit = self.running.time_limit
+        return None if limit is None else max(1e-3, self.started + seconds_in("--time-limit", limit) - time.time())
 
     @property
     def open_ended(self) -> bool:
@@ -112,7 +121,10 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
             every=running.log_every, valid_batch=running.log_valid_batch, tensorboard=running.tensorboard
         ),
         recovery=jl.Recovery(
-            keep_checkpoints=running.keep_checkpoints, max_restarts=running.max_restarts, timeout=running.timeout
+            keep_checkpoints=running.keep_checkpoints,
+            max_restarts=running.max_restarts,
+            timeout=running.timeout,
+            time_limit=request.seconds_left,
         ),
         cluster=jl.Cluster(servers=running.servers, role=running.role, address=running.address),
         attachments=jl.Attachments(settings=settings, files=files),

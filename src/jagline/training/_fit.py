@@ -1,5 +1,6 @@
 """`fit`: check the arguments, claim the run folder, find where to start, and run the workers."""
 
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,7 @@ def fit(
         compile: Run the model and loss under torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs.
         callbacks: Functions that are given each `Event`.
     """
+    deadline = recovery._deadline_from(time.time())
     require_count("workers", workers)
     launched = is_launched(cluster)
     devices = [] if launched else assign_devices(device, workers)
@@ -120,6 +122,7 @@ def fit(
         recovery=recovery,
         servers=cluster.servers,
         slices=slices,
+        deadline=deadline,
         resume=resume,
         init=init,
         attachments=attachments,

@@ -59,6 +59,7 @@ class Job:
     validation: Validation = Validation()
     logging: Logging = Logging()
     recovery: Recovery = Recovery()
+    deadline: float | None = None  # in `time.time()`
     resume: Resume = "auto"
     init: PathLike | None = None
     attachments: Attachments = field(default_factory=Attachments)

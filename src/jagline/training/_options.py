@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from numbers import Real
 from typing import Any, Literal
 
+from jagline._durations import seconds_in
 from jagline._errors import JaglineError, require_count
 from jagline._files import PathLike
 
@@ -102,19 +104,27 @@ class Recovery:
         keep_checkpoints: How many of the newest checkpoints to keep.
         max_restarts: How often to resume after a worker fails. Above 0, even one worker is a process of its own.
         timeout: Seconds that a worker process may spend on one slice or validation batch before it counts as frozen.
+            Under a launcher it bounds every wait for the others, the rendezvous included.
         max_skipped_steps: Fail once this many steps in a row were skipped for a loss or gradient that is not finite.
+        time_limit: After this long in `fit`, in seconds or as text such as "3h45m", save and raise `SystemExit(75)`,
+            the status that asks a scheduler to run the job again.
     """
 
     keep_checkpoints: int = 2
     max_restarts: int = 0
     timeout: float = 600.0
     max_skipped_steps: int = 20
+    time_limit: float | str | timedelta | None = None
 
     def __post_init__(self) -> None:
         require_count("keep_checkpoints", self.keep_checkpoints)
         require_count("max_restarts", self.max_restarts, least=0)
         require_count("max_skipped_steps", self.max_skipped_steps)
         require_positive("timeout", self.timeout)
+        self._deadline_from(0.0)
+
+    def _deadline_from(self, start: float) -> float | None:
+        return None if self.time_limit is None else start + seconds_in("time_limit", self.time_limit)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ class LauncherEnvironment:
     size: int
     local_rank: int | None
     one_machine: bool
-    job: str  # the same for all processes of this start, and for no other start
+    job: str  # the same for all processes of a job, and as far as the launcher tells, for no other job
 
 
 def launcher_environment(environment: Mapping[str, str] = os.environ) -> LauncherEnvironment | None:
@@ -52,7 +52,7 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
             number("WORLD_SIZE"),
             "LOCAL_RANK",
             number("LOCAL_WORLD_SIZE"),
-            "TORCHELASTIC_RESTART_COUNT",
+            "TORCHELASTIC_RUN_ID",
         )
     if "OMPI_COMM_WORLD_RANK" in environment:
         size, local_size = number("OMPI_COMM_WORLD_SIZE"), number("OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -65,7 +65,11 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
             "PMIX_NAMESPACE",
             "OMPI_MCA_ess_base_jobid",
         )
-    if "SLURM_PROCID" in environment:
+    if "PMI_RANK" in environment and "PMI_SIZE" in environment:  # MPICH and Intel MPI
+        size, local_size = number("PMI_SIZE"), number("MPI_LOCALNRANKS")
+        return found("mpiexec", "PMI_RANK", size, "MPI_LOCALRANKID", local_size, "SLURM_JOB_ID", "SLURM_STEP_ID")
+    # `srun --pty bash` gives its shell the variables of rank 0, and the other tasks never run what is typed there.
+    if "SLURM_PROCID" in environment and not ("SLURM_PTY_PORT" in environment and number("SLURM_PROCID") == 0):
         # A batch script is one process, though it is told how many tasks its srun will have.
         in_script = environment.get("ENVIRONMENT") == "BATCH"
         size = number("SLURM_STEP_NUM_TASKS", default=1 if in_script else number("SLURM_NTASKS"))
@@ -78,6 +82,5 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
             local_size,
             "SLURM_JOB_ID",
             "SLURM_STEP_ID",
-            "SLURM_RESTART_COUNT",
         )
     return None

@@ -1,14 +1,13 @@
 """Joining a job whose processes someone else started: a launcher, Ray, or the user by hand."""
 
-import ipaddress
 import itertools
+import json
 import os
 import re
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -23,9 +22,10 @@ from jagline.cluster._status import Activity, Status
 from jagline.cluster.backends._horovod import HorovodGroup
 from jagline.cluster.backends._torch import connect
 from jagline.cluster.rendezvous._environment import LOOPBACK, OWN_WORKER, LauncherEnvironment, launcher_environment
+from jagline.cluster.rendezvous._roll_call import Waiting, roll_call
+from jagline.cluster.rendezvous._tcp_store import Hosting, is_loopback, tcp_store
 
-_JOINS = itertools.count()  # each call has a rendezvous of its own
-_RENDEZVOUS_SECONDS = 3600  # the others may still be packing, or waiting for a machine
+_CALLS = itertools.count()  # each call of `fit` hands out the roles again, and has a file of its own
 
 
 def is_launched(cluster: Cluster) -> bool:
@@ -53,8 +53,8 @@ def joined(
                 world = HorovodGroup(claim_device(device, launcher.local_rank or 0), status)
             else:
                 if not _is_initialised():
-                    _initialise(cluster, workers, launcher, shared, cleanup)
-                world = connect(own_device, status, timedelta(seconds=min(timeout, 1e8)))
+                    _initialise(cluster, workers, launcher, shared, timeout, cleanup)
+                world = connect(own_device, status, _as_timedelta(timeout))
                 cleanup.callback(world.close)
             status.tick(Activity.NO_TIMEOUT)
             _check_size(world.size, workers, cluster.servers)
@@ -84,49 +84,71 @@ def _check_size(size: int, workers: int, servers: int) -> None:
 
 
 def _initialise(
-    cluster: Cluster, workers: int, launcher: LauncherEnvironment | None, shared: Path | None, cleanup: ExitStack
+    cluster: Cluster,
+    workers: int,
+    launcher: LauncherEnvironment | None,
+    shared: Path | None,
+    timeout: float,
+    cleanup: ExitStack,
 ) -> None:
-    limit, call = timedelta(seconds=_RENDEZVOUS_SECONDS), next(_JOINS)
     store: dist.Store
     if cluster.address is not None:
         host, port = host_and_port(cluster.address)
-        store = dist.PrefixStore(f"jagline/{call}", _store_at(host, port))
-        rank, size, local = _take_rank(store, cluster, workers), workers + cluster.servers, _is_loopback(host)
+        size, local, waiting = workers + cluster.servers, is_loopback(host), Waiting(cluster.address, timeout)
+        store = dist.PrefixStore(f"jagline/{next(_CALLS)}", tcp_store(host, port, "may", waiting, one_machine=local))
+        rank = _take_rank(store, cluster, workers)
+        names = [member_name(other, workers, cluster.servers) for other in range(size)]
     else:
         assert launcher is not None
         rank, size, local = launcher.rank, launcher.size, launcher.one_machine
-        store = dist.PrefixStore(f"jagline/{launcher.job}/{call}", _launchers_store(launcher, shared, call))
+        store, waiting = _launchers_store(launcher, shared, timeout)
+        names = [f"{launcher.name}'s rank {other} of {size}" for other in range(size)]
     if local and "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
         cleanup.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
-    store.set_timeout(limit)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+    store = roll_call(store, rank, names, waiting)
+    store.set_timeout(_as_timedelta(timeout))
+    _require_reachable(store, rank, size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_as_timedelta(timeout))
     cleanup.callback(dist.destroy_process_group)
 
 
-def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, call: int) -> dist.Store:
+def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, timeout: float) -> tuple[dist.Store, Waiting]:
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
+        host, port = host_and_port(f"{_bracketed(os.environ['MASTER_ADDR'])}:{os.environ['MASTER_PORT']}")
+        waiting = Waiting(f"{host}:{port} (MASTER_ADDR and MASTER_PORT)", timeout)
         hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun's agent is listening there
-        return _store_at(
-            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), may_host=not (hosted or launcher.rank)
-        )
+        hosting: Hosting = "not" if hosted or launcher.rank else "must"
+        store = tcp_store(host, port, hosting, waiting, one_machine=launcher.one_machine)
+        return dist.PrefixStore(f"jagline/{launcher.job}", store), waiting
     if shared is None:
         raise JaglineError(f"under {launcher.name} with a remote run folder, set MASTER_ADDR and MASTER_PORT")
     with explaining_os_errors(f"use {shared} as a run folder"):
         shared.mkdir(parents=True, exist_ok=True)
-    return dist.FileStore(str(shared / f".meet-{re.sub(r'[^0-9A-Za-z]+', '-', launcher.job)}-{call}"), launcher.size)
+    file = shared / f".rendezvous-{re.sub(r'[^0-9A-Za-z]+', '-', launcher.job)}-{next(_CALLS)}"
+    return dist.FileStore(str(file), launcher.size), Waiting(f"the file {file}", timeout)
 
 
-@cache  # kept for the life of the process, since a slower member may still be reading from it
-def _store_at(host: str, port: int, *, may_host: bool = True) -> dist.Store:
-    """The key-value store at an address. If this process can, it hosts it, on that address alone."""
-    limit = timedelta(seconds=_RENDEZVOUS_SECONDS)
-    if may_host:
-        with suppress(OSError):  # the address is another machine's, or another process was first
-            family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-            listener = socket.create_server((host, port), family=family).detach()
-            return dist.TCPStore(host, port, None, True, limit, wait_for_workers=False, master_listen_fd=listener)
-    return dist.TCPStore(host, port, None, False, limit)
+def _require_reachable(store: dist.Store, rank: int, size: int) -> None:
+    """gloo has the others connect to whatever this machine's name resolves to here, which may be loopback."""
+    host, address = socket.gethostname(), "127.0.0.1"
+    with suppress(OSError):
+        address = str(socket.getaddrinfo(host, None)[0][4][0])
+    store.set(f"host/{rank}", json.dumps([host, is_loopback(address) and "GLOO_SOCKET_IFNAME" not in os.environ]))
+    hosts = dict(json.loads(store.get(f"host/{other}")) for other in range(size))
+    if len(hosts) > 1 and (unreachable := [name for name, only_local in hosts.items() if only_local]):
+        raise JaglineError(
+            f"on {unreachable[0]}, its own name means loopback, where other machines cannot reach it; set "
+            "GLOO_SOCKET_IFNAME there to the interface of the cluster's network, such as eth0"
+        )
+
+
+def _as_timedelta(seconds: float) -> timedelta:
+    return timedelta(seconds=min(seconds, 1e8))
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host and not host.startswith("[") else host
 
 
 def _take_rank(store: dist.Store, cluster: Cluster, workers: int) -> int:
@@ -137,9 +159,3 @@ def _take_rank(store: dist.Store, cluster: Cluster, workers: int) -> int:
     if (number := store.add(str(cluster.role), 1) - 1) >= count:
         raise JaglineError(f"the job at {cluster.address} already has its {count} {cluster.role}s")
     return first + number
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

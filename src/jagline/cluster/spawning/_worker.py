@@ -23,7 +23,7 @@ import torch.distributed as dist
 from jagline._errors import JaglineError
 from jagline._memory import reuse_freed_memory
 from jagline.cluster._group import Group
-from jagline.cluster._status import Activity, Status
+from jagline.cluster._status import STOP_SIGNALS, Activity, Status
 from jagline.cluster.backends._torch import connect
 from jagline.cluster.spawning._payload import dumps
 
@@ -105,8 +105,9 @@ def _work(rank: int, wiring: Wiring, payload: list[bytes], reapers: list[threadi
     status = Status(mmap.mmap(wiring.statuses_file, 0), rank)
     status.pid = os.getpid()
     threading.Thread(target=_heartbeat, args=(status, wiring.lifeline), daemon=True).start()
-    for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler may signal every process of a job
-        signal.signal(number, lambda number, frame: setattr(status, "stop_signal", number))
+    for number in STOP_SIGNALS:  # a scheduler may signal every process of a job
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: setattr(status, "stop_signal", status.stop_signal or number))
     try:
         if rank and wiring.logs is not None:
             _redirect_output(log_path(wiring.logs, rank, len(wiring.devices) - wiring.servers))

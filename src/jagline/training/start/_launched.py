@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from jagline._errors import JaglineError
@@ -44,12 +45,12 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
         folder = _SharedFolder(world, out, cleanup)
         path, start = folder.path, _agree_on_start(world, job, folder)
         if not start.progress.finished:
-            with deferring_stop_signals(world.status):
+            with deferring_stop_signals(world.status, job.deadline):
                 stop_signal = run_here(partial(train, job, path, start), world)
                 # This also waits for the last checkpoint.
-                leave_if_stopped(
-                    path, max(world.all_gather_object(stop_signal or world.status.stop_signal)), quietly=world.rank > 0
-                )
+                stop_signal = max(world.all_gather_object(stop_signal or world.status.stop_signal))
+                finished = _from_first(world, lambda: Run(path).finished)
+                leave_if_stopped(path, stop_signal, finished=finished, quietly=world.rank > 0)
         run = folder.finished_run()
         load_weights(job.model, run.path / WEIGHTS)
         world.all_gather_object(None)  # so that nobody moves on, and changes the folder, while another still reads it
@@ -140,9 +141,10 @@ def _check_shared(world: Group, path: Path) -> None:
 def _copy_first_model(world: Group, model: nn.Module) -> None:
     """A script that does not seed torch builds another model in each process."""
     for tensor in local_tensors(model):
-        copy = tensor.detach().cpu().contiguous()
-        world.broadcast(copy)
-        tensor.data.copy_(copy)
+        if tensor.layout == torch.strided:  # a sparse buffer is not saved either, so it must be a constant
+            copy = tensor.detach().cpu().contiguous()
+            world.broadcast(copy)
+            tensor.data.copy_(copy)
     tables = split_tables(model).values()
     for table, seed in zip(tables, world.all_gather_object([table._seed for table in tables])[0], strict=True):
         table._seed = seed

@@ -11,7 +11,7 @@ from jagline._errors import WorkerError
 from jagline._files import PathLike
 from jagline._messages import logging_to, say
 from jagline.cluster._group import Group
-from jagline.cluster._status import Status, deferring_stop_signals, stop_exception
+from jagline.cluster._status import TIME_IS_UP, Status, deferring_stop_signals, stop_exception
 from jagline.cluster.spawning._supervisor import launch
 from jagline.cluster.spawning._worker import log_path
 from jagline.runs._folder import LOGS, claimed
@@ -45,7 +45,7 @@ def _run_workers(job: Job, path: Path, start: Start, devices: list[torch.device]
     if start.progress.finished:
         return
     work, status = partial(train, job, path, start), Status()
-    with deferring_stop_signals(status), logging_to(log_path(path / LOGS, 0)):
+    with deferring_stop_signals(status, job.deadline), logging_to(log_path(path / LOGS, 0)):
         if len(devices) == 1 and not job.servers and not job.recovery.max_restarts:
             stop_signal = run_here(work, Group(devices[0], status))
         else:
@@ -59,7 +59,7 @@ def _run_workers(job: Job, path: Path, start: Start, devices: list[torch.device]
                 logs=path / LOGS,
                 preload=["torch._dynamo", train.__module__],  # every optimiser imports the first, which takes seconds
             )
-        leave_if_stopped(path, stop_signal or status.stop_signal)
+        leave_if_stopped(path, stop_signal or status.stop_signal, finished=Run(path).finished)
 
 
 def run_here(work: Callable[[Group], int], group: Group) -> int:
@@ -70,8 +70,9 @@ def run_here(work: Callable[[Group], int], group: Group) -> int:
         raise
 
 
-def leave_if_stopped(path: Path, stop_signal: int, *, quietly: bool = False) -> None:
-    if stop_signal:
+def leave_if_stopped(path: Path, stop_signal: int, *, finished: bool, quietly: bool = False) -> None:
+    if stop_signal and not (stop_signal == TIME_IS_UP and finished):
         if not quietly:
-            say(f"interrupted; step {Run(path).step} is saved, and the same call or command goes on from there")
+            cause = "the time limit is reached" if stop_signal == TIME_IS_UP else "interrupted"
+            say(f"{cause}; step {Run(path).step} is saved, and the same call or command goes on from there")
         raise stop_exception(stop_signal)
