@@ -125,14 +125,16 @@ class Chunk:
                 column = pa.ListArray.from_arrays(np.arange(len(self) + 1, dtype=np.int32), column)
             else:
                 column = pc.utf8_split_whitespace(column) if separator == " " else pc.split_pattern(column, separator)
+        counts = pc.list_value_length(column).fill_null(0).to_numpy()
+        if (too_long := counts > MAX_ROW_ENTRIES).any():
+            self.reject(
+                too_long, lambda row: f"{name} has {counts[row]:,} entries, and the limit is {MAX_ROW_ENTRIES:,}"
+            )
+            column = column.take(pa.array(np.arange(len(self)), mask=too_long))  # before the entries become text
         items = pc.utf8_trim_whitespace(self._as_text(pc.list_flatten(column), name))
         filled = pc.binary_length(items).to_numpy() > 0
-        rows = np.repeat(np.arange(len(self)), pc.list_value_length(column).fill_null(0).to_numpy())
+        rows = np.repeat(np.arange(len(self)), np.where(too_long, 0, counts))
         lengths = np.bincount(rows[filled], minlength=len(self))
-        self.reject(
-            lengths > MAX_ROW_ENTRIES,
-            lambda row: f"{name} has {lengths[row]:,} entries, and the limit is {MAX_ROW_ENTRIES:,}",
-        )
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, items.filter(filled))
 

@@ -13,22 +13,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from jagline._errors import JaglineError
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv_kernel import split_cells
-from jagline.formats._csv_layout import Layout, Record, find_layout, records
-from jagline.formats._input_file import InputFile, blocks
+from jagline.formats._csv_layout import EMPTY_ROW_CHARACTERS, Layout, find_layout, records
+from jagline.formats._input_file import FirstLines, InputFile, blocks
 from jagline.formats._limits import MAX_LINE_BYTES
-from jagline.formats._strings import split_lines, string_buffers
+from jagline.formats._strings import line_ends, split_lines, string_buffers
 from jagline.formats._text import Block
 
 _BLOCKS_AHEAD = 2
+_LEAST_QUOTED_ROW = len('"a"\n')
 
 _Rows = tuple[list[pa.Array], np.ndarray]
 
 
 def read_csv(
     file: InputFile,
-    sample: list[str],
+    sample: FirstLines,
     header: bool | None,
     expected: Collection[str],
     bad_rows: BadRows,
@@ -36,6 +38,7 @@ def read_csv(
 ) -> Iterator[Chunk]:
     layout = find_layout(file.name, sample, header, expected)
     if layout is None:
+        _require_no_rows(file, sample)
         return
     for columns, lines in _rows(file, layout, bad_rows, block_bytes):
         if len(lines):
@@ -47,6 +50,16 @@ def read_csv(
                 bad_rows=bad_rows,
                 has_header=layout.has_header,
                 decimal_marks=layout.marks,
+            )
+
+
+def _require_no_rows(file: InputFile, sample: FirstLines) -> None:
+    """For a file whose first lines hold nothing: what follows them must not be lost."""
+    for block in _from_line(sample.first_line + len(sample.lines), blocks(file)):
+        if block.data.translate(None, EMPTY_ROW_CHARACTERS.encode()).decode().strip():
+            raise JaglineError(
+                f"{file.name} starts with {len(sample.lines):,} or more rows of empty cells, "
+                "so its layout cannot be found; remove them"
             )
 
 
@@ -77,12 +90,14 @@ def _from_line(line: int, all_blocks: Iterator[Block]) -> Iterator[Block]:
         if (above := line - block.first_line) <= 0:
             yield block
         elif above < block.line_count:
-            yield Block(line, block.line_count - above, block.data.split(b"\n", above)[-1])
+            yield Block(line, block.line_count - above, block.data[line_ends(block.data)[above - 1] :])
 
 
 def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
     """None unless each line is one row of the right width."""
     if b'"' in block.data:
+        if len(block.data) < block.line_count * max(len(layout.names), _LEAST_QUOTED_ROW):
+            return None  # mostly blank lines, each of which pyarrow would fill to the table's width
         columns = _quoted_cells(block.data, layout)
     else:
         columns = split_cells(block.data, block.line_count, layout.separator, len(layout.names))
@@ -132,12 +147,13 @@ class _IrregularRows:
         self._layout = layout
         self._bad_rows = bad_rows
         self._first_line = 0
-        self.waiting: list[str] = []
+        self.waiting = ""
 
     def read(self, block: Block) -> _Rows:
-        too_long = sum(map(len, self.waiting)) > MAX_LINE_BYTES
-        self._first_line = block.first_line - len(self.waiting)
-        self.waiting += block.data.decode().split("\n")[:-1]
+        too_long = len(self.waiting) > MAX_LINE_BYTES  # its quote has stayed open past the limit on a row's length
+        if not self.waiting:
+            self._first_line = block.first_line
+        self.waiting += block.data.decode()
         return self._split(give_up_first=too_long, more=True)
 
     def finish(self) -> _Rows:
@@ -145,9 +161,10 @@ class _IrregularRows:
 
     def _split(self, *, give_up_first: bool, more: bool) -> _Rows:
         width = len(self._layout.names)
-        rows, lines, done = [], [], 0
-        for record in self._records(give_up_first=give_up_first, more=more):
-            cells, line, done = record.cells, self._first_line + record.start, record.stop
+        rows, lines, lines_done, done = [], [], 0, 0
+        found = records(self.waiting, self._layout.separator, more=more, width=width, give_up_first=give_up_first)
+        for record in found:
+            cells, line, lines_done, done = record.cells, self._first_line + record.start, record.stop, record.end
             if cells is None:
                 self._bad_rows.add(f"{self._name}, line {line}", "a quote opens here and is not closed properly")
             elif not any(cells):
@@ -161,11 +178,5 @@ class _IrregularRows:
                 rows.append(cells[:width] + [""] * (width - len(cells)))
                 lines.append(line)
         self.waiting = self.waiting[done:]
-        self._first_line += done
+        self._first_line += lines_done
         return [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], np.array(lines, np.int64)
-
-    def _records(self, *, give_up_first: bool, more: bool) -> Iterator[Record]:
-        separator, width = self._layout.separator, len(self._layout.names)
-        if give_up_first:  # its quote has stayed open past the limit on a row's length
-            yield from records(self.waiting[:1], separator, more=False, width=width)
-        yield from records(self.waiting, separator, more=more, width=width, start=int(give_up_first))

@@ -3,30 +3,35 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from statistics import median_high
 from typing import NamedTuple
 
 from jagline._errors import JaglineError
 from jagline.formats._chunk import column_key
+from jagline.formats._input_file import FirstLines
 from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES
 from jagline.formats._numbers import MISSING, Mark, decimal_marks, is_number
 
 # In order of preference, where two fit equally well.
 _SEPARATORS = ("\t", "\x01", ";", ",", "|")
+EMPTY_ROW_CHARACTERS = "".join(_SEPARATORS) + ' "'
 _NO_SEPARATOR = "\x01"  # for a single column, whose commas are punctuation
 _APART = re.compile(r'[\s"]*$|"?# ')  # a blank row or a comment
+_QUOTED_TEXT = re.compile(r'(?:[^"]++|"")*+')
 _MAX_TITLE_ROWS = 20
 _MAX_LONE_TITLES = 2  # more lines than that above a lone name are rows
 
 
 class Record(NamedTuple):
-    """Lines `start` up to `stop`. `cells` is None if the quotes are wrong."""
+    """Lines `start` up to `stop`, which end at the character `end`. `cells` is None if the quotes are wrong."""
 
     start: int
     stop: int
+    end: int
     cells: list[str] | None
 
 
@@ -41,44 +46,79 @@ class Layout:
     marks: dict[str, Mark]
 
 
-def records(lines: Sequence[str], separator: str, *, more: bool, width: int = 0, start: int = 0) -> Iterator[Record]:
-    """Split lines into records. With `more` to come, it ends before a record whose quote is still open."""
+def records(text: str, separator: str, *, more: bool, width: int = 0, give_up_first: bool = False) -> Iterator[Record]:
+    """Split whole lines into records. A run of blank rows is one record.
+
+    With `more` to come, it ends before a record whose quote is still open. With `give_up_first`, the first record
+    takes no more than one line.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    while start < len(lines):
-        line, stop = lines[start], start + 1
+    start, at = 0, 0
+    while at < len(text):
+        stop, end = start + 1, text.index("\n", at) + 1
+        line = text[at : end - 1]
         cells: list[str] | None = line.split(separator)
         if '"' in line:
-            following = (lines[index] + "\n" for index in range(start, len(lines)))
-            reader = csv.reader(following, delimiter=separator, skipinitialspace=True, strict=True)
+            alone = give_up_first and not start
+            ends = [end]
+            pieces = [text[at:end]] if alone else _record_pieces(text, at, ends)
             try:
-                quoted = next(reader)
+                quoted = next(csv.reader(pieces, delimiter=separator, skipinitialspace=True, strict=True))
                 # Tab-separated files are often written without quoting, so a quote may be just a character.
                 if separator != "\t" or len(quoted) == width or line.count("\t") + 1 != width:
-                    cells, stop = quoted, start + reader.line_num
+                    cells, stop, end = quoted, stop + text.count("\n", end, ends[-1]), ends[-1]
             except csv.Error as error:
-                if more and "end of data" in str(error):
+                if more and not alone and "end of data" in str(error):
                     return
                 if separator != "\t":
                     cells = None if line.count('"') % 2 else _leniently(line, separator)
-        yield Record(start, stop, cells and [cell.strip() for cell in cells])
-        start = stop
+        cells = cells and [cell.strip() for cell in cells]
+        if cells is not None and not any(cells):
+            after = text.rindex("\n", at, _match_end(_empty_cells(separator), text, end)) + 1
+            stop, end = stop + text.count("\n", end, after), after
+        yield Record(start, stop, end, cells)
+        start, at = stop, end
+
+
+def _record_pieces(text: str, at: int, ends: list[int]) -> Iterator[str]:
+    """The line from `at` to `ends[0]`, then all lines up to each closing quote. Each piece's end is added to `ends`.
+
+    A csv reader asks for another piece only inside quotes, so it need not be given the lines there one by one.
+    """
+    yield text[at : ends[0]]
+    while (closing := _match_end(_QUOTED_TEXT, text, ends[-1])) < len(text):
+        ends.append(text.index("\n", closing) + 1)
+        yield text[ends[-2] : ends[-1]]
+
+
+@cache
+def _empty_cells(separator: str) -> re.Pattern[str]:
+    mark = re.escape(separator)
+    return re.compile(rf'(?:[\s{mark}]++|(?<=[\n{mark}])" *"(?=[\n{mark}]))*+')
+
+
+def _match_end(pattern: re.Pattern[str], text: str, at: int) -> int:
+    return match.end() if (match := pattern.match(text, at)) else at
 
 
 def _leniently(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
-def find_layout(name: str, lines: list[str], header: bool | None, expected: Collection[str] = ()) -> Layout | None:
+def find_layout(name: str, sample: FirstLines, header: bool | None, expected: Collection[str] = ()) -> Layout | None:
     """None if the lines hold nothing."""
+    lines, top = sample.lines, sample.first_line
+    if not any(line.strip(EMPTY_ROW_CHARACTERS) for line in lines):
+        return None
     keys = set(map(column_key, expected))
-    declared = re.fullmatch(r'"?sep=([^\w"])"?', lines[0], re.ASCII) if lines else None
+    declared = re.fullmatch(r'"?sep=([^\w"])"?', lines[0], re.ASCII)
     separators = [declared[1]] if declared and declared[1].isascii() else _SEPARATORS
     separator = max(separators, key=lambda candidate: _fit(lines, candidate))
     if not declared and (start := _lone_name(lines, keys)) is not None:
-        (name_row,) = records(lines[start : start + 1], _NO_SEPARATOR, more=False)
+        (name_row,) = records(lines[start] + "\n", _NO_SEPARATOR, more=False)
         mark = decimal_marks([lines[start + 1 :]], _NO_SEPARATOR)
         names = name_row.cells or []
-        return Layout(_NO_SEPARATOR, names, True, 1, start + 2, dict(zip(names, mark, strict=True)))
+        return Layout(_NO_SEPARATOR, names, True, 1, top + start + 1, dict(zip(names, mark, strict=True)))
     rows = [row for row in _filled_records(lines, separator) if not (declared and row.start == 0)]
     if not rows:
         return None
@@ -89,19 +129,21 @@ def find_layout(name: str, lines: list[str], header: bool | None, expected: Coll
     first, body = cells[titles], cells[titles + 1 :]
     has_header = named is not None or (_is_header(first, body) if header is None else header)
     if has_header and not first:
-        raise JaglineError(f"{name}, line {rows[titles].start + 1}: a quote in the header is not closed; correct it")
+        raise JaglineError(f"{name}, line {top + rows[titles].start}: a quote in the header is not closed; correct it")
     if has_header:
         names = [cell or f"column_{number}" for number, cell in enumerate(first, 1)]
-        first_line, least_cells = rows[titles].stop + 1, _span(first)
+        first_line, least_cells = top + rows[titles].stop, _span(first)
     else:
         # Without a header to mark the start, only plain titles are passed over: anything else may be a bad row.
         titles = next((index for index in range(titles) if not _is_caption(cells[index])), titles)
         names, body = [f"column_{number}" for number in range(1, width + 1)], cells[titles:]
-        first_line, least_cells = (rows[titles - 1].stop + 1 if titles else 1 + bool(declared)), width
+        first_line, least_cells = top + (rows[titles - 1].stop if titles else bool(declared)), width
     if len(names) > MAX_COLUMNS:
         raise JaglineError(f"{name} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}")
     if repeated := [column for column, count in Counter(names).items() if count > 1]:
-        raise JaglineError(f"{name}, line {rows[titles].start + 1}: two columns are named {repeated[0]!r}; rename one")
+        raise JaglineError(
+            f"{name}, line {top + rows[titles].start}: two columns are named {repeated[0]!r}; rename one"
+        )
     marks = decimal_marks((_column(body, index) for index in range(len(names))), separator)
     return Layout(separator, names, has_header, least_cells, first_line, dict(zip(names, marks, strict=True)))
 
@@ -131,7 +173,8 @@ def _count_names(cells: list[str], keys: set[str]) -> int:
 
 
 def _filled_records(lines: list[str], separator: str) -> Iterator[Record]:
-    return (row for row in records(lines, separator, more=False) if row.cells is None or any(row.cells))
+    text = "\n".join([*lines, ""])
+    return (row for row in records(text, separator, more=False) if row.cells is None or any(row.cells))
 
 
 def _fit(lines: list[str], separator: str) -> float:

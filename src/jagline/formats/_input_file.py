@@ -6,7 +6,7 @@ import lzma
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -73,17 +73,30 @@ def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Iterator[Block]:
         yield from whole_lines(file.name, utf8_pieces(file.name, stream, size))
 
 
-def first_lines(file: InputFile) -> list[str]:
-    """The lines from which a format is recognised: up to 1,000, and 20 or more even where they are long."""
+class FirstLines(NamedTuple):
+    first_line: int
+    """The number of the first one in the file, from 1."""
+    lines: list[str]
+
+
+def first_lines(file: InputFile) -> FirstLines:
+    """The lines from which a format is recognised: up to 1,000, and 20 or more even where they are long.
+
+    Blank lines at the top are not among them.
+    """
     lines: list[str] = []
-    size = 0
+    first_line, size = 1, 0
     with file.open() as stream:
         for block in whole_lines(file.name, utf8_pieces(file.name, stream, _SAMPLE_BYTES)):
-            lines += block.data.decode().split("\n", 1000)[:-1]
-            size += len(block.data)
+            text, blank = block.data.decode(), 0
+            if not lines:
+                blank = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+                first_line += text.count("\n", 0, blank)
+            lines += text[blank:].split("\n", 1000)[:-1]
+            size += len(block.data) - blank if lines else 0
             if len(lines) >= 1000 or size > (_SAMPLE_BYTES if len(lines) >= 20 else 16 * _SAMPLE_BYTES):
                 break
-    return lines[:1000]
+    return FirstLines(first_line, lines[:1000])
 
 
 class _Checked(io.RawIOBase):

@@ -6,10 +6,10 @@ a column that holds both numbers and text.
 
 import json
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,10 @@ from jagline._errors import JaglineError
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._input_file import InputFile, blocks
 from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES
+from jagline.formats._strings import filled_lines
 
 _ARRAY_ROWS = 16_384
+_CHUNK_CELLS = 6_000_000  # rows times keys, which is far more than the file's size suggests where rows share few keys
 _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
@@ -55,16 +57,17 @@ def _checked(value: Any, levels: int) -> Any:
 def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
     for block in blocks(file, block_bytes):
         rows, lines = [], []
-        for number, line in enumerate(block.data.decode().split("\n"), block.first_line):
-            if line := line.strip().removesuffix(","):
-                try:
-                    rows.append(_as_row(_decode(line), may_nest=line.count("{") > 1 or line.count("[") > MAX_NESTING))
-                    lines.append(number)
-                except (ValueError, RecursionError) as error:
-                    bad_rows.add(f"{file.name}, line {number}", _problem(error))
-        if rows:
-            columns = _columns(file.name, rows)
-            yield Chunk(file=file.name, format="jsonl", columns=columns, lines=np.array(lines), bad_rows=bad_rows)
+        text, numbers = filled_lines(block.data)
+        kept = pc.not_equal(text, ",").to_numpy(zero_copy_only=False)
+        numbers = numbers[kept] + block.first_line
+        for number, line in zip(numbers.tolist(), text.filter(kept).to_numpy(zero_copy_only=False), strict=True):
+            try:
+                may_nest = line.count("{") > 1 or line.count("[") > MAX_NESTING
+                rows.append(_as_row(_decode(line.removesuffix(",")), may_nest=may_nest))
+                lines.append(number)
+            except (ValueError, RecursionError) as error:
+                bad_rows.add(f"{file.name}, line {number}", _problem(error))
+        yield from _chunks(file.name, rows, lines, "line", bad_rows)
 
 
 def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
@@ -83,9 +86,7 @@ def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
                 numbers.append(number)
             except ValueError as error:
                 bad_rows.add(f"{file.name}, row {number}", _problem(error))
-        if rows:
-            columns, lines = _columns(file.name, rows), np.array(numbers)
-            yield Chunk(file=file.name, format="jsonl", columns=columns, lines=lines, unit="row", bad_rows=bad_rows)
+        yield from _chunks(file.name, rows, numbers, "row", bad_rows)
 
 
 def _problem(error: Exception) -> str:
@@ -115,20 +116,60 @@ def _flattened(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
-def _columns(name: str, rows: list[dict[str, Any]]) -> dict[str, pa.Array]:
+def _chunks(
+    name: str, rows: list[dict[str, Any]], numbers: list[int], unit: Literal["line", "row"], bad_rows: BadRows
+) -> Iterator[Chunk]:
+    keys = _keys_by_column(name, rows)
+    step = _CHUNK_CELLS // max(len(keys), 1)
+    for start in range(0, len(rows), step):
+        columns, lines = _Columns(rows[start : start + step], keys), np.array(numbers[start : start + step])
+        yield Chunk(file=name, format="jsonl", columns=columns, lines=lines, unit=unit, bad_rows=bad_rows)
+
+
+def _keys_by_column(name: str, rows: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """A column has several keys where rows spell its name in different ways."""
     keys = dict.fromkeys(chain.from_iterable(rows))
     if len(keys) > MAX_COLUMNS:
         raise JaglineError(f"{name} has over {MAX_COLUMNS:,} different keys, which is the limit on columns")
-    cells: dict[str, list[Any]] = {}
-    first_spelling: dict[str, str] = {}
+    first: dict[str, str] = {}
+    known = {key: first.setdefault(column_key(key), key) for key in keys}
+    respelled = {key for key in keys if known[key] != key}
+    apart = {key for row in rows for key in respelled.intersection(row) if known[key] in row} if respelled else set()
+    columns: dict[str, list[str]] = {}
     for key in keys:
-        values = [row.get(key) for row in rows]
-        known = first_spelling.setdefault(column_key(key), key)
-        if known != key and not any(known in row and key in row for row in rows):  # one key, spelled in two ways
-            cells[known] = [old if new is None else new for old, new in zip(cells[known], values, strict=True)]
-        else:
-            cells[key] = values
-    return {_as_text(key): _column(values) for key, values in cells.items()}
+        columns.setdefault(key if key in apart else known[key], []).append(key)
+    return {_as_text(column): spellings for column, spellings in columns.items()}
+
+
+class _Columns(Mapping[str, pa.Array]):
+    """Each is built when it is first asked for, so that keys which no one reads cost nothing."""
+
+    def __init__(self, rows: list[dict[str, Any]], keys: dict[str, list[str]]) -> None:
+        self._rows = rows
+        self._keys = keys
+        self._built: dict[str, pa.Array] = {}
+
+    def __getitem__(self, name: str) -> pa.Array:
+        if name not in self._built:
+            self._built[name] = _column(_values(self._rows, self._keys[name]))
+        return self._built[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def _values(rows: list[dict[str, Any]], keys: list[str]) -> list[Any]:
+    first, *others = keys
+    values = [row.get(first) for row in rows]
+    for key in others:
+        values = [old if (new := row.get(key)) is None else new for old, row in zip(values, rows, strict=True)]
+    return values
 
 
 def _column(values: list[Any]) -> pa.Array:

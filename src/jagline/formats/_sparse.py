@@ -34,7 +34,7 @@ def sparse_format(file: InputFile) -> SparseFormat | None:
     """Which of the formats most of the file's first lines have, if any."""
     if is_parquet(file) or is_hdf5(file):
         return None
-    lines = [line for line in first_lines(file) if line.strip() and not line.lstrip().startswith("#")]
+    lines = [line for line in first_lines(file).lines if line.strip() and not line.lstrip().startswith("#")]
     # A table may well have a last column of times such as 12:30, but then its header gives it away.
     if not lines or (
         ":" not in lines[0] and len(re.findall(r"(^|\t)[^\W\d]", lines[0])) > 1 + lines[0].count("\t") / 2

@@ -34,11 +34,26 @@ def composed(text: pa.Array) -> pa.Array:
     return pc.replace_with_mask(text, marked, pa.array(cells, pa.string())) if cells else text
 
 
+def line_ends(data: bytes) -> np.ndarray:
+    """The position after each LF."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")).astype(np.int32)
+    ends += 1
+    return ends
+
+
 def split_lines(data: bytes) -> pa.Array:
     """The lines of a block, each with its LF."""
-    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-    offsets = np.concatenate([[0], ends]).astype(np.int32)
-    return pa.StringArray.from_buffers(len(ends), pa.py_buffer(offsets), pa.py_buffer(data))
+    offsets = np.concatenate([[0], line_ends(data)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+
+
+def filled_lines(data: bytes) -> tuple[pa.Array, np.ndarray]:
+    """The lines of a block that are not blank, without surrounding white space, and their numbers from 0."""
+    lines = split_lines(b"" if data.isspace() else data)
+    numbers = np.flatnonzero(np.diff(string_buffers(lines)[0]) > 1)  # empty lines are not worth trimming
+    text = pc.utf8_trim_whitespace(lines if len(numbers) == len(lines) else lines.take(numbers))
+    filled = np.diff(string_buffers(text)[0]) > 0
+    return (text, numbers) if filled.all() else (text.filter(filled), numbers[filled])
 
 
 def shown(cell: object) -> str:

@@ -3,16 +3,13 @@
 import re
 from collections.abc import Collection, Iterator
 
-import numpy as np
-import pyarrow.compute as pc
-
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv import read_csv
 from jagline.formats._hdf5 import is_hdf5, read_hdf5
 from jagline.formats._input_file import InputFile, blocks, first_lines, head
 from jagline.formats._json import read_json_array, read_json_lines
 from jagline.formats._parquet import read_parquet
-from jagline.formats._strings import split_lines
+from jagline.formats._strings import filled_lines
 from jagline.formats._text import BLOCK_BYTES
 
 
@@ -47,11 +44,11 @@ def read_table(
     if is_hdf5(file):
         return read_hdf5(file, bad_rows=bad_rows, block_bytes=block_bytes)
     sample = first_lines(file)
-    start = "".join(line[:200] for line in sample)
+    start = "".join(line[:200] for line in sample.lines)
     if re.match(r"\s*\[\s*[{\]]", start):
         return read_json_array(file, bad_rows)
-    whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample)
-    if re.match(r'\s*\{\s*["}]', start) or 2 * whole_objects > len(sample):
+    whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample.lines)
+    if re.match(r'\s*\{\s*["}]', start) or 2 * whole_objects > len(sample.lines):
         return read_json_lines(file, bad_rows, block_bytes)
     return read_csv(file, sample, header, expected, bad_rows, block_bytes)
 
@@ -60,8 +57,7 @@ def read_lines(file: InputFile, *, bad_rows: BadRows | None = None, block_bytes:
     """The lines that are not blank, without surrounding white space, as chunks with the one column `line`."""
     bad_rows = bad_rows or BadRows()
     for block in blocks(file, block_bytes):
-        text = pc.utf8_trim_whitespace(split_lines(block.data))
-        filled = np.flatnonzero(pc.binary_length(text).to_numpy())
-        if len(filled):
-            columns, lines = {"line": text.take(filled)}, filled + block.first_line
+        text, numbers = filled_lines(block.data)
+        if len(numbers):
+            columns, lines = {"line": text}, numbers + block.first_line
             yield Chunk(file=file.name, format="lines", columns=columns, lines=lines, bad_rows=bad_rows)

@@ -1,6 +1,7 @@
 """Which column of a table is the label, and what kind each of the others is, judged from the first rows."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -24,6 +25,9 @@ from jagline.recipes.ctr._schema import (
 )
 
 SAMPLE_ROWS = 10_000
+_SAMPLE_BYTES = 16 << 20  # of one column, so that long cells cannot make the sample huge
+_MAX_SPARSE_CELLS = 5_000_000
+_SPARSE_RATIO = 100
 
 _CRITEO_KINDS = {column_key(name): Field(name, "numeric") for name in CRITEO_COUNTS} | {
     column_key(name): Field(name, "categorical") for name in CRITEO_CATEGORIES
@@ -42,10 +46,17 @@ class _Sample:
     pieces: list[pa.Array] = field(default_factory=list)
     numbers: int = 0
     words: int = 0
+    size: int = 0
     holds_lists: bool = False
 
     def add(self, chunk: Chunk, name: str, rows: np.ndarray) -> None:
-        self.pieces.append(chunk.text(name).filter(rows))
+        if self.size >= _SAMPLE_BYTES:
+            return
+        text = chunk.text(name)
+        sizes = pc.binary_length(text).to_numpy() * rows
+        rows = rows & (self.size + np.cumsum(sizes) - sizes < _SAMPLE_BYTES)
+        self.size += int(sizes[rows].sum())
+        self.pieces.append(text.filter(rows))
         self.holds_lists |= pa.types.is_nested(chunk.columns[name].type)
         numbers, words = chunk.is_number(name)
         self.numbers += int(numbers[rows].sum())
@@ -123,23 +134,39 @@ def _take_samples(
 ) -> tuple[dict[str, _Sample], dict[str, pa.Array]]:
     """Samples by column key, and an empty column for each name."""
     samples: dict[str, _Sample] = {}
-    picker, wanted, first_file = RowPicker(keep), SAMPLE_ROWS, None
+    picker, wanted, first_file, filled = RowPicker(keep), SAMPLE_ROWS, None, 0
     for chunk in chunks:
         first_file = first_file or chunk.file
         rows = picker.pick(len(chunk))
         rows &= np.cumsum(rows) <= wanted
         keys = [column_key(name) for name in chunk.columns]
+        wanted -= int(rows.sum())
+        if chunk.format == "jsonl":
+            read = [name for key, name in zip(keys, chunk.columns, strict=True) if key not in unread]
+            filled += sum(np.count_nonzero(pc.binary_length(chunk.text(name)).to_numpy()[rows]) for name in read)
+            _check_density(chunk.file, len({*samples, *keys} - unread), SAMPLE_ROWS - wanted, filled)
+        counts = Counter(keys)
         for key, name in zip(keys, chunk.columns, strict=True):
             if key not in samples and chunk.file != first_file and chunk.format != "jsonl":
                 continue  # a column that the first file lacks
             sample = samples.setdefault(key, _Sample(name, [pa.array([], pa.string())]))
-            if keys.count(key) > 1:
+            if counts[key] > 1:
                 raise JaglineError(f"{chunk.file}: {name!r} and another column differ only in case or spacing")
             if key not in unread:
                 sample.add(chunk, name, rows)
-        if not (wanted := wanted - int(rows.sum())):
+        if not wanted:
             break
     return samples, {sample.name: sample.pieces[0] for sample in samples.values()}
+
+
+def _check_density(file: str, keys: int, rows: int, filled: int) -> None:
+    """Every row is packed with every field, so a small file whose keys are really values would grow enormous."""
+    if rows * keys > max(_MAX_SPARSE_CELLS, _SPARSE_RATIO * filled):
+        raise JaglineError(
+            f"{file} has {keys:,} different keys, each of which would be a field of every row, but its first "
+            f"{rows:,} rows fill under 1 in {_SPARSE_RATIO} of those cells; put such keys in one list, as in "
+            '"tags": ["color=red", "size=9"], or write libsvm rows'
+        )
 
 
 def _find_label(header: Chunk, inputs: Inputs, *, has_names: bool) -> str:

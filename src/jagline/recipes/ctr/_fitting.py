@@ -1,6 +1,7 @@
 """The pass over the training rows that settles the schema, the buckets and the vocabulary."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def _sparse_format(paths: Paths) -> str:
     """The format of the first file that has any content, or "auto" if it is a table."""
     for file in input_files(paths):
         with file.open() as stream:
-            if stream.read(4096).strip():
+            if any(piece.strip() for piece in iter(partial(stream.read, 1 << 16), b"")):
                 return sparse_format(file) or "auto"
     return "auto"
 
