@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -87,3 +90,55 @@ def test_threads_share_the_rows_without_changing_a_bit():
             in_parts(lambda part: 1 / part.start, 20_000)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_table_on_the_meta_device_takes_no_memory_until_it_is_given_rows():
+    with torch.device("meta"):
+        huge, small = jl.Embedding(10**15, 64), jl.Embedding(5, 2)
+    assert huge.weight.is_meta and huge.weight.shape == (10**15, 64) and not huge.split
+    given = jl.Embedding(5, 2)
+    small.load_state_dict(given.state_dict(), assign=True)
+    assert torch.equal(small(torch.tensor([4, 1])), given.weight[[4, 1]])
+
+
+@pytest.mark.parametrize("rows", [10**15, 10**18, 10**30])
+def test_a_table_too_large_for_memory_is_explained(rows):
+    with pytest.raises(jl.JaglineError, match=f"a table of {rows:,} rows of width 64 takes .* GiB.*split=True"):
+        jl.Embedding(rows, 64)
+
+
+def test_a_meta_table_too_large_for_memory_is_explained_when_it_moves():
+    with torch.device("meta"):
+        table = jl.Embedding(10**15, 64)
+    with pytest.raises(jl.JaglineError, match="does not fit in memory"):
+        table.to_empty(device="cpu")
+
+
+_TRAIN_IN_LITTLE_MEMORY = """
+import resource, sys
+import psutil, torch
+import jagline as jl
+
+class Table(jl.Embedding):
+    def forward(self, batch):
+        return super().forward(batch["ids"])
+
+model = Table(2**22, 64, split=sys.argv[2] == "split")  # 1 GiB
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (900 << 20), resource.RLIM_INFINITY))
+try:
+    rows, optimizer = [{"ids": 1}] * 8, torch.optim.Adam(model.parameters())
+    jl.fit(model, lambda out, batch: out.sum(1), rows, out=sys.argv[1], optimizer=optimizer, batch_size=4, steps=1)
+except jl.JaglineError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce a limit on address space")
+@pytest.mark.parametrize(
+    ("kind", "what"), [("whole", "the optimiser's state for"), ("split", "one process's share of")]
+)
+def test_what_training_cannot_allocate_for_a_table_is_explained(tmp_path, kind, what):
+    done = subprocess.run(
+        [sys.executable, "-c", _TRAIN_IN_LITTLE_MEMORY, tmp_path / "run", kind], capture_output=True, text=True
+    )
+    assert done.stdout.startswith(f"{what} a table of 4,194,304 rows of width 64 takes 1.0 GiB"), done.stderr

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from jagline._errors import JaglineError, require_count
 from jagline.loading._ragged import Ragged, _is_eager
+from jagline.tables._allocation import allocating
 from jagline.tables._lookup import anchor_for, lookup
 from jagline.tables._protocols import Bags, Table, refuse_id
 from jagline.tables.cpu._kernels import CpuKernels, first_rows, suits_cpu_kernels
@@ -53,9 +54,11 @@ class Embedding(nn.Module):
         self.rows, self.dim = int(rows), int(dim)
         self._seed, self._bound = int(torch.randint(2**62, (), device="cpu")), std * math.sqrt(3)
         self._split = split or _split_by_default.get()
-        self.weight = nn.Parameter(torch.empty((self.rows, self.dim), device="meta"))
-        if not self._split:
-            self.weight = nn.Parameter(self._first_values().to(torch.get_default_device()))
+        device = torch.get_default_device()
+        with allocating("a table", (self.rows, self.dim), torch.get_default_dtype()):
+            self.weight = nn.Parameter(torch.empty((self.rows, self.dim), device="meta"))
+            if not self._split and device.type != "meta":
+                self.weight = nn.Parameter(self._first_values().to(device))
         self.register_buffer("row_decay", None, persistent=False)
         self._attach(None)
 
@@ -126,12 +129,14 @@ class Embedding(nn.Module):
                 tensor.to(fn(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype) if tensor.is_meta else fn(tensor)
             )
 
-        return super()._apply(convert if self.split else fn, recurse)
+        with allocating("a table", (self.rows, self.dim), self.weight.dtype):
+            return super()._apply(convert if self.split else fn, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         given = state.get(f"{prefix}weight")
         if self.split and isinstance(given, Tensor) and not given.is_meta and given.shape == self.weight.shape:
-            real = nn.Parameter(torch.empty_like(self.weight, device=given.device), self.weight.requires_grad)
+            with allocating("a table", (self.rows, self.dim), self.weight.dtype):
+                real = nn.Parameter(torch.empty_like(self.weight, device=given.device), self.weight.requires_grad)
             torch.utils.swap_tensors(self.weight, real)  # the same object, which other modules may share
         super()._load_from_state_dict(state, prefix, *arguments)
 

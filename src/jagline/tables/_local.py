@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from jagline._numbers import Number
+from jagline.tables._allocation import allocating
 from jagline.tables._protocols import Bags, RowGradient, RowKernels
 from jagline.tables._rules import Rule, Settings
 from jagline.tables._square_sums import SquareSum, exact_square_sum
@@ -56,7 +57,8 @@ class LocalTable:
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
         for name in rule.state_names:
             if name not in state:
-                state[name] = for_random_access(torch.empty_like(self.weight), filled=False).fill_(start)
+                with allocating("the optimiser's state for a table", self.weight.shape, self.weight.dtype):
+                    state[name] = for_random_access(torch.empty_like(self.weight), filled=False).fill_(start)
 
     def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None:
         tensors = [self.weight.detach(), *(state[name] for name in rule.state_names)]

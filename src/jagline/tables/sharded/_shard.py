@@ -9,6 +9,7 @@ from torch import Tensor
 
 from jagline._safetensors import read_rows
 from jagline.cluster._trees import message
+from jagline.tables._allocation import allocating
 from jagline.tables._embedding import Embedding
 from jagline.tables._local import LocalTable
 from jagline.tables._protocols import RowGradient, RowKernels
@@ -103,10 +104,13 @@ class Shard:
                 self._table.update(RULES[rule], self._tensors, settings)
 
     def _load(self, order: Load) -> None:
-        if order.file is None:
-            rows = self._module._first_values(self._owner, self._owners)
-        else:
-            rows = read_rows(Path(order.file), order.key, self._owner, self._owners)
-        rows = self._tensors[order.tensor] = for_random_access(rows.to(self._device, self._module.weight.dtype))
+        module = self._module
+        count = len(range(self._owner, module.rows, self._owners))
+        with allocating("one process's share of a table", (count, module.dim), module.weight.dtype):
+            if order.file is None:
+                rows = module._first_values(self._owner, self._owners)
+            else:
+                rows = read_rows(Path(order.file), order.key, self._owner, self._owners)
+            rows = self._tensors[order.tensor] = for_random_access(rows.to(self._device, module.weight.dtype))
         if order.tensor == WEIGHT:
             self._table = LocalTable(rows, self._kernels, self._decay, exact_norm=self._exact)
