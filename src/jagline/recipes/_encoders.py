@@ -1,5 +1,6 @@
 """Hugging Face encoders for recipes: fetched once, then rebuilt from the run folder alone."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from jagline._errors import JaglineError, import_extra
 from jagline.formats import cached
 from jagline.store._store import Store
+
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 class Encoder:
@@ -29,7 +32,7 @@ class Encoder:
         """The encoder in float32 and in training mode, with its published weights or with random ones."""
         if not pretrained:
             return self._library.AutoModel.from_config(self.config, dtype="float32", trust_remote_code=False).train()
-        with _without_bars(self._library.logging):
+        with _without_bars(self._library.logging), _without_conversion():
             return self._load(self._library.AutoModel, dtype="float32", use_safetensors=True).train()
 
     def save(self, folder: Path) -> None:
@@ -47,10 +50,30 @@ class Encoder:
             return kind.from_pretrained(self.source, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
+            if "file named model.safetensors" in reason:
+                raise JaglineError(
+                    f"the encoder {self.source!r} has no safetensors weights, and other kinds can run code. If you "
+                    "trust it, load it with transformers' AutoModel and AutoTokenizer, save both to one folder with "
+                    "save_pretrained, and give that folder"
+                ) from error
             raise JaglineError(
                 f"cannot load the encoder {self.source!r}: {reason} Give a model's name on the Hugging Face hub, or a "
                 "folder with its configuration, tokenizer and safetensors weights"
             ) from error
+
+
+@contextmanager
+def _without_conversion() -> Iterator[None]:
+    """Otherwise transformers asks the hub to convert .bin weights, and loads that unreviewed revision."""
+    earlier = os.environ.get(_NO_CONVERSION)
+    os.environ[_NO_CONVERSION] = "1"
+    try:
+        yield
+    finally:
+        if earlier is None:
+            os.environ.pop(_NO_CONVERSION, None)
+        else:
+            os.environ[_NO_CONVERSION] = earlier
 
 
 @contextmanager
