@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: bench bench-gpu demo docs test test-gpu test-long lint
+.PHONY: bench bench-gpu demo docs test test-gpu test-long test-lowest lint
 
 demo: .venv/runtime.stamp
 	$(BIN)/jagline demo
@@ -26,6 +26,9 @@ test-long: .venv/dev.stamp
 	$(PIP) --editable '.[ray]'
 	JAGLINE_KILLS=20 $(BIN)/pytest -m '' tests/cluster/test_random_kills.py
 	$(BIN)/pytest -m long
+
+test-lowest: .venv-lowest/stamp
+	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/pytest $(or $(ARGS),-n 2 --dist worksteal)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -53,4 +56,10 @@ bench: .venv/dev.stamp .peers/stamp
 
 .venv/dev.stamp: .venv/runtime.stamp
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv-lowest/stamp: pyproject.toml scripts/lowest_versions.py
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python scripts/lowest_versions.py > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/constraints.txt --editable '.[dev]'
 	touch $@

@@ -4,12 +4,16 @@ The public API is the `__all__` of this module, and of `nn`, `formats`, `recipes
 Names load on first use, so that the command starts, and data packs, without importing torch.
 """
 
+import os
 from typing import TYPE_CHECKING
 
 from jagline._errors import JaglineError, WorkerError
 from jagline._lazy import lazy_exports
 
 __version__ = "0.1.0"
+
+if os.name != "posix":
+    raise ImportError("jagline does not support Windows: it needs POSIX file locks and signals. Run it under WSL 2")
 
 if TYPE_CHECKING:
     from jagline import formats, nn, recipes

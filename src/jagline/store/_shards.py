@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +37,7 @@ class ShardWriter:
         self._block_checksums: list[np.ndarray] = []
         self._entries = {column.name: 0 for column in columns if column.depth}
         self._content = [[xxhash.xxh3_128() for _ in range(column.levels + 1)] for column in columns]
-        self._file: pa.NativeFile | None = None
+        self._file: IO[bytes] | None = None
         self._writer: Any = None
         self._rows_in_file = 0
 
@@ -108,7 +108,7 @@ class ShardWriter:
     def _write_chunk(self, rows: Rows) -> None:
         batch = pa.record_batch([to_arrow(data) for data in rows], names=[column.name for column in self.columns])
         if self._file is None:
-            self._file = pa.OSFile(str(self._open_path), "wb")
+            self._file = self._open_path.open("wb")  # pyarrow's own files have no `fileno` before version 25
             self._writer = pa.ipc.new_file(self._file, batch.schema)
         self._writer.write_batch(batch)
         start_syncing(self._file.fileno())
