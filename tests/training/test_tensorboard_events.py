@@ -1,4 +1,7 @@
+import re
 import resource
+import sys
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -28,3 +31,18 @@ def test_a_full_disk_is_an_error_that_names_the_file(tmp_path):
         events.close()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_the_command_explains_a_full_disk(tmp_path, command, monkeypatch):
+    (tmp_path / "clicks.csv").write_text("label,shop\n" + "1,a\n0,b\n" * 50)
+    open_file = Path.open
+
+    def open_events_on_a_full_disk(path, *arguments, **options):
+        return open_file(Path("/dev/full") if "tfevents" in path.name else path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_events_on_a_full_disk)
+    arguments = "train", "ctr", "--train", tmp_path / "clicks.csv", "--out", tmp_path / "run", "--tensorboard"
+    error = command(*arguments, status=2).err
+    assert re.search("cannot write .*tfevents.*: No space left on device", error) and "Traceback" not in error

@@ -7,15 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jagline._errors import import_extra
 from jagline._files import explaining_os_errors
+from jagline._tensorboard import EventFile
 from jagline.runs._progress import Progress
 from jagline.runs._run import HISTORY
-
-
-def summary_writer() -> Any:
-    import_extra("tensorboard", "tensorboard")
-    return import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
 
 
 class History:
@@ -27,16 +22,15 @@ class History:
             self._file = self._path.open("ab+", buffering=0)
             self._file.seek(0)
             self._file.truncate(self._file.read(progress.log_bytes).rfind(b"\n") + 1)
-        self._board = summary_writer()(run / "tensorboard", purge_step=progress.step + 1) if tensorboard else None
+        self._board = EventFile(run / "tensorboard", progress.step + 1) if tensorboard else None
 
     def add(self, line: dict[str, Any]) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in line.items()}
         with explaining_os_errors(f"write {self._path}"):
             self._file.write(json.dumps(finite).encode() + b"\n")
         if self._board is not None:
-            for name, value in finite.items():
-                if name != "step" and value is not None:
-                    self._board.add_scalar(name, value, line["step"])
+            scalars = {name: value for name, value in finite.items() if name != "step" and value is not None}
+            self._board.add(line["step"], scalars)
 
     def sync(self) -> int:
         """Put the lines on the disk, and return their size."""

@@ -9,11 +9,11 @@ from torch import nn
 
 from jagline._errors import require_count
 from jagline._files import PathLike
+from jagline._tensorboard import import_tensorboard
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._options import Cluster
 from jagline.cluster.rendezvous._join import is_launched, joined
 from jagline.remote._urls import remote_place
-from jagline.runs._history import summary_writer
 from jagline.runs._run import Run
 from jagline.training._callbacks import Event
 from jagline.training._feed import Transform
@@ -93,7 +93,7 @@ def fit(
     launched = is_launched(cluster)
     devices = [] if launched else assign_devices(device, workers)
     if logging.tensorboard:
-        summary_writer()
+        import_tensorboard()
     job = make_job(
         model,
         train,
