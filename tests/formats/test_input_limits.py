@@ -14,6 +14,7 @@ from jagline import JaglineError
 from jagline.formats import BadRows, input_files, read_lines, read_table
 
 MIB = 1 << 20
+DELTA = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
 
 
 @pytest.fixture
@@ -109,6 +110,12 @@ print(pa.default_memory_pool().max_memory())
 """
 
 
+def outcome_and_peak(path):
+    done = subprocess.run([sys.executable, "-c", _READ_ALL, path], capture_output=True, text=True, check=True)
+    message, peak = done.stdout.splitlines()
+    return message, int(peak)
+
+
 @pytest.mark.parametrize(
     ("column", "options", "outcome"),
     [
@@ -125,10 +132,30 @@ print(pa.default_memory_pool().max_memory())
 )
 def test_a_tiny_parquet_file_never_takes_much_memory(path, column, options, outcome):
     write_parquet(path, column(), **options)
-    done = subprocess.run([sys.executable, "-c", _READ_ALL, path], capture_output=True, text=True, check=True)
-    message, peak = done.stdout.splitlines()
-    assert outcome in message
-    assert int(peak) < 200 * MIB
+    message, peak = outcome_and_peak(path)
+    assert outcome in message and peak < 200 * MIB
+
+
+def test_delta_encoded_text_that_repeats_is_decoded_no_further_than_the_limit(path):
+    column = pa.chunked_array([["y"], *[pa.array(["x" * MIB])] * 1500])
+    write_parquet(path, column, **DELTA, data_page_size=1 << 30)
+    message, peak = outcome_and_peak(path)
+    assert "decodes to over 500 times its size" in message and peak < 800 * MIB
+
+
+def test_delta_encoded_lists_with_one_long_value_are_read(path):
+    words = ["x" * 50_000, *map(str, range(20_000))]
+    write_parquet(path, pa.array([[word] for word in words]), **DELTA)
+    assert [cell for _, cell in rows_of(read(path), "a")] == words
+
+
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_row_groups_may_have_more_categories_together_than_their_codes_can_number(path, in_lists):
+    words = [f"w{number}" for number in range(400)]
+    groups = [pa.array(words[at : at + 100], pa.dictionary(pa.int8(), pa.string())) for at in range(0, 400, 100)]
+    column = pa.chunked_array([pa.ListArray.from_arrays(range(101), each) for each in groups] if in_lists else groups)
+    write_parquet(path, column, row_group_size=100, store_schema=True)
+    assert rows_of(read(path), "a") == list(enumerate(words, 1))
 
 
 def test_a_long_parquet_cell_is_named_by_its_row_and_bytes_may_be_longer(path):
