@@ -229,6 +229,15 @@ def test_json_keys_that_are_not_read_cost_nothing(path, written):
     assert [line for line, cell in rows_of(chunks, "k7") if cell] == list(range(8, 20_000, 1000))
 
 
+def test_a_mostly_empty_column_gives_the_numbers_of_a_full_one(path):
+    cells = ["1,234.5", "word", "NA", "7"]
+    path.write_text(as_lines({"label": 1} | ({} if row % 10 else {"a": cells[row // 10]}) for row in range(40)))
+    (chunk,) = read(path, bad_rows=BadRows(skip=True))
+    numbers, words = chunk.is_number("a")
+    assert (np.flatnonzero(numbers).tolist(), np.flatnonzero(words).tolist()) == ([0, 30], [10])
+    assert chunk.numbers("a")[numbers].tolist() == [1234.5, 7]
+
+
 def test_ctr_refuses_json_keys_that_are_really_values(path, command):
     rows = one_key_each(20_000, 1000)
     path.write_text(as_lines(rows))

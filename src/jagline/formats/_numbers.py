@@ -75,6 +75,13 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
         with suppress(pa.ArrowInvalid):
             return Numbers(_floats(empty_to_null(text)), nowhere, nowhere)
 
+    filled = pc.binary_length(text).to_numpy() > 0
+    if 2 * filled.sum() < len(text):  # the patterns below cost as much for an empty cell as for a short one
+        numbers = Numbers(np.full(len(text), np.nan), nowhere, nowhere.copy())
+        for whole, part in zip(numbers, parse_numbers(text.filter(filled), mark), strict=True):
+            whole[filled] = part
+        return numbers
+
     text = pc.replace_substring(pc.ascii_lower(text), "\u2212", "-")
     text = _without(text, _matching(text, _SPACED), "[ '\u00a0\u202f\u2019]")
     either_comma, either_point = _matching(text, _EITHER.format(",")), _matching(text, _EITHER.format(r"\."))
