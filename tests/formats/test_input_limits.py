@@ -229,6 +229,20 @@ def test_json_keys_that_are_not_read_cost_nothing(path, written):
     assert [line for line, cell in rows_of(chunks, "k7") if cell] == list(range(8, 20_000, 1000))
 
 
+def test_rare_json_keys_give_the_columns_that_explicit_nulls_give(path):
+    rows = one_key_each(200, 100)
+    rows[3] |= {"tags": ["a", "b"], "flag": True, "user_id": 7}
+    rows[90] |= {"tags": [], "flag": None, "User ID": "x"}
+    nulls = dict.fromkeys(key for row in rows for key in row if key not in ("user_id", "User ID"))
+    found = []
+    for written in (rows, [nulls | row for row in rows]):
+        path.write_text(as_lines(written))
+        (chunk,) = read(path)
+        found.append(dict(chunk.columns))
+    assert found[0] == found[1]
+    assert [pair for pair in rows_of([chunk], "user_id") if pair[1]] == [(4, "7"), (91, "x")]
+
+
 def test_a_mostly_empty_column_gives_the_numbers_of_a_full_one(path):
     cells = ["1,234.5", "word", "NA", "7"]
     path.write_text(as_lines({"label": 1} | ({} if row % 10 else {"a": cells[row // 10]}) for row in range(40)))

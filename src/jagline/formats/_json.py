@@ -8,6 +8,7 @@ import json
 import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from jagline.formats._strings import filled_lines
 
 _ARRAY_ROWS = 16_384
 _CHUNK_CELLS = 6_000_000  # rows times keys, which is far more than the file's size suggests where rows share few keys
+_SPARSE_RATIO = 10
 _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
@@ -151,7 +153,7 @@ class _Columns(Mapping[str, pa.Array]):
 
     def __getitem__(self, name: str) -> pa.Array:
         if name not in self._built:
-            self._built[name] = _column(_values(self._rows, self._keys[name]))
+            self._built[name] = self._build(self._keys[name])
         return self._built[name]
 
     def __contains__(self, name: object) -> bool:
@@ -162,6 +164,25 @@ class _Columns(Mapping[str, pa.Array]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    def _build(self, keys: list[str]) -> pa.Array:
+        if self._rows_by_key is None:
+            return _column(_values(self._rows, keys))
+        numbers = sorted({number for key in keys for number in self._rows_by_key.get(key, ())})
+        places = np.full(len(self._rows), len(numbers))  # of the empty row that is added at the end
+        places[numbers] = np.arange(len(numbers))
+        return _column(_values([*(self._rows[number] for number in numbers), {}], keys)).take(places)
+
+    @cached_property
+    def _rows_by_key(self) -> dict[str, list[int]] | None:
+        """The numbers of the rows that hold each key. None unless most cells are empty, when it saves time."""
+        if _SPARSE_RATIO * sum(map(len, self._rows)) > len(self._rows) * len(self._keys):
+            return None
+        found: dict[str, list[int]] = {}
+        for number, row in enumerate(self._rows):
+            for key in row:
+                found.setdefault(key, []).append(number)
+        return found
 
 
 def _values(rows: list[dict[str, Any]], keys: list[str]) -> list[Any]:

@@ -143,7 +143,8 @@ def _take_samples(
         wanted -= int(rows.sum())
         if chunk.format == "jsonl":
             read = [name for key, name in zip(keys, chunk.columns, strict=True) if key not in unread]
-            filled += sum(np.count_nonzero(pc.binary_length(chunk.text(name)).to_numpy()[rows]) for name in read)
+            lengths = (pc.binary_length(chunk.text(name)).to_numpy()[rows] for name in read)
+            filled += int(sum(map(np.count_nonzero, lengths)))
             _check_density(chunk.file, len({*samples, *keys} - unread), SAMPLE_ROWS - wanted, filled)
         counts = Counter(keys)
         for key, name in zip(keys, chunk.columns, strict=True):
