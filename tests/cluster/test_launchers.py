@@ -149,7 +149,10 @@ def test_a_script_whose_processes_build_different_models_and_each_start_up_check
             ("torchrun", 7, 8, 3),
         ),
         ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3", "SLURM_PROCID": "0"}, ("mpirun", 2, 3, None)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "40000"}, None),
+        (
+            {"PMI_RANK": "1", "PMI_SIZE": "2", "PMI_JOBID": "7.0", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"},
+            ("srun", 1, 2, None),
+        ),
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, ("mpiexec", 1, 2, None)),
         ({"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2", "HOROVOD_LOCAL_RANK": "1"}, ("horovodrun", 1, 2, 1)),
     ],
@@ -157,6 +160,24 @@ def test_a_script_whose_processes_build_different_models_and_each_start_up_check
 def test_the_rank_comes_from_the_innermost_launcher(environment, expected):
     place = launcher_environment(environment)
     assert (place and (place.name, place.rank, place.size, place.local_rank)) == expected
+
+
+IN_SRUNS_SHELL = """
+import os
+from jagline.cluster.rendezvous._environment import launcher_environment
+def size(task):
+    variables = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": str(task)}
+    return getattr(launcher_environment(variables), "size", 1)
+under_another_srun = size(os.getppid())
+os.open(os.ttyname(os.openpty()[1]), os.O_RDWR)  # now its controlling terminal
+print(under_another_srun, size(os.getppid()), size(os.getpid()), flush=True)
+os._exit(0)
+"""
+
+
+def test_what_is_typed_into_the_shell_of_srun_pty_is_one_process():
+    ((out, _),) = run_together(([sys.executable, "-c", IN_SRUNS_SHELL], {"start_new_session": True}))
+    assert out == "4 1 4\n"
 
 
 def on_loopback_only(*arguments):
@@ -185,9 +206,15 @@ def torchrun():
 
 
 def mpirun():
-    if not shutil.which("mpirun"):
+    if not shutil.which("mpirun") or b"Open MPI" not in subprocess.check_output(["mpirun", "--version"]):
         pytest.skip("Open MPI's mpirun is not on the path")
     return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+
+
+def mpich():
+    if not shutil.which("mpiexec.hydra"):
+        pytest.skip("MPICH's mpiexec.hydra is not on the path")
+    return ["mpiexec.hydra", "-hosts", "127.0.0.1", "-n", 2]
 
 
 def horovodrun():
@@ -196,7 +223,7 @@ def horovodrun():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("launcher", [torchrun, mpirun, horovodrun])
+@pytest.mark.parametrize("launcher", [torchrun, mpirun, mpich, horovodrun])
 @pytest.mark.parametrize("tables", [[], ["--split-tables"]], ids=["replicated", "split"])
 def test_the_command_under_a_launcher(job, tmp_path, launcher, tables):
     arguments, check = job
@@ -238,7 +265,7 @@ def example_alone(tmp_path_factory):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("launcher", [torchrun, mpirun, horovodrun])
+@pytest.mark.parametrize("launcher", [torchrun, mpirun, mpich, horovodrun])
 def test_the_example_script_under_a_launcher(example_alone, tmp_path, launcher):
     run_together((on_loopback_only(*launcher(), sys.executable, EXAMPLES / "own_model.py"), {"cwd": tmp_path}))
     assert_same_bits(tmp_path / "runs" / "own-model", example_alone)

@@ -59,6 +59,14 @@ def test_a_wait_ends_at_the_timeout_and_says_for_whom_and_where(tmp_path):
     assert f"for srun's rank 1 of 2 at the file {tmp_path}/run/.rendezvous" in third
 
 
+def test_a_wait_for_a_silent_listener_ends_too(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        ((out, _),) = run_together(fitting(tmp_path, variables, 1))
+    assert f"in vain for a reply from 127.0.0.1:{port}" in out
+
+
 def mpich(rank):
     """As inside a Slurm allocation, whose variables both ranks inherit."""
     slurm = {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_JOB_ID": "7"}
@@ -84,6 +92,7 @@ def test_machines_that_gloo_could_not_reach_are_named(tmp_path, monkeypatch):
         ("node1", "127.0.1.1", "must", True, "node1"),
         ("node1", "127.0.1.1", "must", False, ""),
         ("behind-nat", "192.0.2.7", "must", False, ""),
+        ("mistyped", "192.0.2.7", "must", True, jl.JaglineError),
         ("another-machine", "192.0.2.7", "may", False, None),
     ],
 )
@@ -97,4 +106,8 @@ def test_the_host_listens_where_the_others_can_reach_it(monkeypatch, host, resol
 
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(socket.AF_INET, 1, 6, "", (resolved, 29500))])
     monkeypatch.setattr(socket, "create_server", create_server)
-    assert _listen(host, 29500, hosting, one_machine) == bound
+    if bound is jl.JaglineError:
+        with pytest.raises(bound, match=r"set MASTER_ADDR to 127\.0\.0\.1"):
+            _listen(host, 29500, hosting, one_machine)
+    else:
+        assert _listen(host, 29500, hosting, one_machine) == bound

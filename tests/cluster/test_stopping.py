@@ -3,12 +3,15 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from datetime import timedelta
 
+import psutil
 import pytest
 import toys
 from click_logs import criteo_like
-from toys import BCE, Net, adam, assert_same_bits
+from launched import JAGLINE, ctr_job, running
+from toys import BCE, Net, adam, assert_same_bits, wait_for
 
 import jagline as jl
 from jagline._durations import seconds_in
@@ -41,10 +44,26 @@ def test_a_schedulers_signal_saves_a_checkpoint(tmp_path, numbers, workers):
     assert_same_bits(fit(tmp_path / "run").path, fit(tmp_path / "unbroken").path)
 
 
-def test_a_second_ctrl_c_leaves_at_once(tmp_path):
+@pytest.mark.parametrize("earlier", [[], [signal.SIGUSR1]])
+def test_a_second_ctrl_c_leaves_at_once(tmp_path, earlier):
     with pytest.raises(KeyboardInterrupt):
-        fit(tmp_path, callbacks=[signalling(signal.SIGINT, signal.SIGINT)])
+        fit(tmp_path, callbacks=[signalling(*earlier, signal.SIGINT, signal.SIGINT)])
     assert jl.Run(tmp_path).step == 0
+
+
+def test_a_signal_to_workers_that_are_still_starting_is_not_a_failure(tmp_path):
+    arguments = [*JAGLINE, *ctr_job(tmp_path), "--out", tmp_path / "run", "--workers", 2]
+
+    def is_importing(process):
+        with suppress(psutil.Error):
+            return "-P" in process.cmdline() and any("torch" in part.path for part in process.memory_maps())
+
+    with running((arguments, {})) as (job,):
+        (worker,) = wait_for(lambda: list(filter(is_importing, psutil.Process(job.pid).children())))
+        for process in (job, worker):
+            process.send_signal(signal.SIGUSR1)
+        _, errors = job.communicate()
+    assert job.returncode == 128 + signal.SIGUSR1, errors
 
 
 def test_under_nohup_a_hangup_is_still_ignored(tmp_path):

@@ -60,10 +60,12 @@ def deferring_stop_signals(status: Status, deadline: float | None = None) -> Ite
 
     A second Ctrl-C acts at once. Other signals are often sent twice, by a scheduler and by a launcher under it.
     """
+    seen: set[int] = set()
 
     def note(number: int, frame: Any = None) -> None:
-        if number == status.stop_signal == signal.SIGINT:
+        if number == signal.SIGINT and number in seen:
             raise KeyboardInterrupt
+        seen.add(number)
         status.stop_signal = status.stop_signal or number
 
     with ExitStack() as restore:

@@ -3,7 +3,9 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from jagline._errors import JaglineError
 
@@ -22,7 +24,7 @@ class LauncherEnvironment:
 
 
 def launcher_environment(environment: Mapping[str, str] = os.environ) -> LauncherEnvironment | None:
-    """None unless this is one of several processes. Launchers tree, so the innermost is asked first."""
+    """None unless this is one of several processes. Launchers nest, so the innermost is asked first."""
 
     def number(*names: str, default: int = 0) -> int:
         name = next((name for name in names if name in environment), None)
@@ -65,11 +67,12 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
             "PMIX_NAMESPACE",
             "OMPI_MCA_ess_base_jobid",
         )
-    if "PMI_RANK" in environment and "PMI_SIZE" in environment:  # MPICH and Intel MPI
+    # MPICH and Intel MPI. `srun --mpi=pmi2` sets the first two as well, but only its own variables tell of machines.
+    from_srun = "PMI_JOBID" in environment and "SLURM_PROCID" in environment and "MPI_LOCALRANKID" not in environment
+    if "PMI_RANK" in environment and "PMI_SIZE" in environment and not from_srun:
         size, local_size = number("PMI_SIZE"), number("MPI_LOCALNRANKS")
         return found("mpiexec", "PMI_RANK", size, "MPI_LOCALRANKID", local_size, "SLURM_JOB_ID", "SLURM_STEP_ID")
-    # `srun --pty bash` gives its shell the variables of rank 0, and the other tasks never run what is typed there.
-    if "SLURM_PROCID" in environment and not ("SLURM_PTY_PORT" in environment and number("SLURM_PROCID") == 0):
+    if "SLURM_PROCID" in environment and not _is_typed_into_sruns_shell(environment):
         # A batch script is one process, though it is told how many tasks its srun will have.
         in_script = environment.get("ENVIRONMENT") == "BATCH"
         size = number("SLURM_STEP_NUM_TASKS", default=1 if in_script else number("SLURM_NTASKS"))
@@ -84,3 +87,15 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
             "SLURM_STEP_ID",
         )
     return None
+
+
+def _is_typed_into_sruns_shell(environment: Mapping[str, str]) -> bool:
+    """`srun --pty bash` gives its shell the variables of rank 0, and the other tasks never run what is typed there.
+
+    The tasks of an `srun` that is typed there inherit SLURM_PTY_PORT, but not the terminal.
+    """
+    is_the_task = environment.get("SLURM_TASK_PID") == str(os.getpid())
+    if "SLURM_PTY_PORT" in environment and environment["SLURM_PROCID"] == "0" and not is_the_task:
+        with suppress(OSError), Path("/dev/tty").open("rb"):
+            return True
+    return False

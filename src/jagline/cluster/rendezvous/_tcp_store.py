@@ -26,8 +26,8 @@ def tcp_store(host: str, port: int, hosting: Hosting, waiting: Waiting, *, one_m
         )
     if (host, port) in _hosted:
         return _hosted[host, port]
-    waiting.until_all_are_there(lambda: [] if _is_listening(host, port) else ["the process that listens"])
-    return dist.TCPStore(host, port, None, False, _REQUEST_LIMIT)
+    waiting.until(lambda: _is_listening(host, port), lambda: ["the process that listens"])
+    return waiting.reply_to(lambda: dist.TCPStore(host, port, None, False, _REQUEST_LIMIT))
 
 
 def is_loopback(host: str) -> bool:
@@ -50,8 +50,10 @@ def _listen(host: str, port: int, hosting: Hosting, one_machine: bool) -> socket
     except OSError as error:
         if hosting == "may" or error.errno == errno.EADDRINUSE:
             return None
-        if error.errno != errno.EADDRNOTAVAIL and not isinstance(error, socket.gaierror):
-            raise JaglineError(f"cannot listen at {host}:{port}: {error.strerror}; choose another port") from error
+        is_foreign = error.errno == errno.EADDRNOTAVAIL or isinstance(error, socket.gaierror)
+        if one_machine or not is_foreign:
+            remedy = "set MASTER_ADDR to 127.0.0.1" if is_foreign else "choose another MASTER_PORT"
+            raise JaglineError(f"cannot listen at {host}:{port}: {error.strerror}; {remedy}") from error
     return socket.create_server(("", port), family=family)
 
 

@@ -20,7 +20,7 @@ import torch
 from jagline._errors import JaglineError, WorkerError
 from jagline.cluster._group import Group
 from jagline.cluster._options import member_name
-from jagline.cluster._status import STATUS_BYTES, Status
+from jagline.cluster._status import STATUS_BYTES, STOP_SIGNALS, Status
 from jagline.cluster.rendezvous._environment import LOOPBACK, OWN_WORKER
 from jagline.cluster.spawning._payload import dumps, torch_settings
 from jagline.cluster.spawning._watchdog import Watchdog
@@ -30,9 +30,10 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _CAUSE_SECONDS = 3.0  # how long to wait for the first cause of a failure to show
-# The caller's script is never imported again, so it needs no __main__ guard.
+# The caller's script is never imported again, so it needs no __main__ guard. Stop signals wait for their handlers.
 _BOOTSTRAP = f"""\
-import sys
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, {[int(number) for number in STOP_SIGNALS]})
 from multiprocessing.connection import Connection
 orders = Connection(int(sys.argv[1]), writable=False)
 sys.path[:], sys.argv[:] = orders.recv()

@@ -108,6 +108,7 @@ def _work(rank: int, wiring: Wiring, payload: list[bytes], reapers: list[threadi
     for number in STOP_SIGNALS:  # a scheduler may signal every process of a job
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, frame: setattr(status, "stop_signal", status.stop_signal or number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         if rank and wiring.logs is not None:
             _redirect_output(log_path(wiring.logs, rank, len(wiring.devices) - wiring.servers))
