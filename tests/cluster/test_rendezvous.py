@@ -46,6 +46,22 @@ def fitting(folder, variables, timeout=60, before=""):
     return [sys.executable, "-c", before + FIT.replace("TIMEOUT", str(timeout))], {"cwd": folder, "env": environment}
 
 
+def test_workers_meet_whose_agents_have_counted_different_restarts(tmp_path):
+    """In a store like an agent's, where an earlier start has left its keys."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    earlier = dist.PrefixStore("jagline/job", store)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda rank: roll_call(earlier, rank, NAMES[:2], Waiting("here", 60)), range(2)))
+    old_call = earlier.get("call")
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "job"}
+    workers = (fitting(tmp_path, shared | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank}) for rank in "01")
+    assert [out for out, _ in run_together(*workers)] == ["trained\n"] * 2
+    assert earlier.get("call") != old_call
+
+
 def test_a_wait_ends_at_the_timeout_and_says_for_whom_and_where(tmp_path):
     ports = free_port(), free_port()
     shared = {"WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}

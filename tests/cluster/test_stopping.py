@@ -10,7 +10,7 @@ import psutil
 import pytest
 import toys
 from click_logs import criteo_like
-from launched import JAGLINE, ctr_job, running
+from launched import JAGLINE, ctr_job, run_together, running
 from toys import BCE, Net, adam, assert_same_bits, wait_for
 
 import jagline as jl
@@ -35,7 +35,7 @@ def signalling(*numbers):
 
 @pytest.mark.parametrize(
     ("numbers", "workers"),
-    [([signal.SIGUSR1], 1), ([signal.SIGHUP], 1), ([signal.SIGTERM] * 2, 1), ([signal.SIGUSR1], 2)],
+    [([signal.SIGUSR1], 1), ([signal.SIGHUP], 1), ([signal.SIGTERM] * 2, 1), ([signal.SIGUSR2], 2)],
 )
 def test_a_schedulers_signal_saves_a_checkpoint(tmp_path, numbers, workers):
     with pytest.raises(SystemExit) as left:
@@ -96,6 +96,18 @@ def test_the_command_takes_a_time_limit(tmp_path, command):
         main([*map(str, job), "--steps", "100000", "--time-limit", "0.01s"])
     assert left.value.code == 75
     assert 0 < jl.Run(tmp_path / "run").step < 100000
+
+
+def test_one_ranks_time_limit_stops_all_with_the_same_status(tmp_path):
+    """Ranks start at different times, and srun reports the highest status."""
+    arguments = [*JAGLINE, *ctr_job(tmp_path, 100000), "--out", tmp_path / "run", "--time-limit"]
+    ranks = (
+        ([*arguments, limit], {"env": os.environ | {"SLURM_PROCID": rank, "SLURM_NTASKS": "2", "SLURM_NNODES": "1"}})
+        for rank, limit in (("0", "1h"), ("1", "0.01s"))
+    )
+    (_, first), (_, second) = run_together(*ranks, status=75)
+    assert f"the time limit is reached; step {jl.Run(tmp_path / 'run').step} is saved" in first
+    assert "time limit" not in second
 
 
 @pytest.mark.parametrize(
