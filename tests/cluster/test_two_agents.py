@@ -1,4 +1,4 @@
-"""Two elastic torchrun agents on loopback. Each counts restarts for itself, and their store outlives every start."""
+"""Two elastic torchrun agents on loopback. Each counts restarts for itself."""
 
 import os
 import random
@@ -92,7 +92,9 @@ def test_a_worker_is_killed_again_and_again(agents):
     assert agents.starts()[-1][1] > 0
 
 
-def test_a_node_joins_after_a_failure(agents):
+def test_a_node_joins_after_a_failure(agents, monkeypatch):
+    # Otherwise torchrun announces the workers' address only in its first round, and a later agent waits in vain.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     agents.start(nodes="1:2")
     agents.wait_for_steps(3, after_start=0)
     agents.workers()[0].kill()
