@@ -24,7 +24,7 @@ bench-gpu:
 # Launchers that are not installed are skipped, with the reason.
 test-long: .venv/dev.stamp
 	$(PIP) --editable '.[ray]'
-	JAGLINE_KILLS=20 $(BIN)/pytest -m '' tests/cluster/test_random_kills.py
+	JAGLINE_KILLS=100 $(BIN)/pytest -m '' tests/cluster/test_random_kills.py
 	$(BIN)/pytest -m long
 
 test-lowest: .venv-lowest/stamp
@@ -41,7 +41,7 @@ docs: .venv/dev.stamp
 
 # Rewrites the tables of docs/performance.md. Some peers call out, so all run in a network namespace of their own.
 bench: .venv/dev.stamp .peers/stamp
-	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing workers; do \
+	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing workers saving; do \
 		PYTHONPATH=.peers $(BIN)/python benchmarks/$$job.py --write; done'
 
 .peers/stamp: benchmarks/peers.txt | .venv/dev.stamp

@@ -52,6 +52,9 @@ def shake(path):
             weights[name] = tensor + deviation * torch.randn(tensor.shape, generator=generator)
     path.unlink()
     save_file(weights, path)
+    summary = json.loads((summary_path := path.with_name("summary.json")).read_text())
+    del summary["checksum"]
+    summary_path.write_text(json.dumps(summary))
 
 
 def sentence(rng, words=None):

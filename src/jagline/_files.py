@@ -3,20 +3,26 @@
 import ctypes
 import json
 import os
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 import xxhash
 
 from jagline._errors import JaglineError
+from jagline._locks import try_lock
+from jagline._ownership import refuse_foreign_file, refuse_input
 
 PathLike = str | os.PathLike[str]
 
+JSON_SIGNATURE = b'"jagline-'
+
 _SYNC_FILE_RANGE_WRITE = 2
+_SCRATCH = ".jagline-{}.partial"
+_IN_USE, _RETIRED = ".lock", ".retired"  # in a scratch folder
 
 
 def start_syncing(descriptor: int) -> None:
@@ -43,6 +49,16 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
+def check_files(folder: Path, checksums: Mapping[str, str | None], remedy: str) -> None:
+    """Raise if a file is missing or changed. Those whose checksum is None are passed over."""
+    for name, digest in checksums.items():
+        if digest is not None and not (folder / name).is_file():
+            raise JaglineError(f"{folder / name} is missing; {remedy}")
+        with explaining_os_errors(f"read {folder / name}"):
+            if digest is not None and checksum(folder / name) != digest:
+                raise JaglineError(f"{folder / name} is damaged: it does not match its checksum; {remedy}")
+
+
 @contextmanager
 def explaining_os_errors(action: str) -> Iterator[None]:
     try:
@@ -52,57 +68,139 @@ def explaining_os_errors(action: str) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which takes the place of `path` if the block succeeds."""
-    partial = path.with_name(f".{path.name}.partial")
+def scratch_folder(parent: Path, action: str) -> Iterator[Path]:
+    """A hidden folder that no other writer shares. It is locked while in use, so `sweep` can tell an abandoned one."""
+    with explaining_os_errors(action):
+        parent.mkdir(parents=True, exist_ok=True)
+        sweep(parent)
+        held = None
+        while held is None:  # another's sweep may take the folder before it is locked
+            (folder := parent / _SCRATCH.format(secrets.token_hex(8))).mkdir()
+            with suppress(FileNotFoundError):
+                held = try_lock(folder / _IN_USE)
     try:
-        with explaining_os_errors(f"write {path}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.unlink(missing_ok=True)
-            yield partial
-            sync(partial)
-            partial.replace(path)
+        yield folder
     finally:
+        _discard(folder)
+        held.release()
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a removed file for as long as it is open
+
+
+def sweep(parent: Path) -> None:
+    """Remove the scratch folders that killed writers left."""
+    for folder in parent.glob(_SCRATCH.format("[0-9a-f]" * 16)):
         with suppress(OSError):
-            partial.unlink()
+            if held := try_lock(folder / _IN_USE):
+                with held:
+                    if held.is_enforced:
+                        _discard(folder)
+
+
+def _discard(scratch: Path) -> None:
+    with suppress(OSError):  # if the old version cannot be put back, it stays here
+        for old in scratch.glob(f"{_RETIRED}/*"):
+            if not (scratch.parent / old.name).exists():  # its writer stopped between the two renames
+                old.rename(scratch.parent / old.name)
+        shutil.rmtree(scratch)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which takes the place of one of jagline's own files if the block succeeds."""
+    refuse_input(path)
+    with scratch_folder(path.parent, f"write {path}") as scratch, explaining_os_errors(f"write {path}"):
+        yield (partial := scratch / f"new{path.suffix}")
+        sync(partial)
+        refuse_input(path)  # the block may have opened more inputs
+        partial.replace(path)
+
+
+@contextmanager
+def output_file(path: Path) -> Iterator[Path]:
+    """`replacing`, for a file that the user named. As with a shell's `>`, a link is followed and the mode is kept."""
+    check_output_file(path)
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    with replacing(target) as partial:
+        yield partial
+        with suppress(FileNotFoundError, PermissionError):  # only root may give a file away
+            old = target.stat()
+            partial.chmod(old.st_mode & 0o777)
+            os.chown(partial, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+
+
+def check_output_file(path: Path) -> None:
+    """Raise now what `output_file` would raise after the work."""
+    refuse_input(path)
+    with explaining_os_errors(f"write {path}"), suppress(FileNotFoundError):
+        path.stat()
+        if not path.is_file():
+            raise JaglineError(f"cannot write {path}: it is a folder, a pipe or a device; name a file")
+        if not os.access(path, os.W_OK):
+            raise JaglineError(f"cannot write {path}: it is read-only; make it writable, or choose another name")
 
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `path` if the block succeeds.
 
-    The staging name is fixed, so the next writer clears what a killed one left. A lock keeps two writers apart.
+    The caller checks that what is at `path` is jagline's, before the block and at its end.
     """
-    path = path.resolve()
+    path, action = Path(os.path.realpath(path)), f"write {path}"
     if path.exists() and path.samefile("."):
         raise JaglineError(f"{path} is the current folder, which would be replaced under you; name a folder in it")
-    staging, retired, lock_file = (path.with_name(f".{path.name}.{end}") for end in ("partial", "old", "writing"))
-    lock = filelock.FileLock(lock_file)
-    with explaining_os_errors(f"write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise JaglineError(f"another process is writing {path}; wait for it, or choose another path") from None
-    try:
-        with explaining_os_errors(f"write {path}"):
-            if retired.exists() and not path.exists():  # a writer was killed between the two renames below
-                retired.rename(path)
-            for leftover in (staging, retired):
-                shutil.rmtree(leftover, ignore_errors=True)
-            staging.mkdir()
+    refuse_input(path)
+    with _sole_writer(path), scratch_folder(path.parent, action) as scratch:
+        with explaining_os_errors(action):
+            (staging := scratch / "new").mkdir()
         yield staging
-        with explaining_os_errors(f"write {path}"):
+        refuse_input(path)
+        with explaining_os_errors(action):
             sync(staging)
             if path.exists():
-                path.rename(retired)
+                shutil.copymode(path, staging)
+                (scratch / _RETIRED).mkdir()
+                path.rename(scratch / _RETIRED / path.name)
             staging.rename(path)
             sync(path.parent)
-        shutil.rmtree(retired, ignore_errors=True)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        lock_file.unlink(missing_ok=True)
-        lock.release()
+
+
+@contextmanager
+def _sole_writer(path: Path) -> Iterator[None]:
+    marker = path.with_name(f".{path.name}.writing")
+    with explaining_os_errors(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if (held := try_lock(marker)) is None:
+            raise JaglineError(f"another process is writing {path}; wait for it, or choose another path")
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if not marker.stat().st_size:
+                    marker.unlink()
+
+
+def remove_folder(path: Path) -> None:
+    """Remove one of jagline's own folders. It is renamed first, so that a kill cannot leave half of it in place."""
+    refuse_input(path)
+    with scratch_folder(path.parent, f"remove {path}") as scratch:
+        path.rename(scratch / "removed")
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Remove jagline's own files below a folder, in this order, and the folders that this empties."""
+    for name in (names := list(names)):
+        refuse_input(folder / name)
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    remove_empty_folders(folder, names)
+
+
+def remove_empty_folders(folder: Path, names: Iterable[str]) -> None:
+    """Those below `folder` that held these files."""
+    for parent in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):
+            (folder / parent).rmdir()
 
 
 def link_or_copy(source: PathLike, target: PathLike) -> None:
@@ -114,9 +212,15 @@ def link_or_copy(source: PathLike, target: PathLike) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write the whole file, or leave it as it was."""
+    """Write the whole file, or leave it as it was. One in a format of jagline's never replaces a user's own."""
+    if isinstance(content, Mapping) and str(content.get("format")).startswith("jagline-"):
+        refuse_foreign_file(path, JSON_SIGNATURE)
     with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        dump_json(partial, content)
+
+
+def dump_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:

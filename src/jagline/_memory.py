@@ -1,13 +1,42 @@
-"""Hints to the system about memory. None changes any content, and each may be ignored."""
+"""How much memory is free, and hints to the system about it. No hint changes any content, and each may be ignored."""
 
 import ctypes
 import mmap
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 _HUGE_PAGE = 2 << 20
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; older ones do the same slowly, in the background
+
+# For cgroups 2 and 1: the line in /proc/self/cgroup, the root, the limit, and the memory that is not file cache.
+_CGROUPS = (
+    ("^0::/(.*)", Path("/sys/fs/cgroup"), "memory.max", "anon|shmem"),
+    ("^[0-9]+:memory:/(.*)", Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss|total_shmem"),
+)
+
+
+def available_memory() -> int:
+    """The bytes that this process could still take, within its container's or its scheduler's limit."""
+    with suppress(OSError, IndexError):
+        free = int(re.findall("MemAvailable: *([0-9]+)", Path("/proc/meminfo").read_text())[0]) << 10
+        return min([free, *_room_in_cgroups(Path("/proc/self/cgroup").read_text())])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4  # macOS does not say, so this is a guess
+
+
+def _room_in_cgroups(membership: str) -> Iterator[int]:
+    for line, root, limit, in_use in _CGROUPS:
+        for own in map(Path, re.findall(line, membership, re.MULTILINE)):
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # it is not visible from a container, or its limit is "max"
+                    used = re.findall(
+                        f"^(?:{in_use}) ([0-9]+)", (root / group / "memory.stat").read_text(), re.MULTILINE
+                    )
+                    yield int((root / group / limit).read_text()) - sum(map(int, used))
 
 
 @cache

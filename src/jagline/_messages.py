@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TextIO
 
-from jagline.remote._urls import with_urls
+from jagline._errors import printable
 
 _logs: list[TextIO] = []
 _quiet = ContextVar("quiet", default=False)
@@ -18,8 +18,9 @@ def say(message: str) -> None:
     """Tell the user something, and keep it in the worker's log if one is open."""
     if _quiet.get():
         return
-    message = with_urls(message)
-    print(message, file=sys.stderr, flush=True)
+    message = printable(message)
+    with suppress(OSError):  # a job whose terminal has gone must still save
+        print(message, file=sys.stderr, flush=True)
     note(message)
 
 
@@ -37,7 +38,7 @@ def note(message: str) -> None:
     """Write to the worker's log alone."""
     for log in _logs[-1:]:
         with suppress(OSError):  # a full disk is reported by the save that meets it
-            log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {message}\n")
+            log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {printable(message)}\n")
 
 
 @contextmanager

@@ -1,20 +1,27 @@
-"""Tensors of a safetensors file that are too large to hold, read and written a piece at a time.
+"""Safetensors files, read and written a piece at a time.
 
-The library takes whole tensors, and the pages of a file that it maps count towards a process's memory. A file is the
-length of its JSON header as 8 bytes, the header, then the tensors' bytes.
+The library takes whole tensors, holds the GIL while it writes them, and the pages of a file that it maps count towards
+a process's memory. A file is the length of its JSON header as 8 bytes, the header, then the tensors' bytes.
 """
 
+import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.torch
 import torch
+import xxhash
 from torch import Tensor
 
-from jagline._files import explaining_os_errors
+from jagline._files import explaining_os_errors, start_syncing
+
+Stream = Callable[[Tensor], Iterable[Tensor] | None]  # the pieces of a tensor that is elsewhere; None for any other
 
 _PIECE_BYTES = 16 << 20
 _TYPES = {"F32": np.float32, "F64": np.float64}
@@ -40,26 +47,39 @@ def read_rows(path: Path, name: str, first: int, stride: int) -> Tensor:
     return torch.from_numpy(kept)
 
 
-def save_streaming(
-    path: Path, tensors: Mapping[str, Tensor], streams: Mapping[str, tuple[Tensor, Iterable[Tensor]]]
-) -> None:
-    """Write `tensors` and, for each stream, the pieces of a float matrix whose shape and type a meta tensor gives."""
-    whole = memoryview(safetensors.torch.save(dict(tensors)))
-    start = 8 + int.from_bytes(whole[:8], "little")
-    header, end = json.loads(bytes(whole[8:start])), len(whole) - start
-    for name, (like, _) in streams.items():
-        header[name] = {
-            "dtype": f"F{8 * like.dtype.itemsize}",
-            "shape": like.shape,
-            "data_offsets": [end, end + like.nbytes],
-        }
-        end += like.nbytes
-    text = json.dumps(header).encode()
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], stream: Stream) -> str:
+    """Put the file on the disk, and return its checksum. Tied tensors are written under each of their names."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
+    header, end = {}, 0
+    for name in names:
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        header[name] = {"dtype": _type_name(tensor.dtype), "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
+    parts = (part for name in names for part in stream(tensors[name]) or [tensors[name]])
+    digest, opening = xxhash.xxh3_128(), memoryview(len(text).to_bytes(8, "little") + text)
     with path.open("wb") as file:
-        file.writelines([len(text).to_bytes(8, "little"), text, whole[start:]])
-        for _, stream in streams.values():
-            file.writelines(piece.numpy().data for piece in stream)
+        for block in chain([opening], chain.from_iterable(map(_blocks, parts))):
+            digest.update(block)
+            if file.write(block) == _PIECE_BYTES:
+                start_syncing(file.fileno())
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+def _blocks(tensor: Tensor) -> Iterator[memoryview]:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    for piece in pieces(len(flat), flat.dtype.itemsize):
+        yield flat[piece.start : piece.stop].cpu().view(torch.uint8).numpy().data
+
+
+@cache
+def _type_name(dtype: torch.dtype) -> str:
+    return _read_header(io.BytesIO(safetensors.torch.save({"x": torch.zeros(1, dtype=dtype, device="cpu")})))["x"][
+        "dtype"
+    ]
 
 
 def _read_header(file: BinaryIO) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`jagline train ctr --exact` under SIGKILL. `make test-long` raises the number of kills to 20."""
+"""`jagline train ctr --exact` under SIGKILL. `make test-long` makes it 100 kills for each way of saving."""
 
 import os
 import random
@@ -11,7 +11,7 @@ import pytest
 from click_logs import criteo_like
 from toys import assert_same_bits, logged_steps, wait_for
 
-KILLS = int(os.environ.get("JAGLINE_KILLS", "3"))
+KILLS = int(os.environ.get("JAGLINE_KILLS", "2"))
 STEPS_PER_KILL = 40
 
 
@@ -20,36 +20,15 @@ def lines_in(run):
 
 
 @pytest.mark.timeout(200 + 60 * KILLS)
-def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(command, tmp_path, record_property):
+@pytest.mark.parametrize("table_rows", [1000, 270_000], ids=["saved at once", "saved in the background"])
+def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(
+    command, tmp_path, record_property, table_rows
+):
     train, valid = criteo_like(tmp_path / "train.tsv", 700), criteo_like(tmp_path / "valid.tsv", 90, 1)
     steps = STEPS_PER_KILL * (KILLS + 1)
-    job = [
-        "train",
-        "ctr",
-        "--train",
-        train,
-        "--valid",
-        valid,
-        "--exact",
-        "--steps",
-        steps,
-        "--dropout",
-        0.2,
-        "--clip",
-        0.5,
-    ]
-    job += [
-        "--hidden",
-        32,
-        "--checkpoint-every",
-        3,
-        "--log-every",
-        1,
-        "--valid-every-epochs",
-        1,
-        "--schedule",
-        "cosine",
-    ]
+    job = ["train", "ctr", "--train", train, "--valid", valid, "--exact", "--steps", steps, "--schedule", "cosine"]
+    job += ["--dropout", 0.2, "--clip", 0.5, "--hidden", 32, "--hash-buckets", table_rows, "--dim", 16]
+    job += ["--checkpoint-every", 3, "--log-every", 1, "--valid-every-epochs", 1]
     command(*job, "--out", tmp_path / "unbroken")
 
     run, generator, workers, in_a_save = tmp_path / "run", random.Random(0), 1, 0
@@ -59,7 +38,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(co
         arguments = [sys.executable, "-m", "jagline", *map(str, job), "--out", run, "--workers", str(workers)]
         with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
             try:
-                goal = lines_in(run) + generator.randint(4, 15)
+                goal = lines_in(run) + generator.randint(7, 18)
                 wait_for(lambda goal=goal: lines_in(run) >= goal or process.poll() is not None)
                 if kill % 3 == 0:
                     while not saving.exists() and process.poll() is None:

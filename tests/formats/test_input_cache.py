@@ -7,7 +7,7 @@ import pytest
 
 from jagline import JaglineError
 from jagline.formats import BadRows, cache_folder, cached
-from jagline.formats._cache import cache_entries, clear_cache
+from jagline.remote._cache import Cache
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_two_jobs_build_an_entry_once_and_clearing_spares_it(source):
     with ThreadPoolExecutor(2) as pool:
         jobs = [pool.submit(cached, source, {}, slow, what="rows") for _ in range(2)]
         started.wait(60)
-        clear_cache()
+        Cache().clear()
         finish.set()
     assert len(builds) == 1
     assert [(job.result() / "result").read_text() for job in jobs] == ["built", "built"]
@@ -70,17 +70,17 @@ def test_a_killed_job_blocks_nothing_and_leaves_no_part(source):
         "cached(sys.argv[1], {}, lambda folder: ((folder / 'part').touch(), os.kill(os.getpid(), 9)), what='rows')"
     )
     assert subprocess.run([sys.executable, "-c", script, source]).returncode == -9
-    assert cache_entries() == []
+    assert Cache().items() == []
     assert [path.name for path in cached(source, {}, build, what="rows").iterdir()] == ["result"]
 
 
 def test_listing_and_clearing_touch_entries_alone(source):
     cached(source, {}, build, what="rows of a.txt")
     (foreign := cache_folder() / ("0" * 32)).mkdir()
-    (entry,) = cache_entries()
+    (entry,) = Cache().items()
     assert entry.what == "rows of a.txt" and entry.size > len("built")
-    assert clear_cache() == entry.size
-    assert cache_entries() == [] and foreign.exists()
+    assert Cache().clear() == entry.size
+    assert Cache().items() == [] and foreign.exists()
 
 
 def test_skipped_rows_are_reported_whenever_the_entry_is_used(source, capsys):

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import jagline as jl
-from jagline.formats._cache import clear_cache
 from jagline.recipes import Data
 from jagline.recipes.classify import recipe
+from jagline.remote._cache import Cache
 
 
 def write_bars(path, rows, *, seed=0, labelled=True):
@@ -47,7 +47,7 @@ def test_images_from_a_raw_file_to_a_moved_run(command, tmp_path):
     assert "held out" in result.err and "model mnist, augmentation warp" in result.err
     shutil.move("run", "moved")
     (tmp_path / "train.csv").unlink()
-    clear_cache()
+    Cache().clear()
     scores = command("eval", "moved", "--json").json
     assert scores == result.json["test"] == command("eval", "moved", "test.csv", "--json").json
     assert scores.keys() == {"rows", "accuracy", "logloss"} and (scores["rows"], scores["accuracy"]) == (10, 1)

@@ -21,8 +21,8 @@ from click_logs import libffm_like
 from scored_runs import MAKERS, assert_same, onnx_outputs, train, write_jsonl
 
 import jagline as jl
-from jagline.formats._cache import cache_entries
 from jagline.recipes.ctr._export import ClickForm
+from jagline.remote._cache import Cache
 
 each_recipe = pytest.mark.parametrize("name", MAKERS)
 
@@ -82,7 +82,7 @@ def test_a_row_scores_alike_alone_and_among_others(name, case, model):
 def test_rows_in_memory_leave_no_trace(name, case, tmp_path, capfd):
     run, rows, _, labelled = case(name)
     copy = shutil.copytree(run, tmp_path / "elsewhere")
-    state, entries = torch.get_rng_state(), len(cache_entries())
+    state, entries = torch.get_rng_state(), len(Cache().items())
     capfd.readouterr()
     loaded = jl.load(copy, device="cpu", batch_size=2)
     for needed_once in ("model.safetensors", "encoder", "features"):
@@ -93,7 +93,7 @@ def test_rows_in_memory_leave_no_trace(name, case, tmp_path, capfd):
     assert all(other == first for other in others)
     assert loaded.evaluate(labelled)["rows"] > 0
     assert capfd.readouterr() == ("", "")
-    assert len(cache_entries()) == entries
+    assert len(Cache().items()) == entries
     assert torch.equal(torch.get_rng_state(), state)
     assert not any(module.training for module in loaded.module.modules())
 

@@ -26,6 +26,7 @@ class Proxy(ThreadingHTTPServer):
 
     def reset(self):
         self.fault, self.served, self.injected = lambda method, path: None, [], 0
+        self.uploads = []  # the paths to which bytes were sent
 
     def fail_every(self, period, fault=503):
         """No request fails twice in a row, so that none can run out of attempts by chance."""
@@ -60,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.injected += fault is not None
             if fault is None:
                 self.server.served.append(request)
+                self.server.uploads += [request[1]] * (self.command == "PUT" and bool(body))
         if isinstance(fault, int):
             code = {403: "AccessDenied", 503: "ServiceUnavailable"}[fault]
             content = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()

@@ -2,7 +2,7 @@ import pytest
 import toys
 
 import jagline as jl
-from jagline.runs._remote import working_folder
+from jagline.runs._storage import claimed_run
 
 
 @pytest.fixture(scope="module")
@@ -103,9 +103,9 @@ def test_a_later_job_takes_the_run_over(bucket, data, unbroken, new_machine):
 
 def test_a_job_does_not_start_on_a_run_that_changed_after_it_was_pulled(bucket, data, s3):
     out = f"{bucket}/run"
-    with pytest.raises(jl.JaglineError, match=f"another job has just saved to {out}"), working_folder(out) as mirror:
+    with pytest.raises(jl.JaglineError, match=f"another job has just saved to {out}"), claimed_run(out) as storage:
         s3.pipe(f"{out}/config.json", b"theirs")
-        fit(data, mirror)
+        storage.push()
     assert s3.cat(s3.find(out)) == {f"{out[5:]}/config.json": b"theirs"}
 
 

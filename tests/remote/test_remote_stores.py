@@ -11,7 +11,7 @@ import toys
 from s3_on_loopback import finish_downloads
 
 import jagline as jl
-from jagline.formats._cache import cache_entries, clear_cache
+from jagline.remote._cache import Cache
 
 SHARDS = 8
 
@@ -190,8 +190,8 @@ def test_a_process_killed_in_a_download_holds_nobody_up(url, local, proxy, new_m
     finish_downloads()  # the next shard is fetched ahead
     assert {path.suffix for path in downloads.glob("*-*")} == {""}
 
-    assert {entry.what for entry in cache_entries()} == {f"a copy of {url}", "downloaded shards and files"}
-    assert clear_cache() > 0
+    assert {entry.what for entry in Cache().items()} == {f"a copy of {url}", ""}
+    assert Cache().clear() > 0
     assert not list(downloads.glob("*-*")) and not list(downloads.parent.glob("*/content"))
 
 

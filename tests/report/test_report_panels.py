@@ -12,7 +12,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, roc_auc_score, roc_curve
 from tiny_encoders import tiny_encoder
 
-from jagline.formats._cache import clear_cache
+from jagline.remote._cache import Cache
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +101,7 @@ def test_the_page_is_whole_after_a_move_and_never_shows_an_earlier_model(train, 
     assert (tmp_path / "run" / "replaced-1" / "report.html").exists()
 
     shutil.rmtree("run")
-    clear_cache()
+    Cache().clear()
     (moved / "report.html").unlink()
     command("report", moved)
     assert read_page(moved / "report.html").text == first.text

@@ -37,7 +37,7 @@ jl.write(sys.argv[1], batches(), shard_rows=500_000, overwrite=True)
     with subprocess.Popen([sys.executable, "-c", script, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:
             assert child.stdout.readline() == b"stalled\n"
-            assert list(path.parent.glob(".*/*.arrow"))
+            assert list(path.parent.glob(".*/*/*.arrow"))
             yield
         finally:
             child.kill()

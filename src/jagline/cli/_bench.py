@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from jagline._files import write_json
+from jagline._files import check_output_file
 from jagline._messages import say
 from jagline.cli._arguments import DATA, NO_RUNNING, NO_TRAINING, Config, RunningFlags, TrainingFlags, with_options
+from jagline.cli._inputs import note_inputs, paths_among
 from jagline.cli._printing import show
 from jagline.recipes._options import Benching
 from jagline.recipes._protocol import Recipe
@@ -36,6 +37,9 @@ def bench_command(name: str, recipe: Recipe) -> Callable[..., Any]:
     ) -> int:
         from jagline.recipes import _bench, _train
 
+        note_inputs([*train, running.init, benching.against, config, *paths_among(options)])
+        for output in filter(None, [*(json or []), benching.plot, benching.profile]):
+            check_output_file(Path(output))
         earlier = benching.against and _bench_files.read_results(benching.against)
         if benching.plot:
             _bench_files.figure_type(benching.plot)
@@ -50,7 +54,7 @@ def bench_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         if json == []:
             show(_bench_files.as_document(results), as_json=True)
         for path in json or []:
-            write_json(path, _bench_files.as_document(results))
+            _bench_files.write_results(path, results)
         if benching.plot:
             _bench_files.plot(benching.plot, results)
         limits = {"slower": benching.speed_tolerance, "worse": benching.loss_tolerance}

@@ -1,14 +1,17 @@
 """`demo`."""
 
+import filecmp
+import shutil
 import tempfile
 from pathlib import Path
 
 from jagline._errors import JaglineError
+from jagline._files import explaining_os_errors, replacing
 from jagline._messages import say
 from jagline.cli._printing import show
 from jagline.recipes._options import Running
 from jagline.recipes._registry import find_recipe
-from jagline.remote._urls import as_url
+from jagline.remote._location import as_url
 
 
 def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> None:
@@ -26,7 +29,8 @@ def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> No
         raise JaglineError("the demo's --out must be a local folder")
     with tempfile.TemporaryDirectory(prefix="jagline-demo-") as scratch:
         folder = out or Path(scratch)
-        files, ceiling = write_click_logs(folder, rows)
+        files, ceiling = write_click_logs(Path(scratch, "logs"), rows)
+        files = _put_in(folder, files)
         say("This click log is synthetic: it was just generated, with a known signal. The same job as a command:")
         say("  jagline train ctr --train train.csv --valid valid.csv --test test.csv --group user --out run")
         train, valid, test = ([str(file)] for file in files)
@@ -39,3 +43,16 @@ def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> No
         result.pop("run", None)
         say("the run was temporary; to keep it and its report, pass --out FOLDER")
     show({"data": "synthetic"} | result | {"test auc of the true probabilities": ceiling}, as_json=False)
+
+
+def _put_in(folder: Path, files: list[Path]) -> list[Path]:
+    """A file that is there already must be the same, as that of an earlier demo is."""
+    for file in files:
+        with explaining_os_errors(f"write {(target := folder / file.name)}"):
+            if (target.exists() or target.is_symlink()) and not filecmp.cmp(file, target, shallow=False):
+                raise JaglineError(f"{target} is not this demo's, and would be lost; choose another --out")
+    for file in files:
+        if not (folder / file.name).exists():
+            with replacing(folder / file.name) as partial:
+                shutil.copyfile(file, partial)
+    return [folder / file.name for file in files]

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from jagline import JaglineError, WorkerError, __version__
+from jagline._errors import printable
 from jagline._memory import reuse_freed_memory
+from jagline._ownership import guarding_inputs
 from jagline.cli import _demo, _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
 from jagline.recipes._registry import find_recipe, recipe_names
-from jagline.remote._urls import with_urls
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 
@@ -23,9 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:
             tokens = with_config_file(tokens)
-        return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
+        with guarding_inputs():
+            return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
     except (JaglineError, CycloptsError) as error:
-        print(f"jagline: error: {with_urls(str(error))}", file=sys.stderr)
+        print(f"jagline: error: {printable(str(error))}", file=sys.stderr)
         return _FAILED if isinstance(error, WorkerError) else _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -57,7 +59,7 @@ def _app(tokens: list[str]) -> App:
     app.command(_export.export, sort_key=1.3)
     app.command(_report.report, sort_key=1.4)
     app.command(_housekeeping.inspect, sort_key=10)
-    app.command(cache := App(name="cache", help="List or clear the cache of packed input.", sort_key=11))
+    app.command(cache := App(name="cache", help="List or clear the cache of packed input and downloads.", sort_key=11))
     cache.command(_housekeeping.list_cache, name="list")
     cache.command(_housekeeping.clear_cache, name="clear")
     return app

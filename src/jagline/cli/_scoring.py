@@ -1,17 +1,17 @@
 """`eval` and `predict`."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from jagline._messages import say
+from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
 from jagline.recipes._onnx._folder import is_export, open_run
 from jagline.recipes._protocol import Scoring
 from jagline.recipes._registry import recipe_of
-from jagline.runs._remote import is_run
+from jagline.runs._storage import is_run
 
 
 def options_for(tokens: list[str]) -> type[Scoring]:
@@ -45,11 +45,9 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
             paths: Files, folders, globs, archives or stores.
             out: A .csv, .jsonl or .parquet file.
         """
-        from jagline import JaglineError
         from jagline.formats import write_table
 
-        if any(Path(out).resolve() == Path(path).resolve() for path in paths):
-            raise JaglineError(f"--out {out} is one of the input files; choose another name")
+        note_inputs([run, *paths])
         say(f"wrote {write_table(out, _scorer(run, scoring).predict(paths)):,} rows to {out}")
 
     return _with_scoring(command, kind)

@@ -20,11 +20,12 @@ from jagline.cli._arguments import (
     with_options,
 )
 from jagline.cli._bench import bench_command
+from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
 from jagline.recipes._protocol import Recipe
 from jagline.remote._copies import with_local_paths
-from jagline.remote._urls import as_url
-from jagline.runs._remote import is_run
+from jagline.remote._location import as_url
+from jagline.runs._storage import is_run
 
 
 def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
@@ -42,6 +43,7 @@ def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
     ) -> None:
         from jagline.recipes import _train
 
+        note_inputs([config])
         request = _train.Request(
             recipe=name, train=train, valid=valid, test=test, options=options, training=training, running=running
         )
@@ -92,6 +94,7 @@ def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
     ) -> None:
         from jagline.store._write import store_target
 
+        note_inputs([*paths, like, config])
         with store_target(out, overwrite=overwrite) as folder:
             rows = len(recipe.pack(paths, folder, with_local_paths(options), _folder_of(like) if like else None))
         show({"store": out, "rows": rows}, as_json=as_json)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from jagline._errors import JaglineError
 from jagline._files import PathLike, explaining_os_errors
+from jagline._ownership import note_input
 from jagline.formats._remote_paths import objects_at
+from jagline.remote._location import as_url
 from jagline.remote._objects import Object
-from jagline.remote._urls import as_url
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -35,6 +36,8 @@ def expand(paths: Paths) -> list[Path | Object]:
         if not found:
             raise JaglineError(f"{path} holds no data files")
         files += found
+    for file in files:
+        note_input(file.url if isinstance(file, Object) else file)
     return files
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors, replacing
-from jagline.remote._copies import workspace
-from jagline.remote._objects import upload
-from jagline.remote._urls import as_url
+from jagline._files import PathLike
+from jagline.remote._copies import output_at
+from jagline.remote._location import as_url
 
 _Writer = Callable[[Path, pa.Table, Iterator[pa.Table]], None]
 
@@ -47,19 +45,12 @@ def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Ma
             rows += len(table)
             yield table
 
-    with replacing(target) if isinstance(target, Path) else _uploading(target) as partial:
+    with output_at(target) as partial:
         rest = tables()
         if (first := next(rest, None)) is None:
             raise JaglineError(f"there are no rows to write to {target}")
         writers[suffix](partial, first, rest)
     return rows
-
-
-@contextmanager
-def _uploading(url: str) -> Iterator[Path]:
-    with workspace(url, keep=False) as local, explaining_os_errors(f"write {url} through {local}"):
-        yield local
-        upload(local, url)
 
 
 def _write_parquet(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:

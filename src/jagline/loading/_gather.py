@@ -36,7 +36,6 @@ class StoreSource:
         self._buffers = np.concatenate([self._buffers_of(column) for column in self.columns])
         self._layouts = [(column, range(column.levels), column.storage, (-1, *column.shape)) for column in self.columns]
         self.remote = store._mapped if isinstance(store._mapped, RemoteShards) else None
-        self.turns: Turns | None = None  # how a plan goes through a remote store, so that it is fetched ahead
 
     def __len__(self) -> int:
         return len(self.store)
@@ -47,14 +46,19 @@ class StoreSource:
     def fetch(self, rows: np.ndarray) -> Batch:
         return next(self.fetch_many([rows]))
 
-    def fetch_many(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
-        """A batch for each array of row numbers. The rows are copied now, and become tensors as they are taken."""
-        copies = self._gather(batches) if self.remote is None else self._gather_remote(self.remote, batches)
+    def fetch_many(self, batches: Sequence[np.ndarray], turns: Turns | None = None) -> Iterator[Batch]:
+        """A batch for each array of row numbers. The rows are copied now, and become tensors as they are taken.
+
+        `turns` says in which order a remote store's shards will be read.
+        """
+        copies = self._gather(batches) if self.remote is None else self._gather_remote(self.remote, batches, turns)
         return (self._take_batch(copies) for _ in batches)
 
-    def _gather_remote(self, remote: RemoteShards, batches: Sequence[np.ndarray]) -> deque[np.ndarray]:
+    def _gather_remote(
+        self, remote: RemoteShards, batches: Sequence[np.ndarray], turns: Turns | None
+    ) -> deque[np.ndarray]:
         """Rows from more shards than the cache holds are gathered in parts."""
-        rows, turns = np.concatenate(batches, dtype=np.int64), self.turns
+        rows = np.concatenate(batches, dtype=np.int64)
         shards = np.searchsorted(remote.row_starts, rows, side="right") - 1
         parts = remote.parts(np.unique(shards), turns)
         if len(parts) == 1:

@@ -14,6 +14,7 @@ from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._source import open_source
+from jagline.store._turns import Turns
 
 
 class Loader:
@@ -75,9 +76,9 @@ class Loader:
         self._next_epoch = number + 1
         planned = self._plan.batches(number)
         if isinstance(self._source, StoreSource):
-            return _ungrouped(self._groups(self._source, planned))
+            return _ungrouped(self._groups(self._source, planned, self._plan.turns(number)))
         # A dataset's own code may draw random numbers, and would race with the model's from another thread.
-        return (self._fetch(rows) for rows in planned)
+        return (self._fetch(rows, number) for rows in planned)
 
     def rows_at(self, step: int) -> np.ndarray:
         """The row numbers of a step's batch. Steps count from 0, through all epochs."""
@@ -88,17 +89,22 @@ class Loader:
 
     def batch_at(self, step: int) -> Batch:
         """A step's batch, without reading the ones before it."""
-        return self._fetch(self.rows_at(step))
+        return self._fetch(self.rows_at(step), self._plan.position(step)[0])
 
-    def _fetch(self, rows: np.ndarray) -> Batch:
-        batch = self._source.fetch(rows)
+    def _fetch(self, rows: np.ndarray, epoch: int) -> Batch:
+        if isinstance(self._source, StoreSource):
+            batch = next(self._source.fetch_many([rows], self._plan.turns(epoch)))
+        else:
+            batch = self._source.fetch(rows)
         return pinned(batch) if self._pin else batch
 
-    def _groups(self, source: StoreSource, planned: Iterator[np.ndarray]) -> Iterator[Iterable[Batch]]:
+    def _groups(
+        self, source: StoreSource, planned: Iterator[np.ndarray], turns: Turns | None
+    ) -> Iterator[Iterable[Batch]]:
         """Groups double in size from a single batch, so that the first one comes at once."""
         count = 1
         while group := list(islice(planned, count)):
-            batches = source.fetch_many(group)
+            batches = source.fetch_many(group, turns)
             yield [pinned(batch) for batch in batches] if self._pin else batches
             count = min(2 * count, source.batches_at_once(sum(map(len, group)) / len(group)))
 

@@ -67,8 +67,12 @@ class Plan:
         if shuffle_shards is not None and not shuffle:
             raise JaglineError("shuffle_shards says how to shuffle, so it needs shuffle=True")
         self.by_shards = None if shuffle_shards is None else ShardShuffle(source, shuffle_shards, self._seed)
-        if shuffle and isinstance(source, StoreSource) and source.remote is not None:
-            warn_of_thrashing(source.remote, shuffle_shards)
+        self._turns = None
+        if isinstance(source, StoreSource) and source.remote is not None:
+            self._turns = (Turns.all_at_once if shuffle else Turns.one_by_one)(len(source.remote.sizes))
+            if shuffle:
+                warn_of_thrashing(source.remote, shuffle_shards)
+        self.has_even_epochs = batch_size is not None or not shuffle
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
         if token_budget is None:
             size = int(batch_size or 1)
@@ -90,7 +94,7 @@ class Plan:
 
     def first_step(self, epoch: int) -> int:
         """The number of steps in all epochs before this one."""
-        if self.batch_size is not None or not self._shuffle:
+        if self.has_even_epochs:
             return epoch * self.steps_in(0)
         starts = self._epoch_starts
         while len(starts) <= epoch:  # a new list each time, since the prefetch thread may be here too
@@ -99,7 +103,7 @@ class Plan:
 
     def position(self, step: int) -> tuple[int, int]:
         """The epoch of a step, and the batch's number in it."""
-        if self.batch_size is not None or not self._shuffle:
+        if self.has_even_epochs:
             return divmod(step, self.steps_in(0))
         epoch = bisect.bisect_right(self._epoch_starts, step) - 1
         while self.first_step(epoch + 1) <= step:
@@ -116,24 +120,16 @@ class Plan:
         window = self._last
         if window is None or window.place != (epoch, number):
             window = self._last = self._window(epoch, number)
-        self._announce(epoch)
         return window.batch(batch)
 
     def batches(self, epoch: int) -> Iterator[np.ndarray]:
         """The rows of each batch of an epoch, in order. Unlike `rows`, it never has to count the batches first."""
         for window in self._windows(epoch):
-            self._announce(epoch)
             yield from map(window.batch, range(len(window.order)))
 
-    def _announce(self, epoch: int) -> None:
-        """Tell a remote store which shards follow which."""
-        source = self.source
-        if not isinstance(source, StoreSource) or source.remote is None:
-            return
-        if self.by_shards is not None:
-            source.turns = self.by_shards.turns(epoch)
-        elif source.turns is None:
-            source.turns = (Turns.all_at_once if self._shuffle else Turns.one_by_one)(len(source.remote.sizes))
+    def turns(self, epoch: int) -> Turns | None:
+        """Which shards follow which, so that a remote store can download ahead."""
+        return self._turns if self.by_shards is None or self._turns is None else self.by_shards.turns(epoch)
 
     def _windows(self, epoch: int) -> Iterator[_Window]:
         return (self._window(epoch, number) for number in range(-(-self._rows // self._window_rows)))

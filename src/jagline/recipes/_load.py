@@ -128,6 +128,7 @@ def open_scorer(source: PathLike | Run, scoring: Scoring) -> Scorer:
     if scoring.device not in ("auto", "cpu"):
         raise JaglineError(f"jagline scores an export on the CPU; for the device {scoring.device}, give the run")
     export = Export(source)
+    export.check()
     scorer = recipe_of(export.run).load(export.run, replace(scoring, device="cpu"))
     form = onnx_form(scorer)
     scorer.model = OnnxModule(export.path / MODEL, form)

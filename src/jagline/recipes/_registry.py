@@ -31,7 +31,8 @@ def find_recipe(name: str) -> Recipe:
 def recipe_of(run: Run) -> Recipe:
     if "recipe" not in run.settings:
         raise JaglineError(
-            f"{run.path} was not trained by a recipe, and a run holds weights but no code. Build your model, call "
-            "jl.Run(path).load_weights(model), and then jl.predict(model, data) or torch.onnx.export"
+            f"{run.url or run.path} was not trained by a recipe, and a run holds weights but no code. "
+            "Build your model, call jl.Run(path).load_weights(model), and then jl.predict(model, data) or "
+            "torch.onnx.export"
         )
     return find_recipe(run.settings["recipe"])

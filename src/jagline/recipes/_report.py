@@ -13,11 +13,11 @@ from jagline.recipes._options import Running
 from jagline.recipes._protocol import Setup
 from jagline.recipes._registry import recipe_of
 from jagline.recipes.panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
-from jagline.runs._run import REPORT_PAGE, WEIGHTS
+from jagline.runs._layout import REPORT_PAGE, WEIGHTS
 from jagline.runs._weights import load_tensors
 from jagline.tables._embedding import split_tables
 from jagline.tools._report._findings import save_findings
-from jagline.tools._report._page import write_page
+from jagline.tools._report._page import write_own_page
 from jagline.tools._report._panels import checked_panel
 
 _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_text", Graph: "graph"}
@@ -35,7 +35,7 @@ def leave_report(
                 panels.append(checked_panel(_as_dict(panel) | {"split": sample.split}))
     with _warning("the run has no new report"):
         save_findings(run, test_scores, panels)
-        write_page([run], run.path / REPORT_PAGE)
+        write_own_page([run], run.path / REPORT_PAGE)
         say(f"wrote {REPORT_PAGE} in the run")
 
 

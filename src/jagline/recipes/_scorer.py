@@ -58,6 +58,7 @@ class Scorer(ABC):
     def __init__(self, run: Run, scoring: Any) -> None:
         require_count("batch_size", scoring.batch_size)
         require_count("workers", scoring.workers)
+        run._check_attachments()
         self.run, self.scoring = run, scoring
 
     @abstractmethod

@@ -31,10 +31,12 @@ def open_stores(paths: Sequence[str], recipe: str) -> list[Store]:
     """The stores that `paths` name, or an empty list if they are raw files. A store's metadata names its recipe."""
     stores = [Store(path) for path in paths if is_store(path)]
     if stores and len(stores) < len(paths):
-        raise JaglineError(f"{stores[0].path} is a store and other paths beside it are not; give stores or raw files")
+        raise JaglineError(
+            f"{stores[0].url or stores[0].path} is a store and other paths beside it are not; give stores or raw files"
+        )
     for store in stores:
         if store.metadata.get("recipe") != recipe:
-            raise JaglineError(f"the store {store.path} was not made by `jagline pack {recipe}`")
+            raise JaglineError(f"the store {store.url or store.path} was not made by `jagline pack {recipe}`")
     return stores
 
 
@@ -64,7 +66,7 @@ def held_out(store: Store, share: float) -> tuple[Store, Store]:
         for name in ("train", "valid"):
             write(folder / name, side(valid=name == "valid"), metadata=store.metadata)
 
-    folder = cached([store.path], {"held_out": share}, build, what=f"{store.path}, with rows held out")
+    folder = cached([store.path], {"held_out": share}, build, what=f"{store.url or store.path}, with rows held out")
     return Store(folder / "train"), Store(folder / "valid")
 
 
@@ -80,6 +82,6 @@ def own_test_split(run: Run) -> Store:
     """What the recipe gave as `Setup.test`."""
     if not is_store(run.path / TEST_SPLIT):
         raise JaglineError(
-            f"{run.path} has no test split, which a run trained with --test has; name the files to evaluate"
+            f"{run.url or run.path} has no test split, which a run trained with --test has; name the files to evaluate"
         )
     return Store(run.path / TEST_SPLIT)

@@ -11,12 +11,12 @@ from torch import nn
 
 import jagline as jl
 from jagline._durations import seconds_in
-from jagline._files import PathLike, explaining_os_errors, staged_folder
+from jagline._files import PathLike
 from jagline._messages import say
 from jagline.cluster._devices import assign_devices
 from jagline.cluster.rendezvous._ray import run_on_ray
 from jagline.formats import cache_folder
-from jagline.recipes._onnx._export import EXPORTS, export_checkpoint
+from jagline.recipes._onnx._export import export_checkpoint
 from jagline.recipes._onnx._writing import require_onnx
 from jagline.recipes._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
 from jagline.recipes._options import Running, Training, flag
@@ -25,10 +25,12 @@ from jagline.recipes._registry import find_recipe
 from jagline.recipes._report import leave_report
 from jagline.recipes._stores import TEST_SPLIT
 from jagline.remote._copies import with_local_paths
-from jagline.remote._urls import as_url
-from jagline.runs._remote import is_run, working_folder
+from jagline.remote._location import as_url
+from jagline.runs._folder import check_attachments, replace_attachment
+from jagline.runs._layout import EXPORTS
+from jagline.runs._run import ResumableRun
+from jagline.runs._storage import claimed_run, is_run
 from jagline.store._manifest import is_store
-from jagline.store._remote import copy_store
 from jagline.tables._embedding import splitting_tables
 from jagline.tools._verify import Verdict
 
@@ -61,13 +63,26 @@ def train(request: Request, out: PathLike) -> dict[str, Any] | None:
         if find_recipe(request.recipe).export is None:
             raise jl.JaglineError(f"the recipe {request.recipe} has no ONNX form; leave out --export")
         require_onnx()
-    setup, arguments = prepare(request, _resumed(request, out))
+    resumed = _resumed(request, out)
+    setup, arguments = prepare(request, resumed)
+    if resumed is not None and (test := _new_test_split(resumed, setup)):
+        check_attachments(resumed.path, resumed._config, {TEST_SPLIT: test})  # now, and not after the training
     if request.running.ray is not None:
         _fit_on_ray(request.running.ray, request, out)
     elif _fit(request, out, setup, arguments)._is_follower:
         return None
-    with working_folder(out) as folder:
-        return {"run": str(out)} | _conclude(request, jl.Run(folder), setup, arguments["model"])
+    with claimed_run(out) as storage:
+        if test := _new_test_split(run := jl.Run(storage.folder), setup):
+            replace_attachment(run.path, run._config, TEST_SPLIT, test)
+        return {"run": str(out)} | _conclude(request, jl.Run(storage.folder), setup, arguments["model"])
+
+
+def _new_test_split(run: jl.Run, setup: Setup) -> Path | None:
+    """A resume may bring another test split than the one that the run keeps."""
+    kept = run.path / TEST_SPLIT
+    if setup.test is None or (is_store(kept) and jl.Store(kept).fingerprint == setup.test.fingerprint):
+        return None
+    return setup.test.path
 
 
 def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> dict[str, Any]:
@@ -76,10 +91,6 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> 
         setup.finish(run, model)
     result: dict[str, Any] = {"steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
     if setup.test is not None:
-        kept = run.path / TEST_SPLIT
-        if not is_store(kept) or jl.Store(kept).fingerprint != setup.test.fingerprint:  # a resume brought another
-            with staged_folder(kept) as staging, explaining_os_errors(f"write {kept}"):
-                copy_store(setup.test.path, staging)
         recipe = find_recipe(request.recipe)
         result["test"] = recipe.load(run, recipe.Scoring(device=request.running.own_device)).evaluate([])
     leave_report(run, setup, model, request.running, result.get("test"))
@@ -148,8 +159,11 @@ def notice_unused(command: str, running: Running, names: Sequence[str]) -> None:
 def _resumed(request: Request, out: PathLike) -> jl.Run | None:
     if request.running.resume == "never" or not is_run(out):
         return None
-    run = jl.Run(out)
-    return run if run.step and run.settings.get("recipe") == request.recipe else None
+    run = ResumableRun(out)
+    if not run.step or run.settings.get("recipe") != request.recipe:
+        return None
+    run._check_attachments()
+    return run
 
 
 def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:

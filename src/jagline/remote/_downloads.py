@@ -1,11 +1,7 @@
-"""Downloaded shards and raw files: a cache of limited size, shared by the processes of a machine.
-
-A file is there whole or not at all, and the system drops a lock when its holder dies, so a kill harms nothing. The
-least recently used files make room. One that is open or mapped stays readable when it is removed.
-"""
+"""Shards and raw files, downloaded into the cache as they are needed, or ahead of that."""
 
 import os
-import re
+import secrets
 import threading
 import time
 from collections import deque
@@ -15,20 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import filelock
 import xxhash
 
-from jagline._cache_folder import cache_folder
 from jagline._errors import JaglineError
 from jagline._files import checksum, explaining_os_errors, sync
+from jagline._locks import lock
 from jagline.remote import _objects
+from jagline.remote._cache import Cache
 from jagline.remote._objects import Object
 
 T = TypeVar("T")
 
-_DEFAULT_LIMIT = "20GB"
 _THREADS = 4
-_FILE = re.compile(r"[0-9a-f]{32}-([0-9]+)(\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -43,18 +37,10 @@ class Wanted:
         return f"{xxhash.xxh3_128_hexdigest(identity.encode())}-{self.source.size}"
 
 
-def size_limit() -> int:
-    text = os.environ.get("JAGLINE_CACHE_LIMIT") or _DEFAULT_LIMIT
-    parts = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if parts is None:
-        raise JaglineError(f"JAGLINE_CACHE_LIMIT must be a size such as 500MB or 20GB, not {text!r}")
-    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " "))
-
-
 class Downloads:
     def __init__(self) -> None:
-        self.folder = cache_folder() / "remote" / "downloads"
-        self.limit = size_limit()
+        self._cache = Cache()
+        self.folder, self.limit = self._cache.downloads, self._cache.limit
         self._wishes: deque[Wanted] = deque()
         self._threads: list[threading.Thread] = []
 
@@ -65,9 +51,9 @@ class Downloads:
             with suppress(FileNotFoundError):
                 if self.touch(wanted):
                     return opener(path)
-            with self._lock(wanted.name):  # which also keeps the file from being removed until it is open
+            with lock(self._cache.download_lock(wanted.name)) as held:  # which also keeps the file until it is open
                 if not self.touch(wanted):
-                    self._download(wanted)
+                    self._download(wanted, alone=held.is_enforced)
                 return opener(path)
 
     def touch(self, wanted: Wanted) -> bool:
@@ -95,19 +81,17 @@ class Downloads:
             self._threads.append(threading.Thread(target=self._fulfil, name="jagline-download", daemon=True))
             self._threads[-1].start()
 
-    def clear(self) -> int:
-        """Remove all but the downloads under way, and return the bytes freed."""
-        return sum(size for _, name, size in self._files() if self._remove(name))
-
     def _fulfil(self) -> None:
         with suppress(IndexError, JaglineError):  # whoever needs the file meets the error again, and reports it
             while True:
                 self.open(self._wishes.popleft(), Path.exists)
 
-    def _download(self, wanted: Wanted) -> None:
-        source, partial = wanted.source, self.folder / f"{wanted.name}.partial"
+    def _download(self, wanted: Wanted, *, alone: bool) -> None:
+        tag = "" if alone else f".{secrets.token_hex(8)}"  # under a fixed name, it replaces what a killed one left
+        source, partial = wanted.source, self.folder / f"{wanted.name}{tag}.partial"
         try:
-            self._reserve(partial, source.size)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._cache.make_room(source.size, then=partial.touch)
             for _ in range(2):
                 _objects.download(source.url, partial)
                 if _is_sound(wanted, partial):
@@ -122,47 +106,6 @@ class Downloads:
         raise JaglineError(
             f"shard {source.url} was altered or replaced: it fails its checksum; restore it, or write the store again"
         )
-
-    def _reserve(self, partial: Path, size: int) -> None:
-        """Make room for a download. The tally is never too low, and saves a look at all files while there is room."""
-        tally = self.folder / "tally"
-        with filelock.FileLock(self.folder / "locks" / "tally"):
-            used = self.limit
-            with suppress(FileNotFoundError, ValueError):
-                used = int(tally.read_text())
-            if used + size > self.limit:
-                partial.unlink(missing_ok=True)
-                files = self._files()
-                used = sum(size for _, _, size in files)
-                for _, name, freed in files:
-                    if (used + size > self.limit or name.endswith(".partial")) and self._remove(name):
-                        used -= freed
-            tally.write_text(str(used + size))
-            partial.touch()
-
-    def _files(self) -> list[tuple[int, str, int]]:
-        """Each file's last use, name and full size, in the order of removal."""
-        files = {}
-        for name in os.listdir(self.folder) if self.folder.is_dir() else []:  # noqa: PTH208
-            if parts := _FILE.fullmatch(name):
-                whole = name.removesuffix(".partial")
-                for now_named in dict.fromkeys([name, whole]):  # a download may end meanwhile
-                    with suppress(FileNotFoundError):
-                        last_use = (self.folder / now_named).stat().st_mtime_ns * (now_named == whole)
-                        files[now_named] = (last_use, now_named, int(parts[1]))
-                        break
-        return sorted(files.values())
-
-    def _remove(self, name: str) -> bool:
-        with suppress(filelock.Timeout, FileNotFoundError), self._lock(name).acquire(timeout=0):
-            (self.folder / name).unlink()
-            return True
-        return False
-
-    def _lock(self, name: str) -> filelock.BaseFileLock:
-        # Lock files cannot be removed safely, so all files share 4,096 of them.
-        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(self.folder / "locks" / name[:3])
 
 
 def _is_sound(wanted: Wanted, copy: Path) -> bool:

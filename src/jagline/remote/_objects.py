@@ -1,6 +1,8 @@
 """Requests to object storage, through fsspec, with retries. Every failure becomes a `JaglineError`."""
 
 import os
+import re
+import secrets
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +30,8 @@ _BROKEN_CONNECTION = {
     "ResponseParserError",
     "TimeoutError",
 }
+_LEFTOVER = re.compile(r"(^|/)\.[^/]*\.(partial|old|writing)(/|$)")
+_S3_PARTS_AT_ONCE = 2  # of one file. Each is held in memory, and several files move at a time.
 _UNKNOWN_VERSION = uuid.uuid4().hex  # so that no other process trusts a copy of a file that tells no version
 
 
@@ -89,17 +93,37 @@ def download(url: str, target: Path) -> None:
 
 def upload(source: Path, url: str) -> None:
     """The object appears whole or not at all."""
+    _create(url, lambda system, path: system.put_file(str(source), path))
 
-    def put(system: Any, path: str) -> None:
+
+def copy(source: str, url: str, local_copy: Path) -> None:
+    """`upload`, of a file that is also at the URL `source`, without sending it if the storage can copy."""
+
+    def write(system: Any, path: str) -> None:
+        try:
+            system.cp_file(_file_system(source)[1], path)
+        except (NotImplementedError, FileNotFoundError):
+            system.put_file(str(local_copy), path)
+
+    _create(url, write)
+
+
+def _create(url: str, write: Callable[[Any, str], object]) -> None:
+    def create(system: Any, path: str) -> None:
         if system.async_impl:  # object stores, which have no folders, and show an object once it is whole
-            system.put_file(str(source), path)
+            write(system, path)
             return
-        folder, _, name = path.rpartition("/")
+        folder = path.rpartition("/")[0]
         system.makedirs(folder, exist_ok=True)
-        system.put_file(str(source), f"{folder}/.{name}.partial")
-        system.mv(f"{folder}/.{name}.partial", path)
+        write(system, partial := f"{folder}/.jagline-{secrets.token_hex(8)}.partial")
+        system.mv(partial, path)
 
-    _request("write", url, put)
+    _request("write", url, create)
+
+
+def is_leftover(name: str) -> bool:
+    """Whether a file's path is that of a write that is under way, or was cut short."""
+    return bool(_LEFTOVER.search(name))
 
 
 def delete(url: str) -> None:
@@ -144,10 +168,17 @@ def _request(verb: str, url: str, call: Callable[[Any, str], T]) -> T:
 
 def _file_system(url: str) -> tuple[Any, str]:
     fsspec = import_extra("fsspec", "s3")
+    options: dict[str, Any] = {}
     if url.startswith(("s3://", "s3a://")):
         import_extra("s3fs", "s3")
+        options["max_concurrency"] = _S3_PARTS_AT_ONCE
     try:
-        return fsspec.url_to_fs(url, use_listings_cache=False)  # other machines change what is there
+        # Other machines change what is there, so no listing is kept. Some file systems pass this option on, and fail.
+        if fsspec.get_filesystem_class(url.partition(":")[0]).async_impl:
+            return fsspec.url_to_fs(url, use_listings_cache=False, **options)
+        system, path = fsspec.url_to_fs(url)
+        system.invalidate_cache()
+        return system, path
     except (ImportError, ValueError, OSError) as error:
         raise JaglineError(f"cannot use {url}: {error}") from error
 

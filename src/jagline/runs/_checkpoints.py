@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,23 +15,39 @@ from jagline._errors import JaglineError
 from jagline._files import (
     NewerFormatError,
     checksum,
+    dump_json,
     explaining_os_errors,
     link_or_copy,
     read_sealed,
+    remove_files,
     replacing,
     seal,
     staged_folder,
+    sweep,
     write_json,
 )
 from jagline._messages import say
+from jagline._safetensors import Stream, write_tensors
 from jagline.cluster._trees import flatten, unflatten
 from jagline.loading._batches import map_tensors
+from jagline.runs._layout import (
+    BEST,
+    CHECKPOINT_FILES,
+    CHECKPOINTS,
+    OPTIMIZER,
+    PREDICTIONS,
+    SAVING,
+    STATE,
+    SUMMARY,
+    VERSION,
+    WEIGHTS,
+    step_name,
+    step_of,
+)
 from jagline.runs._progress import Best, Progress
-from jagline.runs._run import SUMMARY, VERSION, WEIGHTS, step_name
-from jagline.runs._weights import Stream, load_tensors, load_weights, model_tensors, save_tensors, start_split_tables
+from jagline.runs._weights import load_tensors, load_weights, start_split_tables
 from jagline.tables._tables import Tables
 
-_OPTIMIZER, _STATE = "optimizer.safetensors", "state.json"
 SPEED_SETTINGS = ("fused", "foreach", "capturable")  # an optimiser's settings that follow the device
 
 
@@ -44,14 +60,18 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        state = read_sealed(path / _STATE, "checkpoint", VERSION)
+        state = read_sealed(path / STATE, "checkpoint", VERSION)
         return cls(path, Progress.from_json(state["progress"]), state["optimizer"], state["checksums"])
+
+    def check(self) -> None:
+        for name in (WEIGHTS, OPTIMIZER):
+            _check(self.path / name, self.checksums[name])
 
     def restore(self, model: nn.Module, optimizer: optim.Optimizer, tables: Tables) -> None:
         """A table is saved whole, so it may have been split in any way, or not at all."""
         load_weights(model, self.path / WEIGHTS)
         start_split_tables(model, tables, self.path / WEIGHTS)
-        found = load_tensors(self.path / _OPTIMIZER)
+        found = load_tensors(self.path / OPTIMIZER)
         tensors = [found[str(number)] for number in range(len(found))]
         keys = {id(tensor): str(number) for number, tensor in enumerate(tensors)}
         saved = unflatten(self.optimizer, tensors)
@@ -78,19 +98,26 @@ class Checkpoint:
             for name, value in state.items():
                 restored[name] = value.clone() if name == "step" else table.placeholder()
                 if name != "step":
-                    table.load(name, self.path / _OPTIMIZER, keys[id(value)])
+                    table.load(name, self.path / OPTIMIZER, keys[id(value)])
+
+
+def optimizer_tensors(optimizer: optim.Optimizer) -> tuple[Any, dict[str, Tensor]]:
+    """Its state as JSON that refers to tensors by number, and those tensors."""
+    state, tensors = optimizer.state_dict(), list[Tensor]()
+    state["param_groups"] = [dict(_storable(group)) for group in state["param_groups"]]
+    layout = flatten(state, tensors)
+    return layout, {str(number): tensor for number, tensor in enumerate(tensors)}
 
 
 class Checkpoints:
-    def __init__(self, run: Path) -> None:
-        self._run = run
-        self._folder = run / "checkpoints"
-        self._unfinished = self._folder / ".saving"
+    def __init__(self, run: Path, stream: Stream = lambda tensor: None) -> None:
+        self._run, self._stream = run, stream
+        self._folder = run / CHECKPOINTS
+        self._unfinished = self._folder / SAVING
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
-        numbered = [path for path in self._folder.glob("step-*") if path.name.removeprefix("step-").isdigit()]
-        return sorted(numbered, key=lambda path: int(path.name.removeprefix("step-")))
+        """Oldest first. The folder of a pruned one stays if a user put files in it, and is not among them."""
+        return [path for path in _by_step(self._folder, "") if any((path / name).exists() for name in CHECKPOINT_FILES)]
 
     def newest_whole(self) -> Checkpoint | None:
         """The newest checkpoint that matches its checksums, with a warning about each later one."""
@@ -100,8 +127,7 @@ class Checkpoints:
         for path in reversed(self.paths()):
             try:
                 checkpoint = Checkpoint.read(path)
-                for name in (WEIGHTS, _OPTIMIZER):
-                    _check(path / name, checkpoint.checksums[name])
+                checkpoint.check()
                 without_best = without_best or replace(checkpoint, progress=replace(checkpoint.progress, best=None))
                 if best := checkpoint.progress.best:
                     _check(self._best_path(best.step), best.checksum)
@@ -123,68 +149,82 @@ class Checkpoints:
         """Drop what was written after a checkpoint."""
         paths = self.paths()
         with explaining_os_errors(f"clean {self._folder}"):
-            for path in [*paths[paths.index(checkpoint.path) + 1 :], *self._folder.glob(".step-*.partial")]:
-                shutil.rmtree(path)
-            for path in self._run.glob("predictions/step-*.parquet"):
-                if path.stem > checkpoint.path.name:
-                    path.unlink()
+            for path in paths[paths.index(checkpoint.path) + 1 :]:
+                self._remove(path)
+            for folder in (CHECKPOINTS, BEST, PREDICTIONS):
+                sweep(self._run / folder)
+            predictions = _by_step(self._run / PREDICTIONS, ".parquet")
+            later = [path.name for path in predictions if (step_of(path) or 0) > checkpoint.progress.step]
+            remove_files(self._run / PREDICTIONS, later)
             self._unfinished.unlink(missing_ok=True)
-        self._publish(checkpoint.path, checkpoint.progress)
+        self._publish(checkpoint)
 
-    def save(self, model: nn.Module, optimizer: optim.Optimizer, progress: Progress, keep: int, stream: Stream) -> Path:
+    def write(
+        self, progress: Progress, layout: Any, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], *, keep: int
+    ) -> Path:
+        """`layout` and `state` are from `optimizer_tensors`."""
         path = self._folder / step_name(progress.step)
-        state, tensors = optimizer.state_dict(), list[Tensor]()
-        state["param_groups"] = [dict(_storable(group)) for group in state["param_groups"]]
-        layout = flatten(state, tensors)
         with explaining_os_errors(f"write {path}"):
             self._folder.mkdir(exist_ok=True)
             self._unfinished.touch()
             with staged_folder(path) as staging:
-                save_tensors(model_tensors(model), staging / WEIGHTS, stream)
-                save_tensors(
-                    {str(number): tensor for number, tensor in enumerate(tensors)}, staging / _OPTIMIZER, stream
-                )
-                checksums = {name: checksum(staging / name) for name in (WEIGHTS, _OPTIMIZER)}
+                if path.exists():  # a step may be saved twice, and a callback may have put files here
+                    _link_all_but_the_checkpoint(path, staging)
+                files = {WEIGHTS: weights, OPTIMIZER: state}
+                checksums = {name: write_tensors(staging / name, files[name], self._stream) for name in files}
                 content = {"progress": asdict(progress), "optimizer": layout, "checksums": checksums}
-                write_json(staging / _STATE, seal({"format": "jagline-checkpoint", "version": VERSION} | content))
+                write_json(staging / STATE, seal({"format": "jagline-checkpoint", "version": VERSION} | content))
             self._unfinished.unlink()
-            self._publish(path, progress)
-            self._prune(keep, progress.best)
+            self._publish(Checkpoint(path, progress, layout, checksums))
+            for old in self.paths()[:-keep]:
+                self._remove(old)
+            self._prune_best(progress.best)
         return path
 
-    def save_best(self, model: nn.Module, step: int, scores: dict[str, float], stream: Stream) -> Best:
+    def write_best(self, best: Best, weights: Mapping[str, Tensor]) -> None:
         """Kept apart from the checkpoints, which name it: a resume may have to return to an earlier best."""
-        with replacing(self._best_path(step)) as partial:
-            save_tensors(model_tensors(model), partial, stream)
-            best = Best(step, scores, checksum(partial))
-        self._prune_best(best)
-        return best
+        with replacing(self._best_path(best.step)) as partial:
+            best.checksum = write_tensors(partial, weights, self._stream)
+        with explaining_os_errors(f"clean {self._run / BEST}"):
+            self._prune_best(best)
 
     def _best_path(self, step: int) -> Path:
-        return self._run / "best" / f"{step_name(step)}.safetensors"
+        return self._run / BEST / f"{step_name(step)}.safetensors"
 
-    def _publish(self, checkpoint: Path, progress: Progress) -> None:
-        best = progress.best
+    def _publish(self, checkpoint: Checkpoint) -> None:
+        progress, best = checkpoint.progress, checkpoint.progress.best
         with replacing(self._run / WEIGHTS) as partial:
-            link_or_copy(checkpoint / WEIGHTS if best is None else self._best_path(best.step), partial)
+            link_or_copy(checkpoint.path / WEIGHTS if best is None else self._best_path(best.step), partial)
         summary = {"step": progress.step, "total_steps": progress.total_steps, "finished": progress.finished}
         scores = {name: value if math.isfinite(value) else None for name, value in best.scores.items()} if best else {}
-        kept = {"kept_step": best.step if best else progress.step, "metrics": scores}
-        write_json(self._run / SUMMARY, {"format": "jagline-summary", "version": VERSION} | summary | kept)
+        digest = best.checksum if best else checkpoint.checksums[WEIGHTS]
+        kept = {"kept_step": best.step if best else progress.step, "metrics": scores, "checksum": digest}
+        with replacing(self._run / SUMMARY) as partial:
+            dump_json(partial, {"format": "jagline-summary", "version": VERSION} | summary | kept)
 
-    def _prune(self, keep: int, best: Best | None) -> None:
-        for path in self.paths()[:-keep]:
-            doomed = path.with_name(f".{path.name}.partial")  # so that a kill leaves no half of a checkpoint
-            shutil.rmtree(path.rename(doomed))
-        self._prune_best(best)
+    def _remove(self, path: Path) -> None:
+        remove_files(self._folder, [f"{path.name}/{name}" for name in CHECKPOINT_FILES])
 
     def _prune_best(self, best: Best | None) -> None:
         needed = [best]
         for path in self.paths():
             with suppress(JaglineError):
                 needed.append(Checkpoint.read(path).progress.best)
-        for path in set(self._run.glob("best/step-*")) - {self._best_path(kept.step) for kept in needed if kept}:
-            path.unlink()
+        steps = {kept.step for kept in needed if kept}
+        found = _by_step(self._run / BEST, ".safetensors")
+        remove_files(self._run / BEST, [path.name for path in found if step_of(path) not in steps])
+
+
+def _by_step(folder: Path, suffix: str) -> list[Path]:
+    found = ((step_of(path), path) for path in folder.glob("step-*") if path.suffix == suffix)
+    return [path for _, path in sorted(pair for pair in found if pair[0] is not None)]
+
+
+def _link_all_but_the_checkpoint(source: Path, target: Path) -> None:
+    def own(folder: str, names: list[str]) -> tuple[str, ...]:
+        return CHECKPOINT_FILES if Path(folder) == source else ()
+
+    shutil.copytree(source, target, symlinks=True, ignore=own, copy_function=link_or_copy, dirs_exist_ok=True)
 
 
 def _check(file: Path, digest: str) -> None:

@@ -1,47 +1,46 @@
-"""Claiming a run folder and setting it up."""
+"""Setting up a run folder: its config, its attached files, and what an earlier run left."""
 
 import itertools
+import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors, read_versioned, write_json
+from jagline._files import (
+    PathLike,
+    checksum,
+    explaining_os_errors,
+    read_versioned,
+    remove_empty_folders,
+    remove_files,
+    scratch_folder,
+    write_json,
+)
 from jagline._messages import say
-from jagline.runs._run import CONFIG, HISTORY, REPORT_DATA, REPORT_PAGE, SUMMARY, VERSION, WEIGHTS
+from jagline.runs._layout import (
+    APPENDED,
+    CHECKPOINTS,
+    CONFIG,
+    LOGS,
+    RESERVED,
+    STEP,
+    VERSION,
+    files_at,
+    is_attached,
+    own_files,
+)
+from jagline.store._contents import checksums_of
 from jagline.store._manifest import is_store
 from jagline.store._remote import copy_store
-
-LOGS = "logs"
-_OURS = (SUMMARY, WEIGHTS, "checkpoints", "best", "predictions", "exports", "tensorboard", HISTORY)
-_LOCK_SECONDS = 2.0  # a job that was just killed may take a moment to let go
-
-
-@contextmanager
-def claimed(path: Path) -> Iterator[None]:
-    """Hold the folder against other jobs. The system drops the lock when its process dies."""
-    lock = filelock.FileLock(path / ".lock")
-    with explaining_os_errors(f"use {path} as a run folder"):
-        path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=_LOCK_SECONDS)
-        except filelock.Timeout:
-            raise JaglineError(f"another job is running in {path}; wait for it, or choose another folder") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def read_config(path: Path) -> dict[str, Any] | None:
     """The config of the run in `path`, or None if no run was started there."""
     if (path / CONFIG).exists():
         return read_versioned(path / CONFIG, "run", VERSION)
-    for name in _OURS:
+    for name in (*RESERVED, *filter(APPENDED.fullmatch, files_at(path, LOGS))):
         if (path / name).exists():
             raise JaglineError(f"{path} holds {name} but is not a jagline run; choose another folder")
     return None
@@ -52,37 +51,69 @@ def write_config(path: Path, config: dict[str, Any]) -> None:
 
 
 def set_aside(path: Path, config: dict[str, Any]) -> Path:
-    """Move the run in `path` to a folder inside it, where it is still a whole run."""
+    """Move the run in `path` to a folder inside it, where it is still a whole run. The user's own files stay."""
     target = next(folder for number in itertools.count(1) if not (folder := path / f"replaced-{number}").exists())
     with explaining_os_errors(f"move the run in {path} aside"):
-        target.mkdir()
-        for name in (*_OURS, LOGS, REPORT_PAGE, REPORT_DATA, *config["files"], CONFIG):
-            if (path / name).exists():
-                (path / name).rename(target / name)
+        # A checkpoint moves whole, with whatever a callback put in it.
+        names = [re.sub(f"^({CHECKPOINTS}/{STEP})/.*", r"\1", name) for name in own_files(path, config)]
+        for name in dict.fromkeys(names):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path / name, target / name)
+        remove_empty_folders(path, names)
     say(f"starting again; the earlier run is now in {target}")
     return target
 
 
-def start_afresh(path: Path, old: dict[str, Any] | None, config: dict[str, Any], files: Mapping[str, PathLike]) -> None:
-    """Set up a new run, over what an earlier one left before its first checkpoint."""
-    stale = [*_OURS, *old["files"]] if old else []
+def check_attachments(path: Path, old: dict[str, Any] | None, files: Mapping[str, PathLike]) -> None:
+    """Raise unless these files can be attached to the run in `path` without the loss of another."""
     for name, source in files.items():
-        if name in (*_OURS, LOGS, CONFIG, "..") or Path(name).name != name:
+        if name in (*RESERVED, LOGS, CONFIG, "..") or Path(name).name != name:
             raise JaglineError(f"an attached file cannot be named {name!r}")
-        if not Path(source).exists() or Path(source).resolve().is_relative_to((path / name).resolve()):
-            raise JaglineError(f"cannot attach {source}: it must exist, and not already be {path / name}")
-        if (path / name).exists() and name not in stale:
-            raise JaglineError(f"{path} holds {name}, which the run would overwrite; choose another folder")
-    with explaining_os_errors(f"set up the run in {path}"):
-        for name in stale:
-            if (path / name).is_dir():
-                shutil.rmtree(path / name)
-            (path / name).unlink(missing_ok=True)
-        write_config(path, config)
+        if not Path(source).exists():
+            raise JaglineError(f"cannot attach {source}: it must exist")
+        for found in files_at(path, name):
+            if old is None or not is_attached(found, old):
+                raise JaglineError(
+                    f"{path} holds {found}, which the run would overwrite; move it, or choose another folder"
+                )
+
+
+def start_afresh(path: Path, old: dict[str, Any] | None, config: dict[str, Any], files: Mapping[str, PathLike]) -> None:
+    """Set up a new run, over what an earlier one left before its first checkpoint. Its logs stay."""
+    stale = [name for name in own_files(path, old) if name != CONFIG and not name.startswith(LOGS + "/")] if old else []
+    _attach(path, config | {"checksums": {}}, files, stale)
+
+
+def replace_attachment(path: Path, config: dict[str, Any], name: str, source: Path) -> None:
+    check_attachments(path, config, {name: source})
+    stale = files_at(path, name)
+    if "checksums" in config:
+        others = {file: digest for file, digest in config["checksums"].items() if file.partition("/")[0] != name}
+        config = config | {"checksums": others}
+    _attach(path, config | {"files": list(dict.fromkeys([*config["files"], name]))}, {name: source}, stale)
+
+
+def _attach(path: Path, config: dict[str, Any], files: Mapping[str, PathLike], stale: list[str]) -> None:
+    """The config names a file before it is in place, so that a kill leaves none that could be taken for the user's."""
+    action = f"set up the run in {path}"
+    with scratch_folder(path, action) as scratch, explaining_os_errors(action):
+        (copies := scratch / "attached").mkdir()
+        checksums: dict[str, str | None] = {}
         for name, source in files.items():
-            if is_store(source):
-                copy_store(Path(source), path / name)
-            elif Path(source).is_dir():
-                shutil.copytree(source, path / name, copy_function=shutil.copy)
-            else:
-                shutil.copy(source, path / name)
+            checksums |= _copy(Path(source), copies / name)
+        remove_files(path, stale)
+        write_config(path, config | ({"checksums": config["checksums"] | checksums} if "checksums" in config else {}))
+        for name in files:
+            (copies / name).rename(path / name)
+
+
+def _copy(source: Path, target: Path) -> dict[str, str | None]:
+    """Returns the checksums of the copy."""
+    if not source.is_dir():
+        shutil.copy(source, target)
+        return {target.name: checksum(target)}
+    if is_store(source):
+        copy_store(source, target)
+    else:
+        shutil.copytree(source, target, copy_function=shutil.copy)
+    return {f"{target.name}/{name}": digest for name, digest in checksums_of(target).items()}

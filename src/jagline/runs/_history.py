@@ -9,8 +9,8 @@ from typing import Any
 
 from jagline._files import explaining_os_errors
 from jagline._tensorboard import EventFile
+from jagline.runs._layout import HISTORY, TENSORBOARD
 from jagline.runs._progress import Progress
-from jagline.runs._run import HISTORY
 
 
 class History:
@@ -22,7 +22,7 @@ class History:
             self._file = self._path.open("ab+", buffering=0)
             self._file.seek(0)
             self._file.truncate(self._file.read(progress.log_bytes).rfind(b"\n") + 1)
-        self._board = EventFile(run / "tensorboard", progress.step + 1) if tensorboard else None
+        self._board = EventFile(run / TENSORBOARD, progress.step + 1) if tensorboard else None
 
     def add(self, line: dict[str, Any]) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in line.items()}
@@ -32,11 +32,12 @@ class History:
             scalars = {name: value for name, value in finite.items() if name != "step" and value is not None}
             self._board.add(line["step"], scalars)
 
-    def sync(self) -> int:
-        """Put the lines on the disk, and return their size."""
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def sync(self) -> None:
         with explaining_os_errors(f"write {self._path}"):
             os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:
         with suppress(OSError):

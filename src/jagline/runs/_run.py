@@ -4,28 +4,31 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jagline._errors import JaglineError
-from jagline._files import PathLike, checksum, explaining_os_errors, read_sealed, read_versioned, write_json
+from jagline._files import (
+    NewerFormatError,
+    PathLike,
+    check_files,
+    checksum,
+    explaining_os_errors,
+    read_sealed,
+    read_versioned,
+    write_json,
+)
 from jagline.remote._copies import local_path
-from jagline.remote._urls import as_url, origin_of
-from jagline.runs._remote import readable_run
+from jagline.remote._location import as_url, locate, naming
+from jagline.runs._layout import CHECKPOINTS, CONFIG, HISTORY, STATE, SUMMARY, VERSION, WEIGHTS, step_name, step_of
+from jagline.runs._storage import is_run, readable_run
 
 if TYPE_CHECKING:
     from torch import nn
 
     from jagline.loading._loader import Loader
-
-VERSION = 1  # of the run folder and its checkpoints
-CONFIG, HISTORY, SUMMARY, WEIGHTS = "config.json", "metrics.jsonl", "summary.json", "model.safetensors"
-REPORT_PAGE, REPORT_DATA = "report.html", "report.json"
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:09d}"
 
 
 class Run:
@@ -42,12 +45,12 @@ class Run:
 
     def __init__(self, path: PathLike) -> None:
         self.path = readable_run(path).absolute()
-        self.url = origin_of(self.path)
+        self.url = place if isinstance(place := locate(self.path), str) else None
         if not (self.path / CONFIG).is_file():
             raise JaglineError(f"{path} is not a run folder: it has no {CONFIG}")
-        self._config = read_versioned(self.path / CONFIG, "run", VERSION)
-        saved = (self.path / SUMMARY).exists()
-        self._summary = read_versioned(self.path / SUMMARY, "summary", VERSION) if saved else {}
+        with self._naming():
+            self._config = read_versioned(self.path / CONFIG, "run", VERSION)
+            self._summary = self._read_summary()
         self._is_follower = False  # under a launcher, in every process but the first
         self.step: int = self._summary.get("step", 0)
         self.finished: bool = self._summary.get("finished", False)
@@ -55,6 +58,12 @@ class Run:
             name: math.nan if value is None else value for name, value in self._summary.get("metrics", {}).items()
         }
         self.settings: dict[str, Any] = self._config["attached"]
+
+    def _read_summary(self) -> dict[str, Any]:
+        return read_versioned(self.path / SUMMARY, "summary", VERSION) if (self.path / SUMMARY).exists() else {}
+
+    def _naming(self) -> AbstractContextManager[None]:
+        return naming(self.url or str(self.path), self.path)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -66,8 +75,8 @@ class Run:
     @property
     def checkpoints(self) -> list[int]:
         """The steps of the checkpoints that are kept, oldest first."""
-        names = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        steps = (step_of(path.parent) for path in self.path.glob(f"{CHECKPOINTS}/step-*/{STATE}"))
+        return sorted(step for step in steps if step is not None)
 
     def _step_of(self, checkpoint: int | PathLike | None) -> int:
         """The step of "best" or None (the kept model), of "last", or of a kept checkpoint's number, name or folder."""
@@ -88,23 +97,48 @@ class Run:
         """Copy the kept model's weights, or a checkpoint's, into `model`. Split tables become whole ones."""
         from jagline.runs._weights import load_weights  # here, so that reading a run needs no torch
 
-        if checkpoint not in (None, "best"):
-            load_weights(model, self._checked_weights(self._step_of(checkpoint)), split_too=True)
-        elif (self.path / WEIGHTS).exists():
-            load_weights(model, self.path / WEIGHTS, split_too=True)
-        else:
-            raise JaglineError(f"{self.path} has no {WEIGHTS}: training stopped before its first checkpoint")
+        is_kept_model = checkpoint in (None, "best")
+        path = self._checked_model() if is_kept_model else self._checked_weights(self._step_of(checkpoint))
+        load_weights(model, path, split_too=True)
+
+    def _checked_model(self) -> Path:
+        path = self.path / WEIGHTS
+        with self._naming(), explaining_os_errors(f"read {path}"):
+            if not path.exists():
+                raise JaglineError(f"{self.path} has no {WEIGHTS}: training stopped before its first checkpoint")
+            expected = self._summary.get("checksum")
+            if expected and (found := checksum(path)) != expected and found not in self._saved_models():
+                raise JaglineError(
+                    f"{path} is damaged: it does not match its checksum; restore it from a copy. "
+                    f'If you replaced it on purpose, remove "checksum" from {SUMMARY}'
+                )
+        return path
+
+    def _saved_models(self) -> Iterator[str]:
+        """Their checksums. A job publishes one of them a moment before it updates the summary."""
+        for step in self.checkpoints:
+            with suppress(JaglineError):
+                state = self._state(step)
+                yield best["checksum"] if (best := state["progress"]["best"]) else state["checksums"][WEIGHTS]
+
+    def _state(self, step: int) -> dict[str, Any]:
+        return read_sealed(self.path / CHECKPOINTS / step_name(step) / STATE, "checkpoint", VERSION)
 
     def _checked_weights(self, step: int) -> Path:
-        folder = f"checkpoints/{step_name(step)}"
-        path = self.path / folder / WEIGHTS
+        name = f"{CHECKPOINTS}/{step_name(step)}/{WEIGHTS}"
+        path = self.path / name
         if self.url and not path.exists():  # the copy of a remote run lacks its checkpoints' tensors
-            path = local_path(f"{self.url}/{folder}/{WEIGHTS}")
-        state = read_sealed(self.path / folder / "state.json", "checkpoint", VERSION)
-        with explaining_os_errors(f"read {path}"):
-            if checksum(path) != state["checksums"][WEIGHTS]:
-                raise JaglineError(f"{path} is damaged: it does not match its checksum; choose another checkpoint")
+            path = local_path(f"{self.url}/{name}")
+        with self._naming(), naming(f"{self.url or self.path}/{name}", path):
+            check_files(path.parent, {WEIGHTS: self._state(step)["checksums"][WEIGHTS]}, "choose another checkpoint")
         return path
+
+    def _check_attachments(self) -> None:
+        """One that was removed whole, as a test split may be, is no fault until it is needed."""
+        listed = self._config.get("checksums", {})
+        present = {name: digest for name, digest in listed.items() if (self.path / name.partition("/")[0]).exists()}
+        with self._naming():
+            check_files(self.path, present, "restore it from a copy, or train again with --resume never")
 
     def loader(self, train: Any = None) -> "Loader":
         """The run's training batches, before any transform: `run.loader().batch_at(step)` is that step's.
@@ -128,9 +162,29 @@ class Run:
         return f"Run({str(self.url or self.path)!r}, step={self.step}, metrics={self.metrics})"
 
 
+class ResumableRun(Run):
+    """A run that is about to be resumed, which writes its summary anew. So that file may be damaged."""
+
+    def _read_summary(self) -> dict[str, Any]:
+        try:
+            return super()._read_summary()
+        except NewerFormatError:
+            raise
+        except JaglineError:
+            return {"step": max(self.checkpoints, default=0)}
+
+
+def weights_file(source: PathLike) -> Path:
+    """At hand: the kept model of a run, or a file of weights."""
+    if is_run(source):
+        return Run(source)._checked_model()
+    path = local_path(source).absolute()
+    return path / WEIGHTS if path.is_dir() else path
+
+
 def write_weightless_run(run: Run, folder: Path, names: Iterable[str]) -> None:
     """A run folder with the attached settings and, as far as `run` has them, the named files."""
-    write_json(folder / CONFIG, run._config | {"settings": {}, "files": [], "train_store": None})
+    write_json(folder / CONFIG, run._config | {"settings": {}, "files": [], "checksums": {}, "train_store": None})
     for name in (SUMMARY, *names):
         if (run.path / name).is_dir():
             shutil.copytree(run.path / name, folder / name, copy_function=shutil.copyfile)

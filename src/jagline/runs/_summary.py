@@ -2,16 +2,39 @@
 
 from typing import Any
 
+from jagline._errors import JaglineError
+from jagline._files import check_files
+from jagline.runs._layout import BEST, CHECKPOINTS, step_name
 from jagline.runs._run import Run
 
 
 def summarise_run(run: Run) -> dict[str, Any]:
-    """What `jagline inspect` says about a run."""
-    summary = {key: value for key, value in run._summary.items() if key not in ("format", "version")}
-    checkpoints = sorted(path.name for path in run.path.glob("checkpoints/step-*"))
+    summary = {key: value for key, value in run._summary.items() if key not in ("format", "version", "checksum")}
+    checkpoints = list(map(step_name, run.checkpoints))
     settings = {key: value for key, value in run._config["settings"].items() if key != "parameters"}
     details = {"checkpoints": checkpoints, "settings": settings, "attached": run.settings}
     return {"kind": "run", "version": run._config["version"], "step": 0, "finished": False} | summary | details
+
+
+def check_run(run: Run) -> None:
+    """Check every checksum. Of a remote run, the checkpoints are left to a resume."""
+    run._check_attachments()
+    if run.step:
+        run._checked_model()
+    for step in [] if run.url else run.checkpoints:
+        _check_checkpoint(run, step)
+
+
+def _check_checkpoint(run: Run, step: int) -> None:
+    try:
+        state = run._state(step)
+        files = {f"{CHECKPOINTS}/{step_name(step)}/{name}": digest for name, digest in state["checksums"].items()}
+        if best := state["progress"]["best"]:
+            files[f"{BEST}/{step_name(best['step'])}.safetensors"] = best["checksum"]
+        check_files(run.path, files, "a resume passes over this checkpoint")
+    except JaglineError:
+        if step in run.checkpoints:  # or else a running job has just pruned it
+            raise
 
 
 def summarise_step(run: Run, step: int) -> dict[str, Any]:

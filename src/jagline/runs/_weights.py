@@ -1,20 +1,14 @@
-"""Tensors to and from safetensors files."""
+"""A model's tensors, by the names that they have in safetensors files."""
 
-from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from jagline._errors import JaglineError
-from jagline._files import sync
-from jagline._safetensors import save_streaming
 from jagline.tables._embedding import split_tables
 from jagline.tables._tables import Tables
-
-Stream = Callable[[Tensor], Iterable[Tensor] | None]
 
 
 def saved_name(name: str) -> str:
@@ -25,32 +19,6 @@ def saved_name(name: str) -> str:
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The tensors of `state_dict` themselves, under the names that they are saved by."""
     return {saved_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
-
-
-def save_tensors(tensors: Mapping[str, Tensor], path: Path, stream: Stream) -> None:
-    """Tied tensors are written under each of their names, so that `load_state_dict` takes the file as it is.
-
-    `stream` gives the rows of a tensor that is with the owners of a split table, and None for any other.
-    """
-    separate, streams, storages = {}, {}, set()
-    for name, tensor in tensors.items():
-        if (pieces := stream(tensor)) is not None:
-            streams[name] = tensor, pieces
-            continue
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage()
-        shared = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
-        separate[name] = tensor.clone() if shared else tensor
-        storages.add(storage.data_ptr())
-    try:
-        if streams:
-            save_streaming(path, separate, streams)
-        else:
-            save_file(separate, path)
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private
-    sync(path)
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ import xxhash
 from jagline._errors import JaglineError
 from jagline._files import PathLike, explaining_os_errors, read_sealed, replacing, seal, write_json
 from jagline.remote import _objects
-from jagline.remote._urls import as_url
+from jagline.remote._location import as_url
 from jagline.store._columns import Column
 
 VERSION = 1

@@ -6,16 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jagline._errors import JaglineError
-from jagline._files import link_or_copy
+from jagline._files import link_or_copy, write_json
+from jagline._ownership import refuse_input, refuse_strangers
 from jagline.remote import _objects
-from jagline.remote._copies import in_parallel, snapshot, workspace
+from jagline.remote._copies import in_parallel, snapshot, sole_writer, workspace
 from jagline.remote._downloads import Downloads
+from jagline.remote._location import locate
 from jagline.remote._objects import Object
-from jagline.remote._urls import origin_of
+from jagline.store._contents import CONTENTS, own_names
 from jagline.store._manifest import MANIFEST, Manifest, is_store
 from jagline.store._remote_shards import wanted_shards
 
-_UNFINISHED = ".jagline-writing"  # marks what a killed writer left as ours to replace
+_UNFINISHED = ".jagline-writing"  # lists what a killed writer may have left, which is ours to replace
 
 
 def open_remote(url: str) -> tuple[Path, dict[str, Object]]:
@@ -37,7 +39,7 @@ def open_remote(url: str) -> tuple[Path, dict[str, Object]]:
 def copy_store(source: Path, target: Path) -> None:
     """Copy a store's folder, by links where possible. A remote store's copy gets the shards too."""
     shutil.copytree(source, target, copy_function=link_or_copy, dirs_exist_ok=True)
-    if url := origin_of(source):
+    if isinstance(url := locate(source), str):
         manifest, downloads = Manifest.load(source), Downloads()
         for wanted in wanted_shards(url, manifest, _objects.files_under(url)):
             copy = target / wanted.source.name
@@ -46,12 +48,16 @@ def copy_store(source: Path, target: Path) -> None:
 
 def check_remote_target(url: str, *, overwrite: bool) -> Mapping[str, Object]:
     """Returns the files that a new store would replace."""
+    refuse_input(url)
     files = _objects.files_under(url)
     if MANIFEST in files and is_store(url):
         if not overwrite:
             raise JaglineError(f"{url} is already a store; pass overwrite=True (--overwrite) to replace it")
     elif _UNFINISHED not in files and (files or _objects.stat(url)):
         raise JaglineError(f"{url} exists and is not a store, so it will not be replaced; choose another path")
+    listing = next((name for name in (_UNFINISHED, CONTENTS) if name in files), None)
+    others = [name for name in files if name != _UNFINISHED and not _objects.is_leftover(name)]
+    refuse_strangers(url, others, own_names(_objects.read(f"{url}/{listing}") if listing else None), "store")
     return files
 
 
@@ -59,11 +65,11 @@ def check_remote_target(url: str, *, overwrite: bool) -> Mapping[str, Object]:
 def publishing(url: str, *, overwrite: bool) -> Iterator[Path]:
     """Yield a path at which to write a store, which is uploaded if the block succeeds: the manifest last."""
     check_remote_target(url, overwrite=overwrite)
-    with workspace(url, keep=False) as folder:
+    with sole_writer(url), workspace(url) as folder:
         yield folder
         old = check_remote_target(url, overwrite=overwrite)  # something may have been put there in the meantime
         new = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-        (marker := folder.with_name(_UNFINISHED)).touch()
+        write_json(marker := folder.with_name(_UNFINISHED), {"files": sorted({*old, *new})})
         _objects.upload(marker, f"{url}/{_UNFINISHED}")
         if MANIFEST in old:
             _objects.delete(f"{url}/{MANIFEST}")

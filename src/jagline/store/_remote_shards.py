@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
 import numpy as np
 import pyarrow as pa
 
 from jagline._errors import JaglineError
 from jagline._files import explaining_os_errors, replacing
+from jagline._locks import lock
 from jagline.remote._downloads import Downloads, Wanted
 from jagline.remote._objects import Object
 from jagline.store._columns import Column, ColumnData, offsets_of
@@ -126,7 +126,7 @@ class RemoteShards(MappedShards):
         """Every row's length, kept in the cache: planning by length would otherwise download each shard each epoch."""
         if column.name not in self._lengths:
             path = self._folder.with_name(f"lengths-{self.manifest.columns.index(column)}.bin")
-            with explaining_os_errors(f"write {path}"), filelock.FileLock(path.with_suffix(".lock")):
+            with explaining_os_errors(f"write {path}"), lock(path.with_suffix(".lock")):
                 if not path.exists():
                     with replacing(path) as partial, partial.open("wb") as file:
                         for chunk, rows in enumerate(self.manifest.chunks[:, 0].tolist()):

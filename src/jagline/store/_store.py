@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jagline._errors import JaglineError, choices
 from jagline._files import PathLike
-from jagline.remote._urls import naming_urls, remote_place
+from jagline.remote._location import locate, naming
 from jagline.store._arrow import to_arrow
 from jagline.store._columns import Column, ColumnData
 from jagline.store._manifest import Manifest
@@ -30,16 +30,16 @@ class Store:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).absolute()
-        self.url = remote_place(path)
-        if self.url is None:
-            self._manifest = Manifest.load(self.path)
+        location = locate(path)
+        self.url = location if isinstance(location, str) else None
+        if isinstance(location, Path):
+            self.path, self._manifest = location, Manifest.load(location)
             self._mapped = MappedShards(self.path, self._manifest)
             return
-        with naming_urls():
-            self.path, files = open_remote(self.url)
+        self.path, files = open_remote(location)
+        with naming(location, self.path):
             self._manifest = Manifest.load(self.path)
-            self._mapped = RemoteShards(self.url, self.path, self._manifest, files)
+            self._mapped = RemoteShards(location, self.path, self._manifest, files)
 
     @property
     def schema(self) -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jagline.store._columns import Column
+from jagline.store._contents import check_contents
 from jagline.store._manifest import VERSION
 from jagline.store._store import Store
 
@@ -13,6 +14,7 @@ from jagline.store._store import Store
 def summarise_store(store: Store) -> dict[str, Any]:
     """The store's schema, size and length distributions, after checking every checksum."""
     store.verify()
+    check_contents(store.path)
     manifest = store._manifest
     return {
         "kind": "store",

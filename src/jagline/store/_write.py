@@ -8,8 +8,10 @@ from typing import Any
 
 from jagline._errors import JaglineError, choices, require_count
 from jagline._files import PathLike, explaining_os_errors, staged_folder
-from jagline.remote._urls import remote_place
+from jagline._ownership import files_in, refuse_strangers
+from jagline.remote._location import locate, naming
 from jagline.store._columns import Column, ColumnData
+from jagline.store._contents import list_contents, own_names_in
 from jagline.store._from_python import different_columns
 from jagline.store._inputs import pieces_of
 from jagline.store._manifest import is_store
@@ -35,12 +37,12 @@ def write(
         data: An iterable of dicts or of Arrow record batches, a pyarrow Table or reader, a pandas or Polars frame,
             or a Store. Python floats become float32 and Python ints int64; typed arrays keep their type.
         shard_rows: Rows in each shard. By default a shard ends at about 512 MiB.
-        overwrite: Replace a store that is already there. Nothing other than a store is ever replaced.
+        overwrite: Replace a store that is already there. A folder that holds any other file is refused.
         ragged: Columns of arrays to store as lists even if all their rows happen to have one length.
         metadata: JSON values to keep as `Store.metadata`, read once `data` has been consumed.
     """
     require_count("shard_rows", shard_rows)
-    if url := remote_place(path):
+    if isinstance(url := locate(path), str):
         with publishing(url, overwrite=overwrite) as local:
             write(local, data, shard_rows=shard_rows, ragged=ragged, metadata=metadata)
         return Store(url)
@@ -60,19 +62,24 @@ def write(
 
 @contextmanager
 def store_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
-    """A local path at which to write a store and files beside it. For a URL, they are uploaded after the block."""
-    if url := remote_place(path):
+    """An empty folder for a store and the files beside it, which takes the place of `path` if the block succeeds."""
+    if isinstance(url := locate(path), str):
         with publishing(url, overwrite=overwrite) as local:
             yield local
-    else:
+            list_contents(local)
+        return
+    check_target(Path(path), overwrite=overwrite)
+    with staged_folder(Path(path)) as staging, naming(str(path), staging):
+        yield staging
+        list_contents(staging)
         check_target(Path(path), overwrite=overwrite)
-        yield Path(path)
 
 
 def check_target(folder: Path, *, overwrite: bool) -> None:
     if is_store(folder):
         if not overwrite:
             raise JaglineError(f"{folder} is already a store; pass overwrite=True (--overwrite) to replace it")
+        refuse_strangers(folder, files_in(folder), own_names_in(folder), "store")
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise JaglineError(f"{folder} exists and is not a store, so it will not be replaced; choose another path")
 

@@ -4,7 +4,7 @@ import itertools
 import pickle
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -147,8 +147,9 @@ def bench(
         batching=batching,
         servers=cluster.servers,
     )
-    slices = first_slices(job, workers)
-    start = Start(Progress(slices=slices, first_slices=slices, total_steps=job.total_steps), None)
+    slices, total = first_slices(job, workers), job.length.exactly()
+    job = replace(job, length=replace(job.length, steps=total))
+    start = Start(Progress(slices=slices, first_slices=slices, total_steps=total), None)
     work = partial(measure, job, start, mode, untimed_steps, None if profile is None else Path(profile).absolute())
     if workers + cluster.servers == 1:
         results = work(Group(devices[0], Status()))

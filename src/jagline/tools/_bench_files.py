@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jagline._errors import JaglineError, import_extra
-from jagline._files import read_versioned, replacing
+from jagline._files import dump_json, output_file, read_versioned
 
 _VERSION = 1
 _SAME_JOB = ("mode", "workers", "servers", "batch_size", "token_budget", "steps", "rows")
@@ -18,6 +18,11 @@ def as_document(results: Sequence[Result]) -> dict[str, Any]:
     """One result's fields at the top, or a sweep's under `sweep`."""
     header = {"format": "jagline-bench", "version": _VERSION}
     return header | (dict(results[0]) if len(results) == 1 else {"sweep": list(results)})
+
+
+def write_results(path: Path, results: Sequence[Result]) -> None:
+    with output_file(path) as partial:
+        dump_json(partial, as_document(results))
 
 
 def read_results(path: Path) -> list[Result]:
@@ -65,7 +70,7 @@ def plot(path: Path, results: Sequence[Result]) -> None:
         axes.set_xticks(places)
     axes.set(xlabel=across.replace("_", " "), ylabel="rows/s", ylim=0)
     axes.legend()
-    with replacing(path) as partial:
+    with output_file(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower())
 
 

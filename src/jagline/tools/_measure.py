@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from jagline._files import replacing
+from jagline._files import output_file
 from jagline.cluster._group import Group
 from jagline.cluster._status import stop_exception
 from jagline.cluster._trees import message
@@ -96,7 +96,7 @@ class _Trial:
 
     def run(self, warmup: int, profile: Path | None) -> Measured:
         """The warm-up takes the first steps, and the measurement starts again from step 0, so epochs stay whole."""
-        measured, steps, started_at = Measured(), self._job.total_steps, time.time()
+        measured, steps, started_at = Measured(), self._job.length.exactly(), time.time()
 
         def count_padding(step: Step) -> None:
             for ragged in (value for piece in step.slices for value in _columns(self._on_device(piece.batch))):
@@ -141,9 +141,9 @@ class _Trial:
     def _steps(self, count: int) -> Iterator[Step]:
         feed = Feed(self._job.train, self._job.transform, self._job.seed, self._state.group)
         if self._mode == "model":
-            held = list(feed.steps(0, _HELD_STEPS, self._state.progress.slices))
+            held = list(feed.steps(range(_HELD_STEPS), self._state.progress.slices))
             return (held[number % _HELD_STEPS]._replace(number=number) for number in range(count))
-        return self._cleanup.enter_context(closing(feed.steps(0, count, self._state.progress.slices)))
+        return self._cleanup.enter_context(closing(feed.steps(range(count), self._state.progress.slices)))
 
     def _on_device(self, batch: Any) -> Any:
         return to_device(batch, self._state.group.device)
@@ -167,7 +167,7 @@ class _Trial:
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
             self._loop(_PROFILED_STEPS, lambda step: None, together=False)
         if self._state.group.rank == 0:
-            with replacing(path) as partial:
+            with output_file(path) as partial:
                 profiler.export_chrome_trace(str(partial))
 
 

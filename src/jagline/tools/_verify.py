@@ -108,7 +108,7 @@ class _Trials:
     folder: Path
     pickled_options: bytes
 
-    def run(self, name: str, workers: int, *, save_at: int = 0, kill_at: int = 0) -> Digests:
+    def run(self, name: str, workers: int, *, kill_at: int | None = None) -> Digests:
         say(f"verify: {name}")
         record = self.folder / f"{name}.jsonl"
         options = pickle.loads(self.pickled_options)
@@ -117,15 +117,15 @@ class _Trials:
             out=self.folder / name,
             workers=workers,
             exact=True,
-            checkpoint_every=lambda step: step == save_at,
-            callbacks=[_Recorder(record, kill_at)],
+            checkpoint_every=lambda step: step == kill_at,
+            callbacks=[_Recorder(record, kills=kill_at is not None)],
             logging=Logging(progress=False),
         )
         return dict(json.loads(line) for line in record.read_text().splitlines())
 
     def run_with_kill(self, name: str, workers: int, steps: int) -> Digests:
         with suppress(WorkerError):
-            self.run(name, workers, save_at=steps // 2, kill_at=steps // 2 + 1)
+            self.run(name, workers, kill_at=steps // 2)
             raise JaglineError("verify could not kill its own job")
         return self.run(name, 1)
 
@@ -133,13 +133,13 @@ class _Trials:
 @dataclass(frozen=True)
 class _Recorder:
     path: Path
-    kill_at: int
+    kills: bool  # the job, at its first checkpoint
 
     def __call__(self, event: Event) -> None:
+        if self.kills and event.kind == "checkpoint":
+            os.kill(os.getpid(), signal.SIGKILL)
         if event.kind != "step":
             return
-        if event.step == self.kill_at:
-            os.kill(os.getpid(), signal.SIGKILL)
         split = split_tables(event.model)
         digests = {
             name: xxhash.xxh3_64_hexdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

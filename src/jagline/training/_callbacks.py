@@ -1,10 +1,15 @@
 """What a callback is told."""
 
+import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
+
+from jagline.runs._layout import WEIGHTS
+from jagline.runs._weights import load_weights
 
 
 @dataclass(kw_only=True)
@@ -12,8 +17,9 @@ class Event:
     """Given to each callback, on worker 0 alone. A callback may read the model, but must not change it.
 
     Args:
-        kind: What just happened.
-        step: The number of steps done.
+        kind: What just happened. A large checkpoint is written beside training, and is told of once it is finished.
+        step: The number of steps done; for a checkpoint, its own.
+        model: As it was at `step`.
         scores: The step's losses, or the validation's scores.
         path: The new checkpoint's folder, or else the run's.
     """
@@ -28,3 +34,17 @@ class Event:
     def stop(self) -> None:
         """After a step or a validation: finish the run here, with a last validation and checkpoint."""
         self._stopped = True
+
+
+class LateCheckpoint(Event):
+    """Training has gone on since its step. A copy of the model as it was then is made only if it is asked for."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        self._later_model = vars(self).pop("model")
+
+    @cached_property
+    def model(self) -> nn.Module:  # type: ignore[override]
+        model = copy.deepcopy(self._later_model)
+        load_weights(model, self.path / WEIGHTS)
+        return model

@@ -38,7 +38,9 @@ class Display:
         if self._bar is not None and (now := time.monotonic()) > self._drawn + _BAR_SECONDS:
             self._drawn = now
             text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._pace()}"
-            self._bar.update(self._task, completed=self._progress.step, description=text)
+            self._bar.update(
+                self._task, total=self._progress.total_steps, completed=self._progress.step, description=text
+            )
 
     def logged(self, scores: dict[str, float], *, important: bool) -> None:
         done = self._progress

@@ -1,10 +1,10 @@
 """This worker's share of each step: slices, fetched and transformed."""
 
 import copy
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -89,14 +89,12 @@ class Feed:
     seed: int
     group: Group
 
-    def steps(self, start: int, stop: int, slices: int) -> Generator[Step, None, None]:
+    def steps(self, numbers: Iterable[int], slices: int) -> Generator[Step, None, None]:
         source, rows = self.plan.source, len(self.plan.rows(0, 0))
         is_local_store = isinstance(source, StoreSource) and source.remote is None
         size = source.batches_at_once(rows) if isinstance(source, StoreSource) and is_local_store else 1
-        groups = (
-            [self._plan(number, slices) for number in range(first, min(first + size, stop))]
-            for first in range(start, stop, size)
-        )
+        planned = (self._plan(number, slices) for number in numbers)
+        groups = iter(lambda: list(islice(planned, size)), [])
         loaded = chain.from_iterable(map(self._load, groups))
         if self.group.device.type != "cuda":  # what a transform makes may be far larger than what it is given
             return self._ahead(loaded, max(size, _BURST) if self.transform is None else _BURST)
@@ -127,7 +125,7 @@ class Feed:
     def _load(self, group: list[_Planned]) -> Iterator[Step]:
         wanted = {(step.number, index): rows for step, _, mine in group for index, rows in mine.items()}
         if isinstance(self.plan.source, StoreSource) and wanted:
-            fetched = self.plan.source.fetch_many(list(wanted.values()))
+            fetched = self.plan.source.fetch_many(list(wanted.values()), self.plan.turns(group[0].epoch))
         else:
             fetched = (self._fetch(rows, place) for place, rows in wanted.items())
         for step, epoch, mine in group:
@@ -152,9 +150,10 @@ class Feed:
         return Stager(self.group.device)
 
     def _fetch(self, rows: np.ndarray, place: tuple[int, int]) -> Batch:
-        if isinstance(self.plan.source, DatasetSource):
-            seed_dataset(self.plan.source, derive_seed(self.seed, Stream.DATASET, *place))
-        return self.plan.source.fetch(rows)
+        if isinstance(source := self.plan.source, StoreSource):
+            return next(source.fetch_many([rows], self.plan.turns(0)))
+        seed_dataset(source, derive_seed(self.seed, Stream.DATASET, *place))
+        return source.fetch(rows)
 
     def _transformed(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
         if batch is not None and self.transform is not None:

@@ -9,11 +9,12 @@ from torch import nn
 
 from jagline._errors import require_count
 from jagline._files import PathLike
+from jagline._ownership import guarding_inputs
 from jagline._tensorboard import import_tensorboard
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._options import Cluster
 from jagline.cluster.rendezvous._join import is_launched, joined
-from jagline.remote._urls import remote_place
+from jagline.remote._location import locate
 from jagline.runs._run import Run
 from jagline.training._callbacks import Event
 from jagline.training._feed import Transform
@@ -127,9 +128,10 @@ def fit(
         init=init,
         attachments=attachments,
     )
-    if not launched:
-        return run_locally(job, out, devices)
-    with joined(
-        cluster, workers, device, recovery.timeout, shared=None if remote_place(out) else Path(out).absolute()
-    ) as world:
-        return run_as_member(job, out, world)
+    with guarding_inputs():
+        job.note_inputs()
+        if not launched:
+            return run_locally(job, out, devices)
+        shared = place if isinstance(place := locate(out), Path) else None
+        with joined(cluster, workers, device, recovery.timeout, shared=shared) as world:
+            return run_as_member(job, out, world)

@@ -9,13 +9,16 @@ from torch import nn, optim
 
 from jagline._errors import JaglineError, choices, require_count
 from jagline._files import PathLike
+from jagline._ownership import note_input
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._source import open_source
+from jagline.store._manifest import MANIFEST
 from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
 from jagline.training._callbacks import Event
 from jagline.training._feed import Transform
+from jagline.training._length import Length
 from jagline.training._options import (
     Attachments,
     Batching,
@@ -26,6 +29,7 @@ from jagline.training._options import (
     require_positive,
 )
 from jagline.training._randomness import keeping_globals, seed_globals
+from jagline.training._schedules import needs_total
 from jagline.training.evaluation._metrics import Metric, group_column
 from jagline.training.step._precision import Precision
 
@@ -39,7 +43,7 @@ class Job:
     loss: Callable[..., Any]
     optimizer: optim.Optimizer
     train: Plan
-    total_steps: int
+    length: Length
     target: str
     schedule: Callable[[int, int], float] | None
     clip: float | None
@@ -97,6 +101,11 @@ class Job:
                             f"{metric} needs the column {name!r} in the validation data; {choices(name, schema)}"
                         )
 
+    def note_inputs(self) -> None:
+        for plan in (self.train, self.valid):
+            if plan is not None and isinstance(plan.source, StoreSource):
+                note_input(plan.source.store.path / MANIFEST)
+
     def move_to(self, device: torch.device) -> None:
         moves = any(tensor.device != device for tensor in local_tensors(self.model))
         for module in (self.model, self.loss):
@@ -142,7 +151,7 @@ def make_job(
         optimizer=_build_optimizer(optimizer, model),
         train=plan,
         valid=None if valid is None else _plan_of("validation", valid, batching, target, **size),
-        total_steps=int(steps or plan.first_step(epochs or 1)),
+        length=Length.of(plan, epochs=epochs, steps=steps, must_be_known=needs_total(fields["schedule"])),
         **fields,
     )
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from jagline._errors import JaglineError
@@ -13,7 +12,8 @@ from jagline.cluster._options import member_name
 from jagline.cluster._status import Activity
 from jagline.cluster._trees import message
 from jagline.cluster.spawning._worker import log_path
-from jagline.runs._folder import LOGS
+from jagline.runs._layout import LOGS
+from jagline.runs._storage import RunStorage
 from jagline.training._feed import Feed, Step
 from jagline.training._job import Job
 from jagline.training._recorder import Listener, Recorder
@@ -33,19 +33,19 @@ class _AfterValidation(NamedTuple):
     stop_signal: int
 
 
-def train(job: Job, run: Path, start: Start, everyone: Group) -> int:
+def train(job: Job, storage: RunStorage, start: Start, everyone: Group) -> int:
     """Train to the end, or to a stop signal, whose number is returned after a checkpoint. The last ranks serve."""
     workers, progress = everyone.size - job.servers, start.progress
-    with logging_to(log_path(run / LOGS, everyone.rank, workers)):
+    with logging_to(log_path(storage.folder / LOGS, everyone.rank, workers)):
         note(f"{member_name(everyone.rank, workers, job.servers)} starts at step {progress.step}")
         with train_state(job, start, everyone) as state, ExitStack() as cleanup:
             if state is None:
                 return 0
             evaluator, listener = _evaluator_for(state), Listener()
             if state.group.rank == 0:
-                listener = cleanup.enter_context(closing(Recorder(state, run, evaluator)))
+                listener = cleanup.enter_context(closing(Recorder(state, storage, evaluator)))
             feed = Feed(job.train, job.transform, job.seed, state.group)
-            steps = cleanup.enter_context(closing(feed.steps(progress.step, progress.total_steps, progress.slices)))
+            steps = cleanup.enter_context(closing(feed.steps(job.length.numbers(progress.step), progress.slices)))
             return Loop(state, listener, evaluator, step_function(state)).run(steps)
 
 
@@ -100,6 +100,8 @@ class Loop:
         self._outcomes.add(step, outcome)
         self._stop_signal = outcome.stop_signal
         progress.step, progress.epochs, progress.rows = step.number + 1, step.epochs[1], progress.rows + len(step.rows)
+        if self._job.length.steps is None:
+            progress.total_steps = self._job.length.after(progress.step)
         progress.step_open, progress.validation_due = True, self._validation_follows(step)
         self._watch.lap("update")
         ending = self._record_outcomes(wait=has_callbacks)
@@ -122,8 +124,8 @@ class Loop:
                 listener.log(scores)
         if progress.finished or self._stop_signal or listener.checkpoint_is_due():
             self._catch_up()
-            listener.save()
-            self._watch.lap("saving")
+            listener.save(at_once=progress.finished or bool(self._stop_signal))
+        listener.report_saves()
 
     def _validate(self, evaluator: Evaluator) -> tuple[dict[str, float] | None, bool]:
         """The scores, or None if a stop signal came first, and whether the run should end."""
@@ -137,7 +139,7 @@ class Loop:
         except Exception:
             if self._progress.step and self._group.status.activity != Activity.WAITING:
                 with suppress(Exception):
-                    self._listener.save()  # a mistake in a metric must not cost the training before it
+                    self._listener.save(at_once=True)  # a mistake in a metric must not cost the training before it
             raise
         enough = evaluated is not None and self._listener.validated(evaluated)
         mine = _AfterValidation(None if evaluated is None else evaluated.scores, enough, self._group.status.stop_signal)

@@ -2,17 +2,16 @@
 
 import math
 import time
-from pathlib import Path
 from typing import Any
 
 from jagline._errors import JaglineError, choices
 from jagline._messages import note, say
 from jagline.cluster._status import Activity
-from jagline.runs._checkpoints import Checkpoints
 from jagline.runs._history import History
-from jagline.runs._remote import push
-from jagline.runs._run import step_name
-from jagline.training._callbacks import Event
+from jagline.runs._layout import PREDICTIONS, step_name
+from jagline.runs._saver import Saved, Saver
+from jagline.runs._storage import RunStorage
+from jagline.training._callbacks import Event, LateCheckpoint
 from jagline.training._display import Display
 from jagline.training._state import TrainState
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
@@ -43,19 +42,23 @@ class Listener:
     def checkpoint_is_due(self) -> bool:
         return False
 
-    def save(self) -> None:
-        pass
+    def save(self, *, at_once: bool) -> None:
+        """Unless `at_once`, the checkpoint may be written while training goes on."""
+
+    def report_saves(self) -> None:
+        """Tell of a checkpoint that has been finished meanwhile, or raise why it was not."""
 
     def finish(self) -> None:
         pass
 
 
 class Recorder(Listener):
-    def __init__(self, state: TrainState, run: Path, evaluator: Evaluator | None) -> None:
+    def __init__(self, state: TrainState, storage: RunStorage, evaluator: Evaluator | None) -> None:
         job, progress = self._job, self._progress = state.job, state.progress
-        self._run, self._evaluator, self._status, self._watch = run, evaluator, state.group.status, state.watch
-        self._checkpoints, self._stream = Checkpoints(run), state.tables.stream
-        self._history = History(run, progress, tensorboard=job.logging.tensorboard)
+        self._run, self._evaluator = storage.folder, evaluator
+        self._status, self._watch = state.group.status, state.watch
+        self._saver = Saver(storage, job.model, job.optimizer, state.tables.stream)
+        self._history = History(self._run, progress, tensorboard=job.logging.tensorboard)
         self._display = Display(
             progress, shown=job.logging.progress, may_stop_early=job.validation.patience is not None
         )
@@ -63,6 +66,8 @@ class Recorder(Listener):
 
     def close(self) -> None:
         self._display.close()
+        with self._status.doing(Activity.NO_TIMEOUT):
+            self._saver.close()
         self._history.close()
 
     def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
@@ -81,13 +86,13 @@ class Recorder(Listener):
         progress, options = self._progress, self._job.validation
         with self._status.doing(Activity.NO_TIMEOUT):
             if options.write_predictions:
-                path = self._run / "predictions" / f"{step_name(progress.step)}.parquet"
+                path = self._run / PREDICTIONS / f"{step_name(progress.step)}.parquet"
                 write_predictions(path, evaluated, self._job.target)
             progress.stale_validations += 1
             if self._is_best(evaluated.scores):
-                progress.best = self._checkpoints.save_best(
-                    self._job.model, progress.step, evaluated.scores, self._stream
-                )
+                self._watch.lap("validation")
+                progress.best = self._saver.save_best(progress.step, evaluated.scores)
+                self._watch.lap("saving")
                 progress.stale_validations = 0
         return self._call_back("validation", evaluated.scores) or progress.stale_validations >= (
             options.patience or math.inf
@@ -124,17 +129,25 @@ class Recorder(Listener):
         interval = every(step) if callable(every) else every  # True is an interval of 1, and False none
         return bool(step and interval and step % int(interval) == 0)
 
-    def save(self) -> None:
+    def save(self, *, at_once: bool) -> None:
         job, progress = self._job, self._progress
         with self._status.doing(Activity.NO_TIMEOUT):
-            progress.log_bytes = self._history.sync()
-            progress.datasets = sample_datasets(job, progress.step)
-            path = self._checkpoints.save(
-                job.model, job.optimizer, progress, job.recovery.keep_checkpoints, self._stream
-            )
-            push(self._run)
-        note(f"saved {path.name}")
-        self._call_back("checkpoint", {}, path)
+            self._report(self._saver.take_saved(wait=True))
+            progress.log_bytes, progress.datasets = self._history.size(), sample_datasets(job, progress.step)
+            keep = job.recovery.keep_checkpoints
+            self._saver.save_checkpoint(progress, keep, first=self._history.sync, at_once=at_once)
+        self.report_saves()
+        self._watch.lap("saving")
+
+    def report_saves(self) -> None:
+        self._report(self._saver.take_saved(wait=False))
+
+    def _report(self, saved: Saved | None) -> None:
+        if saved is not None:
+            note(f"saved {saved.path.name}")
+            kind = Event if saved.step == self._progress.step else LateCheckpoint
+            self._tell(kind(kind="checkpoint", step=saved.step, model=self._job.model, scores={}, path=saved.path))
+            self._watch.lap("saving")
 
     def finish(self) -> None:
         progress, best = self._progress, self._progress.best
@@ -147,11 +160,12 @@ class Recorder(Listener):
             say(f"kept the model of step {best.step}, with the {'highest' if sign > 0 else 'lowest'} validation {name}")
         self._call_back("end", best.scores if best else {})
 
-    def _call_back(self, kind: Any, scores: dict[str, float], path: Path | None = None) -> bool:
-        if not self._job.callbacks:
-            return False
+    def _call_back(self, kind: Any, scores: dict[str, float]) -> bool:
         step, model = self._progress.step, self._job.model
-        event = Event(kind=kind, step=step, model=model, scores=dict(scores), path=path or self._run)
+        return self._tell(Event(kind=kind, step=step, model=model, scores=dict(scores), path=self._run))
+
+    def _tell(self, event: Event) -> bool:
+        """Returns whether a callback ends the run."""
         with self._status.doing(Activity.NO_TIMEOUT):
             for callback in self._job.callbacks:
                 callback(event)

@@ -1,7 +1,7 @@
 """Built-in learning-rate schedules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -47,3 +47,10 @@ class Schedule:
             left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
             return self.floor + (1 - self.floor) * left
         return next((factor for start, factor in reversed(self.changes) if step >= start), 1.0)
+
+
+def needs_total(schedule: Callable[[int, int], float] | None) -> bool:
+    """Whether the rates may depend on the run's length."""
+    if type(schedule) is Schedule:
+        return schedule.shape in ("linear", "cosine") or 0 < schedule.warmup < 1
+    return schedule is not None

@@ -142,7 +142,7 @@ def _rate_setter(job: Job) -> Callable[[int | None], None]:
 
     def set_rates(step: int | None) -> None:
         if job.schedule is not None:
-            factor = 1.0 if step is None else float(job.schedule(step, job.total_steps))
+            factor = 1.0 if step is None else float(job.schedule(step, job.length.after(step)))
             for group, rate in zip(job.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate and rate * factor
 

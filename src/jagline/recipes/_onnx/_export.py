@@ -1,6 +1,5 @@
 """`export`: a run as an ONNX model, with its preprocessing and a description."""
 
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,25 @@ from jagline._errors import JaglineError
 from jagline._files import PathLike, explaining_os_errors, staged_folder, write_json
 from jagline._messages import note, quietly, say
 from jagline.recipes._onnx._check import check
-from jagline.recipes._onnx._folder import DESCRIPTION, MODEL, PREPROCESSING, VERSION, Export, check_target, is_export
+from jagline.recipes._onnx._folder import (
+    DESCRIPTION,
+    MODEL,
+    PREPROCESSING,
+    VERSION,
+    Export,
+    check_target,
+    is_export,
+    remove_export,
+)
 from jagline.recipes._onnx._form import OnnxForm
 from jagline.recipes._onnx._writing import OPSET, require_onnx, write_onnx
 from jagline.recipes._registry import recipe_of
 from jagline.recipes._scorer import Scorer
-from jagline.remote._urls import as_url
+from jagline.remote._location import as_url
+from jagline.runs._layout import EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
+from jagline.store._contents import checksums_of
 from jagline.training._callbacks import Event
-
-EXPORTS = "exports"  # the folder in a run
 
 
 def export(run: PathLike | Run, out: PathLike, *, checkpoint: int | PathLike | None = None) -> dict[str, Any]:
@@ -48,7 +56,7 @@ def export(run: PathLike | Run, out: PathLike, *, checkpoint: int | PathLike | N
         write_onnx(form, model, staging / MODEL)
         description = _description(run, step, form) | {"check": check(form, model, staging / MODEL)}
         write_weightless_run(run, staging / PREPROCESSING, form.files)
-        write_json(staging / DESCRIPTION, description)
+        write_json(staging / DESCRIPTION, description | {"files": checksums_of(staging)})
         check_target(folder)  # something may have been put there in the meantime
     return Export(folder).description
 
@@ -64,7 +72,7 @@ def export_checkpoint(event: Event) -> None:
     if event.kind != "checkpoint":
         return
     run = event.path.parents[1]
-    shutil.rmtree(run / EXPORTS / "best", ignore_errors=True)  # of an earlier end of this run, and now outdated
+    remove_export(run / EXPORTS / "best")  # of an earlier end of this run, and now outdated
     try:
         with quietly():
             export(run, run / EXPORTS / event.path.name, checkpoint=event.step)
@@ -73,8 +81,8 @@ def export_checkpoint(event: Event) -> None:
         say(f"warning: {event.path.name} is not exported: {error}")
         return
     for old in (run / EXPORTS).glob("step-*"):
-        if not (event.path.parent / old.name).exists():
-            shutil.rmtree(old, ignore_errors=True)
+        if not (event.path.parent / old.name / STATE).exists():
+            remove_export(old)
 
 
 def _description(run: Run, step: int, form: OnnxForm) -> dict[str, Any]:

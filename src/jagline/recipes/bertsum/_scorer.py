@@ -111,7 +111,7 @@ def save_count(run: jl.Run, count: int, rouge1_by_count: dict[int, float]) -> No
 def _saved_count(run: jl.Run) -> int:
     if not (run.path / SELECTION).exists():
         count = int(run.metrics.get("sentences", _USUAL_COUNT))
-        say(f"{run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
+        say(f"{run.url or run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
         return count
     count = read_versioned(run.path / SELECTION, "selection", VERSION).get("sentences", 0)
     if not isinstance(count, int) or count < 1:

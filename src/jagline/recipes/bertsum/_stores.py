@@ -90,7 +90,9 @@ def having_summaries(store: jl.Store) -> jl.Store:
         batches = (batch.filter(pc.not_equal(batch["reference"], "")) for batch in store.batches())
         jl.write(folder / "rows", batches, metadata=store.metadata)
 
-    return jl.Store(cached([store.path], {"summaries": True}, build, what=f"{store.path}, with summaries") / "rows")
+    return jl.Store(
+        cached([store.path], {"summaries": True}, build, what=f"{store.url or store.path}, with summaries") / "rows"
+    )
 
 
 def for_training(store: jl.Store, packing: Packing, paths: Sequence[str]) -> jl.Store:
@@ -101,7 +103,9 @@ def for_training(store: jl.Store, packing: Packing, paths: Sequence[str]) -> jl.
         batches = store.batches([*columns, "trainable"])
         jl.write(folder / "rows", (batch.filter(batch["trainable"]).select(columns) for batch in batches))
 
-    kept = jl.Store(cached([store.path], {"trainable": True}, build, what=f"{store.path}, for training") / "rows")
+    kept = jl.Store(
+        cached([store.path], {"trainable": True}, build, what=f"{store.url or store.path}, for training") / "rows"
+    )
     needs = f"a summary and {packing.min_sentences} or more sentences of at least {packing.min_words} words"
     if not len(kept):
         raise jl.JaglineError(f"no document in {', '.join(paths)} has {needs}; lower --min-sentences or --min-words")
@@ -152,13 +156,15 @@ def checked_stores(paths: Sequence[str], reading: Reading) -> list[jl.Store]:
     for store in stores:
         require_version(store.path, "bertsum", store.metadata["version"], VERSION)
         if reading.mapping is not None:
-            raise jl.JaglineError(f"--mapping picks among .story files, and {store.path} is a store; give it to pack")
+            raise jl.JaglineError(
+                f"--mapping picks among .story files, and {store.url or store.path} is a store; give it to pack"
+            )
     return stores
 
 
 def run_setup(run: jl.Run) -> dict:
     if run.settings.get("recipe") != "bertsum":
-        raise jl.JaglineError(f"{run.path} is not a bertsum run")
+        raise jl.JaglineError(f"{run.url or run.path} is not a bertsum run")
     require_version(run.path, "bertsum", run.settings["setup"]["version"], VERSION)
     return run.settings["setup"]
 

@@ -38,7 +38,7 @@ def prepare(data: Data, options: Options) -> Setup:
     earlier = data.resumed or data.init
     stores = checked_stores(data.train, Reading.of(options))
     if data.init is not None:
-        options = following(options, run_setup(data.init), f"--init {data.init.path}")
+        options = following(options, run_setup(data.init), f"--init {data.init.url or data.init.path}")
     elif stores:
         options = inheriting(options, stores[0].metadata)
     name = options.encoder or Encoder.DEFAULT

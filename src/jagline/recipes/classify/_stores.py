@@ -68,7 +68,9 @@ def _training_store(paths: Sequence[str], options: Options) -> jl.Store:
     if packed := open_stores(paths, "classify"):
         form = _form_of(packed[0])
         if options.height_and_width() not in (None, form.size) or options.channels not in (None, form.channels):
-            raise jl.JaglineError(f"{packed[0].path} holds {form.describe()}; give --size and --channels to pack")
+            raise jl.JaglineError(
+                f"{packed[0].url or packed[0].path} holds {form.describe()}; give --size and --channels to pack"
+            )
         return _joined(packed, form)
     reading = reading_for(_chosen_form(options), options)
     return _cached(paths, reading, None, lambda out: _write_first(paths, out, reading))
@@ -127,7 +129,7 @@ def reading_for(form: Form, access: Access, *, need_label: bool = True) -> Readi
 
 def _form_of(store: jl.Store) -> Form:
     if store.metadata.get("recipe") != "classify":
-        raise jl.JaglineError(f"the store {store.path} was not made by `jagline pack classify`")
+        raise jl.JaglineError(f"the store {store.url or store.path} was not made by `jagline pack classify`")
     require_version(store.path, "classify", store.metadata["version"], VERSION)
     return Form.from_json(store.metadata["form"])
 
@@ -136,8 +138,8 @@ def _joined(stores: list[jl.Store], form: Form) -> jl.Store:
     for store in stores:
         if (own := _form_of(store).describe()) != form.describe():
             raise jl.JaglineError(
-                f"{store.path} holds {own}, where {form.describe()} are needed. Give the raw files instead, or pack "
-                "them with --like and the training store or run"
+                f"{store.url or store.path} holds {own}, where {form.describe()} are needed. "
+                "Give the raw files instead, or pack them with --like and the training store or run"
             )
     return joined(stores)
 

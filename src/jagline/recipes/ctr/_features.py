@@ -3,6 +3,7 @@
 import hashlib
 import json
 import textwrap
+import uuid
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import safetensors.numpy
 
 import jagline as jl
@@ -109,7 +111,12 @@ class Features:
 
         def batches() -> Iterator[pa.RecordBatch]:
             unknown: Counter[str] = Counter()
-            yield from _ahead(encoder.encode(rows, unknown) for rows in pieces)
+            counts = metadata["counts"] = {"rows": 0, "clicks": 0}
+            for batch in _ahead(encoder.encode(rows, unknown) for rows in pieces):
+                counts["rows"] += len(batch)
+                if "label" in batch.schema.names:
+                    counts["clicks"] += pc.sum(batch["label"]).as_py() or 0
+                yield batch
             metadata["unknown"] = dict.fromkeys(self.fields, 0) | +unknown
             bad_rows.report()
 
@@ -175,7 +182,7 @@ class Features:
     def save(self, folder: str | PathLike[str]) -> None:
         """Add `features.json` and `features.safetensors` to a folder."""
         folder = Path(folder)
-        unfinished = folder / f".{_ARRAYS}.partial"
+        unfinished = folder / f".{uuid.uuid4().hex}.partial"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             unfinished.write_bytes(safetensors.numpy.save(self._arrays()))

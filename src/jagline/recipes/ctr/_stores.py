@@ -93,8 +93,8 @@ def _notice_unused(inputs: Inputs, owner: Path) -> None:
 def _checked(store: jl.Store, features: Features) -> jl.Store:
     if store.metadata["features"] != features.fingerprint:
         raise jl.JaglineError(
-            f"{store.path} was packed with a vocabulary of its own, so its ids mean nothing to this model. Give the "
-            "raw files instead, or pack them with --like and the training store or run"
+            f"{store.url or store.path} was packed with a vocabulary of its own, so its ids mean nothing to this "
+            "model. Give the raw files instead, or pack them with --like and the training store or run"
         )
     return store
 

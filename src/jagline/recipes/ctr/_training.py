@@ -29,7 +29,7 @@ def metrics_for(features: Features) -> list[str]:
 def prepare(data: Data, options: Options) -> Setup:
     splits = open_splits(data, options.inputs)
     features, rows = splits.features, len(splits.train)
-    clicks = sum(pc.sum(batch["label"]).as_py() or 0 for batch in splits.train.batches(["label"]))
+    clicks = 0 if data.resumed else _clicks_in(splits.train)  # a checkpoint replaces the first weights
 
     def first_model() -> ClickModel:
         model = build_model(options, features)
@@ -52,6 +52,13 @@ def prepare(data: Data, options: Options) -> Setup:
         files={FEATURES: splits.features_folder},
         settings={"features": features.fingerprint},
     )
+
+
+def _clicks_in(store: jl.Store) -> float:
+    """As counted in packing, since reading a remote store's labels means downloading all of it."""
+    if (counts := store.metadata.get("counts")) and counts["rows"] == len(store):  # a part of a store has its metadata
+        return counts["clicks"]
+    return sum(pc.sum(batch["label"]).as_py() or 0 for batch in store.batches(["label"]))
 
 
 def _adagrad_groups(model: ClickModel, rate: float, batch_size: int) -> list[dict[str, Any]]:

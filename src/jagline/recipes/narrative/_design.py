@@ -46,7 +46,7 @@ class Design:
     @classmethod
     def of_run(cls, run: jl.Run) -> "Design":
         if run.settings.get("recipe") != "narrative":
-            raise jl.JaglineError(f"{run.path} is not a run of the narrative recipe")
+            raise jl.JaglineError(f"{run.url or run.path} is not a run of the narrative recipe")
         saved = current(run.settings["setup"], run.path)
         return cls(reading=Reading(**saved.pop("reading")), **saved)
 
@@ -106,7 +106,7 @@ def _refuse_changes(options: Options, earlier: Design, run: jl.Run) -> None:
     for name in ("encoder", "dim"):
         if getattr(options, name) not in (None, getattr(earlier, name)):
             raise jl.JaglineError(
-                f"--{name} is {getattr(options, name)}, but {run.path} has {getattr(earlier, name)}; "
+                f"--{name} is {getattr(options, name)}, but {run.url or run.path} has {getattr(earlier, name)}; "
                 f"leave --{name} out to use the run's"
             )
 

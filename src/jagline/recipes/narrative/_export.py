@@ -31,7 +31,7 @@ class StoryForm(OnnxForm):
         self._reading = reading = scorer.design.reading
         if reading.task == "link":
             raise jl.JaglineError(
-                f"{scorer.run.path} was trained on links, so it has no labels to predict; "
+                f"{scorer.run.url or scorer.run.path} was trained on links, so it has no labels to predict; "
                 "train another task from it with --init, and export that"
             )
         self._vocabulary, self._padding = scorer.encoder.config.vocab_size, scorer.encoder.tokenizer.pad_token_id or 0

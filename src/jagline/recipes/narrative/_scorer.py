@@ -90,7 +90,7 @@ class StoryScorer(Scorer):
         reading = self.design.reading
         if reading.task == "link":
             raise jl.JaglineError(
-                f"{self.run.path} was trained on links, so it has no labels to predict; "
+                f"{self.run.url or self.run.path} was trained on links, so it has no labels to predict; "
                 "score it with `jagline eval`, or train another task from it with --init"
             )
         return replace(self._packer, design=replace(self.design, reading=replace(reading, labels=[])))
@@ -119,7 +119,7 @@ def _load_thresholds(run: jl.Run, design: Design) -> np.ndarray:
     names, path = kinds_of(design.reading), run.path / THRESHOLDS
     if not path.exists():
         if design.reading.task != "sentiment":
-            say(f"{run.path} has no {THRESHOLDS} until its training ends; using 0.5")
+            say(f"{run.url or run.path} has no {THRESHOLDS} until its training ends; using 0.5")
         return np.zeros(len(names))
     saved = read_versioned(path, "thresholds", VERSION).get("thresholds")
     chances = [saved.get(name) if isinstance(saved, dict) else None for name in names]

@@ -134,8 +134,8 @@ def _check(store: jl.Store, wanted: Reading) -> None:
         if name not in ignored and packed[name] != value:
             difference = "another tokenizer" if name == "tokenizer" else f"{name} {packed[name]}, not {value}"
             raise jl.JaglineError(
-                f"{store.path} was packed with {difference}. Give the raw files instead, or pack them again with the "
-                "same options, or with --like and the training store or run"
+                f"{store.url or store.path} was packed with {difference}. Give the raw files instead, or pack them "
+                "again with the same options, or with --like and the training store or run"
             )
 
 

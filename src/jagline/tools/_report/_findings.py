@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from jagline._errors import JaglineError
-from jagline._files import read_versioned, replacing
-from jagline.runs._run import REPORT_DATA, Run
+from jagline._files import JSON_SIGNATURE, read_versioned, replacing
+from jagline._ownership import refuse_foreign_file
+from jagline.runs._layout import REPORT_DATA
+from jagline.runs._run import Run
 
 _VERSION = 1
 
@@ -23,6 +25,7 @@ def save_findings(run: Run, test: Mapping[str, Any] | None, panels: list[dict[st
         with suppress(JaglineError):
             test = read_findings(run).test
     content = {"format": "jagline-report", "version": _VERSION, "step": run.step, "test": test or {}, "panels": panels}
+    refuse_foreign_file(run.path / REPORT_DATA, JSON_SIGNATURE)
     with replacing(run.path / REPORT_DATA) as partial:
         partial.write_text(json.dumps(as_json(content), separators=(",", ":")) + "\n", encoding="utf-8")
 

@@ -1,7 +1,6 @@
 """Putting the page together, and writing it."""
 
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +12,13 @@ import jinja2
 
 from jagline import __version__
 from jagline._errors import JaglineError
-from jagline._files import PathLike, replacing
-from jagline.remote._objects import upload
-from jagline.remote._urls import as_url, naming_urls
-from jagline.runs._run import REPORT_PAGE, Run
+from jagline._files import PathLike
+from jagline._ownership import refuse_foreign_file
+from jagline.remote import _objects
+from jagline.remote._copies import output_at
+from jagline.remote._location import as_url
+from jagline.runs._layout import PAGE_SIGNATURE, REPORT_PAGE
+from jagline.runs._run import Run
 from jagline.tools._report._curves import curves
 from jagline.tools._report._numbers import ABSENT, duration, percentage
 from jagline.tools._report._panels import Card, Plot
@@ -44,21 +46,26 @@ def report(runs: Run | PathLike | Sequence[Run | PathLike], *, out: PathLike | N
     if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):
         raise JaglineError(f"cannot write the report to {out}; name a file that ends in .html")
     opened = [run if isinstance(run, Run) else Run(run) for run in given]
-    if out is None and len(given) == 1:
-        folder = opened[0].path if isinstance(given[0], Run) else Path(given[0])
-        out = f"{opened[0].url}/{REPORT_PAGE}" if opened[0].url else folder / REPORT_PAGE
-    out = REPORT_PAGE if out is None else out
-    with naming_urls():
-        if (url := as_url(out)) is None:
-            write_page(opened, Path(out))
-            return os.fspath(out)
-        with tempfile.TemporaryDirectory(prefix="jagline-report-") as scratch:
-            write_page(opened, Path(scratch, REPORT_PAGE))
-            upload(Path(scratch, REPORT_PAGE), url)
-    return url
+    if out is not None:
+        write_page(opened, out)
+        return as_url(out) or os.fspath(out)
+    if len(given) > 1:
+        return write_own_page(opened, REPORT_PAGE)
+    folder = opened[0].path if isinstance(given[0], Run) else Path(given[0])
+    return write_own_page(opened, f"{opened[0].url}/{REPORT_PAGE}" if opened[0].url else folder / REPORT_PAGE)
 
 
-def write_page(runs: Sequence[Run], path: Path) -> None:
+def write_own_page(runs: Sequence[Run], place: PathLike) -> str:
+    """Under a name that the user did not choose, so it replaces only an earlier report."""
+    if (url := as_url(place)) is None:
+        refuse_foreign_file(Path(place), PAGE_SIGNATURE)
+    elif PAGE_SIGNATURE not in (_objects.read(url) or PAGE_SIGNATURE):
+        raise JaglineError(f"{url} is not one that jagline wrote, and would be lost; move or remove it first")
+    write_page(runs, place)
+    return url or os.fspath(place)
+
+
+def write_page(runs: Sequence[Run], place: PathLike) -> None:
     facts = facts_of(runs)
     shared_cards, own_cards = _cards(facts)
     differing, same = _settings(facts)
@@ -72,7 +79,7 @@ def write_page(runs: Sequence[Run], path: Path) -> None:
         differing=differing,
         same=same,
     )
-    with replacing(path) as partial:
+    with output_at(place) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")  # a folder's name need not be UTF-8
 
 

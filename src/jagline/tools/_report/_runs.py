@@ -13,7 +13,8 @@ import numpy as np
 
 from jagline._errors import JaglineError
 from jagline._files import NewerFormatError, explaining_os_errors
-from jagline.runs._run import HISTORY, REPORT_DATA, Run
+from jagline.runs._layout import HISTORY, REPORT_DATA
+from jagline.runs._run import Run
 from jagline.runs._summary import summarise_run
 from jagline.tools._report._findings import read_findings
 from jagline.tools._report._numbers import as_number, duration, readable

@@ -18,20 +18,20 @@ from jagline._files import PathLike, explaining_os_errors
 from jagline.cluster._group import Group
 from jagline.cluster._status import deferring_stop_signals
 from jagline.remote._copies import download_all
+from jagline.remote._location import as_url, locate
 from jagline.remote._objects import files_under
-from jagline.remote._urls import remote_place
 from jagline.runs._checkpoints import Checkpoint
-from jagline.runs._folder import claimed
+from jagline.runs._layout import CHECKPOINTS, WEIGHTS
 from jagline.runs._progress import Progress
-from jagline.runs._remote import push, working_folder
-from jagline.runs._run import WEIGHTS, Run
+from jagline.runs._run import Run, weights_file
+from jagline.runs._storage import LocalStorage, RunStorage, claimed_run
 from jagline.runs._weights import load_weights
 from jagline.tables._embedding import local_tensors, split_tables
 from jagline.training._job import Job
 from jagline.training._loop import train
 from jagline.training._options import Attachments
 from jagline.training.start._local import leave_if_stopped, run_here
-from jagline.training.start._resume import Start, find_start, weights_file
+from jagline.training.start._resume import Start, find_start
 from jagline.training.start._settings import describe, differences
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
         path, start = folder.path, _agree_on_start(world, job, folder)
         if not start.progress.finished:
             with deferring_stop_signals(world.status, job.deadline):
-                stop_signal = run_here(partial(train, job, path, start), world)
+                stop_signal = run_here(partial(train, job, folder.storage, start), world)
                 # This also waits for the last checkpoint.
                 stop_signal = max(world.all_gather_object(stop_signal or world.status.stop_signal))
                 finished = _from_first(world, lambda: Run(path).finished)
@@ -74,21 +74,24 @@ class _SharedFolder:
     """The run folder as one process sees it. Of a remote one, process 0 has the mirror and the rest download."""
 
     def __init__(self, world: Group, out: PathLike, cleanup: ExitStack) -> None:
-        self._url = remote_place(out) if world.rank else None
-        self.path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._url else out).absolute()
+        place = locate(out)
+        self._url = place if world.rank and isinstance(place, str) else None
+        self.storage: RunStorage = LocalStorage(
+            Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._url else place)
+        )
 
         def claim() -> None:
-            self.path = cleanup.enter_context(working_folder(out))
-            cleanup.enter_context(claimed(self.path))
+            self.storage = cleanup.enter_context(claimed_run(place))
 
         _from_first(world, claim)
-        if remote_place(out) is None:
+        self.path = self.storage.folder
+        if isinstance(place, Path):
             _check_shared(world, self.path)
 
     def checkpoint(self, name: str) -> Checkpoint:
         if self._url:
-            download_all(files_under(f"{self._url}/checkpoints/{name}"), self.path / "checkpoints" / name)
-        return Checkpoint.read(self.path / "checkpoints" / name)
+            download_all(files_under(f"{self._url}/{CHECKPOINTS}/{name}"), self.path / CHECKPOINTS / name)
+        return Checkpoint.read(self.path / CHECKPOINTS / name)
 
     def finished_run(self) -> Run:
         return Run(self._url or self.path)
@@ -96,11 +99,11 @@ class _SharedFolder:
 
 def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
     _check_same_job(world, job)
-    remote_init = weights_file(job.init) if job.init and remote_place(job.init) else None
+    remote_init = weights_file(job.init) if job.init and as_url(job.init) else None
 
     def find() -> list[Any]:
         start = find_start(job, folder.path, world.size - job.servers)
-        push(folder.path)
+        folder.storage.push()
         names = [start.checkpoint and start.checkpoint.path.name, start.weights and str(start.weights)]
         return [asdict(start.progress), *names]
 
@@ -112,7 +115,7 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
 
 
 def _check_same_job(world: Group, job: Job) -> None:
-    first, *others = world.all_gather_object(describe(job, Attachments())["settings"] | {"steps": job.total_steps})
+    first, *others = world.all_gather_object(describe(job, Attachments())["settings"] | {"steps": job.length.after(0)})
     for rank, settings in enumerate(others, 1):
         for difference in differences(first, settings):
             raise JaglineError(f"process {rank} was given another job than process 0: {difference}")

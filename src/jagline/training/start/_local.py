@@ -14,9 +14,9 @@ from jagline.cluster._group import Group
 from jagline.cluster._status import TIME_IS_UP, Status, deferring_stop_signals, stop_exception
 from jagline.cluster.spawning._supervisor import launch
 from jagline.cluster.spawning._worker import log_path
-from jagline.runs._folder import LOGS, claimed
-from jagline.runs._remote import push, working_folder
-from jagline.runs._run import WEIGHTS, Run
+from jagline.runs._layout import LOGS, WEIGHTS
+from jagline.runs._run import Run
+from jagline.runs._storage import RunStorage, claimed_run
 from jagline.runs._weights import load_weights
 from jagline.training._job import Job
 from jagline.training._loop import train
@@ -24,12 +24,13 @@ from jagline.training.start._resume import Start, find_start
 
 
 def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
-    with working_folder(out) as path, claimed(path):
+    with claimed_run(out) as storage:
+        path = storage.folder
         start = find_start(job, path, len(devices))
-        push(path)
+        storage.push()
         for restarts_left in range(job.recovery.max_restarts, -1, -1):
             try:
-                _run_workers(job, path, start, devices)
+                _run_workers(job, storage, start, devices)
                 break
             except WorkerError as error:
                 if not restarts_left:
@@ -41,10 +42,10 @@ def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
         return Run(path)
 
 
-def _run_workers(job: Job, path: Path, start: Start, devices: list[torch.device]) -> None:
+def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torch.device]) -> None:
     if start.progress.finished:
         return
-    work, status = partial(train, job, path, start), Status()
+    path, work, status = storage.folder, partial(train, job, storage, start), Status()
     with deferring_stop_signals(status, job.deadline), logging_to(log_path(path / LOGS, 0)):
         if len(devices) == 1 and not job.servers and not job.recovery.max_restarts:
             stop_signal = run_here(work, Group(devices[0], status))

@@ -8,10 +8,10 @@ from jagline._errors import JaglineError
 from jagline._files import PathLike
 from jagline._messages import say
 from jagline.runs._checkpoints import Checkpoint, Checkpoints
-from jagline.runs._folder import read_config, set_aside, start_afresh, write_config
+from jagline.runs._folder import check_attachments, read_config, set_aside, start_afresh, write_config
+from jagline.runs._layout import WEIGHTS
 from jagline.runs._progress import Progress
-from jagline.runs._remote import readable_weights
-from jagline.runs._run import WEIGHTS
+from jagline.runs._run import weights_file
 from jagline.runs._weights import load_weights, saved_name
 from jagline.training._job import Job
 from jagline.training.start._settings import dataset_differences, describe, differences
@@ -48,6 +48,7 @@ def find_start(job: Job, path: Path, workers: int) -> Start:
     slices = first_slices(job, workers)
     weights = None if init is None else _load_first_weights(job, init)
     files = {name: Path(source).absolute() for name, source in attachments.files.items()}
+    check_attachments(path, old, files)
     if old is not None and has_work:
         aside, old = set_aside(path, old), None
         files = {name: _after_move(source, path, aside) for name, source in files.items()}
@@ -58,7 +59,7 @@ def find_start(job: Job, path: Path, workers: int) -> Start:
         Progress(
             slices=slices,
             first_slices=slices,
-            total_steps=job.total_steps,
+            total_steps=job.length.after(0),
             step_open=first,
             validation_due=first,
         ),
@@ -80,11 +81,6 @@ def _after_move(source: Path, run: Path, aside: Path) -> Path:
     return aside / source.resolve().relative_to(run.resolve()) if inside else source
 
 
-def weights_file(source: PathLike) -> Path:
-    at_hand = readable_weights(source).absolute()
-    return at_hand / WEIGHTS if at_hand.is_dir() else at_hand
-
-
 def _load_first_weights(job: Job, source: PathLike) -> Path:
     file = weights_file(source)
     missing = load_weights(job.model, file, partly=True)
@@ -101,10 +97,8 @@ def _refuse_differences(
     found = [*differences(old["attached"], config["attached"]), *differences(compared, config["settings"])]
     if slices not in (None, progress.slices, progress.first_slices):
         found.append(f"slices: was {progress.slices}, now {slices}")
-    if not found and job.total_steps < progress.total_steps:
-        found.append(
-            f"steps: was {progress.total_steps}, now {job.total_steps} (a run can be lengthened, not shortened)"
-        )
+    if not found and (total := job.length.compared_with(progress.total_steps, progress.step)) < progress.total_steps:
+        found.append(f"steps: was {progress.total_steps}, now {total} (a run can be lengthened, not shortened)")
     found = list(dict.fromkeys(found)) or list(dataset_differences(job, progress.datasets))
     if found:
         more = [f"and {len(found) - _SHOWN_DIFFERENCES} more"] if len(found) > _SHOWN_DIFFERENCES else []
@@ -116,7 +110,8 @@ def _refuse_differences(
 
 
 def _going_on(job: Job, saved: Progress, workers: int) -> Progress:
-    if saved.finished and job.total_steps == saved.total_steps:
+    total = job.length.compared_with(saved.total_steps, saved.step)
+    if saved.finished and total == saved.total_steps:
         say(f"the run is already finished, at step {saved.step}; nothing was trained")
         return saved
     if workers > saved.slices and job.exact:
@@ -130,11 +125,8 @@ def _going_on(job: Job, saved: Progress, workers: int) -> Progress:
             f"warning: slices rises from {saved.slices} to {workers}, one for each worker; from here on, dropout and "
             "BatchNorm differ from those of an unbroken run"
         )
-    if job.total_steps > saved.total_steps:
-        say(
-            f"the run is lengthened from {saved.total_steps} to {job.total_steps} steps; "
-            "its schedule stretches from here on"
-        )
+    if total > saved.total_steps:
+        say(f"the run is lengthened from {saved.total_steps} to {total} steps; its schedule stretches from here on")
     stale = 0 if saved.finished and saved.step < saved.total_steps else saved.stale_validations  # it had stopped early
     slices = max(workers, saved.slices)
-    return replace(saved, slices=slices, total_steps=job.total_steps, finished=False, stale_validations=stale)
+    return replace(saved, slices=slices, total_steps=total, finished=False, stale_validations=stale)

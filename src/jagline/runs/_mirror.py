@@ -1,86 +1,41 @@
-"""Run folders in object storage. A job works in a local mirror: pulled at its start, pushed at each checkpoint."""
+"""Keeping a local folder and a run in object storage alike, so that a kill at any moment leaves a run to resume."""
 
 import json
 import re
 import shutil
 import socket
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jagline._errors import JaglineError
-from jagline._files import PathLike, checksum, explaining_os_errors, write_json
+from jagline._files import checksum, explaining_os_errors, scratch_folder, write_json
+from jagline._ownership import files_in
 from jagline.remote import _objects
-from jagline.remote._copies import download_all, in_parallel, local_path, snapshot, workspace
+from jagline.remote._copies import download_all, in_parallel
 from jagline.remote._objects import Object
-from jagline.remote._urls import as_url, origin_of, remote_place
+from jagline.runs._layout import APPENDED, CONFIG, STATE, SUMMARY, WEIGHTS
 
-_CONFIG, _STATE, _OWNER = "config.json", "state.json", ".owner"
-_FROM_A_CHECKPOINT = ("model.safetensors", "summary.json")
+_OWNER = ".owner"
+_FROM_A_CHECKPOINT = (WEIGHTS, SUMMARY)
 _PASSING = re.compile(r"(^|/)(\.lock|\.owner|\.saving|\.[^/]*\.(partial|old|writing))(/|$)")
 _CHECKPOINT = re.compile(r"(replaced-\d+/)?checkpoints/step-\d+/")
 _NOT_FOR_READERS = re.compile(
     r"(replaced-\d+|best|exports|logs|tensorboard|predictions)/|checkpoints/(?!.*/state\.json$)"
 )
 
-_in_use: list[Path] = []  # the command holds a mirror around its call to `fit`
+
+def files_for_readers(url: str) -> dict[str, Object]:
+    """What it takes to read and score a remote run."""
+    files = _objects.files_under(url)
+    if CONFIG not in files:
+        raise JaglineError(f"{url} is not a run folder: it has no {CONFIG}")
+    return {name: files[name] for name in files if not (_NOT_FOR_READERS.match(name) or _PASSING.search(name))}
 
 
-def readable_run(path: PathLike) -> Path:
-    """A local run folder as it is, or a copy of what it takes to read and score a remote one."""
-    if (url := as_url(path)) is None:
-        return Path(path)
-
-    def listing() -> dict[str, Object]:
-        files = _objects.files_under(url)
-        if _CONFIG not in files:
-            raise JaglineError(f"{url} is not a run folder: it has no {_CONFIG}")
-        return {name: files[name] for name in files if not (_NOT_FOR_READERS.match(name) or _PASSING.search(name))}
-
-    return snapshot(url, listing)
-
-
-def is_run(path: PathLike) -> bool:
-    url = as_url(path)
-    return _objects.stat(f"{url}/{_CONFIG}") is not None if url else (Path(path) / _CONFIG).is_file()
-
-
-def readable_weights(path: PathLike) -> Path:
-    """A run folder or a file of weights, at hand."""
-    return readable_run(path) if is_run(path) else local_path(path)
-
-
-@contextmanager
-def working_folder(out: PathLike) -> Iterator[Path]:
-    """A local run folder as it is, or the mirror of a remote one, which is pushed once more at the end."""
-    if (url := remote_place(out)) is None or out in _in_use:
-        yield Path(out).absolute()
-        return
-    with workspace(url, keep=True) as folder:
-        _Mirror(url, folder).pull()
-        _in_use.append(folder)
-        try:
-            yield folder
-        except BaseException:
-            if _Mirror(url, folder).is_claimed:  # for the logs; a job that was refused changes nothing
-                with suppress(JaglineError):
-                    push(folder)
-            raise
-        finally:
-            _in_use.remove(folder)
-        push(folder)
-
-
-def push(folder: Path) -> None:
-    """Bring the remote run up to date, if `folder` is the mirror of one."""
-    if url := origin_of(folder):
-        with explaining_os_errors(f"upload {folder}"):
-            _Mirror(url, folder).push()
-
-
-class _Mirror:
+class Mirror:
     """Its record says, for each remote file: its version if that is known, and the local file's stamp and checksum."""
 
     def __init__(self, url: str, folder: Path) -> None:
@@ -97,7 +52,7 @@ class _Mirror:
     def pull(self) -> None:
         """Make the mirror equal to the remote run, without the checkpoints whose upload was cut short."""
         remote = self._listing()
-        if (remote and _CONFIG not in remote) or _objects.stat(self._url):
+        if (remote and CONFIG not in remote) or _objects.stat(self._url):
             raise JaglineError(f"{self._url} is not empty and is not a jagline run; choose another URL")
         whole = {name: file for name, file in remote.items() if (_state_of(name) or name) in remote}
         with explaining_os_errors(f"copy {self._url} to {self._folder}"):
@@ -121,10 +76,10 @@ class _Mirror:
         local = self._local_names()
         changed, gone = {name for name in local if self._has_changed(name)}, self._record.keys() - local
         try:
-            if _CONFIG in changed:  # a new run: the old one is put aside, and its checkpoints go, before it shows
+            if CONFIG in changed:  # a new run: the old one is put aside, and its checkpoints go, before it shows
                 self._upload({name for name in changed if name.startswith("replaced-")}, changed)
                 self._delete(gone)
-                self._upload({_CONFIG}, changed)
+                self._upload({CONFIG}, changed)
             states = {name for name in local if name == _state_of(name)}
             rewritten = {_state_of(name) for name in changed - states} & states
             self._delete(state for state in states if state in rewritten)
@@ -158,14 +113,28 @@ class _Mirror:
             raise JaglineError(f"a later job, on {host!r}, has taken over {self._url}; this one stops without saving")
 
     def _upload(self, names: set[str], changed: set[str]) -> None:
+        """A model is in up to three files. Its bytes are sent once, and the storage copies them."""
+        described = {name: self._described(name) for name in sorted(names & changed)}
+        sources = {known["checksum"]: name for name, known in self._record.items() if known and name not in changed}
+        for name in described:
+            sources.setdefault(described[name]["checksum"], name)
+        twins = {name: sources[described[name]["checksum"]] for name in described if name.endswith(".safetensors")}
+        twins = {name: source for name, source in twins.items() if source != name}
+
         def upload(name: str) -> None:
-            described = self._described(name)  # first, since a log may grow meanwhile
             self._record[name] = {}
-            _objects.upload(self._folder / name, f"{self._url}/{name}")
-            self._record[name] = described
+            if name in twins:
+                _objects.copy(f"{self._url}/{twins[name]}", f"{self._url}/{name}", self._folder / name)
+            elif APPENDED.fullmatch(name):  # it may grow while it is sent
+                with scratch_folder(self._folder.parent, f"upload {name}") as scratch:
+                    _objects.upload(Path(shutil.copy(self._folder / name, scratch)), f"{self._url}/{name}")
+            else:
+                _objects.upload(self._folder / name, f"{self._url}/{name}")
+            self._record[name] = described[name]
             changed.remove(name)
 
-        in_parallel(upload, sorted(names & changed))
+        in_parallel(upload, [name for name in described if name not in twins])
+        in_parallel(upload, twins)
 
     def _delete(self, names: Iterable[str]) -> None:
         """What was published goes first, then what makes a checkpoint count, and then the rest."""
@@ -178,8 +147,9 @@ class _Mirror:
         return {name: file for name, file in _objects.files_under(self._url).items() if not _PASSING.search(name)}
 
     def _local_names(self) -> set[str]:
-        names = (path.relative_to(self._folder).as_posix() for path in self._folder.rglob("*") if path.is_file())
-        return {name for name in names if not _PASSING.search(name)}
+        return {
+            name for name in files_in(self._folder) if not _PASSING.search(name) and (self._folder / name).is_file()
+        }
 
     def _has_changed(self, name: str) -> bool:
         known, path = self._record.get(name), self._folder / name
@@ -191,7 +161,7 @@ class _Mirror:
 
 def _state_of(name: str) -> str | None:
     """The file that makes a checkpoint count, if `name` is part of one."""
-    return folder[0] + _STATE if (folder := _CHECKPOINT.match(name)) else None
+    return folder[0] + STATE if (folder := _CHECKPOINT.match(name)) else None
 
 
 def _stamp(path: Path) -> list[int]:

@@ -1,0 +1,30 @@
+"""Telling the rule for writing what a command reads, so that an output is refused before the work and not after."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from jagline._errors import JaglineError
+from jagline._files import PathLike
+from jagline._ownership import note_input
+from jagline.runs._layout import own_files
+from jagline.runs._run import Run
+from jagline.runs._storage import is_run
+
+
+def note_inputs(paths: Iterable[PathLike | None]) -> None:
+    """Files, folders, globs, stores, exports and runs. What a user keeps in a run is not read, and is not noted."""
+    from jagline.formats._paths import expand
+
+    for path in filter(None, paths):
+        with suppress(JaglineError):  # whoever reads it says what is wrong
+            if is_run(path):
+                run = Run(path)
+                for name in own_files(run.path, run._config):
+                    note_input(f"{run.url}/{name}" if run.url else run.path / name)
+            else:
+                expand(path)  # which notes each file
+
+
+def paths_among(options: object) -> list[Path]:
+    return [value for value in vars(options).values() if isinstance(value, Path)]

@@ -1,0 +1,267 @@
+"""The cache: what jagline can make or fetch again, under one size limit, shared by the processes of a machine.
+
+An entry is a folder `KEY/content` beside a description, such as packed input or the copy of a remote run. A download is
+a single file. Each is there whole or not at all, and the least recently used make room. A process holds a shared lock
+on the description of each entry that it uses, and such an entry is neither removed nor counted against the
+limit.
+"""
+
+import json
+import os
+import re
+import shutil
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from jagline._errors import JaglineError
+from jagline._files import (
+    checksum,
+    explaining_os_errors,
+    read_versioned,
+    remove_folder,
+    staged_folder,
+    sweep,
+    write_json,
+)
+from jagline._locks import Lock, lock, try_lock
+from jagline._messages import say
+from jagline._ownership import files_in
+
+CONTENT, DESCRIPTION = "content", "entry.json"
+_VERSION = 1
+_DEFAULT_LIMIT = "20GB"
+_KEY = "[0-9a-f]{32}"
+_DOWNLOAD = re.compile(rf"{_KEY}-([0-9]+)(\.[0-9a-f]+\.partial|\.partial)?")
+_ALWAYS_CHECKED = 1 << 30  # bytes; a larger entry's files are read again only if their size or time has changed
+_MOST_HELD = 64  # entries that one process keeps in use: far more than a job has, and few enough for a service
+
+_held: OrderedDict[Path, Lock] = OrderedDict()
+_held_guard = threading.Lock()
+
+
+def cache_folder() -> Path:
+    """`$JAGLINE_CACHE`, else `$XDG_CACHE_HOME/jagline`, else `~/.cache/jagline`."""
+    if chosen := os.environ.get("JAGLINE_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jagline"
+
+
+def size_limit() -> int:
+    text = os.environ.get("JAGLINE_CACHE_LIMIT") or _DEFAULT_LIMIT
+    parts = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if parts is None:
+        raise JaglineError(f"JAGLINE_CACHE_LIMIT must be a size such as 500MB or 20GB, not {text!r}")
+    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " "))
+
+
+@dataclass(frozen=True)
+class Item:
+    """An entry or a download."""
+
+    path: Path
+    what: str
+    size: int  # in bytes
+    used: int  # when it was last asked for, in nanoseconds
+
+
+class Cache:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder or cache_folder()
+        self.downloads = self.folder / "remote" / "downloads"
+        self.limit = size_limit()
+
+    def entry(
+        self, identity: object, what: str, build: Callable[[Path], dict[str, Any]], *, checked: bool = True
+    ) -> tuple[Path, dict[str, Any]]:
+        """The content and the description of the entry for these JSON values. From now on this process has it in use.
+
+        Args:
+            build: Fills an empty folder if the entry is absent or damaged, and returns more for its description. Of
+                several jobs that want one entry, one builds it and the others wait.
+            checked: False for content that is changed in place, and so has no checksums.
+        """
+        entry = self.folder / key_of(identity)
+        if (description := _use(entry)) is None:
+            with self._building(entry.name, what):
+                if (description := _use(entry)) is None:
+                    description = self._build(entry, what, build, checked)
+        return entry / CONTENT, description
+
+    def lock_file(self, name: str) -> Path:
+        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+        return self.folder / "locks" / name
+
+    def download_lock(self, name: str) -> Path:
+        return self.lock_file(name[:3])  # a store may have a million shards, so downloads share 4,096 lock files
+
+    def make_room(self, size: int, then: Callable[[], object] = lambda: None) -> None:
+        """For `size` more bytes. The tally is never too low, and saves a look at everything while there is room."""
+        with lock(tally := self.lock_file("tally")):
+            total = self.limit + 1
+            with suppress(ValueError):
+                total = int(tally.read_text())
+            if total + size > self.limit:
+                items = self.items()
+                total, idle = sum(item.size for item in items), [item for item in items if not _is_in_use(item)]
+                counted = sum(item.size for item in idle)
+                for item in idle:
+                    if (counted + size > self.limit or item.path.suffix == ".partial") and self._remove(item):
+                        total, counted = total - item.size, counted - item.size
+            with tally.open("r+") as file:
+                file.write(f"{total + size:020d}")
+            then()
+
+    def items(self) -> list[Item]:
+        """The least recently used first."""
+        return sorted([*self._entries(), *self._downloads()], key=lambda item: item.used)
+
+    def clear(self) -> int:
+        """Remove all that no other process uses, and what killed jobs left. Returns the bytes freed."""
+        with _held_guard:
+            while _held:
+                _held.popitem()[1].release()
+        with explaining_os_errors(f"clear {self.folder}"):
+            sweep(self.folder)
+            freed = sum(item.size for item in self.items() if self._remove(item))
+            for origin in self.folder.glob(f"remote/{'[0-9a-f]' * 32}/origin"):  # where copies used to be kept
+                freed += _size(origin.parent)
+                shutil.rmtree(origin.parent)
+        return freed
+
+    def _building(self, key: str, what: str) -> Lock:
+        with explaining_os_errors(f"write to the cache {self.folder} (set JAGLINE_CACHE to use another folder)"):
+            if (held := try_lock(self.lock_file(key))) is not None:
+                return held
+            say(f"waiting for another job that is preparing {what}")
+            return lock(self.lock_file(key))
+
+    def _build(self, entry: Path, what: str, build: Callable[[Path], dict[str, Any]], checked: bool) -> dict[str, Any]:
+        with staged_folder(entry) as staging:
+            (content := staging / CONTENT).mkdir()
+            description = {"format": "jagline-cache", "version": _VERSION, "what": what} | build(content)
+            with explaining_os_errors(f"write {entry}"):
+                names = files_in(content) if checked else []
+                description["files"] = {name: [*_stamp(content / name), checksum(content / name)] for name in names}
+            write_json(staging / DESCRIPTION, description)
+            _hold(entry, try_lock(staging / DESCRIPTION, shared=True))  # before anyone else can see it
+        with explaining_os_errors(f"clean {self.folder}"):
+            self.make_room(0)
+            self.count(entry)
+        return description
+
+    def count(self, entry: Path) -> None:
+        """Add an entry to the tally, when it is new or has grown."""
+        size = _size(entry)
+        with lock(tally := self.lock_file("tally")), tally.open("r+") as file:
+            total = int(file.read() or self.limit)
+            file.seek(0)
+            file.write(f"{total + size:020d}")
+
+    def _entries(self) -> Iterator[Item]:
+        for description in self.folder.glob(f"{'[0-9a-f]' * 32}/{DESCRIPTION}"):
+            with suppress(OSError, JaglineError):  # another job is removing it, or it is not ours
+                what = str(read_versioned(description, "cache", _VERSION).get("what"))
+                yield Item(description.parent, what, _size(description.parent), description.stat().st_mtime_ns)
+
+    def _downloads(self) -> list[Item]:
+        found = {}
+        for name in os.listdir(self.downloads) if self.downloads.is_dir() else []:  # noqa: PTH208
+            if parts := _DOWNLOAD.fullmatch(name):
+                for path in (self.downloads / name, self.downloads / name.removesuffix(parts[2] or "")):
+                    with suppress(FileNotFoundError):  # a download may end meanwhile
+                        used = path.stat().st_mtime_ns
+                        found[path] = Item(path, "", int(parts[1]), 0 if path.suffix == ".partial" else used)
+                        break
+        return list(found.values())
+
+    def _remove(self, item: Item) -> bool:
+        """A download that is open or mapped stays readable when it is removed."""
+        is_download = item.path.parent == self.downloads
+        with suppress(OSError):
+            guard = self.download_lock(item.path.name) if is_download else item.path / DESCRIPTION
+            if (held := try_lock(guard, create=is_download)) is not None:
+                with held:
+                    if item.path.suffix == ".partial" and not held.is_enforced:  # it may be under way
+                        return False
+                    if is_download:
+                        item.path.unlink()
+                    else:
+                        remove_folder(item.path)
+                return True
+        return False
+
+
+def key_of(identity: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
+
+
+def description_of(folder: Path) -> dict[str, Any]:
+    """Of the entry whose content a folder is; empty for any other folder."""
+    if folder.name == CONTENT and re.fullmatch(_KEY, folder.parent.name):
+        with suppress(JaglineError):
+            return read_versioned(folder.parent / DESCRIPTION, "cache", _VERSION)
+    return {}
+
+
+def _use(entry: Path) -> dict[str, Any] | None:
+    """Hold an entry and return its description, unless it is absent or damaged."""
+    try:
+        held = try_lock(entry / DESCRIPTION, seconds=60, shared=True, create=False)
+    except OSError:
+        return None
+    description = description_of(entry / CONTENT)
+    if held is None or not _is_whole(entry / CONTENT, description):
+        if held is not None:
+            held.release()
+        return None
+    _hold(entry, held)
+    with suppress(OSError):  # a read-only cache still serves
+        os.utime(entry / DESCRIPTION)
+    return description
+
+
+def _is_whole(content: Path, description: dict[str, Any]) -> bool:
+    with suppress(OSError, KeyError, ValueError, TypeError, AttributeError):
+        files = description["files"]
+        is_small = sum(size for size, _, _ in files.values()) <= _ALWAYS_CHECKED
+        return content.is_dir() and all(
+            (not is_small and _stamp(content / name) == stamp) or checksum(content / name) == digest
+            for name, (*stamp, digest) in files.items()
+        )
+    return False
+
+
+def _hold(entry: Path, held: Lock | None) -> None:
+    with _held_guard:
+        released = [_held.pop(entry, None)]
+        if held is not None:
+            _held[entry] = held
+        if len(_held) > _MOST_HELD:
+            released.append(_held.popitem(last=False)[1])
+    for earlier in filter(None, released):
+        earlier.release()
+
+
+def _is_in_use(item: Item) -> bool:
+    with suppress(OSError):  # as for a download, which has no description
+        if (held := try_lock(item.path / DESCRIPTION, create=False)) is None:
+            return True
+        held.release()
+        return not held.is_enforced
+    return False
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
