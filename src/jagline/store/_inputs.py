@@ -76,12 +76,19 @@ def _arrow_pieces(tables: Iterable[Any]) -> Iterator[Rows]:
     for table in tables:
         if not isinstance(table, _TABLES):
             raise JaglineError(f"row {done} is a {type(table).__name__}, but Arrow tables came before it")
-        step = max(1, len(table) * CHUNK_BYTES // max(table.nbytes, 1))
+        step = max(1, len(table) * CHUNK_BYTES // max(_bytes_of(table), 1))
         for start in range(0, max(len(table), 1), step):
             piece = table.slice(start, step)
             arrays = (part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part for part in piece.columns)
             yield [from_arrow(name, array, done) for name, array in zip(piece.schema.names, arrays, strict=True)]
             done += len(piece)
+
+
+def _bytes_of(table: pa.Table | pa.RecordBatch) -> int:
+    try:
+        return int(table.nbytes)
+    except pa.ArrowTypeError:  # pyarrow 21 cannot measure a slice of a view type, only its whole buffers
+        return int(table.get_total_buffer_size())
 
 
 def _python_pieces(rows: Iterator[Any], lists: Collection[str]) -> Iterator[Rows]:
