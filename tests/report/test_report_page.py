@@ -162,10 +162,11 @@ def test_saved_numbers_are_not_trusted_and_later_kinds_are_passed_over(run, page
     ],
 )
 def test_a_damaged_run_is_named_and_the_last_page_stays(command, run, name, content, message):
-    (run / "report.html").write_text("the last page")
+    command("report", run)
+    last_page = (run / "report.html").read_text()
     (run / name).write_text(content)
     assert message in command("report", run, status=2).err
-    assert (run / "report.html").read_text() == "the last page"
+    assert (run / "report.html").read_text() == last_page
 
 
 def test_mistaken_paths_are_refused(command, run, tmp_path):

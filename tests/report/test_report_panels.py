@@ -111,7 +111,7 @@ def test_a_page_that_cannot_be_written_costs_a_warning(command, tmp_path):
     write_clicks("train.csv", 100)
     (tmp_path / "run" / "report.html").mkdir(parents=True)
     result = command("train", "ctr", "--train", "train.csv", "--steps", 2, "--out", "run", "--json")
-    assert "warning: the run has no new report: cannot write" in result.err
+    assert "warning: the run has no new report: " in result.err and "report.html is not one that" in result.err
     assert result.json["steps"] == 2
 
 
