@@ -29,7 +29,7 @@ from jagline.cli import main as jagline
 
 ROWS = 16 * 65_536
 WORKLOADS = ["1000000:1024", "1000000:8192", "1000000:65536", "40000000:8192", "40000000:65536"]
-COMPILED, EAGER, DENSE_PART = "`--compile`", "Without", "The dense part"
+COMPILED, EAGER, DENSE_PART = "`--compile`", "`--no-compile`", "The dense part"
 LOOPS = {"Loop, sparse": True, "Loop, dense": False}
 
 
@@ -49,11 +49,11 @@ def packed_store(folder: Path, table_rows: int) -> Path:
     return store
 
 
-def jagline_rate(store: Path, batch_size: int, *flags: str) -> float:
-    steps = 1500 if flags and batch_size < 10_000 else 400
+def jagline_rate(store: Path, batch_size: int, flag: str) -> float:
+    steps = 1500 if flag == "--compile" and batch_size < 10_000 else 400
     with tempfile.TemporaryDirectory() as run:
         size = ["--batch-size", batch_size, "--steps", steps, "--checkpoint-every", steps]
-        command("train", "ctr", "--train", store, "--out", run, "--device", "cuda", *size, *flags)
+        command("train", "ctr", "--train", store, "--out", run, "--device", "cuda", *size, flag)
         history = jl.Run(run).history
     assert history[-1]["loss"] < history[0]["loss"] and not any(line["skipped"] for line in history)
     return statistics.median(line["rows_per_second"] for line in history[1:])
@@ -113,7 +113,7 @@ def methods(store: Path, table_rows: int, batch_size: int) -> dict[str, Callable
     peers = {name: partial(hand_written, table_rows + spare, sparse=sparse) for name, sparse in LOOPS.items()}
     peers[DENSE_PART] = partial(dense_part, batch_size)
     timed = {name: partial(peer_rate, make, store, batch_size) for name, make in peers.items()}
-    return {COMPILED: partial(ours, "--compile"), EAGER: ours} | timed
+    return {COMPILED: partial(ours, "--compile"), EAGER: partial(ours, "--no-compile")} | timed
 
 
 def main() -> None:

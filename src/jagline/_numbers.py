@@ -37,3 +37,10 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host values as a tensor on the device. They go through pinned memory, or the copy would wait."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def add_rows(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """`index_add_`, but in a fixed order when scoring on a GPU, so that the same rows always get the same scores."""
+    if total.is_cuda and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return total.index_put_((index,), values, accumulate=True)
+    return total.index_add_(0, index, values)

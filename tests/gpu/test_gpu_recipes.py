@@ -27,6 +27,8 @@ def test_a_recipe_is_exact_on_two_workers_and_scores_as_on_the_cpu(tmp_path, nam
     assert_same_bits(*(last_checkpoint(case.run) for case in cases))
     on_gpu, on_cpu = (jl.load(cases[0].run, device=device).predict(cases[0].rows) for device in ("cuda", "cpu"))
     scored_runs.assert_same(on_gpu, on_cpu, 2e-3)
+    if name != "narrative":  # its graph layers add in any order
+        scored_runs.assert_same(on_gpu, jl.load(cases[0].run, device="cuda").predict(cases[0].rows), 0)
 
 
 @pytest.mark.parametrize("name", ["ctr", "din"])
@@ -43,11 +45,11 @@ def test_compiled_ctr_is_exact_on_two_workers_and_through_a_resume(tmp_path, com
     assert_same_bits(last_checkpoint(tmp_path / "one"), last_checkpoint(tmp_path / "two"))
 
 
-def test_compiled_ctr_learns_real_rows_as_the_cpu_does(tmp_path, command, real_data):
+def test_ctr_compiles_by_default_and_learns_real_rows_as_the_cpu_does(tmp_path, command, real_data):
     files = [
         word for name in ("train", "valid", "test") for word in (f"--{name}", real_data / "criteo" / f"{name}.tsv.gz")
     ]
-    ours = command("train", "ctr", *files, "--out", tmp_path / "gpu", "--compile", "--json")
+    ours = command("train", "ctr", *files, "--out", tmp_path / "gpu", "--json")
     theirs = command("train", "ctr", *files, "--out", tmp_path / "cpu", "--device", "cpu", "--json")
     assert ours.json["test"]["auc"] == pytest.approx(theirs.json["test"]["auc"], abs=3e-3)
     assert "replayed as CUDA graphs" in (tmp_path / "gpu" / "logs" / "worker-0.log").read_text()

@@ -110,6 +110,7 @@ def test_kinds_are_inferred_and_shown(folder):
         "recipe": "ctr",
         "features": features.fingerprint,
         "unknown": dict.fromkeys(features.fields, 0),
+        "counts": {"rows": len(ROWS), "clicks": sum(int(row["click"]) for row in ROWS)},
     }
 
 

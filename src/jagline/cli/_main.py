@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
@@ -20,6 +21,7 @@ _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `jagline` command with these arguments, by default the process's, and return its exit status."""
     reuse_freed_memory()
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # torch's advice, which only Python code can take
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:

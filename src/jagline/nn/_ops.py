@@ -5,6 +5,7 @@ from typing import Literal
 from torch import Tensor
 
 from jagline._errors import JaglineError, choices
+from jagline._numbers import add_rows
 from jagline.loading._ragged import Ragged
 
 
@@ -20,7 +21,7 @@ def pool(rows: Ragged, how: Literal["sum", "mean", "max"] = "sum") -> Tensor:
         lowest = zeros - float("inf") if values.is_floating_point() else zeros
         largest = lowest.scatter_reduce(0, index, values, "amax", include_self=False)
         return largest.where(per_entry(rows.lengths > 0, values), zeros)
-    total = zeros.index_add_(0, rows.row_ids, values)
+    total = add_rows(zeros, rows.row_ids, values)
     return total if how == "sum" else total / per_entry(rows.lengths.clamp(min=1), values)
 
 

@@ -54,6 +54,7 @@ class Setup:
         files: Files and folders to keep in the run, by name: all that `Recipe.load` needs besides the weights.
         settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
         parameter_groups: From the model and the learning rate, the optimiser's groups.
+        compile_on_gpu: Whether to compile by default on a GPU, as pays where all batches have the same shapes.
         finish: Called with the kept model after training, and again if a finished run is started again.
     """
 
@@ -71,6 +72,7 @@ class Setup:
     settings: Mapping[str, Any] = field(default_factory=dict)
     parameter_groups: Callable[[Any, float], list[dict[str, Any]]] | None = None
     finish: Callable[[jl.Run, Any], None] | None = None
+    compile_on_gpu: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

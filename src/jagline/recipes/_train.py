@@ -31,6 +31,7 @@ from jagline.runs._layout import EXPORTS
 from jagline.runs._run import ResumableRun
 from jagline.runs._storage import claimed_run, is_run
 from jagline.store._manifest import is_store
+from jagline.tables._backends import has_triton
 from jagline.tables._embedding import splitting_tables
 from jagline.tools._verify import Verdict
 
@@ -201,7 +202,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         "clip": training.clip or None,
         "precision": training.precision or "float32",
         "seed": running.seed,
-        "compile": running.compile,
+        "compile": compiles(running, setup, device),
         "init": running.init,
         "validation": jl.Validation(
             every_steps=training.valid_every_steps,
@@ -212,3 +213,9 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
             write_predictions=running.write_predictions,
         ),
     } | {name: getattr(training, name) for name in ("epochs", "steps", "batch_size", "token_budget")}
+
+
+def compiles(running: Running, setup: Setup, device: torch.device) -> bool:
+    """By default, only where steps can be replayed as CUDA graphs: that is where most of the gain is."""
+    replayed = setup.compile_on_gpu and device.type == "cuda" and not (running.split_tables or running.servers)
+    return not running.no_compile and (running.compile or (replayed and has_triton(device)))

@@ -12,10 +12,14 @@ from jagline.tables.cpu._kernels import KERNEL_TYPES, CpuKernels
 from jagline.tables.device._torch import TorchKernels
 
 
+def has_triton(device: torch.device) -> bool:
+    supported = device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
+    return supported and find_spec("triton") is not None
+
+
 def device_kernels(device: torch.device) -> TorchKernels:
     """Triton's where it can run, and otherwise their twins in plain torch operations."""
-    supported = device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
-    if not supported or find_spec("triton") is None:
+    if not has_triton(device):
         return TorchKernels(device)
     from jagline.tables.device._triton import TritonKernels
 

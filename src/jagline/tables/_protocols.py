@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jagline._errors import JaglineError
-from jagline._numbers import Number
+from jagline._numbers import Number, add_rows
 from jagline.cluster._trees import message
 from jagline.tables._rules import Rule, Settings
 from jagline.tables._square_sums import SquareSum
@@ -25,7 +25,7 @@ class Bags(NamedTuple):
 
     def add_up(self, vectors: Tensor) -> Tensor:
         weighted = vectors if self.weights is None else vectors * self.weights[:, None]
-        return weighted.new_zeros((self.size, weighted.shape[1])).index_add(0, self.groups, weighted)
+        return add_rows(weighted.new_zeros((self.size, weighted.shape[1])), self.groups, weighted)
 
 
 @message

@@ -14,17 +14,19 @@ from jagline.training.step._losses import LossTotals, mean_losses
 
 _LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validations
 _BAR_SECONDS = 0.1
+_WARM_UP_STEPS = 4
 
 
 class Display:
     """A bar on a terminal, and plain lines elsewhere."""
 
-    def __init__(self, progress: Progress, *, shown: bool, may_stop_early: bool) -> None:
+    def __init__(self, progress: Progress, *, shown: bool, may_stop_early: bool, compiling: bool) -> None:
         self._progress, self._shown = progress, shown
         self._at_most = "at most " if may_stop_early else ""
         self._started = self._said = time.monotonic()
         self._drawn = -math.inf
         self._first_step, self._first_rows = progress.step, progress.rows
+        self._warm_step = progress.step + _WARM_UP_STEPS if compiling else None
         self._bar = None
         if shown and sys.stderr.isatty():
             columns = [bars.TextColumn("step"), bars.MofNCompleteColumn(), bars.BarColumn()]
@@ -35,6 +37,9 @@ class Display:
             self._bar.start()
 
     def stepped(self, losses: LossTotals) -> None:
+        if self._progress.step == self._warm_step:  # the first steps may compile, which says nothing of the pace
+            self._started = time.monotonic()
+            self._first_step, self._first_rows = self._progress.step, self._progress.rows
         if self._bar is not None and (now := time.monotonic()) > self._drawn + _BAR_SECONDS:
             self._drawn = now
             text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._pace()}"

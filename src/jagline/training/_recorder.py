@@ -60,7 +60,10 @@ class Recorder(Listener):
         self._saver = Saver(storage, job.model, job.optimizer, state.tables.stream)
         self._history = History(self._run, progress, tensorboard=job.logging.tensorboard)
         self._display = Display(
-            progress, shown=job.logging.progress, may_stop_early=job.validation.patience is not None
+            progress,
+            shown=job.logging.progress,
+            may_stop_early=job.validation.patience is not None,
+            compiling=job.compile,
         )
         self._last_line = time.monotonic(), progress.rows
 

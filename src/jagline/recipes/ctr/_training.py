@@ -51,6 +51,7 @@ def prepare(data: Data, options: Options) -> Setup:
         parameter_groups=partial(_adagrad_groups, batch_size=batch_size) if tuned else None,
         files={FEATURES: splits.features_folder},
         settings={"features": features.fingerprint},
+        compile_on_gpu=features.one_per_field,
     )
 
 

@@ -57,7 +57,7 @@ class _CompiledObjective(Objective):
             return self._compiled(self._job.model, self.loss, batch)
         except (torch._dynamo.exc.BackendCompilerFailed, torch._dynamo.exc.InternalTorchDynamoError) as error:
             cause = "\n".join(str(error).splitlines()[:2])
-            raise JaglineError(f"torch.compile failed; leave out compile (--compile). It says: {cause}") from error
+            raise JaglineError(f"torch.compile failed; pass compile=False (--no-compile). It says: {cause}") from error
 
 
 def _model_and_loss(model: nn.Module, loss: LossReader, batch: Batch) -> Any:
