@@ -1,6 +1,7 @@
 """How long a checkpoint, or a new best model, holds up a job with a 1 GB table.
 
-The time is that between two steps with the save between them. Beside it stands `torch.save` of the same state, flushed.
+The time is that between two steps with the save between them. It is the job's first save, after 3,000 steps.
+Beside it stands `torch.save` of the same state, flushed.
 """
 
 import os
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 import jagline as jl
 
-ROWS, DIM = 1 << 22, 64
+ROWS, DIM, STEPS = 1 << 22, 64, 3000
 
 
 class Model(nn.Module):
@@ -36,11 +37,11 @@ def held_up(store: jl.Store, optimizer: type[torch.optim.Optimizer], *, best: bo
         if event.kind == "step":
             times[event.step] = time.perf_counter()
 
-    saving = {"valid": store, "validation": jl.Validation(every_steps=5)} if best else {"checkpoint_every": 5}
+    saving = {"valid": store, "validation": jl.Validation(every_steps=STEPS)} if best else {"checkpoint_every": STEPS}
     with tempfile.TemporaryDirectory(dir=store.path.parent) as run:
-        how = {"batch_size": 1024, "steps": 6, "device": "cpu", "logging": jl.Logging(progress=False)}
+        how = {"batch_size": 1024, "steps": STEPS + 1, "device": "cpu", "logging": jl.Logging(progress=False)}
         jl.fit(Model(), nn.MSELoss(), store, out=run, optimizer=optimizer, callbacks=[clock], **how | saving)
-    return times[6] - times[5]
+    return times[STEPS + 1] - times[STEPS]
 
 
 def torch_save(folder: Path, tensors: int) -> float:

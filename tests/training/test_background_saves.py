@@ -12,13 +12,13 @@ import jagline as jl
 from jagline import _memory
 from jagline._files import checksum
 from jagline._safetensors import write_tensors
-from jagline.runs import _checkpoints, _saver
+from jagline.runs import _checkpoints, _snapshots
 
 
 class Large(toys.Net):
     def __init__(self):
         super().__init__(noisy=True)
-        self.table = jl.Embedding(_saver.LEAST_BYTES // 16, 4)
+        self.table = jl.Embedding(_snapshots.LEAST_BYTES // 16, 4)
 
 
 def fit(train, out, **options):
@@ -42,7 +42,7 @@ def slow_disk(monkeypatch):
 def test_the_files_are_those_of_saves_that_training_waits_for(tmp_path, train, valid, monkeypatch):
     options = {"valid": valid, "validation": jl.Validation(every_steps=1)}
     beside = fit(train, tmp_path / "beside", **options)
-    monkeypatch.setattr(_saver, "available_memory", lambda: 0)
+    monkeypatch.setattr(_snapshots, "available_memory", lambda: 0)
     waited = fit(train, tmp_path / "waited", **options)
     files = [
         {str(path.relative_to(run.path)): checksum(path) for path in run.path.rglob("*.safetensors")}
@@ -106,7 +106,9 @@ def test_the_library_reads_every_type_and_layout_that_is_written(tmp_path):
         "several pieces": torch.rand(5_000_000),
     }
     path = tmp_path / "file"
-    for written in (tensors, _saver._snapshot(tensors)):
+    memory = _snapshots.SnapshotMemory()
+    assert memory.reserve([tensors])
+    for written in (tensors, *memory.copy([tensors])):
         assert write_tensors(path, written, lambda tensor: None) == checksum(path)
         torch.testing.assert_close(load_file(path), tensors, rtol=0, atol=0)
 

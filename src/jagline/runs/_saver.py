@@ -2,26 +2,21 @@
 
 import contextvars
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn, optim
 
-from jagline._memory import available_memory
 from jagline._safetensors import Stream
 from jagline.runs._checkpoints import Checkpoints, optimizer_tensors
 from jagline.runs._progress import Best, Progress
+from jagline.runs._snapshots import SnapshotMemory
 from jagline.runs._storage import RunStorage
 from jagline.runs._weights import model_tensors
-
-LEAST_BYTES = 16 << 20  # less is written in about the time that a snapshot takes to hand over
-_MEMORY_SHARE = 0.5  # of what is available; the rest is for the job to grow into
 
 
 class Saved(NamedTuple):
@@ -37,8 +32,15 @@ class Saver:
         self._checkpoints = Checkpoints(storage.folder, stream)
         self._thread = ThreadPoolExecutor(1, "jagline-save")
         self._pending: dict[str, Future[None]] = {}  # at most one best model and one checkpoint
+        self._memory = {"best": SnapshotMemory(), "checkpoint": SnapshotMemory()}
         self._saved: list[Saved] = []
         self._failure: BaseException | None = None
+
+    def prepare(self, kind: Literal["best", "checkpoint"]) -> None:
+        """Get the memory for a snapshot ready beside training, so that the first save is as quick as the others."""
+        files = [model_tensors(self._model), *([optimizer_tensors(self._optimizer)[1]] if kind == "checkpoint" else [])]
+        if kind not in self._pending and self._memory[kind].reserve(files):
+            self._pending[kind] = self._thread.submit(self._memory[kind].touch)
 
     def save_best(self, step: int, scores: dict[str, float]) -> Best:
         """Its checksum is filled in when it is written, which is before any checkpoint that names it."""
@@ -72,12 +74,12 @@ class Saver:
 
     def _save(self, kind: str, write: Callable[..., None], files: list[dict[str, Tensor]], *, at_once: bool) -> None:
         self._wait_for(kind)
-        if at_once or not _suits_a_snapshot(tensor for tensors in files for tensor in tensors.values()):
+        if at_once or not self._memory[kind].reserve(files):
             for earlier in list(self._pending):
                 self._wait_for(earlier)
             write(*files)
         else:
-            snapshots = [_snapshot(tensors) for tensors in files]
+            snapshots = self._memory[kind].copy(files)
             self._pending[kind] = self._thread.submit(contextvars.copy_context().run, self._write, write, snapshots)
 
     def _write(self, write: Callable[..., None], snapshots: list[dict[str, Tensor]]) -> None:
@@ -86,35 +88,9 @@ class Saver:
                 write(*snapshots)
         except BaseException as error:
             self._failure = error
-        finally:
-            snapshots.clear()
 
     def _wait_for(self, kind: str) -> None:
         if kind in self._pending:
             self._pending.pop(kind).result()
         if self._failure is not None:
             raise self._failure
-
-
-def _suits_a_snapshot(tensors: Iterable[Tensor]) -> bool:
-    """A split table is a meta tensor here. Its rows come from their owners, which cannot train meanwhile."""
-    distinct = {id(tensor): tensor for tensor in tensors}.values()
-    size = sum(tensor.nbytes for tensor in distinct)
-    return (
-        size >= LEAST_BYTES
-        and not any(tensor.is_meta for tensor in distinct)
-        and size <= _MEMORY_SHARE * available_memory()
-    )
-
-
-def _snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    distinct = {id(tensor): tensor for tensor in tensors.values()}
-    copies = {key: _host_copy(tensor.detach()) for key, tensor in distinct.items()}
-    return {name: copies[id(tensor)] for name, tensor in tensors.items()}
-
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    if not tensor.numel():
-        return tensor.cpu()
-    # numpy asks for huge pages, and most of a large copy's time goes to faulting pages in.
-    return torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, Literal
 
 from jagline._errors import JaglineError, choices
 from jagline._messages import note, say
@@ -66,6 +66,9 @@ class Recorder(Listener):
             compiling=job.compile,
         )
         self._last_line = time.monotonic(), progress.rows
+        self._saves_ahead: list[Literal["best", "checkpoint"]] = [] if evaluator is None else ["best"]
+        if callable(every := job.checkpoint_every) or progress.step + (every or math.inf) < progress.total_steps:
+            self._saves_ahead.append("checkpoint")
 
     def close(self) -> None:
         self._display.close()
@@ -79,6 +82,9 @@ class Recorder(Listener):
         self._progress.skipped_since_line += verdict != "updated"
         self._progress.gradient_norm = math.nan if verdict in ("empty", "bad loss") else float(outcome.norm)
         self._display.stepped(losses)
+        if verdict == "updated":  # only then has the optimiser made its state
+            while self._saves_ahead:
+                self._saver.prepare(self._saves_ahead.pop())
         return bool(self._job.callbacks) and self._call_back("step", mean_losses(losses))
 
     def check_scores(self, scores: dict[str, float]) -> None:
