@@ -58,7 +58,18 @@ def class_loss(output, batch):
     return reader.call(output[:, None] * weight, {"y": batch["number"] % 3})
 
 
-LOSSES = {"plain": BCE, "counted": counted_loss, "named": named_loss, "classes": class_loss}
+def among_rows(output, batch):
+    jl.log("label", batch["label"])
+    return -(output.log_softmax(0) * batch["label"]).mean()
+
+
+LOSSES = {
+    "whole": jl.WholeBatch(among_rows),
+    "plain": BCE,
+    "counted": counted_loss,
+    "named": named_loss,
+    "classes": class_loss,
+}
 
 
 def fit_on_host(*arguments, **options):
@@ -85,7 +96,7 @@ class DeviceJobChecks:
     def both(self, tmp_path, train, device):
         def fit(build, loss=BCE, **options):
             options = {"optimizer": OPTIMIZERS["adam"], "batch_size": 20, "steps": 4, "clip": 0.3} | options
-            options |= {"schedule": jl.Schedule("cosine", warmup=2), "logging": jl.Logging(every=2)}
+            options = {"schedule": jl.Schedule("cosine", warmup=2), "logging": jl.Logging(every=2)} | options
             ours = jl.fit(build(), loss, train, out=tmp_path / "device", device=device, **options)
             return ours, fit_on_host(build(), loss, train, out=tmp_path / "host", **options)
 
@@ -98,11 +109,26 @@ class DeviceJobChecks:
         for key in ("loss", "gradient_norm", "lr"):
             assert [line[key] for line in ours.history] == pytest.approx([line[key] for line in theirs.history], 1e-3)
 
-    @pytest.mark.parametrize(("name", "slices"), [("counted", 1), ("counted", 2), ("named", 2), ("classes", 2)])
+    @pytest.mark.parametrize(
+        ("name", "slices"), [("counted", 1), ("counted", 2), ("named", 2), ("classes", 2), ("whole", 2)]
+    )
     def test_counts_on_the_device_divide_as_on_the_cpu(self, both, name, slices):
         ours, theirs = both(Mixed, LOSSES[name], slices=slices, optimizer=sgd)
         assert_close(ours.path, theirs.path, 2e-5)
         assert ours.history[-1]["loss"] == pytest.approx(theirs.history[-1]["loss"], 1e-4)
+
+    @pytest.mark.parametrize("several", [False, True])
+    def test_a_scheduler_hooks_and_several_optimisers_train_as_on_the_cpu(self, both, train, several):
+        def optimizer(parameters):
+            make = OPTIMIZERS["adam"]
+            return [make(parameters[:3]), OPTIMIZERS["momentum"](parameters[3:])] if several else make(parameters)
+
+        cycle = jl.Scheduler(
+            partial(optim.lr_scheduler.OneCycleLR, max_lr=0.03, total_steps=5, cycle_momentum=not several)
+        )
+        hooks = [jl.Unfreeze({"table": 1, "layers.0": 2}), jl.WeightAverage(0.5)]
+        ours, theirs = both(Mixed, optimizer=optimizer, schedule=cycle, hooks=hooks, valid=train)
+        assert_close(ours.path, theirs.path, 2e-5)
 
     def test_split_tables_train_as_on_the_cpu(self, both, train):
         ours, theirs = both(partial(Mixed, split=True), slices=2, valid=train, transform=partial(poisoned_at, 1))

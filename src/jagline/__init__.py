@@ -32,11 +32,13 @@ if TYPE_CHECKING:
     from jagline.tools._verify import Verdict, verify
     from jagline.training._callbacks import Event
     from jagline.training._fit import fit
+    from jagline.training._logged import log
     from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
     from jagline.training._randomness import Context
-    from jagline.training._schedules import Schedule
+    from jagline.training._schedules import Schedule, Scheduler
+    from jagline.training._shipped_hooks import Unfreeze, WeightAverage
     from jagline.training.evaluation._predict import evaluate, predict
-    from jagline.training.step._losses import Loss
+    from jagline.training.step._losses import Loss, WholeBatch
 
 __all__ = [
     "Attachments",
@@ -56,9 +58,13 @@ __all__ = [
     "Recovery",
     "Run",
     "Schedule",
+    "Scheduler",
     "Store",
+    "Unfreeze",
     "Validation",
     "Verdict",
+    "WeightAverage",
+    "WholeBatch",
     "WorkerError",
     "bench",
     "evaluate",
@@ -66,6 +72,7 @@ __all__ = [
     "fit",
     "formats",
     "load",
+    "log",
     "nn",
     "predict",
     "recipes",
@@ -93,12 +100,14 @@ if not TYPE_CHECKING:
             "tools._verify": ["Verdict", "verify"],
             "training._callbacks": ["Event"],
             "training._fit": ["fit"],
-            "training.step._losses": ["Loss"],
+            "training.step._losses": ["Loss", "WholeBatch"],
             "training._options": ["Attachments", "Batching", "Logging", "Recovery", "Validation"],
             "training.evaluation._predict": ["evaluate", "predict"],
             "training._randomness": ["Context"],
             "runs._run": ["Run"],
-            "training._schedules": ["Schedule"],
+            "training._schedules": ["Schedule", "Scheduler"],
+            "training._logged": ["log"],
+            "training._shipped_hooks": ["Unfreeze", "WeightAverage"],
         },
         subpackages=["formats", "nn", "recipes"],
     )

@@ -39,7 +39,8 @@ def choices(wrong: object, known: Iterable[str]) -> str:
     """The second half of a message about an unknown name: the nearest match, and what there is."""
     names = list(known)
     listed = ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
-    near = difflib.get_close_matches(str(wrong), names, n=1)
+    begun = [name for name in names if len(str(wrong)) > 1 and name.startswith(str(wrong))]
+    near = sorted(begun, key=len) or difflib.get_close_matches(str(wrong), names, n=1)
     return (f"did you mean {near[0]!r}? There are: " if near else "there are: ") + (listed or "none")
 
 

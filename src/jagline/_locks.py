@@ -5,6 +5,7 @@ import fcntl
 import math
 import os
 import time
+import weakref
 from functools import cache
 from pathlib import Path
 from typing import Self
@@ -26,6 +27,7 @@ class Lock:
 
     def __init__(self, descriptor: int, *, is_enforced: bool) -> None:
         self._file, self.is_enforced = os.fdopen(descriptor, "rb", buffering=0), is_enforced
+        _held.add(self)
 
     def release(self) -> None:
         self._file.close()
@@ -70,3 +72,13 @@ def lock(path: Path) -> Lock:
 @cache
 def _warn_of_no_locks(file_system: int) -> None:
     say("warning: a file system in use has no locks (flock), so nothing keeps two jobs there from using one folder")
+
+
+def _leave_locks_to_the_parent() -> None:
+    """A forked child shares them, and would keep them after its parent was killed."""
+    for held in list(_held):
+        held.release()
+
+
+_held: weakref.WeakSet[Lock] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_leave_locks_to_the_parent)

@@ -33,9 +33,9 @@ class EventFile:
         self._write(file_version="brain.Event:2")
         self._write(step=first_step, session_log={"status": "START"})
 
-    def add(self, step: int, scalars: Mapping[str, float]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
-        self._write(step=step, summary={"value": values})
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._write(step=step, summary={"value": scalars})
 
     def close(self) -> None:
         with suppress(OSError):  # every event was flushed, so a failure has been reported already

@@ -77,6 +77,7 @@ def watched_steps(monkeypatch):
         ("adam", "named", {"slices": 2}),
         ("adamw", "plain", {"precision": "float16"}),
         ("adamax", "counted", {}),
+        ("sgd", "whole", {"slices": 2}),
     ],
 )
 @pytest.mark.parametrize("triton", [True, False])

@@ -50,6 +50,21 @@ def test_ragged_batches_are_compiled_unless_the_job_is_exact(tmp_path, train, ca
     assert capsys.readouterr().err.count("the model is not compiled, since the job is exact") == 1
 
 
+def test_logged_values_and_a_whole_batch_loss_survive_compiling(tmp_path, fixed):
+    def forward(model, batch):
+        jl.log("label", batch["label"])
+        return model(batch)
+
+    loss, options = (
+        jl.WholeBatch(lambda output, batch: (output.view(-1) - batch["label"]).square().mean()),
+        OPTIONS | {"forward": forward, "slices": 2},
+    )
+    eager = jl.fit(Traced(as_if_compiled=True), loss, fixed, out=tmp_path / "eager", **options)
+    compiled = jl.fit(Traced(), loss, fixed, out=tmp_path / "compiled", compile=True, **options)
+    assert_close(compiled.path, eager.path, 1e-6)
+    assert compiled.history[-1]["label"] == eager.history[-1]["label"]
+
+
 def refusing_backend(graph, inputs):
     raise ValueError("the user's own back end was called")
 

@@ -296,8 +296,9 @@ def test_a_transform_draws_by_step_and_slice_and_the_same_in_every_validation(tm
         transform=transform,
     )
     assert len(set(draws[True])) == len(draws[True]) == 8
-    assert draws[False][:2] == draws[False][2:]
-    assert draws[False][0] != draws[False][1]
+    tried, *validated = draws[False]
+    assert validated[:2] == validated[2:]
+    assert tried == validated[0] != validated[1]
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def test_a_stop_signal_saves_and_leaves_even_in_a_validation(fit, valid, tmp_pat
 
         def forward(self, batch):
             self.calls += self.training == training
-            if self.calls == 4:
+            if self.calls == (4 if training else 5):  # one validation batch is tried at the start
                 toys.kill_once(tmp_path / "sent", number)
             return super().forward(batch)
 

@@ -14,7 +14,7 @@ def test_a_later_file_replaces_the_steps_that_it_repeats(tmp_path):
     for steps, loss in ((range(1, 5), 1.0), (range(3, 6), 2.0)):
         events = EventFile(tmp_path / "board", steps[0])
         for step in steps:
-            events.add(step, {"loss": loss, "rows": 10 * step})
+            events.log(step, {"loss": loss, "rows": 10 * step})
         events.close()
     board = EventAccumulator(str(tmp_path / "board")).Reload()
     assert [(event.step, event.value) for event in board.Scalars("loss")] == [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
@@ -27,7 +27,7 @@ def test_a_full_disk_is_an_error_that_names_the_file(tmp_path):
     try:
         with pytest.raises(JaglineError, match="cannot write .*tfevents.*: File too large"):
             for step in range(100):
-                events.add(step, {"loss": 1.0})
+                events.log(step, {"loss": 1.0})
         events.close()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

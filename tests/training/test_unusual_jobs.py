@@ -86,8 +86,12 @@ def test_named_losses_do_not_see_a_batch_that_an_earlier_pass_edited(tmp_path, t
 
 def test_a_mistake_in_a_metric_keeps_the_training_before_it(tmp_path, train, valid, capsys):
     options = {"out": tmp_path, "optimizer": adam, "batch_size": 20, "valid": valid, "metrics": "auc"}
+
+    def wrong_on_the_whole_set(outputs, columns):
+        return {"AUC" if len(outputs) == 20 else "auc": 1}
+
     with pytest.raises(jl.JaglineError, match="no score named 'AUC'"):
-        jl.fit(Net(), BCE, train, validation=jl.Validation(best="AUC"), **options)
+        jl.fit(Net(), BCE, train, validation=jl.Validation(best="AUC"), **options | {"metrics": wrong_on_the_whole_set})
     assert jl.fit(Net(), BCE, train, **options).metrics["auc"] > 0.5
     assert "resumed from step 6" in capsys.readouterr().err
     assert jl.fit(Net(), BCE, train, **options).finished
@@ -261,3 +265,10 @@ def test_a_batch_moves_with_the_objects_in_it():
     assert (moved["graph"], moved["text"]) == ("meta", ["a"])
     assert moved["pair"][0].is_meta
     assert moved["pair"][1].offsets.is_meta
+
+
+def test_a_resume_clears_the_empty_folder_of_a_pruned_checkpoint(tmp_path, train):
+    jl.fit(Net(), BCE, train, out=tmp_path, optimizer=adam, batch_size=20, steps=2)
+    (tmp_path / "checkpoints" / "step-000000001").mkdir()
+    jl.fit(Net(), BCE, train, out=tmp_path, optimizer=adam, batch_size=20, steps=3)
+    assert sorted(path.name[-1] for path in (tmp_path / "checkpoints").glob("step-*")) == ["2", "3"]

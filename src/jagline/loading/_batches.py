@@ -1,7 +1,7 @@
 """Batches and model outputs: trees of dicts, tuples and lists around tensors, `Ragged` and strings."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,21 @@ from jagline.loading._ragged import Ragged
 from jagline.store._columns import Column, split_text
 
 Batch = dict[str, Any]
+
+
+class Pair(NamedTuple):
+    """A batch of a Dataset whose rows are an input and a target."""
+
+    x: Any
+    y: Any
+
+
+def columns_of(batch: Any, target: str) -> Mapping[str, Any]:
+    """A batch's parts by name, as far as they have names. The `y` of a pair or of a PyG graph is the target."""
+    if isinstance(batch, Mapping):
+        return batch
+    parts = batch._asdict() if isinstance(batch, Pair) else batch.to_dict() if hasattr(batch, "to_dict") else {}
+    return {target: parts["y"]} | parts if "y" in parts else parts
 
 
 def assemble(column: Column, buffers: Sequence[Tensor]) -> Any:
@@ -35,6 +50,14 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return tree
 
 
+def plain(output: Any) -> Any:
+    """A model's output without objects such as a transformer's cache, if it is a dict."""
+    if not isinstance(output, Mapping):
+        return output
+    kinds = (Tensor, Ragged, Mapping, tuple, list, type(None))
+    return {name: plain(value) for name, value in output.items() if isinstance(value, kinds)}
+
+
 def to_device(tree: Any, device: torch.device) -> Any:
     """An object that can move itself, such as a tokenizer's output or a graph, is asked to."""
     if device.type == "cpu":
@@ -52,7 +75,7 @@ def pinned(tree: Any) -> Any:
     def pin(tensor: Tensor) -> Tensor:
         return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
-    return map_tensors(tree, pin) if isinstance(tree, dict) else tree
+    return map_tensors(tree, pin) if isinstance(tree, (dict, Pair)) else tree
 
 
 def _is_branch(tree: Any) -> bool:
@@ -60,10 +83,23 @@ def _is_branch(tree: Any) -> bool:
     return isinstance(tree, (tuple, list)) and not is_text
 
 
-def join(parts: Sequence[Any]) -> Any:
-    """The rows of several batches or outputs, one after another."""
+def join(parts: Sequence[Any], *, padding: int | None = None, sizes: Sequence[int] | None = None) -> Any:
+    """The rows of several batches or outputs, one after another.
+
+    With `padding`, their second axes may differ. With the parts' `sizes` in rows, single numbers are averaged.
+    """
     first = parts[0]
+    if (
+        isinstance(first, Tensor)
+        and sizes is not None
+        and first.is_floating_point()
+        and not any(part.ndim for part in parts)
+    ):
+        return first + sum((part - first) * (size / sum(sizes)) for part, size in zip(parts, sizes, strict=True))
     if isinstance(first, Tensor):
+        if padding is not None and all(part.ndim > 1 for part in parts):
+            longest = max(part.shape[1] for part in parts)
+            parts = [_padded(part, longest, padding if part.dtype.is_signed else 0) for part in parts]
         shapes = {tuple(part.shape[1:]) for part in parts}
         if len(shapes) > 1:
             raise JaglineError(
@@ -74,9 +110,9 @@ def join(parts: Sequence[Any]) -> Any:
     if isinstance(first, Ragged):
         return Ragged.from_lengths(join([part.values for part in parts]), torch.cat([part.lengths for part in parts]))
     if isinstance(first, Mapping):
-        return {key: join([part[key] for part in parts]) for key in first}
+        return {key: join([part[key] for part in parts], padding=padding, sizes=sizes) for key in first}
     if isinstance(first, tuple):
-        return like(type(first), [join(column) for column in zip(*parts, strict=True)])
+        return like(type(first), [join(column, padding=padding, sizes=sizes) for column in zip(*parts, strict=True)])
     if isinstance(first, list):
         return [item for part in parts for item in part]
     if first is None:
@@ -85,6 +121,12 @@ def join(parts: Sequence[Any]) -> Any:
         f"cannot join outputs of type {type(first).__name__}; return tensors, jl.Ragged, lists with an item per row, "
         "or dicts and tuples of these"
     )
+
+
+def _padded(rows: Tensor, length: int, value: int) -> Tensor:
+    if rows.shape[1] == length:
+        return rows
+    return torch.cat([rows, rows.new_full((len(rows), length - rows.shape[1], *rows.shape[2:]), value)], 1)
 
 
 def like(kind: type, items: list[Any]) -> Any:

@@ -1,14 +1,15 @@
 """Batches from a map-style torch Dataset, converted by the same rules as `write`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from jagline._errors import JaglineError
-from jagline.loading._batches import Batch, assemble
+from jagline.loading._batches import Batch, Pair, assemble
 from jagline.store._columns import UNKNOWN, Column, ColumnData, no_rows
 from jagline.store._from_python import columns_of_rows
 from jagline.store._store import select_columns
@@ -22,12 +23,20 @@ class DatasetSource:
 
     runs_user_code = True
 
-    def __init__(self, dataset: Any, columns: Sequence[str] | None = None, target: str = "label") -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        columns: Sequence[str] | None = None,
+        target: str = "label",
+        *,
+        collate_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        """`collate_fn` is a DataLoader's."""
         self.dataset = dataset
         self.known_columns: tuple[Column, ...] | None = None  # a resume sets this, and so reads no row it has passed
         self._names = [columns] if isinstance(columns, str) else columns
         self._target = target
-        self._collate = _collate_of(dataset)
+        self._collate_fn, self._collate = collate_fn, collate_fn or _collate_of(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -36,26 +45,36 @@ class DatasetSource:
     def columns(self) -> tuple[Column, ...]:
         if self.known_columns is None:
             spread = np.unique(np.linspace(0, len(self) - 1, _PROBED_ROWS).astype(np.int64))
-            found = self._read(spread) if len(self) and self._collate is None else []
+            has_columns = len(self) and self._collate is None and not _is_positional(self._items(spread[:1])[0])
+            found = self._read(spread) if has_columns else []
             self.known_columns = tuple(data.column for data in found)
         return self.known_columns
 
+    def with_all_columns(self) -> "DatasetSource":
+        return DatasetSource(self.dataset, None, self._target, collate_fn=self._collate_fn)
+
     def fetch(self, rows: np.ndarray) -> Batch:
-        if self._collate is not None:
-            batch = self._collate(self._items(rows))
-            if isinstance(batch, (tuple, list)) and len(batch) == 2 and isinstance(batch[0], Mapping):
-                batch = {**batch[0], self._target: batch[1]}
-            if self._names is not None:
-                batch = {name: batch[name] for name in self._selected(batch)}
-        else:
-            columns = self.columns
-            lists = {column.name for column in columns if column.depth}
-            read = self._read(rows, lists) if len(rows) else map(no_rows, columns)
-            found = {data.column.name: data for data in read}
-            if found.keys() != {column.name for column in columns}:
-                raise JaglineError(f"the dataset's row {rows[0]} has the columns {list(found)}, unlike its other rows")
-            batch = {column.name: _batch_value(found[column.name], column) for column in columns}
-        return batch
+        if self._collate is not None or (len(rows) and not self.columns):
+            return self._collated(rows)
+        columns = self.columns
+        lists = {column.name for column in columns if column.depth}
+        read = self._read(rows, lists) if len(rows) else map(no_rows, columns)
+        found = {data.column.name: data for data in read}
+        if found.keys() != {column.name for column in columns}:
+            raise JaglineError(f"the dataset's row {rows[0]} has the columns {list(found)}, unlike its other rows")
+        return {column.name: _batch_value(found[column.name], column) for column in columns}
+
+    def _collated(self, rows: np.ndarray) -> Any:
+        batch = (self._collate or default_collate)(self._items(rows))
+        is_sequence = isinstance(batch, (tuple, list))
+        if is_sequence and len(batch) == 2 and isinstance(batch[0], Mapping):
+            batch = {**batch[0], self._target: batch[1]}
+        elif is_sequence and (self._collate_fn or not self._collate):  # what a `collate` method gives stays as it is
+            batch = Pair(*batch) if len(batch) == 2 and not isinstance(batch[0], str) else batch
+            batch = batch[0] if len(batch) == 1 and isinstance(batch[0], torch.Tensor) else batch
+        if self._names is not None and not isinstance(batch, Mapping):
+            raise JaglineError(f"columns are chosen by name, and this data's batch is a {type(batch).__name__}")
+        return batch if self._names is None else {name: batch[name] for name in self._selected(batch)}
 
     def entries(self) -> dict[str, int]:
         return {name: int(lengths.sum()) for name, lengths in self._lengths.items()}
@@ -98,8 +117,8 @@ class DatasetSource:
         if isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], Mapping):
             return {**item[0], self._target: item[1]}
         raise JaglineError(
-            f"the dataset's row {index} is a {type(item).__name__}; return a dict or (dict, label), "
-            "or give the dataset a collate method"
+            f"the dataset's row {index} is a {type(item).__name__}; return a dict or (dict, label), or else (x, y) "
+            "with a batch_size, or give the dataset a collate method"
         )
 
     def _read(self, rows: np.ndarray, lists: Collection[str] = ()) -> list[ColumnData]:
@@ -114,10 +133,25 @@ class DatasetSource:
             raise JaglineError(f"among the dataset's rows {listed}, counted again from 0: {error}") from None
 
 
+def _is_positional(item: Any) -> bool:
+    """Whether a row is a tensor or a tuple such as `(x, y)`, which is stacked as a DataLoader would."""
+    if isinstance(item, (tuple, list)):
+        return not (len(item) == 2 and isinstance(item[0], Mapping))
+    return isinstance(item, (torch.Tensor, np.ndarray))
+
+
 def _collate_of(dataset: Any) -> Any:
-    if isinstance(dataset, torch.utils.data.Subset) and not hasattr(dataset, "collate"):  # as from random_split
-        return _collate_of(dataset.dataset)
-    return getattr(dataset, "collate", None)
+    if hasattr(dataset, "collate") or not isinstance(dataset, (Subset, ConcatDataset)):
+        collate = getattr(dataset, "collate", None)
+        if getattr(collate, "__module__", "").startswith("torch_geometric.data.in_memory"):  # it builds their storage
+            raise JaglineError("give a PyG data set as torch_geometric.loader.DataLoader(dataset, batch_size=...)")
+        return collate
+    found = list(map(_collate_of, [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets))
+    if len({getattr(collate, "__func__", collate) for collate in found}) > 1:
+        raise JaglineError(
+            "the parts of the ConcatDataset collate differently; give it as a DataLoader with a collate_fn"
+        )
+    return found[0]
 
 
 def _batch_value(data: ColumnData, expected: Column) -> Any:

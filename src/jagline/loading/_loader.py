@@ -14,11 +14,12 @@ from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._source import open_source
+from jagline.loading._weighted import Weights
 from jagline.store._turns import Turns
 
 
 class Loader:
-    """Yields the batches of a store or dataset, the short last one too. Each pass is the next epoch.
+    """Yields the batches of a store or dataset, the short last one too unless `drop_last`. Each pass is the next epoch.
 
     With the same options these are the global batches that `fit` trains on.
 
@@ -32,6 +33,8 @@ class Loader:
         columns: The columns to load; all by default.
         length_column: The list column that `token_budget` and `group_by_length` measure; by default the largest.
         group_by_length: Put rows of like length together, within windows of about 64 batches.
+        weights: A column, or a number for each row: draw each epoch's rows by these, with replacement.
+        drop_last: Leave out an epoch's short last batch.
         pin_memory: Put batches in page-locked memory when CUDA is available.
     """
 
@@ -47,6 +50,8 @@ class Loader:
         columns: Sequence[str] | None = None,
         length_column: str | None = None,
         group_by_length: bool = False,
+        weights: Weights | None = None,
+        drop_last: bool = False,
         pin_memory: bool = True,
     ) -> None:
         self._source = open_source(data, columns)
@@ -59,6 +64,8 @@ class Loader:
             shuffle_shards=shuffle_shards,
             length_column=length_column,
             group_by_length=group_by_length,
+            weights=weights,
+            drop_last=drop_last,
         )
         self._pin = pin_memory and torch.cuda.is_available()
         self._next_epoch = 0

@@ -12,6 +12,7 @@ from jagline.loading._kernels import cut_by_budget, permuted
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.loading._shard_shuffle import ShardShuffle, warn_of_thrashing
 from jagline.loading._source import Source
+from jagline.loading._weighted import WeightedRows, Weights
 from jagline.store._columns import offsets_of
 from jagline.store._turns import Turns
 
@@ -49,6 +50,8 @@ class Plan:
         length_column: str | None = None,
         group_by_length: bool = False,
         shuffle_shards: int | None = None,
+        weights: Weights | None = None,
+        drop_last: bool = False,
     ) -> None:
         if (batch_size is None) == (token_budget is None):
             raise JaglineError("give either batch_size (rows in a batch) or token_budget (entries in a batch)")
@@ -60,13 +63,19 @@ class Plan:
         self.source = source
         self.batch_size = batch_size
         self.token_budget = token_budget
-        self._rows = len(source)
-        self._shuffle = bool(shuffle)
+        self.drop_last = bool(drop_last)
+        self._rows = _rows_in_an_epoch(len(source), batch_size) if drop_last else len(source)
+        self.shuffle = bool(shuffle)
         self._seed = int(seed)
         self._grouped = group_by_length
         if shuffle_shards is not None and not shuffle:
             raise JaglineError("shuffle_shards says how to shuffle, so it needs shuffle=True")
         self.by_shards = None if shuffle_shards is None else ShardShuffle(source, shuffle_shards, self._seed)
+        if weights is not None and (shuffle_shards is not None or not shuffle):
+            raise JaglineError(
+                "weights draws rows at random from all the data, so it needs shuffle=True and no shuffle_shards"
+            )
+        self.by_weight = None if weights is None else WeightedRows(source, weights)
         self._turns = None
         if isinstance(source, StoreSource) and source.remote is not None:
             self._turns = (Turns.all_at_once if shuffle else Turns.one_by_one)(len(source.remote.sizes))
@@ -135,7 +144,7 @@ class Plan:
         return (self._window(epoch, number) for number in range(-(-self._rows // self._window_rows)))
 
     def _first_batches(self, epoch: int) -> np.ndarray:
-        if not self._shuffle:
+        if not self.shuffle:
             epoch = 0  # all are alike
         if epoch not in self._window_starts:
             self._window_starts[epoch] = offsets_of([len(window.order) for window in self._windows(epoch)])
@@ -146,8 +155,10 @@ class Plan:
         stop = min(start + self._window_rows, self._rows)
         if self.by_shards is not None:
             rows = self.by_shards.rows(epoch, start, stop)
-        elif self._shuffle:
-            rows = permuted(start, stop, self._rows, derive_seed(self._seed, Stream.ROW_ORDER, epoch))
+        elif self.by_weight is not None:
+            rows = self.by_weight.draw(stop - start, derive_seed(self._seed, Stream.WEIGHTED_ROWS, epoch, number))
+        elif self.shuffle:
+            rows = permuted(start, stop, len(self.source), derive_seed(self._seed, Stream.ROW_ORDER, epoch))
         else:
             rows = np.arange(start, stop)
         if self.length_column is not None:
@@ -160,10 +171,19 @@ class Plan:
         else:
             bounds = np.append(np.arange(0, len(rows), self.batch_size), len(rows))
         order = np.arange(len(bounds) - 1)
-        if self._grouped and self._shuffle:
+        if self._grouped and self.shuffle:
             full = len(order) if self.batch_size is None else len(rows) // self.batch_size  # a short batch stays last
             order[:full] = permuted(0, full, full, derive_seed(self._seed, Stream.BATCH_ORDER, epoch, number))
         return _Window((epoch, number), rows, bounds, order)
+
+
+def _rows_in_an_epoch(rows: int, batch_size: int | None) -> int:
+    """Without the short last batch."""
+    if batch_size is None:
+        raise JaglineError("drop_last needs a batch_size; under a token budget no batch is the short one")
+    if 0 < rows < batch_size:
+        raise JaglineError(f"drop_last leaves nothing of {rows} rows in batches of {batch_size}; lower the batch size")
+    return rows - rows % batch_size
 
 
 def _length_column(source: Source, name: str | None) -> str:

@@ -1,7 +1,9 @@
 """`Ragged`: rows of different lengths, without padding."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +17,18 @@ from jagline._errors import JaglineError, require_count
 from jagline.loading._kernels import longest_row, pad_rows
 
 _CPU = torch.device("cpu")
+
+_exported_longest: ContextVar[Callable[[Tensor], int] | None] = ContextVar("exported_longest", default=None)
+
+
+@contextmanager
+def exporting_longest(longest_of: Callable[[Tensor], int]) -> Iterator[None]:
+    """While an export traces the block, `longest_of(offsets)` gives the longest row's length as a symbol."""
+    token = _exported_longest.set(longest_of)
+    try:
+        yield
+    finally:
+        _exported_longest.reset(token)
 
 
 class _Longest(NamedTuple):
@@ -76,7 +90,8 @@ class Ragged:
         values = self.values.padded(fill) if isinstance(self.values, Ragged) else self.values
         if not isinstance(values, Tensor):
             raise JaglineError("a list of strings cannot be padded; use .values or .tolist()")
-        require_count("width", width, least=0)
+        if width is not None and not isinstance(width, torch.SymInt):
+            require_count("width", width, least=0)
         if width is None or (self.offsets.is_cpu and _is_eager()):  # which also checks the offsets
             longest = self._longest()
         shape = (len(self), longest if width is None else width, *values.shape[1:])
@@ -110,17 +125,21 @@ class Ragged:
 
     def tolist(self) -> list[Any]:
         """The rows as nested Python lists."""
+        bounds = self._bounds()
         entries = self.values if isinstance(self.values, list) else self.values.tolist()
-        return [entries[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        return [entries[start:stop] for start, stop in bounds]
 
     def __len__(self) -> int:
         return self.offsets.shape[0] - 1
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+        return (self.values[start:stop] for start, stop in self._bounds())
 
     def __getitem__(self, index: int | slice | list[int] | np.ndarray | Tensor) -> Any:
         """One row's values, or a `Ragged` of the rows picked by a slice, by row numbers or by a boolean mask."""
+        if _is_exporting() and isinstance(index, (int, slice)):  # `range` would fix the number of rows
+            numbers = torch.arange(len(self), device=self.offsets.device)[index]
+            return self[numbers] if isinstance(index, slice) else self[numbers[None]].values
         if isinstance(index, slice):
             rows = range(len(self))[index]
             if rows.step == 1:
@@ -149,6 +168,14 @@ class Ragged:
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         self.values, self.offsets, self._known_longest = state[1]["values"], state[1]["offsets"], None
 
+    def _bounds(self) -> Iterator[tuple[int, int]]:
+        if _is_exporting():
+            raise JaglineError(
+                "a Python loop over a Ragged's rows, or its tolist(), cannot be exported; work on all rows at once "
+                "with jl.nn.pool, softmax and expand, or with padded() and mask"
+            )
+        return pairwise(self.offsets.tolist())
+
     def _around(self, values: Any) -> "Ragged":
         same_rows = Ragged(values, self.offsets)
         if _is_eager():
@@ -163,6 +190,8 @@ class Ragged:
 
     def _longest(self) -> int:
         if not _is_eager():
+            if _is_exporting() and (longest_of := _exported_longest.get()):
+                return longest_of(self.offsets)
             return int(self.lengths.max()) if len(self) else 0
         if not self.offsets.is_cpu:
             known = self._known_longest
@@ -200,6 +229,11 @@ _pytree.register_pytree_node(
 def _is_eager() -> bool:
     """Whether tensors hold real memory, as they do not under tracers, compilers and `torch.func`."""
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+def _is_exporting() -> bool:
+    """Whether `jl.export` is tracing. torch.compile stops at the first test, since it cannot read a ContextVar."""
+    return not torch.compiler.is_dynamo_compiling() and _exported_longest.get() is not None
 
 
 def _is_plain_memory(values: Tensor) -> bool:

@@ -15,6 +15,7 @@ class Stream(enum.IntEnum):
     TRANSFORM = 3
     DATASET = 4
     SHARD_ORDER = 5
+    WEIGHTED_ROWS = 6
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from jagline._errors import JaglineError
+from jagline.loading._data_loader import check_data_loader
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
 from jagline.store._store import Store
@@ -19,12 +20,15 @@ def open_source(data: Any, columns: Sequence[str] | None = None, target: str = "
         data = Store(data)
     if isinstance(data, Store):
         return StoreSource(data, columns)
-    if isinstance(data, DataLoader):
-        raise JaglineError("jagline plans the batches itself: pass the DataLoader's .dataset")
-    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if not indexed or isinstance(data, (IterableDataset, Mapping)) or hasattr(data, "__arrow_c_stream__"):
+    dataset = data.dataset if isinstance(data, DataLoader) else data
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexed or isinstance(dataset, (IterableDataset, Mapping)) or hasattr(dataset, "__arrow_c_stream__"):
         raise JaglineError(
-            f"data must be a Store, a store's path or a map-style Dataset, not a {type(data).__name__}; "
-            "jl.write(path, data) makes a store of a table or a stream of rows"
+            f"data must be a Store, a store's path, or a map-style Dataset or its DataLoader, not a "
+            f"{type(dataset).__name__}. A table or a stream of rows is written once, and the store is then the data: "
+            "store = jl.write(path, rows), where each row is a dict"
         )
-    return DatasetSource(data, columns, target)
+    if not isinstance(data, DataLoader):
+        return DatasetSource(dataset, columns, target)
+    check_data_loader(data)
+    return DatasetSource(dataset, columns, target, collate_fn=data.collate_fn)

@@ -28,6 +28,8 @@ def defaults_for(chosen: Training, defaults: Training) -> Training:
         usual = inspect.signature(optimizer_type(chosen.optimizer)).parameters["lr"].default
         rate = _USUAL_RATES.get(chosen.optimizer.lower(), usual)
         defaults = replace(defaults, lr=rate, weight_decay=None, momentum=None, eps=None)
+    if chosen.schedule == "plateau":
+        defaults = replace(defaults, warmup=None)
     return replace(defaults, schedule="piecewise") if chosen.lr_changes else defaults
 
 
@@ -55,9 +57,11 @@ def optimizer_for(training: Training, setup: Setup, model: nn.Module, device: to
         raise jl.JaglineError(f"--optimizer {training.optimizer} cannot train this model: {error}") from error
 
 
-def schedule_for(training: Training) -> jl.Schedule | None:
+def schedule_for(training: Training) -> jl.Schedule | jl.Scheduler | None:
+    if training.schedule == "plateau":
+        return _plateau(training)
     if training.final_lr and training.schedule not in ("linear", "cosine", "noam"):
-        raise jl.JaglineError("--final-lr needs a --schedule that falls: linear, cosine or noam")
+        raise jl.JaglineError("--final-lr needs a --schedule that falls: linear, cosine, noam or plateau")
     if training.schedule in (None, "constant") and not training.warmup:
         return None
     rate, warmup = training.lr or 1.0, training.warmup or 0
@@ -75,3 +79,16 @@ def schedule_for(training: Training) -> jl.Schedule | None:
         floor=floor,
         changes=changes,
     )
+
+
+def _plateau(training: Training) -> jl.Scheduler:
+    """It follows the validation loss. --final-lr is that of --lr, and other groups' rates keep their proportion."""
+    if training.warmup or training.lr_changes:
+        raise jl.JaglineError("--schedule plateau follows validation alone; leave out --warmup and --lr-changes")
+    floor = (training.final_lr or 0) / (training.lr or 1.0)
+
+    def make(optimizer: optim.Optimizer) -> optim.lr_scheduler.LRScheduler:
+        lowest = [group["lr"] * floor for group in optimizer.param_groups]
+        return optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, min_lr=lowest)
+
+    return jl.Scheduler(make, monitor="loss")

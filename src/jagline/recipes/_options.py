@@ -58,8 +58,8 @@ class Training:
     """The optimiser's momentum."""
     eps: float | None = None
     """The optimiser's epsilon."""
-    schedule: Literal["constant", "piecewise", "linear", "cosine", "noam"] | None = None
-    """How the learning rate changes after the warm-up."""
+    schedule: Literal["constant", "piecewise", "linear", "cosine", "noam", "plateau"] | None = None
+    """How the learning rate changes after the warm-up. plateau halves it after each validation without a gain."""
     warmup: float | None = None
     """Steps over which the learning rate rises; below 1, a share of the run."""
     final_lr: float | None = None
@@ -149,6 +149,8 @@ class Running:
     """Keep the outputs of each validation in the run."""
     tensorboard: bool = False
     """Also write TensorBoard events."""
+    tracker: list[Literal["tensorboard", "mlflow", "wandb"]] | None = None
+    """Send each line of the log to these trackers."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:

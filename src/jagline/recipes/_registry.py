@@ -33,6 +33,6 @@ def recipe_of(run: Run) -> Recipe:
         raise JaglineError(
             f"{run.url or run.path} was not trained by a recipe, and a run holds weights but no code. "
             "Build your model, call jl.Run(path).load_weights(model), and then jl.predict(model, data) or "
-            "torch.onnx.export"
+            "jl.export(model, out, example=batch)"
         )
     return find_recipe(run.settings["recipe"])

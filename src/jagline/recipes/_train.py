@@ -130,7 +130,10 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
         checkpoint_every=running.checkpoint_every,
         callbacks=[export_checkpoint] if running.export else [],
         logging=jl.Logging(
-            every=running.log_every, valid_batch=running.log_valid_batch, tensorboard=running.tensorboard
+            every=running.log_every,
+            valid_batch=running.log_valid_batch,
+            tensorboard=running.tensorboard,
+            trackers=running.tracker or (),
         ),
         recovery=jl.Recovery(
             keep_checkpoints=running.keep_checkpoints,

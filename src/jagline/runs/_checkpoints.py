@@ -2,12 +2,13 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
@@ -27,6 +28,7 @@ from jagline._files import (
     write_json,
 )
 from jagline._messages import say
+from jagline._optimizers import parameters_of
 from jagline._safetensors import Stream, write_tensors
 from jagline.cluster._trees import flatten, unflatten
 from jagline.loading._batches import map_tensors
@@ -48,7 +50,8 @@ from jagline.runs._progress import Best, Progress
 from jagline.runs._weights import load_tensors, load_weights, start_split_tables
 from jagline.tables._tables import Tables
 
-SPEED_SETTINGS = ("fused", "foreach", "capturable")  # an optimiser's settings that follow the device
+_SPEED_SETTINGS = ("fused", "foreach", "capturable")  # an optimiser's settings that follow the device
+_PARTS = "jagline"
 
 
 @dataclass(frozen=True)
@@ -67,20 +70,22 @@ class Checkpoint:
         for name in (WEIGHTS, OPTIMIZER):
             _check(self.path / name, self.checksums[name])
 
+    def parts(self) -> dict[str, Any]:
+        """The state of a scheduler and of hooks, which is saved with the optimiser's."""
+        return map_tensors(self._saved()[0].get(_PARTS, {}), Tensor.clone)
+
     def restore(self, model: nn.Module, optimizer: optim.Optimizer, tables: Tables) -> None:
         """A table is saved whole, so it may have been split in any way, or not at all."""
         load_weights(model, self.path / WEIGHTS)
         start_split_tables(model, tables, self.path / WEIGHTS)
-        found = load_tensors(self.path / OPTIMIZER)
-        tensors = [found[str(number)] for number in range(len(found))]
-        keys = {id(tensor): str(number) for number, tensor in enumerate(tensors)}
-        saved = unflatten(self.optimizer, tensors)
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        saved, keys = self._saved()
+        saved.pop(_PARTS, None)
+        held = parameters_of(optimizer)
         sharded = {index: table for index in saved["state"] if (table := tables.sharded_with(held[index]))}
         for_owners = {index: saved["state"].pop(index) for index in sharded}
         saved = map_tensors(saved, Tensor.clone)  # the tensors are mapped from a file that is later pruned
         groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
-        optimizer.load_state_dict(saved | {"param_groups": [ours | dict(_storable(theirs)) for ours, theirs in groups]})
+        optimizer.load_state_dict(saved | {"param_groups": [ours | _group_to_save(theirs) for ours, theirs in groups]})
         for index, state in saved["state"].items():
             parameter, loaded = held[index], optimizer.state[held[index]]
             for name, value in state.items():  # torch casts these to the parameter's type, and ignores its layout
@@ -100,12 +105,18 @@ class Checkpoint:
                 if name != "step":
                     table.load(name, self.path / OPTIMIZER, keys[id(value)])
 
+    def _saved(self) -> tuple[Any, dict[int, str]]:
+        """The optimiser's state, and each tensor's key in the file by its `id`."""
+        found = load_tensors(self.path / OPTIMIZER)
+        tensors = [found[str(number)] for number in range(len(found))]
+        return unflatten(self.optimizer, tensors), {id(tensor): str(number) for number, tensor in enumerate(tensors)}
 
-def optimizer_tensors(optimizer: optim.Optimizer) -> tuple[Any, dict[str, Tensor]]:
+
+def optimizer_tensors(optimizer: optim.Optimizer, parts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     """Its state as JSON that refers to tensors by number, and those tensors."""
     state, tensors = optimizer.state_dict(), list[Tensor]()
-    state["param_groups"] = [dict(_storable(group)) for group in state["param_groups"]]
-    layout = flatten(state, tensors)
+    state["param_groups"] = [_group_to_save(group) for group in state["param_groups"]]
+    layout = flatten(state | {_PARTS: parts} if parts else state, tensors)
     return layout, {str(number): tensor for number, tensor in enumerate(tensors)}
 
 
@@ -150,6 +161,8 @@ class Checkpoints:
         paths = self.paths()
         with explaining_os_errors(f"clean {self._folder}"):
             for path in paths[paths.index(checkpoint.path) + 1 :]:
+                self._remove(path)
+            for path in set(_by_step(self._folder, "")) - set(paths):  # a kill in pruning leaves an empty folder
                 self._remove(path)
             for folder in (CHECKPOINTS, BEST, PREDICTIONS):
                 sweep(self._run / folder)
@@ -233,10 +246,21 @@ def _check(file: Path, digest: str) -> None:
             raise JaglineError(f"{file} is damaged: it does not match its checksum")
 
 
-def _storable(group: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A group's settings, without functions and other objects, which the resuming program supplies again."""
-    for name, value in group.items():
+def storable(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Without functions and other objects, which the resuming program supplies again."""
+    kept = {}
+    for name, value in state.items():
         with suppress(JaglineError):
             flatten(value, [])
-            if name not in SPEED_SETTINGS:
-                yield name, value
+            kept[name] = value
+    return kept
+
+
+def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Those of a group's settings that can be compared."""
+    plain = (bool, int, float, str, tuple, np.generic, Tensor, type(None))
+    return {name: value for name, value in group.items() if isinstance(value, plain) and name not in _SPEED_SETTINGS}
+
+
+def _group_to_save(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in storable(group).items() if name not in _SPEED_SETTINGS}

@@ -1,36 +1,37 @@
-"""A run's log lines: `metrics.jsonl`, and TensorBoard's events."""
+"""A run's log lines: `metrics.jsonl`, and its trackers."""
 
 import json
 import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jagline._files import explaining_os_errors
-from jagline._tensorboard import EventFile
-from jagline.runs._layout import HISTORY, TENSORBOARD
+from jagline.runs._layout import HISTORY
 from jagline.runs._progress import Progress
+from jagline.runs._trackers import Tracker, open_tracker
 
 
 class History:
     """`metrics.jsonl`. It is cut back to the checkpoint on a resume, so that no step is in it twice."""
 
-    def __init__(self, run: Path, progress: Progress, *, tensorboard: bool) -> None:
+    def __init__(self, run: Path, progress: Progress, trackers: Sequence[str | Tracker]) -> None:
         self._path = run / HISTORY
         with explaining_os_errors(f"write {self._path}"):
             self._file = self._path.open("ab+", buffering=0)
             self._file.seek(0)
             self._file.truncate(self._file.read(progress.log_bytes).rfind(b"\n") + 1)
-        self._board = EventFile(run / TENSORBOARD, progress.step + 1) if tensorboard else None
+        self._trackers = [open_tracker(choice, run, progress.step + 1) for choice in trackers]
 
     def add(self, line: dict[str, Any]) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in line.items()}
         with explaining_os_errors(f"write {self._path}"):
             self._file.write(json.dumps(finite).encode() + b"\n")
-        if self._board is not None:
+        for tracker in self._trackers:
             scalars = {name: value for name, value in finite.items() if name != "step" and value is not None}
-            self._board.add(line["step"], scalars)
+            tracker.log(line["step"], scalars)
 
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
@@ -42,5 +43,6 @@ class History:
     def close(self) -> None:
         with suppress(OSError):
             self._file.close()
-        if self._board is not None:
-            self._board.close()
+        for tracker in self._trackers:
+            if hasattr(tracker, "close"):
+                tracker.close()

@@ -151,7 +151,10 @@ class Run:
         if train is None and (store is None or not (as_url(store) or Path(store).exists())):
             raise JaglineError(f"the training data of {self.path} is not at hand; in Python, call run.loader(train)")
         names = ("batch_size", "token_budget", "shuffle", "seed", "length_column", "group_by_length", "shuffle_shards")
-        loader = Loader(store if train is None else train, **{name: settings.get(name) for name in names})
+        if isinstance(settings.get("weights"), dict):
+            raise JaglineError("a run does not keep weights that were given as numbers; give them to jl.Loader")
+        options = {name: settings.get(name) for name in (*names, "weights", "drop_last")}
+        loader = Loader(store if train is None else train, **options)
         if loader._source.identity() != settings["train"]:
             raise JaglineError(f"{self.path} was trained on other data: {settings['train']}")
         if (by_shards := loader._plan.by_shards) and by_shards.layout != settings["shards"]:

@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 
 from jagline._safetensors import Stream
-from jagline.runs._checkpoints import Checkpoints, optimizer_tensors
+from jagline.runs._checkpoints import Checkpoints
 from jagline.runs._progress import Best, Progress
 from jagline.runs._snapshots import SnapshotMemory
 from jagline.runs._storage import RunStorage
@@ -27,8 +27,11 @@ class Saved(NamedTuple):
 class Saver:
     """Call `take_saved` now and then: it tells of finished checkpoints, and raises what the thread met."""
 
-    def __init__(self, storage: RunStorage, model: nn.Module, optimizer: optim.Optimizer, stream: Stream) -> None:
-        self._storage, self._model, self._optimizer = storage, model, optimizer
+    def __init__(
+        self, storage: RunStorage, model: nn.Module, state: Callable[[], tuple[Any, dict[str, Tensor]]], stream: Stream
+    ) -> None:
+        """`state` calls `optimizer_tensors`."""
+        self._storage, self._model, self._state = storage, model, state
         self._checkpoints = Checkpoints(storage.folder, stream)
         self._thread = ThreadPoolExecutor(1, "jagline-save")
         self._pending: dict[str, Future[None]] = {}  # at most one best model and one checkpoint
@@ -38,7 +41,7 @@ class Saver:
 
     def prepare(self, kind: Literal["best", "checkpoint"]) -> None:
         """Get the memory for a snapshot ready beside training, so that the first save is as quick as the others."""
-        files = [model_tensors(self._model), *([optimizer_tensors(self._optimizer)[1]] if kind == "checkpoint" else [])]
+        files = [model_tensors(self._model), *([self._state()[1]] if kind == "checkpoint" else [])]
         if kind not in self._pending and self._memory[kind].reserve(files):
             self._pending[kind] = self._thread.submit(self._memory[kind].touch)
 
@@ -51,7 +54,7 @@ class Saver:
     def save_checkpoint(self, progress: Progress, keep: int, *, first: Callable[[], None], at_once: bool) -> None:
         """`first` puts on the disk what else the checkpoint counts on."""
         progress = replace(copy.deepcopy(progress), best=progress.best)
-        layout, state = optimizer_tensors(self._optimizer)
+        layout, state = self._state()
 
         def write(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
             first()

@@ -14,6 +14,7 @@ from jagline.loading._ragged import Ragged, _is_eager
 from jagline.tables._allocation import allocating
 from jagline.tables._lookup import anchor_for, lookup
 from jagline.tables._protocols import Bags, Table, refuse_id
+from jagline.tables._split_weight import guard_weight
 from jagline.tables.cpu._kernels import CpuKernels, first_rows, suits_cpu_kernels
 
 _split_by_default = ContextVar("split_by_default", default=False)
@@ -94,6 +95,8 @@ class Embedding(nn.Module):
         """For the length of a `fit`, send lookups and their gradients to `table`."""
         self._table = table
         self._anchor = None if table is None else anchor_for(table)
+        if self.split:
+            guard_weight(self.weight, on=table is not None)
 
     def _pool(self, ids: Tensor, bags: Bags) -> Tensor:
         ids, weights = _as_ids(ids), bags.weights

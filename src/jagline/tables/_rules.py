@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 
+from jagline._optimizers import owner_of
 from jagline.cluster._trees import message
 
 ParameterGroup = dict[str, Any]
@@ -75,6 +76,7 @@ class Rule(NamedTuple):
 
 def rule_for(optimizer: optim.Optimizer, group: ParameterGroup) -> Rule | None:
     """The rule that equals the optimiser's own step on a whole tensor, if there is one."""
+    optimizer = owner_of(optimizer, group)
     if any(group.get(name) for name in ("amsgrad", "maximize", "dampening", "differentiable")):
         return None
     return RULES["momentum"] if type(optimizer) is optim.SGD and group["momentum"] else _BY_TYPE.get(type(optimizer))
@@ -86,6 +88,7 @@ def row_rule_for(optimizer: optim.Optimizer, group: ParameterGroup) -> Rule | No
     Momentum and weight decay in SGD and Adagrad move untouched rows too. The Adam family is lazy: untouched rows keep
     their weights and moments.
     """
+    optimizer = owner_of(optimizer, group)
     moves_all_rows = type(optimizer) in (optim.SGD, optim.Adagrad) and (group.get("momentum") or group["weight_decay"])
     return None if moves_all_rows or group.get("amsgrad") or group.get("maximize") else _BY_TYPE.get(type(optimizer))
 

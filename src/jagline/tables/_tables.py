@@ -8,12 +8,14 @@ from torch import Tensor, nn, optim
 
 from jagline._errors import JaglineError
 from jagline._numbers import Number, is_asynchronous
+from jagline._optimizers import owner_of
 from jagline.cluster._group import Group
 from jagline.tables._backends import Backends
 from jagline.tables._embedding import Embedding, split_tables
 from jagline.tables._local import LocalTable
 from jagline.tables._protocols import RowGradient, Table
 from jagline.tables._rules import row_rule_for
+from jagline.tables._split_weight import USED_DIRECTLY
 from jagline.tables.cpu._kernels import KERNEL_TYPES
 from jagline.tables.sharded._rounds import Rounds, ServingGroup
 from jagline.tables.sharded._shard import WEIGHT, Shard
@@ -27,15 +29,23 @@ class Tables:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: optim.Optimizer, everyone: Group, servers: int, *, exact: bool
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        everyone: Group,
+        servers: int,
+        *,
+        exact: bool,
+        frozen_too: bool = False,
     ) -> None:
+        """`frozen_too` is for a job that may unfreeze them."""
         self._optimizer, self._everyone, self._exact = optimizer, everyone, exact
         self._backends, self._rounds = Backends(everyone.device), Rounds(everyone, servers)
         self._modules: list[Embedding] = []
         self.sharded: list[ShardedTable] = []
         self.names: list[str] = []
         by_weight: dict[int, Table] = {}
-        found = list(_table_modules(model))
+        found = list(_table_modules(model, frozen_too=frozen_too))
         decays = {id(weight): decay for name, module, weight in found if (decay := _decay_of(name, module)) is not None}
         for name, module, weight in found:
             if id(weight) not in by_weight:
@@ -49,6 +59,11 @@ class Tables:
     def close(self) -> None:
         for module in self._modules:
             module._attach(None)
+
+    def follow_freezing(self) -> None:
+        """Once a table has been frozen or unfrozen."""
+        for module in self._modules:
+            module._attach(module._table)
 
     def group_for(self, workers: Group) -> Group:
         """The group that workers must use, so that none waits for another that needs its rows."""
@@ -119,12 +134,12 @@ class Tables:
             kernels.forget_ids()
 
 
-def _table_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+def _table_modules(model: nn.Module, *, frozen_too: bool) -> Iterator[tuple[str, nn.Module, Tensor]]:
     for name, module in model.named_modules():
         ours = isinstance(module, Embedding)
         if ours or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse):
             weight = module._parameters.get("weight")  # a parametrised weight is not one, and trains as a dense one
-            if weight is not None and (weight.requires_grad or (ours and module.split)):
+            if weight is not None and (frozen_too or weight.requires_grad or (ours and module.split)):
                 yield name, module, weight
 
 
@@ -146,6 +161,8 @@ def check_split_tables(model: nn.Module, optimizer: optim.Optimizer, servers: in
     groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
     for name, table in tables.items():
         group = groups.get(id(table.weight))
+        if not isinstance(model.get_submodule(name.rpartition(".")[0]), Embedding):
+            raise JaglineError(f"{name}: {USED_DIRECTLY}")
         if table.weight._version:
             raise JaglineError(
                 f"{name} was changed in place, but a split table's rows are made by their owners; use std="
@@ -154,6 +171,6 @@ def check_split_tables(model: nn.Module, optimizer: optim.Optimizer, servers: in
             raise JaglineError(f"{name} is {table.weight.dtype}, and a split table must be float32 or float64")
         if group is not None and table.weight.requires_grad and row_rule_for(optimizer, group) is None:
             raise JaglineError(
-                f"{type(optimizer).__name__} with these settings cannot update the split table {name}; use Adam, AdamW "
-                "or Adamax, or SGD or Adagrad without momentum or weight decay"
+                f"{type(owner_of(optimizer, group)).__name__} with these settings cannot update the split table "
+                f"{name}; use Adam, AdamW or Adamax, or SGD or Adagrad without momentum or weight decay"
             )

@@ -24,8 +24,10 @@ from jagline.cluster.spawning._supervisor import launch
 from jagline.runs._progress import Progress
 from jagline.tools._measure import Measured, Mode, ProcessReport, measure
 from jagline.training._feed import Transform, even_bounds
+from jagline.training._forward import Forward
 from jagline.training._job import Job, OptimizerChoice, make_job
 from jagline.training._options import Batching, require_choice
+from jagline.training._schedules import ScheduleChoice, Scheduler
 from jagline.training.start._resume import Start, first_slices
 from jagline.training.step._precision import Precision
 
@@ -88,6 +90,7 @@ def bench(
     train: Any,
     *,
     optimizer: OptimizerChoice,
+    forward: Forward | None = None,
     batch_size: int | None = None,
     token_budget: int | None = None,
     epochs: int | None = None,
@@ -96,14 +99,14 @@ def bench(
     untimed_steps: int = 5,
     profile: PathLike | None = None,
     target: str = "label",
-    schedule: Callable[[int, int], float] | None = None,
+    schedule: ScheduleChoice = None,
     clip: float | None = None,
     transform: Transform | None = None,
     workers: int = 1,
     slices: int | None = None,
     exact: bool = False,
     seed: int = 0,
-    shuffle: bool = True,
+    shuffle: bool | None = None,
     device: DeviceChoice = "auto",
     precision: Precision = "float32",
     compile: bool = False,
@@ -124,10 +127,11 @@ def bench(
     if cluster.role is not None:
         raise JaglineError("bench starts its own processes, on this machine; leave out the role and the address")
     devices = assign_devices(device, workers)
-    model, loss, optimizer = pickle.loads(dumps((model, loss, optimizer)))
+    model, forward, loss, optimizer = pickle.loads(dumps((model, forward, loss, optimizer)))
     job = make_job(
         model,
         train,
+        forward=forward,
         loss=loss,
         optimizer=optimizer,
         batch_size=batch_size,
@@ -136,7 +140,7 @@ def bench(
         steps=_STEPS if steps is None and epochs is None else steps,
         slices=slices,
         target=target,
-        schedule=schedule,
+        schedule=None if isinstance(schedule, Scheduler) else schedule,  # which may not allow the untimed steps
         clip=clip,
         transform=transform,
         exact=exact,

@@ -139,7 +139,7 @@ class _Trial:
         return timer
 
     def _steps(self, count: int) -> Iterator[Step]:
-        feed = Feed(self._job.train, self._job.transform, self._job.seed, self._state.group)
+        feed = Feed(self._job.train, self._job.transform, self._job.seed, self._state.group, self._job.loaders)
         if self._mode == "model":
             held = list(feed.steps(range(_HELD_STEPS), self._state.progress.slices))
             return (held[number % _HELD_STEPS]._replace(number=number) for number in range(count))
@@ -157,7 +157,7 @@ class _Trial:
         for piece in step.slices:
             if piece.batch is not None:
                 with autocast(self._job.precision, device):
-                    self._job.model(self._on_device(piece.batch))
+                    self._job.forward(self._job.model, self._on_device(piece.batch))
         self._state.watch.lap("forward")
         queued_last = torch.zeros(1, device=device) if device.type != "cpu" else None  # the loop waits for it
         return Outcome({}, 0.0, 0, queued_last)

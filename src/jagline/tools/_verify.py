@@ -16,12 +16,15 @@ import xxhash
 from torch import nn
 
 from jagline._errors import JaglineError, WorkerError, require_count
-from jagline._messages import say
+from jagline._messages import quietly, say
 from jagline.cluster.spawning._payload import dumps
 from jagline.tables._embedding import split_tables
+from jagline.tools._slicing import InEvaluationMode, dependence_on_slices
 from jagline.training._callbacks import Event
+from jagline.training._drift import DRIFTED
 from jagline.training._fit import fit
-from jagline.training._options import Logging, Validation
+from jagline.training._forward import call_model
+from jagline.training._options import Batching, Logging, Validation
 
 Digests = dict[int, dict[str, str]]  # of each tensor, after each number of steps
 
@@ -35,8 +38,8 @@ _CARRIED = (
     "own, a counter or a cache. Keep it in a buffer, or derive it from the batch or from ctx"
 )
 _UNSAVED = (
-    "something that changes during training is not in the model's or the optimiser's state_dict, such as a counter, a "
-    "buffer with persistent=False, or a schedule that counts its own calls"
+    "something that changes during training is not in the state_dict of the model, the optimiser or a hook, such as a "
+    "counter, a buffer with persistent=False, or a schedule or callback that counts its own calls"
 )
 # These say where and how a real job runs, which verify decides for itself.
 _IGNORED = (
@@ -44,23 +47,27 @@ _IGNORED = (
     "exact",
     "resume",
     "checkpoint_every",
-    "callbacks",
     "logging",
     "recovery",
     "cluster",
     "attachments",
 )
+_NOT_IN_A_FIRST_STEP = ("epochs", "valid", "validation", "metrics", "schedule", "callbacks", "hooks", "compile")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """True if all runs agreed. Otherwise: the run that differed first, the step (from 0), a tensor, and why."""
+    """True if all runs agreed. Otherwise: the run that differed first, the step (from 0), a tensor, and why.
+
+    `slices` says if the objective depends on the number of slices, and why. That is no failure: BatchNorm does.
+    """
 
     ok: bool
     checks: dict[str, bool]
     step: int | None = None
     parameter: str | None = None
     cause: str | None = None
+    slices: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -68,6 +75,7 @@ class Verdict:
     def __str__(self) -> str:
         lines = [f"{name}: {'same bits' if same else 'DIFFERS'}" for name, same in self.checks.items()]
         if self.ok:
+            lines += [f"note: {self.slices}"] if self.slices else []
             return "\n".join([*lines, "verified: all runs agree with one worker, bit for bit"])
         return "\n".join(
             [*lines, f"first difference: step {self.step}, in {self.parameter}", f"likely cause: {self.cause}"]
@@ -78,7 +86,8 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
     """Train copies of `model` for a few steps with `exact`, and compare every tensor after every step.
 
     The runs are: one worker, the same again, `workers` workers, and a job that is killed and resumed. `options` are
-    those of `fit`; without `steps` or `epochs`, there are 6 steps. The model itself is left as it is.
+    those of `fit`; without `steps` or `epochs`, there are 6 steps. Callbacks and hooks run too, and the first step is
+    also taken as one slice. The model itself is left as it is.
     """
     require_count("verify's workers", workers, least=2)
     options = {name: value for name, value in options.items() if name not in _IGNORED and value is not None}
@@ -96,32 +105,58 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
         ]
         results = {}
         for name, cause, run in checks:
-            difference = _first_difference(expected, run(name))
-            results[name] = difference is None
-            if difference is not None:
-                return Verdict(ok=False, checks=results, step=difference[0], parameter=difference[1], cause=cause)
-    return Verdict(ok=True, checks=results)
+            found, drift = run(name), trials.drift
+            difference = _first_difference(expected, found) or (
+                drift and (max(found, default=1) - 1, "the workers' copies")
+            )
+            results[name] = not difference
+            if difference:
+                return Verdict(
+                    ok=False, checks=results, step=difference[0], parameter=difference[1], cause=drift or cause
+                )
+        tolerance = 1e-4 if options.get("precision", "float32") == "float32" else 3e-2
+        slices = dependence_on_slices(model, trials.first_step, options["slices"], tolerance)
+    return Verdict(ok=True, checks=results, slices=slices)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Trials:
     folder: Path
     pickled_options: bytes
+    drift: str | None = None  # the message of a run that ended for that
 
     def run(self, name: str, workers: int, *, kill_at: int | None = None) -> Digests:
         say(f"verify: {name}")
         record = self.folder / f"{name}.jsonl"
         options = pickle.loads(self.pickled_options)
-        fit(
-            **options,
-            out=self.folder / name,
-            workers=workers,
-            exact=True,
-            checkpoint_every=lambda step: step == kill_at,
-            callbacks=[_Recorder(record, kills=kill_at is not None)],
-            logging=Logging(progress=False),
-        )
+        given = options.pop("callbacks", ())
+        try:
+            fit(
+                **options,
+                out=self.folder / name,
+                workers=workers,
+                exact=True,
+                checkpoint_every=lambda step: step == kill_at,
+                callbacks=[*([given] if callable(given) else given), _Recorder(record, kills=kill_at is not None)],
+                logging=Logging(progress=False),
+            )
+        except JaglineError as error:
+            if DRIFTED not in str(error):
+                raise
+            self.drift = str(error)[str(error).index(DRIFTED) :].splitlines()[0]
         return dict(json.loads(line) for line in record.read_text().splitlines())
+
+    def first_step(self, slices: int, *, seed: int = 0, evaluating: bool = False) -> tuple[float | None, ...]:
+        """The loss and the gradient's norm, on the first rows."""
+        options = pickle.loads(self.pickled_options)
+        options = {name: value for name, value in options.items() if name not in _NOT_IN_A_FIRST_STEP}
+        batching = replace(options.get("batching", Batching()), weights=None, shuffle_shards=None)
+        options |= {"slices": slices, "seed": seed, "steps": 1, "shuffle": False, "batching": batching}
+        if evaluating:
+            options["forward"] = InEvaluationMode(options.get("forward", call_model))
+        with tempfile.TemporaryDirectory(dir=self.folder) as out, quietly():
+            (line,) = fit(**options, out=out, logging=Logging(progress=False)).history
+        return line.get("loss"), line["gradient_norm"]
 
     def run_with_kill(self, name: str, workers: int, steps: int) -> Digests:
         with suppress(WorkerError):
@@ -153,6 +188,6 @@ class _Recorder:
 def _first_difference(expected: Digests, found: Digests) -> tuple[int, str] | None:
     for done, digests in expected.items():
         for name, digest in digests.items():
-            if found[done][name] != digest:
+            if found.get(done, digests)[name] != digest:
                 return done - 1, name
     return None

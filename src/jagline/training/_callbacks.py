@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import nn
+from torch import nn, optim
 
 from jagline.runs._layout import WEIGHTS
 from jagline.runs._weights import load_weights
@@ -14,21 +14,24 @@ from jagline.runs._weights import load_weights
 
 @dataclass(kw_only=True)
 class Event:
-    """Given to each callback, on worker 0 alone. A callback may read the model, but must not change it.
+    """Given to each callback, on worker 0 alone, and to each hook, on every worker. Only a hook may change the model
+    or the optimiser. Only hooks are told of the "start", on a resume too, and only callbacks of a "checkpoint".
 
     Args:
         kind: What just happened. A large checkpoint is written beside training, and is told of once it is finished.
         step: The number of steps done; for a checkpoint, its own.
         model: As it was at `step`.
         scores: The step's losses, or the validation's scores.
+        optimizer: Of several, one whose `param_groups` are all of theirs.
         path: The new checkpoint's folder, or else the run's.
     """
 
-    kind: Literal["step", "validation", "checkpoint", "end"]
+    kind: Literal["start", "step", "validation", "checkpoint", "end"]
     step: int
     model: nn.Module
     scores: dict[str, float]
     path: Path
+    optimizer: optim.Optimizer = None  # type: ignore[assignment]
     _stopped: bool = field(default=False, init=False, repr=False)
 
     def stop(self) -> None:

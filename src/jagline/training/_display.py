@@ -14,21 +14,30 @@ from jagline.training.step._losses import LossTotals, mean_losses
 
 _LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validations
 _BAR_SECONDS = 0.1
+_TEXT_BAR_WIDTH = 30
 _WARM_UP_STEPS = 4
 
 
-class Display:
-    """A bar on a terminal, and plain lines elsewhere."""
+def is_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
 
-    def __init__(self, progress: Progress, *, shown: bool, may_stop_early: bool, compiling: bool) -> None:
+
+class Display:
+    """A bar on a terminal or in a notebook, and plain lines elsewhere."""
+
+    def __init__(
+        self, progress: Progress, *, shown: bool, may_stop_early: bool, compiling: bool, in_notebook: bool
+    ) -> None:
         self._progress, self._shown = progress, shown
         self._at_most = "at most " if may_stop_early else ""
         self._started = self._said = time.monotonic()
         self._drawn = -math.inf
         self._first_step, self._first_rows = progress.step, progress.rows
         self._warm_step = progress.step + _WARM_UP_STEPS if compiling else None
-        self._bar = None
-        if shown and sys.stderr.isatty():
+        self._bar: bars.Progress | _TextBar | None = None
+        if shown and in_notebook:
+            self._bar, self._task = _TextBar(), bars.TaskID(0)
+        elif shown and sys.stderr.isatty():
             columns = [bars.TextColumn("step"), bars.MofNCompleteColumn(), bars.BarColumn()]
             self._bar = bars.Progress(
                 *columns, "{task.description}", console=Console(stderr=True), redirect_stdout=False
@@ -55,13 +64,15 @@ class Display:
         now = time.monotonic()
         if self._shown and (important or (self._bar is None and now > self._said + _LINE_SECONDS)):
             self._said = now
+            if isinstance(self._bar, _TextBar):
+                self._bar.clear()
             say(text)
         else:
             note(text)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.update(self._task, completed=self._progress.step)
+            self._bar.update(self._task, total=self._progress.total_steps, completed=self._progress.step)
             self._bar.stop()
 
     def _pace(self) -> str:
@@ -70,3 +81,25 @@ class Display:
         speed = (done.rows - self._first_rows) / seconds
         digits = 0 if speed >= 10 else 2
         return f"{speed:,.{digits}f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"
+
+
+class _TextBar:
+    """A notebook follows a carriage return, from a worker's process too, and none of a terminal's other controls."""
+
+    def __init__(self) -> None:
+        self._line = self._description = ""
+
+    def update(self, task: bars.TaskID, *, total: int, completed: int, description: str | None = None) -> None:
+        self._description = description or self._description
+        filled = _TEXT_BAR_WIDTH * completed // max(total, 1)
+        self._show(f"step {completed}/{total} {'█' * filled:░<{_TEXT_BAR_WIDTH}} {self._description}")
+
+    def clear(self) -> None:
+        self._show("", end="\r")
+
+    def stop(self) -> None:
+        self._show(self._line, end="\n")
+
+    def _show(self, line: str, end: str = "") -> None:
+        print(f"\r{line:<{len(self._line)}}", end=end, file=sys.stderr, flush=True)
+        self._line = line

@@ -1,21 +1,22 @@
 """This worker's share of each step: slices, fetched and transformed."""
 
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import chain, islice, pairwise
+from functools import cached_property, lru_cache, partial
+from itertools import chain, islice, pairwise, tee
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from jagline.cluster._group import Group
-from jagline.loading._batches import Batch, pinned
+from jagline.loading._batches import Batch, Pair, pinned
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import in_threads, prefetched
+from jagline.loading._processes import in_processes
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.loading._staging import Stager
 from jagline.training._randomness import Context, generator_from, seed_globals
@@ -73,6 +74,11 @@ def seed_dataset(source: DatasetSource, seed: int) -> None:
     seed_globals(seed, torch.device("cpu"))
 
 
+def _fetch_seeded(source: DatasetSource, wanted: tuple[np.ndarray, int]) -> Batch:
+    seed_dataset(source, wanted[1])
+    return source.fetch(wanted[0])
+
+
 @lru_cache(maxsize=64)
 def _division(rows: int, slices: int, workers: int, rank: int) -> tuple[list[int], dict[int, slice]]:
     """The number of slices that each worker has, and this worker's rows by slice."""
@@ -88,6 +94,7 @@ class Feed:
     transform: Transform | None
     seed: int
     group: Group
+    loaders: int = 0
 
     def steps(self, numbers: Iterable[int], slices: int) -> Generator[Step, None, None]:
         source, rows = self.plan.source, len(self.plan.rows(0, 0))
@@ -95,21 +102,24 @@ class Feed:
         size = source.batches_at_once(rows) if isinstance(source, StoreSource) and is_local_store else 1
         planned = (self._plan(number, slices) for number in numbers)
         groups = iter(lambda: list(islice(planned, size)), [])
-        loaded = chain.from_iterable(map(self._load, groups))
+        loaded = (
+            chain.from_iterable(map(self._gather, groups)) if isinstance(source, StoreSource) else self._read(planned)
+        )
         if self.group.device.type != "cuda":  # what a transform makes may be far larger than what it is given
             return self._ahead(loaded, max(size, _BURST) if self.transform is None else _BURST)
         if isinstance(source, StoreSource) and is_local_store and self.transform is None:
-            staged = in_threads(lambda group: self._staged(list(self._load(group))), groups, source.threads_for(rows))
+            staged = in_threads(lambda group: self._staged(list(self._gather(group))), groups, source.threads_for(rows))
             return self._ahead(chain.from_iterable(staged), size)
         return self._ahead((self._staged([step])[0] for step in loaded), _STAGED_BURST)
 
-    def evaluation_batches(self, numbers: range, step: int, epoch: int) -> Generator[Slice, None, None]:
-        def load(number: int) -> Slice:
-            rows, place = self.plan.rows(0, number), (-1, number)
-            batch = self._transformed(self._fetch(rows, place), place, step, epoch)
-            return Slice(number, len(rows), pinned(batch) if self.group.device.type == "cuda" else batch)
+    def evaluation_batches(self, numbers: Sequence[int], step: int, epoch: int) -> Generator[Slice, None, None]:
+        def load(number: int, batch: Batch | None) -> Slice:
+            batch = self._transformed(batch, (-1, number), step, epoch)
+            return Slice(
+                number, len(self.plan.rows(0, number)), pinned(batch) if self.group.device.type == "cuda" else batch
+            )
 
-        return self._ahead(map(load, numbers), _BURST)
+        return self._ahead(map(load, numbers, self._fetch((self.plan.rows(0, n), (-1, n)) for n in numbers)), _BURST)
 
     def _ahead(self, items: Iterator[T], burst: int) -> Generator[T, None, None]:
         # A dataset's own code draws from the global generators, so it must not run beside the model.
@@ -122,12 +132,23 @@ class Feed:
         step = Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, [])
         return _Planned(step, epoch, {index: rows[part] for index, part in mine.items()})
 
-    def _load(self, group: list[_Planned]) -> Iterator[Step]:
-        wanted = {(step.number, index): rows for step, _, mine in group for index, rows in mine.items()}
-        if isinstance(self.plan.source, StoreSource) and wanted:
-            fetched = self.plan.source.fetch_many(list(wanted.values()), self.plan.turns(group[0].epoch))
-        else:
-            fetched = (self._fetch(rows, place) for place, rows in wanted.items())
+    def _gather(self, group: list[_Planned]) -> Iterator[Step]:
+        """Steps from a store, in one call."""
+        assert isinstance(self.plan.source, StoreSource)
+        wanted = [rows for _, _, mine in group for rows in mine.values()]
+        return self._filled(
+            group, self.plan.source.fetch_many(wanted, self.plan.turns(group[0].epoch)) if wanted else iter(())
+        )
+
+    def _read(self, planned: Iterator[_Planned]) -> Iterator[Step]:
+        """Steps from a Dataset, whose loaders may be some steps ahead."""
+        planned, ahead = tee(planned)
+        return self._filled(
+            planned,
+            self._fetch((rows, (step.number, index)) for step, _, mine in ahead for index, rows in mine.items()),
+        )
+
+    def _filled(self, group: Iterable[_Planned], fetched: Iterator[Batch]) -> Iterator[Step]:
         for step, epoch, mine in group:
             for index, rows in mine.items():
                 batch = self._transformed(next(fetched), (step.number, index), step.number, epoch)
@@ -149,14 +170,19 @@ class Feed:
     def _stager(self) -> Stager:
         return Stager(self.group.device)
 
-    def _fetch(self, rows: np.ndarray, place: tuple[int, int]) -> Batch:
+    def _fetch(self, wanted: Iterable[tuple[np.ndarray, tuple[int, int]]]) -> Iterator[Batch]:
+        """A batch for each array of rows, which comes with its place: a step and a slice."""
         if isinstance(source := self.plan.source, StoreSource):
-            return next(source.fetch_many([rows], self.plan.turns(0)))
-        seed_dataset(source, derive_seed(self.seed, Stream.DATASET, *place))
-        return source.fetch(rows)
+            return (next(source.fetch_many([rows], self.plan.turns(0))) for rows, _ in wanted)
+        seeded = ((rows, derive_seed(self.seed, Stream.DATASET, *place)) for rows, place in wanted)
+        fetch = partial(_fetch_seeded, source)
+        return in_processes(fetch, seeded, self.loaders) if self.loaders else map(fetch, seeded)
 
-    def _transformed(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Batch | None:
+    def _transformed(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Any:
         if batch is not None and self.transform is not None:
             generator = generator_from(derive_seed(self.seed, Stream.TRANSFORM, *place))
+            was_pair = isinstance(batch, Pair)
             batch = self.transform(batch, Context(generator, step=step, epoch=epoch, training=place[0] >= 0))
+            if was_pair and isinstance(batch, (tuple, list)) and len(batch) == 2:
+                return Pair(*batch)
         return batch

@@ -10,17 +10,20 @@ from torch import nn
 from jagline._errors import require_count
 from jagline._files import PathLike
 from jagline._ownership import guarding_inputs
-from jagline._tensorboard import import_tensorboard
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._options import Cluster
 from jagline.cluster.rendezvous._join import is_launched, joined
 from jagline.remote._location import locate
 from jagline.runs._run import Run
+from jagline.runs._trackers import check_tracker
 from jagline.training._callbacks import Event
+from jagline.training._display import is_notebook
 from jagline.training._feed import Transform
+from jagline.training._forward import Forward
 from jagline.training._job import OptimizerChoice, Resume, make_job
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
-from jagline.training.evaluation._metrics import Metric, listed
+from jagline.training._schedules import ScheduleChoice
+from jagline.training.evaluation._metrics import Metrics, listed
 from jagline.training.start._launched import run_as_member
 from jagline.training.start._local import run_locally
 from jagline.training.step._precision import Precision
@@ -33,21 +36,22 @@ def fit(
     *,
     out: PathLike,
     optimizer: OptimizerChoice,
+    forward: Forward | None = None,
     batch_size: int | None = None,
     token_budget: int | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     valid: Any = None,
-    metrics: Metric | Sequence[Metric] | None = None,
+    metrics: Metrics = None,
     target: str = "label",
-    schedule: Callable[[int, int], float] | None = None,
+    schedule: ScheduleChoice = None,
     clip: float | None = None,
     transform: Transform | None = None,
     workers: int = 1,
     slices: int | None = None,
     exact: bool = False,
     seed: int = 0,
-    shuffle: bool = True,
+    shuffle: bool | None = None,
     device: DeviceChoice = "auto",
     checkpoint_every: int | Callable[[int], int] | None = 1000,
     resume: Resume = "auto",
@@ -55,6 +59,7 @@ def fit(
     precision: Precision = "float32",
     compile: bool = False,
     callbacks: Sequence[Callable[[Event], None]] = (),
+    hooks: Sequence[Callable[[Event], None]] = (),
     batching: Batching = Batching(),
     validation: Validation = Validation(),
     logging: Logging = Logging(),
@@ -65,39 +70,48 @@ def fit(
     """Train `model`, which then holds the kept weights: the best by validation, else the last.
 
     Args:
-        model: Called as `model(batch)`.
+        model: Called as `model(batch)`, or as `model(x)` if the rows are `(x, y)`.
         loss: `loss(output, batch)` returns unreduced losses, a `Loss`, or a dict of these. A torch loss module is
             called on `batch[target]`.
-        train: A Store, a store's path or URL, or a map-style Dataset. So is `valid`.
+        train: A Store, a store's path or URL, a map-style Dataset, or a DataLoader, which gives its settings.
+            So is `valid`.
         out: The run folder, or its URL.
-        optimizer: A torch optimiser, or a function from parameters to one. It governs `Embedding` tables too.
+        optimizer: A torch optimiser, a list of them over separate parameters, or a function from parameters to either.
+            It governs `Embedding` tables too.
+        forward: `forward(model, batch)` calls the model in another way, such as `model(**batch)`.
         batch_size: Rows in a step, over all workers.
         token_budget: In place of `batch_size`, the most entries in a step.
         epochs: The run's length; or `steps`. With neither, one epoch.
-        metrics: "auc", "gauc:COLUMN", "logloss", "accuracy", "f1", or `metric(outputs, columns)` over the whole set.
-        schedule: `schedule(step, total_steps)` returns a factor on each learning rate; see `Schedule`.
+        metrics: "auc", "gauc:COLUMN", "logloss", "accuracy", "f1", "mse", "mae", "hr@K", "ndcg@K", "mrr", an object
+            with `reset`, `update` and `compute`, or `metric(outputs, columns)` over the whole set. A dict names them.
+        schedule: `schedule(step, total_steps)` returns a factor on each learning rate; see `Schedule`. Or a
+            `Scheduler`.
         clip: The largest norm of all gradients together.
         transform: `transform(batch, ctx)` returns a slice's batch, or None to reject it; see `Context`.
         workers: Processes that share each step's slices. Under a launcher, `fit` joins its processes instead.
         slices: The parts of a step. By default the workers, or with `exact` at least 4; a resume inherits it.
         exact: The same bits for any number of workers up to `slices`: one thread each, and deterministic GPU kernels.
+        shuffle: By default yes, or as a DataLoader does.
         device: "auto", "cpu", "cuda", or a list of GPUs. With more workers than GPUs, they share them.
         checkpoint_every: Steps between checkpoints, or a function of the step that returns that or whether to save.
         resume: "auto" goes on from a checkpoint in `out`, "must" requires one, and "never" moves an old run aside.
         init: A run folder or safetensors file whose weights a new run starts from.
         precision: Run the model and loss under autocast to "bfloat16" or "float16".
         compile: Run the model and loss under torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs.
-        callbacks: Functions that are given each `Event`.
+        callbacks: Functions that are given each `Event`, on worker 0.
+        hooks: The same on every worker, so they may change the model and the optimiser. Checkpoints keep a hook's
+            `state_dict()`.
     """
     deadline = recovery._deadline_from(time.time())
     require_count("workers", workers)
     launched = is_launched(cluster)
     devices = [] if launched else assign_devices(device, workers)
-    if logging.tensorboard:
-        import_tensorboard()
+    for tracker in logging._all_trackers:
+        check_tracker(tracker)
     job = make_job(
         model,
         train,
+        forward=forward,
         loss=loss,
         optimizer=optimizer,
         batch_size=batch_size,
@@ -117,6 +131,8 @@ def fit(
         compile=bool(compile),
         checkpoint_every=checkpoint_every,
         callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+        hooks=[hooks] if callable(hooks) else list(hooks),
+        in_notebook=is_notebook(),
         batching=batching,
         validation=validation,
         logging=logging,

@@ -9,7 +9,10 @@ from torch import nn, optim
 
 from jagline._errors import JaglineError, choices, require_count
 from jagline._files import PathLike
+from jagline._messages import say
+from jagline._optimizers import Optimizers, parameters_of
 from jagline._ownership import note_input
+from jagline.loading._data_loader import settings_of
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._source import open_source
@@ -18,6 +21,7 @@ from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
 from jagline.training._callbacks import Event
 from jagline.training._feed import Transform
+from jagline.training._forward import Forward, call_model
 from jagline.training._length import Length
 from jagline.training._options import (
     Attachments,
@@ -29,23 +33,26 @@ from jagline.training._options import (
     require_positive,
 )
 from jagline.training._randomness import keeping_globals, seed_globals
-from jagline.training._schedules import needs_total
-from jagline.training.evaluation._metrics import Metric, group_column
+from jagline.training._schedules import ScheduleChoice, needs_total
+from jagline.training.evaluation._built_in import group_column
+from jagline.training.evaluation._metrics import Direction, Metric, direction_of
 from jagline.training.step._precision import Precision
 
-OptimizerChoice = optim.Optimizer | Callable[[Iterable[nn.Parameter]], optim.Optimizer]
+_Built = optim.Optimizer | Sequence[optim.Optimizer]
+OptimizerChoice = _Built | Callable[[Iterable[nn.Parameter]], _Built]
 Resume = Literal["auto", "never", "must"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model: nn.Module
+    forward: Forward
     loss: Callable[..., Any]
     optimizer: optim.Optimizer
     train: Plan
     length: Length
     target: str
-    schedule: Callable[[int, int], float] | None
+    schedule: ScheduleChoice
     clip: float | None
     transform: Transform | None
     exact: bool
@@ -56,10 +63,14 @@ class Job:
     batching: Batching
     servers: int
     slices: int | None
+    loaders: int
     valid: Plan | None = None
+    valid_loaders: int = 0
     metrics: Sequence[Metric] = ()
     checkpoint_every: int | Callable[[int], int] | None = None
     callbacks: Sequence[Callable[[Event], None]] = ()
+    hooks: Sequence[Any] = ()
+    in_notebook: bool = False
     validation: Validation = Validation()
     logging: Logging = Logging()
     recovery: Recovery = Recovery()
@@ -82,24 +93,51 @@ class Job:
         require_choice("precision", self.precision, get_args(Precision))
         if not callable(self.checkpoint_every):
             require_count("checkpoint_every", self.checkpoint_every)
-        functions = [("loss", self.loss), *(("a callback", callback) for callback in self.callbacks)]
-        functions += [
-            (name, getattr(self, name)) for name in ("schedule", "transform") if getattr(self, name) is not None
-        ]
-        for role, function in functions:
-            if not callable(function):
-                raise JaglineError(f"{role} must be a function, not {function!r}")
+        self._check_functions()
         if self.valid is None:
             if self.validation.patience or self.validation.write_predictions or self.logging.valid_batch:
                 raise JaglineError("patience, write_predictions and valid_batch need validation data")
+            if self.metrics:
+                say("warning: metrics are computed on validation data, and there is none; pass valid=")
         elif isinstance(self.valid.source, StoreSource) and self.transform is None:
             schema = self.valid.source.store.schema
             for metric in self.metrics:
-                for name in (self.target, group_column(metric)) if isinstance(metric, str) else ():
+                for name in (self.target, group_column(metric.given)) if isinstance(metric.given, str) else ():
                     if name is not None and name not in schema:
                         raise JaglineError(
-                            f"{metric} needs the column {name!r} in the validation data; {choices(name, schema)}"
+                            f"{metric.given} needs the column {name!r} in the validation data; {choices(name, schema)}"
                         )
+
+    def _check_functions(self) -> None:
+        if isinstance(self.schedule, optim.lr_scheduler.LRScheduler):
+            raise JaglineError(
+                "each worker needs a scheduler of its own; pass schedule=jl.Scheduler(lambda optimizer: "
+                f"{type(self.schedule).__name__}(optimizer, ...)), with an optimiser that has had none"
+            )
+        optional = {"schedule": getattr(self.schedule, "make", self.schedule), "transform": self.transform}
+        functions: list[tuple[str, Any]] = [("loss", self.loss), ("forward", self.forward)]
+        functions += [(role, function) for role, function in optional.items() if function is not None]
+        functions += [("a callback", each) for each in self.callbacks] + [("a hook", each) for each in self.hooks]
+        for role, function in functions:
+            if not callable(function):
+                raise JaglineError(f"{role} must be a function, not {function!r}")
+        for hook in self.hooks:
+            if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
+                raise JaglineError(f"the hook {type(hook).__name__} has state_dict, so it needs load_state_dict too")
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the user's code sees each step as it ends."""
+        return bool(self.callbacks or self.hooks)
+
+    def deciding_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
+        """The name of the score that picks the best model, and where it is best."""
+        name = self.validation.best or next(iter(scores))
+        if name not in scores:
+            raise JaglineError(
+                f"validation has no score named {name!r} to pick the best model; {choices(name, scores)}"
+            )
+        return name, self.validation.direction or direction_of(name, self.metrics) or "max"
 
     def note_inputs(self) -> None:
         for plan in (self.train, self.valid):
@@ -132,6 +170,8 @@ def make_job(
     token_budget: int | None,
     epochs: int | None,
     steps: int | None,
+    shuffle: bool | None,
+    forward: Forward | None,
     valid: Any = None,
     **fields: Any,
 ) -> Job:
@@ -141,24 +181,47 @@ def make_job(
     if epochs is not None and steps is not None:
         raise JaglineError("give the run's length in epochs or in steps, not both")
     batching, target = fields["batching"], fields["target"]
-    size: dict[str, Any] = {"batch_size": batch_size, "token_budget": token_budget}
-    plan = _plan_of("training", train, batching, target, shuffle=fields["shuffle"], seed=fields["seed"], **size)
-    if valid is not None and fields["validation"].batch_size is not None:
-        size = {"batch_size": fields["validation"].batch_size}
-    fields.update(exact=bool(fields["exact"]), seed=int(fields["seed"]), shuffle=bool(fields["shuffle"]))
+    size = _size_of(train, {"batch_size": batch_size, "token_budget": token_budget})
+    order = {"shuffle": True, "drop_last": False, "loaders": 0} | settings_of(train)
+    chosen = {"shuffle": shuffle, "drop_last": batching.drop_last, "loaders": batching.loaders}
+    order |= {name: value for name, value in chosen.items() if value is not None}
+    plan = _plan_of(
+        "training",
+        train,
+        batching,
+        target,
+        shuffle=order["shuffle"] or (shuffle is None and batching.weights is not None),
+        drop_last=order["drop_last"],
+        seed=fields["seed"],
+        group_by_length=batching.group_by_length,
+        shuffle_shards=batching.shuffle_shards,
+        weights=batching.weights,
+        **size,
+    )
+    if valid is not None:
+        own = _size_of(valid, {"batch_size": fields["validation"].batch_size})
+        fields["valid"] = _plan_of("validation", valid, batching, target, **size if own["batch_size"] is None else own)
+        fields["valid_loaders"] = settings_of(valid).get("loaders", 0) if batching.loaders is None else batching.loaders
+    fields.update(exact=bool(fields["exact"]), seed=int(fields["seed"]))
     return Job(
         model=model,
+        forward=call_model if forward is None else forward,
         optimizer=_build_optimizer(optimizer, model),
         train=plan,
-        valid=None if valid is None else _plan_of("validation", valid, batching, target, **size),
+        shuffle=plan.shuffle,
+        loaders=order["loaders"],
         length=Length.of(plan, epochs=epochs, steps=steps, must_be_known=needs_total(fields["schedule"])),
         **fields,
     )
 
 
+def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
+    """A DataLoader's batch size counts where none is given."""
+    is_open = all(value is None for value in given.values())
+    return {"batch_size": settings_of(data).get("batch_size")} if is_open else given
+
+
 def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
-    if purpose == "training":
-        options |= {"group_by_length": batching.group_by_length, "shuffle_shards": batching.shuffle_shards}
     with keeping_globals(torch.device("cpu")):
         seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
         plan = Plan(open_source(data, batching.columns, target), length_column=batching.length_column, **options)
@@ -178,11 +241,16 @@ def _build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimiz
         raise JaglineError(
             "the model has lazy parameters; call it on one batch before fit, so that they take their shape"
         )
-    optimizer = choice(list(model.parameters())) if callable(choice) else choice
-    if not isinstance(optimizer, optim.Optimizer):
-        raise JaglineError(f"optimizer must be a torch optimiser, or a function from parameters to one, not {choice!r}")
+    built: Any = choice(list(model.parameters())) if callable(choice) else choice
+    members = list(built) if isinstance(built, (list, tuple)) else [built]
+    if not members or not all(isinstance(member, optim.Optimizer) for member in members):
+        raise JaglineError(
+            "optimizer must be a torch optimiser, a list of them, or a function from parameters to either, "
+            f"not {choice!r}"
+        )
+    optimizer = members[0] if len(members) == 1 else Optimizers(members)
     ours = set(map(id, model.parameters()))
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    held = parameters_of(optimizer)
     if strangers := sum(id(parameter) not in ours for parameter in held):
         raise JaglineError(
             f"{strangers} of the optimiser's parameters are not the model's, so they could not be saved; "

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from jagline._durations import seconds_in
 from jagline._errors import JaglineError, require_count
 from jagline._files import PathLike
+from jagline.loading._weighted import Weights
+from jagline.runs._trackers import Tracker
 
 
 def require_positive(name: str, value: Any) -> None:
@@ -34,12 +36,21 @@ class Batching:
         group_by_length: Put training rows of like length together.
         shuffle_shards: For a store larger than memory or the cache: shuffle the shards, and mix the rows of this many
             at a time.
+        weights: A column, or a number for each row: draw each epoch's rows by these, with replacement.
+        drop_last: Leave out an epoch's short last batch, in training.
+        loaders: Processes, for each worker, that read a Dataset's rows. The batches are the same for any number.
     """
 
     columns: Sequence[str] | None = None
     length_column: str | None = None
     group_by_length: bool = False
     shuffle_shards: int | None = None
+    weights: Weights | None = None
+    drop_last: bool | None = None
+    loaders: int | None = None
+
+    def __post_init__(self) -> None:
+        require_count("loaders", self.loaders, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +63,8 @@ class Validation:
         at_start: Also validate before the first step.
         batch_size: Rows in a validation batch. By default, batches are sized as in training.
         best: The score that picks the best model; by default the first metric, else "loss".
-        direction: Whether that score is best at its "max" or "min". By default "min" if its name speaks of a loss or
-            an error, else "max".
+        direction: Whether that score is best at its "max" or "min". By default as its metric or its name says,
+            and otherwise "max", with a warning.
         patience: Stop after this many validations in a row without a better score.
         write_predictions: Keep each validation's outputs in `predictions/step-N.parquet`.
     """
@@ -83,17 +94,24 @@ class Logging:
     Args:
         every: Steps between lines of `metrics.jsonl`.
         valid_batch: Add the loss of one validation batch, the next in turn, to each line.
-        tensorboard: Also write TensorBoard events to the run's `tensorboard/` folder.
-        progress: Show progress on standard error: a bar on a terminal, plain lines elsewhere.
+        tensorboard: Write TensorBoard events to the run's `tensorboard/` folder, as the tracker of that name does.
+        trackers: "tensorboard", "mlflow", "wandb", or objects with `log(step, values)`. Each is given every line.
+        progress: Show progress on standard error: a bar on a terminal or in a notebook, plain lines elsewhere.
     """
 
     every: int = 100
     valid_batch: bool = False
     tensorboard: bool = False
+    trackers: Sequence[str | Tracker] = ()
     progress: bool = True
 
     def __post_init__(self) -> None:
         require_count("the logging interval", self.every)
+
+    @property
+    def _all_trackers(self) -> list[str | Tracker]:
+        given = list(self.trackers) if isinstance(self.trackers, (list, tuple)) else [self.trackers]
+        return given + ["tensorboard"] * (self.tensorboard and "tensorboard" not in given)  # type: ignore[return-value]
 
 
 @dataclass(frozen=True, kw_only=True)

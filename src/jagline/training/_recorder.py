@@ -4,7 +4,6 @@ import math
 import time
 from typing import Any, Literal
 
-from jagline._errors import JaglineError, choices
 from jagline._messages import note, say
 from jagline.cluster._status import Activity
 from jagline.runs._history import History
@@ -15,7 +14,7 @@ from jagline.training._callbacks import Event, LateCheckpoint
 from jagline.training._display import Display
 from jagline.training._state import TrainState
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
-from jagline.training.evaluation._metrics import is_best_when_lowest
+from jagline.training.evaluation._metrics import as_one_process, direction_of
 from jagline.training.evaluation._predictions_file import write_predictions
 from jagline.training.start._settings import sample_datasets
 from jagline.training.step._losses import add_totals, mean_losses
@@ -36,11 +35,15 @@ class Listener:
         """Returns whether the run should end."""
         return False
 
+    def tell_scores(self, scores: dict[str, float]) -> bool:
+        """Once the model is as it is trained again. Returns whether the run should end."""
+        return False
+
     def log(self, valid_scores: dict[str, float]) -> None:
         pass
 
-    def checkpoint_is_due(self) -> bool:
-        return False
+    def keep_model(self) -> None:
+        """With no validation to pick one: keep the model as it is now."""
 
     def save(self, *, at_once: bool) -> None:
         """Unless `at_once`, the checkpoint may be written while training goes on."""
@@ -57,15 +60,17 @@ class Recorder(Listener):
         job, progress = self._job, self._progress = state.job, state.progress
         self._run, self._evaluator = storage.folder, evaluator
         self._status, self._watch = state.group.status, state.watch
-        self._saver = Saver(storage, job.model, job.optimizer, state.tables.stream)
-        self._history = History(self._run, progress, tensorboard=job.logging.tensorboard)
+        self._saver = Saver(storage, job.model, state.to_save, state.tables.stream)
+        self._history = History(self._run, progress, job.logging._all_trackers)
         self._display = Display(
             progress,
             shown=job.logging.progress,
             may_stop_early=job.validation.patience is not None,
             compiling=job.compile,
+            in_notebook=job.in_notebook,
         )
         self._last_line = time.monotonic(), progress.rows
+        self._may_guess = job.validation.direction is None
         self._saves_ahead: list[Literal["best", "checkpoint"]] = [] if evaluator is None else ["best"]
         if callable(every := job.checkpoint_every) or progress.step + (every or math.inf) < progress.total_steps:
             self._saves_ahead.append("checkpoint")
@@ -88,7 +93,10 @@ class Recorder(Listener):
         return bool(self._job.callbacks) and self._call_back("step", mean_losses(losses))
 
     def check_scores(self, scores: dict[str, float]) -> None:
-        self._deciding_score(scores)
+        name, _ = self._job.deciding_score(scores)
+        if self._may_guess and direction_of(name, self._job.metrics) is None:
+            say(f"warning: a higher {name} counts as better; jl.Validation(direction=...) confirms or corrects it")
+        self._may_guess = False
 
     def validated(self, evaluated: Evaluated) -> bool:
         """Keep the model if it is the best so far."""
@@ -103,9 +111,10 @@ class Recorder(Listener):
                 progress.best = self._saver.save_best(progress.step, evaluated.scores)
                 self._watch.lap("saving")
                 progress.stale_validations = 0
-        return self._call_back("validation", evaluated.scores) or progress.stale_validations >= (
-            options.patience or math.inf
-        )
+        return progress.stale_validations >= (options.patience or math.inf)
+
+    def tell_scores(self, scores: dict[str, float]) -> bool:
+        return self._call_back("validation", scores)
 
     def log(self, valid_scores: dict[str, float]) -> None:
         progress, now = self._progress, time.monotonic()
@@ -133,10 +142,9 @@ class Recorder(Listener):
         self._last_line = time.monotonic(), progress.rows
         self._watch.restart()
 
-    def checkpoint_is_due(self) -> bool:
-        step, every = self._progress.step, self._job.checkpoint_every
-        interval = every(step) if callable(every) else every  # True is an interval of 1, and False none
-        return bool(step and interval and step % int(interval) == 0)
+    def keep_model(self) -> None:
+        with self._status.doing(Activity.NO_TIMEOUT):
+            self._progress.best = self._saver.save_best(self._progress.step, {})
 
     def save(self, *, at_once: bool) -> None:
         job, progress = self._job, self._progress
@@ -155,7 +163,16 @@ class Recorder(Listener):
         if saved is not None:
             note(f"saved {saved.path.name}")
             kind = Event if saved.step == self._progress.step else LateCheckpoint
-            self._tell(kind(kind="checkpoint", step=saved.step, model=self._job.model, scores={}, path=saved.path))
+            self._tell(
+                kind(
+                    kind="checkpoint",
+                    step=saved.step,
+                    model=self._job.model,
+                    optimizer=self._job.optimizer,
+                    scores={},
+                    path=saved.path,
+                )
+            )
             self._watch.lap("saving")
 
     def finish(self) -> None:
@@ -164,35 +181,27 @@ class Recorder(Listener):
             waited = progress.stale_validations >= (self._job.validation.patience or math.inf)
             reason = f"{progress.stale_validations} validations brought no gain" if waited else "a callback asked to"
             say(f"stopped early at step {progress.step}: {reason}")
-        if self._job.logging.progress and best is not None:
-            name, sign = self._deciding_score(best.scores)
-            say(f"kept the model of step {best.step}, with the {'highest' if sign > 0 else 'lowest'} validation {name}")
+        if self._job.logging.progress and best is not None and best.scores:
+            name, direction = self._job.deciding_score(best.scores)
+            extreme = "highest" if direction == "max" else "lowest"
+            say(f"kept the model of step {best.step}, with the {extreme} validation {name}")
         self._call_back("end", best.scores if best else {})
 
     def _call_back(self, kind: Any, scores: dict[str, float]) -> bool:
         step, model = self._progress.step, self._job.model
-        return self._tell(Event(kind=kind, step=step, model=model, scores=dict(scores), path=self._run))
+        return self._tell(
+            Event(kind=kind, step=step, model=model, optimizer=self._job.optimizer, scores=dict(scores), path=self._run)
+        )
 
     def _tell(self, event: Event) -> bool:
         """Returns whether a callback ends the run."""
-        with self._status.doing(Activity.NO_TIMEOUT):
+        with self._status.doing(Activity.NO_TIMEOUT), as_one_process():
             for callback in self._job.callbacks:
                 callback(event)
         return event._stopped
 
-    def _deciding_score(self, scores: dict[str, float]) -> tuple[str, int]:
-        """The name of the score that picks the best model, and 1 if higher is better or -1 if lower is."""
-        options = self._job.validation
-        name = options.best or next(iter(scores))
-        if name not in scores:
-            raise JaglineError(
-                f"validation has no score named {name!r} to pick the best model; {choices(name, scores)}"
-            )
-        return name, -1 if options.direction == "min" or (
-            options.direction is None and is_best_when_lowest(name)
-        ) else 1
-
     def _is_best(self, scores: dict[str, float]) -> bool:
-        (name, sign), best = self._deciding_score(scores), self._progress.best
+        (name, direction), best = self._job.deciding_score(scores), self._progress.best
+        sign = 1 if direction == "max" else -1
         before = math.nan if best is None else best.scores.get(name, math.nan)
         return math.isnan(before) or sign * scores[name] > sign * before  # with no usable score, the last model is kept

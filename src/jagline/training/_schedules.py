@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from jagline._errors import JaglineError, require_count
 from jagline.training._options import require_choice
@@ -49,8 +49,32 @@ class Schedule:
         return next((factor for start, factor in reversed(self.changes) if step >= start), 1.0)
 
 
-def needs_total(schedule: Callable[[int, int], float] | None) -> bool:
+@dataclass(frozen=True)
+class Scheduler:
+    """Any torch scheduler, as `fit`'s `schedule`. Every worker steps its own, and checkpoints keep its state.
+
+    Args:
+        make: From the optimiser, the scheduler: `lambda optimizer: StepLR(optimizer, 30)`.
+        every: When it is stepped. By default after each validation for `ReduceLROnPlateau`, and otherwise each step.
+        monitor: The score that `ReduceLROnPlateau` follows. By default the one that picks the best model, or the
+            validation loss if that score is best when highest and the scheduler's `mode` is "min".
+    """
+
+    make: Callable[[Any], Any]
+    every: Literal["step", "epoch", "validation"] | None = field(default=None, kw_only=True)
+    monitor: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_choice("the scheduler's every", self.every, ["step", "epoch", "validation", None])
+        if not callable(self.make):
+            raise JaglineError(f"jl.Scheduler takes a function from the optimiser to a scheduler, not {self.make!r}")
+
+
+ScheduleChoice = Callable[[int, int], float] | Scheduler | None
+
+
+def needs_total(schedule: ScheduleChoice) -> bool:
     """Whether the rates may depend on the run's length."""
     if type(schedule) is Schedule:
         return schedule.shape in ("linear", "cosine") or 0 < schedule.warmup < 1
-    return schedule is not None
+    return callable(schedule)

@@ -35,11 +35,15 @@ def check(form: OnnxForm, model: nn.Module, path: Path) -> dict[str, Any]:
         if found.shape != wanted.shape:
             raise _failed(f"gives {len(found)} numbers where PyTorch gives {len(wanted)}", sizes)
         difference, size = (float(np.abs(x.numpy()).max(initial=0)) for x in (found - wanted, wanted))
-        if not difference <= TOLERANCE * max(1, size / _USUAL_SIZE):
+        if not difference <= tolerance_for(size):
             raise _failed(f"differs from PyTorch by {difference:.2g}", sizes)
         largest = max(largest, difference)
         tried += [sizes] * (sizes not in tried)
     return {"largest_difference": largest, "sizes": tried}
+
+
+def tolerance_for(largest_output: float) -> float:
+    return TOLERANCE * max(1, largest_output / _USUAL_SIZE)
 
 
 def _free_sizes(form: OnnxForm, batch: dict[str, Any]) -> dict[str, int]:

@@ -1,64 +1,100 @@
-"""`export`: a run as an ONNX model, with its preprocessing and a description."""
+"""`export`: a run with its preprocessing, or a user's own model, as ONNX with a description."""
 
+import os
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jagline import __version__
+from torch import nn
+
 from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors, staged_folder, write_json
+from jagline._files import PathLike, explaining_os_errors
 from jagline._messages import note, quietly, say
 from jagline.recipes._onnx._check import check
 from jagline.recipes._onnx._folder import (
-    DESCRIPTION,
     MODEL,
     PREPROCESSING,
-    VERSION,
     Export,
     check_target,
     is_export,
     remove_export,
+    staged_export,
 )
 from jagline.recipes._onnx._form import OnnxForm
-from jagline.recipes._onnx._writing import OPSET, require_onnx, write_onnx
+from jagline.recipes._onnx._writing import require_onnx, write_onnx
+from jagline.recipes._onnx.own_model._export import export_model
 from jagline.recipes._registry import recipe_of
 from jagline.recipes._scorer import Scorer
 from jagline.remote._location import as_url
 from jagline.runs._layout import EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
-from jagline.store._contents import checksums_of
 from jagline.training._callbacks import Event
 
 
-def export(run: PathLike | Run, out: PathLike, *, checkpoint: int | PathLike | None = None) -> dict[str, Any]:
-    """Write a recipe's run to the folder `out` for onnxruntime, and return what its `export.json` says.
+def export(
+    run: PathLike | Run | nn.Module,
+    out: PathLike,
+    *,
+    checkpoint: int | PathLike | None = None,
+    example: Any = None,
+    forward: Callable[[Any, Any], Any] | None = None,
+) -> dict[str, Any]:
+    """Write a recipe's run, or your own model, to the folder `out` as ONNX, and return what its `export.json` says.
 
     The ONNX model is checked against the torch one first. If anything fails, `out` is left as it was.
 
     Args:
+        run: A recipe's run, or a torch module.
         out: A new or empty folder, or an earlier export, which is replaced.
-        checkpoint: A kept checkpoint's step, or "last". By default the kept model: the best by validation.
+        checkpoint: For a run: a kept checkpoint's step, or "last". By default the kept model: the best by validation.
+        example: For a module: a batch. The columns that the model uses become the inputs, with free sizes.
+        forward: For a module: `forward(model, batch)` calls it. By default `model(batch)`, or `model(x)` for `(x, y)`.
     """
     if as_url(out):
         raise JaglineError(f"an export is written to a local folder; name one, and copy it to {out} afterwards")
+    folder = Path(out)
+    if isinstance(run, nn.Module):
+        if checkpoint is not None:
+            raise JaglineError(
+                "checkpoint is for a run; for a model, first call run.load_weights(model, checkpoint=...)"
+            )
+        if example is None:
+            raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
+        _check_ready(folder)
+        export_model(run, folder, example, forward)
+    elif not isinstance(run, (str, os.PathLike, Run)):
+        raise JaglineError(f"export takes a recipe's run or a torch.nn.Module, not {type(run).__name__}")
+    elif example is not None or forward is not None:
+        raise JaglineError(
+            "example and forward are for a model, and a run holds no code. Leave them out for a recipe's run; "
+            "otherwise call jl.Run(path).load_weights(model), and export the model"
+        )
+    else:
+        _export_run(run, folder, checkpoint)
+    return Export(folder).description
+
+
+def _export_run(run: PathLike | Run, folder: Path, checkpoint: int | PathLike | None) -> None:
     if not isinstance(run, Run) and is_export(run):
         raise JaglineError(f"{run} is already an export; give the run that it was made from")
-    run, folder = run if isinstance(run, Run) else Run(run), Path(out)
+    run = run if isinstance(run, Run) else Run(run)
     recipe = recipe_of(run)
-    with explaining_os_errors(f"write {folder}"):
-        check_target(folder)
-    require_onnx()
+    _check_ready(folder)
     step = run._step_of(checkpoint)
     scorer = recipe.load(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step)))
     form, model = onnx_form(scorer), scorer.model
     say(f"exporting the model of step {step}")
-    with staged_folder(folder) as staging, explaining_os_errors(f"write {folder}"):
+    with staged_export(folder) as (staging, description):
         write_onnx(form, model, staging / MODEL)
-        description = _description(run, step, form) | {"check": check(form, model, staging / MODEL)}
+        description.update(_description(run, step, form), check=check(form, model, staging / MODEL))
         write_weightless_run(run, staging / PREPROCESSING, form.files)
-        write_json(staging / DESCRIPTION, description | {"files": checksums_of(staging)})
-        check_target(folder)  # something may have been put there in the meantime
-    return Export(folder).description
+
+
+def _check_ready(folder: Path) -> None:
+    with explaining_os_errors(f"write {folder}"):
+        check_target(folder)
+    require_onnx()
 
 
 def onnx_form(scorer: Scorer) -> OnnxForm:
@@ -87,13 +123,8 @@ def export_checkpoint(event: Event) -> None:
 
 def _description(run: Run, step: int, form: OnnxForm) -> dict[str, Any]:
     return {
-        "format": "jagline-export",
-        "version": VERSION,
-        "jagline": __version__,
         "recipe": run.settings["recipe"],
         "step": step,
-        "model": MODEL,
-        "opset": OPSET,
         "inputs": list(map(asdict, form.inputs)),
         "outputs": list(map(asdict, form.outputs)),
         "preprocessing": form.preprocessing,

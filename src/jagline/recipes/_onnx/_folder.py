@@ -1,18 +1,30 @@
 """An export's folder: its files, and reading one."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from jagline import __version__
 from jagline._errors import JaglineError
-from jagline._files import PathLike, check_files, read_versioned, remove_folder
+from jagline._files import (
+    PathLike,
+    check_files,
+    explaining_os_errors,
+    read_versioned,
+    remove_folder,
+    staged_folder,
+    write_json,
+)
 from jagline._ownership import files_in, refuse_strangers
 from jagline.remote import _objects
 from jagline.remote._copies import local_path
 from jagline.remote._location import as_url, naming
 from jagline.runs._run import Run
+from jagline.store._contents import checksums_of
 
 VERSION = 1
+OPSET = 18
 DESCRIPTION, MODEL, WEIGHTS = "export.json", "model.onnx", "model.onnx.data"
 PREPROCESSING = "preprocessing"  # a run folder without weights, so that a recipe's scorer reads it as it is
 
@@ -22,7 +34,17 @@ class Export:
         self.path = local_path(path).absolute()
         self._name = as_url(path) or str(self.path)
         self.description = read_versioned(self.path / DESCRIPTION, "export", VERSION)
-        self.run = Run(self.path / PREPROCESSING)
+        self._run = Run(self.path / PREPROCESSING) if "recipe" in self.description else None
+
+    @property
+    def run(self) -> Run:
+        if self._run is None:
+            raise JaglineError(
+                f"{self._name} is an export of your own model, and has no recipe to read raw rows with. Run it with "
+                f"onnxruntime.InferenceSession({str(self.path / MODEL)!r}).run(None, inputs), where inputs is a dict "
+                f"of numpy arrays with the names, types and shapes that {DESCRIPTION} lists"
+            )
+        return self._run
 
     def check(self) -> None:
         with naming(self._name, self.path):
@@ -45,6 +67,22 @@ def open_run(source: PathLike | Run) -> Run:
     if isinstance(source, Run):
         return source
     return Export(source).run if is_export(source) else Run(source)
+
+
+@contextmanager
+def staged_export(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield an empty folder and a description to fill. They take the place of `folder` if the block succeeds."""
+    description = {
+        "format": "jagline-export",
+        "version": VERSION,
+        "jagline": __version__,
+        "model": MODEL,
+        "opset": OPSET,
+    }
+    with staged_folder(folder) as staging, explaining_os_errors(f"write {folder}"):
+        yield staging, description
+        write_json(staging / DESCRIPTION, description | {"files": checksums_of(staging)})
+        check_target(folder)  # something may have been put there in the meantime
 
 
 def check_target(folder: Path) -> None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ class Port:
     """An input or output. In `shape`, a name is a free axis, of any size from 1."""
 
     name: str
-    type: Literal["float32", "int64", "bool"]
+    type: str  # as numpy names it, such as "float32", "int64" or "bool"
     shape: tuple[int | str, ...]
     meaning: str
     padding: str | None = None

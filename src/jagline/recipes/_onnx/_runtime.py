@@ -17,6 +17,14 @@ def onnxruntime() -> Any:
     return import_extra("onnxruntime", "onnx")
 
 
+def open_session(path: Path) -> Any:
+    runtime = onnxruntime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # its errors arrive as exceptions too
+    return runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
 def feed_for(form: OnnxForm, batch: dict[str, Any]) -> dict[str, np.ndarray]:
     tensors = form.feed(batch)
     return {port.name: np.ascontiguousarray(tensors[port.name].numpy(), port.type) for port in form.inputs}
@@ -40,11 +48,9 @@ class OnnxModule(nn.Module):
         return super().__getstate__() | {"_session": None}  # a worker opens its own
 
     def _open(self) -> Any:
-        runtime = onnxruntime()
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 4  # its errors arrive as exceptions too
         try:
-            return runtime.InferenceSession(str(self._path), options, providers=["CPUExecutionProvider"])
+            return open_session(self._path)
+        except JaglineError:
+            raise
         except Exception as error:  # its errors share no other base
             raise JaglineError(f"onnxruntime cannot load {self._path}: {error}; copy or export it again") from error

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from jagline._errors import JaglineError, import_extra
-from jagline.recipes._onnx._form import OnnxForm
+from jagline.recipes._onnx._folder import OPSET
+from jagline.recipes._onnx._form import OnnxForm, Port
 from jagline.recipes._onnx._runtime import feed_for, onnxruntime
 
-OPSET = 18
 TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
 LARGEST_IN_ONE_FILE = 1 << 30  # bytes of weights; a protobuf file ends at 2 GiB
 
@@ -36,23 +36,46 @@ def write_onnx(form: OnnxForm, model: nn.Module, path: Path) -> None:
         {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.shape) if isinstance(size, str)}
         for port in form.inputs
     ]
+    inputs = {name: torch.from_numpy(array) for name, array in feed.items()}
     try:
-        # With gradients on, torch's transformer layers avoid a fused kernel that ONNX lacks.
-        with _silenced(), torch.enable_grad():
-            program: Any = torch.onnx.export(
-                _Graph(form, model).eval(),
-                ([torch.from_numpy(array) for array in feed.values()],),
-                input_names=list(feed),
-                output_names=[port.name for port in form.outputs],
-                dynamic_shapes=(free,),
-                opset_version=OPSET,
-                verbose=False,
-            )
+        program = convert(_Graph(form, model).eval(), inputs, free, [port.name for port in form.outputs])
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise JaglineError(f"torch cannot export this model to ONNX: {reason}. jl.load still scores the run") from error
-    _tidy(program.model, form)
-    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    save(program, [*form.inputs, *form.outputs], path)
+
+
+def convert(
+    graph: nn.Module, inputs: dict[str, Tensor], free: list[dict[int, Any]], outputs: list[str], **options: Any
+) -> Any:
+    """torch's ONNX program for a module that takes the inputs as one list. `free` has each input's free axes."""
+    # With gradients on, torch's transformer layers avoid a fused kernel that ONNX lacks.
+    with _silenced(), torch.enable_grad():
+        return torch.onnx.export(
+            graph,
+            (list(inputs.values()),),
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_shapes=(free,),
+            opset_version=OPSET,
+            verbose=False,
+            **options,
+        )
+
+
+def save(program: Any, ports: list[Port], path: Path) -> None:
+    """Name the free axes as the ports do, and drop the stack traces, which hold this machine's paths."""
+    graph, shape = program.model.graph, import_extra("onnxscript", "onnx").ir.Shape
+    for value, port in zip([*graph.inputs, *graph.outputs], ports, strict=True):
+        value.shape = shape(port.shape)
+    graph.metadata_props.clear()
+    taken = {port.name for port in ports}
+    for node in graph.all_nodes():
+        node.metadata_props.clear()
+        for value in node.outputs:  # the tracer names a result after its operator, and a column may have that name
+            if value.name in taken and not value.is_graph_output():
+                value.name += ".computed"
+    size = sum(value.const_value.nbytes for value in graph.initializers.values())
     program.save(path, external_data=size > LARGEST_IN_ONE_FILE)
 
 
@@ -63,16 +86,6 @@ class _Graph(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         return self.form.graph(self.model, {port.name: x for port, x in zip(self.form.inputs, inputs, strict=True)})
-
-
-def _tidy(model: Any, form: OnnxForm) -> None:
-    """Name the free axes as the description does, and drop the stack traces, which hold this machine's paths."""
-    graph, shape = model.graph, import_extra("onnxscript", "onnx").ir.Shape
-    for value, port in zip([*graph.inputs, *graph.outputs], [*form.inputs, *form.outputs], strict=True):
-        value.shape = shape(port.shape)
-    graph.metadata_props.clear()
-    for node in graph.all_nodes():
-        node.metadata_props.clear()
 
 
 @contextmanager

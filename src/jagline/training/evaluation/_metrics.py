@@ -1,62 +1,175 @@
-"""Metrics over a whole set. The built-in ones take the model's outputs as logits."""
+"""The kinds of metric, behind one interface, and which way a score is better."""
 
-import math
+import io
+import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from inspect import signature
+from typing import Any, Literal, Protocol
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError, choices
+from jagline._errors import JaglineError
+from jagline.loading._batches import to_device
 from jagline.loading._ragged import Ragged
+from jagline.training.evaluation._built_in import BuiltIn
+from jagline.training.step._losses import logits_of
 
-Metric = str | Callable[[Any, Mapping[str, Any]], Any]
+Direction = Literal["max", "min"]
 
 _LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|(^|_)(err|nll|r?mse|mae|mape|ppl|brier|wer|cer)($|_)", re.IGNORECASE
+    r"loss|error|perplexity|(^|_)(err|nll|r?mse|rmsle|mae|s?mape|ppl|brier|wer|cer|bpc|bpb|eer|fid|kid|ece|lpips)($|_)",
+    re.IGNORECASE,
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"auc|auroc|acc|f1|precision|recall|ndcg|mrr|bleu|rouge|corr|(^|_)(hr|hits?|m?ap|m?iou|dice|r2|psnr|ssim)($|[_@])",
+    re.IGNORECASE,
 )
 
 
-def is_best_when_lowest(name: str) -> bool:
-    return _LOWER_IS_BETTER.search(name) is not None
+class Accumulator(Protocol):
+    """As torchmetrics has them. `update` is given the batch in place of the target if that is its parameter's name."""
+
+    def reset(self) -> Any: ...
+
+    def update(self, output: Any, target: Any, /) -> Any: ...
+
+    def compute(self) -> Any: ...
 
 
-def listed(metrics: Metric | Sequence[Metric] | None) -> list[Metric]:
-    """The metrics as a list, once their names are checked."""
-    found = [] if metrics is None else [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-    for metric in found:
-        if not callable(metric) and not (metric in _BUILT_IN or str(metric).partition(":")[0] == "gauc"):
-            raise JaglineError(f"unknown metric {metric!r}; {choices(metric, [*_BUILT_IN, 'gauc', 'gauc:COLUMN'])}")
-    return found
+MetricChoice = str | Callable[[Any, Mapping[str, Any]], Any] | Accumulator
+Metrics = MetricChoice | Sequence[MetricChoice] | Mapping[str, MetricChoice] | None
 
 
-def group_column(metric: Metric) -> str | None:
-    name, _, column = metric.partition(":") if isinstance(metric, str) else ("", "", "")
-    return (column or "group") if name == "gauc" else None
+class Metric:
+    """This base calls a function on the outputs of the whole set.
+
+    A worker `summarise`s each batch that it runs. Worker 0 is given each batch in order by `add`, then asks `result`.
+    """
+
+    needs_outputs = True  # of the whole set at once
+    needs_each_output = needs_batch = False
+
+    def __init__(self, given: Any, name: str) -> None:
+        self.given, self.name = given, name
+
+    def summarise(self, output: Any, target: Callable[[], Any], loss: Any) -> Any:
+        return None
+
+    def reset(self) -> None:
+        pass
+
+    def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
+        pass
+
+    def result(self, outputs: Any, columns: Mapping[str, Any]) -> Any:
+        return self.given(outputs, columns)
 
 
-def score(
-    metrics: Sequence[Metric], outputs: Any, columns: Mapping[str, Any], target: str, loss: Any = None
-) -> dict[str, float]:
+class _Summarised(Metric):
+    needs_outputs = False
+
+    def __init__(self, given: str, name: str | None) -> None:
+        self._kind = BuiltIn(given)
+        super().__init__(given, name or self._kind.name)
+        self._summaries: list[Any] = []
+
+    def summarise(self, output: Any, target: Callable[[], Any], loss: Any) -> Any:
+        return self._kind.summarise(output, target(), loss)
+
+    def reset(self) -> None:
+        self._summaries = []
+
+    def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
+        self._summaries.append(summary)
+
+    def result(self, outputs: Any, columns: Mapping[str, Any]) -> Any:
+        summaries, self._summaries = self._summaries, []
+        return self._kind.result(summaries, columns)
+
+
+class _Accumulated(Metric):
+    needs_outputs, needs_each_output = False, True
+
+    def __init__(self, given: Any, name: str) -> None:
+        super().__init__(given, name)
+        self.needs_batch = list(signature(given.update).parameters)[1:2] in (["batch"], ["columns"])
+        packages = [type(part).__module__ for part in given.modules()] if isinstance(given, nn.Module) else []
+        self._is_torchmetrics = any(package.startswith("torchmetrics.") for package in packages)
+        self._classifies = any(package.startswith("torchmetrics.classification") for package in packages)
+
+    def reset(self) -> None:
+        self.given.reset()
+
+    def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
+        arguments = (output, batch if self.needs_batch else target())
+        if self._is_torchmetrics and not self.needs_batch:
+            arguments = self._as_tensors(*arguments)
+        self.given.update(*to_device(arguments, torch.device(getattr(self.given, "device", "cpu"))))
+
+    def result(self, outputs: Any, columns: Mapping[str, Any]) -> Any:
+        return self.given.compute()
+
+    def _as_tensors(self, output: Any, target: Any) -> tuple[Any, Any]:
+        """As torch's losses are given them, but for whole-number classes."""
+        output, target = (item.values if isinstance(item, Ragged) else item for item in (logits_of(output), target))
+        if isinstance(output, Tensor) and isinstance(target, Tensor):
+            output = output.reshape(target.shape) if output.numel() == target.numel() else output
+            target = target.long() if self._classifies and (target == target.long()).all() else target
+        return output, target
+
+
+def listed(metrics: Metrics) -> list[Metric]:
+    if isinstance(metrics, Mapping):
+        return [_metric(given, str(name)) for name, given in metrics.items()]
+    is_one = isinstance(metrics, str) or callable(metrics) or hasattr(metrics, "compute")
+    return [_metric(given, None) for given in ([] if metrics is None else [metrics] if is_one else metrics)]  # type: ignore[union-attr]
+
+
+def _metric(given: Any, name: str | None) -> Metric:
+    if all(hasattr(given, method) for method in ("reset", "update", "compute")):
+        return _Accumulated(given, name or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(given).__name__).lower())
+    if callable(given):
+        own_name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
+        return Metric(given, name or own_name.replace("<lambda>", "metric"))
+    if not isinstance(given, str):
+        raise JaglineError(
+            f"unknown metric {given!r}; give a name, a function, or an object with reset, update and compute"
+        )
+    return _Summarised(given, name)
+
+
+def for_a_trial(metric: Metric) -> Metric:
+    """A function may count or remember its calls, so a copy is tried, which shares only its arrays and modules."""
+    shared: list[Any] = []
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if not isinstance(value, (Tensor, np.ndarray, nn.Module)):
+                return None
+            shared.append(value)
+            return len(shared) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return shared[number]
+
+    with suppress(Exception), io.BytesIO() as file:  # one that cannot be copied is tried itself
+        Pickler(file).dump(metric)
+        file.seek(0)
+        return Unpickler(file).load()
+    return metric
+
+
+def scores_of(metrics: Sequence[Metric], outputs: Any, columns: Mapping[str, Any]) -> dict[str, float]:
     scores: dict[str, float] = {}
     for metric in metrics:
-        if isinstance(metric, str):
-            over_classes = isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss))
-            logits, labels = _logits_and_labels(outputs, columns[target], over_classes=over_classes)
-            if isinstance(loss, nn.BCELoss):
-                logits = logits.clamp(1e-15, 1 - 1e-15).logit()
-            grouped_by = group_column(metric)
-            function = _BUILT_IN[metric] if grouped_by is None else partial(_grouped, groups=columns[grouped_by])
-            name, result = metric.partition(":")[0], math.nan if logits.isnan().any() else function(logits, labels)
-        else:
-            name = getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__).replace(
-                "<lambda>", "metric"
-            )
-            result = metric(outputs, columns)
-        for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
+        result = metric.result(outputs, columns)
+        for key, value in (result if isinstance(result, Mapping) else {metric.name: result}).items():
             try:
                 scores[f"{key}_{len(scores) + 1}" if key in scores else str(key)] = float(value)
             except (TypeError, ValueError, RuntimeError):
@@ -66,97 +179,25 @@ def score(
     return scores
 
 
-def auc_by_group(scores: np.ndarray, positive: np.ndarray, groups: np.ndarray | None = None) -> float:
-    """The mean of each group's AUC, weighted by its rows. Ties count a half; groups of one class are left out."""
-    if not len(scores):
-        return math.nan
-    order = np.argsort(scores) if groups is None else np.lexsort((scores, groups))
-    scores, positive = scores[order], positive[order]
-    new_group = np.zeros(len(scores), bool)
-    new_group[0] = True
-    if groups is not None:
-        new_group[1:] = groups[order][1:] != groups[order][:-1]
-    ties = np.flatnonzero(new_group | np.append(True, scores[1:] != scores[:-1]))
-    positives = np.add.reduceat(positive.astype(np.float64), ties)
-    negatives = np.diff(ties, append=len(scores)) - positives
-    group, firsts = np.cumsum(new_group[ties]) - 1, np.flatnonzero(new_group[ties])
-    below = np.cumsum(negatives) - negatives
-    wins = np.bincount(group, positives * (below - below[firsts][group] + negatives / 2))
-    group_positives, group_negatives = np.bincount(group, positives), np.bincount(group, negatives)
-    pairs = group_positives * group_negatives
-    mixed = pairs > 0
-    if not mixed.any():
-        return math.nan
-    return float(np.average(wins[mixed] / pairs[mixed], weights=(group_positives + group_negatives)[mixed]))
+def direction_of(name: str, metrics: Sequence[Metric] = ()) -> Direction | None:
+    """Where a score is best, if its metric or its name says."""
+    for metric in metrics:
+        if metric.name == name and (higher := getattr(metric.given, "higher_is_better", None)) is not None:
+            return "max" if higher else "min"
+        if metric.name == name and isinstance(metric.given, str):
+            name = metric.given.partition(":")[0]
+    return "min" if _LOWER_IS_BETTER.search(name) else "max" if _HIGHER_IS_BETTER.search(name) else None
 
 
-def _logits_and_labels(outputs: Any, labels: Any, *, over_classes: bool) -> tuple[Tensor, Tensor]:
-    """Flat logits and labels for binary and multi-label outputs; [n, classes] logits and n classes otherwise."""
-    if isinstance(outputs, Mapping) and "logits" in outputs:
-        outputs = outputs["logits"]
-    outputs, labels = (item.values if isinstance(item, Ragged) else item for item in (outputs, labels))
-    if not isinstance(outputs, Tensor) or not isinstance(labels, Tensor):
-        raise JaglineError(
-            "built-in metrics need a numeric target, and a model that returns logits or a dict with 'logits'; "
-            "for anything else, pass a function metric(outputs, columns)"
-        )
-    if over_classes and outputs.ndim > 1:  # torch's losses have the classes on axis 1, and take probabilities too
-        outputs, labels = outputs.movedim(1, -1), labels.argmax(1) if labels.shape == outputs.shape else labels
-    if outputs.numel() == labels.numel():
-        return outputs.double().reshape(-1), labels.reshape(-1)
-    if outputs.ndim > 1 and outputs.shape[:-1].numel() == labels.numel():
-        logits, classes = outputs.double().flatten(0, -2), labels.reshape(-1).long()
-        return logits[classes >= 0], classes[classes >= 0]  # torch's losses mark ignored targets with -100
-    raise JaglineError(f"outputs of shape {tuple(outputs.shape)} do not fit targets of shape {tuple(labels.shape)}")
-
-
-def _binary(logits: Tensor, labels: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    if logits.ndim == 2 and logits.shape[1] != 2:
-        raise JaglineError(f"AUC is for two classes, and the model scores {logits.shape[1]}")
-    return (logits if logits.ndim == 1 else logits[:, 1] - logits[:, 0]).numpy(), (labels > 0.5).numpy()
-
-
-def _auc(logits: Tensor, labels: Tensor) -> float:
-    return auc_by_group(*_binary(logits, labels))
-
-
-def _grouped(logits: Tensor, labels: Tensor, groups: Any) -> float:
-    keys = np.unique(np.asarray(groups.values if isinstance(groups, Ragged) else groups), return_inverse=True)[
-        1
-    ].ravel()
-    if len(keys) != len(labels):
-        raise JaglineError(f"gauc needs a group for each of the {len(labels)} scores, and has {len(keys)}")
-    return auc_by_group(*_binary(logits, labels), keys)
-
-
-def _logloss(logits: Tensor, labels: Tensor) -> float:
-    if logits.ndim == 2:
-        return torch.nn.functional.cross_entropy(logits, labels).item()
-    return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.double().clamp(min=0)).item()
-
-
-def _decisions(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    return (logits.argmax(1), labels) if logits.ndim == 2 else ((logits > 0).long(), (labels > 0.5).long())
-
-
-def _accuracy(logits: Tensor, labels: Tensor) -> float:
-    chosen, true = _decisions(logits, labels)
-    return (chosen == true).double().mean().item()
-
-
-def _f1(logits: Tensor, labels: Tensor) -> float:
-    """Of the positive class, over all labels together; with three or more classes, the mean over those that occur."""
-    chosen, true = _decisions(logits, labels)
-    classes = logits.shape[1] if logits.ndim == 2 else 2
-    hits = torch.bincount(true[chosen == true], minlength=classes).double()
-    sizes = torch.bincount(true, minlength=classes) + torch.bincount(chosen, minlength=classes)
-    each = 2 * hits / sizes.clamp(min=1)
-    return (each[1] if classes == 2 else each[sizes > 0].mean()).item()
-
-
-_BUILT_IN: dict[str, Callable[[Tensor, Tensor], float]] = {
-    "auc": _auc,
-    "logloss": _logloss,
-    "accuracy": _accuracy,
-    "f1": _f1,
-}
+@contextmanager
+def as_one_process() -> Iterator[None]:
+    """For the user's code on worker 0 alone: torchmetrics, if it saw a process group, would wait for the others."""
+    real = torch.distributed.is_initialized if torch.distributed.is_available() else None
+    if real is None or not real():
+        yield
+        return
+    torch.distributed.is_initialized = lambda: False
+    try:
+        yield
+    finally:
+        torch.distributed.is_initialized = real

@@ -1,7 +1,7 @@
 """`predict` and `evaluate`: a model over a whole set, outside training."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,16 +12,18 @@ from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status, stop_exception
 from jagline.cluster.spawning._supervisor import launch
+from jagline.loading._data_loader import settings_of
 from jagline.loading._plan import Plan
 from jagline.loading._ragged import Ragged
 from jagline.loading._source import open_source
 from jagline.tables._embedding import local_tensors
 from jagline.training._feed import Feed, Transform
+from jagline.training._forward import Forward, call_model
 from jagline.training._job import require_module
 from jagline.training._options import Recovery
 from jagline.training._randomness import Context, keeping_globals
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
-from jagline.training.evaluation._metrics import Metric, listed
+from jagline.training.evaluation._metrics import Metrics, listed
 from jagline.training.step._losses import LossReader
 
 
@@ -29,7 +31,8 @@ def predict(
     model: nn.Module,
     data: Any,
     *,
-    batch_size: int = 512,
+    forward: Forward | None = None,
+    batch_size: int | None = None,
     transform: Transform | None = None,
     workers: int = 1,
     device: DeviceChoice = "auto",
@@ -37,9 +40,9 @@ def predict(
     """The model's outputs for every row, in input order, on the CPU.
 
     Outputs may be tensors, `Ragged`, lists with an item per row, or dicts and tuples of these. No rows give an empty
-    tensor.
+    tensor. `batch_size` is by default a DataLoader's own, or else 512.
     """
-    plan = Plan(open_source(data), batch_size=batch_size)
+    plan = _plan_of(data, batch_size, "label")
     if not len(plan.source):
         return torch.empty(0)
 
@@ -50,7 +53,23 @@ def predict(
             _refuse_dropped_rows(plan, transform)
         return evaluated.outputs
 
-    return _run(model, plan, transform, workers, device, outputs, keep_outputs=True)
+    return _run(
+        model,
+        data,
+        plan,
+        transform,
+        workers,
+        device,
+        outputs,
+        forward=forward or call_model,
+        keep_outputs=True,
+        padding=None,
+    )
+
+
+def _plan_of(data: Any, batch_size: int | None, target: str) -> Plan:
+    size = settings_of(data).get("batch_size", 512) if batch_size is None else batch_size
+    return Plan(open_source(data, target=target), batch_size=size)
 
 
 def _row_count(tree: Any) -> int:
@@ -86,26 +105,28 @@ def evaluate(
     data: Any,
     *,
     loss: Callable[..., Any] | None = None,
-    metrics: Metric | Sequence[Metric] | None = None,
+    metrics: Metrics = None,
     target: str = "label",
-    batch_size: int = 512,
+    forward: Forward | None = None,
+    batch_size: int | None = None,
     transform: Transform | None = None,
     workers: int = 1,
     device: DeviceChoice = "auto",
 ) -> dict[str, float]:
     """The metrics and the loss over the whole set, as `fit` validates."""
-    plan = Plan(open_source(data, target=target), batch_size=batch_size)
+    plan = _plan_of(data, batch_size, target)
     if not len(plan.source):
         raise JaglineError("the data to evaluate has no rows")
     if loss is None and not metrics:
         raise JaglineError("evaluate needs a loss or metrics")
     reader = None if loss is None else LossReader(loss, target)
-    options = {"loss": reader, "metrics": listed(metrics), "target": target}
-    return _run(model, plan, transform, workers, device, lambda evaluated: evaluated.scores, **options)
+    options = {"loss": reader, "metrics": listed(metrics), "target": target, "forward": forward or call_model}
+    return _run(model, data, plan, transform, workers, device, lambda evaluated: evaluated.scores, **options)
 
 
 def _run(
     model: nn.Module,
+    data: Any,
     plan: Plan,
     transform: Transform | None,
     workers: int,
@@ -119,7 +140,8 @@ def _run(
                 module.to(group.device)
         group.status.tick()
         with keeping_globals(group.device):
-            evaluated = Evaluator(model=model, feed=Feed(plan, transform, 0, group), **options).run()
+            feed = Feed(plan, transform, 0, group, settings_of(data).get("loaders", 0))
+            evaluated = Evaluator(model=model, feed=feed, **options).run()
             stop_signal = max(group.all_gather_object(group.status.stop_signal))
             return stop_signal, None if evaluated is None else result_of(evaluated)
 

@@ -84,7 +84,7 @@ class _SharedFolder:
             self.storage = cleanup.enter_context(claimed_run(place))
 
         _from_first(world, claim)
-        self.path = self.storage.folder
+        self.path, self.name = self.storage.folder, Path(out).name
         if isinstance(place, Path):
             _check_shared(world, self.path)
 
@@ -102,7 +102,7 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
     remote_init = weights_file(job.init) if job.init and as_url(job.init) else None
 
     def find() -> list[Any]:
-        start = find_start(job, folder.path, world.size - job.servers)
+        start = find_start(job, folder.path, world.size - job.servers, folder.name)
         folder.storage.push()
         names = [start.checkpoint and start.checkpoint.path.name, start.weights and str(start.weights)]
         return [asdict(start.progress), *names]

@@ -26,7 +26,7 @@ from jagline.training.start._resume import Start, find_start
 def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
     with claimed_run(out) as storage:
         path = storage.folder
-        start = find_start(job, path, len(devices))
+        start = find_start(job, path, len(devices), Path(out).name)
         storage.push()
         for restarts_left in range(job.recovery.max_restarts, -1, -1):
             try:
@@ -37,7 +37,7 @@ def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
                     raise
                 say(f"{error}\nrestarting ({restarts_left - 1} more restarts allowed)")
                 again = replace(job, resume="auto", slices=None if start.checkpoint else job.slices)
-                start = find_start(again, path, len(devices))
+                start = find_start(again, path, len(devices), Path(out).name)
         load_weights(job.model, path / WEIGHTS)
         return Run(path)
 
@@ -60,7 +60,9 @@ def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torc
                 logs=path / LOGS,
                 preload=["torch._dynamo", train.__module__],  # every optimiser imports the first, which takes seconds
             )
-        leave_if_stopped(path, stop_signal or status.stop_signal, finished=Run(path).finished)
+        if (stop_signal := stop_signal or status.stop_signal) and (path / WEIGHTS).exists():
+            load_weights(job.model, path / WEIGHTS)  # in a notebook, the program goes on
+        leave_if_stopped(path, stop_signal, finished=Run(path).finished)
 
 
 def run_here(work: Callable[[Group], int], group: Group) -> int:

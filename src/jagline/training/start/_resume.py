@@ -1,5 +1,6 @@
 """Where a call to `fit` starts: afresh or from a checkpoint. Decided once, by the caller, before any worker runs."""
 
+import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from jagline.runs._folder import check_attachments, read_config, set_aside, star
 from jagline.runs._layout import WEIGHTS
 from jagline.runs._progress import Progress
 from jagline.runs._run import weights_file
+from jagline.runs._trackers import TRACKED_AS
 from jagline.runs._weights import load_weights, saved_name
 from jagline.training._job import Job
-from jagline.training.start._settings import dataset_differences, describe, differences
+from jagline.training.start._code import changed_code, describe_code
+from jagline.training.start._settings import UNRECORDED, dataset_differences, describe, differences
 
 _EXACT_SLICES = 4
 _BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
@@ -28,18 +31,26 @@ class Start:
     weights: Path | None = None  # the file that a new run starts from
 
 
-def find_start(job: Job, path: Path, workers: int) -> Start:
+def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
+    """`name` is the run's, for trackers."""
     resume, slices, init, attachments = job.resume, job.slices, job.init, job.attachments
     job.check_workers(workers)
-    config, old = describe(job, attachments), read_config(path)
+    config, old = describe(job, attachments) | {"code": describe_code(job)}, read_config(path)
+    tracked = {TRACKED_AS: {"id": secrets.token_hex(8), "name": name}} if job.logging.trackers else {}
     checkpoints = Checkpoints(path)
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
     if old is not None and checkpoint is not None:
         _refuse_differences(job, path, old, config, checkpoint.progress, slices)
         progress = _going_on(job, checkpoint.progress, workers)
         checkpoints.return_to(checkpoint)
-        if checkpoint.progress.best is None:
-            write_config(path, old | {"settings": config["settings"]})
+        if changed := changed_code(old.get("code"), config["code"]):
+            say(
+                f"warning: the code of {', '.join(changed)} has changed since this run began. If that changes what is "
+                "computed, choose another folder, or start again with resume='never'"
+            )
+        corrected = {"settings": config["settings"]} if checkpoint.progress.best is None else {}
+        if (now := tracked | old | corrected) != old:
+            write_config(path, now)
         return Start(progress, checkpoint)
 
     has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists()
@@ -47,13 +58,13 @@ def find_start(job: Job, path: Path, workers: int) -> Start:
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
     slices = first_slices(job, workers)
     weights = None if init is None else _load_first_weights(job, init)
-    files = {name: Path(source).absolute() for name, source in attachments.files.items()}
+    files = {key: Path(source).absolute() for key, source in attachments.files.items()}
     check_attachments(path, old, files)
     if old is not None and has_work:
         aside, old = set_aside(path, old), None
-        files = {name: _after_move(source, path, aside) for name, source in files.items()}
+        files = {key: _after_move(source, path, aside) for key, source in files.items()}
         weights = weights and _after_move(weights, path, aside)
-    start_afresh(path, old, config, files)
+    start_afresh(path, old, config | tracked, files)
     first = job.valid is not None and job.validation.at_start
     return Start(
         Progress(
@@ -92,7 +103,7 @@ def _refuse_differences(
     job: Job, path: Path, old: dict[str, Any], config: dict[str, Any], progress: Progress, slices: int | None
 ) -> None:
     unused = _BEST_SETTINGS if progress.best is None else ()
-    compared = {name: value for name, value in old["settings"].items() if name not in unused}
+    compared = {name: value for name, value in (UNRECORDED | old["settings"]).items() if name not in unused}
     compared["parameters"] = {saved_name(name): kind for name, kind in compared["parameters"].items()}
     found = [*differences(old["attached"], config["attached"]), *differences(compared, config["settings"])]
     if slices not in (None, progress.slices, progress.first_slices):

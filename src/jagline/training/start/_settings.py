@@ -1,7 +1,7 @@
 """What must stay the same for a run to go on, as JSON, and the differences when it has not."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,16 +10,26 @@ import torch
 import xxhash
 
 from jagline._errors import JaglineError
+from jagline._optimizers import members_of
 from jagline.cluster._trees import pack
+from jagline.loading._batches import columns_of
 from jagline.loading._dataset import DatasetSource
-from jagline.runs._checkpoints import SPEED_SETTINGS
+from jagline.loading._ragged import Ragged
+from jagline.runs._checkpoints import plain_settings
 from jagline.runs._weights import model_tensors, saved_name
 from jagline.store._columns import Column
 from jagline.training._feed import seed_dataset
 from jagline.training._job import Job
 from jagline.training._options import Attachments
 from jagline.training._randomness import keeping_globals
-from jagline.training._schedules import Schedule
+from jagline.training._rates import rates_for
+from jagline.training._schedules import Schedule, Scheduler
+from jagline.training._shipped_hooks import Unfreeze, WeightAverage
+from jagline.training._trainable import lent
+from jagline.training.step._losses import WholeBatch
+
+# What a run had whose config does not say.
+UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False}
 
 _CPU = torch.device("cpu")
 _SAMPLED_ROWS = 8
@@ -34,7 +44,6 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         for parameter in group["params"]
         if parameter.requires_grad
     }
-    schedule = job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
     settings = {
         "train": job.train.source.identity(),
         "valid": job.valid and job.valid.source.identity(),
@@ -42,16 +51,22 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
             name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{trained.get(name, '')}"
             for name, tensor in model_tensors(job.model).items()
         },
-        "optimizer": {"type": type(job.optimizer).__name__}
-        | {f"group {number}": _plain_settings(group) for number, group in enumerate(job.optimizer.param_groups)},
+        "optimizer": {"type": " and ".join(type(each).__name__ for each in members_of(job.optimizer))}
+        | {f"group {number}": plain_settings(group) for number, group in enumerate(job.optimizer.param_groups)},
         "batch_size": job.train.batch_size,
         "token_budget": job.train.token_budget,
         "length_column": job.train.length_column,
         "group_by_length": job.batching.group_by_length,
         "shuffle_shards": job.batching.shuffle_shards,
         "shards": job.train.by_shards and job.train.by_shards.layout,
-        "schedule": schedule,
-        "first_metric": next((name if isinstance(name, str) else "a function" for name in job.metrics), None),
+        "weights": job.train.by_weight and job.train.by_weight.identity,
+        "drop_last": job.train.drop_last,
+        "schedule": _described_schedule(job),
+        "hooks": [_hook_name(hook) for hook in job.hooks],
+        "whole_batch": isinstance(job.loss, WholeBatch),
+        "first_metric": next(
+            (each.given if isinstance(each.given, str) else "a function" for each in job.metrics), None
+        ),
         "best": job.validation.best,
         "direction": job.validation.direction,
     } | {name: getattr(job, name) for name in ("seed", "shuffle", "exact", "clip", "precision", "target")}
@@ -78,9 +93,16 @@ def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
         yield f"{name.removesuffix('.')}: was {json.dumps(saved)}, now {json.dumps(given)}"
 
 
-def _plain_settings(group: dict[str, Any]) -> dict[str, Any]:
-    plain = (bool, int, float, str, tuple, np.generic, torch.Tensor, type(None))
-    return {name: value for name, value in group.items() if isinstance(value, plain) and name not in SPEED_SETTINGS}
+def _described_schedule(job: Job) -> Any:
+    if not isinstance(job.schedule, Scheduler):
+        return job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
+    with lent(job.model, job.optimizer):
+        return rates_for(job).described() | {"every": job.schedule.every, "monitor": job.schedule.monitor}
+
+
+def _hook_name(hook: Any) -> str:
+    """A checkpoint finds a hook's state by its place, so the hooks must stay the same."""
+    return repr(hook) if isinstance(hook, (Unfreeze, WeightAverage)) else getattr(hook, "__name__", type(hook).__name__)
 
 
 def _plain_number(value: Any) -> Any:
@@ -118,6 +140,9 @@ def _digest(source: DatasetSource, rows: list[int]) -> str | None:
     with keeping_globals(_CPU):
         seed_dataset(source, 0)
         try:
-            return xxhash.xxh3_64_hexdigest(pack(source.fetch(np.array(rows))).host.numpy().data)
-        except (JaglineError, TypeError, RuntimeError):  # the types have changed, or a collate method returns objects
+            batch = source.fetch(np.array(rows))
+            if not isinstance(batch, (Mapping, Sequence, torch.Tensor, Ragged)):  # such as a batch of graphs
+                batch = dict(columns_of(batch, "y") or vars(batch))
+            return xxhash.xxh3_64_hexdigest(pack(batch).host.numpy().data)
+        except (JaglineError, TypeError, RuntimeError):  # the types have changed, or the batch holds other objects
             return None

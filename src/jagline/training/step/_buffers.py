@@ -1,15 +1,19 @@
 """Buffers that change in the forward pass, such as BatchNorm's statistics, merged by the slices alone."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from jagline._messages import say
 from jagline._numbers import is_asynchronous
 from jagline.cluster._trees import message
 from jagline.training._feed import Slice
 
+_STATISTICS = re.compile(r"running_|num_batches_tracked$|_[uv]$")  # the last are a spectral norm's
 _SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
 
 
@@ -25,14 +29,15 @@ class Buffers:
     A buffer that is not floating point, such as a count of batches, takes its value from the first slice.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, *, warns: bool) -> None:
         self._places = [
-            (module, name)
-            for module in model.modules()
+            (module, name, f"{path}.{name}".lstrip("."))
+            for path, module in model.named_modules()
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
         ]
         self._may_compare = not is_asynchronous(device)  # on a GPU that would wait, so all count as changed
+        self._warns = warns
         self._starts: dict[int, Tensor] = {}
         self._seen: dict[int, tuple[Tensor, int]] = {}
 
@@ -45,14 +50,22 @@ class Buffers:
                 self._starts[index] = buffer.detach().clone()
             self._seen[index] = buffer, buffer._version
 
-    def take(self, piece: Slice) -> BufferChanges:
-        """What the slice changed, which is then set back."""
+    def take(self, piece: Slice, *, expected: bool = False) -> BufferChanges:
+        """What the slice changed, which is then set back. Unless `expected`, a change may be worth a warning."""
         changes = {}
         for index, buffer in self._maybe_changed() if piece.batch is not None else ():
             if not (self._may_compare and torch.equal(buffer, self._starts[index])):
+                if self._warns and not expected:
+                    self._warn_of(index, buffer)
                 changes[index] = buffer.detach().clone()
                 self._write(index, self._starts[index])
         return BufferChanges(piece.rows, changes)
+
+    def take_written(self, whole: Slice) -> BufferChanges:
+        """As `take`, for code that is not a slice's, so that the buffers it left alone do not dilute their changes."""
+        written = {index for index, buffer in self._maybe_changed() if self._is_written(index, buffer)}
+        rows, changes = self.take(whole, expected=True)
+        return BufferChanges(rows, {index: value for index, value in changes.items() if index in written})
 
     def commit(self, slices: Sequence[BufferChanges], proceed: Tensor | None = None) -> None:
         """`proceed` is the device's decision not to skip the step."""
@@ -72,13 +85,36 @@ class Buffers:
             self._write(index, merged)
             del self._seen[index]
 
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo what the block does to the buffers: each worker validates other rows."""
+        self.begin()
+        try:
+            yield
+        finally:
+            self.take(Slice(0, 0, ()), expected=True)
+
     def forget(self) -> None:
         """Have `begin` copy every buffer again."""
         self._seen.clear()
 
+    def _is_written(self, index: int, buffer: Tensor) -> bool:
+        """False only on a GPU, where values are not compared, for a buffer that torch has not seen change."""
+        seen, version = self._seen[index]
+        return self._may_compare or buffer is not seen or buffer._version != version
+
+    def _warn_of(self, index: int, buffer: Tensor) -> None:
+        if self._is_written(index, buffer) and not _STATISTICS.search(name := self._places[index][2]):
+            self._warns = False
+            say(
+                f"warning: the buffer {name} changes in training. Each slice starts from the step's value, and their "
+                "changes are averaged, or for whole numbers taken from the first. That suits running statistics, and "
+                "not a queue or a sum over rows: update such a buffer in a jl.WholeBatch loss"
+            )
+
     def _maybe_changed(self) -> list[tuple[int, Tensor]]:
         found = []
-        for index, (module, name) in enumerate(self._places):
+        for index, (module, name, _) in enumerate(self._places):
             buffer: Tensor = getattr(module, name)
             seen, version = self._seen.get(index, (None, 0))
             if buffer.numel() <= _SMALL or buffer._version != version or buffer is not seen:
@@ -86,7 +122,7 @@ class Buffers:
         return found
 
     def _write(self, index: int, value: Tensor) -> None:
-        module, name = self._places[index]
+        module, name, _ = self._places[index]
         buffer: Tensor = getattr(module, name)
         if buffer.shape == value.shape and buffer is self._seen[index][0]:
             buffer.data.copy_(value)

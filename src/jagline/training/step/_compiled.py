@@ -6,19 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.cluster._group import Group
 from jagline.cluster._status import Activity
-from jagline.loading._batches import Batch
 from jagline.loading._gather import StoreSource
 from jagline.training._feed import Step
 from jagline.training._job import Job
 from jagline.training._stopwatch import Stopwatch
-from jagline.training.step._losses import LossReader
-from jagline.training.step._objective import Objective
+from jagline.training.step._objective import Objective, model_alone, model_and_loss
 
 _SAMPLED_ROWS = 4096
 
@@ -44,24 +41,25 @@ class _CompiledObjective(Objective):
         size = job.train.batch_size
         self._usual_rows = None if size is None else min(size, len(job.train.source))
         # torch keeps compiled code with a function's code object, up to a limit, so each job compiles a copy.
-        own = types.FunctionType(_model_and_loss.__code__.replace(), globals())
-        self._compiled: Callable[..., Any] = torch.compile(own, dynamic=False if fixed_shapes else None)
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {
+            function: torch.compile(
+                types.FunctionType(function.__code__.replace(), globals()), dynamic=False if fixed_shapes else None
+            )
+            for function in (model_and_loss, model_alone)
+        }
 
-    def _forward(self, step: Step, batch: Batch) -> Any:
-        if self._usual_rows not in (None, len(step.rows)):  # an epoch's short last batch is not worth compiling for
-            return super()._forward(step, batch)
+    def _call(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
+        is_short = self._usual_rows not in (None, len(step.rows))  # an epoch's last batch is not worth compiling for
+        if is_short or function not in self._compiled:
+            return function(*arguments)
         if self._is_first:
             self._is_first = False
             self._status.tick(Activity.NO_TIMEOUT)  # until the backward pass, which compiles too, is over
         try:
-            return self._compiled(self._job.model, self.loss, batch)
+            return self._compiled[function](*arguments)
         except (torch._dynamo.exc.BackendCompilerFailed, torch._dynamo.exc.InternalTorchDynamoError) as error:
             cause = "\n".join(str(error).splitlines()[:2])
             raise JaglineError(f"torch.compile failed; pass compile=False (--no-compile). It says: {cause}") from error
-
-
-def _model_and_loss(model: nn.Module, loss: LossReader, batch: Batch) -> Any:
-    return loss.call(model(batch), batch)
 
 
 def _has_fixed_shapes(job: Job) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from jagline._numbers import Number, number_type, upload
+from jagline._optimizers import Optimizers
 from jagline.runs._progress import LossScale
 from jagline.tables._backends import device_kernels
 from jagline.tables._local import LocalTable
@@ -22,6 +23,7 @@ from jagline.tables.device._torch import WholeTensor
 from jagline.tables.device._uploads import Uploads
 from jagline.training._feed import Step
 from jagline.training._job import Job
+from jagline.training._logged import without_logged
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._gradients import Totals
 from jagline.training.step._losses import LossTotals, may_count
@@ -35,7 +37,8 @@ def can_update_on_device(optimizer: optim.Optimizer, trained: Trained) -> bool:
     holders = vars(optimizer) | vars(sys.modules[optim.Optimizer.__module__])  # its own hooks, and the global ones
     hooks = [held for name, held in holders.items() if re.fullmatch(r"_\w*optimizer_(step_)?(pre|post)_hooks", name)]
     return (
-        all(rule_for(optimizer, group) is not None for group in optimizer.param_groups)
+        not isinstance(optimizer, Optimizers)
+        and all(rule_for(optimizer, group) is not None for group in optimizer.param_groups)
         and not (any(hooks) or "step" in vars(optimizer))
         and all(type(each) is nn.Parameter and each.is_floating_point() and _is_dense(each) for each in trained.dense)
     )
@@ -93,14 +96,14 @@ class DeviceUpdater:
             self._settings.copy_(upload(lines, self._settings.dtype, self._device).T)
 
     def apply(self, totals: Totals, step: Step) -> Outcome:
-        if not any(may_count(term.count) for term in totals.losses.values()):
+        if not any(may_count(term.count) for term in without_logged(totals.losses).values()):
             return Outcome({}, math.nan, totals.stop_signal)
         self._trained.warn_if_detached(totals, step)
         self.refresh_settings()
         by_row = self._spread_tables_without_a_rule(totals)
         batches = self._batches()
         norm = self._norm(batches, by_row, totals.scale)
-        loss_is_good = _is_good(totals.losses)
+        loss_is_good = _is_good(without_logged(totals.losses))
         proceed = loss_is_good & (norm < math.inf)
         scale = totals.scale
         if self._job.clip is not None:
@@ -159,7 +162,7 @@ class DeviceUpdater:
             assert row_rule is not None
             table.update(row_rule, self._job.optimizer.state[table.weight], matrix[self._lines[id(table.weight)]])
         self._trained.clear_table_gradients()
-        if self._job.callbacks and (dense := self._trained.dense_gradients()):
+        if self._job.is_watched and (dense := self._trained.dense_gradients()):
             for gradient in dense:  # callbacks may read the gradients that were applied
                 gradient.mul_(scale.where(proceed, 1))
 

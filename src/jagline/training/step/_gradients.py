@@ -1,5 +1,6 @@
 """Adding up a step's gradients, losses and buffer changes: over this worker's slices, then over all workers."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,17 +71,22 @@ class GradientSum:
         self._slices: list[SliceSums] = []
         self._dense.begin(step.shares)
 
-    def accumulate(self, terms: dict[str, Loss], piece: Slice) -> None:
+    def accumulate(self, terms: dict[str, Loss], piece: Slice, more: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        """`more` are other tensors to start the backward pass from, with their gradients."""
         self._dense.before_backward(last=piece is self._step.slices[-1])
-        live = {name: term for name, term in terms.items() if term.sum.requires_grad and may_count(term.count)}
-        if live:
-            weights = [self._weight(name, term) for name, term in live.items()]
-            torch.autograd.backward([term.sum for term in live.values()], weights)
+        roots, gradients = self.weighted(terms)
+        if roots or more:
+            torch.autograd.backward(roots + [root for root, _ in more], gradients + [given for _, given in more])
         self._dense.after_slice()
         losses = {name: Term(as_number(term.sum), term.count) for name, term in terms.items()}
         self._slices.append(SliceSums(losses, self._tables.take_gradients(piece.number), self._buffers.take(piece)))
         self._watch.lap("backward")
         self._group.status.tick()
+
+    def weighted(self, terms: dict[str, Loss]) -> tuple[list[Tensor], list[Tensor]]:
+        """The sums that have a gradient to pass back, and the gradient that each is given."""
+        live = {name: term for name, term in terms.items() if term.sum.requires_grad and may_count(term.count)}
+        return [term.sum for term in live.values()], [self._weight(name, term) for name, term in live.items()]
 
     def finish(self) -> Contribution:
         step, slices = self._step, self._slices

@@ -72,7 +72,7 @@ class _Graphed(Generic[T]):
                 self._capture(step)
             elif len(self._seen) > _MOST_SHAPES:
                 self._give_up("the shapes of the batches, or Python values in them, vary")
-        if self._recording is not None and self._state.job.callbacks and (change := self._recording.python.change()):
+        if self._recording is not None and self._state.job.is_watched and (change := self._recording.python.change()):
             self._give_up(f"{change} between steps")
         if self._recording is None or shapes != self._recording.shapes:
             return self._work(step)

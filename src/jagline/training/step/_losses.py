@@ -3,19 +3,24 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from jagline._errors import JaglineError, choices
-from jagline._numbers import Number, as_number, is_asynchronous
+from jagline._numbers import Number, as_number, is_asynchronous, number_type
 from jagline.cluster._trees import message
-from jagline.loading._batches import Batch
+from jagline.loading._batches import Batch, Pair, columns_of
 from jagline.loading._ragged import Ragged
+from jagline.training._logged import PREFIX, without_logged
 
 UNNAMED = ""
 BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"
+IGNORED = -100  # the label that torch's losses pass over
+_NAMES_FOR_Y = ("target", "targets", "y", "y_true", "label", "labels")
 _ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
@@ -24,6 +29,20 @@ class Loss(NamedTuple):
 
     sum: Tensor
     count: Tensor | float  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class WholeBatch:
+    """Wraps a loss that compares rows with one another, as in-batch negatives do. It is given the outputs and the batch
+    of a whole step, however many workers and slices computed them, and may return a mean.
+
+    With several slices, each one's forward pass runs twice. In validation the loss sees one batch at a time.
+    """
+
+    loss: Callable[..., Any]
+
+    def __call__(self, output: Any, batch: Any) -> Any:
+        return self.loss(output, batch)
 
 
 @message
@@ -41,20 +60,27 @@ class LossReader:
     """Calls the user's loss, and gives each named term as a `Loss`."""
 
     def __init__(self, loss: Callable[..., Any], target: str) -> None:
-        self.function = loss
-        self._target = target
+        self.is_whole = isinstance(loss, WholeBatch)
+        self.function = loss = loss.loss if isinstance(loss, WholeBatch) else loss
+        self.target = target
         self._is_torch_loss = isinstance(loss, nn.modules.loss._Loss)
-        self._takes_target = _takes_target(loss)
-        self._warned = False
+        names = _parameter_names(loss)
+        self._takes_target = names[:2] == ["input", "target"]  # as torch's functions do, such as `F.mse_loss`
+        self.takes_y = self._is_torch_loss or any(name in _NAMES_FOR_Y for name in names[1:2])
+        self._warned, self._checked_padding = self.is_whole, False
 
     def call(self, output: Any, batch: Batch) -> Any:
         """The part that torch.compile traces."""
         if self._is_torch_loss:
-            return _call_torch_loss(self.function, output, target_of(batch, self._target))
-        return self.function(output, target_of(batch, self._target) if self._takes_target else batch)
+            return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
+        takes_target = self._takes_target or (self.takes_y and isinstance(batch, Pair))
+        return self.function(output, target_of(batch, self.target) if takes_target else batch)
 
-    def terms(self, result: Any, rows: int) -> dict[str, Loss]:
+    def terms(self, result: Any, batch: Batch, rows: int) -> dict[str, Loss]:
         """From what `call` returned. Each count is a `Number`."""
+        if not self._checked_padding:
+            self._checked_padding = True
+            _warn_if_padding_counts(result, columns_of(batch, self.target), self.target)
         if isinstance(result, Mapping):
             return {str(name): self._term(term, rows) for name, term in result.items()}
         return {UNNAMED: self._term(result, rows)}
@@ -78,10 +104,46 @@ class LossReader:
             self._warned = True
             warnings.warn(
                 "the loss is a bare scalar, so it counts as a mean over the slice's rows. That is wrong for a "
-                "per-token mean; return unreduced losses or a jl.Loss",
+                "per-token mean; return unreduced losses or, if some labels are -100, a jl.Loss: "
+                "jl.Loss(mean * count, count), where count is the number of the other labels",
                 stacklevel=1,
             )
         return Loss(_sum(result) * rows, rows)
+
+
+def logged_terms(logged: list[tuple[str, Any]], rows: int, device: torch.device) -> dict[str, Loss]:
+    """From the calls of `jl.log`. Those of one name are added up."""
+    terms: dict[str, Loss] = {}
+    for name, value in logged:
+        value = value.values if isinstance(value, Ragged) else value
+        if not isinstance(value, (Loss, Tensor, Real)):
+            raise JaglineError(f"jl.log({name!r}) takes a number, a tensor or a jl.Loss, not a {type(value).__name__}")
+        values, count = value if isinstance(value, Loss) else (value, None)
+        values = (
+            values.detach().to(device) if isinstance(values, Tensor) else torch.full((), float(values), device=device)
+        )
+        total = values.sum(dtype=number_type(device))
+        if count is None:
+            total, count = (total, values.numel()) if values.ndim else (total * rows, rows)
+        earlier = terms.get(key := f"{PREFIX}{name}")
+        count = _count(count, device)
+        terms[key] = Loss(total, count) if earlier is None else Loss(earlier.sum + total, earlier.count + count)
+    return terms
+
+
+def _warn_if_padding_counts(result: Any, columns: Mapping[str, Any], target: str) -> None:
+    """torch's unreduced losses are 0 where the label is -100, and nothing tells those from real ones."""
+    results = result.values() if isinstance(result, Mapping) else [result]
+    unreduced = [each for each in results if isinstance(each, Tensor) and each.ndim]
+    for name in {target, "labels"} & set(columns) if unreduced else ():
+        labels = columns[name].values if isinstance(columns[name], Ragged) else columns[name]
+        is_classes = isinstance(labels, Tensor) and labels.dtype in (torch.int32, torch.int64)
+        if is_classes and (labels == IGNORED).any() and any((each == 0).any() for each in unreduced):
+            warnings.warn(
+                f"some of {name} are -100, and their losses of 0 count in the mean; return "
+                f"jl.Loss(losses.sum(), ({name} != -100).sum())",
+                stacklevel=1,
+            )
 
 
 def _count(count: Any, device: torch.device) -> Number:
@@ -112,28 +174,37 @@ def add_totals(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
 
 
 def mean_losses(totals: Mapping[str, Any]) -> dict[str, float]:
-    """From totals that have been read: the whole loss and each named part of it. Empty if there was no loss term."""
+    """From totals that have been read: the loss, its named parts, and logged values. Empty without a loss term."""
     means = {name: total / count for name, (total, count) in totals.items() if count}
-    parts = {("loss_loss" if name == "loss" else name): mean for name, mean in means.items() if name != UNNAMED}
-    return {"loss": sum(means.values())} | parts if means else {}
+    if not (losses := without_logged(means)):
+        return {}
+    found = {"loss": sum(losses.values())}
+    found |= {("loss_loss" if name == "loss" else name): mean for name, mean in losses.items() if name != UNNAMED}
+    logged = {name.removeprefix(PREFIX): mean for name, mean in means.items() if name not in losses}
+    return found | {(f"logged_{name}" if name in found else name): mean for name, mean in logged.items()}
 
 
-def _takes_target(loss: Callable[..., Any]) -> bool:
-    """Whether it is written as torch's losses are, such as `F.mse_loss`, and so has no use for a whole batch."""
+def _parameter_names(loss: Callable[..., Any]) -> list[str]:
     try:
-        return list(inspect.signature(getattr(loss, "forward", loss)).parameters)[:2] == ["input", "target"]
+        return list(inspect.signature(getattr(loss, "forward", loss)).parameters)
     except (TypeError, ValueError):
-        return False
+        return []
+
+
+def logits_of(output: Any) -> Any:
+    return output["logits"] if isinstance(output, Mapping) and "logits" in output else output
 
 
 def target_of(batch: Batch, name: str) -> Any:
-    if not isinstance(batch, Mapping):
+    if isinstance(batch, Pair):
+        return batch.y
+    if not (columns := columns_of(batch, name)):
         raise JaglineError(
             f"the batch is a {type(batch).__name__}, so it has no {name!r}; make it a dict, or pass loss(output, batch)"
         )
-    if name not in batch:
-        raise JaglineError(f"the batch has no target column {name!r}; {choices(name, batch)}")
-    return batch[name]
+    if name not in columns:
+        raise JaglineError(f"the batch has no target column {name!r}; {choices(name, columns)}")
+    return columns[name]
 
 
 def _sum(losses: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from jagline._errors import JaglineError
 from jagline._numbers import Number
 from jagline.cluster._group import Group
 from jagline.training._feed import Slice, Step
+from jagline.training._logged import without_logged
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._gradients import Contribution, GradientSum, Totals
 from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals
@@ -33,7 +34,7 @@ class NamedLosses:
             return self._with_counts(step)
         may_repeat = not (self._has_seen_terms or step.is_one_slice)
         totals = self._gradients.reduce(self.run_slices(step.copy() if may_repeat else step))
-        self._has_seen_terms |= bool(totals.losses)
+        self._has_seen_terms |= bool(without_logged(totals.losses))
         if step.is_one_slice or not _are_named(totals.losses):
             return totals
         self._counts_first = True
@@ -71,4 +72,4 @@ class NamedLosses:
 
 
 def _are_named(losses: LossTotals) -> bool:
-    return bool(losses.keys() - {UNNAMED})
+    return bool(without_logged(losses).keys() - {UNNAMED})

@@ -5,14 +5,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from jagline.loading._batches import Batch, to_device
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.training._feed import Slice, Step
+from jagline.training._forward import Forward, add_hint
 from jagline.training._job import Job
+from jagline.training._logged import collecting
 from jagline.training._randomness import seed_globals
 from jagline.training._stopwatch import Stopwatch
-from jagline.training.step._losses import Loss, LossReader
+from jagline.training.step._losses import Loss, LossReader, logged_terms
 from jagline.training.step._precision import autocast
 
 
@@ -25,12 +28,21 @@ class Objective:
     def __call__(self, step: Step, piece: Slice) -> dict[str, Loss]:
         if piece.batch is None:
             return {}
-        self.seed(step, piece)
-        batch = to_device(piece.batch, self._device)
-        with autocast(self._job.precision, self._device):
-            terms = self.loss.terms(self._forward(step, batch), piece.rows)
-        self._watch.lap("forward")
-        return terms
+        batch = self.batch_of(piece)
+        result, logged = self._run(step, piece, batch, model_and_loss, self._job.model, self._job.forward, self.loss)
+        return self.loss.terms(result, batch, piece.rows) | logged
+
+    def output_of(self, step: Step, piece: Slice) -> tuple[Any, dict[str, Loss]]:
+        """The model alone, and what it logged."""
+        return self._run(step, piece, self.batch_of(piece), model_alone, self._job.model, self._job.forward)
+
+    def loss_of(self, step: Step, whole: Slice, output: Any) -> dict[str, Loss]:
+        """The loss alone."""
+        result, logged = self._run(step, whole, whole.batch, self.loss.call, output)
+        return self.loss.terms(result, whole.batch, whole.rows) | logged
+
+    def batch_of(self, piece: Slice) -> Any:
+        return to_device(piece.batch, self._device)
 
     def seed_of(self, step: Step, piece: Slice) -> int:
         return derive_seed(self._job.seed, Stream.MODEL, step.number, piece.number)
@@ -44,8 +56,29 @@ class Objective:
         finally:
             self.seed = usual
 
-    def _forward(self, step: Step, batch: Batch) -> Any:
-        return self.loss.call(self._job.model(batch), batch)
+    def _run(
+        self, step: Step, piece: Slice, batch: Any, function: Callable[..., Any], *arguments: Any
+    ) -> tuple[Any, dict[str, Loss]]:
+        self.seed(step, piece)
+        try:
+            with collecting() as logged, autocast(self._job.precision, self._device):
+                result = self._call(step, function, *arguments, batch)
+        except Exception as error:
+            add_hint(error, self._job.forward, batch)
+            raise
+        self._watch.lap("forward")
+        return result, logged_terms(logged, piece.rows, self._device)
+
+    def _call(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
 
     def _seed_globals(self, step: Step, piece: Slice) -> None:
         seed_globals(self.seed_of(step, piece), self._device)
+
+
+def model_and_loss(model: nn.Module, forward: Forward, loss: LossReader, batch: Batch) -> Any:
+    return loss.call(forward(model, batch), batch)
+
+
+def model_alone(model: nn.Module, forward: Forward, batch: Batch) -> Any:
+    return forward(model, batch)

@@ -8,6 +8,7 @@ from torch import Tensor, optim
 
 from jagline._messages import say
 from jagline._numbers import Number, number_type, read_numbers
+from jagline._optimizers import members_of, owner_of
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.tables._local import LocalTable
 from jagline.tables._protocols import Table
@@ -17,6 +18,7 @@ from jagline.tables._tables import Tables
 from jagline.tables.cpu._memory import for_random_access
 from jagline.training._feed import Step
 from jagline.training._job import Job
+from jagline.training._logged import without_logged
 from jagline.training._randomness import seed_globals
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._gradients import Totals
@@ -66,13 +68,13 @@ class Trained:
     def warn_if_detached(self, totals: Totals, step: Step) -> None:
         if self._warned or totals.tables or any(parameter.grad is not None for parameter in self.dense):
             return
-        if any(may_count(term.count) for term in totals.losses.values()):
+        if any(may_count(term.count) for term in without_logged(totals.losses).values()):
             self._warned = True
             say(f"warning: at step {step.number} the loss depends on no trained parameter; is the output detached?")
 
     def _trained(self, name: str, table: Table, optimizer: optim.Optimizer) -> TrainedTable:
         group = self.groups[id(table.weight)]
-        rule = row_rule_for(optimizer, group)
+        rule, optimizer = row_rule_for(optimizer, group), owner_of(optimizer, group)
         if rule is None and table.weight.numel() >= _LARGE_TABLE and not isinstance(optimizer, optim.SparseAdam):
             say(
                 f"{type(optimizer).__name__} with these settings steps over every row of the table {name!r}. "
@@ -89,7 +91,7 @@ class HostUpdater:
 
     def __init__(self, job: Job, trained: Trained, buffers: Buffers, device: torch.device) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
-        self._may_add_noise = not type(job.optimizer).__module__.startswith("torch.")
+        self._may_add_noise = any(not type(each).__module__.startswith("torch.") for each in members_of(job.optimizer))
         self._batched = _groups_to_batch(job.optimizer, trained.dense)
         for group in self._batched:
             group["foreach"] = True
@@ -132,11 +134,11 @@ class HostUpdater:
         """Put the scaled gradient of all that the optimiser's own step updates in `.grad`."""
         if scale != 1 and (dense := self._trained.dense_gradients()):
             torch._foreach_mul_(dense, scale)
-        for table, _, rule in (self._trained.tables[number] for number in totals.tables):
+        for table, group, rule in (self._trained.tables[number] for number in totals.tables):
             if rule is None:
                 assert isinstance(table, LocalTable)
                 weight, scaled = table.weight, table.gradient._replace(values=table.gradient.values * scale)
-                if isinstance(self._job.optimizer, optim.SparseAdam):
+                if isinstance(owner_of(self._job.optimizer, group), optim.SparseAdam):
                     rows, values = scaled.compact()[:2]
                     weight.grad = torch.sparse_coo_tensor(rows[None], values, weight.shape, check_invariants=False)
                 else:

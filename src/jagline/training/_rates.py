@@ -1,0 +1,164 @@
+"""Setting each step's learning rates: by a schedule's factor, or by a torch scheduler."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import optim
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from jagline._errors import JaglineError, choices
+from jagline.runs._checkpoints import storable
+from jagline.training._feed import Step
+from jagline.training._schedules import Scheduler
+
+if TYPE_CHECKING:
+    from jagline.training._job import Job
+
+
+class Rates:
+    """This base leaves the optimiser's rates as they are."""
+
+    def set_for(self, step: Step) -> None:
+        pass
+
+    def check_scores(self, scores: dict[str, float]) -> None:
+        """Raise if `validated` could not use them."""
+
+    def validated(self, scores: dict[str, float]) -> None:
+        pass
+
+    @contextmanager
+    def open_to_hooks(self) -> Iterator[None]:
+        """What hooks do to the optimiser's groups in the block lasts."""
+        yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def described(self) -> dict[str, Any]:
+        """Before the first step: the settings that a resume must share."""
+        return {}
+
+
+def rates_for(job: "Job") -> Rates:
+    if isinstance(job.schedule, Scheduler):
+        return _TorchRates(job, job.schedule)
+    return Rates() if job.schedule is None else _FactorRates(job, job.schedule)
+
+
+class _FactorRates(Rates):
+    def __init__(self, job: "Job", schedule: Callable[[int, int], float]) -> None:
+        self._job, self._schedule = job, schedule
+        self._bases, self._factor = self._read(), 1.0
+
+    def set_for(self, step: Step) -> None:
+        self._factor = float(self._schedule(step.number, self._job.length.after(step.number)))
+        self._write(self._factor)
+
+    @contextmanager
+    def open_to_hooks(self) -> Iterator[None]:
+        self._write(1.0)
+        yield
+        self._bases = self._read()
+        self._write(self._factor)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bases": self._bases} if self._job.hooks else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._bases = state.get("bases", self._bases)
+
+    def _read(self) -> list[Any]:
+        return [group.get("lr") for group in self._job.optimizer.param_groups]
+
+    def _write(self, factor: float) -> None:
+        for group, rate in zip(self._job.optimizer.param_groups, self._bases, strict=True):
+            group["lr"] = rate and rate * factor
+
+
+class _TorchRates(Rates):
+    """The scheduler is stepped just before the step that needs it, so a log line has the rate that was used."""
+
+    def __init__(self, job: "Job", choice: Scheduler) -> None:
+        self._job, self._monitor = job, choice.monitor
+        self._scheduler: Any = _make_scheduler(choice, job.optimizer)
+        self._follows_a_score = isinstance(self._scheduler, ReduceLROnPlateau)
+        self._every = choice.every or ("validation" if self._follows_a_score else "step")
+        self._groups = len(job.optimizer.param_groups)
+        self._done = 0
+        self._scores: list[float] = []  # of the validations that it has not been told of
+        if self._follows_a_score and self._every != "validation":
+            raise JaglineError("ReduceLROnPlateau follows a validation score; leave out every=, and set Validation's")
+        if self._every == "validation" and job.valid is None:
+            raise JaglineError(f"{type(self._scheduler).__name__} is stepped after each validation; pass valid=")
+
+    def set_for(self, step: Step) -> None:
+        due = {"step": step.number, "epoch": int(step.epochs[0]), "validation": self._done + len(self._scores)}
+        while self._done < due[self._every]:
+            score = [self._scores.pop(0)] if self._scores else []
+            with warnings.catch_warnings():  # it cannot see that the optimiser's steps are taken
+                warnings.filterwarnings("ignore", ".*lr_scheduler.step|.*optimizer.step")
+                self._scheduler.step(*score if self._follows_a_score else ())
+            self._done += 1
+
+    def check_scores(self, scores: dict[str, float]) -> None:
+        self._score_in(scores)
+
+    def validated(self, scores: dict[str, float]) -> None:
+        if self._every == "validation":
+            self._scores.append(self._score_in(scores))
+
+    @contextmanager
+    def open_to_hooks(self) -> Iterator[None]:
+        yield
+        if len(self._job.optimizer.param_groups) != self._groups:
+            raise JaglineError(
+                "a hook added a parameter group, which the scheduler knows nothing of; give the optimiser all its "
+                "groups at the start, frozen ones too"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scheduler": storable(self._scheduler.state_dict()), "done": self._done, "scores": self._scores}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict(self._scheduler.state_dict() | state["scheduler"])
+        self._done, self._scores = state["done"], state["scores"]
+
+    def described(self) -> dict[str, Any]:
+        return {"type": type(self._scheduler).__name__} | _settings_in(self._scheduler.state_dict())
+
+    def _score_in(self, scores: dict[str, float]) -> float:
+        if not self._follows_a_score:
+            return 0.0
+        name, direction = self._job.deciding_score(scores)
+        if self._monitor is None and direction != self._scheduler.mode == "max":
+            raise JaglineError(
+                f"ReduceLROnPlateau has mode='max', and {name} is best when lowest; name the score that it follows "
+                "with jl.Scheduler(monitor=...)"
+            )
+        name = self._monitor or (name if direction == self._scheduler.mode else "loss")
+        if name not in scores:
+            raise JaglineError(f"validation has no score named {name!r} for the scheduler; {choices(name, scores)}")
+        return scores[name]
+
+
+def _make_scheduler(choice: Scheduler, optimizer: optim.Optimizer) -> LRScheduler:
+    was_wrapped = "step" in vars(optimizer)
+    scheduler = choice.make(optimizer)
+    if not was_wrapped:  # torch's wrapper serves only a warning, and would keep the update off the device
+        vars(optimizer).pop("step", None)
+    if not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not optimizer:
+        raise JaglineError(f"jl.Scheduler's function must return a torch scheduler of its argument, not {scheduler!r}")
+    return scheduler
+
+
+def _settings_in(state: dict[str, Any]) -> dict[str, str]:
+    """As text, since some are infinite. Names with an underscore are torch's own, and may change."""
+    return {
+        name: str(value) for name, value in storable(state).items() if not name.startswith("_") or name == "_milestones"
+    }

@@ -1,0 +1,103 @@
+"""Two hooks for common habits. They use nothing that a hook of your own could not."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError, choices, require_count
+from jagline.training._callbacks import Event
+
+
+class WeightAverage:
+    """A hook that averages the weights over the steps. The average is what is validated and kept.
+
+    Args:
+        decay: The share of the old average at each update; with None, all updates count alike.
+        start: The number of steps before the first update. Until then the weights themselves are validated.
+        every: Steps between updates. An update goes over all the weights, whole tables too.
+    """
+
+    def __init__(self, decay: float | None = 0.999, *, start: int = 0, every: int = 1) -> None:
+        if decay is not None and not 0 <= decay < 1:
+            raise JaglineError(f"WeightAverage's decay must be at least 0 and below 1, not {decay!r}")
+        require_count("WeightAverage's start", start, least=0)
+        require_count("WeightAverage's every", every)
+        self._decay, self._start, self._every = decay, start, every
+        self._averages: list[Tensor] = []
+
+    def __repr__(self) -> str:
+        return f"WeightAverage({self._decay}, start={self._start}, every={self._every})"
+
+    def __call__(self, event: Event) -> None:
+        weights = _floating(event.model)
+        earlier, rest = divmod(event.step - self._start - 1, self._every)
+        if event.kind == "start":
+            if any(weight.is_meta for weight in weights):
+                raise JaglineError("WeightAverage cannot reach the rows of a split table; build it without split=True")
+            saved = self._averages if earlier >= 0 else []
+            self._averages = [average.to(weight.device) for average, weight in zip(saved, weights, strict=False)]
+        elif event.kind == "step" and earlier >= 0 and not rest:
+            wide = [weight.to(torch.promote_types(weight.dtype, torch.float32)) for weight in weights]
+            if not earlier:
+                self._averages = [weight.clone() for weight in wide]
+            else:
+                torch._foreach_lerp_(
+                    self._averages, wide, 1 / (earlier + 1) if self._decay is None else 1 - self._decay
+                )
+
+    @contextmanager
+    def validating(self, model: nn.Module) -> Iterator[None]:
+        """In the block, the model holds the average."""
+        weights = _floating(model) if self._averages else []
+        trained = [weight.clone() for weight in weights]
+        try:
+            for weight, average in zip(weights, self._averages, strict=True):
+                weight.copy_(average)
+            yield
+        finally:
+            for weight, values in zip(weights, trained, strict=True):
+                weight.copy_(values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps."""
+        return {"averages": self._averages}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on a resume, before the "start" event."""
+        self._averages = state["averages"]
+
+
+class Unfreeze:
+    """A hook that keeps parts of the model frozen until their step, and trains them from then on.
+
+    Args:
+        steps: By the name of a module or a parameter, such as `{"encoder": 500, "encoder.layer.11": 100}`. Where
+            several names fit a parameter, the longest counts.
+    """
+
+    def __init__(self, steps: Mapping[str, int]) -> None:
+        for name, step in steps.items():
+            require_count(f"the step that unfreezes {name}", step, least=0)
+        self._steps = dict(sorted(steps.items(), key=lambda item: len(item[0])))
+
+    def __repr__(self) -> str:
+        return f"Unfreeze({self._steps})"
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "start" or (event.kind == "step" and event.step in self._steps.values()):
+            parts = {name: [*module.parameters()] for name, module in event.model.named_modules(remove_duplicate=False)}
+            parts |= {name: [parameter] for name, parameter in event.model.named_parameters(remove_duplicate=False)}
+            for name, step in self._steps.items():
+                if name not in parts:
+                    raise JaglineError(f"the model has no part named {name!r} to unfreeze; {choices(name, parts)}")
+                for parameter in parts[name]:
+                    parameter.requires_grad_(event.step >= step)
+
+
+def _floating(model: nn.Module) -> list[Tensor]:
+    """The weights, and buffers such as running statistics, which must suit them. Tied ones come once."""
+    tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
+    return [tensor.detach() for tensor in tensors.values() if tensor.is_floating_point()]

@@ -1,0 +1,89 @@
+"""Which parameters are trained, and in which groups. Hooks and schedulers change that, for the length of a job."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn, optim
+
+from jagline._errors import JaglineError
+from jagline._messages import say
+from jagline._optimizers import parameters_of
+from jagline.runs._weights import saved_name
+
+
+@contextmanager
+def lent(model: nn.Module, optimizer: optim.Optimizer, *, settings: bool = True) -> Iterator[None]:
+    """So that the call can be repeated, what is frozen is put back afterwards, and so are the groups' `settings`."""
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    groups = [
+        {name: copy.copy(value) if name in ("params", "param_names") else _own(value) for name, value in group.items()}
+        for group in optimizer.param_groups
+    ]
+    try:
+        yield
+    finally:
+        optimizer.zero_grad()
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)
+        while len(optimizer.param_groups) > len(groups):
+            for parameter in optimizer.param_groups.pop()["params"]:
+                optimizer.state.pop(parameter, None)
+        for group, before in zip(optimizer.param_groups, groups if settings else [], strict=False):
+            group.clear()
+            group.update(before)
+
+
+def freeze_the_rest(model: nn.Module, optimizer: optim.Optimizer) -> None:
+    """A parameter that the optimiser does not have needs no gradient."""
+    held = set(map(id, parameters_of(optimizer)))
+    for parameter in model.parameters():
+        if id(parameter) not in held:
+            parameter.requires_grad_(False)
+
+
+def warn_of_evaluation_mode(model: nn.Module) -> None:
+    names: list[str] = []
+    for name, module in model.named_modules():
+        is_trained = not module.training and any(parameter.requires_grad for parameter in module.parameters())
+        if is_trained and not name.startswith(tuple(f"{outer}." for outer in names)):
+            names.append(name)
+    if names:
+        say(
+            f"warning: {', '.join(names[:3])}{' and more' * (len(names) > 3)} will be trained in evaluation mode, as "
+            "from_pretrained leaves a model: with no dropout, and no gradient checkpointing. Call model.train() before "
+            "fit, unless that is meant"
+        )
+
+
+def trainable(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Any]:
+    """The parameters' names: in each group, and those that are not frozen."""
+    named = {saved_name(name): parameter for name, parameter in model.named_parameters()}
+    names, held = {id(parameter): name for name, parameter in named.items()}, set(map(id, parameters_of(optimizer)))
+    if not held <= names.keys():
+        raise JaglineError(
+            "a hook left the optimiser with a parameter that is not the model's, so it could not be saved"
+        )
+    unfrozen = [name for name, parameter in named.items() if parameter.requires_grad]
+    for name in (name for name in unfrozen if id(named[name]) not in held):
+        raise JaglineError(
+            f"a hook unfroze {name}, which the optimiser does not have; build the optimiser from all the parameters, "
+            "frozen ones too, or have the hook call event.optimizer.add_param_group"
+        )
+    groups = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+    return {"groups": groups, "unfrozen": unfrozen}
+
+
+def set_trainable(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
+    named, unfrozen = {saved_name(name): each for name, each in model.named_parameters()}, set(saved["unfrozen"])
+    for name, parameter in named.items():
+        parameter.requires_grad_(name in unfrozen)
+    with_names = "param_names" in optimizer.param_groups[0]
+    for names in saved["groups"][len(optimizer.param_groups) :]:
+        optimizer.add_param_group({"params": [(name, named[name]) if with_names else named[name] for name in names]})
+
+
+def _own(value: Any) -> Any:
+    """A scheduler changes a rate that is a tensor in place."""
+    return value.clone() if hasattr(value, "clone") else value

@@ -1,0 +1,118 @@
+"""Regression and ranking metrics, accumulators, torchmetrics, and mistakes that show before the first step."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics as sklearn
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from toys import BCE, Net, sgd
+
+import jagline as jl
+
+HOW = {"optimizer": sgd, "batch_size": 20}
+
+
+def scores_of(outputs, targets, metrics):
+    return jl.evaluate(nn.Identity(), TensorDataset(outputs, targets), metrics=metrics, batch_size=7)
+
+
+def test_errors_and_ranks_equal_scikit_learns():
+    torch.manual_seed(0)
+    scores, true = torch.randn(50, 12), torch.randint(12, (50,))
+    relevant = np.eye(12)[true]
+    assert scores_of(scores, true, ["hr@3", "ndcg@3", "mrr"]) == pytest.approx(
+        {
+            "hr@3": sklearn.top_k_accuracy_score(true, scores, k=3, labels=range(12)),
+            "ndcg@3": sklearn.ndcg_score(relevant, scores, k=3),
+            "mrr": sklearn.label_ranking_average_precision_score(relevant, scores),
+        }
+    )
+    assert scores_of(scores[:, :1], scores[:, 1], {"squared": "mse", "mae": "mae"}) == pytest.approx(
+        {
+            "squared": sklearn.mean_squared_error(scores[:, 1], scores[:, 0]),
+            "mae": sklearn.mean_absolute_error(scores[:, 1], scores[:, 0]),
+        }
+    )
+    assert scores_of(scores * 0, true, ["hr@3", "mrr"]) == pytest.approx({"hr@3": 0, "mrr": 1 / 12})
+
+
+class RowsInOrder:
+    def reset(self):
+        self.numbers = []
+
+    def update(self, output, batch):
+        self.numbers += batch["number"].tolist()
+
+    def compute(self):
+        return float(self.numbers == list(range(61)))
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_accumulators_and_torchmetrics_see_every_row_once(tmp_path, train, valid, workers):
+    import torchmetrics
+
+    def inside_a_function(outputs, columns):
+        metric = torchmetrics.AUROC("binary")
+        metric.update(outputs.sigmoid(), columns["label"].long())
+        return metric.compute()
+
+    metrics = [torchmetrics.classification.BinaryHingeLoss(), "auc", torchmetrics.AUROC("binary"), RowsInOrder()]
+    how = {"valid": valid, "epochs": 3, "workers": workers, "metrics": [*metrics, inside_a_function]}
+    run = jl.fit(
+        Net(), nn.BCELoss(), train, forward=lambda model, batch: model(batch).sigmoid(), out=tmp_path, **how, **HOW
+    )
+    for line in run.history:
+        assert [line["valid_binary_auroc"], line["valid_inside_a_function"]] == pytest.approx([line["valid_auc"]] * 2)
+        assert line["valid_rows_in_order"] == 1
+    assert run.metrics["binary_hinge_loss"] == min(line["valid_binary_hinge_loss"] for line in run.history)
+
+
+def test_metrics_take_logits_that_are_padded_by_the_batch():
+    def collate(lengths):
+        labels = nn.utils.rnn.pad_sequence([torch.arange(n) % 2 for n in lengths], True, -100)
+        return {"x": torch.ones((*labels.shape, 2)).cumsum(2), "labels": labels}
+
+    def real_tokens(outputs, columns):
+        assert outputs["logits"].shape == (5, 9, 2)
+        return (columns["labels"] != -100).sum()
+
+    how = {"forward": lambda model, batch: {"logits": batch["x"], "cache": object()}, "target": "labels"}
+    loader = DataLoader([1, 2, 9, 4, 4], 2, collate_fn=collate)
+    assert jl.evaluate(nn.Identity(), loader, metrics=["accuracy", real_tokens], **how) == {
+        "accuracy": 9 / 20,
+        "real_tokens": 20,
+    }
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_mistake_in_validation_shows_before_the_first_step(tmp_path, train, valid, workers):
+    how = HOW | {
+        "out": tmp_path,
+        "valid": valid,
+        "workers": workers,
+        "callbacks": lambda event: (tmp_path / "stepped").touch(),
+    }
+    with pytest.raises(jl.JaglineError, match="column 'lable'"):
+        jl.fit(Net(), BCE, train, metrics=lambda outputs, columns: columns["lable"], **how)
+    assert not (tmp_path / "stepped").exists()
+
+
+def test_a_metric_that_needs_more_than_one_batch_is_no_mistake(tmp_path, train, valid):
+    run = jl.fit(Net(), BCE, train, out=tmp_path, valid=valid, metrics=lambda outputs, columns: outputs[60], **HOW)
+    assert run.finished
+
+
+@pytest.mark.parametrize(("name", "pick", "warns"), [("bpc", min, False), ("fid", min, False), ("mine", max, True)])
+def test_a_scores_direction_is_known_or_gets_a_warning(tmp_path, train, valid, capsys, name, pick, warns):
+    metrics = {name: lambda outputs, columns: outputs.std()}
+    run = jl.fit(Net(), BCE, train, out=tmp_path, valid=valid, metrics=metrics, epochs=3, **HOW)
+    assert run.metrics[name] == pick(line[f"valid_{name}"] for line in run.history)
+    assert capsys.readouterr().err.count(f"a higher {name} counts as better") == warns
+
+
+def test_metrics_without_validation_data_and_a_short_name_are_explained(tmp_path, train, capsys):
+    jl.fit(Net(), BCE, train, out=tmp_path, metrics="auc", **HOW)
+    assert "pass valid=" in capsys.readouterr().err
+    with pytest.raises(jl.JaglineError, match="did you mean '?accuracy"):
+        jl.fit(Net(), BCE, train, out=tmp_path, metrics="acc", **HOW)

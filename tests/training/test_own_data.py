@@ -1,0 +1,143 @@
+"""Datasets and DataLoaders as people have them, and models that are called in their own way."""
+
+import os
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils import data
+from toys import BCE, Net, assert_close, assert_same_bits, sgd
+
+import jagline as jl
+
+MSE = nn.MSELoss()
+
+
+def pairs(count=50):
+    x = torch.randn(count, 3, generator=torch.Generator().manual_seed(0))
+    return data.TensorDataset(x, x.sum(1))
+
+
+def linear():
+    torch.manual_seed(0)
+    return nn.Linear(3, 1)
+
+
+class Noisy(data.Dataset):
+    def __init__(self, record):
+        self.record = record
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, row):
+        (self.record / str(os.getpid())).touch()
+        return torch.rand(3) + np.random.rand(), float(row)
+
+
+@pytest.mark.parametrize(
+    "loss", [MSE, lambda output, y: (output[:, 0] - y) ** 2, lambda o, batch: (o[:, 0] - batch.y) ** 2]
+)
+def test_a_data_loader_gives_its_order_and_sizes(tmp_path, loss):
+    ours, plain, loader = linear(), linear(), data.DataLoader(pairs(), 8, drop_last=True)
+    assert jl.fit(ours, loss, loader, out=tmp_path, optimizer=sgd, epochs=2).step == 12
+    optimizer = sgd(plain.parameters())
+    for x, y in [*loader, *loader]:
+        optimizer.zero_grad()
+        MSE(plain(x)[:, 0], y).backward()
+        optimizer.step()
+    assert_close(ours, plain, 1e-6)
+    torch.testing.assert_close(jl.predict(ours, loader), plain(pairs().tensors[0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"sampler": data.WeightedRandomSampler([1] * 50, 50)}, r"Batching\(weights"),
+        ({"sampler": data.DistributedSampler(range(50), 2, 0)}, "all workers together"),
+        ({"sampler": data.SubsetRandomSampler([1, 2])}, "Subset"),
+        ({"batch_sampler": [[0, 1]]}, "batch_sampler"),
+    ],
+)
+def test_a_sampler_is_refused_with_the_way_to_say_the_same(tmp_path, options, remedy):
+    with pytest.raises(jl.JaglineError, match=remedy):
+        jl.fit(linear(), MSE, data.DataLoader(pairs(), **options), out=tmp_path, optimizer=sgd)
+
+
+def test_a_stream_is_refused_with_the_way_to_store_it(tmp_path):
+    with pytest.raises(jl.JaglineError, match=r"jl\.write"):
+        jl.fit(linear(), MSE, iter(pairs()), out=tmp_path, optimizer=sgd, batch_size=4)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_loaders_read_in_processes_and_change_no_bit(tmp_path, workers):
+    for count in (0, 2):
+        (record := tmp_path / f"readers-{count}").mkdir()
+        loader = data.DataLoader(Noisy(record), 8, shuffle=True, num_workers=count)
+        how = {"optimizer": torch.optim.Adam, "epochs": 2, "exact": True, "workers": workers if count else 1}
+        jl.fit(linear(), MSE, loader, valid=loader, out=tmp_path / str(count), **how)
+        assert (len(list(record.iterdir())) > 2 * workers) == bool(count)
+    assert_same_bits(tmp_path / "0", tmp_path / "2")
+
+
+def test_rows_are_drawn_by_weight_as_a_function_of_the_step(tmp_path):
+    store = jl.write(tmp_path / "rows", ({"x": [1.0], "kind": n % 3, "w": [0.0, 1, 3][n % 3]} for n in range(3000)))
+    seen = []
+
+    def loss(output, batch):
+        seen.append(batch["kind"])
+        return output**2
+
+    how = {"out": tmp_path / "run", "optimizer": sgd, "batch_size": 500, "epochs": 2}
+    how["forward"] = lambda model, batch: model(batch["x"].values[:, None])
+    run = jl.fit(nn.Linear(1, 1), loss, store, batching=jl.Batching(weights="w"), **how)
+    assert (torch.cat(seen).bincount() / 6000).tolist() == pytest.approx([0, 0.25, 0.75], abs=0.02)
+    assert torch.equal(run.loader().batch_at(9)["kind"], seen[9])
+    with pytest.raises(jl.JaglineError, match="weights: was"):
+        jl.fit(nn.Linear(1, 1), loss, store, **how)
+
+
+def test_a_concatenation_keeps_its_parts_collate():
+    class Doubling(list):
+        def collate(self, rows):
+            return {"x": 2 * torch.tensor(rows)}
+
+    assert jl.take(data.ConcatDataset([Doubling([1, 2]), Doubling([3])]), [0, 2])["x"].tolist() == [2, 6]
+
+
+def test_forward_keeps_the_weights_names_and_serves_every_tool(tmp_path, train):
+    model, call = linear(), {"forward": lambda model, batch: model(batch["x"])}
+    how = {"optimizer": sgd, "batch_size": 20, **call}
+    jl.fit(model, BCE, train, out=tmp_path, **how)
+    assert_same_bits(tmp_path, model)
+    expected = model(jl.take(train, range(len(train)))["x"])
+    torch.testing.assert_close(jl.predict(model, train, **call), expected)
+    assert jl.evaluate(model, train, metrics="auc", **call)["auc"] > 0.6
+    assert jl.bench(model, BCE, train, steps=2, mode="inference", **how).rows_per_second > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "hint"),
+    [(linear(), BCE, "pass forward=lambda"), (Net(), lambda output, target: output - target, "takes its target")],
+)
+def test_a_model_or_loss_that_expects_tensors_gets_a_hint(tmp_path, train, model, loss, hint):
+    with pytest.raises(TypeError, match=hint):
+        jl.fit(model, loss, train, out=tmp_path, optimizer=sgd, batch_size=20)
+
+
+def test_unreduced_losses_over_padding_get_a_remedy_that_works():
+    rows = [{"x": np.float32([[row, 1, 2]] * 2), "labels": np.int64([0, -100])} for row in range(4)]
+    model, how = nn.Linear(3, 2), {"forward": lambda model, batch: model(batch["x"]).transpose(1, 2)}
+
+    def unreduced(output, batch):
+        return nn.functional.cross_entropy(output, batch["labels"], reduction="none")
+
+    with pytest.warns(UserWarning, match=r"jl.Loss\(losses.sum\(\), \(labels != -100\).sum\(\)\)"):
+        wrong = jl.evaluate(model, rows, loss=unreduced, **how)["loss"]
+    with warnings.catch_warnings(action="error"):
+        right = jl.evaluate(
+            model, rows, loss=lambda o, b: jl.Loss(unreduced(o, b).sum(), (b["labels"] != -100).sum()), **how
+        )
+    assert right == pytest.approx({"loss": 2 * wrong})

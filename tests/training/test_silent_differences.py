@@ -1,0 +1,104 @@
+"""What would make workers, slices or resumes differ is an error or a warning that names it."""
+
+import pytest
+import torch
+from torch import nn
+from toys import BCE, Net, sgd
+
+import jagline as jl
+
+HOW = {"optimizer": sgd, "batch_size": 20}
+
+
+def halve_the_rate(event):
+    if event.kind == "step":
+        event.optimizer.param_groups[0]["lr"] /= 2
+
+
+def nudge_a_bias(event):
+    if event.kind == "step":
+        event.model.layers[0].bias.data[0] += 1e-3
+
+
+@pytest.mark.parametrize(
+    ("callback", "named", "validated"),
+    [(halve_the_rate, "lr of the optimiser's group 0", True), (nudge_a_bias, r"layers\.0\.bias", False)],
+)
+def test_drift_is_an_error_whose_remedy_works(tmp_path, train, valid, callback, named, validated):
+    how = HOW | {"out": tmp_path, "workers": 2, "valid": valid if validated else None}
+    with pytest.raises(jl.JaglineError, match=f"at step 6, {named} differs between workers 0 and 1.*hooks="):
+        jl.fit(Net(), BCE, train, callbacks=[callback], **how)
+    assert jl.fit(Net(), BCE, train, hooks=[callback], **how).finished
+
+
+def test_verify_runs_callbacks(train):
+    verdict = jl.verify(Net(), BCE, train, callbacks=[halve_the_rate], **HOW)
+    assert not verdict and verdict.checks == {"one worker again": True, "2 workers": False}
+    assert "callbacks run on worker 0 alone" in verdict.cause
+
+
+def among_rows(output, batch):
+    return -output.log_softmax(0)
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "cause"),
+    [
+        (Net(), jl.WholeBatch(among_rows), None),
+        (Net(noisy=True), BCE, "BatchNorm (layers.1)"),
+        (Net(noisy=True), among_rows, "jl.WholeBatch"),
+    ],
+    ids=["whole", "batchnorm", "among rows"],
+)
+def test_verify_says_why_the_objective_depends_on_the_slices(train, model, loss, cause):
+    verdict = jl.verify(model, loss, train, steps=2, hooks=[jl.WeightAverage()], **HOW)
+    assert verdict and (verdict.slices is None if cause is None else cause in verdict.slices)
+    assert ("note:" in str(verdict)) == bool(cause)
+
+
+def test_a_trained_part_in_evaluation_mode_gets_one_warning(tmp_path, train, capsys):
+    model = Net(noisy=True)
+    model.layers.eval()
+    model.table.eval().requires_grad_(False)
+    jl.fit(model, BCE, train, out=tmp_path, **HOW)
+    assert capsys.readouterr().err.count("warning: layers will be trained in evaluation mode") == 1
+
+
+class Counting(Net):
+    def __init__(self):
+        super().__init__(noisy=True)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, batch):
+        self.calls += 1
+        return super().forward(batch)
+
+
+def test_a_changing_buffer_gets_one_warning_and_validation_leaves_it_alone(tmp_path, train, valid, capfd):
+    model = Counting()
+    run = jl.fit(model, BCE, train, valid=valid, out=tmp_path, epochs=2, workers=2, **HOW)
+    run.load_weights(model, checkpoint="last")
+    errors = capfd.readouterr().err
+    assert errors.count("warning") == errors.count("warning: the buffer calls changes in training") == 1
+    assert model.calls == 12
+
+
+def test_a_change_of_code_is_named_and_a_comment_is_none(tmp_path, train, capsys):
+    def says(body, steps):
+        names = {"nn": nn, "__name__": "notebook"}
+        exec(f"class Mine(nn.Linear):\n    def forward(self, batch):\n        {body}", names)
+        jl.fit(names["Mine"](3, 1), BCE, train, out=tmp_path, steps=steps, **HOW)
+        return "the code of Mine has changed" in capsys.readouterr().err
+
+    assert not says("return super().forward(batch['x'])", 2)
+    assert not says("# a comment\n        return super().forward( batch['x'] )", 2)
+    assert says("return super().forward(batch['x']) * 2", 2)
+    assert says("return super().forward(batch['x']).tanh()", 4)
+
+
+def test_an_error_in_setting_up_leaves_no_parameter_frozen(tmp_path, train):
+    model = Net()
+    model.table.row_decay = torch.ones(3)
+    with pytest.raises(jl.JaglineError, match="row_decay"):
+        jl.fit(model, BCE, train, out=tmp_path, batch_size=20, optimizer=sgd(model.table.parameters()))
+    assert all(parameter.requires_grad for parameter in model.parameters())

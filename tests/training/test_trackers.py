@@ -1,0 +1,94 @@
+"""Trackers get every line, and a resume goes on in the same tracked run. Hosted ones write local files, unplugged."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from toys import BCE, Net, sgd
+
+import jagline as jl
+
+PROGRAM = """
+import contextlib, json, pathlib, mlflow, toys, jagline as jl
+from jagline.cli import main
+
+def fit(out, **more):
+    logging = jl.Logging(every=2, trackers=["mlflow", "wandb", "tensorboard"])
+    how = {"optimizer": toys.sgd, "batch_size": 20, "steps": 8, "checkpoint_every": 4, "valid": "rows"}
+    return jl.fit(toys.Net(), toys.BCE, "rows", out=out, logging=logging, metrics={"hr@1": "auc"}, **how, **more)
+
+toys.store("rows", 200)
+with contextlib.suppress(toys.Crash):
+    fit("first", callbacks=[toys.crash_after(5)])
+fit("first")
+pathlib.Path("log.csv").write_text("label,shop\\n" + "1,a\\n0,b\\n" * 50)
+job = "train ctr --train log.csv --valid log.csv --out second --steps 4 --tracker mlflow --schedule plateau"
+assert main(job.split()) == 0
+client = mlflow.MlflowClient()
+print(json.dumps({
+    run.info.run_name: {
+        "losses": sorted((metric.step, metric.value) for metric in client.get_metric_history(run.info.run_id, "loss")),
+        "status": run.info.status, "params": run.data.params, "metrics": list(run.data.metrics),
+    }
+    for run in client.search_runs([client.get_experiment_by_name("trials").experiment_id])
+}))
+"""
+
+
+def test_mlflow_and_wandb_go_on_in_the_same_run(tmp_path):
+    unplugged = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*unplugged, "true"], capture_output=True).returncode:
+        pytest.skip("a network namespace cannot be made here")
+    environment = os.environ | {
+        "HOME": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+        "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_EXPERIMENT_NAME": "trials",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    done = subprocess.run(
+        [*unplugged, sys.executable, "-c", PROGRAM], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "training goes on" not in done.stderr, done.stderr
+    runs = json.loads(done.stdout.splitlines()[-1])
+    assert sorted(runs) == ["first", "second"]
+    assert runs["first"]["losses"] == [[line["step"], line["loss"]] for line in jl.Run(tmp_path / "first").history]
+    assert (runs["first"]["status"], runs["first"]["params"]["batch_size"]) == ("FINISHED", "20")
+    assert "valid_hr_at_1" in runs["first"]["metrics"]
+    before, after = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert before.name == after.name  # the run's id
+    assert b"valid_hr@1" in after.read_bytes() and b"valid_hr@1" not in before.read_bytes()
+
+
+def test_a_tracker_of_ones_own_gets_each_line_and_is_closed(tmp_path, train):
+    class Mine(list):
+        def log(self, step, values):
+            self.append({"step": step} | values)
+
+        def close(self):
+            self.append("closed")
+
+    logging = jl.Logging(every=2, trackers=[mine := Mine()])
+    run = jl.fit(Net(), BCE, train, out=tmp_path, optimizer=sgd, batch_size=20, logging=logging)
+    assert mine == [*run.history, "closed"]
+
+
+@pytest.mark.parametrize(("tracker", "message"), [("mlfow", "did you mean"), (print, "method log")])
+def test_a_wrong_tracker_is_refused_before_a_run_is_made(tmp_path, train, tracker, message):
+    with pytest.raises(jl.JaglineError, match=message):
+        jl.fit(
+            Net(),
+            BCE,
+            train,
+            out=tmp_path / "run",
+            optimizer=sgd,
+            batch_size=20,
+            logging=jl.Logging(trackers=[tracker]),
+        )
+    assert not (tmp_path / "run").exists()
