@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import psutil
 import pytest
@@ -37,7 +38,8 @@ def signalling(*numbers):
     ("numbers", "workers"),
     [([signal.SIGUSR1], 1), ([signal.SIGHUP], 1), ([signal.SIGTERM] * 2, 1), ([signal.SIGUSR2], 2)],
 )
-def test_a_schedulers_signal_saves_a_checkpoint(tmp_path, numbers, workers):
+def test_a_schedulers_signal_saves_a_checkpoint(tmp_path, numbers, workers, request):
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))  # nohup
     with pytest.raises(SystemExit) as left:
         fit(tmp_path / "run", callbacks=[signalling(*numbers)], workers=workers)
     assert (left.value.code, jl.Run(tmp_path / "run").step) == (128 + numbers[0], 4)

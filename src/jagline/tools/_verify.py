@@ -38,8 +38,8 @@ _CARRIED = (
     "own, a counter or a cache. Keep it in a buffer, or derive it from the batch or from ctx"
 )
 _UNSAVED = (
-    "something that changes during training is not in the state_dict of the model, the optimiser or a hook, such as a "
-    "counter, a buffer with persistent=False, or a schedule or callback that counts its own calls"
+    "something that changes during training is not in the model's or the optimiser's state_dict, or in a hook's, such "
+    "as a counter, a buffer with persistent=False, or a schedule or callback that counts its own calls"
 )
 # These say where and how a real job runs, which verify decides for itself.
 _IGNORED = (

@@ -25,13 +25,13 @@ def check_drift(job: Job, group: Group, step: int) -> None:
     """All workers call this, and all raise alike. It reads each tensor once."""
     if group.size == 1:
         return
-    tensors = {name: tensor.detach() for name, tensor in model_tensors(job.model).items() if not tensor.is_meta}
     settings = {
         f"{name} of the optimiser's group {number}": json.dumps(value, default=lambda number: number.tolist())
         for number, each in enumerate(job.optimizer.param_groups)
         for name, value in plain_settings(each).items()
     }
     with group.status.doing(Activity.NO_TIMEOUT):
+        tensors = {name: tensor.detach() for name, tensor in model_tensors(job.model).items() if not tensor.is_meta}
         sums = [_sum_of_bits(tensor) for tensor in tensors.values()]
         digests = dict(zip(tensors, torch.stack(sums).tolist(), strict=True)) if sums else {}
     first, *others = group.all_gather_object(settings | digests)

@@ -170,6 +170,7 @@ class Loop:
                     self._check_scores(evaluator.for_a_trial().first_batch().scores)
                 except Exception:
                     failed = True
+                self._group.status.tick()
             if self._group.all_gather_object(failed)[0]:
                 self._evaluate(evaluator.for_a_trial())
 

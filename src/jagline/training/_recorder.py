@@ -89,7 +89,8 @@ class Recorder(Listener):
         self._display.stepped(losses)
         if verdict == "updated":  # only then has the optimiser made its state
             while self._saves_ahead:
-                self._saver.prepare(self._saves_ahead.pop())
+                with self._status.doing(Activity.NO_TIMEOUT):
+                    self._saver.prepare(self._saves_ahead.pop())
         return bool(self._job.callbacks) and self._call_back("step", mean_losses(losses))
 
     def check_scores(self, scores: dict[str, float]) -> None:

@@ -101,7 +101,9 @@ class Evaluator:
 
     def first_batch(self) -> Evaluated:
         """As if there were no other, computed by this worker alone."""
-        return self._combine(self._begin() | {0: self._add(0, self._one(0, 0, 0), 0, 0)}, 0, 0)
+        result = self._one(0, 0, 0)
+        with self.feed.group.status.doing(Activity.NO_TIMEOUT):
+            return self._combine(self._begin() | {0: self._add(0, result, 0, 0)}, 0, 0)
 
     def loss_of_batch(self, turn: int, step: int, epoch: int) -> float | None:
         """The loss of one batch, computed by this worker alone."""
