@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: bench bench-gpu demo docs test test-gpu test-long test-lowest lint
 
 demo: .venv/runtime.stamp
-	$(BIN)/jagline demo
+	PYTHONDONTWRITEBYTECODE= $(BIN)/jagline demo
 
 # The tests start many processes, and each would compile the package again without its cached bytecode.
 test: .venv/dev.stamp

@@ -20,7 +20,11 @@ def lines_in(run):
 
 
 @pytest.mark.timeout(200 + 60 * KILLS)
-@pytest.mark.parametrize("table_rows", [1000, 270_000], ids=["saved at once", "saved in the background"])
+@pytest.mark.parametrize(
+    "table_rows",
+    [pytest.param(1000, marks=pytest.mark.long), 270_000],
+    ids=["saved at once", "saved in the background"],
+)
 def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(
     command, tmp_path, record_property, table_rows
 ):

@@ -230,6 +230,7 @@ def test_mistakes_get_a_remedy(command, run, folder, tmp_path):
     assert "pass --valid, or --epochs" in refused.err
 
 
+@pytest.mark.long
 def test_verify(command, train):
     options = ["--activation", "dice", "--regularisation", "0.01", "--sample-history", "3", "--json"]
     assert command("verify", *train[1:], *options).json["ok"]

@@ -354,6 +354,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.long
 def test_packing_memory_does_not_grow_with_the_log(tmp_path):
     """The first file only loads the code. The peak counts all of numpy's and Arrow's buffers."""
     names = []

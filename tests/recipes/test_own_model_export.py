@@ -222,7 +222,7 @@ def test_an_axis_that_cannot_be_free_is_fixed_with_a_warning(tmp_path, capsys):
     assert "only rows and entries are free" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kind", ["bert", "llama"])
+@pytest.mark.parametrize("kind", ["bert", pytest.param("llama", marks=pytest.mark.long)])
 def test_a_hugging_face_model_takes_any_rows_and_length(kind, tmp_path):
     import transformers
 

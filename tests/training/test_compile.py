@@ -69,7 +69,7 @@ def refusing_backend(graph, inputs):
     raise ValueError("the user's own back end was called")
 
 
-@pytest.mark.parametrize("how", ["method", "wrapper", "part"])
+@pytest.mark.parametrize("how", ["method", pytest.param("wrapper", marks=pytest.mark.long), "part"])
 def test_a_users_own_compile_reaches_the_workers_and_leaves_names_clean(tmp_path, fixed, how):
     def compiled():
         model = Traced(as_if_compiled=how == "part")

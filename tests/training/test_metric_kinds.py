@@ -48,7 +48,7 @@ class RowsInOrder:
         return float(self.numbers == list(range(61)))
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_accumulators_and_torchmetrics_see_every_row_once(tmp_path, train, valid, workers):
     import torchmetrics
 
