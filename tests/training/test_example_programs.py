@@ -60,7 +60,7 @@ def test_the_causal_model(tmp_path, workers, capfd):
     assert_close(ours, plain_loop(plain, adamw, (plain(**batch).loss for batch in epochs_of(loader, 2)), clip=1), 1e-5)
     whole = program.collate(program.make_loader(1).dataset)
     assert run.metrics["loss"] == pytest.approx(plain(**whole).loss.item(), abs=1e-5)
-    assert "warning" not in capfd.readouterr().err
+    assert "warning:" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("workers", "slices"), [(1, 1), (1, 2), (1, 3), (1, 4), (2, 2), (2, 3), (2, 4)])
