@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.recipes._onnx._folder import MODEL, WEIGHTS, staged_export
-from jagline.recipes._onnx._writing import save
+from jagline.recipes._onnx._writing import TRACED_LENGTHS, save
 from jagline.recipes._onnx.own_model._check import Case, check
 from jagline.recipes._onnx.own_model._ports import drop_unused_columns, only_measured, ports_of
 from jagline.recipes._onnx.own_model._resizing import Axis, free_axes, other_rows, row_count, with_rows
-from jagline.recipes._onnx.own_model._tracing import Forward, trace
+from jagline.recipes._onnx.own_model._tracing import trace
 from jagline.recipes._onnx.own_model._trees import Leaf, columns_of, is_numeric, leaves_of, with_tensors
 from jagline.tables._embedding import split_tables
-
-_TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
+from jagline.training._forward import Forward
 
 
 def export_model(model: nn.Module, folder: Path, example: Any, forward: Forward | None) -> None:
@@ -79,8 +78,8 @@ class _Exporter:
 
     def _batch_to_trace(self, example: Any) -> Any:
         """A small one if the model takes it, in which no count of rows or entries is below 2."""
-        rows = len(_TRACED_LENGTHS)
-        for batch in (with_rows(example, rows), with_rows(example, rows, _TRACED_LENGTHS)):
+        rows = len(TRACED_LENGTHS)
+        for batch in (with_rows(example, rows), with_rows(example, rows, TRACED_LENGTHS)):
             ragged = (leaf.tensor for leaf in leaves_of(batch, "input").values() if leaf.depth)
             if all(len(tensor) >= 2 for tensor in ragged) and self._add_case(batch):
                 return batch

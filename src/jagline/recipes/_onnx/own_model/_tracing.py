@@ -3,7 +3,7 @@
 import builtins
 import re
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,8 +18,7 @@ from jagline.loading._ragged import Ragged, exporting_longest
 from jagline.recipes._onnx._writing import convert
 from jagline.recipes._onnx.own_model._resizing import Axis, row_count
 from jagline.recipes._onnx.own_model._trees import is_numeric, leaves_of, map_columns, with_tensors
-
-Forward = Callable[[Any, Any], Any]
+from jagline.training._forward import Forward
 
 _LIBRARIES = tuple(f"{Path(module.__path__[0])}/" for module in (torch, jagline))
 
