@@ -272,3 +272,11 @@ def test_a_resume_clears_the_empty_folder_of_a_pruned_checkpoint(tmp_path, train
     (tmp_path / "checkpoints" / "step-000000001").mkdir()
     jl.fit(Net(), BCE, train, out=tmp_path, optimizer=adam, batch_size=20, steps=3)
     assert sorted(path.name[-1] for path in (tmp_path / "checkpoints").glob("step-*")) == ["2", "3"]
+
+
+def test_gradients_left_from_before_fit_are_not_applied(tmp_path, train):
+    used, fresh = Net(), Net()
+    used(jl.take(train, range(20))).sum().backward()
+    for name, model in (("used", used), ("fresh", fresh)):
+        jl.fit(model, BCE, train, out=tmp_path / name, optimizer=adam, batch_size=20, steps=2)
+    torch.testing.assert_close(used.state_dict(), fresh.state_dict(), rtol=0, atol=0)

@@ -21,6 +21,7 @@ def lent(model: nn.Module, optimizer: optim.Optimizer, *, settings: bool = True)
         {name: copy.copy(value) if name in ("params", "param_names") else _own(value) for name, value in group.items()}
         for group in optimizer.param_groups
     ]
+    optimizer.zero_grad()
     try:
         yield
     finally:
