@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
     from jagline.formats._limits import MAX_ROW_ENTRIES
     from jagline.formats._memory import MemoryRows
+    from jagline.formats._reading import reading_as
     from jagline.formats._sources import input_files
     from jagline.formats._sparse import read_sparse, sparse_format
     from jagline.formats._tables import read_lines, read_table
@@ -47,6 +48,7 @@ __all__ = [
     "read_lines",
     "read_sparse",
     "read_table",
+    "reading_as",
     "sparse_format",
     "write_table",
 ]
@@ -63,6 +65,7 @@ if not TYPE_CHECKING:
             "_keys": ["KeyCounts", "KeyIndex", "hash_integers", "hash_text"],
             "_limits": ["MAX_ROW_ENTRIES"],
             "_memory": ["MemoryRows"],
+            "_reading": ["reading_as"],
             "_sources": ["input_files"],
             "_sparse": ["read_sparse", "sparse_format"],
             "_tables": ["read_lines", "read_table"],

@@ -11,6 +11,7 @@ from jagline._errors import JaglineError
 from jagline._files import checksum, explaining_os_errors
 from jagline.formats._omissions import recording_omissions, say_left_out
 from jagline.formats._paths import Paths, expand
+from jagline.formats._reading import ReadOptions, read_options
 from jagline.remote._cache import Cache, cache_folder
 from jagline.remote._objects import Object
 
@@ -37,6 +38,8 @@ def cached(
         identity = [__version__, [_checksum(file) for file in files], settings]
     if by_name:
         identity.append([file.name for file in files])
+    if (options := read_options()) != ReadOptions():
+        identity.append(options._asdict())
 
     def fill(content: Path) -> dict[str, Any]:
         nonlocal built

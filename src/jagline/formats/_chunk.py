@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -19,6 +19,7 @@ from jagline.formats._strings import composed, shown
 
 ID_COLUMNS = ("id", "row_id", "sample_id", "instance_id", "impression_id", "request_id", "uuid")
 _PLACES_KEPT = 5
+_POSITION = re.compile(r"column([1-9][0-9]{0,8})")
 _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 
 
@@ -70,6 +71,8 @@ class Chunk:
     has_header: bool = True
     """Without one, the columns are named `column_1`, `column_2` and so on."""
     decimal_marks: Mapping[str, Mark] = field(default_factory=dict, repr=False)
+    key_order: Sequence[str] = field(default=(), repr=False)
+    """A JSON file's keys in the order of their first use, so that a position means one key in all its chunks."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -90,7 +93,10 @@ class Chunk:
             self.usable[row] = False
 
     def find(self, *names: str) -> str | None:
-        """The file's spelling of the first of `names` that it has, ignoring case, spaces and underscores."""
+        """The file's spelling of the first of `names` that it has, ignoring case, spaces and underscores.
+
+        `column_2` finds the second column, unless a column has that very name.
+        """
         for name in names:
             if name in self.columns:
                 return name
@@ -99,6 +105,8 @@ class Chunk:
                 raise JaglineError(f"{self.file}: {name!r} could be any of the columns {spellings}; rename one")
             if spellings:
                 return spellings[0]
+            if (found := self._at_position(name)) is not None:
+                return found
         return None
 
     def require(self, *names: str, remedy: str = "") -> str:
@@ -177,6 +185,17 @@ class Chunk:
         for name in self.columns:
             spellings.setdefault(column_key(name), []).append(name)
         return spellings
+
+    def _at_position(self, name: str) -> str | None:
+        position = _POSITION.fullmatch(column_key(name))
+        if position is None:
+            return None
+        order = self.key_order or list(self.columns)
+        if int(position[1]) > len(order):
+            return None
+        found = order[int(position[1]) - 1]
+        # Where `column_2` stands first, `column_1` has been left out, and no other column takes its place.
+        return found if found in self.columns and not _POSITION.fullmatch(column_key(found)) else None
 
     def _cell(self, name: str, row: int) -> str:
         cell = self.columns[name][row].as_py()

@@ -36,7 +36,7 @@ def read_csv(
     bad_rows: BadRows,
     block_bytes: int,
 ) -> Iterator[Chunk]:
-    layout = find_layout(file.name, sample, header, expected)
+    layout = find_layout(file.name, sample, header, expected, file.columns)
     if layout is None:
         _require_no_rows(file, sample)
         return

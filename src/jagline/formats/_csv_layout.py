@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -15,6 +15,7 @@ from jagline.formats._chunk import column_key
 from jagline.formats._input_file import FirstLines
 from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES
 from jagline.formats._numbers import MISSING, Mark, decimal_marks, is_number
+from jagline.formats._strings import shown
 
 # In order of preference, where two fit equally well.
 _SEPARATORS = ("\t", "\x01", ";", ",", "|")
@@ -105,12 +106,16 @@ def _leniently(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
-def find_layout(name: str, sample: FirstLines, header: bool | None, expected: Collection[str] = ()) -> Layout | None:
+def find_layout(
+    name: str, sample: FirstLines, header: bool | None, expected: Collection[str] = (), columns: Sequence[str] = ()
+) -> Layout | None:
     """None if the lines hold nothing."""
     lines, top = sample.lines, sample.first_line
     if not any(line.strip(EMPTY_ROW_CHARACTERS) for line in lines):
         return None
-    keys = set(map(column_key, expected))
+    keys = set(map(column_key, [*expected, *columns]))
+    if columns:
+        header = False
     declared = re.fullmatch(r'"?sep=([^\w"])"?', lines[0], re.ASCII)
     separators = [declared[1]] if declared and declared[1].isascii() else _SEPARATORS
     separator = max(separators, key=lambda candidate: _fit(lines, candidate))
@@ -138,6 +143,8 @@ def find_layout(name: str, sample: FirstLines, header: bool | None, expected: Co
         titles = next((index for index in range(titles) if not _is_caption(cells[index])), titles)
         names, body = [f"column_{number}" for number in range(1, width + 1)], cells[titles:]
         first_line, least_cells = top + (rows[titles - 1].stop if titles else bool(declared)), width
+        if columns:
+            names, has_header = _given_names(name, columns, width, body), True
     if len(names) > MAX_COLUMNS:
         raise JaglineError(f"{name} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}")
     if repeated := [column for column, count in Counter(names).items() if count > 1]:
@@ -146,6 +153,19 @@ def find_layout(name: str, sample: FirstLines, header: bool | None, expected: Co
         )
     marks = decimal_marks((_column(body, index) for index in range(len(names))), separator)
     return Layout(separator, names, has_header, least_cells, first_line, dict(zip(names, marks, strict=True)))
+
+
+def _given_names(name: str, columns: Sequence[str], width: int, rows: list[list[str]]) -> list[str]:
+    """The names of `--columns`, and one more for the empty column that a separator at the end of rows makes."""
+    if width == len(columns) + 1 and not any(_column(rows, width - 1)):
+        return [*columns, f"column_{width}"]
+    if width != len(columns):
+        raise JaglineError(
+            f"{name} has no header and rows of {width:,} cells, but --columns names {len(columns):,}: "
+            f"{shown(','.join(columns))}. Pass --columns with the names of just this file's columns, in order, "
+            "or put those names in its first line"
+        )
+    return list(columns)
 
 
 def _lone_name(lines: list[str], keys: set[str]) -> int | None:

@@ -30,6 +30,10 @@ class InputFile:
     def __init__(self, name: str, open_stored: Callable[[], pa.NativeFile]) -> None:
         self.name = name
         """The name for messages: `data/train.csv`, or `stories.tar.gz/cnn/1.story` for a member of an archive."""
+        self.encoding: str | None = None
+        """The encoding that `reading_as` gave when the file was listed."""
+        self.columns: tuple[str, ...] = ()
+        """The column names that `reading_as` gave when the file was listed."""
         self._open_stored = open_stored
 
     def __str__(self) -> str:
@@ -56,7 +60,7 @@ class InputFile:
         """The whole text, with LF line ends."""
         text = bytearray()
         with self.open() as stream:
-            for piece in utf8_pieces(self.name, stream, BLOCK_BYTES):
+            for piece in utf8_pieces(self.name, stream, BLOCK_BYTES, self.encoding):
                 text += piece
                 if len(text) > MAX_WHOLE_TEXT_BYTES:
                     raise JaglineError(f"{self.name} is read whole, and is over the limit of 1 GiB for that; split it")
@@ -70,7 +74,7 @@ def head(file: InputFile, size: int) -> bytes:
 
 def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Iterator[Block]:
     with file.open() as stream:
-        yield from whole_lines(file.name, utf8_pieces(file.name, stream, size))
+        yield from whole_lines(file.name, utf8_pieces(file.name, stream, size, file.encoding))
 
 
 class FirstLines(NamedTuple):
@@ -87,7 +91,7 @@ def first_lines(file: InputFile) -> FirstLines:
     lines: list[str] = []
     first_line, size = 1, 0
     with file.open() as stream:
-        for block in whole_lines(file.name, utf8_pieces(file.name, stream, _SAMPLE_BYTES)):
+        for block in whole_lines(file.name, utf8_pieces(file.name, stream, _SAMPLE_BYTES, file.encoding)):
             text, blank = block.data.decode(), 0
             if not lines:
                 blank = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1

@@ -57,6 +57,7 @@ def _checked(value: Any, levels: int) -> Any:
 
 
 def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
+    order: dict[str, str] = {}
     for block in blocks(file, block_bytes):
         rows, lines = [], []
         text, numbers = filled_lines(block.data)
@@ -69,7 +70,7 @@ def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Ite
                 lines.append(number)
             except (ValueError, RecursionError) as error:
                 bad_rows.add(f"{file.name}, line {number}", _problem(error))
-        yield from _chunks(file.name, rows, lines, "line", bad_rows)
+        yield from _chunks(file.name, rows, lines, "line", bad_rows, order)
 
 
 def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
@@ -80,6 +81,7 @@ def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
             f"{file.name}, line {getattr(error, 'lineno', 1)}: {_problem(error)}; "
             "a JSON table is one object on each line, or one array of objects"
         ) from None
+    order: dict[str, str] = {}
     for start in range(0, len(values), _ARRAY_ROWS):
         rows, numbers = [], []
         for number, value in enumerate(values[start : start + _ARRAY_ROWS], start + 1):
@@ -88,7 +90,7 @@ def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
                 numbers.append(number)
             except ValueError as error:
                 bad_rows.add(f"{file.name}, row {number}", _problem(error))
-        yield from _chunks(file.name, rows, numbers, "row", bad_rows)
+        yield from _chunks(file.name, rows, numbers, "row", bad_rows, order)
 
 
 def _problem(error: Exception) -> str:
@@ -119,13 +121,29 @@ def _flattened(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _chunks(
-    name: str, rows: list[dict[str, Any]], numbers: list[int], unit: Literal["line", "row"], bad_rows: BadRows
+    name: str,
+    rows: list[dict[str, Any]],
+    numbers: list[int],
+    unit: Literal["line", "row"],
+    bad_rows: BadRows,
+    order: dict[str, str],
 ) -> Iterator[Chunk]:
+    """`order` holds the latest spelling of each column that the file has had so far, and is brought up to date."""
     keys = _keys_by_column(name, rows)
+    if len(order) < MAX_COLUMNS:
+        order.update({column_key(column): column for column in keys})
     step = _CHUNK_CELLS // max(len(keys), 1)
     for start in range(0, len(rows), step):
         columns, lines = _Columns(rows[start : start + step], keys), np.array(numbers[start : start + step])
-        yield Chunk(file=name, format="jsonl", columns=columns, lines=lines, unit=unit, bad_rows=bad_rows)
+        yield Chunk(
+            file=name,
+            format="jsonl",
+            columns=columns,
+            lines=lines,
+            unit=unit,
+            bad_rows=bad_rows,
+            key_order=list(order.values()),
+        )
 
 
 def _keys_by_column(name: str, rows: list[dict[str, Any]]) -> dict[str, list[str]]:

@@ -24,6 +24,7 @@ from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_fa
 from jagline.formats._limits import unpacked_limit
 from jagline.formats._omissions import say_left_out
 from jagline.formats._paths import Paths, expand, is_data, natural_order
+from jagline.formats._reading import read_options
 from jagline.remote._downloads import Downloads, Wanted
 from jagline.remote._objects import Object
 
@@ -42,7 +43,14 @@ def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
     if isinstance(paths, list) and paths and all(isinstance(path, InputFile) for path in paths):
         yield from paths
         return
-    for file, size in _stored_files(expand(cast(Paths, paths))):
+    options = read_options()
+    for file in _unpacked_files(cast(Paths, paths)):
+        file.encoding, file.columns = options
+        yield file
+
+
+def _unpacked_files(paths: Paths) -> Iterator[InputFile]:
+    for file, size in _stored_files(expand(paths)):
         start = head(file, 512)
         links: list[str] = []
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):

@@ -31,6 +31,8 @@ def read_table(
     Text formats give strings without surrounding white space, so `007` and `NA` stay what they are; JSON arrays give
     lists of strings, and nested objects columns such as `user.age`. Parquet and HDF5 keep their types.
 
+    Separated text without a header takes its column names from `reading_as`, and then counts as having one.
+
     Args:
         header: Whether separated text has a line of names. By default the content decides.
         expected: Names that columns may have. A line near the top with two of them, or with one and nothing else, is

@@ -38,10 +38,10 @@ def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("jagline-windows-1252", _as_windows_1252)
 
 
-def utf8_pieces(name: str, stream: IO[bytes], size: int) -> Iterator[bytes]:
+def utf8_pieces(name: str, stream: IO[bytes], size: int, encoding: str | None) -> Iterator[bytes]:
     """The stream as valid UTF-8, without a byte-order mark, and with CRLF and CR turned to LF."""
     head = stream.read(_HEAD_BYTES)
-    encoding = _encoding(name, head)
+    encoding = encoding or _encoding(name, head)
     decoder = codecs.getincrementaldecoder(encoding)("jagline-windows-1252" if encoding == "utf-8" else "strict")
     head = head.removeprefix(codecs.BOM_UTF8) + stream.read(max(0, size - len(head)))
     first = (head[start : start + size] for start in range(0, len(head), size))

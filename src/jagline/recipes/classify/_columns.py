@@ -53,7 +53,8 @@ def label_among(chunk: Chunk, reading: Reading, others: list[str]) -> str | None
 
 def id_column(chunk: Chunk) -> str | None:
     """`column_1` under a header is the nameless index that pandas writes."""
-    return chunk.find(*_IDS, *["column_1"] * ("column_2" not in chunk.columns)) if chunk.has_header else None
+    index = ["column_1"] if "column_1" in chunk.columns and "column_2" not in chunk.columns else []
+    return chunk.find(*_IDS, *index) if chunk.has_header else None
 
 
 def named_texts(chunk: Chunk, form: Form) -> list[str]:
