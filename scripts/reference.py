@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jagline.recipes import Scoring, Training
-from jagline.recipes._options import Benching, Running, flag
+from jagline.recipes._options import Benching, Files, Running, flag
 from jagline.recipes._registry import find_recipe, recipe_names
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -57,6 +57,7 @@ def parameters(value: Any) -> list[inspect.Parameter] | None:
 def option_groups() -> dict[str, list[tuple[type, type | None]]]:
     """By section: the classes whose fields are flags, each with the class whose fields another section lists."""
     shared = {
+        "Files": [(Files, None)],
         "Training": [(Training, None)],
         "Running": [(Running, None)],
         "Scoring": [(Scoring, None)],
@@ -83,8 +84,9 @@ def api_page() -> str:
 
 def options_page() -> str:
     introduction = (
-        "`train`, `verify` and `bench` take the options under Training and Running, and their recipe's own, as `pack`\n"
-        "does. `eval` and `predict` take those under Scoring, and the second table of the run's recipe.\n"
+        "`train`, `verify` and `bench` take the options under Files, Training and Running, and their recipe's\n"
+        "own. `pack` takes the first and the last.\n"
+        " `eval` and `predict` take those under Scoring, and the second table of the run's recipe.\n"
         "[The command](command.md) describes paths and config files.\n"
     )
     parts = ["# Options\n", _MADE_BY, introduction]

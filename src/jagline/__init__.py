@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from jagline.recipes._load import Model, load
     from jagline.recipes._onnx._export import export
     from jagline.recipes._predictions import Predictions
+    from jagline.recipes._train_call import train
     from jagline.runs._run import Run
     from jagline.store._store import Store
     from jagline.store._write import write
@@ -78,6 +79,7 @@ __all__ = [
     "recipes",
     "report",
     "take",
+    "train",
     "verify",
     "write",
 ]
@@ -93,6 +95,7 @@ if not TYPE_CHECKING:
             "recipes._onnx._export": ["export"],
             "recipes._load": ["Model", "load"],
             "recipes._predictions": ["Predictions"],
+            "recipes._train_call": ["train"],
             "store._store": ["Store"],
             "store._write": ["write"],
             "tools._bench": ["Benchmark", "bench"],

@@ -1,11 +1,12 @@
 """The flags that the commands with a recipe's name share."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from jagline.recipes._options import Running, Training
+from jagline.recipes._options import Files, Running, Training
 from jagline.recipes._protocol import Recipe
 
 DATA, _RECIPE, _TRAINING, _RUNNING = map(Group.create_ordered, ("Data", "Recipe", "Training", "Running"))
@@ -14,12 +15,15 @@ Valid = Annotated[tuple[str, ...], Parameter(group=DATA, help="Validation data, 
 Test = Annotated[tuple[str, ...], Parameter(group=DATA, help="Test data, scored once at the end and kept in the run.")]
 Out = Annotated[str, Parameter(group=DATA, help="The run folder, or its URL.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of options, or the name of one that the recipe ships.")]
+FileFlags = Annotated[Files, Parameter(name="*", group=DATA)]
 TrainingFlags = Annotated[Training, Parameter(name="*", group=_TRAINING)]
 RunningFlags = Annotated[Running, Parameter(name="*", group=_RUNNING)]
-NO_TRAINING, NO_RUNNING = Training(), Running()
+NO_FILES, NO_TRAINING, NO_RUNNING = Files(), Training(), Running()
 
 
 def with_options(command: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
     command.__annotations__["options"] = Annotated[recipe.Options, Parameter(name="*", group=_RECIPE)]
     command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"options": recipe.Options()}
+    if any(hasattr(recipe.Options, field.name) for field in fields(Files)):  # the recipe's own flags go first
+        command.__annotations__["files"] = Annotated[Files, Parameter(name="files", group=DATA)]
     return command

@@ -9,7 +9,17 @@ from cyclopts import Group, Parameter
 
 from jagline._files import check_output_file
 from jagline._messages import say
-from jagline.cli._arguments import DATA, NO_RUNNING, NO_TRAINING, Config, RunningFlags, TrainingFlags, with_options
+from jagline.cli._arguments import (
+    DATA,
+    NO_FILES,
+    NO_RUNNING,
+    NO_TRAINING,
+    Config,
+    FileFlags,
+    RunningFlags,
+    TrainingFlags,
+    with_options,
+)
 from jagline.cli._inputs import note_inputs, paths_among
 from jagline.cli._printing import show
 from jagline.recipes._options import Benching
@@ -26,6 +36,7 @@ def bench_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         train: Annotated[
             tuple[str, ...], Parameter(group=DATA, help="Training data; by default it is generated.")
         ] = (),
+        files: FileFlags = NO_FILES,
         options: Any,
         benching: Annotated[Benching, Parameter(name="*", group=_BENCHING)] = _NO_BENCHING,
         json: Annotated[
@@ -43,7 +54,9 @@ def bench_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         earlier = benching.against and _bench_files.read_results(benching.against)
         if benching.plot:
             _bench_files.figure_type(benching.plot)
-        request = _train.Request(recipe=name, train=train, options=options, training=training, running=running)
+        request = _train.Request(
+            recipe=name, train=train, options=options, training=training, running=running, files=files
+        )
         results = []
         for result in _bench.bench(request, benching):
             size = result.batch_size or f"a budget of {result.token_budget}"

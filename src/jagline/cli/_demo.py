@@ -38,7 +38,7 @@ def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> No
         request = _train.Request(
             recipe="ctr", train=train, valid=valid, test=test, options=options, running=Running(workers=workers)
         )
-        result = _train.train(request, folder / "run") or {}
+        result = _train.train(request, folder / "run").result or {}
     if out is None:
         result.pop("run", None)
         say("the run was temporary; to keep it and its report, pass --out FOLDER")

@@ -31,7 +31,9 @@ def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
             run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores. By default, the run's own test split.
         """
-        show(_scorer(run, scoring).evaluate(paths), as_json=as_json)
+        scorer = _scorer(run, scoring)
+        with scorer._reading_files():
+            show(scorer.evaluate(paths), as_json=as_json)
 
     return _with_scoring(command, kind)
 
@@ -48,7 +50,9 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
         from jagline.formats import write_table
 
         note_inputs([run, *paths])
-        say(f"wrote {write_table(out, _scorer(run, scoring).predict(paths)):,} rows to {out}")
+        scorer = _scorer(run, scoring)
+        with scorer._reading_files():
+            say(f"wrote {write_table(out, scorer.predict(paths)):,} rows to {out}")
 
     return _with_scoring(command, kind)
 

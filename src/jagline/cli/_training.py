@@ -8,9 +8,11 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from jagline.cli._arguments import (
+    NO_FILES,
     NO_RUNNING,
     NO_TRAINING,
     Config,
+    FileFlags,
     Out,
     RunningFlags,
     Test,
@@ -35,6 +37,7 @@ def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         valid: Valid = (),
         test: Test = (),
         out: Out,
+        files: FileFlags = NO_FILES,
         options: Any,
         training: TrainingFlags = NO_TRAINING,
         running: RunningFlags = NO_RUNNING,
@@ -45,9 +48,16 @@ def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
 
         note_inputs([config])
         request = _train.Request(
-            recipe=name, train=train, valid=valid, test=test, options=options, training=training, running=running
+            recipe=name,
+            train=train,
+            valid=valid,
+            test=test,
+            options=options,
+            training=training,
+            running=running,
+            files=files,
         )
-        if (result := _train.train(request, out)) is not None:
+        if (result := _train.train(request, out).result) is not None:
             show(result, as_json=as_json)
 
     return with_options(command, recipe)
@@ -60,6 +70,7 @@ def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         valid: Valid = (),
         test: Annotated[tuple[str, ...], Parameter(show=False)] = (),  # so that a `train` line can be pasted
         out: Annotated[Path | None, Parameter(show=False)] = None,
+        files: FileFlags = NO_FILES,
         options: Any,
         training: TrainingFlags = NO_TRAINING,
         running: RunningFlags = NO_RUNNING,
@@ -69,7 +80,9 @@ def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         from jagline.recipes import _train
 
         verdict = _train.verify(
-            _train.Request(recipe=name, train=train, valid=valid, options=options, training=training, running=running)
+            _train.Request(
+                recipe=name, train=train, valid=valid, options=options, training=training, running=running, files=files
+            )
         )
         if as_json:
             show(asdict(verdict), as_json=True)
@@ -88,6 +101,7 @@ def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         out: Annotated[str, Parameter(help="The store to write: a folder or a URL.")],
         like: Annotated[str | None, Parameter(help="Use the vocabularies of this store or run.")] = None,
         overwrite: Annotated[bool, Parameter(help="Replace a store that is already there.")] = False,
+        files: FileFlags = NO_FILES,
         options: Any,
         config: Config = None,
         as_json: JsonFlag = False,
@@ -95,7 +109,7 @@ def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         from jagline.store._write import store_target
 
         note_inputs([*paths, like, config])
-        with store_target(out, overwrite=overwrite) as folder:
+        with store_target(out, overwrite=overwrite) as folder, files._reading():
             rows = len(recipe.pack(paths, folder, with_local_paths(options), _folder_of(like) if like else None))
         show({"store": out, "rows": rows}, as_json=as_json)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jagline.formats._cache import cache_folder, cached
     from jagline.formats._chunk import ID_COLUMNS, BadRows, Chunk, column_key
     from jagline.formats._hdf5 import is_hdf5, read_hdf5
+    from jagline.formats._ids import as_ids
     from jagline.formats._input_file import InputFile
     from jagline.formats._json import parse_json
     from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from jagline.formats._sources import input_files
     from jagline.formats._sparse import read_sparse, sparse_format
     from jagline.formats._tables import read_lines, read_table
+    from jagline.formats._times import read_times
     from jagline.formats._write import write_table
 
 __all__ = [
@@ -36,6 +38,7 @@ __all__ = [
     "KeyCounts",
     "KeyIndex",
     "MemoryRows",
+    "as_ids",
     "cache_folder",
     "cached",
     "column_key",
@@ -48,6 +51,7 @@ __all__ = [
     "read_lines",
     "read_sparse",
     "read_table",
+    "read_times",
     "reading_as",
     "sparse_format",
     "write_table",
@@ -60,6 +64,8 @@ if not TYPE_CHECKING:
             "_cache": ["cache_folder", "cached"],
             "_chunk": ["ID_COLUMNS", "BadRows", "Chunk", "column_key"],
             "_hdf5": ["is_hdf5", "read_hdf5"],
+            "_ids": ["as_ids"],
+            "_times": ["read_times"],
             "_input_file": ["InputFile"],
             "_json": ["parse_json"],
             "_keys": ["KeyCounts", "KeyIndex", "hash_integers", "hash_text"],

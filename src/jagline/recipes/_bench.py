@@ -34,7 +34,7 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
             _, arguments = prepare(
                 replace(request, train=train, training=sized, running=replace(running, servers=servers))
             )
-            for unused in ("valid", "metrics", "validation", "init"):
+            for unused in ("valid", "metrics", "validation", "init", "hooks"):
                 del arguments[unused]
             yield jl.bench(
                 **arguments,

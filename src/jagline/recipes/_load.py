@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
-from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from torch import nn
 
-from jagline._errors import JaglineError, choices
+from jagline._errors import JaglineError
 from jagline._files import PathLike
 from jagline._messages import quietly
 from jagline.formats import MemoryRows
@@ -21,8 +19,10 @@ from jagline.recipes._onnx._export import onnx_form
 from jagline.recipes._onnx._folder import MODEL, Export, is_export, open_run
 from jagline.recipes._onnx._form import OnnxForm
 from jagline.recipes._onnx._runtime import OnnxModule, feed_for
+from jagline.recipes._onnx._traced import TracedForm
 from jagline.recipes._predictions import Predictions
 from jagline.recipes._protocol import Scoring
+from jagline.recipes._python_options import built, refuse_unknown
 from jagline.recipes._registry import recipe_of
 from jagline.recipes._scorer import Encoded, Scorer
 from jagline.remote._copies import with_local_paths
@@ -48,7 +48,8 @@ class Model:
         """The columns that `jagline predict` writes, in input order. The rows need no label."""
         given = _paths_or_rows(rows)
         if isinstance(given, list):
-            batches = list(self._scorer.predict(given))
+            with self._scorer._reading_files():
+                batches = list(self._scorer.predict(given))
         else:
             with quietly():
                 batches = list(self._scorer.predictions(self._scorer.encode_rows(given))) if len(given) else []
@@ -61,7 +62,8 @@ class Model:
         """What `jagline eval --json` gives, for labelled rows or else for the run's own test split."""
         given = [] if rows is None else _paths_or_rows(rows)
         if isinstance(given, list):
-            return self._scorer.evaluate(given)
+            with self._scorer._reading_files():
+                return self._scorer.evaluate(given)
         if not len(given):
             raise JaglineError("there are no rows to evaluate; for the run's own test split, call evaluate() with none")
         with quietly():
@@ -74,11 +76,12 @@ class Model:
 
     @cached_property
     def _form(self) -> OnnxForm:
-        return onnx_form(self._scorer)
+        return self.module.form if isinstance(self.module, OnnxModule) else onnx_form(self._scorer)
 
     def _encoded(self, given: list[str] | MemoryRows) -> Encoded:
         if isinstance(given, list):
-            return self._scorer.encode_files(given)
+            with self._scorer._reading_files():
+                return self._scorer.encode_files(given)
         if not len(given):
             raise JaglineError("the exported model takes one row or more, and none were given")
         with quietly():
@@ -97,25 +100,8 @@ def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **opt
         options: Those of `jagline predict RUN --help`, such as `device`, `batch_size` or `skip_bad_rows`.
     """
     kind = recipe_of(open_run(run)).Scoring
-    types = get_type_hints(kind)
-    for name, value in options.items():
-        if name not in types:
-            raise JaglineError(f"this run has no scoring option {name!r}; {choices(name, types)}")
-        options[name] = _as_option(name, str(value) if name == "device" else value, types[name])
-    return Model(open_scorer(run, kind(checkpoint=None if checkpoint is None else str(checkpoint), **options)))
-
-
-def _as_option(name: str, value: Any, hint: Any) -> Any:
-    """What the command's parser would have made sure of."""
-    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    value = value.item() if isinstance(value, np.generic) else value
-    value = Path(value) if Path in kinds and isinstance(value, (str, os.PathLike)) else value
-    words = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
-    plain = [get_origin(kind) or kind for kind in kinds if get_origin(kind) is not Literal]
-    if value in words or isinstance(value, (*plain, int) if float in plain else tuple(plain)):
-        return value
-    wanted = [*map(repr, words), *(kind.__name__ for kind in plain if kind is not NoneType)]
-    raise JaglineError(f"{name} must be {' or '.join(wanted)}, not {value!r}")
+    refuse_unknown(options, [kind], "this run has no scoring option")
+    return Model(open_scorer(run, built(kind, options | {"checkpoint": checkpoint})))
 
 
 def open_scorer(source: PathLike | Run, scoring: Scoring) -> Scorer:
@@ -131,6 +117,8 @@ def open_scorer(source: PathLike | Run, scoring: Scoring) -> Scorer:
     export.check()
     scorer = recipe_of(export.run).load(export.run, replace(scoring, device="cpu"))
     form = onnx_form(scorer)
+    if isinstance(form, TracedForm):
+        form.described_by(export.description)
     scorer.model = OnnxModule(export.path / MODEL, form)
     scorer.scoring = replace(scorer.scoring, batch_size=scoring.batch_size or form.batch_size)
     return scorer

@@ -1,5 +1,6 @@
 """The options that commands have for every recipe."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal
@@ -32,6 +33,22 @@ def counts(option: str, text: str | None) -> list[int]:
     if not all(part.isdecimal() for part in parts):
         raise JaglineError(f"{option} takes whole numbers such as 1,2,4, not {text!r}")
     return [int(part) for part in parts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Files:
+    """What a text file cannot say of itself."""
+
+    encoding: str | None = None
+    """The encoding of text files that are not Unicode, such as windows-1251 or shift-jis."""
+    columns: str | None = None
+    """The names of the columns of a file that has no header, such as user,item,time."""
+
+    def _reading(self) -> AbstractContextManager[None]:
+        from jagline.formats import reading_as
+
+        names = [name.strip() for name in self.columns.split(",")] if self.columns else []
+        return reading_as(encoding=self.encoding, columns=names)
 
 
 @dataclass(frozen=True, kw_only=True)

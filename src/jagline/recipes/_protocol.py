@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jagline.recipes._options import Training
+from jagline._lazy import deferred
+from jagline.recipes._options import Files, Training
 
 if TYPE_CHECKING:
     from torch import nn
@@ -55,6 +56,8 @@ class Setup:
         settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
         parameter_groups: From the model and the learning rate, the optimiser's groups.
         compile_on_gpu: Whether to compile by default on a GPU, as pays where all batches have the same shapes.
+        options: To keep in the run in place of the user's, with what they left open filled in.
+        hooks: As `fit` takes them.
         finish: Called with the kept model after training, and again if a finished run is started again.
     """
 
@@ -73,10 +76,12 @@ class Setup:
     parameter_groups: Callable[[Any, float], list[dict[str, Any]]] | None = None
     finish: Callable[[jl.Run, Any], None] | None = None
     compile_on_gpu: bool = False
+    options: Any = None
+    hooks: Sequence[Callable[..., None]] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring:
+class Scoring(Files):
     """The options of `eval` and `predict`, which a recipe may extend."""
 
     workers: int = 1
@@ -87,6 +92,8 @@ class Scoring:
     """Rows in a batch."""
     checkpoint: str | None = None
     """A kept checkpoint's step, or last. By default the best model."""
+    strict: bool = False
+    """Make a missing or an unknown column an error, instead of a warning."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,3 +124,36 @@ class Recipe:
     generate: Callable[[Path, Any, int | None], Sequence[Path]] | None = None
     report: Callable[[Sample], Iterable[Panel]] | None = None
     export: Callable[[Any], OnnxForm] | None = None
+
+    @classmethod
+    def from_parts(
+        cls,
+        name: str,
+        *,
+        preprocessor: type | str,
+        task: type | str,
+        hold_out: type | str = "jagline.recipes:HoldOut",
+        **fields: Any,
+    ) -> Recipe:
+        """A recipe whose caching, stores, splits, scoring and export are jagline's.
+
+        Each part is a class, or "module:Class" so that it is imported only when it is needed.
+
+        Args:
+            name: That of its entry point.
+            fields: `summary` and `Options`, and any of `Scoring`, `generate`, `report` and `export`. Without `export`,
+                the model is exported as `jl.export` does any model.
+        """
+        parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out}
+
+        def step(method: str) -> Callable[..., Any]:
+            def call(*arguments: Any) -> Any:
+                from jagline.recipes._pipeline._pipeline import Pipeline  # here, so that --help is quick
+
+                pipeline = Pipeline(name=name, Options=fields["Options"], traced="export" not in fields, **parts)
+                return getattr(pipeline, method)(*arguments)
+
+            return call
+
+        traced = {"export": deferred("jagline.recipes", "_onnx._traced.TracedForm")}
+        return cls(prepare=step("prepare"), load=step("load"), pack=step("pack"), **traced | fields)

@@ -6,8 +6,10 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +22,9 @@ from jagline.cluster._devices import assign_devices
 from jagline.formats._cache import caching_in
 from jagline.loading._batches import join, map_tensors, to_device
 from jagline.loading._loader import take
-from jagline.recipes._memory_store import MemoryStore
+from jagline.loading._memory_store import MemoryStore
+from jagline.recipes._options import Files
+from jagline.recipes._protocol import Scoring
 from jagline.training._randomness import Context, generator_from
 from jagline.training.evaluation._predict import evaluate, predict
 
@@ -131,6 +135,19 @@ class Scorer(ABC):
     def batch_size_for(self, encoded: Encoded) -> int:
         """`batch_size`, for a recipe to adapt to the rows."""
         return self.batch_size
+
+    def _reading_files(self) -> AbstractContextManager[None]:
+        """Files without a header have the training files' columns, unless the user names others."""
+        # An older recipe may have options of these names, with meanings of its own.
+        own = {
+            name
+            for kind in takewhile(lambda kind: kind is not Scoring, type(self.scoring).__mro__)
+            for name in vars(kind)
+        }
+        given = {name: getattr(self.scoring, name, None) for name in ("encoding", "columns") if name not in own}
+        return Files(
+            encoding=given.get("encoding"), columns=given.get("columns") or self.run.settings.get("columns")
+        )._reading()
 
     def _how(self, encoded: Encoded) -> dict[str, Any]:
         return {

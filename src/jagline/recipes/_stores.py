@@ -1,8 +1,10 @@
 """Stores as a recipe's input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +13,12 @@ from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.formats import cached, hash_integers
 from jagline.runs._run import Run
-from jagline.store._manifest import is_store
+from jagline.store._manifest import MANIFEST, is_store
 from jagline.store._store import Store
 from jagline.store._write import write
 
 TEST_SPLIT = "test"
+EXAMPLE = "example"  # a few training rows in a run, for an export to trace its model on
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,25 @@ def joined(stores: Sequence[Store]) -> Store:
     return Store(cached(paths, {"joined": True}, build, what=f"{len(stores)} stores, joined") / "rows")
 
 
+def derived(store: Store, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], settings: Any = None) -> Store:
+    """A store that is made from another, with its metadata, and kept in the cache.
+
+    Args:
+        what: Describes the new rows, as in "its training rows". With `settings`, JSON values, it must decide them.
+        batches: Gives the new rows, unless they are in the cache already.
+    """
+
+    def build(folder: Path) -> None:
+        write(folder / "rows", batches(), metadata=store.metadata)
+
+    return Store(cached_for(store, {what: settings}, build, what=what) / "rows")
+
+
+def cached_for(store: Store, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str) -> Path:
+    """As `cached`, for work on a store. Its manifest has the checksums of its rows, so they need not be read."""
+    return cached([store.path / MANIFEST], settings, build, what=f"{store.url or store.path}: {what}")
+
+
 def held_out(store: Store, share: float) -> tuple[Store, Store]:
     """A store's rows as (train, valid), with about `share` of them in the second, picked by their numbers."""
 
@@ -62,12 +84,10 @@ def held_out(store: Store, share: float) -> tuple[Store, Store]:
             start += len(batch)
             yield batch.filter((draws < share) == valid)
 
-    def build(folder: Path) -> None:
-        for name in ("train", "valid"):
-            write(folder / name, side(valid=name == "valid"), metadata=store.metadata)
-
-    folder = cached([store.path], {"held_out": share}, build, what=f"{store.url or store.path}, with rows held out")
-    return Store(folder / "train"), Store(folder / "valid")
+    return (
+        derived(store, "the rows that are not held out", partial(side, valid=False), share),
+        derived(store, "the held-out rows", partial(side, valid=True), share),
+    )
 
 
 def announce_held_out(train: Store, valid: Store, noun: str) -> None:

@@ -1,10 +1,10 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from jagline.formats import cache_folder
 from jagline.recipes._onnx._export import export_checkpoint
 from jagline.recipes._onnx._writing import require_onnx
 from jagline.recipes._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
-from jagline.recipes._options import Running, Training, flag
+from jagline.recipes._options import Files, Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
 from jagline.recipes._report import leave_report
@@ -45,6 +45,8 @@ class Request:
     options: Any
     training: Training = Training()
     running: Running = Running()
+    files: Files = Files()
+    callbacks: Sequence[Callable[[jl.Event], None]] = ()
     started: float = field(default_factory=time.time)
 
     @property
@@ -58,8 +60,13 @@ class Request:
         return self.training.epochs is None and self.training.steps is None
 
 
-def train(request: Request, out: PathLike) -> dict[str, Any] | None:
-    """Train, and return the run, its steps and its scores. Under a launcher, only the first process returns them."""
+class Trained(NamedTuple):
+    run: jl.Run
+    result: dict[str, Any] | None
+    """Its steps and scores. Under a launcher, only the first process has them."""
+
+
+def train(request: Request, out: PathLike) -> Trained:
     if request.running.export:
         if find_recipe(request.recipe).export is None:
             raise jl.JaglineError(f"the recipe {request.recipe} has no ONNX form; leave out --export")
@@ -70,12 +77,13 @@ def train(request: Request, out: PathLike) -> dict[str, Any] | None:
         check_attachments(resumed.path, resumed._config, {TEST_SPLIT: test})  # now, and not after the training
     if request.running.ray is not None:
         _fit_on_ray(request.running.ray, request, out)
-    elif _fit(request, out, setup, arguments)._is_follower:
-        return None
+    elif (run := _fit(request, out, setup, arguments))._is_follower:
+        return Trained(run, None)
     with claimed_run(out) as storage:
         if test := _new_test_split(run := jl.Run(storage.folder), setup):
             replace_attachment(run.path, run._config, TEST_SPLIT, test)
-        return {"run": str(out)} | _conclude(request, jl.Run(storage.folder), setup, arguments["model"])
+        run = jl.Run(storage.folder)
+        return Trained(run, {"run": str(out)} | _conclude(request, run, setup, arguments["model"]))
 
 
 def _new_test_split(run: jl.Run, setup: Setup) -> Path | None:
@@ -116,8 +124,11 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
 
 def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
     running = request.running
-    options = {name: None if isinstance(value, Path) else value for name, value in asdict(request.options).items()}
-    settings = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
+    chosen = asdict(setup.options or request.options)
+    options = {name: None if isinstance(value, Path) else value for name, value in chosen.items()}
+    settings: dict[str, Any] = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
+    if request.files.columns:
+        settings["columns"] = request.files.columns
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
     return jl.fit(
         **arguments,
@@ -128,7 +139,7 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
         device=running.device,
         resume=running.resume,
         checkpoint_every=running.checkpoint_every,
-        callbacks=[export_checkpoint] if running.export else [],
+        callbacks=[*request.callbacks, export_checkpoint] if running.export else request.callbacks,
         logging=jl.Logging(
             every=running.log_every,
             valid_batch=running.log_valid_batch,
@@ -184,7 +195,8 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         resumed=resumed,
         device=running.own_device,
     )
-    setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
+    with request.files._reading():
+        setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
     training = request.training._over(defaults_for(request.training, setup.defaults))
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
@@ -200,6 +212,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         "metrics": setup.metrics,
         "transform": setup.transform,
         "batching": batching,
+        "hooks": setup.hooks,
         "optimizer": optimizer_for(training, setup, model, device),
         "schedule": schedule_for(training),
         "clip": training.clip or None,

@@ -22,6 +22,7 @@ from jagline.recipes._onnx._folder import (
     staged_export,
 )
 from jagline.recipes._onnx._form import OnnxForm
+from jagline.recipes._onnx._traced import TracedForm
 from jagline.recipes._onnx._writing import require_onnx, write_onnx
 from jagline.recipes._onnx.own_model._export import export_model
 from jagline.recipes._registry import recipe_of
@@ -86,8 +87,8 @@ def _export_run(run: PathLike | Run, folder: Path, checkpoint: int | PathLike | 
     form, model = onnx_form(scorer), scorer.model
     say(f"exporting the model of step {step}")
     with staged_export(folder) as (staging, description):
-        write_onnx(form, model, staging / MODEL)
-        description.update(_description(run, step, form), check=check(form, model, staging / MODEL))
+        written = form.write(model, staging) if isinstance(form, TracedForm) else _write_form(form, model, staging)
+        description.update({"recipe": run.settings["recipe"], "step": step} | written)
         write_weightless_run(run, staging / PREPROCESSING, form.files)
 
 
@@ -121,12 +122,13 @@ def export_checkpoint(event: Event) -> None:
             remove_export(old)
 
 
-def _description(run: Run, step: int, form: OnnxForm) -> dict[str, Any]:
+def _write_form(form: OnnxForm, model: nn.Module, folder: Path) -> dict[str, Any]:
+    """Write and check the model, and return its part of the description."""
+    write_onnx(form, model, folder / MODEL)
     return {
-        "recipe": run.settings["recipe"],
-        "step": step,
         "inputs": list(map(asdict, form.inputs)),
         "outputs": list(map(asdict, form.outputs)),
         "preprocessing": form.preprocessing,
         "postprocessing": form.postprocessing,
+        "check": check(form, model, folder / MODEL),
     }

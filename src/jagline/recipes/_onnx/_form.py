@@ -74,6 +74,13 @@ class OnnxForm(ABC):
         return rows.padded(fill, width=max(1, int(rows.lengths.max()) if len(rows) else 0))
 
     @staticmethod
+    def ragged(padded: Tensor, mask: Tensor) -> Ragged:
+        """For `graph`: the entries of [rows, length, ...] where `mask` is true, so that it can call the model."""
+        places = mask.flatten().nonzero()[:, 0]
+        torch._check(places.shape[0] >= 2)  # as the tracer assumes of every free size; ONNX keeps no such assertion
+        return Ragged.from_lengths(padded.flatten(0, 1).index_select(0, places), mask.sum(1))
+
+    @staticmethod
     def lstm(module: nn.LSTM, inputs: Tensor, lengths: Tensor) -> Tensor:
         """For `graph`: [rows, length, width] through an LSTM that stops at each row's length.
 

@@ -35,14 +35,14 @@ class OnnxModule(nn.Module):
 
     def __init__(self, path: Path, form: OnnxForm) -> None:
         super().__init__()
-        self._path, self._form = path, form
+        self._path, self.form = path, form
         self._session = self._open()
 
     def forward(self, batch: dict[str, Any]) -> Any:
         self._session = self._session or self._open()
-        names = [port.name for port in self._form.outputs]
-        outputs = self._session.run(names, feed_for(self._form, batch))
-        return self._form.restore(dict(zip(names, map(torch.from_numpy, outputs), strict=True)), batch)
+        names = [port.name for port in self.form.outputs]
+        outputs = self._session.run(names, feed_for(self.form, batch))
+        return self.form.restore(dict(zip(names, map(torch.from_numpy, outputs), strict=True)), batch)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_session": None}  # a worker opens its own

@@ -16,6 +16,7 @@ from jagline._errors import JaglineError, import_extra
 from jagline.recipes._onnx._folder import OPSET
 from jagline.recipes._onnx._form import OnnxForm, Port
 from jagline.recipes._onnx._runtime import feed_for, onnxruntime
+from jagline.recipes._onnx._symbols import symbolic_sizes
 
 TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
 LARGEST_IN_ONE_FILE = 1 << 30  # bytes of weights; a protobuf file ends at 2 GiB
@@ -45,10 +46,10 @@ def write_onnx(form: OnnxForm, model: nn.Module, path: Path) -> None:
     save(program, [*form.inputs, *form.outputs], path)
 
 
-def convert(
-    graph: nn.Module, inputs: dict[str, Tensor], free: list[dict[int, Any]], outputs: list[str], **options: Any
-) -> Any:
+def convert(graph: nn.Module, inputs: dict[str, Tensor], free: list[dict[int, Any]], outputs: list[str]) -> Any:
     """torch's ONNX program for a module that takes the inputs as one list. `free` has each input's free axes."""
+    from jagline.recipes._onnx._operators import translations  # which needs the onnx extra
+
     # With gradients on, torch's transformer layers avoid a fused kernel that ONNX lacks.
     with _silenced(), torch.enable_grad():
         return torch.onnx.export(
@@ -59,7 +60,7 @@ def convert(
             dynamic_shapes=(free,),
             opset_version=OPSET,
             verbose=False,
-            **options,
+            custom_translation_table=translations(),
         )
 
 
@@ -85,7 +86,8 @@ class _Graph(nn.Module):
         self.form, self.model = form, model
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        return self.form.graph(self.model, {port.name: x for port, x in zip(self.form.inputs, inputs, strict=True)})
+        with symbolic_sizes():
+            return self.form.graph(self.model, {port.name: x for port, x in zip(self.form.inputs, inputs, strict=True)})
 
 
 @contextmanager

@@ -26,12 +26,16 @@ from jagline.training._forward import Forward
 def export_model(model: nn.Module, folder: Path, example: Any, forward: Forward | None) -> None:
     if forward is None and isinstance(example, (tuple, list)) and len(example) in (1, 2):
         example = example[0]
+    with staged_export(folder) as (staging, description):
+        description.update(write_model(model, staging, example, forward))
+
+
+def write_model(model: nn.Module, folder: Path, example: Any, forward: Forward | None = None) -> dict[str, Any]:
+    """Write and check the ONNX file, and return its part of the export's description."""
     example = with_tensors(example, {name: x.tensor.detach().cpu() for name, x in leaves_of(example, "input").items()})
     _refuse_unsuitable(model, example)
     with _evaluating_on_cpu(model) as model:
-        exporter = _Exporter(model, forward or (lambda model, batch: model(batch)), example)
-        with staged_export(folder) as (staging, description):
-            description.update(exporter.write(staging))
+        return _Exporter(model, forward or (lambda model, batch: model(batch)), example).write(folder)
 
 
 class _Exporter:

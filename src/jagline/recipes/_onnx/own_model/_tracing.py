@@ -1,6 +1,5 @@
 """Tracing a model as it is, so that rows, entries and longest lengths stay symbols."""
 
-import builtins
 import re
 import traceback
 from collections.abc import Collection, Iterator
@@ -14,7 +13,7 @@ from torch.export import Dim
 
 import jagline
 from jagline._errors import JaglineError
-from jagline.loading._ragged import Ragged, exporting_longest
+from jagline.recipes._onnx._symbols import symbolic_sizes
 from jagline.recipes._onnx._writing import convert
 from jagline.recipes._onnx.own_model._resizing import Axis, row_count
 from jagline.recipes._onnx.own_model._trees import is_numeric, leaves_of, map_columns, with_tensors
@@ -25,8 +24,6 @@ _LIBRARIES = tuple(f"{Path(module.__path__[0])}/" for module in (torch, jagline)
 
 def trace(model: nn.Module, forward: Forward, batch: Any, free: Collection[Axis], outputs: list[str]) -> Any:
     """torch's ONNX program, with an input for every tensor of the batch. Rows and entries must be free; `free` may."""
-    from jagline.recipes._onnx.own_model._operators import translations  # which needs the onnx extra
-
     leaves, rows = leaves_of(batch, "input"), row_count(batch)
     shapes = [
         {axis: Dim.AUTO for axis in range(leaf.tensor.ndim) if (name, axis) in free}
@@ -38,7 +35,7 @@ def trace(model: nn.Module, forward: Forward, batch: Any, free: Collection[Axis]
     graph = _Graph(model, forward, batch, list(leaves)).eval()
     try:
         with _recurrence_at_any_length():
-            return convert(graph, inputs, shapes, outputs, custom_translation_table=translations())
+            return convert(graph, inputs, shapes, outputs)
     except torch.onnx.OnnxExporterError as error:
         raise JaglineError(f"this model cannot be exported to ONNX: {_reason(error)}") from error
 
@@ -51,36 +48,10 @@ class _Graph(nn.Module):
         self._call = lambda model, inputs: forward(model, with_tensors(batch, dict(zip(names, inputs, strict=True))))
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        with _symbolic_len(), exporting_longest(_Longest()):
+        with symbolic_sizes():
             output = self._call(self.model, inputs)
         # Copies, since an output that is also an input, as a Ragged's offsets are, needs a name of its own.
         return tuple(leaf.tensor.clone() for leaf in leaves_of(output, "output").values())
-
-
-class _Longest:
-    """One symbol for each tensor of offsets, so that the tracer knows that `padded()` and `mask` have one width."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[Tensor, Any]] = {}
-
-    def __call__(self, offsets: Tensor) -> Any:
-        if id(offsets) not in self._known:
-            length = nn.functional.pad(offsets.diff(), (1, 0)).max().item()
-            # The tracer assumes this of every input's free size too. ONNX keeps no such assertion.
-            torch._check(length >= 2)
-            self._known[id(offsets)] = offsets, length
-        return self._known[id(offsets)][1]
-
-
-@contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """Python's `len` turns a symbol into the example's number. torch.export replaces `min` and `max` in this way."""
-    usual = builtins.len
-    builtins.len = lambda sized, /: sized.__len__() if isinstance(sized, (Tensor, Ragged)) else usual(sized)
-    try:
-        yield
-    finally:
-        builtins.len = usual
 
 
 @contextmanager

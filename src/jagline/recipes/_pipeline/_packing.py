@@ -1,0 +1,73 @@
+"""The user's paths as stores. Raw files are packed once, through the cache."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jagline as jl
+from jagline._messages import say
+from jagline.formats import cached
+from jagline.formats._raw_input import Source
+from jagline.recipes._pipeline._preprocessor import Preprocessor
+from jagline.recipes._stores import cached_for, open_stores
+
+_ROWS = "rows"  # the store in an entry of the cache
+
+
+class Packer:
+    """Packs for the recipe `name`, whose preprocessor is of the class `kind`."""
+
+    def __init__(self, name: str, kind: type[Preprocessor]) -> None:
+        self._name, self._kind = name, kind
+        self._metadata = {"recipe": name}
+
+    def source(self, paths: Sequence[str], options: Any, **how: Any) -> Source:
+        return Source(paths=tuple(paths), stores=open_stores(paths, self._name), options=options, **how)
+
+    def fitted(self, source: Source) -> jl.Store:
+        """The training rows with their preprocessor beside them, just as `pack` writes them."""
+        return self._cached(source, None, lambda out: self.pack(source, out, None))
+
+    def rows(self, source: Source, preprocessor: Preprocessor) -> jl.Store:
+        if source.stores and (store := preprocessor.reuse(source)) is not None:
+            return store
+        return self._cached(source, preprocessor.fingerprint, lambda out: self._write(source, out, preprocessor))
+
+    def pack(self, source: Source, out: Path, preprocessor: Preprocessor | None) -> tuple[Preprocessor, jl.Store]:
+        """Write a store that holds its preprocessor. Without one, one is fitted."""
+        if preprocessor is None:
+            preprocessor, store = self._kind.fit_and_write(source, out, self._metadata)
+            source.bad_rows.report()
+        else:
+            store = self._write(source, out, preprocessor)
+        preprocessor.save(out)
+        return preprocessor, store
+
+    def saved(self, preprocessor: Preprocessor, train: jl.Store) -> dict[str, Path]:
+        """What `save` writes, by name, for the run to keep."""
+        settings = self._metadata | {"saved": preprocessor.fingerprint}
+        folder = cached_for(train, settings, preprocessor.save, what=f"the {self._name} preprocessor")
+        return {path.name: path for path in sorted(folder.iterdir())}
+
+    def _write(self, source: Source, out: Path, preprocessor: Preprocessor) -> jl.Store:
+        store = preprocessor.write(source, out, self._metadata)
+        source.bad_rows.report()
+        return store
+
+    def _cached(self, source: Source, fingerprint: str | None, write: Callable[[Path], object]) -> jl.Store:
+        def build(folder: Path) -> None:
+            if not source.scoring:
+                say(f"packing {source.name}")
+            write(folder / _ROWS)
+
+        further = self._kind.depends_on(source)
+        settings = self._metadata | {
+            "preprocessor": fingerprint,
+            "settings": further.settings,
+            "further files": len(further.files),
+            "use": [source.labelled, source.scoring, source.part],
+            "checks": [source.bad_rows.skip, getattr(source.options, "strict", False)],
+        }
+        what = f"{self._name} rows of {source.name}"
+        entry = cached([*source.paths, *further.files], settings, build, what=what, by_name=further.names)
+        return jl.Store(entry / _ROWS)

@@ -1,0 +1,133 @@
+"""`Preprocessor`: a recipe's way from raw rows to a store."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import xxhash
+
+import jagline as jl
+from jagline._files import read_versioned, write_json
+from jagline.loading._memory_store import MemoryStore
+from jagline.recipes._stores import joined
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from jagline.formats._raw_input import Source
+    from jagline.recipes._protocol import Data
+
+_FILE, _VERSION = "preprocessor.json", 1
+
+
+class Dependencies(NamedTuple):
+    """What decides the packed rows, besides the content of the input. A change to any of it packs them again.
+
+    Args:
+        files: Further files that are read.
+        settings: JSON values.
+        names: Whether the names of the files matter too.
+    """
+
+    files: Sequence[str | Path] = ()
+    settings: Any = None
+    names: bool = False
+
+
+class Preprocessor(ABC):
+    """What is learnt from the training rows before the model, and the encoding of any rows by it.
+
+    Write `fit` and `encode`. A dataclass of JSON values needs nothing else; any other also has `save`, `load` and
+    `fingerprint`. The remaining methods are for input that is not a plain series of rows.
+
+    Attributes:
+        Inputs: The base class of the recipe's options that has those which decide the rows. By default all do.
+    """
+
+    Inputs: ClassVar[type | None] = None
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, source: Source) -> Self:
+        """Learn from the raw training rows."""
+
+    @abstractmethod
+    def encode(self, source: Source) -> Iterable[pa.RecordBatch]:
+        """The rows as a store holds them, in order."""
+
+    def save(self, folder: Path) -> None:
+        """Add files to a folder, which is or becomes part of a store or a run."""
+        content = {"format": "jagline-preprocessor", "version": _VERSION, "values": self._values()}
+        write_json(folder / _FILE, content)
+
+    @classmethod
+    def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+        """From what `save` put in `owner.path`. `options` are as `Source.options`."""
+        return cls(**read_versioned(owner.path / _FILE, "preprocessor", _VERSION)["values"])
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two preprocessors that encode all rows alike."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(self._values(), sort_keys=True).encode())
+
+    @classmethod
+    def inherit(cls, data: Data, source: Source) -> Self | None:
+        """The preprocessor of `--init`'s run, or else of the training store. None if one has to be fitted."""
+        owner = data.init or next(iter(source.stores), None)
+        return None if owner is None else cls.load(owner, source.options)
+
+    @classmethod
+    def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
+        """`fit`, then `write`. Override it to do both while reading the files once."""
+        fitted = cls.fit(source._again())
+        return fitted, fitted.write(source, out, metadata)
+
+    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+        """Write the encoded rows as a store, whose metadata must include `metadata`."""
+        metadata = {**metadata, "preprocessor": self.fingerprint}
+        return jl.write(out, self.encode(source), metadata=metadata, overwrite=True)
+
+    def in_memory(self, source: Source) -> MemoryStore:
+        """As `write`, for rows in memory. It should write nothing, and take little time."""
+        batches = list(self.encode(source))
+        if not any(map(len, batches)):
+            raise jl.JaglineError(f"no row of {source.name} is usable; {'; '.join(source.bad_rows.examples[:1])}")
+        return MemoryStore(batches)
+
+    def reuse(self, source: Source) -> jl.Store | None:
+        """The source's stores as one, if they suit this preprocessor. None has `write` pack them again."""
+        for store in source.stores:
+            if not self.packed(store):
+                raise jl.JaglineError(
+                    f"{store.url or store.path} was packed with a vocabulary of its own, so its ids mean nothing to "
+                    "this model. Give the raw files instead, or pack them with --like and the training store or run"
+                )
+        return joined(source.stores)
+
+    def packed(self, store: jl.Store) -> bool:
+        """Whether the store's rows are as this preprocessor would write them."""
+        return store.metadata.get("preprocessor") == self.fingerprint
+
+    @classmethod
+    def depends_on(cls, source: Source) -> Dependencies:
+        """By default the values of the `Inputs` among the source's options, and the files that those name."""
+        if source.scoring and cls.Inputs is None:
+            return Dependencies()
+        names = [field.name for field in fields(cls.Inputs or source.options)]
+        values = {name: getattr(source.options, name, None) for name in names}
+        paths = {name: value for name, value in values.items() if isinstance(value, Path)}
+        return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
+
+    def describe(self, store: jl.Store) -> str:
+        """What `train` and `pack` tell the user of how the input was understood."""
+        return f"{len(store):,} rows"
+
+    def _values(self) -> dict[str, Any]:
+        if not is_dataclass(self):
+            raise jl.JaglineError(f"{type(self).__name__} is no dataclass, so it needs save, load and fingerprint")
+        return asdict(self)

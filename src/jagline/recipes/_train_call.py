@@ -1,0 +1,68 @@
+"""`train`: the command as a Python call."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jagline._files import PathLike
+from jagline._ownership import guarding_inputs
+from jagline.recipes import _train
+from jagline.recipes._config import config_options
+from jagline.recipes._options import Files, Running, Training
+from jagline.recipes._python_options import built, refuse_unknown
+from jagline.recipes._registry import find_recipe
+from jagline.runs._run import Run
+from jagline.store._store import Store
+from jagline.training._callbacks import Event
+
+Paths = PathLike | Store | Sequence[PathLike | Store]
+
+
+def train(
+    recipe: str,
+    *,
+    train: Paths,
+    out: PathLike,
+    valid: Paths = (),
+    test: Paths = (),
+    callbacks: Sequence[Callable[[Event], None]] = (),
+    config: PathLike | None = None,
+    **options: Any,
+) -> Run:
+    """Do what `jagline train RECIPE` does, and return the run.
+
+    Args:
+        train: Files, folders, globs, archives or stores. So are `valid` and `test`.
+        callbacks: As `fit` takes them. One can end the run early with `event.stop()`.
+        config: A TOML file of options, or the name of one that the recipe ships.
+        options: The command's flags, with `_` for `-`. Their names and types are checked before anything is read.
+    """
+    kinds = [find_recipe(recipe).Options, Training, Running, Files]
+    paths = {"train": train, "valid": valid, "test": test}
+    if config is not None:
+        given = [*options, "out", *(role for role, named in paths.items() if _listed(named))]
+        options = config_options(os.fspath(config), recipe, given) | options
+        paths |= {role: options.pop(role) for role in paths if role in options}
+    if isinstance(init := options.get("init"), Run):
+        options["init"] = init.url or init.path
+    refuse_unknown(options, kinds, f"train {recipe} has no option")
+    own = built(kinds[0], options)
+    shared = {name: value for name, value in options.items() if not hasattr(own, name)}
+    request = _train.Request(
+        recipe=recipe,
+        train=_listed(paths["train"]),
+        valid=_listed(paths["valid"]),
+        test=_listed(paths["test"]),
+        options=own,
+        training=built(Training, shared),
+        running=built(Running, shared),
+        files=built(Files, shared),
+        callbacks=callbacks,
+    )
+    with guarding_inputs():
+        return _train.train(request, out).run
+
+
+def _listed(paths: Paths) -> list[str]:
+    given = [paths] if isinstance(paths, (str, os.PathLike, Store)) else paths
+    return [str(path.url or path.path) if isinstance(path, Store) else os.fspath(path) for path in given]

@@ -1,0 +1,90 @@
+"""The example recipe, installed as a package of its own, under every command."""
+
+import csv
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jagline as jl
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "stars_recipe"
+WORDS = {"awful": 1, "dull": 2, "fine": 3, "good": 4, "superb": 5}
+REVIEWS = [{"text": "superb superb"}, {"text": "awful"}, {"text": ""}, {"text": "good unheard"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stars")
+    source = shutil.copytree(EXAMPLE, folder / "source")
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *offline, "-t", folder / "site", source], check=True)
+    rng = np.random.default_rng(0)
+    for name, count in (("train", 600), ("test", 50)):
+        texts = (rng.choice(list(WORDS), rng.integers(1, 4)) for _ in range(count))
+        lines = (f"{' '.join(words)},{np.mean([WORDS[word] for word in words])}\n" for words in texts)
+        (folder / f"{name}.csv").write_text("text,stars\n" + "".join(lines))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder / "site")
+        patch.chdir(folder)
+        jl.train("stars", train="train.csv", test="test.csv", out="run")
+        yield folder
+
+
+def test_the_example_is_short():
+    assert len((EXAMPLE / "stars.py").read_text().splitlines()) < 80
+
+
+def test_it_learns_and_scores_files_and_rows_alike(folder, command):
+    scores = command("eval", "run", "--json").json
+    assert scores["rows"] == 50 and scores["mae"] < 0.1
+    assert command("eval", "run", "test.csv", "--json").json == scores
+    command("predict", "run", "test.csv", "--out", "stars.csv")
+    rows, written = (list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("test.csv", "stars.csv"))
+    model = jl.load("run")
+    assert model(rows)["stars"] == pytest.approx([float(row["stars"]) for row in written])
+    assert model.evaluate(rows) == pytest.approx(scores)
+    assert "Some reviews" in Path("run/report.html").read_text()
+
+
+def test_its_export_scores_as_its_run(folder, command):
+    assert list(command("export", "run", "--out", "export", "--json").json["inputs"]) == [
+        "words_values",
+        "words_offsets",
+    ]
+    exported = jl.load("export")
+    assert exported(REVIEWS)["stars"] == pytest.approx(jl.load("run")(REVIEWS)["stars"], abs=1e-5)
+    assert exported.inputs(REVIEWS)["words_offsets"].tolist() == [0, 2, 3, 3, 5]
+    assert not Path("export/preprocessing/example").exists()
+
+
+def test_its_stores_stand_for_files(folder, command):
+    command("pack", "stars", "test.csv", "--like", "run", "--out", "alike")
+    assert command("eval", "run", "alike", "--json").json == command("eval", "run", "--json").json
+    command("pack", "stars", "test.csv", "--min-count", 22, "--out", "other")
+    assert "a vocabulary of its own" in command("eval", "run", "other", status=2).err
+    assert "are held out" in command("train", "stars", "--train", "alike", "--out", "second", "--patience", 1).err
+
+
+def test_encoding_and_columns_serve_any_recipe(folder, command):
+    Path("bare.csv").write_text("5,чудно\n1,ужасно\n" * 30, encoding="cp1251")
+    job = {"train": "bare.csv", "columns": ["stars", "text"], "encoding": "cp1251", "steps": 150}
+    run = jl.train("stars", **job, out="bare")
+    assert jl.load(run)([{"text": "чудно"}, {"text": "ужасно"}])["stars"] == pytest.approx([5, 1], abs=0.2)
+    assert command("eval", "bare", "bare.csv", "--encoding", "cp1251", "--json").json["mae"] < 0.2
+
+
+def test_train_takes_callbacks_and_checks_its_options(folder):
+    def stop_at_three(event):
+        if event.kind == "step" and event.step == 3:
+            event.stop()
+
+    Path("job.toml").write_text('train = "train.csv"\nepochs = 4\nmin-count = 3\n')
+    run = jl.train("stars", train=[], out="short", callbacks=[stop_at_three], config="job.toml", steps=9, lr=1)
+    assert (run.step, run.settings["options"]) == (3, {"min_count": 3})
+    for options, message in [({"min_cuont": 1}, "did you mean 'min_count'"), ({"epochs": "3"}, "epochs must be int")]:
+        with pytest.raises(jl.JaglineError, match=message):
+            jl.train("stars", train="absent.csv", out="never", **options)
