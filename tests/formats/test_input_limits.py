@@ -200,6 +200,7 @@ def test_one_long_value_changes_no_row_of_any_type(path, options, block_bytes):
     pq.write_table(table, path, row_group_size=600, compression="zstd", **options)
     chunks = list(read(path, block_bytes=block_bytes))
     assert [line for chunk in chunks for line in chunk.lines] == list(range(1, len(words) + 1))
+    table = table.drop_columns("uuid").append_column("uuid", [[str(key) for key in table["uuid"].to_pylist()]])
     for name in table.column_names:
         assert [cell for chunk in chunks for cell in chunk.columns[name].to_pylist()] == table[name].to_pylist()
     assert [cell for _, cell in rows_of(chunks, "lists")] == ["|".join(filter(None, each or [])) for each in lists]

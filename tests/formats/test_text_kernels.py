@@ -9,6 +9,7 @@ import pytest
 from jagline.formats import KeyCounts, hash_text
 from jagline.formats._csv_kernel import split_cells
 from jagline.formats._numbers import parse_numbers
+from jagline.formats._strings import FEW_CELLS
 
 WORD = 2**64 - 1
 
@@ -58,8 +59,9 @@ def test_whole_numbers_of_every_length_and_nothing_else():
     rng = random.Random(0)
     cells = [sign + "".join(rng.choices("0123456789", k=size)) for size in range(1, 13) for sign in ("", "-") * 9]
     for column in ([cell for cell in cells if len(cell) <= 8], cells, *([cell] for cell in cells)):
-        found = parse_numbers(pa.array(["", *column]), "point")
-        assert np.isnan(found.values[0]) and found.values[1:].tolist() == list(map(int, column))
+        for gap in (1, FEW_CELLS):  # a few cells are read without the kernel
+            found = parse_numbers(pa.array([""] * gap + column), "point")
+            assert np.isnan(found.values[:gap]).all() and found.values[gap:].tolist() == list(map(int, column))
     for wrong in ("1/", "1:", "--1", "1-", "é", "1\0", "12345 7"):
         assert parse_numbers(pa.array(["1", wrong, "22"]), "point").unreadable.tolist() == [False, True, False]
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jagline.formats._reading import reading_as
     from jagline.formats._sources import input_files
     from jagline.formats._sparse import read_sparse, sparse_format
-    from jagline.formats._tables import read_lines, read_table
+    from jagline.formats._tables import is_typed_table, read_lines, read_table
     from jagline.formats._times import read_times
     from jagline.formats._write import write_table
 
@@ -46,6 +46,7 @@ __all__ = [
     "hash_text",
     "input_files",
     "is_hdf5",
+    "is_typed_table",
     "parse_json",
     "read_hdf5",
     "read_lines",
@@ -74,7 +75,7 @@ if not TYPE_CHECKING:
             "_reading": ["reading_as"],
             "_sources": ["input_files"],
             "_sparse": ["read_sparse", "sparse_format"],
-            "_tables": ["read_lines", "read_table"],
+            "_tables": ["is_typed_table", "read_lines", "read_table"],
             "_write": ["write_table"],
         },
     )

@@ -21,6 +21,8 @@ def cell_sizes(array: pa.Array, *, text_only: bool = False) -> np.ndarray:
         return pa.array(sizes_of(array.dictionary)).take(array.indices).fill_null(0).to_numpy()
     if pa.types.is_struct(kind):
         return sum(map(sizes_of, array.flatten()), nothing)
+    if pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind):  # never decoded: a chunk refuses them
+        return nothing
     if pa.types.is_nested(kind):
         fixed = pa.types.is_fixed_size_list(kind)
         starts = (array.offset + np.arange(len(array) + 1)) * kind.list_size if fixed else array.offsets.to_numpy()

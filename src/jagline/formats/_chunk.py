@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ _POSITION = re.compile(r"column([1-9][0-9]{0,8})")
 _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 
 
+@lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """What is compared of a column's name: `User ID`, `user_id` and `userId` are one column."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
@@ -61,7 +62,7 @@ class Chunk:
     """
 
     file: str
-    format: Literal["csv", "jsonl", "parquet", "hdf5", "lines", "libsvm", "libffm", "feed"]
+    format: Literal["csv", "jsonl", "parquet", "arrow", "hdf5", "lines", "libsvm", "libffm", "feed"]
     """TSV and other separated text is `csv`. Chunks of one `jsonl` file can differ in their columns."""
     columns: Mapping[str, pa.Array]
     lines: np.ndarray
@@ -81,6 +82,16 @@ class Chunk:
     def usable(self) -> np.ndarray:
         """False for each row that has been rejected."""
         return np.ones(len(self), bool)
+
+    @property
+    def has_optional_keys(self) -> bool:
+        """Whether rows may leave out keys, as in JSON and dicts. A column that the chunk lacks is then empty."""
+        return self.format == "jsonl"
+
+    def never_seen(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` that no row of the file has had so far. Ask the last chunk to learn what no row has."""
+        seen = set(map(column_key, self.key_order))
+        return [name for name in names if column_key(name) not in seen and self.find(name) is None]
 
     def where(self, row: int) -> str:
         """A row's file and line, for a message."""

@@ -13,6 +13,7 @@ from jagline._errors import JaglineError, import_extra
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, unpacked_limit
+from jagline.formats._memory_file import MemoryFile
 from jagline.formats._paths import natural_order
 from jagline.formats._sources import member_file
 from jagline.formats._text import BLOCK_BYTES
@@ -26,6 +27,8 @@ _Columns = dict[str, pa.Array]
 
 def is_hdf5(file: InputFile) -> bool:
     """Whether the file's content is HDF5."""
+    if isinstance(file, MemoryFile):
+        return False
     start = head(file, _STARTS[-1] + len(_SIGNATURE))
     return any(start.startswith(_SIGNATURE, offset) for offset in _STARTS)
 

@@ -6,7 +6,7 @@ a column that holds both numbers and text.
 
 import json
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -20,12 +20,13 @@ from jagline._errors import JaglineError
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._input_file import InputFile, blocks
 from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES
-from jagline.formats._strings import filled_lines
+from jagline.formats._strings import FEW_CELLS, filled_lines, short_array
 
 _ARRAY_ROWS = 16_384
+_CHUNK_ROWS = 65_536
 _CHUNK_CELLS = 6_000_000  # rows times keys, which is far more than the file's size suggests where rows share few keys
 _SPARSE_RATIO = 10
-_TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
+TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
 
@@ -48,7 +49,7 @@ def _checked(value: Any, levels: int) -> Any:
     if not isinstance(value, (dict, list)):
         return value
     if not levels:
-        raise ValueError(_TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     if isinstance(value, dict):
         return {_checked(key, 0): _checked(item, levels - 1) for key, item in value.items()}
     if len(value) > MAX_ROW_ENTRIES:
@@ -66,11 +67,11 @@ def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Ite
         for number, line in zip(numbers.tolist(), text.filter(kept).to_numpy(zero_copy_only=False), strict=True):
             try:
                 may_nest = line.count("{") > 1 or line.count("[") > MAX_NESTING
-                rows.append(_as_row(_decode(line.removesuffix(",")), may_nest=may_nest))
+                rows.append(flat_row(_decode(line.removesuffix(",")), may_nest=may_nest))
                 lines.append(number)
             except (ValueError, RecursionError) as error:
                 bad_rows.add(f"{file.name}, line {number}", _problem(error))
-        yield from _chunks(file.name, rows, lines, "line", bad_rows, order)
+        yield from object_chunks(file.name, rows, lines, "line", bad_rows, order)
 
 
 def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
@@ -86,20 +87,20 @@ def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
         rows, numbers = [], []
         for number, value in enumerate(values[start : start + _ARRAY_ROWS], start + 1):
             try:
-                rows.append(_as_row(value, may_nest=True))
+                rows.append(flat_row(value, may_nest=True))
                 numbers.append(number)
             except ValueError as error:
                 bad_rows.add(f"{file.name}, row {number}", _problem(error))
-        yield from _chunks(file.name, rows, numbers, "row", bad_rows, order)
+        yield from object_chunks(file.name, rows, numbers, "row", bad_rows, order)
 
 
 def _problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"this is not valid JSON ({error.msg}: column {error.colno})"
-    return _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
-def _as_row(value: Any, *, may_nest: bool) -> dict[str, Any]:
+def flat_row(value: Any, *, may_nest: bool) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("a row must be a JSON object, in braces")
     if not may_nest:
@@ -109,7 +110,7 @@ def _as_row(value: Any, *, may_nest: bool) -> dict[str, Any]:
         children = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
         if not (level := [child for child in children if isinstance(child, (dict, list))]):
             return dict(_flattened(value, ""))
-    raise ValueError(_TOO_DEEP)
+    raise ValueError(TOO_DEEP)
 
 
 def _flattened(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -120,10 +121,10 @@ def _flattened(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
-def _chunks(
+def object_chunks(
     name: str,
     rows: list[dict[str, Any]],
-    numbers: list[int],
+    numbers: Sequence[int],
     unit: Literal["line", "row"],
     bad_rows: BadRows,
     order: dict[str, str],
@@ -132,7 +133,7 @@ def _chunks(
     keys = _keys_by_column(name, rows)
     if len(order) < MAX_COLUMNS:
         order.update({column_key(column): column for column in keys})
-    step = _CHUNK_CELLS // max(len(keys), 1)
+    step = min(_CHUNK_CELLS // max(len(keys), 1), _CHUNK_ROWS)
     for start in range(0, len(rows), step):
         columns, lines = _Columns(rows[start : start + step], keys), np.array(numbers[start : start + step])
         yield Chunk(
@@ -221,6 +222,8 @@ def _column(values: list[Any]) -> pa.Array:
 
 
 def _strings(values: list[Any]) -> pa.Array:
+    if len(values) <= FEW_CELLS:
+        return short_array([_as_text(value).strip() for value in values])
     with suppress(pa.ArrowException, UnicodeError):
         return pc.utf8_trim_whitespace(pa.array(values, pa.string()).fill_null(""))
     return pc.utf8_trim_whitespace(pa.array(map(_as_text, values), pa.string()))
@@ -229,4 +232,4 @@ def _strings(values: list[Any]) -> pa.Array:
 def _as_text(value: Any) -> str:
     """What lies inside a list's items stays JSON text. Half a surrogate pair, which UTF-8 lacks, stays an escape."""
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

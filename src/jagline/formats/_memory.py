@@ -1,21 +1,19 @@
-"""Rows that a program holds, as a file in memory: the readers of files then treat both alike."""
+"""Rows that a program holds: dicts, frames and Arrow tables."""
 
-import json
-import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from jagline._errors import JaglineError
 from jagline.formats._chunk import column_key
 from jagline.formats._input_file import InputFile
+from jagline.formats._memory_file import MemoryFile, plain
 
 _TAKEN = "give a dict, dicts, a pandas or Polars frame, a pyarrow Table, or paths"
 
@@ -40,7 +38,7 @@ class MemoryRows:
 
     def refuse_columns(self) -> None:
         """For a recipe whose rows have a cell that is no list: one dict of lists was meant as columns."""
-        if self._is_one_dict and self.names and all(isinstance(_plain(cell), list) for cell in self._rows[0].values()):
+        if self._is_one_dict and self.names and all(isinstance(plain(cell), list) for cell in self._rows[0].values()):
             raise JaglineError(
                 "a dict is one row, but each of this one's values is a list. For columns, pass a frame or "
                 "pyarrow.table(columns); if it is one row, pass it in a list"
@@ -66,17 +64,19 @@ class MemoryRows:
         for name in self.names if by_key and not isinstance(self._rows, pa.Table) else ():
             if (separator := by_key.get(column_key(str(name)))) is None:
                 continue
-            cells = list(map(_plain, self.cells(name)))
+            cells = list(map(plain, self.cells(name)))
             if {str, list} <= set(map(type, cells)):
                 rows = rows.replaced(name, [_joined(cell, separator) for cell in cells])
         return rows
 
     def file(self) -> InputFile:
-        """Dicts as JSON Lines, and a table as Parquet."""
+        """The rows as input for `read_table`, which takes them as they are. Each chunk has every column.
+
+        Opened, it is JSON Lines for dicts and Parquet for a table, and its chunks give that as their format.
+        """
         if not self.names:
             raise JaglineError("the rows have no columns; give each the columns that the model was trained on")
-        content = _parquet(self._rows) if isinstance(self._rows, pa.Table) else _json_lines(self._rows, self.names)
-        return InputFile(self.name, partial(pa.BufferReader, content))
+        return MemoryFile(self.name, self._rows)
 
 
 def _table_or_dicts(rows: Any) -> pa.Table | list[Mapping[Any, Any]]:
@@ -114,40 +114,3 @@ def _as_dict(row: Any, number: int) -> dict[Any, Any]:
 
 def _joined(cell: Any, separator: str) -> Any:
     return separator.join(str(item) for item in cell if item is not None) if isinstance(cell, list) else cell
-
-
-def _parquet(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    try:
-        pq.write_table(table, sink, compression="none", use_dictionary=False, write_statistics=False)
-    except pa.ArrowException as error:
-        raise JaglineError(f"cannot read this table ({error}); cast its columns to text, numbers or lists") from error
-    return sink.getvalue()
-
-
-def _json_lines(rows: list[Mapping[Any, Any]], names: list[Any]) -> bytes:
-    """The first row has every key, so that a column is known however late it first comes."""
-    rows = [dict.fromkeys(names) | dict(rows[0]), *rows[1:]]
-    return "".join(json.dumps(_plain(row)) + "\n" for row in rows).encode()
-
-
-def _plain(value: Any) -> Any:
-    """A JSON value. A whole float loses its fraction, since pandas makes floats of ids once one is missing."""
-    if value is None or isinstance(value, (str, int)):
-        return value
-    if isinstance(value, (float, np.floating)):
-        number = float(str(value))  # through its shortest text, a float32 0.1 is the 0.1 of a file
-        return None if math.isnan(number) else int(number) if number.is_integer() and abs(number) < 2**63 else number
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, np.datetime64):  # whose `tolist` may be a count of nanoseconds
-        return None if np.isnat(value) else str(value)
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, (list, tuple, set, frozenset, range)):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):  # numpy, torch, pandas and Arrow
-        return _plain(value.tolist())
-    if isinstance(value, Sequence):
-        return _plain(list(value))
-    return None if type(value).__name__ in ("NAType", "NaTType") else str(value)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline._jit import kernel, word_at
-from jagline.formats._strings import empty_to_null, string_buffers
+from jagline.formats._strings import FEW_CELLS, empty_to_null, string_buffers
 
 # What a column's first rows show about its decimal mark. With "unsure" even 1.234 could be a thousand and more.
 Mark = Literal["point", "comma", "unknown", "unsure"]
@@ -28,6 +28,7 @@ _WITH_POINT = _GROUPED.format(",") + r"(\.[0-9]*)?"
 _WITH_COMMA = "(" + _GROUPED.format(r"\.") + rf"(,[0-9]*)?|[-+]?[0-9]*,[0-9]+{_EXPONENT})"
 _SPACED = _GROUPED.format("[ '\u00a0\u202f\u2019]") + r"([.,][0-9]*)?"
 
+_PLAIN_NUMBER = re.compile(_PLAIN)
 _NUMBER = re.compile(f"{_PLAIN}|{_WITH_POINT}|{_WITH_COMMA}|{_SPACED}")
 _NOT_EITHER = f"(?m)^(?!{_EITHER.format('[.,]')}$)"
 _SHOWS_POINT = re.compile(rf"{_NOT_EITHER}([-+]?[0-9]*\.[0-9]+{_EXPONENT}|{_WITH_POINT})$")
@@ -69,6 +70,10 @@ def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark
 def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
     """float64 values, with NaN for a missing, unreadable or ambiguous cell. Each cell is read on its own."""
     nowhere = np.zeros(len(text), bool)
+    if len(text) <= FEW_CELLS and mark in ("point", "unknown"):
+        cells = text.to_pylist()
+        if all(not cell or _PLAIN_NUMBER.fullmatch(cell) for cell in cells):
+            return Numbers(np.array([float(cell or "nan") for cell in cells]), nowhere, nowhere)
     if _read_integers(*string_buffers(text), values := np.empty(len(text))):
         return Numbers(values, nowhere, nowhere)
     if mark in ("point", "unknown"):

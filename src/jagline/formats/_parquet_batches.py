@@ -10,15 +10,13 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jagline._errors import JaglineError
+from jagline.formats._arrow import MAX_BATCH_ROWS, decodes_too_far, joined_batches
 from jagline.formats._cell_sizes import VALUE_BYTES, cell_sizes
-from jagline.formats._limits import MAX_UNPACK_RATIO
 
-_MAX_BATCH_ROWS = 16_384
 _MAX_BATCH_BYTES = 32 << 20
 
 
-def read_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
+def parquet_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
     """Batches of about `block_bytes`, not counting what dictionaries in them stand for. `limit` is the file's."""
     metadata = pq.read_metadata(stream)
     groups = list(range(metadata.num_row_groups))
@@ -33,7 +31,7 @@ def read_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> 
     rows = min(block_bytes * metadata.num_rows // max(sum(page_bytes), 1), _MAX_BATCH_BYTES // max(sum(row_bytes), 1))
     if delta_columns:  # a value may repeat the one before it, so any of them could be as long as all the pages
         rows = min(rows, limit // max(*page_bytes, 1))
-    rows = min(max(rows, 1), _MAX_BATCH_ROWS)
+    rows = min(max(rows, 1), MAX_BATCH_ROWS)
     # One row may hold all of a column's entries, so lists that could be too large are counted before they are decoded.
     too_large = [column for column in entries.keys() - delta_columns if row_bytes[column] * metadata.num_rows > limit]
     reader = _open(stream, metadata, too_large)
@@ -41,28 +39,7 @@ def read_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> 
     # Each row group has its own dictionaries, which pyarrow cannot always put in one batch.
     has_dictionaries = any("dictionary<" in str(kind) for kind in reader.schema_arrow.types)
     for together in [[group] for group in groups] if has_dictionaries else [groups]:
-        yield from _joined(reader.iter_batches(rows, together, use_threads=False), block_bytes)
-
-
-def decodes_too_far(name: str) -> JaglineError:
-    return JaglineError(
-        f"{name} decodes to over {MAX_UNPACK_RATIO} times its size, by compression or repeated values; if that is "
-        "right, write it again with pyarrow's options compression='none' and use_dictionary=False"
-    )
-
-
-def _joined(batches: Iterator[pa.RecordBatch], block_bytes: int) -> Iterator[pa.RecordBatch]:
-    """One long value in a dictionary makes every batch short, so those far below a block are joined."""
-    held, rows, size = [], 0, 0
-    for batch in filter(len, batches):
-        batch.validate(full=True)
-        held.append(batch)
-        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
-        if 2 * rows > _MAX_BATCH_ROWS or 2 * size > block_bytes:
-            yield pa.concat_batches(held) if len(held) > 1 else batch
-            held, rows, size = [], 0, 0
-    if held:
-        yield pa.concat_batches(held)
+        yield from joined_batches(reader.iter_batches(rows, together, use_threads=False), block_bytes)
 
 
 def _open(stream: IO[bytes], metadata: Any, as_dictionaries: list[int]) -> Any:

@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 from jagline._errors import JaglineError, choices
 from jagline.formats import _sparse_kernel as parser
 from jagline.formats._chunk import BadRows, Chunk
-from jagline.formats._hdf5 import is_hdf5
 from jagline.formats._input_file import InputFile, blocks, first_lines
 from jagline.formats._limits import MAX_ROW_ENTRIES
 from jagline.formats._strings import shown
-from jagline.formats._tables import is_parquet
+from jagline.formats._tables import is_typed_table
 from jagline.formats._text import BLOCK_BYTES, Block
 
 SparseFormat = Literal["libsvm", "libffm", "feed"]
@@ -32,7 +31,7 @@ _LINE_STARTS: dict[SparseFormat, re.Pattern[str]] = {
 
 def sparse_format(file: InputFile) -> SparseFormat | None:
     """Which of the formats most of the file's first lines have, if any."""
-    if is_parquet(file) or is_hdf5(file):
+    if is_typed_table(file):
         return None
     lines = [line for line in first_lines(file).lines if line.strip() and not line.lstrip().startswith("#")]
     # A table may well have a last column of times such as 12:30, but then its header gives it away.

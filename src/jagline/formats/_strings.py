@@ -1,10 +1,14 @@
 """Arrow string arrays as NumPy buffers, and back."""
 
+import struct
 import unicodedata
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+FEW_CELLS = 32  # up to this many, as when a service scores one row, plain Python is faster than calls to Arrow
 
 
 def string_buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -18,6 +22,13 @@ def string_buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return bounds, content
 
 
+def short_array(cells: list[str]) -> pa.Array:
+    """A `string` array of a few cells, without the fixed cost of `pa.array`."""
+    encoded = [cell.encode() for cell in cells]
+    offsets = struct.pack(f"{len(cells) + 1}i", 0, *accumulate(map(len, encoded)))
+    return pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
+
+
 def empty_to_null(text: pa.Array) -> pa.Array:
     offsets, data = string_buffers(text)
     filled = np.packbits(offsets[1:] != offsets[:-1], bitorder="little")
@@ -26,6 +37,9 @@ def empty_to_null(text: pa.Array) -> pa.Array:
 
 def composed(text: pa.Array) -> pa.Array:
     """With each accent as part of its letter (NFC). Programs differ in that, which must not make another id."""
+    data = text.buffers()[2]
+    if len(text) <= FEW_CELLS and data is not None and data.size < 4096 and data.to_pybytes().isascii():
+        return text
     if string_buffers(text)[1].max(initial=0) < 0xCC:  # no combining mark starts with a lower byte
         return text
     marked = pc.match_substring_regex(text, r"[\p{M}\x{1100}-\x{11FF}]")  # the range is Hangul's loose letters

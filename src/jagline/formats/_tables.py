@@ -3,19 +3,20 @@
 import re
 from collections.abc import Collection, Iterator
 
+from jagline.formats._arrow_files import is_arrow, is_parquet, read_arrow, read_parquet
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv import read_csv
 from jagline.formats._hdf5 import is_hdf5, read_hdf5
-from jagline.formats._input_file import InputFile, blocks, first_lines, head
+from jagline.formats._input_file import InputFile, blocks, first_lines
 from jagline.formats._json import read_json_array, read_json_lines
-from jagline.formats._parquet import read_parquet
+from jagline.formats._memory_file import MemoryFile
 from jagline.formats._strings import filled_lines
 from jagline.formats._text import BLOCK_BYTES
 
 
-def is_parquet(file: InputFile) -> bool:
-    # The byte after the mark starts a Thrift structure, which tells it from a CSV header such as `PAR1,PAR2`.
-    return bool(re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head(file, 5)))
+def is_typed_table(file: InputFile) -> bool:
+    """Whether the file is Parquet, Arrow, HDF5 or rows in memory: a table that is not read from lines of text."""
+    return isinstance(file, MemoryFile) or is_parquet(file) or is_arrow(file) or is_hdf5(file)
 
 
 def read_table(
@@ -26,10 +27,10 @@ def read_table(
     bad_rows: BadRows | None = None,
     block_bytes: int = BLOCK_BYTES,
 ) -> Iterator[Chunk]:
-    """The rows of a CSV, TSV, JSON Lines, Parquet or HDF5 file. Blank rows are passed over, and no chunk is empty.
+    """The rows of a CSV, TSV, JSON Lines, Parquet, Arrow or HDF5 file, in chunks that are never empty.
 
     Text formats give strings without surrounding white space, so `007` and `NA` stay what they are; JSON arrays give
-    lists of strings, and nested objects columns such as `user.age`. Parquet and HDF5 keep their types.
+    lists of strings, and nested objects columns such as `user.age`. The others keep their types.
 
     Separated text without a header takes its column names from `reading_as`, and then counts as having one.
 
@@ -41,6 +42,10 @@ def read_table(
         block_bytes: About how much of the file goes into one chunk. The rows do not depend on it.
     """
     bad_rows = bad_rows or BadRows()
+    if isinstance(file, MemoryFile):
+        return file.chunks(bad_rows, block_bytes)
+    if is_arrow(file):
+        return read_arrow(file, bad_rows, block_bytes)
     if is_parquet(file):
         return read_parquet(file, bad_rows, block_bytes)
     if is_hdf5(file):

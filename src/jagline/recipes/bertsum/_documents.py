@@ -20,7 +20,7 @@ from jagline.formats import (
     InputFile,
     column_key,
     input_files,
-    is_hdf5,
+    is_typed_table,
     parse_json,
     read_lines,
     read_table,
@@ -79,9 +79,8 @@ def _is_table(file: InputFile, suffix: str, reading: Reading) -> bool:
     """Prose with commas can pass for a table, so the name decides, and failing that a header."""
     if suffix == ".story" or suffix in _TABLE_SUFFIXES:
         return suffix != ".story"
-    with file.open() as stream:
-        if stream.read(4) == b"PAR1" or is_hdf5(file):
-            return True
+    if is_typed_table(file):
+        return True
     for chunk in read_lines(file):
         lines = [line[:10_000] for line in chunk.text("line")[:_MAX_TITLE_LINES].to_pylist()]
         if re.match(r'(\[\s*)?\{\s*"|\[$|sep=.$', lines[0]):
