@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import jagline as jl
+from jagline.nn._perceptron import Dice
 from jagline.recipes.din import _model
 from jagline.recipes.din._batches import pick_ages
-from jagline.recipes.din._layers import Dice, weights_from
-from jagline.recipes.din._model import InterestModel
+from jagline.recipes.din._model import InterestModel, weights_from
 from jagline.recipes.din._options import Options
 
 LENGTHS = [3, 0, 7, 1, 0, 12]

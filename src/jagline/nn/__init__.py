@@ -1,6 +1,8 @@
 """Layers and operations for ragged data."""
 
+from jagline.nn._candidate_attention import CandidateAttention
 from jagline.nn._ops import expand, pool, softmax
+from jagline.nn._perceptron import perceptron
 from jagline.tables._embedding import Embedding
 
-__all__ = ["Embedding", "expand", "pool", "softmax"]
+__all__ = ["CandidateAttention", "Embedding", "expand", "perceptron", "pool", "softmax"]

@@ -5,13 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes.din._batches import as_ragged
 from jagline.recipes.din._histories import HISTORIES
-from jagline.recipes.din._layers import age_step
 from jagline.recipes.din._lists import Lists
 from jagline.recipes.din._packing import VOCABULARY
 from jagline.recipes.din._scorer import InterestScorer
@@ -50,9 +48,6 @@ class InterestForm(OnnxForm):
             ]
         self.preprocessing = {"max_history": scorer.options.max_history, "steps": _STEPS}
         self.postprocessing = {"steps": ["score is the prediction."]}
-        # Whole numbers, since a logarithm that another runtime rounds the other way would pick another step.
-        steps = age_step(torch.arange(1 << 16))
-        self._first_ages = torch.searchsorted(steps, torch.arange(1, int(steps[-1]) + 1))
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         history, items = batch["history"], batch["items"]
@@ -83,31 +78,21 @@ class InterestForm(OnnxForm):
         }
 
     def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        entries = _vectors(model, inputs["history"], inputs.get("history_categories"))
-        query = _vectors(model, inputs["item"], inputs.get("item_categories"))
-        ages = inputs["history_length"][:, None] - 1 - torch.arange(entries.shape[1])
-        real = ages >= 0
-        weights = real.float() if model.attention is None else self._attention(model.attention, entries, query, ages)
-        if model.normalise:
-            weights = weights.masked_fill(~real, self.LOWEST).softmax(1)
-        interest = model.interest(((weights * real)[..., None] * entries).sum(1))
-        logit = model.head(torch.cat([interest, query, *([interest * query] if model.product else [])], dim=1))[:, 0]
-        if model.item_bias is not None:
-            logit = logit + embedding(inputs["item"], model.item_bias.weight)[:, 0]
-        return logit.sigmoid(), logit
-
-    def _attention(self, attention: Any, entries: Tensor, query: Tensor, ages: Tensor) -> Tensor:
-        queries = query[:, None].expand_as(entries)
-        pairs = torch.cat([entries, queries, entries - queries, entries * queries], dim=2)
-        scores = attention.layers(pairs.flatten(0, 1)).view(ages.shape) * attention.scale
-        if attention.age_steps is None:
-            return scores
-        return scores + attention.age_steps[0] + (ages[..., None] >= self._first_ages).float() @ attention.age_steps[1:]
-
-
-def _vectors(model: Any, items: Tensor, categories: Tensor | None) -> Tensor:
-    vectors = embedding(items, model.items.weight)
-    if categories is None:
-        return vectors
-    each = embedding(categories.clamp(min=0), model.categories.weight) * (categories >= 0)[..., None]
-    return torch.cat([vectors, each.sum(items.ndim)], dim=-1)
+        """Every entry and every candidate is an item of its own in the model's batch, the candidates first."""
+        padded, candidates = inputs["history"], inputs["item"]
+        real = torch.arange(padded.shape[1]) < inputs["history_length"][:, None]
+        history = self.ragged(padded, real)
+        items, categories = torch.cat([candidates, history.values]), None
+        if self._categories:
+            parts = inputs["item_categories"], self.ragged(inputs["history_categories"], real).values
+            lists = [self.ragged(part, part >= 0) for part in parts]
+            categories = jl.Ragged.from_lengths(
+                torch.cat([part.values for part in lists]), torch.cat([part.lengths for part in lists])
+            )
+        embedded = model.embed(items, categories)
+        places = torch.arange(items.shape[0])
+        rows = candidates.shape[0]
+        logits, _ = model.score(
+            embedded.vectors, history.with_values(places[rows:]), None, embedded.pick(places[:rows, None])
+        )
+        return logits[:, 0].sigmoid(), logits[:, 0]

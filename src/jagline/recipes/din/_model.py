@@ -9,7 +9,6 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.recipes import widths
 from jagline.recipes.din._catalog import UNKNOWN
-from jagline.recipes.din._layers import Attention, linear, perceptron, weights_from
 from jagline.recipes.din._options import Options
 
 PAIRS_AT_ONCE = 1 << 12  # of an entry and a candidate, when scoring: few enough to stay in the cache
@@ -37,9 +36,12 @@ class InterestModel(nn.Module):
         self.attention = None
         if options.model == "din":
             hidden = widths("--attention-hidden", options.attention_hidden)
-            self.attention = Attention(width, hidden, options.activation, recency=not options.no_recency)
-        self.interest = linear(width, width)
-        self.head = perceptron([width * (2 + self.product), *widths("--hidden", options.hidden)], options.activation)
+            self.attention = jl.nn.CandidateAttention(width, hidden, options.activation, recency=not options.no_recency)
+        self.interest = nn.Linear(width, width)
+        nn.init.xavier_uniform_(self.interest.weight)  # as in the perceptrons
+        nn.init.zeros_(self.interest.bias)
+        features = width * (3 if self.product else 2)
+        self.head = jl.nn.perceptron(features, widths("--hidden", options.hidden), options.activation)
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
         embedded = self.embed(batch["items"], batch["categories"])
@@ -64,19 +66,32 @@ class InterestModel(nn.Module):
         )
 
     def score(
-        self, vectors: Tensor, history: jl.Ragged, ages: Tensor, candidates: Embedded, shares: Tensor | None = None
+        self,
+        vectors: Tensor,
+        history: jl.Ragged,
+        ages: Tensor | None,
+        candidates: Embedded,
+        shares: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Logits [rows, candidates] and weights [entries, candidates or 1]. `history` holds places in `vectors`."""
         entries, queries = vectors.index_select(0, history.values), candidates.vectors
         if self.attention is None:
-            scores = entries.new_ones((len(entries), 1))
+            scores = history.with_values(torch.ones_like(entries[:, :1]))
         else:
-            scores = self.attention(entries, history.row_ids, ages, queries).to(entries.dtype)
-        weights = weights_from(history.with_values(scores), shares, normalise=self.normalise)
+            scores = self.attention.scores(history.with_values(entries), queries, ages)
+        weights = weights_from(scores, shares, normalise=self.normalise)
         pooled = jl.nn.pool(history.with_values(weights[:, :, None] * entries[:, None]))
         interest = self.interest(pooled).expand_as(queries)
         features = torch.cat([interest, queries, *([interest * queries] if self.product else [])], dim=2)
         return self.head(features.flatten(0, 1)).view(queries.shape[:2]) + candidates.biases, weights
+
+
+def weights_from(scores: jl.Ragged, shares: Tensor | None, *, normalise: bool) -> Tensor:
+    """[entries, candidates]. An entry that stands for several counts as that many."""
+    if shares is not None:
+        shares = shares[:, None]
+        scores = scores.with_values(scores.values + shares.log() if normalise else scores.values * shares)
+    return (jl.nn.softmax(scores) if normalise else scores).values
 
 
 def loss(logits: Tensor, batch: dict[str, Any]) -> Tensor | jl.Loss:
