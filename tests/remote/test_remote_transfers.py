@@ -1,12 +1,18 @@
 """What crosses the network: each model once, and before the first step only the shards that it reads."""
 
+import time
+
+import fsspec
 import pytest
+import s3_on_loopback
 import toys
 from click_logs import criteo_like
+from fsspec.implementations.memory import MemoryFileSystem
 from s3_on_loopback import finish_downloads
 
 import jagline as jl
 from jagline.recipes.ctr._features import Features
+from jagline.remote import _objects
 from jagline.runs import _snapshots
 
 
@@ -54,3 +60,38 @@ def test_a_report_does_not_replace_a_users_page_in_a_remote_run(tmp_path, bucket
     with pytest.raises(jl.JaglineError, match="is not one that jagline wrote"):
         jl.report(out)
     assert s3.cat(f"{out}/report.html") == b"mine"
+
+
+def test_a_large_download_holds_two_parts_at_a_time(tmp_path, bucket, s3, monkeypatch):
+    content = bytes(range(256)) * 4096
+    s3.pipe(f"{bucket}/large", content)
+    monkeypatch.setattr(_objects._file_system(bucket)[0], "default_block_size", len(content) // 16)
+    under_way, most, relay = [], [], s3_on_loopback._Handler.relay
+
+    def counted(handler):
+        if "Range" in handler.headers:
+            under_way.append(handler)
+            most.append(len(under_way))
+            time.sleep(0.02)  # so that all which are asked for together overlap
+            under_way.remove(handler)
+        relay(handler)
+
+    monkeypatch.setattr(s3_on_loopback._Handler, "do_GET", counted)
+    _objects.download(f"{bucket}/large", tmp_path / "large")
+    assert (tmp_path / "large").read_bytes() == content
+    assert max(most, default=1) <= 2  # older releases of s3fs ask for no parts
+
+
+def test_a_file_system_is_given_no_option_that_it_does_not_take(tmp_path):
+    class Strict(MemoryFileSystem):
+        """As sftp, which passes every option on to its SSH client."""
+
+        protocol = "strict"
+
+        def __init__(self):
+            super().__init__()
+
+    fsspec.register_implementation("strict", Strict, clobber=True)
+    (tmp_path / "sent").write_bytes(b"rows")
+    _objects.upload(tmp_path / "sent", "strict://folder/file")
+    assert _objects.read("strict://folder/file") == b"rows"

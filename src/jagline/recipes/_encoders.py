@@ -79,9 +79,8 @@ def _without_conversion() -> Iterator[None]:
 @contextmanager
 def _without_bars(logging: Any) -> Iterator[None]:
     """Hide the library's own progress bars. Those of downloads are the hub's, and stay."""
-    set_hook = getattr(logging, "set_tqdm_hook", lambda hook: None)  # older releases lack it
-    earlier = set_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    earlier = logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
     try:
         yield
     finally:
-        set_hook(earlier)
+        logging.set_tqdm_hook(earlier)

@@ -130,7 +130,9 @@ class Cache:
         with explaining_os_errors(f"clear {self.folder}"):
             sweep(self.folder)
             freed = sum(item.size for item in self.items() if self._remove(item))
-            for origin in self.folder.glob(f"remote/{'[0-9a-f]' * 32}/origin"):  # where copies used to be kept
+            for origin in self.folder.glob(
+                f"remote/{'[0-9a-f]' * 32}/origin"
+            ):  # the first release keeps its copies here
                 freed += _size(origin.parent)
                 shutil.rmtree(origin.parent)
         return freed
