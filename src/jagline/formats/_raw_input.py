@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jagline._errors import JaglineError
 from jagline._messages import say
-from jagline.formats._chunk import BadRows, Chunk
+from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._sources import input_files
 from jagline.formats._tables import read_table
 
@@ -32,6 +32,8 @@ class Source:
         options: The recipe's options or, when a run is scored, its scoring options.
         labelled: The rows are for training or evaluation, and not for prediction.
         scoring: The rows are for a trained model.
+        packing: The rows are for `jagline pack`, whose store may be used for anything later.
+        training_columns: In scoring, the columns of the training tables. In training, `note_columns` gathers them here.
         part: A JSON value from `HoldOut.sources`, which says which of the rows are wanted. None for all.
     """
 
@@ -41,7 +43,10 @@ class Source:
     options: Any = None
     labelled: bool = True
     scoring: bool = False
+    packing: bool = False
+    training_columns: list[str] = field(default_factory=list)
     part: Any = None
+    _first_seen_in: dict[str, str] = field(default_factory=dict, repr=False)  # a file for each column's key
     _warned: set[str] = field(default_factory=set, repr=False)
 
     @property
@@ -63,9 +68,43 @@ class Source:
         for file in self.files():
             yield from read_table(file, expected=expected, bad_rows=self.bad_rows)
 
-    def check_columns(self, file: str, *, missing: Collection[str] = (), unknown: Collection[str] = ()) -> None:
-        """Warn once of columns that count as empty, or that are not read. With `--strict` they are an error."""
-        problems = []
+    def note_columns(self, file: str, names: Iterable[str], *, expected: Collection[str | None]) -> None:
+        """For a reader that picks a few of a table's columns, and passes over those that are not `expected`.
+
+        Training records all the names in the run, and warns of unread ones that only later files have. Scoring takes
+        an unread column for unknown, unless training had it too.
+        """
+        if self.scoring:
+            known = set(map(column_key, self.training_columns))
+            unknown = [name for name in names if name not in expected and column_key(name) not in known]
+            self.check_columns(file, unknown=unknown)
+            return
+        first_file, late = next(iter(self._first_seen_in.values()), file), []
+        for name in names:
+            if column_key(name) not in self._first_seen_in:
+                self._first_seen_in[column_key(name)] = file
+                self.training_columns.append(name)
+                if file != first_file and name not in expected:
+                    late.append(name)
+        if late:
+            message = f"{file} has columns that {first_file} lacks: {_listed(late)}; they are not read"
+            self._warn_once(message, kind=message)
+
+    def check_columns(
+        self,
+        file: str,
+        *,
+        missing: Collection[str] = (),
+        unknown: Collection[str] = (),
+        stand_ins: Mapping[str, str] | None = None,
+    ) -> None:
+        """Warn once of columns that count as empty, or that are not read. With `--strict` they are an error.
+
+        `stand_ins` has further missing columns, each with the one that is read in its place.
+        """
+        problems = [
+            (f"{file} lacks {name!r}", f"{other!r} is read in its place") for name, other in (stand_ins or {}).items()
+        ]
         if missing:
             problems.append((f"{file} lacks {_listed(missing)}", "they are taken as empty"))
         if unknown:

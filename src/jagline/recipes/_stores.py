@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +12,17 @@ import pyarrow as pa
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.formats import cached, hash_integers
+from jagline.loading._memory_store import MemoryStore
 from jagline.runs._run import Run
 from jagline.store._manifest import MANIFEST, is_store
 from jagline.store._store import Store
 from jagline.store._write import write
 
 TEST_SPLIT = "test"
+COLUMNS = "columns.json"  # the names of the training tables' columns, in a run
 EXAMPLE = "example"  # a few training rows in a run, for an export to trace its model on
+
+AnyStore = TypeVar("AnyStore", Store, MemoryStore)
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,17 @@ def joined(stores: Sequence[Store]) -> Store:
     return Store(cached(paths, {"joined": True}, build, what=f"{len(stores)} stores, joined") / "rows")
 
 
-def derived(store: Store, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], settings: Any = None) -> Store:
-    """A store that is made from another, with its metadata, and kept in the cache.
+def derived(
+    store: AnyStore, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], settings: Any = None
+) -> AnyStore:
+    """A store that is made from another, with its metadata, and kept in the cache. Rows in memory stay in memory.
 
     Args:
         what: Describes the new rows, as in "its training rows". With `settings`, JSON values, it must decide them.
         batches: Gives the new rows, unless they are in the cache already.
     """
+    if isinstance(store, MemoryStore):
+        return MemoryStore(batches())
 
     def build(folder: Path) -> None:
         write(folder / "rows", batches(), metadata=store.metadata)

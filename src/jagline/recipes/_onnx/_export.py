@@ -27,6 +27,7 @@ from jagline.recipes._onnx._writing import require_onnx, write_onnx
 from jagline.recipes._onnx.own_model._export import export_model
 from jagline.recipes._registry import recipe_of
 from jagline.recipes._scorer import Scorer
+from jagline.recipes._stores import COLUMNS
 from jagline.remote._location import as_url
 from jagline.runs._layout import EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
@@ -89,7 +90,7 @@ def _export_run(run: PathLike | Run, folder: Path, checkpoint: int | PathLike | 
     with staged_export(folder) as (staging, description):
         written = form.write(model, staging) if isinstance(form, TracedForm) else _write_form(form, model, staging)
         description.update({"recipe": run.settings["recipe"], "step": step} | written)
-        write_weightless_run(run, staging / PREPROCESSING, form.files)
+        write_weightless_run(run, staging / PREPROCESSING, [*form.files, COLUMNS])
 
 
 def _check_ready(folder: Path) -> None:

@@ -1,15 +1,18 @@
 """The user's paths as stores. Raw files are packed once, through the cache."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jagline as jl
+from jagline._files import write_json
 from jagline._messages import say
 from jagline.formats import cached
+from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
 from jagline.recipes._pipeline._preprocessor import Preprocessor
-from jagline.recipes._stores import cached_for, open_stores
+from jagline.recipes._stores import COLUMNS, cached_for, open_stores
 
 _ROWS = "rows"  # the store in an entry of the cache
 
@@ -31,43 +34,62 @@ class Packer:
     def rows(self, source: Source, preprocessor: Preprocessor) -> jl.Store:
         if source.stores and (store := preprocessor.reuse(source)) is not None:
             return store
-        return self._cached(source, preprocessor.fingerprint, lambda out: self._write(source, out, preprocessor))
+        return self._cached(source, preprocessor, lambda out: self._write(source, out, preprocessor))
 
     def pack(self, source: Source, out: Path, preprocessor: Preprocessor | None) -> tuple[Preprocessor, jl.Store]:
         """Write a store that holds its preprocessor. Without one, one is fitted."""
         if preprocessor is None:
-            preprocessor, store = self._kind.fit_and_write(source, out, self._metadata)
+            preprocessor, store = self._kind.fit_and_write(source, out, self._metadata_for(source))
             source.bad_rows.report()
         else:
             store = self._write(source, out, preprocessor)
         preprocessor.save(out)
         return preprocessor, store
 
-    def saved(self, preprocessor: Preprocessor, train: jl.Store) -> dict[str, Path]:
-        """What `save` writes, by name, for the run to keep."""
-        settings = self._metadata | {"saved": preprocessor.fingerprint}
-        folder = cached_for(train, settings, preprocessor.save, what=f"the {self._name} preprocessor")
+    def saved(self, preprocessor: Preprocessor, train: jl.Store, columns: list[str]) -> dict[str, Path]:
+        """What `save` writes, and the names of the training tables' columns, for the run to keep."""
+
+        def build(folder: Path) -> None:
+            preprocessor.save(folder)
+            if columns:
+                write_json(folder / COLUMNS, {"format": "jagline-columns", "version": 1, "columns": columns})
+
+        settings = self._metadata | {"saved": preprocessor.fingerprint, "columns": columns}
+        folder = cached_for(train, settings, build, what=f"the {self._name} preprocessor")
         return {path.name: path for path in sorted(folder.iterdir())}
 
+    def _metadata_for(self, source: Source) -> dict[str, Any]:
+        """The list of columns fills while the rows are written, and a store's metadata is written last."""
+        return self._metadata | {"training_columns": source.training_columns}
+
     def _write(self, source: Source, out: Path, preprocessor: Preprocessor) -> jl.Store:
-        store = preprocessor.write(source, out, self._metadata)
+        store = preprocessor.write(source, out, self._metadata_for(source))
         source.bad_rows.report()
         return store
 
-    def _cached(self, source: Source, fingerprint: str | None, write: Callable[[Path], object]) -> jl.Store:
+    def _cached(self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object]) -> jl.Store:
         def build(folder: Path) -> None:
             if not source.scoring:
                 say(f"packing {source.name}")
             write(folder / _ROWS)
 
-        further = self._kind.depends_on(source)
+        further = self._kind.depends_on(source) if preprocessor is None else preprocessor.encoding_depends_on(source)
         settings = self._metadata | {
-            "preprocessor": fingerprint,
+            "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
             "settings": further.settings,
             "further files": len(further.files),
             "use": [source.labelled, source.scoring, source.part],
             "checks": [source.bad_rows.skip, getattr(source.options, "strict", False)],
+            "known columns": source.training_columns if source.scoring else None,
+            "names": _relative_names(source.paths) if further.names else None,
         }
         what = f"{self._name} rows of {source.name}"
-        entry = cached([*source.paths, *further.files], settings, build, what=what, by_name=further.names)
+        entry = cached([*source.paths, *further.files], settings, build, what=what)
         return jl.Store(entry / _ROWS)
+
+
+def _relative_names(paths: Sequence[str]) -> list[str]:
+    """The local files' names from the folder that holds them all, so that this folder can be moved."""
+    files = [str(file.absolute()) for file in expand(paths) if isinstance(file, Path)]
+    shared = os.path.commonprefix(files).rfind("/") + 1
+    return [file[shared:] for file in files]

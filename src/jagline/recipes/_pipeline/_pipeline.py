@@ -49,7 +49,8 @@ class Pipeline:
         splits = rule.splits(Splits(train, valid, test), data, preprocessor)
         task = _class(self.task)(preprocessor, options)
         setup = task.setup(splits, data)
-        files = packer.saved(task.preprocessor, setup.train) | dict(setup.files)
+        columns = _training_columns([train, *sources["train"].stores])
+        files = packer.saved(task.preprocessor, setup.train, columns) | dict(setup.files)
         if self.traced:
             files[EXAMPLE] = _first_rows(setup.train).path
         return replace(setup, files=files, settings=setup.settings or {"preprocessor": task.preprocessor.fingerprint})
@@ -65,7 +66,7 @@ class Pipeline:
 
     def pack(self, paths: Sequence[str], out: Path, options: Any, like: Path | None) -> jl.Store:
         packer, kind = self._packer(), _class(self.preprocessor)
-        source = packer.source(paths, options)
+        source = packer.source(paths, options, packing=True)
         inherited = None if like is None else kind.load(self._owner(like), options)
         preprocessor, store = packer.pack(source, out, inherited)
         say(preprocessor.describe(store))
@@ -84,6 +85,10 @@ class Pipeline:
 
 def _class(part: Any) -> Any:
     return resolve_name(part) if isinstance(part, str) else part
+
+
+def _training_columns(stores: Sequence[jl.Store]) -> list[str]:
+    return sorted({name for store in stores for name in store.metadata.get("training_columns", ())})
 
 
 def _first_rows(store: jl.Store) -> jl.Store:

@@ -31,7 +31,7 @@ class Dependencies(NamedTuple):
     Args:
         files: Further files that are read.
         settings: JSON values.
-        names: Whether the names of the files matter too.
+        names: Whether the names of the files matter too, with their folders below the one that holds them all.
     """
 
     files: Sequence[str | Path] = ()
@@ -122,6 +122,10 @@ class Preprocessor(ABC):
         values = {name: getattr(source.options, name, None) for name in names}
         paths = {name: value for name, value in values.items() if isinstance(value, Path)}
         return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
+
+    def encoding_depends_on(self, source: Source) -> Dependencies:
+        """As `depends_on`, where what has been learnt decides which further files are read."""
+        return self.depends_on(source)
 
     def describe(self, store: jl.Store) -> str:
         """What `train` and `pack` tell the user of how the input was understood."""
