@@ -90,6 +90,6 @@ class Packer:
 
 def _relative_names(paths: Sequence[str]) -> list[str]:
     """The local files' names from the folder that holds them all, so that this folder can be moved."""
-    files = [str(file.absolute()) for file in expand(paths) if isinstance(file, Path)]
-    shared = os.path.commonprefix(files).rfind("/") + 1
-    return [file[shared:] for file in files]
+    files = [file.absolute() for file in expand(paths) if isinstance(file, Path)]
+    shared = os.path.commonpath([file.parent for file in files]) if files else ""
+    return [str(file.relative_to(shared)) for file in files]
