@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, cache_folder, cached
+from jagline._messages import quietly, say, say_progress
+from jagline.formats import BadRows, cache_folder, cached, input_files, reading_as
 from jagline.remote._cache import Cache
 
 
@@ -91,3 +92,36 @@ def test_skipped_rows_are_reported_whenever_the_entry_is_used(source, capsys):
     for how in (skipping, pytest.fail):
         cached(source, {}, how, what="rows")
         assert capsys.readouterr().err == "skipped 1 bad row:\n  a.txt, line 7: it is cut\n"
+
+
+def test_every_notice_but_no_progress_is_repeated_even_after_a_quiet_build(source, capsys):
+    def talking(folder):
+        say_progress("packing a.txt")
+        say("warning: it seems to hold test data")
+
+    with quietly():
+        cached(source, {}, talking, what="rows")
+    cached(source, {}, pytest.fail, what="rows")
+    assert capsys.readouterr().err == "warning: it seems to hold test data\n"
+
+
+def test_a_notice_about_a_file_comes_once_in_each_command(source, capsys):
+    source.write_bytes(b"caf\xe9")
+
+    def reading(folder):
+        assert [file.read_text() for file in input_files([source, source])] == ["café", "café"]
+
+    for steps in (["fit", "encode"], ["fit", "encode"], ["encode"]):
+        with reading_as():
+            for step in steps:
+                cached(source, {"step": step}, reading, what="rows")
+        assert capsys.readouterr().err.count("--encoding") == 1
+
+
+def test_a_folder_of_files_with_one_fault_gets_ten_notices(tmp_path, capsys):
+    for number in range(30):
+        (tmp_path / f"{number}.txt").write_bytes(b"caf\xe9")
+    with reading_as():
+        assert {file.read_text() for file in input_files(tmp_path)} == {"café"}
+    said = capsys.readouterr().err
+    assert said.count("--encoding") == 10 and said.endswith("(further such files are not listed)\n")

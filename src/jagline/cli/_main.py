@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 from jagline import JaglineError, WorkerError, __version__
 from jagline._errors import printable
 from jagline._memory import reuse_freed_memory
+from jagline._messages import one_command
 from jagline._ownership import guarding_inputs
 from jagline.cli import _demo, _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:
             tokens = with_config_file(tokens)
-        with guarding_inputs():
+        with guarding_inputs(), one_command():
             return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
     except (JaglineError, CycloptsError) as error:
         print(f"jagline: error: {printable(str(error))}", file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Any
 from jagline import __version__
 from jagline._errors import JaglineError
 from jagline._files import checksum, explaining_os_errors
-from jagline.formats._omissions import recording_omissions, say_left_out
+from jagline._messages import Notice, one_command, recording_notices, say_again
 from jagline.formats._paths import Paths, expand
 from jagline.formats._reading import ReadOptions, read_options
 from jagline.remote._cache import Cache, cache_folder
@@ -17,6 +17,7 @@ from jagline.remote._objects import Object
 
 __all__ = ["cache_folder", "cached", "caching_in"]
 
+_READERS_VERSION = 2  # raised when the same files come to give other rows or other notices
 _scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 
@@ -24,6 +25,9 @@ def cached(
     paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str, by_name: bool = False
 ) -> Path:
     """The folder for the content of `paths` and these `settings`, made by `build` if it is absent or damaged.
+
+    What `build` tells the user through `say` is said again whenever the folder is used, so that a warning comes on
+    every run. Lines such as "packing train.csv" go through `say_progress`, and are not.
 
     Args:
         settings: JSON values that, with the files' content, decide the result.
@@ -35,7 +39,7 @@ def cached(
     files, built = expand(paths), False
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
-        identity = [__version__, [_checksum(file) for file in files], settings]
+        identity = [__version__, _READERS_VERSION, [_checksum(file) for file in files], settings]
     if by_name:
         identity.append([file.name for file in files])
     if (options := read_options()) != ReadOptions():
@@ -43,16 +47,16 @@ def cached(
 
     def fill(content: Path) -> dict[str, Any]:
         nonlocal built
-        with recording_omissions() as left_out:
+        with one_command(), recording_notices() as notices:
             build(content)
         if _stamps(files) != stamps:
             raise JaglineError(f"the input of {what} changed while it was read; try again when it is whole")
         built = True
-        return {"left_out": left_out}
+        return {"notices": notices}
 
     content, description = Cache(_scratch.get()).entry(identity, what, fill)
-    for notice in () if built else description.get("left_out", []):
-        say_left_out(notice)
+    if not built:
+        say_again(Notice(*notice) for notice in description["notices"])
     return content
 
 

@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline._errors import JaglineError, choices
+from jagline._messages import say
 from jagline.formats._limits import MAX_ROW_ENTRIES
-from jagline.formats._numbers import Mark, Numbers, parse_numbers
-from jagline.formats._omissions import say_left_out
+from jagline.formats._numbers import Mark, Numbers, is_number, parse_numbers
 from jagline.formats._strings import composed, shown
 
 ID_COLUMNS = ("id", "row_id", "sample_id", "instance_id", "impression_id", "request_id", "uuid")
+TYPE_SUFFIX = re.compile(r"(?<=.):(token|float)(?P<is_list>_seq)?$")
 _PLACES_KEPT = 5
 _POSITION = re.compile(r"column([1-9][0-9]{0,8})")
 _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
@@ -25,7 +26,8 @@ _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 
 @lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
-    """What is compared of a column's name: `User ID`, `user_id` and `userId` are one column."""
+    """What is compared of a column's name: `User ID`, `user_id`, `userId` and RecBole's `user_id:token` are one."""
+    name = TYPE_SUFFIX.sub("", name)
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -37,10 +39,13 @@ class BadRows:
         self.count = 0
         self.examples: list[str] = []
 
-    def add(self, where: str, problem: str) -> None:
-        """Report a bad row by its place and its fault."""
+    def add(self, where: str, problem: str, *, most_rows: bool = False) -> None:
+        """Report a bad row by its place and its fault. If `most_rows` are bad, skipping them is not advised."""
         if not self.skip:
-            raise JaglineError(f"{where}: {problem}. Correct the file, or pass --skip-bad-rows to leave such rows out")
+            advice = "Correct the file, or pass --skip-bad-rows to leave such rows out"
+            if most_rows:
+                advice = "Check the input and the options, since skipping such rows would leave few or none"
+            raise JaglineError(f"{where}: {problem}. {advice}")
         self.count += 1
         if len(self.examples) < _PLACES_KEPT:
             self.examples.append(f"{where}: {problem}")
@@ -49,8 +54,8 @@ class BadRows:
         """Tell the user how many rows were skipped, and where."""
         if self.count:
             more = [f"and {self.count - len(self.examples):,} more"] if self.count > len(self.examples) else []
-            heading = f"skipped {self.count:,} bad row{'s' * (self.count > 1)}:"
-            say_left_out("\n  ".join([heading, *self.examples, *more]))
+            heading = "skipped 1 bad row:" if self.count == 1 else f"skipped {self.count:,} bad rows:"
+            say("\n  ".join([heading, *self.examples, *more]))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -99,8 +104,9 @@ class Chunk:
 
     def reject(self, rows: np.ndarray, problem: Callable[[int], str]) -> None:
         """Report the rows of a boolean mask as bad. `problem(row)` says what is wrong with one of them."""
-        for row in np.flatnonzero(rows & self.usable).tolist():
-            self.bad_rows.add(self.where(row), problem(row))
+        rejected = np.flatnonzero(rows & self.usable).tolist()
+        for row in rejected:
+            self.bad_rows.add(self.where(row), problem(row), most_rows=2 * len(rejected) > len(self))
             self.usable[row] = False
 
     def find(self, *names: str) -> str | None:
@@ -125,7 +131,11 @@ class Chunk:
         if (found := self.find(*names)) is not None:
             return found
         wanted = " or ".join(map(repr, names))
-        there = choices(names[0], self.columns) if self.has_header else "it seems to have no header line"
+        there = choices(names[0], self.columns)
+        if not self.has_header:
+            there = "it seems to have no header line, so name its columns with --columns"
+        elif self.format == "csv" and any(map(is_number, self.columns)):
+            there += ". If its first line is a row and no header, name its columns with --columns"
         raise JaglineError(f"{self.file} has no column named {wanted}; {there}" + (f". {remedy}" if remedy else ""))
 
     def text(self, name: str) -> pa.Array:

@@ -5,8 +5,9 @@ row starts, so a block with a cell of several lines, a stray quote or a bad row 
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,46 +15,78 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jagline._errors import JaglineError
-from jagline.formats._chunk import BadRows, Chunk
+from jagline.formats._chunk import TYPE_SUFFIX, BadRows, Chunk
 from jagline.formats._csv_kernel import split_cells
-from jagline.formats._csv_layout import EMPTY_ROW_CHARACTERS, Layout, find_layout, records
+from jagline.formats._csv_layout import EMPTY_ROW_CHARACTERS, Layout
+from jagline.formats._csv_records import UNQUOTED_SEPARATORS, WHITE_SPACE, records
 from jagline.formats._input_file import FirstLines, InputFile, blocks
 from jagline.formats._limits import MAX_LINE_BYTES
 from jagline.formats._strings import line_ends, split_lines, string_buffers
 from jagline.formats._text import Block
 
 _BLOCKS_AHEAD = 2
+_NO_LINES = np.empty(0, np.int64)
 _LEAST_QUOTED_ROW = len('"a"\n')
 
-_Rows = tuple[list[pa.Array], np.ndarray]
+
+class _Rows(NamedTuple):
+    columns: list[pa.Array]
+    lines: np.ndarray
+    empty_lines: np.ndarray
+    """The lines of separators alone, which are not among the rows."""
 
 
 def read_csv(
-    file: InputFile,
-    sample: FirstLines,
-    header: bool | None,
-    expected: Collection[str],
-    bad_rows: BadRows,
-    block_bytes: int,
+    file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int, *, keep_empty_rows: bool
 ) -> Iterator[Chunk]:
-    layout = find_layout(file.name, sample, header, expected, file.columns)
-    if layout is None:
-        _require_no_rows(file, sample)
-        return
-    for columns, lines in _rows(file, layout, bad_rows, block_bytes):
-        if len(lines):
+    found = _rows(file, layout, bad_rows, block_bytes)
+    for rows in _with_empty_rows(found) if keep_empty_rows else found:
+        if len(rows.lines):
             yield Chunk(
                 file=file.name,
                 format="csv",
-                columns=dict(zip(layout.names, columns, strict=True)),
-                lines=lines,
+                columns={name: _typed(name, cells) for name, cells in zip(layout.names, rows.columns, strict=True)},
+                lines=rows.lines,
                 bad_rows=bad_rows,
                 has_header=layout.has_header,
                 decimal_marks=layout.marks,
             )
 
 
-def _require_no_rows(file: InputFile, sample: FirstLines) -> None:
+def _typed(name: str, cells: pa.Array) -> pa.Array:
+    """Under a name such as `tags:token_seq`, each cell is a list of the items between its spaces."""
+    suffix = TYPE_SUFFIX.search(name)
+    return pc.utf8_split_whitespace(cells) if suffix and suffix["is_list"] else cells
+
+
+def _with_empty_rows(found: Iterator[_Rows]) -> Iterator[_Rows]:
+    """Lines of separators alone become rows once a filled row follows, so those at the file's end never do."""
+    waiting: list[np.ndarray] = []
+    for columns, lines, empty_lines in found:
+        if len(lines):
+            for earlier in waiting:
+                yield _Rows([pa.repeat("", len(earlier))] * len(columns), earlier, _NO_LINES)
+            waiting.clear()
+            between, empty_lines = np.split(empty_lines, [np.searchsorted(empty_lines, lines[-1])])
+            if len(between):
+                lines, filled_count = np.concatenate([lines, between]), len(lines)
+                order = np.argsort(lines)
+                sources = pa.array(order, mask=order >= filled_count)
+                columns, lines = [cells.take(sources).fill_null("") for cells in columns], lines[order]
+            yield _Rows(columns, lines, _NO_LINES)
+        if len(empty_lines):
+            waiting.append(empty_lines)
+
+
+def _lines_with_cells(data: bytes, separator: str) -> np.ndarray:
+    """Which lines have a separator or a quote. Among lines without text, those are the rows of empty cells."""
+    if separator == WHITE_SPACE or not (separator.encode() in data or b'"' in data):
+        return _NO_LINES
+    pattern = '"|' + "".join(f"\\x{ord(character):02x}" for character in separator)
+    return np.flatnonzero(pc.match_substring_regex(split_lines(data), pattern).to_numpy(zero_copy_only=False))
+
+
+def require_no_rows(file: InputFile, sample: FirstLines) -> None:
     """For a file whose first lines hold nothing: what follows them must not be lost."""
     for block in _from_line(sample.first_line + len(sample.lines), blocks(file)):
         if block.data.translate(None, EMPTY_ROW_CHARACTERS.encode()).decode().strip():
@@ -95,7 +128,9 @@ def _from_line(line: int, all_blocks: Iterator[Block]) -> Iterator[Block]:
 
 def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
     """None unless each line is one row of the right width."""
-    if b'"' in block.data:
+    if layout.separator in UNQUOTED_SEPARATORS:
+        columns = _unquoted_cells(block.data, layout)
+    elif b'"' in block.data:
         if len(block.data) < block.line_count * max(len(layout.names), _LEAST_QUOTED_ROW):
             return None  # mostly blank lines, each of which pyarrow would fill to the table's width
         columns = _quoted_cells(block.data, layout)
@@ -109,8 +144,18 @@ def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
     for column in columns:
         filled |= np.diff(string_buffers(column)[0]) > 0
         if filled.all():
-            return columns, lines
-    return [column.filter(filled) for column in columns], lines[filled]
+            return _Rows(columns, lines, _NO_LINES)
+    with_cells = _lines_with_cells(block.data, layout.separator)
+    return _Rows([column.filter(filled) for column in columns], lines[filled], lines[with_cells[~filled[with_cells]]])
+
+
+def _unquoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
+    lines = pc.utf8_trim_whitespace(split_lines(data))
+    is_spaced = layout.separator == WHITE_SPACE
+    rows = pc.utf8_split_whitespace(lines) if is_spaced else pc.split_pattern(lines, layout.separator)
+    if (pc.list_value_length(rows).to_numpy() != len(layout.names)).any():
+        return None
+    return [pc.list_element(rows, index) for index in range(len(layout.names))]
 
 
 def _quoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
@@ -160,23 +205,29 @@ class _IrregularRows:
         return self._split(give_up_first=False, more=False)
 
     def _split(self, *, give_up_first: bool, more: bool) -> _Rows:
-        width = len(self._layout.names)
-        rows, lines, lines_done, done = [], [], 0, 0
-        found = records(self.waiting, self._layout.separator, more=more, width=width, give_up_first=give_up_first)
+        separator, width = self._layout.separator, len(self._layout.names)
+        rows, lines, empty_lines, lines_done, done = [], [], [_NO_LINES], 0, 0
+        found = records(self.waiting, separator, more=more, width=width, give_up_first=give_up_first)
         for record in found:
-            cells, line, lines_done, done = record.cells, self._first_line + record.start, record.stop, record.end
+            cells, line = record.cells, self._first_line + record.start
             if cells is None:
-                self._bad_rows.add(f"{self._name}, line {line}", "a quote opens here and is not closed properly")
+                self._report(line, "a quote opens here and is not closed properly")
             elif not any(cells):
-                continue
-            elif len(cells) < self._layout.least_cells or any(cells[width:]):
+                if record.stop > record.start + 1:  # a run of such lines, which may be very long
+                    empty_lines.append(line + _lines_with_cells(self.waiting[done : record.end].encode(), separator))
+                elif len(cells) > 1 or '"' in self.waiting[done : record.end]:
+                    empty_lines.append(np.array([line]))
+            elif not self._layout.fits(cells):
                 others = "the header has" if self._layout.has_header else "other rows have"
-                self._bad_rows.add(
-                    f"{self._name}, line {line}", f"the row has {len(cells)} cells, but {others} {width}"
-                )
+                self._report(line, f"the row has {len(cells)} cells, but {others} {width}")
             else:
                 rows.append(cells[:width] + [""] * (width - len(cells)))
                 lines.append(line)
+            lines_done, done = record.stop, record.end
         self.waiting = self.waiting[done:]
         self._first_line += lines_done
-        return [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], np.array(lines, np.int64)
+        columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
+        return _Rows(columns, np.array(lines, np.int64), np.concatenate(empty_lines))
+
+    def _report(self, line: int, problem: str) -> None:
+        self._bad_rows.add(f"{self._name}, line {line}", problem, most_rows=not self._layout.fits_most_rows)

@@ -4,16 +4,19 @@ import bz2
 import io
 import lzma
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from jagline._errors import JaglineError
 from jagline._files import explaining_os_errors
+from jagline._messages import quietly, say_once
+from jagline.formats._encoding import utf8_of
 from jagline.formats._limits import MAX_UNPACK_RATIO, MAX_WHOLE_TEXT_BYTES, unpacked_limit
-from jagline.formats._text import BLOCK_BYTES, Block, utf8_pieces, whole_lines
+from jagline.formats._text import BLOCK_BYTES, Block, whole_lines, with_lf
 
 _SAMPLE_BYTES = 256 << 10
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -60,11 +63,14 @@ class InputFile:
         """The whole text, with LF line ends."""
         text = bytearray()
         with self.open() as stream:
-            for piece in utf8_pieces(self.name, stream, BLOCK_BYTES, self.encoding):
+            for piece in self._text_pieces(stream, BLOCK_BYTES):
                 text += piece
                 if len(text) > MAX_WHOLE_TEXT_BYTES:
                     raise JaglineError(f"{self.name} is read whole, and is over the limit of 1 GiB for that; split it")
         return text.decode()
+
+    def _text_pieces(self, stream: IO[bytes], size: int) -> Iterator[bytes]:
+        return with_lf(utf8_of(self.name, stream, size, self.encoding, partial(say_once, topic="encoding")))
 
 
 def head(file: InputFile, size: int) -> bytes:
@@ -72,9 +78,9 @@ def head(file: InputFile, size: int) -> bytes:
         return stream.read(size)
 
 
-def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Iterator[Block]:
+def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Generator[Block, None, None]:
     with file.open() as stream:
-        yield from whole_lines(file.name, utf8_pieces(file.name, stream, size, file.encoding))
+        yield from whole_lines(file.name, file._text_pieces(stream, size))
 
 
 class FirstLines(NamedTuple):
@@ -90,8 +96,8 @@ def first_lines(file: InputFile) -> FirstLines:
     """
     lines: list[str] = []
     first_line, size = 1, 0
-    with file.open() as stream:
-        for block in whole_lines(file.name, utf8_pieces(file.name, stream, _SAMPLE_BYTES, file.encoding)):
+    with closing(blocks(file, _SAMPLE_BYTES)) as found, quietly():  # reading the rows will tell of the encoding
+        for block in found:
             text, blank = block.data.decode(), 0
             if not lines:
                 blank = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1

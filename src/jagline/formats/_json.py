@@ -26,6 +26,7 @@ _ARRAY_ROWS = 16_384
 _CHUNK_ROWS = 65_536
 _CHUNK_CELLS = 6_000_000  # rows times keys, which is far more than the file's size suggests where rows share few keys
 _SPARSE_RATIO = 10
+_ENOUGH_FAULTS = 1000  # to know that a file is no JSON Lines, without reading on
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
@@ -60,7 +61,7 @@ def _checked(value: Any, levels: int) -> Any:
 def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
     order: dict[str, str] = {}
     for block in blocks(file, block_bytes):
-        rows, lines = [], []
+        rows, lines, faults = [], [], []
         text, numbers = filled_lines(block.data)
         kept = pc.not_equal(text, ",").to_numpy(zero_copy_only=False)
         numbers = numbers[kept] + block.first_line
@@ -70,7 +71,11 @@ def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Ite
                 rows.append(flat_row(_decode(line.removesuffix(",")), may_nest=may_nest))
                 lines.append(number)
             except (ValueError, RecursionError) as error:
-                bad_rows.add(f"{file.name}, line {number}", _problem(error))
+                faults.append((number, _problem(error)))
+                if not bad_rows.skip and len(faults) > len(rows) + _ENOUGH_FAULTS:
+                    break
+        for number, problem in faults:
+            bad_rows.add(f"{file.name}, line {number}", problem, most_rows=len(faults) > len(rows))
         yield from object_chunks(file.name, rows, lines, "line", bad_rows, order)
 
 
@@ -84,13 +89,15 @@ def read_json_array(file: InputFile, bad_rows: BadRows) -> Iterator[Chunk]:
         ) from None
     order: dict[str, str] = {}
     for start in range(0, len(values), _ARRAY_ROWS):
-        rows, numbers = [], []
+        rows, numbers, faults = [], [], []
         for number, value in enumerate(values[start : start + _ARRAY_ROWS], start + 1):
             try:
                 rows.append(flat_row(value, may_nest=True))
                 numbers.append(number)
             except ValueError as error:
-                bad_rows.add(f"{file.name}, row {number}", _problem(error))
+                faults.append((number, _problem(error)))
+        for number, problem in faults:
+            bad_rows.add(f"{file.name}, row {number}", problem, most_rows=len(faults) > len(rows))
         yield from object_chunks(file.name, rows, numbers, "row", bad_rows, order)
 
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from jagline._errors import JaglineError
+from jagline._messages import one_command
 
 
 class ReadOptions(NamedTuple):
@@ -27,6 +28,7 @@ def reading_as(*, encoding: str | None = None, columns: Sequence[str] = ()) -> I
     """Set `--encoding` and `--columns` for the files that `input_files` yields in this block and this thread.
 
     Both are part of the key of what `cached` keeps. An inner block replaces both values of an outer one.
+    A notice about a file is given once in the outermost block, however often the file is read.
 
     Args:
         encoding: Python's name for the encoding of text files, such as `cp1251` or `shift_jis`.
@@ -35,7 +37,8 @@ def reading_as(*, encoding: str | None = None, columns: Sequence[str] = ()) -> I
     """
     token = _options.set(ReadOptions(_codec_name(encoding), _column_names(columns)))
     try:
-        yield
+        with one_command():
+            yield
     finally:
         _options.reset(token)
 

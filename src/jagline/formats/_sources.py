@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, cast
@@ -19,10 +19,10 @@ import pyarrow as pa
 
 from jagline._errors import JaglineError
 from jagline._files import explaining_os_errors
+from jagline._messages import say_once
 from jagline.formats._cache import cache_folder
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import unpacked_limit
-from jagline.formats._omissions import say_left_out
 from jagline.formats._paths import Paths, expand, is_data, natural_order
 from jagline.formats._reading import read_options
 from jagline.remote._downloads import Downloads, Wanted
@@ -30,7 +30,6 @@ from jagline.remote._objects import Object
 
 _IN_MEMORY_BYTES = 8 << 20
 _FILES_AHEAD = 5
-_say_once = cache(say_left_out)  # a recipe may pass over an archive several times
 
 
 def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
@@ -65,7 +64,9 @@ def _unpacked_files(paths: Paths) -> Iterator[InputFile]:
             empty = False
             yield member
         if links:
-            _say_once(f"links in {file.name} are not followed: {len(links):,}, such as {_printable(links[0])}")
+            say_once(
+                f"links in {file.name} are not followed: {len(links):,}, such as {_printable(links[0])}", topic="links"
+            )
         if empty:
             raise JaglineError(f"{file.name} holds no data files")
 

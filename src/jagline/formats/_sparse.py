@@ -13,6 +13,7 @@ from jagline.formats import _sparse_kernel as parser
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._input_file import InputFile, blocks, first_lines
 from jagline.formats._limits import MAX_ROW_ENTRIES
+from jagline.formats._other_formats import refuse_vowpal_wabbit
 from jagline.formats._strings import shown
 from jagline.formats._tables import is_typed_table
 from jagline.formats._text import BLOCK_BYTES, Block
@@ -30,10 +31,12 @@ _LINE_STARTS: dict[SparseFormat, re.Pattern[str]] = {
 
 
 def sparse_format(file: InputFile) -> SparseFormat | None:
-    """Which of the formats most of the file's first lines have, if any."""
+    """Which of the formats most of the file's first lines have, if any. Vowpal Wabbit's is an error."""
     if is_typed_table(file):
         return None
-    lines = [line for line in first_lines(file).lines if line.strip() and not line.lstrip().startswith("#")]
+    sample = first_lines(file)
+    refuse_vowpal_wabbit(file.name, sample)
+    lines = [line for line in sample.lines if line.strip() and not line.lstrip().startswith("#")]
     # A table may well have a last column of times such as 12:30, but then its header gives it away.
     if not lines or (
         ":" not in lines[0] and len(re.findall(r"(^|\t)[^\W\d]", lines[0])) > 1 + lines[0].count("\t") / 2
@@ -61,6 +64,7 @@ def read_sparse(
     if format not in _DIALECTS:
         raise JaglineError(f"there is no sparse format {format!r}; {choices(format, _DIALECTS)}")
     bad_rows = bad_rows or BadRows()
+    refuse_vowpal_wabbit(file.name, first_lines(file))
     for block in blocks(file, block_bytes):
         if chunk := _parse(file.name, block, format, bad_rows):
             yield chunk
@@ -74,10 +78,11 @@ def _parse(name: str, block: Block, format: SparseFormat, bad_rows: BadRows) -> 
     fields, ids, values = (np.empty(most_entries, kind) for kind in (np.uint64, np.uint64, np.float64))
     parser.parse_rows(data, _DIALECTS[format], status, spans, ends, fields, ids, values)
 
-    for line in np.flatnonzero(status > parser.GOOD).tolist():
+    good, bad = np.flatnonzero(status == parser.GOOD), np.flatnonzero(status > parser.GOOD)
+    for line in bad.tolist():
         token = block.data[slice(*spans[line, parser.FAULT])].decode()
-        bad_rows.add(f"{name}, line {block.first_line + line}", _problem(format, status[line], token))
-    good = np.flatnonzero(status == parser.GOOD)
+        problem = _problem(format, status[line], token)
+        bad_rows.add(f"{name}, line {block.first_line + line}", problem, most_rows=len(bad) > len(good))
     offsets = np.concatenate([[0], ends[good]]).astype(np.int32)
     texts = {"label": parser.LABEL, "group": parser.GROUP, "item": parser.ITEM}
     lists = {"index": ids, "field": fields, "value": values}

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Collection, Iterator
 
+from jagline._errors import JaglineError
 from jagline.formats._arrow_files import is_arrow, is_parquet, read_arrow, read_parquet
 from jagline.formats._chunk import BadRows, Chunk
-from jagline.formats._csv import read_csv
+from jagline.formats._csv import read_csv, require_no_rows
+from jagline.formats._csv_layout import find_layout
+from jagline.formats._csv_records import DOUBLE_COLON
 from jagline.formats._hdf5 import is_hdf5, read_hdf5
 from jagline.formats._input_file import InputFile, blocks, first_lines
 from jagline.formats._json import read_json_array, read_json_lines
 from jagline.formats._memory_file import MemoryFile
+from jagline.formats._other_formats import refuse_titled_json, refuse_vowpal_wabbit
 from jagline.formats._strings import filled_lines
 from jagline.formats._text import BLOCK_BYTES
 
@@ -24,6 +28,8 @@ def read_table(
     *,
     header: bool | None = None,
     expected: Collection[str] = (),
+    separator: str | None = None,
+    keep_empty_rows: bool = False,
     bad_rows: BadRows | None = None,
     block_bytes: int = BLOCK_BYTES,
 ) -> Iterator[Chunk]:
@@ -32,16 +38,27 @@ def read_table(
     Text formats give strings without surrounding white space, so `007` and `NA` stay what they are; JSON arrays give
     lists of strings, and nested objects columns such as `user.age`. The others keep their types.
 
-    Separated text without a header takes its column names from `reading_as`, and then counts as having one.
+    Separated text without a header takes its column names from `reading_as`, and then counts as having one. A
+    header one name short has an index first, `Unnamed: 0`. In RecBole's headers, `Chunk.find("tags")` finds
+    `tags:token_seq`, and such a column, like a `float_seq`, holds lists.
 
     Args:
         header: Whether separated text has a line of names. By default the content decides.
         expected: Names that columns may have. A line near the top with two of them, or with one and nothing else, is
             the header, whatever `header` says.
+        separator: What lies between the cells of separated text: one ASCII character, `::`, or " " for any run of
+            white space. By default the content decides, and chooses white space only under a header with two expected
+            names, or if it gives as many cells as `reading_as` has names. Titles above the table are passed over.
+        keep_empty_rows: Give a line of separators alone as a row of empty cells if a filled row comes after it, so
+            that scores line up with the file's rows. An empty line is never a row.
         bad_rows: Receives malformed rows. By default the first one is an error.
         block_bytes: About how much of the file goes into one chunk. The rows do not depend on it.
     """
     bad_rows = bad_rows or BadRows()
+    if separator not in (None, DOUBLE_COLON) and not re.fullmatch(r'(?![\r\n"])[\x01-\x7f]', separator or ""):
+        raise JaglineError(
+            f"the separator {separator!r} cannot be read; give one ASCII character other than a quote, or '::'"
+        )
     if isinstance(file, MemoryFile):
         return file.chunks(bad_rows, block_bytes)
     if is_arrow(file):
@@ -54,10 +71,18 @@ def read_table(
     start = "".join(line[:200] for line in sample.lines)
     if re.match(r"\s*\[\s*[{\]]", start):
         return read_json_array(file, bad_rows)
-    whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample.lines)
-    if re.match(r'\s*\{\s*["}]', start) or 2 * whole_objects > len(sample.lines):
+    if re.match(r'\s*\{\s*["}]', start):
         return read_json_lines(file, bad_rows, block_bytes)
-    return read_csv(file, sample, header, expected, bad_rows, block_bytes)
+    refuse_titled_json(file.name, sample)
+    whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample.lines)
+    if 2 * whole_objects > len(sample.lines):
+        return read_json_lines(file, bad_rows, block_bytes)
+    refuse_vowpal_wabbit(file.name, sample)
+    layout = find_layout(file, sample, header=header, expected=expected, separator=separator)
+    if layout is None:
+        require_no_rows(file, sample)
+        return iter(())
+    return read_csv(file, layout, bad_rows, block_bytes, keep_empty_rows=keep_empty_rows)
 
 
 def read_lines(file: InputFile, *, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES) -> Iterator[Chunk]:

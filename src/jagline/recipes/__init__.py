@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jagline._errors import import_extra
 from jagline._files import read_versioned, require_version, write_json
 from jagline._lazy import deferred, lazy_exports
-from jagline._messages import say
+from jagline._messages import say, say_progress
 
 if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
@@ -63,6 +63,7 @@ __all__ = [
     "read_versioned",
     "require_version",
     "say",
+    "say_progress",
     "widths",
     "write_json",
 ]

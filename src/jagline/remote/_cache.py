@@ -31,7 +31,7 @@ from jagline._files import (
     write_json,
 )
 from jagline._locks import Lock, lock, try_lock
-from jagline._messages import say
+from jagline._messages import say_progress
 from jagline._ownership import files_in
 
 CONTENT, DESCRIPTION = "content", "entry.json"
@@ -141,7 +141,7 @@ class Cache:
         with explaining_os_errors(f"write to the cache {self.folder} (set JAGLINE_CACHE to use another folder)"):
             if (held := try_lock(self.lock_file(key))) is not None:
                 return held
-            say(f"waiting for another job that is preparing {what}")
+            say_progress(f"waiting for another job that is preparing {what}")
             return lock(self.lock_file(key))
 
     def _build(self, entry: Path, what: str, build: Callable[[Path], dict[str, Any]], checked: bool) -> dict[str, Any]:

@@ -1,0 +1,148 @@
+"""Bytes to text: which encoding a file has, and its decoding piece by piece."""
+
+import codecs
+import math
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import IO
+
+from charset_normalizer import CharsetMatch, from_bytes
+
+from jagline._errors import JaglineError
+from jagline.formats._strings import shown
+
+_HEAD_BYTES = 4096
+_SAMPLE_BYTES = 64 << 10
+_STRAY_CONTROLS = 8
+_CONTROL = re.compile(r"[\0\2-\6\x0e-\x19]")  # without white space, and the characters that separate cells
+_UTF_8, _WINDOWS_1252 = "utf_8", "cp1252"
+_MARKED = ["utf_16", "utf_32"]
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
+
+
+def utf8_of(
+    name: str, stream: IO[bytes], size: int, given: str | None, notify: Callable[[str], None]
+) -> Iterator[bytes]:
+    """The stream as valid UTF-8 without a byte-order mark, from about `size` bytes at a time.
+
+    ASCII is passed on as it is, and the encoding is judged from the bytes that start at the first other one. So a file
+    is read once, and reads the same however late its first accent comes.
+    """
+    head = stream.read(_HEAD_BYTES)
+    pieces = _in_pieces(head + stream.read(max(0, size - len(head))), stream, size)
+    offset, rest = 0, b""
+    if b"\0" in head or not _extends_ascii(given):  # UTF-16 and UTF-32 can consist of bytes below 128 too
+        rest, start = next(pieces, b""), 0
+    else:
+        for piece in pieces:
+            if not piece.isascii():
+                rest = piece
+                break
+            offset += len(piece)
+            yield piece
+        start = _first_non_ascii(rest)
+    if not rest:
+        return
+    ahead, held = [rest], len(rest) - start
+    while held <= _SAMPLE_BYTES and (piece := next(pieces, b"")):
+        ahead.append(piece)
+        held += len(piece)
+    content = b"".join(ahead)
+    match = _best_match(_whole_characters(content[start:]), at_top=offset + start == 0)
+    encoding = _chosen_encoding(name, match, given, has_nul=b"\0" in head)
+    if encoding == _WINDOWS_1252 and given is None:
+        start = _first_non_ascii(content)
+        example = shown(content[start : start + 40].decode(encoding, "replace").splitlines()[0])
+        notify(f"{name} is not Unicode, and is read as Windows-1252: {example}. If that looks wrong, {_NAME_IT}")
+    elif given not in (None, encoding) and not str(given).startswith("utf"):
+        notify(f"{name} is Unicode, so --encoding {given} is not used for it")
+    yield from _decoded(name, chain(ahead, pieces), encoding, offset)
+
+
+def _in_pieces(start: bytes, stream: IO[bytes], size: int) -> Iterator[bytes]:
+    yield from (start[at : at + size] for at in range(0, len(start), size))
+    yield from iter(lambda: stream.read(size), b"")
+
+
+def _first_non_ascii(data: bytes) -> int:
+    return found.start() if (found := re.search(rb"[\x80-\xff]", data)) else 0
+
+
+def _extends_ascii(encoding: str | None) -> bool:
+    """False for UTF-16, EBCDIC, and encodings such as ISO-2022-JP that switch alphabets by escape sequences."""
+    probe = bytes(range(128)) + b"\x1b$B!!"
+    return encoding is None or probe.decode(encoding, "replace") == probe.decode()
+
+
+def _whole_characters(data: bytes) -> bytes:
+    """The sample, cut neither before a continuation byte of UTF-8 nor within a surrogate pair of UTF-16."""
+    for end in range(_SAMPLE_BYTES, 0, -4) if len(data) > _SAMPLE_BYTES else ():
+        if not 0x80 <= data[end] < 0xC0 and not re.search(rb"[\xd8-\xdb]", data[end - 2 : end]):
+            return data[:end]
+    return data[:_SAMPLE_BYTES]
+
+
+def _best_match(sample: bytes, *, at_top: bool) -> CharsetMatch | None:
+    encodings = [_UTF_8, _WINDOWS_1252]
+    if at_top:
+        encodings += [*_MARKED, *_UNMARKED] if b"\0" in sample[:_HEAD_BYTES] else _MARKED
+    # The library's own ranking is for prose. It takes short tables in Windows-1252, and even in UTF-8, for UTF-16.
+    matches = from_bytes(
+        sample, steps=1, chunk_size=128, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    )
+    return max(matches, key=_plausibility, default=None)
+
+
+def _plausibility(match: CharsetMatch) -> tuple[bool, bool, int, float, bool]:
+    text = str(match)
+    ascii_share = len(text.encode("ascii", "ignore")) / max(len(text), 1)
+    return match.bom, "\n" in text or "\r" in text, -text.count("\0"), ascii_share, match.encoding == _UTF_8
+
+
+def _chosen_encoding(name: str, match: CharsetMatch | None, given: str | None, *, has_nul: bool) -> str:
+    """A run's `--encoding` is used again for the files that it scores, so it gives way to what is plainly Unicode."""
+    if given is not None:
+        return match.encoding if match is not None and _is_plainly_unicode(match) else given
+    if match is None and not has_nul:
+        raise JaglineError(f"{name} is not text in Unicode or Windows-1252; if it is text, {_NAME_IT}")
+    if match is None or (has_nul and not match.bom and _is_binary(str(match)[:_HEAD_BYTES])):
+        raise JaglineError(f"{name} is not a text file; save it as text, such as CSV, or as Parquet")
+    return match.encoding
+
+
+def _is_binary(text: str) -> bool:
+    """An array of numbers can be valid UTF-16 or UTF-32, but has control characters or no ASCII at all."""
+    return len(_CONTROL.findall(text)) > _STRAY_CONTROLS or not re.search(r"[\n\r -~]", text)
+
+
+def _is_plainly_unicode(match: CharsetMatch) -> bool:
+    text = str(match)
+    return match.bom or (match.encoding == _UTF_8 and not text.isascii() and "\0" not in text)
+
+
+def _decoded(name: str, pieces: Iterator[bytes], encoding: str, offset: int) -> Iterator[bytes]:
+    decoder, at_top = codecs.getincrementaldecoder(encoding)(), offset == 0
+    for piece in chain(pieces, [b""]):
+        offset += len(piece)
+        try:
+            is_plain = encoding == _UTF_8 and piece.isascii() and not decoder.getstate()[0]
+            text = piece if is_plain else decoder.decode(piece, final=not piece).encode()
+        except UnicodeError as error:
+            raise _undecodable(name, encoding, offset, error) from None
+        if text:
+            yield text.removeprefix(codecs.BOM_UTF8) if at_top else text
+            at_top = False
+
+
+def _undecodable(name: str, encoding: str, end: int, error: UnicodeError) -> JaglineError:
+    """`end` is the place in the file after the bytes that the decoder was given."""
+    place = f" ({error})"
+    if isinstance(error, UnicodeDecodeError):
+        near = error.object[max(0, error.start - 20) : error.start + 20].decode(encoding, "replace")
+        place = f" at byte {end - len(error.object) + error.start + 1:,}, in {shown(near)}"
+    return JaglineError(
+        f"{name} is not valid {codecs.lookup(encoding).name}{place}. If it is cut, damaged or joined from files in "
+        f"several encodings, correct it; otherwise {_NAME_IT}"
+    )

@@ -1,0 +1,105 @@
+"""Text in each encoding that is read without an option, and in others with `--encoding`."""
+
+import io
+import random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from jagline import JaglineError
+from jagline.formats import InputFile, input_files, read_lines, read_table, reading_as
+
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+WESTERN = ["é", "1\n", "a,é\n1,2\n", "x,y\n€5,“a”\n", "ÅÄÖ,ßüé\n" * 3, "£,°,½\n", "city,n\nMálaga,1\nZürich,2\n"]
+RUSSIAN = "\n".join(["город,n", "Москва,1", "Тверь,0", ""])
+JAPANESE = "label,text\n1,東京は晴れ。\n0,大阪\n"
+
+
+def text_of(content, size=1 << 20):
+    file = InputFile("file", lambda: pa.BufferReader(content))
+    return [line for chunk in read_lines(file, block_bytes=size) for line in chunk.columns["line"].to_pylist()]
+
+
+def read(path, **options):
+    with reading_as(**options):
+        return next(input_files(path)).read_text()
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
+def test_tiny_files_give_their_text_and_only_windows_1252_a_notice(encoding, capsys):
+    for text in WESTERN if encoding == "cp1252" else [*WESTERN, RUSSIAN, JAPANESE, "😀😀,1\n"]:
+        assert text_of(text.encode(encoding)) == text.splitlines()
+        assert ("--encoding" in capsys.readouterr().err) == (encoding == "cp1252" and not text.isascii())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("size", [1000, 1 << 20])
+@pytest.mark.parametrize("last", ["café,2", "ÿþ,2"])
+def test_a_first_accent_may_come_late(encoding, size, last):
+    assert text_of(("plain,1\n" * 50_000 + last).encode(encoding), size)[-2:] == ["plain,1", last]
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_the_sample_may_end_within_a_character(encoding):
+    for shift in range(4):
+        lines = ["x" * shift + "é", *["😀東😀 قط,1"] * 8000]
+        assert text_of("\n".join(lines).encode(encoding)) == lines
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (RUSSIAN, "cp1251"),
+        (RUSSIAN, "koi8_r"),
+        (JAPANESE, "shift_jis"),
+        ("a,大阪\n", "shift_jis"),
+        (JAPANESE, "gb18030"),
+    ],
+)
+@pytest.mark.parametrize("top", ["", "plain,1\n" * 300_000], ids=["early", "late"])
+def test_other_encodings_are_never_misread_in_silence(tmp_path, capsys, text, encoding, top):
+    (path := tmp_path / "a.csv").write_bytes((top + text).encode(encoding))
+    try:
+        read(path)
+        told = capsys.readouterr().err
+    except JaglineError as error:
+        told = str(error)
+    assert "a.csv" in told and "--encoding" in told
+    assert read(path, encoding=encoding) == top + text and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["iso2022_jp", "utf-16-be", "utf-16", "utf-8-sig", "cp037"])
+def test_a_named_encoding_need_not_extend_ascii(tmp_path, capsys, encoding):
+    text = "a,b\n" if encoding == "cp037" else JAPANESE
+    (path := tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert read(path, encoding=encoding) == text and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_named_encoding_gives_way_to_unicode(tmp_path, capsys, encoding):
+    (path := tmp_path / "a.csv").write_bytes(RUSSIAN.encode(encoding))
+    assert read(path, encoding="cp1251") == RUSSIAN
+    assert "--encoding cp1251 is not used" in capsys.readouterr().err
+
+
+def test_bytes_that_break_the_encoding_are_placed(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("é,1\n".encode() * 20_000 + b"caf\xe9,2\n")
+    with pytest.raises(JaglineError, match=r"not valid utf-8 at byte 100,004, in .*caf"):
+        read(path)
+
+
+def test_a_file_that_is_read_twice_gets_one_notice(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_bytes("city,n\nMálaga,1\n".encode("cp1252"))
+    for _ in range(2):
+        with reading_as():
+            assert [len(chunk) for file in input_files([path, path]) for chunk in read_table(file)] == [1, 1]
+        assert capsys.readouterr().err.count("is read as Windows-1252: 'álaga,1'") == 1
+
+
+def test_binary_files_are_refused_and_a_stray_nul_is_not():
+    np.save(array := io.BytesIO(), np.arange(100))
+    for content in (random.Random(0).randbytes(5000), bytes(100), array.getvalue(), np.arange(100, dtype=np.int32).tobytes()):
+        with pytest.raises(JaglineError, match="file is not a text file"):
+            text_of(content)
+    assert text_of(b"a,b\0\nc,dd\n") == ["a,b\0", "c,dd"]
