@@ -99,7 +99,12 @@ def test_a_file_that_is_read_twice_gets_one_notice(tmp_path, capsys):
 
 def test_binary_files_are_refused_and_a_stray_nul_is_not():
     np.save(array := io.BytesIO(), np.arange(100))
-    for content in (random.Random(0).randbytes(5000), bytes(100), array.getvalue(), np.arange(100, dtype=np.int32).tobytes()):
+    for content in (
+        random.Random(0).randbytes(5000),
+        bytes(100),
+        array.getvalue(),
+        np.arange(100, dtype=np.int32).tobytes(),
+    ):
         with pytest.raises(JaglineError, match="file is not a text file"):
             text_of(content)
     assert text_of(b"a,b\0\nc,dd\n") == ["a,b\0", "c,dd"]

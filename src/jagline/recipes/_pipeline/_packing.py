@@ -7,7 +7,7 @@ from typing import Any
 
 import jagline as jl
 from jagline._files import write_json
-from jagline._messages import say
+from jagline._messages import say_progress
 from jagline.formats import cached
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
@@ -70,7 +70,7 @@ class Packer:
     def _cached(self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object]) -> jl.Store:
         def build(folder: Path) -> None:
             if not source.scoring:
-                say(f"packing {source.name}")
+                say_progress(f"packing {source.name}")
             write(folder / _ROWS)
 
         further = self._kind.depends_on(source) if preprocessor is None else preprocessor.encoding_depends_on(source)

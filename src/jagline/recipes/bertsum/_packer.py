@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 import jagline as jl
-from jagline.recipes import say
+from jagline.recipes import say_progress
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._options import Packing
@@ -55,12 +55,12 @@ class Packer:
                         gap["places"].append(where)
             done += len(batch)
             if time.monotonic() - shown > _PROGRESS_SECONDS:
-                say(f"packing: {done:,} documents so far")
+                say_progress(f"packing: {done:,} documents so far")
                 shown = time.monotonic()
             yield batch
         if not done:
             yield pa.RecordBatch.from_pylist([], SCHEMA)
-        say(f"packed {done:,} document{'s' * (done != 1)}")
+        say_progress(f"packed {done:,} document{'s' * (done != 1)}")
 
 
 def _tasks(documents: Iterable[Document], places: deque[str]) -> Iterator[list[Document]]:

@@ -18,6 +18,7 @@ from jagline.recipes import (
     open_stores,
     require_version,
     say,
+    say_progress,
 )
 from jagline.recipes.bertsum._documents import Document, read_documents
 from jagline.recipes.bertsum._layout import Layout
@@ -62,7 +63,9 @@ def packed(paths: Sequence[str], reading: Reading, packer: Packer, *, need_summa
         return joined(stores)
 
     def build(folder: Path) -> None:
-        say(f"packing {', '.join(paths)}" + (" again, for another tokenizer or other options" if stores else ""))
+        say_progress(
+            f"packing {', '.join(paths)}" + (" again, for another tokenizer or other options" if stores else "")
+        )
         packer.write(_documents(paths, reading, need_summary=need_summary), folder / "rows")
 
     sources: list[str | Path] = [*paths, *([reading.mapping] if reading.mapping else [])]

@@ -8,7 +8,7 @@ from typing import Any
 
 import jagline as jl
 from jagline.formats import cached
-from jagline.recipes import Data, Splits, announce_held_out, held_out, joined, open_stores, say
+from jagline.recipes import Data, Splits, announce_held_out, held_out, joined, open_stores, say, say_progress
 from jagline.recipes.ctr._features import Features, Inputs, Keep
 from jagline.recipes.ctr._options import Options
 
@@ -101,7 +101,7 @@ def _checked(store: jl.Store, features: Features) -> jl.Store:
 
 def _fitted(paths: Sequence[str], inputs: Inputs, keep: Keep) -> Path:
     def build(folder: Path) -> None:
-        say(f"packing {', '.join(paths)}")
+        say_progress(f"packing {', '.join(paths)}")
         features, _ = Features.fit_and_pack(paths, inputs, folder / "rows", keep)
         features.save(folder / FEATURES)
 

@@ -11,7 +11,7 @@ import xxhash
 
 import jagline as jl
 from jagline.formats import cached
-from jagline.recipes import say
+from jagline.recipes import say_progress
 from jagline.recipes.narrative._design import VERSION
 from jagline.recipes.narrative._reader import NodeReader
 
@@ -59,7 +59,7 @@ def _vectors(window: pa.Table, reader: NodeReader, settings: dict[str, Any], how
         distinct = jl.write(Path(scratch) / "texts", ({"tokens": ids, "splits": split} for _, ids, split in numbers))
 
         def build(folder: Path) -> None:
-            say(f"running the frozen encoder on {len(distinct):,} texts")
+            say_progress(f"running the frozen encoder on {len(distinct):,} texts")
             np.save(folder / "vectors.npy", jl.predict(reader, distinct, batch_size=256, **how).numpy())
 
         entry = cached([distinct.path], settings, build, what=f"encoder outputs for {len(distinct):,} texts")
