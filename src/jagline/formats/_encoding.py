@@ -113,8 +113,8 @@ def _chosen_encoding(name: str, match: CharsetMatch | None, given: str | None, *
 
 
 def _is_binary(text: str) -> bool:
-    """An array of numbers can be valid UTF-16 or UTF-32, but has control characters or no ASCII at all."""
-    return len(_CONTROL.findall(text)) > _STRAY_CONTROLS or not re.search(r"[\n\r -~]", text)
+    """An array of numbers can be valid UTF-16 or UTF-32, but has control characters or no Latin ones at all."""
+    return len(_CONTROL.findall(text)) > _STRAY_CONTROLS or not re.search(r"[\n\r -\xff]", text)
 
 
 def _is_plainly_unicode(match: CharsetMatch) -> bool:
