@@ -1,4 +1,6 @@
 import gzip
+import subprocess
+import sys
 import zipfile
 
 import h5py
@@ -148,3 +150,26 @@ def test_a_click_model_reads_hdf5_as_it_reads_csv(tmp_path, command):
     for name in ("h5", "csv"):
         command("pack", "ctr", tmp_path / f"t.{name}", "--out", tmp_path / name)
     assert Store(tmp_path / "h5").fingerprint == Store(tmp_path / "csv").fingerprint
+
+
+def test_a_missing_filter_is_named(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", (4,), "i4", chunks=(4,), compression=400, allow_unknown_filter=True)
+        dataset.id.write_direct_chunk((0,), b"packed")
+    with pytest.raises(JaglineError, match=r"/x is compressed with the filter \(400\).*again with gzip"):
+        rows(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=[7], compression="gzip")
+    assert rows(tmp_path / "a.h5") == [{"x": 7}]
+
+
+def test_blosc_is_read_once_hdf5plugin_is_installed(tmp_path):
+    hdf5plugin = pytest.importorskip("hdf5plugin")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.ones(1000, int), **hdf5plugin.Blosc())
+    script = (
+        "import sys; from jagline.formats import *\n"
+        "print(next(read_table(*input_files(sys.argv[1]))).numbers('x').sum())"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "a.h5"], capture_output=True, text=True)
+    assert done.stdout == "1000.0\n", done.stderr

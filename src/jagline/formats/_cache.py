@@ -10,7 +10,7 @@ from jagline import __version__
 from jagline._errors import JaglineError
 from jagline._files import checksum, explaining_os_errors
 from jagline._messages import Notice, one_command, recording_notices, say_again
-from jagline.formats._paths import Paths, expand
+from jagline.formats._paths import Paths, list_files
 from jagline.formats._reading import ReadOptions, read_options
 from jagline.remote._cache import Cache, cache_folder
 from jagline.remote._objects import Object
@@ -36,12 +36,15 @@ def cached(
         what: A description for `jagline cache list`.
         by_name: The files' names, without their folders, also decide the result.
     """
-    files, built = expand(paths), False
+    listed, built = list_files(paths), False
+    files = [file for file, _ in listed]
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
         identity = [__version__, _READERS_VERSION, [_checksum(file) for file in files], settings]
     if by_name:
         identity.append([file.name for file in files])
+    if any(partitions for _, partitions in listed):
+        identity.append([partitions for _, partitions in listed])
     if (options := read_options()) != ReadOptions():
         identity.append(options._asdict())
 

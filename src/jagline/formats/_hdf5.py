@@ -1,8 +1,11 @@
 """HDF5, with a dataset for each column or a group for each record."""
 
+import importlib
 import math
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -122,7 +125,7 @@ class _Reader:
             columns: _Columns = {}
             for name, dataset in datasets.items():
                 alone = len(datasets) == 1 and dataset.dtype.names
-                columns |= self._columns("" if alone else name, dataset[start : start + step])
+                columns |= self._columns("" if alone else name, self._values(dataset, slice(start, start + step)))
             yield columns
 
     def _records(self, group: Any) -> Iterator[_Columns]:
@@ -145,10 +148,36 @@ class _Reader:
             if isinstance(value, (str, bytes, np.integer, np.floating, np.bool_)) and self._wanted(name):
                 cells |= self._columns(name, np.array([value]))
         for name, dataset in self._datasets(group).items():
-            values = np.asarray(dataset[...])
+            values = np.asarray(self._values(dataset, ...))
             for key, column in self._columns(name, np.atleast_1d(values), fixed=False).items():
                 cells[key] = pa.ListArray.from_arrays([0, len(column)], column) if values.ndim else column
         return cells
+
+    def _values(self, dataset: Any, rows: slice | EllipsisType) -> np.ndarray:
+        """Filters such as Blosc and Zstandard are not part of h5py. Importing hdf5plugin registers them."""
+        try:
+            return dataset[rows]
+        except OSError:
+            if not self._missing_filters(dataset):
+                raise
+        with suppress(ImportError):
+            importlib.import_module("hdf5plugin")
+        if missing := self._missing_filters(dataset):
+            remedy = "run: pip install hdf5plugin, or " if "hdf5plugin" not in sys.modules else ""
+            raise JaglineError(
+                f"{self._name}: {dataset.name} is compressed with the filter {missing[0]}, which is not installed; "
+                f"{remedy}write the file again with gzip or no compression"
+            )
+        return dataset[rows]
+
+    def _missing_filters(self, dataset: Any) -> list[str]:
+        settings = dataset.id.get_create_plist()
+        filters = (settings.get_filter(index) for index in range(settings.get_nfilters()))
+        return [
+            f"{name.decode(errors='replace').partition(';')[0]} ({code})".strip()
+            for code, _, _, name in filters
+            if not self._h5py.h5z.filter_avail(code)
+        ]
 
     def _stacked(self, records: list[_Columns]) -> _Columns:
         columns = {}

@@ -38,6 +38,7 @@ class InputFile:
         self.columns: tuple[str, ...] = ()
         """The column names that `reading_as` gave when the file was listed."""
         self._open_stored = open_stored
+        self._partitions: tuple[str, ...] = ()  # its folders that stand for columns, such as `shop=north`
 
     def __str__(self) -> str:
         return self.name

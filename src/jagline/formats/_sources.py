@@ -23,7 +23,8 @@ from jagline._messages import say_once
 from jagline.formats._cache import cache_folder
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import unpacked_limit
-from jagline.formats._paths import Paths, expand, is_data, natural_order
+from jagline.formats._partitions import partition_folders
+from jagline.formats._paths import Paths, is_data, list_files, natural_order
 from jagline.formats._reading import read_options
 from jagline.remote._downloads import Downloads, Wanted
 from jagline.remote._objects import Object
@@ -36,7 +37,8 @@ def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
     """Each file that `paths` name: files, folders, globs, and the members of tar and zip archives.
 
     The order is that of `paths`, then by name within a folder, a glob or a zip file, and as stored in a tar file.
-    Hidden files, `_SUCCESS`, READMEs and licences inside a folder or an archive are passed over.
+    Hidden files, READMEs, licences and a writer's `_SUCCESS` or `_temporary` inside a folder or an archive are passed
+    over. `read_table` gives a file in a folder such as `shop=north` the column `shop`.
     A list of `InputFile` is given back as it is.
     """
     if isinstance(paths, list) and paths and all(isinstance(path, InputFile) for path in paths):
@@ -49,7 +51,9 @@ def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
 
 
 def _unpacked_files(paths: Paths) -> Iterator[InputFile]:
-    for file, size in _stored_files(expand(paths)):
+    listed = list_files(paths)
+    for (file, size), (_, partitions) in zip(_stored_files([file for file, _ in listed]), listed, strict=True):
+        file._partitions = partitions
         start = head(file, 512)
         links: list[str] = []
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -62,6 +66,7 @@ def _unpacked_files(paths: Paths) -> Iterator[InputFile]:
         empty = True
         for member in members:
             empty = False
+            member._partitions = partitions + partition_folders(member.name.removeprefix(file.name).split("/")[:-1])
             yield member
         if links:
             say_once(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from typing import Literal
 
 from jagline._errors import JaglineError
 from jagline.formats._arrow_files import is_arrow, is_parquet, read_arrow, read_parquet
@@ -10,10 +11,11 @@ from jagline.formats._csv import read_csv, require_no_rows
 from jagline.formats._csv_layout import find_layout
 from jagline.formats._csv_records import DOUBLE_COLON
 from jagline.formats._hdf5 import is_hdf5, read_hdf5
-from jagline.formats._input_file import InputFile, blocks, first_lines
+from jagline.formats._input_file import FirstLines, InputFile, blocks, first_lines
 from jagline.formats._json import read_json_array, read_json_lines
 from jagline.formats._memory_file import MemoryFile
 from jagline.formats._other_formats import refuse_titled_json, refuse_vowpal_wabbit
+from jagline.formats._partitions import with_partitions
 from jagline.formats._strings import filled_lines
 from jagline.formats._text import BLOCK_BYTES
 
@@ -62,27 +64,35 @@ def read_table(
     if isinstance(file, MemoryFile):
         return file.chunks(bad_rows, block_bytes)
     if is_arrow(file):
-        return read_arrow(file, bad_rows, block_bytes)
-    if is_parquet(file):
-        return read_parquet(file, bad_rows, block_bytes)
-    if is_hdf5(file):
-        return read_hdf5(file, bad_rows=bad_rows, block_bytes=block_bytes)
-    sample = first_lines(file)
+        chunks = read_arrow(file, bad_rows, block_bytes)
+    elif is_parquet(file):
+        chunks = read_parquet(file, bad_rows, block_bytes)
+    elif is_hdf5(file):
+        chunks = read_hdf5(file, bad_rows=bad_rows, block_bytes=block_bytes)
+    elif (kind := _text_kind(file.name, sample := first_lines(file))) == "json array":
+        chunks = read_json_array(file, bad_rows)
+    elif kind == "json lines":
+        chunks = read_json_lines(file, bad_rows, block_bytes)
+    elif layout := find_layout(file, sample, header=header, expected=expected, separator=separator):
+        chunks = read_csv(file, layout, bad_rows, block_bytes, keep_empty_rows=keep_empty_rows)
+    else:
+        require_no_rows(file, sample)
+        chunks = iter(())
+    return with_partitions(chunks, file._partitions) if file._partitions else chunks
+
+
+def _text_kind(name: str, sample: FirstLines) -> Literal["json array", "json lines", "separated"]:
     start = "".join(line[:200] for line in sample.lines)
     if re.match(r"\s*\[\s*[{\]]", start):
-        return read_json_array(file, bad_rows)
+        return "json array"
     if re.match(r'\s*\{\s*["}]', start):
-        return read_json_lines(file, bad_rows, block_bytes)
-    refuse_titled_json(file.name, sample)
+        return "json lines"
+    refuse_titled_json(name, sample)
     whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample.lines)
     if 2 * whole_objects > len(sample.lines):
-        return read_json_lines(file, bad_rows, block_bytes)
-    refuse_vowpal_wabbit(file.name, sample)
-    layout = find_layout(file, sample, header=header, expected=expected, separator=separator)
-    if layout is None:
-        require_no_rows(file, sample)
-        return iter(())
-    return read_csv(file, layout, bad_rows, block_bytes, keep_empty_rows=keep_empty_rows)
+        return "json lines"
+    refuse_vowpal_wabbit(name, sample)
+    return "separated"
 
 
 def read_lines(file: InputFile, *, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES) -> Iterator[Chunk]:
