@@ -31,6 +31,7 @@ class Source:
         stores: The stores that `paths` name, if they do.
         options: The recipe's options or, when a run is scored, its scoring options.
         labelled: The rows are for training or evaluation, and not for prediction.
+        training: The model is to learn from these rows, and not only be measured on them.
         scoring: The rows are for a trained model.
         packing: The rows are for `jagline pack`, whose store may be used for anything later.
         training_columns: In scoring, the columns of the training tables. In training, `note_columns` gathers them here.
@@ -42,6 +43,7 @@ class Source:
     rows: MemoryRows | None = None
     options: Any = None
     labelled: bool = True
+    training: bool = False
     scoring: bool = False
     packing: bool = False
     training_columns: list[str] = field(default_factory=list)
@@ -88,7 +90,7 @@ class Source:
                     late.append(name)
         if late:
             message = f"{file} has columns that {first_file} lacks: {_listed(late)}; they are not read"
-            self._warn_once(message, kind=message)
+            self.warn(message, kind=message)
 
     def check_columns(
         self,
@@ -115,13 +117,14 @@ class Source:
             found = "; ".join(problem for problem, _ in problems)
             raise JaglineError(f"{found}. Correct the columns, or leave out --strict")
         for problem, consequence in problems:
-            self._warn_once(f"{problem}; {consequence}", kind=problem.removeprefix(file))
+            self.warn(f"{problem}; {consequence}", kind=problem.removeprefix(file))
 
     def _again(self) -> Source:
         """For one more pass over the rows, whose bad ones must not be counted twice."""
         return replace(self)
 
-    def _warn_once(self, message: str, kind: str) -> None:
+    def warn(self, message: str, kind: str) -> None:
+        """Give one warning of each `kind`. For rows in memory it is a Python warning, once for a loaded model."""
         if kind in self._warned:
             return
         self._warned.add(kind)

@@ -15,6 +15,7 @@ from jagline.formats import cached, hash_integers
 from jagline.loading._memory_store import MemoryStore
 from jagline.runs._run import Run
 from jagline.store._manifest import MANIFEST, is_store
+from jagline.store._remote import copy_store
 from jagline.store._store import Store
 from jagline.store._write import write
 
@@ -60,21 +61,33 @@ def joined(stores: Sequence[Store]) -> Store:
 
 
 def derived(
-    store: AnyStore, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], settings: Any = None
+    store: AnyStore,
+    what: str,
+    batches: Callable[[], Iterable[pa.RecordBatch]],
+    settings: Any = None,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    beside: Sequence[str] = (),
 ) -> AnyStore:
     """A store that is made from another, with its metadata, and kept in the cache. Rows in memory stay in memory.
 
     Args:
         what: Describes the new rows, as in "its training rows". With `settings`, JSON values, it must decide them.
         batches: Gives the new rows, unless they are in the cache already.
+        metadata: Values to add to the metadata.
+        beside: Stores in the store's folder that its rows refer to. They decide the new rows too, which get links
+            to them.
     """
     if isinstance(store, MemoryStore):
         return MemoryStore(batches())
 
     def build(folder: Path) -> None:
-        write(folder / "rows", batches(), metadata=store.metadata)
+        write(folder / "rows", batches(), metadata={**store.metadata, **(metadata or {})})
+        for name in beside:
+            copy_store(store.path / name, folder / "rows" / name)
 
-    return Store(cached_for(store, {what: settings}, build, what=what) / "rows")
+    inner = [Store(file.parent).fingerprint for name in beside for file in sorted((store.path / name).rglob(MANIFEST))]
+    return Store(cached_for(store, {what: [settings, metadata, inner]}, build, what=what) / "rows")
 
 
 def cached_for(store: Store, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str) -> Path:

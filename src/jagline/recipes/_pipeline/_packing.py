@@ -78,7 +78,7 @@ class Packer:
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
             "settings": further.settings,
             "further files": len(further.files),
-            "use": [source.labelled, source.scoring, source.part],
+            "use": [source.labelled, source.training, source.scoring, source.part],
             "checks": [source.bad_rows.skip, getattr(source.options, "strict", False)],
             "known columns": source.training_columns if source.scoring else None,
             "names": _relative_names(source.paths) if further.names else None,

@@ -35,7 +35,9 @@ class Pipeline:
     def prepare(self, data: Data, options: Any) -> Setup:
         packer, rule = self._packer(), _class(self.hold_out)()
         paths = {"train": data.train, "valid": data.valid, "test": data.test}
-        sources = rule.sources({role: packer.source(given, options) for role, given in paths.items() if given}, data)
+        given = {role: packer.source(some, options) for role, some in paths.items() if some}
+        sources = rule.sources(given, data)
+        sources["train"] = replace(sources["train"], training=True)
         preprocessor = _class(self.preprocessor).inherit(data, sources["train"])
         if preprocessor is None:
             train = packer.fitted(sources["train"])

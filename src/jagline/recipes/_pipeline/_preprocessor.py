@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -39,7 +38,7 @@ class Dependencies(NamedTuple):
     names: bool = False
 
 
-class Preprocessor(ABC):
+class Preprocessor:
     """What is learnt from the training rows before the model, and the encoding of any rows by it.
 
     Write `fit` and `encode`. A dataclass of JSON values needs nothing else; any other also has `save`, `load` and
@@ -52,13 +51,13 @@ class Preprocessor(ABC):
     Inputs: ClassVar[type | None] = None
 
     @classmethod
-    @abstractmethod
     def fit(cls, source: Source) -> Self:
         """Learn from the raw training rows."""
+        raise NotImplementedError(f"{cls.__name__} needs fit or fit_and_write")
 
-    @abstractmethod
     def encode(self, source: Source) -> Iterable[pa.RecordBatch]:
         """The rows as a store holds them, in order."""
+        raise NotImplementedError(f"{type(self).__name__} needs encode, or write and in_memory")
 
     def save(self, folder: Path) -> None:
         """Add files to a folder, which is or becomes part of a store or a run."""
