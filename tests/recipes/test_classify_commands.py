@@ -3,8 +3,10 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
+from pyarrow import feather
 
 import jagline as jl
 from jagline.recipes import Data
@@ -112,6 +114,59 @@ def test_a_folder_with_both_splits_is_pointed_out(command, tmp_path):
     for name in ("train", "test"):
         write_bars(f"data/{name}.csv", 22)
     assert "seems to hold test data too" in command("pack", "classify", "data", "--out", "store").err
+
+
+def test_every_notice_comes_again_from_a_warm_cache(command, tmp_path):
+    for number in range(8):
+        path = tmp_path / "photos" / ("train" if number < 6 else "test") / ("leaf", "stone")[number % 2]
+        path.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 30 * number).save(path / f"{number}.png")
+    (tmp_path / "photos/notes.txt").write_text("taken in May")
+    (tmp_path / "photos/train/leaf/broken.png").write_bytes(b"")
+    how = ("train", "classify", "--train", "photos", "--skip-bad-rows", "--steps", 1, "--out")
+    cold, warm = command(*how, "first").err, command(*how, "second").err
+    assert "packing" in cold and "packing" not in warm
+    for notice in ("seems to hold test data too", "not images were passed over: 1", "skipped 1 bad row"):
+        assert cold.count(notice) == warm.count(notice) == 1
+
+
+def test_scoring_checks_the_columns_against_those_of_training(command, tmp_path):
+    rows = [{"title": "so", "body": word, "shop": "a", "mood": word[0]} for word in ("dull", "fine") * 4]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "b.jsonl").write_text(json.dumps(rows[0] | {"remark": "late"}))
+    how = ("--text-column", "title,body", "--label", "mood", "--dim", 4, "--steps", 1, "--out", "run")
+    trained = command("train", "classify", "--train", "a.jsonl", "b.jsonl", *how)
+    assert "b.jsonl has columns that a.jsonl lacks: 'remark'; they are not read" in trained.err
+    strict = jl.load("run", strict=True)
+    assert len(strict(rows[0] | {"id": 7, "remark": ""})) == 1
+    with pytest.raises(jl.JaglineError, match="does not know: 'bdoy'"):
+        strict({"title": "so", "body": "", "bdoy": "fine"})
+    lenient = jl.load("run")
+    with pytest.warns(UserWarning, match="lacks 'body'") as warned:
+        assert lenient({"title": "so"}) == lenient({"title": "so"}) == lenient({"title": "so", "body": ""})
+    assert len(warned) == 1
+    (tmp_path / "c.csv").write_text("title,shop\nso,a\n")
+    for _ in ("cold", "warm"):
+        assert command("predict", "run", "c.csv", "--out", "out.csv").err.count("c.csv lacks 'body'") == 1
+    assert "--strict" in command("predict", "run", "c.csv", "--out", "out.csv", "--strict", status=2).err
+
+
+def test_a_file_without_a_header_by_names_or_by_positions(command, tmp_path):
+    (tmp_path / "bare.csv").write_text("\n".join(["да,чудно,тут", "нет,ужасно,там", "да,чудно,там"] * 3), "cp1251")
+    how = ("train", "classify", "--train", "bare.csv", "--encoding", "cp1251", "--dim", 8, "--lr", 0.05, "--steps", 20)
+    command(*how, "--columns", "label,text,place", "--out", "named")
+    command(*how, "--label", "column_1", "--text-column", "column_2", "--out", "placed")
+    assert (tmp_path / "named/model.safetensors").read_bytes() == (tmp_path / "placed/model.safetensors").read_bytes()
+    (tmp_path / "gap.csv").write_text("\n".join(["да,чудно,тут", ",,", "нет,ужасно,там", ",,"]), "cp1251")
+    for run in ("named", "placed"):
+        first, _, last = jl.load(run, encoding="cp1251")("gap.csv")["label"]
+        assert (first, last) == ("да", "нет")
+    (tmp_path / "lines.txt").write_text("\n".join(["чудно, чудно", "ужасно"]))
+    feather.write_feather(pa.table({"text": ["чудно", "ужасно"]}), "texts.arrow")
+    named = jl.load("named")
+    assert named("lines.txt")["label"].tolist() == named("texts.arrow")["label"].tolist() == ["да", "нет"]
+    with pytest.warns(UserWarning, match="lacks 'text'; 'txet' is read in its place"):
+        assert named({"txet": "ужасно"})[0]["label"] == "нет"
 
 
 def test_the_real_test_images(command, real_data):

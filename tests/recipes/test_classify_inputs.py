@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 import jagline as jl
-from jagline.recipes import Data
+from jagline.recipes import Data, Source
 from jagline.recipes.classify import recipe
 from jagline.recipes.classify._packing import word_keys
-from jagline.recipes.classify._stores import open_splits, store_like
+from jagline.recipes.classify._preprocessor import ExamplePreprocessor
 
 LABELS = np.repeat([0, 1, 2], 8)
 
@@ -206,9 +206,9 @@ def later(tmp_path, trained_on, text, *, need_label=True):
     """A later file's rows, read as a run that was trained on the first would."""
     (tmp_path / "train.csv").write_text(trained_on)
     (tmp_path / "later.csv").write_text(text)
-    encoding = open_splits(Data(train=[str(tmp_path / "train.csv")]), recipe.Options()).encoding
-    classes = encoding.classes if need_label else None
-    store = store_like([str(tmp_path / "later.csv")], encoding.form, recipe.Options(), classes)
+    preprocessor = ExamplePreprocessor.load(packed(tmp_path / "train.csv"), recipe.Options())
+    source = Source(paths=[str(tmp_path / "later.csv")], options=recipe.Scoring(), labelled=need_label, scoring=True)
+    store = preprocessor.write(source, tmp_path / "later", {})
     return jl.take(store, range(len(store)))
 
 
@@ -237,3 +237,21 @@ def test_a_row_of_totals_is_no_class_and_ids_are_no_text(tmp_path):
         later(tmp_path, "id,text,label\n1,a,1\n2,b,0\n3,,1\nTotal,,2\n", "")
     with pytest.raises(jl.JaglineError, match="no column named 'text'"):
         later(tmp_path, "text,label\na,0\nb,1\n", "id\n7\n8\n", need_label=False)
+
+
+def test_a_position_in_training_is_no_name_under_a_later_header(tmp_path):
+    batch = later(tmp_path, "0\tso very dull\n1\tfine by me\n", "text,label\nfine,1\n")
+    assert batch["label"] == ["1"] and batch["words"].tolist() == word_keys(pa.array(["fine"]), 9).to_pylist()
+
+
+@pytest.mark.parametrize("layout", ["list", "columns", "paths"])
+def test_an_empty_row_between_images_to_predict_is_a_black_image(tmp_path, layout):
+    Image.new("L", (4, 4), 9).save(tmp_path / "a.png")
+    header, row = {
+        "list": ("pixels", " ".join("9" * 16)),
+        "columns": (",".join(f"p{place}" for place in range(16)), ",".join("9" * 16)),
+        "paths": ("path", "a.png"),
+    }[layout]
+    header, blank = f"label,{header}", "," * (header.count(",") + 1)
+    batch = later(tmp_path, f"{header}\na,{row}\nb,{row}\n", f"{header}\na,{row}\n{blank}\nb,{row}\n", need_label=False)
+    assert batch["image"].flatten(1).tolist() == [[9] * 16, [0] * 16, [9] * 16]

@@ -17,12 +17,13 @@ import pytest
 from jagline import JaglineError
 from jagline.cli._config import with_config_file
 from jagline.formats import BadRows, input_files, read_sparse, read_table, sparse_format
+from jagline.recipes import Source
 from jagline.recipes.bertsum._documents import read_documents
 from jagline.recipes.bertsum._mapping import story_names
 from jagline.recipes.bertsum._options import Reading as DocumentReading
+from jagline.recipes.classify._options import Inputs as ExampleInputs
 from jagline.recipes.classify._reading import read_rows
-from jagline.recipes.classify._rows import Form
-from jagline.recipes.classify._rows import Reading as RowReading
+from jagline.recipes.classify._rows import Form, ReadSettings
 from jagline.recipes.ctr._feature_index import read_feature_index
 from jagline.recipes.din._catalog import Collector
 from jagline.recipes.din._categories import read_categories
@@ -80,7 +81,7 @@ def stories(path, skip, labels=("calm",)):
 def examples(path, skip, beside=None):
     for name, content in (beside or {}).items():
         (path.parent / name).write_bytes(content)
-    reading = RowReading(form=Form(max_words=9), bad_rows=BadRows(skip=skip), need_label=True)
+    reading = ReadSettings.of(Form(max_words=9), Source(options=ExampleInputs(skip_bad_rows=skip)))
     return list(read_rows([str(path.parent / "images-idx3" if "images-idx3" in (beside or {}) else path)], reading))
 
 

@@ -3,13 +3,14 @@
 from jagline.recipes import Recipe, deferred
 from jagline.recipes.classify import _options
 
-recipe = Recipe(
+recipe = Recipe.from_parts(
+    "classify",
     summary="Images or text to a label: the MNIST network, VGG-16, ResNet-32, ResNet-50 or an LSTM.",
     Options=_options.Options,
     Scoring=_options.Scoring,
-    prepare=deferred(__name__, "_training.prepare"),
-    load=deferred(__name__, "_scorer.LabelScorer"),
-    pack=deferred(__name__, "_stores.pack"),
+    preprocessor=f"{__name__}._preprocessor:ExamplePreprocessor",
+    hold_out=f"{__name__}._task:RowHoldOut",
+    task=f"{__name__}._task:Classification",
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.form_of"),

@@ -1,10 +1,14 @@
 """Which of a table's columns is the label, the id or the text."""
 
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import ID_COLUMNS, Chunk
-from jagline.recipes.classify._rows import Form, Reading
+from jagline.formats import ID_COLUMNS, Chunk, column_key
+from jagline.recipes.classify._rows import Form, ReadSettings
 
 ENDS = {"first": 0, "last": -1}
 LABELS = ("label", "class", "target", "category", "sentiment", "labels", "y", "digit", "topic", "intent")
@@ -16,31 +20,33 @@ NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
 
 def column_names(form: Form) -> list[str]:
     """The names by which a header is known."""
-    chosen = [form.seen.get("label"), form.seen.get("text"), *(form.text or "").split(",")]
-    chosen += [] if form.label in ENDS else [form.label]
+    chosen: list[str | None] = [form.trained_column("label"), form.trained_column("text")]
+    chosen += (form.text or "").split(",")
+    if form.label not in ENDS:
+        chosen.append(form.label)
     return [*LABELS, *TEXTS, *_IDS, *PIXEL_LISTS, "path", *filter(None, chosen)]
 
 
-def named_label(chunk: Chunk, reading: Reading) -> str | None:
-    form = reading.form
-    if not (reading.need_label or chunk.has_header):  # the numbers of the columns depend on whether it is there
+def named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
+    form = settings.form
+    if not (settings.need_label or chunk.has_header):  # rows to predict may lack the label, so no position is sure
         return None
     if form.label is None:
-        return chunk.find(form.seen.get("label", "label"), *LABELS) if chunk.has_header else None
+        return chunk.find(form.trained_column("label"), *LABELS) if chunk.has_header else None
     if found := chunk.find(form.label):
         return found
-    if not reading.need_label:
+    if not settings.need_label:
         return None
     if form.label in ENDS:
         return list(chunk.columns)[ENDS[form.label]]
     return chunk.require(form.label, remedy=NAME_THE_LABEL)
 
 
-def label_among(chunk: Chunk, reading: Reading, others: list[str]) -> str | None:
+def label_among(chunk: Chunk, settings: ReadSettings, others: list[str]) -> str | None:
     """The label, where `others` are the columns that are neither the example nor its id."""
-    if not reading.need_label:
+    if not settings.need_label:
         return None
-    if named := named_label(chunk, reading):
+    if named := named_label(chunk, settings):
         return named
     if len(others) == 1:
         return others[0]
@@ -57,12 +63,45 @@ def id_column(chunk: Chunk) -> str | None:
     return chunk.find(*_IDS, *index) if chunk.has_header else None
 
 
-def named_texts(chunk: Chunk, form: Form) -> list[str]:
+def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
+    """The columns of `--text-column`, or else one with the training column's name or a usual one, if there is any.
+
+    Of several columns that are joined, scoring needs only one. The others are then given as the user spelled them.
+    """
+    form = settings.form
     if form.text is None:
-        found = chunk.find(form.seen.get("text", "text"), *TEXTS) if chunk.has_header else None
-        return [found] if found else []
-    names = [form.text] if chunk.find(form.text) else form.text.split(",")
-    return [chunk.require(name.strip(), remedy="Correct --text-column") for name in names]
+        return [found] if (found := usual_text(chunk, form)) else []
+    names = [form.text] if chunk.find(form.text) else [name.strip() for name in form.text.split(",")]
+    if settings.source.scoring and chunk.has_header and chunk.find(*names):
+        return [chunk.find(name) or name for name in names]
+    return [chunk.require(name, remedy="Correct --text-column") for name in names]
+
+
+def usual_text(chunk: Chunk, form: Form) -> str | None:
+    return chunk.find(form.trained_column("text"), *TEXTS) if chunk.has_header else None
+
+
+def note_columns(
+    chunk: Chunk, settings: ReadSettings, read: Collection[str | None], *, pixels: Collection[str] = ()
+) -> None:
+    """Have the columns that are not read reported. Labels and ids are expected, and `pixels` are too many to record."""
+    if chunk.has_header:
+        usual = set(map(column_key, (*LABELS, *_IDS)))
+        names = [name for name in chunk.columns if name not in pixels]
+        expected = {*read, named_label(chunk, settings), id_column(chunk)}
+        expected.update(name for name in names if column_key(name) in usual)
+        settings.source.note_columns(chunk.file, names, expected=expected)
+
+
+def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
+    """In prediction, the rows whose cells are all empty. Each gets a black image, so that later ones do not shift."""
+    blank = np.full(len(chunk), not settings.need_label)
+    for name, column in chunk.columns.items():
+        if not blank.any():
+            break
+        is_empty = pc.equal(chunk.text(name), "") if column.type == pa.string() else column.is_null()
+        blank &= is_empty.to_numpy(zero_copy_only=False)
+    return blank
 
 
 def longest_text(chunk: Chunk, names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """What is learned from the training rows before the model: the classes, and pixel statistics or a vocabulary."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import KeyCounts, hash_text
-from jagline.recipes import read_versioned, write_json
+from jagline.recipes import derived, read_versioned, write_json
 from jagline.recipes.classify._rows import Form
 
 FILE = "classify.json"
@@ -29,10 +30,17 @@ class Encoding:
 
     @classmethod
     def fit(cls, train: jl.Store, form: Form, classes: list[str], min_count: int) -> "Encoding":
-        if form.kind == "text":
-            return cls(form=form, classes=classes, words=_frequent_words(train, min_count))
-        mean, deviation = _pixel_statistics(train, form.shape)
-        return cls(form=form, classes=classes, mean=mean, deviation=deviation)
+        """It takes a pass over all the rows, so the result is cached, as a store of one row."""
+
+        def learn() -> Iterator[pa.RecordBatch]:
+            if form.kind == "text":
+                yield pa.record_batch({"words": pa.array([_frequent_words(train, min_count)], pa.list_(pa.int64()))})
+            else:
+                mean, deviation = _pixel_statistics(train, form.shape)
+                yield pa.record_batch({"mean": [mean], "deviation": [deviation]})
+
+        (learnt,) = next(derived(train, "its vocabulary or pixel statistics", learn, min_count).batches()).to_pylist()
+        return cls(form=form, classes=classes, **learnt)
 
     @classmethod
     def load(cls, folder: Path) -> "Encoding":
@@ -55,7 +63,7 @@ class Encoding:
 
 
 def labels_in(store: jl.Store) -> list[str]:
-    """In order, with 2 before 10."""
+    """The distinct labels in order, with 2 before 10."""
     found = {label for batch in store.batches(["label"]) for label in pc.unique(batch["label"]).to_pylist()}
     return sorted(found, key=lambda label: (label.zfill(20) if label.isdecimal() else label, label))
 

@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes.classify._encoding import FILE, Encoding
-from jagline.recipes.classify._scorer import LabelScorer
 from jagline.recipes.classify._transform import input_size
 
 _IMAGE_STEPS = [
@@ -28,8 +26,9 @@ _TEXT_STEPS = [
 ]
 
 
-def form_of(scorer: LabelScorer) -> OnnxForm:
-    return (_TextForm if scorer.encoding.form.kind == "text" else _ImageForm)(scorer.encoding)
+def form_of(scorer: Any) -> OnnxForm:
+    encoding = scorer.preprocessor.encoding
+    return _TextForm(encoding) if encoding.form.kind == "text" else _ImageForm(encoding)
 
 
 class _LabelForm(OnnxForm):
@@ -87,9 +86,7 @@ class _TextForm(_LabelForm):
         return {"words": jl.Ragged.from_lengths(words, lengths.tolist())}
 
     def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        vectors = model.projection(embedding(inputs["words"], model.words.weight)).tanh()
-        states = self.lstm(model.lstm, vectors, inputs["lengths"])
-        places, last = torch.arange(states.shape[1]), inputs["lengths"][:, None] - 1
-        unused = places > last if model.pooling == "max" else places != last
-        logits = model.output(states.masked_fill(unused[..., None], self.LOWEST).amax(1))
+        words, lengths = inputs["words"], inputs["lengths"]
+        states = self.lstm(model.lstm, model.word_vectors(words), lengths)
+        logits = model.logits(self.ragged(states, torch.arange(words.shape[1]) < lengths[:, None]))
         return logits.softmax(1), logits

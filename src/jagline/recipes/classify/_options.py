@@ -11,7 +11,7 @@ LARGEST_SIDE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Access(recipes.OptionSet):
+class Inputs(recipes.OptionSet):
     """What may differ from one file to the next, and so is an option of `eval` and `predict` too."""
 
     label: str | None = None
@@ -23,7 +23,7 @@ class Access(recipes.OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Access):
+class Options(Inputs):
     model: Literal["auto", "mnist", "vgg16", "resnet32", "resnet50", "lstm"] = "auto"
     """The model. auto is lstm for text, resnet50 above 64 pixels a side, else mnist for grey images, else resnet32."""
     augment: Literal["auto", "none", "shift", "mirror", "warp"] = "auto"
@@ -62,5 +62,5 @@ class Options(Access):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(Access, recipes.Scoring):
+class Scoring(Inputs, recipes.Scoring):
     pass

@@ -1,12 +1,11 @@
-"""Raw files to a store. It holds labels as text and words as hashes, so it depends on no vocabulary."""
+"""What the readers yield, as a store's rows. Labels stay text and words become hashes, so no vocabulary is needed."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from decimal import Decimal
 from functools import cache, partial
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,7 @@ import jagline as jl
 from jagline.formats import BadRows, hash_text
 from jagline.recipes.classify._pictures import UnreadableImage, common_shape, decoded, reshaped
 from jagline.recipes.classify._reading import read_rows
-from jagline.recipes.classify._rows import Form, Reading, Rows
+from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 
 VERSION = 1
 # Marks, and characters of the scripts that are written without spaces, are words of their own.
@@ -28,10 +27,10 @@ _TRUTH = dict.fromkeys(("1", "+1", "true", "yes", "t", "y"), True) | dict.fromke
 _BATCH_BYTES = 16 << 20
 
 
-def settled(paths: Sequence[str], reading: Reading) -> Form:
+def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
     """The form that suits these files, within what the user chose."""
-    form = reading.form
-    parts = read_rows(paths, replace(reading, bad_rows=BadRows(skip=reading.bad_rows.skip)), quiet=True)
+    form = settings.form
+    parts = read_rows(paths, replace(settings, bad_rows=BadRows(skip=settings.bad_rows.skip)), quiet=True)
     if (first := next(parts, None)) is None:
         raise jl.JaglineError(f"{', '.join(paths)} holds no rows")
     form = replace(form, kind=first.kind, seen=first.seen)
@@ -48,27 +47,20 @@ def settled(paths: Sequence[str], reading: Reading) -> Form:
     return replace(form, channels=form.channels or shape[0], size=form.size or (shape[1], shape[2]))
 
 
-def write_store(paths: Sequence[str], out: Path, reading: Reading, classes: Sequence[str] | None = None) -> jl.Store:
-    """With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions."""
-    parts = read_rows(paths, replace(reading, classes_known=classes is not None))
-    batches = record_batches(parts, ", ".join(paths), reading, classes)
-    metadata = {"recipe": "classify", "version": VERSION, "form": asdict(reading.form)}
-    return jl.write(out, batches, metadata=metadata, overwrite=True)
-
-
 def record_batches(
-    parts: Iterable[Rows], source: str, reading: Reading, classes: Sequence[str] | None
+    parts: Iterable[Rows], settings: ReadSettings, classes: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
+    """With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions."""
     count = 0
     for rows in parts:
-        if rows.kind != reading.form.kind:
-            raise jl.JaglineError(f"{rows.where(0)} holds {rows.kind}, where {reading.form.kind} must be")
-        for batch in _batches(rows, reading, classes):
+        if rows.kind != settings.form.kind:
+            raise jl.JaglineError(f"{rows.where(0)} holds {rows.kind}, where {settings.form.kind} must be")
+        for batch in _batches(rows, settings, classes):
             count += len(batch)
             yield batch
-    reading.bad_rows.report()
     if not count:
-        raise jl.JaglineError(f"{source} holds no usable rows")
+        settings.bad_rows.report()
+        raise jl.JaglineError(f"{settings.source.name} holds no usable rows")
 
 
 def word_keys(texts: pa.Array, max_words: int) -> pa.Array:
@@ -79,16 +71,16 @@ def word_keys(texts: pa.Array, max_words: int) -> pa.Array:
     return pa.ListArray.from_arrays(words.offsets, hash_text(words.values).view(np.int64))
 
 
-def _batches(rows: Rows, reading: Reading, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
-    form, count = reading.form, len(rows.usable)
-    about = {"label": _labels(rows, reading, classes)} if reading.need_label else {"id": rows.ids or [""] * count}
+def _batches(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+    form, count = settings.form, len(rows.usable)
+    about = {"label": _labels(rows, settings, classes)} if settings.need_label else {"id": rows.ids or [""] * count}
     at_once = max(1, count if form.kind == "text" else _BATCH_BYTES // int(np.prod(form.shape)))
     for start in range(0, count, at_once):
         part = slice(start, min(count, start + at_once))
         if isinstance(rows.content, pa.Array):
             columns = {"words": word_keys(rows.content[part], form.max_words)}
         else:
-            images = np.ascontiguousarray(_images(rows, part, reading)).reshape(-1)
+            images = np.ascontiguousarray(_images(rows, part, settings)).reshape(-1)
             flat = pa.FixedSizeListArray.from_arrays(images, int(np.prod(form.shape)))
             columns = {"image": pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.uint8(), form.shape), flat)}
         columns |= {name: pa.array(values[part], pa.string()) for name, values in about.items()}
@@ -96,8 +88,8 @@ def _batches(rows: Rows, reading: Reading, classes: Sequence[str] | None) -> Ite
             yield pa.record_batch(columns).filter(rows.usable[part])
 
 
-def _images(rows: Rows, part: slice, reading: Reading) -> np.ndarray:
-    shape = reading.form.shape
+def _images(rows: Rows, part: slice, settings: ReadSettings) -> np.ndarray:
+    shape = settings.form.shape
     if isinstance(rows.content, np.ndarray):
         return reshaped(rows.content[part], shape)
     images = np.zeros((part.stop - part.start, *shape), np.uint8)
@@ -106,28 +98,28 @@ def _images(rows: Rows, part: slice, reading: Reading) -> np.ndarray:
             try:
                 images[place] = decoded(file, shape)
             except UnreadableImage as error:
-                reading.bad_rows.add(file.name, str(error))
+                settings.bad_rows.add(file.name, str(error))
                 rows.usable[row] = False
     return images
 
 
-def _labels(rows: Rows, reading: Reading, classes: Sequence[str] | None) -> list[str]:
+def _labels(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) -> list[str]:
     known = None if classes is None else set(classes)
-    labels = list(map(cache(partial(_spelled, known=known)), rows.labels or [""] * len(rows.usable)))
+    labels = list(map(cache(partial(_as_class_name, known=known)), rows.labels or [""] * len(rows.usable)))
     for row, label in enumerate(labels):
         if rows.usable[row] and (not label or (known is not None and label not in known)):
             problem = unknown_label(label, classes or []) if label else "the label is missing"
-            reading.bad_rows.add(rows.where(row), problem)
+            settings.bad_rows.add(rows.where(row), problem)
             rows.usable[row] = False
     return labels
 
 
 def unknown_label(label: str, classes: Sequence[str]) -> str:
-    listed = ", ".join(classes[:12]) + ", ..." * (len(classes) > 12)
+    listed = ", ".join(classes if len(classes) <= 12 else [*classes[:12], "..."])
     return f"the label {label!r} is not among those of the training data ({listed})"
 
 
-def _spelled(label: str, known: set[str] | None) -> str:
+def _as_class_name(label: str, known: set[str] | None) -> str:
     """`7.0` is `7`, `Cat` is `cat` if training had that alone, and `yes` is `1` if it had 0 and 1."""
     if _WHOLE_FLOAT.fullmatch(label) and (number := Decimal(label.replace(",", "."))) == number.to_integral():
         label = f"{number.to_integral():f}"

@@ -18,13 +18,15 @@ from jagline.recipes.classify._columns import (
     LABELS,
     NAME_THE_LABEL,
     PIXEL_LISTS,
+    blank_rows,
     cells,
     column_names,
     id_column,
     label_among,
     named_label,
+    note_columns,
 )
-from jagline.recipes.classify._rows import Form, Reading, Rows
+from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 
 _FEWEST_PIXELS = 16
 _CLEAR_GAP = 0.25
@@ -49,22 +51,26 @@ def _spaced(lists: pa.Array) -> pa.Array:
     return pc.if_else(pc.match_substring(text, " "), text, pc.replace_substring(text, ",", " "))
 
 
-def spread_out(chunks: Iterator[Chunk], name: str, reading: Reading) -> Iterator[Chunk]:
+def spread_out(chunks: Iterator[Chunk], name: str, settings: ReadSettings) -> Iterator[Chunk]:
     """The chunks with a column for each pixel in place of the list, beside the id and the label."""
     count = 0
     for chunk in chunks:
         lists = pc.split_pattern(_spaced(chunk.text(chunk.require(name))), " ")
-        lengths = pc.list_value_length(lists).to_numpy()
-        count = count or int(np.bincount(lengths).argmax())
+        lengths, blank = pc.list_value_length(lists).to_numpy(), blank_rows(chunk, settings)
+        count = count or int(np.bincount(lengths[~blank], minlength=1).argmax()) or math.prod(settings.form.shape)
         if count > MAX_ROW_ENTRIES:
             raise JaglineError(
                 f"{chunk.file}: {name} has {count:,} entries, and the limit is {MAX_ROW_ENTRIES:,}; give image files"
             )
+        if blank.any():
+            lists = pc.if_else(blank, pa.scalar(["0"] * count, lists.type), lists)
+            lengths = np.where(blank, count, lengths)
         for row in np.flatnonzero(lengths != count).tolist():
             chunk.bad_rows.add(chunk.where(row), f"{name} has {lengths[row]} pixels, and other rows have {count}")
         key, whole = id_column(chunk), lengths == count
-        label = label_among(chunk, reading, [other for other in chunk.columns if other not in (name, key)])
-        kept = {new: chunk.columns[old] for new, old in (("id", key), (reading.form.label or "label", label)) if old}
+        label = label_among(chunk, settings, [other for other in chunk.columns if other not in (name, key)])
+        note_columns(chunk, settings, [name, label])
+        kept = {new: chunk.columns[old] for new, old in (("id", key), (settings.form.label or "label", label)) if old}
         columns = {new: column.filter(whole) for new, column in kept.items()}
         lists = lists.filter(whole)
         columns |= {f"pixel {place + 1}": pc.list_element(lists, place) for place in range(count)}
@@ -72,18 +78,18 @@ def spread_out(chunks: Iterator[Chunk], name: str, reading: Reading) -> Iterator
             yield replace(chunk, columns=columns, lines=chunk.lines[whole])
 
 
-def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: Reading) -> Iterator[Rows]:
-    form, key = reading.form, id_column(first)
+def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+    form, key = settings.form, id_column(first)
     names = [name for name in first.columns if name != key]
-    label = named_label(first, reading)
+    label = named_label(first, settings)
     numbered = _numbered([name for name in names if name != label], form) if first.has_header else []
     if numbered:
         pixel_names = set(numbered)
-        label = label_among(first, reading, [name for name in names if name not in pixel_names])
+        label = label_among(first, settings, [name for name in names if name not in pixel_names])
     elif label is None and _shape(len(names), form) is None and _shape(len(names) - 1, form):
         end = form.label if form.label in ENDS else _label_end(file, names, form)
         label = names[ENDS[end]]
-    elif label is None and reading.need_label:
+    elif label is None and settings.need_label:
         first.require(*LABELS[:3], remedy=NAME_THE_LABEL)
     seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
     seen |= {"label": label} if label and first.has_header else {}
@@ -92,9 +98,11 @@ def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: R
         raise JaglineError(
             f"{file.name} has {len(names):,} columns of pixels, which make no square; give --size HEIGHTxWIDTH"
         )
-    scale = None
+    scale, pixel_names = None, set(names)
     for chunk in chain([first], rest):
+        note_columns(chunk, settings, [label], pixels=pixel_names)
         values = np.stack([chunk.numbers(chunk.require(name)) for name in names], 1)
+        values[blank_rows(chunk, settings)] = 0
         scale = scale or _scale(values, form)
         pixels = _as_bytes(chunk, names, values, scale)
         if form.interleaved:
@@ -102,7 +110,7 @@ def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], reading: R
         yield Rows(
             content=pixels.reshape(len(chunk), *shape),
             labels=cells(chunk, label),
-            ids=cells(chunk, key),
+            ids=cells(chunk, id_column(chunk)),
             where=chunk.where,
             usable=chunk.usable,
             seen=seen | ({"pixels": "0 to 1"} if scale > 1 else {}),
@@ -143,9 +151,10 @@ def _as_bytes(chunk: Chunk, names: list[str], values: np.ndarray, scale: int) ->
 
 
 def _label_end(file: InputFile, names: list[str], form: Form) -> str:
-    """A pixel's values are spread much like its neighbour's, and a label's are not.
+    """Whether the label is the first column or the last.
 
-    It reads on until that shows: in a file sorted by label, the first rows may have 0 at both ends.
+    A pixel's values are spread much like its neighbour's, and a label's are not. The file is read until that shows:
+    in a file sorted by label, the first rows may have 0 at both ends.
     """
     edges = np.empty((4, 0))
     for chunk in read_table(file, expected=column_names(form), bad_rows=BadRows(skip=True)):

@@ -8,23 +8,25 @@ from pathlib import Path
 import numpy as np
 
 from jagline import JaglineError
-from jagline.formats import InputFile, input_files
+from jagline.formats import InputFile, input_files, is_typed_table
 from jagline.recipes import say
 from jagline.recipes.classify import _binary
 from jagline.recipes.classify._pictures import is_picture
-from jagline.recipes.classify._rows import Reading, Rows
+from jagline.recipes.classify._rows import ReadSettings, Rows
 from jagline.recipes.classify._tables import listed_pictures, read_any_table
 
 _CLASS_NAMES = re.compile(r"(batches\.meta|_label_names)\.txt$")  # these come with CIFAR's files
 _PICTURES_AT_ONCE = 64
 
 
-def read_rows(paths: Sequence[str], reading: Reading, *, quiet: bool = False) -> Iterator[Rows]:
+def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = False) -> Iterator[Rows]:
     of_pictures = {path for path in paths if any(map(is_picture, input_files(path)))}
     idx_labels, idx_images = {}, 0
     for file in (file for path in paths if path not in of_pictures for file in input_files(path)):
-        idx_images += (magic := _magic(file)) in _binary.IDX_IMAGES
-        if magic == _binary.IDX_LABELS:
+        magic = _magic(file)
+        if magic in _binary.IDX_IMAGES:
+            idx_images += 1
+        elif magic == _binary.IDX_LABELS:
             idx_labels[file.name] = file
     if idx_labels and not idx_images:
         raise JaglineError(f"{next(iter(idx_labels))} holds labels alone; give the images file")
@@ -35,15 +37,15 @@ def read_rows(paths: Sequence[str], reading: Reading, *, quiet: bool = False) ->
         for file in input_files(path):
             if _magic(file) in _binary.IDX_IMAGES:
                 only = idx_images == 1
-                labels = _binary.labels_for(file, idx_labels, only_images=only) if reading.need_label else None
+                labels = _binary.labels_for(file, idx_labels, only_images=only) if settings.need_label else None
                 yield from _binary.read_idx_images(file, labels)
             elif label_bytes := _cifar_label_bytes(file):
                 yield from _binary.read_cifar(file, label_bytes)
             elif _is_table(file):
-                yield from read_any_table(file, reading)
+                yield from read_any_table(file, settings)
 
 
-def dependencies(paths: Sequence[str], reading: Reading) -> tuple[list[str], list[str]]:
+def dependencies(paths: Sequence[str], settings: ReadSettings) -> tuple[list[str], list[str]]:
     """What decides the rows besides the content of `paths`: further files, and names, which label and pair files."""
     further, names = [], []
     for path in paths:
@@ -57,7 +59,7 @@ def dependencies(paths: Sequence[str], reading: Reading) -> tuple[list[str], lis
                     names.append(file.name)
                     further += [beside.name] if (beside := _binary.labels_beside(file)) else []
                 elif not _cifar_label_bytes(file) and _is_table(file):
-                    further += listed_pictures(file, reading)
+                    further += listed_pictures(file, settings)
     return further, names + further
 
 
@@ -86,7 +88,7 @@ def _magic(file: InputFile) -> bytes:
 def _cifar_label_bytes(file: InputFile) -> int | None:
     if re.match(rb"\x80[\x02-\x05][}\x95]", _magic(file)):
         raise JaglineError(f"{file.name} is a pickle, which is never loaded; for CIFAR, use the binary version")
-    return None if _magic(file) in (_binary.IDX_LABELS, b"PAR1", b"\x89HDF") else _binary.cifar_label_bytes(file)
+    return None if _magic(file) == _binary.IDX_LABELS or is_typed_table(file) else _binary.cifar_label_bytes(file)
 
 
 def _is_table(file: InputFile) -> bool:

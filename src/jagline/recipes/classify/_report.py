@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 import jagline as jl
+from jagline.recipes.classify._defaults import scoring_batch
 from jagline.recipes.classify._encoding import Encoding
-from jagline.recipes.classify._training import scoring_batch
 from jagline.recipes.classify._transform import Transform
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 

@@ -1,7 +1,7 @@
 """What the readers are told, and what they yield."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.formats import BadRows, InputFile
+from jagline.recipes import Source
 
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
-    """How files become a store's rows. The training files settle it, and all later files are read to match."""
+    """How files become a store's rows. The training files decide it, and all later files are read to match."""
 
     kind: Literal["images", "text"] | None = None
     size: tuple[int, int] | None = None
@@ -23,7 +24,7 @@ class Form:
     label: str | None = None
     text: str | None = None
     seen: Mapping[str, str] = field(default_factory=dict)
-    """What the training files were like, for later files that leave it open."""
+    """What the training files were like, such as which column held the text, for later files that leave it open."""
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Form":
@@ -34,6 +35,10 @@ class Form:
         assert self.channels is not None and self.size is not None
         return self.channels, *self.size
 
+    def trained_column(self, role: Literal["text", "label"]) -> str:
+        """The name that this column had in training. A position in a file without a header is no name."""
+        return role if self.seen.get("header") == "no" else self.seen.get(role, role)
+
     def describe(self) -> str:
         if self.kind == "text":
             return f"texts of up to {self.max_words} words"
@@ -42,17 +47,35 @@ class Form:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadSettings:
+    """What the readers need for one pass over a source. A pass that only looks ahead has `bad_rows` of its own."""
+
     form: Form
+    source: Source
     bad_rows: BadRows
-    need_label: bool
-    image_root: Path | None = None
     classes_known: bool = False
+
+    @classmethod
+    def of(cls, form: Form, source: Source) -> "ReadSettings":
+        form = replace(form, label=source.options.label or form.label)
+        return cls(form=form, source=source, bad_rows=source.bad_rows)
+
+    @property
+    def need_label(self) -> bool:
+        return self.source.labelled
+
+    @property
+    def image_root(self) -> Path | None:
+        return self.source.options.image_root
 
 
 @dataclass(kw_only=True)
 class Rows:
-    """Consecutive examples: bytes of [rows, channels, height, width], image files not yet decoded, or strings."""
+    """Consecutive examples.
+
+    `content` is bytes of [rows, channels, height, width], strings, or image files that are not yet decoded. None in
+    place of a file gives a black image.
+    """
 
     content: np.ndarray | list[InputFile | None] | pa.Array
     labels: list[str] | None

@@ -4,6 +4,8 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress, takewhile
@@ -13,8 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines, read_table
+from jagline.formats import BadRows, Chunk, InputFile, input_files, is_typed_table, read_lines, read_table
 from jagline.recipes.classify._columns import (
+    blank_rows,
     cells,
     column_names,
     id_column,
@@ -22,45 +25,47 @@ from jagline.recipes.classify._columns import (
     longest_text,
     named_label,
     named_texts,
+    note_columns,
+    usual_text,
 )
 from jagline.recipes.classify._pictures import SUFFIX
 from jagline.recipes.classify._pixels import holds_pixels, pixel_list_column, read_pixels, spread_out
-from jagline.recipes.classify._rows import Reading, Rows
+from jagline.recipes.classify._rows import ReadSettings, Rows
 
 _PATH_AND_LABEL = re.compile(rf"(.+?{SUFFIX})(?:\s+(.*))?")
 _MOST_LIST_COLUMNS = 100
 
 
-def read_any_table(file: InputFile, reading: Reading) -> Iterator[Rows]:
-    chunks = _chunks(file, reading)
+def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[Rows]:
+    chunks = _chunks(file, settings)
     if (first := next(chunks, None)) is None:
         return
-    may_be_pixels = reading.form.kind != "text" and not named_texts(first, reading.form)
+    may_be_pixels = settings.form.kind != "text" and not named_texts(first, settings)
     if may_be_pixels and (lists := pixel_list_column(first)):
-        chunks = spread_out(chain([first], chunks), lists, reading)
-        yield from read_pixels(file, next(chunks), chunks, reading)
-    elif pictures := _picture_column(first, reading):
+        chunks = spread_out(chain([first], chunks), lists, settings)
+        yield from read_pixels(file, next(chunks), chunks, settings)
+    elif pictures := _picture_column(first, settings):
         for chunk in chain([first], chunks):
-            yield _picture_rows(chunk, pictures, reading)
+            yield _picture_rows(chunk, pictures, settings)
     elif may_be_pixels and holds_pixels(first):
-        yield from read_pixels(file, first, chunks, reading)
+        yield from read_pixels(file, first, chunks, settings)
     else:
-        yield from _text_rows(first, chunks, reading)
+        yield from _text_rows(first, chunks, settings)
 
 
-def listed_pictures(file: InputFile, reading: Reading) -> Iterator[str]:
+def listed_pictures(file: InputFile, settings: ReadSettings) -> Iterator[str]:
     """The images that a list names, or nothing for any other table."""
-    chunks = _chunks(file, replace(reading, bad_rows=BadRows(skip=True)))
+    chunks = _chunks(file, replace(settings, bad_rows=BadRows(skip=True)))
     first = next(chunks, None)
-    if first is not None and (name := _picture_column(first, reading)) and not _holds_bytes(first, name):
+    if first is not None and (name := _picture_column(first, settings)) and not _holds_bytes(first, name):
         for chunk in chain([first], chunks):
-            yield from filter(None, (_located(path, chunk, reading) for path in _paths_and_labels(chunk, name)[0]))
+            yield from filter(None, (_located(path, chunk, settings) for path in _paths_and_labels(chunk, name)[0]))
 
 
-def _chunks(file: InputFile, reading: Reading) -> Iterator[Chunk]:
-    """Without the empty columns that separators at the end of rows make."""
+def _chunks(file: InputFile, settings: ReadSettings) -> Iterator[Chunk]:
+    """The file's chunks, without the empty columns that separators at the end of rows make."""
     spare = None
-    for chunk in _whole_chunks(file, reading):
+    for chunk in _whole_chunks(file, settings):
         if spare is None:
             spare = list(takewhile(partial(_is_spare, chunk), list(chunk.columns)[:0:-1]))
         chunk.columns = {name: column for name, column in chunk.columns.items() if name not in spare}
@@ -71,25 +76,46 @@ def _is_spare(chunk: Chunk, name: str) -> bool:
     return chunk.format == "csv" and name.startswith("column_") and not any(chunk.text(name).to_pylist())
 
 
-def _whole_chunks(file: InputFile, reading: Reading) -> Iterator[Chunk]:
+def _whole_chunks(file: InputFile, settings: ReadSettings) -> Iterator[Chunk]:
     """The file's chunks, with a first line that only looks like a header kept as a row."""
-    form = reading.form
-    read = partial(read_table, file, expected=column_names(form), bad_rows=reading.bad_rows)
+    form = settings.form
+    read = partial(
+        read_table,
+        file,
+        expected=column_names(form),
+        keep_empty_rows=not settings.need_label,
+        bad_rows=settings.bad_rows,
+    )
+    if is_typed_table(file):
+        return read()
+    predicts_texts = form.kind == "text" and not settings.need_label
+    if predicts_texts and _has_a_text_on_each_line(file, settings):
+        return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=settings.bad_rows))
     first = next(read(bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
     if first is not None and first.format != "csv":
         return read()
     names = list(first.columns) if first else []
-    if form.kind == "text" and not reading.need_label and not (first and named_texts(first, form)):
-        with file.open() as stream:
-            plain = file.name.lower().endswith(".txt") and b"\t" not in stream.read(4096)
-        if plain:  # commas in it are punctuation
-            return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=reading.bad_rows))
-        if len(names) <= 1:
-            return read(header=False)
-    if first and form.seen.get("header") == "no" and not named_texts(first, replace(form, text=None)):
+    if predicts_texts and not (first and named_texts(first, settings)) and len(names) <= 1:
+        return read(header=False)
+    if first and form.seen.get("header") == "no" and not usual_text(first, form):
         return read(header=False)
     is_row = first is None or any(map(_PATH_AND_LABEL.fullmatch, names))
     return read(header=False if is_row and _names_a_picture(file) else None)
+
+
+def _has_a_text_on_each_line(file: InputFile, settings: ReadSettings) -> bool:
+    """Commas in a .txt file without tabs are punctuation, unless a header or this command's `--columns` names them."""
+    if not file.name.lower().endswith(".txt") or settings.source.options.columns:
+        return False
+    lines = next(read_lines(file, block_bytes=4096), None)
+    if lines is not None and any("\t" in line for line in lines.text("line").to_pylist()):
+        return False
+    unnamed = copy(file)
+    unnamed.columns = ()  # without those that the run was trained with
+    with suppress(JaglineError):  # prose need not parse as a table
+        for first in read_table(unnamed, expected=column_names(settings.form), bad_rows=BadRows(skip=True)):
+            return first.format == "csv" and not named_texts(first, settings)
+    return True
 
 
 def _names_a_picture(file: InputFile) -> bool:
@@ -97,10 +123,10 @@ def _names_a_picture(file: InputFile) -> bool:
     return lines is not None and bool(re.search(SUFFIX, lines.text("line")[0].as_py()))
 
 
-def _picture_column(chunk: Chunk, reading: Reading) -> str | None:
-    if reading.form.kind == "text" or len(chunk.columns) > _MOST_LIST_COLUMNS:
+def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
+    if settings.form.kind == "text" or len(chunk.columns) > _MOST_LIST_COLUMNS:
         return None
-    if reading.form.kind is None and named_texts(chunk, reading.form):
+    if settings.form.kind is None and named_texts(chunk, settings):
         return None
     for name in chunk.columns:
         if _holds_bytes(chunk, name):
@@ -122,43 +148,49 @@ def _paths_and_labels(chunk: Chunk, name: str) -> tuple[list[str], list[str]]:
     return paths, [(match and match[2]) or "" for match in matches]
 
 
-def _located(path: str, chunk: Chunk, reading: Reading) -> str | None:
-    roots = [reading.image_root] if reading.image_root else [Path(chunk.file).parent, Path()]
+def _located(path: str, chunk: Chunk, settings: ReadSettings) -> str | None:
+    roots = [settings.image_root] if settings.image_root else [Path(chunk.file).parent, Path()]
     # A file system may keep accents apart from their letters, as cells never do.
     spellings = [each for one in (path, unicodedata.normalize("NFD", path)) for each in (one, one.replace("\\", "/"))]
     places = (root / spelling for root in roots for spelling in spellings)
     return next((str(place) for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - Path raises on a long name
 
 
-def _picture_rows(chunk: Chunk, name: str, reading: Reading) -> Rows:
+def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
     key, files = id_column(chunk), list[InputFile | None]()
-    ids, labels = cells(chunk, key), None
+    ids, labels, label, blank = cells(chunk, key), None, None, blank_rows(chunk, settings)
     if _holds_bytes(chunk, name):
         for row, content in enumerate(chunk.columns[name].to_pylist()):
-            files.append(InputFile(chunk.where(row), partial(pa.BufferReader, content or b"")))
+            files.append(None if blank[row] else InputFile(chunk.where(row), partial(pa.BufferReader, content or b"")))
     else:
         ids, labels = _paths_and_labels(chunk, name)
         for row, path in enumerate(ids):
-            if (place := _located(path, chunk, reading)) is None:
-                reading.bad_rows.add(chunk.where(row), f"there is no image {path!r} (--image-root names its folder)")
+            if (place := _located(path, chunk, settings)) is None and not blank[row]:
+                settings.bad_rows.add(chunk.where(row), f"there is no image {path!r} (--image-root names its folder)")
                 chunk.usable[row] = False
             files.append(next(input_files(place)) if place else None)
     if len(chunk.columns) > 1:
         others = [other for other in chunk.columns if other not in (name, key)]
-        labels = cells(chunk, label_among(chunk, reading, others))
+        label = label_among(chunk, settings, others)
+        labels = cells(chunk, label)
+    note_columns(chunk, settings, [name, label, f"{name.removesuffix('.bytes')}.path"])  # as Hugging Face stores images
     return Rows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
 
 
-def _unnamed_text(chunk: Chunk, free: list[str], reading: Reading) -> str:
+def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
     """Once training has named the text's column, another stands in only if it is the one column of words."""
-    trained = reading.form.seen.get("text")
-    if trained and chunk.has_header and sum(chunk.is_number(name)[1].any() for name in free) != 1:
+    if "text" not in settings.form.seen or not chunk.has_header:
+        return longest_text(chunk, free)
+    trained = settings.form.trained_column("text")
+    with_words = [name for name in free if chunk.is_number(name)[1].any()]
+    if len(with_words) != 1:
         return chunk.require(trained, remedy="It held the text in training")
-    return longest_text(chunk, free)
+    settings.source.check_columns(chunk.file, stand_ins={trained: with_words[0]})
+    return with_words[0]
 
 
 def _reject_totals(chunk: Chunk, texts: pa.Array, labels: list[str], classes: set[str]) -> None:
-    """A row of totals or units must not become a class. `classes` gathers the labels of rows with text."""
+    """Keep a row of totals or units from becoming a class. `classes` gathers the labels of the rows with text."""
     empty = pc.equal(pc.utf8_trim_whitespace(texts), "").to_numpy(zero_copy_only=False)
     classes.update(compress(labels, ~empty))
     if empty.any():
@@ -168,24 +200,29 @@ def _reject_totals(chunk: Chunk, texts: pa.Array, labels: list[str], classes: se
         )
 
 
-def _text_rows(first: Chunk, rest: Iterator[Chunk], reading: Reading) -> Iterator[Rows]:
-    if reading.form.kind == "images":
+def _text_rows(first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+    if settings.form.kind == "images":
         raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
-    key, named = id_column(first), named_label(first, reading)
+    key, named = id_column(first), named_label(first, settings)
     free = [name for name in first.columns if name not in (key, named)]
-    texts = named_texts(first, reading.form) or [_unnamed_text(first, free, reading)]
-    label = label_among(first, reading, [name for name in free if name not in texts])
-    seen = {"text": texts[0], "header": "yes" if first.has_header else "no"} | ({"label": label} if label else {})
+    texts = named_texts(first, settings) or [_unnamed_text(first, free, settings)]
+    label = label_among(first, settings, [name for name in free if name not in texts])
+    seen = {"text": texts[0], "header": "yes" if first.has_header else "no"}
+    if label:
+        seen["label"] = label
     classes: set[str] = set()
     for chunk in chain([first], rest):
-        content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in texts), " ")
-        if (labels := cells(chunk, label)) and not reading.classes_known:
+        found = [chunk.find(name) or name for name in texts]  # a JSON key may first come in a later chunk
+        note_columns(chunk, settings, [*found, label])
+        content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in found), " ")
+        if (labels := cells(chunk, label)) and not settings.classes_known:
             _reject_totals(chunk, content, labels, classes)
         yield Rows(
             content=content,
             labels=labels,
-            ids=cells(chunk, key),
+            ids=cells(chunk, id_column(chunk)),
             where=chunk.where,
             usable=chunk.usable,
             seen=seen,
         )
+    settings.source.check_columns(chunk.file, missing=chunk.never_seen(texts))

@@ -35,9 +35,11 @@ class Transform:
         return ready
 
     def _table_rows(self, keys: np.ndarray) -> Tensor:
-        after = np.searchsorted(self._words, keys, "right")
-        known = self._words[after - 1] == keys if len(self._words) else False
-        return torch.from_numpy(after * known)
+        """A known word's place in the sorted vocabulary, counted from 1, and 0 for any other."""
+        rows = np.searchsorted(self._words, keys, "right")
+        if len(self._words):
+            rows[self._words[rows - 1] != keys] = 0
+        return torch.from_numpy(rows)
 
 
 def augmented(images: Tensor, how: str, generator: torch.Generator) -> Tensor:
@@ -58,8 +60,9 @@ def augmented(images: Tensor, how: str, generator: torch.Generator) -> Tensor:
 
 def input_size(height: int, width: int) -> tuple[int, int]:
     """The size that `augmented` gives."""
-    large = max(height, width) > SMALL_SIDE
-    return height - large * int(height * _SHIFT), width - large * int(width * _SHIFT)
+    if max(height, width) <= SMALL_SIDE:
+        return height, width
+    return height - int(height * _SHIFT), width - int(width * _SHIFT)
 
 
 def _window(side: int, count: int, generator: torch.Generator | None, *, cut: bool) -> Tensor:
@@ -69,7 +72,7 @@ def _window(side: int, count: int, generator: torch.Generator | None, *, cut: bo
         starts = torch.full((count, 1), margin // 2)
     else:
         starts = torch.randint(0 if cut else -margin, margin + 1, (count, 1), generator=generator)
-    return (starts + torch.arange(side - cut * margin)).clamp_(0, side - 1)
+    return (starts + torch.arange(side - margin if cut else side)).clamp_(0, side - 1)
 
 
 def _warped(images: Tensor, generator: torch.Generator) -> Tensor:

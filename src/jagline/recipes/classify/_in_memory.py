@@ -11,37 +11,38 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.formats import InputFile, MemoryRows, column_key, read_table
-from jagline.recipes.classify._columns import PIXEL_LISTS, cells, id_column, label_among
+from jagline.recipes.classify._columns import PIXEL_LISTS, cells, id_column, label_among, note_columns
 from jagline.recipes.classify._pictures import UnreadableImage, decoded, reshaped
-from jagline.recipes.classify._rows import Form, Reading, Rows
+from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 from jagline.recipes.classify._tables import read_any_table
 
 _FEWEST_PIXELS = 16
 
 
-def given_rows(rows: MemoryRows, reading: Reading) -> Iterator[Rows]:
-    name = _image_column(rows) if reading.form.kind == "images" else None
+def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]:
+    name = _image_column(rows) if settings.form.kind == "images" else None
     if name is None:
         rows.refuse_columns()
-        yield from read_any_table(rows.file(), reading)
+        yield from read_any_table(rows.file(), settings)
         return
     images = rows.cells(name)
-    for chunk in read_table(rows.replaced(name, [""] * len(rows)).file(), bad_rows=reading.bad_rows):
-        content = np.zeros((len(chunk), *reading.form.shape), np.uint8)
+    for chunk in read_table(rows.replaced(name, [""] * len(rows)).file(), bad_rows=settings.bad_rows):
+        content = np.zeros((len(chunk), *settings.form.shape), np.uint8)
         for row, number in enumerate(chunk.lines.tolist()):
             try:
-                content[row] = _fitted(images[number - 1], reading.form)
+                content[row] = _fitted(images[number - 1], settings.form)
             except UnreadableImage as error:
-                reading.bad_rows.add(chunk.where(row), str(error))
+                settings.bad_rows.add(chunk.where(row), str(error))
                 chunk.usable[row] = False
         key = id_column(chunk)
-        label = label_among(chunk, reading, [other for other in chunk.columns if other not in (str(name), key)])
+        label = label_among(chunk, settings, [other for other in chunk.columns if other not in (str(name), key)])
+        note_columns(chunk, settings, [str(name), label])
         labels, ids = cells(chunk, label), cells(chunk, key)
         yield Rows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
 
 
 def _image_column(rows: MemoryRows) -> Any:
-    """Paths, pixels as text and a column for each pixel are left to the reader of tables."""
+    """The column of whole images, if any. The reader of tables takes paths, pixels as text and pixel columns."""
     for name in sorted(rows.names, key=lambda name: column_key(str(name)) not in PIXEL_LISTS):
         first = next((cell for cell in rows.cells(name) if cell is not None and not isinstance(cell, float)), None)
         named = column_key(str(name)) in PIXEL_LISTS
