@@ -19,7 +19,7 @@ from jagline.formats._strings import composed, shown
 
 ID_COLUMNS = ("id", "row_id", "sample_id", "instance_id", "impression_id", "request_id", "uuid")
 TYPE_SUFFIX = re.compile(r"(?<=.):(token|float)(?P<is_list>_seq)?$")
-_PLACES_KEPT = 5
+_EXAMPLES_KEPT = 5
 _POSITION = re.compile(r"column([1-9][0-9]{0,8})")
 _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 
@@ -47,7 +47,7 @@ class BadRows:
                 advice = "Check the input and the options, since skipping such rows would leave few or none"
             raise JaglineError(f"{where}: {problem}. {advice}")
         self.count += 1
-        if len(self.examples) < _PLACES_KEPT:
+        if len(self.examples) < _EXAMPLES_KEPT:
             self.examples.append(f"{where}: {problem}")
 
     def report(self) -> None:
@@ -104,6 +104,8 @@ class Chunk:
 
     def reject(self, rows: np.ndarray, problem: Callable[[int], str]) -> None:
         """Report the rows of a boolean mask as bad. `problem(row)` says what is wrong with one of them."""
+        if not np.count_nonzero(rows):
+            return
         rejected = np.flatnonzero(rows & self.usable).tolist()
         for row in rejected:
             self.bad_rows.add(self.where(row), problem(row), most_rows=2 * len(rejected) > len(self))

@@ -1,6 +1,6 @@
 """CSV, TSV and other separated text, as columns of strings.
 
-A block whose lines are all regular rows goes to a kernel or, with quotes, to pyarrow. That cannot say on which line a
+A block whose lines are all regular rows goes to a kernel or, with quotes, to pyarrow. Neither can say on which line a
 row starts, so a block with a cell of several lines, a stray quote or a bad row goes to Python's csv module.
 """
 

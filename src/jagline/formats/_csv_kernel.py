@@ -1,4 +1,8 @@
-"""Separated text without quotes to columns: the bulk of a large log, several times faster than a full CSV parser."""
+"""Separated text without quotes to columns, which is the bulk of a large log.
+
+pyarrow's CSV reader could do this, but packing Criteo-like lines (benchmarks/packing.py) then takes about twice the
+processor time that pandas needs to read and factorize them. With this kernel it takes about the same.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +33,7 @@ def split_cells(data: bytes, lines: int, separator: str, width: int) -> list[pa.
 
 @kernel
 def _find_cells(text: np.ndarray, separator: int, starts: np.ndarray) -> int:
-    """Note where each cell starts, and one more would. Returns their number, or -1 if `starts` is too short."""
+    """Fill `starts` with where each cell starts, then the text's end. Returns the cells' number, or -1 if too many."""
     address, out, count = np.int64(text.ctypes.data), pointer(np.int64(starts.ctypes.data), np.int32), 0
     out[0] = 0
     for window in range(0, len(text), _WINDOW):

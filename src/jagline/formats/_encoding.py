@@ -3,13 +3,14 @@
 import codecs
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import IO
 
 from charset_normalizer import CharsetMatch, from_bytes
 
 from jagline._errors import JaglineError
+from jagline._messages import say_once
 from jagline.formats._strings import shown
 
 _HEAD_BYTES = 4096
@@ -22,43 +23,39 @@ _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
 
 
-def utf8_of(
-    name: str, stream: IO[bytes], size: int, given: str | None, notify: Callable[[str], None]
-) -> Iterator[bytes]:
+def utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iterator[bytes]:
     """The stream as valid UTF-8 without a byte-order mark, from about `size` bytes at a time.
 
     ASCII is passed on as it is, and the encoding is judged from the bytes that start at the first other one. So a file
-    is read once, and reads the same however late its first accent comes.
+    is read once, and reads the same however late its first accent comes. `given` is the value of `--encoding`.
     """
     head = stream.read(_HEAD_BYTES)
     pieces = _in_pieces(head + stream.read(max(0, size - len(head))), stream, size)
-    offset, rest = 0, b""
-    if b"\0" in head or not _extends_ascii(given):  # UTF-16 and UTF-32 can consist of bytes below 128 too
-        rest, start = next(pieces, b""), 0
-    else:
-        for piece in pieces:
-            if not piece.isascii():
-                rest = piece
-                break
-            offset += len(piece)
-            yield piece
-        start = _first_non_ascii(rest)
-    if not rest:
+    has_nul, offset = b"\0" in head, 0
+    passes_ascii = _extends_ascii(given) and not has_nul  # UTF-16 and UTF-32 can consist of bytes below 128 too
+    while (piece := next(pieces, b"")) and passes_ascii and piece.isascii():
+        offset += len(piece)
+        yield piece
+    if not piece:
         return
-    ahead, held = [rest], len(rest) - start
+    start = _first_non_ascii(piece) if passes_ascii else 0
+    ahead, held = [piece], len(piece) - start
     while held <= _SAMPLE_BYTES and (piece := next(pieces, b"")):
         ahead.append(piece)
         held += len(piece)
-    content = b"".join(ahead)
-    match = _best_match(_whole_characters(content[start:]), at_top=offset + start == 0)
-    encoding = _chosen_encoding(name, match, given, has_nul=b"\0" in head)
-    if encoding == _WINDOWS_1252 and given is None:
-        start = _first_non_ascii(content)
-        example = shown(content[start : start + 40].decode(encoding, "replace").splitlines()[0])
-        notify(f"{name} is not Unicode, and is read as Windows-1252: {example}. If that looks wrong, {_NAME_IT}")
-    elif given not in (None, encoding) and not str(given).startswith("utf"):
-        notify(f"{name} is Unicode, so --encoding {given} is not used for it")
+    sample = _whole_characters(b"".join(ahead)[start:])
+    encoding = _chosen_encoding(name, _best_match(sample, at_top=offset + start == 0), given, has_nul=has_nul)
+    _tell_of_guess(name, encoding, given, sample)
     yield from _decoded(name, chain(ahead, pieces), encoding, offset)
+
+
+def _tell_of_guess(name: str, encoding: str, given: str | None, sample: bytes) -> None:
+    if given is None and encoding == _WINDOWS_1252:
+        example = shown(sample[_first_non_ascii(sample) :][:40].decode(encoding).splitlines()[0])
+        notice = f"{name} is not Unicode, and is read as Windows-1252: {example}. If that looks wrong, {_NAME_IT}"
+        say_once(notice, topic="encoding")
+    elif given is not None and given != encoding and not given.startswith("utf"):
+        say_once(f"{name} is Unicode, so --encoding {given} is not used for it", topic="unicode")
 
 
 def _in_pieces(start: bytes, stream: IO[bytes], size: int) -> Iterator[bytes]:
@@ -96,6 +93,7 @@ def _best_match(sample: bytes, *, at_top: bool) -> CharsetMatch | None:
 
 
 def _plausibility(match: CharsetMatch) -> tuple[bool, bool, int, float, bool]:
+    """A byte-order mark settles it. Otherwise the right reading has line ends, the fewest NULs and the most ASCII."""
     text = str(match)
     ascii_share = len(text.encode("ascii", "ignore")) / max(len(text), 1)
     return match.bom, "\n" in text or "\r" in text, -text.count("\0"), ascii_share, match.encoding == _UTF_8

@@ -6,14 +6,13 @@ import lzma
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from jagline._errors import JaglineError
 from jagline._files import explaining_os_errors
-from jagline._messages import quietly, say_once
+from jagline._messages import quietly
 from jagline.formats._encoding import utf8_of
 from jagline.formats._limits import MAX_UNPACK_RATIO, MAX_WHOLE_TEXT_BYTES, unpacked_limit
 from jagline.formats._text import BLOCK_BYTES, Block, whole_lines, with_lf
@@ -58,20 +57,17 @@ class InputFile:
             for pattern, decompressor in _DECOMPRESSORS.items():
                 if re.match(pattern, magic):
                     stream, limit = stack.enter_context(decompressor(stored)), unpacked_limit(limit)
-            yield io.BufferedReader(_Checked(self.name, stream, limit, seekable=stream is stored))
+            yield io.BufferedReader(_BoundedStream(self.name, stream, limit, seekable=stream is stored))
 
     def read_text(self) -> str:
         """The whole text, with LF line ends."""
         text = bytearray()
         with self.open() as stream:
-            for piece in self._text_pieces(stream, BLOCK_BYTES):
+            for piece in with_lf(utf8_of(self.name, stream, BLOCK_BYTES, self.encoding)):
                 text += piece
                 if len(text) > MAX_WHOLE_TEXT_BYTES:
                     raise JaglineError(f"{self.name} is read whole, and is over the limit of 1 GiB for that; split it")
         return text.decode()
-
-    def _text_pieces(self, stream: IO[bytes], size: int) -> Iterator[bytes]:
-        return with_lf(utf8_of(self.name, stream, size, self.encoding, partial(say_once, topic="encoding")))
 
 
 def head(file: InputFile, size: int) -> bytes:
@@ -81,7 +77,7 @@ def head(file: InputFile, size: int) -> bytes:
 
 def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Generator[Block, None, None]:
     with file.open() as stream:
-        yield from whole_lines(file.name, file._text_pieces(stream, size))
+        yield from whole_lines(file.name, with_lf(utf8_of(file.name, stream, size, file.encoding)))
 
 
 class FirstLines(NamedTuple):
@@ -110,7 +106,7 @@ def first_lines(file: InputFile) -> FirstLines:
     return FirstLines(first_line, lines[:1000])
 
 
-class _Checked(io.RawIOBase):
+class _BoundedStream(io.RawIOBase):
     """Turns a decompressor's failures into errors that name the file, and bounds what it may unpack."""
 
     def __init__(self, name: str, stream: Any, limit: int, *, seekable: bool) -> None:

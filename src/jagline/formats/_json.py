@@ -108,6 +108,7 @@ def _problem(error: Exception) -> str:
 
 
 def flat_row(value: Any, *, may_nest: bool) -> dict[str, Any]:
+    """An object with inner objects spread into keys such as `user.age`. Any other value raises ValueError."""
     if not isinstance(value, dict):
         raise ValueError("a row must be a JSON object, in braces")
     if not may_nest:
@@ -162,6 +163,7 @@ def _keys_by_column(name: str, rows: list[dict[str, Any]]) -> dict[str, list[str
     first: dict[str, str] = {}
     known = {key: first.setdefault(column_key(key), key) for key in keys}
     respelled = {key for key in keys if known[key] != key}
+    # Two spellings within one row are two columns.
     apart = {key for row in rows for key in respelled.intersection(row) if known[key] in row} if respelled else set()
     columns: dict[str, list[str]] = {}
     for key in keys:
@@ -222,10 +224,16 @@ def _values(rows: list[dict[str, Any]], keys: list[str]) -> list[Any]:
 def _column(values: list[Any]) -> pa.Array:
     kinds = set(map(type, values))
     if list in kinds:
-        lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
+        lists = list(map(_as_list, values))
         offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, _strings(list(chain.from_iterable(lists))))
     return _strings(values)
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _strings(values: list[Any]) -> pa.Array:
@@ -238,5 +246,7 @@ def _strings(values: list[Any]) -> pa.Array:
 
 def _as_text(value: Any) -> str:
     """What lies inside a list's items stays JSON text. Half a surrogate pair, which UTF-8 lacks, stays an escape."""
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

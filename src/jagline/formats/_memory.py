@@ -13,7 +13,7 @@ import pyarrow as pa
 from jagline._errors import JaglineError
 from jagline.formats._chunk import column_key
 from jagline.formats._input_file import InputFile
-from jagline.formats._memory_file import MemoryFile, plain
+from jagline.formats._memory_file import MemoryFile, json_value
 
 _TAKEN = "give a dict, dicts, a pandas or Polars frame, a pyarrow Table, or paths"
 
@@ -38,7 +38,11 @@ class MemoryRows:
 
     def refuse_columns(self) -> None:
         """For a recipe whose rows have a cell that is no list: one dict of lists was meant as columns."""
-        if self._is_one_dict and self.names and all(isinstance(plain(cell), list) for cell in self._rows[0].values()):
+        if (
+            self._is_one_dict
+            and self.names
+            and all(isinstance(json_value(cell), list) for cell in self._rows[0].values())
+        ):
             raise JaglineError(
                 "a dict is one row, but each of this one's values is a list. For columns, pass a frame or "
                 "pyarrow.table(columns); if it is one row, pass it in a list"
@@ -64,7 +68,7 @@ class MemoryRows:
         for name in self.names if by_key and not isinstance(self._rows, pa.Table) else ():
             if (separator := by_key.get(column_key(str(name)))) is None:
                 continue
-            cells = list(map(plain, self.cells(name)))
+            cells = list(map(json_value, self.cells(name)))
             if {str, list} <= set(map(type, cells)):
                 rows = rows.replaced(name, [_joined(cell, separator) for cell in cells])
         return rows

@@ -45,7 +45,9 @@ class MemoryFile(InputFile):
         objects = []
         for number, row in enumerate(self._rows, 1):
             try:
-                cells = {str(key): cell if type(cell) is str else _as_parsed(plain(cell)) for key, cell in row.items()}
+                cells = {
+                    str(key): cell if type(cell) is str else _as_parsed(json_value(cell)) for key, cell in row.items()
+                }
                 objects.append(flat_row(cells, may_nest=not {dict, list}.isdisjoint(map(type, cells.values()))))
             except (ValueError, RecursionError) as error:
                 problem = TOO_DEEP if isinstance(error, RecursionError) else error
@@ -58,7 +60,7 @@ class MemoryFile(InputFile):
     @cached_property
     def _written(self) -> pa.Buffer | bytes:
         if not isinstance(self._rows, pa.Table):
-            return "".join(json.dumps(plain(row)) + "\n" for row in self._rows).encode()
+            return "".join(json.dumps(json_value(row)) + "\n" for row in self._rows).encode()
         sink = pa.BufferOutputStream()
         try:
             pq.write_table(self._rows, sink, compression="none", use_dictionary=False, write_statistics=False)
@@ -82,23 +84,25 @@ def _as_parsed(value: Any) -> Any:
     return {key: _as_parsed(item) for key, item in value.items()}
 
 
-def plain(value: Any) -> Any:
+def json_value(value: Any) -> Any:
     """A JSON value. A whole float loses its fraction, since pandas makes floats of ids once one is missing."""
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, (float, np.floating)):
         number = float(str(value))  # through its shortest text, a float32 0.1 is the 0.1 of a file
-        return None if math.isnan(number) else int(number) if number.is_integer() and abs(number) < 2**63 else number
+        if number.is_integer() and abs(number) < 2**63:
+            return int(number)
+        return None if math.isnan(number) else number
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): json_value(item) for key, item in value.items()}
     if isinstance(value, np.datetime64):  # whose `tolist` may be a count of nanoseconds
         return None if np.isnat(value) else str(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, (list, tuple, set, frozenset, range)):
-        return [plain(item) for item in value]
+        return [json_value(item) for item in value]
     if hasattr(value, "tolist"):  # numpy, torch, pandas and Arrow
-        return plain(value.tolist())
+        return json_value(value.tolist())
     if isinstance(value, Sequence):
-        return plain(list(value))
+        return json_value(list(value))
     return None if type(value).__name__ in ("NAType", "NaTType") else str(value)

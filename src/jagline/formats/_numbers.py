@@ -35,6 +35,9 @@ _SHOWS_POINT = re.compile(rf"{_NOT_EITHER}([-+]?[0-9]*\.[0-9]+{_EXPONENT}|{_WITH
 _SHOWS_COMMA = re.compile(rf"{_NOT_EITHER}{_WITH_COMMA}$")
 _WHOLE, _ROUND_THOUSANDS = re.compile(r"(?m)^-?[1-9][0-9]*$"), re.compile(r"(?m)^-?[1-9][0-9]{0,2}\.[0-9]{2}0$")
 
+# By whether a column shows a decimal point, and a decimal comma.
+_MARK_SHOWN: dict[tuple[bool, bool], Mark] = {(True, False): "point", (False, True): "comma", (True, True): "unknown"}
+
 
 class Numbers(NamedTuple):
     values: np.ndarray
@@ -49,9 +52,9 @@ def is_number(cell: str) -> bool:
 def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark]:
     """Each column's decimal mark, from its first cells, else from the other columns and the separator."""
     texts = ["\n".join(cell for cell in cells if len(cell) < 40) for cells in columns]
-    points = ["." in text or "," in text for text in texts]
-    commas = [marked and bool(_SHOWS_COMMA.search(text)) for marked, text in zip(points, texts, strict=True)]
-    points = [marked and bool(_SHOWS_POINT.search(text)) for marked, text in zip(points, texts, strict=True)]
+    texts = [text if "." in text or "," in text else "" for text in texts]  # the others need no search
+    commas = [bool(_SHOWS_COMMA.search(text)) for text in texts]
+    points = [bool(_SHOWS_POINT.search(text)) for text in texts]
     otherwise: Mark = "unknown"
     if separator == ";" and any(commas) and not any(points):
         otherwise = "comma"
@@ -61,10 +64,7 @@ def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark
         otherwise = "unsure"
     elif any(_ROUND_THOUSANDS.search(text) and _WHOLE.search(text) for text in texts if "." in text):
         otherwise = "unsure"  # whatever writes 17 without decimals does not write 1.5 as 1.500
-    return [
-        otherwise if not (point or comma) else "unknown" if point and comma else "point" if point else "comma"
-        for point, comma in zip(points, commas, strict=True)
-    ]
+    return [_MARK_SHOWN.get(shown, otherwise) for shown in zip(points, commas, strict=True)]
 
 
 def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
