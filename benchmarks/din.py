@@ -32,10 +32,11 @@ from sklearn.metrics import roc_auc_score
 
 import jagline as jl
 from jagline.recipes import Data, Setup
+from jagline.recipes._interactions._catalog import Catalog, TableRows
+from jagline.recipes._interactions._histories import Rows, fetch, prefixes
+from jagline.recipes._interactions._lists import Lists, positions_in
 from jagline.recipes.din import recipe
-from jagline.recipes.din._catalog import Catalog, TableRows
-from jagline.recipes.din._histories import Rows, fetch, prefixes, untouched
-from jagline.recipes.din._lists import Lists, positions_in
+from jagline.recipes.din._negatives import untouched
 
 EXAMPLES_PER_STEP, LONGEST, DIM, HIDDEN, WARM_UP = 1024, 50, 32, (80, 40), 3
 Span = tuple[float, float]  # wall and processor seconds
@@ -47,7 +48,7 @@ def now() -> np.ndarray:
 
 def draw_examples(setup: Setup, count: int) -> dict[str, Any]:
     """Training rows at random, half of them with a negative in place of their target."""
-    rng, histories = np.random.default_rng(0), Rows.open(setup.test.path).histories
+    rng, histories = np.random.default_rng(0), Rows.of(setup.test).histories
     rows = jl.take(setup.train, rng.integers(0, len(setup.train), count))
     users, positions = rows["history"].numpy(), rows["position"].numpy().astype(np.int64)
     whole = prefixes(histories.store, users)
@@ -175,7 +176,7 @@ def compare(log: Path, items: Path, activation: str, steps: int, rounds: int) ->
 
 def score_popularity(log: Path) -> None:
     setup = recipe.prepare(Data(train=[str(log)]), recipe.Options())
-    histories = Rows.open(setup.test.path).histories
+    histories = Rows.of(setup.test).histories
     train, test = (jl.take(store, np.arange(len(store))) for store in (setup.train, setup.test))
     stored = fetch(histories.store, np.arange(len(histories.store)), "items")
     targets = stored.values[stored.starts[train["history"].numpy()] + train["position"].numpy()]

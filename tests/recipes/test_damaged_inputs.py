@@ -18,6 +18,12 @@ from jagline import JaglineError
 from jagline.cli._config import with_config_file
 from jagline.formats import BadRows, input_files, read_sparse, read_table, sparse_format
 from jagline.recipes import Source
+from jagline.recipes._interactions._catalog import Collector
+from jagline.recipes._interactions._categories import read_categories
+from jagline.recipes._interactions._examples import ExampleReader
+from jagline.recipes._interactions._logs import EventReader
+from jagline.recipes._interactions._options import Inputs
+from jagline.recipes._interactions._reading import PartReader, Reading
 from jagline.recipes.bertsum._documents import read_documents
 from jagline.recipes.bertsum._mapping import story_names
 from jagline.recipes.bertsum._options import Reading as DocumentReading
@@ -25,12 +31,6 @@ from jagline.recipes.classify._options import Inputs as ExampleInputs
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
 from jagline.recipes.ctr._feature_index import read_feature_index
-from jagline.recipes.din._catalog import Collector
-from jagline.recipes.din._categories import read_categories
-from jagline.recipes.din._examples import ExampleReader
-from jagline.recipes.din._layouts import recognise
-from jagline.recipes.din._logs import EventReader
-from jagline.recipes.din._options import Inputs
 from jagline.recipes.narrative._design import Reading as StoryReading
 from jagline.recipes.narrative._inputs import read_stories
 from jagline.recipes.narrative._labels import LABELS
@@ -57,10 +57,13 @@ def sparse(path, skip):
 
 
 def interactions(path, skip):
-    kind, read = recognise(file_at(path), Inputs())
-    events, examples = EventReader(Collector(), Inputs()), ExampleReader(Collector(), Inputs(), "labelled", None, None)
-    readers = {"log": events.from_log, "sequences": events.from_sequences, "rows": examples.from_chunk}
-    return [list(readers[kind](chunk)) for chunk in read(bad_rows=BadRows(skip=skip))] if kind in readers else []
+    source = Source(paths=[str(path)], options=Inputs(skip_bad_rows=skip))
+    reading = Reading(source=source, inputs=source.options)
+    events, examples = EventReader(Collector(), source), ExampleReader(Collector(), reading)
+    _, parts = PartReader(reading).parts()
+    return [
+        list(examples.from_chunk(part.columns) if part.kind == "rows" else events.from_part(part)) for part in parts
+    ]
 
 
 def categories(path, skip):

@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from datetime import UTC, datetime
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,15 +16,14 @@ import pytest
 
 import jagline as jl
 from jagline.recipes import Data
+from jagline.recipes._interactions._catalog import Catalog
+from jagline.recipes._interactions._histories import Rows
+from jagline.recipes._interactions._lists import Lists
+from jagline.recipes._interactions._sorting import EVENT, EventsByUser
 from jagline.recipes.din import recipe
-from jagline.recipes.din._catalog import Catalog
-from jagline.recipes.din._histories import Rows, untouched
-from jagline.recipes.din._lists import Lists
+from jagline.recipes.din._negatives import untouched
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._packing import Reading, packed
-from jagline.recipes.din._sorting import EVENT, EventsByUser
-from jagline.recipes.din._splits import open_splits
-from jagline.recipes.din._training import occurrences
+from jagline.recipes.din._regularisation import occurrences
 
 START = 1_500_000_000
 SEQUENCES = {
@@ -53,7 +53,9 @@ def sequences(content=SEQUENCES):
 
 
 def read(*paths, **options):
-    return packed([str(path) for path in paths], Reading(inputs=Options(**options).inputs))
+    """The rows as `pack` writes them, in a hidden folder, which is not read as data."""
+    out = Path(tempfile.mkdtemp(prefix=".", dir=Path(paths[0]).parent)) / "store"
+    return Rows.of(recipe.pack([str(path) for path in paths], out, Options(**options), None))
 
 
 def histories_of(rows, column="items"):
@@ -70,7 +72,7 @@ def transformed(setup, store, *, training, seed=0):
     """Each row's history and candidates, as the model gets them, by their ids."""
     context = jl.Context(np.random.default_rng(seed), step=0, epoch=0, training=training)
     batch = setup.transform(jl.take(store, np.arange(len(store))), context)
-    ids = np.array(["?", *Catalog(setup.files["vocabulary"]).ids.to_pylist()])[batch["items"]]
+    ids = np.array(["?", *Catalog.open(setup.files["vocabulary"]).ids.to_pylist()])[batch["items"]]
     return [ids[row.numpy()].tolist() for row in batch["history"]], ids[batch["candidates"]].tolist()
 
 
@@ -260,8 +262,8 @@ def test_training_batches_do_not_depend_on_the_held_out_items(tmp_path):
 def test_a_log_holds_out_only_what_has_no_files(tmp_path):
     log = [write(tmp_path, sequences())]
     for given, held in (({}, 2), ({"valid": log}, 1), ({"test": log}, 1), ({"valid": log, "test": log}, 0)):
-        train = open_splits(Data(train=log, **given), Options().inputs).train
-        assert len(train.store) == sum(max(1, len(items) - held) for items in SEQUENCES.values())
+        train = recipe.prepare(Data(train=log, **given), Options()).train
+        assert len(train) == sum(max(1, len(items) - held) for items in SEQUENCES.values())
 
 
 def test_negatives_are_uniform_over_the_untouched_items():
@@ -295,8 +297,8 @@ def test_rows_that_repeat_a_history_store_it_once(tmp_path):
         assert stored[row["history"]][: row["position"]] == history.split()
         assert (ids[row["item"]], row["label"]) == (item, int(label))
 
-    splits = open_splits(Data(train=[str(rows.store.path)], hold_out=True), Options().inputs)
-    train, valid = ({row["history"] for row in part.store} for part in (splits.train, splits.valid))
+    splits = recipe.prepare(Data(train=[str(rows.store.path)], hold_out=True), Options())
+    train, valid = ({row["history"] for row in part} for part in (splits.train, splits.valid))
     assert len(valid) == 3 and not train & valid
 
     for saved in ([line.replace(";", ",") for line in text], [line + ";" for line in text]):
@@ -309,7 +311,8 @@ def test_rows_that_repeat_a_history_store_it_once(tmp_path):
 @pytest.mark.parametrize("text", [sequences(), paddle_lines(5, 6)], ids=["log", "labelled"])
 def test_occurrences_equal_a_count_over_all_rows(tmp_path, text, max_history):
     data, options = Data(train=[write(tmp_path, text)]), Options(max_history=max_history, negatives=1)
-    setup, train = recipe.prepare(data, options), open_splits(data, options.inputs).train
+    setup = recipe.prepare(data, options)
+    train = Rows.of(setup.train)
     histories, candidates = transformed(setup, setup.train, training=True)
     counts = Counter(item for row in histories for item in row) + Counter(row[0] for row in candidates)
     ids = train.histories.catalog.ids.to_pylist()
@@ -321,7 +324,7 @@ def test_a_store_grows_with_the_log_and_not_with_its_square(tmp_path):
     def size(length):
         content = {f"u{user}": [str(place % 50) for place in range(length)] for user in range(4)}
         store = recipe.pack([write(tmp_path, sequences(content))], tmp_path / f"store-{length}", Options(), None)
-        assert len(Rows.open(store.path).store) == 4 * length
+        assert len(Rows.of(store).store) == 4 * length
         return sum(file.stat().st_size for file in store.path.rglob("*") if file.is_file())
 
     assert size(10_000) - size(1000) < 13 * 4 * 9000

@@ -1,6 +1,6 @@
 """A perceptron that gives one number, and the Dice activation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Literal
 
@@ -32,7 +32,11 @@ class Dice(nn.Module):
 
 def perceptron(width: int, hidden: Sequence[int], activation: Activation = "prelu") -> nn.Sequential:
     """Layers from [rows, width], through the `hidden` widths, to [rows, 1]. `activation` may be "dice" or "sigmoid"."""
-    activations = {"prelu": nn.PReLU, "dice": Dice, "sigmoid": lambda _: nn.Sigmoid()}
+    activations: dict[str, Callable[[int], nn.Module]] = {
+        "prelu": nn.PReLU,
+        "dice": Dice,
+        "sigmoid": lambda _: nn.Sigmoid(),
+    }
     if activation not in activations:
         raise JaglineError(f"unknown activation {activation!r}; {choices(activation, list(activations))}")
     widths = [width, *hidden]

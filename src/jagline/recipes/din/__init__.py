@@ -3,13 +3,14 @@
 from jagline.recipes import Recipe, deferred
 from jagline.recipes.din import _options
 
-recipe = Recipe(
+recipe = Recipe.from_parts(
+    "din",
     summary="Deep Interest Network on behaviour histories: logs, Amazon reviews, sequences or Paddle's rows.",
     Options=_options.Options,
     Scoring=_options.Scoring,
-    prepare=deferred(__name__, "_training.prepare"),
-    load=deferred(__name__, "_scorer.InterestScorer"),
-    pack=deferred(__name__, "_packing.pack"),
+    preprocessor="jagline.recipes._interactions._preprocessor:Interactions",
+    hold_out=f"{__name__}._hold_out:LastItems",
+    task=f"{__name__}._task:InterestTask",
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.InterestForm"),

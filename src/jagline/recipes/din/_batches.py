@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 import jagline as jl
-from jagline.recipes.din._catalog import Catalog, TableRows
-from jagline.recipes.din._histories import Rows, fetch, training_lengths, untouched
-from jagline.recipes.din._lists import Lists, positions_in
+from jagline.recipes._interactions._catalog import Catalog, TableRows
+from jagline.recipes._interactions._histories import Rows, fetch, training_lengths
+from jagline.recipes._interactions._lists import Lists, positions_in
+from jagline.recipes.din._negatives import untouched
 from jagline.recipes.din._options import Options
 
 Batch = dict[str, Any]
@@ -20,7 +21,7 @@ class Expander:
 
     items, categories   the table rows of the batch's distinct items, and a Ragged of their categories' rows
     history             a Ragged of places in `items`, oldest first
-    age, share          for each entry, how many items follow it, and how many entries it stands for (or None)
+    age, share          for each entry, how many items follow it, and how many entries it represents (or None)
     candidates          [rows, candidates] places in `items`: the target, then any negatives
     label, weight       [rows, candidates]
     """
@@ -56,7 +57,7 @@ class Expander:
         }
 
     def _negatives(self, stored: Lists, numbers: np.ndarray, owners: np.ndarray, ctx: jl.Context) -> np.ndarray:
-        # Sparing the held-out items too would tell the model which they are.
+        # Held-out items may be drawn: if they never were, the model could learn which they are.
         seen = stored.take(np.arange(len(stored)), training_lengths(stored.lengths, self._held))
         draws = ctx.rng.random((len(owners), self._options.negatives))
         return untouched([seen, fetch(self._histories, numbers, "passed")], owners, draws, len(self.table_rows.items))
@@ -74,7 +75,7 @@ class FitTransform:
 
 
 def pick_ages(lengths: np.ndarray, limit: int, rng: Any) -> tuple[Lists, np.ndarray | None]:
-    """The entries to use of each history, oldest first, by how many follow them; and how many each stands for.
+    """The entries to use of each history, oldest first, by how many follow them; and how many each represents.
 
     A history longer than `limit` keeps its latest `limit // 2` entries. The rest is cut into equal stretches and one
     entry is drawn from each, so that the weighted sum of any quantity is that of the whole history, on average.

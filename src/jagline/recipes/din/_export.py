@@ -1,4 +1,4 @@
-"""The interest models on padded histories."""
+"""The exported model's padded inputs, and how they become the ragged ones that the model takes."""
 
 from typing import Any
 
@@ -8,17 +8,17 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
+from jagline.recipes._interactions._histories import HISTORIES
+from jagline.recipes._interactions._lists import Lists
+from jagline.recipes._interactions._preprocessor import VOCABULARY
 from jagline.recipes.din._batches import as_ragged
-from jagline.recipes.din._histories import HISTORIES
-from jagline.recipes.din._lists import Lists
-from jagline.recipes.din._packing import VOCABULARY
-from jagline.recipes.din._scorer import InterestScorer
 
 _STEPS = [
     "preprocessing/vocabulary/shard-*.arrow are Arrow IPC files with each item's id and categories. An item's row is "
     "its place there, counted from 1. Every other item has row 0.",
     "A category's row is its place among all the names in those files, sorted by their UTF-8 bytes, counted from 0. "
     "Other names are left out. An item that is given no known category has those in the vocabulary.",
+    "If padding is not null, leave that id out of each history.",
     "If max_history is not 0, keep that many of a history's latest items.",
 ]
 
@@ -31,8 +31,9 @@ class InterestForm(OnnxForm):
         Port("logit", "float32", ("rows",), "The same, before the sigmoid."),
     )
 
-    def __init__(self, scorer: InterestScorer) -> None:
-        self._items, self._categories = len(scorer.vocabulary) + 1, len(scorer.vocabulary.category_names)
+    def __init__(self, scorer: Any) -> None:
+        vocabulary, options = scorer.preprocessor.vocabulary, scorer.options
+        self._items, self._categories = len(vocabulary) + 1, len(vocabulary.category_names)
         self.inputs = [
             Port("history", "int64", ("rows", "length"), "The items' rows, oldest first.", padding="0, on the right"),
             Port("history_length", "int64", ("rows",), "The number of real items in each history. It may be 0."),
@@ -46,7 +47,7 @@ class InterestForm(OnnxForm):
                 ),
                 Port("item_categories", "int64", ("rows", "categories"), meaning.format("the candidate"), "-1"),
             ]
-        self.preprocessing = {"max_history": scorer.options.max_history, "steps": _STEPS}
+        self.preprocessing = {"max_history": options.max_history, "padding": options.padding, "steps": _STEPS}
         self.postprocessing = {"steps": ["score is the prediction."]}
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
@@ -67,7 +68,7 @@ class InterestForm(OnnxForm):
 
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         distinct = int(lengths.sum()) + 1
-        counts = np.arange(distinct) % (2 + lengths[0] % 4) * bool(self._categories)
+        counts = np.arange(distinct) % (2 + lengths[0] % 4) if self._categories else np.zeros(distinct, np.int64)
         history = as_ragged(Lists(rng.integers(distinct, size=lengths.sum()), lengths))
         return {
             "items": torch.from_numpy(rng.integers(self._items, size=distinct)),

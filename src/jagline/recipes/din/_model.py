@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import jagline as jl
 from jagline.recipes import widths
-from jagline.recipes.din._catalog import UNKNOWN
+from jagline.recipes._interactions._catalog import UNKNOWN
 from jagline.recipes.din._options import Options
 
 PAIRS_AT_ONCE = 1 << 12  # of an entry and a candidate, when scoring: few enough to stay in the cache
@@ -87,7 +87,7 @@ class InterestModel(nn.Module):
 
 
 def weights_from(scores: jl.Ragged, shares: Tensor | None, *, normalise: bool) -> Tensor:
-    """[entries, candidates]. An entry that stands for several counts as that many."""
+    """[entries, candidates]. An entry that represents several counts as that many."""
     if shares is not None:
         shares = shares[:, None]
         scores = scores.with_values(scores.values + shares.log() if normalise else scores.values * shares)

@@ -2,14 +2,54 @@
 
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.recipes.din._batches import as_ragged
-from jagline.recipes.din._catalog import TableRows
+from jagline.recipes import Encoded, Scorer
+from jagline.recipes._interactions._catalog import Catalog, TableRows
+from jagline.recipes._interactions._examples import copied_columns
+from jagline.recipes._interactions._histories import Rows, prefixes
+from jagline.recipes._interactions._lists import Lists, arrow_lists, positions_in
+from jagline.recipes.din._batches import Batch, Expander, as_ragged
 from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
 from jagline.recipes.din._options import Scoring
+
+RANKING_BATCH = 64
+RANKED = pa.schema(
+    {
+        "row": pa.int64(),
+        "rank": pa.int64(),
+        "item": pa.string(),
+        "score": pa.float64(),
+        "because": pa.list_(pa.string()),
+        "weights": pa.list_(pa.float64()),
+    }
+)
+
+
+def best_items(scorer: Scorer, ranker: "Ranker", rows: Rows, expander: Expander, vocabulary: Catalog) -> dict[str, Any]:
+    """The columns of `predict --top`."""
+    store = rows.histories.store
+
+    def with_seen(batch: Batch, ctx: jl.Context) -> Batch:
+        """The whole history counts as seen, whatever --max-history leaves of it."""
+        seen = prefixes(store, batch["history"].numpy(), batch["position"].numpy())
+        table_rows = Lists(expander.table_rows.items[seen.values], seen.lengths)
+        return expander(batch, ctx) | {"seen": as_ragged(table_rows)}
+
+    found = scorer.outputs(Encoded(rows.store, with_seen), ranker)
+    best, because = Lists.from_ragged(found["item"]), Lists.from_ragged(found["because"].values)
+    return {
+        "row": best.row_ids + 1,
+        **{name: column.take(best.row_ids) for name, column in copied_columns(rows).items()},
+        "rank": positions_in(best.lengths) + 1,
+        "item": vocabulary.ids.take(best.values),
+        "score": found["logit"].values.double().sigmoid().numpy(),
+        "because": arrow_lists(rows.histories.catalog.ids.take(because.values), because.lengths),
+        "weights": Lists(found["weights"].values.values.double().numpy().round(6), because.lengths).to_arrow(),
+    }
 
 
 class Ranker(nn.Module):

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 import jagline as jl
+from jagline.recipes._interactions._catalog import UNKNOWN, Catalog
+from jagline.recipes._interactions._histories import Rows
+from jagline.recipes._interactions._preprocessor import VOCABULARY
 from jagline.recipes.din._batches import Expander
-from jagline.recipes.din._catalog import UNKNOWN, Catalog
-from jagline.recipes.din._histories import Rows
 from jagline.recipes.din._model import InterestModel
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._packing import VOCABULARY
 from jagline.recipes.panels import Panel, Sample, Table
 
 _HISTORIES, _ROWS_TRIED = 3, 64
@@ -23,7 +23,7 @@ _MOST_ITEMS, _MOST_CATEGORIES = 10, 2
 def panels(sample: Sample) -> Iterator[Panel]:
     if sample.model.attention is None:  # the base model weighs all items alike
         return
-    vocabulary = Catalog(sample.run.path / VOCABULARY)
+    vocabulary = Catalog.open(sample.run.path / VOCABULARY)
     expander = _expander(sample, vocabulary)
     for rows in _examples(sample):
         found = sample.predict(rows, model=_Explaining(sample.model), transform=expander)
@@ -32,7 +32,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
 
 def _expander(sample: Sample, vocabulary: Catalog) -> Any:
     if sample.split == "test":
-        return Expander(Rows.open(sample.store.path), vocabulary, Options(**sample.run.settings["options"]))
+        return Expander(Rows.of(sample.store), vocabulary, Options(**sample.run.settings["options"]))
     return sample.setup.transform
 
 
@@ -96,5 +96,5 @@ def _id(vocabulary: Catalog, table_row: int) -> str:
 
 def _described(vocabulary: Catalog, table_row: int) -> str:
     names = [] if table_row == UNKNOWN else vocabulary.categories[table_row - 1].as_py()
-    listed = ", ".join(names[:_MOST_CATEGORIES]) + ", …" * (len(names) > _MOST_CATEGORIES)
+    listed = ", ".join(names if len(names) <= _MOST_CATEGORIES else [*names[:_MOST_CATEGORIES], "…"])
     return _id(vocabulary, table_row) + (f" ({listed})" if names else "")

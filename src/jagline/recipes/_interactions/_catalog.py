@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import KeyIndex, hash_text
+from jagline.formats import KeyIndex, as_ids, hash_text
 from jagline.recipes import MemoryStore, require_version
-from jagline.recipes.din._columns import marks_outside
-from jagline.recipes.din._lists import Lists, arrow_lists, lengths_of
+from jagline.recipes._interactions._history_cells import marks_outside
+from jagline.recipes._interactions._lists import Lists, arrow_lists, lengths_of
 
 UNKNOWN = 0  # the row of the item tables that stands for every other item
 _VERSION = 1
@@ -21,27 +21,38 @@ _LEAST_PENDING = 1 << 18
 
 
 def stamp(**metadata: Any) -> dict[str, Any]:
-    """The metadata of a store of this recipe."""
-    return {"recipe": "din", "version": _VERSION} | metadata
+    """A store's metadata, with the version of its layout."""
+    return {"version": _VERSION} | metadata
 
 
 def open_store(path: Path) -> jl.Store:
     if not path.is_dir():
-        raise jl.JaglineError(f"{path.parent} has no {path.name} folder, so it is not a whole din store or run")
+        raise jl.JaglineError(f"{path.parent} has no {path.name} folder, so it is not a whole store or run")
     store = jl.Store(path)
-    require_version(path, "din", store.metadata["version"], _VERSION)
+    require_version(path, "interactions", store.metadata["version"], _VERSION)
     return store
 
 
 class Catalog:
-    def __init__(self, source: Path | MemoryStore) -> None:
-        self.store: Any = source if isinstance(source, MemoryStore) else open_store(source)
-        table = pa.Table.from_batches(self.store.batches())
-        self.ids = table["id"].combine_chunks().cast(pa.string())
-        self.categories = table["categories"].combine_chunks().cast(pa.list_(pa.string()))
+    """A store of each item's `id` and `categories`. An item's number is its row there."""
+
+    def __init__(self, store: jl.Store | MemoryStore) -> None:
+        self.store: Any = store
+
+    @classmethod
+    def open(cls, path: Path) -> "Catalog":
+        return cls(open_store(path))
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.store)
+
+    @cached_property
+    def ids(self) -> pa.Array:
+        return self._column("id", pa.string())
+
+    @cached_property
+    def categories(self) -> pa.Array:
+        return self._column("categories", pa.list_(pa.string()))
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -64,10 +75,30 @@ class Catalog:
         """int32, with -1 for an item that is not here."""
         return self._index.find(keys)
 
-    @property
-    def pairs(self) -> pa.Table:
-        owners = np.repeat(np.arange(len(self)), lengths_of(self.categories))
-        return pa.table({"item": self.ids.take(owners), "category": self.categories.flatten()})
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """As `numbers_of`, but `7` also finds the `7.00` or ` 7` that an earlier release kept as it was spelt."""
+        numbers, (others, index) = self.numbers_of(keys), self._other_spellings
+        if len(others):
+            found = index.find(keys)
+            numbers = np.where((numbers < 0) & (found >= 0), others[found], numbers)
+        return numbers
+
+    def pairs_for(self, ids: pa.Array) -> pa.Table:
+        """The (item, category) pairs of those ids that are here."""
+        numbers = self.numbers_of(hash_text(ids))
+        categories = self.categories.take(numbers[numbers >= 0])
+        owners = np.repeat(np.flatnonzero(numbers >= 0), lengths_of(categories))
+        return pa.table({"item": ids.take(owners), "category": categories.flatten()})
+
+    def _column(self, name: str, kind: pa.DataType) -> pa.Array:
+        return pa.chunked_array([batch[name].cast(kind) for batch in self.store.batches([name])], kind).combine_chunks()
+
+    @cached_property
+    def _other_spellings(self) -> tuple[np.ndarray, KeyIndex]:
+        keys = hash_text(as_ids(self.ids))
+        others = np.flatnonzero(keys != self.keys)
+        distinct, first = np.unique(keys[others], return_index=True)
+        return others[first], KeyIndex(distinct)
 
     @cached_property
     def _index(self) -> KeyIndex:
@@ -84,11 +115,9 @@ class TableRows:
     @classmethod
     def of(cls, catalog: Catalog, vocabulary: Catalog) -> "TableRows":
         """An item has the categories that `catalog` gives it or, if the model knows none of them, the vocabulary's."""
-        known = vocabulary.numbers_of(catalog.keys)
+        known = vocabulary.find(catalog.keys)
         own, usual = _category_rows(catalog, vocabulary), vocabulary.category_rows.take(np.maximum(known, 0))
-        both = Lists(np.concatenate([own.values, usual.values]), np.concatenate([own.lengths, usual.lengths]))
-        picks = np.where((own.lengths == 0) & (known >= 0), len(catalog), 0) + np.arange(len(catalog))
-        return cls(known.astype(np.int64) + 1, both.take(picks))
+        return cls(known.astype(np.int64) + 1, usual.where((own.lengths == 0) & (known >= 0), own))
 
 
 def _category_rows(catalog: Catalog, vocabulary: Catalog) -> Lists:
@@ -110,14 +139,20 @@ class Collector:
     def describe(self, pairs: pa.Table) -> None:
         self._pairs.add(pairs)
 
+    def describe_as(self, catalog: Catalog) -> None:
+        """Give the items seen so far the categories that they have in `catalog`."""
+        self.describe(catalog.pairs_for(self._ids.table()["item"].combine_chunks()))
+
+    def add_all(self, catalog: Catalog) -> np.ndarray:
+        """Add a catalog's items with their categories, and return their keys."""
+        self.describe(catalog.pairs_for(catalog.ids))
+        return self.keys_of(catalog.ids)
+
     def describe_known(self, pairs: pa.Table) -> int:
         """Keep the pairs of the items seen so far, and return their number. No item can be added after this."""
         kept = self._known.find(hash_text(pairs["item"])) >= 0
         self.describe(pairs.filter(kept))
         return int(kept.sum())
-
-    def write(self, path: Path) -> Catalog:
-        return Catalog(jl.write(path, self.table(), metadata=stamp()).path)
 
     def table(self) -> pa.Table:
         ids = self._ids.table()["item"].combine_chunks().sort()

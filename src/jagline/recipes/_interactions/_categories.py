@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, parse_json, read_lines, read_table
-from jagline.recipes.din._columns import all_names, find, ids, names_for, plain_ids, require
-from jagline.recipes.din._layouts import first_chunk, item_notation, split_table
-from jagline.recipes.din._lists import lengths_of
-from jagline.recipes.din._options import Inputs
+from jagline.formats import BadRows, Chunk, InputFile, as_ids, parse_json, read_lines, read_table
+from jagline.recipes._interactions._columns import Columns, all_names, names_for, without_positions
+from jagline.recipes._interactions._layouts import first_chunk, item_notation
+from jagline.recipes._interactions._lists import lengths_of
+from jagline.recipes._interactions._options import Inputs
 
 _NO_CATEGORY = "(no genres listed)"  # MovieLens's empty cell
 _NO_RECORD = "this is not a record of plain values with an item, such as 'asin', or it is past a limit on size"
@@ -25,6 +25,8 @@ _NO_RECORD = "this is not a record of plain values with an item, such as 'asin',
 
 def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[pa.Table]:
     """Tables of (item, category) pairs."""
+    inputs = without_positions(inputs, ("user", "item", "time", "rating", "history", "label"))
+    file.columns = ()  # as those positions do, --columns describes the interactions
     notation = item_notation(file, inputs)
     if notation == "map":
         yield _from_records(_read_map(file).items(), inputs)
@@ -34,12 +36,13 @@ def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Itera
     else:
         described = False
         for chunk in _table(file, inputs, bad_rows):
-            item = ids(chunk, find(chunk, "item", inputs) or chunk.find("id") or require(chunk, "item", inputs))
-            if name := find(chunk, "category", inputs) or chunk.find("tags", "tag"):
+            columns = Columns(chunk, inputs)
+            items = columns.ids(columns.find("item") or chunk.find("id") or columns.require("item"))
+            if name := columns.item_categories():
                 described = True
-                yield pairs_in(chunk, item, name, inputs)
-            elif chunk.format != "jsonl":  # where a key may be missing from some lines
-                require(chunk, "category", inputs)
+                yield pairs_in(chunk, items, name, inputs)
+            elif not chunk.has_optional_keys:
+                columns.require("category")
         if not described:
             raise JaglineError(f"{file.name} gives no categories; if it has such a column, pass --category-column")
 
@@ -58,7 +61,7 @@ def _table(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[Chunk
     with suppress(JaglineError):  # Parquet has no lines
         sample = first_chunk(lambda **options: read_lines(file, **options))
         if sample is not None and pc.all(pc.match_substring_regex(sample.text("line"), r"^\w+::.*::")).as_py():
-            return map(_as_movies, split_table(file, "::", header=False, bad_rows=bad_rows))
+            return map(_as_movies, read_table(file, separator="::", header=False, bad_rows=bad_rows))
     return read_table(file, header=True, expected=[*all_names(inputs), "id", "tags"], bad_rows=bad_rows)
 
 
@@ -124,7 +127,7 @@ def _text(value: Any) -> str:
 def _pairs(items: pa.Array, lists: pa.Array, inputs: Inputs) -> pa.Table:
     lengths = lengths_of(lists)
     owners = items.take(np.repeat(np.arange(len(items)), lengths))
-    pairs = pa.table({"item": plain_ids(owners), "category": plain_ids(lists.flatten())})
+    pairs = pa.table({"item": as_ids(owners), "category": as_ids(lists.flatten())})
     if inputs.categories == "last":
         pairs = pairs.take(np.cumsum(lengths)[lengths > 0] - 1)
     return pairs.filter(pc.not_equal(pairs["category"], _NO_CATEGORY))

@@ -38,6 +38,11 @@ class Lists:
         lengths = self.lengths[rows] if lengths is None else lengths
         return Lists(self.values[np.repeat(self.starts[rows], lengths) + positions_in(lengths)], lengths)
 
+    def where(self, mask: np.ndarray, others: "Lists") -> "Lists":
+        """Each row from these lists where `mask` is true, and otherwise from `others`."""
+        both = Lists(np.concatenate([self.values, others.values]), np.concatenate([self.lengths, others.lengths]))
+        return both.take(np.where(mask, 0, len(self)) + np.arange(len(self)))
+
     def to_arrow(self) -> pa.Array:
         return arrow_lists(pa.array(self.values), self.lengths)
 
@@ -45,6 +50,10 @@ class Lists:
 def positions_in(lengths: np.ndarray) -> np.ndarray:
     """Each entry's place in its row: [2, 0, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def is_list(column: pa.Array) -> bool:
+    return bool(pa.types.is_list(column.type) or pa.types.is_large_list(column.type))
 
 
 def lengths_of(column: pa.Array) -> np.ndarray:

@@ -1,0 +1,124 @@
+"""Histories, each stored once, and the rows that refer to their prefixes.
+
+A store of rows has the columns `history` (a row of the histories) and `position` (the length of the
+prefix). Labelled rows also have `item`, `label` and `group`; otherwise the target is the item at that position.
+
+    rows/                  rows/histories/                  rows/histories/items/
+    history, position      items, and for a log also        id, categories
+                           user (a hash) and passed
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.recipes import MemoryStore, derived
+from jagline.recipes._interactions._catalog import Catalog, open_store
+from jagline.recipes._interactions._lists import Lists, lengths_of, positions_in
+
+HISTORIES, ITEMS = "histories", "items"
+
+
+class Histories:
+    """A store of histories, and the catalog that their items' numbers refer to."""
+
+    def __init__(self, store: jl.Store | MemoryStore, catalog: Catalog) -> None:
+        self.store: Any = store
+        self.catalog = catalog
+
+    @classmethod
+    def open(cls, path: Path) -> "Histories":
+        return cls(open_store(path), Catalog.open(path / ITEMS))
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.store.fingerprint}-{self.catalog.store.fingerprint}"
+
+    def find_users(self, keys: np.ndarray) -> np.ndarray:
+        """The number of each user's history, or -1."""
+        places = np.minimum(np.searchsorted(self._users, keys), len(self._users) - 1)
+        return np.where(self._users[places] == keys, places, -1)
+
+    @cached_property
+    def _users(self) -> np.ndarray:
+        return np.concatenate([batch["user"].to_numpy() for batch in self.store.batches(["user"])])
+
+
+class RowsInMemory(MemoryStore):
+    """Rows that hold their histories, where a store on disk has them in a folder."""
+
+    def __init__(self, rows: pa.Table | Iterable[pa.RecordBatch], histories: Histories) -> None:
+        super().__init__(rows)
+        self.histories = histories
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A store of rows, with the histories that they refer to."""
+
+    store: Any
+    histories: Histories
+
+    @classmethod
+    def of(cls, store: jl.Store | MemoryStore) -> "Rows":
+        if isinstance(store, RowsInMemory):
+            return cls(store, store.histories)
+        assert isinstance(store, jl.Store)
+        return cls(open_store(store.path), Histories.open(store.path / HISTORIES))
+
+    def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], *, held: int = 0) -> "Rows":
+        """Other rows over the same histories. `what` and `held` must decide them."""
+        if isinstance(self.store, RowsInMemory):
+            return Rows(RowsInMemory(batches(), self.histories), self.histories)
+        store = derived(self.store, what, batches, metadata={"held": held}, beside=[HISTORIES])
+        return Rows(store, self.histories)
+
+    def without_last(self, held: int) -> "Rows":
+        """A log's rows for training, which leave each user's last `held` items for validation and testing."""
+        return self.derived("the training rows", lambda: rows_of_log(self.histories.store, held), held=held)
+
+    @property
+    def from_log(self) -> bool:
+        """Whether the targets are in the histories, with no negatives yet."""
+        return "group" not in self.store.schema
+
+    @property
+    def held(self) -> int:
+        """How many of each user's last items these rows leave for validation and testing."""
+        return self.store.metadata.get("held", 0)
+
+
+def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:
+    """A store's own batches are too large for work that takes several numbers for each entry of a history."""
+    for batch in store.batches(columns):
+        yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def fetch(store: jl.Store, numbers: np.ndarray, column: str) -> Lists:
+    return Lists.from_ragged(jl.take(store, numbers, columns=[column])[column])
+
+
+def prefixes(store: jl.Store, numbers: np.ndarray, lengths: np.ndarray | None = None) -> Lists:
+    distinct, places = np.unique(numbers, return_inverse=True)
+    return fetch(store, distinct, "items").take(places, None if lengths is None else lengths.astype(np.int64))
+
+
+def training_lengths(lengths: np.ndarray, held: int) -> np.ndarray:
+    """A user's first item always trains."""
+    return np.maximum(lengths - held, np.minimum(lengths, 1))
+
+
+def rows_of_log(histories: jl.Store, held: int) -> Iterator[pa.RecordBatch]:
+    """A row for each item of each history, but for the last `held`."""
+    start = 0
+    for batch in in_parts(histories, ["items"]):
+        counts = training_lengths(lengths_of(batch["items"]), held)
+        numbers = np.repeat(np.arange(start, start + len(batch), dtype=np.int32), counts)
+        yield pa.record_batch({"history": numbers, "position": positions_in(counts).astype(np.int32)})
+        start += len(batch)

@@ -1,0 +1,127 @@
+"""Interaction logs and sequences, from chunks to events to one history for each user."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import jagline as jl
+from jagline.formats import hash_integers, hash_text
+from jagline.recipes import Source
+from jagline.recipes._interactions._catalog import Catalog, Collector
+from jagline.recipes._interactions._categories import pairs_in
+from jagline.recipes._interactions._columns import Columns
+from jagline.recipes._interactions._histories import Histories, in_parts
+from jagline.recipes._interactions._history_cells import id_lists, without_padding
+from jagline.recipes._interactions._lists import Lists, is_first, is_list, lengths_of
+from jagline.recipes._interactions._options import Ties
+from jagline.recipes._interactions._reading import Part
+from jagline.recipes._interactions._sorting import EVENT
+
+
+class EventReader:
+    """Turns input into events. Where there are no times, the order of reading takes their place."""
+
+    def __init__(self, collector: Collector, source: Source) -> None:
+        self._collector, self._source = collector, source
+        self._read = 0
+        self.timed: bool | None = None
+
+    def from_part(self, part: Part) -> np.ndarray:
+        return self._from_log(part.columns) if part.kind == "log" else self._from_sequences(part.columns)
+
+    def from_store(self, histories: Histories) -> Iterator[np.ndarray]:
+        keys = self._collector.add_all(histories.catalog)
+        for batch in in_parts(histories.store):
+            for column in ("items", "passed"):
+                lists = Lists.from_arrow(batch[column])
+                yield self._events(batch["user"].to_numpy()[lists.row_ids], keys[lists.values], column == "items")
+
+    def _from_log(self, columns: Columns) -> np.ndarray:
+        chunk, inputs = columns.chunk, columns.inputs
+        users, items, seconds = columns.users(), self._items(columns), columns.times()
+        self._note_timing(chunk.file, timed=seconds is not None)
+        wanted = np.ones(len(chunk), bool)
+        if label := columns.find("label"):
+            wanted &= chunk.labels(label) > 0
+        if inputs.min_rating is not None and (rating := columns.find("rating")):
+            ratings = chunk.numbers(rating)
+            chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")
+            wanted &= ratings >= inputs.min_rating
+        if category := columns.find("category"):
+            self._collector.describe(pairs_in(chunk, items, category, inputs))
+        good = chunk.usable
+        keys = self._collector.keys_of(items.filter(good))
+        return self._events(hash_text(users)[good], keys, wanted[good], None if seconds is None else seconds[good])
+
+    def _items(self, columns: Columns) -> pa.Array:
+        chunk = columns.chunk
+        name = columns.require("item", "Name it with --item-column, or a column of lists with --history-column")
+        cells = chunk.columns[name]
+        if is_list(cells) and (pc.max(pc.list_value_length(cells)).as_py() or 0) > 1:
+            raise jl.JaglineError(
+                f"{chunk.file}: {name} holds lists, and a row of a log has one item; name it with --history-column "
+                "and leave out --item-column"
+            )
+        return columns.items(name, self._source)
+
+    def _from_sequences(self, columns: Columns) -> np.ndarray:
+        chunk = columns.chunk
+        self._note_timing(chunk.file, timed=False)
+        # Without a column of users, each row is a user of its own.
+        users = hash_text(columns.users()) if columns.find("user") else hash_integers(chunk.lines + (self._read << 20))
+        lists = id_lists(chunk, columns.require("history")).filter(chunk.usable)
+        lists = without_padding(lists, columns.inputs.padding, self._source)
+        users = np.repeat(users[chunk.usable], lengths_of(lists))
+        return self._events(users, self._collector.keys_of(lists.flatten()), True)
+
+    def _note_timing(self, file: str, *, timed: bool) -> None:
+        if self.timed not in (None, timed):
+            raise jl.JaglineError(
+                f"{file} has {'' if timed else 'no '}times, unlike the rows before it; give times for all or for none"
+            )
+        self.timed = timed
+
+    def _events(
+        self, users: np.ndarray, items: np.ndarray, wanted: Any, seconds: np.ndarray | None = None
+    ) -> np.ndarray:
+        events = np.empty(len(users), EVENT)
+        events["user"], events["item"], events["wanted"] = users, items, wanted
+        events["time"] = self._read + np.arange(len(users)) if seconds is None else seconds
+        self._read += len(users)
+        return events
+
+
+class HistoryMaker:
+    """Orders each user's events, and counts the interactions that are `tied` with another of their user's."""
+
+    def __init__(self, catalog: Catalog, ties: Ties) -> None:
+        self._catalog, self._ties = catalog, ties
+        self.tied = 0
+
+    def histories(self, events: np.ndarray) -> pa.RecordBatch:
+        """`events` are all those of their users, each user's in the order of reading."""
+        events = self._in_order(events)
+        first, items, wanted = is_first(events["user"]), self._catalog.numbers_of(events["item"]), events["wanted"]
+        new_time = is_first(events["user"][wanted], events["time"][wanted])
+        self.tied += int((~new_time | ~np.roll(new_time, -1)).sum())
+        owners = np.cumsum(first) - 1
+        lists = {
+            name: Lists(items[mask], np.bincount(owners[mask], minlength=owners[-1] + 1)).to_arrow()
+            for name, mask in (("items", wanted), ("passed", ~wanted))
+        }
+        return pa.record_batch({"user": events["user"][first]} | lists)
+
+    def _in_order(self, events: np.ndarray) -> np.ndarray:
+        # By default ties go by a hash: a file's order changes with a shuffle, and the order of ids could be learnt.
+        hashes = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
+        order = np.lexsort((~events["wanted"], hashes, events["time"], events["user"]))
+        events = events.take(order)
+        # A row that was logged twice would find its own target in its history.
+        once = is_first(events["user"], events["time"], events["item"])
+        events = events[once]
+        if self._ties == "hash":
+            return events
+        return events.take(np.lexsort((order[once], events["time"], events["user"])))

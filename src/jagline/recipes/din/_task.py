@@ -1,0 +1,116 @@
+"""The task: what `fit` is given, and what the model's outputs mean."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+import jagline as jl
+from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
+from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
+from jagline.recipes._interactions._examples import copied_columns
+from jagline.recipes._interactions._histories import HISTORIES, Rows
+from jagline.recipes._interactions._preprocessor import Interactions, options_to_keep
+from jagline.recipes.din._batches import Expander, FitTransform
+from jagline.recipes.din._hold_out import labelled
+from jagline.recipes.din._model import InterestModel, loss
+from jagline.recipes.din._options import Options
+from jagline.recipes.din._ranking import RANKED, RANKING_BATCH, Ranker, best_items
+from jagline.recipes.din._regularisation import occurrences, regularise
+
+_SCORING_BATCH = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Expanded(Encoded):
+    rows: Rows
+
+
+class InterestTask(Task):
+    loss = staticmethod(loss)
+    metrics = ("auc", "logloss", "gauc")
+    schema = pa.schema({"score": pa.float64()})
+    batch_size = _SCORING_BATCH
+
+    def __init__(
+        self, preprocessor: Interactions, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
+        super().__init__(preprocessor, options, run, scoring)
+        self._vocabulary = preprocessor.vocabulary
+        self._ranks = scoring is not None and scoring.top is not None
+        if self._ranks:
+            self.schema, self.batch_size = RANKED, RANKING_BATCH
+
+    def build_model(self) -> InterestModel:
+        return InterestModel(self.options, len(self._vocabulary), len(self._vocabulary.category_names))
+
+    def setup(self, splits: Splits, data: Data) -> Setup:
+        train, valid = Rows.of(splits.train), None if splits.valid is None else Rows.of(splits.valid)
+        expander = self._expander(train)
+        if new := int((expander.table_rows.items == UNKNOWN).sum()):
+            say(f"{new:,} items are new to the run of --init, and count as unknown")
+
+        def first_model() -> InterestModel:
+            model = self.build_model()
+            if self.options.regularisation:
+                regularise(model, expander.table_rows, occurrences(train, self.options), self.options.regularisation)
+            return model
+
+        return replace(
+            super().setup(splits, data),
+            build_model=first_model,
+            transform=FitTransform(expander, self._expander(valid) if valid else None),
+            defaults=_defaults(len(train.store)),
+            options=options_to_keep(self.options, splits.train),
+            files={HISTORIES: train.histories.store.path} if train.from_log else {},
+            settings={
+                "vocabulary": self.preprocessor.fingerprint,
+                "histories": train.histories.fingerprint,
+                "validation_histories": valid.histories.fingerprint if valid else None,
+            },
+        )
+
+    def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
+        rows = labelled(Rows.of(store), "the log")
+        expander = self._expander(rows)
+        if unknown := int((expander.table_rows.items == UNKNOWN).sum()):
+            say(f"unknown items: {unknown:,}; they are scored by their categories, if the rows or --items give any")
+        if users := store.metadata.get("unknown_users"):
+            say(f"rows with an unknown user: {users:,}; their history is empty")
+        return _Expanded(rows.store, expander, rows=rows)
+
+    def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
+        if self._ranks:
+            raise jl.JaglineError("--top is an option of predict, not of eval")
+        return super().evaluate(scorer, encoded)
+
+    def predictions(self, scorer: Scorer, encoded: Any) -> Iterator[dict[str, Any]]:
+        if not self._ranks:
+            yield copied_columns(encoded.rows) | {"score": scorer.outputs(encoded)[:, 0].double().sigmoid().numpy()}
+        elif isinstance(scorer.model, InterestModel):
+            ranker = Ranker(scorer.model, self._all_items, self.scoring)
+            yield best_items(scorer, ranker, encoded.rows, encoded.transform, self._vocabulary)
+        else:
+            raise jl.JaglineError("an export scores given candidates; for --top, give the run that it was made from")
+
+    @cached_property
+    def _all_items(self) -> TableRows:
+        return TableRows.of(self._vocabulary, self._vocabulary)
+
+    def _expander(self, rows: Rows) -> Expander:
+        return Expander(rows, self._vocabulary, self.options)
+
+
+def _defaults(rows: int) -> Training:
+    return Training(
+        optimizer="adam",
+        lr=0.003,
+        batch_size=min(2048, max(16, 2 ** round(math.log2(math.sqrt(rows))))),
+        epochs=20,
+        valid_every_epochs=0.5,
+        valid_batch_size=_SCORING_BATCH,
+        patience=4,
+    )
