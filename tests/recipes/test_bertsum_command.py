@@ -125,6 +125,30 @@ def test_a_table_needs_no_summary_and_keeps_its_ids_and_empty_cells(predict, com
     assert "--summary-column" in command("eval", run, tmp_path / "a.csv", status=2).err
 
 
+def test_an_empty_row_keeps_its_place_and_an_unknown_column_is_said(predict, command, run, tmp_path):
+    (tmp_path / "a.csv").write_text("text,summary,txet\nBoat.,,x\n,,\nRope.,,y\n,,\n")
+    for _ in ("cold", "warm"):
+        rows, messages = predict(tmp_path / "a.csv")
+        assert [row["summary"] for row in rows] == ["Boat.", "", "Rope."]
+        assert messages.count("does not know: 'txet';") == 1
+    with pytest.raises(jl.JaglineError, match="does not know: 'txet'. Correct"):
+        jl.load(run, strict=True)({"id": 1, "text": "Boat.", "txet": "Rope."})
+
+
+def test_twin_folders_score_as_their_table(command, run, tmp_path):
+    for folder, key in (("articles", "text"), ("summaries", "summary")):
+        (tmp_path / folder).mkdir()
+        for number, row in enumerate(TEST):
+            (tmp_path / folder / f"{number}.txt").write_text(row[key])
+    assert command("eval", run, tmp_path, "--json").json == command("eval", run, "--json").json
+
+
+def test_the_runs_own_test_split_follows_the_scoring_options(command, run, data):
+    scores = command("eval", run, "--max-sentences", 1, "--json").json
+    assert scores == command("eval", run, data / "test.jsonl", "--max-sentences", 1, "--json").json
+    assert scores["rouge1"] < 50
+
+
 def test_a_binary_file_is_named(command, run, tmp_path):
     (tmp_path / "a.txt").write_bytes(bytes(range(256)) * 50)
     assert "a.txt" in command("predict", run, tmp_path / "a.txt", "--out", tmp_path / "out.csv", status=2).err

@@ -4,6 +4,7 @@ import csv
 import gzip
 import hashlib
 import json
+import shutil
 import tarfile
 import textwrap
 
@@ -11,10 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from bertsum_samples import WORDS, documents, story, write_jsonl
+from pyarrow import feather
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
-from jagline.formats import cached
+from jagline.formats import cached, reading_as
 from jagline.recipes import Data
 from jagline.recipes.bertsum import recipe
 from jagline.recipes.bertsum._sentences import split_sentences
@@ -60,6 +62,7 @@ def test_every_format_gives_the_same_rows(pack, tmp_path):
     with tarfile.open(tmp_path / "stories.tgz", "w:gz") as archive:
         archive.add(stories, "cnn")
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    feather.write_feather(pa.Table.from_pylist(ROWS), tmp_path / "part-1")
     (tmp_path / "part-0").write_bytes((tmp_path / "a.parquet").read_bytes())
     (tmp_path / "lines.gz").write_bytes(gzip.compress((tmp_path / "a.jsonl").read_bytes()))
     shard = [
@@ -75,7 +78,7 @@ def test_every_format_gives_the_same_rows(pack, tmp_path):
         write_separated(tmp_path / "c.txt", ["Document", "Abstract"], "utf-16", delimiter="\t"),
         *(
             tmp_path / name
-            for name in ("stories.tgz", "a.parquet", "part-0", "lines.gz", "shard.json", "shard.parquet")
+            for name in ("stories.tgz", "a.parquet", "part-0", "part-1", "lines.gz", "shard.json", "shard.parquet")
         ),
     ]:
         assert rows_of(pack(path)) == expected, path
@@ -86,6 +89,67 @@ def test_columns_with_other_names_can_be_named(pack, tmp_path):
     with pytest.raises(jl.JaglineError, match="a.csv has no column.*--text-column"):
         pack(path)
     assert pack(path, text_column="long", summary_column="short")[0]["reference"] == ROWS[0]["summary"]
+
+
+@pytest.mark.parametrize("name", ["bare.csv", "bare.txt"])
+def test_a_table_without_a_header_by_names_or_by_positions(pack, tmp_path, name):
+    rows = [{"text": "Порт снова открыли, говорит «Вестник»", "summary": "Порт открыт"}, *ROWS[:2]]
+    expected = rows_of(pack(write_jsonl(tmp_path / "a.jsonl", rows)))
+    with (tmp_path / name).open("w", encoding="cp1251", newline="") as file:
+        csv.writer(file).writerows(row.values() for row in rows)
+    with reading_as(encoding="cp1251", columns=["text", "summary"]):
+        assert rows_of(pack(tmp_path / name)) == expected
+    with reading_as(encoding="cp1251"):
+        assert rows_of(pack(tmp_path / name, text_column="column_1", summary_column="column_2")) == expected
+    headed = write_separated(tmp_path / name, ["long", "short"])
+    assert len(pack(headed, text_column="column_1", summary_column="column_2")) == len(ROWS)
+
+
+def write_pairs(root, folders=("Articles", "Summaries"), names=("{}.txt", "{}.txt")):
+    """Two topics, whose files have the same names."""
+    for number, row in enumerate(ROWS):
+        for folder, name, text in zip(folders, names, row.values(), strict=True):
+            (topic := root / folder / f"topic{number // 2}").mkdir(parents=True, exist_ok=True)
+            (topic / name.format(number % 2)).write_text(text)
+    return root
+
+
+def test_twin_folders_are_paired_by_name(pack, tmp_path):
+    expected = rows_of(pack(write_jsonl(tmp_path / "a.jsonl", ROWS)))
+    news = write_pairs(tmp_path / "News Summary", ("News Articles", "Summaries"))
+    other = write_pairs(tmp_path / "other", ("docs", "gold"), ("doc{}.txt", "{}_summary.md"))
+    archives = [shutil.make_archive(tmp_path / name, "zip", other, name) for name in ("gold", "docs")]
+    whole = shutil.make_archive(tmp_path / "news", "gztar", news)
+    for paths in ([news], [news / "Summaries", news / "News Articles"], [whole], archives):
+        assert rows_of(pack(*paths)) == expected, paths
+    alone = rows_of(pack(news / "News Articles"))
+    assert [row["reference"] for row in alone] == [""] * len(ROWS)
+
+
+def test_unpaired_files_are_said_and_unclear_folders_refused(pack, tmp_path, capsys):
+    news = write_pairs(tmp_path / "news", ("long", "Summaries"))
+    (news / "Summaries/topic0/0.txt").rename(news / "Summaries/topic0/9.txt")
+    assert [row["reference"] for row in rows_of(pack(news))] == ["", *(row["summary"] for row in ROWS[1:])]
+    said = capsys.readouterr().err
+    assert f"documents with no summary of the same name: 1, such as {news}/long/topic0/0.txt" in said
+    assert f"summaries with no document of the same name: 1, such as {news}/Summaries/topic0/9.txt" in said
+    shutil.copytree(news / "long", news / "titles")
+    with pytest.raises(jl.JaglineError, match="of long or of titles beside it; give that folder and just the one"):
+        pack(news)
+    assert len(pack(news / "long", news / "Summaries")) == len(ROWS)
+
+
+def test_a_folder_of_summaries_can_be_named_and_a_renamed_one_is_read_again(encoder, tmp_path):
+    def references(**options):
+        options = recipe.Options(encoder=str(encoder), **options)
+        return [row["reference"] for row in rows_of(recipe.prepare(Data(train=[str(news)]), options).train_in_full)]
+
+    news = write_pairs(tmp_path / "news", ("long", "summaries"))
+    assert references() == [row["summary"] for row in ROWS]
+    (news / "summaries").rename(news / "short")
+    with pytest.raises(jl.JaglineError, match="no document in .* has a summary.*--summary-folder"):
+        references()
+    assert references(summary_folder="short") == [row["summary"] for row in ROWS]
 
 
 def test_a_bad_row_is_named_and_can_be_skipped(pack, tmp_path):

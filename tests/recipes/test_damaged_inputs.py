@@ -26,7 +26,7 @@ from jagline.recipes._interactions._options import Inputs
 from jagline.recipes._interactions._reading import PartReader, Reading
 from jagline.recipes.bertsum._documents import read_documents
 from jagline.recipes.bertsum._mapping import story_names
-from jagline.recipes.bertsum._options import Reading as DocumentReading
+from jagline.recipes.bertsum._options import Inputs as DocumentInputs
 from jagline.recipes.classify._options import Inputs as ExampleInputs
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
@@ -71,7 +71,7 @@ def categories(path, skip):
 
 
 def documents(path, skip):
-    found = read_documents([str(path)], DocumentReading(skip_bad_rows=skip), need_summary=True)
+    found = read_documents(Source(paths=[str(path)], options=DocumentInputs(skip_bad_rows=skip)), DocumentInputs())
     return ["".join([*document.text, *document.summary]).encode() for document in found]
 
 

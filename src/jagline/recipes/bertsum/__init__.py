@@ -3,13 +3,14 @@
 from jagline.recipes import Recipe, deferred
 from jagline.recipes.bertsum import _options
 
-recipe = Recipe(
+recipe = Recipe.from_parts(
+    "bertsum",
     summary="Extractive summaries with a pretrained encoder, on .story files, tables or BertSum's JSON shards.",
     Options=_options.Options,
     Scoring=_options.Scoring,
-    prepare=deferred(__name__, "_training.prepare"),
-    load=deferred(__name__, "_scorer.Summariser"),
-    pack=deferred(__name__, "_stores.pack"),
+    preprocessor=f"{__name__}._preprocessor:DocumentPreprocessor",
+    hold_out=f"{__name__}._splits:DocumentHoldOut",
+    task=f"{__name__}._task:Summarisation",
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.SummaryForm"),

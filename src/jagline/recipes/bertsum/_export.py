@@ -11,9 +11,9 @@ import jagline as jl
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes.bertsum._heads import LstmHead
 from jagline.recipes.bertsum._model import has_intervals, sentences_and_windows
+from jagline.recipes.bertsum._preprocessor import ENCODER
 from jagline.recipes.bertsum._rows import CUES
-from jagline.recipes.bertsum._scorer import SELECTION, Summariser
-from jagline.recipes.bertsum._stores import ENCODER
+from jagline.recipes.bertsum._sentence_count import SELECTION
 
 _TOKENS, _SENTENCES = ("windows", "tokens"), ("documents", "sentences")
 _LONGEST_SAMPLE = 512
@@ -40,26 +40,32 @@ class SummaryForm(OnnxForm):
     files = (ENCODER, SELECTION)
     outputs = (Port("scores", "float32", _SENTENCES, "A logit for each sentence.", padding="any number"),)
 
-    def __init__(self, scorer: Summariser) -> None:
-        config, layout, self._options = scorer.encoder.config, scorer.packer.layout, scorer.options
+    def __init__(self, scorer: Any) -> None:
+        preprocessor, task, self._options = scorer.preprocessor, scorer.task, scorer.options
+        config, layout = preprocessor.encoder.config, preprocessor.layout
         self._vocabulary, self._layout = config.vocab_size, layout
         self._padding = getattr(config, "pad_token_id", None) or 0
-        segments = Port("token_type_ids", "int64", _TOKENS, "0 and 1 in turn, for the sentences of a window.", "0")
-        self.inputs = [
+        inputs = [
             Port("input_ids", "int64", _TOKENS, "The windows of all documents.", f"{self._padding}, on the right"),
             Port("attention_mask", "int64", _TOKENS, "1 on real tokens.", padding="0"),
-            *[segments] * has_intervals(config, scorer.options),
+        ]
+        if has_intervals(config, self._options):
+            inputs.append(
+                Port("token_type_ids", "int64", _TOKENS, "0 and 1 in turn, for the sentences of a window.", "0")
+            )
+        inputs += [
             Port("sentence_window", "int64", _SENTENCES, "The window that holds each sentence.", padding="0"),
             Port("sentence_start", "int64", _SENTENCES, "Where it starts in its window.", padding="0"),
             Port("sentence_length", "int64", _SENTENCES, "Its tokens, markers included.", padding="0, on the right"),
-            *[Port("cues", "float32", (*_SENTENCES, CUES), "How its words recur.", "0")]
-            * (self._options.cues == "all"),
         ]
-        packing = asdict(scorer.packer.packing)
+        if self._options.cues == "all":
+            inputs.append(Port("cues", "float32", (*_SENTENCES, CUES), "How its words recur.", "0"))
+        self.inputs = inputs
+        packing = asdict(preprocessor.packing)
         names = ("language", "min_words", "max_words", "max_sentences", "lowercase", "windows")
         markers = {"max_tokens": layout.window, "before": list(layout.before), "after": list(layout.after)}
         self.preprocessing = {name: packing[name] for name in names} | markers | {"steps": _STEPS}
-        self.postprocessing = {"sentences": scorer.count, "blocking": scorer.blocking, "steps": [_SELECTING]}
+        self.postprocessing = {"sentences": task.count, "blocking": task.blocking, "steps": [_SELECTING]}
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         documents = batch["lengths"]
@@ -114,11 +120,11 @@ class SummaryForm(OnnxForm):
             scores = model.head.scores(vectors, self.lstm(model.head.lstm, vectors, mask.long().sum(1)))
         else:
             scores = model.head(vectors, mask)
-        if (weights := model.cue_weights) is not None:
-            scores = scores + weights[0] * (places + 1).float().log() + weights[1] * (places == 0)
-        return (scores + (inputs["cues"] * weights[2:]).sum(2) if "cues" in inputs else scores,)
+        word_cues = inputs["cues"] if "cues" in inputs else scores.new_zeros(*scores.shape, CUES)
+        return (model.add_cues(scores, places.expand_as(scores), word_cues),)
 
     def _sentence_vectors(self, states: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        """The model pools sentences that follow one another. These inputs can place a sentence anywhere."""
         window, start, length = (inputs[f"sentence_{name}"] for name in ("window", "start", "length"))
         first = window * states.shape[1] + start
         last = first + (length - 1).clamp(min=0)

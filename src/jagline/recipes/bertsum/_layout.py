@@ -60,10 +60,9 @@ class Layout:
         room = self.window - len(self.before) - len(self.after)
         windows, left = Windows([], []), 0
         for sentence in sentences:
+            own = tokenizer.encode(sentence, add_special_tokens=False).ids[:room]
             # Without markers, a sentence of characters that the tokenizer drops would have no vector.
-            tokens = [*self.before, *tokenizer.encode(sentence, add_special_tokens=False).ids[:room], *self.after] or [
-                0
-            ]
+            tokens = [*self.before, *own, *self.after] or [0]
             if len(tokens) > left:
                 if windows.sizes and not many:
                     break

@@ -11,6 +11,8 @@ from jagline.recipes.bertsum._heads import build_head
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._rows import CUES
 
+SCORING_BATCH = 8  # documents
+
 _ENTRIES_AT_ONCE = 8192
 _TEMPERATURE = 0.2  # on ROUGE-1 plus ROUGE-2, which runs from 0 to 2
 _CUE_COUNTS = {"none": 0, "position": 2, "all": 2 + CUES}
@@ -47,11 +49,15 @@ class SentenceScorer(nn.Module):
         filled = jl.Ragged.from_lengths(vectors.values, vectors.lengths[vectors.lengths > 0])
         groups = (filled[part] for part in _parts(filled))
         scores = torch.cat([self.head(group.padded(), group.mask)[group.mask] for group in groups]).float()
-        if self.cue_weights is not None:
-            places = documents.positions.float()[:, None]
-            cues = torch.cat([places.log1p(), (places == 0).float(), batch["cues"].values], dim=1)
-            scores = scores + (cues[:, : len(self.cue_weights)] * self.cue_weights).sum(dim=1)
-        return documents.with_values(scores)
+        return documents.with_values(self.add_cues(scores, documents.positions, batch["cues"].values))
+
+    def add_cues(self, scores: Tensor, places: Tensor, word_cues: Tensor) -> Tensor:
+        """Add the learned terms for each sentence's place in its document, and for how its words recur."""
+        if self.cue_weights is None:
+            return scores
+        places = places.float()[..., None]
+        cues = torch.cat([places.log1p(), (places == 0).float(), word_cues], dim=-1)
+        return scores + (cues[..., : len(self.cue_weights)] * self.cue_weights).sum(dim=-1)
 
     def _sentence_vectors(self, batch: Mapping[str, Any]) -> Tensor:
         sentences, windows, segments = sentences_and_windows(batch)

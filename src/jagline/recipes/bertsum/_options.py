@@ -9,11 +9,14 @@ from jagline import JaglineError, recipes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading(recipes.OptionSet):
+class Inputs(recipes.OptionSet):
     text_column: str | None = None
     """A table's column of documents. By default, one with a usual name such as text, article or document."""
     summary_column: str | None = None
     """A table's column of summaries. By default, one with a usual name such as summary, highlights or abstract."""
+    summary_folder: str | None = None
+    """The name of the folders whose files summarise those of the same names in a folder beside them. By default, a
+    usual name such as summaries or abstracts."""
     mapping: Path | None = None
     """A list of URLs: only the stories named after them are read. For train, also a folder with mapping_train.txt,
     mapping_valid.txt and mapping_test.txt, which splits the stories."""
@@ -46,7 +49,7 @@ class Packing(recipes.OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Packing, Reading):
+class Options(Packing, Inputs):
     encoder: str | None = None
     """A Hugging Face model's name or folder. By default sentence-transformers/all-MiniLM-L6-v2."""
     freeze: bool = False
@@ -87,7 +90,7 @@ class Options(Packing, Reading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(Reading, recipes.Scoring):
+class Scoring(Inputs, recipes.Scoring):
     sentences: int | None = None
     """The sentences in a summary. By default, the run's number."""
     blocking: Literal["trigram", "none"] | None = None

@@ -5,8 +5,8 @@ from itertools import groupby
 
 import jagline as jl
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._scorer import _saved_count
 from jagline.recipes.bertsum._selection import TEXT_COLUMNS, Scored, scored_documents
+from jagline.recipes.bertsum._sentence_count import saved_count
 from jagline.recipes.panels import MarkedText, Panel, Sample
 
 _ARTICLES, _ROWS_TRIED = 3, 24
@@ -15,7 +15,7 @@ _MOST_SENTENCES, _LONGEST_SENTENCE = 25, 1000
 
 def panels(sample: Sample) -> Iterator[Panel]:
     options = Options(**sample.run.settings["options"])
-    count = options.sentences or _saved_count(sample.run)
+    count = options.sentences or saved_count(sample.run)
     tried = sample.pick(_ROWS_TRIED)
     rows = tried[jl.take(sample.store, tried, columns=["trainable"])["trainable"].numpy()][:_ARTICLES]
     rows = rows if len(rows) else tried[:_ARTICLES]
@@ -42,4 +42,4 @@ def _marked(document: Scored, chosen: list[int]) -> Iterator[tuple[str, float]]:
 
 
 def _cut(sentence: str) -> str:
-    return sentence[:_LONGEST_SENTENCE] + "…" * (len(sentence) > _LONGEST_SENTENCE)
+    return sentence if len(sentence) <= _LONGEST_SENTENCE else sentence[:_LONGEST_SENTENCE] + "…"

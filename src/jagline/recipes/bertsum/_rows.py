@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+import jagline as jl
+from jagline.recipes import MemoryStore
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._options import Packing
@@ -15,6 +19,7 @@ from jagline.recipes.bertsum._oracle import Overlap, Words
 from jagline.recipes.bertsum._rouge import rouge_for
 from jagline.recipes.bertsum._sentences import split_line, split_sentences
 
+VERSION = 1  # of a store's columns, and of what a run keeps
 CUES = 2
 SCHEMA = pa.schema(
     {
@@ -39,6 +44,12 @@ _LONGEST_WORD = 100  # bounds the work on text with no spaces, such as an encode
 
 def as_rows(documents: Sequence[Document], packing: Packing, layout: Layout) -> pa.RecordBatch:
     return pa.RecordBatch.from_pylist([_row(document, packing, layout) for document in documents], SCHEMA)
+
+
+def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
+    """A boolean for each row."""
+    masks = [pc.not_equal(batch["reference"], "") for batch in store.batches(["reference"])]
+    return pa.chunked_array(masks, pa.bool_()).to_numpy()
 
 
 def _row(document: Document, packing: Packing, layout: Layout) -> dict[str, Any]:

@@ -1,0 +1,172 @@
+"""The preprocessor: documents as sentences and the encoder's tokens, with each sentence's targets."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+import jagline as jl
+from jagline.recipes import Data, Dependencies, Encoder, MemoryStore, Preprocessor, Source, joined, require_version, say
+from jagline.recipes.bertsum._batches import counting_gaps, document_batches, no_gaps, numbered, report_gaps
+from jagline.recipes.bertsum._documents import Document, has_named_columns, read_documents
+from jagline.recipes.bertsum._layout import Layout
+from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
+from jagline.recipes.bertsum._rows import VERSION, as_rows, has_summary
+
+ENCODER = "encoder"  # the folder with the configuration and tokenizer, in a run or a packed store
+
+_MOST_SENTENCES_IN_WINDOWS = 5000
+_NAMING_OPTIONS = ("text_column", "summary_column", "summary_folder")
+
+
+class DocumentPreprocessor(Preprocessor):
+    """Nothing is learnt from the documents: the options and the encoder's tokenizer decide every row.
+
+    Args:
+        encoder_name: As the user gave it. `encoder` itself may come from the copy in a run or a store.
+        inputs: The names of the columns and folders. Each source has its own `--mapping`.
+    """
+
+    def __init__(self, encoder_name: str, encoder: Encoder, packing: Packing, inputs: Inputs) -> None:
+        self.encoder_name, self.encoder, self.packing, self.inputs = encoder_name, encoder, packing, inputs
+        self.layout = Layout.of(encoder, packing.max_tokens)
+
+    @classmethod
+    def fit(cls, source: Source) -> Self:
+        return cls._of(source.options, None)
+
+    @classmethod
+    def inherit(cls, data: Data, source: Source) -> Self:
+        options, stores = source.options, _checked_stores(source)
+        if data.init is not None:
+            options = _with_encoder_of(options, _run_setup(data.init), f"--init {data.init.url or data.init.path}")
+        elif stores:
+            options = _with_choices_of(options, stores[0].metadata)
+        return cls._of(options, data.resumed or data.init)
+
+    @classmethod
+    def load(cls, owner: jl.Store | jl.Run, options: Options | Scoring) -> Self:
+        earlier = _run_setup(owner) if isinstance(owner, jl.Run) else _checked(owner, owner.metadata)
+        if isinstance(options, Options):
+            return cls._of(_with_encoder_of(options, earlier, f"--like {owner.url or owner.path}"), owner)
+        assert isinstance(owner, jl.Run)
+        packing, trained = Packing(**earlier["packing"]), Options(**owner.settings["options"])
+        most = options.max_sentences or (_MOST_SENTENCES_IN_WINDOWS if options.windows else packing.max_sentences)
+        packing = replace(packing, windows=packing.windows or options.windows, max_sentences=most)
+        names = {name: getattr(options, name) or getattr(trained, name) for name in _NAMING_OPTIONS}
+        return cls(earlier["encoder"], _kept_encoder(owner), packing, Inputs(**names))
+
+    @classmethod
+    def _of(cls, options: Options, encoder_owner: jl.Store | jl.Run | None) -> Self:
+        name = options.encoder or Encoder.DEFAULT
+        encoder = Encoder(name) if encoder_owner is None else _kept_encoder(encoder_owner)
+        return cls(
+            name, encoder, Packing.of(options), Inputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
+        )
+
+    def save(self, folder: Path) -> None:
+        self.encoder.save(folder / ENCODER)
+
+    @property
+    def fingerprint(self) -> str:
+        values = [self._row_settings, asdict(self.inputs), self.encoder.config.to_json_string()]
+        return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+    def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
+        return document_batches(self._documents(source), self.packing, self.layout)
+
+    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+        """The metadata counts the documents that are empty, have no summary or were cut, and names the first few."""
+        gaps = no_gaps()
+        metadata = {**metadata, **self._row_settings, "encoder": self.encoder_name, "gaps": gaps}
+        batches = counting_gaps(self._documents(source), self.packing, self.layout, gaps)
+        store = jl.write(out, batches, overwrite=True, metadata=metadata)
+        if source.packing:
+            report_gaps(store, "empty")
+        return store
+
+    def in_memory(self, source: Source) -> MemoryStore:
+        """In this process, where `encode` may start others."""
+        return MemoryStore([as_rows(list(self._documents(source)), self.packing, self.layout)])
+
+    def reuse(self, source: Source) -> jl.Store | None:
+        if all(map(self.packed, _checked_stores(source))):
+            return joined(source.stores)
+        say(f"{source.name} is packed again, for another tokenizer or other options")
+        return None
+
+    def packed(self, store: jl.Store) -> bool:
+        return self._row_settings.items() <= store.metadata.items()
+
+    @classmethod
+    def depends_on(cls, source: Source) -> Dependencies:
+        mapping = source.options.mapping
+        return Dependencies([] if mapping is None else [mapping], has_named_columns(source), names=True)
+
+    def describe(self, store: jl.Store) -> str:
+        labelled = int(has_summary(store).sum())
+        return f"{len(store):,} documents, {labelled:,} of them with a summary"
+
+    @property
+    def _row_settings(self) -> dict[str, Any]:
+        """All that decides a document's row, as a store's metadata has it."""
+        packing = asdict(replace(self.packing, max_tokens=self.layout.window))
+        return {"version": VERSION, "packing": packing, "tokenizer": self.layout.fingerprint}
+
+    def _documents(self, source: Source) -> Iterator[Document]:
+        return numbered(_stored_documents(source) if source.stores else read_documents(source, self.inputs))
+
+
+def _stored_documents(source: Source) -> Iterator[Document]:
+    for store in _checked_stores(source):
+        for batch in store.batches(["id", "sentences", "reference"]):
+            for row in batch.to_pylist():
+                yield Document(row["id"], row["id"], row["sentences"], row["reference"].splitlines())
+
+
+def _with_choices_of(options: Options, earlier: dict[str, Any]) -> Options:
+    """`options`, with a store's or a run's choice wherever they hold a default."""
+    theirs = earlier["packing"] | {"encoder": earlier.get("encoder", options.encoder)}
+    if options.encoder not in (None, theirs["encoder"]):
+        del theirs["max_tokens"]  # which the other encoder may not take
+    untouched = [field.name for field in fields(Options) if getattr(options, field.name) == field.default]
+    return replace(options, **{name: theirs[name] for name in untouched if name in theirs})
+
+
+def _with_encoder_of(options: Options, earlier: dict[str, Any], owner: str) -> Options:
+    """As `_with_choices_of`, and any other encoder than the earlier one is refused."""
+    options = _with_choices_of(options, earlier)
+    if options.encoder != earlier.get("encoder", options.encoder):
+        raise jl.JaglineError(f"{owner} has the encoder {earlier['encoder']!r}; leave out --encoder")
+    return options
+
+
+def _checked_stores(source: Source) -> list[jl.Store]:
+    for store in source.stores:
+        _checked(store, store.metadata)
+        if source.options.mapping is not None:
+            raise jl.JaglineError(
+                f"--mapping picks among .story files, and {store.url or store.path} is a store; give it to pack"
+            )
+    return list(source.stores)
+
+
+def _run_setup(run: jl.Run) -> dict[str, Any]:
+    if run.settings.get("recipe") != "bertsum":
+        raise jl.JaglineError(f"{run.url or run.path} is not a bertsum run")
+    return _checked(run, run.settings["setup"])
+
+
+def _checked(owner: jl.Store | jl.Run, settings: dict[str, Any]) -> dict[str, Any]:
+    require_version(owner.path, "bertsum", settings["version"], VERSION)
+    return settings
+
+
+def _kept_encoder(owner: jl.Store | jl.Run) -> Encoder:
+    if not (owner.path / ENCODER).is_dir():
+        raise jl.JaglineError(f"{owner.path} has no {ENCODER} folder, so it is not a whole bertsum store or run")
+    return Encoder(owner.path / ENCODER)
