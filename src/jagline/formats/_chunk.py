@@ -24,9 +24,13 @@ _POSITION = re.compile(r"column([1-9][0-9]{0,8})")
 _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 
 
-@lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """What is compared of a column's name: `User ID`, `user_id`, `userId` and RecBole's `user_id:token` are one."""
+    return _column_key(name)
+
+
+@lru_cache(maxsize=1024)
+def _column_key(name: str) -> str:
     name = TYPE_SUFFIX.sub("", name)
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 

@@ -42,7 +42,7 @@ def expand(paths: Paths) -> list[Path | Object]:
 
 def list_files(paths: Paths) -> list[Listed]:
     """The paths in the order given; within a folder or a glob by name, with `part-2` before `part-10`."""
-    given = list(map(os.fspath, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
+    given = [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
     if not given:
         raise JaglineError("no input files were given")
     # A shell turns `clicks/*` into the partitions and the writer's files.
