@@ -34,6 +34,7 @@ from jagline.recipes.ctr._feature_index import read_feature_index
 from jagline.recipes.narrative._design import Reading as StoryReading
 from jagline.recipes.narrative._inputs import read_stories
 from jagline.recipes.narrative._labels import LABELS
+from jagline.recipes.narrative._options import Options as StoryOptions
 from jagline.recipes.narrative._plain import PlainStories
 
 TRIALS = 50
@@ -77,7 +78,8 @@ def documents(path, skip):
 
 def stories(path, skip, labels=("calm",)):
     reading = StoryReading(task="plutchik", labels=list(labels), context=2, max_tokens=32, tokenizer="")
-    found = read_stories(file_at(path), reading, vocabulary=9, plain=PlainStories("none"), bad_rows=BadRows(skip=skip))
+    source = Source(options=StoryOptions(skip_bad_rows=skip))
+    found = read_stories(file_at(path), source, reading, vocabulary=9, plain=PlainStories("none"))
     return [struct.pack("i", node.line) + (node.sentence + node.character).encode() for s in found for node in s.nodes]
 
 

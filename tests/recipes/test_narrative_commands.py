@@ -5,6 +5,8 @@ import json
 import random
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -101,6 +103,36 @@ def test_predictions_are_in_input_order_and_agree_with_eval(trained, command, tm
         command("pack", "narrative", file, "--like", trained, "--out", file.with_suffix(""))
     command("predict", trained, tmp_path / "a", tmp_path / "b", "--out", tmp_path / "packed.csv")
     assert read_rows(tmp_path / "packed.csv") == found
+
+
+def test_a_misspelt_column_is_said_once_or_refused(trained, command, tmp_path):
+    (path := tmp_path / "a.csv").write_text("story,line,sentence,charcter,glad\na,1,Mia won.,Mia,1\n")
+    for _ in ("cold", "warm"):
+        said = command("predict", trained, path, "--out", tmp_path / "out.csv").err
+        assert said.count("does not know: 'charcter';") == said.count("lacks 'character';") == 1
+    assert "'charcter'" in command("predict", trained, path, "--out", tmp_path / "out.csv", "--strict", status=2).err
+    model, strict = jl.load(trained), jl.load(trained, strict=True)
+    row = {"story": "a", "sentence": "Mia won."}
+    with pytest.warns(UserWarning, match="lacks 'character'") as caught:
+        assert model(row).to_pydict() == model(row).to_pydict()
+    assert len(caught) == 1
+    with pytest.raises(jl.JaglineError, match="lacks 'character'. Correct"):
+        strict(row)
+    with pytest.raises(jl.JaglineError, match="does not know: 'cast'"):
+        strict({"text": "Mia won.", "characters": ["Mia"], "cast": 1})
+    assert strict(row | {"character": "Mia", "glad": 1})["glad_predicted"].tolist() == [1]
+
+
+@pytest.mark.parametrize("header", ["story,sentence,character", "id,text,characters"])
+def test_a_row_of_empty_cells_keeps_its_place_in_predictions(trained, tmp_path, header):
+    rows = [["a", "Mia won.", "Mia"], [None] * 3, ["b", "Tom lost.", "Tom"]]
+    (tmp_path / "a.csv").write_text(f"{header}\na,Mia won.,Mia\n,,\nb,Tom lost.,Tom\n,,\n")
+    dicts = [dict(zip(header.split(","), row, strict=True)) for row in rows]
+    pq.write_table(pa.Table.from_pylist(dicts), tmp_path / "a.parquet")
+    model = jl.load(trained)
+    found = [model(given).to_pydict() for given in (tmp_path / "a.csv", tmp_path / "a.parquet", dicts)]
+    assert found[0] == found[1] == found[2] and found[0]["sentence"] == ["Mia won.", "", "Tom lost."]
+    assert found[0]["upset"][::2] == pytest.approx(model(dicts[::2])["upset"], abs=1e-6)
 
 
 def test_a_moved_frozen_run_needs_nothing_else(command, folder, tmp_path, monkeypatch):

@@ -102,6 +102,16 @@ class Chunk:
         seen = set(map(column_key, self.key_order))
         return [name for name in names if column_key(name) not in seen and self.find(name) is None]
 
+    def empty_rows(self) -> np.ndarray:
+        """True for each row whose cells are all empty."""
+        empty = np.ones(len(self), bool)
+        for name, column in self.columns.items():
+            if not empty.any():
+                break
+            is_empty = pc.equal(self.text(name), "") if column.type == pa.string() else column.is_null(nan_is_null=True)
+            empty &= is_empty.to_numpy(zero_copy_only=False)
+        return empty
+
     def where(self, row: int) -> str:
         """A row's file and line, for a message."""
         return f"{self.file}, {self.unit} {self.lines[row]}"

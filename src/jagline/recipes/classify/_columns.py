@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
@@ -95,13 +94,7 @@ def note_columns(
 
 def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
     """In prediction, the rows whose cells are all empty. Each gets a black image, so that later ones do not shift."""
-    blank = np.full(len(chunk), not settings.need_label)
-    for name, column in chunk.columns.items():
-        if not blank.any():
-            break
-        is_empty = pc.equal(chunk.text(name), "") if column.type == pa.string() else column.is_null()
-        blank &= is_empty.to_numpy(zero_copy_only=False)
-    return blank
+    return np.zeros(len(chunk), bool) if settings.need_label else chunk.empty_rows()
 
 
 def longest_text(chunk: Chunk, names: list[str]) -> str:

@@ -3,13 +3,14 @@
 from jagline.recipes import Recipe, deferred
 from jagline.recipes.narrative import _options
 
-recipe = Recipe(
+recipe = Recipe.from_parts(
+    "narrative",
     summary="Emotions and motives of story characters: an encoder and an R-GCN over each story's graph.",
     Options=_options.Options,
     Scoring=_options.Scoring,
-    prepare=deferred(__name__, "_training.prepare"),
-    load=deferred(__name__, "_scorer.StoryScorer"),
-    pack=deferred(__name__, "_stores.pack"),
+    preprocessor=f"{__name__}._preprocessor:StoryPreprocessor",
+    hold_out=f"{__name__}._splits:StoryHoldOut",
+    task=f"{__name__}._task:StoryTask",
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.StoryForm"),

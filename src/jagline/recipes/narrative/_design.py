@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 import jagline as jl
-from jagline.recipes import Encoder, open_stores, require_version
+from jagline.recipes import Encoder, require_version
 from jagline.recipes.narrative._labels import LABELS, own_labels
 from jagline.recipes.narrative._options import Options
 
@@ -30,6 +30,8 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
+    """The reading and the model's settings, as a run keeps them. `encoder` is the name that the user gave."""
+
     reading: Reading
     encoder: str
     freeze: bool
@@ -60,13 +62,12 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def settle(options: Options, paths: Sequence[str], run: jl.Run | None) -> tuple[Design, Encoder]:
-    """What the options leave open is taken from `run`, else from `paths` if they are stores, else from the defaults.
+def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tuple[Design, Encoder]:
+    """What the options leave open is taken from `run`, else from `store`, else from the defaults.
 
     The exception is the task, which a store decides before a run does, and a pre-training run never.
     """
-    stores = open_stores(paths, "narrative")
-    packed = current(stores[0].metadata, stores[0].path) if stores else {}
+    packed = {} if store is None else current(store.metadata, store.path)
     known: dict[str, Any] = {"encoder": Encoder.DEFAULT, "context": 2, "max_tokens": 160, "layers": 2, "dim": 128}
     known |= {"task": "plutchik", "labels": ()}
     own = packed.get("reading", {})

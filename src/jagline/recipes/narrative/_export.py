@@ -10,7 +10,7 @@ import jagline as jl
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes.narrative._design import ENCODER
 from jagline.recipes.narrative._graph import RELATIONS
-from jagline.recipes.narrative._scorer import THRESHOLDS, StoryScorer
+from jagline.recipes.narrative._thresholds import THRESHOLDS
 
 _TOKENS = ("nodes", "tokens")
 _STEPS = [
@@ -27,14 +27,15 @@ class StoryForm(OnnxForm):
     files = (ENCODER, THRESHOLDS)
     batch_size = 8
 
-    def __init__(self, scorer: StoryScorer) -> None:
-        self._reading = reading = scorer.design.reading
+    def __init__(self, scorer: Any) -> None:
+        task, encoder = scorer.task, scorer.task.encoder
+        self._reading = reading = task.design.reading
         if reading.task == "link":
             raise jl.JaglineError(
                 f"{scorer.run.url or scorer.run.path} was trained on links, so it has no labels to predict; "
                 "train another task from it with --init, and export that"
             )
-        self._vocabulary, self._padding = scorer.encoder.config.vocab_size, scorer.encoder.tokenizer.pad_token_id or 0
+        self._vocabulary, self._padding = encoder.config.vocab_size, encoder.tokenizer.pad_token_id or 0
         self.inputs = [
             Port("input_ids", "int64", _TOKENS, "Each node's pair of texts.", f"{self._padding}, on the right"),
             Port("attention_mask", "int64", _TOKENS, "1 on real tokens.", padding="0"),
@@ -53,7 +54,7 @@ class StoryForm(OnnxForm):
             {"steps": ["The label with the highest probability is predicted."]}
             if reading.task == "sentiment"
             else {
-                "thresholds": torch.from_numpy(scorer.thresholds).sigmoid().tolist(),
+                "thresholds": torch.from_numpy(task.thresholds).sigmoid().tolist(),
                 "steps": ["A label is predicted if its probability is at least its threshold."],
             }
         )
@@ -81,15 +82,6 @@ class StoryForm(OnnxForm):
         }
 
     def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        nodes = model.entry(model.reader.read(inputs["input_ids"], inputs["attention_mask"] > 0, inputs["splits"]))
-        source, relation, destination = (inputs["edges"][:, column] for column in range(3))
-        for layer in model.layers:
-            between, (kinds, width, _) = model.between(nodes), layer.relations.shape
-            messages = between.index_select(0, source) * inputs["norms"][:, None]
-            # Not index_add: that becomes ScatterND, which runtimes may run in parallel over a repeated index.
-            slots = (destination * kinds + relation)[:, None].expand(-1, width)
-            sums = nodes.new_zeros(nodes.shape[0] * kinds, width).scatter_add(0, slots, messages)
-            nodes = nodes + layer.own(between) + sums.view(-1, kinds * width) @ layer.relations.flatten(0, 1)
-        (head,) = model.heads.values()
-        logits = head(model.between(nodes))
+        vectors = model.reader.read(inputs["input_ids"], inputs["attention_mask"] > 0, inputs["splits"])
+        logits = model({"vectors": vectors, "edges": inputs["edges"], "norms": inputs["norms"]})["logits"]
         return logits.softmax(1) if self._reading.task == "sentiment" else logits.sigmoid(), logits

@@ -64,6 +64,11 @@ class Story:
     edges: list[Edge] | None = None
 
 
+def empty_story(name: str, place: int | None = None) -> Story:
+    """What a row of empty cells is in prediction, so that later rows keep their places and numbers."""
+    return Story(name=name, nodes=[Node(line=1, sentence="", character="", place=place)])
+
+
 def tidy(text: str) -> str:
     """With single plain spaces, and each accent as part of its letter."""
     return " ".join(unicodedata.normalize("NFC", text).split())

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+import jagline as jl
+
 
 class RelationalConv(nn.Module):
     """An R-GCN layer (Schlichtkrull et al., 2018): a matrix for each relation, one for the node itself, and a bias."""
@@ -15,11 +17,15 @@ class RelationalConv(nn.Module):
 
     def forward(self, nodes: Tensor, edges: Tensor, norms: Tensor) -> Tensor:
         source, relation, destination = edges.unbind(1)
-        kinds, width, _ = self.relations.shape
+        (kinds, width, _), count = self.relations.shape, edges.shape[0]
         # Summing each relation's messages first leaves one matrix product, however many edges there are.
-        messages = nodes.index_select(0, source) * norms[:, None].to(nodes.dtype)
-        sums = nodes.new_zeros(len(nodes) * kinds, width).index_add(0, destination * kinds + relation, messages)
-        return self.own(nodes) + sums.view(len(nodes), kinds * width) @ self.relations.flatten(0, 1)
+        slots = destination * kinds + relation
+        lengths = slots.new_zeros(nodes.shape[0] * kinds).index_add(0, slots, torch.ones_like(slots))
+        # Edges are sorted by slot for `pool`, which adds in a fixed order when it scores on a GPU. No two keys tie.
+        order = (slots * count + torch.arange(count, device=slots.device)).argsort()
+        messages = nodes.index_select(0, source[order]) * norms[order, None].to(nodes.dtype)
+        sums = jl.nn.pool(jl.Ragged.from_lengths(messages, lengths))
+        return self.own(nodes) + sums.view(-1, kinds * width) @ self.relations.flatten(0, 1)
 
 
 class EdgeScore(nn.Module):

@@ -9,20 +9,32 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import Chunk
-from jagline.recipes.narrative._graph import Node, Story
+from jagline.recipes.narrative._design import Reading
+from jagline.recipes.narrative._graph import Node, Story, empty_story
 from jagline.recipes.narrative._labels import OTHER_SPELLINGS, LabelIndex
 
 STORY_IDS = ("story_id", "story", "id")
 _LINES = ("line", "line_number", "linenum", "sentence_number", "sentence_index")
-_CHARACTERS = ("character", "char")
-NODE_TABLE_COLUMNS = (*STORY_IDS, *_LINES, *_CHARACTERS, "sentence", "labels")
+CHARACTER_COLUMNS = ("character", "char")
+NODE_TABLE_COLUMNS = (*STORY_IDS, *_LINES, *CHARACTER_COLUMNS, "sentence", "labels")
 _PACKED_ID = re.compile(r"(.+)__sent(\d{1,9})", re.IGNORECASE)
 
 _Row = tuple[str, int | None, str, str]  # story, line, sentence, character
 
 
 def is_node_table(chunk: Chunk) -> bool:
-    return chunk.find(*_CHARACTERS, "sentence") is not None or _packed_columns(chunk) is not None
+    return chunk.find(*CHARACTER_COLUMNS, "sentence") is not None or _packed_columns(chunk) is not None
+
+
+def names_characters(chunk: Chunk) -> bool:
+    return chunk.find(*CHARACTER_COLUMNS) is not None or _packed_columns(chunk) is not None
+
+
+def node_columns(chunk: Chunk, reading: Reading) -> list[str | None]:
+    """The chunk's columns that are read, or that hold labels."""
+    spellings = [name for label in reading.labels for name in (label, *OTHER_SPELLINGS.get(label, ()))]
+    names = [*NODE_TABLE_COLUMNS, "text", "label", reading.task, *spellings]
+    return [*map(chunk.find, names), *(_packed_columns(chunk) or ())]
 
 
 @dataclass
@@ -38,16 +50,24 @@ class _Draft:
         self.nodes.append(replace(node, line=line))
 
 
-def read_node_table(chunks: Iterable[Chunk], task: str, index: LabelIndex | None) -> Iterator[Story]:
-    """A story's rows may lie anywhere in the file."""
+def read_node_table(
+    chunks: Iterable[Chunk], task: str, index: LabelIndex | None, *, keep_empty_rows: bool
+) -> Iterator[Story]:
+    """A story's rows may lie anywhere in the file. A row of empty cells is passed over, or kept as an empty node."""
     drafts: dict[str, _Draft] = {}
     place = 0
     packed = None
     for chunk in chunks:
         packed = packed or _packed_columns(chunk)
+        empty = chunk.empty_rows()
+        chunk.usable[empty] = False  # so that they are not reported as bad
         rows = _packed_rows(chunk, *packed) if packed else _plain_rows(chunk)
         labels = (None if index is None else _labels(chunk, task, index)) or [None] * len(chunk)
-        for row in np.flatnonzero(chunk.usable).tolist():
+        for row in np.flatnonzero(chunk.usable | (empty & keep_empty_rows)).tolist():
+            if empty[row]:
+                yield empty_story("", place)
+                place += 1
+                continue
             story, line, sentence, character = rows[row]
             node = Node(line=0, sentence=sentence, character=character, labels=labels[row], place=place)
             try:
@@ -92,7 +112,7 @@ def _unquoted(part: str) -> str:
 def _plain_rows(chunk: Chunk) -> list[_Row]:
     stories = chunk.text(chunk.require(*STORY_IDS, remedy="Rows need it to be joined into stories")).to_pylist()
     sentences = chunk.text(chunk.require("sentence", "text")).to_pylist()
-    characters = chunk.text(name).to_pylist() if (name := chunk.find(*_CHARACTERS)) else [""] * len(chunk)
+    characters = chunk.text(name).to_pylist() if (name := chunk.find(*CHARACTER_COLUMNS)) else [""] * len(chunk)
     lines = [None] * len(chunk)
     if name := chunk.find(*_LINES):
         numbers = chunk.numbers(name)

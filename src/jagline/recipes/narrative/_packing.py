@@ -1,17 +1,15 @@
 """Stories as a store with a row for each graph."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 import jagline as jl
-from jagline.formats import BadRows, InputFile, input_files
-from jagline.recipes import Encoder, say
-from jagline.recipes.narrative._design import VERSION, Design, Reading, digest
+from jagline.recipes import Encoder, Source, say
+from jagline.recipes.narrative._design import Reading, digest
 from jagline.recipes.narrative._graph import Node, Story, check_size, earlier_appearances, edges_between
 from jagline.recipes.narrative._inputs import read_stories
 from jagline.recipes.narrative._labels import lexicon_labeller
@@ -38,29 +36,17 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Packer:
-    design: Design
+    reading: Reading
     encoder: Encoder
     find_characters: str
-    skip_bad_rows: bool
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self._metadata | {"find_characters": self.find_characters, "skip_bad_rows": self.skip_bad_rows}
-
-    @property
-    def _metadata(self) -> dict[str, Any]:
-        design = self.design
-        return {"recipe": "narrative", "version": VERSION, "encoder": design.encoder, "reading": asdict(design.reading)}
-
-    def write(self, paths: Sequence[str], out: Path) -> jl.Store:
-        return jl.write(out, self.batches(paths), metadata=self._metadata, overwrite=True)
-
-    def batches(self, paths: Sequence[str] | Sequence[InputFile]) -> Iterator[pa.RecordBatch]:
-        reading = self.design.reading
+    def batches(self, source: Source) -> Iterator[pa.RecordBatch]:
+        """Stories to predict get no `labels`."""
+        reading = self.reading if source.labelled else replace(self.reading, labels=[])
         labels = {"labels": pa.list_(pa.list_(pa.int8(), len(reading.labels)))} if reading.labels else {}
         schema = pa.schema(_COLUMNS | labels)
         lexicon = lexicon_labeller() if reading.task == "sentiment" and reading.labels else None
-        stories = self._stories(paths)
+        stories = self._stories(source)
         while some := list(islice(stories, _STORIES_AT_ONCE)):
             as_text = [story for story in some if story.edges is None]
             self._tokenise(as_text)
@@ -70,14 +56,13 @@ class Packer:
                     node.labels = lexicon(node.sentence) if lexicon else node.labels
             yield pa.RecordBatch.from_pylist([_row(story, reading) for story in some], schema)
 
-    def _stories(self, paths: Sequence[str] | Sequence[InputFile]) -> Iterator[Story]:
+    def _stories(self, source: Source) -> Iterator[Story]:
         """Each story that has nodes, with their places counted through all the files."""
-        bad_rows, plain = BadRows(skip=self.skip_bad_rows), PlainStories(self.find_characters)
-        how: dict[str, Any] = {"vocabulary": self.encoder.config.vocab_size, "plain": plain, "bad_rows": bad_rows}
+        plain, vocabulary = PlainStories(self.find_characters), self.encoder.config.vocab_size
         done = empty = following = 0
-        for file in input_files(paths):
+        for file in source.files():
             start, before = following, done
-            for story in read_stories(file, self.design.reading, **how):
+            for story in read_stories(file, source, self.reading, vocabulary=vocabulary, plain=plain):
                 if not story.nodes:
                     empty += 1
                     continue
@@ -85,27 +70,25 @@ class Packer:
                     try:
                         check_size(story.nodes)
                     except ValueError as error:
-                        bad_rows.add(f"{file.name}, story {story.name!r}", str(error))
+                        source.bad_rows.add(f"{file.name}, story {story.name!r}", str(error))
                         continue
                 else:
                     self._adopt(story.nodes)
                     if done == before:  # ids of another vocabulary are valid ids too, and only a reader can tell
-                        say(
-                            f"if {file.name} was tokenised for this encoder, this is sense: {story.nodes[0].sentence!r}"
-                        )
+                        first = story.nodes[0].sentence
+                        say(f"if {file.name} was tokenised for this encoder, this makes sense: {first!r}")
                 for node in story.nodes:
                     node.place = following if node.place is None else start + node.place
                     following, done = max(following, node.place + 1), done + 1
                 yield story
-        bad_rows.report()
         if empty:
             say(f"left out {empty:,} stories in which no character appears")
         if not done:
-            raise jl.JaglineError(f"there are no stories in {', '.join(map(str, paths))}")
+            raise jl.JaglineError(f"there are no stories in {source.name}")
 
     def _tokenise(self, stories: list[Story]) -> None:
         """A node's text is a pair: its sentence, and its character with any of their earlier sentences."""
-        reading = self.design.reading
+        reading = self.reading
         nodes, seconds = [], []
         for story in stories:
             for node, earlier in zip(story.nodes, earlier_appearances(story.nodes, reading.context), strict=True):
@@ -122,12 +105,16 @@ class Packer:
 
     def _adopt(self, nodes: list[Node]) -> None:
         """Fit ready tokens to the limit, keeping the closing one, and recover the sentences for predictions."""
-        most = self.design.reading.max_tokens
+        most = self.reading.max_tokens
         for node in nodes:
             tokens = node.tokens or []
             node.sentence = self.encoder.tokenizer.decode(tokens[: node.split], skip_special_tokens=True)
             node.tokens = tokens if len(tokens) <= most else tokens[: most - 1] + tokens[-1:]
             node.split = min(node.split, most)
+
+
+def count_entries(store: Any, column: str) -> int:
+    return sum(len(batch[column].flatten()) for batch in store.batches([column]))
 
 
 def _row(story: Story, reading: Reading) -> dict[str, Any]:

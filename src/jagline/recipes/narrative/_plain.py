@@ -10,7 +10,7 @@ from jagline import JaglineError
 from jagline.formats import Chunk, InputFile, parse_json, read_lines
 from jagline.recipes import import_extra
 from jagline.recipes.narrative._characters import CastFinder, appearances
-from jagline.recipes.narrative._graph import Node, Story, tidy
+from jagline.recipes.narrative._graph import Node, Story, empty_story, tidy
 from jagline.recipes.narrative._node_table import names_in
 
 TEXT_COLUMNS = ("sentences", "text", "story", "sentence1")
@@ -36,14 +36,18 @@ class PlainStories:
         for text in texts:
             yield self._story("", _sentences(text), [], file.name)
 
-    def from_table(self, chunks: Iterable[Chunk]) -> Iterator[Story]:
+    def from_table(self, chunks: Iterable[Chunk], *, keep_empty_rows: bool) -> Iterator[Story]:
         for chunk in chunks:
             chunk.require(*TEXT_COLUMNS, remedy="A table has a row for each story, or for each `sentence`")
             stories = self._rows(chunk)
             ids = chunk.text(name).to_pylist() if (name := chunk.find("story_id", "id")) else [""] * len(chunk)
-            casts = _casts(chunk)
+            casts, empty = _casts(chunk), chunk.empty_rows()
+            chunk.usable[empty] = False  # so that they are not reported as bad
             chunk.reject(np.array([not story for story in stories]), lambda _: "the story has no text")
-            for row in np.flatnonzero(chunk.usable).tolist():
+            for row in np.flatnonzero(chunk.usable | (empty & keep_empty_rows)).tolist():
+                if empty[row]:
+                    yield empty_story(str(next(self._numbers)))
+                    continue
                 try:
                     yield self._story(ids[row], stories[row], casts[row], chunk.where(row))
                 except ValueError as error:
@@ -57,8 +61,7 @@ class PlainStories:
             for row, cells in enumerate(chunk.lists(name).to_pylist()):
                 if cells and not rows[row]:
                     rows[row] = list(map(tidy, cells)) if whole and len(cells) > 1 else _sentences(cells[0])
-        numbered = takewhile(bool, (chunk.find(f"sentence{number}") for number in count(1)))
-        columns = [chunk.text(name).to_pylist() for name in numbered if name]
+        columns = [chunk.text(name).to_pylist() for name in _numbered_columns(chunk) if name]
         return [found or [tidy(cells[row]) for cells in columns if cells[row]] for row, found in enumerate(rows)]
 
     def _story(self, name: str, sentences: list[str], cast: Sequence[str], where: str) -> Story:
@@ -81,6 +84,15 @@ class PlainStories:
             return []
         self._finder = self._finder or CastFinder(self._model, where)
         return self._finder(sentences)
+
+
+def story_columns(chunk: Chunk) -> list[str | None]:
+    """The chunk's columns that are read."""
+    return [*map(chunk.find, (*TEXT_COLUMNS, "story_id", "id", "characters")), *_numbered_columns(chunk)]
+
+
+def _numbered_columns(chunk: Chunk) -> Iterator[str | None]:
+    return takewhile(bool, (chunk.find(f"sentence{number}") for number in count(1)))
 
 
 def _members(entry: str, where: str) -> list[str]:

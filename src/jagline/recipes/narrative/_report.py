@@ -11,8 +11,8 @@ from jagline.recipes.narrative._batches import AsGraph
 from jagline.recipes.narrative._design import Design
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._packing import UNLABELLED
-from jagline.recipes.narrative._scorer import _load_thresholds
 from jagline.recipes.narrative._scores import decide
+from jagline.recipes.narrative._thresholds import saved_thresholds
 from jagline.recipes.panels import Graph, Panel, Sample
 
 _STORIES, _ROWS_TRIED = 2, 32
@@ -27,14 +27,14 @@ def panels(sample: Sample) -> Iterator[Panel]:
     order = np.lexsort((np.abs(sizes["line"].lengths.numpy() - _USUAL_NODES), sizes["labelled"].numpy() == 0))
     for row in tried[order[:_STORIES]].tolist():
         story = sample.store[row]
-        verdicts = [""] * len(story["line"]) if design.reading.task == "link" else _verdicts(sample, row, design)
-        yield _graph(story, verdicts)
+        captions = [""] * len(story["line"]) if design.reading.task == "link" else _captions(sample, row, design)
+        yield _graph(story, captions)
 
 
-def _verdicts(sample: Sample, row: int, design: Design) -> list[str]:
+def _captions(sample: Sample, row: int, design: Design) -> list[str]:
     """For each node, its predicted labels and any true ones."""
     output, reading = sample.predict([row], transform=AsGraph(design)), design.reading
-    chosen = decide(output["logits"].numpy(), _load_thresholds(sample.run, design), reading.task)
+    chosen = decide(output["logits"].numpy(), saved_thresholds(sample.run, reading), reading.task)
 
     def listed(flags: np.ndarray) -> str:
         return ", ".join(compress(reading.labels, flags)) or "none"
@@ -45,7 +45,7 @@ def _verdicts(sample: Sample, row: int, design: Design) -> list[str]:
     ]
 
 
-def _graph(story: dict[str, Any], verdicts: Sequence[str]) -> Graph:
+def _graph(story: dict[str, Any], captions: Sequence[str]) -> Graph:
     lines, characters = story["line"][:_MOST_NODES], story["character"][:_MOST_NODES]
     sentences = dict(zip(lines, story["sentence"], strict=False))
     rows, usual_columns = list(sentences), list(dict.fromkeys(characters))
@@ -56,14 +56,14 @@ def _graph(story: dict[str, Any], verdicts: Sequence[str]) -> Graph:
             column += 1
         places.append((row, column))
     edges = sorted(np.reshape(story["edges"], (-1, 3)).tolist(), key=lambda edge: edge[1])
-    cut = f" These are the first {len(lines)} of {len(verdicts):,} nodes." if len(lines) < len(verdicts) else ""
+    cut = f" These are the first {len(lines)} of {len(captions):,} nodes." if len(lines) < len(captions) else ""
     return Graph(
         title=f"Story {story['story']}",
         note=f"A node is a character in a sentence.{cut}",
         rows=[text[:_LONGEST_SENTENCE] + "…" * (len(text) > _LONGEST_SENTENCE) for text in sentences.values()],
         nodes=[
-            (row, column, (character or "(nobody)") + verdict)
-            for (row, column), character, verdict in zip(places, characters, verdicts, strict=False)
+            (row, column, (character or "(nobody)") + caption)
+            for (row, column), character, caption in zip(places, characters, captions, strict=False)
         ],
         edges=[(source, target, RELATIONS[kind]) for source, kind, target in edges if max(source, target) < len(lines)],
     )

@@ -11,7 +11,7 @@ import xxhash
 
 import jagline as jl
 from jagline.formats import cached
-from jagline.recipes import say_progress
+from jagline.recipes import derived, say_progress
 from jagline.recipes.narrative._design import VERSION
 from jagline.recipes.narrative._reader import NodeReader
 
@@ -32,10 +32,7 @@ def with_vectors(store: jl.Store, reader: NodeReader, **how: Any) -> jl.Store:
             offsets = np.cumsum([0, *map(len, window["splits"].to_pylist())])
             yield window.append_column("vectors", pa.LargeListArray.from_arrays(offsets, rows))
 
-    def build(folder: Path) -> None:
-        jl.write(folder / "rows", extended(), metadata=store.metadata)
-
-    return jl.Store(cached([store.path], settings, build, what=f"{len(store):,} stories with encoder outputs") / "rows")
+    return derived(store, "its stories with the encoder's outputs", extended, settings)
 
 
 def _windows(store: jl.Store) -> Iterator[pa.Table]:

@@ -1,0 +1,82 @@
+"""Which stories train, validate and test. A story is never split."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.recipes import Data, HoldOut, Splits, announce_held_out, derived, held_out, say
+from jagline.recipes.narrative._design import Reading
+
+Role = Literal["train", "valid", "test"]
+
+_PARTITIONS = {"train": ("train", "dev"), "valid": ("dev",), "test": ("test", "dev")}  # the first that is there
+_HELD_OUT_SHARES = (0.1, 0.2, 0.35, 0.5, 0.75, 0.9)  # the first that leaves stories on both sides
+_MOST_HELD_OUT = 2000
+
+
+class StoryHoldOut(HoldOut):
+    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+        reading, name = preprocessor.design.reading, ", ".join(data.train)
+        train = for_role(packed.train, "train", reading, name)
+        valid = None if packed.valid is None else for_role(packed.valid, "valid", reading, ", ".join(data.valid))
+        test = None if packed.test is None else for_role(packed.test, "test", reading, ", ".join(data.test))
+        if data.hold_out and {"train", "dev"} <= _partitions(packed.train, reading.task):
+            valid = for_role(packed.train, "valid", reading, name)
+        elif data.hold_out:
+            train, valid = split_off(train)
+            announce_held_out(train, valid, "stories")
+        for split, store in (("validation", valid), ("test", test)):
+            if store is not None and (shared := np.isin(_column(store, "key"), _column(train, "key")).sum()):
+                say(f"warning: {shared:,} of the {len(store):,} {split} stories are also training stories")
+        return Splits(train, valid, test)
+
+
+def split_off(store: jl.Store) -> tuple[jl.Store, jl.Store]:
+    """Most of the stories, and a sample of them."""
+    for share in _HELD_OUT_SHARES if len(store) > 1 else ():
+        train, valid = held_out(store, min(share, _MOST_HELD_OUT / len(store)))
+        if len(train) and len(valid):
+            return train, valid
+    raise jl.JaglineError(f"there are too few stories, {len(store)}, to hold some out; pass --valid, or --epochs")
+
+
+def for_role(store: Any, role: Role, reading: Reading, name: str) -> Any:
+    """The stories that have the task's labels and, where the files name several partitions, are in the role's."""
+    task = reading.task
+    usable = _usable(store, task)
+    if not usable.any():
+        raise jl.JaglineError(
+            f"no story in {name} has {task} labels. A table needs a row for each sentence and character, with a "
+            f"column of 0 and 1 for each of {', '.join(reading.labels)}, or a column `labels` of names. Stories "
+            "without labels can be predicted, or used with --task link or sentiment"
+        )
+    if not usable.all():
+        say(f"left out {(~usable).sum():,} stories of {name} that have no {task} labels")
+    present = _partitions(store, task)
+    chosen = next((each for each in _PARTITIONS[role] if each in present), None) if len(present) > 1 else None
+    if chosen is not None:
+        usable &= np.isin(_column(store, "partition"), [chosen, ""])
+        say(f"{role}: the {usable.sum():,} stories of the {chosen} partition of {name}")
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch in store.batches():
+            yield batch.filter(usable[start : start + len(batch)])
+            start += len(batch)
+
+    return store if usable.all() else derived(store, "the stories for one task and partition", batches, [task, chosen])
+
+
+def _column(store: jl.Store, name: str) -> np.ndarray:
+    return np.concatenate([batch[name].to_numpy(zero_copy_only=False) for batch in store.batches([name])])
+
+
+def _usable(store: jl.Store, task: str) -> np.ndarray:
+    return np.ones(len(store), bool) if task == "link" else _column(store, "labelled") > 0
+
+
+def _partitions(store: jl.Store, task: str) -> set[str]:
+    return set(_column(store, "partition")[_usable(store, task)]) - {""}
