@@ -11,7 +11,7 @@ from jagline import JaglineError
 from jagline.formats import InputFile, input_files, read_lines, read_table, reading_as
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-WESTERN = ["é", "1\n", "a,é\n1,2\n", "x,y\n€5,“a”\n", "ÅÄÖ,ßüé\n" * 3, "£,°,½\n", "city,n\nMálaga,1\nZürich,2\n"]
+WESTERN = ["é", "1\n", "a,é\n1,2\n", "x,y\n€5,“a”\n", "ÅÄÖ,ßüé\n" * 3, "city,n\nMálaga,1\nZürich,2\n"]
 RUSSIAN = "\n".join(["город,n", "Москва,1", "Тверь,0", ""])
 JAPANESE = "label,text\n1,東京は晴れ。\n0,大阪\n"
 
@@ -31,6 +31,27 @@ def test_tiny_files_give_their_text_and_only_windows_1252_a_notice(encoding, cap
     for text in WESTERN if encoding == "cp1252" else [*WESTERN, RUSSIAN, JAPANESE, "😀😀,1\n"]:
         assert text_of(text.encode(encoding)) == text.splitlines()
         assert ("--encoding" in capsys.readouterr().err) == (encoding == "cp1252" and not text.isascii())
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
+def test_symbols_alone_are_read_unless_their_byte_order_is_unclear(tmp_path, encoding):
+    (path := tmp_path / "a.csv").write_bytes("£,°,½\n".encode(encoding))
+    is_unclear = encoding in ("utf-16-le", "utf-16-be")
+    if is_unclear:
+        with pytest.raises(JaglineError, match="--encoding"):
+            read(path)
+    assert read(path, encoding=encoding if is_unclear else None) == "£,°,½\n"
+
+
+def test_random_tables_give_their_text_in_every_encoding():
+    rng = random.Random(0)
+    western = ["Málaga", "Zürich", "São", "€5", "“hi”", "£9", "3.5", "a8f3c2", "user_7"]
+    for trial in range(40):
+        cells = [*rng.sample(western + ["Łódź", "東京", "Тверь", "😀"] * (trial % 2), 3), "0", "1"]
+        rows = [["id", "city", "label"], *(rng.choices(cells, k=3) for _ in range(rng.choice([2, 30, 300])))]
+        lines = list(map(rng.choice(",;\t").join, rows))
+        for encoding in UNICODE if trial % 2 else [*UNICODE, "cp1252"]:
+            assert text_of("\n".join(lines).encode(encoding)) == lines, encoding
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])

@@ -1,7 +1,7 @@
 """Separated text without quotes to columns, which is the bulk of a large log.
 
-pyarrow's CSV reader could do this, but packing Criteo-like lines (benchmarks/packing.py) then takes about twice the
-processor time that pandas needs to read and factorize them. With this kernel it takes about the same.
+pyarrow's CSV reader could do this, but packing Criteo-like lines (benchmarks/packing.py) then takes more processor
+time than pandas needs to read and factorize them, and about twice as much as with this kernel.
 """
 
 import numpy as np

@@ -18,8 +18,8 @@ _SAMPLE_BYTES = 64 << 10
 _STRAY_CONTROLS = 8
 _CONTROL = re.compile(r"[\0\2-\6\x0e-\x19]")  # without white space, and the characters that separate cells
 _UTF_8, _WINDOWS_1252 = "utf_8", "cp1252"
-_MARKED = ["utf_16", "utf_32"]
-_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_ENCODINGS = [_UTF_8, "utf_16", "utf_32", _WINDOWS_1252]
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]  # whose line ends and separators hold NULs
 _NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
 
 
@@ -31,20 +31,20 @@ def utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Itera
     """
     head = stream.read(_HEAD_BYTES)
     pieces = _in_pieces(head + stream.read(max(0, size - len(head))), stream, size)
-    has_nul, offset = b"\0" in head, 0
+    has_nul, offset = head.count(0) > min(_STRAY_CONTROLS, len(head) // 4), 0
     passes_ascii = _extends_ascii(given) and not has_nul  # UTF-16 and UTF-32 can consist of bytes below 128 too
     while (piece := next(pieces, b"")) and passes_ascii and piece.isascii():
         offset += len(piece)
         yield piece
     if not piece:
         return
-    start = _first_non_ascii(piece) if passes_ascii else 0
+    start = max(0, _first_non_ascii(piece) - 1) if passes_ascii else 0  # or "ÿþ" would pass for a byte-order mark
     ahead, held = [piece], len(piece) - start
     while held <= _SAMPLE_BYTES and (piece := next(pieces, b"")):
         ahead.append(piece)
         held += len(piece)
     sample = _whole_characters(b"".join(ahead)[start:])
-    encoding = _chosen_encoding(name, _best_match(sample, at_top=offset + start == 0), given, has_nul=has_nul)
+    encoding = _chosen_encoding(name, _best_match(sample, has_nul=has_nul), given, has_nul=has_nul)
     _tell_of_guess(name, encoding, given, sample)
     yield from _decoded(name, chain(ahead, pieces), encoding, offset)
 
@@ -81,32 +81,30 @@ def _whole_characters(data: bytes) -> bytes:
     return data[:_SAMPLE_BYTES]
 
 
-def _best_match(sample: bytes, *, at_top: bool) -> CharsetMatch | None:
-    encodings = [_UTF_8, _WINDOWS_1252]
-    if at_top:
-        encodings += [*_MARKED, *_UNMARKED] if b"\0" in sample[:_HEAD_BYTES] else _MARKED
-    # The library's own ranking is for prose. It takes short tables in Windows-1252, and even in UTF-8, for UTF-16.
-    matches = from_bytes(
-        sample, steps=1, chunk_size=128, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
-    )
-    return max(matches, key=_plausibility, default=None)
+def _best_match(sample: bytes, *, has_nul: bool) -> CharsetMatch | None:
+    """The library judges by how much a reading looks like prose, which a table does not.
 
-
-def _plausibility(match: CharsetMatch) -> tuple[bool, bool, int, float, bool]:
-    """A byte-order mark settles it. Otherwise the right reading has line ends, the fewest NULs and the most ASCII."""
-    text = str(match)
-    ascii_share = len(text.encode("ascii", "ignore")) / max(len(text), 1)
-    return match.bom, "\n" in text or "\r" in text, -text.count("\0"), ascii_share, match.encoding == _UTF_8
+    So it rejects no reading as too messy. And where there is no byte order to find, it judges one character, which
+    leaves only the question of whether the sample decodes: valid UTF-8 is then never taken for Windows-1252.
+    """
+    return from_bytes(
+        sample,
+        cp_isolation=_ENCODINGS + _UNMARKED if has_nul else _ENCODINGS,
+        steps=1,
+        chunk_size=512 if has_nul else 1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
 
 
 def _chosen_encoding(name: str, match: CharsetMatch | None, given: str | None, *, has_nul: bool) -> str:
-    """A run's `--encoding` is used again for the files that it scores, so it gives way to what is plainly Unicode."""
+    """One `--encoding` is for all the files of a command, so it gives way in those that are plainly Unicode."""
     if given is not None:
         return match.encoding if match is not None and _is_plainly_unicode(match) else given
     if match is None and not has_nul:
         raise JaglineError(f"{name} is not text in Unicode or Windows-1252; if it is text, {_NAME_IT}")
     if match is None or (has_nul and not match.bom and _is_binary(str(match)[:_HEAD_BYTES])):
-        raise JaglineError(f"{name} is not a text file; save it as text, such as CSV, or as Parquet")
+        raise JaglineError(f"{name} is not a text file; save it as CSV or Parquet or, if it is text, {_NAME_IT}")
     return match.encoding
 
 
