@@ -152,6 +152,13 @@ def test_a_folder_of_summaries_can_be_named_and_a_renamed_one_is_read_again(enco
     assert references(summary_folder="short") == [row["summary"] for row in ROWS]
 
 
+def test_a_table_without_rows_is_not_packed(pack, tmp_path):
+    for content in ("", "text,summary\n"):
+        (tmp_path / "a.csv").write_text(content)
+        with pytest.raises(jl.JaglineError, match=r"a\.csv holds no documents"):
+            pack(tmp_path / "a.csv")
+
+
 def test_a_bad_row_is_named_and_can_be_skipped(pack, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", ROWS)
     path.write_text(path.read_text() + '{"text": \n')

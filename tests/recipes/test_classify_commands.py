@@ -173,3 +173,10 @@ def test_the_real_test_images(command, real_data):
     command("pack", "classify", real_data / "mnist/t10k-images-idx3-ubyte.gz", "--out", "store")
     store = jl.Store("store")
     assert (len(store), store.schema["image"]) == (10_000, "uint8[1, 28, 28]")
+
+
+@pytest.mark.parametrize("slip", ["Town", "town.", "\uff54own", "town"])
+def test_a_label_in_two_spellings_is_said(command, tmp_path, slip):
+    (path := tmp_path / "a.csv").write_text(f"text,label\nA boat.,sea\nThe mayor.,town\nA vote.,{slip}\n")
+    said = command("pack", "classify", path, "--out", tmp_path / "store").err
+    assert ("are two classes; if they are one" in said) == (slip != "town")

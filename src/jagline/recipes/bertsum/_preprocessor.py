@@ -84,7 +84,9 @@ class DocumentPreprocessor(Preprocessor):
         gaps = no_gaps()
         metadata = {**metadata, **self._row_settings, "encoder": self.encoder_name, "gaps": gaps}
         batches = counting_gaps(self._documents(source), self.packing, self.layout, gaps)
-        store = jl.write(out, batches, overwrite=True, metadata=metadata)
+        store = jl.write(
+            out, _not_empty(batches, source.name) if source.packing else batches, overwrite=True, metadata=metadata
+        )
         if source.packing:
             report_gaps(store, "empty")
         return store
@@ -119,6 +121,15 @@ class DocumentPreprocessor(Preprocessor):
 
     def _documents(self, source: Source) -> Iterator[Document]:
         return numbered(_stored_documents(source) if source.stores else read_documents(source, self.inputs))
+
+
+def _not_empty(batches: Iterator[pa.RecordBatch], name: str) -> Iterator[pa.RecordBatch]:
+    count = 0
+    for batch in batches:
+        count += len(batch)
+        yield batch
+    if not count:
+        raise jl.JaglineError(f"{name} holds no documents")
 
 
 def _stored_documents(source: Source) -> Iterator[Document]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -49,6 +50,8 @@ class ExamplePreprocessor(Preprocessor):
         fitted, store = super().fit_and_write(source, out, metadata)
         if not source.packing:
             _training_classes(store, source)
+        else:
+            _warn_of_respelt_classes(labels_in(store))
         return fitted, store
 
     @classmethod
@@ -143,7 +146,18 @@ def _training_classes(store: jl.Store, source: Source) -> list[str]:
         )
     if len(store) >= 20 and len(classes) == len(store):
         raise jl.JaglineError(f"no two rows of {source.name} have the same label; name the right column with --label")
+    _warn_of_respelt_classes(classes)
     return classes
+
+
+def _warn_of_respelt_classes(classes: list[str]) -> None:
+    """`Town` and `town.` beside `town` are usually slips. They are not merged, since `A` and `a` may be two classes."""
+    first_spellings: dict[str, str] = {}
+    for name in classes:
+        first = first_spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            say(f"warning: the labels {first!r} and {name!r} are two classes; if they are one, spell them alike")
+            return
 
 
 def _warn_of_test_files(path: str) -> None:
