@@ -1,5 +1,7 @@
 """The command tree, and what becomes of errors. Each command imports what it needs, so that help is quick."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -22,6 +24,8 @@ _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `jagline` command with these arguments, by default the process's, and return its exit status."""
     reuse_freed_memory()
+    if arguments is None:
+        _collect_less_garbage()
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # torch's advice, which only Python code can take
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
@@ -37,6 +41,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _FAILED
+
+
+def _collect_less_garbage() -> None:
+    """Full collections walk all of torch's objects, which costs a short command two seconds in imports and at exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 def _app(tokens: list[str]) -> App:

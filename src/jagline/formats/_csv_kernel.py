@@ -59,7 +59,9 @@ def _as_columns(text: np.ndarray, starts: np.ndarray, lines: int, width: int) ->
     for row in range(lines):
         for column in range(width):
             sizes[column + 1] += start[row * width + column + 1] - start[row * width + column] - 1
-    places = np.cumsum(sizes + _SHORT)
+    places = np.full(width + 1, _SHORT, np.int64)
+    for column in range(width):  # not `np.cumsum`, with which loading the cached kernel imports SciPy
+        places[column + 1] += places[column] + sizes[column + 1]
     offsets, cells = np.empty((width, lines + 1), np.int32), np.empty(places[-1], np.uint8)
     offsets[:, 0] = 0
     source, last_whole = np.int64(text.ctypes.data), len(text) - _SHORT

@@ -58,7 +58,10 @@ def _add_squares(spans: np.ndarray) -> float:
             numbers = pointer(spans[span] + 4 * start, np.float32)
             for lane in range(min(_LANES, spans[span + 1] - start)):
                 lanes[lane] += np.float64(numbers[lane]) * np.float64(numbers[lane])
-    return lanes.sum()
+    total = 0.0
+    for lane in range(_LANES):  # not `lanes.sum()`, with which loading the cached kernel imports SciPy
+        total += lanes[lane]
+    return total
 
 
 @kernel

@@ -1,6 +1,7 @@
 """A worker process. The supervisor starts worker 0, which imports torch once and then forks the others."""
 
 import fcntl
+import gc
 import importlib
 import mmap
 import os
@@ -64,6 +65,8 @@ def main(orders: Connection) -> NoReturn:
     orders.close()
     for module in wiring.preload:
         importlib.import_module(module)
+    gc.freeze()  # later collections pass over the modules, so the forked workers go on sharing their pages
+    gc.enable()
     children = {}
     for rank in range(1, len(wiring.devices)):
         children[rank] = os.fork()
