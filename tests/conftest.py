@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import warm_python
 
 # Tests run side by side, and OpenMP's threads spin while they wait for a busy core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -20,6 +21,15 @@ pytest.register_assert_rewrite("device_job_checks", "row_kernel_checks")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAGLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm_workers(request):
+    """Workers skip the import of torch, except in a module that is marked `cold_start`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("cold_start"):
+            patch.setattr("subprocess.Popen", warm_python.WorkersPopen)
         yield
 
 

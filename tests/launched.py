@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 
+import warm_python
 from click_logs import criteo_like
 
 JAGLINE = [sys.executable, "-m", "jagline"]
@@ -39,7 +40,7 @@ def running(*commands):
         processes = []
         for arguments, options in commands:
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            processes.append(cleanup.enter_context(subprocess.Popen(list(map(str, arguments)), **pipes | options)))
+            processes.append(cleanup.enter_context(warm_python.Popen(list(map(str, arguments)), **pipes | options)))
             cleanup.callback(processes[-1].kill)
         yield processes
 

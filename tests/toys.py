@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+import warm_python
 from safetensors.torch import load_file
 from torch import nn
 
@@ -106,7 +106,7 @@ def start_python(code, folder, *arguments):
     """A Python process that can import this module, with its standard error in `folder / "stderr"`."""
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     with (folder / "stderr").open("w") as errors:
-        return subprocess.Popen(
+        return warm_python.Popen(
             [sys.executable, "-c", code, *map(str, arguments)], cwd=folder, env=environment, stderr=errors
         )
 

@@ -14,6 +14,8 @@ from toys import BCE, Net, adam, assert_same_bits, is_alive, wait_for
 
 import jagline as jl
 
+pytestmark = pytest.mark.cold_start
+
 OPTIONS = {"optimizer": adam, "batch_size": 20, "shuffle": False, "exact": True, "checkpoint_every": 2}
 
 

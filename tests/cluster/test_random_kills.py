@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import warm_python
 from click_logs import criteo_like
 from toys import assert_same_bits, logged_steps, wait_for
 
@@ -40,7 +41,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(
     for kill in range(KILLS):
         workers = generator.choice([count for count in (1, 2, 3, 4) if count != workers])
         arguments = [sys.executable, "-m", "jagline", *map(str, job), "--out", run, "--workers", str(workers)]
-        with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
+        with warm_python.Popen(arguments, stderr=subprocess.DEVNULL) as process:
             try:
                 goal = lines_in(run) + generator.randint(7, 18)
                 wait_for(lambda goal=goal: lines_in(run) >= goal or process.poll() is not None)
@@ -65,6 +66,6 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(
 def test_two_jobs_that_want_one_file_pack_it_once(tmp_path):
     train = criteo_like(tmp_path / "train.tsv", 3000, seed=77)
     job = [sys.executable, "-m", "jagline", "train", "ctr", "--train", train, "--steps", "2", "--out"]
-    jobs = [subprocess.Popen([*job, tmp_path / name], stderr=subprocess.PIPE, text=True) for name in "ab"]
+    jobs = [warm_python.Popen([*job, tmp_path / name], stderr=subprocess.PIPE, text=True) for name in "ab"]
     assert sum("packing" in process.communicate()[1] for process in jobs) == 1
     assert_same_bits(tmp_path / "a", tmp_path / "b")

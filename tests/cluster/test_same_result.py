@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import toys
-from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import BCE, Crash, Net, adam, assert_close, assert_same_bits, plain_loop, sgd
@@ -34,6 +33,8 @@ class Rounded(Net):
 
 @pytest.mark.parametrize(("workers", "exact"), [(2, True), (3, True), (4, True), (3, False)])
 def test_dropout_batchnorm_and_a_table_under_adam_with_clipping(tmp_path, train, valid, workers, exact):
+    from sklearn.metrics import roc_auc_score  # here, since every worker imports this module
+
     options = {
         "optimizer": adam,
         "batch_size": 50,
