@@ -140,6 +140,7 @@ def peer_rate(step: Step, ids: Tensor, labels: Tensor, steps: int) -> float:
 
 def jagline_rate(log: Path, table_rows: int, steps: int) -> float:
     flags = f"--hash-buckets {table_rows} --batch-size {BATCH_SIZE} --steps {WARM_UP + steps} --log-every {WARM_UP}"
+    flags += " --dropout 0 --embedding-l2 0"  # as in the peers' models
     with (
         tempfile.TemporaryDirectory() as run,
         contextlib.redirect_stdout(io.StringIO()),

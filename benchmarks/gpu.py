@@ -53,6 +53,7 @@ def jagline_rate(store: Path, batch_size: int, flag: str) -> float:
     steps = 1500 if flag == "--compile" and batch_size < 10_000 else 400
     with tempfile.TemporaryDirectory() as run:
         size = ["--batch-size", batch_size, "--steps", steps, "--checkpoint-every", steps]
+        size += ["--dropout", 0, "--embedding-l2", 0]  # as in the loops
         command("train", "ctr", "--train", store, "--out", run, "--device", "cuda", *size, flag)
         history = jl.Run(run).history
     assert history[-1]["loss"] < history[0]["loss"] and not any(line["skipped"] for line in history)

@@ -21,9 +21,9 @@ from jagline.recipes.ctr._synthetic import write_criteo_like
 
 
 def pack_with_jagline(path: Path) -> None:
-    from jagline.recipes.ctr._features import Features, Inputs
+    from jagline.recipes.ctr import recipe
 
-    Features.fit_and_pack([path], Inputs(), path.with_suffix(".store"))
+    recipe.pack([str(path)], path.with_suffix(".store"), recipe.Options(), None)
 
 
 def factorize_with_pandas(path: Path) -> None:

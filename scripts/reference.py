@@ -20,12 +20,21 @@ DOCS = Path(__file__).parents[1] / "docs"
 MODULES = {
     "jagline": "Imported as `jl`. [Training](training.md), [data](data.md) and [export](export.md) show these in use.",
     "jagline.nn": "Operations on `Ragged`.",
+    "jagline.features": "[Raw columns as a model's inputs](features.md).",
     "jagline.formats": "Reading users' files, as [input files](input-files.md) describes.",
     "jagline.recipes": "For [writing a recipe](contributing.md#adding-a-recipe).",
     "jagline.recipes.panels": "For a recipe's part of [the report](report.md#panels-for-your-own-recipe).",
     "jagline.cli": "The [command](command.md), called from Python.",
 }
-_ONLY_RETURNED = ("Benchmark", "Chunk", "InputFile", "Model", "Predictions", "Verdict")  # users do not call these
+_ONLY_RETURNED = (
+    "Benchmark",
+    "Chunk",
+    "Features",
+    "InputFile",
+    "Model",
+    "Predictions",
+    "Verdict",
+)  # users do not call these
 _CONSTANTS = {
     "ID_COLUMNS": "The usual names of a column that identifies rows.",
     "MAX_ROW_ENTRIES": "The most entries that a row may have.",
@@ -77,6 +86,7 @@ def api_page() -> str:
         rows = [
             (f"`{name}{_call(value)}`", _CONSTANTS.get(name) or _summary(value))
             for name, value in public_objects(module)
+            if value.__doc__  # a method without one overrides a listed method
         ]
         parts += [f"## {module}\n", f"{introduction}\n", _table(("Name", "Is"), rows)]
     return "\n".join(parts)

@@ -1,6 +1,7 @@
 """Train PyTorch models on ragged data, with the same result on any number of workers.
 
-The public API is the `__all__` of this module, and of `nn`, `formats`, `recipes`, `recipes.panels` and `cli` in it.
+The public API is the `__all__` of this module, and of `nn`, `features`, `formats`, `recipes`, `recipes.panels`
+and `cli` in it.
 Names load on first use, so that the command starts, and data packs, without importing torch.
 """
 
@@ -16,7 +17,7 @@ if os.name != "posix":
     raise ImportError("jagline does not support Windows: it needs POSIX file locks and signals. Run it under WSL 2")
 
 if TYPE_CHECKING:
-    from jagline import formats, nn, recipes
+    from jagline import features, formats, nn, recipes
     from jagline.cluster._options import Cluster
     from jagline.loading._loader import Loader, take
     from jagline.loading._ragged import Ragged
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from jagline.training._schedules import Schedule, Scheduler
     from jagline.training._shipped_hooks import Unfreeze, WeightAverage
     from jagline.training.evaluation._predict import evaluate, predict
+    from jagline.training.start._continue import Continue
     from jagline.training.step._losses import Loss, WholeBatch
 
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "Benchmark",
     "Cluster",
     "Context",
+    "Continue",
     "Embedding",
     "Event",
     "JaglineError",
@@ -70,6 +73,7 @@ __all__ = [
     "bench",
     "evaluate",
     "export",
+    "features",
     "fit",
     "formats",
     "load",
@@ -108,9 +112,10 @@ if not TYPE_CHECKING:
             "training.evaluation._predict": ["evaluate", "predict"],
             "training._randomness": ["Context"],
             "runs._run": ["Run"],
+            "training.start._continue": ["Continue"],
             "training._schedules": ["Schedule", "Scheduler"],
             "training._logged": ["log"],
             "training._shipped_hooks": ["Unfreeze", "WeightAverage"],
         },
-        subpackages=["formats", "nn", "recipes"],
+        subpackages=["features", "formats", "nn", "recipes"],
     )

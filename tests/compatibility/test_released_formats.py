@@ -66,3 +66,16 @@ def test_a_recipes_run_goes_on_and_its_store_and_export_score(expected, command)
     assert "resumed from step 4" in command(*CTR_JOB, "--steps", 6).err
     assert command("eval", "ctr/run", "ctr/store", "--json").json == command("eval", "ctr/run", "--json").json
     assert_predicts(jl.load("ctr/export").predict("ctr/rows.csv"), expected["ctr"])
+
+
+def test_a_ctr_run_is_continued_with_its_rows_and_settings_and_says_what_it_cannot_export(expected, command):
+    rows = [json.loads(line) for line in Path("ctr/train.jsonl").read_text().splitlines()]
+    column = next(name for name, cell in rows[0].items() if isinstance(cell, str))
+    Path("next.jsonl").write_text("".join(json.dumps(row | {column: "new"}) + "\n" for row in rows))
+    job = ("train", "ctr", "--train", "next.jsonl", "--continue-from", "ctr/unshaken", "--steps", 2, "--json")
+    assert command(*job, "--out", "next").json["continued"]["added"] == 1
+    assert jl.Run("next")._config["settings"]["optimizer"] == jl.Run("ctr/unshaken")._config["settings"]["optimizer"]
+    command(*job, "--out", "still", "--lr", 1e-30)
+    for file in ("next.jsonl", "ctr/train.jsonl"):
+        np.testing.assert_allclose(*(jl.load(run)(file)["score"] for run in ("still", "ctr/unshaken")), atol=1e-6)
+    assert "kept no ids' text" in command("export", "next", "--out", "raw", "--raw", status=2).err

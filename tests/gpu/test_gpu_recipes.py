@@ -49,6 +49,7 @@ def test_ctr_compiles_by_default_and_learns_real_rows_as_the_cpu_does(tmp_path, 
     files = [
         word for name in ("train", "valid", "test") for word in (f"--{name}", real_data / "criteo" / f"{name}.tsv.gz")
     ]
+    files += ["--dropout", 0]  # whose masks differ between devices
     ours = command("train", "ctr", *files, "--out", tmp_path / "gpu", "--json")
     theirs = command("train", "ctr", *files, "--out", tmp_path / "cpu", "--device", "cpu", "--json")
     assert ours.json["test"]["auc"] == pytest.approx(theirs.json["test"]["auc"], abs=3e-3)

@@ -50,7 +50,7 @@ def test_from_raw_files_to_scores_in_a_run_that_can_be_moved(command, logs, tmp_
     ):
         command("predict", run, test, "--out", tmp_path / name)
         predicted = read(tmp_path / name)["score"]
-        assert scores == pytest.approx(
+        assert {name: scores[name] for name in ("rows", "auc", "logloss")} == pytest.approx(
             {"rows": 301, "auc": roc_auc_score(labels, predicted), "logloss": log_loss(labels, predicted)}
         )
     assert (
@@ -60,7 +60,7 @@ def test_from_raw_files_to_scores_in_a_run_that_can_be_moved(command, logs, tmp_
     assert command("inspect", run, "--json").json["metrics"] == trained["valid"]
 
 
-@pytest.mark.parametrize("model", ["wide", "deep", "widedeep", "deepfm", "dcnv2"])
+@pytest.mark.parametrize("model", ["wide", "deep", "widedeep", "deepfm", "dcnv2", "finalmlp", "mmoe"])
 def test_each_model_learns_from_rows_that_omit_and_repeat_fields(command, tmp_path, model):
     train = libffm_like(tmp_path / "train.ffm", 1500)
     result = command("train", "ctr", "--train", train, "--out", tmp_path / "run", "--model", model, "--json", *SMALL)
@@ -123,7 +123,7 @@ def test_a_run_resumes_only_with_its_own_options_and_can_start_another(command, 
     assert "packing" in command(*start, "--steps", 5).err
     again = command(*start, "--steps", 8, "--test", test)
     assert "resumed from step 5" in again.err
-    assert "packing" not in again.err
+    assert f"packing {train}" not in again.err
     assert command("eval", tmp_path / "run", "--json").json["rows"] == 301
     assert "options.dropout: was 0.0, now 0.5" in command(*start, "--steps", 9, "--dropout", 0.5, status=2).err
     command(

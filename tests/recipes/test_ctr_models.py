@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import jagline as jl
+from jagline.features import Layout
+from jagline.recipes.ctr._heads import FinalMLP, MixtureOfExperts
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import Options
 
@@ -39,8 +41,10 @@ def plain_logit(model, options, fields, ids, field_numbers, values):
         else:
             reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[options.pooling]
             inputs = reduce(entries, 0) if len(entries) else entries.sum(0)
+        if options.pooling in ("mean", "attention"):
+            inputs = inputs * 16
         crossed = inputs
-        for cross in deep.crosses:
+        for cross in getattr(deep, "crosses", []):
             crossed = inputs * (cross.weight @ crossed + cross.bias) + crossed
         pairs = combinations(by_field if fields > 1 else entries, 2) if options.model == "deepfm" else []
         parts.append(deep.layers(crossed)[0] + sum(first @ second for first, second in pairs))
@@ -59,8 +63,8 @@ def plain_logit(model, options, fields, ids, field_numbers, values):
 @pytest.mark.parametrize(("fields", "one_per_field"), [(3, False), (1, False), (3, True)])
 def test_logits_equal_a_loop_over_entries(choices, fields, one_per_field):
     torch.manual_seed(0)
-    options = Options(dim=DIM, hidden="6,5", **choices)
-    model = ClickModel(options, ROWS, fields, one_per_field=one_per_field).double()
+    options = Options(dim=DIM, hidden="6,5", init_std=0.1, **choices)
+    model = ClickModel(options, Layout(table_rows=ROWS, indexed_fields=fields, one_per_field=one_per_field)).double()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     batch = batch_of([3] * 4 if one_per_field else [5, 0, 1, 7], fields, one_per_field=one_per_field)
@@ -72,3 +76,24 @@ def test_logits_equal_a_loop_over_entries(choices, fields, one_per_field):
     )
     with torch.no_grad():  # this takes the compiled lookups
         torch.testing.assert_close(model(batch), expected)
+
+
+def randomised(module):
+    for parameter in module.double().parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return module
+
+
+def test_mmoe_equals_a_loop_over_tasks_and_experts():
+    head, vectors = randomised(MixtureOfExperts(Options(hidden="6,5", experts=3), 8, 2)), torch.randn(1, 2, 4).double()
+    experts, gates = head.experts(vectors.flatten(1)).view(3, 2), head.gates(vectors.flatten(1)).view(2, 3)
+    mixed = [sum(share * expert for share, expert in zip(gate.softmax(0), experts, strict=True)) for gate in gates]
+    expected = torch.cat([tower(own) for tower, own in zip(head.towers, mixed, strict=True)])
+    torch.testing.assert_close(head(vectors)[0], expected)
+
+
+def test_finalmlp_equals_its_formula():
+    head, vectors = randomised(FinalMLP(Options(hidden="5"), 8, 2)), torch.randn(1, 2, 4).double()
+    first, second = (head.streams[side](vectors.flatten() * 2 * head.gates[side].sigmoid()) for side in (0, 1))
+    bilinear = torch.stack([first @ matrix @ second / 5 for matrix in head.bilinear.chunk(2, dim=1)])
+    torch.testing.assert_close(head(vectors)[0], head.linear(torch.cat([first, second])) + bilinear)

@@ -16,6 +16,7 @@ import pytest
 
 from jagline import JaglineError
 from jagline.cli._config import with_config_file
+from jagline.features._feature_index import read_feature_index
 from jagline.formats import BadRows, input_files, read_sparse, read_table, sparse_format
 from jagline.recipes import Source
 from jagline.recipes._interactions._catalog import Collector
@@ -30,7 +31,6 @@ from jagline.recipes.bertsum._options import Inputs as DocumentInputs
 from jagline.recipes.classify._options import Inputs as ExampleInputs
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
-from jagline.recipes.ctr._feature_index import read_feature_index
 from jagline.recipes.narrative._design import Reading as StoryReading
 from jagline.recipes.narrative._inputs import read_stories
 from jagline.recipes.narrative._labels import LABELS

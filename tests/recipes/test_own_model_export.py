@@ -181,6 +181,10 @@ def test_sequence_layers_take_any_length_and_the_sizes_that_they_refuse_are_name
         rows = model["table"](batch["history"])
         return model["gru"](model["attend"](rows.padded(), src_key_padding_mask=~rows.mask))[0]
 
+    if torch.__version__ < "2.12":  # whose recurrent layers are wrong at a length that depends on the data
+        with pytest.raises(jl.JaglineError, match="nothing was written"):
+            jl.export(model, tmp_path, example=batch_of([3, 2]), forward=forward)
+        return
     jl.export(model, tmp_path, example=batch_of([3, 2]), forward=forward)
     assert "not checked, with no entries" in capsys.readouterr().err
     for batch in map(batch_of, ([1], [20, 0, 4, 1])):

@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from s3_on_loopback import finish_downloads
 
 import jagline as jl
-from jagline.recipes.ctr._features import Features
+from jagline.features import Features
 from jagline.remote import _objects
 from jagline.runs import _snapshots
 
@@ -95,3 +95,13 @@ def test_a_file_system_is_given_no_option_that_it_does_not_take(tmp_path):
     (tmp_path / "sent").write_bytes(b"rows")
     _objects.upload(tmp_path / "sent", "strict://folder/file")
     assert _objects.read("strict://folder/file") == b"rows"
+
+
+def test_a_run_is_continued_from_object_storage_into_it(tmp_path, bucket, new_machine):
+    days = [criteo_like(tmp_path / f"{number}.tsv", 60, number) for number in (0, 1)]
+    for place in (bucket, tmp_path):
+        jl.train("ctr", train=days[0], out=f"{place}/first", steps=2, hidden="4", dim=2, min_count=5)
+        new_machine()
+        run = jl.train("ctr", train=days[1], out=f"{place}/second", continue_from=f"{place}/first")
+    assert run.settings["lineage"][-1]["added"]
+    toys.assert_same_bits(jl.Run(f"{bucket}/second").path, run.path)

@@ -30,7 +30,7 @@ _BENCHING = Group("Benchmark", sort_key=-1)
 _NO_BENCHING = Benching()
 
 
-def bench_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+def bench_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     def command(
         *,
         train: Annotated[
@@ -55,7 +55,7 @@ def bench_command(name: str, recipe: Recipe) -> Callable[..., Any]:
         if benching.plot:
             _bench_files.figure_type(benching.plot)
         request = _train.Request(
-            recipe=name, train=train, options=options, training=training, running=running, files=files
+            recipe=name, train=train, options=options, training=training, running=running, files=files, given=given
         )
         results = []
         for result in _bench.bench(request, benching):

@@ -1,19 +1,42 @@
 """`export`."""
 
+from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
 
 
-def export(run: str, /, *, out: str, checkpoint: str | None = None, as_json: JsonFlag = False) -> None:
+def export(
+    run: str,
+    /,
+    *,
+    out: str | None = None,
+    checkpoint: str | None = None,
+    model: str | None = None,
+    raw: bool = False,
+    vectors: str | None = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Write a run's model as ONNX, with its preprocessing, and check it against PyTorch.
 
     Args:
         run: The run folder.
         out: A new folder, or an earlier export to replace.
         checkpoint: A kept checkpoint's step, or last. By default the best model.
+        model: The module:Class that the run was trained with, if it is your own.
+        raw: Put the preprocessing into the ONNX graph, so that onnxruntime alone scores raw columns.
+        vectors: Write each id with its vector to this .parquet file. --out may then be left out.
     """
     import jagline as jl
 
-    description = jl.export(run, out, checkpoint=checkpoint)
+    note_inputs([run])
+    if out is None:
+        if vectors is None or raw:
+            raise jl.JaglineError("export needs --out, the folder to write")
+        from jagline.recipes._onnx._export import export_run
+
+        export_run(run, None, checkpoint=checkpoint, model=model, raw=False, vectors=vectors)
+        show({"vectors": vectors}, as_json=as_json)
+        return
+    description = jl.export(run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors)
     ports = {side: {port["name"]: port["shape"] for port in description[side]} for side in ("inputs", "outputs")}
     difference = description["check"]["largest_difference"]
     show({"export": out, "step": description["step"]} | ports | {"largest_difference": difference}, as_json=as_json)

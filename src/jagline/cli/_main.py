@@ -3,9 +3,11 @@
 import atexit
 import gc
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -16,6 +18,7 @@ from jagline._messages import one_command
 from jagline._ownership import guarding_inputs
 from jagline.cli import _demo, _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
+from jagline.recipes._config import option_name
 from jagline.recipes._registry import find_recipe, recipe_names
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
@@ -31,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:
             tokens = with_config_file(tokens)
+        if _names_a_class(tokens):  # as `python -m` would have it; installed modules come first
+            sys.path.append(str(Path.cwd()))
         with guarding_inputs(), one_command():
             return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
     except (JaglineError, CycloptsError) as error:
@@ -49,6 +54,10 @@ def _collect_less_garbage() -> None:
     atexit.register(gc.freeze)
 
 
+def _names_a_class(tokens: list[str]) -> bool:
+    return re.search(r"(^| )--model[ =][\w.]+:", " ".join(tokens)) is not None
+
+
 def _app(tokens: list[str]) -> App:
     app = App(
         name="jagline",
@@ -63,9 +72,10 @@ def _app(tokens: list[str]) -> App:
         app.command(group := App(name=name, help=summary, sort_key=order))
         if tokens[:1] == [name]:
             named = [token for token in tokens[1:2] if not token.startswith("-")]
+            given = {option_name(token.partition("=")[0]) for token in tokens if token.startswith("--")}
             for recipe_name in named or recipe_names():
                 recipe = find_recipe(recipe_name)
-                group.command(command_for(recipe_name, recipe), name=recipe_name, help=recipe.summary)
+                group.command(command_for(recipe_name, recipe, given), name=recipe_name, help=recipe.summary)
     scoring = _scoring.options_for(tokens)
     app.command(_scoring.eval_command(scoring), name="eval", sort_key=1.1)
     app.command(_scoring.predict_command(scoring), name="predict", sort_key=1.2)

@@ -30,7 +30,7 @@ from jagline.remote._location import as_url
 from jagline.runs._storage import is_run
 
 
-def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+def _train_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     def command(
         *,
         train: Train,
@@ -56,6 +56,7 @@ def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
             training=training,
             running=running,
             files=files,
+            given=given,
         )
         if (result := _train.train(request, out).result) is not None:
             show(result, as_json=as_json)
@@ -63,7 +64,7 @@ def _train_command(name: str, recipe: Recipe) -> Callable[..., Any]:
     return with_options(command, recipe)
 
 
-def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+def _verify_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     def command(
         *,
         train: Train,
@@ -81,7 +82,14 @@ def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
 
         verdict = _train.verify(
             _train.Request(
-                recipe=name, train=train, valid=valid, options=options, training=training, running=running, files=files
+                recipe=name,
+                train=train,
+                valid=valid,
+                options=options,
+                training=training,
+                running=running,
+                files=files,
+                given=given,
             )
         )
         if as_json:
@@ -93,7 +101,7 @@ def _verify_command(name: str, recipe: Recipe) -> Callable[..., Any]:
     return with_options(command, recipe)
 
 
-def _pack_command(name: str, recipe: Recipe) -> Callable[..., Any]:
+def _pack_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     def command(
         paths: Annotated[list[str], Parameter(help="Files, folders, globs or archives.")],
         /,

@@ -3,6 +3,8 @@
 Saved vocabularies hold these hashes, so the functions can never change.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
@@ -27,6 +29,15 @@ def hash_text(text: pa.Array, seed: int = 0, *, empty: int | None = None) -> np.
     keys = np.empty(len(text), np.uint64)
     buffers = string_buffers(text.fill_null("") if text.null_count else text)
     _hash_strings(*buffers, np.uint64(seed), empty is not None, np.uint64(empty or 0), keys)
+    return keys
+
+
+def hash_parts(text: pa.Array, sizes: Sequence[int], seeds: Sequence[int], *, empty: int) -> np.ndarray:
+    """As `hash_text`, for strings without nulls, of which each run of `sizes` has a seed of its own."""
+    (offsets, data), keys, start = string_buffers(text), np.empty(len(text), np.uint64), 0
+    for size, seed in zip(sizes, seeds, strict=True):
+        _hash_strings(offsets[start:], data, np.uint64(seed), True, np.uint64(empty), keys[start : start + size])
+        start += size
     return keys
 
 
@@ -67,6 +78,12 @@ class KeyCounts:
         used, keys = self._slots[self._slots[:, 1] != 0], np.empty(self._size, np.uint64)
         keys[used[:, 1] >> _COUNT_BITS] = used[:, 0]
         return keys
+
+    def counts(self) -> np.ndarray:
+        """How often each of `distinct()` was added."""
+        payloads, counts = self._slots[self._slots[:, 1] != 0, 1], np.empty(self._size, np.int64)
+        counts[payloads >> _COUNT_BITS] = payloads & _MOST_COUNTED
+        return counts
 
     def frequent(self, min_count: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """The keys seen at least `min_count` times, in ascending order, and their counts."""

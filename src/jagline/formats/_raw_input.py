@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline.formats._chunk import BadRows, Chunk, column_key
+from jagline.formats._memory import MemoryRows
 from jagline.formats._sources import input_files
 from jagline.formats._tables import read_table
+from jagline.store._store import Store
 
 if TYPE_CHECKING:
     from jagline.formats._input_file import InputFile
-    from jagline.formats._memory import MemoryRows
-    from jagline.store._store import Store
 
 _NAMES_SHOWN = 8
 
@@ -99,10 +101,12 @@ class Source:
         missing: Collection[str] = (),
         unknown: Collection[str] = (),
         stand_ins: Mapping[str, str] | None = None,
+        remedy: str = "",
     ) -> None:
         """Warn once of columns that count as empty, or that are not read. With `--strict` they are an error.
 
-        `stand_ins` has further missing columns, each with the one that is read in its place.
+        `stand_ins` has further missing columns, each with the one that is read in its place. `remedy` says how to have
+        an unknown column read.
         """
         problems = [
             (f"{file} lacks {name!r}", f"{other!r} is read in its place") for name, other in (stand_ins or {}).items()
@@ -111,7 +115,10 @@ class Source:
             problems.append((f"{file} lacks {_listed(missing)}", "they are taken as empty"))
         if unknown:
             problems.append(
-                (f"{file} has columns that the model does not know: {_listed(unknown)}", "they are not read")
+                (
+                    f"{file} has columns that the model does not know: {_listed(unknown)}",
+                    f"they are not read ({remedy})" if remedy else "they are not read",
+                )
             )
         if problems and getattr(self.options, "strict", False):
             found = "; ".join(problem for problem, _ in problems)
@@ -132,6 +139,16 @@ class Source:
             say(f"warning: {message}")
         else:  # a service prints nothing of its own, and Python's warnings can be filtered or logged
             warnings.warn(message, stacklevel=2)
+
+
+def paths_or_rows(rows: Any) -> list[str] | MemoryRows:
+    if isinstance(rows, Iterator):  # such as Path.glob, or a generator of dicts
+        first = list(islice(rows, 1))
+        rows = [*first, *rows] if first and isinstance(first[0], (str, os.PathLike)) else chain(first, rows)
+    listed = rows if isinstance(rows, (list, tuple)) else [rows]
+    if listed and all(isinstance(item, (str, os.PathLike, Store)) for item in listed):
+        return [str(item.url or item.path) if isinstance(item, Store) else os.fspath(item) for item in listed]
+    return MemoryRows(rows)
 
 
 def _listed(names: Collection[str]) -> str:

@@ -48,11 +48,11 @@ def seconds_of_dates(dates: pa.Array, time_format: str | None) -> np.ndarray:
             with suppress(pa.ArrowInvalid):
                 return dates.cast(pa.timestamp("us", zone)).cast(pa.int64()).to_numpy() / 1e6
     distinct = dates.dictionary_encode()
-    parsed = np.array([_parse_date(date, time_format) for date in distinct.dictionary.to_pylist()])
+    parsed = np.array([parse_date(date, time_format) for date in distinct.dictionary.to_pylist()])
     return parsed[distinct.indices.to_numpy()]
 
 
-def _parse_date(text: str, time_format: str | None) -> float:
+def parse_date(text: str, time_format: str | None) -> float:
     for pattern in [time_format] if time_format else [None, *_PLAIN_DATES]:
         with suppress(ValueError):
             moment = datetime.strptime(text, pattern) if pattern else datetime.fromisoformat(text)

@@ -11,10 +11,12 @@ from jagline.store._arrow import from_arrow
 class MemoryStore:
     """Arrow data with a store's `schema`, `metadata` and `batches`. To `jl.take` and `jl.predict` it is a Dataset."""
 
-    def __init__(self, data: pa.Table | Iterable[pa.RecordBatch]) -> None:
-        table = data if isinstance(data, pa.Table) else pa.Table.from_batches(list(data))
-        self._rows = pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
-        self.schema = {field.name: str(field.type) for field in table.schema}
+    def __init__(self, data: pa.Table | pa.RecordBatch | Iterable[pa.RecordBatch]) -> None:
+        if not isinstance(data, pa.RecordBatch):
+            table = data if isinstance(data, pa.Table) else pa.Table.from_batches(list(data))
+            data = pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
+        self._rows = data
+        self.schema = {field.name: str(field.type) for field in data.schema}
         self.metadata: dict[str, Any] = {}
 
     def __len__(self) -> int:
@@ -25,7 +27,7 @@ class MemoryStore:
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """As `Store.batches`."""
-        yield self._rows.select(columns or list(self.schema))
+        yield self._rows.select(columns) if columns else self._rows
 
     def collate(self, rows: Sequence[int]) -> dict[str, Any]:
         """The batch that a store would give for these rows."""

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,7 +18,8 @@ _END = object()
 def prefetched(items: Iterable[T], burst: int) -> Generator[T, None, None]:
     """The same items, made up to two bursts ahead. An exception arrives in its place; closing ends the thread.
 
-    The thread wakes once for each `burst` of items, since each hand-over of the GIL costs both threads.
+    The thread wakes once for each `burst` of items, since each hand-over of the GIL costs both threads. It runs
+    in a copy of the caller's context, so that its notices go where the caller's do.
     """
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     permits: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -43,7 +45,7 @@ def prefetched(items: Iterable[T], burst: int) -> Generator[T, None, None]:
             thread.join(timeout=5)  # not for ever: the thread may be stuck in a user's transform
 
     permits.put(None)
-    thread = threading.Thread(target=produce, name="jagline-prefetch", daemon=True)
+    thread = threading.Thread(target=copy_context().run, args=(produce,), name="jagline-prefetch", daemon=True)
     thread.start()
     # Also called at exit, so that the interpreter is not torn down around a running kernel.
     stop_once = weakref.finalize(thread, stop)

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from jagline.recipes._onnx._form import OnnxForm, Port
     from jagline.recipes._option_set import OptionSet
     from jagline.recipes._options import Training, widths
+    from jagline.recipes._pipeline._features import FeatureHoldOut, FeaturePreprocessor
     from jagline.recipes._pipeline._hold_out import HoldOut
     from jagline.recipes._pipeline._preprocessor import Dependencies, Preprocessor
+    from jagline.recipes._pipeline._serving import Serving
     from jagline.recipes._pipeline._task import Task
     from jagline.recipes._protocol import Data, Recipe, Scoring, Setup
     from jagline.recipes._scorer import Encoded, Scorer
@@ -38,6 +40,8 @@ __all__ = [
     "Dependencies",
     "Encoded",
     "Encoder",
+    "FeatureHoldOut",
+    "FeaturePreprocessor",
     "HoldOut",
     "MemoryStore",
     "OnnxForm",
@@ -47,6 +51,7 @@ __all__ = [
     "Recipe",
     "Scorer",
     "Scoring",
+    "Serving",
     "Setup",
     "Source",
     "Splits",
@@ -75,8 +80,10 @@ if not TYPE_CHECKING:
             "_encoders": ["Encoder"],
             "jagline.formats._raw_input": ["Source"],
             "jagline.loading._memory_store": ["MemoryStore"],
+            "_pipeline._features": ["FeatureHoldOut", "FeaturePreprocessor"],
             "_pipeline._hold_out": ["HoldOut"],
             "_pipeline._preprocessor": ["Dependencies", "Preprocessor"],
+            "_pipeline._serving": ["Serving"],
             "_pipeline._task": ["Task"],
             "_onnx._form": ["OnnxForm", "Port"],
             "_option_set": ["OptionSet"],

@@ -18,7 +18,7 @@ _STEPS = 50
 def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
     """A result for each combination of the sweep's values."""
     training, running = request.training, request.running
-    notice_unused("bench", running, ("ray", "init"))
+    notice_unused("bench", running, ("ray", "init", "continue_from", "forget_after"))
     if request.open_ended:
         training = replace(training, steps=_STEPS)
     sizes: list[int | None] = [*counts("--sweep-batch-sizes", benching.sweep_batch_sizes)] or [None]

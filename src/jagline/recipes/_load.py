@@ -1,33 +1,36 @@
 """`load`: a run or an export as an object that scores raw rows."""
 
-import os
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-from torch import nn
 
-from jagline._errors import JaglineError
+from jagline._errors import JaglineError, require_count
 from jagline._files import PathLike
 from jagline._messages import quietly
+from jagline._python_options import built, refuse_unknown
 from jagline.formats import MemoryRows
-from jagline.recipes._onnx._export import onnx_form
-from jagline.recipes._onnx._folder import MODEL, Export, is_export, open_run
-from jagline.recipes._onnx._form import OnnxForm
-from jagline.recipes._onnx._runtime import OnnxModule, feed_for
-from jagline.recipes._onnx._traced import TracedForm
+from jagline.formats._raw_input import paths_or_rows
+from jagline.recipes._onnx._folder import Export, is_export, open_run
 from jagline.recipes._predictions import Predictions
 from jagline.recipes._protocol import Scoring
-from jagline.recipes._python_options import built, refuse_unknown
 from jagline.recipes._registry import recipe_of
-from jagline.recipes._scorer import Encoded, Scorer
 from jagline.remote._copies import with_local_paths
 from jagline.runs._run import Run
-from jagline.store._store import Store
+
+# An export is served without torch, so whatever needs it is imported where it is used.
+if TYPE_CHECKING:
+    from torch import nn
+
+    from jagline.recipes._onnx._form import OnnxForm
+    from jagline.recipes._scorer import Encoded, Scorer
+
+_NO_ROWS = "the exported model takes one row or more, and none were given"
 
 
 class Model:
@@ -46,7 +49,7 @@ class Model:
 
     def predict(self, rows: Any) -> Predictions:
         """The columns that `jagline predict` writes, in input order. The rows need no label."""
-        given = _paths_or_rows(rows)
+        given = paths_or_rows(rows)
         if isinstance(given, list):
             with self._scorer._reading_files():
                 batches = list(self._scorer.predict(given))
@@ -60,7 +63,7 @@ class Model:
 
     def evaluate(self, rows: Any = None) -> dict[str, Any]:
         """What `jagline eval --json` gives, for labelled rows or else for the run's own test split."""
-        given = [] if rows is None else _paths_or_rows(rows)
+        given = [] if rows is None else paths_or_rows(rows)
         if isinstance(given, list):
             with self._scorer._reading_files():
                 return self._scorer.evaluate(given)
@@ -71,11 +74,16 @@ class Model:
 
     def inputs(self, rows: Any) -> dict[str, np.ndarray]:
         """The rows as one batch for the exported model: `session.run(None, model.inputs(rows))`."""
-        encoded = self._encoded(_paths_or_rows(rows))
+        from jagline.recipes._onnx._runtime import feed_for
+
+        encoded = self._encoded(paths_or_rows(rows))
         return feed_for(self._form, encoded.batch(range(len(encoded.store))))
 
     @cached_property
     def _form(self) -> OnnxForm:
+        from jagline.recipes._onnx._export import onnx_form
+        from jagline.recipes._onnx._runtime import OnnxModule
+
         return self.module.form if isinstance(self.module, OnnxModule) else onnx_form(self._scorer)
 
     def _encoded(self, given: list[str] | MemoryRows) -> Encoded:
@@ -83,13 +91,45 @@ class Model:
             with self._scorer._reading_files():
                 return self._scorer.encode_files(given)
         if not len(given):
-            raise JaglineError("the exported model takes one row or more, and none were given")
+            raise JaglineError(_NO_ROWS)
         with quietly():
             return self._scorer.encode_rows(given)
 
     def __repr__(self) -> str:
         run = self._scorer.run
         return f"Model({run.settings['recipe']}, {str(run.url or run.path)!r})"
+
+
+class _ServedModel(Model):
+    """An export that predicts without torch. Only `evaluate` and `module` import it."""
+
+    def __init__(self, export: Export, scoring: Scoring) -> None:
+        require_count("batch_size", scoring.batch_size)
+        self._export, self._scoring = export, scoring
+        self._served = recipe_of(export.run)._serve(export, scoring)  # type: ignore[misc]
+
+    def predict(self, rows: Any) -> Predictions:
+        return Predictions(self._served.predict(rows))
+
+    __call__ = predict
+
+    def inputs(self, rows: Any) -> dict[str, np.ndarray]:
+        if self._export.description.get("raw"):
+            raise JaglineError("a raw export takes the columns themselves, as its export.json lists them")
+        if (inputs := self._served.inputs(rows)) is None:
+            raise JaglineError(_NO_ROWS)
+        return inputs
+
+    @cached_property
+    def _scorer(self) -> Scorer:  # type: ignore[override]
+        return _export_scorer(self._export, self._scoring)
+
+    @cached_property
+    def module(self) -> nn.Module:  # type: ignore[override]
+        return self._scorer.model
+
+    def __repr__(self) -> str:
+        return f"Model({self._export.run.settings['recipe']}, {str(self._export.run.path)!r})"
 
 
 def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **options: Any) -> Model:
@@ -99,9 +139,12 @@ def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **opt
         checkpoint: A kept checkpoint's step, or "last". By default the kept model: the best by validation.
         options: Those of `jagline predict RUN --help`, such as `device`, `batch_size` or `skip_bad_rows`.
     """
-    kind = recipe_of(open_run(run)).Scoring
-    refuse_unknown(options, [kind], "this run has no scoring option")
-    return Model(open_scorer(run, built(kind, options | {"checkpoint": checkpoint})))
+    recipe = recipe_of(open_run(run))
+    refuse_unknown(options, [recipe.Scoring], "this run has no scoring option")
+    scoring = built(recipe.Scoring, options | {"checkpoint": checkpoint})
+    if not isinstance(run, Run) and recipe._serve is not None and scoring.workers == 1 and is_export(run):
+        return _ServedModel(_checked_export(run, scoring), with_local_paths(scoring))
+    return Model(open_scorer(run, scoring))
 
 
 def open_scorer(source: PathLike | Run, scoring: Scoring) -> Scorer:
@@ -109,26 +152,28 @@ def open_scorer(source: PathLike | Run, scoring: Scoring) -> Scorer:
     if isinstance(source, Run) or not is_export(source):
         run = open_run(source)
         return recipe_of(run).load(run, scoring)
+    return _export_scorer(_checked_export(source, scoring), scoring)
+
+
+def _checked_export(source: PathLike, scoring: Scoring) -> Export:
     if scoring.checkpoint is not None:
         raise JaglineError(f"{source} is an export, which holds one model; to choose a checkpoint, give the run")
     if scoring.device not in ("auto", "cpu"):
         raise JaglineError(f"jagline scores an export on the CPU; for the device {scoring.device}, give the run")
     export = Export(source)
     export.check()
+    return export
+
+
+def _export_scorer(export: Export, scoring: Scoring) -> Scorer:
+    from jagline.recipes._onnx._export import onnx_form
+    from jagline.recipes._onnx._runtime import OnnxModule
+    from jagline.recipes._onnx._traced import TracedForm
+
     scorer = recipe_of(export.run).load(export.run, replace(scoring, device="cpu"))
     form = onnx_form(scorer)
     if isinstance(form, TracedForm):
         form.described_by(export.description)
-    scorer.model = OnnxModule(export.path / MODEL, form)
+    scorer.model = OnnxModule(export.encoded_model, form)
     scorer.scoring = replace(scorer.scoring, batch_size=scoring.batch_size or form.batch_size)
     return scorer
-
-
-def _paths_or_rows(rows: Any) -> list[str] | MemoryRows:
-    if isinstance(rows, Iterator):  # such as Path.glob, or a generator of dicts
-        first = list(islice(rows, 1))
-        rows = [*first, *rows] if first and isinstance(first[0], (str, os.PathLike)) else chain(first, rows)
-    listed = rows if isinstance(rows, (list, tuple)) else [rows]
-    if listed and all(isinstance(item, (str, os.PathLike, Store)) for item in listed):
-        return [str(item.url or item.path) if isinstance(item, Store) else os.fspath(item) for item in listed]
-    return MemoryRows(rows)

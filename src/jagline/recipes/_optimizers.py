@@ -89,6 +89,8 @@ def _plateau(training: Training) -> jl.Scheduler:
 
     def make(optimizer: optim.Optimizer) -> optim.lr_scheduler.LRScheduler:
         lowest = [group["lr"] * floor for group in optimizer.param_groups]
-        return optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, min_lr=lowest)
+        return optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer, factor=training.plateau_factor or 0.5, patience=0, min_lr=lowest
+        )
 
     return jl.Scheduler(make, monitor="loss")

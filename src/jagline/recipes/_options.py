@@ -1,9 +1,11 @@
 """The options that commands have for every recipe."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
+from itertools import takewhile
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from jagline._durations import seconds_in
 from jagline._errors import JaglineError, require_count
@@ -51,6 +53,14 @@ class Files:
         return reading_as(encoding=self.encoding, columns=names)
 
 
+def reading_for(scoring: Any, settings: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """In scoring, files without a header have the training files' columns, unless the user names others."""
+    # An older recipe may have options of these names, with meanings of its own.
+    own = {name for kind in takewhile(lambda kind: kind is not Files, type(scoring).__mro__) for name in vars(kind)}
+    given = {name: getattr(scoring, name, None) for name in ("encoding", "columns") if name not in own}
+    return Files(encoding=given.get("encoding"), columns=given.get("columns") or settings.get("columns"))._reading()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """How a model is trained. The recipe chooses whatever is None."""
@@ -76,7 +86,9 @@ class Training:
     eps: float | None = None
     """The optimiser's epsilon."""
     schedule: Literal["constant", "piecewise", "linear", "cosine", "noam", "plateau"] | None = None
-    """How the learning rate changes after the warm-up. plateau halves it after each validation without a gain."""
+    """How the learning rate changes after the warm-up. plateau lowers it after each validation without a gain."""
+    plateau_factor: float | None = None
+    """What the plateau schedule multiplies the rate by. By default 0.5."""
     warmup: float | None = None
     """Steps over which the learning rate rises; below 1, a share of the run."""
     final_lr: float | None = None
@@ -104,6 +116,8 @@ class Training:
             may_be_zero = name in ("weight_decay", "momentum", "warmup", "final_lr", "clip")
             if isinstance(value, (int, float)) and not (value > 0 or (value == 0 and may_be_zero)):
                 raise JaglineError(f"{flag(name)} must be {'0 or more' if may_be_zero else 'above 0'}, not {value}")
+        if self.plateau_factor is not None and self.plateau_factor >= 1:
+            raise JaglineError(f"--plateau-factor must be below 1, not {self.plateau_factor}")
 
     def _over(self, defaults: "Training") -> "Training":
         """These options, with `defaults` for those that are not given."""
@@ -144,6 +158,10 @@ class Running:
     """Go on from the run's checkpoint if there is one; never moves an old run aside."""
     init: str | None = None
     """Start a new run from the weights of this one."""
+    continue_from: str | None = None
+    """Go on from this run, with its settings, weights and optimiser state, and add new ids (ctr, din, sasrec)."""
+    forget_after: int | None = None
+    """Free the rows of ids that this many runs in a row have not seen; 0 for never. A continued run inherits it."""
     checkpoint_every: int = 1000
     """Steps between checkpoints."""
     keep_checkpoints: int = 2
@@ -172,6 +190,10 @@ class Running:
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise JaglineError(f"--seed must be at least 0 and below 2^63, not {self.seed}")
+        if self.init is not None and self.continue_from is not None:
+            raise JaglineError("give --init or --continue-from, not both")
+        if (self.forget_after or 0) < 0:
+            raise JaglineError(f"--forget-after must be 0 or more, not {self.forget_after}")
         if self.time_limit is not None:
             seconds_in("--time-limit", self.time_limit)
             if self.ray is not None:

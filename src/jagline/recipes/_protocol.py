@@ -30,6 +30,8 @@ class Data:
         resumed: The run that goes on from a checkpoint. Its files can stand in for what it first had to fetch, and its
             weights replace those of `Setup.build_model`.
         device: Where to run a model outside `fit`, as `Setup.finish` may.
+        continued: The run of `--continue-from`, whose vocabularies should grow. If `resumed` began so, that run.
+        forget_after: The runs after which an id that was not seen is forgotten; 0 for never.
     """
 
     train: Sequence[str]
@@ -40,6 +42,13 @@ class Data:
     training: Training = Training()
     resumed: jl.Run | None = None
     device: str = "auto"
+    continued: jl.Run | None = None
+    forget_after: int = 0
+
+    @property
+    def earlier(self) -> jl.Run | None:
+        """The run whose model this one must match, if any."""
+        return self.resumed or self.continued or self.init
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +67,9 @@ class Setup:
         compile_on_gpu: Whether to compile by default on a GPU, as pays where all batches have the same shapes.
         options: To keep in the run in place of the user's, with what they left open filled in.
         hooks: As `fit` takes them.
+        new_rows: For `--continue-from`, as `jl.Continue` takes them.
+        changes: For `--continue-from`, which the pipeline fills: the earlier model's scores `before` training, and the
+            preprocessor's changes.
         finish: Called with the kept model after training, and again if a finished run is started again.
     """
 
@@ -78,6 +90,8 @@ class Setup:
     compile_on_gpu: bool = False
     options: Any = None
     hooks: Sequence[Callable[..., None]] = ()
+    new_rows: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    changes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +127,7 @@ class Recipe:
         generate: `generate(folder, options, rows or None)` writes made-up training files, so that `bench` needs none.
         report: `report(sample)` gives the recipe's own panels of the run's report: see `jagline.recipes.panels`.
         export: `export(scorer)` gives the model's `OnnxForm`.
+        continues: Whether it takes `--continue-from`.
     """
 
     summary: str
@@ -124,6 +139,8 @@ class Recipe:
     generate: Callable[[Path, Any, int | None], Sequence[Path]] | None = None
     report: Callable[[Sample], Iterable[Panel]] | None = None
     export: Callable[[Any], OnnxForm] | None = None
+    continues: bool = False
+    _serve: Callable[[Any, Any], Any] | None = None
 
     @classmethod
     def from_parts(
@@ -133,6 +150,7 @@ class Recipe:
         preprocessor: type | str,
         task: type | str,
         hold_out: type | str = "jagline.recipes:HoldOut",
+        serving: type | str | None = None,
         **fields: Any,
     ) -> Recipe:
         """A recipe whose caching, stores, splits, scoring and export are jagline's.
@@ -141,10 +159,11 @@ class Recipe:
 
         Args:
             name: That of its entry point.
-            fields: `summary` and `Options`, and any of `Scoring`, `generate`, `report` and `export`. Without `export`,
-                the model is exported as `jl.export` does any model.
+            serving: A `Serving`, with which `jl.load` scores an export without torch.
+            fields: `summary` and `Options`, and any of `Scoring`, `generate`, `report`, `export` and `continues`.
+                Without `export`, the model is exported as `jl.export` does any model.
         """
-        parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out}
+        parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "serving": serving}
 
         def step(method: str) -> Callable[..., Any]:
             def call(*arguments: Any) -> Any:
@@ -155,5 +174,11 @@ class Recipe:
 
             return call
 
-        traced = {"export": deferred("jagline.recipes", "_onnx._traced.TracedForm")}
-        return cls(prepare=step("prepare"), load=step("load"), pack=step("pack"), **traced | fields)
+        traced: dict[str, Any] = {"export": deferred("jagline.recipes", "_onnx._traced.TracedForm")}
+        return cls(
+            prepare=step("prepare"),
+            load=step("load"),
+            pack=step("pack"),
+            _serve=step("serve") if serving else None,
+            **traced | fields,
+        )

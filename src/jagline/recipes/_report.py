@@ -9,6 +9,7 @@ from torch import nn
 
 import jagline as jl
 from jagline._messages import say
+from jagline.recipes import _lineage
 from jagline.recipes._options import Running
 from jagline.recipes._protocol import Setup
 from jagline.recipes._registry import recipe_of
@@ -27,7 +28,7 @@ def leave_report(
     run: jl.Run, setup: Setup, model: nn.Module, running: Running, test_scores: Mapping[str, Any] | None
 ) -> None:
     """Keep the test scores and the recipe's panels in the run, and write its page. A failure is only a warning."""
-    panels = []
+    panels = [checked_panel(_as_dict(panel) | {"split": "training"}) for panel in _lineage.panels(run)]
     with _warning("the report lacks some of the recipe's panels"):
         if (report := recipe_of(run).report) is not None:
             sample = _sample(run, setup, model, running)

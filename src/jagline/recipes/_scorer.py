@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +22,7 @@ from jagline.formats._cache import caching_in
 from jagline.loading._batches import join, map_tensors, to_device
 from jagline.loading._loader import take
 from jagline.loading._memory_store import MemoryStore
-from jagline.recipes._options import Files
-from jagline.recipes._protocol import Scoring
+from jagline.recipes._options import reading_for
 from jagline.training._randomness import Context, generator_from
 from jagline.training.evaluation._predict import evaluate, predict
 
@@ -137,17 +135,7 @@ class Scorer(ABC):
         return self.batch_size
 
     def _reading_files(self) -> AbstractContextManager[None]:
-        """Files without a header have the training files' columns, unless the user names others."""
-        # An older recipe may have options of these names, with meanings of its own.
-        own = {
-            name
-            for kind in takewhile(lambda kind: kind is not Scoring, type(self.scoring).__mro__)
-            for name in vars(kind)
-        }
-        given = {name: getattr(self.scoring, name, None) for name in ("encoding", "columns") if name not in own}
-        return Files(
-            encoding=given.get("encoding"), columns=given.get("columns") or self.run.settings.get("columns")
-        )._reading()
+        return reading_for(self.scoring, self.run.settings)
 
     def _how(self, encoded: Encoded) -> dict[str, Any]:
         return {

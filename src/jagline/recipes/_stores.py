@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline._errors import JaglineError
+from jagline._files import read_versioned
 from jagline._messages import say
 from jagline.formats import cached, hash_integers
 from jagline.loading._memory_store import MemoryStore
@@ -117,6 +118,11 @@ def announce_held_out(train: Store, valid: Store, noun: str) -> None:
     if not len(train) or not len(valid):
         raise JaglineError(f"{count} {noun} are too few to hold some out; pass --valid, or --epochs")
     say(f"no --valid: {len(valid):,} of the {count:,} {noun} are held out for validation")
+
+
+def training_columns(run: Run) -> list[str]:
+    path = run.path / COLUMNS
+    return read_versioned(path, "columns", 1)["columns"] if path.exists() else []
 
 
 def own_test_split(run: Run) -> Store:

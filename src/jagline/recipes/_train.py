@@ -1,8 +1,9 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from jagline._messages import say
 from jagline.cluster._devices import assign_devices
 from jagline.cluster.rendezvous._ray import run_on_ray
 from jagline.formats import cache_folder
+from jagline.recipes._inheriting import inherited_options, inherited_training, training_to_record
+from jagline.recipes._lineage import LINEAGE, announce, lineage_after, weights_of
 from jagline.recipes._onnx._export import export_checkpoint
 from jagline.recipes._onnx._writing import require_onnx
 from jagline.recipes._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
@@ -35,6 +38,8 @@ from jagline.tables._backends import has_triton
 from jagline.tables._embedding import splitting_tables
 from jagline.tools._verify import Verdict
 
+_CHANGES = ("before", "added", "forgotten", "shifted")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -47,6 +52,10 @@ class Request:
     running: Running = Running()
     files: Files = Files()
     callbacks: Sequence[Callable[[jl.Event], None]] = ()
+    given: Collection[str] = ()
+    """The options that the user named, even with their default values."""
+    continued: jl.Run | None = None
+    """Set by `with_inherited`."""
     started: float = field(default_factory=time.time)
 
     @property
@@ -54,6 +63,13 @@ class Request:
         """Of the time limit, which counts the packing too. However late it is, one step is taken."""
         limit = self.running.time_limit
         return None if limit is None else max(1e-3, self.started + seconds_in("--time-limit", limit) - time.time())
+
+    @property
+    def own_class(self) -> dict[str, Any]:
+        """The option by which the user named a class of their own, to name it again in scoring."""
+        named = getattr(self.options, "model", None)
+        is_class = isinstance(named, str) and ":" in named and hasattr(find_recipe(self.recipe).Scoring, "model")
+        return {"model": named} if is_class else {}
 
     @property
     def open_ended(self) -> bool:
@@ -71,13 +87,16 @@ def train(request: Request, out: PathLike) -> Trained:
         if find_recipe(request.recipe).export is None:
             raise jl.JaglineError(f"the recipe {request.recipe} has no ONNX form; leave out --export")
         require_onnx()
+    if request.running.continue_from is not None:
+        jl.Continue(request.running.continue_from)._refuse_same_folder(out)
     resumed = _resumed(request, out)
+    request = with_inherited(request, resumed)
     setup, arguments = prepare(request, resumed)
     if resumed is not None and (test := _new_test_split(resumed, setup)):
         check_attachments(resumed.path, resumed._config, {TEST_SPLIT: test})  # now, and not after the training
     if request.running.ray is not None:
         _fit_on_ray(request.running.ray, request, out)
-    elif (run := _fit(request, out, setup, arguments))._is_follower:
+    elif (run := _fit(request, out, resumed, setup, arguments))._is_follower:
         return Trained(run, None)
     with claimed_run(out) as storage:
         if test := _new_test_split(run := jl.Run(storage.folder), setup):
@@ -99,12 +118,15 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> 
         run.load_weights(model)
         setup.finish(run, model)
     result: dict[str, Any] = {"steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
+    if chain := run.settings.get(LINEAGE):
+        result["continued"] = {name: chain[-1][name] for name in _CHANGES if name in chain[-1]}
     if setup.test is not None:
         recipe = find_recipe(request.recipe)
-        result["test"] = recipe.load(run, recipe.Scoring(device=request.running.own_device)).evaluate([])
+        scoring = recipe.Scoring(device=request.running.own_device, **request.own_class)
+        result["test"] = recipe.load(run, scoring).evaluate([])
     leave_report(run, setup, model, request.running, result.get("test"))
     if request.running.export:
-        jl.export(run, run.path / EXPORTS / "best")
+        jl.export(run, run.path / EXPORTS / "best", **request.own_class)
     return result
 
 
@@ -113,7 +135,9 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
 
     def job(cluster: jl.Cluster) -> None:
         there = replace(request, running=replace(running, max_restarts=0, role=cluster.role, address=cluster.address))
-        _fit(there, out, *prepare(there, _resumed(there, out)))
+        resumed = _resumed(there, out)
+        there = with_inherited(there, resumed)
+        _fit(there, out, resumed, *prepare(there, resumed))
 
     if running.resume == "never" and running.max_restarts:
         raise jl.JaglineError("on Ray, --resume never would start afresh at each restart; use a new --out instead")
@@ -122,13 +146,18 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
     run_on_ray(address, job, **sizes, gpus=gpus, max_restarts=running.max_restarts, scratch=scratch)
 
 
-def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
+def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
     running = request.running
     chosen = asdict(setup.options or request.options)
     options = {name: None if isinstance(value, Path) else value for name, value in chosen.items()}
     settings: dict[str, Any] = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
     if request.files.columns:
         settings["columns"] = request.files.columns
+    if resumed is None:  # which has these already, and may be lengthened
+        settings["training"] = training_to_record(request.training, settled_training(request, setup))
+        settings |= {"forget_after": running.forget_after} if running.forget_after else {}
+        if request.continued is not None:
+            settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
     return jl.fit(
         **arguments,
@@ -139,7 +168,7 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
         device=running.device,
         resume=running.resume,
         checkpoint_every=running.checkpoint_every,
-        callbacks=[*request.callbacks, export_checkpoint] if running.export else request.callbacks,
+        callbacks=[*request.callbacks, *[partial(export_checkpoint, **request.own_class)] * running.export],
         logging=jl.Logging(
             every=running.log_every,
             valid_batch=running.log_valid_batch,
@@ -159,6 +188,7 @@ def _fit(request: Request, out: PathLike, setup: Setup, arguments: dict[str, Any
 
 def verify(request: Request) -> Verdict:
     notice_unused("verify", request.running, ("servers", "role", "ray"))
+    request = with_inherited(request)
     length = {} if request.training.epochs else {"steps": request.training.steps or 6}
     _, arguments = prepare(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
     running = request.running
@@ -175,10 +205,40 @@ def _resumed(request: Request, out: PathLike) -> jl.Run | None:
     if request.running.resume == "never" or not is_run(out):
         return None
     run = ResumableRun(out)
-    if not run.step or run.settings.get("recipe") != request.recipe:
+    if not run.checkpoints or run.settings.get("recipe") != request.recipe:
         return None
     run._check_attachments()
     return run
+
+
+def with_inherited(request: Request, resumed: jl.Run | None = None) -> Request:
+    """With all that `--continue-from` settles. A continued run that is resumed needs the earlier one no more."""
+    running, named = request.running, request.running.continue_from
+    if (named is not None or running.forget_after) and not find_recipe(request.recipe).continues:
+        raise jl.JaglineError(f"the recipe {request.recipe} cannot continue a run; --init starts from its weights")
+    chain = resumed and resumed.settings.get(LINEAGE)
+    if resumed and named and (not chain or (is_run(named) and weights_of(jl.Run(named)) != chain[-1]["from"])):
+        raise jl.JaglineError(
+            f"{resumed.url or resumed.path} holds a run that did not continue {named}; choose another folder, or start "
+            "again with --resume never"
+        )
+    if (earlier := resumed if chain else None if named is None else jl.Run(named)) is None:
+        return request
+    if earlier.settings.get("recipe") != request.recipe:
+        raise jl.JaglineError(f"--continue-from takes a run of {request.recipe}, and {named} is not one")
+    forget_after = earlier.settings.get("forget_after") if running.forget_after is None else running.forget_after
+    return replace(
+        request,
+        options=inherited_options(request.options, request.given, earlier),
+        training=inherited_training(request.training, earlier),
+        running=replace(running, forget_after=forget_after),
+        files=replace(request.files, columns=request.files.columns or earlier.settings.get("columns")),
+        continued=earlier,
+    )
+
+
+def settled_training(request: Request, setup: Setup) -> Training:
+    return request.training._over(defaults_for(request.training, setup.defaults))
 
 
 def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
@@ -193,11 +253,13 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         hold_out=request.open_ended and not request.valid,
         init=None if running.init is None else jl.Run(running.init),
         resumed=resumed,
+        continued=request.continued,
+        forget_after=running.forget_after or 0,
         device=running.own_device,
     )
     with request.files._reading():
         setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
-    training = request.training._over(defaults_for(request.training, setup.defaults))
+    training, init = settled_training(request, setup), _first_weights(request, setup, resumed)
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()
@@ -209,7 +271,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         "loss": setup.loss,
         "train": setup.train,
         "valid": setup.valid,
-        "metrics": setup.metrics,
+        "metrics": () if setup.valid is None else setup.metrics,
         "transform": setup.transform,
         "batching": batching,
         "hooks": setup.hooks,
@@ -219,7 +281,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         "precision": training.precision or "float32",
         "seed": running.seed,
         "compile": compiles(running, setup, device),
-        "init": running.init,
+        "init": init,
         "validation": jl.Validation(
             every_steps=training.valid_every_steps,
             every_epochs=training.valid_every_epochs,
@@ -229,6 +291,18 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
             write_predictions=running.write_predictions,
         ),
     } | {name: getattr(training, name) for name in ("epochs", "steps", "batch_size", "token_budget")}
+
+
+def _first_weights(request: Request, setup: Setup, resumed: jl.Run | None) -> jl.Continue | str | None:
+    if resumed is None and request.continued is not None:
+        announce(setup.changes)
+        return jl.Continue(request.continued, new_rows=setup.new_rows)
+    if resumed is None and request.running.init is not None and find_recipe(request.recipe).continues:
+        say(
+            "--init takes the weights and the vocabulary alone: the optimiser starts afresh, and new ids stay unknown. "
+            "--continue-from keeps the one and learns the other"
+        )
+    return request.running.init
 
 
 def compiles(running: Running, setup: Setup, device: torch.device) -> bool:

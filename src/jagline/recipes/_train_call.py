@@ -6,10 +6,10 @@ from typing import Any
 
 from jagline._files import PathLike
 from jagline._ownership import guarding_inputs
+from jagline._python_options import built, refuse_unknown
 from jagline.recipes import _train
 from jagline.recipes._config import config_options
 from jagline.recipes._options import Files, Running, Training
-from jagline.recipes._python_options import built, refuse_unknown
 from jagline.recipes._registry import find_recipe
 from jagline.runs._run import Run
 from jagline.store._store import Store
@@ -43,10 +43,9 @@ def train(
         given = [*options, "out", *(role for role, named in paths.items() if _listed(named))]
         options = config_options(os.fspath(config), recipe, given) | options
         paths |= {role: options.pop(role) for role in paths if role in options}
-    if isinstance(init := options.get("init"), Run):
-        options["init"] = init.url or init.path
+    options |= {name: run.url or run.path for name, run in options.items() if isinstance(run, Run)}
     refuse_unknown(options, kinds, f"train {recipe} has no option")
-    own = built(kinds[0], options)
+    own: Any = built(kinds[0], options)
     shared = {name: value for name, value in options.items() if not hasattr(own, name)}
     request = _train.Request(
         recipe=recipe,
@@ -58,6 +57,7 @@ def train(
         running=built(Running, shared),
         files=built(Files, shared),
         callbacks=callbacks,
+        given=set(options),
     )
     with guarding_inputs():
         return _train.train(request, out).run

@@ -85,7 +85,7 @@ class Checkpoint:
         for_owners = {index: saved["state"].pop(index) for index in sharded}
         saved = map_tensors(saved, Tensor.clone)  # the tensors are mapped from a file that is later pruned
         groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
-        optimizer.load_state_dict(saved | {"param_groups": [ours | _group_to_save(theirs) for ours, theirs in groups]})
+        optimizer.load_state_dict(saved | {"param_groups": [ours | group_to_save(theirs) for ours, theirs in groups]})
         for index, state in saved["state"].items():
             parameter, loaded = held[index], optimizer.state[held[index]]
             for name, value in state.items():  # torch casts these to the parameter's type, and ignores its layout
@@ -107,15 +107,19 @@ class Checkpoint:
 
     def _saved(self) -> tuple[Any, dict[int, str]]:
         """The optimiser's state, and each tensor's key in the file by its `id`."""
-        found = load_tensors(self.path / OPTIMIZER)
-        tensors = [found[str(number)] for number in range(len(found))]
-        return unflatten(self.optimizer, tensors), {id(tensor): str(number) for number, tensor in enumerate(tensors)}
+        return read_optimizer(self.optimizer, self.path / OPTIMIZER)
+
+
+def read_optimizer(layout: Any, file: Path) -> tuple[Any, dict[int, str]]:
+    found = load_tensors(file)
+    tensors = [found[str(number)] for number in range(len(found))]
+    return unflatten(layout, tensors), {id(tensor): str(number) for number, tensor in enumerate(tensors)}
 
 
 def optimizer_tensors(optimizer: optim.Optimizer, parts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     """Its state as JSON that refers to tensors by number, and those tensors."""
     state, tensors = optimizer.state_dict(), list[Tensor]()
-    state["param_groups"] = [_group_to_save(group) for group in state["param_groups"]]
+    state["param_groups"] = [group_to_save(group) for group in state["param_groups"]]
     layout = flatten(state | {_PARTS: parts} if parts else state, tensors)
     return layout, {str(number): tensor for number, tensor in enumerate(tensors)}
 
@@ -262,5 +266,5 @@ def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if isinstance(value, plain) and name not in _SPEED_SETTINGS}
 
 
-def _group_to_save(group: dict[str, Any]) -> dict[str, Any]:
+def group_to_save(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in storable(group).items() if name not in _SPEED_SETTINGS}

@@ -98,7 +98,7 @@ class Run:
         from jagline.runs._weights import load_weights  # here, so that reading a run needs no torch
 
         is_kept_model = checkpoint in (None, "best")
-        path = self._checked_model() if is_kept_model else self._checked_weights(self._step_of(checkpoint))
+        path = self._checked_model() if is_kept_model else self._checked_file(self._step_of(checkpoint), WEIGHTS)
         load_weights(model, path, split_too=True)
 
     def _checked_model(self) -> Path:
@@ -124,13 +124,13 @@ class Run:
     def _state(self, step: int) -> dict[str, Any]:
         return read_sealed(self.path / CHECKPOINTS / step_name(step) / STATE, "checkpoint", VERSION)
 
-    def _checked_weights(self, step: int) -> Path:
-        name = f"{CHECKPOINTS}/{step_name(step)}/{WEIGHTS}"
+    def _checked_file(self, step: int, file: str) -> Path:
+        name = f"{CHECKPOINTS}/{step_name(step)}/{file}"
         path = self.path / name
         if self.url and not path.exists():  # the copy of a remote run lacks its checkpoints' tensors
             path = local_path(f"{self.url}/{name}")
         with self._naming(), naming(f"{self.url or self.path}/{name}", path):
-            check_files(path.parent, {WEIGHTS: self._state(step)["checksums"][WEIGHTS]}, "choose another checkpoint")
+            check_files(path.parent, {path.name: self._state(step)["checksums"][file]}, "choose another checkpoint")
         return path
 
     def _check_attachments(self) -> None:

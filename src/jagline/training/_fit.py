@@ -24,6 +24,7 @@ from jagline.training._job import OptimizerChoice, Resume, make_job
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
 from jagline.training._schedules import ScheduleChoice
 from jagline.training.evaluation._metrics import Metrics, listed
+from jagline.training.start._continue import Continue
 from jagline.training.start._launched import run_as_member
 from jagline.training.start._local import run_locally
 from jagline.training.step._precision import Precision
@@ -55,7 +56,7 @@ def fit(
     device: DeviceChoice = "auto",
     checkpoint_every: int | Callable[[int], int] | None = 1000,
     resume: Resume = "auto",
-    init: PathLike | None = None,
+    init: PathLike | Continue | None = None,
     precision: Precision = "float32",
     compile: bool = False,
     callbacks: Sequence[Callable[[Event], None]] = (),
@@ -95,7 +96,8 @@ def fit(
         device: "auto", "cpu", "cuda", or a list of GPUs. With more workers than GPUs, they share them.
         checkpoint_every: Steps between checkpoints, or a function of the step that returns that or whether to save.
         resume: "auto" goes on from a checkpoint in `out`, "must" requires one, and "never" moves an old run aside.
-        init: A run folder or safetensors file whose weights a new run starts from.
+        init: A run folder or safetensors file whose weights a new run starts from. With `Continue`, the optimiser's
+            state is kept too.
         precision: Run the model and loss under autocast to "bfloat16" or "float16".
         compile: Run the model and loss under torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs.
         callbacks: Functions that are given each `Event`, on worker 0.
@@ -104,6 +106,8 @@ def fit(
     """
     deadline = recovery._deadline_from(time.time())
     require_count("workers", workers)
+    if isinstance(init, Continue):
+        init._refuse_same_folder(out)
     launched = is_launched(cluster)
     devices = [] if launched else assign_devices(device, workers)
     for tracker in logging._all_trackers:

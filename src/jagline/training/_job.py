@@ -36,6 +36,7 @@ from jagline.training._randomness import keeping_globals, seed_globals
 from jagline.training._schedules import ScheduleChoice, needs_total
 from jagline.training.evaluation._built_in import group_column
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of
+from jagline.training.start._continue import Continue
 from jagline.training.step._precision import Precision
 
 _Built = optim.Optimizer | Sequence[optim.Optimizer]
@@ -76,7 +77,7 @@ class Job:
     recovery: Recovery = Recovery()
     deadline: float | None = None  # in `time.time()`
     resume: Resume = "auto"
-    init: PathLike | None = None
+    init: PathLike | Continue | None = None
     attachments: Attachments = field(default_factory=Attachments)
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from jagline._errors import JaglineError
 from jagline._files import PathLike, explaining_os_errors
 from jagline._messages import note, quietly, say
+from jagline.formats import write_table
 from jagline.recipes._onnx._check import check
 from jagline.recipes._onnx._folder import (
     MODEL,
@@ -22,6 +23,8 @@ from jagline.recipes._onnx._folder import (
     staged_export,
 )
 from jagline.recipes._onnx._form import OnnxForm
+from jagline.recipes._onnx._raw import RawGraph
+from jagline.recipes._onnx._raw_export import make_raw
 from jagline.recipes._onnx._traced import TracedForm
 from jagline.recipes._onnx._writing import require_onnx, write_onnx
 from jagline.recipes._onnx.own_model._export import export_model
@@ -41,6 +44,9 @@ def export(
     checkpoint: int | PathLike | None = None,
     example: Any = None,
     forward: Callable[[Any, Any], Any] | None = None,
+    model: str | None = None,
+    raw: bool = False,
+    vectors: PathLike | None = None,
 ) -> dict[str, Any]:
     """Write a recipe's run, or your own model, to the folder `out` as ONNX, and return what its `export.json` says.
 
@@ -52,6 +58,9 @@ def export(
         checkpoint: For a run: a kept checkpoint's step, or "last". By default the kept model: the best by validation.
         example: For a module: a batch. The columns that the model uses become the inputs, with free sizes.
         forward: For a module: `forward(model, batch)` calls it. By default `model(batch)`, or `model(x)` for `(x, y)`.
+        model: For a run that was trained with `--model module:Class`: that name again.
+        raw: For a run: put the preprocessing into the ONNX graph, whose inputs are then the raw columns.
+        vectors: For a run: also write each id with its vector to this Parquet file.
     """
     if as_url(out):
         raise JaglineError(f"an export is written to a local folder; name one, and copy it to {out} afterwards")
@@ -61,6 +70,8 @@ def export(
             raise JaglineError(
                 "checkpoint is for a run; for a model, first call run.load_weights(model, checkpoint=...)"
             )
+        if raw or vectors is not None or model is not None:
+            raise JaglineError("raw, vectors and model are for a recipe's run; leave them out for a module")
         if example is None:
             raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
         _check_ready(folder)
@@ -73,24 +84,52 @@ def export(
             "otherwise call jl.Run(path).load_weights(model), and export the model"
         )
     else:
-        _export_run(run, folder, checkpoint)
+        export_run(run, folder, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors)
     return Export(folder).description
 
 
-def _export_run(run: PathLike | Run, folder: Path, checkpoint: int | PathLike | None) -> None:
+def export_run(
+    run: PathLike | Run,
+    folder: Path | None,
+    *,
+    checkpoint: int | PathLike | None,
+    model: str | None,
+    raw: bool,
+    vectors: PathLike | None,
+) -> None:
+    """Without a folder, only the vectors are written."""
     if not isinstance(run, Run) and is_export(run):
         raise JaglineError(f"{run} is already an export; give the run that it was made from")
     run = run if isinstance(run, Run) else Run(run)
     recipe = recipe_of(run)
-    _check_ready(folder)
+    if folder is not None:
+        _check_ready(folder)
+        _check_outside(vectors, folder)
     step = run._step_of(checkpoint)
-    scorer = recipe.load(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step)))
-    form, model = onnx_form(scorer), scorer.model
+    if model is not None and not hasattr(recipe.Scoring, "model"):
+        raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
+    own: dict[str, Any] = {} if model is None else {"model": model}
+    scorer = recipe.load(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step), **own))
+    form, module, graph = onnx_form(scorer), scorer.model, RawGraph() if raw else None
+    feeds = {} if graph is None else form.raw(graph)  # before the slow part, since it may refuse
+    if vectors is not None:
+        say(f"wrote {write_table(vectors, form.vectors(module)):,} ids with their vectors to {vectors}")
+    if folder is None:
+        return
     say(f"exporting the model of step {step}")
     with staged_export(folder) as (staging, description):
-        written = form.write(model, staging) if isinstance(form, TracedForm) else _write_form(form, model, staging)
+        written = form.write(module, staging) if isinstance(form, TracedForm) else _write_form(form, module, staging)
         description.update({"recipe": run.settings["recipe"], "step": step} | written)
+        if graph is not None:
+            make_raw(form, scorer, graph, feeds, staging, description)
         write_weightless_run(run, staging / PREPROCESSING, [*form.files, COLUMNS])
+
+
+def _check_outside(vectors: PathLike | None, folder: Path) -> None:
+    if vectors is not None and Path(vectors).resolve().is_relative_to(folder.resolve()):
+        raise JaglineError(
+            f"an export is replaced whole, so {vectors} cannot be inside it; name a file outside {folder}"
+        )
 
 
 def _check_ready(folder: Path) -> None:
@@ -105,7 +144,7 @@ def onnx_form(scorer: Scorer) -> OnnxForm:
     return form_of(scorer)
 
 
-def export_checkpoint(event: Event) -> None:
+def export_checkpoint(event: Event, model: str | None = None) -> None:
     """A callback for `fit`. The checkpoint is safe by now, so a failed export is no reason to stop training."""
     if event.kind != "checkpoint":
         return
@@ -113,7 +152,7 @@ def export_checkpoint(event: Event) -> None:
     remove_export(run / EXPORTS / "best")  # of an earlier end of this run, and now outdated
     try:
         with quietly():
-            export(run, run / EXPORTS / event.path.name, checkpoint=event.step)
+            export(run, run / EXPORTS / event.path.name, checkpoint=event.step, model=model)
         note(f"exported {event.path.name}")
     except JaglineError as error:
         say(f"warning: {event.path.name} is not exported: {error}")

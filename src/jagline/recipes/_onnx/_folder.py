@@ -23,9 +23,10 @@ from jagline.remote._location import as_url, naming
 from jagline.runs._run import Run
 from jagline.store._contents import checksums_of
 
-VERSION = 1
+VERSION, RAW_VERSION = 1, 2  # a raw export has the second, since its `model.onnx` takes other inputs
 OPSET = 18
 DESCRIPTION, MODEL, WEIGHTS = "export.json", "model.onnx", "model.onnx.data"
+ENCODED_MODEL = "encoded.onnx"  # in a raw export, the model without the preprocessing
 PREPROCESSING = "preprocessing"  # a run folder without weights, so that a recipe's scorer reads it as it is
 
 
@@ -33,7 +34,7 @@ class Export:
     def __init__(self, path: PathLike) -> None:
         self.path = local_path(path).absolute()
         self._name = as_url(path) or str(self.path)
-        self.description = read_versioned(self.path / DESCRIPTION, "export", VERSION)
+        self.description = read_versioned(self.path / DESCRIPTION, "export", RAW_VERSION)
         self._run = Run(self.path / PREPROCESSING) if "recipe" in self.description else None
 
     @property
@@ -45,6 +46,11 @@ class Export:
                 f"of numpy arrays with the names, types and shapes that {DESCRIPTION} lists"
             )
         return self._run
+
+    @property
+    def encoded_model(self) -> Path:
+        """The ONNX file that takes encoded rows."""
+        return self.path / (ENCODED_MODEL if self.description.get("raw") else MODEL)
 
     def check(self) -> None:
         with naming(self._name, self.path):
@@ -96,8 +102,8 @@ def check_target(folder: Path) -> None:
 def _own_names(folder: Path) -> Callable[[str], bool]:
     """An older export, or one whose description is damaged, has no list of its files."""
     with suppress(JaglineError, KeyError):
-        return {DESCRIPTION, *read_versioned(folder / DESCRIPTION, "export", VERSION)["files"]}.__contains__
-    return lambda name: name.partition("/")[0] in (DESCRIPTION, MODEL, WEIGHTS, PREPROCESSING)
+        return {DESCRIPTION, *read_versioned(folder / DESCRIPTION, "export", RAW_VERSION)["files"]}.__contains__
+    return lambda name: name.partition("/")[0] in (DESCRIPTION, MODEL, ENCODED_MODEL, WEIGHTS, PREPROCESSING)
 
 
 def remove_export(folder: Path) -> None:

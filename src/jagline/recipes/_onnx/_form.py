@@ -1,7 +1,7 @@
 """What a model must say of itself to be exported. ONNX has no ragged tensors, so its lists are padded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jagline._errors import JaglineError
 from jagline.loading._ragged import Ragged
 
 
@@ -67,6 +68,18 @@ class OnnxForm(ABC):
     @abstractmethod
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         """A made-up batch with a row for each of `lengths`, some of which are 0. The first is the longest."""
+
+    def raw(self, graph: Any) -> dict[str, str]:
+        """For `--raw`: add the nodes from raw columns to a `RawGraph`, and return the value for each input."""
+        raise JaglineError("this recipe's preprocessing cannot be put into ONNX; leave out --raw")
+
+    def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        """With `raw`: made-up values for the raw inputs."""
+        raise NotImplementedError
+
+    def vectors(self, model: Any) -> Iterable[Any]:
+        """For `--vectors`: batches for `jagline.formats.write_table`, with each `id` and its `vector`."""
+        raise JaglineError("this recipe has no table of ids; leave out --vectors")
 
     @staticmethod
     def padded(rows: Ragged, fill: float = 0) -> Tensor:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from jagline._errors import JaglineError, import_extra
 from jagline.recipes._onnx._folder import OPSET
 from jagline.recipes._onnx._form import OnnxForm, Port
-from jagline.recipes._onnx._runtime import feed_for, onnxruntime
+from jagline.recipes._onnx._runtime import feed_for
+from jagline.recipes._onnx._session import onnxruntime
 from jagline.recipes._onnx._symbols import symbolic_sizes
 
 TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1

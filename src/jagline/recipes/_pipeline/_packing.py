@@ -31,6 +31,15 @@ class Packer:
         """The training rows with their preprocessor beside them, just as `pack` writes them."""
         return self._cached(source, None, lambda out: self.pack(source, out, None))
 
+    def grown(self, source: Source, earlier: Preprocessor, forget_after: int) -> jl.Store:
+        """As `fitted`, with a preprocessor that has grown from `earlier`."""
+
+        def write(out: Path) -> None:
+            earlier.grow_and_write(source, out, self._metadata_for(source), forget_after)[0].save(out)
+            source.bad_rows.report()
+
+        return self._cached(source, None, write, {"grown": earlier.identity, "forget_after": forget_after})
+
     def rows(self, source: Source, preprocessor: Preprocessor) -> jl.Store:
         if source.stores and (store := preprocessor.reuse(source)) is not None:
             return store
@@ -54,7 +63,7 @@ class Packer:
             if columns:
                 write_json(folder / COLUMNS, {"format": "jagline-columns", "version": 1, "columns": columns})
 
-        settings = self._metadata | {"saved": preprocessor.fingerprint, "columns": columns}
+        settings = self._metadata | {"saved": preprocessor.identity, "columns": columns}
         folder = cached_for(train, settings, build, what=f"the {self._name} preprocessor")
         return {path.name: path for path in sorted(folder.iterdir())}
 
@@ -67,7 +76,9 @@ class Packer:
         source.bad_rows.report()
         return store
 
-    def _cached(self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object]) -> jl.Store:
+    def _cached(
+        self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object], more: Any = None
+    ) -> jl.Store:
         def build(folder: Path) -> None:
             if not source.scoring:
                 say_progress(f"packing {source.name}")
@@ -77,6 +88,7 @@ class Packer:
         settings = self._metadata | {
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
             "settings": further.settings,
+            "more": more,
             "further files": len(further.files),
             "use": [source.labelled, source.training, source.scoring, source.part],
             "checks": [source.bad_rows.skip, getattr(source.options, "strict", False)],

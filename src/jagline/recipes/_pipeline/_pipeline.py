@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import jagline as jl
 from jagline._messages import say
+from jagline.formats import cached
+from jagline.formats._raw_input import Source
+from jagline.recipes._lineage import weights_of
 from jagline.recipes._pipeline._packing import Packer
+from jagline.recipes._pipeline._serving import ExportScorer
 from jagline.recipes._protocol import Data, Setup
+from jagline.recipes._registry import find_recipe
 from jagline.recipes._stores import EXAMPLE, Splits, derived, open_stores
 from jagline.runs._storage import is_run
 
@@ -19,6 +25,7 @@ if TYPE_CHECKING:
     from jagline.recipes._scorer import Scorer
 
 _EXAMPLE_ROWS = 16
+_READING = ("skip_bad_rows", "model", "items", "format")  # options of training that scoring has too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,7 @@ class Pipeline:
     preprocessor: Any
     hold_out: Any
     task: Any
+    serving: Any
     traced: bool
 
     def prepare(self, data: Data, options: Any) -> Setup:
@@ -38,12 +46,7 @@ class Pipeline:
         given = {role: packer.source(some, options) for role, some in paths.items() if some}
         sources = rule.sources(given, data)
         sources["train"] = replace(sources["train"], training=True)
-        preprocessor = _class(self.preprocessor).inherit(data, sources["train"])
-        if preprocessor is None:
-            train = packer.fitted(sources["train"])
-            preprocessor = _class(self.preprocessor).load(train, options)
-        else:
-            train = packer.rows(sources["train"], preprocessor)
+        preprocessor, train = self._training_rows(data, sources["train"])
         say(preprocessor.describe(train))
         valid, test = (
             packer.rows(sources[role], preprocessor) if role in sources else None for role in list(paths)[1:]
@@ -53,6 +56,8 @@ class Pipeline:
         setup = task.setup(splits, data)
         columns = _training_columns([train, *sources["train"].stores])
         files = packer.saved(task.preprocessor, setup.train, columns) | dict(setup.files)
+        if data.continued is not None and data.resumed is None:
+            setup = replace(setup, changes={"before": self._scores_before(data, options), **preprocessor.changes})
         if self.traced:
             files[EXAMPLE] = _first_rows(setup.train).path
         return replace(setup, files=files, settings=setup.settings or {"preprocessor": task.preprocessor.fingerprint})
@@ -66,13 +71,47 @@ class Pipeline:
 
         return TaskScorer(run, scoring, self._packer(), make_task)
 
+    def serve(self, export: Any, scoring: Any) -> ExportScorer:
+        preprocessor = _class(self.preprocessor).load(export.run, scoring)
+        serving = _class(self.serving)(preprocessor, self.Options(**export.run.settings["options"]), scoring)
+        return ExportScorer(export, serving, self._packer())
+
     def pack(self, paths: Sequence[str], out: Path, options: Any, like: Path | None) -> jl.Store:
         packer, kind = self._packer(), _class(self.preprocessor)
         source = packer.source(paths, options, packing=True)
-        inherited = None if like is None else kind.load(self._owner(like), options)
+        inherited = None if like is None else kind.like(self._owner(like), options)
         preprocessor, store = packer.pack(source, out, inherited)
         say(preprocessor.describe(store))
         return store
+
+    def _training_rows(self, data: Data, source: Source) -> tuple[Any, jl.Store]:
+        packer, kind = self._packer(), _class(self.preprocessor)
+        if data.continued is None:
+            preprocessor = kind.inherit(data, source)
+        else:
+            preprocessor = kind.load(data.continued, source.options)
+            if data.resumed is None:  # whose own preprocessor has grown already
+                train = packer.grown(source, preprocessor, data.forget_after)
+                return kind.load(train, source.options), train
+        if preprocessor is not None:
+            return preprocessor, packer.rows(source, preprocessor)
+        train = packer.fitted(source)
+        return kind.load(train, source.options), train
+
+    def _scores_before(self, data: Data, options: Any) -> dict[str, Any]:
+        """Of the continued run's model on the training files. They are cached, so one process of a job finds them."""
+        assert data.continued is not None
+        run, kind = data.continued, find_recipe(self.name).Scoring
+        shared = {name: getattr(options, name) for name in _READING if hasattr(kind, name) and hasattr(options, name)}
+
+        def build(folder: Path) -> None:
+            scorer: Any = self.load(run, kind(device=data.device, **shared))
+            (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, data.train)))
+
+        files = [value for value in shared.values() if isinstance(value, Path)]
+        settings = {"scores of": weights_of(run), "run": run.settings, "options": repr(shared)}
+        folder = cached([*data.train, *files], settings, build, what=f"the scores of {run.url or run.path}")
+        return json.loads((folder / "scores.json").read_bytes())
 
     def _packer(self) -> Packer:
         return Packer(self.name, _class(self.preprocessor))

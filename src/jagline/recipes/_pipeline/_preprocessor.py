@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -78,13 +78,37 @@ class Preprocessor:
     def inherit(cls, data: Data, source: Source) -> Self | None:
         """The preprocessor of `--init`'s run, or else of the training store. None if one has to be fitted."""
         owner = data.init or next(iter(source.stores), None)
-        return None if owner is None else cls.load(owner, source.options)
+        return None if owner is None else cls.like(owner, source.options)
+
+    @classmethod
+    def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+        """As `load`, for `--like`, `--init` and packed training rows, where the user's options may ask for another."""
+        return cls.load(owner, options)
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
         """`fit`, then `write`. Override it to do both while reading the files once."""
         fitted = cls.fit(source._again())
         return fitted, fitted.write(source, out, metadata)
+
+    def grow_and_write(
+        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
+    ) -> tuple[Self, jl.Store]:
+        """For `--continue-from`: as `fit_and_write`, for a preprocessor that keeps this one's ids and adds to them.
+
+        `forget_after` is 0 for never. By default nothing is added.
+        """
+        return self, self.write(source, out, metadata)
+
+    @property
+    def changes(self) -> Mapping[str, Any]:
+        """From `grow_and_write`: how many ids were `added` and `forgotten`, and the columns that have `shifted`."""
+        return {}
+
+    @property
+    def identity(self) -> Any:
+        """JSON that is equal for two preprocessors that save the same files. By default the fingerprint."""
+        return self.fingerprint
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         """Write the encoded rows as a store, whose metadata must include `metadata`."""
@@ -97,6 +121,10 @@ class Preprocessor:
         if not any(map(len, batches)):
             raise jl.JaglineError(f"no row of {source.name} is usable; {'; '.join(source.bad_rows.examples[:1])}")
         return MemoryStore(batches)
+
+    def short_way(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
+        """For serving: a quicker `in_memory` for dicts with these keys, which gives None where it cannot serve."""
+        return lambda rows: None
 
     def reuse(self, source: Source) -> jl.Store | None:
         """The source's stores as one, if they suit this preprocessor. None has `write` pack them again."""

@@ -6,13 +6,12 @@ from typing import Any
 from torch import nn
 
 import jagline as jl
-from jagline._files import read_versioned
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source
 from jagline.recipes._pipeline._packing import Packer
 from jagline.recipes._pipeline._task import Task
 from jagline.recipes._scorer import Encoded, Scorer
-from jagline.recipes._stores import COLUMNS, own_test_split
+from jagline.recipes._stores import own_test_split, training_columns
 
 
 class TaskScorer(Scorer):
@@ -25,7 +24,7 @@ class TaskScorer(Scorer):
         self.schema, self.batch_size = self.task.schema, self.task.batch_size
         self._packer = packer
         self._warned: set[str] = set()
-        self._how_to_read: dict[str, Any] = {"scoring": True, "training_columns": _training_columns(run)}
+        self._how_to_read: dict[str, Any] = {"scoring": True, "training_columns": training_columns(run)}
 
     def build_model(self) -> nn.Module:
         return self.task.build_model()
@@ -50,8 +49,3 @@ class TaskScorer(Scorer):
 
     def batch_size_for(self, encoded: Encoded) -> int:
         return self.task.batch_size_for(encoded)
-
-
-def _training_columns(run: jl.Run) -> list[str]:
-    path = run.path / COLUMNS
-    return read_versioned(path, "columns", 1)["columns"] if path.exists() else []

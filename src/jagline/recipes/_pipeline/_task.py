@@ -73,6 +73,10 @@ class Task(ABC):
         """What `eval` gives for labelled rows."""
         return scorer.scores(encoded, self.metrics)
 
+    def scores_before(self, scorer: Any, paths: Sequence[str]) -> dict[str, Any]:
+        """The same for the training files of a run that is about to continue this one."""
+        return scorer.evaluate(paths)
+
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         """What `predict` writes: the decoded outputs, beside the rows' `id` if they have one."""
         store, decoded = encoded.store, pa.table(dict(self.decode(scorer.outputs(encoded))))

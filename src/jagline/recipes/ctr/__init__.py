@@ -1,18 +1,21 @@
-"""The `ctr` recipe: click-through rate models over rows of (index, field, value) entries."""
+"""The `ctr` recipe: rankers over `jagline.features`, for clicks and other yes-or-no outcomes."""
 
 from jagline.recipes import Recipe, deferred
 from jagline.recipes.ctr import _options
 
-recipe = Recipe(
-    summary="Click-through rate: Wide, Deep, Wide&Deep, DeepFM or DCN-v2, on Criteo, libsvm, libffm or tables.",
+recipe = Recipe.from_parts(
+    "ctr",
+    summary="Click-through rate: DeepFM, DCN-v2, FinalMLP, MMoE or your own, on tables, Criteo, libsvm or libffm.",
     Options=_options.Options,
     Scoring=_options.Scoring,
-    prepare=deferred(__name__, "_training.prepare"),
-    load=deferred(__name__, "_scorer.ClickScorer"),
-    pack=deferred(__name__, "_stores.pack"),
+    preprocessor="jagline.recipes:FeaturePreprocessor",
+    hold_out="jagline.recipes:FeatureHoldOut",
+    task=f"{__name__}._task:ClickTask",
+    serving=f"{__name__}._serving:ClickServing",
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.ClickForm"),
+    continues=True,
 )
 
 __all__ = ["recipe"]

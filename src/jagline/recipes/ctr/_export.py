@@ -1,17 +1,17 @@
 """The click models on padded rows."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
-from jagline.recipes.ctr._scorer import ClickScorer
-from jagline.recipes.ctr._stores import FEATURES
 
+_IDS_AT_ONCE = 1 << 16
 _ENTRIES = ("rows", "entries")
 _FILES = (
     "preprocessing/features/features.json has the schema, the bucket edges and hash_buckets. features.safetensors "
@@ -19,21 +19,47 @@ _FILES = (
 )
 _ID_ROW = (
     "An id's row is first_id_row, plus the place of its key in the vocabulary or, with hash_buckets, its key modulo "
-    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each numeric field. An id of field f that is "
-    "not in the vocabulary has row 2f + 1."
+    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each field that has edges. An id of field f that "
+    "is not in the vocabulary has row 2f + 1."
 )
-_TABLE_STEPS = [
-    "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f.",
-    "The numeric fields have edges, in their order. A number's row is 2 * fields, plus len(edges) + 1 for each "
-    "earlier numeric field, plus how many of its own edges are at most the number.",
-    "A categorical cell is one id; with integer_codes, 7.0 is written 7, and with booleans it is lower case. "
-    "With times it is written as 2024-05-01 13:30:05.25+0200, without whichever of these is zero: the offset, the "
-    "fraction, then the seconds, then the whole time of day.",
+_CELLS = "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f."
+_BUCKETS = (
+    "A number's row is 2 * fields, plus len(edges) + 1 for each earlier field that has edges, plus how many of its own "
+    "edges are at most the number."
+)
+_TIMES_AS_IDS = (
+    "With booleans it is lower case. With times it is written as 2024-05-01 13:30:05.25+0200, without whichever of "
+    "these is zero: the offset, the fraction, then the seconds, then the whole time of day."
+)
+_LISTS = (
     "A multi-valued cell is split at its separator, and each item is an id, without the spaces, brackets and quotes "
-    "around it. Every entry's value is 1.",
-    "An id's key is hash_text(id, seed), with the id in Unicode NFD and no-break spaces as spaces. The seed is "
-    "hash_text(name, 0) of the field's name in NFKC, case-folded, without white space, _ and -.",
-]
+    "around it. Every entry's value is 1."
+)
+_KEYS = (
+    "An id's key is hash_text(id, seed), with the id in Unicode {} and no-break spaces as spaces. The seed is "
+    "hash_text(name, 0) of the field's name in NFKC, case-folded, without white space, _ and -."
+)
+_TABLE_STEPS = {
+    1: [
+        _CELLS,
+        f"The numeric fields have edges, in their order. {_BUCKETS}",
+        f"A categorical cell is one id; with integer_codes, 7.0 is written 7. {_TIMES_AS_IDS}",
+        _LISTS,
+        _KEYS.format("NFD"),
+    ],
+    2: [
+        "Here, fields is the number of schema.fields that are neither vectors nor histories.",
+        _CELLS,
+        "Fields of the kinds numeric, time, hour and weekday have edges, in their order. A time is in seconds since "
+        f"1970, its hour is in UTC, and Monday is 0. Round each number to float32. {_BUCKETS}",
+        f"A categorical cell is one id, in which 7.0 is written 7. {_TIMES_AS_IDS}",
+        f"{_LISTS} Items that are empty, or the field's padding, are dropped.",
+        "A history is split in the same way, may be empty, and has the ids and the unknown row of its item's field.",
+        "vectors has the vector fields side by side, less scales[0], over scales[1], clipped to 10 in size, and 0 "
+        "where a number is missing.",
+        _KEYS.format("NFC"),
+    ],
+}
 _SPARSE_STEPS = [
     "An entry's key is hash_integer(id, seed), where the seed is its field's number in libffm, and otherwise 0.",
     "Its field is lookup_fields[i], where lookup_numbers[i] is its id in feed rows, and otherwise that seed. If there "
@@ -43,93 +69,124 @@ _SPARSE_STEPS = [
 
 
 class ClickForm(OnnxForm):
-    files = (FEATURES,)
-    outputs = (
-        Port("score", "float32", ("rows",), "The probability of a click."),
-        Port("logit", "float32", ("rows",), "The same, before the sigmoid."),
-    )
+    files = ("features",)
 
-    def __init__(self, scorer: ClickScorer) -> None:
-        features, self._options = scorer.features, scorer.options
-        self._fields, self._table_rows, self._plain = len(features.fields), features.table_rows, features.one_per_field
-        self.inputs = [Port("index", "int64", ("rows", self._fields), "Each field's row of the table.")]
-        if not self._plain:
+    def __init__(self, scorer: Any) -> None:
+        self._preprocessor = preprocessor = scorer.preprocessor
+        features = preprocessor.features
+        self._layout = layout = features.layout
+        self._histories = [f"history_{number}" for number in range(len(layout.history_items))]
+        self.inputs = self._input_ports()
+        if not layout.one_per_field or self._histories:
             self.batch_size = 256
-            self.inputs = [
+        shape = ("rows",) if len(features.labels) == 1 else ("rows", len(features.labels))
+        self.outputs = [
+            Port("score", "float32", shape, "The probability of each label, such as a click."),
+            Port("logit", "float32", shape, "The same, before the sigmoid."),
+        ]
+        steps = _SPARSE_STEPS if preprocessor.is_sparse else _TABLE_STEPS[preprocessor.version]
+        self.preprocessing = {
+            "fields": features.fields,
+            "table_rows": layout.table_rows,
+            "steps": [_FILES, *steps, _ID_ROW],
+            "hashes": self.HASHES,
+        }
+        self.postprocessing = {
+            "labels": features.labels,
+            "negative_rate": scorer.options.negative_rate,
+            "steps": ["score is the prediction. Any negative_rate has been undone in it."],
+        }
+
+    def _input_ports(self) -> list[Port]:
+        layout, ports = self._layout, []
+        if not layout.one_per_field:
+            ports += [
                 Port("index", "int64", _ENTRIES, "Each entry's row of the table.", padding="0"),
                 Port("field", "int64", _ENTRIES, "Each entry's field, by its place among the fields.", padding="0"),
                 Port("value", "float32", _ENTRIES, "Each entry's value.", padding="0"),
                 Port("mask", "bool", _ENTRIES, "True on real entries. A row may have none.", padding="false"),
             ]
-        self.preprocessing = {
-            "fields": features.fields,
-            "table_rows": self._table_rows,
-            "steps": [_FILES, *(_SPARSE_STEPS if features.is_sparse else _TABLE_STEPS), _ID_ROW],
-            "hashes": self.HASHES,
-        }
-        self.postprocessing = {"steps": ["score is the prediction."]}
+        elif layout.indexed_fields:
+            ports.append(Port("index", "int64", ("rows", layout.indexed_fields), "Each field's row of the table."))
+        if layout.vector_widths:
+            ports.append(Port("vectors", "float32", ("rows", sum(layout.vector_widths)), "The standardised vectors."))
+        for name in self._histories:
+            ports.append(
+                Port(name, "int64", ("rows", f"{name}_length"), "Its items' rows, oldest first.", padding="-1")
+            )
+        return ports
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        index = batch["index"]
-        if self._plain:
-            return {"index": index.values.view(len(index), self._fields)}
-        mask = self.padded(index.with_values(torch.ones_like(index.values, dtype=torch.bool)))
-        return {name: self.padded(batch[name]) for name in ("index", "field", "value")} | {"mask": mask}
+        inputs = {name: self.padded(batch[name], -1) for name in self._histories}
+        if "vectors" in batch:
+            inputs["vectors"] = batch["vectors"]
+        if not self._layout.one_per_field:
+            real = batch["index"].with_values(torch.ones_like(batch["index"].values, dtype=torch.bool))
+            inputs |= {name: self.padded(batch[name]) for name in ("index", "field", "value")}
+            inputs["mask"] = self.padded(real)
+        elif "index" in batch:
+            inputs["index"] = batch["index"].values.view(-1, self._layout.indexed_fields)
+        return inputs
+
+    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        batch: dict[str, Any] = dict(inputs) | {
+            name: self.ragged(inputs[name], inputs[name] >= 0) for name in self._histories
+        }
+        if not self._layout.one_per_field:
+            places = self.ragged(torch.arange(inputs["mask"].numel()).view_as(inputs["mask"]), inputs["mask"])
+            batch |= {
+                name: places.with_values(inputs[name].flatten()[places.values]) for name in ("index", "field", "value")
+            }
+        elif "index" in inputs:
+            rows, fields = inputs["index"].shape
+            batch["index"] = jl.Ragged(inputs["index"].flatten(), torch.arange(rows + 1) * fields)
+        logit = model(batch)
+        return logit.sigmoid(), logit
 
     def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
         return outputs["logit"]
 
+    def raw(self, graph: Any) -> dict[str, str]:
+        self._raw = self._preprocessor.as_raw()
+        return self._raw.inputs(graph)
+
+    def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        return self._raw.sample(rng, rows)
+
+    def vectors(self, model: Any) -> Iterator[pa.RecordBatch]:
+        ids, table = self._preprocessor.features.ids(), model.tables[-1].weight.detach()
+        if ids["id"].null_count:
+            raise jl.JaglineError(
+                f"{ids['id'].null_count:,} of this run's ids are from a release that kept no ids' text, and have "
+                "not been seen since; continue it with --forget-after, or train again"
+            )
+        for batch in ids.to_batches(_IDS_AT_ONCE) or [pa.record_batch([[]] * 4, ids.schema)]:
+            vectors = pa.FixedSizeListArray.from_arrays(
+                table[batch["row"].to_numpy().copy()].flatten().numpy(), table.shape[1]
+            )
+            yield batch.select(["field", "id", "count"]).append_column("vector", vectors)
+
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
-        lengths = np.full(len(lengths), self._fields) if self._plain else lengths
-        count = lengths.sum()
-        columns = {
-            "index": rng.integers(self._table_rows, size=count, dtype=np.int32),
-            "field": rng.integers(self._fields, size=count, dtype=np.int16),
-            "value": rng.uniform(-1, 2, count).astype(np.float32),
-        }
-        names = ["index"] if self._plain else columns
-        return {name: jl.Ragged.from_lengths(torch.from_numpy(columns[name]), lengths.tolist()) for name in names}
+        layout = self._layout
 
-    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        index, parts = inputs["index"], []
-        if model.wide is not None:
-            weights = embedding(index, model.wide.weight)[..., 0]
-            parts.append((weights if self._plain else weights * inputs["value"] * inputs["mask"]).sum(1))
-        if model.deep is not None:
-            parts.append(self._deep(model.deep, inputs))
-        if model.shares is not None:
-            parts = [model.shares[number] * part for number, part in enumerate(parts)]
-        logit = sum(parts, model.bias)
-        return logit.sigmoid(), logit
+        def ragged(values: np.ndarray, own: np.ndarray = lengths) -> jl.Ragged:
+            return jl.Ragged.from_lengths(torch.from_numpy(values), own.tolist())
 
-    def _deep(self, deep: Any, inputs: dict[str, Tensor]) -> Tensor:
-        index, options = inputs["index"], self._options
-        fields = inputs.get("field", torch.arange(self._fields).expand(index.shape[0], -1))
-        entries = embedding(index, deep.vectors.weight)
-        if options.field_embeddings:
-            entries = torch.cat([entries, embedding(fields, deep.pool.field_vectors.weight)], dim=2)
-        if not self._plain:
-            entries = entries * (inputs["mask"] * (1.0 if options.ignore_values else inputs["value"]))[..., None]
-        if options.pooling != "field":
-            mask = inputs.get("mask", torch.ones_like(index, dtype=torch.bool))[..., None]
-            return deep.layers(self._pooled(deep.pool, entries, mask))[:, 0]
-        # A product with a matrix of 0 and 1 sums each field's entries, and is quick in every runtime.
-        by_field = (
-            entries if self._plain else (fields[:, None] == torch.arange(self._fields)[:, None]).float() @ entries
-        )
-        crossed = flat = by_field.flatten(1)
-        for cross in deep.crosses:
-            crossed = flat * cross(crossed) + crossed
-        logit = deep.layers(crossed)[:, 0]
-        if options.model != "deepfm":
-            return logit
-        paired = by_field if self._fields > 1 else entries
-        return logit + (paired.sum(1).square() - paired.square().sum(1)).sum(1) / 2
+        def table_rows(count: int) -> np.ndarray:
+            return rng.integers(layout.table_rows, size=count, dtype=np.int32)
 
-    def _pooled(self, pool: Any, entries: Tensor, mask: Tensor) -> Tensor:
-        how, counts = self._options.pooling, mask.float().sum(1)
-        if how == "max":
-            return entries.masked_fill(~mask, self.LOWEST).amax(1) * (counts > 0)
-        if how == "attention":
-            entries = entries * pool.attention(entries).masked_fill(~mask, self.LOWEST).softmax(1)
-        return entries.sum(1) / counts.clamp(min=1) if how == "mean" else entries.sum(1)
+        batch: dict[str, Any] = {name: ragged(table_rows(lengths.sum())) for name in self._histories}
+        if layout.vector_widths:
+            batch["vectors"] = torch.from_numpy(
+                rng.standard_normal((len(lengths), sum(layout.vector_widths)), np.float32)
+            )
+        if not layout.one_per_field:
+            batch["index"] = ragged(table_rows(lengths.sum()))
+            batch["field"] = ragged(rng.integers(layout.indexed_fields, size=lengths.sum(), dtype=np.int16))
+            batch["value"] = ragged(rng.uniform(-1, 2, lengths.sum()).astype(np.float32))
+        elif layout.indexed_fields:
+            index = table_rows(len(lengths) * layout.indexed_fields).reshape(len(lengths), -1)
+            for field, first, count in layout.buckets:
+                index[:, field] = first + index[:, field] % count
+            batch["index"] = ragged(index.ravel(), np.full(len(lengths), layout.indexed_fields))
+        return batch

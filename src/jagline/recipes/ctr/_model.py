@@ -1,118 +1,144 @@
-"""The five models. Each maps rows of (index, field, value) entries to one logit a row."""
+"""`ClickModel`: the tables, and a head over their vectors."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.recipes import widths
+from jagline.features import FieldVectors, Layout
+from jagline.recipes.ctr._heads import head_for
 from jagline.recipes.ctr._options import Options
 
-_FIRST_DEVIATION = 0.01  # larger first vectors are noise that rare ids never unlearn
+Batch = Mapping[str, Any]
+_WITH_WIDE_PART = ("wide", "widedeep", "deepfm", "mmoe")
+_USUAL_ENTRIES = 16
+
+
+class Penalised(NamedTuple):
+    """What the model gives in training, if it has a term to add to the mean loss."""
+
+    logits: Tensor
+    penalty: Tensor
 
 
 class ClickModel(nn.Module):
-    """The sum of a bias, a wide part and a deep part, as far as the chosen model has them.
+    """The sum of a bias, a wide part and a deep part, as far as the chosen model has them: [rows] or [rows, tasks].
 
-    With `one_per_field`, each row holds every field once, in order and with the value 1, so a lookup is already the
-    concatenation of the fields.
+    Args:
+        options: With nothing left at None.
+        revision: 1 builds the model of the first release, for its runs.
+        shift: Added to the first label's logit outside training.
     """
 
-    def __init__(self, options: Options, table_rows: int, fields: int, *, one_per_field: bool) -> None:
-        super().__init__()
-        self.one_per_field = one_per_field
-        self.bias = nn.Parameter(torch.zeros(()))
-        self.wide = None if options.model in ("deep", "dcnv2") else jl.Embedding(table_rows, 1, std=0)
-        self.deep = None if options.model == "wide" else Deep(options, table_rows, fields, one_per_field=one_per_field)
-        learned = options.model == "widedeep" and options.combine == "learned"
-        self.shares = nn.Parameter(torch.ones(2)) if learned else None
+    whole_table_l2 = 0.0
 
-    def forward(self, batch: dict[str, Any]) -> Tensor:
-        index, parts = batch["index"], []
-        if self.wide is not None and self.one_per_field:
-            parts.append(self.wide(index.values).view(len(index), -1).sum(1))
-        elif self.wide is not None:
-            parts.append(self.wide.sum(index, batch["value"]).squeeze(1))
+    def __init__(
+        self, options: Options, layout: Layout, tasks: int = 1, *, revision: int = 2, shift: float = 0
+    ) -> None:
+        super().__init__()
+        self.layout, self.tasks, self.shift = layout, tasks, shift
+        self.bias = nn.Parameter(torch.zeros(() if tasks == 1 else tasks))
+        has_wide = "wide" in self.table_names(options, layout)
+        self.wide = jl.Embedding(layout.table_rows, tasks, std=0) if has_wide else None
+        self.deep = None if options.model == "wide" else _deep_part(options, layout, tasks, revision)
+        learned = options.model == "widedeep" and options.combine == "learned" and has_wide
+        self.shares = nn.Parameter(torch.ones(2)) if learned else None
+        self._pairs_entries = options.model == "deepfm" and layout.fields == 1 and not layout.one_per_field
+
+    @staticmethod
+    def table_names(options: Options, layout: Layout) -> list[str]:
+        """Those of `tables`."""
+        has_wide = options.model in _WITH_WIDE_PART and layout.indexed_fields > 0
+        return ["wide"] * has_wide + ["deep.vectors"] * (options.model != "wide")
+
+    @property
+    def tables(self) -> list[jl.Embedding]:
+        """Those that have a row for each id."""
+        return [table for table in (self.wide, getattr(self.deep, "vectors", None)) if table is not None]
+
+    def forward(self, batch: Batch) -> Tensor | Penalised:
+        logits = self._logits(batch)
+        if not (self.training and self.whole_table_l2):
+            return logits
+        rows = torch.arange(self.layout.table_rows, device=logits.device, dtype=torch.int32)
+        squares = sum(jl.Embedding.forward(table, rows).square().sum() for table in self.tables)
+        return Penalised(logits, self.whole_table_l2 / 2 * squares)  # type: ignore[arg-type]
+
+    def _logits(self, batch: Batch) -> Tensor:
+        parts = []
+        if self.wide is not None:
+            parts.append(self._wide(self.wide, batch))
         if self.deep is not None:
-            parts.append(self.deep(batch))
+            parts.append(self._deep(self.deep, batch))
         if self.shares is not None:
             parts = [share * part for share, part in zip(self.shares, parts, strict=True)]
-        return sum(parts, self.bias)
+        logits = sum(parts, self.bias)
+        if self.shift and not self.training:
+            logits = torch.cat([logits[:, :1] + self.shift, logits[:, 1:]], dim=1)
+        return logits.squeeze(1) if self.tasks == 1 else logits
+
+    def _wide(self, table: jl.Embedding, batch: Batch) -> Tensor:
+        if self.layout.one_per_field:
+            return table(batch["index"].values).view(-1, self.layout.indexed_fields, self.tasks).sum(1)
+        return table.sum(batch["index"], batch["value"])
+
+    def _deep(self, deep: Any, batch: Batch) -> Tensor:
+        if deep.pool is not None:
+            pooled = deep.pool(
+                self._entries(deep.vectors, batch), self._fields(batch), self._values(deep.vectors, batch)
+            )
+            if self.layout.fields > self.layout.indexed_fields:
+                pooled = torch.cat([pooled, deep.vectors(batch)[:, self.layout.indexed_fields :].flatten(1)], dim=1)
+            return deep(pooled[:, None])
+        vectors = deep.vectors(batch)
+        if not self._pairs_entries:
+            return deep(vectors)
+        # With one field, as in libsvm rows, the pairs are of its entries.
+        entries, values = self._entries(deep.vectors, batch), self._values(deep.vectors, batch)
+        squares = (entries.values if values is None else entries.values * values[:, None]).square().sum(1)
+        pairs = (vectors[:, 0].square().sum(1) - jl.nn.pool(entries.with_values(squares))) / 2
+        return deep.layers(vectors[:, 0]) + pairs[:, None]
+
+    def _entries(self, table: FieldVectors, batch: Batch) -> jl.Ragged:
+        return batch["index"].with_values(table.lookup(batch["index"].values))
+
+    def _fields(self, batch: Batch) -> Tensor:
+        return batch["index"].positions if self.layout.one_per_field else batch["field"].values
+
+    def _values(self, table: FieldVectors, batch: Batch) -> Tensor | None:
+        return batch["value"].values if table.weighted and not self.layout.one_per_field else None
 
 
-class Deep(nn.Module):
-    def __init__(self, options: Options, table_rows: int, fields: int, *, one_per_field: bool) -> None:
-        super().__init__()
-        self.fields, self.one_per_field, self.weighted = fields, one_per_field, not options.ignore_values
-        self.interacts = options.model == "deepfm"
-        self.vectors = jl.Embedding(table_rows, options.dim, std=_FIRST_DEVIATION)
-        self.pool = None if options.pooling == "field" else RowPool(options, fields)
-        width = fields * options.dim if self.pool is None else self.pool.width
-        layers = options.cross_layers if options.model == "dcnv2" else 0
-        self.crosses = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
-        self.layers = _perceptron([width, *widths("--hidden", options.hidden)], options.dropout)
-
-    def forward(self, batch: dict[str, Any]) -> Tensor:
-        index = batch["index"]
-        values = batch["value"].values if self.weighted and not self.one_per_field else None
-        if self.pool is not None:
-            fields = index.positions if self.one_per_field else batch["field"].values
-            return self.layers(self.pool(self.vectors(index), fields, values)).squeeze(1)
-        if self.one_per_field:
-            by_field = self.vectors(index.values)
-        else:
-            slots = index.row_ids * self.fields + batch["field"].values
-            by_field = self.vectors.sum_by(index.values, slots, len(index) * self.fields, values)
-        inputs, pairs = by_field.view(len(index), -1), None
-        if self.interacts and self.fields > 1 and torch.compiler.is_compiling():  # which fuses the plain formula
-            vectors = inputs.unflatten(1, (self.fields, -1))
-            pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
-        elif self.interacts and self.fields > 1:
-            inputs, pairs = PairwiseProducts.apply(inputs, self.fields)
-        elif self.interacts:  # one field: the pairs are of its entries
-            entries = self.vectors(index.values) if values is None else self.vectors(index.values) * values[:, None]
-            pairs = (inputs.square().sum(1) - jl.nn.pool(index.with_values(entries.square().sum(1)))) / 2
-        crossed = inputs
-        for cross in self.crosses:
-            crossed = inputs * cross(crossed) + crossed
-        logits = self.layers(crossed).squeeze(1)
-        return logits if pairs is None else logits + pairs
-
-
-class PairwiseProducts(torch.autograd.Function):
-    """For rows of `fields` vectors side by side, the sum of the dot products of all pairs: the factorisation machine.
-
-    The vectors are passed through, so that this gradient is added to theirs as it is computed. Autograd's own backward
-    pass would write five tensors of their size.
-    """
-
-    @staticmethod
-    def forward(context: Any, vectors: Tensor, fields: int) -> tuple[Tensor, Tensor]:
-        sums = vectors.unflatten(1, (fields, -1)).sum(1)
-        context.save_for_backward(vectors, sums)
-        return vectors, (sums.square().sum(1) - torch.linalg.vector_norm(vectors, dim=1).square()) / 2
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        (vectors, sums), passed, of_pairs = context.saved_tensors, gradients[0], gradients[1][:, None]
-        total = passed.addcmul_(vectors, of_pairs, value=-1)  # the first layer's gradient, which nothing else holds
-        total.unflatten(1, (-1, sums.shape[1])).add_((of_pairs * sums)[:, None])
-        return total, None
+def _deep_part(options: Options, layout: Layout, tasks: int, revision: int) -> nn.Module:
+    """A head, with the layers that feed it as its children: checkpoints name them `deep.vectors` and `deep.pool`."""
+    dim, std = options.dim or 0, options.init_std or 0
+    by_field = options.pooling == "field"
+    vectors = FieldVectors(layout, dim, std=std, smooth=revision > 1 and by_field, weighted=not options.ignore_values)
+    pool = None if by_field else RowPool(options, layout.indexed_fields, scaled=revision > 1)
+    if pool is None:
+        head = head_for(options, layout.fields, dim, tasks)
+    else:
+        head = head_for(options, 1, pool.width + (layout.fields - layout.indexed_fields) * dim, tasks)
+    head.add_module("vectors", vectors)
+    head.add_module("pool", pool)
+    return head
 
 
 class RowPool(nn.Module):
-    """One vector from all of a row's entries, whatever their fields."""
+    """One vector from all of a row's entries, whatever their fields.
 
-    def __init__(self, options: Options, fields: int) -> None:
+    A mean of many small vectors is so near 0 that the first steps can switch every hidden unit off for good. So with
+    `scaled`, a mean, weighted or not, is multiplied by a constant that brings it to about the size of a sum.
+    """
+
+    def __init__(self, options: Options, fields: int, *, scaled: bool) -> None:
         super().__init__()
-        self.how = options.pooling
-        self.field_vectors = (
-            jl.Embedding(fields, options.dim, std=_FIRST_DEVIATION) if options.field_embeddings else None
-        )
-        self.width = options.dim * (1 + options.field_embeddings)
+        dim, self.how = options.dim or 0, options.pooling
+        self._scale = max(fields, _USUAL_ENTRIES) if scaled and self.how in ("mean", "attention") else 1
+        self.field_vectors = jl.Embedding(fields, dim, std=options.init_std or 0) if options.field_embeddings else None
+        self.width = 2 * dim if options.field_embeddings else dim
         if self.how == "attention":
             self.attention = nn.Sequential(
                 nn.Linear(self.width, self.width), nn.Tanh(), nn.Linear(self.width, 1, bias=False)
@@ -126,11 +152,6 @@ class RowPool(nn.Module):
             entries = entries * values[:, None]
         if self.how == "attention":
             entries = entries * jl.nn.softmax(vectors.with_values(self.attention(entries))).values
-        return jl.nn.pool(vectors.with_values(entries), self.how if self.how in ("mean", "max") else "sum")
-
-
-def _perceptron(sizes: Sequence[int], dropout: float) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True), nn.Dropout(dropout) if dropout else nn.Identity()]
-    return nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))
+        return (
+            jl.nn.pool(vectors.with_values(entries), self.how if self.how in ("mean", "max") else "sum") * self._scale
+        )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jagline._auc import auc_by_group
 from jagline._errors import JaglineError, choices
 from jagline.loading._ragged import Ragged
 from jagline.training.step._losses import logits_of
@@ -51,30 +52,6 @@ class BuiltIn:
 def group_column(given: str) -> str | None:
     name, _, column = given.partition(":")
     return (column or "group") if name == "gauc" else None
-
-
-def auc_by_group(scores: np.ndarray, positive: np.ndarray, groups: np.ndarray | None = None) -> float:
-    """The mean of each group's AUC, weighted by its rows. Ties count a half; groups of one class are left out."""
-    if not len(scores):
-        return math.nan
-    order = np.argsort(scores) if groups is None else np.lexsort((scores, groups))
-    scores, positive = scores[order], positive[order]
-    new_group = np.zeros(len(scores), bool)
-    new_group[0] = True
-    if groups is not None:
-        new_group[1:] = groups[order][1:] != groups[order][:-1]
-    ties = np.flatnonzero(new_group | np.append(True, scores[1:] != scores[:-1]))
-    positives = np.add.reduceat(positive.astype(np.float64), ties)
-    negatives = np.diff(ties, append=len(scores)) - positives
-    group, firsts = np.cumsum(new_group[ties]) - 1, np.flatnonzero(new_group[ties])
-    below = np.cumsum(negatives) - negatives
-    wins = np.bincount(group, positives * (below - below[firsts][group] + negatives / 2))
-    group_positives, group_negatives = np.bincount(group, positives), np.bincount(group, negatives)
-    pairs = group_positives * group_negatives
-    mixed = pairs > 0
-    if not mixed.any():
-        return math.nan
-    return float(np.average(wins[mixed] / pairs[mixed], weights=(group_positives + group_negatives)[mixed]))
 
 
 def _logits_and_labels(outputs: Any, labels: Any, *, over_classes: bool) -> tuple[Tensor, Tensor]:

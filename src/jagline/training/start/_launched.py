@@ -99,7 +99,7 @@ class _SharedFolder:
 
 def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
     _check_same_job(world, job)
-    remote_init = weights_file(job.init) if job.init and as_url(job.init) else None
+    remote_init = weights_file(job.init) if isinstance(job.init, str) and as_url(job.init) else None
 
     def find() -> list[Any]:
         start = find_start(job, folder.path, world.size - job.servers, folder.name)

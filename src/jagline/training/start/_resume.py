@@ -17,7 +17,8 @@ from jagline.runs._trackers import TRACKED_AS
 from jagline.runs._weights import load_weights, saved_name
 from jagline.training._job import Job
 from jagline.training.start._code import changed_code, describe_code
-from jagline.training.start._settings import UNRECORDED, dataset_differences, describe, differences
+from jagline.training.start._continue import Continue, FirstCheckpoint
+from jagline.training.start._settings import UNRECORDED, dataset_differences, describe, differences, sample_datasets
 
 _EXACT_SLICES = 4
 _BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
@@ -57,7 +58,8 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     if resume == "must" or (resume == "auto" and has_work):
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
     slices = first_slices(job, workers)
-    weights = None if init is None else _load_first_weights(job, init)
+    continued = FirstCheckpoint(job, init) if isinstance(init, Continue) else None
+    weights = None if init is None or isinstance(init, Continue) else _load_first_weights(job, init)
     files = {key: Path(source).absolute() for key, source in attachments.files.items()}
     check_attachments(path, old, files)
     if old is not None and has_work:
@@ -66,17 +68,13 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         weights = weights and _after_move(weights, path, aside)
     start_afresh(path, old, config | tracked, files)
     first = job.valid is not None and job.validation.at_start
-    return Start(
-        Progress(
-            slices=slices,
-            first_slices=slices,
-            total_steps=job.length.after(0),
-            step_open=first,
-            validation_due=first,
-        ),
-        None,
-        weights,
+    progress = Progress(
+        slices=slices, first_slices=slices, total_steps=job.length.after(0), step_open=first, validation_due=first
     )
+    if continued is None:
+        return Start(progress, None, weights)
+    progress.datasets = sample_datasets(job, 0)
+    return Start(progress, continued.write(path, progress))
 
 
 def first_slices(job: Job, workers: int) -> int:

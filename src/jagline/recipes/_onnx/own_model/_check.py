@@ -9,7 +9,7 @@ import numpy as np
 from jagline._errors import JaglineError
 from jagline.recipes._onnx._check import tolerance_for
 from jagline.recipes._onnx._form import Port
-from jagline.recipes._onnx._runtime import open_session
+from jagline.recipes._onnx._session import open_session
 from jagline.recipes._onnx.own_model._trees import leaves_of
 
 

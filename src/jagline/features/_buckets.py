@@ -1,5 +1,7 @@
 """Quantile buckets for numeric columns, from a bounded sample of the training rows."""
 
+from bisect import bisect_left
+
 import numpy as np
 
 from jagline.formats import hash_integers
@@ -7,6 +9,7 @@ from jagline.formats import hash_integers
 _SEED = 0x73616D70
 _MOST_ROWS = 1 << 16
 _MOST_CELLS = 1 << 22
+_FEWEST_IN_BUCKET = 50  # sampled rows, unless the user asks for more buckets
 _LARGEST = float(np.finfo(np.float64).max)
 
 
@@ -36,22 +39,29 @@ class NumberSample:
             hashes, values = np.concatenate(self._hashes), np.concatenate(self._values, axis=1)
             self._hashes, self._values = [hashes[hashes <= self._bound]], [values[:, hashes <= self._bound]]
 
-    def edges(self, buckets: int) -> list[list[float]]:
-        return [bucket_edges(column, buckets) for column in np.concatenate(self._values, axis=1)]
+    def values(self) -> np.ndarray:
+        """[columns, sampled rows]"""
+        return np.concatenate(self._values, axis=1)
 
 
 def bucket_edges(values: np.ndarray, buckets: int) -> list[float]:
-    """Where each bucket but the first begins. A value that alone would fill a bucket gets one to itself."""
+    """Where each bucket but the first begins.
+
+    Buckets hold equal shares of the rows. A value that alone exceeds a share gets one bucket, and those that it leaves
+    over go to the other values: a column that is 95% zeros has nearly all its buckets in its tail.
+    """
     # Adding zero turns -0.0 into 0.0, so that the edges do not depend on which of them came first.
     distinct, counts = np.unique(np.clip(values[~np.isnan(values)], -_LARGEST, _LARGEST) + 0.0, return_counts=True)
     if len(distinct) <= buckets:
         return list(map(float, distinct[1:]))
-    total, below = counts.sum(), np.cumsum(counts) - counts
-    for parts in range(buckets, 0, -1):
-        starts = (np.diff(below * parts // total) > 0) | (counts[1:] * parts >= total)
-        if starts.sum() < buckets:
-            break
-    return list(map(float, distinct[1:][starts]))
+    total, below = int(counts.sum()), np.cumsum(counts) - counts
+
+    def starts(shares: int) -> np.ndarray:
+        return (np.diff(below * shares // total) > 0) | (counts[1:] * shares >= total)
+
+    most = max(buckets, total // _FEWEST_IN_BUCKET)
+    shares = bisect_left(range(1, most + 1), buckets, key=lambda shares: starts(shares).sum())
+    return list(map(float, distinct[1:][starts(shares)]))
 
 
 def bucket_numbers(edges: np.ndarray, values: np.ndarray) -> np.ndarray:

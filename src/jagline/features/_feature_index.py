@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline import JaglineError
+from jagline._errors import JaglineError
 from jagline.formats import Chunk, KeyIndex, input_files, read_lines
 
 MAX_FIELDS = 10_000

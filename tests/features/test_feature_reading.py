@@ -1,3 +1,5 @@
+"""Raw rows to stores, through `Features`."""
+
 import csv
 import gzip
 import io
@@ -13,8 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline import JaglineError
-from jagline.recipes.ctr._buckets import NumberSample, bucket_edges, bucket_numbers
-from jagline.recipes.ctr._features import Features, Inputs
+from jagline.features import FeatureOptions as Inputs
+from jagline.features import Features, _rows
+from jagline.features._buckets import NumberSample, bucket_edges, bucket_numbers
+from jagline.formats._raw_input import Source
 
 EVERY_ID = Inputs(min_count=1)
 
@@ -74,11 +78,18 @@ class Folder:
     def out(self):
         return self.path / f"store-{next(self.numbers)}"
 
-    def fit(self, content, inputs=EVERY_ID):
-        return Features.fit_and_pack([self.save(content)], inputs, self.out())
+    def fit(self, content, inputs=EVERY_ID, part=None):
+        source = self.source(content, options=inputs, part=part)
+        fitted = Features._fit_and_pack(source, self.out(), {})
+        source.bad_rows.report()
+        return fitted
 
-    def pack(self, features, content, need_label=False, **options):
-        return features.pack([self.save(content)], self.out(), need_label=need_label, **options)
+    def pack(self, features, content, need_label=False, part=None):
+        return features._pack(self.source(content, labelled=need_label, part=part), self.out(), {})
+
+    def source(self, content, **how):
+        paths = content if isinstance(content, list) else [self.save(content)]
+        return Source(paths=list(map(str, paths)), **how)
 
 
 @pytest.fixture
@@ -99,7 +110,7 @@ def test_kinds_are_inferred_and_shown(folder):
         "  multi-valued: tags (split at '|')",
         "  ignored:      id (identifies the row)",
     ]
-    assert features.fields == ["city", "price", "shop", "tags"] and not features.one_per_field
+    assert features.fields == ["city", "price", "shop", "tags"] and not features.layout.one_per_field
     assert store.schema == {
         "index": "list<int32>",
         "field": "list<int16>",
@@ -107,7 +118,6 @@ def test_kinds_are_inferred_and_shown(folder):
         "label": "float32",
     }
     assert store.metadata == {
-        "recipe": "ctr",
         "features": features.fingerprint,
         "unknown": dict.fromkeys(features.fields, 0),
         "counts": {"rows": len(ROWS), "clicks": sum(int(row["click"]) for row in ROWS)},
@@ -154,23 +164,23 @@ def test_ordinary_variants_give_the_clean_files_store(folder, variant):
     assert columns(store) == columns(clean)
 
 
-@pytest.mark.parametrize("keep", [None, ("train", 0.3)])
+@pytest.mark.parametrize("part", [None, {"side": "train", "share": 0.3}])
 @pytest.mark.parametrize("form", [as_csv, lambda rows: "\n".join(map(json.dumps, rows))], ids=["csv", "jsonl"])
-def test_blocks_files_and_parsing_once_make_no_difference(folder, form, keep):
+def test_blocks_files_and_parsing_once_make_no_difference(folder, form, part, monkeypatch):
     inputs = Inputs(min_count=30, group="shop")
-    whole, store = Features.fit_and_pack([folder.save(form(ROWS))], inputs, folder.out(), keep)
-    parts = [folder.save(form(ROWS[:1])), folder.save(""), folder.save(form(ROWS[1:50])), folder.save(form(ROWS[50:]))]
-    pieced, _ = Features.fit_and_pack(parts, inputs, folder.out(), keep, block_bytes=300)
-    assert pieced.fingerprint == whole.fingerprint
-    assert (
-        pieced.pack(parts, folder.out(), need_label=True, keep=keep, block_bytes=170).fingerprint == store.fingerprint
-    )
+    whole, store = folder.fit(form(ROWS), inputs, part)
+    files = [folder.save(form(ROWS[:1])), folder.save(""), folder.save(form(ROWS[1:50])), folder.save(form(ROWS[50:]))]
+    monkeypatch.setattr(_rows, "BLOCK_BYTES", 300)
+    pieced, _ = folder.fit(files, inputs, part)
+    assert pieced.fingerprint == whole.fingerprint and pieced.ids() == whole.ids()
+    monkeypatch.setattr(_rows, "BLOCK_BYTES", 170)
+    assert folder.pack(pieced, files, need_label=True, part=part).fingerprint == store.fingerprint
 
 
 def test_a_hold_out_partitions_the_rows_and_is_not_fitted(folder):
     content = "label,id,word\n" + "".join(f"{n % 2},{n},w{n}\n" for n in range(1000))
-    features, _ = Features.fit_and_pack([folder.save(content)], EVERY_ID, folder.out(), ("train", 0.2))
-    train, valid = (folder.pack(features, content, keep=(side, 0.2)) for side in ("train", "valid"))
+    features, _ = folder.fit(content, part={"side": "train", "share": 0.2})
+    train, valid = (folder.pack(features, content, part={"side": side, "share": 0.2}) for side in ("train", "valid"))
     assert sorted(map(int, columns(train)["id"] + columns(valid)["id"])) == list(range(1000))
     assert 150 < len(valid) < 250
     assert (train.metadata["unknown"], valid.metadata["unknown"]) == ({"word": 0}, {"word": len(valid)})
@@ -207,14 +217,13 @@ def test_flags_correct_the_inferred_kinds(folder):
     inputs = Inputs(label="Won", numeric=("shop",), categorical=("price,tags",), multi_valued=("city",), group="Shop")
     features, store = folder.fit(as_csv(ROWS).replace("click", "won"), inputs)
     assert "numeric:      shop\n  categorical:  price, tags\n  multi-valued: city (split at ' ')" in features.describe()
-    assert features.has_group
     assert len(set(zip(columns(store)["group"], (row["shop"] for row in ROWS), strict=True))) == 3
 
 
 def test_negative_empty_and_huge_counts_give_finite_features(folder):
     features, store = folder.fit("\n".join(criteo_lines(["-3", "-1", "0", "", "7", "9" * 30, "1e999"])))
     packed = columns(store)
-    assert features.describe().startswith("format criteo: 39 fields") and features.one_per_field
+    assert features.describe().startswith("format criteo: 39 fields") and features.layout.one_per_field
     assert set(packed) == {"index", "label"} and [len(row) for row in packed["index"]] == [39] * 7
     assert len({index[features.fields.index("I1")] for index in packed["index"]}) == 7
     assert np.min(packed["index"]) >= 0 and np.max(packed["index"]) < features.table_rows
@@ -265,7 +274,7 @@ def test_saved_features_hold_the_feature_index(folder):
     index = folder.save("city\aparis\t17\nage\a30\t3\ncity\arome\t18\n")
     rows = "1\t42\tu7\td9\t3:1\t17:0.25\t0:0\n0\t1\tu7\td2\t18:1\t99:1\n"
     features, store = folder.fit(rows, Inputs(min_count=1, feature_index=index))
-    assert features.fields[:2] == ["city", "age"] and features.has_group
+    assert features.fields[:2] == ["city", "age"] and "group" in store.schema
     assert columns(store)["field"] == [[1, 0], [0, 2]]
     features.save(folder.path / "run")
     index.unlink()
@@ -310,9 +319,9 @@ def test_a_malformed_line_is_named_and_leaves_no_store_unless_skipped(folder, ca
     content = "\n".join([*[good] * 20, bad, *[good] * 10])
     path, before = folder.save(content), set(folder.path.iterdir())
     with pytest.raises(JaglineError, match=f"{path}, line 21: "):
-        features.pack([path], folder.out(), need_label=True, block_bytes=50)
+        folder.pack(features, [path], need_label=True)
     with pytest.raises(JaglineError, match=f"{path}, line 21: "):
-        Features.fit_and_pack([path], EVERY_ID, folder.out())
+        folder.fit([path])
     assert set(folder.path.iterdir()) == before
     assert columns(folder.fit(content, Inputs(min_count=1, skip_bad_rows=True))[1]) == columns(clean)
     assert "skipped 1 bad row" in capsys.readouterr().err
@@ -371,13 +380,19 @@ def test_buckets_are_few_and_a_frequent_value_has_its_own(buckets):
     assert set(values[numbers == numbers[-1]]) == {0}
 
 
+def test_a_column_that_is_mostly_zero_keeps_its_tail():
+    values = np.append(np.zeros(57_000), np.random.default_rng(0).lognormal(size=3000))
+    sizes = np.bincount(bucket_numbers(np.array(bucket_edges(values, 20)), values))
+    assert len(sizes) == 20 and sizes[0] == 57_000 and sizes[1:].max() < 200
+
+
 def test_the_sample_of_numbers_spans_the_input_in_any_pieces():
     edges = []
     for pieces in (1, 37):
         sample = NumberSample(1)
         for piece in np.array_split(np.arange(300_000.0), pieces):
             sample.add([piece])
-        edges.append(sample.edges(4)[0])
+        edges.append(bucket_edges(sample.values()[0], 4))
     assert edges[0] == edges[1] == pytest.approx([75_000, 150_000, 225_000], rel=0.03)
 
 
@@ -392,6 +407,6 @@ def test_the_sample_of_numbers_spans_the_input_in_any_pieces():
     ],
 )
 def test_real_samples_pack(real_data, folder, train, other, format, fields, rows):
-    features, store = Features.fit_and_pack([real_data / train], Inputs(), folder.out())
-    assert features.describe().startswith(f"format {format}:") and len(features.fields) == fields
-    assert (len(store), len(features.pack([real_data / other], folder.out(), need_label=False))) == rows
+    features, store = folder.fit([real_data / train], Inputs())
+    assert features.describe().startswith(f"format {format}:") and len(set(features.field_columns)) == fields
+    assert (len(store), len(folder.pack(features, [real_data / other]))) == rows

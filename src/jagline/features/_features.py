@@ -1,0 +1,333 @@
+"""`Features`: all that is learnt from the training rows before a model sees them, and encoding by it."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from jagline._errors import JaglineError, require_count
+from jagline._files import PathLike, checksum, explaining_os_errors
+from jagline._python_options import built, refuse_unknown
+from jagline.features import _packing, _saving, _shifts
+from jagline.features._describing import describe
+from jagline.features._encoder import Encoder
+from jagline.features._growing import Growth
+from jagline.features._layout import Layout
+from jagline.features._options import FeatureOptions
+from jagline.features._parts import Part
+from jagline.features._rows import RowReader
+from jagline.formats import cached, reading_as
+from jagline.formats._raw_input import Source, paths_or_rows
+from jagline.loading._memory_store import MemoryStore
+from jagline.remote._copies import local_path, with_local_paths
+from jagline.store._store import Store
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jagline.training.step._losses import Loss
+
+FOLDER = "features"  # in a store or a run
+_SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from", "columns", "min_count")
+_FOUND = ("rows", "profile", "changes")  # in the training rows
+_USUAL_BUCKETS = 50
+
+
+class Features:
+    """Turns raw rows into a model's inputs. Made by `fit` or `load`.
+
+    Wherever `data` is taken, it is a path, a list of paths, a frame, a pyarrow Table, a dict or dicts.
+    """
+
+    def __init__(self, encoder: Encoder, settings: dict[str, Any], ids: Path | None) -> None:
+        self._encoder, self._settings, self._ids = encoder, settings, ids
+        self._schema = encoder.schema
+        self._reader = RowReader(encoder.schema)
+        self._warned: set[str] = set()
+        self._scratch: Any = None  # the temporary folder of `ids`, if it has one
+
+    @classmethod
+    def fit(cls, data: Any, *, encoding: str | None = None, columns: Sequence[str] = (), **options: Any) -> Features:
+        """Settle the columns' kinds, the buckets and the vocabulary from the training rows.
+
+        Args:
+            encoding: As `--encoding`.
+            columns: As `--columns`: the names of the columns of files without a header.
+            options: The fields of `FeatureOptions`, such as `label="click"`. With `valid_from` or `test_from`, only the
+                rows before are fitted on.
+        """
+        refuse_unknown(options, [FeatureOptions], "Features.fit has no option")
+        chosen = with_local_paths(built(FeatureOptions, options))
+        times = {"valid_from": chosen.valid_from, "test_from": chosen.test_from}
+        part = asdict(Part(side="train", **times)) if any(times.values()) else None
+        source = _source(data, options=chosen, part=part)
+        names = columns.split(",") if isinstance(columns, str) else list(columns)
+
+        def fit_in(folder: Path) -> Features:
+            fitted = cls._fit_and_pack(source, folder, {})[0]
+            fitted._settings["columns"] = names
+            return fitted
+
+        settings = {"features": asdict(replace(chosen, feature_index=None))}
+        with reading_as(encoding=encoding, columns=names):
+            return _kept(fit_in, source, settings, [chosen.feature_index] if chosen.feature_index else [])
+
+    def grow(self, data: Any, *, forget_after: int | None = None, encoding: str | None = None) -> Features:
+        """The features for a run that continues on these training rows: old ids keep their rows, and new ones get some.
+
+        Give the result's `new_rows` to `jl.Continue`.
+
+        Args:
+            forget_after: Free the rows of ids that this many calls in a row have not seen, this one included.
+        """
+        require_count("forget_after", forget_after)
+        options = FeatureOptions(
+            skip_bad_rows=self._settings["skip_bad_rows"], min_count=self._settings.get("min_count", 2)
+        )
+        source = _source(data, options=options)
+        settings = {"grown": self._identity, "forget_after": forget_after}
+        with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
+            return _kept(lambda out: self._grow_and_pack(source, out, {}, forget_after or 0)[0], source, settings, [])
+
+    @property
+    def new_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The table rows that `grow` gave to new ids, and for each its field's row for unknown ids, to start from."""
+        if self._ids is None:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        ids = pq.read_table(self._ids, columns=["place", "field"], filters=pc.field("new"))
+        places, fields = (ids[name].to_numpy().astype(np.int64) for name in ("place", "field"))
+        return places + self._encoder.first_id_row, 2 * fields + 1
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """What `grow` found: how many ids were `added` and `forgotten`, and the columns that have `shifted`."""
+        return dict(self._settings.get("changes", {}))
+
+    def encode(
+        self,
+        data: Any,
+        *,
+        split: Literal["train", "valid", "test"] | None = None,
+        encoding: str | None = None,
+        strict: bool = False,
+    ) -> Store | MemoryStore:
+        """The rows for `fit`, `evaluate` or `predict`, with `label` if they have labels. Files are encoded once.
+
+        Args:
+            split: Only the rows of this side of the times `valid_from` and `test_from` that `fit` was given.
+            strict: A missing or an unknown column is an error, instead of a warning.
+        """
+        times = {name: self._settings.get(name) for name in ("valid_from", "test_from")}
+        if split is not None and not (times.get(f"{split}_from") or (split == "train" and any(times.values()))):
+            raise JaglineError(f"split={split!r} needs features that were fitted with valid_from or test_from to match")
+        part = None if split is None else asdict(Part(side=split, **times))
+        with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
+            lenient = _source(data, options=SimpleNamespace(skip_bad_rows=True), labelled=False)
+            labelled = self._reader.has_labels(lenient)
+            options = SimpleNamespace(skip_bad_rows=labelled and self._settings["skip_bad_rows"], strict=strict)
+            source = replace(
+                lenient, options=options, labelled=labelled, scoring=part is None, part=part, _warned=self._warned
+            )
+            if source.rows is not None:
+                return self._in_memory(source)
+
+            def build(folder: Path) -> None:
+                self._pack(source, folder / "rows", {})
+                source.bad_rows.report()
+
+            settings = {"features": self.fingerprint, "part": part} | vars(options)
+            return Store(cached(source.paths, settings, build, what=f"the encoded rows of {source.name}") / "rows")
+
+    def batch(self, data: Any, *, strict: bool = False) -> dict[str, Any]:
+        """The rows as one batch for the model. They need no label."""
+        options = SimpleNamespace(strict=strict)
+        with reading_as(columns=self._settings.get("columns", ())):
+            rows = self._in_memory(_source(data, options=options, labelled=False, scoring=True, _warned=self._warned))
+        return rows.collate(range(len(rows)))
+
+    @property
+    def loss(self) -> Callable[[Tensor, Mapping[str, Any]], Loss]:
+        """For `fit`: the log loss of logits, with the rows' weights, over the labels that each row has."""
+        from jagline.features._scores import binary_loss  # here, so that encoding needs no torch
+
+        return binary_loss
+
+    @property
+    def metrics(self) -> Callable[[Tensor, Mapping[str, Any]], dict[str, float]]:
+        """For `fit`: `auc`, `logloss`, `calibration_error` and with a group `gauc`; with several labels, for each."""
+        from jagline.features._scores import binary_scores
+
+        return partial(binary_scores, names=self.labels)
+
+    @property
+    def layout(self) -> Layout:
+        """The shape of the encoded rows."""
+        return self._encoder.layout
+
+    @property
+    def fields(self) -> list[str]:
+        """The fields' names, in order. A column that is read in a second way gives a name such as `time (hour)`."""
+        return self._schema.field_names
+
+    @property
+    def field_columns(self) -> list[str]:
+        """The column that each field is read from."""
+        return [each.name for each in self._schema.fields]
+
+    @property
+    def labels(self) -> list[str]:
+        """The label columns' names. With several, a batch's `label` is [rows, labels], and NaN where one is missing."""
+        return [label.name for label in self._schema.labels]
+
+    @property
+    def table_rows(self) -> int:
+        """The rows of the table that `index` refers to."""
+        return self.layout.table_rows
+
+    @property
+    def logit_shift(self) -> float:
+        """What to add to the first label's logit after training, to undo `negative_rate`."""
+        return math.log(self._settings.get("negative_rate") or 1)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two `Features` that encode every row alike."""
+        return _saving.fingerprint_of(self._encoder, self._settings)
+
+    def ids(self) -> pa.Table:
+        """The vocabulary in the order of its table rows: `row`, `field`, `id` and the training `count`."""
+        if self._ids is None:
+            cause = "hash their ids" if self._encoder.hash_buckets else "are from a release that kept no ids' text"
+            raise JaglineError(f"these features {cause}, so their ids cannot be listed")
+        with explaining_os_errors(f"read {self._ids}"):
+            ids = pq.read_table(self._ids, filters=pc.field("place").is_valid()).sort_by("place")
+        rows = pc.add(ids["place"], self._encoder.first_id_row)
+        return pa.table(
+            {"row": rows, "field": pa.array(self.fields).take(ids["field"]), "id": ids["id"], "count": ids["count"]}
+        )
+
+    def row_frequencies(self) -> np.ndarray:
+        """For each table row, about how often a training row holds it. Without counts, all ids are taken as alike."""
+        layout, first = self.layout, self._encoder.first_id_row
+        frequencies = np.full(layout.table_rows, layout.fields / max(1, layout.table_rows - first))
+        frequencies[:first] = 1 / _USUAL_BUCKETS
+        if self._ids is not None and "rows" in self._settings:
+            ids = pq.read_table(self._ids, columns=["place", "recent"], filters=pc.field("place").is_valid())
+            frequencies[ids["place"].to_numpy() + first] = ids["recent"].to_numpy().clip(min=1) / self._settings["rows"]
+        return frequencies
+
+    def describe(self) -> str:
+        """What was made of each column, and how to correct it."""
+        return describe(self._encoder)
+
+    def save(self, folder: PathLike) -> None:
+        """Add `features.json`, `features.safetensors` and `ids.parquet` to a folder."""
+        _saving.save(Path(folder), self._encoder, self._settings, self._ids)
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Features:
+        """From a folder that `save` wrote, or from a run, a store or an export of the `ctr` recipe."""
+        root = local_path(folder)
+        places = (root, root / FOLDER, root / "preprocessing" / FOLDER)
+        found = next((place for place in places if (place / _saving.DESCRIPTION).exists()), root)
+        ids = found.absolute() / _saving.IDS
+        return cls(*_saving.load(found, (*_SETTINGS, *_FOUND)), ids if ids.exists() else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scratch": None}
+
+    @classmethod
+    def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
+        options = FeatureOptions(**{each.name: getattr(source.options, each.name) for each in fields(FeatureOptions)})
+        settings = {name: getattr(options, name) for name in _SETTINGS if hasattr(options, name)}
+        scratch = _scratch()
+        ids = Path(scratch.name, _saving.IDS)
+        packed = _packing.fit_and_pack(source, options, out, ids, partial(_metadata, metadata, settings))
+        return cls._of(packed, settings, scratch), packed.store
+
+    def _grow_and_pack(
+        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
+    ) -> tuple[Features, Store]:
+        earlier, scratch, changes = self._encoder, _scratch(), {"added": 0, "forgotten": 0}
+        options = FeatureOptions(min_count=source.options.min_count, hash_buckets=earlier.hash_buckets)
+        settings = self._settings | {"valid_from": None, "test_from": None}
+
+        def settle(tally: Any, counter: Any) -> Encoder:
+            if counter is None:
+                return earlier
+            limits = {"min_count": options.min_count, "forget_after": forget_after}
+            growth = Growth(earlier.vocabulary, self._ids, counter, earlier.fields_of, **limits)
+            growth.write(Path(scratch.name, _saving.IDS))
+            changes.update(added=growth.added, forgotten=growth.forgotten)
+            return replace(earlier, vocabulary=growth.vocabulary)
+
+        described = partial(_metadata, metadata, settings)
+        packed = _packing.count_and_pack(source, self._schema, earlier.lookup, options, settle, out, described)
+        grown = self._of(packed, settings, scratch)
+        shifted = _shifts.shifted(self._settings.get("profile", {}), packed.encoder, packed.sample, grown.new_rows[0])
+        grown._settings["changes"] = changes | {"shifted": shifted}
+        return grown, packed.store
+
+    @classmethod
+    def _of(cls, packed: _packing.Packed, settings: dict[str, Any], scratch: Any) -> Features:
+        ids = Path(scratch.name, _saving.IDS)
+        found = {"rows": len(packed.store), "profile": _shifts.profile_of(packed.encoder, packed.sample)}
+        features = cls(packed.encoder, settings | found, ids if ids.exists() else None)
+        features._scratch = scratch
+        return features
+
+    @cached_property
+    def _identity(self) -> Any:
+        """Unlike the fingerprint, this covers the counts and the settings too."""
+        return [self.fingerprint, self._settings, self._ids and checksum(self._ids)]
+
+    def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> Store:
+        return _packing.pack(source, self._encoder, out, {**metadata, "features": self.fingerprint})
+
+    def _in_memory(self, source: Source) -> MemoryStore:
+        parsed = self._reader.read(source, _packing.picker_for(source, self._schema))
+        return MemoryStore([self._encoder.encode(rows, Counter()) for rows in parsed])
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="jagline-features-")
+
+
+def _metadata(given: Mapping[str, Any], settings: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
+    return {**given, "features": _saving.fingerprint_of(encoder, settings)}
+
+
+def _kept(make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]) -> Features:
+    """`make` is given a folder for the encoded rows. The features of files are made once, and kept in the cache."""
+
+    def build() -> Features:
+        with _scratch() as rows:
+            features = make(Path(rows, "rows"))
+        source.bad_rows.report()
+        return features
+
+    if source.rows is not None:
+        return build()
+    what, settings = f"the features of {source.name}", settings | {"files": len(source.paths)}
+    return Features.load(cached([*source.paths, *files], settings, lambda folder: build().save(folder), what=what))
+
+
+def _source(data: Any, **how: Any) -> Source:
+    given = paths_or_rows(data)
+    if isinstance(given, list):
+        return Source(paths=given, **how)
+    if not len(given):
+        raise JaglineError("no rows were given")
+    return Source(rows=given, **how)

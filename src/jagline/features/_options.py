@@ -1,0 +1,98 @@
+"""The options that say how rows are read and turned into features."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+from jagline._errors import JaglineError
+
+Format = Literal["auto", "criteo", "libsvm", "libffm", "feed", "table"]
+_MAX_HASH_BUCKETS = 2_000_000_000  # table rows are stored as int32
+# A continued run sets these for itself, or may change them. Its label is checked by name, as it may have been implied.
+_OWN, _FREE = {"continued": "own"}, {"continued": "free"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureOptions:
+    """The input options of `jagline train ctr`, and of `Features.fit`."""
+
+    format: Format = "auto"
+    """The input's format. By default it is recognised from the content."""
+    label: str | None = field(default=None, metadata=_FREE)
+    """The column to predict, or several such as click,buy. By default, one with a usual name such as label or click."""
+    positive: str | None = None
+    """The label's value that counts as 1, such as high, or a threshold, such as '>=4'. One for each label."""
+    weight: str | None = None
+    """The column of each row's weight in the loss and the metrics."""
+    negative_rate: float | None = None
+    """The share of the negative rows that the training log kept. Scores are then those of the whole log."""
+    ignore: tuple[str, ...] = ()
+    """Columns to leave out."""
+    group: str | None = None
+    """The column, such as a user id, within whose groups gauc is measured; qid for libsvm and libffm rows."""
+    numeric: tuple[str, ...] = ()
+    """Columns to read as numbers, whatever they look like."""
+    categorical: tuple[str, ...] = ()
+    """Columns to read as one category for each cell."""
+    multi_valued: tuple[str, ...] = ()
+    """Columns whose cells hold several categories, such as a|b|c."""
+    vector: tuple[str, ...] = ()
+    """Columns whose cells hold a fixed number of numbers, such as a pretrained embedding."""
+    history: tuple[str, ...] = ()
+    """COLUMN:ITEM_COLUMN, where COLUMN lists earlier items, oldest first, which the row's item attends to."""
+    time_column: str | None = None
+    """The column that orders the rows, if it has no usual name; or none. The latest rows are then held out."""
+    time_format: str | None = None
+    """How to read its times if they are neither numbers nor ISO dates, such as %d/%m/%Y."""
+    valid_from: str | None = field(default=None, metadata=_OWN)
+    """Validate on the training files' rows from this time on, such as 2024-05-20."""
+    test_from: str | None = field(default=None, metadata=_OWN)
+    """Test on the training files' rows from this time on."""
+    feature_index: Path | None = None
+    """The file that gives each feature id of feed rows its field."""
+    min_count: int = 2
+    """Ids seen fewer times than this in training share their field's row for unknown ids."""
+    hash_buckets: int | None = None
+    """Hash ids into this many table rows instead of keeping a vocabulary."""
+    buckets: int | None = None
+    """The most buckets for a numeric column. By default from 12 to 255, by the number of rows."""
+    skip_bad_rows: bool = field(default=False, metadata=_FREE)
+    """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
+
+    def __post_init__(self) -> None:
+        if self.format not in get_args(Format):
+            raise JaglineError(f"--format must be one of {', '.join(get_args(Format))}, not {self.format!r}")
+        _require_between("--min-count", self.min_count, 1, 2**62)
+        if self.buckets is not None:
+            _require_between("--buckets", self.buckets, 2, 10_000)
+        if self.hash_buckets is not None:
+            _require_between("--hash-buckets", self.hash_buckets, 1, _MAX_HASH_BUCKETS)
+        if self.negative_rate is not None and not 0 < self.negative_rate <= 1:
+            raise JaglineError(f"--negative-rate is a share, above 0 and at most 1, not {self.negative_rate}")
+        self._histories()
+
+    def _column_flags(self) -> dict[str, list[str]]:
+        """The columns whose kind each flag sets."""
+        names = ("ignore", "numeric", "categorical", "multi_valued", "vector")
+        flags = {"--" + name.replace("_", "-"): split_names(getattr(self, name)) for name in names}
+        return flags | {"--history": list(self._histories())}
+
+    def _histories(self) -> dict[str, str]:
+        """The item's column for each history's."""
+        pairs = [pair.rpartition(":")[::2] for pair in split_names(self.history)]
+        if not all(history and item for history, item in pairs):
+            raise JaglineError(f"--history takes COLUMN:ITEM_COLUMN, such as seen:item, not {','.join(self.history)!r}")
+        return {history.strip(): item.strip() for history, item in pairs}
+
+
+def split_names(names: tuple[str, ...] | str) -> list[str]:
+    """`a,b` is two names."""
+    joined = names if isinstance(names, str) else ",".join(names)
+    return [name.strip() for name in joined.split(",") if name.strip()]
+
+
+def _require_between(flag: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise JaglineError(f"{flag} must be a whole number of at least {least}, not {value!r}")
+    if value > most:
+        raise JaglineError(f"{flag} must be at most {most:,}, not {value:,}")

@@ -1,0 +1,99 @@
+"""Scoring an export with numpy and onnxruntime alone, so that a service need not import torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline._messages import quietly
+from jagline.formats import MemoryRows
+from jagline.formats._raw_input import Source, paths_or_rows
+from jagline.recipes._onnx._session import open_session
+from jagline.recipes._options import reading_for
+from jagline.recipes._stores import training_columns
+
+if TYPE_CHECKING:
+    import jagline as jl
+    from jagline.loading._memory_store import MemoryStore
+    from jagline.recipes._onnx._folder import Export
+    from jagline.recipes._pipeline._packing import Packer
+
+_MOST_KEY_SETS = 100
+
+
+class Serving(ABC):
+    """What a recipe's `Task` and `OnnxForm` do for predictions, without torch.
+
+    Attributes:
+        schema: The columns that `decode` gives.
+        batch_size: Rows in a batch, unless the user names a number.
+    """
+
+    schema: pa.Schema
+    batch_size = 512
+
+    def __init__(self, preprocessor: Any, options: Any, scoring: Any) -> None:
+        self.preprocessor, self.options, self.scoring = preprocessor, options, scoring
+
+    @abstractmethod
+    def feeds(self, store: jl.Store | MemoryStore, size: int) -> Iterator[dict[str, np.ndarray]]:
+        """The export's inputs, for up to `size` of the encoded rows at a time."""
+
+    @abstractmethod
+    def decode(self, store: jl.Store | MemoryStore, outputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
+        """The columns of the predictions, from the export's outputs for all the rows."""
+
+
+class ExportScorer:
+    def __init__(self, export: Export, serving: Serving, packer: Packer) -> None:
+        self._run, self._serving, self._packer, self._scoring = export.run, serving, packer, serving.scoring
+        self._session = open_session(export.encoded_model)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._how: dict[str, Any] = {
+            "labelled": False,
+            "scoring": True,
+            "training_columns": training_columns(self._run),
+        }
+        self._warned: set[str] = set()
+        self._short_ways: dict[frozenset[Any], Any] = {}
+
+    def predict(self, rows: Any) -> pa.Table:
+        serving, store = self._serving, self._encoded(rows)
+        if store is None or not len(store):
+            return serving.schema.empty_table()
+        feeds = serving.feeds(store, self._scoring.batch_size or serving.batch_size)
+        parts = zip(*(self._session.run(None, feed) for feed in feeds), strict=True)
+        return pa.table(serving.decode(store, dict(zip(self._outputs, map(np.concatenate, parts), strict=True))))
+
+    def inputs(self, rows: Any) -> dict[str, np.ndarray] | None:
+        """None if there are no rows."""
+        store = self._encoded(rows)
+        return None if store is None else next(self._serving.feeds(store, len(store)))
+
+    def _encoded(self, rows: Any) -> jl.Store | MemoryStore | None:
+        """Dicts take the short way once their keys have been checked on the usual one, which warns or refuses."""
+        dicts = [rows] if type(rows) is dict else rows
+        is_dicts = type(dicts) is list and set(map(type, dicts)) == {dict}
+        keys = frozenset().union(*dicts) if is_dicts else None
+        if keys in self._short_ways and (store := self._short_ways[keys](dicts)) is not None:
+            return store
+        given = paths_or_rows(rows)
+        if isinstance(given, list):
+            return self._files(given)
+        store = self._rows(given) if len(given) else None
+        if keys is not None and keys not in self._short_ways and len(self._short_ways) < _MOST_KEY_SETS:
+            self._short_ways[keys] = self._serving.preprocessor.short_way(keys)
+        return store
+
+    def _files(self, paths: Sequence[str]) -> jl.Store:
+        with reading_for(self._scoring, self._run.settings):
+            return self._packer.rows(self._packer.source(paths, self._scoring, **self._how), self._serving.preprocessor)
+
+    def _rows(self, rows: MemoryRows) -> MemoryStore:
+        with quietly():
+            source = Source(rows=rows, options=self._scoring, _warned=self._warned, **self._how)
+            return self._serving.preprocessor.in_memory(source)

@@ -1,0 +1,171 @@
+"""Ordinary files that are easy to misread. Each is read rightly, or its message has a remedy, which is followed."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pytest
+
+import jagline as jl
+from jagline.features import Features
+
+ROWS = 40
+rng = np.random.default_rng(0)
+CLICK, SHOP = rng.integers(2, size=ROWS), rng.choice(["north", "south", "east"], ROWS)
+
+
+@pytest.fixture
+def train(command, tmp_path):
+    def run(data, *options, status=0, name="rows.csv"):
+        path = tmp_path / name
+        if isinstance(data, str):
+            path.write_text(data)
+        elif data is not None:
+            pd.DataFrame(data).to_csv(path, index=False)
+        job = ("--train", path, "--out", tmp_path / "run", "--resume", "never", "--hidden", 4, "--min-count", 1)
+        return command(
+            "train", "ctr", *job, *options, *(() if "--valid" in options else ("--steps", 2)), status=status
+        ).err
+
+    return run
+
+
+def features_in(tmp_path):
+    return Features.load(tmp_path / "run")
+
+
+def ids_of(tmp_path, field):
+    return sorted(row["id"] for row in features_in(tmp_path).ids().to_pylist() if row["field"] == field)
+
+
+def labels_in(tmp_path):
+    return features_in(tmp_path).encode(tmp_path / "rows.csv").batches(["label"]).__next__()["label"].to_pylist()
+
+
+def test_partition_columns_are_read(train, tmp_path):
+    table = pa.table({"click": CLICK, "shop": SHOP, "colour": ["red", "green"] * 20})
+    ds.write_dataset(table, tmp_path / "clicks", format="parquet", partitioning=["shop"], partitioning_flavor="hive")
+    ds.write_dataset(table, tmp_path / "clicks" / "_temporary", format="parquet")
+    (tmp_path / "clicks" / "_committed_123").write_text("{}")
+    train(None, name="clicks")
+    assert ids_of(tmp_path, "shop") == ["east", "north", "south"]
+    assert sum(features_in(tmp_path).ids()["count"].to_pylist()) == 2 * ROWS
+
+
+@pytest.mark.parametrize("spell", [str, lambda cell: " ".join(map(str, cell)), None], ids=["list", "spaces", "parquet"])
+def test_lists_of_floats_are_vectors(train, tmp_path, spell):
+    vectors = np.random.default_rng(0).normal(size=(ROWS, 4)).round(5)
+    frame = pd.DataFrame({"label": CLICK, "vector": [(spell or list)(row) for row in vectors.tolist()]})
+    name = "rows.csv" if spell else "rows.parquet"
+    frame.to_csv(tmp_path / name, index=False) if spell else frame.to_parquet(tmp_path / name)
+    assert "vector (4 numbers)" in train(None, name=name)
+    found = features_in(tmp_path).batch(tmp_path / name)["vectors"]
+    np.testing.assert_allclose(found, (vectors - vectors.mean(0)) / vectors.std(0), atol=1e-5)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("separator", ["^", ";", " ", ",", "|"])
+def test_a_list_is_split_at_any_usual_separator_and_loses_its_padding(train, tmp_path, separator, padded):
+    generator = np.random.default_rng(1)
+    lists = [list(map(str, generator.integers(7001, 7009, generator.integers(1, 5)))) for _ in range(ROWS)]
+    cells = [separator.join(items + ["0"] * (4 - len(items)) * padded) for items in lists]
+    train({"click": CLICK, "seen_items": cells})
+    assert ids_of(tmp_path, "seen_items") == list(map(str, range(7001, 7009)))
+
+
+def test_ids_that_are_numbers_are_categories_and_a_doubtful_column_gets_both_readings(train, tmp_path):
+    numbers = {name: rng.integers(100_000, 100_030, ROWS) for name in ("brand", "customer", "categorical_1", "rank")}
+    train({"click": CLICK} | numbers)
+    assert features_in(tmp_path).fields == ["brand", "categorical_1", "customer", "rank", "rank (categorical)"]
+    assert ids_of(tmp_path, "brand") == sorted(set(map(str, numbers["brand"])))
+
+
+@pytest.mark.parametrize(("name", "column"), [("conversion", CLICK * (np.arange(ROWS) % 2)), ("dwell", CLICK * 9)])
+def test_a_column_that_gives_the_label_away_is_named(train, tmp_path, name, column):
+    rows = {"shop": SHOP, "click": CLICK, name: column}
+    advice = re.search(rf"warning: {name} .*(--ignore \w+)", train(rows))[1]
+    assert "warning" not in train(rows, *advice.split())
+    assert features_in(tmp_path).fields == ["shop"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "given", "positive"),
+    [
+        (np.array(["low", "high"])[CLICK], "high", CLICK),
+        (np.array(["<=50K", ">50K"])[CLICK], ">50K", CLICK),
+        (np.arange(ROWS) % 5 + 1, "4", np.arange(ROWS) % 5 >= 3),
+        (np.arange(ROWS) % 5 + 1, "<3", np.arange(ROWS) % 5 < 2),
+    ],
+)
+def test_positive_names_a_class_or_a_threshold(train, tmp_path, cells, given, positive):
+    rows = {"shop": SHOP, "outcome": cells}
+    message = train(rows, "--label", "outcome", status=2)
+    assert "--skip-bad-rows" not in message
+    train(rows, "--label", "outcome", "--positive", re.search(r"such as --positive '?([^'\n]+)", message)[1])
+    train(rows, "--label", "outcome", "--positive", given)
+    assert labels_in(tmp_path) == positive.astype(float).tolist()
+
+
+@pytest.mark.parametrize("options", [(), ("--label", "click")])
+def test_a_header_of_mostly_digits_is_found(train, tmp_path, options):
+    train({"click": CLICK} | {name: rng.integers(6, size=ROWS) for name in ("311", "312", "640", "420_7")}, *options)
+    assert labels_in(tmp_path) == CLICK.tolist()
+
+
+def test_an_index_without_a_name_loads_as_in_pandas(train, tmp_path):
+    train("click,shop\n" + "".join(f"{7000 + 3 * n},{CLICK[n]},{SHOP[n]}\n" for n in range(ROWS)))
+    assert features_in(tmp_path).fields == ["shop"] and labels_in(tmp_path) == CLICK.tolist()
+
+
+@pytest.mark.parametrize("options", [(), ("--label", "column_1")])
+def test_vowpal_wabbit_lines_are_refused_as_such(train, options):
+    message = train("0 |w 3:0.848 4:0.968\n1 |w 7:0.150 10:0.700\n" * 9, *options, name="rows.vw", status=2)
+    assert "Vowpal Wabbit" in message and "--" not in message.splitlines()[-1]
+
+
+def test_one_class_is_named_in_training_rows_and_in_validation_rows(train, tmp_path):
+    assert "every training row has the same click" in train({"click": [1] * ROWS, "shop": SHOP})
+    pd.DataFrame({"click": [0] * ROWS, "shop": SHOP}).to_csv(tmp_path / "valid.csv", index=False)
+    message = train({"click": CLICK, "shop": SHOP}, "--valid", tmp_path / "valid.csv")
+    assert "every validation row has the same click" in message and "lowest validation logloss" in message
+
+
+def test_a_row_of_empty_cells_is_scored_in_its_place(train, tmp_path):
+    train({"click": CLICK, "shop": SHOP, "size": np.arange(ROWS) / 7})
+    (tmp_path / "new.csv").write_text("shop,size\nnorth,1\n,\n\nsouth,2\n,\n,\n")
+    rows = [{"shop": "north", "size": 1}, {"shop": None, "size": None}, {"shop": "south", "size": 2}]
+    model = jl.load(tmp_path / "run")
+    assert list(model(tmp_path / "new.csv")["score"]) == pytest.approx(list(model(rows)["score"]))
+
+
+def test_a_misspelt_column_is_a_warning_once_and_with_strict_an_error(command, train, tmp_path, recwarn):
+    train({"click": CLICK, "shop": SHOP, "size": np.arange(ROWS) / 7})
+    model, row = jl.load(tmp_path / "run"), {"shpo": "north", "size": 1}
+    assert model(row)["score"] == model(row)["score"]
+    assert [("'shop'" in str(each.message), "'shpo'" in str(each.message)) for each in recwarn] == [(1, 0), (0, 1)]
+    with pytest.raises(jl.JaglineError, match="lacks 'shop'.*'shpo'"):
+        jl.load(tmp_path / "run", strict=True)(row)
+    pd.DataFrame([row]).to_csv(tmp_path / "new.csv", index=False)
+    predict = ("predict", tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "scores.csv")
+    assert "lacks 'shop'" in command(*predict).err and "lacks 'shop'" in command(*predict, "--strict", status=2).err
+
+
+def test_a_json_key_that_first_comes_in_a_later_file_is_read_or_named(train, tmp_path):
+    (tmp_path / "days").mkdir()
+    (tmp_path / "days" / "1.jsonl").write_text('{"click": 1, "shop": "a"}\n{"click": 0, "shop": "b"}\n' * 5001)
+    (tmp_path / "days" / "2.jsonl").write_text('{"click": 1, "shop": "a", "late": "x"}\n' * 3)
+    assert re.search("'late'.*--categorical", train(None, name="days"))
+    train(None, "--categorical", "late", name="days")
+    assert ids_of(tmp_path, "late") == ["x"]
+
+
+def test_a_file_without_a_header_takes_names_or_positions(train, tmp_path):
+    text = "".join(f"{SHOP[n]},{n % 7},{CLICK[n]}\n" for n in range(ROWS))
+    assert "--columns" in train(text, status=2)
+    train(text, "--label", "column_3", "--ignore", "column_2")
+    assert features_in(tmp_path).fields == ["column_1"]
+    train(text, "--columns", "shop,size,click")
+    assert features_in(tmp_path).fields == ["shop", "size"]
+    assert jl.load(tmp_path / "run").evaluate(tmp_path / "rows.csv")["rows"] == ROWS
