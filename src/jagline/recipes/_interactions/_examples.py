@@ -92,7 +92,7 @@ class ExampleReader:
         for start in range(0, len(users), _ROWS_LOOKED_UP):
             rows = np.arange(start, min(start + _ROWS_LOOKED_UP, len(users)))
             found = lacking[rows] & (numbers[rows] >= 0)
-            stored, lengths = prefixes(known.store, numbers[rows][found]), np.zeros(len(rows), np.int64)
+            stored, lengths = known.prefixes(numbers[rows][found]), np.zeros(len(rows), np.int64)
             lengths[found] = stored.lengths
             self._collector.keys_of(known.catalog.ids.take(np.unique(stored.values)))
             histories = Lists(known.catalog.keys[stored.values], lengths).where(found, given.take(rows))

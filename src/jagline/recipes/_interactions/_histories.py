@@ -45,6 +45,23 @@ class Histories:
         places = np.minimum(np.searchsorted(self._users, keys), len(self._users) - 1)
         return np.where(self._users[places] == keys, places, -1)
 
+    def prefixes(self, numbers: np.ndarray, ends: np.ndarray | None = None, latest: int = 0) -> Lists:
+        """These histories up to `ends`, and no more than their `latest` items if that is not 0. It needs no torch."""
+        starts, chunks = self._chunks
+        owners = np.searchsorted(starts, numbers, "right") - 1
+        parts = [chunks[chunk].take(numbers[owners == chunk] - starts[chunk]) for chunk in np.unique(owners)]
+        whole = Lists.from_arrow(pa.concat_arrays(parts or [chunks[0][:0]]))
+        places = np.argsort(np.argsort(owners, kind="stable"))
+        stops = whole.lengths[places] if ends is None else ends.astype(np.int64)
+        lengths = np.minimum(stops, latest or stops)
+        firsts = whole.starts[places] + stops - lengths
+        return Lists(whole.values[np.repeat(firsts, lengths) + positions_in(lengths)], lengths)
+
+    @cached_property
+    def _chunks(self) -> tuple[np.ndarray, list[pa.Array]]:
+        chunks = [batch["items"] for batch in self.store.batches(["items"])]
+        return np.cumsum([0, *map(len, chunks)]), chunks
+
     @cached_property
     def _users(self) -> np.ndarray:
         return np.concatenate([batch["user"].to_numpy() for batch in self.store.batches(["user"])])

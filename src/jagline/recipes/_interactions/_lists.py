@@ -43,6 +43,12 @@ class Lists:
         both = Lists(np.concatenate([self.values, others.values]), np.concatenate([self.lengths, others.lengths]))
         return both.take(np.where(mask, 0, len(self)) + np.arange(len(self)))
 
+    def padded(self, fill: int) -> np.ndarray:
+        """int64 [rows, longest, ...], at least one entry wide."""
+        padded = np.full((len(self), max(1, self.lengths.max(initial=0)), *self.values.shape[1:]), fill, np.int64)
+        padded[self.row_ids, positions_in(self.lengths)] = self.values
+        return padded
+
     def to_arrow(self) -> pa.Array:
         return arrow_lists(pa.array(self.values), self.lengths)
 

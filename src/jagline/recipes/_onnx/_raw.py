@@ -38,11 +38,11 @@ class RawGraph:
             self.ports.append(port)
         return port.name
 
-    def op(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> str:
-        """Any ONNX operator. Returns its first output."""
+    def op(self, kind: str, *inputs: Any, outputs: int = 1, result: int = 0, **attributes: Any) -> str:
+        """Any ONNX operator. Of its `outputs`, the one numbered `result` is returned."""
         names = [f"raw/{len(self._nodes)}_{kind}_{number}" for number in range(outputs)]
         self._nodes.append(self._onnx.helper.make_node(kind, list(map(self._named, inputs)), names, **attributes))
-        return names[0]
+        return names[result]
 
     def cast(self, value: str, dtype: Any) -> str:
         """To a numpy type."""

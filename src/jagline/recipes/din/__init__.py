@@ -11,6 +11,7 @@ recipe = Recipe.from_parts(
     preprocessor="jagline.recipes._interactions._preprocessor:Interactions",
     hold_out=f"{__name__}._hold_out:LastItems",
     task=f"{__name__}._task:InterestTask",
+    serving=f"{__name__}._serving:InterestServing",
     generate=deferred(__name__, "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.InterestForm"),

@@ -11,6 +11,7 @@ from jagline.recipes import OnnxForm, Port
 from jagline.recipes._interactions._histories import HISTORIES
 from jagline.recipes._interactions._lists import Lists
 from jagline.recipes._interactions._preprocessor import VOCABULARY
+from jagline.recipes._interactions._raw import RawItems
 from jagline.recipes.din._batches import as_ragged
 
 _STEPS = [
@@ -33,6 +34,7 @@ class InterestForm(OnnxForm):
 
     def __init__(self, scorer: Any) -> None:
         vocabulary, options = scorer.preprocessor.vocabulary, scorer.options
+        self._vocabulary, self._options = vocabulary, options
         self._items, self._categories = len(vocabulary) + 1, len(vocabulary.category_names)
         self.inputs = [
             Port("history", "int64", ("rows", "length"), "The items' rows, oldest first.", padding="0, on the right"),
@@ -62,6 +64,17 @@ class InterestForm(OnnxForm):
             "history_categories": self.padded(history.with_values(categories[history.values]), -1),
             "item_categories": categories[candidates],
         }
+
+    def raw(self, graph: Any) -> dict[str, str]:
+        self._raw = raw = RawItems(graph, self._vocabulary, self._options)
+        (history, lengths), item = raw.history(self._options.max_history), raw.item()
+        feeds = {"history": history, "history_length": lengths, "item": item}
+        if self._categories:
+            feeds["history_categories"], feeds["item_categories"] = raw.categories(history, item)
+        return feeds
+
+    def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        return self._raw.sample(rng, rows)
 
     def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
         return outputs["logit"][:, None]

@@ -1,0 +1,54 @@
+"""A din export that takes raw ids, and is loaded without torch."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+
+import jagline as jl
+
+HISTORIES = ["i1 i2 i3 i4 i5 i6", "", "0 0 i7", "i3 new 0", "new"]
+ITEMS = ["i1", "i2", "new", "i4", "i5"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("din-served"), np.random.default_rng(0)
+    log = {
+        "user": rng.integers(30, size=300),
+        "item": [f"i{n}" for n in rng.integers(40, size=300)],
+        "time": range(300),
+    }
+    pd.DataFrame(log).to_csv(folder / "log.csv", index=False)
+    (folder / "items.json").write_text(json.dumps({f"i{n}": [f"c{n % 3}", "all"][: 1 + n % 2] for n in range(40)}))
+    options = {"items": folder / "items.json", "max_history": 4, "padding": "0", "steps": 20, "lr": 0.03}
+    jl.export(jl.train("din", train=folder / "log.csv", out=folder / "run", **options), folder / "export", raw=True)
+    return folder
+
+
+def test_a_raw_export_scores_ids_as_the_run_does(folder):
+    session = onnxruntime.InferenceSession(folder / "export" / "model.onnx")
+    expected = jl.load(folder / "run")(pd.DataFrame({"history": HISTORIES, "item": ITEMS}))["score"]
+    for rows in (slice(None), slice(1, 2)):
+        (found,) = session.run(["score"], {"history": np.array(HISTORIES[rows]), "item": np.array(ITEMS[rows])})
+        np.testing.assert_allclose(found, expected[rows], atol=1e-5)
+
+
+def test_an_export_scores_histories_and_known_users_without_torch(folder):
+    rows = [
+        *({"history": history, "item": item} for history, item in zip(HISTORIES, ITEMS, strict=True)),
+        {"user": 3, "item": "i2"},
+    ]
+    code = (
+        f"import sys, json, jagline as jl; model = jl.load('export'); found = [model({rows}), model('log.csv')]\n"
+        "assert 'torch' not in sys.modules; print(json.dumps([each['score'].tolist() for each in found]))"
+    )
+    found = json.loads(
+        subprocess.run([sys.executable, "-c", code], cwd=folder, stdout=subprocess.PIPE, check=True).stdout
+    )
+    for scores, given in zip(found, (rows, folder / "log.csv"), strict=True):
+        np.testing.assert_allclose(scores, jl.load(folder / "run")(given)["score"], atol=1e-5)
