@@ -33,6 +33,14 @@ def warm_workers(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiling_announced():
+    """It is said once in a process, and would otherwise turn up in the output of whichever test compiles first."""
+    from jagline._jit import announce_compiling
+
+    announce_compiling()
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("JAGLINE_DATA")

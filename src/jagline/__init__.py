@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from jagline._errors import JaglineError, WorkerError
 from jagline._lazy import lazy_exports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if os.name != "posix":
     raise ImportError("jagline does not support Windows: it needs POSIX file locks and signals. Run it under WSL 2")

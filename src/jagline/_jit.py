@@ -5,6 +5,7 @@ numba's cache notices edits to a kernel's own file only: after changing this one
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numba
@@ -14,8 +15,15 @@ from numba.core import cgutils, types
 from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
+from jagline._messages import say_progress
+
 CACHE_LINE = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+@cache
+def announce_compiling() -> None:
+    say_progress("compiling the kernels that this job needs, which takes some seconds, and only the first time")
 
 
 def _quick_cache(function: Callable[..., Any]) -> Any:
@@ -29,7 +37,9 @@ def _quick_cache(function: Callable[..., Any]) -> Any:
                 rtsys.initialize(context)
                 if (compiled := self._load_overload(signature, context)) is not None:
                     return compiled
-            return super().load_overload(signature, context)
+            if (compiled := super().load_overload(signature, context)) is None:
+                announce_compiling()
+            return compiled
 
     return QuickCache(function)
 

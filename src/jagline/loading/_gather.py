@@ -1,6 +1,5 @@
 """Batches from a store: one kernel call, whatever the number of batches, rows and columns."""
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jagline._cores import usable_cores
 from jagline.loading._batches import Batch, assemble
 from jagline.loading._kernels import START, STOP, gather, locate
 from jagline.loading._reorder import reordered
@@ -91,7 +91,7 @@ class StoreSource:
 
     def threads_for(self, rows: float) -> int:
         """How many threads should gather groups of batches of this size, each holding one, to keep up with a GPU."""
-        return max(1, min(int(_BYTES_IN_THREADS / (self._row_bytes * rows)), _MOST_THREADS, os.cpu_count() or 1))
+        return max(1, min(int(_BYTES_IN_THREADS / (self._row_bytes * rows)), _MOST_THREADS, usable_cores()))
 
     @cached_property
     def _row_bytes(self) -> float:

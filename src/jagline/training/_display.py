@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections import deque
 from datetime import timedelta
 
 from rich import progress as bars
@@ -16,6 +17,7 @@ _LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validati
 _BAR_SECONDS = 0.1
 _TEXT_BAR_WIDTH = 30
 _WARM_UP_STEPS = 4
+_RECENT_SECONDS, _MARKS = 20.0, 20  # the span that the rate is taken over, and the marks that it is kept as
 
 
 def is_notebook() -> bool:
@@ -30,10 +32,10 @@ class Display:
     ) -> None:
         self._progress, self._shown = progress, shown
         self._at_most = "at most " if may_stop_early else ""
-        self._started = self._said = time.monotonic()
+        self._said = time.monotonic()
         self._drawn = -math.inf
-        self._first_step, self._first_rows = progress.step, progress.rows
-        self._warm_step = progress.step + _WARM_UP_STEPS if compiling else None
+        self._marks = deque([(self._said, progress.step, progress.rows)], _MARKS)
+        self._warm_step = progress.step + (_WARM_UP_STEPS if compiling else 1)
         self._bar: bars.Progress | _TextBar | None = None
         if shown and in_notebook:
             self._bar, self._task = _TextBar(), bars.TaskID(0)
@@ -46,10 +48,12 @@ class Display:
             self._bar.start()
 
     def stepped(self, losses: LossTotals) -> None:
-        if self._progress.step == self._warm_step:  # the first steps may compile, which says nothing of the pace
-            self._started = time.monotonic()
-            self._first_step, self._first_rows = self._progress.step, self._progress.rows
-        if self._bar is not None and (now := time.monotonic()) > self._drawn + _BAR_SECONDS:
+        done, now = self._progress, time.monotonic()
+        if done.step == self._warm_step < done.total_steps:  # the first steps may have compiled
+            self._marks.clear()
+        if not self._marks or now > self._marks[-1][0] + _RECENT_SECONDS / _MARKS:
+            self._marks.append((now, done.step, done.rows))
+        if self._bar is not None and now > self._drawn + _BAR_SECONDS:
             self._drawn = now
             text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._pace()}"
             self._bar.update(
@@ -60,7 +64,7 @@ class Display:
         done = self._progress
         parts = [f"step {done.step}/{done.total_steps}", f"epoch {done.epochs:.2f}"]
         parts += [f"{name} {value:{'.4f' if abs(value) < 1e4 else '.4g'}}" for name, value in scores.items()]
-        text = "  ".join([*parts, self._pace()] if self._bar is None and done.step else parts)
+        text = "  ".join([*parts, self._pace()] if self._bar is None and done.step else parts).rstrip()
         now = time.monotonic()
         if self._shown and (important or (self._bar is None and now > self._said + _LINE_SECONDS)):
             self._said = now
@@ -76,9 +80,12 @@ class Display:
             self._bar.stop()
 
     def _pace(self) -> str:
-        done, seconds = self._progress, max(time.monotonic() - self._started, 1e-9)
-        left = 0 if done.finished else (done.total_steps - done.step) * seconds / max(1, done.step - self._first_step)
-        speed = (done.rows - self._first_rows) / seconds
+        done, (since, step, rows) = self._progress, self._marks[0]
+        if done.step == step:
+            return ""
+        seconds = max(time.monotonic() - since, 1e-9)
+        left = 0 if done.finished else (done.total_steps - done.step) * seconds / (done.step - step)
+        speed = (done.rows - rows) / seconds
         digits = 0 if speed >= 10 else 2
         return f"{speed:,.{digits}f} rows/s  {self._at_most if left else ''}{timedelta(seconds=round(left))} left"
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagline._cores import within_limit
 from jagline._numbers import is_asynchronous
 from jagline.cluster._group import Group
 from jagline.runs._checkpoints import Checkpoint, optimizer_tensors
@@ -127,6 +128,9 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
     cleanup.enter_context(torch.enable_grad())
     if device.type == "cuda":
         cleanup.enter_context(torch.cuda.device(device))
+    if (threads := within_limit(torch.get_num_threads())) < torch.get_num_threads():
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
     if job.exact:
         cleanup.enter_context(exact_kernels(device))
     job.move_to(device)

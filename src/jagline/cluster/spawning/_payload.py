@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
+from jagline._cores import within_limit
 from jagline._errors import JaglineError
 
 
@@ -72,7 +73,7 @@ def _float32_backends() -> list[Any]:
 
 def torch_settings(workers: int) -> Callable[[], None]:
     """A function that makes a worker compute as the caller does, with its share of the caller's threads."""
-    threads = max(1, torch.get_num_threads() // workers)
+    threads = max(1, within_limit(torch.get_num_threads()) // workers)
     dtype, precision = torch.get_default_dtype(), "highest"
     with suppress(RuntimeError):  # torch will not answer once the setting of a single back end has been changed
         precision = torch.get_float32_matmul_precision()

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jagline._cores import usable_cores
 from jagline._errors import JaglineError, import_extra
 
 
@@ -25,7 +26,7 @@ def open_session(path: Path) -> Any:
 
 
 def _threads() -> int:
-    """As many as torch has or would have. 0 leaves the choice to onnxruntime."""
+    """As many as torch has or would have."""
     if torch := sys.modules.get("torch"):
         return torch.get_num_threads()
-    return int(named) if (named := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0
+    return int(named) if (named := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else usable_cores()
