@@ -1,4 +1,4 @@
-"""Writes docs/api.md and docs/options.md from the code's own signatures and docstrings. `make docs` runs it."""
+"""Writes the manual's reference pages from the code's own signatures and docstrings. `make docs` runs it."""
 
 import ast
 import dataclasses
@@ -22,10 +22,11 @@ MODULES = {
     "jagline.nn": "Operations on `Ragged`.",
     "jagline.features": "[Raw columns as a model's inputs](features.md).",
     "jagline.formats": "Reading users' files, as [input files](input-files.md) describes.",
-    "jagline.recipes": "For [writing a recipe](contributing.md#adding-a-recipe).",
+    "jagline.recipes": "A recipe's parts, and the helpers that recipes share.",
     "jagline.recipes.panels": "For a recipe's part of [the report](report.md#panels-for-your-own-recipe).",
     "jagline.cli": "The [command](command.md), called from Python.",
 }
+_FOR_RECIPES = ["jagline.recipes", "jagline.recipes.panels", "jagline.formats"]
 _ONLY_RETURNED = (
     "Benchmark",
     "Chunk",
@@ -81,14 +82,24 @@ def own_fields(kind: type, listed: type | None) -> list[dataclasses.Field]:
 
 
 def api_page() -> str:
-    parts = ["# The API\n", _MADE_BY, "These are all the public names. `help(name)` gives each one's whole text.\n"]
-    for module, introduction in MODULES.items():
+    introduction = "The public names, but for [those that recipes are built with](recipe-api.md)."
+    return _names_page("The API", introduction, [name for name in MODULES if name not in _FOR_RECIPES])
+
+
+def recipe_api_page() -> str:
+    introduction = "The public names for [writing a recipe](contributing.md#adding-a-recipe). Other programs need none."
+    return _names_page("The API for recipe authors", introduction, _FOR_RECIPES)
+
+
+def _names_page(title: str, introduction: str, modules: list[str]) -> str:
+    parts = [f"# {title}\n", _MADE_BY, f"{introduction} `help(name)` gives each one's whole text.\n"]
+    for module in modules:
         rows = [
             (f"`{name}{_call(value)}`", _CONSTANTS.get(name) or _summary(value))
             for name, value in public_objects(module)
             if value.__doc__  # a method without one overrides a listed method
         ]
-        parts += [f"## {module}\n", f"{introduction}\n", _table(("Name", "Is"), rows)]
+        parts += [f"## {module}\n", f"{MODULES[module]}\n", _table(("Name", "Is"), rows)]
     return "\n".join(parts)
 
 
@@ -161,7 +172,7 @@ def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
     return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]])
 
 
-PAGES = {"api.md": api_page, "options.md": options_page}
+PAGES = {"api.md": api_page, "recipe-api.md": recipe_api_page, "options.md": options_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

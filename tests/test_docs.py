@@ -10,11 +10,10 @@ import torch
 
 from jagline.cli._config import with_config_file
 from jagline.cli._main import _app
-from jagline.recipes import Scoring
 from jagline.recipes._registry import find_recipe, recipe_names
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -28,18 +27,22 @@ def pages_with(language):
 
 
 @pages_with("python")
-def test_python_examples_run(page, tmp_path, monkeypatch):
+def test_python_examples_run(page, tmp_path, monkeypatch, command):
+    """The tutorial's commands run too, each in its turn."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     names = {"__name__": "__main__"}
-    for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), names)
+    for language, block in re.findall(r"^```(python|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(compile(block, str(page), "exec"), names)
+        elif page.stem == "tutorial":
+            command(*shlex.split(block)[1:])
 
 
 @pages_with("console")
 def test_commands_parse(page, monkeypatch):
     # `eval` and `predict` take their options from a run. There is none here, and an example's URL must not be opened.
-    scoring = find_recipe(page.stem).Scoring if page.stem in recipe_names() else Scoring
+    scoring = find_recipe(page.stem if page.stem in recipe_names() else "ctr").Scoring
     monkeypatch.setattr("jagline.cli._scoring.options_for", lambda tokens: scoring)
     lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
     commands = [
