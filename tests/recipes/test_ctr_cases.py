@@ -169,3 +169,50 @@ def test_a_file_without_a_header_takes_names_or_positions(train, tmp_path):
     train(text, "--columns", "shop,size,click")
     assert features_in(tmp_path).fields == ["shop", "size"]
     assert jl.load(tmp_path / "run").evaluate(tmp_path / "rows.csv")["rows"] == ROWS
+
+
+DAYS = pd.date_range("2024-05-06", periods=ROWS // 2).repeat(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        *(
+            ("ts", DAYS.strftime(spelling))
+            for spelling in ("%m/%d/%Y", "%d-%m-%Y %H:%M", "%d %b %Y", "%b %d, %Y", "%Y%m%d.0")
+        ),
+        *((name, DAYS.as_unit("s").asi8) for name in ("request_ts", "logged_at", "created")),
+    ],
+)
+@pytest.mark.parametrize("ignored", [False, True])
+def test_dates_in_any_usual_spelling_divide_the_rows(name, cells, ignored):
+    frame = pd.DataFrame({"click": CLICK, "shop": SHOP, name: cells})
+    features = Features.fit(
+        frame, valid_from="2024-05-21", **({"time_column": name, "ignore": name} if ignored else {})
+    )
+    assert (
+        len(features.encode(frame, split="train"))
+        == len(features.encode(frame.drop(columns="click"), split="train"))
+        == 30
+    )
+
+
+def test_dates_whose_day_and_month_could_be_swapped_need_their_format(train, tmp_path):
+    rows = {"click": CLICK, "day": [f"{1 + n // 4:02}/05/2024" for n in range(ROWS)]}
+    train(rows, *re.search(r"as in (--time-column .*)", train(rows))[1].replace("'", "").split())
+    assert features_in(tmp_path).fields == ["day", "day (weekday)"]
+
+
+def test_a_printed_list_keeps_items_that_hold_separators(tmp_path):
+    frame = pd.DataFrame({"click": CLICK, "tags": [["Paris, TX"], ["New York", "a|b"]] * 20})
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    assert sorted(Features.fit(tmp_path / "rows.csv").ids()["id"].to_pylist()) == ["New York", "Paris, TX", "a|b"]
+
+
+def test_a_label_by_position_is_checked_and_a_missing_weight_is_named(command, train, tmp_path):
+    train("".join(f"{CLICK[n]},{n % 2},{SHOP[n]}\n" for n in range(ROWS)), "--label", "column_1")
+    job = ("train", "ctr", "--train", tmp_path / "rows.csv", "--init", tmp_path / "run", "--out", tmp_path / "next")
+    assert "--label is column_2" in command(*job, "--label", "column_2", status=2).err
+    train({"click": CLICK, "shop": SHOP, "w": 2}, "--weight", "w")
+    with pytest.raises(jl.JaglineError, match="lacks 'w'"):
+        jl.load(tmp_path / "run", strict=True).evaluate(pd.DataFrame({"click": CLICK, "shop": SHOP}))

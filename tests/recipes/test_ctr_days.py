@@ -118,6 +118,7 @@ def test_the_same_rows_again_are_counted_again(first, tmp_path):
         (["--model", "deepfm", "--ignore", "price"], '--model: was "widedeep", now "deepfm"'),
         (["--optimizer", "adam"], '--optimizer: was "adagrad", now "adam"'),
         (["--label", "price"], "--label is price, but the earlier run has click"),
+        (["--eps", 0.1], "--eps: was null, now 0.1"),
         (["--init", "other"], "not both"),
     ],
 )
@@ -141,3 +142,35 @@ def test_init_says_what_it_leaves_out(command, first, tmp_path):
         "the optimiser starts afresh, and new ids stay unknown" in said
         and "unknown or rare ids in 300 rows: user" in said
     )
+
+
+def test_a_run_with_the_default_length_and_schedule_is_continued(tmp_path):
+    first = jl.train("ctr", train=day(tmp_path, 0), out=tmp_path / "first", hidden="4", patience=1)
+    second = jl.train("ctr", train=day(tmp_path, 1), continue_from=first, out=tmp_path / "second")
+    third = jl.train("ctr", train=day(tmp_path, 2), continue_from=second, out=tmp_path / "third", epochs=1)
+    assert second.finished and second.metrics["auc"] > 0.8 and third.finished
+
+
+def test_the_options_of_packing_hold_for_the_run_and_for_the_next(command, tmp_path):
+    options = ("--negative-rate", 0.1, "--min-count", 9, "--ignore", "price")
+    command("pack", "ctr", day(tmp_path, 0), "--out", tmp_path / "store", *options)
+    raw = jl.train(
+        "ctr", train=tmp_path / "0.csv", out=tmp_path / "raw", negative_rate=0.1, min_count=9, ignore="price", **SMALL
+    )
+    packed = jl.train("ctr", train=tmp_path / "store", out=tmp_path / "packed", **SMALL)
+    tuned = jl.train("ctr", train=tmp_path / "0.csv", out=tmp_path / "tuned", init=raw, steps=1, lr=1e-30)
+    for run in (packed, tuned):
+        assert run.settings["options"] == raw.settings["options"]
+        np.testing.assert_allclose(*(jl.load(each)(tmp_path / "0.csv")["score"] for each in (run, raw)))
+    command(
+        "train",
+        "ctr",
+        "--train",
+        day(tmp_path, 1),
+        "--continue-from",
+        packed.path,
+        "--out",
+        tmp_path / "next",
+        *options,
+    )
+    assert min(Features.load(tmp_path / "next").ids()["count"].to_pylist()) >= 9

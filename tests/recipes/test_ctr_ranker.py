@@ -222,3 +222,22 @@ def test_init_keeps_the_model_and_refuses_another_label(train):
     )
     with pytest.raises(jl.JaglineError, match="--label is buy, but .* has click"):
         train(frame, "other", init=first, label="buy", steps=1)
+
+
+def test_a_task_that_no_validation_row_has_leaves_the_others_to_pick_the_model(train, capsys):
+    frame = with_two_labels(300)[["time", "image", "click", "buy"]]
+    run = train(frame.assign(buy=frame["buy"].where(frame.index < 250)), label="click,buy", patience=1)
+    assert (
+        run.metrics["logloss"] == run.metrics["logloss_click"]
+        and "no validation row has buy" in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"model": "wide"}, "cannot use vectors"), ({"pooling": "sum"}, "only vectors"), ({"weight": "w"}, "weight of 0")],
+)
+def test_what_could_learn_nothing_is_refused(train, options, message):
+    frame = with_two_labels(100)[["image", "click"]].assign(w=0)
+    with pytest.raises(jl.JaglineError, match=message):
+        train(frame if "weight" in options else frame.drop(columns="w"), **options)

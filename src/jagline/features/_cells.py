@@ -1,6 +1,5 @@
 """One column of a chunk as a field's cells: numbers, vectors, or the text of ids."""
 
-from collections import ChainMap
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +12,7 @@ from jagline.formats import Chunk, as_ids
 from jagline.formats._numbers import parse_numbers
 from jagline.formats._strings import string_buffers
 
+_BETWEEN = "\x01"  # which no id holds
 LARGEST = float(np.finfo(np.float32).max)
 _TIME_SPELLINGS = (
     (r"^(.{10})T([0-9])", r"\1 \2"),
@@ -59,9 +59,10 @@ def _lists(chunk: Chunk, name: str, separator: str) -> pa.Array:
     if not pa.types.is_nested(chunk.columns[name].type):
         text = chunk.text(name)
         if pc.any(printed := pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))).as_py():
-            between = (pc.replace_substring_regex(text, gap, separator) for gap in (r"""['"][,\s]+['"]""", r"[,\s]+"))
-            joined = pc.if_else(pc.match_substring_regex(text, "['\"]"), *between)
-            chunk = replace(chunk, columns=ChainMap({name: pc.if_else(printed, joined, text)}, chunk.columns))  # type: ignore[arg-type]
+            gaps = (r"""['"][,\s]+['"]""", r"[,\s]+", r"[\s\pZ]+" if separator == " " else rf"\Q{separator}\E")
+            quoted, bare, plain = (pc.replace_substring_regex(text, gap, _BETWEEN) for gap in gaps)
+            marked = pc.if_else(printed, pc.if_else(pc.match_substring_regex(text, "['\"]"), quoted, bare), plain)
+            return replace(chunk, columns={name: marked}).lists(name, _BETWEEN)
     return chunk.lists(name, separator)
 
 

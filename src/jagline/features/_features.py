@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import tempfile
 from collections import Counter
@@ -19,6 +20,7 @@ import pyarrow.parquet as pq
 
 from jagline._errors import JaglineError, require_count
 from jagline._files import PathLike, checksum, explaining_os_errors
+from jagline._messages import say
 from jagline._python_options import built, refuse_unknown
 from jagline.features import _packing, _saving, _shifts
 from jagline.features._describing import describe
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
     from jagline.training.step._losses import Loss
 
 FOLDER = "features"  # in a store or a run
-_SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from", "columns", "min_count")
+_SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from", "columns", "options")
 _FOUND = ("rows", "profile", "changes")  # in the training rows
 _USUAL_BUCKETS = 50
 
@@ -93,9 +95,8 @@ class Features:
             forget_after: Free the rows of ids that this many calls in a row have not seen, this one included.
         """
         require_count("forget_after", forget_after)
-        options = FeatureOptions(
-            skip_bad_rows=self._settings["skip_bad_rows"], min_count=self._settings.get("min_count", 2)
-        )
+        kept = {name: self._settings.get(name) for name in ("skip_bad_rows", "negative_rate")}
+        options = FeatureOptions(**kept, min_count=self._settings.get("options", {}).get("min_count", 2))  # type: ignore[arg-type]
         source = _source(data, options=options)
         settings = {"grown": self._identity, "forget_after": forget_after}
         with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
@@ -252,6 +253,7 @@ class Features:
     def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
         options = FeatureOptions(**{each.name: getattr(source.options, each.name) for each in fields(FeatureOptions)})
         settings = {name: getattr(options, name) for name in _SETTINGS if hasattr(options, name)}
+        settings["options"] = json.loads(json.dumps(asdict(replace(options, feature_index=None))))
         scratch = _scratch()
         ids = Path(scratch.name, _saving.IDS)
         packed = _packing.fit_and_pack(source, options, out, ids, partial(_metadata, metadata, settings))
@@ -262,10 +264,16 @@ class Features:
     ) -> tuple[Features, Store]:
         earlier, scratch, changes = self._encoder, _scratch(), {"added": 0, "forgotten": 0}
         options = FeatureOptions(min_count=source.options.min_count, hash_buckets=earlier.hash_buckets)
-        settings = self._settings | {"valid_from": None, "test_from": None}
+        settings = self._settings | {
+            "valid_from": None,
+            "test_from": None,
+            "negative_rate": source.options.negative_rate,
+        }
 
         def settle(tally: Any, counter: Any) -> Encoder:
             if counter is None:
+                if forget_after:
+                    say("not used: --forget-after, since hashed ids share a fixed number of rows")
                 return earlier
             limits = {"min_count": options.min_count, "forget_after": forget_after}
             growth = Growth(earlier.vocabulary, self._ids, counter, earlier.fields_of, **limits)

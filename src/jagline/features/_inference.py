@@ -90,7 +90,7 @@ class _Table:
         first, flags = named(first), options._column_flags()
         chunks = chain([first], map(named, rest))
         keys = {flag: {column_key(first.find(name) or name) for name in names} for flag, names in flags.items()}
-        unread = keys["--ignore"]
+        unread = keys["--ignore"] - {column_key(first.find(options.time_column or "") or "")}
         if self._criteo and not options.label:
             unread = unread | (_CRITEO_FIELDS.keys() - set(chain(*keys.values())))
         self._samples = take_samples(chunks, unread)
@@ -141,10 +141,17 @@ class _Table:
             group=group,
             weight=weight,
             time=time,
-            time_format=next((each.time_format for each in fields if each.name == time), options.time_format),
+            time_format=self._time_format(time, fields),
             positions=self._positions,
             ignored=ignored,
         )
+
+    def _time_format(self, time: str | None, fields: list[Field]) -> str | None:
+        """The column that orders the rows may be no feature."""
+        own = [each for each in fields if each.name == time and each.kind == "time"]
+        if time is not None and not own:
+            own = time_fields(self._samples[column_key(time)], named=True, time_format=self._options.time_format)
+        return own[0].time_format if own else None
 
     def _named(self, name: str | None, flag: str) -> str | None:
         return self._header.require(name, remedy=f"Correct {flag}") if name else None
@@ -160,6 +167,8 @@ class _Table:
             flag: [self._named(name, flag) for name in names] for flag, names in self._options._column_flags().items()
         }
         named["--categorical"] += self._items.values()
+        for name in self._items.keys() & self._items.values():
+            raise JaglineError(f"--history takes the column of a history and that of its item, and {name!r} is both")
         flags: dict[str | None, str] = {}
         for flag, names in ({"--label": labels, "--weight": [weight] if weight else []} | named).items():
             for name in names:

@@ -6,6 +6,8 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline._errors import JaglineError
+from jagline._messages import say
 from jagline.features._samples import Sample, share
 from jagline.features._schema import Field
 from jagline.features._times import time_fields
@@ -46,9 +48,16 @@ def flagged_field(sample: Sample, flag: str, item: str | None = None) -> Field:
         return Field(sample.name, "numeric")
     if flag == "--categorical":
         return _category(sample)
-    separator = next((mark for mark in _SEPARATORS if _contain(sample.cells, mark)), "|")
+    separator = next((mark for mark in _SEPARATORS if _contain(sample.cells, mark)), "")
     if flag == "--vector":
-        return _vector(sample, separator)
+        if not len(sample.cells):
+            raise JaglineError(
+                f"{sample.name} is empty in the first rows, so its width is unknown; --ignore it instead"
+            )
+        return _vector(sample, separator or "|")
+    if not separator and not sample.holds_lists:
+        say(f"warning: no cell of {sample.name} in the first rows lists several ids, so later ones are split at '|'")
+    separator = separator or "|"
     kind = "history" if flag == "--history" else "multi-valued"
     return Field(sample.name, kind, separator, padding=_padding(sample, separator), item=item)  # type: ignore[arg-type]
 

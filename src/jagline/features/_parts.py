@@ -63,10 +63,8 @@ class Picker:
         if part.side == "test":
             return f"no row is as late as --test-from, {shown_moment(self._test_from)}; give an earlier time"
         if part.side == "valid" and part.valid_from:
-            end = " and before --test-from" if part.test_from else ""
-            return (
-                f"no row is as late as --valid-from, {shown_moment(self.valid_from or 0)},{end}; give an earlier time"
-            )
+            end = ", and before --test-from" if part.test_from else ""
+            return f"no row is as late as --valid-from, {shown_moment(self.valid_from or 0)}{end}; give an earlier time"
         if part.side == "train" and (first := part.valid_from or part.test_from):
             return f"no row is before {first}, so there is nothing to train on; give a later time"
         return f"{rows} rows are too few to hold some out for validation; give more, or pass --valid"

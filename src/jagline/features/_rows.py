@@ -34,6 +34,7 @@ from jagline.formats._raw_input import Source
 MISSING_KEY = 0
 PASSED_ON = ("label", "weight", "group", "time", "id", "by")
 BLOCK_BYTES = 8 << 20
+_LATE_KEY = "for a new model, name a key that the first rows lack with --categorical or --numeric"
 _Columns = dict[str, Any]
 
 
@@ -160,11 +161,11 @@ class RowReader:
         """One file's chunks. A JSON key is missing only if no row has it, so the verdict comes at the end."""
         file, missing, unknown = None, set(self._names), set()
         for chunk in chunks:
-            file = chunk.file
+            file, is_json = chunk.file, chunk.has_optional_keys
             missing = {name for name in missing if chunk.find(name) is None}
             unknown |= {name for name in chunk.columns if column_key(name) not in self._known}
             if not chunk.has_optional_keys and missing and (not source.scoring or len(missing) == len(self._names)):
-                chunk.require(min(missing), remedy="Add it, empty if need be, or train with --ignore")
+                chunk.require(min(missing), remedy="Add it, empty if need be, or start a new model with --ignore")
             yield chunk
         if file is None:
             return
@@ -172,7 +173,7 @@ class RowReader:
             raise JaglineError(f"{file} has none of the training columns, such as {self._names[0]!r}")
         by = column_key(getattr(source.options, "by", None) or "")
         unknown = {name for name in unknown if column_key(name) != by and not _is_index(name)}
-        remedy = "" if source.scoring else "name a JSON key that the first rows lack with --categorical or --numeric"
+        remedy = "" if source.scoring or not is_json else _LATE_KEY
         source.check_columns(file, missing=missing, unknown=unknown, remedy=remedy)
 
     def _passed_on(self, chunk: Chunk, source: Source) -> _Columns:
@@ -181,8 +182,10 @@ class RowReader:
             columns["label"] = self._label_column(chunk)
             if schema.weight and (not source.scoring or chunk.find(schema.weight) or chunk.has_optional_keys):
                 columns["weight"] = _weights(chunk, _needed(chunk, schema.weight, "It was named by --weight"))
-            if schema.time and not source.scoring:
-                columns["time"] = self._time(chunk)
+            elif schema.weight:
+                source.check_columns(chunk.file, missing=[schema.weight])
+        if schema.time and (source.part or (source.labelled and not source.scoring)):
+            columns["time"] = self._time(chunk)
         if schema.group:
             remedy = "It was named by --group"
             name = _needed(chunk, schema.group, remedy) if source.labelled else _present(chunk, schema.group)

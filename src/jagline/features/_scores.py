@@ -27,7 +27,7 @@ def binary_loss(logits: Tensor, batch: Mapping[str, Any]) -> Loss:
 
 
 def binary_scores(logits: Tensor, columns: Mapping[str, Any], names: Sequence[str]) -> dict[str, float]:
-    """With several labels, the means over them come first, and then each one's own, as in `auc_click`."""
+    """With several labels, the means over those that have a score come first; then each one's, as in `auc_click`."""
     labels = columns["label"]
     weights = _weights(labels, columns["weight"] if "weight" in list(columns) else None)
     groups = np.asarray(columns["group"]) if "group" in list(columns) else None
@@ -35,9 +35,14 @@ def binary_scores(logits: Tensor, columns: Mapping[str, Any], names: Sequence[st
     each = [_of_one_label(groups, *arrays) for arrays in zip(*by_label, strict=True)]
     if len(each) == 1:
         return each[0]
-    means = {metric: float(np.mean([scores[metric] for scores in each])) for metric in each[0]}
+    means = {metric: _mean([scores[metric] for scores in each]) for metric in each[0]}
     own = {f"{metric}_{name}": scores[metric] for name, scores in zip(names, each, strict=True) for metric in scores}
     return means | own
+
+
+def _mean(scores: list[float]) -> float:
+    known = [score for score in scores if not math.isnan(score)]
+    return sum(known) / len(known) if known else math.nan
 
 
 def _weights(labels: Tensor, weights: Tensor | None) -> Tensor:

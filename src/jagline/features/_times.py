@@ -7,17 +7,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline._errors import JaglineError
+from jagline._messages import say
 from jagline.features._samples import Sample, share
 from jagline.features._schema import Field, Kind
-from jagline.formats import Chunk, column_key, read_times
+from jagline.formats import Chunk, as_ids, column_key, read_times
 from jagline.formats._times import seconds_of_dates
 
-_NAME_OF_TIME = re.compile(r".*(time|timestamp|date|createdat)(s|sec|ms|us|ns|utc)?|ts|dt|ds|day|hour")
+_NAME_OF_TIME = re.compile(r".*(time|timestamp|date|createdat)(s|sec|ms|us|ns|utc)?|ts|dt|ds|day|hour|created")
+_ENDING_OF_TIME = re.compile(r".*([_ -](?i:ts|dt|at)|[a-z](Ts|Dt|At))")
+_PLAIN_DATE = (
+    r"^[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}|^[0-9]{2}\.[0-9]{2}\.[0-9]{4}|^([0-9]+ \pL{3}|\pL{3} [0-9]+,) [0-9]{4}"
+)
+_DAY_AND_MONTH = r"^[0-9]{1,2}[-/][0-9]{1,2}[-/][0-9]{4}"
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 # Names of the time at which the row itself happened, unlike `signup_date`, in order of preference.
 _NAME_OF_ORDER = [
     re.compile(r"(event|click|impression|log|request|unix|server)?(timestamp|time|datetime|ts)(s|sec|ms|us|ns|utc)?"),
-    re.compile(r"createdat|hour"),
-    re.compile(r"(event|click|impression|log)?(date|day)|dt|ds"),
+    re.compile(r"(created|logged)(at)?|hour"),
+    re.compile(r"(event|click|impression|log)?(date|day|dt|ds)"),
 ]
 _DIGIT_FORMATS = {8: ("%Y%m%d", "%y%m%d%H"), 10: ("%Y%m%d%H",), 12: ("%Y%m%d%H%M",), 14: ("%Y%m%d%H%M%S",)}
 _EARLIEST, _LATEST = 631_152_000, 2_524_608_000  # the years 1990 and 2050
@@ -33,16 +40,20 @@ def time_fields(sample: Sample, *, named: bool = False, time_format: str | None 
     Args:
         named: The user says that it does. It may then hold any numbers that order the rows.
     """
-    cells = sample.distinct[:1000]
+    cells = as_ids(sample.distinct[:1000])
+    if time_format is None and share(cells, _DAY_AND_MONTH) > 0.9:
+        time_format = _day_and_month_format(sample.name, cells)
+        if time_format is None and not named:
+            return []
     if time_format is None and sample.mostly_numbers:
-        if not (named or _NAME_OF_TIME.fullmatch(column_key(sample.name))):
+        if not (named or _NAME_OF_TIME.fullmatch(column_key(sample.name)) or _ENDING_OF_TIME.fullmatch(sample.name)):
             return []
         digits = cells.filter(pc.match_substring_regex(cells, r"^[0-9]+(\.[0-9]*)?$"))
         time_format = _digit_format(digits)
         seconds = seconds_of_dates(digits, time_format) if time_format else in_seconds(digits.cast("f8").to_numpy())
         if not _are_recent(seconds):
             return [Field(sample.name, "time")] if named else []
-    elif named or share(cells, r"^[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}|^[0-9]{2}\.[0-9]{2}\.[0-9]{4}") > 0.9:
+    elif named or time_format or share(cells, _PLAIN_DATE) > 0.9:
         seconds = seconds_of_dates(cells, time_format)
         if not named and np.isnan(seconds).mean() > 0.1:
             return []
@@ -85,6 +96,20 @@ def shown_moment(seconds: float) -> str:
     if seconds < _EARLIEST:
         return f"{seconds:g}"
     return str(np.datetime64(int(seconds), "s")).replace("T", " ").removesuffix(" 00:00:00")
+
+
+def _day_and_month_format(name: str, cells: pa.Array) -> str | None:
+    """For dates such as 05/20/2024, if only one order of day and month fits them."""
+    mark = "/" if "/" in cells[0].as_py() else "-"
+    formats = (mark.join([*order, "%Y"]) + clock for order in (("%d", "%m"), ("%m", "%d")) for clock in _CLOCKS)
+    fitting = [each for each in formats if np.isfinite(seconds_of_dates(cells, each)).all()]
+    if len(fitting) == 1:
+        return fitting[0]
+    say(
+        f"warning: {name} holds dates whose format cannot be told, so they are not read as times. Name it, as in "
+        f"--time-column {name} --time-format '{fitting[0] if fitting else '%d/%m/%Y'}'"
+    )
+    return None
 
 
 def _digit_format(cells: pa.Array) -> str | None:

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from jagline._errors import JaglineError
-from jagline._messages import say
+from jagline._messages import say_once
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._memory import MemoryRows
 from jagline.formats._sources import input_files
@@ -136,7 +136,7 @@ class Source:
             return
         self._warned.add(kind)
         if self.rows is None:
-            say(f"warning: {message}")
+            say_once(f"warning: {message}", topic=kind)
         else:  # a service prints nothing of its own, and Python's warnings can be filtered or logged
             warnings.warn(message, stacklevel=2)
 

@@ -53,6 +53,8 @@ def seconds_of_dates(dates: pa.Array, time_format: str | None) -> np.ndarray:
 
 
 def parse_date(text: str, time_format: str | None) -> float:
+    if time_format and "." not in time_format:  # pandas writes 20240520.0 once a date of the column is missing
+        text = text.removesuffix(".0")
     for pattern in [time_format] if time_format else [None, *_PLAIN_DATES]:
         with suppress(ValueError):
             moment = datetime.strptime(text, pattern) if pattern else datetime.fromisoformat(text)

@@ -10,9 +10,6 @@ import jagline as jl
 from jagline._messages import say
 from jagline.recipes._options import Training, alternatives_to, flag
 
-# These decide what the optimiser's state means. The other training options may change from run to run.
-_FIXED_TRAINING = ("optimizer",)
-
 
 def inherited_options(options: Any, given: Collection[str], earlier: jl.Run) -> Any:
     """A recipe's options. A field's metadata can say `{"continued": "own"}`, for one that each run sets for itself,
@@ -37,13 +34,15 @@ def inherited_options(options: Any, given: Collection[str], earlier: jl.Run) -> 
 
 
 def inherited_training(chosen: Training, earlier: jl.Run) -> Training:
+    """All may change but the optimiser, and whether there is an --eps, which decides ctr's parameter groups."""
     was = Training(**earlier.settings.get("training") or _training_of_version_1(earlier))
     changed = [
         (name, before, value)
         for name, value in asdict(chosen).items()
         if value is not None and (before := getattr(was, name)) is not None and _spelled(value) != _spelled(before)
     ]
-    _refuse([change for change in changed if change[0] in _FIXED_TRAINING], earlier)
+    _refuse([change for change in changed if change[0] == "optimizer"], earlier)
+    _refuse([("eps", None, chosen.eps)] if chosen.eps is not None and was.eps is None else [], earlier)
     if changed:
         say(f"changed from the earlier run: {', '.join(f'{flag(name)} {old} to {new}' for name, old, new in changed)}")
     return chosen._over(was)

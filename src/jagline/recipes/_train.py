@@ -72,6 +72,10 @@ class Request:
         return {"model": named} if is_class else {}
 
     @property
+    def needs_validation(self) -> bool:
+        return self.open_ended or self.training.patience is not None or self.training.schedule == "plateau"
+
+    @property
     def open_ended(self) -> bool:
         return self.training.epochs is None and self.training.steps is None
 
@@ -153,9 +157,10 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
     settings: dict[str, Any] = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
     if request.files.columns:
         settings["columns"] = request.files.columns
+    if running.forget_after is not None:
+        settings["forget_after"] = running.forget_after
     if resumed is None:  # which has these already, and may be lengthened
         settings["training"] = training_to_record(request.training, settled_training(request, setup))
-        settings |= {"forget_after": running.forget_after} if running.forget_after else {}
         if request.continued is not None:
             settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
@@ -250,7 +255,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         valid=request.valid,
         test=request.test,
         training=request.training,
-        hold_out=request.open_ended and not request.valid,
+        hold_out=request.needs_validation and not request.valid,
         init=None if running.init is None else jl.Run(running.init),
         resumed=resumed,
         continued=request.continued,

@@ -1,9 +1,10 @@
 """`train`: the command as a Python call."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jagline._errors import JaglineError
 from jagline._files import PathLike
 from jagline._ownership import guarding_inputs
 from jagline._python_options import built, refuse_unknown
@@ -64,5 +65,9 @@ def train(
 
 
 def _listed(paths: Paths) -> list[str]:
-    given = [paths] if isinstance(paths, (str, os.PathLike, Store)) else paths
+    given: Any = list(paths) if isinstance(paths, (list, tuple, set, Iterator)) else [paths]
+    if not all(isinstance(path, (str, os.PathLike, Store)) for path in given):
+        raise JaglineError(
+            f"train takes files or stores, not a {type(paths).__name__}; save the rows, as Parquet or CSV"
+        )
     return [str(path.url or path.path) if isinstance(path, Store) else os.fspath(path) for path in given]

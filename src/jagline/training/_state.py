@@ -92,7 +92,8 @@ class TrainState:
         job, parts = self.job, checkpoint.parts()
         if "trainable" in parts:
             set_trainable(job.model, job.optimizer, parts["trainable"])
-        self.rates.load_state_dict(parts.get("rates", {}))  # first, since a scheduler may then set the rates
+        if "rates" in parts:  # first, since a scheduler may then set the rates
+            self.rates.load_state_dict(parts["rates"])
         checkpoint.restore(job.model, job.optimizer, self.tables)
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)

@@ -125,7 +125,22 @@ class FeaturePreprocessor(Preprocessor):
         names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label")]
         if given := [flag(name) for name in names if getattr(options, name) != getattr(FeatureOptions, name)]:
             say(f"not used: {', '.join(given)}. The columns and the vocabulary are those of {owner.url or owner.path}")
+        settings = loaded.features._settings
+        if options.negative_rate is not None:
+            settings["negative_rate"] = options.negative_rate
+        elif rate := settings.get("negative_rate"):
+            say(f"--negative-rate is {rate}, as in {owner.url or owner.path}; for a log that is whole, pass 1")
         return loaded
+
+    def as_fitted(self, options: Any) -> Any:
+        """The options, with those that the features were fitted with, perhaps for a store or an earlier run."""
+        settings = self.features._settings
+        fitted = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in settings.get("options", {}).items()
+            if name not in (*_USE_OF_ROWS, "feature_index")
+        }
+        return replace(options, **fitted, negative_rate=settings.get("negative_rate") or options.negative_rate)
 
     @property
     def fingerprint(self) -> str:
@@ -149,6 +164,10 @@ class FeaturePreprocessor(Preprocessor):
         usual = super().depends_on(source)
         return usual._replace(settings=[VERSION, usual.settings, getattr(source.options, "by", None)])
 
+    def encoding_depends_on(self, source: Source) -> Dependencies:
+        usual = self.depends_on(source)
+        return usual._replace(settings=[usual.settings, self.features._settings["skip_bad_rows"]])
+
     def describe(self, store: jl.Store) -> str:
         return self.features.describe()
 
@@ -171,7 +190,11 @@ class FeaturePreprocessor(Preprocessor):
 
     def _check_label(self, options: Any, owner: object) -> None:
         given, own = [name.strip() for name in (options.label or "").split(",")], self.features.labels
-        is_position = all(name.startswith("column_") for name in given)
+        # In a file with a header, a position cannot be checked without that file. It may be given again, though.
+        fitted = self.features._settings.get(
+            "options", {"label": None if self.features._schema.positions else options.label}
+        )
+        is_position = all(name.startswith("column_") for name in given) and options.label == fitted["label"]
         if options.label and not is_position and list(map(column_key, given)) != list(map(column_key, own)):
             raise jl.JaglineError(
                 f"--label is {options.label}, but {owner} has {','.join(own)}, and its columns are the ones that are "

@@ -104,7 +104,9 @@ class RawFeatures:
         if field.kind in ("numeric", "categorical"):
             values = graph.input(Port(field.name, "float64", ("rows",), "A number. NaN is missing."))
             return _clipped(graph, values, LARGEST)
-        meaning = "A time, in seconds since 1970 (or milli-, micro- or nanoseconds). NaN is missing."
+        meaning = (
+            "A time, in seconds since 1970 (or milli-, micro- or nanoseconds), and not as 20240520. NaN is missing."
+        )
         times = graph.input(Port(field.name, "float64", ("rows",), meaning))
         scale: Any = 1.0
         for least, unit in reversed(UNITS.items()):

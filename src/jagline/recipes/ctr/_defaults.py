@@ -5,8 +5,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 import jagline as jl
-from jagline.features import FeatureOptions, Features
-from jagline.recipes import Data, Training
+from jagline.features import FeatureOptions, Features, Layout
+from jagline.recipes import Data, Training, say
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import Options
 
@@ -42,7 +42,19 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
     unset = [name for name, value in vars(options).items() if value is None and name in _open_options(data)]
     if data.init and not data.resumed and options.model is None:
         unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
-    return replace(options, **{name: defaults[name] for name in unset if name in defaults})
+    options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
+    _check(options, features.layout)
+    return options
+
+
+def _check(options: Options, layout: Layout) -> None:
+    if options.model == "wide" and layout.fields > layout.indexed_fields:
+        raise jl.JaglineError("--model wide cannot use vectors or histories; name another model, or --ignore them")
+    if options.pooling != "field" and not layout.indexed_fields:
+        raise jl.JaglineError("--pooling pools ids and buckets, and these rows have only vectors; leave it out")
+    for name, model in {"experts": "mmoe", "cross_layers": "dcnv2", "combine": "widedeep"}.items():
+        if options.model != model and getattr(options, name) != getattr(Options, name):
+            say(f"not used: --{name.replace('_', '-')}, which is for --model {model}")
 
 
 _MODEL_OPTIONS = [each.name for each in fields(Options) if not hasattr(FeatureOptions, each.name)]

@@ -21,6 +21,7 @@ from jagline.recipes.ctr._serving import score_names
 
 _FIELDS_SHOWN = 6
 _IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5
+_MOST_LABELS = 1 << 20
 _ALIKE = 1e-4  # the range of logits that tell no rows apart
 
 
@@ -45,7 +46,7 @@ class ClickTask(Task):
     def setup(self, splits: Splits, data: Data) -> Setup:
         features, rows, chosen = self.features, len(splits.train), data.training
         self._revision = _defaults.revision_of(data.earlier)
-        self.options = options = _defaults.settled(self.options, features, rows, data)
+        self.options = options = _defaults.settled(self.preprocessor.as_fitted(self.options), features, rows, data)
         defaults = _defaults.training_defaults(rows, self._revision, chosen, validated=splits.valid is not None)
         batch_size = chosen.batch_size or defaults.batch_size or 1
         # A checkpoint replaces the first weights, and reading a remote store's labels means downloading all of it.
@@ -100,6 +101,11 @@ class ClickTask(Task):
         scores = outputs.double().sigmoid().reshape(len(outputs), -1).T.contiguous().numpy()
         return dict(zip(self._score_names, scores, strict=True))
 
+    def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
+        if self.scoring.by is not None or self.scoring.importance:
+            say("not used: --by and --importance, which are options of eval")
+        return super().predictions(scorer, encoded)
+
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         result, store = super().evaluate(scorer, encoded), encoded.store
         if self.scoring.by is not None:
@@ -147,10 +153,11 @@ class ClickTask(Task):
             return []
         if self._revision == 1 and data.resumed:
             return ["auc", "logloss", *(["gauc"] if "group" in valid.schema else [])]
-        labels = jl.take(valid, range(len(valid)), columns=["label"])["label"].view(len(valid), -1).T
-        for name, own in zip(self.features.labels, labels, strict=True):
+        for name, labels, weights in zip(self.features.labels, *_labels_and_weights(valid, "validation"), strict=True):
+            own = labels[weights > 0]
             if not ((own > 0).any() and (own < 1).any()):
-                say(f"warning: every validation row has the same {name}, so it has no AUC; give rows of both classes")
+                cause = f"every validation row has the same {name}" if len(own) else f"no validation row has {name}"
+                say(f"warning: {cause}, so it has no AUC; give rows of both classes")
         return [partial(_log_loss_first, self.features.metrics)]
 
 
@@ -169,13 +176,20 @@ def _positive_rates(store: jl.Store) -> np.ndarray:
     counts = store.metadata.get("counts", {})
     if counts.get("rows") == len(store) and counts["clicks"] and "weight" not in store.schema:
         return np.array([(counts["clicks"] + 1) / (len(store) + 2)])
-    columns = jl.take(
-        store, range(min(len(store), 1 << 20)), columns=[n for n in ("label", "weight") if n in store.schema]
-    )
-    labels = columns["label"].view(len(columns["label"]), -1).double()
-    weights = ~labels.isnan() * (columns["weight"][:, None].double() if "weight" in columns else 1.0)
-    weights = weights / weights.mean().clamp(min=1e-30)
-    return (((labels.nan_to_num() * weights).sum(0) + 1) / (weights.sum(0) + 2)).numpy()
+    labels, weights = _labels_and_weights(store, "training")
+    weights = weights / weights.mean()
+    return (((labels * weights).sum(1) + 1) / (weights.sum(1) + 2)).numpy()
+
+
+def _labels_and_weights(store: jl.Store, use: str) -> tuple[Tensor, Tensor]:
+    """Of up to a million rows from all over, each as [labels, rows]. A missing label has no weight."""
+    rows = range(0, len(store), math.ceil(len(store) / _MOST_LABELS))
+    columns = jl.take(store, rows, columns=[name for name in ("label", "weight") if name in store.schema])
+    labels = columns["label"].view(len(rows), -1).double().T
+    weights = ~labels.isnan() * columns.get("weight", torch.ones(len(rows))).double()
+    if not weights.any():
+        raise jl.JaglineError(f"the {use} rows all have a weight of 0; check the column of --weight")
+    return labels.nan_to_num(), weights
 
 
 def _warn_if_alike(run: jl.Run, model: ClickModel, store: jl.Store) -> None:
