@@ -184,7 +184,7 @@ def test_a_pooled_mean_learns_with_every_seed(real_data, tmp_path, pooling):
 
 def test_the_bars_settings_train(command, tmp_path):
     job = ("--train", criteo_like(tmp_path / "log.tsv", 300), "--out", tmp_path / "run", "--hidden", 8)
-    command("train", "ctr", *job, "--config", "bars")
+    assert "highest validation auc" in command("train", "ctr", *job, "--config", "bars").err
     assert jl.Run(tmp_path / "run").settings["options"]["embedding_l2"] == 0.05
 
 

@@ -107,6 +107,8 @@ class Training:
     """Rows in a validation batch."""
     patience: int | None = None
     """Stop after this many validations without a gain, even before --epochs or --steps."""
+    best: str | None = None
+    """The validation score, such as auc, that picks the kept model and that --patience follows."""
 
     def __post_init__(self) -> None:
         for first, second in _ALTERNATIVES:

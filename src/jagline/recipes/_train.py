@@ -292,6 +292,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
             every_epochs=training.valid_every_epochs,
             batch_size=training.valid_batch_size,
             patience=training.patience,
+            best=training.best,
             at_start=running.valid_at_start,
             write_predictions=running.write_predictions,
         ),
