@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jagline.runs._run import Run
 
 _GROUP = "jagline.recipes"
-_OWN = ("bertsum", "classify", "ctr", "din", "narrative")
+_OWN = ("bertsum", "classify", "ctr", "din", "narrative", "sasrec")
 
 
 def recipe_names() -> list[str]:

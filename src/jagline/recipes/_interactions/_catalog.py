@@ -1,5 +1,6 @@
-"""The items of a data set, numbered in the order of their ids, and their rows in a model's tables."""
+"""The items of a data set, numbered at first in the order of their ids, and their rows in a model's tables."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,8 @@ from jagline.recipes._interactions._history_cells import marks_outside
 from jagline.recipes._interactions._lists import Lists, arrow_lists, lengths_of
 
 UNKNOWN = 0  # the row of the item tables that stands for every other item
-_VERSION = 1
-_LEAST_PENDING = 1 << 18
+_VERSION, GROWN_VERSION = 1, 2  # a vocabulary that has grown lists the order of its categories
+_LEAST_PENDING, _VECTORS_AT_ONCE = 1 << 18, 1 << 16
 
 
 def stamp(**metadata: Any) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def open_store(path: Path) -> jl.Store:
     if not path.is_dir():
         raise jl.JaglineError(f"{path.parent} has no {path.name} folder, so it is not a whole store or run")
     store = jl.Store(path)
-    require_version(path, "interactions", store.metadata["version"], _VERSION)
+    require_version(path, "interactions", store.metadata["version"], GROWN_VERSION)
     return store
 
 
@@ -48,11 +49,15 @@ class Catalog:
 
     @cached_property
     def ids(self) -> pa.Array:
-        return self._column("id", pa.string())
+        return self.column("id", pa.string())
 
     @cached_property
     def categories(self) -> pa.Array:
-        return self._column("categories", pa.list_(pa.string()))
+        return self.column("categories", pa.list_(pa.string()))
+
+    @property
+    def table(self) -> pa.Table:
+        return pa.table({"id": self.ids, "categories": self.categories})
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -60,7 +65,9 @@ class Catalog:
 
     @cached_property
     def category_names(self) -> pa.Array:
-        return pc.unique(self.categories.flatten()).sort()
+        """In the order of a model's table."""
+        listed = self.store.metadata.get("category_names")
+        return pc.unique(self.categories.flatten()).sort() if listed is None else pa.array(listed, pa.string())
 
     @cached_property
     def category_rows(self) -> Lists:
@@ -70,6 +77,13 @@ class Catalog:
     @cached_property
     def history_marks(self) -> str:
         return marks_outside(self.ids)
+
+    def with_vectors(self, vectors_of: Callable[[np.ndarray], np.ndarray]) -> Iterator[dict[str, Any]]:
+        """For `--vectors`: batches of ids, with what `vectors_of` gives for their numbers."""
+        for start in range(0, len(self), _VECTORS_AT_ONCE):
+            vectors = vectors_of(np.arange(start, min(start + _VECTORS_AT_ONCE, len(self))))
+            column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+            yield {"id": self.ids.slice(start, len(vectors)), "vector": column}
 
     def numbers_of(self, keys: np.ndarray) -> np.ndarray:
         """int32, with -1 for an item that is not here."""
@@ -90,7 +104,7 @@ class Catalog:
         owners = np.repeat(np.flatnonzero(numbers >= 0), lengths_of(categories))
         return pa.table({"item": ids.take(owners), "category": categories.flatten()})
 
-    def _column(self, name: str, kind: pa.DataType) -> pa.Array:
+    def column(self, name: str, kind: pa.DataType) -> pa.Array:
         return pa.chunked_array([batch[name].cast(kind) for batch in self.store.batches([name])], kind).combine_chunks()
 
     @cached_property

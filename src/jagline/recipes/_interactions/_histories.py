@@ -5,7 +5,8 @@ prefix). Labelled rows also have `item`, `label` and `group`; otherwise the targ
 
     rows/                  rows/histories/                  rows/histories/items/
     history, position      items, and for a log also        id, categories
-                           user (a hash) and passed
+                           user (a hash), passed and
+                           perhaps times
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -89,11 +90,11 @@ class Rows:
         assert isinstance(store, jl.Store)
         return cls(open_store(store.path), Histories.open(store.path / HISTORIES))
 
-    def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], *, held: int = 0) -> "Rows":
-        """Other rows over the same histories. `what` and `held` must decide them."""
+    def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], **metadata: Any) -> "Rows":
+        """Other rows over the same histories. `what` and the further `metadata` must decide them."""
         if isinstance(self.store, RowsInMemory):
             return Rows(RowsInMemory(batches(), self.histories), self.histories)
-        store = derived(self.store, what, batches, metadata={"held": held}, beside=[HISTORIES])
+        store = derived(self.store, what, batches, metadata={"held": 0} | metadata, beside=[HISTORIES])
         return Rows(store, self.histories)
 
     def without_last(self, held: int) -> "Rows":
@@ -109,6 +110,17 @@ class Rows:
     def held(self) -> int:
         """How many of each user's last items these rows leave for validation and testing."""
         return self.store.metadata.get("held", 0)
+
+
+@dataclass(frozen=True)
+class FitTransform:
+    """Validation rows may refer to other histories than training rows do, so each has its own transform."""
+
+    train: Callable[..., Any]
+    valid: Callable[..., Any] | None
+
+    def __call__(self, batch: dict[str, Any], ctx: "jl.Context") -> dict[str, Any]:
+        return (self.train if ctx.training or self.valid is None else self.valid)(batch, ctx)
 
 
 def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:

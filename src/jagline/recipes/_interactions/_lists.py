@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+import jagline as jl
+
 
 @dataclass(frozen=True)
 class Lists:
@@ -33,7 +35,7 @@ class Lists:
     def row_ids(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), self.lengths)
 
-    def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> "Lists":
+    def take(self, rows: Any, lengths: np.ndarray | None = None) -> "Lists":
         """These rows, whole or cut to their first `lengths` values."""
         lengths = self.lengths[rows] if lengths is None else lengths
         return Lists(self.values[np.repeat(self.starts[rows], lengths) + positions_in(lengths)], lengths)
@@ -48,6 +50,21 @@ class Lists:
         padded = np.full((len(self), max(1, self.lengths.max(initial=0)), *self.values.shape[1:]), fill, np.int64)
         padded[self.row_ids, positions_in(self.lengths)] = self.values
         return padded
+
+    def latest(self, most: int) -> "Lists":
+        """Each row's last values."""
+        lengths = np.minimum(self.lengths, most)
+        starts = self.starts + self.lengths - lengths
+        return Lists(self.values[np.repeat(starts, lengths) + positions_in(lengths)], lengths)
+
+    def filter(self, mask: np.ndarray) -> "Lists":
+        """The values for which `mask` is true."""
+        return Lists(self.values[mask], np.bincount(self.row_ids[mask], minlength=len(self)))
+
+    def to_ragged(self) -> "jl.Ragged":
+        import torch  # here, so that packing needs no torch
+
+        return jl.Ragged(torch.from_numpy(self.values), torch.from_numpy(np.append(self.starts, len(self.values))))
 
     def to_arrow(self) -> pa.Array:
         return arrow_lists(pa.array(self.values), self.lengths)

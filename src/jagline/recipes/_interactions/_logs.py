@@ -30,14 +30,17 @@ class EventReader:
         self.timed: bool | None = None
 
     def from_part(self, part: Part) -> np.ndarray:
-        return self._from_log(part.columns) if part.kind == "log" else self._from_sequences(part.columns)
+        readers = {"log": self._from_log, "sequences": self._from_sequences, "rows": self._from_rows}
+        return readers[part.kind](part.columns)
 
     def from_store(self, histories: Histories) -> Iterator[np.ndarray]:
-        keys = self._collector.add_all(histories.catalog)
+        keys, timed = self._collector.add_all(histories.catalog), "times" in histories.store.schema
+        self._note_timing(str(histories.store.path.parent), timed=timed)
         for batch in in_parts(histories.store):
-            for column in ("items", "passed"):
+            for column, wanted in (("items", True), ("passed", False)):
                 lists = Lists.from_arrow(batch[column])
-                yield self._events(batch["user"].to_numpy()[lists.row_ids], keys[lists.values], column == "items")
+                seconds = Lists.from_arrow(batch["times"]).values if timed and wanted else None
+                yield self._events(batch["user"].to_numpy()[lists.row_ids], keys[lists.values], wanted, seconds)
 
     def _from_log(self, columns: Columns) -> np.ndarray:
         chunk, inputs = columns.chunk, columns.inputs
@@ -77,6 +80,18 @@ class EventReader:
         users = np.repeat(users[chunk.usable], lengths_of(lists))
         return self._events(users, self._collector.keys_of(lists.flatten()), True)
 
+    def _from_rows(self, columns: Columns) -> np.ndarray:
+        """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
+        chunk = columns.chunk
+        self._note_timing(chunk.file, timed=False)
+        lists, items = id_lists(chunk, columns.require("history")), columns.items(columns.require("item"), self._source)
+        label = columns.find("label")
+        kept = (chunk.labels(label) > 0 if label else True) & chunk.usable
+        lists = without_padding(lists.filter(kept), columns.inputs.padding, self._source)
+        users = hash_integers(chunk.lines[kept] + (self._read << 20))
+        keys = self._collector.keys_of(pa.concat_arrays([lists.flatten(), items.filter(kept)]))
+        return self._events(np.append(np.repeat(users, lengths_of(lists)), users), keys, True)
+
     def _note_timing(self, file: str, *, timed: bool) -> None:
         if self.timed not in (None, timed):
             raise jl.JaglineError(
@@ -97,8 +112,8 @@ class EventReader:
 class HistoryMaker:
     """Orders each user's events, and counts the interactions that are `tied` with another of their user's."""
 
-    def __init__(self, catalog: Catalog, ties: Ties) -> None:
-        self._catalog, self._ties = catalog, ties
+    def __init__(self, catalog: Catalog, ties: Ties, *, with_times: bool = False) -> None:
+        self._catalog, self._ties, self._with_times = catalog, ties, with_times
         self.tied = 0
 
     def histories(self, events: np.ndarray) -> pa.RecordBatch:
@@ -108,11 +123,13 @@ class HistoryMaker:
         new_time = is_first(events["user"][wanted], events["time"][wanted])
         self.tied += int((~new_time | ~np.roll(new_time, -1)).sum())
         owners = np.cumsum(first) - 1
-        lists = {
-            name: Lists(items[mask], np.bincount(owners[mask], minlength=owners[-1] + 1)).to_arrow()
-            for name, mask in (("items", wanted), ("passed", ~wanted))
-        }
-        return pa.record_batch({"user": events["user"][first]} | lists)
+        whole = Lists(items, np.bincount(owners))
+        lists = {"items": whole.filter(wanted), "passed": whole.filter(~wanted)}
+        if self._with_times:
+            lists["times"] = Lists(events["time"][wanted], lists["items"].lengths)
+        return pa.record_batch(
+            {"user": events["user"][first]} | {name: each.to_arrow() for name, each in lists.items()}
+        )
 
     def _in_order(self, events: np.ndarray) -> np.ndarray:
         # By default ties go by a hash: a file's order changes with a shuffle, and the order of ids could be learnt.

@@ -1,6 +1,6 @@
 """The options that say how interactions are read, in training and in scoring."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +8,7 @@ from jagline import recipes
 
 Format = Literal["auto", "log", "sequences", "paddle"]
 Ties = Literal["hash", "file"]
+OWN, FREE = {"continued": "own"}, {"continued": "free"}  # a continued run sets these for itself, or may change them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class Inputs(recipes.OptionSet):
     """Each item's categories: a JSON map, a table such as movies.csv, or Amazon metadata."""
     categories: Literal["all", "last"] = "all"
     """Use all the categories that are listed for an item, or the last alone."""
-    format: Format = "auto"
+    format: Format = field(default="auto", metadata=FREE)
     """What a file without a header holds. By default it is recognised from the content."""
     user_column: str | None = None
     """The column of users, if it has no usual name. A position, such as column_1, names a column too."""
@@ -40,7 +41,7 @@ class Inputs(recipes.OptionSet):
     """Leave interactions with a lower rating out of histories and targets. By default all count."""
     padding: str | None = None
     """An id, such as 0, that only fills histories up to one length. It is left out of them."""
-    skip_bad_rows: bool = False
+    skip_bad_rows: bool = field(default=False, metadata=OWN)
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
 
 

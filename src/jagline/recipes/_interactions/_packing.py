@@ -75,13 +75,14 @@ class _Packer:
         return bool(logs)
 
     def _pack_log(self, parts: Iterator[Part], kind: Kind | None) -> Iterator[pa.RecordBatch]:
-        reader, name, ties = EventReader(self._collector, self._source), self._source.name, self._reading.inputs.ties
+        reader, name = EventReader(self._collector, self._source), self._source.name
+        ties = "file" if self._stores else self._reading.inputs.ties  # a store's order is settled
         stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             by_user = EventsByUser(file)
             for events in chain(stored, map(reader.from_part, parts)):
                 by_user.add(events)
-            maker = HistoryMaker(self._write_catalog(), ties)
+            maker = HistoryMaker(self._write_catalog(), ties, with_times=self._reading.next_item and bool(reader.timed))
             histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
         if kind == "log" and not reader.timed:
             say(f"{name} has no column of times (see --time-column), so its rows count as oldest first")
@@ -107,7 +108,7 @@ class _Packer:
         collector, like, inputs, name = self._collector, self._reading.like, self._reading.inputs, self._source.name
         if not len(collector) and like is None:
             raise jl.JaglineError(f"{name} holds no items")
-        if like is not None:
+        if like is not None and (self._source.labelled or not len(collector)):
             collector.keys_of(like.ids)
         if self._reading.users is not None:
             collector.describe_as(self._reading.users.catalog)

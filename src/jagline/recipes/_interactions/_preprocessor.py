@@ -6,11 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import pyarrow as pa
+
 import jagline as jl
 from jagline.formats import input_files
 from jagline.recipes import Data, Dependencies, MemoryStore, Preprocessor, Source, say
-from jagline.recipes._interactions._catalog import Catalog, stamp
+from jagline.recipes._interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.recipes._interactions._columns import is_position
+from jagline.recipes._interactions._growing import write_grown
 from jagline.recipes._interactions._histories import HISTORIES, ITEMS, Histories, Rows
 from jagline.recipes._interactions._in_memory import listed_items, rows_in_memory
 from jagline.recipes._interactions._options import Inputs
@@ -18,6 +21,14 @@ from jagline.recipes._interactions._packing import APPLIED_IN_PACKING, write_row
 from jagline.recipes._interactions._reading import Reading
 
 VOCABULARY = "vocabulary"  # the folder in a run
+EXPORT_STEPS = [
+    "preprocessing/vocabulary/shard-*.arrow are Arrow IPC files with each item's id and categories. An item's row is "
+    "its place there, counted from 1. Every other item has row 0.",
+    "A category's row is its place among all the names in those files, sorted by their UTF-8 bytes, counted from 0. "
+    "If the manifest beside them has category_names in its metadata, it is its place in that list. Other names are "
+    "left out. An item that is given no known category has those in the vocabulary.",
+    "If padding is not null, leave that id out of each history.",
+]
 
 
 class Interactions(Preprocessor):
@@ -27,18 +38,35 @@ class Interactions(Preprocessor):
     histories in the folder `HISTORIES` knows its users.
     """
 
+    next_item = False
+
     def __init__(self, vocabulary: Catalog, run: "jl.Run | None" = None, items: Path | None = None) -> None:
         self.vocabulary, self._run, self._items = vocabulary, run, items
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
-        store = _write(Reading(source=source, inputs=Inputs.of(source.options)), out, metadata)
+        store = _write(cls._first_reading(source), out, metadata)
         return cls.load(store, source.options), store
+
+    def grow_and_write(
+        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
+    ) -> tuple[Self, jl.Store]:
+        fitted, store = self.fit_and_write(source, out, metadata)
+        return type(self)(write_grown(self.vocabulary, fitted.vocabulary, forget_after, out / VOCABULARY)), store
+
+    @property
+    def changes(self) -> Mapping[str, Any]:
+        return self.vocabulary.store.metadata.get("changes", {})
+
+    @property
+    def identity(self) -> Any:
+        return [self.fingerprint, self.vocabulary.store.metadata]
 
     @classmethod
     def load(cls, owner: "jl.Store | jl.Run", options: Any) -> Self:
         if isinstance(owner, jl.Store):
-            return cls(Rows.of(owner).histories.catalog)
+            grown = owner.path / VOCABULARY
+            return cls(Catalog.open(grown) if grown.is_dir() else Rows.of(owner).histories.catalog)
         return cls(Catalog.open(owner.path / VOCABULARY), owner, options.items)
 
     @classmethod
@@ -50,7 +78,7 @@ class Interactions(Preprocessor):
 
     def save(self, folder: Path) -> None:
         if not (folder / HISTORIES / ITEMS).exists():  # a store has its items there
-            jl.write(folder / VOCABULARY, self.vocabulary.store, metadata=stamp())
+            jl.write(folder / VOCABULARY, self.vocabulary.store, metadata=self.vocabulary.store.metadata)
 
     @property
     def fingerprint(self) -> str:
@@ -72,7 +100,7 @@ class Interactions(Preprocessor):
 
     @classmethod
     def depends_on(cls, source: Source) -> Dependencies:
-        return _dependencies(Reading(source=source, inputs=Inputs.of(source.options)))
+        return _dependencies(cls._first_reading(source))
 
     def encoding_depends_on(self, source: Source) -> Dependencies:
         return _dependencies(self._reading(source))
@@ -85,17 +113,21 @@ class Interactions(Preprocessor):
             held = f"{count:,} labelled rows over {histories:,} histories"
         return f"{held}, with {len(catalog):,} items and {len(catalog.category_names):,} categories"
 
+    @classmethod
+    def _first_reading(cls, source: Source) -> Reading:
+        return Reading(source=source, inputs=Inputs.of(source.options), next_item=cls.next_item)
+
     def _reading(self, source: Source) -> Reading:
         options = source.options
         if not source.scoring:
-            return Reading(source=source, inputs=Inputs.of(options), like=None if source.training else self.vocabulary)
+            return replace(self._first_reading(source), like=None if source.training else self.vocabulary)
         inputs = replace(
             self._training_inputs, items=options.items, format=options.format, skip_bad_rows=options.skip_bad_rows
         )
         if options.padding is not None:
             inputs = replace(inputs, padding=options.padding)
         users = None if source.labelled else self._users
-        return Reading(source=source, inputs=inputs, like=self.vocabulary, users=users)
+        return Reading(source=source, inputs=inputs, like=self.vocabulary, users=users, next_item=self.next_item)
 
     @cached_property
     def _training_inputs(self) -> Inputs:
@@ -112,6 +144,22 @@ class Interactions(Preprocessor):
     def _listed_items(self) -> Catalog | None:
         """Read once, for all the rows in memory that are to come."""
         return None if self._items is None else listed_items(replace(self._training_inputs, items=self._items))
+
+
+class TimedHistories(Interactions):
+    """For a recipe that predicts the next item."""
+
+    next_item = True
+
+    def with_new_items(self) -> Catalog:
+        """The vocabulary, and then the other items of `--items` that have a category which it knows."""
+        if (listed := self._listed_items) is None:
+            return self.vocabulary
+        found = TableRows.of(listed, self.vocabulary)
+        new = (found.items == UNKNOWN) & (found.categories.lengths > 0)
+        if new.any():
+            say(f"{new.sum():,} items of --items are new to the run, and are ranked by their categories")
+        return Catalog(MemoryStore(pa.concat_tables([self.vocabulary.table, listed.table.filter(new)])))
 
 
 def options_to_keep(options: Any, train: jl.Store) -> Any:

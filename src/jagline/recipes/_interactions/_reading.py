@@ -39,12 +39,14 @@ class Reading:
     Args:
         like: Items to list beside those of the input, so that a log's negatives are drawn from them too.
         users: The histories of the users that rows for prediction may name.
+        next_item: All is read as histories, which keep their times, and rows for prediction have no candidate.
     """
 
     source: Source
     inputs: Inputs
     like: Catalog | None = None
     users: Histories | None = None
+    next_item: bool = False
 
     @property
     def purpose(self) -> Purpose:
@@ -55,7 +57,7 @@ class Reading:
 
     def is_log(self, kind: Kind) -> bool:
         """Whether rows of this kind are joined into one history for each user. To predict, each stands alone."""
-        return self.source.labelled and kind != "rows"
+        return self.source.labelled and (kind != "rows" or self.next_item)
 
 
 class Part(NamedTuple):
@@ -117,6 +119,14 @@ class PartReader:
         for part in parts:
             if is_log not in (None, is_log := self._reading.is_log(part.kind)):
                 raise JaglineError(f"{part.columns.chunk.file}: a log and labelled rows cannot be mixed; give one kind")
+            if part.kind == "rows" and is_log and self._reading.like is None:
+                raise JaglineError(
+                    f"{part.columns.chunk.file} has a history and an item in each row, and one row could give away "
+                    "another's target. Train on a log, or on one whole sequence for each user"
+                )
+            if self._reading.purpose == "rank" and (item := part.columns.find("item")):
+                problem = f"{item!r} of {part.columns.chunk.file} is not read: each row asks for the best of all items"
+                self._source.warn(f"{problem}. To make it count, end the row's history with it", kind="candidate")
             if self._reading.like is None:
                 part.columns.require_chosen()
             yield part

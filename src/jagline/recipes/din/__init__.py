@@ -12,9 +12,10 @@ recipe = Recipe.from_parts(
     hold_out=f"{__name__}._hold_out:LastItems",
     task=f"{__name__}._task:InterestTask",
     serving=f"{__name__}._serving:InterestServing",
-    generate=deferred(__name__, "_synthetic.generate"),
+    generate=deferred("jagline.recipes._interactions", "_synthetic.generate"),
     report=deferred(__name__, "_report.panels"),
     export=deferred(__name__, "_export.InterestForm"),
+    continues=True,
 )
 
 __all__ = ["recipe"]

@@ -1,6 +1,5 @@
 """The transform: from rows that refer to a history to all that the model reads."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,8 +48,8 @@ class Expander:
         return targets | {
             "numbers": torch.from_numpy(distinct),
             "items": torch.from_numpy(self.table_rows.items[distinct]),
-            "categories": as_ragged(self.table_rows.categories.take(distinct)),
-            "history": as_ragged(Lists(places[: len(history)], ages.lengths)),
+            "categories": self.table_rows.categories.take(distinct).to_ragged(),
+            "history": Lists(places[: len(history)], ages.lengths).to_ragged(),
             "age": torch.from_numpy(ages.values),
             "share": None if shares is None else torch.from_numpy(shares),
             "candidates": torch.from_numpy(places[len(history) :].reshape(candidates.shape)),
@@ -61,17 +60,6 @@ class Expander:
         seen = stored.take(np.arange(len(stored)), training_lengths(stored.lengths, self._held))
         draws = ctx.rng.random((len(owners), self._options.negatives))
         return untouched([seen, fetch(self._histories, numbers, "passed")], owners, draws, len(self.table_rows.items))
-
-
-@dataclass(frozen=True)
-class FitTransform:
-    """Validation rows may refer to other histories than training rows do."""
-
-    train: Expander
-    valid: Expander | None
-
-    def __call__(self, batch: Batch, ctx: jl.Context) -> Batch:
-        return (self.train if ctx.training or self.valid is None else self.valid)(batch, ctx)
 
 
 def pick_ages(lengths: np.ndarray, limit: int, rng: Any) -> tuple[Lists, np.ndarray | None]:
@@ -90,10 +78,6 @@ def pick_ages(lengths: np.ndarray, limit: int, rng: Any) -> tuple[Lists, np.ndar
     ages[drawn] = latest + (ages[drawn] - latest + rng.random(drawn.sum())) * stretches[drawn]
     ages = np.minimum(ages, np.repeat(lengths - 1, kept))  # rounding must not reach into the history before
     return Lists(ages, kept), np.where(drawn, stretches, 1).astype(np.float32)
-
-
-def as_ragged(lists: Lists) -> jl.Ragged:
-    return jl.Ragged(torch.from_numpy(lists.values), torch.from_numpy(np.append(lists.starts, len(lists.values))))
 
 
 def _with_negatives(positives: np.ndarray, negatives: np.ndarray) -> tuple[np.ndarray, Batch]:

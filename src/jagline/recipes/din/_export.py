@@ -1,5 +1,6 @@
 """The exported model's padded inputs, and how they become the ragged ones that the model takes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,10 @@ import jagline as jl
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes._interactions._histories import HISTORIES
 from jagline.recipes._interactions._lists import Lists
-from jagline.recipes._interactions._preprocessor import VOCABULARY
+from jagline.recipes._interactions._preprocessor import EXPORT_STEPS, VOCABULARY
 from jagline.recipes._interactions._raw import RawItems
-from jagline.recipes.din._batches import as_ragged
 
-_STEPS = [
-    "preprocessing/vocabulary/shard-*.arrow are Arrow IPC files with each item's id and categories. An item's row is "
-    "its place there, counted from 1. Every other item has row 0.",
-    "A category's row is its place among all the names in those files, sorted by their UTF-8 bytes, counted from 0. "
-    "Other names are left out. An item that is given no known category has those in the vocabulary.",
-    "If padding is not null, leave that id out of each history.",
-    "If max_history is not 0, keep that many of a history's latest items.",
-]
+_STEPS = [*EXPORT_STEPS, "If max_history is not 0, keep that many of a history's latest items."]
 
 
 class InterestForm(OnnxForm):
@@ -79,13 +72,20 @@ class InterestForm(OnnxForm):
     def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
         return outputs["logit"][:, None]
 
+    def vectors(self, model: Any) -> Iterator[dict[str, Any]]:
+        def vectors_of(numbers: np.ndarray) -> np.ndarray:
+            categories = self._vocabulary.category_rows.take(numbers).to_ragged()
+            return model.embed(torch.from_numpy(numbers + 1), categories).vectors.detach().numpy()
+
+        return self._vocabulary.with_vectors(vectors_of)
+
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         distinct = int(lengths.sum()) + 1
         counts = np.arange(distinct) % (2 + lengths[0] % 4) if self._categories else np.zeros(distinct, np.int64)
-        history = as_ragged(Lists(rng.integers(distinct, size=lengths.sum()), lengths))
+        history = Lists(rng.integers(distinct, size=lengths.sum()), lengths).to_ragged()
         return {
             "items": torch.from_numpy(rng.integers(self._items, size=distinct)),
-            "categories": as_ragged(Lists(rng.integers(max(1, self._categories), size=counts.sum()), counts)),
+            "categories": Lists(rng.integers(max(1, self._categories), size=counts.sum()), counts).to_ragged(),
             "history": history,
             "age": history.lengths[history.row_ids] - 1 - history.positions,
             "candidates": torch.from_numpy(rng.integers(distinct, size=(len(lengths), 1))),

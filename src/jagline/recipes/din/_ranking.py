@@ -12,7 +12,7 @@ from jagline.recipes._interactions._catalog import Catalog, TableRows
 from jagline.recipes._interactions._examples import copied_columns
 from jagline.recipes._interactions._histories import Rows, prefixes
 from jagline.recipes._interactions._lists import Lists, arrow_lists, positions_in
-from jagline.recipes.din._batches import Batch, Expander, as_ragged
+from jagline.recipes.din._batches import Batch, Expander
 from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
 from jagline.recipes.din._options import Scoring
 
@@ -37,7 +37,7 @@ def best_items(scorer: Scorer, ranker: "Ranker", rows: Rows, expander: Expander,
         """The whole history counts as seen, whatever --max-history leaves of it."""
         seen = prefixes(store, batch["history"].numpy(), batch["position"].numpy())
         table_rows = Lists(expander.table_rows.items[seen.values], seen.lengths)
-        return expander(batch, ctx) | {"seen": as_ragged(table_rows)}
+        return expander(batch, ctx) | {"seen": table_rows.to_ragged()}
 
     found = scorer.outputs(Encoded(rows.store, with_seen), ranker)
     best, because = Lists.from_ragged(found["item"]), Lists.from_ragged(found["because"].values)
@@ -62,7 +62,7 @@ class Ranker(nn.Module):
     def __init__(self, model: InterestModel, vocabulary: TableRows, scoring: Scoring) -> None:
         super().__init__()
         self.model, self._scoring = model, scoring
-        self._items, self._categories = torch.from_numpy(vocabulary.items), as_ragged(vocabulary.categories)
+        self._items, self._categories = torch.from_numpy(vocabulary.items), vocabulary.categories.to_ragged()
 
     def forward(self, batch: dict[str, Any]) -> dict[str, jl.Ragged]:
         device = batch["items"].device

@@ -12,9 +12,10 @@ import jagline as jl
 from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
 from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
 from jagline.recipes._interactions._examples import copied_columns
-from jagline.recipes._interactions._histories import HISTORIES, Rows
+from jagline.recipes._interactions._growing import new_rows
+from jagline.recipes._interactions._histories import HISTORIES, FitTransform, Rows
 from jagline.recipes._interactions._preprocessor import Interactions, options_to_keep
-from jagline.recipes.din._batches import Expander, FitTransform
+from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._hold_out import labelled
 from jagline.recipes.din._model import InterestModel, loss
 from jagline.recipes.din._options import Options
@@ -65,6 +66,7 @@ class InterestTask(Task):
             transform=FitTransform(expander, self._expander(valid) if valid else None),
             defaults=_defaults(len(train.store)),
             options=options_to_keep(self.options, splits.train),
+            new_rows=new_rows(self._vocabulary, ["items"] if self.options.no_item_bias else ["items", "item_bias"]),
             files={HISTORIES: train.histories.store.path} if train.from_log else {},
             settings={
                 "vocabulary": self.preprocessor.fingerprint,

@@ -1,0 +1,20 @@
+"""The `sasrec` recipe: a causal transformer over a history, which picks the next item out of the whole catalog."""
+
+from jagline.recipes import Recipe, deferred
+from jagline.recipes.sasrec import _options
+
+recipe = Recipe.from_parts(
+    "sasrec",
+    summary="Next-item recommendation with a causal transformer, on logs or sequences.",
+    Options=_options.Options,
+    Scoring=_options.Scoring,
+    preprocessor="jagline.recipes._interactions._preprocessor:TimedHistories",
+    hold_out=f"{__name__}._hold_out:LatestItems",
+    task=f"{__name__}._task:NextItemTask",
+    generate=deferred("jagline.recipes._interactions", "_synthetic.generate"),
+    report=deferred(__name__, "_report.panels"),
+    export=deferred(__name__, "_export.NextItemForm"),
+    continues=True,
+)
+
+__all__ = ["recipe"]

@@ -1,0 +1,85 @@
+"""Two rankings by counting, to hold the model against, and the metrics of any ranking."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.formats import KeyCounts
+from jagline.recipes import derived
+from jagline.recipes._interactions._catalog import Catalog, TableRows
+from jagline.recipes._interactions._histories import Rows, fetch, in_parts
+from jagline.recipes._interactions._lists import Lists
+
+COUNTS = "counts"  # the folder in a run
+
+
+def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
+    """From each target's rank, from 1, or 0 if it has none."""
+    ranks = np.where(np.asarray(ranks) > 0, ranks, np.inf)
+    gains = (ranks <= top) / np.log2(ranks + 1)
+    return {
+        f"ndcg@{top}": float(gains.mean()),
+        f"hr@{top}": float((ranks <= top).mean()),
+        "mrr": float((1 / ranks).mean()),
+    }
+
+
+def count_items(targets: Rows, vocabulary: Catalog) -> jl.Store:
+    """For each item, its `count` in training, the items that came `next`, and how many `times` each did."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        size, pairs = len(vocabulary) + 1, KeyCounts()
+        table_rows, counts = TableRows.of(targets.histories.catalog, vocabulary).items, np.zeros(size, np.int64)
+        for batch in in_parts(targets.store, rows=1 << 16):
+            numbers, owners = np.unique(batch["history"].to_numpy(), return_inverse=True)
+            stored, positions = fetch(targets.histories.store, numbers, "items"), batch["position"].to_numpy()
+            before, after = (table_rows[stored.values[stored.starts[owners] + positions - back]] for back in (1, 0))
+            np.add.at(counts, np.append(before[positions == 1], after), 1)
+            pairs.add((before * size + after)[(before > 0) & (after > 0)])
+        keys, times = pairs.frequent()
+        before, after = np.divmod(keys.astype(np.int64), size)
+        lengths = np.bincount(before, minlength=size)[1:]
+        lists = {"next": Lists(after - 1, lengths).to_arrow(), "times": Lists(times, lengths).to_arrow()}
+        yield pa.record_batch({"count": counts[1:]} | lists)
+
+    return derived(targets.store, "the counts of its items", batches, vocabulary.store.fingerprint)
+
+
+class Baselines:
+    """Ranks by popularity, and by how often an item followed the history's last one, with popularity for ties."""
+
+    def __init__(self, counts: jl.Store, candidates: int) -> None:
+        self._store, self.counts = counts, np.zeros(candidates, np.int64)
+        self.counts[: len(counts)] = np.concatenate([batch["count"].to_numpy() for batch in counts.batches(["count"])])
+        self._sorted = np.sort(self.counts)
+
+    def ranks(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
+        """For a batch from `Queries`."""
+        last = batch["history"].values[batch["history"].offsets[1:] - 1].numpy() - 1
+        following, times = (fetch(self._store, last.clip(min=0), name) for name in ("next", "times"))
+        bonus = times.values * (self._sorted[-1] + 1) * (last >= 0)[times.row_ids]
+        return {
+            "popularity": self._ranks(batch, following, 0 * bonus),
+            "last_item": self._ranks(batch, following, bonus),
+        }
+
+    def _ranks(self, batch: dict[str, Any], following: Lists, bonus: np.ndarray) -> np.ndarray:
+        """An item's score is its count, plus any bonus that it has among the row's `following`."""
+        targets, seen, size = batch["target"].numpy(), Lists.from_ragged(batch["seen"]), len(self.counts)
+        rows, keys = np.arange(len(targets)), following.row_ids * size + following.values  # which ascend
+
+        def score(rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+            places = np.searchsorted(keys, rows * size + items)
+            return self.counts[items] + np.append(bonus, 0)[places] * (
+                np.append(keys, -1)[places] == rows * size + items
+            )
+
+        own = score(rows, targets)
+        seen_rows, seen_items = np.divmod(np.unique(seen.row_ids * size + seen.values), size)
+        counts, bar = self.counts[following.values], own[following.row_ids]
+        lifted = np.bincount(following.row_ids, (counts < bar) & (counts + bonus >= bar), len(rows))
+        left_out = np.bincount(seen_rows, score(seen_rows, seen_items) >= own[seen_rows], len(rows))
+        return (size - np.searchsorted(self._sorted, own) + lifted - left_out) * (targets >= 0)

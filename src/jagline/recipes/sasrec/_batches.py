@@ -1,0 +1,113 @@
+"""The transforms: from rows that refer to a history to all that the model reads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+import jagline as jl
+from jagline.recipes._interactions._catalog import UNKNOWN, Catalog, TableRows
+from jagline.recipes._interactions._histories import Rows, in_parts, prefixes
+from jagline.recipes._interactions._lists import Lists, is_first
+from jagline.recipes.sasrec._softmax import NEVER
+
+Batch = dict[str, Any]
+
+
+def windows(targets: Rows, length: int) -> Rows:
+    """Rows that each train on the `length` targets up to their own: 7 targets in threes end at 1, 4 and 7."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        ends = last_positions(targets)
+        for batch in in_parts(targets.store):
+            yield batch.filter((ends[batch["history"].to_numpy()] - batch["position"].to_numpy()) % length == 0)
+
+    return targets.derived(f"its windows of {length} targets", batches)
+
+
+def last_positions(targets: Rows) -> np.ndarray:
+    """For each history, that of its last target, or 0."""
+    ends = np.zeros(len(targets.histories.store), np.int32)
+    for batch in targets.store.batches():
+        np.maximum.at(ends, batch["history"].to_numpy(), batch["position"].to_numpy())
+    return ends
+
+
+class TrainingBatches:
+    """Items are looked up once each, and the rest refers to them by their place.
+
+    items, categories   the table rows of the unknown item, the negatives and the batch's other items, in this order
+    history, target     a Ragged of places in `items`, and for each entry the place of the item that follows it
+    biases              minus the log of its chance to be drawn, for each negative; `target_biases` for each target
+    """
+
+    def __init__(self, rows: Rows, vocabulary: Catalog, counts: np.ndarray, *, length: int, negatives: int) -> None:
+        self._histories, self._length, self._negatives = rows.histories.store, length, negatives
+        self._table_rows = TableRows.of(rows.histories.catalog, vocabulary).items
+        self._categories = Lists(vocabulary.category_rows.values, np.append(0, vocabulary.category_rows.lengths))
+        # Half the draws go by popularity, where most of the softmax's mass is, and half reach every item.
+        chances = (counts / max(1, counts.sum()) + 1 / len(counts)) / 2
+        self._cumulative = np.cumsum(chances)
+        drawn = -np.expm1(negatives * np.log1p(-chances.clip(max=0.999))) if negatives else np.ones(len(counts))
+        self._biases = -np.log(np.append(1, drawn)).astype(np.float32)
+
+    def __call__(self, batch: Batch, ctx: jl.Context) -> Batch:
+        windows = prefixes(self._histories, batch["history"].numpy(), batch["position"].numpy() + 1)
+        windows = windows.latest(self._length + 1)
+        places = self._table_rows[windows.values]
+        negatives = items = np.arange(len(self._biases) if not self._negatives else 0)
+        if self._negatives:
+            draws = ctx.rng.random(self._negatives) * self._cumulative[-1]
+            negatives = np.unique(np.append(UNKNOWN, 1 + np.searchsorted(self._cumulative, draws)))
+            items = np.append(negatives, np.setdiff1d(places, negatives))
+            order = np.argsort(items)
+            places = order[np.searchsorted(items, places, sorter=order)]
+        first = is_first(windows.row_ids)
+        biases = np.append(np.float32(NEVER), self._biases[negatives[1:]])  # the unknown item is no negative
+        return {
+            "items": torch.from_numpy(items),
+            "categories": self._categories.take(items).to_ragged(),
+            "history": Lists(places[~np.roll(first, -1)], windows.lengths - 1).to_ragged(),
+            "target": torch.from_numpy(places[~first]),
+            "biases": torch.from_numpy(biases),
+            "target_biases": torch.from_numpy(self._biases[items[places[~first]]]),
+        }
+
+
+class Queries:
+    """Histories to rank the `candidates` for: their `top` ones, or with None the place of each row's target.
+
+    history, categories   a Ragged of the latest items' table rows, and each entry's categories
+    seen, target          candidates by their numbers. A target that is seen, or is no candidate, is -1.
+    """
+
+    def __init__(
+        self, rows: Rows, vocabulary: Catalog, candidates: Catalog, options: Any, top: int | None = None
+    ) -> None:
+        self._histories, self._options, self._top = rows.histories.store, options, top
+        found = TableRows.of(rows.histories.catalog, vocabulary)
+        self.numbers = candidates.find(rows.histories.catalog.keys).astype(np.int64)
+        # An empty history is read as one unknown item, which gets the number after the catalog's last.
+        self._table_rows = np.append(found.items, UNKNOWN)
+        self._categories = Lists(found.categories.values, np.append(found.categories.lengths, 0))
+
+    def __call__(self, batch: Batch, ctx: Any = None) -> Batch:
+        positions = batch["position"].numpy().astype(np.int64)
+        stored = prefixes(self._histories, batch["history"].numpy(), positions + (self._top is None))
+        history = stored.take(np.arange(len(stored)), positions)
+        numbers = Lists(self.numbers[history.values], positions)
+        seen = numbers.filter((numbers.values >= 0) & (not self._options.keep_seen))
+        empty = Lists(np.full(len(positions), len(self.numbers)), np.ones_like(positions))
+        latest = history.latest(self._options.max_history).where(positions > 0, empty)
+        query = {
+            "history": Lists(self._table_rows[latest.values], latest.lengths).to_ragged(),
+            "categories": self._categories.take(latest.values).to_ragged(),
+            "seen": seen.to_ragged(),
+        }
+        if self._top is not None:
+            return query | {"top": self._top}
+        targets = self.numbers[stored.values[stored.starts + positions]]
+        targets[seen.row_ids[seen.values == targets[seen.row_ids]]] = -1
+        return query | {"target": torch.from_numpy(targets)}

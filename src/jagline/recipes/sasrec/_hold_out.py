@@ -1,0 +1,91 @@
+"""Which interactions train, validate and test. A row's target is the item at its `position` in its `history`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.recipes import Data, HoldOut, Source, Splits, say
+from jagline.recipes._interactions._histories import Rows, in_parts
+from jagline.recipes._interactions._lists import lengths_of, positions_in
+from jagline.recipes._interactions._times import count_before, moment_in
+
+_MOST_VALIDATED = 50_000  # each is ranked among all items, at every validation
+
+
+class LatestItems(HoldOut):
+    """Validation and testing each take their own files, or the interactions from a time on, or one item a user."""
+
+    def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
+        self._options = given["train"].options
+        for role in ("valid", "test"):
+            if role in given and getattr(self._options, f"{role}_from"):
+                raise jl.JaglineError(f"give --{role} or --{role}-from, not both")
+        return given
+
+    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+        log, options = Rows.of(packed.train), self._options
+        valid_from = moment_in(log.histories, "--valid-from", options.valid_from, options.time_format)
+        test_from = moment_in(log.histories, "--test-from", options.test_from, options.time_format)
+        if valid_from is not None and test_from is not None and valid_from >= test_from:
+            raise jl.JaglineError(f"--valid-from {options.valid_from} must be before --test-from {options.test_from}")
+
+        def bounds(batch: pa.RecordBatch) -> list[np.ndarray]:
+            """Where training, validation and testing start, and the end. A user's first item always trains."""
+            test = end = lengths_of(batch["items"])
+            if test_from is not None:
+                test = count_before(batch, test_from)
+            elif valid_from is None and not data.test:
+                test = end - (end > 1)
+            valid = test if data.valid else test - (test > 1)
+            return [0 * end, valid if valid_from is None else count_before(batch, valid_from), test, end]
+
+        what = [valid_from, test_from, bool(data.valid), bool(data.test)]
+        train = _targets(log, f"training at {what}", lambda batch: bounds(batch)[0:2])
+        valid = _targets(log, f"validation at {what}", lambda batch: bounds(batch)[1:3], _MOST_VALIDATED)
+        test = _targets(log, f"testing at {what}", lambda batch: bounds(batch)[2:4])
+        valid = valid if packed.valid is None else last_items(Rows.of(packed.valid), ", ".join(data.valid))
+        test = test if packed.test is None else last_items(Rows.of(packed.test), ", ".join(data.test))
+        if not len(train.store):
+            raise jl.JaglineError(
+                "no user has two items left to train on after the split; give longer histories or later times, or "
+                "other files as --valid and --test"
+            )
+        for name, time, rows in (("--valid-from", valid_from, valid), ("--test-from", test_from, test)):
+            if time is not None and not len(rows.store):
+                raise jl.JaglineError(f"{name} leaves no interaction that follows another of its user's; move it")
+        say(f"{len(train.store):,} items train, {len(valid.store):,} validate and {len(test.store):,} test")
+        return Splits(train.store, valid.store, test.store if len(test.store) else None)
+
+
+def last_items(log: Rows, name: str) -> Rows:
+    """For a log that stands alone. `name` is for messages."""
+    rows = _targets(log, "each user's last", lambda batch: (lengths_of(batch["items"]) - 1, lengths_of(batch["items"])))
+    if not len(rows.store):
+        raise jl.JaglineError(f"no user in {name} has two items; it must hold its users' earlier interactions too")
+    if left_out := len(log.histories.store) - len(rows.store):
+        say(f"{left_out:,} users of {name} are not scored: they have under two items")
+    return rows
+
+
+def _targets(log: Rows, what: str, span: Callable[[pa.RecordBatch], Any], most: float = np.inf) -> Rows:
+    """A row for each item that follows another, from where `span` says in each history to where it says.
+
+    Users are in random order, so the first `most` rows are a fair sample.
+    """
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        first, left = 0, most
+        for batch in in_parts(log.histories.store):
+            starts, stops = span(batch)
+            starts = np.maximum(starts, 1)
+            counts = np.maximum(stops - starts, 0)
+            numbers = np.repeat(np.arange(first, first + len(batch)), counts)
+            positions = np.repeat(starts, counts) + positions_in(counts)
+            rows = pa.record_batch({"history": numbers.astype(np.int32), "position": positions.astype(np.int32)})
+            yield (rows := rows.slice(0, min(left, len(rows))))
+            first, left = first + len(batch), left - len(rows)
+
+    return log.derived(f"the next items for {what}", batches, are_targets=True)

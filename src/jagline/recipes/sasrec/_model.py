@@ -1,0 +1,127 @@
+"""SASRec (Kang and McAuley, 2018), on the real entries of histories.
+
+Logits are cosines over a fixed temperature. With plain dot products the model soon grows sure of what it has seen.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+import jagline as jl
+from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
+from jagline.recipes.sasrec._softmax import ALIGNMENT, LOG2_E, LOGITS_AT_ONCE, cross_entropy
+
+_ROUNDING = 1e-6  # of a dot product, relative to the sum of its terms' sizes
+
+
+class Layer(nn.Module):
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, nn.Dropout(dropout)
+        self.project, self.merge, self.first_norm = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim), nn.LayerNorm(dim)
+        self.feed_forward = nn.Sequential(nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim))
+        self.second_norm = nn.LayerNorm(dim)
+
+    def forward(self, rows: jl.Ragged) -> jl.Ragged:
+        parts = map(rows.with_values, self.project(rows.values).unflatten(1, (3, self.heads, -1)).unbind(1))
+        attended = jl.nn.causal_attention(*parts, dropout=self.dropout.p if self.training else 0).values
+        states = self.first_norm(rows.values + self.dropout(self.merge(attended.flatten(1))))
+        return rows.with_values(self.second_norm(states + self.dropout(self.feed_forward(states))))
+
+
+class NextItemModel(nn.Module):
+    """Gives the loss for a batch from `TrainingBatches`, and ranks the `candidates` for one from `Queries`."""
+
+    def __init__(self, options: Any, items: int, categories: int, candidates: TableRows) -> None:
+        super().__init__()
+        self.options, self.candidates = options, candidates  # not buffers, which each step would go through
+        self.items = jl.Embedding(items + 1, options.dim, std=0.02)
+        self.categories = jl.Embedding(categories, options.dim, std=0.02) if categories else None
+        self.ages = nn.Embedding(options.max_history, options.dim)
+        self.norm = nn.Sequential(nn.LayerNorm(options.dim), nn.Dropout(options.dropout))
+        self.layers = nn.Sequential(
+            *(Layer(options.dim, options.heads, options.dropout) for _ in range(options.layers))
+        )
+        for module in self.modules():
+            if isinstance(module, (nn.Linear, nn.Embedding)):
+                nn.init.normal_(module.weight, std=0.02)
+            if isinstance(module, nn.Linear):
+                nn.init.zeros_(module.bias)
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if "biases" in batch:
+            return {"loss": self._loss(batch)}
+        users = self.users(batch["history"].with_values(self.embed(batch["history"].values, batch["categories"])))
+        if "target" in batch:
+            return self._rank(users, batch)
+        best, items = users.new_empty(len(users), 0), batch["seen"].values.new_empty(len(users), 0)
+        for start, scores in self._scores(users, batch["seen"]):
+            top = scores.topk(min(batch["top"], scores.shape[1]), sorted=False)
+            best, items = torch.cat([best, top.values], 1), torch.cat([items, top.indices + start], 1)
+            best, kept = best.topk(min(batch["top"], best.shape[1]))
+            items = items.gather(1, kept)
+        return {"user": users, "item": items.where(best != -math.inf, -1), "score": best.nan_to_num(math.nan, neginf=0)}
+
+    def embed(self, items: Tensor, categories: Any) -> Tensor:
+        if self.training and self.options.item_dropout:  # this is also how the row for unknown items is trained
+            items = items.masked_fill(torch.rand(len(items), device=items.device) < self.options.item_dropout, UNKNOWN)
+        vectors = self.items(items)
+        return normalize(vectors if self.categories is None else vectors + self.categories.sum(categories))
+
+    def states(self, history: jl.Ragged) -> Tensor:
+        """For each entry, the query for the item that follows it. Positions count back from a history's end."""
+        ages = history.lengths[history.row_ids] - 1 - history.positions
+        states = self.layers(history.with_values(self.norm(history.values + self.ages(ages)))).values
+        return normalize(states.to(history.values.dtype)) / self.options.temperature
+
+    def users(self, history: jl.Ragged) -> Tensor:
+        return self.states(history).index_select(0, history.offsets[1:] - 1)
+
+    def vectors(self, numbers: np.ndarray, device: torch.device | str) -> Tensor:
+        """Those of some candidates."""
+        categories = self.candidates.categories.take(numbers).to_ragged().to(device)
+        return self.embed(torch.from_numpy(self.candidates.items[numbers]).to(device), categories)
+
+    def _loss(self, batch: dict[str, Any]) -> jl.Loss:
+        history, targets, biases = batch["history"], batch["target"], batch["biases"]
+        vectors = self.embed(batch["items"], batch["categories"])
+        queries = self.states(history.with_values(vectors.index_select(0, history.values)))
+        positives = (queries * vectors.index_select(0, targets)).sum(1) + batch["target_biases"]
+        hidden = targets[:, None]
+        if not self.options.keep_seen:  # they are left out of a ranking, so nothing needs to be learnt about them
+            earlier = torch.arange(self.ages.num_embeddings, device=targets.device).minimum(history.positions[:, None])
+            hidden = torch.cat([hidden, history.padded()[history.row_ids].gather(1, earlier)], 1)
+        hidden = hidden.where(hidden < len(biases), UNKNOWN)
+        return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, hidden), len(targets))
+
+    def _scores(self, users: Tensor, seen: jl.Ragged) -> Iterator[tuple[int, Tensor]]:
+        """Blocks of [users, some candidates], each with its first candidate's number. Seen ones get -inf."""
+        count, owners = len(self.candidates.items), seen.row_ids
+        size = ALIGNMENT * (LOGITS_AT_ONCE // ALIGNMENT // max(len(users), 64) or 1)
+        for start in range(0, count, size):
+            with torch.autocast(users.device.type, enabled=False):  # half precision would make ties
+                scores = users @ self.vectors(np.arange(start, min(start + size, count)), users.device).T
+            inside = (seen.values >= start) & (seen.values < start + size)
+            yield start, scores.index_put_((owners[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
+
+    def _rank(self, users: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
+        """A target ranks below all that tie with it, and below everything if it cannot be recommended."""
+        possible = batch["target"] >= 0
+        terms = users * self.vectors(batch["target"].clamp(min=0).cpu().numpy(), users.device)
+        lowest_tie = terms.sum(1, keepdim=True) - _ROUNDING * terms.abs().sum(1, keepdim=True)
+        below, total = torch.zeros_like(batch["target"]), torch.zeros_like(terms[:, 0])
+        for _, scores in self._scores(users, batch["seen"]):
+            odds = scores.sub_(lowest_tie).mul_(LOG2_E).clamp_(max=100).exp2_()  # of each candidate against the target
+            total += odds.sum(1)
+            below += odds.lt_(1).sum(1).long()
+        ranks = (len(self.candidates.items) - below).where(possible, 0)
+        return {"rank": ranks, "losses": total.log().where(possible, 0)}
+
+
+def loss(output: dict[str, Any], batch: dict[str, Any]) -> jl.Loss:
+    return output["loss"] if "loss" in output else jl.Loss(output["losses"].sum(), (output["rank"] > 0).sum())

@@ -1,0 +1,174 @@
+"""The task: what `fit` is given, and what the model's outputs mean."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
+from jagline.recipes._interactions._catalog import Catalog, TableRows
+from jagline.recipes._interactions._examples import copied_columns
+from jagline.recipes._interactions._growing import new_rows
+from jagline.recipes._interactions._histories import HISTORIES, FitTransform, Rows, in_parts
+from jagline.recipes._interactions._preprocessor import options_to_keep
+from jagline.recipes.sasrec._baselines import COUNTS, Baselines, count_items, metrics
+from jagline.recipes.sasrec._batches import Queries, TrainingBatches, last_positions, windows
+from jagline.recipes.sasrec._hold_out import last_items
+from jagline.recipes.sasrec._model import NextItemModel, loss
+from jagline.recipes.sasrec._options import Options
+
+_ENTRIES_AT_ONCE = 1 << 16  # of the histories in a batch, when scoring
+_PREDICTIONS_AT_ONCE = 1 << 21
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Queried(Encoded):
+    rows: Rows
+
+
+class NextItemTask(Task):
+    loss = staticmethod(loss)
+    metrics = (lambda outputs, columns: metrics(outputs["rank"]),)
+    schema = pa.schema({"row": pa.int64(), "rank": pa.int64(), "item": pa.string(), "score": pa.float64()})
+
+    @cached_property
+    def candidates(self) -> Catalog:
+        return self.preprocessor.vocabulary if self.run is None else self.preprocessor.with_new_items()
+
+    def build_model(self) -> NextItemModel:
+        vocabulary = self.preprocessor.vocabulary
+        candidates = TableRows.of(self.candidates, vocabulary)
+        return NextItemModel(self.options, len(vocabulary), len(vocabulary.category_names), candidates)
+
+    def setup(self, splits: Splits, data: Data) -> Setup:
+        assert splits.valid is not None  # whoever has an item to train on has one to validate on
+        targets, valid, vocabulary = Rows.of(splits.train), Rows.of(splits.valid), self.preprocessor.vocabulary
+        options = self.options = _filled_in(
+            options_to_keep(self.options, splits.train), targets, len(vocabulary), data.init
+        )
+        train, counts = windows(targets, options.max_history), count_items(targets, vocabulary)
+        popularity = Baselines(counts, len(vocabulary)).counts
+        batches = TrainingBatches(
+            train, vocabulary, popularity, length=options.max_history, negatives=options.negatives
+        )
+        if data.init and (new := int((vocabulary.find(targets.histories.catalog.keys) < 0).sum())):
+            say(f"{new:,} items are new to the run of --init, and count as unknown")
+        return replace(
+            super().setup(replace(splits, train=train.store), data),
+            transform=FitTransform(batches, self._queries(valid)),
+            defaults=_defaults(len(targets.store), len(train.store), self._batch_size),
+            options=options,
+            new_rows=new_rows(vocabulary, ["items"]),
+            files={HISTORIES: train.histories.store.path, COUNTS: counts.path},
+            settings={
+                "data": [self.preprocessor.fingerprint, train.histories.fingerprint, valid.histories.fingerprint]
+            },
+        )
+
+    def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
+        rows = Rows.of(store)
+        if unknown := int((self.preprocessor.vocabulary.find(rows.histories.catalog.keys) < 0).sum()):
+            say(f"unknown items: {unknown:,}; they are read by their categories, if the rows or --items give any")
+        if not rows.from_log:
+            if users := store.metadata.get("unknown_users"):
+                say(f"rows with an unknown user: {users:,}; their history is empty")
+            return _Queried(store, self._queries(rows, self.scoring.top), rows=rows)
+        rows = rows if store.metadata.get("are_targets") else last_items(rows, "the log")
+        return _Queried(rows.store, self._queries(rows), rows=rows)
+
+    def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
+        ranks, count, top = scorer.outputs(encoded)["rank"].numpy(), len(encoded.store), self.scoring.top
+        if missed := int((ranks == 0).sum()):
+            seen = "" if self._keep_seen else ", or in their history (to rank those too, train with --keep-seen)"
+            say(f"{missed:,} of {count:,} targets count as misses: they are unknown items{seen}")
+        baselines, rows = Baselines(jl.Store(scorer.run.path / COUNTS), len(self.candidates)), range(count)
+        parts = [baselines.ranks(encoded.batch(rows[start : start + 256])) for start in rows[::256]]
+        scores = {"rows": count} | metrics(ranks, top)
+        for name in parts[0]:
+            found = metrics(np.concatenate([part[name] for part in parts]), top)
+            scores |= {f"{name}_{metric}": value for metric, value in found.items()}
+        return scores
+
+    def scores_before(self, scorer: Any, paths: Sequence[str]) -> dict[str, Any]:
+        ranks = scorer.outputs(scorer.encode_files(paths, labelled=True))["rank"]
+        return {"rows": len(ranks)} | metrics(ranks)
+
+    def predictions(self, scorer: Scorer, encoded: Any) -> Iterator[dict[str, Any]]:
+        copied = copied_columns(encoded.rows)
+        for start, part in _parts(encoded, _PREDICTIONS_AT_ONCE // min(self.scoring.top, len(self.candidates)) + 1):
+            found = {name: column.numpy() for name, column in scorer.outputs(part).items()}
+            rows, places = np.nonzero(found["item"] >= 0)
+            yield {
+                "row": start + rows + 1,
+                **{name: column.take(start + rows) for name, column in copied.items()},
+                "rank": places + 1,
+                "item": self.candidates.ids.take(found["item"][rows, places]),
+                "score": found["score"][rows, places].astype(np.float64),
+            }
+
+    def batch_size_for(self, encoded: Encoded) -> int:
+        return self._batch_size
+
+    @property
+    def _batch_size(self) -> int:
+        return min(1024, _ENTRIES_AT_ONCE // self.options.max_history + 1)
+
+    @property
+    def _keep_seen(self) -> bool:
+        return self.options.keep_seen or (self.scoring is not None and self.scoring.keep_seen)
+
+    def _queries(self, rows: Rows, top: int | None = None) -> Queries:
+        options = replace(self.options, keep_seen=self._keep_seen)
+        return Queries(rows, self.preprocessor.vocabulary, self.candidates, options, top)
+
+
+def _parts(encoded: Encoded, size: int) -> Iterator[tuple[int, Encoded]]:
+    """The rows, `size` at a time, each part with its first row's number."""
+    if len(encoded.store) <= size or isinstance(encoded.store, MemoryStore):
+        yield 0, encoded
+        return
+    start = 0
+    for batch in in_parts(encoded.store, ["history", "position"], size):
+        with tempfile.TemporaryDirectory(prefix="jagline-rows-") as folder:  # workers share out a store alone
+            yield start, Encoded(jl.write(Path(folder, "rows"), [batch]), encoded.transform)
+        start += len(batch)
+
+
+def _filled_in(options: Options, targets: Rows, items: int, init: jl.Run | None) -> Any:
+    """The options that were left open, from the data or, where the weights depend on them, from `--init`."""
+    lengths = last_positions(targets)
+    chosen: dict[str, Any] = {
+        "dim": 128 if items <= 50_000 else 64,
+        "max_history": min(200, int(np.percentile(lengths[lengths > 0], 99)) + 1),
+        "temperature": round(1 / max(9, math.log(items)), 2),
+    }
+    if init is not None:
+        chosen = {name: init.settings["options"].get(name, value) for name, value in chosen.items()}
+    chosen["negatives"] = 0 if items <= 10_000 else 4096
+    chosen = {name: value for name, value in chosen.items() if getattr(options, name) is None}
+    if chosen:
+        say("chose " + " ".join(f"--{name.replace('_', '-')} {value}" for name, value in chosen.items()))
+    return replace(options, **chosen)
+
+
+def _defaults(targets: int, rows: int, valid_batch_size: int) -> Training:
+    """A step has about 4 times the root of all the targets, 1,500 of 130,000, and a run at least 2,000 steps."""
+    steps_per_epoch = targets / min(4 * math.sqrt(targets), 16_384)
+    return Training(
+        optimizer="adam",
+        lr=0.004,
+        schedule="linear",
+        warmup=0.03,
+        batch_size=math.ceil(rows / steps_per_epoch),
+        epochs=min(100, max(20, round(2000 / steps_per_epoch))),
+        valid_every_epochs=2,
+        valid_batch_size=valid_batch_size,
+        patience=5,
+    )

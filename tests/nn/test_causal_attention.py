@@ -1,0 +1,57 @@
+"""`causal_attention` against padded attention with a mask."""
+
+import math
+
+import pytest
+import torch
+
+import jagline as jl
+
+LENGTHS = [3, 0, 17, 1, 4, 5, 0, 40, 8, 9, 2]
+
+
+def random_rows(lengths, *shape):
+    return jl.Ragged.from_lengths(torch.randn(sum(lengths), *shape, dtype=torch.float64, requires_grad=True), lengths)
+
+
+def padded_attention(queries, keys, values):
+    scores = torch.einsum("rqhw,rkhw->rhqk", queries.padded(), keys.padded()) / math.sqrt(queries.values.shape[2])
+    allowed = torch.ones(scores.shape[2:], dtype=torch.bool).tril() & queries.mask[:, None, None]
+    weights = scores.masked_fill(~allowed, -1e9).softmax(3)
+    return torch.einsum("rhqk,rkhw->rqhw", weights, values.padded())[queries.mask]
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, [1], [6, 6], [0, 0], []])
+def test_results_and_gradients_equal_the_padded_ones(lengths):
+    torch.manual_seed(0)
+    inputs = random_rows(lengths, 2, 4), random_rows(lengths, 2, 4), random_rows(lengths, 2, 3)
+    ours, plain = jl.nn.causal_attention(*inputs), padded_attention(*inputs)
+    assert ours.lengths.tolist() == lengths
+    torch.testing.assert_close(ours.values, plain)
+    if sum(lengths):
+        leaves = [rows.values for rows in inputs]
+        torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), leaves) for each in (ours.values, plain)))
+
+
+def test_an_entry_depends_on_the_earlier_ones_of_its_row_alone():
+    rows = random_rows([3, 0, 6, 1, 9], 2)
+    jacobian = torch.autograd.functional.jacobian(
+        lambda values: jl.nn.causal_attention(*[rows.with_values(values)] * 3).values, rows.values
+    )
+    same_row = rows.row_ids[:, None] == rows.row_ids
+    assert torch.equal(jacobian.abs().sum((1, 3)) > 0, same_row.tril())
+
+
+def test_dropout_keeps_the_mean():
+    torch.manual_seed(0)
+    ones = jl.Ragged.from_lengths(torch.ones(5000, 1), [5] * 1000)
+    dropped = jl.nn.causal_attention(ones, ones, ones, dropout=0.5).values
+    assert dropped.std() > 0.3 and dropped.mean() == pytest.approx(1, abs=0.05)
+
+
+def test_other_rows_and_other_shapes_are_refused():
+    rows = random_rows([2, 1], 4)
+    with pytest.raises(jl.JaglineError, match="the same lengths"):
+        jl.nn.causal_attention(rows, rows, random_rows([1, 2], 4))
+    with pytest.raises(jl.JaglineError, match="takes three Ragged"):
+        jl.nn.causal_attention(rows, rows.values, rows)
