@@ -78,6 +78,12 @@ def test_forgetting_bounds_the_tables(recipe, day, tmp_path):
     assert categories == ["c7", "c6"]
 
 
+def test_a_run_of_the_other_recipe_is_refused(day, tmp_path):
+    day("din", "first", range(10))
+    assert "takes a run of sasrec" in day("sasrec", "a", range(10), after="first", status=2).err
+    assert "takes a run of sasrec" in day("sasrec", "b", range(10), "--init", tmp_path / "first", status=2).err
+
+
 def test_categories_that_are_missing_or_too_late_are_pointed_out(day):
     day("din", "with", range(10))
     assert "5 new items have no category" in day("din", "a", range(5, 15), after="with", categories=False).err

@@ -150,7 +150,9 @@ def _filled_in(options: Options, targets: Rows, items: int, init: jl.Run | None)
         "temperature": round(1 / max(9, math.log(items)), 2),
     }
     if init is not None:
-        chosen = {name: init.settings["options"].get(name, value) for name, value in chosen.items()}
+        if init.settings["recipe"] != "sasrec":
+            raise jl.JaglineError(f"--init takes a run of sasrec, and {init.url or init.path} is not one")
+        chosen = {name: init.settings["options"][name] for name in chosen}
     chosen["negatives"] = 0 if items <= 10_000 else 4096
     chosen = {name: value for name, value in chosen.items() if getattr(options, name) is None}
     if chosen:
