@@ -216,3 +216,9 @@ def test_a_label_by_position_is_checked_and_a_missing_weight_is_named(command, t
     train({"click": CLICK, "shop": SHOP, "w": 2}, "--weight", "w")
     with pytest.raises(jl.JaglineError, match="lacks 'w'"):
         jl.load(tmp_path / "run", strict=True).evaluate(pd.DataFrame({"click": CLICK, "shop": SHOP}))
+
+
+def test_whole_numbers_are_read_alike_with_marks_between_their_thousands(tmp_path):
+    frame = pd.DataFrame({"click": CLICK, "price": np.arange(ROWS) + 0.25, "visits": np.arange(ROWS) // 2 * 99_001})
+    frame.assign(visits=frame["visits"].map("{:,}".format)).to_csv(tmp_path / "rows.csv", index=False)
+    assert Features.fit(tmp_path / "rows.csv").fingerprint == Features.fit(frame).fingerprint

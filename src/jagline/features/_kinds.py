@@ -73,10 +73,10 @@ def guessed_fields(sample: Sample) -> list[Field]:
             return [_vector(sample, separator)]
         return [Field(name, "multi-valued", separator, padding=_padding(sample, separator))]
     if sample.mostly_numbers:
-        integers = cells.filter(pc.match_substring_regex(cells, r"^-?[0-9]+(\.0+)?$"))
-        if len(integers) < sample.numbers:
+        if sample.fractions:
             return [Field(name, "numeric")]
-        if _are_codes(name, integers):
+        integers = cells.filter(pc.match_substring_regex(cells, r"^-?[0-9]+(\.0+)?$"))
+        if len(integers) >= sample.numbers and _are_codes(name, integers):  # no one writes a code as 1,200
             return [_category(sample)]
         if len(sample.distinct) > _FEWEST_BUCKETS:
             return [Field(name, "numeric"), _category(sample)]

@@ -23,6 +23,7 @@ class Sample:
     name: str
     pieces: list[pa.Array] = field(default_factory=lambda: [pa.array([], pa.string())])
     numbers: int = 0
+    fractions: int = 0
     words: int = 0
     size: int = 0
     holds_lists: bool = False
@@ -39,6 +40,8 @@ class Sample:
         self.holds_lists |= pa.types.is_nested(chunk.columns[name].type)
         numbers, words = chunk.is_number(name)
         self.numbers += int(numbers[:rows].sum())
+        if numbers[:rows].any():
+            self.fractions += int(np.count_nonzero(np.abs(np.modf(chunk._parse_numbers(name).values[:rows])[0]) > 0))
         self.words += int(words[:rows].sum())
 
     @cached_property
