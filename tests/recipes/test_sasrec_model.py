@@ -150,8 +150,10 @@ def test_ties_count_against_the_model(tmp_path, value):
 
 
 def test_the_defaults_follow_the_data(tmp_path):
+    short = prepare(tmp_path, SEQUENCES[3::14] * 1000)[0]
     small = prepare(tmp_path, dim=None)[0]
     large = prepare(tmp_path, np.arange(60_000).reshape(-1, 300).tolist(), dim=None)[0]
     chosen = [(o.max_history, o.dim, o.temperature, o.negatives) for o in (small.options, large.options)]
     assert chosen == [(12, 128, 0.11, 0), (200, 64, 0.09, 4096)]
     assert large.defaults.batch_size < small.defaults.batch_size and large.defaults.epochs < small.defaults.epochs
+    assert (short.defaults.lr, large.defaults.lr) == (0.004, 0.001)

@@ -163,12 +163,14 @@ def _filled_in(options: Options, targets: Rows, items: int, init: jl.Run | None)
 def _defaults(targets: int, rows: int, valid_batch_size: int) -> Training:
     """A step has about 4 times the root of all the targets, 1,500 of 130,000, and a run at least 2,000 steps."""
     steps_per_epoch = targets / min(4 * math.sqrt(targets), 16_384)
+    batch_size = math.ceil(rows / steps_per_epoch)
     return Training(
         optimizer="adam",
-        lr=0.004,
+        # With a few long histories a step, the full rate leaves the model at ranking by popularity.
+        lr=round(0.004 * math.sqrt(min(max(batch_size, 12), 200) / 200), 4),
         schedule="linear",
         warmup=0.03,
-        batch_size=math.ceil(rows / steps_per_epoch),
+        batch_size=batch_size,
         epochs=min(100, max(20, round(2000 / steps_per_epoch))),
         valid_every_epochs=2,
         valid_batch_size=valid_batch_size,
