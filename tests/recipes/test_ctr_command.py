@@ -125,7 +125,7 @@ def test_a_run_resumes_only_with_its_own_options_and_can_start_another(command, 
     assert "resumed from step 5" in again.err
     assert f"packing {train}" not in again.err
     assert command("eval", tmp_path / "run", "--json").json["rows"] == 301
-    assert "options.dropout: was 0.0, now 0.5" in command(*start, "--steps", 9, "--dropout", 0.5, status=2).err
+    assert "options.dropout: was 0.2, now 0.5" in command(*start, "--steps", 9, "--dropout", 0.5, status=2).err
     command(
         "train",
         "ctr",
@@ -208,7 +208,7 @@ def test_criteo_with_the_defaults(command, real_data, tmp_path):
         command("train", "ctr", *data, "--seed", seed, "--out", tmp_path / str(seed), "--json").json["test"]["auc"]
         for seed in range(3)
     ]
-    assert np.mean(aucs) >= 0.745
+    assert np.mean(aucs) >= 0.747
     command("predict", tmp_path / "0", files["test"], "--out", tmp_path / "scores.csv")
     assert aucs[0] == pytest.approx(
         roc_auc_score(labels_of(files["test"]), pd.read_csv(tmp_path / "scores.csv")["score"]), abs=1e-12

@@ -183,7 +183,7 @@ def test_sparse_rows_are_given_as_lines(tmp_path):
     file = libffm_like(tmp_path / "clicks.txt", 60)
     loaded = jl.load(train("ctr", file, tmp_path / "run", "--hidden", 4))
     assert_same(loaded({"line": line} for line in file.read_text().splitlines()), loaded(file))
-    with pytest.raises(jl.JaglineError, match="give each as a line of text"):
+    with pytest.raises(jl.JaglineError, match="give each as a line"):
         loaded({"3": 1})
 
 
@@ -299,7 +299,7 @@ def test_the_description_alone_leads_from_a_row_to_its_score(exported, model):
                 entries.append((2 * len(fields) + sum(edge <= cell for edge in edges), number))
             else:
                 first = 2 * len(fields) + len(edges) + 1
-                for key in (hash_text(unicodedata.normalize("NFD", item), seed) for item in cell.split("|")):
+                for key in (hash_text(unicodedata.normalize("NFC", item), seed) for item in cell.split("|")):
                     entries.append((first + vocabulary.index(key) if key in vocabulary else 2 * number + 1, number))
         index, owners = np.array(entries).T[:, None]
         feed = {"index": index, "field": owners, "value": np.ones(index.shape, np.float32), "mask": index >= 0}

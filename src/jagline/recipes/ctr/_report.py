@@ -9,7 +9,7 @@ import torch
 
 import jagline as jl
 from jagline.features import Features
-from jagline.recipes import FeaturePreprocessor
+from jagline.recipes import FeaturePreprocessor, say
 from jagline.recipes.ctr import _inspection
 from jagline.recipes.ctr._defaults import SCORING_BATCH
 from jagline.recipes.ctr._task import logits_of
@@ -21,6 +21,7 @@ _BINS = 10
 _MOST_FIELDS = 100
 _SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows over all columns and repeats, which take about a second
 _MOST_VALUES = 20
+_ALIKE = 1e-4  # the range of logits that tell no rows apart
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
@@ -29,6 +30,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
     logits, batch = sample.predict(rows, batch_size=SCORING_BATCH).double(), jl.take(sample.store, rows)
     if logits.isfinite().all():
+        _warn_if_alike(logits.view(len(rows), -1))
         yield from _curves(features.labels, logits, batch, source)
         if len(columns := set(features.field_columns)) <= _MOST_FIELDS:
             few = jl.take(sample.store, sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns)))))
@@ -39,6 +41,14 @@ def panels(sample: Sample) -> Iterator[Panel]:
                 yield from _by_value(preprocessor, list(found), logits, batch, source)
     if features.layout.indexed_fields:
         yield _unknown_ids(features, batch, source)
+
+
+def _warn_if_alike(logits: torch.Tensor) -> None:
+    if len(logits) > 1 and (logits.amax(0) - logits.amin(0) < _ALIKE).any():
+        say(
+            "warning: the model gives all rows the same score, so it has learnt nothing. Try a lower --lr or "
+            "--embedding-l2, or more training, and check the columns that are listed above"
+        )
 
 
 def _curves(names: list[str], logits: torch.Tensor, batch: Mapping[str, Any], source: str) -> Iterator[Curves]:

@@ -21,8 +21,7 @@ from jagline.recipes.ctr._serving import score_names
 
 _FIELDS_SHOWN = 6
 _IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5
-_MOST_LABELS = 1 << 20
-_ALIKE = 1e-4  # the range of logits that tell no rows apart
+_MOST_LABELS, _MOST_REMOTE_LABELS = 1 << 20, 1 << 14
 
 
 class ClickTask(Task):
@@ -86,7 +85,6 @@ class ClickTask(Task):
             else {},
             settings={"features": features.fingerprint, "revision": self._revision},
             compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
-            finish=partial(_warn_if_alike, store=splits.train),
         )
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
@@ -184,19 +182,11 @@ def _positive_rates(store: jl.Store) -> np.ndarray:
 def _labels_and_weights(store: jl.Store, use: str) -> tuple[Tensor, Tensor]:
     """Of up to a million rows from all over, each as [labels, rows]. A missing label has no weight."""
     rows = range(0, len(store), math.ceil(len(store) / _MOST_LABELS))
+    if store.url and use == "training":  # rows from all over would download every shard
+        rows = range(min(len(store), _MOST_REMOTE_LABELS))
     columns = jl.take(store, rows, columns=[name for name in ("label", "weight") if name in store.schema])
     labels = columns["label"].view(len(rows), -1).double().T
     weights = ~labels.isnan() * columns.get("weight", torch.ones(len(rows))).double()
     if not weights.any():
         raise jl.JaglineError(f"the {use} rows all have a weight of 0; check the column of --weight")
     return labels.nan_to_num(), weights
-
-
-def _warn_if_alike(run: jl.Run, model: ClickModel, store: jl.Store) -> None:
-    batch = jl.take(store, range(min(len(store), _defaults.SCORING_BATCH)))
-    logits = logits_of(model.eval(), batch, model.bias.device).view(len(batch["label"]), -1)
-    if len(logits) > 1 and ((logits.amax(0) - logits.amin(0)) < _ALIKE).any():
-        say(
-            "warning: the model gives all rows the same score, so it has learnt nothing. Try a lower --lr or "
-            "--embedding-l2, or more training, and check the columns that are listed above"
-        )
