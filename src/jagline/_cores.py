@@ -13,7 +13,7 @@ _CGROUPS = (
     ("^0::/(.*)", Path("/sys/fs/cgroup"), ["cpu.max"]),
     ("^[0-9]+:cpu(?:,cpuacct)?:/(.*)", Path("/sys/fs/cgroup/cpu"), ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
 )
-_SPINS = 3000
+_SPINS = 4000
 
 
 @cache

@@ -5,6 +5,7 @@ mistake, is left to `RowReader`, whose result this must equal.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from datetime import date
 from itertools import chain
@@ -25,6 +26,7 @@ from jagline.formats._memory_file import json_value
 from jagline.formats._times import parse_date
 
 _NUMBERS = {float, int, type(None), np.float64, np.float32, np.int64, np.int32}
+_BARE_ITEMS = re.compile(r"[\w.:/-]+(?:\n[\w.:/-]+)*")
 _MOST_CHARACTERS = 1 << 20
 
 
@@ -41,7 +43,7 @@ class PlainEncoder:
         self._keys = [given.get(column_key(field.name)) for field in schema.fields]
         self._id_key = next((given[key] for key in map(column_key, ID_COLUMNS) if key in given), None)
         self._ids = [number for number, field in enumerate(schema.fields) if field.kind in ID_KINDS]
-        self._seeds = [seeds[number] for number in self._ids]
+        self._seeds = np.array([seeds[number] for number in self._ids], np.uint64)
         owners = (schema.item_of(schema.fields[n]) if schema.fields[n].kind == "history" else n for n in self._ids)
         self._missing_rows = 2 * np.fromiter(owners, np.int32)
         # A name that no key matches may still be that of a nested key, or a position.
@@ -77,8 +79,8 @@ class PlainEncoder:
             elif field.kind == "vector":
                 vectors.append(_vectors(cells, field))
             elif field.kind != "categorical":
-                lists = [_items(cell, field) for cell in cells]
-                lengths[number] = np.fromiter(map(len, lists), np.int32)
+                lists = _lists(cells, field)
+                lengths[number] = np.array(list(map(len, lists)), np.int32)
                 texts.append(list(chain.from_iterable(lists)))
             elif field.name in numbers:
                 texts.append(_cells.number_ids(numbers[field.name].astype(np.float32)).to_pylist())
@@ -96,12 +98,15 @@ class PlainEncoder:
 
     def _id_rows(self, texts: list[list[str]]) -> dict[int, np.ndarray]:
         """All the fields' ids at once."""
-        text, sizes = pa.array(list(chain.from_iterable(texts)), pa.string()), list(map(len, texts))
+        text, sizes = (
+            pa.array(list(chain.from_iterable(texts)), pa.string()),
+            np.fromiter(map(len, texts), np.int64, len(texts)),
+        )
         if text.get_total_buffer_size() > _MOST_CHARACTERS:
             raise _NotPlain
         keys = hash_parts(_cells.spelled(text, 2), sizes, self._seeds, empty=MISSING_KEY)
-        rows, start, found = self._encoder.id_rows(keys, np.repeat(self._missing_rows, sizes)), 0, {}
-        for number, size in zip(self._ids, sizes, strict=True):
+        rows, start, found = self._encoder.id_rows(keys, self._missing_rows.repeat(sizes)), 0, {}
+        for number, size in zip(self._ids, sizes.tolist(), strict=True):
             found[number] = rows[start : (start := start + size)]
         return found
 
@@ -157,6 +162,15 @@ def _vectors(cells: list[Any], field: Field) -> np.ndarray:
     if (np.isnan(values).any(1) != [cell is None for cell in cells]).any():
         raise _NotPlain
     return values.astype(np.float32)
+
+
+def _lists(cells: list[Any], field: Field) -> list[list[str]]:
+    """Most columns have nothing to trim or drop, which one search shows."""
+    if field.padding is None and set(map(type, cells)) == {str}:
+        lists = [cell.split(field.separator) for cell in cells]
+        if _BARE_ITEMS.fullmatch("\n".join(chain.from_iterable(lists))) and "\n" not in "".join(cells):
+            return lists
+    return [_items(cell, field) for cell in cells]
 
 
 def _items(cell: Any, field: Field) -> list[str]:

@@ -3,8 +3,6 @@
 Saved vocabularies hold these hashes, so the functions can never change.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import pyarrow as pa
 
@@ -32,13 +30,9 @@ def hash_text(text: pa.Array, seed: int = 0, *, empty: int | None = None) -> np.
     return keys
 
 
-def hash_parts(text: pa.Array, sizes: Sequence[int], seeds: Sequence[int], *, empty: int) -> np.ndarray:
-    """As `hash_text`, for strings without nulls, of which each run of `sizes` has a seed of its own."""
-    (offsets, data), keys, start = string_buffers(text), np.empty(len(text), np.uint64), 0
-    for size, seed in zip(sizes, seeds, strict=True):
-        _hash_strings(offsets[start:], data, np.uint64(seed), True, np.uint64(empty), keys[start : start + size])
-        start += size
-    return keys
+def hash_parts(text: pa.Array, sizes: np.ndarray, seeds: np.ndarray, *, empty: int) -> np.ndarray:
+    """As `hash_text`, for strings without nulls, of which each run of `sizes` has a uint64 seed of its own."""
+    return _hash_parts(*string_buffers(text), sizes, seeds, np.uint64(empty))
 
 
 def hash_integers(numbers: np.ndarray, seed: int | np.ndarray = 0) -> np.ndarray:
@@ -129,6 +123,17 @@ def _hash_strings(
         tail = (reversed_bytes(word) >> np.uint64(1)) >> np.uint64((63 - 8 * (end - at)) & 63)
         key = mix((mix(state ^ word) & is_whole) | ((state ^ tail) & ~is_whole))
         keys[row] = key ^ ((key ^ empty) & np.uint64(-np.int64(is_empty)))
+
+
+@kernel
+def _hash_parts(
+    offsets: np.ndarray, data: np.ndarray, sizes: np.ndarray, seeds: np.ndarray, empty: np.uint64
+) -> np.ndarray:
+    keys, start = np.empty(sizes.sum(), np.uint64), 0
+    for part in range(len(sizes)):
+        _hash_strings(offsets[start:], data, seeds[part], True, empty, keys[start : start + sizes[part]])
+        start += sizes[part]
+    return keys
 
 
 @kernel

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from jagline.recipes import Serving
 
-_PADDED_BATCH = 256
+_PADDED_BATCH = 512
 
 
 def score_names(labels: list[str]) -> list[str]:
@@ -23,7 +23,10 @@ class ClickServing(Serving):
         self.batch_size = 4096 if self._layout.one_per_field and not self._layout.history_items else _PADDED_BATCH
 
     def feeds(self, store: Any, size: int) -> Iterator[dict[str, np.ndarray]]:
-        batches = [pa.concat_batches(list(store.batches()))] if len(store) <= size else store.batches()
+        batches = store.batches()
+        if len(store) <= size:
+            first, *others = batches
+            return iter([self._feed(pa.concat_batches([first, *others]) if others else first)])
         return (self._feed(batch.slice(start, size)) for batch in batches for start in range(0, len(batch), size))
 
     def decode(self, store: Any, outputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
@@ -33,21 +36,34 @@ class ClickServing(Serving):
 
     def _feed(self, batch: pa.RecordBatch) -> dict[str, np.ndarray]:
         layout = self._layout
-        feed = {f"history_{n}": _padded(batch[f"history_{n}"], -1)[0] for n in range(len(layout.history_items))}
+        feed = {}
+        for name in (f"history_{number}" for number in range(len(layout.history_items))):
+            feed[name] = _padded(batch[name], _mask(batch[name]), -1)
         if layout.vector_widths:
             feed["vectors"] = batch["vectors"].flatten().to_numpy().reshape(len(batch), -1)
         if not layout.one_per_field:
-            for name in ("index", "field", "value"):
-                feed[name], feed["mask"] = _padded(batch[name], 0)
+            feed["mask"] = _mask(batch["index"])
+            feed |= {name: _padded(batch[name], feed["mask"], 0) for name in ("index", "field", "value")}
         elif layout.indexed_fields:
-            feed["index"] = batch["index"].flatten().to_numpy().reshape(len(batch), -1).astype(np.int64)
+            feed["index"] = _values(batch["index"]).reshape(len(batch), -1).astype(np.int64)
         return feed
 
 
-def _padded(lists: pa.Array, fill: int) -> tuple[np.ndarray, np.ndarray]:
-    """At least one entry wide, and the mask of the real entries."""
-    values, lengths = lists.flatten().to_numpy(), np.diff(lists.offsets.to_numpy())
-    mask = np.arange(max(1, lengths.max())) < lengths[:, None]
+def _values(lists: pa.Array) -> np.ndarray:
+    """As `flatten` gives, in a fraction of its time for a row or two."""
+    offsets = lists.offsets.to_numpy()
+    return lists.values.to_numpy()[offsets[0] : offsets[-1]]
+
+
+def _mask(lists: pa.Array) -> np.ndarray:
+    """Of the real entries, once the lists are padded. It is at least one entry wide."""
+    offsets = lists.offsets.to_numpy()
+    lengths = offsets[1:] - offsets[:-1]
+    return np.arange(max(1, lengths.max())) < lengths[:, None]
+
+
+def _padded(lists: pa.Array, mask: np.ndarray, fill: int) -> np.ndarray:
+    values = _values(lists)
     padded = np.full(mask.shape, fill, np.float32 if values.dtype.kind == "f" else np.int64)
     padded[mask] = values
-    return padded, mask
+    return padded
