@@ -41,7 +41,7 @@ docs: .venv/dev.stamp
 
 # Rewrites the tables of docs/performance.md. Some peers call out, so all run in a network namespace of their own.
 bench: .venv/dev.stamp .peers/stamp
-	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing workers saving; do \
+	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing workers saving sharing; do \
 		PYTHONPATH=.peers $(BIN)/python benchmarks/$$job.py --write; done'
 
 .peers/stamp: benchmarks/peers.txt | .venv/dev.stamp

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -13,7 +14,9 @@ _CGROUPS = (
     ("^0::/(.*)", Path("/sys/fs/cgroup"), ["cpu.max"]),
     ("^[0-9]+:cpu(?:,cpuacct)?:/(.*)", Path("/sys/fs/cgroup/cpu"), ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
 )
-_SPINS = 4000
+_SPINS = 1000
+_LOOKS, _SECONDS_BETWEEN = 5, 0.002
+_LOAD = Path("/proc/loadavg")
 
 
 @cache
@@ -34,9 +37,21 @@ def brief_spinning() -> dict[str, str]:
     """The environment for a process that has yet to import torch, unless the user has chosen.
 
     Between two operations OpenMP's threads spin for milliseconds. Where jobs share cores, they then keep out the very
-    thread that they wait for.
+    thread that they wait for. A job that is alone gains a tenth by it, so this is only for a machine that is busy.
     """
-    return {} if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() else {"GOMP_SPINCOUNT": str(_SPINS)}
+    chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    return {"GOMP_SPINCOUNT": str(_SPINS)} if not chosen and _is_busy() else {}
+
+
+def _is_busy() -> bool:
+    """Whether, at most of a few moments, other threads leave too few cores for this process's."""
+    crowded = 0
+    with suppress(OSError, IndexError, ValueError):
+        for _ in range(_LOOKS):
+            others = int(_LOAD.read_text().split()[3].partition("/")[0]) - 1
+            crowded += others + usable_cores() > (os.cpu_count() or 1)
+            time.sleep(_SECONDS_BETWEEN)
+    return crowded > _LOOKS // 2
 
 
 def _quotas(membership: str) -> Iterator[int]:
