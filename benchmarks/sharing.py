@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from _page import options, publish, ratio, take_turns
@@ -22,6 +23,8 @@ CHOICES = {"OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
 def rate(log: Path, jobs: int, **settings: str) -> float:
     """Each job's rows a second, on average."""
     environment = {name: value for name, value in os.environ.items() if name not in CHOICES} | settings
+    os.sync()  # or the last job's checkpoint would be written beside this one
+    time.sleep(2)
     with tempfile.TemporaryDirectory() as folder:
         runs = [f"{folder}/{number}" for number in range(jobs)]
         command = [sys.executable, "-m", "jagline", "train", "ctr", "--train", log, *FLAGS.split(), "--out"]
