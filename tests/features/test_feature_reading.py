@@ -370,7 +370,7 @@ def test_garbage_ends_in_a_store_or_a_jagline_error(folder):
     assert outcomes == {"store", "error"}
 
 
-@pytest.mark.parametrize("buckets", [8, 100])
+@pytest.mark.parametrize("buckets", [5, 8, 100])
 def test_buckets_are_few_and_a_frequent_value_has_its_own(buckets):
     values = np.append(np.random.default_rng(0).normal(size=5000), np.zeros(2000))
     edges = np.array(bucket_edges(values, buckets))

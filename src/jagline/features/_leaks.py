@@ -10,7 +10,7 @@ from jagline._auc import auc_by_group
 from jagline.features._encoder import Encoder
 from jagline.formats import column_key, hash_integers
 
-_MOST_ROWS, _MOST_CELLS = 20_000, 1_000_000
+_MOST_ROWS, _MOST_CELLS = 10_000, 400_000
 _NEARLY_PERFECT = 0.98  # AUC
 _FEWEST_ROWS = 20
 _BY_CHANCE = 1e-6
