@@ -49,16 +49,16 @@ class Display:
 
     def stepped(self, losses: LossTotals) -> None:
         done, now = self._progress, time.monotonic()
-        if done.step == self._warm_step < done.total_steps:  # the first steps may have compiled
-            self._marks.clear()
-        if not self._marks or now > self._marks[-1][0] + _RECENT_SECONDS / _MARKS:
-            self._marks.append((now, done.step, done.rows))
         if self._bar is not None and now > self._drawn + _BAR_SECONDS:
             self._drawn = now
             text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._pace()}"
             self._bar.update(
                 self._task, total=self._progress.total_steps, completed=self._progress.step, description=text
             )
+        if done.step == self._warm_step < done.total_steps:  # the first steps may have compiled
+            self._marks.clear()
+        if not self._marks or now > self._marks[-1][0] + _RECENT_SECONDS / _MARKS:
+            self._marks.append((now, done.step, done.rows))
 
     def logged(self, scores: dict[str, float], *, important: bool) -> None:
         done = self._progress
