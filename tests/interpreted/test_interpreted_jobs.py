@@ -111,6 +111,7 @@ def test_the_watch_notices_a_wait(tmp_path, watched_steps, without_triton, loss)
 def test_ctr_trains_on_real_rows_through_the_compiled_step(tmp_path, real_data, monkeypatch):
     job = ["train", "ctr", "--train", real_data / "criteo" / "train.tsv.gz", "--steps", 3, "--batch-size", 16]
     job += ["--device", "cpu", "--hidden", 8, "--dim", 4, "--eps", 1e-3]
+    job += ["--dropout", 0]  # a compiled model draws other masks
     assert main([*map(str, job), "--compile", "--out", str(tmp_path / "device")]) == 0
     monkeypatch.delenv("TRITON_INTERPRET")
     assert main([*map(str, job), "--out", str(tmp_path / "host")]) == 0
