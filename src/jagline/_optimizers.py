@@ -104,6 +104,11 @@ def members_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
     return optimizer.members if isinstance(optimizer, Optimizers) else [optimizer]
 
 
+def kind_of(optimizer: optim.Optimizer) -> str:
+    """As a run's settings name it: "Adam", or "Muon and AdamW"."""
+    return " and ".join(type(member).__name__ for member in members_of(optimizer))
+
+
 def owner_of(optimizer: optim.Optimizer, group: dict[str, Any]) -> optim.Optimizer:
     return next(member for member in members_of(optimizer) if id(group) in map(id, member.param_groups))
 

@@ -71,6 +71,29 @@ def test_a_grown_table_equals_a_plain_loop_whose_state_was_grown_by_hand(tmp_pat
         toys.assert_close(fit(Net(30, split=split, seed=1), data, tmp_path / str(split), init=init).path, plain, 1e-6)
 
 
+def test_a_scheduler_starts_again_from_its_own_first_rate(tmp_path):
+    warm_up = jl.Scheduler(lambda optimizer: torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3))
+    how = {"schedule": warm_up, "logging": jl.Logging(every=1)}
+    first = fit(Net(), data := day(tmp_path / "a"), tmp_path / "first", **how)
+    second = fit(Net(), data, tmp_path / "second", init=jl.Continue(first), **how)
+    assert [line["lr"] for line in second.history] == pytest.approx([0.01, 0.04, 0.07, 0.1, 0.1, 0.1])
+
+
+def test_parameters_that_changed_groups_are_refused(tmp_path):
+    def towers():
+        return nn.ModuleDict({"a": Net(), "b": Net(seed=1)})
+
+    def job(model, order, **more):
+        groups = [{"params": model[name].parameters()} for name in order]
+        how = {"forward": lambda model, batch: model.a(batch) + 2 * model.b(batch), "resume": "never"}
+        return fit(model, data, tmp_path / order, adagrad(groups), **how, **more)
+
+    data = day(tmp_path / "a")
+    first = job(towers(), "ab")
+    with pytest.raises(jl.JaglineError, match=r"b\.table\.weight was in the optimiser's group 1"):
+        job(towers(), "ba", init=jl.Continue(first))
+
+
 def test_the_earlier_run_is_not_changed_and_not_needed_after_the_start(tmp_path):
     def files():
         return {path: path.read_bytes() for path in (tmp_path / "first").rglob("*") if path.is_file()}

@@ -40,6 +40,35 @@ def warm_then_cosine(optimizer):
     return schedulers.SequentialLR(optimizer, parts, [4])
 
 
+def warm_then_steps(optimizer, milestones=(2, 8)):
+    parts = [schedulers.LinearLR(optimizer, total_iters=4), schedulers.MultiStepLR(optimizer, milestones)]
+    return schedulers.SequentialLR(optimizer, parts, [4])
+
+
+class Delayed(schedulers.LRScheduler):
+    """It holds another scheduler, as the common warm-up wrappers do."""
+
+    def __init__(self, optimizer):
+        self.inner = schedulers.StepLR(optimizer, 5, 0.5)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch > 1:
+            self.inner.step()
+        return self.inner.get_last_lr()
+
+
+class Harmonic(schedulers.LRScheduler):
+    """It holds a function, which cannot be saved."""
+
+    def __init__(self, optimizer):
+        self.factor = lambda step: 1 / (1 + step)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("make", "every"),
@@ -50,6 +79,9 @@ def warm_then_cosine(optimizer):
         (lambda optimizer: schedulers.CosineAnnealingWarmRestarts(optimizer, 3, 2), None),
         (lambda optimizer: schedulers.CyclicLR(optimizer, 0.1, 0.4, 3, mode="triangular2"), None),
         (warm_then_cosine, None),
+        (warm_then_steps, None),
+        (Delayed, None),
+        (lambda optimizer: schedulers.ChainedScheduler([Harmonic(optimizer)]), None),
         (lambda optimizer: schedulers.ExponentialLR(optimizer, 0.5), "epoch"),
         (lambda optimizer: schedulers.StepLR(optimizer, 1), "validation"),
     ],
@@ -67,6 +99,12 @@ def test_a_scheduler_steps_as_in_a_plain_loop_through_a_resume(fit, train, valid
         if every is None or step % 6 == 0:
             scheduler.step()
     assert_close(ours, plain, 1e-5)
+
+
+def test_other_settings_inside_a_sequence_of_schedulers_are_refused(fit):
+    fit(Net(), schedule=jl.Scheduler(warm_then_steps), steps=2)
+    with pytest.raises(jl.JaglineError, match=r"schedule.*milestones"):
+        fit(Net(), schedule=jl.Scheduler(lambda optimizer: warm_then_steps(optimizer, [3, 8])))
 
 
 def test_a_plateau_follows_the_loss_unless_its_mode_suits_the_deciding_score(fit, train, valid):
@@ -139,6 +177,13 @@ def test_the_average_is_validated_and_kept_and_the_weights_train_on(fit, train, 
     assert_close(ours, plain, 1e-5)
 
 
+def test_an_infinite_mask_survives_averaging(fit):
+    model, mask = Net(), torch.tensor([0, -torch.inf])
+    model.register_buffer("mask", mask.clone())
+    fit(model, hooks=[jl.WeightAverage(0.9)], steps=3)
+    assert torch.equal(model.mask, mask)
+
+
 def test_unfreezing_equals_the_plain_loop_and_the_callers_model_is_not_left_frozen(fit, train):
     ours, plain = Net(), Net()
     fit(ours, hooks=[jl.Unfreeze({"table": 5, "layers": 9, "layers.2": 0, "layers.0.bias": 99})])
@@ -169,6 +214,57 @@ def test_a_hook_may_add_a_group_and_change_a_rate_under_a_schedule(fit, train):
     assert_close(ours, plain, 1e-5)
     with pytest.raises(jl.JaglineError, match=r"unfroze table\.weight, which the optimiser does not have"):
         fit(ours, "other", **how | {"hooks": jl.Unfreeze({"table": 2})})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer: optimizer.param_groups[0].update(weight_decay=0.1),
+        lambda optimizer: (optimizer.load_state_dict(optimizer.state_dict()), optimizer.param_groups[0].update(lr=0.1)),
+    ],
+    ids=["decay", "reloaded"],
+)
+def test_a_hooks_change_of_the_optimiser_reaches_the_tables(fit, train, change):
+    ours, plain = Net(), Net()
+    fit(ours, hooks=[lambda event: event.step == 4 and change(event.optimizer)])
+    for step in plain_steps(plain, train, optimizer := sgd(plain.parameters())):
+        if step == 4:
+            change(optimizer)
+    assert_close(ours, plain, 1e-5)
+
+
+def test_a_hooks_random_numbers_are_the_same_on_every_worker_and_after_a_resume(fit):
+    def noise(event):
+        if event.kind in ("step", "validation"):
+            event.model.layers[0].bias.data.add_(torch.randn(8), alpha=0.01)
+
+    how = {"hooks": [noise], "exact": True, "steps": 4, "checkpoint_every": 2}
+    with pytest.raises(Crash):
+        fit(Net(), "two", callbacks=[crash_after(3)], **how)
+    assert_same_bits(fit(Net(), "one", **how).path, fit(Net(), "two", workers=2, **how).path)
+
+
+def test_a_hooks_state_that_cannot_be_saved_is_refused_at_the_first_step(fit):
+    class Remembering(list):
+        def __call__(self, event):
+            self.append(event.step)
+
+        def state_dict(self):
+            return {"steps": set(self)}
+
+        def load_state_dict(self, state):
+            self[:] = state["steps"]
+
+    with pytest.raises(jl.JaglineError, match="a set cannot be saved") as error:
+        fit(Net(), hooks=[hook := Remembering()])
+    assert hook == [0, 1] and "Remembering" in str(error.value)
+
+
+def test_a_callbacks_backward_pass_does_not_train_the_tables(fit, train):
+    def saliency(event):
+        event.model(jl.take(train, range(9))).sum().backward()
+
+    assert_same_bits(fit(Net(), "probed", callbacks=[saliency]).path, fit(Net()).path)
 
 
 def test_a_hook_hears_of_each_event_and_may_stop_the_run(fit, valid):
@@ -217,3 +313,16 @@ def test_logged_values_are_means_that_never_reach_the_loss(fit, train, valid, tm
         assert line[f"{prefix}ids"] == pytest.approx(rows["ids"].values.double().mean().item())
         assert line[f"{prefix}logged_loss"] is None
     assert_close(tmp_path / "run", fit(Net(), "quiet", valid=valid).path, 1e-5)
+
+
+def test_a_logged_value_is_as_it_was_when_it_was_logged(fit):
+    def loss(output, batch):
+        losses = output * 0 + 1
+        jl.log("tensor", losses)
+        jl.log("sum", jl.Loss(total := losses.sum(), len(losses)))
+        losses += 1
+        total += 1
+        return losses
+
+    (line,) = fit(Net(), loss=loss, steps=1).history
+    assert (line["tensor"], line["sum"], line["loss"]) == (1, 1, 2)

@@ -1,11 +1,13 @@
 """Datasets and DataLoaders as people have them, and models that are called in their own way."""
 
 import os
+import signal
 import warnings
 
 import numpy as np
 import pytest
 import torch
+import toys
 from torch import nn
 from torch.utils import data
 from toys import BCE, Net, assert_close, assert_same_bits, sgd
@@ -80,6 +82,35 @@ def test_loaders_read_in_processes_and_change_no_bit(tmp_path, workers):
         jl.fit(linear(), MSE, loader, valid=loader, out=tmp_path / str(count), **how)
         assert (len(list(record.iterdir())) > 2 * workers) == bool(count)
     assert_same_bits(tmp_path / "0", tmp_path / "2")
+
+
+FAILING_BESIDE_LOADERS = """
+import torch, toys, jagline as jl
+def transform(batch, context):
+    raise toys.Crash
+how = {"optimizer": toys.sgd, "batch_size": 4, "transform": transform, "batching": jl.Batching(loaders=1)}
+jl.fit(toys.Net(), toys.BCE, list(toys.rows(40)), out="run", **how)
+"""
+
+
+def test_a_program_that_fails_beside_loaders_ends(tmp_path):
+    program = toys.start_python(FAILING_BESIDE_LOADERS, tmp_path)
+    try:
+        assert program.wait(60) == 1 and "toys.Crash" in (tmp_path / "stderr").read_text()
+    finally:
+        program.kill()
+
+
+def test_loaders_outlive_the_signals_that_stop_a_job(tmp_path):
+    class Signalled(data.TensorDataset):
+        def __getitem__(self, index):
+            if data.get_worker_info() is not None:
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+                    os.kill(os.getpid(), number)
+            return super().__getitem__(index)
+
+    loader = data.DataLoader(Signalled(*pairs(8).tensors), 4, num_workers=1)
+    assert jl.fit(linear(), MSE, loader, out=tmp_path, optimizer=sgd).finished
 
 
 def test_rows_are_drawn_by_weight_as_a_function_of_the_step(tmp_path):

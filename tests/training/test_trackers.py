@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from toys import BCE, Net, sgd
 
 import jagline as jl
+from jagline.runs import _trackers
 
 PROGRAM = """
 import contextlib, json, pathlib, mlflow, toys, jagline as jl
@@ -77,6 +79,22 @@ def test_a_tracker_of_ones_own_gets_each_line_and_is_closed(tmp_path, train):
     logging = jl.Logging(every=2, trackers=[mine := Mine()])
     run = jl.fit(Net(), BCE, train, out=tmp_path, optimizer=sgd, batch_size=20, logging=logging)
     assert mine == [*run.history, "closed"]
+
+
+def test_a_server_that_is_down_takes_a_small_share_of_the_time(monkeypatch, capsys):
+    clock, tried = SimpleNamespace(now=0.0), []
+
+    def log(step, values):
+        tried.append(step)
+        clock.now += 100
+        raise ConnectionError
+
+    monkeypatch.setattr(_trackers, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    tracker = _trackers._Hosted("mlflow", SimpleNamespace(log=log))
+    for step in range(500):
+        tracker.log(step, {})
+        clock.now += 10
+    assert tried == [0, 200, 400] and capsys.readouterr().err.count("training goes on") == 1
 
 
 @pytest.mark.parametrize(("tracker", "message"), [("mlfow", "did you mean"), (print, "method log")])

@@ -1,7 +1,11 @@
 """A map over processes, for a Dataset whose rows are slow to make."""
 
+import atexit
+import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Generator, Iterable
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,8 +25,8 @@ def in_processes(function: Callable[[T], R], items: Iterable[T], processes: int)
         sampler=items,
         num_workers=processes,
         collate_fn=_unchanged,
-        worker_init_fn=_leave_signals_to_the_parent,
-        generator=torch.Generator(),  # or starting it would draw from the model's
+        worker_init_fn=partial(_leave_signals_to_the_parent, _exit_flag()),
+        generator=torch.Generator(),  # without one, starting the pool would use up a number of the global generator
     )
     for result in pool:
         if isinstance(result, JaglineError):
@@ -45,7 +49,24 @@ def _unchanged(result: T) -> T:
     return result
 
 
-def _leave_signals_to_the_parent(worker: int) -> None:
-    """A scheduler signals every process of a job. The parent still needs batches until it has saved."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+@cache
+def _exit_flag() -> Any:
+    """A byte of shared memory, which this process sets as it exits."""
+    flag = multiprocessing.RawValue("b", 0)
+    atexit.register(setattr, flag, "value", 1)  # registered after multiprocessing's own handler, so it runs before it
+    return flag
+
+
+def _leave_signals_to_the_parent(parent_is_exiting: Any, worker: int) -> None:
+    """A scheduler signals every process of a job, and the parent still needs batches until it has saved.
+
+    But Python, as it exits, sends SIGTERM to the children that are left and waits for them. That one must be obeyed.
+    """
+
+    def on_terminate(number: int, frame: Any) -> None:
+        if parent_is_exiting.value:
+            os._exit(0)
+
+    signal.signal(signal.SIGTERM, on_terminate)
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)

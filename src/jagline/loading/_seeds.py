@@ -16,6 +16,7 @@ class Stream(enum.IntEnum):
     DATASET = 4
     SHARD_ORDER = 5
     WEIGHTED_ROWS = 6
+    HOOKS = 7
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:

@@ -16,6 +16,7 @@ from jagline.runs._layout import TENSORBOARD
 TRACKED_AS = "tracked_as"  # the key in `config.json` by which a resume finds its tracked run
 
 _NAMES = ("tensorboard", "mlflow", "wandb")
+_PAUSE_FACTOR = 20  # after a failed call, a tracker is left alone for this many times as long as the call took
 
 
 class Tracker(Protocol):
@@ -52,28 +53,32 @@ def open_tracker(choice: str | Tracker, run: Path, first_step: int) -> Tracker:
 
 
 class _Hosted:
-    """A server that fails must not end the training."""
+    """A server that fails must not end the training, or stall it: MLflow's client retries each call for minutes."""
 
     def __init__(self, name: str, tracker: "_MLflow | _WandB") -> None:
         self._name, self._tracker, self._warned = name, tracker, False
+        self._paused_until = 0.0
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        self._try(self._tracker.log, step, values)
+        if time.monotonic() >= self._paused_until:
+            self._try(self._tracker.log, step, values)
 
     def close(self) -> None:
         self._try(self._tracker.close)
 
     def _try(self, method: Any, *arguments: Any) -> None:
+        started = time.monotonic()
         try:
             method(*arguments)
         except Exception as error:
+            self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
             if not self._warned:
                 say(f"warning: {self._name} failed, and training goes on; metrics.jsonl has every line: {error}")
             self._warned = True
 
 
 class _MLflow:
-    """Its server makes the ids of runs, so ours is a tag."""
+    """MLflow chooses its own run ids, so a resume finds its run by a tag that holds jagline's id."""
 
     def __init__(self, run: Mapping[str, str], settings: dict[str, Any]) -> None:
         self._mlflow = import_extra("mlflow", "mlflow")
@@ -106,7 +111,7 @@ class _WandB:
     def __init__(self, run: Mapping[str, str], settings: dict[str, Any]) -> None:
         wandb = import_extra("wandb", "wandb")
         self._run = wandb.init(id=run["id"], name=run["name"], resume="allow", reinit="create_new", config=settings)
-        self._run.define_metric("*", step_metric="step")  # its own steps cannot go back to a checkpoint's
+        self._run.define_metric("*", step_metric="step")  # W&B's own step counter cannot go back on a resume
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step} | values)
@@ -116,7 +121,7 @@ class _WandB:
 
 
 def _key(name: str) -> str:
-    """MLflow allows few signs in a name."""
+    """MLflow allows little punctuation in a name."""
     return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
 
 

@@ -5,11 +5,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jagline._optimizers import parameters_of
+from jagline._errors import JaglineError
 from jagline.cluster._status import Activity
+from jagline.cluster._trees import flatten
+from jagline.loading._seeds import Stream, derive_seed
+from jagline.tables._rules import row_rule_for, rule_for
 from jagline.training._callbacks import Event
 from jagline.training._feed import Step
 from jagline.training._job import Job
+from jagline.training._randomness import seed_globals
 from jagline.training._trainable import trainable
 from jagline.training.step._graph import step_function
 from jagline.training.step._results import Outcome
@@ -17,13 +21,16 @@ from jagline.training.step._results import Outcome
 if TYPE_CHECKING:
     from jagline.training._state import TrainState
 
+_SEED_NUMBERS = {"start": 0, "step": 1, "validation": 2, "end": 3}
+
 
 class Hooks:
-    """Tells a job's hooks of events, and takes steps with parts that suit what the hooks have made trainable."""
+    """Runs a job's hooks, and rebuilds the step's parts whenever they have changed what is trained, or how."""
 
     def __init__(self, state: "TrainState", folder: Path) -> None:
         self._state, self._job, self._folder = state, state.job, folder
         self._built_for = self._signature()
+        self._states_checked = False
         self._take_step: Callable[[Step], Outcome] = step_function(state)
 
     def take_step(self, step: Step) -> Outcome:
@@ -38,18 +45,39 @@ class Hooks:
         event = Event(
             kind=kind, step=step, model=job.model, optimizer=job.optimizer, scores=dict(scores), path=self._folder
         )
+        # Each worker's generators were last seeded for a slice of its own, and hooks must draw alike on all of them.
+        seed_globals(derive_seed(job.seed, Stream.HOOKS, step, _SEED_NUMBERS[kind]), state.group.device)
         with state.group.status.doing(Activity.NO_TIMEOUT), state.rates.open_to_hooks():
             for hook in job.hooks:
                 hook(event)
+        if kind == "step" and not self._states_checked:
+            self._states_checked = True
+            _check_states(job)
         if (now := self._signature()) != self._built_for:
-            trainable(job.model, job.optimizer)  # which checks them
+            trainable(job.model, job.optimizer)  # raises if a hook left a parameter that cannot be trained or saved
             state.rebuild()
             self._built_for, self._take_step = now, step_function(state)
         return event._stopped
 
     def _signature(self) -> list[Any]:
+        """All that the step's parts take as fixed: what is frozen, the optimiser's groups, and their update rules."""
+        optimizer = self._job.optimizer
         flags = [(id(parameter), parameter.requires_grad) for parameter in self._job.model.parameters()]
-        return [*flags, *map(id, parameters_of(self._job.optimizer))]
+        groups = [
+            (id(group), list(map(id, group["params"])), rule_for(optimizer, group), row_rule_for(optimizer, group))
+            for group in optimizer.param_groups
+        ]
+        return [*flags, *groups]
+
+
+def _check_states(job: Job) -> None:
+    """Raise now if a hook's state cannot be saved. At the first checkpoint it would cost all the training before it."""
+    for hook in job.hooks:
+        if hasattr(hook, "state_dict"):
+            try:
+                flatten(hook.state_dict(), [])
+            except JaglineError as error:
+                raise JaglineError(f"in the state_dict of the hook {type(hook).__name__}, {error}") from None
 
 
 @contextmanager

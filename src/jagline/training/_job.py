@@ -37,6 +37,7 @@ from jagline.training._schedules import ScheduleChoice, needs_total
 from jagline.training.evaluation._built_in import group_column
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of
 from jagline.training.start._continue import Continue
+from jagline.training.step._losses import WholeBatch
 from jagline.training.step._precision import Precision
 
 _Built = optim.Optimizer | Sequence[optim.Optimizer]
@@ -116,7 +117,7 @@ class Job:
                 f"{type(self.schedule).__name__}(optimizer, ...)), with an optimiser that has had none"
             )
         optional = {"schedule": getattr(self.schedule, "make", self.schedule), "transform": self.transform}
-        functions: list[tuple[str, Any]] = [("loss", self.loss), ("forward", self.forward)]
+        functions: list[tuple[str, Any]] = [("loss", self.unwrapped_loss), ("forward", self.forward)]
         functions += [(role, function) for role, function in optional.items() if function is not None]
         functions += [("a callback", each) for each in self.callbacks] + [("a hook", each) for each in self.hooks]
         for role, function in functions:
@@ -125,6 +126,10 @@ class Job:
         for hook in self.hooks:
             if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
                 raise JaglineError(f"the hook {type(hook).__name__} has state_dict, so it needs load_state_dict too")
+
+    @property
+    def unwrapped_loss(self) -> Callable[..., Any]:
+        return self.loss.loss if isinstance(self.loss, WholeBatch) else self.loss
 
     @property
     def is_watched(self) -> bool:
@@ -147,7 +152,7 @@ class Job:
 
     def move_to(self, device: torch.device) -> None:
         moves = any(tensor.device != device for tensor in local_tensors(self.model))
-        for module in (self.model, self.loss):
+        for module in (self.model, self.unwrapped_loss):
             if isinstance(module, nn.Module):
                 module.to(device)
         if moves:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from torch import Tensor
+from jagline.loading._batches import map_tensors
 
 T = TypeVar("T")
 
@@ -19,12 +19,13 @@ def log(name: str, value: Any) -> None:
     A tensor's elements count one each, a single number counts once for each of the slice's rows, and a `Loss` gives its
     own sum and count. In validation it becomes a score. Outside `fit` and `evaluate` this does nothing.
     """
-    if _collecting:
-        _collecting[-1].append((name, value.detach() if isinstance(value, Tensor) else value))
+    if _collecting:  # a copy is kept, since the caller may go on with `value += ...`
+        _collecting[-1].append((name, map_tensors(value, lambda tensor: tensor.detach().clone())))
 
 
 @contextmanager
 def collecting() -> Iterator[list[tuple[str, Any]]]:
+    """Yields the list to which `log` appends its (name, value) pairs during the block."""
     _collecting.append([])
     try:
         yield _collecting[-1]

@@ -113,6 +113,8 @@ class Loop:
         progress, is_watched = self._progress, self._job.is_watched
         self._watch.lap("data")
         self._state.rates.set_for(step)
+        if is_watched:  # a callback or a hook may have run a backward pass of its own
+            self._state.tables.discard_gradients()
         outcome = self._take_step(step)
         self._outcomes.add(step, outcome)
         self._stop_signal = outcome.stop_signal

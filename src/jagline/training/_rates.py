@@ -1,5 +1,6 @@
 """Setting each step's learning rates: by a schedule's factor, or by a torch scheduler."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,20 +19,20 @@ if TYPE_CHECKING:
 
 
 class Rates:
-    """This base leaves the optimiser's rates as they are."""
+    """Sets the optimiser's learning rates before each step. This base, for a job with no schedule, does nothing."""
 
     def set_for(self, step: Step) -> None:
         pass
 
     def check_scores(self, scores: dict[str, float]) -> None:
-        """Raise if `validated` could not use them."""
+        """Raise if the score that `validated` needs is not among these."""
 
     def validated(self, scores: dict[str, float]) -> None:
         pass
 
     @contextmanager
     def open_to_hooks(self) -> Iterator[None]:
-        """What hooks do to the optimiser's groups in the block lasts."""
+        """Hooks run in this block. A rate that they set is the one that a schedule's factor applies to from then on."""
         yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,8 +91,8 @@ class _TorchRates(Rates):
         self._follows_a_score = isinstance(self._scheduler, ReduceLROnPlateau)
         self._every = choice.every or ("validation" if self._follows_a_score else "step")
         self._groups = len(job.optimizer.param_groups)
-        self._done = 0
-        self._scores: list[float] = []  # of the validations that it has not been told of
+        self._done = 0  # how often it has been stepped
+        self._scores: list[float] = []  # one for each validation that it has yet to be stepped for
         if self._follows_a_score and self._every != "validation":
             raise JaglineError("ReduceLROnPlateau follows a validation score; leave out every=, and set Validation's")
         if self._every == "validation" and job.valid is None:
@@ -100,10 +101,13 @@ class _TorchRates(Rates):
     def set_for(self, step: Step) -> None:
         due = {"step": step.number, "epoch": int(step.epochs[0]), "validation": self._done + len(self._scores)}
         while self._done < due[self._every]:
-            score = [self._scores.pop(0)] if self._scores else []
-            with warnings.catch_warnings():  # it cannot see that the optimiser's steps are taken
+            score = self._scores.pop(0) if self._scores else None
+            with warnings.catch_warnings():  # torch would warn that it has seen no `optimizer.step()`
                 warnings.filterwarnings("ignore", ".*lr_scheduler.step|.*optimizer.step")
-                self._scheduler.step(*score if self._follows_a_score else ())
+                if self._follows_a_score:
+                    self._scheduler.step(score)
+                else:
+                    self._scheduler.step()
             self._done += 1
 
     def check_scores(self, scores: dict[str, float]) -> None:
@@ -123,10 +127,10 @@ class _TorchRates(Rates):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scheduler": storable(self._scheduler.state_dict()), "done": self._done, "scores": self._scores}
+        return {"scheduler": _saved_form(self._scheduler), "done": self._done, "scores": self._scores}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scheduler.load_state_dict(self._scheduler.state_dict() | state["scheduler"])
+        _restored(self._scheduler, state["scheduler"])
         self._done, self._scores = state["done"], state["scores"]
 
     def described(self) -> dict[str, Any]:
@@ -136,7 +140,7 @@ class _TorchRates(Rates):
         if not self._follows_a_score:
             return 0.0
         name, direction = self._job.deciding_score(scores)
-        if self._monitor is None and direction != self._scheduler.mode == "max":
+        if self._monitor is None and self._scheduler.mode == "max" and direction == "min":
             raise JaglineError(
                 f"ReduceLROnPlateau has mode='max', and {name} is best when lowest; name the score that it follows "
                 "with jl.Scheduler(monitor=...)"
@@ -157,8 +161,37 @@ def _make_scheduler(choice: Scheduler, optimizer: optim.Optimizer) -> LRSchedule
     return scheduler
 
 
+def _saved_form(value: Any) -> Any:
+    """A scheduler's state with that of the schedulers inside it, and without functions and other such objects."""
+    if isinstance(value, LRScheduler):
+        value = value.state_dict()
+    if isinstance(value, dict):
+        return storable({name: _saved_form(item) for name, item in value.items()})
+    return list(map(_saved_form, value)) if isinstance(value, list) else value
+
+
+def _restored(fresh: Any, saved: Any) -> Any:
+    """The reverse of `_saved_form`. `fresh` is the newly made value, which supplies whatever could not be saved."""
+    if isinstance(fresh, LRScheduler):
+        fresh.load_state_dict(_restored(fresh.state_dict(), saved))
+        return fresh
+    if isinstance(fresh, dict) and isinstance(saved, dict):
+        merged = copy.copy(fresh)  # of its own class, since MultiStepLR needs its Counter
+        for name, item in saved.items():
+            merged[name] = _restored(fresh.get(name), item)
+        return merged
+    if isinstance(fresh, list) and isinstance(saved, list) and len(fresh) == len(saved):
+        return list(map(_restored, fresh, saved))
+    return saved
+
+
 def _settings_in(state: dict[str, Any]) -> dict[str, str]:
-    """As text, since some are infinite. Names with an underscore are torch's own, and may change."""
-    return {
-        name: str(value) for name, value in storable(state).items() if not name.startswith("_") or name == "_milestones"
+    """As text, since some are infinite. Most names with an underscore are torch's own, and may change with it."""
+    settings = {
+        name: str(value)
+        for name, value in storable(state).items()
+        if not name.startswith("_") or name in ("_milestones", "_schedule_phases")
     }
+    for number, inner in enumerate(state.get("_schedulers", ())):  # those of a SequentialLR or a ChainedScheduler
+        settings |= {f"{number}.{name}": value for name, value in _settings_in(inner).items()}
+    return settings

@@ -137,7 +137,9 @@ class Recorder(Listener):
                 "rows_per_second": round(speed),
             }
         line |= {f"seconds_{phase}": round(spent, 4) for phase, spent in self._watch.seconds.items() if spent}
-        self._history.add(line | {f"loss_{name}" if name in line else name: value for name, value in scores.items()})
+        line |= {(f"loss_{name}" if name in line else name): value for name, value in scores.items()}
+        with self._status.doing(Activity.NO_TIMEOUT):  # a tracker may wait long for its server
+            self._history.add(line)
         self._display.logged(scores, important=bool(valid_scores) or progress.finished)
         progress.losses_since_line, progress.skipped_since_line = {}, 0
         self._last_line = time.monotonic(), progress.rows
@@ -180,7 +182,8 @@ class Recorder(Listener):
         progress, best = self._progress, self._progress.best
         if self._job.logging.progress and progress.step < progress.total_steps:
             waited = progress.stale_validations >= (self._job.validation.patience or math.inf)
-            reason = f"{progress.stale_validations} validations brought no gain" if waited else "a callback asked to"
+            asker = "a callback or a hook" if self._job.hooks else "a callback"
+            reason = f"{progress.stale_validations} validations brought no gain" if waited else f"{asker} asked to"
             say(f"stopped early at step {progress.step}: {reason}")
         if self._job.logging.progress and best is not None and best.scores:
             name, direction = self._job.deciding_score(best.scores)

@@ -33,20 +33,26 @@ class WeightAverage:
 
     def __call__(self, event: Event) -> None:
         weights = _floating(event.model)
-        earlier, rest = divmod(event.step - self._start - 1, self._every)
+        updates, steps_since_update = divmod(event.step - self._start - 1, self._every)
         if event.kind == "start":
             if any(weight.is_meta for weight in weights):
                 raise JaglineError("WeightAverage cannot reach the rows of a split table; build it without split=True")
-            saved = self._averages if earlier >= 0 else []
+            saved = self._averages if updates >= 0 else []  # else they are left from another run
             self._averages = [average.to(weight.device) for average, weight in zip(saved, weights, strict=False)]
-        elif event.kind == "step" and earlier >= 0 and not rest:
-            wide = [weight.to(torch.promote_types(weight.dtype, torch.float32)) for weight in weights]
-            if not earlier:
-                self._averages = [weight.clone() for weight in wide]
-            else:
-                torch._foreach_lerp_(
-                    self._averages, wide, 1 / (earlier + 1) if self._decay is None else 1 - self._decay
-                )
+        elif event.kind == "step" and updates >= 0 and steps_since_update == 0:
+            self._update(event.model, weights, earlier_updates=updates)
+
+    def _update(self, model: nn.Module, weights: list[Tensor], *, earlier_updates: int) -> None:
+        wide = [weight.to(torch.promote_types(weight.dtype, torch.float32)) for weight in weights]
+        if earlier_updates == 0:
+            self._averages = [weight.clone() for weight in wide]
+            return
+        share = 1 / (earlier_updates + 1) if self._decay is None else 1 - self._decay
+        torch._foreach_lerp_(self._averages, wide, share)
+        buffers = {buffer.data_ptr() for buffer in model.buffers() if buffer.layout == torch.strided}
+        for average, weight in zip(self._averages, weights, strict=True):
+            if weight.data_ptr() in buffers:  # a mask may hold -inf, and interpolating that gives NaN
+                average.copy_(average.where(average.isfinite(), weight))
 
     @contextmanager
     def validating(self, model: nn.Module) -> Iterator[None]:

@@ -15,16 +15,12 @@ _LIBRARIES = ("torch", "jagline", "builtins", "abc", "typing")
 
 def describe_code(job: Job) -> dict[str, Any]:
     """A digest of each class in the model, and of the loss, `forward` and the transform. Comments do not count."""
-    kinds = {type(part) for part in (*job.model.modules(), job.loss)}
+    kinds = {type(part) for part in (*job.model.modules(), job.unwrapped_loss)}
     owned = {base: vars(base).values() for kind in kinds for base in kind.__mro__ if _is_the_users(base)}
     digests = {
         kind.__name__: _digest(members) for kind, members in sorted(owned.items(), key=lambda item: str(item[0]))
     }
-    functions = {
-        "the loss": getattr(job.loss, "loss", job.loss),
-        "forward": job.forward,
-        "the transform": job.transform,
-    }
+    functions = {"the loss": job.unwrapped_loss, "forward": job.forward, "the transform": job.transform}
     for name, function in functions.items():
         if isinstance(function, FunctionType) and _is_the_users(function):
             digests[name] = _digest([function])

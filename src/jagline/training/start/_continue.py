@@ -1,5 +1,6 @@
 """`Continue`: a new run's first checkpoint, made of an earlier run's weights and optimiser state."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 from jagline._errors import JaglineError, choices
 from jagline._files import PathLike
 from jagline._messages import say
-from jagline._optimizers import members_of, parameters_of
+from jagline._optimizers import kind_of, parameters_of
 from jagline._safetensors import pieces
 from jagline.cluster._trees import flatten
 from jagline.remote._location import locate
-from jagline.runs._checkpoints import Checkpoint, Checkpoints, group_to_save, read_optimizer
+from jagline.runs._checkpoints import Checkpoint, Checkpoints, read_optimizer
 from jagline.runs._layout import OPTIMIZER
 from jagline.runs._progress import Progress
 from jagline.runs._run import Run
@@ -49,7 +50,7 @@ class Continue:
 
     @property
     def _place(self) -> PathLike:
-        return self.run.url or self.run.path if isinstance(self.run, Run) else self.run
+        return (self.run.url or self.run.path) if isinstance(self.run, Run) else self.run
 
     def _refuse_same_folder(self, out: PathLike) -> None:
         places = [locate(each) for each in (self._place, out)]
@@ -59,7 +60,7 @@ class Continue:
 
 @dataclass(frozen=True)
 class _Growth:
-    """How a table differs from the earlier run's. `rows` are in ascending order."""
+    """A table of the new run, with its `new_rows`: `rows` in ascending order, and the source of each."""
 
     table: Any
     rows: Tensor
@@ -83,14 +84,14 @@ class _Growth:
     def _pieces(
         self, old: Tensor, gained: Callable[[range], Tensor], fresh: Callable[[slice], Any]
     ) -> Iterator[Tensor]:
-        """A piece at a time, since a split table may not fit in memory."""
+        """`old`, grown to the table's size. It comes a piece at a time, since a split table may not fit in memory.
+
+        `gained` gives the rows past `old`'s end, and `fresh` the values for a range of `self.rows`.
+        """
         for rows in pieces(len(self.table.weight), old[0].nbytes):
-            piece = old[rows.start : rows.stop]
-            piece = (
-                torch.cat([piece, gained(rows[len(piece) :]).to(old.dtype)])
-                if len(piece) < len(rows)
-                else piece.clone()
-            )
+            piece = old[rows.start : rows.stop].clone()
+            if len(piece) < len(rows):
+                piece = torch.cat([piece, gained(rows[len(piece) :]).to(old.dtype)])
             places = slice(*torch.searchsorted(self.rows, torch.tensor([rows.start, rows.stop])).tolist())
             piece[self.rows[places] - rows.start] = fresh(places)
             yield piece
@@ -145,18 +146,7 @@ class FirstCheckpoint:
     def _grown_optimizer(self, run: Run) -> dict[str, Any]:
         optimizer, step = self._job.optimizer, run.checkpoints[-1]
         saved = read_optimizer(run._state(step)["optimizer"], run._checked_file(step, OPTIMIZER))[0]
-        kinds = (
-            run._config["settings"]["optimizer"]["type"],
-            " and ".join(type(x).__name__ for x in members_of(optimizer)),
-        )
-        sizes = [
-            [len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
-        ]
-        if kinds[0] != kinds[1] or sizes[0] != sizes[1]:
-            raise JaglineError(
-                f"cannot continue {self._name}: its optimiser was {kinds[0]} with groups of {sizes[0]} parameters, and "
-                f"this one is {kinds[1]} with {sizes[1]}. Use the same, or take the weights alone with init (--init)"
-            )
+        self._check_same_optimizer(run._config["settings"], saved["param_groups"])
         groups = [group for group in optimizer.param_groups for _ in group["params"]]
         for index, own in saved["state"].items():
             parameter = parameters_of(optimizer)[index]
@@ -171,10 +161,28 @@ class FirstCheckpoint:
                     raise JaglineError(
                         f"cannot continue {self._name}: give the optimiser its parameters in the same order"
                     )
-        return {
-            "state": saved["state"],
-            "param_groups": list(map(group_to_save, optimizer.state_dict()["param_groups"])),
-        }
+        # The groups get no settings, or loading this checkpoint would undo the first rates that a scheduler sets.
+        return {"state": saved["state"], "param_groups": [{"params": each["params"]} for each in saved["param_groups"]]}
+
+    def _check_same_optimizer(self, old_settings: dict[str, Any], old_groups: list[dict[str, Any]]) -> None:
+        """torch matches saved state to parameters by their position alone."""
+        optimizer, remedy = self._job.optimizer, "Use the same, or take the weights alone with init (--init)"
+        old_kind, kind = old_settings["optimizer"]["type"], kind_of(optimizer)
+        old_sizes, sizes = ([len(each["params"]) for each in groups] for groups in (old_groups, optimizer.param_groups))
+        if (old_kind, old_sizes) != (kind, sizes):
+            raise JaglineError(
+                f"cannot continue {self._name}: its optimiser was {old_kind} with groups of {old_sizes} parameters, "
+                f"and this one is {kind} with {sizes}. {remedy}"
+            )
+        names = {id(parameter): saved_name(name) for name, parameter in self._job.model.named_parameters()}
+        for number, group in enumerate(optimizer.param_groups):
+            for name in (names[id(parameter)] for parameter in group["params"]):
+                was = re.search(r"in group ([0-9]+)$", old_settings["parameters"].get(name, ""))
+                if was and int(was[1]) != number:
+                    raise JaglineError(
+                        f"cannot continue {self._name}: {name} was in the optimiser's group {was[1]}, and is now in "
+                        f"group {number}. {remedy}"
+                    )
 
     def _streamed(self, old: Tensor, rows: int, stream: Callable[[], Iterator[Tensor]]) -> Tensor:
         """A stand-in that has the shape, and whose values come from `stream` as it is written."""

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from jagline._errors import JaglineError
-from jagline._optimizers import members_of
+from jagline._optimizers import kind_of
 from jagline.cluster._trees import pack
 from jagline.loading._batches import columns_of
 from jagline.loading._dataset import DatasetSource
@@ -51,7 +51,7 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
             name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{trained.get(name, '')}"
             for name, tensor in model_tensors(job.model).items()
         },
-        "optimizer": {"type": " and ".join(type(each).__name__ for each in members_of(job.optimizer))}
+        "optimizer": {"type": kind_of(job.optimizer)}
         | {f"group {number}": plain_settings(group) for number, group in enumerate(job.optimizer.param_groups)},
         "batch_size": job.train.batch_size,
         "token_budget": job.train.token_budget,
