@@ -11,7 +11,7 @@ repos:
         name: ruff format
         entry: .venv/bin/ruff format --force-exclude
         language: system
-        types: [python]
+        types_or: [python, markdown] # it formats the examples in the docs too
       - id: mypy
         name: mypy
         entry: .venv/bin/mypy

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import InputFile, MemoryRows, is_hdf5, is_typed_table, read_table, sparse_format
+from jagline.formats import InputFile, MemoryRows, is_hdf5, is_typed_table, read_table, read_times, sparse_format
 
 WORDS = ["007", "NA", " padded\u00a0", "cafe\u0301", "a,b", 'say "hi"', "two\nlines", "東京", "", None]
 
@@ -167,3 +167,20 @@ def test_an_arrow_file_that_decodes_too_far_is_refused():
     column = pa.DictionaryArray.from_arrays(np.zeros(300, np.int32), ["x" * 2**20])
     with pytest.raises(JaglineError, match="decodes to over 500 times"):
         texts(written(pyarrow.feather.write_feather, pa.table({"a": column}), compression="zstd"))
+
+
+@pytest.mark.parametrize("write", [pl.DataFrame.write_ipc, pl.DataFrame.write_parquet, None])
+def test_polars_bytes_and_lists_of_categories_are_text(write):
+    frame = pl.DataFrame(
+        {"key": [b"\xff", b"a", None], "tags": [["x", "y"], None, ["y"]], "pair": [["x", "y"]] * 3},
+        schema={"key": pl.Binary, "tags": pl.List(pl.Categorical), "pair": pl.Array(pl.Categorical, 2)},
+    )
+    file = written(write, frame) if write else MemoryRows(frame).file()
+    assert texts(file) == {"key": ["\\xff", "a", ""], "tags": ["x|y", "", "y"], "pair": ["x|y"] * 3}
+
+
+def test_a_time_format_with_the_month_for_the_minute_is_explained():
+    (chunk,) = read_table(file_of(b"time,user\n1970-01-02 00:05:00,7\n"))
+    with pytest.raises(JaglineError, match="has a code twice") as raised:
+        read_times(chunk, "time", "%Y-%m-%d %H:%m:%S")
+    assert read_times(chunk, "time", str(raised.value).split("'")[1]).tolist() == [86_700]

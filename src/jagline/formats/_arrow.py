@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from jagline._errors import JaglineError
 from jagline.formats._cell_sizes import TEXT_TYPES, cell_sizes
-from jagline.formats._chunk import BadRows, Chunk
+from jagline.formats._chunk import BadRows, Chunk, is_list
 from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES, MAX_UNPACK_RATIO
 
 MAX_BATCH_ROWS = 16_384
@@ -121,7 +121,7 @@ def _plain(column: pa.Array) -> pa.Array:
         return column.cast(pa.timestamp("ms", kind.tz))
     if pa.types.is_time32(kind):
         return column.cast(pa.time32("ms"))
-    if (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and isinstance(kind.value_type, pa.BaseExtensionType):
-        offsets = np.append(0, np.cumsum(column.value_lengths().fill_null(0))).astype(np.int32)
+    if is_list(kind) and isinstance(kind.value_type, (pa.BaseExtensionType, pa.DictionaryType)):
+        offsets = np.append(0, np.cumsum(pc.list_value_length(column).fill_null(0))).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, _plain(column.flatten()))
     return column

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 VALUE_BYTES = 8
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-_BYTES_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+BYTES_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def cell_sizes(array: pa.Array, *, text_only: bool = False) -> np.ndarray:
@@ -30,7 +30,7 @@ def cell_sizes(array: pa.Array, *, text_only: bool = False) -> np.ndarray:
         sizes = np.diff(bounds).astype(np.int64) * (0 if text_only else VALUE_BYTES)
         inner = sizes_of(array.values)
         return sizes + np.diff(np.append(0, np.cumsum(inner))[bounds]) if inner.any() else sizes
-    if kind in TEXT_TYPES or (not text_only and (kind in _BYTES_TYPES or pa.types.is_fixed_size_binary(kind))):
+    if kind in TEXT_TYPES or (not text_only and (kind in BYTES_TYPES or pa.types.is_fixed_size_binary(kind))):
         is_view = kind in (pa.string_view(), pa.binary_view())
         return pc.binary_length(array.cast(pa.large_binary()) if is_view else array).fill_null(0).to_numpy()
     return nothing

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from jagline._errors import JaglineError, choices
 from jagline._messages import say
+from jagline.formats._cell_sizes import BYTES_TYPES
 from jagline.formats._limits import MAX_ROW_ENTRIES
 from jagline.formats._numbers import Mark, Numbers, is_number, parse_numbers
 from jagline.formats._strings import composed, shown
@@ -157,14 +158,14 @@ class Chunk:
     def text(self, name: str) -> pa.Array:
         """The column as strings without nulls. A missing cell is empty, and a list's items are joined by `|`."""
         column = self.columns[name]
-        if _is_list(column.type):
+        if is_list(column.type):
             return pc.binary_join(self.lists(name), "|")
         return self._as_text(column, name)
 
     def lists(self, name: str, separator: str | None = None) -> pa.Array:
         """The column as lists of non-empty strings. Text is split at `separator`, where " " is any white space."""
         column = self.columns[name]
-        if not _is_list(column.type):
+        if not is_list(column.type):
             column = self.text(name)
             if separator is None:
                 column = pa.ListArray.from_arrays(np.arange(len(self) + 1, dtype=np.int32), column)
@@ -250,7 +251,7 @@ class Chunk:
         try:
             if pa.types.is_floating(column.type):
                 column = _floats_as_text(column)
-            elif pa.types.is_binary(column.type) or pa.types.is_fixed_size_binary(column.type):
+            elif column.type in BYTES_TYPES or pa.types.is_fixed_size_binary(column.type):
                 column = _bytes_as_text(column)
             column = column if column.type == pa.string() else column.cast(pa.string())
         except pa.ArrowException as error:
@@ -261,7 +262,7 @@ class Chunk:
         return composed(column.fill_null("") if column.null_count else column)
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 

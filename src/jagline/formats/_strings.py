@@ -43,7 +43,7 @@ def composed(text: pa.Array) -> pa.Array:
     if string_buffers(text)[1].max(initial=0) < 0xCC:  # no combining mark starts with a lower byte
         return text
     marked = pc.match_substring_regex(text, r"[\p{M}\x{1100}-\x{11FF}]")  # the range is Hangul's loose letters
-    # Arrow's own utf8_normalize takes letters apart, even for NFC.
+    # In older releases of pyarrow, utf8_normalize takes letters apart even for NFC.
     cells = [unicodedata.normalize("NFC", cell) for cell in text.filter(marked).to_pylist()]
     return pc.replace_with_mask(text, marked, pa.array(cells, pa.string())) if cells else text
 

@@ -1,6 +1,7 @@
 """Cells as points in time."""
 
 import math
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline._errors import JaglineError
 from jagline.formats._chunk import Chunk
 from jagline.formats._numbers import MISSING
 
@@ -56,7 +58,14 @@ def parse_date(text: str, time_format: str | None) -> float:
     if time_format and "." not in time_format:  # pandas writes 20240520.0 once a date of the column is missing
         text = text.removesuffix(".0")
     for pattern in [time_format] if time_format else [None, *_PLAIN_DATES]:
-        with suppress(ValueError):
+        try:
             moment = datetime.strptime(text, pattern) if pattern else datetime.fromisoformat(text)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        except ValueError:
+            continue
+        except re.error:  # strptime makes a regular expression with a named group for each code
+            raise JaglineError(
+                f"--time-format {time_format} has a code twice; %m is the month and %M the minute, "
+                "as in '%Y-%m-%d %H:%M:%S'"
+            ) from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     return math.nan
