@@ -21,11 +21,13 @@ app = FastAPI()
 def column(port: dict, cells: list) -> np.ndarray:
     """Callers spell ids and lists as export.json says. What they leave out is missing."""
     if port["type"] == "string":
+        # str() of a list, of True or of 7.0 is not how training spelt it, and would be scored as an unknown id.
+        if any(type(cell) not in (str, int) for cell in cells if cell is not None):
+            raise TypeError(f"{port['name']} takes a string. {port['meaning']}")
         return np.array(["" if cell is None else str(cell) for cell in cells], object)
     missing = np.full(port["shape"][1:], np.nan)
-    return np.array([missing if cell is None else cell for cell in cells], np.float64).reshape(
-        len(cells), *missing.shape
-    )
+    numbers = np.array([missing if cell is None else cell for cell in cells], np.float64)
+    return numbers.reshape(len(cells), *missing.shape)
 
 
 @app.post("/score")

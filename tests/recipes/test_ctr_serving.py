@@ -190,7 +190,7 @@ def test_the_example_service_scores_over_http(folder):
         )
     try:
         np.testing.assert_allclose(post(list(map(as_raw, rows))), expected_scores(folder, rows), atol=1e-5)
-        for bad in ({"itme": "i3"}, {"spend": "much"}):
+        for bad in ({"itme": "i3"}, {"spend": "much"}, {"tags": ["a", "b"]}, {"member": True}):
             with pytest.raises(urllib.error.HTTPError, match="422"):
                 post([bad])
     finally:

@@ -221,6 +221,9 @@ def test_the_partitions_of_annotations_stay_apart(train, tmp_path, task, label):
     assert (result.json["test"]["rows"], result.json["test"]["f1"]) == (10, 1)
     result = train("link", "--task", "link", "--steps", 1, "--valid", path, data=path)
     assert "link on 5 stories" in result.err and "valid: the 4 stories of the dev partition" in result.err
+    others = write_rows(tmp_path / "others.jsonl", made_up(3, 0))
+    result = train("mixed", "--task", "link", "--steps", 1, "--patience", 1, "--train", others, data=path)
+    assert "link on 8 stories" in result.err and "valid: the 4 stories of the dev partition" in result.err
 
 
 def test_a_store_stands_for_its_files_and_a_run_resumes(train, command, folder, tmp_path):

@@ -1,15 +1,18 @@
 """The example recipe, installed as a package of its own, under every command."""
 
 import csv
+import importlib
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jagline as jl
+from jagline.recipes import Data, Preprocessor, Recipe, Scoring
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "stars_recipe"
 WORDS = {"awful": 1, "dull": 2, "fine": 3, "good": 4, "superb": 5}
@@ -75,6 +78,60 @@ def test_encoding_and_columns_serve_any_recipe(folder, command):
     run = jl.train("stars", **job, out="bare")
     assert jl.load(run)([{"text": "чудно"}, {"text": "ужасно"}])["stars"] == pytest.approx([5, 1], abs=0.2)
     assert command("eval", "bare", "bare.csv", "--encoding", "cp1251", "--json").json["mae"] < 0.2
+
+
+def test_schedule_options_that_have_no_effect_are_named(folder, command):
+    options = ["--steps", 1, "--schedule", "constant", "--lr-changes", "1:0.5", "--plateau-factor", 0.1]
+    err = command("train", "stars", "--train", "test.csv", "--out", "constant", *options).err
+    assert "not used: --lr-changes" in err and "not used: --plateau-factor" in err
+
+
+def test_rows_are_packed_again_for_another_scoring_option(folder):
+    import stars
+
+    @dataclass(frozen=True, kw_only=True)
+    class OwnScoring(Scoring):
+        rows: int = 1
+
+    class FirstRows(stars.Words):
+        def encode(self, source):
+            return (batch.slice(0, source.options.rows) for batch in super().encode(source))
+
+    parts = {"preprocessor": FirstRows, "task": stars.Stars, "Options": stars.Options, "Scoring": OwnScoring}
+    recipe = Recipe.from_parts("stars", summary="", **parts)
+    for rows in (3, 5):
+        assert recipe.load(jl.Run("run"), OwnScoring(rows=rows)).evaluate(["test.csv"])["rows"] == rows
+
+
+def test_rows_are_packed_again_after_the_preprocessor_is_edited(folder, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    code = (EXAMPLE / "stars.py").read_text()
+    for name, edit, most in (("before", "= stars\n", 5), ("after", "= stars / 5\n", 1)):
+        (tmp_path / f"{name}_edit.py").write_text(code.replace("= stars\n", edit))
+        importlib.invalidate_caches()
+        recipe = importlib.import_module(f"{name}_edit").recipe
+        store = recipe.prepare(Data(train=["train.csv"]), recipe.Options()).train
+        assert next(store.batches())["label"].to_numpy().max() == most
+
+
+def test_keys_that_json_would_change_are_refused(tmp_path):
+    @dataclass
+    class Counts(Preprocessor):
+        counts: list[dict]
+
+    with pytest.raises(jl.JaglineError, match=r"Counts\.counts has keys that are not strings"):
+        Counts([{7: 1}]).save(tmp_path)
+    Counts([{"7": 1}]).save(tmp_path)
+
+
+def test_a_recipe_with_its_own_prepare_can_continue_a_run(folder, monkeypatch):
+    import stars
+
+    def prepare(data, options, usual=stars.recipe.prepare):
+        return usual(replace(data, init=data.continued, continued=None), options)
+
+    monkeypatch.setattr(stars, "recipe", replace(stars.recipe, prepare=prepare, continues=True))
+    assert jl.train("stars", train="test.csv", out="next", continue_from="run", steps=2).step == 2
 
 
 def test_train_takes_callbacks_and_checks_its_options(folder):

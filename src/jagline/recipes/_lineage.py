@@ -22,6 +22,7 @@ def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, An
         "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
         "rows": rows,
         "from": weights_of(earlier),
+        "before": {},
     }
     from jagline.tools._report._findings import as_json  # here, so that packing needs no torch
 
@@ -34,7 +35,8 @@ def weights_of(run: jl.Run) -> str:
 
 
 def announce(changes: Mapping[str, Any]) -> None:
-    scores = ", ".join(f"{name} {value:.4f}" for name, value in changes["before"].items() if isinstance(value, float))
+    before = changes.get("before", {})
+    scores = ", ".join(f"{name} {value:.4f}" for name, value in before.items() if isinstance(value, float))
     say(f"the earlier model on the new rows: {scores or 'they cannot be scored'}")
     say(f"ids added: {changes.get('added', 0):,}; forgotten: {changes.get('forgotten', 0):,}")
     if changes.get("shifted"):

@@ -9,6 +9,7 @@ from torch import nn, optim
 
 import jagline as jl
 from jagline._errors import choices
+from jagline._messages import say
 from jagline.recipes._options import Training, flag
 from jagline.recipes._protocol import Setup
 
@@ -60,9 +61,13 @@ def optimizer_for(training: Training, setup: Setup, model: nn.Module, device: to
 def schedule_for(training: Training) -> jl.Schedule | jl.Scheduler | None:
     if training.schedule == "plateau":
         return _plateau(training)
+    if training.plateau_factor is not None:
+        say("not used: --plateau-factor, which is for --schedule plateau")
     if training.final_lr and training.schedule not in ("linear", "cosine", "noam"):
         raise jl.JaglineError("--final-lr needs a --schedule that falls: linear, cosine, noam or plateau")
     if training.schedule in (None, "constant") and not training.warmup:
+        if training.lr_changes:
+            say("not used: --lr-changes, which is for --schedule piecewise")
         return None
     rate, warmup = training.lr or 1.0, training.warmup or 0
     try:

@@ -1,9 +1,12 @@
 """The user's paths as stores. Raw files are packed once, through the cache."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 import jagline as jl
 from jagline._files import write_json
@@ -87,6 +90,7 @@ class Packer:
         further = self._kind.depends_on(source) if preprocessor is None else preprocessor.encoding_depends_on(source)
         settings = self._metadata | {
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
+            "code": _code_checksum(self._kind),
             "settings": further.settings,
             "more": more,
             "further files": len(further.files),
@@ -98,6 +102,12 @@ class Packer:
         what = f"{self._name} rows of {source.name}"
         entry = cached([*source.paths, *further.files], settings, build, what=what)
         return jl.Store(entry / _ROWS)
+
+
+def _code_checksum(kind: type) -> str | None:
+    """A checksum of the file that defines the class, so that rows are packed again after its author edits it."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return xxhash.xxh3_64_hexdigest(Path(file).read_bytes()) if file and Path(file).is_file() else None
 
 
 def _relative_names(paths: Sequence[str]) -> list[str]:

@@ -13,13 +13,13 @@ import xxhash
 import jagline as jl
 from jagline._files import read_versioned, write_json
 from jagline.loading._memory_store import MemoryStore
+from jagline.recipes._protocol import Data, Scoring
 from jagline.recipes._stores import joined
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from jagline.formats._raw_input import Source
-    from jagline.recipes._protocol import Data
 
 _FILE, _VERSION = "preprocessor.json", 1
 
@@ -143,9 +143,9 @@ class Preprocessor:
     @classmethod
     def depends_on(cls, source: Source) -> Dependencies:
         """By default the values of the `Inputs` among the source's options, and the files that those name."""
-        if source.scoring and cls.Inputs is None:
-            return Dependencies()
         names = [field.name for field in fields(cls.Inputs or source.options)]
+        if source.scoring and cls.Inputs is None:  # a change of --workers or --batch-size need not pack the rows again
+            names = [name for name in names if not hasattr(Scoring, name)]
         values = {name: getattr(source.options, name, None) for name in names}
         paths = {name: value for name, value in values.items() if isinstance(value, Path)}
         return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
@@ -161,4 +161,18 @@ class Preprocessor:
     def _values(self) -> dict[str, Any]:
         if not is_dataclass(self):
             raise jl.JaglineError(f"{type(self).__name__} is no dataclass, so it needs save, load and fingerprint")
-        return asdict(self)
+        values = asdict(self)
+        for name, value in values.items():
+            if not _has_string_keys(value):
+                raise jl.JaglineError(
+                    f"{type(self).__name__}.{name} has keys that are not strings, and JSON would turn them into "
+                    "strings; use strings as keys, or write save, load and fingerprint"
+                )
+        return values
+
+
+def _has_string_keys(value: Any) -> bool:
+    """Whether every dict in the value, at any depth, has only strings as keys."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _has_string_keys(item) for key, item in value.items())
+    return not isinstance(value, (list, tuple)) or all(map(_has_string_keys, value))

@@ -24,7 +24,7 @@ class StoryHoldOut(HoldOut):
         valid = None if packed.valid is None else for_role(packed.valid, "valid", reading, ", ".join(data.valid))
         test = None if packed.test is None else for_role(packed.test, "test", reading, ", ".join(data.test))
         if data.hold_out and {"train", "dev"} <= _partitions(packed.train, reading.task):
-            valid = for_role(packed.train, "valid", reading, name)
+            valid = for_role(packed.train, "valid", reading, name, from_training_files=True)
         elif data.hold_out:
             train, valid = split_off(train)
             announce_held_out(train, valid, "stories")
@@ -43,8 +43,11 @@ def split_off(store: jl.Store) -> tuple[jl.Store, jl.Store]:
     raise jl.JaglineError(f"there are too few stories, {len(store)}, to hold some out; pass --valid, or --epochs")
 
 
-def for_role(store: Any, role: Role, reading: Reading, name: str) -> Any:
-    """The stories that have the task's labels and, where the files name several partitions, are in the role's."""
+def for_role(store: Any, role: Role, reading: Reading, name: str, *, from_training_files: bool = False) -> Any:
+    """The stories that have the task's labels and, where the files name several partitions, are in the role's.
+
+    Stories with no partition are kept too, except `from_training_files`, where they are already trained on.
+    """
     task = reading.task
     usable = _usable(store, task)
     if not usable.any():
@@ -57,8 +60,9 @@ def for_role(store: Any, role: Role, reading: Reading, name: str) -> Any:
         say(f"left out {(~usable).sum():,} stories of {name} that have no {task} labels")
     present = _partitions(store, task)
     chosen = next((each for each in _PARTITIONS[role] if each in present), None) if len(present) > 1 else None
+    partitions = [chosen] if from_training_files else [chosen, ""]
     if chosen is not None:
-        usable &= np.isin(_column(store, "partition"), [chosen, ""])
+        usable &= np.isin(_column(store, "partition"), partitions)
         say(f"{role}: the {usable.sum():,} stories of the {chosen} partition of {name}")
 
     def batches() -> Iterator[pa.RecordBatch]:
@@ -67,7 +71,9 @@ def for_role(store: Any, role: Role, reading: Reading, name: str) -> Any:
             yield batch.filter(usable[start : start + len(batch)])
             start += len(batch)
 
-    return store if usable.all() else derived(store, "the stories for one task and partition", batches, [task, chosen])
+    if usable.all():
+        return store
+    return derived(store, "the stories for one task and partition", batches, [task, partitions])
 
 
 def _column(store: jl.Store, name: str) -> np.ndarray:
