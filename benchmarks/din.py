@@ -17,9 +17,7 @@ import argparse
 import contextlib
 import io
 import socket
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -28,6 +26,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from _timing import WARM_UP, Seconds, time_jagline
 from sklearn.metrics import roc_auc_score
 
 import jagline as jl
@@ -38,12 +37,7 @@ from jagline.recipes._interactions._lists import Lists, positions_in
 from jagline.recipes.din import recipe
 from jagline.recipes.din._negatives import untouched
 
-EXAMPLES_PER_STEP, LONGEST, DIM, HIDDEN, WARM_UP = 1024, 50, 32, (80, 40), 3
-Span = tuple[float, float]  # wall and processor seconds
-
-
-def now() -> np.ndarray:
-    return np.array([time.perf_counter(), time.process_time()])
+EXAMPLES_PER_STEP, LONGEST, DIM, HIDDEN = 1024, 50, 32, (80, 40)
 
 
 def draw_examples(setup: Setup, count: int) -> dict[str, Any]:
@@ -71,32 +65,7 @@ def as_table(examples: dict[str, Any], path: Path) -> Path:
     return path
 
 
-def time_jagline(setup: Setup, batch_size: int, steps: int) -> Span:
-    marks = {}
-
-    def mark(event: jl.Event) -> None:
-        if event.kind == "step":
-            marks[event.step] = now()
-
-    model = setup.build_model()
-    with tempfile.TemporaryDirectory() as folder:
-        jl.fit(
-            model,
-            setup.loss,
-            setup.train,
-            out=folder,
-            optimizer=torch.optim.Adam(model.parameters(), fused=True),
-            batch_size=batch_size,
-            steps=WARM_UP + steps + 20,  # so that batches are still being made ahead at the last mark
-            transform=setup.transform,
-            device="cpu",
-            callbacks=[mark],
-            logging=jl.Logging(progress=False),
-        )
-    return tuple(marks[WARM_UP + steps] - marks[WARM_UP])
-
-
-def time_deepctr(examples: dict[str, Any], activation: str, steps: int) -> Span:
+def time_deepctr(examples: dict[str, Any], activation: str, steps: int) -> Seconds:
     from deepctr_torch.inputs import SparseFeat, VarLenSparseFeat
     from deepctr_torch.models.din import DIN
 
@@ -137,9 +106,9 @@ def time_deepctr(examples: dict[str, Any], activation: str, steps: int) -> Span:
             model.fit(some, examples["label"][rows], batch_size=EXAMPLES_PER_STEP, verbose=0)
 
     fit(WARM_UP)
-    started = now()
+    started = Seconds.now()
     fit(steps)
-    return tuple(now() - started)
+    return Seconds.now().per_step(started, steps)
 
 
 def compare(log: Path, items: Path, activation: str, steps: int, rounds: int) -> None:
@@ -152,25 +121,22 @@ def compare(log: Path, items: Path, activation: str, steps: int, rounds: int) ->
     with tempfile.TemporaryDirectory() as folder:
         table = as_table(examples, Path(folder) / "rows.parquet")
         on_rows = recipe.prepare(Data(train=[str(table)]), options)
-    timers: dict[str, Callable[[], Span]] = {
+    timers: dict[str, Callable[[], Seconds]] = {
         "DeepCTR-Torch": partial(time_deepctr, examples, activation, steps),
-        "jagline, the same rows": partial(time_jagline, on_rows, EXAMPLES_PER_STEP, steps),
-        "jagline, from the log": partial(time_jagline, on_log, EXAMPLES_PER_STEP // 2, steps),
+        "jagline, the same rows": partial(time_jagline, on_rows, batch_size=EXAMPLES_PER_STEP, steps=steps),
+        "jagline, from the log": partial(time_jagline, on_log, batch_size=EXAMPLES_PER_STEP // 2, steps=steps),
     }
     spans = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
     print(
         f"{activation}, {torch.get_num_threads()} threads, {examples['history'].lengths.mean():.1f} items in an "
         f"average history; the median of {rounds} rounds of {steps} steps"
     )
-    rates = {
-        name: [steps * EXAMPLES_PER_STEP / statistics.median(each[name][clock] for each in spans) for clock in (0, 1)]
-        for name in timers
-    }
-    for name, (wall, processor) in rates.items():
-        peer_wall, peer_processor = rates["DeepCTR-Torch"]
+    medians = {name: Seconds.median(each[name] for each in spans) for name in timers}
+    peer = medians["DeepCTR-Torch"]
+    for name, (wall, processor) in medians.items():
         print(
-            f"{name:24}{wall:9,.0f} rows/s ({wall / peer_wall:.1f} times)"
-            f"{processor:11,.0f} rows per processor second ({processor / peer_processor:.1f} times)"
+            f"{name:24}{EXAMPLES_PER_STEP / wall:9,.0f} rows/s ({peer.wall / wall:.1f} times)"
+            f"{EXAMPLES_PER_STEP / processor:11,.0f} rows per processor second ({peer.processor / processor:.1f} times)"
         )
 
 

@@ -14,7 +14,6 @@ training step with the defaults. Then it times the whole command `jagline predic
 import argparse
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from _timing import WARM_UP, Seconds, time_jagline
 from torch import Tensor, nn
 
 import jagline as jl
@@ -30,12 +30,8 @@ from jagline._memory import reuse_freed_memory
 from jagline.recipes import Data, Setup
 from jagline.recipes.sasrec import recipe
 
-USERS_PER_STEP, LONGEST, DROPOUT, TEMPERATURE, WARM_UP = 256, 50, 0.15, 0.1, 3
+USERS_PER_STEP, LONGEST, DROPOUT, TEMPERATURE = 256, 50, 0.15, 0.1
 CATALOGS, USERS, LENGTH = (100_000, 1_000_000), 100_000, 20
-
-
-def now() -> np.ndarray:
-    return np.array([time.perf_counter(), time.process_time()])
 
 
 class UsualModel(nn.Module):
@@ -59,8 +55,8 @@ class UsualModel(nn.Module):
         return nn.functional.cross_entropy(states / TEMPERATURE @ vectors.T, targets[real])
 
 
-def time_usual(setup: Setup, steps: int) -> np.ndarray:
-    """Seconds a step, by the clock and of the processor."""
+def time_usual(setup: Setup, steps: int) -> Seconds:
+    """The mean time of a step, after the warm-up."""
     batches = []
     for rows, _ in zip(jl.Loader(setup.train, USERS_PER_STEP, shuffle=True), range(WARM_UP + steps), strict=False):
         batch = setup.transform.train(rows, None)
@@ -72,43 +68,17 @@ def time_usual(setup: Setup, steps: int) -> np.ndarray:
         optimizer.zero_grad()
         model(*padded).backward()
         optimizer.step()
-        marks.append(now())
-    return (marks[-1] - marks[WARM_UP - 1]) / (len(marks) - WARM_UP)
+        marks.append(Seconds.now())
+    return marks[-1].per_step(marks[WARM_UP - 1], len(marks) - WARM_UP)
 
 
-def time_jagline(setup: Setup, steps: int, batch_size: int) -> np.ndarray:
-    marks, model = {}, setup.build_model()
-
-    def mark(event: jl.Event) -> None:
-        if event.kind == "step":
-            marks[event.step] = now()
-
-    with tempfile.TemporaryDirectory() as folder:
-        jl.fit(
-            model,
-            setup.loss,
-            setup.train,
-            out=folder,
-            optimizer=torch.optim.Adam(model.parameters(), fused=True),
-            batch_size=batch_size,
-            steps=WARM_UP + steps + 8,  # so that batches are still being made ahead at the last mark
-            transform=setup.transform,
-            device="cpu",
-            callbacks=[mark],
-            logging=jl.Logging(progress=False),
-        )
-    return (marks[WARM_UP + steps] - marks[WARM_UP]) / steps
-
-
-def show(rounds: list[dict[str, np.ndarray]]) -> None:
+def show(rounds: list[dict[str, Seconds]]) -> None:
     """The medians, and the last one's time over the first's."""
-    medians = {
-        name: [statistics.median(each[name][clock] for each in rounds) for clock in (0, 1)] for name in rounds[0]
-    }
+    medians = {name: Seconds.median(each[name] for each in rounds) for name in rounds[0]}
     for name, (wall, processor) in medians.items():
         print(f"{name:20}{1000 * wall:7.0f} ms a step{1000 * processor:7.0f} ms of processor time")
     first, last = medians.values()
-    print(f"{'ratio':20}{last[0] / first[0]:7.2f}{last[1] / first[1]:17.2f}")
+    print(f"{'ratio':20}{last.wall / first.wall:7.2f}{last.processor / first.processor:17.2f}")
 
 
 def compare(log: Path, dim: int | None, steps: int, rounds: int) -> None:
@@ -116,7 +86,10 @@ def compare(log: Path, dim: int | None, steps: int, rounds: int) -> None:
     setup = recipe.prepare(Data(train=[str(log)]), options)
     show(
         [
-            {"jagline": time_jagline(setup, steps, USERS_PER_STEP), "the usual way": time_usual(setup, steps)}
+            {
+                "jagline": time_jagline(setup, batch_size=USERS_PER_STEP, steps=steps),
+                "the usual way": time_usual(setup, steps),
+            }
             for _ in range(rounds)
         ]
     )
@@ -139,7 +112,10 @@ def catalogs(steps: int, rounds: int) -> None:
         setups = {name: recipe.prepare(Data(train=[log]), recipe.Options()) for name, log in logs.items()}
         show(
             [
-                {name: time_jagline(setup, steps, setup.defaults.batch_size) for name, setup in setups.items()}
+                {
+                    name: time_jagline(setup, batch_size=setup.defaults.batch_size, steps=steps)
+                    for name, setup in setups.items()
+                }
                 for _ in range(rounds)
             ]
         )

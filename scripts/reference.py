@@ -126,7 +126,8 @@ def options_page() -> str:
 def _call(value: Any) -> str:
     if (found := parameters(value)) is None:
         return ""
-    plain = inspect.Signature([each.replace(annotation=each.empty, default=_shown(each.default)) for each in found])
+    public = [each for each in found if not each.name.startswith("_")]
+    plain = inspect.Signature([each.replace(annotation=each.empty, default=_shown(each.default)) for each in public])
     return str(plain)
 
 

@@ -203,8 +203,9 @@ def test_a_model_of_ones_own_is_imported_only_when_it_is_named(command, tmp_path
     ).json
     assert trained["test"]["auc"] > 0.7
     del sys.modules["my_ranker"]
-    again = ("train", "ctr", "--train", log, "--out", "next", "--init", "run")
-    for unnamed in (("eval", "run"), ("export", "run", "--out", "export"), again):
+    again = ("train", "ctr", "--train", log, "--out", "next")
+    later_runs = [(*again, "--init", "run"), (*again, "--continue-from", "run")]
+    for unnamed in (("eval", "run"), ("export", "run", "--out", "export"), *later_runs):
         assert "--model my_ranker:Net" in command(*unnamed, status=2).err
     assert "my_ranker" not in sys.modules
     assert command("eval", "run", "--json", *named).json == trained["test"]

@@ -12,8 +12,10 @@ from jagline.recipes._options import Training, alternatives_to, flag
 
 
 def inherited_options(options: Any, given: Collection[str], earlier: jl.Run) -> Any:
-    """A recipe's options. A field's metadata can say `{"continued": "own"}`, for one that each run sets for itself,
-    or `"free"`, for one that is inherited and may change."""
+    """The recipe's options, with the earlier run's value for each that the user left out. Another value is an error.
+
+    A field with the metadata `{"continued": "own"}` is not inherited. One with `"free"` is, but may be changed.
+    """
     recorded, taken, conflicts = earlier.settings["options"], {}, []
     for field in fields(options):
         name, value, rule = field.name, getattr(options, field.name), field.metadata.get("continued")
@@ -22,24 +24,26 @@ def inherited_options(options: Any, given: Collection[str], earlier: jl.Run) -> 
         was = tuple(recorded[name]) if isinstance(recorded[name], list) else recorded[name]
         if value is None or (name not in given and value == field.default):
             taken[name] = was
-        elif rule != "free" and _spelled(value) != _spelled(was):
+        elif rule != "free" and _normalised(value) != _normalised(was):
             conflicts.append((name, was, value))
     _refuse(conflicts, earlier)
-    if ":" in str(taken.get("model")):
-        raise jl.JaglineError(
-            f"{earlier.url or earlier.path} has a model of your own, which is imported only when you name it; "
-            f"pass --model {taken['model']}"
-        )
+    if ":" in str(taken.get("model")):  # importing a module:Class runs code, so only the user may name one
+        del taken["model"]
     return replace(options, **taken)
 
 
 def inherited_training(chosen: Training, earlier: jl.Run) -> Training:
-    """All may change but the optimiser, and whether there is an --eps, which decides ctr's parameter groups."""
+    """The user's training options over the earlier run's.
+
+    The optimiser may not change, and --eps may not be added, since that would change ctr's parameter groups.
+    """
     was = Training(**earlier.settings.get("training") or _training_of_version_1(earlier))
     changed = [
         (name, before, value)
         for name, value in asdict(chosen).items()
-        if value is not None and (before := getattr(was, name)) is not None and _spelled(value) != _spelled(before)
+        if value is not None
+        and (before := getattr(was, name)) is not None
+        and _normalised(value) != _normalised(before)
     ]
     _refuse([change for change in changed if change[0] == "optimizer"], earlier)
     _refuse([("eps", None, chosen.eps)] if chosen.eps is not None and was.eps is None else [], earlier)
@@ -49,13 +53,16 @@ def inherited_training(chosen: Training, earlier: jl.Run) -> Training:
 
 
 def training_to_record(chosen: Training, settled: Training) -> dict[str, Any]:
-    """What the user chose, and those of the recipe's choices that must not follow the size of the next run's data."""
-    sizes = {name: getattr(settled, name) for name in ("optimizer", "lr", *alternatives_to("batch_size"))}
-    return {name: value for name, value in (asdict(chosen) | sizes).items() if value is not None}
+    """For a later run to inherit: the user's choices, with the optimiser, rate and batch size that were used.
+
+    The recipe derives those from the size of the data, and they should not jump when the next day's log is smaller.
+    """
+    used = {name: getattr(settled, name) for name in ("optimizer", "lr", *alternatives_to("batch_size"))}
+    return {name: value for name, value in (asdict(chosen) | used).items() if value is not None}
 
 
 def _training_of_version_1(run: jl.Run) -> dict[str, Any]:
-    """Those runs recorded the optimiser, and not the options. Of ctr's several groups, the last has half of --lr."""
+    """Runs of jagline 0.1 recorded their optimiser, but not the options. ctr's last group had half of --lr."""
     settings = run._config["settings"]
     kind, *groups = settings["optimizer"].values()
     own = {name: groups[0].get(name) for name in ("lr", "weight_decay", "momentum", "eps")}
@@ -78,8 +85,8 @@ def _refuse(conflicts: list[tuple[str, Any, Any]], earlier: jl.Run) -> None:
         )
 
 
-def _spelled(value: Any) -> Any:
-    """Without differences of letter case, spacing, and commas in place of several values."""
+def _normalised(value: Any) -> Any:
+    """The value for comparison: without letter case or spaces, and with ("a,b",) equal to ("b", "a")."""
     if isinstance(value, (tuple, list)):
-        return sorted(_spelled(",".join(map(str, value))).split(","))
+        return sorted(_normalised(",".join(map(str, value))).split(","))
     return value.casefold().replace(" ", "") if isinstance(value, str) else value

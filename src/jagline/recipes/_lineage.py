@@ -1,4 +1,4 @@
-"""A chain of continued runs: what each found before it trained, as its settings keep it, and as report panels."""
+"""The history of a chain of `--continue-from` runs: kept in each run's settings, and shown in its report."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,13 +15,13 @@ _MOST_RUNS = 400
 
 
 def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """`changes` are those of `Setup`."""
+    """The earlier run's chain, with an entry added for the new run `out`. `changes` is `Setup.changes`."""
     *older, last = earlier.settings.get(LINEAGE) or [{"run": Path(earlier.url or earlier.path).name}]
     own = {
         "run": Path(out).name,
         "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
         "rows": rows,
-        "from": weights_of(earlier),
+        "from": weights_id(earlier),
         "before": {},
     }
     from jagline.tools._report._findings import as_json  # here, so that packing needs no torch
@@ -29,8 +29,8 @@ def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, An
     return as_json([*older, last | {"valid": earlier.metrics}, own | dict(changes)][-_MOST_RUNS:])
 
 
-def weights_of(run: jl.Run) -> str:
-    """What tells a run's kept model from any other."""
+def weights_id(run: jl.Run) -> str:
+    """A string that identifies the run's kept weights."""
     return run._summary.get("checksum") or f"step {run.step}"
 
 

@@ -87,7 +87,7 @@ def schedule_for(training: Training) -> jl.Schedule | jl.Scheduler | None:
 
 
 def _plateau(training: Training) -> jl.Scheduler:
-    """It follows the validation loss. --final-lr is that of --lr, and other groups' rates keep their proportion."""
+    """ReduceLROnPlateau on the validation loss. Each group's rate can fall to --final-lr / --lr of its first value."""
     if training.warmup or training.lr_changes:
         raise jl.JaglineError("--schedule plateau follows validation alone; leave out --warmup and --lr-changes")
     floor = (training.final_lr or 0) / (training.lr or 1.0)

@@ -14,7 +14,7 @@ class OptionSet:
 
     @classmethod
     def of(cls, options: Any) -> Self:
-        """This class's share of a larger set of options."""
+        """An instance of this class, with the fields of the same names in `options`."""
         return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
     def require_at_least(self, least: float, *names: str) -> None:

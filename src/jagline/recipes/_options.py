@@ -39,7 +39,7 @@ def counts(option: str, text: str | None) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Files:
-    """What a text file cannot say of itself."""
+    """How to read text files: what cannot be detected from their content."""
 
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as windows-1251 or shift-jis."""
@@ -55,7 +55,7 @@ class Files:
 
 def reading_for(scoring: Any, settings: Mapping[str, Any]) -> AbstractContextManager[None]:
     """In scoring, files without a header have the training files' columns, unless the user names others."""
-    # An older recipe may have options of these names, with meanings of its own.
+    # A recipe written for 0.1 may define `encoding` or `columns` itself. Those fields are left to it.
     own = {name for kind in takewhile(lambda kind: kind is not Files, type(scoring).__mro__) for name in vars(kind)}
     given = {name: getattr(scoring, name, None) for name in ("encoding", "columns") if name not in own}
     return Files(encoding=given.get("encoding"), columns=given.get("columns") or settings.get("columns"))._reading()
@@ -72,7 +72,7 @@ class Training:
     batch_size: int | None = None
     """Rows in a step, over all workers."""
     token_budget: int | None = None
-    """In place of --batch-size, the most entries in a step."""
+    """In place of --batch-size, the most list entries, such as tokens, in a step."""
     shuffle_shards: int | None = None
     """For a store larger than memory or the cache: shuffle the shards, and mix the rows of this many at a time."""
     optimizer: str | None = None
@@ -86,13 +86,13 @@ class Training:
     eps: float | None = None
     """The optimiser's epsilon."""
     schedule: Literal["constant", "piecewise", "linear", "cosine", "noam", "plateau"] | None = None
-    """How the learning rate changes after the warm-up. plateau lowers it after each validation without a gain."""
+    """How the learning rate changes after the warm-up. plateau lowers it whenever the validation loss stalls."""
     plateau_factor: float | None = None
     """What the plateau schedule multiplies the rate by. By default 0.5."""
     warmup: float | None = None
     """Steps over which the learning rate rises; below 1, a share of the run."""
     final_lr: float | None = None
-    """Where a linear or cosine schedule ends."""
+    """The learning rate at which a linear or cosine schedule ends, and the lowest for noam and plateau."""
     lr_changes: str | None = None
     """The piecewise schedule, as STEP:RATE pairs such as 1000:0.2,5000:0.05."""
     clip: float | None = None
@@ -106,7 +106,7 @@ class Training:
     valid_batch_size: int | None = None
     """Rows in a validation batch."""
     patience: int | None = None
-    """Stop after this many validations without a gain, even before --epochs or --steps."""
+    """Stop after this many validations without a better score, even before --epochs or --steps."""
     best: str | None = None
     """The validation score, such as auc, that picks the kept model and that --patience follows."""
 
@@ -135,11 +135,11 @@ class Running:
     workers: int = 1
     """Processes that share each step: one for each GPU, or with a share of the cores."""
     slices: int | None = None
-    """The parts of a step. Runs with equal slices agree on any number of workers. By default, the workers."""
+    """The parts that each batch is cut into. With equal slices, any number of workers agree. By default --workers."""
     exact: bool = False
-    """Give the same bits on any number of workers up to --slices, which is then at least 4 by default."""
+    """Give bit-identical weights on any number of workers up to --slices, which is then at least 4 by default."""
     seed: int = 0
-    """Decides the first weights, the order of the rows, dropout and sampling."""
+    """Decides the initial weights, the order of the rows, dropout and sampling."""
     device: str = "auto"
     """auto, cpu, cuda, or GPUs such as 0,1."""
     compile: bool = False
@@ -153,17 +153,17 @@ class Running:
     role: Literal["worker", "server"] | None = None
     """What this process is, when each of --workers workers and --servers servers is started by hand."""
     address: str | None = None
-    """With --role, the HOST:PORT where the processes meet."""
+    """With --role, the HOST:PORT of the rendezvous."""
     ray: str | None = None
     """Run the workers and servers on the Ray cluster at this address."""
     resume: Literal["auto", "never", "must"] = "auto"
-    """Go on from the run's checkpoint if there is one; never moves an old run aside."""
+    """auto resumes from a checkpoint if there is one, must fails without one, and never moves the old run aside."""
     init: str | None = None
     """Start a new run from the weights of this one."""
     continue_from: str | None = None
     """Go on from this run, with its settings, weights and optimiser state, and add new ids (ctr, din, sasrec)."""
     forget_after: int | None = None
-    """Free the rows of ids that this many runs in a row have not seen; 0 for never. A continued run inherits it."""
+    """Reuse the table rows of ids that this many runs in a row have not seen; 0 for never. It is inherited."""
     checkpoint_every: int = 1000
     """Steps between checkpoints."""
     keep_checkpoints: int = 2
@@ -171,7 +171,7 @@ class Running:
     export: bool = False
     """Export each kept checkpoint to RUN/exports/step-N as ONNX, and at the end the best model to RUN/exports/best."""
     max_restarts: int = 0
-    """How often to resume after a worker fails."""
+    """How many times to resume after a worker fails."""
     timeout: float = 600.0
     """Seconds without progress after which a worker counts as frozen, or a rendezvous as failed."""
     time_limit: str | None = None
@@ -179,7 +179,7 @@ class Running:
     log_every: int = 100
     """Steps between lines of metrics.jsonl."""
     log_valid_batch: bool = False
-    """Add one validation batch's loss to each line."""
+    """Add one validation batch's loss to each line of metrics.jsonl."""
     valid_at_start: bool = False
     """Also validate before the first step."""
     write_predictions: bool = False

@@ -30,7 +30,8 @@ class Data:
         resumed: The run that goes on from a checkpoint. Its files can stand in for what it first had to fetch, and its
             weights replace those of `Setup.build_model`.
         device: Where to run a model outside `fit`, as `Setup.finish` may.
-        continued: The run of `--continue-from`, whose vocabularies should grow. If `resumed` began so, that run.
+        continued: The run of `--continue-from`, whose vocabularies should grow. When a continued run is resumed, it is
+            that run itself, and they have grown already.
         forget_after: The runs after which an id that was not seen is forgotten; 0 for never.
     """
 
@@ -47,7 +48,7 @@ class Data:
 
     @property
     def earlier(self) -> jl.Run | None:
-        """The run whose model this one must match, if any."""
+        """The run that the weights come from, if any: `resumed`, else `continued`, else `init`."""
         return self.resumed or self.continued or self.init
 
 
@@ -64,12 +65,12 @@ class Setup:
         files: Files and folders to keep in the run, by name: all that `Recipe.load` needs besides the weights.
         settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
         parameter_groups: From the model and the learning rate, the optimiser's groups.
-        compile_on_gpu: Whether to compile by default on a GPU, as pays where all batches have the same shapes.
-        options: To keep in the run in place of the user's, with what they left open filled in.
+        compile_on_gpu: Whether to compile by default on a GPU. It pays where all batches have the same shapes.
+        options: The recipe's options with their defaults filled in, to keep in the run in place of the user's.
         hooks: As `fit` takes them.
         new_rows: For `--continue-from`, as `jl.Continue` takes them.
-        changes: For `--continue-from`, which the pipeline fills: the earlier model's scores `before` training, and the
-            preprocessor's changes.
+        changes: For `--continue-from`: the earlier model's scores under `before`, and `Preprocessor.changes`.
+            `Recipe.from_parts` fills it in.
         finish: Called with the kept model after training, and again if a finished run is started again.
     """
 
@@ -158,7 +159,7 @@ class Recipe:
         Each part is a class, or "module:Class" so that it is imported only when it is needed.
 
         Args:
-            name: That of its entry point.
+            name: The name of the recipe's entry point.
             serving: A `Serving`, with which `jl.load` scores an export without torch.
             fields: `summary` and `Options`, and any of `Scoring`, `generate`, `report`, `export` and `continues`.
                 Without `export`, the model is exported as `jl.export` does any model.
@@ -174,11 +175,11 @@ class Recipe:
 
             return call
 
-        traced: dict[str, Any] = {"export": deferred("jagline.recipes", "_onnx._traced.TracedForm")}
+        defaults: dict[str, Any] = {"export": deferred("jagline.recipes", "_onnx._traced.TracedForm")}
         return cls(
             prepare=step("prepare"),
             load=step("load"),
             pack=step("pack"),
             _serve=step("serve") if serving else None,
-            **traced | fields,
+            **defaults | fields,
         )

@@ -65,15 +65,15 @@ class Scorer(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """The model, with any weights."""
+        """The model. The run's weights are loaded into it afterwards."""
 
     @abstractmethod
     def encode_files(self, paths: Sequence[str]) -> Encoded:
-        """Files or stores, which need no label."""
+        """Encode files or stores, which need no label."""
 
     @abstractmethod
     def encode_rows(self, rows: MemoryRows) -> Encoded:
-        """One row or more, as `encode_files` would read them. It should write nothing, and take little time."""
+        """Encode one row or more, as `encode_files` would. It should be quick, and write nothing."""
 
     @abstractmethod
     def predictions(self, encoded: Encoded) -> Iterable[Any]:
@@ -88,7 +88,7 @@ class Scorer(ABC):
         return self.evaluate_file(rows.file())
 
     def evaluate_file(self, file: InputFile) -> dict[str, Any]:
-        """By way of a copy on disk and a cache that are gone afterwards."""
+        """Call `evaluate` on a temporary copy of the file, with a temporary cache."""
         with tempfile.TemporaryDirectory(prefix="jagline-rows-") as scratch, caching_in(Path(scratch, "cache")):
             path = Path(scratch, "rows")
             with file.open() as content, path.open("wb") as copy:
@@ -117,27 +117,29 @@ class Scorer(ABC):
 
     def outputs(self, encoded: Encoded, model: nn.Module | None = None) -> Any:
         """What the model, or a module around it, gives for all the rows."""
-        model, how = self.model if model is None else model, self._how(encoded)
+        model, arguments = self.model if model is None else model, self._arguments(encoded)
         if not isinstance(encoded.store, MemoryStore):
-            return predict(model, encoded.store, **how)
+            return predict(model, encoded.store, **arguments)
         # `predict` starts workers and borrows the global generators, neither of which suits a service.
-        rows, size = range(len(encoded.store)), how["batch_size"]
+        rows, size = range(len(encoded.store)), arguments["batch_size"]
         with torch.no_grad():
             batches = (to_device(encoded.batch(rows[start : start + size]), self.device) for start in rows[::size])
             return join([map_tensors(model(batch), torch.Tensor.cpu) for batch in batches])
 
     def scores(self, encoded: Encoded, metrics: Sequence[Any]) -> dict[str, Any]:
         """`rows` and the metrics, for labelled rows."""
-        return {"rows": len(encoded.store)} | evaluate(self.model, encoded.store, metrics=metrics, **self._how(encoded))
+        scores = evaluate(self.model, encoded.store, metrics=metrics, **self._arguments(encoded))
+        return {"rows": len(encoded.store)} | scores
 
     def batch_size_for(self, encoded: Encoded) -> int:
-        """`batch_size`, for a recipe to adapt to the rows."""
+        """The batch size for scoring these rows. By default `batch_size`."""
         return self.batch_size
 
     def _reading_files(self) -> AbstractContextManager[None]:
         return reading_for(self.scoring, self.run.settings)
 
-    def _how(self, encoded: Encoded) -> dict[str, Any]:
+    def _arguments(self, encoded: Encoded) -> dict[str, Any]:
+        """The keyword arguments of `predict` and `evaluate`."""
         return {
             "batch_size": self.scoring.batch_size or self.batch_size_for(encoded),
             "transform": encoded.transform,

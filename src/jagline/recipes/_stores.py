@@ -29,7 +29,7 @@ AnyStore = TypeVar("AnyStore", Store, MemoryStore)
 
 @dataclass(frozen=True)
 class Splits:
-    """A job's stores."""
+    """The stores to train, validate and test on."""
 
     train: Store
     valid: Store | None
@@ -73,11 +73,11 @@ def derived(
     """A store that is made from another, with its metadata, and kept in the cache. Rows in memory stay in memory.
 
     Args:
-        what: Describes the new rows, as in "its training rows". With `settings`, JSON values, it must decide them.
+        what: Describes the new rows, as in "its training rows". It is part of the cache's key.
+        settings: JSON values for the rest of that key: all else that decides the new rows.
         batches: Gives the new rows, unless they are in the cache already.
         metadata: Values to add to the metadata.
-        beside: Stores in the store's folder that its rows refer to. They decide the new rows too, which get links
-            to them.
+        beside: The names of stores inside the store's folder that its rows refer to. The new store gets them too.
     """
     if isinstance(store, MemoryStore):
         return MemoryStore(batches())

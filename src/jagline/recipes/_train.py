@@ -18,7 +18,7 @@ from jagline.cluster._devices import assign_devices
 from jagline.cluster.rendezvous._ray import run_on_ray
 from jagline.formats import cache_folder
 from jagline.recipes._inheriting import inherited_options, inherited_training, training_to_record
-from jagline.recipes._lineage import LINEAGE, announce, lineage_after, weights_of
+from jagline.recipes._lineage import LINEAGE, announce, lineage_after, weights_id
 from jagline.recipes._onnx._export import export_checkpoint
 from jagline.recipes._onnx._writing import require_onnx
 from jagline.recipes._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
@@ -60,13 +60,13 @@ class Request:
 
     @property
     def seconds_left(self) -> float | None:
-        """Of the time limit, which counts the packing too. However late it is, one step is taken."""
+        """What is left of --time-limit, which counts the packing too. It stays above 0, so that one step is taken."""
         limit = self.running.time_limit
         return None if limit is None else max(1e-3, self.started + seconds_in("--time-limit", limit) - time.time())
 
     @property
     def own_class(self) -> dict[str, Any]:
-        """The option by which the user named a class of their own, to name it again in scoring."""
+        """`{"model": "module:Class"}` if the user named a class of their own, since scoring must name it again."""
         named = getattr(self.options, "model", None)
         is_class = isinstance(named, str) and ":" in named and hasattr(find_recipe(self.recipe).Scoring, "model")
         return {"model": named} if is_class else {}
@@ -159,11 +159,14 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
         settings["columns"] = request.files.columns
     if running.forget_after is not None:
         settings["forget_after"] = running.forget_after
-    if resumed is None:  # which has these already, and may be lengthened
+    if resumed is None:  # a resumed run has recorded these already, and may now have more --epochs or --steps
         settings["training"] = training_to_record(request.training, settled_training(request, setup))
         if request.continued is not None:
             settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
+    callbacks = list(request.callbacks)
+    if running.export:
+        callbacks.append(partial(export_checkpoint, **request.own_class))
     return jl.fit(
         **arguments,
         out=out,
@@ -173,7 +176,7 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
         device=running.device,
         resume=running.resume,
         checkpoint_every=running.checkpoint_every,
-        callbacks=[*request.callbacks, *[partial(export_checkpoint, **request.own_class)] * running.export],
+        callbacks=callbacks,
         logging=jl.Logging(
             every=running.log_every,
             valid_batch=running.log_valid_batch,
@@ -201,7 +204,7 @@ def verify(request: Request) -> Verdict:
 
 
 def notice_unused(command: str, running: Running, names: Sequence[str]) -> None:
-    """A line of `train` may be pasted, but what is passed over must be said."""
+    """`verify` and `bench` accept any command line of `train`. Tell the user which of its options they ignore."""
     if given := [flag(name) for name in names if getattr(running, name) != getattr(Running, name)]:
         say(f"{command} does not use {', '.join(given)}")
 
@@ -217,17 +220,24 @@ def _resumed(request: Request, out: PathLike) -> jl.Run | None:
 
 
 def with_inherited(request: Request, resumed: jl.Run | None = None) -> Request:
-    """With all that `--continue-from` settles. A continued run that is resumed needs the earlier one no more."""
+    """The request, with the options that `--continue-from` inherits.
+
+    A continued run that is resumed inherits from itself, so the run that it continued may be gone.
+    """
     running, named = request.running, request.running.continue_from
     if (named is not None or running.forget_after) and not find_recipe(request.recipe).continues:
         raise jl.JaglineError(f"the recipe {request.recipe} cannot continue a run; --init starts from its weights")
     chain = resumed and resumed.settings.get(LINEAGE)
-    if resumed and named and (not chain or (is_run(named) and weights_of(jl.Run(named)) != chain[-1]["from"])):
+    if resumed and named and (not chain or (is_run(named) and weights_id(jl.Run(named)) != chain[-1]["from"])):
         raise jl.JaglineError(
             f"{resumed.url or resumed.path} holds a run that did not continue {named}; choose another folder, or start "
             "again with --resume never"
         )
-    if (earlier := resumed if chain else None if named is None else jl.Run(named)) is None:
+    if resumed and chain:
+        earlier = resumed
+    elif named is not None:
+        earlier = jl.Run(named)
+    else:
         return request
     if earlier.settings.get("recipe") != request.recipe:
         raise jl.JaglineError(f"--continue-from takes a run of {request.recipe}, and {named} is not one")
@@ -264,7 +274,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
     )
     with request.files._reading():
         setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
-    training, init = settled_training(request, setup), _first_weights(request, setup, resumed)
+    training, init = settled_training(request, setup), _initial_weights(request, setup, resumed)
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()
@@ -299,14 +309,14 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
     } | {name: getattr(training, name) for name in ("epochs", "steps", "batch_size", "token_budget")}
 
 
-def _first_weights(request: Request, setup: Setup, resumed: jl.Run | None) -> jl.Continue | str | None:
+def _initial_weights(request: Request, setup: Setup, resumed: jl.Run | None) -> jl.Continue | str | None:
     if resumed is None and request.continued is not None:
         announce(setup.changes)
         return jl.Continue(request.continued, new_rows=setup.new_rows)
     if resumed is None and request.running.init is not None and find_recipe(request.recipe).continues:
         say(
             "--init takes the weights and the vocabulary alone: the optimiser starts afresh, and new ids stay unknown. "
-            "--continue-from keeps the one and learns the other"
+            "--continue-from keeps the optimiser's state, and learns new ids"
         )
     return request.running.init
 

@@ -22,7 +22,7 @@ __all__ = ["Bars", "Curves", "Graph", "MarkedText", "Panel", "Sample", "Table"]
 
 @dataclass(frozen=True, kw_only=True)
 class Panel:
-    """What the five kinds below share. `note` says how to read the panel."""
+    """The base of all panels. `note` says how to read the panel."""
 
     title: str
     note: str = ""

@@ -1,4 +1,8 @@
-"""The items of a data set, numbered at first in the order of their ids, and their rows in a model's tables."""
+"""The items of a data set, and their rows in a model's tables.
+
+Items are numbered in the order of their ids, until `--continue-from` adds more. An item's key is the hash of its id. A
+model's vocabulary is a catalog too, and its item number n has the table row n + 1.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -65,7 +69,7 @@ class Catalog:
 
     @cached_property
     def category_names(self) -> pa.Array:
-        """In the order of a model's table."""
+        """All categories, in the order of their rows in a model's table."""
         listed = self.store.metadata.get("category_names")
         return pc.unique(self.categories.flatten()).sort() if listed is None else pa.array(listed, pa.string())
 
@@ -76,6 +80,7 @@ class Catalog:
 
     @cached_property
     def history_marks(self) -> str:
+        """The characters that can separate ids in a history's cell, since no id contains them."""
         return marks_outside(self.ids)
 
     def with_vectors(self, vectors_of: Callable[[np.ndarray], np.ndarray]) -> Iterator[dict[str, Any]]:
@@ -86,7 +91,7 @@ class Catalog:
             yield {"id": self.ids.slice(start, len(vectors)), "vector": column}
 
     def numbers_of(self, keys: np.ndarray) -> np.ndarray:
-        """int32, with -1 for an item that is not here."""
+        """The number of each key's item, as int32, or -1 for an item that is not here."""
         return self._index.find(keys)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
@@ -146,26 +151,28 @@ class Collector:
     def __init__(self) -> None:
         self._ids, self._pairs = _Distinct("item"), _Distinct("item", "category")
 
-    def keys_of(self, ids: pa.Array) -> np.ndarray:
+    def add_items(self, ids: pa.Array) -> np.ndarray:
+        """Add these items, and return their keys."""
         self._ids.add(pa.table({"item": pc.unique(ids)}))
         return hash_text(ids)
 
-    def describe(self, pairs: pa.Table) -> None:
+    def add_categories(self, pairs: pa.Table) -> None:
+        """Add a table of (item, category) pairs."""
         self._pairs.add(pairs)
 
-    def describe_as(self, catalog: Catalog) -> None:
+    def add_categories_from(self, catalog: Catalog) -> None:
         """Give the items seen so far the categories that they have in `catalog`."""
-        self.describe(catalog.pairs_for(self._ids.table()["item"].combine_chunks()))
+        self.add_categories(catalog.pairs_for(self._ids.table()["item"].combine_chunks()))
 
     def add_all(self, catalog: Catalog) -> np.ndarray:
         """Add a catalog's items with their categories, and return their keys."""
-        self.describe(catalog.pairs_for(catalog.ids))
-        return self.keys_of(catalog.ids)
+        self.add_categories(catalog.pairs_for(catalog.ids))
+        return self.add_items(catalog.ids)
 
-    def describe_known(self, pairs: pa.Table) -> int:
+    def add_known_categories(self, pairs: pa.Table) -> int:
         """Keep the pairs of the items seen so far, and return their number. No item can be added after this."""
         kept = self._known.find(hash_text(pairs["item"])) >= 0
-        self.describe(pairs.filter(kept))
+        self.add_categories(pairs.filter(kept))
         return int(kept.sum())
 
     def table(self) -> pa.Table:

@@ -23,7 +23,7 @@ _ROWS_LOOKED_UP = 1024
 
 
 class ExampleReader:
-    """Turns input into batches in which items are their keys. A row with no history takes its user's."""
+    """Turns input into batches in which each item is its id's hash. A row with no history takes its user's."""
 
     def __init__(self, collector: Collector, reading: Reading) -> None:
         self._collector, self._reading = collector, reading
@@ -40,21 +40,21 @@ class ExampleReader:
             self._marks = marks_outside(chunk.text(item), self._marks)
         histories = id_lists(chunk, history, self._marks) if history else None
         fields = self._fields(columns)
-        self._describe(columns, histories, fields.get("item"))
+        self._add_categories(columns, histories, fields.get("item"))
 
         good = chunk.usable
         if not good.any():
             return
         fields = {name: column.filter(good) for name, column in fields.items()}
         if "item" in fields:
-            fields["item"] = self._collector.keys_of(fields["item"])
+            fields["item"] = self._collector.add_items(fields["item"])
         users = chunk.text(user).filter(good) if user else None
         if histories is None:
             lists = Lists(np.empty(0, np.uint64), np.zeros(good.sum(), np.int64))
             lacks_history = np.ones(len(chunk), bool)
         else:
             histories = without_padding(histories.filter(good), columns.inputs.padding, self._reading.source)
-            lists = Lists(self._collector.keys_of(histories.flatten()), lengths_of(histories))
+            lists = Lists(self._collector.add_items(histories.flatten()), lengths_of(histories))
         if lacks_history is None or users is None or known is None:
             yield _batch(fields, lists, None if users is None else hash_text(as_ids(users)))
         else:
@@ -92,13 +92,13 @@ class ExampleReader:
         for start in range(0, len(users), _ROWS_LOOKED_UP):
             rows = np.arange(start, min(start + _ROWS_LOOKED_UP, len(users)))
             found = lacking[rows] & (numbers[rows] >= 0)
-            stored, lengths = known.prefixes(numbers[rows][found]), np.zeros(len(rows), np.int64)
+            stored, lengths = known.items_of(numbers[rows][found]), np.zeros(len(rows), np.int64)
             lengths[found] = stored.lengths
-            self._collector.keys_of(known.catalog.ids.take(np.unique(stored.values)))
+            self._collector.add_items(known.catalog.ids.take(np.unique(stored.values)))
             histories = Lists(known.catalog.keys[stored.values], lengths).where(found, given.take(rows))
             yield _batch({name: column.take(rows) for name, column in fields.items()}, histories, keys[rows])
 
-    def _describe(self, columns: Columns, histories: pa.Array | None, items: pa.Array | None) -> None:
+    def _add_categories(self, columns: Columns, histories: pa.Array | None, items: pa.Array | None) -> None:
         chunk = columns.chunk
         if histories is not None and (name := columns.find("history_categories")):
             categories = id_lists(chunk, name, self._marks)
@@ -110,9 +110,9 @@ class ExampleReader:
             pairs = pa.table({"item": item, "category": category})
             if columns.inputs.padding is not None:
                 pairs = pairs.filter(pc.not_equal(item, columns.inputs.padding))
-            self._collector.describe(pairs)
+            self._collector.add_categories(pairs)
         if items is not None and (name := columns.find("category")):
-            self._collector.describe(pairs_in(chunk, items, name, columns.inputs))
+            self._collector.add_categories(pairs_in(chunk, items, name, columns.inputs))
 
 
 def copied_columns(rows: Rows) -> dict[str, pa.Array]:
@@ -182,7 +182,7 @@ def write_histories(
 
 def _longest_extensions(spool: jl.Store, index: KeyIndex, count: int) -> np.ndarray:
     """For each distinct history, the longest one that starts with it, which may be itself."""
-    best = np.arange(count)  # the length in the high bits, then the history
+    best = np.arange(count)  # length << 32 | the history's number, so that the maximum is the longest
     for batch in spool.batches(["items", "key"]):
         lists = Lists.from_arrow(batch["items"])
         offers = np.repeat(lists.lengths << 32 | index.find(batch["key"].to_numpy()), lists.lengths)

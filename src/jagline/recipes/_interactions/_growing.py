@@ -14,23 +14,24 @@ from jagline.recipes._interactions._lists import arrow_lists, lengths_of
 
 
 def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -> Catalog:
-    """New items first take the places of those that `forget_after` runs have not seen, the longest unseen first.
+    """Write the `earlier` vocabulary with the items of `seen` added.
 
-    So a vocabulary has no gaps. Beside `id` and `categories`, this one says for how many runs an item has been
-    `unseen`, and whether it `is_new`.
+    New items first take the places of those that `forget_after` runs have not seen, the longest unseen first, so the
+    vocabulary has no gaps. Beside `id` and `categories`, it says for how many runs an item has been `unseen`, and
+    whether it `is_new`.
     """
     numbers = earlier.find(seen.keys).astype(np.int64)
     is_new = numbers < 0
-    unseen = (
-        earlier.column("unseen", pa.int32()).to_numpy() if "unseen" in earlier.store.schema else np.zeros(len(earlier))
-    )
-    unseen = unseen.astype(np.int32) + 1
+    unseen = np.ones(len(earlier), np.int32)
+    if "unseen" in earlier.store.schema:
+        unseen += earlier.column("unseen", pa.int32()).to_numpy()
     unseen[numbers[~is_new]] = 0
     free = np.argsort(-unseen, kind="stable")[: (unseen >= (forget_after or np.inf)).sum()]
     numbers[is_new] = _places(int(is_new.sum()), free, len(earlier))
     size = max(len(earlier), numbers.max() + 1)
 
     def merged(old: pa.Array, given: pa.Array, taken: np.ndarray) -> pa.Array:
+        """The earlier column, with the `taken` rows of `given` written at their items' numbers."""
         sources = np.arange(size)
         sources[numbers[taken]] = len(earlier) + np.flatnonzero(taken)
         return pa.concat_arrays([old, given]).take(sources)

@@ -7,6 +7,9 @@ prefix). Labelled rows also have `item`, `label` and `group`; otherwise the targ
     history, position      items, and for a log also        id, categories
                            user (a hash), passed and
                            perhaps times
+
+`passed` has the items that the user met and did not take: those with the label 0, or below `--min-rating`. They are in
+no history, and are never drawn as that user's negatives.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -46,17 +49,13 @@ class Histories:
         places = np.minimum(np.searchsorted(self._users, keys), len(self._users) - 1)
         return np.where(self._users[places] == keys, places, -1)
 
-    def prefixes(self, numbers: np.ndarray, ends: np.ndarray | None = None, latest: int = 0) -> Lists:
-        """These histories up to `ends`, and no more than their `latest` items if that is not 0. It needs no torch."""
+    def items_of(self, numbers: np.ndarray) -> Lists:
+        """These whole histories. Unlike `fetch`, it reads through Arrow, so that serving need not import torch."""
         starts, chunks = self._chunks
         owners = np.searchsorted(starts, numbers, "right") - 1
         parts = [chunks[chunk].take(numbers[owners == chunk] - starts[chunk]) for chunk in np.unique(owners)]
-        whole = Lists.from_arrow(pa.concat_arrays(parts or [chunks[0][:0]]))
-        places = np.argsort(np.argsort(owners, kind="stable"))
-        stops = whole.lengths[places] if ends is None else ends.astype(np.int64)
-        lengths = np.minimum(stops, latest or stops)
-        firsts = whole.starts[places] + stops - lengths
-        return Lists(whole.values[np.repeat(firsts, lengths) + positions_in(lengths)], lengths)
+        by_chunk = Lists.from_arrow(pa.concat_arrays(parts or [chunks[0][:0]]))
+        return by_chunk.take(np.argsort(np.argsort(owners, kind="stable")))
 
     @cached_property
     def _chunks(self) -> tuple[np.ndarray, list[pa.Array]]:
@@ -91,7 +90,7 @@ class Rows:
         return cls(open_store(store.path), Histories.open(store.path / HISTORIES))
 
     def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], **metadata: Any) -> "Rows":
-        """Other rows over the same histories. `what` and the further `metadata` must decide them."""
+        """Other rows over the same histories. `what` and `metadata` are their key in the cache."""
         if isinstance(self.store, RowsInMemory):
             return Rows(RowsInMemory(batches(), self.histories), self.histories)
         store = derived(self.store, what, batches, metadata={"held": 0} | metadata, beside=[HISTORIES])
@@ -124,22 +123,24 @@ class FitTransform:
 
 
 def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:
-    """A store's own batches are too large for work that takes several numbers for each entry of a history."""
+    """The store in small batches, which bounds the memory of work that expands each history."""
     for batch in store.batches(columns):
         yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
 def fetch(store: jl.Store, numbers: np.ndarray, column: str) -> Lists:
+    """These rows of a column of lists."""
     return Lists.from_ragged(jl.take(store, numbers, columns=[column])[column])
 
 
 def prefixes(store: jl.Store, numbers: np.ndarray, lengths: np.ndarray | None = None) -> Lists:
+    """These histories, whole or cut to their first `lengths` items."""
     distinct, places = np.unique(numbers, return_inverse=True)
     return fetch(store, distinct, "items").take(places, None if lengths is None else lengths.astype(np.int64))
 
 
 def training_lengths(lengths: np.ndarray, held: int) -> np.ndarray:
-    """A user's first item always trains."""
+    """How many of each history's items train, when its last `held` are held out. The first item always trains."""
     return np.maximum(lengths - held, np.minimum(lengths, 1))
 
 

@@ -42,8 +42,8 @@ def listed_items(inputs: Inputs) -> Catalog:
     collector = Collector()
     for file in input_files(inputs.items or ()):
         for pairs in read_categories(file, inputs, BadRows(skip=inputs.skip_bad_rows)):
-            collector.keys_of(pairs["item"])
-            collector.describe(pairs)
+            collector.add_items(pairs["item"])
+            collector.add_categories(pairs)
     return Catalog(MemoryStore(collector.table()))
 
 
@@ -53,7 +53,7 @@ def _log(reading: Reading, parts: Iterator[Part], listed: Catalog | None) -> Row
     if not len(events):
         raise _no_rows(reading)
     if reading.like is not None:
-        collector.keys_of(reading.like.ids)
+        collector.add_items(reading.like.ids)
     catalog = _catalog(collector, [listed])
     histories = Histories(MemoryStore([HistoryMaker(catalog, reading.inputs.ties).histories(events)]), catalog)
     return RowsInMemory(rows_of_log(histories.store, held=0), histories)
@@ -83,7 +83,7 @@ def _examples(
 def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalog:
     for catalog in descriptions:
         if catalog is not None:
-            collector.describe_as(catalog)
+            collector.add_categories_from(catalog)
     return Catalog(MemoryStore(collector.table()))
 
 

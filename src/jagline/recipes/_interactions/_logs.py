@@ -54,9 +54,9 @@ class EventReader:
             chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")
             wanted &= ratings >= inputs.min_rating
         if category := columns.find("category"):
-            self._collector.describe(pairs_in(chunk, items, category, inputs))
+            self._collector.add_categories(pairs_in(chunk, items, category, inputs))
         good = chunk.usable
-        keys = self._collector.keys_of(items.filter(good))
+        keys = self._collector.add_items(items.filter(good))
         return self._events(hash_text(users)[good], keys, wanted[good], None if seconds is None else seconds[good])
 
     def _items(self, columns: Columns) -> pa.Array:
@@ -73,12 +73,11 @@ class EventReader:
     def _from_sequences(self, columns: Columns) -> np.ndarray:
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
-        # Without a column of users, each row is a user of its own.
-        users = hash_text(columns.users()) if columns.find("user") else hash_integers(chunk.lines + (self._read << 20))
+        users = hash_text(columns.users()) if columns.find("user") else self._own_users(chunk.lines)
         lists = id_lists(chunk, columns.require("history")).filter(chunk.usable)
         lists = without_padding(lists, columns.inputs.padding, self._source)
         users = np.repeat(users[chunk.usable], lengths_of(lists))
-        return self._events(users, self._collector.keys_of(lists.flatten()), True)
+        return self._events(users, self._collector.add_items(lists.flatten()), True)
 
     def _from_rows(self, columns: Columns) -> np.ndarray:
         """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
@@ -88,9 +87,13 @@ class EventReader:
         label = columns.find("label")
         kept = (chunk.labels(label) > 0 if label else True) & chunk.usable
         lists = without_padding(lists.filter(kept), columns.inputs.padding, self._source)
-        users = hash_integers(chunk.lines[kept] + (self._read << 20))
-        keys = self._collector.keys_of(pa.concat_arrays([lists.flatten(), items.filter(kept)]))
+        users = self._own_users(chunk.lines[kept])
+        keys = self._collector.add_items(pa.concat_arrays([lists.flatten(), items.filter(kept)]))
         return self._events(np.append(np.repeat(users, lengths_of(lists)), users), keys, True)
+
+    def _own_users(self, lines: np.ndarray) -> np.ndarray:
+        """A made-up user for each of a chunk's lines. The count of events so far keeps those of other files apart."""
+        return hash_integers(lines + (self._read << 20))
 
     def _note_timing(self, file: str, *, timed: bool) -> None:
         if self.timed not in (None, timed):
@@ -102,6 +105,7 @@ class EventReader:
     def _events(
         self, users: np.ndarray, items: np.ndarray, wanted: Any, seconds: np.ndarray | None = None
     ) -> np.ndarray:
+        """`wanted` is false for an interaction with the label 0, or below --min-rating."""
         events = np.empty(len(users), EVENT)
         events["user"], events["item"], events["wanted"] = users, items, wanted
         events["time"] = self._read + np.arange(len(users)) if seconds is None else seconds
@@ -132,7 +136,7 @@ class HistoryMaker:
         )
 
     def _in_order(self, events: np.ndarray) -> np.ndarray:
-        # By default ties go by a hash: a file's order changes with a shuffle, and the order of ids could be learnt.
+        # By default a hash breaks ties. The file's order changes with a shuffle, and a model could learn the ids'.
         hashes = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
         order = np.lexsort((~events["wanted"], hashes, events["time"], events["user"]))
         events = events.take(order)

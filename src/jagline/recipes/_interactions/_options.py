@@ -8,7 +8,8 @@ from jagline import recipes
 
 Format = Literal["auto", "log", "sequences", "paddle"]
 Ties = Literal["hash", "file"]
-OWN, FREE = {"continued": "own"}, {"continued": "free"}  # a continued run sets these for itself, or may change them
+# Field metadata, for --continue-from. Other options are inherited, and may not change.
+NOT_INHERITED, MAY_CHANGE = {"continued": "own"}, {"continued": "free"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class Inputs(recipes.OptionSet):
     """Each item's categories: a JSON map, a table such as movies.csv, or Amazon metadata."""
     categories: Literal["all", "last"] = "all"
     """Use all the categories that are listed for an item, or the last alone."""
-    format: Format = field(default="auto", metadata=FREE)
+    format: Format = field(default="auto", metadata=MAY_CHANGE)
     """What a file without a header holds. By default it is recognised from the content."""
     user_column: str | None = None
     """The column of users, if it has no usual name. A position, such as column_1, names a column too."""
@@ -41,7 +42,7 @@ class Inputs(recipes.OptionSet):
     """Leave interactions with a lower rating out of histories and targets. By default all count."""
     padding: str | None = None
     """An id, such as 0, that only fills histories up to one length. It is left out of them."""
-    skip_bad_rows: bool = field(default=False, metadata=OWN)
+    skip_bad_rows: bool = field(default=False, metadata=NOT_INHERITED)
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
 
 

@@ -25,7 +25,7 @@ APPLIED_IN_PACKING = ("min_rating", "ties", "padding")  # options that cannot be
 
 
 def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
-    """`metadata["options"]` gets those that were applied, and the names of the columns that were given by position."""
+    """Pack the input. The store's `options` metadata has those that packing applied, and names for column positions."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".packing-") as folder:
@@ -109,11 +109,11 @@ class _Packer:
         if not len(collector) and like is None:
             raise jl.JaglineError(f"{name} holds no items")
         if like is not None and (self._source.labelled or not len(collector)):
-            collector.keys_of(like.ids)
+            collector.add_items(like.ids)
         if self._reading.users is not None:
-            collector.describe_as(self._reading.users.catalog)
+            collector.add_categories_from(self._reading.users.catalog)
         for file in chain(self._reader.item_files, input_files(inputs.items) if inputs.items else ()):
-            matched = sum(map(collector.describe_known, read_categories(file, inputs, self._source.bad_rows)))
+            matched = sum(map(collector.add_known_categories, read_categories(file, inputs, self._source.bad_rows)))
             if not matched and like is None:
                 raise jl.JaglineError(f"{file.name} describes none of the items in {name}; do their ids differ?")
         catalog = Catalog(jl.write(self._scratch / ITEMS, collector.table(), metadata=stamp()))

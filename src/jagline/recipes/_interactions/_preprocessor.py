@@ -59,7 +59,7 @@ class Interactions(Preprocessor):
         return self.vocabulary.store.metadata.get("changes", {})
 
     @property
-    def identity(self) -> Any:
+    def cache_key(self) -> Any:
         return [self.fingerprint, self.vocabulary.store.metadata]
 
     @classmethod
@@ -71,7 +71,7 @@ class Interactions(Preprocessor):
 
     @classmethod
     def inherit(cls, data: Data, source: Source) -> Self | None:
-        """Several stores, or one with `--items`, have a new vocabulary."""
+        """Several stores, or one store with `--items`, get a new vocabulary."""
         if data.init is None and (len(source.stores) != 1 or source.options.items is not None):
             return None
         return super().inherit(data, source)

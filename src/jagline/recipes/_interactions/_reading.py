@@ -39,7 +39,7 @@ class Reading:
     Args:
         like: Items to list beside those of the input, so that a log's negatives are drawn from them too.
         users: The histories of the users that rows for prediction may name.
-        next_item: All is read as histories, which keep their times, and rows for prediction have no candidate.
+        next_item: For sasrec: all labelled input becomes histories with their times, and predictions need no candidate.
     """
 
     source: Source
@@ -117,7 +117,8 @@ class PartReader:
     def _checked(self, parts: Iterator[Part]) -> Iterator[Part]:
         is_log = None
         for part in parts:
-            if is_log not in (None, is_log := self._reading.is_log(part.kind)):
+            was_log, is_log = is_log, self._reading.is_log(part.kind)
+            if was_log not in (None, is_log):
                 raise JaglineError(f"{part.columns.chunk.file}: a log and labelled rows cannot be mixed; give one kind")
             if part.kind == "rows" and is_log and self._reading.like is None:
                 raise JaglineError(

@@ -1,4 +1,4 @@
-"""Events gathered by user on disk, so that a log need not fit in memory. A user's events keep their order."""
+"""An external sort of events by user, so that a log need not fit in memory. A user's events keep their order."""
 
 from collections.abc import Iterator
 from typing import IO

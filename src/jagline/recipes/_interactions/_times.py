@@ -13,7 +13,7 @@ _UNITS_FROM = (1e11, 1e14, 1e17)  # times this large count milli-, micro- or nan
 
 
 def moment_in(histories: Histories, flag: str, text: str | None, time_format: str | None) -> float | None:
-    """A time that the user gave, in the unit of the histories' times. It must have some on either side."""
+    """The time that the user gave for `flag`, in the log's own unit. The log must have times before and after it."""
     if text is None:
         return None
     if "times" not in histories.store.schema:
@@ -42,7 +42,7 @@ def count_before(histories: pa.RecordBatch, time: float) -> np.ndarray:
 
 
 def _parsed(text: str, time_format: str | None) -> tuple[float, bool]:
-    """As a cell of the log, or else as a number or an ISO date; and whether it is read as a number."""
+    """The time in `time_format`, or else as a number or an ISO date; and whether it was a number."""
     (cell,) = read_table(MemoryRows({"time": text}).file(), bad_rows=BadRows(skip=True))
     if time_format and np.isfinite(seconds := read_times(cell, "time", time_format)[0]):
         return seconds, False

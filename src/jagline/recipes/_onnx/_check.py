@@ -38,7 +38,8 @@ def check(form: OnnxForm, model: nn.Module, path: Path) -> dict[str, Any]:
         if not difference <= tolerance_for(size):
             raise _failed(f"differs from PyTorch by {difference:.2g}", sizes)
         largest = max(largest, difference)
-        tried += [sizes] * (sizes not in tried)
+        if sizes not in tried:
+            tried.append(sizes)
     return {"largest_difference": largest, "sizes": tried}
 
 
@@ -56,7 +57,8 @@ def _numbers(output: Any) -> Tensor:
     tensors: list[Tensor] = []
 
     def keep(tensor: Tensor) -> Tensor:
-        tensors.extend([tensor.flatten()] * tensor.is_floating_point())
+        if tensor.is_floating_point():
+            tensors.append(tensor.flatten())
         return tensor
 
     map_tensors(output, keep)

@@ -23,7 +23,7 @@ from jagline.remote._location import as_url, naming
 from jagline.runs._run import Run
 from jagline.store._contents import checksums_of
 
-VERSION, RAW_VERSION = 1, 2  # a raw export has the second, since its `model.onnx` takes other inputs
+VERSION, RAW_VERSION = 1, 2  # a raw export is version 2, since its `model.onnx` takes other inputs
 OPSET = 18
 DESCRIPTION, MODEL, WEIGHTS = "export.json", "model.onnx", "model.onnx.data"
 ENCODED_MODEL = "encoded.onnx"  # in a raw export, the model without the preprocessing
@@ -107,7 +107,7 @@ def _own_names(folder: Path) -> Callable[[str], bool]:
 
 
 def remove_export(folder: Path) -> None:
-    """Unless it holds anything else."""
+    """Remove the folder if it is an export and holds nothing else."""
     with suppress(JaglineError, OSError):
         if is_export(folder):
             check_target(folder)

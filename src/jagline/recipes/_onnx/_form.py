@@ -63,18 +63,21 @@ class OnnxForm(ABC):
 
     @abstractmethod
     def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Any:
-        """What the model gives for `batch`."""
+        """Turn the graph's outputs back into what the torch model returns for `batch`."""
 
     @abstractmethod
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         """A made-up batch with a row for each of `lengths`, some of which are 0. The first is the longest."""
 
     def raw(self, graph: Any) -> dict[str, str]:
-        """For `--raw`: add the nodes from raw columns to a `RawGraph`, and return the value for each input."""
+        """For `--raw`: add the preprocessing to the ONNX graph, and return the name of the value for each of `inputs`.
+
+        `graph` is opaque: hand it to `FeaturePreprocessor.raw_inputs().inputs`. Its own methods may change.
+        """
         raise JaglineError("this recipe's preprocessing cannot be put into ONNX; leave out --raw")
 
     def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
-        """With `raw`: made-up values for the raw inputs."""
+        """For `--raw`: made-up values for each raw column, on which the export is checked."""
         raise NotImplementedError
 
     def vectors(self, model: Any) -> Iterable[Any]:
@@ -99,7 +102,7 @@ class OnnxForm(ABC):
 
         It writes ONNX's own operator, since torch cannot export packed sequences.
         """
-        directions = ["", "_reverse"][: 1 + module.bidirectional]
+        directions = ["", "_reverse"] if module.bidirectional else [""]
         states, width = inputs.transpose(0, 1), module.hidden_size
 
         def stacked(name: str) -> Tensor:

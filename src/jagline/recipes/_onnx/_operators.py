@@ -20,7 +20,7 @@ def translations() -> dict[Any, Callable[..., Any]]:
 
 
 def _repeat_interleave(repeats: Any, output_size: int | None = None) -> Any:
-    """torch's compares every row with every entry. This marks where each row ends, and counts the marks."""
+    """torch's translation compares every row with every entry. This marks the rows' ends, and counts the marks."""
     zero, one, axis = _integers([0]), _integers([1]), _integers(0)
     ends = op.CumSum(op.Cast(repeats, to=_INT64), axis)
     total = op.Gather(op.Concat(zero, ends, axis=0), _integers([-1]))
@@ -31,7 +31,7 @@ def _repeat_interleave(repeats: Any, output_size: int | None = None) -> Any:
 
 
 def _index_add(self: Any, dim: int, index: Any, source: Any, alpha: float = 1) -> Any:
-    """torch's uses ScatterND, whose threads in onnxruntime lose some of the additions to a repeated index."""
+    """torch's translation uses ScatterND, whose threads in onnxruntime lose some additions to a repeated index."""
     rank = len(self.shape)
     index = op.Reshape(op.Cast(index, to=_INT64), _integers([-1]))
     if others := [axis for axis in range(rank) if axis != dim % rank]:
@@ -51,7 +51,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """torch's fails on a length of 0, and gives NaN where a float mask hides a whole row, for which torch gives 0."""
+    """torch's translation fails on a length of 0, and gives NaN in place of 0 where a float mask hides a whole row."""
     rank, hidden = len(key.shape), _number(float("-inf"), query)
     if enable_gqa:
         heads, key_heads = query.shape[-3], key.shape[-3]

@@ -39,7 +39,7 @@ def make_raw(
 
 
 def _difference(form: OnnxForm, scorer: Scorer, folder: Path) -> float:
-    """From the model that is given rows which jagline has encoded."""
+    """The largest difference between the raw model, and the plain one on the same rows as jagline encodes them."""
     raw, encoded, largest = open_session(folder / MODEL), open_session(folder / ENCODED_MODEL), 0.0
     for count in _ROWS:
         columns = form.raw_sample(np.random.default_rng(count), count)

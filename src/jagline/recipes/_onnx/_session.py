@@ -26,7 +26,7 @@ def open_session(path: Path) -> Any:
 
 
 def _threads() -> int:
-    """As many as torch has or would have."""
+    """The number of threads that torch uses, or would use if it were imported."""
     if torch := sys.modules.get("torch"):
         return torch.get_num_threads()
     return int(named) if (named := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else usable_cores()

@@ -16,7 +16,7 @@ from jagline.runs._layout import CONFIG
 
 
 class TracedForm:
-    """Serves as an `OnnxForm` does. Its inputs and outputs are known once an export has been written."""
+    """Stands in for an `OnnxForm`. Its inputs and outputs are known once an export has been written."""
 
     batch_size = None
 

@@ -22,7 +22,7 @@ from jagline.recipes._onnx._symbols import symbolic_sizes
 TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
 LARGEST_IN_ONE_FILE = 1 << 30  # bytes of weights; a protobuf file ends at 2 GiB
 
-_TALKATIVE = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir", "transformers")
+_NOISY_LOGGERS = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir", "transformers")
 
 
 def require_onnx() -> None:
@@ -94,7 +94,7 @@ class _Graph(nn.Module):
 @contextmanager
 def _silenced() -> Iterator[None]:
     """The exporter's notices are about its own insides, and a failure prints the whole graph."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, _TALKATIVE)}
+    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     try:
         for logger in levels:
             logger.setLevel(logging.CRITICAL)

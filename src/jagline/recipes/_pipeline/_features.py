@@ -33,12 +33,12 @@ if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
     from jagline.recipes._protocol import Data
 
-# These say how rows are used, and not how they are encoded, so they count with any vocabulary.
+# These options say how rows are used, and not how they are encoded, so they still apply with an inherited vocabulary.
 _USE_OF_ROWS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
 
 
 class FeaturePreprocessor(Preprocessor):
-    """For a recipe whose options extend `FeatureOptions`. Its `features` are kept in a folder of that name."""
+    """A preprocessor around a `Features`, its attribute `features`. The recipe's options extend `FeatureOptions`."""
 
     Inputs = FeatureOptions
 
@@ -76,7 +76,7 @@ class FeaturePreprocessor(Preprocessor):
         return self.features.changes
 
     @property
-    def identity(self) -> Any:
+    def cache_key(self) -> Any:
         return self.features._identity
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
@@ -88,13 +88,13 @@ class FeaturePreprocessor(Preprocessor):
             raise jl.JaglineError(f"{source.name} is already a store; pack takes raw files")
         return self.features._pack(self._skipping(source), out, metadata)
 
-    def short_way(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
+    def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
         plain = PlainEncoder(self.features._encoder, self.features._reader.seeds, keys)
         return lambda rows: None if (batch := plain.encode(rows)) is None else MemoryStore(batch)
 
-    def as_raw(self) -> Any:
-        """For `OnnxForm.raw`: an object whose `inputs(graph)` and `sample(rng, count)` are those of the features."""
-        from jagline.recipes._pipeline._raw_features import RawFeatures  # here, since a port's module needs torch
+    def raw_inputs(self) -> Any:
+        """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm.raw`, and `sample(rng, count)` `raw_sample`."""
+        from jagline.recipes._pipeline._raw_features import RawFeatures  # here, since it imports torch
 
         return RawFeatures(self.features)
 
@@ -116,7 +116,7 @@ class FeaturePreprocessor(Preprocessor):
             return cls.like(owner, source.options)
         # Features of an earlier version can no longer be fitted, so a run that has them goes on with its own.
         earlier = None if data.resumed is None else cls.load(data.resumed, source.options)
-        return earlier if earlier is not None and earlier.version < VERSION else None
+        return earlier if earlier is not None and earlier.format_version < VERSION else None
 
     @classmethod
     def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
@@ -132,8 +132,8 @@ class FeaturePreprocessor(Preprocessor):
             say(f"--negative-rate is {rate}, as in {owner.url or owner.path}; for a log that is whole, pass 1")
         return loaded
 
-    def as_fitted(self, options: Any) -> Any:
-        """The options, with those that the features were fitted with, perhaps for a store or an earlier run."""
+    def fitted_options(self, options: Any) -> Any:
+        """`options`, with the input options replaced by those that the features were fitted with."""
         settings = self.features._settings
         fitted = {
             name: tuple(value) if isinstance(value, list) else value
@@ -147,8 +147,8 @@ class FeaturePreprocessor(Preprocessor):
         return self.features.fingerprint
 
     @property
-    def version(self) -> int:
-        """That of the features' format."""
+    def format_version(self) -> int:
+        """The version of the features' format: 1 for those of jagline 0.1."""
         return self.features._schema.version
 
     @property
@@ -156,7 +156,7 @@ class FeaturePreprocessor(Preprocessor):
         """Whether the input is libsvm, libffm or feed rows."""
         return self.features._schema.format not in ("table", "criteo")
 
-    def packed(self, store: jl.Store) -> bool:
+    def matches(self, store: jl.Store) -> bool:
         return store.metadata["features"] == self.fingerprint
 
     @classmethod
@@ -172,13 +172,13 @@ class FeaturePreprocessor(Preprocessor):
         return self.features.describe()
 
     def column_values(self, batch: Mapping[str, Any], column: str) -> np.ndarray:
-        """For each row of an encoded batch, that column's id or bucket in words."""
+        """For each row of an encoded batch, the column's id or bucket, as text."""
         number, names = value_names(self.features._encoder, column, self.features.ids)
         distinct, places = np.unique(self._table_rows(batch, number), return_inverse=True)
         return np.array([names[row] for row in distinct.tolist()], object)[places]
 
     def value_count(self, batch: Mapping[str, Any], column: str) -> int:
-        """How many different values `column_values` would give, or 0 if it can give none."""
+        """How many different values `column_values` would give, or 0 for a column whose values have no text."""
         number = self.features.field_columns.index(column)
         kind = self.features._schema.fields[number].kind
         is_named = kind == "numeric" or (kind == "categorical" and self.features._ids is not None)
@@ -202,13 +202,13 @@ class FeaturePreprocessor(Preprocessor):
             )
 
     def _skipping(self, source: Source) -> Source:
-        """Labelled rows are skipped if bad training rows were. Rows to be scored must line up with their input."""
+        """If training skipped bad rows, so does evaluation. Prediction does not, so that it lines up with its input."""
         source.bad_rows.skip |= source.labelled and self.features._settings["skip_bad_rows"]
         return source
 
 
 class FeatureHoldOut(HoldOut):
-    """Divides one log at `--valid-from` and `--test-from`. By default its latest tenth validates, or a random one.
+    """Splits one log at `--valid-from` and `--test-from`. By default the latest tenth validates; without times, any.
 
     Raw rows are divided before the features are fitted, so that validation meets unknown ids as later rows will.
     """
@@ -217,7 +217,7 @@ class FeatureHoldOut(HoldOut):
         train = given["train"]
         self._part = part = self._division(data, train.options)
         sides = {"valid": part.valid_from or part.share, "test": part.test_from}
-        self._sides: list[Any] = [side for side, wanted in sides.items() if wanted]
+        self._sides: list[Any] = [side for side, wanted in sides.items() if wanted]  # to take from the training rows
         if train.stores or not self._sides:
             return given
         named: list[Any] = ["train", *self._sides]
@@ -226,7 +226,7 @@ class FeatureHoldOut(HoldOut):
 
     def splits(self, packed: Splits, data: Data, preprocessor: FeaturePreprocessor) -> Splits:
         start = packed.train.metadata.get("valid_from")
-        if self._sides and getattr(packed, self._sides[0]) is None:
+        if self._sides and getattr(packed, self._sides[0]) is None:  # the user gave a store, which is still whole
             if preprocessor.features._schema.time is None and not (self._part.valid_from or self._part.test_from):
                 return super().splits(packed, data, preprocessor)
             packed, start = self._divided_store(packed, preprocessor.features)

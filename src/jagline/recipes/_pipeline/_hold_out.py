@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 
 
 class HoldOut:
-    """Rows can be divided before they are packed, in `sources`, or afterwards, in `splits`.
+    """Decides which rows train, validate and test: before they are packed, in `sources`, or afterwards, in `splits`.
 
     This base sets a `share` of the packed rows aside, picked by their numbers, when training needs validation rows
-    and was given none. `noun` is what the notice calls them.
+    and was given none. `noun` is what the notice calls them. The preprocessor has seen those rows, so one that learns
+    from labels, as target encoding does, needs them divided in `sources`.
     """
 
     share = 0.1
@@ -27,7 +28,7 @@ class HoldOut:
         return given
 
     def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
-        """The job's stores, from those that were packed."""
+        """Divide the packed stores further, and return those to train, validate and test on."""
         if not data.hold_out or packed.valid is not None:
             return packed
         train, valid = held_out(packed.train, self.share_of(len(packed.train)))
@@ -35,5 +36,5 @@ class HoldOut:
         return replace(packed, train=train, valid=valid)
 
     def share_of(self, rows: int) -> float:
-        """The share to set aside of this many rows."""
+        """The share to hold out, when there are this many training rows."""
         return self.share

@@ -31,7 +31,7 @@ class Packer:
         return Source(paths=tuple(paths), stores=open_stores(paths, self._name), options=options, **how)
 
     def fitted(self, source: Source) -> jl.Store:
-        """The training rows with their preprocessor beside them, just as `pack` writes them."""
+        """Fit a preprocessor and pack the training rows. As after `pack`, the store holds the preprocessor too."""
         return self._cached(source, None, lambda out: self.pack(source, out, None))
 
     def grown(self, source: Source, earlier: Preprocessor, forget_after: int) -> jl.Store:
@@ -41,9 +41,10 @@ class Packer:
             earlier.grow_and_write(source, out, self._metadata_for(source), forget_after)[0].save(out)
             source.bad_rows.report()
 
-        return self._cached(source, None, write, {"grown": earlier.identity, "forget_after": forget_after})
+        return self._cached(source, None, write, {"grown": earlier.cache_key, "forget_after": forget_after})
 
     def rows(self, source: Source, preprocessor: Preprocessor) -> jl.Store:
+        """The rows as `preprocessor` encodes them."""
         if source.stores and (store := preprocessor.reuse(source)) is not None:
             return store
         return self._cached(source, preprocessor, lambda out: self._write(source, out, preprocessor))
@@ -66,12 +67,12 @@ class Packer:
             if columns:
                 write_json(folder / COLUMNS, {"format": "jagline-columns", "version": 1, "columns": columns})
 
-        settings = self._metadata | {"saved": preprocessor.identity, "columns": columns}
+        settings = self._metadata | {"saved": preprocessor.cache_key, "columns": columns}
         folder = cached_for(train, settings, build, what=f"the {self._name} preprocessor")
         return {path.name: path for path in sorted(folder.iterdir())}
 
     def _metadata_for(self, source: Source) -> dict[str, Any]:
-        """The list of columns fills while the rows are written, and a store's metadata is written last."""
+        """`training_columns` is still empty here. Reading the rows fills it, before the store's metadata is written."""
         return self._metadata | {"training_columns": source.training_columns}
 
     def _write(self, source: Source, out: Path, preprocessor: Preprocessor) -> jl.Store:
@@ -80,27 +81,30 @@ class Packer:
         return store
 
     def _cached(
-        self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object], more: Any = None
+        self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object], growth: Any = None
     ) -> jl.Store:
         def build(folder: Path) -> None:
             if not source.scoring:
                 say_progress(f"packing {source.name}")
             write(folder / _ROWS)
 
-        further = self._kind.depends_on(source) if preprocessor is None else preprocessor.encoding_depends_on(source)
+        if preprocessor is None:
+            dependencies = self._kind.depends_on(source)
+        else:
+            dependencies = preprocessor.encoding_depends_on(source)
         settings = self._metadata | {
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
             "code": _code_checksum(self._kind),
-            "settings": further.settings,
-            "more": more,
-            "further files": len(further.files),
+            "settings": dependencies.settings,
+            "growth": growth,
+            "further files": len(dependencies.files),
             "use": [source.labelled, source.training, source.scoring, source.part],
             "checks": [source.bad_rows.skip, getattr(source.options, "strict", False)],
             "known columns": source.training_columns if source.scoring else None,
-            "names": _relative_names(source.paths) if further.names else None,
+            "names": _relative_names(source.paths) if dependencies.names else None,
         }
         what = f"{self._name} rows of {source.name}"
-        entry = cached([*source.paths, *further.files], settings, build, what=what)
+        entry = cached([*source.paths, *dependencies.files], settings, build, what=what)
         return jl.Store(entry / _ROWS)
 
 

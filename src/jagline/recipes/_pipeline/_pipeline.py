@@ -13,7 +13,7 @@ import jagline as jl
 from jagline._messages import say
 from jagline.formats import cached
 from jagline.formats._raw_input import Source
-from jagline.recipes._lineage import weights_of
+from jagline.recipes._lineage import weights_id
 from jagline.recipes._pipeline._packing import Packer
 from jagline.recipes._pipeline._serving import ExportScorer
 from jagline.recipes._protocol import Data, Setup
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from jagline.recipes._scorer import Scorer
 
 _EXAMPLE_ROWS = 16
-_READING = ("skip_bad_rows", "model", "items", "format")  # options of training that scoring has too
+_SHARED_WITH_SCORING = ("skip_bad_rows", "model", "items", "format")  # passed on when the earlier run is scored
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    """Each part is a class, or its name as "module:Class". With `traced`, the run keeps rows to export the model by."""
+    """Each part is a class, or "module:Class". With `traced`, the run keeps a few rows on which exports trace it."""
 
     name: str
     Options: type
@@ -49,7 +49,7 @@ class Pipeline:
         preprocessor, train = self._training_rows(data, sources["train"])
         say(preprocessor.describe(train))
         valid, test = (
-            packer.rows(sources[role], preprocessor) if role in sources else None for role in list(paths)[1:]
+            packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test")
         )
         splits = rule.splits(Splits(train, valid, test), data, preprocessor)
         task = _class(self.task)(preprocessor, options)
@@ -90,7 +90,7 @@ class Pipeline:
             preprocessor = kind.inherit(data, source)
         else:
             preprocessor = kind.load(data.continued, source.options)
-            if data.resumed is None:  # whose own preprocessor has grown already
+            if data.resumed is None:  # a resumed run's preprocessor has grown already
                 train = packer.grown(source, preprocessor, data.forget_after)
                 return kind.load(train, source.options), train
         if preprocessor is not None:
@@ -99,17 +99,18 @@ class Pipeline:
         return kind.load(train, source.options), train
 
     def _scores_before(self, data: Data, options: Any) -> dict[str, Any]:
-        """Of the continued run's model on the training files. They are cached, so one process of a job finds them."""
+        """The earlier model's scores on the new training files. They are cached, so only one worker computes them."""
         assert data.continued is not None
         run, kind = data.continued, find_recipe(self.name).Scoring
-        shared = {name: getattr(options, name) for name in _READING if hasattr(kind, name) and hasattr(options, name)}
+        names = [name for name in _SHARED_WITH_SCORING if hasattr(kind, name) and hasattr(options, name)]
+        shared = {name: getattr(options, name) for name in names}
 
         def build(folder: Path) -> None:
             scorer: Any = self.load(run, kind(device=data.device, **shared))
             (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, data.train)))
 
         files = [value for value in shared.values() if isinstance(value, Path)]
-        settings = {"scores of": weights_of(run), "run": run.settings, "options": repr(shared)}
+        settings = {"scores of": weights_id(run), "run": run.settings, "options": repr(shared)}
         folder = cached([*data.train, *files], settings, build, what=f"the scores of {run.url or run.path}")
         return json.loads((folder / "scores.json").read_bytes())
 

@@ -1,4 +1,4 @@
-"""`Preprocessor`: a recipe's way from raw rows to a store."""
+"""`Preprocessor`: how a recipe turns raw rows into a store."""
 
 from __future__ import annotations
 
@@ -45,33 +45,34 @@ class Preprocessor:
     `fingerprint`. The remaining methods are for input that is not a plain series of rows.
 
     Attributes:
-        Inputs: The base class of the recipe's options that has those which decide the rows. By default all do.
+        Inputs: A dataclass that the recipe's options extend. Only a change to one of its fields packs the rows again.
+            By default a change to any of the recipe's options does.
     """
 
     Inputs: ClassVar[type | None] = None
 
     @classmethod
     def fit(cls, source: Source) -> Self:
-        """Learn from the raw training rows."""
+        """Learn from the raw training rows. They include any that `HoldOut.splits` sets aside afterwards."""
         raise NotImplementedError(f"{cls.__name__} needs fit or fit_and_write")
 
     def encode(self, source: Source) -> Iterable[pa.RecordBatch]:
-        """The rows as a store holds them, in order."""
+        """Yield the encoded rows as Arrow record batches, in input order."""
         raise NotImplementedError(f"{type(self).__name__} needs encode, or write and in_memory")
 
     def save(self, folder: Path) -> None:
-        """Add files to a folder, which is or becomes part of a store or a run."""
+        """Write what was learnt as files in `folder`. They end up in a store or a run."""
         content = {"format": "jagline-preprocessor", "version": _VERSION, "values": self._values()}
         write_json(folder / _FILE, content)
 
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        """From what `save` put in `owner.path`. `options` are as `Source.options`."""
+        """Read what `save` wrote in a store or a run. `options` are the recipe's, or in scoring its scoring options."""
         return cls(**read_versioned(owner.path / _FILE, "preprocessor", _VERSION)["values"])
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two preprocessors that encode all rows alike."""
+        """A string that is equal for two preprocessors that encode all rows alike."""
         return xxhash.xxh3_64_hexdigest(json.dumps(self._values(), sort_keys=True).encode())
 
     @classmethod
@@ -82,7 +83,7 @@ class Preprocessor:
 
     @classmethod
     def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        """As `load`, for `--like`, `--init` and packed training rows, where the user's options may ask for another."""
+        """`load`, for `--like`, `--init` or a training store. Override it to check the user's options against it."""
         return cls.load(owner, options)
 
     @classmethod
@@ -94,20 +95,20 @@ class Preprocessor:
     def grow_and_write(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
     ) -> tuple[Self, jl.Store]:
-        """For `--continue-from`: as `fit_and_write`, for a preprocessor that keeps this one's ids and adds to them.
+        """For `--continue-from`: return a preprocessor that adds the rows' ids to this one's, and the store.
 
-        `forget_after` is 0 for never. By default nothing is added.
+        Ids that `forget_after` runs have not seen are dropped; 0 means never. By default no id is added.
         """
         return self, self.write(source, out, metadata)
 
     @property
     def changes(self) -> Mapping[str, Any]:
-        """From `grow_and_write`: how many ids were `added` and `forgotten`, and the columns that have `shifted`."""
+        """What `grow_and_write` found: how many ids were `added` and `forgotten`, and which columns `shifted`."""
         return {}
 
     @property
-    def identity(self) -> Any:
-        """JSON that is equal for two preprocessors that save the same files. By default the fingerprint."""
+    def cache_key(self) -> Any:
+        """A JSON value that is equal for two preprocessors that save the same files. By default the fingerprint."""
         return self.fingerprint
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
@@ -116,33 +117,29 @@ class Preprocessor:
         return jl.write(out, self.encode(source), metadata=metadata, overwrite=True)
 
     def in_memory(self, source: Source) -> MemoryStore:
-        """As `write`, for rows in memory. It should write nothing, and take little time."""
+        """Encode rows in memory. A service calls this for each request, so it should be quick and write nothing."""
         batches = list(self.encode(source))
         if not any(map(len, batches)):
             raise jl.JaglineError(f"no row of {source.name} is usable; {'; '.join(source.bad_rows.examples[:1])}")
         return MemoryStore(batches)
 
-    def short_way(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
-        """For serving: a quicker `in_memory` for dicts with these keys, which gives None where it cannot serve."""
-        return lambda rows: None
-
     def reuse(self, source: Source) -> jl.Store | None:
-        """The source's stores as one, if they suit this preprocessor. None has `write` pack them again."""
+        """Join the stores that the user gave, or refuse them. Return None to have `write` pack them again."""
         for store in source.stores:
-            if not self.packed(store):
+            if not self.matches(store):
                 raise jl.JaglineError(
                     f"{store.url or store.path} was packed with a vocabulary of its own, so its ids mean nothing to "
                     "this model. Give the raw files instead, or pack them with --like and the training store or run"
                 )
         return joined(source.stores)
 
-    def packed(self, store: jl.Store) -> bool:
+    def matches(self, store: jl.Store) -> bool:
         """Whether the store's rows are as this preprocessor would write them."""
         return store.metadata.get("preprocessor") == self.fingerprint
 
     @classmethod
     def depends_on(cls, source: Source) -> Dependencies:
-        """By default the values of the `Inputs` among the source's options, and the files that those name."""
+        """What decides the result of `fit_and_write`. By default the options, and the files that they name."""
         names = [field.name for field in fields(cls.Inputs or source.options)]
         if source.scoring and cls.Inputs is None:  # a change of --workers or --batch-size need not pack the rows again
             names = [name for name in names if not hasattr(Scoring, name)]
@@ -151,12 +148,16 @@ class Preprocessor:
         return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
 
     def encoding_depends_on(self, source: Source) -> Dependencies:
-        """As `depends_on`, where what has been learnt decides which further files are read."""
+        """What decides the result of `write`, besides the fingerprint. By default the same as `depends_on`."""
         return self.depends_on(source)
 
     def describe(self, store: jl.Store) -> str:
-        """What `train` and `pack` tell the user of how the input was understood."""
+        """The text in which `train` and `pack` tell the user how the input was understood."""
         return f"{len(store):,} rows"
+
+    def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
+        """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
+        return lambda rows: None
 
     def _values(self) -> dict[str, Any]:
         if not is_dataclass(self):

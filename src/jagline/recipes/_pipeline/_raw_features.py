@@ -82,11 +82,11 @@ class RawFeatures:
             is_empty = op("Less", op("ReduceMax", rows, [1]), 0)
             return op("Concat", rows, op("Where", is_empty, missing, -1), axis=1)
         if field.name not in self._bucketed:
-            meaning = "An id." + " Write true and false in lower case." * field.booleans
-            meaning += (
-                " Write a time as 2024-05-01 13:30:05, without whichever of its seconds and its time of day is zero."
-                * field.times
-            )
+            meaning = "An id."
+            if field.booleans:
+                meaning += " Write true and false in lower case."
+            if field.times:
+                meaning += " Write a time as 2024-05-01 13:30:05. Leave out zero seconds, and a time of day of 00:00."
             text = graph.input(Port(field.name, "string", ("rows",), f"{meaning} An empty string is missing."))
             return op("Unsqueeze", graph.lookup(text, known | {"": missing}, missing + 1), [1])
         values = op("Unsqueeze", graph.cast(self._numbers(graph, field), np.float32), [1])
@@ -136,6 +136,6 @@ class RawFeatures:
 
 
 def _clipped(graph: "RawGraph", values: str, size: float) -> str:
-    """NaN stays, which ONNX's own Clip does not promise."""
+    """Clip to [-size, size] and keep NaN, which ONNX's own Clip does not promise to do."""
     values = graph.op("Where", graph.op("Greater", values, size), size, values)
     return graph.op("Where", graph.op("Less", values, -size), -size, values)

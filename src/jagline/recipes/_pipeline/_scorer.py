@@ -15,7 +15,7 @@ from jagline.recipes._stores import own_test_split, training_columns
 
 
 class TaskScorer(Scorer):
-    """Has the `task`, and through it the `preprocessor` and the run's `options`."""
+    """Scores by way of the recipe's `task`. Exports also read its `preprocessor` and the run's `options`."""
 
     def __init__(self, run: jl.Run, scoring: Any, packer: Packer, make_task: Any) -> None:
         super().__init__(run, scoring)  # which checks the run's files, so it comes before they are read

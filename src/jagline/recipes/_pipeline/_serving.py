@@ -26,7 +26,7 @@ _MOST_KEY_SETS = 100
 
 
 class Serving(ABC):
-    """What a recipe's `Task` and `OnnxForm` do for predictions, without torch.
+    """Feeds a recipe's export and decodes its outputs with numpy, so that `jl.load` need not import torch.
 
     Attributes:
         schema: The columns that `decode` gives.
@@ -53,13 +53,13 @@ class ExportScorer:
         self._run, self._serving, self._packer, self._scoring = export.run, serving, packer, serving.scoring
         self._session = open_session(export.encoded_model)
         self._outputs = [output.name for output in self._session.get_outputs()]
-        self._how: dict[str, Any] = {
+        self._how_to_read: dict[str, Any] = {
             "labelled": False,
             "scoring": True,
             "training_columns": training_columns(self._run),
         }
         self._warned: set[str] = set()
-        self._short_ways: dict[frozenset[Any], Any] = {}
+        self._dict_encoders: dict[frozenset[Any], Any] = {}
 
     def predict(self, rows: Any) -> pa.Table:
         serving, store = self._serving, self._encoded(rows)
@@ -75,25 +75,27 @@ class ExportScorer:
         return None if store is None else next(self._serving.feeds(store, len(store)))
 
     def _encoded(self, rows: Any) -> jl.Store | MemoryStore | None:
-        """Dicts take the short way once their keys have been checked on the usual one, which warns or refuses."""
+        """The first dicts with given keys go through `in_memory`, which checks them. Later ones take a fast path."""
         dicts = [rows] if type(rows) is dict else rows
         is_dicts = type(dicts) is list and set(map(type, dicts)) == {dict}
         keys = frozenset().union(*dicts) if is_dicts else None
-        if keys in self._short_ways and (store := self._short_ways[keys](dicts)) is not None:
+        if keys in self._dict_encoders and (store := self._dict_encoders[keys](dicts)) is not None:
             return store
         given = paths_or_rows(rows)
         if isinstance(given, list):
             return self._files(given)
         store = self._rows(given) if len(given) else None
-        if keys is not None and keys not in self._short_ways and len(self._short_ways) < _MOST_KEY_SETS:
-            self._short_ways[keys] = self._serving.preprocessor.short_way(keys)
+        if keys is not None and keys not in self._dict_encoders and len(self._dict_encoders) < _MOST_KEY_SETS:
+            self._dict_encoders[keys] = self._serving.preprocessor._dict_encoder(keys)
         return store
 
     def _files(self, paths: Sequence[str]) -> jl.Store:
         with reading_for(self._scoring, self._run.settings):
-            return self._packer.rows(self._packer.source(paths, self._scoring, **self._how), self._serving.preprocessor)
+            return self._packer.rows(
+                self._packer.source(paths, self._scoring, **self._how_to_read), self._serving.preprocessor
+            )
 
     def _rows(self, rows: MemoryRows) -> MemoryStore:
         with quietly():
-            source = Source(rows=rows, options=self._scoring, _warned=self._warned, **self._how)
+            source = Source(rows=rows, options=self._scoring, _warned=self._warned, **self._how_to_read)
             return self._serving.preprocessor.in_memory(source)

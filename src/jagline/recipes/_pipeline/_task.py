@@ -33,7 +33,8 @@ class Task(ABC):
         schema: The columns that `decode` gives.
         batch_size: Rows in a batch when scoring, unless the user names a number.
         options: The recipe's options; for a trained run, those that it was trained with.
-        run: The trained run when it is scored, and None in training. So is `scoring`, the scoring options.
+        run: The trained run that is being scored. None in training.
+        scoring: The options of `eval` or `predict`. None in training.
     """
 
     loss: Callable[..., Any]
@@ -47,14 +48,14 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """The model, with its first weights."""
+        """The model, with its initial weights."""
 
     def decode(self, outputs: Any) -> Mapping[str, Any]:
         """The columns of the predictions, from the model's outputs for all the rows."""
         raise NotImplementedError(f"{type(self).__name__} needs decode or predictions")
 
     def setup(self, splits: Splits, data: Data) -> Setup:
-        """The arguments of `fit`. To add to them, `dataclasses.replace` what this gives."""
+        """The arguments of `fit`. To change some, call `dataclasses.replace` on `super().setup(splits, data)`."""
         return Setup(
             build_model=self.build_model,
             loss=self.loss,
@@ -74,7 +75,7 @@ class Task(ABC):
         return scorer.scores(encoded, self.metrics)
 
     def scores_before(self, scorer: Any, paths: Sequence[str]) -> dict[str, Any]:
-        """The same for the training files of a run that is about to continue this one."""
+        """For `--continue-from`: this run's scores on the new run's training files, before that run trains."""
         return scorer.evaluate(paths)
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
@@ -89,5 +90,5 @@ class Task(ABC):
             start += len(batch)
 
     def batch_size_for(self, encoded: Encoded) -> int:
-        """`batch_size`, for a task to adapt to the rows."""
+        """The batch size for scoring these rows. By default `batch_size`."""
         return self.batch_size

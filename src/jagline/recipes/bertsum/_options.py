@@ -61,7 +61,7 @@ class Options(Packing, Inputs):
     head: Literal["linear", "transformer", "lstm"] = "linear"
     """What turns a document's sentence vectors into scores."""
     head_layers: int | None = None
-    """The head's layers: by default 2 for transformer and 1 for lstm."""
+    """The number of the head's layers: by default 2 for transformer and 1 for lstm."""
     dropout: float = 0.1
     """The dropout in the transformer and lstm heads."""
     cues: Literal["all", "position", "none"] = "all"
@@ -71,7 +71,7 @@ class Options(Packing, Inputs):
     head_lr: float | None = None
     """The learning rate of all but the encoder. By default it suits the head, and is at least --lr."""
     sentences: int | None = None
-    """The sentences in a summary. By default validation chooses."""
+    """The number of sentences in a summary. By default validation chooses."""
     blocking: Literal["trigram", "none"] = "trigram"
     """Pass over a sentence that shares three words in a row with one already taken."""
 
@@ -92,7 +92,7 @@ class Options(Packing, Inputs):
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Inputs, recipes.Scoring):
     sentences: int | None = None
-    """The sentences in a summary. By default, the run's number."""
+    """The number of sentences in a summary. By default, the run's."""
     blocking: Literal["trigram", "none"] | None = None
     """Pass over a sentence that shares three words in a row with one already taken. By default, as in the run."""
     windows: bool = False

@@ -96,12 +96,12 @@ class DocumentPreprocessor(Preprocessor):
         return MemoryStore([as_rows(list(self._documents(source)), self.packing, self.layout)])
 
     def reuse(self, source: Source) -> jl.Store | None:
-        if all(map(self.packed, _checked_stores(source))):
+        if all(map(self.matches, _checked_stores(source))):
             return joined(source.stores)
         say(f"{source.name} is packed again, for another tokenizer or other options")
         return None
 
-    def packed(self, store: jl.Store) -> bool:
+    def matches(self, store: jl.Store) -> bool:
         return self._row_settings.items() <= store.metadata.items()
 
     @classmethod

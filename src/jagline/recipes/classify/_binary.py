@@ -21,7 +21,10 @@ _COMPRESSED = r"\.(gz|bz2|xz|zst)$"
 
 
 def cifar_label_bytes(file: InputFile) -> int | None:
-    """The files have no header. They show themselves by a small number at the start of every record."""
+    """The label bytes of a record: 1 for CIFAR-10, 2 for CIFAR-100, or None for any other file.
+
+    The files have no header, so they are recognised by the small number at the start of every record.
+    """
     limit = 64 * (_CIFAR_PIXELS + 2)
     with file.open() as stream:
         start = np.frombuffer(stream.read(limit), np.uint8)

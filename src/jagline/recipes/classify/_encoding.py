@@ -30,7 +30,7 @@ class Encoding:
 
     @classmethod
     def fit(cls, train: jl.Store, form: Form, classes: list[str], min_count: int) -> "Encoding":
-        """It takes a pass over all the rows, so the result is cached, as a store of one row."""
+        """Learn the vocabulary or the pixel statistics. That reads all rows, so it is cached, as a one-row store."""
 
         def learn() -> Iterator[pa.RecordBatch]:
             if form.kind == "text":

@@ -9,7 +9,7 @@ from jagline.recipes.classify._encoding import Encoding
 from jagline.recipes.classify._transform import Transform
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 
-_BATCHES = 8  # a batch is the smaller the larger the images are, so this bounds the work
+_BATCHES = 8  # larger images come in smaller batches, so this bounds the work
 _MOST_CLASSES = 20
 
 
@@ -30,10 +30,10 @@ def panels(sample: Sample) -> Iterator[Panel]:
             title="Confusion matrix",
             note=f"A row is a true class and a column a predicted one, on {source}.",
             columns=["", *classes],
-            rows=[[true, *(pairs[true, said] for said in classes)] for true in classes],
+            rows=[[true, *(pairs[true, predicted] for predicted in classes)] for true in classes],
             shaded=True,
         )
     else:
-        mistakes = [[true, said, count] for (true, said), count in pairs.most_common() if true != said]
+        mistakes = [[true, predicted, count] for (true, predicted), count in pairs.most_common() if true != predicted]
         columns = ["true", "predicted", "rows"]
         yield Table(title="Commonest mistakes", note=f"On {source}.", columns=columns, rows=mistakes[:_MOST_CLASSES])

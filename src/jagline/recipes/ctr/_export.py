@@ -84,7 +84,7 @@ class ClickForm(OnnxForm):
             Port("score", "float32", shape, "The probability of each label, such as a click."),
             Port("logit", "float32", shape, "The same, before the sigmoid."),
         ]
-        steps = _SPARSE_STEPS if preprocessor.is_sparse else _TABLE_STEPS[preprocessor.version]
+        steps = _SPARSE_STEPS if preprocessor.is_sparse else _TABLE_STEPS[preprocessor.format_version]
         self.preprocessing = {
             "fields": features.fields,
             "table_rows": layout.table_rows,
@@ -147,7 +147,7 @@ class ClickForm(OnnxForm):
         return outputs["logit"]
 
     def raw(self, graph: Any) -> dict[str, str]:
-        self._raw = self._preprocessor.as_raw()
+        self._raw = self._preprocessor.raw_inputs()
         return self._raw.inputs(graph)
 
     def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:

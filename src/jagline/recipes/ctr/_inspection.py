@@ -15,7 +15,7 @@ Batch = Mapping[str, Any]
 
 
 def scores_by(features: Features, logits: Tensor, columns: Batch, values: np.ndarray) -> dict[str, dict[str, float]]:
-    """`rows` and the metrics for each of the commonest values, which are given for each row."""
+    """`rows` and the metrics for each of the commonest values. `values` has one for each row."""
     distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     rows_of = np.split(np.argsort(places, kind="stable"), np.cumsum(counts)[:-1])
     scores = {}
@@ -32,9 +32,8 @@ def importance(
     """For each column, the mean fall in AUC when it is shuffled among the rows, and its deviation over the repeats."""
 
     def auc(rows: Batch) -> float:
-        return features.metrics(score(rows), {name: batch[name] for name in ("label", "weight") if name in batch})[
-            "auc"
-        ]
+        targets = {name: batch[name] for name in ("label", "weight") if name in batch}
+        return features.metrics(score(rows), targets)["auc"]
 
     whole, rng = auc(batch), np.random.default_rng(0)
     orders = [torch.from_numpy(rng.permutation(len(batch["label"]))) for _ in range(repeats)]

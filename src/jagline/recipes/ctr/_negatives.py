@@ -1,4 +1,4 @@
-"""`--negative-rate`: where a negative row of the training log has to stand for all those that were dropped."""
+"""`--negative-rate`: weights that undo the downsampling of a log's negative rows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -26,7 +26,10 @@ def as_whole_log(store: jl.Store, rate: float) -> jl.Store:
 
 
 def weigh_other_tasks(batch: dict[str, Any], context: jl.Context, rate: float) -> dict[str, Any]:
-    """A transform. The first label's logit is shifted after training; no shift would mend the other labels'."""
+    """A transform that weights the kept negatives by 1 / rate for every label but the first.
+
+    The rows were sampled by the first label, so a shift of its logit corrects it. No shift would correct the others.
+    """
     if not context.training:
         return batch
     weights = torch.ones_like(batch["label"])

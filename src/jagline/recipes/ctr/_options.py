@@ -1,11 +1,14 @@
 """The recipe's options: how the input is read, and the model. The data decides those that are left at None."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from jagline import JaglineError, recipes
 from jagline.features import FeatureOptions
 from jagline.recipes import widths
+
+if TYPE_CHECKING:
+    from jagline import Run
 
 MODELS = ("wide", "deep", "widedeep", "deepfm", "dcnv2", "finalmlp", "mmoe")
 
@@ -13,7 +16,7 @@ MODELS = ("wide", "deep", "widedeep", "deepfm", "dcnv2", "finalmlp", "mmoe")
 @dataclass(frozen=True, kw_only=True)
 class Options(FeatureOptions, recipes.OptionSet):
     model: str | None = None
-    """wide, deep, widedeep, deepfm, dcnv2, finalmlp, mmoe or module:Class. By default deepfm; for tasks, mmoe."""
+    """wide, deep, widedeep, deepfm, dcnv2, finalmlp, mmoe, module:Class. Default: deepfm; for several labels, mmoe."""
     dim: int | None = None
     """The width of each id's vector. By default 16."""
     hidden: str | None = None
@@ -23,9 +26,9 @@ class Options(FeatureOptions, recipes.OptionSet):
     batch_norm: bool = False
     """Normalise each hidden layer over the batch."""
     embedding_l2: float | None = None
-    """Add half of this, times the squared norm of the whole tables, to the mean loss. By default up to 0.0003."""
+    """Add half of this times the tables' squared norm to the mean loss. By default 60 / rows, up to 0.0003."""
     init_std: float | None = None
-    """The deviation of the first vectors. By default 0.01."""
+    """The standard deviation of the initial vectors. By default 0.01."""
     pooling: Literal["sum", "mean", "max", "attention", "field"] = "field"
     """How deep and widedeep make one vector of a row's entries; field sums each field and concatenates them."""
     field_embeddings: bool = False
@@ -35,9 +38,9 @@ class Options(FeatureOptions, recipes.OptionSet):
     combine: Literal["sum", "learned"] = "sum"
     """How widedeep joins its two logits."""
     cross_layers: int = 2
-    """The cross layers of dcnv2."""
+    """The number of dcnv2's cross layers."""
     experts: int = 4
-    """The experts of mmoe."""
+    """The number of mmoe's experts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,6 +60,14 @@ class Options(FeatureOptions, recipes.OptionSet):
         return ":" in (self.model or "")
 
 
+def unnamed_class_error(run: "Run", trained: str) -> JaglineError:
+    """A class name that is read from a run is never imported, since that would run whatever code the run names."""
+    return JaglineError(
+        f"{run.url or run.path} has a model of your own, which is imported only when you name it; "
+        f"pass --model {trained}, or in Python model={trained!r}"
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scoring(recipes.Scoring):
     by: str | None = None
@@ -64,6 +75,6 @@ class Scoring(recipes.Scoring):
     importance: bool = False
     """For eval: also give how much the AUC falls when each column is shuffled among the rows."""
     model: str | None = None
-    """The module:Class that the run was trained with. A run's own word for it is never imported."""
+    """The module:Class that the run was trained with. Importing it runs code, so it must be named again."""
     skip_bad_rows: bool = False
     """Leave out malformed rows, and say how many and where. Predictions then no longer line up with the input."""

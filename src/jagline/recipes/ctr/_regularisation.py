@@ -10,7 +10,7 @@ import jagline as jl
 from jagline.features import Features
 from jagline.recipes.ctr._model import ClickModel, Penalised
 
-LARGEST_WHOLE = 1 << 20  # numbers in the tables; reading more in every step would outweigh the step itself
+LARGEST_WHOLE = 1 << 20  # weights in the tables; above this, reading them all would cost more than the step
 
 
 def regularise(model: ClickModel, strength: float, features: Features, batch_size: int) -> None:
@@ -19,7 +19,7 @@ def regularise(model: ClickModel, strength: float, features: Features, batch_siz
     if sum(table.weight.numel() for table in model.tables) <= LARGEST_WHOLE:
         model.whole_table_l2 = strength
         return
-    # A row decays only in the steps that touch it, and then by as much as it is owed for those that do not.
+    # A row decays only in the steps that touch it, so its strength is divided by the chance that a step does.
     touched = -np.expm1(-features.row_frequencies() * batch_size)
     for table in model.tables:
         table.row_decay = torch.from_numpy(strength / touched).float()

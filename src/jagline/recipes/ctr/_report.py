@@ -19,9 +19,9 @@ _ROWS = 50_000
 _ROC_POINTS = 200
 _BINS = 10
 _MOST_FIELDS = 100
-_SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows over all columns and repeats, which take about a second
+_SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows to score for the importance, over all columns and repeats
 _MOST_VALUES = 20
-_ALIKE = 1e-4  # the range of logits that tell no rows apart
+_ALIKE = 1e-4  # logits within this range count as all the same
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
@@ -108,7 +108,7 @@ def _importance(found: dict[str, dict[str, float]], rows: int) -> Table:
 def _by_value(
     preprocessor: FeaturePreprocessor, columns: list[str], logits: torch.Tensor, batch: Mapping[str, Any], source: str
 ) -> Iterator[Table]:
-    """For the first of the columns that has few values."""
+    """A table of scores by value, for the first of the columns that has few values."""
     for column in columns:
         if 1 < preprocessor.value_count(batch, column) <= _MOST_VALUES:
             scores = _inspection.scores_by(

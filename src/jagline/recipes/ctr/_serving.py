@@ -56,7 +56,7 @@ def _values(lists: pa.Array) -> np.ndarray:
 
 
 def _mask(lists: pa.Array) -> np.ndarray:
-    """Of the real entries, once the lists are padded. It is at least one entry wide."""
+    """True on the real entries of the padded lists. It is at least one entry wide."""
     offsets = lists.offsets.to_numpy()
     lengths = offsets[1:] - offsets[:-1]
     return np.arange(max(1, lengths.max())) < lengths[:, None]

@@ -16,6 +16,7 @@ from jagline.features import Features
 from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, say
 from jagline.recipes.ctr import _defaults, _inspection, _negatives
 from jagline.recipes.ctr._model import ClickModel
+from jagline.recipes.ctr._options import unnamed_class_error
 from jagline.recipes.ctr._regularisation import penalised_loss, regularise
 from jagline.recipes.ctr._serving import score_names
 
@@ -38,36 +39,39 @@ class ClickTask(Task):
     def build_model(self) -> ClickModel:
         options, features = self.options, self.features
         if self.run is not None:
-            options = replace(options, model=self._named_model())
+            options = replace(options, model=self._named_model(self.run))
         shift = math.log(options.negative_rate or 1)
         return ClickModel(options, features.layout, len(features.labels), revision=self._revision, shift=shift)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         features, rows, chosen = self.features, len(splits.train), data.training
         self._revision = _defaults.revision_of(data.earlier)
-        self.options = options = _defaults.settled(self.preprocessor.as_fitted(self.options), features, rows, data)
+        self.options = options = _defaults.settled(self.preprocessor.fitted_options(self.options), features, rows, data)
         defaults = _defaults.training_defaults(rows, self._revision, chosen, validated=splits.valid is not None)
         batch_size = chosen.batch_size or defaults.batch_size or 1
-        # A checkpoint replaces the first weights, and reading a remote store's labels means downloading all of it.
+        # The bias starts at the click rate. Counting it is skipped where saved weights will replace the initial ones.
         rates = None if data.resumed or data.continued else _positive_rates(splits.train)
 
-        def first_model() -> ClickModel:
+        def initial_model() -> ClickModel:
             model = self.build_model()
-            if rates is not None:  # or every weight would first learn the click rate
+            if rates is not None:  # otherwise every weight would first have to learn the click rate
                 model.bias.data.copy_(torch.from_numpy(np.log(rates / (1 - rates))).view_as(model.bias))
             regularise(model, options.embedding_l2 or 0, features, batch_size)
             return model
 
         if data.init and not data.resumed:
-            self.encoded(splits.train)  # which says how many ids that run does not know
+            _say_unknown_ids(splits.train)
         valid, test, transform, rate = splits.valid, splits.test, None, options.negative_rate
         if rate is not None:
             valid = valid if valid is None or data.valid else _negatives.as_whole_log(valid, rate)
             test = test if test is None or data.test else _negatives.as_whole_log(test, rate)
             transform = partial(_negatives.weigh_other_tasks, rate=rate) if len(features.labels) > 1 else None
-        tuned = (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None
+        groups = None
+        if (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None:
+            groups = partial(_defaults.adagrad_groups, batch_size=batch_size, revision=self._revision)
+        grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
         return Setup(
-            build_model=first_model,
+            build_model=initial_model,
             loss=partial(penalised_loss, loss=features.loss),
             train=splits.train,
             valid=valid,
@@ -76,23 +80,16 @@ class ClickTask(Task):
             transform=transform,
             batching=jl.Batching(columns=[name for name in splits.train.schema if name not in ("group", "time")]),
             defaults=defaults,
-            parameter_groups=partial(_defaults.adagrad_groups, batch_size=batch_size, revision=self._revision)
-            if tuned
-            else None,
+            parameter_groups=groups,
             options=options,
-            new_rows=dict.fromkeys(ClickModel.table_names(options, features.layout), features.new_rows)
-            if data.continued
-            else {},
+            new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
             settings={"features": features.fingerprint, "revision": self._revision},
             compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
         )
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
-        unknown = store.metadata.get("unknown", {}) if isinstance(store, jl.Store) else {}
-        if counts := sorted(((count, field) for field, count in unknown.items() if count), reverse=True):
-            more = f" and {len(counts) - _FIELDS_SHOWN} more fields" if len(counts) > _FIELDS_SHOWN else ""
-            listed = ", ".join(f"{field} {count:,}" for count, field in counts[:_FIELDS_SHOWN])
-            say(f"unknown or rare ids in {len(store):,} rows: {listed}{more}")
+        if isinstance(store, jl.Store):
+            _say_unknown_ids(store)
         return Encoded(store)
 
     def decode(self, outputs: Tensor) -> Mapping[str, Any]:
@@ -133,14 +130,11 @@ class ClickTask(Task):
         columns = [name for name in ("index", "field") if name in store.schema]
         return iter([self.preprocessor.column_values(jl.take(store, range(len(store)), columns=columns), column)])
 
-    def _named_model(self) -> str:
-        """A run's own word for a class is never imported, since that would run whatever code it names."""
+    def _named_model(self, run: jl.Run) -> str:
+        """The model to score the run with. A class of the user's own must be named in the scoring options."""
         trained, named = self.options.model, self.scoring.model
         if self.options.has_own_model and ":" not in (named or ""):
-            raise jl.JaglineError(
-                "this run has a model of your own, which is imported only when you name it; "
-                f"pass --model {trained}, or in Python model={trained!r}"
-            )
+            raise unnamed_class_error(run, trained)
         if not self.options.has_own_model and named not in (None, trained):
             raise jl.JaglineError(f"--model is {named}, but this run's model is {trained}; leave out --model")
         return named or trained
@@ -159,6 +153,14 @@ class ClickTask(Task):
         return [partial(_log_loss_first, self.features.metrics)]
 
 
+def _say_unknown_ids(store: jl.Store) -> None:
+    unknown = store.metadata.get("unknown", {})
+    if counts := sorted(((count, field) for field, count in unknown.items() if count), reverse=True):
+        more = f" and {len(counts) - _FIELDS_SHOWN} more fields" if len(counts) > _FIELDS_SHOWN else ""
+        listed = ", ".join(f"{field} {count:,}" for count, field in counts[:_FIELDS_SHOWN])
+        say(f"unknown or rare ids in {len(store):,} rows: {listed}{more}")
+
+
 def logits_of(model: Any, batch: Mapping[str, Any], device: Any) -> Tensor:
     with torch.no_grad():
         return model({name: column.to(device) for name, column in batch.items() if hasattr(column, "to")}).cpu()
@@ -170,8 +172,8 @@ def _log_loss_first(metrics: Callable[..., dict[str, float]], logits: Tensor, co
 
 
 def _positive_rates(store: jl.Store) -> np.ndarray:
-    """For each label, smoothed so that it is neither 0 nor 1. A part of a store has the whole one's metadata."""
-    counts = store.metadata.get("counts", {})
+    """Each label's share of positive rows, smoothed so that it is neither 0 nor 1."""
+    counts = store.metadata.get("counts", {})  # a split of a store keeps the whole store's, hence the check of `rows`
     if counts.get("rows") == len(store) and counts["clicks"] and "weight" not in store.schema:
         return np.array([(counts["clicks"] + 1) / (len(store) + 2)])
     labels, weights = _labels_and_weights(store, "training")
@@ -180,7 +182,7 @@ def _positive_rates(store: jl.Store) -> np.ndarray:
 
 
 def _labels_and_weights(store: jl.Store, use: str) -> tuple[Tensor, Tensor]:
-    """Of up to a million rows from all over, each as [labels, rows]. A missing label has no weight."""
+    """The labels and weights of up to a million evenly spaced rows, as [labels, rows]. A missing label weighs 0."""
     rows = range(0, len(store), math.ceil(len(store) / _MOST_LABELS))
     if store.url and use == "training":  # rows from all over would download every shard
         rows = range(min(len(store), _MOST_REMOTE_LABELS))

@@ -1,4 +1,4 @@
-"""The transform: from rows that refer to a history to all that the model reads."""
+"""The transform: from rows that refer to a history to the model's batch."""
 
 from typing import Any
 
@@ -16,12 +16,13 @@ Batch = dict[str, Any]
 
 
 class Expander:
-    """Makes a batch with these columns. Items are looked up once each, and the rest refers to them by their place.
+    """Makes a batch with these columns. Each distinct item is looked up once, and referred to by its index.
 
     items, categories   the table rows of the batch's distinct items, and a Ragged of their categories' rows
-    history             a Ragged of places in `items`, oldest first
+    numbers             those items' numbers in the catalog
+    history             a Ragged of indices into `items`, oldest first
     age, share          for each entry, how many items follow it, and how many entries it represents (or None)
-    candidates          [rows, candidates] places in `items`: the target, then any negatives
+    candidates          [rows, candidates] indices into `items`: the target, then any negatives
     label, weight       [rows, candidates]
     """
 

@@ -18,7 +18,7 @@ _HISTORIES_PER_HELD_OUT = 10
 
 
 class LastItems(HoldOut):
-    """A log gives its users' last items to whichever of testing and validation has no files of its own."""
+    """Of a log, each user's last item tests and the one before validates. A split with files of its own takes none."""
 
     def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
         train = whole = Rows.of(packed.train)
@@ -27,9 +27,11 @@ class LastItems(HoldOut):
         if whole.from_log:
             held = 0
             if test is None:
-                test, held = _pairs(whole, back=held), held + 1
+                test = _pairs(whole, back=held)
+                held += 1
             if valid is None:
-                valid, held = _pairs(whole, back=held), held + 1
+                valid = _pairs(whole, back=held)
+                held += 1
             train = whole.without_last(held)
         elif data.hold_out:
             train = whole.derived("the rows that are not held out", partial(_side, whole, valid=False))

@@ -11,7 +11,7 @@ from jagline.recipes import widths
 from jagline.recipes._interactions._catalog import UNKNOWN
 from jagline.recipes.din._options import Options
 
-PAIRS_AT_ONCE = 1 << 12  # of an entry and a candidate, when scoring: few enough to stay in the cache
+PAIRS_AT_ONCE = 1 << 12  # (history entry, candidate) pairs in scoring: few enough for the processor's cache
 
 
 class Embedded(NamedTuple):

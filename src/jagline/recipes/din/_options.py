@@ -14,19 +14,19 @@ class Options(Inputs):
     model: Literal["din", "base"] = "din"
     """din weighs the history by attention; base weighs all its items alike."""
     dim: int = 32
-    """The width of an item's vector, and of its categories'."""
+    """The width of each item's and each category's vector."""
     hidden: str = "80,40"
     """The widths of the hidden layers, or none."""
     attention_hidden: str = "80,40"
     """The widths of the attention's hidden layers."""
     attention: Literal["softmax", "unnormalised"] = "softmax"
-    """Whether a history's weights add up to 1. For base, this is a mean against a sum."""
+    """Whether a history's weights add up to 1. For base, softmax takes a mean, and unnormalised a sum."""
     activation: Activation = "prelu"
     """The activation of all hidden layers."""
     no_item_bias: bool = False
-    """Do not add a learned number for each candidate to its logit."""
+    """Do not add a learned bias for each candidate to its logit."""
     no_recency: bool = False
-    """Do not add a learned number for how far back an item lies to its attention score."""
+    """Do not add a learned bias for an item's age in the history to its attention score."""
     no_product: bool = False
     """Do not give the hidden layers the product of the pooled history and the candidate."""
     regularisation: float = 0.0

@@ -27,7 +27,9 @@ class InterestServing(Serving):
         columns = pa.Table.from_batches(store.batches(["history", "position", "item"]))
         for start in range(0, len(store), size):
             numbers, positions, items = (column.to_numpy() for column in columns.slice(start, size).columns)
-            history = histories.prefixes(numbers, positions, self.options.max_history)
+            history = histories.items_of(numbers).take(np.arange(len(numbers)), positions.astype(np.int64))
+            if self.options.max_history:
+                history = history.latest(self.options.max_history)
             feed = {
                 "history": Lists(table_rows.items[history.values], history.lengths).padded(0),
                 "history_length": history.lengths,

@@ -27,6 +27,8 @@ _SCORING_BATCH = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class _Expanded(Encoded):
+    """Also keeps the rows' histories, which predictions need."""
+
     rows: Rows
 
 
@@ -54,7 +56,7 @@ class InterestTask(Task):
         if new := int((expander.table_rows.items == UNKNOWN).sum()):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
 
-        def first_model() -> InterestModel:
+        def initial_model() -> InterestModel:
             model = self.build_model()
             if self.options.regularisation:
                 regularise(model, expander.table_rows, occurrences(train, self.options), self.options.regularisation)
@@ -62,7 +64,7 @@ class InterestTask(Task):
 
         return replace(
             super().setup(splits, data),
-            build_model=first_model,
+            build_model=initial_model,
             transform=FitTransform(expander, self._expander(valid) if valid else None),
             defaults=_defaults(len(train.store)),
             options=options_to_keep(self.options, splits.train),

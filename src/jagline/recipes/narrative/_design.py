@@ -49,11 +49,12 @@ class Design:
     def of_run(cls, run: jl.Run) -> "Design":
         if run.settings.get("recipe") != "narrative":
             raise jl.JaglineError(f"{run.url or run.path} is not a run of the narrative recipe")
-        saved = current(run.settings["setup"], run.path)
+        saved = version_checked(run.settings["setup"], run.path)
         return cls(reading=Reading(**saved.pop("reading")), **saved)
 
 
-def current(saved: dict[str, Any], owner: Path) -> dict[str, Any]:
+def version_checked(saved: dict[str, Any], owner: Path) -> dict[str, Any]:
+    """A store's metadata or a run's settings, without their version. A newer version is refused."""
     require_version(owner, "narrative", saved["version"], VERSION)
     return {name: value for name, value in saved.items() if name != "version"}
 
@@ -65,9 +66,9 @@ def digest(value: Any) -> str:
 def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tuple[Design, Encoder]:
     """What the options leave open is taken from `run`, else from `store`, else from the defaults.
 
-    The exception is the task, which a store decides before a run does, and a pre-training run never.
+    The exception is the task: a store's comes before the run's, and a pre-training run's is never taken.
     """
-    packed = {} if store is None else current(store.metadata, store.path)
+    packed = {} if store is None else version_checked(store.metadata, store.path)
     known: dict[str, Any] = {"encoder": Encoder.DEFAULT, "context": 2, "max_tokens": 160, "layers": 2, "dim": 128}
     known |= {"task": "plutchik", "labels": ()}
     own = packed.get("reading", {})

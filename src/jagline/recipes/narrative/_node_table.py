@@ -44,7 +44,9 @@ class _Draft:
 
     def add(self, line: int | None, node: Node) -> None:
         if line is None:  # rows are then in the story's order, and a new sentence starts a new line
-            line = self.nodes[-1].line + (self.nodes[-1].sentence != node.sentence) if self.nodes else 1
+            line = self.nodes[-1].line if self.nodes else 0
+            if not self.nodes or self.nodes[-1].sentence != node.sentence:
+                line += 1
         if self.sentences.setdefault(line, node.sentence) != node.sentence:
             raise ValueError(f"an earlier row gives sentence {line} of this story as {self.sentences[line][:60]!r}")
         self.nodes.append(replace(node, line=line))

@@ -25,7 +25,7 @@ class Options(recipes.OptionSet):
     max_tokens: int | None = None
     """The most tokens in a node's text. By default 160."""
     layers: int | None = None
-    """R-GCN layers; 0 leaves the graph out. By default 2."""
+    """The number of R-GCN layers; 0 leaves the graph out. By default 2."""
     dim: int | None = None
     """The width of the R-GCN layers. By default 128."""
     dropout: float | None = None

@@ -22,7 +22,7 @@ _COLUMNS = {
     "story": pa.string(),
     "partition": pa.string(),
     "key": pa.int64(),  # a hash of the tokens: it finds a story in two splits, and seeds its fixed link samples
-    "labelled": pa.int32(),  # how many of the nodes are
+    "labelled": pa.int32(),  # the number of labelled nodes
     "edges": pa.list_(pa.list_(pa.int32(), 3)),
     # The rest have an entry for each node.
     "place": pa.list_(pa.int64()),
@@ -30,7 +30,7 @@ _COLUMNS = {
     "sentence": pa.list_(pa.string()),
     "character": pa.list_(pa.string()),
     "tokens": pa.list_(pa.list_(pa.int32())),
-    "splits": pa.list_(pa.int32()),
+    "splits": pa.list_(pa.int32()),  # how many of a node's tokens are its sentence's
 }
 
 

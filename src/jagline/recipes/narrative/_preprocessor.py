@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.recipes import Data, Dependencies, Encoder, MemoryStore, Preprocessor, Source, derived
-from jagline.recipes.narrative._design import ENCODER, VERSION, Design, Reading, current, digest, settle
+from jagline.recipes.narrative._design import ENCODER, VERSION, Design, Reading, digest, settle, version_checked
 from jagline.recipes.narrative._options import Options, Scoring
 from jagline.recipes.narrative._packing import Packer, count_entries
 
@@ -101,7 +101,7 @@ class StoryPreprocessor(Preprocessor):
 
 
 def _require_packed_for(store: jl.Store, wanted: Reading, *, labelled: bool) -> None:
-    packed = current(store.metadata, store.path)["reading"]
+    packed = version_checked(store.metadata, store.path)["reading"]
     ignored = () if labelled and wanted.labels else ("task", "labels")
     for name, value in asdict(wanted).items():
         if name not in ignored and packed[name] != value:

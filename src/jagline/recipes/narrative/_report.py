@@ -40,9 +40,13 @@ def _captions(sample: Sample, row: int, design: Design) -> list[str]:
         return ", ".join(compress(reading.labels, flags)) or "none"
 
     return [
-        f"\npredicted: {listed(said)}" + ("" if UNLABELLED in true else f"\ntrue: {listed(true)}")
-        for said, true in zip(chosen, output["labels"].numpy(), strict=True)
+        f"\npredicted: {listed(predicted)}" + ("" if UNLABELLED in true else f"\ntrue: {listed(true)}")
+        for predicted, true in zip(chosen, output["labels"].numpy(), strict=True)
     ]
+
+
+def _cut(sentence: str) -> str:
+    return sentence if len(sentence) <= _LONGEST_SENTENCE else sentence[:_LONGEST_SENTENCE] + "…"
 
 
 def _graph(story: dict[str, Any], captions: Sequence[str]) -> Graph:
@@ -60,7 +64,7 @@ def _graph(story: dict[str, Any], captions: Sequence[str]) -> Graph:
     return Graph(
         title=f"Story {story['story']}",
         note=f"A node is a character in a sentence.{cut}",
-        rows=[text[:_LONGEST_SENTENCE] + "…" * (len(text) > _LONGEST_SENTENCE) for text in sentences.values()],
+        rows=[_cut(text) for text in sentences.values()],
         nodes=[
             (row, column, (character or "(nobody)") + caption)
             for (row, column), character, caption in zip(places, characters, captions, strict=False)

@@ -72,25 +72,27 @@ def score(decisions: Decisions, thresholds: np.ndarray, reading: Reading) -> dic
         chosen = logits >= thresholds[kinds]
     else:
         chosen = decide(logits.reshape(-1, len(names)), thresholds, reading.task).ravel()
-    hits, said, true, asked = (np.bincount(kinds, own, len(names)) for own in (chosen & truth, chosen, truth, None))
-    precision, recall = hits / said.clip(min=1), hits / true.clip(min=1)
+    hits, predicted, true, total = (
+        np.bincount(kinds, own, len(names)) for own in (chosen & truth, chosen, truth, None)
+    )
+    precision, recall = hits / predicted.clip(min=1), hits / true.clip(min=1)
     each = {
-        name: _figures(precision[kind], recall[kind]) | {"positives": int(true[kind])}
+        name: _with_f1(precision[kind], recall[kind]) | {"positives": int(true[kind])}
         for kind, name in enumerate(names)
     }
     if reading.task not in ("link", "sentiment"):
-        whole = _figures(hits.sum() / max(said.sum(), 1), hits.sum() / max(true.sum(), 1))
+        whole = _with_f1(hits.sum() / max(predicted.sum(), 1), hits.sum() / max(true.sum(), 1))
         return {"rows": len(logits) // len(names)} | whole | {"labels": each}
-    whole = _figures(*(values[true > 0].sum() / max((true > 0).sum(), 1) for values in (precision, recall)))
+    whole = _with_f1(*(values[true > 0].sum() / max((true > 0).sum(), 1) for values in (precision, recall)))
     if reading.task == "sentiment":
         return {"rows": int(true.sum())} | whole | {"accuracy": float(hits.sum() / true.sum()), "labels": each}
     for kind, name in enumerate(names):
-        count = max(asked[kind], 1)
+        count = max(total[kind], 1)
         each[name] |= {
-            "candidates": int(asked[kind]),
+            "candidates": int(total[kind]),
             "always_edge_f1": float(2 * true[kind] / (true[kind] + count)),
-            "accuracy": float((asked[kind] - said[kind] - true[kind] + 2 * hits[kind]) / count),
-            "majority_accuracy": float(max(true[kind], asked[kind] - true[kind]) / count),
+            "accuracy": float((total[kind] - predicted[kind] - true[kind] + 2 * hits[kind]) / count),
+            "majority_accuracy": float(max(true[kind], total[kind] - true[kind]) / count),
         }
     return {"rows": len(logits)} | whole | {"relations": each}
 
@@ -107,6 +109,6 @@ def validation_scores(output: Mapping[str, Tensor], columns: Any, *, reading: Re
     return {"logloss": float(losses.mean()) if len(losses) else float("nan")} | figures
 
 
-def _figures(precision: float, recall: float) -> dict[str, Any]:
+def _with_f1(precision: float, recall: float) -> dict[str, Any]:
     f1 = 2 * precision * recall / (precision + recall) if precision + recall else 0.0
     return {"precision": float(precision), "recall": float(recall), "f1": float(f1)}

@@ -35,7 +35,7 @@ class StoryHoldOut(HoldOut):
 
 
 def split_off(store: jl.Store) -> tuple[jl.Store, jl.Store]:
-    """Most of the stories, and a sample of them."""
+    """The stories as (train, valid), with at least one on each side."""
     for share in _HELD_OUT_SHARES if len(store) > 1 else ():
         train, valid = held_out(store, min(share, _MOST_HELD_OUT / len(store)))
         if len(train) and len(valid):
@@ -60,8 +60,9 @@ def for_role(store: Any, role: Role, reading: Reading, name: str, *, from_traini
         say(f"left out {(~usable).sum():,} stories of {name} that have no {task} labels")
     present = _partitions(store, task)
     chosen = next((each for each in _PARTITIONS[role] if each in present), None) if len(present) > 1 else None
-    partitions = [chosen] if from_training_files else [chosen, ""]
+    partitions = []
     if chosen is not None:
+        partitions = [chosen] if from_training_files else [chosen, ""]
         usable &= np.isin(_column(store, "partition"), partitions)
         say(f"{role}: the {usable.sum():,} stories of the {chosen} partition of {name}")
 

@@ -35,7 +35,7 @@ def choose_and_save_thresholds(
 
 
 def saved_thresholds(run: jl.Run, reading: Reading) -> np.ndarray:
-    """As logits."""
+    """The run's threshold for each label or relation, as a logit."""
     names, path = kinds_of(reading), run.path / THRESHOLDS
     if not path.exists():
         if reading.task != "sentiment":

@@ -1,4 +1,4 @@
-"""Two rankings by counting, to hold the model against, and the metrics of any ranking."""
+"""Two count-based baselines to compare the model with, and the metrics of any ranking."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ COUNTS = "counts"  # the folder in a run
 
 
 def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
-    """From each target's rank, from 1, or 0 if it has none."""
+    """NDCG, hit rate and MRR, from each target's rank. Ranks count from 1, and 0 is a target that was not ranked."""
     ranks = np.where(np.asarray(ranks) > 0, ranks, np.inf)
     gains = (ranks <= top) / np.log2(ranks + 1)
     return {
@@ -57,29 +57,33 @@ class Baselines:
         self._sorted = np.sort(self.counts)
 
     def ranks(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
-        """For a batch from `Queries`."""
+        """Each baseline's rank of each target, for a batch from `Queries`."""
         last = batch["history"].values[batch["history"].offsets[1:] - 1].numpy() - 1
         following, times = (fetch(self._store, last.clip(min=0), name) for name in ("next", "times"))
-        bonus = times.values * (self._sorted[-1] + 1) * (last >= 0)[times.row_ids]
+        # Having followed the last item once outweighs any popularity. An unknown last item gives no bonus.
+        bonus = np.where(last[times.row_ids] >= 0, times.values * (self._sorted[-1] + 1), 0)
         return {
-            "popularity": self._ranks(batch, following, 0 * bonus),
+            "popularity": self._ranks(batch, following, np.zeros_like(bonus)),
             "last_item": self._ranks(batch, following, bonus),
         }
 
     def _ranks(self, batch: dict[str, Any], following: Lists, bonus: np.ndarray) -> np.ndarray:
-        """An item's score is its count, plus any bonus that it has among the row's `following`."""
+        """An item's score is its count, plus its `bonus` if it is among the row's `following`.
+
+        A target's rank is the number of unseen items that score at least as much. Those are counted, and not listed.
+        """
         targets, seen, size = batch["target"].numpy(), Lists.from_ragged(batch["seen"]), len(self.counts)
-        rows, keys = np.arange(len(targets)), following.row_ids * size + following.values  # which ascend
+        rows, keys = np.arange(len(targets)), following.row_ids * size + following.values  # in ascending order
 
         def score(rows: np.ndarray, items: np.ndarray) -> np.ndarray:
             places = np.searchsorted(keys, rows * size + items)
-            return self.counts[items] + np.append(bonus, 0)[places] * (
-                np.append(keys, -1)[places] == rows * size + items
-            )
+            follows = np.append(keys, -1)[places] == rows * size + items
+            return self.counts[items] + np.where(follows, np.append(bonus, 0)[places], 0)
 
         own = score(rows, targets)
         seen_rows, seen_items = np.divmod(np.unique(seen.row_ids * size + seen.values), size)
-        counts, bar = self.counts[following.values], own[following.row_ids]
-        lifted = np.bincount(following.row_ids, (counts < bar) & (counts + bonus >= bar), len(rows))
-        left_out = np.bincount(seen_rows, score(seen_rows, seen_items) >= own[seen_rows], len(rows))
-        return (size - np.searchsorted(self._sorted, own) + lifted - left_out) * (targets >= 0)
+        counts, needed = self.counts[following.values], own[following.row_ids]
+        ahead_by_count = size - np.searchsorted(self._sorted, own)
+        ahead_by_bonus = np.bincount(following.row_ids, (counts < needed) & (counts + bonus >= needed), len(rows))
+        ahead_but_seen = np.bincount(seen_rows, score(seen_rows, seen_items) >= own[seen_rows], len(rows))
+        return np.where(targets >= 0, ahead_by_count + ahead_by_bonus - ahead_but_seen, 0)

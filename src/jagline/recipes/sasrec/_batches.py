@@ -1,4 +1,4 @@
-"""The transforms: from rows that refer to a history to all that the model reads."""
+"""The transforms: from rows that refer to a history to the model's batch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,13 +11,16 @@ import jagline as jl
 from jagline.recipes._interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.recipes._interactions._histories import Rows, in_parts, prefixes
 from jagline.recipes._interactions._lists import Lists, is_first
-from jagline.recipes.sasrec._softmax import NEVER
+from jagline.recipes.sasrec._softmax import MASKED_LOGIT
 
 Batch = dict[str, Any]
 
 
 def windows(targets: Rows, length: int) -> Rows:
-    """Rows that each train on the `length` targets up to their own: 7 targets in threes end at 1, 4 and 7."""
+    """Cut each history's targets into windows of `length`, counted from its end, and keep each window's last row.
+
+    With 7 targets and a length of 3, the rows are those of the positions 1, 4 and 7.
+    """
 
     def batches() -> Iterator[pa.RecordBatch]:
         ends = last_positions(targets)
@@ -28,7 +31,7 @@ def windows(targets: Rows, length: int) -> Rows:
 
 
 def last_positions(targets: Rows) -> np.ndarray:
-    """For each history, that of its last target, or 0."""
+    """For each history, the position of its last target, or 0."""
     ends = np.zeros(len(targets.histories.store), np.int32)
     for batch in targets.store.batches():
         np.maximum.at(ends, batch["history"].to_numpy(), batch["position"].to_numpy())
@@ -36,11 +39,12 @@ def last_positions(targets: Rows) -> np.ndarray:
 
 
 class TrainingBatches:
-    """Items are looked up once each, and the rest refers to them by their place.
+    """Makes a batch with these columns. Each distinct item is looked up once, and referred to by its index.
 
     items, categories   the table rows of the unknown item, the negatives and the batch's other items, in this order
-    history, target     a Ragged of places in `items`, and for each entry the place of the item that follows it
-    biases              minus the log of its chance to be drawn, for each negative; `target_biases` for each target
+    history, target     a Ragged of indices into `items`, and for each entry the index of the item that follows it
+    biases              the logQ correction, -log(its chance to be drawn), for each negative
+    target_biases       the same for each target
     """
 
     def __init__(self, rows: Rows, vocabulary: Catalog, counts: np.ndarray, *, length: int, negatives: int) -> None:
@@ -57,15 +61,16 @@ class TrainingBatches:
         windows = prefixes(self._histories, batch["history"].numpy(), batch["position"].numpy() + 1)
         windows = windows.latest(self._length + 1)
         places = self._table_rows[windows.values]
-        negatives = items = np.arange(len(self._biases) if not self._negatives else 0)
-        if self._negatives:
+        if not self._negatives:  # the full softmax
+            negatives = items = np.arange(len(self._biases))
+        else:
             draws = ctx.rng.random(self._negatives) * self._cumulative[-1]
             negatives = np.unique(np.append(UNKNOWN, 1 + np.searchsorted(self._cumulative, draws)))
             items = np.append(negatives, np.setdiff1d(places, negatives))
             order = np.argsort(items)
             places = order[np.searchsorted(items, places, sorter=order)]
         first = is_first(windows.row_ids)
-        biases = np.append(np.float32(NEVER), self._biases[negatives[1:]])  # the unknown item is no negative
+        biases = np.append(np.float32(MASKED_LOGIT), self._biases[negatives[1:]])  # the unknown item is no negative
         return {
             "items": torch.from_numpy(items),
             "categories": self._categories.take(items).to_ragged(),
@@ -77,7 +82,7 @@ class TrainingBatches:
 
 
 class Queries:
-    """Histories to rank the `candidates` for: their `top` ones, or with None the place of each row's target.
+    """Makes a batch to score: for each history's `top` candidates or, if `top` is None, for its target's rank.
 
     history, categories   a Ragged of the latest items' table rows, and each entry's categories
     seen, target          candidates by their numbers. A target that is seen, or is no candidate, is -1.
@@ -95,7 +100,8 @@ class Queries:
 
     def __call__(self, batch: Batch, ctx: Any = None) -> Batch:
         positions = batch["position"].numpy().astype(np.int64)
-        stored = prefixes(self._histories, batch["history"].numpy(), positions + (self._top is None))
+        lengths = positions + 1 if self._top is None else positions  # with the target, if there is one
+        stored = prefixes(self._histories, batch["history"].numpy(), lengths)
         history = stored.take(np.arange(len(stored)), positions)
         numbers = Lists(self.numbers[history.values], positions)
         seen = numbers.filter((numbers.values >= 0) & (not self._options.keep_seen))

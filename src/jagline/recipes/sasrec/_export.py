@@ -60,14 +60,15 @@ class NextItemForm(OnnxForm):
         if "target" not in batch:
             return outputs | {"item": items}
         own = (scores * (items == batch["target"][:, None])).sum(1, keepdim=True)
-        return {"rank": (~(scores < own) & (items >= 0)).sum(1) * (batch["target"] >= 0)}
+        ranks = (~(scores < own) & (items >= 0)).sum(1)  # ties and NaN count against the target
+        return {"rank": ranks.where(batch["target"] >= 0, 0)}
 
     def vectors(self, model: Any) -> Iterator[dict[str, Any]]:
         return self._vocabulary.with_vectors(lambda numbers: model.vectors(numbers, "cpu").detach().numpy())
 
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         seen, kept = Lists(rng.integers(self._items, size=lengths.sum()), lengths), lengths.clip(1, self._longest)
-        counts = np.arange(kept.sum()) % (2 + lengths[0] % 4) * bool(self._categories)
+        counts = np.arange(kept.sum()) % (2 + lengths[0] % 4) if self._categories else np.zeros(kept.sum(), np.int64)
         return {
             "history": Lists(rng.integers(self._items + 1, size=kept.sum()), kept).to_ragged(),
             "categories": Lists(rng.integers(max(1, self._categories), size=counts.sum()), counts).to_ragged(),

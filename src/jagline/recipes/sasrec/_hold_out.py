@@ -1,7 +1,7 @@
 """Which interactions train, validate and test. A row's target is the item at its `position` in its `history`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,13 @@ from jagline.recipes._interactions._lists import lengths_of, positions_in
 from jagline.recipes._interactions._times import count_before, moment_in
 
 _MOST_VALIDATED = 50_000  # each is ranked among all items, at every validation
+
+
+class _Span(NamedTuple):
+    """For each history of a batch, the positions from `starts` up to, but without, `stops`."""
+
+    starts: np.ndarray
+    stops: np.ndarray
 
 
 class LatestItems(HoldOut):
@@ -32,20 +39,23 @@ class LatestItems(HoldOut):
         if valid_from is not None and test_from is not None and valid_from >= test_from:
             raise jl.JaglineError(f"--valid-from {options.valid_from} must be before --test-from {options.test_from}")
 
-        def bounds(batch: pa.RecordBatch) -> list[np.ndarray]:
-            """Where training, validation and testing start, and the end. A user's first item always trains."""
+        def spans(batch: pa.RecordBatch) -> dict[str, _Span]:
+            """The part of each history that each split takes. A user's first item always trains."""
             test = end = lengths_of(batch["items"])
             if test_from is not None:
                 test = count_before(batch, test_from)
             elif valid_from is None and not data.test:
-                test = end - (end > 1)
-            valid = test if data.valid else test - (test > 1)
-            return [0 * end, valid if valid_from is None else count_before(batch, valid_from), test, end]
+                test = _one_earlier(end)
+            if valid_from is not None:
+                valid = count_before(batch, valid_from)
+            else:
+                valid = test if data.valid else _one_earlier(test)
+            return {"train": _Span(np.zeros_like(end), valid), "valid": _Span(valid, test), "test": _Span(test, end)}
 
         what = [valid_from, test_from, bool(data.valid), bool(data.test)]
-        train = _targets(log, f"training at {what}", lambda batch: bounds(batch)[0:2])
-        valid = _targets(log, f"validation at {what}", lambda batch: bounds(batch)[1:3], _MOST_VALIDATED)
-        test = _targets(log, f"testing at {what}", lambda batch: bounds(batch)[2:4])
+        train = _targets(log, f"training at {what}", lambda batch: spans(batch)["train"])
+        valid = _targets(log, f"validation at {what}", lambda batch: spans(batch)["valid"], _MOST_VALIDATED)
+        test = _targets(log, f"testing at {what}", lambda batch: spans(batch)["test"])
         valid = valid if packed.valid is None else last_items(Rows.of(packed.valid), ", ".join(data.valid))
         test = test if packed.test is None else last_items(Rows.of(packed.test), ", ".join(data.test))
         if not len(train.store):
@@ -61,8 +71,13 @@ class LatestItems(HoldOut):
 
 
 def last_items(log: Rows, name: str) -> Rows:
-    """For a log that stands alone. `name` is for messages."""
-    rows = _targets(log, "each user's last", lambda batch: (lengths_of(batch["items"]) - 1, lengths_of(batch["items"])))
+    """Each user's last item, for a log that is only scored. `name` is for messages."""
+
+    def last(batch: pa.RecordBatch) -> _Span:
+        lengths = lengths_of(batch["items"])
+        return _Span(lengths - 1, lengths)
+
+    rows = _targets(log, "each user's last", last)
     if not len(rows.store):
         raise jl.JaglineError(f"no user in {name} has two items; it must hold its users' earlier interactions too")
     if left_out := len(log.histories.store) - len(rows.store):
@@ -70,8 +85,12 @@ def last_items(log: Rows, name: str) -> Rows:
     return rows
 
 
-def _targets(log: Rows, what: str, span: Callable[[pa.RecordBatch], Any], most: float = np.inf) -> Rows:
-    """A row for each item that follows another, from where `span` says in each history to where it says.
+def _one_earlier(positions: np.ndarray) -> np.ndarray:
+    return np.where(positions > 1, positions - 1, positions)
+
+
+def _targets(log: Rows, what: str, span: Callable[[pa.RecordBatch], _Span], most: float = np.inf) -> Rows:
+    """A row for each item in `span` of each history, except a history's first, which follows no other item.
 
     Users are in random order, so the first `most` rows are a fair sample.
     """

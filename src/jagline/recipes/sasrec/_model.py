@@ -1,6 +1,6 @@
 """SASRec (Kang and McAuley, 2018), on the real entries of histories.
 
-Logits are cosines over a fixed temperature. With plain dot products the model soon grows sure of what it has seen.
+Logits are cosines over a fixed temperature. With plain dot products the model soon overfits.
 """
 
 import math
@@ -16,7 +16,7 @@ import jagline as jl
 from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
 from jagline.recipes.sasrec._softmax import ALIGNMENT, LOG2_E, LOGITS_AT_ONCE, cross_entropy
 
-_ROUNDING = 1e-6  # of a dot product, relative to the sum of its terms' sizes
+_ROUNDING = 1e-6  # the rounding error of a dot product, relative to the sum of its terms' sizes
 
 
 class Layer(nn.Module):
@@ -39,7 +39,7 @@ class NextItemModel(nn.Module):
 
     def __init__(self, options: Any, items: int, categories: int, candidates: TableRows) -> None:
         super().__init__()
-        self.options, self.candidates = options, candidates  # not buffers, which each step would go through
+        self.options, self.candidates = options, candidates  # not buffers, which every step would synchronise
         self.items = jl.Embedding(items + 1, options.dim, std=0.02)
         self.categories = jl.Embedding(categories, options.dim, std=0.02) if categories else None
         self.ages = nn.Embedding(options.max_history, options.dim)
@@ -83,7 +83,7 @@ class NextItemModel(nn.Module):
         return self.states(history).index_select(0, history.offsets[1:] - 1)
 
     def vectors(self, numbers: np.ndarray, device: torch.device | str) -> Tensor:
-        """Those of some candidates."""
+        """The vectors of the candidates with these numbers."""
         categories = self.candidates.categories.take(numbers).to_ragged().to(device)
         return self.embed(torch.from_numpy(self.candidates.items[numbers]).to(device), categories)
 
@@ -92,12 +92,12 @@ class NextItemModel(nn.Module):
         vectors = self.embed(batch["items"], batch["categories"])
         queries = self.states(history.with_values(vectors.index_select(0, history.values)))
         positives = (queries * vectors.index_select(0, targets)).sum(1) + batch["target_biases"]
-        hidden = targets[:, None]
-        if not self.options.keep_seen:  # they are left out of a ranking, so nothing needs to be learnt about them
+        masked = targets[:, None]  # for each query, the items that do not count as its negatives
+        if not self.options.keep_seen:  # seen items are left out of a ranking, so they need not be pushed down
             earlier = torch.arange(self.ages.num_embeddings, device=targets.device).minimum(history.positions[:, None])
-            hidden = torch.cat([hidden, history.padded()[history.row_ids].gather(1, earlier)], 1)
-        hidden = hidden.where(hidden < len(biases), UNKNOWN)
-        return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, hidden), len(targets))
+            masked = torch.cat([masked, history.padded()[history.row_ids].gather(1, earlier)], 1)
+        masked = masked.where(masked < len(biases), UNKNOWN)
+        return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, masked), len(targets))
 
     def _scores(self, users: Tensor, seen: jl.Ragged) -> Iterator[tuple[int, Tensor]]:
         """Blocks of [users, some candidates], each with its first candidate's number. Seen ones get -inf."""

@@ -3,23 +3,23 @@
 from dataclasses import dataclass, field
 
 from jagline import JaglineError
-from jagline.recipes._interactions._options import FREE, OWN, Inputs, ScoringInputs
+from jagline.recipes._interactions._options import MAY_CHANGE, NOT_INHERITED, Inputs, ScoringInputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Inputs):
-    valid_from: str | None = field(default=None, metadata=OWN)
+    valid_from: str | None = field(default=None, metadata=NOT_INHERITED)
     """Validate on the interactions from this time on, such as 2024-05-20. By default, on one item of each user."""
-    test_from: str | None = field(default=None, metadata=OWN)
+    test_from: str | None = field(default=None, metadata=NOT_INHERITED)
     """Test on the interactions from this time on. By default, on each user's last item."""
     keep_seen: bool = False
     """Let an item of the history be the next one, in training, validation and scoring."""
     dim: int | None = None
     """The width of an item's vector, and of the transformer. By default 128, or 64 for over 50,000 items."""
     layers: int = 2
-    """The transformer's layers."""
+    """The number of transformer layers."""
     heads: int = 2
-    """The attention's heads."""
+    """The number of attention heads."""
     dropout: float = 0.15
     """The dropout in the transformer."""
     temperature: float | None = None
@@ -28,7 +28,7 @@ class Options(Inputs):
     """The share of a training batch's items that count as unknown, and keep only their categories."""
     max_history: int | None = None
     """How many of a history's latest items the model reads. By default enough for 99% of the users, up to 200."""
-    negatives: int | None = field(default=None, metadata=FREE)
+    negatives: int | None = field(default=None, metadata=MAY_CHANGE)
     """Items drawn for each step's softmax, or 0 for all. By default all of up to 10,000, and otherwise 4,096."""
 
     def __post_init__(self) -> None:

@@ -24,12 +24,14 @@ from jagline.recipes.sasrec._hold_out import last_items
 from jagline.recipes.sasrec._model import NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
 
-_ENTRIES_AT_ONCE = 1 << 16  # of the histories in a batch, when scoring
+_ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 _PREDICTIONS_AT_ONCE = 1 << 21
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Queried(Encoded):
+    """Also keeps the rows' histories, which predictions need."""
+
     rows: Rows
 
 
@@ -136,13 +138,13 @@ def _parts(encoded: Encoded, size: int) -> Iterator[tuple[int, Encoded]]:
         return
     start = 0
     for batch in in_parts(encoded.store, ["history", "position"], size):
-        with tempfile.TemporaryDirectory(prefix="jagline-rows-") as folder:  # workers share out a store alone
+        with tempfile.TemporaryDirectory(prefix="jagline-rows-") as folder:  # workers can share only a store on disk
             yield start, Encoded(jl.write(Path(folder, "rows"), [batch]), encoded.transform)
         start += len(batch)
 
 
 def _filled_in(options: Options, targets: Rows, items: int, init: jl.Run | None) -> Any:
-    """The options that were left open, from the data or, where the weights depend on them, from `--init`."""
+    """Fill in the options that are None: from the data or, where the weights depend on them, from `--init`'s run."""
     lengths = last_positions(targets)
     chosen: dict[str, Any] = {
         "dim": 128 if items <= 50_000 else 64,
@@ -161,7 +163,7 @@ def _filled_in(options: Options, targets: Rows, items: int, init: jl.Run | None)
 
 
 def _defaults(targets: int, rows: int, valid_batch_size: int) -> Training:
-    """A step has about 4 times the root of all the targets, 1,500 of 130,000, and a run at least 2,000 steps."""
+    """A step has about 4 * sqrt(targets) targets. A run has 20 to 100 epochs, as near to 2,000 steps as that allows."""
     steps_per_epoch = targets / min(4 * math.sqrt(targets), 16_384)
     batch_size = math.ceil(rows / steps_per_epoch)
     return Training(

@@ -42,7 +42,8 @@ def check(path: Path, inputs: Sequence[Port], outputs: Sequence[Port], cases: Se
             raise _failed(f"has {len(results)} outputs where PyTorch has {len(case.outputs)}", sizes)
         for port, found, wanted in zip(outputs, results, case.outputs, strict=True):
             largest = max(largest, _difference(port.name, found, wanted, sizes))
-        tried += [sizes] * (sizes not in tried)
+        if sizes not in tried:
+            tried.append(sizes)
     return {"largest_difference": largest, "sizes": tried}
 
 

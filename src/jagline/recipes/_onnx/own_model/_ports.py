@@ -30,7 +30,7 @@ def ports_of(
     names: dict[str, str] = {}  # by the tracer's expression for the size
     for value in graph.inputs:
         leaf = inputs[value.name]
-        if leaf.level == 0 and leaf.tensor.shape[:1] == (rows + leaf.is_offsets,):
+        if leaf.level == 0 and leaf.tensor.shape[:1] == (rows + 1 if leaf.is_offsets else rows,):
             size = str(value.shape[0])
             count, bounds = (f"{size} - 1", size) if leaf.is_offsets else (size, f"{size} + 1")
             names |= {count: "rows", bounds: "rows + 1"}

@@ -43,7 +43,7 @@ def with_rows(batch: Any, count: int, lengths: Sequence[int | None] | None = Non
 
 
 def other_rows(batch: Any) -> Iterator[tuple[str, Any]]:
-    """Batches of other numbers of rows and entries, each after what it is in words."""
+    """Batches of other numbers of rows and entries, each with a description for messages."""
     yield "one row", with_rows(batch, 1)
     yield "7 rows", with_rows(batch, 7)
     offsets = [leaf.tensor for leaf in leaves_of(batch, "input").values() if leaf.is_offsets]

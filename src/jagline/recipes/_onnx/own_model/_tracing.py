@@ -23,7 +23,10 @@ _LIBRARIES = tuple(f"{Path(module.__path__[0])}/" for module in (torch, jagline)
 
 
 def trace(model: nn.Module, forward: Forward, batch: Any, free: Collection[Axis], outputs: list[str]) -> Any:
-    """torch's ONNX program, with an input for every tensor of the batch. Rows and entries must be free; `free` may."""
+    """torch's ONNX program, with an input for every tensor of the batch. Rows and entries are always dynamic.
+
+    The axes in `free` are dynamic too if the tracer finds that they can be.
+    """
     leaves, rows = leaves_of(batch, "input"), row_count(batch)
     shapes = [
         {axis: Dim.AUTO for axis in range(leaf.tensor.ndim) if (name, axis) in free}

@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
     @property
     def name(self) -> str:
         if self.is_offsets:
-            return f"{self.column}_offsets" + f"_{self.level + 1}" * (self.level > 0)
+            return f"{self.column}_offsets_{self.level + 1}" if self.level else f"{self.column}_offsets"
         return f"{self.column}_values" if self.depth else self.column
 
 
