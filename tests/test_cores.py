@@ -1,28 +1,37 @@
-"""A container's CPU limit, and how threads wait."""
+"""A container's limits, and how threads wait."""
 
 import pytest
 import torch
 import toys
 
 import jagline as jl
-from jagline import _cores
+from jagline import _cgroups, _cores, _memory
 
 
-@pytest.mark.parametrize(
-    ("version", "line", "outer", "inner"),
-    [
-        (0, "0::/job/step", ["250000 100000"], ["max 100000"]),
-        (1, "4:cpu,cpuacct:/job/step", ["250000", "100000"], ["-1", "100000"]),
-    ],
-)
-def test_a_quota_is_read_from_any_group_above_and_rounded_up(tmp_path, monkeypatch, version, line, outer, inner):
-    pattern, _, files = _cores._CGROUPS[version]
-    for folder, contents in (("job", outer), ("job/step", inner)):
-        (tmp_path / folder).mkdir()
-        for name, content in zip(files, contents, strict=True):
-            (tmp_path / folder / name).write_text(f"{content}\n")
-    monkeypatch.setattr(_cores, "_CGROUPS", [(pattern, tmp_path, files)])
-    assert list(_cores._quotas(f"{line}\n")) == [3]
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    def make(membership, files):
+        for name, content in {"membership": membership, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+        monkeypatch.setattr(_cgroups, "_MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(_cgroups, "_ROOT", tmp_path)
+
+    return make
+
+
+def test_a_quota_is_read_from_any_group_above_and_rounded_up(cgroups):
+    cgroups("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"})
+    assert list(_cores._quotas()) == [3]
+    quotas = {"cpu/job/cpu.cfs_quota_us": 150000, "cpu/job/step/cpu.cfs_quota_us": -1}
+    cgroups("4:cpu,cpuacct:/job/step", quotas | {name.replace("quota", "period"): 100000 for name in quotas})
+    assert list(_cores._quotas()) == [2]
+
+
+def test_a_containers_limit_bounds_the_memory_that_is_available(cgroups):
+    used = dict.fromkeys(["job/memory.stat", "job/step/memory.stat"], "anon 300\nfile 600\nshmem 50\nanon_thp 7")
+    cgroups("0::/job/step", used | {"job/memory.max": 1000, "job/step/memory.max": "max"})
+    assert _memory.available_memory() == 650
 
 
 def test_fit_keeps_within_the_cores_and_puts_the_threads_back(tmp_path, monkeypatch):

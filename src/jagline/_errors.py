@@ -8,12 +8,12 @@ from numbers import Integral
 from types import ModuleType
 
 # Control characters but tab and newline, and those that reorder the text around them.
-_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """With escapes in place of the characters that would steer a terminal, as a name from a user's file might."""
-    return _STEERING.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """`text` with its control characters escaped, so that a name from a user's file cannot control the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class JaglineError(Exception):

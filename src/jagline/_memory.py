@@ -9,42 +9,40 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from jagline._cgroups import own_cgroups
+
 _HUGE_PAGE = 2 << 20
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; older ones do the same slowly, in the background
 
-# For cgroups 2 and 1: the line in /proc/self/cgroup, the root, the limit, and the memory that is not file cache.
-_CGROUPS = (
-    ("^0::/(.*)", Path("/sys/fs/cgroup"), "memory.max", "anon|shmem"),
-    ("^[0-9]+:memory:/(.*)", Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss|total_shmem"),
-)
+# By the version of cgroups: the file of the limit, and the keys of `memory.stat` that count all but the file cache.
+_LIMIT_FILE = {2: "memory.max", 1: "memory.limit_in_bytes"}
+_USED_KEYS = {2: "anon|shmem", 1: "total_rss|total_shmem"}
 
 
 def available_memory() -> int:
     """The bytes that this process could still take, within its container's or its scheduler's limit."""
     with suppress(OSError, IndexError):
         free = int(re.findall("MemAvailable: *([0-9]+)", Path("/proc/meminfo").read_text())[0]) << 10
-        return min([free, *_room_in_cgroups(Path("/proc/self/cgroup").read_text())])
+        return min([free, *_room_in_cgroups()])
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4  # macOS does not say, so this is a guess
 
 
-def _room_in_cgroups(membership: str) -> Iterator[int]:
-    for line, root, limit, in_use in _CGROUPS:
-        for own in map(Path, re.findall(line, membership, re.MULTILINE)):
-            for group in (own, *own.parents):
-                with suppress(OSError, ValueError):  # it is not visible from a container, or its limit is "max"
-                    used = re.findall(
-                        f"^(?:{in_use}) ([0-9]+)", (root / group / "memory.stat").read_text(), re.MULTILINE
-                    )
-                    yield int((root / group / limit).read_text()) - sum(map(int, used))
+def _room_in_cgroups() -> Iterator[int]:
+    for version, folder in own_cgroups("memory"):
+        with suppress(OSError, ValueError):  # it is not visible from a container, or its limit is "max"
+            used = re.findall(
+                f"^(?:{_USED_KEYS[version]}) ([0-9]+)", (folder / "memory.stat").read_text(), re.MULTILINE
+            )
+            yield int((folder / _LIMIT_FILE[version]).read_text()) - sum(map(int, used))
 
 
 @cache
 def reuse_freed_memory() -> None:
-    """Otherwise glibc hands a step's few megabytes back to the system, and the next step faults each page in again.
+    """Have glibc keep freed memory, which it would hand back after each step for the next to fault in again.
 
     Freeing one block of nearly 32 MiB makes it keep twice that: see M_MMAP_THRESHOLD in mallopt(3). A user's own
-    MALLOC_ settings turn this off. It lasts for the whole process, so only the command and jagline's own workers ask.
+    MALLOC_ settings turn this off. It lasts for the whole process, so only the command and jagline's workers call this.
     """
     bytes(31 << 20)  # never touched, so it costs nothing
 

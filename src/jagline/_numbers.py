@@ -27,7 +27,7 @@ def as_number(tensor: Tensor) -> Number:
 
 
 def read_numbers(numbers: Sequence[Number]) -> list[float]:
-    """With one wait for all of them."""
+    """The numbers as floats, waiting for the device once for all of them."""
     tensors = [number for number in numbers if isinstance(number, Tensor)]
     values = iter(torch.stack(tensors).tolist() if tensors else ())
     return [next(values) if isinstance(number, Tensor) else number for number in numbers]

@@ -28,6 +28,7 @@ _TYPES = {"F32": np.float32, "F64": np.float64}
 
 
 def pieces(rows: int, row_bytes: int, multiple_of: int = 1) -> Iterator[range]:
+    """Consecutive ranges that cover the rows, each small enough to hold in memory."""
     size = max(1, _PIECE_BYTES // row_bytes // multiple_of) * multiple_of
     return (range(start, min(start + size, rows)) for start in range(0, rows, size))
 
@@ -40,9 +41,8 @@ def read_rows(path: Path, name: str, first: int, stride: int) -> Tensor:
         file.seek(entry["data_offsets"][0], 1)
         kept = np.empty((len(range(first, rows, stride)), width), dtype)
         for piece in pieces(rows, width * dtype.itemsize, stride):
-            mine = np.frombuffer(file.read(len(piece) * width * dtype.itemsize), dtype).reshape(-1, width)[
-                first::stride
-            ]
+            raw = file.read(len(piece) * width * dtype.itemsize)
+            mine = np.frombuffer(raw, dtype).reshape(-1, width)[first::stride]
             kept[piece.start // stride :][: len(mine)] = mine
     return torch.from_numpy(kept)
 
@@ -77,9 +77,9 @@ def _blocks(tensor: Tensor) -> Iterator[memoryview]:
 
 @cache
 def _type_name(dtype: torch.dtype) -> str:
-    return _read_header(io.BytesIO(safetensors.torch.save({"x": torch.zeros(1, dtype=dtype, device="cpu")})))["x"][
-        "dtype"
-    ]
+    """The format's name for a type, such as "F32", as the library writes it."""
+    sample = safetensors.torch.save({"x": torch.zeros(1, dtype=dtype, device="cpu")})
+    return _read_header(io.BytesIO(sample))["x"]["dtype"]
 
 
 def _read_header(file: BinaryIO) -> dict[str, Any]:

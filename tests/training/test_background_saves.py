@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import jagline as jl
-from jagline import _memory
 from jagline._files import checksum
 from jagline._safetensors import write_tensors
 from jagline.runs import _checkpoints, _snapshots
@@ -111,14 +110,3 @@ def test_the_library_reads_every_type_and_layout_that_is_written(tmp_path):
     for written in (tensors, *memory.copy([tensors])):
         assert write_tensors(path, written, lambda tensor: None) == checksum(path)
         torch.testing.assert_close(load_file(path), tensors, rtol=0, atol=0)
-
-
-def test_a_containers_limit_bounds_the_memory_that_is_available(tmp_path, monkeypatch):
-    for folder, limit in (("job", "1000"), ("job/step", "max")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "memory.max").write_text(limit)
-        (tmp_path / folder / "memory.stat").write_text("anon 300\nfile 600\nshmem 50\nanon_thp 7\n")
-    line, _, *names = _memory._CGROUPS[0]
-    monkeypatch.setattr(_memory, "_CGROUPS", [(line, tmp_path, *names)])
-    assert list(_memory._room_in_cgroups("0::/job/step\n")) == [650]
-    assert _memory.available_memory() > 0

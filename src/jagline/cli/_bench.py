@@ -57,14 +57,13 @@ def bench_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., A
         request = _train.Request(
             recipe=name, train=train, options=options, training=training, running=running, files=files, given=given
         )
-        results = []
+        prints_json = json == []  # --json with no file
+        results, tell = [], say if prints_json else print
         for result in _bench.bench(request, benching):
             size = result.batch_size or f"a budget of {result.token_budget}"
-            (say if json == [] else print)(
-                f"workers {result.workers}, servers {result.servers}, batch {size}\n{result}\n"
-            )
+            tell(f"workers {result.workers}, servers {result.servers}, batch {size}\n{result}\n")
             results.append(asdict(result))
-        if json == []:
+        if prints_json:
             show(_bench_files.as_document(results), as_json=True)
         for path in json or []:
             _bench_files.write_results(path, results)

@@ -62,4 +62,4 @@ def clear_cache() -> None:
     """Empty the cache, but for what running jobs use. Runs do not need it: a resume packs its input again."""
     cache = Cache()
     freed, kept = cache.clear(), sum(item.size for item in cache.items())
-    print(f"freed {freed / 1e6:,.1f} MB" + f"; {kept / 1e6:,.1f} MB are in use, and stay" * bool(kept))
+    print(f"freed {freed / 1e6:,.1f} MB" + (f"; {kept / 1e6:,.1f} MB are in use, and stay" if kept else ""))

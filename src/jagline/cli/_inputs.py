@@ -1,4 +1,4 @@
-"""Telling the rule for writing what a command reads, so that an output is refused before the work and not after."""
+"""Registering a command's inputs, so that an output that would overwrite one is refused before the work."""
 
 from collections.abc import Iterable
 from contextlib import suppress

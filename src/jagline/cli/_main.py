@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:
             tokens = with_config_file(tokens)
-        if _names_a_class(tokens):  # as `python -m` would have it; installed modules come first
+        if _names_a_class(tokens):  # so that it is found in the current folder; installed modules come first
             sys.path.append(str(Path.cwd()))
         with guarding_inputs(), one_command():
             return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0

@@ -14,11 +14,11 @@ def assign_devices(choice: DeviceChoice, workers: int) -> list[torch.device]:
     """A device for each worker. If there are more workers than GPUs, they take the GPUs in turn and share them.
 
     `choice` is "auto" (GPUs if there are any), a device, or a list of GPUs such as [2, 3] or "cuda:2,cuda:3". Under a
-    launcher, the turns start at this process's local rank, so that its processes do not all score on the first GPU.
+    launcher, counting starts at this process's local rank, so that its processes do not all score on the first GPU.
     """
     require_count("workers", workers)
     devices, launcher = _devices_in(choice), launcher_environment()
-    first = launcher.local_rank or 0 if launcher else 0
+    first = (launcher.local_rank or 0) if launcher else 0
     return [devices[(first + worker) % len(devices)] for worker in range(workers)]
 
 

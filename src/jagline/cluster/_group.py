@@ -20,8 +20,8 @@ class Group:
     """A process's rank and device in its job. This base is the job of one process, with nothing to send.
 
     The `_object` collectives carry trees of plain values and tensors. A tensor that is sent from a GPU arrives on the
-    receiver's device; all else goes through the CPU. A collective that recurs with like sizes should name a `topic`,
-    which saves it a round trip.
+    receiver's device; all else goes through the CPU. A collective that recurs with similar sizes should name a
+    `topic`: its last size is then remembered, which saves a round trip.
     """
 
     rank = 0
@@ -110,9 +110,9 @@ class Connected(Group, ABC):
             self._broadcast(tensor.view(-1).view(torch.uint8))
 
     def _all_to_all_packed(self, messages: list[Packed], topic: str) -> list[Packed]:
-        """One collective in the usual case, where the sizes would otherwise need one of their own.
+        """Exchange messages whose sizes the receivers do not know, usually in a single collective.
 
-        It carries a header and as much of each message as the topic's capacity, which all members know. A second
+        That carries a header and as much of each message as the topic's capacity, which all members know. A second
         carries what did not fit, and a third the tensors on GPUs, if the headers show that any member has some. Since
         the first is on the CPU, it is there that the host waits for a late member, where the watchdog can see it.
         """

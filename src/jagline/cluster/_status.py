@@ -12,9 +12,11 @@ from typing import Any
 _PID, _STEP, _ACTIVITY, _TICKS, _HEARTBEATS, _STOP = range(6)
 STATUS_BYTES = 64
 
-# A terminal's, and those that schedulers send before they end a job.
+# Ctrl-C and a closed terminal, and the signals that schedulers send before they end a job.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-TIME_IS_UP = 0x100  # a stop signal that is no signal's number
+# Two more values of `Status.stop_signal`, which no signal has.
+TIME_IS_UP = 0x100
+MAY_EXIT = -1  # from the supervisor, once it has every worker's result or the first failure
 REQUEUE_STATUS = os.EX_TEMPFAIL
 
 
@@ -76,7 +78,7 @@ def deferring_stop_signals(status: Status, deadline: float | None = None) -> Ite
             restore.callback(timer.cancel)
         for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             handler = signal.getsignal(number)
-            # The rarer ones stay the program's if it ignores or handles them, as under nohup.
+            # SIGHUP and SIGUSR1/2 are left alone if the program handles or ignores them, as it does under nohup.
             if handler == signal.SIG_DFL or (handler is not None and number in (signal.SIGINT, signal.SIGTERM)):
                 restore.callback(signal.signal, number, signal.signal(number, note))
         yield

@@ -69,7 +69,8 @@ def unflatten(form: Any, tensors: Sequence[Tensor]) -> Any:
 
 def message(kind: Kind) -> Kind:
     """Have a NamedTuple arrive as its own class. It is recognised by its field names, which must be unique."""
-    assert _MESSAGES.setdefault(kind._fields, kind) is kind  # type: ignore[attr-defined]
+    registered = _MESSAGES.setdefault(kind._fields, kind)  # type: ignore[attr-defined]
+    assert registered is kind
     return kind
 
 

@@ -51,7 +51,7 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def plain(output: Any) -> Any:
-    """A model's output without objects such as a transformer's cache, if it is a dict."""
+    """A dict of outputs without the entries that cannot be joined or sent, such as a transformer's cache."""
     if not isinstance(output, Mapping):
         return output
     kinds = (Tensor, Ragged, Mapping, tuple, list, type(None))

@@ -37,7 +37,7 @@ def check_data_loader(loader: data.DataLoader) -> None:
 
 
 def settings_of(given: Any) -> dict[str, Any]:
-    """`batch_size`, `shuffle`, `drop_last` and `loaders`; none of them for other data."""
+    """A DataLoader's `batch_size`, `shuffle`, `drop_last` and `loaders`. For any other data, an empty dict."""
     if not isinstance(given, data.DataLoader):
         return {}
     shuffle = isinstance(given.sampler, data.RandomSampler)

@@ -31,7 +31,7 @@ class DatasetSource:
         *,
         collate_fn: Callable[..., Any] | None = None,
     ) -> None:
-        """`collate_fn` is a DataLoader's."""
+        """`collate_fn` is that of the DataLoader that the dataset was given in, if any."""
         self.dataset = dataset
         self.known_columns: tuple[Column, ...] | None = None  # a resume sets this, and so reads no row it has passed
         self._names = [columns] if isinstance(columns, str) else columns
@@ -129,7 +129,7 @@ class DatasetSource:
         try:
             return columns_of_rows(dicts, lists=lists)
         except JaglineError as error:
-            listed = ", ".join(map(str, rows[:8].tolist())) + ", ..." * (len(rows) > 8)
+            listed = ", ".join(map(str, rows[:8].tolist())) + (", ..." if len(rows) > 8 else "")
             raise JaglineError(f"among the dataset's rows {listed}, counted again from 0: {error}") from None
 
 

@@ -16,8 +16,8 @@ from jagline.loading._reorder import reordered
 from jagline.store._columns import Column
 from jagline.store._mapping import BAD_OFFSETS, entry_bits
 from jagline.store._remote_shards import RemoteShards
+from jagline.store._shard_groups import ShardGroups
 from jagline.store._store import Store, select_columns
-from jagline.store._turns import Turns
 
 _GROUP_BYTES = 8 << 20
 _GROUP_BATCHES = 32
@@ -46,27 +46,27 @@ class StoreSource:
     def fetch(self, rows: np.ndarray) -> Batch:
         return next(self.fetch_many([rows]))
 
-    def fetch_many(self, batches: Sequence[np.ndarray], turns: Turns | None = None) -> Iterator[Batch]:
+    def fetch_many(self, batches: Sequence[np.ndarray], groups: ShardGroups | None = None) -> Iterator[Batch]:
         """A batch for each array of row numbers. The rows are copied now, and become tensors as they are taken.
 
-        `turns` says in which order a remote store's shards will be read.
+        `groups` says in which order a remote store's shards will be read.
         """
-        copies = self._gather(batches) if self.remote is None else self._gather_remote(self.remote, batches, turns)
+        copies = self._gather(batches) if self.remote is None else self._gather_remote(self.remote, batches, groups)
         return (self._take_batch(copies) for _ in batches)
 
     def _gather_remote(
-        self, remote: RemoteShards, batches: Sequence[np.ndarray], turns: Turns | None
+        self, remote: RemoteShards, batches: Sequence[np.ndarray], groups: ShardGroups | None
     ) -> deque[np.ndarray]:
         """Rows from more shards than the cache holds are gathered in parts."""
         rows = np.concatenate(batches, dtype=np.int64)
         shards = np.searchsorted(remote.row_starts, rows, side="right") - 1
-        parts = remote.parts(np.unique(shards), turns)
+        parts = remote.parts(np.unique(shards), groups)
         if len(parts) == 1:
-            with remote.holding(parts[0], turns):
+            with remote.holding(parts[0], groups):
                 return self._gather(batches)
         chosen, gathered = [np.flatnonzero(np.isin(shards, part)) for part in parts], []
         for part, places in zip(parts, chosen, strict=True):
-            with remote.holding(part, turns):
+            with remote.holding(part, groups):
                 gathered.append(self._gather([rows[places]]))
         back = np.argsort(np.concatenate(chosen))
         return deque(reordered(self._buffers, gathered, np.split(back, list(accumulate(map(len, batches[:-1]))))))
@@ -83,7 +83,7 @@ class StoreSource:
             copies.extend(more)
             if bad_shard < 0 and not len(unverified):
                 return copies
-            self._clear(unverified, bad_shard)
+            self._verify_or_raise(unverified, bad_shard)
 
     def batches_at_once(self, rows: float) -> int:
         """How many batches of this size to gather together: threads stall whenever the GIL changes hands."""
@@ -107,19 +107,20 @@ class StoreSource:
         if self.remote is not None:
             return np.array(self.remote.lengths(column)[rows], np.int64)
         buffers = self._buffers_of(column)[:2]
-        buffers[1, 2:] = 0  # entries of no size: of the next level, only the first block is verified
+        buffers[1, 2:] = 0  # as if the values had no size, so that their blocks are not read to be verified
         self.store._mapped.watch_now_and_then()
         while True:
             spans, _, unverified, bad_shard = locate(rows, buffers, self.store._mapped.arrays)
             if bad_shard < 0 and not len(unverified):
                 return spans[STOP, 1] - spans[START, 1]
-            self._clear(unverified, bad_shard)
+            self._verify_or_raise(unverified, bad_shard)
 
     def identity(self) -> dict[str, Any]:
         """What a resume compares."""
         return {"rows": len(self), "fingerprint": self.store.fingerprint}
 
     def _buffers_of(self, column: Column) -> np.ndarray:
+        """The column's lines of the kernels' `buffers` table: SLOT, IS_OUTERMOST, IS_OFFSETS, ENTRY_BITS, IS_PACKED."""
         first = self.store._mapped.first_buffer[column.name]
         offsets = [(first + level, level == 0, True, 32, False) for level in range(column.levels)]
         values = (first + column.levels, not offsets, False, entry_bits(column), column.dtype == "bool")
@@ -134,8 +135,8 @@ class StoreSource:
             batch[column.name] = assemble(column, parts)
         return batch
 
-    def _clear(self, unverified: np.ndarray, bad_shard: int) -> None:
-        """Remove what stopped a kernel, or say why that cannot be done."""
+    def _verify_or_raise(self, unverified: np.ndarray, bad_shard: int) -> None:
+        """A kernel stops at blocks whose checksums are yet to be checked, and at offsets that are out of range."""
         if bad_shard >= 0:
             raise self.store._mapped.damaged(bad_shard, BAD_OFFSETS)
         self.store._mapped.verify_blocks(np.unique(unverified))

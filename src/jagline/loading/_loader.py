@@ -15,7 +15,7 @@ from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._source import open_source
 from jagline.loading._weighted import Weights
-from jagline.store._turns import Turns
+from jagline.store._shard_groups import ShardGroups
 
 
 class Loader:
@@ -83,7 +83,7 @@ class Loader:
         self._next_epoch = number + 1
         planned = self._plan.batches(number)
         if isinstance(self._source, StoreSource):
-            return _ungrouped(self._groups(self._source, planned, self._plan.turns(number)))
+            return _flattened(self._bursts(self._source, planned, self._plan.shard_groups(number)))
         # A dataset's own code may draw random numbers, and would race with the model's from another thread.
         return (self._fetch(rows, number) for rows in planned)
 
@@ -100,26 +100,26 @@ class Loader:
 
     def _fetch(self, rows: np.ndarray, epoch: int) -> Batch:
         if isinstance(self._source, StoreSource):
-            batch = next(self._source.fetch_many([rows], self._plan.turns(epoch)))
+            batch = next(self._source.fetch_many([rows], self._plan.shard_groups(epoch)))
         else:
             batch = self._source.fetch(rows)
         return pinned(batch) if self._pin else batch
 
-    def _groups(
-        self, source: StoreSource, planned: Iterator[np.ndarray], turns: Turns | None
+    def _bursts(
+        self, source: StoreSource, planned: Iterator[np.ndarray], groups: ShardGroups | None
     ) -> Iterator[Iterable[Batch]]:
-        """Groups double in size from a single batch, so that the first one comes at once."""
+        """Several batches are gathered in one call. Their number doubles from 1, so that the first comes at once."""
         count = 1
-        while group := list(islice(planned, count)):
-            batches = source.fetch_many(group, turns)
+        while rows := list(islice(planned, count)):
+            batches = source.fetch_many(rows, groups)
             yield [pinned(batch) for batch in batches] if self._pin else batches
-            count = min(2 * count, source.batches_at_once(sum(map(len, group)) / len(group)))
+            count = min(2 * count, source.batches_at_once(sum(map(len, rows)) / len(rows)))
 
 
-def _ungrouped(groups: Iterator[Iterable[Batch]]) -> Iterator[Batch]:
-    with closing(prefetched(groups, burst=1)) as ready:
-        for group in ready:
-            yield from group
+def _flattened(bursts: Iterator[Iterable[Batch]]) -> Iterator[Batch]:
+    with closing(prefetched(bursts, burst=1)) as ready:
+        for batches in ready:
+            yield from batches
 
 
 def take(data: Any, rows: Any, *, columns: Sequence[str] | None = None) -> Batch:

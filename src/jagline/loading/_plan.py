@@ -14,14 +14,16 @@ from jagline.loading._shard_shuffle import ShardShuffle, warn_of_thrashing
 from jagline.loading._source import Source
 from jagline.loading._weighted import WeightedRows, Weights
 from jagline.store._columns import offsets_of
-from jagline.store._turns import Turns
+from jagline.store._shard_groups import ShardGroups
 
 _WINDOW_BATCHES = 64  # about how many batches are planned, and sorted by length, together
-_WINDOW_ROWS = 1 << 16  # where the window changes no batch, it is kept short, so that planning never stalls the loader
+_WINDOW_ROWS = 1 << 16  # without grouping by length, a window's size affects no batch, and a small one is quick
 
 
 @dataclass(frozen=True)
 class _Window:
+    """Consecutive rows of an epoch's order, cut into batches at `bounds`. `order` is that of the batches."""
+
     place: tuple[int, int]  # epoch, number
     rows: np.ndarray
     bounds: np.ndarray
@@ -76,9 +78,11 @@ class Plan:
                 "weights draws rows at random from all the data, so it needs shuffle=True and no shuffle_shards"
             )
         self.by_weight = None if weights is None else WeightedRows(source, weights)
-        self._turns = None
+        self._shard_groups = None
         if isinstance(source, StoreSource) and source.remote is not None:
-            self._turns = (Turns.all_at_once if shuffle else Turns.one_by_one)(len(source.remote.sizes))
+            self._shard_groups = (ShardGroups.all_at_once if shuffle else ShardGroups.one_by_one)(
+                len(source.remote.sizes)
+            )
             if shuffle:
                 warn_of_thrashing(source.remote, shuffle_shards)
         self.has_even_epochs = batch_size is not None or not shuffle
@@ -136,14 +140,19 @@ class Plan:
         for window in self._windows(epoch):
             yield from map(window.batch, range(len(window.order)))
 
-    def turns(self, epoch: int) -> Turns | None:
+    def shard_groups(self, epoch: int) -> ShardGroups | None:
         """Which shards follow which, so that a remote store can download ahead."""
-        return self._turns if self.by_shards is None or self._turns is None else self.by_shards.turns(epoch)
+        return (
+            self._shard_groups
+            if self.by_shards is None or self._shard_groups is None
+            else self.by_shards.shard_groups(epoch)
+        )
 
     def _windows(self, epoch: int) -> Iterator[_Window]:
         return (self._window(epoch, number) for number in range(-(-self._rows // self._window_rows)))
 
     def _first_batches(self, epoch: int) -> np.ndarray:
+        """The number of each window's first batch, and last the number of batches in the epoch."""
         if not self.shuffle:
             epoch = 0  # all are alike
         if epoch not in self._window_starts:

@@ -177,13 +177,14 @@ class Ragged:
         return pairwise(self.offsets.tolist())
 
     def _around(self, values: Any) -> "Ragged":
+        """`with_values`, without its check."""
         same_rows = Ragged(values, self.offsets)
         if _is_eager():
             same_rows._known_longest = self._known_longest
         return same_rows
 
     def _knowing_longest(self, length: int) -> "Ragged":
-        """On a GPU, finding the longest row would make the host wait. Compiled code never sees this cache."""
+        """Cache the longest row's length, since finding it on a GPU makes the host wait. Compiled code ignores this."""
         if not self.offsets.is_inference():  # those have no version
             self._known_longest = _Longest(length, self.offsets, self.offsets._version)
         return self

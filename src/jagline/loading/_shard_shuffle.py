@@ -11,11 +11,11 @@ from jagline.loading._seeds import Stream, derive_seed
 from jagline.loading._source import Source
 from jagline.store._columns import offsets_of
 from jagline.store._remote_shards import RemoteShards
-from jagline.store._turns import Turns
+from jagline.store._shard_groups import ShardGroups
 
 
 class ShardShuffle:
-    """With 10 shards and `together` 4, an epoch has turns of 3, 3 and 4 shards. Each turn's rows are permuted."""
+    """With 10 shards and `together` 4, an epoch has groups of 3, 3 and 4 shards. Each group's rows are permuted."""
 
     def __init__(self, source: Source, together: int, seed: int) -> None:
         require_count("shuffle_shards", together)
@@ -26,35 +26,35 @@ class ShardShuffle:
         count = max(1, -(-len(self._rows) // together))
         self._bounds = np.arange(count + 1) * len(self._rows) // count
         self._seed = seed
-        self._last: tuple[int, Turns, np.ndarray] | None = None
+        self._last: tuple[int, ShardGroups, np.ndarray] | None = None
 
     @property
     def layout(self) -> str:
         """Where the shards end, which decides the order, and which a store's fingerprint ignores."""
         return f"{len(self._rows)} shards, {xxhash.xxh3_64_hexdigest(self._rows.astype('<i8').tobytes())}"
 
-    def turns(self, epoch: int) -> Turns:
+    def shard_groups(self, epoch: int) -> ShardGroups:
         return self._epoch(epoch)[0]
 
     def rows(self, epoch: int, start: int, stop: int) -> np.ndarray:
         """Places `start` to `stop` of the epoch's order."""
-        turns, places = self._epoch(epoch)
-        turn_starts = places[self._bounds]
+        groups, places = self._epoch(epoch)
+        group_starts = places[self._bounds]
         mixed = []
-        for turn in range(np.searchsorted(turn_starts, start, side="right") - 1, np.searchsorted(turn_starts, stop)):
-            first, end = turn_starts[turn : turn + 2].tolist()
-            key = derive_seed(self._seed, Stream.ROW_ORDER, epoch, turn)
+        for group in range(np.searchsorted(group_starts, start, side="right") - 1, np.searchsorted(group_starts, stop)):
+            first, end = group_starts[group : group + 2].tolist()
+            key = derive_seed(self._seed, Stream.ROW_ORDER, epoch, group)
             mixed.append(first + permuted(max(start, first) - first, min(stop, end) - first, end - first, key))
         spots = np.concatenate(mixed)
         slots = np.searchsorted(places, spots, side="right") - 1
-        return self._first_rows[turns.order[slots]] + spots - places[slots]
+        return self._first_rows[groups.order[slots]] + spots - places[slots]
 
-    def _epoch(self, epoch: int) -> tuple[Turns, np.ndarray]:
-        """The turns, and the number of rows before each shard when they are laid out in that order."""
+    def _epoch(self, epoch: int) -> tuple[ShardGroups, np.ndarray]:
+        """The groups, and the number of rows before each shard when they are laid out in that order."""
         last = self._last
         if last is None or last[0] != epoch:
-            order, then = self._order(epoch), self._order(epoch + 1)[: self._bounds[1]]
-            last = self._last = epoch, Turns(order, self._bounds, then), offsets_of(self._rows[order])
+            order, following = self._order(epoch), self._order(epoch + 1)[: self._bounds[1]]
+            last = self._last = epoch, ShardGroups(order, self._bounds, following), offsets_of(self._rows[order])
         return last[1:]
 
     def _order(self, epoch: int) -> np.ndarray:

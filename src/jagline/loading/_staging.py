@@ -45,7 +45,7 @@ class _Object(NamedTuple):
     name: str
 
 
-class _Shipment:
+class _Transfer:
     """The bytes of some batches on the device, and the event that marks their arrival."""
 
     def __init__(self, buffer: Tensor, arrived: torch.cuda.Event | None = None) -> None:
@@ -64,19 +64,19 @@ class _Shipment:
 class StagedBatch:
     """A batch on its way to the device. Batches with equal `layout` and no `objects` differ in their bytes alone."""
 
-    def __init__(self, layout: Hashable, objects: dict[str, Any], shipment: _Shipment, start: int, size: int) -> None:
+    def __init__(self, layout: Hashable, objects: dict[str, Any], transfer: _Transfer, start: int, size: int) -> None:
         self.layout, self.objects = layout, objects
-        self._shipment, self._start, self._size = shipment, start, size
+        self._transfer, self._start, self._size = transfer, start, size
 
     def as_bytes(self) -> Tensor:
-        return self._shipment.receive()[self._start : self._start + self._size]
+        return self._transfer.receive()[self._start : self._start + self._size]
 
     def to(self, device: torch.device) -> Any:
         """The batch itself."""
-        return self._unpack(self.layout, self._shipment.receive())
+        return self._unpack(self.layout, self._transfer.receive())
 
     def __deepcopy__(self, memo: Any) -> "StagedBatch":
-        return StagedBatch(self.layout, copy.deepcopy(self.objects), _Shipment(self.as_bytes().clone()), 0, self._size)
+        return StagedBatch(self.layout, copy.deepcopy(self.objects), _Transfer(self.as_bytes().clone()), 0, self._size)
 
     def _unpack(self, layout: Any, buffer: Tensor) -> Any:
         match layout:
@@ -149,15 +149,15 @@ class Stager:
             for start, packing in zip(starts, packings, strict=False)
             for place, tensor in packing.tensors
         ]
-        shipment = self._ship(np.array(blocks, np.int64).reshape(-1, 3), starts[-1])
+        transfer = self._copy_to_device(np.array(blocks, np.int64).reshape(-1, 3), starts[-1])
         return [
-            StagedBatch(packing.layout, packing.objects, shipment, start, packing.size)
+            StagedBatch(packing.layout, packing.objects, transfer, start, packing.size)
             for start, packing in zip(starts, packings, strict=False)
         ]
 
-    def _ship(self, blocks: np.ndarray, size: int) -> _Shipment:
+    def _copy_to_device(self, blocks: np.ndarray, size: int) -> _Transfer:
         with torch.cuda.stream(self._stream):
             pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
             copy_blocks(blocks, pinned.data_ptr())
             buffer = pinned.to(self._device, non_blocking=True)
-            return _Shipment(buffer, None if self._stream is None else self._stream.record_event())
+            return _Transfer(buffer, None if self._stream is None else self._stream.record_event())

@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 1 << 16
 
 
 class WeightedRows:
-    """It holds 8 bytes for each row.
+    """Draws row numbers in proportion to their weights, from a cumulative sum that takes 8 bytes for each row.
 
     Attributes:
         identity: What a resume compares: the column's name, or a digest of the numbers.
@@ -38,7 +38,7 @@ class WeightedRows:
         self.identity = weights if isinstance(weights, str) else {"digest": xxhash.xxh3_64_hexdigest(numbers.tobytes())}
 
     def draw(self, count: int, seed: int) -> np.ndarray:
-        # numpy promises the raw stream across its versions, and not what `Generator` makes of it.
+        # The raw bits are the same in every version of numpy; what `Generator.random` makes of them need not be.
         shares = (np.random.PCG64(seed).random_raw(count) >> np.uint64(11)) * 2.0**-53
         return np.searchsorted(self._ends, shares * self._ends[-1], side="right")
 

@@ -102,7 +102,10 @@ class Cache:
         return self.lock_file(name[:3])  # a store may have a million shards, so downloads share 4,096 lock files
 
     def make_room(self, size: int, then: Callable[[], object] = lambda: None) -> None:
-        """For `size` more bytes. The tally is never too low, and saves a look at everything while there is room."""
+        """Evict idle items until `size` more bytes fit, and call `then` before any other process can do the same.
+
+        The file "tally" holds an upper bound on the cache's size, so items are listed only once it passes the limit.
+        """
         with lock(tally := self.lock_file("tally")):
             total = self.limit + 1
             with suppress(ValueError):
@@ -130,9 +133,7 @@ class Cache:
         with explaining_os_errors(f"clear {self.folder}"):
             sweep(self.folder)
             freed = sum(item.size for item in self.items() if self._remove(item))
-            for origin in self.folder.glob(
-                f"remote/{'[0-9a-f]' * 32}/origin"
-            ):  # the first release keeps its copies here
+            for origin in self.folder.glob(f"remote/{'[0-9a-f]' * 32}/origin"):  # copies made by version 0.1
                 freed += _size(origin.parent)
                 shutil.rmtree(origin.parent)
         return freed
@@ -205,7 +206,7 @@ def key_of(identity: object) -> str:
 
 
 def description_of(folder: Path) -> dict[str, Any]:
-    """Of the entry whose content a folder is; empty for any other folder."""
+    """If `folder` is the content of a cache entry, that entry's description. Otherwise an empty dict."""
     if folder.name == CONTENT and re.fullmatch(_KEY, folder.parent.name):
         with suppress(JaglineError):
             return read_versioned(folder.parent / DESCRIPTION, "cache", _VERSION)

@@ -27,6 +27,8 @@ _THREADS = 4
 
 @dataclass(frozen=True)
 class Wanted:
+    """A remote file to download, and the checksum that it must have if that is known."""
+
     source: Object
     checksum: str | None = None
 
@@ -41,7 +43,7 @@ class Downloads:
     def __init__(self) -> None:
         self._cache = Cache()
         self.folder, self.limit = self._cache.downloads, self._cache.limit
-        self._wishes: deque[Wanted] = deque()
+        self._queue: deque[Wanted] = deque()
         self._threads: list[threading.Thread] = []
 
     def open(self, wanted: Wanted, opener: Callable[[Path], T]) -> T:
@@ -53,7 +55,7 @@ class Downloads:
                     return opener(path)
             with lock(self._cache.download_lock(wanted.name)) as held:  # which also keeps the file until it is open
                 if not self.touch(wanted):
-                    self._download(wanted, alone=held.is_enforced)
+                    self._download(wanted, is_locked=held.is_enforced)
                 return opener(path)
 
     def touch(self, wanted: Wanted) -> bool:
@@ -75,19 +77,20 @@ class Downloads:
 
     def fetch_ahead(self, files: Iterable[Wanted]) -> None:
         """Download these in the background, in place of those asked for before."""
-        self._wishes = deque(wanted for wanted in files if not self.touch(wanted))
+        self._queue = deque(wanted for wanted in files if not self.touch(wanted))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        for _ in range(min(len(self._wishes), _THREADS - len(self._threads))):
-            self._threads.append(threading.Thread(target=self._fulfil, name="jagline-download", daemon=True))
+        for _ in range(min(len(self._queue), _THREADS - len(self._threads))):
+            self._threads.append(threading.Thread(target=self._download_queued, name="jagline-download", daemon=True))
             self._threads[-1].start()
 
-    def _fulfil(self) -> None:
+    def _download_queued(self) -> None:
         with suppress(IndexError, JaglineError):  # whoever needs the file meets the error again, and reports it
             while True:
-                self.open(self._wishes.popleft(), Path.exists)
+                self.open(self._queue.popleft(), Path.exists)
 
-    def _download(self, wanted: Wanted, *, alone: bool) -> None:
-        tag = "" if alone else f".{secrets.token_hex(8)}"  # under a fixed name, it replaces what a killed one left
+    def _download(self, wanted: Wanted, *, is_locked: bool) -> None:
+        # A fixed name reuses what a killed download left, but is safe only where locks work.
+        tag = "" if is_locked else f".{secrets.token_hex(8)}"
         source, partial = wanted.source, self.folder / f"{wanted.name}{tag}.partial"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

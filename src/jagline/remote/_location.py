@@ -23,7 +23,8 @@ def as_url(path: PathLike) -> str | None:
     if _URL.match(text):
         return text.rstrip("/")
     if (squeezed := _SQUEEZED_URL.fullmatch(text)) and not os.path.isdir(f"{squeezed[1]}:"):  # noqa: PTH112
-        return f"{squeezed[1]}://{'/' * (squeezed[1] == 'file')}{squeezed[2]}".rstrip("/")
+        scheme, rest = squeezed.groups()
+        return (f"file:///{rest}" if scheme == "file" else f"{scheme}://{rest}").rstrip("/")
     return None
 
 

@@ -75,7 +75,7 @@ class Checkpoint:
         return map_tensors(self._saved()[0].get(_PARTS, {}), Tensor.clone)
 
     def restore(self, model: nn.Module, optimizer: optim.Optimizer, tables: Tables) -> None:
-        """A table is saved whole, so it may have been split in any way, or not at all."""
+        """Load the weights and the optimiser's state. Tables are saved whole, so they may now be split otherwise."""
         load_weights(model, self.path / WEIGHTS)
         start_split_tables(model, tables, self.path / WEIGHTS)
         saved, keys = self._saved()
@@ -138,7 +138,7 @@ class Checkpoints:
         """The newest checkpoint that matches its checksums, with a warning about each later one."""
         if self._unfinished.exists():
             say(f"warning: the last save in {self._folder} was cut short; the checkpoint before it is used, if any")
-        faults, without_best = [], None
+        faults, without_best = [], None  # the latter is the last resort, if every best model's file is damaged
         for path in reversed(self.paths()):
             try:
                 checkpoint = Checkpoint.read(path)
@@ -199,7 +199,7 @@ class Checkpoints:
         return path
 
     def write_best(self, best: Best, weights: Mapping[str, Tensor]) -> None:
-        """Kept apart from the checkpoints, which name it: a resume may have to return to an earlier best."""
+        """Each best model has a file of its own while a checkpoint names it, since a resume may return to that one."""
         with replacing(self._best_path(best.step)) as partial:
             best.checksum = write_tensors(partial, weights, self._stream)
         with explaining_os_errors(f"clean {self._run / BEST}"):
@@ -209,6 +209,7 @@ class Checkpoints:
         return self._run / BEST / f"{step_name(step)}.safetensors"
 
     def _publish(self, checkpoint: Checkpoint) -> None:
+        """Update the run's own `model.safetensors` and `summary.json`, which are what readers use."""
         progress, best = checkpoint.progress, checkpoint.progress.best
         with replacing(self._run / WEIGHTS) as partial:
             link_or_copy(checkpoint.path / WEIGHTS if best is None else self._best_path(best.step), partial)
@@ -251,7 +252,7 @@ def _check(file: Path, digest: str) -> None:
 
 
 def storable(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Without functions and other objects, which the resuming program supplies again."""
+    """The entries that a checkpoint can hold. The resuming program supplies functions and other objects again."""
     kept = {}
     for name, value in state.items():
         with suppress(JaglineError):

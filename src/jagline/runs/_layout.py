@@ -37,7 +37,7 @@ def step_name(step: int) -> str:
 
 
 def step_of(path: Path) -> int | None:
-    """Of a checkpoint, or of another file or folder that is named for a step."""
+    """The step in the name of a file or folder such as `step-000000120`, or None for another name."""
     return int(path.stem.removeprefix("step-")) if re.fullmatch(STEP, path.stem) else None
 
 

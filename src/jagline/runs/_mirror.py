@@ -20,7 +20,7 @@ from jagline.runs._layout import APPENDED, CONFIG, STATE, SUMMARY, WEIGHTS
 
 _OWNER = ".owner"
 _FROM_A_CHECKPOINT = (WEIGHTS, SUMMARY)
-_PASSING = re.compile(r"(^|/)(\.lock|\.owner|\.saving|\.[^/]*\.(partial|old|writing))(/|$)")
+_TEMPORARY = re.compile(r"(^|/)(\.lock|\.owner|\.saving|\.[^/]*\.(partial|old|writing))(/|$)")
 _CHECKPOINT = re.compile(r"(replaced-\d+/)?checkpoints/step-\d+/")
 _NOT_FOR_READERS = re.compile(
     r"(replaced-\d+|best|exports|logs|tensorboard|predictions)/|checkpoints/(?!.*/state\.json$)"
@@ -32,7 +32,7 @@ def files_for_readers(url: str) -> dict[str, Object]:
     files = _objects.files_under(url)
     if CONFIG not in files:
         raise JaglineError(f"{url} is not a run folder: it has no {CONFIG}")
-    return {name: files[name] for name in files if not (_NOT_FOR_READERS.match(name) or _PASSING.search(name))}
+    return {name: files[name] for name in files if not (_NOT_FOR_READERS.match(name) or _TEMPORARY.search(name))}
 
 
 class Mirror:
@@ -71,7 +71,7 @@ class Mirror:
         write_json(self._record_path, self._record)
 
     def push(self) -> None:
-        """In an order that leaves a run to resume, wherever it is cut."""
+        """Upload what has changed, in an order that leaves a run that can be resumed wherever it is interrupted."""
         self._claim()
         local = self._local_names()
         changed, gone = {name for name in local if self._has_changed(name)}, self._record.keys() - local
@@ -95,7 +95,7 @@ class Mirror:
             write_json(self._record_path, self._record)
 
     def _claim(self) -> None:
-        """The job that started last has the run. No lease is left to expire, so a resume never waits."""
+        """Become the remote run's owner, or check that this job still is. The job that started last wins, at once."""
         if not self.is_claimed:
             remote = self._listing()
             if remote.keys() != self._record.keys() or any(
@@ -118,13 +118,13 @@ class Mirror:
         sources = {known["checksum"]: name for name, known in self._record.items() if known and name not in changed}
         for name in described:
             sources.setdefault(described[name]["checksum"], name)
-        twins = {name: sources[described[name]["checksum"]] for name in described if name.endswith(".safetensors")}
-        twins = {name: source for name, source in twins.items() if source != name}
+        duplicates = {name: sources[described[name]["checksum"]] for name in described if name.endswith(".safetensors")}
+        duplicates = {name: source for name, source in duplicates.items() if source != name}
 
         def upload(name: str) -> None:
             self._record[name] = {}
-            if name in twins:
-                _objects.copy(f"{self._url}/{twins[name]}", f"{self._url}/{name}", self._folder / name)
+            if name in duplicates:
+                _objects.copy(f"{self._url}/{duplicates[name]}", f"{self._url}/{name}", self._folder / name)
             elif APPENDED.fullmatch(name):  # it may grow while it is sent
                 with scratch_folder(self._folder.parent, f"upload {name}") as scratch:
                     _objects.upload(Path(shutil.copy(self._folder / name, scratch)), f"{self._url}/{name}")
@@ -133,8 +133,8 @@ class Mirror:
             self._record[name] = described[name]
             changed.remove(name)
 
-        in_parallel(upload, [name for name in described if name not in twins])
-        in_parallel(upload, twins)
+        in_parallel(upload, [name for name in described if name not in duplicates])
+        in_parallel(upload, duplicates)
 
     def _delete(self, names: Iterable[str]) -> None:
         """What was published goes first, then what makes a checkpoint count, and then the rest."""
@@ -144,11 +144,11 @@ class Mirror:
             del self._record[name]
 
     def _listing(self) -> dict[str, Object]:
-        return {name: file for name, file in _objects.files_under(self._url).items() if not _PASSING.search(name)}
+        return {name: file for name, file in _objects.files_under(self._url).items() if not _TEMPORARY.search(name)}
 
     def _local_names(self) -> set[str]:
         return {
-            name for name in files_in(self._folder) if not _PASSING.search(name) and (self._folder / name).is_file()
+            name for name in files_in(self._folder) if not _TEMPORARY.search(name) and (self._folder / name).is_file()
         }
 
     def _has_changed(self, name: str) -> bool:

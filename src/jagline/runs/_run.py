@@ -87,7 +87,7 @@ class Run:
             return steps[-1]
         if (number := re.fullmatch(r"(?:step-)?([0-9]{1,18})", name)) and int(number[1]) in steps:
             return int(number[1])
-        kept = "".join(f"{step}, " for step in steps) + "last or " * bool(steps)
+        kept = f"{', '.join(map(str, steps))}, last or " if steps else ""
         raise JaglineError(
             f"{self.url or self.path} has no checkpoint {str(checkpoint)!r}; choose {kept}best. "
             "--keep-checkpoints says how many training keeps"
@@ -115,7 +115,7 @@ class Run:
         return path
 
     def _saved_models(self) -> Iterator[str]:
-        """Their checksums. A job publishes one of them a moment before it updates the summary."""
+        """The checksums of the checkpoints' kept models. A job publishes one just before it updates the summary."""
         for step in self.checkpoints:
             with suppress(JaglineError):
                 state = self._state(step)
@@ -134,7 +134,7 @@ class Run:
         return path
 
     def _check_attachments(self) -> None:
-        """One that was removed whole, as a test split may be, is no fault until it is needed."""
+        """Check the attached files' checksums. One that was removed whole, such as a test split, is skipped."""
         listed = self._config.get("checksums", {})
         present = {name: digest for name, digest in listed.items() if (self.path / name.partition("/")[0]).exists()}
         with self._naming():
@@ -178,7 +178,7 @@ class ResumableRun(Run):
 
 
 def weights_file(source: PathLike) -> Path:
-    """At hand: the kept model of a run, or a file of weights."""
+    """The local path of a run's kept model or of a weights file. A remote one is downloaded."""
     if is_run(source):
         return Run(source)._checked_model()
     path = local_path(source).absolute()

@@ -30,7 +30,7 @@ class Saver:
     def __init__(
         self, storage: RunStorage, model: nn.Module, state: Callable[[], tuple[Any, dict[str, Tensor]]], stream: Stream
     ) -> None:
-        """`state` calls `optimizer_tensors`."""
+        """`state()` gives the optimiser's layout and tensors, as `optimizer_tensors` does."""
         self._storage, self._model, self._state = storage, model, state
         self._checkpoints = Checkpoints(storage.folder, stream)
         self._thread = ThreadPoolExecutor(1, "jagline-save")
@@ -46,13 +46,13 @@ class Saver:
             self._pending[kind] = self._thread.submit(self._memory[kind].touch)
 
     def save_best(self, step: int, scores: dict[str, float]) -> Best:
-        """Its checksum is filled in when it is written, which is before any checkpoint that names it."""
+        """The result's checksum is filled in once the file is written, which is before any checkpoint that names it."""
         best = Best(step, scores, checksum="")
         self._save("best", partial(self._checkpoints.write_best, best), [model_tensors(self._model)], at_once=False)
         return best
 
     def save_checkpoint(self, progress: Progress, keep: int, *, first: Callable[[], None], at_once: bool) -> None:
-        """`first` puts on the disk what else the checkpoint counts on."""
+        """`first` is called just before the writing, to flush other files that the checkpoint refers to."""
         progress = replace(copy.deepcopy(progress), best=progress.best)
         layout, state = self._state()
 

@@ -18,7 +18,7 @@ from jagline.runs._mirror import Mirror, files_for_readers
 
 
 class RunStorage(Protocol):
-    """It can be sent to a worker."""
+    """A run's local folder, and how to make it durable. It is pickled to the workers."""
 
     @property
     def folder(self) -> Path: ...

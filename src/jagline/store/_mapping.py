@@ -16,7 +16,7 @@ from jagline.store._manifest import BLOCK_BYTES, Manifest
 
 BAD_OFFSETS = "was altered: its offsets point outside their column"
 _ALWAYS_WATCHED = 16  # up to this many shards are looked at before every gather
-_WATCH_SHARE = 50  # looking at more takes at most one part in this many of the time
+_WATCH_SHARE = 50  # with more shards, the looks are spaced to take at most 1/50 of the time
 
 
 class MappedShards:
@@ -75,7 +75,7 @@ class MappedShards:
         self.verify_blocks(np.arange(self.first_blocks[shard], self.first_blocks[shard + 1]))
 
     def read(self, column: Column, chunk: int, start: int, stop: int) -> ColumnData:
-        """Rows `start` to `stop` of a chunk: the plain twin of the gather kernels."""
+        """Rows `start` to `stop` of a chunk: in plain numpy, what the gather kernels do."""
         shard = int(self.chunk_shards[chunk])
         places = self.manifest.chunks[chunk, 1 + 2 * self.first_buffer[column.name] :].tolist()
         positions, counts = places[::2], places[1::2]

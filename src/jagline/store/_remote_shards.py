@@ -19,7 +19,7 @@ from jagline.remote._objects import Object
 from jagline.store._columns import Column, ColumnData, offsets_of
 from jagline.store._manifest import Manifest
 from jagline.store._mapping import MappedShards
-from jagline.store._turns import Turns
+from jagline.store._shard_groups import ShardGroups
 
 _TOUCH_SECONDS = 5.0  # shards in long use are marked this often, so that other jobs remove older files first
 
@@ -49,17 +49,17 @@ class RemoteShards(MappedShards):
         self._ahead: list[int] = []
         self._next_touch = 0.0
         self._lengths: dict[str, np.ndarray] = {}
-        self._in_order = Turns.one_by_one(len(self.sizes))
+        self._in_order = ShardGroups.one_by_one(len(self.sizes))
         _open[id(self)] = self
 
-    def parts(self, needed: np.ndarray, turns: Turns | None) -> list[np.ndarray]:
-        """The shards in sets that fit in the cache: by turn, and in a turn that is too large, one by one."""
-        if self._fit(self._in_use(needed, turns)):
+    def parts(self, needed: np.ndarray, groups: ShardGroups | None) -> list[np.ndarray]:
+        """The shards in sets that fit in the cache: a group at a time, or one by one if a group is too large."""
+        if self._fit(self._in_use(needed, groups)):
             return [needed]
-        numbers = np.zeros_like(needed) if turns is None else turns.of_shard[needed]
+        numbers = np.zeros_like(needed) if groups is None else groups.of_shard[needed]
         parts = []
         for part in (needed[numbers == number] for number in np.unique(numbers)):
-            if self._fit(self._in_use(part, turns)):
+            if self._fit(self._in_use(part, groups)):
                 parts.append(part)
             else:
                 present_first = sorted(part.tolist(), key=lambda shard: not self.downloads.has(self._wanted[shard]))
@@ -67,13 +67,13 @@ class RemoteShards(MappedShards):
         return parts
 
     @contextmanager
-    def holding(self, needed: np.ndarray, turns: Turns | None) -> Iterator[None]:
-        """Keep these shards and the rest of their turns, and download the next turn as far as there is room."""
-        kept, following = self._in_use(needed, turns), needed[:0]
+    def holding(self, needed: np.ndarray, groups: ShardGroups | None) -> Iterator[None]:
+        """Keep these shards and the rest of their groups, and download the next group as far as there is room."""
+        kept, following = self._in_use(needed, groups), needed[:0]
         if not self._fit(kept):
             kept = needed
-        elif turns is not None and len(needed):
-            following = turns.shards(int(turns.of_shard[needed].max()) + 1)
+        elif groups is not None and len(needed):
+            following = groups.shards(int(groups.of_shard[needed].max()) + 1)
             following = following[~np.isin(following, kept)]
             following = following[self.sizes[kept].sum() + np.cumsum(self.sizes[following]) <= self.downloads.limit]
         ahead = [*kept.tolist(), *following.tolist()]
@@ -134,10 +134,10 @@ class RemoteShards(MappedShards):
                 self._lengths[column.name] = np.memmap(path, "<i4", "r")
         return self._lengths[column.name]
 
-    def _in_use(self, needed: np.ndarray, turns: Turns | None) -> np.ndarray:
-        if turns is None:
+    def _in_use(self, needed: np.ndarray, groups: ShardGroups | None) -> np.ndarray:
+        if groups is None:
             return needed
-        return np.concatenate([needed[:0], *map(turns.shards, np.unique(turns.of_shard[needed]).tolist())])
+        return np.concatenate([needed[:0], *map(groups.shards, np.unique(groups.of_shard[needed]).tolist())])
 
     def _fit(self, shards: np.ndarray) -> bool:
         return bool(self.sizes[shards].sum() <= self.downloads.limit)

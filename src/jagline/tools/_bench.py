@@ -140,7 +140,7 @@ def bench(
         steps=_STEPS if steps is None and epochs is None else steps,
         slices=slices,
         target=target,
-        schedule=None if isinstance(schedule, Scheduler) else schedule,  # which may not allow the untimed steps
+        schedule=None if isinstance(schedule, Scheduler) else schedule,  # one may refuse the untimed extra steps
         clip=clip,
         transform=transform,
         exact=exact,

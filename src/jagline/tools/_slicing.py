@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from jagline.training._forward import Forward
 
-FirstStep = Callable[..., tuple[float | None, ...]]  # from the slices, the seed and `evaluating`
+
+class FirstStep(NamedTuple):
+    """Each is 0 if the step was skipped."""
+
+    loss: float
+    gradient_norm: float
 
 
 @dataclass(frozen=True)
@@ -22,16 +27,21 @@ class InEvaluationMode:
         return self.forward(model.eval(), batch)
 
 
-def dependence_on_slices(model: nn.Module, first_step: FirstStep, slices: int, tolerance: float) -> str | None:
-    def agree(first: tuple[float | None, ...], second: tuple[float | None, ...]) -> bool:
-        return all(
-            math.isclose(one or 0, other or 0, rel_tol=tolerance) for one, other in zip(first, second, strict=True)
-        )
+def dependence_on_slices(
+    model: nn.Module, first_step: Callable[..., FirstStep], slices: int, tolerance: float
+) -> str | None:
+    """An explanation if the first step differs between one slice and `slices`, and otherwise None.
+
+    `first_step(slices, seed=0, evaluating=False)` takes that step on a fresh copy of the job.
+    """
+
+    def agree(first: FirstStep, second: FirstStep) -> bool:
+        return all(math.isclose(one, other, rel_tol=tolerance) for one, other in zip(first, second, strict=True))
 
     whole, cut = first_step(1), first_step(slices)
     if agree(whole, cut):
         return None
-    losses = f"{whole[0] or 0:.6g} with 1, and {cut[0] or 0:.6g} with {slices}"
+    losses = f"{whole.loss:.6g} with 1, and {cut.loss:.6g} with {slices}"
     found = f"the objective depends on the slices: the first loss is {losses}. "
     whole = first_step(1, evaluating=True)
     if agree(whole, first_step(slices, evaluating=True)):

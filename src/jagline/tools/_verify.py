@@ -19,7 +19,7 @@ from jagline._errors import JaglineError, WorkerError, require_count
 from jagline._messages import quietly, say
 from jagline.cluster.spawning._payload import dumps
 from jagline.tables._embedding import split_tables
-from jagline.tools._slicing import InEvaluationMode, dependence_on_slices
+from jagline.tools._slicing import FirstStep, InEvaluationMode, dependence_on_slices
 from jagline.training._callbacks import Event
 from jagline.training._drift import DRIFTED
 from jagline.training._fit import fit
@@ -106,14 +106,15 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
         results = {}
         for name, cause, run in checks:
             found, drift = run(name), trials.drift
-            difference = _first_difference(expected, found) or (
-                drift and (max(found, default=1) - 1, "the workers' copies")
-            )
-            results[name] = not difference
-            if difference:
-                return Verdict(
-                    ok=False, checks=results, step=difference[0], parameter=difference[1], cause=drift or cause
-                )
+            difference = _first_difference(expected, found)
+            if (
+                difference is None and drift is not None
+            ):  # worker 0, which alone is recorded, may be the one that is right
+                difference = max(found, default=1) - 1, "the workers' copies"
+            results[name] = difference is None
+            if difference is not None:
+                step, parameter = difference
+                return Verdict(ok=False, checks=results, step=step, parameter=parameter, cause=drift or cause)
         tolerance = 1e-4 if options.get("precision", "float32") == "float32" else 3e-2
         slices = dependence_on_slices(model, trials.first_step, options["slices"], tolerance)
     return Verdict(ok=True, checks=results, slices=slices)
@@ -123,7 +124,7 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
 class _Trials:
     folder: Path
     pickled_options: bytes
-    drift: str | None = None  # the message of a run that ended for that
+    drift: str | None = None  # the error of a run that ended because its workers drifted apart
 
     def run(self, name: str, workers: int, *, kill_at: int | None = None) -> Digests:
         say(f"verify: {name}")
@@ -146,7 +147,7 @@ class _Trials:
             self.drift = str(error)[str(error).index(DRIFTED) :].splitlines()[0]
         return dict(json.loads(line) for line in record.read_text().splitlines())
 
-    def first_step(self, slices: int, *, seed: int = 0, evaluating: bool = False) -> tuple[float | None, ...]:
+    def first_step(self, slices: int, *, seed: int = 0, evaluating: bool = False) -> FirstStep:
         """The loss and the gradient's norm, on the first rows."""
         options = pickle.loads(self.pickled_options)
         options = {name: value for name, value in options.items() if name not in _NOT_IN_A_FIRST_STEP}
@@ -156,7 +157,7 @@ class _Trials:
             options["forward"] = InEvaluationMode(options.get("forward", call_model))
         with tempfile.TemporaryDirectory(dir=self.folder) as out, quietly():
             (line,) = fit(**options, out=out, logging=Logging(progress=False)).history
-        return line.get("loss"), line["gradient_norm"]
+        return FirstStep(line.get("loss") or 0, line["gradient_norm"] or 0)
 
     def run_with_kill(self, name: str, workers: int, steps: int) -> Digests:
         with suppress(WorkerError):

@@ -18,7 +18,7 @@ class Event:
     or the optimiser. Only hooks are told of the "start", on a resume too, and only callbacks of a "checkpoint".
 
     Args:
-        kind: What just happened. A large checkpoint is written beside training, and is told of once it is finished.
+        kind: What just happened. A large checkpoint is written in the background, and reported once it is finished.
         step: The number of steps done; for a checkpoint, its own.
         model: As it was at `step`.
         scores: The step's losses, or the validation's scores.
@@ -40,7 +40,7 @@ class Event:
 
 
 class LateCheckpoint(Event):
-    """Training has gone on since its step. A copy of the model as it was then is made only if it is asked for."""
+    """A "checkpoint" event that arrives after training has moved on. Its `model` is a copy, loaded on first use."""
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)

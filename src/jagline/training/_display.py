@@ -17,7 +17,7 @@ _LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validati
 _BAR_SECONDS = 0.1
 _TEXT_BAR_WIDTH = 30
 _WARM_UP_STEPS = 4
-_RECENT_SECONDS, _MARKS = 20.0, 20  # the span that the rate is taken over, and the marks that it is kept as
+_RECENT_SECONDS, _MARKS = 20.0, 20  # the rate is measured over this many seconds, from this many samples
 
 
 def is_notebook() -> bool:

@@ -22,7 +22,7 @@ _CHUNK = 1 << 22
 
 
 def check_drift(job: Job, group: Group, step: int) -> None:
-    """All workers call this, and all raise alike. It reads each tensor once."""
+    """Raise, on every worker, if their weights or optimiser settings differ. All workers must call this."""
     if group.size == 1:
         return
     settings = {
@@ -48,7 +48,7 @@ def check_drift(job: Job, group: Group, step: int) -> None:
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:
-    """An integer sum wraps round, and does not depend on the order of its terms."""
+    """A cheap checksum: the tensor's bits, added as integers, so that the order of the additions does not matter."""
     kind = _INTEGERS[min(tensor.element_size(), 4)]
     return tensor.reshape(-1).contiguous().view(kind).sum(dtype=kind).long()
 

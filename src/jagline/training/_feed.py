@@ -24,7 +24,9 @@ from jagline.training._randomness import Context, generator_from, seed_globals
 T = TypeVar("T")
 Transform = Callable[[Batch, Context], Batch | None]
 
-_BURST = 4
+EVALUATION_STEP = -1  # stands for the step in the seeds of evaluation, so that each one draws the same numbers
+
+_BURST = 4  # how many steps the prefetch thread loads each time that it wakes
 _STAGED_BURST = 2  # these steps wait in the GPU's memory
 
 
@@ -34,7 +36,7 @@ class Slice(NamedTuple):
     batch: Any  # None if the transform rejected it; a `StagedBatch` when training on CUDA
 
     def copy(self) -> "Slice":
-        """For a pass that is not the last, since a model may edit its input."""
+        """A deep copy, for when the slice will be run again: a model may edit its input in place."""
         return self._replace(batch=copy.deepcopy(self.batch))
 
 
@@ -47,7 +49,7 @@ class Step(NamedTuple):
 
     @property
     def is_one_slice(self) -> bool:
-        """Over all workers."""
+        """Whether the whole step, over all workers, is a single slice."""
         return sum(self.shares) == 1
 
     def copy(self) -> "Step":
@@ -75,8 +77,9 @@ def seed_dataset(source: DatasetSource, seed: int) -> None:
 
 
 def _fetch_seeded(source: DatasetSource, wanted: tuple[np.ndarray, int]) -> Batch:
-    seed_dataset(source, wanted[1])
-    return source.fetch(wanted[0])
+    rows, seed = wanted
+    seed_dataset(source, seed)
+    return source.fetch(rows)
 
 
 @lru_cache(maxsize=64)
@@ -97,29 +100,31 @@ class Feed:
     loaders: int = 0
 
     def steps(self, numbers: Iterable[int], slices: int) -> Generator[Step, None, None]:
+        """The steps with these numbers, loaded ahead of their use. Small ones are gathered several at a time."""
         source, rows = self.plan.source, len(self.plan.rows(0, 0))
         is_local_store = isinstance(source, StoreSource) and source.remote is None
         size = source.batches_at_once(rows) if isinstance(source, StoreSource) and is_local_store else 1
         planned = (self._plan(number, slices) for number in numbers)
-        groups = iter(lambda: list(islice(planned, size)), [])
+        bursts = iter(lambda: list(islice(planned, size)), [])
         loaded = (
-            chain.from_iterable(map(self._gather, groups)) if isinstance(source, StoreSource) else self._read(planned)
+            chain.from_iterable(map(self._gather, bursts)) if isinstance(source, StoreSource) else self._read(planned)
         )
-        if self.group.device.type != "cuda":  # what a transform makes may be far larger than what it is given
+        if self.group.device.type != "cuda":  # a transform may enlarge its batches, so then few are held
             return self._ahead(loaded, max(size, _BURST) if self.transform is None else _BURST)
         if isinstance(source, StoreSource) and is_local_store and self.transform is None:
-            staged = in_threads(lambda group: self._staged(list(self._gather(group))), groups, source.threads_for(rows))
+            staged = in_threads(lambda burst: self._staged(list(self._gather(burst))), bursts, source.threads_for(rows))
             return self._ahead(chain.from_iterable(staged), size)
         return self._ahead((self._staged([step])[0] for step in loaded), _STAGED_BURST)
 
     def evaluation_batches(self, numbers: Sequence[int], step: int, epoch: int) -> Generator[Slice, None, None]:
         def load(number: int, batch: Batch | None) -> Slice:
-            batch = self._transformed(batch, (-1, number), step, epoch)
+            batch = self._transformed(batch, (EVALUATION_STEP, number), step, epoch)
             return Slice(
                 number, len(self.plan.rows(0, number)), pinned(batch) if self.group.device.type == "cuda" else batch
             )
 
-        return self._ahead(map(load, numbers, self._fetch((self.plan.rows(0, n), (-1, n)) for n in numbers)), _BURST)
+        fetched = self._fetch((self.plan.rows(0, number), (EVALUATION_STEP, number)) for number in numbers)
+        return self._ahead(map(load, numbers, fetched), _BURST)
 
     def _ahead(self, items: Iterator[T], burst: int) -> Generator[T, None, None]:
         # A dataset's own code draws from the global generators, so it must not run beside the model.
@@ -132,13 +137,13 @@ class Feed:
         step = Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, [])
         return _Planned(step, epoch, {index: rows[part] for index, part in mine.items()})
 
-    def _gather(self, group: list[_Planned]) -> Iterator[Step]:
+    def _gather(self, planned: list[_Planned]) -> Iterator[Step]:
         """Steps from a store, in one call."""
         assert isinstance(self.plan.source, StoreSource)
-        wanted = [rows for _, _, mine in group for rows in mine.values()]
-        return self._filled(
-            group, self.plan.source.fetch_many(wanted, self.plan.turns(group[0].epoch)) if wanted else iter(())
-        )
+        wanted = [rows for _, _, mine in planned for rows in mine.values()]
+        if not wanted:  # short steps may leave this worker no slice
+            return self._filled(planned, iter(()))
+        return self._filled(planned, self.plan.source.fetch_many(wanted, self.plan.shard_groups(planned[0].epoch)))
 
     def _read(self, planned: Iterator[_Planned]) -> Iterator[Step]:
         """Steps from a Dataset, whose loaders may be some steps ahead."""
@@ -148,8 +153,8 @@ class Feed:
             self._fetch((rows, (step.number, index)) for step, _, mine in ahead for index, rows in mine.items()),
         )
 
-    def _filled(self, group: Iterable[_Planned], fetched: Iterator[Batch]) -> Iterator[Step]:
-        for step, epoch, mine in group:
+    def _filled(self, planned: Iterable[_Planned], fetched: Iterator[Batch]) -> Iterator[Step]:
+        for step, epoch, mine in planned:
             for index, rows in mine.items():
                 batch = self._transformed(next(fetched), (step.number, index), step.number, epoch)
                 step.slices.append(Slice(index, len(rows), batch))
@@ -173,7 +178,7 @@ class Feed:
     def _fetch(self, wanted: Iterable[tuple[np.ndarray, tuple[int, int]]]) -> Iterator[Batch]:
         """A batch for each array of rows, which comes with its place: a step and a slice."""
         if isinstance(source := self.plan.source, StoreSource):
-            return (next(source.fetch_many([rows], self.plan.turns(0))) for rows, _ in wanted)
+            return (next(source.fetch_many([rows], self.plan.shard_groups(0))) for rows, _ in wanted)
         seeded = ((rows, derive_seed(self.seed, Stream.DATASET, *place)) for rows, place in wanted)
         fetch = partial(_fetch_seeded, source)
         return in_processes(fetch, seeded, self.loaders) if self.loaders else map(fetch, seeded)
@@ -182,7 +187,8 @@ class Feed:
         if batch is not None and self.transform is not None:
             generator = generator_from(derive_seed(self.seed, Stream.TRANSFORM, *place))
             was_pair = isinstance(batch, Pair)
-            batch = self.transform(batch, Context(generator, step=step, epoch=epoch, training=place[0] >= 0))
+            is_training = place[0] != EVALUATION_STEP
+            batch = self.transform(batch, Context(generator, step=step, epoch=epoch, training=is_training))
             if was_pair and isinstance(batch, (tuple, list)) and len(batch) == 2:
                 return Pair(*batch)
         return batch

@@ -16,7 +16,7 @@ def call_model(model: nn.Module, batch: Any) -> Any:
 
 
 def add_hint(error: Exception, forward: Forward, batch: Any) -> None:
-    """To an error that looks like that of a model or a loss that expects tensors, and was given the whole batch."""
+    """Add a note on how jagline calls the model and the loss, if the error suggests that they expected tensors."""
     kind, first = type(batch).__name__, "..."
     is_about_the_batch = kind in str(error) or "positional argument" in str(error) or "tuple" in str(error)
     if not (isinstance(error, (TypeError, AttributeError)) and is_about_the_batch):

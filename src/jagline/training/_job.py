@@ -133,7 +133,7 @@ class Job:
 
     @property
     def is_watched(self) -> bool:
-        """Whether the user's code sees each step as it ends."""
+        """Whether there are callbacks or hooks, for which each step's outcome must be read as soon as it ends."""
         return bool(self.callbacks or self.hooks)
 
     def deciding_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
@@ -146,6 +146,7 @@ class Job:
         return name, self.validation.direction or direction_of(name, self.metrics) or "max"
 
     def note_inputs(self) -> None:
+        """Protect the job's stores from being overwritten by its outputs."""
         for plan in (self.train, self.valid):
             if plan is not None and isinstance(plan.source, StoreSource):
                 note_input(plan.source.store.path / MANIFEST)
@@ -223,8 +224,8 @@ def make_job(
 
 def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
     """A DataLoader's batch size counts where none is given."""
-    is_open = all(value is None for value in given.values())
-    return {"batch_size": settings_of(data).get("batch_size")} if is_open else given
+    is_unset = all(value is None for value in given.values())
+    return {"batch_size": settings_of(data).get("batch_size")} if is_unset else given
 
 
 def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
@@ -257,9 +258,9 @@ def _build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimiz
     optimizer = members[0] if len(members) == 1 else Optimizers(members)
     ours = set(map(id, model.parameters()))
     held = parameters_of(optimizer)
-    if strangers := sum(id(parameter) not in ours for parameter in held):
+    if foreign := sum(id(parameter) not in ours for parameter in held):
         raise JaglineError(
-            f"{strangers} of the optimiser's parameters are not the model's, so they could not be saved; "
+            f"{foreign} of the optimiser's parameters are not the model's, so they could not be saved; "
             "build the optimiser from this model, and keep a loss's own parameters in the model"
         )
     if not any(parameter.requires_grad for parameter in held):

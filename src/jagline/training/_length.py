@@ -25,6 +25,7 @@ class Length:
         return cls(plan, epochs, steps and int(steps))
 
     def exactly(self) -> int:
+        """The true total, even if that takes a pass over the rows' lengths for each epoch."""
         return self.steps or self.plan.first_step(self.epochs)
 
     def after(self, done: int) -> int:
@@ -35,10 +36,10 @@ class Length:
         return self.plan.first_step(epoch) + (self.epochs - epoch) * self.plan.steps_in(epoch)
 
     def numbers(self, first: int) -> Iterator[int]:
-        """Of the steps from `first` to the end."""
+        """The step numbers from `first` to the end of the run."""
         return takewhile(lambda number: number < self.after(number), count(first))
 
     def compared_with(self, total: int, done: int) -> int:
-        """The total to set against that of a checkpoint, which may be an estimate or exact."""
+        """This run's total, to compare with a checkpoint's `total`: exact if that one was, and else an estimate."""
         estimate = self.after(done)
         return total if estimate != total and self.exactly() == total else estimate

@@ -37,7 +37,10 @@ class _AfterValidation(NamedTuple):
 
 
 def train(job: Job, storage: RunStorage, start: Start, everyone: Group) -> int:
-    """Train to the end, or to a stop signal, whose number is returned after a checkpoint. The last ranks serve."""
+    """One process's part in a job: training, or for a parameter server, serving.
+
+    Returns 0 at the run's end. After a stop signal it saves a checkpoint, and returns the signal's number.
+    """
     workers, progress = everyone.size - job.servers, start.progress
     with logging_to(log_path(storage.folder / LOGS, everyone.rank, workers)):
         note(f"{member_name(everyone.rank, workers, job.servers)} starts at step {progress.step}")
@@ -134,8 +137,8 @@ class Loop:
         if self._evaluator is not None and (progress.validation_due or ending):
             self._catch_up()
             self._check_drift()
-            scores, enough = self._validate(self._evaluator)
-            ending = ending or enough
+            scores, should_stop = self._validate(self._evaluator)
+            ending = ending or should_stop
             self._watch.lap("validation")
         if scores is not None:
             progress.step_open, progress.validation_due, progress.finished = False, False, ending
@@ -154,8 +157,9 @@ class Loop:
 
     def _checkpoint_is_due(self) -> bool:
         step, every = self._progress.step, self._job.checkpoint_every
-        if callable(every):  # it may look at a clock, so worker 0 decides. True is an interval of 1, and False none
-            every = self._group.all_gather_object(0 if self._group.rank else int(every(step) or 0))[0]
+        if callable(every):  # it may look at a clock, so worker 0 decides for all
+            interval = int(every(step) or 0) if self._group.rank == 0 else 0  # True is an interval of 1
+            every = self._group.all_gather_object(interval)[0]
         return bool(step and every and step % every == 0)
 
     def _check_drift(self) -> None:
@@ -164,7 +168,10 @@ class Loop:
             check_drift(self._job, self._group, self._progress.step)
 
     def _try_validation(self, evaluator: Evaluator) -> None:
-        """So that a mistake shows now. A metric may rightly fail on one batch, so then the whole set decides."""
+        """A dry run on one batch, so that a mistake in a metric shows before any training.
+
+        A sound metric may fail on one batch, as an AUC of one class does. So after a failure the whole set is tried.
+        """
         failed = False
         with self._state.buffers.kept():
             if self._group.rank == 0:
@@ -189,9 +196,11 @@ class Loop:
                     with suppress(Exception):
                         self._listener.save(at_once=True)  # a mistake in a metric must not cost the training before it
                 raise
-            enough = evaluated is not None and self._listener.validated(evaluated)
-        enough = (evaluated is not None and self._listener.tell_scores(evaluated.scores)) or enough
-        mine = _AfterValidation(None if evaluated is None else evaluated.scores, enough, self._group.status.stop_signal)
+            should_stop = evaluated is not None and self._listener.validated(evaluated)
+        should_stop = (evaluated is not None and self._listener.tell_scores(evaluated.scores)) or should_stop
+        mine = _AfterValidation(
+            None if evaluated is None else evaluated.scores, should_stop, self._group.status.stop_signal
+        )
         first, *_ = everyones = self._group.all_gather_object(mine)
         self._stop_signal = max(self._stop_signal, *(each.stop_signal for each in everyones))
         if first.scores is None:
@@ -199,7 +208,9 @@ class Loop:
         if self._progress.step and self._progress.validation_due:
             self._state.rates.validated(first.scores)
         ends_run = self._tell_hooks("validation", first.scores)
-        return first.scores, (bool(self._job.hooks) and any(self._group.all_gather_object(ends_run))) or first.ends_run
+        if self._job.hooks:
+            ends_run = any(self._group.all_gather_object(ends_run))
+        return first.scores, ends_run or first.ends_run
 
     def _evaluate(self, evaluator: Evaluator) -> Evaluated | None:
         try:
@@ -222,6 +233,7 @@ class Loop:
         return math.floor(step.epochs[1] / interval + 1e-9) > math.floor(step.epochs[0] / interval + 1e-9)
 
     def _catch_up(self) -> None:
+        """Wait for the device, and record every step that it has been given."""
         self._record_outcomes(wait=True)
         self._state.tables.check_ids()
 
@@ -239,6 +251,7 @@ class Loop:
         return ending
 
     def _judge(self, step: Step, outcome: Outcome) -> Verdict:
+        """Whether the step updated the model. This also adjusts the loss scale, and counts skipped steps."""
         verdict, loss_scale = outcome.verdict(), self._state.loss_scale
         if verdict == "updated":
             self._progress.skipped_in_a_row = 0

@@ -111,7 +111,9 @@ class Logging:
     @property
     def _all_trackers(self) -> list[str | Tracker]:
         given = list(self.trackers) if isinstance(self.trackers, (list, tuple)) else [self.trackers]
-        return given + ["tensorboard"] * (self.tensorboard and "tensorboard" not in given)  # type: ignore[return-value]
+        if self.tensorboard and "tensorboard" not in given:
+            given.append("tensorboard")
+        return given  # type: ignore[return-value]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +141,7 @@ class Recovery:
         require_count("max_restarts", self.max_restarts, least=0)
         require_count("max_skipped_steps", self.max_skipped_steps)
         require_positive("timeout", self.timeout)
-        self._deadline_from(0.0)
+        self._deadline_from(0.0)  # raises if the time limit cannot be read
 
     def _deadline_from(self, start: float) -> float | None:
         return None if self.time_limit is None else start + seconds_in("time_limit", self.time_limit)

@@ -22,7 +22,7 @@ from jagline.training.step._results import Outcome, Verdict
 
 
 class Listener:
-    """What the loop tells of its work. This base, which all workers but the first have, does nothing."""
+    """Receives the loop's progress. Worker 0 has a `Recorder`; the others have this base, which does nothing."""
 
     def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
         """Returns whether the run should end."""
@@ -36,7 +36,7 @@ class Listener:
         return False
 
     def tell_scores(self, scores: dict[str, float]) -> bool:
-        """Once the model is as it is trained again. Returns whether the run should end."""
+        """Called after `validated`, with the training weights back in place. Returns whether the run should end."""
         return False
 
     def log(self, valid_scores: dict[str, float]) -> None:
@@ -49,7 +49,7 @@ class Listener:
         """Unless `at_once`, the checkpoint may be written while training goes on."""
 
     def report_saves(self) -> None:
-        """Tell of a checkpoint that has been finished meanwhile, or raise why it was not."""
+        """Report a checkpoint that the background thread has finished, or raise the error that it met."""
 
     def finish(self) -> None:
         pass
@@ -69,8 +69,9 @@ class Recorder(Listener):
             compiling=job.compile,
             in_notebook=job.in_notebook,
         )
-        self._last_line = time.monotonic(), progress.rows
-        self._may_guess = job.validation.direction is None
+        self._last_line_time, self._last_line_rows = time.monotonic(), progress.rows
+        self._may_warn_of_direction = job.validation.direction is None
+        # The kinds of save whose snapshot memory is still to be prepared.
         self._saves_ahead: list[Literal["best", "checkpoint"]] = [] if evaluator is None else ["best"]
         if callable(every := job.checkpoint_every) or progress.step + (every or math.inf) < progress.total_steps:
             self._saves_ahead.append("checkpoint")
@@ -84,7 +85,8 @@ class Recorder(Listener):
     def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
         losses = outcome.losses if verdict == "updated" else {}
         add_totals(self._progress.losses_since_line, losses)
-        self._progress.skipped_since_line += verdict != "updated"
+        if verdict != "updated":
+            self._progress.skipped_since_line += 1
         self._progress.gradient_norm = math.nan if verdict in ("empty", "bad loss") else float(outcome.norm)
         self._display.stepped(losses)
         if verdict == "updated":  # only then has the optimiser made its state
@@ -95,9 +97,9 @@ class Recorder(Listener):
 
     def check_scores(self, scores: dict[str, float]) -> None:
         name, _ = self._job.deciding_score(scores)
-        if self._may_guess and direction_of(name, self._job.metrics) is None:
+        if self._may_warn_of_direction and direction_of(name, self._job.metrics) is None:
             say(f"warning: a higher {name} counts as better; jl.Validation(direction=...) confirms or corrects it")
-        self._may_guess = False
+        self._may_warn_of_direction = False
 
     def validated(self, evaluated: Evaluated) -> bool:
         """Keep the model if it is the best so far."""
@@ -123,12 +125,12 @@ class Recorder(Listener):
             f"valid_{name}": value for name, value in valid_scores.items()
         }
         if self._job.logging.valid_batch and self._evaluator is not None:
-            turn = progress.step // self._job.logging.every
-            if (loss := self._evaluator.loss_of_batch(turn, progress.step, int(progress.epochs))) is not None:
+            number = progress.step // self._job.logging.every
+            if (loss := self._evaluator.loss_of_batch(number, progress.step, int(progress.epochs))) is not None:
                 scores["valid_batch_loss"] = loss
         line: dict[str, Any] = {"step": progress.step, "epoch": round(progress.epochs, 6), "rows": progress.rows}
         if progress.step:
-            speed = (progress.rows - self._last_line[1]) / max(now - self._last_line[0], 1e-9)
+            speed = (progress.rows - self._last_line_rows) / max(now - self._last_line_time, 1e-9)
             rate = float(self._job.optimizer.param_groups[0].get("lr") or 0)
             line |= {
                 "lr": rate,
@@ -142,7 +144,7 @@ class Recorder(Listener):
             self._history.add(line)
         self._display.logged(scores, important=bool(valid_scores) or progress.finished)
         progress.losses_since_line, progress.skipped_since_line = {}, 0
-        self._last_line = time.monotonic(), progress.rows
+        self._last_line_time, self._last_line_rows = time.monotonic(), progress.rows
         self._watch.restart()
 
     def keep_model(self) -> None:

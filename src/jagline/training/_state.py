@@ -19,7 +19,7 @@ from jagline.training._job import Job
 from jagline.training._randomness import keeping_globals
 from jagline.training._rates import rates_for
 from jagline.training._stopwatch import Stopwatch
-from jagline.training._trainable import freeze_the_rest, lent, set_trainable, trainable
+from jagline.training._trainable import freeze_the_rest, restoring_afterwards, set_trainable, trainable
 from jagline.training.start._resume import Start
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._compiled import objective_for
@@ -107,7 +107,7 @@ def train_state(job: Job, start: Start, everyone: Group) -> Iterator[TrainState 
     """
     is_worker = everyone.rank < everyone.size - job.servers
     with ExitStack() as cleanup:
-        cleanup.enter_context(lent(job.model, job.optimizer, settings=bool(job.schedule or job.hooks)))
+        cleanup.enter_context(restoring_afterwards(job.model, job.optimizer, settings=bool(job.schedule or job.hooks)))
         freeze_the_rest(job.model, job.optimizer)
         if is_worker:
             _set_up_process(job, everyone.device, cleanup)

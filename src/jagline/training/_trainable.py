@@ -14,11 +14,17 @@ from jagline.runs._weights import saved_name
 
 
 @contextmanager
-def lent(model: nn.Module, optimizer: optim.Optimizer, *, settings: bool = True) -> Iterator[None]:
-    """So that the call can be repeated, what is frozen is put back afterwards, and so are the groups' `settings`."""
+def restoring_afterwards(model: nn.Module, optimizer: optim.Optimizer, *, settings: bool = True) -> Iterator[None]:
+    """Undo what the block does to `requires_grad` and to the optimiser's groups, so that `fit` can be called again.
+
+    Groups that were added are removed. With `settings`, rates and other settings are put back too.
+    """
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     groups = [
-        {name: copy.copy(value) if name in ("params", "param_names") else _own(value) for name, value in group.items()}
+        {
+            name: copy.copy(value) if name in ("params", "param_names") else _copied(value)
+            for name, value in group.items()
+        }
         for group in optimizer.param_groups
     ]
     optimizer.zero_grad()
@@ -51,15 +57,16 @@ def warn_of_evaluation_mode(model: nn.Module) -> None:
         if is_trained and not name.startswith(tuple(f"{outer}." for outer in names)):
             names.append(name)
     if names:
+        more = " and more" if len(names) > 3 else ""
         say(
-            f"warning: {', '.join(names[:3])}{' and more' * (len(names) > 3)} will be trained in evaluation mode, as "
+            f"warning: {', '.join(names[:3])}{more} will be trained in evaluation mode, as "
             "from_pretrained leaves a model: with no dropout, and no gradient checkpointing. Call model.train() before "
             "fit, unless that is meant"
         )
 
 
 def trainable(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Any]:
-    """The parameters' names: in each group, and those that are not frozen."""
+    """For a checkpoint: the names of each group's parameters, and of those that are not frozen."""
     named = {saved_name(name): parameter for name, parameter in model.named_parameters()}
     names, held = {id(parameter): name for name, parameter in named.items()}, set(map(id, parameters_of(optimizer)))
     if not held <= names.keys():
@@ -85,6 +92,6 @@ def set_trainable(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str,
         optimizer.add_param_group({"params": [(name, named[name]) if with_names else named[name] for name in names]})
 
 
-def _own(value: Any) -> Any:
-    """A scheduler changes a rate that is a tensor in place."""
+def _copied(value: Any) -> Any:
+    """A learning rate may be a tensor, which a scheduler changes in place."""
     return value.clone() if hasattr(value, "clone") else value

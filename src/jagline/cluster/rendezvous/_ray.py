@@ -41,10 +41,8 @@ def run_on_ray(
     def work() -> None:
         if not servers:
             return run(Cluster())
-        rendezvous, is_first = (
-            _leave_rays_group(ray.util.get_node_ip_address()),
-            not train.get_context().get_world_rank(),
-        )
+        rendezvous = _leave_rays_group(ray.util.get_node_ip_address())
+        is_first = train.get_context().get_world_rank() == 0
         serving = Cluster(servers=servers, role="server", address=rendezvous)
         tasks = [ray.remote(max_retries=0, max_calls=1)(run).remote(serving) for _ in range(servers) if is_first]
         run(replace(serving, role="worker"))
@@ -70,7 +68,7 @@ def run_on_ray(
 
 
 def _leave_rays_group(host: str) -> str:
-    """It lacks the servers. Returns a free address on worker 0's host, for a rendezvous with them."""
+    """Close Ray's process group, which lacks the servers. Returns a free address of worker 0's for a new one."""
     with socket.create_server((host, 0)) as listener:
         chosen = [f"{host}:{listener.getsockname()[1]}"]
     if dist.is_initialized():

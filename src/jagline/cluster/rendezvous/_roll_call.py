@@ -48,7 +48,7 @@ class Waiting:
             time.sleep(min(1.0, _POLL_SECONDS + waited / 20))
 
     def reply_to(self, request: Callable[[], T]) -> T:
-        """Made in a thread, since torch's store waits without limit for a host that is connected but silent."""
+        """`request()`, within the deadline. It runs in a thread: torch's store waits for ever for a silent host."""
         reply: Future[T] = Future()
 
         def ask() -> None:

@@ -1,5 +1,6 @@
 """Starting workers on this machine, and watching them until the job ends or one of them fails."""
 
+import math
 import mmap
 import os
 import signal
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -21,7 +22,7 @@ from jagline._cores import brief_spinning
 from jagline._errors import JaglineError, WorkerError
 from jagline.cluster._group import Group
 from jagline.cluster._options import member_name
-from jagline.cluster._status import STATUS_BYTES, STOP_SIGNALS, Status
+from jagline.cluster._status import MAY_EXIT, STATUS_BYTES, STOP_SIGNALS, Status
 from jagline.cluster.rendezvous._environment import LOOPBACK, OWN_WORKER
 from jagline.cluster.spawning._payload import dumps, torch_settings
 from jagline.cluster.spawning._watchdog import Watchdog
@@ -70,6 +71,11 @@ def launch(
         return _supervise(workers, names, Watchdog(workers.statuses, names, timeout), caller or Status())
 
 
+class _Pipe(NamedTuple):
+    reader: Connection
+    writer: Connection
+
+
 @dataclass
 class _Workers:
     first: subprocess.Popen[bytes]
@@ -89,7 +95,7 @@ class _Workers:
 
     def end(self, *, finished: bool) -> None:
         for status in self.statuses:
-            status.stop_signal = -1
+            status.stop_signal = MAY_EXIT
         if not finished:
             for status in self.statuses[1:]:
                 if status.pid and self.first.poll() is None:  # worker 0 collects them, so that no zombie is left
@@ -112,40 +118,40 @@ def _started(
         statuses_file = cleanup.enter_context(tempfile.TemporaryFile())
         statuses_file.truncate(len(devices) * STATUS_BYTES)
         memory = mmap.mmap(statuses_file.fileno(), 0)
-        pipes = [[cleanup.enter_context(end) for end in Pipe(duplex=False)] for _ in range(3 + len(devices))]
-        orders, lifeline, exits, *reports = pipes
-        theirs = [orders[0], lifeline[0], exits[1], *(pipe[1] for pipe in reports)]
-        numbers = [end.fileno() for end in theirs]
+        orders, lifeline, exits, *reports = (
+            _Pipe(*map(cleanup.enter_context, Pipe(duplex=False))) for _ in range(3 + len(devices))
+        )
+        theirs = [orders.reader, lifeline.reader, exits.writer, *(pipe.writer for pipe in reports)]
         wiring = Wiring(
-            numbers[1],
-            statuses_file.fileno(),
-            numbers[2],
-            numbers[3:],
-            f"{folder}/rendezvous",
-            devices,
-            servers,
-            logs,
-            preload,
+            lifeline=lifeline.reader.fileno(),
+            statuses_file=statuses_file.fileno(),
+            exits=exits.writer.fileno(),
+            reports=[pipe.writer.fileno() for pipe in reports],
+            rendezvous=f"{folder}/rendezvous",
+            devices=devices,
+            servers=servers,
+            logs=logs,
+            preload=preload,
         )
         first = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, str(numbers[0])],
+            [sys.executable, "-P", "-c", _BOOTSTRAP, str(orders.reader.fileno())],
             stdin=subprocess.DEVNULL,
-            pass_fds=[*numbers, statuses_file.fileno()],
+            pass_fds=[*(end.fileno() for end in theirs), statuses_file.fileno()],
             env=os.environ
             | brief_spinning()
             | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, OWN_WORKER: "1"},
             start_new_session=True,  # a process group to kill as one, which the terminal's Ctrl-C does not reach
         )
         statuses = [Status(memory, rank) for rank in range(len(devices))]
-        workers = _Workers(first, statuses, [pipe[0] for pipe in reports], exits[0])
+        workers = _Workers(first, statuses, [pipe.reader for pipe in reports], exits.reader)
         finished = False
         try:
             for end in theirs:
                 end.close()
             with suppress(BrokenPipeError):  # the supervision that follows reports how it died
-                orders[1].send(([str(entry) for entry in sys.path], sys.argv))
-                orders[1].send(wiring)
-                orders[1].send_bytes(payload)
+                orders.writer.send(([str(entry) for entry in sys.path], sys.argv))
+                orders.writer.send(wiring)
+                orders.writer.send_bytes(payload)
             del payload
             yield workers
             finished = True
@@ -156,8 +162,10 @@ def _started(
 def _supervise(workers: _Workers, names: list[str], watchdog: Watchdog, caller: Status) -> Any:
     pending = dict(zip(workers.reports, range(len(workers.reports)), strict=True))
     results: dict[int, Any] = {}
-    echo: tuple[float, JaglineError] | None = None
-    while pending and (echo is None or time.monotonic() < echo[0]):
+    # A worker that fails inside a collective has probably lost another, whose own failure is given time to arrive.
+    side_effect: WorkerError | None = None
+    deadline = math.inf
+    while pending and time.monotonic() < deadline:
         ready = wait(list(pending), _POLL_SECONDS)
         for report in [report for report in pending if report in ready]:
             rank = pending.pop(report)
@@ -172,13 +180,14 @@ def _supervise(workers: _Workers, names: list[str], watchdog: Watchdog, caller: 
                 error = WorkerError(f"{who} failed at step {step}:\n\n{outcome.trace.rstrip()}")
                 if not outcome.while_waiting:
                     raise error
-                echo = echo or (time.monotonic() + _CAUSE_SECONDS, error)
+                if side_effect is None:
+                    side_effect, deadline = error, time.monotonic() + _CAUSE_SECONDS
         if caller.stop_signal:
             for status in workers.statuses:
                 status.stop_signal = caller.stop_signal
         watchdog.check()
-    if echo is not None:
-        raise echo[1]
+    if side_effect is not None:
+        raise side_effect
     return results[0]
 
 

@@ -24,22 +24,22 @@ import torch.distributed as dist
 from jagline._errors import JaglineError
 from jagline._memory import reuse_freed_memory
 from jagline.cluster._group import Group
-from jagline.cluster._status import STOP_SIGNALS, Activity, Status
+from jagline.cluster._status import MAY_EXIT, STOP_SIGNALS, Activity, Status
 from jagline.cluster.backends._torch import connect
 from jagline.cluster.spawning._payload import dumps
 
 _NEVER = timedelta(days=365)  # the supervisor decides when a wait is too long, since it can see who is late
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Wiring:
     """What the workers inherit. The numbers are file descriptors."""
 
     lifeline: int  # a pipe that nobody writes to, and that closes when the supervisor dies
-    statuses_file: int
+    statuses_file: int  # the shared memory of every worker's `Status`
     exits: int  # where worker 0 reports the exit codes of the others, its children
-    reports: list[int]
-    rendezvous: str
+    reports: list[int]  # a pipe for each worker's result or `Failure`
+    rendezvous: str  # the path of torch's FileStore
     devices: list[torch.device]
     servers: int
     logs: Path | None
@@ -124,7 +124,7 @@ def _work(rank: int, wiring: Wiring, payload: list[bytes], reapers: list[threadi
         _flush()
         report.send(Failure(str(error), traceback.format_exc(), isinstance(error, JaglineError), waiting))
     # Leaving now would break the others' connections, and could bury the cause under their errors.
-    while status.stop_signal >= 0:
+    while status.stop_signal != MAY_EXIT:
         time.sleep(0.01)
     for reaper in reapers:
         reaper.join()

@@ -77,8 +77,8 @@ def chart(
     lines = [_thinned(line) for line in lines if np.isfinite(line.y).any()]
     if not lines:
         return Chart(x_name=x_name, y_name=y_name)
-    xs = np.concatenate([*(line.x for line in lines), [0] * counted])
-    ys = np.concatenate([*(line.y[np.isfinite(line.y)] for line in lines), [0] * from_zero])
+    xs = np.concatenate([*(line.x for line in lines), [0] if counted else []])
+    ys = np.concatenate([*(line.y[np.isfinite(line.y)] for line in lines), [0] if from_zero else []])
     if diagonal:
         across = up = Axis.over(np.concatenate([xs, ys, [0]]))
     else:

@@ -31,7 +31,7 @@ def save_findings(run: Run, test: Mapping[str, Any] | None, panels: list[dict[st
 
 
 def read_findings(run: Run) -> Findings:
-    """Nothing if the run has been trained further since, for they are then of another model."""
+    """The saved findings. They are empty if the run has been trained further since, and so has another model."""
     path = run.path / REPORT_DATA
     if not path.exists():
         return Findings({}, [])

@@ -62,7 +62,9 @@ class Axis:
         if high - low <= max(1e-9 * abs(high), 1 / _LARGEST):
             margin = 1 if whole or abs(high) < 1e-100 else abs(high) / 10
             low, high = max(low - margin, 0) if low >= 0 else low - margin, high + margin
-        rough = max((high - low) / (_TICKS + tight), whole)
+        rough = (high - low) / (_TICKS + 1 if tight else _TICKS)
+        if whole:
+            rough = max(rough, 1)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * (1 - 1e-9))
         if not tight:

@@ -24,15 +24,8 @@ from jagline.tools._report._numbers import ABSENT, duration, percentage
 from jagline.tools._report._panels import Card, Plot
 from jagline.tools._report._runs import Facts, facts_of
 
-_PHASES = (
-    "data",
-    "forward",
-    "backward",
-    "update",
-    "communication",
-    "validation",
-    "saving",
-)  # as the style colours them
+# In the order in which the style sheet colours them.
+_PHASES = ("data", "forward", "backward", "update", "communication", "validation", "saving")
 
 
 def report(runs: Run | PathLike | Sequence[Run | PathLike], *, out: PathLike | None = None) -> str:

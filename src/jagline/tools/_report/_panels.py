@@ -95,7 +95,8 @@ def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool 
     names = [str(name) for name in columns]
     numbers = np.array([[as_number(cell) for cell in row] for row in rows]).reshape(len(rows), len(names))
     sizes = np.abs(np.nan_to_num(numbers))
-    shades = (shaded * (sizes / (sizes.max(initial=0) or 1)) ** 0.7).round(2).tolist()  # so that small ones show
+    shares = sizes / (sizes.max(initial=0) or 1) if shaded else np.zeros_like(sizes)
+    shades = (shares**0.7).round(2).tolist()  # the power lets small values show
     numeric = np.isfinite(numbers).any(0).tolist()
     return Grid(
         [Cell(name, is_number, 0) for name, is_number in zip(names, numeric, strict=True)],

@@ -143,7 +143,7 @@ def _outline(summary: Mapping[str, Any], history: Mapping[str, np.ndarray], seco
         yield f"finished at step {readable(step)}"
     if last["rows"]:
         epochs = round(last["epoch"], 2)
-        yield from (f"{epochs:g} epoch{'s' * (epochs != 1)}", f"{readable(last['rows'])} rows")
+        yield from ("1 epoch" if epochs == 1 else f"{epochs:g} epochs", f"{readable(last['rows'])} rows")
     if seconds:
         yield duration(sum(seconds.values()))
     if summary.get("metrics"):

@@ -31,7 +31,7 @@ class BuiltIn:
             raise JaglineError(f"unknown metric {given!r}; {choices(given, _SHOWN)}")
 
     def summarise(self, output: Any, target: Any, loss: Any) -> Tensor | None:
-        """None if there is a NaN."""
+        """What `result` needs of one batch, or None if an output is NaN."""
         over_classes = isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss))
         logits, labels = _logits_and_labels(output, target, over_classes=over_classes)
         if isinstance(loss, nn.BCELoss) and self.name not in ("mse", "mae"):
@@ -120,7 +120,7 @@ def _errors(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def _ranks(scores: Tensor, true: Tensor) -> Tensor:
-    """From 1. Ties count against the model, or one that scores all alike would seem perfect."""
+    """The true candidate's rank, from 1. Ties count against it, or a model that scores all alike would seem perfect."""
     if scores.ndim != 2:
         raise JaglineError(
             "hr, ndcg and mrr need scores of shape [rows, candidates], and the true one's place as target"

@@ -14,7 +14,7 @@ from jagline.cluster._status import Activity
 from jagline.cluster._trees import message
 from jagline.loading._batches import columns_of, join, map_tensors, plain, to_device
 from jagline.loading._seeds import Stream, derive_seed
-from jagline.training._feed import Feed, Slice
+from jagline.training._feed import EVALUATION_STEP, Feed, Slice
 from jagline.training._forward import Forward, add_hint, call_model
 from jagline.training._logged import collecting
 from jagline.training._randomness import seed_globals
@@ -42,10 +42,10 @@ class Evaluated(NamedTuple):
 @message
 class _BatchResult(NamedTuple):
     batch_losses: LossTotals
-    summaries: list[Any]  # one for each metric
-    output: Any
-    target: Any
-    batch: Any
+    summaries: Sequence[Any] = ()  # one for each metric
+    output: Any = None  # this and the rest only as far as a metric or the caller needs them
+    target: Any = None
+    batch: Any = None
 
 
 @contextmanager
@@ -75,7 +75,7 @@ class Evaluator:
     def run(self, step: int = 0, epoch: int = 0) -> Evaluated | None:
         """All workers call this. Worker 0 gets the result, unless a stop was asked for; the others get None."""
         group, count = self.feed.group, self.feed.plan.steps_in(0)
-        # Outputs that are not kept are handed over a batch at a time.
+        # A metric with `update` needs every output, so they go to worker 0 in rounds and are never all in memory.
         per_round = group.size if any(metric.needs_each_output for metric in self.metrics) else count
         results = self._begin()
         numbers = range(group.rank, count, group.size)
@@ -95,19 +95,20 @@ class Evaluator:
             return self._combine(results, step, epoch)
 
     def for_a_trial(self) -> "Evaluator":
+        """A copy for the dry run before training, whose calls the user's metric functions do not see."""
         return replace(
             self, metrics=[for_a_trial(metric) if metric.needs_outputs else metric for metric in self.metrics]
         )
 
     def first_batch(self) -> Evaluated:
-        """As if there were no other, computed by this worker alone."""
+        """The scores of the first batch by itself, computed by this worker alone."""
         result = self._one(0, 0, 0)
         with self.feed.group.status.doing(Activity.NO_TIMEOUT):
             return self._combine(self._begin() | {0: self._add(0, result, 0, 0)}, 0, 0)
 
-    def loss_of_batch(self, turn: int, step: int, epoch: int) -> float | None:
-        """The loss of one batch, computed by this worker alone."""
-        result = replace(self, metrics=())._one(turn % self.feed.plan.steps_in(0), step, epoch)
+    def loss_of_batch(self, number: int, step: int, epoch: int) -> float | None:
+        """The loss of one batch, computed by this worker alone. Past the last batch, `number` wraps round."""
+        result = replace(self, metrics=())._one(number % self.feed.plan.steps_in(0), step, epoch)
         return mean_losses(result.batch_losses).get("loss") if result else None
 
     @cached_property
@@ -133,7 +134,7 @@ class Evaluator:
         output, terms = self._forward(piece)
         losses = {name: Term(total.item(), float(count)) for name, (total, count) in terms.items()}
         if not (self.keep_outputs or self.metrics):
-            return _BatchResult(losses, [], None, None, None)
+            return _BatchResult(losses)
         if isinstance(output, list) and len(output) != piece.rows and any(map(torch.is_tensor, output)):
             raise JaglineError(
                 "a list from the model must have an item for each row; return several outputs as a tuple"
@@ -142,11 +143,11 @@ class Evaluator:
         summaries = [metric.summarise(output, get_target, self.loss and self.loss.function) for metric in self.metrics]
         if self._keeps_outputs or any(metric.needs_each_output for metric in self.metrics):
             return _BatchResult(losses, summaries, output, target, whole)
-        return _BatchResult(losses, summaries, None, None, None)
+        return _BatchResult(losses, summaries)
 
     def _forward(self, piece: Slice) -> tuple[Any, dict[str, Loss]]:
         device = self.feed.group.device
-        seed_globals(derive_seed(self.feed.seed, Stream.MODEL, -1, piece.number), device)
+        seed_globals(derive_seed(self.feed.seed, Stream.MODEL, EVALUATION_STEP, piece.number), device)
         batch = to_device(piece.batch, device)
         try:
             with collecting() as logged, autocast(self.precision, device):
@@ -171,11 +172,7 @@ class Evaluator:
         with as_one_process():
             for metric, summary in zip(self.metrics, result.summaries, strict=True):
                 metric.add(summary, result.output, result.batch, get_target)
-        return (
-            result._replace(batch=None)
-            if self._keeps_outputs
-            else _BatchResult(result.batch_losses, [], None, None, None)
-        )
+        return result._replace(batch=None) if self._keeps_outputs else _BatchResult(result.batch_losses)
 
     def _combine(self, by_number: dict[int, _BatchResult | None], step: int, epoch: int) -> Evaluated:
         results = {number: result for number, result in by_number.items() if result}

@@ -51,8 +51,9 @@ class Metric:
     A worker `summarise`s each batch that it runs. Worker 0 is given each batch in order by `add`, then asks `result`.
     """
 
-    needs_outputs = True  # of the whole set at once
-    needs_each_output = needs_batch = False
+    needs_outputs = True  # of the whole set at once, in `result`
+    needs_each_output = False  # one batch at a time, in `add`
+    needs_batch = False  # all of a batch's columns, and not only its target
 
     def __init__(self, given: Any, name: str) -> None:
         self.given, self.name = given, name
@@ -115,7 +116,7 @@ class _Accumulated(Metric):
         return self.given.compute()
 
     def _as_tensors(self, output: Any, target: Any) -> tuple[Any, Any]:
-        """As torch's losses are given them, but for whole-number classes."""
+        """Shape them as for a torch loss, and cast class labels to integers, which torchmetrics requires."""
         output, target = (item.values if isinstance(item, Ragged) else item for item in (logits_of(output), target))
         if isinstance(output, Tensor) and isinstance(target, Tensor):
             output = output.reshape(target.shape) if output.numel() == target.numel() else output
@@ -144,7 +145,7 @@ def _metric(given: Any, name: str | None) -> Metric:
 
 
 def for_a_trial(metric: Metric) -> Metric:
-    """A function may count or remember its calls, so a copy is tried, which shares only its arrays and modules."""
+    """A copy for a dry run, since a function may remember its calls. Arrays and modules are shared, not copied."""
     shared: list[Any] = []
 
     class Pickler(cloudpickle.Pickler):
@@ -191,7 +192,7 @@ def direction_of(name: str, metrics: Sequence[Metric] = ()) -> Direction | None:
 
 @contextmanager
 def as_one_process() -> Iterator[None]:
-    """For the user's code on worker 0 alone: torchmetrics, if it saw a process group, would wait for the others."""
+    """Hide the process group from user code that runs on worker 0 alone: torchmetrics would wait for the others."""
     real = torch.distributed.is_initialized if torch.distributed.is_available() else None
     if real is None or not real():
         yield

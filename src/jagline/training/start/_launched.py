@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -49,7 +49,7 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
                 stop_signal = run_here(partial(train, job, folder.storage, start), world)
                 # This also waits for the last checkpoint.
                 stop_signal = max(world.all_gather_object(stop_signal or world.status.stop_signal))
-                finished = _from_first(world, lambda: Run(path).finished)
+                finished = _on_rank_zero(world, lambda: Run(path).finished)
                 leave_if_stopped(path, stop_signal, finished=finished, quietly=world.rank > 0)
         run = folder.finished_run()
         load_weights(job.model, run.path / WEIGHTS)
@@ -58,16 +58,17 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
     return run
 
 
-def _from_first(world: Group, function: Callable[[], T]) -> T:
-    """What `function` gives on process 0, which alone calls it. Its refusal is raised on every process."""
+def _on_rank_zero(world: Group, function: Callable[[], T]) -> T:
+    """Call `function` on process 0 alone. Every process gets its result, or raises its `JaglineError`."""
+    refusal, result = None, None
     try:
-        outcome: list[Any] = [None, None if world.rank else function()]
+        result = function() if world.rank == 0 else None
     except JaglineError as error:
-        outcome = [str(error), None]
-    refusal, result = world.all_gather_object(outcome)[0]
+        refusal = str(error)
+    refusal, result = world.all_gather_object((refusal, result))[0]
     if refusal is not None:
         raise JaglineError(refusal)
-    return result
+    return cast(T, result)
 
 
 class _SharedFolder:
@@ -83,7 +84,7 @@ class _SharedFolder:
         def claim() -> None:
             self.storage = cleanup.enter_context(claimed_run(place))
 
-        _from_first(world, claim)
+        _on_rank_zero(world, claim)
         self.path, self.name = self.storage.folder, Path(out).name
         if isinstance(place, Path):
             _check_shared(world, self.path)
@@ -101,17 +102,21 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
     _check_same_job(world, job)
     remote_init = weights_file(job.init) if isinstance(job.init, str) and as_url(job.init) else None
 
-    def find() -> list[Any]:
+    def find() -> dict[str, Any]:
         start = find_start(job, folder.path, world.size - job.servers, folder.name)
         folder.storage.push()
-        names = [start.checkpoint and start.checkpoint.path.name, start.weights and str(start.weights)]
-        return [asdict(start.progress), *names]
+        return {
+            "progress": asdict(start.progress),
+            "checkpoint": None if start.checkpoint is None else start.checkpoint.path.name,
+            "weights": None if start.weights is None else str(start.weights),
+        }
 
-    progress, checkpoint, weights = _from_first(world, find)
-    if checkpoint is None:
-        _copy_first_model(world, job.model)
-    saved = checkpoint and folder.checkpoint(checkpoint)
-    return Start(Progress.from_json(progress), saved, weights and (remote_init or Path(weights)))
+    found = _on_rank_zero(world, find)
+    progress = Progress.from_json(found["progress"])
+    if found["checkpoint"] is not None:
+        return Start(progress, folder.checkpoint(found["checkpoint"]))
+    _copy_first_model(world, job.model)
+    return Start(progress, None, None if found["weights"] is None else remote_init or Path(found["weights"]))
 
 
 def _check_same_job(world: Group, job: Job) -> None:
@@ -128,21 +133,21 @@ def _check_shared(world: Group, path: Path) -> None:
             (path / name).touch()
         return name
 
-    token, deadline = path / _from_first(world, leave_token), time.monotonic() + _VISIBLE_SECONDS
+    token, deadline = path / _on_rank_zero(world, leave_token), time.monotonic() + _VISIBLE_SECONDS
     while token not in path.glob(".shared-*") and time.monotonic() < deadline:
         time.sleep(0.1)
-    blind = [str(rank) for rank, sees in enumerate(world.all_gather_object(token.exists())) if not sees]
+    ranks = [str(rank) for rank, sees in enumerate(world.all_gather_object(token.exists())) if not sees]
     if not world.rank:
         token.unlink()
-    if blind:
+    if ranks:
         raise JaglineError(
-            f"the run folder must be on storage that all processes share, and process {', '.join(blind)} cannot see "
+            f"the run folder must be on storage that all processes share, and process {', '.join(ranks)} cannot see "
             "what process 0 writes there"
         )
 
 
 def _copy_first_model(world: Group, model: nn.Module) -> None:
-    """A script that does not seed torch builds another model in each process."""
+    """Give every process the first weights of process 0. Their own differ, unless the script seeds torch."""
     for tensor in local_tensors(model):
         if tensor.layout == torch.strided:  # a sparse buffer is not saved either, so it must be a constant
             copy = tensor.detach().cpu().contiguous()

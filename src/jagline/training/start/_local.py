@@ -58,7 +58,7 @@ def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torc
                 timeout=job.recovery.timeout,
                 caller=status,
                 logs=path / LOGS,
-                preload=["torch._dynamo", train.__module__],  # every optimiser imports the first, which takes seconds
+                preload=["torch._dynamo", train.__module__],  # every optimiser imports dynamo, which takes seconds
             )
         if (stop_signal := stop_signal or status.stop_signal) and (path / WEIGHTS).exists():
             load_weights(job.model, path / WEIGHTS)  # in a notebook, the program goes on
@@ -69,7 +69,8 @@ def run_here(work: Callable[[Group], int], group: Group) -> int:
     try:
         return work(group)
     except Exception as error:
-        error.add_note(f"jagline: raised at step {group.status.step}" + f" in process {group.rank}" * (group.size > 1))
+        where = f" in process {group.rank}" if group.size > 1 else ""
+        error.add_note(f"jagline: raised at step {group.status.step}{where}")
         raise
 
 

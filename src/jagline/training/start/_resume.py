@@ -33,7 +33,7 @@ class Start:
 
 
 def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
-    """`name` is the run's, for trackers."""
+    """Resume the run in `path`, or set up a new one there. `name` is what trackers call it."""
     resume, slices, init, attachments = job.resume, job.slices, job.init, job.attachments
     job.check_workers(workers)
     config, old = describe(job, attachments) | {"code": describe_code(job)}, read_config(path)
@@ -42,7 +42,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
     if old is not None and checkpoint is not None:
         _refuse_differences(job, path, old, config, checkpoint.progress, slices)
-        progress = _going_on(job, checkpoint.progress, workers)
+        progress = _resumed_progress(job, checkpoint.progress, workers)
         checkpoints.return_to(checkpoint)
         if changed := changed_code(old.get("code"), config["code"]):
             say(
@@ -85,7 +85,7 @@ def first_slices(job: Job, workers: int) -> int:
 
 
 def _after_move(source: Path, run: Path, aside: Path) -> Path:
-    """A new run may start from the weights and files of the one that it replaces."""
+    """Where `source` is now, if it was part of the run that was set aside: a new run may start from such files."""
     inside = not source.exists() and source.resolve().is_relative_to(run.resolve())
     return aside / source.resolve().relative_to(run.resolve()) if inside else source
 
@@ -118,7 +118,7 @@ def _refuse_differences(
         )
 
 
-def _going_on(job: Job, saved: Progress, workers: int) -> Progress:
+def _resumed_progress(job: Job, saved: Progress, workers: int) -> Progress:
     total = job.length.compared_with(saved.total_steps, saved.step)
     if saved.finished and total == saved.total_steps:
         say(f"the run is already finished, at step {saved.step}; nothing was trained")

@@ -25,10 +25,10 @@ from jagline.training._randomness import keeping_globals
 from jagline.training._rates import rates_for
 from jagline.training._schedules import Schedule, Scheduler
 from jagline.training._shipped_hooks import Unfreeze, WeightAverage
-from jagline.training._trainable import lent
+from jagline.training._trainable import restoring_afterwards
 from jagline.training.step._losses import WholeBatch
 
-# What a run had whose config does not say.
+# The values of these settings in a run from before they were recorded.
 UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False}
 
 _CPU = torch.device("cpu")
@@ -84,7 +84,11 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
 
 
 def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
-    """Settings that only one side knows are passed over, so that later versions can add some; parameters are not."""
+    """A line for each setting that differs.
+
+    A key that only one side has is no difference, so that later versions can add settings. But a parameter or an
+    optimiser's group that only one side has is one.
+    """
     if isinstance(saved, Mapping) and isinstance(given, Mapping):
         for key in dict.fromkeys([*saved, *given]):
             if (key in saved and key in given) or name in ("parameters.", "optimizer."):
@@ -96,7 +100,7 @@ def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
 def _described_schedule(job: Job) -> Any:
     if not isinstance(job.schedule, Scheduler):
         return job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
-    with lent(job.model, job.optimizer):
+    with restoring_afterwards(job.model, job.optimizer):
         return rates_for(job).described() | {"every": job.schedule.every, "monitor": job.schedule.monitor}
 
 
@@ -125,7 +129,7 @@ def sample_datasets(job: Job, step: int) -> dict[str, Any]:
 
 
 def dataset_differences(job: Job, samples: dict[str, Any]) -> Iterator[str]:
-    """Also gives each source its saved types, so that it need not read rows to find them."""
+    """How the Datasets differ from a checkpoint's samples. Each also gets its saved column types, to spare a scan."""
     for name, plan in (("train", job.train), ("valid", job.valid)):
         source, sample = plan and plan.source, samples.get(name)
         if isinstance(source, DatasetSource) != (sample is not None):
