@@ -90,7 +90,7 @@ def rate(scratch: str, steps: int, store: jl.Store, settings: dict | None) -> fl
 
 
 def main() -> None:
-    parser = options(__doc__, rounds=3)
+    parser = options(__doc__, rounds=5)
     parser.add_argument("--steps", type=int, default=60)
     chosen, ddp = parser.parse_args(), "DistributedDataParallel, 2 workers"
     settings = {
@@ -99,6 +99,8 @@ def main() -> None:
         "`fit`, 2 workers, `exact`, 2 slices": {"workers": 2, "exact": True, "slices": 2},
         "`fit`, 2 workers, `exact`, 4 slices": {"workers": 2, "exact": True},
         "`fit`, 1 worker": {},
+        "`fit`, 1 worker, 4 slices": {"slices": 4},
+        "`fit`, 1 worker, `exact`, 1 slice": {"exact": True, "slices": 1},
         "`fit`, 1 worker, `exact`, 4 slices": {"exact": True},
     }
     with tempfile.TemporaryDirectory() as scratch:
@@ -107,8 +109,12 @@ def main() -> None:
         )
         methods = {name: partial(rate, scratch, chosen.steps, store, each) for name, each in settings.items()}
         rates = take_turns(methods, chosen.rounds)
-    rows = [(name, rounded(found), "" if name == ddp else ratio(found, rates[ddp])) for name, found in rates.items()]
-    publish("workers", ("Method", "Rows/s", "Share of DDP's rate"), rows, write=chosen.write)
+    plain = {name: ddp if "2 workers" in name else "`fit`, 1 worker" for name in rates}
+    rows = [
+        (name, rounded(found), "" if name == plain[name] else ratio(found, rates[plain[name]]))
+        for name, found in rates.items()
+    ]
+    publish("workers", ("Method", "Rows/s", "Share of DDP's rate, or of one plain worker's"), rows, write=chosen.write)
 
 
 if __name__ == "__main__":

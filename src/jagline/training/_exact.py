@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from jagline.training._matmul import threaded_products
+
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -14,10 +16,13 @@ _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 def exact_kernels(device: torch.device) -> Iterator[None]:
     """The caller's settings are put back afterwards."""
     with ExitStack() as restore:
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        threads = torch.get_num_threads()
+        restore.callback(torch.set_num_threads, threads)
         torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
         if device.type != "cpu":
             _use_deterministic_algorithms(restore)
+        elif threads > 1:
+            restore.enter_context(threaded_products(threads))
         yield
 
 

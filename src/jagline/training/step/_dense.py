@@ -77,6 +77,11 @@ class _Flat:
             else:
                 view.copy_(parameter.grad.detach().to_dense())
 
+    def add_gradients(self) -> None:
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if parameter.grad is not None:
+                view.add_(parameter.grad.detach().to_dense())
+
 
 def _flats(parameters: Sequence[Tensor], limit: float, multiple_of: int = 1) -> list[_Flat]:
     """Runs of one type and about `limit` bytes, the last parameters first, since their gradients come first."""
@@ -186,8 +191,9 @@ class OrderedSum(DenseSum):
         super().__init__(parameters)
         self._group = group
         self._totals = _flats(parameters, 16 * _BUCKET_BYTES, group.size)
-        self._staging = [flat.buffer.new_zeros(len(flat.buffer)) for flat in self._totals]
-        self._staging_views = [flat.views_of(buffer) for flat, buffer in zip(self._totals, self._staging, strict=True)]
+        sent = self._totals if group.size > 1 else []
+        self._staging = [flat.buffer.new_zeros(len(flat.buffer)) for flat in sent]
+        self._staging_views = [flat.views_of(buffer) for flat, buffer in zip(sent, self._staging, strict=True)]
 
     def begin(self, shares: list[int]) -> None:
         super().begin(shares)
@@ -204,12 +210,12 @@ class OrderedSum(DenseSum):
 
     def after_slice(self) -> None:
         self._unused &= set(_without_gradient(self._totals))
-        for number, (flat, staging) in enumerate(zip(self._totals, self._staging, strict=True)):
-            flat.fill(self._staging_views[number])
+        for number, flat in enumerate(self._totals):
             if self._group.size == 1:
-                flat.buffer.add_(staging)
+                flat.add_gradients()
             else:
-                self._outgoing[number][:, self._done] = staging.view(self._group.size, -1)
+                flat.fill(self._staging_views[number])
+                self._outgoing[number][:, self._done] = self._staging[number].view(self._group.size, -1)
         self._done += 1
         super().begin(self._shares)
 
