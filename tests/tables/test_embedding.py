@@ -9,7 +9,6 @@ import jagline as jl
 from jagline.tables._protocols import RowGradient
 from jagline.tables._rules import RULES, Settings
 from jagline.tables.cpu._kernels import CpuKernels
-from jagline.tables.cpu._threads import in_parts
 
 
 def test_first_values_depend_on_the_seed_and_the_row_alone():
@@ -68,17 +67,16 @@ def test_a_weight_of_another_shape_may_be_put_in():
     assert torch.equal(table.sum(jl.Ragged.from_lengths(ids, [1] * 50)), table.weight)
 
 
-def test_threads_share_the_rows_without_changing_a_bit():
+@pytest.mark.parametrize(("rule", "dim"), [("sgd", 3), ("adagrad", 1), ("adam", 3), ("adamax", 1)])
+def test_threads_share_the_rows_without_changing_a_bit(rule, dim):
     def stepped(threads):
         torch.set_num_threads(threads)
         torch.manual_seed(0)
-        table, ids = jl.Embedding(50_000, 3), torch.randperm(50_000)[:20_001]
-        (group,), gradient = (
-            torch.optim.Adam(table.parameters()).param_groups,
-            RowGradient(ids, torch.randn(len(ids), 3)),
-        )
-        tensors = [table.weight.detach(), torch.zeros(50_000, 3), torch.zeros(50_000, 3)]
-        CpuKernels().update(RULES["adam"], tensors, gradient, RULES["adam"].at_step(Settings.of(group), 1))
+        table, ids = jl.Embedding(50_000, dim), torch.randperm(50_000)[:20_003]
+        settings = Settings.of(torch.optim.Adam(table.parameters()).param_groups[0])
+        settings = RULES[rule].at_step(settings, 1) if rule.startswith("adam") else settings
+        tensors = [table.weight.detach(), *(torch.zeros(50_000, dim) for _ in RULES[rule].state_names)]
+        CpuKernels().update(RULES[rule], tensors, RowGradient(ids, torch.randn(len(ids), dim)), settings)
         with torch.no_grad():
             assert torch.equal(table(ids), table.weight[ids])
         return table.weight
@@ -86,8 +84,6 @@ def test_threads_share_the_rows_without_changing_a_bit():
     before = torch.get_num_threads()
     try:
         assert torch.equal(stepped(1), stepped(3))
-        with pytest.raises(ZeroDivisionError):
-            in_parts(lambda part: 1 / part.start, 20_000)
     finally:
         torch.set_num_threads(before)
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 
 import numpy as np
 
+from jagline._jit import kernel
 from jagline.formats import hash_integers
 
 _SEED = 0x73616D70
@@ -64,9 +65,13 @@ def bucket_edges(values: np.ndarray, buckets: int) -> list[float]:
     return list(map(float, distinct[1:][starts(shares)]))
 
 
+@kernel
 def bucket_numbers(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The bucket of each value, from 0."""
-    if len(edges) > 64:
-        return np.searchsorted(edges, values, "right").astype(np.int32)
-    # Among few edges, comparing with all of them is several times faster than a binary search.
-    return (values >= edges[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8)
+    """The bucket of each value, from 0. Unlike `searchsorted`, this search has no branch for the processor to guess."""
+    buckets, left = np.zeros(len(values), np.int32), len(edges) + 1
+    while left > 1:
+        half = left // 2
+        for row in range(len(values)):
+            buckets[row] += half * (values[row] >= edges[np.uint64(buckets[row] + half - 1)])
+        left -= half
+    return buckets

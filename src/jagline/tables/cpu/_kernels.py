@@ -12,7 +12,7 @@ from jagline.tables._rules import SKIP, Rule, Settings
 from jagline.tables._square_sums import square_sum
 from jagline.tables.cpu import _numba
 from jagline.tables.cpu._memory import for_random_access
-from jagline.tables.cpu._threads import in_parts
+from jagline.tables.cpu._threads import team_for
 
 KERNEL_TYPES = (torch.float32, torch.float64)
 _UPDATES = {"sgd": _numba.sgd, "adagrad": _numba.adagrad, "adam": _numba.adam, "adamax": _numba.adamax}
@@ -41,8 +41,7 @@ class CpuKernels:
             refuse_id(int(wanted[outside]), len(rows))
         if bags is None:
             out = table.new_empty((len(wanted), rows.shape[1]))
-            copies = out.numpy()
-            in_parts(lambda part: _numba.copy_rows(rows, wanted[part], copies[part]), len(wanted))
+            _numba.copy_rows(team_for(len(wanted)), rows, wanted, out.numpy())
             return out
         if _numba.first_outside(bags.groups.numpy(), bags.size) >= 0:
             raise JaglineError(f"groups must be at least 0 and less than the count, {bags.size}")
@@ -71,7 +70,7 @@ class CpuKernels:
         weights, *state = (tensor.numpy() for tensor in tensors)
         update, typed = _UPDATES[rule.name], np.array(settings, weights.dtype)
         ids, values = gradient.rows.numpy(), gradient.values.numpy()
-        in_parts(lambda part: update(weights, ids[part], values[part], typed, *state), len(ids))
+        update(team_for(len(ids)), weights, ids, values, typed, *state)
 
     def forget_ids(self) -> None:
         self._ids: list[Tensor] = []

@@ -1,12 +1,14 @@
 """Compiled work on the rows of a CPU table. The kernels trust their ids: check them with `first_outside`.
 
 The loops index whole arrays, and pass helpers numbers alone: numba counts the references to each view and argument,
-which takes several times as long as a row's arithmetic.
+which takes several times as long as a row's arithmetic. Those with `start` and `stop` do that range of their rows, and
+are called through the kernels at the end of this file, which share the rows among a `Team` of threads.
 """
 
 import numpy as np
 
 from jagline._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
+from jagline.tables.cpu._threads import Team, shared_out
 
 _AHEAD = 32  # rows are asked for this far ahead, since a large table's rows are never in the cache
 
@@ -46,11 +48,16 @@ def first_outside(ids: np.ndarray, limit: int) -> int:
 
 
 @kernel
-def copy_rows(table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+def _copy_rows(start: int, stop: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
     """out[i] = table[ids[i]]."""
     size, last = table.shape[1] * table.itemsize, len(ids) - 1
+    if table.shape[1] == 1:  # as in a click model's wide part; a call to copy the bytes would take longer
+        for position in range(start, stop):
+            prefetch(np.int64(table.ctypes.data) + ids[min(position + 2 * _AHEAD, last)] * size)
+            out[position, 0] = table[np.uint64(ids[position]), 0]
+        return
     source, target = np.int64(table.ctypes.data), np.int64(out.ctypes.data)
-    for position in range(len(ids)):
+    for position in range(start, stop):
         _prefetch_row(source, ids[min(position + _AHEAD, last)], size)
         copy_bytes(target + position * size, source + ids[position] * size, size)
 
@@ -102,6 +109,9 @@ def add_rows(
         place = places[position]
         pick = np.uint64(position if picks is None else picks[position])
         weight = np.float32(1) if weights is None else weights[position]
+        if sums.shape[1] == 1:  # setting up the vectorised loop would take longer
+            sums[place, 0] += weight * values[pick, 0]
+            continue
         for column in range(sums.shape[1]):
             sums[place, column] += weight * values[pick, column]
 
@@ -111,10 +121,12 @@ def add_rows(
 
 
 @kernel
-def sgd(table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray) -> None:
+def _sgd(
+    start: int, stop: int, table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray
+) -> None:
     scale, rate = settings[:2]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
-    for position in range(len(rows)):
+    for position in range(start, stop):
         row = np.uint64(rows[position])
         _prefetch_row(table.ctypes.data, rows[min(position + _AHEAD, last)], size)
         for column in range(table.shape[1]):
@@ -122,12 +134,18 @@ def sgd(table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np
 
 
 @kernel
-def adagrad(
-    table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray, squares: np.ndarray
+def _adagrad(
+    start: int,
+    stop: int,
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    settings: np.ndarray,
+    squares: np.ndarray,
 ) -> None:
     scale, rate, epsilon = settings[:3]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
-    for position in range(len(rows)):
+    for position in range(start, stop):
         row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
         _prefetch_row(table.ctypes.data, coming, size)
         _prefetch_row(squares.ctypes.data, coming, size)
@@ -138,7 +156,9 @@ def adagrad(
 
 
 @kernel
-def adam(
+def _adam(
+    start: int,
+    stop: int,
     table: np.ndarray,
     rows: np.ndarray,
     gradients: np.ndarray,
@@ -148,7 +168,7 @@ def adam(
 ) -> None:
     scale, rate, epsilon, decay, shrink, new_mean, beta2, new_square, correction = settings[:9]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
-    for position in range(len(rows)):
+    for position in range(start, stop):
         row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
         _prefetch_row(table.ctypes.data, coming, size)
         _prefetch_row(means.ctypes.data, coming, size)
@@ -162,7 +182,9 @@ def adam(
 
 
 @kernel
-def adamax(
+def _adamax(
+    start: int,
+    stop: int,
     table: np.ndarray,
     rows: np.ndarray,
     gradients: np.ndarray,
@@ -172,7 +194,7 @@ def adamax(
 ) -> None:
     scale, rate, epsilon, decay, _, new_mean, beta2 = settings[:7]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
-    for position in range(len(rows)):
+    for position in range(start, stop):
         row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
         _prefetch_row(table.ctypes.data, coming, size)
         _prefetch_row(means.ctypes.data, coming, size)
@@ -183,3 +205,34 @@ def adamax(
             means[row, column] = mean = mean + new_mean * (gradient - mean)
             peaks[row, column] = peak = max(beta2 * peaks[row, column], abs(gradient) + epsilon)
             table[row, column] = weight - rate * mean / peak
+
+
+_shared_copy_rows, _shared_sgd, _shared_adagrad = shared_out(_copy_rows), shared_out(_sgd), shared_out(_adagrad)
+_shared_adam, _shared_adamax = shared_out(_adam), shared_out(_adamax)
+
+# numba cannot cache a closure, so each of these is written out.
+
+
+@kernel
+def copy_rows(team: Team, *arrays: np.ndarray) -> None:
+    _shared_copy_rows(team, arrays)
+
+
+@kernel
+def sgd(team: Team, *arrays: np.ndarray) -> None:
+    _shared_sgd(team, arrays)
+
+
+@kernel
+def adagrad(team: Team, *arrays: np.ndarray) -> None:
+    _shared_adagrad(team, arrays)
+
+
+@kernel
+def adam(team: Team, *arrays: np.ndarray) -> None:
+    _shared_adam(team, arrays)
+
+
+@kernel
+def adamax(team: Team, *arrays: np.ndarray) -> None:
+    _shared_adamax(team, arrays)

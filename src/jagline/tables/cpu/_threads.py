@@ -1,42 +1,90 @@
 """Sharing a kernel's rows among torch's own threads.
 
-They spin between torch's operations, so a thread of ours would have to fight them for a core.
+They spin between torch's operations, so a thread of ours would have to fight them for a core. They are handed machine
+code, since taking turns at the GIL would cost as much as the second thread saves.
 """
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
-_LEAST_ROWS = 4096  # for each thread: below this, taking turns at the GIL costs more than the thread saves
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_LEAST_ROWS = 1024  # for each thread
+_INT64, _INT32 = ir.IntType(64), ir.IntType(32)
+_TASK = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+_GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [_TASK.as_pointer(), cgutils.voidptr_t, _INT32, _INT32])
+
+Team = tuple[int, int, int]  # the address of `GOMP_parallel`, the threads, and the rows
 
 
-def in_parts(work: Callable[[slice], Any], rows: int) -> None:
-    """Call `work` on ranges that make up `range(rows)`, at once if there are many. It must release the GIL."""
-    threads = torch.get_num_threads()
-    if threads == 1 or rows < threads * _LEAST_ROWS or (run_on_team := _openmp()) is None:
-        work(slice(0, rows))
-        return
-    waiting = iter([slice(rows * part // threads, rows * (part + 1) // threads) for part in range(threads)])
-    errors: list[BaseException] = []
+def team_for(rows: int) -> Team:
+    return _openmp(), max(1, min(torch.get_num_threads(), rows // _LEAST_ROWS)) if _openmp() else 1, rows
 
-    def take_parts(_: Any) -> None:
-        try:
-            for part in waiting:
-                work(part)
-        except BaseException as error:  # ctypes would print it and go on
-            errors.append(error)
 
-    run_on_team(_Task(take_parts), None, threads, 0)
-    take_parts(None)  # in case a signal's handler cut a thread short before it began
-    if errors:
-        raise errors[0]
+def shared_out(work: Any) -> Any:
+    """From a kernel `work(start, stop, *arguments)`, a function `run(team, arguments)` for other kernels to call.
+
+    It calls `work` on ranges that make up the team's rows, all at once. `work` must not raise.
+    """
+
+    @intrinsic
+    def run(typing_context: Any, team: Any, arguments: Any) -> Any:
+        inner = types.void(types.int64, types.int64, *arguments)
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            compiled = work.get_compile_result(inner)
+            context.add_linking_libs([compiled.library])
+            address, threads, rows = cgutils.unpack_tuple(builder, values[0])
+            fields = [_INT64(0), threads, rows, *cgutils.unpack_tuple(builder, values[1])]
+            job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
+            task, data = _task(context, builder.module, job.type, compiled), builder.bitcast(job, cgutils.voidptr_t)
+            with builder.if_else(builder.icmp_signed(">", threads, _INT64(1))) as (several, one):
+                with several:
+                    parallel = builder.inttoptr(address, _GOMP_PARALLEL.as_pointer())
+                    builder.call(parallel, [task, data, builder.trunc(threads, _INT32), _INT32(0)])
+                with one:
+                    builder.call(task, [data])
+
+        return types.void(team, arguments), generate
+
+    return run
+
+
+def _task(context: Any, module: ir.Module, job_type: ir.Type, compiled: Any) -> ir.Function:
+    """What each thread runs. OpenMP may give fewer threads than were asked for, so each takes parts while any are left.
+
+    while (part := atomic_increment(job.next_part)) < job.parts:
+        work(job.rows * part // job.parts, job.rows * (part + 1) // job.parts, *job.arguments)
+    """
+    task = ir.Function(module, _TASK, module.get_unique_name("take_parts"))
+    task.linkage = "internal"
+    entry, take, call, done = (task.append_basic_block(name) for name in ("entry", "take", "call", "done"))
+    builder = ir.IRBuilder(entry)
+    job = builder.bitcast(task.args[0], job_type)
+    next_part, *fields = (cgutils.gep_inbounds(builder, job, 0, field) for field in range(len(job_type.pointee)))
+    parts, rows, *arguments = map(builder.load, fields)
+    builder.branch(take)
+
+    builder.position_at_end(take)
+    part = builder.atomic_rmw("add", next_part, _INT64(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", part, parts), call, done)
+
+    builder.position_at_end(call)
+    ends = [builder.sdiv(builder.mul(rows, each), parts) for each in (part, builder.add(part, _INT64(1)))]
+    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, [*ends, *arguments])
+    builder.branch(take)
+
+    builder.position_at_end(done)
+    builder.ret_void()
+    return task
 
 
 @cache
-def _openmp() -> Any:
-    """`#pragma omp parallel` as GCC compiles it, from the library that torch is linked to, or None."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+def _openmp() -> int:
+    """The address of `#pragma omp parallel` as GCC compiles it, in the library that torch is linked to, or 0."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
