@@ -71,7 +71,7 @@ def changing_ids(folder: Path, rows: int = 30_000, alive: int = 10_000) -> None:
         run, seconds = timed(train=folder / "day.csv", out=folder / f"day-{day}", **job)
         if day in (2, 5, 10, 20, 30):
             on_file = len(pd.read_parquet(run.path / "features" / "ids.parquet"))
-            print(f"| {day} | {Features.load(run.path).table_rows:,} | {on_file:,} | {seconds:.1f} |")
+            print(f"| {day} | {Features.load(run.path).layout.table_rows:,} | {on_file:,} | {seconds:.1f} |")
 
 
 if __name__ == "__main__":

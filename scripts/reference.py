@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import importlib
 import inspect
+import re
 import textwrap
 import typing
 from collections.abc import Iterator
@@ -144,7 +145,11 @@ def _shown(default: Any) -> Any:
 
 
 def _summary(value: Any) -> str:
-    return " ".join(value.__doc__.split("\n\n")[0].split())
+    """The docstring's first paragraph, and the names of any attributes that it lists."""
+    first, *rest = inspect.cleandoc(value.__doc__).split("\n\n")
+    listed = "".join(part for part in rest if part.startswith("Attributes:"))
+    names = ", ".join(f"`{name}`" for name in re.findall(r"^    (\w+):", listed, re.MULTILINE))
+    return " ".join(first.split()) + (f" It has {names}." if names else "")
 
 
 def _field_docs(kind: type) -> dict[str, str]:

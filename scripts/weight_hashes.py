@@ -108,6 +108,9 @@ def runs(folder: Path) -> Iterator[tuple[str, Path]]:
         (folder / name).mkdir()
         model = ["--model", "mnist"] if name == "images" else []
         yield f"recipe {name}", make(folder / name, *model, "--exact", "--device", "cpu").run
+    histories, small = str(folder / "din" / "log.txt"), "--exact --device cpu --steps 8 --dim 8"
+    assert jagline(["train", "sasrec", "--train", histories, "--out", str(folder / "sasrec"), *small.split()]) == 0
+    yield "recipe sasrec", folder / "sasrec"
     log, flags = criteo_like(folder / "clicks.tsv", 700), "--exact --device cpu --steps 20 --clip 0.3 --dropout 0.2"
     assert jagline(["train", "ctr", "--train", str(log), "--out", str(folder / "criteo"), *flags.split()]) == 0
     yield "recipe ctr, one id a field", folder / "criteo"

@@ -130,6 +130,14 @@ class DeviceJobChecks:
         ours, theirs = both(Mixed, optimizer=optimizer, schedule=cycle, hooks=hooks, valid=train)
         assert_close(ours.path, theirs.path, 2e-5)
 
+    def test_a_hook_may_clear_the_optimisers_state(self, both):
+        def clear(event):
+            if event.kind == "step" and event.step == 2:
+                event.optimizer.state.clear()
+
+        ours, theirs = both(Mixed, hooks=[clear])
+        assert_close(ours.path, theirs.path, 2e-5)
+
     def test_split_tables_train_as_on_the_cpu(self, both, train):
         ours, theirs = both(partial(Mixed, split=True), slices=2, valid=train, transform=partial(poisoned_at, 1))
         assert_close(ours.path, theirs.path, 2e-5)

@@ -132,7 +132,7 @@ def test_each_token_has_a_table_row_of_its_own(folder):
         assert fields == [field for field, _ in tokens]
         pairs |= set(zip(tokens, index, strict=True))
     assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
-    assert max(dict(pairs).values()) == features.table_rows - 1
+    assert max(dict(pairs).values()) == features.layout.table_rows - 1
     assert packed["label"] == [row["click"] for row in ROWS]
 
 
@@ -226,7 +226,7 @@ def test_negative_empty_and_huge_counts_give_finite_features(folder):
     assert features.describe().startswith("format criteo: 39 fields") and features.layout.one_per_field
     assert set(packed) == {"index", "label"} and [len(row) for row in packed["index"]] == [39] * 7
     assert len({index[features.fields.index("I1")] for index in packed["index"]}) == 7
-    assert np.min(packed["index"]) >= 0 and np.max(packed["index"]) < features.table_rows
+    assert np.min(packed["index"]) >= 0 and np.max(packed["index"]) < features.layout.table_rows
 
 
 def test_criteo_rows_load_without_a_label_or_with_a_header(folder):
@@ -299,7 +299,7 @@ def test_saved_features_load_equal_and_damage_is_noticed(folder):
 def test_hashing_bounds_the_table_and_knows_no_unknown_id(folder):
     features, _ = folder.fit("label,word\n1,a\n0,b\n", Inputs(hash_buckets=8))
     store = folder.pack(features, "word\n" + "".join(f"w{n}\n" for n in range(200)))
-    assert {index for (index,) in columns(store)["index"]} == set(range(2, 10)) and features.table_rows == 10
+    assert {index for (index,) in columns(store)["index"]} == set(range(2, 10)) and features.layout.table_rows == 10
     assert store.metadata["unknown"] == {"word": 0}
 
 
@@ -363,7 +363,7 @@ def test_garbage_ends_in_a_store_or_a_jagline_error(folder):
             content[at : at + rng.randrange(9)] = rng.choices('",;:|\t\n{}[] 1é', k=rng.randrange(3))
         try:
             features, store = folder.fit("".join(content), Inputs(skip_bad_rows=rng.random() < 0.5))
-            assert all(0 <= index < features.table_rows for row in columns(store)["index"] for index in row)
+            assert all(0 <= index < features.layout.table_rows for row in columns(store)["index"] for index in row)
             outcomes.add("store")
         except JaglineError:
             outcomes.add("error")
@@ -410,3 +410,11 @@ def test_real_samples_pack(real_data, folder, train, other, format, fields, rows
     features, store = folder.fit([real_data / train], Inputs())
     assert features.describe().startswith(f"format {format}:") and len(set(features.field_columns)) == fields
     assert (len(store), len(folder.pack(features, [real_data / other]))) == rows
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 7, 64, 254])
+def test_buckets_are_found_as_by_searchsorted(count):
+    rng = np.random.default_rng(count)
+    edges = np.sort(rng.normal(size=count)).astype(np.float32)
+    values = np.concatenate([edges, rng.normal(size=500), [-np.inf, np.inf]]).astype(np.float32)
+    assert bucket_numbers(edges, values).tolist() == np.searchsorted(edges, values, "right").tolist()

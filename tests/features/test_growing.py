@@ -1,5 +1,7 @@
 """A vocabulary over many days, against plain counters."""
 
+import gc
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -36,7 +38,7 @@ def test_thirty_days_of_changing_ids_equal_plain_counters(forget_after):
             assert dict(zip(*features.new_rows, strict=True)) == added
             assert features.changes["added"] == len(added)
             assert features.changes["forgotten"] == len(before.keys() - now.keys())
-        sizes.append(features.table_rows)
+        sizes.append(features.layout.table_rows)
     assert sizes[-1] < 1.4 * sizes[8] if forget_after else sizes[-1] > 3 * sizes[8]
 
 
@@ -52,3 +54,12 @@ def test_libffm_ids_grow_within_the_known_fields(tmp_path):
     (tmp_path / "b.ffm").write_text("1 1:3:1 9:4:1\n0 1:3:1 9:4:1\n")
     grown = Features.fit(tmp_path / "a.ffm").grow(tmp_path / "b.ffm")
     assert [part.tolist() for part in grown.new_rows] == [[6], [3]] and grown.ids()["id"][-1].as_py() == "3"
+
+
+def test_a_pickled_copy_keeps_the_ids_of_rows_in_memory(tmp_path):
+    features = Features.fit([{"shop": f"s{number % 3}", "click": number % 2} for number in range(30)])
+    ids, copy = features.ids(), pickle.loads(pickle.dumps(features))
+    del features
+    gc.collect()
+    copy.save(folder := tmp_path / "day=1")
+    assert copy.ids() == Features.load(folder).ids() == ids

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import jagline as jl
+from jagline.formats import hash_text
 from jagline.recipes import Data, Source
 from jagline.recipes.classify import recipe
 from jagline.recipes.classify._packing import word_keys
@@ -147,6 +148,20 @@ def test_image_folders(tmp_path):
     with pytest.raises(jl.JaglineError, match="broken.jpg: it is not an image"):
         packed(root)
     assert len(packed(root, skip_bad_rows=True)) == 24
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.int32])
+def test_pixels_without_a_known_range_are_refused(tmp_path, kind):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.ones((8, 8), kind)).save(tmp_path / name / "scan.tif")
+    with pytest.raises(jl.JaglineError, match="scan.tif: .*save it with 8 or 16 bits"):
+        packed(tmp_path)
+
+
+def test_accents_and_ligatures_give_one_word_however_they_are_spelled():
+    keys = word_keys(pa.array(["caf\u00e9 \ufb01n", "plain", "cafe\u0301 fin"]), 5).to_pylist()
+    assert keys[0] == keys[2] and keys[0][0] == hash_text(pa.array(["caf\u00e9"])).view(np.int64)[0]
 
 
 def test_images_of_any_size_and_mode_get_one_shape(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 import jagline as jl
 from jagline.features import Features
+from jagline.recipes._onnx._session import open_session
 
 ROWS = 40
 rng = np.random.default_rng(0)
@@ -94,6 +95,7 @@ def test_a_column_that_gives_the_label_away_is_named(train, tmp_path, name, colu
     ("cells", "given", "positive"),
     [
         (np.array(["low", "high"])[CLICK], "high", CLICK),
+        (np.array(["none", "click"])[CLICK], "click", CLICK),
         (np.array(["<=50K", ">50K"])[CLICK], ">50K", CLICK),
         (np.arange(ROWS) % 5 + 1, "4", np.arange(ROWS) % 5 >= 3),
         (np.arange(ROWS) % 5 + 1, "<3", np.arange(ROWS) % 5 < 2),
@@ -222,3 +224,30 @@ def test_whole_numbers_are_read_alike_with_marks_between_their_thousands(tmp_pat
     frame = pd.DataFrame({"click": CLICK, "price": np.arange(ROWS) + 0.25, "visits": np.arange(ROWS) // 2 * 99_001})
     frame.assign(visits=frame["visits"].map("{:,}".format)).to_csv(tmp_path / "rows.csv", index=False)
     assert Features.fit(tmp_path / "rows.csv").fingerprint == Features.fit(frame).fingerprint
+
+
+def test_a_bare_positive_means_the_same_in_a_log_that_is_sorted_by_its_label():
+    def labels(stars, positive):
+        rows = pa.table({"stars": np.repeat(stars, 100_000), "shop": ["a"] * 100_000 * len(stars)})
+        features = Features.fit(rows, label="stars", positive=positive)
+        return features.encode(rows.take([0, 100_000])).collate(range(2))["label"].tolist()
+
+    assert labels([1, 5], "4") == [0, 1]
+    with pytest.raises(jl.JaglineError, match="'=4' or --positive '>=4'"):
+        labels([5, 4], "4")
+    assert labels([5, 4], "=4") == [0, 1]
+    assert labels([5, 4], ">=4") == [1, 1]
+
+
+def test_a_candidates_id_is_no_date():
+    rows = [{"candidate": 1_700_000_000 + number, "click": number % 2} for number in range(50)]
+    assert not any("weekday" in name for name in Features.fit(rows).fields)
+
+
+def test_a_raw_export_takes_booleans_as_pandas_and_spreadsheets_write_them(train, tmp_path):
+    train({"premium": CLICK > 0, "click": CLICK})
+    jl.export(tmp_path / "run", tmp_path / "raw", raw=True)
+    cells = ["True", "False", "true", "FALSE"]
+    (found,) = open_session(tmp_path / "raw/model.onnx").run(["score"], {"premium": np.array(cells, object)})
+    assert found == pytest.approx(jl.load(tmp_path / "run")([{"premium": cell} for cell in cells])["score"], abs=1e-6)
+    assert found[0] != found[1]

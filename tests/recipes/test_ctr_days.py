@@ -97,7 +97,7 @@ def test_a_chain_forgets_needs_no_earlier_run_and_shows_in_the_report(command, f
         shutil.rmtree(earlier)
         earlier = tmp_path / f"run-{number}"
     assert sorted(Features.load(earlier).ids()["id"].to_pylist()) == [f"u{n}" for n in range(30, 70)]
-    assert Features.load(earlier).table_rows == Features.load(first.path).table_rows + 10
+    assert Features.load(earlier).layout.table_rows == Features.load(first.path).layout.table_rows + 10
     assert "resumed from step 6" in command(*job, "--epochs", 2).err
     assert "did not continue" in command(*job[:5], first.path, *job[6:], status=2).err
     panels = {panel["title"]: panel for panel in json.loads((earlier / "report.json").read_text())["panels"]}

@@ -68,3 +68,12 @@ def test_pickled_weights_are_refused_with_a_remedy_that_works(pickled, tmp_path)
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         kind.from_pretrained(pickled).save_pretrained(tmp_path / "safe")
     assert Encoder(tmp_path / "safe").model(pretrained=True).training
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    folder = tiny_encoder(tmp_path / "bare")
+    for file in folder.iterdir():
+        if file.name not in ("config.json", "model.safetensors"):
+            file.unlink()
+    with pytest.raises(JaglineError, match="has no vocabulary"):
+        Encoder(folder)

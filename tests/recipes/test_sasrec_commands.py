@@ -134,7 +134,7 @@ def test_the_split_by_time(train, command, folder, tmp_path):
     for name, part in (("a", EVENTS[:300]), ("b", EVENTS[300:])):  # in milliseconds, and through two stores
         part.assign(time=1000 * part["time"]).to_csv(tmp_path / f"{name}.csv", index=False)
         command("pack", "sasrec", tmp_path / f"{name}.csv", "--out", tmp_path / name)
-    times = ["--valid-from", "2024-01-05", "--test-from", "2024-01-07"]
+    times = ["--valid-from", "20240105", "--test-from", "2024-01-07"]
     again = train("--steps", 3, *times, "--train", tmp_path / "b", data=tmp_path / "a", out="stores")
     assert again.json["test"] == result.json["test"]
 

@@ -126,3 +126,14 @@ def test_what_cannot_be_continued_is_refused_before_a_run_is_made(tmp_path, rows
     with pytest.raises(jl.JaglineError, match=message):
         fit(Net(rows), data, tmp_path / "next", optimizer, init=jl.Continue(first, new_rows=new_rows))
     assert not (tmp_path / "next" / "config.json").exists()
+
+
+def test_parameters_in_another_order_do_not_swap_their_state(tmp_path):
+    def backwards(parameters):
+        return adagrad(list(parameters)[::-1])
+
+    data = day(tmp_path / "day")
+    fit(Net(), data, tmp_path / "first", steps=2)
+    for out, how in (("first", {}), ("second", {"init": jl.Continue(tmp_path / "first")})):
+        with pytest.raises(jl.JaglineError, match="parameter 0: was table.weight, now head.bias"):
+            fit(Net(), data, tmp_path / out, backwards, steps=4, **how)

@@ -326,3 +326,12 @@ def test_a_logged_value_is_as_it_was_when_it_was_logged(fit):
 
     (line,) = fit(Net(), loss=loss, steps=1).history
     assert (line["tensor"], line["sum"], line["loss"]) == (1, 1, 2)
+
+
+def test_evaluation_without_a_loss_gives_the_logged_values(train):
+    def forward(model, batch):
+        jl.log("label", batch["label"])
+        return model(batch)
+
+    scores = jl.evaluate(toys.Net(), train, forward=forward, metrics=["auc"])
+    assert scores["label"] == pytest.approx(sum(row["label"] for row in toys.rows(len(train))) / len(train))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from toys import BCE, Net, sgd
+from toys import BCE, Net, assert_close, sgd
 
 import jagline as jl
 
@@ -102,3 +102,33 @@ def test_an_error_in_setting_up_leaves_no_parameter_frozen(tmp_path, train):
     with pytest.raises(jl.JaglineError, match="row_decay"):
         jl.fit(model, BCE, train, out=tmp_path, batch_size=20, optimizer=sgd(model.table.parameters()))
     assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_resume_names_a_layer_or_a_loss_whose_settings_have_changed(tmp_path, train, capsys):
+    jl.fit(Net(noisy=True), BCE, train, out=tmp_path, steps=2, **HOW)
+    jl.fit(Net(noisy=True), BCE, train, out=tmp_path, steps=3, **HOW)
+    assert "has changed" not in capsys.readouterr().err
+    model = Net(noisy=True)
+    model.layers[2].p, model.layers[3] = 0.8, nn.ReLU()
+    jl.fit(model, nn.BCEWithLogitsLoss(pos_weight=torch.tensor(5.0)), train, out=tmp_path, steps=3, **HOW)
+    said = capsys.readouterr().err
+    assert all(part in said for part in ("p=0.8", "model.layers.3 (was Tanh(), now ReLU())", "pos_weight=5"))
+
+
+@pytest.mark.filterwarnings("ignore:the loss is a bare scalar")
+def test_a_column_of_outputs_is_not_silently_broadcast_against_the_labels(tmp_path, train):
+    def trained(name, loss):
+        how = HOW | {"forward": lambda model, batch: model(batch)[:, None], "steps": 3}
+        how["transform"] = lambda batch, ctx: batch | {"label": batch["label"].float()}
+        return jl.fit(Net(), loss, train, out=tmp_path / name, **how).path
+
+    assert_close(trained("function", nn.functional.mse_loss), trained("module", nn.MSELoss()), 1e-6)
+    with pytest.warns(UserWarning, match="each pair of rows"):
+        trained("own", lambda output, batch: (output - batch["label"]).square())
+
+
+def test_probabilities_that_would_be_read_as_logits_get_a_remedy(train):
+    how = {"forward": lambda model, batch: batch["label"] * 0.8 + 0.1, "metrics": ["accuracy"]}
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        assert jl.evaluate(Net(), train, **how)["accuracy"] < 1
+    assert jl.evaluate(Net(), train, loss=nn.BCELoss(), **how)["accuracy"] == 1

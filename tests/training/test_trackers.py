@@ -25,6 +25,7 @@ def fit(out, **more):
 toys.store("rows", 200)
 with contextlib.suppress(toys.Crash):
     fit("first", callbacks=[toys.crash_after(5)])
+assert [run.info.status for run in mlflow.search_runs(search_all_experiments=True, output_format="list")] == ["FAILED"]
 fit("first")
 pathlib.Path("log.csv").write_text("label,shop\\n" + "1,a\\n0,b\\n" * 50)
 job = "train ctr --train log.csv --valid log.csv --out second --steps 4 --tracker mlflow --schedule plateau"

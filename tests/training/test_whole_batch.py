@@ -88,3 +88,33 @@ def test_a_queue_that_the_loss_keeps_sees_every_row_once(tmp_path, train, capsys
     )
     assert model.queue.tolist() == list(range(20, 60))
     assert "warning" not in capsys.readouterr().err
+
+
+def test_an_output_that_belongs_to_no_row_is_refused(tmp_path, train):
+    def forward(model, batch):
+        return model(batch), model.layers[0].weight * 2
+
+    loss = jl.WholeBatch(lambda output, batch: output[0].mean() + output[1].sum())
+    with pytest.raises(jl.JaglineError, match=r"same output of shape \(8, 7\)"):
+        jl.fit(Net(), loss, train, out=tmp_path, forward=forward, optimizer=sgd, batch_size=10, slices=2)
+
+
+def test_bare_tensors_and_a_name_that_both_model_and_loss_log_do_not_depend_on_the_slices(tmp_path):
+    def forward(model, batch):
+        jl.log("size", batch[:, 0])
+        return model(batch)
+
+    def loss(output, batch):
+        jl.log("size", batch[:, 1])
+        return (output - batch).std()
+
+    rows, lines = torch.arange(24.0).view(12, 2), []
+    for slices in (1, 3):
+        torch.manual_seed(0)
+        data, how = (
+            torch.utils.data.DataLoader(list(rows), 12),
+            {"forward": forward, "optimizer": sgd, "slices": slices},
+        )
+        run = jl.fit(nn.Linear(2, 2), jl.WholeBatch(loss), data, out=tmp_path / str(slices), steps=2, **how)
+        lines.append((run.history[-1]["loss"], run.history[-1]["size"]))
+    assert lines[1] == pytest.approx(lines[0], rel=1e-5) and lines[0][1] == 11.5

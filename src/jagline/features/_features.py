@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
+import shutil
 import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
@@ -58,7 +59,7 @@ class Features:
         self._schema = encoder.schema
         self._reader = RowReader(encoder.schema)
         self._warned: set[str] = set()
-        self._scratch: Any = None  # the temporary folder of `ids`, if it has one
+        self._scratch: _Scratch | None = None  # the temporary folder of `ids`, if it has one
 
     @classmethod
     def fit(cls, data: Any, *, encoding: str | None = None, columns: Sequence[str] = (), **options: Any) -> Features:
@@ -107,7 +108,7 @@ class Features:
         """The table rows that `grow` gave to new ids, and for each its field's row for unknown ids, to start from."""
         if self._ids is None:
             return np.empty(0, np.int64), np.empty(0, np.int64)
-        ids = pq.read_table(self._ids, columns=["place", "field"], filters=pc.field("new"))
+        ids = _read_ids(self._ids, pc.field("new"), ["place", "field"])
         places, fields = (ids[name].to_numpy().astype(np.int64) for name in ("place", "field"))
         return places + self._encoder.first_id_row, 2 * fields + 1
 
@@ -192,16 +193,6 @@ class Features:
         """The label columns' names. With several, a batch's `label` is [rows, labels], and NaN where one is missing."""
         return [label.name for label in self._schema.labels]
 
-    @property
-    def table_rows(self) -> int:
-        """The rows of the table that `index` refers to."""
-        return self.layout.table_rows
-
-    @property
-    def logit_shift(self) -> float:
-        """What to add to the first label's logit after training, to undo `negative_rate`."""
-        return math.log(self._settings.get("negative_rate") or 1)
-
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two `Features` that encode every row alike."""
@@ -213,7 +204,7 @@ class Features:
             cause = "hash their ids" if self._encoder.hash_buckets else "are from a release that kept no ids' text"
             raise JaglineError(f"these features {cause}, so their ids cannot be listed")
         with explaining_os_errors(f"read {self._ids}"):
-            ids = pq.read_table(self._ids, filters=pc.field("place").is_valid()).sort_by("place")
+            ids = _read_ids(self._ids, pc.field("place").is_valid()).sort_by("place")
         rows = pc.add(ids["place"], self._encoder.first_id_row)
         return pa.table(
             {"row": rows, "field": pa.array(self.fields).take(ids["field"]), "id": ids["id"], "count": ids["count"]}
@@ -225,7 +216,7 @@ class Features:
         frequencies = np.full(layout.table_rows, layout.fields / max(1, layout.table_rows - first))
         frequencies[:first] = 1 / _USUAL_BUCKETS
         if self._ids is not None and "rows" in self._settings:
-            ids = pq.read_table(self._ids, columns=["place", "recent"], filters=pc.field("place").is_valid())
+            ids = _read_ids(self._ids, pc.field("place").is_valid(), ["place", "recent"])
             frequencies[ids["place"].to_numpy() + first] = ids["recent"].to_numpy().clip(min=1) / self._settings["rows"]
         return frequencies
 
@@ -247,22 +238,29 @@ class Features:
         return cls(*_saving.load(found, (*_SETTINGS, *_FOUND)), ids if ids.exists() else None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scratch": None}
+        """A temporary file of ids goes with its owner, so a copy gets the content."""
+        return vars(self) | {"_scratch": self._scratch and self._ids and self._ids.read_bytes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["_scratch"]:
+            self._scratch = _Scratch()
+            self._ids = self._scratch.ids
+            self._ids.write_bytes(state["_scratch"])
 
     @classmethod
     def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
         options = FeatureOptions(**{each.name: getattr(source.options, each.name) for each in fields(FeatureOptions)})
         settings = {name: getattr(options, name) for name in _SETTINGS if hasattr(options, name)}
         settings["options"] = json.loads(json.dumps(asdict(replace(options, feature_index=None))))
-        scratch = _scratch()
-        ids = Path(scratch.name, _saving.IDS)
-        packed = _packing.fit_and_pack(source, options, out, ids, partial(_metadata, metadata, settings))
+        scratch = _Scratch()
+        packed = _packing.fit_and_pack(source, options, out, scratch.ids, partial(_metadata, metadata, settings))
         return cls._of(packed, settings, scratch), packed.store
 
     def _grow_and_pack(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
     ) -> tuple[Features, Store]:
-        earlier, scratch, changes = self._encoder, _scratch(), {"added": 0, "forgotten": 0}
+        earlier, scratch, changes = self._encoder, _Scratch(), {"added": 0, "forgotten": 0}
         options = FeatureOptions(min_count=source.options.min_count, hash_buckets=earlier.hash_buckets)
         settings = self._settings | {
             "valid_from": None,
@@ -277,7 +275,7 @@ class Features:
                 return earlier
             limits = {"min_count": options.min_count, "forget_after": forget_after}
             growth = Growth(earlier.vocabulary, self._ids, counter, earlier.fields_of, **limits)
-            growth.write(Path(scratch.name, _saving.IDS))
+            growth.write(scratch.ids)
             changes.update(added=growth.added, forgotten=growth.forgotten)
             return replace(earlier, vocabulary=growth.vocabulary)
 
@@ -289,10 +287,9 @@ class Features:
         return grown, packed.store
 
     @classmethod
-    def _of(cls, packed: _packing.Packed, settings: dict[str, Any], scratch: Any) -> Features:
-        ids = Path(scratch.name, _saving.IDS)
+    def _of(cls, packed: _packing.Packed, settings: dict[str, Any], scratch: _Scratch) -> Features:
         found = {"rows": len(packed.store), "profile": _shifts.profile_of(packed.encoder, packed.sample)}
-        features = cls(packed.encoder, settings | found, ids if ids.exists() else None)
+        features = cls(packed.encoder, settings | found, scratch.ids if scratch.ids.exists() else None)
         features._scratch = scratch
         return features
 
@@ -309,8 +306,17 @@ class Features:
         return MemoryStore([self._encoder.encode(rows, Counter()) for rows in parsed])
 
 
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="jagline-features-")
+class _Scratch:
+    """A place for the ids' text until the features are saved. It is removed with this object."""
+
+    def __init__(self) -> None:
+        self.ids = Path(tempfile.mkdtemp(prefix="jagline-features-"), _saving.IDS)
+        weakref.finalize(self, shutil.rmtree, self.ids.parent, ignore_errors=True)
+
+
+def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = None) -> pa.Table:
+    """A folder above it named like `day=1` must not become a column."""
+    return pq.read_table(file, columns=columns, filters=wanted, partitioning=None)
 
 
 def _metadata(given: Mapping[str, Any], settings: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
@@ -321,7 +327,7 @@ def _kept(make: Callable[[Path], Features], source: Source, settings: dict[str, 
     """`make` is given a folder for the encoded rows. The features of files are made once, and kept in the cache."""
 
     def build() -> Features:
-        with _scratch() as rows:
+        with tempfile.TemporaryDirectory(prefix="jagline-features-") as rows:
             features = make(Path(rows, "rows"))
         source.bad_rows.report()
         return features

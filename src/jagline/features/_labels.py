@@ -24,6 +24,8 @@ def settle_label(file: str, sample: Sample, positive: str | None) -> Label:
     """From the column's first cells, and the user's `--positive` for it."""
     counts = pc.value_counts(_spelled(sample.cells)).to_pylist()
     values = {each["values"]: each["counts"] for each in counts if each["values"] not in MISSING}
+    if positive and len(values) == 1 and not sample.mostly_numbers:  # as in click and none
+        values |= {each["values"]: each["counts"] for each in counts if each["values"] == "none"}
     if not positive:
         _check_usual(file, sample, values)
         return Label(sample.name)
@@ -31,6 +33,13 @@ def settle_label(file: str, sample: Sample, positive: str | None) -> Label:
     threshold = _THRESHOLD.fullmatch(wanted) if sample.mostly_numbers else None
     if threshold and (threshold[1] or len(values) > 2):
         return Label(sample.name, threshold[1] or ">=", threshold[2])
+    if threshold and len(values) == 1:
+        if _as_number(next(iter(values))) < float(threshold[2]):
+            return Label(sample.name, ">=", threshold[2])
+        raise JaglineError(
+            f"{file}: {sample.name} is {_listed(values)} in all the first rows, so --positive {wanted} could be a "
+            f"class or a threshold; pass --positive '={wanted}' or --positive '>={wanted}'"
+        )
     wanted = wanted if wanted in values else wanted.removeprefix("=")
     if wanted not in values and len(values) > 1:
         raise JaglineError(f"--positive {positive} is none of the values of {sample.name} in {file}: {_listed(values)}")
@@ -46,7 +55,8 @@ def _check_usual(file: str, sample: Sample, values: dict[str, int]) -> None:
         )
     unusual = sum(count for value, count in values.items() if not _is_usual(value))
     if (unusual > 1 and unusual > 0.1 * sum(values.values())) or 0 < unusual == sum(values.values()):
-        example = max(values, key=_as_number) if sample.mostly_numbers else min(values, key=values.__getitem__)
+        middle = sorted(values, key=_as_number)[len(values) // 2]
+        example = middle if sample.mostly_numbers else min(values, key=values.__getitem__)
         remedy = "the least value" if sample.mostly_numbers and len(values) > 2 else "the value"
         raise JaglineError(
             f"{file}: the label {sample.name} holds {_listed(values)}, and not 0/1, true/false, yes/no or shares from "

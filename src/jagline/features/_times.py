@@ -13,7 +13,9 @@ from jagline.features._schema import Field, Kind
 from jagline.formats import Chunk, as_ids, column_key, read_times
 from jagline.formats._times import seconds_of_dates
 
-_NAME_OF_TIME = re.compile(r".*(time|timestamp|date|createdat)(s|sec|ms|us|ns|utc)?|ts|dt|ds|day|hour|created")
+_NAME_OF_TIME = re.compile(
+    r".*(time|timestamp|(?<!candi)date|createdat)(s|sec|ms|us|ns|utc)?|ts|dt|ds|day|hour|created"
+)
 _ENDING_OF_TIME = re.compile(r".*([_ -](?i:ts|dt|at)|[a-z](Ts|Dt|At))")
 _PLAIN_DATE = (
     r"^[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}|^[0-9]{2}\.[0-9]{2}\.[0-9]{4}|^([0-9]+ \pL{3}|\pL{3} [0-9]+,) [0-9]{4}"

@@ -139,7 +139,8 @@ class Stager:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # torch hands out streams from a small pool for each priority, so a usual one may be capturing a CUDA graph.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def stage(self, batches: Sequence[Any]) -> list[StagedBatch]:
         packings = [_Packing(batch) for batch in batches]

@@ -27,6 +27,8 @@ class Encoder:
         self._library = import_extra("transformers", "text")
         self.config = self._load(self._library.AutoConfig)
         self.tokenizer = self._load(self._library.AutoTokenizer)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers makes one up if it finds none
+            raise JaglineError(f"the encoder {self.source!r} has no vocabulary; put its tokenizer's files beside it")
 
     def model(self, *, pretrained: bool) -> Any:
         """The encoder in float32 and in training mode, with its published weights or with random ones."""

@@ -143,7 +143,7 @@ class Running:
     device: str = "auto"
     """auto, cpu, cuda, or GPUs such as 0,1."""
     compile: bool = False
-    """Use torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs. ctr does so by default."""
+    """Use torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs, as ctr does there by default."""
     no_compile: bool = False
     """Do not compile, which saves some tens of seconds at the start of a short job."""
     split_tables: bool = False

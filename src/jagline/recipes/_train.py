@@ -230,8 +230,8 @@ def with_inherited(request: Request, resumed: jl.Run | None = None) -> Request:
     chain = resumed and resumed.settings.get(LINEAGE)
     if resumed and named and (not chain or (is_run(named) and weights_id(jl.Run(named)) != chain[-1]["from"])):
         raise jl.JaglineError(
-            f"{resumed.url or resumed.path} holds a run that did not continue {named}; choose another folder, or start "
-            "again with --resume never"
+            f"{resumed.url or resumed.path} holds a run that did not continue {named} as it is now; choose another "
+            "folder, or start again with --resume never"
         )
     if resumed and chain:
         earlier = resumed

@@ -6,6 +6,7 @@ on the description of each entry that it uses, and such an entry is neither remo
 limit.
 """
 
+import atexit
 import json
 import os
 import re
@@ -44,6 +45,13 @@ _MOST_HELD = 64  # entries that one process keeps in use: far more than a job ha
 
 _held: OrderedDict[Path, Lock] = OrderedDict()
 _held_guard = threading.Lock()
+
+
+@atexit.register
+def _release_all() -> None:
+    with _held_guard:
+        while _held:
+            _held.popitem()[1].release()
 
 
 def cache_folder() -> Path:
@@ -127,9 +135,7 @@ class Cache:
 
     def clear(self) -> int:
         """Remove all that no other process uses, and what killed jobs left. Returns the bytes freed."""
-        with _held_guard:
-            while _held:
-                _held.popitem()[1].release()
+        _release_all()
         with explaining_os_errors(f"clear {self.folder}"):
             sweep(self.folder)
             freed = sum(item.size for item in self.items() if self._remove(item))

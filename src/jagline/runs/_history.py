@@ -11,7 +11,7 @@ from typing import Any
 from jagline._files import explaining_os_errors
 from jagline.runs._layout import HISTORY
 from jagline.runs._progress import Progress
-from jagline.runs._trackers import Tracker, open_tracker
+from jagline.runs._trackers import Tracker, close_tracker, open_tracker
 
 
 class History:
@@ -19,11 +19,11 @@ class History:
 
     def __init__(self, run: Path, progress: Progress, trackers: Sequence[str | Tracker]) -> None:
         self._path = run / HISTORY
+        self._trackers = [open_tracker(choice, run, progress.step + 1) for choice in trackers]
         with explaining_os_errors(f"write {self._path}"):
             self._file = self._path.open("ab+", buffering=0)
             self._file.seek(0)
             self._file.truncate(self._file.read(progress.log_bytes).rfind(b"\n") + 1)
-        self._trackers = [open_tracker(choice, run, progress.step + 1) for choice in trackers]
 
     def add(self, line: dict[str, Any]) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in line.items()}
@@ -40,9 +40,8 @@ class History:
         with explaining_os_errors(f"write {self._path}"):
             os.fsync(self._file.fileno())
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         with suppress(OSError):
             self._file.close()
         for tracker in self._trackers:
-            if hasattr(tracker, "close"):
-                tracker.close()
+            close_tracker(tracker, failed=failed)

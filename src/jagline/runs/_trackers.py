@@ -52,6 +52,13 @@ def open_tracker(choice: str | Tracker, run: Path, first_step: int) -> Tracker:
         raise JaglineError(f"cannot start tracking with {choice}: {error}") from error
 
 
+def close_tracker(tracker: Tracker, *, failed: bool) -> None:
+    if isinstance(tracker, _Hosted):
+        tracker.finish(failed)
+    elif hasattr(tracker, "close"):
+        tracker.close()
+
+
 class _Hosted:
     """A server that fails must not end the training, or stall it: MLflow's client retries each call for minutes."""
 
@@ -63,8 +70,8 @@ class _Hosted:
         if time.monotonic() >= self._paused_until:
             self._try(self._tracker.log, step, values)
 
-    def close(self) -> None:
-        self._try(self._tracker.close)
+    def finish(self, failed: bool) -> None:
+        self._try(self._tracker.finish, failed)
 
     def _try(self, method: Any, *arguments: Any) -> None:
         started = time.monotonic()
@@ -103,8 +110,8 @@ class _MLflow:
         metrics = [self._mlflow.entities.Metric(_key(name), value, now, step) for name, value in values.items()]
         self._client.log_batch(self._id, metrics)
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def finish(self, failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
 
 
 class _WandB:
@@ -116,8 +123,8 @@ class _WandB:
     def log(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step} | values)
 
-    def close(self) -> None:
-        self._run.finish()
+    def finish(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
 
 
 def _key(name: str) -> str:

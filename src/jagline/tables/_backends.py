@@ -1,7 +1,11 @@
 """Which kernels serve which table."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,8 +17,14 @@ from jagline.tables.device._torch import TorchKernels
 
 
 def has_triton(device: torch.device) -> bool:
-    supported = device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
-    return supported and find_spec("triton") is not None
+    on_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and _can_compile_c()
+    return (on_gpu or device.type == "cpu") and find_spec("triton") is not None
+
+
+def _can_compile_c() -> bool:
+    """Triton builds its launchers with a C compiler and Python's headers, which slim containers lack."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def device_kernels(device: torch.device) -> TorchKernels:

@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import is_tensor
+
 from jagline._errors import JaglineError
 from jagline.cluster._status import Activity
 from jagline.cluster._trees import flatten
@@ -47,13 +49,14 @@ class Hooks:
         )
         # Each worker's generators were last seeded for a slice of its own, and hooks must draw alike on all of them.
         seed_globals(derive_seed(job.seed, Stream.HOOKS, step, _SEED_NUMBERS[kind]), state.group.device)
+        before = _state_tensors(job)
         with state.group.status.doing(Activity.NO_TIMEOUT), state.rates.open_to_hooks():
             for hook in job.hooks:
                 hook(event)
         if kind == "step" and not self._states_checked:
             self._states_checked = True
             _check_states(job)
-        if (now := self._signature()) != self._built_for:
+        if (now := self._signature()) != self._built_for or _state_tensors(job).keys() != before.keys():
             trainable(job.model, job.optimizer)  # raises if a hook left a parameter that cannot be trained or saved
             state.rebuild()
             self._built_for, self._take_step = now, step_function(state)
@@ -68,6 +71,11 @@ class Hooks:
             for group in optimizer.param_groups
         ]
         return [*flags, *groups]
+
+
+def _state_tensors(job: Job) -> dict[int, Any]:
+    """By their `id`. A step on a GPU holds on to them, so it must be rebuilt if a hook clears or replaces them."""
+    return {id(value): value for state in job.optimizer.state.values() for value in state.values() if is_tensor(value)}
 
 
 def _check_states(job: Job) -> None:

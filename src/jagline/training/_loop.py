@@ -51,7 +51,7 @@ def train(job: Job, storage: RunStorage, start: Start, everyone: Group) -> int:
                 warn_of_evaluation_mode(job.model)
             evaluator, listener = _evaluator_for(state), Listener()
             if state.group.rank == 0:
-                listener = cleanup.enter_context(closing(Recorder(state, storage, evaluator)))
+                listener = cleanup.enter_context(Recorder(state, storage, evaluator))
             feed = Feed(job.train, job.transform, job.seed, state.group, job.loaders)
             steps = cleanup.enter_context(closing(feed.steps(job.length.numbers(progress.step), progress.slices)))
             hooks = Hooks(state, storage.folder)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from jagline._messages import note, say
 from jagline.cluster._status import Activity
@@ -76,11 +76,16 @@ class Recorder(Listener):
         if callable(every := job.checkpoint_every) or progress.step + (every or math.inf) < progress.total_steps:
             self._saves_ahead.append("checkpoint")
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         self._display.close()
         with self._status.doing(Activity.NO_TIMEOUT):
-            self._saver.close()
-        self._history.close()
+            try:
+                self._saver.close()
+            finally:
+                self._history.close(failed=error_type is not None)
 
     def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
         losses = outcome.losses if verdict == "updated" else {}

@@ -83,6 +83,21 @@ def trainable(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Any]:
     return {"groups": groups, "unfrozen": unfrozen}
 
 
+def parameter_order(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:
+    """The names of the optimiser's parameters. torch matches saved state to parameters by their position alone."""
+    names = {id(parameter): saved_name(name) for name, parameter in model.named_parameters()}
+    return [names[id(parameter)] for parameter in parameters_of(optimizer)]
+
+
+def order_difference(old_config: dict[str, Any], model: nn.Module, optimizer: optim.Optimizer) -> str | None:
+    """The first place where the optimiser has another parameter. Runs of the first release did not record them."""
+    pairs = zip(old_config.get("parameter_order", []), parameter_order(model, optimizer), strict=False)
+    for place, (was, now) in enumerate(pairs):
+        if was != now:
+            return f"the optimiser's parameter {place}: was {was}, now {now}"
+    return None
+
+
 def set_trainable(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
     named, unfrozen = {saved_name(name): each for name, each in model.named_parameters()}, set(saved["unfrozen"])
     for name, parameter in named.items():

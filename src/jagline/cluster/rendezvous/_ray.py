@@ -48,6 +48,7 @@ def run_on_ray(
         run(replace(serving, role="worker"))
         return ray.get(tasks)
 
+    is_callers = ray.is_initialized()
     try:
         ray.init(address=address, ignore_reinit_error=True)
     except (ConnectionError, ValueError) as error:
@@ -64,7 +65,8 @@ def run_on_ray(
     except train.TrainingFailedError as error:
         raise WorkerError(f"the job failed on Ray: {error}") from None
     finally:
-        ray.shutdown()
+        if not is_callers:
+            ray.shutdown()
 
 
 def _leave_rays_group(host: str) -> str:

@@ -80,17 +80,20 @@ def torch_settings(workers: int) -> Callable[[], None]:
     precisions = [backend.fp32_precision for backend in _float32_backends()]
     deterministic = torch.are_deterministic_algorithms_enabled()
     lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-    cudnn = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+    cudnn = {name: getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
+    with suppress(RuntimeError):
+        cudnn["allow_tf32"] = torch.backends.cudnn.allow_tf32
 
     def apply() -> None:
         torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
         torch.set_float32_matmul_precision(precision)
+        for name, value in cudnn.items():
+            setattr(torch.backends.cudnn, name, value)
         for backend, theirs in zip(_float32_backends(), precisions, strict=True):
             if backend.fp32_precision != theirs:
                 backend.fp32_precision = theirs
         if deterministic:
             torch.use_deterministic_algorithms(True, warn_only=lenient)
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = cudnn
 
     return apply

@@ -1,5 +1,7 @@
 """Cutting timed histories at a point in time."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,6 +27,8 @@ def moment_in(histories: Histories, flag: str, text: str | None, time_format: st
         raise jl.JaglineError(
             f"{flag} takes a time such as 2024-05-20 or '2024-05-20 13:30', or a number, not {text!r}"
         )
+    if is_number and not first < moment <= last and re.fullmatch(r"(19|20)[0-9]{6}", text):
+        moment, is_number = _parsed(text, "%Y%m%d")
     if not is_number:
         moment *= 1000.0 ** np.searchsorted(_UNITS_FROM, last)
     if not first < moment <= last:

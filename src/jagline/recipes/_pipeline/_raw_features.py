@@ -84,7 +84,8 @@ class RawFeatures:
         if field.name not in self._bucketed:
             meaning = "An id."
             if field.booleans:
-                meaning += " Write true and false in lower case."
+                meaning += " Write true, True or TRUE, and likewise false."
+                known = {spell(text): row for text, row in known.items() for spell in (str, str.title, str.upper)}
             if field.times:
                 meaning += " Write a time as 2024-05-01 13:30:05. Leave out zero seconds, and a time of day of 00:00."
             text = graph.input(Port(field.name, "string", ("rows",), f"{meaning} An empty string is missing."))

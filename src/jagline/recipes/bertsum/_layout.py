@@ -36,8 +36,6 @@ class Layout:
         tokenizer = _parsed(encoder.tokenizer.backend_tokenizer.to_str())
         sample = tokenizer.encode("a")
         own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        if not own:
-            raise JaglineError(f"the encoder {encoder.source!r} has no vocabulary; put its tokenizer's files beside it")
         before, after = tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
         limit = _positions(encoder)
         window = max_tokens or min(limit or _LARGEST_DEFAULT, _LARGEST_DEFAULT)

@@ -1,6 +1,7 @@
 """What the readers yield, as a store's rows. Labels stay text and words become hashes, so no vocabulary is needed."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -65,10 +66,17 @@ def record_batches(
 
 def word_keys(texts: pa.Array, max_words: int) -> pa.Array:
     """Each text as hashes of its lower-case words. An empty text has one, the empty word."""
-    plain = pc.replace_substring_regex(pc.utf8_lower(pc.utf8_normalize(texts, "NFKC")), r"<br ?/?>", " ")
+    plain = pc.replace_substring_regex(pc.utf8_lower(_normalized(texts)), r"<br ?/?>", " ")
     spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(plain, _OWN_WORD, r" \1 "))
     words = pc.list_slice(pc.utf8_split_whitespace(spaced), 0, max_words)
     return pa.ListArray.from_arrays(words.offsets, hash_text(words.values).view(np.int64))
+
+
+def _normalized(texts: pa.Array) -> pa.Array:
+    """To Unicode's NFKC. pyarrow's own function differs between its versions, which would change the words' hashes."""
+    wide = pc.invert(pc.string_is_ascii(texts))
+    normal = [unicodedata.normalize("NFKC", text) for text in texts.filter(wide).to_pylist()]
+    return pc.replace_with_mask(texts, wide, pa.array(normal, texts.type))
 
 
 def _batches(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:

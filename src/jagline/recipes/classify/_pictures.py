@@ -51,6 +51,8 @@ def decoded(file: InputFile, shape: tuple[int, int, int]) -> np.ndarray:
     pillow = import_extra("PIL.Image", "images")
     with _opened(file) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes several times faster at a part of its size
+        if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+            raise UnreadableImage("its pixels are floats or signed or 32-bit integers; save it with 8 or 16 bits")
         image = import_extra("PIL.ImageOps", "images").exif_transpose(image)
         if image.mode.startswith("I"):  # converting would clip 16 bits, not scale them
             image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

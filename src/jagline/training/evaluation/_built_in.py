@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -36,6 +37,12 @@ class BuiltIn:
         logits, labels = _logits_and_labels(output, target, over_classes=over_classes)
         if isinstance(loss, nn.BCELoss) and self.name not in ("mse", "mae"):
             logits = logits.clamp(1e-15, 1 - 1e-15).logit()
+        elif self.name in ("logloss", "accuracy", "f1") and _look_like_probabilities(logits):
+            warnings.warn(
+                f"the outputs look like probabilities, but {self.name} reads them as logits. Return logits, or give "
+                "nn.BCELoss() as the loss, to jl.evaluate too",
+                stacklevel=1,
+            )
         return None if logits.isnan().any() else self._summary(logits, labels)
 
     def result(self, summaries: list[Any], columns: Mapping[str, Any]) -> float:
@@ -70,6 +77,11 @@ def _logits_and_labels(outputs: Any, labels: Any, *, over_classes: bool) -> tupl
         logits, classes = outputs.double().flatten(0, -2), labels.reshape(-1).long()
         return logits[classes >= 0], classes[classes >= 0]  # torch's losses mark ignored targets with -100
     raise JaglineError(f"outputs of shape {tuple(outputs.shape)} do not fit targets of shape {tuple(labels.shape)}")
+
+
+def _look_like_probabilities(outputs: Tensor) -> bool:
+    """Many logits would hardly spread over most of 0 to 1 and never leave it."""
+    return outputs.ndim == 1 and len(outputs) >= 64 and bool(0 <= outputs.min() < 0.2 and 0.8 < outputs.max() <= 1)
 
 
 def _binary(logits: Tensor, labels: Tensor) -> Tensor:

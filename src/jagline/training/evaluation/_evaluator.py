@@ -28,6 +28,7 @@ from jagline.training.step._losses import (
     Term,
     add_totals,
     logged_terms,
+    mean_logged,
     mean_losses,
 )
 from jagline.training.step._precision import Precision, autocast
@@ -184,7 +185,7 @@ class Evaluator:
         columns = Columns(self.feed, list(results), self.target, targets, (step, epoch))
         with as_one_process():
             scores = scores_of(self.metrics, outputs, columns) if results else {}
-        losses = {} if self.loss is None else mean_losses(totals) or {"loss": float("nan")}
+        losses = mean_logged(totals) if self.loss is None else mean_losses(totals) or {"loss": float("nan")}
         return Evaluated(scores | {name: mean for name, mean in losses.items() if name not in scores}, outputs, columns)
 
 

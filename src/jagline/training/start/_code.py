@@ -7,7 +7,9 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import xxhash
+from torch import nn
 
+from jagline.runs._weights import saved_name
 from jagline.training._job import Job
 
 _LIBRARIES = ("torch", "jagline", "builtins", "abc", "typing")
@@ -24,15 +26,30 @@ def describe_code(job: Job) -> dict[str, Any]:
     for name, function in functions.items():
         if isinstance(function, FunctionType) and _is_the_users(function):
             digests[name] = _digest([function])
-    return {"python": sys.implementation.cache_tag, "digests": digests}
+    return {"python": sys.implementation.cache_tag, "digests": digests, "layers": dict(_torch_layers(job))}
 
 
 def changed_code(saved: dict[str, Any] | None, now: dict[str, Any]) -> list[str]:
-    """Another version of Python has other bytecode, so then nothing is known."""
-    if saved is None or saved["python"] != now["python"]:
+    """Another version of Python has other bytecode, and the first release recorded no layers, so those are skipped."""
+    if saved is None:
         return []
-    before, after = saved["digests"], now["digests"]
-    return [name for name in after if before.get(name) != after[name]]
+    before, after = saved["digests"], now["digests"] if saved["python"] == now["python"] else {}
+    changed = [f"the code of {name}" for name in after if before.get(name) != after[name]]
+    for name, was in saved.get("layers", {}).items():
+        if (layer := now["layers"].get(name, was)) != was:
+            changed.append(f"{name} (was {was}, now {layer})")
+    return changed
+
+
+def _torch_layers(job: Job) -> Iterator[tuple[str, str]]:
+    """What no parameter's shape shows: the kinds of torch's own layers, and such settings as a dropout rate."""
+    for name, module in job.model.named_modules(prefix="model"):
+        if type(module).__module__.startswith("torch.nn.modules") and not module._parameters and not module._modules:
+            yield saved_name(name), repr(module)
+    if isinstance(loss := job.unwrapped_loss, nn.modules.loss._Loss):
+        settings = {name: getattr(loss, name) for name in getattr(loss, "__constants__", ()) if name != "reduction"}
+        settings |= {name: f"{weights.double().mean():.6g}" for name, weights in loss.named_buffers()}
+        yield "the loss", f"{type(loss).__name__}({', '.join(f'{name}={value}' for name, value in settings.items())})"
 
 
 def _is_the_users(owner: Any) -> bool:

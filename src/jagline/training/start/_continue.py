@@ -25,6 +25,7 @@ from jagline.runs._weights import load_tensors, model_tensors, saved_name
 from jagline.tables._embedding import Embedding
 from jagline.tables._rules import first_state_value
 from jagline.tables.cpu._kernels import first_rows
+from jagline.training._trainable import order_difference
 
 if TYPE_CHECKING:
     from jagline.training._job import Job
@@ -36,8 +37,9 @@ _FAULTS_SHOWN = 8
 class Continue:
     """For `fit(init=...)`: go on from a run's kept weights and its last optimiser state. Tables may have grown.
 
-    The optimiser must be of the same kind, with the same groups; its rates and the schedule are the new run's own. Rows
-    that a table has gained keep their first values, and have no optimiser state yet. The earlier run is only read.
+    The optimiser must be of the same kind, with the same groups in the same order; its rates and the schedule are the
+    new run's own. Rows that a table has gained keep their first values, and have no optimiser state yet.
+    The earlier run is only read.
 
     Args:
         run: A run, or its path or URL.
@@ -147,6 +149,8 @@ class FirstCheckpoint:
         optimizer, step = self._job.optimizer, run.checkpoints[-1]
         saved = read_optimizer(run._state(step)["optimizer"], run._checked_file(step, OPTIMIZER))[0]
         self._check_same_optimizer(run._config["settings"], saved["param_groups"])
+        if moved := order_difference(run._config, self._job.model, optimizer):
+            raise JaglineError(f"cannot continue {self._name}: {moved}. Give it its parameters in the same order")
         groups = [group for group in optimizer.param_groups for _ in group["params"]]
         for index, own in saved["state"].items():
             parameter = parameters_of(optimizer)[index]

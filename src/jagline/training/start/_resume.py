@@ -16,9 +16,17 @@ from jagline.runs._run import weights_file
 from jagline.runs._trackers import TRACKED_AS
 from jagline.runs._weights import load_weights, saved_name
 from jagline.training._job import Job
+from jagline.training._schedules import Scheduler
+from jagline.training._trainable import order_difference
 from jagline.training.start._code import changed_code, describe_code
 from jagline.training.start._continue import Continue, FirstCheckpoint
-from jagline.training.start._settings import UNRECORDED, dataset_differences, describe, differences, sample_datasets
+from jagline.training.start._settings import (
+    UNRECORDED,
+    dataset_differences,
+    describe,
+    differences,
+    sample_datasets,
+)
 
 _EXACT_SLICES = 4
 _BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
@@ -46,7 +54,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         checkpoints.return_to(checkpoint)
         if changed := changed_code(old.get("code"), config["code"]):
             say(
-                f"warning: the code of {', '.join(changed)} has changed since this run began. If that changes what is "
+                f"warning: {', '.join(changed[:3])} has changed since this run began. If that changes what is "
                 "computed, choose another folder, or start again with resume='never'"
             )
         corrected = {"settings": config["settings"]} if checkpoint.progress.best is None else {}
@@ -104,6 +112,8 @@ def _refuse_differences(
     compared = {name: value for name, value in (UNRECORDED | old["settings"]).items() if name not in unused}
     compared["parameters"] = {saved_name(name): kind for name, kind in compared["parameters"].items()}
     found = [*differences(old["attached"], config["attached"]), *differences(compared, config["settings"])]
+    if not found and (moved := order_difference(old, job.model, job.optimizer)):
+        found.append(moved)
     if slices not in (None, progress.slices, progress.first_slices):
         found.append(f"slices: was {progress.slices}, now {slices}")
     if not found and (total := job.length.compared_with(progress.total_steps, progress.step)) < progress.total_steps:
@@ -135,7 +145,11 @@ def _resumed_progress(job: Job, saved: Progress, workers: int) -> Progress:
             "BatchNorm differ from those of an unbroken run"
         )
     if total > saved.total_steps:
-        say(f"the run is lengthened from {saved.total_steps} to {total} steps; its schedule stretches from here on")
+        stretches = job.schedule is not None and not isinstance(job.schedule, Scheduler)
+        say(
+            f"the run is lengthened from {saved.total_steps} to {total} steps"
+            + ("; its schedule stretches from here on" if stretches else "")
+        )
     stale = 0 if saved.finished and saved.step < saved.total_steps else saved.stale_validations  # it had stopped early
     slices = max(workers, saved.slices)
     return replace(saved, slices=slices, total_steps=total, finished=False, stale_validations=stale)

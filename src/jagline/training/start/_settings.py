@@ -25,7 +25,7 @@ from jagline.training._randomness import keeping_globals
 from jagline.training._rates import rates_for
 from jagline.training._schedules import Schedule, Scheduler
 from jagline.training._shipped_hooks import Unfreeze, WeightAverage
-from jagline.training._trainable import restoring_afterwards
+from jagline.training._trainable import parameter_order, restoring_afterwards
 from jagline.training.step._losses import WholeBatch
 
 # The values of these settings in a run from before they were recorded.
@@ -74,6 +74,7 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "settings": settings,
         "attached": dict(attachments.settings),
         "files": list(attachments.files),
+        "parameter_order": parameter_order(job.model, job.optimizer),
     }
     store = None if isinstance(job.train.source, DatasetSource) else job.train.source.store
     config["train_store"] = None if store is None else str(store.url or store.path)

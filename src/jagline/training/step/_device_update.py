@@ -85,7 +85,8 @@ class DeviceUpdater:
         for weight, state in self._counting_states():
             group = self._trained.groups[id(weight)]
             stays = (group.get("fused") or group.get("capturable")) and weight.device == self._device
-            state["step"] = state["step"].to(self._device if stays else "cpu", copy=True)
+            if "step" in state:  # unless a hook has cleared the state
+                state["step"] = state["step"].to(self._device if stays else "cpu", copy=True)
 
     def refresh_settings(self) -> None:
         """Bring the optimiser's rates and other settings to the device, if they have changed."""

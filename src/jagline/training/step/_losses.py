@@ -66,21 +66,26 @@ class LossReader:
         self._is_torch_loss = isinstance(loss, nn.modules.loss._Loss)
         names = _parameter_names(loss)
         self._takes_target = names[:2] == ["input", "target"]  # as torch's functions do, such as `F.mse_loss`
+        self._is_torch_function = self._takes_target and getattr(loss, "__module__", "") == "torch.nn.functional"
         self.takes_y = self._is_torch_loss or any(name in _NAMES_FOR_Y for name in names[1:2])
-        self._warned, self._checked_padding = self.is_whole, False
+        self._warned, self._checked = self.is_whole, False
 
     def call(self, output: Any, batch: Batch) -> Any:
         """The part that torch.compile traces."""
         if self._is_torch_loss:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
         takes_target = self._takes_target or (self.takes_y and isinstance(batch, Pair))
-        return self.function(output, target_of(batch, self.target) if takes_target else batch)
+        given = target_of(batch, self.target) if takes_target else batch
+        if self._is_torch_function and isinstance(output, Tensor) and output.shape == (*given.shape, 1):
+            given = given[..., None]  # [n] against [n, 1] would broadcast to [n, n]
+        return self.function(output, given)
 
     def terms(self, result: Any, batch: Batch, rows: int) -> dict[str, Loss]:
         """From what `call` returned. Each count is a `Number`."""
-        if not self._checked_padding:
-            self._checked_padding = True
+        if not self._checked:
+            self._checked = True
             _warn_if_padding_counts(result, columns_of(batch, self.target), self.target)
+            _warn_if_broadcast(result, columns_of(batch, self.target).get(self.target))
         if isinstance(result, Mapping):
             return {str(name): self._term(term, rows) for name, term in result.items()}
         return {UNNAMED: self._term(result, rows)}
@@ -146,6 +151,17 @@ def _warn_if_padding_counts(result: Any, columns: Mapping[str, Any], target: str
             )
 
 
+def _warn_if_broadcast(result: Any, labels: Any) -> None:
+    if isinstance(labels, Tensor) and len(labels.shape) and labels.numel() == len(labels) > 1:
+        results = result.values() if isinstance(result, Mapping) else [result]
+        if any(isinstance(each, Tensor) and each.shape == (len(labels),) * 2 for each in results):
+            warnings.warn(
+                "the loss has a value for each pair of rows. If outputs of [rows, 1] met labels of [rows], use "
+                "output.squeeze(1). If pairs are meant, wrap the loss in jl.WholeBatch",
+                stacklevel=1,
+            )
+
+
 def _count(count: Any, device: torch.device) -> Number:
     if isinstance(count, (int, float)):
         return count
@@ -180,8 +196,12 @@ def mean_losses(totals: Mapping[str, Any]) -> dict[str, float]:
         return {}
     found = {"loss": sum(losses.values())}
     found |= {("loss_loss" if name == "loss" else name): mean for name, mean in losses.items() if name != UNNAMED}
-    logged = {name.removeprefix(PREFIX): mean for name, mean in means.items() if name not in losses}
-    return found | {(f"logged_{name}" if name in found else name): mean for name, mean in logged.items()}
+    return found | {(f"logged_{name}" if name in found else name): mean for name, mean in mean_logged(totals).items()}
+
+
+def mean_logged(totals: Mapping[str, Any]) -> dict[str, float]:
+    logged = {name: term for name, term in totals.items() if name.startswith(PREFIX)}
+    return {name.removeprefix(PREFIX): total / count for name, (total, count) in logged.items() if count}
 
 
 def _parameter_names(loss: Callable[..., Any]) -> list[str]:

@@ -39,9 +39,8 @@ class PythonState:
     """The attributes of the model's and the loss's modules, which a graph takes for constants."""
 
     def __init__(self, job: Job) -> None:
-        self._roots = {
-            name: root for name, root in (("model", job.model), ("loss", job.loss)) if isinstance(root, nn.Module)
-        }
+        roots = {"model": job.model, "loss": job.unwrapped_loss}
+        self._roots = {name: root for name, root in roots.items() if isinstance(root, nn.Module)}
         self._before = self._snapshot()
 
     def change(self) -> str | None:

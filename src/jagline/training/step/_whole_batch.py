@@ -5,6 +5,7 @@ them. Then each slice runs again, with the same random numbers, and passes its p
 gradient cache of Gao and others (2021).
 """
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from jagline._errors import JaglineError
 from jagline.cluster._group import Group
 from jagline.loading._batches import Pair, columns_of, join, map_tensors, plain
+from jagline.loading._ragged import Ragged
 from jagline.training._feed import Slice, Step
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._gradients import GradientSum, Totals
@@ -45,6 +47,7 @@ class WholeBatchSum:
         whole = Slice(_WHOLE, sum(sizes), batch)
         terms = {}
         if outputs:
+            _refuse_shared_outputs(list(outputs.values()))
             terms = self._objective.loss_of(step, whole, join([output for _, output in outputs.values()], sizes=sizes))
         changed_by_loss = self._buffers.take_written(whole)
         self._gradients.begin(step, {name: term.count for name, term in terms.items()})
@@ -72,6 +75,9 @@ class WholeBatchSum:
         everyones = self._group.all_gather_object((mine, form), "outputs")
         outputs = {number: map_tensors(found, _leaf) for theirs, _ in everyones for number, found in theirs.items()}
         is_pair, names = next((form for _, form in everyones if form), (False, []))
+        if not names:  # such as a bare tensor
+            parts = [part for theirs in self._group.all_gather_object(batches) for part in theirs]
+            return outputs, join(parts) if parts and isinstance(parts[0], (Tensor, Ragged, tuple)) else {}
         whole = _WholeColumns(columns, names, self._group)
         return outputs, Pair(None if self._objective.loss.takes_y else whole["x"], whole["y"]) if is_pair else whole
 
@@ -88,11 +94,14 @@ class WholeBatchSum:
     def _pass_back(self, step: Step, piece: Slice, cached: list[Tensor | None], terms: dict[str, Loss]) -> None:
         """The first slice brings the loss's terms, and with them the gradients of parameters that the loss uses."""
         pairs: list[tuple[Tensor, Tensor]] = []
+        terms_of_loss = terms
         if cached:
             output, logged = self._objective.output_of(step, piece)
             found = zip(_floats(plain(output)), cached, strict=True)
             pairs = [(tensor, gradient) for tensor, gradient in found if tensor.requires_grad and gradient is not None]
             terms = terms | logged
+            for name in logged.keys() & terms_of_loss.keys():  # both the model and the loss logged it
+                terms[name] = Loss(*map(operator.add, logged[name], terms_of_loss[name]))
         self._gradients.accumulate(terms, piece, pairs)
 
 
@@ -125,6 +134,19 @@ class _WholeColumns(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def _refuse_shared_outputs(outputs: list[tuple[int, Any]]) -> None:
+    """A tensor that belongs to no row, such as all items' vectors, would be joined to its own copies."""
+    if len(outputs) < 2:
+        return
+    for first, *others in zip(*(_floats(output) for _, output in outputs), strict=True):
+        fits_rows = first.ndim == 0 or all(len(first) % rows == 0 for rows, _ in outputs)
+        if not fits_rows and first.any() and all(torch.equal(first, other) for other in others):
+            raise JaglineError(
+                f"the model gives every slice the same output of shape {tuple(first.shape)}, which jl.WholeBatch "
+                "cannot join by rows; let the loss take it from the model itself"
+            )
 
 
 def _leaf(tensor: Tensor) -> Tensor:
