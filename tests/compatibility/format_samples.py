@@ -13,6 +13,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import added_samples
 import numpy as np
 import scored_runs
 import toys
@@ -61,6 +62,8 @@ def make(folder):
     assert main([*CTR_JOB, "--steps", "4"]) == 0
     assert main(["pack", "ctr", "ctr/train.jsonl", "--like", "ctr/run", "--out", "ctr/store"]) == 0
     jl.export("ctr/run", "ctr/export")
+    expected["added"] = added_samples.make()
+    shutil.rmtree(folder / "longer")
     (folder / "expected.json").write_text(json.dumps(expected))
     _forget_this_machine(folder)
 

@@ -4,13 +4,18 @@ import json
 import tarfile
 from pathlib import Path
 
+import added_samples
 import numpy as np
 import pytest
 from format_samples import CTR_JOB, RECIPES, ROWS, fit
 
 import jagline as jl
+from jagline.features import Features
 
 ARCHIVES = sorted(Path(__file__).parent.glob("formats-*.tar.xz"))
+
+only_the_first = pytest.mark.parametrize("expected", ARCHIVES[:1], indirect=True, ids=lambda path: path.name)
+after_the_first = pytest.mark.parametrize("expected", ARCHIVES[1:], indirect=True, ids=lambda path: path.name)
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -68,6 +73,7 @@ def test_a_recipes_run_goes_on_and_its_store_and_export_score(expected, command)
     assert_predicts(jl.load("ctr/export").predict("ctr/rows.csv"), expected["ctr"])
 
 
+@only_the_first
 def test_a_ctr_run_is_continued_with_its_rows_and_settings_and_says_what_it_cannot_export(expected, command):
     rows = [json.loads(line) for line in Path("ctr/train.jsonl").read_text().splitlines()]
     column = next(name for name, cell in rows[0].items() if isinstance(cell, str))
@@ -79,3 +85,27 @@ def test_a_ctr_run_is_continued_with_its_rows_and_settings_and_says_what_it_cann
     for file in ("next.jsonl", "ctr/train.jsonl"):
         np.testing.assert_allclose(*(jl.load(run)(file)["score"] for run in ("still", "ctr/unshaken")), atol=1e-6)
     assert "kept no ids' text" in command("export", "next", "--out", "raw", "--raw", status=2).err
+
+
+@after_the_first
+def test_continued_runs_sasrec_and_their_exports_score(expected):
+    for name, file in added_samples.SCORED.items():
+        assert_predicts(jl.load(name).predict(file), expected["added"][name])
+
+
+@after_the_first
+def test_a_run_is_continued_as_it_was(expected):
+    assert_predicts(added_samples.next_day("again"), expected["added"]["tuesday"])
+
+
+@after_the_first
+def test_saved_features_encode_as_they_did(expected):
+    assert added_samples.encoded(Features.load("features")) == expected["added"]["encoded"]
+
+
+@after_the_first
+def test_a_checkpoint_with_a_scheduler_and_hooks_resumes(expected, capsys):
+    found = added_samples.fit_with_parts("parts", 12)
+    assert "resumed from step 6" in capsys.readouterr().err
+    for name, wanted in expected["added"]["weights after 12 steps"].items():
+        np.testing.assert_allclose(found[name], wanted, atol=1e-4, err_msg=name)
