@@ -7,9 +7,10 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 demo: .venv/runtime.stamp
 	PYTHONDONTWRITEBYTECODE= $(BIN)/jagline demo
 
-# The tests start many processes, and each would compile the package again without its cached bytecode.
+# The tests start many processes, and each would compile the package again without its cached bytecode. Many of them
+# wait for a timeout or a disk, so three at a time keep two cores busy.
 test: .venv/dev.stamp
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist worksteal
 	PYTHONDONTWRITEBYTECODE= TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --dist worksteal tests/interpreted
 
 # The GPU targets install nothing. They use .venv if there is one, and otherwise the packages that PYTHON has.

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -13,6 +14,8 @@ if not os.environ.get("JAGLINE_TEST_GPU"):  # all but `make test-gpu` name the C
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+gc.set_threshold(50_000)  # importing and tracing make millions of objects that are no garbage
 
 pytest.register_assert_rewrite("device_job_checks", "row_kernel_checks")
 

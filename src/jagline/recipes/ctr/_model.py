@@ -51,7 +51,7 @@ class ClickModel(nn.Module):
     def table_names(options: Options, layout: Layout) -> list[str]:
         """Those of `tables`."""
         has_wide = options.model in _WITH_WIDE_PART and layout.indexed_fields > 0
-        return ["wide"] * has_wide + ["deep.vectors"] * (options.model != "wide")
+        return [name for name, has in (("wide", has_wide), ("deep.vectors", options.model != "wide")) if has]
 
     @property
     def tables(self) -> list[jl.Embedding]:

@@ -75,7 +75,7 @@ class LossReader:
         if self._is_torch_loss:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
         takes_target = self._takes_target or (self.takes_y and isinstance(batch, Pair))
-        given = target_of(batch, self.target) if takes_target else batch
+        given: Any = target_of(batch, self.target) if takes_target else batch
         if self._is_torch_function and isinstance(output, Tensor) and output.shape == (*given.shape, 1):
             given = given[..., None]  # [n] against [n, 1] would broadcast to [n, n]
         return self.function(output, given)
