@@ -7,10 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 demo: .venv/runtime.stamp
 	PYTHONDONTWRITEBYTECODE= $(BIN)/jagline demo
 
-# The tests start many processes, and each would compile the package again without its cached bytecode. Many of them
-# wait for a timeout or a disk, so three at a time keep two cores busy.
+# The tests start many processes, and each would compile the package again without its cached bytecode.
 test: .venv/dev.stamp
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 	PYTHONDONTWRITEBYTECODE= TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --dist worksteal tests/interpreted
 
 # The GPU targets install nothing. They use .venv if there is one, and otherwise the packages that PYTHON has.
@@ -55,8 +54,9 @@ bench: .venv/dev.stamp .peers/stamp
 	$(PIP) --editable .
 	touch $@
 
+# pip keeps one core busy. On the other, the demo compiles the bytecode and the kernels that the tests will need.
 .venv/dev.stamp: .venv/runtime.stamp
-	$(PIP) --editable '.[dev]'
+	PYTHONDONTWRITEBYTECODE= $(BIN)/jagline demo > /dev/null 2>&1 & $(PIP) --editable '.[dev]' && wait
 	touch $@
 
 .venv-lowest/stamp: pyproject.toml scripts/lowest_versions.py

@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,12 +30,26 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def warm_workers(request):
-    """Workers skip the import of torch, except in a module that is marked `cold_start`."""
+def warm_workers():
+    """Workers skip the import of torch."""
     with pytest.MonkeyPatch.context() as patch:
-        if not request.node.get_closest_marker("cold_start"):
-            patch.setattr("subprocess.Popen", warm_python.WorkersPopen)
+        patch.setattr("subprocess.Popen", warm_python.WorkersPopen)
         yield
+
+
+@pytest.fixture
+def cold_start(monkeypatch):
+    """Workers start as a user's do."""
+    monkeypatch.setattr("subprocess.Popen", warm_python.ColdPopen)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def onnx_operators_listed_once():
+    """torch's exporter builds the same list for every export, which takes as long as a small export does."""
+    with suppress(ImportError, AttributeError):
+        from torch.onnx._internal.exporter._registration import onnxscript_apis
+
+        onnxscript_apis.get_torchlib_ops = cache(onnxscript_apis.get_torchlib_ops)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -66,6 +66,13 @@ class WorkersPopen(Popen):
         return words[1:3] == ["-P", "-c"] and "jagline.cluster.spawning" in words[3]
 
 
+def run(arguments, **options):
+    """As `subprocess.run` with the output captured as text."""
+    with Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
+        out, errors = process.communicate()
+    return subprocess.CompletedProcess(arguments, process.returncode, out, errors)
+
+
 @cache
 def _server():
     """It ends when this process does, since its socket then closes."""

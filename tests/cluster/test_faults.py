@@ -14,8 +14,6 @@ from toys import BCE, Net, adam, assert_same_bits, is_alive, wait_for
 
 import jagline as jl
 
-pytestmark = pytest.mark.cold_start
-
 OPTIONS = {"optimizer": adam, "batch_size": 20, "shuffle": False, "exact": True, "checkpoint_every": 2}
 
 
@@ -55,6 +53,7 @@ def test_an_exception_reaches_the_caller_once_with_its_traceback(tmp_path, train
     assert not workers_left()
 
 
+@pytest.mark.usefixtures("cold_start")
 def test_a_killed_worker_is_reported_as_that_and_restarts_give_the_same_bits(tmp_path, train, capsys):
     loss = failing(lambda: toys.kill_once(tmp_path / "killed"))
     run = jl.fit(

@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 import threading
 from hashlib import sha256
@@ -8,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 import transformers
+import warm_python
 from safetensors.torch import load_file
 from tiny_encoders import tiny_encoder
 
@@ -56,7 +56,7 @@ def test_the_hub_is_not_asked_to_convert_weights(hub, tmp_path):
     script = "from jagline.recipes import Encoder; Encoder('someone/pickled').model(pretrained=True)"
     settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
     settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVERSION": "0", "NO_PROXY": "127.0.0.1"}
-    done = subprocess.run([sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True)
+    done = warm_python.run([sys.executable, "-c", script], env=os.environ | settings)
     assert asked[-1].endswith("/model.safetensors.index.json"), done.stderr
     assert "the encoder 'someone/pickled' has no safetensors weights" in done.stderr
 

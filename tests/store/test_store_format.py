@@ -2,13 +2,13 @@
 
 import json
 import pickle
-import subprocess
 import sys
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
+import warm_python
 import xxhash
 
 import jagline as jl
@@ -108,6 +108,6 @@ store = jl.Store(sys.argv[1])
 store.verify()
 print(store[3999]["n"], sum(int(batch["n"].sum()) for batch in jl.Loader(store, 512, shuffle=True)))
 """
-    done = subprocess.run([sys.executable, "-c", script, tmp_path / "store"], capture_output=True, text=True)
+    done = warm_python.run([sys.executable, "-c", script, tmp_path / "store"])
     assert done.stdout.split() == ["3999", str(sum(range(4000)))], done.stderr
     assert len(list((tmp_path / "store").glob("*.arrow"))) == 2000

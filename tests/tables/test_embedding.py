@@ -1,9 +1,9 @@
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+import warm_python
 
 import jagline as jl
 from jagline.tables._protocols import RowGradient
@@ -134,7 +134,5 @@ except jl.JaglineError as error:
     ("kind", "what"), [("whole", "the optimiser's state for"), ("split", "one process's share of")]
 )
 def test_what_training_cannot_allocate_for_a_table_is_explained(tmp_path, kind, what):
-    done = subprocess.run(
-        [sys.executable, "-c", _TRAIN_IN_LITTLE_MEMORY, tmp_path / "run", kind], capture_output=True, text=True
-    )
+    done = warm_python.run([sys.executable, "-c", _TRAIN_IN_LITTLE_MEMORY, tmp_path / "run", kind])
     assert done.stdout.startswith(f"{what} a table of 4,194,304 rows of width 64 takes 1.0 GiB"), done.stderr
