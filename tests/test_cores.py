@@ -1,4 +1,4 @@
-"""A container's limits, and how threads wait."""
+"""A container's limits."""
 
 import pytest
 import torch
@@ -44,15 +44,3 @@ def test_fit_keeps_within_the_cores_and_puts_the_threads_back(tmp_path, monkeypa
         assert (seen, torch.get_num_threads()) == ({_cores.usable_cores()}, many)
     finally:
         torch.set_num_threads(before)
-
-
-def test_threads_spin_briefly_on_a_busy_machine_unless_the_user_has_chosen(tmp_path, monkeypatch):
-    monkeypatch.setattr(_cores, "_LOAD", tmp_path / "loadavg")
-    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    _cores._LOAD.write_text("0.0 0.0 0.0 1/90 7")
-    assert not _cores.brief_spinning()
-    _cores._LOAD.write_text("9.0 9.0 9.0 9000/9900 7")
-    assert list(_cores.brief_spinning()) == ["GOMP_SPINCOUNT"]
-    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
-    assert not _cores.brief_spinning()

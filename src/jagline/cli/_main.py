@@ -12,7 +12,6 @@ from pathlib import Path
 from cyclopts import App, CycloptsError, Parameter
 
 from jagline import JaglineError, WorkerError, __version__
-from jagline._cores import brief_spinning
 from jagline._errors import printable
 from jagline._memory import reuse_freed_memory
 from jagline._messages import one_command
@@ -30,7 +29,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     reuse_freed_memory()
     if arguments is None:
         _collect_less_garbage()
-        os.environ.update(brief_spinning())
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # torch's advice, which only Python code can take
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:

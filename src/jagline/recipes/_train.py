@@ -37,6 +37,7 @@ from jagline.store._manifest import is_store
 from jagline.tables._backends import has_triton
 from jagline.tables._embedding import splitting_tables
 from jagline.tools._verify import Verdict
+from jagline.training._spinning import sharing_cores
 
 _CHANGES = ("before", "added", "forgotten", "shifted")
 
@@ -102,7 +103,7 @@ def train(request: Request, out: PathLike) -> Trained:
         _fit_on_ray(request.running.ray, request, out)
     elif (run := _fit(request, out, resumed, setup, arguments))._is_follower:
         return Trained(run, None)
-    with claimed_run(out) as storage:
+    with claimed_run(out) as storage, sharing_cores():
         if test := _new_test_split(run := jl.Run(storage.folder), setup):
             replace_attachment(run.path, run._config, TEST_SPLIT, test)
         run = jl.Run(storage.folder)

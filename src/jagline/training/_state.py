@@ -18,6 +18,7 @@ from jagline.training._feed import Step
 from jagline.training._job import Job
 from jagline.training._randomness import keeping_globals
 from jagline.training._rates import rates_for
+from jagline.training._spinning import sharing_cores
 from jagline.training._stopwatch import Stopwatch
 from jagline.training._trainable import freeze_the_rest, restoring_afterwards, set_trainable, trainable
 from jagline.training.start._resume import Start
@@ -134,6 +135,7 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
         torch.set_num_threads(threads)
     if job.exact:
         cleanup.enter_context(exact_kernels(device))
+    cleanup.enter_context(sharing_cores())
     job.move_to(device)
     if not job.model.training:  # otherwise parts that the user put in evaluation mode stay so
         job.model.train()

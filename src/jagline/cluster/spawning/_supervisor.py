@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from jagline._cores import brief_spinning
 from jagline._errors import JaglineError, WorkerError
 from jagline.cluster._group import Group
 from jagline.cluster._options import member_name
@@ -137,9 +136,7 @@ def _started(
             [sys.executable, "-P", "-c", _BOOTSTRAP, str(orders.reader.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[*(end.fileno() for end in theirs), statuses_file.fileno()],
-            env=os.environ
-            | brief_spinning()
-            | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, OWN_WORKER: "1"},
+            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, OWN_WORKER: "1"},
             start_new_session=True,  # a process group to kill as one, which the terminal's Ctrl-C does not reach
         )
         statuses = [Status(memory, rank) for rank in range(len(devices))]

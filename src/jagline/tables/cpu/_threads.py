@@ -22,7 +22,8 @@ Team = tuple[int, int, int]  # the address of `GOMP_parallel`, the threads, and 
 
 
 def team_for(rows: int) -> Team:
-    return _openmp(), max(1, min(torch.get_num_threads(), rows // _LEAST_ROWS)) if _openmp() else 1, rows
+    address = gomp_parallel()
+    return address, max(1, min(torch.get_num_threads(), rows // _LEAST_ROWS)) if address else 1, rows
 
 
 def shared_out(work: Any) -> Any:
@@ -84,7 +85,7 @@ def _task(context: Any, module: ir.Module, job_type: ir.Type, compiled: Any) -> 
 
 
 @cache
-def _openmp() -> int:
+def gomp_parallel() -> int:
     """The address of `#pragma omp parallel` as GCC compiles it, in the library that torch is linked to, or 0."""
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -22,6 +22,7 @@ from jagline.training._forward import Forward, call_model
 from jagline.training._job import require_module
 from jagline.training._options import Recovery
 from jagline.training._randomness import Context, keeping_globals
+from jagline.training._spinning import sharing_cores
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
 from jagline.training.evaluation._metrics import Metrics, listed
 from jagline.training.step._losses import LossReader
@@ -139,7 +140,7 @@ def _run(
             if isinstance(module, nn.Module):
                 module.to(group.device)
         group.status.tick()
-        with keeping_globals(group.device):
+        with keeping_globals(group.device), sharing_cores():
             feed = Feed(plan, transform, 0, group, settings_of(data).get("loaders", 0))
             evaluated = Evaluator(model=model, feed=feed, **options).run()
             stop_signal = max(group.all_gather_object(group.status.stop_signal))

@@ -11,7 +11,8 @@ from torch import Tensor
 from jagline._errors import JaglineError
 from jagline._numbers import Number
 from jagline.training._feed import Step
-from jagline.training.step._losses import BAD_LOSS, LossTotals, Term, mean_losses
+from jagline.training._logged import without_logged
+from jagline.training.step._losses import BAD_LOSS, LossTotals, Term
 
 Verdict = Literal["updated", "empty", "overflow", "bad loss", "bad gradient"]
 
@@ -36,9 +37,9 @@ class Outcome(NamedTuple):
         """Of an outcome that has been read. It is the same on every worker, so they all skip a step or none does."""
         if any(term.count < 0 for term in self.losses.values()):
             raise JaglineError(BAD_LOSS)
-        loss = mean_losses(self.losses).get("loss")
-        if loss is None or not math.isfinite(loss):
-            return "empty" if loss is None else "bad loss"
+        means = [total / count for total, count in without_logged(self.losses).values() if count]
+        if not (means and math.isfinite(sum(means))):
+            return "bad loss" if means else "empty"
         return "updated" if math.isfinite(self.norm) else "bad gradient"
 
 
