@@ -72,7 +72,7 @@ def _forget_this_machine(folder):
     for path in [*folder.rglob("logs/*"), *folder.rglob("report.html")]:
         path.unlink()
     for path in folder.rglob("config.json"):
-        if "train_store" in (config := json.loads(path.read_text())):
+        if (config := json.loads(path.read_text())).get("train_store"):  # an export's has none, and has a checksum
             path.write_text(json.dumps(config | {"train_store": None}))
 
 
