@@ -91,7 +91,7 @@ class BucketCurves(nn.Module):
 
     def forward(self, vectors: Tensor, table_rows: Tensor) -> Tensor:
         """Adds to [rows, fields, dim] vectors, given their [rows, fields] table rows. A missing number adds nothing."""
-        # Transposed now, since onnxruntime before 1.32 crashes on a product with a transposed operand of no rows.
+        # Fields go first from the start: onnxruntime before 1.32 crashes on a transposed operand of no rows.
         buckets = (table_rows.index_select(1, self.fields) - self.firsts).T.contiguous()[..., None]
         covered = (buckets * self.steps[:, None, None] - self.starts).clamp(0, 1) - 0.5  # how much of each segment
         covered = covered * (buckets >= 0)

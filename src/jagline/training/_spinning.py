@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -65,7 +66,7 @@ def _watch(crowding: Iterator[bool]) -> None:
     while any(crowding):
         with ThreadPoolExecutor(1, "jagline-idle") as owner:  # OpenMP keeps a team until the thread that made it ends
             owner.submit(_start_idle_team).result()
-            while any(crowded for _, crowded in zip(range(_CALM_SAMPLES), crowding, strict=False)):
+            while any(islice(crowding, _CALM_SAMPLES)):
                 pass
 
 
