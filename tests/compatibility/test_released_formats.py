@@ -94,6 +94,13 @@ def test_continued_runs_sasrec_and_their_exports_score(expected):
 
 
 @after_the_first
+def test_an_export_that_holds_histories_scores_a_user_alone(expected):
+    row = {"user": Path("din/log.txt").read_text().split()[0]}
+    assert_predicts(jl.load("sasrec-export")(row), jl.load("sasrec")(row).to_pydict())
+    assert_predicts(jl.load("din-export")(row | {"item": 3}), jl.load("din/run")(row | {"item": 3}).to_pydict())
+
+
+@after_the_first
 def test_a_run_is_continued_as_it_was(expected):
     assert_predicts(added_samples.next_day("again"), expected["added"]["tuesday"])
 

@@ -26,7 +26,8 @@ def folder(tmp_path_factory):
     pd.DataFrame(log).to_csv(folder / "log.csv", index=False)
     (folder / "items.json").write_text(json.dumps({f"i{n}": [f"c{n % 3}", "all"][: 1 + n % 2] for n in range(40)}))
     options = {"items": folder / "items.json", "max_history": 4, "padding": "0", "steps": 20, "lr": 0.03}
-    jl.export(jl.train("din", train=folder / "log.csv", out=folder / "run", **options), folder / "export", raw=True)
+    run = jl.train("din", train=folder / "log.csv", out=folder / "run", **options)
+    jl.export(run, folder / "export", raw=True, with_histories=True)
     return folder
 
 

@@ -51,7 +51,7 @@ def run(folder):
 
 @pytest.fixture(scope="module")
 def export(run):
-    jl.export(run, run.parent / "export")
+    jl.export(run, run.parent / "export", with_histories=True)
     return run.parent / "export"
 
 

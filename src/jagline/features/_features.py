@@ -201,8 +201,14 @@ class Features:
     def ids(self) -> pa.Table:
         """The vocabulary in the order of its table rows: `row`, `field`, `id` and the training `count`."""
         if self._ids is None:
-            cause = "hash their ids" if self._encoder.hash_buckets else "are from a release that kept no ids' text"
-            raise JaglineError(f"these features {cause}, so their ids cannot be listed")
+            if self._encoder.hash_buckets:
+                raise JaglineError("these features hash their ids, so their ids cannot be listed")
+            if self._schema.version == 1:
+                raise JaglineError("these features are from a release that kept no ids' text, so it cannot be listed")
+            raise JaglineError(
+                "these features lack their ids' text, which an export leaves out; give the run instead, or export it "
+                "with --with-histories"
+            )
         with explaining_os_errors(f"read {self._ids}"):
             ids = _read_ids(self._ids, pc.field("place").is_valid()).sort_by("place")
         rows = pc.add(ids["place"], self._encoder.first_id_row)

@@ -135,6 +135,9 @@ class Scorer(ABC):
         """The batch size for scoring these rows. By default `batch_size`."""
         return self.batch_size
 
+    def _leave_users_out(self, folder: Path) -> None:  # noqa: B027
+        """Fit an export's copy of the run's files for a reader who must not learn about single users."""
+
     def _reading_files(self) -> AbstractContextManager[None]:
         return reading_for(self.scoring, self.run.settings)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import ID_COLUMNS, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
+from jagline.formats import ID_COLUMNS, Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
 from jagline.recipes._interactions._catalog import Catalog, Collector, stamp
 from jagline.recipes._interactions._categories import pairs_in
 from jagline.recipes._interactions._columns import Columns
@@ -34,6 +34,8 @@ class ExampleReader:
         """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
         chunk, known = columns.chunk, self._reading.users
         history, user = columns.find("history"), columns.find("user")
+        if user and known is None and self._reading.training_items is not None:
+            _require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
         if history is None and (user is None or known is None):
             chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
         if item := columns.find("item"):
@@ -113,6 +115,17 @@ class ExampleReader:
             self._collector.add_categories(pairs)
         if items is not None and (name := columns.find("category")):
             self._collector.add_categories(pairs_in(chunk, items, name, columns.inputs))
+
+
+def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
+    """For an export without histories. Such a row is no bad row to skip, since the run would score it."""
+    if lacking is not None and len(
+        rows := np.flatnonzero(lacking & (pc.binary_length(chunk.text(user)).to_numpy() > 0))
+    ):
+        raise jl.JaglineError(
+            f"{chunk.where(rows[0])} has a user and no history, and this export holds no histories. Give each row its "
+            "history, or export the run again with --with-histories (in Python, with_histories=True)"
+        )
 
 
 def copied_columns(rows: Rows) -> dict[str, pa.Array]:

@@ -69,7 +69,7 @@ def _examples(
         batches += reader.from_chunk(columns, None if lacks_history is None else lacks_history[columns.chunk.lines - 1])
     if not batches:
         raise _no_rows(reading)
-    catalog = _catalog(collector, [reading.users.catalog if reading.users else None, listed])
+    catalog = _catalog(collector, [reading.training_items, listed])
     table = pa.Table.from_batches(batches)
     keys = Lists.from_arrow(table["items"].combine_chunks())
     fields: dict[str, Any] = {name: table[name] for name in table.column_names if name not in ("items", "key")}

@@ -110,8 +110,8 @@ class _Packer:
             raise jl.JaglineError(f"{name} holds no items")
         if like is not None and (self._source.labelled or not len(collector)):
             collector.add_items(like.ids)
-        if self._reading.users is not None:
-            collector.add_categories_from(self._reading.users.catalog)
+        if self._reading.training_items is not None:
+            collector.add_categories_from(self._reading.training_items)
         for file in chain(self._reader.item_files, input_files(inputs.items) if inputs.items else ()):
             matched = sum(map(collector.add_known_categories, read_categories(file, inputs, self._source.bad_rows)))
             if not matched and like is None:

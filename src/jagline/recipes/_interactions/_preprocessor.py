@@ -1,5 +1,6 @@
 """`Interactions`: the preprocessor, which learns the items and their categories."""
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from jagline.recipes._interactions._packing import APPLIED_IN_PACKING, write_row
 from jagline.recipes._interactions._reading import Reading
 
 VOCABULARY = "vocabulary"  # the folder in a run
+_TRAINING_ITEMS = "items"  # in an export that leaves the histories out: their catalog, for its categories
 EXPORT_STEPS = [
     "preprocessing/vocabulary/shard-*.arrow are Arrow IPC files with each item's id and categories. An item's row is "
     "its place there, counted from 1. Every other item has row 0.",
@@ -126,8 +128,17 @@ class Interactions(Preprocessor):
         )
         if options.padding is not None:
             inputs = replace(inputs, padding=options.padding)
-        users = None if source.labelled else self._users
-        return Reading(source=source, inputs=inputs, like=self.vocabulary, users=users, next_item=self.next_item)
+        reading = Reading(source=source, inputs=inputs, like=self.vocabulary, next_item=self.next_item)
+        return reading if source.labelled else replace(reading, users=self._users, training_items=self._training_items)
+
+    def _leave_users_out(self, folder: Path) -> None:
+        if self._users is not None:
+            shutil.copytree(self._users.catalog.store.path, folder / _TRAINING_ITEMS, copy_function=shutil.copyfile)
+
+    @property
+    def histories_left_out(self) -> bool:
+        """Whether this is from an export that lacks the histories of its run."""
+        return self._users is None and self._training_items is not None
 
     @cached_property
     def _training_inputs(self) -> Inputs:
@@ -139,6 +150,13 @@ class Interactions(Preprocessor):
     def _users(self) -> Histories | None:
         assert self._run is not None
         return Histories.open(path) if (path := self._run.path / HISTORIES).is_dir() else None
+
+    @cached_property
+    def _training_items(self) -> Catalog | None:
+        assert self._run is not None
+        if self._users is not None:
+            return self._users.catalog
+        return Catalog.open(path) if (path := self._run.path / _TRAINING_ITEMS).is_dir() else None
 
     @cached_property
     def _listed_items(self) -> Catalog | None:
@@ -196,5 +214,6 @@ def _dependencies(reading: Reading) -> Dependencies:
         "item files": items and len(list(input_files(items))),
         "purpose": reading.purpose,
         "users": reading.users and reading.users.fingerprint,
+        "training items": reading.training_items and reading.training_items.store.fingerprint,
     }
     return Dependencies([items] if items else [], settings)

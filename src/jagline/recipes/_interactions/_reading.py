@@ -39,6 +39,7 @@ class Reading:
     Args:
         like: Items to list beside those of the input, so that a log's negatives are drawn from them too.
         users: The histories of the users that rows for prediction may name.
+        training_items: The catalog of those histories, for its categories. An export may have it without `users`.
         next_item: For sasrec: all labelled input becomes histories with their times, and predictions need no candidate.
     """
 
@@ -46,6 +47,7 @@ class Reading:
     inputs: Inputs
     like: Catalog | None = None
     users: Histories | None = None
+    training_items: Catalog | None = None
     next_item: bool = False
 
     @property

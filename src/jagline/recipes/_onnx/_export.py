@@ -47,6 +47,7 @@ def export(
     model: str | None = None,
     raw: bool = False,
     vectors: PathLike | None = None,
+    with_histories: bool = False,
 ) -> dict[str, Any]:
     """Write a recipe's run, or your own model, to the folder `out` as ONNX, and return what its `export.json` says.
 
@@ -61,6 +62,8 @@ def export(
         model: For a run that was trained with `--model module:Class`: that name again.
         raw: For a run: put the preprocessing into the ONNX graph, whose inputs are then the raw columns.
         vectors: For a run: also write each id with its vector to this Parquet file.
+        with_histories: For a run: include what it knows of single users: their histories, so that a row may name a
+            user alone, and the text of `ctr`'s ids.
     """
     if as_url(out):
         raise JaglineError(f"an export is written to a local folder; name one, and copy it to {out} afterwards")
@@ -70,8 +73,10 @@ def export(
             raise JaglineError(
                 "checkpoint is for a run; for a model, first call run.load_weights(model, checkpoint=...)"
             )
-        if raw or vectors is not None or model is not None:
-            raise JaglineError("raw, vectors and model are for a recipe's run; leave them out for a module")
+        if raw or vectors is not None or model is not None or with_histories:
+            raise JaglineError(
+                "raw, vectors, model and with_histories are for a recipe's run; leave them out for a module"
+            )
         if example is None:
             raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
         _check_ready(folder)
@@ -84,7 +89,9 @@ def export(
             "otherwise call jl.Run(path).load_weights(model), and export the model"
         )
     else:
-        export_run(run, folder, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors)
+        export_run(
+            run, folder, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories
+        )
     return Export(folder).description
 
 
@@ -96,6 +103,7 @@ def export_run(
     model: str | None,
     raw: bool,
     vectors: PathLike | None,
+    with_histories: bool,
 ) -> None:
     """Without a folder, only the vectors are written."""
     if not isinstance(run, Run) and is_export(run):
@@ -122,7 +130,10 @@ def export_run(
         description.update({"recipe": run.settings["recipe"], "step": step} | written)
         if graph is not None:
             make_raw(form, scorer, graph, feeds, staging, description)
-        write_weightless_run(run, staging / PREPROCESSING, [*form.files, COLUMNS])
+        histories = form.history_files if with_histories else ()
+        write_weightless_run(run, staging / PREPROCESSING, [*form.files, *histories, COLUMNS])
+        if not with_histories:
+            scorer._leave_users_out(staging / PREPROCESSING)
 
 
 def _check_outside(vectors: PathLike | None, folder: Path) -> None:

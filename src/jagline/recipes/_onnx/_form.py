@@ -29,6 +29,7 @@ class OnnxForm(ABC):
 
     Attributes:
         files: The run's files and folders that its scorer reads, besides the weights. Absent ones are passed over.
+        history_files: More of these, which tell what single users did. Only `--with-histories` exports them.
         preprocessing: JSON values that say how raw rows become the inputs.
         postprocessing: JSON values that say how the outputs become predictions.
         batch_size: Rows in a batch when the export is scored, if padding makes the scorer's own number too large.
@@ -49,6 +50,7 @@ class OnnxForm(ABC):
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     files: Sequence[str] = ()
+    history_files: Sequence[str] = ()
     preprocessing: Mapping[str, Any]
     postprocessing: Mapping[str, Any]
     batch_size: int | None = None

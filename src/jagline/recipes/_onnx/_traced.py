@@ -19,6 +19,7 @@ class TracedForm:
     """Stands in for an `OnnxForm`. Its inputs and outputs are known once an export has been written."""
 
     batch_size = None
+    history_files = ()
 
     def __init__(self, scorer: Any) -> None:
         self._scorer, run = scorer, scorer.run

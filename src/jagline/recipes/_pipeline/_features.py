@@ -20,6 +20,7 @@ from jagline.features._describing import value_names
 from jagline.features._features import FOLDER
 from jagline.features._parts import Part, Picker
 from jagline.features._plain import PlainEncoder
+from jagline.features._saving import IDS
 from jagline.features._schema import VERSION
 from jagline.features._times import shown_moment
 from jagline.formats import column_key
@@ -91,6 +92,10 @@ class FeaturePreprocessor(Preprocessor):
     def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
         plain = PlainEncoder(self.features._encoder, self.features._reader.seeds, keys)
         return lambda rows: None if (batch := plain.encode(rows)) is None else MemoryStore(batch)
+
+    def _leave_users_out(self, folder: Path) -> None:
+        """Any column may hold users' ids, and scoring needs only their hashes."""
+        (folder / FOLDER / IDS).unlink(missing_ok=True)
 
     def raw_inputs(self) -> Any:
         """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm.raw`, and `sample(rng, count)` `raw_sample`."""

@@ -159,6 +159,9 @@ class Preprocessor:
         """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
         return lambda rows: None
 
+    def _leave_users_out(self, folder: Path) -> None:
+        """Change an export's copy of the run's files, which has no `history_files`, so that it names no user."""
+
     def _values(self) -> dict[str, Any]:
         if not is_dataclass(self):
             raise jl.JaglineError(f"{type(self).__name__} is no dataclass, so it needs save, load and fingerprint")

@@ -1,6 +1,7 @@
 """The scorer of every recipe that is built on the pipeline."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -49,3 +50,6 @@ class TaskScorer(Scorer):
 
     def batch_size_for(self, encoded: Encoded) -> int:
         return self.task.batch_size_for(encoded)
+
+    def _leave_users_out(self, folder: Path) -> None:
+        self.preprocessor._leave_users_out(folder)

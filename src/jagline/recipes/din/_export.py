@@ -18,7 +18,8 @@ _STEPS = [*EXPORT_STEPS, "If max_history is not 0, keep that many of a history's
 
 
 class InterestForm(OnnxForm):
-    files = (VOCABULARY, HISTORIES)
+    files = (VOCABULARY,)
+    history_files = (HISTORIES,)
     batch_size = 64
     outputs = (
         Port("score", "float32", ("rows",), "The probability that the user takes the candidate."),

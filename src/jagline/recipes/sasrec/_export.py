@@ -17,7 +17,8 @@ from jagline.recipes.sasrec._baselines import COUNTS
 
 
 class NextItemForm(OnnxForm):
-    files = (VOCABULARY, HISTORIES, COUNTS)
+    files = (VOCABULARY,)
+    history_files = (HISTORIES, COUNTS)  # the counts say which item followed which, so rare items spell out a history
 
     def __init__(self, scorer: Any) -> None:
         vocabulary, options = scorer.preprocessor.vocabulary, scorer.options

@@ -90,9 +90,12 @@ class NextItemTask(Task):
         if missed := int((ranks == 0).sum()):
             seen = "" if self._keep_seen else ", or in their history (to rank those too, train with --keep-seen)"
             say(f"{missed:,} of {count:,} targets count as misses: they are unknown items{seen}")
+        scores = {"rows": count} | metrics(ranks, top)
+        if self.preprocessor.histories_left_out:
+            say("the baselines are not scored: they need the run, or an export that was made with --with-histories")
+            return scores
         baselines, rows = Baselines(jl.Store(scorer.run.path / COUNTS), len(self.candidates)), range(count)
         parts = [baselines.ranks(encoded.batch(rows[start : start + 256])) for start in rows[::256]]
-        scores = {"rows": count} | metrics(ranks, top)
         for name in parts[0]:
             found = metrics(np.concatenate([part[name] for part in parts]), top)
             scores |= {f"{name}_{metric}": value for metric, value in found.items()}
