@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import shutil
-import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,6 +33,7 @@ from jagline.features._rows import RowReader
 from jagline.formats import cached, reading_as
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
+from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path, with_local_paths
 from jagline.store._store import Store
 
@@ -245,14 +245,17 @@ class Features:
 
     def __getstate__(self) -> dict[str, Any]:
         """A temporary file of ids goes with its owner, so a copy gets the content."""
-        return vars(self) | {"_scratch": self._scratch and self._ids and self._ids.read_bytes()}
+        state = vars(self) | {"_scratch": None}
+        if self._scratch is not None and self._ids is not None:
+            state["_ids_content"] = state.pop("_ids").read_bytes()
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if state["_scratch"]:
-            self._scratch = _Scratch()
-            self._ids = self._scratch.ids
-            self._ids.write_bytes(state["_scratch"])
+    @cached_property
+    def _ids(self) -> Path | None:
+        """Only a copy lacks this attribute. It writes its file on first use, so scoring needs no writable cache."""
+        self._scratch = _Scratch()
+        self._scratch.ids.write_bytes(vars(self).pop("_ids_content"))
+        return self._scratch.ids
 
     @classmethod
     def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
@@ -316,8 +319,9 @@ class _Scratch:
     """A place for the ids' text until the features are saved. It is removed with this object."""
 
     def __init__(self) -> None:
-        self.ids = Path(tempfile.mkdtemp(prefix="jagline-features-"), _saving.IDS)
-        weakref.finalize(self, shutil.rmtree, self.ids.parent, ignore_errors=True)
+        cleanup = ExitStack()
+        self.ids = cleanup.enter_context(temporary_folder()) / _saving.IDS
+        weakref.finalize(self, cleanup.close)
 
 
 def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = None) -> pa.Table:
@@ -333,8 +337,8 @@ def _kept(make: Callable[[Path], Features], source: Source, settings: dict[str, 
     """`make` is given a folder for the encoded rows. The features of files are made once, and kept in the cache."""
 
     def build() -> Features:
-        with tempfile.TemporaryDirectory(prefix="jagline-features-") as rows:
-            features = make(Path(rows, "rows"))
+        with temporary_folder() as folder:
+            features = make(folder / "rows")
         source.bad_rows.report()
         return features
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -23,6 +22,7 @@ from jagline.loading._batches import join, map_tensors, to_device
 from jagline.loading._loader import take
 from jagline.loading._memory_store import MemoryStore
 from jagline.recipes._options import reading_for
+from jagline.remote._cache import temporary_folder
 from jagline.training._randomness import Context, generator_from
 from jagline.training.evaluation._predict import evaluate, predict
 
@@ -89,8 +89,8 @@ class Scorer(ABC):
 
     def evaluate_file(self, file: InputFile) -> dict[str, Any]:
         """Call `evaluate` on a temporary copy of the file, with a temporary cache."""
-        with tempfile.TemporaryDirectory(prefix="jagline-rows-") as scratch, caching_in(Path(scratch, "cache")):
-            path = Path(scratch, "rows")
+        with temporary_folder() as scratch, caching_in(scratch / "cache"):
+            path = scratch / "rows"
             with file.open() as content, path.open("wb") as copy:
                 shutil.copyfileobj(content, copy)
             try:

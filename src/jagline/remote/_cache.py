@@ -14,7 +14,7 @@ import shutil
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from jagline._files import (
     explaining_os_errors,
     read_versioned,
     remove_folder,
+    scratch_folder,
     staged_folder,
     sweep,
     write_json,
@@ -59,6 +60,19 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("JAGLINE_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jagline"
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """An empty, private folder for the user's data. Use it in place of the system's, where nobody cleans up a kill.
+
+    It lies in the cache, whose next writer removes it if its process has died.
+    """
+    action = f"write to the cache {cache_folder()} (set JAGLINE_CACHE to use another folder)"
+    with scratch_folder(cache_folder(), action) as scratch:
+        with explaining_os_errors(action):
+            (folder := scratch / CONTENT).mkdir(mode=0o700)
+        yield folder
 
 
 def size_limit() -> int:

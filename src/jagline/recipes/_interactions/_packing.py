@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline._files import scratch_folder
 from jagline.formats import Chunk, input_files
 from jagline.recipes import say
 from jagline.recipes._interactions._catalog import Catalog, Collector, stamp
@@ -28,8 +29,7 @@ def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.S
     """Pack the input. The store's `options` metadata has those that packing applied, and names for column positions."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".packing-") as folder:
-            scratch = Path(folder)
+        with scratch_folder(out.parent, f"pack {reading.source.name} in {out.parent}") as scratch:
             packer = _Packer(reading, scratch)
             rows = packer.rows()
             store = jl.write(out, rows, metadata=stamp(**metadata, **packer.metadata), overwrite=True)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -29,6 +28,7 @@ from jagline.recipes._options import flag
 from jagline.recipes._pipeline._hold_out import HoldOut
 from jagline.recipes._pipeline._preprocessor import Dependencies, Preprocessor
 from jagline.recipes._stores import Splits, announce_held_out, derived
+from jagline.remote._cache import temporary_folder
 
 if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
@@ -48,8 +48,8 @@ class FeaturePreprocessor(Preprocessor):
 
     @classmethod
     def fit(cls, source: Source) -> Self:
-        with TemporaryDirectory(prefix="jagline-rows-") as scratch:
-            return cls.fit_and_write(source, Path(scratch, "rows"), {})[0]
+        with temporary_folder() as scratch:
+            return cls.fit_and_write(source, scratch / "rows", {})[0]
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:

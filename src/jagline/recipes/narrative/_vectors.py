@@ -1,6 +1,5 @@
 """A frozen encoder's outputs, computed once."""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from jagline.formats import cached
 from jagline.recipes import derived, say_progress
 from jagline.recipes.narrative._design import VERSION
 from jagline.recipes.narrative._reader import NodeReader
+from jagline.remote._cache import temporary_folder
 
 _NODES_AT_ONCE = 1 << 16
 
@@ -52,8 +52,8 @@ def _vectors(window: pa.Table, reader: NodeReader, settings: dict[str, Any], how
     tokens, splits = (window[name].combine_chunks().flatten().to_pylist() for name in ("tokens", "splits"))
     texts = list(zip(map(len, tokens), map(tuple, tokens), splits, strict=True))
     numbers = {text: number for number, text in enumerate(sorted(set(texts)))}
-    with tempfile.TemporaryDirectory(prefix="jagline-texts-") as scratch:
-        distinct = jl.write(Path(scratch) / "texts", ({"tokens": ids, "splits": split} for _, ids, split in numbers))
+    with temporary_folder() as scratch:
+        distinct = jl.write(scratch / "texts", ({"tokens": ids, "splits": split} for _, ids, split in numbers))
 
         def build(folder: Path) -> None:
             say_progress(f"running the frozen encoder on {len(distinct):,} texts")

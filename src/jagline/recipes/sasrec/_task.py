@@ -1,11 +1,9 @@
 """The task: what `fit` is given, and what the model's outputs mean."""
 
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ from jagline.recipes.sasrec._batches import Queries, TrainingBatches, last_posit
 from jagline.recipes.sasrec._hold_out import last_items
 from jagline.recipes.sasrec._model import NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
+from jagline.remote._cache import temporary_folder
 
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 _PREDICTIONS_AT_ONCE = 1 << 21
@@ -141,8 +140,8 @@ def _parts(encoded: Encoded, size: int) -> Iterator[tuple[int, Encoded]]:
         return
     start = 0
     for batch in in_parts(encoded.store, ["history", "position"], size):
-        with tempfile.TemporaryDirectory(prefix="jagline-rows-") as folder:  # workers can share only a store on disk
-            yield start, Encoded(jl.write(Path(folder, "rows"), [batch]), encoded.transform)
+        with temporary_folder() as folder:  # workers can share only a store on disk
+            yield start, Encoded(jl.write(folder / "rows", [batch]), encoded.transform)
         start += len(batch)
 
 
