@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import jagline as jl
 from jagline.recipes import Data
@@ -139,6 +140,26 @@ def test_ranks_and_top_items_equal_a_sort_of_all_scores(tmp_path, monkeypatch):
         torch.testing.assert_close(ranked["losses"][row], -scores.log_softmax(0)[target], rtol=1e-4, atol=1e-4)
         assert top["item"][row].tolist() == [*order, -1, -1, -1][:20]
         torch.testing.assert_close(top["score"][row, :10], scores[order[:10]], rtol=1e-4, atol=1e-4)
+
+
+class RoundedProducts(TorchFunctionMode):
+    """As TF32 does, a matrix product keeps 10 bits of each operand's mantissa."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function.__name__ in ("matmul", "__matmul__"):
+            arguments = [((each.view(torch.int32) + 4096) & -8192).view(torch.float32) for each in arguments]
+        return function(*arguments, **options or {})
+
+
+@torch.no_grad()
+def test_ranks_agree_with_the_top_items_when_products_are_rounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(_model, "LOGITS_AT_ONCE", 1)
+    setup, model = prepare(tmp_path)
+    batch = whole_batch(setup, setup.test)
+    with RoundedProducts():
+        ranks, targets = model.eval()(batch)["rank"], batch.pop("target")
+        best = model(batch | {"top": ITEMS})["item"]
+    assert ranks.tolist() == ((best == targets[:, None]).nonzero()[:, 1] + 1).tolist()
 
 
 @pytest.mark.parametrize("value", [0.0, 0.37, torch.nan])

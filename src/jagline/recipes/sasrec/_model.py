@@ -16,7 +16,7 @@ import jagline as jl
 from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
 from jagline.recipes.sasrec._softmax import ALIGNMENT, LOG2_E, LOGITS_AT_ONCE, cross_entropy
 
-_ROUNDING = 1e-6  # the rounding error of a dot product, relative to the sum of its terms' sizes
+_ROUNDING = 1e-6  # how far two columns of one product may differ for equal vectors, relative to the terms' sizes
 
 
 class Layer(nn.Module):
@@ -99,23 +99,32 @@ class NextItemModel(nn.Module):
         masked = masked.where(masked < len(biases), UNKNOWN)
         return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, masked), len(targets))
 
-    def _scores(self, users: Tensor, seen: jl.Ragged) -> Iterator[tuple[int, Tensor]]:
-        """Blocks of [users, some candidates], each with its first candidate's number. Seen ones get -inf."""
+    def _scores(self, users: Tensor, seen: jl.Ragged, extra: Tensor | None = None) -> Iterator[tuple[int, Tensor]]:
+        """Blocks of [users, some candidates], each with its first candidate's number. Seen ones get -inf.
+
+        The scores of the `extra` vectors are further columns at the end of every block.
+        """
         count, owners = len(self.candidates.items), seen.row_ids
         size = ALIGNMENT * (LOGITS_AT_ONCE // ALIGNMENT // max(len(users), 64) or 1)
         for start in range(0, count, size):
             with torch.autocast(users.device.type, enabled=False):  # half precision would make ties
-                scores = users @ self.vectors(np.arange(start, min(start + size, count)), users.device).T
+                vectors = self.vectors(np.arange(start, min(start + size, count)), users.device)
+                scores = users @ (vectors if extra is None else torch.cat([vectors, extra])).T
             inside = (seen.values >= start) & (seen.values < start + size)
             yield start, scores.index_put_((owners[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
 
     def _rank(self, users: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
-        """A target ranks below all that tie with it, and below everything if it cannot be recommended."""
+        """A target ranks below all that tie with it, and below everything if it cannot be recommended.
+
+        Its score comes from the same matrix product as the scores that it is compared with. Any other way would differ
+        from them by the product's rounding, which under TF32 is 1e-3.
+        """
         possible = batch["target"] >= 0
-        terms = users * self.vectors(batch["target"].clamp(min=0).cpu().numpy(), users.device)
-        lowest_tie = terms.sum(1, keepdim=True) - _ROUNDING * terms.abs().sum(1, keepdim=True)
-        below, total = torch.zeros_like(batch["target"]), torch.zeros_like(terms[:, 0])
-        for _, scores in self._scores(users, batch["seen"]):
+        targets = self.vectors(batch["target"].clamp(min=0).cpu().numpy(), users.device)
+        margin = _ROUNDING * (users * targets).abs().sum(1, keepdim=True)
+        below, total = torch.zeros_like(batch["target"]), torch.zeros_like(margin[:, 0])
+        for _, block in self._scores(users, batch["seen"], targets):
+            scores, lowest_tie = block[:, : -len(users)], block[:, -len(users) :].diagonal()[:, None] - margin
             odds = scores.sub_(lowest_tie).mul_(LOG2_E).clamp_(max=100).exp2_()  # of each candidate against the target
             total += odds.sum(1)
             below += odds.lt_(1).sum(1).long()
