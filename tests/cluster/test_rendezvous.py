@@ -127,3 +127,29 @@ def test_the_host_listens_where_the_others_can_reach_it(monkeypatch, host, resol
             _listen(host, 29500, hosting, one_machine)
     else:
         assert _listen(host, 29500, hosting, one_machine) == bound
+
+
+LINGERING = """
+import os, pathlib, time, toys, jagline as jl
+
+def loss(output, batch):
+    if os.environ["RANK"] == "1":
+        raise toys.Crash
+    return output.sum()
+
+try:
+    jl.fit(toys.Net(), loss, list(toys.rows(8)), out="run", optimizer=toys.sgd, batch_size=4)
+except toys.Crash:
+    while not pathlib.Path("told").exists():
+        time.sleep(0.05)
+except jl.WorkerError as error:
+    print(error)
+    pathlib.Path("told").touch()
+"""
+
+
+def test_a_rank_that_fails_and_stays_alive_does_not_keep_the_others_waiting(tmp_path):
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    options = (fitting(tmp_path, shared | {"RANK": rank})[1] for rank in "01")
+    (told, _), _ = run_together(*(([sys.executable, "-c", LINGERING], each) for each in options))
+    assert "lost the others at step 0" in told and "timed out" not in told.lower()

@@ -13,6 +13,9 @@ from jagline._messages import say
 from jagline.cluster._group import Connected, Group
 from jagline.cluster._status import Activity, Status
 
+# torch has no public call that aborts a group and also forgets it.
+_abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)
+
 
 def connect(
     choose_device: Callable[[int, list[str]], torch.device], status: Status, timeout: timedelta
@@ -55,13 +58,19 @@ class TorchGroup(Connected):
         self._subgroups.append(TorchGroup(self.device, self.status, self._timeout, gloo, nccl))
         return self._subgroups[-1] if count > 1 else Group(self.device, self.status)
 
-    def close(self) -> None:
-        """Close this group's connections, and those of its subgroups."""
-        for group in self._subgroups:
-            group.close()
-        for members in (self.nccl, self._gloo):
-            if members is not None:
-                dist.destroy_process_group(members)
+    def close(self, *, failed: bool) -> None:
+        """Close this group's connections, and those of its subgroups.
+
+        gloo's go first, since that is how the other members learn of a failure. NCCL's orderly end waits for all
+        members, who after a failure may never come, so it is then aborted.
+        """
+        groups = [*self._subgroups, self]
+        for group in groups:
+            dist.destroy_process_group(group._gloo)
+            del group._gloo  # its sockets close only when the last reference goes
+        for group in groups:
+            if group.nccl is not None:
+                (_abort if failed else dist.destroy_process_group)(group.nccl)
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         members, outgoing = (self.nccl, rows) if rows.is_cuda and self.nccl is not None else (self._gloo, rows.cpu())

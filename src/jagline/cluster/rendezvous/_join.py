@@ -54,8 +54,8 @@ def joined(
             else:
                 if not _is_initialised():
                     _initialise(cluster, workers, launcher, shared, timeout, cleanup)
-                world = connect(own_device, status, _as_timedelta(timeout))
-                cleanup.callback(world.close)
+                world = connected = connect(own_device, status, _as_timedelta(timeout))
+                cleanup.push(lambda kind, error, trace: connected.close(failed=error is not None))
             status.tick(Activity.NO_TIMEOUT)
             _check_size(world.size, workers, cluster.servers)
             yield world
