@@ -89,3 +89,18 @@ next(unfinished)
 assert threading.active_count() == 2
 """
     assert run_script(tmp_path, script, write_rows(tmp_path / "store", 1000)) == 1
+
+
+def test_loader_processes_take_an_unguarded_script_and_lambdas_whatever_the_default_start_method(tmp_path):
+    script = """
+import json, multiprocessing, os
+from jagline.loading._processes import in_processes
+
+def squares(method):
+    multiprocessing.set_start_method(method, force=True)
+    parent, started = os.getpid(), []
+    return list(in_processes(lambda item: [item * item, started, os.getpid() != parent], range(4), 2, started.append))
+
+print(json.dumps([squares("spawn"), squares("forkserver")]))
+"""
+    assert run_script(tmp_path, script) == [[[item * item, [item % 2], True] for item in range(4)]] * 2

@@ -17,15 +17,23 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def in_processes(function: Callable[[T], R], items: Iterable[T], processes: int) -> Generator[R, None, None]:
-    """`map(function, items)`, some items ahead. torch's pool sends tensors by shared memory, and notices deaths."""
+def in_processes(
+    function: Callable[[T], R], items: Iterable[T], processes: int, start: Callable[[int], None] | None = None
+) -> Generator[R, None, None]:
+    """`map(function, items)`, some items ahead. torch's pool sends tensors by shared memory, and notices deaths.
+
+    `start` is called once in each process with its number, from 0, before the process's first item.
+    """
     pool = DataLoader(
         _Calls(function),
         batch_size=None,
         sampler=items,
         num_workers=processes,
         collate_fn=_unchanged,
-        worker_init_fn=partial(_leave_signals_to_the_parent, _exit_flag()),
+        worker_init_fn=partial(_prepare_process, _exit_flag(), start),
+        # The other start methods, one of which is the default on macOS and from Python 3.14, run the user's script
+        # again and pickle `function`.
+        multiprocessing_context="fork",
         generator=torch.Generator(),  # without one, starting the pool would use up a number of the global generator
     )
     for result in pool:
@@ -57,7 +65,13 @@ def _exit_flag() -> Any:
     return flag
 
 
-def _leave_signals_to_the_parent(parent_is_exiting: Any, worker: int) -> None:
+def _prepare_process(parent_is_exiting: Any, start: Callable[[int], None] | None, number: int) -> None:
+    _leave_signals_to_the_parent(parent_is_exiting)
+    if start is not None:
+        start(number)
+
+
+def _leave_signals_to_the_parent(parent_is_exiting: Any) -> None:
     """A scheduler signals every process of a job, and the parent still needs batches until it has saved.
 
     But Python, as it exits, sends SIGTERM to the children that are left and waits for them. That one must be obeyed.
