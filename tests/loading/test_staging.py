@@ -1,6 +1,7 @@
 """Packing batches into one buffer for a GPU, and gathering them on several threads."""
 
 import copy
+import threading
 import time
 from collections import namedtuple
 
@@ -9,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import jagline as jl
-from jagline.loading._prefetch import in_threads
+from jagline.loading._prefetch import in_threads, prefetched
 from jagline.loading._staging import Stager
 
 CPU = torch.device("cpu")
@@ -64,6 +65,17 @@ def test_threads_keep_the_order_and_pass_errors_on():
     assert [next(results) for _ in range(9)] == [1 / (number - 9) for number in range(9)]
     with pytest.raises(ZeroDivisionError):
         next(results)
+
+
+def test_loading_threads_use_the_gpu_of_the_thread_that_starts_them(monkeypatch):
+    """With a stand-in for CUDA's current device, which each thread has for itself."""
+    current = threading.local()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(current, "gpu", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: setattr(current, "gpu", gpu))
+    torch.cuda.set_device(3)
+    gathered = in_threads(lambda _: torch.cuda.current_device(), range(4), 2)
+    assert list(prefetched(((gpu, torch.cuda.current_device()) for gpu in gathered), 1)) == [(3, 3)] * 4
 
 
 def test_ragged_is_a_pytree_whose_structure_ignores_its_lengths():

@@ -1,12 +1,14 @@
 """One thread that keeps a few items ready."""
 
 import queue
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -19,14 +21,15 @@ def prefetched(items: Iterable[T], burst: int) -> Generator[T, None, None]:
     """The same items, made up to two bursts ahead. An exception arrives in its place; closing ends the thread.
 
     The thread wakes once for each `burst` of items, since each hand-over of the GIL costs both threads. It runs
-    in a copy of the caller's context, so that its notices go where the caller's do.
+    in a copy of the caller's context, so that its notices go where the caller's do, and on the caller's GPU.
     """
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-    closed = False
+    closed, use_callers_gpu = False, _gpu_setter()
 
     def produce() -> None:
         try:
+            use_callers_gpu()
             for made, item in enumerate(items, 1):
                 ready.put((item, None))
                 if made % burst == 0 and not closed:
@@ -67,7 +70,7 @@ def prefetched(items: Iterable[T], burst: int) -> Generator[T, None, None]:
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """`map(function, items)`, with up to `threads` calls under way. They gain only while they release the GIL."""
-    with ThreadPoolExecutor(threads, thread_name_prefix="jagline-gather") as pool:
+    with ThreadPoolExecutor(threads, thread_name_prefix="jagline-gather", initializer=_gpu_setter()) as pool:
         running: deque[Future[R]] = deque()
         for item in items:
             running.append(pool.submit(function, item))
@@ -75,3 +78,13 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> 
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def _gpu_setter() -> Callable[[], None]:
+    """A function that gives another thread this one's current GPU.
+
+    Every thread starts on GPU 0, so pinning memory or leaving a stream there would make a context on that GPU.
+    """
+    torch = sys.modules.get("torch")  # packing runs without it
+    gpu = torch.cuda.current_device() if torch is not None and torch.cuda.is_initialized() else 0
+    return partial(torch.cuda.set_device, gpu) if torch is not None and gpu else lambda: None

@@ -157,7 +157,9 @@ class Stager:
         ]
 
     def _copy_to_device(self, blocks: np.ndarray, size: int) -> _Transfer:
-        with torch.cuda.stream(self._stream):
+        # Leaving a stream selects the one from before, which would make a context on GPU 0 if that were current.
+        gpu = -1 if self._stream is None else self._device  # -1 changes nothing
+        with torch.cuda.device(gpu), torch.cuda.stream(self._stream):
             pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
             copy_blocks(blocks, pinned.data_ptr())
             buffer = pinned.to(self._device, non_blocking=True)
