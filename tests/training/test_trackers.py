@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,8 +43,9 @@ print(json.dumps({
 """
 
 
-def test_mlflow_and_wandb_go_on_in_the_same_run(tmp_path):
-    unplugged = ["unshare", "--map-root-user", "--net"]
+def run_unplugged(program, tmp_path):
+    """In a network namespace that has loopback alone."""
+    unplugged = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
     if subprocess.run([*unplugged, "true"], capture_output=True).returncode:
         pytest.skip("a network namespace cannot be made here")
     environment = os.environ | {
@@ -56,9 +59,14 @@ def test_mlflow_and_wandb_go_on_in_the_same_run(tmp_path):
         "WANDB_ERROR_REPORTING": "false",
     }
     done = subprocess.run(
-        [*unplugged, sys.executable, "-c", PROGRAM], cwd=tmp_path, env=environment, capture_output=True, text=True
+        [*unplugged, sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0 and "training goes on" not in done.stderr, done.stderr
+    return done
+
+
+def test_mlflow_and_wandb_go_on_in_the_same_run(tmp_path):
+    done = run_unplugged(PROGRAM, tmp_path)
     runs = json.loads(done.stdout.splitlines()[-1])
     assert sorted(runs) == ["first", "second"]
     assert runs["first"]["losses"] == [[line["step"], line["loss"]] for line in jl.Run(tmp_path / "first").history]
@@ -66,7 +74,7 @@ def test_mlflow_and_wandb_go_on_in_the_same_run(tmp_path):
     assert "valid_hr_at_1" in runs["first"]["metrics"]
     before, after = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert before.name == after.name  # the run's id
-    assert b"valid_hr@1" in after.read_bytes() and b"valid_hr@1" not in before.read_bytes()
+    assert b"valid_hr_at_1" in after.read_bytes() and b"valid_hr_at_1" not in before.read_bytes()
 
 
 def test_a_tracker_of_ones_own_gets_each_line_and_is_closed(tmp_path, train):
@@ -82,20 +90,41 @@ def test_a_tracker_of_ones_own_gets_each_line_and_is_closed(tmp_path, train):
     assert mine == [*run.history, "closed"]
 
 
-def test_a_server_that_is_down_takes_a_small_share_of_the_time(monkeypatch, capsys):
-    clock, tried = SimpleNamespace(now=0.0), []
+SILENT_SERVER = """
+import os, socket, toys, jagline as jl
+from jagline.runs import _trackers
 
-    def log(step, values):
-        tried.append(step)
-        clock.now += 100
+_trackers._START_SECONDS = _trackers._END_SECONDS = 0.2
+with socket.create_server(("127.0.0.1", 0)) as server:  # it takes connections, and never answers
+    os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{server.getsockname()[1]}"
+    how = {"optimizer": toys.sgd, "batch_size": 4, "logging": jl.Logging(every=1, trackers=["mlflow"])}
+    print(jl.fit(toys.Net(), toys.BCE, list(toys.rows(20)), out="run", **how).step)
+    server.accept()  # MLflow did call
+"""
+
+
+@pytest.mark.skipif(not shutil.which("ip"), reason="needs ip to bring up loopback")
+def test_a_server_that_never_answers_holds_up_neither_the_steps_nor_the_exit(tmp_path):
+    done = run_unplugged(SILENT_SERVER, tmp_path)
+    assert done.stdout == "5\n" and "mlflow did not take the last lines" in done.stderr
+
+
+def test_lines_wait_for_a_slow_server_and_go_on_after_a_failure(capsys):
+    calls, called, answers = [], threading.Event(), threading.Event()
+
+    def log(lines):
+        calls.append([line.step for line in lines])
+        called.set()
+        answers.wait()
         raise ConnectionError
 
-    monkeypatch.setattr(_trackers, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    tracker = _trackers._Hosted("mlflow", SimpleNamespace(log=log))
-    for step in range(500):
+    tracker = _trackers._Hosted("mlflow", lambda: SimpleNamespace(log=log, finish=calls.append))
+    for step in range(4):
         tracker.log(step, {})
-        clock.now += 10
-    assert tried == [0, 200, 400] and capsys.readouterr().err.count("training goes on") == 1
+        called.wait()
+    answers.set()
+    tracker.finish(True)
+    assert calls == [[0], [1, 2, 3], True] and capsys.readouterr().err.count("training goes on") == 1
 
 
 @pytest.mark.parametrize(("tracker", "message"), [("mlfow", "did you mean"), (print, "method log")])

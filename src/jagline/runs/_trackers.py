@@ -1,11 +1,15 @@
 """Where a run's log lines go besides `metrics.jsonl`: TensorBoard, MLflow, Weights & Biases, or the user's own."""
 
 import os
+import queue
 import re
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextvars import copy_context
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jagline._errors import JaglineError, choices, import_extra
 from jagline._messages import say
@@ -16,7 +20,7 @@ from jagline.runs._layout import TENSORBOARD
 TRACKED_AS = "tracked_as"  # the key in `config.json` by which a resume finds its tracked run
 
 _NAMES = ("tensorboard", "mlflow", "wandb")
-_PAUSE_FACTOR = 20  # after a failed call, a tracker is left alone for this many times as long as the call took
+_START_SECONDS, _END_SECONDS = 5.0, 15.0  # how long a job waits for a tracker's server
 
 
 class Tracker(Protocol):
@@ -45,9 +49,13 @@ def open_tracker(choice: str | Tracker, run: Path, first_step: int) -> Tracker:
         return EventFile(run / TENSORBOARD, first_step)
     config = read_config(run) or {}
     settings = {name: value for name, value in config["settings"].items() if name != "parameters"}
-    kind = _MLflow if choice == "mlflow" else _WandB
+    settings = dict(_flat(settings | config["attached"]))
     try:
-        return _Hosted(choice, kind(config[TRACKED_AS], dict(_flat(settings | config["attached"]))))
+        import_extra(choice, choice)  # on this thread, or a loader process might be forked in the middle of it
+        if choice == "mlflow":
+            return _Hosted(choice, lambda: _MLflow(config[TRACKED_AS], settings))
+        started = _WandB(config[TRACKED_AS], settings)  # it may ask the user to log in, and has a timeout of its own
+        return _Hosted(choice, lambda: started)
     except Exception as error:
         raise JaglineError(f"cannot start tracking with {choice}: {error}") from error
 
@@ -59,28 +67,68 @@ def close_tracker(tracker: Tracker, *, failed: bool) -> None:
         tracker.close()
 
 
-class _Hosted:
-    """A server that fails must not end the training, or stall it: MLflow's client retries each call for minutes."""
+class _Line(NamedTuple):
+    step: int
+    values: dict[str, float]
+    time: int  # in milliseconds since 1970
 
-    def __init__(self, name: str, tracker: "_MLflow | _WandB") -> None:
-        self._name, self._tracker, self._warned = name, tracker, False
-        self._paused_until = 0.0
+
+class _Hosted:
+    """Makes all calls to a server on a thread of its own, since MLflow's client retries each one for minutes.
+
+    A server that is slow or down then holds up the job for `_START_SECONDS` and `_END_SECONDS` at most.
+    """
+
+    def __init__(self, name: str, connect: Callable[[], "_MLflow | _WandB"]) -> None:
+        self._name, self._warned, self._failed = name, False, False
+        self._lines: queue.SimpleQueue[_Line | None] = queue.SimpleQueue()  # None ends them
+        self._connected: Future[None] = Future()
+        self._thread = threading.Thread(target=copy_context().run, args=(self._send, connect), daemon=True)
+        self._thread.start()
+        if wait([self._connected], _START_SECONDS).done:
+            self._connected.result()  # a wrong setting shows at once, and is an error
+        else:
+            self._connected.add_done_callback(lambda late: self._warn(late.exception()))
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        if time.monotonic() >= self._paused_until:
-            self._try(self._tracker.log, step, values)
+        if self._thread.is_alive():
+            self._lines.put(_Line(step, values, time.time_ns() // 10**6))
 
     def finish(self, failed: bool) -> None:
-        self._try(self._tracker.finish, failed)
+        self._failed = failed
+        self._lines.put(None)
+        self._thread.join(_END_SECONDS)
+        if self._thread.is_alive():
+            say(
+                f"warning: {self._name} did not take the last lines within {_END_SECONDS:g} s, and is not waited for; "
+                "metrics.jsonl has every line"
+            )
 
-    def _try(self, method: Any, *arguments: Any) -> None:
-        started = time.monotonic()
+    def _send(self, connect: Callable[[], "_MLflow | _WandB"]) -> None:
         try:
-            method(*arguments)
+            tracker = connect()
         except Exception as error:
-            self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
-            if not self._warned:
-                say(f"warning: {self._name} failed, and training goes on; metrics.jsonl has every line: {error}")
+            self._connected.set_exception(error)
+            return
+        self._connected.set_result(None)
+        while True:
+            # All that has piled up goes in one call, so a slow server does not fall ever further behind.
+            waiting = [self._lines.get() for _ in range(max(1, self._lines.qsize()))]
+            if lines := [line for line in waiting if line is not None]:
+                self._try(tracker.log, lines)
+            if None in waiting:
+                self._try(tracker.finish, self._failed)
+                return
+
+    def _try(self, method: Callable[[Any], None], argument: Any) -> None:
+        try:
+            method(argument)
+        except Exception as error:
+            self._warn(error)
+
+    def _warn(self, error: BaseException | None) -> None:
+        if error is not None and not self._warned:
+            say(f"warning: {self._name} failed, and training goes on; metrics.jsonl has every line: {error}")
             self._warned = True
 
 
@@ -102,12 +150,17 @@ class _MLflow:
             self._id = client.create_run(experiment, tags={"jagline_run": run["id"]}, run_name=run["name"]).info.run_id
             client.log_batch(
                 self._id,
-                params=[self._mlflow.entities.Param(_key(name), str(value)) for name, value in settings.items()],
+                params=[
+                    self._mlflow.entities.Param(_mlflow_name(name), str(value)) for name, value in settings.items()
+                ],
             )
 
-    def log(self, step: int, values: dict[str, float]) -> None:
-        now = time.time_ns() // 10**6
-        metrics = [self._mlflow.entities.Metric(_key(name), value, now, step) for name, value in values.items()]
+    def log(self, lines: list[_Line]) -> None:
+        metrics = [
+            self._mlflow.entities.Metric(_mlflow_name(name), value, line.time, line.step)
+            for line in lines
+            for name, value in line.values.items()
+        ]
         self._client.log_batch(self._id, metrics)
 
     def finish(self, failed: bool) -> None:
@@ -117,19 +170,30 @@ class _MLflow:
 class _WandB:
     def __init__(self, run: Mapping[str, str], settings: dict[str, Any]) -> None:
         wandb = import_extra("wandb", "wandb")
-        self._run = wandb.init(id=run["id"], name=run["name"], resume="allow", reinit="create_new", config=settings)
+        # Without a limit, W&B keeps the process from exiting until all is uploaded.
+        limit = None if "WANDB_FINISH_TIMEOUT" in os.environ else wandb.Settings(finish_timeout=_END_SECONDS)
+        self._run = wandb.init(
+            id=run["id"], name=run["name"], resume="allow", reinit="create_new", config=settings, settings=limit
+        )
         self._run.define_metric("*", step_metric="step")  # W&B's own step counter cannot go back on a resume
 
-    def log(self, step: int, values: dict[str, float]) -> None:
-        self._run.log({"step": step} | values)
+    def log(self, lines: list[_Line]) -> None:
+        for step, values, _ in lines:
+            renamed = {_wandb_name(name): value for name, value in values.items()}
+            self._run.log({"step": step} | (renamed if len(renamed) == len(values) else values))  # two names stay two
 
     def finish(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
 
 
-def _key(name: str) -> str:
+def _mlflow_name(name: str) -> str:
     """MLflow allows little punctuation in a name."""
     return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
+
+
+def _wandb_name(name: str) -> str:
+    """W&B sorts and filters only by names of letters, digits and underscores that start with no digit."""
+    return re.sub(r"\W|^(?=[0-9])", "_", name.replace("@", "_at_"))
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
