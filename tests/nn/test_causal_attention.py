@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jagline as jl
+from jagline.nn import _causal_attention
 
 LENGTHS = [3, 0, 17, 1, 4, 5, 0, 40, 8, 9, 2]
 
@@ -21,16 +22,26 @@ def padded_attention(queries, keys, values):
     return torch.einsum("rhqk,rkhw->rqhw", weights, values.padded())[queries.mask]
 
 
-@pytest.mark.parametrize("lengths", [LENGTHS, [1], [6, 6], [0, 0], []])
-def test_results_and_gradients_equal_the_padded_ones(lengths):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.parametrize("lengths", [LENGTHS, [0, *[2, 1] * 30, 50, *[0] * 900], [1], [6, 6], [0, 0], []])
+def test_results_and_gradients_equal_the_padded_ones(lengths, as_on_a_gpu, monkeypatch):
     torch.manual_seed(0)
     inputs = random_rows(lengths, 2, 4), random_rows(lengths, 2, 4), random_rows(lengths, 2, 3)
+    if as_on_a_gpu:
+        monkeypatch.setattr(_causal_attention, "_exact_groups", lambda _: _causal_attention._bounded_groups(inputs[0]))
     ours, plain = jl.nn.causal_attention(*inputs), padded_attention(*inputs)
     assert ours.lengths.tolist() == lengths
     torch.testing.assert_close(ours.values, plain)
     if sum(lengths):
         leaves = [rows.values for rows in inputs]
         torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), leaves) for each in (ours.values, plain)))
+
+
+def test_on_a_device_no_value_is_read_and_one_long_row_does_not_pad_the_rest():
+    rows = random_rows([2000, *[2] * 1000], 2, 4).to("meta")  # where reading a value raises
+    attended = jl.nn.causal_attention(rows, rows, rows).values
+    assert torch.autograd.grad(attended.sum(), rows.values)[0].shape == (4000, 2, 4)
+    assert sum(len(members) * width for members, width in _causal_attention._bounded_groups(rows)) < 16 * 4000
 
 
 def test_an_entry_depends_on_the_earlier_ones_of_its_row_alone():
