@@ -96,6 +96,17 @@ def test_typed_arrays_keep_their_type(path, dtype):
         assert all(np.asarray(found[name]).tolist() == value.tolist() for name, value in row.items())
 
 
+@pytest.mark.parametrize(
+    "values", [[1700000000.0 + i for i in range(3)], [0.5] * 20 + [2.0**24 + 1], [-1700000000.25, 3], [0.0, 1e300]]
+)
+def test_python_floats_that_float32_would_merge_stay_apart_in_a_store_and_a_dataset(path, values):
+    rows = [{"v": value, "listed": [value], "ordinary": 0.1, "exact": 2.0**40} for value in values]
+    for data in (jl.write(path, rows), rows):
+        batch = jl.take(data, range(len(rows)))
+        assert batch["v"].tolist() == batch["listed"].values.tolist() == values
+        assert batch["ordinary"].dtype == batch["exact"].dtype == torch.float32
+
+
 def test_tensors_keep_their_type_and_bfloat16_becomes_float32(path):
     row = {"a": torch.tensor([1, 2], dtype=torch.int16), "b": torch.ones(2, requires_grad=True).bfloat16()}
     store = jl.write(path, [row | {"c": torch.tensor(3)}])
@@ -213,7 +224,6 @@ def test_widening_rewrites_finished_and_open_shards(tmp_path, shard_rows):
         ([[0.5], [1, 2, 2**24 + 1]], "cannot hold the 16777217 of row 1"),
         ([-1] * 16 + [2**63], "cannot hold the -1 of row 0"),
         ([0, 2**64], "row 1: .* no 64-bit type"),
-        ([0.0, 1e300], "row 1: .* too large for float32"),
         ([1, 2, None], "null in row 2"),
         ([[1], [2, None]], "null in row 1"),
         ([None] * 16 + [True], "null in row 0"),

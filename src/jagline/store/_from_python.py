@@ -11,6 +11,7 @@ from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate, off
 from jagline.store._widening import convert, widen
 
 _SEQUENCES = (list, tuple, range)
+_WHOLE_IN_FLOAT32 = 2**24  # float32 holds every whole number up to this one
 
 
 def columns_of_rows(rows: Sequence[Any], first_row: int = 0, lists: Collection[str] = ()) -> list[ColumnData]:
@@ -113,14 +114,13 @@ class _Converter:
         if not issubclass(kind, float):
             problem = f"a {kind.__name__}; columns hold numbers, strings, arrays and lists of these"
             raise self._error(above, 0, problem)
-        if int in kinds and any(type(item) is int and abs(item) > 2**24 for item in items):
+        if int in kinds and any(type(item) is int and abs(item) > _WHOLE_IN_FLOAT32 for item in items):
             return self._mixed(items, above, type)  # which checks that each int survives as a float
         wide = np.array(items, np.float64)
         with np.errstate(over="ignore"):
             values = wide.astype(np.float32)
-        for entry in np.flatnonzero(np.isinf(values) & np.isfinite(wide))[:1]:
-            raise self._error(above, int(entry), f"{wide[entry]}, which is too large for float32; use numpy.float64")
-        return self._fixed(values)
+        # Most models want float32, but it must not merge large values such as timestamps and ids.
+        return self._fixed(wide if ((values != wide) & (np.abs(wide) > _WHOLE_IN_FLOAT32)).any() else values)
 
     def _mixed(self, items: list[Any], above: tuple[np.ndarray, ...], key: Any) -> ColumnData:
         """Convert each run of like items apart, then bring the runs to one type."""

@@ -35,7 +35,8 @@ def write(
     Args:
         path: A folder, or a URL. A store that is replaced at a URL is absent while the new one is uploaded.
         data: An iterable of dicts or of Arrow record batches, a pyarrow Table or reader, a pandas or Polars frame,
-            or a Store. Python floats become float32 and Python ints int64; typed arrays keep their type.
+            or a Store. Python ints become int64, and Python floats float32, or float64 in a column where float32 would
+            change a value above 2^24, such as a timestamp. Typed arrays keep their type.
         shard_rows: Rows in each shard. By default a shard ends at about 512 MiB.
         overwrite: Replace a store that is already there. A folder that holds any other file is refused.
         ragged: Columns of arrays to store as lists even if all their rows happen to have one length.
