@@ -1,5 +1,6 @@
 """Parsed rows to rows of the embedding table."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from jagline.features._buckets import bucket_numbers
 from jagline.features._cells import as_lists
@@ -14,7 +16,7 @@ from jagline.features._feature_index import FieldLookup
 from jagline.features._layout import Layout
 from jagline.features._rows import MISSING_KEY, PASSED_ON
 from jagline.features._schema import BUCKETED_KINDS, SPARSE_FORMATS, Schema
-from jagline.formats import KeyIndex
+from jagline.formats import KeyIndex, column_key
 
 NEW_FIELDS = "(fields not seen in training)"
 LARGEST_DEVIATIONS = 10.0  # of a vector's entry, so that one wild value cannot swamp a model
@@ -51,6 +53,14 @@ class Encoder:
             vector_widths=tuple(each.width for each in schema.fields if each.kind == "vector"),
             history_items=tuple(schema.item_of(each) for each in schema.fields if each.kind == "history"),
         )
+
+    @cached_property
+    def table_digest(self) -> str:
+        """Equal for two encoders whose table rows stand for the same things, whatever their labels."""
+        fields = [(column_key(each.name), each.kind) for each in self.schema.indexed]
+        digest = xxhash.xxh3_64(json.dumps([fields, self.edges, self.hash_buckets]).encode())
+        digest.update(self.vocabulary.data)
+        return digest.hexdigest()
 
     @cached_property
     def buckets(self) -> dict[int, tuple[int, np.ndarray]]:

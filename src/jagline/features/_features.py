@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 
 FOLDER = "features"  # in a store or a run
 _SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from", "columns", "options")
-_FOUND = ("rows", "profile", "changes")  # in the training rows
+_FOUND = ("rows", "profile", "changes", "grown_from")  # in fitting and growing
+_LINEAGE = "vocabulary_lineage"  # in the metadata of encoded rows, where `fit` checks it against an earlier run
 _USUAL_BUCKETS = 50
 
 
@@ -149,7 +150,7 @@ class Features:
                 self._pack(source, folder / "rows", {})
                 source.bad_rows.report()
 
-            settings = {"features": self.fingerprint, "part": part} | vars(options)
+            settings = {"features": self.fingerprint, _LINEAGE: self._lineage, "part": part} | vars(options)
             return Store(cached(source.paths, settings, build, what=f"the encoded rows of {source.name}") / "rows")
 
     def batch(self, data: Any, *, strict: bool = False) -> dict[str, Any]:
@@ -173,10 +174,10 @@ class Features:
 
         return partial(binary_scores, names=self.labels)
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         """The shape of the encoded rows."""
-        return self._encoder.layout
+        return replace(self._encoder.layout, _lineage=tuple(self._lineage))
 
     @property
     def fields(self) -> list[str]:
@@ -247,7 +248,8 @@ class Features:
         """A temporary file of ids goes with its owner, so a copy gets the content."""
         state = vars(self) | {"_scratch": None}
         if self._scratch is not None and self._ids is not None:
-            state["_ids_content"] = state.pop("_ids").read_bytes()
+            del state["_ids"]
+            state["_ids_content"] = self._ids.read_bytes()
         return state
 
     @cached_property
@@ -275,6 +277,7 @@ class Features:
             "valid_from": None,
             "test_from": None,
             "negative_rate": source.options.negative_rate,
+            "grown_from": self._lineage,
         }
 
         def settle(tally: Any, counter: Any) -> Encoder:
@@ -302,17 +305,25 @@ class Features:
         features._scratch = scratch
         return features
 
+    @property
+    def _lineage(self) -> list[str]:
+        return _lineage_of(self._encoder, self._settings)
+
     @cached_property
     def _identity(self) -> Any:
         """Unlike the fingerprint, this covers the counts and the settings too."""
-        return [self.fingerprint, self._settings, self._ids and checksum(self._ids)]
+        return [self.fingerprint, self._lineage, self._settings, self._ids and checksum(self._ids)]
 
     def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> Store:
-        return _packing.pack(source, self._encoder, out, {**metadata, "features": self.fingerprint})
+        return _packing.pack(
+            source, self._encoder, out, {**metadata, "features": self.fingerprint, _LINEAGE: self._lineage}
+        )
 
     def _in_memory(self, source: Source) -> MemoryStore:
         parsed = self._reader.read(source, _packing.picker_for(source, self._schema))
-        return MemoryStore([self._encoder.encode(rows, Counter()) for rows in parsed])
+        store = MemoryStore([self._encoder.encode(rows, Counter()) for rows in parsed])
+        store.metadata[_LINEAGE] = self._lineage
+        return store
 
 
 class _Scratch:
@@ -330,7 +341,12 @@ def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = Non
 
 
 def _metadata(given: Mapping[str, Any], settings: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    return {**given, "features": _saving.fingerprint_of(encoder, settings)}
+    return {**given, "features": _saving.fingerprint_of(encoder, settings), _LINEAGE: _lineage_of(encoder, settings)}
+
+
+def _lineage_of(encoder: Encoder, settings: dict[str, Any]) -> list[str]:
+    """The digests of the vocabularies that this one grew from, oldest first, and then its own."""
+    return [*settings.get("grown_from", ()), encoder.table_digest]
 
 
 def _kept(make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]) -> Features:

@@ -1,6 +1,6 @@
 """`Layout`: what a model must know of encoded rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class Layout:
     buckets: tuple[tuple[int, int, int], ...] = ()
     vector_widths: tuple[int, ...] = ()
     history_items: tuple[int, ...] = ()
+    _lineage: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of the vocabulary, for `fit` to check
 
     @property
     def fields(self) -> int:

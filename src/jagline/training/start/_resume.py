@@ -27,6 +27,7 @@ from jagline.training.start._settings import (
     differences,
     sample_datasets,
 )
+from jagline.training.start._vocabulary import refuse_other_vocabulary
 
 _EXACT_SLICES = 4
 _BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
@@ -66,6 +67,8 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     if resume == "must" or (resume == "auto" and has_work):
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
     slices = first_slices(job, workers)
+    if init is not None:
+        refuse_other_vocabulary(job, init._place if isinstance(init, Continue) else init)
     continued = FirstCheckpoint(job, init) if isinstance(init, Continue) else None
     weights = None if init is None or isinstance(init, Continue) else _load_first_weights(job, init)
     files = {key: Path(source).absolute() for key, source in attachments.files.items()}

@@ -26,6 +26,7 @@ from jagline.training._rates import rates_for
 from jagline.training._schedules import Schedule, Scheduler
 from jagline.training._shipped_hooks import Unfreeze, WeightAverage
 from jagline.training._trainable import parameter_order, restoring_afterwards
+from jagline.training.start._vocabulary import VOCABULARIES, vocabularies_of
 from jagline.training.step._losses import WholeBatch
 
 # The values of these settings in a run from before they were recorded.
@@ -75,6 +76,7 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "attached": dict(attachments.settings),
         "files": list(attachments.files),
         "parameter_order": parameter_order(job.model, job.optimizer),
+        VOCABULARIES: vocabularies_of(job),
     }
     store = None if isinstance(job.train.source, DatasetSource) else job.train.source.store
     config["train_store"] = None if store is None else str(store.url or store.path)
