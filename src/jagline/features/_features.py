@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import shutil
-import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,6 +33,7 @@ from jagline.features._rows import RowReader
 from jagline.formats import cached, reading_as
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
+from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path, with_local_paths
 from jagline.store._store import Store
 
@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 
 FOLDER = "features"  # in a store or a run
 _SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from", "columns", "options")
-_FOUND = ("rows", "profile", "changes")  # in the training rows
+_FOUND = ("rows", "profile", "changes", "grown_from")  # in fitting and growing
+_LINEAGE = "vocabulary_lineage"  # in the metadata of encoded rows, where `fit` checks it against an earlier run
 _USUAL_BUCKETS = 50
 
 
@@ -149,7 +150,7 @@ class Features:
                 self._pack(source, folder / "rows", {})
                 source.bad_rows.report()
 
-            settings = {"features": self.fingerprint, "part": part} | vars(options)
+            settings = {"features": self.fingerprint, _LINEAGE: self._lineage, "part": part} | vars(options)
             return Store(cached(source.paths, settings, build, what=f"the encoded rows of {source.name}") / "rows")
 
     def batch(self, data: Any, *, strict: bool = False) -> dict[str, Any]:
@@ -173,10 +174,10 @@ class Features:
 
         return partial(binary_scores, names=self.labels)
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         """The shape of the encoded rows."""
-        return self._encoder.layout
+        return replace(self._encoder.layout, _lineage=tuple(self._lineage))
 
     @property
     def fields(self) -> list[str]:
@@ -201,8 +202,14 @@ class Features:
     def ids(self) -> pa.Table:
         """The vocabulary in the order of its table rows: `row`, `field`, `id` and the training `count`."""
         if self._ids is None:
-            cause = "hash their ids" if self._encoder.hash_buckets else "are from a release that kept no ids' text"
-            raise JaglineError(f"these features {cause}, so their ids cannot be listed")
+            if self._encoder.hash_buckets:
+                raise JaglineError("these features hash their ids, so their ids cannot be listed")
+            if self._schema.version == 1:
+                raise JaglineError("these features are from a release that kept no ids' text, so it cannot be listed")
+            raise JaglineError(
+                "these features lack their ids' text, which an export leaves out; give the run instead, or export it "
+                "with --with-histories"
+            )
         with explaining_os_errors(f"read {self._ids}"):
             ids = _read_ids(self._ids, pc.field("place").is_valid()).sort_by("place")
         rows = pc.add(ids["place"], self._encoder.first_id_row)
@@ -239,14 +246,18 @@ class Features:
 
     def __getstate__(self) -> dict[str, Any]:
         """A temporary file of ids goes with its owner, so a copy gets the content."""
-        return vars(self) | {"_scratch": self._scratch and self._ids and self._ids.read_bytes()}
+        state = vars(self) | {"_scratch": None}
+        if self._scratch is not None and self._ids is not None:
+            del state["_ids"]
+            state["_ids_content"] = self._ids.read_bytes()
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if state["_scratch"]:
-            self._scratch = _Scratch()
-            self._ids = self._scratch.ids
-            self._ids.write_bytes(state["_scratch"])
+    @cached_property
+    def _ids(self) -> Path | None:
+        """Only a copy lacks this attribute. It writes its file on first use, so scoring needs no writable cache."""
+        self._scratch = _Scratch()
+        self._scratch.ids.write_bytes(vars(self).pop("_ids_content"))
+        return self._scratch.ids
 
     @classmethod
     def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
@@ -266,6 +277,7 @@ class Features:
             "valid_from": None,
             "test_from": None,
             "negative_rate": source.options.negative_rate,
+            "grown_from": self._lineage,
         }
 
         def settle(tally: Any, counter: Any) -> Encoder:
@@ -293,25 +305,34 @@ class Features:
         features._scratch = scratch
         return features
 
+    @property
+    def _lineage(self) -> list[str]:
+        return _lineage_of(self._encoder, self._settings)
+
     @cached_property
     def _identity(self) -> Any:
         """Unlike the fingerprint, this covers the counts and the settings too."""
-        return [self.fingerprint, self._settings, self._ids and checksum(self._ids)]
+        return [self.fingerprint, self._lineage, self._settings, self._ids and checksum(self._ids)]
 
     def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> Store:
-        return _packing.pack(source, self._encoder, out, {**metadata, "features": self.fingerprint})
+        return _packing.pack(
+            source, self._encoder, out, {**metadata, "features": self.fingerprint, _LINEAGE: self._lineage}
+        )
 
     def _in_memory(self, source: Source) -> MemoryStore:
         parsed = self._reader.read(source, _packing.picker_for(source, self._schema))
-        return MemoryStore([self._encoder.encode(rows, Counter()) for rows in parsed])
+        store = MemoryStore([self._encoder.encode(rows, Counter()) for rows in parsed])
+        store.metadata[_LINEAGE] = self._lineage
+        return store
 
 
 class _Scratch:
     """A place for the ids' text until the features are saved. It is removed with this object."""
 
     def __init__(self) -> None:
-        self.ids = Path(tempfile.mkdtemp(prefix="jagline-features-"), _saving.IDS)
-        weakref.finalize(self, shutil.rmtree, self.ids.parent, ignore_errors=True)
+        cleanup = ExitStack()
+        self.ids = cleanup.enter_context(temporary_folder()) / _saving.IDS
+        weakref.finalize(self, cleanup.close)
 
 
 def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = None) -> pa.Table:
@@ -320,15 +341,20 @@ def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = Non
 
 
 def _metadata(given: Mapping[str, Any], settings: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    return {**given, "features": _saving.fingerprint_of(encoder, settings)}
+    return {**given, "features": _saving.fingerprint_of(encoder, settings), _LINEAGE: _lineage_of(encoder, settings)}
+
+
+def _lineage_of(encoder: Encoder, settings: dict[str, Any]) -> list[str]:
+    """The digests of the vocabularies that this one grew from, oldest first, and then its own."""
+    return [*settings.get("grown_from", ()), encoder.table_digest]
 
 
 def _kept(make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]) -> Features:
     """`make` is given a folder for the encoded rows. The features of files are made once, and kept in the cache."""
 
     def build() -> Features:
-        with tempfile.TemporaryDirectory(prefix="jagline-features-") as rows:
-            features = make(Path(rows, "rows"))
+        with temporary_folder() as folder:
+            features = make(folder / "rows")
         source.bad_rows.report()
         return features
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -20,6 +19,7 @@ from jagline.features._describing import value_names
 from jagline.features._features import FOLDER
 from jagline.features._parts import Part, Picker
 from jagline.features._plain import PlainEncoder
+from jagline.features._saving import IDS
 from jagline.features._schema import VERSION
 from jagline.features._times import shown_moment
 from jagline.formats import column_key
@@ -28,6 +28,7 @@ from jagline.recipes._options import flag
 from jagline.recipes._pipeline._hold_out import HoldOut
 from jagline.recipes._pipeline._preprocessor import Dependencies, Preprocessor
 from jagline.recipes._stores import Splits, announce_held_out, derived
+from jagline.remote._cache import temporary_folder
 
 if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
@@ -47,8 +48,8 @@ class FeaturePreprocessor(Preprocessor):
 
     @classmethod
     def fit(cls, source: Source) -> Self:
-        with TemporaryDirectory(prefix="jagline-rows-") as scratch:
-            return cls.fit_and_write(source, Path(scratch, "rows"), {})[0]
+        with temporary_folder() as scratch:
+            return cls.fit_and_write(source, scratch / "rows", {})[0]
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
@@ -91,6 +92,10 @@ class FeaturePreprocessor(Preprocessor):
     def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
         plain = PlainEncoder(self.features._encoder, self.features._reader.seeds, keys)
         return lambda rows: None if (batch := plain.encode(rows)) is None else MemoryStore(batch)
+
+    def _leave_users_out(self, folder: Path) -> None:
+        """Any column may hold users' ids, and scoring needs only their hashes."""
+        (folder / FOLDER / IDS).unlink(missing_ok=True)
 
     def raw_inputs(self) -> Any:
         """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm.raw`, and `sample(rng, count)` `raw_sample`."""
