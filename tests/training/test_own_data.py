@@ -54,20 +54,6 @@ def test_a_data_loader_gives_its_order_and_sizes(tmp_path, loss):
     torch.testing.assert_close(jl.predict(ours, loader), plain(pairs().tensors[0]))
 
 
-@pytest.mark.parametrize(
-    ("options", "remedy"),
-    [
-        ({"sampler": data.WeightedRandomSampler([1] * 50, 50)}, r"Batching\(weights"),
-        ({"sampler": data.DistributedSampler(range(50), 2, 0)}, "all workers together"),
-        ({"sampler": data.SubsetRandomSampler([1, 2])}, "Subset"),
-        ({"batch_sampler": [[0, 1]]}, "batch_sampler"),
-    ],
-)
-def test_a_sampler_is_refused_with_the_way_to_say_the_same(tmp_path, options, remedy):
-    with pytest.raises(jl.JaglineError, match=remedy):
-        jl.fit(linear(), MSE, data.DataLoader(pairs(), **options), out=tmp_path, optimizer=sgd)
-
-
 def test_a_stream_is_refused_with_the_way_to_store_it(tmp_path):
     with pytest.raises(jl.JaglineError, match=r"jl\.write"):
         jl.fit(linear(), MSE, iter(pairs()), out=tmp_path, optimizer=sgd, batch_size=4)

@@ -10,6 +10,7 @@ import torch
 
 from jagline._errors import JaglineError, require_count
 from jagline.loading._batches import Batch, pinned
+from jagline.loading._data_loader import settings_of
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
@@ -24,7 +25,8 @@ class Loader:
     With the same options these are the global batches that `fit` trains on.
 
     Args:
-        data: A Store, a store's path or URL, or a map-style Dataset of dicts or (dict, label).
+        data: A Store, a store's path or URL, or a map-style Dataset of dicts or (dict, label). Or a DataLoader,
+            which gives its sampler, and the defaults of `batch_size`, `shuffle` and `drop_last`.
         batch_size: Rows in a batch.
         token_budget: In place of `batch_size`, the most entries in a batch. A longer row is a batch alone.
         shuffle: Visit the rows in an order that depends on `seed` and the epoch alone.
@@ -44,28 +46,29 @@ class Loader:
         batch_size: int | None = None,
         *,
         token_budget: int | None = None,
-        shuffle: bool = False,
+        shuffle: bool | None = None,
         seed: int = 0,
         shuffle_shards: int | None = None,
         columns: Sequence[str] | None = None,
         length_column: str | None = None,
         group_by_length: bool = False,
         weights: Weights | None = None,
-        drop_last: bool = False,
+        drop_last: bool | None = None,
         pin_memory: bool = True,
     ) -> None:
         self._source = open_source(data, columns)
+        own = settings_of(data)
         self._plan = Plan(
             self._source,
-            batch_size=batch_size,
+            batch_size=own.get("batch_size") if batch_size is None and token_budget is None else batch_size,
             token_budget=token_budget,
-            shuffle=shuffle,
+            shuffle=own.get("shuffle", False) if shuffle is None else shuffle,
             seed=seed,
             shuffle_shards=shuffle_shards,
             length_column=length_column,
             group_by_length=group_by_length,
             weights=weights,
-            drop_last=drop_last,
+            drop_last=own.get("drop_last", False) if drop_last is None else drop_last,
         )
         self._pin = pin_memory and torch.cuda.is_available()
         self._next_epoch = 0

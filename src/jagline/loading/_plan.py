@@ -3,12 +3,15 @@
 import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jagline._errors import JaglineError, choices, require_count
+from jagline.loading._data_loader import SampledSource
 from jagline.loading._gather import StoreSource
 from jagline.loading._kernels import cut_by_budget, permuted
+from jagline.loading._sampler import SampledBatches
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.loading._shard_shuffle import ShardShuffle, warn_of_thrashing
 from jagline.loading._source import Source
@@ -39,6 +42,9 @@ class Plan:
 
     Any window can be planned alone, so memory does not grow with the data. With a batch size, so can any step. With a
     token budget the number of batches in each window must be counted first, from the offsets, once per epoch.
+
+    If the source has a DataLoader's sampler, that gives the batches instead. With `in_order`, as for scoring, a sampler
+    that only shuffles the rows is passed over.
     """
 
     def __init__(
@@ -54,8 +60,14 @@ class Plan:
         shuffle_shards: int | None = None,
         weights: Weights | None = None,
         drop_last: bool = False,
+        in_order: bool = False,
     ) -> None:
-        if (batch_size is None) == (token_budget is None):
+        sampler = source.sampler if isinstance(source, SampledSource) else None
+        if sampler is not None:
+            sizes = {"batch_size": batch_size, "drop_last": drop_last} if sampler.gives_batches else {}
+            others = {"token_budget": token_budget, "group_by_length": group_by_length, "shuffle": shuffle}
+            refuse_beside_sampler(weights=weights is not None, shuffle_shards=shuffle_shards, **sizes, **others)
+        if (batch_size is None) == (token_budget is None) and not (sampler and sampler.gives_batches):
             raise JaglineError("give either batch_size (rows in a batch) or token_budget (entries in a batch)")
         require_count("batch_size", batch_size)
         require_count("token_budget", token_budget)
@@ -66,9 +78,10 @@ class Plan:
         self.batch_size = batch_size
         self.token_budget = token_budget
         self.drop_last = bool(drop_last)
-        self._rows = _rows_in_an_epoch(len(source), batch_size) if drop_last else len(source)
+        self._rows = _rows_in_an_epoch(len(source), batch_size) if drop_last and sampler is None else len(source)
         self.shuffle = bool(shuffle)
         self._seed = int(seed)
+        self.by_sampler = self._sampled_batches(in_order=in_order)
         self._grouped = group_by_length
         if shuffle_shards is not None and not shuffle:
             raise JaglineError("shuffle_shards says how to shuffle, so it needs shuffle=True")
@@ -85,7 +98,7 @@ class Plan:
             )
             if shuffle:
                 warn_of_thrashing(source.remote, shuffle_shards)
-        self.has_even_epochs = batch_size is not None or not shuffle
+        self.has_even_epochs = self.by_sampler is None and (batch_size is not None or not shuffle)
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
         if token_budget is None:
             size = int(batch_size or 1)
@@ -100,7 +113,14 @@ class Plan:
         self._epoch_starts = [0]
         self._last: _Window | None = None
 
+    @property
+    def sampler_identity(self) -> dict[str, Any] | None:
+        """What a resume compares of a DataLoader's own sampler."""
+        return None if self.by_sampler is None else self.by_sampler.identity
+
     def steps_in(self, epoch: int) -> int:
+        if self.by_sampler is not None:
+            return self.by_sampler.steps_in(epoch)
         if self.batch_size is not None:
             return -(-self._rows // self.batch_size)
         return int(self._first_batches(epoch)[-1])
@@ -119,11 +139,15 @@ class Plan:
         if self.has_even_epochs:
             return divmod(step, self.steps_in(0))
         epoch = bisect.bisect_right(self._epoch_starts, step) - 1
-        while self.first_step(epoch + 1) <= step:
+        # At an epoch's first step that epoch is not counted, since a sampler may have none after the run's last.
+        while self.first_step(epoch) < step and self.first_step(epoch + 1) <= step:
             epoch += 1
         return epoch, step - self.first_step(epoch)
 
     def rows(self, epoch: int, batch: int) -> np.ndarray:
+        if self.by_sampler is not None:
+            self.by_sampler.check_unchanged(epoch)
+            return self.by_sampler.rows(epoch, batch)
         if self.batch_size is not None:
             number, batch = divmod(batch, self._window_batches)
         else:
@@ -137,6 +161,9 @@ class Plan:
 
     def batches(self, epoch: int) -> Iterator[np.ndarray]:
         """The rows of each batch of an epoch, in order. Unlike `rows`, it never has to count the batches first."""
+        if self.by_sampler is not None:
+            yield from (self.rows(epoch, batch) for batch in range(self.steps_in(epoch)))
+            return
         for window in self._windows(epoch):
             yield from map(window.batch, range(len(window.order)))
 
@@ -147,6 +174,20 @@ class Plan:
             if self.by_shards is None or self._shard_groups is None
             else self.by_shards.shard_groups(epoch)
         )
+
+    def _sampled_batches(self, *, in_order: bool) -> SampledBatches | None:
+        source = self.source
+        if not isinstance(source, SampledSource) or not len(source):
+            return None
+        batches = SampledBatches(
+            source.sampler,
+            source.sampled_dataset,
+            batch_size=self.batch_size,
+            drop_last=self.drop_last,
+            seed=self._seed,
+        )
+        may_sort = in_order and not source.sampler.gives_batches
+        return None if may_sort and np.array_equal(np.sort(batches.all_rows(0)), np.arange(len(source))) else batches
 
     def _windows(self, epoch: int) -> Iterator[_Window]:
         return (self._window(epoch, number) for number in range(-(-self._rows // self._window_rows)))
@@ -184,6 +225,15 @@ class Plan:
             full = len(order) if self.batch_size is None else len(rows) // self.batch_size  # a short batch stays last
             order[:full] = permuted(0, full, full, derive_seed(self._seed, Stream.BATCH_ORDER, epoch, number))
         return _Window((epoch, number), rows, bounds, order)
+
+
+def refuse_beside_sampler(**options: Any) -> None:
+    """Raise if any of these options is set, since a DataLoader's sampler decides the same thing."""
+    for name in (name for name, value in options.items() if value):
+        raise JaglineError(
+            f"{name} cannot be combined with a DataLoader that has its own sampler, batch_sampler or generator, or "
+            f"batch_size=None; leave {name} out, or give the DataLoader's dataset in its place"
+        )
 
 
 def _rows_in_an_epoch(rows: int, batch_size: int | None) -> int:

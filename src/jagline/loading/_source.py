@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from jagline._errors import JaglineError
-from jagline.loading._data_loader import check_data_loader
+from jagline.loading._data_loader import source_of
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
 from jagline.store._store import Store
@@ -28,7 +28,4 @@ def open_source(data: Any, columns: Sequence[str] | None = None, target: str = "
             f"{type(dataset).__name__}. A table or a stream of rows is written once, and the store is then the data: "
             "store = jl.write(path, rows), where each row is a dict"
         )
-    if not isinstance(data, DataLoader):
-        return DatasetSource(dataset, columns, target)
-    check_data_loader(data)
-    return DatasetSource(dataset, columns, target, collate_fn=data.collate_fn)
+    return source_of(data, columns, target) if isinstance(data, DataLoader) else DatasetSource(dataset, columns, target)

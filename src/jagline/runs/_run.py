@@ -143,7 +143,7 @@ class Run:
     def loader(self, train: Any = None) -> "Loader":
         """The run's training batches, before any transform: `run.loader().batch_at(step)` is that step's.
 
-        `train` is needed if the run was trained on a Dataset, or if its store has moved.
+        `train` is needed if the run was trained on a Dataset or a DataLoader, or if its store has moved.
         """
         from jagline.loading._loader import Loader
 
@@ -154,7 +154,12 @@ class Run:
         if isinstance(settings.get("weights"), dict):
             raise JaglineError("a run does not keep weights that were given as numbers; give them to jl.Loader")
         options = {name: settings.get(name) for name in (*names, "weights", "drop_last")}
+        options["drop_last"], sampler = bool(options["drop_last"]), settings.get("sampler")
+        if sampler and not hasattr(train, "batch_sampler"):
+            raise JaglineError(f"{self.path} was trained with a {sampler['type']}; give the DataLoader that has it")
         loader = Loader(store if train is None else train, **options)
+        if (given := loader._plan.sampler_identity) != sampler:
+            raise JaglineError(f"{self.path} was trained with the sampler {sampler}, and this data has {given}")
         if loader._source.identity() != settings["train"]:
             raise JaglineError(f"{self.path} was trained on other data: {settings['train']}")
         if (by_shards := loader._plan.by_shards) and by_shards.layout != settings["shards"]:

@@ -12,9 +12,9 @@ from jagline._files import PathLike
 from jagline._messages import say
 from jagline._optimizers import Optimizers, parameters_of
 from jagline._ownership import note_input
-from jagline.loading._data_loader import settings_of
+from jagline.loading._data_loader import has_batch_sampler, settings_of
 from jagline.loading._gather import StoreSource
-from jagline.loading._plan import Plan
+from jagline.loading._plan import Plan, refuse_beside_sampler
 from jagline.loading._source import open_source
 from jagline.store._manifest import MANIFEST
 from jagline.tables._embedding import local_tensors
@@ -205,9 +205,12 @@ def make_job(
         weights=batching.weights,
         **size,
     )
+    refuse_beside_sampler(shuffle=plan.by_sampler is not None and shuffle is not None)
     if valid is not None:
         own = _size_of(valid, {"batch_size": fields["validation"].batch_size})
-        fields["valid"] = _plan_of("validation", valid, batching, target, **size if own["batch_size"] is None else own)
+        if own["batch_size"] is None and not has_batch_sampler(valid):
+            own = {"batch_size": len(plan.rows(0, 0))} if has_batch_sampler(train) else size
+        fields["valid"] = _plan_of("validation", valid, batching, target, in_order=True, **own)
         fields["valid_loaders"] = settings_of(valid).get("loaders", 0) if batching.loaders is None else batching.loaders
     fields.update(exact=bool(fields["exact"]), seed=int(fields["seed"]))
     return Job(

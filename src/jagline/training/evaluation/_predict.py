@@ -46,11 +46,20 @@ def predict(
     plan = _plan_of(data, batch_size, "label")
     if not len(plan.source):
         return torch.empty(0)
+    rows = len(plan.source)
+    if plan.by_sampler is not None:
+        rows = len(chosen := plan.by_sampler.all_rows(0))
+        if (chosen[1:] <= chosen[:-1]).any():
+            raise JaglineError(
+                f"predict gives outputs in input order, and the DataLoader's {plan.by_sampler.identity['type']} takes "
+                "rows in another; give a DataLoader with a batch_size and no sampler, over Subset(dataset, indices) "
+                "if only some rows are wanted"
+            )
 
     def outputs(evaluated: Evaluated) -> Any:
-        if len(evaluated.columns.rows) < len(plan.source):
+        if len(evaluated.columns.rows) < rows:
             raise JaglineError("the transform rejected a batch, so predict cannot give an output for every row")
-        if transform is not None and _row_count(evaluated.outputs) < len(plan.source):
+        if transform is not None and _row_count(evaluated.outputs) < rows:
             _refuse_dropped_rows(plan, transform)
         return evaluated.outputs
 
@@ -70,7 +79,7 @@ def predict(
 
 def _plan_of(data: Any, batch_size: int | None, target: str) -> Plan:
     size = settings_of(data).get("batch_size", 512) if batch_size is None else batch_size
-    return Plan(open_source(data, target=target), batch_size=size)
+    return Plan(open_source(data, target=target), batch_size=size, in_order=True)
 
 
 def _row_count(tree: Any) -> int:

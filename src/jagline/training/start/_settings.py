@@ -29,7 +29,7 @@ from jagline.training._trainable import parameter_order, restoring_afterwards
 from jagline.training.step._losses import WholeBatch
 
 # The values of these settings in a run from before they were recorded.
-UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False}
+UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False, "sampler": None}
 
 _CPU = torch.device("cpu")
 _SAMPLED_ROWS = 8
@@ -61,6 +61,8 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "shards": job.train.by_shards and job.train.by_shards.layout,
         "weights": job.train.by_weight and job.train.by_weight.identity,
         "drop_last": job.train.drop_last,
+        "sampler": job.train.sampler_identity,
+        "valid_sampler": job.valid and job.valid.sampler_identity,
         "schedule": _described_schedule(job),
         "hooks": [_hook_name(hook) for hook in job.hooks],
         "whole_batch": isinstance(job.loss, WholeBatch),
