@@ -125,10 +125,3 @@ def test_a_column_of_outputs_is_not_silently_broadcast_against_the_labels(tmp_pa
     assert_close(trained("function", nn.functional.mse_loss), trained("module", nn.MSELoss()), 1e-6)
     with pytest.warns(UserWarning, match="each pair of rows"):
         trained("own", lambda output, batch: (output - batch["label"]).square())
-
-
-def test_probabilities_that_would_be_read_as_logits_get_a_remedy(train):
-    how = {"forward": lambda model, batch: batch["label"] * 0.8 + 0.1, "metrics": ["accuracy"]}
-    with pytest.warns(UserWarning, match="look like probabilities"):
-        assert jl.evaluate(Net(), train, **how)["accuracy"] < 1
-    assert jl.evaluate(Net(), train, loss=nn.BCELoss(), **how)["accuracy"] == 1

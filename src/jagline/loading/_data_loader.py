@@ -18,7 +18,8 @@ class SampledSource(DatasetSource):
     """The dataset of a DataLoader whose own sampler chooses the rows."""
 
     def __init__(self, loader: data.DataLoader, sampler: Sampler, columns: Sequence[str] | None, target: str) -> None:
-        dataset, collate_fn = loader.dataset, loader.collate_fn
+        dataset: Any = loader.dataset
+        collate_fn = loader.collate_fn
         self.sampler, self.sampled_dataset = sampler, dataset
         if loader.batch_sampler is None:
             dataset = _ReadyBatches(dataset, takes_lists=isinstance(loader.sampler, data.BatchSampler))

@@ -174,7 +174,7 @@ class SampledBatches:
         try:
             rows = np.fromiter(map(operator.index, batch.tolist() if hasattr(batch, "tolist") else batch), np.int64)
         except TypeError:
-            rows = np.empty(0)
+            rows = np.empty(0, np.int64)
         if not len(rows):
             self._refuse(
                 f"gives the batch {batch!r:.80}, where row numbers are needed. Let the dataset take whole numbers, "

@@ -126,9 +126,11 @@ class Scorer(ABC):
             batches = (to_device(encoded.batch(rows[start : start + size]), self.device) for start in rows[::size])
             return join([map_tensors(model(batch), torch.Tensor.cpu) for batch in batches])
 
-    def scores(self, encoded: Encoded, metrics: Sequence[Any]) -> dict[str, Any]:
+    def scores(
+        self, encoded: Encoded, metrics: Sequence[Any], *, forward: Callable[..., Any] | None = None
+    ) -> dict[str, Any]:
         """`rows` and the metrics, for labelled rows."""
-        scores = evaluate(self.model, encoded.store, metrics=metrics, **self._arguments(encoded))
+        scores = evaluate(self.model, encoded.store, metrics=metrics, forward=forward, **self._arguments(encoded))
         return {"rows": len(encoded.store)} | scores
 
     def batch_size_for(self, encoded: Encoded) -> int:

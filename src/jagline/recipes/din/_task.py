@@ -89,7 +89,8 @@ class InterestTask(Task):
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         if self._ranks:
             raise jl.JaglineError("--top is an option of predict, not of eval")
-        return super().evaluate(scorer, encoded)
+        # The name tells the metrics that these are logits, which they cannot see inside an export.
+        return scorer.scores(encoded, self.metrics, forward=lambda model, batch: {"logits": model(batch)})
 
     def predictions(self, scorer: Scorer, encoded: Any) -> Iterator[dict[str, Any]]:
         if not self._ranks:

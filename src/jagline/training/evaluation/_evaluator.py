@@ -1,11 +1,12 @@
 """A pass over a whole set: every row once, in input order, in batches that do not depend on the workers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +21,17 @@ from jagline.training._logged import collecting
 from jagline.training._randomness import seed_globals
 from jagline.training.evaluation._columns import Columns
 from jagline.training.evaluation._metrics import Metric, as_one_process, for_a_trial, scores_of
+from jagline.training.evaluation._reading import Probe
+from jagline.training.evaluation._rows import (
+    OneBatch,
+    Shapes,
+    check_row_counts,
+    counts_in,
+    later_axes_of_rows,
+    refuse_rows_on_later_axes,
+    shapes_of,
+)
+from jagline.training.evaluation._trace import Trace
 from jagline.training.step._losses import (
     IGNORED,
     Loss,
@@ -47,6 +59,7 @@ class _BatchResult(NamedTuple):
     output: Any = None  # this and the rest only as far as a metric or the caller needs them
     target: Any = None
     batch: Any = None
+    counts: Sequence[int] = ()  # see `counts_in`
 
 
 @contextmanager
@@ -71,14 +84,14 @@ class Evaluator:
     target: str = ""
     precision: Precision = "float32"
     keep_outputs: bool = False
-    padding: int | None = IGNORED  # for outputs whose length differs between batches
+    needs_output_per_row: bool = False
 
     def run(self, step: int = 0, epoch: int = 0) -> Evaluated | None:
         """All workers call this. Worker 0 gets the result, unless a stop was asked for; the others get None."""
         group, count = self.feed.group, self.feed.plan.steps_in(0)
         # A metric with `update` needs every output, so they go to worker 0 in rounds and are never all in memory.
         per_round = group.size if any(metric.needs_each_output for metric in self.metrics) else count
-        results = self._begin()
+        results = self._begin(step, epoch)
         numbers = range(group.rank, count, group.size)
         with evaluating(self.model), closing(self.feed.evaluation_batches(numbers, step, epoch)) as batches:
             for first in range(0, count, per_round):
@@ -105,7 +118,7 @@ class Evaluator:
         """The scores of the first batch by itself, computed by this worker alone."""
         result = self._one(0, 0, 0)
         with self.feed.group.status.doing(Activity.NO_TIMEOUT):
-            return self._combine(self._begin() | {0: self._add(0, result, 0, 0)}, 0, 0)
+            return self._combine(self._begin(0, 0) | {0: self._add(0, result, 0, 0)}, 0, 0)
 
     def loss_of_batch(self, number: int, step: int, epoch: int) -> float | None:
         """The loss of one batch, computed by this worker alone. Past the last batch, `number` wraps round."""
@@ -116,9 +129,41 @@ class Evaluator:
     def _keeps_outputs(self) -> bool:
         return self.keep_outputs or any(metric.needs_outputs for metric in self.metrics)
 
-    def _begin(self) -> dict[int, _BatchResult | None]:
+    def _begin(self, step: int, epoch: int) -> dict[int, _BatchResult | None]:
+        probe = cache(partial(self._probe, step, epoch))
         for metric in self.metrics:
-            metric.reset()
+            metric.reset(self.loss and self.loss.function, probe)
+        return {}
+
+    def _probe(self, step: int, epoch: int) -> Probe:
+        """Run the first batch again under a trace. Only worker 0 does so, and no score takes these outputs."""
+        feed, trace = replace(self.feed, loaders=0), Trace()
+        with closing(feed.evaluation_batches(range(feed.plan.steps_in(0)), step, epoch)) as pieces:
+            piece = next(piece for piece in pieces if piece.batch is not None)
+        columns = dict(columns_of(piece.batch, self.target))
+        target = self._target_getter(piece.number, columns.get(self.target), step, epoch)()
+        with evaluating(self.model), trace.recording():
+            output, _ = self._forward(piece)
+        return Probe(trace, output, target, {name: columns[name] for name in columns if name not in (self.target, "y")})
+
+    def _check_rows(self, results: dict[int, _BatchResult], step: int, epoch: int) -> None:
+        """Raise if joining these outputs along their first axis would not give the rows in order."""
+        rows = [self.feed.plan.rows(0, number) for number in results]
+        batches = [(len(each), shapes_of(result.output)) for each, result in zip(rows, results.values(), strict=True)]
+        if len({size for size, _ in batches}) > 1:
+            refuse_rows_on_later_axes(batches)
+        elif any(later_axes_of_rows(batches)):  # a batch with one more row shows which axis follows the rows
+            longer = np.append(rows[0], rows[0][0])
+            refuse_rows_on_later_axes([*batches, (len(longer), self._shapes_for(longer, step, epoch))])
+        if self.needs_output_per_row:
+            for (size, shapes), result in zip(batches, results.values(), strict=True):
+                check_row_counts(shapes, size, set(result.counts), is_transformed=self.feed.transform is not None)
+
+    def _shapes_for(self, rows: np.ndarray, step: int, epoch: int) -> Shapes:
+        feed = replace(self.feed, plan=OneBatch(self.feed.plan, rows))
+        with suppress(Exception):  # a model may take only batches of one size
+            if result := replace(self, feed=feed, loss=None, metrics=(), keep_outputs=True)._one(0, step, epoch):
+                return shapes_of(result.output)
         return {}
 
     def _one(self, number: int, step: int, epoch: int) -> _BatchResult | None:
@@ -132,6 +177,7 @@ class Evaluator:
         columns = columns_of(piece.batch, self.target)
         target = columns.get(self.target)  # now, since a graph batch moves to the device in place
         whole = dict(columns) if any(metric.needs_batch for metric in self.metrics) else None
+        counts = sorted(counts_in(piece.batch)) if self.needs_output_per_row else ()
         output, terms = self._forward(piece)
         losses = {name: Term(total.item(), float(count)) for name, (total, count) in terms.items()}
         if not (self.keep_outputs or self.metrics):
@@ -143,7 +189,7 @@ class Evaluator:
         output, get_target = map_tensors(plain(output), _kept), self._target_getter(piece.number, target, step, epoch)
         summaries = [metric.summarise(output, get_target, self.loss and self.loss.function) for metric in self.metrics]
         if self._keeps_outputs or any(metric.needs_each_output for metric in self.metrics):
-            return _BatchResult(losses, summaries, output, target, whole)
+            return _BatchResult(losses, summaries, output, target, whole, counts)
         return _BatchResult(losses, summaries)
 
     def _forward(self, piece: Slice) -> tuple[Any, dict[str, Loss]]:
@@ -180,7 +226,9 @@ class Evaluator:
         totals: LossTotals = {}
         for result in results.values():
             add_totals(totals, result.batch_losses)
-        outputs = join([result.output for result in results.values()], padding=self.padding) if results else None
+        if results and self._keeps_outputs:
+            self._check_rows(results, step, epoch)
+        outputs = join([result.output for result in results.values()], padding=IGNORED) if results else None
         targets = [result.target for result in results.values() if result.target is not None]
         columns = Columns(self.feed, list(results), self.target, targets, (step, epoch))
         with as_one_process():

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from jagline._errors import JaglineError
 from jagline.loading._batches import to_device
-from jagline.loading._ragged import Ragged
 from jagline.training.evaluation._built_in import BuiltIn
-from jagline.training.step._losses import logits_of
+from jagline.training.evaluation._reading import Pairing, Probe, pairings_of, squeezed, tensor_of
 
 Direction = Literal["max", "min"]
 
@@ -61,8 +60,8 @@ class Metric:
     def summarise(self, output: Any, target: Callable[[], Any], loss: Any) -> Any:
         return None
 
-    def reset(self) -> None:
-        pass
+    def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
+        """Begin a pass. `probe` runs one batch again, to see how the outputs are to be read."""
 
     def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
         pass
@@ -82,15 +81,15 @@ class _Summarised(Metric):
     def summarise(self, output: Any, target: Callable[[], Any], loss: Any) -> Any:
         return self._kind.summarise(output, target(), loss)
 
-    def reset(self) -> None:
-        self._summaries = []
+    def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
+        self._summaries, self._loss, self._probe = [], loss, probe
 
     def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
         self._summaries.append(summary)
 
     def result(self, outputs: Any, columns: Mapping[str, Any]) -> Any:
         summaries, self._summaries = self._summaries, []
-        return self._kind.result(summaries, columns)
+        return self._kind.result(summaries, columns, self._loss, self._probe)
 
 
 class _Accumulated(Metric):
@@ -102,8 +101,12 @@ class _Accumulated(Metric):
         packages = [type(part).__module__ for part in given.modules()] if isinstance(given, nn.Module) else []
         self._is_torchmetrics = any(package.startswith("torchmetrics.") for package in packages)
         self._classifies = any(package.startswith("torchmetrics.classification") for package in packages)
+        kinds = {package.split(".")[1] for package in packages if package.startswith("torchmetrics.")}
+        self._only_classifies = kinds - {"collections", "wrappers"} == {"classification"}
+        self._has_classes_last = "torchmetrics.text.perplexity" in packages
 
-    def reset(self) -> None:
+    def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
+        self._probe = probe
         self.given.reset()
 
     def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
@@ -117,11 +120,21 @@ class _Accumulated(Metric):
 
     def _as_tensors(self, output: Any, target: Any) -> tuple[Any, Any]:
         """Shape them as for a torch loss, and cast class labels to integers, which torchmetrics requires."""
-        output, target = (item.values if isinstance(item, Ragged) else item for item in (logits_of(output), target))
-        if isinstance(output, Tensor) and isinstance(target, Tensor):
-            output = output.reshape(target.shape) if output.numel() == target.numel() else output
-            target = target.long() if self._classifies and (target == target.long()).all() else target
-        return output, target
+        output, target = tensor_of(output), tensor_of(target)
+        if not isinstance(output, Tensor) or not isinstance(target, Tensor):
+            return output, target
+        pairings = pairings_of(output, target)
+        if squeezed(output.shape) == squeezed(target.shape):
+            output = output.reshape(target.shape)
+            # torchmetrics takes any batch that lies within 0 to 1 for probabilities.
+            may_mislead = self._only_classifies and output.is_floating_point() and ((output >= 0) & (output <= 1)).all()
+            if may_mislead and self._probe().scale(Pairing()) == "logits":
+                output = output.sigmoid()
+        elif (self._classifies or self._has_classes_last) and output.ndim > 2 and pairings:
+            pairing = self._probe().pairing(pairings) if len(pairings) > 1 else pairings[0]
+            output, target = pairing.apply(output, target)
+            output = (output if self._has_classes_last else output.movedim(-1, 1)).contiguous()
+        return output, target.long() if self._classifies and (target == target.long()).all() else target
 
 
 def listed(metrics: Metrics) -> list[Metric]:

@@ -40,8 +40,9 @@ def predict(
 ) -> Any:
     """The model's outputs for every row, in input order, on the CPU.
 
-    Outputs may be tensors, `Ragged`, lists with an item per row, or dicts and tuples of these. No rows give an empty
-    tensor. `batch_size` is by default a DataLoader's own, or else 512.
+    Outputs may be tensors, `Ragged`, lists with an item per row, or dicts and tuples of these. A tensor whose second
+    axis differs between batches is padded with -100. No rows give an empty tensor. `batch_size` is by default a
+    DataLoader's own, or else 512.
     """
     plan = _plan_of(data, batch_size, "label")
     if not len(plan.source):
@@ -73,7 +74,7 @@ def predict(
         outputs,
         forward=forward or call_model,
         keep_outputs=True,
-        padding=None,
+        needs_output_per_row=True,
     )
 
 

@@ -1,0 +1,160 @@
+"""How outputs meet their targets in a metric. Shapes and values allow some readings, and a `Probe` picks one."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jagline._errors import JaglineError
+from jagline.cluster._trees import message
+from jagline.loading._batches import map_tensors
+from jagline.loading._ragged import Ragged
+from jagline.training.evaluation._trace import Scale, Trace, class_pairs
+from jagline.training.step._losses import IGNORED, logits_of
+
+OWN_METRIC = "pass a function metric(outputs, columns)"
+
+
+@message
+class Pairing(NamedTuple):
+    """Which outputs belong to which target."""
+
+    class_axis: int | None = None  # None if each output has a target of its own
+    is_shifted: bool = False  # each position predicts the next one's label, as in a causal language model
+    is_soft: bool = False  # the target is a row of probabilities over the classes
+
+    def apply(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs with any classes on the last axis, and targets in the shape of the other axes."""
+        if self.class_axis is None:
+            return outputs, targets.reshape(outputs.shape)
+        outputs = outputs.movedim(self.class_axis, -1)
+        classes = targets.argmax(self.class_axis) if self.is_soft else targets.reshape(outputs.shape[:-1]).long()
+        return (outputs[:, :-1], classes[:, 1:]) if self.is_shifted else (outputs, classes)
+
+
+def squeezed(shape: Collection[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def tensor_of(value: Any) -> Any:
+    """The logits of a dict, and the entries of a Ragged."""
+    value = logits_of(value)
+    return value.values if isinstance(value, Ragged) else value
+
+
+def unflattened(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Undo the flattening that a class loss asks for: of outputs to [positions, classes], or of their labels."""
+    if squeezed(outputs.shape) == squeezed(targets.shape):
+        return outputs, targets
+    if outputs.ndim == 1 and targets.numel() == 1:  # squeeze() leaves no axis of a single row
+        return outputs[None], targets
+    if outputs.ndim == 2 and outputs.shape[1] > 1 and targets.ndim > 1 and len(outputs) == targets.numel():
+        return outputs.unflatten(0, targets.shape), targets
+    if targets.ndim == 1 and outputs.ndim > 2 and outputs.shape[-1] > 1 and outputs.shape[:-1].numel() == len(targets):
+        return outputs, targets.reshape(outputs.shape[:-1])
+    return outputs, targets
+
+
+def pairings_of(outputs: Tensor, targets: Tensor) -> list[Pairing]:
+    """Those that the shapes allow, the plainest first. Only axes of size 1 are added or dropped."""
+    shape = list(outputs.shape)
+    axes = [axis for axis in (-1, 1)[: max(0, len(shape) - 1)] if shape[axis] > 1]
+    if squeezed(shape) == squeezed(targets.shape):
+        return [Pairing(), *(Pairing(axis, is_soft=True) for axis in axes if outputs.shape == targets.shape)]
+    axes = [axis for axis in axes if squeezed(outputs.movedim(axis, -1).shape[:-1]) == squeezed(targets.shape)]
+    shifts = (False, True) if len(shape) == 3 else (False,)
+    return [Pairing(axis, is_shifted) for is_shifted in shifts for axis in axes]
+
+
+class Probe:
+    """One batch that was run under a `Trace`, with the loss if there is one."""
+
+    def __init__(self, trace: Trace, output: Any, target: Any, other_columns: Mapping[str, Any]) -> None:
+        made = tensor_of(output)
+        self._trace, self._made_as, self._has_softmax = trace, trace.made_as(made), trace.has_softmax_like(made)
+        self._others = map_tensors(other_columns, Tensor.cpu)  # the metrics keep a probe until the next pass
+        self._is_named_logits = isinstance(output, Mapping)
+        self._outputs, self._targets = unflattened(made.cpu(), tensor_of(target).cpu())
+
+    def scale(self, pairing: Pairing) -> Scale | None:
+        """For outputs whose values leave it open. A model that ends in a sigmoid gives probabilities under any loss."""
+        if self._made_as not in (None, "logits"):
+            return self._made_as
+        if scale := self._trace.used_as(self._outputs) or self._made_as:
+            return scale
+        if pairing.class_axis is not None:
+            return "probabilities" if _sums_to_one(self._outputs, pairing.class_axis) else "logits"
+        return "logits" if self._is_named_logits else None
+
+    def pairing(self, allowed: list[Pairing]) -> Pairing:
+        """The one that the loss used, or else the plainest, unless there is a sign against that."""
+        allowed = [pairing for pairing in allowed if pairing in pairings_of(self._outputs, self._targets)] or allowed
+        for pairing in allowed:
+            if pairing.class_axis is not None and self._was_used(pairing, self._outputs):
+                return pairing
+        self._refuse_time_major(allowed[0])
+        by_softmax = [pairing for pairing in allowed if self._is_softmax_over(pairing)]
+        plainest = (by_softmax or allowed)[0]
+        if plainest.class_axis is not None and not plainest.is_soft:
+            if not by_softmax and Pairing(-1) in allowed and Pairing(1) in allowed:
+                raise JaglineError(
+                    f"in outputs of shape {tuple(self._outputs.shape)}, the classes may be on axis 1 or on the last; "
+                    f"give a loss that calls torch's cross_entropy or nll_loss on them, or {OWN_METRIC}"
+                )
+            self._refuse_unshifted_copy()
+        return plainest
+
+    def _was_used(self, pairing: Pairing, outputs: Tensor) -> bool:
+        scores, classes = pairing.apply(outputs, self._targets)
+        pairs = class_pairs(scores, classes)
+        return any(
+            loss.is_soft == pairing.is_soft and torch.equal(loss.pairs, pairs) for loss in self._trace.class_losses
+        )
+
+    def refuse_other_padding(self, pairing: Pairing, handled: int) -> None:
+        """Raise if the loss ignores one of the classes, which was not known when the batches were summarised."""
+        for loss in self._trace.class_losses if pairing.class_axis is not None else ():
+            if 0 <= loss.ignore_index < self._outputs.shape[pairing.class_axis or -1] and loss.ignore_index != handled:
+                raise JaglineError(
+                    f"the loss passes over labels of {loss.ignore_index}, which the metrics would count; give those "
+                    f"labels the value {IGNORED} and drop ignore_index, or {OWN_METRIC}"
+                )
+
+    def _is_softmax_over(self, pairing: Pairing) -> bool:
+        if (axis := pairing.class_axis) is None or pairing.is_shifted:
+            return False
+        if pairing.is_soft and not _sums_to_one(self._targets, axis):
+            return False
+        if pairing.is_soft and self._trace.uses_of(self._outputs) & {"softmax", "log_softmax"}:
+            return True
+        if self._made_as is not None and not self._has_softmax:  # confident sigmoids may sum to 1 too
+            return False
+        return _sums_to_one(self._outputs, axis) or _sums_to_one(self._outputs.exp(), axis)
+
+    def _refuse_time_major(self, pairing: Pairing) -> None:
+        if pairing == Pairing(-1) and self._outputs.ndim == 3:
+            rows, positions, classes = self._outputs.shape
+            if self._was_used(pairing, self._outputs.reshape(positions, rows, classes).transpose(0, 1)):
+                raise JaglineError(
+                    "the outputs are time-major and the targets are not; return outputs of [rows, positions, classes]"
+                )
+
+    def _refuse_unshifted_copy(self) -> None:
+        """Labels that repeat the input are a causal model's, which must be shifted, or an autoencoder's."""
+        counted = self._targets != IGNORED
+        if self._targets.ndim != 2 or len(self._targets[counted].unique()) < 3:
+            return
+        for name, column in self._others.items():
+            is_alike = isinstance(column, Tensor) and column.shape == counted.shape
+            if is_alike and (column == self._targets)[counted].all():
+                raise JaglineError(
+                    f"the labels repeat the input {name!r}, and nothing shows whether a position predicts its own "
+                    "label or the next; give the model its labels, or give a loss that calls torch's cross_entropy, "
+                    f"or {OWN_METRIC}"
+                )
+
+
+def _sums_to_one(values: Tensor, axis: int) -> bool:
+    """The tolerance allows for half precision."""
+    return bool((values >= 0).all() and ((values.double().sum(axis) - 1).abs() < 0.01).all())
