@@ -2,9 +2,10 @@
 
 import math
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from jagline._files import (
     write_json,
 )
 from jagline._messages import say
-from jagline._optimizers import parameters_of
+from jagline._optimizers import members_of, parameters_of
 from jagline._safetensors import Stream, write_tensors
 from jagline.cluster._trees import flatten, unflatten
 from jagline.loading._batches import map_tensors
@@ -78,36 +79,80 @@ class Checkpoint:
         """Load the weights and the optimiser's state. Tables are saved whole, so they may now be split otherwise."""
         load_weights(model, self.path / WEIGHTS)
         start_split_tables(model, tables, self.path / WEIGHTS)
+        self.restore_optimizer(optimizer, tables)
+
+    def restore_optimizer(self, optimizer: optim.Optimizer, tables: Tables | None = None) -> None:
+        """Load the optimiser's state and its groups' settings. Without `tables`, split tables are passed over."""
         saved, keys = self._saved()
         saved.pop(_PARTS, None)
         held = parameters_of(optimizer)
-        sharded = {index: table for index in saved["state"] if (table := tables.sharded_with(held[index]))}
-        for_owners = {index: saved["state"].pop(index) for index in sharded}
-        saved = map_tensors(saved, Tensor.clone)  # the tensors are mapped from a file that is later pruned
-        groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
-        optimizer.load_state_dict(saved | {"param_groups": [ours | group_to_save(theirs) for ours, theirs in groups]})
-        for index, state in saved["state"].items():
-            parameter, loaded = held[index], optimizer.state[held[index]]
-            for name, value in state.items():  # torch casts these to the parameter's type, and ignores its layout
-                if isinstance(value, Tensor) and value.shape == parameter.shape and name != "step":
-                    same_layout = value.stride() == parameter.stride()  # which fused optimisers take for granted
-                    loaded[name] = (
-                        value.to(parameter.device)
-                        if same_layout
-                        else torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-                    )
-                elif isinstance(value, Tensor):
-                    loaded[name] = value.to(loaded[name].device)
-        for index, state in for_owners.items():
-            table, restored = sharded[index], optimizer.state[held[index]]
-            for name, value in state.items():
-                restored[name] = value.clone() if name == "step" else table.placeholder()
-                if name != "step":
-                    table.load(name, self.path / OPTIMIZER, keys[id(value)])
+        split = {index: saved["state"].pop(index) for index in list(saved["state"]) if held[index].is_meta}
+        passed_over = {weight: own for weight, own in optimizer.state.items() if weight.is_meta and tables is None}
+        _load_state(optimizer, saved)
+        optimizer.state.update(passed_over)
+        for index, state in split.items():
+            if tables is not None and (table := tables.sharded_with(held[index])):
+                restored = optimizer.state[held[index]]
+                for name, value in state.items():
+                    restored[name] = value.clone() if name == "step" else table.placeholder()
+                    if name != "step":
+                        table.load(name, self.path / OPTIMIZER, keys[id(value)])
 
     def _saved(self) -> tuple[Any, dict[int, str]]:
         """The optimiser's state, and each tensor's key in the file by its `id`."""
         return read_optimizer(self.optimizer, self.path / OPTIMIZER)
+
+
+def _load_state(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
+    """`load_state_dict`, with no second copy of any state on the device. `saved` is mapped from a file."""
+    held = parameters_of(optimizer)
+    taken = {parameter.data_ptr() for parameter in held if not parameter.is_meta}
+    placed: dict[int, dict[str, Any]] = {index: {} for index in saved["state"]}
+    for index, state in saved["state"].items():
+        parameter = held[index]
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or name == "step":
+                placed[index][name] = map_tensors(value, Tensor.clone)  # the file is later pruned
+                continue
+            # Fused optimisers take for granted that the state is laid out like its parameter.
+            like = parameter if value.shape == parameter.shape else value
+            room = optimizer.state.get(parameter, {}).get(name)
+            wanted = (value.shape, value.dtype, like.stride(), parameter.device)
+            fits = isinstance(room, Tensor) and (room.shape, room.dtype, room.stride(), room.device) == wanted
+            if not fits or room.data_ptr() in taken:  # an optimiser may start several entries as one tensor
+                room = torch.empty_like(like, dtype=value.dtype, device=parameter.device)
+            taken.add(room.data_ptr())
+            placed[index][name] = room.detach().copy_(value)
+    groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
+    settings = [ours | group_to_save(theirs) for ours, theirs in groups]
+    others = {name: part for name, part in saved.items() if name not in ("state", "param_groups")}
+    with keeping_groups(optimizer):
+        optimizer.load_state_dict(map_tensors(others, Tensor.clone) | {"state": placed, "param_groups": settings})
+    for index, state in placed.items():
+        loaded = optimizer.state[held[index]]
+        for name, value in state.items():
+            if isinstance(value, Tensor):  # torch has cast it to the parameter's type
+                loaded[name] = value.to(loaded[name].device)
+
+
+@contextmanager
+def keeping_groups(optimizer: optim.Optimizer) -> Iterator[None]:
+    """In the block, `load_state_dict` updates the list and the dicts of `param_groups`, which torch would replace.
+
+    This is done in a hook, so that a subclass which then shares its groups with an inner optimiser shares the old ones.
+    """
+
+    def put_back(groups: list[dict[str, Any]], member: optim.Optimizer) -> None:
+        for group, loaded in zip(groups, member.param_groups, strict=True):
+            group.update(loaded)
+        member.param_groups = groups
+
+    with ExitStack() as hooks:
+        for member in members_of(optimizer):
+            with suppress(AttributeError):  # a wrapper that skips `Optimizer.__init__` takes no hooks
+                hook = partial(put_back, member.param_groups)
+                hooks.enter_context(member.register_load_state_dict_post_hook(hook, prepend=True))
+        yield
 
 
 def read_optimizer(layout: Any, file: Path) -> tuple[Any, dict[int, str]]:
@@ -200,8 +245,8 @@ class Checkpoints:
 
     def write_best(self, best: Best, weights: Mapping[str, Tensor]) -> None:
         """Each best model has a file of its own while a checkpoint names it, since a resume may return to that one."""
-        with replacing(self._best_path(best.step)) as partial:
-            best.checksum = write_tensors(partial, weights, self._stream)
+        with replacing(self._best_path(best.step)) as draft:
+            best.checksum = write_tensors(draft, weights, self._stream)
         with explaining_os_errors(f"clean {self._run / BEST}"):
             self._prune_best(best)
 
@@ -211,14 +256,14 @@ class Checkpoints:
     def _publish(self, checkpoint: Checkpoint) -> None:
         """Update the run's own `model.safetensors` and `summary.json`, which are what readers use."""
         progress, best = checkpoint.progress, checkpoint.progress.best
-        with replacing(self._run / WEIGHTS) as partial:
-            link_or_copy(checkpoint.path / WEIGHTS if best is None else self._best_path(best.step), partial)
+        with replacing(self._run / WEIGHTS) as draft:
+            link_or_copy(checkpoint.path / WEIGHTS if best is None else self._best_path(best.step), draft)
         summary = {"step": progress.step, "total_steps": progress.total_steps, "finished": progress.finished}
         scores = {name: value if math.isfinite(value) else None for name, value in best.scores.items()} if best else {}
         digest = best.checksum if best else checkpoint.checksums[WEIGHTS]
         kept = {"kept_step": best.step if best else progress.step, "metrics": scores, "checksum": digest}
-        with replacing(self._run / SUMMARY) as partial:
-            dump_json(partial, {"format": "jagline-summary", "version": VERSION} | summary | kept)
+        with replacing(self._run / SUMMARY) as draft:
+            dump_json(draft, {"format": "jagline-summary", "version": VERSION} | summary | kept)
 
     def _remove(self, path: Path) -> None:
         remove_files(self._folder, [f"{path.name}/{name}" for name in CHECKPOINT_FILES])
