@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -25,6 +25,13 @@ Stream = Callable[[Tensor], Iterable[Tensor] | None]  # the pieces of a tensor t
 
 _PIECE_BYTES = 16 << 20
 _TYPES = {"F32": np.float32, "F64": np.float64}
+
+
+class TensorFile(NamedTuple):
+    """What a file holds."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
 
 
 def pieces(rows: int, row_bytes: int, multiple_of: int = 1) -> Iterator[range]:
@@ -47,10 +54,13 @@ def read_rows(path: Path, name: str, first: int, stride: int) -> Tensor:
     return torch.from_numpy(kept)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], stream: Stream) -> str:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], stream: Stream, metadata: Mapping[str, str] | None = None
+) -> str:
     """Put the file on the disk, and return its checksum. Tied tensors are written under each of their names."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
-    header, end = {}, 0
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     for name in names:
         tensor, start = tensors[name], end
         end += tensor.nbytes
@@ -66,6 +76,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], stream: Stream) -> 
                 start_syncing(file.fileno())
         file.flush()
         os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+def tensor_checksum(tensor: Tensor, stream: Stream) -> str:
+    """A checksum of the tensor's type, its shape, and the bytes that would be written."""
+    digest = xxhash.xxh3_128(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    for block in chain.from_iterable(map(_blocks, stream(tensor) or [tensor])):
+        digest.update(block)
     return digest.hexdigest()
 
 

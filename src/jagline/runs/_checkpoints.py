@@ -1,5 +1,6 @@
 """Checkpoints and the best model. Worker 0 writes them; a checkpoint exists only once it is whole."""
 
+import json
 import math
 import shutil
 from collections.abc import Iterator, Mapping
@@ -21,34 +22,38 @@ from jagline._files import (
     explaining_os_errors,
     link_or_copy,
     read_sealed,
+    read_versioned,
     remove_files,
     replacing,
     seal,
     staged_folder,
     sweep,
-    write_json,
 )
 from jagline._messages import say
 from jagline._optimizers import members_of, parameters_of
-from jagline._safetensors import Stream, write_tensors
+from jagline._safetensors import Stream, TensorFile, write_tensors
 from jagline.cluster._trees import flatten, unflatten
 from jagline.loading._batches import map_tensors
+from jagline.runs._folder import has_frozen_file
+from jagline.runs._frozen_file import check_frozen_files
 from jagline.runs._layout import (
     BEST,
     CHECKPOINT_FILES,
     CHECKPOINTS,
     OPTIMIZER,
+    PLAIN_VERSION,
     PREDICTIONS,
     SAVING,
     STATE,
     SUMMARY,
+    TRAINED,
     VERSION,
     WEIGHTS,
     step_name,
     step_of,
 )
 from jagline.runs._progress import Best, Progress
-from jagline.runs._weights import load_tensors, load_weights, start_split_tables
+from jagline.runs._weights import load_tensors, load_weights, start_split_tables, tensor_places, write_whole
 from jagline.tables._tables import Tables
 
 _SPEED_SETTINGS = ("fused", "foreach", "capturable")  # an optimiser's settings that follow the device
@@ -70,6 +75,7 @@ class Checkpoint:
     def check(self) -> None:
         for name in (WEIGHTS, OPTIMIZER):
             _check(self.path / name, self.checksums[name])
+        check_frozen_files([self.path / WEIGHTS, self.path / OPTIMIZER])
 
     def parts(self) -> dict[str, Any]:
         """The state of a scheduler and of hooks, which is saved with the optimiser's."""
@@ -96,7 +102,7 @@ class Checkpoint:
                 for name, value in state.items():
                     restored[name] = value.clone() if name == "step" else table.placeholder()
                     if name != "step":
-                        table.load(name, self.path / OPTIMIZER, keys[id(value)])
+                        table.load(name, *tensor_places(self.path / OPTIMIZER)[keys[id(value)]])
 
     def _saved(self) -> tuple[Any, dict[int, str]]:
         """The optimiser's state, and each tensor's key in the file by its `id`."""
@@ -174,6 +180,7 @@ class Checkpoints:
         self._run, self._stream = run, stream
         self._folder = run / CHECKPOINTS
         self._unfinished = self._folder / SAVING
+        self._has_frozen_file = has_frozen_file(run)
 
     def paths(self) -> list[Path]:
         """Oldest first. The folder of a pruned one stays if a user put files in it, and is not among them."""
@@ -219,11 +226,9 @@ class Checkpoints:
             later = [path.name for path in predictions if (step_of(path) or 0) > checkpoint.progress.step]
             remove_files(self._run / PREDICTIONS, later)
             self._unfinished.unlink(missing_ok=True)
-        self._publish(checkpoint)
+        self._publish(checkpoint, whole=checkpoint.progress.finished or (self._run / WEIGHTS).exists())
 
-    def write(
-        self, progress: Progress, layout: Any, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], *, keep: int
-    ) -> Path:
+    def write(self, progress: Progress, layout: Any, weights: TensorFile, state: TensorFile, *, keep: int) -> Path:
         """`layout` and `state` are from `optimizer_tensors`."""
         path = self._folder / step_name(progress.step)
         with explaining_os_errors(f"write {path}"):
@@ -232,38 +237,70 @@ class Checkpoints:
             with staged_folder(path) as staging:
                 if path.exists():  # a step may be saved twice, and a callback may have put files here
                     _link_all_but_the_checkpoint(path, staging)
-                files = {WEIGHTS: weights, OPTIMIZER: state}
-                checksums = {name: write_tensors(staging / name, files[name], self._stream) for name in files}
-                content = {"progress": asdict(progress), "optimizer": layout, "checksums": checksums}
-                write_json(staging / STATE, seal({"format": "jagline-checkpoint", "version": VERSION} | content))
+                checksums = {
+                    name: write_tensors(staging / name, file.tensors, self._stream, file.metadata)
+                    for name, file in {WEIGHTS: weights, OPTIMIZER: state}.items()
+                }
+                self._write_state(staging, {"progress": asdict(progress), "optimizer": layout, "checksums": checksums})
             self._unfinished.unlink()
-            self._publish(Checkpoint(path, progress, layout, checksums))
+            self._publish(Checkpoint(path, progress, layout, checksums), whole=False)
             for old in self.paths()[:-keep]:
                 self._remove(old)
             self._prune_best(progress.best)
         return path
 
-    def write_best(self, best: Best, weights: Mapping[str, Tensor]) -> None:
+    def _write_state(self, folder: Path, content: dict[str, Any]) -> None:
+        # Indented, the optimiser's layout can be larger than the few weights that are trained.
+        version, indent = (VERSION, None) if self._has_frozen_file else (PLAIN_VERSION, 1)
+        sealed = seal({"format": "jagline-checkpoint", "version": version} | content)
+        with replacing(folder / STATE) as draft:
+            draft.write_text(json.dumps(sealed, indent=indent) + "\n", encoding="utf-8")
+
+    def publish_whole(self, path: Path) -> None:
+        """When a job ends, in a run with a frozen file: write the model that this checkpoint keeps as one file."""
+        self._publish(Checkpoint.read(path), whole=True)
+
+    def write_best(self, best: Best, weights: TensorFile) -> None:
         """Each best model has a file of its own while a checkpoint names it, since a resume may return to that one."""
         with replacing(self._best_path(best.step)) as draft:
-            best.checksum = write_tensors(draft, weights, self._stream)
+            best.checksum = write_tensors(draft, weights.tensors, self._stream, weights.metadata)
         with explaining_os_errors(f"clean {self._run / BEST}"):
             self._prune_best(best)
 
     def _best_path(self, step: int) -> Path:
         return self._run / BEST / f"{step_name(step)}.safetensors"
 
-    def _publish(self, checkpoint: Checkpoint) -> None:
-        """Update the run's own `model.safetensors` and `summary.json`, which are what readers use."""
+    def _publish(self, checkpoint: Checkpoint, *, whole: bool) -> None:
+        """Update the run's own model and `summary.json`, which are what readers use.
+
+        With a frozen file, `model.safetensors` costs a write of all the weights. Unless `whole`, it is removed instead,
+        since other programs would take an old one or a part for the kept model. A run is not finished without it.
+        """
         progress, best = checkpoint.progress, checkpoint.progress.best
-        with replacing(self._run / WEIGHTS) as draft:
-            link_or_copy(checkpoint.path / WEIGHTS if best is None else self._best_path(best.step), draft)
-        summary = {"step": progress.step, "total_steps": progress.total_steps, "finished": progress.finished}
-        scores = {name: value if math.isfinite(value) else None for name, value in best.scores.items()} if best else {}
+        source = checkpoint.path / WEIGHTS if best is None else self._best_path(best.step)
         digest = best.checksum if best else checkpoint.checksums[WEIGHTS]
+        with replacing(self._run / (TRAINED if self._has_frozen_file else WEIGHTS)) as draft:
+            link_or_copy(source, draft)
+        scores = {name: value if math.isfinite(value) else None for name, value in best.scores.items()} if best else {}
+        summary = {"step": progress.step, "total_steps": progress.total_steps, "finished": progress.finished}
         kept = {"kept_step": best.step if best else progress.step, "metrics": scores, "checksum": digest}
+        if self._has_frozen_file and whole:
+            kept |= {"checksum": self._write_whole(digest), "trained_checksum": digest}
+        elif self._has_frozen_file:
+            remove_files(self._run, [WEIGHTS])
+            kept |= {"trained_checksum": digest, "finished": False}
         with replacing(self._run / SUMMARY) as draft:
-            dump_json(draft, {"format": "jagline-summary", "version": VERSION} | summary | kept)
+            dump_json(draft, {"format": "jagline-summary", "version": PLAIN_VERSION} | summary | kept)
+
+    def _write_whole(self, trained_checksum: str) -> str:
+        """Returns the checksum of `model.safetensors`, which is left alone if it already holds this model."""
+        with suppress(JaglineError, KeyError):
+            summary = read_versioned(self._run / SUMMARY, "summary", VERSION)
+            if summary["trained_checksum"] == trained_checksum:
+                _check(self._run / WEIGHTS, summary["checksum"])
+                return summary["checksum"]
+        with replacing(self._run / WEIGHTS) as draft:
+            return write_whole(draft, self._run / TRAINED)
 
     def _remove(self, path: Path) -> None:
         remove_files(self._folder, [f"{path.name}/{name}" for name in CHECKPOINT_FILES])

@@ -24,6 +24,7 @@ from jagline.runs._layout import (
     CHECKPOINTS,
     CONFIG,
     LOGS,
+    PLAIN_VERSION,
     RESERVED,
     STEP,
     VERSION,
@@ -47,7 +48,12 @@ def read_config(path: Path) -> dict[str, Any] | None:
 
 
 def write_config(path: Path, config: dict[str, Any]) -> None:
-    write_json(path / CONFIG, {"format": "jagline-run", "version": VERSION} | config)
+    write_json(path / CONFIG, {"format": "jagline-run", "version": PLAIN_VERSION} | config)
+
+
+def has_frozen_file(path: Path) -> bool:
+    """Whether the run in `path` writes its frozen weights once. That is settled when it starts."""
+    return (path / CONFIG).exists() and read_versioned(path / CONFIG, "run", VERSION)["version"] > PLAIN_VERSION
 
 
 def set_aside(path: Path, config: dict[str, Any]) -> Path:

@@ -8,21 +8,24 @@ from typing import Any
 from jagline._files import JSON_SIGNATURE
 from jagline._ownership import files_in, is_own_file
 
-VERSION = 1  # of the run folder and its checkpoints
+VERSION = 2  # of the run folder and its checkpoints
+PLAIN_VERSION = 1  # what a run without a frozen file has, so that older releases can read it
 CONFIG, HISTORY, SUMMARY, WEIGHTS = "config.json", "metrics.jsonl", "summary.json", "model.safetensors"
+FROZEN, TRAINED = "model.frozen.safetensors", "model.trained.safetensors"  # together they are the kept model
 REPORT_PAGE, REPORT_DATA = "report.html", "report.json"
 CHECKPOINTS, BEST, PREDICTIONS, EXPORTS, LOGS = "checkpoints", "best", "predictions", "exports", "logs"
 TENSORBOARD = "tensorboard"
 STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
 CHECKPOINT_FILES = (STATE, WEIGHTS, OPTIMIZER)  # the first makes a checkpoint count
 SAVING = ".saving"  # among the checkpoints, while one is written
-RESERVED = (SUMMARY, WEIGHTS, CHECKPOINTS, BEST, PREDICTIONS, EXPORTS, TENSORBOARD, HISTORY)
+RESERVED = (SUMMARY, WEIGHTS, TRAINED, CHECKPOINTS, BEST, FROZEN, PREDICTIONS, EXPORTS, TENSORBOARD, HISTORY)
 PAGE_SIGNATURE = "· jagline</title>".encode()
 
 STEP = "step-[0-9]{9,}"
 APPENDED = re.compile(r"metrics\.jsonl|logs/(worker|server)-[0-9]+\.log|tensorboard/events\.out\.tfevents\.[^/]+")
 _KNOWN_BY_NAME = re.compile(
-    rf"summary\.json|model\.safetensors|best/{STEP}\.safetensors|predictions/{STEP}\.parquet|{APPENDED.pattern}"
+    rf"summary\.json|model(\.frozen|\.trained)?\.safetensors|best/{STEP}\.safetensors"
+    rf"|predictions/{STEP}\.parquet|{APPENDED.pattern}"
     rf"|checkpoints/(\.saving|{STEP}/(state\.json|(model|optimizer)\.safetensors))"
     rf"|exports/(best|{STEP})/(export\.json|model\.onnx(\.data)?|preprocessing/.+)"
 )

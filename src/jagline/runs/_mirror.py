@@ -16,19 +16,19 @@ from jagline._ownership import files_in
 from jagline.remote import _objects
 from jagline.remote._copies import download_all, in_parallel
 from jagline.remote._objects import Object
-from jagline.runs._layout import APPENDED, CONFIG, STATE, SUMMARY, WEIGHTS
+from jagline.runs._layout import APPENDED, CONFIG, FROZEN, STATE, SUMMARY, TRAINED, WEIGHTS
 
 _OWNER = ".owner"
-_FROM_A_CHECKPOINT = (WEIGHTS, SUMMARY)
+_FROM_A_CHECKPOINT = (TRAINED, WEIGHTS, SUMMARY)
 _TEMPORARY = re.compile(r"(^|/)(\.lock|\.owner|\.saving|\.[^/]*\.(partial|old|writing))(/|$)")
 _CHECKPOINT = re.compile(r"(replaced-\d+/)?checkpoints/step-\d+/")
 _NOT_FOR_READERS = re.compile(
-    r"(replaced-\d+|best|exports|logs|tensorboard|predictions)/|checkpoints/(?!.*/state\.json$)"
+    rf"(replaced-\d+|best|exports|logs|tensorboard|predictions)/|checkpoints/(?!.*/state\.json$)|{re.escape(FROZEN)}$"
 )
 
 
 def files_for_readers(url: str) -> dict[str, Object]:
-    """What it takes to read and score a remote run."""
+    """What it takes to read and score a remote run. Its frozen file is fetched only if the whole model is missing."""
     files = _objects.files_under(url)
     if CONFIG not in files:
         raise JaglineError(f"{url} is not a run folder: it has no {CONFIG}")

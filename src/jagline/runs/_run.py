@@ -22,7 +22,19 @@ from jagline._files import (
 )
 from jagline.remote._copies import local_path
 from jagline.remote._location import as_url, locate, naming
-from jagline.runs._layout import CHECKPOINTS, CONFIG, HISTORY, STATE, SUMMARY, VERSION, WEIGHTS, step_name, step_of
+from jagline.runs._layout import (
+    CHECKPOINTS,
+    CONFIG,
+    HISTORY,
+    PLAIN_VERSION,
+    STATE,
+    SUMMARY,
+    TRAINED,
+    VERSION,
+    WEIGHTS,
+    step_name,
+    step_of,
+)
 from jagline.runs._storage import is_run, readable_run
 
 if TYPE_CHECKING:
@@ -102,17 +114,29 @@ class Run:
         load_weights(model, path, split_too=True)
 
     def _checked_model(self) -> Path:
-        path = self.path / WEIGHTS
-        with self._naming(), explaining_os_errors(f"read {path}"):
+        """The kept model's file. Whoever reads one that refers to the frozen file checks that too."""
+        with self._naming(), explaining_os_errors(f"read the model in {self.path}"):
+            path = self.path / (TRAINED if self._lacks_whole_model() else WEIGHTS)
             if not path.exists():
                 raise JaglineError(f"{self.path} has no {WEIGHTS}: training stopped before its first checkpoint")
-            expected = self._summary.get("checksum")
+            key = "trained_checksum" if path.name == TRAINED else "checksum"
+            expected = self._summary.get(key)
             if expected and (found := checksum(path)) != expected and found not in self._saved_models():
                 raise JaglineError(
                     f"{path} is damaged: it does not match its checksum; restore it from a copy. "
-                    f'If you replaced it on purpose, remove "checksum" from {SUMMARY}'
+                    f'If you replaced it on purpose, remove "{key}" from {SUMMARY}'
                 )
         return path
+
+    def _lacks_whole_model(self) -> bool:
+        """In a run with a frozen file: whether `model.safetensors` is missing, or is not the one in the summary."""
+        if not (self.path / TRAINED).exists():
+            return False
+        named = self._summary.get("trained_checksum")
+        if not (self.path / WEIGHTS).exists() or self._summary.get("checksum") == named:
+            return True
+        found = checksum(self.path / TRAINED)
+        return found != named and found in self._saved_models()  # a job has gone on since the summary was read
 
     def _saved_models(self) -> Iterator[str]:
         """The checksums of the checkpoints' kept models. A job publishes one just before it updates the summary."""
@@ -187,7 +211,8 @@ def weights_file(source: PathLike) -> Path:
 
 def write_weightless_run(run: Run, folder: Path, names: Iterable[str]) -> None:
     """A run folder with the attached settings and, as far as `run` has them, the named files."""
-    write_json(folder / CONFIG, run._config | {"settings": {}, "files": [], "checksums": {}, "train_store": None})
+    emptied = {"version": PLAIN_VERSION, "settings": {}, "files": [], "checksums": {}, "train_store": None}
+    write_json(folder / CONFIG, run._config | emptied)
     for name in (SUMMARY, *names):
         if (run.path / name).is_dir():
             shutil.copytree(run.path / name, folder / name, copy_function=shutil.copyfile)

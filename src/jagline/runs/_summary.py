@@ -4,12 +4,14 @@ from typing import Any
 
 from jagline._errors import JaglineError
 from jagline._files import check_files
-from jagline.runs._layout import BEST, CHECKPOINTS, step_name
+from jagline.runs._frozen_file import checked_frozen_file
+from jagline.runs._layout import BEST, CHECKPOINTS, TRAINED, step_name
 from jagline.runs._run import Run
 
 
 def summarise_run(run: Run) -> dict[str, Any]:
-    summary = {key: value for key, value in run._summary.items() if key not in ("format", "version", "checksum")}
+    left_out = ("format", "version", "checksum", "trained_checksum")
+    summary = {key: value for key, value in run._summary.items() if key not in left_out}
     checkpoints = list(map(step_name, run.checkpoints))
     settings = {key: value for key, value in run._config["settings"].items() if key != "parameters"}
     details = {"checkpoints": checkpoints, "settings": settings, "attached": run.settings}
@@ -20,7 +22,10 @@ def check_run(run: Run) -> None:
     """Check every checksum. Of a remote run, the checkpoints are left to a resume."""
     run._check_attachments()
     if run.step:
-        run._checked_model()
+        is_needed = run._checked_model().name == TRAINED or (run.checkpoints and not run.url)
+        if is_needed and (run.path / TRAINED).exists():
+            with run._naming():
+                checked_frozen_file(run.path / TRAINED)
     for step in [] if run.url else run.checkpoints:
         _check_checkpoint(run, step)
 

@@ -1,14 +1,25 @@
-"""A model's tensors, by the names that they have in safetensors files."""
+"""A model's state, by the names that it has in safetensors files."""
 
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from jagline._errors import JaglineError
-from jagline.tables._embedding import split_tables
+from jagline._safetensors import TensorFile, write_tensors
+from jagline.cluster._trees import flatten, unflatten
+from jagline.runs._frozen_file import FROZEN_CHECKSUM, checked_frozen_file, metadata_of, reading_weights
+from jagline.tables._embedding import local_tensors, split_tables
 from jagline.tables._tables import Tables
+
+CONSTANT = ".constant-"  # begins the names of the frozen file's tensors that are not weights
+FROZEN_NAMES = "jagline.frozen_names"  # in an optimiser file's metadata: its tensors' names in the frozen file
+_TREES = "jagline.extra_state"  # in a file's metadata: the entries of `state_dict` that are not tensors
 
 
 def saved_name(name: str) -> str:
@@ -16,17 +27,91 @@ def saved_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def model_state(model: nn.Module) -> dict[str, Any]:
+    """The entries of `state_dict` themselves, under the names that they are saved by."""
+    return {saved_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
+
+
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors of `state_dict` themselves, under the names that they are saved by."""
-    return {saved_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+    """`model_state` without the entries that are not tensors, which come from `get_extra_state`."""
+    return {name: value for name, value in model_state(model).items() if isinstance(value, Tensor)}
+
+
+def is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def shape_differs(name: str, saved: Any, wanted: Any) -> bool:
+    """Extra state may be anything, and may grow while the model is trained."""
+    are_tensors = isinstance(saved, Tensor) and isinstance(wanted, Tensor)
+    return are_tensors and not is_extra_state(name) and saved.shape != wanted.shape
+
+
+def check_savable(model: nn.Module) -> None:
+    """Raise now what a save would raise, or a resume would lose."""
+    for name, tensor in as_file(model_state(model)).tensors.items():
+        if tensor.layout != torch.strided:
+            raise JaglineError(
+                f"the model's state {name!r} could not be saved, since it is not a dense tensor; register a "
+                "constant such as a sparse matrix with persistent=False"
+            )
+    for kind in {type(module) for module in model.modules()}:
+        if kind.get_extra_state is not nn.Module.get_extra_state and kind.set_extra_state is nn.Module.set_extra_state:
+            raise JaglineError(f"{kind.__name__} has get_extra_state, so it needs set_extra_state too")
+
+
+def as_file(state: Mapping[str, Any]) -> TensorFile:
+    """An entry that is not a tensor becomes JSON in the metadata. Its tensors are named NAME/0, NAME/1 and so on."""
+    tensors, trees = {name: value for name, value in state.items() if isinstance(value, Tensor)}, {}
+    for name in (name for name in state if not isinstance(state[name], Tensor)):
+        inside: list[Tensor] = []
+        try:
+            form = flatten(state[name], inside)
+        except (JaglineError, TypeError) as error:  # torch raises the latter for an array of objects or of text
+            raise JaglineError(f"the model's state {name!r} could not be saved: {error}") from None
+        tensors |= {f"{name}/{number}": tensor for number, tensor in enumerate(inside)}
+        trees[name] = {"form": form, "on_device": [not tensor.is_cpu for tensor in inside]}
+    return TensorFile(tensors, {_TREES: json.dumps(trees, separators=(",", ":"))} if trees else {})
+
+
+def tensor_places(path: Path) -> dict[str, tuple[Path, str]]:
+    """For each tensor of a saved model or optimiser, its file and its key there: `path`, or else the frozen file."""
+    places = {}
+    if frozen := checked_frozen_file(path):
+        named = metadata_of(path).get(FROZEN_NAMES)
+        keys = json.loads(named) if named else {key: key for key in _keys(frozen) if not key.startswith(CONSTANT)}
+        places = {name: (frozen, key) for name, key in keys.items()}
+    return places | {saved_name(key): (path, key) for key in _keys(path)}
+
+
+def _keys(path: Path) -> list[str]:
+    with reading_weights(path), safe_open(path, "pt") as file:
+        return file.keys()
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        with safe_open(path, "pt") as file:
-            return {saved_name(name): file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise JaglineError(f"cannot read the weights in {path}: {error}") from error
+    """They are mapped from the files, and not yet read."""
+    places = tensor_places(path)
+    with reading_weights(path), ExitStack() as opened:
+        files = {file: opened.enter_context(safe_open(file, "pt")) for file in {file for file, _ in places.values()}}
+        return {name: files[file].get_tensor(key) for name, (file, key) in places.items()}
+
+
+def load_state(path: Path, device: torch.device | str = "cpu") -> dict[str, Any]:
+    """A saved `model_state`. The tensors of extra state are copies, which are on `device` if they were on a GPU."""
+    state: dict[str, Any] = load_tensors(path)
+    state |= {name: tensor.clone() for name, tensor in state.items() if is_extra_state(name)}
+    for name, tree in json.loads(metadata_of(path).get(_TREES, "{}")).items():
+        devices = [device if on_device else "cpu" for on_device in tree["on_device"]]
+        inside = [state.pop(f"{name}/{number}").to(each, copy=True) for number, each in enumerate(devices)]
+        state[name] = unflatten(tree["form"], inside)
+    return state
+
+
+def write_whole(path: Path, source: Path) -> str:
+    """Write the model in `source` together with its frozen weights, and return the checksum."""
+    metadata = {key: value for key, value in metadata_of(source).items() if key != FROZEN_CHECKSUM}
+    return write_tensors(path, load_tensors(source), lambda tensor: None, metadata)
 
 
 def load_weights(model: nn.Module, path: Path, *, partly: bool = False, split_too: bool = False) -> list[str]:
@@ -34,11 +119,12 @@ def load_weights(model: nn.Module, path: Path, *, partly: bool = False, split_to
 
     Split tables are left to their owners unless `split_too`. The file is mapped, so their rows are not even read.
     """
-    saved, wanted = load_tensors(path), model_tensors(model)
+    device = next((tensor.device for tensor in local_tensors(model)), "cpu")
+    saved, wanted = load_state(path, device), model_state(model)
     faults = [
         f"{name} is {tuple(saved[name].shape)} there and {tuple(tensor.shape)} here"
         for name, tensor in wanted.items()
-        if name in saved and saved[name].shape != tensor.shape
+        if shape_differs(name, saved.get(name), tensor)
     ]
     missing = [name for name in wanted if name not in saved]
     if not partly or len(missing) == len(wanted):
@@ -56,9 +142,6 @@ def load_weights(model: nn.Module, path: Path, *, partly: bool = False, split_to
 
 def start_split_tables(model: nn.Module, tables: Tables, path: Path | None) -> None:
     """Have the owners read their rows from a file of weights, or make those that it lacks."""
-    keys = {}
-    if path is not None and tables.sharded:
-        with safe_open(path, "pt") as file:
-            keys = {saved_name(key): key for key in file.keys()}  # noqa: SIM118
+    places = tensor_places(path) if path is not None and tables.sharded else {}
     named = {saved_name(name): table.weight for name, table in split_tables(model).items()}
-    tables.start_rows(path, {id(weight): keys[name] for name, weight in named.items() if name in keys})
+    tables.start_rows({id(weight): places[name] for name, weight in named.items() if name in places})

@@ -101,11 +101,10 @@ class Tables:
     def sharded_with(self, weight: Tensor) -> ShardedTable | None:
         return next((table for table in self.sharded if table.weight is weight), None)
 
-    def start_rows(self, file: Path | None, keys: Mapping[int, str]) -> None:
-        """Have the owners read their rows from a file, where it has a key for the weight's `id`, or else make them."""
+    def start_rows(self, places: Mapping[int, tuple[Path, str]]) -> None:
+        """Have the owners read their rows, where a weight's `id` has a file and a key in it, or else make them."""
         for table in self.sharded:
-            key = keys.get(id(table.weight))
-            table.load(WEIGHT, None if key is None else file, key or "")
+            table.load(WEIGHT, *places.get(id(table.weight), (None, "")))
 
     def stream(self, tensor: Tensor) -> Iterator[Tensor] | None:
         """If `tensor` is a split table's weight or a placeholder of its state: its rows, a piece at a time."""

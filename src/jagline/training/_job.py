@@ -16,6 +16,7 @@ from jagline.loading._data_loader import settings_of
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._source import open_source
+from jagline.runs._weights import check_savable
 from jagline.store._manifest import MANIFEST
 from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
@@ -83,12 +84,7 @@ class Job:
 
     def __post_init__(self) -> None:
         check_split_tables(self.model, self.optimizer, self.servers)
-        for key, value in self.model.state_dict().items():
-            if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-                raise JaglineError(
-                    f"the model's state {key!r} could not be saved, since it is not a dense tensor; register a "
-                    "constant such as a sparse matrix with persistent=False"
-                )
+        check_savable(self.model)
         require_choice("resume", self.resume, get_args(Resume))
         require_count("slices", self.slices)
         require_positive("clip", self.clip)

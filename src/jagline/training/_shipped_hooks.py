@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline._errors import JaglineError, choices, require_count
+from jagline.runs._weights import model_tensors
 from jagline.training._callbacks import Event
 
 
@@ -105,5 +106,5 @@ class Unfreeze:
 
 def _floating(model: nn.Module) -> list[Tensor]:
     """The weights, and buffers such as running statistics, which must suit them. Tied ones come once."""
-    tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
+    tensors = {id(tensor): tensor for tensor in model_tensors(model).values()}
     return [tensor.detach() for tensor in tensors.values() if tensor.is_floating_point()]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 import xxhash
 
 import jagline as jl
@@ -21,7 +22,7 @@ _NODES_AT_ONCE = 1 << 16
 def with_vectors(store: jl.Store, reader: NodeReader, **how: Any) -> jl.Store:
     """The store with the column `vectors`. `how` goes to `jl.predict`."""
     weights = xxhash.xxh3_128(reader.encoder.config.model_type.encode())
-    for tensor in reader.state_dict().values():
+    for tensor in filter(torch.is_tensor, reader.state_dict().values()):
         weights.update(tensor.cpu().contiguous().numpy().data)
     settings = {"recipe": "narrative", "version": VERSION, "weights": weights.hexdigest()}
 

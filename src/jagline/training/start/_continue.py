@@ -18,10 +18,11 @@ from jagline._safetensors import pieces
 from jagline.cluster._trees import flatten
 from jagline.remote._location import locate
 from jagline.runs._checkpoints import Checkpoint, Checkpoints, read_optimizer
+from jagline.runs._frozen import FrozenFile, frozen_names
 from jagline.runs._layout import OPTIMIZER
 from jagline.runs._progress import Progress
 from jagline.runs._run import Run
-from jagline.runs._weights import load_tensors, model_tensors, saved_name
+from jagline.runs._weights import load_state, model_state, saved_name, shape_differs
 from jagline.tables._embedding import Embedding
 from jagline.tables._rules import first_state_value
 from jagline.tables.cpu._kernels import first_rows
@@ -107,7 +108,7 @@ class FirstCheckpoint:
         if not run.checkpoints:
             raise JaglineError(f"{self._name} has no checkpoint, and so no optimiser state; start from it with --init")
         self._streams: dict[int, Callable[[], Iterator[Tensor]]] = {}
-        saved = load_tensors(run._checked_model())
+        saved = load_state(run._checked_model())
         self._growths = _growths(job.model, saved, earlier.new_rows)
         self._weights = self._grown_weights(saved)
         self._optimizer = self._grown_optimizer(run)
@@ -119,19 +120,24 @@ class FirstCheckpoint:
         tensors: list[Tensor] = []
         layout = flatten(self._optimizer, tensors)
         state = {str(number): tensor for number, tensor in enumerate(tensors)}
-        checkpoints = Checkpoints(path, lambda tensor: self._streams.get(id(tensor), lambda: None)())
-        return Checkpoint.read(checkpoints.write(progress, layout, self._weights, state, keep=1))
+        frozen = FrozenFile(path, self._pieces_of)
+        frozen.write_once(self._weights, frozen_names(self._job.model, self._job.optimizer), lambda: state)
+        files = frozen.rest_of_weights(self._weights), frozen.rest_of_state(state)
+        return Checkpoint.read(Checkpoints(path, self._pieces_of).write(progress, layout, *files, keep=1))
+
+    def _pieces_of(self, tensor: Tensor) -> Iterator[Tensor] | None:
+        return self._streams[id(tensor)]() if id(tensor) in self._streams else None
 
     def _grown_weights(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-        wanted, weights = model_tensors(self._job.model), {}
+        wanted, weights = model_state(self._job.model), {}
         faults = [f"{name} is missing here" for name in saved if name not in wanted]
         for name, tensor in wanted.items():
-            old, growth = saved.get(name), self._growths.get(id(tensor))
-            if old is None:
+            old, growth = saved.get(name, tensor), self._growths.get(id(tensor))
+            if name not in saved:
                 faults.append(f"{name} is missing there")
             elif growth and old.shape[1:] == tensor.shape[1:] and len(old) <= len(tensor):
                 weights[name] = self._streamed(old, len(tensor), partial(growth.weights, old))
-            elif old.shape != tensor.shape:
+            elif shape_differs(name, old, tensor):
                 faults.append(f"{name} is {tuple(old.shape)} there and {tuple(tensor.shape)} here")
             else:
                 weights[name] = old

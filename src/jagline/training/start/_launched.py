@@ -19,13 +19,13 @@ from jagline.cluster._group import Group
 from jagline.cluster._status import deferring_stop_signals
 from jagline.remote._copies import download_all
 from jagline.remote._location import as_url, locate
-from jagline.remote._objects import files_under
+from jagline.remote._objects import files_under, stat
 from jagline.runs._checkpoints import Checkpoint
-from jagline.runs._layout import CHECKPOINTS, WEIGHTS
+from jagline.runs._layout import CHECKPOINTS, FROZEN, WEIGHTS
 from jagline.runs._progress import Progress
 from jagline.runs._run import Run, weights_file
 from jagline.runs._storage import LocalStorage, RunStorage, claimed_run
-from jagline.runs._weights import load_weights
+from jagline.runs._weights import is_extra_state, load_weights
 from jagline.tables._embedding import local_tensors, split_tables
 from jagline.training._job import Job
 from jagline.training._loop import train
@@ -92,6 +92,8 @@ class _SharedFolder:
     def checkpoint(self, name: str) -> Checkpoint:
         if self._url:
             download_all(files_under(f"{self._url}/{CHECKPOINTS}/{name}"), self.path / CHECKPOINTS / name)
+            if frozen := stat(f"{self._url}/{FROZEN}"):
+                download_all({FROZEN: frozen}, self.path)
         return Checkpoint.read(self.path / CHECKPOINTS / name)
 
     def finished_run(self) -> Run:
@@ -153,6 +155,10 @@ def _copy_first_model(world: Group, model: nn.Module) -> None:
             copy = tensor.detach().cpu().contiguous()
             world.broadcast(copy)
             tensor.data.copy_(copy)
+    if extra := {name: value for name, value in model.state_dict().items() if is_extra_state(name)}:
+        first = world.all_gather_object(extra)[0]
+        if world.rank:
+            model.load_state_dict(first, strict=False)
     tables = split_tables(model).values()
     for table, seed in zip(tables, world.all_gather_object([table._seed for table in tables])[0], strict=True):
         table._seed = seed

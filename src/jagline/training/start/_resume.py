@@ -10,7 +10,8 @@ from jagline._files import PathLike
 from jagline._messages import say
 from jagline.runs._checkpoints import Checkpoint, Checkpoints
 from jagline.runs._folder import check_attachments, read_config, set_aside, start_afresh, write_config
-from jagline.runs._layout import WEIGHTS
+from jagline.runs._frozen import format_version
+from jagline.runs._layout import TRAINED, WEIGHTS
 from jagline.runs._progress import Progress
 from jagline.runs._run import weights_file
 from jagline.runs._trackers import TRACKED_AS
@@ -62,7 +63,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
             write_config(path, now)
         return Start(progress, checkpoint)
 
-    has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists()
+    has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists() or (path / TRAINED).exists()
     if resume == "must" or (resume == "auto" and has_work):
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
     slices = first_slices(job, workers)
@@ -74,7 +75,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         aside, old = set_aside(path, old), None
         files = {key: _after_move(source, path, aside) for key, source in files.items()}
         weights = weights and _after_move(weights, path, aside)
-    start_afresh(path, old, config | tracked, files)
+    start_afresh(path, old, config | tracked | {"version": format_version(job.model, job.optimizer)}, files)
     first = job.valid is not None and job.validation.at_start
     progress = Progress(
         slices=slices, first_slices=slices, total_steps=job.length.after(0), step_open=first, validation_due=first
