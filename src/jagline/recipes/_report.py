@@ -15,7 +15,7 @@ from jagline.recipes._protocol import Setup
 from jagline.recipes._registry import recipe_of
 from jagline.recipes.panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
 from jagline.runs._layout import REPORT_PAGE, WEIGHTS
-from jagline.runs._weights import load_tensors
+from jagline.runs._weights import load_state
 from jagline.tables._embedding import split_tables
 from jagline.tools._report._findings import save_findings
 from jagline.tools._report._page import write_own_page
@@ -24,16 +24,19 @@ from jagline.tools._report._panels import checked_panel
 _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_text", Graph: "graph"}
 
 
-def leave_report(
-    run: jl.Run, setup: Setup, model: nn.Module, running: Running, test_scores: Mapping[str, Any] | None
-) -> None:
-    """Keep the test scores and the recipe's panels in the run, and write its page. A failure is only a warning."""
+def report_panels(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> list[dict[str, Any]]:
+    """The panels of the run's lineage and of its recipe. A failure is only a warning."""
     panels = [checked_panel(_as_dict(panel) | {"split": "training"}) for panel in _lineage.panels(run)]
     with _warning("the report lacks some of the recipe's panels"):
         if (report := recipe_of(run).report) is not None:
             sample = _sample(run, setup, model, running)
             for panel in report(sample):
                 panels.append(checked_panel(_as_dict(panel) | {"split": sample.split}))
+    return panels
+
+
+def leave_report(run: jl.Run, panels: list[dict[str, Any]], test_scores: Mapping[str, Any] | None) -> None:
+    """Keep the test scores and the panels in the run, and write its page. A failure is only a warning."""
     with _warning("the run has no new report"):
         save_findings(run, test_scores, panels)
         write_own_page([run], run.path / REPORT_PAGE)
@@ -44,7 +47,7 @@ def _sample(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> Sa
     device = running.device
     if split_tables(model):
         # Split tables may not fit in memory. The file is mapped, so only the rows that the panels touch are read.
-        model.load_state_dict(load_tensors(run.path / WEIGHTS), assign=True)
+        model.load_state_dict(load_state(run.path / WEIGHTS), assign=True)
         device = "cpu"
     elif running.ray is not None:  # otherwise `fit` has left the kept weights in the model
         run.load_weights(model)

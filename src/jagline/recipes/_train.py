@@ -1,5 +1,6 @@
 """From a recipe and the user's options to `fit` or `verify`."""
 
+import gc
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 import jagline as jl
 from jagline._durations import seconds_in
@@ -25,7 +25,7 @@ from jagline.recipes._optimizers import defaults_for, optimizer_for, optimizer_t
 from jagline.recipes._options import Files, Running, Training, flag
 from jagline.recipes._protocol import Data, Setup
 from jagline.recipes._registry import find_recipe
-from jagline.recipes._report import leave_report
+from jagline.recipes._report import leave_report, report_panels
 from jagline.recipes._stores import TEST_SPLIT
 from jagline.remote._copies import with_local_paths
 from jagline.remote._location import as_url
@@ -107,7 +107,7 @@ def train(request: Request, out: PathLike) -> Trained:
         if test := _new_test_split(run := jl.Run(storage.folder), setup):
             replace_attachment(run.path, run._config, TEST_SPLIT, test)
         run = jl.Run(storage.folder)
-        return Trained(run, {"run": str(out)} | _conclude(request, run, setup, arguments["model"]))
+        return Trained(run, {"run": str(out)} | _conclude(request, run, setup, arguments))
 
 
 def _new_test_split(run: jl.Run, setup: Setup) -> Path | None:
@@ -118,18 +118,24 @@ def _new_test_split(run: jl.Run, setup: Setup) -> Path | None:
     return setup.test.path
 
 
-def _conclude(request: Request, run: jl.Run, setup: Setup, model: nn.Module) -> dict[str, Any]:
+def _conclude(request: Request, run: jl.Run, setup: Setup, arguments: dict[str, Any]) -> dict[str, Any]:
+    """This empties `arguments`, so that the device is free of the training before the test loads its own model."""
+    model = arguments["model"]
+    arguments.clear()
     if setup.finish is not None:
         run.load_weights(model)
         setup.finish(run, model)
     result: dict[str, Any] = {"steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
     if chain := run.settings.get(LINEAGE):
         result["continued"] = {name: chain[-1][name] for name in _CHANGES if name in chain[-1]}
+    panels = report_panels(run, setup, model, request.running)
     if setup.test is not None:
+        del model
+        gc.collect()  # cycles of references may still hold the model and the optimiser
         recipe = find_recipe(request.recipe)
         scoring = recipe.Scoring(device=request.running.own_device, **request.own_class)
         result["test"] = recipe.load(run, scoring).evaluate([])
-    leave_report(run, setup, model, request.running, result.get("test"))
+    leave_report(run, panels, result.get("test"))
     if request.running.export:
         jl.export(run, run.path / EXPORTS / "best", **request.own_class)
     return result
