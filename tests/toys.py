@@ -86,8 +86,8 @@ def assert_close(first, second, tolerance):
     torch.testing.assert_close(dict(weights(first)), dict(weights(second)), rtol=0, atol=tolerance)
 
 
-class Crash(Exception):
-    pass
+class Crash(BaseException):
+    """Ends a job as a kill would: `fit` saves a checkpoint only for an `Exception`."""
 
 
 def crash_after(step, kind="step"):

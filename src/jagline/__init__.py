@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jagline import features, formats, nn, recipes
     from jagline.cluster._options import Cluster
     from jagline.loading._loader import Loader, take
+    from jagline.loading._progress import progress
     from jagline.loading._ragged import Ragged
     from jagline.recipes._load import Model, load
     from jagline.recipes._onnx._export import export
@@ -80,6 +81,7 @@ __all__ = [
     "log",
     "nn",
     "predict",
+    "progress",
     "recipes",
     "report",
     "take",
@@ -94,6 +96,7 @@ if not TYPE_CHECKING:
         {
             "cluster._options": ["Cluster"],
             "loading._loader": ["Loader", "take"],
+            "loading._progress": ["progress"],
             "loading._ragged": ["Ragged"],
             "tables._embedding": ["Embedding"],
             "recipes._onnx._export": ["export"],

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import jagline as jl
 from jagline.cli import main
 from jagline.tables import _backends
-from jagline.training.step import _graph
+from jagline.training.step import _step
 
 
 @pytest.fixture
@@ -57,14 +57,14 @@ class RefusingReads(TorchFunctionMode):
 
 @pytest.fixture
 def watched_steps(monkeypatch):
-    steps, train_step = [], _graph.train_step
+    steps, train_step = [], _step.train_step
 
-    def watched(state, step):
-        steps.append(step.number)
+    def watched(*arguments):
+        steps.append(arguments[-1].number)
         with RefusingReads(), RefusingDataDependence():
-            return train_step(state, step)
+            return train_step(*arguments)
 
-    monkeypatch.setattr(_graph, "train_step", watched)
+    monkeypatch.setattr(_step, "train_step", watched)
     return steps
 
 

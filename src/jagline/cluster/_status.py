@@ -14,8 +14,9 @@ STATUS_BYTES = 64
 
 # Ctrl-C and a closed terminal, and the signals that schedulers send before they end a job.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-# Two more values of `Status.stop_signal`, which no signal has.
+# More values of `Status.stop_signal`, which no signal has.
 TIME_IS_UP = 0x100
+FAILED = 0x101  # the data or a callback has raised an error, which is raised again once the job is saved
 MAY_EXIT = -1  # from the supervisor, once it has every worker's result or the first failure
 REQUEUE_STATUS = os.EX_TEMPFAIL
 

@@ -7,7 +7,6 @@ from typing import Any
 from torch.utils import data
 
 from jagline._errors import JaglineError
-from jagline._messages import say
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._sampler import Sampler
 
@@ -25,6 +24,10 @@ class SampledSource(DatasetSource):
             dataset = _ReadyBatches(dataset, takes_lists=isinstance(loader.sampler, data.BatchSampler))
             collate_fn = partial(_convert_only_item, collate_fn)
         super().__init__(dataset, columns, target, collate_fn=collate_fn)
+
+    @property
+    def user_parts(self) -> list[Any]:
+        return [self.sampled_dataset, self._collate]
 
 
 class _ReadyBatches:
@@ -46,6 +49,12 @@ def _convert_only_item(convert: Callable[[Any], Any], items: list[Any]) -> Any:
 
 def source_of(loader: data.DataLoader, columns: Sequence[str] | None, target: str) -> DatasetSource:
     check_data_loader(loader)
+    source = _source_of(loader, columns, target)
+    source.start_loader = loader.worker_init_fn
+    return source
+
+
+def _source_of(loader: data.DataLoader, columns: Sequence[str] | None, target: str) -> DatasetSource:
     if (sampler := _sampler_of(loader)) is None:
         return DatasetSource(loader.dataset, columns, target, collate_fn=loader.collate_fn)
     for part in sampler.parts():
@@ -70,8 +79,6 @@ def check_data_loader(loader: data.DataLoader) -> None:
             "itself. Give a plain DataLoader: change its batches in a collate_fn or in fit's transform, and choose "
             "its rows with a sampler or batch_sampler"
         )
-    if loader.worker_init_fn is not None:
-        say("the DataLoader's worker_init_fn is not called; torch, numpy and random are seeded for each slice")
 
 
 def _plain_length(loader: data.DataLoader) -> int:

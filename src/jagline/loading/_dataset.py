@@ -36,10 +36,16 @@ class DatasetSource:
         self.known_columns: tuple[Column, ...] | None = None  # a resume sets this, and so reads no row it has passed
         self._names = [columns] if isinstance(columns, str) else columns
         self._target = target
+        self.start_loader: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
         self._collate_fn, self._collate = collate_fn, collate_fn or _collate_of(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    @property
+    def user_parts(self) -> list[Any]:
+        """The objects whose code makes a batch."""
+        return [self.dataset, self._collate]
 
     @property
     def columns(self) -> tuple[Column, ...]:

@@ -29,6 +29,7 @@ class StoreSource:
     """Gathers any rows of a store."""
 
     runs_user_code = False
+    user_parts: Sequence[Any] = ()
 
     def __init__(self, store: Store, columns: Sequence[str] | None = None) -> None:
         self.store = store

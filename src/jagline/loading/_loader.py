@@ -14,6 +14,7 @@ from jagline.loading._data_loader import settings_of
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
+from jagline.loading._seeds import torch_seed
 from jagline.loading._source import open_source
 from jagline.loading._weighted import Weights
 from jagline.store._shard_groups import ShardGroups
@@ -30,6 +31,7 @@ class Loader:
         batch_size: Rows in a batch.
         token_budget: In place of `batch_size`, the most entries in a batch. A longer row is a batch alone.
         shuffle: Visit the rows in an order that depends on `seed` and the epoch alone.
+        seed: By default what the script gave to `torch.manual_seed`, or else 0.
         shuffle_shards: For a store larger than memory or the cache: shuffle the shards, and mix the rows of this many
             at a time.
         columns: The columns to load; all by default.
@@ -47,7 +49,7 @@ class Loader:
         *,
         token_budget: int | None = None,
         shuffle: bool | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         shuffle_shards: int | None = None,
         columns: Sequence[str] | None = None,
         length_column: str | None = None,
@@ -63,7 +65,7 @@ class Loader:
             batch_size=own.get("batch_size") if batch_size is None and token_budget is None else batch_size,
             token_budget=token_budget,
             shuffle=own.get("shuffle", False) if shuffle is None else shuffle,
-            seed=seed,
+            seed=(torch_seed() or 0) if seed is None else seed,
             shuffle_shards=shuffle_shards,
             length_column=length_column,
             group_by_length=group_by_length,

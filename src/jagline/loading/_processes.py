@@ -9,20 +9,21 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from jagline._errors import JaglineError
+from jagline.loading._dataset import DatasetSource
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def in_processes(
-    function: Callable[[T], R], items: Iterable[T], processes: int, start: Callable[[int], None] | None = None
+    function: Callable[[T], R], items: Iterable[T], processes: int, source: DatasetSource | None = None
 ) -> Generator[R, None, None]:
     """`map(function, items)`, some items ahead. torch's pool sends tensors by shared memory, and notices deaths.
 
-    `start` is called once in each process with its number, from 0, before the process's first item.
+    Each process first calls the `worker_init_fn` that `source` came with, if any.
     """
     pool = DataLoader(
         _Calls(function),
@@ -30,7 +31,7 @@ def in_processes(
         sampler=items,
         num_workers=processes,
         collate_fn=_unchanged,
-        worker_init_fn=partial(_prepare_process, _exit_flag(), start),
+        worker_init_fn=partial(_prepare_process, _exit_flag(), source),
         # The other start methods, one of which is the default on macOS and from Python 3.14, run the user's script
         # again and pickle `function`.
         multiprocessing_context="fork",
@@ -65,10 +66,12 @@ def _exit_flag() -> Any:
     return flag
 
 
-def _prepare_process(parent_is_exiting: Any, start: Callable[[int], None] | None, number: int) -> None:
+def _prepare_process(parent_is_exiting: Any, source: DatasetSource | None, number: int) -> None:
     _leave_signals_to_the_parent(parent_is_exiting)
-    if start is not None:
-        start(number)
+    if source is not None:
+        object.__setattr__(get_worker_info(), "dataset", source.user_parts[0])  # torch's would be `_Calls`
+        if source.start_loader is not None:
+            source.start_loader(number)
 
 
 def _leave_signals_to_the_parent(parent_is_exiting: Any) -> None:

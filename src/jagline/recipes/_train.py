@@ -173,7 +173,9 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
     callbacks = list(request.callbacks)
     if running.export:
-        callbacks.append(partial(export_checkpoint, **request.own_class))
+        exporter: Any = partial(export_checkpoint, **request.own_class)
+        exporter.events = ["checkpoint"]
+        callbacks.append(exporter)
     return jl.fit(
         **arguments,
         out=out,

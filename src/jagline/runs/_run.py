@@ -217,7 +217,7 @@ def weights_file(source: PathLike) -> Path:
 def write_weightless_run(run: Run, folder: Path, names: Iterable[str]) -> None:
     """A run folder with the attached settings and, as far as `run` has them, the named files."""
     emptied = {"version": PLAIN_VERSION, "settings": {}, "files": [], "checksums": {}, "train_store": None}
-    write_json(folder / CONFIG, run._config | emptied)
+    write_json(folder / CONFIG, run._config | emptied | {"objects": {}})
     for name in (SUMMARY, *names):
         if (run.path / name).is_dir():
             shutil.copytree(run.path / name, folder / name, copy_function=shutil.copyfile)

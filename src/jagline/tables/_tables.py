@@ -61,7 +61,7 @@ class Tables:
             module._attach(None)
 
     def follow_freezing(self) -> None:
-        """Once a table has been frozen or unfrozen."""
+        """Attach the tables again after `requires_grad` has changed."""
         for module in self._modules:
             module._attach(module._table)
 
@@ -138,6 +138,9 @@ def _table_modules(model: nn.Module, *, frozen_too: bool) -> Iterator[tuple[str,
         ours = isinstance(module, Embedding)
         if ours or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse):
             weight = module._parameters.get("weight")  # a parametrised weight is not one, and trains as a dense one
+            is_hooked = weight is not None and (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+            if is_hooked and not (ours and (module.split or module.row_decay is not None)):
+                continue  # the hook needs the gradient of the whole weight
             if weight is not None and (frozen_too or weight.requires_grad or (ours and module.split)):
                 yield name, module, weight
 

@@ -28,6 +28,7 @@ from jagline.training._forward import Forward
 from jagline.training._job import Job, OptimizerChoice, make_job
 from jagline.training._options import Batching, require_choice
 from jagline.training._schedules import ScheduleChoice, Scheduler
+from jagline.training.objects._sent import with_module_values
 from jagline.training.start._resume import Start, first_slices
 from jagline.training.step._precision import Precision
 
@@ -105,7 +106,7 @@ def bench(
     workers: int = 1,
     slices: int | None = None,
     exact: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
     shuffle: bool | None = None,
     device: DeviceChoice = "auto",
     precision: Precision = "float32",
@@ -153,14 +154,19 @@ def bench(
     )
     slices, total = first_slices(job, workers), job.length.exactly()
     job = replace(job, length=replace(job.length, steps=total))
-    start = Start(Progress(slices=slices, first_slices=slices, total_steps=total), None)
+    start = Start(Progress(slices=slices, first_slices=slices, total_steps=total), job.seed)
+    job = start.settle(job, workers)
     work = partial(measure, job, start, mode, untimed_steps, None if profile is None else Path(profile).absolute())
     if workers + cluster.servers == 1:
         results = work(Group(devices[0], Status()))
     else:
         job.move_to(torch.device("cpu"))
         results = launch(
-            work, devices, servers=cluster.servers, timeout=job.recovery.timeout, preload=["torch._dynamo", __name__]
+            with_module_values(job.reach(), work),
+            devices,
+            servers=cluster.servers,
+            timeout=job.recovery.timeout,
+            preload=["torch._dynamo", __name__],
         )
     return _summary(job, mode, called_at, results)
 

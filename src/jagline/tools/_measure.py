@@ -17,7 +17,7 @@ from jagline.cluster._status import stop_exception
 from jagline.cluster._trees import message
 from jagline.loading._batches import to_device
 from jagline.loading._ragged import Ragged
-from jagline.training._feed import Feed, Step
+from jagline.training._feed import Step
 from jagline.training._job import Job
 from jagline.training._loop import Loop
 from jagline.training._recorder import Listener
@@ -25,7 +25,6 @@ from jagline.training._state import TrainState, train_state
 from jagline.training._stopwatch import STEP_PHASES
 from jagline.training.evaluation._evaluator import evaluating
 from jagline.training.start._resume import Start
-from jagline.training.step._graph import step_function
 from jagline.training.step._losses import LossTotals, add_totals, mean_losses
 from jagline.training.step._precision import autocast
 from jagline.training.step._results import Outcome, Verdict
@@ -92,7 +91,7 @@ class _Trial:
             cleanup.enter_context(evaluating(state.job.model))
             self._take_step = self._infer
         elif mode != "loader":
-            self._take_step = step_function(state)
+            self._take_step = state.take_step
 
     def run(self, warmup: int, profile: Path | None) -> Measured:
         """The warm-up takes the first steps, and the measurement starts again from step 0, so epochs stay whole."""
@@ -139,7 +138,7 @@ class _Trial:
         return timer
 
     def _steps(self, count: int) -> Iterator[Step]:
-        feed = Feed(self._job.train, self._job.transform, self._job.seed, self._state.group, self._job.loaders)
+        feed = self._state.feed(self._job.train, self._job.loaders)
         if self._mode == "model":
             held = list(feed.steps(range(_HELD_STEPS), self._state.progress.slices))
             return (held[number % _HELD_STEPS]._replace(number=number) for number in range(count))

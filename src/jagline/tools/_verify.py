@@ -1,10 +1,10 @@
-"""`verify`: do one worker, several, and a killed and resumed job give the same weights?"""
+"""`verify`: do one worker, several, a killed and resumed job, and a plain loop give the same weights?"""
 
 import json
+import math
 import os
 import pickle
 import signal
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,28 +18,36 @@ from torch import nn
 from jagline._errors import JaglineError, WorkerError, require_count
 from jagline._messages import quietly, say
 from jagline.cluster.spawning._payload import dumps
-from jagline.tables._embedding import split_tables
-from jagline.tools._slicing import FirstStep, InEvaluationMode, dependence_on_slices
+from jagline.loading._seeds import torch_seed
+from jagline.remote._cache import temporary_folder
+from jagline.runs._run import Run
+from jagline.runs._weights import model_tensors
+from jagline.tools._plain_loop import PlainLoop
 from jagline.training._callbacks import Event
 from jagline.training._drift import DRIFTED
 from jagline.training._fit import fit
-from jagline.training._forward import call_model
-from jagline.training._options import Batching, Logging, Validation
+from jagline.training._options import Logging, Validation
+from jagline.training.objects._reach import Reach
+from jagline.training.objects._rehearsing import batch_norms, unchanged
 
 Digests = dict[int, dict[str, str]]  # of each tensor, after each number of steps
 
 _UNSEEDED = (
-    "the model, loss, transform or dataset draws from a generator that fit does not seed, or reads the clock or other "
-    "outside state. Draw from the global generators of torch, numpy or random in a model, and from ctx.rng "
-    "in a transform"
+    "the model, loss, transform or dataset draws from a generator that has no seed, or reads the clock or other "
+    "outside state"
 )
 _CARRIED = (
-    "something is carried from one slice to the next outside the parameters and buffers, such as a generator of your "
-    "own, a counter or a cache. Keep it in a buffer, or derive it from the batch or from ctx"
+    "something is carried from one slice to the next where fit cannot see it: in a library's object, say, or in a "
+    "file. Keep it in an attribute or a buffer, or derive it from jl.progress()"
 )
 _UNSAVED = (
-    "something that changes during training is not in the model's or the optimiser's state_dict, or in a hook's, such "
-    "as a counter, a buffer with persistent=False, or a schedule or callback that counts its own calls"
+    "something that changes during training is kept where fit cannot see it: in a callback, a library's object or a "
+    "file. Keep it in an attribute of the model or of a hook"
+)
+_PLAIN = "a plain loop"
+_NOT_PLAIN = (
+    "a copy of the job does not compute what your own objects do, so something in them is lost in pickling, such as "
+    "what a __getstate__ leaves out"
 )
 # These say where and how a real job runs, which verify decides for itself.
 _IGNORED = (
@@ -52,14 +60,14 @@ _IGNORED = (
     "cluster",
     "attachments",
 )
-_NOT_IN_A_FIRST_STEP = ("epochs", "valid", "validation", "metrics", "schedule", "callbacks", "hooks", "compile")
+_NOT_IN_A_PLAIN_LOOP = ("epochs", "valid", "validation", "metrics", "schedule", "callbacks", "hooks", "compile", "init")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     """True if all runs agreed. Otherwise: the run that differed first, the step (from 0), a tensor, and why.
 
-    `slices` says if the objective depends on the number of slices, and why. That is no failure: BatchNorm does.
+    `slices` says if the result depends on the number of slices, through BatchNorm or noise. That is no failure.
     """
 
     ok: bool
@@ -73,10 +81,11 @@ class Verdict:
         return self.ok
 
     def __str__(self) -> str:
-        lines = [f"{name}: {'same bits' if same else 'DIFFERS'}" for name, same in self.checks.items()]
+        lines = [f"{name}: {'same' if same else 'DIFFERS'}" for name, same in self.checks.items()]
         if self.ok:
             lines += [f"note: {self.slices}"] if self.slices else []
-            return "\n".join([*lines, "verified: all runs agree with one worker, bit for bit"])
+            plain = ", and with a plain loop up to rounding" if _PLAIN in self.checks else ""
+            return "\n".join([*lines, f"verified: all runs agree with one worker, bit for bit{plain}"])
         return "\n".join(
             [*lines, f"first difference: step {self.step}, in {self.parameter}", f"likely cause: {self.cause}"]
         )
@@ -86,8 +95,8 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
     """Train copies of `model` for a few steps with `exact`, and compare every tensor after every step.
 
     The runs are: one worker, the same again, `workers` workers, and a job that is killed and resumed. `options` are
-    those of `fit`; without `steps` or `epochs`, there are 6 steps. Callbacks and hooks run too, and the first step is
-    also taken as one slice. The model itself is left as it is.
+    those of `fit`; without `steps` or `epochs`, there are 6 steps. Callbacks and hooks run too. Last, the first steps
+    are compared with a plain PyTorch loop over your own objects, which are then put back as they were.
     """
     require_count("verify's workers", workers, least=2)
     options = {name: value for name, value in options.items() if name not in _IGNORED and value is not None}
@@ -95,8 +104,10 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
     if "epochs" not in options:
         options.setdefault("steps", 6)
     options["validation"] = replace(options.get("validation", Validation()), patience=None)
-    with tempfile.TemporaryDirectory(prefix="jagline-verify-") as folder:
-        trials = _Trials(Path(folder), dumps(options))
+    options.setdefault("seed", torch_seed() or 0)
+    reach = Reach((name, "step", value) for name, value in options.items())
+    with temporary_folder() as folder:
+        trials = _Trials(folder, dumps(options), reach)
         expected = trials.run("one worker", 1)
         checks = [
             ("one worker again", _UNSEEDED, lambda name: trials.run(name, 1)),
@@ -115,15 +126,39 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
             if difference is not None:
                 step, parameter = difference
                 return Verdict(ok=False, checks=results, step=step, parameter=parameter, cause=drift or cause)
-        tolerance = 1e-4 if options.get("precision", "float32") == "float32" else 3e-2
-        slices = dependence_on_slices(model, trials.first_step, options["slices"], tolerance)
-    return Verdict(ok=True, checks=results, slices=slices)
+        plain = PlainLoop({name: value for name, value in options.items() if name not in _NOT_IN_A_PLAIN_LOOP})
+        if plain.is_possible:
+            say(f"verify: {_PLAIN}")
+            difference = plain.first_difference(trials.weights_in_one_slice(plain.steps))
+            results[_PLAIN] = difference is None
+            if difference is not None:
+                return Verdict(ok=False, checks=results, step=difference[0], parameter=difference[1], cause=_NOT_PLAIN)
+        return Verdict(ok=True, checks=results, slices=_dependence_on_slices(trials, options["slices"], reach))
+
+
+def _dependence_on_slices(trials: "_Trials", slices: int, reach: Reach) -> str | None:
+    """`fit` refuses any other dependence than these two."""
+    whole, cut = (trials.first_line(count) for count in (1, slices))
+    if all(math.isclose(whole.get(key) or 0, cut.get(key) or 0, rel_tol=1e-3) for key in ("loss", "gradient_norm")):
+        return None
+    found = (
+        f"the first loss is {whole.get('loss') or 0:.6g} with 1 slice, and {cut.get('loss') or 0:.6g} with {slices}. "
+    )
+    for name in batch_norms(reach):
+        return (
+            found
+            + f"BatchNorm ({name.removeprefix('model.')}) takes its statistics from each slice, so keep their number"
+        )
+    return (
+        found + "Dropout, or other noise in the model or the data, is drawn for each slice. That is like another seed"
+    )
 
 
 @dataclass
 class _Trials:
     folder: Path
     pickled_options: bytes
+    reach: Reach  # the copies still share the globals of imported modules, which each run must find as they were
     drift: str | None = None  # the error of a run that ended because its workers drifted apart
 
     def run(self, name: str, workers: int, *, kill_at: int | None = None) -> Digests:
@@ -132,7 +167,7 @@ class _Trials:
         options = pickle.loads(self.pickled_options)
         given = options.pop("callbacks", ())
         try:
-            fit(
+            self._fit(
                 **options,
                 out=self.folder / name,
                 workers=workers,
@@ -147,17 +182,31 @@ class _Trials:
             self.drift = str(error)[str(error).index(DRIFTED) :].splitlines()[0]
         return dict(json.loads(line) for line in record.read_text().splitlines())
 
-    def first_step(self, slices: int, *, seed: int = 0, evaluating: bool = False) -> FirstStep:
-        """The loss and the gradient's norm, on the first rows."""
+    def weights_in_one_slice(self, steps: int) -> list[dict[str, torch.Tensor]]:
+        """After each step."""
+        found = []
+
+        def record(event: Event) -> None:
+            if event.kind == "step":
+                found.append(
+                    {name: each.detach().to("cpu", copy=True) for name, each in model_tensors(event.model).items()}
+                )
+
+        self._first_steps("plain", slices=1, steps=steps, callbacks=[record])
+        return found
+
+    def first_line(self, slices: int) -> dict[str, Any]:
+        return self._first_steps(f"{slices} slices", slices=slices, steps=1).history[0]
+
+    def _first_steps(self, name: str, **chosen: Any) -> Run:
         options = pickle.loads(self.pickled_options)
-        options = {name: value for name, value in options.items() if name not in _NOT_IN_A_FIRST_STEP}
-        batching = replace(options.get("batching", Batching()), weights=None, shuffle_shards=None)
-        options |= {"slices": slices, "seed": seed, "steps": 1, "shuffle": False, "batching": batching}
-        if evaluating:
-            options["forward"] = InEvaluationMode(options.get("forward", call_model))
-        with tempfile.TemporaryDirectory(dir=self.folder) as out, quietly():
-            (line,) = fit(**options, out=out, logging=Logging(progress=False)).history
-        return FirstStep(line.get("loss") or 0, line["gradient_norm"] or 0)
+        options = {name: value for name, value in options.items() if name not in _NOT_IN_A_PLAIN_LOOP}
+        with quietly():
+            return self._fit(**options | chosen, out=self.folder / name, logging=Logging(progress=False))
+
+    def _fit(self, **options: Any) -> Run:
+        with unchanged(self.reach):
+            return fit(**options)
 
     def run_with_kill(self, name: str, workers: int, steps: int) -> Digests:
         with suppress(WorkerError):
@@ -176,11 +225,10 @@ class _Recorder:
             os.kill(os.getpid(), signal.SIGKILL)
         if event.kind != "step":
             return
-        split = split_tables(event.model)
         digests = {
-            name: xxhash.xxh3_64_hexdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            for name, tensor in event.model.state_dict().items()
-            if name not in split  # a split table shows in the other tensors a step later
+            name: xxhash.xxh3_64_hexdigest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            for name, tensor in model_tensors(event.model).items()
+            if not tensor.is_meta  # a split table shows in the other tensors a step later
         }
         with self.path.open("a") as file:
             print(json.dumps([event.step, digests]), file=file)

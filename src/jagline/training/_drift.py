@@ -13,10 +13,10 @@ from jagline.cluster._status import Activity
 from jagline.runs._checkpoints import plain_settings
 from jagline.runs._weights import model_tensors
 from jagline.training._job import Job
+from jagline.training.objects._watch import sum_of_bits
 
 DRIFTED = "the workers have drifted apart"
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _ROUNDING = 1e-5  # of a tensor's norm; unlike processors or thread counts may round an update differently
 _CHUNK = 1 << 22
 
@@ -32,7 +32,7 @@ def check_drift(job: Job, group: Group, step: int) -> None:
     }
     with group.status.doing(Activity.NO_TIMEOUT):
         tensors = {name: tensor.detach() for name, tensor in model_tensors(job.model).items() if not tensor.is_meta}
-        sums = [_sum_of_bits(tensor) for tensor in tensors.values()]
+        sums = [sum_of_bits(tensor) for tensor in tensors.values()]
         digests = dict(zip(tensors, torch.stack(sums).tolist(), strict=True)) if sums else {}
     first, *others = group.all_gather_object(settings | digests)
     for rank, theirs in enumerate(others, 1):
@@ -45,12 +45,6 @@ def check_drift(job: Job, group: Group, step: int) -> None:
                 f"{DRIFTED}: at step {step}, {name} differs between workers 0 and {rank}{values}. The likely cause: "
                 f"{_cause(job, is_setting=name in settings)}"
             )
-
-
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    """A cheap checksum: the tensor's bits, added as integers, so that the order of the additions does not matter."""
-    kind = _INTEGERS[min(tensor.element_size(), 4)]
-    return tensor.reshape(-1).contiguous().view(kind).sum(dtype=kind).long()
 
 
 def _beyond_rounding(tensors: dict[str, Tensor], group: Group, rank: int) -> Iterator[str]:

@@ -1,31 +1,41 @@
 """This worker's share of each step: slices, fetched and transformed."""
 
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import chain, islice, pairwise, tee
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import xxhash
 
+from jagline._errors import JaglineError
 from jagline.cluster._group import Group
-from jagline.loading._batches import Batch, Pair, pinned
+from jagline.cluster._trees import pack
+from jagline.loading import _progress
+from jagline.loading._batches import Batch, Pair, columns_of, pinned
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import in_threads, prefetched
 from jagline.loading._processes import in_processes
+from jagline.loading._ragged import Ragged
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.loading._staging import Stager
 from jagline.training._randomness import Context, generator_from, seed_globals
+from jagline.training.objects._generators import OwnGenerators
+from jagline.training.objects._reach import Reach, is_jaglines
+from jagline.training.objects._rehearsing import unchanged
 
 T = TypeVar("T")
 Transform = Callable[[Batch, Context], Batch | None]
 
 EVALUATION_STEP = -1  # stands for the step in the seeds of evaluation, so that each one draws the same numbers
 
+_CPU = torch.device("cpu")
 _BURST = 4  # how many steps the prefetch thread loads each time that it wakes
 _STAGED_BURST = 2  # these steps wait in the GPU's memory
 
@@ -71,15 +81,36 @@ def even_bounds(items: int, parts: int) -> list[int]:
 def seed_dataset(source: DatasetSource, seed: int) -> None:
     """Seed the next fetch. Finding the column types reads rows too, and must not use up that fetch's random numbers."""
     if source.known_columns is None:
-        seed_globals(0, torch.device("cpu"))
-        source.known_columns = source.columns
-    seed_globals(seed, torch.device("cpu"))
+        with unchanged(Reach(("data", "data", part) for part in source.user_parts)), _progress.at(0, 0, 1):
+            seed_globals(0, _CPU)
+            source.known_columns = source.columns
+    seed_globals(seed, _CPU)
 
 
-def _fetch_seeded(source: DatasetSource, wanted: tuple[np.ndarray, int]) -> Batch:
-    rows, seed = wanted
+def digest_of(batch: Any) -> str | None:
+    """None for a batch that holds other objects than tensors and plain values."""
+    try:
+        if not isinstance(batch, (Mapping, Sequence, torch.Tensor, Ragged)):  # such as a batch of graphs
+            batch = dict(columns_of(batch, "y") or vars(batch))
+        return xxhash.xxh3_64_hexdigest(pack(batch).host.numpy().data)
+    except (JaglineError, TypeError, RuntimeError):
+        return None
+
+
+class _Place(NamedTuple):
+    """Where in the job a batch is made."""
+
+    seeded_by: tuple[int, int]  # a step and a slice, or `EVALUATION_STEP` and a batch
+    step: int
+    epoch: int
+
+
+def _fetch_seeded(source: DatasetSource, generators: OwnGenerators, wanted: tuple[np.ndarray, int, Any]) -> Batch:
+    rows, seed, position = wanted
     seed_dataset(source, seed)
-    return source.fetch(rows)
+    generators.seed(seed)
+    with _progress.at(*position):
+        return source.fetch(rows)
 
 
 @lru_cache(maxsize=64)
@@ -98,6 +129,8 @@ class Feed:
     seed: int
     group: Group
     loaders: int = 0
+    total_steps: Callable[[int], int] = lambda step: _progress.current.position.total_steps
+    generators: OwnGenerators = field(default_factory=OwnGenerators)
 
     def steps(self, numbers: Iterable[int], slices: int) -> Generator[Step, None, None]:
         """The steps with these numbers, loaded ahead of their use. Small ones are gathered several at a time."""
@@ -110,25 +143,49 @@ class Feed:
             chain.from_iterable(map(self._gather, bursts)) if isinstance(source, StoreSource) else self._read(planned)
         )
         if self.group.device.type != "cuda":  # a transform may enlarge its batches, so then few are held
-            return self._ahead(loaded, max(size, _BURST) if self.transform is None else _BURST)
+            return self._ahead(loaded, self._transformed_step, max(size, _BURST) if self.transform is None else _BURST)
         if isinstance(source, StoreSource) and is_local_store and self.transform is None:
             staged = in_threads(lambda burst: self._staged(list(self._gather(burst))), bursts, source.threads_for(rows))
-            return self._ahead(chain.from_iterable(staged), size)
-        return self._ahead((self._staged([step])[0] for step in loaded), _STAGED_BURST)
+            return prefetched(chain.from_iterable(staged), size)
+        return self._ahead(loaded, lambda step: self._staged([self._transformed_step(step)])[0], _STAGED_BURST)
+
+    def without_batches(self, number: int, slices: int) -> Step:
+        """A step as if all this worker's slices were rejected."""
+        step, _, mine = self._plan(number, slices)
+        return step._replace(slices=[Slice(index, len(rows), None) for index, rows in mine.items()])
+
+    def batch_of(self, rows: np.ndarray, step: int, slice_number: int) -> Any:
+        """Any rows, loaded in this process as if they were that slice of that step."""
+        place = _Place((step, slice_number), step, self.plan.position(step)[0])
+        return self._transformed(next(self._fetch([(rows, place)], loaders=0)), place)
 
     def evaluation_batches(self, numbers: Sequence[int], step: int, epoch: int) -> Generator[Slice, None, None]:
-        def load(number: int, batch: Batch | None) -> Slice:
-            batch = self._transformed(batch, (EVALUATION_STEP, number), step, epoch)
+        def finish(fetched: tuple[int, Batch]) -> Slice:
+            number = fetched[0]
+            batch = self._transformed(fetched[1], _Place((EVALUATION_STEP, number), step, epoch))
             return Slice(
                 number, len(self.plan.rows(0, number)), pinned(batch) if self.group.device.type == "cuda" else batch
             )
 
-        fetched = self._fetch((self.plan.rows(0, number), (EVALUATION_STEP, number)) for number in numbers)
-        return self._ahead(map(load, numbers, fetched), _BURST)
+        wanted = ((self.plan.rows(0, number), _Place((EVALUATION_STEP, number), step, epoch)) for number in numbers)
+        return self._ahead(zip(numbers, self._fetch(wanted, self.loaders), strict=False), finish, _BURST)
 
-    def _ahead(self, items: Iterator[T], burst: int) -> Generator[T, None, None]:
-        # A dataset's own code draws from the global generators, so it must not run beside the model.
-        return (item for item in items) if self.plan.source.runs_user_code else prefetched(items, burst)
+    def _ahead(self, loaded: Iterator[Any], finish: Callable[[Any], T], burst: int) -> Generator[T, None, None]:
+        """The user's code may draw from the global generators, so it must not run beside the model."""
+        if self.plan.source.runs_user_code:
+            return (finish(item) for item in loaded)
+        if not self._has_users_transform:
+            return prefetched(map(finish, loaded), burst)
+
+        def finished_here() -> Generator[T, None, None]:
+            with closing(prefetched(loaded, burst)) as ready:
+                yield from map(finish, ready)
+
+        return finished_here()
+
+    @cached_property
+    def _has_users_transform(self) -> bool:
+        return self.transform is not None and not is_jaglines(self.transform)
 
     def _plan(self, number: int, slices: int) -> _Planned:
         epoch, batch = self.plan.position(number)
@@ -148,17 +205,23 @@ class Feed:
     def _read(self, planned: Iterator[_Planned]) -> Iterator[Step]:
         """Steps from a Dataset, whose loaders may be some steps ahead."""
         planned, ahead = tee(planned)
-        return self._filled(
-            planned,
-            self._fetch((rows, (step.number, index)) for step, _, mine in ahead for index, rows in mine.items()),
+        wanted = (
+            (rows, _Place((step.number, index), step.number, epoch))
+            for step, epoch, mine in ahead
+            for index, rows in mine.items()
         )
+        return self._filled(planned, self._fetch(wanted, self.loaders))
 
     def _filled(self, planned: Iterable[_Planned], fetched: Iterator[Batch]) -> Iterator[Step]:
-        for step, epoch, mine in planned:
-            for index, rows in mine.items():
-                batch = self._transformed(next(fetched), (step.number, index), step.number, epoch)
-                step.slices.append(Slice(index, len(rows), batch))
+        for step, _, mine in planned:
+            step.slices.extend([Slice(index, len(rows), next(fetched)) for index, rows in mine.items()])
             yield step
+
+    def _transformed_step(self, step: Step) -> Step:
+        for place, (index, rows, batch) in enumerate(step.slices if self.transform is not None else ()):
+            batch = self._transformed(batch, _Place((step.number, index), step.number, int(step.epochs[0])))
+            step.slices[place] = Slice(index, rows, batch)
+        return step
 
     def _staged(self, steps: list[Step]) -> list[Step]:
         """The same steps, with all their batches in one copy to the GPU."""
@@ -175,20 +238,30 @@ class Feed:
     def _stager(self) -> Stager:
         return Stager(self.group.device)
 
-    def _fetch(self, wanted: Iterable[tuple[np.ndarray, tuple[int, int]]]) -> Iterator[Batch]:
-        """A batch for each array of rows, which comes with its place: a step and a slice."""
+    def _fetch(self, wanted: Iterable[tuple[np.ndarray, _Place]], loaders: int) -> Iterator[Batch]:
+        """A batch for each array of rows."""
         if isinstance(source := self.plan.source, StoreSource):
             return (next(source.fetch_many([rows], self.plan.shard_groups(0))) for rows, _ in wanted)
-        seeded = ((rows, derive_seed(self.seed, Stream.DATASET, *place)) for rows, place in wanted)
-        fetch = partial(_fetch_seeded, source)
-        return in_processes(fetch, seeded, self.loaders) if self.loaders else map(fetch, seeded)
+        seeded = (
+            (rows, derive_seed(self.seed, Stream.DATASET, *at.seeded_by), self._position(at)) for rows, at in wanted
+        )
+        fetch = partial(_fetch_seeded, source, self.generators)
+        return in_processes(fetch, seeded, loaders, source) if loaders else map(fetch, seeded)
 
-    def _transformed(self, batch: Batch | None, place: tuple[int, int], step: int, epoch: int) -> Any:
-        if batch is not None and self.transform is not None:
-            generator = generator_from(derive_seed(self.seed, Stream.TRANSFORM, *place))
-            was_pair = isinstance(batch, Pair)
-            is_training = place[0] != EVALUATION_STEP
-            batch = self.transform(batch, Context(generator, step=step, epoch=epoch, training=is_training))
-            if was_pair and isinstance(batch, (tuple, list)) and len(batch) == 2:
-                return Pair(*batch)
-        return batch
+    def _position(self, place: _Place) -> tuple[int, int, int]:
+        return place.step, place.epoch, self.total_steps(place.step)
+
+    def _transformed(self, batch: Batch | None, place: _Place) -> Any:
+        if batch is None or self.transform is None:
+            return batch
+        seed, was_pair = derive_seed(self.seed, Stream.TRANSFORM, *place.seeded_by), isinstance(batch, Pair)
+        is_training = place.seeded_by[0] != EVALUATION_STEP
+        context = Context(generator_from(seed), step=place.step, epoch=place.epoch, training=is_training)
+        if self._has_users_transform:
+            seed_globals(seed + 1, _CPU)  # other numbers than those of `context.rng`
+            self.generators.seed(seed)
+            with _progress.at(*self._position(place)):
+                batch = self.transform(batch, context)
+        else:
+            batch = self.transform(batch, context)
+        return Pair(*batch) if was_pair and isinstance(batch, (tuple, list)) and len(batch) == 2 else batch

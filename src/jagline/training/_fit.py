@@ -13,6 +13,7 @@ from jagline._ownership import guarding_inputs
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._options import Cluster
 from jagline.cluster.rendezvous._join import is_launched, joined
+from jagline.loading import _progress
 from jagline.remote._location import locate
 from jagline.runs._run import Run
 from jagline.runs._trackers import check_tracker
@@ -20,7 +21,7 @@ from jagline.training._callbacks import Event
 from jagline.training._display import is_notebook
 from jagline.training._feed import Transform
 from jagline.training._forward import Forward
-from jagline.training._job import OptimizerChoice, Resume, make_job
+from jagline.training._job import CheckpointEvery, OptimizerChoice, Resume, make_job
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
 from jagline.training._schedules import ScheduleChoice
 from jagline.training.evaluation._metrics import Metrics, listed
@@ -51,10 +52,10 @@ def fit(
     workers: int = 1,
     slices: int | None = None,
     exact: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
     shuffle: bool | None = None,
     device: DeviceChoice = "auto",
-    checkpoint_every: int | Callable[[int], int] | None = 1000,
+    checkpoint_every: CheckpointEvery = "auto",
     resume: Resume = "auto",
     init: PathLike | Continue | None = None,
     precision: Precision = "float32",
@@ -72,8 +73,8 @@ def fit(
 
     Args:
         model: Called as `model(batch)`, or as `model(x)` if the rows are `(x, y)`.
-        loss: `loss(output, batch)` returns unreduced losses, a `Loss`, or a dict of these. A torch loss module is
-            called on `batch[target]`.
+        loss: `loss(output, batch)` returns one number, unreduced losses, a `Loss`, or a dict of these. A torch loss
+            module is called on `batch[target]`.
         train: A Store, a store's path or URL, a map-style Dataset, or a DataLoader, which gives its settings.
             So is `valid`.
         out: The run folder, or its URL.
@@ -90,17 +91,22 @@ def fit(
         clip: The largest norm of all gradients together.
         transform: `transform(batch, ctx)` returns a slice's batch, or None to reject it; see `Context`.
         workers: Processes that share each step's slices. Under a launcher, `fit` joins its processes instead.
-        slices: The parts of a step. By default the workers, or with `exact` at least 4; a resume inherits it.
+        slices: The parts of a step. By default the workers, but 1 for a model with BatchNorm, and with `exact` at
+            least 4. A resume inherits it.
         exact: The same bits for any number of workers up to `slices`: one thread each, and deterministic GPU kernels.
+        seed: Decides the order of the rows and all random numbers in training. By default what the script gave to
+            `torch.manual_seed`, or else 0. A resume inherits it.
         shuffle: By default yes, or as a DataLoader does.
         device: "auto", "cpu", "cuda", or a list of GPUs. With more workers than GPUs, they share them.
         checkpoint_every: Steps between checkpoints, or a function of the step that returns that or whether to save.
-        resume: "auto" goes on from a checkpoint in `out`, "must" requires one, and "never" moves an old run aside.
+            "auto" is every 1,000 steps, and after each validated epoch. See also `Recovery.save_every`.
+        resume: "auto" goes on from a checkpoint in `out`, and "never" moves an old run aside. "must" requires one, and
+            takes it even if the code or the first weights have changed.
         init: A run folder or safetensors file whose weights a new run starts from. With `Continue`, the optimiser's
             state is kept too.
         precision: Run the model and loss under autocast to "bfloat16" or "float16".
         compile: Run the model and loss under torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs.
-        callbacks: Functions that are given each `Event`, on worker 0.
+        callbacks: Functions that are given each `Event` that they want, on worker 0.
         hooks: The same on every worker, so they may change the model and the optimiser. Checkpoints keep a hook's
             `state_dict()`.
     """
@@ -150,6 +156,7 @@ def fit(
     )
     with guarding_inputs():
         job.note_inputs()
+        _progress.after_fit.pop(model, None)
         if not launched:
             return run_locally(job, out, devices)
         shared = place if isinstance(place := locate(out), Path) else None

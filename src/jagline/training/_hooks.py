@@ -1,6 +1,6 @@
 """Hooks: callbacks that run on every worker, and so may change the model and the optimiser."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 from torch import is_tensor
 
 from jagline._errors import JaglineError
+from jagline._optimizers import members_of
 from jagline.cluster._status import Activity
 from jagline.cluster._trees import flatten
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.tables._rules import row_rule_for, rule_for
-from jagline.training._callbacks import Event
-from jagline.training._feed import Step
+from jagline.training._callbacks import Event, wanting
 from jagline.training._job import Job
 from jagline.training._randomness import seed_globals
 from jagline.training._trainable import trainable
-from jagline.training.step._graph import step_function
-from jagline.training.step._results import Outcome
+from jagline.training.step._gradient_hooks import has_hooks
 
 if TYPE_CHECKING:
     from jagline.training._state import TrainState
@@ -33,39 +32,39 @@ class Hooks:
         self._state, self._job, self._folder = state, state.job, folder
         self._built_for = self._signature()
         self._states_checked = False
-        self._take_step: Callable[[Step], Outcome] = step_function(state)
+        self._wanting = {kind: wanting(state.job.hooks, kind) for kind in _SEED_NUMBERS}
 
-    def take_step(self, step: Step) -> Outcome:
-        return self._take_step(step)
-
-    def tell(self, kind: Any, scores: dict[str, float]) -> bool:
+    def run(self, kind: Any, scores: dict[str, float]) -> bool:
         """Returns whether a hook ends the run."""
         job, state = self._job, self._state
-        if not job.hooks:
+        if not self._wanting[kind]:
             return False
         step = state.progress.step
         event = Event(
             kind=kind, step=step, model=job.model, optimizer=job.optimizer, scores=dict(scores), path=self._folder
         )
         # Each worker's generators were last seeded for a slice of its own, and hooks must draw alike on all of them.
-        seed_globals(derive_seed(job.seed, Stream.HOOKS, step, _SEED_NUMBERS[kind]), state.group.device)
+        seed_globals(seed := derive_seed(job.seed, Stream.HOOKS, step, _SEED_NUMBERS[kind]), state.group.device)
+        state.generators.seed(seed)
         before = _state_tensors(job)
         with state.group.status.doing(Activity.NO_TIMEOUT), state.rates.open_to_hooks():
-            for hook in job.hooks:
+            for hook in self._wanting[kind]:
                 hook(event)
         if kind == "step" and not self._states_checked:
             self._states_checked = True
             _check_states(job)
         if (now := self._signature()) != self._built_for or _state_tensors(job).keys() != before.keys():
-            trainable(job.model, job.optimizer)  # raises if a hook left a parameter that cannot be trained or saved
+            trainable(
+                job.parameters(), job.optimizer
+            )  # raises if a hook left a parameter that cannot be trained or saved
             state.rebuild()
-            self._built_for, self._take_step = now, step_function(state)
+            self._built_for = now
         return event._stopped
 
     def _signature(self) -> list[Any]:
-        """All that the step's parts take as fixed: what is frozen, the optimiser's groups, and their update rules."""
+        """All that the step's parts take as fixed: what is frozen or hooked, the groups, and their update rules."""
         optimizer = self._job.optimizer
-        flags = [(id(parameter), parameter.requires_grad) for parameter in self._job.model.parameters()]
+        flags = [(id(each), each.requires_grad, has_hooks(each)) for each in self._job.parameters().values()]
         groups = [
             (id(group), list(map(id, group["params"])), rule_for(optimizer, group), row_rule_for(optimizer, group))
             for group in optimizer.param_groups
@@ -95,4 +94,16 @@ def as_validated(job: Job) -> Iterator[None]:
         for hook in job.hooks:
             if hasattr(hook, "validating"):
                 stack.enter_context(hook.validating(job.model))
+        for optimizer in _with_modes(job):
+            optimizer.eval()
+            stack.callback(optimizer.train)
         yield
+
+
+def changes_when_validated(job: Job) -> bool:
+    return bool(_with_modes(job)) or any(hasattr(hook, "validating") for hook in job.hooks)
+
+
+def _with_modes(job: Job) -> list[Any]:
+    """A schedule-free optimiser trains at other weights than those that it gives for use."""
+    return [each for each in members_of(job.optimizer) if hasattr(each, "eval") and hasattr(each, "train")]

@@ -1,26 +1,30 @@
 """`fit`'s arguments, checked and in one form: all that a worker needs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 import torch
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from jagline._errors import JaglineError, choices, require_count
 from jagline._files import PathLike
 from jagline._messages import say
-from jagline._optimizers import Optimizers, parameters_of
+from jagline._optimizers import Optimizers, members_of, parameters_of
 from jagline._ownership import note_input
 from jagline.loading._data_loader import has_batch_sampler, settings_of
+from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan, refuse_beside_sampler
+from jagline.loading._seeds import torch_seed
 from jagline.loading._source import open_source
-from jagline.runs._weights import check_savable
+from jagline.runs._checkpoints import keeping_groups
+from jagline.runs._weights import check_savable, saved_name
 from jagline.store._manifest import MANIFEST
 from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
-from jagline.training._callbacks import Event
+from jagline.training._callbacks import Event, wanting
 from jagline.training._feed import Transform
 from jagline.training._forward import Forward, call_model
 from jagline.training._length import Length
@@ -33,17 +37,22 @@ from jagline.training._options import (
     require_choice,
     require_positive,
 )
-from jagline.training._randomness import keeping_globals, seed_globals
+from jagline.training._randomness import seed_globals
 from jagline.training._schedules import ScheduleChoice, needs_total
 from jagline.training.evaluation._built_in import group_column
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of
+from jagline.training.objects._reach import Reach, Role, is_jaglines
+from jagline.training.objects._rehearsing import unchanged
 from jagline.training.start._continue import Continue
-from jagline.training.step._losses import WholeBatch
+from jagline.training.step._losses import LossReader, WholeBatch
 from jagline.training.step._precision import Precision
 
 _Built = optim.Optimizer | Sequence[optim.Optimizer]
 OptimizerChoice = _Built | Callable[[Iterable[nn.Parameter]], _Built]
 Resume = Literal["auto", "never", "must"]
+CheckpointEvery = int | Callable[[int], int] | Literal["auto"] | None
+
+OF_THE_LOSS = "the loss's "  # before the names of its parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +76,15 @@ class Job:
     servers: int
     slices: int | None
     loaders: int
+    planned: Callable[[int], tuple[Plan, Length]] | None  # makes `train` and `length` for another seed
+    torch_seed: int | None  # what the script gave to `torch.manual_seed`, if `seed` comes from there
+    has_own_seed: bool
+    has_own_optimizer: bool  # the caller holds it, and so wants its state back
+    workers: int = 1
     valid: Plan | None = None
     valid_loaders: int = 0
     metrics: Sequence[Metric] = ()
-    checkpoint_every: int | Callable[[int], int] | None = None
+    checkpoint_every: CheckpointEvery = None
     callbacks: Sequence[Callable[[Event], None]] = ()
     hooks: Sequence[Any] = ()
     in_notebook: bool = False
@@ -82,16 +96,18 @@ class Job:
     init: PathLike | Continue | None = None
     attachments: Attachments = field(default_factory=Attachments)
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_split_tables(self.model, self.optimizer, self.servers)
         check_savable(self.model)
         require_choice("resume", self.resume, get_args(Resume))
         require_count("slices", self.slices)
         require_positive("clip", self.clip)
         require_choice("precision", self.precision, get_args(Precision))
-        if not callable(self.checkpoint_every):
+        if not callable(self.checkpoint_every) and self.checkpoint_every != "auto":
             require_count("checkpoint_every", self.checkpoint_every)
         self._check_functions()
+        self._refuse_leftover_scheduler()
+        wanting([*self.callbacks, *self.hooks], "step")  # raises for an unknown kind of event
         if self.valid is None:
             if self.validation.patience or self.validation.write_predictions or self.logging.valid_batch:
                 raise JaglineError("patience, write_predictions and valid_batch need validation data")
@@ -123,14 +139,86 @@ class Job:
             if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
                 raise JaglineError(f"the hook {type(hook).__name__} has state_dict, so it needs load_state_dict too")
 
+    def _refuse_leftover_scheduler(self) -> None:
+        """Building a torch scheduler sets the optimiser's rates to those of the first step, which may be 0."""
+        may_be_stepped = self.schedule is None and (self.callbacks or self.hooks or "step" not in vars(self.optimizer))
+        for group in () if may_be_stepped else self.optimizer.param_groups:
+            was_used = any("step" in state and float(state["step"]) for state in self.optimizer.state.values())
+            if group.get("initial_lr", group.get("lr")) != group.get("lr") and (self.schedule or not was_used):
+                raise JaglineError(
+                    f"a torch scheduler that fit does not step has changed the optimiser's rate from "
+                    f"{float(group['initial_lr']):g} to {float(group['lr']):g}. Do not build it; to use it, pass "
+                    "schedule=jl.Scheduler(lambda optimizer: ...)"
+                )
+
     @property
     def unwrapped_loss(self) -> Callable[..., Any]:
         return self.loss.loss if isinstance(self.loss, WholeBatch) else self.loss
 
+    def loss_reader(self) -> LossReader:
+        return LossReader(self.loss, self.target)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The model's by the names that they are saved under, then those of the loss's that the optimiser has."""
+        found: dict[str, Tensor] = {saved_name(name): each for name, each in self.model.named_parameters()}
+        others = set(map(id, parameters_of(self.optimizer))) - set(map(id, found.values()))
+        loss = self.unwrapped_loss if others else None
+        return found | {OF_THE_LOSS + name: each for name, each in _parameters_of_loss(loss) if id(each) in others}
+
+    @cached_property
+    def syncs_every_step(self) -> bool:
+        """Whether a callback or a hook wants each step, whose outcome must then be read as soon as it ends."""
+        return bool(wanting([*self.callbacks, *self.hooks], "step"))
+
     @property
-    def is_watched(self) -> bool:
-        """Whether there are callbacks or hooks, for which each step's outcome must be read as soon as it ends."""
-        return bool(self.callbacks or self.hooks)
+    def runs_code_between_steps(self) -> bool:
+        has_transform = self.transform is not None and not is_jaglines(self.transform)
+        return bool(self.callbacks or self.hooks or has_transform or self.train.source.runs_user_code)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether a step is anything but one pass in one process."""
+        return self.workers > 1 or (self.slices or 1) > 1
+
+    def is_shipped(self) -> bool:
+        """Whether the model and all other code are a recipe of jagline's own, whose tests have checked them."""
+        return is_jaglines(self.model) and not self.reach().functions
+
+    def tolerance(self, device: torch.device) -> float:
+        """By what share of itself a loss or a gradient may differ when it is computed in another order."""
+        is_rounded = self.precision != "float32" or any(each.dtype.itemsize < 4 for each in self.model.parameters())
+        return 5e-2 if is_rounded else 1e-3 if device.type == "cpu" else 1e-2  # a GPU may use TF32
+
+    def reach(self, *, with_weights: bool = False, to_describe: bool = False) -> Reach:
+        """The values that the job's code can reach now. The model's saved tensors count only `with_weights`.
+
+        A Dataset is known by its rows and not by its attributes, so it is left out `to_describe` the job.
+        """
+        roots: list[tuple[str, Role, Any]] = [("model", "step", self.model), ("loss", "step", self.unwrapped_loss)]
+        roots += [
+            ("forward", "step", self.forward),
+            ("transform", "between" if to_describe else "data", self.transform),
+        ]
+        roots.append(("schedule", "between", getattr(self.schedule, "make", self.schedule)))
+        roots += [
+            (f"optimizer {n}" if n else "optimizer", "between", each)
+            for n, each in enumerate(members_of(self.optimizer))
+        ]
+        roots += [(f"hooks[{number}]", "between", hook) for number, hook in enumerate(self.hooks)]
+        for name, plan in () if to_describe else (("train", self.train), ("valid", self.valid)):
+            if plan is not None and isinstance(plan.source, DatasetSource):
+                roots += [
+                    (path, "data", part)
+                    for path, part in zip((name, f"{name}.collate"), plan.source.user_parts, strict=True)
+                ]
+        saved = [*members_of(self.optimizer), *self.hooks, *(() if with_weights else self.model.modules())]
+        return Reach(roots, saved_elsewhere=saved)
+
+    def with_seed(self, seed: int) -> "Job":
+        if seed == self.seed or self.planned is None:
+            return self
+        plan, length = self.planned(seed)
+        return replace(self, seed=seed, train=plan, length=length)
 
     def deciding_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
         """The name of the score that picks the best model, and where it is best."""
@@ -153,7 +241,8 @@ class Job:
             if isinstance(module, nn.Module):
                 module.to(device)
         if moves:
-            self.optimizer.load_state_dict(self.optimizer.state_dict())  # this moves the state to its parameters
+            with keeping_groups(self.optimizer):
+                self.optimizer.load_state_dict(self.optimizer.state_dict())  # this moves the state to its parameters
 
     def check_workers(self, workers: int) -> None:
         for name, module in self.model.named_modules():
@@ -175,6 +264,7 @@ def make_job(
     steps: int | None,
     shuffle: bool | None,
     forward: Forward | None,
+    seed: int | None,
     valid: Any = None,
     **fields: Any,
 ) -> Job:
@@ -188,19 +278,16 @@ def make_job(
     order = {"shuffle": True, "drop_last": False, "loaders": 0} | settings_of(train)
     chosen = {"shuffle": shuffle, "drop_last": batching.drop_last, "loaders": batching.loaders}
     order |= {name: value for name, value in chosen.items() if value is not None}
-    plan = _plan_of(
-        "training",
-        train,
-        batching,
-        target,
-        shuffle=order["shuffle"] or (shuffle is None and batching.weights is not None),
-        drop_last=order["drop_last"],
-        seed=fields["seed"],
-        group_by_length=batching.group_by_length,
-        shuffle_shards=batching.shuffle_shards,
-        weights=batching.weights,
-        **size,
-    )
+    options = {"drop_last": order["drop_last"], "group_by_length": batching.group_by_length, **size}
+    options |= {"shuffle_shards": batching.shuffle_shards, "weights": batching.weights}
+    options["shuffle"] = order["shuffle"] or (shuffle is None and batching.weights is not None)
+
+    def planned(seed: int) -> tuple[Plan, Length]:
+        plan = _plan_of("training", train, batching, target, seed=seed, **options)
+        return plan, Length.of(plan, epochs=epochs, steps=steps, must_be_known=needs_total(fields["schedule"]))
+
+    from_torch = torch_seed() if seed is None else None
+    plan, length = planned((from_torch or 0) if seed is None else seed)
     refuse_beside_sampler(shuffle=plan.by_sampler is not None and shuffle is not None)
     if valid is not None:
         own = _size_of(valid, {"batch_size": fields["validation"].batch_size})
@@ -208,17 +295,24 @@ def make_job(
             own = {"batch_size": len(plan.rows(0, 0))} if has_batch_sampler(train) else size
         fields["valid"] = _plan_of("validation", valid, batching, target, in_order=True, **own)
         fields["valid_loaders"] = settings_of(valid).get("loaders", 0) if batching.loaders is None else batching.loaders
-    fields.update(exact=bool(fields["exact"]), seed=int(fields["seed"]))
-    return Job(
+    job = Job(
         model=model,
         forward=call_model if forward is None else forward,
-        optimizer=_build_optimizer(optimizer, model),
+        optimizer=_build_optimizer(optimizer, model, fields["loss"]),
+        has_own_optimizer=not callable(optimizer),
         train=plan,
+        length=length,
+        planned=planned,
         shuffle=plan.shuffle,
         loaders=order["loaders"],
-        length=Length.of(plan, epochs=epochs, steps=steps, must_be_known=needs_total(fields["schedule"])),
+        seed=int((from_torch or 0) if seed is None else seed),
+        torch_seed=from_torch,
+        has_own_seed=seed is not None,
+        exact=bool(fields.pop("exact")),
         **fields,
     )
+    job.check()
+    return job
 
 
 def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
@@ -228,9 +322,10 @@ def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
 
 
 def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
-    with keeping_globals(torch.device("cpu")):
+    source = open_source(data, batching.columns, target)
+    with unchanged(Reach(("data", "data", part) for part in source.user_parts)):
         seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
-        plan = Plan(open_source(data, batching.columns, target), length_column=batching.length_column, **options)
+        plan = Plan(source, length_column=batching.length_column, **options)
     if not len(plan.source):
         raise JaglineError(f"the {purpose} data has no rows")
     return plan
@@ -241,13 +336,32 @@ def require_module(model: Any) -> None:
         raise JaglineError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
 
 
-def _build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimizer:
+def _parameters_of_loss(loss: Any) -> list[tuple[str, nn.Parameter]]:
+    loss = loss.loss if isinstance(loss, WholeBatch) else loss
+    return list(loss.named_parameters()) if isinstance(loss, nn.Module) else []
+
+
+def _parameters_to_train(model: nn.Module, loss: Any) -> list[nn.Parameter]:
+    """The model's, and the loss's own. A part of the loss in evaluation mode is a fixed network, such as a teacher."""
+    found, loss = list(model.parameters()), loss.loss if isinstance(loss, WholeBatch) else loss
+    known = set(map(id, found))
+    own = {
+        name: each
+        for name, each in _parameters_of_loss(loss)
+        if each.requires_grad and id(each) not in known and loss.get_submodule(name.rpartition(".")[0]).training
+    }
+    if own:
+        say(f"the optimiser is given the loss's own parameters too: {', '.join(list(own)[:4])}")
+    return found + list(own.values())
+
+
+def _build_optimizer(choice: OptimizerChoice, model: nn.Module, loss: Any) -> optim.Optimizer:
     require_module(model)
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise JaglineError(
             "the model has lazy parameters; call it on one batch before fit, so that they take their shape"
         )
-    built: Any = choice(list(model.parameters())) if callable(choice) else choice
+    built: Any = choice(_parameters_to_train(model, loss)) if callable(choice) else choice
     members = list(built) if isinstance(built, (list, tuple)) else [built]
     if not members or not all(isinstance(member, optim.Optimizer) for member in members):
         raise JaglineError(
@@ -255,12 +369,12 @@ def _build_optimizer(choice: OptimizerChoice, model: nn.Module) -> optim.Optimiz
             f"not {choice!r}"
         )
     optimizer = members[0] if len(members) == 1 else Optimizers(members)
-    ours = set(map(id, model.parameters()))
+    ours = {*map(id, model.parameters()), *(id(each) for _, each in _parameters_of_loss(loss))}
     held = parameters_of(optimizer)
     if foreign := sum(id(parameter) not in ours for parameter in held):
         raise JaglineError(
             f"{foreign} of the optimiser's parameters are not the model's, so they could not be saved; "
-            "build the optimiser from this model, and keep a loss's own parameters in the model"
+            "build the optimiser from this model, and keep a loss's own parameters in a loss module"
         )
     if not any(parameter.requires_grad for parameter in held):
         raise JaglineError("all of the optimiser's parameters are frozen, so there is nothing to train")

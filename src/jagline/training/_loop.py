@@ -1,32 +1,38 @@
 """The training loop, as every worker runs it, for `fit` and for `bench`."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext, suppress
-from typing import NamedTuple
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 from jagline._errors import JaglineError
 from jagline._messages import logging_to, note, say
 from jagline.cluster._group import Group
 from jagline.cluster._options import member_name
-from jagline.cluster._status import Activity
+from jagline.cluster._status import FAILED, Activity
 from jagline.cluster._trees import message
 from jagline.cluster.spawning._worker import log_path
+from jagline.loading import _progress
 from jagline.runs._layout import LOGS
 from jagline.runs._storage import RunStorage
-from jagline.training._drift import check_drift
-from jagline.training._feed import Feed, Step
-from jagline.training._hooks import Hooks, as_validated
+from jagline.training._drift import DRIFTED, check_drift
+from jagline.training._feed import Step
+from jagline.training._hooks import Hooks, as_validated, changes_when_validated
 from jagline.training._job import Job
-from jagline.training._recorder import Listener, Recorder
+from jagline.training._recorder import AUTO_STEPS, Listener, Recorder
 from jagline.training._state import TrainState, train_state
 from jagline.training._trainable import warn_of_evaluation_mode
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
+from jagline.training.objects._rehearsing import unchanged
+from jagline.training.objects._watch import Watch
 from jagline.training.start._resume import Start
+from jagline.training.step._gradients import StepAbandoned
 from jagline.training.step._losses import mean_losses
 from jagline.training.step._results import LateOutcomes, Outcome, Verdict
 
 _SHOWN_ROWS = 16
+_LEAST_EPOCH_STEPS = 20  # shorter epochs are not worth a checkpoint each
 
 
 @message
@@ -52,10 +58,9 @@ def train(job: Job, storage: RunStorage, start: Start, everyone: Group) -> int:
             evaluator, listener = _evaluator_for(state), Listener()
             if state.group.rank == 0:
                 listener = cleanup.enter_context(Recorder(state, storage, evaluator))
-            feed = Feed(job.train, job.transform, job.seed, state.group, job.loaders)
+            feed = state.feed(job.train, job.loaders)
             steps = cleanup.enter_context(closing(feed.steps(job.length.numbers(progress.step), progress.slices)))
-            hooks = Hooks(state, storage.folder)
-            return Loop(state, listener, evaluator, hooks.take_step, hooks.tell).run(steps)
+            return Loop(state, listener, evaluator, state.take_step, Hooks(state, storage.folder).run).run(steps)
 
 
 def _evaluator_for(state: TrainState) -> Evaluator | None:
@@ -64,9 +69,9 @@ def _evaluator_for(state: TrainState) -> Evaluator | None:
         return None
     return Evaluator(
         model=job.model,
-        feed=Feed(job.valid, job.transform, job.seed, state.group, job.valid_loaders),
+        feed=state.feed(job.valid, job.valid_loaders),
         forward=job.forward,
-        loss=state.objective.loss,
+        loss=job.loss_reader(),
         metrics=job.metrics,
         target=job.target,
         precision=job.precision,
@@ -83,40 +88,70 @@ class Loop:
         listener: Listener,
         evaluator: Evaluator | None,
         take_step: Callable[[Step], Outcome],
-        tell_hooks: Callable[[str, dict[str, float]], bool] = lambda kind, scores: False,
+        run_hooks: Callable[[str, dict[str, float]], bool] = lambda kind, scores: False,
     ) -> None:
-        self._tell_hooks = tell_hooks
+        self._run_hooks = run_hooks
         self._state, self._listener, self._evaluator, self._take_step = state, listener, evaluator, take_step
         self._job, self._group, self._progress, self._watch = state.job, state.group, state.progress, state.watch
         self._outcomes = LateOutcomes()
         self._stop_signal, self._drift_checked = 0, -1
+        self._data = Watch(state.reach.with_role("data"))
+        self._failure: Exception | None = None  # of the data or a callback, which is raised once the job is saved
+        self._saved_step, self._saved_epoch, self._saved_time = state.progress.step, int(state.progress.epochs), 0.0
+        self._save_seconds = state.job.recovery._save_seconds()
 
     def run(self, steps: Iterator[Step]) -> int:
         """Returns the number of the signal that stopped it, or 0."""
         progress, status = self._progress, self._group.status
         status.step = progress.step
         status.tick()
-        self._tell_hooks("start", {})
+        self._run_hooks("start", {})
         if self._evaluator is not None and not (progress.step or progress.validation_due):
             self._try_validation(self._evaluator)
         self._watch.restart()
+        self._saved_time = time.monotonic()
         if progress.step_open:
             self._close_step(ending=False)
         while not (progress.finished or self._stop_signal):
             status.step = progress.step
-            ending = self._take(next(steps))
-            self._close_step(ending=ending)
-        if progress.finished:
-            self._tell_hooks("end", {})
+            try:
+                ending = self._take(self._load(steps))
+            except StepAbandoned:
+                self._abandon_step()
+            else:
+                self._close_step(ending=ending)
+        if self._stop_signal == FAILED:
+            self._group.all_gather_object(None)  # the error ends all workers, so it must wait for the checkpoint
+        if self._failure is not None:
+            raise self._failure
+        if progress.finished and self._stop_signal != FAILED:
+            self._run_hooks("end", {})
             self._listener.finish()
         return self._stop_signal
 
+    def _load(self, steps: Iterator[Step]) -> Step:
+        """A worker that cannot load its slices takes part in the step without them, to tell the others."""
+        self._data.accept()
+        try:
+            return next(steps)
+        except Exception as error:
+            self._failure, self._group.status.stop_signal = error, FAILED
+            if self._group.size == 1:
+                raise StepAbandoned from error
+            return self._state.feed(self._job.train).without_batches(self._progress.step, self._progress.slices)
+
+    def _abandon_step(self) -> None:
+        self._data.undo()
+        self._stop_signal = FAILED
+        if self._progress.step > self._saved_step:
+            self._save()
+
     def _take(self, step: Step) -> bool:
         """Returns whether a callback or a hook ends the run."""
-        progress, is_watched = self._progress, self._job.is_watched
+        progress, syncs = self._progress, self._job.syncs_every_step
         self._watch.lap("data")
-        self._state.rates.set_for(step)
-        if is_watched:  # a callback or a hook may have run a backward pass of its own
+        self._state.rates.set_for(step.number, int(step.epochs[0]))
+        if self._job.callbacks or self._job.hooks:  # one may have run a backward pass of its own
             self._state.tables.discard_gradients()
         outcome = self._take_step(step)
         self._outcomes.add(step, outcome)
@@ -124,10 +159,26 @@ class Loop:
         progress.step, progress.epochs, progress.rows = step.number + 1, step.epochs[1], progress.rows + len(step.rows)
         if self._job.length.steps is None:
             progress.total_steps = self._job.length.after(progress.step)
+        _progress.current.position = _progress.Position(progress.step, int(progress.epochs), progress.total_steps)
         progress.step_open, progress.validation_due = True, self._validation_follows(step)
         self._watch.lap("update")
-        ending = self._record_outcomes(wait=is_watched)
-        return is_watched and any(self._group.all_gather_object(ending))
+        ending = self._record_outcomes(wait=syncs)
+        if not syncs:
+            return False
+        endings, failures = zip(*self._group.all_gather_object((ending, self._failure is not None)), strict=True)
+        if any(failures):
+            self._stop_signal = self._group.status.stop_signal = FAILED
+        return any(endings)
+
+    def _calling_back(self, tell: Callable[..., bool], *arguments: Any) -> bool:
+        """A callback's error is held back until the job is saved, unless the callback has made the workers differ."""
+        try:
+            return tell(*arguments)
+        except Exception as error:
+            if not (self._job.callbacks and self._progress.step) or DRIFTED in str(error):
+                raise
+            self._failure = error
+            return False
 
     def _close_step(self, *, ending: bool) -> None:
         """Validate, log and save, as far as they are due. A stop signal leaves the validation to the resume."""
@@ -144,26 +195,47 @@ class Loop:
             progress.step_open, progress.validation_due, progress.finished = False, False, ending
             if scores or ending or progress.step % self._job.logging.every == 0:
                 self._catch_up()
-                with self._state.buffers.kept() if self._job.logging.valid_batch else nullcontext():
+                with self._leaving_no_trace() if self._job.logging.valid_batch else nullcontext():
                     listener.log(scores)
-        if progress.finished or self._stop_signal or self._checkpoint_is_due():
+        if progress.finished or self._stop_signal or self._checkpoint_is_due(validated=bool(scores)):
             self._catch_up()
             self._check_drift()
-            if self._evaluator is None and any(hasattr(hook, "validating") for hook in self._job.hooks):
-                with as_validated(self._job):
-                    listener.keep_model()
-            listener.save(at_once=progress.finished or bool(self._stop_signal))
+            self._save()
+        elif self._group.rank == 0 and time.monotonic() - self._saved_time >= self._save_seconds:
+            self._save(alone=True)  # asking the others in every step would cost more than their wait does
         listener.report_saves()
 
-    def _checkpoint_is_due(self) -> bool:
+    def _save(self, *, alone: bool = False) -> None:
+        progress = self._progress
+        self._catch_up()
+        if self._evaluator is None and changes_when_validated(self._job) and not (alone and self._group.size > 1):
+            with as_validated(self._job):
+                self._listener.keep_model()
+        if not alone:
+            self._saved_step, self._saved_epoch = progress.step, int(progress.epochs)
+        self._listener.save(at_once=progress.finished or bool(self._stop_signal))
+        self._saved_time = time.monotonic()
+
+    def _checkpoint_is_due(self, *, validated: bool) -> bool:
         step, every = self._progress.step, self._job.checkpoint_every
-        if callable(every):  # it may look at a clock, so worker 0 decides for all
+        if every == "auto":
+            is_new_epoch = int(self._progress.epochs) > self._saved_epoch
+            if validated and is_new_epoch and step - self._saved_step >= _LEAST_EPOCH_STEPS:
+                return True
+            every = AUTO_STEPS
+        elif callable(every):  # it may look at a clock, so worker 0 decides for all
             interval = int(every(step) or 0) if self._group.rank == 0 else 0  # True is an interval of 1
             every = self._group.all_gather_object(interval)[0]
         return bool(step and every and step % every == 0)
 
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """For passes that a plain loop would not make."""
+        with self._state.buffers.kept(), unchanged(self._state.reach):
+            yield
+
     def _check_drift(self) -> None:
-        if self._drift_checked != self._progress.step or self._job.is_watched:
+        if self._drift_checked != self._progress.step or self._job.callbacks or self._job.hooks:
             self._drift_checked = self._progress.step
             check_drift(self._job, self._group, self._progress.step)
 
@@ -173,7 +245,7 @@ class Loop:
         A sound metric may fail on one batch, as an AUC of one class does. So after a failure the whole set is tried.
         """
         failed = False
-        with self._state.buffers.kept():
+        with self._leaving_no_trace():
             if self._group.rank == 0:
                 try:
                     self._check_scores(evaluator.for_a_trial().first_batch().scores)
@@ -189,7 +261,8 @@ class Loop:
             changed_model.enter_context(self._state.buffers.kept())
             changed_model.enter_context(as_validated(self._job))
             try:
-                evaluated = self._evaluate(evaluator)
+                with self._state.attributes.validating(self._group):
+                    evaluated = self._evaluate(evaluator)
             except Exception:
                 changed_model.close()
                 if self._progress.step and self._group.status.activity != Activity.WAITING:
@@ -197,17 +270,18 @@ class Loop:
                         self._listener.save(at_once=True)  # a mistake in a metric must not cost the training before it
                 raise
             should_stop = evaluated is not None and self._listener.validated(evaluated)
-        should_stop = (evaluated is not None and self._listener.tell_scores(evaluated.scores)) or should_stop
-        mine = _AfterValidation(
-            None if evaluated is None else evaluated.scores, should_stop, self._group.status.stop_signal
-        )
+        should_stop = (
+            evaluated is not None and self._calling_back(self._listener.tell_scores, evaluated.scores)
+        ) or should_stop
+        stop_signal = self._group.status.stop_signal if self._failure is None else FAILED
+        mine = _AfterValidation(None if evaluated is None else evaluated.scores, should_stop, stop_signal)
         first, *_ = everyones = self._group.all_gather_object(mine)
         self._stop_signal = max(self._stop_signal, *(each.stop_signal for each in everyones))
         if first.scores is None:
             return None, False
         if self._progress.step and self._progress.validation_due:
             self._state.rates.validated(first.scores)
-        ends_run = self._tell_hooks("validation", first.scores)
+        ends_run = self._run_hooks("validation", first.scores)
         if self._job.hooks:
             ends_run = any(self._group.all_gather_object(ends_run))
         return first.scores, ends_run or first.ends_run
@@ -245,8 +319,8 @@ class Loop:
                 self._watch.lap("device")
             verdict = self._judge(step, outcome)
             if self._job.hooks:
-                ending |= self._tell_hooks("step", mean_losses(outcome.losses) if verdict == "updated" else {})
-            ending |= self._listener.stepped(outcome, verdict)
+                ending |= self._run_hooks("step", mean_losses(outcome.losses) if verdict == "updated" else {})
+            ending |= self._calling_back(self._listener.stepped, outcome, verdict)
             self._watch.lap("update")
         return ending
 

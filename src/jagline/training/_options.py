@@ -122,6 +122,8 @@ class Recovery:
 
     Args:
         keep_checkpoints: How many of the newest checkpoints to keep.
+        save_every: Save a checkpoint at least this often, besides `checkpoint_every`: in seconds, or as text such as
+            "5m". None turns that off.
         max_restarts: How often to resume after a worker fails. Above 0, even one worker is a process of its own.
         timeout: Seconds that a worker process may spend on one slice or validation batch before it counts as frozen.
             Under a launcher it bounds every wait for the others, the rendezvous included.
@@ -131,6 +133,7 @@ class Recovery:
     """
 
     keep_checkpoints: int = 2
+    save_every: float | str | timedelta | None = "5m"
     max_restarts: int = 0
     timeout: float = 600.0
     max_skipped_steps: int = 20
@@ -142,6 +145,10 @@ class Recovery:
         require_count("max_skipped_steps", self.max_skipped_steps)
         require_positive("timeout", self.timeout)
         self._deadline_from(0.0)  # raises if the time limit cannot be read
+        self._save_seconds()
+
+    def _save_seconds(self) -> float:
+        return math.inf if self.save_every is None else seconds_in("save_every", self.save_every)
 
     def _deadline_from(self, start: float) -> float | None:
         return None if self.time_limit is None else start + seconds_in("time_limit", self.time_limit)

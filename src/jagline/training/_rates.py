@@ -1,27 +1,32 @@
 """Setting each step's learning rates: by a schedule's factor, or by a torch scheduler."""
 
 import copy
+import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import optim
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from jagline._errors import JaglineError, choices
 from jagline.runs._checkpoints import storable
-from jagline.training._feed import Step
-from jagline.training._schedules import Scheduler
+from jagline.training._schedules import Schedule, Scheduler
+from jagline.training._trainable import restoring_afterwards
+from jagline.training.objects._rehearsing import unchanged
 
 if TYPE_CHECKING:
     from jagline.training._job import Job
+
+_UNIT = re.compile("epoch|^ep$|step|iter|^it$|batch")
 
 
 class Rates:
     """Sets the optimiser's learning rates before each step. This base, for a job with no schedule, does nothing."""
 
-    def set_for(self, step: Step) -> None:
+    def set_for(self, step: int, epoch: int) -> None:
         pass
 
     def check_scores(self, scores: dict[str, float]) -> None:
@@ -41,6 +46,10 @@ class Rates:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
+    def has_turned(self) -> bool:
+        """Whether the rates have come to the end of their fall, and climb again."""
+        return False
+
     def described(self) -> dict[str, Any]:
         """Before the first step: the settings that a resume must share."""
         return {}
@@ -52,13 +61,35 @@ def rates_for(job: "Job") -> Rates:
     return Rates() if job.schedule is None else _FactorRates(job, job.schedule)
 
 
+def check_lengthening(job: "Job", old_total: int) -> None:
+    """Raise if the schedule has nothing left for the added steps. It is tried on all of them, and then undone."""
+    if job.schedule is None or type(job.schedule) is Schedule:
+        return
+    fault, idle_steps = None, 0
+    with restoring_afterwards(job.parameters(), job.optimizer), unchanged(job.reach()):
+        rates = rates_for(job)
+        for step in job.length.numbers(old_total):
+            try:
+                rates.set_for(step, job.train.position(step)[0])
+            except ValueError:  # as OneCycleLR raises
+                fault = f"has no rate for step {step}"
+            idle_steps += all((group.get("lr") or 0) <= 0 for group in job.optimizer.param_groups)
+            if idle_steps > 1 or rates.has_turned():
+                fault = f"has ended by step {step}, and would {'stay at 0' if idle_steps > 1 else 'climb again'}"
+            if fault:
+                raise JaglineError(
+                    f"the run cannot be lengthened, since its schedule {fault}. Train anew with a longer schedule, or "
+                    "go on in another folder, with init=jl.Continue(run) and a schedule for the added steps"
+                )
+
+
 class _FactorRates(Rates):
     def __init__(self, job: "Job", schedule: Callable[[int, int], float]) -> None:
         self._job, self._schedule = job, schedule
         self._bases, self._factor = self._read(), 1.0
 
-    def set_for(self, step: Step) -> None:
-        self._factor = float(self._schedule(step.number, self._job.length.after(step.number)))
+    def set_for(self, step: int, epoch: int) -> None:
+        self._factor = float(self._schedule(step, self._job.length.after(step)))
         self._write(self._factor)
 
     @contextmanager
@@ -89,7 +120,7 @@ class _TorchRates(Rates):
         self._job, self._monitor = job, choice.monitor
         self._scheduler: Any = _make_scheduler(choice, job.optimizer)
         self._follows_a_score = isinstance(self._scheduler, ReduceLROnPlateau)
-        self._every = choice.every or ("validation" if self._follows_a_score else "step")
+        self._every = choice.every or _interval_of(self._scheduler, job)
         self._groups = len(job.optimizer.param_groups)
         self._done = 0  # how often it has been stepped
         self._scores: list[float] = []  # one for each validation that it has yet to be stepped for
@@ -98,8 +129,8 @@ class _TorchRates(Rates):
         if self._every == "validation" and job.valid is None:
             raise JaglineError(f"{type(self._scheduler).__name__} is stepped after each validation; pass valid=")
 
-    def set_for(self, step: Step) -> None:
-        due = {"step": step.number, "epoch": int(step.epochs[0]), "validation": self._done + len(self._scores)}
+    def set_for(self, step: int, epoch: int) -> None:
+        due = {"step": step, "epoch": epoch, "validation": self._done + len(self._scores)}
         while self._done < due[self._every]:
             score = self._scores.pop(0) if self._scores else None
             with warnings.catch_warnings():  # torch would warn that it has seen no `optimizer.step()`
@@ -134,7 +165,13 @@ class _TorchRates(Rates):
         self._done, self._scores = state["done"], state["scores"]
 
     def described(self) -> dict[str, Any]:
-        return {"type": type(self._scheduler).__name__} | _settings_in(self._scheduler.state_dict())
+        chosen = {"every": self._every, "monitor": self._monitor}
+        return {"type": type(self._scheduler).__name__} | _settings_in(self._scheduler.state_dict()) | chosen
+
+    def has_turned(self) -> bool:
+        return any(
+            type(each) is CosineAnnealingLR and each.last_epoch > each.T_max for each in _all_of(self._scheduler)
+        )
 
     def _score_in(self, scores: dict[str, float]) -> float:
         if not self._follows_a_score:
@@ -149,6 +186,49 @@ class _TorchRates(Rates):
         if name not in scores:
             raise JaglineError(f"validation has no score named {name!r} for the scheduler; {choices(name, scores)}")
         return scores[name]
+
+
+def _interval_of(scheduler: Any, job: "Job") -> str:
+    """Whether a scheduler counts steps or epochs, if it shows that. Most do not, and a wrong guess ruins the run."""
+    parts = _all_of(scheduler)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return "validation"
+    if any(isinstance(each, (OneCycleLR, CyclicLR)) for each in parts):
+        return "step"
+    functions = (function for each in parts for function in getattr(each, "lr_lambdas", ()))
+    units = {
+        "epoch" if unit[0].startswith("ep") else "step"
+        for function in functions
+        if (unit := _UNIT.search(_first_parameter(function)))
+    }
+    if len(units) == 1:
+        return units.pop()
+    steps, last = job.length.exactly(), parts[-1]
+    epochs = job.train.position(steps - 1)[0] + 1
+    if length := getattr(last, "T_max", None) or getattr(last, "total_iters", None):
+        length += max(getattr(scheduler, "_milestones", [0]))
+        if length == epochs or steps / 2 <= length <= steps:
+            return "epoch" if length == epochs else "step"
+    if type(scheduler) in (optim.lr_scheduler.StepLR, optim.lr_scheduler.ExponentialLR):
+        size = getattr(scheduler, "step_size", 1)
+        if size <= epochs and scheduler.gamma ** (job.train.steps_in(0) // size) < 1e-3:  # no rate left after an epoch
+            return "epoch"
+    raise JaglineError(
+        f"this {type(scheduler).__name__} does not show whether it counts steps or epochs. Say when your loop calls "
+        'its step(): jl.Scheduler(..., every="step") or every="epoch"'
+    )
+
+
+def _all_of(scheduler: Any) -> list[Any]:
+    """The scheduler, and those inside a SequentialLR or a ChainedScheduler."""
+    return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _all_of(inner))]
+
+
+def _first_parameter(function: Any) -> str:
+    try:
+        return next(iter(inspect.signature(function).parameters), "").lower()
+    except ValueError:
+        return ""
 
 
 def _make_scheduler(choice: Scheduler, optimizer: optim.Optimizer) -> LRScheduler:

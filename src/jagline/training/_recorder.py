@@ -2,23 +2,28 @@
 
 import math
 import time
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
+from jagline._errors import JaglineError
 from jagline._messages import note, say
 from jagline.cluster._status import Activity
 from jagline.runs._history import History
 from jagline.runs._layout import PREDICTIONS, step_name
 from jagline.runs._saver import Saved, Saver
 from jagline.runs._storage import RunStorage
-from jagline.training._callbacks import Event, LateCheckpoint
+from jagline.training._callbacks import Event, Kind, LateCheckpoint, wanting
 from jagline.training._display import Display
+from jagline.training._drift import DRIFTED
 from jagline.training._state import TrainState
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
 from jagline.training.evaluation._metrics import as_one_process, direction_of
 from jagline.training.evaluation._predictions_file import write_predictions
-from jagline.training.start._settings import sample_datasets
+from jagline.training.objects._watch import GENERATORS, MISSING, Watch
+from jagline.training.start._data import sample_datasets
 from jagline.training.step._losses import add_totals, mean_losses
 from jagline.training.step._results import Outcome, Verdict
+
+AUTO_STEPS = 1000  # between checkpoints, under `checkpoint_every="auto"`
 
 
 class Listener:
@@ -69,11 +74,15 @@ class Recorder(Listener):
             compiling=job.compile,
             in_notebook=job.in_notebook,
         )
+        self._wanting = {kind: wanting(job.callbacks, kind) for kind in get_args(Kind)}
+        self._state = state
+        self._shared_values = Watch(state.reach.holders if state.group.size > 1 and job.callbacks else ())
         self._last_line_time, self._last_line_rows = time.monotonic(), progress.rows
         self._may_warn_of_direction = job.validation.direction is None
         # The kinds of save whose snapshot memory is still to be prepared.
         self._saves_ahead: list[Literal["best", "checkpoint"]] = [] if evaluator is None else ["best"]
-        if callable(every := job.checkpoint_every) or progress.step + (every or math.inf) < progress.total_steps:
+        every = AUTO_STEPS if job.checkpoint_every == "auto" else job.checkpoint_every
+        if callable(every) or progress.step + (every or math.inf) < progress.total_steps:
             self._saves_ahead.append("checkpoint")
 
     def __enter__(self) -> Self:
@@ -98,7 +107,7 @@ class Recorder(Listener):
             while self._saves_ahead:
                 with self._status.doing(Activity.NO_TIMEOUT):
                     self._saver.prepare(self._saves_ahead.pop())
-        return bool(self._job.callbacks) and self._call_back("step", mean_losses(losses))
+        return bool(self._wanting["step"]) and self._call_back("step", mean_losses(losses))
 
     def check_scores(self, scores: dict[str, float]) -> None:
         name, _ = self._job.deciding_score(scores)
@@ -206,10 +215,26 @@ class Recorder(Listener):
 
     def _tell(self, event: Event) -> bool:
         """Returns whether a callback ends the run."""
+        if not self._wanting[event.kind]:
+            return False
+        self._shared_values.accept()
         with self._status.doing(Activity.NO_TIMEOUT), as_one_process():
-            for callback in self._job.callbacks:
+            for callback in self._wanting[event.kind]:
                 callback(event)
+        if event.kind != "end":
+            self._refuse_changed_values()
         return event._stopped
+
+    def _refuse_changed_values(self) -> None:
+        """A callback may run the model, so what a forward pass changes anyway does not count."""
+        for change in self._shared_values.changes():
+            is_setting = not (change.grew or isinstance(change.value, GENERATORS) or change.old.value is MISSING)
+            is_log = self._state.reach.is_log(change.holder, change.key)
+            if is_setting and not is_log and change.name not in self._state.attributes.changed:
+                raise JaglineError(
+                    f"{DRIFTED}: a callback changed {change.name}, and callbacks run on worker 0 alone; pass that "
+                    "function in hooks="
+                )
 
     def _is_best(self, scores: dict[str, float]) -> bool:
         (name, direction), best = self._job.deciding_score(scores), self._progress.best

@@ -55,7 +55,7 @@ class Scheduler:
 
     Args:
         make: From the optimiser, the scheduler: `lambda optimizer: StepLR(optimizer, 30)`.
-        every: When it is stepped. By default after each validation for `ReduceLROnPlateau`, and otherwise each step.
+        every: When it is stepped. It may be left out where the scheduler itself shows that, as `OneCycleLR` does.
         monitor: The score that `ReduceLROnPlateau` follows. By default the one that picks the best model, or the
             validation loss if that score is best when highest and the scheduler's `mode` is "min".
     """

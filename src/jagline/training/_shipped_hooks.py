@@ -21,6 +21,8 @@ class WeightAverage:
         every: Steps between updates. An update goes over all the weights, whole tables too.
     """
 
+    events = ("start", "step")
+
     def __init__(self, decay: float | None = 0.999, *, start: int = 0, every: int = 1) -> None:
         if decay is not None and not 0 <= decay < 1:
             raise JaglineError(f"WeightAverage's decay must be at least 0 and below 1, not {decay!r}")

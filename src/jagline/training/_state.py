@@ -1,4 +1,4 @@
-"""`TrainState`: the parts of a step, built in each worker for the length of a job."""
+"""`TrainState`: all that a worker holds for the length of a job."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -8,96 +8,114 @@ import torch
 from torch import Tensor
 
 from jagline._cores import within_limit
-from jagline._numbers import is_asynchronous
 from jagline.cluster._group import Group
+from jagline.loading import _progress
+from jagline.loading._plan import Plan
 from jagline.runs._checkpoints import Checkpoint, optimizer_tensors
 from jagline.runs._weights import start_split_tables
 from jagline.tables._tables import Tables, check_split_tables
 from jagline.training._exact import exact_kernels
-from jagline.training._feed import Step
+from jagline.training._feed import Feed, Step
 from jagline.training._job import Job
 from jagline.training._randomness import keeping_globals
 from jagline.training._rates import rates_for
 from jagline.training._spinning import sharing_cores
 from jagline.training._stopwatch import Stopwatch
 from jagline.training._trainable import freeze_the_rest, restoring_afterwards, set_trainable, trainable
+from jagline.training.objects._generators import OwnGenerators
+from jagline.training.objects._saved import SavedState, restore
 from jagline.training.start._resume import Start
+from jagline.training.step._attributes import Attributes
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._compiled import objective_for
-from jagline.training.step._dense import dense_sum
-from jagline.training.step._device_update import DeviceUpdater, can_update_on_device
-from jagline.training.step._gradients import GradientSum, Totals
-from jagline.training.step._named_losses import NamedLosses
-from jagline.training.step._precision import NoScaling
-from jagline.training.step._update import ClosureUpdater, HostUpdater, Trained, Updater
-from jagline.training.step._whole_batch import WholeBatchSum
+from jagline.training.step._results import Outcome
+from jagline.training.step._slicing import Slicing
+from jagline.training.step._step import StepParts, build_step
+from jagline.training.step._trial import choose_slicing, refuse_counting_data
 
 
 class TrainState:
     """`group` has the workers, without the servers."""
 
     def __init__(self, job: Job, start: Start, tables: Tables, workers: Group) -> None:
-        self.job, self.progress, self.tables, self._workers = job, start.progress, tables, workers
+        self.job, self.progress, self.tables = job, start.progress, tables
         self.group, self.watch = tables.group_for(workers), Stopwatch()
         self.loss_scale = start.progress.loss_scale if job.precision == "float16" else None
+        self.reach, is_shared = job.reach(), job.is_cut or job.loaders or job.valid_loaders
+        self._objects = SavedState(self.reach)
+        drawing = self.reach.with_role("step", "data") if job.is_cut else self.reach.with_role("data")
+        self.generators = OwnGenerators(drawing if is_shared else ())
         self.rates = rates_for(job)
-        if start.checkpoint is not None:
-            self._restore(start.checkpoint)
-        else:
+        saved = {} if start.checkpoint is None else self._restore(start.checkpoint)
+        if start.checkpoint is None:
             start_split_tables(job.model, tables, start.weights)
         self.group.all_gather_object(None)  # the owners make their rows now, and not within the first step
-        self.buffers = Buffers(job.model, workers.device, warns=workers.rank == 0)
-        self.objective = objective_for(job, self.group, self.watch)
-        self._parts = ExitStack()
+        if is_shared:
+            refuse_counting_data(job, self.feed(job.train), self.progress.step)
+        slicing = self._slicing(saved.get("slicing"))
+        self.buffers = Buffers(job.model, workers.device, slicing.added)
+        self.attributes = Attributes(self.reach.with_role("step") if job.is_cut else (), workers.device, slicing)
+        self._parts = StepParts(
+            job=job,
+            objective=objective_for(job, self.group, self.watch, self.generators, reads_graph=slicing.reads_graph),
+            slicing=slicing,
+            buffers=self.buffers,
+            attributes=self.attributes,
+            tables=tables,
+            group=self.group,
+            dense_group=workers,
+            loss_scale=self.loss_scale,
+            watch=self.watch,
+        )
+        self._cleanup = ExitStack()
+        self._step: Callable[[Step], Outcome]
+
+    def feed(self, plan: Plan, loaders: int = 0) -> Feed:
+        job = self.job
+        return Feed(plan, job.transform, job.seed, self.group, loaders, job.length.after, self.generators)
+
+    def take_step(self, step: Step) -> Outcome:
+        return self._step(step)
 
     def rebuild(self) -> None:
-        """Make the parts that depend on which parameters are trained."""
+        """Build the step for the parameters that are trained now."""
         self.close()
-        job, group, tables, buffers, device = self.job, self.group, self.tables, self.buffers, self.group.device
-        check_split_tables(job.model, job.optimizer, job.servers)
-        tables.follow_freezing()
-        trained, on_device = Trained(job, tables), None
-        if is_asynchronous(device) and can_update_on_device(job.optimizer, trained):
-            on_device = DeviceUpdater(job, trained, buffers, device, self.loss_scale)
-        scaling = (self.loss_scale if on_device is None else on_device.loss_scale) or NoScaling()
-        # Collectives stay out of CUDA graphs, and NCCL can deadlock if those of tables and buckets start out of order.
-        overlap = not (device.type == "cuda" and (job.compile or tables.sharded))
-        dense = dense_sum(trained.dense, self._workers, exact=job.exact, overlap=overlap)
-        self._parts.callback(dense.close)
-        gradients = GradientSum(dense, tables, buffers, group, scaling, self.watch)
-        self.named_losses = NamedLosses(self.objective, gradients, buffers, group)
-        self.sum_gradients: Callable[[Step], Totals] = self.named_losses
-        if self.objective.loss.is_whole:
-            self.sum_gradients = WholeBatchSum(self.named_losses, self.objective, gradients, buffers, group)
-        self.updater: Updater
-        if isinstance(job.optimizer, torch.optim.LBFGS):
-            self.updater = closure = ClosureUpdater(job, trained, buffers, device, sum_gradients=self.sum_gradients)
-            self.sum_gradients = closure.sum_gradients
-        else:
-            self.updater = on_device or HostUpdater(job, trained, buffers, device)
-        self._parts.callback(self.updater.close)
+        check_split_tables(self.job.model, self.job.optimizer, self.job.servers)
+        self.tables.follow_freezing()
+        self._step = build_step(self._parts, self._cleanup)
 
     def close(self) -> None:
-        self._parts.close()
+        self._cleanup.close()
 
     def to_save(self) -> tuple[Any, dict[str, Tensor]]:
         """All that a checkpoint holds besides the weights and the progress."""
-        job, parts = self.job, {"rates": self.rates.state_dict()}
+        job, parts = self.job, {"rates": self.rates.state_dict(), "objects": self._objects.state_dict()}
+        if self.progress.slices > 1 and not job.is_shipped():
+            parts["slicing"] = self._parts.slicing._asdict()
         if job.hooks:
-            parts["trainable"] = trainable(job.model, job.optimizer)
+            parts["trainable"] = trainable(job.parameters(), job.optimizer)
             stateful = {number: hook for number, hook in enumerate(job.hooks) if hasattr(hook, "state_dict")}
             parts["hooks"] = {str(number): hook.state_dict() for number, hook in stateful.items()}
         return optimizer_tensors(job.optimizer, {name: part for name, part in parts.items() if part})
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _slicing(self, saved: dict[str, Any] | None) -> Slicing:
+        """A resume cuts its steps as before, so that its bits are those of an unbroken run."""
+        if saved is not None or not self.job.is_cut:
+            return Slicing(**saved or {"methods": ["slices"]})
+        mine = choose_slicing(self.job, self.feed(self.job.train), self.tables, self.progress.step)
+        return Slicing(**self.group.all_gather_object(mine._asdict())[0])
+
+    def _restore(self, checkpoint: Checkpoint) -> dict[str, Any]:
         job, parts = self.job, checkpoint.parts()
+        restore(self.reach, parts.get("objects", {}), self.group.device, to_train=True)  # before any extra state
         if "trainable" in parts:
-            set_trainable(job.model, job.optimizer, parts["trainable"])
+            set_trainable(job.parameters(), job.optimizer, parts["trainable"])
         if "rates" in parts:  # first, since a scheduler may then set the rates
             self.rates.load_state_dict(parts["rates"])
         checkpoint.restore(job.model, job.optimizer, self.tables)
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)
+        return parts
 
 
 @contextmanager
@@ -108,8 +126,11 @@ def train_state(job: Job, start: Start, everyone: Group) -> Iterator[TrainState 
     """
     is_worker = everyone.rank < everyone.size - job.servers
     with ExitStack() as cleanup:
-        cleanup.enter_context(restoring_afterwards(job.model, job.optimizer, settings=bool(job.schedule or job.hooks)))
-        freeze_the_rest(job.model, job.optimizer)
+        cleanup.enter_context(_progress.at(start.progress.step, int(start.progress.epochs), start.progress.total_steps))
+        cleanup.enter_context(
+            restoring_afterwards(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks))
+        )
+        freeze_the_rest(job.parameters(), job.optimizer)
         if is_worker:
             _set_up_process(job, everyone.device, cleanup)
         tables = cleanup.enter_context(

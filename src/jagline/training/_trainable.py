@@ -1,25 +1,28 @@
 """Which parameters are trained, and in which groups. Hooks and schedulers change that, for the length of a job."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline._optimizers import parameters_of
-from jagline.runs._weights import saved_name
+
+Parameters = Mapping[str, Tensor]  # as `Job.parameters` gives them
 
 
 @contextmanager
-def restoring_afterwards(model: nn.Module, optimizer: optim.Optimizer, *, settings: bool = True) -> Iterator[None]:
+def restoring_afterwards(
+    parameters: Parameters, optimizer: optim.Optimizer, *, settings: bool = True
+) -> Iterator[None]:
     """Undo what the block does to `requires_grad` and to the optimiser's groups, so that `fit` can be called again.
 
     Groups that were added are removed. With `settings`, rates and other settings are put back too.
     """
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    flags = [(parameter, parameter.requires_grad) for parameter in parameters.values()]
     groups = [
         {
             name: copy.copy(value) if name in ("params", "param_names") else _copied(value)
@@ -42,10 +45,10 @@ def restoring_afterwards(model: nn.Module, optimizer: optim.Optimizer, *, settin
             group.update(before)
 
 
-def freeze_the_rest(model: nn.Module, optimizer: optim.Optimizer) -> None:
+def freeze_the_rest(parameters: Parameters, optimizer: optim.Optimizer) -> None:
     """A parameter that the optimiser does not have needs no gradient."""
     held = set(map(id, parameters_of(optimizer)))
-    for parameter in model.parameters():
+    for parameter in parameters.values():
         if id(parameter) not in held:
             parameter.requires_grad_(False)
 
@@ -65,16 +68,18 @@ def warn_of_evaluation_mode(model: nn.Module) -> None:
         )
 
 
-def trainable(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Any]:
+def trainable(parameters: Parameters, optimizer: optim.Optimizer) -> dict[str, Any]:
     """For a checkpoint: the names of each group's parameters, and of those that are not frozen."""
-    named = {saved_name(name): parameter for name, parameter in model.named_parameters()}
-    names, held = {id(parameter): name for name, parameter in named.items()}, set(map(id, parameters_of(optimizer)))
+    names, held = (
+        {id(parameter): name for name, parameter in parameters.items()},
+        set(map(id, parameters_of(optimizer))),
+    )
     if not held <= names.keys():
         raise JaglineError(
             "a hook left the optimiser with a parameter that is not the model's, so it could not be saved"
         )
-    unfrozen = [name for name, parameter in named.items() if parameter.requires_grad]
-    for name in (name for name in unfrozen if id(named[name]) not in held):
+    unfrozen = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    for name in (name for name in unfrozen if id(parameters[name]) not in held):
         raise JaglineError(
             f"a hook unfroze {name}, which the optimiser does not have; build the optimiser from all the parameters, "
             "frozen ones too, or have the hook call event.optimizer.add_param_group"
@@ -83,28 +88,30 @@ def trainable(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Any]:
     return {"groups": groups, "unfrozen": unfrozen}
 
 
-def parameter_order(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:
+def parameter_order(parameters: Parameters, optimizer: optim.Optimizer) -> list[str]:
     """The names of the optimiser's parameters. torch matches saved state to parameters by their position alone."""
-    names = {id(parameter): saved_name(name) for name, parameter in model.named_parameters()}
+    names = {id(parameter): name for name, parameter in parameters.items()}
     return [names[id(parameter)] for parameter in parameters_of(optimizer)]
 
 
-def order_difference(old_config: dict[str, Any], model: nn.Module, optimizer: optim.Optimizer) -> str | None:
+def order_difference(old_config: dict[str, Any], parameters: Parameters, optimizer: optim.Optimizer) -> str | None:
     """The first place where the optimiser has another parameter. Runs of the first release did not record them."""
-    pairs = zip(old_config.get("parameter_order", []), parameter_order(model, optimizer), strict=False)
+    pairs = zip(old_config.get("parameter_order", []), parameter_order(parameters, optimizer), strict=False)
     for place, (was, now) in enumerate(pairs):
         if was != now:
             return f"the optimiser's parameter {place}: was {was}, now {now}"
     return None
 
 
-def set_trainable(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
-    named, unfrozen = {saved_name(name): each for name, each in model.named_parameters()}, set(saved["unfrozen"])
-    for name, parameter in named.items():
+def set_trainable(parameters: Parameters, optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
+    unfrozen = set(saved["unfrozen"])
+    for name, parameter in parameters.items():
         parameter.requires_grad_(name in unfrozen)
     with_names = "param_names" in optimizer.param_groups[0]
     for names in saved["groups"][len(optimizer.param_groups) :]:
-        optimizer.add_param_group({"params": [(name, named[name]) if with_names else named[name] for name in names]})
+        optimizer.add_param_group(
+            {"params": [(name, parameters[name]) if with_names else parameters[name] for name in names]}
+        )
 
 
 def _copied(value: Any) -> Any:

@@ -6,12 +6,14 @@ import inspect
 import io
 import operator
 import pickle
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -29,17 +31,37 @@ class _Pickler(cloudpickle.Pickler):
             first = self._storages.setdefault((value._untyped_storage._cdata, value.dtype), value)
             if first is not value:
                 return operator.getitem, ((first,), 0)
+        if isinstance(value, torch.Tensor) and (value._backward_hooks or value._post_accumulate_grad_hooks):
+            return _with_hooks(value)
         if isinstance(value, torch.nn.Module) and (compiled := vars(value).get("_compiled_call_impl")):
             state = vars(value) | {"_compiled_call_impl": None}  # torch's own pickling forgets `module.compile()`
             return copyreg.__newobj__, (type(value),), (state, _compiler_of(compiled)), None, None, _compile_again  # type: ignore[attr-defined]
         if isinstance(value, torch.nn.Module) and is_parametrized(value):  # these refuse, but load as any other
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         if isinstance(value, torch.optim.Optimizer):  # its own pickling drops the attributes that subclasses add
-            state = {name: item for name, item in vars(value).items() if name != "step"}
+            state = {name: item for name, item in vars(value).items() if not hasattr(item, "_wrapped_by_lr_sched")}
             return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
         if isinstance(value, ModuleType) and value.__name__.startswith("torch."):  # cloudpickle trips on torch.backends
             return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
+
+
+def _with_hooks(tensor: torch.Tensor) -> Any:
+    """torch's own pickling drops a tensor's hooks."""
+    with warnings.catch_warnings(action="ignore"):  # and warns of that
+        rebuild, arguments = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:2]
+    hooks = [list((each or {}).values()) for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)]
+    return rebuild, arguments, (tensor.requires_grad, *hooks), None, None, _register_hooks
+
+
+def _register_hooks(tensor: torch.Tensor, saved: tuple[bool, list[Any], list[Any]]) -> None:
+    requires_grad, before, after = saved
+    tensor.requires_grad_(True)  # a tensor may have been frozen since
+    for hook in before:
+        tensor.register_hook(hook)
+    for hook in after:
+        tensor.register_post_accumulate_grad_hook(hook)
+    tensor.requires_grad_(requires_grad)
 
 
 def _compiler_of(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,6 +86,19 @@ def dumps(value: Any) -> bytes:
             "hold open files, locks or generators; open such things on first use"
         ) from error
     return file.getvalue()
+
+
+class _WithoutArrays(_Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if isinstance(value, (torch.Tensor, np.ndarray)) else None
+
+
+def can_be_sent(value: Any) -> bool:
+    try:
+        _WithoutArrays(io.BytesIO()).dump(value)
+    except Exception:  # an object's own `__reduce__` may raise anything
+        return False
+    return True
 
 
 def _float32_backends() -> list[Any]:

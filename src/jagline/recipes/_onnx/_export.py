@@ -156,9 +156,7 @@ def onnx_form(scorer: Scorer) -> OnnxForm:
 
 
 def export_checkpoint(event: Event, model: str | None = None) -> None:
-    """A callback for `fit`. The checkpoint is safe by now, so a failed export is no reason to stop training."""
-    if event.kind != "checkpoint":
-        return
+    """A callback for `fit`'s checkpoints. Each is safe by now, so a failed export is no reason to stop training."""
     run = event.path.parents[1]
     remove_export(run / EXPORTS / "best")  # of an earlier end of this run, and now outdated
     try:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ from jagline.training.evaluation._rows import (
     shapes_of,
 )
 from jagline.training.evaluation._trace import Trace
+from jagline.training.objects._reach import Reach, Role
+from jagline.training.objects._rehearsing import unchanged
 from jagline.training.step._losses import (
     IGNORED,
     Loss,
@@ -44,6 +46,8 @@ from jagline.training.step._losses import (
     mean_losses,
 )
 from jagline.training.step._precision import Precision, autocast
+
+T = TypeVar("T")
 
 
 class Evaluated(NamedTuple):
@@ -130,10 +134,21 @@ class Evaluator:
         return self.keep_outputs or any(metric.needs_outputs for metric in self.metrics)
 
     def _begin(self, step: int, epoch: int) -> dict[int, _BatchResult | None]:
-        probe = cache(partial(self._probe, step, epoch))
+        probe = cache(partial(self._leaving_no_trace, self._probe, step, epoch))
         for metric in self.metrics:
             metric.reset(self.loss and self.loss.function, probe)
         return {}
+
+    def reach(self) -> Reach:
+        roots: list[tuple[str, Role, Any]] = [("model", "step", self.model), ("forward", "step", self.forward)]
+        roots += [("loss", "step", self.loss and self.loss.function)]
+        roots += [("data", "data", part) for part in (self.feed.transform, *self.feed.plan.source.user_parts)]
+        return Reach(roots, saved_elsewhere=self.model.modules())
+
+    def _leaving_no_trace(self, function: Callable[..., T], *arguments: Any) -> T:
+        """For a pass that a plain loop would not make."""
+        with unchanged(self.reach()):
+            return function(*arguments)
 
     def _probe(self, step: int, epoch: int) -> Probe:
         """Run the first batch again under a trace. Only worker 0 does so, and no score takes these outputs."""
@@ -154,7 +169,9 @@ class Evaluator:
             refuse_rows_on_later_axes(batches)
         elif any(later_axes_of_rows(batches)):  # a batch with one more row shows which axis follows the rows
             longer = np.append(rows[0], rows[0][0])
-            refuse_rows_on_later_axes([*batches, (len(longer), self._shapes_for(longer, step, epoch))])
+            refuse_rows_on_later_axes(
+                [*batches, (len(longer), self._leaving_no_trace(self._shapes_for, longer, step, epoch))]
+            )
         if self.needs_output_per_row:
             for (size, shapes), result in zip(batches, results.values(), strict=True):
                 check_row_counts(shapes, size, set(result.counts), is_transformed=self.feed.transform is not None)
@@ -194,7 +211,8 @@ class Evaluator:
 
     def _forward(self, piece: Slice) -> tuple[Any, dict[str, Loss]]:
         device = self.feed.group.device
-        seed_globals(derive_seed(self.feed.seed, Stream.MODEL, EVALUATION_STEP, piece.number), device)
+        seed_globals(seed := derive_seed(self.feed.seed, Stream.MODEL, EVALUATION_STEP, piece.number), device)
+        self.feed.generators.seed(seed)
         batch = to_device(piece.batch, device)
         try:
             with collecting() as logged, autocast(self.precision, device):

@@ -12,6 +12,7 @@ from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status, stop_exception
 from jagline.cluster.spawning._supervisor import launch
+from jagline.loading import _progress
 from jagline.loading._data_loader import settings_of
 from jagline.loading._plan import Plan
 from jagline.loading._ragged import Ragged
@@ -25,6 +26,8 @@ from jagline.training._randomness import Context, keeping_globals
 from jagline.training._spinning import sharing_cores
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
 from jagline.training.evaluation._metrics import Metrics, listed
+from jagline.training.objects._reach import Reach
+from jagline.training.objects._sent import with_module_values
 from jagline.training.step._losses import LossReader
 
 
@@ -150,21 +153,23 @@ def _run(
             if isinstance(module, nn.Module):
                 module.to(group.device)
         group.status.tick()
-        with keeping_globals(group.device), sharing_cores():
+        with keeping_globals(group.device), sharing_cores(), _progress.at(*position):
             feed = Feed(plan, transform, 0, group, settings_of(data).get("loaders", 0))
-            evaluated = Evaluator(model=model, feed=feed, **options).run()
+            evaluated = Evaluator(model=model, feed=feed, **options).run(position.step, position.epoch)
             stop_signal = max(group.all_gather_object(group.status.stop_signal))
             return stop_signal, None if evaluated is None else result_of(evaluated)
 
     require_module(model)
-    devices = assign_devices(device, workers)
+    devices, position = assign_devices(device, workers), _progress.after_fit.get(model, _progress.current.position)
     home = next((tensor.device for tensor in local_tensors(model)), torch.device("cpu"))
     try:
         if workers > 1:
-            model.cpu()
-        stop_signal, result = (
-            launch(work, devices, timeout=Recovery.timeout) if workers > 1 else work(Group(devices[0], Status()))
-        )
+            parts = [model.cpu(), options["forward"], getattr(options.get("loss"), "function", None), transform]
+            parts += [*plan.source.user_parts, *(metric.given for metric in options.get("metrics", ()))]
+            sent = with_module_values(Reach(("", "step", part) for part in parts), work)
+            stop_signal, result = launch(sent, devices, timeout=Recovery.timeout)
+        else:
+            stop_signal, result = work(Group(devices[0], Status()))
     finally:
         model.to(home)
     if stop_signal:

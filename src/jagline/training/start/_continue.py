@@ -155,7 +155,7 @@ class FirstCheckpoint:
         optimizer, step = self._job.optimizer, run.checkpoints[-1]
         saved = read_optimizer(run._state(step)["optimizer"], run._checked_file(step, OPTIMIZER))[0]
         self._check_same_optimizer(run._config["settings"], saved["param_groups"])
-        if moved := order_difference(run._config, self._job.model, optimizer):
+        if moved := order_difference(run._config, self._job.parameters(), optimizer):
             raise JaglineError(f"cannot continue {self._name}: {moved}. Give it its parameters in the same order")
         groups = [group for group in optimizer.param_groups for _ in group["params"]]
         for index, own in saved["state"].items():
@@ -184,7 +184,7 @@ class FirstCheckpoint:
                 f"cannot continue {self._name}: its optimiser was {old_kind} with groups of {old_sizes} parameters, "
                 f"and this one is {kind} with {sizes}. {remedy}"
             )
-        names = {id(parameter): saved_name(name) for name, parameter in self._job.model.named_parameters()}
+        names = {id(parameter): name for name, parameter in self._job.parameters().items()}
         for number, group in enumerate(optimizer.param_groups):
             for name in (names[id(parameter)] for parameter in group["params"]):
                 was = re.search(r"in group ([0-9]+)$", old_settings["parameters"].get(name, ""))

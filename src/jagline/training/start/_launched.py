@@ -1,7 +1,6 @@
 """Running as one process of a launcher's. Every process built its own job, so they must first agree on one."""
 
 import secrets
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,26 +10,26 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
 
 from jagline._errors import JaglineError
 from jagline._files import PathLike, explaining_os_errors
 from jagline.cluster._group import Group
 from jagline.cluster._status import deferring_stop_signals
+from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import download_all
 from jagline.remote._location import as_url, locate
 from jagline.remote._objects import files_under, stat
 from jagline.runs._checkpoints import Checkpoint
-from jagline.runs._layout import CHECKPOINTS, FROZEN, WEIGHTS
+from jagline.runs._layout import CHECKPOINTS, FROZEN, step_name
 from jagline.runs._progress import Progress
 from jagline.runs._run import Run, weights_file
 from jagline.runs._storage import LocalStorage, RunStorage, claimed_run
-from jagline.runs._weights import is_extra_state, load_weights
+from jagline.runs._weights import is_extra_state
 from jagline.tables._embedding import local_tensors, split_tables
-from jagline.training._job import Job
+from jagline.training._job import OF_THE_LOSS, Job
 from jagline.training._loop import train
 from jagline.training._options import Attachments
-from jagline.training.start._local import leave_if_stopped, run_here
+from jagline.training.start._local import hand_back, leave_if_stopped, run_here
 from jagline.training.start._resume import Start, find_start
 from jagline.training.start._settings import describe, differences
 
@@ -43,8 +42,11 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
     """Process 0 holds the folder and decides where to start. Restarts are the launcher's business."""
     with ExitStack() as cleanup:
         folder = _SharedFolder(world, out, cleanup)
+        if not job.has_own_seed:  # a script may seed each of its processes otherwise
+            job = job.with_seed(world.all_gather_object(job.seed)[0])
         path, start = folder.path, _agree_on_start(world, job, folder)
-        if not start.progress.finished:
+        job = start.settle(job, world.size - job.servers)
+        if trains := not start.progress.finished:
             with deferring_stop_signals(world.status, job.deadline):
                 stop_signal = run_here(partial(train, job, folder.storage, start), world)
                 # This also waits for the last checkpoint.
@@ -52,7 +54,10 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
                 finished = _on_rank_zero(world, lambda: Run(path).finished)
                 leave_if_stopped(path, stop_signal, finished=finished, quietly=world.rank > 0)
         run = folder.finished_run()
-        load_weights(job.model, run.path / WEIGHTS)
+        last = (
+            start.checkpoint.path if start.checkpoint and not trains else run.path / CHECKPOINTS / step_name(run.step)
+        )
+        hand_back(job, run.path, last, trained_here=trains)
         world.all_gather_object(None)  # so that nobody moves on, and changes the folder, while another still reads it
     run._is_follower = world.rank > 0
     return run
@@ -77,9 +82,7 @@ class _SharedFolder:
     def __init__(self, world: Group, out: PathLike, cleanup: ExitStack) -> None:
         place = locate(out)
         self._url = place if world.rank and isinstance(place, str) else None
-        self.storage: RunStorage = LocalStorage(
-            Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._url else place)
-        )
+        self.storage: RunStorage = LocalStorage(Path(cleanup.enter_context(temporary_folder()) if self._url else place))
 
         def claim() -> None:
             self.storage = cleanup.enter_context(claimed_run(place))
@@ -109,6 +112,7 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
         folder.storage.push()
         return {
             "progress": asdict(start.progress),
+            "seed": start.seed,
             "checkpoint": None if start.checkpoint is None else start.checkpoint.path.name,
             "weights": None if start.weights is None else str(start.weights),
         }
@@ -116,9 +120,11 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
     found = _on_rank_zero(world, find)
     progress = Progress.from_json(found["progress"])
     if found["checkpoint"] is not None:
-        return Start(progress, folder.checkpoint(found["checkpoint"]))
-    _copy_first_model(world, job.model)
-    return Start(progress, None, None if found["weights"] is None else remote_init or Path(found["weights"]))
+        return Start(progress, found["seed"], folder.checkpoint(found["checkpoint"]))
+    _copy_first_model(world, job)
+    return Start(
+        progress, found["seed"], None, None if found["weights"] is None else remote_init or Path(found["weights"])
+    )
 
 
 def _check_same_job(world: Group, job: Job) -> None:
@@ -148,9 +154,11 @@ def _check_shared(world: Group, path: Path) -> None:
         )
 
 
-def _copy_first_model(world: Group, model: nn.Module) -> None:
+def _copy_first_model(world: Group, job: Job) -> None:
     """Give every process the first weights of process 0. Their own differ, unless the script seeds torch."""
-    for tensor in local_tensors(model):
+    model = job.model
+    of_the_loss = [each for name, each in job.parameters().items() if name.startswith(OF_THE_LOSS)]
+    for tensor in (*local_tensors(model), *of_the_loss):
         if tensor.layout == torch.strided:  # a sparse buffer is not saved either, so it must be a constant
             copy = tensor.detach().cpu().contiguous()
             world.broadcast(copy)

@@ -1,9 +1,9 @@
 """Where a call to `fit` starts: afresh or from a checkpoint. Decided once, by the caller, before any worker runs."""
 
+import math
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from jagline._errors import JaglineError
 from jagline._files import PathLike
@@ -15,54 +15,54 @@ from jagline.runs._layout import TRAINED, WEIGHTS
 from jagline.runs._progress import Progress
 from jagline.runs._run import weights_file
 from jagline.runs._trackers import TRACKED_AS
-from jagline.runs._weights import load_weights, saved_name
+from jagline.runs._weights import load_weights
 from jagline.training._job import Job
+from jagline.training._rates import check_lengthening
 from jagline.training._schedules import Scheduler
-from jagline.training._trainable import order_difference
-from jagline.training.start._code import changed_code, describe_code
+from jagline.training.objects._rehearsing import batch_norms
 from jagline.training.start._continue import Continue, FirstCheckpoint
-from jagline.training.start._settings import (
-    UNRECORDED,
-    dataset_differences,
-    describe,
-    differences,
-    sample_datasets,
-)
+from jagline.training.start._data import sample_datasets
+from jagline.training.start._rerun import OBJECTS, check_rerun, describe_start
+from jagline.training.start._settings import describe
 from jagline.training.start._vocabulary import refuse_other_vocabulary
 
 _EXACT_SLICES = 4
-_BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
-_SHOWN_DIFFERENCES = 12
 
 
 @dataclass(frozen=True)
 class Start:
     progress: Progress
-    checkpoint: Checkpoint | None
+    seed: int
+    checkpoint: Checkpoint | None = None
     weights: Path | None = None  # the file that a new run starts from
+
+    def settle(self, job: Job, workers: int) -> Job:
+        """The job as its workers run it, with what it had left open."""
+        return replace(job.with_seed(self.seed), slices=self.progress.slices, workers=workers, planned=None)
 
 
 def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     """Resume the run in `path`, or set up a new one there. `name` is what trackers call it."""
-    resume, slices, init, attachments = job.resume, job.slices, job.init, job.attachments
+    resume, init, attachments = job.resume, job.init, job.attachments
     job.check_workers(workers)
-    config, old = describe(job, attachments) | {"code": describe_code(job)}, read_config(path)
-    tracked = {TRACKED_AS: {"id": secrets.token_hex(8), "name": name}} if job.logging.trackers else {}
-    checkpoints = Checkpoints(path)
+    old, checkpoints = read_config(path), Checkpoints(path)
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
+    if old is not None and checkpoint is not None and not job.has_own_seed:
+        job = job.with_seed(old["settings"]["seed"])
+    config = describe(job, attachments) | {OBJECTS: describe_start(job)}
+    tracked = {TRACKED_AS: {"id": secrets.token_hex(8), "name": name}} if job.logging.trackers else {}
     if old is not None and checkpoint is not None:
-        _refuse_differences(job, path, old, config, checkpoint.progress, slices)
-        progress = _resumed_progress(job, checkpoint.progress, workers)
+        check_rerun(job, path, old, config, checkpoint)
+        progress = _resumed_progress(job, checkpoint.progress, workers, old.get("patience", 0))
         checkpoints.return_to(checkpoint)
-        if changed := changed_code(old.get("code"), config["code"]):
-            say(
-                f"warning: {', '.join(changed[:3])} has changed since this run began. If that changes what is "
-                "computed, choose another folder, or start again with resume='never'"
-            )
         corrected = {"settings": config["settings"]} if checkpoint.progress.best is None else {}
+        if not progress.finished:
+            corrected["patience"] = config["patience"]
+        if OBJECTS in old:
+            corrected[OBJECTS] = old[OBJECTS] | {name: config[OBJECTS][name] for name in ("python", "code")}
         if (now := tracked | old | corrected) != old:
             write_config(path, now)
-        return Start(progress, checkpoint)
+        return Start(progress, job.seed, checkpoint)
 
     has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists() or (path / TRAINED).exists()
     if resume == "must" or (resume == "auto" and has_work):
@@ -84,16 +84,33 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         slices=slices, first_slices=slices, total_steps=job.length.after(0), step_open=first, validation_due=first
     )
     if continued is None:
-        return Start(progress, None, weights)
+        return Start(progress, job.seed, None, weights)
     progress.datasets = sample_datasets(job, 0)
-    return Start(progress, continued.write(path, progress))
+    return Start(progress, job.seed, continued.write(path, progress))
 
 
 def first_slices(job: Job, workers: int) -> int:
     slices = job.slices
     if slices is not None and slices < workers:
         raise JaglineError(f"{workers} workers cannot share {slices} slices; raise slices, or use fewer workers")
-    return int(slices or (max(_EXACT_SLICES, workers) if job.exact else workers))
+    if slices is not None or job.exact:
+        return int(slices or max(_EXACT_SLICES, workers))
+    return _slices_for(job, workers, least=1)
+
+
+def _slices_for(job: Job, workers: int, *, least: int) -> int:
+    """One for each worker, unless that would make the number of workers change the model."""
+    if workers <= least:
+        return least
+    for name, module in batch_norms(job.reach()).items():
+        if module.training or not job.model.training:
+            remedy = f"in a new run, pass slices={workers} (--slices {workers})"
+            say(
+                f"only {least} of the {workers} workers will train, since BatchNorm ({name}) takes its statistics from "
+                f"one slice, and more slices would give another model. To accept that and use them all, {remedy}"
+            )
+            return least
+    return workers
 
 
 def _after_move(source: Path, run: Path, aside: Path) -> Path:
@@ -109,32 +126,13 @@ def _load_first_weights(job: Job, source: PathLike) -> Path:
     return file
 
 
-def _refuse_differences(
-    job: Job, path: Path, old: dict[str, Any], config: dict[str, Any], progress: Progress, slices: int | None
-) -> None:
-    unused = _BEST_SETTINGS if progress.best is None else ()
-    compared = {name: value for name, value in (UNRECORDED | old["settings"]).items() if name not in unused}
-    compared["parameters"] = {saved_name(name): kind for name, kind in compared["parameters"].items()}
-    found = [*differences(old["attached"], config["attached"]), *differences(compared, config["settings"])]
-    if not found and (moved := order_difference(old, job.model, job.optimizer)):
-        found.append(moved)
-    if slices not in (None, progress.slices, progress.first_slices):
-        found.append(f"slices: was {progress.slices}, now {slices}")
-    if not found and (total := job.length.compared_with(progress.total_steps, progress.step)) < progress.total_steps:
-        found.append(f"steps: was {progress.total_steps}, now {total} (a run can be lengthened, not shortened)")
-    found = list(dict.fromkeys(found)) or list(dataset_differences(job, progress.datasets))
-    if found:
-        more = [f"and {len(found) - _SHOWN_DIFFERENCES} more"] if len(found) > _SHOWN_DIFFERENCES else []
-        lines = "".join(f"\n  {line}" for line in found[:_SHOWN_DIFFERENCES] + more)
-        raise JaglineError(
-            f"cannot resume the run in {path}, which was started with other data, model or settings:{lines}\n"
-            "Use the same ones, choose another folder, or start again with resume='never' (--resume never)"
-        )
-
-
-def _resumed_progress(job: Job, saved: Progress, workers: int) -> Progress:
-    total = job.length.compared_with(saved.total_steps, saved.step)
-    if saved.finished and total == saved.total_steps:
+def _resumed_progress(job: Job, saved: Progress, workers: int, old_patience: int | None) -> Progress:
+    """`old_patience` is 0 if the run did not record it."""
+    total, patience = job.length.compared_with(saved.total_steps, saved.step), job.validation.patience
+    stopped_early = saved.finished and saved.step < saved.total_steps
+    ran_out = stopped_early and saved.stale_validations >= (math.inf if old_patience is None else old_patience or 1)
+    has_more_patience = ran_out and (patience or math.inf) > saved.stale_validations
+    if saved.finished and total == saved.total_steps and not has_more_patience:
         say(f"the run is already finished, at step {saved.step}; nothing was trained")
         return saved
     if workers > saved.slices and job.exact:
@@ -142,11 +140,12 @@ def _resumed_progress(job: Job, saved: Progress, workers: int) -> Progress:
             f"this exact run has {saved.slices} slices, so it cannot resume on {workers} workers; "
             f"use at most {saved.slices}"
         )
+    if total > saved.total_steps:
+        check_lengthening(job, saved.total_steps)
     say(f"resumed from step {saved.step}")
-    if workers > saved.slices:
+    if (slices := _slices_for(job, workers, least=saved.slices)) > saved.slices:
         say(
-            f"warning: slices rises from {saved.slices} to {workers}, one for each worker; from here on, dropout and "
-            "BatchNorm differ from those of an unbroken run"
+            f"slices rises from {saved.slices} to {slices}, one for each worker, so any dropout now draws other numbers"
         )
     if total > saved.total_steps:
         stretches = job.schedule is not None and not isinstance(job.schedule, Scheduler)
@@ -154,6 +153,5 @@ def _resumed_progress(job: Job, saved: Progress, workers: int) -> Progress:
             f"the run is lengthened from {saved.total_steps} to {total} steps"
             + ("; its schedule stretches from here on" if stretches else "")
         )
-    stale = 0 if saved.finished and saved.step < saved.total_steps else saved.stale_validations  # it had stopped early
-    slices = max(workers, saved.slices)
+    stale = 0 if stopped_early and not has_more_patience else saved.stale_validations
     return replace(saved, slices=slices, total_steps=total, finished=False, stale_validations=stale)

@@ -1,44 +1,44 @@
 """What must stay the same for a run to go on, as JSON, and the differences when it has not."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from jagline._errors import JaglineError
 from jagline._optimizers import kind_of
-from jagline.cluster._trees import pack
-from jagline.loading._batches import columns_of
 from jagline.loading._dataset import DatasetSource
-from jagline.loading._ragged import Ragged
 from jagline.runs._checkpoints import plain_settings
 from jagline.runs._weights import model_tensors, saved_name
-from jagline.store._columns import Column
-from jagline.training._feed import seed_dataset
 from jagline.training._job import Job
 from jagline.training._options import Attachments
-from jagline.training._randomness import keeping_globals
 from jagline.training._rates import rates_for
 from jagline.training._schedules import Schedule, Scheduler
 from jagline.training._shipped_hooks import Unfreeze, WeightAverage
 from jagline.training._trainable import parameter_order, restoring_afterwards
+from jagline.training.objects._rehearsing import unchanged
 from jagline.training.start._vocabulary import VOCABULARIES, vocabularies_of
 from jagline.training.step._losses import WholeBatch
 
 # The values of these settings in a run from before they were recorded.
-UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False, "sampler": None}
+_UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False, "sampler": None}
 
-_CPU = torch.device("cpu")
-_SAMPLED_ROWS = 8
+
+def with_unrecorded(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings as this release would have recorded them."""
+    found = _UNRECORDED | settings
+    found["parameters"] = {saved_name(name): kind for name, kind in found["parameters"].items()}
+    if isinstance(schedule := found["schedule"], dict) and schedule.get("every", "") is None:
+        found["schedule"] = schedule | {"every": "validation" if schedule["type"] == "ReduceLROnPlateau" else "step"}
+    return found
 
 
 def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
     """The content of `config.json`."""
-    names = {id(parameter): saved_name(name) for name, parameter in job.model.named_parameters()}
+    names = {id(parameter): name for name, parameter in job.parameters().items()}
     trained = {
         names[id(parameter)]: f", in group {number}"
         for number, group in enumerate(job.optimizer.param_groups)
@@ -50,7 +50,7 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "valid": job.valid and job.valid.source.identity(),
         "parameters": {
             name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{trained.get(name, '')}"
-            for name, tensor in model_tensors(job.model).items()
+            for name, tensor in (model_tensors(job.model) | job.parameters()).items()
         },
         "optimizer": {"type": kind_of(job.optimizer)}
         | {f"group {number}": plain_settings(group) for number, group in enumerate(job.optimizer.param_groups)},
@@ -77,7 +77,8 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "settings": settings,
         "attached": dict(attachments.settings),
         "files": list(attachments.files),
-        "parameter_order": parameter_order(job.model, job.optimizer),
+        "parameter_order": parameter_order(job.parameters(), job.optimizer),
+        "patience": job.validation.patience,
         VOCABULARIES: vocabularies_of(job),
     }
     store = None if isinstance(job.train.source, DatasetSource) else job.train.source.store
@@ -105,8 +106,8 @@ def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
 def _described_schedule(job: Job) -> Any:
     if not isinstance(job.schedule, Scheduler):
         return job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
-    with restoring_afterwards(job.model, job.optimizer):
-        return rates_for(job).described() | {"every": job.schedule.every, "monitor": job.schedule.monitor}
+    with restoring_afterwards(job.parameters(), job.optimizer), unchanged(job.reach()):
+        return rates_for(job).described()
 
 
 def _hook_name(hook: Any) -> str:
@@ -118,40 +119,3 @@ def _plain_number(value: Any) -> Any:
     if isinstance(value, (np.generic, torch.Tensor)):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} is not")
-
-
-def sample_datasets(job: Job, step: int) -> dict[str, Any]:
-    """A Dataset has no fingerprint, so it is known by its types and by a few rows that are being read anyway."""
-    samples = {}
-    for name, plan, at in (("train", job.train, step), ("valid", job.valid, 0)):
-        if plan is not None and isinstance(source := plan.source, DatasetSource):
-            epoch, batch = plan.position(at)
-            rows = plan.rows(*((epoch, batch) if batch or not at else plan.position(at - 1)))[:_SAMPLED_ROWS].tolist()
-            first, second = _digest(source, rows), _digest(source, rows)
-            columns = [asdict(column) for column in source.columns]
-            samples[name] = {"columns": columns, "rows": rows, "digest": first if first == second else None}
-    return samples
-
-
-def dataset_differences(job: Job, samples: dict[str, Any]) -> Iterator[str]:
-    """How the Datasets differ from a checkpoint's samples. Each also gets its saved column types, to spare a scan."""
-    for name, plan in (("train", job.train), ("valid", job.valid)):
-        source, sample = plan and plan.source, samples.get(name)
-        if isinstance(source, DatasetSource) != (sample is not None):
-            yield f"{name}: was a {'store' if sample is None else 'Dataset'}, and now is not"
-        elif sample is not None and isinstance(source, DatasetSource):
-            source.known_columns = tuple(map(Column.from_json, sample["columns"]))
-            if sample["digest"] is not None and (digest := _digest(source, sample["rows"])) != sample["digest"]:
-                yield f"{name}: the data's rows {sample['rows']} had the digest {sample['digest']}, now {digest}"
-
-
-def _digest(source: DatasetSource, rows: list[int]) -> str | None:
-    with keeping_globals(_CPU):
-        seed_dataset(source, 0)
-        try:
-            batch = source.fetch(np.array(rows))
-            if not isinstance(batch, (Mapping, Sequence, torch.Tensor, Ragged)):  # such as a batch of graphs
-                batch = dict(columns_of(batch, "y") or vars(batch))
-            return xxhash.xxh3_64_hexdigest(pack(batch).host.numpy().data)
-        except (JaglineError, TypeError, RuntimeError):  # the types have changed, or the batch holds other objects
-            return None

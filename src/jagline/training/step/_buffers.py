@@ -1,19 +1,16 @@
 """Buffers that change in the forward pass, such as BatchNorm's statistics, merged by the slices alone."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from jagline._messages import say
 from jagline._numbers import is_asynchronous
 from jagline.cluster._trees import message
 from jagline.training._feed import Slice
 
-_STATISTICS = re.compile(r"running_|num_batches_tracked$|_[uv]$")  # the last are a spectral norm's
 _SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
 
 
@@ -26,18 +23,19 @@ class BufferChanges(NamedTuple):
 class Buffers:
     """Every slice starts from the step's first values. The step then adds the slices' changes, weighted by their rows.
 
-    A buffer that is not floating point, such as a count of batches, takes its value from the first slice.
+    A buffer that is not floating point, such as a count of batches, takes its value from the first slice. The
+    changes of the buffers in `added`, such as a count of rows, are added without weights.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device, *, warns: bool) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, added: Collection[str] = ()) -> None:
         self._places = [
-            (module, name, f"{path}.{name}".lstrip("."))
-            for path, module in model.named_modules()
+            (module, name, f"{path}.{name}".replace("._orig_mod", ""))
+            for path, module in model.named_modules(prefix="model")
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
         ]
         self._may_compare = not is_asynchronous(device)  # on a GPU that would wait, so all count as changed
-        self._warns = warns
+        self._added = added
         self._starts: dict[int, Tensor] = {}
         self._seen: dict[int, tuple[Tensor, int]] = {}
 
@@ -50,13 +48,11 @@ class Buffers:
                 self._starts[index] = buffer.detach().clone()
             self._seen[index] = buffer, buffer._version
 
-    def take(self, piece: Slice, *, expected: bool = False) -> BufferChanges:
-        """What the slice changed, which is then set back. Unless `expected`, a change may be worth a warning."""
+    def take(self, piece: Slice) -> BufferChanges:
+        """What the slice changed, which is then set back."""
         changes = {}
         for index, buffer in self._maybe_changed() if piece.batch is not None else ():
             if not (self._may_compare and torch.equal(buffer, self._starts[index])):
-                if self._warns and not expected:
-                    self._warn_of(index, buffer)
                 changes[index] = buffer.detach().clone()
                 self._write(index, self._starts[index])
         return BufferChanges(piece.rows, changes)
@@ -64,7 +60,7 @@ class Buffers:
     def take_written(self, whole: Slice) -> BufferChanges:
         """As `take`, for code that is not a slice's, so that the buffers it left alone do not dilute their changes."""
         written = {index for index, buffer in self._maybe_changed() if self._is_written(index, buffer)}
-        rows, changes = self.take(whole, expected=True)
+        rows, changes = self.take(whole)
         return BufferChanges(rows, {index: value for index, value in changes.items() if index in written})
 
     def commit(self, slices: Sequence[BufferChanges], proceed: Tensor | None = None) -> None:
@@ -73,7 +69,10 @@ class Buffers:
             start = self._starts[index]
             found = [(rows, changes[index]) for rows, changes in slices if index in changes]
             merged = found[0][1]
-            if len(found) > 1 and start.is_floating_point() and all(new.shape == start.shape for _, new in found):
+            can_merge = len(found) > 1 and all(new.shape == start.shape for _, new in found)
+            if can_merge and self._places[index][2] in self._added and start.dtype != torch.bool:
+                merged = sum((new - start for _, new in found[1:]), merged)
+            elif can_merge and start.is_floating_point():
                 all_rows = sum(rows for rows, _ in found)
                 merged = start + sum(
                     torch.where(new == start, 0, new - start) * (rows / all_rows) for rows, new in found
@@ -92,7 +91,7 @@ class Buffers:
         try:
             yield
         finally:
-            self.take(Slice(0, 0, ()), expected=True)
+            self.take(Slice(0, 0, ()))
 
     def forget(self) -> None:
         """Have `begin` copy every buffer again."""
@@ -102,15 +101,6 @@ class Buffers:
         """False only on a GPU, where values are not compared, for a buffer that torch has not seen change."""
         seen, version = self._seen[index]
         return self._may_compare or buffer is not seen or buffer._version != version
-
-    def _warn_of(self, index: int, buffer: Tensor) -> None:
-        if self._is_written(index, buffer) and not _STATISTICS.search(name := self._places[index][2]):
-            self._warns = False
-            say(
-                f"warning: the buffer {name} changes in training. Each slice starts from the step's value, and their "
-                "changes are averaged, or for whole numbers taken from the first. That suits running statistics, and "
-                "not a queue or a sum over rows: update such a buffer in a jl.WholeBatch loss"
-            )
 
     def _maybe_changed(self) -> list[tuple[int, Tensor]]:
         found = []

@@ -15,28 +15,35 @@ from jagline.loading._gather import StoreSource
 from jagline.training._feed import Step
 from jagline.training._job import Job
 from jagline.training._stopwatch import Stopwatch
+from jagline.training.objects._generators import OwnGenerators
 from jagline.training.step._objective import Objective, model_alone, model_and_loss
 
 _SAMPLED_ROWS = 4096
 
 
-def objective_for(job: Job, group: Group, watch: Stopwatch) -> Objective:
+def objective_for(
+    job: Job, group: Group, watch: Stopwatch, generators: OwnGenerators, *, reads_graph: bool
+) -> Objective:
     fixed = job.compile and _has_fixed_shapes(job)
-    if job.compile and (fixed or not job.exact):
-        return _CompiledObjective(job, group, watch, fixed_shapes=fixed)
+    if job.compile and (fixed or not job.exact) and not reads_graph:
+        return _CompiledObjective(job, group, watch, generators, fixed_shapes=fixed)
     if job.compile and group.rank == 0:
         say(
-            "the model is not compiled, since the job is exact and the shapes of its batches may vary: torch.compile "
-            "would choose its kernels by the shapes that each worker happened to see first"
+            "the model is not compiled, since that would hide what its loss is a mean of; return a jl.Loss"
+            if reads_graph
+            else "the model is not compiled, since the job is exact and the shapes of its batches may vary: "
+            "torch.compile would choose its kernels by the shapes that each worker happened to see first"
         )
-    return Objective(job, group.device, watch)
+    return Objective(job, group.device, watch, generators)
 
 
 class _CompiledObjective(Objective):
     """The model and the loss are compiled together, and the model itself is left as it is."""
 
-    def __init__(self, job: Job, group: Group, watch: Stopwatch, *, fixed_shapes: bool) -> None:
-        super().__init__(job, group.device, watch)
+    def __init__(
+        self, job: Job, group: Group, watch: Stopwatch, generators: OwnGenerators, *, fixed_shapes: bool
+    ) -> None:
+        super().__init__(job, group.device, watch, generators)
         self._status, self._is_first = group.status, True
         size = job.train.batch_size
         self._usual_rows = None if size is None else min(size, len(job.train.source))

@@ -17,6 +17,7 @@ _BUCKET_BYTES = 4 << 20
 class DenseNote(NamedTuple):
     unused: list[int]  # the parameters that none of this worker's slices gave a gradient
     sent_too_early: bool = False  # a gradient grew after its bucket had left
+    sparse: Sequence[int] = ()  # those whose gradients were sparse, by their place in `DenseSum.parameters`
 
 
 class DenseSum:
@@ -28,8 +29,10 @@ class DenseSum:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = list(parameters)
+        self._sparse: list[int] = []
 
     def begin(self, shares: list[int]) -> None:
+        self._sparse = []
         for parameter in self.parameters:
             parameter.grad = None
 
@@ -37,16 +40,16 @@ class DenseSum:
         pass
 
     def after_slice(self) -> None:
-        pass
+        gradients = (parameter.grad for parameter in self.parameters)
+        self._sparse = [number for number, each in enumerate(gradients) if each is not None and each.is_sparse]
 
     def finish(self) -> tuple[DenseNote, Any]:
         """A note for all workers, and whatever `reduce` needs besides."""
-        return DenseNote([]), None
+        return DenseNote([], False, self._sparse), None
 
     def reduce(self, sums: Any, notes: list[DenseNote]) -> None:
-        for parameter in self.parameters:
-            if (gradient := parameter.grad) is not None and gradient.is_sparse:
-                parameter.grad = gradient.to_dense()
+        for parameter in (self.parameters[number] for number in notes[0].sparse):
+            parameter.grad = parameter.grad.to_dense()  # type: ignore[union-attr]
 
     def close(self) -> None:
         for parameter in self.parameters:
@@ -119,7 +122,7 @@ class BucketedSum(DenseSum):
     def finish(self) -> tuple[DenseNote, Any]:
         for bucket in self._buckets:
             bucket.fill(bucket.views)
-        return DenseNote(_without_gradient(self._buckets)), None
+        return DenseNote(_without_gradient(self._buckets), False, self._sparse), None
 
     def reduce(self, sums: Any, notes: list[DenseNote]) -> None:
         for wait in [self._group.all_reduce_async(bucket.buffer) for bucket in self._buckets]:
@@ -152,7 +155,7 @@ class OverlappedSum(BucketedSum):
         self._listening = False
         while len(self._waits) < len(self._buckets):
             self._send_next()
-        return DenseNote(_without_gradient(self._buckets), self._sent_early), self._waits
+        return DenseNote(_without_gradient(self._buckets), self._sent_early, self._sparse), self._waits
 
     def reduce(self, sums: list[Callable[[], None]], notes: list[DenseNote]) -> None:
         for wait in sums:
@@ -209,6 +212,7 @@ class OrderedSum(DenseSum):
             self._outgoing = [flat.buffer.new_empty((size, mine, len(flat.buffer) // size)) for flat in self._totals]
 
     def after_slice(self) -> None:
+        super().after_slice()
         self._unused &= set(_without_gradient(self._totals))
         for number, flat in enumerate(self._totals):
             if self._group.size == 1:
@@ -217,10 +221,10 @@ class OrderedSum(DenseSum):
                 flat.fill(self._staging_views[number])
                 self._outgoing[number][:, self._done] = self._staging[number].view(self._group.size, -1)
         self._done += 1
-        super().begin(self._shares)
+        super().close()
 
     def finish(self) -> tuple[DenseNote, Any]:
-        return DenseNote(sorted(self._unused)), (self._outgoing, self._shares)
+        return DenseNote(sorted(self._unused), False, self._sparse), (self._outgoing, self._shares)
 
     def reduce(self, sums: tuple[list[Tensor], list[int]], notes: list[DenseNote]) -> None:
         group, (by_flat, shares) = self._group, sums

@@ -37,7 +37,8 @@ def can_update_on_device(optimizer: optim.Optimizer, trained: Trained) -> bool:
     holders = vars(optimizer) | vars(sys.modules[optim.Optimizer.__module__])  # its own hooks, and the global ones
     hooks = [held for name, held in holders.items() if re.fullmatch(r"_\w*optimizer_(step_)?(pre|post)_hooks", name)]
     return (
-        not isinstance(optimizer, Optimizers)
+        bool(trained.dense or trained.tables)
+        and not isinstance(optimizer, Optimizers)
         and all(rule_for(optimizer, group) is not None for group in optimizer.param_groups)
         and not (any(hooks) or "step" in vars(optimizer))
         and all(type(each) is nn.Parameter and each.is_floating_point() and _is_dense(each) for each in trained.dense)
@@ -163,7 +164,7 @@ class DeviceUpdater:
             assert row_rule is not None
             table.update(row_rule, self._job.optimizer.state[table.weight], matrix[self._lines[id(table.weight)]])
         self._trained.clear_table_gradients()
-        if self._job.is_watched and (dense := self._trained.dense_gradients()):
+        if self._job.syncs_every_step and (dense := self._trained.dense_gradients()):
             for gradient in dense:  # callbacks may read the gradients that were applied
                 gradient.mul_(scale.where(proceed, 1))
 

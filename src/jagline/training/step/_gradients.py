@@ -1,6 +1,6 @@
 """Adding up a step's gradients, losses and buffer changes: over this worker's slices, then over all workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +8,13 @@ from torch import Tensor
 
 from jagline._numbers import Number, as_number
 from jagline.cluster._group import Group
+from jagline.cluster._status import FAILED
 from jagline.cluster._trees import message
 from jagline.tables._protocols import RowGradient
 from jagline.tables._tables import Tables
 from jagline.training._feed import Slice, Step
 from jagline.training._stopwatch import Stopwatch
+from jagline.training.step._attributes import AttributeChanges, Attributes
 from jagline.training.step._buffers import BufferChanges, Buffers
 from jagline.training.step._dense import DenseNote, DenseSum
 from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals, may_count
@@ -24,6 +26,7 @@ class SliceSums(NamedTuple):
     losses: LossTotals
     tables: dict[int, RowGradient]
     buffers: BufferChanges
+    attributes: AttributeChanges | None
 
 
 @message
@@ -41,7 +44,7 @@ class Contribution(NamedTuple):
     slices: list[SliceSums]
     dense_note: DenseNote
     dense_sums: Any
-    stand_in_count: int | None  # what the loss was divided by, if its true count was not known
+    provisional_divisor: int | None  # what the loss was divided by, if its true count was not known
 
 
 class Totals(NamedTuple):
@@ -51,7 +54,13 @@ class Totals(NamedTuple):
     scale: Number  # the factor that makes the gradients those of the mean loss
     tables: list[int]  # those that have a gradient
     buffers: list[BufferChanges]
+    attributes: list[AttributeChanges]
+    sparse: list[int]  # the dense parameters whose gradients were sparse, by their number
     stop_signal: int
+
+
+class StepAbandoned(Exception):
+    """Some worker could not load its slices. Every worker raises this, before anything is updated."""
 
 
 class GradientSum:
@@ -61,10 +70,17 @@ class GradientSum:
     """
 
     def __init__(
-        self, dense: DenseSum, tables: Tables, buffers: Buffers, group: Group, scaling: Scaling, watch: Stopwatch
+        self,
+        dense: DenseSum,
+        tables: Tables,
+        buffers: Buffers,
+        attributes: Attributes,
+        group: Group,
+        scaling: Scaling,
+        watch: Stopwatch,
     ) -> None:
-        self._dense, self._tables, self._buffers = dense, tables, buffers
-        self._group, self._scaling, self._watch = group, scaling, watch
+        self.buffers, self.attributes, self.group = buffers, attributes, group
+        self._dense, self._tables, self._scaling, self._watch = dense, tables, scaling, watch
 
     def begin(self, step: Step, counts: dict[str, Number] | None) -> None:
         self._step, self._counts = step, counts
@@ -79,9 +95,10 @@ class GradientSum:
             torch.autograd.backward(roots + [root for root, _ in more], gradients + [given for _, given in more])
         self._dense.after_slice()
         losses = {name: Term(as_number(term.sum), term.count) for name, term in terms.items()}
-        self._slices.append(SliceSums(losses, self._tables.take_gradients(piece.number), self._buffers.take(piece)))
+        tables = self._tables.take_gradients(piece.number)
+        self._slices.append(SliceSums(losses, tables, self.buffers.take(piece), self.attributes.take(piece)))
         self._watch.lap("backward")
-        self._group.status.tick()
+        self.group.status.tick()
 
     def weighted(self, terms: dict[str, Loss]) -> tuple[list[Tensor], list[Tensor]]:
         """The sums that have a gradient to pass back, and the gradient that each is given."""
@@ -95,25 +112,29 @@ class GradientSum:
         return Contribution(slices, *self._dense.finish(), None if counted else len(step.rows))
 
     def reduce(self, mine: Contribution) -> Totals:
-        sent = StepMessage(mine.slices, mine.dense_note, self._group.status.stop_signal)
-        messages: list[StepMessage] = self._group.all_gather_object(sent, "step")
+        sent = StepMessage(mine.slices, mine.dense_note, self.group.status.stop_signal)
+        messages: list[StepMessage] = self.group.all_gather_object(sent, "step")
         self._dense.reduce(mine.dense_sums, [message.dense for message in messages])
         self._watch.lap("communication")
+        if (stop_signal := max(message.stop_signal for message in messages)) == FAILED:
+            raise StepAbandoned
         slices = [sums for message in messages for sums in message.slices]
         losses: LossTotals = {}
         for sums in slices:
             add_totals(losses, sums.losses)
-        scale = _correction(mine.stand_in_count, losses) / self._scaling.factor
+        scale = _correction(mine.provisional_divisor, losses) / self._scaling.factor
         return Totals(
             losses=losses,
             scale=scale,
             tables=self._tables.set_gradients([sums.tables for sums in slices], scale),
             buffers=[sums.buffers for sums in slices],
-            stop_signal=max(message.stop_signal for message in messages),
+            attributes=[sums.attributes for sums in slices if sums.attributes is not None],
+            sparse=sorted({number for message in messages for number in message.dense.sparse}),
+            stop_signal=stop_signal,
         )
 
     def discard(self, totals: Totals) -> None:
-        """Give up a pass after `reduce`. Measuring has the owners of split tables use up what they were sent."""
+        """Give up a pass after `reduce`. `square_sum` is called only to empty the queues of split tables' owners."""
         for number in totals.tables:
             self._tables.all[number].square_sum()
 
@@ -126,8 +147,22 @@ class GradientSum:
         return weight.to(term.sum.dtype) if isinstance(weight, Tensor) else term.sum.new_full((), weight)
 
 
-def _correction(stand_in_count: int | None, losses: LossTotals) -> Number:
-    if stand_in_count is None or UNNAMED not in losses:
+def run_slices(
+    objective: Callable[[Step, Slice], dict[str, Loss]],
+    gradients: GradientSum,
+    step: Step,
+    counts: dict[str, Number] | None = None,
+) -> Contribution:
+    """This worker's part of the step. `counts` are each loss term's over all slices, if they are known already."""
+    gradients.begin(step, counts)
+    for piece in step.slices:
+        terms = objective(step, piece)
+        gradients.accumulate(terms, piece)
+    return gradients.finish()
+
+
+def _correction(provisional_divisor: int | None, losses: LossTotals) -> Number:
+    if provisional_divisor is None or UNNAMED not in losses:
         return 1.0
     count = losses[UNNAMED].count
-    return stand_in_count / (count.where(count != 0, 1) if isinstance(count, Tensor) else count or 1)
+    return provisional_divisor / (count.where(count != 0, 1) if isinstance(count, Tensor) else count or 1)

@@ -4,7 +4,6 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
@@ -13,13 +12,10 @@ from torch import Tensor
 from jagline._messages import note, say
 from jagline.loading._staging import StagedBatch
 from jagline.training._feed import Slice, Step
-from jagline.training.step._device_update import DeviceUpdater
 from jagline.training.step._rehearsal import PythonState, obstacles_in
-from jagline.training.step._results import Outcome
-from jagline.training.step._step import train_step
 
 if TYPE_CHECKING:
-    from jagline.training._state import TrainState
+    from jagline.training.step._step import StepParts
 
 T = TypeVar("T")
 
@@ -27,38 +23,32 @@ _REHEARSAL, _CAPTURE = 2, 3  # at which step of the same shapes; the first compi
 _MOST_SHAPES = 16  # once this many were seen, and none often enough, they count as varying
 
 
-def step_function(state: "TrainState") -> Callable[[Step], Outcome]:
-    """`train_step`, replayed as far as the job allows: whole, or without the exchange and the update."""
-    take_step, updater = partial(train_step, state), state.updater
-    if not state.job.compile or state.group.device.type != "cuda":
-        return take_step
-    if state.tables.sharded:
-        _say_why_not(state, "lookups in split tables are messages between processes")
-        return take_step
-    if state.group.size > 1 or not isinstance(updater, DeviceUpdater):
-        state.named_losses.run_slices = _Graphed(state, state.named_losses.run_slices, lambda: None)
-        return take_step
-    graphed = _Graphed(state, take_step, updater.refresh_settings)
-    return lambda step: graphed(step)._replace(stop_signal=state.group.status.stop_signal)
+def can_replay(parts: "StepParts") -> bool:
+    if not parts.job.compile or parts.group.device.type != "cuda":
+        return False
+    if parts.tables.sharded:
+        _say_why_not(parts, "lookups in split tables are messages between processes")
+    return not parts.tables.sharded
 
 
-def _say_why_not(state: "TrainState", reason: str) -> None:
-    (say if state.group.rank == 0 else note)(f"training without CUDA graphs, since {reason}")
+def _say_why_not(parts: "StepParts", reason: str) -> None:
+    (say if parts.group.rank == 0 else note)(f"training without CUDA graphs, since {reason}")
 
 
-class _Graphed(Generic[T]):
+class Graphed(Generic[T]):
     """Calls `work(step)`, or replays it if the step has the shapes that were captured. Every call is a real step.
 
     A replay returns what the capture returned, whose tensors then hold the new values.
     """
 
-    def __init__(self, state: "TrainState", work: Callable[[Step], T], prepare: Callable[[], None]) -> None:
+    def __init__(self, parts: "StepParts", work: Callable[[Step], T], *, prepare: Callable[[], None]) -> None:
         """`prepare` is the host's work that must precede each replay."""
-        self._state, self._work, self._prepare = state, work, prepare
-        self._stream = torch.cuda.Stream(state.group.device)
+        self._parts, self._work, self._prepare = parts, work, prepare
+        self._stream = torch.cuda.Stream(parts.group.device)
         self._seen: Counter[Hashable] = Counter()
         self._recording: _Recording[T] | None = None
         self._given_up = False
+        self._may_change = parts.job.runs_code_between_steps
 
     def __call__(self, step: Step) -> T:
         if self._given_up:
@@ -72,7 +62,7 @@ class _Graphed(Generic[T]):
                 self._capture(step)
             elif len(self._seen) > _MOST_SHAPES:
                 self._give_up("the shapes of the batches, or Python values in them, vary")
-        if self._recording is not None and self._state.job.is_watched and (change := self._recording.python.change()):
+        if self._recording is not None and self._may_change and (change := self._recording.python.change()):
             self._give_up(f"{change} between steps")
         if self._recording is None or shapes != self._recording.shapes:
             return self._work(step)
@@ -87,7 +77,7 @@ class _Graphed(Generic[T]):
                 piece.batch.as_bytes().record_stream(ours)
         self._prepare()
         ours.wait_stream(theirs)
-        with torch.cuda.stream(ours), obstacles_in(self._state, step) as obstacles:
+        with torch.cuda.stream(ours), obstacles_in(self._parts, step) as obstacles:
             result = self._work(step)
         ours.synchronize()  # so that no memory is in use on two streams
         if obstacles:
@@ -97,23 +87,23 @@ class _Graphed(Generic[T]):
     def _capture(self, step: Step) -> None:
         self._prepare()
         try:
-            self._recording = _Recording(self._state, self._work, step, self._stream)
+            self._recording = _Recording(self._parts, self._work, step, self._stream)
             note(f"from step {step.number}, steps of its shapes are replayed as CUDA graphs")
         except RuntimeError as error:
-            self._state.tables.discard_gradients()
-            self._state.buffers.forget()
+            self._parts.tables.discard_gradients()
+            self._parts.buffers.forget()
             self._give_up(f"the capture failed: {str(error).splitlines()[0]}")
 
     def _give_up(self, reason: str) -> None:
         self._given_up, self._recording = True, None
-        _say_why_not(self._state, reason)
+        _say_why_not(self._parts, reason)
 
 
 class _Recording(Generic[T]):
     """A graph for each forward pass and what follows it, since each needs its seed set first. They share memory."""
 
-    def __init__(self, state: "TrainState", work: Callable[[Step], T], step: Step, stream: torch.cuda.Stream) -> None:
-        self.shapes, self._state = _shapes_of(step), state
+    def __init__(self, parts: "StepParts", work: Callable[[Step], T], step: Step, stream: torch.cuda.Stream) -> None:
+        self.shapes, self._parts = _shapes_of(step), parts
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._seeded: list[Slice] = []  # the slice whose seed each graph needs
@@ -124,22 +114,22 @@ class _Recording(Generic[T]):
         torch.cuda.empty_cache()  # the graphs' memory is apart from torch's cache, and the two may not both fit
         with torch.cuda.stream(stream):
             self._result = self._record(work, static)
-        self._gradients = [(weight, weight.grad) for weight in state.job.model.parameters() if weight.grad is not None]
-        self.python = PythonState(state.job)
+        self._gradients = [(each, each.grad) for each in parts.job.parameters().values() if each.grad is not None]
+        self.python = PythonState(parts.job)
 
     def replay(self, step: Step) -> T:
         for static, new in zip(self._inputs, _bytes_of(step), strict=True):
             static.copy_(new)
-        objective = self._state.objective
-        generator = torch.cuda.default_generators[self._state.group.device.index]
+        objective = self._parts.objective
+        generator = torch.cuda.default_generators[self._parts.group.device.index]
         for number, graph in enumerate(self._graphs):
             if self._seeded:
                 generator.manual_seed(objective.seed_of(step, self._seeded[number]))
             graph.replay()
         for weight, gradient in self._gradients:  # a step of other shapes may have put its own there
             weight.grad = gradient
-        self._state.group.status.tick()
-        self._state.watch.lap("device")
+        self._parts.group.status.tick()
+        self._parts.watch.lap("device")
         return self._result
 
     def _record(self, work: Callable[[Step], T], step: Step) -> T:
@@ -151,7 +141,7 @@ class _Recording(Generic[T]):
 
         self._begin()
         try:
-            with self._state.objective.seeding_with(next_graph):
+            with self._parts.objective.seeding_with(next_graph):
                 result = work(step)
             self._graphs[-1].capture_end()
         except BaseException:

@@ -1,9 +1,12 @@
 """Whatever a loss function returns, as sums with the counts that they are divided by."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import permutations
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,9 +16,10 @@ from torch import Tensor, nn
 from jagline._errors import JaglineError, choices
 from jagline._numbers import Number, as_number, is_asynchronous, number_type
 from jagline.cluster._trees import message
-from jagline.loading._batches import Batch, Pair, columns_of
+from jagline.loading._batches import Batch, Pair, columns_of, map_tensors
 from jagline.loading._ragged import Ragged
 from jagline.training._logged import PREFIX, without_logged
+from jagline.training.step._reductions import CannotCut, counts_behind, is_part_of
 
 UNNAMED = ""
 BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"
@@ -33,10 +37,10 @@ class Loss(NamedTuple):
 
 @dataclass(frozen=True)
 class WholeBatch:
-    """Wraps a loss that compares rows with one another, as in-batch negatives do. It is given the outputs and the batch
-    of a whole step, however many workers and slices computed them, and may return a mean.
+    """Wraps a loss so that it is always given the outputs and the batch of a whole step, whatever the slices.
 
-    With several slices, each one's forward pass runs twice. In validation the loss sees one batch at a time.
+    `fit` does so by itself wherever its check before the first step shows the need. Use this for a loss that starts to
+    compare rows only later. In validation the loss sees one batch at a time.
     """
 
     loss: Callable[..., Any]
@@ -56,43 +60,71 @@ class Term(NamedTuple):
 LossTotals = dict[str, Term]
 
 
+class _Sum(NamedTuple):
+    """A loss that is divided by nothing."""
+
+    total: Tensor
+
+
 class LossReader:
-    """Calls the user's loss, and gives each named term as a `Loss`."""
+    """Calls the user's loss, and gives each named term as a `Loss`.
+
+    Attributes:
+        is_stock: Whether it is a torch loss module as torch wrote it. Only such a loss is rewritten.
+        has_scalar: Whether it has returned a single number to train on.
+        output_bytes: The size of the first output that it was given.
+    """
 
     def __init__(self, loss: Callable[..., Any], target: str) -> None:
         self.is_whole = isinstance(loss, WholeBatch)
         self.function = loss = loss.loss if isinstance(loss, WholeBatch) else loss
-        self.target = target
-        self._is_torch_loss = isinstance(loss, nn.modules.loss._Loss)
+        self.target, self.is_stock = target, _is_stock(loss)
         names = _parameter_names(loss)
-        self._takes_target = names[:2] == ["input", "target"]  # as torch's functions do, such as `F.mse_loss`
-        self._is_torch_function = self._takes_target and getattr(loss, "__module__", "") == "torch.nn.functional"
-        self.takes_y = self._is_torch_loss or any(name in _NAMES_FOR_Y for name in names[1:2])
-        self._warned, self._checked = self.is_whole, False
+        is_subclass = isinstance(loss, nn.modules.loss._Loss) and names[1:2] != ["batch"]
+        self._needs_target = is_subclass or names[:2] == ["input", "target"]  # as torch's functions have them
+        self._is_torch_function = self._needs_target and getattr(loss, "__module__", "") == "torch.nn.functional"
+        self.takes_y = self._needs_target or any(name in _NAMES_FOR_Y for name in names[1:2])
+        self.has_scalar, self.output_bytes = False, 0
+        self._checked = False
+        self._ratios: dict[str, list[float]] = {}
 
     def call(self, output: Any, batch: Batch) -> Any:
         """The part that torch.compile traces."""
-        if self._is_torch_loss:
+        if self.is_stock:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
-        takes_target = self._takes_target or (self.takes_y and isinstance(batch, Pair))
-        given: Any = target_of(batch, self.target) if takes_target else batch
+        if not (self._checked or torch.compiler.is_compiling()):
+            sizes: list[int] = []
+            map_tensors(output, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()) or tensor)  # type: ignore[func-returns-value]
+            self.output_bytes = sum(sizes)
+        has_y = isinstance(batch, Pair) or (isinstance(batch, Mapping) and self.target in batch)
+        given: Any = target_of(batch, self.target) if self._needs_target or (self.takes_y and has_y) else batch
         if self._is_torch_function and isinstance(output, Tensor) and output.shape == (*given.shape, 1):
             given = given[..., None]  # [n] against [n, 1] would broadcast to [n, n]
         return self.function(output, given)
 
-    def terms(self, result: Any, batch: Batch, rows: int) -> dict[str, Loss]:
-        """From what `call` returned. Each count is a `Number`."""
+    def terms(self, result: Any, batch: Batch, rows: int, step_rows: int | None = None) -> dict[str, Loss]:
+        """From what `call` returned. Each count is a `Number`. `step_rows` is given for one of several slices."""
+        results = (
+            {str(name): term for name, term in result.items()} if isinstance(result, Mapping) else {UNNAMED: result}
+        )
+        parts = {}
+        if "loss" in results:  # the total, as Lightning and Hugging Face have it
+            total = results.pop("loss")
+            parts = {name: each for name, each in results.items() if isinstance(each, (Loss, Tensor, Ragged, Real))}
+            results = {UNNAMED: total}
         if not self._checked:
             self._checked = True
-            _warn_if_padding_counts(result, columns_of(batch, self.target), self.target)
-            _warn_if_broadcast(result, columns_of(batch, self.target).get(self.target))
-        if isinstance(result, Mapping):
-            return {str(name): self._term(term, rows) for name, term in result.items()}
-        return {UNNAMED: self._term(result, rows)}
+            _refuse_a_total_among_its_parts(results)
+            _warn_if_broadcast(results, columns_of(batch, self.target).get(self.target))
+            self._refuse_uncounted_padding(results, batch, rows)
+        terms = {name: self._term(name, each, batch, rows, step_rows) for name, each in results.items()}
+        return terms | logged_terms(list(parts.items()), rows, terms[UNNAMED].sum.device) if parts else terms
 
-    def _term(self, result: Any, rows: int) -> Loss:
+    def _term(self, name: str, result: Any, batch: Batch, rows: int, step_rows: int | None) -> Loss:
         if isinstance(result, Ragged):
             result = result.values
+        if isinstance(result, _Sum):  # the step's rows are what it will be divided by
+            return Loss(_sum(result.total) * (step_rows or rows), rows)
         if isinstance(result, Loss):
             total = result.sum if isinstance(result.sum, Tensor) else torch.as_tensor(result.sum)
             count = _count(result.count, total.device)
@@ -101,19 +133,87 @@ class LossReader:
             return Loss(_sum(total), count)
         if not isinstance(result, Tensor):
             raise JaglineError(
-                f"the loss returned a {type(result).__name__}; return unreduced losses, a jl.Loss, or a dict of these"
+                f"the loss returned a {type(result).__name__}; return a tensor, a jl.Loss, or a dict of these"
             )
         if result.ndim:
-            return Loss(_sum(result), result.numel())
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                "the loss is a bare scalar, so it counts as a mean over the slice's rows. That is wrong for a "
-                "per-token mean; return unreduced losses or, if some labels are -100, a jl.Loss: "
-                "jl.Loss(mean * count, count), where count is the number of the other labels",
-                stacklevel=1,
+            ignored = 0 if self.is_stock else _ignored_among(result, self._labels_in(batch))
+            return Loss(_sum(result), _count(result.numel() - ignored, result.device))
+        self.has_scalar = True
+        return Loss(_sum(result) * rows, rows) if step_rows is None else self._of_a_slice(name, result, rows, step_rows)
+
+    def _of_a_slice(self, name: str, loss: Tensor, rows: int, step_rows: int) -> Loss:
+        counts: list[Any] = counts_behind(loss)
+        if all(count is None for count in counts):
+            return Loss(_sum(loss) * (step_rows if counts else rows), rows)
+        if len(counts) > 1 and not self._keep_their_ratios(name, counts):
+            raise CannotCut(
+                "the loss adds terms that are divided by different counts, so one number cannot stand for a slice; "
+                "return a dict with each term unreduced, or as a jl.Loss"
             )
-        return Loss(_sum(result) * rows, rows)
+        count = _count(counts[0], loss.device)
+        return Loss(_sum(loss) * (count.to(loss.dtype) if isinstance(count, Tensor) else count), count)
+
+    def _keep_their_ratios(self, name: str, counts: list[Any]) -> bool:
+        if any(count is None for count in counts):
+            return False
+        ratios = [float(count) / max(float(counts[0]), 1e-30) for count in counts]
+        first = self._ratios.setdefault(name, ratios)
+        return len(first) == len(ratios) and all(map(math.isclose, first, ratios))
+
+    def _labels_in(self, batch: Batch) -> dict[str, Tensor]:
+        """The columns of classes, in which torch's losses pass over -100."""
+        columns = columns_of(batch, self.target)
+        names = [name for name in columns if name == self.target or "label" in str(name) or "target" in str(name)]
+        found = {name: each.values if isinstance(each := columns[name], Ragged) else each for name in names}
+        return {
+            name: each for name, each in found.items() if getattr(each, "dtype", None) in (torch.int32, torch.int64)
+        }
+
+    def _refuse_uncounted_padding(self, results: dict[str, Any], batch: Batch, rows: int) -> None:
+        for result in results.values():
+            if isinstance(result, Tensor) and result.ndim and result.numel() != rows and not self.is_stock:
+                labels = self._labels_in(batch)
+                if not any(_lined_up(result, each) is not None for each in labels.values()):
+                    for name, each in labels.items():
+                        if 0 < (each == IGNORED).sum() <= (result == 0).sum():
+                            raise JaglineError(
+                                f"some of {name} are -100, and their losses of 0 cannot be told from real ones; return "
+                                f"jl.Loss(losses.sum(), ({name} != -100).sum())"
+                            )
+
+
+def _is_stock(loss: Any) -> bool:
+    if not isinstance(loss, nn.modules.loss._Loss) or loss._forward_hooks or loss._forward_pre_hooks:
+        return False
+    is_called_as_usual = type(loss).__call__ is nn.Module.__call__ and "forward" not in vars(loss)
+    return is_called_as_usual and type(loss).forward.__module__ == nn.MSELoss.__module__
+
+
+def _lined_up(losses: Tensor, labels: Tensor) -> Tensor | None:
+    """The labels that have one loss each: all, or all but each row's first, as in a causal language model."""
+    shifted = labels[:, 1:] if labels.ndim == 2 else labels
+    return next((each for each in (labels, shifted) if each.numel() == losses.numel()), None)
+
+
+def _ignored_among(losses: Tensor, columns: dict[str, Tensor]) -> Any:
+    """How many unreduced losses are 0 because their label is -100. torch's own mean leaves those out."""
+    ignored: Any = 0
+    for column in columns.values():
+        if (labels := _lined_up(losses, column)) is not None:
+            count = (labels == IGNORED).sum()
+            count = count * (count <= (losses == 0).sum())  # or else this term does not pass over them
+            ignored = count if isinstance(ignored, int) else torch.maximum(ignored, count)
+    return ignored
+
+
+def _refuse_a_total_among_its_parts(results: dict[str, Any]) -> None:
+    tensors = {name: each.sum if isinstance(each, Loss) else each for name, each in results.items()}
+    for (name, total), (other, part) in permutations(tensors.items(), 2):
+        if isinstance(total, Tensor) and isinstance(part, Tensor) and is_part_of(part, total):
+            raise JaglineError(
+                f"the loss's terms are added up, but {name!r} already includes {other!r}. Name the total 'loss': "
+                "then it alone is trained on, and the others are logged"
+            )
 
 
 def logged_terms(logged: list[tuple[str, Any]], rows: int, device: torch.device) -> dict[str, Loss]:
@@ -136,30 +236,14 @@ def logged_terms(logged: list[tuple[str, Any]], rows: int, device: torch.device)
     return terms
 
 
-def _warn_if_padding_counts(result: Any, columns: Mapping[str, Any], target: str) -> None:
-    """torch's unreduced losses are 0 where the label is -100, and nothing tells those from real ones."""
-    results = result.values() if isinstance(result, Mapping) else [result]
-    unreduced = [each for each in results if isinstance(each, Tensor) and each.ndim]
-    for name in {target, "labels"} & set(columns) if unreduced else ():
-        labels = columns[name].values if isinstance(columns[name], Ragged) else columns[name]
-        is_classes = isinstance(labels, Tensor) and labels.dtype in (torch.int32, torch.int64)
-        if is_classes and (labels == IGNORED).any() and any((each == 0).any() for each in unreduced):
-            warnings.warn(
-                f"some of {name} are -100, and their losses of 0 count in the mean; return "
-                f"jl.Loss(losses.sum(), ({name} != -100).sum())",
-                stacklevel=1,
-            )
-
-
-def _warn_if_broadcast(result: Any, labels: Any) -> None:
-    if isinstance(labels, Tensor) and len(labels.shape) and labels.numel() == len(labels) > 1:
-        results = result.values() if isinstance(result, Mapping) else [result]
-        if any(isinstance(each, Tensor) and each.shape == (len(labels),) * 2 for each in results):
-            warnings.warn(
-                "the loss has a value for each pair of rows. If outputs of [rows, 1] met labels of [rows], use "
-                "output.squeeze(1). If pairs are meant, wrap the loss in jl.WholeBatch",
-                stacklevel=1,
-            )
+def _warn_if_broadcast(results: dict[str, Any], labels: Any) -> None:
+    is_one_a_row = isinstance(labels, Tensor) and labels.ndim and labels.numel() == len(labels) > 1
+    if is_one_a_row and any(isinstance(each, Tensor) and each.shape == (len(labels),) * 2 for each in results.values()):
+        warnings.warn(
+            "the loss has a value for each pair of rows. If outputs of [rows, 1] met labels of [rows], use "
+            "output.squeeze(1)",
+            stacklevel=1,
+        )
 
 
 def _count(count: Any, device: torch.device) -> Number:
@@ -195,7 +279,7 @@ def mean_losses(totals: Mapping[str, Any]) -> dict[str, float]:
     if not (losses := without_logged(means)):
         return {}
     found = {"loss": sum(losses.values())}
-    found |= {("loss_loss" if name == "loss" else name): mean for name, mean in losses.items() if name != UNNAMED}
+    found |= {name: mean for name, mean in losses.items() if name != UNNAMED}
     return found | {(f"logged_{name}" if name in found else name): mean for name, mean in mean_logged(totals).items()}
 
 
@@ -236,8 +320,9 @@ def _sum(losses: Tensor) -> Tensor:
 def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
     if isinstance(output, Ragged):
         output = output.values
-    if isinstance(target, Ragged):
-        target = target.values
+    if isinstance(target, Ragged):  # lists of one length, from a store, stand for a matrix
+        fits = isinstance(output, Tensor) and output.ndim == 2 and output.numel() == target.values.numel()
+        target = target.values.view(output.shape) if fits else target.values
     if not isinstance(output, Tensor) or not isinstance(target, Tensor):
         raise JaglineError(
             f"{type(module).__name__} needs a tensor from the model and a numeric target; "
@@ -247,12 +332,22 @@ def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
         output = output[None]
     if output.dtype.itemsize == 2:
         output = output.float()
+    # CUDA's autocast refuses BCELoss, although its inputs are float32 by now.
+    with torch.autocast("cuda", enabled=False) if isinstance(module, nn.BCELoss) and output.is_cuda else nullcontext():
+        result = _sum_and_count(module, output, target)
+    if module.reduction != "sum":
+        return result
+    return _Sum(result.sum if isinstance(result, Loss) else result.sum())
+
+
+def _sum_and_count(module: Any, output: Tensor, target: Tensor) -> Any:
+    """A `Loss`, or unreduced losses."""
     classifies = isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss))
     if classifies and target.shape != output.shape:
         return _class_loss(module, output, target.long())
     if isinstance(module, nn.MultiLabelMarginLoss):
         return _reduced_as("none", module, output, target.long())
-    if output.shape != target.shape and output.numel() == target.numel():
+    if output.shape != target.shape and output.squeeze().shape == target.squeeze().shape:
         target = target.reshape(output.shape)  # [n] against [n, 1] would broadcast to [n, n]
     if target.dtype != output.dtype:
         target = target.to(output.dtype)

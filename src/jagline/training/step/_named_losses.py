@@ -1,18 +1,14 @@
 """Losses with several named terms, each of which is divided by its own count over the whole step."""
 
 from collections.abc import Callable
-from functools import partial
 
 from jagline._errors import JaglineError
 from jagline._numbers import Number
-from jagline.cluster._group import Group
 from jagline.training._feed import Slice, Step
 from jagline.training._logged import without_logged
-from jagline.training.step._buffers import Buffers
-from jagline.training.step._gradients import Contribution, GradientSum, Totals
+from jagline.training.step._gradients import Contribution, GradientSum, Totals, run_slices
 from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals
 from jagline.training.step._objective import Objective
-from jagline.training.step._step import run_slices
 
 
 class NamedLosses:
@@ -22,18 +18,20 @@ class NamedLosses:
     shows named terms, which is done again, an extra forward pass counts them before any backward pass.
     """
 
-    def __init__(self, objective: Objective, gradients: GradientSum, buffers: Buffers, group: Group) -> None:
-        self._objective, self._gradients = objective, gradients
-        self._buffers, self._group = buffers, group
+    def __init__(
+        self, objective: Objective, gradients: GradientSum, own_slices: Callable[[Step], Contribution]
+    ) -> None:
+        """`own_slices` is `run_slices`, or its replay."""
+        self._objective, self._gradients, self._own_slices = objective, gradients, own_slices
+        self._group = gradients.group
         self._has_seen_terms = False
         self._counts_first = False
-        self.run_slices: Callable[[Step], Contribution] = partial(run_slices, objective, gradients)
 
     def __call__(self, step: Step) -> Totals:
         if self._counts_first and not step.is_one_slice:
             return self._with_counts(step)
         may_repeat = not (self._has_seen_terms or step.is_one_slice)
-        totals = self._gradients.reduce(self.run_slices(step.copy() if may_repeat else step))
+        totals = self._gradients.reduce(self._own_slices(step.copy() if may_repeat else step))
         self._has_seen_terms |= bool(without_logged(totals.losses))
         if step.is_one_slice or not _are_named(totals.losses):
             return totals
@@ -62,7 +60,8 @@ class NamedLosses:
             held.append(self._objective(step, piece if is_first else piece.copy()))
             counted.insert(0, {name: Term(0.0, term.count) for name, term in held[0].items()})
             if not is_first:
-                self._buffers.take(piece)
+                self._gradients.buffers.take(piece)
+                self._gradients.attributes.discard()
             self._group.status.tick()
         totals: LossTotals = {}
         for slices in self._group.all_gather_object(counted, "counts"):

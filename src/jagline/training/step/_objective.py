@@ -15,22 +15,23 @@ from jagline.training._job import Job
 from jagline.training._logged import collecting
 from jagline.training._randomness import seed_globals
 from jagline.training._stopwatch import Stopwatch
+from jagline.training.objects._generators import OwnGenerators
 from jagline.training.step._losses import Loss, LossReader, logged_terms
 from jagline.training.step._precision import autocast
 
 
 class Objective:
-    def __init__(self, job: Job, device: torch.device, watch: Stopwatch) -> None:
-        self._job, self._device, self._watch = job, device, watch
-        self.loss = LossReader(job.loss, job.target)
-        self.seed: Callable[[Step, Slice], None] = self._seed_globals
+    def __init__(self, job: Job, device: torch.device, watch: Stopwatch, generators: OwnGenerators) -> None:
+        self._job, self._device, self._watch, self._generators = job, device, watch, generators
+        self.loss = job.loss_reader()
+        self.seed: Callable[[Step, Slice], None] = self.seed_globals
 
     def __call__(self, step: Step, piece: Slice) -> dict[str, Loss]:
         if piece.batch is None:
             return {}
         batch = self.batch_of(piece)
         result, logged = self._run(step, piece, batch, model_and_loss, self._job.model, self._job.forward, self.loss)
-        return self.loss.terms(result, batch, piece.rows) | logged
+        return self.loss.terms(result, batch, piece.rows, None if step.is_one_slice else len(step.rows)) | logged
 
     def output_of(self, step: Step, piece: Slice) -> tuple[Any, dict[str, Loss]]:
         """The model alone, and what it logged."""
@@ -72,8 +73,9 @@ class Objective:
     def _call(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
-    def _seed_globals(self, step: Step, piece: Slice) -> None:
-        seed_globals(self.seed_of(step, piece), self._device)
+    def seed_globals(self, step: Step, piece: Slice) -> None:
+        seed_globals(seed := self.seed_of(step, piece), self._device)
+        self._generators.seed(seed)
 
 
 def model_and_loss(model: nn.Module, forward: Forward, loss: LossReader, batch: Batch) -> Any:

@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from jagline._numbers import is_asynchronous
+from jagline.loading import _progress
 from jagline.loading._staging import StagedBatch
 from jagline.training._feed import Slice, Step
 from jagline.training._job import Job
+from jagline.training.objects._watch import Watch
 
 if TYPE_CHECKING:
-    from jagline.training._state import TrainState
+    from jagline.training.step._step import StepParts
 
 
 @contextmanager
-def obstacles_in(state: "TrainState", step: Step) -> Iterator[list[str]]:
+def obstacles_in(parts: "StepParts", step: Step) -> Iterator[list[str]]:
     """After the block, the list holds each reason why its work must not be captured."""
     found = [
         f"the batch holds {name}, which is not a tensor; leave it out with jl.Batching(columns=...) or a transform"
@@ -28,43 +31,35 @@ def obstacles_in(state: "TrainState", step: Step) -> Iterator[list[str]]:
         if isinstance(piece.batch, StagedBatch)
         for name in piece.batch.objects
     ]
-    python = PythonState(state.job)
-    with _watching_for_waits(found), _watching_host_generators(state, found):
+    python, _progress.current.was_read = PythonState(parts.job), False
+    with _watching_for_waits(found), _watching_host_generators(parts, found):
         yield found
-    if change := python.change():
+    if change := python.change() or next((f"{name} changes" for name in parts.attributes.changed), None):
         found.append(f"{change} in a step")
+    if _progress.current.was_read:
+        found.append("the model or the loss reads jl.progress()")
 
 
 class PythonState:
-    """The attributes of the model's and the loss's modules, which a graph takes for constants."""
+    """All that the forward pass can reach, which a graph takes for constants, but the values in the GPU's memory."""
 
     def __init__(self, job: Job) -> None:
-        roots = {"model": job.model, "loss": job.unwrapped_loss}
-        self._roots = {name: root for name, root in roots.items() if isinstance(root, nn.Module)}
-        self._before = self._snapshot()
+        self._job, self._watch = job, Watch(job.reach().with_role("step"))
+        self._tensors = self._places()
 
     def change(self) -> str | None:
-        now = self._snapshot()
-        changed = (name for name in now if name not in self._before or now[name][0] != self._before[name][0])
-        return next((f"{name} changes" for name in changed), None)
+        for change in self._watch.changes():
+            is_on_device = change.in_place and isinstance(change.value, Tensor) and is_asynchronous(change.value.device)
+            if not (is_on_device and change.value.data_ptr() == change.old.mark[-1]):
+                return f"{change.name} changes"
+        now = self._places()
+        return next((f"{name} changes" for name in now if now[name] != self._tensors.get(name)), None)
 
-    def _snapshot(self) -> dict[str, tuple[Any, Any]]:
-        """Each value is kept beside its summary, so that a new one cannot get its address."""
-        return {
-            f"{path}.{name}": (_summary(value), value)
-            for prefix, root in self._roots.items()
-            for path, module in root.named_modules(prefix=prefix)
-            for name, value in (vars(module) | module._parameters | module._buffers).items()
-        }
-
-
-def _summary(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        address = value.data_ptr() if value.layout == torch.strided else None
-        return id(value), address, value.requires_grad, value._version if value.is_cpu else None
-    if isinstance(value, (list, dict, set)):
-        return len(value)
-    return repr(value) if isinstance(value, (int, float, str, np.generic)) else type(value)
+    def _places(self) -> dict[str, tuple[int, bool]]:
+        """Where each weight and buffer lies, and whether it is trained."""
+        model = self._job.model
+        named = (*model.named_parameters(prefix="model"), *model.named_buffers(prefix="model"))
+        return {name: (each.data_ptr(), each.requires_grad) for name, each in named if each.layout == torch.strided}
 
 
 @contextmanager
@@ -88,8 +83,8 @@ def _watching_for_waits(found: list[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _watching_host_generators(state: "TrainState", found: list[str]) -> Iterator[None]:
-    seed, after_seeding = state.objective.seed, _generator_states()
+def _watching_host_generators(parts: "StepParts", found: list[str]) -> Iterator[None]:
+    seed, after_seeding = parts.objective.seed, _generator_states()
 
     def check() -> None:
         if _generator_states() != after_seeding:
@@ -101,7 +96,7 @@ def _watching_host_generators(state: "TrainState", found: list[str]) -> Iterator
         seed(step, piece)
         after_seeding = _generator_states()
 
-    with state.objective.seeding_with(check_and_seed):
+    with parts.objective.seeding_with(check_and_seed):
         yield
     check()
 

@@ -5,33 +5,121 @@ only queues the step and reads its outcome later.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 
-from jagline._numbers import Number
-from jagline.training._feed import Slice, Step
-from jagline.training.step._gradients import Contribution, GradientSum
-from jagline.training.step._losses import Loss
+import torch
+
+from jagline._numbers import is_asynchronous
+from jagline.cluster._group import Group
+from jagline.runs._progress import LossScale
+from jagline.tables._tables import Tables
+from jagline.training._feed import Step
+from jagline.training._job import Job
+from jagline.training._stopwatch import Stopwatch
+from jagline.training.step._attributes import Attributes
+from jagline.training.step._buffers import Buffers
+from jagline.training.step._dense import dense_sum
+from jagline.training.step._device_update import DeviceUpdater, can_update_on_device
+from jagline.training.step._gradient_hooks import has_hooks, with_hooks_on_the_sum
+from jagline.training.step._gradients import Contribution, GradientSum, Totals, run_slices
+from jagline.training.step._graph import Graphed, can_replay
+from jagline.training.step._named_losses import NamedLosses
+from jagline.training.step._objective import Objective
+from jagline.training.step._precision import NoScaling
+from jagline.training.step._reductions import CannotCut
 from jagline.training.step._results import Outcome
-
-if TYPE_CHECKING:
-    from jagline.training._state import TrainState
-
-
-def train_step(state: "TrainState", step: Step) -> Outcome:
-    state.buffers.begin()
-    totals = state.sum_gradients(step)  # `run_slices`, then `GradientSum.reduce` over all workers
-    return state.updater.apply(totals, step)  # the norm, clipping, the decision to skip, and the optimiser
+from jagline.training.step._slicing import Slicing
+from jagline.training.step._update import ClosureUpdater, HostUpdater, Trained, Updater
+from jagline.training.step._whole_batch import WholeBatchSum
 
 
-def run_slices(
-    objective: Callable[[Step, Slice], dict[str, Loss]],
-    gradients: GradientSum,
-    step: Step,
-    counts: dict[str, Number] | None = None,
-) -> Contribution:
-    """This worker's part of the step. `counts` are each loss term's over all slices, if they are known already."""
-    gradients.begin(step, counts)
-    for piece in step.slices:
-        terms = objective(step, piece)
-        gradients.accumulate(terms, piece)
-    return gradients.finish()
+@dataclass(frozen=True, kw_only=True)
+class StepParts:
+    """What a step is built on. These last for the whole job, whatever a hook freezes or adds."""
+
+    job: Job
+    objective: Objective
+    slicing: Slicing
+    buffers: Buffers
+    attributes: Attributes
+    tables: Tables
+    group: Group  # the workers, which serve their rows of split tables while they wait
+    dense_group: Group  # the same workers, for dense gradients
+    loss_scale: LossScale | None
+    watch: Stopwatch
+
+
+def train_step(buffers: Buffers, sum_gradients: Callable[[Step], Totals], updater: Updater, step: Step) -> Outcome:
+    buffers.begin()
+    totals = sum_gradients(step)  # `run_slices`, then `GradientSum.reduce` over all workers
+    return updater.apply(totals, step)  # the norm, clipping, the decision to skip, and the optimiser
+
+
+def build_step(parts: StepParts, cleanup: ExitStack) -> Callable[[Step], Outcome]:
+    """`train_step` for the parameters that are trained now. It can be used until `cleanup` is closed."""
+    job, group, tables, buffers, device = parts.job, parts.group, parts.tables, parts.buffers, parts.group.device
+    trained, on_device = Trained(job, tables), None
+    if is_asynchronous(device) and can_update_on_device(job.optimizer, trained):
+        on_device = DeviceUpdater(job, trained, buffers, device, parts.loss_scale)
+    scaling = (parts.loss_scale if on_device is None else on_device.loss_scale) or NoScaling()
+    # Collectives stay out of CUDA graphs, and NCCL can deadlock if those of tables and buckets start out of order.
+    overlap = not (device.type == "cuda" and (job.compile or tables.sharded))
+    dense = dense_sum(trained.dense, parts.dense_group, exact=job.exact, overlap=overlap)
+    cleanup.callback(dense.close)
+    gradients = GradientSum(dense, tables, buffers, parts.attributes, group, scaling, parts.watch)
+
+    # A CUDA graph holds the whole step if it can, and otherwise this worker's slices without the exchange and update.
+    replays = can_replay(parts)
+    replays_all = replays and group.size == 1 and on_device is not None
+    own_slices: Callable[[Step], Contribution] = partial(run_slices, parts.objective, gradients)
+    if replays and not replays_all:
+        own_slices = Graphed(parts, own_slices, prepare=lambda: None)
+
+    sum_gradients = gradient_sum(parts.slicing, parts.objective, gradients, own_slices)
+    if job.is_cut:
+        sum_gradients = with_hooks_on_the_sum(sum_gradients, list(filter(has_hooks, trained.dense)))
+    updater: Updater
+    if isinstance(job.optimizer, torch.optim.LBFGS):
+        sum_gradients = partial(_on_a_copy, sum_gradients)
+        updater = ClosureUpdater(job, trained, buffers, device, sum_gradients=sum_gradients)
+    else:
+        updater = on_device or HostUpdater(job, trained, buffers, device)
+    cleanup.callback(updater.close)
+
+    take_step = partial(train_step, buffers, sum_gradients, updater)
+    if on_device is None or not replays_all:
+        return take_step
+    graphed = Graphed(parts, take_step, prepare=on_device.refresh_settings)
+    return lambda step: graphed(step)._replace(stop_signal=group.status.stop_signal)
+
+
+def gradient_sum(
+    slicing: Slicing, objective: Objective, gradients: GradientSum, own_slices: Callable[[Step], Contribution]
+) -> Callable[[Step], Totals]:
+    """From a step to its gradients and losses, summed over all slices and workers."""
+    attributes = gradients.attributes
+    by_slices, whole = NamedLosses(objective, gradients, own_slices), WholeBatchSum(objective, gradients)
+    methods: list[Callable[[Step], Totals]] = [whole if name == "whole" else by_slices for name in slicing.methods]
+
+    def by_first_that_suits(step: Step) -> Totals:
+        for method in methods[:-1]:
+            try:
+                return method(step)
+            except CannotCut:
+                attributes.discard()
+        return methods[-1](step)
+
+    def summed(step: Step) -> Totals:
+        attributes.begin()
+        totals = by_slices(step) if step.is_one_slice else by_first_that_suits(step)
+        attributes.commit(totals.attributes)
+        return totals
+
+    return summed
+
+
+def _on_a_copy(sum_gradients: Callable[[Step], Totals], step: Step) -> Totals:
+    """LBFGS needs the batches again, and a model may edit its input."""
+    return sum_gradients(step.copy())

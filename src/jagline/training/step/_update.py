@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, optim
 
+from jagline._errors import JaglineError
 from jagline._messages import say
 from jagline._numbers import Number, number_type, read_numbers
 from jagline._optimizers import members_of, owner_of
@@ -21,6 +22,7 @@ from jagline.training._job import Job
 from jagline.training._logged import without_logged
 from jagline.training._randomness import seed_globals
 from jagline.training.step._buffers import Buffers
+from jagline.training.step._gradient_hooks import has_hooks
 from jagline.training.step._gradients import Totals
 from jagline.training.step._losses import may_count, mean_losses
 from jagline.training.step._results import Outcome
@@ -41,7 +43,7 @@ class Updater(Protocol):
 class TrainedTable(NamedTuple):
     table: Table
     group: ParameterGroup
-    rule: Rule | None  # None if every step must go over all its rows
+    rule: Rule | None  # None if the optimiser's own step updates it
 
 
 class Trained:
@@ -50,7 +52,11 @@ class Trained:
     def __init__(self, job: Job, tables: Tables) -> None:
         self.groups = {id(parameter): group for group in job.optimizer.param_groups for parameter in group["params"]}
         weights = {id(table.weight) for table in tables.all}
-        self.dense = [weight for weight in job.model.parameters() if weight.requires_grad and id(weight) not in weights]
+        self.dense = [
+            weight for weight in job.parameters().values() if weight.requires_grad and id(weight) not in weights
+        ]
+        modules = (module for module in job.model.modules() if getattr(module, "sparse", False) is True)
+        self.sparse_weights = {id(getattr(module, "weight", None)) for module in modules}
         self.tables = {
             number: self._trained(name, table, job.optimizer)
             for number, (name, table) in enumerate(zip(tables.names, tables.all, strict=True))
@@ -73,9 +79,20 @@ class Trained:
             say(f"warning: at step {step.number} the loss depends on no trained parameter; is the output detached?")
 
     def _trained(self, name: str, table: Table, optimizer: optim.Optimizer) -> TrainedTable:
+        if has_hooks(table.weight):
+            raise JaglineError(
+                f"the gradient of the table {name!r} is kept by row, so a hook on its weight would not be called. "
+                "Register the hook before fit, on a table that is not split and has no row_decay"
+            )
         group = self.groups[id(table.weight)]
         rule, optimizer = row_rule_for(optimizer, group), owner_of(optimizer, group)
-        if rule is None and table.weight.numel() >= _LARGE_TABLE and not isinstance(optimizer, optim.SparseAdam):
+        is_dense = _is_torchs(optimizer) or id(table.weight) not in self.sparse_weights
+        if (
+            rule is None
+            and table.weight.numel() >= _LARGE_TABLE
+            and not isinstance(optimizer, optim.SparseAdam)
+            and is_dense
+        ):
             say(
                 f"{type(optimizer).__name__} with these settings steps over every row of the table {name!r}. "
                 "Adam, AdamW and Adamax, and SGD and Adagrad without momentum or decay, update touched rows alone"
@@ -91,7 +108,7 @@ class HostUpdater:
 
     def __init__(self, job: Job, trained: Trained, buffers: Buffers, device: torch.device) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
-        self._may_add_noise = any(not type(each).__module__.startswith("torch.") for each in members_of(job.optimizer))
+        self._may_add_noise = not all(map(_is_torchs, members_of(job.optimizer)))
         self._batched = _groups_to_batch(job.optimizer, trained.dense)
         for group in self._batched:
             group["foreach"] = True
@@ -134,15 +151,23 @@ class HostUpdater:
         """Put the scaled gradient of all that the optimiser's own step updates in `.grad`."""
         if scale != 1 and (dense := self._trained.dense_gradients()):
             torch._foreach_mul_(dense, scale)
-        for table, group, rule in (self._trained.tables[number] for number in totals.tables):
+        for weight in (self._trained.dense[number] for number in totals.sparse):
+            if weight.grad is not None and self._takes_sparse(weight, is_sparse=True):
+                weight.grad = weight.grad.to_sparse(1)
+        for table, _, rule in (self._trained.tables[number] for number in totals.tables):
             if rule is None:
                 assert isinstance(table, LocalTable)
                 weight, scaled = table.weight, table.gradient._replace(values=table.gradient.values * scale)
-                if isinstance(owner_of(self._job.optimizer, group), optim.SparseAdam):
+                if self._takes_sparse(weight, is_sparse=id(weight) in self._trained.sparse_weights):
                     rows, values = scaled.compact()[:2]
                     weight.grad = torch.sparse_coo_tensor(rows[None], values, weight.shape, check_invariants=False)
                 else:
                     weight.grad = scaled.dense(weight)
+
+    def _takes_sparse(self, weight: Tensor, *, is_sparse: bool) -> bool:
+        """An optimiser of the user's gets a sparse gradient as a plain loop gives it, since it may branch on that."""
+        optimizer = owner_of(self._job.optimizer, self._trained.groups[id(weight)])
+        return isinstance(optimizer, optim.SparseAdam) or (is_sparse and not _is_torchs(optimizer))
 
     def _step_optimizer(self, outcome: Outcome, step: Step) -> None:
         self._job.optimizer.step()
@@ -166,23 +191,23 @@ class ClosureUpdater(HostUpdater):
         super().__init__(*arguments)
         self._sum_gradients = sum_gradients
 
-    def sum_gradients(self, step: Step) -> Totals:
-        """On a copy of the batches, since they are needed again and a model may edit its input."""
-        return self._sum_gradients(step.copy())
-
     def _step_optimizer(self, outcome: Outcome, step: Step) -> None:
         known = [outcome]
 
         def closure() -> float:
             if not known:
                 self._trained.clear_table_gradients()
-                totals = self.sum_gradients(step)
+                totals = self._sum_gradients(step)
                 again, scale = self._measure(totals)
                 self._give_gradients(totals, scale)
                 known.append(again)
             return mean_losses(known.pop().losses)["loss"]
 
         self._job.optimizer.step(closure)
+
+
+def _is_torchs(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.")
 
 
 def add_square_sums(sums: Sequence[SquareSum]) -> Number:

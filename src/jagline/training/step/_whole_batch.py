@@ -2,11 +2,12 @@
 
 The slices run without autograd, and every worker takes the loss of all their outputs and its gradient with respect to
 them. Then each slice runs again, with the same random numbers, and passes its part of that gradient back. This is the
-gradient cache of Gao and others (2021).
+gradient cache of Gao and others (2021). A worker's first slice keeps its activations, and so runs only once.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -17,58 +18,67 @@ from jagline.cluster._group import Group
 from jagline.loading._batches import Pair, columns_of, join, map_tensors, plain
 from jagline.loading._ragged import Ragged
 from jagline.training._feed import Slice, Step
-from jagline.training.step._buffers import Buffers
 from jagline.training.step._gradients import GradientSum, Totals
 from jagline.training.step._losses import Loss
 from jagline.training.step._objective import Objective
+from jagline.training.step._reductions import CannotCut
 
 _WHOLE = -2  # the slice number that seeds the loss
 
 
-class WholeBatchSum:
-    """Sums a step's gradients. A step of one slice is whole already, and is left to `as_usual`."""
+_LEFT_BY_A_SLICE = (
+    "the loss reads a tensor that the forward pass left in an attribute, which is that of one slice alone"
+)
 
-    def __init__(
-        self,
-        as_usual: Callable[[Step], Totals],
-        objective: Objective,
-        gradients: GradientSum,
-        buffers: Buffers,
-        group: Group,
-    ) -> None:
-        self._as_usual, self._objective, self._gradients = as_usual, objective, gradients
-        self._buffers, self._group = buffers, group
+
+class WholeBatchSum:
+    """Sums the gradients of a step of several slices."""
+
+    def __init__(self, objective: Objective, gradients: GradientSum) -> None:
+        self._objective, self._gradients, self._group = objective, gradients, gradients.group
+        self._buffers, self._attributes = gradients.buffers, gradients.attributes
 
     def __call__(self, step: Step) -> Totals:
-        if step.is_one_slice:
-            return self._as_usual(step)
-        outputs, batch = self._gather(step)
+        held: dict[int, tuple[Any, dict[str, Loss]]] = {}
+        outputs, batch = self._gather(step, held)
         sizes = [rows for rows, _ in outputs.values()]
         whole = Slice(_WHOLE, sum(sizes), batch)
-        terms = {}
-        if outputs:
-            _refuse_shared_outputs(list(outputs.values()))
-            terms = self._objective.loss_of(step, whole, join([output for _, output in outputs.values()], sizes=sizes))
-        changed_by_loss = self._buffers.take_written(whole)
+        try:
+            with self._attributes.without_activations(CannotCut(_LEFT_BY_A_SLICE)):
+                terms = self._objective.loss_of(step, whole, _joined(outputs)) if outputs else {}
+            if not self._objective.loss.is_whole:
+                _refuse_reduced_outputs(outputs, terms)
+        finally:
+            changed_by_loss = self._buffers.take_written(whole)
+        self._attributes.take(whole)  # every worker has run the loss, and keeps what that changed
         self._gradients.begin(step, {name: term.count for name, term in terms.items()})
         mine = {piece.number: _floats(outputs[piece.number][1]) for piece in step.slices if piece.number in outputs}
         cached = self._gradients_of(mine, terms)
         for piece in step.slices:
-            self._pass_back(step, piece, cached.get(piece.number, []), terms if piece.number == 0 else {})
+            own_terms = terms if piece.number == 0 else {}
+            self._pass_back(step, piece, cached.get(piece.number, []), own_terms, held.pop(piece.number, None))
         totals = self._gradients.reduce(self._gradients.finish())
         return totals._replace(buffers=[*totals.buffers, changed_by_loss])
 
-    def _gather(self, step: Step) -> tuple[dict[int, tuple[int, Any]], Any]:
-        """Every slice's rows and outputs, by its number, and the whole batch."""
-        mine, batches = {}, []
-        for piece in step.slices:
-            if piece.batch is not None:
-                with torch.no_grad():
-                    output, _ = self._objective.output_of(step, piece.copy())
-                mine[piece.number] = piece.rows, map_tensors(plain(output), Tensor.clone)  # not a view of activations
-                batches.append(self._objective.batch_of(piece))
-                self._buffers.take(piece)
-                self._group.status.tick()
+    def _gather(self, step: Step, held: dict[int, Any]) -> tuple[dict[int, tuple[int, Any]], Any]:
+        """Every slice's rows and outputs, by its number, and the whole batch.
+
+        The first slice runs last, and goes into `held` unless it changed a value that now has to be set back.
+        """
+        mine: dict[int, tuple[int, Any]] = {}
+        batches: list[Any] = []
+        for piece in (piece for piece in reversed(step.slices) if piece.batch is not None):
+            self._attributes.discard()  # only now, so that the loss sees what the last pass changed
+            with torch.set_grad_enabled(piece is step.slices[0]):
+                output, logged = self._objective.output_of(step, piece.copy())
+            output = _plain(output)
+            copied = map_tensors(output, lambda tensor: tensor.detach().clone())  # not a view of activations
+            mine = {piece.number: (piece.rows, copied)} | mine
+            batches.insert(0, self._objective.batch_of(piece))
+            is_unchanged = not (self._buffers.take(piece).new_values or self._attributes.has_changes())
+            if piece is step.slices[0] and is_unchanged:
+                held[piece.number] = output, logged
+            self._group.status.tick()
         target = self._objective.loss.target
         columns = [columns_of(batch, target) for batch in batches]
         form = (isinstance(batches[0], Pair), list(columns[0])) if batches else None
@@ -91,13 +101,13 @@ class WholeBatchSum:
         )
         return {number: [next(gradients) for _ in found] for number, found in outputs.items()}
 
-    def _pass_back(self, step: Step, piece: Slice, cached: list[Tensor | None], terms: dict[str, Loss]) -> None:
+    def _pass_back(self, step: Step, piece: Slice, cached: list[Any], terms: dict[str, Loss], held: Any) -> None:
         """The first slice brings the loss's terms, and with them the gradients of parameters that the loss uses."""
         pairs: list[tuple[Tensor, Tensor]] = []
         terms_of_loss = terms
         if cached:
-            output, logged = self._objective.output_of(step, piece)
-            found = zip(_floats(plain(output)), cached, strict=True)
+            output, logged = held or self._objective.output_of(step, piece)
+            found = zip(_floats(_plain(output)), cached, strict=True)
             pairs = [(tensor, gradient) for tensor, gradient in found if tensor.requires_grad and gradient is not None]
             terms = terms | logged
             for name in logged.keys() & terms_of_loss.keys():  # both the model and the loss logged it
@@ -120,7 +130,7 @@ class _WholeColumns(Mapping[str, Any]):
             try:
                 self._joined[name] = join([part for parts in everyones for part in parts])
             except JaglineError as error:
-                raise JaglineError(f"the slices' column {name!r} cannot be joined for jl.WholeBatch: {error}") from None
+                raise CannotCut(f"the slices' column {name!r} cannot be joined: {error}") from None
         return self._joined[name]
 
     def __getattr__(self, name: str) -> Any:
@@ -129,11 +139,45 @@ class _WholeColumns(Mapping[str, Any]):
             raise AttributeError(f"the whole batch has no column {name!r}")
         return self[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class _Outputs(dict[str, Any]):
+    """Stands for a dict, a dataclass or a Hugging Face model's output alike."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the joined outputs have no {name!r}")
+        return self[name]
+
+
+def _plain(output: Any) -> Any:
+    return plain(vars(output) if is_dataclass(output) and not isinstance(output, Mapping) else output)
+
+
+def _joined(outputs: dict[int, tuple[int, Any]]) -> Any:
+    _refuse_shared_outputs(list(outputs.values()))
+    try:
+        joined = join([output for _, output in outputs.values()], sizes=[rows for rows, _ in outputs.values()])
+    except JaglineError as error:
+        raise CannotCut(str(error)) from None
+    return _Outputs(joined) if isinstance(joined, dict) else joined
+
+
+def _refuse_reduced_outputs(outputs: dict[int, tuple[int, Any]], terms: dict[str, Loss]) -> None:
+    """A single number that differs between slices, such as a model's own loss, need not be a mean over rows."""
+    sums = [term.sum for term in terms.values() if term.sum.requires_grad]
+    for first, *others in zip(*(_floats(output) for _, output in outputs.values()), strict=True):
+        differs = sums and not first.ndim and not all(torch.equal(first, other) for other in others)
+        if differs and torch.autograd.grad(sums, first, retain_graph=True, allow_unused=True)[0] is not None:
+            raise CannotCut("the model reduces over the rows of a slice itself, and the loss uses that number")
 
 
 def _refuse_shared_outputs(outputs: list[tuple[int, Any]]) -> None:
@@ -143,9 +187,9 @@ def _refuse_shared_outputs(outputs: list[tuple[int, Any]]) -> None:
     for first, *others in zip(*(_floats(output) for _, output in outputs), strict=True):
         fits_rows = first.ndim == 0 or all(len(first) % rows == 0 for rows, _ in outputs)
         if not fits_rows and first.any() and all(torch.equal(first, other) for other in others):
-            raise JaglineError(
-                f"the model gives every slice the same output of shape {tuple(first.shape)}, which jl.WholeBatch "
-                "cannot join by rows; let the loss take it from the model itself"
+            raise CannotCut(
+                f"the model gives every slice the same output of shape {tuple(first.shape)}, which cannot be "
+                "joined by rows; let the loss take it from the model itself"
             )
 
 

@@ -1,0 +1,160 @@
+"""The user's objects in words, so that a rerun can name what has changed. A notebook has no source files, so code is
+known by its bytecode, in which comments and docstrings do not count.
+"""
+
+import enum
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sized
+from itertools import count, islice
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from jagline.training.objects._reach import MOST_ITEMS, Holder, Reach, codes_in, is_atom, is_jaglines, is_users
+from jagline.training.objects._watch import CONTAINERS, GENERATORS, digest_of_array, generator_state
+
+_LONGEST = 60  # characters; a longer text is given as its digest
+_SAMPLED = 1 << 16  # of a larger tensor's numbers, or of a longer container's items
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:[0-9]+)?")
+_NOT_SHOWN = re.compile("token$|secret|password|credential|api_?key", re.IGNORECASE)
+_PLAIN_BASES = ("Module", "Dataset", "Generic", "ABC", "object")
+
+
+def describe_objects(reach: Reach) -> dict[str, Any]:
+    """The settings and the code of all but the data sets, which are known by their rows."""
+    values = {path: _kind_of(module) for path, module in reach.modules.items()}
+    for holder in reach.with_role("step", "between"):
+        values |= _settings_in(holder, reach)
+    code = {path: _code_of(function) for path, function in reach.functions.items()}
+    return {"values": values, "python": sys.implementation.cache_tag, "code": code}
+
+
+def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
+    items, owner = holder.items(), holder.owner
+    if holder.is_dict and (len(items) > MOST_ITEMS or not all(map(is_atom, items))):
+        yield f"{holder.path}[...]", text_of(items)
+        return
+    # Of a script's whole settings, such as argparse's, only those count that the job's code names.
+    if holder.is_dict:
+        is_chosen = not reach.mentioned.isdisjoint(items)
+    else:
+        bases = [] if owner is None or holder.names else type(owner).__mro__
+        is_plain = bool(bases) and all(is_users(base) or base.__name__ in _PLAIN_BASES for base in bases)
+        is_chosen = is_plain or (isinstance(owner, (Namespace, SimpleNamespace)) and "getattr" not in reach.mentioned)
+    is_library = isinstance(getattr(owner, "__dict__", None), dict) and not holder.names and not is_users(type(owner))
+    for key, value in items.items():
+        if key == "training" or (is_chosen and key not in reach.mentioned) or reach.is_log(holder, key):
+            continue
+        if not (is_library and re.search("^_|version", key)) and (text := text_of(value)):
+            yield holder.name_of(key), _digest(text) if _NOT_SHOWN.search(str(key)) and isinstance(value, str) else text
+
+
+def text_of(value: Any, depth: int = 0) -> str:
+    """Empty for what says where a job runs, and not what it computes: paths and devices."""
+    if isinstance(value, (os.PathLike, torch.device)) or (isinstance(value, str) and _is_a_place(value)):
+        return ""
+    if isinstance(value, (Tensor, np.ndarray)):
+        text = _numbers(value)
+    elif is_atom(value) or isinstance(value, (enum.Enum, torch.dtype, range, slice, count)):
+        text = repr(value.item() if isinstance(value, np.generic) else value)
+    elif isinstance(value, GENERATORS):
+        state = generator_state(value)
+        text = f"a generator at {_digest(repr(state.tolist() if isinstance(state, Tensor) else state))}"
+    elif isinstance(value, dict) and not depth and len(value) <= MOST_ITEMS and all(map(is_atom, value)):
+        text = "a dict"  # its items are described one by one
+    elif isinstance(value, CONTAINERS) and depth < 5:
+        items = value.items() if isinstance(value, dict) else value
+        stride = 1 if isinstance(value, (set, frozenset)) else len(value) // _SAMPLED + 1
+        texts = [text_of(item, depth + 1) for item in islice(items, 0, None, stride)]
+        text = f"[{', '.join(sorted(texts) if isinstance(value, (set, frozenset)) else texts)}]"
+    elif isinstance(value, FunctionType) and (is_users(value) or is_jaglines(value)):
+        text = "a function"
+    else:
+        text = getattr(value, "__name__", "") if callable(value) and not isinstance(value, nn.Module) else ""
+        text = text if isinstance(text, str) and text else _kind_of(value)
+    return text if len(text) <= _LONGEST else f"a {type(value).__name__} with the digest {_digest(text)}"
+
+
+def _is_a_place(text: str) -> bool:
+    return bool(_DEVICE.fullmatch(text)) or text.startswith(("/", "./", "../", "~/")) or "://" in text
+
+
+def _kind_of(value: Any) -> str:
+    return type(getattr(value, "_orig_mod", value) if isinstance(value, nn.Module) else value).__name__
+
+
+def _numbers(values: Tensor | np.ndarray) -> str:
+    """Rounded, since another processor may compute a constant with other last bits."""
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind != "f" or values.size > _SAMPLED:
+            return f"{list(values.shape)} with the digest {digest_of_array(values)}"
+        values = torch.from_numpy(values.astype(np.float64))
+    if values.layout != torch.strided or values.is_meta or values.is_quantized:
+        return f"a tensor of {list(values.shape)}"
+    if values.numel() <= 4 and not values.is_complex():
+        return f"[{', '.join(f'{number:.6g}' for number in values.flatten().tolist())}]"
+    return f"{list(values.shape)} with the checksum {checksum_of(values):.5g}"
+
+
+def checksum_of(tensor: Tensor) -> float:
+    """A weighted sum of evenly spaced elements, which rounding moves only a little."""
+    flat = tensor.detach().reshape(-1)
+    flat = flat[:: len(flat) // _SAMPLED | 1].cpu()
+    flat = (torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat).double()
+    flat = flat.nan_to_num(0.5, 2, -3)
+    return float((flat.abs() + flat / 2) @ (torch.arange(len(flat), dtype=torch.float64, device="cpu").sin() + 1.5))
+
+
+def _code_of(function: FunctionType) -> str:
+    parts: list[Any] = []
+    for code in codes_in(function.__code__):
+        constants = [each for each in code.co_consts if not isinstance(each, CodeType) and each is not function.__doc__]
+        parts += [code.co_code, code.co_names]
+        parts += [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in constants]
+    numbers = [f"{part:g}" for part in parts if isinstance(part, float)]
+    return _digest(repr(parts)) + (f" (with {', '.join(numbers[:6])})" if numbers else "")
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))[:12]
+
+
+def data_digest(dataset: Any) -> str | None:
+    """Of the rows that a data set holds in memory: its tensors, arrays and lists that have an item for each row."""
+    found: list[str] = []
+    values = [dataset, *(each for holder in Reach([("", "data", dataset)]).holders for each in holder.items().values())]
+    sizes = {len(each) for each in values if isinstance(each, Sized) and (each is dataset or isinstance(each, Dataset))}
+    for value in values:
+        is_bundle = isinstance(value, (tuple, list)) and len(value) not in sizes and len(value) <= MOST_ITEMS
+        for column in value if is_bundle else [value]:  # such as a TensorDataset's tensors
+            is_column = isinstance(column, (list, tuple)) or getattr(column, "ndim", 0) > 0
+            if is_column and len(column) in sizes:
+                _feed(hasher := xxhash.xxh3_64(), column)
+                found.append(hasher.hexdigest())
+    return _digest(repr(found)) if found else None
+
+
+def _feed(hasher: Any, value: Any, depth: int = 0) -> None:
+    if isinstance(value, Tensor) and value.layout == torch.strided and value.dtype != torch.bfloat16:
+        value = value.numpy(force=True)
+    if hasattr(value, "__array__") and type(value).__module__.startswith(("numpy", "pandas")):
+        hasher.update(digest_of_array(np.atleast_1d(np.asarray(value))).encode())
+    elif isinstance(value, (list, tuple, Mapping)) and depth < 4:
+        items = list(value.values()) if isinstance(value, Mapping) else value
+        if items and isinstance(items[0], (int, float)) and depth:
+            hasher.update(repr([item for item in items if is_atom(item)]).encode())
+        else:
+            for item in items[:: len(items) // _SAMPLED + 1]:
+                _feed(hasher, item, depth + 1)
+    elif is_atom(value):  # a folder of files may move
+        hasher.update(
+            repr(value.rpartition("/")[2] if isinstance(value, str) and _is_a_place(value) else value).encode()
+        )

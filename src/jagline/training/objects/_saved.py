@@ -1,0 +1,217 @@
+"""What training has changed in the user's objects, in the form that a checkpoint holds."""
+
+import copy
+import io
+import random
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import count
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError
+from jagline.cluster._trees import flatten
+from jagline.training.objects._reach import Holder, Reach, is_atom, is_users
+from jagline.training.objects._watch import (
+    GENERATORS,
+    MISSING,
+    Change,
+    Watch,
+    generator_state,
+    overwrite,
+    set_generator_state,
+)
+
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
+_NEW_GENERATORS: list[Any] = [torch.Generator, np.random.default_rng, np.random.RandomState, random.Random]
+_MOST_OF_DATA = 1 << 20  # numbers; a data set that changes more is filling a cache
+
+
+class Unsavable(Exception):
+    pass
+
+
+class Lost:
+    """Stands where a value could not be carried. It does no harm if the code replaces it before it reads it."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise self._error
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> NoReturn:
+        found = torch.utils._pytree.tree_leaves((arguments, options))
+        next(each for each in found if isinstance(each, cls))._refuse()
+
+    __bool__ = __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __float__ = __neg__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
+
+
+class SavedState:
+    """Make it before a checkpoint is loaded: whatever differs from that moment on is saved."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
+        saved = [holder for holder in reach.holders if holder.is_saved]
+        self._data = Watch([holder for holder in saved if holder.role == "data"])
+        self._rest = Watch([holder for holder in saved if holder.role != "data"], thorough=True)
+        # An iterator moves on with no trace that could be compared, so it always counts as changed.
+        self._iterators = [
+            [holder.path, key, ("lost", type(value).__name__), False]
+            for holder in saved
+            for key, value in holder.items().items()
+            if isinstance(value, Iterator) and not isinstance(value, (count, io.IOBase)) and is_atom(key)
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        values = [*self._iterators, *self._of_data()]
+        for change in self._changes(self._rest):
+            with suppress(Unsavable):  # of the key: a cache by device, say
+                values.append([change.holder.path, stored(change.key), _stored_or_lost(change), change.in_place])
+        own = {path: _state_of(path, each) for path, each in self._reach.stateful.items()}
+        return {name: part for name, part in {"values": values, "own": own}.items() if part}
+
+    def _changes(self, watch: Watch) -> list[Change]:
+        return [change for change in watch.changes() if not self._reach.is_log(change.holder, change.key)]
+
+    def _of_data(self) -> list[list[Any]]:
+        """A data set's cache is not saved, and then neither is anything that may say what the cache holds."""
+        changes, budget = self._changes(self._data), [_MOST_OF_DATA]
+        try:
+            return [[each.holder.path, stored(each.key), stored(each.value, budget), each.in_place] for each in changes]
+        except Unsavable:
+            changes = [each for each in changes if isinstance(each.value, GENERATORS) and is_atom(each.key)]
+            return [[each.holder.path, each.key, stored(each.value), each.in_place] for each in changes]
+
+
+def restore(reach: Reach, state: Mapping[str, Any], device: torch.device, *, to_train: bool) -> None:
+    """Load `SavedState.state_dict`. Unless it is `to_train` on, what cannot be loaded is left as it is."""
+    for holder, key, form, in_place in saved_values(reach, state, strict=to_train):
+        if not is_lost(form):
+            put(holder, key, form, device, in_place=in_place)
+        elif to_train:
+            message = (
+                f"cannot resume: {holder.name_of(key)} held a {form[1]}, which a checkpoint cannot hold. Keep such "
+                "state in numbers, tensors, lists and dicts, or derive it from jl.progress()"
+            )
+            holder.set(key, Lost(JaglineError(message)))
+    for path, own in state.get("own", {}).items():
+        if path in reach.stateful:
+            reach.stateful[path].load_state_dict(copy.deepcopy(own))
+        elif to_train:
+            raise JaglineError(f"cannot resume: the checkpoint has the state_dict of {path}, which this job lacks")
+
+
+def saved_values(reach: Reach, state: Mapping[str, Any], *, strict: bool) -> Iterator[tuple[Holder, Any, Any, bool]]:
+    """For each saved value: its holder and key in these objects, its stored form, and whether it changed in place."""
+    by_path: dict[str, list[Holder]] = {}
+    for holder in reach.holders:
+        by_path.setdefault(holder.path, []).append(holder)
+    for path, stored_key, form, in_place in state.get("values", ()):
+        key, holders = revived(stored_key, torch.device("cpu")), by_path.get(path, [])
+        fitting = [each for each in holders if key in (each.names or each.values)]
+        if fitting := fitting or [each for each in holders if each.names is None]:
+            yield fitting[0], key, form, in_place
+        elif strict and path.partition(".")[0] not in ("train", "valid"):  # the data is checked by its rows
+            raise JaglineError(f"cannot resume: training changed {path}.{key}, which this job lacks")
+
+
+def put(holder: Holder, key: Any, form: Any, device: torch.device, *, in_place: bool) -> None:
+    now = holder.items().get(key) if in_place else None
+    if isinstance(now, GENERATORS):
+        set_generator_state(now, revived(form[2], device))
+    elif (value := revived(form, device)) is MISSING:
+        holder.delete(key)
+    elif isinstance(now, (Tensor, list, set, deque)) or getattr(now, "shape", None) == getattr(value, "shape", MISSING):
+        overwrite(now, value)
+    else:
+        holder.set(key, value)
+
+
+def stored(value: Any, budget: list[int] | None = None) -> Any:
+    """A copy that `flatten` takes, and from which `revived` makes the same types. `budget` counts numbers down."""
+    if budget is not None:
+        budget[0] -= value.numel() if isinstance(value, Tensor) else value.size if isinstance(value, np.ndarray) else 1
+        if budget[0] < 0:
+            raise Unsavable
+    if isinstance(value, (np.generic, np.ndarray)) and value.dtype.kind in "biuf":
+        return "array", np.array(value), isinstance(value, np.generic)
+    if type(value) in (type(None), bool, int, float, str, bytes):
+        return value
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
+        return "tensor", value.detach().clone(), value.is_cpu, isinstance(value, nn.Parameter) and value.requires_grad
+    if _KINDS.get(name := type(value).__name__) is type(value) or type(value) is torch.Size:
+        items = map(tuple, value.items()) if isinstance(value, dict) else value
+        return name, [stored(item, budget) for item in items]
+    if isinstance(value, deque):
+        return "deque", [stored(item, budget) for item in value], value.maxlen
+    if isinstance(value, GENERATORS):
+        kind = next(number for number, kind in enumerate(GENERATORS) if isinstance(value, kind))
+        return "generator", kind, _stored_state(generator_state(value))
+    if isinstance(value, count):
+        return "count", [*map(float if "." in repr(value) else int, repr(value)[6:-1].split(","))]
+    if value is MISSING:
+        return ("missing",)
+    raise Unsavable
+
+
+def _stored_state(state: Any) -> Any:
+    return ("tensor", state, True, False) if isinstance(state, Tensor) else stored(state)
+
+
+def revived(form: Any, device: torch.device) -> Any:
+    if not isinstance(form, tuple):
+        return form
+    match form:
+        case ("array", array, is_scalar):
+            return array[()] if is_scalar else array.copy()
+        case ("tensor", tensor, is_cpu, is_trained):
+            tensor = tensor.to("cpu" if is_cpu else device, copy=True)
+            return nn.Parameter(tensor) if is_trained else tensor
+        case ("deque", items, longest):
+            return deque((revived(item, device) for item in items), longest)
+        case ("generator", kind, state):
+            set_generator_state(generator := _NEW_GENERATORS[kind](), revived(state, device))
+            return generator
+        case ("count", arguments):
+            return count(*arguments)
+        case ("missing",):
+            return MISSING
+    kind, items = (_KINDS | {"Size": torch.Size})[form[0]], [revived(item, device) for item in form[1]]
+    return kind(dict(items) if issubclass(kind, dict) else items)
+
+
+def is_lost(form: Any) -> bool:
+    return isinstance(form, tuple) and form[0] == "lost"
+
+
+def _stored_or_lost(change: Change) -> Any:
+    try:
+        return stored(change.value)
+    except Unsavable:
+        value, owner = change.value, change.holder.owner
+        # Code that made a function or opened a file on first use will do so again, and so will a library.
+        is_tool = (callable(value) and not isinstance(value, nn.Module)) or hasattr(value, "close")
+        is_library = isinstance(owner, nn.Module) and not is_users(type(owner))
+        if is_tool or is_library or isinstance(value, (torch.device, torch.dtype)):
+            raise
+        return "lost", type(value).__name__
+
+
+def _state_of(path: str, owner: Any) -> Any:
+    try:
+        flatten(state := owner.state_dict(), [])
+    except JaglineError as error:
+        raise JaglineError(f"in the state_dict of {path}, {error}") from None
+    return copy.deepcopy(state)

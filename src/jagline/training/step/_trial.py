@@ -1,0 +1,307 @@
+"""The check before the first step: does a batch that is cut into slices give the update of the whole batch?
+
+A few rows are run whole, which is the plain loop, and then in two uneven slices by each method in turn. Each worker
+does this alone, with the real parts of the step. Noise and BatchNorm are taken out, and no value is left changed.
+"""
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jagline._errors import JaglineError
+from jagline.cluster._group import Group
+from jagline.cluster._status import Status
+from jagline.loading import _progress
+from jagline.loading._batches import join
+from jagline.tables._tables import Tables
+from jagline.training._feed import Feed, Slice, Step, digest_of
+from jagline.training._job import Job
+from jagline.training._stopwatch import Stopwatch
+from jagline.training.objects._reach import Reach
+from jagline.training.objects._rehearsing import WithoutNoise, rehearsing, unchanged, without_batch_statistics
+from jagline.training.objects._watch import GENERATORS, SMALL, Watch
+from jagline.training.step._attributes import Attributes
+from jagline.training.step._buffers import Buffers
+from jagline.training.step._dense import DenseSum
+from jagline.training.step._gradient_hooks import has_hooks, with_hooks_on_the_sum
+from jagline.training.step._gradients import GradientSum, run_slices
+from jagline.training.step._losses import WholeBatch, mean_losses
+from jagline.training.step._objective import Objective
+from jagline.training.step._precision import NoScaling
+from jagline.training.step._slicing import Method, Slicing
+from jagline.training.step._step import gradient_sum
+
+_LEAST_ROWS, _MOST_ROWS = 5, 64
+_MOST_GATHERED = 1 << 28  # bytes of a step's outputs; with more, a loss for each slice is preferred
+_ONE_SLICE = "Or keep each step whole, with workers=1 and slices=1"
+
+
+class _Pass(NamedTuple):
+    loss: float
+    gradients: Tensor  # two sums for each parameter
+
+
+class _Result(NamedTuple):
+    passes: list[_Pass]  # a second follows if the first changed any value, to see what that change does
+    values: dict[str, Tensor]  # the numbers in each value that was changed, by name
+    running: list[str]  # those that the second pass changed again
+    counting: list[str]  # and by as much
+    written: list[str]  # the tensors that were changed in place
+    is_random: bool
+    objective: Objective
+
+
+def choose_slicing(job: Job, feed: Feed, tables: Tables, first_step: int) -> Slicing:
+    """How to cut the job's steps, or an error that says why no way gives the plain loop's update."""
+    methods: list[Method] = ["whole"] if isinstance(job.loss, WholeBatch) else ["slices", "whole"]
+    if job.is_shipped():
+        return Slicing(methods[:1])
+    return _Trial(job, feed, tables, first_step).choose(methods)
+
+
+def trial_rows(job: Job, first_step: int) -> tuple[int, np.ndarray]:
+    """The largest of the next few steps, and its rows."""
+    numbers = islice(job.length.numbers(min(first_step, job.length.after(first_step) - 1)), 8)
+    return max(((number, job.train.rows(*job.train.position(number))) for number in numbers), key=lambda s: len(s[1]))
+
+
+class _Trial:
+    def __init__(self, job: Job, feed: Feed, tables: Tables, first_step: int) -> None:
+        self._job, self._feed, self._tables, self._reach = job, feed, tables, job.reach(with_weights=True)
+        self._number, rows = trial_rows(job, first_step)
+        self._step_rows = len(rows)
+        self._rows = rows[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
+        self._group = Group(feed.group.device, Status())
+        self._tolerance = job.tolerance(self._group.device)
+
+    def choose(self, methods: list[Method]) -> Slicing:
+        try:
+            whole_step, cut_step, are_same_rows = self._steps()
+            whole = self._run(whole_step, Slicing(["slices"]))
+        except Exception:  # out of memory, say. A mistake shows again in the first real step, with its own message
+            return Slicing(methods[:1])
+        unchecked = Slicing(methods[:1], whole.running, whole.counting)
+        if self._job.slices == 1:
+            return unchecked
+        reader = whole.objective.loss
+        if reader.has_scalar and len(methods) > 1:
+            # The loss of all outputs is right whatever later batches hold, while a slice's count has to be read.
+            is_large = reader.output_bytes * self._step_rows / len(self._rows) > _MOST_GATHERED
+            methods = methods if is_large else methods[::-1]
+        if len(self._rows) < 4:
+            return unchecked._replace(methods=methods if reader.has_scalar else methods[:1])
+        self._refuse_large_writes(whole)
+        found: dict[Method, tuple[Slicing, str | None, bool]] = {}
+        for method in methods:  # "whole" needs a second method behind it, for steps whose outputs cannot be joined
+            found[method] = self._try(method, cut_step, whole)
+            if method == "slices" and found[method][1] is None:
+                break
+        suiting = [slicing for slicing, fault, _ in found.values() if fault is None]
+        is_comparable = are_same_rows and not whole.is_random and np.isfinite(whole.passes[0].loss)
+        if not (suiting or is_comparable):
+            suiting = [slicing for slicing, _, has_run in found.values() if has_run]
+        if not suiting:
+            fault = (found.get("slices") or found["whole"])[1]
+            raise JaglineError(f"a step cannot be cut into slices, and so cannot be shared by workers: {fault}")
+        chosen = [slicing.methods[0] for slicing in suiting]
+        return suiting[0]._replace(methods=chosen, reads_graph=reader.has_scalar and chosen[0] == "slices")
+
+    def _try(self, method: Method, step: Step, whole: _Result) -> tuple[Slicing, str | None, bool]:
+        """The slicing, what is wrong with it, and whether it ran at all."""
+        slicing = Slicing([method], whole.running, whole.counting)
+        try:
+            cut = self._run(step, slicing)
+            if differing := self._differing_values(whole, cut):
+                slicing = slicing._replace(added=differing)
+                cut = self._run(step, slicing)
+        except Exception as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            remedy = "Return unreduced losses or a jl.Loss, or the outputs that the loss needs with a row for each row"
+            return slicing, f"{reason}. {remedy}. {_ONE_SLICE}", False
+        return slicing, self._fault(whole, cut), True
+
+    def _fault(self, whole: _Result, cut: _Result) -> str | None:
+        if not self._agree(whole.passes[0], cut.passes[0]):
+            ours, theirs = whole.passes[0].loss, cut.passes[0].loss
+            losses = f"the loss is {ours:.6g} in one batch and {theirs:.6g} in two slices"
+            what = losses if abs(ours - theirs) > self._tolerance * abs(ours) else "two slices give another gradient"
+            return (
+                f"on {len(self._rows)} rows, {what}. A row's output depends on the other rows of its batch or on its "
+                "padding, or the model reduces over rows itself. Mask the padding, and do what spans rows in the "
+                f"loss, which can be given the outputs of the whole batch. {_ONE_SLICE}"
+            )
+        names = self._differing_values(whole, cut)
+        if not names and not all(map(self._agree, whole.passes, cut.passes)):
+            names = list(whole.values or cut.values) or ["the model's state"]
+        if names:
+            return (
+                f"{', '.join(names[:3])} changes in the forward pass, and the slices' changes do not add up to the "
+                f"whole batch's. Change it in a hook or in a jl.WholeBatch loss, or use jl.progress(). {_ONE_SLICE}"
+            )
+        return None
+
+    def _agree(self, whole: _Pass, cut: _Pass) -> bool:
+        losses_agree = abs(whole.loss - cut.loss) <= self._tolerance * abs(whole.loss) + 1e-6
+        return (
+            losses_agree
+            and _distance(whole.gradients, cut.gradients) <= self._tolerance * whole.gradients.norm() + 1e-7
+        )
+
+    def _differing_values(self, whole: _Result, cut: _Result) -> list[str]:
+        """Among the model's saved tensors and the running values. Others matter only if they change a later loss."""
+        saved = {f"model.{name}".replace("._orig_mod", "") for name in self._job.model.state_dict()}
+        starts, found = _numbers_by_name(self._reach), []
+        for name in whole.values | cut.values:
+            if name in saved or name in whole.running:
+                start = starts(name)
+                ours, theirs = (result.values.get(name, start) for result in (whole, cut))
+                change = min(_distance(ours, start), float(ours.norm()))
+                if not _distance(ours, theirs) <= 10 * self._tolerance * change + 1e-5 * float(ours.norm()):
+                    found.append(name)
+        return found
+
+    def _steps(self) -> tuple[Step, Step, bool]:
+        """The rows as one slice and as two, and whether these are sure to hold the same values."""
+        rows, cut = self._rows, max(2, len(self._rows) // 3)
+        parts = [part for part in (rows[:cut], rows[cut:]) if len(part)]
+        with unchanged(self._reach):
+            whole, again = (self._feed.batch_of(rows, self._number, seed) for seed in (0, 1))
+            batches = [self._feed.batch_of(part, self._number, 0) for part in parts]
+        are_same_rows = digest_of(whole) == digest_of(again) and all(each is not None for each in (whole, *batches))
+        if not are_same_rows:  # the data is augmented at random
+            with suppress(JaglineError, TypeError, RuntimeError):
+                whole, are_same_rows = join(batches), True
+        epoch = self._job.train.position(self._number)[0]
+        step = Step(self._number, (epoch, epoch), rows, [1], [Slice(0, len(rows), whole)])
+        slices = [Slice(number, len(part), batches[number]) for number, part in enumerate(parts)]
+        return step, step._replace(shares=[len(slices)], slices=slices), are_same_rows
+
+    def _run(self, step: Step, slicing: Slicing) -> _Result:
+        job, reach, device = self._job, self._reach, self._group.device
+        objective = Objective(job, device, Stopwatch(), self._feed.generators)
+        passes: list[_Pass] = []
+        values: list[dict[str, Tensor]] = []
+        position = _progress.at(step.number, int(step.epochs[0]), job.length.after(step.number))
+        with rehearsing(reach, device) as written, without_batch_statistics(reach), WithoutNoise() as noise, position:
+            watch, run = Watch(reach.with_role("step")), self._pass_function(objective, slicing)
+            with objective.seeding_with(lambda _, piece: objective.seed_globals(step, Slice(0, 0, None))):
+                while len(passes) < (2 if passes and watch.changes() else 1):
+                    passes.append(run(step.copy()))
+                    changes = (change for change in watch.changes() if not change.grew)
+                    values.append({each.name: found for each in changes if (found := _numbers(each.value)) is not None})
+                drawn = random.random(), np.random.random()
+                objective.seed_globals(step, Slice(0, 0, None))
+                is_random = noise.drew or drawn != (random.random(), np.random.random())
+            is_random |= any(isinstance(change.value, GENERATORS[1:]) for change in watch.changes())
+        running = [name for name, last in values[-1].items() if _distance(last, values[0].get(name, last)) > 0]
+        starts = _numbers_by_name(reach)
+        counting = [name for name in running if _is_a_count(starts(name), values[0].get(name), values[-1][name])]
+        changed = values[-1] | {name: _numbers(tensor) for name, tensor in written.items()}
+        return _Result(passes, changed, running, counting, list(written), is_random, objective)
+
+    def _pass_function(self, objective: Objective, slicing: Slicing) -> Callable[[Step], _Pass]:
+        """The real sum of gradients, but in this process alone, and with the tables' gradients thrown away."""
+        job, group, watch, device = self._job, self._group, Stopwatch(), self._group.device
+        in_tables = {id(table.weight) for table in self._tables.all}
+        trained = [each for each in job.parameters().values() if each.requires_grad and id(each) not in in_tables]
+        no_tables, dense = Tables(nn.Module(), job.optimizer, group, 0, exact=False), DenseSum(trained)
+        buffers = Buffers(job.model, device, slicing.added)
+        attributes = Attributes(job.reach().with_role("step"), device, slicing)
+        gradients = GradientSum(dense, no_tables, buffers, attributes, group, NoScaling(), watch)
+        summed = gradient_sum(slicing, objective, gradients, partial(run_slices, objective, gradients))
+        summed = with_hooks_on_the_sum(summed, list(filter(has_hooks, trained)))
+
+        def run(step: Step) -> _Pass:
+            try:
+                buffers.begin()
+                totals = summed(step)
+                buffers.commit(totals.buffers)
+                losses = {name: (float(total), float(count)) for name, (total, count) in totals.losses.items()}
+                sums = gradient_sums([each.grad for each in trained]) * float(totals.scale)
+                return _Pass(mean_losses(losses).get("loss", 0.0), sums)
+            finally:
+                dense.close()
+                self._tables.discard_gradients()
+
+        return run
+
+    def _refuse_large_writes(self, whole: _Result) -> None:
+        """Buffers and small values are passed between workers. Each would keep its own copy of anything else."""
+        known = {id(tensor) for tensor in self._job.model.state_dict(keep_vars=True).values()}
+        for holder in self._reach.with_role("step") if self._feed.group.size > 1 else ():
+            for key, value in holder.items().items():
+                is_large = isinstance(value, Tensor) and value.numel() > SMALL and not isinstance(value, nn.Parameter)
+                if is_large and holder.name_of(key) in whole.written and id(value) not in known:
+                    raise JaglineError(
+                        f"{holder.name_of(key)} is changed in place in the forward pass, so each worker would have "
+                        "another one; make it a buffer of the model, with register_buffer"
+                    )
+
+
+def refuse_counting_data(job: Job, feed: Feed, first_step: int) -> None:
+    """Raise if a batch depends on the batches before it, which each worker or loader process would count anew."""
+    reach = job.reach()
+    if not reach.with_role("data"):
+        return
+    number, rows = trial_rows(job, first_step)
+    rows = rows[:_LEAST_ROWS]
+    with unchanged(reach):
+        watch = Watch(reach.with_role("data"))
+        first = digest_of(feed.batch_of(rows, number, 0))
+        changes = [each for each in watch.changes() if not isinstance(each.value, GENERATORS)]
+        names = [each.name for each in changes if not reach.is_log(each.holder, each.key)]
+        if not names or digest_of(feed.batch_of(rows, number, 0)) == first:
+            return
+    with unchanged(reach):
+        if digest_of(feed.batch_of(rows, number, 0)) == first:  # or else it is the clock, or an unseeded generator
+            raise JaglineError(
+                f"{names[0]} changes as batches are made, and changes the batches that follow, so slices, workers and "
+                "loader processes would each count in their own way. Use jl.progress() in its place"
+            )
+
+
+def gradient_sums(gradients: list[Tensor | None]) -> Tensor:
+    """For each gradient, its norm and one projection of like size, so that no copy of it has to be kept."""
+    sums = [torch.zeros(2, dtype=torch.float64, device="cpu")]
+    for gradient in gradients:
+        flat = torch.zeros(1) if gradient is None else gradient.detach().to_dense().flatten()
+        flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat.float()
+        sample = flat[:: len(flat) // SMALL | 1]
+        signs = torch.arange(len(sample), device=flat.device, dtype=flat.dtype).mul(1.7).sin()
+        sums.append(torch.stack([flat.norm(), sample @ signs]).cpu().double())
+    return torch.cat(sums)
+
+
+def _numbers(value: Any) -> Any:
+    """A number, an array or a list of these as a flat tensor. None for anything else."""
+    if isinstance(value, (list, tuple)) and value:
+        parts = list(map(_numbers, value))
+        return None if any(part is None for part in parts) else torch.cat(parts)
+    if isinstance(value, (int, float, np.number, np.ndarray, Tensor)):
+        with suppress(TypeError, RuntimeError):
+            return (
+                torch.as_tensor(value, dtype=torch.float64).detach().flatten().to("cpu", copy=True).nan_to_num(0, 0, 0)
+            )
+    return None
+
+
+def _is_a_count(start: Tensor, first: Tensor | None, second: Tensor) -> bool:
+    if first is None or not start.shape == first.shape == second.shape:
+        return False
+    return _distance(second - first, first - start) <= 1e-4 * _distance(first, start)
+
+
+def _numbers_by_name(reach: Reach) -> Any:
+    values = {holder.name_of(key): value for holder in reach.holders for key, value in holder.items().items()}
+    return lambda name: found if (found := _numbers(values.get(name))) is not None else torch.zeros(1, device="cpu")
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).norm()) if first.shape == second.shape else float("inf")
