@@ -202,7 +202,7 @@ def test_a_dataset_may_collate_and_fetch_its_own_batches():
         (iter(ROWS), {}, "map-style Dataset"),
         ({"a": [1]}, {}, "map-style Dataset"),
         (pa.table({"a": [1]}), {}, "jl.write"),
-        (torch.utils.data.DataLoader(ROWS, batch_size=None), {}, "no batch size"),
+        (torch.utils.data.DataLoader(ROWS, batch_size=None), {}, "batch_size cannot be combined"),
         ("no-such-store", {}, "no such folder"),
         ([1, 2], {}, "row 0 is a int"),
         ([{"a": 1}, {"b": 1}], {}, "has the columns"),

@@ -192,7 +192,6 @@ def test_planning_a_billion_rows_touches_a_window_of_them(options):
         ({"batch_size": 0}, "batch_size must be"),
         ({"token_budget": 2.5}, "token_budget must be"),
         ({"batch_size": 2, "seed": -1}, "seed must be"),
-        ({"batch_size": 2, "seed": None}, "seed must be"),
         ({"batch_size": 2, "columns": ["token"]}, "did you mean 'tokens'"),
         ({"batch_size": 2, "columns": []}, "columns is empty"),
         ({"token_budget": 2, "length_column": "row"}, "'row' is not a list column"),

@@ -94,12 +94,15 @@ assert threading.active_count() == 2
 def test_loader_processes_take_an_unguarded_script_and_lambdas_whatever_the_default_start_method(tmp_path):
     script = """
 import json, multiprocessing, os
+from jagline.loading._dataset import DatasetSource
 from jagline.loading._processes import in_processes
 
 def squares(method):
     multiprocessing.set_start_method(method, force=True)
     parent, started = os.getpid(), []
-    return list(in_processes(lambda item: [item * item, started, os.getpid() != parent], range(4), 2, started.append))
+    source = DatasetSource([])
+    source.start_loader = started.append
+    return list(in_processes(lambda item: [item * item, started, os.getpid() != parent], range(4), 2, source))
 
 print(json.dumps([squares("spawn"), squares("forkserver")]))
 """

@@ -170,7 +170,7 @@ def test_a_stopped_run_has_its_whole_model_until_it_is_out_of_date(tmp_path, tra
 def test_a_finished_run_needs_only_its_whole_model_and_gets_a_lost_one_back(tmp_path, train, unbroken, command):
     run = shutil.copytree(unbroken[0].path, tmp_path / "run")
     (run / "model.safetensors").unlink()
-    fit(Adapted(None), train, run)
+    fit(Adapted(None), train, run, resume="must")
     shutil.rmtree(run / "checkpoints")
     (run / FROZEN).unlink()
     assert_same_bits(loaded(run), unbroken[1][6])

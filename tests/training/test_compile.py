@@ -80,7 +80,7 @@ def test_a_users_own_compile_reaches_the_workers_and_leaves_names_clean(tmp_path
         return torch.compile(model, backend="aot_eager") if how == "wrapper" else model
 
     eager = jl.fit(Traced(as_if_compiled=True), BCE, fixed, out=tmp_path / "eager", **OPTIONS)
-    jl.fit(Traced(as_if_compiled=True), BCE, fixed, out=tmp_path / "run", **OPTIONS | {"steps": 2})
+    jl.fit(compiled(), BCE, fixed, out=tmp_path / "run", **OPTIONS | {"steps": 2})
     run = jl.fit(model := compiled(), BCE, fixed, out=tmp_path / "run", workers=2, **OPTIONS)
     assert_close(run.path, eager.path, 1e-6)
     torch.testing.assert_close(

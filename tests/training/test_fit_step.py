@@ -164,11 +164,10 @@ def test_a_torch_loss_module_has_its_true_denominator(tmp_path, loss, outputs, c
     assert_close(model, plain_loop(reference, plain, data, sgd(reference.parameters()), **options), 1e-10)
 
 
-def test_a_bare_scalar_is_a_mean_over_rows_with_one_warning(tmp_path, train):
+@pytest.mark.filterwarnings("error")
+def test_a_mean_is_the_whole_batchs_and_gets_no_warning(tmp_path, train):
     model, reference, options = Net(), Net(), {"batch_size": 23, "steps": 6}
-    with pytest.warns(UserWarning, match="per-token") as warnings:
-        jl.fit(model, mean_bce, train, out=tmp_path, optimizer=sgd, slices=3, **options)
-    assert len(warnings) == 1
+    jl.fit(model, mean_bce, train, out=tmp_path, optimizer=sgd, slices=3, **options)
     assert_close(model, plain_loop(reference, mean_bce, train, sgd(reference.parameters()), **options), 1e-5)
 
 
@@ -296,9 +295,7 @@ def test_a_transform_draws_by_step_and_slice_and_the_same_in_every_validation(tm
         transform=transform,
     )
     assert len(set(draws[True])) == len(draws[True]) == 8
-    tried, *validated = draws[False]
-    assert validated[:2] == validated[2:]
-    assert tried == validated[0] != validated[1]
+    assert draws[False][:2] == draws[False][2:] and draws[False][0] != draws[False][1]
 
 
 @pytest.mark.parametrize(

@@ -75,13 +75,13 @@ class Harmonic(schedulers.LRScheduler):
     [
         (lambda optimizer: schedulers.OneCycleLR(optimizer, 0.5, total_steps=STEPS), None),
         (lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: 1 / (1 + step)), None),
-        (lambda optimizer: schedulers.MultiStepLR(optimizer, [3, 11]), None),
-        (lambda optimizer: schedulers.CosineAnnealingWarmRestarts(optimizer, 3, 2), None),
+        (lambda optimizer: schedulers.MultiStepLR(optimizer, [3, 11]), "step"),
+        (lambda optimizer: schedulers.CosineAnnealingWarmRestarts(optimizer, 3, 2), "step"),
         (lambda optimizer: schedulers.CyclicLR(optimizer, 0.1, 0.4, 3, mode="triangular2"), None),
         (warm_then_cosine, None),
-        (warm_then_steps, None),
-        (Delayed, None),
-        (lambda optimizer: schedulers.ChainedScheduler([Harmonic(optimizer)]), None),
+        (warm_then_steps, "step"),
+        (Delayed, "step"),
+        (lambda optimizer: schedulers.ChainedScheduler([Harmonic(optimizer)]), "step"),
         (lambda optimizer: schedulers.ExponentialLR(optimizer, 0.5), "epoch"),
         (lambda optimizer: schedulers.StepLR(optimizer, 1), "validation"),
     ],
@@ -96,15 +96,15 @@ def test_a_scheduler_steps_as_in_a_plain_loop_through_a_resume(fit, train, valid
     fit(ours, **how).load_weights(ours, checkpoint="last")
     scheduler = make(optimizer := sgd(plain.parameters()))
     for step in plain_steps(plain, train, optimizer):
-        if every is None or step % 6 == 0:
+        if every in (None, "step") or step % 6 == 0:
             scheduler.step()
     assert_close(ours, plain, 1e-5)
 
 
 def test_other_settings_inside_a_sequence_of_schedulers_are_refused(fit):
-    fit(Net(), schedule=jl.Scheduler(warm_then_steps), steps=2)
+    fit(Net(), schedule=jl.Scheduler(warm_then_steps, every="step"), steps=2)
     with pytest.raises(jl.JaglineError, match=r"schedule.*milestones"):
-        fit(Net(), schedule=jl.Scheduler(lambda optimizer: warm_then_steps(optimizer, [3, 8])))
+        fit(Net(), schedule=jl.Scheduler(lambda optimizer: warm_then_steps(optimizer, [3, 8]), every="step"))
 
 
 def test_a_plateau_follows_the_loss_unless_its_mode_suits_the_deciding_score(fit, train, valid):
@@ -138,7 +138,10 @@ def muon_and_others(model):
 
 def test_a_list_of_optimisers_equals_stepping_each_through_a_resume(fit, train):
     ours, plain = Net(), Net()
-    how = {"checkpoint_every": 5, "schedule": jl.Scheduler(lambda optimizer: schedulers.StepLR(optimizer, 4, 0.5))}
+    how = {
+        "checkpoint_every": 5,
+        "schedule": jl.Scheduler(lambda optimizer: schedulers.StepLR(optimizer, 4, 0.5), every="step"),
+    }
     with pytest.raises(Crash):
         fit(ours, optimizer=muon_and_others(ours), callbacks=[crash_after(12)], **how)
     fit(ours, optimizer=muon_and_others(ours), **how)

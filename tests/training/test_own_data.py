@@ -2,7 +2,6 @@
 
 import os
 import signal
-import warnings
 
 import numpy as np
 import pytest
@@ -137,24 +136,26 @@ def test_forward_keeps_the_weights_names_and_serves_every_tool(tmp_path, train):
 
 @pytest.mark.parametrize(
     ("model", "loss", "hint"),
-    [(linear(), BCE, "pass forward=lambda"), (Net(), lambda output, target: output - target, "takes its target")],
+    [(linear(), BCE, "pass forward=lambda"), (Net(), lambda output, truth: output - truth, "takes its target")],
 )
 def test_a_model_or_loss_that_expects_tensors_gets_a_hint(tmp_path, train, model, loss, hint):
     with pytest.raises(TypeError, match=hint):
         jl.fit(model, loss, train, out=tmp_path, optimizer=sgd, batch_size=20)
 
 
-def test_unreduced_losses_over_padding_get_a_remedy_that_works():
-    rows = [{"x": np.float32([[row, 1, 2]] * 2), "labels": np.int64([0, -100])} for row in range(4)]
+@pytest.mark.filterwarnings("error")
+def test_unreduced_losses_leave_out_padding_or_get_a_remedy_that_works():
+    rows = [{"x": np.float32([[row, 1, 2]] * 3), "labels": np.int64([0, 1, -100])} for row in range(4)]
     model, how = nn.Linear(3, 2), {"forward": lambda model, batch: model(batch["x"]).transpose(1, 2)}
 
     def unreduced(output, batch):
         return nn.functional.cross_entropy(output, batch["labels"], reduction="none")
 
-    with pytest.warns(UserWarning, match=r"jl.Loss\(losses.sum\(\), \(labels != -100\).sum\(\)\)"):
-        wrong = jl.evaluate(model, rows, loss=unreduced, **how)["loss"]
-    with warnings.catch_warnings(action="error"):
-        right = jl.evaluate(
-            model, rows, loss=lambda o, b: jl.Loss(unreduced(o, b).sum(), (b["labels"] != -100).sum()), **how
-        )
-    assert right == pytest.approx({"loss": 2 * wrong})
+    def loss_of(loss):
+        return jl.evaluate(model, rows, loss=loss, **how)["loss"]
+
+    right = loss_of(lambda output, batch: nn.functional.cross_entropy(output, batch["labels"]))
+    assert loss_of(unreduced) == pytest.approx(right)
+    with pytest.raises(jl.JaglineError, match=r"jl.Loss\(losses.sum\(\), \(labels != -100\).sum\(\)\)"):
+        loss_of(lambda output, batch: unreduced(output, batch).repeat(2, 1))
+    assert loss_of(lambda o, b: jl.Loss(unreduced(o, b).sum(), (b["labels"] != -100).sum())) == pytest.approx(right)

@@ -97,14 +97,16 @@ def test_other_rows_of_the_same_number_are_refused(fit, tmp_path):
     with pytest.raises(jl.JaglineError, match="train.fingerprint: was"):
         fit("store", data=toys.store(tmp_path / "other", 103, seed=5))
     fit("dataset", data=list(toys.rows(103)))
-    with pytest.raises(jl.JaglineError, match="had the digest"):
+    with pytest.raises(jl.JaglineError, match="the digest of train: was"):
         fit("dataset", data=list(toys.rows(103, seed=5)))
 
 
 def test_a_finished_run_says_so_and_can_be_moved_and_lengthened(fit, tmp_path, capsys):
     first, model = fit(), Net(noisy=True, seed=4)
     shutil.move(first.path, tmp_path / "moved")
-    assert fit("moved", model).step == 9
+    with pytest.raises(jl.JaglineError, match=r"(?s)began otherwise.*resume='never'.*resume='must'"):
+        fit("moved", model)
+    assert fit("moved", model, resume="must").step == 9
     assert "already finished" in capsys.readouterr().err
     assert_same_bits(model, tmp_path / "moved")
     longer = fit("moved", steps=14)
@@ -195,11 +197,8 @@ def test_a_save_that_the_disk_refuses_leaves_the_last_checkpoint(fit, capsys):
 @pytest.mark.parametrize("training", [True, False])
 def test_a_stop_signal_saves_and_leaves_even_in_a_validation(fit, valid, tmp_path, number, raised, training):
     class Interrupted(Net):
-        calls = 0
-
         def forward(self, batch):
-            self.calls += self.training == training
-            if self.calls == (4 if training else 5):  # one validation batch is tried at the start
+            if self.training == training and jl.progress().step == (1 if training else 8):
                 toys.kill_once(tmp_path / "sent", number)
             return super().forward(batch)
 
@@ -207,6 +206,6 @@ def test_a_stop_signal_saves_and_leaves_even_in_a_validation(fit, valid, tmp_pat
     with pytest.raises(raised):
         fit(model=Interrupted(noisy=True), **options)
     assert jl.Run(tmp_path / "run").step == (2 if training else 8)
-    resumed, unbroken = fit(**options), fit("unbroken", **options)
+    resumed, unbroken = fit(model=Interrupted(noisy=True), **options), fit("unbroken", **options)
     assert_same_bits(resumed.path, unbroken.path)
     assert without_speed(resumed.history) == without_speed(unbroken.history)

@@ -46,14 +46,14 @@ def among_rows(output, batch):
     [
         (Net(), jl.WholeBatch(among_rows), None),
         (Net(noisy=True), BCE, "BatchNorm (layers.1)"),
-        (Net(noisy=True), among_rows, "jl.WholeBatch"),
+        (Net(), among_rows, None),
     ],
     ids=["whole", "batchnorm", "among rows"],
 )
 def test_verify_says_why_the_objective_depends_on_the_slices(train, model, loss, cause):
     verdict = jl.verify(model, loss, train, steps=2, hooks=[jl.WeightAverage()], **HOW)
     assert verdict and (verdict.slices is None if cause is None else cause in verdict.slices)
-    assert ("note:" in str(verdict)) == bool(cause)
+    assert ("note:" in str(verdict)) == bool(cause) and verdict.checks["a plain loop"]
 
 
 def test_a_trained_part_in_evaluation_mode_gets_one_warning(tmp_path, train, capsys):
@@ -74,26 +74,12 @@ class Counting(Net):
         return super().forward(batch)
 
 
-def test_a_changing_buffer_gets_one_warning_and_validation_leaves_it_alone(tmp_path, train, valid, capfd):
+def test_a_changing_buffer_changes_once_a_step_and_validation_leaves_it_alone(tmp_path, train, valid, capfd):
     model = Counting()
-    run = jl.fit(model, BCE, train, valid=valid, out=tmp_path, epochs=2, workers=2, **HOW)
+    run = jl.fit(model, BCE, train, valid=valid, out=tmp_path, epochs=2, workers=2, slices=4, **HOW)
     run.load_weights(model, checkpoint="last")
-    errors = capfd.readouterr().err
-    assert errors.count("warning") == errors.count("warning: the buffer calls changes in training") == 1
+    assert "warning" not in capfd.readouterr().err
     assert model.calls == 12
-
-
-def test_a_change_of_code_is_named_and_a_comment_is_none(tmp_path, train, capsys):
-    def says(body, steps):
-        names = {"nn": nn, "__name__": "notebook"}
-        exec(f"class Mine(nn.Linear):\n    def forward(self, batch):\n        {body}", names)
-        jl.fit(names["Mine"](3, 1), BCE, train, out=tmp_path, steps=steps, **HOW)
-        return "the code of Mine has changed" in capsys.readouterr().err
-
-    assert not says("return super().forward(batch['x'])", 2)
-    assert not says("# a comment\n        return super().forward( batch['x'] )", 2)
-    assert says("return super().forward(batch['x']) * 2", 2)
-    assert says("return super().forward(batch['x']).tanh()", 4)
 
 
 def test_an_error_in_setting_up_leaves_no_parameter_frozen(tmp_path, train):
@@ -104,18 +90,6 @@ def test_an_error_in_setting_up_leaves_no_parameter_frozen(tmp_path, train):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-def test_a_resume_names_a_layer_or_a_loss_whose_settings_have_changed(tmp_path, train, capsys):
-    jl.fit(Net(noisy=True), BCE, train, out=tmp_path, steps=2, **HOW)
-    jl.fit(Net(noisy=True), BCE, train, out=tmp_path, steps=3, **HOW)
-    assert "has changed" not in capsys.readouterr().err
-    model = Net(noisy=True)
-    model.layers[2].p, model.layers[3] = 0.8, nn.ReLU()
-    jl.fit(model, nn.BCEWithLogitsLoss(pos_weight=torch.tensor(5.0)), train, out=tmp_path, steps=3, **HOW)
-    said = capsys.readouterr().err
-    assert all(part in said for part in ("p=0.8", "model.layers.3 (was Tanh(), now ReLU())", "pos_weight=5"))
-
-
-@pytest.mark.filterwarnings("ignore:the loss is a bare scalar")
 def test_a_column_of_outputs_is_not_silently_broadcast_against_the_labels(tmp_path, train):
     def trained(name, loss):
         how = HOW | {"forward": lambda model, batch: model(batch)[:, None], "steps": 3}

@@ -117,7 +117,7 @@ def test_a_run_outlives_damage_to_its_best_model(tmp_path, train, valid, capsys)
 def test_a_changed_validation_dataset_is_refused(tmp_path, train):
     options = {"out": tmp_path, "optimizer": adam, "batch_size": 20}
     jl.fit(Net(), BCE, train, valid=list(toys.rows(20)), **options)
-    with pytest.raises(jl.JaglineError, match="valid: the data's rows"):
+    with pytest.raises(jl.JaglineError, match="the digest of valid"):
         jl.fit(Net(), BCE, train, valid=list(toys.rows(20, seed=3)), **options)
 
 

@@ -64,15 +64,16 @@ def test_one_slices_activations_are_held_at_a_time(tmp_path):
     def forward(model, batch):
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
             output = model(batch.x)
-        most.append(max((len(saved.tensor) for saved in held), default=0) * len(held))
+        if len(batch.x) == 10 and jl.progress().step:  # past the check before the first step
+            most.append(len(held))
         return output
 
     data, loss = (
         TensorDataset(torch.randn(40, 3), torch.randn(40)),
         jl.WholeBatch(lambda output, y: (output[:, 0] - y).std()),
     )
-    jl.fit(nn.Linear(3, 1), loss, data, forward=forward, out=tmp_path, optimizer=sgd, batch_size=40, slices=4)
-    assert most == [0] * 4 + [10] * 4
+    jl.fit(nn.Linear(3, 1), loss, data, forward=forward, out=tmp_path, optimizer=sgd, batch_size=40, slices=4, steps=2)
+    assert most == [0, 0, 0, 1, 1, 1, 1]  # the first slice runs last and is kept, so it runs only once
 
 
 def test_a_queue_that_the_loss_keeps_sees_every_row_once(tmp_path, train, capsys):

@@ -72,8 +72,6 @@ class Plan:
         require_count("batch_size", batch_size)
         require_count("token_budget", token_budget)
         require_count("seed", seed, least=0)
-        if seed is None:
-            raise JaglineError("seed must be a whole number, not None: the order is always a function of the seed")
         self.source = source
         self.batch_size = batch_size
         self.token_budget = token_budget

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from itertools import count, islice
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -18,7 +18,16 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from jagline.training.objects._reach import MOST_ITEMS, Holder, Reach, codes_in, is_atom, is_jaglines, is_users
+from jagline.training.objects._reach import (
+    MOST_ITEMS,
+    Holder,
+    Reach,
+    codes_in,
+    is_atom,
+    is_jaglines,
+    is_users,
+    items_of,
+)
 from jagline.training.objects._watch import CONTAINERS, GENERATORS, digest_of_array, generator_state
 
 _LONGEST = 60  # characters; a longer text is given as its digest
@@ -127,28 +136,43 @@ def _digest(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))[:12]
 
 
-def data_digest(dataset: Any) -> str | None:
+def data_digests(name: str, dataset: Any) -> dict[str, str]:
     """Of the rows that a data set holds in memory: its tensors, arrays and lists that have an item for each row."""
-    found: list[str] = []
-    values = [dataset, *(each for holder in Reach([("", "data", dataset)]).holders for each in holder.items().values())]
-    sizes = {len(each) for each in values if isinstance(each, Sized) and (each is dataset or isinstance(each, Dataset))}
-    for value in values:
-        is_bundle = isinstance(value, (tuple, list)) and len(value) not in sizes and len(value) <= MOST_ITEMS
-        for column in value if is_bundle else [value]:  # such as a TensorDataset's tensors
-            is_column = isinstance(column, (list, tuple)) or getattr(column, "ndim", 0) > 0
-            if is_column and len(column) in sizes:
-                _feed(hasher := xxhash.xxh3_64(), column)
-                found.append(hasher.hexdigest())
-    return _digest(repr(found)) if found else None
+    values = {name: dataset}
+    for holder in Reach([(name, "data", dataset)]).holders:
+        values |= {holder.name_of(key): value for key, value in holder.items().items()}
+    sizes = {
+        len(dataset),
+        *(len(each) for each in values.values() if isinstance(each, Dataset) and isinstance(each, Sized)),
+    }
+    for path, value in list(values.items()):
+        if type(value) in (tuple, list) and len(value) not in sizes and len(value) <= MOST_ITEMS:
+            values |= {f"{path}[{number}]": each for number, each in enumerate(value)}  # a TensorDataset's, say
+    found = {}
+    for path, column in values.items():
+        if isinstance(column, (list, tuple)) and len(column) in sizes:
+            column = items_of(column)
+            is_column = any(item is not None for item in column[:MOST_ITEMS])  # and not an empty cache
+        else:
+            is_column = _is_array(column) and column.ndim > 0 and len(column) in sizes
+        if is_column:
+            _feed(hasher := xxhash.xxh3_64(), column)
+            found[path] = hasher.hexdigest()[:12]
+    return found
+
+
+def _is_array(value: Any) -> bool:
+    is_pandas = type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series")
+    return is_pandas or isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.layout == torch.strided)
 
 
 def _feed(hasher: Any, value: Any, depth: int = 0) -> None:
-    if isinstance(value, Tensor) and value.layout == torch.strided and value.dtype != torch.bfloat16:
-        value = value.numpy(force=True)
-    if hasattr(value, "__array__") and type(value).__module__.startswith(("numpy", "pandas")):
+    if isinstance(value, Tensor) and _is_array(value):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if _is_array(value):
         hasher.update(digest_of_array(np.atleast_1d(np.asarray(value))).encode())
-    elif isinstance(value, (list, tuple, Mapping)) and depth < 4:
-        items = list(value.values()) if isinstance(value, Mapping) else value
+    elif isinstance(value, (list, tuple, dict)) and depth < 4:
+        items = list(value.values()) if isinstance(value, dict) else items_of(value)
         if items and isinstance(items[0], (int, float)) and depth:
             hasher.update(repr([item for item in items if is_atom(item)]).encode())
         else:

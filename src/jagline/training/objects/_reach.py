@@ -2,6 +2,7 @@
 
 import dis
 import enum
+import io
 import re
 import sys
 import sysconfig
@@ -133,6 +134,11 @@ class Reach:
     def with_role(self, *roles: Role) -> list[Holder]:
         return [holder for holder in self.holders if holder.role in roles]
 
+    def iterators(self, *roles: Role) -> list[tuple[Holder, Any, Any]]:
+        """With their holders and keys. An iterator moves on in a way that cannot be seen, or undone."""
+        found = ((holder, *item) for holder in self.with_role(*roles) for item in holder.items().items())
+        return [each for each in found if isinstance(each[2], Iterator) and not isinstance(each[2], io.IOBase)]
+
     def is_log(self, holder: Holder, key: Any) -> bool:
         """Whether this is a variable, or an attribute of the data, that code only ever appends or adds to. It cannot
         affect training, and it tells of one process alone.
@@ -170,9 +176,11 @@ class Reach:
                 holder.is_dict = True
                 self._add(holder, at)
         elif isinstance(value, (list, tuple, deque)):
-            items = value if len(value) <= MOST_ITEMS else ()
-            is_rows = at.role == "data" and items and isinstance(value[0], (dict, list, tuple))
+            items = items_of(value) if len(value) <= MOST_ITEMS else ()
+            is_rows = at.role == "data" and items and isinstance(items[0], (dict, list, tuple))
             self._follow(path, at, () if is_rows else items)
+            if hasattr(value, "__dict__"):  # a subclass, which may be a data set
+                self._enter_object(path, at, value)
         elif isinstance(value, FunctionType):
             self._enter_function(path, at, value)
         elif isinstance(value, MethodType):
@@ -293,6 +301,11 @@ class Reach:
         for name, hooks in vars(owner).items():
             if name.endswith("_hooks") and isinstance(hooks, Mapping) and "state_dict" not in name:
                 self._follow(f"{path}.{name.lstrip('_')}", at, hooks.values())
+
+
+def items_of(values: Any) -> list[Any]:
+    """Those that a list itself holds. A subclass may be a data set, whose own code must not be run."""
+    return list.copy(values) if isinstance(values, list) else list(values)
 
 
 def is_atom(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """What training has changed in the user's objects, in the form that a checkpoint holds."""
 
 import copy
-import io
 import random
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Mapping
@@ -66,12 +65,10 @@ class SavedState:
         saved = [holder for holder in reach.holders if holder.is_saved]
         self._data = Watch([holder for holder in saved if holder.role == "data"])
         self._rest = Watch([holder for holder in saved if holder.role != "data"], thorough=True)
-        # An iterator moves on with no trace that could be compared, so it always counts as changed.
         self._iterators = [
             [holder.path, key, ("lost", type(value).__name__), False]
-            for holder in saved
-            for key, value in holder.items().items()
-            if isinstance(value, Iterator) and not isinstance(value, (count, io.IOBase)) and is_atom(key)
+            for holder, key, value in reach.iterators("step", "data", "between")
+            if holder.is_saved and is_atom(key) and not isinstance(value, count)  # which shows its number
         ]
 
     def state_dict(self) -> dict[str, Any]:

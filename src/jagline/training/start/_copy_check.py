@@ -40,7 +40,8 @@ def fingerprint(job: Job, first_step: int, device: torch.device) -> Fingerprint 
     modules = (each for each in job.model.modules() if isinstance(each, (Embedding, nn.Embedding, nn.EmbeddingBag)))
     tables = {id(module.weight) for module in modules if not has_hooks(module.weight)}
     weights = [each for each in job.parameters().values() if id(each) not in tables]
-    if job.is_shipped() or (device != _CPU and sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS):
+    is_too_large = device != _CPU and sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS
+    if is_too_large or job.is_shipped() or job.reach().iterators("step", "data"):
         return None
     (number, rows), trained = trial_rows(job, first_step), [each for each in weights if each.requires_grad]
     epoch, rows = job.train.position(number)[0], rows[:_ROWS]

@@ -15,7 +15,7 @@ from jagline.loading._plan import Plan
 from jagline.store._columns import Column
 from jagline.training._feed import digest_of, seed_dataset
 from jagline.training._job import Job
-from jagline.training.objects._described import data_digest
+from jagline.training.objects._described import data_digests
 from jagline.training.objects._generators import OwnGenerators
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._rehearsing import rehearsing, unchanged
@@ -31,8 +31,9 @@ def _datasets(job: Job) -> Iterator[tuple[str, Plan, DatasetSource]]:
             yield name, plan, plan.source
 
 
-def data_digests(job: Job) -> dict[str, str | None]:
-    return {name: data_digest(source.dataset) for name, _, source in _datasets(job)}
+def digests_in_memory(job: Job) -> dict[str, str]:
+    digests = (data_digests(name, source.user_parts[0]) for name, _, source in _datasets(job))
+    return {path: digest for found in digests for path, digest in found.items()}
 
 
 def sample_datasets(job: Job, step: int) -> dict[str, Any]:

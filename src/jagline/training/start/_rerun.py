@@ -1,5 +1,6 @@
 """Whether a call to `fit` is the job that its folder already holds."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from jagline._errors import JaglineError
 from jagline._files import checksum
 from jagline._messages import say
 from jagline.runs._checkpoints import Checkpoint
-from jagline.runs._layout import WEIGHTS
 from jagline.runs._run import Run, weights_file
 from jagline.runs._weights import load_tensors, model_tensors, saved_name
 from jagline.tables._embedding import split_tables
@@ -18,7 +18,7 @@ from jagline.training._trainable import order_difference
 from jagline.training.objects._described import checksum_of, describe_objects, text_of
 from jagline.training.objects._saved import is_lost, revived, saved_values
 from jagline.training.start._continue import Continue
-from jagline.training.start._data import data_differences, data_digests
+from jagline.training.start._data import data_differences, digests_in_memory
 from jagline.training.start._settings import differences, with_unrecorded
 
 OBJECTS = "objects"  # the key in `config.json`
@@ -38,7 +38,7 @@ def describe_start(job: Job) -> dict[str, Any]:
     return found | {
         "weights": weights,
         "init": _init_checksum(job),
-        "data": data_digests(job),
+        "data": digests_in_memory(job),
         "torch_seed": job.torch_seed,
     }
 
@@ -65,7 +65,7 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
     before, now = old.get(OBJECTS, {}), config[OBJECTS]
     changed, other_start = _changed_values(job, before, now, state)
     found = _changed_settings(job, old, config, checkpoint) or changed
-    found = found or [*differences(before.get("data", {}), now["data"], "the digest of the data.")]
+    found = found or [*differences(before.get("data", {}), now["data"], "the digest of ")]
     if found := found or list(data_differences(job, progress.datasets, state)):
         raise JaglineError(
             f"cannot resume the run in {path}, which was started with other data, model or settings:{_listed(found)}\n"
@@ -136,8 +136,10 @@ def _other_weights(before: dict[str, Any], now: dict[str, Any], finished_run: Pa
     if before["init"] is not None:
         return []
     found = _differing(before["weights"], now["weights"])
-    if found and finished_run and not _differing(_checksums(load_tensors(finished_run / WEIGHTS)), now["weights"]):
-        return []  # the model is the one that this run has trained
+    with suppress(JaglineError):  # a resume replaces a kept model that is damaged
+        kept = found and finished_run and Run(finished_run)._checked_model()
+        if kept and not _differing(_checksums(load_tensors(kept)), now["weights"]):
+            return []  # the model is the one that this run has trained
     return found
 
 

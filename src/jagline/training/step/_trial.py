@@ -61,6 +61,10 @@ class _Result(NamedTuple):
 def choose_slicing(job: Job, feed: Feed, tables: Tables, first_step: int) -> Slicing:
     """How to cut the job's steps, or an error that says why no way gives the plain loop's update."""
     methods: list[Method] = ["whole"] if isinstance(job.loss, WholeBatch) else ["slices", "whole"]
+    for holder, key, _ in job.reach().iterators("step"):
+        raise JaglineError(
+            f"{holder.name_of(key)} is an iterator, which every slice would move on; use jl.progress(). {_ONE_SLICE}"
+        )
     if job.is_shipped():
         return Slicing(methods[:1])
     return _Trial(job, feed, tables, first_step).choose(methods)
