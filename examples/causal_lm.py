@@ -31,16 +31,10 @@ def make_loader(seed: int = 0) -> DataLoader:
     return DataLoader(texts, batch_size=16, shuffle=True, collate_fn=collate)
 
 
-def token_loss(output, batch) -> jl.Loss:
-    """The model's own loss is a mean over this slice's tokens. With their count, the step's is over all tokens."""
-    tokens = (batch["labels"][:, 1:] != -100).sum()
-    return jl.Loss(output.loss * tokens, tokens)
-
-
 def train(model: nn.Module, loader: DataLoader, out: str, workers: int = 1) -> jl.Run:
     return jl.fit(
         model,
-        token_loss,
+        lambda output, batch: output.loss,  # a mean over tokens, and so over all the step's tokens
         loader,
         forward=lambda model, batch: model(**batch),
         valid=make_loader(seed=1),

@@ -26,7 +26,7 @@ def new_model(seed):
 
 def fit(out, seed, **options):
     options |= {"optimizer": torch.optim.Adagrad, "valid": "toys", "validation": jl.Validation(every_steps=2)}
-    adapters.fit(model := new_model(seed), "toys", out, **options)
+    adapters.fit(model := new_model(seed), "toys", out, device="cpu", **options)
     return model
 
 

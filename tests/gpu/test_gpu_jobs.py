@@ -163,15 +163,19 @@ group.nccl = dist.new_group(backend="nccl")
 numbers = torch.arange(4, dtype=torch.uint8, device="cuda")
 group.all_reduce_async(total := numbers.float())()
 print(group.all_gather(numbers).tolist(), group.all_to_all(numbers[:0], [0], [0]).tolist(), total.tolist())
-group.close()
+group.close(failed=FAILED)
 """
 
 
-def test_nccl_takes_the_groups_collectives(tmp_path):
+@pytest.mark.parametrize("failed", [False, True])
+def test_nccl_takes_the_groups_collectives(tmp_path, failed):
     """With one rank, which is all that one GPU allows."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
     out = subprocess.check_output(
-        [sys.executable, "-c", ONE_RANK_OF_NCCL], cwd=tmp_path, env=os.environ | loopback, text=True
+        [sys.executable, "-c", ONE_RANK_OF_NCCL.replace("FAILED", str(failed))],
+        cwd=tmp_path,
+        env=os.environ | loopback,
+        text=True,
     )
     assert out.splitlines()[-1] == "[[0, 1, 2, 3]] [] [0.0, 1.0, 2.0, 3.0]"
 

@@ -38,7 +38,7 @@ from jagline.training._options import (
     require_positive,
 )
 from jagline.training._randomness import seed_globals
-from jagline.training._schedules import ScheduleChoice, needs_total
+from jagline.training._schedules import ScheduleChoice, Scheduler, needs_total
 from jagline.training.evaluation._built_in import group_column
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of
 from jagline.training.objects._reach import Reach, Role, is_jaglines
@@ -180,9 +180,14 @@ class Job:
         """Whether a step is anything but one pass in one process."""
         return self.workers > 1 or (self.slices or 1) > 1
 
+    @property
+    def has_recipes_model(self) -> bool:
+        """A recipe's options decide its first weights, and it skips the work of making them for a resume."""
+        return type(self.model).__module__.startswith("jagline.recipes.")
+
     def is_shipped(self) -> bool:
         """Whether the model and all other code are a recipe of jagline's own, whose tests have checked them."""
-        return is_jaglines(self.model) and not self.reach().functions
+        return self.has_recipes_model and not self.reach().functions
 
     def tolerance(self, device: torch.device) -> float:
         """By what share of itself a loss or a gradient may differ when it is computed in another order."""
@@ -213,6 +218,12 @@ class Job:
                 ]
         saved = [*members_of(self.optimizer), *self.hooks, *(() if with_weights else self.model.modules())]
         return Reach(roots, saved_elsewhere=saved)
+
+    def with_interval(self, every: Any) -> "Job":
+        """If its torch scheduler leaves that open."""
+        if isinstance(self.schedule, Scheduler) and self.schedule.every is None:
+            return replace(self, schedule=replace(self.schedule, every=every))
+        return self
 
     def with_seed(self, seed: int) -> "Job":
         if seed == self.seed or self.planned is None:

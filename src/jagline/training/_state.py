@@ -23,7 +23,7 @@ from jagline.training._spinning import sharing_cores
 from jagline.training._stopwatch import Stopwatch
 from jagline.training._trainable import freeze_the_rest, restoring_afterwards, set_trainable, trainable
 from jagline.training.objects._generators import OwnGenerators
-from jagline.training.objects._saved import SavedState, restore
+from jagline.training.objects._saved import SavedState, mark_lost, restore
 from jagline.training.start._resume import Start
 from jagline.training.step._attributes import Attributes
 from jagline.training.step._buffers import Buffers
@@ -107,12 +107,13 @@ class TrainState:
 
     def _restore(self, checkpoint: Checkpoint) -> dict[str, Any]:
         job, parts = self.job, checkpoint.parts()
-        restore(self.reach, parts.get("objects", {}), self.group.device, to_train=True)  # before any extra state
+        mark_lost(self.reach, parts.get("objects", {}))
         if "trainable" in parts:
             set_trainable(job.parameters(), job.optimizer, parts["trainable"])
         if "rates" in parts:  # first, since a scheduler may then set the rates
             self.rates.load_state_dict(parts["rates"])
         checkpoint.restore(job.model, job.optimizer, self.tables)
+        restore(self.reach, parts.get("objects", {}), self.group.device)
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)
         return parts

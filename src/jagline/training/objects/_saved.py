@@ -92,22 +92,27 @@ class SavedState:
             return [[each.holder.path, each.key, stored(each.value), each.in_place] for each in changes]
 
 
-def restore(reach: Reach, state: Mapping[str, Any], device: torch.device, *, to_train: bool) -> None:
-    """Load `SavedState.state_dict`. Unless it is `to_train` on, what cannot be loaded is left as it is."""
-    for holder, key, form, in_place in saved_values(reach, state, strict=to_train):
-        if not is_lost(form):
-            put(holder, key, form, device, in_place=in_place)
-        elif to_train:
+def mark_lost(reach: Reach, state: Mapping[str, Any]) -> None:
+    """For a resume, before any extra state is loaded, since that may bring such a value back."""
+    for holder, key, form, _ in saved_values(reach, state, strict=True):
+        if is_lost(form):
             message = (
                 f"cannot resume: {holder.name_of(key)} held a {form[1]}, which a checkpoint cannot hold. Keep such "
                 "state in numbers, tensors, lists and dicts, or derive it from jl.progress()"
             )
             holder.set(key, Lost(JaglineError(message)))
+    for path in state.get("own", {}).keys() - reach.stateful.keys():
+        raise JaglineError(f"cannot resume: the checkpoint has the state_dict of {path}, which this job lacks")
+
+
+def restore(reach: Reach, state: Mapping[str, Any], device: torch.device) -> None:
+    """Load as much of `SavedState.state_dict` as these objects have a place for."""
+    for holder, key, form, in_place in saved_values(reach, state, strict=False):
+        if not is_lost(form):
+            put(holder, key, form, device, in_place=in_place)
     for path, own in state.get("own", {}).items():
         if path in reach.stateful:
             reach.stateful[path].load_state_dict(copy.deepcopy(own))
-        elif to_train:
-            raise JaglineError(f"cannot resume: the checkpoint has the state_dict of {path}, which this job lacks")
 
 
 def saved_values(reach: Reach, state: Mapping[str, Any], *, strict: bool) -> Iterator[tuple[Holder, Any, Any, bool]]:

@@ -159,7 +159,8 @@ def _tensor_mark(tensor: Tensor, thorough: bool, *, is_nested: bool) -> Any:
 def sum_of_bits(tensor: Tensor) -> Tensor:
     """A cheap checksum: the tensor's bits, added as integers, so that the order of the additions does not matter."""
     kind = _INTEGERS[min(tensor.element_size(), 4)]
-    return tensor.reshape(-1).contiguous().view(kind).sum(dtype=kind).long()
+    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(kind).sum(dtype=kind).long()
 
 
 def digest_of_array(array: np.ndarray) -> str:

@@ -84,7 +84,7 @@ def _as_saved(job: Job, state: dict[str, Any]) -> Iterator[None]:
         yield
         return
     with rehearsing(job.reach(with_weights=True), torch.device("cpu")):
-        restore(job.reach(), state, torch.device("cpu"), to_train=False)
+        restore(job.reach(), state, torch.device("cpu"))
         yield
 
 

@@ -104,7 +104,7 @@ class _SharedFolder:
 
 
 def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
-    _check_same_job(world, job)
+    _check_same_job(world, job.with_interval("validation" if job.valid else "step"))  # the run may yet decide that
     remote_init = weights_file(job.init) if isinstance(job.init, str) and as_url(job.init) else None
 
     def find() -> dict[str, Any]:
@@ -113,6 +113,7 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
         return {
             "progress": asdict(start.progress),
             "seed": start.seed,
+            "interval": start.interval,
             "checkpoint": None if start.checkpoint is None else start.checkpoint.path.name,
             "weights": None if start.weights is None else str(start.weights),
         }
@@ -120,7 +121,7 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
     found = _on_rank_zero(world, find)
     progress = Progress.from_json(found["progress"])
     if found["checkpoint"] is not None:
-        return Start(progress, found["seed"], folder.checkpoint(found["checkpoint"]))
+        return Start(progress, found["seed"], folder.checkpoint(found["checkpoint"]), interval=found["interval"])
     _copy_first_model(world, job)
     return Start(
         progress, found["seed"], None, None if found["weights"] is None else remote_init or Path(found["weights"])

@@ -87,7 +87,7 @@ def hand_back(job: Job, run: Path, last: Path, *, trained_here: bool) -> None:
     _progress.after_fit[job.model] = _progress.Position(progress.step, int(progress.epochs), progress.total_steps)
     if not trained_here:
         parts, device = checkpoint.parts(), next(iter(local_tensors(job.model)), torch.empty(0)).device
-        restore(job.reach(), parts.get("objects", {}), device, to_train=False)
+        restore(job.reach(), parts.get("objects", {}), device)
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)
         if job.has_own_optimizer:

@@ -30,11 +30,13 @@ _START_AGAIN = "choose another folder, or start again with resume='never' (--res
 
 def describe_start(job: Job) -> dict[str, Any]:
     """What a run records of the user's objects as they are before any training."""
+    if job.is_shipped():
+        return {}
     found = describe_objects(job.reach(to_describe=True))
     evaluating = [name for name, module in job.model.named_modules() if job.model.training and not module.training]
     found["values"]["the parts in evaluation mode"] = text_of([saved_name(name) for name in evaluating])
     tables = {saved_name(name): table._seed / 2**62 for name, table in split_tables(job.model).items()}
-    weights = _checksums(model_tensors(job.model)) | tables
+    weights = {} if job.has_recipes_model else _checksums(model_tensors(job.model)) | tables
     return found | {
         "weights": weights,
         "init": _init_checksum(job),
@@ -65,13 +67,13 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
     before, now = old.get(OBJECTS, {}), config[OBJECTS]
     changed, other_start = _changed_values(job, before, now, state)
     found = _changed_settings(job, old, config, checkpoint) or changed
-    found = found or [*differences(before.get("data", {}), now["data"], "the digest of ")]
+    found = found or [*differences(before.get("data", {}), now.get("data", {}), "the digest of ")]
     if found := found or list(data_differences(job, progress.datasets, state)):
         raise JaglineError(
             f"cannot resume the run in {path}, which was started with other data, model or settings:{_listed(found)}\n"
             f"Use the same ones, {_START_AGAIN}"
         )
-    is_comparable = before.get("python") == now["python"]  # another version has other bytecode
+    is_comparable = before and before["python"] == now.get("python")  # another version has other bytecode
     if code := [*differences(before["code"], now["code"], "the code of ")] if is_comparable else []:
         if job.resume != "must":
             raise JaglineError(
@@ -79,7 +81,7 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
                 f"that is computed, go on with resume='must' (--resume must). Otherwise {_START_AGAIN}"
             )
         say(f"going on as asked, although the code has changed:{_listed(code)}")
-    if not before:
+    if not (before and now):
         return
     if None not in (job.torch_seed, before["torch_seed"]) and job.torch_seed != before["torch_seed"]:
         other_start.append(f"torch's seed: was {before['torch_seed']}, now {job.torch_seed}")
@@ -122,7 +124,7 @@ def _changed_values(job: Job, before: dict[str, Any], now: dict[str, Any], state
         if holder.is_dict:
             trained |= {holder.path: None, f"{holder.path}[...]": None}
     settings, first_values = list[str](), list[str]()
-    for name, text in now["values"].items():
+    for name, text in now.get("values", {}).items():
         is_own_state = name.startswith(tuple(f"{path}." for path in state.get("own", ())))
         if (was := before.get("values", {}).get(name, text)) != text and trained.get(name, "") not in (text, None):
             (first_values if name in trained or is_own_state else settings).append(f"{name}: was {was}, now {text}")

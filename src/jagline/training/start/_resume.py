@@ -23,7 +23,7 @@ from jagline.training.objects._rehearsing import batch_norms
 from jagline.training.start._continue import Continue, FirstCheckpoint
 from jagline.training.start._data import sample_datasets
 from jagline.training.start._rerun import OBJECTS, check_rerun, describe_start
-from jagline.training.start._settings import describe
+from jagline.training.start._settings import describe, with_unrecorded
 from jagline.training.start._vocabulary import refuse_other_vocabulary
 
 _EXACT_SLICES = 4
@@ -35,10 +35,12 @@ class Start:
     seed: int
     checkpoint: Checkpoint | None = None
     weights: Path | None = None  # the file that a new run starts from
+    interval: str | None = None  # of a resumed run's scheduler
 
     def settle(self, job: Job, workers: int) -> Job:
         """The job as its workers run it, with what it had left open."""
-        return replace(job.with_seed(self.seed), slices=self.progress.slices, workers=workers, planned=None)
+        job = job.with_seed(self.seed).with_interval(self.interval)
+        return replace(job, slices=self.progress.slices, workers=workers, planned=None)
 
 
 def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
@@ -47,8 +49,11 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     job.check_workers(workers)
     old, checkpoints = read_config(path), Checkpoints(path)
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
-    if old is not None and checkpoint is not None and not job.has_own_seed:
-        job = job.with_seed(old["settings"]["seed"])
+    every = None
+    if old is not None and checkpoint is not None:  # what the call leaves open is as it was
+        settings = with_unrecorded(old["settings"])
+        every = settings["schedule"].get("every") if isinstance(settings["schedule"], dict) else None
+        job = (job if job.has_own_seed else job.with_seed(settings["seed"])).with_interval(every)
     config = describe(job, attachments) | {OBJECTS: describe_start(job)}
     tracked = {TRACKED_AS: {"id": secrets.token_hex(8), "name": name}} if job.logging.trackers else {}
     if old is not None and checkpoint is not None:
@@ -58,11 +63,11 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         corrected = {"settings": config["settings"]} if checkpoint.progress.best is None else {}
         if not progress.finished:
             corrected["patience"] = config["patience"]
-        if OBJECTS in old:
+        if old.get(OBJECTS) and config[OBJECTS]:
             corrected[OBJECTS] = old[OBJECTS] | {name: config[OBJECTS][name] for name in ("python", "code")}
         if (now := tracked | old | corrected) != old:
             write_config(path, now)
-        return Start(progress, job.seed, checkpoint)
+        return Start(progress, job.seed, checkpoint, interval=every)
 
     has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists() or (path / TRAINED).exists()
     if resume == "must" or (resume == "auto" and has_work):
