@@ -186,7 +186,8 @@ def _refuse_shared_outputs(outputs: list[tuple[int, Any]]) -> None:
         return
     for first, *others in zip(*(_floats(output) for _, output in outputs), strict=True):
         fits_rows = first.ndim == 0 or all(len(first) % rows == 0 for rows, _ in outputs)
-        if not fits_rows and first.any() and all(torch.equal(first, other) for other in others):
+        may_be_shared = not fits_rows and all(other.shape == first.shape for other in others)  # values cost a wait
+        if may_be_shared and first.any() and all(torch.equal(first, other) for other in others):
             raise CannotCut(
                 f"the model gives every slice the same output of shape {tuple(first.shape)}, which cannot be "
                 "joined by rows; let the loss take it from the model itself"
