@@ -15,6 +15,11 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def has_graphs(device: torch.device) -> bool:
+    """Whether torch's module for the device has CUDA's streams, events and graphs. The tests' stand-in has them too."""
+    return device.type != "cpu" and hasattr(torch.get_device_module(device), "CUDAGraph")
+
+
 def number_type(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 

@@ -13,6 +13,7 @@ import torch
 import xxhash
 
 from jagline._errors import JaglineError
+from jagline._numbers import has_graphs
 from jagline.cluster._group import Group
 from jagline.cluster._trees import pack
 from jagline.loading import _progress
@@ -142,7 +143,7 @@ class Feed:
         loaded = (
             chain.from_iterable(map(self._gather, bursts)) if isinstance(source, StoreSource) else self._read(planned)
         )
-        if self.group.device.type != "cuda":  # a transform may enlarge its batches, so then few are held
+        if not has_graphs(self.group.device):  # a transform may enlarge its batches, so then few are held
             return self._ahead(loaded, self._transformed_step, max(size, _BURST) if self.transform is None else _BURST)
         if isinstance(source, StoreSource) and is_local_store and self.transform is None:
             staged = in_threads(lambda burst: self._staged(list(self._gather(burst))), bursts, source.threads_for(rows))

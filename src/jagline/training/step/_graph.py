@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from jagline._messages import note, say
+from jagline._numbers import has_graphs
 from jagline.loading._staging import StagedBatch
 from jagline.training._feed import Slice, Step
 from jagline.training.step._rehearsal import PythonState, obstacles_in
@@ -24,7 +25,7 @@ _MOST_SHAPES = 16  # once this many were seen, and none often enough, they count
 
 
 def can_replay(parts: "StepParts") -> bool:
-    if not parts.job.compile or parts.group.device.type != "cuda":
+    if not parts.job.compile or not has_graphs(parts.group.device):
         return False
     if parts.tables.sharded:
         _say_why_not(parts, "lookups in split tables are messages between processes")
@@ -44,7 +45,8 @@ class Graphed(Generic[T]):
     def __init__(self, parts: "StepParts", work: Callable[[Step], T], *, prepare: Callable[[], None]) -> None:
         """`prepare` is the host's work that must precede each replay."""
         self._parts, self._work, self._prepare = parts, work, prepare
-        self._stream = torch.cuda.Stream(parts.group.device)
+        self._cuda = torch.get_device_module(parts.group.device)
+        self._stream = self._cuda.Stream(parts.group.device)
         self._seen: Counter[Hashable] = Counter()
         self._recording: _Recording[T] | None = None
         self._given_up = False
@@ -71,13 +73,13 @@ class Graphed(Generic[T]):
 
     def _rehearse(self, step: Step) -> T:
         """Run the step on the capture's stream, so that libraries set that up now, and watch for obstacles."""
-        ours, theirs = self._stream, torch.cuda.current_stream()
+        ours, theirs = self._stream, self._cuda.current_stream()
         for piece in step.slices:
             if isinstance(piece.batch, StagedBatch):
                 piece.batch.as_bytes().record_stream(ours)
         self._prepare()
         ours.wait_stream(theirs)
-        with torch.cuda.stream(ours), obstacles_in(self._parts, step) as obstacles:
+        with self._cuda.stream(ours), obstacles_in(self._parts, step) as obstacles:
             result = self._work(step)
         ours.synchronize()  # so that no memory is in use on two streams
         if obstacles:
@@ -104,15 +106,16 @@ class _Recording(Generic[T]):
 
     def __init__(self, parts: "StepParts", work: Callable[[Step], T], step: Step, stream: torch.cuda.Stream) -> None:
         self.shapes, self._parts = _shapes_of(step), parts
-        self._pool = torch.cuda.graph_pool_handle()
+        self._cuda = torch.get_device_module(parts.group.device)
+        self._pool = self._cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._seeded: list[Slice] = []  # the slice whose seed each graph needs
         static = step.copy()
         self._inputs = _bytes_of(static)
         gc.collect()  # an older graph that was freed during the capture would break it
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # the graphs' memory is apart from torch's cache, and the two may not both fit
-        with torch.cuda.stream(stream):
+        self._cuda.synchronize()
+        self._cuda.empty_cache()  # the graphs' memory is apart from torch's cache, and the two may not both fit
+        with self._cuda.stream(stream):
             self._result = self._record(work, static)
         self._gradients = [(each, each.grad) for each in parts.job.parameters().values() if each.grad is not None]
         self.python = PythonState(parts.job)
@@ -121,7 +124,7 @@ class _Recording(Generic[T]):
         for static, new in zip(self._inputs, _bytes_of(step), strict=True):
             static.copy_(new)
         objective = self._parts.objective
-        generator = torch.cuda.default_generators[self._parts.group.device.index]
+        generator = self._cuda.default_generators[self._parts.group.device.index]
         for number, graph in enumerate(self._graphs):
             if self._seeded:
                 generator.manual_seed(objective.seed_of(step, self._seeded[number]))
@@ -150,18 +153,18 @@ class _Recording(Generic[T]):
         return result
 
     def _begin(self) -> None:
-        self._graphs.append(torch.cuda.CUDAGraph())
+        self._graphs.append(self._cuda.CUDAGraph())
         self._graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")  # the loader's threads go on
 
     def _abandon(self) -> None:
         with suppress(RuntimeError):
             self._graphs[-1].capture_end()
         with suppress(RuntimeError, AttributeError):  # after a broken capture, torch still allocates from its pool
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            torch._C._cuda_endAllocateToPool(self._cuda.current_device(), self._pool)
         # And its generator still counts as capturing, until some capture ends well.
-        graph = torch.cuda.CUDAGraph()
+        graph = self._cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device="cuda")
+        torch.zeros(1, device=self._parts.group.device)
         graph.capture_end()
 
 

@@ -333,7 +333,8 @@ def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
     if output.dtype.itemsize == 2:
         output = output.float()
     # CUDA's autocast refuses BCELoss, although its inputs are float32 by now.
-    with torch.autocast("cuda", enabled=False) if isinstance(module, nn.BCELoss) and output.is_cuda else nullcontext():
+    is_refused = isinstance(module, nn.BCELoss) and not output.is_cpu
+    with torch.autocast(output.device.type, enabled=False) if is_refused else nullcontext():
         result = _sum_and_count(module, output, target)
     if module.reduction != "sum":
         return result

@@ -32,7 +32,7 @@ def obstacles_in(parts: "StepParts", step: Step) -> Iterator[list[str]]:
         for name in piece.batch.objects
     ]
     python, _progress.current.was_read = PythonState(parts.job), False
-    with _watching_for_waits(found), _watching_host_generators(parts, found):
+    with _watching_for_waits(parts.group.device, found), _watching_host_generators(parts, found):
         yield found
     if change := python.change() or next((f"{name} changes" for name in parts.attributes.changed), None):
         found.append(f"{change} in a step")
@@ -63,16 +63,17 @@ class PythonState:
 
 
 @contextmanager
-def _watching_for_waits(found: list[str]) -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
+def _watching_for_waits(device: torch.device, found: list[str]) -> Iterator[None]:
+    cuda = torch.get_device_module(device)
+    mode = cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", ".*synchronizing CUDA operation")
         warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode(mode or "warn")
+        cuda.set_sync_debug_mode(mode or "warn")
         try:
             yield
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
+            cuda.set_sync_debug_mode(mode)
     for each in caught:
         if "synchronizing CUDA operation" in str(each.message):
             found.append(

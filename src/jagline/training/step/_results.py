@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jagline._errors import JaglineError
-from jagline._numbers import Number
+from jagline._numbers import Number, has_graphs
 from jagline.training._feed import Step
 from jagline.training._logged import without_logged
 from jagline.training.step._losses import BAD_LOSS, LossTotals, Term
@@ -58,8 +58,8 @@ class LateOutcomes:
 
     def add(self, step: Step, outcome: Outcome) -> None:
         copy, copied = outcome.stacked, None
-        if copy is not None and copy.is_cuda:
-            copy, copied = copy.to("cpu", non_blocking=True), torch.cuda.Event()
+        if copy is not None and has_graphs(copy.device):
+            copy, copied = copy.to("cpu", non_blocking=True), torch.get_device_module(copy.device).Event()
             copied.record()
         self._pending.append(_Pending(step if copy is None else step._replace(slices=[]), outcome, copy, copied))
 
