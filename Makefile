@@ -11,6 +11,7 @@ demo: .venv/runtime.stamp
 test: .venv/dev.stamp
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 	PYTHONDONTWRITEBYTECODE= TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --dist worksteal tests/interpreted
+	PYTHONDONTWRITEBYTECODE= JAGLINE_TEST_STAND_IN=1 $(BIN)/pytest -n 2 --dist worksteal tests/stand_in
 
 # The GPU targets install nothing. They use .venv if there is one, and otherwise the packages that PYTHON has.
 ON_GPU := PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON))

@@ -107,6 +107,17 @@ def din(folder, *options, categories=True):
     return Case(run, rows, write_csv(folder / "rows.csv", cells), labelled)
 
 
+def sasrec(folder, *options):
+    """Its predictions are lists of items, so it is not among `MAKERS`."""
+    rng = random.Random(0)
+    histories = [rng.sample(range(30), rng.randint(4, 12)) for _ in range(40)]
+    events = [[f"u{user}", f"i{item}", day] for user, items in enumerate(histories) for day, item in enumerate(items)]
+    data = write_csv(folder / "log.csv", [["user", "item", "time"], *events])
+    run = train("sasrec", data, folder / "run", "--dim", 8, "--layers", 1, "--batch-size", 16, *options, steps=3)
+    rows = [{"history": "i3 i6 i9"}, {"history": "i4 new"}, {"history": []}]
+    return Case(run, rows, write_csv(folder / "rows.csv", [["history"], ["i3 i6 i9"], ["i4 new"], [""]]), None)
+
+
 def bertsum(folder, *options, kind="bert"):
     rng = random.Random(0)
     documents = [[sentence(rng) for _ in range(5)] for _ in range(16)]

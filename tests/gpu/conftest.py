@@ -2,4 +2,11 @@
 
 import os
 
+import pytest
+
 collect_ignore_glob = [] if os.environ.get("JAGLINE_TEST_GPU") else ["test_*.py"]
+
+
+@pytest.fixture
+def device():
+    return "cuda"

@@ -4,24 +4,23 @@ import math
 import random
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 import toys
-from device_job_checks import LOSSES, OPTIMIZERS, OTHER_OPTIMIZERS, Mixed, optimizer_state, poisoned_at
-from toys import BCE, Net, assert_close, assert_same_bits
+from device_job_checks import LOSSES, OPTIMIZERS, OTHER_OPTIMIZERS, Mixed, poisoned_at
+from own_model_checks import WITHOUT, ReplayChecks, assert_same_training, fixed_store
+from toys import BCE, Net, assert_close
 
 import jagline as jl
 
-WITHOUT = "training without CUDA graphs, since "
+
+class TestReplays(ReplayChecks):
+    pass
 
 
 @pytest.fixture(scope="module")
 def fixed(tmp_path_factory):
-    """With batches of 32, each epoch ends in a short one."""
-    ids = np.random.default_rng(0).integers(toys.IDS, size=(207, 3)).tolist()
-    rows = (row | {"ids": three} for row, three in zip(toys.rows(207), ids, strict=True))
-    return jl.write(tmp_path_factory.mktemp("data") / "fixed", rows)
+    return fixed_store(tmp_path_factory.mktemp("data") / "fixed")
 
 
 @pytest.fixture
@@ -34,10 +33,7 @@ def both(tmp_path, fixed):
         usual |= {"schedule": jl.Schedule("cosine"), "batching": jl.Batching(columns=["ids", "x", "label", "number"])}
         graph = jl.fit(build(), loss, train, out=tmp_path / "graph", compile=True, **usual | options)
         eager = jl.fit(build(), loss, train, out=tmp_path / "eager", **usual | options | {"workers": 1})
-        assert_same_bits(*(max(run.path.glob("checkpoints/step-*")) for run in (graph, eager)))
-        torch.testing.assert_close(optimizer_state(graph), optimizer_state(eager), rtol=0, atol=0)
-        for key in ("loss", "skipped", "gradient_norm"):
-            assert [line[key] for line in graph.history] == [line[key] for line in eager.history]
+        assert_same_training(graph, eager)
         return (graph.path / "logs" / "worker-0.log").read_text()
 
     return fit
@@ -116,7 +112,7 @@ def test_a_callback_that_changes_the_model_ends_the_replays(both):
     assert WITHOUT + "model.layers.2.p changes between steps" in both(noisy, callbacks=[less_dropout])
 
 
-@pytest.mark.parametrize("layout", [{}, {"workers": 2}])
+@pytest.mark.parametrize("layout", [{}, {"workers": 2, "slices": 2}])
 def test_compiled_and_replayed_steps_equal_eager_ones(tmp_path, fixed, layout):
     options = {"optimizer": OPTIMIZERS["adagrad"], "batch_size": 32, "steps": 18, "device": "cuda"} | layout
     options |= {"batching": jl.Batching(columns=["ids", "x", "label"])}

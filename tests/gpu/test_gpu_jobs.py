@@ -11,6 +11,7 @@ import torch
 import toys
 from device_job_checks import LOSSES, OPTIMIZERS, DeviceJobChecks, Mixed, fit_on_host
 from launched import free_port, run_together
+from own_model_checks import HABITS, OwnModelChecks
 from torch import nn
 from toys import BCE, Net, adam, assert_close, assert_same_bits
 
@@ -25,14 +26,40 @@ def store(tmp_path_factory):
 
 
 class TestOnCuda(DeviceJobChecks):
-    @pytest.fixture
-    def device(self):
-        return "cuda"
+    pass
+
+
+class TestOwnModels(OwnModelChecks):
+    pass
 
 
 class Padding(Mixed):
     def forward(self, batch):
         return super().forward(batch) + (self.table(batch["ids"]).padded() * batch["ids"].mask[..., None]).sum((1, 2))
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The numbers of the steps that were taken. In each, a wait for the GPU raises."""
+    taken, take = [], _loop.Loop._take
+
+    def watched(loop, step):
+        taken.append(step.number)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return take(loop, step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(_loop.Loop, "_take", watched)
+    return taken
+
+
+@pytest.mark.parametrize("habit", [name for name in HABITS if name != "all frozen at first"])  # which has a hook
+def test_a_habit_causes_no_wait(tmp_path, store, steps, habit):
+    model, loss, options = HABITS[habit]()
+    jl.fit(model, loss, store, out=tmp_path, optimizer=adam, batch_size=100, steps=6, device="cuda", **options)
+    assert len(steps) == 6
 
 
 @pytest.mark.parametrize(
@@ -47,18 +74,7 @@ class Padding(Mixed):
     ],
 )
 @pytest.mark.parametrize("triton", [True, False])
-def test_no_step_waits_for_the_gpu(tmp_path, store, monkeypatch, optimizer, loss, more, triton):
-    steps, take = [], _loop.Loop._take
-
-    def watched(loop, step):
-        steps.append(step.number)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return take(loop, step)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(_loop.Loop, "_take", watched)
+def test_no_step_waits_for_the_gpu(tmp_path, store, monkeypatch, steps, optimizer, loss, more, triton):
     if not triton:
         monkeypatch.setattr(_backends, "find_spec", lambda name: None)
     options = {"optimizer": OPTIMIZERS[optimizer], "batch_size": 100, "clip": 0.3, "schedule": jl.Schedule("linear")}

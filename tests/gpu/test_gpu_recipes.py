@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import scored_runs
 from click_logs import criteo_like
-from toys import assert_same_bits
+from toys import assert_close, assert_same_bits
 
 import jagline as jl
 
@@ -29,6 +29,14 @@ def test_a_recipe_is_exact_on_two_workers_and_scores_as_on_the_cpu(tmp_path, nam
     scored_runs.assert_same(on_gpu, on_cpu, 2e-3)
     if name != "narrative":  # its graph layers add in any order
         scored_runs.assert_same(on_gpu, jl.load(cases[0].run, device="cuda").predict(cases[0].rows), 0)
+
+
+def test_sasrec_trains_as_on_the_cpu(tmp_path):
+    runs = []
+    for device in ("cuda", "cpu"):
+        (folder := tmp_path / device).mkdir()
+        runs.append(scored_runs.sasrec(folder, "--dropout", 0, "--eps", 1e-3, "--device", device).run)
+    assert_close(*runs, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["ctr", "din"])
