@@ -156,8 +156,9 @@ class Running:
     """With --role, the HOST:PORT of the rendezvous."""
     ray: str | None = None
     """Run the workers and servers on the Ray cluster at this address."""
-    resume: Literal["auto", "never", "must"] = "auto"
-    """auto resumes from a checkpoint if there is one, must fails without one, and never moves the old run aside."""
+    resume: Literal["auto", "never", "must", "anyway"] = "auto"
+    """auto resumes from a checkpoint if there is one, must fails without one, and never moves the old run aside. anyway
+    is must, even if your own model's code or values have changed."""
     init: str | None = None
     """Start a new run from the weights of this one."""
     continue_from: str | None = None

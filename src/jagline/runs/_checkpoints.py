@@ -135,9 +135,9 @@ def _load_state(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
     with keeping_groups(optimizer):
         optimizer.load_state_dict(map_tensors(others, Tensor.clone) | {"state": placed, "param_groups": settings})
     for index, state in placed.items():
-        loaded = optimizer.state[held[index]]
+        loaded = optimizer.state.get(held[index], {})  # a wrapper, such as Lookahead, may keep it elsewhere
         for name, value in state.items():
-            if isinstance(value, Tensor):  # torch has cast it to the parameter's type
+            if isinstance(value, Tensor) and name in loaded:  # torch has cast it to the parameter's type
                 loaded[name] = value.to(loaded[name].device)
 
 

@@ -120,7 +120,11 @@ def load_weights(model: nn.Module, path: Path, *, partly: bool = False, split_to
     Split tables are left to their owners unless `split_too`. The file is mapped, so their rows are not even read.
     """
     device = next((tensor.device for tensor in local_tensors(model)), "cpu")
-    saved, wanted = load_state(path, device), model_state(model)
+    saved = load_state(path, device)
+    for name, buffer in model.named_buffers():  # an observer for quantisation takes its size from the first batch
+        if buffer.numel() <= 1 and isinstance(found := saved.get(saved_name(name)), Tensor) and found.numel() > 1:
+            buffer.resize_(found.shape)
+    wanted = model_state(model)
     faults = [
         f"{name} is {tuple(saved[name].shape)} there and {tuple(tensor.shape)} here"
         for name, tensor in wanted.items()

@@ -45,7 +45,8 @@ class PlainLoop:
         ]
         self.steps = 1 if self._tables else 3  # later steps would move the rows that a lazy Adam leaves
         self.is_possible = not split_tables(model) and options["precision"] != "float16"
-        self._job = make_job(**options | {"steps": self.steps})
+        options["steps"] = self.steps
+        self._job = make_job(**options)
 
     def first_difference(self, found: list[dict[str, Tensor]]) -> tuple[int, str] | None:
         """The step and the tensor in which `fit`'s weights, after each step, leave the loop's by more than rounding."""

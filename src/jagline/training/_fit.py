@@ -101,7 +101,7 @@ def fit(
         checkpoint_every: Steps between checkpoints, or a function of the step that returns that or whether to save.
             "auto" is every 1,000 steps, and after each validated epoch. See also `Recovery.save_every`.
         resume: "auto" goes on from a checkpoint in `out`, and "never" moves an old run aside. "must" requires one, and
-            takes it even if the code or the first weights have changed.
+            takes it even if the first weights differ. "anyway" also accepts changes to your code, values or Dataset.
         init: A run folder or safetensors file whose weights a new run starts from. With `Continue`, the optimiser's
             state is kept too.
         precision: Run the model and loss under autocast to "bfloat16" or "float16".

@@ -36,9 +36,13 @@ class Hooks:
 
     def run(self, kind: Any, scores: dict[str, float]) -> bool:
         """Returns whether a hook ends the run."""
+        has_stopped = bool(self._wanting[kind]) and self._run(kind, scores)
+        if kind == "start":
+            self._state.objects.check_rebuilt()
+        return has_stopped
+
+    def _run(self, kind: Any, scores: dict[str, float]) -> bool:
         job, state = self._job, self._state
-        if not self._wanting[kind]:
-            return False
         step = state.progress.step
         event = Event(
             kind=kind, step=step, model=job.model, optimizer=job.optimizer, scores=dict(scores), path=self._folder
@@ -47,7 +51,7 @@ class Hooks:
         seed_globals(seed := derive_seed(job.seed, Stream.HOOKS, step, _SEED_NUMBERS[kind]), state.group.device)
         state.generators.seed(seed)
         before = _state_tensors(job)
-        with state.group.status.doing(Activity.NO_TIMEOUT), state.rates.open_to_hooks():
+        with state.group.status.doing(Activity.NO_TIMEOUT), state.rates.open_to_hooks(), state.objects.open_to_hooks():
             for hook in self._wanting[kind]:
                 hook(event)
         if kind == "step" and not self._states_checked:

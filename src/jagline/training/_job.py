@@ -49,7 +49,7 @@ from jagline.training.step._precision import Precision
 
 _Built = optim.Optimizer | Sequence[optim.Optimizer]
 OptimizerChoice = _Built | Callable[[Iterable[nn.Parameter]], _Built]
-Resume = Literal["auto", "never", "must"]
+Resume = Literal["auto", "never", "must", "anyway"]
 CheckpointEvery = int | Callable[[int], int] | Literal["auto"] | None
 
 OF_THE_LOSS = "the loss's "  # before the names of its parameters

@@ -23,7 +23,8 @@ from jagline.training._spinning import sharing_cores
 from jagline.training._stopwatch import Stopwatch
 from jagline.training._trainable import freeze_the_rest, restoring_afterwards, set_trainable, trainable
 from jagline.training.objects._generators import OwnGenerators
-from jagline.training.objects._saved import SavedState, mark_lost, restore
+from jagline.training.objects._reach import Reach
+from jagline.training.objects._saved import SavedState, mark_lost
 from jagline.training.start._resume import Start
 from jagline.training.step._attributes import Attributes
 from jagline.training.step._buffers import Buffers
@@ -42,7 +43,7 @@ class TrainState:
         self.group, self.watch = tables.group_for(workers), Stopwatch()
         self.loss_scale = start.progress.loss_scale if job.precision == "float16" else None
         self.reach, is_shared = job.reach(), job.is_cut or job.loaders or job.valid_loaders
-        self._objects = SavedState(self.reach)
+        self.objects = SavedState(self.reach, has_hooks=bool(job.hooks))
         drawing = self.reach.with_role("step", "data") if job.is_cut else self.reach.with_role("data")
         self.generators = OwnGenerators(drawing if is_shared else ())
         self.rates = rates_for(job)
@@ -54,7 +55,7 @@ class TrainState:
             refuse_counting_data(job, self.feed(job.train), self.progress.step)
         slicing = self._slicing(saved.get("slicing"))
         self.buffers = Buffers(job.model, workers.device, slicing.added)
-        self.attributes = Attributes(self.reach.with_role("step") if job.is_cut else (), workers.device, slicing)
+        self.attributes = Attributes(self.reach if job.is_cut else Reach(()), workers.device, slicing)
         self._parts = StepParts(
             job=job,
             objective=objective_for(job, self.group, self.watch, self.generators, reads_graph=slicing.reads_graph),
@@ -89,7 +90,7 @@ class TrainState:
 
     def to_save(self) -> tuple[Any, dict[str, Tensor]]:
         """All that a checkpoint holds besides the weights and the progress."""
-        job, parts = self.job, {"rates": self.rates.state_dict(), "objects": self._objects.state_dict()}
+        job, parts = self.job, {"rates": self.rates.state_dict(), "objects": self.objects.state_dict()}
         if self.progress.slices > 1 and not job.is_shipped():
             parts["slicing"] = self._parts.slicing._asdict()
         if job.hooks:
@@ -113,7 +114,7 @@ class TrainState:
         if "rates" in parts:  # first, since a scheduler may then set the rates
             self.rates.load_state_dict(parts["rates"])
         checkpoint.restore(job.model, job.optimizer, self.tables)
-        restore(self.reach, parts.get("objects", {}), self.group.device)
+        self.objects.load_state_dict(parts.get("objects", {}), self.group.device)
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)
         return parts

@@ -6,10 +6,10 @@ import enum
 import os
 import re
 import sys
-from argparse import Namespace
-from collections.abc import Iterator, Sized
+import time
+from collections.abc import Iterator, Mapping, Sized
 from itertools import count, islice
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -18,28 +18,25 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from jagline.training.objects._reach import (
-    MOST_ITEMS,
-    Holder,
-    Reach,
-    codes_in,
-    is_atom,
-    is_jaglines,
-    is_users,
-    items_of,
-)
+from jagline.training.objects._reach import MOST_ITEMS, Holder, Reach, is_atom, is_jaglines, is_users, items_of
+from jagline.training.objects._usage import codes_in
 from jagline.training.objects._watch import CONTAINERS, GENERATORS, digest_of_array, generator_state
 
 _LONGEST = 60  # characters; a longer text is given as its digest
-_SAMPLED = 1 << 16  # of a larger tensor's numbers, or of a longer container's items
+_SAMPLED = 1 << 16  # of a larger tensor's numbers, or of a longer column's rows
+_SAMPLED_OBJECTS = 2048  # of a longer container's items, unless they are all numbers or text
+_ATOMS = {int, float, str, bytes, bool, type(None)}
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:[0-9]+)?")
 _NOT_SHOWN = re.compile("token$|secret|password|credential|api_?key", re.IGNORECASE)
-_PLAIN_BASES = ("Module", "Dataset", "Generic", "ABC", "object")
+_YEAR = 3.2e7  # seconds
 
 
 def describe_objects(reach: Reach) -> dict[str, Any]:
     """The settings and the code of all but the data sets, which are known by their rows."""
     values = {path: _kind_of(module) for path, module in reach.modules.items()}
+    for path, module in reach.modules.items():
+        if isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
+            values[f"the number of parts of {path}"] = str(len(module))
     for holder in reach.with_role("step", "between"):
         values |= _settings_in(holder, reach)
     code = {path: _code_of(function) for path, function in reach.functions.items()}
@@ -47,27 +44,28 @@ def describe_objects(reach: Reach) -> dict[str, Any]:
 
 
 def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
-    items, owner = holder.items(), holder.owner
-    if holder.is_dict and (len(items) > MOST_ITEMS or not all(map(is_atom, items))):
-        yield f"{holder.path}[...]", text_of(items)
-        return
-    # Of a script's whole settings, such as argparse's, only those count that the job's code names.
+    owner, items = holder.owner, {key: value for key, value in holder.items().items() if holder.is_read(key)}
     if holder.is_dict:
-        is_chosen = not reach.mentioned.isdisjoint(items)
-    else:
-        bases = [] if owner is None or holder.names else type(owner).__mro__
-        is_plain = bool(bases) and all(is_users(base) or base.__name__ in _PLAIN_BASES for base in bases)
-        is_chosen = is_plain or (isinstance(owner, (Namespace, SimpleNamespace)) and "getattr" not in reach.mentioned)
+        is_itemised = len(holder.values) <= MOST_ITEMS and all(map(is_atom, items))
+        yield f"{holder.path}[...]", text_of(set(items) if is_itemised else holder.values, depth=1)
+        if not is_itemised:
+            return
     is_library = isinstance(getattr(owner, "__dict__", None), dict) and not holder.names and not is_users(type(owner))
     for key, value in items.items():
-        if key == "training" or (is_chosen and key not in reach.mentioned) or reach.is_log(holder, key):
+        if (
+            key == "training"
+            or reach.is_log(holder, key)
+            or reach.is_installation_flag(holder, key, value is False or value)
+        ):
             continue
         if not (is_library and re.search("^_|version", key)) and (text := text_of(value)):
             yield holder.name_of(key), _digest(text) if _NOT_SHOWN.search(str(key)) and isinstance(value, str) else text
 
 
 def text_of(value: Any, depth: int = 0) -> str:
-    """Empty for what says where a job runs, and not what it computes: paths and devices."""
+    """Empty for what says where or when a job runs, and not what it computes: paths, devices and the time."""
+    if isinstance(value, float) and abs(value - time.time()) < _YEAR:
+        return ""
     if isinstance(value, (os.PathLike, torch.device)) or (isinstance(value, str) and _is_a_place(value)):
         return ""
     if isinstance(value, (Tensor, np.ndarray)):
@@ -77,19 +75,27 @@ def text_of(value: Any, depth: int = 0) -> str:
     elif isinstance(value, GENERATORS):
         state = generator_state(value)
         text = f"a generator at {_digest(repr(state.tolist() if isinstance(state, Tensor) else state))}"
-    elif isinstance(value, dict) and not depth and len(value) <= MOST_ITEMS and all(map(is_atom, value)):
-        text = "a dict"  # its items are described one by one
+    elif isinstance(value, Mapping) and not depth:
+        text = "a dict"  # it is a holder, whose items are described one by one
     elif isinstance(value, CONTAINERS) and depth < 5:
-        items = value.items() if isinstance(value, dict) else value
-        stride = 1 if isinstance(value, (set, frozenset)) else len(value) // _SAMPLED + 1
-        texts = [text_of(item, depth + 1) for item in islice(items, 0, None, stride)]
-        text = f"[{', '.join(sorted(texts) if isinstance(value, (set, frozenset)) else texts)}]"
+        text = _items(value, depth)
     elif isinstance(value, FunctionType) and (is_users(value) or is_jaglines(value)):
         text = "a function"
     else:
         text = getattr(value, "__name__", "") if callable(value) and not isinstance(value, nn.Module) else ""
         text = text if isinstance(text, str) and text else _kind_of(value)
     return text if len(text) <= _LONGEST else f"a {type(value).__name__} with the digest {_digest(text)}"
+
+
+def _items(container: Any, depth: int) -> str:
+    is_set, is_dict = isinstance(container, (set, frozenset)), isinstance(container, dict)
+    if len(container) > MOST_ITEMS and not is_set:
+        flat = [*container, *container.values()] if is_dict else items_of(container)
+        if _ATOMS.issuperset(map(type, flat)):  # such as a vocabulary
+            return repr(flat)
+    stride = 1 if is_set else len(container) // _SAMPLED_OBJECTS + 1
+    texts = [text_of(item, depth + 1) for item in islice(container.items() if is_dict else container, 0, None, stride)]
+    return f"[{', '.join(sorted(texts) if is_set else texts)}]"
 
 
 def _is_a_place(text: str) -> bool:

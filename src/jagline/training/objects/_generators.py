@@ -34,6 +34,9 @@ class OwnGenerators:
             elif not isinstance(generator, random.SystemRandom):
                 generator.seed((seed ^ first) % 2**32)
 
+    def states(self) -> list[int]:
+        return [_digest(generator_state(generator)) for generator, _ in self._first]
+
 
 def _digest(state: Any) -> int:
     return xxhash.xxh3_64_intdigest(repr(state.tolist() if isinstance(state, torch.Tensor) else state).encode()) >> 1

@@ -1,38 +1,38 @@
 """Finding the named values that a job's code can reach, starting from its model, loss, data and other parts."""
 
-import dis
 import enum
 import io
-import re
+import os
 import sys
 import sysconfig
 from argparse import Namespace
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn, optim
+from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
+
+from jagline.training.objects._usage import Usage, globals_of
 
 # "step" is what a forward pass reads, "data" what makes batches, and "between" what runs between steps.
 Role = Literal["step", "data", "between"]
 
 MOST_ITEMS = 100  # a longer container is taken for data, and is not searched for objects
 
+_LARGE_DICT = 2048  # items; such a dict is not watched in each step
 _PACKAGE = str(Path(__file__).parents[2])
 _MODULE_PARTS = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 _OPTIMIZER_PARTS = frozenset({"defaults", "state", "param_groups", "step"})
-_CALLED_BY_NAME = (
-    *("forward", "__call__", "__getitem__", "__getitems__", "__len__", "__getattr__", "collate", "step"),
-    *("validating", "training"),
-)
-_GROWING = ("append", "extend", "add")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PLAIN_BASES = ("Module", "Dataset", "Generic", "ABC", "object", "Namespace", "_AttributeHolder", "SimpleNamespace")
 
 
 class Holder:
@@ -42,16 +42,21 @@ class Holder:
         path: How the user would name it, such as "model.encoder". It is the same in every process of a job.
         owner: The object whose attributes these are; None for a dict, and for a function's variables.
         is_saved: False if the owner, or an object that holds it, saves itself with `state_dict`.
+        is_read: Whether the job's code can read a key. Of a script's whole settings, it may name only a few.
     """
 
     def __init__(self, path: str, at: "_Context", values: Any, owner: Any = None, names: Iterable[str] | None = None):
         """With `names`, only those keys of `values` count, whether or not they exist yet."""
         self.path, self.role, self.is_saved, self.owner = path, at.role, at.is_saved, owner
         self.values, self.names = values, None if names is None else tuple(names)
-        self.is_dict = False
+        self.is_dict = self.is_large = False
         self.hides: Callable[[Any], bool] = lambda key: False
+        self.is_read: Callable[[Any], bool] = lambda key: True
 
     def items(self) -> dict[Any, Any]:
+        """Of a large dict, such as a vocabulary, none."""
+        if self.is_large:
+            return {}
         keys = self.values if self.names is None else (name for name in self.names if name in self.values)
         return {key: self.values[key] for key in keys if not self.hides(key)}
 
@@ -70,7 +75,36 @@ class Holder:
             delattr(self.owner, key) if isinstance(self.owner, type) else self.values.pop(key)
 
     def name_of(self, key: Any) -> str:
-        return f"{self.path}[{key!r}]" if self.is_dict else f"{self.path}.{key}"
+        if not self.is_dict:
+            return f"{self.path}.{key}"
+        return f"{self.path}[{key!r}]" if is_atom(key) else f"{self.path}[a {type(key).__name__}]"
+
+
+class _Slots(MutableMapping[str, Any]):
+    """The attributes of an object that has no `__dict__`."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._names = [
+            name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"
+        ]
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names or not hasattr(self._owner, name):
+            raise KeyError(name)
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class _Closure(Holder):
@@ -107,7 +141,8 @@ class Reach:
         stateful: The objects that save themselves with `state_dict`, by path. The roots' own weights are left out.
         modules: Every torch module that was found, by path.
         namespaces: The user's classes and Python modules.
-        mentioned: The names and strings in the user's code.
+        usage: What the user's code does with names.
+        paths: Of every object that was found, by its `id`.
     """
 
     def __init__(self, roots: Iterable[tuple[str, Role, Any]], saved_elsewhere: Iterable[Any] = ()) -> None:
@@ -117,7 +152,9 @@ class Reach:
         self.stateful: dict[str, Any] = {}
         self.modules: dict[str, nn.Module] = {}
         self.namespaces: list[Any] = []
-        self.mentioned = set(_CALLED_BY_NAME)
+        self.usage = Usage()
+        self.paths: dict[int, str] = {}
+        self._unread: list[tuple[Holder, Any, _Context]] = []  # code that is found later may read these
         self._elsewhere = {id(each) for each in saved_elsewhere}
         self._seen: dict[Any, Any] = {}  # the values keep the objects, and so their ids, alive
         self._queue: deque[tuple[str, _Context, Any]] = deque()
@@ -130,6 +167,14 @@ class Reach:
                     self._visit(*self._queue.popleft())
                 for namespace in list(self.namespaces):
                     self._enter_namespace(namespace, _Context(role))
+                unread, self._unread = self._unread, []
+                for holder, key, at in unread:
+                    self._follow_item(holder, key, at)
+        self._flags = self.usage.installation_flags()
+
+    def find(self, path: str) -> Any:
+        """The object with this path, or None."""
+        return next((self._seen[key] for key, found in self.paths.items() if found == path), None)
 
     def with_role(self, *roles: Role) -> list[Holder]:
         return [holder for holder in self.holders if holder.role in roles]
@@ -144,21 +189,17 @@ class Reach:
         affect training, and it tells of one process alone.
         """
         is_variable = holder.owner is None or isinstance(holder.owner, ModuleType)
-        return not holder.is_dict and (is_variable or holder.role == "data") and key in self._never_read
+        return not holder.is_dict and (is_variable or holder.role == "data") and self.usage.is_only_grown(key)
 
-    @cached_property
-    def _never_read(self) -> set[str]:
-        grown, read = set[str](), set[str]()
-        for code in (inner for function in self.functions.values() for inner in codes_in(function.__code__)):
-            steps = list(dis.get_instructions(code))
-            for place, load in enumerate(steps[:-1]):
-                if re.match("LOAD_(ATTR|DEREF|GLOBAL|METHOD)", load.opname):
-                    after = steps[place + 1 : place + 3]
-                    is_added_to = (
-                        steps[place - 1].opname == "COPY" or after[-1].argrepr == "+="
-                    )  # `x.n += ...`, `n += 1`
-                    (grown if is_added_to or after[0].argval in _GROWING else read).add(load.argval)
-        return grown - read
+    def is_installation_flag(self, holder: Holder, key: Any, value: Any) -> bool:
+        """Whether it says that this process has installed some hooks, as Hugging Face models do on first use. The hooks
+        stay in the process, so the flag must neither be set back between slices nor be saved.
+        """
+        if value is not True or holder.is_dict:
+            return False
+        owner = holder.owner
+        is_library = isinstance(owner, nn.Module) and key[0] == "_" and key not in self.usage.mentioned
+        return is_library or key in self._flags
 
     def _is_new(self, key: Any, value: Any) -> bool:
         return key not in self._seen and self._seen.setdefault(key, value) is value
@@ -168,13 +209,16 @@ class Reach:
             return
         if id(value) in self._roots and not callable(value):  # a data set, which the loss's code happens to name
             path, at = self._roots[id(value)][0], _Context(self._roots[id(value)][1])
+        self.paths[id(value)] = path
         if isinstance(value, Tensor):
             self._follow(f"{path}.hooks", at, tensor_hooks(value))
-        elif isinstance(value, dict):
-            if at.role != "data" or len(value) <= MOST_ITEMS:
-                holder = Holder(path, at, value)
-                holder.is_dict = True
-                self._add(holder, at)
+        elif isinstance(value, (dict, UserDict)):
+            self._enter_dict(path, at, value if isinstance(value, dict) else value.data)
+        elif (
+            isinstance(value, Mapping) and value is not os.environ and not callable(value) and len(value) <= MOST_ITEMS
+        ):
+            with suppress(Exception):  # settings such as Hydra's, whose values may be missing
+                self._enter_dict(path, _Context(at.role, is_saved=False), dict(value.items()))
         elif isinstance(value, (list, tuple, deque)):
             items = items_of(value) if len(value) <= MOST_ITEMS else ()
             is_rows = at.role == "data" and items and isinstance(items[0], (dict, list, tuple))
@@ -194,14 +238,14 @@ class Reach:
             self.namespaces += [base for base in new if not any(base is known for known in self.namespaces)]
         elif isinstance(value, nn.Module):
             self._enter_module(path, at, value)
-        elif isinstance(getattr(value, "__dict__", None), dict) and self._is_entered(value):
+        elif self._is_entered(value) and (isinstance(getattr(value, "__dict__", None), dict) or is_users(type(value))):
             self._enter_object(path, _Context("data") if isinstance(value, Dataset) else at, value)
 
     def _is_entered(self, value: Any) -> bool:
         kind = type(value)
         if is_jaglines(kind) or isinstance(value, DataLoader):
             return False
-        is_settings = isinstance(value, (Namespace, SimpleNamespace)) or kind.__name__.endswith("Config")
+        is_settings = isinstance(value, (Namespace, SimpleNamespace, Distribution)) or kind.__name__.endswith("Config")
         is_part = id(value) in self._roots or isinstance(value, (Dataset, optim.Optimizer)) or callable(value)
         return is_settings or is_part or is_dataclass(value) or is_users(kind)
 
@@ -210,8 +254,25 @@ class Reach:
 
     def _add(self, holder: Holder, at: _Context) -> None:
         self.holders.append(holder)
-        if len(items := holder.items()) <= MOST_ITEMS or not holder.is_dict:
-            self._queue.extend((holder.name_of(key), at, value) for key, value in items.items())
+        for key in holder.items():
+            self._follow_item(holder, key, at)
+
+    def _follow_item(self, holder: Holder, key: Any, at: _Context) -> None:
+        value = holder.items()[key] if isinstance(holder, _Closure) else holder.values[key]
+        if is_atom(value):
+            return
+        if holder.is_read(key):
+            self._queue.append((holder.name_of(key), at, value))
+        else:
+            self._unread.append((holder, key, at))
+
+    def _enter_dict(self, path: str, at: _Context, values: dict[Any, Any]) -> None:
+        holder, usage, name = Holder(path, at, values), self.usage, path.rpartition(".")[2]
+        holder.is_dict, holder.is_large = True, len(values) > _LARGE_DICT
+        if name.isidentifier():
+            holder.is_read = lambda key: not usage.is_only_looked_into(name) or key in usage.mentioned
+        if len(values) <= MOST_ITEMS or at.role != "data":
+            self._add(holder, at)
 
     def _enter_function(self, path: str, at: _Context, function: FunctionType) -> None:
         code, own = function.__code__, is_users(function)
@@ -228,9 +289,8 @@ class Reach:
         defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
         if given := dict(defaults) | (function.__kwdefaults__ or {}):
             self._add(Holder(path, at, given, names=given), at)
-        for inner in codes_in(code):
-            self.mentioned.update(inner.co_names, (each for each in inner.co_consts if isinstance(each, str)))
-        variables, (names, imported) = function.__globals__, _globals_of(code)
+        self.usage.add(code)
+        variables, (names, imported) = function.__globals__, globals_of(code)
         module = sys.modules.get(variables.get("__name__", ""))
         owner = module if module is not None and vars(module) is variables else None
         self._enter_names(variables.get("__name__", "globals"), at, variables, owner, names)
@@ -244,12 +304,15 @@ class Reach:
     def _enter_namespace(self, namespace: Any, at: _Context) -> None:
         values = vars(namespace)
         if isinstance(namespace, ModuleType):
-            self._enter_names(namespace.__name__, at, values, namespace, self.mentioned & values.keys())
+            self._enter_names(namespace.__name__, at, values, namespace, self.usage.mentioned & values.keys())
             return
         # A library calls the methods that override its own. What `__init__` did shows in the attributes.
         libraries = [base for base in namespace.__mro__[:-1] if not is_users(base)]
         overriding = {name for name in values if name[:2] != "__" and any(name in vars(base) for base in libraries)}
-        names = sorted(values.keys() & (self.mentioned | overriding) - {"__init__", "__dict__", "_abc_impl"})
+        named = values.keys() - {name for name in values if name[:2] == "__"} if self.usage.is_dynamic else set()
+        names = sorted(
+            values.keys() & (self.usage.mentioned | overriding | named) - {"__init__", "__dict__", "_abc_impl"}
+        )
         for name in names:
             member = values[name]
             if inner := getattr(member, "fget", None) or getattr(member, "__func__", None):
@@ -287,11 +350,14 @@ class Reach:
             self._follow_hooks(path, at, value)
 
     def _enter_attributes(self, path: str, at: _Context, owner: Any, parts: frozenset[str]) -> None:
-        holder, kind = Holder(path, at, vars(owner), owner), type(owner)
+        values, kind, usage = vars(owner) if hasattr(owner, "__dict__") else _Slots(owner), type(owner), self.usage
+        holder = Holder(path, at, values, owner)
+        if all(is_users(base) or base.__name__ in _PLAIN_BASES for base in kind.__mro__):  # no library reads them
+            holder.is_read = lambda key: usage.is_dynamic or key in usage.mentioned
         # The private attributes of torch's and jagline's own classes are machinery, which each process makes anew.
         own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in ("torch", "jagline")]
         if own[:1] == [kind] or isinstance(owner, (nn.RNNBase, optim.Optimizer)) or any(map(is_jaglines, own)):
-            holder.hides = lambda key: key in parts or (key[0] == "_" and key not in self.mentioned)
+            holder.hides = lambda key: key in parts or (key[0] == "_" and key not in self.usage.mentioned)
         else:
             holder.hides = parts.__contains__
         self._add(holder, at)
@@ -321,19 +387,9 @@ def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     ]
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-def _globals_of(code: CodeType) -> tuple[set[str], list[str]]:
-    """The globals that the code uses, and the modules that it imports."""
-    instructions = [instruction for inner in codes_in(code) for instruction in dis.get_instructions(inner)]
-    names = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
-    return names, [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
+def structure_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts that hold its parts and its hooks."""
+    return [value for name, value in vars(module).items() if name == "_modules" or name.startswith(_HOOKS)]
 
 
 def is_jaglines(value: Any) -> bool:

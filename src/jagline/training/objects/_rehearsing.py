@@ -10,22 +10,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from jagline.training._randomness import keeping_globals
-from jagline.training.objects._reach import Reach
+from jagline.training.objects._reach import Reach, structure_of
 from jagline.training.objects._watch import Watch
 
-# What stands in for each kind of noise. Whole numbers stay random, since code may draw them until one suits.
+# What stands in for each kind of noise.
 _NOISE = {"bernoulli": 1.0, "normal": 0.5, "randn": 0.5, "uniform": 0.5, "rand": 0.5, "exponential": 1.0}
+_FIXED_INTEGERS = 8  # draws; later ones are random, since code may draw until a number suits
 
 
 @contextmanager
 def unchanged(reach: Reach) -> Iterator[None]:
     """Afterwards the reached values and the global generators are as before, unless they are large tensors."""
     watch = Watch(reach.holders)
+    structures = [(each, dict(each)) for module in reach.modules.values() for each in structure_of(module)]
     try:
         with keeping_globals(torch.device("cpu")):
             yield
     finally:
         watch.undo()
+        for structure, before in structures:  # the flags that say these were installed have been set back too
+            if structure != before:
+                structure.clear()
+                structure.update(before)
 
 
 class _CopyingBeforeWrites(TorchDispatchMode):
@@ -85,10 +91,16 @@ class WithoutNoise(TorchDispatchMode):
     """Dropout keeps everything and other noise is a constant, so that a row's output does not depend on its place.
 
     Attributes:
-        drew: Whether some other random numbers were drawn.
+        draws: The operations and shapes of the other random numbers that were drawn since `restart`.
     """
 
-    drew = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.restart()
+
+    def restart(self) -> None:
+        self.draws: list[Any] = []
+        self._integers = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         name, arguments, options = operation.overloadpacket.__name__, list(arguments), dict(options or {})
@@ -103,11 +115,23 @@ class WithoutNoise(TorchDispatchMode):
                     options[argument.name] = 0.0
         result = operation(*arguments, **options)
         if torch.Tag.nondeterministic_seeded in operation.tags and not has_rate:
-            if (constant := _NOISE.get(name.removesuffix("_like").rstrip("_"))) is None:
-                self.drew = True
-            else:
-                result.fill_(constant)
+            self._replace(name.removesuffix("_like").rstrip("_"), arguments, result)
         return result
+
+    def _replace(self, name: str, arguments: list[Any], drawn: Any) -> None:
+        self._integers += name == "randint"
+        if name in _NOISE:
+            drawn.fill_(_NOISE[name])
+        elif name == "randperm":
+            drawn.copy_(torch.arange(len(drawn)))
+        elif (
+            name == "randint"
+            and self._integers <= _FIXED_INTEGERS
+            and (ends := [n for n in arguments if type(n) is int])
+        ):
+            drawn.fill_(sum(ends) // 2)
+        else:
+            self.draws.append((name, tuple(getattr(drawn, "shape", ()))))
 
 
 @contextmanager

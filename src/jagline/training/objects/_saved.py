@@ -4,7 +4,7 @@ import copy
 import random
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from jagline._errors import JaglineError
 from jagline.cluster._trees import flatten
-from jagline.training.objects._reach import Holder, Reach, is_atom, is_users
+from jagline.training.objects._reach import Holder, Reach, is_atom, is_users, structure_of
 from jagline.training.objects._watch import (
     GENERATORS,
     MISSING,
@@ -55,15 +55,21 @@ class Lost:
 
     __bool__ = __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __float__ = __neg__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
+    __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 class SavedState:
     """Make it before a checkpoint is loaded: whatever differs from that moment on is saved."""
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Reach, *, has_hooks: bool) -> None:
         self._reach = reach
         saved = [holder for holder in reach.holders if holder.is_saved]
-        self._data = Watch([holder for holder in saved if holder.role == "data"])
+        self._of_data_sets = [holder for holder in saved if holder.role == "data"]
+        self._data = Watch(self._of_data_sets, thorough=has_hooks)
+        self._parts = {path: structure_of(module) for path, module in reach.modules.items()}
+        self._set_by_hooks: set[str] = set()  # the data's values, which are then no cache
+        self._rebuilt: set[str] = set()  # the modules to which a hook gave other parts or torch hooks
+        self._to_rebuild: set[str] = set()
         self._rest = Watch([holder for holder in saved if holder.role != "data"], thorough=True)
         self._iterators = [
             [holder.path, key, ("lost", type(value).__name__), False]
@@ -72,24 +78,55 @@ class SavedState:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        values = [*self._iterators, *self._of_data()]
-        for change in self._changes(self._rest):
-            with suppress(Unsavable):  # of the key: a cache by device, say
-                values.append([change.holder.path, stored(change.key), _stored_or_lost(change), change.in_place])
+        values = [*self._iterators, *self._of_data(), *self._rows(self._changes(self._rest))]
         own = {path: _state_of(path, each) for path, each in self._reach.stateful.items()}
-        return {name: part for name, part in {"values": values, "own": own}.items() if part}
+        by_hooks = {"set_by_hooks": sorted(self._set_by_hooks), "rebuilt": sorted(self._rebuilt)}
+        return {name: part for name, part in ({"values": values, "own": own} | by_hooks).items() if part}
+
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
+        restore(self._reach, state, device)
+        self._set_by_hooks, self._to_rebuild = set(state.get("set_by_hooks", ())), set(state.get("rebuilt", ()))
+
+    @contextmanager
+    def open_to_hooks(self) -> Iterator[None]:
+        """Note what the hooks in the block do to the data sets, and to the structure of the modules."""
+        watch, before = Watch(self._of_data_sets), self._structures()
+        yield
+        self._set_by_hooks.update(change.name for change in watch.changes())
+        self._rebuilt.update(path for path, now in self._structures().items() if now != before[path])
+
+    def check_rebuilt(self) -> None:
+        """After the hooks' "start" event, in which a resumed run can make such a change again."""
+        for path in sorted(self._to_rebuild - self._rebuilt):
+            raise JaglineError(
+                f"cannot resume: a hook added, removed or replaced a layer or a torch hook of {path}, which a "
+                "checkpoint cannot hold. Make that change in the event 'start' too, if event.step is past its step"
+            )
+
+    def _structures(self) -> dict[str, list[Any]]:
+        return {path: [part for each in dicts if each for part in each.values()] for path, dicts in self._parts.items()}
 
     def _changes(self, watch: Watch) -> list[Change]:
-        return [change for change in watch.changes() if not self._reach.is_log(change.holder, change.key)]
+        reach = self._reach
+        changes = (each for each in watch.changes() if not reach.is_log(each.holder, each.key))
+        return [each for each in changes if not reach.is_installation_flag(each.holder, each.key, each.value)]
+
+    def _rows(self, changes: list[Change]) -> Iterator[list[Any]]:
+        for change in changes:
+            with suppress(Unsavable):  # a cache by device, say, or a tool that will be made again
+                path = self._reach.paths.get(id(change.key)) if isinstance(change.key, (Tensor, nn.Module)) else None
+                key = stored(change.key) if path is None else ("path", path)
+                yield [change.holder.path, key, _stored_or_lost(change), change.in_place]
 
     def _of_data(self) -> list[list[Any]]:
         """A data set's cache is not saved, and then neither is anything that may say what the cache holds."""
         changes, budget = self._changes(self._data), [_MOST_OF_DATA]
-        try:
-            return [[each.holder.path, stored(each.key), stored(each.value, budget), each.in_place] for each in changes]
-        except Unsavable:
-            changes = [each for each in changes if isinstance(each.value, GENERATORS) and is_atom(each.key)]
-            return [[each.holder.path, each.key, stored(each.value), each.in_place] for each in changes]
+        certain = {each.name for each in changes if isinstance(each.value, GENERATORS)} | self._set_by_hooks
+        rows = list(self._rows([each for each in changes if each.name in certain]))
+        with suppress(Unsavable):
+            others = (each for each in changes if each.name not in certain)
+            rows += [[each.holder.path, stored(each.key), stored(each.value, budget), each.in_place] for each in others]
+        return rows
 
 
 def mark_lost(reach: Reach, state: Mapping[str, Any]) -> None:
@@ -121,7 +158,9 @@ def saved_values(reach: Reach, state: Mapping[str, Any], *, strict: bool) -> Ite
     for holder in reach.holders:
         by_path.setdefault(holder.path, []).append(holder)
     for path, stored_key, form, in_place in state.get("values", ()):
-        key, holders = revived(stored_key, torch.device("cpu")), by_path.get(path, [])
+        is_an_object = isinstance(stored_key, tuple) and stored_key[0] == "path"
+        key = reach.find(stored_key[1]) if is_an_object else revived(stored_key, torch.device("cpu"))
+        holders = by_path.get(path, [])
         fitting = [each for each in holders if key in (each.names or each.values)]
         if fitting := fitting or [each for each in holders if each.names is None]:
             yield fitting[0], key, form, in_place
@@ -130,7 +169,7 @@ def saved_values(reach: Reach, state: Mapping[str, Any], *, strict: bool) -> Ite
 
 
 def put(holder: Holder, key: Any, form: Any, device: torch.device, *, in_place: bool) -> None:
-    now = holder.items().get(key) if in_place else None
+    now = (holder.values if holder.is_dict else holder.items()).get(key) if in_place else None
     if isinstance(now, GENERATORS):
         set_generator_state(now, revived(form[2], device))
     elif (value := revived(form, device)) is MISSING:
@@ -204,8 +243,9 @@ def _stored_or_lost(change: Change) -> Any:
     except Unsavable:
         value, owner = change.value, change.holder.owner
         # Code that made a function or opened a file on first use will do so again, and so will a library.
-        is_tool = (callable(value) and not isinstance(value, nn.Module)) or hasattr(value, "close")
-        is_library = isinstance(owner, nn.Module) and not is_users(type(owner))
+        is_new = change.old.value is None or change.old.value is MISSING
+        is_tool = (is_new and callable(value) and not isinstance(value, nn.Module)) or hasattr(value, "close")
+        is_library = is_new and isinstance(owner, nn.Module) and not is_users(type(owner))
         if is_tool or is_library or isinstance(value, (torch.device, torch.dtype)):
             raise
         return "lost", type(value).__name__

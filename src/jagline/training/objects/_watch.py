@@ -62,17 +62,23 @@ _NEVER_SEEN = Seen(MISSING, None, lambda: None)
 
 
 class Watch:
-    """A quick watch can undo changes, but of a large array or container it sees little more than the size.
+    """A quick watch can undo changes, but sees little of a large array or list, and nothing of a large dict.
     A `thorough` one hashes them, and cannot undo.
     """
 
     def __init__(self, holders: Sequence[Holder], *, thorough: bool = False) -> None:
-        self.holders, self._thorough = holders, thorough
+        self.holders = holders = [holder for holder in holders if thorough or not holder.is_large]
+        self._thorough = thorough
         self._seen: list[dict[Any, Seen]] = [{} for _ in holders]
+        self._large: dict[int, dict[Any, Any]] = {}  # copies of the large dicts, whose atoms have no `Seen`
         self._contents: list[list[Any]] = [[] for _ in holders]
         self._mutable: list[list[Any]] = [[] for _ in holders]
         for number, holder in enumerate(holders):
-            self._note(number, holder.items())
+            if holder.is_large:
+                self._large[number] = dict(holder.values)
+                self._note(number, {key: value for key, value in holder.values.items() if not is_atom(value)})
+            else:
+                self._note(number, holder.items())
 
     def changes(self) -> list[Change]:
         return [change for number in range(len(self.holders)) for change in self._changes_in(number)]
@@ -106,8 +112,6 @@ class Watch:
     def _is_intact(self, number: int, holder: Holder) -> bool:
         """Whether no value was replaced, added or removed."""
         before = self._contents[number]
-        if len(before) > 100 * MOST_ITEMS and not self._thorough:  # such as a vocabulary
-            return len(holder.values) == len(before)
         now = holder.contents()
         return len(now) == len(before) and all(map(operator.is_, now, before))
 
@@ -115,6 +119,9 @@ class Watch:
         holder, seen = self.holders[number], self._seen[number]
         if self._is_intact(number, holder):
             values = [(key, seen[key].value) for key in self._mutable[number]]
+        elif (copy := self._large.get(number)) is not None:
+            now = dict.fromkeys(copy, MISSING) | dict(holder.values)
+            values = [(key, new) for key, new in now.items() if key in seen or new is not copy.get(key, MISSING)]
         else:
             values = list((dict.fromkeys(seen, MISSING) | holder.items()).items())
         for key, value in values:
@@ -132,6 +139,8 @@ def _can_change(value: Any) -> bool:
 
 
 def _mark(value: Any, thorough: bool, depth: int = 0) -> Any:
+    if type(value) in (int, str):
+        return value
     if is_atom(value) or isinstance(value, count):
         return repr(value)
     if isinstance(value, Tensor):
@@ -144,7 +153,9 @@ def _mark(value: Any, thorough: bool, depth: int = 0) -> Any:
     if not isinstance(value, CONTAINERS) or depth > 4 or (isinstance(value, dict) and not depth):
         return id(value)
     most = None if thorough or len(value) <= MOST_ITEMS else 8
-    items = islice(value.values() if isinstance(value, dict) else value, most)
+    items = tuple(islice(value.values() if isinstance(value, dict) else value, most))
+    if len(items) > MOST_ITEMS and {int, str, float}.issuperset(map(type, items)):
+        return len(items), hash(items)
     return len(value), hash(tuple(_mark(item, thorough, depth + 1) for item in items))
 
 

@@ -44,7 +44,8 @@ def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
                 if not restarts_left:
                     raise
                 say(f"{error}\nrestarting ({restarts_left - 1} more restarts allowed)")
-                again = replace(job, resume="auto", slices=None if start.checkpoint else job.slices)
+                resume = job.resume if job.resume == "anyway" else "auto"
+                again = replace(job, resume=resume, slices=None if start.checkpoint else job.slices)
                 start = find_start(again, path, len(devices), name)
         hand_back(job, path, Checkpoints(path).paths()[-1], trained_here=is_here and not start.progress.finished)
         return Run(path)

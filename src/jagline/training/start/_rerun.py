@@ -26,6 +26,7 @@ OBJECTS = "objects"  # the key in `config.json`
 _BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
 _SHOWN_DIFFERENCES = 12
 _START_AGAIN = "choose another folder, or start again with resume='never' (--resume never)"
+_GO_ON = "go on with resume='anyway' (--resume anyway)"
 
 
 def describe_start(job: Job) -> dict[str, Any]:
@@ -65,28 +66,27 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
     """Raise if it is another job. Runs of earlier releases recorded less, and are compared as far as they did."""
     progress, state = checkpoint.progress, checkpoint.parts().get("objects", {})
     before, now = old.get(OBJECTS, {}), config[OBJECTS]
-    changed, other_start = _changed_values(job, before, now, state)
-    found = _changed_settings(job, old, config, checkpoint) or changed
-    found = found or [*differences(before.get("data", {}), now.get("data", {}), "the digest of ")]
-    if found := found or list(data_differences(job, progress.datasets, state)):
+    trained = _trained_values(job, state)
+    changed, other_start = _changed_values(before, now, state, trained)
+    digests = {name: digest for name, digest in now.get("data", {}).items() if name not in trained}
+    changed += differences(before.get("data", {}), digests, "the digest of ")
+    found = _changed_settings(job, old, config, checkpoint)
+    if not found and (job.resume == "anyway" or not changed):
+        changed += data_differences(job, progress.datasets, state) or _changed_code(before, now)
+    if found or (changed and job.resume != "anyway"):
+        harmless = "" if found else f". If that changes nothing that is computed, {_GO_ON}"
         raise JaglineError(
-            f"cannot resume the run in {path}, which was started with other data, model or settings:{_listed(found)}\n"
-            f"Use the same ones, {_START_AGAIN}"
+            f"cannot resume the run in {path}, which was started with other data, model or settings:"
+            f"{_listed(found or changed)}\nUse the same ones, {_START_AGAIN}{harmless}"
         )
-    is_comparable = before and before["python"] == now.get("python")  # another version has other bytecode
-    if code := [*differences(before["code"], now["code"], "the code of ")] if is_comparable else []:
-        if job.resume != "must":
-            raise JaglineError(
-                f"cannot resume the run in {path}, since its code has changed:{_listed(code)}\nIf that changes nothing "
-                f"that is computed, go on with resume='must' (--resume must). Otherwise {_START_AGAIN}"
-            )
-        say(f"going on as asked, although the code has changed:{_listed(code)}")
+    if changed:
+        say(f"going on as asked, although these have changed:{_listed(changed)}")
     if not (before and now):
         return
     if None not in (job.torch_seed, before["torch_seed"]) and job.torch_seed != before["torch_seed"]:
         other_start.append(f"torch's seed: was {before['torch_seed']}, now {job.torch_seed}")
     other_start = _other_weights(before, now, path if progress.finished else None) + other_start
-    if other_start and progress.finished and job.resume != "must":
+    if other_start and progress.finished and job.resume == "auto":
         raise JaglineError(
             f"{path} holds a finished run that began otherwise:{_listed(other_start[:3])}\nTo train from this start, "
             "choose another folder or pass resume='never' (--resume never). To take that run, as a script that sets "
@@ -113,16 +113,30 @@ def _changed_settings(job: Job, old: dict[str, Any], config: dict[str, Any], che
     return list(dict.fromkeys(found))
 
 
-def _changed_values(job: Job, before: dict[str, Any], now: dict[str, Any], state: Any) -> tuple[list[str], list[str]]:
+def _changed_code(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    if not before or before["python"] != now.get("python"):  # another version has other bytecode
+        return []
+    hooks = {name: "none" for name in before["code"] | now["code"] if name.endswith("]") and "hooks[" in name[1:]}
+    return [*differences(hooks | before["code"], hooks | now["code"], "the code of ")]
+
+
+def _trained_values(job: Job, state: Any) -> dict[str, str | None]:
+    """Those that training has changed, by name. None where their text cannot be known."""
+    trained: dict[str, str | None] = {}
+    for holder, key, form, _ in saved_values(job.reach(), state, strict=False):
+        trained[holder.name_of(key)] = None if is_lost(form) else text_of(revived(form, torch.device("cpu")))
+        if holder.is_dict:
+            trained |= {holder.path: None, f"{holder.path}[...]": None}
+    return trained
+
+
+def _changed_values(
+    before: dict[str, Any], now: dict[str, Any], state: Any, trained: dict[str, str | None]
+) -> tuple[list[str], list[str]]:
     """The settings that differ, and the first values that differ among those which training has changed since.
 
     The same objects may be given to `fit` again, so such a value may also be the one that training left.
     """
-    trained: dict[str, str | None] = {}
-    for holder, key, form, _ in saved_values(job.reach(to_describe=True), state, strict=False):
-        trained[holder.name_of(key)] = None if is_lost(form) else text_of(revived(form, torch.device("cpu")))
-        if holder.is_dict:
-            trained |= {holder.path: None, f"{holder.path}[...]": None}
     settings, first_values = list[str](), list[str]()
     for name, text in now.get("values", {}).items():
         is_own_state = name.startswith(tuple(f"{path}." for path in state.get("own", ())))

@@ -64,13 +64,14 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         if not progress.finished:
             corrected["patience"] = config["patience"]
         if old.get(OBJECTS) and config[OBJECTS]:
-            corrected[OBJECTS] = old[OBJECTS] | {name: config[OBJECTS][name] for name in ("python", "code")}
+            accepted = ("python", "code", *(("values", "data") if resume == "anyway" else ()))
+            corrected[OBJECTS] = old[OBJECTS] | {name: config[OBJECTS][name] for name in accepted}
         if (now := tracked | old | corrected) != old:
             write_config(path, now)
         return Start(progress, job.seed, checkpoint, interval=every)
 
     has_work = bool(checkpoints.paths()) or (path / WEIGHTS).exists() or (path / TRAINED).exists()
-    if resume == "must" or (resume == "auto" and has_work):
+    if resume in ("must", "anyway") or (resume == "auto" and has_work):
         raise JaglineError(f"{path} has no checkpoint to resume from; to start a run there, use resume='never'")
     slices = first_slices(job, workers)
     if init is not None:

@@ -12,7 +12,7 @@ from jagline._errors import JaglineError
 from jagline.cluster._group import Group
 from jagline.cluster._trees import message
 from jagline.training._feed import Slice
-from jagline.training.objects._reach import Holder
+from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import Lost, Unsavable, put, revived, stored
 from jagline.training.objects._watch import GENERATORS, MISSING, SMALL, Change, Watch
 from jagline.training.step._slicing import Slicing
@@ -35,9 +35,9 @@ class Attributes:
         changed: The names of all values that a slice has changed so far.
     """
 
-    def __init__(self, holders: Sequence[Holder], device: torch.device, slicing: Slicing) -> None:
-        self._watch, self._device, self._slicing = Watch(holders), device, slicing
-        self._numbers = {id(holder): number for number, holder in enumerate(holders)}
+    def __init__(self, reach: Reach, device: torch.device, slicing: Slicing) -> None:
+        self._watch, self._device, self._slicing = Watch(reach.with_role("step")), device, slicing
+        self._reach, self._numbers = reach, {id(holder): number for number, holder in enumerate(self._watch.holders)}
         self._mine: dict[tuple[int, Any], tuple[Change, Any]] = {}
         self.changed: set[str] = set()
 
@@ -63,7 +63,8 @@ class Attributes:
         return None if piece.batch is None else AttributeChanges(piece.rows, forms)
 
     def discard(self) -> None:
-        self._watch.undo()
+        for change in self._changes():
+            change.undo()
 
     def has_changes(self) -> bool:
         return bool(self._changes())
@@ -125,7 +126,8 @@ class Attributes:
 
     def _changes(self) -> list[Change]:
         """Generators are seeded for each slice, so their state does not matter."""
-        return [change for change in self._watch.changes() if not isinstance(change.value, GENERATORS)]
+        changes = (change for change in self._watch.changes() if not isinstance(change.value, GENERATORS))
+        return [each for each in changes if not self._reach.is_installation_flag(each.holder, each.key, each.value)]
 
 
 def _is_activation(change: Change) -> bool:

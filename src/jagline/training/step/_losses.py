@@ -145,9 +145,9 @@ class LossReader:
         counts: list[Any] = counts_behind(loss)
         if all(count is None for count in counts):
             return Loss(_sum(loss) * (step_rows if counts else rows), rows)
-        if len(counts) > 1 and not self._keep_their_ratios(name, counts):
+        if not self._keep_their_ratios(name, counts):
             raise CannotCut(
-                "the loss adds terms that are divided by different counts, so one number cannot stand for a slice; "
+                "the loss adds terms whose counts differ from slice to slice, so one number cannot stand for a slice; "
                 "return a dict with each term unreduced, or as a jl.Loss"
             )
         count = _count(counts[0], loss.device)
@@ -156,7 +156,7 @@ class LossReader:
     def _keep_their_ratios(self, name: str, counts: list[Any]) -> bool:
         if any(count is None for count in counts):
             return False
-        ratios = [float(count) / max(float(counts[0]), 1e-30) for count in counts]
+        ratios = [float(count) / max(float(counts[0]), 1e-30) for count in counts[1:]]
         first = self._ratios.setdefault(name, ratios)
         return len(first) == len(ratios) and all(map(math.isclose, first, ratios))
 

@@ -8,11 +8,12 @@ import math
 import re
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from jagline._errors import JaglineError
 
 _LINEAR = re.compile(r"(Add|Sub|Rsub|Neg|Mul|Div|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward[0-9]")
+_IN_A_PENALTY = re.compile(r"(Sum|Mean|Pow|Abs|Norm|LinalgVectorNorm)Backward[0-9]")
 _SUM, _MEAN = 2, 1  # the values of torch's `reduction`
 
 Count = Tensor | float | None  # None for a sum
@@ -30,6 +31,8 @@ def counts_behind(loss: Tensor) -> list[Count]:
 def _counts(node: Any) -> list[Count]:
     if node is None or not (inputs := [each for each, _ in node.next_functions if each is not None]):
         return []  # a constant or a parameter
+    if _is_a_penalty(node):
+        return []
     name, size = node.name(), max(_size(each, number) for each, number in node.next_functions if each is not None)
     if (reduction := getattr(node, "_saved_reduction", None)) in (_SUM, _MEAN):
         return [None if reduction == _SUM else getattr(node, "_saved_total_weight", size)]
@@ -41,8 +44,15 @@ def _counts(node: Any) -> list[Count]:
     if reduced and (is_product or not _LINEAR.fullmatch(name)):
         raise CannotCut(f"the loss is not a plain sum or mean, since it goes through {name.partition('Backward')[0]}")
     if name.startswith("Div") and reduced and all(count is None for count in reduced[0]):
-        return [node._saved_other.detach()]
+        return [other.detach() if isinstance(other := node._saved_other, Tensor) else other]
     return [count for counts in reduced for count in counts]
+
+
+def _is_a_penalty(node: Any) -> bool:
+    """Whether it is a function of one parameter alone, such as its squared norm, and so the same for each slice."""
+    while node is not None and _IN_A_PENALTY.fullmatch(node.name()):
+        node = node.next_functions[0][0]
+    return node is not None and isinstance(getattr(node, "variable", None), nn.Parameter)
 
 
 def _size(node: Any, output: int) -> int:

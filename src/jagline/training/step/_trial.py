@@ -4,6 +4,7 @@ A few rows are run whole, which is the plain loop, and then in two uneven slices
 does this alone, with the real parts of the step. Noise and BatchNorm are taken out, and no value is left changed.
 """
 
+import math
 import random
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline._errors import JaglineError
+from jagline._messages import say
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status
 from jagline.loading import _progress
@@ -24,9 +26,10 @@ from jagline.tables._tables import Tables
 from jagline.training._feed import Feed, Slice, Step, digest_of
 from jagline.training._job import Job
 from jagline.training._stopwatch import Stopwatch
+from jagline.training.objects._generators import OwnGenerators
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._rehearsing import WithoutNoise, rehearsing, unchanged, without_batch_statistics
-from jagline.training.objects._watch import GENERATORS, SMALL, Watch
+from jagline.training.objects._watch import GENERATORS, SMALL, Watch, generator_state
 from jagline.training.step._attributes import Attributes
 from jagline.training.step._buffers import Buffers
 from jagline.training.step._dense import DenseSum
@@ -40,7 +43,9 @@ from jagline.training.step._step import gradient_sum
 
 _LEAST_ROWS, _MOST_ROWS = 5, 64
 _MOST_GATHERED = 1 << 28  # bytes of a step's outputs; with more, a loss for each slice is preferred
+_MOST_NUDGED = 1 << 20  # numbers in a weight
 _ONE_SLICE = "Or keep each step whole, with workers=1 and slices=1"
+_NO_SLICE = Slice(0, 0, None)
 
 
 class _Pass(NamedTuple):
@@ -54,7 +59,7 @@ class _Result(NamedTuple):
     running: list[str]  # those that the second pass changed again
     counting: list[str]  # and by as much
     written: list[str]  # the tensors that were changed in place
-    is_random: bool
+    draws: set[Any]  # for each slice that drew random numbers which could not be replaced, what it drew
     objective: Objective
 
 
@@ -76,6 +81,28 @@ def trial_rows(job: Job, first_step: int) -> tuple[int, np.ndarray]:
     return max(((number, job.train.rows(*job.train.position(number))) for number in numbers), key=lambda s: len(s[1]))
 
 
+class _Draws:
+    """All slices of the trial are seeded alike. So if each draws what the whole batch does, such as one coin for layer
+    dropout, then they all draw the same numbers, and can still be compared.
+    """
+
+    def __init__(self, noise: WithoutNoise, generators: OwnGenerators) -> None:
+        self._noise, self._generators = noise, generators
+        self._seeded: Any = None
+        self.found: set[Any] = set()
+
+    def next(self, seed: Callable[[], None]) -> None:
+        """Note what was drawn since the last call, and seed the generators again."""
+        if self._seeded is not None and ((now := self._states()) != self._seeded or self._noise.draws):
+            self.found.add((now, *self._noise.draws))
+        self._noise.restart()
+        seed()
+        self._seeded = self._states()
+
+    def _states(self) -> tuple[int, ...]:
+        return hash(random.getstate()), hash(generator_state(np.random.mtrand._rand)), *self._generators.states()
+
+
 class _Trial:
     def __init__(self, job: Job, feed: Feed, tables: Tables, first_step: int) -> None:
         self._job, self._feed, self._tables, self._reach = job, feed, tables, job.reach(with_weights=True)
@@ -84,11 +111,21 @@ class _Trial:
         self._rows = rows[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
         self._group = Group(feed.group.device, Status())
         self._tolerance = job.tolerance(self._group.device)
+        in_tables = {id(table.weight) for table in tables.all}
+        self._weights = {
+            f"model.{name}".replace("._orig_mod", ""): each
+            for name, each in job.model.named_parameters()
+            if id(each) not in in_tables and each.is_floating_point() and each.numel() <= _MOST_NUDGED
+        }
+        self._nudged = {name for name, each in self._weights.items() if not each.any()}
 
     def choose(self, methods: list[Method]) -> Slicing:
         try:
             whole_step, cut_step, are_same_rows = self._steps()
             whole = self._run(whole_step, Slicing(["slices"]))
+            if moved := (self._weights.keys() & whole.written) - self._nudged:
+                self._nudged |= moved
+                whole = self._run(whole_step, Slicing(["slices"]))
         except Exception:  # out of memory, say. A mistake shows again in the first real step, with its own message
             return Slicing(methods[:1])
         unchecked = Slicing(methods[:1], whole.running, whole.counting)
@@ -104,21 +141,28 @@ class _Trial:
         self._refuse_large_writes(whole)
         found: dict[Method, tuple[Slicing, str | None, bool]] = {}
         for method in methods:  # "whole" needs a second method behind it, for steps whose outputs cannot be joined
-            found[method] = self._try(method, cut_step, whole)
+            found[method] = self._try(method, cut_step, whole, are_same_rows=are_same_rows)
             if method == "slices" and found[method][1] is None:
                 break
         suiting = [slicing for slicing, fault, _ in found.values() if fault is None]
-        is_comparable = are_same_rows and not whole.is_random and np.isfinite(whole.passes[0].loss)
-        if not (suiting or is_comparable):
-            suiting = [slicing for slicing, _, has_run in found.values() if has_run]
+        if not suiting and (suiting := [slicing for slicing, _, is_sure in found.values() if not is_sure]):
+            say(
+                "the model or the data draws random numbers for each row, so fit cannot check that slices give the "
+                "whole batch's update. They do unless a row's output depends on other rows, or on its padding"
+            )
         if not suiting:
-            fault = (found.get("slices") or found["whole"])[1]
-            raise JaglineError(f"a step cannot be cut into slices, and so cannot be shared by workers: {fault}")
+            faults = dict.fromkeys(str(found[method][1]) for method in sorted(found))
+            raise JaglineError(
+                f"a step cannot be cut into slices, and so cannot be shared by workers: {'. And '.join(faults)}. "
+                f"{_ONE_SLICE}"
+            )
         chosen = [slicing.methods[0] for slicing in suiting]
         return suiting[0]._replace(methods=chosen, reads_graph=reader.has_scalar and chosen[0] == "slices")
 
-    def _try(self, method: Method, step: Step, whole: _Result) -> tuple[Slicing, str | None, bool]:
-        """The slicing, what is wrong with it, and whether it ran at all."""
+    def _try(
+        self, method: Method, step: Step, whole: _Result, *, are_same_rows: bool
+    ) -> tuple[Slicing, str | None, bool]:
+        """The slicing, what is wrong with it, and whether that is sure and no effect of random numbers."""
         slicing = Slicing([method], whole.running, whole.counting)
         try:
             cut = self._run(step, slicing)
@@ -128,8 +172,9 @@ class _Trial:
         except Exception as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             remedy = "Return unreduced losses or a jl.Loss, or the outputs that the loss needs with a row for each row"
-            return slicing, f"{reason}. {remedy}. {_ONE_SLICE}", False
-        return slicing, self._fault(whole, cut), True
+            return slicing, f"{reason}. {remedy}", True
+        is_sure = are_same_rows and cut.draws <= whole.draws and math.isfinite(whole.passes[0].loss)
+        return slicing, self._fault(whole, cut), is_sure
 
     def _fault(self, whole: _Result, cut: _Result) -> str | None:
         if not self._agree(whole.passes[0], cut.passes[0]):
@@ -139,7 +184,7 @@ class _Trial:
             return (
                 f"on {len(self._rows)} rows, {what}. A row's output depends on the other rows of its batch or on its "
                 "padding, or the model reduces over rows itself. Mask the padding, and do what spans rows in the "
-                f"loss, which can be given the outputs of the whole batch. {_ONE_SLICE}"
+                "loss, which can be given the outputs of the whole batch"
             )
         names = self._differing_values(whole, cut)
         if not names and not all(map(self._agree, whole.passes, cut.passes)):
@@ -147,7 +192,7 @@ class _Trial:
         if names:
             return (
                 f"{', '.join(names[:3])} changes in the forward pass, and the slices' changes do not add up to the "
-                f"whole batch's. Change it in a hook or in a jl.WholeBatch loss, or use jl.progress(). {_ONE_SLICE}"
+                "whole batch's. Change it in a hook or in a jl.WholeBatch loss, or use jl.progress()"
             )
         return None
 
@@ -166,7 +211,7 @@ class _Trial:
             if name in saved or name in whole.running:
                 start = starts(name)
                 ours, theirs = (result.values.get(name, start) for result in (whole, cut))
-                change = min(_distance(ours, start), float(ours.norm()))
+                change = 0.0 if name in self._weights else min(_distance(ours, start), float(ours.norm()))
                 if not _distance(ours, theirs) <= 10 * self._tolerance * change + 1e-5 * float(ours.norm()):
                     found.append(name)
         return found
@@ -194,21 +239,26 @@ class _Trial:
         values: list[dict[str, Tensor]] = []
         position = _progress.at(step.number, int(step.epochs[0]), job.length.after(step.number))
         with rehearsing(reach, device) as written, without_batch_statistics(reach), WithoutNoise() as noise, position:
+            self._nudge()
             watch, run = Watch(reach.with_role("step")), self._pass_function(objective, slicing)
-            with objective.seeding_with(lambda _, piece: objective.seed_globals(step, Slice(0, 0, None))):
+            draws = _Draws(noise, self._feed.generators)
+            with objective.seeding_with(lambda _, piece: draws.next(partial(objective.seed_globals, step, _NO_SLICE))):
                 while len(passes) < (2 if passes and watch.changes() else 1):
                     passes.append(run(step.copy()))
                     changes = (change for change in watch.changes() if not change.grew)
                     values.append({each.name: found for each in changes if (found := _numbers(each.value)) is not None})
-                drawn = random.random(), np.random.random()
-                objective.seed_globals(step, Slice(0, 0, None))
-                is_random = noise.drew or drawn != (random.random(), np.random.random())
-            is_random |= any(isinstance(change.value, GENERATORS[1:]) for change in watch.changes())
+                draws.next(lambda: None)
         running = [name for name, last in values[-1].items() if _distance(last, values[0].get(name, last)) > 0]
         starts = _numbers_by_name(reach)
         counting = [name for name in running if _is_a_count(starts(name), values[0].get(name), values[-1][name])]
         changed = values[-1] | {name: _numbers(tensor) for name, tensor in written.items()}
-        return _Result(passes, changed, running, counting, list(written), is_random, objective)
+        return _Result(passes, changed, running, counting, list(written), draws.found, objective)
+
+    def _nudge(self) -> None:
+        """First weights can hide what later steps do: a gate that starts at 0, or a moving copy that starts equal."""
+        for name in self._nudged:
+            weight = self._weights[name].data
+            weight += torch.arange(1, weight.numel() + 1, device=weight.device).sin().view(weight.shape) * 0.05
 
     def _pass_function(self, objective: Objective, slicing: Slicing) -> Callable[[Step], _Pass]:
         """The real sum of gradients, but in this process alone, and with the tables' gradients thrown away."""
@@ -217,7 +267,7 @@ class _Trial:
         trained = [each for each in job.parameters().values() if each.requires_grad and id(each) not in in_tables]
         no_tables, dense = Tables(nn.Module(), job.optimizer, group, 0, exact=False), DenseSum(trained)
         buffers = Buffers(job.model, device, slicing.added)
-        attributes = Attributes(job.reach().with_role("step"), device, slicing)
+        attributes = Attributes(job.reach(), device, slicing)
         gradients = GradientSum(dense, no_tables, buffers, attributes, group, NoScaling(), watch)
         summed = gradient_sum(slicing, objective, gradients, partial(run_slices, objective, gradients))
         summed = with_hooks_on_the_sum(summed, list(filter(has_hooks, trained)))

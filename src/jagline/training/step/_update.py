@@ -72,7 +72,8 @@ class Trained:
             table.weight.grad = None
 
     def warn_if_detached(self, totals: Totals, step: Step) -> None:
-        if self._warned or totals.tables or any(parameter.grad is not None for parameter in self.dense):
+        is_frozen = not (self.dense or self.tables)
+        if self._warned or is_frozen or totals.tables or any(parameter.grad is not None for parameter in self.dense):
             return
         if any(may_count(term.count) for term in without_logged(totals.losses).values()):
             self._warned = True

@@ -6,7 +6,7 @@ gradient cache of Gao and others (2021). A worker's first slice keeps its activa
 """
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from jagline._errors import JaglineError
 from jagline.cluster._group import Group
-from jagline.loading._batches import Pair, columns_of, join, map_tensors, plain
+from jagline.loading._batches import Pair, columns_of, join, like, map_tensors, plain
 from jagline.loading._ragged import Ragged
 from jagline.training._feed import Slice, Step
+from jagline.training.objects._saved import Lost
 from jagline.training.step._gradients import GradientSum, Totals
 from jagline.training.step._losses import Loss
 from jagline.training.step._objective import Objective
@@ -163,35 +164,53 @@ def _plain(output: Any) -> Any:
 
 
 def _joined(outputs: dict[int, tuple[int, Any]]) -> Any:
-    _refuse_shared_outputs(list(outputs.values()))
-    try:
-        joined = join([output for _, output in outputs.values()], sizes=[rows for rows, _ in outputs.values()])
-    except JaglineError as error:
-        raise CannotCut(str(error)) from None
+    joined = _join([output for _, output in outputs.values()], [rows for rows, _ in outputs.values()])
     return _Outputs(joined) if isinstance(joined, dict) else joined
+
+
+def _join(parts: list[Any], sizes: list[int]) -> Any:
+    """An output that cannot be joined, such as padded attention weights, is a fault only if the loss uses it."""
+    first = parts[0]
+    if isinstance(first, Mapping) and all(part.keys() == first.keys() for part in parts):
+        return {key: _join([part[key] for part in parts], sizes) for key in first}
+    if isinstance(first, tuple) and not isinstance(first, Ragged):
+        return like(type(first), [_join(list(column), sizes) for column in zip(*parts, strict=True)])
+    try:
+        if isinstance(first, Tensor) and first.is_floating_point():
+            if _are_single_numbers(parts, sizes):
+                return join([part.reshape(()) for part in parts], sizes=sizes).reshape(first.shape)
+            _refuse_a_shared_output(parts, sizes)
+        return join(parts, sizes=sizes)
+    except JaglineError as error:
+        return Lost(CannotCut(str(error)))
+
+
+def _are_single_numbers(parts: Sequence[Tensor], sizes: Sequence[int]) -> bool:
+    return all(part.numel() == 1 for part in parts) and (not parts[0].ndim or max(sizes) > 1)
 
 
 def _refuse_reduced_outputs(outputs: dict[int, tuple[int, Any]], terms: dict[str, Loss]) -> None:
     """A single number that differs between slices, such as a model's own loss, need not be a mean over rows."""
     sums = [term.sum for term in terms.values() if term.sum.requires_grad]
+    sizes = [rows for rows, _ in outputs.values()]
     for first, *others in zip(*(_floats(output) for _, output in outputs.values()), strict=True):
-        differs = sums and not first.ndim and not all(torch.equal(first, other) for other in others)
+        is_single = _are_single_numbers([first, *others], sizes)
+        differs = sums and is_single and not all(torch.equal(first, other) for other in others)
         if differs and torch.autograd.grad(sums, first, retain_graph=True, allow_unused=True)[0] is not None:
             raise CannotCut("the model reduces over the rows of a slice itself, and the loss uses that number")
 
 
-def _refuse_shared_outputs(outputs: list[tuple[int, Any]]) -> None:
+def _refuse_a_shared_output(parts: list[Tensor], sizes: list[int]) -> None:
     """A tensor that belongs to no row, such as all items' vectors, would be joined to its own copies."""
-    if len(outputs) < 2:
+    first, *others = parts
+    if not others or not first.ndim or all(len(first) % rows == 0 for rows in sizes):
         return
-    for first, *others in zip(*(_floats(output) for _, output in outputs), strict=True):
-        fits_rows = first.ndim == 0 or all(len(first) % rows == 0 for rows, _ in outputs)
-        may_be_shared = not fits_rows and all(other.shape == first.shape for other in others)  # values cost a wait
-        if may_be_shared and first.any() and all(torch.equal(first, other) for other in others):
-            raise CannotCut(
-                f"the model gives every slice the same output of shape {tuple(first.shape)}, which cannot be "
-                "joined by rows; let the loss take it from the model itself"
-            )
+    may_be_shared = all(other.shape == first.shape for other in others)  # comparing the values costs a wait
+    if may_be_shared and first.any() and all(torch.equal(first, other) for other in others):
+        raise CannotCut(
+            f"the model gives every slice the same output of shape {tuple(first.shape)}, which cannot be "
+            "joined by rows; let the loss take it from the model itself"
+        )
 
 
 def _leaf(tensor: Tensor) -> Tensor:
