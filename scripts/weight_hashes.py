@@ -22,11 +22,11 @@ import torch
 import toys
 import xxhash
 from click_logs import criteo_like
-from safetensors.torch import load_file
 from torch import nn, optim
 
 import jagline as jl
 from jagline.cli import main as jagline
+from jagline.runs._weights import load_tensors
 
 OPTIMIZERS = {
     "sgd": toys.sgd,
@@ -94,7 +94,7 @@ def digest(run: Path) -> str:
     hasher, last = xxhash.xxh3_64(), max(run.glob("checkpoints/step-*"))
     for file in ("model.safetensors", "optimizer.safetensors"):
         # Sorted by content, since the optimiser's tensors are numbered in the order in which it made them.
-        for content in sorted(tensor.numpy().tobytes() for tensor in load_file(last / file).values()):
+        for content in sorted(tensor.numpy().tobytes() for tensor in load_tensors(last / file).values()):
             hasher.update(content)
     return hasher.hexdigest()
 

@@ -129,7 +129,7 @@ def test_a_running_job_is_private_and_a_killed_one_leaves_nothing_in_the_way(tmp
 
     def same_job():
         options = {"optimizer": adam, "batch_size": 20, "steps": 10**9, "callbacks": [lambda event: event.stop()]}
-        return jl.fit(Net(noisy=True), BCE, train, out=tmp_path / "run", **options)
+        return jl.fit(Net(noisy=True), BCE, train, out=tmp_path / "run", resume="anyway", **options)
 
     with pytest.raises(jl.JaglineError, match="another job is running"):
         same_job()

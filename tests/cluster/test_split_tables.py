@@ -40,8 +40,9 @@ class Uneven(Net):
 
     def forward(self, batch):
         ids, output = batch["ids"], super().forward(batch)
-        for _ in range(int(batch["number"][0]) % 3):
-            output = output + self.rare.sum(ids).squeeze(1) + self.frozen.sum(ids).squeeze(1) * self.tied.sum(ids)[:, 0]
+        for number in batch["number"][batch["number"] % 5 == 0]:
+            more = self.rare.sum(ids).squeeze(1) + self.frozen.sum(ids).squeeze(1) * self.tied.sum(ids)[:, 0]
+            output = output + more * (batch["number"] == number)
         return output
 
 

@@ -1,3 +1,5 @@
+from array import array
+
 import numpy as np
 import pytest
 import torch
@@ -12,30 +14,34 @@ class Unseeded(Net):
         return super().forward(batch) + np.random.default_rng().normal()
 
 
-class OwnGenerator(Net):
+class HiddenGenerator(Net):
+    """Its state is inside a library's object, where `fit` does not look."""
+
     def __init__(self):
         super().__init__()
-        self.generator = np.random.default_rng(0)
+        self.bits = np.random.PCG64(0)
 
     def forward(self, batch):
-        return super().forward(batch) + self.generator.normal()
+        return super().forward(batch) + np.random.Generator(self.bits).normal()
 
 
 class UnsavedRate(torch.optim.SGD):
-    steps = 0
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.steps = array("i", [0])
 
     def step(self):
-        self.steps += 1
-        self.param_groups[0]["lr"] = 0.1 / self.steps
+        self.steps[0] += 1
+        self.param_groups[0]["lr"] = 0.1 / self.steps[0]
         super().step()
 
 
 @pytest.mark.parametrize(
     ("make", "optimizer", "check", "step", "cause"),
     [
-        (Unseeded, adam, "one worker again", 0, "generator that fit does not seed"),
-        (OwnGenerator, toys.sgd, "2 workers", 0, "carried from one slice to the next"),
-        (Net, UnsavedRate, "killed and resumed", 3, "not in the model's or the optimiser's state_dict"),
+        (Unseeded, adam, "one worker again", 0, "generator that has no seed"),
+        (HiddenGenerator, toys.sgd, "2 workers", 0, "carried from one slice to the next"),
+        (Net, UnsavedRate, "killed and resumed", 3, "where fit cannot see it"),
     ],
 )
 def test_verify_names_the_first_difference_and_its_cause(make, optimizer, check, step, cause):

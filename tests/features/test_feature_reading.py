@@ -117,8 +117,10 @@ def test_kinds_are_inferred_and_shown(folder):
         "value": "list<float32>",
         "label": "float32",
     }
+    assert len(lineage := store.metadata["vocabulary_lineage"]) == 1
     assert store.metadata == {
         "features": features.fingerprint,
+        "vocabulary_lineage": lineage,
         "unknown": dict.fromkeys(features.fields, 0),
         "counts": {"rows": len(ROWS), "clicks": sum(int(row["click"]) for row in ROWS)},
     }

@@ -53,7 +53,7 @@ def test_a_run_whose_whole_model_was_not_sent_is_read_finished_and_set_aside(
     new_machine()
     assert not jl.Run(out).finished
     toys.assert_same_bits(loaded(out), unbroken.path)
-    assert fit(Adapted(None), data, out).finished
+    assert fit(Adapted(None), data, out, resume="must").finished
     fit(model := Adapted(1), data, out, resume="never", steps=1)
     new_machine()
     toys.assert_same_bits(loaded(out, checkpoint=1), model)
@@ -61,6 +61,7 @@ def test_a_run_whose_whole_model_was_not_sent_is_read_finished_and_set_aside(
 
 
 def test_launched_processes_fetch_the_frozen_weights(bucket, data, unbroken):
-    fit(Adapted(), data, f"{bucket}/run", steps=2)
+    with pytest.raises(toys.Crash):
+        fit(Adapted(), data, f"{bucket}/run", callbacks=[toys.crash_after(3)])
     run_together(*members(data.path, f"{bucket}/run"))
     toys.assert_close(jl.Run(f"{bucket}/run").path, unbroken.path, 1e-5)

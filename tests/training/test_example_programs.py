@@ -58,8 +58,10 @@ def test_the_causal_model(tmp_path, workers, capfd):
     run = program.train(ours, loader, tmp_path, workers)
     adamw = torch.optim.AdamW(plain.parameters(), lr=0.003)
     assert_close(ours, plain_loop(plain, adamw, (plain(**batch).loss for batch in epochs_of(loader, 2)), clip=1), 1e-5)
-    whole = program.collate(program.make_loader(1).dataset)
-    assert run.metrics["loss"] == pytest.approx(plain(**whole).loss.item(), abs=1e-5)
+    rows = program.make_loader(1).dataset
+    parts = [program.collate(rows[start : start + 16]) for start in range(0, len(rows), 16)]
+    by_rows = sum(plain(**part).loss.item() * len(part["labels"]) for part in parts) / len(rows)
+    assert run.metrics["loss"] == pytest.approx(by_rows, abs=1e-5)
     assert "warning:" not in capfd.readouterr().err
 
 

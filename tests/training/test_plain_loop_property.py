@@ -173,7 +173,7 @@ CUTS = [{}, {"slices": 2}, {"slices": 3}, {"slices": 5}, {"exact": True}, {"work
 def draw(seed):
     generator = random.Random(seed)
     habits = {
-        name: generator.choices(list(kinds), [0.4 if kind in OFTEN_REFUSED else 1 for kind in kinds])[0]
+        name: generator.choices(list(kinds), [0.25 if kind in OFTEN_REFUSED else 1 for kind in kinds])[0]
         for name, kinds in KINDS.items()
     }
     more = {"cut": generator.choice(CUTS), "padding": generator.random() < 0.3, "clip": generator.choice([None, 0.5])}

@@ -2,6 +2,8 @@
 
 import argparse
 import time
+from collections import UserDict
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -29,6 +31,20 @@ def with_penalty(share):
 
 def with_settings(settings):
     return lambda output, y: functional.cross_entropy(output, y, label_smoothing=settings.smoothing)
+
+
+def with_options(options):
+    return lambda output, y: functional.cross_entropy(output, y, **options)
+
+
+@dataclass(slots=True)
+class Slotted:
+    smoothing: float
+
+
+def hooked(model):
+    model[0].weight.register_hook(lambda gradient: gradient / 2)
+    return model
 
 
 def relabelled(rows):
@@ -59,6 +75,15 @@ CHANGES = {
     r"settings\.smoothing: was 0.0, now 0.1": lambda new: {
         "loss": with_settings(argparse.Namespace(smoothing=new / 10))
     },
+    r"options\['label_smoothing'\]: was 0.0, now 0.1": lambda new: {
+        "loss": with_options({"label_smoothing": new / 10})
+    },
+    r"options\[\.\.\.\]: was \[\], now": lambda new: {
+        "loss": with_options(UserDict({"reduction": "sum"} if new else {}))
+    },
+    r"loss\.settings\.smoothing: was 0.0, now 0.1": lambda new: {"loss": with_settings(Slotted(new / 10))},
+    "the number of parts of model: was 3, now 4": lambda new: {"model": perceptron().extend([nn.ReLU()] * new)},
+    r"weight\.hooks\[0\]: was .none.": lambda new: {"model": hooked(perceptron()) if new else perceptron()},
     r"the code of schedule: was .\w+ \(with 1\)., now": lambda new: {
         "schedule": (lambda step, total: 1 - step / total) if new else (lambda step, total: 1.0)
     },
@@ -87,7 +112,7 @@ def test_what_the_job_does_not_read_may_change(tmp_path):
     assert distance(ours, by_hand(perceptron(), epochs=2)) < 1e-6
 
 
-def test_changed_code_needs_must_and_a_comment_is_no_change(tmp_path):
+def test_changed_code_needs_anyway_and_a_comment_is_no_change(tmp_path):
     def run(body, **options):
         names = {"nn": nn, "__name__": "notebook"}
         exec(f"class Mine(nn.Module):\n    def forward(self, x):\n        {body}", names)
@@ -95,10 +120,23 @@ def test_changed_code_needs_must_and_a_comment_is_no_change(tmp_path):
 
     run("return x * 2")
     run("# a comment\n        return ( x*2 )")
-    with pytest.raises(jl.JaglineError, match=r"(?s)the code of Mine\.forward: was.*resume='must'"):
-        run("return x + x", epochs=2)
-    run("return x + x", epochs=2, resume="must")
+    for resume in ("auto", "must"):
+        with pytest.raises(jl.JaglineError, match=r"(?s)the code of Mine\.forward: was.*resume='anyway'"):
+            run("return x + x", epochs=2, resume=resume)
+    with pytest.raises(jl.JaglineError, match="clip: was"):
+        run("return x + x", epochs=2, resume="anyway", clip=1.0)
+    run("return x + x", epochs=2, resume="anyway")
     assert distance(run("return x + x", epochs=3), by_hand(perceptron(Stretched(2)), epochs=3)) < 1e-5
+
+
+def test_a_start_time_and_settings_that_no_code_reads_are_no_change(tmp_path):
+    def run(epochs):
+        model, began = perceptron(Stretched(1)), time.time()
+        model[1].config = {"epochs": epochs}
+        return by_fit(tmp_path, model, hooks=[lambda event: time.time() - began], epochs=epochs)
+
+    run(1)
+    assert distance(run(2), by_hand(perceptron(), epochs=2)) < 1e-6
 
 
 def test_an_unfinished_run_of_an_unseeded_script_resumes_and_says_so(tmp_path, capsys):

@@ -43,6 +43,7 @@ def test_random_datasets_a_noisy_optimiser_and_weight_norm_agree_across_workers_
             BCE,
             out=tmp_path / name,
             optimizer=NoisySgd,
+            seed=0,
             exact=True,
             validation=jl.Validation(every_steps=3),
             **data,

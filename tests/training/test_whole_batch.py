@@ -1,6 +1,7 @@
 """`jl.WholeBatch`, beyond its example."""
 
 import weakref
+from array import array
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def test_it_is_exact_with_dropout_a_split_table_and_a_worker_that_has_no_slice(t
 
 
 def test_one_slices_activations_are_held_at_a_time(tmp_path):
-    held, most = weakref.WeakSet(), []
+    held, most = weakref.WeakSet(), array("i")  # a list would be set back between the passes
 
     class Saved:
         def __init__(self, tensor):
@@ -73,7 +74,7 @@ def test_one_slices_activations_are_held_at_a_time(tmp_path):
         jl.WholeBatch(lambda output, y: (output[:, 0] - y).std()),
     )
     jl.fit(nn.Linear(3, 1), loss, data, forward=forward, out=tmp_path, optimizer=sgd, batch_size=40, slices=4, steps=2)
-    assert most == [0, 0, 0, 1, 1, 1, 1]  # the first slice runs last and is kept, so it runs only once
+    assert list(most) == [0, 0, 0, 1, 1, 1, 1]  # the first slice runs last and is kept, so it runs only once
 
 
 def test_a_queue_that_the_loss_keeps_sees_every_row_once(tmp_path, train, capsys):

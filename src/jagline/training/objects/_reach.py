@@ -345,7 +345,11 @@ class Reach:
             if id(value) not in self._elsewhere:
                 self.stateful[path] = value
             at = _Context(at.role, is_saved=is_optimizer)  # an optimiser's `state_dict` lacks its attributes
-        self._enter_attributes(path, at, value, _OPTIMIZER_PARTS if is_optimizer else frozenset())
+        parts = _OPTIMIZER_PARTS if is_optimizer else frozenset()
+        inner = [each for each in vars(value).values() if isinstance(each, optim.Optimizer)] if is_optimizer else []
+        if inner and all(each.state is not vars(value).get("state") for each in inner):
+            parts -= {"state"}  # a wrapper's `state_dict` is often just that of the optimiser inside it
+        self._enter_attributes(path, at, value, parts)
         if is_optimizer:
             self._follow_hooks(path, at, value)
 

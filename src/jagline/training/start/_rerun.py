@@ -36,7 +36,8 @@ def describe_start(job: Job) -> dict[str, Any]:
     found = describe_objects(job.reach(to_describe=True))
     evaluating = [name for name, module in job.model.named_modules() if job.model.training and not module.training]
     found["values"]["the parts in evaluation mode"] = text_of([saved_name(name) for name in evaluating])
-    tables = {saved_name(name): table._seed / 2**62 for name, table in split_tables(job.model).items()}
+    split = split_tables(job.model).items()  # under names of their own, since a table may be split in one call only
+    tables = {f"the seed of {saved_name(name)}": table._seed / 2**62 for name, table in split}
     weights = {} if job.has_recipes_model else _checksums(model_tensors(job.model)) | tables
     return found | {
         "weights": weights,

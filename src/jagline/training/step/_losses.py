@@ -150,7 +150,9 @@ class LossReader:
                 "the loss adds terms whose counts differ from slice to slice, so one number cannot stand for a slice; "
                 "return a dict with each term unreduced, or as a jl.Loss"
             )
-        count = _count(counts[0], loss.device)
+        if isinstance(count := counts[0], Tensor):  # a slice without terms, after `mask.sum().clamp(min=1)`
+            count = count * ((count != 1) | (loss.detach() != 0))
+        count = _count(count, loss.device)
         return Loss(_sum(loss) * (count.to(loss.dtype) if isinstance(count, Tensor) else count), count)
 
     def _keep_their_ratios(self, name: str, counts: list[Any]) -> bool:

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from jagline._errors import JaglineError
 
@@ -44,7 +45,8 @@ def _counts(node: Any) -> list[Count]:
     if reduced and (is_product or not _LINEAR.fullmatch(name)):
         raise CannotCut(f"the loss is not a plain sum or mean, since it goes through {name.partition('Backward')[0]}")
     if name.startswith("Div") and reduced and all(count is None for count in reduced[0]):
-        return [other.detach() if isinstance(other := node._saved_other, Tensor) else other]
+        with _disable_current_modes():  # under a dispatch mode, torch cannot unpack a divisor that is a Python number
+            return [other.detach().clone() if isinstance(other := node._saved_other, Tensor) else other]
     return [count for counts in reduced for count in counts]
 
 

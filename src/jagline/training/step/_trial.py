@@ -145,6 +145,8 @@ class _Trial:
             if method == "slices" and found[method][1] is None:
                 break
         suiting = [slicing for slicing, fault, _ in found.values() if fault is None]
+        if not suiting and not self._agree(whole.passes[0], self._run(whole_step, Slicing(["slices"])).passes[0]):
+            return unchecked._replace(methods=methods)  # the clock or an unseeded generator, which `verify` names
         if not suiting and (suiting := [slicing for slicing, _, is_sure in found.values() if not is_sure]):
             say(
                 "the model or the data draws random numbers for each row, so fit cannot check that slices give the "
@@ -153,7 +155,7 @@ class _Trial:
         if not suiting:
             faults = dict.fromkeys(str(found[method][1]) for method in sorted(found))
             raise JaglineError(
-                f"a step cannot be cut into slices, and so cannot be shared by workers: {'. And '.join(faults)}. "
+                f"a step cannot be cut into slices, and so cannot be shared by workers: {'. With the outputs of all slices, '.join(faults)}. "
                 f"{_ONE_SLICE}"
             )
         chosen = [slicing.methods[0] for slicing in suiting]
@@ -171,8 +173,8 @@ class _Trial:
                 cut = self._run(step, slicing)
         except Exception as error:
             reason = str(error).partition("\n")[0].rstrip(".")
-            remedy = "Return unreduced losses or a jl.Loss, or the outputs that the loss needs with a row for each row"
-            return slicing, f"{reason}. {remedy}", True
+            remedy = ". Let the model return what the loss needs with a row for each row" if method == "whole" else ""
+            return slicing, reason + remedy, True
         is_sure = are_same_rows and cut.draws <= whole.draws and math.isfinite(whole.passes[0].loss)
         return slicing, self._fault(whole, cut), is_sure
 
