@@ -154,9 +154,9 @@ class _Trial:
             )
         if not suiting:
             faults = dict.fromkeys(str(found[method][1]) for method in sorted(found))
+            reasons = ". With the outputs of all slices, ".join(faults)
             raise JaglineError(
-                f"a step cannot be cut into slices, and so cannot be shared by workers: {'. With the outputs of all slices, '.join(faults)}. "
-                f"{_ONE_SLICE}"
+                f"a step cannot be cut into slices, and so cannot be shared by workers: {reasons}. {_ONE_SLICE}"
             )
         chosen = [slicing.methods[0] for slicing in suiting]
         return suiting[0]._replace(methods=chosen, reads_graph=reader.has_scalar and chosen[0] == "slices")
