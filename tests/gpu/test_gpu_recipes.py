@@ -35,7 +35,9 @@ def test_sasrec_trains_as_on_the_cpu(tmp_path):
     runs = []
     for device in ("cuda", "cpu"):
         (folder := tmp_path / device).mkdir()
-        runs.append(scored_runs.sasrec(folder, "--dropout", 0, "--eps", 1e-3, "--device", device).run)
+        runs.append(
+            scored_runs.sasrec(folder, "--dropout", 0, "--item-dropout", 0, "--eps", 1e-3, "--device", device).run
+        )
     assert_close(*runs, 1e-4)
 
 
