@@ -107,7 +107,7 @@ class _Trial:
     def __init__(self, job: Job, feed: Feed, tables: Tables, first_step: int) -> None:
         self._job, self._feed, self._tables, self._reach = job, feed, tables, job.reach(with_weights=True)
         self._number, rows = trial_rows(job, first_step)
-        self._step_rows = len(rows)
+        self._step_rows = rows
         self._rows = rows[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
         self._group = Group(feed.group.device, Status())
         self._tolerance = job.tolerance(self._group.device)
@@ -134,7 +134,7 @@ class _Trial:
         reader = whole.objective.loss
         if reader.has_scalar and len(methods) > 1:
             # The loss of all outputs is right whatever later batches hold, while a slice's count has to be read.
-            is_large = reader.output_bytes * self._step_rows / len(self._rows) > _MOST_GATHERED
+            is_large = reader.output_bytes * len(self._step_rows) / len(self._rows) > _MOST_GATHERED
             methods = methods if is_large else methods[::-1]
         if len(self._rows) < 4:
             return unchecked._replace(methods=methods if reader.has_scalar else methods[:1])
@@ -149,7 +149,7 @@ class _Trial:
             return unchecked._replace(methods=methods)  # the clock or an unseeded generator, which `verify` names
         if not suiting and (suiting := [slicing for slicing, _, is_sure in found.values() if not is_sure]):
             say(
-                "the model or the data draws random numbers for each row, so fit cannot check that slices give the "
+                "the job draws random numbers for each row, or rejects rows, so fit cannot check that slices give the "
                 "whole batch's update. They do unless a row's output depends on other rows, or on its padding"
             )
         if not suiting:
@@ -220,13 +220,17 @@ class _Trial:
 
     def _steps(self) -> tuple[Step, Step, bool]:
         """The rows as one slice and as two, and whether these are sure to hold the same values."""
-        rows, cut = self._rows, max(2, len(self._rows) // 3)
-        parts = [part for part in (rows[:cut], rows[cut:]) if len(part)]
-        with unchanged(self._reach):
-            whole, again = (self._feed.batch_of(rows, self._number, seed) for seed in (0, 1))
-            batches = [self._feed.batch_of(part, self._number, 0) for part in parts]
-        are_same_rows = digest_of(whole) == digest_of(again) and all(each is not None for each in (whole, *batches))
-        if not are_same_rows:  # the data is augmented at random
+        size, cut = len(self._rows), max(2, len(self._rows) // 3)
+        for start in range(0, min(len(self._step_rows) - size + 1, 8 * size), size):  # a transform may reject some
+            rows = self._step_rows[start : start + size]
+            parts = [part for part in (rows[:cut], rows[cut:]) if len(part)]
+            with unchanged(self._reach):
+                whole, again = (self._feed.batch_of(rows, self._number, seed) for seed in (0, 1))
+                batches = [self._feed.batch_of(part, self._number, 0) for part in parts]
+            if is_kept := all(each is not None for each in (whole, *batches)):
+                break
+        are_same_rows = is_kept and digest_of(whole) == digest_of(again)
+        if is_kept and not are_same_rows:  # the data is augmented at random
             with suppress(JaglineError, TypeError, RuntimeError):
                 whole, are_same_rows = join(batches), True
         epoch = self._job.train.position(self._number)[0]
