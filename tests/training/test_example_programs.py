@@ -1,6 +1,7 @@
 """Each program of `examples/` gives the weights of the loop that it replaces."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -63,6 +64,20 @@ def test_the_causal_model(tmp_path, workers, capfd):
     by_rows = sum(plain(**part).loss.item() * len(part["labels"]) for part in parts) / len(rows)
     assert run.metrics["loss"] == pytest.approx(by_rows, abs=1e-5)
     assert "warning:" not in capfd.readouterr().err
+
+
+def test_a_hugging_face_models_hidden_states_are_there_on_workers(tmp_path):
+    def forward(model, batch):
+        return model(**batch, output_hidden_states=True).hidden_states[1][:, 0]
+
+    def loss(output, batch):
+        return (output - 1).square().mean()
+
+    program = example("causal_lm")
+    ours, plain, loader = program.make_model(), program.make_model(), program.make_loader()
+    jl.fit(ours, loss, loader, forward=forward, out=tmp_path, optimizer=partial(torch.optim.SGD, lr=0.1), workers=2)
+    losses = (loss(forward(plain, batch), batch) for batch in epochs_of(loader, 1))
+    assert_close(ours, plain_loop(plain, torch.optim.SGD(plain.parameters(), lr=0.1), losses), 1e-5)
 
 
 @pytest.mark.parametrize(("workers", "slices"), [(1, 1), (1, 2), (1, 3), (1, 4), (2, 2), (2, 3), (2, 4)])

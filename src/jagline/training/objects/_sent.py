@@ -11,6 +11,8 @@ from typing import Any
 from jagline.cluster.spawning._payload import can_be_sent
 from jagline.training.objects._reach import Reach, is_atom
 
+_CAPTURING, _REGISTRY = "transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY"
+
 
 def with_module_values(reach: Reach, work: Callable[..., Any]) -> Callable[..., Any]:
     """`work` for another process, which imports the user's modules anew and so lacks what the script set in them."""
@@ -31,6 +33,10 @@ def with_module_values(reach: Reach, work: Callable[..., Any]) -> Callable[..., 
         for (owner, key), value in found.items()
         if _must_be_sent(owner, key, value)
     ]
+    # transformers notes in a model's `__init__`, which a copy never runs, where its hidden states come from.
+    kinds = {str(type(module)) for module in reach.modules.values()}
+    if outputs := getattr(sys.modules.get(_CAPTURING), _REGISTRY, None):
+        values.append((_CAPTURING, _REGISTRY, {kind: outputs[kind] for kind in kinds & outputs.keys()}))
     return partial(
         _run_with, [each.__name__ for each in reach.namespaces if isinstance(each, ModuleType)], values, work
     )
@@ -54,7 +60,7 @@ def _run_with(modules: list[str], values: list[tuple[Any, str, Any]], work: Call
     for home, name, value in values:
         if (owner := sys.modules.get(home) if isinstance(home, str) else home) is None:
             continue  # its functions came by value, with their globals
-        if name.startswith("_global_") and isinstance(value, dict):  # other modules of torch hold the same dict
+        if name.startswith(("_global_", _REGISTRY)) and isinstance(value, dict):  # other modules hold the same dict
             getattr(owner, name).update(value)
         elif vars(owner).get(name) is not value:
             setattr(owner, name, value)
