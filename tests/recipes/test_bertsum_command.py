@@ -228,7 +228,9 @@ def test_the_papers_settings(train, tmp_path):
 def test_verify_passes_with_a_token_budget_on_three_workers(command, data):
     options = ["--encoder", data / "bert", "--head", "transformer", "--token-budget", 500, "--workers", 3, "--steps", 4]
     verdict = command("verify", "bertsum", "--train", data / "train.jsonl", *options, "--json").json
-    assert verdict["checks"] == {"one worker again": True, "3 workers": True, "killed and resumed": True}
+    assert verdict["checks"] == dict.fromkeys(
+        ["one worker again", "3 workers", "killed and resumed", "a plain loop"], True
+    )
 
 
 @pytest.mark.parametrize(
