@@ -58,9 +58,8 @@ class Hooks:
             self._states_checked = True
             _check_states(job)
         if (now := self._signature()) != self._built_for or _state_tensors(job).keys() != before.keys():
-            trainable(
-                job.parameters(), job.optimizer
-            )  # raises if a hook left a parameter that cannot be trained or saved
+            # This raises if a hook left a parameter that cannot be trained or saved.
+            trainable(job.parameters(), job.optimizer)
             state.rebuild()
             self._built_for = now
         return event._stopped

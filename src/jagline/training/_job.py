@@ -298,7 +298,8 @@ def make_job(
         return plan, Length.of(plan, epochs=epochs, steps=steps, must_be_known=needs_total(fields["schedule"]))
 
     from_torch = torch_seed() if seed is None else None
-    plan, length = planned((from_torch or 0) if seed is None else seed)
+    chosen_seed = (from_torch or 0) if seed is None else seed
+    plan, length = planned(chosen_seed)
     refuse_beside_sampler(shuffle=plan.by_sampler is not None and shuffle is not None)
     if valid is not None:
         own = _size_of(valid, {"batch_size": fields["validation"].batch_size})
@@ -316,7 +317,7 @@ def make_job(
         planned=planned,
         shuffle=plan.shuffle,
         loaders=order["loaders"],
-        seed=int((from_torch or 0) if seed is None else seed),
+        seed=int(chosen_seed),
         torch_seed=from_torch,
         has_own_seed=seed is not None,
         exact=bool(fields.pop("exact")),

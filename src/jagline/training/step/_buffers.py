@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from jagline._numbers import is_asynchronous
 from jagline.cluster._trees import message
+from jagline.runs._weights import saved_name
 from jagline.training._feed import Slice
 
 _SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
@@ -29,7 +30,7 @@ class Buffers:
 
     def __init__(self, model: nn.Module, device: torch.device, added: Collection[str] = ()) -> None:
         self._places = [
-            (module, name, f"{path}.{name}".replace("._orig_mod", ""))
+            (module, name, saved_name(f"{path}.{name}"))
             for path, module in model.named_modules(prefix="model")
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set

@@ -22,6 +22,7 @@ from jagline.cluster._group import Group
 from jagline.cluster._status import Status
 from jagline.loading import _progress
 from jagline.loading._batches import join
+from jagline.runs._weights import saved_name
 from jagline.tables._tables import Tables
 from jagline.training._feed import Feed, Slice, Step, digest_of
 from jagline.training._job import Job
@@ -113,7 +114,7 @@ class _Trial:
         self._tolerance = job.tolerance(self._group.device)
         in_tables = {id(table.weight) for table in tables.all}
         self._weights = {
-            f"model.{name}".replace("._orig_mod", ""): each
+            f"model.{saved_name(name)}": each
             for name, each in job.model.named_parameters()
             if id(each) not in in_tables and each.is_floating_point() and each.numel() <= _MOST_NUDGED
         }
@@ -207,7 +208,7 @@ class _Trial:
 
     def _differing_values(self, whole: _Result, cut: _Result) -> list[str]:
         """Among the model's saved tensors and the running values. Others matter only if they change a later loss."""
-        saved = {f"model.{name}".replace("._orig_mod", "") for name in self._job.model.state_dict()}
+        saved = {f"model.{saved_name(name)}" for name in self._job.model.state_dict()}
         starts, found = _numbers_by_name(self._reach), []
         for name in whole.values | cut.values:
             if name in saved or name in whole.running:
