@@ -30,10 +30,10 @@ from _timing import WARM_UP, Seconds, time_jagline
 from sklearn.metrics import roc_auc_score
 
 import jagline as jl
+from jagline.interactions._catalog import Catalog, TableRows
+from jagline.interactions._histories import Rows, fetch, prefixes
+from jagline.interactions._lists import Lists, positions_in
 from jagline.recipes import Data, Setup
-from jagline.recipes._interactions._catalog import Catalog, TableRows
-from jagline.recipes._interactions._histories import Rows, fetch, prefixes
-from jagline.recipes._interactions._lists import Lists, positions_in
 from jagline.recipes.din import recipe
 from jagline.recipes.din._negatives import untouched
 

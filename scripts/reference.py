@@ -13,9 +13,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from jagline.pipeline._options import Benching, Files, Running, flag
+from jagline.pipeline._registry import find_recipe, recipe_names
 from jagline.recipes import Scoring, Training
-from jagline.recipes._options import Benching, Files, Running, flag
-from jagline.recipes._registry import find_recipe, recipe_names
 
 DOCS = Path(__file__).parents[1] / "docs"
 MODULES = {

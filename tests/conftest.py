@@ -55,7 +55,7 @@ def onnx_operators_listed_once():
 @pytest.fixture(scope="session", autouse=True)
 def compiling_announced():
     """It is said once in a process, and would otherwise turn up in the output of whichever test compiles first."""
-    from jagline._jit import announce_compiling
+    from jagline.util._jit import announce_compiling
 
     announce_compiling()
 

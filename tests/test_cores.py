@@ -5,7 +5,7 @@ import torch
 import toys
 
 import jagline as jl
-from jagline import _cgroups, _cores, _memory
+from jagline.util import _cgroups, _cores, _memory
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ Names load on first use, so that the command starts, and data packs, without imp
 import os
 from typing import TYPE_CHECKING
 
-from jagline._errors import JaglineError, WorkerError
-from jagline._lazy import lazy_exports
+from jagline.util._errors import JaglineError, WorkerError
+from jagline.util._lazy import lazy_exports
 
 __version__ = "0.2.0"
 
@@ -19,13 +19,13 @@ if os.name != "posix":
 if TYPE_CHECKING:
     from jagline import features, formats, nn, recipes
     from jagline.cluster._options import Cluster
+    from jagline.exporting._export import export
     from jagline.loading._loader import Loader, take
     from jagline.loading._progress import progress
     from jagline.loading._ragged import Ragged
-    from jagline.recipes._load import Model, load
-    from jagline.recipes._onnx._export import export
-    from jagline.recipes._predictions import Predictions
-    from jagline.recipes._train_call import train
+    from jagline.pipeline._load import Model, load
+    from jagline.pipeline._predictions import Predictions
+    from jagline.pipeline._train_call import train
     from jagline.runs._run import Run
     from jagline.store._store import Store
     from jagline.store._write import write
@@ -99,10 +99,10 @@ if not TYPE_CHECKING:
             "loading._progress": ["progress"],
             "loading._ragged": ["Ragged"],
             "tables._embedding": ["Embedding"],
-            "recipes._onnx._export": ["export"],
-            "recipes._load": ["Model", "load"],
-            "recipes._predictions": ["Predictions"],
-            "recipes._train_call": ["train"],
+            "exporting._export": ["export"],
+            "pipeline._load": ["Model", "load"],
+            "pipeline._predictions": ["Predictions"],
+            "pipeline._train_call": ["train"],
             "store._store": ["Store"],
             "store._write": ["write"],
             "tools._bench": ["Benchmark", "bench"],

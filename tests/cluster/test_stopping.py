@@ -15,8 +15,8 @@ from launched import JAGLINE, ctr_job, run_together, running
 from toys import BCE, Net, adam, assert_same_bits, wait_for
 
 import jagline as jl
-from jagline._durations import seconds_in
 from jagline.cli import main
+from jagline.util._durations import seconds_in
 
 
 def fit(out, **options):

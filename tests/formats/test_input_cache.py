@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jagline import JaglineError
-from jagline._messages import quietly, say, say_progress
 from jagline.formats import BadRows, cache_folder, cached, input_files, reading_as
 from jagline.remote._cache import Cache
+from jagline.util._messages import quietly, say, say_progress
 
 
 @pytest.fixture

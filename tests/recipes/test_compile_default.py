@@ -4,7 +4,7 @@ import pytest
 import torch
 from click_logs import criteo_like
 
-from jagline.recipes import _train
+from jagline.pipeline import _train
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pyarrow.dataset as ds
 import pytest
 
 import jagline as jl
+from jagline.exporting._session import open_session
 from jagline.features import Features
-from jagline.recipes._onnx._session import open_session
 
 ROWS = 40
 rng = np.random.default_rng(0)

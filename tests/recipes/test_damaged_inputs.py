@@ -18,13 +18,13 @@ from jagline import JaglineError
 from jagline.cli._config import with_config_file
 from jagline.features._feature_index import read_feature_index
 from jagline.formats import BadRows, input_files, read_sparse, read_table, sparse_format
+from jagline.interactions._catalog import Collector
+from jagline.interactions._categories import read_categories
+from jagline.interactions._examples import ExampleReader
+from jagline.interactions._logs import EventReader
+from jagline.interactions._options import Inputs
+from jagline.interactions._reading import PartReader, Reading
 from jagline.recipes import Source
-from jagline.recipes._interactions._catalog import Collector
-from jagline.recipes._interactions._categories import read_categories
-from jagline.recipes._interactions._examples import ExampleReader
-from jagline.recipes._interactions._logs import EventReader
-from jagline.recipes._interactions._options import Inputs
-from jagline.recipes._interactions._reading import PartReader, Reading
 from jagline.recipes.bertsum._documents import read_documents
 from jagline.recipes.bertsum._mapping import story_names
 from jagline.recipes.bertsum._options import Inputs as DocumentInputs

@@ -11,7 +11,7 @@ import scored_runs
 from scored_runs import assert_same, write_csv, write_jsonl
 
 import jagline as jl
-from jagline.recipes._interactions._histories import Rows
+from jagline.interactions._histories import Rows
 
 START = 1_700_000_000
 HISTORIES = {

@@ -15,11 +15,11 @@ import pandas as pd
 import pytest
 
 import jagline as jl
+from jagline.interactions._catalog import Catalog
+from jagline.interactions._histories import Rows
+from jagline.interactions._lists import Lists
+from jagline.interactions._sorting import EVENT, EventsByUser
 from jagline.recipes import Data
-from jagline.recipes._interactions._catalog import Catalog
-from jagline.recipes._interactions._histories import Rows
-from jagline.recipes._interactions._lists import Lists
-from jagline.recipes._interactions._sorting import EVENT, EventsByUser
 from jagline.recipes.din import recipe
 from jagline.recipes.din._negatives import untouched
 from jagline.recipes.din._options import Options

@@ -6,7 +6,7 @@ from click_logs import libffm_like
 from scored_runs import assert_same, bertsum, ctr, din, images, narrative, onnx_outputs, texts
 
 import jagline as jl
-from jagline.recipes._onnx import _writing
+from jagline.exporting import _writing
 
 pytestmark = pytest.mark.long
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import jagline as jl
-from jagline.recipes._interactions._catalog import Catalog
+from jagline.interactions._catalog import Catalog
 
 SMALL = {"din": ["--dim", 4, "--hidden", 8, "--attention-hidden", 8], "sasrec": ["--dim", 8, "--layers", 1]}
 each_recipe = pytest.mark.parametrize("recipe", SMALL)

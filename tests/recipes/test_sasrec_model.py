@@ -9,8 +9,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import jagline as jl
+from jagline.interactions._catalog import Catalog
 from jagline.recipes import Data
-from jagline.recipes._interactions._catalog import Catalog
 from jagline.recipes.sasrec import _model, _softmax, recipe
 
 ITEMS = 30

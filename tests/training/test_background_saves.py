@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import jagline as jl
-from jagline._files import checksum
-from jagline._safetensors import write_tensors
 from jagline.runs import _checkpoints, _snapshots
+from jagline.util._files import checksum
+from jagline.util._safetensors import write_tensors
 
 
 class Large(toys.Net):

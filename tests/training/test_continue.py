@@ -9,7 +9,7 @@ import toys
 from torch import nn
 
 import jagline as jl
-from jagline import _safetensors
+from jagline.util import _safetensors
 
 BCE = nn.BCEWithLogitsLoss()
 

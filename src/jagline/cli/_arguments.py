@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from jagline.recipes._options import Files, Running, Training
-from jagline.recipes._protocol import Recipe
+from jagline.pipeline._options import Files, Running, Training
+from jagline.pipeline._protocol import Recipe
 
 DATA, _RECIPE, _TRAINING, _RUNNING = map(Group.create_ordered, ("Data", "Recipe", "Training", "Running"))
 Train = Annotated[list[str], Parameter(group=DATA, help="Training data: files, folders, globs, archives or stores.")]

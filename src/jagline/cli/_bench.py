@@ -7,8 +7,6 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from jagline._files import check_output_file
-from jagline._messages import say
 from jagline.cli._arguments import (
     DATA,
     NO_FILES,
@@ -22,9 +20,11 @@ from jagline.cli._arguments import (
 )
 from jagline.cli._inputs import note_inputs, paths_among
 from jagline.cli._printing import show
-from jagline.recipes._options import Benching
-from jagline.recipes._protocol import Recipe
+from jagline.pipeline._options import Benching
+from jagline.pipeline._protocol import Recipe
 from jagline.tools import _bench_files
+from jagline.util._files import check_output_file
+from jagline.util._messages import say
 
 _BENCHING = Group("Benchmark", sort_key=-1)
 _NO_BENCHING = Benching()
@@ -46,7 +46,7 @@ def bench_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., A
         running: RunningFlags = NO_RUNNING,
         config: Config = None,
     ) -> int:
-        from jagline.recipes import _bench, _train
+        from jagline.pipeline import _bench, _train
 
         note_inputs([*train, running.init, benching.against, config, *paths_among(options)])
         for output in filter(None, [*(json or []), benching.plot, benching.profile]):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jagline.recipes._config import config_options
-from jagline.recipes._options import flag
+from jagline.pipeline._config import config_options
+from jagline.pipeline._options import flag
 
 
 def with_config_file(tokens: list[str]) -> list[str]:

@@ -5,13 +5,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors, replacing
-from jagline._messages import say
 from jagline.cli._printing import show
-from jagline.recipes._options import Running
-from jagline.recipes._registry import find_recipe
+from jagline.pipeline._options import Running
+from jagline.pipeline._registry import find_recipe
 from jagline.remote._location import as_url
+from jagline.util._errors import JaglineError
+from jagline.util._files import explaining_os_errors, replacing
+from jagline.util._messages import say
 
 
 def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> None:
@@ -22,7 +22,7 @@ def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> No
         rows: Rows in the training file.
         workers: Processes that share each step.
     """
-    from jagline.recipes import _train
+    from jagline.pipeline import _train
     from jagline.recipes.ctr._synthetic import write_click_logs
 
     if out is not None and as_url(out):

@@ -4,15 +4,15 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from jagline._errors import JaglineError, printable
 from jagline.cli._printing import JsonFlag, show
-from jagline.recipes._onnx._folder import DESCRIPTION, Export, is_export
+from jagline.exporting._folder import DESCRIPTION, Export, is_export
 from jagline.remote._cache import Cache
 from jagline.remote._location import as_url
 from jagline.runs._layout import EXPORTS
 from jagline.runs._run import Run
 from jagline.runs._storage import is_run
 from jagline.runs._summary import check_run, summarise_run, summarise_step
+from jagline.util._errors import JaglineError, printable
 
 
 def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False) -> None:

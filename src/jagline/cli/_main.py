@@ -12,14 +12,14 @@ from pathlib import Path
 from cyclopts import App, CycloptsError, Parameter
 
 from jagline import JaglineError, WorkerError, __version__
-from jagline._errors import printable
-from jagline._memory import reuse_freed_memory
-from jagline._messages import one_command
-from jagline._ownership import guarding_inputs
 from jagline.cli import _demo, _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
-from jagline.recipes._config import option_name
-from jagline.recipes._registry import find_recipe, recipe_names
+from jagline.pipeline._config import option_name
+from jagline.pipeline._registry import find_recipe, recipe_names
+from jagline.util._errors import printable
+from jagline.util._memory import reuse_freed_memory
+from jagline.util._messages import one_command
+from jagline.util._ownership import guarding_inputs
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 

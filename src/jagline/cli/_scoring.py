@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from jagline._messages import say
 from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
-from jagline.recipes._onnx._folder import is_export, open_run
-from jagline.recipes._protocol import Scoring
-from jagline.recipes._registry import recipe_of
+from jagline.exporting._folder import is_export, open_run
+from jagline.pipeline._protocol import Scoring
+from jagline.pipeline._registry import recipe_of
 from jagline.runs._storage import is_run
+from jagline.util._messages import say
 
 
 def options_for(tokens: list[str]) -> type[Scoring]:
@@ -64,6 +64,6 @@ def _with_scoring(command: Callable[..., Any], kind: type[Scoring]) -> Callable[
 
 
 def _scorer(path: str, scoring: Scoring) -> Any:
-    from jagline.recipes._load import open_scorer
+    from jagline.pipeline._load import open_scorer
 
     return open_scorer(path, scoring)

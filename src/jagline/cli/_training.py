@@ -24,7 +24,7 @@ from jagline.cli._arguments import (
 from jagline.cli._bench import bench_command
 from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
-from jagline.recipes._protocol import Recipe
+from jagline.pipeline._protocol import Recipe
 from jagline.remote._copies import with_local_paths
 from jagline.remote._location import as_url
 from jagline.runs._storage import is_run
@@ -44,7 +44,7 @@ def _train_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., 
         config: Config = None,
         as_json: JsonFlag = False,
     ) -> None:
-        from jagline.recipes import _train
+        from jagline.pipeline import _train
 
         note_inputs([config])
         request = _train.Request(
@@ -78,7 +78,7 @@ def _verify_command(name: str, recipe: Recipe, given: set[str]) -> Callable[...,
         config: Config = None,
         as_json: JsonFlag = False,
     ) -> int:
-        from jagline.recipes import _train
+        from jagline.pipeline import _train
 
         verdict = _train.verify(
             _train.Request(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from jagline._errors import JaglineError, require_count
 from jagline.cluster.rendezvous._environment import launcher_environment
+from jagline.util._errors import JaglineError, require_count
 
 DeviceChoice = str | int | torch.device | Sequence[str | int | torch.device]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import urlsplit
 
-from jagline._errors import JaglineError, require_count
+from jagline.util._errors import JaglineError, require_count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.loading._ragged import Ragged
+from jagline.util._errors import JaglineError
 
 Kind = TypeVar("Kind", bound=type)
 

@@ -7,7 +7,7 @@ jl.fit(model, features.loss, features.encode("train.csv"), ...)
 
 from typing import TYPE_CHECKING
 
-from jagline._lazy import lazy_exports
+from jagline.util._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from jagline.features._features import Features

@@ -4,8 +4,8 @@ from bisect import bisect_left
 
 import numpy as np
 
-from jagline._jit import kernel
 from jagline.formats import hash_integers
+from jagline.util._jit import kernel
 
 _SEED = 0x73616D70
 _MOST_ROWS = 1 << 16

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
 from jagline.features._encoder import Encoder
 from jagline.features._schema import SPARSE_FORMATS, Field, Label
 from jagline.formats import column_key
+from jagline.util._errors import JaglineError
 
 _NAMES_SHOWN = 60
 _TITLES = {"time": "times", "numeric": "numeric", "categorical": "categorical", "multi-valued": "multi-valued"}

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
 from jagline.formats import Chunk, KeyIndex, input_files, read_lines
+from jagline.util._errors import JaglineError
 
 MAX_FIELDS = 10_000
 UNLISTED = "(not in the feature index)"

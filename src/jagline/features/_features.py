@@ -18,10 +18,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline._errors import JaglineError, require_count
-from jagline._files import PathLike, checksum, explaining_os_errors
-from jagline._messages import say
-from jagline._python_options import built, refuse_unknown
 from jagline.features import _packing, _saving, _shifts
 from jagline.features._describing import describe
 from jagline.features._encoder import Encoder
@@ -36,6 +32,10 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path, with_local_paths
 from jagline.store._store import Store
+from jagline.util._errors import JaglineError, require_count
+from jagline.util._files import PathLike, checksum, explaining_os_errors
+from jagline.util._messages import say
+from jagline.util._python_options import built, refuse_unknown
 
 if TYPE_CHECKING:
     from torch import Tensor

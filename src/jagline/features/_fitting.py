@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from jagline._errors import JaglineError
 from jagline.features._buckets import NumberSample, bucket_edges
 from jagline.features._cells import as_lists
 from jagline.features._encoder import Encoder
@@ -17,6 +16,7 @@ from jagline.features._schema import BUCKETED_KINDS, ID_KINDS, SPARSE_FORMATS, F
 from jagline.features._times import EDGES
 from jagline.features._vocabulary import IdCounter
 from jagline.formats import KeyCounts
+from jagline.util._errors import JaglineError
 
 _FEWEST_BUCKETS, _MOST_BUCKETS = 12, 255
 _ROWS_PER_BUCKET = 3000

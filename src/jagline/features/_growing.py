@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jagline._files import explaining_os_errors
 from jagline.features._vocabulary import FREE, IDS_SCHEMA, FieldOf, IdCounter, write_ids
 from jagline.formats import KeyIndex
+from jagline.util._files import explaining_os_errors
 
 
 class Growth:

@@ -8,7 +8,6 @@ from itertools import chain
 
 import numpy as np
 
-from jagline._errors import JaglineError
 from jagline.features._feature_index import UNLISTED, FieldLookup, read_feature_index
 from jagline.features._kinds import flagged_field, guessed_fields, useless
 from jagline.features._labels import settle_label
@@ -29,6 +28,7 @@ from jagline.features._schema import (
 from jagline.features._times import ordering_column, time_fields
 from jagline.formats import Chunk, column_key, sparse_format
 from jagline.formats._raw_input import Source
+from jagline.util._errors import JaglineError
 
 _CRITEO_FIELDS = {column_key(name): Field(name, "numeric") for name in CRITEO_COUNTS} | {
     column_key(name): Field(name, "categorical") for name in CRITEO_CATEGORIES

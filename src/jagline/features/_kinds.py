@@ -6,12 +6,12 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
-from jagline._messages import say
 from jagline.features._samples import Sample, share
 from jagline.features._schema import Field
 from jagline.features._times import time_fields
 from jagline.formats import ID_COLUMNS, column_key
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say
 
 _NAME_OF_CODE = re.compile(
     r".*(id|idx|code|zip|category|type)|(c|cat|cate|categorical|category|sparse)[0-9]+"

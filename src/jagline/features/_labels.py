@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
 from jagline.features._samples import Sample
 from jagline.features._schema import Label
 from jagline.formats import Chunk, as_ids
 from jagline.formats._numbers import MISSING
 from jagline.formats._strings import shown
+from jagline.util._errors import JaglineError
 
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _THRESHOLD = re.compile(r"(>=|>|<=|<)?\s*(-?[0-9]+\.?[0-9]*)")

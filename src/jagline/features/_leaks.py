@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from jagline._auc import auc_by_group
 from jagline.features._encoder import Encoder
 from jagline.formats import column_key, hash_integers
+from jagline.util._auc import auc_by_group
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 400_000
 _NEARLY_PERFECT = 0.98  # AUC

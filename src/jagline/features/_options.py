@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from jagline._errors import JaglineError
+from jagline.util._errors import JaglineError
 
 Format = Literal["auto", "criteo", "libsvm", "libffm", "feed", "table"]
 _MAX_HASH_BUCKETS = 2_000_000_000  # table rows are stored as int32

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._messages import say
 from jagline.features._encoder import Encoder
 from jagline.features._feature_index import FieldLookup
 from jagline.features._fitting import Tally
@@ -26,6 +25,7 @@ from jagline.formats._raw_input import Source
 from jagline.loading._prefetch import prefetched
 from jagline.store._store import Store
 from jagline.store._write import write
+from jagline.util._messages import say
 
 Metadata = Callable[[Encoder], Mapping[str, Any]]
 

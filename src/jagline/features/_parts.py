@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jagline._errors import JaglineError
 from jagline.features._buckets import NumberSample
 from jagline.features._schema import Schema
 from jagline.features._times import parse_moment, shown_moment
 from jagline.formats import hash_integers
+from jagline.util._errors import JaglineError
 
 Side = Literal["train", "valid", "test"]
 _SEED = 0x686F6C64

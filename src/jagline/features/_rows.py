@@ -12,7 +12,6 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from jagline._errors import JaglineError
 from jagline.features import _cells
 from jagline.features._labels import read_label
 from jagline.features._parts import Picker
@@ -30,6 +29,7 @@ from jagline.formats import (
     sparse_format,
 )
 from jagline.formats._raw_input import Source
+from jagline.util._errors import JaglineError
 
 MISSING_KEY = 0
 PASSED_ON = ("label", "weight", "group", "time", "id", "by")

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
 from jagline.formats import Chunk, column_key
+from jagline.util._errors import JaglineError
 
 SAMPLE_ROWS = 10_000
 _SAMPLE_BYTES = 16 << 20  # of one column, so that long cells cannot make the sample huge

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors, link_or_copy, read_versioned, replacing, write_json
 from jagline.features._encoder import Encoder
 from jagline.features._feature_index import FieldLookup
 from jagline.features._schema import VERSION, Schema
+from jagline.util._errors import JaglineError
+from jagline.util._files import explaining_os_errors, link_or_copy, read_versioned, replacing, write_json
 
 DESCRIPTION, ARRAYS, IDS = "features.json", "features.safetensors", "ids.parquet"
 _KIND = "ctr-features"

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from jagline._errors import JaglineError
 from jagline.formats import Chunk, column_key
+from jagline.util._errors import JaglineError
 
 VERSION = 2
 Kind = Literal["numeric", "categorical", "multi-valued", "time", "hour", "weekday", "vector", "history"]

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from jagline._errors import JaglineError
 from jagline.formats import cache_folder
+from jagline.util._errors import JaglineError
 
 
 class Spool:

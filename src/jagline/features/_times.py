@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
-from jagline._messages import say
 from jagline.features._samples import Sample, share
 from jagline.features._schema import Field, Kind
 from jagline.formats import Chunk, as_ids, column_key, read_times
 from jagline.formats._times import seconds_of_dates
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say
 
 _NAME_OF_TIME = re.compile(
     r".*(time|timestamp|(?<!candi)date|createdat)(s|sec|ms|us|ns|utc)?|ts|dt|ds|day|hour|created"

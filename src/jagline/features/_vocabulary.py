@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline._files import explaining_os_errors
 from jagline.features._spool import Spool
 from jagline.formats import KeyCounts, KeyIndex
+from jagline.util._files import explaining_os_errors
 
 IDS_SCHEMA = pa.schema(
     {

@@ -10,7 +10,7 @@ Nothing here imports torch, and names load on first use.
 
 from typing import TYPE_CHECKING
 
-from jagline._lazy import lazy_exports
+from jagline.util._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from jagline.formats._cache import cache_folder, cached

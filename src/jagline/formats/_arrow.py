@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
 from jagline.formats._cell_sizes import TEXT_TYPES, cell_sizes
 from jagline.formats._chunk import BadRows, Chunk, is_list
 from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES, MAX_UNPACK_RATIO
+from jagline.util._errors import JaglineError
 
 MAX_BATCH_ROWS = 16_384
 

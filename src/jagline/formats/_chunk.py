@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError, choices
-from jagline._messages import say
 from jagline.formats._cell_sizes import BYTES_TYPES
 from jagline.formats._limits import MAX_ROW_ENTRIES
 from jagline.formats._numbers import Mark, Numbers, is_number, parse_numbers
 from jagline.formats._strings import composed, shown
+from jagline.util._errors import JaglineError, choices
+from jagline.util._messages import say
 
 ID_COLUMNS = ("id", "row_id", "sample_id", "instance_id", "impression_id", "request_id", "uuid")
 TYPE_SUFFIX = re.compile(r"(?<=.):(token|float)(?P<is_list>_seq)?$")

@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jagline._errors import JaglineError
 from jagline.formats._chunk import TYPE_SUFFIX, BadRows, Chunk
 from jagline.formats._csv_kernel import split_cells
 from jagline.formats._csv_layout import EMPTY_ROW_CHARACTERS, Layout
@@ -23,6 +22,7 @@ from jagline.formats._input_file import FirstLines, InputFile, blocks
 from jagline.formats._limits import MAX_LINE_BYTES
 from jagline.formats._strings import line_ends, split_lines, string_buffers
 from jagline.formats._text import Block
+from jagline.util._errors import JaglineError
 
 _BLOCKS_AHEAD = 2
 _NO_LINES = np.empty(0, np.int64)

@@ -7,7 +7,7 @@ time than pandas needs to read and factorize them, and about twice as much as wi
 import numpy as np
 import pyarrow as pa
 
-from jagline._jit import byte_mask, copy_bytes, kernel, lowest_bit, pointer
+from jagline.util._jit import byte_mask, copy_bytes, kernel, lowest_bit, pointer
 
 _NEWLINE = ord("\n")
 _WINDOW = 64  # the bytes that `byte_mask` looks at

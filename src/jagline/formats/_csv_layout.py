@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from jagline._errors import JaglineError
-from jagline._messages import say_once
 from jagline.formats._chunk import column_key
 from jagline.formats._csv_header import (
     Rows,
@@ -25,6 +23,8 @@ from jagline.formats._input_file import FirstLines, InputFile
 from jagline.formats._limits import MAX_COLUMNS
 from jagline.formats._numbers import Mark, decimal_marks, is_number
 from jagline.formats._strings import shown
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say_once
 
 EMPTY_ROW_CHARACTERS = "".join(SEPARATORS) + ' "'
 _NO_SEPARATOR = "\x01"  # for a single column, whose commas are punctuation

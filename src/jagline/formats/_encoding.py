@@ -9,9 +9,9 @@ from typing import IO
 
 from charset_normalizer import CharsetMatch, from_bytes
 
-from jagline._errors import JaglineError
-from jagline._messages import say_once
 from jagline.formats._strings import shown
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say_once
 
 _HEAD_BYTES = 4096
 _SAMPLE_BYTES = 64 << 10

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError, import_extra
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, unpacked_limit
@@ -20,6 +19,7 @@ from jagline.formats._memory_file import MemoryFile
 from jagline.formats._paths import natural_order
 from jagline.formats._sources import member_file
 from jagline.formats._text import BLOCK_BYTES
+from jagline.util._errors import JaglineError, import_extra
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _STARTS = (0, 512, 1024, 2048, 4096)  # a file may begin with a block of its user's own, of such a size

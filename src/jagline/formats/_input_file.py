@@ -10,12 +10,12 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
-from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors
-from jagline._messages import quietly
 from jagline.formats._encoding import utf8_of
 from jagline.formats._limits import MAX_UNPACK_RATIO, MAX_WHOLE_TEXT_BYTES, unpacked_limit
 from jagline.formats._text import BLOCK_BYTES, Block, whole_lines, with_lf
+from jagline.util._errors import JaglineError
+from jagline.util._files import explaining_os_errors
+from jagline.util._messages import quietly
 
 _SAMPLE_BYTES = 256 << 10
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {

@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._input_file import InputFile, blocks
 from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES
 from jagline.formats._strings import FEW_CELLS, filled_lines, short_array
+from jagline.util._errors import JaglineError
 
 _ARRAY_ROWS = 16_384
 _CHUNK_ROWS = 65_536

@@ -6,10 +6,10 @@ Saved vocabularies hold these hashes, so the functions can never change.
 import numpy as np
 import pyarrow as pa
 
-from jagline._errors import JaglineError
-from jagline._jit import kernel, mix, pointer, prefetch, reversed_bytes, word_at
 from jagline.formats._limits import MAX_DISTINCT_KEYS
 from jagline.formats._strings import string_buffers
+from jagline.util._errors import JaglineError
+from jagline.util._jit import kernel, mix, pointer, prefetch, reversed_bytes, word_at
 
 _LOOKAHEAD = 16
 _FIRST_SLOTS = 1 << 12

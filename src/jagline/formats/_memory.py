@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jagline._errors import JaglineError
 from jagline.formats._chunk import column_key
 from jagline.formats._input_file import InputFile
 from jagline.formats._memory_file import MemoryFile, json_value
+from jagline.util._errors import JaglineError
 
 _TAKEN = "give a dict, dicts, a pandas or Polars frame, a pyarrow Table, or paths"
 

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jagline._errors import JaglineError
 from jagline.formats._arrow import MAX_BATCH_ROWS, arrow_chunks, bounded_batches
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._input_file import InputFile
 from jagline.formats._json import TOO_DEEP, flat_row, object_chunks
+from jagline.util._errors import JaglineError
 
 _FEW_ROWS = 64
 

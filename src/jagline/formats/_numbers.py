@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._jit import kernel, word_at
 from jagline.formats._strings import FEW_CELLS, empty_to_null, string_buffers
+from jagline.util._jit import kernel, word_at
 
 # What a column's first rows show about its decimal mark. With "unsure" even 1.234 could be a thousand and more.
 Mark = Literal["point", "comma", "unknown", "unsure"]

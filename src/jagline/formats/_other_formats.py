@@ -2,9 +2,9 @@
 
 import re
 
-from jagline._errors import JaglineError
 from jagline.formats._csv_header import MAX_TITLE_ROWS
 from jagline.formats._input_file import FirstLines
+from jagline.util._errors import JaglineError
 
 _NUMBER = r"[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?"
 _VW_LABEL = rf"(?:{_NUMBER}(?:[ :,]{_NUMBER}){{0,20}} +[^\s|]*)?"  # with its weight and its tag

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from jagline._errors import JaglineError
 from jagline.formats._chunk import Chunk, column_key
+from jagline.util._errors import JaglineError
 
 Parts = tuple[str, ...]
 """A file's folders and its name, beneath the folder that was given or from a glob's first wildcard."""

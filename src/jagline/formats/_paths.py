@@ -8,14 +8,14 @@ from itertools import dropwhile
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors
-from jagline._messages import say_once
-from jagline._ownership import note_input
 from jagline.formats._partitions import WRITER_FILES, Parts, partition_folders, table_files
 from jagline.formats._remote_paths import objects_at
 from jagline.remote._location import as_url
 from jagline.remote._objects import Object
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, explaining_os_errors
+from jagline.util._messages import say_once
+from jagline.util._ownership import note_input
 
 Paths = PathLike | Iterable[PathLike]
 

@@ -10,13 +10,13 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from jagline._errors import JaglineError
-from jagline._messages import say_once
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._memory import MemoryRows
 from jagline.formats._sources import input_files
 from jagline.formats._tables import read_table
 from jagline.store._store import Store
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say_once
 
 if TYPE_CHECKING:
     from jagline.formats._input_file import InputFile

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from jagline._errors import JaglineError
-from jagline._messages import one_command
+from jagline.util._errors import JaglineError
+from jagline.util._messages import one_command
 
 
 class ReadOptions(NamedTuple):

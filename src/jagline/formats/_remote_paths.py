@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
-from jagline._errors import JaglineError
 from jagline.remote._location import WILDCARD
 from jagline.remote._objects import Object, files_under, stat
+from jagline.util._errors import JaglineError
 
 
 def objects_at(url: str, is_data: Callable[[str], bool]) -> dict[tuple[str, tuple[str, ...]], Object]:

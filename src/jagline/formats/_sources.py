@@ -17,9 +17,6 @@ from typing import IO, cast
 
 import pyarrow as pa
 
-from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors
-from jagline._messages import say_once
 from jagline.formats._cache import cache_folder
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import unpacked_limit
@@ -28,6 +25,9 @@ from jagline.formats._paths import Paths, is_data, list_files, natural_order
 from jagline.formats._reading import read_options
 from jagline.remote._downloads import Downloads, Wanted
 from jagline.remote._objects import Object
+from jagline.util._errors import JaglineError
+from jagline.util._files import explaining_os_errors
+from jagline.util._messages import say_once
 
 _IN_MEMORY_BYTES = 8 << 20
 _FILES_AHEAD = 5

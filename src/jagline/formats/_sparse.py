@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError, choices
 from jagline.formats import _sparse_kernel as parser
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._input_file import InputFile, blocks, first_lines
@@ -17,6 +16,7 @@ from jagline.formats._other_formats import refuse_vowpal_wabbit
 from jagline.formats._strings import shown
 from jagline.formats._tables import is_typed_table
 from jagline.formats._text import BLOCK_BYTES, Block
+from jagline.util._errors import JaglineError, choices
 
 SparseFormat = Literal["libsvm", "libffm", "feed"]
 

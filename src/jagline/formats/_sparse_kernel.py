@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jagline._jit import kernel
+from jagline.util._jit import kernel
 
 LIBSVM, LIBFFM, FEED = range(3)
 BLANK, GOOD, BAD_TOKEN, TOO_FEW_CELLS = range(4)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Literal
 
-from jagline._errors import JaglineError
 from jagline.formats._arrow_files import is_arrow, is_parquet, read_arrow, read_parquet
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv import read_csv, require_no_rows
@@ -18,6 +17,7 @@ from jagline.formats._other_formats import refuse_titled_json, refuse_vowpal_wab
 from jagline.formats._partitions import with_partitions
 from jagline.formats._strings import filled_lines
 from jagline.formats._text import BLOCK_BYTES
+from jagline.util._errors import JaglineError
 
 
 def is_typed_table(file: InputFile) -> bool:

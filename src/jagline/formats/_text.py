@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jagline._errors import JaglineError
 from jagline.formats._limits import MAX_LINE_BYTES
+from jagline.util._errors import JaglineError
 
 BLOCK_BYTES = 2 << 20
 

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline._errors import JaglineError
 from jagline.formats._chunk import Chunk
 from jagline.formats._numbers import MISSING
+from jagline.util._errors import JaglineError
 
 # Dates that can be read in one way only, as 01/02/2024 cannot.
 _PLAIN_DATES = [day + hour for day in ("%d.%m.%Y", "%d %b %Y", "%b %d, %Y") for hour in ("", " %H:%M", " %H:%M:%S")]

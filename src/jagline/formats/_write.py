@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike
 from jagline.remote._copies import output_at
 from jagline.remote._location import as_url
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike
 
 _Writer = Callable[[Path, pa.Table, Iterator[pa.Table]], None]
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.loading._ragged import Ragged
 from jagline.store._columns import Column, split_text
+from jagline.util._errors import JaglineError
 
 Batch = dict[str, Any]
 

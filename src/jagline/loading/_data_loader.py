@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils import data
 
-from jagline._errors import JaglineError
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._sampler import Sampler
+from jagline.util._errors import JaglineError
 
 _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from jagline._errors import JaglineError
 from jagline.loading._batches import Batch, Pair, assemble
 from jagline.store._columns import UNKNOWN, Column, ColumnData, no_rows
 from jagline.store._from_python import columns_of_rows
 from jagline.store._store import select_columns
 from jagline.store._widening import convert, widen
+from jagline.util._errors import JaglineError
 
 _PROBED_ROWS = 256
 

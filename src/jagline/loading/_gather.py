@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from jagline._cores import usable_cores
 from jagline.loading._batches import Batch, assemble
 from jagline.loading._kernels import START, STOP, gather, locate
 from jagline.loading._reorder import reordered
@@ -18,6 +17,7 @@ from jagline.store._mapping import BAD_OFFSETS, entry_bits
 from jagline.store._remote_shards import RemoteShards
 from jagline.store._shard_groups import ShardGroups
 from jagline.store._store import Store, select_columns
+from jagline.util._cores import usable_cores
 
 _GROUP_BYTES = 8 << 20
 _GROUP_BATCHES = 32

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jagline._jit import CACHE_LINE, brief_kernel, copy_bytes, kernel, mix, pointer, prefetch, zero_bytes
 from jagline.store._manifest import BLOCK_SHIFT
+from jagline.util._jit import CACHE_LINE, brief_kernel, copy_bytes, kernel, mix, pointer, prefetch, zero_bytes
 
 # The columns of the `buffers` table, which has a line for each offsets or values buffer to gather.
 SLOT, IS_OUTERMOST, IS_OFFSETS, ENTRY_BITS, IS_PACKED = range(5)

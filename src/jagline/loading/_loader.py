@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from jagline._errors import JaglineError, require_count
 from jagline.loading._batches import Batch, pinned
 from jagline.loading._data_loader import settings_of
 from jagline.loading._gather import StoreSource
@@ -18,6 +17,7 @@ from jagline.loading._seeds import torch_seed
 from jagline.loading._source import open_source
 from jagline.loading._weighted import Weights
 from jagline.store._shard_groups import ShardGroups
+from jagline.util._errors import JaglineError, require_count
 
 
 class Loader:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jagline._errors import JaglineError, choices, require_count
 from jagline.loading._data_loader import SampledSource
 from jagline.loading._gather import StoreSource
 from jagline.loading._kernels import cut_by_budget, permuted
@@ -18,6 +17,7 @@ from jagline.loading._source import Source
 from jagline.loading._weighted import WeightedRows, Weights
 from jagline.store._columns import offsets_of
 from jagline.store._shard_groups import ShardGroups
+from jagline.util._errors import JaglineError, choices, require_count
 
 _WINDOW_BATCHES = 64  # about how many batches are planned, and sorted by length, together
 _WINDOW_ROWS = 1 << 16  # without grouping by length, a window's size affects no batch, and a small one is quick

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from jagline._errors import JaglineError
 from jagline.loading._dataset import DatasetSource
+from jagline.util._errors import JaglineError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
-from jagline._errors import JaglineError, require_count
 from jagline.loading._kernels import longest_row, pad_rows
+from jagline.util._errors import JaglineError, require_count
 
 _CPU = torch.device("cpu")
 

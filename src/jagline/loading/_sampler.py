@@ -20,10 +20,10 @@ import torch
 import xxhash
 from torch.utils import data
 
-from jagline._errors import JaglineError
 from jagline.loading import _progress
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.store._columns import offsets_of
+from jagline.util._errors import JaglineError
 
 _KEPT_ROWS, _KEPT_EPOCHS = 1 << 22, 64  # loader processes read ahead, and a checkpoint looks back
 _LONGEST_EPOCH = 1 << 19  # in rows, unless the dataset or the sampler's `__len__` gives reason to expect more

@@ -3,8 +3,6 @@
 import numpy as np
 import xxhash
 
-from jagline._errors import JaglineError, require_count
-from jagline._messages import say
 from jagline.loading._gather import StoreSource
 from jagline.loading._kernels import permuted
 from jagline.loading._seeds import Stream, derive_seed
@@ -12,6 +10,8 @@ from jagline.loading._source import Source
 from jagline.store._columns import offsets_of
 from jagline.store._remote_shards import RemoteShards
 from jagline.store._shard_groups import ShardGroups
+from jagline.util._errors import JaglineError, require_count
+from jagline.util._messages import say
 
 
 class ShardShuffle:

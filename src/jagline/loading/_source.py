@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from jagline._errors import JaglineError
 from jagline.loading._data_loader import source_of
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
 from jagline.store._store import Store
+from jagline.util._errors import JaglineError
 
 Source = StoreSource | DatasetSource
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from jagline._errors import JaglineError, choices
 from jagline.loading._batches import columns_of
 from jagline.loading._gather import StoreSource
 from jagline.loading._source import Source
+from jagline.util._errors import JaglineError, choices
 
 Weights = str | Sequence[float] | np.ndarray | Any  # a column's name, or a number for each row
 

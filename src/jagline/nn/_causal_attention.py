@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError
 from jagline.loading._ragged import Ragged, _is_eager
+from jagline.util._errors import JaglineError
 
 _SHORTEST_GROUP = 4  # shorter rows are not worth a call of their own
 _SLOTS_PER_ENTRY = 4  # on a GPU, the most that a group's padded size may be, relative to the whole batch's entries

@@ -4,9 +4,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from jagline._errors import JaglineError, choices
-from jagline._numbers import add_rows
 from jagline.loading._ragged import Ragged
+from jagline.util._errors import JaglineError, choices
+from jagline.util._numbers import add_rows
 
 
 def pool(rows: Ragged, how: Literal["sum", "mean", "max"] = "sum") -> Tensor:

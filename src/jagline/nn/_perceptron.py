@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError, choices
+from jagline.util._errors import JaglineError, choices
 
 Activation = Literal["prelu", "dice", "sigmoid"]
 

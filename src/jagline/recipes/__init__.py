@@ -6,26 +6,24 @@ A recipe is a `Recipe`, registered under the entry point group `jagline.recipes`
 
 from typing import TYPE_CHECKING
 
-from jagline._errors import import_extra
-from jagline._files import read_versioned, require_version, write_json
-from jagline._lazy import deferred, lazy_exports
-from jagline._messages import say, say_progress
+from jagline.util._errors import import_extra
+from jagline.util._files import read_versioned, require_version, write_json
+from jagline.util._lazy import deferred, lazy_exports
+from jagline.util._messages import say, say_progress
 
 if TYPE_CHECKING:
+    from jagline.exporting._form import OnnxForm, Port
     from jagline.formats._raw_input import Source
     from jagline.loading._memory_store import MemoryStore
-    from jagline.recipes._encoders import Encoder
-    from jagline.recipes._onnx._form import OnnxForm, Port
-    from jagline.recipes._option_set import OptionSet
-    from jagline.recipes._options import Training, widths
-    from jagline.recipes._pipeline._features import FeatureHoldOut, FeaturePreprocessor
-    from jagline.recipes._pipeline._hold_out import HoldOut
-    from jagline.recipes._pipeline._preprocessor import Dependencies, Preprocessor
-    from jagline.recipes._pipeline._serving import Serving
-    from jagline.recipes._pipeline._task import Task
-    from jagline.recipes._protocol import Data, Recipe, Scoring, Setup
-    from jagline.recipes._scorer import Encoded, Scorer
-    from jagline.recipes._stores import (
+    from jagline.pipeline._features import FeatureHoldOut, FeaturePreprocessor
+    from jagline.pipeline._hold_out import HoldOut
+    from jagline.pipeline._option_set import OptionSet
+    from jagline.pipeline._options import Training, widths
+    from jagline.pipeline._preprocessor import Dependencies, Preprocessor
+    from jagline.pipeline._protocol import Data, Recipe, Scoring, Setup
+    from jagline.pipeline._scorer import Encoded, Scorer
+    from jagline.pipeline._serving import Serving
+    from jagline.pipeline._stores import (
         Splits,
         announce_held_out,
         derived,
@@ -34,6 +32,8 @@ if TYPE_CHECKING:
         open_stores,
         own_test_split,
     )
+    from jagline.pipeline._task import Task
+    from jagline.recipes._encoders import Encoder
 
 __all__ = [
     "Data",
@@ -80,17 +80,17 @@ if not TYPE_CHECKING:
             "_encoders": ["Encoder"],
             "jagline.formats._raw_input": ["Source"],
             "jagline.loading._memory_store": ["MemoryStore"],
-            "_pipeline._features": ["FeatureHoldOut", "FeaturePreprocessor"],
-            "_pipeline._hold_out": ["HoldOut"],
-            "_pipeline._preprocessor": ["Dependencies", "Preprocessor"],
-            "_pipeline._serving": ["Serving"],
-            "_pipeline._task": ["Task"],
-            "_onnx._form": ["OnnxForm", "Port"],
-            "_option_set": ["OptionSet"],
-            "_options": ["Training", "widths"],
-            "_protocol": ["Data", "Recipe", "Scoring", "Setup"],
-            "_scorer": ["Encoded", "Scorer"],
-            "_stores": [
+            "jagline.pipeline._features": ["FeatureHoldOut", "FeaturePreprocessor"],
+            "jagline.pipeline._hold_out": ["HoldOut"],
+            "jagline.pipeline._preprocessor": ["Dependencies", "Preprocessor"],
+            "jagline.pipeline._serving": ["Serving"],
+            "jagline.pipeline._task": ["Task"],
+            "jagline.exporting._form": ["OnnxForm", "Port"],
+            "jagline.pipeline._option_set": ["OptionSet"],
+            "jagline.pipeline._options": ["Training", "widths"],
+            "jagline.pipeline._protocol": ["Data", "Recipe", "Scoring", "Setup"],
+            "jagline.pipeline._scorer": ["Encoded", "Scorer"],
+            "jagline.pipeline._stores": [
                 "Splits",
                 "announce_held_out",
                 "derived",

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jagline._errors import JaglineError, import_extra
 from jagline.formats import cached
 from jagline.store._store import Store
+from jagline.util._errors import JaglineError, import_extra
 
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 

@@ -21,8 +21,8 @@ from typing import Any
 
 import xxhash
 
-from jagline._errors import JaglineError
-from jagline._files import (
+from jagline.util._errors import JaglineError
+from jagline.util._files import (
     checksum,
     explaining_os_errors,
     read_versioned,
@@ -32,9 +32,9 @@ from jagline._files import (
     sweep,
     write_json,
 )
-from jagline._locks import Lock, lock, try_lock
-from jagline._messages import say_progress
-from jagline._ownership import files_in
+from jagline.util._locks import Lock, lock, try_lock
+from jagline.util._messages import say_progress
+from jagline.util._ownership import files_in
 
 CONTENT, DESCRIPTION = "content", "entry.json"
 _VERSION = 1

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors, output_file, replacing, scratch_folder
-from jagline._locks import LOCK_SECONDS, try_lock
-from jagline._ownership import note_input, refuse_input
 from jagline.remote import _objects
 from jagline.remote._cache import Cache, cache_folder, key_of
 from jagline.remote._location import WILDCARD, as_url, naming
 from jagline.remote._objects import MissingError, Object
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, explaining_os_errors, output_file, replacing, scratch_folder
+from jagline.util._locks import LOCK_SECONDS, try_lock
+from jagline.util._ownership import note_input, refuse_input
 
 T = TypeVar("T")
 

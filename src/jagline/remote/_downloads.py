@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import xxhash
 
-from jagline._errors import JaglineError
-from jagline._files import checksum, explaining_os_errors, sync
-from jagline._locks import lock
 from jagline.remote import _objects
 from jagline.remote._cache import Cache
 from jagline.remote._objects import Object
+from jagline.util._errors import JaglineError
+from jagline.util._files import checksum, explaining_os_errors, sync
+from jagline.util._locks import lock
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike
 from jagline.remote._cache import description_of
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike
 
 Location = Path | str  # a URL is text, and a local path never is
 

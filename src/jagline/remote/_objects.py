@@ -11,8 +11,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jagline._errors import JaglineError, import_extra
-from jagline._messages import note, say
+from jagline.util._errors import JaglineError, import_extra
+from jagline.util._messages import note, say
 
 T = TypeVar("T")
 

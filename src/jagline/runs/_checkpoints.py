@@ -14,24 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
-from jagline._errors import JaglineError
-from jagline._files import (
-    NewerFormatError,
-    checksum,
-    dump_json,
-    explaining_os_errors,
-    link_or_copy,
-    read_sealed,
-    read_versioned,
-    remove_files,
-    replacing,
-    seal,
-    staged_folder,
-    sweep,
-)
-from jagline._messages import say
-from jagline._optimizers import members_of, parameters_of
-from jagline._safetensors import Stream, TensorFile, write_tensors
 from jagline.cluster._trees import flatten, unflatten
 from jagline.loading._batches import map_tensors
 from jagline.runs._folder import has_frozen_file
@@ -55,6 +37,24 @@ from jagline.runs._layout import (
 from jagline.runs._progress import Best, Progress
 from jagline.runs._weights import load_tensors, load_weights, start_split_tables, tensor_places, write_whole
 from jagline.tables._tables import Tables
+from jagline.util._errors import JaglineError
+from jagline.util._files import (
+    NewerFormatError,
+    checksum,
+    dump_json,
+    explaining_os_errors,
+    link_or_copy,
+    read_sealed,
+    read_versioned,
+    remove_files,
+    replacing,
+    seal,
+    staged_folder,
+    sweep,
+)
+from jagline.util._messages import say
+from jagline.util._optimizers import members_of, parameters_of
+from jagline.util._safetensors import Stream, TensorFile, write_tensors
 
 _SPEED_SETTINGS = ("fused", "foreach", "capturable")  # an optimiser's settings that follow the device
 _PARTS = "jagline"

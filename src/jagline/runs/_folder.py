@@ -7,18 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jagline._errors import JaglineError
-from jagline._files import (
-    PathLike,
-    checksum,
-    explaining_os_errors,
-    read_versioned,
-    remove_empty_folders,
-    remove_files,
-    scratch_folder,
-    write_json,
-)
-from jagline._messages import say
 from jagline.runs._layout import (
     APPENDED,
     CHECKPOINTS,
@@ -35,6 +23,18 @@ from jagline.runs._layout import (
 from jagline.store._contents import checksums_of
 from jagline.store._manifest import is_store
 from jagline.store._remote import copy_store
+from jagline.util._errors import JaglineError
+from jagline.util._files import (
+    PathLike,
+    checksum,
+    explaining_os_errors,
+    read_versioned,
+    remove_empty_folders,
+    remove_files,
+    scratch_folder,
+    write_json,
+)
+from jagline.util._messages import say
 
 
 def read_config(path: Path) -> dict[str, Any] | None:

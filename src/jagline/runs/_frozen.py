@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from jagline._files import checksum, explaining_os_errors, replacing
-from jagline._optimizers import parameters_of
-from jagline._safetensors import Stream, TensorFile, tensor_checksum, write_tensors
 from jagline.runs._folder import has_frozen_file
 from jagline.runs._frozen_file import FROZEN_CHECKSUM
 from jagline.runs._layout import FROZEN, PLAIN_VERSION, VERSION
 from jagline.runs._weights import CONSTANT, FROZEN_NAMES, as_file, load_tensors, model_tensors
+from jagline.util._files import checksum, explaining_os_errors, replacing
+from jagline.util._optimizers import parameters_of
+from jagline.util._safetensors import Stream, TensorFile, tensor_checksum, write_tensors
 
 _LEAST_SHARE = 0.1  # of the model's bytes; a smaller saving is not worth files that cannot be read alone
 

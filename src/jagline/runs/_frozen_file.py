@@ -6,12 +6,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from jagline._errors import JaglineError
-from jagline._files import check_files
 from jagline.remote import _objects
 from jagline.remote._copies import local_path
 from jagline.remote._location import locate, naming
 from jagline.runs._layout import FROZEN
+from jagline.util._errors import JaglineError
+from jagline.util._files import check_files
 
 FROZEN_CHECKSUM = "jagline.frozen"  # in the metadata of a file that leaves tensors to the frozen file
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jagline._files import explaining_os_errors
 from jagline.runs._layout import HISTORY
 from jagline.runs._progress import Progress
 from jagline.runs._trackers import Tracker, close_tracker, open_tracker
+from jagline.util._files import explaining_os_errors
 
 
 class History:

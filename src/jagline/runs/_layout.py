@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jagline._files import JSON_SIGNATURE
-from jagline._ownership import files_in, is_own_file
+from jagline.util._files import JSON_SIGNATURE
+from jagline.util._ownership import files_in, is_own_file
 
 VERSION = 2  # of the run folder and its checkpoints
 PLAIN_VERSION = 1  # what a run without a frozen file has, so that older releases can read it

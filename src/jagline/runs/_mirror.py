@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jagline._errors import JaglineError
-from jagline._files import checksum, explaining_os_errors, scratch_folder, write_json
-from jagline._ownership import files_in
 from jagline.remote import _objects
 from jagline.remote._copies import download_all, in_parallel
 from jagline.remote._objects import Object
 from jagline.runs._layout import APPENDED, CONFIG, FROZEN, STATE, SUMMARY, TRAINED, WEIGHTS
+from jagline.util._errors import JaglineError
+from jagline.util._files import checksum, explaining_os_errors, scratch_folder, write_json
+from jagline.util._ownership import files_in
 
 _OWNER = ".owner"
 _FROM_A_CHECKPOINT = (TRAINED, WEIGHTS, SUMMARY)

@@ -9,17 +9,6 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jagline._errors import JaglineError
-from jagline._files import (
-    NewerFormatError,
-    PathLike,
-    check_files,
-    checksum,
-    explaining_os_errors,
-    read_sealed,
-    read_versioned,
-    write_json,
-)
 from jagline.remote._copies import local_path
 from jagline.remote._location import as_url, locate, naming
 from jagline.runs._layout import (
@@ -36,6 +25,17 @@ from jagline.runs._layout import (
     step_of,
 )
 from jagline.runs._storage import is_run, readable_run
+from jagline.util._errors import JaglineError
+from jagline.util._files import (
+    NewerFormatError,
+    PathLike,
+    check_files,
+    checksum,
+    explaining_os_errors,
+    read_sealed,
+    read_versioned,
+    write_json,
+)
 
 if TYPE_CHECKING:
     from torch import nn

@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from jagline._safetensors import Stream, TensorFile
 from jagline.runs._checkpoints import Checkpoints
 from jagline.runs._frozen import FrozenFile, frozen_names
 from jagline.runs._progress import Best, Progress
 from jagline.runs._snapshots import SnapshotMemory
 from jagline.runs._storage import RunStorage
 from jagline.runs._weights import as_file, model_state
+from jagline.util._safetensors import Stream, TensorFile
 
 
 class Saved(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._memory import available_memory
+from jagline.util._memory import available_memory
 
 LEAST_BYTES = 16 << 20  # a smaller model is written directly, which takes about as long as a snapshot would
 _MEMORY_SHARE = 0.5  # of what is available; the rest is for the job to grow into

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors, sweep
-from jagline._locks import LOCK_SECONDS, try_lock
 from jagline.remote import _objects
 from jagline.remote._cache import Cache
 from jagline.remote._copies import snapshot, sole_writer
 from jagline.remote._location import as_url, locate, naming
 from jagline.runs._layout import CONFIG
 from jagline.runs._mirror import Mirror, files_for_readers
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, explaining_os_errors, sweep
+from jagline.util._locks import LOCK_SECONDS, try_lock
 
 
 class RunStorage(Protocol):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jagline._errors import JaglineError
-from jagline._files import check_files
 from jagline.runs._frozen_file import checked_frozen_file
 from jagline.runs._layout import BEST, CHECKPOINTS, TRAINED, step_name
 from jagline.runs._run import Run
+from jagline.util._errors import JaglineError
+from jagline.util._files import check_files
 
 
 def summarise_run(run: Run) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from jagline._errors import JaglineError, choices, import_extra
-from jagline._messages import say
-from jagline._tensorboard import EventFile, import_tensorboard
 from jagline.runs._folder import read_config
 from jagline.runs._layout import TENSORBOARD
+from jagline.util._errors import JaglineError, choices, import_extra
+from jagline.util._messages import say
+from jagline.util._tensorboard import EventFile, import_tensorboard
 
 TRACKED_AS = "tracked_as"  # the key in `config.json` by which a resume finds its tracked run
 

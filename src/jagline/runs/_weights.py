@@ -10,12 +10,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError
-from jagline._safetensors import TensorFile, write_tensors
 from jagline.cluster._trees import flatten, unflatten
 from jagline.runs._frozen_file import FROZEN_CHECKSUM, checked_frozen_file, metadata_of, reading_weights
 from jagline.tables._embedding import local_tensors, split_tables
 from jagline.tables._tables import Tables
+from jagline.util._errors import JaglineError
+from jagline.util._safetensors import TensorFile, write_tensors
 
 CONSTANT = ".constant-"  # begins the names of the frozen file's tensors that are not weights
 FROZEN_NAMES = "jagline.frozen_names"  # in an optimiser file's metadata: its tensors' names in the frozen file

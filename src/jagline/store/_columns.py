@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jagline._errors import JaglineError
+from jagline.util._errors import JaglineError
 
 TEXT_TYPES = ("string", "binary")
 UNKNOWN = "null"  # only None or empty lists have been seen so far

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jagline._errors import JaglineError
 from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate, offsets_of, row_holding
 from jagline.store._widening import convert, widen
+from jagline.util._errors import JaglineError
 
 _SEQUENCES = (list, tuple, range)
 _WHOLE_IN_FLOAT32 = 2**24  # float32 holds every whole number up to this one

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jagline._errors import JaglineError
 from jagline.store._arrow import from_arrow, to_arrow
 from jagline.store._columns import no_rows
 from jagline.store._from_python import columns_of_rows
 from jagline.store._shards import CHUNK_BYTES, Rows
 from jagline.store._store import Store
+from jagline.util._errors import JaglineError
 
 _TABLES = (pa.RecordBatch, pa.Table)
 _PANDAS_ROWS = 1 << 15

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from jagline._errors import JaglineError
 from jagline.store._columns import Column, ColumnData, offsets_of
 from jagline.store._manifest import BLOCK_BYTES, Manifest
+from jagline.util._errors import JaglineError
 
 BAD_OFFSETS = "was altered: its offsets point outside their column"
 _ALWAYS_WATCHED = 16  # up to this many shards are looked at before every gather

@@ -5,9 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from jagline._errors import JaglineError
-from jagline._files import link_or_copy, write_json
-from jagline._ownership import refuse_input, refuse_strangers
 from jagline.remote import _objects
 from jagline.remote._copies import in_parallel, snapshot, sole_writer, workspace
 from jagline.remote._downloads import Downloads
@@ -16,6 +13,9 @@ from jagline.remote._objects import Object
 from jagline.store._contents import CONTENTS, own_names
 from jagline.store._manifest import MANIFEST, Manifest, is_store
 from jagline.store._remote_shards import wanted_shards
+from jagline.util._errors import JaglineError
+from jagline.util._files import link_or_copy, write_json
+from jagline.util._ownership import refuse_input, refuse_strangers
 
 _UNFINISHED = ".jagline-writing"  # lists what a killed writer may have left, which is ours to replace
 

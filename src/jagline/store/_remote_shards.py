@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from jagline._errors import JaglineError
-from jagline._files import explaining_os_errors, replacing
-from jagline._locks import lock
 from jagline.remote._downloads import Downloads, Wanted
 from jagline.remote._objects import Object
 from jagline.store._columns import Column, ColumnData, offsets_of
 from jagline.store._manifest import Manifest
 from jagline.store._mapping import MappedShards
 from jagline.store._shard_groups import ShardGroups
+from jagline.util._errors import JaglineError
+from jagline.util._files import explaining_os_errors, replacing
+from jagline.util._locks import lock
 
 _TOUCH_SECONDS = 5.0  # shards in long use are marked this often, so that other jobs remove older files first
 

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from jagline._files import start_syncing, sync
 from jagline.store._arrow import from_arrow, to_arrow
 from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate
 from jagline.store._manifest import BLOCK_BYTES, Manifest, Shard, chunk_width
+from jagline.util._files import start_syncing, sync
 
 CHUNK_BYTES = 8 << 20
 SHARD_BYTES = 512 << 20

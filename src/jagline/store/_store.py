@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jagline._errors import JaglineError, choices
-from jagline._files import PathLike
 from jagline.remote._location import locate, naming
 from jagline.store._arrow import to_arrow
 from jagline.store._columns import Column, ColumnData
@@ -17,6 +15,8 @@ from jagline.store._manifest import Manifest
 from jagline.store._mapping import MappedShards
 from jagline.store._remote import open_remote
 from jagline.store._remote_shards import RemoteShards
+from jagline.util._errors import JaglineError, choices
+from jagline.util._files import PathLike
 
 
 class Store:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jagline._errors import JaglineError
 from jagline.store._columns import TEXT_TYPES, UNKNOWN, Column, ColumnData, null_error, row_holding
+from jagline.util._errors import JaglineError
 
 
 def widen(earlier: Column, later: Column, has_entries: tuple[bool, bool] = (True, True)) -> Column:

@@ -6,9 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jagline._errors import JaglineError, choices, require_count
-from jagline._files import PathLike, explaining_os_errors, staged_folder
-from jagline._ownership import files_in, refuse_strangers
 from jagline.remote._location import locate, naming
 from jagline.store._columns import Column, ColumnData
 from jagline.store._contents import list_contents, own_names_in
@@ -19,6 +16,9 @@ from jagline.store._remote import publishing
 from jagline.store._shards import Rows, ShardWriter
 from jagline.store._store import Store
 from jagline.store._widening import as_lists, convert, widen
+from jagline.util._errors import JaglineError, choices, require_count
+from jagline.util._files import PathLike, explaining_os_errors, staged_folder
+from jagline.util._ownership import files_in, refuse_strangers
 
 
 def write(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from jagline._errors import JaglineError
+from jagline.util._errors import JaglineError
 
 _MAX_TENSOR_BYTES = 2**63 - 1
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jagline._numbers import is_asynchronous
 from jagline.tables._protocols import RowKernels
 from jagline.tables.cpu._kernels import KERNEL_TYPES, CpuKernels
 from jagline.tables.device._torch import TorchKernels
+from jagline.util._numbers import is_asynchronous
 
 
 def has_triton(device: torch.device) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError, require_count
 from jagline.loading._ragged import Ragged, _is_eager
 from jagline.tables._allocation import allocating
 from jagline.tables._lookup import anchor_for, lookup
 from jagline.tables._protocols import Bags, Table, refuse_id
 from jagline.tables._split_weight import guard_weight
 from jagline.tables.cpu._kernels import CpuKernels, first_rows, suits_cpu_kernels
+from jagline.util._errors import JaglineError, require_count
 
 _split_by_default = ContextVar("split_by_default", default=False)
 

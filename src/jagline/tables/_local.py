@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline._numbers import Number
 from jagline.tables._allocation import allocating
 from jagline.tables._protocols import Bags, RowGradient, RowKernels
 from jagline.tables._rules import Rule, Settings
 from jagline.tables._square_sums import SquareSum, exact_square_sum
 from jagline.tables.cpu._memory import for_random_access
+from jagline.util._numbers import Number
 
 
 class LocalTable:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
-from jagline._numbers import Number, add_rows
 from jagline.cluster._trees import message
 from jagline.tables._rules import Rule, Settings
 from jagline.tables._square_sums import SquareSum
+from jagline.util._errors import JaglineError
+from jagline.util._numbers import Number, add_rows
 
 UNUSED = -1
 

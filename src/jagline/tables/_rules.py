@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 
-from jagline._optimizers import owner_of
 from jagline.cluster._trees import message
+from jagline.util._optimizers import owner_of
 
 ParameterGroup = dict[str, Any]
 SKIP = -1.0  # as a scale, it leaves weights and state as they are

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from jagline._errors import JaglineError
+from jagline.util._errors import JaglineError
 
 USED_DIRECTLY = (
     "the weight of a split jl.Embedding is used directly, as by an output layer or a penalty, but its rows "

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._jit import kernel, pointer
+from jagline.util._jit import kernel, pointer
 
 SquareSum = float | Fraction | Tensor
 

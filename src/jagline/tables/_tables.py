@@ -6,9 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from jagline._errors import JaglineError
-from jagline._numbers import Number, is_asynchronous
-from jagline._optimizers import owner_of
 from jagline.cluster._group import Group
 from jagline.tables._backends import Backends
 from jagline.tables._embedding import Embedding, split_tables
@@ -20,6 +17,9 @@ from jagline.tables.cpu._kernels import KERNEL_TYPES
 from jagline.tables.sharded._rounds import Rounds, ServingGroup
 from jagline.tables.sharded._shard import WEIGHT, Shard
 from jagline.tables.sharded._table import ShardedTable
+from jagline.util._errors import JaglineError
+from jagline.util._numbers import Number, is_asynchronous
+from jagline.util._optimizers import owner_of
 
 
 class Tables:

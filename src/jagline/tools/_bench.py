@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from jagline._errors import JaglineError, require_count
-from jagline._files import PathLike
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._group import Group
 from jagline.cluster._options import Cluster
@@ -31,6 +29,8 @@ from jagline.training._schedules import ScheduleChoice, Scheduler
 from jagline.training.objects._sent import with_module_values
 from jagline.training.start._resume import Start, first_slices
 from jagline.training.step._precision import Precision
+from jagline.util._errors import JaglineError, require_count
+from jagline.util._files import PathLike
 
 _STEPS, _BLOCKS = 50, 5
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jagline._errors import JaglineError, import_extra
-from jagline._files import dump_json, output_file, read_versioned
+from jagline.util._errors import JaglineError, import_extra
+from jagline.util._files import dump_json, output_file, read_versioned
 
 _VERSION = 1
 _SAME_JOB = ("mode", "workers", "servers", "batch_size", "token_budget", "steps", "rows")

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from jagline._files import output_file
 from jagline.cluster._group import Group
 from jagline.cluster._status import stop_exception
 from jagline.cluster._trees import message
@@ -28,6 +27,7 @@ from jagline.training.start._resume import Start
 from jagline.training.step._losses import LossTotals, add_totals, mean_losses
 from jagline.training.step._precision import autocast
 from jagline.training.step._results import Outcome, Verdict
+from jagline.util._files import output_file
 
 Mode = Literal["train", "loader", "model", "inference"]
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline._optimizers import members_of
 from jagline.cluster._devices import assign_devices
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status
@@ -28,6 +27,7 @@ from jagline.training._randomness import seed_globals
 from jagline.training._trainable import restoring_afterwards
 from jagline.training.objects._rehearsing import rehearsing
 from jagline.training.step._precision import autocast
+from jagline.util._optimizers import members_of
 
 _UNSET = ("batch_size", "token_budget", "epochs", "shuffle", "forward", "schedule", "clip", "transform")
 _USUAL: dict[str, Any] = {"target": "label", "exact": False, "compile": False, "precision": "float32", "servers": 0}

@@ -15,8 +15,6 @@ import torch
 import xxhash
 from torch import nn
 
-from jagline._errors import JaglineError, WorkerError, require_count
-from jagline._messages import quietly, say
 from jagline.cluster.spawning._payload import dumps
 from jagline.loading._seeds import torch_seed
 from jagline.remote._cache import temporary_folder
@@ -29,6 +27,8 @@ from jagline.training._fit import fit
 from jagline.training._options import Logging, Validation
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._rehearsing import batch_norms, unchanged
+from jagline.util._errors import JaglineError, WorkerError, require_count
+from jagline.util._messages import quietly, say
 
 Digests = dict[int, dict[str, str]]  # of each tensor, after each number of steps
 

@@ -9,9 +9,9 @@ from typing import Any, Literal, get_args
 
 from torch import nn, optim
 
-from jagline._errors import JaglineError, choices
 from jagline.runs._layout import WEIGHTS
 from jagline.runs._weights import load_weights
+from jagline.util._errors import JaglineError, choices
 
 Kind = Literal["start", "step", "validation", "checkpoint", "end"]
 

@@ -9,9 +9,9 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from jagline._messages import note, say
 from jagline.runs._progress import Progress
 from jagline.training.step._losses import LossTotals, mean_losses
+from jagline.util._messages import note, say
 
 _LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validations
 _BAR_SECONDS = 0.1

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.cluster._group import Group
 from jagline.cluster._status import Activity
 from jagline.runs._checkpoints import plain_settings
 from jagline.runs._weights import model_tensors
 from jagline.training._job import Job
 from jagline.training.objects._watch import sum_of_bits
+from jagline.util._errors import JaglineError
 
 DRIFTED = "the workers have drifted apart"
 

@@ -12,8 +12,6 @@ import numpy as np
 import torch
 import xxhash
 
-from jagline._errors import JaglineError
-from jagline._numbers import has_graphs
 from jagline.cluster._group import Group
 from jagline.cluster._trees import pack
 from jagline.loading import _progress
@@ -30,6 +28,8 @@ from jagline.training._randomness import Context, generator_from, seed_globals
 from jagline.training.objects._generators import OwnGenerators
 from jagline.training.objects._reach import Reach, is_jaglines
 from jagline.training.objects._rehearsing import unchanged
+from jagline.util._errors import JaglineError
+from jagline.util._numbers import has_graphs
 
 T = TypeVar("T")
 Transform = Callable[[Batch, Context], Batch | None]

@@ -7,9 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from jagline._errors import require_count
-from jagline._files import PathLike
-from jagline._ownership import guarding_inputs
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._options import Cluster
 from jagline.cluster.rendezvous._join import is_launched, joined
@@ -29,6 +26,9 @@ from jagline.training.start._continue import Continue
 from jagline.training.start._launched import run_as_member
 from jagline.training.start._local import run_locally
 from jagline.training.step._precision import Precision
+from jagline.util._errors import require_count
+from jagline.util._files import PathLike
+from jagline.util._ownership import guarding_inputs
 
 
 def fit(

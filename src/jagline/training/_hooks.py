@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from torch import is_tensor
 
-from jagline._errors import JaglineError
-from jagline._optimizers import members_of
 from jagline.cluster._status import Activity
 from jagline.cluster._trees import flatten
 from jagline.loading._seeds import Stream, derive_seed
@@ -18,6 +16,8 @@ from jagline.training._job import Job
 from jagline.training._randomness import seed_globals
 from jagline.training._trainable import trainable
 from jagline.training.step._gradient_hooks import has_hooks
+from jagline.util._errors import JaglineError
+from jagline.util._optimizers import members_of
 
 if TYPE_CHECKING:
     from jagline.training._state import TrainState

@@ -8,11 +8,6 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn, optim
 
-from jagline._errors import JaglineError, choices, require_count
-from jagline._files import PathLike
-from jagline._messages import say
-from jagline._optimizers import Optimizers, members_of, parameters_of
-from jagline._ownership import note_input
 from jagline.loading._data_loader import has_batch_sampler, settings_of
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._gather import StoreSource
@@ -46,6 +41,11 @@ from jagline.training.objects._rehearsing import unchanged
 from jagline.training.start._continue import Continue
 from jagline.training.step._losses import LossReader, WholeBatch
 from jagline.training.step._precision import Precision
+from jagline.util._errors import JaglineError, choices, require_count
+from jagline.util._files import PathLike
+from jagline.util._messages import say
+from jagline.util._optimizers import Optimizers, members_of, parameters_of
+from jagline.util._ownership import note_input
 
 _Built = optim.Optimizer | Sequence[optim.Optimizer]
 OptimizerChoice = _Built | Callable[[Iterable[nn.Parameter]], _Built]

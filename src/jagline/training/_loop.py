@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from jagline._errors import JaglineError
-from jagline._messages import logging_to, note, say
 from jagline.cluster._group import Group
 from jagline.cluster._options import member_name
 from jagline.cluster._status import FAILED, Activity
@@ -30,6 +28,8 @@ from jagline.training.start._resume import Start
 from jagline.training.step._gradients import StepAbandoned
 from jagline.training.step._losses import mean_losses
 from jagline.training.step._results import LateOutcomes, Outcome, Verdict
+from jagline.util._errors import JaglineError
+from jagline.util._messages import logging_to, note, say
 
 _SHOWN_ROWS = 16
 _LEAST_EPOCH_STEPS = 20  # shorter epochs are not worth a checkpoint each

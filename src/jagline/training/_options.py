@@ -7,11 +7,11 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any, Literal
 
-from jagline._durations import seconds_in
-from jagline._errors import JaglineError, require_count
-from jagline._files import PathLike
 from jagline.loading._weighted import Weights
 from jagline.runs._trackers import Tracker
+from jagline.util._durations import seconds_in
+from jagline.util._errors import JaglineError, require_count
+from jagline.util._files import PathLike
 
 
 def require_positive(name: str, value: Any) -> None:

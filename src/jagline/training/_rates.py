@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from torch import optim
 from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from jagline._errors import JaglineError, choices
 from jagline.runs._checkpoints import storable
 from jagline.training._schedules import Schedule, Scheduler
 from jagline.training._trainable import restoring_afterwards
 from jagline.training.objects._rehearsing import unchanged
+from jagline.util._errors import JaglineError, choices
 
 if TYPE_CHECKING:
     from jagline.training._job import Job

@@ -4,8 +4,6 @@ import math
 import time
 from typing import Any, Literal, Self, get_args
 
-from jagline._errors import JaglineError
-from jagline._messages import note, say
 from jagline.cluster._status import Activity
 from jagline.runs._history import History
 from jagline.runs._layout import PREDICTIONS, step_name
@@ -22,6 +20,8 @@ from jagline.training.objects._watch import GENERATORS, MISSING, Watch
 from jagline.training.start._data import sample_datasets
 from jagline.training.step._losses import add_totals, mean_losses
 from jagline.training.step._results import Outcome, Verdict
+from jagline.util._errors import JaglineError
+from jagline.util._messages import note, say
 
 AUTO_STEPS = 1000  # between checkpoints, under `checkpoint_every="auto"`
 

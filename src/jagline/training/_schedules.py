@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from jagline._errors import JaglineError, require_count
 from jagline.training._options import require_choice
+from jagline.util._errors import JaglineError, require_count
 
 Shape = Literal["constant", "piecewise", "linear", "cosine", "noam"]
 

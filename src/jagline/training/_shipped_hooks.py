@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError, choices, require_count
 from jagline.runs._weights import model_tensors
 from jagline.training._callbacks import Event
+from jagline.util._errors import JaglineError, choices, require_count
 
 
 class WeightAverage:

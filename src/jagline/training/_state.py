@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline._cores import within_limit
 from jagline.cluster._group import Group
 from jagline.loading import _progress
 from jagline.loading._plan import Plan
@@ -33,6 +32,7 @@ from jagline.training.step._results import Outcome
 from jagline.training.step._slicing import Slicing
 from jagline.training.step._step import StepParts, build_step
 from jagline.training.step._trial import choose_slicing, refuse_counting_data
+from jagline.util._cores import within_limit
 
 
 class TrainState:

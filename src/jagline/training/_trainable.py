@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from jagline._errors import JaglineError
-from jagline._messages import say
-from jagline._optimizers import parameters_of
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say
+from jagline.util._optimizers import parameters_of
 
 Parameters = Mapping[str, Tensor]  # as `Job.parameters` gives them
 

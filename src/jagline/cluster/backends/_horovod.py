@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError, import_extra
 from jagline.cluster._group import Connected, Group
 from jagline.cluster._status import Status
+from jagline.util._errors import JaglineError, import_extra
 
 _GROUP_NUMBERS = itertools.count()
 

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jagline._messages import say
 from jagline.cluster._group import Connected, Group
 from jagline.cluster._status import Activity, Status
+from jagline.util._messages import say
 
 # torch has no public call that aborts a group and also forgets it.
 _abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from jagline._errors import JaglineError
+from jagline.util._errors import JaglineError
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 OWN_WORKER = "JAGLINE_WORKER"  # set in the workers that jagline starts, which must not join anything else

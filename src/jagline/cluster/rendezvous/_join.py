@@ -13,8 +13,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from jagline._errors import JaglineError, WorkerError
-from jagline._files import explaining_os_errors
 from jagline.cluster._devices import DeviceChoice, claim_device
 from jagline.cluster._group import Group
 from jagline.cluster._options import Cluster, host_and_port, member_name
@@ -24,6 +22,8 @@ from jagline.cluster.backends._torch import connect
 from jagline.cluster.rendezvous._environment import LOOPBACK, OWN_WORKER, LauncherEnvironment, launcher_environment
 from jagline.cluster.rendezvous._roll_call import Waiting, roll_call
 from jagline.cluster.rendezvous._tcp_store import Hosting, is_loopback, tcp_store
+from jagline.util._errors import JaglineError, WorkerError
+from jagline.util._files import explaining_os_errors
 
 _CALLS = itertools.count()  # each call of `fit` hands out the roles again, and has a file of its own
 

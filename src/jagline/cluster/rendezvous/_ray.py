@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from jagline._errors import JaglineError, WorkerError, import_extra
 from jagline.cluster._options import Cluster
+from jagline.util._errors import JaglineError, WorkerError, import_extra
 
 
 def run_on_ray(

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from jagline._errors import WorkerError
-from jagline._messages import say
+from jagline.util._errors import WorkerError
+from jagline.util._messages import say
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from jagline._errors import JaglineError
 from jagline.cluster.rendezvous._roll_call import Waiting
+from jagline.util._errors import JaglineError
 
 Hosting = Literal["must", "may", "not"]  # "may": if the address is this machine's, and no other process was first
 

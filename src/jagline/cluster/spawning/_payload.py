@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from jagline._cores import within_limit
-from jagline._errors import JaglineError
+from jagline.util._cores import within_limit
+from jagline.util._errors import JaglineError
 
 
 class _Pickler(cloudpickle.Pickler):

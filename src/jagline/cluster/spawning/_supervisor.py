@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from jagline._errors import JaglineError, WorkerError
 from jagline.cluster._group import Group
 from jagline.cluster._options import member_name
 from jagline.cluster._status import MAY_EXIT, STATUS_BYTES, STOP_SIGNALS, Status
@@ -26,6 +25,7 @@ from jagline.cluster.rendezvous._environment import LOOPBACK, OWN_WORKER
 from jagline.cluster.spawning._payload import dumps, torch_settings
 from jagline.cluster.spawning._watchdog import Watchdog
 from jagline.cluster.spawning._worker import Failure, Wiring, main
+from jagline.util._errors import JaglineError, WorkerError
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from jagline._errors import WorkerError
 from jagline.cluster._status import Activity, Status
+from jagline.util._errors import WorkerError
 
 _START_SECONDS = 120.0  # importing torch and loading the job can hold the interpreter, and so the heartbeat, for long
 

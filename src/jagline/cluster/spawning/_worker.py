@@ -21,12 +21,12 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from jagline._errors import JaglineError
-from jagline._memory import reuse_freed_memory
 from jagline.cluster._group import Group
 from jagline.cluster._status import MAY_EXIT, STOP_SIGNALS, Activity, Status
 from jagline.cluster.backends._torch import connect
 from jagline.cluster.spawning._payload import dumps
+from jagline.util._errors import JaglineError
+from jagline.util._memory import reuse_freed_memory
 
 _NEVER = timedelta(days=365)  # the supervisor decides when a wait is too long, since it can see who is late
 

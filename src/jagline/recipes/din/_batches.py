@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 import jagline as jl
-from jagline.recipes._interactions._catalog import Catalog, TableRows
-from jagline.recipes._interactions._histories import Rows, fetch, training_lengths
-from jagline.recipes._interactions._lists import Lists, positions_in
+from jagline.interactions._catalog import Catalog, TableRows
+from jagline.interactions._histories import Rows, fetch, training_lengths
+from jagline.interactions._lists import Lists, positions_in
 from jagline.recipes.din._negatives import untouched
 from jagline.recipes.din._options import Options
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.formats import hash_integers
+from jagline.interactions._histories import Histories, Rows, in_parts
+from jagline.interactions._lists import Lists
 from jagline.recipes import Data, HoldOut, Splits, say
-from jagline.recipes._interactions._histories import Histories, Rows, in_parts
-from jagline.recipes._interactions._lists import Lists
 from jagline.recipes.din._negatives import untouched
 
 _HISTORIES_PER_HELD_OUT = 10

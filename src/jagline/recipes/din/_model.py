@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import jagline as jl
+from jagline.interactions._catalog import UNKNOWN
 from jagline.recipes import widths
-from jagline.recipes._interactions._catalog import UNKNOWN
 from jagline.recipes.din._options import Options
 
 PAIRS_AT_ONCE = 1 << 12  # (history entry, candidate) pairs in scoring: few enough for the processor's cache

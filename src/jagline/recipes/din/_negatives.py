@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jagline.recipes._interactions._lists import Lists, is_first
+from jagline.interactions._lists import Lists, is_first
 
 
 def untouched(touched: list[Lists], users: np.ndarray, draws: np.ndarray, items: int) -> np.ndarray:

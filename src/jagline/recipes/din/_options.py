@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jagline import JaglineError, recipes
-from jagline.recipes._interactions._options import Inputs, ScoringInputs
+from jagline.interactions._options import Inputs, ScoringInputs
 
 Activation = Literal["sigmoid", "prelu", "dice"]
 

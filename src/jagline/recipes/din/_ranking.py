@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 import jagline as jl
+from jagline.interactions._catalog import Catalog, TableRows
+from jagline.interactions._examples import copied_columns
+from jagline.interactions._histories import Rows, prefixes
+from jagline.interactions._lists import Lists, arrow_lists, positions_in
 from jagline.recipes import Encoded, Scorer
-from jagline.recipes._interactions._catalog import Catalog, TableRows
-from jagline.recipes._interactions._examples import copied_columns
-from jagline.recipes._interactions._histories import Rows, prefixes
-from jagline.recipes._interactions._lists import Lists, arrow_lists, positions_in
 from jagline.recipes.din._batches import Batch, Expander
 from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
 from jagline.recipes.din._options import Scoring

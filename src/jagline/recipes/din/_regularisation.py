@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import jagline as jl
-from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
-from jagline.recipes._interactions._histories import Rows, fetch, in_parts
+from jagline.interactions._catalog import UNKNOWN, TableRows
+from jagline.interactions._histories import Rows, fetch, in_parts
 from jagline.recipes.din._model import InterestModel
 from jagline.recipes.din._options import Options
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import jagline as jl
-from jagline.recipes._interactions._catalog import UNKNOWN, Catalog
-from jagline.recipes._interactions._histories import Rows
-from jagline.recipes._interactions._preprocessor import VOCABULARY
+from jagline.interactions._catalog import UNKNOWN, Catalog
+from jagline.interactions._histories import Rows
+from jagline.interactions._preprocessor import VOCABULARY
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._model import InterestModel
 from jagline.recipes.din._options import Options

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.interactions._catalog import TableRows
+from jagline.interactions._examples import copied_columns
+from jagline.interactions._histories import Rows
+from jagline.interactions._lists import Lists
 from jagline.recipes import Serving
-from jagline.recipes._interactions._catalog import TableRows
-from jagline.recipes._interactions._examples import copied_columns
-from jagline.recipes._interactions._histories import Rows
-from jagline.recipes._interactions._lists import Lists
 
 
 class InterestServing(Serving):

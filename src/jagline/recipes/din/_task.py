@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 import jagline as jl
+from jagline.interactions._catalog import UNKNOWN, TableRows
+from jagline.interactions._examples import copied_columns
+from jagline.interactions._growing import new_rows
+from jagline.interactions._histories import HISTORIES, FitTransform, Rows
+from jagline.interactions._preprocessor import Interactions, options_to_keep
 from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
-from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
-from jagline.recipes._interactions._examples import copied_columns
-from jagline.recipes._interactions._growing import new_rows
-from jagline.recipes._interactions._histories import HISTORIES, FitTransform, Rows
-from jagline.recipes._interactions._preprocessor import Interactions, options_to_keep
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._hold_out import labelled
 from jagline.recipes.din._model import InterestModel, loss

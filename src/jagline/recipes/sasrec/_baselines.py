@@ -8,10 +8,10 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.formats import KeyCounts
+from jagline.interactions._catalog import Catalog, TableRows
+from jagline.interactions._histories import Rows, fetch, in_parts
+from jagline.interactions._lists import Lists
 from jagline.recipes import derived
-from jagline.recipes._interactions._catalog import Catalog, TableRows
-from jagline.recipes._interactions._histories import Rows, fetch, in_parts
-from jagline.recipes._interactions._lists import Lists
 
 COUNTS = "counts"  # the folder in a run
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import torch
 
 import jagline as jl
-from jagline.recipes._interactions._catalog import UNKNOWN, Catalog, TableRows
-from jagline.recipes._interactions._histories import Rows, in_parts, prefixes
-from jagline.recipes._interactions._lists import Lists, is_first
+from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
+from jagline.interactions._histories import Rows, in_parts, prefixes
+from jagline.interactions._lists import Lists, is_first
 from jagline.recipes.sasrec._softmax import MASKED_LOGIT
 
 Batch = dict[str, Any]

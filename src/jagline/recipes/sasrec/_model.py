@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 import jagline as jl
-from jagline.recipes._interactions._catalog import UNKNOWN, TableRows
+from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.recipes.sasrec._softmax import ALIGNMENT, LOG2_E, LOGITS_AT_ONCE, cross_entropy
 
 _ROUNDING = 1e-6  # how far two columns of one product may differ for equal vectors, relative to the terms' sizes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from jagline import JaglineError
-from jagline.recipes._interactions._options import MAY_CHANGE, NOT_INHERITED, Inputs, ScoringInputs
+from jagline.interactions._options import MAY_CHANGE, NOT_INHERITED, Inputs, ScoringInputs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.interactions._catalog import Catalog, TableRows
+from jagline.interactions._examples import copied_columns
+from jagline.interactions._growing import new_rows
+from jagline.interactions._histories import HISTORIES, FitTransform, Rows, in_parts
+from jagline.interactions._preprocessor import options_to_keep
 from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
-from jagline.recipes._interactions._catalog import Catalog, TableRows
-from jagline.recipes._interactions._examples import copied_columns
-from jagline.recipes._interactions._growing import new_rows
-from jagline.recipes._interactions._histories import HISTORIES, FitTransform, Rows, in_parts
-from jagline.recipes._interactions._preprocessor import options_to_keep
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, count_items, metrics
 from jagline.recipes.sasrec._batches import Queries, TrainingBatches, last_positions, windows
 from jagline.recipes.sasrec._hold_out import last_items

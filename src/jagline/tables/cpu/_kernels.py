@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.tables._protocols import Bags, RowGradient, are_same_ids, refuse_id
 from jagline.tables._rules import SKIP, Rule, Settings
 from jagline.tables._square_sums import square_sum
 from jagline.tables.cpu import _numba
 from jagline.tables.cpu._memory import for_random_access
 from jagline.tables.cpu._threads import team_for
+from jagline.util._errors import JaglineError
 
 KERNEL_TYPES = (torch.float32, torch.float64)
 _UPDATES = {"sgd": _numba.sgd, "adagrad": _numba.adagrad, "adam": _numba.adam, "adamax": _numba.adamax}

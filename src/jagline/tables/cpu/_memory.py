@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jagline._memory import ask_for_huge_pages
+from jagline.util._memory import ask_for_huge_pages
 
 
 def for_random_access(tensor: Tensor, *, filled: bool = True) -> Tensor:

@@ -7,8 +7,8 @@ are called through the kernels at the end of this file, which share the rows amo
 
 import numpy as np
 
-from jagline._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
 from jagline.tables.cpu._threads import Team, shared_out
+from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
 
 _AHEAD = 32  # rows are asked for this far ahead, since a large table's rows are never in the cache
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jagline._numbers import number_type, upload
 from jagline.tables._protocols import UNUSED, Bags, RowGradient, are_same_ids, refuse_id
 from jagline.tables._rules import SKIP, Rule, Settings
+from jagline.util._numbers import number_type, upload
 
 
 class Repeats(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline._numbers import upload
+from jagline.util._numbers import upload
 
 
 class Uploads:

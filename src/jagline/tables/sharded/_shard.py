@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jagline._safetensors import read_rows
 from jagline.cluster._trees import message
 from jagline.tables._allocation import allocating
 from jagline.tables._embedding import Embedding
@@ -15,6 +14,7 @@ from jagline.tables._local import LocalTable
 from jagline.tables._protocols import RowGradient, RowKernels
 from jagline.tables._rules import RULES, Settings
 from jagline.tables.cpu._memory import for_random_access
+from jagline.util._safetensors import read_rows
 
 WEIGHT = "weight"
 

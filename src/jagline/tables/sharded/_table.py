@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline._numbers import Number
-from jagline._safetensors import pieces
 from jagline.tables._protocols import Bags, RowGradient, RowKernels, refuse_id
 from jagline.tables._rules import Rule, Settings
 from jagline.tables._square_sums import SquareSum
 from jagline.tables.sharded._rounds import Rounds
 from jagline.tables.sharded._shard import WEIGHT, CreateState, Load, Push, Read, Update
+from jagline.util._numbers import Number
+from jagline.util._safetensors import pieces
 
 
 class ShardedTable:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jagline._errors import JaglineError
-from jagline._files import JSON_SIGNATURE, read_versioned, replacing
-from jagline._ownership import refuse_foreign_file
 from jagline.runs._layout import REPORT_DATA
 from jagline.runs._run import Run
+from jagline.util._errors import JaglineError
+from jagline.util._files import JSON_SIGNATURE, read_versioned, replacing
+from jagline.util._ownership import refuse_foreign_file
 
 _VERSION = 1
 

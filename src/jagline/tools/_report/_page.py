@@ -11,9 +11,6 @@ from typing import Any
 import jinja2
 
 from jagline import __version__
-from jagline._errors import JaglineError
-from jagline._files import PathLike
-from jagline._ownership import refuse_foreign_file
 from jagline.remote import _objects
 from jagline.remote._copies import output_at
 from jagline.remote._location import as_url
@@ -23,6 +20,9 @@ from jagline.tools._report._curves import curves
 from jagline.tools._report._numbers import ABSENT, duration, percentage
 from jagline.tools._report._panels import Card, Plot
 from jagline.tools._report._runs import Facts, facts_of
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike
+from jagline.util._ownership import refuse_foreign_file
 
 # In the order in which the style sheet colours them.
 _PHASES = ("data", "forward", "backward", "update", "communication", "validation", "saving")

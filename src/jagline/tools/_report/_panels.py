@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagline._errors import JaglineError
 from jagline.tools._report._charts import Chart, Line, chart
 from jagline.tools._report._findings import as_json
 from jagline.tools._report._graphs import Drawing, drawing
 from jagline.tools._report._numbers import as_number, percentage, readable
+from jagline.util._errors import JaglineError
 
 
 @dataclass(frozen=True)

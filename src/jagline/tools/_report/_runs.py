@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from jagline._errors import JaglineError
-from jagline._files import NewerFormatError, explaining_os_errors
 from jagline.runs._layout import HISTORY, REPORT_DATA
 from jagline.runs._run import Run
 from jagline.runs._summary import summarise_run
 from jagline.tools._report._findings import read_findings
 from jagline.tools._report._numbers import as_number, duration, readable
 from jagline.tools._report._panels import Card, card_of, grid
+from jagline.util._errors import JaglineError
+from jagline.util._files import NewerFormatError, explaining_os_errors
 
 _TRAINED_SHAPE = re.compile(r"\[([\d, ]*)\], in group")
 

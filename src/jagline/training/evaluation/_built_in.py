@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline._auc import auc_by_group
-from jagline._errors import JaglineError, choices
 from jagline.loading._ragged import Ragged
 from jagline.training.evaluation._reading import OWN_METRIC, Pairing, Probe, pairings_of, tensor_of, unflattened
 from jagline.training.evaluation._trace import Scale
 from jagline.training.step._losses import IGNORED
+from jagline.util._auc import auc_by_group
+from jagline.util._errors import JaglineError, choices
 
 Summaries = dict[tuple[Pairing, Scale], Tensor | str | None]  # a str is a refusal, and None means a NaN output
 

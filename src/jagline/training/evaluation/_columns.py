@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jagline._errors import JaglineError
 from jagline.loading._batches import columns_of, join
 from jagline.loading._gather import StoreSource
 from jagline.training._feed import Feed
 from jagline.training.step._losses import IGNORED
+from jagline.util._errors import JaglineError
 
 
 class Columns(Mapping[str, Any]):

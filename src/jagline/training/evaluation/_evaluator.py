@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError
 from jagline.cluster._status import Activity
 from jagline.cluster._trees import message
 from jagline.loading._batches import columns_of, join, map_tensors, plain, to_device
@@ -46,6 +45,7 @@ from jagline.training.step._losses import (
     mean_losses,
 )
 from jagline.training.step._precision import Precision, autocast
+from jagline.util._errors import JaglineError
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError
 from jagline.loading._batches import to_device
 from jagline.training.evaluation._built_in import BuiltIn
 from jagline.training.evaluation._reading import Pairing, Probe, pairings_of, squeezed, tensor_of
+from jagline.util._errors import JaglineError
 
 Direction = Literal["max", "min"]
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagline._errors import JaglineError
 from jagline.cluster._devices import DeviceChoice, assign_devices
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status, stop_exception
@@ -29,6 +28,7 @@ from jagline.training.evaluation._metrics import Metrics, listed
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._sent import with_module_values
 from jagline.training.step._losses import LossReader
+from jagline.util._errors import JaglineError
 
 
 def predict(

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from jagline._files import replacing
 from jagline.loading._ragged import Ragged
 from jagline.training.evaluation._evaluator import Evaluated
+from jagline.util._files import replacing
 
 
 def write_predictions(path: Path, evaluated: Evaluated, target: str) -> None:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.cluster._trees import message
 from jagline.loading._batches import map_tensors
 from jagline.loading._ragged import Ragged
 from jagline.training.evaluation._trace import Scale, Trace, class_pairs
 from jagline.training.step._losses import IGNORED, logits_of
+from jagline.util._errors import JaglineError
 
 OWN_METRIC = "pass a function metric(outputs, columns)"
 

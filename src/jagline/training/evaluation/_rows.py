@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.loading._batches import columns_of
 from jagline.loading._plan import Plan
 from jagline.loading._ragged import Ragged
+from jagline.util._errors import JaglineError
 
 Shapes = dict[str, tuple[int, ...]]
 

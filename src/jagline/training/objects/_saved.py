@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError
 from jagline.cluster._trees import flatten
 from jagline.training.objects._reach import Holder, Reach, is_atom, is_users, structure_of
 from jagline.training.objects._watch import (
@@ -24,6 +23,7 @@ from jagline.training.objects._watch import (
     overwrite,
     set_generator_state,
 )
+from jagline.util._errors import JaglineError
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)}
 _NEW_GENERATORS: list[Any] = [torch.Generator, np.random.default_rng, np.random.RandomState, random.Random]

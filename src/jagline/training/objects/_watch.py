@@ -12,8 +12,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from jagline._numbers import is_asynchronous
 from jagline.training.objects._reach import MOST_ITEMS, Holder, is_atom
+from jagline.util._numbers import is_asynchronous
 
 SMALL = 1 << 16  # elements; the values of a larger tensor or array are not copied in each step
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -10,11 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError, choices
-from jagline._files import PathLike
-from jagline._messages import say
-from jagline._optimizers import kind_of, parameters_of
-from jagline._safetensors import pieces
 from jagline.cluster._trees import flatten
 from jagline.remote._location import locate
 from jagline.runs._checkpoints import Checkpoint, Checkpoints, read_optimizer
@@ -27,6 +22,11 @@ from jagline.tables._embedding import Embedding
 from jagline.tables._rules import first_state_value
 from jagline.tables.cpu._kernels import first_rows
 from jagline.training._trainable import order_difference
+from jagline.util._errors import JaglineError, choices
+from jagline.util._files import PathLike
+from jagline.util._messages import say
+from jagline.util._optimizers import kind_of, parameters_of
+from jagline.util._safetensors import pieces
 
 if TYPE_CHECKING:
     from jagline.training._job import Job

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status
 from jagline.loading import _progress
@@ -19,6 +18,7 @@ from jagline.training.objects._rehearsing import rehearsing
 from jagline.training.step._gradient_hooks import has_hooks
 from jagline.training.step._objective import Objective
 from jagline.training.step._trial import gradient_sums, trial_rows
+from jagline.util._errors import JaglineError
 
 _ROWS = 4
 _MOST_WEIGHTS = 200_000_000  # of a model that is meant for a GPU; a pass on the CPU would then take minutes

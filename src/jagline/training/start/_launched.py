@@ -11,8 +11,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike, explaining_os_errors
 from jagline.cluster._group import Group
 from jagline.cluster._status import deferring_stop_signals
 from jagline.remote._cache import temporary_folder
@@ -32,6 +30,8 @@ from jagline.training._options import Attachments
 from jagline.training.start._local import hand_back, leave_if_stopped, run_here
 from jagline.training.start._resume import Start, find_start
 from jagline.training.start._settings import describe, differences
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, explaining_os_errors
 
 T = TypeVar("T")
 

@@ -7,9 +7,6 @@ from pathlib import Path
 
 import torch
 
-from jagline._errors import WorkerError
-from jagline._files import PathLike
-from jagline._messages import logging_to, say
 from jagline.cluster._group import Group
 from jagline.cluster._status import TIME_IS_UP, Status, deferring_stop_signals, stop_exception
 from jagline.cluster.spawning._supervisor import launch
@@ -28,6 +25,9 @@ from jagline.training.objects._saved import restore
 from jagline.training.objects._sent import with_module_values
 from jagline.training.start._copy_check import Fingerprint, check_copy, fingerprint
 from jagline.training.start._resume import Start, find_start
+from jagline.util._errors import WorkerError
+from jagline.util._files import PathLike
+from jagline.util._messages import logging_to, say
 
 
 def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:

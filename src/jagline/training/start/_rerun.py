@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 
-from jagline._errors import JaglineError
-from jagline._files import checksum
-from jagline._messages import say
 from jagline.runs._checkpoints import Checkpoint
 from jagline.runs._run import Run, weights_file
 from jagline.runs._weights import load_tensors, model_tensors, saved_name
@@ -20,6 +17,9 @@ from jagline.training.objects._saved import is_lost, revived, saved_values
 from jagline.training.start._continue import Continue
 from jagline.training.start._data import data_differences, digests_in_memory
 from jagline.training.start._settings import differences, with_unrecorded
+from jagline.util._errors import JaglineError
+from jagline.util._files import checksum
+from jagline.util._messages import say
 
 OBJECTS = "objects"  # the key in `config.json`
 

@@ -5,9 +5,6 @@ import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike
-from jagline._messages import say
 from jagline.runs._checkpoints import Checkpoint, Checkpoints
 from jagline.runs._folder import check_attachments, read_config, set_aside, start_afresh, write_config
 from jagline.runs._frozen import format_version
@@ -25,6 +22,9 @@ from jagline.training.start._data import sample_datasets
 from jagline.training.start._rerun import OBJECTS, check_rerun, describe_start
 from jagline.training.start._settings import describe, with_unrecorded
 from jagline.training.start._vocabulary import refuse_other_vocabulary
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike
+from jagline.util._messages import say
 
 _EXACT_SLICES = 4
 

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from jagline._errors import JaglineError
-from jagline._optimizers import kind_of
 from jagline.loading._dataset import DatasetSource
 from jagline.runs._checkpoints import plain_settings
 from jagline.runs._weights import model_tensors, saved_name
@@ -22,6 +20,8 @@ from jagline.training._trainable import parameter_order, restoring_afterwards
 from jagline.training.objects._rehearsing import unchanged
 from jagline.training.start._vocabulary import VOCABULARIES, vocabularies_of
 from jagline.training.step._losses import WholeBatch
+from jagline.util._errors import JaglineError
+from jagline.util._optimizers import kind_of
 
 # The values of these settings in a run from before they were recorded.
 _UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False, "sampler": None}

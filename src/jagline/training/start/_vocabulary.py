@@ -9,14 +9,14 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from jagline._errors import JaglineError
-from jagline._files import PathLike
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._memory_store import MemoryStore
 from jagline.runs._run import Run
 from jagline.runs._storage import is_run
 from jagline.store._store import Store
 from jagline.training._job import Job
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike
 
 VOCABULARIES = "vocabularies"  # the key in `config.json`
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.cluster._group import Group
 from jagline.cluster._trees import message
 from jagline.training._feed import Slice
@@ -16,6 +15,7 @@ from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import Lost, Unsavable, put, revived, stored
 from jagline.training.objects._watch import GENERATORS, MISSING, SMALL, Change, Watch
 from jagline.training.step._slicing import Slicing
+from jagline.util._errors import JaglineError
 
 
 @message

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from jagline._numbers import is_asynchronous
 from jagline.cluster._trees import message
 from jagline.runs._weights import saved_name
 from jagline.training._feed import Slice
+from jagline.util._numbers import is_asynchronous
 
 _SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
 

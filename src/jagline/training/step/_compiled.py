@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from jagline._errors import JaglineError
-from jagline._messages import say
 from jagline.cluster._group import Group
 from jagline.cluster._status import Activity
 from jagline.loading._gather import StoreSource
@@ -17,6 +15,8 @@ from jagline.training._job import Job
 from jagline.training._stopwatch import Stopwatch
 from jagline.training.objects._generators import OwnGenerators
 from jagline.training.step._objective import Objective, model_alone, model_and_loss
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say
 
 _SAMPLED_ROWS = 4096
 

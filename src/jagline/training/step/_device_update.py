@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, optim
 
-from jagline._numbers import Number, number_type, upload
-from jagline._optimizers import Optimizers
 from jagline.runs._progress import LossScale
 from jagline.tables._backends import device_kernels
 from jagline.tables._local import LocalTable
@@ -30,6 +28,8 @@ from jagline.training.step._losses import LossTotals, may_count
 from jagline.training.step._precision import DeviceLossScale
 from jagline.training.step._results import Outcome
 from jagline.training.step._update import CLIP_EPSILON, Trained, add_square_sums
+from jagline.util._numbers import Number, number_type, upload
+from jagline.util._optimizers import Optimizers
 
 
 def can_update_on_device(optimizer: optim.Optimizer, trained: Trained) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagline._numbers import Number, as_number
 from jagline.cluster._group import Group
 from jagline.cluster._status import FAILED
 from jagline.cluster._trees import message
@@ -19,6 +18,7 @@ from jagline.training.step._buffers import BufferChanges, Buffers
 from jagline.training.step._dense import DenseNote, DenseSum
 from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals, may_count
 from jagline.training.step._precision import Scaling
+from jagline.util._numbers import Number, as_number
 
 
 @message

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from jagline._messages import note, say
-from jagline._numbers import has_graphs
 from jagline.loading._staging import StagedBatch
 from jagline.training._feed import Slice, Step
 from jagline.training.step._rehearsal import PythonState, obstacles_in
+from jagline.util._messages import note, say
+from jagline.util._numbers import has_graphs
 
 if TYPE_CHECKING:
     from jagline.training.step._step import StepParts

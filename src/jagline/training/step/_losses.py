@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError, choices
-from jagline._numbers import Number, as_number, is_asynchronous, number_type
 from jagline.cluster._trees import message
 from jagline.loading._batches import Batch, Pair, columns_of, map_tensors
 from jagline.loading._ragged import Ragged
 from jagline.training._logged import PREFIX, without_logged
 from jagline.training.step._reductions import CannotCut, counts_behind, is_part_of
+from jagline.util._errors import JaglineError, choices
+from jagline.util._numbers import Number, as_number, is_asynchronous, number_type
 
 UNNAMED = ""
 BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"

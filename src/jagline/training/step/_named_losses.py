@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from jagline._errors import JaglineError
-from jagline._numbers import Number
 from jagline.training._feed import Slice, Step
 from jagline.training._logged import without_logged
 from jagline.training.step._gradients import Contribution, GradientSum, Totals, run_slices
 from jagline.training.step._losses import UNNAMED, Loss, LossTotals, Term, add_totals
 from jagline.training.step._objective import Objective
+from jagline.util._errors import JaglineError
+from jagline.util._numbers import Number
 
 
 class NamedLosses:

@@ -7,8 +7,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from jagline._numbers import Number, number_type, upload
 from jagline.runs._progress import STEPS_BEFORE_DOUBLING, LossScale
+from jagline.util._numbers import Number, number_type, upload
 
 Precision = Literal["float32", "bfloat16", "float16"]
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from jagline._errors import JaglineError
+from jagline.util._errors import JaglineError
 
 _LINEAR = re.compile(r"(Add|Sub|Rsub|Neg|Mul|Div|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward[0-9]")
 _IN_A_PENALTY = re.compile(r"(Sum|Mean|Pow|Abs|Norm|LinalgVectorNorm)Backward[0-9]")

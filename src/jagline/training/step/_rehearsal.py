@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline._numbers import is_asynchronous
 from jagline.loading import _progress
 from jagline.loading._staging import StagedBatch
 from jagline.training._feed import Slice, Step
 from jagline.training._job import Job
 from jagline.training.objects._watch import Watch
+from jagline.util._numbers import is_asynchronous
 
 if TYPE_CHECKING:
     from jagline.training.step._step import StepParts

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
-from jagline._numbers import Number, has_graphs
 from jagline.training._feed import Step
 from jagline.training._logged import without_logged
 from jagline.training.step._losses import BAD_LOSS, LossTotals, Term
+from jagline.util._errors import JaglineError
+from jagline.util._numbers import Number, has_graphs
 
 Verdict = Literal["updated", "empty", "overflow", "bad loss", "bad gradient"]
 

@@ -11,7 +11,6 @@ from functools import partial
 
 import torch
 
-from jagline._numbers import is_asynchronous
 from jagline.cluster._group import Group
 from jagline.runs._progress import LossScale
 from jagline.tables._tables import Tables
@@ -33,6 +32,7 @@ from jagline.training.step._results import Outcome
 from jagline.training.step._slicing import Slicing
 from jagline.training.step._update import ClosureUpdater, HostUpdater, Trained, Updater
 from jagline.training.step._whole_batch import WholeBatchSum
+from jagline.util._numbers import is_asynchronous
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,8 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline._errors import JaglineError
-from jagline._messages import say
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status
 from jagline.loading import _progress
@@ -41,6 +39,8 @@ from jagline.training.step._objective import Objective
 from jagline.training.step._precision import NoScaling
 from jagline.training.step._slicing import Method, Slicing
 from jagline.training.step._step import gradient_sum
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say
 
 _LEAST_ROWS, _MOST_ROWS = 5, 64
 _MOST_GATHERED = 1 << 28  # bytes of a step's outputs; with more, a loss for each slice is preferred

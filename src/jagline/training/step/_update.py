@@ -6,10 +6,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, optim
 
-from jagline._errors import JaglineError
-from jagline._messages import say
-from jagline._numbers import Number, number_type, read_numbers
-from jagline._optimizers import members_of, owner_of
 from jagline.loading._seeds import Stream, derive_seed
 from jagline.tables._local import LocalTable
 from jagline.tables._protocols import Table
@@ -26,6 +22,10 @@ from jagline.training.step._gradient_hooks import has_hooks
 from jagline.training.step._gradients import Totals
 from jagline.training.step._losses import may_count, mean_losses
 from jagline.training.step._results import Outcome
+from jagline.util._errors import JaglineError
+from jagline.util._messages import say
+from jagline.util._numbers import Number, number_type, read_numbers
+from jagline.util._optimizers import members_of, owner_of
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagline._errors import JaglineError
 from jagline.cluster._group import Group
 from jagline.loading._batches import Pair, columns_of, join, like, map_tensors, plain
 from jagline.loading._ragged import Ragged
@@ -23,6 +22,7 @@ from jagline.training.step._gradients import GradientSum, Totals
 from jagline.training.step._losses import Loss
 from jagline.training.step._objective import Objective
 from jagline.training.step._reductions import CannotCut
+from jagline.util._errors import JaglineError
 
 _WHOLE = -2  # the slice number that seeds the loss
 

@@ -1,0 +1,204 @@
+"""Rows that spell out their history, such as Paddle's. Histories that are prefixes of one another share a copy."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import jagline as jl
+from jagline.formats import ID_COLUMNS, Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
+from jagline.interactions._catalog import Catalog, Collector, stamp
+from jagline.interactions._categories import pairs_in
+from jagline.interactions._columns import Columns
+from jagline.interactions._histories import HISTORIES, Rows, in_parts, prefixes
+from jagline.interactions._history_cells import HISTORY_MARKS, id_lists, marks_outside, without_padding
+from jagline.interactions._lists import Lists, lengths_of, positions_in
+from jagline.interactions._reading import Reading
+
+_COPIED = ("id", "user")  # columns that predictions repeat
+_ROWS_LOOKED_UP = 1024
+
+
+class ExampleReader:
+    """Turns input into batches in which each item is its id's hash. A row with no history takes its user's."""
+
+    def __init__(self, collector: Collector, reading: Reading) -> None:
+        self._collector, self._reading = collector, reading
+        self._marks = HISTORY_MARKS if reading.like is None else reading.like.history_marks
+        self.unknown_users = 0
+
+    def from_chunk(self, columns: Columns, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
+        """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
+        chunk, known = columns.chunk, self._reading.users
+        history, user = columns.find("history"), columns.find("user")
+        if user and known is None and self._reading.training_items is not None:
+            _require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
+        if history is None and (user is None or known is None):
+            chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
+        if item := columns.find("item"):
+            self._marks = marks_outside(chunk.text(item), self._marks)
+        histories = id_lists(chunk, history, self._marks) if history else None
+        fields = self._fields(columns)
+        self._add_categories(columns, histories, fields.get("item"))
+
+        good = chunk.usable
+        if not good.any():
+            return
+        fields = {name: column.filter(good) for name, column in fields.items()}
+        if "item" in fields:
+            fields["item"] = self._collector.add_items(fields["item"])
+        users = chunk.text(user).filter(good) if user else None
+        if histories is None:
+            lists = Lists(np.empty(0, np.uint64), np.zeros(good.sum(), np.int64))
+            lacks_history = np.ones(len(chunk), bool)
+        else:
+            histories = without_padding(histories.filter(good), columns.inputs.padding, self._reading.source)
+            lists = Lists(self._collector.add_items(histories.flatten()), lengths_of(histories))
+        if lacks_history is None or users is None or known is None:
+            yield _batch(fields, lists, None if users is None else hash_text(as_ids(users)))
+        else:
+            yield from self._with_known_histories(fields, lists, users, lacks_history[good])
+
+    def from_store(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+        keys = self._collector.add_all(rows.histories.catalog)
+        for batch in in_parts(rows.store, rows=_ROWS_LOOKED_UP):
+            lists = prefixes(rows.histories.store, batch["history"].to_numpy(), batch["position"].to_numpy())
+            fields = {"label": batch["label"], "item": keys[batch["item"].to_numpy()]}
+            yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
+
+    def _fields(self, columns: Columns) -> dict[str, Any]:
+        """What a row has besides its history."""
+        chunk, purpose, source = columns.chunk, self._reading.purpose, self._reading.source
+        if purpose == "labelled":
+            labels = pa.array(chunk.labels(columns.require("label")))
+            return {"label": labels, "item": columns.items(columns.require("item"), source)}
+        found = zip(_COPIED, (chunk.find(*ID_COLUMNS), columns.find("user")), strict=True)
+        fields = {name: chunk.text(column) if column else pa.repeat("", len(chunk)) for name, column in found}
+        if purpose == "score":
+            fields["item"] = columns.items(columns.require("item", "To rank all items, pass --top"), source)
+        return fields
+
+    def _with_known_histories(
+        self, fields: dict[str, Any], given: Lists, users: pa.Array, lacking: np.ndarray
+    ) -> Iterator[pa.RecordBatch]:
+        """Each `lacking` row gets the history that the run has for its user, or an empty one."""
+        known, keys = self._reading.users, hash_text(as_ids(users))
+        assert known is not None
+        numbers = known.find_users(keys)
+        if (numbers < 0).any():  # an earlier release kept ids such as `7.00` as they were spelt
+            numbers = np.where(numbers < 0, known.find_users(hash_text(users)), numbers)
+        self.unknown_users += int((lacking & (numbers < 0)).sum())
+        for start in range(0, len(users), _ROWS_LOOKED_UP):
+            rows = np.arange(start, min(start + _ROWS_LOOKED_UP, len(users)))
+            found = lacking[rows] & (numbers[rows] >= 0)
+            stored, lengths = known.items_of(numbers[rows][found]), np.zeros(len(rows), np.int64)
+            lengths[found] = stored.lengths
+            self._collector.add_items(known.catalog.ids.take(np.unique(stored.values)))
+            histories = Lists(known.catalog.keys[stored.values], lengths).where(found, given.take(rows))
+            yield _batch({name: column.take(rows) for name, column in fields.items()}, histories, keys[rows])
+
+    def _add_categories(self, columns: Columns, histories: pa.Array | None, items: pa.Array | None) -> None:
+        chunk = columns.chunk
+        if histories is not None and (name := columns.find("history_categories")):
+            categories = id_lists(chunk, name, self._marks)
+            wanted, given = lengths_of(histories), lengths_of(categories)
+            chunk.reject(
+                wanted != given, lambda row: f"the history has {wanted[row]} items but {given[row]} categories"
+            )
+            item, category = (pc.list_flatten(lists.filter(chunk.usable)) for lists in (histories, categories))
+            pairs = pa.table({"item": item, "category": category})
+            if columns.inputs.padding is not None:
+                pairs = pairs.filter(pc.not_equal(item, columns.inputs.padding))
+            self._collector.add_categories(pairs)
+        if items is not None and (name := columns.find("category")):
+            self._collector.add_categories(pairs_in(chunk, items, name, columns.inputs))
+
+
+def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
+    """For an export without histories. Such a row is no bad row to skip, since the run would score it."""
+    if lacking is not None and len(
+        rows := np.flatnonzero(lacking & (pc.binary_length(chunk.text(user)).to_numpy() > 0))
+    ):
+        raise jl.JaglineError(
+            f"{chunk.where(rows[0])} has a user and no history, and this export holds no histories. Give each row its "
+            "history, or export the run again with --with-histories (in Python, with_histories=True)"
+        )
+
+
+def copied_columns(rows: Rows) -> dict[str, pa.Array]:
+    """The input's ids and users, if it has any, for predictions to repeat."""
+    names = [name for name in _COPIED if name in rows.store.schema]
+    table = pa.Table.from_batches(rows.store.batches(names)) if names else {}
+    return {name: table[name] for name in names if pc.max(pc.binary_length(table[name])).as_py()}
+
+
+def _batch(columns: dict[str, Any], history: Lists, users: np.ndarray | None) -> pa.RecordBatch:
+    """Where there are no users, the rows with one and the same history are a group."""
+    key = _prefix_keys(history)[1]
+    group = (key if users is None else users).view(np.int64)
+    return pa.record_batch(columns | {"items": history.to_arrow(), "key": key, "group": group})
+
+
+def _prefix_keys(history: Lists) -> tuple[np.ndarray, np.ndarray]:
+    """A hash of every prefix, and of each whole history: the sum of its items' hashes, seeded by their places."""
+    terms = hash_integers(history.values, positions_in(history.lengths).astype(np.uint64))
+    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
+    before = sums[history.starts]
+    return sums[1:] - np.repeat(before, history.lengths), sums[history.starts + history.lengths] - before
+
+
+def write_histories(
+    scratch: Path, batches: Iterable[pa.RecordBatch], write_catalog: Callable[[], Catalog]
+) -> Iterator[pa.RecordBatch]:
+    """Write each history that is not the start of a longer one in `scratch`, and return the rows, in their order."""
+    counts = KeyCounts()
+
+    def counted() -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            counts.add(batch["key"].to_numpy())
+            yield batch
+        if not len(counts):
+            raise jl.JaglineError("the input has no rows")
+
+    spool = jl.write(scratch / "spool", counted())
+    catalog, index = write_catalog(), KeyIndex(counts.frequent()[0])
+    longest = _longest_extensions(spool, index, len(counts))
+    numbers = np.full(len(counts), -1, np.int32)
+
+    def histories() -> Iterator[pa.RecordBatch]:
+        stored = 0
+        for batch in spool.batches(["items", "key"]):
+            own = index.find(batch["key"].to_numpy())
+            rows = np.sort(np.unique(own, return_index=True)[1])
+            rows = rows[(longest[own[rows]] == own[rows]) & (numbers[own[rows]] < 0)]
+            numbers[own[rows]] = stored + np.arange(len(rows))
+            stored += len(rows)
+            lists = Lists.from_arrow(batch["items"].take(rows))
+            yield pa.record_batch({"items": Lists(catalog.numbers_of(lists.values), lists.lengths).to_arrow()})
+
+    def rows() -> Iterator[pa.RecordBatch]:
+        for batch in spool.batches():
+            columns = {name: batch[name] for name in batch.column_names if name not in ("items", "key")}
+            if "item" in columns:
+                columns["item"] = catalog.numbers_of(columns["item"].to_numpy())
+            history = numbers[longest[index.find(batch["key"].to_numpy())]]
+            yield pa.record_batch(
+                {"history": history, "position": lengths_of(batch["items"]).astype(np.int32)} | columns
+            )
+
+    jl.write(scratch / HISTORIES, histories(), metadata=stamp())
+    return rows()
+
+
+def _longest_extensions(spool: jl.Store, index: KeyIndex, count: int) -> np.ndarray:
+    """For each distinct history, the longest one that starts with it, which may be itself."""
+    best = np.arange(count)  # length << 32 | the history's number, so that the maximum is the longest
+    for batch in spool.batches(["items", "key"]):
+        lists = Lists.from_arrow(batch["items"])
+        offers = np.repeat(lists.lengths << 32 | index.find(batch["key"].to_numpy()), lists.lengths)
+        shorter = index.find(_prefix_keys(lists)[0])
+        np.maximum.at(best, shorter[shorter >= 0], offers[shorter >= 0])
+    return (best & 0xFFFFFFFF).astype(np.int32)

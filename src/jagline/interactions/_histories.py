@@ -1,0 +1,154 @@
+"""Histories, each stored once, and the rows that refer to their prefixes.
+
+A store of rows has the columns `history` (a row of the histories) and `position` (the length of the
+prefix). Labelled rows also have `item`, `label` and `group`; otherwise the target is the item at that position.
+
+    rows/                  rows/histories/                  rows/histories/items/
+    history, position      items, and for a log also        id, categories
+                           user (a hash), passed and
+                           perhaps times
+
+`passed` has the items that the user met and did not take: those with the label 0, or below `--min-rating`. They are in
+no history, and are never drawn as that user's negatives.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.interactions._catalog import Catalog, open_store
+from jagline.interactions._lists import Lists, lengths_of, positions_in
+from jagline.recipes import MemoryStore, derived
+
+HISTORIES, ITEMS = "histories", "items"
+
+
+class Histories:
+    """A store of histories, and the catalog that their items' numbers refer to."""
+
+    def __init__(self, store: jl.Store | MemoryStore, catalog: Catalog) -> None:
+        self.store: Any = store
+        self.catalog = catalog
+
+    @classmethod
+    def open(cls, path: Path) -> "Histories":
+        return cls(open_store(path), Catalog.open(path / ITEMS))
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.store.fingerprint}-{self.catalog.store.fingerprint}"
+
+    def find_users(self, keys: np.ndarray) -> np.ndarray:
+        """The number of each user's history, or -1."""
+        places = np.minimum(np.searchsorted(self._users, keys), len(self._users) - 1)
+        return np.where(self._users[places] == keys, places, -1)
+
+    def items_of(self, numbers: np.ndarray) -> Lists:
+        """These whole histories. Unlike `fetch`, it reads through Arrow, so that serving need not import torch."""
+        starts, chunks = self._chunks
+        owners = np.searchsorted(starts, numbers, "right") - 1
+        parts = [chunks[chunk].take(numbers[owners == chunk] - starts[chunk]) for chunk in np.unique(owners)]
+        by_chunk = Lists.from_arrow(pa.concat_arrays(parts or [chunks[0][:0]]))
+        return by_chunk.take(np.argsort(np.argsort(owners, kind="stable")))
+
+    @cached_property
+    def _chunks(self) -> tuple[np.ndarray, list[pa.Array]]:
+        chunks = [batch["items"] for batch in self.store.batches(["items"])]
+        return np.cumsum([0, *map(len, chunks)]), chunks
+
+    @cached_property
+    def _users(self) -> np.ndarray:
+        return np.concatenate([batch["user"].to_numpy() for batch in self.store.batches(["user"])])
+
+
+class RowsInMemory(MemoryStore):
+    """Rows that hold their histories, where a store on disk has them in a folder."""
+
+    def __init__(self, rows: pa.Table | Iterable[pa.RecordBatch], histories: Histories) -> None:
+        super().__init__(rows)
+        self.histories = histories
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A store of rows, with the histories that they refer to."""
+
+    store: Any
+    histories: Histories
+
+    @classmethod
+    def of(cls, store: jl.Store | MemoryStore) -> "Rows":
+        if isinstance(store, RowsInMemory):
+            return cls(store, store.histories)
+        assert isinstance(store, jl.Store)
+        return cls(open_store(store.path), Histories.open(store.path / HISTORIES))
+
+    def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], **metadata: Any) -> "Rows":
+        """Other rows over the same histories. `what` and `metadata` are their key in the cache."""
+        if isinstance(self.store, RowsInMemory):
+            return Rows(RowsInMemory(batches(), self.histories), self.histories)
+        store = derived(self.store, what, batches, metadata={"held": 0} | metadata, beside=[HISTORIES])
+        return Rows(store, self.histories)
+
+    def without_last(self, held: int) -> "Rows":
+        """A log's rows for training, which leave each user's last `held` items for validation and testing."""
+        return self.derived("the training rows", lambda: rows_of_log(self.histories.store, held), held=held)
+
+    @property
+    def from_log(self) -> bool:
+        """Whether the targets are in the histories, with no negatives yet."""
+        return "group" not in self.store.schema
+
+    @property
+    def held(self) -> int:
+        """How many of each user's last items these rows leave for validation and testing."""
+        return self.store.metadata.get("held", 0)
+
+
+@dataclass(frozen=True)
+class FitTransform:
+    """Validation rows may refer to other histories than training rows do, so each has its own transform."""
+
+    train: Callable[..., Any]
+    valid: Callable[..., Any] | None
+
+    def __call__(self, batch: dict[str, Any], ctx: "jl.Context") -> dict[str, Any]:
+        return (self.train if ctx.training or self.valid is None else self.valid)(batch, ctx)
+
+
+def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:
+    """The store in small batches, which bounds the memory of work that expands each history."""
+    for batch in store.batches(columns):
+        yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def fetch(store: jl.Store, numbers: np.ndarray, column: str) -> Lists:
+    """These rows of a column of lists."""
+    return Lists.from_ragged(jl.take(store, numbers, columns=[column])[column])
+
+
+def prefixes(store: jl.Store, numbers: np.ndarray, lengths: np.ndarray | None = None) -> Lists:
+    """These histories, whole or cut to their first `lengths` items."""
+    distinct, places = np.unique(numbers, return_inverse=True)
+    return fetch(store, distinct, "items").take(places, None if lengths is None else lengths.astype(np.int64))
+
+
+def training_lengths(lengths: np.ndarray, held: int) -> np.ndarray:
+    """How many of each history's items train, when its last `held` are held out. The first item always trains."""
+    return np.maximum(lengths - held, np.minimum(lengths, 1))
+
+
+def rows_of_log(histories: jl.Store, held: int) -> Iterator[pa.RecordBatch]:
+    """A row for each item of each history, but for the last `held`."""
+    start = 0
+    for batch in in_parts(histories, ["items"]):
+        counts = training_lengths(lengths_of(batch["items"]), held)
+        numbers = np.repeat(np.arange(start, start + len(batch), dtype=np.int32), counts)
+        yield pa.record_batch({"history": numbers, "position": positions_in(counts).astype(np.int32)})
+        start += len(batch)

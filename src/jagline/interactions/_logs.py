@@ -1,0 +1,148 @@
+"""Interaction logs and sequences, from chunks to events to one history for each user."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import jagline as jl
+from jagline.formats import hash_integers, hash_text
+from jagline.interactions._catalog import Catalog, Collector
+from jagline.interactions._categories import pairs_in
+from jagline.interactions._columns import Columns
+from jagline.interactions._histories import Histories, in_parts
+from jagline.interactions._history_cells import id_lists, without_padding
+from jagline.interactions._lists import Lists, is_first, is_list, lengths_of
+from jagline.interactions._options import Ties
+from jagline.interactions._reading import Part
+from jagline.interactions._sorting import EVENT
+from jagline.recipes import Source
+
+
+class EventReader:
+    """Turns input into events. Where there are no times, the order of reading takes their place."""
+
+    def __init__(self, collector: Collector, source: Source) -> None:
+        self._collector, self._source = collector, source
+        self._read = 0
+        self.timed: bool | None = None
+
+    def from_part(self, part: Part) -> np.ndarray:
+        readers = {"log": self._from_log, "sequences": self._from_sequences, "rows": self._from_rows}
+        return readers[part.kind](part.columns)
+
+    def from_store(self, histories: Histories) -> Iterator[np.ndarray]:
+        keys, timed = self._collector.add_all(histories.catalog), "times" in histories.store.schema
+        self._note_timing(str(histories.store.path.parent), timed=timed)
+        for batch in in_parts(histories.store):
+            for column, wanted in (("items", True), ("passed", False)):
+                lists = Lists.from_arrow(batch[column])
+                seconds = Lists.from_arrow(batch["times"]).values if timed and wanted else None
+                yield self._events(batch["user"].to_numpy()[lists.row_ids], keys[lists.values], wanted, seconds)
+
+    def _from_log(self, columns: Columns) -> np.ndarray:
+        chunk, inputs = columns.chunk, columns.inputs
+        users, items, seconds = columns.users(), self._items(columns), columns.times()
+        self._note_timing(chunk.file, timed=seconds is not None)
+        wanted = np.ones(len(chunk), bool)
+        if label := columns.find("label"):
+            wanted &= chunk.labels(label) > 0
+        if inputs.min_rating is not None and (rating := columns.find("rating")):
+            ratings = chunk.numbers(rating)
+            chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")
+            wanted &= ratings >= inputs.min_rating
+        if category := columns.find("category"):
+            self._collector.add_categories(pairs_in(chunk, items, category, inputs))
+        good = chunk.usable
+        keys = self._collector.add_items(items.filter(good))
+        return self._events(hash_text(users)[good], keys, wanted[good], None if seconds is None else seconds[good])
+
+    def _items(self, columns: Columns) -> pa.Array:
+        chunk = columns.chunk
+        name = columns.require("item", "Name it with --item-column, or a column of lists with --history-column")
+        cells = chunk.columns[name]
+        if is_list(cells) and (pc.max(pc.list_value_length(cells)).as_py() or 0) > 1:
+            raise jl.JaglineError(
+                f"{chunk.file}: {name} holds lists, and a row of a log has one item; name it with --history-column "
+                "and leave out --item-column"
+            )
+        return columns.items(name, self._source)
+
+    def _from_sequences(self, columns: Columns) -> np.ndarray:
+        chunk = columns.chunk
+        self._note_timing(chunk.file, timed=False)
+        users = hash_text(columns.users()) if columns.find("user") else self._own_users(chunk.lines)
+        lists = id_lists(chunk, columns.require("history")).filter(chunk.usable)
+        lists = without_padding(lists, columns.inputs.padding, self._source)
+        users = np.repeat(users[chunk.usable], lengths_of(lists))
+        return self._events(users, self._collector.add_items(lists.flatten()), True)
+
+    def _from_rows(self, columns: Columns) -> np.ndarray:
+        """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
+        chunk = columns.chunk
+        self._note_timing(chunk.file, timed=False)
+        lists, items = id_lists(chunk, columns.require("history")), columns.items(columns.require("item"), self._source)
+        label = columns.find("label")
+        kept = (chunk.labels(label) > 0 if label else True) & chunk.usable
+        lists = without_padding(lists.filter(kept), columns.inputs.padding, self._source)
+        users = self._own_users(chunk.lines[kept])
+        keys = self._collector.add_items(pa.concat_arrays([lists.flatten(), items.filter(kept)]))
+        return self._events(np.append(np.repeat(users, lengths_of(lists)), users), keys, True)
+
+    def _own_users(self, lines: np.ndarray) -> np.ndarray:
+        """A made-up user for each of a chunk's lines. The count of events so far keeps those of other files apart."""
+        return hash_integers(lines + (self._read << 20))
+
+    def _note_timing(self, file: str, *, timed: bool) -> None:
+        if self.timed not in (None, timed):
+            raise jl.JaglineError(
+                f"{file} has {'' if timed else 'no '}times, unlike the rows before it; give times for all or for none"
+            )
+        self.timed = timed
+
+    def _events(
+        self, users: np.ndarray, items: np.ndarray, wanted: Any, seconds: np.ndarray | None = None
+    ) -> np.ndarray:
+        """`wanted` is false for an interaction with the label 0, or below --min-rating."""
+        events = np.empty(len(users), EVENT)
+        events["user"], events["item"], events["wanted"] = users, items, wanted
+        events["time"] = self._read + np.arange(len(users)) if seconds is None else seconds
+        self._read += len(users)
+        return events
+
+
+class HistoryMaker:
+    """Orders each user's events, and counts the interactions that are `tied` with another of their user's."""
+
+    def __init__(self, catalog: Catalog, ties: Ties, *, with_times: bool = False) -> None:
+        self._catalog, self._ties, self._with_times = catalog, ties, with_times
+        self.tied = 0
+
+    def histories(self, events: np.ndarray) -> pa.RecordBatch:
+        """`events` are all those of their users, each user's in the order of reading."""
+        events = self._in_order(events)
+        first, items, wanted = is_first(events["user"]), self._catalog.numbers_of(events["item"]), events["wanted"]
+        new_time = is_first(events["user"][wanted], events["time"][wanted])
+        self.tied += int((~new_time | ~np.roll(new_time, -1)).sum())
+        owners = np.cumsum(first) - 1
+        whole = Lists(items, np.bincount(owners))
+        lists = {"items": whole.filter(wanted), "passed": whole.filter(~wanted)}
+        if self._with_times:
+            lists["times"] = Lists(events["time"][wanted], lists["items"].lengths)
+        return pa.record_batch(
+            {"user": events["user"][first]} | {name: each.to_arrow() for name, each in lists.items()}
+        )
+
+    def _in_order(self, events: np.ndarray) -> np.ndarray:
+        # By default a hash breaks ties. The file's order changes with a shuffle, and a model could learn the ids'.
+        hashes = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
+        order = np.lexsort((~events["wanted"], hashes, events["time"], events["user"]))
+        events = events.take(order)
+        # A row that was logged twice would find its own target in its history.
+        once = is_first(events["user"], events["time"], events["item"])
+        events = events[once]
+        if self._ties == "hash":
+            return events
+        return events.take(np.lexsort((order[once], events["time"], events["user"])))

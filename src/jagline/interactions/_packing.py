@@ -1,0 +1,137 @@
+"""Raw files or stores to one store of rows, with its histories and its items in folders beside them."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import jagline as jl
+from jagline.formats import Chunk, input_files
+from jagline.interactions._catalog import Catalog, Collector, stamp
+from jagline.interactions._categories import read_categories
+from jagline.interactions._examples import ExampleReader, write_histories
+from jagline.interactions._histories import HISTORIES, ITEMS, Rows, rows_of_log
+from jagline.interactions._layouts import Kind
+from jagline.interactions._logs import EventReader, HistoryMaker
+from jagline.interactions._reading import Part, PartReader, Reading
+from jagline.interactions._sorting import EventsByUser
+from jagline.recipes import say
+from jagline.util._files import scratch_folder
+
+APPLIED_IN_PACKING = ("min_rating", "ties", "padding")  # options that cannot be applied to a store afterwards
+
+
+def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+    """Pack the input. The store's `options` metadata has those that packing applied, and names for column positions."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(out.parent, f"pack {reading.source.name} in {out.parent}") as scratch:
+            packer = _Packer(reading, scratch)
+            rows = packer.rows()
+            store = jl.write(out, rows, metadata=stamp(**metadata, **packer.metadata), overwrite=True)
+            (scratch / ITEMS).rename(scratch / HISTORIES / ITEMS)
+            (scratch / HISTORIES).rename(out / HISTORIES)
+    except OSError as error:
+        raise jl.JaglineError(
+            f"cannot pack {reading.source.name} in {out.parent}: {error.strerror or error}; make room there, or if "
+            "it is in the cache, set JAGLINE_CACHE to another folder"
+        ) from error
+    return store
+
+
+class _Packer:
+    def __init__(self, reading: Reading, scratch: Path) -> None:
+        self._reading, self._source, self._scratch = reading, reading.source, scratch
+        self._stores = [Rows.of(store) for store in reading.source.stores]
+        self._collector, self._reader = Collector(), PartReader(reading)
+        self.metadata: dict[str, Any] = {}
+
+    def rows(self) -> Iterator[pa.RecordBatch]:
+        """Read all the input, write its histories and its items in the scratch folder, and fill `metadata`."""
+        if self._stores:
+            self.metadata["options"] = self._stores[0].store.metadata.get("options", {})
+            return self._pack_log(iter(()), None) if self._stores_hold_logs() else self._pack_examples(iter(()))
+        kind, parts = self._reader.parts()
+        if kind is None:
+            self._source.bad_rows.report()
+            raise jl.JaglineError(f"{self._source.name} holds no interactions, sequences or rows with a history")
+        rows = self._pack_log(parts, kind) if self._reading.is_log(kind) else self._pack_examples(parts)
+        applied = {name: getattr(self._reading.inputs, name) for name in APPLIED_IN_PACKING}
+        self.metadata["options"] = applied | self._reader.names_at_positions
+        return rows
+
+    def _stores_hold_logs(self) -> bool:
+        logs = [rows.store for rows in self._stores if rows.from_log]
+        if logs and len(logs) < len(self._stores):
+            raise jl.JaglineError(f"{logs[0].path} holds a log and other stores hold labelled rows; give one kind")
+        if logs and not self._source.labelled:
+            raise jl.JaglineError(
+                f"{self._source.paths[0]} holds a log; predict takes a table with a history or a user in each row"
+            )
+        return bool(logs)
+
+    def _pack_log(self, parts: Iterator[Part], kind: Kind | None) -> Iterator[pa.RecordBatch]:
+        reader, name = EventReader(self._collector, self._source), self._source.name
+        ties = "file" if self._stores else self._reading.inputs.ties  # a store's order is settled
+        stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
+            by_user = EventsByUser(file)
+            for events in chain(stored, map(reader.from_part, parts)):
+                by_user.add(events)
+            maker = HistoryMaker(self._write_catalog(), ties, with_times=self._reading.next_item and bool(reader.timed))
+            histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
+        if kind == "log" and not reader.timed:
+            say(f"{name} has no column of times (see --time-column), so its rows count as oldest first")
+        if maker.tied and ties == "hash" and not self._source.scoring:
+            say(
+                f"{maker.tied:,} interactions in {name} have the same time as another of their user's, and are ordered "
+                "by a hash. To keep them in the order of the file, pass --ties file"
+            )
+        self.metadata["held"] = 0
+        return rows_of_log(histories, held=0)
+
+    def _pack_examples(self, parts: Iterator[Part]) -> Iterator[pa.RecordBatch]:
+        reader = ExampleReader(self._collector, self._reading)
+        batches = chain(
+            (batch for rows in self._stores for batch in reader.from_store(rows)),
+            (batch for part in parts for batch in reader.from_chunk(part.columns)),
+        )
+        rows = write_histories(self._scratch, batches, self._write_catalog)
+        self.metadata["unknown_users"] = reader.unknown_users
+        return rows
+
+    def _write_catalog(self) -> Catalog:
+        collector, like, inputs, name = self._collector, self._reading.like, self._reading.inputs, self._source.name
+        if not len(collector) and like is None:
+            raise jl.JaglineError(f"{name} holds no items")
+        if like is not None and (self._source.labelled or not len(collector)):
+            collector.add_items(like.ids)
+        if self._reading.training_items is not None:
+            collector.add_categories_from(self._reading.training_items)
+        for file in chain(self._reader.item_files, input_files(inputs.items) if inputs.items else ()):
+            matched = sum(map(collector.add_known_categories, read_categories(file, inputs, self._source.bad_rows)))
+            if not matched and like is None:
+                raise jl.JaglineError(f"{file.name} describes none of the items in {name}; do their ids differ?")
+        catalog = Catalog(jl.write(self._scratch / ITEMS, collector.table(), metadata=stamp()))
+        if self._reader.counts is not None and like is None:
+            _check_counts(self._reader.counts, catalog)
+        return catalog
+
+
+def _check_counts(config: Chunk, catalog: Catalog) -> None:
+    """Paddle numbers items and categories from 0, so a larger id means that config.txt is another data set's."""
+    _, items, categories = map(int, config.text("line").to_pylist())
+    for row, what, count, names in (
+        (1, "item", items, catalog.ids),
+        (2, "category", categories, catalog.category_names),
+    ):
+        numbers = names.filter(pc.match_substring_regex(names, "^[0-9]{1,18}$")).cast(pa.int64())
+        if (largest := pc.max(numbers).as_py() or 0) >= count:
+            raise jl.JaglineError(
+                f"{config.where(row)}: the count is {count:,}, but the rows have the {what} {largest}; "
+                "correct the file, or leave it out"
+            )

@@ -1,0 +1,219 @@
+"""`Interactions`: the preprocessor, which learns the items and their categories."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+import jagline as jl
+from jagline.formats import input_files
+from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
+from jagline.interactions._columns import is_position
+from jagline.interactions._growing import write_grown
+from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows
+from jagline.interactions._in_memory import listed_items, rows_in_memory
+from jagline.interactions._options import Inputs
+from jagline.interactions._packing import APPLIED_IN_PACKING, write_rows
+from jagline.interactions._reading import Reading
+from jagline.recipes import Data, Dependencies, MemoryStore, Preprocessor, Source, say
+
+VOCABULARY = "vocabulary"  # the folder in a run
+_TRAINING_ITEMS = "items"  # in an export that leaves the histories out: their catalog, for its categories
+EXPORT_STEPS = [
+    "preprocessing/vocabulary/shard-*.arrow are Arrow IPC files with each item's id and categories. An item's row is "
+    "its place there, counted from 1. Every other item has row 0.",
+    "A category's row is its place among all the names in those files, sorted by their UTF-8 bytes, counted from 0. "
+    "If the manifest beside them has category_names in its metadata, it is its place in that list. Other names are "
+    "left out. An item that is given no known category has those in the vocabulary.",
+    "If padding is not null, leave that id out of each history.",
+]
+
+
+class Interactions(Preprocessor):
+    """Each store lists its own items, so any run can score it; `TableRows` finds them in the `vocabulary`.
+
+    A recipe's options must extend `Inputs`, and its scoring options `ScoringInputs`. A run that keeps its training
+    histories in the folder `HISTORIES` knows its users.
+    """
+
+    next_item = False
+
+    def __init__(self, vocabulary: Catalog, run: "jl.Run | None" = None, items: Path | None = None) -> None:
+        self.vocabulary, self._run, self._items = vocabulary, run, items
+
+    @classmethod
+    def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
+        store = _write(cls._first_reading(source), out, metadata)
+        return cls.load(store, source.options), store
+
+    def grow_and_write(
+        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
+    ) -> tuple[Self, jl.Store]:
+        fitted, store = self.fit_and_write(source, out, metadata)
+        return type(self)(write_grown(self.vocabulary, fitted.vocabulary, forget_after, out / VOCABULARY)), store
+
+    @property
+    def changes(self) -> Mapping[str, Any]:
+        return self.vocabulary.store.metadata.get("changes", {})
+
+    @property
+    def cache_key(self) -> Any:
+        return [self.fingerprint, self.vocabulary.store.metadata]
+
+    @classmethod
+    def load(cls, owner: "jl.Store | jl.Run", options: Any) -> Self:
+        if isinstance(owner, jl.Store):
+            grown = owner.path / VOCABULARY
+            return cls(Catalog.open(grown) if grown.is_dir() else Rows.of(owner).histories.catalog)
+        return cls(Catalog.open(owner.path / VOCABULARY), owner, options.items)
+
+    @classmethod
+    def inherit(cls, data: Data, source: Source) -> Self | None:
+        """Several stores, or one store with `--items`, get a new vocabulary."""
+        if data.init is None and (len(source.stores) != 1 or source.options.items is not None):
+            return None
+        return super().inherit(data, source)
+
+    def save(self, folder: Path) -> None:
+        if not (folder / HISTORIES / ITEMS).exists():  # a store has its items there
+            jl.write(folder / VOCABULARY, self.vocabulary.store, metadata=self.vocabulary.store.metadata)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.vocabulary.store.fingerprint
+
+    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+        return _write(self._reading(source), out, metadata)
+
+    def in_memory(self, source: Source) -> MemoryStore:
+        return rows_in_memory(self._reading(source), self._listed_items)
+
+    def reuse(self, source: Source) -> jl.Store | None:
+        """A log that is scored is packed again, so that its negatives are drawn from the vocabulary too."""
+        store, *others = source.stores
+        if others or source.options.items is not None or (Rows.of(store).from_log and not source.training):
+            return None
+        _say_what_stores_ignore(source)
+        return store
+
+    @classmethod
+    def depends_on(cls, source: Source) -> Dependencies:
+        return _dependencies(cls._first_reading(source))
+
+    def encoding_depends_on(self, source: Source) -> Dependencies:
+        return _dependencies(self._reading(source))
+
+    def describe(self, store: jl.Store) -> str:
+        rows = Rows.of(store)
+        count, histories, catalog = len(store), len(rows.histories.store), rows.histories.catalog
+        held = f"{count:,} interactions of {histories:,} users"
+        if not rows.from_log:
+            held = f"{count:,} labelled rows over {histories:,} histories"
+        return f"{held}, with {len(catalog):,} items and {len(catalog.category_names):,} categories"
+
+    @classmethod
+    def _first_reading(cls, source: Source) -> Reading:
+        return Reading(source=source, inputs=Inputs.of(source.options), next_item=cls.next_item)
+
+    def _reading(self, source: Source) -> Reading:
+        options = source.options
+        if not source.scoring:
+            return replace(self._first_reading(source), like=None if source.training else self.vocabulary)
+        inputs = replace(
+            self._training_inputs, items=options.items, format=options.format, skip_bad_rows=options.skip_bad_rows
+        )
+        if options.padding is not None:
+            inputs = replace(inputs, padding=options.padding)
+        reading = Reading(source=source, inputs=inputs, like=self.vocabulary, next_item=self.next_item)
+        return reading if source.labelled else replace(reading, users=self._users, training_items=self._training_items)
+
+    def _leave_users_out(self, folder: Path) -> None:
+        if self._users is not None:
+            shutil.copytree(self._users.catalog.store.path, folder / _TRAINING_ITEMS, copy_function=shutil.copyfile)
+
+    @property
+    def histories_left_out(self) -> bool:
+        """Whether this is from an export that lacks the histories of its run."""
+        return self._users is None and self._training_items is not None
+
+    @cached_property
+    def _training_inputs(self) -> Inputs:
+        assert self._run is not None
+        options = self._run.settings["options"]
+        return Inputs(**{field.name: options[field.name] for field in fields(Inputs) if field.name in options})
+
+    @cached_property
+    def _users(self) -> Histories | None:
+        assert self._run is not None
+        return Histories.open(path) if (path := self._run.path / HISTORIES).is_dir() else None
+
+    @cached_property
+    def _training_items(self) -> Catalog | None:
+        assert self._run is not None
+        if self._users is not None:
+            return self._users.catalog
+        return Catalog.open(path) if (path := self._run.path / _TRAINING_ITEMS).is_dir() else None
+
+    @cached_property
+    def _listed_items(self) -> Catalog | None:
+        """Read once, for all the rows in memory that are to come."""
+        return None if self._items is None else listed_items(replace(self._training_inputs, items=self._items))
+
+
+class TimedHistories(Interactions):
+    """For a recipe that predicts the next item."""
+
+    next_item = True
+
+    def with_new_items(self) -> Catalog:
+        """The vocabulary, and then the other items of `--items` that have a category which it knows."""
+        if (listed := self._listed_items) is None:
+            return self.vocabulary
+        found = TableRows.of(listed, self.vocabulary)
+        new = (found.items == UNKNOWN) & (found.categories.lengths > 0)
+        if new.any():
+            say(f"{new.sum():,} items of --items are new to the run, and are ranked by their categories")
+        return Catalog(MemoryStore(pa.concat_tables([self.vocabulary.table, listed.table.filter(new)])))
+
+
+def options_to_keep(options: Any, train: jl.Store) -> Any:
+    """For `Setup.options`, so that the run reads files to score as its training rows were read.
+
+    A position in a table with a header becomes that column's name, since another table may have another order.
+    """
+    packed = train.metadata.get("options", {})
+    given = {name: getattr(options, name) for name in packed}
+    left_open = [
+        name for name in packed if given[name] is None or (name.endswith("_column") and is_position(given[name]))
+    ]
+    return replace(options, **{name: packed[name] for name in left_open if name not in ("min_rating", "ties")})
+
+
+def _write(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+    _say_what_stores_ignore(reading.source)
+    return write_rows(reading, out, metadata)
+
+
+def _say_what_stores_ignore(source: Source) -> None:
+    for name in APPLIED_IN_PACKING:
+        given = getattr(source.options, name, getattr(Inputs, name))
+        if given != getattr(Inputs, name) and any(
+            store.metadata.get("options", {}).get(name) != given for store in source.stores
+        ):
+            say(f"--{name.replace('_', '-')} has no effect on a store; give it when {source.name} is packed")
+
+
+def _dependencies(reading: Reading) -> Dependencies:
+    items = reading.inputs.items
+    settings = {
+        "inputs": asdict(replace(reading.inputs, items=None)),
+        "item files": items and len(list(input_files(items))),
+        "purpose": reading.purpose,
+        "users": reading.users and reading.users.fingerprint,
+        "training items": reading.training_items and reading.training_items.store.fingerprint,
+    }
+    return Dependencies([items] if items else [], settings)

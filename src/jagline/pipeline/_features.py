@@ -1,0 +1,274 @@
+"""`Features` as a recipe's preprocessor, and the hold-out rule that goes with it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.features import FeatureOptions, Features
+from jagline.features._describing import value_names
+from jagline.features._features import FOLDER
+from jagline.features._parts import Part, Picker
+from jagline.features._plain import PlainEncoder
+from jagline.features._saving import IDS
+from jagline.features._schema import VERSION
+from jagline.features._times import shown_moment
+from jagline.formats import column_key
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._hold_out import HoldOut
+from jagline.pipeline._options import flag
+from jagline.pipeline._preprocessor import Dependencies, Preprocessor
+from jagline.pipeline._stores import Splits, announce_held_out, derived
+from jagline.remote._cache import temporary_folder
+from jagline.util._messages import say
+
+if TYPE_CHECKING:
+    from jagline.formats._raw_input import Source
+    from jagline.pipeline._protocol import Data
+
+# These options say how rows are used, and not how they are encoded, so they still apply with an inherited vocabulary.
+_USE_OF_ROWS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
+
+
+class FeaturePreprocessor(Preprocessor):
+    """A preprocessor around a `Features`, its attribute `features`. The recipe's options extend `FeatureOptions`."""
+
+    Inputs = FeatureOptions
+
+    def __init__(self, features: Features) -> None:
+        self.features = features
+
+    @classmethod
+    def fit(cls, source: Source) -> Self:
+        with temporary_folder() as scratch:
+            return cls.fit_and_write(source, scratch / "rows", {})[0]
+
+    @classmethod
+    def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
+        if source.stores:
+            raise jl.JaglineError(f"{source.name} is already a store; pack takes raw files")
+        if source.packing and (source.options.valid_from or source.options.test_from):
+            say("a store keeps all its rows; give --valid-from and --test-from to train")
+        features, store = Features._fit_and_pack(source, out, metadata)
+        return cls(features), store
+
+    def grow_and_write(
+        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
+    ) -> tuple[Self, jl.Store]:
+        self._check_label(source.options, "the earlier run")
+        if source.stores:
+            raise jl.JaglineError(
+                f"{source.name} is a store, whose ids were settled when it was packed; a continued run counts "
+                "the ids of its rows, so give the raw files"
+            )
+        features, store = self.features._grow_and_pack(source, out, metadata, forget_after)
+        return type(self)(features), store
+
+    @property
+    def changes(self) -> Mapping[str, Any]:
+        return self.features.changes
+
+    @property
+    def cache_key(self) -> Any:
+        return self.features._identity
+
+    def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
+        encoder = self.features._encoder
+        return (encoder.encode(rows, Counter()) for rows in self.features._reader.read(self._skipping(source)))
+
+    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+        if source.stores:
+            raise jl.JaglineError(f"{source.name} is already a store; pack takes raw files")
+        return self.features._pack(self._skipping(source), out, metadata)
+
+    def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
+        plain = PlainEncoder(self.features._encoder, self.features._reader.seeds, keys)
+        return lambda rows: None if (batch := plain.encode(rows)) is None else MemoryStore(batch)
+
+    def _leave_users_out(self, folder: Path) -> None:
+        """Any column may hold users' ids, and scoring needs only their hashes."""
+        (folder / FOLDER / IDS).unlink(missing_ok=True)
+
+    def raw_inputs(self) -> Any:
+        """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm.raw`, and `sample(rng, count)` `raw_sample`."""
+        from jagline.pipeline._raw_features import RawFeatures  # here, since it imports torch
+
+        return RawFeatures(self.features)
+
+    def save(self, folder: Path) -> None:
+        self.features.save(folder / FOLDER)
+
+    @classmethod
+    def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+        if not (owner.path / FOLDER).is_dir():
+            raise jl.JaglineError(
+                f"{owner.url or owner.path} has no {FOLDER} folder, so it is not a whole store or run"
+            )
+        return cls(Features.load(owner.path / FOLDER))
+
+    @classmethod
+    def inherit(cls, data: Data, source: Source) -> Self | None:
+        owner = data.init or next(iter(source.stores), None)
+        if owner is not None:
+            return cls.like(owner, source.options)
+        # Features of an earlier version can no longer be fitted, so a run that has them goes on with its own.
+        earlier = None if data.resumed is None else cls.load(data.resumed, source.options)
+        return earlier if earlier is not None and earlier.format_version < VERSION else None
+
+    @classmethod
+    def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+        loaded = cls.load(owner, options)
+        loaded._check_label(options, owner.url or owner.path)
+        names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label")]
+        if given := [flag(name) for name in names if getattr(options, name) != getattr(FeatureOptions, name)]:
+            say(f"not used: {', '.join(given)}. The columns and the vocabulary are those of {owner.url or owner.path}")
+        settings = loaded.features._settings
+        if options.negative_rate is not None:
+            settings["negative_rate"] = options.negative_rate
+        elif rate := settings.get("negative_rate"):
+            say(f"--negative-rate is {rate}, as in {owner.url or owner.path}; for a log that is whole, pass 1")
+        return loaded
+
+    def fitted_options(self, options: Any) -> Any:
+        """`options`, with the input options replaced by those that the features were fitted with."""
+        settings = self.features._settings
+        fitted = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in settings.get("options", {}).items()
+            if name not in (*_USE_OF_ROWS, "feature_index")
+        }
+        return replace(options, **fitted, negative_rate=settings.get("negative_rate") or options.negative_rate)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.features.fingerprint
+
+    @property
+    def format_version(self) -> int:
+        """The version of the features' format: 1 for those of jagline 0.1."""
+        return self.features._schema.version
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the input is libsvm, libffm or feed rows."""
+        return self.features._schema.format not in ("table", "criteo")
+
+    def matches(self, store: jl.Store) -> bool:
+        return store.metadata["features"] == self.fingerprint
+
+    @classmethod
+    def depends_on(cls, source: Source) -> Dependencies:
+        usual = super().depends_on(source)
+        return usual._replace(settings=[VERSION, usual.settings, getattr(source.options, "by", None)])
+
+    def encoding_depends_on(self, source: Source) -> Dependencies:
+        usual = self.depends_on(source)
+        return usual._replace(settings=[usual.settings, self.features._settings["skip_bad_rows"]])
+
+    def describe(self, store: jl.Store) -> str:
+        return self.features.describe()
+
+    def column_values(self, batch: Mapping[str, Any], column: str) -> np.ndarray:
+        """For each row of an encoded batch, the column's id or bucket, as text."""
+        number, names = value_names(self.features._encoder, column, self.features.ids)
+        distinct, places = np.unique(self._table_rows(batch, number), return_inverse=True)
+        return np.array([names[row] for row in distinct.tolist()], object)[places]
+
+    def value_count(self, batch: Mapping[str, Any], column: str) -> int:
+        """How many different values `column_values` would give, or 0 for a column whose values have no text."""
+        number = self.features.field_columns.index(column)
+        kind = self.features._schema.fields[number].kind
+        is_named = kind == "numeric" or (kind == "categorical" and self.features._ids is not None)
+        return len(np.unique(self._table_rows(batch, number))) if is_named else 0
+
+    def _table_rows(self, batch: Mapping[str, Any], field: int) -> np.ndarray:
+        fields = batch["index"].positions if self.features.layout.one_per_field else batch["field"].values
+        return batch["index"].values[fields == field].numpy()
+
+    def _check_label(self, options: Any, owner: object) -> None:
+        given, own = [name.strip() for name in (options.label or "").split(",")], self.features.labels
+        # In a file with a header, a position cannot be checked without that file. It may be given again, though.
+        fitted = self.features._settings.get(
+            "options", {"label": None if self.features._schema.positions else options.label}
+        )
+        is_position = all(name.startswith("column_") for name in given) and options.label == fitted["label"]
+        if options.label and not is_position and list(map(column_key, given)) != list(map(column_key, own)):
+            raise jl.JaglineError(
+                f"--label is {options.label}, but {owner} has {','.join(own)}, and its columns are the ones that are "
+                "used; leave out --label, or start from the raw files alone"
+            )
+
+    def _skipping(self, source: Source) -> Source:
+        """If training skipped bad rows, so does evaluation. Prediction does not, so that it lines up with its input."""
+        source.bad_rows.skip |= source.labelled and self.features._settings["skip_bad_rows"]
+        return source
+
+
+class FeatureHoldOut(HoldOut):
+    """Splits one log at `--valid-from` and `--test-from`. By default the latest tenth validates; without times, any.
+
+    Raw rows are divided before the features are fitted, so that validation meets unknown ids as later rows will.
+    """
+
+    def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
+        train = given["train"]
+        self._part = part = self._division(data, train.options)
+        sides = {"valid": part.valid_from or part.share, "test": part.test_from}
+        self._sides: list[Any] = [side for side, wanted in sides.items() if wanted]  # to take from the training rows
+        if train.stores or not self._sides:
+            return given
+        named: list[Any] = ["train", *self._sides]
+        parts = {side: replace(train._again(), part=asdict(replace(part, side=side))) for side in named}
+        return given | parts
+
+    def splits(self, packed: Splits, data: Data, preprocessor: FeaturePreprocessor) -> Splits:
+        start = packed.train.metadata.get("valid_from")
+        if self._sides and getattr(packed, self._sides[0]) is None:  # the user gave a store, which is still whole
+            if preprocessor.features._schema.time is None and not (self._part.valid_from or self._part.test_from):
+                return super().splits(packed, data, preprocessor)
+            packed, start = self._divided_store(packed, preprocessor.features)
+        if self._part.share:
+            assert packed.valid is not None
+            latest = "rows" if start is None else f"rows, the latest from {shown_moment(start)} on,"
+            announce_held_out(packed.train, packed.valid, latest)
+        elif self._sides:
+            sizes = (f"{len(store):,} {side}" for side, store in vars(packed).items() if store is not None)
+            say(f"rows by time: {', '.join(sizes)}")
+        return packed
+
+    def _division(self, data: Data, options: FeatureOptions) -> Part:
+        for side, files, start in (("valid", data.valid, options.valid_from), ("test", data.test, options.test_from)):
+            if files and start:
+                raise jl.JaglineError(f"give --{side} or --{side}-from, not both")
+        share = self.share if data.hold_out and not options.valid_from else None
+        return Part(side="train", share=share, valid_from=options.valid_from, test_from=options.test_from)
+
+    def _divided_store(self, packed: Splits, features: Features) -> tuple[Splits, float | None]:
+        whole = packed.train
+
+        def picker(side: Any) -> Picker:
+            times = (batch["time"].to_numpy() for batch in whole.batches(["time"]))
+            return Picker(replace(self._part, side=side), features._schema, lambda: times)
+
+        def rows(side: str) -> Iterator[pa.RecordBatch]:
+            own, count = picker(side), 0
+            for batch in whole.batches():
+                yield (kept := batch.filter(own.pick(len(batch), batch["time"])))
+                count += len(kept)
+            if not count:
+                raise jl.JaglineError(own.why_none(len(whole)))
+
+        start = picker("valid").valid_from
+        stores = {
+            side: derived(whole, f"its {side} rows", partial(rows, side), asdict(self._part))
+            for side in ["train", *self._sides]
+        }
+        return replace(packed, **stores), start

@@ -1,0 +1,182 @@
+"""`Preprocessor`: how a recipe turns raw rows into a store."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import xxhash
+
+import jagline as jl
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._protocol import Data, Scoring
+from jagline.pipeline._stores import joined
+from jagline.util._files import read_versioned, write_json
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from jagline.formats._raw_input import Source
+
+_FILE, _VERSION = "preprocessor.json", 1
+
+
+class Dependencies(NamedTuple):
+    """What decides the packed rows, besides the content of the input. A change to any of it packs them again.
+
+    Args:
+        files: Further files that are read.
+        settings: JSON values.
+        names: Whether the names of the files matter too, with their folders below the one that holds them all.
+    """
+
+    files: Sequence[str | Path] = ()
+    settings: Any = None
+    names: bool = False
+
+
+class Preprocessor:
+    """What is learnt from the training rows before the model, and the encoding of any rows by it.
+
+    Write `fit` and `encode`. A dataclass of JSON values needs nothing else; any other also has `save`, `load` and
+    `fingerprint`. The remaining methods are for input that is not a plain series of rows.
+
+    Attributes:
+        Inputs: A dataclass that the recipe's options extend. Only a change to one of its fields packs the rows again.
+            By default a change to any of the recipe's options does.
+    """
+
+    Inputs: ClassVar[type | None] = None
+
+    @classmethod
+    def fit(cls, source: Source) -> Self:
+        """Learn from the raw training rows. They include any that `HoldOut.splits` sets aside afterwards."""
+        raise NotImplementedError(f"{cls.__name__} needs fit or fit_and_write")
+
+    def encode(self, source: Source) -> Iterable[pa.RecordBatch]:
+        """Yield the encoded rows as Arrow record batches, in input order."""
+        raise NotImplementedError(f"{type(self).__name__} needs encode, or write and in_memory")
+
+    def save(self, folder: Path) -> None:
+        """Write what was learnt as files in `folder`. They end up in a store or a run."""
+        content = {"format": "jagline-preprocessor", "version": _VERSION, "values": self._values()}
+        write_json(folder / _FILE, content)
+
+    @classmethod
+    def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+        """Read what `save` wrote in a store or a run. `options` are the recipe's, or in scoring its scoring options."""
+        return cls(**read_versioned(owner.path / _FILE, "preprocessor", _VERSION)["values"])
+
+    @property
+    def fingerprint(self) -> str:
+        """A string that is equal for two preprocessors that encode all rows alike."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(self._values(), sort_keys=True).encode())
+
+    @classmethod
+    def inherit(cls, data: Data, source: Source) -> Self | None:
+        """The preprocessor of `--init`'s run, or else of the training store. None if one has to be fitted."""
+        owner = data.init or next(iter(source.stores), None)
+        return None if owner is None else cls.like(owner, source.options)
+
+    @classmethod
+    def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+        """`load`, for `--like`, `--init` or a training store. Override it to check the user's options against it."""
+        return cls.load(owner, options)
+
+    @classmethod
+    def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
+        """`fit`, then `write`. Override it to do both while reading the files once."""
+        fitted = cls.fit(source._again())
+        return fitted, fitted.write(source, out, metadata)
+
+    def grow_and_write(
+        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
+    ) -> tuple[Self, jl.Store]:
+        """For `--continue-from`: return a preprocessor that adds the rows' ids to this one's, and the store.
+
+        Ids that `forget_after` runs have not seen are dropped; 0 means never. By default no id is added.
+        """
+        return self, self.write(source, out, metadata)
+
+    @property
+    def changes(self) -> Mapping[str, Any]:
+        """What `grow_and_write` found: how many ids were `added` and `forgotten`, and which columns `shifted`."""
+        return {}
+
+    @property
+    def cache_key(self) -> Any:
+        """A JSON value that is equal for two preprocessors that save the same files. By default the fingerprint."""
+        return self.fingerprint
+
+    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+        """Write the encoded rows as a store, whose metadata must include `metadata`."""
+        metadata = {**metadata, "preprocessor": self.fingerprint}
+        return jl.write(out, self.encode(source), metadata=metadata, overwrite=True)
+
+    def in_memory(self, source: Source) -> MemoryStore:
+        """Encode rows in memory. A service calls this for each request, so it should be quick and write nothing."""
+        batches = list(self.encode(source))
+        if not any(map(len, batches)):
+            raise jl.JaglineError(f"no row of {source.name} is usable; {'; '.join(source.bad_rows.examples[:1])}")
+        return MemoryStore(batches)
+
+    def reuse(self, source: Source) -> jl.Store | None:
+        """Join the stores that the user gave, or refuse them. Return None to have `write` pack them again."""
+        for store in source.stores:
+            if not self.matches(store):
+                raise jl.JaglineError(
+                    f"{store.url or store.path} was packed with a vocabulary of its own, so its ids mean nothing to "
+                    "this model. Give the raw files instead, or pack them with --like and the training store or run"
+                )
+        return joined(source.stores)
+
+    def matches(self, store: jl.Store) -> bool:
+        """Whether the store's rows are as this preprocessor would write them."""
+        return store.metadata.get("preprocessor") == self.fingerprint
+
+    @classmethod
+    def depends_on(cls, source: Source) -> Dependencies:
+        """What decides the result of `fit_and_write`. By default the options, and the files that they name."""
+        names = [field.name for field in fields(cls.Inputs or source.options)]
+        if source.scoring and cls.Inputs is None:  # a change of --workers or --batch-size need not pack the rows again
+            names = [name for name in names if not hasattr(Scoring, name)]
+        values = {name: getattr(source.options, name, None) for name in names}
+        paths = {name: value for name, value in values.items() if isinstance(value, Path)}
+        return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
+
+    def encoding_depends_on(self, source: Source) -> Dependencies:
+        """What decides the result of `write`, besides the fingerprint. By default the same as `depends_on`."""
+        return self.depends_on(source)
+
+    def describe(self, store: jl.Store) -> str:
+        """The text in which `train` and `pack` tell the user how the input was understood."""
+        return f"{len(store):,} rows"
+
+    def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
+        """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
+        return lambda rows: None
+
+    def _leave_users_out(self, folder: Path) -> None:
+        """Change an export's copy of the run's files, which has no `history_files`, so that it names no user."""
+
+    def _values(self) -> dict[str, Any]:
+        if not is_dataclass(self):
+            raise jl.JaglineError(f"{type(self).__name__} is no dataclass, so it needs save, load and fingerprint")
+        values = asdict(self)
+        for name, value in values.items():
+            if not _has_string_keys(value):
+                raise jl.JaglineError(
+                    f"{type(self).__name__}.{name} has keys that are not strings, and JSON would turn them into "
+                    "strings; use strings as keys, or write save, load and fingerprint"
+                )
+        return values
+
+
+def _has_string_keys(value: Any) -> bool:
+    """Whether every dict in the value, at any depth, has only strings as keys."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _has_string_keys(item) for key, item in value.items())
+    return not isinstance(value, (list, tuple)) or all(map(_has_string_keys, value))

@@ -1,0 +1,264 @@
+"""Writing files and folders so that a kill or a full disk leaves the old version or the new one, never a part."""
+
+import ctypes
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from jagline.util._errors import JaglineError
+from jagline.util._locks import try_lock
+from jagline.util._ownership import refuse_foreign_file, refuse_input
+
+PathLike = str | os.PathLike[str]
+
+JSON_SIGNATURE = b'"jagline-'
+
+_SYNC_FILE_RANGE_WRITE = 2
+_SCRATCH = ".jagline-{}.partial"
+_IN_USE, _RETIRED = ".lock", ".retired"  # in a scratch folder
+
+
+def start_syncing(descriptor: int) -> None:
+    """On Linux, let the disk begin on what is written so far, so that `sync` has little left to wait for."""
+    if (sync_file_range := getattr(ctypes.CDLL(None), "sync_file_range", None)) is not None:
+        sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    """The file's XXH3-128, as `xxhsum -H2` prints it."""
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def check_files(folder: Path, checksums: Mapping[str, str | None], remedy: str) -> None:
+    """Raise if a file is missing or changed. Those whose checksum is None are passed over."""
+    for name, digest in checksums.items():
+        if digest is not None and not (folder / name).is_file():
+            raise JaglineError(f"{folder / name} is missing; {remedy}")
+        with explaining_os_errors(f"read {folder / name}"):
+            if digest is not None and checksum(folder / name) != digest:
+                raise JaglineError(f"{folder / name} is damaged: it does not match its checksum; {remedy}")
+
+
+@contextmanager
+def explaining_os_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JaglineError(f"cannot {action}: {error.strerror or error}") from error
+
+
+@contextmanager
+def scratch_folder(parent: Path, action: str) -> Iterator[Path]:
+    """A hidden folder that no other writer shares. It is locked while in use, so `sweep` can tell an abandoned one."""
+    with explaining_os_errors(action):
+        parent.mkdir(parents=True, exist_ok=True)
+        sweep(parent)
+        held = None
+        while held is None:  # another's sweep may take the folder before it is locked
+            (folder := parent / _SCRATCH.format(secrets.token_hex(8))).mkdir()
+            with suppress(FileNotFoundError):
+                held = try_lock(folder / _IN_USE)
+    try:
+        yield folder
+    finally:
+        _discard(folder)
+        held.release()
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a removed file for as long as it is open
+
+
+def sweep(parent: Path) -> None:
+    """Remove the scratch folders that killed writers left."""
+    for folder in parent.glob(_SCRATCH.format("[0-9a-f]" * 16)):
+        with suppress(OSError):
+            if held := try_lock(folder / _IN_USE):
+                with held:
+                    if held.is_enforced:
+                        _discard(folder)
+
+
+def _discard(scratch: Path) -> None:
+    with suppress(OSError):  # if the old version cannot be put back, it stays here
+        for old in scratch.glob(f"{_RETIRED}/*"):
+            if not (scratch.parent / old.name).exists():  # its writer stopped between the two renames
+                old.rename(scratch.parent / old.name)
+        shutil.rmtree(scratch)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which takes the place of one of jagline's own files if the block succeeds."""
+    refuse_input(path)
+    with scratch_folder(path.parent, f"write {path}") as scratch, explaining_os_errors(f"write {path}"):
+        yield (partial := scratch / f"new{path.suffix}")
+        sync(partial)
+        refuse_input(path)  # the block may have opened more inputs
+        partial.replace(path)
+
+
+@contextmanager
+def output_file(path: Path) -> Iterator[Path]:
+    """`replacing`, for a file that the user named. As with a shell's `>`, a link is followed and the mode is kept."""
+    check_output_file(path)
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    with replacing(target) as partial:
+        yield partial
+        with suppress(FileNotFoundError, PermissionError):  # only root may give a file away
+            old = target.stat()
+            partial.chmod(old.st_mode & 0o777)
+            os.chown(partial, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+
+
+def check_output_file(path: Path) -> None:
+    """Raise now what `output_file` would raise after the work."""
+    refuse_input(path)
+    with explaining_os_errors(f"write {path}"), suppress(FileNotFoundError):
+        path.stat()
+        if not path.is_file():
+            raise JaglineError(f"cannot write {path}: it is a folder, a pipe or a device; name a file")
+        if not os.access(path, os.W_OK):
+            raise JaglineError(f"cannot write {path}: it is read-only; make it writable, or choose another name")
+
+
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `path` if the block succeeds.
+
+    The caller checks that what is at `path` is jagline's, before the block and at its end.
+    """
+    path, action = Path(os.path.realpath(path)), f"write {path}"
+    if path.exists() and path.samefile("."):
+        raise JaglineError(f"{path} is the current folder, which would be replaced under you; name a folder in it")
+    refuse_input(path)
+    with _sole_writer(path), scratch_folder(path.parent, action) as scratch:
+        with explaining_os_errors(action):
+            (staging := scratch / "new").mkdir()
+        yield staging
+        refuse_input(path)
+        with explaining_os_errors(action):
+            sync(staging)
+            if path.exists():
+                shutil.copymode(path, staging)
+                (scratch / _RETIRED).mkdir()
+                path.rename(scratch / _RETIRED / path.name)
+            staging.rename(path)
+            sync(path.parent)
+
+
+@contextmanager
+def _sole_writer(path: Path) -> Iterator[None]:
+    marker = path.with_name(f".{path.name}.writing")
+    with explaining_os_errors(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if (held := try_lock(marker)) is None:
+            raise JaglineError(f"another process is writing {path}; wait for it, or choose another path")
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if not marker.stat().st_size:
+                    marker.unlink()
+
+
+def remove_folder(path: Path) -> None:
+    """Remove one of jagline's own folders. It is renamed first, so that a kill cannot leave half of it in place."""
+    refuse_input(path)
+    with scratch_folder(path.parent, f"remove {path}") as scratch:
+        path.rename(scratch / "removed")
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Remove jagline's own files below a folder, in this order, and the folders that this empties."""
+    for name in (names := list(names)):
+        refuse_input(folder / name)
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    remove_empty_folders(folder, names)
+
+
+def remove_empty_folders(folder: Path, names: Iterable[str]) -> None:
+    """Those below `folder` that held these files."""
+    for parent in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):
+            (folder / parent).rmdir()
+
+
+def link_or_copy(source: PathLike, target: PathLike) -> None:
+    """Give a file that is never changed in place a second name, without a copy where the file system allows."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Write the whole file, or leave it as it was. One in a format of jagline's never replaces a user's own."""
+    if isinstance(content, Mapping) and str(content.get("format")).startswith("jagline-"):
+        refuse_foreign_file(path, JSON_SIGNATURE)
+    with replacing(path) as partial:
+        dump_json(partial, content)
+
+
+def dump_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Read a JSON file that says `"format": "jagline-KIND"`, refusing a version newer than `version`."""
+    with explaining_os_errors(f"read {path}"):
+        raw = path.read_bytes()
+    try:
+        content = json.loads(raw)
+    except ValueError as error:
+        raise JaglineError(f"{path} is damaged: {error}") from error
+    ours = isinstance(content, dict) and content.get("format") == f"jagline-{kind}"
+    if not ours or not isinstance(content.get("version"), int):
+        raise JaglineError(f"{path} does not describe a jagline {kind}")
+    require_version(path, kind, content["version"], version)
+    return content
+
+
+def require_version(path: PathLike, kind: str, found: int, newest: int) -> None:
+    """Refuse, by name, a format version that is newer than this release knows."""
+    if found > newest:
+        raise NewerFormatError(
+            f"{path} has {kind} format version {found}, and this jagline reads up to version {newest}; upgrade jagline"
+        )
+
+
+def seal(content: dict[str, Any]) -> dict[str, Any]:
+    """`content` with a checksum of itself, so that an edit to the JSON file is noticed."""
+    body = {key: value for key, value in content.items() if key != "checksum"}
+    canonical = json.dumps(json.loads(json.dumps(body)), sort_keys=True)
+    return body | {"checksum": xxhash.xxh3_128_hexdigest(canonical.encode())}
+
+
+def read_sealed(path: Path, kind: str, version: int) -> dict[str, Any]:
+    content = read_versioned(path, kind, version)
+    if seal(content)["checksum"] != content.get("checksum"):
+        raise JaglineError(f"{path} is damaged: it was changed after it was written")
+    return content
+
+
+class NewerFormatError(JaglineError):
+    """Written by a later jagline. Unlike a damaged file, it must never be passed over or replaced."""

@@ -1,0 +1,150 @@
+"""How kernels are compiled, and the raw-memory operations that numba lacks.
+
+numba's cache notices edits to a kernel's own file only: after changing this one, delete the `__pycache__` folders.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.types.misc import CPointer
+from numba.extending import intrinsic
+
+from jagline.util._messages import say_progress
+
+CACHE_LINE = 64
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+@cache
+def announce_compiling() -> None:
+    say_progress("compiling the kernels that this job needs, which takes some seconds, and only the first time")
+
+
+def _quick_cache(function: Callable[..., Any]) -> Any:
+    """numba's own cache first sets up the whole compiler, and SciPy with it: half a second in every process."""
+    from numba.core.caching import FunctionCache
+    from numba.core.runtime import rtsys
+
+    class QuickCache(FunctionCache):
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            with suppress(AttributeError, TypeError, OSError):  # another numba, or an unreadable file
+                rtsys.initialize(context)
+                if (compiled := self._load_overload(signature, context)) is not None:
+                    return compiled
+            if (compiled := super().load_overload(signature, context)) is None:
+                announce_compiling()
+            return compiled
+
+    return QuickCache(function)
+
+
+def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
+    """Compile `function` on first use, keep the machine code on disk, and release the GIL while it runs."""
+    compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    with suppress(RuntimeError):  # no writable folder for the cache
+        compiled.enable_caching()
+        with suppress(ImportError, AttributeError, TypeError):  # these parts are private, and numba may change them
+            compiled._cache = _quick_cache(function)
+    return compiled
+
+
+def brief_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel that keeps the GIL, since getting it back would take longer than the work."""
+    return kernel(function, nogil=False)
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Start loading the cache line at `address`. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        int32 = ir.IntType(32)
+        shape = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTE_POINTER), int32(0), int32(3), int32(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        to, start = (builder.inttoptr(address, _BYTE_POINTER) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def zero_bytes(typing_context: Any, target: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTE_POINTER), arguments[1], 0)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def pointer(typing_context: Any, address: Any, element: Any) -> Any:
+    """`pointer(address, np.int32)[i]` reads or writes memory as C does, with no bounds check."""
+    result = CPointer(element.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(types.int64, element), generate
+
+
+@intrinsic
+def byte_mask(typing_context: Any, address: Any, byte: Any) -> Any:
+    """A bit for each of the 64 bytes at `address`, the lowest for the first, set where it equals `byte`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = ir.VectorType(ir.IntType(8), 64)
+        loaded = builder.load(builder.inttoptr(arguments[0], lanes.as_pointer()), align=1)
+        first = builder.insert_element(lanes(None), builder.trunc(arguments[1], lanes.element), ir.IntType(32)(0))
+        repeated = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 64)(None))
+        return builder.bitcast(builder.icmp_unsigned("==", loaded, repeated), ir.IntType(64))
+
+    return types.uint64(types.int64, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(typing_context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def reversed_bytes(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bswap(arguments[0])
+
+    return types.uint64(types.uint64), generate
+
+
+@kernel
+def word_at(address: int, at: int, size: int) -> np.uint64:
+    """The eight bytes from `at` in a buffer of `size`, as little-endian, with zeros for any past its end."""
+    if at + 8 <= size:
+        return pointer(address + at, np.uint64)[0]
+    word = np.uint64(0)
+    for index in range(at, size):
+        word |= np.uint64(pointer(address, np.uint8)[index]) << np.uint64(8 * (index - at))
+    return word
+
+
+@kernel
+def mix(bits: np.uint64) -> np.uint64:
+    """SplitMix64's output function. Stored runs depend on it: it decides batch order and first table rows."""
+    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

@@ -1,0 +1,125 @@
+"""Progress and notices. They go to standard error, so that standard output holds results alone."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from jagline.util._errors import printable
+
+_logs: list[TextIO] = []
+_quiet = ContextVar("quiet", default=False)
+_MOST_OF_A_TOPIC = 10
+
+
+class Notice(NamedTuple):
+    """What was said. One with a topic came from `say_once`."""
+
+    message: str
+    topic: str | None = None
+
+
+_recordings: ContextVar[tuple[list[Notice], ...]] = ContextVar("recordings", default=())
+_said_once: ContextVar[list[Notice] | None] = ContextVar("said_once", default=None)
+
+
+def say(message: str) -> None:
+    """Tell the user something, and keep it in the worker's log if one is open.
+
+    What is said while `jagline.formats.cached` builds an entry is said again whenever that entry is used.
+    """
+    for notices in _recordings.get():
+        notices.append(Notice(message))
+    say_progress(message)
+
+
+def say_once(message: str, *, topic: str) -> None:
+    """As `say`, for a notice about a file that a command may read several times. A topic gets ten notices at most."""
+    notice = Notice(message, topic)
+    for notices in _recordings.get():
+        _add_if_new(notices, notice)
+    said = _said_once.get()
+    if said is None:
+        said = []
+    if not _quiet.get() and (count := _add_if_new(said, notice)):
+        say_progress(message if count < _MOST_OF_A_TOPIC else f"{message}\n(further such files are not listed)")
+
+
+def _add_if_new(notices: list[Notice], notice: Notice) -> int:
+    """How many notices of its topic there now are, or 0 if it was not added."""
+    count = sum(other.topic == notice.topic for other in notices)
+    if notice in notices or count == _MOST_OF_A_TOPIC:
+        return 0
+    notices.append(notice)
+    return count + 1
+
+
+def say_again(notices: Iterable[Notice]) -> None:
+    for message, topic in notices:
+        if topic is None:
+            say(message)
+        else:
+            say_once(message, topic=topic)
+
+
+@contextmanager
+def recording_notices() -> Iterator[list[Notice]]:
+    """Collect what this thread says in the block, except progress, even if it is quiet."""
+    notices: list[Notice] = []
+    token = _recordings.set((*_recordings.get(), notices))
+    try:
+        yield notices
+    finally:
+        _recordings.reset(token)
+
+
+@contextmanager
+def one_command() -> Iterator[None]:
+    """The span within which `say_once` does not repeat itself. An inner block is part of the outer one."""
+    said = _said_once.get()
+    token = _said_once.set([] if said is None else said)
+    try:
+        yield
+    finally:
+        _said_once.reset(token)
+
+
+def say_progress(message: str) -> None:
+    """As `say`, for work under way, such as "packing train.csv". It is not repeated when the cache spares that work."""
+    if _quiet.get():
+        return
+    message = printable(message)
+    with suppress(OSError):  # a job whose terminal has gone must still save
+        print(message, file=sys.stderr, flush=True)
+    note(message)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop what this thread says in the block."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def note(message: str) -> None:
+    """Write to the worker's log alone."""
+    for log in _logs[-1:]:
+        with suppress(OSError):  # a full disk is reported by the save that meets it
+            log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {printable(message)}\n")
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(exist_ok=True)
+    _logs.append(path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            _logs.pop().close()
