@@ -28,7 +28,7 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.recipes import Data, Setup
 from jagline.recipes.sasrec import recipe
-from jagline.util._memory import reuse_freed_memory
+from jagline.util._machine import reuse_freed_memory
 
 USERS_PER_STEP, LONGEST, DROPOUT, TEMPERATURE = 256, 50, 0.15, 0.1
 CATALOGS, USERS, LENGTH = (100_000, 1_000_000), 100_000, 20

@@ -13,7 +13,7 @@ from torch import nn, optim
 from toys import BCE, Net, adam, assert_close, assert_same_bits, sgd
 
 import jagline as jl
-from jagline.training.step._losses import LossReader
+from jagline.training._losses import LossReader
 
 OPTIMIZERS = {
     "sgd": sgd,

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 import jagline as jl
-from jagline.tables._protocols import Bags, RowGradient
-from jagline.tables._rules import SKIP, Settings, first_state_value, row_rule_for, rule_for
-from jagline.tables.cpu._kernels import CpuKernels
-from jagline.tables.device._torch import WholeTensor
+from jagline.tables._cpu import CpuKernels
+from jagline.tables._local import WholeTensor
+from jagline.tables._protocols import SKIP, Bags, RowGradient, Settings, first_state_value, row_rule_for, rule_for
 
 ROWS = 300
 WIDTHS = [1, 5, 16, 131]  # the last needs two tiles

@@ -63,7 +63,7 @@ class WorkersPopen(Popen):
     """Stands for `subprocess.Popen`, and is warm only for the workers that jagline starts."""
 
     def is_warm(self, words):
-        return words[1:3] == ["-P", "-c"] and "jagline.cluster.spawning" in words[3]
+        return words[1:3] == ["-P", "-c"] and "jagline.cluster._spawning" in words[3]
 
 
 def run(arguments, **options):

@@ -18,7 +18,7 @@ if os.name != "posix":
 
 if TYPE_CHECKING:
     from jagline import features, formats, nn, recipes
-    from jagline.cluster._options import Cluster
+    from jagline.cluster._launchers import Cluster
     from jagline.exporting._export import export
     from jagline.loading._loader import Loader, take
     from jagline.loading._progress import progress
@@ -33,16 +33,14 @@ if TYPE_CHECKING:
     from jagline.tools._bench import Benchmark, bench
     from jagline.tools._report._page import report
     from jagline.tools._verify import Verdict, verify
-    from jagline.training._callbacks import Event
+    from jagline.training._callbacks import Event, Unfreeze, WeightAverage
+    from jagline.training._continue import Continue
     from jagline.training._fit import fit
-    from jagline.training._logged import log
+    from jagline.training._forward import Context
+    from jagline.training._losses import Loss, WholeBatch, log
     from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
-    from jagline.training._randomness import Context
-    from jagline.training._schedules import Schedule, Scheduler
-    from jagline.training._shipped_hooks import Unfreeze, WeightAverage
-    from jagline.training.evaluation._predict import evaluate, predict
-    from jagline.training.start._continue import Continue
-    from jagline.training.step._losses import Loss, WholeBatch
+    from jagline.training._predict import evaluate, predict
+    from jagline.training._rates import Schedule, Scheduler
 
 __all__ = [
     "Attachments",
@@ -94,7 +92,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "cluster._options": ["Cluster"],
+            "cluster._launchers": ["Cluster"],
             "loading._loader": ["Loader", "take"],
             "loading._progress": ["progress"],
             "loading._ragged": ["Ragged"],
@@ -108,17 +106,15 @@ if not TYPE_CHECKING:
             "tools._bench": ["Benchmark", "bench"],
             "tools._report._page": ["report"],
             "tools._verify": ["Verdict", "verify"],
-            "training._callbacks": ["Event"],
+            "training._callbacks": ["Event", "Unfreeze", "WeightAverage"],
             "training._fit": ["fit"],
-            "training.step._losses": ["Loss", "WholeBatch"],
+            "training._losses": ["Loss", "WholeBatch", "log"],
             "training._options": ["Attachments", "Batching", "Logging", "Recovery", "Validation"],
-            "training.evaluation._predict": ["evaluate", "predict"],
-            "training._randomness": ["Context"],
+            "training._predict": ["evaluate", "predict"],
+            "training._forward": ["Context"],
             "runs._run": ["Run"],
-            "training.start._continue": ["Continue"],
-            "training._schedules": ["Schedule", "Scheduler"],
-            "training._logged": ["log"],
-            "training._shipped_hooks": ["Unfreeze", "WeightAverage"],
+            "training._continue": ["Continue"],
+            "training._rates": ["Schedule", "Scheduler"],
         },
         subpackages=["features", "formats", "nn", "recipes"],
     )

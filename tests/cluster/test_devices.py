@@ -7,7 +7,7 @@ import pytest
 import torch
 from launched import free_port, run_together
 
-from jagline.cluster._devices import assign_devices
+from jagline.cluster._rendezvous import assign_devices
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def test_scoring_under_a_launcher_uses_the_local_ranks_gpu(monkeypatch):
 
 JOINING = """
 import os, sys, types, torch, jagline as jl
-from jagline.cluster.rendezvous._join import joined
+from jagline.cluster._rendezvous import joined
 torch.cuda.device_count, torch.cuda.set_device = lambda: 2, lambda device: None
 torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=device.index)
 role = {"role": sys.argv[1], "address": sys.argv[2]} if sys.argv[1:] else {}

@@ -15,7 +15,7 @@ from toys import assert_same_bits
 
 import jagline as jl
 from jagline.cli import main
-from jagline.cluster.rendezvous._environment import launcher_environment
+from jagline.cluster._launchers import launcher_environment
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -164,7 +164,7 @@ def test_the_rank_comes_from_the_innermost_launcher(environment, expected):
 
 IN_SRUNS_SHELL = """
 import os
-from jagline.cluster.rendezvous._environment import launcher_environment
+from jagline.cluster._launchers import launcher_environment
 def size(task):
     variables = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": str(task)}
     return getattr(launcher_environment(variables), "size", 1)

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from launched import free_port, run_together
 
 import jagline as jl
-from jagline.cluster.rendezvous._roll_call import Waiting, roll_call
-from jagline.cluster.rendezvous._tcp_store import _listen
+from jagline.cluster._rendezvous import Waiting, _listen, roll_call
 
 NAMES = ["first", "second", "third"]
 

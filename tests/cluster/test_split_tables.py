@@ -15,7 +15,7 @@ from torch import nn
 from toys import BCE, Net, adam, assert_close, assert_same_bits
 
 import jagline as jl
-from jagline.tables._square_sums import exact_square_sum
+from jagline.tables._protocols import exact_square_sum
 from jagline.training.step._update import add_square_sums
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from toys import BCE, Net, adam, assert_close, assert_same_bits
 
 import jagline as jl
-from jagline.tables import _backends
+from jagline.tables import _tables
 from jagline.training import _loop
 
 
@@ -76,7 +76,7 @@ def test_a_habit_causes_no_wait(tmp_path, store, steps, habit):
 @pytest.mark.parametrize("triton", [True, False])
 def test_no_step_waits_for_the_gpu(tmp_path, store, monkeypatch, steps, optimizer, loss, more, triton):
     if not triton:
-        monkeypatch.setattr(_backends, "find_spec", lambda name: None)
+        monkeypatch.setattr(_tables, "find_spec", lambda name: None)
     options = {"optimizer": OPTIMIZERS[optimizer], "batch_size": 100, "clip": 0.3, "schedule": jl.Schedule("linear")}
     jl.fit(Padding(), LOSSES[loss], store, out=tmp_path, device="cuda", steps=6, **options | more)
     assert len(steps) == 6
@@ -172,7 +172,7 @@ def test_a_server_started_by_hand_takes_no_gpu(tmp_path):
 ONE_RANK_OF_NCCL = """
 import datetime, torch, torch.distributed as dist
 from jagline.cluster._status import Status
-from jagline.cluster.backends._torch import connect
+from jagline.cluster._group import connect
 dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
 group = connect(lambda rank, hosts: torch.device("cuda", 0), Status(), datetime.timedelta(seconds=60))
 group.nccl = dist.new_group(backend="nccl")

@@ -2,9 +2,9 @@ import pytest
 import torch
 from row_kernel_checks import DeviceKernelChecks, TritonChecks
 
-from jagline.tables._backends import device_kernels
+from jagline.tables._local import TorchKernels
 from jagline.tables._protocols import RowGradient
-from jagline.tables.device._torch import TorchKernels
+from jagline.tables._tables import device_kernels
 
 
 @pytest.fixture

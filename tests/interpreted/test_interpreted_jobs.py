@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jagline as jl
 from jagline.cli import main
-from jagline.tables import _backends
+from jagline.tables import _tables
 from jagline.training.step import _step
 
 
 @pytest.fixture
 def without_triton(monkeypatch):
-    monkeypatch.setattr(_backends, "find_spec", lambda name: None)
+    monkeypatch.setattr(_tables, "find_spec", lambda name: None)
 
 
 class TestWithTorchKernels(DeviceJobChecks):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from row_kernel_checks import TritonChecks
 
-from jagline.tables._backends import device_kernels
+from jagline.tables._tables import device_kernels
 
 
 class TestTriton(TritonChecks):

@@ -10,7 +10,7 @@ import torch
 
 import jagline as jl
 from jagline.loading._batches import join, map_tensors
-from jagline.loading._source import open_source
+from jagline.loading._gather import open_source
 
 
 def make_row(number):

@@ -12,7 +12,7 @@ import jagline as jl
 from jagline.loading._kernels import cut_by_budget, permuted
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
-from jagline.loading._seeds import Stream, derive_seed
+from jagline.loading._progress import Stream, derive_seed
 
 COUNT = 10_003
 LENGTHS = np.random.default_rng(0).geometric(0.1, COUNT) - 1

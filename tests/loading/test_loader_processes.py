@@ -95,7 +95,7 @@ def test_loader_processes_take_an_unguarded_script_and_lambdas_whatever_the_defa
     script = """
 import json, multiprocessing, os
 from jagline.loading._dataset import DatasetSource
-from jagline.loading._processes import in_processes
+from jagline.loading._dataset import in_processes
 
 def squares(method):
     multiprocessing.set_start_method(method, force=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jagline as jl
-from jagline.nn import _causal_attention
+from jagline.nn import _layers
 
 LENGTHS = [3, 0, 17, 1, 4, 5, 0, 40, 8, 9, 2]
 
@@ -28,7 +28,7 @@ def test_results_and_gradients_equal_the_padded_ones(lengths, as_on_a_gpu, monke
     torch.manual_seed(0)
     inputs = random_rows(lengths, 2, 4), random_rows(lengths, 2, 4), random_rows(lengths, 2, 3)
     if as_on_a_gpu:
-        monkeypatch.setattr(_causal_attention, "_exact_groups", lambda _: _causal_attention._bounded_groups(inputs[0]))
+        monkeypatch.setattr(_layers, "_exact_groups", lambda _: _layers._bounded_groups(inputs[0]))
     ours, plain = jl.nn.causal_attention(*inputs), padded_attention(*inputs)
     assert ours.lengths.tolist() == lengths
     torch.testing.assert_close(ours.values, plain)
@@ -41,7 +41,7 @@ def test_on_a_device_no_value_is_read_and_one_long_row_does_not_pad_the_rest():
     rows = random_rows([2000, *[2] * 1000], 2, 4).to("meta")  # where reading a value raises
     attended = jl.nn.causal_attention(rows, rows, rows).values
     assert torch.autograd.grad(attended.sum(), rows.values)[0].shape == (4000, 2, 4)
-    assert sum(len(members) * width for members, width in _causal_attention._bounded_groups(rows)) < 16 * 4000
+    assert sum(len(members) * width for members, width in _layers._bounded_groups(rows)) < 16 * 4000
 
 
 def test_an_entry_depends_on_the_earlier_ones_of_its_row_alone():

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import jagline as jl
-from jagline.nn._perceptron import Dice
+from jagline.nn._layers import Dice
 from jagline.recipes.din import _model
 from jagline.recipes.din._batches import pick_ages
 from jagline.recipes.din._model import InterestModel, weights_from

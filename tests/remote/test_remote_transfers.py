@@ -13,12 +13,12 @@ from s3_on_loopback import finish_downloads
 import jagline as jl
 from jagline.features import Features
 from jagline.remote import _objects
-from jagline.runs import _snapshots
+from jagline.runs import _checkpoints
 
 
-@pytest.mark.parametrize("least_bytes", [0, _snapshots.LEAST_BYTES], ids=["in the background", "at once"])
+@pytest.mark.parametrize("least_bytes", [0, _checkpoints.LEAST_BYTES], ids=["in the background", "at once"])
 def test_a_model_is_uploaded_once(tmp_path, bucket, proxy, s3, new_machine, monkeypatch, least_bytes):
-    monkeypatch.setattr(_snapshots, "LEAST_BYTES", least_bytes)
+    monkeypatch.setattr(_checkpoints, "LEAST_BYTES", least_bytes)
     data, out = toys.store(tmp_path / "store", 64), f"{bucket}/run"
     options = {"batch_size": 16, "steps": 4, "checkpoint_every": 2, "logging": jl.Logging(every=1)}
     jl.fit(model := toys.Net(), toys.BCE, data, valid=data, out=out, optimizer=toys.adam, **options)

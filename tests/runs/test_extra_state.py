@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import jagline as jl
-from jagline.runs import _snapshots
+from jagline.runs import _checkpoints
 
 
 def assert_same(first, second):
@@ -23,7 +23,7 @@ def test_it_is_resumed_and_loaded_from_each_save(tmp_path, train, frozen, monkey
     def build():
         return Counting() if frozen else Counting().requires_grad_()
 
-    monkeypatch.setattr(_snapshots, "LEAST_BYTES", 0)
+    monkeypatch.setattr(_checkpoints, "LEAST_BYTES", 0)
     fit(unbroken := build(), train, tmp_path / "unbroken")
     with pytest.raises(toys.Crash):
         fit(build(), train, tmp_path / "run", callbacks=[toys.crash_after(5)])

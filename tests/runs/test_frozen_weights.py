@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from toys import assert_same_bits
 
 import jagline as jl
-from jagline.runs import _snapshots
+from jagline.runs import _checkpoints
 
 FROZEN = "model.frozen.safetensors"
 KILLED = """
@@ -210,7 +210,7 @@ def test_a_frozen_weight_that_changes_is_saved(tmp_path, train, build, hooks, na
 
 
 def test_a_checkpoint_that_is_written_in_the_background_is_reported_whole(tmp_path, train, unbroken, monkeypatch):
-    monkeypatch.setattr(_snapshots, "LEAST_BYTES", 0)
+    monkeypatch.setattr(_checkpoints, "LEAST_BYTES", 0)
     models = {}
     fit(Adapted(), train, tmp_path, callbacks=[keeping(models)])
     for step, wanted in unbroken[1].items():

@@ -12,7 +12,7 @@ import warm_python
 import xxhash
 
 import jagline as jl
-from jagline.store._summary import summarise_store
+from jagline.store._store import summarise_store
 
 ROWS = [{"n": i, "s": "ab"[: i % 3], "ids": list(range(i % 4)), "ok": i % 2 == 0} for i in range(10)]
 

@@ -6,9 +6,8 @@ import torch
 import warm_python
 
 import jagline as jl
-from jagline.tables._protocols import RowGradient
-from jagline.tables._rules import RULES, Settings
-from jagline.tables.cpu._kernels import CpuKernels
+from jagline.tables._cpu import CpuKernels
+from jagline.tables._protocols import RULES, RowGradient, Settings
 
 
 def test_first_values_depend_on_the_seed_and_the_row_alone():

@@ -4,8 +4,8 @@ import pytest
 import torch
 from row_kernel_checks import DeviceKernelChecks, KernelChecks
 
-from jagline.tables.cpu._kernels import CpuKernels
-from jagline.tables.device._torch import TorchKernels
+from jagline.tables._cpu import CpuKernels
+from jagline.tables._local import TorchKernels
 
 
 @pytest.fixture

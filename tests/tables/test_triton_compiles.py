@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from jagline.tables._protocols import Bags, RowGradient
-from jagline.tables._rules import RULES
-from jagline.tables.device._torch import WholeTensor
+from jagline.tables._local import WholeTensor
+from jagline.tables._protocols import RULES, Bags, RowGradient
 
 triton = pytest.importorskip("triton")
 
@@ -16,7 +15,7 @@ def test_each_kernel_compiles(monkeypatch, capability):
     from triton.compiler import ASTSource
     from triton.runtime.jit import JITFunction, mangle_type
 
-    from jagline.tables.device import _triton, _triton_kernels
+    from jagline.tables import _triton, _triton_kernels
 
     compiled = set()
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import jagline as jl
-from jagline.runs import _checkpoints, _snapshots
+from jagline.runs import _checkpoints
 from jagline.util._files import checksum
 from jagline.util._safetensors import write_tensors
 
@@ -17,7 +17,7 @@ from jagline.util._safetensors import write_tensors
 class Large(toys.Net):
     def __init__(self):
         super().__init__(noisy=True)
-        self.table = jl.Embedding(_snapshots.LEAST_BYTES // 16, 4)
+        self.table = jl.Embedding(_checkpoints.LEAST_BYTES // 16, 4)
 
 
 def fit(train, out, **options):
@@ -41,7 +41,7 @@ def slow_disk(monkeypatch):
 def test_the_files_are_those_of_saves_that_training_waits_for(tmp_path, train, valid, monkeypatch):
     options = {"valid": valid, "validation": jl.Validation(every_steps=1)}
     beside = fit(train, tmp_path / "beside", **options)
-    monkeypatch.setattr(_snapshots, "available_memory", lambda: 0)
+    monkeypatch.setattr(_checkpoints, "available_memory", lambda: 0)
     waited = fit(train, tmp_path / "waited", **options)
     files = [
         {str(path.relative_to(run.path)): checksum(path) for path in run.path.rglob("*.safetensors")}
@@ -105,7 +105,7 @@ def test_the_library_reads_every_type_and_layout_that_is_written(tmp_path):
         "several pieces": torch.rand(5_000_000),
     }
     path = tmp_path / "file"
-    memory = _snapshots.SnapshotMemory()
+    memory = _checkpoints.SnapshotMemory()
     assert memory.reserve([tensors])
     for written in (tensors, *memory.copy([tensors])):
         assert write_tensors(path, written, lambda tensor: None) == checksum(path)

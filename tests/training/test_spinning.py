@@ -12,7 +12,7 @@ import torch
 import toys
 
 import jagline as jl
-from jagline.tables.cpu._threads import gomp_parallel
+from jagline.tables._cpu import gomp_parallel
 from jagline.training import _spinning
 
 pytestmark = pytest.mark.skipif(

@@ -9,7 +9,7 @@ import toys
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import jagline as jl
-from jagline.tables._square_sums import square_sum
+from jagline.tables._protocols import square_sum
 
 
 def test_the_sum_of_squares_is_torchs():
@@ -67,7 +67,7 @@ def test_the_log_says_where_the_time_went(tmp_path):
 
 def test_cached_kernels_run_without_setting_up_the_compiler(tmp_path):
     code = "import sys, jagline as jl; next(iter(jl.Loader(sys.argv[1], 4, shuffle=True)))['ids'].padded()"
-    code += "; import torch; from jagline.tables._square_sums import square_sum; square_sum([torch.ones(3)])"
+    code += "; import torch; from jagline.tables._protocols import square_sum; square_sum([torch.ones(3)])"
     store = toys.store(tmp_path / "store", 12)
     next(iter(jl.Loader(store, 4, shuffle=True)))["ids"].padded()
     square_sum([torch.ones(3)])

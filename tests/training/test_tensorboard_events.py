@@ -7,7 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from jagline import JaglineError
-from jagline.util._tensorboard import EventFile
+from jagline.runs._trackers import EventFile
 
 
 def test_a_later_file_replaces_the_steps_that_it_repeats(tmp_path):

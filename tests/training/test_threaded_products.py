@@ -5,7 +5,7 @@ import torch
 
 import jagline as jl
 from jagline.training import _matmul
-from jagline.training._exact import exact_kernels
+from jagline.training._state import exact_kernels
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations
 from toys import BCE, Net, adam, assert_close, assert_same_bits, sgd
 
 import jagline as jl
-from jagline.cluster.spawning._payload import dumps, torch_settings
+from jagline.cluster._spawning import dumps, torch_settings
 from jagline.loading._batches import to_device
 
 

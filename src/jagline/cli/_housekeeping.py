@@ -9,9 +9,8 @@ from jagline.exporting._folder import DESCRIPTION, Export, is_export
 from jagline.remote._cache import Cache
 from jagline.remote._location import as_url
 from jagline.runs._layout import EXPORTS
-from jagline.runs._run import Run
+from jagline.runs._run import Run, check_run, summarise_run, summarise_step
 from jagline.runs._storage import is_run
-from jagline.runs._summary import check_run, summarise_run, summarise_step
 from jagline.util._errors import JaglineError, printable
 
 
@@ -37,8 +36,7 @@ def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False)
             as_json=as_json,
         )
     elif as_url(path) or Path(path).is_dir():
-        from jagline.store._store import Store
-        from jagline.store._summary import summarise_store
+        from jagline.store._store import Store, summarise_store
 
         show(summarise_store(Store(path)), as_json=as_json)
     else:

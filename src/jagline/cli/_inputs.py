@@ -8,8 +8,7 @@ from jagline.runs._layout import own_files
 from jagline.runs._run import Run
 from jagline.runs._storage import is_run
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike
-from jagline.util._ownership import note_input
+from jagline.util._files import PathLike, note_input
 
 
 def note_inputs(paths: Iterable[PathLike | None]) -> None:

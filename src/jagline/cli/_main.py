@@ -17,9 +17,9 @@ from jagline.cli._config import with_config_file
 from jagline.pipeline._config import option_name
 from jagline.pipeline._registry import find_recipe, recipe_names
 from jagline.util._errors import printable
-from jagline.util._memory import reuse_freed_memory
+from jagline.util._files import guarding_inputs
+from jagline.util._machine import reuse_freed_memory
 from jagline.util._messages import one_command
-from jagline.util._ownership import guarding_inputs
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 

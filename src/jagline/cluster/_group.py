@@ -1,15 +1,160 @@
 """The few collectives that training needs. Every member of a group must call the same ones in the same order."""
 
+import itertools
+import json
+import math
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from jagline.cluster._status import Activity, Status
-from jagline.cluster._trees import Packed, pack, unpack
+from jagline.loading._ragged import Ragged
+from jagline.util._errors import JaglineError, import_extra
+from jagline.util._messages import say
+
+# --- Trees of Python values and tensors as JSON plus raw tensors, so that neither the wire nor the disk holds a
+# pickle.
+
+
+Kind = TypeVar("Kind", bound=type)
+
+_MESSAGES: dict[tuple[str, ...], type] = {}
+_ALIGNMENT = 16
+_DEVICE_ALIGNMENT = 256  # as a tensor of its own would have, since kernels are chosen by alignment
+
+
+def flatten(tree: Any, tensors: list[Tensor]) -> Any:
+    """JSON that describes `tree`, whose tensors are appended to `tensors`. Checkpoints depend on this form."""
+    if tree is None or isinstance(tree, (bool, int, float, str)):
+        return tree
+    if isinstance(tree, Tensor):
+        tensors.append(tree)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(tree, list):
+        return [flatten(item, tensors) for item in tree]
+    if isinstance(tree, tuple):
+        return {"tuple": flatten(list(tree), tensors), "fields": getattr(tree, "_fields", None)}
+    if isinstance(tree, Mapping):
+        return {"dict": [[flatten(key, tensors), flatten(value, tensors)] for key, value in tree.items()]}
+    if isinstance(tree, Ragged):
+        return {"ragged": flatten([tree.values, tree.offsets], tensors)}
+    if isinstance(tree, bytes):
+        return {"bytes": tree.hex()}
+    if isinstance(tree, np.generic):
+        return tree.item()
+    if isinstance(tree, np.ndarray):
+        return {"array": flatten(torch.tensor(tree), tensors)}
+    raise JaglineError(
+        f"a {type(tree).__name__} cannot be saved or sent to another worker; use tensors, numbers, strings, "
+        "and lists, tuples and dicts of these"
+    )
+
+
+def unflatten(form: Any, tensors: Sequence[Tensor]) -> Any:
+    if isinstance(form, list):
+        return [unflatten(item, tensors) for item in form]
+    if not isinstance(form, dict):
+        return form
+    if "tensor" in form:
+        return tensors[form["tensor"]]
+    if "tuple" in form:
+        items = unflatten(form["tuple"], tensors)
+        return tuple(items) if form["fields"] is None else _named_tuple(*form["fields"])(*items)
+    if "dict" in form:
+        return dict(unflatten(form["dict"], tensors))
+    if "ragged" in form:
+        return Ragged(*unflatten(form["ragged"], tensors))
+    if "array" in form:
+        return unflatten(form["array"], tensors).cpu().numpy()
+    return bytes.fromhex(form["bytes"])
+
+
+def message(kind: Kind) -> Kind:
+    """Have a NamedTuple arrive as its own class. It is recognised by its field names, which must be unique."""
+    registered = _MESSAGES.setdefault(kind._fields, kind)  # type: ignore[attr-defined]
+    assert registered is kind
+    return kind
+
+
+@lru_cache(maxsize=256)  # making a class takes longer than a small model's step
+def _named_tuple(*fields: str) -> Any:
+    return _MESSAGES.get(fields) or namedtuple("Output", fields)
+
+
+class Packed(NamedTuple):
+    """A tree as bytes. Tensors on a GPU stay there, so packing them does not wait for the device."""
+
+    host: Tensor  # its own length, the length of the JSON, the JSON, then each CPU tensor
+    device: Tensor | None  # the other tensors, if there are any
+
+
+def pack(tree: Any) -> Packed:
+    """Checkpoints hold digests of the host part, so its form is fixed."""
+    tensors: list[Tensor] = []
+    form = flatten(tree, tensors)
+    layouts = [
+        [str(tensor.dtype).removeprefix("torch."), tensor.shape, *([] if tensor.is_cpu else ["device"])]
+        for tensor in tensors
+    ]
+    header = json.dumps([form, layouts]).encode()
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+    start = _aligned(_ALIGNMENT + len(header), _ALIGNMENT)
+    size = start + _size(on_host, _ALIGNMENT)
+    lengths = np.array([size, len(header)], np.int64).tobytes()
+    host = torch.frombuffer(bytearray((lengths + header).ljust(size, b"\0")), dtype=torch.uint8)
+    _copy_in(on_host, host[start:], _ALIGNMENT)
+    if not on_device:
+        return Packed(host, None)
+    device = on_device[0].new_zeros(max(1, _size(on_device, _DEVICE_ALIGNMENT)), dtype=torch.uint8)
+    _copy_in(on_device, device, _DEVICE_ALIGNMENT)
+    return Packed(host, device)
+
+
+def unpack(packed: Packed) -> Any:
+    """The tree, with tensors that are views of `packed`."""
+    end = _ALIGNMENT + int(packed.host[:_ALIGNMENT].numpy().view(np.int64)[1])
+    form, layouts = json.loads(packed.host[_ALIGNMENT:end].numpy().tobytes())
+    host, device = _Reader(packed.host, end, _ALIGNMENT), _Reader(packed.device, 0, _DEVICE_ALIGNMENT)
+    return unflatten(form, [(device if marked else host).read(name, shape) for name, shape, *marked in layouts])
+
+
+class _Reader:
+    def __init__(self, buffer: Any, position: int, alignment: int) -> None:
+        self._buffer, self._position, self._alignment = buffer, position, alignment
+
+    def read(self, type_name: str, shape: list[int]) -> Tensor:
+        dtype, start = getattr(torch, type_name), _aligned(self._position, self._alignment)
+        self._position = start + math.prod(shape) * dtype.itemsize
+        return self._buffer[start : self._position].view(dtype).view(shape)
+
+
+def _copy_in(tensors: list[Tensor], buffer: Tensor, alignment: int) -> None:
+    start = 0
+    for tensor in tensors:
+        buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        start += _aligned(tensor.nbytes, alignment)
+
+
+def _size(tensors: list[Tensor], alignment: int) -> int:
+    return sum(_aligned(tensor.nbytes, alignment) for tensor in tensors)
+
+
+def _aligned(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+# --- The few collectives that training needs. Every member of a group must call the same ones in the same order.
+
 
 _NOTHING = Packed(torch.empty(0, dtype=torch.uint8, device="cpu"), None)
 _HEADER = np.dtype([(name, np.int64) for name in ("host", "device", "largest_host", "largest_device")])  # in bytes
@@ -145,3 +290,118 @@ class Connected(Group, ABC):
 
     def _all_to_all_bytes(self, parts: list[Tensor], received: list[int]) -> Sequence[Tensor]:
         return self.all_to_all(torch.cat(parts), [len(part) for part in parts], received).split(received)
+
+
+# --- A group on torch.distributed: gloo for everything, except NCCL for GPU tensors when each member has its own GPU.
+
+
+# torch has no public call that aborts a group and also forgets it.
+_abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)
+
+
+def connect(
+    choose_device: Callable[[int, list[str]], torch.device], status: Status, timeout: timedelta
+) -> "TorchGroup":
+    """All processes of torch's default group. `choose_device` is given this one's rank and every one's host name."""
+    with status.doing(Activity.WAITING):
+        world = TorchGroup(torch.device("cpu"), status, timeout, dist.new_group(timeout=timeout, backend="gloo"))
+    world.device = choose_device(world.rank, world.all_gather_object(socket.gethostname()))
+    own_gpu = str(torch.cuda.get_device_properties(world.device).uuid) if world.device.type == "cuda" else None
+    world.gpus = world.all_gather_object(own_gpu)
+    world.nccl = world.nccl_for(world.size)
+    gpus = [gpu for gpu in world.gpus if gpu]
+    if len(set(gpus)) < len(gpus) and world.rank == 0:
+        shared = "one GPU" if len(set(gpus)) == 1 else f"{len(set(gpus))} GPUs"
+        say(f"{len(gpus)} workers share {shared} and talk through the CPU, which is slower than one worker a GPU")
+    return world
+
+
+class TorchGroup(Connected):
+    def __init__(self, device: torch.device, status: Status, timeout: timedelta, gloo: Any, nccl: Any = None) -> None:
+        super().__init__(dist.get_rank(gloo), dist.get_world_size(gloo), device, status)
+        self._timeout, self._gloo, self.nccl = timeout, gloo, nccl
+        self.gpus: list[str | None] = []  # an identifier of each member's GPU
+        self._subgroups: list[TorchGroup] = []
+
+    def nccl_for(self, count: int) -> Any:
+        """An NCCL group of the first members, unless one has no GPU or shares it. All members call this."""
+        gpus = self.gpus[:count]
+        if count == 1 or None in gpus or len(set(gpus)) < count or not dist.is_nccl_available():
+            return None
+        with self.status.doing(Activity.WAITING):
+            return dist.new_group(list(range(count)), timeout=self._timeout, backend="nccl")
+
+    def subgroup(self, count: int) -> Group | None:
+        with self.status.doing(Activity.WAITING):
+            gloo = dist.new_group(list(range(count)), timeout=self._timeout, backend="gloo")
+        nccl = self.nccl_for(count)
+        if self.rank >= count:
+            return None
+        self._subgroups.append(TorchGroup(self.device, self.status, self._timeout, gloo, nccl))
+        return self._subgroups[-1] if count > 1 else Group(self.device, self.status)
+
+    def close(self, *, failed: bool) -> None:
+        """Close this group's connections, and those of its subgroups.
+
+        gloo's go first, since that is how the other members learn of a failure. NCCL's orderly end waits for all
+        members, who after a failure may never come, so it is then aborted.
+        """
+        groups = [*self._subgroups, self]
+        for group in groups:
+            dist.destroy_process_group(group._gloo)
+            del group._gloo  # its sockets close only when the last reference goes
+        for group in groups:
+            if group.nccl is not None:
+                (_abort if failed else dist.destroy_process_group)(group.nccl)
+
+    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        members, outgoing = (self.nccl, rows) if rows.is_cuda and self.nccl is not None else (self._gloo, rows.cpu())
+        arrived = outgoing.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(arrived, outgoing, received, sent, group=members)
+        return arrived.to(rows.device)
+
+    def _all_reduce_async(self, tensor: Tensor) -> Callable[[], object]:
+        members = self.nccl if tensor.is_cuda and self.nccl is not None else self._gloo
+        return dist.all_reduce(tensor, group=members, async_op=True).wait
+
+    def _broadcast(self, tensor: Tensor) -> None:
+        dist.broadcast(tensor, 0, group=self._gloo)
+
+
+# --- A group on Horovod.
+
+
+_GROUP_NUMBERS = itertools.count()
+
+
+class HorovodGroup(Connected):
+    """Horovod matches operations by name, so each group numbers its own."""
+
+    def __init__(self, device: torch.device, status: Status) -> None:
+        self._horovod = import_extra("horovod.torch", "horovod")
+        self._horovod.init()
+        super().__init__(self._horovod.rank(), self._horovod.size(), device, status)
+        self._names = map(f"jagline.{next(_GROUP_NUMBERS)}.{{}}".format, itertools.count())
+
+    def subgroup(self, count: int) -> Group | None:
+        if count < self.size:
+            raise JaglineError(
+                "parameter servers need torch.distributed; under horovodrun, split tables over the workers"
+            )
+        return HorovodGroup(self.device, self.status)
+
+    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrived, _ = self._horovod.alltoall(
+            rows.view(torch.uint8) if rows.ndim > 1 else rows,
+            torch.tensor(sent, dtype=torch.int32),
+            name=next(self._names),
+        )
+        return arrived.view(rows.dtype)
+
+    def _all_reduce_async(self, tensor: Tensor) -> Callable[[], object]:
+        summed = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # Horovod has no bfloat16
+        handle = self._horovod.allreduce_async_(summed, op=self._horovod.Sum, name=next(self._names))
+        return lambda: tensor.copy_(self._horovod.synchronize(handle))
+
+    def _broadcast(self, tensor: Tensor) -> None:
+        self._horovod.broadcast_(tensor, 0, name=next(self._names))

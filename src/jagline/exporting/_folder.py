@@ -16,12 +16,13 @@ from jagline.util._files import (
     PathLike,
     check_files,
     explaining_os_errors,
+    files_in,
     read_versioned,
+    refuse_strangers,
     remove_folder,
     staged_folder,
     write_json,
 )
-from jagline.util._ownership import files_in, refuse_strangers
 
 VERSION, RAW_VERSION = 1, 2  # a raw export is version 2, since its `model.onnx` takes other inputs
 OPSET = 18

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jagline.util._cores import usable_cores
 from jagline.util._errors import JaglineError, import_extra
+from jagline.util._machine import usable_cores
 
 
 def onnxruntime() -> Any:

@@ -40,7 +40,7 @@ from jagline.util._python_options import built, refuse_unknown
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from jagline.training.step._losses import Loss
+    from jagline.training._losses import Loss
 
 FOLDER = "features"  # in a store or a run
 _SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from", "columns", "options")

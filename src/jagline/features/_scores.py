@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from jagline.training.step._losses import Loss
+from jagline.training._losses import Loss
 from jagline.util._auc import auc_by_group
 
 _CALIBRATION_BINS = 10

@@ -13,9 +13,8 @@ from jagline.formats._remote_paths import objects_at
 from jagline.remote._location import as_url
 from jagline.remote._objects import Object
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, explaining_os_errors
+from jagline.util._files import PathLike, explaining_os_errors, note_input
 from jagline.util._messages import say_once
-from jagline.util._ownership import note_input
 
 Paths = PathLike | Iterable[PathLike]
 

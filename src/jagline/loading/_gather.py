@@ -1,23 +1,65 @@
 """Batches from a store: one kernel call, whatever the number of batches, rows and columns."""
 
+import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from jagline.loading._batches import Batch, assemble
-from jagline.loading._kernels import START, STOP, gather, locate
-from jagline.loading._reorder import reordered
-from jagline.store._columns import Column
-from jagline.store._mapping import BAD_OFFSETS, entry_bits
-from jagline.store._remote_shards import RemoteShards
-from jagline.store._shard_groups import ShardGroups
+from jagline.loading._dataset import DatasetSource, source_of
+from jagline.loading._kernels import (
+    ENTRY_BITS,
+    IS_OFFSETS,
+    IS_OUTERMOST,
+    IS_PACKED,
+    START,
+    STOP,
+    aligned,
+    gather,
+    locate,
+)
+from jagline.store._columns import Column, offsets_of
+from jagline.store._mapping import BAD_OFFSETS, RemoteShards, ShardGroups, entry_bits
 from jagline.store._store import Store, select_columns
-from jagline.util._cores import usable_cores
+from jagline.util._errors import JaglineError
+from jagline.util._machine import usable_cores
+
+# --- Putting rows that were gathered in parts back in order.
+
+
+def reordered(
+    buffers: np.ndarray, parts: Sequence[Sequence[np.ndarray]], batches: Sequence[np.ndarray]
+) -> Iterator[np.ndarray]:
+    """What `gather` would give for each batch of places among the parts' rows. Each part is as `gather` gave it."""
+    joined = [
+        offsets_of(np.concatenate([np.diff(copy.view(np.int64)) for copy in copies]))
+        if buffer[IS_OFFSETS]
+        else np.concatenate(copies).reshape(-1, buffer[ENTRY_BITS] // (1 if buffer[IS_PACKED] else 8))
+        for buffer, copies in zip(buffers, zip(*parts, strict=True), strict=True)
+    ]
+    for places in batches:
+        for buffer, whole in zip(buffers, joined, strict=True):
+            if buffer[IS_OUTERMOST]:
+                items = places
+            if buffer[IS_OFFSETS]:
+                starts, lengths = whole[items], whole[items + 1] - whole[items]
+                taken = offsets_of(lengths)
+                items = np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
+            else:
+                taken = whole[items]
+            copy = aligned(taken.nbytes)
+            copy[:] = taken.reshape(-1).view(np.uint8)
+            yield copy
+
+
+# --- Batches from a store: one kernel call, whatever the number of batches, rows and columns.
+
 
 _GROUP_BYTES = 8 << 20
 _GROUP_BATCHES = 32
@@ -141,3 +183,25 @@ class StoreSource:
         if bad_shard >= 0:
             raise self.store._mapped.damaged(bad_shard, BAD_OFFSETS)
         self.store._mapped.verify_blocks(np.unique(unverified))
+
+
+# --- Telling stores, paths and datasets apart.
+
+
+Source = StoreSource | DatasetSource
+
+
+def open_source(data: Any, columns: Sequence[str] | None = None, target: str = "label") -> Source:
+    if isinstance(data, (str, os.PathLike)):
+        data = Store(data)
+    if isinstance(data, Store):
+        return StoreSource(data, columns)
+    dataset = data.dataset if isinstance(data, DataLoader) else data
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexed or isinstance(dataset, (IterableDataset, Mapping)) or hasattr(dataset, "__arrow_c_stream__"):
+        raise JaglineError(
+            f"data must be a Store, a store's path, or a map-style Dataset or its DataLoader, not a "
+            f"{type(dataset).__name__}. A table or a stream of rows is written once, and the store is then the data: "
+            "store = jl.write(path, rows), where each row is a dict"
+        )
+    return source_of(data, columns, target) if isinstance(data, DataLoader) else DatasetSource(dataset, columns, target)

@@ -9,14 +9,12 @@ import numpy as np
 import torch
 
 from jagline.loading._batches import Batch, pinned
-from jagline.loading._data_loader import settings_of
-from jagline.loading._gather import StoreSource
-from jagline.loading._plan import Plan
+from jagline.loading._dataset import settings_of
+from jagline.loading._gather import StoreSource, open_source
+from jagline.loading._plan import Plan, Weights
 from jagline.loading._prefetch import prefetched
-from jagline.loading._seeds import torch_seed
-from jagline.loading._source import open_source
-from jagline.loading._weighted import Weights
-from jagline.store._shard_groups import ShardGroups
+from jagline.loading._progress import torch_seed
+from jagline.store._mapping import ShardGroups
 from jagline.util._errors import JaglineError, require_count
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jagline.store._arrow import from_arrow
+from jagline.store._columns import from_arrow
 
 
 class MemoryStore:

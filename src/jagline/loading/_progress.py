@@ -1,9 +1,13 @@
 """`progress`: where the job is, for a model, loss, data set or transform that changes with the step or the epoch."""
 
+import enum
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
+
+import xxhash
 
 
 class Position(NamedTuple):
@@ -42,3 +46,31 @@ def at(step: int, epoch: int, total_steps: int) -> Iterator[None]:
         yield
     finally:
         current.position = before
+
+
+# --- Seeds derived from a position, so that no generator's state has to be carried or saved.
+
+
+class Stream(enum.IntEnum):
+    """Independent uses of one seed. Stored runs depend on these numbers."""
+
+    ROW_ORDER = 0
+    BATCH_ORDER = 1
+    MODEL = 2
+    TRANSFORM = 3
+    DATASET = 4
+    SHARD_ORDER = 5
+    WEIGHTED_ROWS = 6
+    HOOKS = 7
+
+
+def torch_seed() -> int | None:
+    """What the script last gave to `torch.manual_seed`. None if it did not: torch then takes 64 random bits."""
+    import torch  # here, so that packing needs no torch
+
+    return seed if (seed := torch.initial_seed()) < 1 << 48 else None
+
+
+def derive_seed(seed: int, stream: Stream, *position: int) -> int:
+    """A 63-bit seed for one place in a job, such as a (step, slice)."""
+    return xxhash.xxh3_64_intdigest(struct.pack(f"<Q{1 + len(position)}q", seed % 2**64, stream, *position)) >> 1

@@ -21,7 +21,7 @@ import xxhash
 from torch.utils import data
 
 from jagline.loading import _progress
-from jagline.loading._seeds import Stream, derive_seed
+from jagline.loading._progress import Stream, derive_seed
 from jagline.store._columns import offsets_of
 from jagline.util._errors import JaglineError
 

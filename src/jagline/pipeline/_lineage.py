@@ -24,7 +24,7 @@ def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, An
         "from": weights_id(earlier),
         "before": {},
     }
-    from jagline.tools._report._findings import as_json  # here, so that packing needs no torch
+    from jagline.tools._report._panels import as_json  # here, so that packing needs no torch
 
     return as_json([*older, last | {"valid": earlier.metrics}, own | dict(changes)][-_MOST_RUNS:])
 

@@ -16,9 +16,8 @@ from jagline.recipes.panels import Bars, Curves, Graph, MarkedText, Panel, Sampl
 from jagline.runs._layout import REPORT_PAGE, WEIGHTS
 from jagline.runs._weights import load_state
 from jagline.tables._embedding import split_tables
-from jagline.tools._report._findings import save_findings
 from jagline.tools._report._page import write_own_page
-from jagline.tools._report._panels import checked_panel
+from jagline.tools._report._panels import checked_panel, save_findings
 from jagline.util._messages import say
 
 _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_text", Graph: "graph"}

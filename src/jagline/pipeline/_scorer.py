@@ -15,15 +15,15 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from jagline.cluster._devices import assign_devices
+from jagline.cluster._rendezvous import assign_devices
 from jagline.formats._cache import caching_in
 from jagline.loading._batches import join, map_tensors, to_device
 from jagline.loading._loader import take
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._options import reading_for
 from jagline.remote._cache import temporary_folder
-from jagline.training._randomness import Context, generator_from
-from jagline.training.evaluation._predict import evaluate, predict
+from jagline.training._forward import Context, generator_from
+from jagline.training._predict import evaluate, predict
 from jagline.util._errors import JaglineError, require_count
 
 if TYPE_CHECKING:

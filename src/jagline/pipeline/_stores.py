@@ -13,8 +13,7 @@ from jagline.formats import cached, hash_integers
 from jagline.loading._memory_store import MemoryStore
 from jagline.runs._run import Run
 from jagline.store._manifest import MANIFEST, is_store
-from jagline.store._remote import copy_store
-from jagline.store._store import Store
+from jagline.store._store import Store, copy_store
 from jagline.store._write import write
 from jagline.util._errors import JaglineError
 from jagline.util._files import read_versioned

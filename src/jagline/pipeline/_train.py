@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import jagline as jl
-from jagline.cluster._devices import assign_devices
-from jagline.cluster.rendezvous._ray import run_on_ray
+from jagline.cluster._rendezvous import assign_devices, run_on_ray
 from jagline.exporting._export import export_checkpoint
 from jagline.exporting._writing import require_onnx
 from jagline.formats import cache_folder
@@ -31,8 +30,8 @@ from jagline.runs._layout import EXPORTS
 from jagline.runs._run import ResumableRun
 from jagline.runs._storage import claimed_run, is_run
 from jagline.store._manifest import is_store
-from jagline.tables._backends import has_triton
 from jagline.tables._embedding import splitting_tables
+from jagline.tables._tables import has_triton
 from jagline.tools._verify import Verdict
 from jagline.training._spinning import sharing_cores
 from jagline.util._durations import seconds_in

@@ -12,8 +12,7 @@ from jagline.runs._run import Run
 from jagline.store._store import Store
 from jagline.training._callbacks import Event
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike
-from jagline.util._ownership import guarding_inputs
+from jagline.util._files import PathLike, guarding_inputs
 from jagline.util._python_options import built, refuse_unknown
 
 Paths = PathLike | Store | Sequence[PathLike | Store]

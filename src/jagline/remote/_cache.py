@@ -23,18 +23,20 @@ import xxhash
 
 from jagline.util._errors import JaglineError
 from jagline.util._files import (
+    Lock,
     checksum,
     explaining_os_errors,
+    files_in,
+    lock,
     read_versioned,
     remove_folder,
     scratch_folder,
     staged_folder,
     sweep,
+    try_lock,
     write_json,
 )
-from jagline.util._locks import Lock, lock, try_lock
 from jagline.util._messages import say_progress
-from jagline.util._ownership import files_in
 
 CONTENT, DESCRIPTION = "content", "entry.json"
 _VERSION = 1

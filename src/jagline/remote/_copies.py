@@ -12,9 +12,17 @@ from jagline.remote._cache import Cache, cache_folder, key_of
 from jagline.remote._location import WILDCARD, as_url, naming
 from jagline.remote._objects import MissingError, Object
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, explaining_os_errors, output_file, replacing, scratch_folder
-from jagline.util._locks import LOCK_SECONDS, try_lock
-from jagline.util._ownership import note_input, refuse_input
+from jagline.util._files import (
+    LOCK_SECONDS,
+    PathLike,
+    explaining_os_errors,
+    note_input,
+    output_file,
+    refuse_input,
+    replacing,
+    scratch_folder,
+    try_lock,
+)
 
 T = TypeVar("T")
 

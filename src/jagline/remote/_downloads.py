@@ -17,8 +17,7 @@ from jagline.remote import _objects
 from jagline.remote._cache import Cache
 from jagline.remote._objects import Object
 from jagline.util._errors import JaglineError
-from jagline.util._files import checksum, explaining_os_errors, sync
-from jagline.util._locks import lock
+from jagline.util._files import checksum, explaining_os_errors, lock, sync
 
 T = TypeVar("T")
 

@@ -1,23 +1,26 @@
 """Checkpoints and the best model. Worker 0 writes them; a checkpoint exists only once it is whole."""
 
+import contextvars
+import copy
 import json
 import math
+import mmap
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
-from jagline.cluster._trees import flatten, unflatten
+from jagline.cluster._group import flatten, unflatten
 from jagline.loading._batches import map_tensors
 from jagline.runs._folder import has_frozen_file
-from jagline.runs._frozen_file import check_frozen_files
 from jagline.runs._layout import (
     BEST,
     CHECKPOINT_FILES,
@@ -31,11 +34,24 @@ from jagline.runs._layout import (
     TRAINED,
     VERSION,
     WEIGHTS,
+    Best,
+    Progress,
+    check_frozen_files,
     step_name,
     step_of,
 )
-from jagline.runs._progress import Best, Progress
-from jagline.runs._weights import load_tensors, load_weights, start_split_tables, tensor_places, write_whole
+from jagline.runs._storage import RunStorage
+from jagline.runs._weights import (
+    FrozenFile,
+    as_file,
+    frozen_names,
+    load_tensors,
+    load_weights,
+    model_state,
+    start_split_tables,
+    tensor_places,
+    write_whole,
+)
 from jagline.tables._tables import Tables
 from jagline.util._errors import JaglineError
 from jagline.util._files import (
@@ -52,6 +68,7 @@ from jagline.util._files import (
     staged_folder,
     sweep,
 )
+from jagline.util._machine import available_memory
 from jagline.util._messages import say
 from jagline.util._optimizers import members_of, parameters_of
 from jagline.util._safetensors import Stream, TensorFile, write_tensors
@@ -351,3 +368,155 @@ def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
 
 def group_to_save(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in storable(group).items() if name not in _SPEED_SETTINGS}
+
+
+# --- Copies of tensors in host memory, for a thread to write while training changes the originals.
+
+
+LEAST_BYTES = 16 << 20  # a smaller model is written directly, which takes about as long as a snapshot would
+_MEMORY_SHARE = 0.5  # of what is available; the rest is for the job to grow into
+_ALIGNMENT = 64
+
+Files = Sequence[Mapping[str, Tensor]]
+
+
+class SnapshotMemory:
+    """Room for one snapshot at a time. It is kept, since a copy into new pages takes several times as long."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def reserve(self, files: Files) -> bool:
+        """Whether these tensors suit a snapshot, and now have room for one."""
+        tensors = _distinct(files).values()
+        size = sum(map(_room_for, tensors))
+        # A split table is a meta tensor here. Its rows come from their owners, which cannot train meanwhile.
+        if size < LEAST_BYTES or any(tensor.is_meta for tensor in tensors):
+            return False
+        if size > len(self._bytes):
+            self._bytes = np.empty(0, np.uint8)
+            if size > _MEMORY_SHARE * available_memory():
+                return False
+            self._bytes = np.empty(size, np.uint8)  # numpy asks for huge pages
+        return True
+
+    def touch(self) -> None:
+        """Have the system supply the pages now."""
+        self._bytes[:: mmap.PAGESIZE] = 0
+
+    def copy(self, files: Files) -> list[dict[str, Tensor]]:
+        """This overwrites the snapshot before it."""
+        copies, start = {}, 0
+        for key, tensor in _distinct(files).items():
+            room = torch.from_numpy(self._bytes[start : start + tensor.nbytes])
+            copies[key] = room.view(tensor.dtype).view(tensor.shape) if len(room) else tensor.detach().cpu()
+            copies[key].copy_(tensor.detach())
+            start += _room_for(tensor)
+        return [{name: copies[id(tensor)] for name, tensor in tensors.items()} for tensors in files]
+
+
+def _distinct(files: Files) -> dict[int, Tensor]:
+    return {id(tensor): tensor for tensors in files for tensor in tensors.values()}
+
+
+def _room_for(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+# --- Saving beside training: a snapshot is taken at once, and one thread writes snapshots in the order of their
+# taking.
+
+
+class Saved(NamedTuple):
+    step: int
+    path: Path
+
+
+class Saver:
+    """Call `take_saved` now and then: it tells of finished checkpoints, and raises what the thread met."""
+
+    def __init__(
+        self, storage: RunStorage, model: nn.Module, state: Callable[[], tuple[Any, dict[str, Tensor]]], stream: Stream
+    ) -> None:
+        """`state()` gives the optimiser's layout and tensors, as `optimizer_tensors` does."""
+        self._storage, self._model, self._state = storage, model, state
+        self._checkpoints = Checkpoints(storage.folder, stream)
+        self._frozen = FrozenFile(storage.folder, stream)
+        self._thread = ThreadPoolExecutor(1, "jagline-save")
+        self._pending: dict[str, Future[None]] = {}  # at most one best model and one checkpoint
+        self._memory = {"best": SnapshotMemory(), "checkpoint": SnapshotMemory()}
+        self._saved: list[Saved] = []
+        self._failure: BaseException | None = None
+
+    def prepare(self, kind: Literal["best", "checkpoint"]) -> None:
+        """Get the memory for a snapshot ready beside training, so that the first save is as quick as the others."""
+        frozen = set(frozen_names(self._model) if self._frozen.is_used else ())
+        weights = as_file({name: value for name, value in model_state(self._model).items() if name not in frozen})
+        files = [weights.tensors, *([self._state()[1]] if kind == "checkpoint" else [])]
+        if kind not in self._pending and self._memory[kind].reserve(files):
+            self._pending[kind] = self._thread.submit(self._memory[kind].touch)
+
+    def save_best(self, step: int, scores: dict[str, float]) -> Best:
+        """The result's checksum is filled in once the file is written, which is before any checkpoint that names it."""
+        best = Best(step, scores, checksum="")
+        self._save("best", partial(self._checkpoints.write_best, best), [self._weights()], at_once=False)
+        return best
+
+    def save_checkpoint(self, progress: Progress, keep: int, *, first: Callable[[], None], at_once: bool) -> None:
+        """`first` is called just before the writing, to flush other files that the checkpoint refers to.
+
+        `at_once` is for a job's last checkpoint. It also leaves the whole kept model in the run's `model.safetensors`.
+        """
+        progress = replace(copy.deepcopy(progress), best=progress.best)
+        layout, state = self._state()
+
+        def write(weights: TensorFile, state: TensorFile) -> None:
+            first()
+            path = self._checkpoints.write(progress, layout, weights, state, keep=keep)
+            self._storage.push()
+            if self._frozen.is_used and (at_once or progress.finished):  # second, since a stopped job has little time
+                self._checkpoints.publish_whole(path)
+                self._storage.push()
+            self._saved.append(Saved(progress.step, path))
+
+        self._save("checkpoint", write, [self._weights(), self._frozen.rest_of_state(state)], at_once=at_once)
+
+    def take_saved(self, *, wait: bool) -> Saved | None:
+        """The checkpoint that was finished since the last call, if any. With `wait`, none is under way afterwards."""
+        if wait:
+            self._wait_for("checkpoint")
+        if self._failure is not None:
+            raise self._failure
+        return self._saved.pop() if self._saved else None
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _weights(self) -> TensorFile:
+        weights = model_state(self._model)
+        self._frozen.write_once(weights, frozen_names(self._model), lambda: self._state()[1])
+        return self._frozen.rest_of_weights(weights)
+
+    def _save(self, kind: str, write: Callable[..., None], files: list[TensorFile], *, at_once: bool) -> None:
+        self._wait_for(kind)
+        tensors = [file.tensors for file in files]
+        if at_once or not self._memory[kind].reserve(tensors):
+            for earlier in list(self._pending):
+                self._wait_for(earlier)
+            write(*files)
+        else:
+            snapshots = list(map(TensorFile, self._memory[kind].copy(tensors), (file.metadata for file in files)))
+            self._pending[kind] = self._thread.submit(contextvars.copy_context().run, self._write, write, snapshots)
+
+    def _write(self, write: Callable[..., None], snapshots: list[TensorFile]) -> None:
+        try:
+            if self._failure is None:  # or a checkpoint could name a best model that was never written
+                write(*snapshots)
+        except BaseException as error:
+            self._failure = error
+
+    def _wait_for(self, kind: str) -> None:
+        if kind in self._pending:
+            self._pending.pop(kind).result()
+        if self._failure is not None:
+            raise self._failure

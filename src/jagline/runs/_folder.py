@@ -22,7 +22,7 @@ from jagline.runs._layout import (
 )
 from jagline.store._contents import checksums_of
 from jagline.store._manifest import is_store
-from jagline.store._remote import copy_store
+from jagline.store._store import copy_store
 from jagline.util._errors import JaglineError
 from jagline.util._files import (
     PathLike,

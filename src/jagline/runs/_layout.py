@@ -1,12 +1,19 @@
 """The files of a run folder, and how they are told from those that its user keeps there."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jagline.util._files import JSON_SIGNATURE
-from jagline.util._ownership import files_in, is_own_file
+from safetensors import SafetensorError, safe_open
+
+from jagline.remote import _objects
+from jagline.remote._copies import local_path
+from jagline.remote._location import locate, naming
+from jagline.util._errors import JaglineError
+from jagline.util._files import JSON_SIGNATURE, check_files, files_in, is_own_file
 
 VERSION = 2  # of the run folder and its checkpoints
 PLAIN_VERSION = 1  # what a run without a frozen file has, so that older releases can read it
@@ -64,3 +71,118 @@ def files_at(run: Path, name: str) -> list[str]:
     if (run / name).is_dir():
         return [f"{name}/{inner}" for inner in files_in(run / name)]
     return [name] if (run / name).exists() or (run / name).is_symlink() else []
+
+
+# --- How far a run has come: all that a checkpoint holds besides tensors.
+
+
+STEPS_BEFORE_DOUBLING = 2000
+
+
+@dataclass
+class LossScale:
+    """torch's GradScaler rule. That class itself cannot see row gradients, or share its decision among workers."""
+
+    factor: float = 2.0**16
+    good_steps: int = 0
+
+    def succeeded(self) -> None:
+        self.good_steps += 1
+        if self.good_steps == STEPS_BEFORE_DOUBLING:
+            self.factor, self.good_steps = self.factor * 2, 0
+
+    def back_off(self) -> bool:
+        """Halve the scale. False if it is already 1, so that it cannot be what overflowed."""
+        was_scaled = self.factor > 1
+        self.factor, self.good_steps = max(1.0, self.factor / 2), 0
+        return was_scaled
+
+
+@dataclass
+class Best:
+    step: int
+    scores: dict[str, float]
+    checksum: str
+
+
+@dataclass(kw_only=True)
+class Progress:
+    slices: int
+    first_slices: int  # before a resume on more workers raised them
+    total_steps: int
+    step: int = 0
+    epochs: float = 0.0
+    rows: int = 0
+    finished: bool = False
+    step_open: bool = False  # the step's validation and log line are still to come
+    validation_due: bool = False
+    best: Best | None = None
+    stale_validations: int = 0
+    skipped_in_a_row: int = 0
+    skipped_since_line: int = 0
+    losses_since_line: dict[str, Any] = field(default_factory=dict)  # each term's sum and count
+    gradient_norm: float = 0.0
+    log_bytes: int = 0
+    loss_scale: LossScale = field(default_factory=LossScale)
+    datasets: dict[str, Any] = field(default_factory=dict)  # what recognises a Dataset, which has no fingerprint
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Progress":
+        nested: dict[str, Any] = {
+            "best": fields["best"] and Best(**fields["best"]),
+            "loss_scale": LossScale(**fields["loss_scale"]),
+        }
+        return cls(**fields | nested)
+
+
+# --- Finding and checking the file of frozen weights that a saved model refers to. None of this needs torch.
+
+
+FROZEN_CHECKSUM = "jagline.frozen"  # in the metadata of a file that leaves tensors to the frozen file
+
+_LEVELS = 3  # from a checkpoint's folder up to the run's
+
+
+@contextmanager
+def reading_weights(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise JaglineError(f"cannot read the weights in {path}: {error}") from error
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    with reading_weights(path), safe_open(path, "np") as file:
+        return file.metadata() or {}
+
+
+def checked_frozen_file(path: Path) -> Path | None:
+    """The frozen file that completes `path`, or None if `path` is whole. A remote one is downloaded."""
+    if (digest := metadata_of(path).get(FROZEN_CHECKSUM)) is None:
+        return None
+    place = next(_frozen_files_near(path), None)
+    if place is None:
+        raise JaglineError(
+            f"{path} lacks the frozen weights, which are in its run's {FROZEN}; put that file back in the run, or "
+            "beside this one"
+        )
+    frozen = local_path(place)
+    with naming(str(place), frozen):
+        check_files(frozen.parent, {FROZEN: digest}, "restore it from a copy of this run")
+    return frozen
+
+
+def check_frozen_files(paths: Iterable[Path]) -> None:
+    """For files of one run. Their frozen file may be large, so it is read only once."""
+    for path in {metadata_of(path).get(FROZEN_CHECKSUM): path for path in paths}.values():
+        checked_frozen_file(path)
+
+
+def _frozen_files_near(path: Path) -> Iterator[Path | str]:
+    """Nearest first, since a run that was set aside lies inside another."""
+    for file in (path.resolve(), path.absolute()):
+        yield from (folder / FROZEN for folder in file.parents[:_LEVELS] if (folder / FROZEN).is_file())
+    if isinstance(url := locate(path.parent), str):  # the copy of a remote file, or of a run without its larger files
+        scheme, _, folder = url.partition("://")
+        folders = [folder.rsplit("/", level)[0] for level in range(_LEVELS)]
+        yield from filter(_objects.stat, (f"{scheme}://{each}/{FROZEN}" for each in folders))

@@ -1,21 +1,67 @@
 """Where a run's log lines go besides `metrics.jsonl`: TensorBoard, MLflow, Weights & Biases, or the user's own."""
 
+import json
+import math
 import os
 import queue
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from jagline.runs._folder import read_config
-from jagline.runs._layout import TENSORBOARD
+from jagline.runs._layout import HISTORY, TENSORBOARD, Progress
 from jagline.util._errors import JaglineError, choices, import_extra
+from jagline.util._files import explaining_os_errors
 from jagline.util._messages import say
-from jagline.util._tensorboard import EventFile, import_tensorboard
+
+# --- Scalars for TensorBoard. `SummaryWriter` writes from a thread, which prints a traceback when the disk is full.
+
+
+def import_tensorboard() -> tuple[ModuleType, ModuleType]:
+    """The modules of its events and of its records, or an error that says how to install them."""
+    return (
+        import_extra("tensorboard.compat.proto.event_pb2", "tensorboard"),
+        import_extra("tensorboard.summary.writer.record_writer", "tensorboard"),
+    )
+
+
+class EventFile:
+    """A new file of events in `folder`. It hides what earlier files there say of `first_step` and later steps."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._events, records = import_tensorboard()
+        # TensorBoard reads files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09d}"
+        with explaining_os_errors(f"write {self._path}"):
+            folder.mkdir(exist_ok=True)
+            self._records = records.RecordWriter(self._path.open("wb"))
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log={"status": "START"})
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._write(step=step, summary={"value": scalars})
+
+    def close(self) -> None:
+        with suppress(OSError):  # every event was flushed, so a failure has been reported already
+            self._records.close()
+
+    def _write(self, **fields: Any) -> None:
+        with explaining_os_errors(f"write {self._path}"):
+            self._records.write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
+            self._records.flush()
+
+
+# --- Where a run's log lines go besides `metrics.jsonl`: TensorBoard, MLflow, Weights & Biases, or the user's own.
+
 
 TRACKED_AS = "tracked_as"  # the key in `config.json` by which a resume finds its tracked run
 
@@ -202,3 +248,39 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from _flat(value, f"{prefix}{name}.")
         elif value is not None:
             yield f"{prefix}{name}", value
+
+
+# --- A run's log lines: `metrics.jsonl`, and its trackers.
+
+
+class History:
+    """`metrics.jsonl`. It is cut back to the checkpoint on a resume, so that no step is in it twice."""
+
+    def __init__(self, run: Path, progress: Progress, trackers: Sequence[str | Tracker]) -> None:
+        self._path = run / HISTORY
+        self._trackers = [open_tracker(choice, run, progress.step + 1) for choice in trackers]
+        with explaining_os_errors(f"write {self._path}"):
+            self._file = self._path.open("ab+", buffering=0)
+            self._file.seek(0)
+            self._file.truncate(self._file.read(progress.log_bytes).rfind(b"\n") + 1)
+
+    def add(self, line: dict[str, Any]) -> None:
+        finite = {name: value if value is None or math.isfinite(value) else None for name, value in line.items()}
+        with explaining_os_errors(f"write {self._path}"):
+            self._file.write(json.dumps(finite).encode() + b"\n")
+        for tracker in self._trackers:
+            scalars = {name: value for name, value in finite.items() if name != "step" and value is not None}
+            tracker.log(line["step"], scalars)
+
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def sync(self) -> None:
+        with explaining_os_errors(f"write {self._path}"):
+            os.fsync(self._file.fileno())
+
+    def close(self, *, failed: bool) -> None:
+        with suppress(OSError):
+            self._file.close()
+        for tracker in self._trackers:
+            close_tracker(tracker, failed=failed)

@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from jagline.util._files import check_files, checksum, read_versioned, write_json
-from jagline.util._ownership import files_in
+from jagline.util._files import check_files, checksum, files_in, read_versioned, write_json
 
 CONTENTS = ".contents.json"  # hidden, so that it is not read as data
 _VERSION = 1

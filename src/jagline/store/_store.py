@@ -1,22 +1,94 @@
 """`Store`: an open store."""
 
 import operator
-from collections.abc import Iterator, Sequence
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from jagline.remote import _objects
+from jagline.remote._copies import in_parallel, snapshot, sole_writer, workspace
+from jagline.remote._downloads import Downloads
 from jagline.remote._location import locate, naming
-from jagline.store._arrow import to_arrow
-from jagline.store._columns import Column, ColumnData
-from jagline.store._manifest import Manifest
-from jagline.store._mapping import MappedShards
-from jagline.store._remote import open_remote
-from jagline.store._remote_shards import RemoteShards
+from jagline.remote._objects import Object
+from jagline.store._columns import Column, ColumnData, to_arrow
+from jagline.store._contents import CONTENTS, check_contents, own_names
+from jagline.store._manifest import MANIFEST, VERSION, Manifest, is_store
+from jagline.store._mapping import MappedShards, RemoteShards, wanted_shards
 from jagline.util._errors import JaglineError, choices
-from jagline.util._files import PathLike
+from jagline.util._files import PathLike, link_or_copy, refuse_input, refuse_strangers, write_json
+
+# --- A store in object storage as a folder: finding it, copying it, and publishing it.
+
+
+_UNFINISHED = ".jagline-writing"  # lists what a killed writer may have left, which is ours to replace
+
+
+def open_remote(url: str) -> tuple[Path, dict[str, Object]]:
+    """A local copy of all but the shards, and a list of all the store's files."""
+    files: dict[str, Object] = {}
+
+    def listing() -> dict[str, Object]:
+        nonlocal files
+        files = _objects.files_under(url)
+        if MANIFEST not in files:
+            reason = f"it has no {MANIFEST}" if files else "there is nothing there"
+            reason = "its upload is not finished" if _UNFINISHED in files else reason
+            raise JaglineError(f"{url} is not a store: {reason}; make one with jl.write or jagline pack")
+        return {name: file for name, file in files.items() if "/" in name or not name.endswith(".arrow")}
+
+    return snapshot(url, listing), files
+
+
+def copy_store(source: Path, target: Path) -> None:
+    """Copy a store's folder, by links where possible. A remote store's copy gets the shards too."""
+    shutil.copytree(source, target, copy_function=link_or_copy, dirs_exist_ok=True)
+    if isinstance(url := locate(source), str):
+        manifest, downloads = Manifest.load(source), Downloads()
+        for wanted in wanted_shards(url, manifest, _objects.files_under(url)):
+            copy = target / wanted.source.name
+            downloads.open(wanted, lambda path, copy=copy: shutil.copyfile(path, copy))  # type: ignore[misc]
+
+
+def check_remote_target(url: str, *, overwrite: bool) -> Mapping[str, Object]:
+    """Returns the files that a new store would replace."""
+    refuse_input(url)
+    files = _objects.files_under(url)
+    if MANIFEST in files and is_store(url):
+        if not overwrite:
+            raise JaglineError(f"{url} is already a store; pass overwrite=True (--overwrite) to replace it")
+    elif _UNFINISHED not in files and (files or _objects.stat(url)):
+        raise JaglineError(f"{url} exists and is not a store, so it will not be replaced; choose another path")
+    listing = next((name for name in (_UNFINISHED, CONTENTS) if name in files), None)
+    others = [name for name in files if name != _UNFINISHED and not _objects.is_leftover(name)]
+    refuse_strangers(url, others, own_names(_objects.read(f"{url}/{listing}") if listing else None), "store")
+    return files
+
+
+@contextmanager
+def publishing(url: str, *, overwrite: bool) -> Iterator[Path]:
+    """Yield a path at which to write a store, which is uploaded if the block succeeds: the manifest last."""
+    check_remote_target(url, overwrite=overwrite)
+    with sole_writer(url), workspace(url) as folder:
+        yield folder
+        old = check_remote_target(url, overwrite=overwrite)  # something may have been put there in the meantime
+        new = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+        write_json(marker := folder.with_name(_UNFINISHED), {"files": sorted({*old, *new})})
+        _objects.upload(marker, f"{url}/{_UNFINISHED}")
+        if MANIFEST in old:
+            _objects.delete(f"{url}/{MANIFEST}")
+        in_parallel(lambda name: _objects.upload(folder / name, f"{url}/{name}"), sorted(new - {MANIFEST}))
+        in_parallel(_objects.delete, [old[name].url for name in old.keys() - new - {_UNFINISHED}])
+        _objects.upload(folder / MANIFEST, f"{url}/{MANIFEST}")
+        _objects.delete(f"{url}/{_UNFINISHED}")
+
+
+# --- `Store`: an open store.
 
 
 class Store:
@@ -113,3 +185,41 @@ def select_columns(columns: Sequence[Column], names: Sequence[str] | None) -> tu
         if name not in by_name:
             raise JaglineError(f"the data has no column {name!r}; {choices(name, by_name)}")
     return tuple(by_name[name] for name in wanted)
+
+
+# --- What `jagline inspect` says about a store.
+
+
+def summarise_store(store: Store) -> dict[str, Any]:
+    """The store's schema, size and length distributions, after checking every checksum."""
+    store.verify()
+    check_contents(store.path)
+    manifest = store._manifest
+    return {
+        "kind": "store",
+        "version": VERSION,
+        "rows": len(store),
+        "shards": len(manifest.shards),
+        "bytes": sum(shard.bytes for shard in manifest.shards),
+        "checksums": "verified",
+        "columns": {
+            column.name: {"type": column.type_name, "lengths": _length_distribution(store, column)}
+            for column in manifest.columns
+        },
+        "metadata": store.metadata,
+    }
+
+
+def _length_distribution(store: Store, column: Column) -> dict[str, float] | None:
+    """Entries per row, or bytes for text."""
+    if not column.levels or not len(store):
+        return None
+    rows_by_length: Counter[int] = Counter()
+    for (data,) in store._chunks([column]):
+        found, counts = np.unique(np.diff(data.offsets[0]), return_counts=True)
+        rows_by_length.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+    lengths, rows = np.array(sorted(rows_by_length.items())).T
+    median, p90, p99 = np.quantile(lengths, [0.5, 0.9, 0.99], weights=rows, method="inverted_cdf").tolist()
+    mean = round(float(np.average(lengths, weights=rows)), 2)
+    spread = {"min": int(lengths[0]), "median": median, "mean": mean, "p90": p90, "p99": p99, "max": int(lengths[-1])}
+    return spread | {"empty": rows_by_length[0]}

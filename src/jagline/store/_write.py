@@ -1,24 +1,285 @@
 """`write`: any supported data to a store, streaming, all or nothing."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+import math
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
 
 from jagline.remote._location import locate, naming
-from jagline.store._columns import Column, ColumnData
+from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate, from_arrow, no_rows, to_arrow
 from jagline.store._contents import list_contents, own_names_in
-from jagline.store._from_python import different_columns
-from jagline.store._inputs import pieces_of
-from jagline.store._manifest import is_store
-from jagline.store._remote import publishing
-from jagline.store._shards import Rows, ShardWriter
-from jagline.store._store import Store
-from jagline.store._widening import as_lists, convert, widen
+from jagline.store._from_python import as_lists, columns_of_rows, convert, different_columns, widen
+from jagline.store._manifest import BLOCK_BYTES, Manifest, Shard, chunk_width, is_store
+from jagline.store._store import Store, publishing
 from jagline.util._errors import JaglineError, choices, require_count
-from jagline.util._files import PathLike, explaining_os_errors, staged_folder
-from jagline.util._ownership import files_in, refuse_strangers
+from jagline.util._files import (
+    PathLike,
+    explaining_os_errors,
+    files_in,
+    refuse_strangers,
+    staged_folder,
+    start_syncing,
+    sync,
+)
+
+# --- Writing rows of one schema as shards, a bounded chunk at a time.
+
+
+CHUNK_BYTES = 8 << 20
+SHARD_BYTES = 512 << 20
+_MOST_PIECES = 1024  # tiny pieces are joined early, since their Python objects outweigh their data
+
+Rows = Sequence[ColumnData]
+
+
+class ShardWriter:
+    """Where chunks and shards end depends on the rows alone, not on how they arrive."""
+
+    def __init__(self, folder: Path, columns: tuple[Column, ...], shard_rows: int | None) -> None:
+        self.folder = folder
+        self.columns = columns
+        self._shard_rows = shard_rows
+        self._pending: list[Rows] = []
+        self._pending_bytes = 0
+        self._shards: list[Shard] = []
+        self._chunks: list[list[int]] = []
+        self._block_checksums: list[np.ndarray] = []
+        self._entries = {column.name: 0 for column in columns if column.depth}
+        self._content = [[xxhash.xxh3_128() for _ in range(column.levels + 1)] for column in columns]
+        self._file: IO[bytes] | None = None
+        self._writer: Any = None
+        self._rows_in_file = 0
+
+    def append(self, rows: Rows) -> None:
+        # The values may be a view of a buffer that the caller fills again.
+        self._pending.append([replace(data, values=data.values.copy()) for data in rows])
+        self._pending_bytes += sum(int(data.bytes_before()[-1]) for data in rows)
+        if self._pending_bytes > CHUNK_BYTES or len(self._pending) > _MOST_PIECES:
+            self._write_pending(everything=False)
+
+    def finish(self, metadata: dict[str, Any]) -> Manifest:
+        self._write_pending(everything=True)
+        self._close_shard()
+        described = [
+            (column.name, column.type_name, [digest.hexdigest() for digest in digests])
+            for column, digests in zip(self.columns, self._content, strict=True)
+        ]
+        return Manifest(
+            columns=self.columns,
+            shards=tuple(self._shards),
+            entries=self._entries,
+            fingerprint=xxhash.xxh3_64_hexdigest(repr(sorted(described)).encode()),
+            metadata=metadata,
+            chunks=np.array(self._chunks, np.int64).reshape(-1, chunk_width(self.columns)),
+            block_checksums=np.concatenate([np.zeros(0, np.uint64), *self._block_checksums]),
+        )
+
+    def move_to(self, folder: Path) -> None:
+        """End the open shard and move all shards away, which frees their names for another writer."""
+        self._close_shard()
+        for shard in self._shards:
+            (self.folder / shard.file).rename(folder / shard.file)
+        self.folder = folder
+
+    def drain(self) -> Iterator[Rows]:
+        """Give back every row so far and delete its shard, so that the rows can be written under a wider schema."""
+        self._close_shard()
+        for shard in self._shards:
+            with pa.memory_map(str(self.folder / shard.file)) as file:
+                reader = pa.ipc.open_file(file)
+                for batch in map(reader.get_batch, range(reader.num_record_batches)):
+                    yield [from_arrow(column.name, batch[column.name]) for column in self.columns]
+            (self.folder / shard.file).unlink()
+        yield from self._pending
+
+    def abandon(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):  # the error that led here is the one to report
+                self._file.close()
+
+    def _write_pending(self, *, everything: bool) -> None:
+        if not self._pending:
+            return
+        rows = [concatenate(parts) for parts in zip(*self._pending, strict=True)]
+        before = np.sum([data.bytes_before() for data in rows], axis=0)
+        start, count = 0, len(rows[0])
+        while start < count:
+            stop = max(start + 1, int(np.searchsorted(before, before[start] + CHUNK_BYTES, side="right")) - 1)
+            if self._shard_rows is not None:
+                stop = min(stop, start + self._shard_rows - self._rows_in_file)
+            if stop == count and not everything:  # later rows may still fit in this chunk
+                break
+            self._write_chunk([data.rows(start, stop) for data in rows])
+            start = stop
+        self._pending = [[data.rows(start, count) for data in rows]]
+        self._pending_bytes = int(before[count] - before[start])
+
+    def _write_chunk(self, rows: Rows) -> None:
+        batch = pa.record_batch([to_arrow(data) for data in rows], names=[column.name for column in self.columns])
+        if self._file is None:
+            self._file = self._open_path.open("wb")  # pyarrow's own files have no `fileno` before version 25
+            self._writer = pa.ipc.new_file(self._file, batch.schema)
+        self._writer.write_batch(batch)
+        start_syncing(self._file.fileno())
+        self._rows_in_file += len(batch)
+        for data, digests in zip(rows, self._content, strict=True):
+            for digest, array in zip(digests, [*map(np.diff, data.offsets), data.values], strict=True):
+                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            if data.column.depth:
+                self._entries[data.column.name] += int(data.offsets[0][-1])
+        full = self._rows_in_file == self._shard_rows if self._shard_rows else self._file.tell() >= SHARD_BYTES
+        if full:
+            self._close_shard()
+
+    @property
+    def _open_path(self) -> Path:
+        return self.folder / f"shard-{len(self._shards):05d}.arrow"
+
+    def _close_shard(self) -> None:
+        """Finish the open shard, and note where its buffers lie and what its blocks hash to."""
+        if self._file is None:
+            return
+        self._writer.close()
+        self._file.close()
+        self._file, path = None, self._open_path
+        sync(path)
+        with pa.memory_map(str(path)) as file:
+            content = file.read_buffer()
+        reader = pa.ipc.open_file(content)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)):
+            self._chunks.append([len(batch)])
+            for column, array in zip(self.columns, batch.columns, strict=True):
+                for buffer, items in _buffers(column, array):
+                    self._chunks[-1] += [buffer.address - content.address if buffer else 0, items]
+        view = memoryview(content)
+        blocks = (view[start : start + BLOCK_BYTES] for start in range(0, len(view), BLOCK_BYTES))
+        self._block_checksums.append(np.fromiter(map(xxhash.xxh3_64_intdigest, blocks), np.uint64))
+        checksum = xxhash.xxh3_128_hexdigest(view)
+        self._shards.append(Shard(path.name, self._rows_in_file, len(view), reader.num_record_batches, checksum))
+        self._rows_in_file = 0
+
+
+def _buffers(column: Column, array: pa.Array) -> Iterator[tuple[pa.Buffer | None, int]]:
+    """Each offsets buffer with the number of lists it describes, then the values buffer with its number of entries."""
+    for _ in range(column.depth):
+        yield array.buffers()[1], len(array)
+        array = array.values
+    if column.is_text:
+        _, offsets, text = array.buffers()
+        yield offsets, len(array)
+        yield text, int(np.frombuffer(offsets, np.int32, len(array) + 1)[-1]) if len(array) else 0
+        return
+    for _ in column.shape:
+        array = array.values
+    yield None if column.dtype == UNKNOWN else array.buffers()[1], len(array) // math.prod(column.shape)
+
+
+# --- Whatever `write` is given, as columns of a bounded number of rows.
+
+
+_TABLES = (pa.RecordBatch, pa.Table)
+_PANDAS_ROWS = 1 << 15
+_PYTHON_ROWS = 8192
+_PYTHON_BYTES = 1 << 20  # as columns; the Python objects take many times more
+
+
+def pieces_of(data: Any, lists: Collection[str]) -> Iterator[Rows]:
+    """The data as columns, about a chunk at a time. `lists` names the columns known so far to be lists."""
+    items = iter(_rows_or_tables(data))
+    for first in items:
+        again = chain([first], items)
+        yield from _arrow_pieces(again) if isinstance(first, _TABLES) else _python_pieces(again, lists)
+
+
+def _rows_or_tables(data: Any) -> Iterable[Any]:
+    """Data with a schema begins with an empty table, so that it makes a store even if it has no rows."""
+    if isinstance(data, (str, bytes, Path, Mapping)):
+        raise JaglineError(
+            f"cannot write a {type(data).__name__}: pass an iterable of dicts or a table. "
+            "For a dict of columns use pyarrow.table(columns); for a file, jagline pack"
+        )
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        return _from_pandas(data)
+    if (polars := sys.modules.get("polars")) and isinstance(data, polars.LazyFrame):
+        return (frame.to_arrow() for frame in chain([data.clear().collect()], data.collect_batches()))
+    if isinstance(data, Store):
+        empty = pa.table({column.name: to_arrow(no_rows(column)) for column in data._manifest.columns})
+        return chain([empty], data.batches())
+    if hasattr(data, "__arrow_c_stream__"):
+        return _from_stream(data)
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not hasattr(data, "__iter__"):
+        return map(data.__getitem__, range(len(data)))
+    if not isinstance(data, Iterable):
+        raise JaglineError(f"cannot write a {type(data).__name__}: pass an iterable of dicts or a table")
+    return data
+
+
+def _from_stream(data: Any) -> Iterable[pa.RecordBatch]:
+    try:
+        # A reader is used as it is: Arrow's C interface would turn its exceptions into text.
+        reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
+    except pa.ArrowException as error:
+        raise JaglineError(f"cannot write this {type(data).__name__} as a table: {error}") from error
+    empty = pa.record_batch([pa.nulls(0, kind) for kind in reader.schema.types], names=reader.schema.names)
+    return chain([empty], reader)
+
+
+def _from_pandas(frame: Any) -> Iterator[pa.Table]:
+    for start in range(0, max(len(frame), 1), _PANDAS_ROWS):
+        try:
+            yield pa.Table.from_pandas(frame.iloc[start : start + _PANDAS_ROWS], preserve_index=False)
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+            raise JaglineError(f"cannot convert the frame: {'; '.join(map(str, error.args))}") from error
+
+
+def _arrow_pieces(tables: Iterable[Any]) -> Iterator[Rows]:
+    done = 0
+    for table in tables:
+        if not isinstance(table, _TABLES):
+            raise JaglineError(f"row {done} is a {type(table).__name__}, but Arrow tables came before it")
+        step = max(1, len(table) * CHUNK_BYTES // max(_bytes_of(table), 1))
+        for start in range(0, max(len(table), 1), step):
+            piece = table.slice(start, step)
+            arrays = (part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part for part in piece.columns)
+            yield [from_arrow(name, array, done) for name, array in zip(piece.schema.names, arrays, strict=True)]
+            done += len(piece)
+
+
+def _bytes_of(table: pa.Table | pa.RecordBatch) -> int:
+    try:
+        return int(table.nbytes)
+    except pa.ArrowTypeError:  # pyarrow 21 cannot measure a slice of a view type, only its whole buffers
+        return int(table.get_total_buffer_size())
+
+
+def _python_pieces(rows: Iterator[Any], lists: Collection[str]) -> Iterator[Rows]:
+    done, step = 0, 16
+    while piece := [_snapshot(row) for row in islice(rows, step)]:
+        columns = columns_of_rows(piece, done, lists)
+        yield columns
+        done += len(piece)
+        size = sum(int(data.bytes_before()[-1]) for data in columns)
+        # It grows by steps, since the first rows may be far shorter than the rest.
+        step = max(1, min(4 * step, _PYTHON_ROWS, len(piece) * _PYTHON_BYTES // max(size, 1)))
+
+
+def _snapshot(row: Any) -> Any:
+    """A generator may yield the same dict, list or array again with new content, such as a growing history."""
+    if not isinstance(row, Mapping):
+        return row
+    return {name: value.copy() if isinstance(value, (list, np.ndarray)) else value for name, value in row.items()}
+
+
+# --- `write`: any supported data to a store, streaming, all or nothing.
 
 
 def write(

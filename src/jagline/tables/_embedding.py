@@ -5,17 +5,156 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from jagline.loading._ragged import Ragged, _is_eager
-from jagline.tables._allocation import allocating
-from jagline.tables._lookup import anchor_for, lookup
-from jagline.tables._protocols import Bags, Table, refuse_id
-from jagline.tables._split_weight import guard_weight
-from jagline.tables.cpu._kernels import CpuKernels, first_rows, suits_cpu_kernels
+from jagline.tables._cpu import CpuKernels, first_rows, suits_cpu_kernels
+from jagline.tables._local import allocating
+from jagline.tables._protocols import Bags, RowGradient, Table, refuse_id
 from jagline.util._errors import JaglineError, require_count
+
+# --- The error for a model that computes with a split table's weight, which has a shape and no values.
+#
+# Left to itself, torch blames the meta device for some such operations, and gives uninitialised memory for others.
+
+
+USED_DIRECTLY = (
+    "the weight of a split jl.Embedding is used directly, as by an output layer or a penalty, but its rows "
+    "are with their owners and can only be looked up. Call the table for the rows that you need, as in "
+    "table(candidates), or table(torch.arange(table.rows)) for all of them; or build it without split=True"
+)
+_READS = frozenset({"item", "tolist", "numpy", "cpu", "cuda", "__bool__", "__float__", "__int__"})
+
+
+def guard_weight(weight: Tensor, *, on: bool) -> None:
+    """The object stays the same, since the optimiser and other modules hold it."""
+    if type(weight) in (nn.Parameter, _GuardedWeight):
+        weight.__class__ = _GuardedWeight if on else nn.Parameter
+
+
+class _Valueless(Tensor):
+    """The weight, or something computed from it alone, such as its transpose. It must not meet a real tensor."""
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        others = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and not isinstance(x, _Valueless))
+        meets_values = any(not tensor.is_meta for tensor in others)
+        if name in _READS or (meets_values and not (name == "copy_" and isinstance(args[0], _Valueless))):
+            raise JaglineError(USED_DIRECTLY)
+        result = _plainly(function, *args, **kwargs)
+        # `empty_like` and its kin take the shape alone, and make the placeholders of the optimiser's state.
+        if type(result) is Tensor and result.is_meta and not name.endswith("_like"):
+            result.__class__ = _Valueless
+        return result
+
+
+class _GuardedWeight(_Valueless, nn.Parameter):
+    """A copy of it is an ordinary parameter."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self._unguarded())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._unguarded().__reduce_ex__(protocol)
+
+    def _unguarded(self) -> nn.Parameter:
+        return nn.Parameter(_plainly(Tensor.detach, self), self.requires_grad)
+
+
+def _plainly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return nn.Parameter.__torch_function__(function, (), args, kwargs)
+
+
+# --- A table's lookups under autograd and torch.compile. The backward pass hands the gradient to the table, by row.
+#
+# The weight takes no part, since autograd would give it a gradient of its own size. A small anchor tensor stands in
+# as the input that needs a gradient, so that the backward pass is run.
+
+
+# Compiled graphs can pass only tensors, so there a table is known by its anchor's address.
+_tables: WeakValueDictionary[int, Table] = WeakValueDictionary()
+_RUNS_PYTHON = (torch.Tag.cudagraph_unsafe,)  # torch.compile's own CUDA graphs would replay the kernels alone
+
+
+def anchor_for(table: Table) -> Tensor:
+    weight = table.weight
+    anchor = torch.zeros(weight.shape[1], dtype=weight.dtype, device=table.device, requires_grad=weight.requires_grad)
+    _tables[anchor.data_ptr()] = table
+    return anchor
+
+
+def lookup(table: Table, anchor: Tensor, ids: Tensor, bags: Bags | None) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _Lookup.apply(anchor, table, ids, bags)
+    if bags is None:
+        return _compiled_lookup(anchor, ids, None, 0, None, None)
+    return _compiled_lookup(anchor, ids, bags.groups, bags.size, bags.weights, bags.offsets)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, table: Table, ids: Tensor, bags: Bags | None) -> Tensor:
+        context.table = table
+        context.save_for_backward(ids, bags and bags.groups, bags and bags.weights)
+        return table.read(ids, bags)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
+        ids, groups, weights = context.saved_tensors
+        context.table.add_gradient(RowGradient(ids, gradients[0].detach().contiguous(), groups, weights))
+        return (None,) * 4
+
+
+@torch.library.custom_op("jagline::lookup", mutates_args=(), tags=_RUNS_PYTHON)
+def _compiled_lookup(
+    anchor: Tensor, ids: Tensor, groups: Tensor | None, size: int, weights: Tensor | None, offsets: Tensor | None
+) -> Tensor:
+    return _tables[anchor.data_ptr()].read(ids, None if groups is None else Bags(groups, size, weights, offsets))
+
+
+@torch.library.custom_op("jagline::add_gradient", mutates_args=(), tags=_RUNS_PYTHON)
+def _compiled_add_gradient(
+    anchor: Tensor, ids: Tensor, values: Tensor, groups: Tensor | None, weights: Tensor | None, unique: Tensor
+) -> Tensor:
+    """Returns the anchor's gradient, so that the call is kept. It copies, since compiled code reuses its buffers."""
+    values = values.clone(memory_format=torch.contiguous_format)
+    groups, weights = (None if tensor is None else tensor.clone() for tensor in (groups, weights))
+    _tables[anchor.data_ptr()].add_gradient(RowGradient(ids.clone(), values, groups, weights))
+    return torch.zeros_like(anchor)
+
+
+@_compiled_lookup.register_fake
+def _(anchor: Tensor, ids: Tensor, groups: Tensor | None, size: int, *rest: Any) -> Tensor:
+    return anchor.new_empty((ids.shape[0] if groups is None else size, anchor.shape[0]))
+
+
+@_compiled_add_gradient.register_fake
+def _(anchor: Tensor, *rest: Any) -> Tensor:
+    return torch.empty_like(anchor)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    anchor, ids, groups, _, weights, _ = inputs
+    ctx.save_for_backward(anchor, ids, groups, weights)
+
+
+def _compiled_backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    anchor, ids, groups, weights = context.saved_tensors
+    # The compiler makes one call of two with equal arguments, as in `table(ids) + table(ids)`, but never shares this.
+    unique = torch.empty(1, device=anchor.device)
+    return _compiled_add_gradient(anchor, ids, gradient, groups, weights, unique), *(None,) * 5
+
+
+_compiled_lookup.register_autograd(_compiled_backward, setup_context=_save_inputs)
+
+
+# --- `Embedding`: a table whose training step costs what the batch touches.
+
 
 _split_by_default = ContextVar("split_by_default", default=False)
 

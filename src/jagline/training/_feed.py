@@ -12,22 +12,18 @@ import numpy as np
 import torch
 import xxhash
 
-from jagline.cluster._group import Group
-from jagline.cluster._trees import pack
+from jagline.cluster._group import Group, pack
 from jagline.loading import _progress
-from jagline.loading._batches import Batch, Pair, columns_of, pinned
-from jagline.loading._dataset import DatasetSource
+from jagline.loading._batches import Batch, Pair, Stager, columns_of, pinned
+from jagline.loading._dataset import DatasetSource, in_processes
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import in_threads, prefetched
-from jagline.loading._processes import in_processes
+from jagline.loading._progress import Stream, derive_seed
 from jagline.loading._ragged import Ragged
-from jagline.loading._seeds import Stream, derive_seed
-from jagline.loading._staging import Stager
-from jagline.training._randomness import Context, generator_from, seed_globals
-from jagline.training.objects._generators import OwnGenerators
+from jagline.training._forward import Context, generator_from, seed_globals
 from jagline.training.objects._reach import Reach, is_jaglines
-from jagline.training.objects._rehearsing import unchanged
+from jagline.training.objects._watch import OwnGenerators, unchanged
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import has_graphs
 

@@ -1,34 +1,56 @@
 """`fit`: check the arguments, claim the run folder, find where to start, and run the workers."""
 
+import secrets
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from jagline.cluster._devices import DeviceChoice, assign_devices
-from jagline.cluster._options import Cluster
-from jagline.cluster.rendezvous._join import is_launched, joined
+from jagline.cluster._group import Group
+from jagline.cluster._launchers import Cluster
+from jagline.cluster._rendezvous import DeviceChoice, assign_devices, is_launched, joined
+from jagline.cluster._spawning import launch, log_path
+from jagline.cluster._status import TIME_IS_UP, Status, deferring_stop_signals, stop_exception
 from jagline.loading import _progress
-from jagline.remote._location import locate
-from jagline.runs._run import Run
+from jagline.remote._cache import temporary_folder
+from jagline.remote._copies import download_all
+from jagline.remote._location import as_url, locate
+from jagline.remote._objects import files_under, stat
+from jagline.runs._checkpoints import Checkpoint, Checkpoints
+from jagline.runs._layout import CHECKPOINTS, FROZEN, LOGS, WEIGHTS, Progress, step_name
+from jagline.runs._run import Run, weights_file
+from jagline.runs._storage import LocalStorage, RunStorage, claimed_run
 from jagline.runs._trackers import check_tracker
+from jagline.runs._weights import is_extra_state, load_weights
+from jagline.tables._embedding import Embedding, local_tensors, split_tables
 from jagline.training._callbacks import Event
-from jagline.training._display import is_notebook
-from jagline.training._feed import Transform
-from jagline.training._forward import Forward
-from jagline.training._job import CheckpointEvery, OptimizerChoice, Resume, make_job
+from jagline.training._continue import Continue
+from jagline.training._feed import Feed, Slice, Step, Transform
+from jagline.training._forward import Forward, Precision
+from jagline.training._job import OF_THE_LOSS, CheckpointEvery, Job, OptimizerChoice, Resume, make_job
+from jagline.training._loop import train
+from jagline.training._optimizer import restoring_afterwards, set_trainable
 from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
-from jagline.training._schedules import ScheduleChoice
+from jagline.training._rates import ScheduleChoice
+from jagline.training._recorder import is_notebook
 from jagline.training.evaluation._metrics import Metrics, listed
-from jagline.training.start._continue import Continue
-from jagline.training.start._launched import run_as_member
-from jagline.training.start._local import run_locally
-from jagline.training.step._precision import Precision
-from jagline.util._errors import require_count
-from jagline.util._files import PathLike
-from jagline.util._ownership import guarding_inputs
+from jagline.training.objects._saved import restore, with_module_values
+from jagline.training.objects._watch import OwnGenerators, rehearsing
+from jagline.training.start._identity import describe, differences
+from jagline.training.start._resume import Start, find_start
+from jagline.training.step._gradients import has_hooks
+from jagline.training.step._objective import Objective
+from jagline.training.step._trial import gradient_sums, trial_rows
+from jagline.util._durations import Stopwatch
+from jagline.util._errors import JaglineError, WorkerError, require_count
+from jagline.util._files import PathLike, explaining_os_errors, guarding_inputs
+from jagline.util._messages import logging_to, say
 
 
 def fit(
@@ -162,3 +184,289 @@ def fit(
         shared = place if isinstance(place := locate(out), Path) else None
         with joined(cluster, workers, device, recovery.timeout, shared=shared) as world:
             return run_as_member(job, out, world)
+
+
+# --- The check that a worker's copy of the job computes what the caller's own objects do.
+
+
+_ROWS = 4
+_MOST_WEIGHTS = 200_000_000  # of a model that is meant for a GPU; a pass on the CPU would then take minutes
+_CPU = torch.device("cpu")
+
+
+class Fingerprint(NamedTuple):
+    loss: float
+    gradients: Tensor
+
+    def agrees_with(self, other: "Fingerprint", tolerance: float) -> bool:
+        distance = (self.gradients - other.gradients).norm()
+        is_apart = abs(self.loss - other.loss) > tolerance * abs(self.loss) + 1e-6
+        return not (is_apart or distance > tolerance * self.gradients.norm() + 1e-7)
+
+
+def fingerprint(job: Job, first_step: int, device: torch.device) -> Fingerprint | None:
+    """The loss and gradients of a few rows, on the CPU. None if they cannot be had there, or need no check."""
+    modules = (each for each in job.model.modules() if isinstance(each, (Embedding, nn.Embedding, nn.EmbeddingBag)))
+    tables = {id(module.weight) for module in modules if not has_hooks(module.weight)}
+    weights = [each for each in job.parameters().values() if id(each) not in tables]
+    is_too_large = device != _CPU and sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS
+    if is_too_large or job.is_shipped() or job.reach().iterators("step", "data"):
+        return None
+    (number, rows), trained = trial_rows(job, first_step), [each for each in weights if each.requires_grad]
+    epoch, rows = job.train.position(number)[0], rows[:_ROWS]
+    feed = Feed(job.train, job.transform, job.seed, Group(_CPU, Status()), total_steps=job.length.after)
+    with suppress(Exception), rehearsing(job.reach(with_weights=True), _CPU), torch.enable_grad():
+        piece = Slice(0, len(rows), feed.batch_of(rows, number, 0))
+        with _progress.at(number, epoch, job.length.after(number)):
+            objective = Objective(job, _CPU, Stopwatch(), OwnGenerators())
+            terms = objective(Step(number, (epoch, epoch), rows, [1], [piece]), piece)
+        loss = torch.stack([term.sum.reshape(()).double() / term.count for term in terms.values()]).sum()
+        gradients = torch.autograd.grad(loss, trained, allow_unused=True) if trained and loss.requires_grad else ()
+        return Fingerprint(loss.item(), gradient_sums(list(gradients)))
+    return None
+
+
+def check_copy(job: Job, first_step: int, device: torch.device, callers: Fingerprint) -> None:
+    tolerance = job.tolerance(_CPU)
+    if (ours := fingerprint(job, first_step, device)) is None or callers.agrees_with(ours, tolerance):
+        return
+    if (again := fingerprint(job, first_step, device)) and again.agrees_with(ours, tolerance):  # and not just random
+        is_loss = abs(ours.loss - callers.loss) > tolerance * abs(callers.loss)
+        what = f"a loss of {ours.loss:.6g}, and yours {callers.loss:.6g}" if is_loss else "other gradients than yours"
+        raise JaglineError(
+            f"on the same rows, the workers' copy of the job gives {what}. Something did not reach their processes: a "
+            "value that the script set in an installed library, say, or the hash() of strings, which differs in each "
+            "process. Set it in a module that the model imports, or start the script itself under torchrun"
+        )
+
+
+# --- Running a job on this machine: in this process, or in workers that it starts.
+
+
+def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
+    with claimed_run(out) as storage:
+        path, name = storage.folder, Path(out).name
+        start = find_start(job, path, len(devices), name)
+        storage.push()
+        is_here = len(devices) == 1 and not job.servers and not job.recovery.max_restarts
+        for restarts_left in range(job.recovery.max_restarts, -1, -1):
+            try:
+                _run_workers(start.settle(job, len(devices)), storage, start, devices, is_here=is_here)
+                break
+            except WorkerError as error:
+                if not restarts_left:
+                    raise
+                say(f"{error}\nrestarting ({restarts_left - 1} more restarts allowed)")
+                resume = job.resume if job.resume == "anyway" else "auto"
+                again = replace(job, resume=resume, slices=None if start.checkpoint else job.slices)
+                start = find_start(again, path, len(devices), name)
+        hand_back(job, path, Checkpoints(path).paths()[-1], trained_here=is_here and not start.progress.finished)
+        return Run(path)
+
+
+def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torch.device], *, is_here: bool) -> None:
+    if start.progress.finished:
+        return
+    path, status = storage.folder, Status()
+    with deferring_stop_signals(status, job.deadline), logging_to(log_path(path / LOGS, 0)):
+        if is_here:
+            stop_signal = run_here(partial(train, job, storage, start), Group(devices[0], status))
+        else:
+            job.move_to(torch.device("cpu"))  # or every worker would unpickle it onto the same GPU
+            work = partial(_train_a_copy, job, storage, start, fingerprint(job, start.progress.step, devices[0]))
+            stop_signal = launch(
+                with_module_values(job.reach(), work),
+                devices,
+                servers=job.servers,
+                timeout=job.recovery.timeout,
+                caller=status,
+                logs=path / LOGS,
+                preload=["torch._dynamo", __name__],  # every optimiser imports dynamo, which takes seconds
+            )
+        if (stop_signal := stop_signal or status.stop_signal) and (path / WEIGHTS).exists():
+            hand_back(job, path, Checkpoints(path).paths()[-1], trained_here=is_here)  # a notebook goes on
+        leave_if_stopped(path, stop_signal, finished=Run(path).finished)
+
+
+def _train_a_copy(job: Job, storage: RunStorage, start: Start, callers: Fingerprint | None, everyone: Group) -> int:
+    if callers is not None and everyone.rank == 0:
+        check_copy(job, start.progress.step, everyone.device, callers)
+    return train(job, storage, start, everyone)
+
+
+def hand_back(job: Job, run: Path, last: Path, *, trained_here: bool) -> None:
+    """Give the caller's objects the kept weights, and all else as the `last` checkpoint has it."""
+    checkpoint = Checkpoint.read(last)
+    progress = checkpoint.progress
+    _progress.after_fit[job.model] = _progress.Position(progress.step, int(progress.epochs), progress.total_steps)
+    if not trained_here:
+        parts, device = checkpoint.parts(), next(iter(local_tensors(job.model)), torch.empty(0)).device
+        restore(job.reach(), parts.get("objects", {}), device)
+        for number, state in parts.get("hooks", {}).items():
+            job.hooks[int(number)].load_state_dict(state)
+        if job.has_own_optimizer:
+            with restoring_afterwards(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks)):
+                if "trainable" in parts:
+                    set_trainable(job.parameters(), job.optimizer, parts["trainable"])
+                checkpoint.restore_optimizer(job.optimizer)
+    load_weights(job.model, run / WEIGHTS)
+
+
+def run_here(work: Callable[[Group], int], group: Group) -> int:
+    try:
+        return work(group)
+    except Exception as error:
+        where = f" in process {group.rank}" if group.size > 1 else ""
+        error.add_note(f"jagline: raised at step {group.status.step}{where}")
+        raise
+
+
+def leave_if_stopped(path: Path, stop_signal: int, *, finished: bool, quietly: bool = False) -> None:
+    if stop_signal and not (stop_signal == TIME_IS_UP and finished):
+        if not quietly:
+            cause = "the time limit is reached" if stop_signal == TIME_IS_UP else "interrupted"
+            say(f"{cause}; step {Run(path).step} is saved, and the same call or command goes on from there")
+        raise stop_exception(stop_signal)
+
+
+# --- Running as one process of a launcher's. Every process built its own job, so they must first agree on one.
+
+
+T = TypeVar("T")
+
+_VISIBLE_SECONDS = 10.0  # a network file system may show a new file late
+
+
+def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
+    """Process 0 holds the folder and decides where to start. Restarts are the launcher's business."""
+    with ExitStack() as cleanup:
+        folder = _SharedFolder(world, out, cleanup)
+        if not job.has_own_seed:  # a script may seed each of its processes otherwise
+            job = job.with_seed(world.all_gather_object(job.seed)[0])
+        path, start = folder.path, _agree_on_start(world, job, folder)
+        job = start.settle(job, world.size - job.servers)
+        if trains := not start.progress.finished:
+            with deferring_stop_signals(world.status, job.deadline):
+                stop_signal = run_here(partial(train, job, folder.storage, start), world)
+                # This also waits for the last checkpoint.
+                stop_signal = max(world.all_gather_object(stop_signal or world.status.stop_signal))
+                finished = _on_rank_zero(world, lambda: Run(path).finished)
+                leave_if_stopped(path, stop_signal, finished=finished, quietly=world.rank > 0)
+        run = folder.finished_run()
+        last = (
+            start.checkpoint.path if start.checkpoint and not trains else run.path / CHECKPOINTS / step_name(run.step)
+        )
+        hand_back(job, run.path, last, trained_here=trains)
+        world.all_gather_object(None)  # so that nobody moves on, and changes the folder, while another still reads it
+    run._is_follower = world.rank > 0
+    return run
+
+
+def _on_rank_zero(world: Group, function: Callable[[], T]) -> T:
+    """Call `function` on process 0 alone. Every process gets its result, or raises its `JaglineError`."""
+    refusal, result = None, None
+    try:
+        result = function() if world.rank == 0 else None
+    except JaglineError as error:
+        refusal = str(error)
+    refusal, result = world.all_gather_object((refusal, result))[0]
+    if refusal is not None:
+        raise JaglineError(refusal)
+    return cast(T, result)
+
+
+class _SharedFolder:
+    """The run folder as one process sees it. Of a remote one, process 0 has the mirror and the rest download."""
+
+    def __init__(self, world: Group, out: PathLike, cleanup: ExitStack) -> None:
+        place = locate(out)
+        self._url = place if world.rank and isinstance(place, str) else None
+        self.storage: RunStorage = LocalStorage(Path(cleanup.enter_context(temporary_folder()) if self._url else place))
+
+        def claim() -> None:
+            self.storage = cleanup.enter_context(claimed_run(place))
+
+        _on_rank_zero(world, claim)
+        self.path, self.name = self.storage.folder, Path(out).name
+        if isinstance(place, Path):
+            _check_shared(world, self.path)
+
+    def checkpoint(self, name: str) -> Checkpoint:
+        if self._url:
+            download_all(files_under(f"{self._url}/{CHECKPOINTS}/{name}"), self.path / CHECKPOINTS / name)
+            if frozen := stat(f"{self._url}/{FROZEN}"):
+                download_all({FROZEN: frozen}, self.path)
+        return Checkpoint.read(self.path / CHECKPOINTS / name)
+
+    def finished_run(self) -> Run:
+        return Run(self._url or self.path)
+
+
+def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
+    _check_same_job(world, job.with_interval("validation" if job.valid else "step"))  # the run may yet decide that
+    remote_init = weights_file(job.init) if isinstance(job.init, str) and as_url(job.init) else None
+
+    def find() -> dict[str, Any]:
+        start = find_start(job, folder.path, world.size - job.servers, folder.name)
+        folder.storage.push()
+        return {
+            "progress": asdict(start.progress),
+            "seed": start.seed,
+            "interval": start.interval,
+            "checkpoint": None if start.checkpoint is None else start.checkpoint.path.name,
+            "weights": None if start.weights is None else str(start.weights),
+        }
+
+    found = _on_rank_zero(world, find)
+    progress = Progress.from_json(found["progress"])
+    if found["checkpoint"] is not None:
+        return Start(progress, found["seed"], folder.checkpoint(found["checkpoint"]), interval=found["interval"])
+    _copy_first_model(world, job)
+    return Start(
+        progress, found["seed"], None, None if found["weights"] is None else remote_init or Path(found["weights"])
+    )
+
+
+def _check_same_job(world: Group, job: Job) -> None:
+    first, *others = world.all_gather_object(describe(job, Attachments())["settings"] | {"steps": job.length.after(0)})
+    for rank, settings in enumerate(others, 1):
+        for difference in differences(first, settings):
+            raise JaglineError(f"process {rank} was given another job than process 0: {difference}")
+
+
+def _check_shared(world: Group, path: Path) -> None:
+    def leave_token() -> str:
+        name = f".shared-{secrets.token_hex(8)}"
+        with explaining_os_errors(f"write to {path}"):
+            (path / name).touch()
+        return name
+
+    token, deadline = path / _on_rank_zero(world, leave_token), time.monotonic() + _VISIBLE_SECONDS
+    while token not in path.glob(".shared-*") and time.monotonic() < deadline:
+        time.sleep(0.1)
+    ranks = [str(rank) for rank, sees in enumerate(world.all_gather_object(token.exists())) if not sees]
+    if not world.rank:
+        token.unlink()
+    if ranks:
+        raise JaglineError(
+            f"the run folder must be on storage that all processes share, and process {', '.join(ranks)} cannot see "
+            "what process 0 writes there"
+        )
+
+
+def _copy_first_model(world: Group, job: Job) -> None:
+    """Give every process the first weights of process 0. Their own differ, unless the script seeds torch."""
+    model = job.model
+    of_the_loss = [each for name, each in job.parameters().items() if name.startswith(OF_THE_LOSS)]
+    for tensor in (*local_tensors(model), *of_the_loss):
+        if tensor.layout == torch.strided:  # a sparse buffer is not saved either, so it must be a constant
+            copy = tensor.detach().cpu().contiguous()
+            world.broadcast(copy)
+            tensor.data.copy_(copy)
+    if extra := {name: value for name, value in model.state_dict().items() if is_extra_state(name)}:
+        first = world.all_gather_object(extra)[0]
+        if world.rank:
+            model.load_state_dict(first, strict=False)
+    tables = split_tables(model).values()
+    for table, seed in zip(tables, world.all_gather_object([table._seed for table in tables])[0], strict=True):
+        table._seed = seed

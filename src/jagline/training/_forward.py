@@ -1,11 +1,19 @@
 """How a model is called on a batch."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, Literal, Protocol
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from jagline.loading._batches import Pair
+from jagline.runs._layout import STEPS_BEFORE_DOUBLING, LossScale
+from jagline.util._numbers import Number, number_type, upload
 
 Forward = Callable[[Any, Any], Any]
 
@@ -37,3 +45,98 @@ def add_hint(error: Exception, forward: Forward, batch: Any) -> None:
         f"jagline: the calls are {call} and loss(output, batch), where the batch is a {kind}.{remedy} "
         "A loss function takes its target from the batch"
     )
+
+
+# --- Lower precision: autocast, and the loss scale that keeps float16 gradients from vanishing.
+
+
+Precision = Literal["float32", "bfloat16", "float16"]
+
+
+def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "float32" else torch.autocast(device.type, getattr(torch, precision))
+
+
+class Scaling(Protocol):
+    @property
+    def factor(self) -> Number:
+        """What the loss is multiplied by before the backward pass."""
+
+
+@dataclass(frozen=True)
+class NoScaling:
+    factor: float = 1.0
+
+
+class DeviceLossScale:
+    """`LossScale`'s rule in tensors. The host's copy, which is the one saved, follows as it reads each outcome."""
+
+    def __init__(self, start: LossScale, device: torch.device) -> None:
+        self.factor = upload(start.factor, number_type(device), device)
+        self._good_steps = upload(start.good_steps, torch.int64, device)
+
+    def advance(self, *, succeeded: Tensor, overflowed: Tensor) -> None:
+        doubles = self._good_steps.add_(succeeded) == STEPS_BEFORE_DOUBLING
+        self._good_steps.masked_fill_(doubles | overflowed, 0)
+        self.factor.copy_((self.factor / 2).clamp(min=1).where(overflowed, self.factor * (1 + doubles)))
+
+
+# --- Random numbers that depend on a place in the job, and never on which worker got there.
+
+
+class Generator(torch.Generator):
+    """A torch generator that also has the methods of a numpy one, such as `integers` and `choice`."""
+
+    @cached_property
+    def numpy(self) -> np.random.Generator:
+        return np.random.default_rng(self.initial_seed())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.numpy, name)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The second argument of a `transform`.
+
+    Args:
+        rng: The transform's own generator: pass it to torch as `generator=`, or call numpy's methods on it. In training
+            it is seeded by (seed, step, slice); otherwise by the batch's number, so every validation draws the same.
+        step: The number of steps before this one.
+    """
+
+    rng: Generator
+    _: KW_ONLY
+    step: int
+    epoch: int
+    training: bool
+
+
+def generator_from(seed: int) -> Generator:
+    generator = Generator()
+    generator.manual_seed(seed)
+    return generator
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed also visits every back end, which takes far longer
+    if (kind := device.type) == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    elif kind != "cpu":
+        torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def keeping_globals(device: torch.device) -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

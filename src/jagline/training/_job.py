@@ -8,44 +8,38 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn, optim
 
-from jagline.loading._data_loader import has_batch_sampler, settings_of
-from jagline.loading._dataset import DatasetSource
-from jagline.loading._gather import StoreSource
+from jagline.loading._dataset import DatasetSource, has_batch_sampler, settings_of
+from jagline.loading._gather import StoreSource, open_source
 from jagline.loading._plan import Plan, refuse_beside_sampler
-from jagline.loading._seeds import torch_seed
-from jagline.loading._source import open_source
+from jagline.loading._progress import torch_seed
 from jagline.runs._checkpoints import keeping_groups
 from jagline.runs._weights import check_savable, saved_name
 from jagline.store._manifest import MANIFEST
 from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
 from jagline.training._callbacks import Event, wanting
+from jagline.training._continue import Continue
 from jagline.training._feed import Transform
-from jagline.training._forward import Forward, call_model
-from jagline.training._length import Length
+from jagline.training._forward import Forward, Precision, call_model, seed_globals
+from jagline.training._losses import LossReader, WholeBatch
 from jagline.training._options import (
     Attachments,
     Batching,
+    Length,
     Logging,
     Recovery,
     Validation,
     require_choice,
     require_positive,
 )
-from jagline.training._randomness import seed_globals
-from jagline.training._schedules import ScheduleChoice, Scheduler, needs_total
-from jagline.training.evaluation._built_in import group_column
-from jagline.training.evaluation._metrics import Direction, Metric, direction_of
+from jagline.training._rates import ScheduleChoice, Scheduler, needs_total
+from jagline.training.evaluation._metrics import Direction, Metric, direction_of, group_column
 from jagline.training.objects._reach import Reach, Role, is_jaglines
-from jagline.training.objects._rehearsing import unchanged
-from jagline.training.start._continue import Continue
-from jagline.training.step._losses import LossReader, WholeBatch
-from jagline.training.step._precision import Precision
+from jagline.training.objects._watch import unchanged
 from jagline.util._errors import JaglineError, choices, require_count
-from jagline.util._files import PathLike
+from jagline.util._files import PathLike, note_input
 from jagline.util._messages import say
 from jagline.util._optimizers import Optimizers, members_of, parameters_of
-from jagline.util._ownership import note_input
 
 _Built = optim.Optimizer | Sequence[optim.Optimizer]
 OptimizerChoice = _Built | Callable[[Iterable[nn.Parameter]], _Built]

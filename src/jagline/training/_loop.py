@@ -6,28 +6,32 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from jagline.cluster._group import Group
-from jagline.cluster._options import member_name
+from jagline.cluster._group import Group, message
+from jagline.cluster._launchers import member_name
+from jagline.cluster._spawning import log_path
 from jagline.cluster._status import FAILED, Activity
-from jagline.cluster._trees import message
-from jagline.cluster.spawning._worker import log_path
 from jagline.loading import _progress
 from jagline.runs._layout import LOGS
 from jagline.runs._storage import RunStorage
-from jagline.training._drift import DRIFTED, check_drift
 from jagline.training._feed import Step
-from jagline.training._hooks import Hooks, as_validated, changes_when_validated
 from jagline.training._job import Job
+from jagline.training._losses import mean_losses
+from jagline.training._optimizer import warn_of_evaluation_mode
 from jagline.training._recorder import AUTO_STEPS, Listener, Recorder
-from jagline.training._state import TrainState, train_state
-from jagline.training._trainable import warn_of_evaluation_mode
+from jagline.training._state import (
+    DRIFTED,
+    Hooks,
+    TrainState,
+    as_validated,
+    changes_when_validated,
+    check_drift,
+    train_state,
+)
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator
-from jagline.training.objects._rehearsing import unchanged
-from jagline.training.objects._watch import Watch
+from jagline.training.objects._watch import Watch, unchanged
 from jagline.training.start._resume import Start
 from jagline.training.step._gradients import StepAbandoned
-from jagline.training.step._losses import mean_losses
-from jagline.training.step._results import LateOutcomes, Outcome, Verdict
+from jagline.training.step._update import LateOutcomes, Outcome, Verdict
 from jagline.util._errors import JaglineError
 from jagline.util._messages import logging_to, note, say
 

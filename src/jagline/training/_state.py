@@ -1,38 +1,88 @@
 """`TrainState`: all that a worker holds for the length of a job."""
 
+import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_tensor
 
-from jagline.cluster._group import Group
+from jagline.cluster._group import Group, flatten
+from jagline.cluster._status import Activity
 from jagline.loading import _progress
 from jagline.loading._plan import Plan
-from jagline.runs._checkpoints import Checkpoint, optimizer_tensors
-from jagline.runs._weights import start_split_tables
+from jagline.loading._progress import Stream, derive_seed
+from jagline.runs._checkpoints import Checkpoint, optimizer_tensors, plain_settings
+from jagline.runs._weights import model_tensors, start_split_tables
+from jagline.tables._protocols import row_rule_for, rule_for
 from jagline.tables._tables import Tables, check_split_tables
-from jagline.training._exact import exact_kernels
+from jagline.training._callbacks import Event, wanting
 from jagline.training._feed import Feed, Step
+from jagline.training._forward import keeping_globals, seed_globals
 from jagline.training._job import Job
-from jagline.training._randomness import keeping_globals
+from jagline.training._matmul import threaded_products
+from jagline.training._optimizer import freeze_the_rest, restoring_afterwards, set_trainable, trainable
 from jagline.training._rates import rates_for
 from jagline.training._spinning import sharing_cores
-from jagline.training._stopwatch import Stopwatch
-from jagline.training._trainable import freeze_the_rest, restoring_afterwards, set_trainable, trainable
-from jagline.training.objects._generators import OwnGenerators
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import SavedState, mark_lost
+from jagline.training.objects._watch import OwnGenerators, sum_of_bits
 from jagline.training.start._resume import Start
-from jagline.training.step._attributes import Attributes
-from jagline.training.step._buffers import Buffers
-from jagline.training.step._compiled import objective_for
-from jagline.training.step._results import Outcome
-from jagline.training.step._slicing import Slicing
+from jagline.training.step._gradients import has_hooks
+from jagline.training.step._model_state import Attributes, Buffers, Slicing
+from jagline.training.step._objective import objective_for
 from jagline.training.step._step import StepParts, build_step
 from jagline.training.step._trial import choose_slicing, refuse_counting_data
-from jagline.util._cores import within_limit
+from jagline.training.step._update import Outcome
+from jagline.util._durations import Stopwatch
+from jagline.util._errors import JaglineError
+from jagline.util._machine import within_limit
+from jagline.util._optimizers import members_of
+
+if TYPE_CHECKING:
+    from jagline.training._state import TrainState
+
+# --- The process-wide settings under which torch's kernels give the same bits every time.
+
+
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+
+
+@contextmanager
+def exact_kernels(device: torch.device) -> Iterator[None]:
+    """The caller's settings are put back afterwards."""
+    with ExitStack() as restore:
+        threads = torch.get_num_threads()
+        restore.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
+        if device.type != "cpu":
+            _use_deterministic_algorithms(restore)
+        elif threads > 1:
+            restore.enter_context(threaded_products(threads))
+        yield
+
+
+def _use_deterministic_algorithms(restore: ExitStack) -> None:
+    if _CUBLAS not in os.environ:
+        os.environ[_CUBLAS] = ":4096:8"
+        restore.callback(os.environ.pop, _CUBLAS)
+    was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    restore.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=was_lenient)
+    torch.use_deterministic_algorithms(True)
+    _set(torch.backends.cudnn, "benchmark", False, restore)  # it picks kernels by timing them
+    _set(torch.utils.deterministic, "fill_uninitialized_memory", False, restore)  # a debugging aid, and slow
+
+
+def _set(owner: Any, name: str, value: Any, restore: ExitStack) -> None:
+    restore.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+# --- `TrainState`: all that a worker holds for the length of a job.
 
 
 class TrainState:
@@ -162,3 +212,166 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
     job.move_to(device)
     if not job.model.training:  # otherwise parts that the user put in evaluation mode stay so
         job.model.train()
+
+
+# --- Hooks: callbacks that run on every worker, and so may change the model and the optimiser.
+
+
+_SEED_NUMBERS = {"start": 0, "step": 1, "validation": 2, "end": 3}
+
+
+class Hooks:
+    """Runs a job's hooks, and rebuilds the step's parts whenever they have changed what is trained, or how."""
+
+    def __init__(self, state: "TrainState", folder: Path) -> None:
+        self._state, self._job, self._folder = state, state.job, folder
+        self._built_for = self._signature()
+        self._states_checked = False
+        self._wanting = {kind: wanting(state.job.hooks, kind) for kind in _SEED_NUMBERS}
+
+    def run(self, kind: Any, scores: dict[str, float]) -> bool:
+        """Returns whether a hook ends the run."""
+        has_stopped = bool(self._wanting[kind]) and self._run(kind, scores)
+        if kind == "start":
+            self._state.objects.check_rebuilt()
+        return has_stopped
+
+    def _run(self, kind: Any, scores: dict[str, float]) -> bool:
+        job, state = self._job, self._state
+        step = state.progress.step
+        event = Event(
+            kind=kind, step=step, model=job.model, optimizer=job.optimizer, scores=dict(scores), path=self._folder
+        )
+        # Each worker's generators were last seeded for a slice of its own, and hooks must draw alike on all of them.
+        seed_globals(seed := derive_seed(job.seed, Stream.HOOKS, step, _SEED_NUMBERS[kind]), state.group.device)
+        state.generators.seed(seed)
+        before = _state_tensors(job)
+        with state.group.status.doing(Activity.NO_TIMEOUT), state.rates.open_to_hooks(), state.objects.open_to_hooks():
+            for hook in self._wanting[kind]:
+                hook(event)
+        if kind == "step" and not self._states_checked:
+            self._states_checked = True
+            _check_states(job)
+        if (now := self._signature()) != self._built_for or _state_tensors(job).keys() != before.keys():
+            # This raises if a hook left a parameter that cannot be trained or saved.
+            trainable(job.parameters(), job.optimizer)
+            state.rebuild()
+            self._built_for = now
+        return event._stopped
+
+    def _signature(self) -> list[Any]:
+        """All that the step's parts take as fixed: what is frozen or hooked, the groups, and their update rules."""
+        optimizer = self._job.optimizer
+        flags = [(id(each), each.requires_grad, has_hooks(each)) for each in self._job.parameters().values()]
+        groups = [
+            (id(group), list(map(id, group["params"])), rule_for(optimizer, group), row_rule_for(optimizer, group))
+            for group in optimizer.param_groups
+        ]
+        return [*flags, *groups]
+
+
+def _state_tensors(job: Job) -> dict[int, Any]:
+    """By their `id`. A step on a GPU holds on to them, so it must be rebuilt if a hook clears or replaces them."""
+    return {id(value): value for state in job.optimizer.state.values() for value in state.values() if is_tensor(value)}
+
+
+def _check_states(job: Job) -> None:
+    """Raise now if a hook's state cannot be saved. At the first checkpoint it would cost all the training before it."""
+    for hook in job.hooks:
+        if hasattr(hook, "state_dict"):
+            try:
+                flatten(hook.state_dict(), [])
+            except JaglineError as error:
+                raise JaglineError(f"in the state_dict of the hook {type(hook).__name__}, {error}") from None
+
+
+@contextmanager
+def as_validated(job: Job) -> Iterator[None]:
+    """In the block the model is as its hooks want it to be validated and kept."""
+    with ExitStack() as stack:
+        for hook in job.hooks:
+            if hasattr(hook, "validating"):
+                stack.enter_context(hook.validating(job.model))
+        for optimizer in _with_modes(job):
+            optimizer.eval()
+            stack.callback(optimizer.train)
+        yield
+
+
+def changes_when_validated(job: Job) -> bool:
+    return bool(_with_modes(job)) or any(hasattr(hook, "validating") for hook in job.hooks)
+
+
+def _with_modes(job: Job) -> list[Any]:
+    """A schedule-free optimiser trains at other weights than those that it gives for use."""
+    return [each for each in members_of(job.optimizer) if hasattr(each, "eval") and hasattr(each, "train")]
+
+
+# --- Checking that the workers still have one model and one optimiser.
+
+
+DRIFTED = "the workers have drifted apart"
+
+_ROUNDING = 1e-5  # of a tensor's norm; unlike processors or thread counts may round an update differently
+_CHUNK = 1 << 22
+
+
+def check_drift(job: Job, group: Group, step: int) -> None:
+    """Raise, on every worker, if their weights or optimiser settings differ. All workers must call this."""
+    if group.size == 1:
+        return
+    settings = {
+        f"{name} of the optimiser's group {number}": json.dumps(value, default=lambda number: number.tolist())
+        for number, each in enumerate(job.optimizer.param_groups)
+        for name, value in plain_settings(each).items()
+    }
+    with group.status.doing(Activity.NO_TIMEOUT):
+        tensors = {name: tensor.detach() for name, tensor in model_tensors(job.model).items() if not tensor.is_meta}
+        sums = [sum_of_bits(tensor) for tensor in tensors.values()]
+        digests = dict(zip(tensors, torch.stack(sums).tolist(), strict=True)) if sums else {}
+    first, *others = group.all_gather_object(settings | digests)
+    for rank, theirs in enumerate(others, 1):
+        differing = [name for name in first | theirs if first.get(name) != theirs.get(name)]
+        if differing and not job.exact and all(name in tensors for name in differing) and first.keys() == theirs.keys():
+            differing = list(_beyond_rounding({name: tensors[name] for name in differing}, group, rank))
+        for name in differing:
+            values = f" ({first.get(name)} and {theirs.get(name)})" if name in settings else ""
+            raise JaglineError(
+                f"{DRIFTED}: at step {step}, {name} differs between workers 0 and {rank}{values}. The likely cause: "
+                f"{_cause(job, is_setting=name in settings)}"
+            )
+
+
+def _beyond_rounding(tensors: dict[str, Tensor], group: Group, rank: int) -> Iterator[str]:
+    with group.status.doing(Activity.NO_TIMEOUT):
+        mine = {name: _sum_and_norm(tensor) for name, tensor in tensors.items()}
+    everyones = group.all_gather_object(mine)
+    for name, (total, norm) in everyones[0].items():
+        their_total, their_norm = everyones[rank][name]
+        if not max(abs(total - their_total), abs(norm - their_norm)) <= _ROUNDING * norm:
+            yield name
+
+
+def _sum_and_norm(tensor: Tensor) -> tuple[Any, float]:
+    total = squares = 0.0
+    for chunk in tensor.reshape(-1).split(_CHUNK):
+        values = (chunk.abs() if chunk.is_complex() else chunk).cpu().double()
+        total, squares = total + float(values.sum()), squares + float(values.square().sum())
+    return total, squares**0.5
+
+
+def _cause(job: Job, *, is_setting: bool) -> str:
+    causes = []
+    if job.callbacks:
+        causes.append(
+            "a callback changed it, and callbacks run on worker 0 alone; pass that function in hooks=, or a torch "
+            "scheduler as schedule=jl.Scheduler(...)"
+        )
+    if job.hooks:
+        causes.append("a hook changed it by something that workers do not share, such as the clock or a file")
+    if not is_setting or not causes:
+        causes.append(
+            "the model or the loss changes it in place, from the rows that it sees; keep such a value in a buffer, and "
+            "change that without .data"
+        )
+    return "; or else ".join(causes)

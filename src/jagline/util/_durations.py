@@ -2,8 +2,10 @@
 
 import math
 import re
+import time
 from datetime import timedelta
 from numbers import Real
+from typing import Literal, get_args
 
 from jagline.util._errors import JaglineError
 
@@ -27,3 +29,27 @@ def seconds_in(name: str, duration: float | str | timedelta) -> float:
     if not seconds > 0:
         raise JaglineError(f"{name} must be a time above 0, such as 90s, 45m, 3h30m or 1-12:00:00, not {duration!r}")
     return seconds
+
+
+# --- Where a job's time goes.
+
+
+Phase = Literal["data", "forward", "backward", "communication", "update", "device", "validation", "saving"]
+STEP_PHASES = get_args(Phase)[:6]
+
+
+class Stopwatch:
+    """The host's time. On a GPU the phases only queue their work, and "device" is the time spent waiting for it."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.seconds: dict[str, float] = dict.fromkeys(get_args(Phase), 0.0)
+        self._last = time.perf_counter()
+
+    def lap(self, phase: Phase) -> None:
+        """The time since the last lap went to `phase`."""
+        now = time.perf_counter()
+        self.seconds[phase] += now - self._last
+        self._last = now

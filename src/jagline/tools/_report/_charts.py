@@ -1,13 +1,110 @@
 """Lines as the shapes of a chart. Places are percentages of the plot, so that it stretches and its text does not."""
 
+import math
+import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagline.tools._report._numbers import Axis, readable
+# --- Numbers as people read them, and the axes that they lie on.
+
+
+ABSENT = "\N{EN DASH}"
+
+_LARGEST = 1e300  # leaves an axis room to round outwards
+_LOG_RATIO = 200
+_TICKS = 5
+
+
+def as_number(value: Any) -> float:
+    """NaN for whatever cannot be drawn."""
+    return float(value) if isinstance(value, (int, float)) and abs(value) < _LARGEST else math.nan
+
+
+def readable(value: Any) -> str:
+    """A count in full, a measure to four figures, and text as it is."""
+    if isinstance(value, str):
+        return value
+    number = as_number(value)
+    if math.isnan(number):
+        return ABSENT
+    if abs(number) < 1e12 and (abs(number) >= 1000 or number.is_integer()):
+        return f"{number:,.0f}"
+    return f"{number:#.4g}".rstrip(".")
+
+
+def percentage(share: float) -> str:
+    if math.isnan(share):
+        return ABSENT
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}" if share else "0%"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`low` and `high` are exponents of ten on a logarithmic axis."""
+
+    low: float
+    high: float
+    step: float
+    logarithmic: bool = False
+
+    @classmethod
+    def over(cls, values: np.ndarray, *, whole: bool = False, tight: bool = False, may_log: bool = False) -> "Axis":
+        """An axis with round ticks. It ends at ticks too, unless it is `tight`. `whole` keeps the ticks to integers."""
+        low, high = float(values.min()), float(values.max())
+        if may_log and low > 0 and high > _LOG_RATIO * low:  # or one spike would flatten the rest
+            low, high = math.floor(math.log10(low)), math.ceil(math.log10(high))
+            return cls(low, high, math.ceil((high - low) / _TICKS), logarithmic=True)
+        if high - low <= max(1e-9 * abs(high), 1 / _LARGEST):
+            margin = 1 if whole or abs(high) < 1e-100 else abs(high) / 10
+            low, high = max(low - margin, 0) if low >= 0 else low - margin, high + margin
+        rough = (high - low) / (_TICKS + 1 if tight else _TICKS)
+        if whole:
+            rough = max(rough, 1)
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * (1 - 1e-9))
+        if not tight:
+            low, high = math.floor(low / step + 1e-9) * step, math.ceil(high / step - 1e-9) * step
+        return cls(low, high, step)
+
+    def percent(self, values: Any) -> Any:
+        """How far along the axis these values lie."""
+        return 100 * ((np.log10(values) if self.logarithmic else values) - self.low) / (self.high - self.low)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        """Each one's percent and label."""
+        numbers = range(math.ceil(self.low / self.step - 1e-6), math.floor(self.high / self.step + 1e-6) + 1)
+        places = [number * self.step for number in numbers]
+        return [(round(100 * (at - self.low) / (self.high - self.low), 2), self._label(at)) for at in places]
+
+    def _label(self, place: float) -> str:
+        value = 10.0**place if self.logarithmic else place
+        size = value if self.logarithmic else max(abs(self.low), abs(self.high))
+        if value and not 1e-3 <= size < 1e12:
+            mantissa, exponent = f"{value:.9e}".split("e")
+            return f"{float(mantissa):.10g}e{int(exponent)}"
+        for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+            if value and size >= max(unit, 1e4):
+                return f"{value / unit:.10g}{suffix}"
+        if self.logarithmic or not value:
+            return f"{value:g}"
+        return f"{value:.{max(0, -math.floor(math.log10(self.step) + 1e-9))}f}"
+
+
+# --- Lines as the shapes of a chart. Places are percentages of the plot, so that it stretches and its text does not.
+
 
 _STRETCHES = 300  # about one for each pixel
 _PROBES = 40
@@ -151,3 +248,94 @@ def _outstanding(line: Line, places: np.ndarray) -> int | None:
     if not len(real):
         return int(places[0]) if len(places) else None
     return int(real[np.abs(line.y[real] - np.median(line.y[real])).argmax()])
+
+
+# --- Where a graph's nodes and arrows go, in pixels.
+
+
+_CAPTION_WIDTH, _NODE_WIDTH, _COLUMN_GAP, _ROW_GAP = 240, 250, 64, 44
+_LINE_HEIGHT, _PADDING, _CHARACTER_WIDTH = 17, 14, 7
+_MOST_LINES = 8
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+    text: str
+
+
+class Arrow(NamedTuple):
+    kind: str
+    colour: int
+    path: str
+    head: str
+
+
+@dataclass(frozen=True)
+class Drawing:
+    kind = "graph"
+    width: int
+    height: int
+    captions: list[Box]
+    nodes: list[Box]
+    arrows: list[Arrow]
+    colours: dict[str, int]
+
+
+def drawing(
+    captions: Sequence[str], nodes: Sequence[tuple[int, int, str]], edges: Sequence[tuple[int, int, str]]
+) -> Drawing:
+    heights = [_height(caption, _CAPTION_WIDTH) for caption in captions]
+    for row, _, text in nodes:
+        heights[row] = max(heights[row], _height(text, _NODE_WIDTH))
+    tops = list(accumulate((height + _ROW_GAP for height in heights), initial=0))
+    boxes = [
+        Box(_CAPTION_WIDTH + column * (_NODE_WIDTH + _COLUMN_GAP), tops[row], _NODE_WIDTH, heights[row], text)
+        for row, column, text in nodes
+    ]
+    kinds_between: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for source, target, kind in dict.fromkeys(edges):
+        kinds_between[source, target].append(kind)
+    colours = {kind: colour for colour, kind in enumerate(dict.fromkeys(kind for _, _, kind in edges))}
+    arrows = []
+    for (source, target), kinds in kinds_between.items():
+        reach, sideways = nodes[target][0] - nodes[source][0], nodes[target][1] - nodes[source][1]
+        for place, kind in enumerate(kinds):
+            shift = 11 * place - 5 * (len(kinds) - 1)
+            ends = boxes[source], boxes[target]
+            route = _downwards(*ends, shift, sideways) if reach == 1 else _around(*ends, shift, abs(reach))
+            arrows.append(Arrow(kind, colours[kind], *route))
+    return Drawing(
+        width=max((box.left + box.width for box in boxes), default=_CAPTION_WIDTH) + _COLUMN_GAP,
+        height=max(tops[-1] - _ROW_GAP, 0),
+        captions=[Box(0, tops[row], _CAPTION_WIDTH, heights[row], caption) for row, caption in enumerate(captions)],
+        nodes=boxes,
+        arrows=arrows,
+        colours=colours,
+    )
+
+
+def _height(text: str, width: int) -> int:
+    """An estimate, since the font is the reader's. A box scrolls if it is wrong."""
+    lines = sum(max(1, len(textwrap.wrap(line, (width - _PADDING) // _CHARACTER_WIDTH))) for line in text.split("\n"))
+    return min(lines, _MOST_LINES) * _LINE_HEIGHT + _PADDING
+
+
+def _downwards(source: Box, target: Box, shift: int, sideways: int) -> tuple[str, str]:
+    """From the bottom of a box to the top of one in the next row. Arrows between columns meet them off-centre."""
+    lean = max(-2, min(2, sideways)) * 36
+    x1, y1 = source.left + source.width // 2 + shift + lean, source.top + source.height
+    x2, y2 = target.left + target.width // 2 + shift - lean, target.top
+    middle = (y1 + y2) // 2 - 3
+    return f"M{x1},{y1}C{x1},{middle} {x2},{middle} {x2},{y2 - 6}", f"M{x2},{y2}l-4,-7h8z"
+
+
+def _around(source: Box, target: Box, shift: int, reach: int) -> tuple[str, str]:
+    """From the right side of a box to that of another, the further out the more rows lie between."""
+    lane = min(reach, 5)
+    x1, y1 = source.left + source.width, source.top + source.height // 2 + shift // 2 + 14 - 2 * lane
+    x2, y2 = target.left + target.width, target.top + target.height // 2 + shift // 2 - 20 + 5 * lane
+    out = max(x1, x2) + 14 + 13 * lane
+    return f"M{x1},{y1}C{out},{y1} {out},{y2} {x2 + 6},{y2}", f"M{x2},{y2}l7,-4v8z"

@@ -1,28 +1,239 @@
 """Putting the page together, and writing it."""
 
+import json
+import math
 import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from jagline import __version__
 from jagline.remote import _objects
 from jagline.remote._copies import output_at
 from jagline.remote._location import as_url
-from jagline.runs._layout import PAGE_SIGNATURE, REPORT_PAGE
-from jagline.runs._run import Run
-from jagline.tools._report._curves import curves
-from jagline.tools._report._numbers import ABSENT, duration, percentage
-from jagline.tools._report._panels import Card, Plot
-from jagline.tools._report._runs import Facts, facts_of
+from jagline.runs._layout import HISTORY, PAGE_SIGNATURE, REPORT_DATA, REPORT_PAGE
+from jagline.runs._run import Run, summarise_run
+from jagline.tools._report._charts import ABSENT, Line, as_number, chart, duration, percentage, readable
+from jagline.tools._report._panels import Card, Plot, card_of, grid, read_findings
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike
-from jagline.util._ownership import refuse_foreign_file
+from jagline.util._files import NewerFormatError, PathLike, explaining_os_errors, refuse_foreign_file
+
+# --- What the page says about one run, read from its folder.
+
+
+_TRAINED_SHAPE = re.compile(r"\[([\d, ]*)\], in group")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """A run, ready for the page.
+
+    Args:
+        history: For each key of `metrics.jsonl`, an array of (step, rows, value), with NaN for null.
+        scores: Those of the test and of the validation, where the run has them.
+        seconds: By phase.
+    """
+
+    name: str
+    colour: int
+    recipe: str
+    finished: bool
+    outline: list[str]
+    kept_step: float
+    history: dict[str, np.ndarray]
+    scores: dict[str, dict[str, str]]
+    seconds: dict[str, float]
+    settings: dict[str, str]
+    cards: list[Card]
+
+
+def facts_of(runs: Sequence[Run]) -> list[Facts]:
+    return [_facts(run, name, colour) for colour, (name, run) in enumerate(_named(runs).items())]
+
+
+def _named(runs: Sequence[Run]) -> dict[str, Run]:
+    """Each distinct run, by as little of the end of its path as tells it from the others."""
+    by_path = {tuple((run.url or os.path.normpath(run.path)).split("/")): run for run in runs}
+
+    def name(path: tuple[str, ...]) -> str:
+        others = by_path.keys() - {path}
+        ends = (path[-count:] for count in range(1, len(path) + 1))
+        return "/".join(next((end for end in ends if all(other[-len(end) :] != end for other in others)), path))
+
+    return {name(path): run for path, run in by_path.items()}
+
+
+def _facts(run: Run, name: str, colour: int) -> Facts:
+    summary, history = summarise_run(run), _history(run)
+    test, cards = _findings(run)
+    scores = {"Test": test, "Validation": run.metrics}
+    seconds = {
+        key.removeprefix("seconds_"): spent
+        for key, points in history.items()
+        if key.startswith("seconds_") and (spent := float(np.nansum(points[:, 2]))) > 0
+    }
+    recipe = str(run.settings.get("recipe", ""))
+    attached = run.settings if recipe else {"attached": run.settings}
+    length = {"steps": summary.get("total_steps"), "trained parameters": _trained_parameters(run)}
+    return Facts(
+        name=name,
+        colour=colour,
+        recipe=recipe,
+        finished=run.finished,
+        outline=list(_outline(summary, history, seconds)),
+        kept_step=as_number(summary.get("kept_step")),
+        history=history,
+        scores={split: flat for split, own in scores.items() if (flat := _single_scores(own))},
+        seconds=seconds,
+        settings=dict(_flattened(attached | length | summary["settings"])),
+        cards=cards,
+    )
+
+
+def _history(run: Run) -> dict[str, np.ndarray]:
+    points = defaultdict(list)
+    path = run.path / HISTORY
+    try:
+        with explaining_os_errors(f"read {path}"):
+            lines = run.history
+        for line in lines:
+            place = as_number(line["step"]), as_number(line.get("rows", line["step"]))
+            for key, value in line.items():
+                points[key].append((*place, as_number(value)))
+    except (KeyError, TypeError, ValueError) as error:
+        raise JaglineError(f"{path} is damaged ({error!r}); each line must be a JSON object with a step") from error
+    arrays = {key: np.array(own) for key, own in points.items()}
+    return {key: usable for key, own in arrays.items() if len(usable := own[np.isfinite(own[:, :2]).all(1)])}
+
+
+def _findings(run: Run) -> tuple[dict[str, Any], list[Card]]:
+    try:
+        test, panels = read_findings(run)
+        cards = [card for panel in panels if (card := card_of(panel))]
+    except NewerFormatError:
+        raise
+    except JaglineError as error:
+        raise JaglineError(
+            f"{error}; run the same `jagline train` again to rewrite {run.path / REPORT_DATA}, or remove that file"
+        ) from error
+    return test, [*cards, *(_score_table(name, group) for name, group in test.items() if isinstance(group, dict))]
+
+
+def _score_table(name: str, group: Mapping[str, Any]) -> Card:
+    """A group of test scores, such as those of each label or baseline."""
+    rows = {key: own if isinstance(own, dict) else {"score": own} for key, own in group.items()}
+    columns = list(dict.fromkeys(column for own in rows.values() for column in own))
+    cells = [[key, *map(own.get, columns)] for key, own in rows.items()]
+    return Card(f"Scores of the {name}", grid(["", *columns], cells), split="test")
+
+
+def _single_scores(scores: Mapping[str, Any]) -> dict[str, str]:
+    """`rows` is not a score, so it comes last."""
+    names = sorted((name for name in scores if not isinstance(scores[name], (dict, list))), key="rows".__eq__)
+    return {name: readable(scores[name]) for name in names}
+
+
+def _outline(summary: Mapping[str, Any], history: Mapping[str, np.ndarray], seconds: dict[str, float]) -> Iterator[str]:
+    last = {key: float(history[key][-1, 2]) if key in history else 0.0 for key in ("step", "epoch", "rows")}
+    step, total = max(as_number(summary["step"]), last["step"]), as_number(summary.get("total_steps"))
+    if not summary["finished"]:
+        yield f"unfinished, at step {readable(step)}" + ("" if math.isnan(total) else f" of {readable(total)}")
+    elif step < total:
+        yield f"stopped early, at step {readable(step)} of {readable(total)}"
+    else:
+        yield f"finished at step {readable(step)}"
+    if last["rows"]:
+        epochs = round(last["epoch"], 2)
+        yield from ("1 epoch" if epochs == 1 else f"{epochs:g} epochs", f"{readable(last['rows'])} rows")
+    if seconds:
+        yield duration(sum(seconds.values()))
+    if summary.get("metrics"):
+        yield f"kept the model of step {readable(summary.get('kept_step'))}"
+
+
+def _trained_parameters(run: Run) -> int:
+    shapes = (_TRAINED_SHAPE.search(str(text)) for text in run._config["settings"].get("parameters", {}).values())
+    return sum(math.prod(map(int, re.findall(r"\d+", shape[1]))) for shape in shapes if shape)
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Settings that are not set are left out, as are an optimiser's many that are switched off."""
+    for name, value in settings.items():
+        if prefix.startswith("optimizer.") and not value:
+            continue
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif isinstance(value, int) and abs(value) >= 1000 and name != "seed":
+            yield prefix + name, f"{value:,}"
+        elif value not in (None, [], ""):
+            yield prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+# --- The charts of the runs' histories.
+
+
+_LOSSES = {"loss": "training", "valid_loss": "validation", "valid_batch_loss": "validation batch"}
+_PROGRESS = {
+    "lr": "Learning rate",
+    "rows_per_second": "Throughput, in rows a second",
+    "gradient_norm": "Gradient norm",
+    "skipped": "Skipped steps",
+}
+_FROM_ZERO = ("lr", "rows_per_second", "skipped")
+_COUNTERS = ("step", "epoch", "rows")
+
+
+def curves(runs: Sequence[Facts]) -> Iterator[Card]:
+    """Alone, a run has its losses in one chart. Side by side, a chart has one key, and a colour is a run."""
+    by_rows = len({(run.settings.get("batch_size"), run.settings.get("token_budget")) for run in runs}) > 1
+    alone = len(runs) == 1
+    for title, keys in _charts(runs).items():
+        lines = [
+            _line(run, key, name if alone else run.name, place if alone else run.colour, by_rows=by_rows)
+            for run in runs
+            for place, (key, name) in enumerate(keys.items())
+            if key in run.history
+        ]
+        from_zero = any(key in _FROM_ZERO for key in keys)
+        if lines and ("skipped" not in keys or any((line.y > 0).any() for line in lines)):
+            yield Card(title, chart(lines, "rows" if by_rows else "step", counted=True, from_zero=from_zero))
+
+
+def _charts(runs: Sequence[Facts]) -> dict[str, Mapping[str, str]]:
+    """Each chart's title, and the keys in it with their names."""
+    logged = dict.fromkeys(key for run in runs for key in run.history)
+    others = [key for key in logged if key not in (*_LOSSES, *_PROGRESS, *_COUNTERS) and not key.startswith("seconds_")]
+    scores = {key: key.removeprefix("valid_") for key in others if key.startswith("valid_")}
+    charts: dict[str, Mapping[str, str]] = {"Loss": _LOSSES}
+    if len(runs) > 1:
+        charts = {f"{name.capitalize()} loss": {key: name} for key, name in _LOSSES.items()}
+    charts |= {f"Validation {name}": {key: name} for key, name in scores.items() if not _repeats_the_loss(runs, key)}
+    charts |= {f"Loss term {key}": {key: key} for key in others if key not in scores}
+    return charts | {title: {key: key.replace("_", " ")} for key, title in _PROGRESS.items()}
+
+
+def _repeats_the_loss(runs: Sequence[Facts], key: str) -> bool:
+    """As `logloss` usually does."""
+    pairs = [(run.history[key], run.history.get("valid_loss")) for run in runs if key in run.history]
+    return all(loss is not None and loss.shape == own.shape and np.allclose(own, loss, atol=0) for own, loss in pairs)
+
+
+def _line(run: Facts, key: str, name: str, colour: int, *, by_rows: bool) -> Line:
+    steps, rows, values = run.history[key].T
+    x = rows if by_rows else steps
+    is_score = key.startswith("valid_") and key != "valid_batch_loss"
+    return Line(name, x, values, colour, ringed=next(iter(x[steps == run.kept_step]), None) if is_score else None)
+
+
+# --- Putting the page together, and writing it.
+
 
 # In the order in which the style sheet colours them.
 _PHASES = ("data", "forward", "backward", "update", "communication", "validation", "saving")

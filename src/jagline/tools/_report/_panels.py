@@ -1,18 +1,68 @@
 """Panels, from their JSON to what the templates draw. Every value is made a string or a number on the way."""
 
+import json
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagline.tools._report._charts import Chart, Line, chart
-from jagline.tools._report._findings import as_json
-from jagline.tools._report._graphs import Drawing, drawing
-from jagline.tools._report._numbers import as_number, percentage, readable
+from jagline.runs._layout import REPORT_DATA
+from jagline.runs._run import Run
+from jagline.tools._report._charts import Chart, Drawing, Line, as_number, chart, drawing, percentage, readable
 from jagline.util._errors import JaglineError
+from jagline.util._files import JSON_SIGNATURE, read_versioned, refuse_foreign_file, replacing
+
+# --- `report.json`: the test scores and the recipe's panels, which a run's other files cannot give.
+
+
+_VERSION = 1
+
+
+class Findings(NamedTuple):
+    test: dict[str, Any]
+    panels: list[dict[str, Any]]
+
+
+def save_findings(run: Run, test: Mapping[str, Any] | None, panels: list[dict[str, Any]]) -> None:
+    if test is None:  # a finished run that is started again without its test files still has those scores
+        with suppress(JaglineError):
+            test = read_findings(run).test
+    content = {"format": "jagline-report", "version": _VERSION, "step": run.step, "test": test or {}, "panels": panels}
+    refuse_foreign_file(run.path / REPORT_DATA, JSON_SIGNATURE)
+    with replacing(run.path / REPORT_DATA) as partial:
+        partial.write_text(json.dumps(as_json(content), separators=(",", ":")) + "\n", encoding="utf-8")
+
+
+def read_findings(run: Run) -> Findings:
+    """The saved findings. They are empty if the run has been trained further since, and so has another model."""
+    path = run.path / REPORT_DATA
+    if not path.exists():
+        return Findings({}, [])
+    content = read_versioned(path, "report", _VERSION)
+    test, panels = content.get("test"), content.get("panels")
+    if not (isinstance(test, dict) and isinstance(panels, list)):
+        raise JaglineError(f"{path} is damaged: it lacks the test scores or the panels")
+    return Findings(test, panels) if content.get("step") == run.step else Findings({}, [])
+
+
+def as_json(value: Any) -> Any:
+    """With Python's numbers for numpy's and torch's, and null for those that are not finite."""
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (str, int)):
+        return value
+    return [as_json(item) for item in value] if isinstance(value, Iterable) else str(value)
+
+
+# --- Panels, from their JSON to what the templates draw. Every value is made a string or a number on the way.
 
 
 @dataclass(frozen=True)

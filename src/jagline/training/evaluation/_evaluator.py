@@ -1,51 +1,186 @@
 """A pass over a whole set: every row once, in input order, in batches that do not depend on the workers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from torch import Tensor, nn
 
+from jagline.cluster._group import message
 from jagline.cluster._status import Activity
-from jagline.cluster._trees import message
 from jagline.loading._batches import columns_of, join, map_tensors, plain, to_device
-from jagline.loading._seeds import Stream, derive_seed
+from jagline.loading._gather import StoreSource
+from jagline.loading._plan import Plan
+from jagline.loading._progress import Stream, derive_seed
+from jagline.loading._ragged import Ragged
 from jagline.training._feed import EVALUATION_STEP, Feed, Slice
-from jagline.training._forward import Forward, add_hint, call_model
-from jagline.training._logged import collecting
-from jagline.training._randomness import seed_globals
-from jagline.training.evaluation._columns import Columns
-from jagline.training.evaluation._metrics import Metric, as_one_process, for_a_trial, scores_of
-from jagline.training.evaluation._reading import Probe
-from jagline.training.evaluation._rows import (
-    OneBatch,
-    Shapes,
-    check_row_counts,
-    counts_in,
-    later_axes_of_rows,
-    refuse_rows_on_later_axes,
-    shapes_of,
-)
-from jagline.training.evaluation._trace import Trace
-from jagline.training.objects._reach import Reach, Role
-from jagline.training.objects._rehearsing import unchanged
-from jagline.training.step._losses import (
+from jagline.training._forward import Forward, Precision, add_hint, autocast, call_model, seed_globals
+from jagline.training._losses import (
     IGNORED,
     Loss,
     LossReader,
     LossTotals,
     Term,
     add_totals,
+    collecting,
     logged_terms,
     mean_logged,
     mean_losses,
 )
-from jagline.training.step._precision import Precision, autocast
+from jagline.training.evaluation._metrics import Metric, as_one_process, for_a_trial, scores_of
+from jagline.training.evaluation._reading import Probe, Trace
+from jagline.training.objects._reach import Reach, Role
+from jagline.training.objects._watch import unchanged
 from jagline.util._errors import JaglineError
+from jagline.util._files import replacing
+
+# --- The columns that a metric is given.
+
+
+class Columns(Mapping[str, Any]):
+    """The evaluated rows' columns, read when a metric asks. The target is as the model saw it, after any transform."""
+
+    def __init__(self, feed: Feed, batches: list[int], target: str, targets: list[Any], when: tuple[int, int]) -> None:
+        """`targets` are those of the batches, if they had one. `when` is the step and the epoch."""
+        self._feed, self._batches, self._target, self._when = feed, batches, target, when
+        self._captured = {target: targets} if targets else {}
+        self._joined: dict[str, Any] = {}
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The row numbers, without those of batches that the transform rejected."""
+        return np.concatenate([np.empty(0, np.int64), *(self._feed.plan.rows(0, number) for number in self._batches)])
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._joined:
+            self._joined[name] = self._read(name)
+        return self._joined[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        source = self._feed.plan.source
+        stored = source.store.schema if isinstance(source, StoreSource) else self._fetch(self.rows[:1])
+        return list(dict.fromkeys([*stored, *self._captured]))
+
+    @cached_property
+    def _whole_rows(self) -> Any:
+        source: Any = self._feed.plan.source
+        return source.with_all_columns()
+
+    def _fetch(self, rows: np.ndarray) -> Mapping[str, Any]:
+        return columns_of(self._whole_rows.fetch(rows), self._target)
+
+    def _read(self, name: str) -> Any:
+        plan = self._feed.plan
+        if name in self._captured:
+            return join(self._captured[name], padding=IGNORED)
+        if name in self._names:
+            if isinstance(plan.source, StoreSource):
+                return StoreSource(plan.source.store, [name]).fetch(self.rows)[name]
+            return join([self._fetch(plan.rows(0, number))[name] for number in self._batches], padding=IGNORED)
+        parts = []
+        if self._feed.transform is not None:  # it draws the same numbers again, so it makes the same column
+            pieces = self._feed.evaluation_batches(self._batches, *self._when)
+            parts = [found[name] for piece in pieces if name in (found := columns_of(piece.batch, self._target))]
+        if not parts:
+            raise _MissingColumn(f"a metric asked for the column {name!r}; the data has {', '.join(self._names)}")
+        return join(parts, padding=IGNORED)
+
+
+class _MissingColumn(JaglineError, KeyError):
+    __str__ = JaglineError.__str__
+
+
+# --- Checks that outputs have their rows on the first axis, along which batches are joined.
+
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class OneBatch(Plan):
+    """A plan over the same data, whose every batch is these rows."""
+
+    def __init__(self, plan: Plan, rows: np.ndarray) -> None:
+        vars(self).update(vars(plan))
+        self._only = rows
+
+    def rows(self, epoch: int, batch: int) -> np.ndarray:
+        return self._only
+
+
+def shapes_of(tree: Any, name: str = "output") -> Shapes:
+    """The shape of each part by its name, such as `output['logits']`. A Ragged or a list has only its rows."""
+    if isinstance(tree, (Mapping, tuple)):
+        parts = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        return {inner: shape for key, part in parts for inner, shape in shapes_of(part, f"{name}[{key!r}]").items()}
+    if isinstance(tree, Tensor):
+        return {name: tuple(tree.shape)}
+    return {name: (len(tree),)} if isinstance(tree, (Ragged, list)) else {}
+
+
+def later_axes_of_rows(batches: list[tuple[int, Shapes]]) -> Iterator[tuple[str, int]]:
+    """Each part and axis, after the first, that has as many places as rows in all of these (rows, shapes)."""
+    for name, first in batches[0][1].items():
+        for axis in range(1, len(first)):
+            if all(shapes.get(name, ())[axis : axis + 1] == (rows,) for rows, shapes in batches):
+                yield name, axis
+
+
+def refuse_rows_on_later_axes(batches: list[tuple[int, Shapes]]) -> None:
+    """The batches must differ in their rows, or a layer's width could be taken for them."""
+    for name, axis in later_axes_of_rows(batches):
+        if any(shapes[name][0] != rows for rows, shapes in batches):
+            raise JaglineError(
+                f"{name} has its rows on axis {axis}, as a time-major model's does, and batches are joined along axis "
+                f"0; pass a forward function that returns it as {name}.movedim({axis}, 0), or leaves it out"
+            )
+
+
+def counts_in(batch: Any) -> set[int]:
+    """The numbers of things that a batch holds: its rows, its list columns' entries, a graph's nodes and edges."""
+    if isinstance(batch, Ragged):
+        return {len(batch)} | counts_in(batch.values)
+    if isinstance(batch, Tensor):
+        return set(batch.shape[:1])
+    if isinstance(batch, (list, tuple)):
+        is_text = bool(batch) and isinstance(batch[0], (str, bytes))
+        return {len(batch)} if is_text else {count for part in batch for count in counts_in(part)}
+    of_graph = {count for name in ("num_nodes", "num_edges") if isinstance(count := getattr(batch, name, None), int)}
+    return of_graph.union(*map(counts_in, columns_of(batch, "y").values()))
+
+
+def check_row_counts(shapes: Shapes, rows: int, counts: set[int], *, is_transformed: bool) -> None:
+    """Raise unless each part has a result for each row, or for each of the batch's other `counts`.
+
+    A transform that makes other things than rows, such as a graph, decides what is predicted. A single number beside
+    other outputs, such as a loss, is let through.
+    """
+    if is_transformed and not counts <= {rows}:
+        return
+    for name, shape in shapes.items():
+        if (shape[0] not in {rows, *counts}) if shape else (rows > 1 and len(shapes) == 1):
+            raise JaglineError(
+                f"{name} has the shape {shape} for a batch of {rows} rows, and predict gives one result for each row; "
+                "pass a forward function that returns the rows on axis 0: reshape or transpose it, or use a jl.Ragged "
+                "for rows of different lengths"
+            )
+
+
+# --- A pass over a whole set: every row once, in input order, in batches that do not depend on the workers.
+
 
 T = TypeVar("T")
 
@@ -259,3 +394,36 @@ def _kept(tensor: Tensor) -> Tensor:
     """A copy on the CPU: an output may be a small view of large activations, or of a buffer that the model reuses."""
     half = tensor.is_floating_point() and tensor.dtype.itemsize == 2
     return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
+
+
+# --- A validation's outputs as a Parquet file.
+
+
+def write_predictions(path: Path, evaluated: Evaluated, target: str) -> None:
+    """The outputs, beside the row's number, its `id` and its target where there is one of them for each output."""
+    outputs = dict(_named("output", evaluated.outputs))
+    columns = evaluated.columns
+    known = {"row": pa.array(columns.rows)} | {
+        name: _array(columns[name]) for name in ("id", target) if name in list(columns)
+    }
+    length = len(next(iter(outputs.values()), known["row"]))
+    with replacing(path) as partial:
+        pq.write_table(
+            pa.table({name: array for name, array in (known | outputs).items() if len(array) == length}), partial
+        )
+
+
+def _named(name: str, tree: Any) -> Iterator[tuple[str, pa.Array]]:
+    if isinstance(tree, (Mapping, tuple)):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _named(f"{name}_{key}", value)
+    elif tree is not None:
+        yield name, _array(tree)
+
+
+def _array(values: Any) -> pa.Array:
+    if isinstance(values, Ragged):
+        return pa.LargeListArray.from_arrays(values.offsets.numpy(), _array(values.values))
+    if isinstance(values, Tensor) and values.ndim > 1:
+        return pa.FixedSizeListArray.from_arrays(_array(values.flatten(0, 1)), values.shape[1])
+    return pa.array(values.numpy() if isinstance(values, Tensor) else values)

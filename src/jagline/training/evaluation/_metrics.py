@@ -1,10 +1,12 @@
 """The kinds of metric, behind one interface, and which way a score is better."""
 
 import io
+import math
 import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from inspect import signature
 from typing import Any, Literal, Protocol
 
@@ -14,9 +16,249 @@ import torch
 from torch import Tensor, nn
 
 from jagline.loading._batches import to_device
-from jagline.training.evaluation._built_in import BuiltIn
-from jagline.training.evaluation._reading import Pairing, Probe, pairings_of, squeezed, tensor_of
-from jagline.util._errors import JaglineError
+from jagline.loading._ragged import Ragged
+from jagline.training._losses import IGNORED
+from jagline.training.evaluation._reading import (
+    OWN_METRIC,
+    Pairing,
+    Probe,
+    Scale,
+    pairings_of,
+    squeezed,
+    tensor_of,
+    unflattened,
+)
+from jagline.util._auc import auc_by_group
+from jagline.util._errors import JaglineError, choices
+
+# --- The metrics that have names. Each takes a small summary of every batch, so the outputs need not be kept.
+
+
+Summaries = dict[tuple[Pairing, Scale], Tensor | str | None]  # a str is a refusal, and None means a NaN output
+
+_SHOWN = ("auc", "gauc", "gauc:COLUMN", "logloss", "accuracy", "f1", "mse", "mae", "hr@10", "ndcg@10", "mrr")
+_OF_ERRORS = ("mse", "mae")
+_OF_DECISIONS = ("logloss", "accuracy", "f1")  # the others depend only on the order of the scores
+_COUNT_EVERY_TARGET = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+
+
+class BuiltIn:
+    """A batch may not show how its outputs are to be read, so that is decided once the whole set is summarised."""
+
+    def __init__(self, given: str) -> None:
+        self.name, self._group = given.partition(":")[0], group_column(given)
+        if top := re.fullmatch("(hr|ndcg)@([1-9][0-9]*)", given):
+            self._summary: Callable[[Tensor, Tensor], Tensor] = partial(_RANKED[top[1]], top=int(top[2]))
+        elif self._group is not None or given in _SUMMARIES:
+            self._summary = _SUMMARIES[self.name]
+        else:
+            raise JaglineError(f"unknown metric {given!r}; {choices(given, _SHOWN)}")
+
+    def summarise(self, output: Any, target: Any, loss: Any) -> Summaries:
+        """What `result` needs of one batch, under each reading that the batch allows."""
+        outputs, targets = tensor_of(output), tensor_of(target)
+        if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
+            raise JaglineError(
+                "built-in metrics need a numeric target, and a model that returns logits or a dict with 'logits'; "
+                f"for anything else, {OWN_METRIC}"
+            )
+        outputs, targets = unflattened(outputs, targets)
+        if not (pairings := pairings_of(outputs, targets)):
+            raise JaglineError(
+                f"outputs of shape {tuple(outputs.shape)} do not fit targets of shape {tuple(targets.shape)}; give "
+                "both the same axes in the same order, with any classes on the outputs' last axis or axis 1"
+            )
+        summaries: Summaries = {}
+        for pairing in pairings[:1] if self.name in _OF_ERRORS else pairings:
+            scores, labels = self._counted(*pairing.apply(outputs, targets), loss)
+            scales: list[Scale] = _scales_of(scores) if self.name in _OF_DECISIONS else ["logits"]
+            for scale in scales:
+                try:
+                    summaries[pairing, scale] = self._summary_of(scores, labels, scale)
+                except JaglineError as error:  # it counts only if this reading is chosen
+                    summaries[pairing, scale] = str(error)
+        return summaries
+
+    def result(
+        self, batches: list[Summaries], columns: Mapping[str, Any], loss: Any, probe: Callable[[], Probe]
+    ) -> float:
+        """`probe` is called only if the whole set allows several readings."""
+        readings = [reading for reading in batches[0] if all(reading in batch for batch in batches)]
+        if not (pairings := list(dict.fromkeys(pairing for pairing, _ in readings))):
+            raise JaglineError(f"the outputs fit the targets in different ways in different batches; {OWN_METRIC}")
+        pairing = probe().pairing(pairings) if len(pairings) > 1 else pairings[0]
+        if len(pairings) > 1:
+            probe().refuse_other_padding(pairing, _ignore_index(loss))
+        values = {
+            scale: self._value([batch[each, scale] for batch in batches], columns, loss)
+            for each, scale in readings
+            if each == pairing
+        }
+        if len(set(values.values())) == 1:
+            return values["logits"]
+        if (scale := probe().scale(pairing)) is None and "probabilities" in values:
+            raise JaglineError(
+                f"all outputs lie in 0 to 1, and nothing shows whether {self.name} should read them as probabilities "
+                "or as logits; give the loss, nn.BCELoss() or nn.BCEWithLogitsLoss(), or return {'logits': ...}"
+            )
+        return values.get(scale or "logits", values["logits"])
+
+    def _counted(self, outputs: Tensor, targets: Tensor, loss: Any) -> tuple[Tensor, Tensor]:
+        """Flat outputs and targets, or [n, classes] and n classes, without the positions that are padding."""
+        if outputs.ndim > targets.ndim:
+            counted = (targets >= 0) & (targets != _ignore_index(loss))
+            if loss is not None:  # a loss that takes a label beyond the classes, such as 255, ignores it
+                counted &= targets < outputs.shape[-1]
+            return outputs[counted], targets[counted]
+        outputs, targets = outputs.reshape(-1), targets.reshape(-1)
+        if self.name in _OF_ERRORS:
+            return outputs, targets
+        counted = targets.double() != IGNORED
+        if self._summary is _binary:  # padding is dropped last, together with its groups
+            return outputs.masked_fill(~counted, 0), targets
+        return outputs[counted], targets[counted]
+
+    def _summary_of(self, scores: Tensor, labels: Tensor, scale: Scale) -> Tensor | None:
+        if self.name in _OF_ERRORS:
+            return self._summary(scores.double(), labels)
+        if scores.ndim == 1 and self.name == "accuracy" and not scores.is_floating_point():  # the chosen classes
+            return _sum_and_count(scores.long().clamp(min=0) == labels.long().clamp(min=0))
+        if scores.ndim == 1 and self.name in _OF_DECISIONS and (labels > 1).any():
+            raise JaglineError(
+                f"with one output for each label, {self.name} is for labels of 0 and 1, and these go up to "
+                f"{labels.max().item()}; return a score for each class, or {OWN_METRIC}"
+            )
+        return None if scores.isnan().any() else self._summary(_as_logits(scores.double(), scale), labels)
+
+    def _value(self, summaries: list[Any], columns: Mapping[str, Any], loss: Any) -> float:
+        for refusal in (summary for summary in summaries if isinstance(summary, str)):
+            raise JaglineError(refusal)
+        if any(summary is None for summary in summaries):
+            return math.nan
+        if self._summary is _binary:
+            scores, labels = torch.cat(summaries, 1).numpy()
+            counted = labels != IGNORED
+            groups = None if self._group is None else _group_numbers(columns[self._group], len(scores))[counted]
+            return auc_by_group(scores[counted], labels[counted] > 0.5, groups)
+        totals = torch.stack(summaries).sum(0)
+        if self.name in _OF_ERRORS:
+            others, marked, (near_the_mark, _) = totals
+            totals = others + marked if near_the_mark or type(loss) in _COUNT_EVERY_TARGET else others
+        return _f1(*totals) if self.name == "f1" else (totals[0] / totals[1]).item()
+
+
+def group_column(given: str) -> str | None:
+    name, _, column = given.partition(":")
+    return (column or "group") if name == "gauc" else None
+
+
+def _ignore_index(loss: Any) -> int:
+    index = getattr(loss, "ignore_index", None)
+    return index if isinstance(index, int) else IGNORED
+
+
+def _scales_of(scores: Tensor) -> list[Scale]:
+    """Those that the values allow. Over classes, log-probabilities are logits as they are."""
+    scales: list[Scale] = ["logits"]
+    if ((scores >= 0) & (scores <= 1 + 1e-6)).all():  # a mixture of probabilities may round to above 1
+        scales.append("probabilities")
+    if scores.ndim == 1 and (scores <= 0).all():
+        scales.append("log-probabilities")
+    return scales
+
+
+def _as_logits(scores: Tensor, scale: Scale) -> Tensor:
+    if scale == "logits":
+        return scores
+    probabilities = (scores if scale == "probabilities" else scores.exp()).clamp(1e-15, 1 - 1e-15)
+    return probabilities.log() if scores.ndim == 2 else probabilities.logit()
+
+
+def _binary(logits: Tensor, labels: Tensor) -> Tensor:
+    if logits.ndim == 2 and logits.shape[1] != 2:
+        raise JaglineError(f"AUC is for two classes, and the model scores {logits.shape[1]}")
+    return torch.stack([logits if logits.ndim == 1 else logits[:, 1] - logits[:, 0], labels.double()])
+
+
+def _group_numbers(groups: Any, scores: int) -> np.ndarray:
+    _, numbers = np.unique(np.asarray(groups.values if isinstance(groups, Ragged) else groups), return_inverse=True)
+    if numbers.size != scores:
+        raise JaglineError(f"gauc needs a group for each of the {scores} scores, and has {numbers.size}")
+    return numbers.ravel()
+
+
+def _sum_and_count(values: Tensor) -> Tensor:
+    return torch.tensor([values.double().sum(), len(values)], dtype=torch.float64)
+
+
+def _logloss(logits: Tensor, labels: Tensor) -> Tensor:
+    if logits.ndim == 2:
+        return _sum_and_count(nn.functional.cross_entropy(logits, labels, reduction="none"))
+    truth = labels.double().clamp(min=0)
+    return _sum_and_count(nn.functional.binary_cross_entropy_with_logits(logits, truth, reduction="none"))
+
+
+def _decisions(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return (logits.argmax(1), labels) if logits.ndim == 2 else ((logits > 0).long(), (labels > 0.5).long())
+
+
+def _class_counts(logits: Tensor, labels: Tensor) -> Tensor:
+    """For each class, its hits, and how often it is true plus how often it is chosen."""
+    chosen, true = _decisions(logits, labels)
+    count = partial(torch.bincount, minlength=logits.shape[1] if logits.ndim == 2 else 2)
+    return torch.stack([count(true[chosen == true]), count(true) + count(chosen)])
+
+
+def _f1(hits: Tensor, sizes: Tensor) -> float:
+    """Of the positive class, over all labels together; with three or more classes, the mean over those that occur."""
+    each = 2 * hits.double() / sizes.clamp(min=1)
+    return (each[1] if len(each) == 2 else each[sizes > 0].mean()).item()
+
+
+def _errors(outputs: Tensor, targets: Tensor, power: int) -> Tensor:
+    """Totals apart for targets of -100, which are padding unless other targets come near that value."""
+    if outputs.ndim == 2:
+        raise JaglineError(f"mse and mae need one output for each target, and the model gives {outputs.shape[1]}")
+    targets = targets.double()
+    errors, marked = (outputs - targets).abs() ** power, targets == IGNORED
+    return torch.stack(
+        [_sum_and_count(each) for each in (errors[~marked], errors[marked], targets[~marked] < IGNORED / 2)]
+    )
+
+
+def _ranks(scores: Tensor, true: Tensor) -> Tensor:
+    """The true candidate's rank, from 1. Ties count against it, or a model that scores all alike would seem perfect."""
+    if scores.ndim != 2:
+        raise JaglineError(
+            "hr, ndcg and mrr need scores of shape [rows, candidates], and the true one's place as target"
+        )
+    return (scores >= scores.gather(1, true[:, None])).sum(1).double()
+
+
+def _hit_rate(scores: Tensor, true: Tensor, top: int) -> Tensor:
+    return _sum_and_count(_ranks(scores, true) <= top)
+
+
+def _ndcg(scores: Tensor, true: Tensor, top: int) -> Tensor:
+    ranks = _ranks(scores, true)
+    return _sum_and_count((ranks <= top) / (ranks + 1).log2())
+
+
+_RANKED = {"hr": _hit_rate, "ndcg": _ndcg}
+_SUMMARIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "auc": _binary,
+    "gauc": _binary,
+    "logloss": _logloss,
+    "accuracy": lambda logits, labels: _sum_and_count(torch.eq(*_decisions(logits, labels))),
+    "f1": _class_counts,
+    "mse": partial(_errors, power=2),
+    "mae": partial(_errors, power=1),
+    "mrr": lambda scores, true: _sum_and_count(1 / _ranks(scores, true)),
+}
+
+
+# --- The kinds of metric, behind one interface, and which way a score is better.
+
 
 Direction = Literal["max", "min"]
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagline.cluster._group import Connected, Group
-from jagline.cluster._trees import message
+from jagline.cluster._group import Connected, Group, message
 
 _BUCKET_BYTES = 4 << 20
 

@@ -12,26 +12,36 @@ from functools import partial
 import torch
 
 from jagline.cluster._group import Group
-from jagline.runs._progress import LossScale
+from jagline.runs._layout import LossScale
 from jagline.tables._tables import Tables
 from jagline.training._feed import Step
+from jagline.training._forward import NoScaling
 from jagline.training._job import Job
-from jagline.training._stopwatch import Stopwatch
-from jagline.training.step._attributes import Attributes
-from jagline.training.step._buffers import Buffers
+from jagline.training._losses import CannotCut
 from jagline.training.step._dense import dense_sum
-from jagline.training.step._device_update import DeviceUpdater, can_update_on_device
-from jagline.training.step._gradient_hooks import has_hooks, with_hooks_on_the_sum
-from jagline.training.step._gradients import Contribution, GradientSum, Totals, run_slices
+from jagline.training.step._gradients import (
+    Contribution,
+    GradientSum,
+    NamedLosses,
+    Totals,
+    has_hooks,
+    run_slices,
+    with_hooks_on_the_sum,
+)
 from jagline.training.step._graph import Graphed, can_replay
-from jagline.training.step._named_losses import NamedLosses
+from jagline.training.step._model_state import Attributes, Buffers, Slicing
 from jagline.training.step._objective import Objective
-from jagline.training.step._precision import NoScaling
-from jagline.training.step._reductions import CannotCut
-from jagline.training.step._results import Outcome
-from jagline.training.step._slicing import Slicing
-from jagline.training.step._update import ClosureUpdater, HostUpdater, Trained, Updater
+from jagline.training.step._update import (
+    ClosureUpdater,
+    DeviceUpdater,
+    HostUpdater,
+    Outcome,
+    Trained,
+    Updater,
+    can_update_on_device,
+)
 from jagline.training.step._whole_batch import WholeBatchSum
+from jagline.util._durations import Stopwatch
 from jagline.util._numbers import is_asynchronous
 
 

@@ -23,22 +23,27 @@ from jagline.loading._batches import join
 from jagline.runs._weights import saved_name
 from jagline.tables._tables import Tables
 from jagline.training._feed import Feed, Slice, Step, digest_of
+from jagline.training._forward import NoScaling
 from jagline.training._job import Job
-from jagline.training._stopwatch import Stopwatch
-from jagline.training.objects._generators import OwnGenerators
+from jagline.training._losses import WholeBatch, mean_losses
 from jagline.training.objects._reach import Reach
-from jagline.training.objects._rehearsing import WithoutNoise, rehearsing, unchanged, without_batch_statistics
-from jagline.training.objects._watch import GENERATORS, SMALL, Watch, generator_state
-from jagline.training.step._attributes import Attributes
-from jagline.training.step._buffers import Buffers
+from jagline.training.objects._watch import (
+    GENERATORS,
+    SMALL,
+    OwnGenerators,
+    Watch,
+    WithoutNoise,
+    generator_state,
+    rehearsing,
+    unchanged,
+    without_batch_statistics,
+)
 from jagline.training.step._dense import DenseSum
-from jagline.training.step._gradient_hooks import has_hooks, with_hooks_on_the_sum
-from jagline.training.step._gradients import GradientSum, run_slices
-from jagline.training.step._losses import WholeBatch, mean_losses
+from jagline.training.step._gradients import GradientSum, has_hooks, run_slices, with_hooks_on_the_sum
+from jagline.training.step._model_state import Attributes, Buffers, Method, Slicing
 from jagline.training.step._objective import Objective
-from jagline.training.step._precision import NoScaling
-from jagline.training.step._slicing import Method, Slicing
 from jagline.training.step._step import gradient_sum
+from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 

@@ -17,11 +17,10 @@ from jagline.cluster._group import Group
 from jagline.loading._batches import Pair, columns_of, join, like, map_tensors, plain
 from jagline.loading._ragged import Ragged
 from jagline.training._feed import Slice, Step
+from jagline.training._losses import CannotCut, Loss
 from jagline.training.objects._saved import Lost
 from jagline.training.step._gradients import GradientSum, Totals
-from jagline.training.step._losses import Loss
 from jagline.training.step._objective import Objective
-from jagline.training.step._reductions import CannotCut
 from jagline.util._errors import JaglineError
 
 _WHOLE = -2  # the slice number that seeds the loss

@@ -1,0 +1,465 @@
+"""Starting workers on this machine, and watching them until the job ends or one of them fails."""
+
+import copyreg
+import fcntl
+import gc
+import importlib
+import inspect
+import io
+import math
+import mmap
+import operator
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import cloudpickle
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.utils.parametrize import is_parametrized
+
+from jagline.cluster._group import Group, connect
+from jagline.cluster._launchers import LOOPBACK, OWN_WORKER, member_name
+from jagline.cluster._status import MAY_EXIT, STATUS_BYTES, STOP_SIGNALS, Activity, Status, Watchdog
+from jagline.util._errors import JaglineError, WorkerError
+from jagline.util._machine import reuse_freed_memory, within_limit
+
+# --- The job as it is sent to our own child processes: pickled by value, with the caller's torch settings.
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._storages: dict[tuple[int, torch.dtype], Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.TypedStorage):  # or each view of a tensor would bring a copy of all of it
+            first = self._storages.setdefault((value._untyped_storage._cdata, value.dtype), value)
+            if first is not value:
+                return operator.getitem, ((first,), 0)
+        if isinstance(value, torch.Tensor) and (value._backward_hooks or value._post_accumulate_grad_hooks):
+            return _with_hooks(value)
+        if isinstance(value, torch.nn.Module) and (compiled := vars(value).get("_compiled_call_impl")):
+            state = vars(value) | {"_compiled_call_impl": None}  # torch's own pickling forgets `module.compile()`
+            return copyreg.__newobj__, (type(value),), (state, _compiler_of(compiled)), None, None, _compile_again  # type: ignore[attr-defined]
+        if isinstance(value, torch.nn.Module) and is_parametrized(value):  # these refuse, but load as any other
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        if isinstance(value, torch.optim.Optimizer):  # its own pickling drops the attributes that subclasses add
+            state = {name: item for name, item in vars(value).items() if not hasattr(item, "_wrapped_by_lr_sched")}
+            return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
+        if isinstance(value, ModuleType) and value.__name__.startswith("torch."):  # cloudpickle trips on torch.backends
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def _with_hooks(tensor: torch.Tensor) -> Any:
+    """torch's own pickling drops a tensor's hooks."""
+    with warnings.catch_warnings(action="ignore"):  # and warns of that
+        rebuild, arguments = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:2]
+    hooks = [list((each or {}).values()) for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)]
+    return rebuild, arguments, (tensor.requires_grad, *hooks), None, None, _register_hooks
+
+
+def _register_hooks(tensor: torch.Tensor, saved: tuple[bool, list[Any], list[Any]]) -> None:
+    requires_grad, before, after = saved
+    tensor.requires_grad_(True)  # a tensor may have been frozen since
+    for hook in before:
+        tensor.register_hook(hook)
+    for hook in after:
+        tensor.register_post_accumulate_grad_hook(hook)
+    tensor.requires_grad_(requires_grad)
+
+
+def _compiler_of(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The decorator that made a compiled function, with its options. If torch keeps it elsewhere, the default one."""
+    found = inspect.getclosurevars(compiled).nonlocals.get("self") if inspect.isfunction(compiled) else None
+    return found if callable(found) else torch.compile
+
+
+def _compile_again(module: torch.nn.Module, saved: tuple[dict[str, Any], Callable[..., Any]]) -> None:
+    state, compiler = saved
+    module.__setstate__(state)
+    module._compiled_call_impl = compiler(module._call_impl)
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(value)
+    except (pickle.PicklingError, TypeError, RuntimeError, ValueError) as error:
+        raise JaglineError(
+            f"the job cannot be sent to its workers: {error}. The model, loss, data, transform and metrics must not "
+            "hold open files, locks or generators; open such things on first use"
+        ) from error
+    return file.getvalue()
+
+
+class _WithoutArrays(_Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if isinstance(value, (torch.Tensor, np.ndarray)) else None
+
+
+def can_be_sent(value: Any) -> bool:
+    try:
+        _WithoutArrays(io.BytesIO()).dump(value)
+    except Exception:  # an object's own `__reduce__` may raise anything
+        return False
+    return True
+
+
+def _float32_backends() -> list[Any]:
+    backends: Any = torch.backends
+    return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+
+
+def torch_settings(workers: int) -> Callable[[], None]:
+    """A function that makes a worker compute as the caller does, with its share of the caller's threads."""
+    threads = max(1, within_limit(torch.get_num_threads()) // workers)
+    dtype, precision = torch.get_default_dtype(), "highest"
+    with suppress(RuntimeError):  # torch will not answer once the setting of a single back end has been changed
+        precision = torch.get_float32_matmul_precision()
+    precisions = [backend.fp32_precision for backend in _float32_backends()]
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn = {name: getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
+    with suppress(RuntimeError):
+        cudnn["allow_tf32"] = torch.backends.cudnn.allow_tf32
+
+    def apply() -> None:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
+        torch.set_float32_matmul_precision(precision)
+        for name, value in cudnn.items():
+            setattr(torch.backends.cudnn, name, value)
+        for backend, theirs in zip(_float32_backends(), precisions, strict=True):
+            if backend.fp32_precision != theirs:
+                backend.fp32_precision = theirs
+        if deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=lenient)
+
+    return apply
+
+
+# --- A worker process. The supervisor starts worker 0, which imports torch once and then forks the others.
+
+
+_NEVER = timedelta(days=365)  # the supervisor decides when a wait is too long, since it can see who is late
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wiring:
+    """What the workers inherit. The numbers are file descriptors."""
+
+    lifeline: int  # a pipe that nobody writes to, and that closes when the supervisor dies
+    statuses_file: int  # the shared memory of every worker's `Status`
+    exits: int  # where worker 0 reports the exit codes of the others, its children
+    reports: list[int]  # a pipe for each worker's result or `Failure`
+    rendezvous: str  # the path of torch's FileStore
+    devices: list[torch.device]
+    servers: int
+    logs: Path | None
+    preload: list[str]
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    trace: str
+    deliberate: bool  # a JaglineError, which the same job would raise again
+    while_waiting: bool  # then the cause is probably another worker's death
+
+
+def log_path(folder: Path, rank: int, workers: int = 1) -> Path:
+    return folder / (f"worker-{rank}.log" if rank < workers else f"server-{rank - workers}.log")
+
+
+def main(orders: Connection) -> NoReturn:
+    wiring: Wiring = orders.recv()
+    _signal_when_closed(wiring.lifeline)
+    payload = [orders.recv_bytes()]  # in a list, so that it can be freed once it is loaded
+    orders.close()
+    for module in wiring.preload:
+        importlib.import_module(module)
+    gc.freeze()  # later collections pass over the modules, so the forked workers go on sharing their pages
+    gc.enable()
+    children = {}
+    for rank in range(1, len(wiring.devices)):
+        children[rank] = os.fork()
+        if children[rank] == 0:
+            _work(rank, wiring, payload, [])
+    exits = Connection(wiring.exits, readable=False)
+    reapers = [threading.Thread(target=_reap, args=(*child, exits), daemon=True) for child in children.items()]
+    for reaper in reapers:
+        reaper.start()
+    _work(0, wiring, payload, reapers)
+
+
+def _signal_when_closed(lifeline: int) -> None:
+    """Have Linux kill the whole process group with the supervisor, even workers that are stopped or stuck."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _reap(rank: int, pid: int, exits: Connection) -> None:
+    with suppress(OSError):
+        exits.send((rank, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+
+
+def _heartbeat(status: Status, lifeline: int) -> NoReturn:
+    line = Connection(lifeline, writable=False)
+    while not line.poll(0.1):
+        status.heartbeats += 1
+    os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _work(rank: int, wiring: Wiring, payload: list[bytes], reapers: list[threading.Thread]) -> NoReturn:
+    for other, descriptor in enumerate(wiring.reports):
+        if other != rank:
+            os.close(descriptor)
+    report = Connection(wiring.reports[rank], readable=False)
+    status = Status(mmap.mmap(wiring.statuses_file, 0), rank)
+    status.pid = os.getpid()
+    threading.Thread(target=_heartbeat, args=(status, wiring.lifeline), daemon=True).start()
+    for number in STOP_SIGNALS:  # a scheduler may signal every process of a job
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: setattr(status, "stop_signal", status.stop_signal or number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    try:
+        if rank and wiring.logs is not None:
+            _redirect_output(log_path(wiring.logs, rank, len(wiring.devices) - wiring.servers))
+        result = _run(rank, wiring, payload, status)
+        status.tick(Activity.NO_TIMEOUT)
+        _flush()
+        report.send_bytes(dumps(result))
+    except BaseException as error:
+        waiting = status.activity == Activity.WAITING
+        _flush()
+        report.send(Failure(str(error), traceback.format_exc(), isinstance(error, JaglineError), waiting))
+    # Leaving now would break the others' connections, and could bury the cause under their errors.
+    while status.stop_signal != MAY_EXIT:
+        time.sleep(0.01)
+    for reaper in reapers:
+        reaper.join()
+    os._exit(0)
+
+
+def _run(rank: int, wiring: Wiring, payload: list[bytes], status: Status) -> Any:
+    device, size = wiring.devices[rank], len(wiring.devices)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    apply_settings, pickled_job = pickle.loads(payload.pop())
+    apply_settings()
+    reuse_freed_memory()
+    job = pickle.loads(pickled_job)
+    del pickled_job
+    if size == 1:
+        return job(Group(device, status))
+    store = dist.FileStore(wiring.rendezvous, size)  # unlike TCPStore, it opens no port
+    store.set_timeout(_NEVER)
+    with status.doing(Activity.WAITING):
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_NEVER)
+    return job(connect(lambda rank, hosts: device, status, _NEVER))
+
+
+def _redirect_output(path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def _flush() -> None:
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+# --- Starting workers on this machine, and watching them until the job ends or one of them fails.
+
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_CAUSE_SECONDS = 3.0  # how long to wait for the first cause of a failure to show
+# The caller's script is never imported again, so it needs no __main__ guard. Stop signals wait for their handlers.
+# Garbage is not collected until the imports are done, which saves a fifth of their time.
+_BOOTSTRAP = f"""\
+import gc, signal, sys
+gc.disable()
+signal.pthread_sigmask(signal.SIG_BLOCK, {[int(number) for number in STOP_SIGNALS]})
+from multiprocessing.connection import Connection
+orders = Connection(int(sys.argv[1]), writable=False)
+sys.path[:], sys.argv[:] = orders.recv()
+from {main.__module__} import main
+main(orders)
+"""
+
+
+def launch(
+    job: Callable[[Group], T],
+    devices: Sequence[torch.device],
+    *,
+    timeout: float,
+    servers: int = 0,
+    caller: Status | None = None,
+    logs: Path | None = None,
+    preload: Sequence[str] = (),
+) -> T:
+    """Run `job` in a process for each device and each server, and return worker 0's result. None outlives the call.
+
+    Args:
+        timeout: Seconds without progress after which a worker counts as frozen.
+        caller: Its stop signal is passed on to the workers.
+        logs: A folder for the output of all workers but the first.
+        preload: Modules to import once for all workers.
+    """
+    payload = dumps((torch_settings(len(devices) + servers), dumps(job)))
+    names = [member_name(rank, len(devices), servers) for rank in range(len(devices) + servers)]
+    with _started([*devices, *[torch.device("cpu")] * servers], servers, payload, logs, list(preload)) as workers:
+        del payload
+        return _supervise(workers, names, Watchdog(workers.statuses, names, timeout), caller or Status())
+
+
+class _Pipe(NamedTuple):
+    reader: Connection
+    writer: Connection
+
+
+@dataclass
+class _Workers:
+    first: subprocess.Popen[bytes]
+    statuses: list[Status]
+    reports: list[Connection]
+    exits: Connection
+
+    def exit_code(self, rank: int) -> int | None:
+        with suppress(subprocess.TimeoutExpired, EOFError):
+            if rank == 0:
+                return self.first.wait(_CAUSE_SECONDS)
+            while self.exits.poll(_CAUSE_SECONDS):
+                exited, code = self.exits.recv()
+                if exited == rank:
+                    return code
+        return None
+
+    def end(self, *, finished: bool) -> None:
+        for status in self.statuses:
+            status.stop_signal = MAY_EXIT
+        if not finished:
+            for status in self.statuses[1:]:
+                if status.pid and self.first.poll() is None:  # worker 0 collects them, so that no zombie is left
+                    with suppress(ProcessLookupError):
+                        if os.getpgid(status.pid) == self.first.pid:
+                            os.kill(status.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            self.first.wait(_CAUSE_SECONDS if finished else 0.3)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.first.pid, signal.SIGKILL)
+        self.first.wait()
+
+
+@contextmanager
+def _started(
+    devices: list[torch.device], servers: int, payload: bytes, logs: Path | None, preload: list[str]
+) -> Iterator[_Workers]:
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jagline-", ignore_cleanup_errors=True))
+        statuses_file = cleanup.enter_context(tempfile.TemporaryFile())
+        statuses_file.truncate(len(devices) * STATUS_BYTES)
+        memory = mmap.mmap(statuses_file.fileno(), 0)
+        orders, lifeline, exits, *reports = (
+            _Pipe(*map(cleanup.enter_context, Pipe(duplex=False))) for _ in range(3 + len(devices))
+        )
+        theirs = [orders.reader, lifeline.reader, exits.writer, *(pipe.writer for pipe in reports)]
+        wiring = Wiring(
+            lifeline=lifeline.reader.fileno(),
+            statuses_file=statuses_file.fileno(),
+            exits=exits.writer.fileno(),
+            reports=[pipe.writer.fileno() for pipe in reports],
+            rendezvous=f"{folder}/rendezvous",
+            devices=devices,
+            servers=servers,
+            logs=logs,
+            preload=preload,
+        )
+        first = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, str(orders.reader.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[*(end.fileno() for end in theirs), statuses_file.fileno()],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, OWN_WORKER: "1"},
+            start_new_session=True,  # a process group to kill as one, which the terminal's Ctrl-C does not reach
+        )
+        statuses = [Status(memory, rank) for rank in range(len(devices))]
+        workers = _Workers(first, statuses, [pipe.reader for pipe in reports], exits.reader)
+        finished = False
+        try:
+            for end in theirs:
+                end.close()
+            with suppress(BrokenPipeError):  # the supervision that follows reports how it died
+                orders.writer.send(([str(entry) for entry in sys.path], sys.argv))
+                orders.writer.send(wiring)
+                orders.writer.send_bytes(payload)
+            del payload
+            yield workers
+            finished = True
+        finally:
+            workers.end(finished=finished)
+
+
+def _supervise(workers: _Workers, names: list[str], watchdog: Watchdog, caller: Status) -> Any:
+    pending = dict(zip(workers.reports, range(len(workers.reports)), strict=True))
+    results: dict[int, Any] = {}
+    # A worker that fails inside a collective has probably lost another, whose own failure is given time to arrive.
+    side_effect: WorkerError | None = None
+    deadline = math.inf
+    while pending and time.monotonic() < deadline:
+        ready = wait(list(pending), _POLL_SECONDS)
+        for report in [report for report in pending if report in ready]:
+            rank = pending.pop(report)
+            who, step = names[rank], workers.statuses[rank].step or workers.statuses[0].step  # a server counts none
+            try:
+                results[rank] = outcome = report.recv()
+            except (EOFError, OSError):
+                raise WorkerError(f"{who} {_manner_of_death(workers.exit_code(rank))} at step {step}") from None
+            if isinstance(outcome, Failure):
+                if outcome.deliberate:
+                    raise JaglineError(f"{outcome.message} ({who}, step {step})")
+                error = WorkerError(f"{who} failed at step {step}:\n\n{outcome.trace.rstrip()}")
+                if not outcome.while_waiting:
+                    raise error
+                if side_effect is None:
+                    side_effect, deadline = error, time.monotonic() + _CAUSE_SECONDS
+        if caller.stop_signal:
+            for status in workers.statuses:
+                status.stop_signal = caller.stop_signal
+        watchdog.check()
+    if side_effect is not None:
+        raise side_effect
+    return results[0]
+
+
+def _manner_of_death(code: int | None) -> str:
+    if code is None or code >= 0:
+        return "ended without a result" + ("" if code is None else f", with exit status {code},")
+    name = {member.value: member.name for member in signal.Signals}.get(-code, f"signal {-code}")
+    return f"was killed by {name}" + (", as happens when memory runs out," if -code == signal.SIGKILL else "")

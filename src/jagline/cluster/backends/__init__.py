@@ -1,1 +1,0 @@
-"""The libraries that carry a group's collectives."""

@@ -1,1 +1,0 @@
-"""Joining processes that a launcher, Ray or the user started."""

@@ -1,1 +1,0 @@
-"""Workers that jagline starts on this machine, and their supervision."""

@@ -1,0 +1,415 @@
+"""`RowKernels` for contiguous float32 and float64 tables on the CPU."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from jagline.tables._local import for_random_access
+from jagline.tables._protocols import SKIP, Bags, RowGradient, Rule, Settings, are_same_ids, refuse_id, square_sum
+from jagline.util._errors import JaglineError
+from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
+
+# --- Sharing a kernel's rows among torch's own threads.
+#
+# They spin between torch's operations, so a thread of ours would have to fight them for a core. They are handed
+# machine code, since taking turns at the GIL would cost as much as the second thread saves.
+
+
+_LEAST_ROWS = 1024  # for each thread
+_INT64, _INT32 = ir.IntType(64), ir.IntType(32)
+_TASK = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+_GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [_TASK.as_pointer(), cgutils.voidptr_t, _INT32, _INT32])
+
+Team = tuple[int, int, int]  # the address of `GOMP_parallel`, the threads, and the rows
+
+
+def team_for(rows: int) -> Team:
+    address = gomp_parallel()
+    return address, max(1, min(torch.get_num_threads(), rows // _LEAST_ROWS)) if address else 1, rows
+
+
+def shared_out(work: Any) -> Any:
+    """From a kernel `work(start, stop, *arguments)`, a function `run(team, arguments)` for other kernels to call.
+
+    It calls `work` on ranges that make up the team's rows, all at once. `work` must not raise.
+    """
+
+    @intrinsic
+    def run(typing_context: Any, team: Any, arguments: Any) -> Any:
+        inner = types.void(types.int64, types.int64, *arguments)
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            compiled = work.get_compile_result(inner)
+            context.add_linking_libs([compiled.library])
+            address, threads, rows = cgutils.unpack_tuple(builder, values[0])
+            fields = [_INT64(0), threads, rows, *cgutils.unpack_tuple(builder, values[1])]
+            job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
+            task, data = _task(context, builder.module, job.type, compiled), builder.bitcast(job, cgutils.voidptr_t)
+            with builder.if_else(builder.icmp_signed(">", threads, _INT64(1))) as (several, one):
+                with several:
+                    parallel = builder.inttoptr(address, _GOMP_PARALLEL.as_pointer())
+                    builder.call(parallel, [task, data, builder.trunc(threads, _INT32), _INT32(0)])
+                with one:
+                    builder.call(task, [data])
+
+        return types.void(team, arguments), generate
+
+    return run
+
+
+def _task(context: Any, module: ir.Module, job_type: ir.Type, compiled: Any) -> ir.Function:
+    """What each thread runs. OpenMP may give fewer threads than were asked for, so each takes parts while any are left.
+
+    while (part := atomic_increment(job.next_part)) < job.parts:
+        work(job.rows * part // job.parts, job.rows * (part + 1) // job.parts, *job.arguments)
+    """
+    task = ir.Function(module, _TASK, module.get_unique_name("take_parts"))
+    task.linkage = "internal"
+    entry, take, call, done = (task.append_basic_block(name) for name in ("entry", "take", "call", "done"))
+    builder = ir.IRBuilder(entry)
+    job = builder.bitcast(task.args[0], job_type)
+    next_part, *fields = (cgutils.gep_inbounds(builder, job, 0, field) for field in range(len(job_type.pointee)))
+    parts, rows, *arguments = map(builder.load, fields)
+    builder.branch(take)
+
+    builder.position_at_end(take)
+    part = builder.atomic_rmw("add", next_part, _INT64(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", part, parts), call, done)
+
+    builder.position_at_end(call)
+    ends = [builder.sdiv(builder.mul(rows, each), parts) for each in (part, builder.add(part, _INT64(1)))]
+    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, [*ends, *arguments])
+    builder.branch(take)
+
+    builder.position_at_end(done)
+    builder.ret_void()
+    return task
+
+
+@cache
+def gomp_parallel() -> int:
+    """The address of `#pragma omp parallel` as GCC compiles it, in the library that torch is linked to, or 0."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+# --- Compiled work on the rows of a CPU table. The kernels trust their ids: check them with `first_outside`.
+#
+# The loops index whole arrays, and pass helpers numbers alone: numba counts the references to each view and argument,
+# which takes several times as long as a row's arithmetic. Those with `start` and `stop` do that range of their rows,
+# and are called through the kernels at the end of this file, which share the rows among a `Team` of threads.
+
+
+_AHEAD = 32  # rows are asked for this far ahead, since a large table's rows are never in the cache
+
+
+@kernel
+def _prefetch_row(table: int, row: int, size: int) -> None:
+    """The processor follows a longer row by itself."""
+    start = np.int64(table) + row * size
+    prefetch(start)
+    if size > CACHE_LINE or size & (size - 1):  # it may span lines
+        prefetch(start + min(size - 1, CACHE_LINE))
+        prefetch(start + min(size - 1, 2 * CACHE_LINE))
+        prefetch(start + min(size - 1, 3 * CACHE_LINE))
+
+
+@kernel
+def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, stride: int) -> None:
+    """Uniform in (-bound, bound), from the seed and the row's number alone, and the same on every processor."""
+    for row in range(table.shape[0]):
+        key = mix(mix(np.uint64(seed)) ^ np.uint64(first + row * stride))
+        for column in range(table.shape[1]):
+            bits = np.int64(mix(key + np.uint64(column)) >> np.uint64(40))
+            table[row, column] = np.float32(((bits + 0.5) / (1 << 23) - 1.0) * bound)
+
+
+@kernel
+def first_outside(ids: np.ndarray, limit: int) -> int:
+    """The position of the first id that is not in [0, limit), or -1."""
+    outside: bool | np.bool_ = False
+    for position in range(len(ids)):  # with no early end, so that it is vectorised
+        outside |= np.uint64(ids[position]) >= np.uint64(limit)
+    if outside:
+        for position in range(len(ids)):
+            if ids[position] < 0 or ids[position] >= limit:
+                return position
+    return -1
+
+
+@kernel
+def _copy_rows(start: int, stop: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = table[ids[i]]."""
+    size, last = table.shape[1] * table.itemsize, len(ids) - 1
+    if table.shape[1] == 1:  # as in a click model's wide part; a call to copy the bytes would take longer
+        for position in range(start, stop):
+            prefetch(np.int64(table.ctypes.data) + ids[min(position + 2 * _AHEAD, last)] * size)
+            out[position, 0] = table[np.uint64(ids[position]), 0]
+        return
+    source, target = np.int64(table.ctypes.data), np.int64(out.ctypes.data)
+    for position in range(start, stop):
+        _prefetch_row(source, ids[min(position + _AHEAD, last)], size)
+        copy_bytes(target + position * size, source + ids[position] * size, size)
+
+
+@kernel
+def sum_rows(
+    table: np.ndarray, ids: np.ndarray, groups: np.ndarray, weights: np.ndarray | None, out: np.ndarray
+) -> None:
+    """out[groups[i]] += weights[i] * table[ids[i]]."""
+    size, last = table.shape[1] * table.itemsize, len(ids) - 1
+    for position in range(len(ids)):
+        _prefetch_row(table.ctypes.data, ids[min(position + _AHEAD, last)], size)
+        row, group = np.uint64(ids[position]), np.uint64(groups[position])
+        weight = np.float32(1) if weights is None else weights[position]
+        for column in range(table.shape[1]):
+            out[group, column] += weight * table[row, column]
+
+
+@kernel
+def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int, places: np.ndarray) -> int:
+    """Number the distinct ids as they first appear, after `count` earlier ones, and return the new count.
+
+    `places[i]` becomes the number of `ids[i]`, and `rows[1 + number]` that id. `slots` is an open hash table, a
+    power of two long, of 1 + a number.
+    """
+    mask, found = np.uint64(len(slots) - 1), np.uint64(count)
+    shift = np.uint64(63 - lowest_bit(np.uint64(len(slots))))  # the product's highest bits spread near ids best
+    for position in range(len(ids)):
+        row = ids[position]
+        slot = (np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(1) >> shift
+        rows[0] = row  # an empty slot matches too, so no branch has to guess whether an id is new
+        while rows[slots[slot]] != row:
+            slot = (slot + np.uint64(1)) & mask
+        held = np.uint64(slots[slot])
+        is_new = np.uint64(held == 0)
+        rows[found + np.uint64(1)] = row
+        found += is_new
+        held += is_new * found
+        slots[slot], places[position] = held, held - np.uint64(1)
+    return int(np.int64(found))
+
+
+@kernel
+def add_rows(
+    sums: np.ndarray, places: np.ndarray, values: np.ndarray, picks: np.ndarray | None, weights: np.ndarray | None
+) -> None:
+    """sums[places[i]] += weights[i] * values[picks[i]], in the order of i."""
+    for position in range(len(places)):
+        place = places[position]
+        pick = np.uint64(position if picks is None else picks[position])
+        weight = np.float32(1) if weights is None else weights[position]
+        if sums.shape[1] == 1:  # setting up the vectorised loop would take longer
+            sums[place, 0] += weight * values[pick, 0]
+            continue
+        for column in range(sums.shape[1]):
+            sums[place, column] += weight * values[pick, column]
+
+
+# In the updates, `settings` holds the fields of `Settings` in the table's type, so that float32 rows are computed in
+# float32 as torch's are.
+
+
+@kernel
+def _sgd(
+    start: int, stop: int, table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray
+) -> None:
+    scale, rate = settings[:2]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(start, stop):
+        row = np.uint64(rows[position])
+        _prefetch_row(table.ctypes.data, rows[min(position + _AHEAD, last)], size)
+        for column in range(table.shape[1]):
+            table[row, column] -= rate * (scale * gradients[position, column])
+
+
+@kernel
+def _adagrad(
+    start: int,
+    stop: int,
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    settings: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    scale, rate, epsilon = settings[:3]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(start, stop):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(squares.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            gradient = scale * gradients[position, column]
+            squares[row, column] = square = squares[row, column] + gradient * gradient
+            table[row, column] -= rate * gradient / (np.sqrt(square) + epsilon)
+
+
+@kernel
+def _adam(
+    start: int,
+    stop: int,
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    settings: np.ndarray,
+    means: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    scale, rate, epsilon, decay, shrink, new_mean, beta2, new_square, correction = settings[:9]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(start, stop):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(means.ctypes.data, coming, size)
+        _prefetch_row(squares.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            weight, mean = table[row, column], means[row, column]
+            gradient = scale * gradients[position, column] + decay * weight
+            means[row, column] = mean = mean + new_mean * (gradient - mean)
+            squares[row, column] = square = beta2 * squares[row, column] + new_square * gradient * gradient
+            table[row, column] = shrink * weight - rate * mean / (np.sqrt(square) / correction + epsilon)
+
+
+@kernel
+def _adamax(
+    start: int,
+    stop: int,
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    settings: np.ndarray,
+    means: np.ndarray,
+    peaks: np.ndarray,
+) -> None:
+    scale, rate, epsilon, decay, _, new_mean, beta2 = settings[:7]
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(start, stop):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(means.ctypes.data, coming, size)
+        _prefetch_row(peaks.ctypes.data, coming, size)
+        for column in range(table.shape[1]):
+            weight, mean = table[row, column], means[row, column]
+            gradient = scale * gradients[position, column] + decay * weight
+            means[row, column] = mean = mean + new_mean * (gradient - mean)
+            peaks[row, column] = peak = max(beta2 * peaks[row, column], abs(gradient) + epsilon)
+            table[row, column] = weight - rate * mean / peak
+
+
+_shared_copy_rows, _shared_sgd, _shared_adagrad = shared_out(_copy_rows), shared_out(_sgd), shared_out(_adagrad)
+_shared_adam, _shared_adamax = shared_out(_adam), shared_out(_adamax)
+
+# numba cannot cache a closure, so each of these is written out.
+
+
+@kernel
+def copy_rows(team: Team, *arrays: np.ndarray) -> None:
+    _shared_copy_rows(team, arrays)
+
+
+@kernel
+def sgd(team: Team, *arrays: np.ndarray) -> None:
+    _shared_sgd(team, arrays)
+
+
+@kernel
+def adagrad(team: Team, *arrays: np.ndarray) -> None:
+    _shared_adagrad(team, arrays)
+
+
+@kernel
+def adam(team: Team, *arrays: np.ndarray) -> None:
+    _shared_adam(team, arrays)
+
+
+@kernel
+def adamax(team: Team, *arrays: np.ndarray) -> None:
+    _shared_adamax(team, arrays)
+
+
+# --- `RowKernels` for contiguous float32 and float64 tables on the CPU.
+
+
+KERNEL_TYPES = (torch.float32, torch.float64)
+_UPDATES = {"sgd": sgd, "adagrad": adagrad, "adam": adam, "adamax": adamax}
+
+
+def suits_cpu_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in KERNEL_TYPES and tensor.is_contiguous()
+
+
+def first_rows(rows: range, dim: int, seed: int, bound: float) -> Tensor:
+    """The first values of some rows of a table. They are made here whatever its device, so that all devices agree."""
+    values = for_random_access(torch.empty((len(rows), dim), dtype=torch.float32, device="cpu"), filled=False)
+    fill_first_values(values.numpy(), seed, bound, rows.start, rows.step)
+    return values
+
+
+class CpuKernels:
+    """In a merge, rows keep the order in which they first appear, and each sum keeps the order of its terms."""
+
+    def __init__(self) -> None:
+        self.forget_ids()
+
+    def read(self, table: Tensor, ids: Tensor, bags: Bags | None) -> Tensor:
+        rows, wanted = table.numpy(), ids.numpy()
+        if (outside := first_outside(wanted, len(rows))) >= 0:
+            refuse_id(int(wanted[outside]), len(rows))
+        if bags is None:
+            out = table.new_empty((len(wanted), rows.shape[1]))
+            copy_rows(team_for(len(wanted)), rows, wanted, out.numpy())
+            return out
+        if first_outside(bags.groups.numpy(), bags.size) >= 0:
+            raise JaglineError(f"groups must be at least 0 and less than the count, {bags.size}")
+        out = table.new_zeros((bags.size, rows.shape[1]))
+        weights = None if bags.weights is None else bags.weights.numpy()
+        sum_rows(rows, wanted, bags.groups.numpy(), weights, out.numpy())
+        return out
+
+    def merge(self, parts: Sequence[RowGradient], rows: int) -> RowGradient:
+        ids = [part.rows for part in parts]
+        if not are_same_ids(ids, self._ids):
+            self._number(ids)
+        sums = parts[0].values.new_zeros((len(self._rows), parts[0].values.shape[1]))
+        for places, (_, *terms) in zip(self._places, parts, strict=True):
+            add_rows(sums.numpy(), places, *(None if term is None else term.numpy() for term in terms))
+        return RowGradient(torch.from_numpy(self._rows), sums)
+
+    add = merge
+
+    def square_sum(self, gradient: RowGradient) -> float:
+        return square_sum([gradient.values])
+
+    def update(self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: Settings | Tensor) -> None:
+        if settings[0] == SKIP:
+            return
+        weights, *state = (tensor.numpy() for tensor in tensors)
+        update, typed = _UPDATES[rule.name], np.array(settings, weights.dtype)
+        ids, values = gradient.rows.numpy(), gradient.values.numpy()
+        update(team_for(len(ids)), weights, ids, values, typed, *state)
+
+    def forget_ids(self) -> None:
+        self._ids: list[Tensor] = []
+        self._rows = np.empty(0, np.int64)
+        self._places: list[np.ndarray] = []
+
+    def check_ids(self) -> None:
+        """`read` has refused them already."""
+
+    def _number(self, ids: list[Tensor]) -> None:
+        entries = sum(map(len, ids))
+        number_type = np.uint32 if entries < 2**32 else np.uint64
+        slots, rows = np.zeros(1 << (2 * entries).bit_length(), number_type), np.empty(entries + 1, np.int64)
+        self._ids, self._places, count = ids, [np.empty(len(part), number_type) for part in ids], 0
+        for part, places in zip(ids, self._places, strict=True):
+            count = number_rows(part.numpy(), slots, rows, count, places)
+        self._rows = rows[1 : 1 + count]

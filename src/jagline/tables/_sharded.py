@@ -1,0 +1,345 @@
+"""A `Table` whose rows are with their owners: lookups, gradients, updates and saving become messages to them."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jagline.cluster._group import Group, message
+from jagline.cluster._status import Activity
+from jagline.tables._embedding import Embedding
+from jagline.tables._local import LocalTable, allocating, for_random_access
+from jagline.tables._protocols import RULES, Bags, RowGradient, RowKernels, Rule, Settings, SquareSum, refuse_id
+from jagline.util._numbers import Number
+from jagline.util._safetensors import pieces, read_rows
+
+# --- One owner's rows of a split table, and the messages that workers send to it. Row `r` belongs to `r % owners`.
+
+
+WEIGHT = "weight"
+
+
+@message
+class Read(NamedTuple):
+    table: int
+    tensor: str  # `WEIGHT`, or a name in the optimiser's state
+    local_rows: Tensor
+
+
+@message
+class Push(NamedTuple):
+    table: int
+    slice_number: int
+    gradient: RowGradient  # merged, of local rows
+
+
+@message
+class Load(NamedTuple):
+    """With no file, make the weight's first values."""
+
+    tensor: str
+    file: str | None
+    key: str
+
+
+@message
+class CreateState(NamedTuple):
+    rule: str
+    start: float
+
+
+@message
+class Measure(NamedTuple):
+    """Add up the pushed gradients and take their sum of squares."""
+
+    gradient_scale: float
+
+
+@message
+class Update(NamedTuple):
+    rule: str
+    settings: Settings
+
+
+Order = Load | CreateState | Measure | Update
+
+
+class Shard:
+    def __init__(
+        self,
+        module: Embedding,
+        decay: Tensor | None,
+        rows: range,
+        kernels: RowKernels,
+        device: torch.device,
+        *,
+        exact: bool,
+    ) -> None:
+        self._module, self._owner, self._owners = module, rows.start, rows.step
+        self._decay = None if decay is None else decay[rows.start :: rows.step].to(device)
+        self._kernels, self._device, self._exact = kernels, device, exact
+        self._tensors: dict[str, Tensor] = {}
+        self._pushed: list[Push] = []
+        self.square_sum: float | Fraction = 0.0
+
+    def read(self, request: Read) -> Tensor:
+        return self._tensors[request.tensor].index_select(0, request.local_rows.to(self._device))
+
+    def push(self, push: Push) -> None:
+        self._pushed.append(push)
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Load():
+                self._load(order)
+            case CreateState(rule, start):
+                self._table.create_state(RULES[rule], self._tensors, start)
+            case Measure(scale):
+                pushed, self._pushed = sorted(self._pushed, key=lambda push: push.slice_number), []
+                self._table.set_gradient([push.gradient for push in pushed], scale)
+                self._kernels.forget_ids()
+                squares = self._table.square_sum()
+                self.square_sum = squares if isinstance(squares, Fraction) else float(squares)
+            case Update(rule, settings):
+                self._table.update(RULES[rule], self._tensors, settings)
+
+    def _load(self, order: Load) -> None:
+        module = self._module
+        count = len(range(self._owner, module.rows, self._owners))
+        with allocating("one process's share of a table", (count, module.dim), module.weight.dtype):
+            if order.file is None:
+                rows = module._first_values(self._owner, self._owners)
+            else:
+                rows = read_rows(Path(order.file), order.key, self._owner, self._owners)
+            rows = self._tensors[order.tensor] = for_random_access(rows.to(self._device, module.weight.dtype))
+        if order.tensor == WEIGHT:
+            self._table = LocalTable(rows, self._kernels, self._decay, exact_norm=self._exact)
+
+
+# --- How workers reach the owners of split tables: in rounds that every process joins.
+#
+# A model may look rows up at any moment, and some workers do so more often than others. So a round is one all-to-all
+# of envelopes, followed by one of rows if anybody is reading. Gradients and worker 0's orders ride in the next
+# envelope. A worker that waits for the others keeps joining rounds until nobody reads, and a server does nothing
+# else.
+
+
+Phase = Literal["reading", "waiting", "measuring", "finished"]
+
+_TOPICS = 16  # a step's first rounds each have their own usual size
+
+
+@message
+class Envelope(NamedTuple):
+    phase: Phase
+    orders: list[tuple[int, Order]]  # by table
+    pushes: list[Push]
+    read: Read | None
+    gathered: list[Any]  # the sender's part of an all-gather among the workers, if it has one
+
+
+class Rounds:
+    """`shards` is for the caller to fill, with one for each table, if this process is an owner."""
+
+    def __init__(self, everyone: Group, servers: int) -> None:
+        self._everyone, self._workers = everyone, everyone.size - servers
+        self.owner_ranks = range(self._workers if servers else 0, everyone.size)
+        self.shards: list[Shard] = []
+        self._orders: list[tuple[int, Order]] = []
+        self._pushes: dict[int, list[Push]] = {}
+        self._gathered: dict[int, Any] = {}
+        self._square_sums: list[float | Fraction] = []
+        self._number = 0  # of the round in its step
+
+    def order(self, table: int, order: Order) -> None:
+        """For all owners. Every worker gives the same orders, so only worker 0 sends them."""
+        if self._everyone.rank == 0:
+            self._orders.append((table, order))
+
+    def push(self, owner: int, push: Push) -> None:
+        self._pushes.setdefault(self.owner_ranks[owner], []).append(push)
+
+    def read(self, reads: Sequence[Read], row_bytes: int) -> Tensor:
+        """The bytes of the rows that each owner is asked for, joined."""
+        by_rank = dict(zip(self.owner_ranks, reads, strict=True))
+        sizes = [0] * self.owner_ranks.start + [len(read.local_rows) * row_bytes for read in reads]
+        return self._send_rows(self._round("reading", by_rank, []), sizes)
+
+    def all_gather(self, tree: Any) -> list[Any]:
+        """Every worker's tree. Until all have given theirs, the others' reads are served."""
+        arrived = self._round("waiting", {}, [tree])
+        while self._serve_reads(arrived):
+            arrived = self._round("waiting", {}, [])
+        return [self._gathered.pop(rank) for rank in range(self._workers)]
+
+    def measure(self, table: int, scale: float) -> None:
+        self.order(table, Measure(scale))
+        self._square_sums = []
+
+    def square_sum(self, table: int) -> float | Fraction:
+        """All workers call this just after an `all_gather`. One round serves all the tables that were measured."""
+        if not self._square_sums:
+            self._round("measuring", {}, [])
+            self._square_sums = self._gather_square_sums()
+        return self._square_sums[table]
+
+    def serve_until_finished(self) -> None:
+        """Return once every worker has called this."""
+        while True:
+            arrived = self._round("finished", {}, [])
+            if arrived[0].phase == "measuring":
+                self._gather_square_sums()
+            elif not self._serve_reads(arrived) and all(envelope.phase == "finished" for envelope in arrived):
+                return
+
+    def _round(self, phase: Phase, reads: dict[int, Read], gathered: list[Any]) -> list[Envelope]:
+        envelopes = [
+            Envelope(
+                phase,
+                self._orders if rank in self.owner_ranks else [],
+                self._pushes.pop(rank, []),
+                reads.get(rank),
+                gathered if rank < self._workers else [],
+            )
+            for rank in range(self._everyone.size)
+        ]
+        self._orders, self._number = [], min(self._number + 1, _TOPICS)
+        arrived: list[Envelope] = self._everyone.all_to_all_object(envelopes, f"round {self._number}")
+        with self._everyone.status.doing(Activity.NO_TIMEOUT):  # creating or loading a table takes long
+            for rank, envelope in enumerate(arrived):  # worker 0 comes first, so the others see what it changes
+                for table, order in envelope.orders:
+                    self.shards[table].obey(order)
+                for push in envelope.pushes:
+                    self.shards[push.table].push(push)
+                for tree in envelope.gathered:
+                    self._gathered[rank] = tree
+        return arrived
+
+    def _serve_reads(self, arrived: list[Envelope]) -> bool:
+        """Returns whether anybody was reading."""
+        reading = any(envelope.phase == "reading" for envelope in arrived)
+        if reading:
+            self._send_rows(arrived, [0] * self._everyone.size)
+        return reading
+
+    def _send_rows(self, arrived: list[Envelope], received: list[int]) -> Tensor:
+        nothing = torch.empty(0, dtype=torch.uint8, device=self._everyone.device)
+        replies = [
+            nothing if read is None else self.shards[read.table].read(read).view(-1).view(torch.uint8)
+            for read in (envelope.read for envelope in arrived)
+        ]
+        return self._everyone.all_to_all(torch.cat(replies), [len(reply) for reply in replies], received)
+
+    def _gather_square_sums(self) -> list[float | Fraction]:
+        self._number = 0
+        mine = [shard.square_sum for shard in self.shards]
+        sent = [value.as_integer_ratio() if isinstance(value, Fraction) else value for value in mine]
+        by_owner = self._everyone.all_gather_object(sent, "square sums")[self.owner_ranks.start :]
+        return [
+            sum(Fraction(*part) if isinstance(part, tuple) else part for part in parts)
+            for parts in zip(*by_owner, strict=True)
+        ]
+
+
+class ServingGroup(Group):
+    """The workers of a job with split tables. Each collective first serves the reads of workers that are behind."""
+
+    def __init__(self, workers: Group, rounds: Rounds) -> None:
+        super().__init__(workers.device, workers.status)
+        self.rank, self.size = workers.rank, workers.size
+        self._workers, self._rounds = workers, rounds
+
+    def all_gather_object(self, tree: Any, topic: str = "") -> list[Any]:
+        return self._rounds.all_gather(tree)
+
+    def all_to_all_object(self, trees: Sequence[Any], topic: str = "") -> list[Any]:
+        self._rounds.all_gather(None)
+        return self._workers.all_to_all_object(trees, topic)
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        self._rounds.all_gather(None)
+        return self._workers.all_to_all(rows, sent, received)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._rounds.all_gather(None)
+        self._workers.broadcast(tensor)
+
+
+# --- A `Table` whose rows are with their owners: lookups, gradients, updates and saving become messages to them.
+
+
+class ShardedTable:
+    """In the optimiser's state, placeholders with a shape and no values stand for the owners' tensors."""
+
+    def __init__(self, weight: Tensor, number: int, rounds: Rounds, kernels: RowKernels, device: torch.device) -> None:
+        self.weight, self.device = weight, device
+        self._number, self._rounds, self._kernels = number, rounds, kernels
+        self._owners = len(rounds.owner_ranks)
+        self._added: list[RowGradient] = []
+
+    def read(self, ids: Tensor, bags: Bags | None) -> Tensor:
+        for wrong in torch.stack(ids.aminmax()).tolist() if len(ids) else ():
+            if not 0 <= wrong < len(self.weight):
+                refuse_id(wrong, len(self.weight))
+        return self._kernels.read(*self._fetch(WEIGHT, ids), bags)
+
+    def add_gradient(self, gradient: RowGradient) -> None:
+        self._added.append(gradient)
+
+    def take_gradient(self, slice_number: int) -> RowGradient | None:
+        """The rows go to their owners. The other workers need to know only that there were some."""
+        parts, self._added = self._added, []
+        if not parts:
+            return None
+        rows, values = self._kernels.merge(parts, len(self.weight)).compact()[:2]
+        owners, order = (rows % self._owners).sort(stable=True)
+        counts = owners.bincount(minlength=self._owners).tolist()
+        shares = zip((rows[order] // self._owners).split(counts), values[order].split(counts), strict=True)
+        for owner, share in enumerate(shares):
+            self._rounds.push(owner, Push(self._number, slice_number, RowGradient(*share)))
+        return RowGradient(torch.empty(0, device="cpu"), torch.empty(0, device="cpu"))
+
+    def set_gradient(self, slices: Sequence[RowGradient], scale: Number) -> None:
+        self._rounds.measure(self._number, float(scale))
+
+    def square_sum(self) -> SquareSum:
+        return self._rounds.square_sum(self._number)
+
+    def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
+        if missing := [name for name in rule.state_names if name not in state]:
+            state.update({name: self.placeholder() for name in missing})
+            self._rounds.order(self._number, CreateState(rule.name, start))
+
+    def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None:
+        numbers = Settings(*settings.tolist()) if isinstance(settings, Tensor) else settings
+        self._rounds.order(self._number, Update(rule.name, numbers))
+
+    def discard_gradient(self) -> None:
+        self._added = []
+
+    def placeholder(self) -> Tensor:
+        return torch.empty_like(self.weight)
+
+    def load(self, tensor: str, file: Path | None, key: str) -> None:
+        """Have each owner read its rows of the weight or of a tensor of state, or with no file make the first ones."""
+        self._rounds.order(self._number, Load(tensor, None if file is None else str(file), key))
+
+    def stream(self, tensor: str) -> Iterator[Tensor]:
+        """All rows of the weight or of a tensor of state, a piece at a time, on the CPU."""
+        for rows in pieces(len(self.weight), self.weight[0].nbytes):
+            fetched, places = self._fetch(tensor, torch.arange(rows.start, rows.stop, device=self.device))
+            yield fetched[places].cpu()
+
+    def _fetch(self, tensor: str, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct rows that `ids` name, and each id's place among them."""
+        ids, span = ids.long(), len(self.weight)
+        # These keys sort by owner, which is the order in which the rows arrive.
+        keys, places = (ids % self._owners * span + ids // self._owners).unique(return_inverse=True)
+        keys = keys.cpu()
+        counts = (keys // span).bincount(minlength=self._owners).tolist()
+        reads = [Read(self._number, tensor, rows) for rows in (keys % span).split(counts)]
+        dim, dtype = self.weight.shape[1], self.weight.dtype
+        return self._rounds.read(reads, dim * dtype.itemsize).view(dtype).view(len(keys), dim), places

@@ -1,1 +1,0 @@
-"""Row kernels for the CPU, compiled by numba."""

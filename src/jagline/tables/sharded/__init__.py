@@ -1,1 +1,0 @@
-"""Split tables, whose rows are shared among workers or servers."""

@@ -1,0 +1,176 @@
+"""`predict` and `evaluate`: a model over a whole set, outside training."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from jagline.cluster._group import Group
+from jagline.cluster._rendezvous import DeviceChoice, assign_devices
+from jagline.cluster._spawning import launch
+from jagline.cluster._status import Status, stop_exception
+from jagline.loading import _progress
+from jagline.loading._dataset import settings_of
+from jagline.loading._gather import open_source
+from jagline.loading._plan import Plan
+from jagline.loading._ragged import Ragged
+from jagline.tables._embedding import local_tensors
+from jagline.training._feed import Feed, Transform
+from jagline.training._forward import Context, Forward, call_model, keeping_globals
+from jagline.training._job import require_module
+from jagline.training._losses import LossReader
+from jagline.training._options import Recovery
+from jagline.training._spinning import sharing_cores
+from jagline.training.evaluation._evaluator import Evaluated, Evaluator
+from jagline.training.evaluation._metrics import Metrics, listed
+from jagline.training.objects._reach import Reach
+from jagline.training.objects._saved import with_module_values
+from jagline.util._errors import JaglineError
+
+
+def predict(
+    model: nn.Module,
+    data: Any,
+    *,
+    forward: Forward | None = None,
+    batch_size: int | None = None,
+    transform: Transform | None = None,
+    workers: int = 1,
+    device: DeviceChoice = "auto",
+) -> Any:
+    """The model's outputs for every row, in input order, on the CPU.
+
+    Outputs may be tensors, `Ragged`, lists with an item per row, or dicts and tuples of these. A tensor whose second
+    axis differs between batches is padded with -100. No rows give an empty tensor. `batch_size` is by default a
+    DataLoader's own, or else 512.
+    """
+    plan = _plan_of(data, batch_size, "label")
+    if not len(plan.source):
+        return torch.empty(0)
+    rows = len(plan.source)
+    if plan.by_sampler is not None:
+        rows = len(chosen := plan.by_sampler.all_rows(0))
+        if (chosen[1:] <= chosen[:-1]).any():
+            raise JaglineError(
+                f"predict gives outputs in input order, and the DataLoader's {plan.by_sampler.identity['type']} takes "
+                "rows in another; give a DataLoader with a batch_size and no sampler, over Subset(dataset, indices) "
+                "if only some rows are wanted"
+            )
+
+    def outputs(evaluated: Evaluated) -> Any:
+        if len(evaluated.columns.rows) < rows:
+            raise JaglineError("the transform rejected a batch, so predict cannot give an output for every row")
+        if transform is not None and _row_count(evaluated.outputs) < rows:
+            _refuse_dropped_rows(plan, transform)
+        return evaluated.outputs
+
+    return _run(
+        model,
+        data,
+        plan,
+        transform,
+        workers,
+        device,
+        outputs,
+        forward=forward or call_model,
+        keep_outputs=True,
+        needs_output_per_row=True,
+    )
+
+
+def _plan_of(data: Any, batch_size: int | None, target: str) -> Plan:
+    size = settings_of(data).get("batch_size", 512) if batch_size is None else batch_size
+    return Plan(open_source(data, target=target), batch_size=size, in_order=True)
+
+
+def _row_count(tree: Any) -> int:
+    """The rows of the longest column."""
+    if isinstance(tree, (Mapping, tuple)):
+        return max(map(_row_count, tree.values() if isinstance(tree, Mapping) else tree), default=0)
+    return len(tree) if isinstance(tree, (Ragged, list)) or getattr(tree, "ndim", 0) > 0 else 0
+
+
+def _refuse_dropped_rows(plan: Plan, transform: Transform) -> None:
+    """A model may rightly give fewer outputs than rows, so the transform is run again to see if it is the cause."""
+
+    def watched(batch: Any, context: Context) -> Any:
+        rows, columns = _row_count(batch), batch.items() if isinstance(batch, Mapping) else ()
+        kinds = {name: type(column) for name, column in columns if _row_count(column) == rows}
+        result = transform(batch, context)
+        columns = result.items() if isinstance(result, Mapping) else ()
+        # A column of another type, such as a Ragged's values, has rows of another meaning.
+        alike = [column for name, column in columns if type(column) is kinds.get(name)]
+        if (left := min(map(_row_count, [result, *alike]))) < rows:
+            raise JaglineError(
+                f"the transform left {left} of a batch's {rows} rows, so the outputs would not line up with the "
+                "input; drop rows only when ctx.training is true"
+            )
+        return result
+
+    feed = Feed(plan, watched, 0, Group(torch.device("cpu"), Status()))
+    deque(feed.evaluation_batches(range(plan.steps_in(0)), 0, 0), maxlen=0)
+
+
+def evaluate(
+    model: nn.Module,
+    data: Any,
+    *,
+    loss: Callable[..., Any] | None = None,
+    metrics: Metrics = None,
+    target: str = "label",
+    forward: Forward | None = None,
+    batch_size: int | None = None,
+    transform: Transform | None = None,
+    workers: int = 1,
+    device: DeviceChoice = "auto",
+) -> dict[str, float]:
+    """The metrics and the loss over the whole set, as `fit` validates."""
+    plan = _plan_of(data, batch_size, target)
+    if not len(plan.source):
+        raise JaglineError("the data to evaluate has no rows")
+    if loss is None and not metrics:
+        raise JaglineError("evaluate needs a loss or metrics")
+    reader = None if loss is None else LossReader(loss, target)
+    options = {"loss": reader, "metrics": listed(metrics), "target": target, "forward": forward or call_model}
+    return _run(model, data, plan, transform, workers, device, lambda evaluated: evaluated.scores, **options)
+
+
+def _run(
+    model: nn.Module,
+    data: Any,
+    plan: Plan,
+    transform: Transform | None,
+    workers: int,
+    device: DeviceChoice,
+    result_of: Callable[[Evaluated], Any],
+    **options: Any,
+) -> Any:
+    def work(group: Group) -> tuple[int, Any]:
+        for module in (model, getattr(options.get("loss"), "function", None)):
+            if isinstance(module, nn.Module):
+                module.to(group.device)
+        group.status.tick()
+        with keeping_globals(group.device), sharing_cores(), _progress.at(*position):
+            feed = Feed(plan, transform, 0, group, settings_of(data).get("loaders", 0))
+            evaluated = Evaluator(model=model, feed=feed, **options).run(position.step, position.epoch)
+            stop_signal = max(group.all_gather_object(group.status.stop_signal))
+            return stop_signal, None if evaluated is None else result_of(evaluated)
+
+    require_module(model)
+    devices, position = assign_devices(device, workers), _progress.after_fit.get(model, _progress.current.position)
+    home = next((tensor.device for tensor in local_tensors(model)), torch.device("cpu"))
+    try:
+        if workers > 1:
+            parts = [model.cpu(), options["forward"], getattr(options.get("loss"), "function", None), transform]
+            parts += [*plan.source.user_parts, *(metric.given for metric in options.get("metrics", ()))]
+            sent = with_module_values(Reach(("", "step", part) for part in parts), work)
+            stop_signal, result = launch(sent, devices, timeout=Recovery.timeout)
+        else:
+            stop_signal, result = work(Group(devices[0], Status()))
+    finally:
+        model.to(home)
+    if stop_signal:
+        raise stop_exception(stop_signal)
+    return result
