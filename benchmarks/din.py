@@ -33,6 +33,7 @@ import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import Rows, fetch, prefixes
 from jagline.interactions._lists import Lists, positions_in
+from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Setup
 from jagline.recipes.din import recipe
 from jagline.recipes.din._negatives import untouched
@@ -116,11 +117,11 @@ def compare(log: Path, items: Path, activation: str, steps: int, rounds: int) ->
     plain = {"no_product": True, "no_recency": True, "item_dropout": 0.0, "negatives": 1, "sample_history": 0}
     sizes = {"dim": DIM, "hidden": hidden, "attention_hidden": hidden, "max_history": LONGEST}
     options = recipe.Options(items=items, categories="last", activation=activation, **plain, **sizes)
-    on_log = recipe.prepare(Data(train=[str(log)]), options)
+    on_log = prepare(recipe, Data(train=[str(log)]), options)
     examples = draw_examples(on_log, steps * EXAMPLES_PER_STEP)
     with tempfile.TemporaryDirectory() as folder:
         table = as_table(examples, Path(folder) / "rows.parquet")
-        on_rows = recipe.prepare(Data(train=[str(table)]), options)
+        on_rows = prepare(recipe, Data(train=[str(table)]), options)
     timers: dict[str, Callable[[], Seconds]] = {
         "DeepCTR-Torch": partial(time_deepctr, examples, activation, steps),
         "jagline, the same rows": partial(time_jagline, on_rows, batch_size=EXAMPLES_PER_STEP, steps=steps),
@@ -141,7 +142,7 @@ def compare(log: Path, items: Path, activation: str, steps: int, rounds: int) ->
 
 
 def score_popularity(log: Path) -> None:
-    setup = recipe.prepare(Data(train=[str(log)]), recipe.Options())
+    setup = prepare(recipe, Data(train=[str(log)]), recipe.Options())
     histories = Rows.of(setup.test).histories
     train, test = (jl.take(store, np.arange(len(store))) for store in (setup.train, setup.test))
     stored = fetch(histories.store, np.arange(len(histories.store)), "items")

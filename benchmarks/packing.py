@@ -21,9 +21,10 @@ from jagline.recipes.ctr._synthetic import write_criteo_like
 
 
 def pack_with_jagline(path: Path) -> None:
+    from jagline.pipeline._packing import pack
     from jagline.recipes.ctr import recipe
 
-    recipe.pack([str(path)], path.with_suffix(".store"), recipe.Options(), None)
+    pack(recipe, [str(path)], path.with_suffix(".store"), recipe.Options(), None)
 
 
 def factorize_with_pandas(path: Path) -> None:

@@ -26,6 +26,7 @@ from _timing import WARM_UP, Seconds, time_jagline
 from torch import Tensor, nn
 
 import jagline as jl
+from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Setup
 from jagline.recipes.sasrec import recipe
 from jagline.util._memory import reuse_freed_memory
@@ -83,7 +84,7 @@ def show(rounds: list[dict[str, Seconds]]) -> None:
 
 def compare(log: Path, dim: int | None, steps: int, rounds: int) -> None:
     options = recipe.Options(max_history=LONGEST, dim=dim, dropout=DROPOUT, temperature=TEMPERATURE, negatives=0)
-    setup = recipe.prepare(Data(train=[str(log)]), options)
+    setup = prepare(recipe, Data(train=[str(log)]), options)
     show(
         [
             {
@@ -109,7 +110,7 @@ def catalogs(steps: int, rounds: int) -> None:
         folder = Path(name)
         os.environ["JAGLINE_CACHE"] = str(folder / "cache")
         logs = {f"{items:,} items": write_log(folder / f"{items}.txt", items) for items in CATALOGS}
-        setups = {name: recipe.prepare(Data(train=[log]), recipe.Options()) for name, log in logs.items()}
+        setups = {name: prepare(recipe, Data(train=[log]), recipe.Options()) for name, log in logs.items()}
         show(
             [
                 {

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jagline.pipeline._options import Benching, Files, Running, flag
-from jagline.pipeline._registry import find_recipe, recipe_names
+from jagline.pipeline._recipe import find_recipe, recipe_names
 from jagline.recipes import Scoring, Training
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -10,7 +10,7 @@ import torch
 
 from jagline.cli._config import with_config_file
 from jagline.cli._main import _app
-from jagline.pipeline._registry import find_recipe, recipe_names
+from jagline.pipeline._recipe import find_recipe, recipe_names
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -17,6 +17,8 @@ from tiny_encoders import tiny_encoder
 
 import jagline as jl
 from jagline.formats import cached, reading_as
+from jagline.pipeline._packing import pack as pack_with
+from jagline.pipeline._packing import prepare
 from jagline.recipes import Data
 from jagline.recipes.bertsum import recipe
 from jagline.recipes.bertsum._sentences import split_sentences
@@ -33,7 +35,7 @@ def encoder(tmp_path_factory):
 def pack(encoder, tmp_path):
     def run(*paths, out="store", **options):
         options = recipe.Options(encoder=str(encoder), **options)
-        return recipe.pack([str(path) for path in paths], tmp_path / out, options, None)
+        return pack_with(recipe, [str(path) for path in paths], tmp_path / out, options, None)
 
     return run
 
@@ -142,7 +144,7 @@ def test_unpaired_files_are_said_and_unclear_folders_refused(pack, tmp_path, cap
 def test_a_folder_of_summaries_can_be_named_and_a_renamed_one_is_read_again(encoder, tmp_path):
     def references(**options):
         options = recipe.Options(encoder=str(encoder), **options)
-        return [row["reference"] for row in rows_of(recipe.prepare(Data(train=[str(news)]), options).train_in_full)]
+        return [row["reference"] for row in rows_of(prepare(recipe, Data(train=[str(news)]), options).train_in_full)]
 
     news = write_pairs(tmp_path / "news", ("long", "summaries"))
     assert references() == [row["summary"] for row in ROWS]
@@ -220,7 +222,7 @@ def test_lowercasing_changes_the_tokens_and_not_the_text(tmp_path):
 
     def row(text, **options):
         path = write_jsonl(tmp_path / "a.jsonl", [{"text": text}])
-        return recipe.pack([str(path)], tmp_path / "store", recipe.Options(encoder=cased, **options), None)[0]
+        return pack_with(recipe, [str(path)], tmp_path / "store", recipe.Options(encoder=cased, **options), None)[0]
 
     lowered = row("Boat ROPE.", lowercase=True)
     assert lowered["sentences"] == ["Boat ROPE."]
@@ -246,7 +248,7 @@ def test_mapping_files_split_one_folder_of_stories(pack, encoder, tmp_path, caps
     for split, some in (("train", urls[:3]), ("valid", urls[3:4]), ("test", urls[4:])):
         (tmp_path / "urls" / f"mapping_{split}.txt").write_text("\r\n".join(some))
     options = recipe.Options(encoder=str(encoder), mapping=tmp_path / "urls")
-    setup = recipe.prepare(Data(train=[str(stories)], hold_out=True), options)
+    setup = prepare(recipe, Data(train=[str(stories)], hold_out=True), options)
     assert len(setup.train) == 3
     assert [row["id"] for row in rows_of(setup.valid, ())] == [f"{names[3]}.story"]
     assert {row["id"] for row in rows_of(setup.test, ())} == {f"{name}.story" for name in names[4:6]}

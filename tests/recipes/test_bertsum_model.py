@@ -8,6 +8,7 @@ from bertsum_samples import WORDS, documents, write_jsonl
 from tiny_encoders import POSITIONS, WIDTH, tiny_encoder
 
 import jagline as jl
+from jagline.pipeline._packing import pack
 from jagline.recipes import Encoder
 from jagline.recipes.bertsum import recipe
 from jagline.recipes.bertsum._heads import build_head
@@ -27,7 +28,7 @@ def build(encoders, tmp_path):
     def run(kind, rows, **options):
         encoder = encoders[kind]
         options = recipe.Options(encoder=encoder.source, targets="oracle", **options)  # whose head starts random
-        store = recipe.pack([str(write_jsonl(tmp_path / "a.jsonl", rows))], tmp_path / "store", options, None)
+        store = pack(recipe, [str(write_jsonl(tmp_path / "a.jsonl", rows))], tmp_path / "store", options, None)
         torch.manual_seed(0)
         marker_last = Layout.of(encoder, None).marker_last
         return SentenceScorer(encoder.model(pretrained=True), options, marker_last=marker_last).eval(), store

@@ -9,6 +9,7 @@ from PIL import Image
 from pyarrow import feather
 
 import jagline as jl
+from jagline.pipeline._packing import prepare
 from jagline.recipes import Data
 from jagline.recipes.classify import recipe
 from jagline.remote._cache import Cache
@@ -66,7 +67,7 @@ def test_images_from_a_raw_file_to_a_moved_run(command, tmp_path):
 
 def test_statistics_come_from_the_training_rows(tmp_path):
     write_bars("train.csv", 40)
-    setup = recipe.prepare(Data(train=["train.csv"], hold_out=True), recipe.Options())
+    setup = prepare(recipe, Data(train=["train.csv"], hold_out=True), recipe.Options())
     pixels = jl.take(setup.train, range(len(setup.train)))["image"].numpy()
     saved = json.loads(setup.files["classify.json"].read_text())
     assert len(setup.train) + len(setup.valid) == 40 > len(setup.train)

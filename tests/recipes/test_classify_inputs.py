@@ -11,6 +11,7 @@ from PIL import Image
 
 import jagline as jl
 from jagline.formats import hash_text
+from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Source
 from jagline.recipes.classify import recipe
 from jagline.recipes.classify._packing import word_keys
@@ -40,7 +41,7 @@ def write_folders(root, images, names=("ant", "bee", "cat")):
 
 
 def packed(*paths, **options):
-    return recipe.prepare(Data(train=list(map(str, paths))), recipe.Options(**options)).train
+    return prepare(recipe, Data(train=list(map(str, paths))), recipe.Options(**options)).train
 
 
 def assert_holds(store, images, labels=LABELS):
@@ -126,7 +127,7 @@ def test_cifar(tmp_path, labels):
     content = np.column_stack([*labels, images.reshape(24, -1)]).astype("u1").tobytes()
     (tmp_path / "data_batch_1.bin").write_bytes(content)
     (tmp_path / "batches.meta.txt").write_text("ant\nbee\ncat\n")
-    setup = recipe.prepare(Data(train=[str(tmp_path)]), recipe.Options())
+    setup = prepare(recipe, Data(train=[str(tmp_path)]), recipe.Options())
     assert_holds(setup.train, images, labels[-1])
     assert (setup.settings["model"], setup.settings["augment"]) == ("resnet32", "mirror")
     (tmp_path / "data_batch_1.bin").write_bytes(content[:-5])
@@ -138,7 +139,7 @@ def test_image_folders(tmp_path):
     root, images = tmp_path / "pets", pictures(3)
     write_folders(root, images)
     (root / "notes.txt").write_text("taken in May")
-    setup = recipe.prepare(Data(train=[str(root)]), recipe.Options())
+    setup = prepare(recipe, Data(train=[str(root)]), recipe.Options())
     assert_holds(setup.train, images, np.array(["ant", "bee", "cat"])[LABELS])
     assert setup.settings["augment"] == "shift"
     assert packed(shutil.make_archive(tmp_path / "pets", "zip", root)).fingerprint == setup.train.fingerprint

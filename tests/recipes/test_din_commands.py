@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import jagline as jl
 from jagline.cli import main
+from jagline.pipeline._packing import prepare
 from jagline.recipes import Data
 from jagline.recipes.din import recipe
 
@@ -184,7 +185,7 @@ def test_init_keeps_the_rows_of_the_first_run(command, predict, run, tmp_path):
 def test_regularisation_decays_a_row_by_its_occurrences(tmp_path):
     (tmp_path / "rows.txt").write_text("a b;x y;c;y;1\na;x;a;x;0\n")
     options = recipe.Options(regularisation=0.6, item_dropout=0)
-    model = recipe.prepare(Data(train=[str(tmp_path / "rows.txt")]), options).build_model()
+    model = prepare(recipe, Data(train=[str(tmp_path / "rows.txt")]), options).build_model()
     torch.testing.assert_close(model.items.row_decay[1:], torch.tensor([0.6 / 3, 0.6, 0.6]))
     torch.testing.assert_close(model.categories.row_decay, torch.tensor([0.6 / 3, 0.6 / 2]))
 

@@ -19,6 +19,7 @@ from jagline.interactions._catalog import Catalog
 from jagline.interactions._histories import Rows
 from jagline.interactions._lists import Lists
 from jagline.interactions._sorting import EVENT, EventsByUser
+from jagline.pipeline._packing import pack, prepare
 from jagline.recipes import Data
 from jagline.recipes.din import recipe
 from jagline.recipes.din._negatives import untouched
@@ -55,7 +56,7 @@ def sequences(content=SEQUENCES):
 def read(*paths, **options):
     """The rows as `pack` writes them, in a hidden folder, which is not read as data."""
     out = Path(tempfile.mkdtemp(prefix=".", dir=Path(paths[0]).parent)) / "store"
-    return Rows.of(recipe.pack([str(path) for path in paths], out, Options(**options), None))
+    return Rows.of(pack(recipe, [str(path) for path in paths], out, Options(**options), None))
 
 
 def histories_of(rows, column="items"):
@@ -137,7 +138,7 @@ def test_low_ratings_and_skipped_impressions_are_neither_history_nor_negatives(t
     liked = [[item for place, item in enumerate(items) if place % 5 >= 2] for items in SEQUENCES.values()]
     assert sorted(histories_of(rated)) == sorted(liked)
 
-    setup = recipe.prepare(Data(train=[str(tmp_path / "data.txt")]), Options(min_rating=3, negatives=30))
+    setup = prepare(recipe, Data(train=[str(tmp_path / "data.txt")]), Options(min_rating=3, negatives=30))
     passed = histories_of(rated, "passed")
     for store, training in ((setup.train, True), (setup.test, False)):
         for row, candidates in enumerate(transformed(setup, store, training=training)[1]):
@@ -229,7 +230,7 @@ def test_nothing_later_is_in_a_history(tmp_path):
     ]
     data = Data(train=[write(tmp_path, ["user,item,time", *rows])])
     for options in (Options(sample_history=0), Options(sample_history=6), Options(sample_history=0, max_history=5)):
-        setup, targets = recipe.prepare(data, options), {}
+        setup, targets = prepare(recipe, data, options), {}
         for name, store in (("train", setup.train), ("valid", setup.valid), ("test", setup.test)):
             histories, candidates = transformed(setup, store, training=name == "train")
             if name != "train":
@@ -253,7 +254,7 @@ def test_training_batches_do_not_depend_on_the_held_out_items(tmp_path):
     changed = {user: [*items[:-2], "i3", "i4"] if len(items) > 2 else items for user, items in SEQUENCES.items()}
     batches = []
     for content in (SEQUENCES, changed):
-        setup = recipe.prepare(Data(train=[write(tmp_path, sequences(content | fixed))]), Options(negatives=5))
+        setup = prepare(recipe, Data(train=[write(tmp_path, sequences(content | fixed))]), Options(negatives=5))
         batches.append(transformed(setup, setup.train, training=True))
     assert batches[0] == batches[1]
     assert batches[1][1] != transformed(setup, setup.train, training=True, seed=1)[1]
@@ -262,7 +263,7 @@ def test_training_batches_do_not_depend_on_the_held_out_items(tmp_path):
 def test_a_log_holds_out_only_what_has_no_files(tmp_path):
     log = [write(tmp_path, sequences())]
     for given, held in (({}, 2), ({"valid": log}, 1), ({"test": log}, 1), ({"valid": log, "test": log}, 0)):
-        train = recipe.prepare(Data(train=log, **given), Options()).train
+        train = prepare(recipe, Data(train=log, **given), Options()).train
         assert len(train) == sum(max(1, len(items) - held) for items in SEQUENCES.values())
 
 
@@ -297,7 +298,7 @@ def test_rows_that_repeat_a_history_store_it_once(tmp_path):
         assert stored[row["history"]][: row["position"]] == history.split()
         assert (ids[row["item"]], row["label"]) == (item, int(label))
 
-    splits = recipe.prepare(Data(train=[str(rows.store.path)], hold_out=True), Options())
+    splits = prepare(recipe, Data(train=[str(rows.store.path)], hold_out=True), Options())
     train, valid = ({row["history"] for row in part} for part in (splits.train, splits.valid))
     assert len(valid) == 3 and not train & valid
 
@@ -311,7 +312,7 @@ def test_rows_that_repeat_a_history_store_it_once(tmp_path):
 @pytest.mark.parametrize("text", [sequences(), paddle_lines(5, 6)], ids=["log", "labelled"])
 def test_occurrences_equal_a_count_over_all_rows(tmp_path, text, max_history):
     data, options = Data(train=[write(tmp_path, text)]), Options(max_history=max_history, negatives=1)
-    setup = recipe.prepare(data, options)
+    setup = prepare(recipe, data, options)
     train = Rows.of(setup.train)
     histories, candidates = transformed(setup, setup.train, training=True)
     counts = Counter(item for row in histories for item in row) + Counter(row[0] for row in candidates)
@@ -323,7 +324,7 @@ def test_occurrences_equal_a_count_over_all_rows(tmp_path, text, max_history):
 def test_a_store_grows_with_the_log_and_not_with_its_square(tmp_path):
     def size(length):
         content = {f"u{user}": [str(place % 50) for place in range(length)] for user in range(4)}
-        store = recipe.pack([write(tmp_path, sequences(content))], tmp_path / f"store-{length}", Options(), None)
+        store = pack(recipe, [write(tmp_path, sequences(content))], tmp_path / f"store-{length}", Options(), None)
         assert len(Rows.of(store).store) == 4 * length
         return sum(file.stat().st_size for file in store.path.rglob("*") if file.is_file())
 
@@ -348,10 +349,11 @@ PEAK = """
 import sys, tracemalloc
 from pathlib import Path
 import pyarrow as pa
+from jagline.pipeline._packing import pack, prepare
 from jagline.recipes.din import recipe
 
 for name in sys.argv[1:]:
-    recipe.pack([name], Path(name + ".store"), recipe.Options(), None)
+    pack(recipe, [name], Path(name + ".store"), recipe.Options(), None)
     print(tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory())
     tracemalloc.start()
 """

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jagline as jl
+from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Preprocessor, Recipe, Scoring
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "stars_recipe"
@@ -86,7 +87,7 @@ def test_schedule_options_that_have_no_effect_are_named(folder, command):
     assert "not used: --lr-changes" in err and "not used: --plateau-factor" in err
 
 
-def test_rows_are_packed_again_for_another_scoring_option(folder):
+def test_rows_are_packed_again_for_another_scoring_option(folder, monkeypatch):
     import stars
 
     @dataclass(frozen=True, kw_only=True)
@@ -98,9 +99,9 @@ def test_rows_are_packed_again_for_another_scoring_option(folder):
             return (batch.slice(0, source.options.rows) for batch in super().encode(source))
 
     parts = {"preprocessor": FirstRows, "task": stars.Stars, "Options": stars.Options, "Scoring": OwnScoring}
-    recipe = Recipe.from_parts("stars", summary="", **parts)
+    monkeypatch.setattr(stars, "recipe", Recipe.from_parts("stars", summary="", **parts))
     for rows in (3, 5):
-        assert recipe.load(jl.Run("run"), OwnScoring(rows=rows)).evaluate(["test.csv"])["rows"] == rows
+        assert jl.load("run", rows=rows).evaluate("test.csv")["rows"] == rows
 
 
 def test_rows_are_packed_again_after_the_preprocessor_is_edited(folder, tmp_path, monkeypatch):
@@ -110,7 +111,7 @@ def test_rows_are_packed_again_after_the_preprocessor_is_edited(folder, tmp_path
         (tmp_path / f"{name}_edit.py").write_text(code.replace("= stars\n", edit))
         importlib.invalidate_caches()
         recipe = importlib.import_module(f"{name}_edit").recipe
-        store = recipe.prepare(Data(train=["train.csv"]), recipe.Options()).train
+        store = prepare(recipe, Data(train=["train.csv"]), recipe.Options()).train
         assert next(store.batches())["label"].to_numpy().max() == most
 
 
@@ -124,13 +125,10 @@ def test_keys_that_json_would_change_are_refused(tmp_path):
     Counts([{"7": 1}]).save(tmp_path)
 
 
-def test_a_recipe_with_its_own_prepare_can_continue_a_run(folder, monkeypatch):
+def test_a_recipe_of_ones_own_can_continue_a_run(folder, monkeypatch):
     import stars
 
-    def prepare(data, options, usual=stars.recipe.prepare):
-        return usual(replace(data, init=data.continued, continued=None), options)
-
-    monkeypatch.setattr(stars, "recipe", replace(stars.recipe, prepare=prepare, continues=True))
+    monkeypatch.setattr(stars, "recipe", replace(stars.recipe, continues=True))
     assert jl.train("stars", train="test.csv", out="next", continue_from="run", steps=2).step == 2
 
 

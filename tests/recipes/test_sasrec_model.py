@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog
+from jagline.pipeline._packing import prepare as prepare_with
 from jagline.recipes import Data
 from jagline.recipes.sasrec import _model, _softmax, recipe
 
@@ -23,7 +24,7 @@ def prepare(folder, sequences=SEQUENCES, **options):
     (folder / "log.txt").write_text("\n".join(lines))
     (folder / "items.csv").write_text("item,category\n" + "".join(f"i{n:03},a{n % 3}|b{n % 2}\n" for n in range(20)))
     options = {"dim": 8, "dropout": 0.0, "item_dropout": 0.0, "items": folder / "items.csv"} | options
-    setup = recipe.prepare(Data(train=[str(folder / "log.txt")]), recipe.Options(**options))
+    setup = prepare_with(recipe, Data(train=[str(folder / "log.txt")]), recipe.Options(**options))
     torch.manual_seed(0)
     model = setup.build_model()
     for parameter in model.parameters():

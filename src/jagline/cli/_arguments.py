@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from jagline.pipeline._options import Files, Running, Training
-from jagline.pipeline._protocol import Recipe
+from jagline.pipeline._recipe import Recipe
 
 DATA, _RECIPE, _TRAINING, _RUNNING = map(Group.create_ordered, ("Data", "Recipe", "Training", "Running"))
 Train = Annotated[list[str], Parameter(group=DATA, help="Training data: files, folders, globs, archives or stores.")]

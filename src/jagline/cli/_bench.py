@@ -21,7 +21,7 @@ from jagline.cli._arguments import (
 from jagline.cli._inputs import note_inputs, paths_among
 from jagline.cli._printing import show
 from jagline.pipeline._options import Benching
-from jagline.pipeline._protocol import Recipe
+from jagline.pipeline._recipe import Recipe
 from jagline.tools import _bench_files
 from jagline.util._files import check_output_file
 from jagline.util._messages import say

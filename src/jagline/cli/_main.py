@@ -15,7 +15,7 @@ from jagline import JaglineError, WorkerError, __version__
 from jagline.cli import _demo, _export, _housekeeping, _report, _scoring, _training
 from jagline.cli._config import with_config_file
 from jagline.pipeline._config import option_name
-from jagline.pipeline._registry import find_recipe, recipe_names
+from jagline.pipeline._recipe import find_recipe, recipe_names
 from jagline.util._errors import printable
 from jagline.util._memory import reuse_freed_memory
 from jagline.util._messages import one_command

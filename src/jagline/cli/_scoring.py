@@ -8,8 +8,7 @@ from cyclopts import Parameter
 from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
 from jagline.exporting._folder import is_export, open_run
-from jagline.pipeline._protocol import Scoring
-from jagline.pipeline._registry import recipe_of
+from jagline.pipeline._recipe import Scoring, recipe_of
 from jagline.runs._storage import is_run
 from jagline.util._messages import say
 

@@ -24,7 +24,7 @@ from jagline.cli._arguments import (
 from jagline.cli._bench import bench_command
 from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
-from jagline.pipeline._protocol import Recipe
+from jagline.pipeline._recipe import Recipe
 from jagline.remote._copies import with_local_paths
 from jagline.remote._location import as_url
 from jagline.runs._storage import is_run
@@ -114,11 +114,12 @@ def _pack_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., A
         config: Config = None,
         as_json: JsonFlag = False,
     ) -> None:
+        from jagline.pipeline._packing import pack
         from jagline.store._write import store_target
 
         note_inputs([*paths, like, config])
         with store_target(out, overwrite=overwrite) as folder, files._reading():
-            rows = len(recipe.pack(paths, folder, with_local_paths(options), _folder_of(like) if like else None))
+            rows = len(pack(recipe, paths, folder, with_local_paths(options), _folder_of(like) if like else None))
         show({"store": out, "rows": rows}, as_json=as_json)
 
     return with_options(command, recipe)

@@ -25,9 +25,10 @@ from jagline.exporting._traced import TracedForm
 from jagline.exporting._writing import require_onnx, write_onnx
 from jagline.exporting.own_model._export import export_model
 from jagline.formats import write_table
-from jagline.pipeline._registry import recipe_of
+from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._stores import COLUMNS
+from jagline.pipeline._task_scorer import TaskScorer
 from jagline.remote._location import as_url
 from jagline.runs._layout import EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
@@ -117,7 +118,7 @@ def export_run(
     if model is not None and not hasattr(recipe.Scoring, "model"):
         raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
     own: dict[str, Any] = {} if model is None else {"model": model}
-    scorer = recipe.load(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step), **own))
+    scorer = TaskScorer(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step), **own))
     form, module, graph = onnx_form(scorer), scorer.model, RawGraph() if raw else None
     feeds = {} if graph is None else form.raw(graph)  # before the slow part, since it may refuse
     if vectors is not None:
@@ -150,9 +151,7 @@ def _check_ready(folder: Path) -> None:
 
 
 def onnx_form(scorer: Scorer) -> OnnxForm:
-    if (form_of := recipe_of(scorer.run).export) is None:
-        raise JaglineError(f"the recipe {scorer.run.settings['recipe']} has no ONNX form; score the run with jl.load")
-    return form_of(scorer)
+    return (recipe_of(scorer.run).export or TracedForm)(scorer)
 
 
 def export_checkpoint(event: Event, model: str | None = None) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jagline as jl
 from jagline.pipeline._options import Benching, counts
-from jagline.pipeline._registry import find_recipe
-from jagline.pipeline._train import Request, notice_unused, prepare
+from jagline.pipeline._recipe import find_recipe
+from jagline.pipeline._train import Request, fit_arguments, notice_unused
 from jagline.util._messages import say
 
 _STEPS = 50
@@ -31,7 +31,7 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
         train = request.train or _generated(request, Path(folder), benching.generated_rows)
         for batch_size, servers, workers in sweep:
             sized = training if batch_size is None else replace(training, batch_size=batch_size, token_budget=None)
-            _, arguments = prepare(
+            _, arguments = fit_arguments(
                 replace(request, train=train, training=sized, running=replace(running, servers=servers))
             )
             for unused in ("valid", "metrics", "validation", "init", "hooks"):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jagline.pipeline._options import alternatives_to, flag
-from jagline.pipeline._registry import find_recipe
+from jagline.pipeline._recipe import find_recipe
 from jagline.util._errors import JaglineError
 
 

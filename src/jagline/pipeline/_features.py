@@ -32,7 +32,7 @@ from jagline.util._messages import say
 
 if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
-    from jagline.pipeline._protocol import Data
+    from jagline.pipeline._recipe import Data
 
 # These options say how rows are used, and not how they are encoded, so they still apply with an inherited vocabulary.
 _USE_OF_ROWS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")

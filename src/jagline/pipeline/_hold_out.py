@@ -9,7 +9,7 @@ from jagline.pipeline._stores import Splits, announce_held_out, held_out
 
 if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
-    from jagline.pipeline._protocol import Data
+    from jagline.pipeline._recipe import Data
 
 
 class HoldOut:

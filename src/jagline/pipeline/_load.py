@@ -13,9 +13,10 @@ import pyarrow as pa
 from jagline.exporting._folder import Export, is_export, open_run
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import paths_or_rows
+from jagline.pipeline._packing import Packer
 from jagline.pipeline._predictions import Predictions
-from jagline.pipeline._protocol import Scoring
-from jagline.pipeline._registry import recipe_of
+from jagline.pipeline._recipe import Scoring, recipe_of
+from jagline.pipeline._serving import ExportScorer
 from jagline.remote._copies import with_local_paths
 from jagline.runs._run import Run
 from jagline.util._errors import JaglineError, require_count
@@ -106,7 +107,11 @@ class _ServedModel(Model):
     def __init__(self, export: Export, scoring: Scoring) -> None:
         require_count("batch_size", scoring.batch_size)
         self._export, self._scoring = export, scoring
-        self._served = recipe_of(export.run)._serve(export, scoring)  # type: ignore[misc]
+        recipe, run = recipe_of(export.run), export.run
+        serving = recipe.serving(
+            recipe.preprocessor.load(run, scoring), recipe.Options(**run.settings["options"]), scoring
+        )
+        self._served = ExportScorer(export, serving, Packer(recipe))
 
     def predict(self, rows: Any) -> Predictions:
         return Predictions(self._served.predict(rows))
@@ -142,16 +147,17 @@ def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **opt
     recipe = recipe_of(open_run(run))
     refuse_unknown(options, [recipe.Scoring], "this run has no scoring option")
     scoring = built(recipe.Scoring, options | {"checkpoint": checkpoint})
-    if not isinstance(run, Run) and recipe._serve is not None and scoring.workers == 1 and is_export(run):
+    if not isinstance(run, Run) and scoring.workers == 1 and is_export(run) and recipe.serving is not None:
         return _ServedModel(_checked_export(run, scoring), with_local_paths(scoring))
     return Model(open_scorer(run, scoring))
 
 
 def open_scorer(source: PathLike | Run, scoring: Scoring) -> Scorer:
+    from jagline.pipeline._task_scorer import TaskScorer
+
     scoring = with_local_paths(scoring)
     if isinstance(source, Run) or not is_export(source):
-        run = open_run(source)
-        return recipe_of(run).load(run, scoring)
+        return TaskScorer(open_run(source), scoring)
     return _export_scorer(_checked_export(source, scoring), scoring)
 
 
@@ -170,7 +176,7 @@ def _export_scorer(export: Export, scoring: Scoring) -> Scorer:
     from jagline.exporting._runtime import OnnxModule
     from jagline.exporting._traced import TracedForm
 
-    scorer = recipe_of(export.run).load(export.run, replace(scoring, device="cpu"))
+    scorer = open_scorer(export.run, replace(scoring, device="cpu"))
     form = onnx_form(scorer)
     if isinstance(form, TracedForm):
         form.described_by(export.description)

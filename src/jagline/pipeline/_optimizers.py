@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import jagline as jl
 from jagline.pipeline._options import Training, flag
-from jagline.pipeline._protocol import Setup
+from jagline.pipeline._recipe import Setup
 from jagline.util._errors import choices
 from jagline.util._messages import say
 

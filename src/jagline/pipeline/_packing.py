@@ -1,8 +1,10 @@
 """The user's paths as stores. Raw files are packed once, through the cache."""
 
+import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,106 @@ import jagline as jl
 from jagline.formats import cached
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
+from jagline.pipeline._lineage import weights_id
 from jagline.pipeline._preprocessor import Preprocessor
-from jagline.pipeline._stores import COLUMNS, cached_for, open_stores
+from jagline.pipeline._recipe import Data, Recipe, Setup
+from jagline.pipeline._stores import COLUMNS, EXAMPLE, Splits, cached_for, derived, open_stores
+from jagline.runs._storage import is_run
 from jagline.util._files import write_json
-from jagline.util._messages import say_progress
+from jagline.util._messages import say, say_progress
 
 _ROWS = "rows"  # the store in an entry of the cache
+_EXAMPLE_ROWS = 16
+
+
+def prepare(recipe: Recipe, data: Data, options: Any) -> Setup:
+    """Pack and split the user's data, and have the recipe's task set up the training."""
+    packer, rule = Packer(recipe), recipe.hold_out()
+    paths = {"train": data.train, "valid": data.valid, "test": data.test}
+    given = {role: packer.source(some, options) for role, some in paths.items() if some}
+    sources = rule.sources(given, data)
+    sources["train"] = replace(sources["train"], training=True)
+    preprocessor, train = _training_rows(recipe, data, sources["train"])
+    say(preprocessor.describe(train))
+    valid, test = (packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test"))
+    splits = rule.splits(Splits(train, valid, test), data, preprocessor)
+    task = recipe.task(preprocessor, options)
+    setup = task.setup(splits, data)
+    columns = _training_columns([train, *sources["train"].stores])
+    files = packer.saved(task.preprocessor, setup.train, columns) | dict(setup.files)
+    if data.continued is not None and data.resumed is None:
+        setup = replace(setup, changes={"before": _scores_before(recipe, data, options), **preprocessor.changes})
+    if recipe.export is None:
+        files[EXAMPLE] = _first_rows(setup.train).path
+    return replace(setup, files=files, settings=setup.settings or {"preprocessor": task.preprocessor.fingerprint})
+
+
+def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: Path | None = None) -> jl.Store:
+    """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
+    packer = Packer(recipe)
+    source = packer.source(paths, options, packing=True)
+    inherited = None if like is None else recipe.preprocessor.like(_owner(recipe, like), options)
+    preprocessor, store = packer.pack(source, out, inherited)
+    say(preprocessor.describe(store))
+    return store
+
+
+def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preprocessor, jl.Store]:
+    packer, kind = Packer(recipe), recipe.preprocessor
+    if data.continued is None:
+        preprocessor = kind.inherit(data, source)
+    else:
+        preprocessor = kind.load(data.continued, source.options)
+        if data.resumed is None:  # a resumed run's preprocessor has grown already
+            train = packer.grown(source, preprocessor, data.forget_after)
+            return kind.load(train, source.options), train
+    if preprocessor is not None:
+        return preprocessor, packer.rows(source, preprocessor)
+    train = packer.fitted(source)
+    return kind.load(train, source.options), train
+
+
+def _scores_before(recipe: Recipe, data: Data, options: Any) -> dict[str, Any]:
+    """The earlier model's scores on the new training files. They are cached, so only one worker computes them."""
+    from jagline.pipeline._load import open_scorer  # here, so that packing needs no torch
+
+    run = data.continued
+    assert run is not None
+    names = [name for name in vars(options) if hasattr(recipe.Scoring, name)]
+    shared = {name: getattr(options, name) for name in names}
+
+    def build(folder: Path) -> None:
+        scorer: Any = open_scorer(run, recipe.Scoring(device=data.device, **shared))
+        (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, data.train)))
+
+    files = [value for value in shared.values() if isinstance(value, Path)]
+    settings = {"scores of": weights_id(run), "run": run.settings, "options": repr(shared)}
+    folder = cached([*data.train, *files], settings, build, what=f"the scores of {run.url or run.path}")
+    return json.loads((folder / "scores.json").read_bytes())
+
+
+def _owner(recipe: Recipe, like: Path) -> jl.Store | jl.Run:
+    if stores := open_stores([str(like)], recipe.name):
+        return stores[0]
+    if not is_run(like) or (run := jl.Run(like)).settings.get("recipe") != recipe.name:
+        raise jl.JaglineError(f"--like takes a store or a run of {recipe.name}, and {like} is neither")
+    return run
+
+
+def _training_columns(stores: Sequence[jl.Store]) -> list[str]:
+    return sorted({name for store in stores for name in store.metadata.get("training_columns", ())})
+
+
+def _first_rows(store: jl.Store) -> jl.Store:
+    return derived(store, "its first rows", lambda: [next(store.batches()).slice(0, _EXAMPLE_ROWS)])
 
 
 class Packer:
-    """Packs for the recipe `name`, whose preprocessor is of the class `kind`."""
+    """Packs a recipe's raw rows, through the cache."""
 
-    def __init__(self, name: str, kind: type[Preprocessor]) -> None:
-        self._name, self._kind = name, kind
-        self._metadata = {"recipe": name}
+    def __init__(self, recipe: Recipe) -> None:
+        self._name, self._kind = recipe.name, recipe.preprocessor
+        self._metadata = {"recipe": recipe.name}
 
     def source(self, paths: Sequence[str], options: Any, **how: Any) -> Source:
         return Source(paths=tuple(paths), stores=open_stores(paths, self._name), options=options, **how)

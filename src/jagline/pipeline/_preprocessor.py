@@ -12,7 +12,7 @@ import xxhash
 
 import jagline as jl
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._protocol import Data, Scoring
+from jagline.pipeline._recipe import Data, Scoring
 from jagline.pipeline._stores import joined
 from jagline.util._files import read_versioned, write_json
 

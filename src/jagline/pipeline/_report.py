@@ -10,8 +10,7 @@ from torch import nn
 import jagline as jl
 from jagline.pipeline import _lineage
 from jagline.pipeline._options import Running
-from jagline.pipeline._protocol import Setup
-from jagline.pipeline._registry import recipe_of
+from jagline.pipeline._recipe import Setup, recipe_of
 from jagline.recipes.panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
 from jagline.runs._layout import REPORT_PAGE, WEIGHTS
 from jagline.runs._weights import load_state

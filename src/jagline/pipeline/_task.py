@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from jagline.pipeline._options import Training
-from jagline.pipeline._protocol import Data, Setup
+from jagline.pipeline._recipe import Data, Setup
 from jagline.pipeline._scorer import Encoded
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import jagline as jl
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source
 from jagline.pipeline._packing import Packer
+from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.pipeline._stores import own_test_split, training_columns
 from jagline.pipeline._task import Task
@@ -18,12 +19,14 @@ from jagline.pipeline._task import Task
 class TaskScorer(Scorer):
     """Scores by way of the recipe's `task`. Exports also read its `preprocessor` and the run's `options`."""
 
-    def __init__(self, run: jl.Run, scoring: Any, packer: Packer, make_task: Any) -> None:
+    def __init__(self, run: jl.Run, scoring: Any) -> None:
         super().__init__(run, scoring)  # which checks the run's files, so it comes before they are read
-        self.task: Task = make_task()
+        recipe = recipe_of(run)
+        preprocessor = recipe.preprocessor.load(run, scoring)
+        self.task: Task = recipe.task(preprocessor, recipe.Options(**run.settings["options"]), run, scoring)
         self.preprocessor, self.options = self.task.preprocessor, self.task.options
         self.schema, self.batch_size = self.task.schema, self.task.batch_size
-        self._packer = packer
+        self._packer = Packer(recipe)
         self._warned: set[str] = set()
         self._how_to_read: dict[str, Any] = {"scoring": True, "training_columns": training_columns(run)}
 

@@ -18,10 +18,11 @@ from jagline.exporting._writing import require_onnx
 from jagline.formats import cache_folder
 from jagline.pipeline._inheriting import inherited_options, inherited_training, training_to_record
 from jagline.pipeline._lineage import LINEAGE, announce, lineage_after, weights_id
+from jagline.pipeline._load import open_scorer
 from jagline.pipeline._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
 from jagline.pipeline._options import Files, Running, Training, flag
-from jagline.pipeline._protocol import Data, Setup
-from jagline.pipeline._registry import find_recipe
+from jagline.pipeline._packing import prepare
+from jagline.pipeline._recipe import Data, Setup, find_recipe
 from jagline.pipeline._report import leave_report, report_panels
 from jagline.pipeline._stores import TEST_SPLIT
 from jagline.remote._copies import with_local_paths
@@ -89,14 +90,12 @@ class Trained(NamedTuple):
 
 def train(request: Request, out: PathLike) -> Trained:
     if request.running.export:
-        if find_recipe(request.recipe).export is None:
-            raise jl.JaglineError(f"the recipe {request.recipe} has no ONNX form; leave out --export")
         require_onnx()
     if request.running.continue_from is not None:
         jl.Continue(request.running.continue_from)._refuse_same_folder(out)
     resumed = _resumed(request, out)
     request = with_inherited(request, resumed)
-    setup, arguments = prepare(request, resumed)
+    setup, arguments = fit_arguments(request, resumed)
     if resumed is not None and (test := _new_test_split(resumed, setup)):
         check_attachments(resumed.path, resumed._config, {TEST_SPLIT: test})  # now, and not after the training
     if request.running.ray is not None:
@@ -134,7 +133,7 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, arguments: dict[str, 
         gc.collect()  # cycles of references may still hold the model and the optimiser
         recipe = find_recipe(request.recipe)
         scoring = recipe.Scoring(device=request.running.own_device, **request.own_class)
-        result["test"] = recipe.load(run, scoring).evaluate([])
+        result["test"] = open_scorer(run, scoring).evaluate([])
     leave_report(run, panels, result.get("test"))
     if request.running.export:
         jl.export(run, run.path / EXPORTS / "best", **request.own_class)
@@ -148,7 +147,7 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
         there = replace(request, running=replace(running, max_restarts=0, role=cluster.role, address=cluster.address))
         resumed = _resumed(there, out)
         there = with_inherited(there, resumed)
-        _fit(there, out, resumed, *prepare(there, resumed))
+        _fit(there, out, resumed, *fit_arguments(there, resumed))
 
     if running.resume == "never" and running.max_restarts:
         raise jl.JaglineError("on Ray, --resume never would start afresh at each restart; use a new --out instead")
@@ -207,7 +206,7 @@ def verify(request: Request) -> Verdict:
     notice_unused("verify", request.running, ("servers", "role", "ray"))
     request = with_inherited(request)
     length = {} if request.training.epochs else {"steps": request.training.steps or 6}
-    _, arguments = prepare(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
+    _, arguments = fit_arguments(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
     running = request.running
     return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices, device=running.device)
 
@@ -265,7 +264,7 @@ def settled_training(request: Request, setup: Setup) -> Training:
     return request.training._over(defaults_for(request.training, setup.defaults))
 
 
-def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
+def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
     running = request.running
     if request.training.optimizer is not None:
         optimizer_type(request.training.optimizer)  # before the packing, which may be long
@@ -282,7 +281,7 @@ def prepare(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dic
         device=running.own_device,
     )
     with request.files._reading():
-        setup = find_recipe(request.recipe).prepare(data, with_local_paths(request.options))
+        setup = prepare(find_recipe(request.recipe), data, with_local_paths(request.options))
     training, init = settled_training(request, setup), _initial_weights(request, setup, resumed)
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):

@@ -7,7 +7,7 @@ from typing import Any
 from jagline.pipeline import _train
 from jagline.pipeline._config import config_options
 from jagline.pipeline._options import Files, Running, Training
-from jagline.pipeline._registry import find_recipe
+from jagline.pipeline._recipe import find_recipe
 from jagline.runs._run import Run
 from jagline.store._store import Store
 from jagline.training._callbacks import Event

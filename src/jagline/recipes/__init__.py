@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jagline.util._errors import import_extra
 from jagline.util._files import read_versioned, require_version, write_json
-from jagline.util._lazy import deferred, lazy_exports
+from jagline.util._lazy import lazy_exports
 from jagline.util._messages import say, say_progress
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jagline.pipeline._option_set import OptionSet
     from jagline.pipeline._options import Training, widths
     from jagline.pipeline._preprocessor import Dependencies, Preprocessor
-    from jagline.pipeline._protocol import Data, Recipe, Scoring, Setup
+    from jagline.pipeline._recipe import Data, Recipe, Scoring, Setup
     from jagline.pipeline._scorer import Encoded, Scorer
     from jagline.pipeline._serving import Serving
     from jagline.pipeline._stores import (
@@ -58,7 +58,6 @@ __all__ = [
     "Task",
     "Training",
     "announce_held_out",
-    "deferred",
     "derived",
     "held_out",
     "import_extra",
@@ -88,7 +87,7 @@ if not TYPE_CHECKING:
             "jagline.exporting._form": ["OnnxForm", "Port"],
             "jagline.pipeline._option_set": ["OptionSet"],
             "jagline.pipeline._options": ["Training", "widths"],
-            "jagline.pipeline._protocol": ["Data", "Recipe", "Scoring", "Setup"],
+            "jagline.pipeline._recipe": ["Data", "Recipe", "Scoring", "Setup"],
             "jagline.pipeline._scorer": ["Encoded", "Scorer"],
             "jagline.pipeline._stores": [
                 "Splits",

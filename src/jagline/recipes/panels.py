@@ -15,7 +15,7 @@ import numpy as np
 import jagline as jl
 
 if TYPE_CHECKING:
-    from jagline.pipeline._protocol import Setup
+    from jagline.pipeline._recipe import Setup
 
 __all__ = ["Bars", "Curves", "Graph", "MarkedText", "Panel", "Sample", "Table"]
 

@@ -1,6 +1,6 @@
 """The `bertsum` recipe: extractive summaries from a pretrained encoder's sentence vectors (Liu, 2019)."""
 
-from jagline.recipes import Recipe, deferred
+from jagline.recipes import Recipe
 from jagline.recipes.bertsum import _options
 
 recipe = Recipe.from_parts(
@@ -11,9 +11,9 @@ recipe = Recipe.from_parts(
     preprocessor=f"{__name__}._preprocessor:DocumentPreprocessor",
     hold_out=f"{__name__}._splits:DocumentHoldOut",
     task=f"{__name__}._task:Summarisation",
-    generate=deferred(__name__, "_synthetic.generate"),
-    report=deferred(__name__, "_report.panels"),
-    export=deferred(__name__, "_export.SummaryForm"),
+    generate=f"{__name__}._synthetic:generate",
+    report=f"{__name__}._report:panels",
+    export=f"{__name__}._export:SummaryForm",
 )
 
 __all__ = ["recipe"]

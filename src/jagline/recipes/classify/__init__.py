@@ -1,6 +1,6 @@
 """The `classify` recipe: one label for each image or text, by the reference networks."""
 
-from jagline.recipes import Recipe, deferred
+from jagline.recipes import Recipe
 from jagline.recipes.classify import _options
 
 recipe = Recipe.from_parts(
@@ -11,9 +11,9 @@ recipe = Recipe.from_parts(
     preprocessor=f"{__name__}._preprocessor:ExamplePreprocessor",
     hold_out=f"{__name__}._task:RowHoldOut",
     task=f"{__name__}._task:Classification",
-    generate=deferred(__name__, "_synthetic.generate"),
-    report=deferred(__name__, "_report.panels"),
-    export=deferred(__name__, "_export.form_of"),
+    generate=f"{__name__}._synthetic:generate",
+    report=f"{__name__}._report:panels",
+    export=f"{__name__}._export:form_of",
 )
 
 __all__ = ["recipe"]

@@ -1,6 +1,6 @@
 """The `ctr` recipe: rankers over `jagline.features`, for clicks and other yes-or-no outcomes."""
 
-from jagline.recipes import Recipe, deferred
+from jagline.recipes import Recipe
 from jagline.recipes.ctr import _options
 
 recipe = Recipe.from_parts(
@@ -12,9 +12,9 @@ recipe = Recipe.from_parts(
     hold_out="jagline.recipes:FeatureHoldOut",
     task=f"{__name__}._task:ClickTask",
     serving=f"{__name__}._serving:ClickServing",
-    generate=deferred(__name__, "_synthetic.generate"),
-    report=deferred(__name__, "_report.panels"),
-    export=deferred(__name__, "_export.ClickForm"),
+    generate=f"{__name__}._synthetic:generate",
+    report=f"{__name__}._report:panels",
+    export=f"{__name__}._export:ClickForm",
     continues=True,
 )
 

@@ -1,6 +1,6 @@
 """The `din` recipe: the Deep Interest Network, which weighs a history's items by their bearing on a candidate."""
 
-from jagline.recipes import Recipe, deferred
+from jagline.recipes import Recipe
 from jagline.recipes.din import _options
 
 recipe = Recipe.from_parts(
@@ -12,9 +12,9 @@ recipe = Recipe.from_parts(
     hold_out=f"{__name__}._hold_out:LastItems",
     task=f"{__name__}._task:InterestTask",
     serving=f"{__name__}._serving:InterestServing",
-    generate=deferred("jagline.interactions", "_synthetic.generate"),
-    report=deferred(__name__, "_report.panels"),
-    export=deferred(__name__, "_export.InterestForm"),
+    generate="jagline.interactions._synthetic:generate",
+    report=f"{__name__}._report:panels",
+    export=f"{__name__}._export:InterestForm",
     continues=True,
 )
 

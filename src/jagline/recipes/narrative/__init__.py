@@ -1,6 +1,6 @@
 """The `narrative` recipe: labels for the characters of stories, from a graph of sentences and characters."""
 
-from jagline.recipes import Recipe, deferred
+from jagline.recipes import Recipe
 from jagline.recipes.narrative import _options
 
 recipe = Recipe.from_parts(
@@ -11,9 +11,9 @@ recipe = Recipe.from_parts(
     preprocessor=f"{__name__}._preprocessor:StoryPreprocessor",
     hold_out=f"{__name__}._splits:StoryHoldOut",
     task=f"{__name__}._task:StoryTask",
-    generate=deferred(__name__, "_synthetic.generate"),
-    report=deferred(__name__, "_report.panels"),
-    export=deferred(__name__, "_export.StoryForm"),
+    generate=f"{__name__}._synthetic:generate",
+    report=f"{__name__}._report:panels",
+    export=f"{__name__}._export:StoryForm",
 )
 
 __all__ = ["recipe"]

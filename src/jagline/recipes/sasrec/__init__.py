@@ -1,6 +1,6 @@
 """The `sasrec` recipe: a causal transformer over a history, which picks the next item out of the whole catalog."""
 
-from jagline.recipes import Recipe, deferred
+from jagline.recipes import Recipe
 from jagline.recipes.sasrec import _options
 
 recipe = Recipe.from_parts(
@@ -11,9 +11,9 @@ recipe = Recipe.from_parts(
     preprocessor="jagline.interactions._preprocessor:TimedHistories",
     hold_out=f"{__name__}._hold_out:LatestItems",
     task=f"{__name__}._task:NextItemTask",
-    generate=deferred("jagline.interactions", "_synthetic.generate"),
-    report=deferred(__name__, "_report.panels"),
-    export=deferred(__name__, "_export.NextItemForm"),
+    generate="jagline.interactions._synthetic:generate",
+    report=f"{__name__}._report:panels",
+    export=f"{__name__}._export:NextItemForm",
     continues=True,
 )
 

@@ -1,22 +1,29 @@
-"""What a recipe provides, and what it is given."""
+"""`Recipe`, what it is given and what it returns, and how one is found by its name."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from jagline.pipeline._options import Files, Training
-from jagline.util._lazy import deferred
+from jagline.util._errors import JaglineError, choices
 
 if TYPE_CHECKING:
     from torch import nn
 
     import jagline as jl
-    from jagline.exporting._form import OnnxForm
-    from jagline.pipeline._scorer import Scorer
+    from jagline.pipeline._hold_out import HoldOut
+    from jagline.pipeline._preprocessor import Preprocessor
+    from jagline.pipeline._task import Task
     from jagline.recipes.panels import Panel, Sample
+
+_GROUP = "jagline.recipes"
+_SHIPPED = ("bertsum", "classify", "ctr", "din", "narrative", "sasrec")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +69,7 @@ class Setup:
             while validation improves. It must give a batch size or token budget, `epochs`, `optimizer` and `lr`.
         test: Kept in the run, for `own_test_split`.
         train_in_full: Stands for `train` in the report, if that lacks columns which `valid` and `test` have.
-        files: Files and folders to keep in the run, by name: all that `Recipe.load` needs besides the weights.
+        files: Files and folders to keep in the run, by name: all that scoring needs besides the weights.
         settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
         parameter_groups: From the model and the learning rate, the optimiser's groups.
         compile_on_gpu: Whether to compile by default on a GPU. It pays where all batches have the same shapes.
@@ -70,7 +77,7 @@ class Setup:
         hooks: As `fit` takes them.
         new_rows: For `--continue-from`, as `jl.Continue` takes them.
         changes: For `--continue-from`: the earlier model's scores under `before`, and `Preprocessor.changes`.
-            `Recipe.from_parts` fills it in.
+            The pipeline fills it in.
         finish: Called with the kept model after training, and again if a finished run is started again.
     """
 
@@ -111,75 +118,108 @@ class Scoring(Files):
     """Make a missing or an unknown column an error, instead of a warning."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Recipe:
-    """A ready-made job. Importing one should be quick, so name the functions that need torch with `deferred`.
+    """A ready-made job: a preprocessor and a task. Make one with `from_parts`.
 
-    Args:
-        summary: Its line in `--help`.
-        Options: A frozen dataclass whose fields become flags of `train`, `verify`, `bench` and `pack`, with their
-            docstrings as help. Their values are kept in `Run.settings["options"]`, except for paths. TOML files in a
-            `configs` folder beside its module can be named by `--config`.
-        Scoring: The same for `eval`, `predict` and `jl.load`.
-        prepare: `prepare(data, options)`. It should pack raw input through `jagline.formats.cached`, to read it once.
-        load: `load(run, scoring)` gives a `Scorer`, from the run folder alone.
-        pack: `pack(paths, out, options, like)` writes a store that can stand for `paths`, replacing any at `out`, with
-            the vocabularies of the store or run `like` if there is one.
-        generate: `generate(folder, options, rows or None)` writes made-up training files, so that `bench` needs none.
-        report: `report(sample)` gives the recipe's own panels of the run's report: see `jagline.recipes.panels`.
-        export: `export(scorer)` gives the model's `OnnxForm`.
-        continues: Whether it takes `--continue-from`.
+    Packing, caching, splitting, scoring, the export and the report are the pipeline's, and the same for every recipe.
     """
 
+    name: str
     summary: str
     Options: type
-    Scoring: type[Scoring] = Scoring
-    prepare: Callable[[Data, Any], Setup]
-    load: Callable[[jl.Run, Any], Scorer]
-    pack: Callable[[Sequence[str], Path, Any, Path | None], jl.Store]
-    generate: Callable[[Path, Any, int | None], Sequence[Path]] | None = None
-    report: Callable[[Sample], Iterable[Panel]] | None = None
-    export: Callable[[Any], OnnxForm] | None = None
-    continues: bool = False
-    _serve: Callable[[Any, Any], Any] | None = None
+    Scoring: type[Scoring]
+    continues: bool
+    _parts: Mapping[str, Any]
 
     @classmethod
     def from_parts(
         cls,
         name: str,
         *,
-        preprocessor: type | str,
-        task: type | str,
-        hold_out: type | str = "jagline.recipes:HoldOut",
+        summary: str,
+        Options: type,
+        preprocessor: type[Preprocessor] | str,
+        task: type[Task] | str,
+        hold_out: type[HoldOut] | str = "jagline.recipes:HoldOut",
+        Scoring: type[Scoring] = Scoring,
+        report: Callable[[Sample], Iterable[Panel]] | str | None = None,
+        generate: Callable[[Path, Any, int | None], Sequence[Path]] | str | None = None,
+        export: Callable[[Any], Any] | str | None = None,
         serving: type | str | None = None,
-        **fields: Any,
+        continues: bool = False,
     ) -> Recipe:
-        """A recipe whose caching, stores, splits, scoring and export are jagline's.
+        """Join the parts of a recipe. A part that is given as "module:name" is imported only when it is needed.
 
-        Each part is a class, or "module:Class" so that it is imported only when it is needed.
+            recipe = Recipe.from_parts("stars", summary="...", Options=Options, preprocessor=Words, task=Stars)
 
         Args:
-            name: The name of the recipe's entry point.
-            serving: A `Serving`, with which `jl.load` scores an export without torch.
-            fields: `summary` and `Options`, and any of `Scoring`, `generate`, `report`, `export` and `continues`.
-                Without `export`, the model is exported as `jl.export` does any model.
+            name: The name of the recipe's entry point, in the group `jagline.recipes`.
+            summary: Its line in `--help`.
+            Options: A frozen dataclass whose fields become flags of `train`, `verify`, `bench` and `pack`, with their
+                docstrings as help. `--config` can name the TOML files in a `configs` folder beside its module.
+            Scoring: The same for `eval`, `predict` and `jl.load`.
+            report: `report(sample)` yields the recipe's panels of the run's report: see `jagline.recipes.panels`.
+            generate: `generate(folder, options, rows or None)` writes made-up training files for `bench`.
+            export: `export(scorer)` gives the model's `OnnxForm`. By default the model is traced on training rows.
+            serving: Scores an export without torch.
+            continues: Whether it takes `--continue-from`.
         """
-        parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "serving": serving}
+        parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "report": report}
+        parts |= {"generate": generate, "export": export, "serving": serving}
+        return cls(name, summary, Options, Scoring, continues, parts)
 
-        def step(method: str) -> Callable[..., Any]:
-            def call(*arguments: Any) -> Any:
-                from jagline.pipeline._pipeline import Pipeline  # here, so that --help is quick
+    @property
+    def preprocessor(self) -> type[Preprocessor]:
+        return self._imported("preprocessor")
 
-                pipeline = Pipeline(name=name, Options=fields["Options"], traced="export" not in fields, **parts)
-                return getattr(pipeline, method)(*arguments)
+    @property
+    def task(self) -> type[Task]:
+        return self._imported("task")
 
-            return call
+    @property
+    def hold_out(self) -> type[HoldOut]:
+        return self._imported("hold_out")
 
-        defaults: dict[str, Any] = {"export": deferred("jagline.exporting", "_traced.TracedForm")}
-        return cls(
-            prepare=step("prepare"),
-            load=step("load"),
-            pack=step("pack"),
-            _serve=step("serve") if serving else None,
-            **defaults | fields,
+    @property
+    def report(self) -> Callable[[Sample], Iterable[Panel]] | None:
+        return self._imported("report")
+
+    @property
+    def generate(self) -> Callable[[Path, Any, int | None], Sequence[Path]] | None:
+        return self._imported("generate")
+
+    @property
+    def export(self) -> Callable[[Any], Any] | None:
+        return self._imported("export")
+
+    @property
+    def serving(self) -> Any:
+        return self._imported("serving")
+
+    def _imported(self, name: str) -> Any:
+        part = self._parts[name]
+        return resolve_name(part) if isinstance(part, str) else part
+
+
+def recipe_names() -> list[str]:
+    return sorted({*_SHIPPED, *entry_points(group=_GROUP).names})
+
+
+def find_recipe(name: str) -> Recipe:
+    """A shipped recipe, which needs no installation, or another package's by its entry point."""
+    if name in _SHIPPED:
+        return import_module(f"{_GROUP}.{name}").recipe
+    for entry in entry_points(group=_GROUP, name=name):
+        return entry.load()
+    raise JaglineError(f"unknown recipe {name!r}; {choices(name, recipe_names())}")
+
+
+def recipe_of(run: jl.Run) -> Recipe:
+    if "recipe" not in run.settings:
+        raise JaglineError(
+            f"{run.url or run.path} was not trained by a recipe, and a run holds weights but no code. "
+            "Build your model, call jl.Run(path).load_weights(model), and then jl.predict(model, data) or "
+            "jl.export(model, out, example=batch)"
         )
+    return find_recipe(run.settings["recipe"])
