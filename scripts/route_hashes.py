@@ -103,7 +103,9 @@ def histories(recipe: str, model: str) -> Variant:
         for user in range(40)
         for item in rng.sample(range(1 + user % 3, 60, 3), rng.randint(4, 10))
     ]
-    Path("items.json").write_text(json.dumps({item: [f"c{item % 3}", f"d{item % 4}"][: item % 3] for item in range(60)}))
+    Path("items.json").write_text(
+        json.dumps({item: [f"c{item % 3}", f"d{item % 4}"][: item % 3] for item in range(60)})
+    )
     rows: Rows = [{"history": rng.sample(range(1, 64), 1 + number % 7)} for number in range(24)]
     if recipe == "din":
         rows = [row | {"item": rng.randint(1, 63), "label": number % 2} for number, row in enumerate(rows)]
@@ -163,7 +165,9 @@ def images() -> Variant:
 
 VARIANTS: dict[str, Callable[[], Variant]] = {
     "ctr, every kind": partial(
-        ctr, "id user_id item city zip price visits member tags slots seen place timestamp click", {"history": "seen:item"}
+        ctr,
+        "id user_id item city zip price visits member tags slots seen place timestamp click",
+        {"history": "seen:item"},
     ),
     "ctr, several labels": partial(
         ctr, "user_id city price weight click buy", {"label": "click,buy", "weight": "weight", "group": "user_id"}
@@ -243,7 +247,10 @@ def routes(variant: Variant, *, export: bool) -> Iterator[tuple[str, Callable[[]
         yield f"{model}: inputs", lambda: load(model).inputs(rows)
         for kind, path in files.items():
             yield f"{model}: predict {kind}", partial(predicted, model, path)
-        yield f"{model}: eval", lambda: json.loads(command("eval", model, train if recipe == "sasrec" else text, "--json"))
+        yield (
+            f"{model}: eval",
+            lambda: json.loads(command("eval", model, train if recipe == "sasrec" else text, "--json")),
+        )
 
     yield "pack", partial(packed, train, "store", *flags)
     if recipe == "ctr":
@@ -296,7 +303,11 @@ def main() -> None:
     os.environ |= {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
     warnings.simplefilter("ignore")
     for name in (name for name in VARIANTS if name.startswith(tuple(given.variants))):
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.chdir(folder),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             os.environ["JAGLINE_CACHE"] = f"{folder}/cache"
             for route, take in routes(VARIANTS[name](), export=not given.no_export):
                 print(f"{digest(take)} {name} | {route}", file=results, flush=True)
