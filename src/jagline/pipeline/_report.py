@@ -10,15 +10,13 @@ from torch import nn
 import jagline as jl
 from jagline.pipeline import _lineage
 from jagline.pipeline._options import Running
-from jagline.pipeline._protocol import Setup
-from jagline.pipeline._registry import recipe_of
+from jagline.pipeline._recipe import Setup, recipe_of
 from jagline.recipes.panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
 from jagline.runs._layout import REPORT_PAGE, WEIGHTS
 from jagline.runs._weights import load_state
 from jagline.tables._embedding import split_tables
-from jagline.tools._report._findings import save_findings
 from jagline.tools._report._page import write_own_page
-from jagline.tools._report._panels import checked_panel
+from jagline.tools._report._panels import checked_panel, save_findings
 from jagline.util._messages import say
 
 _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_text", Graph: "graph"}

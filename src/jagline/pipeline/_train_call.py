@@ -7,13 +7,12 @@ from typing import Any
 from jagline.pipeline import _train
 from jagline.pipeline._config import config_options
 from jagline.pipeline._options import Files, Running, Training
-from jagline.pipeline._registry import find_recipe
+from jagline.pipeline._recipe import find_recipe
 from jagline.runs._run import Run
 from jagline.store._store import Store
 from jagline.training._callbacks import Event
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike
-from jagline.util._ownership import guarding_inputs
+from jagline.util._files import PathLike, guarding_inputs
 from jagline.util._python_options import built, refuse_unknown
 
 Paths = PathLike | Store | Sequence[PathLike | Store]

@@ -1,0 +1,225 @@
+"""`Recipe`, what it is given and what it returns, and how one is found by its name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from jagline.pipeline._options import Files, Training
+from jagline.util._errors import JaglineError, choices
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    import jagline as jl
+    from jagline.pipeline._hold_out import HoldOut
+    from jagline.pipeline._preprocessor import Preprocessor
+    from jagline.pipeline._task import Task
+    from jagline.recipes.panels import Panel, Sample
+
+_GROUP = "jagline.recipes"
+_SHIPPED = ("bertsum", "classify", "ctr", "din", "narrative", "sasrec")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """The paths that the user gave: files, folders, globs, archives or stores.
+
+    Args:
+        hold_out: Training must stop by validation and `valid` is empty, so the recipe sets training rows aside.
+        init: The run whose weights the new one starts from. Its vocabularies should be used again.
+        training: What the user chose, for defaults that depend on it.
+        resumed: The run that goes on from a checkpoint. Its files can stand in for what it first had to fetch, and its
+            weights replace those of `Setup.build_model`.
+        device: Where to run a model outside `fit`, as `Setup.finish` may.
+        continued: The run of `--continue-from`, whose vocabularies should grow. When a continued run is resumed, it is
+            that run itself, and they have grown already.
+        forget_after: The runs after which an id that was not seen is forgotten; 0 for never.
+    """
+
+    train: Sequence[str]
+    valid: Sequence[str] = ()
+    test: Sequence[str] = ()
+    hold_out: bool = False
+    init: jl.Run | None = None
+    training: Training = Training()
+    resumed: jl.Run | None = None
+    device: str = "auto"
+    continued: jl.Run | None = None
+    forget_after: int = 0
+
+    @property
+    def earlier(self) -> jl.Run | None:
+        """The run that the weights come from, if any: `resumed`, else `continued`, else `init`."""
+        return self.resumed or self.continued or self.init
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """A recipe's share of the arguments of `fit`.
+
+    Args:
+        build_model: Called once torch is seeded.
+        defaults: The recipe's choice for this data, wherever the user makes none. `epochs` is the most to train for
+            while validation improves. It must give a batch size or token budget, `epochs`, `optimizer` and `lr`.
+        test: Kept in the run, for `own_test_split`.
+        train_in_full: Stands for `train` in the report, if that lacks columns which `valid` and `test` have.
+        files: Files and folders to keep in the run, by name: all that scoring needs besides the weights.
+        settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
+        parameter_groups: From the model and the learning rate, the optimiser's groups.
+        compile_on_gpu: Whether to compile by default on a GPU. It pays where all batches have the same shapes.
+        options: The recipe's options with their defaults filled in, to keep in the run in place of the user's.
+        hooks: As `fit` takes them.
+        new_rows: For `--continue-from`, as `jl.Continue` takes them.
+        changes: For `--continue-from`: the earlier model's scores under `before`, and `Preprocessor.changes`.
+            The pipeline fills it in.
+        finish: Called with the kept model after training, and again if a finished run is started again.
+    """
+
+    build_model: Callable[[], nn.Module]
+    loss: Callable[..., Any]
+    train: jl.Store
+    defaults: Training
+    valid: jl.Store | None = None
+    test: jl.Store | None = None
+    train_in_full: jl.Store | None = None
+    metrics: Sequence[Any] = ()
+    transform: Callable[..., Any] | None = None
+    batching: jl.Batching | None = None
+    files: Mapping[str, Path] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    parameter_groups: Callable[[Any, float], list[dict[str, Any]]] | None = None
+    finish: Callable[[jl.Run, Any], None] | None = None
+    compile_on_gpu: bool = False
+    options: Any = None
+    hooks: Sequence[Callable[..., None]] = ()
+    new_rows: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Files):
+    """The options of `eval` and `predict`, which a recipe may extend."""
+
+    workers: int = 1
+    """Processes that share the rows."""
+    device: str = "auto"
+    """auto, cpu, cuda, or GPUs such as 0,1."""
+    batch_size: int | None = None
+    """Rows in a batch."""
+    checkpoint: str | None = None
+    """A kept checkpoint's step, or last. By default the best model."""
+    strict: bool = False
+    """Make a missing or an unknown column an error, instead of a warning."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A ready-made job: a preprocessor and a task. Make one with `from_parts`.
+
+    Packing, caching, splitting, scoring, the export and the report are the pipeline's, and the same for every recipe.
+    """
+
+    name: str
+    summary: str
+    Options: type
+    Scoring: type[Scoring]
+    continues: bool
+    _parts: Mapping[str, Any]
+
+    @classmethod
+    def from_parts(
+        cls,
+        name: str,
+        *,
+        summary: str,
+        Options: type,
+        preprocessor: type[Preprocessor] | str,
+        task: type[Task] | str,
+        hold_out: type[HoldOut] | str = "jagline.recipes:HoldOut",
+        Scoring: type[Scoring] = Scoring,
+        report: Callable[[Sample], Iterable[Panel]] | str | None = None,
+        generate: Callable[[Path, Any, int | None], Sequence[Path]] | str | None = None,
+        export: Callable[[Any], Any] | str | None = None,
+        serving: type | str | None = None,
+        continues: bool = False,
+    ) -> Recipe:
+        """Join the parts of a recipe. A part that is given as "module:name" is imported only when it is needed.
+
+            recipe = Recipe.from_parts("stars", summary="...", Options=Options, preprocessor=Words, task=Stars)
+
+        Args:
+            name: The name of the recipe's entry point, in the group `jagline.recipes`.
+            summary: Its line in `--help`.
+            Options: A frozen dataclass whose fields become flags of `train`, `verify`, `bench` and `pack`, with their
+                docstrings as help. `--config` can name the TOML files in a `configs` folder beside its module.
+            Scoring: The same for `eval`, `predict` and `jl.load`.
+            report: `report(sample)` yields the recipe's panels of the run's report: see `jagline.recipes.panels`.
+            generate: `generate(folder, options, rows or None)` writes made-up training files for `bench`.
+            export: `export(scorer)` gives the model's `OnnxForm`. By default the model is traced on training rows.
+            serving: Scores an export without torch.
+            continues: Whether it takes `--continue-from`.
+        """
+        parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "report": report}
+        parts |= {"generate": generate, "export": export, "serving": serving}
+        return cls(name, summary, Options, Scoring, continues, parts)
+
+    @property
+    def preprocessor(self) -> type[Preprocessor]:
+        return self._imported("preprocessor")
+
+    @property
+    def task(self) -> type[Task]:
+        return self._imported("task")
+
+    @property
+    def hold_out(self) -> type[HoldOut]:
+        return self._imported("hold_out")
+
+    @property
+    def report(self) -> Callable[[Sample], Iterable[Panel]] | None:
+        return self._imported("report")
+
+    @property
+    def generate(self) -> Callable[[Path, Any, int | None], Sequence[Path]] | None:
+        return self._imported("generate")
+
+    @property
+    def export(self) -> Callable[[Any], Any] | None:
+        return self._imported("export")
+
+    @property
+    def serving(self) -> Any:
+        return self._imported("serving")
+
+    def _imported(self, name: str) -> Any:
+        part = self._parts[name]
+        return resolve_name(part) if isinstance(part, str) else part
+
+
+def recipe_names() -> list[str]:
+    return sorted({*_SHIPPED, *entry_points(group=_GROUP).names})
+
+
+def find_recipe(name: str) -> Recipe:
+    """A shipped recipe, which needs no installation, or another package's by its entry point."""
+    if name in _SHIPPED:
+        return import_module(f"{_GROUP}.{name}").recipe
+    for entry in entry_points(group=_GROUP, name=name):
+        return entry.load()
+    raise JaglineError(f"unknown recipe {name!r}; {choices(name, recipe_names())}")
+
+
+def recipe_of(run: jl.Run) -> Recipe:
+    if "recipe" not in run.settings:
+        raise JaglineError(
+            f"{run.url or run.path} was not trained by a recipe, and a run holds weights but no code. "
+            "Build your model, call jl.Run(path).load_weights(model), and then jl.predict(model, data) or "
+            "jl.export(model, out, example=batch)"
+        )
+    return find_recipe(run.settings["recipe"])
