@@ -10,7 +10,7 @@ import pytest
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
-from jagline.recipes import Encoder
+from jagline.recipes._encoders import Encoder
 from jagline.recipes.narrative._characters import NARRATOR, appearances
 from jagline.recipes.narrative._labels import LABELS
 

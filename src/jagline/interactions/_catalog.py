@@ -18,7 +18,8 @@ import jagline as jl
 from jagline.formats import KeyIndex, as_ids, hash_text
 from jagline.interactions._history_cells import marks_outside
 from jagline.interactions._lists import Lists, arrow_lists, lengths_of
-from jagline.recipes import MemoryStore, require_version
+from jagline.loading._memory_store import MemoryStore
+from jagline.util._files import require_version
 
 UNKNOWN = 0  # the row of the item tables that stands for every other item
 _VERSION, GROWN_VERSION = 1, 2  # a vocabulary that has grown lists the order of its categories

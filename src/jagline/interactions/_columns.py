@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import Chunk, as_ids, column_key, read_times
+from jagline.formats._raw_input import Source
 from jagline.interactions._options import Inputs
-from jagline.recipes import Source
 
 Role = Literal["user", "item", "time", "rating", "category", "history", "history_categories", "label"]
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.interactions._catalog import GROWN_VERSION, UNKNOWN, Catalog
 from jagline.interactions._lists import arrow_lists, lengths_of
-from jagline.recipes import say
+from jagline.util._messages import say
 
 
 def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -> Catalog:

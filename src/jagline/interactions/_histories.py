@@ -24,7 +24,8 @@ import pyarrow as pa
 import jagline as jl
 from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._lists import Lists, lengths_of, positions_in
-from jagline.recipes import MemoryStore, derived
+from jagline.loading._derived import derived
+from jagline.loading._memory_store import MemoryStore
 
 HISTORIES, ITEMS = "histories", "items"
 

@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import Chunk, as_ids
+from jagline.formats._raw_input import Source
 from jagline.interactions._lists import Lists, arrow_lists, lengths_of
-from jagline.recipes import Source
 
 HISTORY_MARKS = ",|;"
 _USUAL_PADDING = pa.array(["0", "-1", "PAD", "[PAD]", "<PAD>", "<pad>"])

@@ -18,7 +18,7 @@ from jagline.interactions._lists import Lists
 from jagline.interactions._logs import EventReader, HistoryMaker
 from jagline.interactions._options import Inputs
 from jagline.interactions._reading import Part, PartReader, Reading
-from jagline.recipes import MemoryStore
+from jagline.loading._memory_store import MemoryStore
 
 _ABSENT = object()
 

@@ -23,7 +23,7 @@ from jagline.interactions._lists import lengths_of
 from jagline.interactions._nested import with_a_row_for_each_event
 from jagline.interactions._options import Inputs
 from jagline.interactions._sequences import lines_below_titles, read_sequences
-from jagline.recipes import say
+from jagline.util._messages import say
 
 Kind = Literal["log", "sequences", "rows", "items", "counts", "empty"]
 Reader = Callable[..., Iterator[Chunk]]  # takes bad_rows and block_bytes

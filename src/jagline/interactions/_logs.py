@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import hash_integers, hash_text
+from jagline.formats._raw_input import Source
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import Columns
@@ -18,7 +19,6 @@ from jagline.interactions._lists import Lists, is_first, is_list, lengths_of
 from jagline.interactions._options import Ties
 from jagline.interactions._reading import Part
 from jagline.interactions._sorting import EVENT
-from jagline.recipes import Source
 
 
 class EventReader:

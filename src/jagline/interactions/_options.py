@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from jagline import recipes
+from jagline.util._option_set import OptionSet
 
 Format = Literal["auto", "log", "sequences", "paddle"]
 Ties = Literal["hash", "file"]
@@ -13,7 +13,7 @@ NOT_INHERITED, MAY_CHANGE = {"continued": "own"}, {"continued": "free"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs(recipes.OptionSet):
+class Inputs(OptionSet):
     items: Path | None = None
     """Each item's categories: a JSON map, a table such as movies.csv, or Amazon metadata."""
     categories: Literal["all", "last"] = "all"
@@ -47,7 +47,7 @@ class Inputs(recipes.OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringInputs(recipes.OptionSet, recipes.Scoring):
+class ScoringInputs(OptionSet):
     top: int | None = None
     """For predict: write this many best items for each user or history."""
     keep_seen: bool = False

@@ -19,8 +19,8 @@ from jagline.interactions._layouts import Kind
 from jagline.interactions._logs import EventReader, HistoryMaker
 from jagline.interactions._reading import Part, PartReader, Reading
 from jagline.interactions._sorting import EventsByUser
-from jagline.recipes import say
 from jagline.util._files import scratch_folder
+from jagline.util._messages import say
 
 APPLIED_IN_PACKING = ("min_rating", "ties", "padding")  # options that cannot be applied to a store afterwards
 

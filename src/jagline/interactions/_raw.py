@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline.exporting._form import Port
 from jagline.formats import as_ids
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
-from jagline.recipes import Port
 
 
 class RawItems:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from jagline import JaglineError
 from jagline.formats import ID_COLUMNS, Chunk, InputFile, read_table
+from jagline.formats._raw_input import Source
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._columns import (
     ROLES,
@@ -20,7 +21,7 @@ from jagline.interactions._histories import Histories
 from jagline.interactions._layouts import Kind, kind_by_names, recognise
 from jagline.interactions._nested import with_a_row_for_each_event
 from jagline.interactions._options import Inputs
-from jagline.recipes import Source, say
+from jagline.util._messages import say
 
 Purpose = Literal["labelled", "score", "rank"]
 

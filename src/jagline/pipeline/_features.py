@@ -22,11 +22,11 @@ from jagline.features._saving import IDS
 from jagline.features._schema import VERSION
 from jagline.features._times import shown_moment
 from jagline.formats import column_key
+from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._hold_out import HoldOut
+from jagline.pipeline._hold_out import HoldOut, Splits, announce_held_out
 from jagline.pipeline._options import flag
 from jagline.pipeline._preprocessor import Dependencies, Preprocessor
-from jagline.pipeline._stores import Splits, announce_held_out, derived
 from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say
 

@@ -9,25 +9,14 @@ from typing import Any, Literal
 
 from jagline.util._durations import seconds_in
 from jagline.util._errors import JaglineError, require_count
+from jagline.util._option_set import flag
 
 _ALTERNATIVES = (("epochs", "steps"), ("batch_size", "token_budget"), ("valid_every_epochs", "valid_every_steps"))
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def alternatives_to(name: str) -> tuple[str, ...]:
     """The options that giving `name` overrides, itself included."""
     return next((names for names in _ALTERNATIVES if name in names), (name,))
-
-
-def widths(option: str, text: str) -> list[int]:
-    """Layer widths from an option such as `--hidden 256,128`. "", "0" and "none" mean no layer."""
-    parts = [] if text.strip().lower() in ("", "0", "none") else [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise JaglineError(f"{option} takes widths such as 256,128, or none, not {text!r}")
-    return [int(part) for part in parts]
 
 
 def counts(option: str, text: str | None) -> list[int]:
@@ -239,3 +228,19 @@ class Benching:
         require_count("--generated-rows", self.generated_rows)
         if not (self.speed_tolerance >= 0 and self.loss_tolerance >= 0):
             raise JaglineError("--speed-tolerance and --loss-tolerance must be 0 or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Files):
+    """The options of `eval` and `predict`, which a recipe may extend."""
+
+    workers: int = 1
+    """Processes that share the rows."""
+    device: str = "auto"
+    """auto, cpu, cuda, or GPUs such as 0,1."""
+    batch_size: int | None = None
+    """Rows in a batch."""
+    checkpoint: str | None = None
+    """A kept checkpoint's step, or last. By default the best model."""
+    strict: bool = False
+    """Make a missing or an unknown column an error, instead of a warning."""

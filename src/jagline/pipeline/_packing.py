@@ -14,10 +14,12 @@ import jagline as jl
 from jagline.formats import cached
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
-from jagline.pipeline._lineage import weights_id
+from jagline.loading._derived import cached_for, derived
+from jagline.pipeline._continuing import weights_id
+from jagline.pipeline._hold_out import Splits
 from jagline.pipeline._preprocessor import Preprocessor
 from jagline.pipeline._recipe import Data, Recipe, Setup
-from jagline.pipeline._stores import COLUMNS, EXAMPLE, Splits, cached_for, derived, open_stores
+from jagline.pipeline._stores import COLUMNS, EXAMPLE, open_stores
 from jagline.runs._storage import is_run
 from jagline.util._files import write_json
 from jagline.util._messages import say, say_progress

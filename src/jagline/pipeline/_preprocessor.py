@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import xxhash
 
 import jagline as jl
+from jagline.loading._derived import joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._recipe import Data, Scoring
-from jagline.pipeline._stores import joined
 from jagline.util._files import read_versioned, write_json
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ class Preprocessor:
                     f"{store.url or store.path} was packed with a vocabulary of its own, so its ids mean nothing to "
                     "this model. Give the raw files instead, or pack them with --like and the training store or run"
                 )
-        return joined(source.stores)
+        return joined_stores(source.stores)
 
     def matches(self, store: jl.Store) -> bool:
         """Whether the store's rows are as this preprocessor would write them."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from jagline.pipeline._options import Files, Training
+from jagline.pipeline._options import Scoring, Training
 from jagline.util._errors import JaglineError, choices
 
 if TYPE_CHECKING:
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
     import jagline as jl
     from jagline.pipeline._hold_out import HoldOut
+    from jagline.pipeline._panels import Panel, Sample
     from jagline.pipeline._preprocessor import Preprocessor
     from jagline.pipeline._task import Task
-    from jagline.recipes.panels import Panel, Sample
 
 _GROUP = "jagline.recipes"
 _SHIPPED = ("bertsum", "classify", "ctr", "din", "narrative", "sasrec")
@@ -102,22 +102,6 @@ class Setup:
     changes: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scoring(Files):
-    """The options of `eval` and `predict`, which a recipe may extend."""
-
-    workers: int = 1
-    """Processes that share the rows."""
-    device: str = "auto"
-    """auto, cpu, cuda, or GPUs such as 0,1."""
-    batch_size: int | None = None
-    """Rows in a batch."""
-    checkpoint: str | None = None
-    """A kept checkpoint's step, or last. By default the best model."""
-    strict: bool = False
-    """Make a missing or an unknown column an error, instead of a warning."""
-
-
 @dataclass(frozen=True)
 class Recipe:
     """A ready-made job: a preprocessor and a task. Make one with `from_parts`.
@@ -141,7 +125,7 @@ class Recipe:
         Options: type,
         preprocessor: type[Preprocessor] | str,
         task: type[Task] | str,
-        hold_out: type[HoldOut] | str = "jagline.recipes:HoldOut",
+        hold_out: type[HoldOut] | str = "jagline.pipeline._hold_out:HoldOut",
         Scoring: type[Scoring] = Scoring,
         report: Callable[[Sample], Iterable[Panel]] | str | None = None,
         generate: Callable[[Path, Any, int | None], Sequence[Path]] | str | None = None,

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 import jagline as jl
-from jagline.pipeline import _lineage
+from jagline.pipeline._continuing import lineage_panels
 from jagline.pipeline._options import Running
+from jagline.pipeline._panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
 from jagline.pipeline._recipe import Setup, recipe_of
-from jagline.recipes.panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
 from jagline.runs._layout import REPORT_PAGE, WEIGHTS
 from jagline.runs._weights import load_state
 from jagline.tables._embedding import split_tables
@@ -24,7 +24,7 @@ _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_te
 
 def report_panels(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> list[dict[str, Any]]:
     """The panels of the run's lineage and of its recipe. A failure is only a warning."""
-    panels = [checked_panel(_as_dict(panel) | {"split": "training"}) for panel in _lineage.panels(run)]
+    panels = [checked_panel(_as_dict(panel) | {"split": "training"}) for panel in lineage_panels(run)]
     with _warning("the report lacks some of the recipe's panels"):
         if (report := recipe_of(run).report) is not None:
             sample = _sample(run, setup, model, running)

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
     import jagline as jl
     from jagline.loading._memory_store import MemoryStore
+    from jagline.pipeline._hold_out import Splits
     from jagline.pipeline._scorer import Scorer
-    from jagline.pipeline._stores import Splits
 
 
 class Task(ABC):

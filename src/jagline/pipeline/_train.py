@@ -15,8 +15,15 @@ from jagline.cluster._rendezvous import assign_devices, run_on_ray
 from jagline.exporting._export import export_checkpoint
 from jagline.exporting._writing import require_onnx
 from jagline.formats import cache_folder
-from jagline.pipeline._inheriting import inherited_options, inherited_training, training_to_record
-from jagline.pipeline._lineage import LINEAGE, announce, lineage_after, weights_id
+from jagline.pipeline._continuing import (
+    LINEAGE,
+    announce,
+    inherited_options,
+    inherited_training,
+    lineage_after,
+    training_to_record,
+    weights_id,
+)
 from jagline.pipeline._load import open_scorer
 from jagline.pipeline._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
 from jagline.pipeline._options import Files, Running, Training, flag

@@ -10,12 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 import jagline as jl
-from jagline.recipes import MemoryStore, say, say_progress
+from jagline.loading._memory_store import MemoryStore
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._options import Packing
 from jagline.recipes.bertsum._parallel import in_order
 from jagline.recipes.bertsum._rows import SCHEMA, as_rows
+from jagline.util._messages import say, say_progress
 
 Gaps = dict[str, dict[str, Any]]  # for each kind of gap, a count of documents and the places of the first few
 

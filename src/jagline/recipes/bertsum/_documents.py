@@ -25,10 +25,11 @@ from jagline.formats import (
     read_lines,
     read_table,
 )
-from jagline.recipes import Source, say
+from jagline.recipes import Source
 from jagline.recipes.bertsum._mapping import story_names
 from jagline.recipes.bertsum._options import Inputs
 from jagline.recipes.bertsum._pairs import find_pairs
+from jagline.util._messages import say
 
 Text = str | list[str]  # a list is already split into sentences
 

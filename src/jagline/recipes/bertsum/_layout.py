@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from jagline import JaglineError
-from jagline.recipes import Encoder, import_extra
+from jagline.recipes._encoders import Encoder
+from jagline.util._errors import import_extra
 
 _LARGEST_DEFAULT = 4096  # attention's memory grows with the square of this
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from jagline import JaglineError, recipes
+from jagline.util._option_set import OptionSet
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs(recipes.OptionSet):
+class Inputs(OptionSet):
     text_column: str | None = None
     """A table's column of documents. By default, one with a usual name such as text, article or document."""
     summary_column: str | None = None
@@ -25,7 +26,7 @@ class Inputs(recipes.OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packing(recipes.OptionSet):
+class Packing(OptionSet):
     max_tokens: int | None = None
     """The tokens in the encoder's window, markers included. By default all that the encoder takes, up to 4,096."""
     windows: bool = False
@@ -104,5 +105,5 @@ class Scoring(Inputs, recipes.Scoring):
         self.require_at_least(1, *_counts(self))
 
 
-def _counts(options: recipes.OptionSet) -> list[str]:
+def _counts(options: OptionSet) -> list[str]:
     return [field.name for field in fields(options) if field.type in (int, int | None)]

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from jagline import JaglineError
 from jagline.formats import column_key
-from jagline.recipes import say
+from jagline.util._messages import say
 
 _Parts = tuple[str, ...]
 _Folder = dict[str, str]  # the files below a folder: each one's path from there, and its whole name

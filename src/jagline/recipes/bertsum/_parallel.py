@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from jagline.recipes import import_extra
+from jagline.util._errors import import_extra
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

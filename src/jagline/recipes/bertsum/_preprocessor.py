@@ -10,12 +10,18 @@ from typing import Any, Self
 import pyarrow as pa
 
 import jagline as jl
-from jagline.recipes import Data, Dependencies, Encoder, MemoryStore, Preprocessor, Source, joined, require_version, say
+from jagline.loading._derived import joined_stores
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._preprocessor import Dependencies
+from jagline.recipes import Data, Preprocessor, Source
+from jagline.recipes._encoders import Encoder
 from jagline.recipes.bertsum._batches import counting_gaps, document_batches, no_gaps, numbered, report_gaps
 from jagline.recipes.bertsum._documents import Document, has_named_columns, read_documents
 from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
 from jagline.recipes.bertsum._rows import VERSION, as_rows, has_summary
+from jagline.util._files import require_version
+from jagline.util._messages import say
 
 ENCODER = "encoder"  # the folder with the configuration and tokenizer, in a run or a packed store
 
@@ -97,7 +103,7 @@ class DocumentPreprocessor(Preprocessor):
 
     def reuse(self, source: Source) -> jl.Store | None:
         if all(map(self.matches, _checked_stores(source))):
-            return joined(source.stores)
+            return joined_stores(source.stores)
         say(f"{source.name} is packed again, for another tokenizer or other options")
         return None
 

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from jagline.recipes import import_extra
+from jagline.util._errors import import_extra
 
 _KINDS = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeLsum"}  # papers report the summary-level ROUGE-L
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and ideographs count one by one

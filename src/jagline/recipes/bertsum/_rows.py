@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.recipes import MemoryStore
+from jagline.loading._memory_store import MemoryStore
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._options import Packing

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from jagline.recipes import import_extra
+from jagline.util._errors import import_extra
 
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 _FULL_STOP = re.compile(r"[.!?][\"'\u201d\u2019)]*$")

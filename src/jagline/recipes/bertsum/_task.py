@@ -11,7 +11,8 @@ import pyarrow as pa
 from torch import nn
 
 import jagline as jl
-from jagline.recipes import Data, Encoded, Scorer, Setup, Splits, Task
+from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.recipes import Data, Setup, Splits, Task
 from jagline.recipes.bertsum._batches import report_gaps
 from jagline.recipes.bertsum._defaults import parameter_groups, training_defaults
 from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer

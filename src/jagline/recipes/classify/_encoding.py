@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import KeyCounts, hash_text
-from jagline.recipes import derived, read_versioned, write_json
+from jagline.loading._derived import derived
 from jagline.recipes.classify._rows import Form
+from jagline.util._files import read_versioned, write_json
 
 FILE = "classify.json"
 _VERSION = 1

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from jagline import JaglineError, recipes
+from jagline.util._option_set import OptionSet
 
 LARGEST_SIDE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs(recipes.OptionSet):
+class Inputs(OptionSet):
     """What may differ from one file to the next, and so is an option of `eval` and `predict` too."""
 
     label: str | None = None

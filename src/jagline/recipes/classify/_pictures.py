@@ -11,7 +11,7 @@ import numpy as np
 
 from jagline import JaglineError
 from jagline.formats import InputFile
-from jagline.recipes import import_extra
+from jagline.util._errors import import_extra
 
 SUFFIX = r"\.(?i:jpe?g|png|bmp|gif|tiff?|webp|p[bgp]m)"
 _MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)

@@ -12,13 +12,17 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.formats import input_files
-from jagline.recipes import Data, Dependencies, Preprocessor, Source, joined, require_version, say
+from jagline.loading._derived import joined_stores
+from jagline.pipeline._preprocessor import Dependencies
+from jagline.recipes import Data, Preprocessor, Source
 from jagline.recipes.classify._encoding import Encoding, labels_in
 from jagline.recipes.classify._in_memory import read_memory_rows
 from jagline.recipes.classify._options import Options
 from jagline.recipes.classify._packing import VERSION, find_form, record_batches, unknown_label
 from jagline.recipes.classify._reading import dependencies, read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
+from jagline.util._files import require_version
+from jagline.util._messages import say
 
 _TEST_FILE = re.compile(r"/(test|t10k)[/_.-][^/]*(/[^/]*)?$")
 
@@ -102,7 +106,7 @@ class ExamplePreprocessor(Preprocessor):
                     f"{store.url or store.path} holds {own}, where {self.form.describe()} are needed. "
                     "Give the raw files instead, or pack them with --like and the training store or run"
                 )
-        store = joined(source.stores)
+        store = joined_stores(source.stores)
         if source.labelled and self.classes and (unknown := set(labels_in(store)) - set(self.classes)):
             raise jl.JaglineError(f"{source.name}: {unknown_label(min(unknown), self.classes)}; pack it without those")
         return store

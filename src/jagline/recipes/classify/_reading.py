@@ -9,11 +9,11 @@ import numpy as np
 
 from jagline import JaglineError
 from jagline.formats import InputFile, input_files, is_typed_table
-from jagline.recipes import say
 from jagline.recipes.classify import _binary
 from jagline.recipes.classify._pictures import is_picture
 from jagline.recipes.classify._rows import ReadSettings, Rows
 from jagline.recipes.classify._tables import listed_pictures, read_any_table
+from jagline.util._messages import say
 
 _CLASS_NAMES = re.compile(r"(batches\.meta|_label_names)\.txt$")  # these come with CIFAR's files
 _PICTURES_AT_ONCE = 64

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from jagline.formats import write_table
-from jagline.recipes import import_extra
 from jagline.recipes.classify._options import Options
+from jagline.util._errors import import_extra
 
 _CLASSES = 10
 

@@ -12,12 +12,15 @@ import pyarrow.compute as pc
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.recipes import Data, Encoded, HoldOut, MemoryStore, Scorer, Setup, Splits, Task, say
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.recipes import Data, HoldOut, Setup, Splits, Task
 from jagline.recipes.classify._defaults import choose_augmentation, choose_model, scoring_batch, training_defaults
 from jagline.recipes.classify._encoding import Encoding
 from jagline.recipes.classify._lstm import TextNetwork
 from jagline.recipes.classify._networks import ImageNetwork
 from jagline.recipes.classify._transform import Transform, input_size
+from jagline.util._messages import say
 
 _MOST_HELD_OUT = 10_000
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
-from jagline.recipes import Data, Training, say
+from jagline.recipes import Data, Training
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import Options, unnamed_class_error
+from jagline.util._messages import say
 
 REVISION = 2  # The version of the model and of these defaults; 1 is jagline 0.1's. A run keeps its own.
 SCORING_BATCH = 4096

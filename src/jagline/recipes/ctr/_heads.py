@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.recipes import widths
 from jagline.recipes.ctr._options import Options
+from jagline.util._option_set import widths
 
 
 def head_for(options: Options, fields: int, dim: int, tasks: int) -> nn.Module:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 import jagline as jl
-from jagline.recipes import derived
+from jagline.loading._derived import derived
 
 
 def as_whole_log(store: jl.Store, rate: float) -> jl.Store:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from jagline import JaglineError, recipes
 from jagline.features import FeatureOptions
-from jagline.recipes import widths
+from jagline.util._option_set import OptionSet, widths
 
 if TYPE_CHECKING:
     from jagline import Run
@@ -14,7 +14,7 @@ MODELS = ("wide", "deep", "widedeep", "deepfm", "dcnv2", "finalmlp", "mmoe")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(FeatureOptions, recipes.OptionSet):
+class Options(FeatureOptions, OptionSet):
     model: str | None = None
     """wide, deep, widedeep, deepfm, dcnv2, finalmlp, mmoe, module:Class. Default: deepfm; for several labels, mmoe."""
     dim: int | None = None

@@ -9,11 +9,12 @@ import torch
 
 import jagline as jl
 from jagline.features import Features
-from jagline.recipes import FeaturePreprocessor, say
+from jagline.recipes import FeaturePreprocessor
 from jagline.recipes.ctr import _inspection
 from jagline.recipes.ctr._defaults import SCORING_BATCH
 from jagline.recipes.ctr._task import logits_of
 from jagline.recipes.panels import Bars, Curves, Panel, Sample, Table
+from jagline.util._messages import say
 
 _ROWS = 50_000
 _ROC_POINTS = 200

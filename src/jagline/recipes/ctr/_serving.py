@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.recipes import Serving
+from jagline.pipeline._serving import Serving
 
 _PADDED_BATCH = 512
 

@@ -13,12 +13,15 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
-from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, say
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.recipes import Data, Setup, Splits, Task
 from jagline.recipes.ctr import _defaults, _inspection, _negatives
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import unnamed_class_error
 from jagline.recipes.ctr._regularisation import penalised_loss, regularise
 from jagline.recipes.ctr._serving import score_names
+from jagline.util._messages import say
 
 _FIELDS_SHOWN = 6
 _IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5

@@ -10,9 +10,9 @@ from torch import Tensor
 import jagline as jl
 from jagline.interactions._histories import HISTORIES
 from jagline.interactions._lists import Lists
-from jagline.interactions._preprocessor import EXPORT_STEPS, VOCABULARY
 from jagline.interactions._raw import RawItems
 from jagline.recipes import OnnxForm, Port
+from jagline.recipes._histories import EXPORT_STEPS, VOCABULARY
 
 _STEPS = [*EXPORT_STEPS, "If max_history is not 0, keep that many of a history's latest items."]
 

@@ -11,8 +11,9 @@ import jagline as jl
 from jagline.formats import hash_integers
 from jagline.interactions._histories import Histories, Rows, in_parts
 from jagline.interactions._lists import Lists
-from jagline.recipes import Data, HoldOut, Splits, say
+from jagline.recipes import Data, HoldOut, Splits
 from jagline.recipes.din._negatives import untouched
+from jagline.util._messages import say
 
 _HISTORIES_PER_HELD_OUT = 10
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN
-from jagline.recipes import widths
 from jagline.recipes.din._options import Options
+from jagline.util._option_set import widths
 
 PAIRS_AT_ONCE = 1 << 12  # (history entry, candidate) pairs in scoring: few enough for the processor's cache
 

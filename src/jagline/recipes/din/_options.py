@@ -5,6 +5,7 @@ from typing import Literal
 
 from jagline import JaglineError, recipes
 from jagline.interactions._options import Inputs, ScoringInputs
+from jagline.util._option_set import widths
 
 Activation = Literal["sigmoid", "prelu", "dice"]
 
@@ -41,8 +42,8 @@ class Options(Inputs):
     """In training, cut a longer history to its latest items and a weighted sample of the rest; 0 for never."""
 
     def __post_init__(self) -> None:
-        recipes.widths("--hidden", self.hidden)
-        if not recipes.widths("--attention-hidden", self.attention_hidden):
+        widths("--hidden", self.hidden)
+        if not widths("--attention-hidden", self.attention_hidden):
             raise JaglineError("--attention-hidden needs at least one width; for no attention, use --model base")
         self.require_at_least(1, "dim", "negatives")
         self.require_at_least(0, "regularisation", "max_history", "sample_history")
@@ -50,7 +51,7 @@ class Options(Inputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(ScoringInputs):
+class Scoring(ScoringInputs, recipes.Scoring):
     explain: int = 10
     """With --top, how many of a history's items to list, by their attention weights; 0 for all."""
 

@@ -11,7 +11,7 @@ from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._examples import copied_columns
 from jagline.interactions._histories import Rows, prefixes
 from jagline.interactions._lists import Lists, arrow_lists, positions_in
-from jagline.recipes import Encoded, Scorer
+from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes.din._batches import Batch, Expander
 from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
 from jagline.recipes.din._options import Scoring

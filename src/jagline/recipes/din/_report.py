@@ -10,7 +10,7 @@ from torch import nn
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, Catalog
 from jagline.interactions._histories import Rows
-from jagline.interactions._preprocessor import VOCABULARY
+from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._model import InterestModel
 from jagline.recipes.din._options import Options

@@ -11,7 +11,7 @@ from jagline.interactions._catalog import TableRows
 from jagline.interactions._examples import copied_columns
 from jagline.interactions._histories import Rows
 from jagline.interactions._lists import Lists
-from jagline.recipes import Serving
+from jagline.pipeline._serving import Serving
 
 
 class InterestServing(Serving):

@@ -13,14 +13,17 @@ from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._examples import copied_columns
 from jagline.interactions._growing import new_rows
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows
-from jagline.interactions._preprocessor import Interactions, options_to_keep
-from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.recipes import Data, Setup, Splits, Task, Training
+from jagline.recipes._histories import Interactions, options_to_keep
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._hold_out import labelled
 from jagline.recipes.din._model import InterestModel, loss
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._ranking import RANKED, RANKING_BATCH, Ranker, best_items
 from jagline.recipes.din._regularisation import occurrences, regularise
+from jagline.util._messages import say
 
 _SCORING_BATCH = 2048
 

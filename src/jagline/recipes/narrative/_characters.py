@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from jagline import JaglineError
-from jagline.recipes import import_extra
+from jagline.util._errors import import_extra
 
 NARRATOR = "I (myself)"  # as StoryCommonsense calls them
 

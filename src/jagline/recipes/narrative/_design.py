@@ -9,9 +9,10 @@ from typing import Any
 import xxhash
 
 import jagline as jl
-from jagline.recipes import Encoder, require_version
+from jagline.recipes._encoders import Encoder
 from jagline.recipes.narrative._labels import LABELS, own_labels
 from jagline.recipes.narrative._options import Options
+from jagline.util._files import require_version
 
 VERSION = 1  # of the stores' columns and metadata, the run's settings, and its thresholds file
 ENCODER = "encoder"  # the folder in a run

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from jagline import JaglineError
 from jagline.formats import column_key
-from jagline.recipes import import_extra
+from jagline.util._errors import import_extra
 
 LABELS = {
     "plutchik": ("disgust", "surprise", "anger", "trust", "sadness", "anticipation", "joy", "fear"),

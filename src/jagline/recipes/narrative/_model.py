@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import jagline as jl
-from jagline.recipes import Encoder
+from jagline.recipes._encoders import Encoder
 from jagline.recipes.narrative._design import Design, digest
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._layers import EdgeScore, RelationalConv

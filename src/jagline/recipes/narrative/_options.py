@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jagline import JaglineError, recipes
+from jagline.util._option_set import OptionSet
 
 Task = Literal["plutchik", "maslow", "reiss", "custom", "sentiment", "link"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(recipes.OptionSet):
+class Options(OptionSet):
     task: Task | None = None
     """Labels to learn, or pre-training on lexicon sentiment or on hidden edges. By default plutchik."""
     labels: str | None = None

@@ -8,10 +8,10 @@ import numpy as np
 
 from jagline import JaglineError
 from jagline.formats import Chunk, InputFile, parse_json, read_lines
-from jagline.recipes import import_extra
 from jagline.recipes.narrative._characters import CastFinder, appearances
 from jagline.recipes.narrative._graph import Node, Story, empty_story, tidy
 from jagline.recipes.narrative._node_table import names_in
+from jagline.util._errors import import_extra
 
 TEXT_COLUMNS = ("sentences", "text", "story", "sentence1")
 

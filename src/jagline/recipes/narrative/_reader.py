@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.recipes import Encoder
+from jagline.recipes._encoders import Encoder
 
 _GROUP_TOKENS = 4096
 _GROUP_PADDING = 48  # about what one more call of the encoder costs, in tokens

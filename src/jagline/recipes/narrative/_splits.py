@@ -7,8 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.recipes import Data, HoldOut, Splits, announce_held_out, derived, held_out, say
+from jagline.loading._derived import derived
+from jagline.pipeline._hold_out import announce_held_out, held_out
+from jagline.recipes import Data, HoldOut, Splits
 from jagline.recipes.narrative._design import Reading
+from jagline.util._messages import say
 
 Role = Literal["train", "valid", "test"]
 

@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, say
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.recipes import Data, Setup, Splits, Task
 from jagline.recipes.narrative._batches import AsGraph, needed_columns
 from jagline.recipes.narrative._defaults import parameter_groups, scoring_batch, training_defaults
 from jagline.recipes.narrative._losses import loss_for
@@ -20,6 +22,7 @@ from jagline.recipes.narrative._scores import Decisions, decide, score, validati
 from jagline.recipes.narrative._splits import for_role
 from jagline.recipes.narrative._thresholds import choose_and_save_thresholds, saved_thresholds
 from jagline.recipes.narrative._vectors import with_vectors
+from jagline.util._messages import say
 
 _ROWS_AT_ONCE = 1 << 16
 _NODE_COLUMNS = {"story": pa.string(), "line": pa.int32(), "sentence": pa.string(), "character": pa.string()}

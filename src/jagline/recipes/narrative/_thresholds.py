@@ -4,13 +4,14 @@ import numpy as np
 import torch
 
 import jagline as jl
-from jagline.recipes import read_versioned, say, write_json
 from jagline.recipes.narrative._batches import AsGraph
 from jagline.recipes.narrative._defaults import scoring_batch
 from jagline.recipes.narrative._design import VERSION, Design, Reading
 from jagline.recipes.narrative._model import StoryModel
 from jagline.recipes.narrative._scores import Decisions, choose_thresholds, kinds_of
 from jagline.recipes.narrative._splits import split_off
+from jagline.util._files import read_versioned, write_json
+from jagline.util._messages import say
 
 THRESHOLDS = "thresholds.json"
 

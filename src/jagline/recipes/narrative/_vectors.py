@@ -11,10 +11,11 @@ import xxhash
 
 import jagline as jl
 from jagline.formats import cached
-from jagline.recipes import derived, say_progress
+from jagline.loading._derived import derived
 from jagline.recipes.narrative._design import VERSION
 from jagline.recipes.narrative._reader import NodeReader
 from jagline.remote._cache import temporary_folder
+from jagline.util._messages import say_progress
 
 _NODES_AT_ONCE = 1 << 16
 

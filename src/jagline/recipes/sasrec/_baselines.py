@@ -11,7 +11,7 @@ from jagline.formats import KeyCounts
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import Rows, fetch, in_parts
 from jagline.interactions._lists import Lists
-from jagline.recipes import derived
+from jagline.loading._derived import derived
 
 COUNTS = "counts"  # the folder in a run
 

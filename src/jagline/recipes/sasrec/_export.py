@@ -11,8 +11,8 @@ import jagline as jl
 from jagline.interactions._catalog import UNKNOWN
 from jagline.interactions._histories import HISTORIES
 from jagline.interactions._lists import Lists
-from jagline.interactions._preprocessor import EXPORT_STEPS, VOCABULARY
 from jagline.recipes import OnnxForm, Port
+from jagline.recipes._histories import EXPORT_STEPS, VOCABULARY
 from jagline.recipes.sasrec._baselines import COUNTS
 
 

@@ -10,7 +10,8 @@ import jagline as jl
 from jagline.interactions._histories import Rows, in_parts
 from jagline.interactions._lists import lengths_of, positions_in
 from jagline.interactions._times import count_before, moment_in
-from jagline.recipes import Data, HoldOut, Source, Splits, say
+from jagline.recipes import Data, HoldOut, Source, Splits
+from jagline.util._messages import say
 
 _MOST_VALIDATED = 50_000  # each is ranked among all items, at every validation
 

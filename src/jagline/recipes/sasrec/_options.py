@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from jagline import JaglineError
+from jagline import JaglineError, recipes
 from jagline.interactions._options import MAY_CHANGE, NOT_INHERITED, Inputs, ScoringInputs
 
 
@@ -42,7 +42,7 @@ class Options(Inputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(ScoringInputs):
+class Scoring(ScoringInputs, recipes.Scoring):
     top: int = 10
     """How many best items predict writes for each user or history, and the K of eval's hr@K and ndcg@K."""
     keep_seen: bool = False

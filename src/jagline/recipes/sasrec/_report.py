@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jagline as jl
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._histories import Rows
-from jagline.interactions._preprocessor import VOCABULARY
+from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.panels import Curves, Panel, Sample
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, metrics
 from jagline.recipes.sasrec._batches import Queries

@@ -14,14 +14,17 @@ from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._examples import copied_columns
 from jagline.interactions._growing import new_rows
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows, in_parts
-from jagline.interactions._preprocessor import options_to_keep
-from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.recipes import Data, Setup, Splits, Task, Training
+from jagline.recipes._histories import options_to_keep
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, count_items, metrics
 from jagline.recipes.sasrec._batches import Queries, TrainingBatches, last_positions, windows
 from jagline.recipes.sasrec._hold_out import last_items
 from jagline.recipes.sasrec._model import NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
 from jagline.remote._cache import temporary_folder
+from jagline.util._messages import say
 
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 _PREDICTIONS_AT_ONCE = 1 << 21

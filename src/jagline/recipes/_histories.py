@@ -1,4 +1,4 @@
-"""`Interactions`: the preprocessor, which learns the items and their categories."""
+"""The preprocessor of the recipes that learn from histories. It learns the items and their categories."""
 
 import shutil
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 import jagline as jl
@@ -19,7 +20,10 @@ from jagline.interactions._in_memory import listed_items, rows_in_memory
 from jagline.interactions._options import Inputs
 from jagline.interactions._packing import APPLIED_IN_PACKING, write_rows
 from jagline.interactions._reading import Reading
-from jagline.recipes import Data, Dependencies, MemoryStore, Preprocessor, Source, say
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._preprocessor import Dependencies
+from jagline.recipes import Data, Preprocessor, Source
+from jagline.util._messages import say
 
 VOCABULARY = "vocabulary"  # the folder in a run
 _TRAINING_ITEMS = "items"  # in an export that leaves the histories out: their catalog, for its categories
@@ -217,3 +221,13 @@ def _dependencies(reading: Reading) -> Dependencies:
         "training items": reading.training_items and reading.training_items.store.fingerprint,
     }
     return Dependencies([items] if items else [], settings)
+
+
+def generate_sequences(folder: Path, options: object, rows: int | None) -> list[Path]:
+    """For `bench`: sequences of 5 to 50 items of 10,000, the first of which are the most popular."""
+    generator = np.random.default_rng(0)
+    lengths = generator.integers(5, 51, max(1, (rows or 100_000) // 25))
+    histories = ((10_000 ** generator.random(length)).astype(int) for length in lengths)
+    path = folder / "sequences.txt"
+    path.write_text("".join(f"u{user} {' '.join(map(str, items))}\n" for user, items in enumerate(histories)))
+    return [path]

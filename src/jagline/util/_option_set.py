@@ -1,11 +1,22 @@
-"""What the recipes' options share: checks that name the flag, and groups."""
+"""What the recipes' options share: their flags, and checks that name them."""
 
 import math
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from jagline.pipeline._options import flag
 from jagline.util._errors import JaglineError
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def widths(option: str, text: str) -> list[int]:
+    """Layer widths from an option such as `--hidden 256,128`. "", "0" and "none" mean no layer."""
+    parts = [] if text.strip().lower() in ("", "0", "none") else [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise JaglineError(f"{option} takes widths such as 256,128, or none, not {text!r}")
+    return [int(part) for part in parts]
 
 
 @dataclass(frozen=True, kw_only=True)
