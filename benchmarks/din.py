@@ -36,7 +36,7 @@ from jagline.interactions._lists import Lists, positions_in
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Setup
 from jagline.recipes.din import recipe
-from jagline.recipes.din._negatives import untouched
+from jagline.recipes.din._batches import untouched
 
 EXAMPLES_PER_STEP, LONGEST, DIM, HIDDEN = 1024, 50, 32, (80, 40)
 

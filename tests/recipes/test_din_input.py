@@ -18,13 +18,13 @@ import jagline as jl
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._histories import Rows
 from jagline.interactions._lists import Lists
-from jagline.interactions._sorting import EVENT, EventsByUser
+from jagline.interactions._logs import EVENT, EventsByUser
 from jagline.pipeline._packing import pack, prepare
 from jagline.recipes import Data
 from jagline.recipes.din import recipe
-from jagline.recipes.din._negatives import untouched
+from jagline.recipes.din._batches import untouched
+from jagline.recipes.din._model import occurrences
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._regularisation import occurrences
 
 START = 1_500_000_000
 SEQUENCES = {

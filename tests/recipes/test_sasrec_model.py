@@ -12,7 +12,7 @@ import jagline as jl
 from jagline.interactions._catalog import Catalog
 from jagline.pipeline._packing import prepare as prepare_with
 from jagline.recipes import Data
-from jagline.recipes.sasrec import _model, _softmax, recipe
+from jagline.recipes.sasrec import _model, recipe
 
 ITEMS = 30
 SEQUENCES = [np.random.default_rng(user).permutation(ITEMS)[: 1 + user % 14].tolist() for user in range(42)]
@@ -57,7 +57,7 @@ def plain_states(model, vectors):
 
 @pytest.mark.parametrize("keep_seen", [False, True])
 def test_the_loss_and_its_gradients_equal_the_plain_cross_entropy(tmp_path, monkeypatch, keep_seen):
-    monkeypatch.setattr(_softmax, "LOGITS_AT_ONCE", 1)  # so that there are several parts
+    monkeypatch.setattr(_model, "LOGITS_AT_ONCE", 1)  # so that there are several parts
     setup, model = prepare(tmp_path, max_history=4, keep_seen=keep_seen)
     vectors, losses = item_vectors(setup, model), []
     for items in SEQUENCES:

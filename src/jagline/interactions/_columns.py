@@ -1,6 +1,9 @@
 """The usual names of columns, and a chunk's columns by what they hold."""
 
+import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import Chunk, as_ids, column_key, read_times
+from jagline.formats import Chunk, MemoryRows, as_ids, column_key, read_table, read_times
+from jagline.interactions._lists import Lists, arrow_lists, is_list, lengths_of
 from jagline.interactions._options import Inputs
 from jagline.recipes import Source
 
@@ -32,6 +36,9 @@ ROLES = tuple(_NAMES)
 # What R, pandas, databases and spreadsheets write in place of a missing value.
 _MISSING_IDS = pa.array(["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"])
 _SOUNDS_LIKE_TIME = re.compile(r"time|(?<!candi)date|^ts_|_at$", re.IGNORECASE)
+HISTORY_MARKS = ",|;"
+_USUAL_PADDING = pa.array(["0", "-1", "PAD", "[PAD]", "<PAD>", "<pad>"])
+_LEAST_PADDED_SHARE = 0.05  # a real item that is named 0 may come twice at the end of a few histories
 
 
 def chosen_name(role: Role, inputs: Inputs) -> str | None:
@@ -135,3 +142,89 @@ class Columns:
         lists = [name for name in self.chunk.columns if name.endswith(":token_seq")]
         lists = [name for name in lists if not re.search("title|name|description", name, re.IGNORECASE)]
         return lists[0] if len(lists) == 1 else None
+
+
+def id_lists(chunk: Chunk, name: str, marks: str = HISTORY_MARKS) -> pa.Array:
+    """Cells such as `7 12`, or `['7', '12']` as pandas writes a list. Each of `marks` separates ids as a space does."""
+    if not pa.types.is_nested(chunk.columns[name].type):
+        text = chunk.text(name)
+        if pc.any(listed := pc.match_substring_regex(text, r"(?s)^\[.*\]$")).as_py():
+            text = pc.if_else(
+                listed, pc.replace_substring_regex(text, r"""^\[['"]?|['"]?\]$|['"]?,?\s+['"]?|['"],['"]""", " "), text
+            )
+        for mark in marks:
+            text = pc.replace_substring(text, mark, " ")
+        chunk.columns = {**chunk.columns, name: text}
+    lists = chunk.lists(name, " ")
+    if len(lists.values) and lists.values[0].as_py().startswith('{"'):
+        raise JaglineError(f"{chunk.file}: {name} lists objects; give each history as a list of its items' ids")
+    return pa.ListArray.from_arrays(lists.offsets, as_ids(lists.values))
+
+
+def marks_outside(items: pa.Array, marks: str = HISTORY_MARKS) -> str:
+    """The marks that no id contains, and that can therefore separate ids."""
+    return "".join(mark for mark in marks if not pc.any(pc.match_substring(items, mark)).as_py())
+
+
+def without_padding(histories: pa.Array, padding: str | None, source: Source) -> pa.Array:
+    """If the user named no padding, the histories stay as they are, with a warning if they seem to have some."""
+    if padding is None:
+        _warn_of_padding(histories, source)
+        return histories
+    items = histories.flatten()
+    real = Lists(pc.not_equal(items, padding).to_numpy(zero_copy_only=False), lengths_of(histories))
+    return arrow_lists(items.filter(real.values), np.bincount(real.row_ids[real.values], minlength=len(real)))
+
+
+def _warn_of_padding(histories: pa.Array, source: Source) -> None:
+    """Padded histories are all as long as the longest, and most repeat the padding at their start or their end."""
+    items = histories.flatten()
+    marked = pc.is_in(items, _USUAL_PADDING).to_numpy(zero_copy_only=False)
+    if not marked.any():
+        return
+    lengths = lengths_of(histories)
+    if (longest := lengths.max()) < 2:
+        return
+    starts = Lists(marked, lengths).starts[lengths == longest]
+    for first in (starts + longest - 2, starts):
+        padded = first[marked[first] & marked[first + 1]]
+        if len(padded) >= _LEAST_PADDED_SHARE * len(histories):
+            padding = items[int(padded[0])].as_py()
+            source.warn(
+                f"the histories of {source.name} seem to be padded with {padding}, which is read as an item. "
+                f"To leave it out, pass --padding={padding}",
+                kind="padding",
+            )
+            return
+
+
+def with_a_row_for_each_event(columns: Columns) -> Iterator[Chunk]:
+    """An event's row has its own keys and its session's other columns. Any other table stays as it is."""
+    chunk, history = columns.chunk, columns.find("history")
+    candidates = [] if columns.find("item") else [history] if history else list(chunk.columns)
+    for name in candidates:
+        if (events := _objects_in(chunk.columns[name])) is not None:
+            yield from _flattened(chunk, name, events)
+            return
+    yield chunk
+
+
+def _objects_in(column: pa.Array) -> MemoryRows | None:
+    if not is_list(column) or not len(entries := pc.list_flatten(column)):
+        return None
+    if pa.types.is_struct(entries.type):
+        return MemoryRows(pa.table(entries.flatten(), names=[field.name for field in entries.type]))
+    if pa.types.is_string(entries.type) and pc.all(pc.starts_with(entries, '{"'), skip_nulls=False).as_py():
+        with suppress(ValueError, RecursionError):  # the JSON reader leaves an object inside a list as its text
+            return MemoryRows(map(json.loads, entries.to_pylist()))
+    return None
+
+
+def _flattened(sessions: Chunk, name: str, events: MemoryRows) -> Iterator[Chunk]:
+    counts = pc.list_value_length(sessions.columns[name]).fill_null(0).to_numpy()
+    owners, start = np.repeat(np.arange(len(sessions)), counts), 0
+    for part in read_table(events.file()):
+        rows = owners[start : start + len(part)]
+        outer = {key: column.take(rows) for key, column in sessions.columns.items() if key != name}
+        yield replace(sessions, columns=outer | dict(part.columns), lines=sessions.lines[rows], key_order=())
+        start += len(part)

@@ -12,9 +12,8 @@ import jagline as jl
 from jagline.formats import ID_COLUMNS, Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._columns import Columns
+from jagline.interactions._columns import HISTORY_MARKS, Columns, id_lists, marks_outside, without_padding
 from jagline.interactions._histories import HISTORIES, Rows, in_parts, prefixes
-from jagline.interactions._history_cells import HISTORY_MARKS, id_lists, marks_outside, without_padding
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.interactions._reading import Reading
 

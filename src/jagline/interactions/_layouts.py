@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, NamedTuple
+from itertools import islice, takewhile
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, column_key, read_table
+from jagline.formats import BadRows, Chunk, InputFile, column_key, read_lines, read_table
 from jagline.interactions._columns import (
     ROLES,
     Columns,
@@ -17,12 +19,11 @@ from jagline.interactions._columns import (
     all_names,
     names_for,
     roles_by_position,
+    with_a_row_for_each_event,
     without_positions,
 )
-from jagline.interactions._lists import lengths_of
-from jagline.interactions._nested import with_a_row_for_each_event
+from jagline.interactions._lists import Lists, arrow_lists, lengths_of
 from jagline.interactions._options import Inputs
-from jagline.interactions._sequences import lines_below_titles, read_sequences
 from jagline.recipes import say
 
 Kind = Literal["log", "sequences", "rows", "items", "counts", "empty"]
@@ -39,6 +40,7 @@ _NAME_THE_COLUMNS = (
     "Name its columns by position, as in --user-column column_1, with --item-column and --time-column; or name them "
     "all in order with --columns, among them user, item and time, or history, item and label"
 )
+_MAX_TITLE_LINES = 20
 
 
 class Layout(NamedTuple):
@@ -214,3 +216,38 @@ def _named(read: Reader, names: Sequence[str], **options: object) -> Iterator[Ch
     for chunk in read(**options):
         marks = dict(zip(names, chunk.decimal_marks.values(), strict=False))
         yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
+
+
+def read_sequences(file: InputFile, **options: Any) -> Iterator[Chunk]:
+    """Chunks with the columns `user` and `history`."""
+    for chunk in lines_below_titles(file, **options):
+        words = pc.utf8_split_whitespace(chunk.text("line"))
+        lengths = lengths_of(words)
+        is_item = np.ones(lengths.sum(), bool)
+        is_item[Lists(is_item, lengths).starts] = False
+        history = arrow_lists(pc.list_flatten(words).filter(is_item), lengths - 1)
+        yield replace(chunk, columns={"user": pc.list_element(words, 0), "history": history}, has_header=False)
+
+
+def lines_below_titles(file: InputFile, **options: Any) -> Iterator[Chunk]:
+    chunks = read_lines(file, **options)
+    for first in islice(chunks, 1):
+        start = _count_titles([line.split() for line in first.text("line")[: 5 * _MAX_TITLE_LINES].to_pylist()])
+        if start < len(first):
+            yield replace(first, columns={"line": first.columns["line"][start:]}, lines=first.lines[start:])
+    yield from chunks
+
+
+def _count_titles(lines: list[list[str]]) -> int:
+    """Comments, and then lines of words that stand over lines whose ids all have digits."""
+    comments = len(list(takewhile(lambda words: words[0] == "#", lines)))
+    titles = comments + len(list(takewhile(lambda words: 2 * _without_digits(words) > len(words), lines[comments:])))
+    if titles > _MAX_TITLE_LINES or len(lines) - titles < 2 or any(map(_without_digits, lines[titles:])):
+        return comments
+    if titles > comments and len(widths := set(map(len, lines[titles - 1 :]))) == 1 and min(widths) > 2:
+        return titles - 1  # the last is the header of a table, whose columns must not be guessed
+    return titles
+
+
+def _without_digits(words: list[str]) -> int:
+    return sum(not re.search(r"[0-9]", word) for word in words[:1000])

@@ -2,27 +2,32 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import Chunk, input_files
+from jagline.formats import BadRows, Chunk, MemoryRows, column_key, input_files
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import read_categories
+from jagline.interactions._columns import names_for
 from jagline.interactions._examples import ExampleReader, write_histories
-from jagline.interactions._histories import HISTORIES, ITEMS, Rows, rows_of_log
+from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows, RowsInMemory, rows_of_log
 from jagline.interactions._layouts import Kind
-from jagline.interactions._logs import EventReader, HistoryMaker
+from jagline.interactions._lists import Lists
+from jagline.interactions._logs import EventReader, EventsByUser, HistoryMaker
+from jagline.interactions._options import Inputs
 from jagline.interactions._reading import Part, PartReader, Reading
-from jagline.interactions._sorting import EventsByUser
-from jagline.recipes import say
+from jagline.recipes import MemoryStore, say
 from jagline.util._files import scratch_folder
 
 APPLIED_IN_PACKING = ("min_rating", "ties", "padding")  # options that cannot be applied to a store afterwards
+_ABSENT = object()
 
 
 def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
@@ -135,3 +140,80 @@ def _check_counts(config: Chunk, catalog: Catalog) -> None:
                 f"{config.where(row)}: the count is {count:,}, but the rows have the {what} {largest}; "
                 "correct the file, or leave it out"
             )
+
+
+def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
+    """`listed` is what `--items` describes."""
+    given, inputs = reading.source.rows, reading.inputs
+    assert given is not None
+    if reading.purpose != "rank" and len(given.names) > 1:  # a history alone lacks its item, which is said later
+        given.refuse_columns()
+    separators = dict.fromkeys(names_for("history", inputs), " ") | dict.fromkeys(names_for("category", inputs), "|")
+    reading = replace(reading, source=replace(reading.source, rows=given.joined(separators)))
+    kind, parts = PartReader(reading).parts()
+    if kind is not None and reading.is_log(kind):
+        return _log(reading, parts, listed)
+    return _examples(reading, parts, listed, _lacks_history(given, inputs))
+
+
+def listed_items(inputs: Inputs) -> Catalog:
+    """All that `--items` describes."""
+    collector = Collector()
+    for file in input_files(inputs.items or ()):
+        for pairs in read_categories(file, inputs, BadRows(skip=inputs.skip_bad_rows)):
+            collector.add_items(pairs["item"])
+            collector.add_categories(pairs)
+    return Catalog(MemoryStore(collector.table()))
+
+
+def _log(reading: Reading, parts: Iterator[Part], listed: Catalog | None) -> RowsInMemory:
+    collector = Collector()
+    events = np.concatenate(list(map(EventReader(collector, reading.source).from_part, parts)))
+    if not len(events):
+        raise _no_rows(reading)
+    if reading.like is not None:
+        collector.add_items(reading.like.ids)
+    catalog = _catalog(collector, [listed])
+    histories = Histories(MemoryStore([HistoryMaker(catalog, reading.inputs.ties).histories(events)]), catalog)
+    return RowsInMemory(rows_of_log(histories.store, held=0), histories)
+
+
+def _examples(
+    reading: Reading, parts: Iterator[Part], listed: Catalog | None, lacks_history: np.ndarray | None
+) -> RowsInMemory:
+    collector = Collector()
+    reader = ExampleReader(collector, reading)
+    batches: list[pa.RecordBatch] = []
+    for _, columns in parts:
+        batches += reader.from_chunk(columns, None if lacks_history is None else lacks_history[columns.chunk.lines - 1])
+    if not batches:
+        raise _no_rows(reading)
+    catalog = _catalog(collector, [reading.training_items, listed])
+    table = pa.Table.from_batches(batches)
+    keys = Lists.from_arrow(table["items"].combine_chunks())
+    fields: dict[str, Any] = {name: table[name] for name in table.column_names if name not in ("items", "key")}
+    if "item" in fields:
+        fields["item"] = catalog.numbers_of(table["item"].to_numpy())
+    items = Lists(catalog.numbers_of(keys.values), keys.lengths).to_arrow()
+    rows = pa.table(fields | {"history": np.arange(len(table)), "position": keys.lengths})
+    return RowsInMemory(rows, Histories(MemoryStore(pa.table({"items": items})), catalog))
+
+
+def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalog:
+    for catalog in descriptions:
+        if catalog is not None:
+            collector.add_categories_from(catalog)
+    return Catalog(MemoryStore(collector.table()))
+
+
+def _lacks_history(rows: MemoryRows, inputs: Inputs) -> np.ndarray | None:
+    """The dicts that have no key for a history. Each takes its user's, as it would if it were scored alone."""
+    keys = set(map(column_key, names_for("history", inputs)))
+    names = [name for name in rows.names if column_key(str(name)) in keys]
+    absent = [[cell is _ABSENT for cell in rows.cells(name, absent=_ABSENT)] for name in names]
+    return lacking if absent and (lacking := np.all(absent, axis=0)).any() else None
+
+
+def _no_rows(reading: Reading) -> jl.JaglineError:
+    causes = reading.source.bad_rows.examples or ["none has an item"]
+    return jl.JaglineError(f"no row of {reading.source.name} is usable; {causes[0]}")

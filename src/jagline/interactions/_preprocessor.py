@@ -11,13 +11,11 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.formats import input_files
-from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
+from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
 from jagline.interactions._columns import is_position
-from jagline.interactions._growing import write_grown
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows
-from jagline.interactions._in_memory import listed_items, rows_in_memory
 from jagline.interactions._options import Inputs
-from jagline.interactions._packing import APPLIED_IN_PACKING, write_rows
+from jagline.interactions._packing import APPLIED_IN_PACKING, listed_items, rows_in_memory, write_rows
 from jagline.interactions._reading import Reading
 from jagline.recipes import Data, Dependencies, MemoryStore, Preprocessor, Source, say
 

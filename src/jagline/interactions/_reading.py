@@ -14,11 +14,11 @@ from jagline.interactions._columns import (
     Role,
     is_position,
     roles_by_position,
+    with_a_row_for_each_event,
     without_positions,
 )
 from jagline.interactions._histories import Histories
 from jagline.interactions._layouts import Kind, kind_by_names, recognise
-from jagline.interactions._nested import with_a_row_for_each_event
 from jagline.interactions._options import Inputs
 from jagline.recipes import Source, say
 

@@ -12,7 +12,7 @@ from jagline.formats import hash_integers
 from jagline.interactions._histories import Histories, Rows, in_parts
 from jagline.interactions._lists import Lists
 from jagline.recipes import Data, HoldOut, Splits, say
-from jagline.recipes.din._negatives import untouched
+from jagline.recipes.din._batches import untouched
 
 _HISTORIES_PER_HELD_OUT = 10
 

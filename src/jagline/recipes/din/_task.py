@@ -9,18 +9,16 @@ from typing import Any
 import pyarrow as pa
 
 import jagline as jl
-from jagline.interactions._catalog import UNKNOWN, TableRows
+from jagline.interactions._catalog import UNKNOWN, TableRows, new_rows
 from jagline.interactions._examples import copied_columns
-from jagline.interactions._growing import new_rows
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows
 from jagline.interactions._preprocessor import Interactions, options_to_keep
 from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._hold_out import labelled
-from jagline.recipes.din._model import InterestModel, loss
+from jagline.recipes.din._model import InterestModel, loss, occurrences, regularise
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._ranking import RANKED, RANKING_BATCH, Ranker, best_items
-from jagline.recipes.din._regularisation import occurrences, regularise
 
 _SCORING_BATCH = 2048
 

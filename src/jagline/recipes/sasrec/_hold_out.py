@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.interactions._histories import Rows, in_parts
+from jagline.interactions._histories import Rows, count_before, in_parts, moment_in
 from jagline.interactions._lists import lengths_of, positions_in
-from jagline.interactions._times import count_before, moment_in
 from jagline.recipes import Data, HoldOut, Source, Splits, say
 
 _MOST_VALIDATED = 50_000  # each is ranked among all items, at every validation

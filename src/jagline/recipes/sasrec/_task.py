@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.interactions._catalog import Catalog, TableRows
+from jagline.interactions._catalog import Catalog, TableRows, new_rows
 from jagline.interactions._examples import copied_columns
-from jagline.interactions._growing import new_rows
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows, in_parts
 from jagline.interactions._preprocessor import options_to_keep
 from jagline.recipes import Data, Encoded, MemoryStore, Scorer, Setup, Splits, Task, Training, say
