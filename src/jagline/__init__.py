@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jagline.cluster._launchers import Cluster
     from jagline.exporting._export import export
     from jagline.loading._loader import Loader, take
-    from jagline.loading._progress import progress
+    from jagline.loading._progress import Context, progress
     from jagline.loading._ragged import Ragged
     from jagline.pipeline._load import Model, load
     from jagline.pipeline._predictions import Predictions
@@ -34,13 +34,19 @@ if TYPE_CHECKING:
     from jagline.tools._report._page import report
     from jagline.tools._verify import Verdict, verify
     from jagline.training._callbacks import Event, Unfreeze, WeightAverage
-    from jagline.training._continue import Continue
     from jagline.training._fit import fit
-    from jagline.training._forward import Context
     from jagline.training._losses import Loss, WholeBatch, log
-    from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
+    from jagline.training._options import (
+        Attachments,
+        Batching,
+        Continue,
+        Logging,
+        Recovery,
+        Schedule,
+        Scheduler,
+        Validation,
+    )
     from jagline.training._predict import evaluate, predict
-    from jagline.training._rates import Schedule, Scheduler
 
 __all__ = [
     "Attachments",
@@ -94,7 +100,7 @@ if not TYPE_CHECKING:
         {
             "cluster._launchers": ["Cluster"],
             "loading._loader": ["Loader", "take"],
-            "loading._progress": ["progress"],
+            "loading._progress": ["Context", "progress"],
             "loading._ragged": ["Ragged"],
             "tables._embedding": ["Embedding"],
             "exporting._export": ["export"],
@@ -109,12 +115,18 @@ if not TYPE_CHECKING:
             "training._callbacks": ["Event", "Unfreeze", "WeightAverage"],
             "training._fit": ["fit"],
             "training._losses": ["Loss", "WholeBatch", "log"],
-            "training._options": ["Attachments", "Batching", "Logging", "Recovery", "Validation"],
+            "training._options": [
+                "Attachments",
+                "Batching",
+                "Continue",
+                "Logging",
+                "Recovery",
+                "Schedule",
+                "Scheduler",
+                "Validation",
+            ],
             "training._predict": ["evaluate", "predict"],
-            "training._forward": ["Context"],
             "runs._run": ["Run"],
-            "training._continue": ["Continue"],
-            "training._rates": ["Schedule", "Scheduler"],
         },
         subpackages=["features", "formats", "nn", "recipes"],
     )

@@ -1,12 +1,17 @@
 """`progress`: where the job is, for a model, loss, data set or transform that changes with the step or the epoch."""
 
 import enum
+import random
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+import torch
 import xxhash
 
 
@@ -66,11 +71,67 @@ class Stream(enum.IntEnum):
 
 def torch_seed() -> int | None:
     """What the script last gave to `torch.manual_seed`. None if it did not: torch then takes 64 random bits."""
-    import torch  # here, so that packing needs no torch
-
     return seed if (seed := torch.initial_seed()) < 1 << 48 else None
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:
     """A 63-bit seed for one place in a job, such as a (step, slice)."""
     return xxhash.xxh3_64_intdigest(struct.pack(f"<Q{1 + len(position)}q", seed % 2**64, stream, *position)) >> 1
+
+
+class Generator(torch.Generator):
+    """A torch generator that also has the methods of a numpy one, such as `integers` and `choice`."""
+
+    @cached_property
+    def numpy(self) -> np.random.Generator:
+        return np.random.default_rng(self.initial_seed())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.numpy, name)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The second argument of a `transform`.
+
+    Args:
+        rng: The transform's own generator: pass it to torch as `generator=`, or call numpy's methods on it. In training
+            it is seeded by (seed, step, slice); otherwise by the batch's number, so every validation draws the same.
+        step: The number of steps before this one.
+    """
+
+    rng: Generator
+    _: KW_ONLY
+    step: int
+    epoch: int
+    training: bool
+
+
+def generator_from(seed: int) -> Generator:
+    generator = Generator()
+    generator.manual_seed(seed)
+    return generator
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed also visits every back end, which takes far longer
+    if (kind := device.type) == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    elif kind != "cpu":
+        torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def keeping_globals(device: torch.device) -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -20,9 +20,9 @@ from jagline.formats._cache import caching_in
 from jagline.loading._batches import join, map_tensors, to_device
 from jagline.loading._loader import take
 from jagline.loading._memory_store import MemoryStore
+from jagline.loading._progress import Context, generator_from
 from jagline.pipeline._options import reading_for
 from jagline.remote._cache import temporary_folder
-from jagline.training._forward import Context, generator_from
 from jagline.training._predict import evaluate, predict
 from jagline.util._errors import JaglineError, require_count
 

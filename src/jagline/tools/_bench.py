@@ -25,12 +25,11 @@ from jagline.loading._batches import to_device
 from jagline.loading._ragged import Ragged
 from jagline.runs._layout import Progress
 from jagline.training._feed import Step, Transform, even_bounds
-from jagline.training._forward import Forward, Precision, autocast
-from jagline.training._job import Job, OptimizerChoice, make_job
+from jagline.training._job import Job, make_job
 from jagline.training._loop import Loop
-from jagline.training._losses import LossTotals, add_totals, mean_losses
-from jagline.training._options import Batching, require_choice
-from jagline.training._rates import ScheduleChoice, Scheduler
+from jagline.training._losses import Forward, LossTotals, Precision, add_totals, autocast, mean_losses
+from jagline.training._optimizer import OptimizerChoice
+from jagline.training._options import Batching, ScheduleChoice, Scheduler
 from jagline.training._recorder import Listener
 from jagline.training._state import TrainState, train_state
 from jagline.training.evaluation._evaluator import evaluating
@@ -38,7 +37,7 @@ from jagline.training.objects._saved import with_module_values
 from jagline.training.start._resume import Start, first_slices
 from jagline.training.step._update import Outcome, Verdict
 from jagline.util._durations import STEP_PHASES
-from jagline.util._errors import JaglineError, require_count
+from jagline.util._errors import JaglineError, require_choice, require_count
 from jagline.util._files import PathLike, output_file
 
 # --- What each process of a benchmark runs, and the raw numbers that it brings back.

@@ -22,7 +22,7 @@ from jagline.cluster._spawning import dumps
 from jagline.cluster._status import Status
 from jagline.loading import _progress
 from jagline.loading._batches import to_device
-from jagline.loading._progress import Stream, derive_seed, torch_seed
+from jagline.loading._progress import Stream, derive_seed, seed_globals, torch_seed
 from jagline.remote._cache import temporary_folder
 from jagline.runs._run import Run
 from jagline.runs._weights import model_tensors
@@ -30,9 +30,8 @@ from jagline.tables._embedding import Embedding, local_tensors, split_tables
 from jagline.training._callbacks import Event
 from jagline.training._feed import Feed
 from jagline.training._fit import fit
-from jagline.training._forward import autocast, seed_globals
 from jagline.training._job import make_job
-from jagline.training._losses import without_logged
+from jagline.training._losses import autocast, without_logged
 from jagline.training._optimizer import restoring_afterwards
 from jagline.training._options import Batching, Logging, Validation
 from jagline.training._state import DRIFTED

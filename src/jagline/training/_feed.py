@@ -19,9 +19,8 @@ from jagline.loading._dataset import DatasetSource, in_processes
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import in_threads, prefetched
-from jagline.loading._progress import Stream, derive_seed
+from jagline.loading._progress import Context, Stream, derive_seed, generator_from, seed_globals
 from jagline.loading._ragged import Ragged
-from jagline.training._forward import Context, generator_from, seed_globals
 from jagline.training.objects._reach import Reach, is_jaglines
 from jagline.training.objects._watch import OwnGenerators, unchanged
 from jagline.util._errors import JaglineError

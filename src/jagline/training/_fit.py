@@ -30,14 +30,12 @@ from jagline.runs._trackers import check_tracker
 from jagline.runs._weights import is_extra_state, load_weights
 from jagline.tables._embedding import Embedding, local_tensors, split_tables
 from jagline.training._callbacks import Event
-from jagline.training._continue import Continue
 from jagline.training._feed import Feed, Slice, Step, Transform
-from jagline.training._forward import Forward, Precision
-from jagline.training._job import OF_THE_LOSS, CheckpointEvery, Job, OptimizerChoice, Resume, make_job
+from jagline.training._job import OF_THE_LOSS, CheckpointEvery, Job, Resume, make_job
 from jagline.training._loop import train
-from jagline.training._optimizer import restoring_afterwards, set_trainable
-from jagline.training._options import Attachments, Batching, Logging, Recovery, Validation
-from jagline.training._rates import ScheduleChoice
+from jagline.training._losses import Forward, Precision
+from jagline.training._optimizer import OptimizerChoice, restoring_afterwards, set_trainable
+from jagline.training._options import Attachments, Batching, Continue, Logging, Recovery, ScheduleChoice, Validation
 from jagline.training._recorder import is_notebook
 from jagline.training.evaluation._metrics import Metrics, listed
 from jagline.training.objects._saved import restore, with_module_values

@@ -1,8 +1,9 @@
 """`fit`'s arguments, checked and in one form: all that a worker needs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count, takewhile
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,42 +12,77 @@ from torch import Tensor, nn, optim
 from jagline.loading._dataset import DatasetSource, has_batch_sampler, settings_of
 from jagline.loading._gather import StoreSource, open_source
 from jagline.loading._plan import Plan, refuse_beside_sampler
-from jagline.loading._progress import torch_seed
+from jagline.loading._progress import seed_globals, torch_seed
 from jagline.runs._checkpoints import keeping_groups
 from jagline.runs._weights import check_savable, saved_name
 from jagline.store._manifest import MANIFEST
 from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
 from jagline.training._callbacks import Event, wanting
-from jagline.training._continue import Continue
 from jagline.training._feed import Transform
-from jagline.training._forward import Forward, Precision, call_model, seed_globals
-from jagline.training._losses import LossReader, WholeBatch
+from jagline.training._losses import Forward, LossReader, Precision, WholeBatch, call_model
+from jagline.training._optimizer import OptimizerChoice, build_optimizer, parameters_of_loss
 from jagline.training._options import (
     Attachments,
     Batching,
-    Length,
+    Continue,
     Logging,
     Recovery,
+    ScheduleChoice,
+    Scheduler,
     Validation,
-    require_choice,
-    require_positive,
+    needs_total,
 )
-from jagline.training._rates import ScheduleChoice, Scheduler, needs_total
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of, group_column
 from jagline.training.objects._reach import Reach, Role, is_jaglines
 from jagline.training.objects._watch import unchanged
-from jagline.util._errors import JaglineError, choices, require_count
+from jagline.util._errors import JaglineError, choices, require_choice, require_count, require_positive
 from jagline.util._files import PathLike, note_input
 from jagline.util._messages import say
-from jagline.util._optimizers import Optimizers, members_of, parameters_of
+from jagline.util._optimizers import members_of, parameters_of
 
-_Built = optim.Optimizer | Sequence[optim.Optimizer]
-OptimizerChoice = _Built | Callable[[Iterable[nn.Parameter]], _Built]
 Resume = Literal["auto", "never", "must", "anyway"]
 CheckpointEvery = int | Callable[[int], int] | Literal["auto"] | None
 
 OF_THE_LOSS = "the loss's "  # before the names of its parameters
+
+
+@dataclass(frozen=True)
+class Length:
+    """Under a shuffled token budget each epoch has its own number of steps, and counting them takes a pass over the
+    rows' lengths. So that training need not wait for that, the epochs to come are estimated by the current one.
+    """
+
+    plan: Plan
+    epochs: int
+    steps: int | None  # if they were given, or have been counted
+
+    @classmethod
+    def of(cls, plan: Plan, *, epochs: int | None, steps: int | None, must_be_known: bool) -> "Length":
+        epochs = int(epochs or 1)
+        if steps is None and (must_be_known or plan.has_even_epochs):
+            steps = plan.first_step(epochs)
+        return cls(plan, epochs, steps and int(steps))
+
+    def exactly(self) -> int:
+        """The true total, even if that takes a pass over the rows' lengths for each epoch."""
+        return self.steps or self.plan.first_step(self.epochs)
+
+    def after(self, done: int) -> int:
+        """The total, as far as it is known after so many steps. It is exact from the last epoch's first step on."""
+        if self.steps is not None:
+            return self.steps
+        epoch = min(self.plan.position(max(done - 1, 0))[0], self.epochs - 1)
+        return self.plan.first_step(epoch) + (self.epochs - epoch) * self.plan.steps_in(epoch)
+
+    def numbers(self, first: int) -> Iterator[int]:
+        """The step numbers from `first` to the end of the run."""
+        return takewhile(lambda number: number < self.after(number), count(first))
+
+    def compared_with(self, total: int, done: int) -> int:
+        """This run's total, to compare with a checkpoint's `total`: exact if that one was, and else an estimate."""
+        estimate = self.after(done)
+        return total if estimate != total and self.exactly() == total else estimate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +193,7 @@ class Job:
         found: dict[str, Tensor] = {saved_name(name): each for name, each in self.model.named_parameters()}
         others = set(map(id, parameters_of(self.optimizer))) - set(map(id, found.values()))
         loss = self.unwrapped_loss if others else None
-        return found | {OF_THE_LOSS + name: each for name, each in _parameters_of_loss(loss) if id(each) in others}
+        return found | {OF_THE_LOSS + name: each for name, each in parameters_of_loss(loss) if id(each) in others}
 
     @cached_property
     def syncs_every_step(self) -> bool:
@@ -304,7 +340,7 @@ def make_job(
     job = Job(
         model=model,
         forward=call_model if forward is None else forward,
-        optimizer=_build_optimizer(optimizer, model, fields["loss"]),
+        optimizer=build_optimizer(optimizer, model, fields["loss"]),
         has_own_optimizer=not callable(optimizer),
         train=plan,
         length=length,
@@ -335,53 +371,3 @@ def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options
     if not len(plan.source):
         raise JaglineError(f"the {purpose} data has no rows")
     return plan
-
-
-def require_module(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise JaglineError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
-
-
-def _parameters_of_loss(loss: Any) -> list[tuple[str, nn.Parameter]]:
-    loss = loss.loss if isinstance(loss, WholeBatch) else loss
-    return list(loss.named_parameters()) if isinstance(loss, nn.Module) else []
-
-
-def _parameters_to_train(model: nn.Module, loss: Any) -> list[nn.Parameter]:
-    """The model's, and the loss's own. A part of the loss in evaluation mode is a fixed network, such as a teacher."""
-    found, loss = list(model.parameters()), loss.loss if isinstance(loss, WholeBatch) else loss
-    known = set(map(id, found))
-    own = {
-        name: each
-        for name, each in _parameters_of_loss(loss)
-        if each.requires_grad and id(each) not in known and loss.get_submodule(name.rpartition(".")[0]).training
-    }
-    if own:
-        say(f"the optimiser is given the loss's own parameters too: {', '.join(list(own)[:4])}")
-    return found + list(own.values())
-
-
-def _build_optimizer(choice: OptimizerChoice, model: nn.Module, loss: Any) -> optim.Optimizer:
-    require_module(model)
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        raise JaglineError(
-            "the model has lazy parameters; call it on one batch before fit, so that they take their shape"
-        )
-    built: Any = choice(_parameters_to_train(model, loss)) if callable(choice) else choice
-    members = list(built) if isinstance(built, (list, tuple)) else [built]
-    if not members or not all(isinstance(member, optim.Optimizer) for member in members):
-        raise JaglineError(
-            "optimizer must be a torch optimiser, a list of them, or a function from parameters to either, "
-            f"not {choice!r}"
-        )
-    optimizer = members[0] if len(members) == 1 else Optimizers(members)
-    ours = {*map(id, model.parameters()), *(id(each) for _, each in _parameters_of_loss(loss))}
-    held = parameters_of(optimizer)
-    if foreign := sum(id(parameter) not in ours for parameter in held):
-        raise JaglineError(
-            f"{foreign} of the optimiser's parameters are not the model's, so they could not be saved; "
-            "build the optimiser from this model, and keep a loss's own parameters in a loss module"
-        )
-    if not any(parameter.requires_grad for parameter in held):
-        raise JaglineError("all of the optimiser's parameters are frozen, so there is nothing to train")
-    return optimizer

@@ -1,17 +1,71 @@
 """Which parameters are trained, and in which groups. Hooks and schedulers change that, for the length of a job."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn, optim
 
+from jagline.training._losses import WholeBatch
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
-from jagline.util._optimizers import parameters_of
+from jagline.util._optimizers import Optimizers, parameters_of
+
+_Built = optim.Optimizer | Sequence[optim.Optimizer]
+OptimizerChoice = _Built | Callable[[Iterable[nn.Parameter]], _Built]
 
 Parameters = Mapping[str, Tensor]  # as `Job.parameters` gives them
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise JaglineError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+
+
+def parameters_of_loss(loss: Any) -> list[tuple[str, nn.Parameter]]:
+    loss = loss.loss if isinstance(loss, WholeBatch) else loss
+    return list(loss.named_parameters()) if isinstance(loss, nn.Module) else []
+
+
+def _parameters_to_train(model: nn.Module, loss: Any) -> list[nn.Parameter]:
+    """The model's, and the loss's own. A part of the loss in evaluation mode is a fixed network, such as a teacher."""
+    found, loss = list(model.parameters()), loss.loss if isinstance(loss, WholeBatch) else loss
+    known = set(map(id, found))
+    own = {
+        name: each
+        for name, each in parameters_of_loss(loss)
+        if each.requires_grad and id(each) not in known and loss.get_submodule(name.rpartition(".")[0]).training
+    }
+    if own:
+        say(f"the optimiser is given the loss's own parameters too: {', '.join(list(own)[:4])}")
+    return found + list(own.values())
+
+
+def build_optimizer(choice: OptimizerChoice, model: nn.Module, loss: Any) -> optim.Optimizer:
+    require_module(model)
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise JaglineError(
+            "the model has lazy parameters; call it on one batch before fit, so that they take their shape"
+        )
+    built: Any = choice(_parameters_to_train(model, loss)) if callable(choice) else choice
+    members = list(built) if isinstance(built, (list, tuple)) else [built]
+    if not members or not all(isinstance(member, optim.Optimizer) for member in members):
+        raise JaglineError(
+            "optimizer must be a torch optimiser, a list of them, or a function from parameters to either, "
+            f"not {choice!r}"
+        )
+    optimizer = members[0] if len(members) == 1 else Optimizers(members)
+    ours = {*map(id, model.parameters()), *(id(each) for _, each in parameters_of_loss(loss))}
+    held = parameters_of(optimizer)
+    if foreign := sum(id(parameter) not in ours for parameter in held):
+        raise JaglineError(
+            f"{foreign} of the optimiser's parameters are not the model's, so they could not be saved; "
+            "build the optimiser from this model, and keep a loss's own parameters in a loss module"
+        )
+    if not any(parameter.requires_grad for parameter in held):
+        raise JaglineError("all of the optimiser's parameters are frozen, so there is nothing to train")
+    return optimizer
 
 
 @contextmanager

@@ -1,30 +1,19 @@
 """The groups of further options that `fit` takes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from itertools import count, takewhile
-from numbers import Real
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
-from jagline.loading._plan import Plan, Weights
+from jagline.loading._plan import Weights
+from jagline.remote._location import locate
+from jagline.runs._run import Run
 from jagline.runs._trackers import Tracker
 from jagline.util._durations import seconds_in
-from jagline.util._errors import JaglineError, require_count
+from jagline.util._errors import JaglineError, require_choice, require_count, require_positive
 from jagline.util._files import PathLike
-
-
-def require_positive(name: str, value: Any) -> None:
-    if value is not None and (
-        isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= math.inf
-    ):
-        raise JaglineError(f"{name} must be a number above 0, not {value!r}")
-
-
-def require_choice(name: str, value: Any, allowed: Sequence[Any]) -> None:
-    if value not in allowed:
-        raise JaglineError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,39 +160,100 @@ class Attachments:
 # --- How many steps a run has.
 
 
+Shape = Literal["constant", "piecewise", "linear", "cosine", "noam"]
+
+
 @dataclass(frozen=True)
-class Length:
-    """Under a shuffled token budget each epoch has its own number of steps, and counting them takes a pass over the
-    rows' lengths. So that training need not wait for that, the epochs to come are estimated by the current one.
+class Schedule:
+    """A factor on each learning rate: it rises evenly to 1 over `warmup` steps, then follows `shape`.
+
+    A `warmup` below 1 is a share of the run.
+
+    Args:
+        shape: "linear" and "cosine" fall to `floor` at the end of the run. "noam" falls as sqrt(warmup / step), so the
+            optimiser's rate is the peak. "piecewise" follows `changes`.
+        changes: (step, factor) pairs; each factor holds from its step on.
     """
 
-    plan: Plan
-    epochs: int
-    steps: int | None  # if they were given, or have been counted
+    shape: Shape = "constant"
+    warmup: float = field(default=0, kw_only=True)
+    floor: float = field(default=0.0, kw_only=True)
+    changes: Sequence[tuple[int, float]] = field(default=(), kw_only=True)
 
-    @classmethod
-    def of(cls, plan: Plan, *, epochs: int | None, steps: int | None, must_be_known: bool) -> "Length":
-        epochs = int(epochs or 1)
-        if steps is None and (must_be_known or plan.has_even_epochs):
-            steps = plan.first_step(epochs)
-        return cls(plan, epochs, steps and int(steps))
+    def __post_init__(self) -> None:
+        require_choice("the schedule", self.shape, get_args(Shape))
+        if not (isinstance(self.warmup, float) and 0 < self.warmup < 1):
+            require_count(f"the {self.shape} schedule's warmup", self.warmup, least=int(self.shape == "noam"))
+        if (self.shape == "piecewise") != bool(self.changes):
+            raise JaglineError("the piecewise schedule, and no other, takes changes: (step, factor) pairs")
+        object.__setattr__(self, "changes", tuple(sorted((int(step), float(factor)) for step, factor in self.changes)))
 
-    def exactly(self) -> int:
-        """The true total, even if that takes a pass over the rows' lengths for each epoch."""
-        return self.steps or self.plan.first_step(self.epochs)
+    def __call__(self, step: int, total_steps: int) -> float:
+        warmup = max(1, round(self.warmup * total_steps)) if 0 < self.warmup < 1 else self.warmup
+        if step < warmup:
+            return (step + 1) / warmup
+        if self.shape == "noam":
+            return max(self.floor, math.sqrt(warmup / (step + 1)))
+        if self.shape in ("linear", "cosine"):
+            done = min(1.0, (step - warmup) / max(1, total_steps - warmup))
+            left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
+            return self.floor + (1 - self.floor) * left
+        return next((factor for start, factor in reversed(self.changes) if step >= start), 1.0)
 
-    def after(self, done: int) -> int:
-        """The total, as far as it is known after so many steps. It is exact from the last epoch's first step on."""
-        if self.steps is not None:
-            return self.steps
-        epoch = min(self.plan.position(max(done - 1, 0))[0], self.epochs - 1)
-        return self.plan.first_step(epoch) + (self.epochs - epoch) * self.plan.steps_in(epoch)
 
-    def numbers(self, first: int) -> Iterator[int]:
-        """The step numbers from `first` to the end of the run."""
-        return takewhile(lambda number: number < self.after(number), count(first))
+@dataclass(frozen=True)
+class Scheduler:
+    """Any torch scheduler, as `fit`'s `schedule`. Every worker steps its own, and checkpoints keep its state.
 
-    def compared_with(self, total: int, done: int) -> int:
-        """This run's total, to compare with a checkpoint's `total`: exact if that one was, and else an estimate."""
-        estimate = self.after(done)
-        return total if estimate != total and self.exactly() == total else estimate
+    Args:
+        make: From the optimiser, the scheduler: `lambda optimizer: StepLR(optimizer, 30)`.
+        every: When it is stepped. It may be left out where the scheduler itself shows that, as `OneCycleLR` does.
+        monitor: The score that `ReduceLROnPlateau` follows. By default the one that picks the best model, or the
+            validation loss if that score is best when highest and the scheduler's `mode` is "min".
+    """
+
+    make: Callable[[Any], Any]
+    every: Literal["step", "epoch", "validation"] | None = field(default=None, kw_only=True)
+    monitor: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_choice("the scheduler's every", self.every, ["step", "epoch", "validation", None])
+        if not callable(self.make):
+            raise JaglineError(f"jl.Scheduler takes a function from the optimiser to a scheduler, not {self.make!r}")
+
+
+ScheduleChoice = Callable[[int, int], float] | Scheduler | None
+
+
+def needs_total(schedule: ScheduleChoice) -> bool:
+    """Whether the rates may depend on the run's length."""
+    if type(schedule) is Schedule:
+        return schedule.shape in ("linear", "cosine") or 0 < schedule.warmup < 1
+    return callable(schedule)
+
+
+@dataclass(frozen=True)
+class Continue:
+    """For `fit(init=...)`: go on from a run's kept weights and its last optimiser state. Tables may have grown.
+
+    The optimiser must be of the same kind, with the same groups in the same order; its rates and the schedule are the
+    new run's own. Rows that a table has gained keep their first values, and have no optimiser state yet.
+    The earlier run is only read.
+
+    Args:
+        run: A run, or its path or URL.
+        new_rows: By a table's name in the model, `(rows, sources)`: rows that now stand for new ids, and for each the
+            earlier row that it starts as a copy of, or -1 for zeros. Their optimiser state starts afresh.
+    """
+
+    run: PathLike | Run
+    new_rows: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def _place(self) -> PathLike:
+        return (self.run.url or self.run.path) if isinstance(self.run, Run) else self.run
+
+    def _refuse_same_folder(self, out: PathLike) -> None:
+        places = [locate(each) for each in (self._place, out)]
+        if len({place.resolve() if isinstance(place, Path) else place for place in places}) == 1:
+            raise JaglineError(f"a continued run needs a folder of its own, and {out} is the earlier run; name another")

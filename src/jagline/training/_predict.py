@@ -15,12 +15,12 @@ from jagline.loading import _progress
 from jagline.loading._dataset import settings_of
 from jagline.loading._gather import open_source
 from jagline.loading._plan import Plan
+from jagline.loading._progress import Context, keeping_globals
 from jagline.loading._ragged import Ragged
 from jagline.tables._embedding import local_tensors
 from jagline.training._feed import Feed, Transform
-from jagline.training._forward import Context, Forward, call_model, keeping_globals
-from jagline.training._job import require_module
-from jagline.training._losses import LossReader
+from jagline.training._losses import Forward, LossReader, call_model
+from jagline.training._optimizer import require_module
 from jagline.training._options import Recovery
 from jagline.training._spinning import sharing_cores
 from jagline.training.evaluation._evaluator import Evaluated, Evaluator

@@ -2,99 +2,23 @@
 
 import copy
 import inspect
-import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any
 
 from torch import optim
 from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from jagline.runs._checkpoints import storable
+from jagline.training._job import Job
 from jagline.training._optimizer import restoring_afterwards
-from jagline.training._options import require_choice
+from jagline.training._options import Schedule, Scheduler
 from jagline.training.objects._watch import unchanged
-from jagline.util._errors import JaglineError, choices, require_count
-
-if TYPE_CHECKING:
-    from jagline.training._job import Job
+from jagline.util._errors import JaglineError, choices
 
 # --- Built-in learning-rate schedules.
-
-
-Shape = Literal["constant", "piecewise", "linear", "cosine", "noam"]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """A factor on each learning rate: it rises evenly to 1 over `warmup` steps, then follows `shape`.
-
-    A `warmup` below 1 is a share of the run.
-
-    Args:
-        shape: "linear" and "cosine" fall to `floor` at the end of the run. "noam" falls as sqrt(warmup / step), so the
-            optimiser's rate is the peak. "piecewise" follows `changes`.
-        changes: (step, factor) pairs; each factor holds from its step on.
-    """
-
-    shape: Shape = "constant"
-    warmup: float = field(default=0, kw_only=True)
-    floor: float = field(default=0.0, kw_only=True)
-    changes: Sequence[tuple[int, float]] = field(default=(), kw_only=True)
-
-    def __post_init__(self) -> None:
-        require_choice("the schedule", self.shape, get_args(Shape))
-        if not (isinstance(self.warmup, float) and 0 < self.warmup < 1):
-            require_count(f"the {self.shape} schedule's warmup", self.warmup, least=int(self.shape == "noam"))
-        if (self.shape == "piecewise") != bool(self.changes):
-            raise JaglineError("the piecewise schedule, and no other, takes changes: (step, factor) pairs")
-        object.__setattr__(self, "changes", tuple(sorted((int(step), float(factor)) for step, factor in self.changes)))
-
-    def __call__(self, step: int, total_steps: int) -> float:
-        warmup = max(1, round(self.warmup * total_steps)) if 0 < self.warmup < 1 else self.warmup
-        if step < warmup:
-            return (step + 1) / warmup
-        if self.shape == "noam":
-            return max(self.floor, math.sqrt(warmup / (step + 1)))
-        if self.shape in ("linear", "cosine"):
-            done = min(1.0, (step - warmup) / max(1, total_steps - warmup))
-            left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
-            return self.floor + (1 - self.floor) * left
-        return next((factor for start, factor in reversed(self.changes) if step >= start), 1.0)
-
-
-@dataclass(frozen=True)
-class Scheduler:
-    """Any torch scheduler, as `fit`'s `schedule`. Every worker steps its own, and checkpoints keep its state.
-
-    Args:
-        make: From the optimiser, the scheduler: `lambda optimizer: StepLR(optimizer, 30)`.
-        every: When it is stepped. It may be left out where the scheduler itself shows that, as `OneCycleLR` does.
-        monitor: The score that `ReduceLROnPlateau` follows. By default the one that picks the best model, or the
-            validation loss if that score is best when highest and the scheduler's `mode` is "min".
-    """
-
-    make: Callable[[Any], Any]
-    every: Literal["step", "epoch", "validation"] | None = field(default=None, kw_only=True)
-    monitor: str | None = field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        require_choice("the scheduler's every", self.every, ["step", "epoch", "validation", None])
-        if not callable(self.make):
-            raise JaglineError(f"jl.Scheduler takes a function from the optimiser to a scheduler, not {self.make!r}")
-
-
-ScheduleChoice = Callable[[int, int], float] | Scheduler | None
-
-
-def needs_total(schedule: ScheduleChoice) -> bool:
-    """Whether the rates may depend on the run's length."""
-    if type(schedule) is Schedule:
-        return schedule.shape in ("linear", "cosine") or 0 < schedule.warmup < 1
-    return callable(schedule)
 
 
 # --- Setting each step's learning rates: by a schedule's factor, or by a torch scheduler.
@@ -135,13 +59,13 @@ class Rates:
         return {}
 
 
-def rates_for(job: "Job") -> Rates:
+def rates_for(job: Job) -> Rates:
     if isinstance(job.schedule, Scheduler):
         return _TorchRates(job, job.schedule)
     return Rates() if job.schedule is None else _FactorRates(job, job.schedule)
 
 
-def check_lengthening(job: "Job", old_total: int) -> None:
+def check_lengthening(job: Job, old_total: int) -> None:
     """Raise if the schedule has nothing left for the added steps. It is tried on all of them, and then undone."""
     if job.schedule is None or type(job.schedule) is Schedule:
         return
@@ -164,7 +88,7 @@ def check_lengthening(job: "Job", old_total: int) -> None:
 
 
 class _FactorRates(Rates):
-    def __init__(self, job: "Job", schedule: Callable[[int, int], float]) -> None:
+    def __init__(self, job: Job, schedule: Callable[[int, int], float]) -> None:
         self._job, self._schedule = job, schedule
         self._bases, self._factor = self._read(), 1.0
 
@@ -196,7 +120,7 @@ class _FactorRates(Rates):
 class _TorchRates(Rates):
     """The scheduler is stepped just before the step that needs it, so a log line has the rate that was used."""
 
-    def __init__(self, job: "Job", choice: Scheduler) -> None:
+    def __init__(self, job: Job, choice: Scheduler) -> None:
         self._job, self._monitor = job, choice.monitor
         self._scheduler: Any = _make_scheduler(choice, job.optimizer)
         self._follows_a_score = isinstance(self._scheduler, ReduceLROnPlateau)
@@ -268,7 +192,7 @@ class _TorchRates(Rates):
         return scores[name]
 
 
-def _interval_of(scheduler: Any, job: "Job") -> str:
+def _interval_of(scheduler: Any, job: Job) -> str:
     """Whether a scheduler counts steps or epochs, if it shows that. Most do not, and a wrong guess ruins the run."""
     parts = _all_of(scheduler)
     if isinstance(scheduler, ReduceLROnPlateau):

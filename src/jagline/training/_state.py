@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, is_tensor
@@ -14,14 +14,13 @@ from jagline.cluster._group import Group, flatten
 from jagline.cluster._status import Activity
 from jagline.loading import _progress
 from jagline.loading._plan import Plan
-from jagline.loading._progress import Stream, derive_seed
+from jagline.loading._progress import Stream, derive_seed, keeping_globals, seed_globals
 from jagline.runs._checkpoints import Checkpoint, optimizer_tensors, plain_settings
 from jagline.runs._weights import model_tensors, start_split_tables
 from jagline.tables._protocols import row_rule_for, rule_for
 from jagline.tables._tables import Tables, check_split_tables
 from jagline.training._callbacks import Event, wanting
 from jagline.training._feed import Feed, Step
-from jagline.training._forward import keeping_globals, seed_globals
 from jagline.training._job import Job
 from jagline.training._matmul import threaded_products
 from jagline.training._optimizer import freeze_the_rest, restoring_afterwards, set_trainable, trainable
@@ -41,9 +40,6 @@ from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._machine import within_limit
 from jagline.util._optimizers import members_of
-
-if TYPE_CHECKING:
-    from jagline.training._state import TrainState
 
 # --- The process-wide settings under which torch's kernels give the same bits every time.
 
@@ -223,7 +219,7 @@ _SEED_NUMBERS = {"start": 0, "step": 1, "validation": 2, "end": 3}
 class Hooks:
     """Runs a job's hooks, and rebuilds the step's parts whenever they have changed what is trained, or how."""
 
-    def __init__(self, state: "TrainState", folder: Path) -> None:
+    def __init__(self, state: TrainState, folder: Path) -> None:
         self._state, self._job, self._folder = state, state.job, folder
         self._built_for = self._signature()
         self._states_checked = False

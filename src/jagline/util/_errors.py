@@ -2,10 +2,12 @@
 
 import difflib
 import importlib
+import math
 import re
-from collections.abc import Iterable
-from numbers import Integral
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
 from types import ModuleType
+from typing import Any
 
 # Control characters but tab and newline, and those that reorder the text around them.
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -33,6 +35,18 @@ def require_count(name: str, value: object, *, least: int = 1) -> None:
         return
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise JaglineError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def require_positive(name: str, value: Any) -> None:
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= math.inf
+    ):
+        raise JaglineError(f"{name} must be a number above 0, not {value!r}")
+
+
+def require_choice(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if value not in allowed:
+        raise JaglineError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
 def choices(wrong: object, known: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ from jagline.exporting.own_model._resizing import Axis, free_axes, other_rows, r
 from jagline.exporting.own_model._tracing import trace
 from jagline.exporting.own_model._trees import Leaf, columns_of, is_numeric, leaves_of, with_tensors
 from jagline.tables._embedding import split_tables
-from jagline.training._forward import Forward
+from jagline.training._losses import Forward
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 

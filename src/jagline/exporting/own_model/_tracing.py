@@ -16,7 +16,7 @@ from jagline.exporting._symbols import symbolic_sizes
 from jagline.exporting._writing import convert
 from jagline.exporting.own_model._resizing import Axis, row_count
 from jagline.exporting.own_model._trees import is_numeric, leaves_of, map_columns, with_tensors
-from jagline.training._forward import Forward
+from jagline.training._losses import Forward
 from jagline.util._errors import JaglineError
 
 _LIBRARIES = tuple(f"{Path(module.__path__[0])}/" for module in (torch, jagline))

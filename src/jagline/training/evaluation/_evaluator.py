@@ -18,17 +18,21 @@ from jagline.cluster._status import Activity
 from jagline.loading._batches import columns_of, join, map_tensors, plain, to_device
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
-from jagline.loading._progress import Stream, derive_seed
+from jagline.loading._progress import Stream, derive_seed, seed_globals
 from jagline.loading._ragged import Ragged
 from jagline.training._feed import EVALUATION_STEP, Feed, Slice
-from jagline.training._forward import Forward, Precision, add_hint, autocast, call_model, seed_globals
 from jagline.training._losses import (
     IGNORED,
+    Forward,
     Loss,
     LossReader,
     LossTotals,
+    Precision,
     Term,
+    add_hint,
     add_totals,
+    autocast,
+    call_model,
     collecting,
     logged_terms,
     mean_logged,

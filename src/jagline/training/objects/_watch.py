@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from jagline.training._forward import keeping_globals
+from jagline.loading._progress import keeping_globals
 from jagline.training.objects._reach import MOST_ITEMS, Holder, Reach, is_atom, structure_of
 from jagline.util._numbers import is_asynchronous
 

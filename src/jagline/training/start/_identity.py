@@ -34,8 +34,8 @@ from jagline.training._feed import digest_of, seed_dataset
 from jagline.training._job import Job
 from jagline.training._losses import WholeBatch
 from jagline.training._optimizer import parameter_order, restoring_afterwards
-from jagline.training._options import Attachments
-from jagline.training._rates import Schedule, Scheduler, rates_for
+from jagline.training._options import Attachments, Schedule, Scheduler
+from jagline.training._rates import rates_for
 from jagline.training.objects._reach import (
     MOST_ITEMS,
     Holder,

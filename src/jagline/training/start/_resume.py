@@ -16,12 +16,13 @@ from jagline.runs._run import Run, weights_file
 from jagline.runs._trackers import TRACKED_AS
 from jagline.runs._weights import format_version, load_tensors, load_weights, model_tensors, saved_name
 from jagline.tables._embedding import split_tables
-from jagline.training._continue import Continue, FirstCheckpoint
 from jagline.training._job import Job
 from jagline.training._optimizer import order_difference
-from jagline.training._rates import Scheduler, check_lengthening
+from jagline.training._options import Continue, Scheduler
+from jagline.training._rates import check_lengthening
 from jagline.training.objects._saved import is_lost, revived, saved_values
 from jagline.training.objects._watch import batch_norms
+from jagline.training.start._continue import FirstCheckpoint
 from jagline.training.start._identity import (
     checksum_of,
     data_differences,

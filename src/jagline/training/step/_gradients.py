@@ -1,7 +1,8 @@
 """Adding up a step's gradients, losses and buffer changes: over this worker's slices, then over all workers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from jagline.cluster._status import FAILED
 from jagline.tables._protocols import RowGradient
 from jagline.tables._tables import Tables
 from jagline.training._feed import Slice, Step
-from jagline.training._forward import Scaling
 from jagline.training._losses import UNNAMED, Loss, LossTotals, Term, add_totals, may_count, without_logged
 from jagline.training.objects._reach import is_jaglines, tensor_hooks
 from jagline.training.step._dense import DenseNote, DenseSum
@@ -20,6 +20,17 @@ from jagline.training.step._objective import Objective
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import Number, as_number
+
+
+class Scaling(Protocol):
+    @property
+    def factor(self) -> Number:
+        """What the loss is multiplied by before the backward pass."""
+
+
+@dataclass(frozen=True)
+class NoScaling:
+    factor: float = 1.0
 
 
 @message

@@ -13,11 +13,10 @@ from jagline.cluster._group import Group
 from jagline.cluster._status import Activity
 from jagline.loading._batches import Batch, to_device
 from jagline.loading._gather import StoreSource
-from jagline.loading._progress import Stream, derive_seed
+from jagline.loading._progress import Stream, derive_seed, seed_globals
 from jagline.training._feed import Slice, Step
-from jagline.training._forward import Forward, add_hint, autocast, seed_globals
 from jagline.training._job import Job
-from jagline.training._losses import Loss, LossReader, collecting, logged_terms
+from jagline.training._losses import Forward, Loss, LossReader, add_hint, autocast, collecting, logged_terms
 from jagline.training.objects._watch import OwnGenerators
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError

@@ -23,7 +23,6 @@ from jagline.loading._batches import join
 from jagline.runs._weights import saved_name
 from jagline.tables._tables import Tables
 from jagline.training._feed import Feed, Slice, Step, digest_of
-from jagline.training._forward import NoScaling
 from jagline.training._job import Job
 from jagline.training._losses import WholeBatch, mean_losses
 from jagline.training.objects._reach import Reach
@@ -39,7 +38,7 @@ from jagline.training.objects._watch import (
     without_batch_statistics,
 )
 from jagline.training.step._dense import DenseSum
-from jagline.training.step._gradients import GradientSum, has_hooks, run_slices, with_hooks_on_the_sum
+from jagline.training.step._gradients import GradientSum, NoScaling, has_hooks, run_slices, with_hooks_on_the_sum
 from jagline.training.step._model_state import Attributes, Buffers, Method, Slicing
 from jagline.training.step._objective import Objective
 from jagline.training.step._step import gradient_sum

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn, optim
 
-from jagline.loading._progress import Stream, derive_seed
-from jagline.runs._layout import LossScale
+from jagline.loading._progress import Stream, derive_seed, seed_globals
+from jagline.runs._layout import STEPS_BEFORE_DOUBLING, LossScale
 from jagline.tables._local import LocalTable, Uploads, WholeTensor, for_random_access
 from jagline.tables._protocols import (
     LARGEST_SQUARE_SUM,
@@ -29,7 +29,6 @@ from jagline.tables._protocols import (
 )
 from jagline.tables._tables import Tables, device_kernels
 from jagline.training._feed import Step
-from jagline.training._forward import DeviceLossScale, seed_globals
 from jagline.training._job import Job
 from jagline.training._losses import BAD_LOSS, LossTotals, Term, may_count, mean_losses, without_logged
 from jagline.training.step._gradients import Totals, has_hooks
@@ -338,6 +337,19 @@ class _Batch(NamedTuple):
     rule: Rule
     tensors: list[WholeTensor]
     gradients: Tensor  # joined
+
+
+class DeviceLossScale:
+    """`LossScale`'s rule in tensors. The host's copy, which is the one saved, follows as it reads each outcome."""
+
+    def __init__(self, start: LossScale, device: torch.device) -> None:
+        self.factor = upload(start.factor, number_type(device), device)
+        self._good_steps = upload(start.good_steps, torch.int64, device)
+
+    def advance(self, *, succeeded: Tensor, overflowed: Tensor) -> None:
+        doubles = self._good_steps.add_(succeeded) == STEPS_BEFORE_DOUBLING
+        self._good_steps.masked_fill_(doubles | overflowed, 0)
+        self.factor.copy_((self.factor / 2).clamp(min=1).where(overflowed, self.factor * (1 + doubles)))
 
 
 class DeviceUpdater:

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from jagline.cluster._group import flatten
-from jagline.remote._location import locate
 from jagline.runs._checkpoints import Checkpoint, Checkpoints, read_optimizer
 from jagline.runs._layout import OPTIMIZER, Progress
 from jagline.runs._run import Run
@@ -19,44 +18,15 @@ from jagline.runs._weights import FrozenFile, frozen_names, load_state, model_st
 from jagline.tables._cpu import first_rows
 from jagline.tables._embedding import Embedding
 from jagline.tables._protocols import first_state_value
+from jagline.training._job import Job
 from jagline.training._optimizer import order_difference
+from jagline.training._options import Continue
 from jagline.util._errors import JaglineError, choices
-from jagline.util._files import PathLike
 from jagline.util._messages import say
 from jagline.util._optimizers import kind_of, parameters_of
 from jagline.util._safetensors import pieces
 
-if TYPE_CHECKING:
-    from jagline.training._job import Job
-
 _FAULTS_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class Continue:
-    """For `fit(init=...)`: go on from a run's kept weights and its last optimiser state. Tables may have grown.
-
-    The optimiser must be of the same kind, with the same groups in the same order; its rates and the schedule are the
-    new run's own. Rows that a table has gained keep their first values, and have no optimiser state yet.
-    The earlier run is only read.
-
-    Args:
-        run: A run, or its path or URL.
-        new_rows: By a table's name in the model, `(rows, sources)`: rows that now stand for new ids, and for each the
-            earlier row that it starts as a copy of, or -1 for zeros. Their optimiser state starts afresh.
-    """
-
-    run: PathLike | Run
-    new_rows: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, kw_only=True)
-
-    @property
-    def _place(self) -> PathLike:
-        return (self.run.url or self.run.path) if isinstance(self.run, Run) else self.run
-
-    def _refuse_same_folder(self, out: PathLike) -> None:
-        places = [locate(each) for each in (self._place, out)]
-        if len({place.resolve() if isinstance(place, Path) else place for place in places}) == 1:
-            raise JaglineError(f"a continued run needs a folder of its own, and {out} is the earlier run; name another")
 
 
 @dataclass(frozen=True)
@@ -101,7 +71,7 @@ class _Growth:
 class FirstCheckpoint:
     """Reads and checks the earlier run when it is made, so that a mistake shows before the new folder is touched."""
 
-    def __init__(self, job: "Job", earlier: Continue) -> None:
+    def __init__(self, job: Job, earlier: Continue) -> None:
         self._job, self._name, run = job, earlier._place, Run(earlier._place)
         if not run.checkpoints:
             raise JaglineError(f"{self._name} has no checkpoint, and so no optimiser state; start from it with --init")
