@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.interactions._catalog import Catalog, TableRows
+from jagline.interactions._catalog import Catalog, TableRows, new_rows
 from jagline.interactions._examples import copied_columns
-from jagline.interactions._growing import new_rows
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows, in_parts
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
