@@ -133,7 +133,7 @@ def test_checkpoints_come_when_due_and_are_pruned(fit, every, kept):
 
 
 def test_tensorboard_gets_the_logged_values(fit):
-    run = fit(logging=jl.Logging(every=5, tensorboard=True))
+    run = fit(logging=jl.Logging(every=5, trackers=["tensorboard"]))
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
     assert {event.step: event.value for event in events} == pytest.approx(
         {line["step"]: line["loss"] for line in run.history}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from jagline.util._errors import JaglineError, require_count
+from jagline.util._errors import JaglineError, require_choice, require_count
 
 # --- `Cluster`: parameter servers, and jobs whose processes are started by hand.
 
@@ -31,8 +31,7 @@ class Cluster:
 
     def __post_init__(self) -> None:
         require_count("servers", self.servers, least=0)
-        if self.role not in (None, "worker", "server"):
-            raise JaglineError(f"the role must be 'worker' or 'server', not {self.role!r}")
+        require_choice("the role", self.role, ["worker", "server", None])
         if (self.role is None) != (self.address is None):
             raise JaglineError("give a role and an address together")
         if self.role == "server" and not self.servers:
@@ -98,12 +97,7 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
         )
     if "RANK" in environment and "WORLD_SIZE" in environment:
         return found(
-            "torchrun",
-            "RANK",
-            number("WORLD_SIZE"),
-            "LOCAL_RANK",
-            number("LOCAL_WORLD_SIZE"),
-            "TORCHELASTIC_RUN_ID",
+            "torchrun", "RANK", number("WORLD_SIZE"), "LOCAL_RANK", number("LOCAL_WORLD_SIZE"), "TORCHELASTIC_RUN_ID"
         )
     if "OMPI_COMM_WORLD_RANK" in environment:
         size, local_size = number("OMPI_COMM_WORLD_SIZE"), number("OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -126,15 +120,7 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
         in_script = environment.get("ENVIRONMENT") == "BATCH"
         size = number("SLURM_STEP_NUM_TASKS", default=1 if in_script else number("SLURM_NTASKS"))
         local_size = size if number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") == 1 else 0
-        return found(
-            "srun",
-            "SLURM_PROCID",
-            size,
-            "SLURM_LOCALID",
-            local_size,
-            "SLURM_JOB_ID",
-            "SLURM_STEP_ID",
-        )
+        return found("srun", "SLURM_PROCID", size, "SLURM_LOCALID", local_size, "SLURM_JOB_ID", "SLURM_STEP_ID")
     return None
 
 

@@ -53,6 +53,12 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return tree
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(tree, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
 def plain(output: Any) -> Any:
     """A dict of outputs without the entries that cannot be joined or sent, such as a transformer's cache."""
     if not isinstance(output, Mapping):
@@ -245,11 +251,7 @@ class _Packing:
             )
         if type(tree) is dict:
             return _Branch(dict, tuple(tree), tuple(self._describe(tree[key], f"{name}[{key!r}]") for key in tree))
-        if (
-            isinstance(tree, (tuple, list))
-            and not hasattr(tree, "to")
-            and not (tree and isinstance(tree[0], (str, bytes)))
-        ):
+        if _is_branch(tree) and not hasattr(tree, "to"):
             children = (self._describe(item, f"{name}[{index}]") for index, item in enumerate(tree))
             return _Branch(type(tree), None, tuple(children))
         if tree is None or isinstance(tree, (bool, int, float, str)):

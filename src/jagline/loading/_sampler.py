@@ -8,8 +8,7 @@ import io
 import math
 import operator
 import pickle
-import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from types import FunctionType, ModuleType
@@ -21,7 +20,7 @@ import xxhash
 from torch.utils import data
 
 from jagline.loading import _progress
-from jagline.loading._progress import Stream, derive_seed
+from jagline.loading._progress import Stream, derive_seed, keeping_globals, seed_globals
 from jagline.store._columns import offsets_of
 from jagline.util._errors import JaglineError
 
@@ -68,7 +67,7 @@ class SampledBatches:
     def __init__(self, sampler: Sampler, dataset: Any, *, batch_size: int | None, drop_last: bool, seed: int) -> None:
         self._sampler, self._dataset, self._seed = sampler, dataset, seed
         self._batch_size, self._drop_last = batch_size, drop_last
-        self._first_state = _Snapshot(sampler, dataset)
+        self._first_state = _snapshot_of(sampler, dataset)
         self._digests: list[str] = []  # of each epoch that was drawn so far
         self._starts = [0]  # the first step of each of these epochs, and of the next
         self._kept: dict[int, _Epoch] = {}
@@ -103,7 +102,7 @@ class SampledBatches:
         """Once an epoch, raise if the user's sampler was changed, since its copies would pass over that change."""
         if epoch > self._current_epoch:
             self._current_epoch = epoch
-            if self._draw(_Snapshot(self._sampler, self._dataset).copy(), 0).digest() != self._digests[0]:
+            if self._draw(_snapshot_of(self._sampler, self._dataset).copy(), 0).digest() != self._digests[0]:
                 self._refuse(
                     "was changed or used during training, or depends on the model, so a resume could not repeat its "
                     "batches; let it work out each epoch's rows from set_epoch(epoch) or jl.progress().epoch alone"
@@ -187,37 +186,23 @@ class SampledBatches:
         raise JaglineError(f"the DataLoader's sampler, {self._sampler.name}, {reason}")
 
 
-class _Snapshot:
-    """A sampler's state, from which copies are made. Datasets, models and code are shared, not copied."""
+class Snapshot:
+    """An object's pickled state, from which copies are made. Parts for which `is_shared` is true are not copied."""
 
-    def __init__(self, sampler: Sampler, dataset: Any) -> None:
+    def __init__(self, value: Any, is_shared: Callable[[Any], bool], pickler: Any = pickle.Pickler) -> None:
         shared: list[Any] = []
-        datasets = {id(dataset), id(getattr(dataset, "dataset", dataset))}
 
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if isinstance(value, np.random.SeedSequence) and _is_from_the_system(value.entropy):
-                    raise JaglineError(
-                        f"the DataLoader's sampler, {sampler.name}, has a numpy generator without a seed, so a resume "
-                        "could not repeat its batches; give it a small seed, as in np.random.default_rng(0)"
-                    )
-                kinds = (type, FunctionType, ModuleType, data.Dataset, torch.nn.Module)
-                if id(value) not in datasets and not isinstance(value, kinds):
+        class Pickler(pickler):
+            def persistent_id(self, part: Any) -> int | None:
+                if not is_shared(part):
                     return None
-                shared.append(value)
+                shared.append(part)
                 return len(shared) - 1
 
-        file = io.BytesIO()
-        try:
-            Pickler(file).dump(sampler)
-        except (pickle.PicklingError, TypeError, RuntimeError, NotImplementedError) as error:
-            raise JaglineError(
-                f"the DataLoader's sampler, {sampler.name}, cannot be copied to replay its epochs: {error}. Give a "
-                "list, or an object that makes its iterators and opens its files inside __iter__"
-            ) from error
+        Pickler(file := io.BytesIO()).dump(value)
         self._pickled, self._shared = file.getvalue(), shared
 
-    def copy(self) -> Sampler:
+    def copy(self) -> Any:
         shared = self._shared
 
         class Unpickler(pickle.Unpickler):
@@ -225,6 +210,27 @@ class _Snapshot:
                 return shared[number]
 
         return Unpickler(io.BytesIO(self._pickled)).load()
+
+
+def _snapshot_of(sampler: Sampler, dataset: Any) -> Snapshot:
+    """The sampler's present state. Its copies share datasets, models and code."""
+    datasets = {id(dataset), id(getattr(dataset, "dataset", dataset))}
+
+    def is_shared(part: Any) -> bool:
+        if isinstance(part, np.random.SeedSequence) and _is_from_the_system(part.entropy):
+            raise JaglineError(
+                f"the DataLoader's sampler, {sampler.name}, has a numpy generator without a seed, so a resume "
+                "could not repeat its batches; give it a small seed, as in np.random.default_rng(0)"
+            )
+        return id(part) in datasets or isinstance(part, (type, FunctionType, ModuleType, data.Dataset, torch.nn.Module))
+
+    try:
+        return Snapshot(sampler, is_shared)
+    except (pickle.PicklingError, TypeError, RuntimeError, NotImplementedError) as error:
+        raise JaglineError(
+            f"the DataLoader's sampler, {sampler.name}, cannot be copied to replay its epochs: {error}. Give a "
+            "list, or an object that makes its iterators and opens its files inside __iter__"
+        ) from error
 
 
 class _UnknownTotal:
@@ -261,14 +267,10 @@ def _stated_length(batches: Any) -> int:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Seed the global generators for the block, and afterwards leave no trace of the sampler."""
-    python_state, numpy_state, was_read = random.getstate(), np.random.get_state(), _progress.current.was_read
+    was_read, cpu = _progress.current.was_read, torch.device("cpu")
     try:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
-            np.random.seed(seed % 2**32)
-            random.seed(seed)
+        with keeping_globals(cpu):
+            seed_globals(seed, cpu)
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
         _progress.current.was_read = was_read

@@ -174,8 +174,6 @@ class Running:
     """Also validate before the first step."""
     write_predictions: bool = False
     """Keep the outputs of each validation in the run."""
-    tensorboard: bool = False
-    """Also write TensorBoard events."""
     tracker: list[Literal["tensorboard", "mlflow", "wandb"]] | None = None
     """Send each line of the log to these trackers."""
 

@@ -194,7 +194,6 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
         logging=jl.Logging(
             every=running.log_every,
             valid_batch=running.log_valid_batch,
-            tensorboard=running.tensorboard,
             trackers=running.tracker or (),
         ),
         recovery=jl.Recovery(

@@ -186,9 +186,15 @@ def read_optimizer(layout: Any, file: Path) -> tuple[Any, dict[int, str]]:
 
 def optimizer_tensors(optimizer: optim.Optimizer, parts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     """Its state as JSON that refers to tensors by number, and those tensors."""
-    state, tensors = optimizer.state_dict(), list[Tensor]()
+    state = optimizer.state_dict()
     state["param_groups"] = [group_to_save(group) for group in state["param_groups"]]
-    layout = flatten(state | {_PARTS: parts} if parts else state, tensors)
+    return numbered_tensors(state | {_PARTS: parts} if parts else state)
+
+
+def numbered_tensors(tree: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The tree as JSON that refers to tensors by number, and those tensors."""
+    tensors: list[Tensor] = []
+    layout = flatten(tree, tensors)
     return layout, {str(number): tensor for number, tensor in enumerate(tensors)}
 
 

@@ -113,8 +113,7 @@ class MappedShards:
         if shard not in self._contents:
             self._stamps[shard] = self._stamp(shard)
             try:
-                with pa.memory_map(self._paths[shard]) as file:  # the mapping outlives the file handle
-                    buffer = file.read_buffer()
+                buffer = map_file(self._paths[shard])
             except OSError as error:
                 raise JaglineError(f"cannot map shard {self._paths[shard]}: {error}") from error
             self._contents.setdefault(shard, (buffer.address, memoryview(buffer)))
@@ -311,7 +310,7 @@ class RemoteShards(MappedShards):
 
     def _content(self, shard: int) -> memoryview:
         if shard not in self._contents:
-            buffer = self.downloads.open(self._wanted[shard], _mapped)
+            buffer = self.downloads.open(self._wanted[shard], map_file)
             self._contents[shard] = buffer.address, memoryview(buffer)
         return super()._content(shard)
 
@@ -328,8 +327,8 @@ class RemoteShards(MappedShards):
         return 0  # a file in the cache is never changed in place
 
 
-def _mapped(path: Path) -> pa.Buffer:
-    with pa.memory_map(str(path)) as file:
+def map_file(path: Path | str) -> pa.Buffer:
+    with pa.memory_map(str(path)) as file:  # the mapping outlives the file handle
         return file.read_buffer()
 
 

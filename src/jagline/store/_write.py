@@ -19,6 +19,7 @@ from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate, fro
 from jagline.store._contents import list_contents, own_names_in
 from jagline.store._from_python import as_lists, columns_of_rows, convert, different_columns, widen
 from jagline.store._manifest import BLOCK_BYTES, Manifest, Shard, chunk_width, is_store
+from jagline.store._mapping import map_file
 from jagline.store._store import Store, publishing
 from jagline.util._errors import JaglineError, choices, require_count
 from jagline.util._files import (
@@ -152,8 +153,7 @@ class ShardWriter:
         self._file.close()
         self._file, path = None, self._open_path
         sync(path)
-        with pa.memory_map(str(path)) as file:
-            content = file.read_buffer()
+        content = map_file(path)
         reader = pa.ipc.open_file(content)
         for batch in map(reader.get_batch, range(reader.num_record_batches)):
             self._chunks.append([len(batch)])

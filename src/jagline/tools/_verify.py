@@ -194,16 +194,7 @@ _NOT_PLAIN = (
     "what a __getstate__ leaves out"
 )
 # These say where and how a real job runs, which verify decides for itself.
-_IGNORED = (
-    "out",
-    "exact",
-    "resume",
-    "checkpoint_every",
-    "logging",
-    "recovery",
-    "cluster",
-    "attachments",
-)
+_IGNORED = ("out", "exact", "resume", "checkpoint_every", "logging", "recovery", "cluster", "attachments")
 _NOT_IN_A_PLAIN_LOOP = ("epochs", "valid", "validation", "metrics", "schedule", "callbacks", "hooks", "compile", "init")
 
 

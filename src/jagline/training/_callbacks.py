@@ -40,7 +40,7 @@ class Event:
     model: nn.Module
     scores: dict[str, float]
     path: Path
-    optimizer: optim.Optimizer = None  # type: ignore[assignment]
+    optimizer: optim.Optimizer
     _stopped: bool = field(default=False, init=False, repr=False)
 
     def stop(self) -> None:

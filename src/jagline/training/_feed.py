@@ -21,7 +21,7 @@ from jagline.loading._plan import Plan
 from jagline.loading._prefetch import in_threads, prefetched
 from jagline.loading._progress import Context, Stream, derive_seed, generator_from, seed_globals
 from jagline.loading._ragged import Ragged
-from jagline.training.objects._reach import Reach, is_jaglines
+from jagline.training.objects._reach import is_jaglines, reach_of_data
 from jagline.training.objects._watch import OwnGenerators, unchanged
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import has_graphs
@@ -77,7 +77,7 @@ def even_bounds(items: int, parts: int) -> list[int]:
 def seed_dataset(source: DatasetSource, seed: int) -> None:
     """Seed the next fetch. Finding the column types reads rows too, and must not use up that fetch's random numbers."""
     if source.known_columns is None:
-        with unchanged(Reach(("data", "data", part) for part in source.user_parts)), _progress.at(0, 0, 1):
+        with unchanged(reach_of_data(source)), _progress.at(0, 0, 1):
             seed_globals(0, _CPU)
             source.known_columns = source.columns
     seed_globals(seed, _CPU)

@@ -20,7 +20,7 @@ from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
 from jagline.training._callbacks import Event, wanting
 from jagline.training._feed import Transform
-from jagline.training._losses import Forward, LossReader, Precision, WholeBatch, call_model
+from jagline.training._losses import Forward, LossReader, Precision, call_model, unwrapped
 from jagline.training._optimizer import OptimizerChoice, build_optimizer, parameters_of_loss
 from jagline.training._options import (
     Attachments,
@@ -34,7 +34,7 @@ from jagline.training._options import (
     needs_total,
 )
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of, group_column
-from jagline.training.objects._reach import Reach, Role, is_jaglines
+from jagline.training.objects._reach import Reach, Role, is_jaglines, reach_of_data
 from jagline.training.objects._watch import unchanged
 from jagline.util._errors import JaglineError, choices, require_choice, require_count, require_positive
 from jagline.util._files import PathLike, note_input
@@ -183,7 +183,7 @@ class Job:
 
     @property
     def unwrapped_loss(self) -> Callable[..., Any]:
-        return self.loss.loss if isinstance(self.loss, WholeBatch) else self.loss
+        return unwrapped(self.loss)
 
     def loss_reader(self) -> LossReader:
         return LossReader(self.loss, self.target)
@@ -340,7 +340,7 @@ def make_job(
     job = Job(
         model=model,
         forward=call_model if forward is None else forward,
-        optimizer=build_optimizer(optimizer, model, fields["loss"]),
+        optimizer=build_optimizer(optimizer, model, unwrapped(fields["loss"])),
         has_own_optimizer=not callable(optimizer),
         train=plan,
         length=length,
@@ -365,7 +365,7 @@ def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
 
 def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
     source = open_source(data, batching.columns, target)
-    with unchanged(Reach(("data", "data", part) for part in source.user_parts)):
+    with unchanged(reach_of_data(source)):
         seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
         plan = Plan(source, length_column=batching.length_column, **options)
     if not len(plan.source):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jagline.cluster._group import message
-from jagline.loading._batches import Batch, Pair, columns_of, map_tensors
+from jagline.loading._batches import Batch, Pair, columns_of, map_tensors, tensors_in
 from jagline.loading._ragged import Ragged
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import Number, as_number, is_asynchronous, number_type
@@ -155,6 +155,11 @@ class WholeBatch:
         return self.loss(output, batch)
 
 
+def unwrapped(loss: Any) -> Any:
+    """The loss inside a `WholeBatch`, or any other loss itself."""
+    return loss.loss if isinstance(loss, WholeBatch) else loss
+
+
 @message
 class Term(NamedTuple):
     """A `Loss` with no autograd graph behind it, or the sum of several."""
@@ -183,7 +188,7 @@ class LossReader:
 
     def __init__(self, loss: Callable[..., Any], target: str) -> None:
         self.is_whole = isinstance(loss, WholeBatch)
-        self.function = loss = loss.loss if isinstance(loss, WholeBatch) else loss
+        self.function = loss = unwrapped(loss)
         self.target, self.is_stock = target, _is_stock(loss)
         names = _parameter_names(loss)
         is_subclass = isinstance(loss, nn.modules.loss._Loss) and names[1:2] != ["batch"]
@@ -199,9 +204,7 @@ class LossReader:
         if self.is_stock:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
         if not (self._checked or torch.compiler.is_compiling()):
-            sizes: list[int] = []
-            map_tensors(output, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()) or tensor)  # type: ignore[func-returns-value]
-            self.output_bytes = sum(sizes)
+            self.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(output))
         has_y = isinstance(batch, Pair) or (isinstance(batch, Mapping) and self.target in batch)
         given: Any = target_of(batch, self.target) if self._needs_target or (self.takes_y and has_y) else batch
         if self._is_torch_function and isinstance(output, Tensor) and output.shape == (*given.shape, 1):

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from jagline.training._losses import WholeBatch
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 from jagline.util._optimizers import Optimizers, parameters_of
@@ -24,13 +23,12 @@ def require_module(model: Any) -> None:
 
 
 def parameters_of_loss(loss: Any) -> list[tuple[str, nn.Parameter]]:
-    loss = loss.loss if isinstance(loss, WholeBatch) else loss
     return list(loss.named_parameters()) if isinstance(loss, nn.Module) else []
 
 
 def _parameters_to_train(model: nn.Module, loss: Any) -> list[nn.Parameter]:
     """The model's, and the loss's own. A part of the loss in evaluation mode is a fixed network, such as a teacher."""
-    found, loss = list(model.parameters()), loss.loss if isinstance(loss, WholeBatch) else loss
+    found = list(model.parameters())
     known = set(map(id, found))
     own = {
         name: each

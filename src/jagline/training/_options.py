@@ -84,14 +84,12 @@ class Logging:
     Args:
         every: Steps between lines of `metrics.jsonl`.
         valid_batch: Add the loss of one validation batch, the next in turn, to each line.
-        tensorboard: Write TensorBoard events to the run's `tensorboard/` folder, as the tracker of that name does.
         trackers: "tensorboard", "mlflow", "wandb", or objects with `log(step, values)`. Each is given every line.
         progress: Show progress on standard error: a bar on a terminal or in a notebook, plain lines elsewhere.
     """
 
     every: int = 100
     valid_batch: bool = False
-    tensorboard: bool = False
     trackers: Sequence[str | Tracker] = ()
     progress: bool = True
 
@@ -100,10 +98,7 @@ class Logging:
 
     @property
     def _all_trackers(self) -> list[str | Tracker]:
-        given = list(self.trackers) if isinstance(self.trackers, (list, tuple)) else [self.trackers]
-        if self.tensorboard and "tensorboard" not in given:
-            given.append("tensorboard")
-        return given  # type: ignore[return-value]
+        return list(self.trackers) if isinstance(self.trackers, (list, tuple)) else [self.trackers]  # type: ignore[list-item]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -289,17 +289,7 @@ class Recorder(Listener):
     def _report(self, saved: Saved | None) -> None:
         if saved is not None:
             note(f"saved {saved.path.name}")
-            kind = Event if saved.step == self._progress.step else LateCheckpoint
-            self._tell(
-                kind(
-                    kind="checkpoint",
-                    step=saved.step,
-                    model=self._job.model,
-                    optimizer=self._job.optimizer,
-                    scores={},
-                    path=saved.path,
-                )
-            )
+            self._call_back("checkpoint", {}, saved)
             self._watch.lap("saving")
 
     def finish(self) -> None:
@@ -315,21 +305,18 @@ class Recorder(Listener):
             say(f"kept the model of step {best.step}, with the {extreme} validation {name}")
         self._call_back("end", best.scores if best else {})
 
-    def _call_back(self, kind: Any, scores: dict[str, float]) -> bool:
-        step, model = self._progress.step, self._job.model
-        return self._tell(
-            Event(kind=kind, step=step, model=model, optimizer=self._job.optimizer, scores=dict(scores), path=self._run)
-        )
-
-    def _tell(self, event: Event) -> bool:
+    def _call_back(self, kind: Any, scores: dict[str, float], saved: Saved | None = None) -> bool:
         """Returns whether a callback ends the run."""
-        if not self._wanting[event.kind]:
+        if not self._wanting[kind]:
             return False
+        job, (step, path) = self._job, saved or (self._progress.step, self._run)
+        make = Event if step == self._progress.step else LateCheckpoint
+        event = make(kind=kind, step=step, model=job.model, optimizer=job.optimizer, scores=dict(scores), path=path)
         self._shared_values.accept()
         with self._status.doing(Activity.NO_TIMEOUT), as_one_process():
-            for callback in self._wanting[event.kind]:
+            for callback in self._wanting[kind]:
                 callback(event)
-        if event.kind != "end":
+        if kind != "end":
             self._refuse_changed_values()
         return event._stopped
 

@@ -1,8 +1,6 @@
 """The kinds of metric, behind one interface, and which way a score is better."""
 
-import io
 import math
-import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +15,7 @@ from torch import Tensor, nn
 
 from jagline.loading._batches import to_device
 from jagline.loading._ragged import Ragged
+from jagline.loading._sampler import Snapshot
 from jagline.training._losses import IGNORED
 from jagline.training.evaluation._reading import (
     OWN_METRIC,
@@ -401,23 +400,10 @@ def _metric(given: Any, name: str | None) -> Metric:
 
 def for_a_trial(metric: Metric) -> Metric:
     """A copy for a dry run, since a function may remember its calls. Arrays and modules are shared, not copied."""
-    shared: list[Any] = []
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, (Tensor, np.ndarray, nn.Module)):
-                return None
-            shared.append(value)
-            return len(shared) - 1
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return shared[number]
-
-    with suppress(Exception), io.BytesIO() as file:  # one that cannot be copied is tried itself
-        Pickler(file).dump(metric)
-        file.seek(0)
-        return Unpickler(file).load()
+    with suppress(Exception):  # a metric that cannot be copied is used itself
+        return Snapshot(
+            metric, lambda part: isinstance(part, (Tensor, np.ndarray, nn.Module)), cloudpickle.Pickler
+        ).copy()
     return metric
 
 

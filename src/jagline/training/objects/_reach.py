@@ -457,6 +457,11 @@ class Reach:
                 self._follow(f"{path}.{name.lstrip('_')}", at, hooks.values())
 
 
+def reach_of_data(source: Any) -> Reach:
+    """The values that a source's Dataset and collate function can reach."""
+    return Reach(("data", "data", part) for part in source.user_parts)
+
+
 def items_of(values: Any) -> list[Any]:
     """Those that a list itself holds. A subclass may be a data set, whose own code must not be run."""
     return list.copy(values) if isinstance(values, list) else list(values)

@@ -3,7 +3,7 @@
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -228,11 +228,10 @@ def overwrite(value: Any, content: Any) -> None:
         value[...] = content
     else:
         value.clear()
-        (dict.update if isinstance(value, dict) else set.update if isinstance(value, set) else _extend)(value, content)
-
-
-def _extend(value: Any, items: Iterable[Any]) -> None:
-    value.extend(items)
+        if isinstance(value, (dict, set)):
+            (dict if isinstance(value, dict) else set).update(value, content)  # a Counter's own update would add
+        else:
+            value.extend(content)
 
 
 def generator_state(generator: Any) -> Any:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagline.cluster._group import flatten
-from jagline.runs._checkpoints import Checkpoint, Checkpoints, read_optimizer
+from jagline.runs._checkpoints import Checkpoint, Checkpoints, numbered_tensors, read_optimizer
 from jagline.runs._layout import OPTIMIZER, Progress
 from jagline.runs._run import Run
 from jagline.runs._weights import FrozenFile, frozen_names, load_state, model_state, saved_name, shape_differs
@@ -85,9 +84,7 @@ class FirstCheckpoint:
         say(f"continuing from the weights and the optimiser's state in {self._name}")
 
     def write(self, path: Path, progress: Progress) -> Checkpoint:
-        tensors: list[Tensor] = []
-        layout = flatten(self._optimizer, tensors)
-        state = {str(number): tensor for number, tensor in enumerate(tensors)}
+        layout, state = numbered_tensors(self._optimizer)
         frozen = FrozenFile(path, self._pieces_of)
         frozen.write_once(self._weights, frozen_names(self._job.model, self._job.optimizer), lambda: state)
         files = frozen.rest_of_weights(self._weights), frozen.rest_of_state(state)

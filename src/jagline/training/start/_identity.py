@@ -45,6 +45,7 @@ from jagline.training.objects._reach import (
     is_jaglines,
     is_users,
     items_of,
+    reach_of_data,
 )
 from jagline.training.objects._saved import restore
 from jagline.training.objects._watch import (
@@ -255,7 +256,7 @@ def sample_datasets(job: Job, step: int) -> dict[str, Any]:
     """For a checkpoint. The training rows are from the rest of the epoch, which a resume has to read anyway."""
     samples: dict[str, Any] = {}
     for name, plan, source in _datasets(job):
-        groups, deadline, reach = [], time.monotonic() + _SECONDS, _reach_of(source)
+        groups, deadline, reach = [], time.monotonic() + _SECONDS, reach_of_data(source)
         is_under_way = name == "train" and step < job.length.after(step)
         epoch, first = plan.position(step if is_under_way else max(step - 1, 0) if name == "train" else 0)
         for rows in _spread(plan, epoch, first if is_under_way else 0):
@@ -283,7 +284,7 @@ def data_differences(job: Job, samples: dict[str, Any], state: dict[str, Any]) -
         found.append(f"{name}: was a {'Dataset' if name in samples else 'store'}, and now is not")
     with _as_saved(job, state if datasets else {}):
         for name in datasets.keys() & samples.keys():
-            source, reach = datasets[name], _reach_of(datasets[name])
+            source, reach = datasets[name], reach_of_data(datasets[name])
             source.known_columns = tuple(map(Column.from_json, samples[name]["columns"]))
             for group in (samples[name], *samples[name].get("more", ())):
                 if (
@@ -304,10 +305,6 @@ def _as_saved(job: Job, state: dict[str, Any]) -> Iterator[None]:
     with rehearsing(job.reach(with_weights=True), torch.device("cpu")):
         restore(job.reach(), state, torch.device("cpu"))
         yield
-
-
-def _reach_of(source: DatasetSource) -> Reach:
-    return Reach(("data", "data", part) for part in source.user_parts)
 
 
 def _rows_digest(source: DatasetSource, reach: Reach, rows: list[int]) -> str | None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from jagline.cluster._group import Group
-from jagline.loading._batches import Pair, columns_of, join, like, map_tensors, plain
+from jagline.loading._batches import Pair, columns_of, join, like, map_tensors, plain, tensors_in
 from jagline.loading._ragged import Ragged
 from jagline.training._feed import Slice, Step
 from jagline.training._losses import CannotCut, Loss
@@ -217,6 +217,4 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _floats(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(tree, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return [tensor for tensor in found if tensor.is_floating_point()]
+    return [tensor for tensor in tensors_in(tree) if tensor.is_floating_point()]
