@@ -21,7 +21,7 @@ from jagline.pipeline._packing import pack as pack_with
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data
 from jagline.recipes.bertsum import recipe
-from jagline.recipes.bertsum._sentences import split_sentences
+from jagline.recipes.bertsum._packing import split_sentences
 
 ROWS = [*documents(3), {"text": 'The café "Nord" shut on Friday; nobody, it seems, knew.', "summary": "Café shut."}]
 

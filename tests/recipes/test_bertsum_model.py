@@ -11,9 +11,8 @@ import jagline as jl
 from jagline.pipeline._packing import pack
 from jagline.recipes._encoders import Encoder
 from jagline.recipes.bertsum import recipe
-from jagline.recipes.bertsum._heads import build_head
-from jagline.recipes.bertsum._layout import Layout
-from jagline.recipes.bertsum._model import SentenceScorer, ranking_loss
+from jagline.recipes.bertsum._model import SentenceScorer, build_head, ranking_loss
+from jagline.recipes.bertsum._packing import Layout
 
 KINDS, HEADS = ["bert", "roberta", "xlnet"], ["linear", "transformer", "lstm"]
 

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from jagline.recipes.bertsum._oracle import Overlap
-from jagline.recipes.bertsum._rouge import rouge_for
-from jagline.recipes.bertsum._selection import Scored, choose_count
+from jagline.recipes.bertsum._rouge import Overlap, Scored, choose_count, rouge_for
 
 PLAIN = RougeScorer(["rouge1", "rouge2"])
 

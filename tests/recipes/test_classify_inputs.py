@@ -14,8 +14,8 @@ from jagline.formats import hash_text
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Source
 from jagline.recipes.classify import recipe
-from jagline.recipes.classify._packing import word_keys
 from jagline.recipes.classify._preprocessor import ExamplePreprocessor
+from jagline.recipes.classify._reading import word_keys
 
 LABELS = np.repeat([0, 1, 2], 8)
 

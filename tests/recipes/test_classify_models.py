@@ -4,11 +4,8 @@ import torch
 from torch.nn import functional
 
 import jagline as jl
-from jagline.recipes.classify._encoding import Encoding
-from jagline.recipes.classify._lstm import TextNetwork
-from jagline.recipes.classify._networks import ImageNetwork
-from jagline.recipes.classify._rows import Form
-from jagline.recipes.classify._transform import Transform, augmented, input_size
+from jagline.recipes.classify._model import ImageNetwork, TextNetwork, Transform, augmented, input_size
+from jagline.recipes.classify._rows import Encoding, Form
 
 
 def seeded(seed=0):

@@ -25,17 +25,15 @@ from jagline.interactions._logs import EventReader
 from jagline.interactions._options import Inputs
 from jagline.interactions._reading import PartReader, Reading
 from jagline.recipes import Source
-from jagline.recipes.bertsum._documents import read_documents
-from jagline.recipes.bertsum._mapping import story_names
+from jagline.recipes.bertsum._documents import read_documents, story_names
 from jagline.recipes.bertsum._options import Inputs as DocumentInputs
 from jagline.recipes.classify._options import Inputs as ExampleInputs
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
+from jagline.recipes.narrative._design import LABELS
 from jagline.recipes.narrative._design import Reading as StoryReading
-from jagline.recipes.narrative._inputs import read_stories
-from jagline.recipes.narrative._labels import LABELS
 from jagline.recipes.narrative._options import Options as StoryOptions
-from jagline.recipes.narrative._plain import PlainStories
+from jagline.recipes.narrative._stories import PlainStories, read_stories
 
 TRIALS = 50
 PIECES = [

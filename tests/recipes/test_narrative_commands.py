@@ -14,7 +14,7 @@ from tiny_encoders import tiny_encoder
 
 import jagline as jl
 from jagline.cli import main
-from jagline.recipes.narrative._labels import LABELS
+from jagline.recipes.narrative._design import LABELS
 
 NAMES = ["Mia", "Tom", "Ann"]
 DEEDS = {"won": "glad", "lost": "upset", "walked": None}

@@ -11,12 +11,10 @@ from tiny_encoders import tiny_encoder
 
 import jagline as jl
 from jagline.recipes._encoders import Encoder
-from jagline.recipes.narrative._batches import AsGraph
+from jagline.recipes.narrative._batches import AsGraph, sample_links
 from jagline.recipes.narrative._design import Design, Reading
 from jagline.recipes.narrative._graph import RELATIONS, Node, discourse_relation, edges_between
-from jagline.recipes.narrative._layers import EdgeScore, RelationalConv
-from jagline.recipes.narrative._links import sample_links
-from jagline.recipes.narrative._reader import NodeReader
+from jagline.recipes.narrative._model import EdgeScore, NodeReader, RelationalConv
 from jagline.recipes.narrative._scores import Decisions, best_threshold, choose_thresholds, score
 
 

@@ -11,8 +11,8 @@ from tiny_encoders import tiny_encoder
 
 import jagline as jl
 from jagline.recipes._encoders import Encoder
-from jagline.recipes.narrative._characters import NARRATOR, appearances
-from jagline.recipes.narrative._labels import LABELS
+from jagline.recipes.narrative._design import LABELS
+from jagline.recipes.narrative._graph import NARRATOR, appearances
 
 TABLE = """story,line,sentence,character,calm,tense
 a,1,Mia cooked soup.,Mia,1,0

@@ -1,21 +1,28 @@
-"""The model, which scores each sentence, and its losses."""
+"""The model that scores each sentence, its heads, its losses and its training defaults."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jagline as jl
-from jagline.recipes.bertsum._heads import build_head
+from jagline.recipes import Training
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._rows import CUES
+from jagline.recipes.bertsum._packing import CUES
 
 SCORING_BATCH = 8  # documents
 
 _ENTRIES_AT_ONCE = 8192
 _TEMPERATURE = 0.2  # on ROUGE-1 plus ROUGE-2, which runs from 0 to 2
 _CUE_COUNTS = {"none": 0, "position": 2, "all": 2 + CUES}
+
+_ATTENTION_HEADS, _FEED_FORWARD = 8, 2048
+
+_CUE_RATE = 1e-2
 
 
 class SentenceScorer(nn.Module):
@@ -111,3 +118,107 @@ def _parts(rows: jl.Ragged) -> list[slice]:
 
 def _log_softmax(rows: jl.Ragged) -> Tensor:
     return rows.padded(torch.finfo(rows.values.dtype).min).log_softmax(dim=1)[rows.mask]
+
+
+class LinearHead(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.score = nn.Linear(width, 1)
+
+    def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
+        return self.score(vectors).squeeze(-1)
+
+
+class TransformerHead(nn.Module):
+    """Pre-norm layers over the sentences, with sinusoidal positions."""
+
+    def __init__(self, width: int, layers: int, dropout: float) -> None:
+        super().__init__()
+        heads = math.gcd(width, _ATTENTION_HEADS)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, heads, _FEED_FORWARD, dropout, "gelu", batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.score = nn.Linear(width, 1)
+
+    def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
+        vectors = vectors + _sinusoids(vectors.shape[1], vectors.shape[2], vectors.device)
+        for layer in self.layers:
+            vectors = layer(vectors, src_key_padding_mask=~mask)
+        return self.score(self.norm(vectors)).squeeze(-1)
+
+
+class LstmHead(nn.Module):
+    """A bidirectional LSTM, whose normalised output is added to its input."""
+
+    def __init__(self, width: int, layers: int, dropout: float) -> None:
+        super().__init__()
+        between = dropout if layers > 1 else 0.0
+        self.lstm = nn.LSTM(width, (width + 1) // 2, layers, batch_first=True, bidirectional=True, dropout=between)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+        self.score = nn.Linear(width, 1)
+
+    def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
+        packed = pack_padded_sequence(vectors, mask.sum(dim=1).cpu(), batch_first=True, enforce_sorted=False)
+        states, _ = pad_packed_sequence(self.lstm(packed)[0], batch_first=True, total_length=vectors.shape[1])
+        return self.scores(vectors, states)
+
+    def scores(self, vectors: Tensor, states: Tensor) -> Tensor:
+        return self.score(vectors + self.dropout(self.norm(states[..., : vectors.shape[2]]))).squeeze(-1)
+
+
+def build_head(options: Options, width: int) -> nn.Module:
+    head: nn.Module
+    if options.head == "transformer":
+        head = TransformerHead(width, options.head_layers or 2, options.dropout)
+    elif options.head == "lstm":
+        head = LstmHead(width, options.head_layers or 1, options.dropout)
+    else:
+        head = LinearHead(width)
+    for name, parameter in head.named_parameters():
+        if name.startswith("score.") and options.targets == "rouge":  # a short run cannot undo a random ranking
+            nn.init.zeros_(parameter)
+        elif parameter.ndim > 1:
+            nn.init.xavier_uniform_(parameter)
+    return head
+
+
+def _sinusoids(count: int, width: int, device: torch.device) -> Tensor:
+    rates = 10_000 ** (-torch.arange(0, width, 2, device=device) / width)
+    angles = torch.arange(count, device=device)[:, None] * rates
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :width]
+
+
+def training_defaults(train: jl.Store, options: Options, width: int) -> Training:
+    rows = len(train)
+    tokens = sum(pc.sum(pc.list_value_length(batch["tokens"])).as_py() or 0 for batch in train.batches(["tokens"]))
+    documents = min(max(math.sqrt(rows) / 8, 4), 32)
+    most_tokens = 8192 * 384 // width  # about 6 GB of activations
+    return Training(
+        optimizer="adamw",
+        lr=_head_rate(options, width) if options.freeze else min(0.02 / width, 1e-3),
+        weight_decay=0.01,
+        schedule="linear",
+        warmup=0.06,
+        clip=1.0,
+        token_budget=min(math.ceil(documents * tokens / rows), most_tokens),
+        epochs=min(max(math.ceil(12_000 / rows), 3), 20),
+        valid_every_epochs=1 if rows < 2000 else 0.5 if rows < 50_000 else 0.1,
+        patience=3,
+    )
+
+
+def _head_rate(options: Options, width: int) -> float:
+    return min((0.8 if options.head == "linear" else 0.08) / width, 1e-2)
+
+
+def parameter_groups(model: SentenceScorer, rate: float, options: Options, width: int) -> list[dict[str, Any]]:
+    """The head and the cues start from nothing, so they need larger steps than the encoder."""
+    head_rate = options.head_lr or (rate if options.freeze else max(rate, _head_rate(options, width)))
+    groups: list[dict[str, Any]] = [] if options.freeze else [{"params": list(model.encoder.parameters())}]
+    groups.append({"params": list(model.head.parameters()), "lr": head_rate})
+    if model.cue_weights is not None:
+        groups.append({"params": [model.cue_weights], "lr": options.head_lr or max(rate, _CUE_RATE)})
+    return groups

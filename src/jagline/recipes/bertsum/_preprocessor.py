@@ -15,11 +15,19 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, Preprocessor, Source
 from jagline.recipes._encoders import Encoder
-from jagline.recipes.bertsum._batches import counting_gaps, document_batches, no_gaps, numbered, report_gaps
 from jagline.recipes.bertsum._documents import Document, has_named_columns, read_documents
-from jagline.recipes.bertsum._layout import Layout
 from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
-from jagline.recipes.bertsum._rows import VERSION, as_rows, has_summary
+from jagline.recipes.bertsum._packing import (
+    VERSION,
+    Layout,
+    as_rows,
+    counting_gaps,
+    document_batches,
+    has_summary,
+    no_gaps,
+    numbered,
+    report_gaps,
+)
 from jagline.util._files import require_version
 from jagline.util._messages import say
 

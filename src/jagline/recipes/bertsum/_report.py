@@ -5,7 +5,7 @@ from itertools import groupby
 
 import jagline as jl
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._selection import TEXT_COLUMNS, Scored, scored_documents
+from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, scored_documents
 from jagline.recipes.bertsum._sentence_count import saved_count
 from jagline.recipes.panels import MarkedText, Panel, Sample
 

@@ -8,9 +8,8 @@ import numpy as np
 import jagline as jl
 from jagline.recipes import Splits
 from jagline.recipes.bertsum._model import SCORING_BATCH, SentenceScorer
-from jagline.recipes.bertsum._rouge import rouge_for
-from jagline.recipes.bertsum._rows import MODEL_COLUMNS, VERSION, has_summary
-from jagline.recipes.bertsum._selection import choose_count, scored_documents
+from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, has_summary
+from jagline.recipes.bertsum._rouge import choose_count, rouge_for, scored_documents
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 

@@ -10,10 +10,9 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.loading._derived import derived
 from jagline.recipes import Data, HoldOut, Source, Splits
-from jagline.recipes.bertsum._batches import report_gaps
-from jagline.recipes.bertsum._mapping import lists_by_split
+from jagline.recipes.bertsum._documents import lists_by_split
 from jagline.recipes.bertsum._options import Packing
-from jagline.recipes.bertsum._rows import MODEL_COLUMNS, has_summary
+from jagline.recipes.bertsum._packing import MODEL_COLUMNS, has_summary, report_gaps
 from jagline.util._messages import say
 
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 8, 2000

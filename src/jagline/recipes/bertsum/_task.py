@@ -13,13 +13,10 @@ from torch import nn
 import jagline as jl
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task
-from jagline.recipes.bertsum._batches import report_gaps
-from jagline.recipes.bertsum._defaults import parameter_groups, training_defaults
-from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer
+from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer, parameter_groups, training_defaults
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._rouge import rouge_for
-from jagline.recipes.bertsum._rows import MODEL_COLUMNS, VERSION
-from jagline.recipes.bertsum._selection import TEXT_COLUMNS, Scored, choose_count, scored_documents, summaries
+from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, report_gaps
+from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, choose_count, rouge_for, scored_documents, summaries
 from jagline.recipes.bertsum._sentence_count import choose_and_save_count, saved_count
 from jagline.recipes.bertsum._splits import for_training, require_summaries, with_summaries
 

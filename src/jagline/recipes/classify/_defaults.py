@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import jagline as jl
 from jagline.recipes import Training
+from jagline.recipes.classify._model import SMALL_SIDE
 from jagline.recipes.classify._rows import Form
-from jagline.recipes.classify._transform import SMALL_SIDE
 
 _RESNET = Training(optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=1e-4, warmup=0.02, schedule="cosine")
 _DEFAULTS = {

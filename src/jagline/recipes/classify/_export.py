@@ -8,8 +8,8 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
-from jagline.recipes.classify._encoding import FILE, Encoding
-from jagline.recipes.classify._transform import input_size
+from jagline.recipes.classify._model import input_size
+from jagline.recipes.classify._rows import FILE, Encoding
 
 _IMAGE_STEPS = [
     "Convert the image to grey or RGB, as channels says. Scale it to cover size (height, width), with bicubic "

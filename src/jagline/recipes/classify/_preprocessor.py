@@ -15,12 +15,17 @@ from jagline.formats import input_files
 from jagline.loading._derived import joined_stores
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, Preprocessor, Source
-from jagline.recipes.classify._encoding import Encoding, labels_in
-from jagline.recipes.classify._in_memory import read_memory_rows
 from jagline.recipes.classify._options import Options
-from jagline.recipes.classify._packing import VERSION, find_form, record_batches, unknown_label
-from jagline.recipes.classify._reading import dependencies, read_rows
-from jagline.recipes.classify._rows import Form, ReadSettings
+from jagline.recipes.classify._reading import (
+    VERSION,
+    dependencies,
+    find_form,
+    read_memory_rows,
+    read_rows,
+    record_batches,
+    unknown_label,
+)
+from jagline.recipes.classify._rows import Encoding, Form, ReadSettings, labels_in
 from jagline.util._files import require_version
 from jagline.util._messages import say
 

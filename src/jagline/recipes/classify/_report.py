@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import jagline as jl
 from jagline.recipes.classify._defaults import scoring_batch
-from jagline.recipes.classify._encoding import Encoding
-from jagline.recipes.classify._transform import Transform
+from jagline.recipes.classify._model import Transform
+from jagline.recipes.classify._rows import Encoding
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 
 _BATCHES = 8  # larger images come in smaller batches, so this bounds the work

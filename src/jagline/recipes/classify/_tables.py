@@ -1,9 +1,11 @@
-"""Tables of pixels, of text, of image paths, or of whole image files."""
+"""Tables of texts, of pixels, of image paths or of whole image files, and which column holds what."""
 
+import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -11,29 +13,38 @@ from functools import partial
 from itertools import chain, compress, takewhile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, input_files, is_typed_table, read_lines, read_table
-from jagline.recipes.classify._columns import (
-    blank_rows,
-    cells,
-    column_names,
-    id_column,
-    label_among,
-    longest_text,
-    named_label,
-    named_texts,
-    note_columns,
-    usual_text,
+from jagline.formats import (
+    ID_COLUMNS,
+    MAX_ROW_ENTRIES,
+    BadRows,
+    Chunk,
+    InputFile,
+    column_key,
+    input_files,
+    is_typed_table,
+    read_lines,
+    read_table,
 )
-from jagline.recipes.classify._pictures import SUFFIX
-from jagline.recipes.classify._pixels import holds_pixels, pixel_list_column, read_pixels, spread_out
-from jagline.recipes.classify._rows import ReadSettings, Rows
+from jagline.recipes.classify._images import SUFFIX
+from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 
 _PATH_AND_LABEL = re.compile(rf"(.+?{SUFFIX})(?:\s+(.*))?")
 _MOST_LIST_COLUMNS = 100
+
+ENDS = {"first": 0, "last": -1}
+LABELS = ("label", "class", "target", "category", "sentiment", "labels", "y", "digit", "topic", "intent")
+TEXTS = ("text", "sentence", "review", "content", "body", "message", "comment", "document", "tweet")
+PIXEL_LISTS = ("pixels", "image", "img")
+_IDS = (*ID_COLUMNS, "image_id", "idx", "index", "Unnamed: 0")
+NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
+
+_FEWEST_PIXELS = 16
+_CLEAR_GAP = 0.25
 
 
 def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[Rows]:
@@ -226,3 +237,243 @@ def _text_rows(first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> I
             seen=seen,
         )
     settings.source.check_columns(chunk.file, missing=chunk.never_seen(texts))
+
+
+def column_names(form: Form) -> list[str]:
+    """The names by which a header is known."""
+    chosen: list[str | None] = [form.trained_column("label"), form.trained_column("text")]
+    chosen += (form.text or "").split(",")
+    if form.label not in ENDS:
+        chosen.append(form.label)
+    return [*LABELS, *TEXTS, *_IDS, *PIXEL_LISTS, "path", *filter(None, chosen)]
+
+
+def named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
+    form = settings.form
+    if not (settings.need_label or chunk.has_header):  # rows to predict may lack the label, so no position is sure
+        return None
+    if form.label is None:
+        return chunk.find(form.trained_column("label"), *LABELS) if chunk.has_header else None
+    if found := chunk.find(form.label):
+        return found
+    if not settings.need_label:
+        return None
+    if form.label in ENDS:
+        return list(chunk.columns)[ENDS[form.label]]
+    return chunk.require(form.label, remedy=NAME_THE_LABEL)
+
+
+def label_among(chunk: Chunk, settings: ReadSettings, others: list[str]) -> str | None:
+    """The label, where `others` are the columns that are neither the example nor its id."""
+    if not settings.need_label:
+        return None
+    if named := named_label(chunk, settings):
+        return named
+    if len(others) == 1:
+        return others[0]
+    if chunk.has_header:
+        return chunk.require(*LABELS[:3], remedy=NAME_THE_LABEL)
+    if not others:
+        raise JaglineError(f"{chunk.file} has no label column; add one")
+    raise JaglineError(f"{chunk.file} has no header, and any of {', '.join(others)} may be the label. {NAME_THE_LABEL}")
+
+
+def id_column(chunk: Chunk) -> str | None:
+    """`column_1` under a header is the nameless index that pandas writes."""
+    index = ["column_1"] if "column_1" in chunk.columns and "column_2" not in chunk.columns else []
+    return chunk.find(*_IDS, *index) if chunk.has_header else None
+
+
+def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
+    """The columns of `--text-column`, or else one with the training column's name or a usual one, if there is any.
+
+    Of several columns that are joined, scoring needs only one. The others are then given as the user spelled them.
+    """
+    form = settings.form
+    if form.text is None:
+        return [found] if (found := usual_text(chunk, form)) else []
+    names = [form.text] if chunk.find(form.text) else [name.strip() for name in form.text.split(",")]
+    if settings.source.scoring and chunk.has_header and chunk.find(*names):
+        return [chunk.find(name) or name for name in names]
+    return [chunk.require(name, remedy="Correct --text-column") for name in names]
+
+
+def usual_text(chunk: Chunk, form: Form) -> str | None:
+    return chunk.find(form.trained_column("text"), *TEXTS) if chunk.has_header else None
+
+
+def note_columns(
+    chunk: Chunk, settings: ReadSettings, read: Collection[str | None], *, pixels: Collection[str] = ()
+) -> None:
+    """Have the columns that are not read reported. Labels and ids are expected, and `pixels` are too many to record."""
+    if chunk.has_header:
+        usual = set(map(column_key, (*LABELS, *_IDS)))
+        names = [name for name in chunk.columns if name not in pixels]
+        expected = {*read, named_label(chunk, settings), id_column(chunk)}
+        expected.update(name for name in names if column_key(name) in usual)
+        settings.source.note_columns(chunk.file, names, expected=expected)
+
+
+def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
+    """In prediction, the rows whose cells are all empty. Each gets a black image, so that later ones do not shift."""
+    return np.zeros(len(chunk), bool) if settings.need_label else chunk.empty_rows()
+
+
+def longest_text(chunk: Chunk, names: list[str]) -> str:
+    worded = [name for name in names if chunk.is_number(name)[1].any()]
+    if not worded:
+        raise JaglineError(
+            f"{chunk.file} holds no text or image paths, and too few columns for pixels; pass --text-column"
+        )
+    return max(worded, key=lambda name: pc.sum(pc.binary_length(chunk.text(name))).as_py())
+
+
+def cells(chunk: Chunk, name: str | None) -> list[str] | None:
+    if name is None:
+        return None
+    return chunk.text(name).to_pylist() if name in chunk.columns else [""] * len(chunk)
+
+
+def holds_pixels(chunk: Chunk) -> bool:
+    names = list(chunk.columns)
+    return len(names) >= _FEWEST_PIXELS and all(chunk.is_number(name)[0].any() for name in names[2:-2][:12])
+
+
+def pixel_list_column(chunk: Chunk) -> str | None:
+    """A column whose every cell is a whole image: a list, or numbers between spaces."""
+    if name := chunk.find(*PIXEL_LISTS):
+        fitting = pc.match_substring_regex(_spaced(chunk.text(name)[:20]), r"^[0-9.,e+-]+( [0-9.,e+-]+){3,}$")
+        return name if pc.mean(fitting).as_py() >= 0.5 else None
+    return None
+
+
+def _spaced(lists: pa.Array) -> pa.Array:
+    """`[0, 7]`, `0|7` and `0,7` as `0 7`. Between spaces, `0,7` is one number."""
+    text = pc.replace_substring_regex(pc.utf8_trim(lists, "[] "), r",?[\s|]+", " ")
+    return pc.if_else(pc.match_substring(text, " "), text, pc.replace_substring(text, ",", " "))
+
+
+def spread_out(chunks: Iterator[Chunk], name: str, settings: ReadSettings) -> Iterator[Chunk]:
+    """The chunks with a column for each pixel in place of the list, beside the id and the label."""
+    count = 0
+    for chunk in chunks:
+        lists = pc.split_pattern(_spaced(chunk.text(chunk.require(name))), " ")
+        lengths, blank = pc.list_value_length(lists).to_numpy(), blank_rows(chunk, settings)
+        count = count or int(np.bincount(lengths[~blank], minlength=1).argmax()) or math.prod(settings.form.shape)
+        if count > MAX_ROW_ENTRIES:
+            raise JaglineError(
+                f"{chunk.file}: {name} has {count:,} entries, and the limit is {MAX_ROW_ENTRIES:,}; give image files"
+            )
+        if blank.any():
+            lists = pc.if_else(blank, pa.scalar(["0"] * count, lists.type), lists)
+            lengths = np.where(blank, count, lengths)
+        for row in np.flatnonzero(lengths != count).tolist():
+            chunk.bad_rows.add(chunk.where(row), f"{name} has {lengths[row]} pixels, and other rows have {count}")
+        key, whole = id_column(chunk), lengths == count
+        label = label_among(chunk, settings, [other for other in chunk.columns if other not in (name, key)])
+        note_columns(chunk, settings, [name, label])
+        kept = {new: chunk.columns[old] for new, old in (("id", key), (settings.form.label or "label", label)) if old}
+        columns = {new: column.filter(whole) for new, column in kept.items()}
+        lists = lists.filter(whole)
+        columns |= {f"pixel {place + 1}": pc.list_element(lists, place) for place in range(count)}
+        if whole.any():
+            yield replace(chunk, columns=columns, lines=chunk.lines[whole])
+
+
+def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+    form, key = settings.form, id_column(first)
+    names = [name for name in first.columns if name != key]
+    label = named_label(first, settings)
+    numbered = _numbered([name for name in names if name != label], form) if first.has_header else []
+    if numbered:
+        pixel_names = set(numbered)
+        label = label_among(first, settings, [name for name in names if name not in pixel_names])
+    elif label is None and _shape(len(names), form) is None and _shape(len(names) - 1, form):
+        end = form.label if form.label in ENDS else _label_end(file, names, form)
+        label = names[ENDS[end]]
+    elif label is None and settings.need_label:
+        first.require(*LABELS[:3], remedy=NAME_THE_LABEL)
+    seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
+    seen |= {"label": label} if label and first.has_header else {}
+    names = numbered or [name for name in names if name != label]
+    if (shape := _shape(len(names), form)) is None:
+        raise JaglineError(
+            f"{file.name} has {len(names):,} columns of pixels, which make no square; give --size HEIGHTxWIDTH"
+        )
+    scale, pixel_names = None, set(names)
+    for chunk in chain([first], rest):
+        note_columns(chunk, settings, [label], pixels=pixel_names)
+        values = np.stack([chunk.numbers(chunk.require(name)) for name in names], 1)
+        values[blank_rows(chunk, settings)] = 0
+        scale = scale or _scale(values, form)
+        pixels = _as_bytes(chunk, names, values, scale)
+        if form.interleaved:
+            pixels = pixels.reshape(len(chunk), -1, shape[0]).transpose(0, 2, 1)
+        yield Rows(
+            content=pixels.reshape(len(chunk), *shape),
+            labels=cells(chunk, label),
+            ids=cells(chunk, id_column(chunk)),
+            where=chunk.where,
+            usable=chunk.usable,
+            seen=seen | ({"pixels": "0 to 1"} if scale > 1 else {}),
+        )
+
+
+def _numbered(names: list[str], form: Form) -> list[str]:
+    """Names such as `pixel0` or `1x1` in the order of their numbers, if they make an image and few others are there."""
+    patterns = {name: re.sub(r"[0-9]+", "#", column_key(name)) for name in names}
+    ((usual, count),) = Counter(patterns.values()).most_common(1)
+    if 2 * count <= len(names) or _shape(count, form) is None:
+        return []
+    alike = (name for name in names if patterns[name] == usual)
+    return sorted(alike, key=lambda name: [digits.zfill(12) for digits in re.findall(r"[0-9]+", name)])
+
+
+def _shape(pixels: int, form: Form) -> tuple[int, int, int] | None:
+    sizes = [*([form.size] if form.size else []), *((math.isqrt(pixels // planes),) * 2 for planes in (1, 3))]
+    shapes = ((channels, height, width) for height, width in sizes for channels in (1, 3))
+    return next((shape for shape in shapes if math.prod(shape) == pixels), None)
+
+
+def _scale(values: np.ndarray, form: Form) -> int:
+    """255 if pixels run from 0 to 1. Zeros and ones alone mean what they did in training."""
+    fractions = ((values > 0) & (values < 1)).any() or form.seen.get("pixels") == "0 to 1"
+    return 255 if fractions and not (values > 1).any() else 1
+
+
+def _as_bytes(chunk: Chunk, names: list[str], values: np.ndarray, scale: int) -> np.ndarray:
+    wrong = ~((values >= 0) & (values * scale <= 255))
+
+    def problem(row: int) -> str:
+        name = names[wrong[row].argmax()]
+        return f"{name} is {chunk.text(name)[row].as_py()!r}, but this file's pixels run from 0 to {255 // scale}"
+
+    chunk.reject(wrong.any(1), problem)
+    return np.rint(np.where(wrong, 0, values) * scale).astype(np.uint8)
+
+
+def _label_end(file: InputFile, names: list[str], form: Form) -> str:
+    """Whether the label is the first column or the last.
+
+    A pixel's values are spread much like its neighbour's, and a label's are not. The file is read until that shows:
+    in a file sorted by label, the first rows may have 0 at both ends.
+    """
+    edges = np.empty((4, 0))
+    for chunk in read_table(file, expected=column_names(form), bad_rows=BadRows(skip=True)):
+        worded = [end for end, place in ENDS.items() if chunk.is_number(names[place])[1].mean() > 0.5]
+        if len(worded) == 1:
+            return worded[0]
+        edges = np.hstack([edges, np.nan_to_num([chunk.numbers(names[place]) for place in (0, 1, -1, -2)])])
+        gap = _distance(edges[0], edges[1]) - _distance(edges[2], edges[3])
+        if abs(gap) > _CLEAR_GAP and (edges.shape[1] >= 20 or "label_end" not in form.seen):
+            return "first" if gap > 0 else "last"
+    if "label_end" in form.seen:
+        return form.seen["label_end"]
+    raise JaglineError(f"{file.name}: the label could be the first column or the last. {NAME_THE_LABEL}")
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    """The Kolmogorov-Smirnov distance between two samples of one size."""
+    points = np.union1d(one, other)
+    below = [np.searchsorted(np.sort(sample), points, "right") for sample in (one, other)]
+    return float(np.abs(below[0] - below[1]).max() / len(one))

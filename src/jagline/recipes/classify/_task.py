@@ -16,10 +16,8 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, HoldOut, Setup, Splits, Task
 from jagline.recipes.classify._defaults import choose_augmentation, choose_model, scoring_batch, training_defaults
-from jagline.recipes.classify._encoding import Encoding
-from jagline.recipes.classify._lstm import TextNetwork
-from jagline.recipes.classify._networks import ImageNetwork
-from jagline.recipes.classify._transform import Transform, input_size
+from jagline.recipes.classify._model import ImageNetwork, TextNetwork, Transform, input_size
+from jagline.recipes.classify._rows import Encoding
 from jagline.util._messages import say
 
 _MOST_HELD_OUT = 10_000

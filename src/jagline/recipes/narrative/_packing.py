@@ -10,11 +10,9 @@ import pyarrow as pa
 import jagline as jl
 from jagline.recipes import Source
 from jagline.recipes._encoders import Encoder
-from jagline.recipes.narrative._design import Reading, digest
+from jagline.recipes.narrative._design import Reading, digest, lexicon_labeller
 from jagline.recipes.narrative._graph import Node, Story, check_size, earlier_appearances, edges_between
-from jagline.recipes.narrative._inputs import read_stories
-from jagline.recipes.narrative._labels import lexicon_labeller
-from jagline.recipes.narrative._plain import PlainStories
+from jagline.recipes.narrative._stories import PlainStories, read_stories
 from jagline.util._messages import say
 
 UNLABELLED = -1

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jagline.recipes.narrative._design import Reading
 from jagline.recipes.narrative._graph import RELATIONS
-from jagline.recipes.narrative._losses import labelled
+from jagline.recipes.narrative._model import labelled
 
 _LEAST_POSITIVES = 5
 _STEP = 0.05

@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-from jagline.recipes.narrative._labels import LABELS, own_labels
+from jagline.recipes.narrative._design import LABELS, own_labels
 from jagline.recipes.narrative._options import Options
 
 _CHARACTERS = ("Mia", "Tom")

@@ -15,13 +15,10 @@ from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task
 from jagline.recipes.narrative._batches import AsGraph, needed_columns
 from jagline.recipes.narrative._defaults import parameter_groups, scoring_batch, training_defaults
-from jagline.recipes.narrative._losses import loss_for
-from jagline.recipes.narrative._model import StoryModel, trained_model
-from jagline.recipes.narrative._reader import NodeReader
+from jagline.recipes.narrative._model import NodeReader, StoryModel, loss_for, trained_model, with_vectors
 from jagline.recipes.narrative._scores import Decisions, decide, score, validation_scores
 from jagline.recipes.narrative._splits import for_role
 from jagline.recipes.narrative._thresholds import choose_and_save_thresholds, saved_thresholds
-from jagline.recipes.narrative._vectors import with_vectors
 from jagline.util._messages import say
 
 _ROWS_AT_ONCE = 1 << 16

@@ -1,0 +1,357 @@
+"""Documents as a store's rows: sentences, their tokens in windows, and each sentence's targets."""
+
+import hashlib
+import math
+import os
+import re
+import signal
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import jagline as jl
+from jagline import JaglineError
+from jagline.loading._memory_store import MemoryStore
+from jagline.recipes._encoders import Encoder
+from jagline.recipes.bertsum._documents import Document
+from jagline.recipes.bertsum._options import Packing
+from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for
+from jagline.util._errors import import_extra
+from jagline.util._messages import say, say_progress
+
+_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+_FULL_STOP = re.compile(r"[.!?][\"'\u201d\u2019)]*$")
+_OPENING_QUOTE = re.compile(r"(?<=\s)[\"']+\Z")
+_WRAPPED_WIDTHS = range(40, 121)
+
+_LARGEST_DEFAULT = 4096  # attention's memory grows with the square of this
+
+VERSION = 1  # of a store's columns, and of what a run keeps
+CUES = 2
+SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "sentences": pa.list_(pa.string()),  # all of them, so that a store can be packed again in another way
+        "reference": pa.string(),  # the summary, with a sentence on each line
+        "trainable": pa.bool_(),
+        "eligible": pa.list_(pa.int32()),  # the numbers of those that pass the filters; the first few are scored
+        "tokens": pa.list_(pa.int32()),
+        "windows": pa.list_(pa.int32()),  # scored sentences in each
+        # The rest have an entry for each scored sentence.
+        "lengths": pa.list_(pa.int32()),
+        "cues": pa.list_(pa.list_(pa.float32(), CUES)),
+        "rouge": pa.list_(pa.float32()),
+        "oracle": pa.list_(pa.bool_()),
+    }
+)
+MODEL_COLUMNS = ["tokens", "windows", "lengths", "cues"]
+
+_LONGEST_WORD = 100  # bounds the work on text with no spaces, such as an encoded image
+
+Gaps = dict[str, dict[str, Any]]  # for each kind of gap, a count of documents and the places of the first few
+
+_GAPS = {
+    "empty": "no text, so the summary is empty",
+    "unlabelled": "no summary, so left out",
+    "cut": "longer than the encoder's window, so the end is not scored (--windows reads it)",
+}
+_TASK_DOCUMENTS, _TASK_CHARACTERS = 128, 1 << 20
+_PROGRESS_SECONDS = 5
+_PLACES_KEPT = 5
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_WORTH_STARTING = 8  # fewer tasks are done before other processes would be ready
+_function: list[Callable[[Any], Any]] = []  # in a worker; it is sent once, as it holds a whole tokenizer
+
+
+def split_sentences(text: str, language: str) -> list[str]:
+    """A line break ends a sentence, except within a paragraph that was wrapped to a fixed width."""
+    lines = (line for paragraph in _PARAGRAPH_BREAK.split(text) for line in _unwrapped(paragraph))
+    return [sentence for line in lines for sentence in split_line(line, language)]
+
+
+def split_line(line: str, language: str) -> Iterator[str]:
+    pieces = import_extra("sentencex", "bertsum").segment(language, line)
+    carried = ""
+    for number, piece in enumerate(pieces, 1):
+        # The splitter can end a sentence with the quotation mark that opens the next.
+        quote = _OPENING_QUOTE.search(piece) if number < len(pieces) else None
+        end = quote.start() if quote else len(piece)
+        if sentence := (carried + piece[:end]).strip():
+            yield sentence
+        carried = piece[end:]
+
+
+def _unwrapped(paragraph: str) -> list[str]:
+    lines = [line.strip() for line in paragraph.strip().splitlines()]
+    width = max(map(len, lines), default=0)
+    if width not in _WRAPPED_WIDTHS or not _FULL_STOP.search(lines[-1]):
+        return lines
+    joined = [[lines[0]]]
+    for line in lines[1:]:
+        before = joined[-1][-1]
+        if len(before) + len(line.partition(" ")[0]) >= 0.8 * width and not _FULL_STOP.search(before):
+            joined[-1].append(line)
+        else:
+            joined.append([line])
+    return [" ".join(parts) for parts in joined]
+
+
+class Windows(NamedTuple):
+    sentences: list[list[int]]
+    """Each sentence's tokens, markers included."""
+    sizes: list[int]
+    """How many sentences each window holds."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each sentence is wrapped as the tokenizer wraps a whole text: `[CLS] ... [SEP]`, or `... <sep> <cls>`."""
+
+    tokenizer_json: str
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    marker_last: bool
+    window: int
+
+    @classmethod
+    def of(cls, encoder: Encoder, max_tokens: int | None) -> "Layout":
+        if not hasattr(encoder.tokenizer, "backend_tokenizer"):
+            raise JaglineError(f"the encoder {encoder.source!r} has no tokenizer.json; choose one that has")
+        tokenizer = _parsed(encoder.tokenizer.backend_tokenizer.to_str())
+        sample = tokenizer.encode("a")
+        own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        before, after = tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
+        limit = _positions(encoder)
+        window = max_tokens or min(limit or _LARGEST_DEFAULT, _LARGEST_DEFAULT)
+        if limit is not None and window > limit:
+            raise JaglineError(
+                f"--max-tokens is {window}, and the encoder takes at most {limit}; "
+                "lower it, and pass --windows to read longer documents"
+            )
+        if window <= len(before) + len(after):
+            raise JaglineError(f"--max-tokens {window} leaves no room beside a sentence's markers; raise it")
+        return cls(tokenizer.to_str(), before, after, not before or encoder.tokenizer.cls_token_id in after, window)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.window} {self.tokenizer_json}".encode()).hexdigest()[:32]
+
+    def fill(self, sentences: Sequence[str], *, many: bool) -> Windows:
+        """Whole sentences, as far as one window or `many` hold them. Only one longer than a window is cut."""
+        tokenizer = _parsed(self.tokenizer_json)
+        room = self.window - len(self.before) - len(self.after)
+        windows, left = Windows([], []), 0
+        for sentence in sentences:
+            own = tokenizer.encode(sentence, add_special_tokens=False).ids[:room]
+            # Without markers, a sentence of characters that the tokenizer drops would have no vector.
+            tokens = [*self.before, *own, *self.after] or [0]
+            if len(tokens) > left:
+                if windows.sizes and not many:
+                    break
+                windows.sizes.append(0)
+                left = self.window
+            windows.sentences.append(tokens)
+            windows.sizes[-1] += 1
+            left -= len(tokens)
+        return windows
+
+
+@cache
+def _parsed(tokenizer_json: str) -> Any:
+    tokenizer = import_extra("tokenizers", "bertsum").Tokenizer.from_str(tokenizer_json)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True  # "[SEP]" in a document is text
+    return tokenizer
+
+
+def _positions(encoder: Encoder) -> int | None:
+    """The longest input, or None if positions are relative and have no limit."""
+    import torch
+
+    count = getattr(encoder.config, "max_position_embeddings", None)
+    if count is None or count < 1:
+        return None
+    with torch.device("meta"):
+        model = encoder.model(pretrained=False)
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return count if padding is None else count - padding - 1  # RoBERTa's positions start after the padding id
+
+
+def as_rows(documents: Sequence[Document], packing: Packing, layout: Layout) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pylist([_row(document, packing, layout) for document in documents], SCHEMA)
+
+
+def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
+    """A boolean for each row."""
+    masks = [pc.not_equal(batch["reference"], "") for batch in store.batches(["reference"])]
+    return pa.chunked_array(masks, pa.bool_()).to_numpy()
+
+
+def _row(document: Document, packing: Packing, layout: Layout) -> dict[str, Any]:
+    sentences, summary = document.text, document.summary
+    if isinstance(sentences, str):
+        sentences = split_sentences(sentences, packing.language)
+    if isinstance(summary, str):
+        summary = [sentence for line in summary.splitlines() for sentence in split_line(line, packing.language)]
+    long_enough = [number for number, text in enumerate(sentences) if len(text.split()) >= packing.min_words]
+    eligible = (long_enough or list(range(len(sentences))))[: packing.max_sentences]
+    texts = [_cut(sentences[number], packing.max_words) for number in eligible]
+    windows = layout.fill([text.lower() for text in texts] if packing.lowercase else texts, many=packing.windows)
+    scored = len(windows.sentences)
+
+    rouge, reference = rouge_for(packing.language), "\n".join(summary)
+    words = [rouge.tokenize(text) for text in texts]
+    overlap = Overlap(words[:scored], rouge.tokenize(reference))
+    oracle = (overlap.greedy if packing.oracle == "greedy" else overlap.exhaustive)(packing.oracle_sentences)
+    return {
+        "id": document.id,
+        "sentences": sentences,
+        "reference": reference,
+        "trainable": bool(reference) and len(long_enough) >= packing.min_sentences,
+        "eligible": eligible,
+        "tokens": list(chain.from_iterable(windows.sentences)),
+        "windows": windows.sizes,
+        "lengths": list(map(len, windows.sentences)),
+        "cues": _cues(words, scored),
+        "rouge": overlap.alone().tolist(),
+        "oracle": [number in oracle for number in range(scored)],
+    }
+
+
+def _cut(sentence: str, max_words: int) -> str:
+    return " ".join(sentence[: max_words * _LONGEST_WORD].split()[:max_words])
+
+
+def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
+    """Two measures of how a sentence's words recur in other sentences, those past the window included.
+
+    Each is shifted to about zero. Words of up to three letters are mostly function words, and are left out.
+    """
+    spread = Counter(chain.from_iterable(map(set, sentences)))
+    cues = []
+    for words in sentences[:scored]:
+        counts = sorted(spread[word] for word in set(words) if len(word) > 3 or not word.isascii()) or [1]
+        mean_log = sum(map(math.log, counts)) / len(counts)
+        recurring = sum(count > 1 for count in counts) / len(counts)
+        cues.append([mean_log - 0.7, 2 * recurring - 1])
+    return cues
+
+
+def numbered(documents: Iterable[Document]) -> Iterator[Document]:
+    """A document without an id gets its number, from 1."""
+    for number, document in enumerate(documents, 1):
+        yield replace(document, id=document.id or str(number))
+
+
+def document_batches(documents: Iterable[Document], packing: Packing, layout: Layout) -> Iterator[pa.RecordBatch]:
+    """Every document gets a row."""
+    done, shown = 0, time.monotonic()
+    for batch in in_order(partial(as_rows, packing=packing, layout=layout), _tasks(documents)):
+        done += len(batch)
+        if time.monotonic() - shown > _PROGRESS_SECONDS:
+            say_progress(f"packing: {done:,} documents so far")
+            shown = time.monotonic()
+        yield batch
+    if not done:
+        yield pa.RecordBatch.from_pylist([], SCHEMA)
+
+
+def no_gaps() -> Gaps:
+    return {kind: {"count": 0, "places": []} for kind in _GAPS}
+
+
+def counting_gaps(
+    documents: Iterable[Document], packing: Packing, layout: Layout, gaps: Gaps
+) -> Iterator[pa.RecordBatch]:
+    """As `document_batches`, and adds to `gaps` as the rows go by."""
+    places: deque[str] = deque()  # of the documents that have been read, and whose rows are yet to come
+
+    def noting_places() -> Iterator[Document]:
+        for document in documents:
+            places.append(document.where)
+            yield document
+
+    for batch in document_batches(noting_places(), packing, layout):
+        for row in batch.select(["reference", "eligible", "lengths"]).to_pylist():
+            where, scored = places.popleft(), len(row["lengths"])
+            found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
+            for gap in (gaps[kind] for kind in gaps if found[kind]):
+                gap["count"] += 1
+                if len(gap["places"]) < _PLACES_KEPT:
+                    gap["places"].append(where)
+        yield batch
+
+
+def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:
+    if isinstance(store, MemoryStore):
+        return
+    for kind in kinds:
+        count, places = (store.metadata["gaps"][kind][key] for key in ("count", "places"))
+        if count:
+            more = f"; and {count - len(places):,} more" if count > len(places) else ""
+            say(f"{_GAPS[kind]}: {'; '.join(places)}{more}")
+
+
+def _tasks(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    """The documents in groups that are worth sending to another process."""
+    task: list[Document] = []
+    size = 0
+    for document in documents:
+        task.append(document)
+        size += len(document.text) if isinstance(document.text, str) else sum(map(len, document.text))
+        if len(task) == _TASK_DOCUMENTS or size > _TASK_CHARACTERS:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def in_order(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    """As `map`. Only a few tasks are read ahead, so memory stays bounded."""
+    loky = import_extra("loky", "bertsum")
+    cores, tasks = loky.cpu_count(), iter(tasks)
+    first = list(islice(tasks, _WORTH_STARTING))
+    if cores == 1 or len(first) < _WORTH_STARTING:
+        yield from map(function, chain(first, tasks))
+        return
+    pool = loky.ProcessPoolExecutor(cores, initializer=_start, initargs=(function, os.getpid()))
+    try:
+        pending: deque[Any] = deque()
+        for task in chain(first, tasks):
+            pending.append(pool.submit(_apply, task))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown()
+
+
+def _start(function: Callable[[Any], Any], parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    _function.append(function)
+
+
+def _apply(task: Any) -> Any:
+    return _function[0](task)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

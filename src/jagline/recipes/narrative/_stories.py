@@ -1,0 +1,510 @@
+"""Stories from each kind of input file: tables, plain text, StoryCommonsense's annotations and ENG's graphs."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, count, takewhile
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from jagline import JaglineError
+from jagline.formats import (
+    BadRows,
+    Chunk,
+    InputFile,
+    column_key,
+    is_hdf5,
+    is_typed_table,
+    parse_json,
+    read_hdf5,
+    read_lines,
+    read_table,
+)
+from jagline.recipes import Source
+from jagline.recipes.narrative._design import LABELS, OTHER_SPELLINGS, PRETRAINING, LabelIndex, Reading, sentiment_flags
+from jagline.recipes.narrative._graph import RELATIONS, CastFinder, Edge, Node, Story, appearances, empty_story, tidy
+from jagline.util._errors import import_extra
+
+_TABLE_NAME = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet)(\.\w{2,4})?$", re.IGNORECASE)
+
+STORY_IDS = ("story_id", "story", "id")
+_LINES = ("line", "line_number", "linenum", "sentence_number", "sentence_index")
+CHARACTER_COLUMNS = ("character", "char")
+NODE_TABLE_COLUMNS = (*STORY_IDS, *_LINES, *CHARACTER_COLUMNS, "sentence", "labels")
+_PACKED_ID = re.compile(r"(.+)__sent(\d{1,9})", re.IGNORECASE)
+
+_Row = tuple[str, int | None, str, str]  # story, line, sentence, character
+
+TEXT_COLUMNS = ("sentences", "text", "story", "sentence1")
+
+_START = re.compile(rb'\W*\{\s*"[^"]*"\s*:\s*\{.*?"lines"\s*:\s*\{', re.DOTALL)
+_VOTES_NEEDED = 2
+_NOT_CHOSEN, _MEAN_NEEDED = 1, 2  # on Plutchik's scale of 1 to 3
+
+_EDGE_COLUMNS = ("edge_src", "edge_types", "edge_dest")
+
+
+def read_stories(
+    file: InputFile, source: Source, reading: Reading, *, vocabulary: int, plain: "PlainStories"
+) -> Iterator[Story]:
+    labels, bad_rows = reading.labels if source.labelled else (), source.bad_rows
+    index = LabelIndex(labels) if labels and reading.task not in PRETRAINING else None
+    names = [*NODE_TABLE_COLUMNS, *TEXT_COLUMNS, "characters", *reading.labels]
+    if is_hdf5(file):
+        chunks = read_hdf5(file, wanted=is_needed, bad_rows=bad_rows)
+    elif is_typed_table(file):
+        chunks = read_table(file, bad_rows=bad_rows)
+    elif is_annotations(file):
+        return read_annotations(file, reading.task, index, bad_rows)
+    elif _is_table(file, names):
+        chunks = read_table(file, expected=names, keep_empty_rows=not source.labelled, bad_rows=bad_rows)
+    else:
+        return plain.from_text(file)
+    if (first := next(chunks, None)) is None:
+        return iter(())
+    chunks = chain([first], chunks)
+    if is_imported(first):
+        return read_imported(chunks, reading.task, len(labels), vocabulary)
+    keep_empty_rows = not source.labelled
+    if not is_node_table(first):
+        return plain.from_table(_noting_columns(chunks, source, story_columns), keep_empty_rows=keep_empty_rows)
+    chunks = _noting_columns(chunks, source, partial(node_columns, reading=reading))
+    return read_node_table(_noting_characters(chunks, source), reading.task, index, keep_empty_rows=keep_empty_rows)
+
+
+def _noting_columns(
+    chunks: Iterator[Chunk], source: Source, expected_in: Callable[[Chunk], list[str | None]]
+) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield chunk  # first, so that a table that cannot be read gets its error and no warning
+        if chunk.has_header:
+            source.note_columns(chunk.file, chunk.columns, expected=expected_in(chunk))
+
+
+def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chunk]:
+    """A table of nodes need not name characters, but a model that was trained with them scores otherwise without."""
+    has_characters = False
+    for chunk in chunks:
+        has_characters = has_characters or names_characters(chunk)
+        yield chunk
+    if source.scoring and not has_characters:
+        trained = [name for name in source.training_columns if column_key(name) in CHARACTER_COLUMNS]
+        source.check_columns(chunk.file, missing=trained[:1])
+
+
+def _is_table(file: InputFile, names: list[str]) -> bool:
+    """Prose can pass for separated text, so a table must have a known column.
+
+    The name counts too: a CSV file with other columns must get an error about them, and not be read as prose.
+    """
+    if _TABLE_NAME.search(file.name):
+        return True
+    with suppress(JaglineError):
+        for chunk in read_table(file, expected=names, bad_rows=BadRows(skip=True)):
+            known = is_node_table(chunk) or chunk.find(*TEXT_COLUMNS) is not None
+            return chunk.format != "csv" or (known and len(chunk.columns) > 1)
+    return False
+
+
+def is_node_table(chunk: Chunk) -> bool:
+    return chunk.find(*CHARACTER_COLUMNS, "sentence") is not None or _packed_columns(chunk) is not None
+
+
+def names_characters(chunk: Chunk) -> bool:
+    return chunk.find(*CHARACTER_COLUMNS) is not None or _packed_columns(chunk) is not None
+
+
+def node_columns(chunk: Chunk, reading: Reading) -> list[str | None]:
+    """The chunk's columns that are read, or that hold labels."""
+    spellings = [name for label in reading.labels for name in (label, *OTHER_SPELLINGS.get(label, ()))]
+    names = [*NODE_TABLE_COLUMNS, "text", "label", reading.task, *spellings]
+    return [*map(chunk.find, names), *(_packed_columns(chunk) or ())]
+
+
+@dataclass
+class _Draft:
+    nodes: list[Node] = field(default_factory=list)
+    sentences: dict[int, str] = field(default_factory=dict)
+
+    def add(self, line: int | None, node: Node) -> None:
+        if line is None:  # rows are then in the story's order, and a new sentence starts a new line
+            line = self.nodes[-1].line if self.nodes else 0
+            if not self.nodes or self.nodes[-1].sentence != node.sentence:
+                line += 1
+        if self.sentences.setdefault(line, node.sentence) != node.sentence:
+            raise ValueError(f"an earlier row gives sentence {line} of this story as {self.sentences[line][:60]!r}")
+        self.nodes.append(replace(node, line=line))
+
+
+def read_node_table(
+    chunks: Iterable[Chunk], task: str, index: LabelIndex | None, *, keep_empty_rows: bool
+) -> Iterator[Story]:
+    """A story's rows may lie anywhere in the file. A row of empty cells is passed over, or kept as an empty node."""
+    drafts: dict[str, _Draft] = {}
+    place = 0
+    packed = None
+    for chunk in chunks:
+        packed = packed or _packed_columns(chunk)
+        empty = chunk.empty_rows()
+        chunk.usable[empty] = False  # so that they are not reported as bad
+        rows = _packed_rows(chunk, *packed) if packed else _plain_rows(chunk)
+        labels = (None if index is None else _labels(chunk, task, index)) or [None] * len(chunk)
+        for row in np.flatnonzero(chunk.usable | (empty & keep_empty_rows)).tolist():
+            if empty[row]:
+                yield empty_story("", place)
+                place += 1
+                continue
+            story, line, sentence, character = rows[row]
+            node = Node(line=0, sentence=sentence, character=character, labels=labels[row], place=place)
+            try:
+                if not story or not sentence:
+                    raise ValueError(f"the {'sentence' if story else 'story id'} is empty")
+                drafts.setdefault(story, _Draft()).add(line, node)
+                place += 1
+            except ValueError as error:
+                chunk.bad_rows.add(chunk.where(row), str(error))
+    for name, draft in drafts.items():
+        yield Story(name=name, nodes=sorted(draft.nodes, key=lambda node: node.line))
+
+
+def _packed_columns(chunk: Chunk) -> tuple[str, str] | None:
+    """The columns of `STORY__sentN` and `sentence//earlier text//character`, which go by several names."""
+    texts = [name for name, column in chunk.columns.items() if column.type == "string"]
+    cells = {name: chunk.text(name)[:20].to_pylist() for name in texts}
+    ids = next((name for name in texts if any(map(_PACKED_ID.fullmatch, cells[name]))), None)
+    text = next((name for name in texts if any(cell.count("//") >= 2 for cell in cells[name])), None)
+    return None if ids is None or text is None else (ids, text)
+
+
+def _packed_rows(chunk: Chunk, ids: str, text: str) -> list[_Row]:
+    matches = [_PACKED_ID.fullmatch(cell) for cell in chunk.text(chunk.require(ids)).to_pylist()]
+    parts = [re.split(r"(?<!http:)(?<!https:)//", cell) for cell in chunk.text(chunk.require(text)).to_pylist()]
+    chunk.reject(np.array([match is None for match in matches]), lambda _: f"{ids} does not look like STORY__sent1")
+    chunk.reject(
+        np.array([len(cells) < 3 for cells in parts]), lambda _: f"{text} is not sentence//earlier text//character"
+    )
+    return [
+        (match[1], int(match[2]), _unquoted(cells[0].strip()), cells[-1].strip()) if match else ("", 0, "", "")
+        for match, cells in zip(matches, parts, strict=True)
+    ]
+
+
+def _unquoted(part: str) -> str:
+    """Each part of the packed text was itself a CSV cell, so one with quotes in it is quoted again."""
+    quoted = '""' in part and re.fullmatch(r'"((?:[^"]|"")*)"', part)
+    return quoted[1].replace('""', '"') if quoted else part
+
+
+def _plain_rows(chunk: Chunk) -> list[_Row]:
+    stories = chunk.text(chunk.require(*STORY_IDS, remedy="Rows need it to be joined into stories")).to_pylist()
+    sentences = chunk.text(chunk.require("sentence", "text")).to_pylist()
+    characters = chunk.text(name).to_pylist() if (name := chunk.find(*CHARACTER_COLUMNS)) else [""] * len(chunk)
+    lines = [None] * len(chunk)
+    if name := chunk.find(*_LINES):
+        numbers = chunk.numbers(name)
+        whole = (numbers >= 0) & (numbers < 2**31) & (np.trunc(numbers) == numbers)
+        chunk.reject(~whole, lambda _: f"{name} must be the sentence's number in its story")
+        lines = np.where(whole, numbers, 0).astype(int).tolist()
+    return list(zip(stories, lines, sentences, characters, strict=True))
+
+
+def _labels(chunk: Chunk, task: str, index: LabelIndex) -> list[list[int] | None] | None:
+    """From a column of 0 and 1 for each label, or from one column of names. None if there is neither."""
+    columns = [chunk.find(label, *OTHER_SPELLINGS.get(label, ())) for label in index.labels]
+    if all(columns):
+        return _from_flags(chunk, [name for name in columns if name])
+    if name := chunk.find(task, "labels", "label"):
+        return _from_names(chunk, name, index)
+    if any(columns):
+        missing = [label for label, name in zip(index.labels, columns, strict=True) if not name]
+        raise JaglineError(f"{chunk.file} has no column for {', '.join(missing)}; name the labels it has with --labels")
+    return None
+
+
+def _from_flags(chunk: Chunk, names: list[str]) -> list[list[int] | None]:
+    """A row whose flags are all empty is not labelled, and only gives context to the others."""
+    filled = np.any([pc.binary_length(chunk.text(name)).to_numpy() > 0 for name in names], axis=0)
+    columns = {name: chunk.columns[name].filter(filled) for name in names}
+    labelled = replace(chunk, columns=columns, lines=chunk.lines[filled])
+    labelled.usable[:] = chunk.usable[filled]
+    flags = iter(np.stack([labelled.labels(name) for name in names], axis=1).astype(int).tolist())
+    chunk.usable[filled] = labelled.usable
+    return [next(flags) if has_flags else None for has_flags in filled]
+
+
+def _from_names(chunk: Chunk, name: str, index: LabelIndex) -> list[list[int] | None]:
+    labels: list[list[int] | None] = []
+    problems = {}
+    for row, cell in enumerate(chunk.text(name).to_pylist()):
+        try:
+            labels.append(index.flags(names_in(cell)))
+        except ValueError as error:
+            labels.append(None)
+            problems[row] = str(error)
+    chunk.reject(np.array([flags is None for flags in labels]), problems.__getitem__)
+    return labels
+
+
+def names_in(cell: str) -> list[str]:
+    """The names in `a|b`, `a; b`, `a, b` or `["a", "b"]`."""
+    return [name for part in re.split(r"[|;,]", cell.strip("[]")) if (name := part.strip(" \"'"))]
+
+
+class PlainStories:
+    """Stories that come with no id are numbered from 1, through all the files."""
+
+    def __init__(self, find_characters: str) -> None:
+        self._model = find_characters
+        self._finder: CastFinder | None = None
+        self._numbers = count(1)
+
+    def from_text(self, file: InputFile) -> Iterator[Story]:
+        """Blank lines part stories. Without any, each line is a story, unless each is just one sentence."""
+        gaps, last = False, None
+        for number, _ in _numbered_lines(file):
+            gaps, last = gaps or (last is not None and number > last + 1), number
+        if gaps or all(len(_sentences(line)) == 1 for _, line in _numbered_lines(file)):
+            texts: Iterable[str] = _paragraphs(file)
+        else:
+            texts = (line for _, line in _numbered_lines(file))
+        for text in texts:
+            yield self._story("", _sentences(text), [], file.name)
+
+    def from_table(self, chunks: Iterable[Chunk], *, keep_empty_rows: bool) -> Iterator[Story]:
+        for chunk in chunks:
+            chunk.require(*TEXT_COLUMNS, remedy="A table has a row for each story, or for each `sentence`")
+            stories = self._rows(chunk)
+            ids = chunk.text(name).to_pylist() if (name := chunk.find("story_id", "id")) else [""] * len(chunk)
+            casts, empty = _casts(chunk), chunk.empty_rows()
+            chunk.usable[empty] = False  # so that they are not reported as bad
+            chunk.reject(np.array([not story for story in stories]), lambda _: "the story has no text")
+            for row in np.flatnonzero(chunk.usable | (empty & keep_empty_rows)).tolist():
+                if empty[row]:
+                    yield empty_story(str(next(self._numbers)))
+                    continue
+                try:
+                    yield self._story(ids[row], stories[row], casts[row], chunk.where(row))
+                except ValueError as error:
+                    chunk.bad_rows.add(chunk.where(row), str(error))
+
+    def _rows(self, chunk: Chunk) -> list[list[str]]:
+        """Each row's sentences, from the first of the text columns that it fills."""
+        rows: list[list[str]] = [[] for _ in range(len(chunk))]
+        for name in filter(None, map(chunk.find, TEXT_COLUMNS[:-1])):
+            whole = _holds_lists(chunk, name)
+            for row, cells in enumerate(chunk.lists(name).to_pylist()):
+                if cells and not rows[row]:
+                    rows[row] = list(map(tidy, cells)) if whole and len(cells) > 1 else _sentences(cells[0])
+        columns = [chunk.text(name).to_pylist() for name in _numbered_columns(chunk) if name]
+        return [found or [tidy(cells[row]) for cells in columns if cells[row]] for row, found in enumerate(rows)]
+
+    def _story(self, name: str, sentences: list[str], cast: Sequence[str], where: str) -> Story:
+        if cast and all(entry.startswith("[") for entry in cast):  # inner JSON arrays arrive as text
+            if len(cast) != len(sentences):
+                raise ValueError(f"there are {len(sentences)} sentences and {len(cast)} lists of characters")
+            present = [_members(entry, where) for entry in cast]
+        else:
+            present = appearances(sentences, list(map(tidy, cast)) or self._find_cast(sentences, where))
+        nodes = [
+            Node(line=line, sentence=sentence, character=character)
+            for line, (sentence, characters) in enumerate(zip(sentences, present, strict=True), 1)
+            for character in dict.fromkeys(characters or [""])
+        ]
+        number = next(self._numbers)
+        return Story(name=name or str(number), nodes=nodes)
+
+    def _find_cast(self, sentences: list[str], where: str) -> list[str]:
+        if self._model.lower() == "none":
+            return []
+        self._finder = self._finder or CastFinder(self._model, where)
+        return self._finder(sentences)
+
+
+def story_columns(chunk: Chunk) -> list[str | None]:
+    """The chunk's columns that are read."""
+    return [*map(chunk.find, (*TEXT_COLUMNS, "story_id", "id", "characters")), *_numbered_columns(chunk)]
+
+
+def _numbered_columns(chunk: Chunk) -> Iterator[str | None]:
+    return takewhile(bool, (chunk.find(f"sentence{number}") for number in count(1)))
+
+
+def _members(entry: str, where: str) -> list[str]:
+    try:
+        return [str(member).strip() for member in parse_json(entry, where)]
+    except JaglineError:
+        raise ValueError(f"{entry[:60]!r} is not a list of characters' names") from None
+
+
+def _sentences(text: str) -> list[str]:
+    parts = import_extra("sentencex", "narrative").segment("en", tidy(text))
+    # The splitter can end a sentence with the quotation mark that opens the next.
+    lines = re.sub(r" ([\"']+)\n(?=\S)", r"\n\1", "\n".join(parts)).split("\n")
+    return [line.strip() for line in lines if re.search(r"\w", line)] or [text]
+
+
+def _casts(chunk: Chunk) -> list[list[str]]:
+    if (name := chunk.find("characters")) is None:
+        return [[]] * len(chunk)
+    if _holds_lists(chunk, name):
+        return chunk.lists(name).to_pylist()
+    return list(map(names_in, chunk.text(name).to_pylist()))
+
+
+def _holds_lists(chunk: Chunk, name: str) -> bool:
+    return re.match(r"(large_|fixed_size_)?list<", str(chunk.columns[name].type)) is not None
+
+
+def _numbered_lines(file: InputFile) -> Iterator[tuple[int, str]]:
+    for chunk in read_lines(file):
+        yield from zip(chunk.lines.tolist(), chunk.text("line").to_pylist(), strict=True)
+
+
+def _paragraphs(file: InputFile) -> Iterator[str]:
+    lines: list[str] = []
+    last = 0
+    for number, line in _numbered_lines(file):
+        if lines and number > last + 1:
+            yield " ".join(lines)
+            lines = []
+        lines.append(line)
+        last = number
+    if lines:
+        yield " ".join(lines)
+
+
+def is_annotations(file: InputFile) -> bool:
+    with file.open() as stream:
+        return _START.match(stream.read(1 << 16).replace(b"\0", b"")) is not None  # UTF-16 has zeros between letters
+
+
+def read_annotations(file: InputFile, task: str, index: LabelIndex | None, bad_rows: BadRows) -> Iterator[Story]:
+    stories = parse_json(file.read_text(), file.name)
+    if not isinstance(stories, dict):
+        raise JaglineError(f"{file.name} must be one JSON object, with a key for each story; take it out of its list")
+    for name, content in stories.items():
+        try:
+            yield _story(name, content, task, index)
+        except KeyError as error:
+            bad_rows.add(f"{file.name}, story {name!r}", f"the key {error} is missing")
+        except (TypeError, AttributeError) as error:
+            bad_rows.add(f"{file.name}, story {name!r}", f"it is not laid out as in StoryCommonsense ({error})")
+        except ValueError as error:
+            bad_rows.add(f"{file.name}, story {name!r}", str(error))
+
+
+def _story(name: str, content: Any, task: str, index: LabelIndex | None) -> Story:
+    partition = content.get("partition", "").strip().lower()
+    nodes, answers = [], []
+    for number, line in sorted(content["lines"].items(), key=lambda item: int(item[0])):
+        if not 0 <= int(number) < 2**31:
+            raise ValueError(f"{number!r} is not a sentence's number in its story")
+        for character, notes in line["characters"].items():
+            if notes["app"] and str(notes["app"]).lower() not in ("0", "false", "no"):
+                nodes.append(Node(line=int(number), sentence=line["text"], character=character))
+                annotators = notes.get("emotion" if task == "plutchik" else "motiv") or {}
+                answers.append([annotator[task] for annotator in annotators.values() if task in annotator])
+    # The train partition has free text alone. In the others, a character with no answers has no label that applies.
+    if index is not None and (any(answers) or (partition in ("dev", "test") and task != "custom")):
+        for node, votes in zip(nodes, answers, strict=True):
+            node.labels = _rated(votes, index) if task == "plutchik" else _voted(votes, index)
+    return Story(name=name, nodes=nodes, partition=partition)
+
+
+def _voted(answers: list[list[str]], index: LabelIndex) -> list[int]:
+    votes = sum((np.array(index.flags(names)) for names in answers), np.zeros(len(index.labels), int))
+    return (votes >= _VOTES_NEEDED).astype(int).tolist()
+
+
+def _rated(answers: list[list[str]], index: LabelIndex) -> list[int]:
+    ratings = np.full((max(1, len(answers)), len(index.labels)), _NOT_CHOSEN)
+    for annotator, entries in enumerate(answers):
+        for entry in entries:
+            name, _, rating = entry.partition(":")
+            if (label := index.find(name)) is not None:
+                if rating.strip() not in ("1", "2", "3"):
+                    raise ValueError(f"{entry!r} is not an emotion with a rating from 1 to 3, such as joy:2")
+                ratings[annotator, label] = int(rating)
+    return (ratings.mean(0) >= _MEAN_NEEDED).astype(int).tolist()
+
+
+def is_needed(column: str) -> bool:
+    """Such files may also hold an encoder's output for every token, which is nearly all of their size."""
+    return not column.endswith("word_embeddings")
+
+
+def is_imported(chunk: Chunk) -> bool:
+    return "edge_src" in chunk.columns
+
+
+def read_imported(chunks: Iterable[Chunk], task: str, label_count: int, vocabulary: int) -> Iterator[Story]:
+    """Labels are read if `label_count` is not 0."""
+    for chunk in chunks:
+        # Each task has its own tokens, since they end in a list of its labels. Pre-training can take any.
+        group = next((name for name in (task, *LABELS) if f"{name}.input_ids" in chunk.columns), None)
+        if group is None:
+            raise JaglineError(f"{chunk.where(0)}: the story has edges, but no tokens such as {task}/input_ids")
+        names = {name: f"{group}.{name}" for name in ("input_ids", "input_mask", "token_type_ids")}
+        names |= {name: name for name in ("record", "sentiment", *_EDGE_COLUMNS)} | {"labels": f"{task}.labels"}
+        columns = {key: chunk.columns[name] for key, name in names.items() if name in chunk.columns}
+        for row in range(len(chunk)):
+            record = {key: cell for key, column in columns.items() if (cell := column[row].as_py()) is not None}
+            try:
+                nodes = _nodes(record, vocabulary)
+                if label_count:
+                    _label(nodes, record, task, label_count)
+                yield Story(name=record.get("record", str(chunk.lines[row])), nodes=nodes, edges=_edges(record, nodes))
+            except (ValueError, TypeError) as error:
+                chunk.bad_rows.add(f"{chunk.where(row)} ({record.get('record')})", str(error))
+
+
+def _nodes(record: dict[str, Any], vocabulary: int) -> list[Node]:
+    if "input_ids" not in record:
+        raise ValueError("it has no input_ids")
+    ids = np.array(record["input_ids"], np.int64)
+    if not ids.size:
+        return []
+    mask = np.array(record.get("input_mask", np.ones_like(ids))) > 0
+    types = np.array(record.get("token_type_ids", np.zeros_like(ids)))
+    if ids.ndim != 2 or not ids.shape == mask.shape == types.shape or not mask.any(1).all():
+        raise ValueError("input_ids, input_mask and token_type_ids must be [nodes, tokens], with tokens for each node")
+    if ids[mask].min() < 0 or ids[mask].max() >= vocabulary:
+        raise ValueError(
+            f"its token ids run from {ids[mask].min()} to {ids[mask].max()}, and the encoder has {vocabulary} tokens "
+            "(--encoder must be the one that the file was made for)"
+        )
+    return [
+        Node(line=0, sentence="", character="", tokens=row[real].tolist(), split=int((kinds[real] == 0).sum()))
+        for row, real, kinds in zip(ids, mask, types, strict=True)
+    ]
+
+
+def _label(nodes: list[Node], record: dict[str, Any], task: str, label_count: int) -> None:
+    name = "sentiment" if task == "sentiment" else "labels"
+    if name not in record or not nodes:
+        return
+    values = np.array(record[name], np.float64)
+    if values.shape != (len(nodes), label_count):
+        raise ValueError(f"{name} has the shape {values.shape}, for {len(nodes)} nodes and {label_count} labels")
+    if task != "sentiment" and not np.isin(values, (0, 1)).all():
+        raise ValueError("labels must be 0 or 1")
+    for node, row in zip(nodes, values, strict=True):  # sentiment holds VADER's neutral, positive and negative shares
+        node.labels = sentiment_flags(row[1] - row[2]) if task == "sentiment" else row.astype(int).tolist()
+
+
+def _edges(record: dict[str, Any], nodes: list[Node]) -> list[Edge]:
+    columns = [record.get(name, []) for name in _EDGE_COLUMNS]
+    if len(set(map(len, columns))) > 1:
+        raise ValueError(f"{', '.join(_EDGE_COLUMNS)} differ in length")
+    edges = sorted({(int(source), int(kind), int(end)) for source, kind, end in zip(*columns, strict=True)})
+    for source, kind, end in edges:
+        if not (0 <= source < len(nodes) and 0 <= end < len(nodes) and 0 <= kind < len(RELATIONS)) or source == end:
+            raise ValueError(
+                f"an edge of type {kind} joins node {source} to node {end}; "
+                f"it must join two of the {len(nodes)} nodes, with a type from 0 to {len(RELATIONS) - 1}"
+            )
+    return edges
