@@ -56,7 +56,7 @@ def test_random_tables_give_their_text_in_every_encoding():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("size", [1000, 1 << 20])
-@pytest.mark.parametrize("last", ["café,2", "ÿþ,2"])
+@pytest.mark.parametrize("last", ["café,2", "ÿþ and café,2"])
 def test_a_first_accent_may_come_late(encoding, size, last):
     assert text_of(("plain,1\n" * 50_000 + last).encode(encoding), size)[-2:] == ["plain,1", last]
 
