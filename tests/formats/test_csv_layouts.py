@@ -172,3 +172,79 @@ def test_the_programs_own_limit_on_csv_cells_is_left_alone(read):
     limit = csv.field_size_limit()
     assert len(read(f'a,b\n1,"{"x" * (limit + 1)}\ny"\n')[1][1]) == limit + 3
     assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("block_bytes", [7, 1 << 20])
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize("plain_rows", [0, 1200])
+def test_quotes_may_be_escaped_with_backslashes(read, separator, plain_rows, block_bytes):
+    written = {
+        r'"nail 5\" long"': 'nail 5" long',
+        r'"size 9\""': 'size 9"',
+        r'"\"a\", \"b\\c\""': r'"a", "b\c"',
+        '"two\nlines \\"here\\"\nor three"': 'two\nlines "here"\nor three',
+        r'"C:\new\"': "C:\\new\\",
+        '"say ""hi"""': 'say "hi"',
+        r"\N": r"\N",
+    }
+    plain = ["plain"] * (plain_rows if block_bytes > 7 else 1)
+    content = "".join(f"{cell}{separator}1\n" for cell in [*plain, *written])
+    rows = read(f"title{separator}click\n{content}", block_bytes=block_bytes)
+    assert rows[1:] == [[cell, "1"] for cell in [*plain, *written.values()]]
+
+
+@pytest.mark.parametrize("block_bytes", [9, 1 << 20])
+@pytest.mark.parametrize("again", ["shop,item\n", '\ufeff"shop","item"\n', "Shop,Item\n", "shop,item\ntext,int\n"])
+def test_the_headers_of_joined_files_are_no_rows(read, capsys, again, block_bytes):
+    top = again if "text" in again else "shop,item\n"
+    rows = read(f"{top}north,1\nshop,2\n{again}south,3\n{again}", expected=["shop", "item"], block_bytes=block_bytes)
+    assert rows == [["shop", "item"], ["north", "1"], ["shop", "2"], ["south", "3"]]
+    assert capsys.readouterr().err.count("repeats its header") == 1
+
+
+def test_joined_files_with_their_columns_in_two_orders_are_refused(read):
+    parts = ["shop,item\nnorth,1\n", "item,shop\n2,south\n"]
+    with pytest.raises(JaglineError, match="line 3: the header comes again.*separate files"):
+        read("".join(parts))
+    assert [read(part)[1] for part in parts] == [["north", "1"], ["2", "south"]]
+
+
+@pytest.mark.parametrize(
+    ("lines", "are_rows"),
+    [
+        (["text,text,int"], False),
+        (["VARCHAR(20),Nullable(String),UInt32"], False),
+        (["-,,seconds"], False),
+        (["the buyer,name,[s]"], True),
+        (["the buyer,text,[s]"], False),
+        (["string,string,int64", "-,-,ms"], False),
+        (["guest,hat,7"], True),
+        (["guest,text,"], True),
+        (["u1,text,oops"], True),
+        ([",,5"], True),
+    ],
+)
+def test_rows_of_types_or_units_under_the_header_are_skipped(read, capsys, lines, are_rows):
+    body = ["u1,hat,5", "u2,cap,6", "u3,hat,7", "u4,bag,8"]
+    rows = read("\n".join(["user,item,time", *lines, *body]))
+    assert list(map(",".join, rows[1:])) == lines * are_rows + body
+    assert ("is read as types or units" in capsys.readouterr().err) != are_rows
+
+
+def test_a_first_row_with_a_date_over_dates_is_no_header(read):
+    assert read("u1,i1,2024-01-01\nu2,i2,2024-01-02\n")[1] == ["u1", "i1", "2024-01-01"]
+
+
+def test_spaces_and_tabs_together_separate_the_columns_that_are_named(read):
+    body, names = "1 7 5\t100\n2 8 4\t101\n", ["user", "item", "rating", "time"]
+    table = [names, ["1", "7", "5", "100"], ["2", "8", "4", "101"]]
+    assert read(body, names) == read("user item rating\ttime\n" + body, expected=names) == table
+    assert read(body, ["history", "item"])[1] == ["1 7 5", "100"]
+
+
+@pytest.mark.parametrize("line", ["click:1 dense:0.5 dense:0.25 1:737 2:210", "0 user:7 tag:a tag:b", "id:7 tags:1,2"])
+def test_lines_of_slots_are_refused_with_their_cause(file_of, read, line):
+    assert sparse_format(file_of(f"{line}\n" * 3)) is None
+    with pytest.raises(JaglineError, match="lines of slot:value.*JSON Lines"):
+        read(f"{line}\n" * 3)
+    assert read('{"click": 1, "tag": ["a", "b"]}') == [["click", "tag"], ["1", "a|b"]]

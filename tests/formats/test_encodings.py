@@ -10,8 +10,8 @@ import pytest
 from jagline import JaglineError
 from jagline.formats import InputFile, input_files, read_lines, read_table, reading_as
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-WESTERN = ["é", "1\n", "a,é\n1,2\n", "x,y\n€5,“a”\n", "ÅÄÖ,ßüé\n" * 3, "city,n\nMálaga,1\nZürich,2\n"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+WESTERN = ["id,é\n1,2\n", "x,y\n€5,“a”\n", "ÅÄÖ,ßüé\n" * 3, "city,n\nMálaga,1\nZürich,2\n"]
 RUSSIAN = "\n".join(["город,n", "Москва,1", "Тверь,0", ""])
 JAPANESE = "label,text\n1,東京は晴れ。\n0,大阪\n"
 
@@ -33,14 +33,14 @@ def test_tiny_files_give_their_text_and_only_windows_1252_a_notice(encoding, cap
         assert ("--encoding" in capsys.readouterr().err) == (encoding == "cp1252" and not text.isascii())
 
 
-@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
-def test_symbols_alone_are_read_unless_their_byte_order_is_unclear(tmp_path, encoding):
-    (path := tmp_path / "a.csv").write_bytes("£,°,½\n".encode(encoding))
-    is_unclear = encoding in ("utf-16-le", "utf-16-be")
-    if is_unclear:
-        with pytest.raises(JaglineError, match="--encoding"):
-            read(path)
-    assert read(path, encoding=encoding if is_unclear else None) == "£,°,½\n"
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("é", "utf-16-le"), ("£,°,½\n", "cp1252"), (RUSSIAN, "utf-32-le"), ("a,b\0\n", "utf-8")]
+)
+def test_text_that_could_be_binary_is_refused_until_its_encoding_is_named(tmp_path, text, encoding):
+    (path := tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    with pytest.raises(JaglineError, match="--encoding"):
+        read(path)
+    assert read(path, encoding=encoding) == text
 
 
 def test_random_tables_give_their_text_in_every_encoding():
@@ -49,7 +49,7 @@ def test_random_tables_give_their_text_in_every_encoding():
     for trial in range(40):
         cells = [*rng.sample(western + ["Łódź", "東京", "Тверь", "😀"] * (trial % 2), 3), "0", "1"]
         rows = [["id", "city", "label"], *(rng.choices(cells, k=3) for _ in range(rng.choice([2, 30, 300])))]
-        lines = list(map(rng.choice(",;\t").join, rows))
+        lines = list(map(rng.choice(",;\t\1").join, rows))
         for encoding in UNICODE if trial % 2 else [*UNICODE, "cp1252"]:
             assert text_of("\n".join(lines).encode(encoding)) == lines, encoding
 
@@ -97,11 +97,12 @@ def test_a_named_encoding_need_not_extend_ascii(tmp_path, capsys, encoding):
     assert read(path, encoding=encoding) == text and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_named_encoding_gives_way_to_unicode(tmp_path, capsys, encoding):
-    (path := tmp_path / "a.csv").write_bytes(RUSSIAN.encode(encoding))
-    assert read(path, encoding="cp1251") == RUSSIAN
-    assert "--encoding cp1251 is not used" in capsys.readouterr().err
+@pytest.mark.parametrize("named", ["cp1251", "utf-16-le", "cp037"])
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8", "utf-8-sig", "utf-16"])
+def test_a_named_encoding_gives_way_to_unicode(tmp_path, encoding, named):
+    text = "a,b\n" if encoding == "ascii" else RUSSIAN
+    (path := tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert read(path, encoding=named) == text
 
 
 def test_bytes_that_break_the_encoding_are_placed(tmp_path):
@@ -128,4 +129,4 @@ def test_binary_files_are_refused_and_a_stray_nul_is_not():
     ):
         with pytest.raises(JaglineError, match="file is not a text file"):
             text_of(content)
-    assert text_of(b"a,b\0\nc,dd\n") == ["a,b\0", "c,dd"]
+    assert text_of(b"a,b\0\n" + b"c,dd\n" * 30) == ["a,b\0", *["c,dd"] * 30]

@@ -3,6 +3,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
 
 from jagline import JaglineError
@@ -73,6 +74,15 @@ def test_a_killed_job_blocks_nothing_and_leaves_no_part(source):
     assert subprocess.run([sys.executable, "-c", script, source]).returncode == -9
     assert Cache().items() == []
     assert [path.name for path in cached(source, {}, build, what="rows").iterdir()] == ["result"]
+
+
+def test_no_lock_file_outlasts_its_use(source):
+    cached(source, {"n": 0}, build, what="rows")
+    (cache_folder() / "locks" / ("0" * 32)).touch()  # as a killed job leaves it
+    fsspec.filesystem("memory").pipe(url := f"memory://{source.parent.name}/a.txt", b"far")
+    assert [file.read_text() for file in input_files(url)] == ["far"]
+    cached(source, {"n": 1}, build, what="rows")
+    assert [path.name for path in (cache_folder() / "locks").iterdir()] == ["tally"]
 
 
 def test_listing_and_clearing_touch_entries_alone(source):

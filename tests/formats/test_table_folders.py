@@ -9,6 +9,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
+from jagline import JaglineError
 from jagline.formats import cached, input_files, read_table
 
 TABLE = pa.table({"n": list("12345"), "shop": ["007", "a/b é", None, "007", "x=y"], "day": list("11222")})
@@ -88,6 +89,23 @@ def test_a_hugging_face_folder_gives_its_rows_once(tmp_path):
     assert rows(tmp_path) == ROWS
 
 
-def test_a_delta_table_gets_a_warning(tmp_path, capsys):
-    (written(tmp_path / "clicks") / "_delta_log").mkdir()
-    assert rows(tmp_path / "clicks") == ROWS and "is a Delta table" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("kind", "rows_in", "log"),
+    [
+        ("Delta", "", "_delta_log/00000000000000000000.json"),
+        ("Hudi", "", ".hoodie/hoodie.properties"),
+        ("Iceberg", "data", "metadata/00001-5e1c.metadata.json"),
+    ],
+)
+def test_a_versioned_table_is_refused_however_it_is_named(tmp_path, kind, rows_in, log):
+    table = tmp_path / "lake" / "clicks"
+    parts = written(table / rows_in)
+    (table / log).parent.mkdir()
+    (table / log).write_text("{}")
+    fsspec.filesystem("memory").put(str(table), url := f"memory://{tmp_path.name}/clicks", recursive=True)
+    local = [table, table.parent, f"{table}/**/*.parquet", parts / "shop=007", sorted(parts.glob("shop*/*/*.parquet"))]
+    archives = [shutil.make_archive(tmp_path / "clicks", format, table) for format in ("zip", "tar")]
+    for paths in [*local, *archives, url, f"{url}/**/*.parquet", *[f"{url}/shop=007"] * (kind == "Delta")]:
+        with pytest.raises(JaglineError, match=f"in {kind} format.*another folder as plain Parquet"):
+            list(input_files(paths))
+    assert rows(written(tmp_path / "lake" / "current")) == ROWS

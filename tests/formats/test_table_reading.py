@@ -164,6 +164,11 @@ def test_labels_in_their_usual_spellings(read, pair):
     assert read("n,y\n1,{}\n2,{}\n".format(*pair))[0].labels("y").tolist() == [0, 1]
 
 
+def test_grades_are_not_advised_to_be_skipped(read):
+    with pytest.raises(JaglineError, match=r"line 4: y is '2'.*--positive does$"):
+        read("n,y\n1,0\n2,1\n3,2\n4,0\n5,3\n")[0].labels("y")
+
+
 def test_a_rejected_cell_clears_its_row_once(read):
     bad_rows = BadRows(skip=True)
     (chunk,) = read("x,y\n1,1\noops,2\n3,\n4,0\n", bad_rows=bad_rows)

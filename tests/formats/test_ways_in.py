@@ -7,6 +7,7 @@ import io
 import json
 import random
 import uuid
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -184,3 +185,57 @@ def test_a_time_format_with_the_month_for_the_minute_is_explained():
     with pytest.raises(JaglineError, match="has a code twice") as raised:
         read_times(chunk, "time", "%Y-%m-%d %H:%m:%S")
     assert read_times(chunk, "time", str(raised.value).split("'")[1]).tolist() == [86_700]
+
+
+def every_way_in(rows, table=None):
+    table = table or pa.Table.from_pylist(rows)
+    lines = "\n".join(json.dumps(row, default=float) for row in rows).encode()
+    return [written(pq.write_table, table), MemoryRows(table).file(), MemoryRows(rows).file(), file_of(lines)]
+
+
+def test_spark_vectors_are_lists_of_all_their_numbers():
+    vectors = [
+        {"type": 0, "size": 4, "indices": [0, 3], "values": [1.5, 2.5]},
+        {"type": 1, "size": None, "indices": None, "values": [0.5, 0, 0, 7]},
+        {"type": 0, "size": 4, "indices": [], "values": []},
+        None,
+    ]
+    for file in every_way_in([{"features": vector} for vector in vectors]):
+        assert texts(file) == {"features": ["1.5|0|0|2.5", "0.5|0|0|7", "0|0|0|0", ""]}
+
+
+@pytest.mark.parametrize(("size", "index"), [(2**18, 3), (4, 4)], ids=["too long", "damaged"])
+def test_a_column_that_cannot_be_read_names_ignore_and_spares_the_others(size, index):
+    table = pa.table({"n": [1], "words": [{"type": 0, "size": size, "indices": [index], "values": [1.0]}]})
+    (chunk,) = read_table(written(pq.write_table, table))
+    with pytest.raises(JaglineError, match="--ignore words"):
+        chunk.text("words")
+    assert list(chunk.columns) == ["n", "words"] and chunk.text("n").to_pylist() == ["1"]
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("list", "element"), ("list", "item"), ("bag", "array_element")])
+def test_wrapped_lists_are_plain_lists(outer, inner):
+    cells = [{outer: [{inner: "a"}, {inner: "b"}]}, {outer: []}, None, {outer: [{inner: "c"}]}]
+    for file in every_way_in([{"user": {"tags": cell, "age": 3}} for cell in cells]):
+        assert texts(file) == {"user.tags": ["a|b", "", "", "c"], "user.age": ["3"] * 4}
+
+
+def test_decimals_read_as_their_plain_digits():
+    cells = [Decimal(cell).quantize(Decimal("1e-9")) for cell in ("0", "7", "-100", "1e-7", str(2**60 + 1))]
+    rows = [{"id": cell, "ids": [cell]} for cell in [*cells, None]]
+    expected = ["0", "7", "-100", "0.000000100", str(2**60 + 1), ""]
+    for file in every_way_in(rows)[:3]:
+        assert texts(file) == {"id": expected, "ids": expected}
+
+
+def test_far_dates_in_sparks_timestamps_keep_their_year():
+    table = pa.table({"time": [datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 2)]})
+    file = written(pq.write_table, table, use_deprecated_int96_timestamps=True)
+    assert [cell[:10] for cell in texts(file)["time"]] == ["9999-12-31", "0001-01-02"]
+
+
+def test_times_in_a_zone_that_the_system_lacks_are_given_in_utc(capsys):
+    times = pa.array([86_400], pa.timestamp("s", "Atlantis/Capital"))
+    table = pa.table({"time": times, "times": pa.ListArray.from_arrays([0, 1], times)})
+    assert texts(written(write_stream, table)) == {name: ["1970-01-02 00:00:00.000Z"] for name in ("time", "times")}
+    assert "does not know the time zone 'Atlantis/Capital'" in capsys.readouterr().err

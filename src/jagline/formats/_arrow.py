@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Literal
 
@@ -10,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._cell_sizes import TEXT_TYPES, cell_sizes
+from jagline.formats._cell_sizes import TEXT_TYPES, VALUE_BYTES, cell_sizes
 from jagline.formats._chunk import BadRows, Chunk, is_list
 from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES, MAX_UNPACK_RATIO
+from jagline.formats._wrapped import ITEM_WRAPPERS, LIST_WRAPPERS, dense_vectors, is_spark_vector, vector_sizes
 from jagline.util._errors import JaglineError
+from jagline.util._messages import say_once
 
 MAX_BATCH_ROWS = 16_384
 
@@ -52,6 +55,9 @@ def bounded_batches(
             decoded, done = decoded + sizes.sum(), done + len(batch)
             if decoded > limit:
                 raise decodes_too_far(name)
+            for column in batch.columns:  # a sparse vector's zeros take memory, but do not count as the file's size
+                if is_spark_vector(column.type):
+                    sizes += VALUE_BYTES * vector_sizes(column).clip(0, MAX_COLUMNS)
             # A piece may take two blocks, so that a batch of about one is not cut.
             starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // (2 * block_bytes), prepend=-1))
             for start, stop in pairwise([*starts, len(batch)]):
@@ -95,7 +101,7 @@ def _row_sizes(name: str, batch: pa.RecordBatch, rows_before: int) -> np.ndarray
 
 def _flattened(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     column = _plain(column)
-    if not pa.types.is_struct(column.type):
+    if not pa.types.is_struct(column.type) or is_spark_vector(column.type):  # the parts of a vector are no columns
         yield name, column
         return
     for field, child in zip(column.type, column.flatten(), strict=True):
@@ -103,7 +109,7 @@ def _flattened(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
 
 
 def _plain(column: pa.Array) -> pa.Array:
-    """Without dictionaries and extension types: a UUID becomes its usual text, and a tensor a list of its numbers."""
+    """Without dictionaries, extension types and wrappers: a UUID is its usual text, and a tensor or a vector a list."""
     kind = column.type
     if kind in TEXT_TYPES:
         return pc.utf8_trim_whitespace(column if pa.types.is_string(kind) else column.cast(pa.string()))
@@ -116,12 +122,37 @@ def _plain(column: pa.Array) -> pa.Array:
         return pa.array([None if cell is None else str(uuid.UUID(bytes=cell)) for cell in cells], pa.string())
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(column.storage)
+    if is_spark_vector(kind):
+        return column if (vectors := dense_vectors(column)) is None else vectors
+    if pa.types.is_struct(kind) and kind.names in LIST_WRAPPERS and is_list(kind[0].type):
+        return _plain_items(column.flatten()[0], is_wrapped=True)
+    if pa.types.is_timestamp(kind) and kind.tz and not _is_known_zone(kind.tz):
+        say_once(f"this system does not know the time zone {kind.tz!r}, so its times are given in UTC", topic="zone")
+        return _plain(column.cast(pa.timestamp(kind.unit, "UTC")))  # Arrow holds them in UTC, so no moment changes
     # Parquet has no unit of whole seconds, and the unit shows in a time's text.
     if pa.types.is_timestamp(kind) and kind.unit == "s":
         return column.cast(pa.timestamp("ms", kind.tz))
     if pa.types.is_time32(kind):
         return column.cast(pa.time32("ms"))
-    if is_list(kind) and isinstance(kind.value_type, (pa.BaseExtensionType, pa.DictionaryType)):
-        offsets = np.append(0, np.cumsum(pc.list_value_length(column).fill_null(0))).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, _plain(column.flatten()))
-    return column
+    return _plain_items(column) if is_list(kind) else column
+
+
+def _plain_items(lists: pa.Array, *, is_wrapped: bool = False) -> pa.Array:
+    kind = lists.type.value_type
+    if pa.types.is_struct(kind) and (kind.names in ITEM_WRAPPERS or (is_wrapped and kind.num_fields == 1)):
+        items = lists.flatten().flatten()[0]
+    elif isinstance(kind, (pa.BaseExtensionType, pa.DictionaryType)) or getattr(kind, "tz", None):
+        items = lists.flatten()
+    else:
+        return lists
+    offsets = np.append(0, np.cumsum(pc.list_value_length(lists).fill_null(0))).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, _plain(items))
+
+
+@cache
+def _is_known_zone(zone: str) -> bool:
+    try:
+        pa.array([0], pa.timestamp("s", zone)).cast(pa.string())
+    except pa.ArrowInvalid:
+        return False
+    return True

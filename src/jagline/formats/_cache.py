@@ -17,13 +17,11 @@ from jagline.util._messages import Notice, one_command, recording_notices, say_a
 
 __all__ = ["cache_folder", "cached", "caching_in"]
 
-_READERS_VERSION = 2  # raised when the same files come to give other rows or other notices
+_READERS_VERSION = 3  # raised when the same files come to give other rows or other notices
 _scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 
-def cached(
-    paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str, by_name: bool = False
-) -> Path:
+def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str) -> Path:
     """The folder for the content of `paths` and these `settings`, made by `build` if it is absent or damaged.
 
     What `build` tells the user through `say` is said again whenever the folder is used, so that a warning comes on
@@ -34,15 +32,12 @@ def cached(
         build: Fills the empty folder that it is given. The folder is moved once it is complete, so keep no path
             into it. Of several jobs that want one entry, one builds it and the others wait.
         what: A description for `jagline cache list`.
-        by_name: The files' names, without their folders, also decide the result.
     """
     listed, built = list_files(paths), False
     files = [file for file, _ in listed]
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
         identity = [__version__, _READERS_VERSION, [_checksum(file) for file in files], settings]
-    if by_name:
-        identity.append([file.name for file in files])
     if any(partitions for _, partitions in listed):
         identity.append([partitions for _, partitions in listed])
     if (options := read_options()) != ReadOptions():

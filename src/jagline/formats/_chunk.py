@@ -1,9 +1,11 @@
 """Rows of a file that know where they came from, and what happens to the bad ones."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Literal
 
@@ -44,9 +46,15 @@ class BadRows:
         self.count = 0
         self.examples: list[str] = []
 
-    def add(self, where: str, problem: str, *, most_rows: bool = False) -> None:
-        """Report a bad row by its place and its fault. If `most_rows` are bad, skipping them is not advised."""
+    def add(self, where: str, problem: str, *, most_rows: bool = False, skippable: bool = True) -> None:
+        """Report a bad row by its place and its fault.
+
+        The error does not advise skipping if `most_rows` are bad. Nor does it without `skippable`, which is for good
+        rows under a wrong option: `problem` then gives the remedy.
+        """
         if not self.skip:
+            if not skippable:
+                raise JaglineError(f"{where}: {problem}")
             advice = "Correct the file, or pass --skip-bad-rows to leave such rows out"
             if most_rows:
                 advice = "Check the input and the options, since skipping such rows would leave few or none"
@@ -117,13 +125,14 @@ class Chunk:
         """A row's file and line, for a message."""
         return f"{self.file}, {self.unit} {self.lines[row]}"
 
-    def reject(self, rows: np.ndarray, problem: Callable[[int], str]) -> None:
-        """Report the rows of a boolean mask as bad. `problem(row)` says what is wrong with one of them."""
+    def reject(self, rows: np.ndarray, problem: Callable[[int], str], *, skippable: bool = True) -> None:
+        """Report the rows of a boolean mask to `BadRows.add`. `problem(row)` says what is wrong with one of them."""
         if not np.count_nonzero(rows):
             return
         rejected = np.flatnonzero(rows & self.usable).tolist()
+        most_rows = 2 * len(rejected) > len(self)
         for row in rejected:
-            self.bad_rows.add(self.where(row), problem(row), most_rows=2 * len(rejected) > len(self))
+            self.bad_rows.add(self.where(row), problem(row), most_rows=most_rows, skippable=skippable)
             self.usable[row] = False
 
     def find(self, *names: str) -> str | None:
@@ -214,7 +223,11 @@ class Chunk:
             words = pc.ascii_lower(self.text(name))
             yes |= pc.is_in(words, pa.array(_YES)).to_numpy(zero_copy_only=False)
             no |= pc.is_in(words, pa.array(_NO)).to_numpy(zero_copy_only=False)
-        self.reject(~(yes | no), lambda row: f"{self._cell(name, row)}, but a label is 0/1, -1/1, true/false or yes/no")
+        wanted = "a label is 0/1, -1/1, true/false or yes/no"
+        if np.count_nonzero(grades := values > 1) > 1:  # one may be a slip
+            remedy = "Turn the grades into these, as ctr's --positive does"
+            self.reject(grades, lambda row: f"{self._cell(name, row)}, but {wanted}. {remedy}", skippable=False)
+        self.reject(~(yes | no), lambda row: f"{self._cell(name, row)}, but {wanted}")
         return yes.astype(np.float32)
 
     @cached_property
@@ -251,13 +264,15 @@ class Chunk:
         try:
             if pa.types.is_floating(column.type):
                 column = _floats_as_text(column)
+            elif pa.types.is_decimal(column.type):
+                column = _decimals_as_text(column)
             elif column.type in BYTES_TYPES or pa.types.is_fixed_size_binary(column.type):
                 column = _bytes_as_text(column)
             column = column if column.type == pa.string() else column.cast(pa.string())
         except pa.ArrowException as error:
             raise JaglineError(
                 f"{self.file}: column {name!r} holds {self.columns[name].type}, not text, numbers or lists of them; "
-                "flatten it or leave it out"
+                f"write the file without it, or in ctr pass --ignore {shlex.quote(name)}"
             ) from error
         return composed(column.fill_null("") if column.null_count else column)
 
@@ -272,6 +287,14 @@ def _floats_as_text(column: pa.Array) -> pa.Array:
     whole = (np.trunc(values) == values) & (np.abs(values) < 2.0**63)
     digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
     return pc.if_else(np.isnan(values), "", pc.if_else(whole, digits, column.cast(pa.string())))
+
+
+def _decimals_as_text(column: pa.Array) -> pa.Array:
+    """Databases export whole-number ids as decimals, which Arrow spells `7.000000000` and, for zero, `0E-9`."""
+    text = pc.replace_substring_regex(column.cast(pa.string()), r"\.0+$|^(0)E-[0-9]+$", r"\1").fill_null("")
+    has_exponent = pc.match_substring(text, "E")
+    digits = [f"{Decimal(cell):f}" for cell in text.filter(has_exponent).to_pylist()]
+    return pc.replace_with_mask(text, has_exponent, pa.array(digits, pa.string())) if digits else text
 
 
 def _bytes_as_text(column: pa.Array) -> pa.Array:

@@ -7,6 +7,7 @@ row starts, so a block with a cell of several lines, a stray quote or a bad row 
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jagline.formats._chunk import TYPE_SUFFIX, BadRows, Chunk
+from jagline.formats._chunk import TYPE_SUFFIX, BadRows, Chunk, column_key
 from jagline.formats._csv_kernel import split_cells
 from jagline.formats._csv_layout import EMPTY_ROW_CHARACTERS, Layout
 from jagline.formats._csv_records import UNQUOTED_SEPARATORS, WHITE_SPACE, records
 from jagline.formats._input_file import FirstLines, InputFile, blocks
 from jagline.formats._limits import MAX_LINE_BYTES
+from jagline.formats._numbers import is_number
 from jagline.formats._strings import line_ends, split_lines, string_buffers
 from jagline.formats._text import Block
 from jagline.util._errors import JaglineError
+from jagline.util._messages import say_once
 
 _BLOCKS_AHEAD = 2
 _NO_LINES = np.empty(0, np.int64)
@@ -40,6 +43,8 @@ def read_csv(
     file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int, *, keep_empty_rows: bool
 ) -> Iterator[Chunk]:
     found = _rows(file, layout, bad_rows, block_bytes)
+    if len(layout.names) > 1 and layout.has_header and not all(map(is_number, layout.names)):
+        found = _without_headers(file.name, found, layout)
     for rows in _with_empty_rows(found) if keep_empty_rows else found:
         if len(rows.lines):
             yield Chunk(
@@ -51,6 +56,38 @@ def read_csv(
                 has_header=layout.has_header,
                 decimal_marks=layout.marks,
             )
+
+
+def _without_headers(name: str, found: Iterator[_Rows], layout: Layout) -> Iterator[_Rows]:
+    """Files that were joined repeat their header, and any row of types or units under it."""
+    names, told = [column_key(name) for name in layout.names], False
+    cells = [*layout.names, *chain(*layout.subheaders)]
+    spellings = pa.array({"", *cells, *(case(cell) for cell in cells for case in (str.lower, str.upper, str.title))})
+    for rows in found:
+        suspects, headers = np.arange(len(rows.lines)), []
+        for column in rows.columns:
+            if len(suspects):
+                column = column if len(suspects) == len(column) else column.take(suspects)
+                suspects = suspects[pc.is_in(column, spellings).to_numpy(zero_copy_only=False)]
+        for row in suspects.tolist():
+            cells = [column[row].as_py() for column in rows.columns]
+            keys = [column_key(cell or f"column_{number}") for number, cell in enumerate(cells, 1)]
+            if keys == names or cells in layout.subheaders:
+                headers.append(row)
+            elif sorted(keys) == sorted(names):
+                raise JaglineError(
+                    f"{name}, line {rows.lines[row]}: the header comes again with its columns in another order, so "
+                    "the file was joined from parts that differ; give the parts as separate files"
+                )
+        if headers:
+            if not told:
+                say_once(
+                    f"{name} repeats its header, first on line {rows.lines[headers[0]]}; such lines are skipped",
+                    topic="headers",
+                )
+            kept, told = np.delete(np.arange(len(rows.lines)), headers), True
+            rows = _Rows([column.take(kept) for column in rows.columns], rows.lines[kept], rows.empty_lines)
+        yield rows
 
 
 def _typed(name: str, cells: pa.Array) -> pa.Array:
@@ -159,8 +196,6 @@ def _unquoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
 
 
 def _quoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
-    if data.startswith(b"\xef\xbb\xbf"):  # pyarrow would drop it here, and keep it in the middle of a block
-        return None
     separator = f"\\x{ord(layout.separator):02x}"
     cell = f'("([^"]|"")*"|[^"{separator}]*)'
     if not pc.all(pc.match_substring_regex(split_lines(data), f"^{cell}({separator}{cell})*\n$")).as_py():

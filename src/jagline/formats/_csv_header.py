@@ -13,6 +13,13 @@ MAX_TITLE_ROWS = 20
 _MAX_LONE_TITLES = 2  # more lines than that above a lone name are rows
 _MANY_ROWS = 20  # enough to tell a name from a cell that happens not to come again
 _APART = re.compile(r'[\s"]*$|"?# ')  # a blank row or a comment
+_TIME = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}|[0-9]{1,2}:[0-9]{2}")
+_TYPE_NAME = re.compile(
+    r"(?i)((nullable|lowcardinality|array|list)[(<\[])*"
+    r"(text|str(ing)?|n?(var)?char(acter)?|(u|big|small|tiny)?int(eger)?|long|float|double|real|decimal|num(ber|eric)?"
+    r"|bool(ean)?|date(time)?|time(stamp)?|categor(y|ical)|continuous|discrete|nominal|object|token|(uu)?id)"
+    r"(type)?[0-9]*([(\[].{0,30})?[)>\]]*"
+)
 
 Rows = list[list[str]]
 
@@ -88,6 +95,8 @@ def is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
     """Names are text that does not come again below. Some may be numbers, as in `label,0,1,2` or `click,311,205`."""
     numbers = [cell for cell in row if is_number(cell)]
     others = [other for other in body[:100] if other != row]
+    if any(_TIME.match(cell) and any(map(_TIME.match, column(others, index))) for index, cell in enumerate(row)):
+        return False
     over_numbers = words_over_numbers(row, others)
     gaps = row[1 : span(row)].count("")
     recurring = [cell for index, cell in enumerate(row) if cell and cell in column(others, index)]
@@ -103,6 +112,41 @@ def is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
     if over_numbers:
         return counts_up or len(set(over_numbers)) > 1 or count_names(over_numbers, keys) > 0 or is_unlike_rows
     return is_unlike_rows and count_names(row, keys) > 0
+
+
+def subheaders(header: list[str], body: Rows) -> Rows:
+    """The one or two rows under a header that give each column's type or unit, such as `text,int` or `-,seconds`."""
+    found: Rows = []
+    for index, row in enumerate(body[:2] if len(header) > 1 else []):
+        # Joined files repeat the header with these rows under it.
+        repeats = {at + below for at, other in enumerate(body) if other == header for below in range(index + 2)}
+        rest = [other for at, other in enumerate(body) if at > index and at not in repeats]
+        if len(row) != len(header) or not rest or not _describes(row, rest):
+            break
+        found.append(row)
+    return found
+
+
+def _describes(row: list[str], rest: Rows) -> bool:
+    """Each filled cell comes nowhere below, and is the name of a type or a word among cells that all have digits."""
+    has_unit = has_word = has_type = False
+    for index, cell in enumerate(row):
+        if cell.lower() in MISSING:
+            continue
+        if cell in column(rest, index):
+            return False
+        below = [other for other in column(rest[1:], index) if other.lower() not in MISSING and other not in row]
+        if _TYPE_NAME.fullmatch(cell):
+            has_type = True
+        elif re.search(r"[0-9]", cell) or is_number(cell) or len(below) < 2:
+            return False
+        elif all(map(is_number, below)):
+            has_unit = True
+        elif 10 * sum(bool(re.search(r"[0-9]", other)) for other in below) < 9 * len(below):
+            return False
+        else:
+            has_word = True  # `guest` over `u1` and `u2` may be an id like them, so this alone is no sign
+    return has_unit or (has_type and not has_word)
 
 
 def words_over_numbers(row: list[str], body: Rows) -> list[str]:

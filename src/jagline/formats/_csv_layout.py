@@ -1,7 +1,7 @@
 """How a separated text file is laid out, found from its first lines: its separator, its columns and its first row."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from jagline.formats._chunk import column_key
@@ -14,6 +14,7 @@ from jagline.formats._csv_header import (
     lone_name,
     named_row,
     span,
+    subheaders,
     with_whole_titles,
     words_over_numbers,
 )
@@ -40,6 +41,8 @@ class Layout:
     """Fewer than the names if the header ends in empty cells, which rows may then leave out."""
     first_line: int
     marks: dict[str, Mark]
+    subheaders: Sequence[list[str]] = ()
+    """The rows of types or units under the header."""
     fits_most_rows: bool = True
     """If it does not, the fault lies in the layout, and skipping bad rows is no remedy."""
 
@@ -74,10 +77,14 @@ def find_layout(
     elif header is None:
         header = is_header(rows[titles], rows[titles + 1 :], keys)
 
+    described: Rows = []
     if header:
         body = rows[titles + 1 :]
         names, least_cells = _header_names(f"{file.name}, line {top + found[titles].start}", rows[titles], body, keys)
-        first_line = top + found[titles].stop
+        for number, row in enumerate(described := subheaders(rows[titles], body), titles + 1):
+            where = f"{file.name}, line {top + found[number].start}"
+            say_once(f"{where}: {shown(','.join(row))} is read as types or units, and not as a row", topic="subheader")
+        body, first_line = body[len(described) :], top + found[titles + len(described)].stop
     else:
         # Without a header to mark the start, only plain titles are passed over: anything else may be a bad row.
         titles = next((index for index in range(titles) if not is_caption(rows[index])), titles)
@@ -96,6 +103,7 @@ def find_layout(
         has_header=header or bool(file.columns),
         least_cells=least_cells,
         first_line=first_line,
+        subheaders=described,
         marks=dict(zip(names, marks, strict=True)),
     )
     return replace(layout, fits_most_rows=2 * sum(map(layout.fits, body)) >= len(body))

@@ -14,6 +14,7 @@ UNQUOTED_SEPARATORS = (WHITE_SPACE, DOUBLE_COLON)
 """Between these, a quote is a character like any other."""
 
 _QUOTED_TEXT = re.compile(r'(?:[^"]++|"")*+')
+_ESCAPED_TEXT = r'(?:[^"\\]++|\\[\s\S])*+'
 _field_limit_lock = threading.Lock()
 
 
@@ -32,13 +33,19 @@ def records(text: str, separator: str, *, more: bool, width: int = 0, give_up_fi
     With `more` to come, it ends before a record whose quote is still open. With `give_up_first`, the first record
     takes no more than one line.
     """
-    start, at = 0, 0
+    start, at, has_backslashes = 0, 0, '\\"' in text
     while at < len(text):
         stop, end = start + 1, text.index("\n", at) + 1
         line = text[at : end - 1]
         cells: list[str] | None = line.split() if separator == WHITE_SPACE else line.split(separator)
-        if '"' in line and separator not in UNQUOTED_SEPARATORS:
-            alone = give_up_first and not start
+        is_quoted, alone = '"' in line and separator not in UNQUOTED_SEPARATORS, give_up_first and not start
+        if is_quoted and has_backslashes and not alone and (escaped := _escaped_record(text, at, end, separator)):
+            if escaped["open"] is not None and more:
+                return
+            if escaped["open"] is None:
+                cells, is_quoted = _escaped_cells(escaped[0], separator), False
+                stop, end = start + escaped[0].count("\n"), escaped.end()
+        if is_quoted:
             ends = [end]
             pieces = [text[at:end]] if alone else _record_pieces(text, at, ends)
             try:
@@ -57,6 +64,27 @@ def records(text: str, separator: str, *, more: bool, width: int = 0, give_up_fi
             stop, end = stop + text.count("\n", end, after), after
         yield Record(start, stop, end, cells)
         start, at = stop, end
+
+
+def _escaped_record(text: str, at: int, line_end: int, separator: str) -> re.Match[str] | None:
+    """A record with `\\"` for a quote inside quotes, as Spark and MySQL write it. Its last quote may be `open`.
+
+    A line that is sound with standard quoting, such as `"C:\\data\\",1`, is never one. So each record decides for
+    itself, and the first such quote may come anywhere in a file.
+    """
+    mark = re.escape(separator)
+    standard, cell = rf'(?: *"(?:[^"]|"")*+" *|[^"\n{mark}]*+)', rf'(?:"{_ESCAPED_TEXT}"|[^"\n{mark}]*+)'
+    if re.compile(rf"{standard}(?:{mark}{standard})*+\n").fullmatch(text, at, line_end):
+        return None
+    record = re.compile(rf'(?:{cell}{mark})*+(?:{cell}\n|(?P<open>"{_ESCAPED_TEXT}\Z))').match(text, at)
+    return record if record and '\\"' in record[0] else None
+
+
+def _escaped_cells(record: str, separator: str) -> list[str]:
+    mark = re.escape(separator)
+    cells = re.findall(rf'(?:"({_ESCAPED_TEXT})"|([^"\n{mark}]*+))[{mark}\n]', record)
+    # A cell without an escaped quote keeps its backslashes, as it does in a standard line.
+    return [re.sub(r'\\(["\\])', r"\1", quoted) if '"' in quoted else quoted or bare for quoted, bare in cells]
 
 
 def _first_record(pieces: Iterable[str], separator: str, *, strict: bool) -> list[str]:

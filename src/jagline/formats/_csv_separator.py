@@ -44,7 +44,8 @@ def find_separator(lines: list[str], keys: set[str], columns: Sequence[str]) -> 
     if colons.share > 0.5 and (colons > fit if colons.width > 2 else colons.share == 1 > fit.share):
         return DOUBLE_COLON
     words = _fit(lines, WHITE_SPACE) if keys else _NO_FIT
-    if words.share > 0.5 and fit.share <= 0.5 and words.width == len(columns):
+    is_mixed = best == "\t" and words.width > fit.width  # some of the gaps between cells may be tabs
+    if words.share > 0.5 and (fit.share <= 0.5 or is_mixed) and words.width == len(columns):
         return WHITE_SPACE
     if words.share > 0.5 and _has_spaced_header(lines, keys, words.width):
         return WHITE_SPACE

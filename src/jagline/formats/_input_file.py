@@ -67,7 +67,7 @@ class InputFile:
                 text += piece
                 if len(text) > MAX_WHOLE_TEXT_BYTES:
                     raise JaglineError(f"{self.name} is read whole, and is over the limit of 1 GiB for that; split it")
-        return text.decode()
+        return text.decode("utf-8-sig")
 
 
 def head(file: InputFile, size: int) -> bytes:

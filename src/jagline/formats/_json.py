@@ -20,6 +20,7 @@ from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._input_file import InputFile, blocks
 from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES
 from jagline.formats._strings import FEW_CELLS, filled_lines, short_array
+from jagline.formats._wrapped import unwrapped_list
 from jagline.util._errors import JaglineError
 
 _ARRAY_ROWS = 16_384
@@ -123,10 +124,12 @@ def flat_row(value: Any, *, may_nest: bool) -> dict[str, Any]:
 
 def _flattened(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
+        if not isinstance(value, dict):
             yield prefix + key, value
+        elif (items := unwrapped_list(value)) is not None:
+            yield prefix + key, items
+        else:
+            yield from _flattened(value, f"{prefix}{key}.")
 
 
 def object_chunks(

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -93,6 +94,8 @@ def json_value(value: Any) -> Any:
         if number.is_integer() and abs(number) < 2**63:
             return int(number)
         return None if math.isnan(number) else number
+    if isinstance(value, Decimal) and value.is_finite():
+        return int(value) if value == int(value) else f"{value:f}"
     if isinstance(value, Mapping):
         return {str(key): json_value(item) for key, item in value.items()}
     if isinstance(value, np.datetime64):  # whose `tolist` may be a count of nanoseconds

@@ -11,6 +11,7 @@ _VW_LABEL = rf"(?:{_NUMBER}(?:[ :,]{_NUMBER}){{0,20}} +[^\s|]*)?"  # with its we
 _VW_NAMESPACE = r"\w[^\s|]* +[^\s|]"
 _VW_VALUES = rf" (?:[^\s|]* ){{0,20}}(?:[^\s|:]*[^\s|:0-9][^\s|:]*|[0-9]+:{_NUMBER} +[0-9]+):{_NUMBER}(?:\s|$)"
 _VW_LINE = re.compile(rf"{_VW_LABEL}\|(?:{_VW_NAMESPACE}|{_VW_VALUES})")
+_SLOT_LINE = re.compile(rf"(?=.*(?<![^ ])(?!qid:)[^\W\d][\w.-]*+:)({_NUMBER} +)?([\w.-]++:[^\s;|/]++ *+){{2,}}+")
 _ARRAY_OF_OBJECTS = re.compile(r'(?m)^[ \t]*\[\s*\{\s*"[^"]')
 
 
@@ -21,6 +22,16 @@ def refuse_vowpal_wabbit(name: str, sample: FirstLines) -> None:
         raise JaglineError(
             f"{name} is in Vowpal Wabbit's format, which jagline does not read; convert it to a table with a header, "
             "or to libsvm lines such as '1 3:0.5 17:1'"
+        )
+
+
+def refuse_slots(name: str, sample: FirstLines) -> None:
+    """Lines such as `click:1 user:31 tag:7 tag:9`, as PaddleRec writes them, which would pass for one column."""
+    fits = [bool(_SLOT_LINE.fullmatch(line)) for line in sample.lines[:100] if line.strip()]
+    if len(fits) > 1 and fits[0] and 2 * sum(fits) > len(fits):
+        raise JaglineError(
+            f"{name} has lines of slot:value, which jagline does not read; convert it to JSON Lines or to a table, "
+            "with a column for each slot, and a list where a slot has several values"
         )
 
 

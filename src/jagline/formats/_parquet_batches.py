@@ -50,6 +50,7 @@ def _open(stream: IO[bytes], metadata: Any, as_dictionaries: list[int]) -> Any:
         buffer_size=1 << 16,
         pre_buffer=False,
         page_checksum_verification=True,
+        coerce_int96_timestamp_unit="us",  # in nanoseconds, a date such as 9999-12-31 wraps round to 1816
     )
 
 

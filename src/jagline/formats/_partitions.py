@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -14,12 +14,31 @@ from jagline.util._errors import JaglineError
 Parts = tuple[str, ...]
 """A file's folders and its name, beneath the folder that was given or from a glob's first wildcard."""
 
-WRITER_FILES = re.compile(r"_(SUCCESS|temporary|(common_|spark_)?metadata|delta_log|(committed|started)_\w+)")
+WRITER_FILES = re.compile(r"_(SUCCESS|temporary|(common_|spark_)?metadata|(committed|started)_\w+)")
 """What a job leaves beside its rows, in any format."""
 
+_VERSION_LOG = re.compile(
+    r"(^|/)((?P<Delta>_delta_log)|(?P<Hudi>\.hoodie\w*)|(?P<Iceberg>metadata/[^/]+\.metadata\.json))(/|$)"
+)
 _PARTITION = re.compile(r"[^=]+=.*", re.DOTALL)
 _ARROW_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".feather", ".ipc")
 _HUGGING_FACE_FILES = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-\w+\.arrow")
+
+
+def refuse_versioned(place: object, paths: Iterable[object]) -> None:
+    """Refuse a Delta, Hudi or Iceberg table, if one of the `paths` in `place` belongs to the log of its versions."""
+    for path in paths:
+        if log := _VERSION_LOG.search(str(path)):
+            kind = next(kind for kind, found in log.groupdict().items() if found)
+            raise JaglineError(
+                f"{place} holds a table in {kind} format, whose files also have the rows that were changed or deleted "
+                "since. Write its current rows to another folder as plain Parquet, with the tool that made it"
+            )
+
+
+def table_root(folder: str) -> str:
+    """The folder above any partitions at the end of a path or a URL."""
+    return re.sub(r"(/[^/=]+=[^/]*)+$", "", folder)
 
 
 def table_files(found: Sequence[Parts]) -> set[Parts]:

@@ -4,11 +4,18 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from jagline.formats._partitions import WRITER_FILES, Parts, partition_folders, table_files
+from jagline.formats._partitions import (
+    WRITER_FILES,
+    Parts,
+    partition_folders,
+    refuse_versioned,
+    table_files,
+    table_root,
+)
 from jagline.formats._remote_paths import objects_at
 from jagline.remote._location import as_url
 from jagline.remote._objects import Object
@@ -19,6 +26,7 @@ from jagline.util._messages import say_once
 Paths = PathLike | Iterable[PathLike]
 
 _NOT_DATA = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|(?i:(readme|licen[cs]e)(\.\w+)?)")
+_VERSIONED_SUFFIXES = (".parquet", ".orc", ".avro")
 _ONE_FILE = ("",)  # the parts of a file that was named itself, whose name never keeps it from being read
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -98,7 +106,13 @@ def _local_files(path: str) -> dict[Parts, Path | Object]:
         matches, depth = _matches(pattern), len(Path(pattern).parts) - len(_from_wildcard(pattern))
     if not matches:
         raise JaglineError(f"no file matches {path}" if _WILDCARD.search(path) else f"{path} does not exist")
-    return {file.parts[depth:] or _ONE_FILE: file for match in matches for file in _files_at(match)}
+    files = [file for match in matches for file in _files_at(match)]
+    # A glob or a partition may name only some files of a versioned table, so its log is looked for above them.
+    for folder in {table_root(str(file.absolute().parent)) for file in files if file.suffix in _VERSIONED_SUFFIXES}:
+        root = Path(folder).parent if Path(folder).name == "data" else Path(folder)  # Iceberg's files lie in `data`
+        refuse_versioned(root, chain(Path(folder).glob("_delta_log"), root.glob("metadata/*.metadata.json")))
+        refuse_versioned(folder, Path(folder).glob(".hoodie*"))
+    return {file.parts[depth:] or _ONE_FILE: file for file in files}
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -110,14 +124,9 @@ def _matches(pattern: str) -> list[Path]:
 
 def _files_at(path: Path) -> list[Path]:
     if path.is_dir():
-        if (path / "_delta_log").is_dir():
-            say_once(
-                f"warning: {path} is a Delta table, whose log is not read, so rows that were since changed or deleted "
-                "are read too. If it has any, save its current version as plain Parquet",
-                topic="delta",
-            )
-        children = sorted((child for child in path.iterdir() if is_data(child.name)), key=natural_order)
-        return [file for child in children for file in _files_at(child)]
+        children = sorted(path.iterdir(), key=natural_order)
+        refuse_versioned(path, (child.name for child in children))
+        return [file for child in children if is_data(child.name) for file in _files_at(child)]
     if not path.is_file():
         raise JaglineError(f"{path} is a pipe, a device or a broken link; input is read twice, so save it as a file")
     return [path]

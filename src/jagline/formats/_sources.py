@@ -20,7 +20,7 @@ import pyarrow as pa
 from jagline.formats._cache import cache_folder
 from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
 from jagline.formats._limits import unpacked_limit
-from jagline.formats._partitions import partition_folders
+from jagline.formats._partitions import partition_folders, refuse_versioned
 from jagline.formats._paths import Paths, is_data, list_files, natural_order
 from jagline.formats._reading import read_options
 from jagline.remote._downloads import Downloads, Wanted
@@ -109,6 +109,7 @@ def _tar_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Ite
             while member := tar.next():
                 if (left := left - member.size) < 0:
                     raise unpacks_too_far(archive.name)
+                refuse_versioned(archive.name, [member.name])
                 if (member.issym() or member.islnk()) and is_data(member.name):
                     links.append(member.name)
                 if member.isfile() and is_data(member.name) and (content := tar.extractfile(member)):
@@ -126,6 +127,7 @@ def _zip_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Ite
         with archive.open() as stream, zipfile.ZipFile(stream) as folder:
             if {"[Content_Types].xml", "META-INF/manifest.xml"} & set(folder.namelist()):
                 raise JaglineError(f"{archive.name} is a spreadsheet or an office document; save it as CSV")
+            refuse_versioned(archive.name, folder.namelist())
             if sum(member.file_size for member in folder.infolist()) > unpacked_limit(packed_bytes):
                 raise unpacks_too_far(archive.name)
             for member in sorted(folder.infolist(), key=lambda member: natural_order(member.filename)):

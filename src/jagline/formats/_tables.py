@@ -8,12 +8,12 @@ from jagline.formats._arrow_files import is_arrow, is_parquet, read_arrow, read_
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv import read_csv, require_no_rows
 from jagline.formats._csv_layout import find_layout
-from jagline.formats._csv_records import DOUBLE_COLON
+from jagline.formats._csv_records import DOUBLE_COLON, WHITE_SPACE
 from jagline.formats._hdf5 import is_hdf5, read_hdf5
 from jagline.formats._input_file import FirstLines, InputFile, blocks, first_lines
 from jagline.formats._json import read_json_array, read_json_lines
 from jagline.formats._memory_file import MemoryFile
-from jagline.formats._other_formats import refuse_titled_json, refuse_vowpal_wabbit
+from jagline.formats._other_formats import refuse_slots, refuse_titled_json, refuse_vowpal_wabbit
 from jagline.formats._partitions import with_partitions
 from jagline.formats._strings import filled_lines
 from jagline.formats._text import BLOCK_BYTES
@@ -74,6 +74,8 @@ def read_table(
     elif kind == "json lines":
         chunks = read_json_lines(file, bad_rows, block_bytes)
     elif layout := find_layout(file, sample, header=header, expected=expected, separator=separator):
+        if layout.separator != WHITE_SPACE:
+            refuse_slots(file.name, sample)
         chunks = read_csv(file, layout, bad_rows, block_bytes, keep_empty_rows=keep_empty_rows)
     else:
         require_no_rows(file, sample)

@@ -1,5 +1,6 @@
 """UTF-8 to blocks of whole lines with LF line ends."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -48,6 +49,8 @@ def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
             rest += piece
             continue
         data, rest = b"".join([rest, memoryview(piece)[:end]]), piece[end:]
+        if BOM_UTF8[:1] in data:  # in joined files, each part may start with a byte-order mark
+            data = data.removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
         count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
         yield Block(line, count, data)
         line += count

@@ -16,6 +16,9 @@ from jagline.remote._copies import output_at
 from jagline.remote._location import as_url
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike
+from jagline.util._messages import one_command, say_once
+
+_SIGNED_ID = r"^[-+@]([\pL\pN_.-]*|[0-9.]+[eE]\+[0-9]+)$"  # with no call, link or other sheet in it
 
 _Writer = Callable[[Path, pa.Table, Iterator[pa.Table]], None]
 
@@ -24,7 +27,8 @@ def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Ma
     """Write batches (Arrow, or dicts of columns) in the format that the suffix names, and return the row count.
 
     The suffix is checked before a batch is asked for, and if anything fails `path` is left as it was. In CSV, text
-    that a spreadsheet would run as a formula gets an apostrophe in front, and a list is written as JSON.
+    that a spreadsheet would run as a formula gets an apostrophe in front, and a list is written as JSON. Ids such as
+    `-505` and `@ann` can run nothing, and stay as they are.
     """
     target = as_url(path) or Path(path)
     suffix = Path(target).suffix.lower()
@@ -45,7 +49,7 @@ def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Ma
             rows += len(table)
             yield table
 
-    with output_at(target) as partial:
+    with one_command(), output_at(target) as partial:
         rest = tables()
         if (first := next(rest, None)) is None:
             raise JaglineError(f"there are no rows to write to {target}")
@@ -76,7 +80,15 @@ def _csv_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _defused(text: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(text, r"^([=+\-@\t\r])", r"'\1")
+    is_formula = pc.and_not(pc.match_substring_regex(text, r"^[=+\-@\t\r]"), pc.match_substring_regex(text, _SIGNED_ID))
+    if not pc.any(is_formula).as_py():
+        return text
+    say_once(
+        "in CSV, text that a spreadsheet would run as a formula gets an apostrophe in front; "
+        "to keep it as it is, write .parquet or .jsonl",
+        topic="formulas",
+    )
+    return pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
 
 
 def _write_json_lines(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:

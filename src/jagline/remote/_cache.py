@@ -8,13 +8,13 @@ limit.
 
 import atexit
 import json
+import math
 import os
 import re
-import shutil
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ from jagline.util._files import (
 from jagline.util._messages import say_progress
 
 CONTENT, DESCRIPTION = "content", "entry.json"
+_TALLY = "tally"
 _VERSION = 1
 _DEFAULT_LIMIT = "20GB"
 _KEY = "[0-9a-f]{32}"
@@ -113,24 +114,32 @@ class Cache:
         """
         entry = self.folder / key_of(identity)
         if (description := _use(entry)) is None:
-            with self._building(entry.name, what):
+            with ExitStack() as stack:
+                if stack.enter_context(self.locked(entry.name, seconds=0)) is None:
+                    say_progress(f"waiting for another job that is preparing {what}")
+                    stack.enter_context(self.locked(entry.name))
                 if (description := _use(entry)) is None:
                     description = self._build(entry, what, build, checked)
         return entry / CONTENT, description
 
-    def lock_file(self, name: str) -> Path:
-        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        return self.folder / "locks" / name
-
-    def download_lock(self, name: str) -> Path:
-        return self.lock_file(name[:3])  # a store may have a million shards, so downloads share 4,096 lock files
+    @contextmanager
+    def locked(self, key: str, *, seconds: float = math.inf) -> Iterator[Lock | None]:
+        """Hold the lock of an entry, a download or a URL. None if another process has it for all of `seconds`."""
+        with explaining_os_errors(f"write to the cache {self.folder} (set JAGLINE_CACHE to use another folder)"):
+            held = try_lock(path := self._lock_file(key), seconds=seconds)
+        try:
+            yield held
+        finally:
+            if held is not None:
+                with held, suppress(OSError):  # whoever waits for this file sees that it has gone, and makes another
+                    path.unlink()
 
     def make_room(self, size: int, then: Callable[[], object] = lambda: None) -> None:
         """Evict idle items until `size` more bytes fit, and call `then` before any other process can do the same.
 
         The file "tally" holds an upper bound on the cache's size, so items are listed only once it passes the limit.
         """
-        with lock(tally := self.lock_file("tally")):
+        with lock(tally := self._lock_file(_TALLY)):
             total = self.limit + 1
             with suppress(ValueError):
                 total = int(tally.read_text())
@@ -155,17 +164,19 @@ class Cache:
         with explaining_os_errors(f"clear {self.folder}"):
             sweep(self.folder)
             freed = sum(item.size for item in self.items() if self._remove(item))
-            for origin in self.folder.glob(f"remote/{'[0-9a-f]' * 32}/origin"):  # copies made by version 0.1
-                freed += _size(origin.parent)
-                shutil.rmtree(origin.parent)
+            self._remove_idle_locks()
         return freed
 
-    def _building(self, key: str, what: str) -> Lock:
-        with explaining_os_errors(f"write to the cache {self.folder} (set JAGLINE_CACHE to use another folder)"):
-            if (held := try_lock(self.lock_file(key))) is not None:
-                return held
-            say_progress(f"waiting for another job that is preparing {what}")
-            return lock(self.lock_file(key))
+    def _lock_file(self, name: str) -> Path:
+        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+        return self.folder / "locks" / name
+
+    def _remove_idle_locks(self) -> None:
+        """Remove the lock files that killed jobs left."""
+        for path in self.folder.glob("locks/*"):
+            if path.name != _TALLY:
+                with suppress(JaglineError), self.locked(path.name, seconds=0):
+                    pass
 
     def _build(self, entry: Path, what: str, build: Callable[[Path], dict[str, Any]], checked: bool) -> dict[str, Any]:
         with staged_folder(entry) as staging:
@@ -179,12 +190,13 @@ class Cache:
         with explaining_os_errors(f"clean {self.folder}"):
             self.make_room(0)
             self.count(entry)
+            self._remove_idle_locks()
         return description
 
     def count(self, entry: Path) -> None:
         """Add an entry to the tally, when it is new or has grown."""
         size = _size(entry)
-        with lock(tally := self.lock_file("tally")), tally.open("r+") as file:
+        with lock(tally := self._lock_file(_TALLY)), tally.open("r+") as file:
             total = int(file.read() or self.limit)
             file.seek(0)
             file.write(f"{total + size:020d}")
@@ -208,17 +220,17 @@ class Cache:
 
     def _remove(self, item: Item) -> bool:
         """A download that is open or mapped stays readable when it is removed."""
-        is_download = item.path.parent == self.downloads
-        with suppress(OSError):
-            guard = self.download_lock(item.path.name) if is_download else item.path / DESCRIPTION
-            if (held := try_lock(guard, create=is_download)) is not None:
-                with held:
-                    if item.path.suffix == ".partial" and not held.is_enforced:  # it may be under way
+        with suppress(OSError, JaglineError):
+            if item.path.parent == self.downloads:
+                with self.locked(item.path.name.partition(".")[0], seconds=0) as held:
+                    # Where locks do not work, a partial download may be under way.
+                    if held is None or (item.path.suffix == ".partial" and not held.is_enforced):
                         return False
-                    if is_download:
-                        item.path.unlink()
-                    else:
-                        remove_folder(item.path)
+                    item.path.unlink()
+                return True
+            if (held := try_lock(item.path / DESCRIPTION, create=False)) is not None:
+                with held:
+                    remove_folder(item.path)
                 return True
         return False
 

@@ -21,7 +21,6 @@ from jagline.util._files import (
     refuse_input,
     replacing,
     scratch_folder,
-    try_lock,
 )
 
 T = TypeVar("T")
@@ -75,11 +74,9 @@ def with_local_paths(options: Any) -> Any:
 @contextmanager
 def sole_writer(url: str) -> Iterator[None]:
     """Hold a URL against the other jobs that use this cache."""
-    with explaining_os_errors(_writing(url)):
-        held = try_lock(Cache().lock_file(key_of(["writing", url])), seconds=LOCK_SECONDS)
-    if held is None:
-        raise JaglineError(f"another job is writing {url}; wait for it, or choose another URL")
-    with held:
+    with Cache().locked(key_of(["writing", url]), seconds=LOCK_SECONDS) as held:
+        if held is None:
+            raise JaglineError(f"another job is writing {url}; wait for it, or choose another URL")
         yield
 
 

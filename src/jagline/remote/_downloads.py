@@ -17,7 +17,7 @@ from jagline.remote import _objects
 from jagline.remote._cache import Cache
 from jagline.remote._objects import Object
 from jagline.util._errors import JaglineError
-from jagline.util._files import checksum, explaining_os_errors, lock, sync
+from jagline.util._files import checksum, explaining_os_errors, sync
 
 T = TypeVar("T")
 
@@ -52,9 +52,9 @@ class Downloads:
             with suppress(FileNotFoundError):
                 if self.touch(wanted):
                     return opener(path)
-            with lock(self._cache.download_lock(wanted.name)) as held:  # which also keeps the file until it is open
+            with self._cache.locked(wanted.name) as held:  # which also keeps the file until it is open
                 if not self.touch(wanted):
-                    self._download(wanted, is_locked=held.is_enforced)
+                    self._download(wanted, is_locked=held is not None and held.is_enforced)
                 return opener(path)
 
     def touch(self, wanted: Wanted) -> bool:
