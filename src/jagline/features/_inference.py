@@ -13,7 +13,7 @@ from jagline.features._kinds import flagged_field, guessed_fields, useless
 from jagline.features._labels import settle_label
 from jagline.features._options import FeatureOptions, split_names
 from jagline.features._rows import no_rows
-from jagline.features._samples import Sample, late_samples, take_samples
+from jagline.features._samples import ColumnSample, late_samples, take_samples
 from jagline.features._schema import (
     CRITEO_CATEGORIES,
     CRITEO_COLUMNS,
@@ -72,7 +72,7 @@ def _sparse_schema(format: str, options: FeatureOptions) -> tuple[Schema, FieldL
         names.append(UNLISTED)
     elif format == "feed":
         lookup = FieldLookup.empty()
-    label = settle_label(format, Sample("label", numbers=1), options.positive) if options.positive else Label("label")
+    label = settle_label(format, ColumnSample("label", numbers=1), options.positive) if options.positive else Label("label")
     grouped = format == "feed" or options.group
     schema = Schema(format=format, fields=tuple(map(Field, names)), labels=(label,), group=group if grouped else None)
     return schema, lookup
@@ -93,7 +93,7 @@ class _Table:
         unread = keys["--ignore"] - {column_key(first.find(options.time_column or "") or "")}
         if self._criteo and not options.label:
             unread = unread | (_CRITEO_FIELDS.keys() - set(chain(*keys.values())))
-        self._samples = take_samples(chunks, unread)
+        self._samples = take_samples(lambda: chunks, unread)
         if first.has_optional_keys:
             late = [
                 name for name in chain(*flags.values()) if column_key(first.find(name) or name) not in self._samples

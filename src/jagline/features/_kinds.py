@@ -6,7 +6,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._samples import Sample, share
+from jagline.features._samples import ColumnSample, share
 from jagline.features._schema import Field
 from jagline.features._times import time_fields
 from jagline.formats import ID_COLUMNS, column_key
@@ -28,7 +28,7 @@ _MOST_PHRASES = 100
 ITEM_MARKS = "[]'\" "  # pandas writes a list as ['a', 'b']
 
 
-def useless(sample: Sample) -> str:
+def useless(sample: ColumnSample) -> str:
     """Why the column is not worth a field, if it is not."""
     key, cells = column_key(sample.name), sample.cells
     if not len(cells):
@@ -42,7 +42,7 @@ def useless(sample: Sample) -> str:
     return ""
 
 
-def flagged_field(sample: Sample, flag: str, item: str | None = None) -> Field:
+def flagged_field(sample: ColumnSample, flag: str, item: str | None = None) -> Field:
     """As the user's flag says. `item` is a history's."""
     if flag == "--numeric":
         return Field(sample.name, "numeric")
@@ -62,7 +62,7 @@ def flagged_field(sample: Sample, flag: str, item: str | None = None) -> Field:
     return Field(sample.name, kind, separator, padding=_padding(sample, separator), item=item)  # type: ignore[arg-type]
 
 
-def guessed_fields(sample: Sample) -> list[Field]:
+def guessed_fields(sample: ColumnSample) -> list[Field]:
     """Whole numbers may be amounts or ids. Where nothing tells which, the model is given both readings."""
     name, cells = sample.name, sample.cells
     if not sample.holds_lists and (times := time_fields(sample)):
@@ -87,7 +87,7 @@ def guessed_fields(sample: Sample) -> list[Field]:
     return [_category(sample)]
 
 
-def _category(sample: Sample) -> Field:
+def _category(sample: ColumnSample) -> Field:
     return Field(
         sample.name,
         "categorical",
@@ -103,7 +103,7 @@ def _are_codes(name: str, integers: pa.Array) -> bool:
     return share(integers, r"^0[0-9]") > 0 or share(integers, r"[0-9]{7}") > 0.9 or share(integers, r"[0-9]{16}") > 0
 
 
-def _inner_separator(sample: Sample) -> str | None:
+def _inner_separator(sample: ColumnSample) -> str | None:
     cells = sample.cells
     if _contain(cells, "|") >= 0.01:
         return "|"
@@ -123,14 +123,14 @@ def _inner_separator(sample: Sample) -> str | None:
     return None
 
 
-def _lists(sample: Sample, separator: str) -> list[list[str]]:
+def _lists(sample: ColumnSample, separator: str) -> list[list[str]]:
     """The items of the first cells. A few hundred are enough, and a vector's are long."""
     cells = sample.cells.to_pylist() if sample.size < 1 << 20 else sample.cells[:300].to_pylist()
     split = (cell.split(None if separator == " " else separator) for cell in cells)
     return [[bare for item in items if (bare := item.strip(ITEM_MARKS))] for items in split]
 
 
-def _is_vector(sample: Sample, separator: str) -> bool:
+def _is_vector(sample: ColumnSample, separator: str) -> bool:
     """Lists of one length, of numbers that are not all whole."""
     lists = list(filter(None, _lists(sample, separator)))
     items = pa.array([item for items in lists for item in items], pa.string())
@@ -138,12 +138,12 @@ def _is_vector(sample: Sample, separator: str) -> bool:
     return one_length and share(items, _NUMBER) == 1 and share(items, r"\.[0-9]*[1-9]|[0-9][eE]-") > 0
 
 
-def _vector(sample: Sample, separator: str) -> Field:
+def _vector(sample: ColumnSample, separator: str) -> Field:
     widths = Counter(len(items) for items in _lists(sample, separator) if items)
     return Field(sample.name, "vector", separator, width=max(widths, key=widths.__getitem__, default=1))
 
 
-def _padding(sample: Sample, separator: str) -> str | None:
+def _padding(sample: ColumnSample, separator: str) -> str | None:
     """A usual filler that stands in runs at one end of lists which are all equally long."""
     lists = [[item.removesuffix(".0") for item in items] for items in _lists(sample, separator) if items]
     if len(set(map(len, lists))) != 1 or len(lists[0]) < 2:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._samples import Sample
+from jagline.features._samples import ColumnSample
 from jagline.features._schema import Label
 from jagline.formats import Chunk, as_ids
 from jagline.formats._numbers import MISSING
@@ -20,7 +20,7 @@ _YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 _VALUES_SHOWN = 6
 
 
-def settle_label(file: str, sample: Sample, positive: str | None) -> Label:
+def settle_label(file: str, sample: ColumnSample, positive: str | None) -> Label:
     """From the column's first cells, and the user's `--positive` for it."""
     counts = pc.value_counts(_spelled(sample.cells)).to_pylist()
     values = {each["values"]: each["counts"] for each in counts if each["values"] not in MISSING}
@@ -47,7 +47,7 @@ def settle_label(file: str, sample: Sample, positive: str | None) -> Label:
     return Label(sample.name, "=", wanted, others[0] if len(values) == 2 else None)
 
 
-def _check_usual(file: str, sample: Sample, values: dict[str, int]) -> None:
+def _check_usual(file: str, sample: ColumnSample, values: dict[str, int]) -> None:
     """A stray cell is a bad row, and is reported with its line. Many of them are the column's own way."""
     if {"-1", "0", "1"} <= values.keys():
         raise JaglineError(

@@ -1,15 +1,15 @@
-"""The first cells of each column, from which its kind is judged."""
+"""The first cells of each column, from which its kind and its spelling are judged."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats import Chunk, column_key
+from jagline.formats._chunk import Chunk, column_key
 from jagline.util._errors import JaglineError
 
 SAMPLE_ROWS = 10_000
@@ -18,37 +18,58 @@ _MAX_SPARSE_CELLS = 5_000_000
 _SPARSE_RATIO = 100
 
 
-@dataclass
-class Sample:
+@dataclass(eq=False)
+class ColumnSample:
+    """A column's first cells as text, with counts of those that are `numbers`, `fractions` and other `words`.
+
+    `whole_column` reads all the column's cells, for the rare question that the first ones leave open.
+    """
+
     name: str
-    pieces: list[pa.Array] = field(default_factory=lambda: [pa.array([], pa.string())])
+    whole_column: Callable[[], Iterable[pa.Array]] = tuple
     numbers: int = 0
     fractions: int = 0
-    words: int = 0
-    size: int = 0
     holds_lists: bool = False
+    size: int = 0
+    _pieces: list[pa.Array] = field(default_factory=lambda: [pa.array([], pa.string())])
+    _is_word: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, bool)])
+
+    @classmethod
+    def of(cls, chunk: Chunk, name: str) -> "ColumnSample":
+        sample = cls(name)
+        sample.add(chunk, name, SAMPLE_ROWS)
+        return sample
 
     def add(self, chunk: Chunk, name: str, rows: int) -> None:
-        """The chunk's first `rows` cells."""
+        """Add the chunk's first `rows` cells."""
         if self.size >= _SAMPLE_BYTES:
             return
         text = chunk.text(name)[:rows]
         sizes = pc.binary_length(text).to_numpy()
         rows = int(np.count_nonzero(self.size + np.cumsum(sizes) - sizes < _SAMPLE_BYTES))
         self.size += int(sizes[:rows].sum())
-        self.pieces.append(text[:rows])
         self.holds_lists |= pa.types.is_nested(chunk.columns[name].type)
         numbers, words = chunk.is_number(name)
+        self._pieces.append(text[:rows])
+        self._is_word.append(words[:rows])
         self.numbers += int(numbers[:rows].sum())
         if numbers[:rows].any():
             self.fractions += int(np.count_nonzero(np.abs(np.modf(chunk._parse_numbers(name).values[:rows])[0]) > 0))
-        self.words += int(words[:rows].sum())
+
+    @cached_property
+    def rows(self) -> pa.Array:
+        """A cell for each sampled row, empty ones too. A list's items are joined by `|`."""
+        return pa.concat_arrays(self._pieces)
 
     @cached_property
     def cells(self) -> pa.Array:
-        """Those that are not empty, as text. A list's items are joined by `|`."""
-        cells = pa.concat_arrays(self.pieces)
-        return cells.filter(pc.not_equal(cells, ""))
+        """The cells that are not empty."""
+        return self.rows.filter(pc.not_equal(self.rows, ""))
+
+    @cached_property
+    def words(self) -> pa.Array:
+        """The cells that are neither numbers nor a usual spelling of a missing number."""
+        return self.rows.filter(np.concatenate(self._is_word))
 
     @cached_property
     def distinct(self) -> pa.Array:
@@ -58,32 +79,40 @@ class Sample:
     def mostly_numbers(self) -> bool:
         """A stray word among numbers is a fault to report, not a reason to call them all categories."""
         tolerated = max(1, self.numbers // 50) if self.numbers >= 10 else 0
-        return self.numbers > 0 and self.words <= tolerated
+        return self.numbers > 0 and len(self.words) <= tolerated
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    """True for each cell in which the regular expression is found."""
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 
 def share(cells: pa.Array, pattern: str) -> float:
     """The share of the cells in which the regular expression is found."""
-    return float(pc.mean(pc.match_substring_regex(cells, pattern)).as_py() or 0)
+    return float(matches(cells, pattern).mean()) if len(cells) else 0.0
 
 
-def take_samples(chunks: Iterable[Chunk], unread: set[str]) -> dict[str, Sample]:
-    """By column key. Columns whose key is in `unread` get an empty sample."""
-    samples: dict[str, Sample] = {}
+def take_samples(read: Callable[[], Iterable[Chunk]], unread: Collection[str] = ()) -> dict[str, ColumnSample]:
+    """A sample of each column, by `column_key`. Columns whose key is in `unread` get an empty sample.
+
+    `read` gives the input's chunks from the start, each time it is called.
+    """
+    samples: dict[str, ColumnSample] = {}
     wanted, first_file, filled = SAMPLE_ROWS, None, 0
-    for chunk in chunks:
+    for chunk in read():
         first_file = first_file or chunk.file
         rows = min(wanted, len(chunk))
         wanted -= rows
         keys = [column_key(name) for name in chunk.columns]
         if chunk.has_optional_keys:
-            read = [name for key, name in zip(keys, chunk.columns, strict=True) if key not in unread]
-            filled += sum(int(np.count_nonzero(pc.binary_length(chunk.text(name)[:rows]))) for name in read)
-            _check_density(chunk.file, len({*samples, *keys} - unread), SAMPLE_ROWS - wanted, filled)
+            names = [name for key, name in zip(keys, chunk.columns, strict=True) if key not in unread]
+            filled += sum(int(np.count_nonzero(pc.binary_length(chunk.text(name)[:rows]))) for name in names)
+            _check_density(chunk.file, len({*samples, *keys}.difference(unread)), SAMPLE_ROWS - wanted, filled)
         counts = Counter(keys)
         for key, name in zip(keys, chunk.columns, strict=True):
             if key not in samples and chunk.file != first_file and not chunk.has_optional_keys:
                 continue  # a column that the first file lacks
-            sample = samples.setdefault(key, Sample(name))
+            sample = samples.setdefault(key, ColumnSample(name, partial(_whole_column, read, name)))
             if counts[key] > 1:
                 raise JaglineError(f"{chunk.file}: {name!r} and another column differ only in case or spacing")
             if key not in unread:
@@ -93,16 +122,20 @@ def take_samples(chunks: Iterable[Chunk], unread: set[str]) -> dict[str, Sample]
     return samples
 
 
-def late_samples(chunks: Iterator[Chunk], names: Iterable[str]) -> dict[str, Sample]:
-    """Of JSON keys that the user named and the first rows lack. It reads on until it has met them all."""
+def late_samples(chunks: Iterator[Chunk], names: Iterable[str]) -> dict[str, ColumnSample]:
+    """Samples of JSON keys that the user named and the first rows lack. It reads on until it has met them all."""
     missing, samples = set(names), {}
     while missing and (chunk := next(chunks, None)) is not None:
         for name in list(missing):
             if found := chunk.find(name):
-                samples[column_key(found)] = Sample(found)
+                samples[column_key(found)] = ColumnSample(found)
                 samples[column_key(found)].add(chunk, found, len(chunk))
                 missing.remove(name)
     return samples
+
+
+def _whole_column(read: Callable[[], Iterable[Chunk]], name: str) -> Iterator[pa.Array]:
+    return (chunk.text(found) for chunk in read() if (found := chunk.find(name)))
 
 
 def _check_density(file: str, keys: int, rows: int, filled: int) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._samples import Sample, share
+from jagline.features._samples import ColumnSample, share
 from jagline.features._schema import Field, Kind
 from jagline.formats import Chunk, as_ids, column_key, read_times
 from jagline.formats._times import seconds_of_dates
@@ -36,7 +36,7 @@ UNITS = {1e17: 1e9, 1e14: 1e6, 1e11: 1e3}  # in a second, for counts since 1970 
 EDGES = {"hour": [float(hour) for hour in range(1, 24)], "weekday": [float(day) for day in range(1, 7)]}
 
 
-def time_fields(sample: Sample, *, named: bool = False, time_format: str | None = None) -> list[Field]:
+def time_fields(sample: ColumnSample, *, named: bool = False, time_format: str | None = None) -> list[Field]:
     """The column's fields if it holds times: the time itself, and the weekday and hour where it has them.
 
     Args:

@@ -93,6 +93,16 @@ class IdCounter:
             start = own.stop
 
 
+def is_forgotten(idle: np.ndarray, forget_after: int) -> np.ndarray:
+    """The one rule for forgetting: true for ids that `forget_after` runs in a row have not seen. 0 means never."""
+    return (idle >= forget_after) & (forget_after > 0)
+
+
+def rows_for_new_ids(count: int, is_free: np.ndarray) -> np.ndarray:
+    """The one rule for growing: new ids take the free rows, lowest first, and then further rows at the end."""
+    return np.append(np.flatnonzero(is_free)[:count], len(is_free) + np.arange(count))[:count]
+
+
 def write_ids(path: Path, *parts: Iterable[pa.RecordBatch]) -> None:
     with (
         explaining_os_errors(f"write {path}"),

@@ -1,0 +1,349 @@
+"""The one rule for ids and for lists in cells, so that an id is the same whichever program saved it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.features._samples import ColumnSample, matches, share
+from jagline.formats._chunk import Chunk
+from jagline.formats._ids import as_ids
+from jagline.formats._strings import shown, string_buffers
+
+# What R, pandas, databases and spreadsheets write for a missing value. The second kind can also be a real id, as `NA`
+# is Namibia's.
+NULLS = ("\\N", "\\\\N", "NULL", "null", "NaN", "nan", "<NA>", "#N/A")
+NULLS_OR_IDS = ("NA", "N/A", "n/a", "None")
+FLAG_PAIRS = (("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"))
+SEPARATORS = "|\x02;^, "  # of a list's items, in order of preference
+
+_EXPONENT = r"^-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,2}$"  # `1e5` has neither mark, and may be a hexadecimal id
+_MAX_EXACT = 2**53
+_PADDINGS = ("0", "-1", "pad", "<pad>", "[pad]", "__pad__")
+_MOST_PHRASES = 100
+_BETWEEN = "\x01"  # which no id holds
+
+# A list as Python, JSON, numpy, torch, PostgreSQL, R or Spark prints it. A GUID or a JSON object in braces is no list,
+# and neither is a remark in parentheses.
+_PRINTED = (
+    r"(?s)^(?:(?:array|tensor)\((\[.*\])[^\[\]]*\)|(\[.*\])|(\{.*\})|(?:c|[Ll]ist|set|WrappedArray|ArraySeq)(\(.*\))"
+    r"""|(\((?:(?:['"0-9]|np\.)[^|]*,[^|]*)?\)))$"""
+)
+_NOT_PRINTED = r"""^\{(\s*["'][^"']*["']\s*:|[[:xdigit:]]{8}-[[:xdigit:]-]{27}\})|^\[[^'"]*\]\s*[|;^]\s*\["""
+_CUT = r"""(?s)^(\w+\()?\[(.*\.\.\.$|(.*[\s,])?\.\.\.,?\s[^'"]*['"]?[^\s,'"]*['"]?[\s,\]]|.*[\s,]\.\.\.\]$)"""
+_ONLY_NUMBERS = r"^[-+0-9.eEnaif\s\[\]]*$"
+_QUOTED = r"""(?:\b(?:np\.\w+\(|[bu]))?(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")\)?"""
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spelling:
+    """How a column's cells become ids. An id is trimmed, has spaces for no-break spaces, and is empty if missing.
+
+    Args:
+        nulls: Words that stand for a missing id.
+        digits: The length of every id that is all digits. Shorter ones get back the zeros that a program dropped.
+        flags: The column's own words for false and true, which any other usual pair of words is read as.
+        lower_case: Case makes no difference.
+        unicode_form: How accents are stored.
+        whole_numbers: `7.0` is `7`.
+        exponents: `1e+05` is `100000`, and an id whose digits were rounded away is a bad row.
+        printed: Which cells are lists as a program prints them: any usual form, those in square brackets, or none.
+    """
+
+    nulls: tuple[str, ...] = NULLS
+    digits: int = 0
+    flags: tuple[str, ...] = ()
+    lower_case: bool = False
+    unicode_form: Literal["NFC", "NFD"] = "NFC"
+    whole_numbers: bool = True
+    exponents: bool = True
+    printed: Literal["any", "brackets", "none"] = "any"
+
+    @classmethod
+    def of(cls, cells: pa.Array) -> Self:
+        """The spelling of a column with these first cells, the empty ones among them, or with these items of lists."""
+        distinct = set(pc.unique(as_ids(cells)).to_pylist())
+        ids = distinct.difference(("", *NULLS))
+        # Where a file has another way to leave a cell out, `NA` is meant as an id.
+        nulls = NULLS + tuple(word for word in NULLS_OR_IDS if word not in ids or ids == distinct)
+        ids.difference_update(nulls)
+        numbers = [text for text in ids if text.isascii() and text.isdigit()]
+        is_padded = len(set(map(len, numbers))) == 1 and any(text[0] == "0" for text in numbers if len(text) > 1)
+        return cls(nulls=nulls, digits=len(numbers[0]) if is_padded else 0, flags=_own_flags(ids))
+
+    def ids(self, chunk: Chunk, name: str) -> pa.Array:
+        """A column with one id in each cell."""
+        text = chunk.text(name)
+        self._reject_rounded(chunk, name, text, None)
+        return self.normalize(text)
+
+    def lists(self, chunk: Chunk, name: str, separators: str, padding: str | None = None) -> pa.Array:
+        """A column of lists of ids, without missing ids and `padding`. Plain text is split at each of `separators`."""
+        lists = self.items(chunk, name, separators)
+        rows = pc.list_parent_indices(lists).to_numpy()
+        self._reject_rounded(chunk, name, lists.values, rows)
+        ids = self.normalize(lists.values)
+        if self.printed != "none" and (dropped := _among(ids, ("", padding or ""))).any():
+            return as_lists(ids.filter(~dropped), np.bincount(rows[~dropped], minlength=len(lists)))
+        return pa.ListArray.from_arrays(lists.offsets, ids)
+
+    def items(self, chunk: Chunk, name: str, separators: str) -> pa.Array:
+        """A column of lists of text, as it was spelt. In `separators`, a space stands for any white space."""
+        if pa.types.is_nested(chunk.columns[name].type):
+            lists = chunk.lists(name)
+        else:
+            text = chunk.text(name)
+            if self.printed == "any" and pc.any(pc.match_substring(text, "...")).as_py():
+                chunk.reject(
+                    matches(text, _CUT),
+                    lambda row: (
+                        f"{name} is {shown(text[row].as_py())}, a list that was cut when it was saved; save the "
+                        "table again as Parquet, or turn its arrays into lists first"
+                    ),
+                    skippable=False,
+                )
+            marked = replace(chunk, columns={name: self._marked(text, separators)})
+            marked.usable = chunk.usable  # shared, so that a list that is too long rejects the chunk's own row
+            lists = marked.lists(name, _BETWEEN)
+        if self.printed == "any":
+            return lists
+        return pa.ListArray.from_arrays(lists.offsets, pc.utf8_trim(lists.values, "[]'\" "))
+
+    def normalize(self, text: pa.Array) -> pa.Array:
+        """Strings as ids."""
+        text = pc.ascii_lower(text) if self.lower_case else text
+        text = as_ids(text) if self.whole_numbers else text
+        data = _bytes_of(text)
+        if data.max(initial=0) >= 0x80:
+            text = pc.utf8_normalize(text, "NFD") if self.unicode_form == "NFD" else text
+            text = pc.replace_substring(text, "\u00a0", " ")
+        if self.exponents and (found := _with_exponent(text)) is not None:
+            text = _replaced(text, found, [_written_out(cell) for cell in text.filter(found).to_pylist()])
+        if self.nulls and (data | 0x20 == ord("n")).any() and (found := _among(text, self.nulls)).any():
+            text = pc.if_else(found, "", text)  # each of these words has an n, which ids that are hashes lack
+        if self.digits and (pc.min(pc.binary_length(text)).as_py() or 0) < self.digits:
+            text = pc.if_else(pc.ascii_is_decimal(text), pc.ascii_lpad(text, self.digits, "0"), text)
+        if self.flags:
+            places = pc.index_in(pc.ascii_lower(text), pa.array(list(self._flag_words)))
+            text = pc.coalesce(pa.array(list(self._flag_words.values())).take(places), text)
+        return text
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """Words that stand for another id, or for none, as they are usually written."""
+        cases = {spell(word): own for word, own in self._flag_words.items() for spell in (str, str.title, str.upper)}
+        return dict.fromkeys(self.nulls, "") | cases
+
+    @cached_property
+    def _flag_words(self) -> dict[str, str]:
+        pairs = (*FLAG_PAIRS, ("0", "1")) if self.flags else ()
+        return {word: own for pair in pairs for word, own in zip(pair, self.flags, strict=True)}
+
+    def _marked(self, text: pa.Array, separators: str) -> pa.Array:
+        """The cells with `_BETWEEN` between their items."""
+        gap = "|".join(r"[\s\pZ]+" if mark == " " else rf"\Q{mark}\E" for mark in separators)
+        if self.printed == "any":
+            printed = is_printed(text)
+        else:
+            printed = matches(text, r"(?s)^\[.*\]$") & (self.printed == "brackets")
+        if len(separators) == 1 and separators != " ":
+            plain = pc.replace_substring(text, separators, _BETWEEN)
+        elif separators == " ":
+            plain = pc.binary_join(pc.utf8_split_whitespace(text), _BETWEEN)
+        else:
+            plain = pc.replace_substring_regex(text, gap, _BETWEEN) if gap else text
+        if self.printed == "any" and np.isin(_bytes_of(plain), list(b"'\"")).any():  # as in 'a','b'
+            plain = pc.replace_substring_regex(plain, r"""(^|\x01)\s*(?:'([^'\x01]*)'|"([^"\x01]*)")""", r"\1\2\3")
+        if not printed.any():
+            return plain
+        cells = text.filter(printed)
+        if self.printed == "any":
+            return pc.replace_with_mask(plain, printed, _marked_printed(cells, separators))
+        quoted, bare = (pc.replace_substring_regex(cells, gap, _BETWEEN) for gap in (r"""['"][,\s]+['"]""", r"[,\s]+"))
+        return pc.replace_with_mask(plain, printed, pc.if_else(matches(cells, "['\"]"), quoted, bare))
+
+    def _reject_rounded(self, chunk: Chunk, name: str, text: pa.Array, rows: np.ndarray | None) -> None:
+        """Ids that have lost digits would merge with others. `rows` has the row of each of `text`, for lists."""
+        if not self.exponents:
+            return
+        column = chunk.columns[name]
+        column = pc.list_flatten(column) if pa.types.is_nested(column.type) else column
+        if pa.types.is_floating(column.type):
+            limit = _MAX_EXACT if column.type == pa.float64() else 2**24
+            if (pc.max(pc.abs(column.cast(pa.float64()))).as_py() or 0) < limit:
+                return
+            lost = np.array([cell.lstrip("-").isdigit() and abs(int(cell)) > limit for cell in text.to_pylist()], bool)
+        elif (lost := _with_exponent(text)) is not None:
+            lost[lost] = [_is_rounded(cell) for cell in text.filter(lost).to_pylist()]
+        else:
+            return
+        if lost.any():
+            example = shown(text.filter(lost)[0].as_py())
+            chunk.reject(
+                lost if rows is None else np.bincount(rows[lost], minlength=len(chunk)) > 0,
+                lambda row: (
+                    f"{name} has the id {example}, which lost digits when it was kept as a floating-point number, as a "
+                    "spreadsheet or pandas may do; take the ids from their source again, as text"
+                ),
+                skippable=False,
+            )
+
+
+# How ids and lists were read up to jagline 0.2. What was stored then goes on being read in this way.
+EARLIER_SPELLING = Spelling(nulls=(), exponents=False, printed="brackets")
+
+
+def is_printed(cells: pa.Array) -> np.ndarray:
+    """True for each cell that is a list as a program prints it, such as `['a', 'b']` or `{1,2}`."""
+    closed = pc.is_in(pc.utf8_slice_codeunits(cells, -1), pa.array(list("])}"))).to_numpy(zero_copy_only=False)
+    return closed & matches(cells, _PRINTED) & ~matches(cells, _NOT_PRINTED) if closed.any() else closed
+
+
+def separator_of(sample: ColumnSample, marks: str = SEPARATORS) -> str:
+    """For a column that is known to hold lists: the first of `marks` that its cells have, or "" if they have none."""
+    cells = _without_nulls(sample.cells)
+    if len(cells) and is_printed(cells).all():  # an item in quotes may hold any mark
+        cells = pc.replace_substring_regex(cells, _QUOTED, "item")
+    return next((mark for mark in marks if pc.any(pc.match_substring(cells, mark)).as_py()), "")
+
+
+def guess_separator(sample: ColumnSample) -> str:
+    """The separator if the column looks like one of lists, and otherwise ""."""
+    cells = _without_nulls(sample.cells)
+    if sample.holds_lists or share(cells, r"\|") >= 0.01:
+        return "|"
+    # Braces and parentheses also stand around single values, as in `{campaign}`.
+    if len(cells) and is_printed(cells).mean() > 0.9 and share(cells, r"^\[|,") > 0:
+        return separator_of(sample, ",") or " "
+    # A few phrases that come again and again, such as "Child under 18 never married", are categories.
+    are_phrases = len(sample.distinct) <= min(_MOST_PHRASES, len(cells) / 20)
+    for separator in SEPARATORS[1:-1] if are_phrases else SEPARATORS[1:]:
+        if share(cells, rf"\Q{separator}\E") >= 0.05:
+            lists = sampled_lists(sample, separator)
+            lengths = list(map(len, lists))
+            # Items recombine, whereas the words of names such as "New York" and "Paris, Texas" do not.
+            recombine = len({item for items in lists for item in items}) < len(set(map(tuple, lists)))
+            varied = min(lengths) < max(lengths) and (recombine or sum(lengths) >= 4 * len(lengths))
+            if varied or separator in "\x02^" or guess_padding(lists) or are_vectors(lists):
+                return separator
+    return ""
+
+
+def sampled_lists(sample: ColumnSample, separators: str) -> list[list[str]]:
+    """The items of the first cells, as they were spelt. A few hundred cells are enough where they are long."""
+    cells = _without_nulls(sample.cells if sample.size < 1 << 20 else sample.cells[:300])
+    marked = cells if sample.holds_lists else Spelling()._marked(cells, separators)
+    split = (cell.split("|" if sample.holds_lists else _BETWEEN) for cell in marked.to_pylist())
+    return [[bare for item in items if (bare := item.strip())] for items in split]
+
+
+def guess_padding(lists: list[list[str]]) -> str | None:
+    """A usual filler that stands in runs at one end of lists which are all equally long."""
+    lists = [[item.removesuffix(".0") for item in items] for items in lists if items]
+    if len(set(map(len, lists))) != 1 or len(lists[0]) < 2:
+        return None
+    for ordered in (lists, [items[::-1] for items in lists]):
+        fillers = Counter(items[-1] for items in ordered if items[-1].lower() in _PADDINGS)
+        for filler, _ in fillers.most_common(1):
+            if all(set(items[items.index(filler) :]) == {filler} for items in ordered if filler in items):
+                return filler
+    return None
+
+
+def are_vectors(lists: list[list[str]]) -> bool:
+    """Whether these are lists of one length, of numbers that are not all whole."""
+    items = pa.array([item for items in lists for item in items], pa.string())
+    lengths = set(map(len, lists)) - {0}
+    numbers = share(items, r"^([-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|(?i:nan))$") == 1
+    return len(lengths) == 1 and min(lengths) > 1 and numbers and share(items, r"\.[0-9]*[1-9]|[0-9][eE]-") > 0
+
+
+def as_lists(values: pa.Array | np.ndarray, lengths: np.ndarray) -> pa.Array:
+    offsets = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=offsets[1:])
+    return pa.ListArray.from_arrays(offsets, values)
+
+
+def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
+    """Printed lists with `_BETWEEN` after each item, and without their brackets and quotes."""
+    inside = pc.utf8_slice_codeunits(pc.replace_substring_regex(cells, _PRINTED, r"\1\2\3\4\5"), 1, -1)
+    # numpy puts only spaces between numbers. Elsewhere a space may be part of an item, as in `[oat milk, tea]`.
+    spaced = ~matches(inside, ",") & (matches(inside, _ONLY_NUMBERS) | (" " in separators))
+    marks = r",\[\]" + "".join(rf"\x{{{ord(mark):x}}}" for mark in separators if mark != " ")
+    has_quotes = np.isin(_bytes_of(inside), list(b"'\"(")).any()
+    for wanted, gap in ((spaced, marks + r"\s"), (~spaced, marks)):
+        if not wanted.any():
+            continue
+        if has_quotes:
+            item = rf"(?s)[{gap}\s]*(?:{_QUOTED}|np\.\w+\(([^()]*)\)|([^{gap}]+)|$)"
+            marked = pc.replace_substring_regex(inside.filter(wanted), item, r"\1\2\3\4" + _BETWEEN)
+        else:
+            marked = pc.replace_substring_regex(inside.filter(wanted), f"[{gap}]", _BETWEEN)
+        inside = pc.replace_with_mask(inside, wanted, marked)
+    if (escaped := matches(cells, r"""['"].*\\""")).any():
+        inside = _replaced(inside, escaped, list(map(_unescaped, inside.filter(escaped).to_pylist())))
+    return inside
+
+
+def _unescaped(text: str) -> str:
+    def character(escape: re.Match[str]) -> str:
+        code = escape[1]
+        return chr(int(code[1:], 16)) if len(code) > 1 else {"n": "\n", "t": "\t", "r": "\r"}.get(code, code)
+
+    # JSON writes a character beyond 16 bits as two escapes.
+    return _ESCAPE.sub(character, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _own_flags(ids: set[str]) -> tuple[str, ...]:
+    """The words for false and true, if those are all that the column holds."""
+    by_word = {text.lower(): text for text in sorted(ids)}
+    if by_word and by_word.keys() <= set(FLAG_PAIRS[0]):
+        return FLAG_PAIRS[0]
+    if by_word.keys() <= {word for pair in FLAG_PAIRS for word in pair}:
+        return next(((by_word[no], by_word[yes]) for no, yes in FLAG_PAIRS if no in by_word and yes in by_word), ())
+    return ()
+
+
+def _with_exponent(text: pa.Array) -> np.ndarray | None:
+    """A mask of the cells such as `1e+05`, or None if there are none."""
+    data = _bytes_of(text)
+    if not ((data == ord("+")).any() or ((data == ord(".")).any() and (data | 0x20 == ord("e")).any())):
+        return None
+    return found if (found := matches(text, _EXPONENT)).any() else None
+
+
+def _written_out(cell: str) -> str:
+    number = Decimal(cell)
+    return str(int(number)) if number == int(number) else cell
+
+
+def _is_rounded(cell: str) -> bool:
+    """Spreadsheets round numbers of 12 digits or more, and C's `%g` keeps 6 digits. R's `1e+05` is exact."""
+    number = Decimal(cell)
+    _, digits, zeros = number.as_tuple()
+    is_short = "+" in cell and int(zeros) > 0
+    return abs(number) > _MAX_EXACT or (is_short and (number.adjusted() >= 11 or (len(digits) == 6 and digits[5] > 0)))
+
+
+def _bytes_of(text: pa.Array) -> np.ndarray:
+    offsets, data = string_buffers(text)
+    return data[offsets[0] : offsets[-1]]
+
+
+def _among(text: pa.Array, words: tuple[str, ...]) -> np.ndarray:
+    return pc.is_in(text, pa.array(words, pa.string())).to_numpy(zero_copy_only=False)
+
+
+def _without_nulls(cells: pa.Array) -> pa.Array:
+    return cells.filter(~_among(cells, NULLS + NULLS_OR_IDS))
+
+
+def _replaced(text: pa.Array, mask: np.ndarray, cells: list[str]) -> pa.Array:
+    return pc.replace_with_mask(text, mask, pa.array(cells, pa.string()))

@@ -1,0 +1,389 @@
+"""The one rule for times: which column orders the rows, how its cells are spelt, and what moment each one is."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.features._samples import ColumnSample, matches, share
+from jagline.formats._chunk import Chunk, column_key
+from jagline.formats._ids import as_ids
+from jagline.formats._numbers import MISSING, parse_numbers
+from jagline.formats._roles import TIME
+from jagline.formats._strings import shown
+from jagline.util._errors import JaglineError
+
+HOUR, DAY = 3600, 86_400
+SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
+_UNITS = (1.0, 1e3, 1e6, 1e9)  # of counts since 1970, in a second
+_RECENT = (631_152_000, 2_524_608_000)  # the years 1990 and 2050
+_DIGIT_DATES = (19_900_101, 20_501_231)
+
+_NAME_OF_TIME = re.compile(
+    r".*(time|timestamp|(?<!candi)date|createdat)(s|sec|ms|us|ns|utc)?|ts|dt|ds|day|hour|created"
+)
+_ENDING_OF_TIME = re.compile(r".*([_ -](?i:ts|dt|at)|[a-z](Ts|Dt|At))")
+_NAME_OF_DATE = re.compile(r".*((?<!candi)date|datetime|timestamp|createdat)(utc)?|dt|ds|day")
+# Names of the time at which the row itself happened, unlike `signup_date`, in order of preference.
+_NAMES_OF_ORDER = (
+    r"(event|click|impression|log|request|unix|unixreview|server)?(timestamp|time|datetime|ts)(s|sec|ms|us|ns|utc)?",
+    r"(created|logged)(at)?|hour",
+    r"(event|click|impression|log)?(date|day|dt|ds)",
+)
+
+_DIGIT_FORMATS = {8: ("%Y%m%d", "%y%m%d%H"), 10: ("%Y%m%d%H",), 12: ("%Y%m%d%H%M",), 14: ("%Y%m%d%H%M%S",)}
+_CLOCK = (
+    r"(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])(?::(?P<second>[0-6][0-9](?:[.,][0-9]+)?))? ?"
+    r"(?:(?P<half>[AaPp])\.?[Mm]\.?)? ?(?:Z|UTC|GMT)? ?(?:(?P<zone>[-+][0-9]{2}):?(?P<zone_minute>[0-9]{2})?)?"
+)
+_DAY_AND_CLOCK = rf"^(?P<day>.*?)(?:(?:[ T_:,]|, | at ){_CLOCK}(?P<year> [0-9]{{4}})?)?$"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*"
+_DATE = (
+    r"^(\pL{3,9},? )?([0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
+    rf"|[0-9]{{1,2}}/[0-9]{{1,2}}/[0-9]{{2}}|[0-9]{{2}}[-.][0-9]{{2}}[-.][0-9]{{2}}|[0-9]{{8}}[ T][0-9]+:[0-9]+"
+    rf"|[0-9]{{1,4}}[-/. ]*{_MONTH}[-/., ]*[0-9]{{2,4}}|{_MONTH}[-. ]+[0-9]{{1,2}}[-, ]+[0-9]{{2,4}})($|[ T_:,])"
+)
+_WEEKDAY = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
+_PLAIN_DAYS = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
+_ORDERS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
+
+
+class UnclearDates(JaglineError):
+    """A column holds dates whose format cannot be told."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeFormat:
+    """How a column spells its times. Dates that can be read in one way only, as ISO dates can, are always read.
+
+    Args:
+        pattern: For `strptime`: the user's, or one for dates such as 20240520.
+        order: Of the day, month and year in dates such as 05/06/2024: "dmy", "mdy" or "ymd".
+        unit: How many of a number make a second. None tells it from each number's size, as jagline 0.2 did.
+        serial: Numbers count days, as a spreadsheet's dates do.
+        calendar: The times are dates, so a count since 1970 in another unit is known by its size. Otherwise they are
+            any numbers that order the rows.
+    """
+
+    pattern: str | None = None
+    order: str | None = None
+    unit: float | None = 1.0
+    serial: bool = False
+    calendar: bool = True
+
+    @classmethod
+    def of(cls, sample: ColumnSample, *, named: bool = False, pattern: str | None = None) -> Self | None:
+        """The column's format, or None if it holds no times. A column that is `named` as times may hold any numbers."""
+        if pattern:
+            return cls(pattern=pattern)
+        cells, words = as_ids(sample.distinct[:1000]), pc.unique(sample.words)
+        if sample.holds_lists or not len(cells):
+            return cls(calendar=False) if named else None
+        has_dates = share(words, _DATE) > 0.9 and (named or not sample.mostly_numbers)
+        if not sample.mostly_numbers and not has_dates:
+            return cls() if named else None
+        found = cls._of_numbers(sample.name, cells, named=named or has_dates)
+        if has_dates and found is not None:
+            return replace(found, order=_order_of(sample, words), calendar=True)
+        return found
+
+    @classmethod
+    def _of_numbers(cls, name: str, cells: pa.Array, *, named: bool) -> Self | None:
+        if not (named or sounds_like_time(name)):
+            return None
+        if pattern := _digit_format(cells.filter(matches(cells, r"^[0-9]+$"))):
+            return cls(pattern=pattern)
+        numbers = parse_numbers(cells, "unknown").values
+        numbers = numbers[np.isfinite(numbers)]
+        for unit in _UNITS:
+            if _are_recent(numbers / unit):
+                return cls(unit=unit)
+        is_date = _NAME_OF_DATE.fullmatch(column_key(name)) or (_rank_of(name) == 0 and (numbers % 1).any())
+        if is_date and _are_recent((numbers - SERIAL_OF_1970) * DAY, least=1):
+            return cls(serial=True)
+        return cls(calendar=not len(numbers)) if named else None
+
+    @property
+    def unit_ranges(self) -> list[tuple[float, float, float]]:
+        """The least number, the limit and the unit of each range of numbers whose unit is known by their size."""
+        if self.unit is None:
+            return [(1e11, 1e14, 1e3), (1e14, 1e17, 1e6), (1e17, math.inf, 1e9)]
+        return [(_RECENT[0] * unit, 2 * _RECENT[1] * unit, unit) for unit in _UNITS] if self.calendar else []
+
+    def read(self, chunk: Chunk, name: str, *, required: bool = False) -> np.ndarray:
+        """A column as float64 seconds since 1970. A missing time is NaN or, if one is `required`, a bad row."""
+        values, is_word, _ = chunk._parse_numbers(name)
+        times = self.of_counts(values)
+        if self.pattern or is_word.any():
+            text = chunk.text(name)
+            asked = is_word | ~np.isnan(values) if self.pattern else is_word
+            dates = self.of_dates(text.filter(asked))
+            if self.pattern:  # a number that does not fit the pattern is a time only if its size shows that
+                dates = np.where(np.isnan(dates) & _is_recent(times[asked]), times[asked], dates)
+            times[asked] = dates if self.calendar or self.unit is None else np.nan
+        if self.calendar and self.unit is not None and not self.pattern:
+            times[(values >= _DIGIT_DATES[0]) & (values <= _DIGIT_DATES[1]) & (self.unit == 1)] = np.nan
+        if (bad := ~np.isfinite(times)).any():
+            text = chunk.text(name)
+            if not required:
+                bad &= ~pc.is_in(pc.ascii_lower(text), pa.array([*MISSING, "nat"])).to_numpy(zero_copy_only=False)
+            wanted = f"a time in the format {self.pattern}" if self.pattern else "a time like those of the first rows"
+            chunk.reject(bad, lambda row: f"{name} is {shown(text[row].as_py())}, which is not {wanted} (--time-format)")
+        return times
+
+    def of_counts(self, numbers: np.ndarray) -> np.ndarray:
+        """Numbers as seconds."""
+        seconds = np.round((numbers - SERIAL_OF_1970) * DAY) if self.serial else numbers / (self.unit or 1)
+        for least, limit, unit in self.unit_ranges:
+            if (inside := (numbers >= least) & (numbers < limit)).any():
+                seconds[inside] = numbers[inside] / unit
+        return seconds
+
+    def of_dates(self, dates: pa.Array) -> np.ndarray:
+        """Text as seconds, with NaN where it is no date. A date without a zone is in UTC."""
+        seconds = np.full(len(dates), np.nan)
+        if self.pattern:
+            seconds = _each_distinct(dates, lambda date: _by_pattern(date, self.pattern))
+        if (left := np.isnan(seconds)).any():
+            seconds[left] = _usual_dates(dates.filter(left), self.order)
+        return seconds
+
+    def moment(self, flag: str, text: str) -> float:
+        """A time that the user gave with `flag`: as the column spells it, as a usual date, or as a number."""
+        cell = pa.array([text.strip()])
+        is_number = re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", text.strip()) is not None
+        if is_number and not self.calendar:
+            return float(text)
+        pattern = self.pattern if np.isfinite(_by_pattern(text.strip(), self.pattern)) else _digit_format(cell)
+        if is_number and not pattern:
+            return float(self.of_counts(np.array([float(text)]))[0])
+        if np.isfinite(seconds := replace(self, pattern=pattern).of_dates(cell)[0]):
+            return float(seconds)
+        raise JaglineError(f"{flag} takes a time such as 2024-05-20 or '2024-05-20 13:30', or a number, not {text!r}")
+
+
+@dataclass(frozen=True)
+class TimeColumn:
+    """The column that orders the rows. `clock` is a second column, if the time of day stands apart from the date."""
+
+    name: str
+    format: TimeFormat
+    clock: str | None = None
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        return cls(content["name"], TimeFormat(**content["format"]), content["clock"])
+
+    def read(self, chunk: Chunk, *, required: bool = False) -> np.ndarray:
+        """Each row's time in seconds, as `TimeFormat.read` gives it."""
+        remedy = "It orders the rows; to do without, pass --time-column none"
+        names = [name for name in (self.name, self.clock) if name]
+        if chunk.has_optional_keys and not required and not all(map(chunk.find, names)):
+            return np.full(len(chunk), np.nan)
+        name, *clocks = (chunk.require(name, remedy=remedy) for name in names)
+        seconds = self.format.read(chunk, name, required=required)
+        for clock in clocks:
+            text = chunk.text(clock)
+            of_day = _usual_dates(pc.binary_join_element_wise("1970-01-01", text, " "), None)
+            of_day[pc.equal(text, "").to_numpy(zero_copy_only=False)] = 0
+            chunk.reject(np.isnan(of_day), lambda row, text=text: f"{shown(text[row].as_py())} is not a time of day")
+            seconds = seconds + of_day
+        return seconds
+
+
+def find_time_column(
+    samples: Mapping[str, ColumnSample], chosen: str | None, pattern: str | None, *, needed: bool = False
+) -> TimeColumn | None:
+    """The column that orders the rows: the `chosen` one, or one whose name says that it is the rows' own time.
+
+    Args:
+        samples: By `column_key`, of the columns that may be it.
+        chosen: `--time-column`, as the file spells it, or "none".
+        pattern: `--time-format`.
+        needed: The order matters, as in a history. Any numbers under a usual name then serve, and a column that may
+            hold the times is an error rather than being passed over.
+    """
+    if chosen and chosen.lower() == "none" and "none" not in samples:
+        return None
+    clocks = [each for each in samples.values() if share(each.cells, f"^{_CLOCK}$") > 0.9]
+    ranked = sorted((each for each in samples.values() if _rank_of(each.name) is not None), key=_preference)
+    candidates = [samples[column_key(chosen)]] if chosen else ranked
+    clock = next((each for each in (*candidates, *ranked) if each in clocks), None)
+    if clock is not None and candidates[0] is clock:
+        pattern = pattern if pattern and re.search("%[dj]", pattern) else None
+        dated = [each for each in samples.values() if each not in clocks and share(each.cells, _DATE) > 0.9]
+        candidates = [*ranked, *(dated if len(dated) == 1 else ())]
+    for sample in (each for each in candidates if each not in clocks):
+        is_chosen = column_key(chosen or "") == column_key(sample.name)
+        named = is_chosen or (needed and clock is None and TIME.is_usual(sample.name))
+        if (found := TimeFormat.of(sample, named=named, pattern=pattern)) is not None:
+            _check_readable(sample, found)
+            whole_days = found.calendar and not (sampled_seconds(sample, found) % DAY > 0).any()
+            return TimeColumn(sample.name, found, clock.name if clock and whole_days else None)
+        if not sample.mostly_numbers and share(sample.cells, r"[0-9]+\PN+[0-9]+\PN+[0-9]") > 0.9:
+            raise _unclear(sample, "%d/%m/%Y %H:%M")
+    if clock is not None and (needed or chosen):
+        raise JaglineError(
+            f"{clock.name} holds times of day, such as {shown(clock.cells[0].as_py())}, and no column gives their day; "
+            "name the column of dates with --time-column, or keep the order of the rows with --time-column none"
+        )
+    if pattern:
+        raise JaglineError("--time-format is that of --time-column; name the column too")
+    for sample in samples.values() if needed else ():
+        if share(sample.cells, _DATE) > 0.9 or (sounds_like_time(sample.name) and share(sample.cells, "[0-9]") > 0.9):
+            raise JaglineError(
+                f"{sample.name!r} may hold the times. If it does, pass --time-column {sample.name}; if the rows are in "
+                "order of time already, pass --time-column none"
+            )
+    return None
+
+
+def sounds_like_time(name: str) -> bool:
+    return bool(_NAME_OF_TIME.fullmatch(column_key(name)) or _ENDING_OF_TIME.fullmatch(name))
+
+
+def looks_like_times(cells: pa.Array) -> np.ndarray:
+    """True for each cell that is written as a date or as a time of day."""
+    return matches(cells, f"{_DATE}|^{_CLOCK}$")
+
+
+def sampled_seconds(sample: ColumnSample, format: TimeFormat) -> np.ndarray:
+    """The first distinct cells as seconds, with NaN for those that are no times."""
+    cells = as_ids(sample.distinct[:1000])
+    dates, counts = format.of_dates(cells), format.of_counts(parse_numbers(cells, "unknown").values)
+    return np.where(np.isnan(dates) if format.pattern else ~np.isnan(counts), counts, dates)
+
+
+def shown_moment(seconds: float) -> str:
+    if not _RECENT[0] <= seconds < 2 * _RECENT[1]:
+        return f"{seconds:.15g}"
+    return str(np.datetime64(int(seconds), "s")).replace("T", " ").removesuffix(" 00:00:00")
+
+
+def _rank_of(name: str) -> int | None:
+    return next((rank for rank, usual in enumerate(_NAMES_OF_ORDER) if re.fullmatch(usual, column_key(name))), None)
+
+
+def _preference(sample: ColumnSample) -> tuple[int | None, bool, str]:
+    return _rank_of(sample.name), column_key(sample.name) != "timestamp", column_key(sample.name)
+
+
+def _check_readable(sample: ColumnSample, format: TimeFormat) -> None:
+    """A stray cell is a bad row, which is reported with its line. Many of them are the column's own format."""
+    if len(sample.words) and not sample.mostly_numbers and not format.pattern:
+        words = pc.unique(sample.words)[:1000]
+        if np.isnan(format.of_dates(words)).mean() > 0.5:
+            raise _unclear(sample, "%d/%m/%Y %H:%M")
+
+
+def _order_of(sample: ColumnSample, dates: pa.Array) -> str | None:
+    """The one order of day, month and year that fits the column. The first rows of a log often leave that open."""
+    unclear = dates.filter(np.isnan(_usual_dates(dates, None)) & matches(dates, _DATE))
+    fitting = [order for order in _ORDERS if np.isfinite(_usual_dates(unclear, order)).mean() > 0.9] if unclear else []
+    if not fitting:
+        return None
+    first = unclear[0].as_py()
+    if "/" in first and len(fitting) > 1:  # no one writes 24/05/20 for May 2024
+        fitting = [order for order in fitting if order != "ymd"]
+    later: Iterator[pa.Array] = chain([unclear], sample.whole_column())
+    while len(fitting) > 1 and (cells := next(later, None)) is not None:
+        read = [np.isfinite(_usual_dates(pc.unique(cells), order)).sum() for order in fitting]
+        fitting = [order for order, count in zip(fitting, read, strict=True) if count == max(read)]
+    if len(fitting) > 1:
+        day = re.match(r"[0-9]+(.)[0-9]+.([0-9]+)", first)
+        pattern = (day[1] if day else "/").join(["%d", "%m", "%Y" if not day or len(day[2]) > 2 else "%y"])
+        raise _unclear(sample, pattern, "and the day may come before or after the month")
+    return fitting[0]
+
+
+def _unclear(sample: ColumnSample, pattern: str, why: str = "whose format is not known") -> UnclearDates:
+    return UnclearDates(
+        f"{sample.name} holds dates such as {shown(sample.cells[0].as_py())}, {why}. Name the format, as in "
+        f"--time-column {sample.name} --time-format '{pattern}'; or if the rows have no times, pass --time-column none"
+    )
+
+
+def _digit_format(cells: pa.Array) -> str | None:
+    """The pattern of dates without marks, such as 20240520, if the cells are such."""
+    lengths = pc.unique(pc.binary_length(cells)).to_pylist()
+    for pattern in _DIGIT_FORMATS.get(lengths[0], ()) if len(lengths) == 1 else ():
+        if all(_is_recent(_by_pattern(cell, pattern)) for cell in cells.to_pylist()):
+            return pattern
+    return None
+
+
+def _is_recent(seconds: Any) -> Any:
+    return (seconds >= _RECENT[0]) & (seconds < _RECENT[1])
+
+
+def _are_recent(seconds: np.ndarray, least: float = 0.9) -> bool:
+    return bool(len(seconds)) and bool(_is_recent(seconds).mean() >= least)
+
+
+def _by_pattern(text: str, pattern: str | None) -> float:
+    """Seconds, or NaN. A pattern for the day alone also reads a usual time of day after it."""
+    if not pattern:
+        return math.nan
+    text = text if "." in pattern else text.removesuffix(".0")  # pandas writes 20240520.0 once a date is missing
+    try:
+        moment = datetime.strptime(text, pattern)
+    except re.error:  # strptime makes a regular expression with a named group for each code
+        raise JaglineError(
+            f"--time-format {pattern} has a code twice; %m is the month and %M the minute, as in '%Y-%m-%d %H:%M:%S'"
+        ) from None
+    except ValueError:
+        if "%M" in pattern or not (parts := re.fullmatch(r"(.+?)[ T,]+([0-9]{1,2}:[0-9]{2}.*)", text)):
+            return math.nan
+        return _by_pattern(parts[1], pattern) + _of_day(parts[2])
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+@lru_cache(maxsize=1 << 17)
+def _of_day(clock: str) -> float:
+    return float(_usual_dates(pa.array([f"1970-01-01 {clock}"]), None)[0])
+
+
+def _usual_dates(dates: pa.Array, order: str | None) -> np.ndarray:
+    """Seconds of dates in any usual format, or NaN. Arrow reads the clocks, so that Python reads each day only once."""
+    iso = pc.replace_substring(pc.replace_substring(dates, "/", "-"), " UTC", "Z")
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            return iso.cast(pa.timestamp("us", zone)).cast(pa.int64()).to_numpy() / 1e6
+    parts = pc.extract_regex(pc.replace_substring_regex(dates, r"[\s\pZ]+", " "), _DAY_AND_CLOCK)
+
+    def number(name: str) -> np.ndarray:
+        return np.nan_to_num(parse_numbers(pc.replace_substring(parts.field(name), ",", "."), "point").values)
+
+    days = pc.binary_join_element_wise(parts.field("day"), parts.field("year"), "")
+    hour, morning, evening = number("hour"), *(matches(parts.field("half"), each) for each in ("[Aa]", "[Pp]"))
+    hour = np.where(hour > 24, np.nan, np.where(morning | evening, hour % 12 + 12 * evening, hour))
+    zone = number("zone") * HOUR + np.where(matches(parts.field("zone"), "-"), -60, 60) * number("zone_minute")
+    clock = hour * HOUR + number("minute") * 60 - zone
+    return _each_distinct(days, lambda day: _start_of_day(day, order)) + clock + number("second")
+
+
+def _start_of_day(text: str, order: str | None) -> float:
+    with suppress(ValueError):  # ISO also has forms without colons, such as 20240520T0930
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    words = re.findall(r"[0-9]+|[^\W0-9]+", re.sub(r"(?<=[0-9])(st|nd|rd|th)\b", "", _WEEKDAY.sub("", text)))
+    spaced = " ".join(word if word.isdigit() else word[:3] for word in words)
+    # With points, the day always comes first.
+    order = "dmy" if order != "ymd" and re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}\.[0-9]+", text) else order
+    patterns = chain(_ORDERS.get(order or "", ()), _PLAIN_DAYS) if len(words) == 3 else ()
+    return next((seconds for each in patterns if not math.isnan(seconds := _by_pattern(spaced, each))), math.nan)
+
+
+def _each_distinct(cells: pa.Array, parse: Any) -> np.ndarray:
+    distinct = cells.dictionary_encode()
+    return np.array([parse(cell) for cell in distinct.dictionary.to_pylist()], float)[distinct.indices.to_numpy()]
