@@ -5,18 +5,18 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import permutations
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jagline.cluster._group import message
-from jagline.loading._batches import Batch, Pair, columns_of, map_tensors
+from jagline.loading._batches import Batch, Pair, columns_of, map_tensors, tensors_in
 from jagline.loading._ragged import Ragged
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import Number, as_number, is_asynchronous, number_type
@@ -155,6 +155,11 @@ class WholeBatch:
         return self.loss(output, batch)
 
 
+def unwrapped(loss: Any) -> Any:
+    """The loss inside a `WholeBatch`, or any other loss itself."""
+    return loss.loss if isinstance(loss, WholeBatch) else loss
+
+
 @message
 class Term(NamedTuple):
     """A `Loss` with no autograd graph behind it, or the sum of several."""
@@ -183,7 +188,7 @@ class LossReader:
 
     def __init__(self, loss: Callable[..., Any], target: str) -> None:
         self.is_whole = isinstance(loss, WholeBatch)
-        self.function = loss = loss.loss if isinstance(loss, WholeBatch) else loss
+        self.function = loss = unwrapped(loss)
         self.target, self.is_stock = target, _is_stock(loss)
         names = _parameter_names(loss)
         is_subclass = isinstance(loss, nn.modules.loss._Loss) and names[1:2] != ["batch"]
@@ -199,9 +204,7 @@ class LossReader:
         if self.is_stock:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
         if not (self._checked or torch.compiler.is_compiling()):
-            sizes: list[int] = []
-            map_tensors(output, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()) or tensor)  # type: ignore[func-returns-value]
-            self.output_bytes = sum(sizes)
+            self.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(output))
         has_y = isinstance(batch, Pair) or (isinstance(batch, Mapping) and self.target in batch)
         given: Any = target_of(batch, self.target) if self._needs_target or (self.takes_y and has_y) else batch
         if self._is_torch_function and isinstance(output, Tensor) and output.shape == (*given.shape, 1):
@@ -483,3 +486,42 @@ def _reduced_as(reduction: str, module: Any, output: Tensor, target: Tensor) -> 
         return module(output, target)
     finally:
         object.__setattr__(module, "reduction", theirs)
+
+
+Forward = Callable[[Any, Any], Any]
+
+
+def call_model(model: nn.Module, batch: Any) -> Any:
+    """The default: `model(x)` for a Dataset of `(x, y)`, and otherwise `model(batch)`."""
+    return model(batch.x) if isinstance(batch, Pair) else model(batch)
+
+
+def add_hint(error: Exception, forward: Forward, batch: Any) -> None:
+    """Add a note on how jagline calls the model and the loss, if the error suggests that they expected tensors."""
+    kind, first = type(batch).__name__, "..."
+    is_about_the_batch = kind in str(error) or "positional argument" in str(error) or "tuple" in str(error)
+    if not (isinstance(error, (TypeError, AttributeError)) and is_about_the_batch):
+        return
+    if isinstance(batch, Pair):
+        error.add_note(
+            "jagline: for rows of (x, y) the calls are model(x), or forward(model, batch) if you give one, and "
+            "loss(output, batch). The loss is given y alone if its second parameter is named y, target or labels"
+        )
+        return
+    if isinstance(batch, Mapping) and batch:
+        kind, first = f"dict of {', '.join(map(str, batch))}", f"batch[{next(iter(batch))!r}]"
+    call, remedy = "forward(model, batch)", ""
+    if forward is call_model:
+        call = "model(batch)"
+        remedy = f" To call the model another way, pass forward=lambda model, batch: model({first}), or model(**batch)."
+    error.add_note(
+        f"jagline: the calls are {call} and loss(output, batch), where the batch is a {kind}.{remedy} "
+        "A loss function takes its target from the batch"
+    )
+
+
+Precision = Literal["float32", "bfloat16", "float16"]
+
+
+def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "float32" else torch.autocast(device.type, getattr(torch, precision))

@@ -3,7 +3,7 @@
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from jagline.training._forward import keeping_globals
+from jagline.loading._progress import keeping_globals
 from jagline.training.objects._reach import MOST_ITEMS, Holder, Reach, is_atom, structure_of
 from jagline.util._numbers import is_asynchronous
 
@@ -228,11 +228,10 @@ def overwrite(value: Any, content: Any) -> None:
         value[...] = content
     else:
         value.clear()
-        (dict.update if isinstance(value, dict) else set.update if isinstance(value, set) else _extend)(value, content)
-
-
-def _extend(value: Any, items: Iterable[Any]) -> None:
-    value.extend(items)
+        if isinstance(value, (dict, set)):
+            (dict if isinstance(value, dict) else set).update(value, content)  # a Counter's own update would add
+        else:
+            value.extend(content)
 
 
 def generator_state(generator: Any) -> Any:
