@@ -72,7 +72,9 @@ def _sparse_schema(format: str, options: FeatureOptions) -> tuple[Schema, FieldL
         names.append(UNLISTED)
     elif format == "feed":
         lookup = FieldLookup.empty()
-    label = settle_label(format, ColumnSample("label", numbers=1), options.positive) if options.positive else Label("label")
+    label = (
+        settle_label(format, ColumnSample("label", numbers=1), options.positive) if options.positive else Label("label")
+    )
     grouped = format == "feed" or options.group
     schema = Schema(format=format, fields=tuple(map(Field, names)), labels=(label,), group=group if grouped else None)
     return schema, lookup

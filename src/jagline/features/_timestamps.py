@@ -137,7 +137,9 @@ class TimeFormat:
             if not required:
                 bad &= ~pc.is_in(pc.ascii_lower(text), pa.array([*MISSING, "nat"])).to_numpy(zero_copy_only=False)
             wanted = f"a time in the format {self.pattern}" if self.pattern else "a time like those of the first rows"
-            chunk.reject(bad, lambda row: f"{name} is {shown(text[row].as_py())}, which is not {wanted} (--time-format)")
+            chunk.reject(
+                bad, lambda row: f"{name} is {shown(text[row].as_py())}, which is not {wanted} (--time-format)"
+            )
         return times
 
     def of_counts(self, numbers: np.ndarray) -> np.ndarray:
