@@ -104,9 +104,8 @@ class TimeFormat:
             return cls(pattern=pattern)
         numbers = parse_numbers(cells, "unknown").values
         numbers = numbers[np.isfinite(numbers)]
-        for unit in _UNITS:
-            if _are_recent(numbers / unit):
-                return cls(unit=unit)
+        if _are_recent(cls().of_counts(numbers)):
+            return cls(unit=max(_UNITS, key=lambda unit: _is_recent(numbers / unit).sum()))
         is_date = _NAME_OF_DATE.fullmatch(column_key(name)) or (_rank_of(name) == 0 and (numbers % 1).any())
         if is_date and _are_recent((numbers - SERIAL_OF_1970) * DAY, least=1):
             return cls(serial=True)
@@ -131,7 +130,9 @@ class TimeFormat:
                 dates = np.where(np.isnan(dates) & _is_recent(times[asked]), times[asked], dates)
             times[asked] = dates if self.calendar or self.unit is None else np.nan
         if self.calendar and self.unit is not None and not self.pattern:
-            times[(values >= _DIGIT_DATES[0]) & (values <= _DIGIT_DATES[1]) & (self.unit == 1)] = np.nan
+            times[(values >= _DIGIT_DATES[0]) & (values <= _DIGIT_DATES[1])] = (
+                np.nan
+            )  # such as 20240520, in a later file
         if (bad := ~np.isfinite(times)).any():
             text = chunk.text(name)
             if not required:
