@@ -36,7 +36,7 @@ _PRINTED = (
     r"""|(\((?:(?:['"]|np\.).*,.*|[0-9][^()]*,[^()]*)?\)))$"""
 )
 _NOT_PRINTED = r"""^\{(\s*["'][^"']*["']\s*:|[[:xdigit:]]{8}-[[:xdigit:]-]{27}\})|^\[[^\['"]*\]."""
-_CUT = r"""(?s)^(\w+\()?\[(.*\.\.\.$|(.*[\s,])?\.\.\.,?\s[^'"]*['"]?[^\s,'"]*['"]?[\s,\]]|.*[\s,]\.\.\.\]$)"""
+_CUT = r"(?s)^(\w+\()?\[(.*\.\.\.$|.*[\s,]\.\.\.[\s,\]])"
 _ONLY_NUMBERS = r"^[-+0-9.eEnaif\s\[\]]*$"
 _QUOTED = r"""(?:\b(?:np\.\w+\(|[bu]))?(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")\)?"""
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
@@ -102,7 +102,7 @@ class Spelling:
             text = chunk.text(name)
             if self.printed == "any" and pc.any(pc.match_substring(text, "...")).as_py():
                 chunk.reject(
-                    matches(text, _CUT),
+                    matches(pc.replace_substring_regex(text, _QUOTED, "item"), _CUT),
                     lambda row: (
                         f"{name} is {shown(text[row].as_py())}, a list that was cut when it was saved; save the "
                         "table again as Parquet, or turn its arrays into lists first"
