@@ -9,7 +9,7 @@ from tiny_encoders import POSITIONS, WIDTH, tiny_encoder
 
 import jagline as jl
 from jagline.pipeline._packing import pack
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.bertsum import recipe
 from jagline.recipes.bertsum._model import SentenceScorer, build_head, ranking_loss
 from jagline.recipes.bertsum._packing import Layout

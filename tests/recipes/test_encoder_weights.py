@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tiny_encoders import tiny_encoder
 
 from jagline import JaglineError
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.narrative._batches import AsGraph, sample_links
 from jagline.recipes.narrative._design import Design, Reading
 from jagline.recipes.narrative._graph import RELATIONS, Node, discourse_relation, edges_between

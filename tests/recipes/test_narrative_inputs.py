@@ -10,7 +10,7 @@ import pytest
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.narrative._design import LABELS
 from jagline.recipes.narrative._graph import NARRATOR, appearances
 

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline import JaglineError
 from jagline.loading._memory_store import MemoryStore
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._options import Packing
 from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for

@@ -14,7 +14,7 @@ from jagline.loading._derived import joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, Preprocessor, Source
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.bertsum._documents import Document, has_named_columns, read_documents
 from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
 from jagline.recipes.bertsum._packing import (

@@ -12,7 +12,7 @@ import xxhash
 import jagline as jl
 from jagline import JaglineError
 from jagline.formats import column_key
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.narrative._options import Options
 from jagline.util._errors import import_extra
 from jagline.util._files import require_version

@@ -15,7 +15,7 @@ from torch.nn import functional
 import jagline as jl
 from jagline.formats import cached
 from jagline.loading._derived import derived
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.narrative._design import VERSION, Design, digest
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._packing import UNLABELLED

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.recipes import Source
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.narrative._design import Reading, digest, lexicon_labeller
 from jagline.recipes.narrative._graph import Node, Story, check_size, earlier_appearances, edges_between
 from jagline.recipes.narrative._stories import PlainStories, read_stories

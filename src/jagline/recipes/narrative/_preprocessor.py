@@ -15,7 +15,7 @@ from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, Preprocessor, Source
-from jagline.recipes._encoders import Encoder
+from jagline.recipes._text import Encoder
 from jagline.recipes.narrative._design import ENCODER, VERSION, Design, Reading, digest, settle, version_checked
 from jagline.recipes.narrative._options import Options, Scoring
 from jagline.recipes.narrative._packing import Packer, count_entries
