@@ -1,16 +1,141 @@
-"""Hugging Face encoders for recipes: fetched once, then rebuilt from the run folder alone."""
+"""What the recipes on text share: telling tables from prose, lists in cells, sentences, and Hugging Face encoders."""
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path, PurePath
 from typing import Any
 
-from jagline.formats import cached
-from jagline.store._store import Store
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.features._samples import matches
+from jagline.features._spelling import Spelling
+from jagline.formats._chunk import Chunk, column_key, is_list
+from jagline.formats._csv_header import MAX_TITLE_ROWS, count_names
+from jagline.formats._input_file import InputFile, first_lines
+from jagline.formats._json import parse_json
+from jagline.formats._raw_input import Source
+from jagline.formats._tables import is_typed_table
 from jagline.util._errors import JaglineError, import_extra
 
+ENCODER = "encoder"  # the folder with an encoder's configuration and tokenizer, in a run or a packed store
+IF_PROSE = "A text file with a tab, or a comma and no space, in every line is a table; for prose, put spaces there"
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")
+_BETWEEN_CELLS = re.compile(r'\t|[,;|]"?[^\s\d"]|[^\s\d][,;|]\d')  # prose has a space after a comma, except in 1,000
+_FEWEST_ROWS = 3  # fewer lines of prose may look like a table by chance
+_OPENING_QUOTE = re.compile(r"(?<=\s)[\"']+\Z")
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+
+
+def uncompressed_name(name: str) -> str:
+    return re.sub(r"(?i)\.(gz|zst|bz2|xz)$", "", name)
+
+
+def is_named_as_table(file: InputFile) -> bool:
+    return PurePath(uncompressed_name(file.name)).suffix.lower() in _TABLE_SUFFIXES
+
+
+def has_own_columns(source: Source) -> bool:
+    """Whether scoring was given `--columns` of its own. Those of the run need not be meant for these files."""
+    return source.scoring and bool(source.options.columns)
+
+
+def is_table(
+    file: InputFile, source: Source, texts: Sequence[str], others: Sequence[str], *, by_position: bool = False
+) -> bool:
+    """Whether a file is a table and not prose, which with its commas could be parsed as one too.
+
+    The file's name decides, then the options, then a header with one of the names in `texts`. A file whose every line
+    has cells is a table as well, so that unknown columns end in an error and are not read as sentences.
+
+    Args:
+        others: The names of further columns.
+        by_position: The options count columns, so tables need no header.
+    """
+    needs_no_header = by_position or bool(file.columns)
+    if is_named_as_table(file) or is_typed_table(file):
+        return True
+    if needs_no_header and (source.labelled or has_own_columns(source)):
+        return True
+    lines = [filled for line in first_lines(file).lines if (filled := line.strip()[:10_000])]
+    if not lines:
+        return False
+    if re.match(r'(\[\s*)?\{\s*"|\[$|sep=.$', lines[0]) or (needs_no_header and "\t" in lines[0]):
+        return True
+    if (needs_no_header or len(lines) >= _FEWEST_ROWS) and all(map(_BETWEEN_CELLS.search, lines)):
+        return True
+    text_keys, all_keys = set(map(column_key, texts)), set(map(column_key, [*texts, *others]))
+    for place, line in enumerate(lines[:MAX_TITLE_ROWS]):
+        cells = re.split(r"[\t,;|]", line)
+        # Below the first line it takes two known names, since any line of prose may have one between commas.
+        if len(cells) > 1 and line[-1] not in ".!?" and count_names(cells, text_keys):
+            if not place or count_names(cells, all_keys) > 1:
+                return True
+    return False
+
+
+def with_column(chunk: Chunk, name: str, column: pa.Array) -> Chunk:
+    """The chunk's rows with just this column. A row that is rejected there is rejected in `chunk` too."""
+    other = replace(chunk, columns={name: column})
+    other.usable = chunk.usable
+    return other
+
+
+def texts_or_lists(chunk: Chunk, name: str, separators: str = "") -> list[Any]:
+    """Each cell as a string, or as a list of strings and of lists of strings.
+
+    Text is a list if it is printed as one, such as `['It rained.', 'We left.']`, or if there are `separators`.
+    """
+    column = chunk.columns[name]
+    if is_list(column.type):
+        if is_list(column.type.value_type):  # spelt as the JSON reader gives a list within a list
+            rows = [[_as_json(inner or []) for inner in cell or []] for cell in column.to_pylist()]
+            chunk = with_column(chunk, name, pa.array(rows, pa.list_(pa.string())))
+        return [list(map(_from_json, cell)) for cell in chunk.lists(name).to_pylist()]
+    text = chunk.text(name)
+    chunk.reject(
+        matches(text, r"""(?s)^\[(\[\],?\s*)*\[['"].*\]\]$"""),
+        lambda _: f"{name} is a list of lists, which text cannot hold; save the table as JSON Lines or Parquet",
+        skippable=False,
+    )
+    listed = matches(text, "" if separators else r"""(?s)^\[['"].*['"]\]$""")
+    if not listed.any():
+        return text.to_pylist()
+    lists = Spelling().items(with_column(chunk, name, pc.if_else(listed, text, "")), name, separators).to_pylist()
+    return [items if split else cell for cell, items, split in zip(text.to_pylist(), lists, listed, strict=True)]
+
+
+def _as_json(items: list[Any]) -> str:
+    return json.dumps([str(item) for item in items if item is not None], ensure_ascii=False)
+
+
+def _from_json(item: str) -> str | list[str]:
+    if item.startswith(('["', "[]")):
+        with suppress(JaglineError):
+            return list(map(str, parse_json(item, "")))
+    return item
+
+
+def split_line(line: str, language: str) -> Iterator[str]:
+    """A line's sentences, each spelt as it was."""
+    pieces = import_extra("sentencex", "text").segment(language, line)
+    carried = ""
+    for number, piece in enumerate(pieces, 1):
+        # The splitter can end a sentence with the quotation mark that opens the next.
+        quote = _OPENING_QUOTE.search(piece) if number < len(pieces) else None
+        end = quote.start() if quote else len(piece)
+        if sentence := (carried + piece[:end]).strip():
+            yield sentence
+        carried = piece[end:]
+
+
+def shortened(sentence: str, characters: int) -> str:
+    return sentence if len(sentence) <= characters else sentence[:characters] + "…"
 
 
 class Encoder:
@@ -41,11 +166,6 @@ class Encoder:
         """Write the configuration and the tokenizer, without weights."""
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-
-    def saved_for(self, store: Store) -> Path:
-        """What `save` writes, in the cache, for `Setup.files`. The store's rows must depend on the tokenizer."""
-        settings = {"source": self.source, "config": self.config.to_json_string()}
-        return cached([store.path], settings, self.save, what=f"the configuration and tokenizer of {self.source}")
 
     def _load(self, kind: Any, **options: Any) -> Any:
         try:

@@ -5,42 +5,20 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from jagline import JaglineError
-from jagline.formats import (
-    ID_COLUMNS,
-    MAX_ROW_ENTRIES,
-    BadRows,
-    Chunk,
-    InputFile,
-    column_key,
-    input_files,
-    is_typed_table,
-    parse_json,
-    read_lines,
-    read_table,
-)
+from jagline.formats import Chunk, InputFile, column_key, input_files, read_lines, read_table
+from jagline.formats._roles import DOCUMENT, ROW_ID, SUMMARY, is_position
 from jagline.recipes import Source
+from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, texts_or_lists, uncompressed_name
 from jagline.recipes.bertsum._options import Inputs
 from jagline.util._messages import say
 
 Text = str | list[str]  # a list is already split into sentences
 
-_TEXT_NAMES = ("text", "article", "document", "src", "story", "body", "content", "source")
-_SUMMARY_NAMES = ("summary", "highlights", "abstract", "tgt", "target", "reference", "summaries")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")
-_MAX_TITLE_LINES = 20
-_MOST_WORDS_IN_A_NAME = 4
-_POSITION = re.compile(r"column[0-9]+")
-_COMPRESSION = re.compile(r"\.(gz|zst|bz2|xz)$", re.IGNORECASE)
 _HIGHLIGHT = re.compile(r"^[ \t]*@highlight[ \t]*$", re.MULTILINE | re.IGNORECASE)
 
 _ENDINGS = {"train": "train(ing)?", "valid": "val(id(ation)?)?", "test": "test"}
@@ -67,7 +45,7 @@ def read_documents(source: Source, inputs: Inputs) -> Iterator[Document]:
     if source.rows is not None:
         yield from _table_documents(source.rows.file(), source, inputs)
         return
-    pairs = find_pairs([file.name for file in source.files() if not _is_named_as_table(file)], inputs.summary_folder)
+    pairs = find_pairs([file.name for file in source.files() if not is_named_as_table(file)], inputs.summary_folder)
     summaries = {}
     if pairs.summary_of:  # in an archive, a summary may come long after its document
         summaries = {file.name: _text_of(file) for file in source.files() if file.name in pairs.summary_files}
@@ -81,11 +59,6 @@ def read_documents(source: Source, inputs: Inputs) -> Iterator[Document]:
         else:
             summary = "\n".join(" ".join(part.split()) for part in highlights)
         yield Document(_plain_name(file).name, file.name, text, summary)
-
-
-def has_named_columns(source: Source) -> bool:
-    """Whether scoring was given `--columns` of its own. Those of the run need not be meant for these files."""
-    return source.scoring and bool(source.options.columns)
 
 
 def _listed_files(source: Source, left_out: Collection[str]) -> Iterator[InputFile]:
@@ -109,119 +82,73 @@ def _listed_files(source: Source, left_out: Collection[str]) -> Iterator[InputFi
 
 
 def _plain_name(file: InputFile) -> PurePath:
-    return PurePath(_COMPRESSION.sub("", file.name))
+    return PurePath(uncompressed_name(file.name))
 
 
 def _text_of(file: InputFile) -> str:
-    return _composed(file.read_text())
-
-
-def _is_named_as_table(file: InputFile) -> bool:
-    return _plain_name(file).suffix.lower() in _TABLE_SUFFIXES
+    """In Unicode NFC, as a table's cells are, so that ROUGE counts the same words in any layout."""
+    return unicodedata.normalize("NFC", file.read_text())
 
 
 def _is_table(file: InputFile, source: Source, inputs: Inputs) -> bool:
-    """Prose with commas can pass for a table, so the file's name decides, then the options, and then a header."""
-    if _plain_name(file).suffix.lower() == ".story":
-        return False
-    if _is_named_as_table(file) or is_typed_table(file):
-        return True
-    has_no_header = bool(file.columns) or _has_positions(inputs)
-    if has_no_header and (source.labelled or has_named_columns(source)):
-        return True
-    for chunk in read_lines(file):
-        lines = [line[:10_000] for line in chunk.text("line")[:_MAX_TITLE_LINES].to_pylist()]
-        if re.match(r'(\[\s*)?\{\s*"|\[$|sep=.$', lines[0]) or (has_no_header and "\t" in lines[0]):
-            return True
-        # Below the first line it takes two known names, since any line of prose may have one between commas.
-        return any(_is_header(line, inputs, known_names=2 if place else 1) for place, line in enumerate(lines))
-    return False
+    texts, others = DOCUMENT.known_names(inputs.text_column), _other_names(inputs)
+    is_story = _plain_name(file).suffix.lower() == ".story"
+    return not is_story and is_table(file, source, texts, others, by_position=_has_positions(inputs))
 
 
-def _is_header(line: str, inputs: Inputs, *, known_names: int) -> bool:
-    if line.endswith((".", "!", "?")):
-        return False
-    keys = {column_key(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)}
-    if len(keys) < 2 or keys.isdisjoint(column_key(name) for name in (*_TEXT_NAMES, inputs.text_column) if name):
-        return False
-    return len(keys.intersection(map(column_key, _column_names(inputs)))) >= known_names
-
-
-def _column_names(inputs: Inputs) -> list[str]:
-    chosen = [name for name in (inputs.text_column, inputs.summary_column) if name]
-    return [*_TEXT_NAMES, *_SUMMARY_NAMES, *ID_COLUMNS, *chosen]
+def _other_names(inputs: Inputs) -> list[str]:
+    return [*SUMMARY.known_names(inputs.summary_column), *ROW_ID.names]
 
 
 def _has_positions(inputs: Inputs) -> bool:
-    return any(_POSITION.fullmatch(column_key(name or "")) for name in (inputs.text_column, inputs.summary_column))
+    return is_position(inputs.text_column) or is_position(inputs.summary_column)
 
 
 def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterator[Document]:
-    read = partial(read_table, file, expected=_column_names(inputs), keep_empty_rows=not source.labelled)
-    header = True
-    if _has_positions(inputs):  # the first line is then a header only if all its cells are short enough for names
-        first = next(read(header=False, bad_rows=BadRows(skip=True)), None)
-        if first is not None and first.format == "csv":
-            header = all(len(first.text(name)[0].as_py().split()) <= _MOST_WORDS_IN_A_NAME for name in first.columns)
-    text_names = [inputs.text_column] if inputs.text_column else _TEXT_NAMES
-    summary_names = [inputs.summary_column] if inputs.summary_column else _SUMMARY_NAMES
-    needs_summary = source.labelled and not source.packing
+    def require_columns(chunk: Chunk) -> None:
+        if not has_text:
+            remedy = "Name the column of documents with --text-column"
+            remedy += f". {IF_PROSE}" if chunk.format == "csv" and not is_named_as_table(file) else ""
+            DOCUMENT.require(chunk, inputs.text_column, remedy=remedy)
+        if not has_summary and source.labelled and not source.packing:
+            SUMMARY.require(chunk, inputs.summary_column)
+
     chunk, has_text, has_summary = None, False, False
-    for chunk in read(header=header, bad_rows=source.bad_rows):
-        text, summary = chunk.find(*text_names), chunk.find(*summary_names)
+    for chunk in read_table(
+        file,
+        header=None if _has_positions(inputs) else True,
+        expected=[*DOCUMENT.known_names(inputs.text_column), *_other_names(inputs)],
+        keep_empty_rows=not source.labelled,
+        bad_rows=source.bad_rows,
+    ):
+        text = DOCUMENT.find(chunk, inputs.text_column)
+        # Documents that are only to be summarised may lack the column that training was given.
+        summary = chunk.find(inputs.summary_column) if inputs.summary_column else SUMMARY.find(chunk)
         has_text, has_summary = has_text or text is not None, has_summary or summary is not None
-        is_lacking = not has_text or (needs_summary and not has_summary)
-        if is_lacking and not chunk.has_optional_keys:
-            break
+        if not chunk.has_optional_keys:
+            require_columns(chunk)
         yield from _rows(chunk, source, text, summary)
-    # A stretch of a JSON file may lack a key that others have, so it is the whole file that must have the columns.
-    if chunk is not None and not has_text:
-        chunk.require(*text_names, remedy="Name the column of documents with --text-column")
-    if chunk is not None and not has_summary and needs_summary:
-        chunk.require(*summary_names, remedy="Name the column of summaries with --summary-column")
+    if chunk is not None:  # a stretch of a JSON file may lack a key, so it is the whole file that must have it
+        require_columns(chunk)
 
 
 def _rows(chunk: Chunk, source: Source, text: str | None, summary: str | None) -> Iterator[Document]:
     if chunk.has_header and text is not None:
-        usual = set(map(column_key, (*_SUMMARY_NAMES, *ID_COLUMNS)))
-        expected = [text, summary, *(name for name in chunk.columns if column_key(name) in usual)]
-        source.note_columns(chunk.file, chunk.columns, expected=expected)
-    texts, summaries = (_cells(chunk, name) if name else [""] * len(chunk) for name in (text, summary))
-    ids = chunk.text(name).tolist() if (name := chunk.find(*ID_COLUMNS)) else [None] * len(chunk)
+        usual = [name for name in chunk.columns if SUMMARY.is_usual(name) or ROW_ID.is_usual(name)]
+        source.note_columns(chunk.file, chunk.columns, expected=[text, summary, *usual])
+    texts, summaries = (texts_or_lists(chunk, name) if name else [""] * len(chunk) for name in (text, summary))
+    ids = chunk.text(name).tolist() if (name := ROW_ID.find(chunk)) else [None] * len(chunk)
     for row in chunk.usable.nonzero()[0].tolist():
-        yield Document(ids[row], chunk.where(row), texts[row], summaries[row])
+        yield Document(ids[row], chunk.where(row), _as_text(texts[row]), _as_text(summaries[row]))
 
 
-def _cells(chunk: Chunk, name: str) -> list[Any]:
-    column = chunk.columns[name]
-    if not isinstance(column, (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)):
-        return chunk.text(name).tolist()
-    lengths = np.array(column.value_lengths().fill_null(0))
-    chunk.reject(
-        lengths > MAX_ROW_ENTRIES,
-        lambda row: f"{name} has {lengths[row]:,} entries, and the limit is {MAX_ROW_ENTRIES:,}",
-    )
-    return [_from_list([_decoded(item) for item in cell or [] if item]) for cell in column.to_pylist()]
-
-
-def _decoded(item: Any) -> Any:
-    """A list within a list comes from a JSON file as JSON text."""
-    if isinstance(item, str) and item.startswith(('["', "[]")):
-        with suppress(JaglineError):
-            return parse_json(item, "")
-    return item
-
-
-def _from_list(items: list[Any]) -> Text:
-    """Lists of words are sentences, as in BertSum's shards. Strings are sentences or paragraphs."""
-    if all(isinstance(item, list) for item in items):
-        return [_composed(sentence) for words in items if (sentence := " ".join(" ".join(map(str, words)).split()))]
-    return _composed("\n\n".join(map(str, items)))
-
-
-def _composed(text: str) -> str:
-    """As a table's cells are, so that ROUGE counts the same words in any layout."""
-    return unicodedata.normalize("NFC", text)
+def _as_text(cell: str | list[Any]) -> Text:
+    """Lists of words are sentences, as in BertSum's shards. Strings in a list are sentences or paragraphs."""
+    if isinstance(cell, str):
+        return cell
+    parts = [" ".join(" ".join(item).split()) if isinstance(item, list) else item for item in cell]
+    parts = [unicodedata.normalize("NFC", part) for part in parts if part]
+    return parts if all(isinstance(item, list) for item in cell) else "\n\n".join(parts)
 
 
 def story_names(mapping: Path) -> set[str]:

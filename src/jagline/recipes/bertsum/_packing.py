@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline import JaglineError
 from jagline.loading._memory_store import MemoryStore
-from jagline.recipes._text import Encoder
+from jagline.recipes._text import Encoder, split_line
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._options import Packing
 from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for
@@ -30,7 +30,6 @@ from jagline.util._messages import say, say_progress
 
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 _FULL_STOP = re.compile(r"[.!?][\"'\u201d\u2019)]*$")
-_OPENING_QUOTE = re.compile(r"(?<=\s)[\"']+\Z")
 _WRAPPED_WIDTHS = range(40, 121)
 
 _LARGEST_DEFAULT = 4096  # attention's memory grows with the square of this
@@ -79,18 +78,6 @@ def split_sentences(text: str, language: str) -> list[str]:
     """A line break ends a sentence, except within a paragraph that was wrapped to a fixed width."""
     lines = (line for paragraph in _PARAGRAPH_BREAK.split(text) for line in _unwrapped(paragraph))
     return [sentence for line in lines for sentence in split_line(line, language)]
-
-
-def split_line(line: str, language: str) -> Iterator[str]:
-    pieces = import_extra("sentencex", "bertsum").segment(language, line)
-    carried = ""
-    for number, piece in enumerate(pieces, 1):
-        # The splitter can end a sentence with the quotation mark that opens the next.
-        quote = _OPENING_QUOTE.search(piece) if number < len(pieces) else None
-        end = quote.start() if quote else len(piece)
-        if sentence := (carried + piece[:end]).strip():
-            yield sentence
-        carried = piece[end:]
 
 
 def _unwrapped(paragraph: str) -> list[str]:
@@ -170,7 +157,7 @@ class Layout:
 
 @cache
 def _parsed(tokenizer_json: str) -> Any:
-    tokenizer = import_extra("tokenizers", "bertsum").Tokenizer.from_str(tokenizer_json)
+    tokenizer = import_extra("tokenizers", "text").Tokenizer.from_str(tokenizer_json)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # "[SEP]" in a document is text
@@ -322,7 +309,7 @@ def _tasks(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 def in_order(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
     """As `map`. Only a few tasks are read ahead, so memory stays bounded."""
-    loky = import_extra("loky", "bertsum")
+    loky = import_extra("loky", "text")
     cores, tasks = loky.cpu_count(), iter(tasks)
     first = list(islice(tasks, _WORTH_STARTING))
     if cores == 1 or len(first) < _WORTH_STARTING:

@@ -14,8 +14,8 @@ from jagline.loading._derived import joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, Preprocessor, Source
-from jagline.recipes._text import Encoder
-from jagline.recipes.bertsum._documents import Document, has_named_columns, read_documents
+from jagline.recipes._text import ENCODER, Encoder, has_own_columns
+from jagline.recipes.bertsum._documents import Document, read_documents
 from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
 from jagline.recipes.bertsum._packing import (
     VERSION,
@@ -30,8 +30,6 @@ from jagline.recipes.bertsum._packing import (
 )
 from jagline.util._files import require_version
 from jagline.util._messages import say
-
-ENCODER = "encoder"  # the folder with the configuration and tokenizer, in a run or a packed store
 
 _MOST_SENTENCES_IN_WINDOWS = 5000
 _NAMING_OPTIONS = ("text_column", "summary_column", "summary_folder")
@@ -121,7 +119,7 @@ class DocumentPreprocessor(Preprocessor):
     @classmethod
     def depends_on(cls, source: Source) -> Dependencies:
         mapping = source.options.mapping
-        return Dependencies([] if mapping is None else [mapping], has_named_columns(source), names=True)
+        return Dependencies([] if mapping is None else [mapping], has_own_columns(source), names=True)
 
     def describe(self, store: jl.Store) -> str:
         labelled = int(has_summary(store).sum())

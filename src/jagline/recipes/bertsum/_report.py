@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 import jagline as jl
+from jagline.recipes._text import shortened
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, scored_documents
 from jagline.recipes.bertsum._sentence_count import saved_count
@@ -22,7 +23,9 @@ def panels(sample: Sample) -> Iterator[Panel]:
     batch = jl.take(sample.store, rows, columns=["id", *TEXT_COLUMNS])
     for row, name, document in zip(rows, batch["id"], scored_documents(batch, sample.predict(rows)), strict=True):
         chosen = document.best(count, blocking=options.blocking == "trigram")
-        reference = [(_cut(line), 0) for line in document.reference.splitlines()[:_MOST_SENTENCES]]
+        reference = [
+            (shortened(line, _LONGEST_SENTENCE), 0) for line in document.reference.splitlines()[:_MOST_SENTENCES]
+        ]
         yield MarkedText(
             title=f"Article {name or row + 1}",
             note=f"The summary is marked. The model scored {len(document.scores):,} of the article's "
@@ -36,10 +39,7 @@ def _marked(document: Scored, chosen: list[int]) -> Iterator[tuple[str, float]]:
     numbers = range(len(document.sentences))
     for shown, stretch in groupby(numbers, lambda number: number < _MOST_SENTENCES or number in chosen):
         if shown:
-            yield from ((_cut(document.sentences[number]), int(number in chosen)) for number in stretch)
+            for number in stretch:
+                yield shortened(document.sentences[number], _LONGEST_SENTENCE), int(number in chosen)
         else:
             yield "[…]", 0
-
-
-def _cut(sentence: str) -> str:
-    return sentence if len(sentence) <= _LONGEST_SENTENCE else sentence[:_LONGEST_SENTENCE] + "…"

@@ -38,8 +38,8 @@ class Rouge:
     languages get one that keeps every script."""
 
     def __init__(self, language: str) -> None:
-        self._scorers = import_extra("rouge_score.rouge_scorer", "bertsum")
-        english = import_extra("rouge_score.tokenizers", "bertsum").DefaultTokenizer(use_stemmer=True)
+        self._scorers = import_extra("rouge_score.rouge_scorer", "text")
+        english = import_extra("rouge_score.tokenizers", "text").DefaultTokenizer(use_stemmer=True)
         split = english.tokenize if language == "en" else plain_words
         self._split = lru_cache(maxsize=1 << 18)(split)  # stemming is most of the cost, and words repeat
 

@@ -1,21 +1,28 @@
-"""Images from image files through Pillow, from MNIST's idx files, and from CIFAR's binary files."""
+"""Images from image files through Pillow, from arrays, from MNIST's idx files and from CIFAR's binary files."""
 
 import io
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from statistics import median_low
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
 from jagline import JaglineError
 from jagline.formats import InputFile, input_files
+from jagline.formats._input_file import damaged, head
+from jagline.recipes._text import uncompressed_name
 from jagline.recipes.classify._options import LARGEST_SIDE
-from jagline.recipes.classify._rows import Rows
+from jagline.recipes.classify._rows import Form, Rows
 from jagline.util._errors import import_extra
 
+Shape = tuple[int, int, int]  # channels, height, width
+
+FEWEST_PIXELS = 16
 SUFFIX = r"\.(?i:jpe?g|png|bmp|gif|tiff?|webp|p[bgp]m)"
 _MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # some of Pillow's others start outside programs
@@ -26,7 +33,6 @@ IDX_IMAGES, IDX_LABELS = (b"\0\0\x08\x03", b"\0\0\x08\x04"), b"\0\0\x08\x01"
 _CIFAR_PIXELS = 3 * 32 * 32
 _CIFAR_CLASSES = {1: (10,), 2: (20, 100)}  # by the label bytes of a record; CIFAR-100 has a coarse and a fine label
 _PIECE_BYTES = 8 << 20
-_COMPRESSED = r"\.(gz|bz2|xz|zst)$"
 
 
 class UnreadableImage(JaglineError):
@@ -37,11 +43,10 @@ def is_picture(file: InputFile) -> bool:
     """The name counts too, so that a damaged image is reported and not passed over."""
     if re.search(f"{SUFFIX}$", file.name):
         return True
-    with file.open() as stream:
-        return bool(_MAGIC.match(stream.read(12)))
+    return bool(_MAGIC.match(head(file, 12)))
 
 
-def common_shape(files: Iterable[InputFile]) -> tuple[int, int, int] | None:
+def common_shape(files: Iterable[InputFile]) -> Shape | None:
     """The images' own shape if they share a small one, else a square. Only their headers are read."""
     sizes, colour = [], False
     for file in files:
@@ -56,7 +61,7 @@ def common_shape(files: Iterable[InputFile]) -> tuple[int, int, int] | None:
     return 3 if colour else 1, height, width
 
 
-def decoded(file: InputFile, shape: tuple[int, int, int]) -> np.ndarray:
+def decoded(file: InputFile, shape: Shape) -> np.ndarray:
     pillow = import_extra("PIL.Image", "images")
     with _opened(file) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes several times faster at a part of its size
@@ -70,7 +75,7 @@ def decoded(file: InputFile, shape: tuple[int, int, int]) -> np.ndarray:
         return _fitted(image, shape)
 
 
-def reshaped(images: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+def reshaped(images: np.ndarray, shape: Shape) -> np.ndarray:
     if images.shape[1:] == shape:
         return images
     from_array = import_extra("PIL.Image", "images").fromarray
@@ -78,7 +83,7 @@ def reshaped(images: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
     return np.stack([_fitted(from_array(np.ascontiguousarray(image)), shape) for image in planes])
 
 
-def _fitted(image: Any, shape: tuple[int, int, int]) -> np.ndarray:
+def _fitted(image: Any, shape: Shape) -> np.ndarray:
     """Scaled to cover the shape, and cut to it around the centre."""
     channels, height, width = shape
     image = image.convert("L" if channels == 1 else "RGB")
@@ -100,15 +105,72 @@ def _opened(file: InputFile) -> Iterator[Any]:
             raise UnreadableImage(f"the image cannot be decoded ({error})") from error
 
 
+def flat_shape(pixels: int, form: Form) -> Shape | None:
+    """The shape of an image with this many values: grey or colour, of the form's size or else square."""
+    sizes = [*([form.size] if form.size else []), *((math.isqrt(pixels // planes),) * 2 for planes in (1, 3))]
+    shapes = ((channels, height, width) for height, width in sizes for channels in (1, 3))
+    return next((shape for shape in shapes if math.prod(shape) == pixels), None)
+
+
+def from_flat(pixels: np.ndarray, shape: Shape, form: Form) -> np.ndarray:
+    """[images, values] as [images, channels, height, width]."""
+    if form.interleaved:
+        pixels = pixels.reshape(len(pixels), -1, shape[0]).transpose(0, 2, 1)
+    return pixels.reshape(len(pixels), *shape)
+
+
+def is_pillow(cell: Any) -> bool:
+    return hasattr(cell, "getbands")
+
+
+def image_in_memory(cell: Any, form: Form) -> np.ndarray:
+    """An array, a tensor, a list, a Pillow image or a file's bytes, as bytes of the stored shape."""
+    if isinstance(cell, dict):  # as Hugging Face's data sets hold an image
+        cell = cell.get("bytes")
+    if is_pillow(cell):  # by way of a file, so that transparency and 16 bits are treated alike
+        cell.save(content := io.BytesIO(), "TIFF")
+        cell = content.getvalue()
+    if isinstance(cell, bytes):
+        return decoded(InputFile("the image", partial(pa.BufferReader, cell)), form.shape)
+    return reshaped(_planes(_as_bytes(cell), form)[None], form.shape)[0]
+
+
+def _as_bytes(cell: Any) -> np.ndarray:
+    try:
+        values = np.asarray(cell.detach().cpu() if hasattr(cell, "detach") else cell)
+        values = np.asarray([np.asarray(row.tolist()) for row in values]) if values.dtype == object else values
+    except (AttributeError, TypeError, ValueError):
+        values = np.empty(0)
+    if not values.ndim or not values.size or values.dtype.kind not in "buif":
+        raise UnreadableImage("the image is missing, or is not an array of numbers")
+    if values.dtype.kind in "bf" and values.max() <= 1:
+        values = values * 255.0
+    if not (values.min() >= 0 and values.max() <= 255):
+        raise UnreadableImage("pixels run from 0 to 255, or as floats from 0 to 1, and this image has others")
+    return values if values.dtype == np.uint8 else np.rint(values).astype(np.uint8)
+
+
+def _planes(values: np.ndarray, form: Form) -> np.ndarray:
+    """[channels, height, width], from that, [height, width, channels], [height, width] or a flat list."""
+    if values.ndim == 1 and (shape := flat_shape(len(values), form)):
+        return from_flat(values[None], shape, form)[0]
+    if values.ndim == 2:
+        return values[None]
+    if values.ndim == 3 and (values.shape == form.shape or (len(values) in (1, 3) and values.shape[2] > 4)):
+        return values
+    if values.ndim == 3 and values.shape[2] in (1, 3):
+        return values.transpose(2, 0, 1)
+    raise UnreadableImage(f"an array of shape {values.shape} is no grey or RGB image; give [height, width, channels]")
+
+
 def cifar_label_bytes(file: InputFile) -> int | None:
     """The label bytes of a record: 1 for CIFAR-10, 2 for CIFAR-100, or None for any other file.
 
     The files have no header, so they are recognised by the small number at the start of every record.
     """
     limit = 64 * (_CIFAR_PIXELS + 2)
-    with file.open() as stream:
-        start = np.frombuffer(stream.read(limit), np.uint8)
-    named = re.sub(_COMPRESSED, "", file.name.lower()).endswith(".bin")
+    start = np.frombuffer(head(file, limit), np.uint8)
+    named = uncompressed_name(file.name.lower()).endswith(".bin")
     if len(start) <= _CIFAR_PIXELS or not (named or (start.max() > 127 and start.min() < 9)):
         return None
     fitting = [
@@ -124,7 +186,7 @@ def read_cifar(file: InputFile, label_bytes: int) -> Iterator[Rows]:
     with file.open() as stream:
         while piece := stream.read(_PIECE_BYTES // width * width):
             if len(piece) % width:
-                raise _damaged(file, f"it ends within image {done + len(piece) // width + 1}")
+                raise damaged(file.name, f"it ends within image {done + len(piece) // width + 1}")
             records = np.frombuffer(piece, np.uint8).reshape(-1, width)
             rows = _rows(file, done, records[:, label_bytes:].reshape(-1, 3, 32, 32), records[:, label_bytes - 1])
             rows.seen = {"format": "cifar"}
@@ -136,7 +198,7 @@ def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[Rows
     with file.open() as stream:
         count, height, width, channels = (*_idx_sizes(file, stream), 1)[:4]
         if channels not in (1, 3) or not 1 <= min(height, width) <= max(height, width) <= LARGEST_SIDE:
-            raise _damaged(file, f"it declares images of {height}x{width} with {channels} channels")
+            raise damaged(file.name, f"it declares images of {height}x{width} with {channels} channels")
         if labels is not None and len(labels) != count:
             raise JaglineError(f"{file.name} has {count:,} images but {len(labels):,} labels; give its own labels file")
         pixels = height * width * channels
@@ -144,11 +206,11 @@ def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[Rows
         for done in range(0, count, at_once):
             wanted = min(at_once, count - done)
             if len(piece := stream.read(wanted * pixels)) < wanted * pixels:
-                raise _damaged(file, f"it ends within image {done + len(piece) // pixels + 1} of {count}")
+                raise damaged(file.name, f"it ends within image {done + len(piece) // pixels + 1} of {count}")
             images = np.frombuffer(piece, np.uint8).reshape(wanted, height, width, channels).transpose(0, 3, 1, 2)
             yield _rows(file, done, images, None if labels is None else labels[done : done + wanted])
         if stream.read(1):
-            raise _damaged(file, f"it goes on after its {count} images")
+            raise damaged(file.name, f"it goes on after its {count} images")
 
 
 def read_idx_labels(file: InputFile) -> np.ndarray:
@@ -156,13 +218,13 @@ def read_idx_labels(file: InputFile) -> np.ndarray:
         (count,) = _idx_sizes(file, stream)
         labels = np.frombuffer(stream.read(), np.uint8)
     if len(labels) != count:
-        raise _damaged(file, f"it declares {count} labels and holds {len(labels)}")
+        raise damaged(file.name, f"it declares {count} labels and holds {len(labels)}")
     return labels
 
 
 def labels_beside(images: InputFile) -> InputFile | None:
     """For `t10k-images-idx3-ubyte.gz`, `t10k-labels-idx1-ubyte` in the same folder, compressed or not."""
-    folder, slash, name = re.sub(_COMPRESSED, "", images.name).rpartition("/")
+    folder, slash, name = uncompressed_name(images.name).rpartition("/")
     other = re.sub("(?<=idx)[34]", "1", name.replace("image", "label").replace("Image", "Label"))
     for suffix in ("", ".gz", ".bz2", ".xz", ".zst") if other != name else ():
         with suppress(JaglineError):
@@ -184,13 +246,13 @@ def labels_for(images: InputFile, given: Mapping[str, InputFile], *, only_images
 
 
 def _stem(name: str) -> str:
-    return re.sub(rf"{_COMPRESSED}|images?|labels?|idx\d|ubyte|[-_.]", "", name.lower())
+    return re.sub(r"images?|labels?|idx\d|ubyte|[-_.]", "", uncompressed_name(name.lower()))
 
 
 def _idx_sizes(file: InputFile, stream: IO[bytes]) -> list[int]:
     magic = stream.read(4)
     if magic not in (*IDX_IMAGES, IDX_LABELS) or len(sizes := stream.read(4 * magic[3])) < 4 * magic[3]:
-        raise _damaged(file, "it lacks an idx header")
+        raise damaged(file.name, "it lacks an idx header")
     return np.frombuffer(sizes, ">u4").tolist()
 
 
@@ -201,7 +263,3 @@ def _rows(file: InputFile, done: int, images: np.ndarray, labels: np.ndarray | N
         where=lambda row: f"{file.name}, image {done + row + 1}",
         usable=np.ones(len(images), bool),
     )
-
-
-def _damaged(file: InputFile, problem: str) -> JaglineError:
-    return JaglineError(f"{file.name} is cut short or damaged ({problem}); copy or download it again")

@@ -1,13 +1,10 @@
 """Files and rows in memory to the reader that their content calls for, and from there to a store's rows."""
 
-import io
-import math
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -17,26 +14,30 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-import jagline as jl
 from jagline import JaglineError
+from jagline.features._spelling import FLAG_PAIRS, NULLS, Spelling
 from jagline.formats import (
     BadRows,
     InputFile,
     MemoryRows,
-    column_key,
     hash_text,
     input_files,
     is_typed_table,
     read_table,
 )
+from jagline.formats._input_file import head
+from jagline.formats._roles import PIXELS
 from jagline.recipes.classify._images import (
+    FEWEST_PIXELS,
     IDX_IMAGES,
     IDX_LABELS,
     UnreadableImage,
     cifar_label_bytes,
     common_shape,
     decoded,
+    image_in_memory,
     is_picture,
+    is_pillow,
     labels_beside,
     labels_for,
     read_cifar,
@@ -45,8 +46,7 @@ from jagline.recipes.classify._images import (
 )
 from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 from jagline.recipes.classify._tables import (
-    PIXEL_LISTS,
-    cells,
+    chunk_rows,
     id_column,
     label_among,
     listed_pictures,
@@ -58,15 +58,12 @@ from jagline.util._messages import say
 _CLASS_NAMES = re.compile(r"(batches\.meta|_label_names)\.txt$")  # these come with CIFAR's files
 _PICTURES_AT_ONCE = 64
 
-_FEWEST_PIXELS = 16
 
 VERSION = 1
 # Marks, and characters of the scripts that are written without spaces, are words of their own.
 _OWN_WORD = r"([^\pL\pN\pM\s]|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"
-_WHOLE_FLOAT = re.compile(r"-?[0-9]+(\.0+|,00?)|-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")
-_TRUTH = dict.fromkeys(("1", "+1", "true", "yes", "t", "y"), True) | dict.fromkeys(
-    ("0", "-1", "false", "no", "f", "n"), False
-)
+_TRUTH = {word: bool(truth) for pair in (*FLAG_PAIRS, ("0", "1"), ("-1", "+1")) for truth, word in enumerate(pair)}
+_NO_LABEL = set(NULLS) - {"null", "nan"}  # which are also a usual class of activities, and a language's code
 _BATCH_BYTES = 16 << 20
 
 
@@ -74,7 +71,7 @@ def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = Fal
     of_pictures = {path for path in paths if any(map(is_picture, input_files(path)))}
     idx_labels, idx_images = {}, 0
     for file in (file for path in paths if path not in of_pictures for file in input_files(path)):
-        magic = _magic(file)
+        magic = head(file, 4)
         if magic in IDX_IMAGES:
             idx_images += 1
         elif magic == IDX_LABELS:
@@ -86,7 +83,7 @@ def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = Fal
             yield from _folder_rows(path, quiet=quiet)
             continue
         for file in input_files(path):
-            if _magic(file) in IDX_IMAGES:
+            if head(file, 4) in IDX_IMAGES:
                 only = idx_images == 1
                 labels = labels_for(file, idx_labels, only_images=only) if settings.need_label else None
                 yield from read_idx_images(file, labels)
@@ -106,7 +103,7 @@ def dependencies(paths: Sequence[str], settings: ReadSettings) -> tuple[list[str
             names += [f"{_folder_name(file)} {file.name}" for file in input_files(path)]
         else:
             for file in input_files(path):
-                if _magic(file) in (*IDX_IMAGES, IDX_LABELS):
+                if head(file, 4) in (*IDX_IMAGES, IDX_LABELS):
                     names.append(file.name)
                     further += [beside.name] if (beside := labels_beside(file)) else []
                 elif not _cifar_label_bytes(file) and _is_table(file):
@@ -131,19 +128,14 @@ def _folder_name(file: InputFile) -> str:
     return Path(file.name).parent.resolve().name if "/" not in file.name else Path(file.name).parent.name
 
 
-def _magic(file: InputFile) -> bytes:
-    with file.open() as stream:
-        return stream.read(4)
-
-
 def _cifar_label_bytes(file: InputFile) -> int | None:
-    if re.match(rb"\x80[\x02-\x05][}\x95]", _magic(file)):
+    if re.match(rb"\x80[\x02-\x05][}\x95]", head(file, 4)):
         raise JaglineError(f"{file.name} is a pickle, which is never loaded; for CIFAR, use the binary version")
-    return None if _magic(file) == IDX_LABELS or is_typed_table(file) else cifar_label_bytes(file)
+    return None if head(file, 4) == IDX_LABELS or is_typed_table(file) else cifar_label_bytes(file)
 
 
 def _is_table(file: InputFile) -> bool:
-    return _magic(file) != IDX_LABELS and not _CLASS_NAMES.search(file.name)
+    return head(file, 4) != IDX_LABELS and not _CLASS_NAMES.search(file.name)
 
 
 def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]:
@@ -157,76 +149,27 @@ def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]
         content = np.zeros((len(chunk), *settings.form.shape), np.uint8)
         for row, number in enumerate(chunk.lines.tolist()):
             try:
-                content[row] = _fitted(images[number - 1], settings.form)
+                content[row] = image_in_memory(images[number - 1], settings.form)
             except UnreadableImage as error:
                 settings.bad_rows.add(chunk.where(row), str(error))
                 chunk.usable[row] = False
         key = id_column(chunk)
         label = label_among(chunk, settings, [other for other in chunk.columns if other not in (str(name), key)])
         note_columns(chunk, settings, [str(name), label])
-        labels, ids = cells(chunk, label), cells(chunk, key)
-        yield Rows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
+        yield chunk_rows(chunk, content, label, {})
 
 
 def _image_column(rows: MemoryRows) -> Any:
     """The column of whole images, if any. The reader of tables takes paths, pixels as text and pixel columns."""
-    for name in sorted(rows.names, key=lambda name: column_key(str(name)) not in PIXEL_LISTS):
+    for name in sorted(rows.names, key=lambda name: not PIXELS.is_usual(str(name))):
         first = next((cell for cell in rows.cells(name) if cell is not None and not isinstance(cell, float)), None)
-        named = column_key(str(name)) in PIXEL_LISTS
+        named = PIXELS.is_usual(str(name))
         if named and isinstance(first, (str, os.PathLike)):
             return None
-        is_list = isinstance(first, (list, tuple)) and len(first) >= _FEWEST_PIXELS
-        if named or is_list or isinstance(first, bytes) or _is_pillow(first) or getattr(first, "ndim", 0) > 0:
+        is_list = isinstance(first, (list, tuple)) and len(first) >= FEWEST_PIXELS
+        if named or is_list or isinstance(first, bytes) or is_pillow(first) or getattr(first, "ndim", 0) > 0:
             return name
     return None
-
-
-def _is_pillow(cell: Any) -> bool:
-    return hasattr(cell, "getbands")
-
-
-def _fitted(cell: Any, form: Form) -> np.ndarray:
-    if isinstance(cell, dict):  # as Hugging Face's data sets hold an image
-        cell = cell.get("bytes")
-    if _is_pillow(cell):  # by way of a file, so that transparency and 16 bits are treated alike
-        cell.save(content := io.BytesIO(), "TIFF")
-        cell = content.getvalue()
-    if isinstance(cell, bytes):
-        return decoded(InputFile("the image", partial(pa.BufferReader, cell)), form.shape)
-    return reshaped(_planes(_as_bytes(cell), form)[None], form.shape)[0]
-
-
-def _as_bytes(cell: Any) -> np.ndarray:
-    try:
-        values = np.asarray(cell.detach().cpu() if hasattr(cell, "detach") else cell)
-        values = np.asarray([np.asarray(row.tolist()) for row in values]) if values.dtype == object else values
-    except (AttributeError, TypeError, ValueError):
-        values = np.empty(0)
-    if not values.ndim or not values.size or values.dtype.kind not in "buif":
-        raise UnreadableImage("the image is missing, or is not an array of numbers")
-    if values.dtype.kind in "bf" and values.max() <= 1:
-        values = values * 255.0
-    if not (values.min() >= 0 and values.max() <= 255):
-        raise UnreadableImage("pixels run from 0 to 255, or as floats from 0 to 1, and this image has others")
-    return values if values.dtype == np.uint8 else np.rint(values).astype(np.uint8)
-
-
-def _planes(values: np.ndarray, form: Form) -> np.ndarray:
-    """[channels, height, width], from that, [height, width, channels], [height, width] or a flat list."""
-    if values.ndim == 1:
-        sides = [form.shape[1:], *((math.isqrt(len(values) // planes),) * 2 for planes in (1, 3))]
-        for channels, height, width in ((planes, *size) for size in sides for planes in (1, 3)):
-            if channels * height * width == len(values) and form.interleaved:
-                return values.reshape(height, width, channels).transpose(2, 0, 1)
-            if channels * height * width == len(values):
-                return values.reshape(channels, height, width)
-    elif values.ndim == 2:
-        return values[None]
-    elif values.ndim == 3 and (values.shape == form.shape or (len(values) in (1, 3) and values.shape[2] > 4)):
-        return values
-    elif values.ndim == 3 and values.shape[2] in (1, 3):
-        return values.transpose(2, 0, 1)
-    raise UnreadableImage(f"an array of shape {values.shape} is no grey or RGB image; give [height, width, channels]")
 
 
 def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
@@ -234,7 +177,7 @@ def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
     form = settings.form
     parts = read_rows(paths, replace(settings, bad_rows=BadRows(skip=settings.bad_rows.skip)), quiet=True)
     if (first := next(parts, None)) is None:
-        raise jl.JaglineError(f"{', '.join(paths)} holds no rows")
+        raise JaglineError(f"{', '.join(paths)} holds no rows")
     form = replace(form, kind=first.kind, seen=first.seen)
     if first.kind == "text":
         return form
@@ -245,7 +188,7 @@ def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
         lists = (rows.content for rows in chain([first], parts) if isinstance(rows.content, list))
         shape = common_shape(file for files in lists for file in files if file)
     if shape is None:
-        raise jl.JaglineError(f"none of the images in {', '.join(paths)} can be read, from {first.where(0)} on")
+        raise JaglineError(f"none of the images in {', '.join(paths)} can be read, from {first.where(0)} on")
     return replace(form, channels=form.channels or shape[0], size=form.size or (shape[1], shape[2]))
 
 
@@ -256,13 +199,13 @@ def record_batches(
     count = 0
     for rows in parts:
         if rows.kind != settings.form.kind:
-            raise jl.JaglineError(f"{rows.where(0)} holds {rows.kind}, where {settings.form.kind} must be")
+            raise JaglineError(f"{rows.where(0)} holds {rows.kind}, where {settings.form.kind} must be")
         for batch in _batches(rows, settings, classes):
             count += len(batch)
             yield batch
     if not count:
         settings.bad_rows.report()
-        raise jl.JaglineError(f"{settings.source.name} holds no usable rows")
+        raise JaglineError(f"{settings.source.name} holds no usable rows")
 
 
 def word_keys(texts: pa.Array, max_words: int) -> pa.Array:
@@ -329,10 +272,14 @@ def unknown_label(label: str, classes: Sequence[str]) -> str:
 
 
 def _as_class_name(label: str, known: set[str] | None) -> str:
-    """`7.0` is `7`, `Cat` is `cat` if training had that alone, and `yes` is `1` if it had 0 and 1."""
-    if _WHOLE_FLOAT.fullmatch(label) and (number := Decimal(label.replace(",", "."))) == number.to_integral():
-        label = f"{number.to_integral():f}"
-    if known is None or label in known:
+    """`7.0` is `7`, `Cat` is `cat` if training had that alone, `yes` is `1` if it had 0 and 1, and `NULL` is empty."""
+    number = Spelling().normalize(pa.array([re.sub(r"(?<=[0-9]),00?$", "", label)]))[0].as_py()
+    label = number if re.fullmatch(r"-?[0-9]+", number) else label
+    if known is not None and label in known:
+        return label
+    if label in _NO_LABEL:
+        return ""
+    if known is None:
         return label
     alike = [name for name in known if name.casefold() == label.casefold()]
     by_truth = {_TRUTH.get(name.casefold()): name for name in known}

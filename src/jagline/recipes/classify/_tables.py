@@ -1,11 +1,11 @@
 """Tables of texts, of pixels, of image paths or of whole image files, and which column holds what."""
 
-import math
 import os
 import re
+import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -18,48 +18,37 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import (
-    ID_COLUMNS,
-    MAX_ROW_ENTRIES,
-    BadRows,
-    Chunk,
-    InputFile,
-    column_key,
-    input_files,
-    is_typed_table,
-    read_lines,
-    read_table,
-)
-from jagline.recipes.classify._images import SUFFIX
+from jagline.features._samples import share
+from jagline.features._spelling import Spelling
+from jagline.features._timestamps import looks_like_times
+from jagline.formats import BadRows, Chunk, InputFile, column_key, input_files, is_typed_table, read_lines, read_table
+from jagline.formats._numbers import parse_numbers
+from jagline.formats._roles import CLASS, EXAMPLE_ID, PIXELS, TEXT
+from jagline.recipes.classify._images import FEWEST_PIXELS, SUFFIX, Shape, flat_shape, from_flat
 from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 
+_ENDS = {"first": 0, "last": -1}
+_NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
 _PATH_AND_LABEL = re.compile(rf"(.+?{SUFFIX})(?:\s+(.*))?")
+_PIXEL_LIST = r"^(\w+\()?[\[{(]?\s*([0-9.e+-]+[\s,|]+){3}[0-9]"
+_TWO_WORDS = r"\pL\S*\s+\S*\pL|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 _MOST_LIST_COLUMNS = 100
-
-ENDS = {"first": 0, "last": -1}
-LABELS = ("label", "class", "target", "category", "sentiment", "labels", "y", "digit", "topic", "intent")
-TEXTS = ("text", "sentence", "review", "content", "body", "message", "comment", "document", "tweet")
-PIXEL_LISTS = ("pixels", "image", "img")
-_IDS = (*ID_COLUMNS, "image_id", "idx", "index", "Unnamed: 0")
-NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
-
-_FEWEST_PIXELS = 16
-_CLEAR_GAP = 0.25
+_MANY_ROWS = 20  # enough to judge what a column holds
+_CLEAR_GAP = 0.25  # between the two ends' Kolmogorov-Smirnov distances
 
 
 def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[Rows]:
     chunks = _chunks(file, settings)
     if (first := next(chunks, None)) is None:
         return
-    may_be_pixels = settings.form.kind != "text" and not named_texts(first, settings)
-    if may_be_pixels and (lists := pixel_list_column(first)):
-        chunks = spread_out(chain([first], chunks), lists, settings)
-        yield from read_pixels(file, next(chunks), chunks, settings)
+    chunks, may_be_pixels = chain([first], chunks), settings.form.kind != "text" and not named_texts(first, settings)
+    lists = PIXELS.find(first) if may_be_pixels else None
+    if lists and share(first.text(lists)[:_MANY_ROWS], _PIXEL_LIST) >= 0.5:
+        yield from _pixel_list_rows(first, chunks, lists, settings)
     elif pictures := _picture_column(first, settings):
-        for chunk in chain([first], chunks):
-            yield _picture_rows(chunk, pictures, settings)
-    elif may_be_pixels and holds_pixels(first):
-        yield from read_pixels(file, first, chunks, settings)
+        yield from (_picture_rows(chunk, pictures, settings) for chunk in chunks)
+    elif may_be_pixels and _holds_pixels(first):
+        yield from _pixel_column_rows(file, first, chunks, settings)
     else:
         yield from _text_rows(first, chunks, settings)
 
@@ -88,30 +77,25 @@ def _is_spare(chunk: Chunk, name: str) -> bool:
 
 
 def _whole_chunks(file: InputFile, settings: ReadSettings) -> Iterator[Chunk]:
-    """The file's chunks, with a first line that only looks like a header kept as a row."""
-    form = settings.form
-    read = partial(
-        read_table,
-        file,
-        expected=column_names(form),
-        keep_empty_rows=not settings.need_label,
-        bad_rows=settings.bad_rows,
-    )
-    if is_typed_table(file):
-        return read()
+    """The file's chunks. A first line without the text's name is a row if training had no header, or if it is all
+    that a text to predict has."""
+    form, header = settings.form, None
     predicts_texts = form.kind == "text" and not settings.need_label
-    if predicts_texts and _has_a_text_on_each_line(file, settings):
-        return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=settings.bad_rows))
-    first = next(read(bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
-    if first is not None and first.format != "csv":
-        return read()
-    names = list(first.columns) if first else []
-    if predicts_texts and not (first and named_texts(first, settings)) and len(names) <= 1:
-        return read(header=False)
-    if first and form.seen.get("header") == "no" and not usual_text(first, form):
-        return read(header=False)
-    is_row = first is None or any(map(_PATH_AND_LABEL.fullmatch, names))
-    return read(header=False if is_row and _names_a_picture(file) else None)
+    if (predicts_texts or form.seen.get("header") == "no") and not is_typed_table(file):
+        if predicts_texts and _has_a_text_on_each_line(file, settings):
+            return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=settings.bad_rows))
+        first = _first_chunk(file, form)
+        is_bare_text = predicts_texts and not (first and (named_texts(first, settings) or len(first.columns) > 1))
+        if is_bare_text or (first and form.seen.get("header") == "no" and not _usual_text(first, form)):
+            header = False
+    keep_empty_rows, bad_rows = not settings.need_label, settings.bad_rows
+    return read_table(
+        file, header=header, expected=_known_names(form), keep_empty_rows=keep_empty_rows, bad_rows=bad_rows
+    )
+
+
+def _first_chunk(file: InputFile, form: Form) -> Chunk | None:
+    return next(read_table(file, expected=_known_names(form), bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
 
 
 def _has_a_text_on_each_line(file: InputFile, settings: ReadSettings) -> bool:
@@ -119,19 +103,14 @@ def _has_a_text_on_each_line(file: InputFile, settings: ReadSettings) -> bool:
     if not file.name.lower().endswith(".txt") or settings.source.options.columns:
         return False
     lines = next(read_lines(file, block_bytes=4096), None)
-    if lines is not None and any("\t" in line for line in lines.text("line").to_pylist()):
+    if lines is not None and share(lines.text("line"), r"\t"):
         return False
     unnamed = copy(file)
     unnamed.columns = ()  # without those that the run was trained with
     with suppress(JaglineError):  # prose need not parse as a table
-        for first in read_table(unnamed, expected=column_names(settings.form), bad_rows=BadRows(skip=True)):
+        if first := _first_chunk(unnamed, settings.form):
             return first.format == "csv" and not named_texts(first, settings)
     return True
-
-
-def _names_a_picture(file: InputFile) -> bool:
-    lines = next(read_lines(file, block_bytes=1 << 16), None)
-    return lines is not None and bool(re.search(SUFFIX, lines.text("line")[0].as_py()))
 
 
 def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
@@ -143,8 +122,7 @@ def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
         if _holds_bytes(chunk, name):
             return name
     pattern = f"{SUFFIX}$" if len(chunk.columns) > 1 else rf"{SUFFIX}(\s|$)"
-    shares = {name: pc.mean(pc.match_substring_regex(chunk.text(name), pattern)).as_py() for name in chunk.columns}
-    return next((name for name, share in shares.items() if share >= 0.5), None)
+    return next((name for name in chunk.columns if share(chunk.text(name), pattern) >= 0.5), None)
 
 
 def _holds_bytes(chunk: Chunk, name: str) -> bool:
@@ -189,11 +167,21 @@ def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
 
 
 def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
-    """Once training has named the text's column, another stands in only if it is the one column of words."""
-    if "text" not in settings.form.seen or not chunk.has_header:
-        return longest_text(chunk, free)
-    trained = settings.form.trained_column("text")
+    """The longest column of words. Once training has named the text's column, only a lone one stands in for it."""
     with_words = [name for name in free if chunk.is_number(name)[1].any()]
+    if "text" not in settings.form.seen or not chunk.has_header:
+        if not with_words:
+            raise JaglineError(
+                f"{chunk.file} holds no text or image paths, and too few columns for pixels; pass --text-column"
+            )
+        name = max(with_words, key=lambda name: pc.sum(pc.binary_length(chunk.text(name))).as_py())
+        if settings.form.kind is None and len(chunk) >= _MANY_ROWS and share(chunk.text(name), _TWO_WORDS) < 0.2:
+            raise JaglineError(
+                f"{chunk.file} has no column with a usual name for text, and its longest, {name}, seldom has two words. "
+                f"If that is the text, pass --text-column {shlex.quote(name)}; for a table of features, use the ctr recipe"
+            )
+        return name
+    trained = settings.form.trained_column("text")
     if len(with_words) != 1:
         return chunk.require(trained, remedy="It held the text in training")
     settings.source.check_columns(chunk.file, stand_ins={trained: with_words[0]})
@@ -211,7 +199,7 @@ def _reject_totals(chunk: Chunk, texts: pa.Array, labels: list[str], classes: se
         )
 
 
-def _text_rows(first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
     if settings.form.kind == "images":
         raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
     key, named = id_column(first), named_label(first, settings)
@@ -222,45 +210,37 @@ def _text_rows(first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> I
     if label:
         seen["label"] = label
     classes: set[str] = set()
-    for chunk in chain([first], rest):
+    for chunk in chunks:
         found = [chunk.find(name) or name for name in texts]  # a JSON key may first come in a later chunk
         note_columns(chunk, settings, [*found, label])
         content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in found), " ")
         if (labels := cells(chunk, label)) and not settings.classes_known:
             _reject_totals(chunk, content, labels, classes)
-        yield Rows(
-            content=content,
-            labels=labels,
-            ids=cells(chunk, id_column(chunk)),
-            where=chunk.where,
-            usable=chunk.usable,
-            seen=seen,
-        )
+        yield chunk_rows(chunk, content, label, seen)
     settings.source.check_columns(chunk.file, missing=chunk.never_seen(texts))
 
 
-def column_names(form: Form) -> list[str]:
+def _known_names(form: Form) -> list[str]:
     """The names by which a header is known."""
-    chosen: list[str | None] = [form.trained_column("label"), form.trained_column("text")]
-    chosen += (form.text or "").split(",")
-    if form.label not in ENDS:
-        chosen.append(form.label)
-    return [*LABELS, *TEXTS, *_IDS, *PIXEL_LISTS, "path", *filter(None, chosen)]
+    texts = TEXT.known_names(form.trained_column("text"), *(form.text or "").split(","))
+    labels = CLASS.known_names(form.trained_column("label"), None if form.label in _ENDS else form.label)
+    return [*labels, *texts, *EXAMPLE_ID.names, *PIXELS.names, "path"]
 
 
 def named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
+    """The column of `--label`, or else one with the training column's name or a usual one, if there is any."""
     form = settings.form
     if not (settings.need_label or chunk.has_header):  # rows to predict may lack the label, so no position is sure
         return None
     if form.label is None:
-        return chunk.find(form.trained_column("label"), *LABELS) if chunk.has_header else None
+        return CLASS.find(chunk, trained=form.trained_column("label")) if chunk.has_header else None
     if found := chunk.find(form.label):
         return found
     if not settings.need_label:
         return None
-    if form.label in ENDS:
-        return list(chunk.columns)[ENDS[form.label]]
-    return chunk.require(form.label, remedy=NAME_THE_LABEL)
+    if form.label in _ENDS:
+        return list(chunk.columns)[_ENDS[form.label]]
+    return chunk.require(form.label, remedy=_NAME_THE_LABEL)
 
 
 def label_among(chunk: Chunk, settings: ReadSettings, others: list[str]) -> str | None:
@@ -270,18 +250,34 @@ def label_among(chunk: Chunk, settings: ReadSettings, others: list[str]) -> str 
     if named := named_label(chunk, settings):
         return named
     if len(others) == 1:
-        return others[0]
+        return _checked_label(chunk, others[0], settings)
     if chunk.has_header:
-        return chunk.require(*LABELS[:3], remedy=NAME_THE_LABEL)
+        return CLASS.require(chunk, remedy=_NAME_THE_LABEL)
     if not others:
         raise JaglineError(f"{chunk.file} has no label column; add one")
-    raise JaglineError(f"{chunk.file} has no header, and any of {', '.join(others)} may be the label. {NAME_THE_LABEL}")
+    raise JaglineError(
+        f"{chunk.file} has no header, and any of {', '.join(others)} may be the label. {_NAME_THE_LABEL}"
+    )
+
+
+def _checked_label(chunk: Chunk, name: str, settings: ReadSettings) -> str:
+    """A column that is only guessed to be the training label must hold classes, and not times, ids or amounts."""
+    text = chunk.text(name)
+    if settings.form.kind is None and len(text) >= _MANY_ROWS:
+        are_times = looks_like_times(text).mean() > 0.5
+        if are_times or len(pc.unique(text)) > 0.75 * len(text):
+            raise JaglineError(
+                f"{chunk.file} has no column with a usual name for the label, and {name} "
+                f"{'holds times' if are_times else 'seldom repeats'}. Add a column of classes; "
+                f"if {name} is that, pass --label {shlex.quote(name)}"
+            )
+    return name
 
 
 def id_column(chunk: Chunk) -> str | None:
     """`column_1` under a header is the nameless index that pandas writes."""
     index = ["column_1"] if "column_1" in chunk.columns and "column_2" not in chunk.columns else []
-    return chunk.find(*_IDS, *index) if chunk.has_header else None
+    return chunk.find(*EXAMPLE_ID.names, *index) if chunk.has_header else None
 
 
 def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
@@ -291,15 +287,15 @@ def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
     """
     form = settings.form
     if form.text is None:
-        return [found] if (found := usual_text(chunk, form)) else []
+        return [found] if (found := _usual_text(chunk, form)) else []
     names = [form.text] if chunk.find(form.text) else [name.strip() for name in form.text.split(",")]
     if settings.source.scoring and chunk.has_header and chunk.find(*names):
         return [chunk.find(name) or name for name in names]
     return [chunk.require(name, remedy="Correct --text-column") for name in names]
 
 
-def usual_text(chunk: Chunk, form: Form) -> str | None:
-    return chunk.find(form.trained_column("text"), *TEXTS) if chunk.has_header else None
+def _usual_text(chunk: Chunk, form: Form) -> str | None:
+    return TEXT.find(chunk, trained=form.trained_column("text")) if chunk.has_header else None
 
 
 def note_columns(
@@ -307,10 +303,9 @@ def note_columns(
 ) -> None:
     """Have the columns that are not read reported. Labels and ids are expected, and `pixels` are too many to record."""
     if chunk.has_header:
-        usual = set(map(column_key, (*LABELS, *_IDS)))
         names = [name for name in chunk.columns if name not in pixels]
         expected = {*read, named_label(chunk, settings), id_column(chunk)}
-        expected.update(name for name in names if column_key(name) in usual)
+        expected.update(name for name in names if CLASS.is_usual(name) or EXAMPLE_ID.is_usual(name))
         settings.source.note_columns(chunk.file, names, expected=expected)
 
 
@@ -319,13 +314,10 @@ def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
     return np.zeros(len(chunk), bool) if settings.need_label else chunk.empty_rows()
 
 
-def longest_text(chunk: Chunk, names: list[str]) -> str:
-    worded = [name for name in names if chunk.is_number(name)[1].any()]
-    if not worded:
-        raise JaglineError(
-            f"{chunk.file} holds no text or image paths, and too few columns for pixels; pass --text-column"
-        )
-    return max(worded, key=lambda name: pc.sum(pc.binary_length(chunk.text(name))).as_py())
+def chunk_rows(chunk: Chunk, content: np.ndarray | pa.Array, label: str | None, seen: Mapping[str, str]) -> Rows:
+    """A chunk's images or texts, with its labels and ids."""
+    labels, ids = cells(chunk, label), cells(chunk, id_column(chunk))
+    return Rows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable, seen=seen)
 
 
 def cells(chunk: Chunk, name: str | None) -> list[str] | None:
@@ -334,53 +326,38 @@ def cells(chunk: Chunk, name: str | None) -> list[str] | None:
     return chunk.text(name).to_pylist() if name in chunk.columns else [""] * len(chunk)
 
 
-def holds_pixels(chunk: Chunk) -> bool:
+def _holds_pixels(chunk: Chunk) -> bool:
     names = list(chunk.columns)
-    return len(names) >= _FEWEST_PIXELS and all(chunk.is_number(name)[0].any() for name in names[2:-2][:12])
+    return len(names) >= FEWEST_PIXELS and all(chunk.is_number(name)[0].any() for name in names[2:-2][:12])
 
 
-def pixel_list_column(chunk: Chunk) -> str | None:
-    """A column whose every cell is a whole image: a list, or numbers between spaces."""
-    if name := chunk.find(*PIXEL_LISTS):
-        fitting = pc.match_substring_regex(_spaced(chunk.text(name)[:20]), r"^[0-9.,e+-]+( [0-9.,e+-]+){3,}$")
-        return name if pc.mean(fitting).as_py() >= 0.5 else None
-    return None
-
-
-def _spaced(lists: pa.Array) -> pa.Array:
-    """`[0, 7]`, `0|7` and `0,7` as `0 7`. Between spaces, `0,7` is one number."""
-    text = pc.replace_substring_regex(pc.utf8_trim(lists, "[] "), r",?[\s|]+", " ")
-    return pc.if_else(pc.match_substring(text, " "), text, pc.replace_substring(text, ",", " "))
-
-
-def spread_out(chunks: Iterator[Chunk], name: str, settings: ReadSettings) -> Iterator[Chunk]:
-    """The chunks with a column for each pixel in place of the list, beside the id and the label."""
-    count = 0
+def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings: ReadSettings) -> Iterator[Rows]:
+    """From a column whose every cell is a whole image, such as `[0, 7]`, `0|7`, `0,7` or `0 7`."""
+    form, count, scale = settings.form, 0, None
+    label = label_among(first, settings, [other for other in first.columns if other not in (name, id_column(first))])
+    # Between spaces, `0,7` is one number.
+    separators = "| " if share(first.text(name)[:_MANY_ROWS], r"[0-9]\s+[0-9]") else "|, "
     for chunk in chunks:
-        lists = pc.split_pattern(_spaced(chunk.text(chunk.require(name))), " ")
+        lists = Spelling().items(chunk, chunk.require(name), separators)
         lengths, blank = pc.list_value_length(lists).to_numpy(), blank_rows(chunk, settings)
-        count = count or int(np.bincount(lengths[~blank], minlength=1).argmax()) or math.prod(settings.form.shape)
-        if count > MAX_ROW_ENTRIES:
-            raise JaglineError(
-                f"{chunk.file}: {name} has {count:,} entries, and the limit is {MAX_ROW_ENTRIES:,}; give image files"
-            )
-        if blank.any():
-            lists = pc.if_else(blank, pa.scalar(["0"] * count, lists.type), lists)
-            lengths = np.where(blank, count, lengths)
-        for row in np.flatnonzero(lengths != count).tolist():
-            chunk.bad_rows.add(chunk.where(row), f"{name} has {lengths[row]} pixels, and other rows have {count}")
-        key, whole = id_column(chunk), lengths == count
-        label = label_among(chunk, settings, [other for other in chunk.columns if other not in (name, key)])
+        count = count or int(np.bincount(lengths[lengths > 0], minlength=1).argmax())
+        shape = _pixel_shape(chunk.file, count, form)
+        chunk.reject(
+            (lengths != count) & ~blank,
+            lambda row: f"{name} has {lengths[row]} pixels, and other rows have {count}",  # noqa: B023
+        )
+        values = np.zeros((len(chunk), count))
+        whole = lengths == count
+        values[whole] = parse_numbers(lists.filter(whole).flatten(), "unknown").values.reshape(-1, count)
+        scale = scale or _scale(values, form)
         note_columns(chunk, settings, [name, label])
-        kept = {new: chunk.columns[old] for new, old in (("id", key), (settings.form.label or "label", label)) if old}
-        columns = {new: column.filter(whole) for new, column in kept.items()}
-        lists = lists.filter(whole)
-        columns |= {f"pixel {place + 1}": pc.list_element(lists, place) for place in range(count)}
-        if whole.any():
-            yield replace(chunk, columns=columns, lines=chunk.lines[whole])
+        yield _pixel_rows(chunk, values, lists, label, shape, scale, form)
 
 
-def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+def _pixel_column_rows(
+    file: InputFile, first: Chunk, chunks: Iterable[Chunk], settings: ReadSettings
+) -> Iterator[Rows]:
+    """From a column for each pixel."""
     form, key = settings.form, id_column(first)
     names = [name for name in first.columns if name != key]
     label = named_label(first, settings)
@@ -388,68 +365,77 @@ def read_pixels(file: InputFile, first: Chunk, rest: Iterator[Chunk], settings: 
     if numbered:
         pixel_names = set(numbered)
         label = label_among(first, settings, [name for name in names if name not in pixel_names])
-    elif label is None and _shape(len(names), form) is None and _shape(len(names) - 1, form):
-        end = form.label if form.label in ENDS else _label_end(file, names, form)
-        label = names[ENDS[end]]
-    elif label is None and settings.need_label:
-        first.require(*LABELS[:3], remedy=NAME_THE_LABEL)
-    seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
-    seen |= {"label": label} if label and first.has_header else {}
-    names = numbered or [name for name in names if name != label]
-    if (shape := _shape(len(names), form)) is None:
+    elif (
+        first.has_header
+        and form.size is None
+        and 2 * sum(bool(re.search("[0-9]", name)) for name in names) < len(names)
+    ):
         raise JaglineError(
-            f"{file.name} has {len(names):,} columns of pixels, which make no square; give --size HEIGHTxWIDTH"
+            f"{file.name} has columns of numbers, but names such as {names[2]!r} are not those of pixels. If the rows "
+            "are images, pass --size HEIGHTxWIDTH; for a table of features, use the ctr recipe"
         )
-    scale, pixel_names = None, set(names)
-    for chunk in chain([first], rest):
+    elif label is None and flat_shape(len(names), form) is None and flat_shape(len(names) - 1, form):
+        label = names[_ENDS[form.label if form.label in _ENDS else _label_end(file, names, form)]]
+    elif label is None and settings.need_label:
+        CLASS.require(first, remedy=_NAME_THE_LABEL)
+    seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
+    names = numbered or [name for name in names if name != label]
+    shape, scale, pixel_names = _pixel_shape(file.name, len(names), form), None, set(names)
+    for chunk in chunks:
         note_columns(chunk, settings, [label], pixels=pixel_names)
         values = np.stack([chunk.numbers(chunk.require(name)) for name in names], 1)
         values[blank_rows(chunk, settings)] = 0
         scale = scale or _scale(values, form)
-        pixels = _as_bytes(chunk, names, values, scale)
-        if form.interleaved:
-            pixels = pixels.reshape(len(chunk), -1, shape[0]).transpose(0, 2, 1)
-        yield Rows(
-            content=pixels.reshape(len(chunk), *shape),
-            labels=cells(chunk, label),
-            ids=cells(chunk, id_column(chunk)),
-            where=chunk.where,
-            usable=chunk.usable,
-            seen=seen | ({"pixels": "0 to 1"} if scale > 1 else {}),
-        )
+        rows = _pixel_rows(chunk, values, names, label, shape, scale, form)
+        yield replace(rows, seen=seen | dict(rows.seen))
+
+
+def _pixel_rows(
+    chunk: Chunk,
+    values: np.ndarray,
+    spelt: list[str] | pa.Array,
+    label: str | None,
+    shape: Shape,
+    scale: int,
+    form: Form,
+) -> Rows:
+    """`values`, [rows, pixels], as bytes. For messages, `spelt` has the pixels' columns, or each row's list of text."""
+    wrong = ~((values >= 0) & (values * scale <= 255))
+
+    def problem(row: int) -> str:
+        place = int(wrong[row].argmax())
+        if isinstance(spelt, list):
+            name, cell = spelt[place], chunk.text(spelt[place])[row]
+        else:
+            name, cell = f"pixel {place + 1}", spelt[row][place]
+        return f"{name} is {cell.as_py()!r}, but this file's pixels run from 0 to {255 // scale}"
+
+    chunk.reject(wrong.any(1), problem)
+    images = from_flat(np.rint(np.where(wrong, 0, values) * scale).astype(np.uint8), shape, form)
+    seen = ({"label": label} if label and chunk.has_header else {}) | ({"pixels": "0 to 1"} if scale > 1 else {})
+    return chunk_rows(chunk, images, label, seen)
+
+
+def _pixel_shape(file: str, pixels: int, form: Form) -> Shape:
+    if not pixels or (shape := flat_shape(pixels, form)) is None:
+        raise JaglineError(f"{file} has {pixels:,} pixels in a row, which make no square; give --size HEIGHTxWIDTH")
+    return shape
 
 
 def _numbered(names: list[str], form: Form) -> list[str]:
     """Names such as `pixel0` or `1x1` in the order of their numbers, if they make an image and few others are there."""
     patterns = {name: re.sub(r"[0-9]+", "#", column_key(name)) for name in names}
     ((usual, count),) = Counter(patterns.values()).most_common(1)
-    if 2 * count <= len(names) or _shape(count, form) is None:
+    if 2 * count <= len(names) or flat_shape(count, form) is None:
         return []
     alike = (name for name in names if patterns[name] == usual)
     return sorted(alike, key=lambda name: [digits.zfill(12) for digits in re.findall(r"[0-9]+", name)])
-
-
-def _shape(pixels: int, form: Form) -> tuple[int, int, int] | None:
-    sizes = [*([form.size] if form.size else []), *((math.isqrt(pixels // planes),) * 2 for planes in (1, 3))]
-    shapes = ((channels, height, width) for height, width in sizes for channels in (1, 3))
-    return next((shape for shape in shapes if math.prod(shape) == pixels), None)
 
 
 def _scale(values: np.ndarray, form: Form) -> int:
     """255 if pixels run from 0 to 1. Zeros and ones alone mean what they did in training."""
     fractions = ((values > 0) & (values < 1)).any() or form.seen.get("pixels") == "0 to 1"
     return 255 if fractions and not (values > 1).any() else 1
-
-
-def _as_bytes(chunk: Chunk, names: list[str], values: np.ndarray, scale: int) -> np.ndarray:
-    wrong = ~((values >= 0) & (values * scale <= 255))
-
-    def problem(row: int) -> str:
-        name = names[wrong[row].argmax()]
-        return f"{name} is {chunk.text(name)[row].as_py()!r}, but this file's pixels run from 0 to {255 // scale}"
-
-    chunk.reject(wrong.any(1), problem)
-    return np.rint(np.where(wrong, 0, values) * scale).astype(np.uint8)
 
 
 def _label_end(file: InputFile, names: list[str], form: Form) -> str:
@@ -459,8 +445,8 @@ def _label_end(file: InputFile, names: list[str], form: Form) -> str:
     in a file sorted by label, the first rows may have 0 at both ends.
     """
     edges = np.empty((4, 0))
-    for chunk in read_table(file, expected=column_names(form), bad_rows=BadRows(skip=True)):
-        worded = [end for end, place in ENDS.items() if chunk.is_number(names[place])[1].mean() > 0.5]
+    for chunk in read_table(file, expected=_known_names(form), bad_rows=BadRows(skip=True)):
+        worded = [end for end, place in _ENDS.items() if chunk.is_number(names[place])[1].mean() > 0.5]
         if len(worded) == 1:
             return worded[0]
         edges = np.hstack([edges, np.nan_to_num([chunk.numbers(names[place]) for place in (0, 1, -1, -2)])])
@@ -469,7 +455,7 @@ def _label_end(file: InputFile, names: list[str], form: Form) -> str:
             return "first" if gap > 0 else "last"
     if "label_end" in form.seen:
         return form.seen["label_end"]
-    raise JaglineError(f"{file.name}: the label could be the first column or the last. {NAME_THE_LABEL}")
+    raise JaglineError(f"{file.name}: the label could be the first column or the last. {_NAME_THE_LABEL}")
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> float:

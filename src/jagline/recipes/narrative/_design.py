@@ -12,7 +12,7 @@ import xxhash
 import jagline as jl
 from jagline import JaglineError
 from jagline.formats import column_key
-from jagline.recipes._text import Encoder
+from jagline.recipes._text import ENCODER, Encoder
 from jagline.recipes.narrative._options import Options
 from jagline.util._errors import import_extra
 from jagline.util._files import require_version
@@ -36,7 +36,6 @@ _NO_LABEL = ("none", "na", "n/a")
 _NEUTRAL_BAND = 0.05  # of VADER's compound score, as its authors advise
 
 VERSION = 1  # of the stores' columns and metadata, the run's settings, and its thresholds file
-ENCODER = "encoder"  # the folder in a run
 
 
 def own_labels(text: str) -> tuple[str, ...]:
@@ -75,7 +74,7 @@ def sentiment_flags(score: float, band: float = 0.0) -> list[int]:
 
 def lexicon_labeller() -> Callable[[str], list[int]]:
     """A sentence's sentiment by VADER's compound score. Its largest share would call nearly all sentences neutral."""
-    vader = import_extra("vaderSentiment.vaderSentiment", "narrative").SentimentIntensityAnalyzer()
+    vader = import_extra("vaderSentiment.vaderSentiment", "text").SentimentIntensityAnalyzer()
     return lru_cache(64)(lambda sentence: sentiment_flags(vader.polarity_scores(sentence)["compound"], _NEUTRAL_BAND))
 
 

@@ -15,7 +15,7 @@ from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, Preprocessor, Source
-from jagline.recipes._text import Encoder
+from jagline.recipes._text import Encoder, has_own_columns
 from jagline.recipes.narrative._design import ENCODER, VERSION, Design, Reading, digest, settle, version_checked
 from jagline.recipes.narrative._options import Options, Scoring
 from jagline.recipes.narrative._packing import Packer, count_entries
@@ -85,7 +85,7 @@ class StoryPreprocessor(Preprocessor):
 
     @classmethod
     def depends_on(cls, source: Source) -> Dependencies:
-        return Dependencies(names=True)  # a file's suffix can tell a table from prose
+        return Dependencies(settings=has_own_columns(source), names=True)  # a file's suffix can tell a table from prose
 
     def describe(self, store: jl.Store) -> str:
         nodes, edges = count_entries(store, "line"), count_entries(store, "edges")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import jagline as jl
+from jagline.recipes._text import shortened
 from jagline.recipes.narrative._batches import AsGraph
 from jagline.recipes.narrative._design import Design
 from jagline.recipes.narrative._graph import RELATIONS
@@ -45,10 +46,6 @@ def _captions(sample: Sample, row: int, design: Design) -> list[str]:
     ]
 
 
-def _cut(sentence: str) -> str:
-    return sentence if len(sentence) <= _LONGEST_SENTENCE else sentence[:_LONGEST_SENTENCE] + "…"
-
-
 def _graph(story: dict[str, Any], captions: Sequence[str]) -> Graph:
     lines, characters = story["line"][:_MOST_NODES], story["character"][:_MOST_NODES]
     sentences = dict(zip(lines, story["sentence"], strict=False))
@@ -64,7 +61,7 @@ def _graph(story: dict[str, Any], captions: Sequence[str]) -> Graph:
     return Graph(
         title=f"Story {story['story']}",
         note=f"A node is a character in a sentence.{cut}",
-        rows=[_cut(text) for text in sentences.values()],
+        rows=[shortened(text, _LONGEST_SENTENCE) for text in sentences.values()],
         nodes=[
             (row, column, (character or "(nobody)") + caption)
             for (row, column), character, caption in zip(places, characters, captions, strict=False)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count, takewhile
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from jagline import JaglineError
+from jagline.features._spelling import Spelling
 from jagline.formats import (
     BadRows,
     Chunk,
@@ -24,22 +24,27 @@ from jagline.formats import (
     read_lines,
     read_table,
 )
+from jagline.formats._input_file import head
+from jagline.formats._roles import (
+    CAST,
+    CHARACTER,
+    LABEL_LIST,
+    SENTENCE,
+    SENTENCE_NUMBER,
+    SENTENCE_STORY,
+    STORY_ID,
+    STORY_TEXT,
+)
 from jagline.recipes import Source
+from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, split_line, texts_or_lists, with_column
 from jagline.recipes.narrative._design import LABELS, OTHER_SPELLINGS, PRETRAINING, LabelIndex, Reading, sentiment_flags
 from jagline.recipes.narrative._graph import RELATIONS, CastFinder, Edge, Node, Story, appearances, empty_story, tidy
-from jagline.util._errors import import_extra
 
-_TABLE_NAME = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet)(\.\w{2,4})?$", re.IGNORECASE)
-
-STORY_IDS = ("story_id", "story", "id")
-_LINES = ("line", "line_number", "linenum", "sentence_number", "sentence_index")
-CHARACTER_COLUMNS = ("character", "char")
-NODE_TABLE_COLUMNS = (*STORY_IDS, *_LINES, *CHARACTER_COLUMNS, "sentence", "labels")
+_NODE_NAMES = (*SENTENCE_STORY.names, *SENTENCE_NUMBER.names, *CHARACTER.names, "sentence", "labels")
 _PACKED_ID = re.compile(r"(.+)__sent(\d{1,9})", re.IGNORECASE)
-
+_BETWEEN_NAMES = "|;,"
+_MANY_ROWS = 20  # enough to tell a row's id from a story's
 _Row = tuple[str, int | None, str, str]  # story, line, sentence, character
-
-TEXT_COLUMNS = ("sentences", "text", "story", "sentence1")
 
 _START = re.compile(rb'\W*\{\s*"[^"]*"\s*:\s*\{.*?"lines"\s*:\s*\{', re.DOTALL)
 _VOTES_NEEDED = 2
@@ -51,29 +56,31 @@ _EDGE_COLUMNS = ("edge_src", "edge_types", "edge_dest")
 def read_stories(
     file: InputFile, source: Source, reading: Reading, *, vocabulary: int, plain: "PlainStories"
 ) -> Iterator[Story]:
+    """A file's stories, by the reader that its content calls for. `vocabulary` is the encoder's number of tokens."""
     labels, bad_rows = reading.labels if source.labelled else (), source.bad_rows
     index = LabelIndex(labels) if labels and reading.task not in PRETRAINING else None
-    names = [*NODE_TABLE_COLUMNS, *TEXT_COLUMNS, "characters", *reading.labels]
+    texts, others = [*STORY_TEXT.names, "sentence", *CHARACTER.names], [*_NODE_NAMES, *CAST.names, *reading.labels]
+    keep_empty_rows = not source.labelled
     if is_hdf5(file):
         chunks = read_hdf5(file, wanted=is_needed, bad_rows=bad_rows)
-    elif is_typed_table(file):
-        chunks = read_table(file, bad_rows=bad_rows)
-    elif is_annotations(file):
+    elif not is_typed_table(file) and is_annotations(file):
         return read_annotations(file, reading.task, index, bad_rows)
-    elif _is_table(file, names):
-        chunks = read_table(file, expected=names, keep_empty_rows=not source.labelled, bad_rows=bad_rows)
+    elif is_table(file, source, texts, others):
+        chunks = read_table(file, expected=[*texts, *others], keep_empty_rows=keep_empty_rows, bad_rows=bad_rows)
     else:
         return plain.from_text(file)
     if (first := next(chunks, None)) is None:
         return iter(())
     chunks = chain([first], chunks)
-    if is_imported(first):
+    if "edge_src" in first.columns:
         return read_imported(chunks, reading.task, len(labels), vocabulary)
-    keep_empty_rows = not source.labelled
-    if not is_node_table(first):
-        return plain.from_table(_noting_columns(chunks, source, story_columns), keep_empty_rows=keep_empty_rows)
-    chunks = _noting_columns(chunks, source, partial(node_columns, reading=reading))
-    return read_node_table(_noting_characters(chunks, source), reading.task, index, keep_empty_rows=keep_empty_rows)
+    if _names_characters(first) or first.find("sentence"):
+        chunks = _noting_columns(chunks, source, partial(_node_columns, reading=reading))
+        return read_node_table(_noting_characters(chunks, source), reading.task, index, keep_empty_rows=keep_empty_rows)
+    remedy = "A table has a row for each story, or for each `sentence`"
+    remedy += f". {IF_PROSE}" if first.format == "csv" and not is_named_as_table(file) else ""
+    chunks = _noting_columns(chunks, source, _story_columns)
+    return plain.from_table(chunks, remedy, keep_empty_rows=keep_empty_rows)
 
 
 def _noting_columns(
@@ -89,39 +96,21 @@ def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chun
     """A table of nodes need not name characters, but a model that was trained with them scores otherwise without."""
     has_characters = False
     for chunk in chunks:
-        has_characters = has_characters or names_characters(chunk)
+        has_characters = has_characters or _names_characters(chunk)
         yield chunk
     if source.scoring and not has_characters:
-        trained = [name for name in source.training_columns if column_key(name) in CHARACTER_COLUMNS]
+        trained = [name for name in source.training_columns if CHARACTER.is_usual(name)]
         source.check_columns(chunk.file, missing=trained[:1])
 
 
-def _is_table(file: InputFile, names: list[str]) -> bool:
-    """Prose can pass for separated text, so a table must have a known column.
-
-    The name counts too: a CSV file with other columns must get an error about them, and not be read as prose.
-    """
-    if _TABLE_NAME.search(file.name):
-        return True
-    with suppress(JaglineError):
-        for chunk in read_table(file, expected=names, bad_rows=BadRows(skip=True)):
-            known = is_node_table(chunk) or chunk.find(*TEXT_COLUMNS) is not None
-            return chunk.format != "csv" or (known and len(chunk.columns) > 1)
-    return False
+def _names_characters(chunk: Chunk) -> bool:
+    return CHARACTER.find(chunk) is not None or _packed_columns(chunk) is not None
 
 
-def is_node_table(chunk: Chunk) -> bool:
-    return chunk.find(*CHARACTER_COLUMNS, "sentence") is not None or _packed_columns(chunk) is not None
-
-
-def names_characters(chunk: Chunk) -> bool:
-    return chunk.find(*CHARACTER_COLUMNS) is not None or _packed_columns(chunk) is not None
-
-
-def node_columns(chunk: Chunk, reading: Reading) -> list[str | None]:
-    """The chunk's columns that are read, or that hold labels."""
+def _node_columns(chunk: Chunk, reading: Reading) -> list[str | None]:
+    """The columns of a table of nodes that are read, or that hold labels."""
     spellings = [name for label in reading.labels for name in (label, *OTHER_SPELLINGS.get(label, ()))]
-    names = [*NODE_TABLE_COLUMNS, "text", "label", reading.task, *spellings]
+    names = [*_NODE_NAMES, *SENTENCE.names, *LABEL_LIST.names, reading.task, *spellings]
     return [*map(chunk.find, names), *(_packed_columns(chunk) or ())]
 
 
@@ -167,6 +156,12 @@ def read_node_table(
                 place += 1
             except ValueError as error:
                 chunk.bad_rows.add(chunk.where(row), str(error))
+    if len(drafts) >= _MANY_ROWS and all(len(draft.nodes) == 1 for draft in drafts.values()):
+        if not packed and column_key(column := SENTENCE_STORY.find(chunk) or "") == "id":
+            raise JaglineError(
+                f"{chunk.file} has no column `story`, and {column} never repeats, so it does not join rows into "
+                f"stories. Add the stories' ids as `story`; if each row is a whole story, rename {column} to that"
+            )
     for name, draft in drafts.items():
         yield Story(name=name, nodes=sorted(draft.nodes, key=lambda node: node.line))
 
@@ -200,11 +195,11 @@ def _unquoted(part: str) -> str:
 
 
 def _plain_rows(chunk: Chunk) -> list[_Row]:
-    stories = chunk.text(chunk.require(*STORY_IDS, remedy="Rows need it to be joined into stories")).to_pylist()
-    sentences = chunk.text(chunk.require("sentence", "text")).to_pylist()
-    characters = chunk.text(name).to_pylist() if (name := chunk.find(*CHARACTER_COLUMNS)) else [""] * len(chunk)
+    story = SENTENCE_STORY.require(chunk, remedy="Rows need it to be joined into stories")
+    stories, sentences = Spelling().ids(chunk, story).to_pylist(), chunk.text(SENTENCE.require(chunk)).to_pylist()
+    characters = chunk.text(name).to_pylist() if (name := CHARACTER.find(chunk)) else [""] * len(chunk)
     lines = [None] * len(chunk)
-    if name := chunk.find(*_LINES):
+    if name := SENTENCE_NUMBER.find(chunk):
         numbers = chunk.numbers(name)
         whole = (numbers >= 0) & (numbers < 2**31) & (np.trunc(numbers) == numbers)
         chunk.reject(~whole, lambda _: f"{name} must be the sentence's number in its story")
@@ -217,7 +212,7 @@ def _labels(chunk: Chunk, task: str, index: LabelIndex) -> list[list[int] | None
     columns = [chunk.find(label, *OTHER_SPELLINGS.get(label, ())) for label in index.labels]
     if all(columns):
         return _from_flags(chunk, [name for name in columns if name])
-    if name := chunk.find(task, "labels", "label"):
+    if name := LABEL_LIST.find(chunk, trained=task):
         return _from_names(chunk, name, index)
     if any(columns):
         missing = [label for label, name in zip(index.labels, columns, strict=True) if not name]
@@ -228,30 +223,24 @@ def _labels(chunk: Chunk, task: str, index: LabelIndex) -> list[list[int] | None
 def _from_flags(chunk: Chunk, names: list[str]) -> list[list[int] | None]:
     """A row whose flags are all empty is not labelled, and only gives context to the others."""
     filled = np.any([pc.binary_length(chunk.text(name)).to_numpy() > 0 for name in names], axis=0)
-    columns = {name: chunk.columns[name].filter(filled) for name in names}
-    labelled = replace(chunk, columns=columns, lines=chunk.lines[filled])
-    labelled.usable[:] = chunk.usable[filled]
-    flags = iter(np.stack([labelled.labels(name) for name in names], axis=1).astype(int).tolist())
-    chunk.usable[filled] = labelled.usable
-    return [next(flags) if has_flags else None for has_flags in filled]
+    flags = [with_column(chunk, name, pc.if_else(filled, chunk.text(name), "0")).labels(name) for name in names]
+    return [
+        row if has_flags else None
+        for row, has_flags in zip(np.stack(flags, 1).astype(int).tolist(), filled, strict=True)
+    ]
 
 
 def _from_names(chunk: Chunk, name: str, index: LabelIndex) -> list[list[int] | None]:
     labels: list[list[int] | None] = []
     problems = {}
-    for row, cell in enumerate(chunk.text(name).to_pylist()):
+    for row, names in enumerate(Spelling().items(chunk, name, _BETWEEN_NAMES).to_pylist()):
         try:
-            labels.append(index.flags(names_in(cell)))
+            labels.append(index.flags(names))
         except ValueError as error:
             labels.append(None)
             problems[row] = str(error)
     chunk.reject(np.array([flags is None for flags in labels]), problems.__getitem__)
     return labels
-
-
-def names_in(cell: str) -> list[str]:
-    """The names in `a|b`, `a; b`, `a, b` or `["a", "b"]`."""
-    return [name for part in re.split(r"[|;,]", cell.strip("[]")) if (name := part.strip(" \"'"))]
 
 
 class PlainStories:
@@ -274,12 +263,13 @@ class PlainStories:
         for text in texts:
             yield self._story("", _sentences(text), [], file.name)
 
-    def from_table(self, chunks: Iterable[Chunk], *, keep_empty_rows: bool) -> Iterator[Story]:
+    def from_table(self, chunks: Iterable[Chunk], remedy: str, *, keep_empty_rows: bool) -> Iterator[Story]:
+        """A story for each row. `remedy` is the advice for a table without text."""
         for chunk in chunks:
-            chunk.require(*TEXT_COLUMNS, remedy="A table has a row for each story, or for each `sentence`")
-            stories = self._rows(chunk)
-            ids = chunk.text(name).to_pylist() if (name := chunk.find("story_id", "id")) else [""] * len(chunk)
-            casts, empty = _casts(chunk), chunk.empty_rows()
+            STORY_TEXT.require(chunk, remedy=remedy)
+            stories, empty = _sentences_by_row(chunk), chunk.empty_rows()
+            ids = chunk.text(name).to_pylist() if (name := STORY_ID.find(chunk)) else [""] * len(chunk)
+            casts = texts_or_lists(chunk, name, _BETWEEN_NAMES) if (name := CAST.find(chunk)) else [[]] * len(chunk)
             chunk.usable[empty] = False  # so that they are not reported as bad
             chunk.reject(np.array([not story for story in stories]), lambda _: "the story has no text")
             for row in np.flatnonzero(chunk.usable | (empty & keep_empty_rows)).tolist():
@@ -291,22 +281,12 @@ class PlainStories:
                 except ValueError as error:
                     chunk.bad_rows.add(chunk.where(row), str(error))
 
-    def _rows(self, chunk: Chunk) -> list[list[str]]:
-        """Each row's sentences, from the first of the text columns that it fills."""
-        rows: list[list[str]] = [[] for _ in range(len(chunk))]
-        for name in filter(None, map(chunk.find, TEXT_COLUMNS[:-1])):
-            whole = _holds_lists(chunk, name)
-            for row, cells in enumerate(chunk.lists(name).to_pylist()):
-                if cells and not rows[row]:
-                    rows[row] = list(map(tidy, cells)) if whole and len(cells) > 1 else _sentences(cells[0])
-        columns = [chunk.text(name).to_pylist() for name in _numbered_columns(chunk) if name]
-        return [found or [tidy(cells[row]) for cells in columns if cells[row]] for row, found in enumerate(rows)]
-
-    def _story(self, name: str, sentences: list[str], cast: Sequence[str], where: str) -> Story:
-        if cast and all(entry.startswith("[") for entry in cast):  # inner JSON arrays arrive as text
-            if len(cast) != len(sentences):
-                raise ValueError(f"there are {len(sentences)} sentences and {len(cast)} lists of characters")
-            present = [_members(entry, where) for entry in cast]
+    def _story(self, name: str, sentences: list[str], cast: Sequence[Any], where: str) -> Story:
+        """`cast` has the story's characters, or a list of them for each sentence, or nothing."""
+        if lists := sum(isinstance(entry, list) for entry in cast):
+            if not lists == len(cast) == len(sentences):
+                raise ValueError(f"there are {len(sentences)} sentences and {lists} lists of characters")
+            present = [list(map(tidy, entry)) for entry in cast]
         else:
             present = appearances(sentences, list(map(tidy, cast)) or self._find_cast(sentences, where))
         nodes = [
@@ -324,39 +304,33 @@ class PlainStories:
         return self._finder(sentences)
 
 
-def story_columns(chunk: Chunk) -> list[str | None]:
-    """The chunk's columns that are read."""
-    return [*map(chunk.find, (*TEXT_COLUMNS, "story_id", "id", "characters")), *_numbered_columns(chunk)]
+def _story_columns(chunk: Chunk) -> list[str | None]:
+    """The columns of a table of stories that are read."""
+    return [*map(chunk.find, (*STORY_TEXT.names, *STORY_ID.names, *CAST.names)), *_numbered_columns(chunk)]
 
 
 def _numbered_columns(chunk: Chunk) -> Iterator[str | None]:
     return takewhile(bool, (chunk.find(f"sentence{number}") for number in count(1)))
 
 
-def _members(entry: str, where: str) -> list[str]:
-    try:
-        return [str(member).strip() for member in parse_json(entry, where)]
-    except JaglineError:
-        raise ValueError(f"{entry[:60]!r} is not a list of characters' names") from None
+def _sentences_by_row(chunk: Chunk) -> list[list[str]]:
+    """Each row's sentences, from the first text column that it fills, or else from `sentence1`, `sentence2`..."""
+    rows: list[list[str]] = [[] for _ in range(len(chunk))]
+    for name in filter(None, map(chunk.find, STORY_TEXT.names[:-1])):
+        for row, cell in enumerate(texts_or_lists(chunk, name)):
+            parts = (
+                [cell]
+                if isinstance(cell, str)
+                else [each if isinstance(each, str) else " ".join(each) for each in cell]
+            )
+            if (parts := list(filter(None, map(tidy, parts)))) and not rows[row]:
+                rows[row] = parts if len(parts) > 1 else _sentences(parts[0])
+    columns = [chunk.text(name).to_pylist() for name in _numbered_columns(chunk) if name]
+    return [found or [tidy(cells[row]) for cells in columns if cells[row]] for row, found in enumerate(rows)]
 
 
 def _sentences(text: str) -> list[str]:
-    parts = import_extra("sentencex", "narrative").segment("en", tidy(text))
-    # The splitter can end a sentence with the quotation mark that opens the next.
-    lines = re.sub(r" ([\"']+)\n(?=\S)", r"\n\1", "\n".join(parts)).split("\n")
-    return [line.strip() for line in lines if re.search(r"\w", line)] or [text]
-
-
-def _casts(chunk: Chunk) -> list[list[str]]:
-    if (name := chunk.find("characters")) is None:
-        return [[]] * len(chunk)
-    if _holds_lists(chunk, name):
-        return chunk.lists(name).to_pylist()
-    return list(map(names_in, chunk.text(name).to_pylist()))
-
-
-def _holds_lists(chunk: Chunk, name: str) -> bool:
-    return re.match(r"(large_|fixed_size_)?list<", str(chunk.columns[name].type)) is not None
+    return [sentence for sentence in split_line(tidy(text), "en") if re.search(r"\w", sentence)] or [text]
 
 
 def _numbered_lines(file: InputFile) -> Iterator[tuple[int, str]]:
@@ -378,8 +352,7 @@ def _paragraphs(file: InputFile) -> Iterator[str]:
 
 
 def is_annotations(file: InputFile) -> bool:
-    with file.open() as stream:
-        return _START.match(stream.read(1 << 16).replace(b"\0", b"")) is not None  # UTF-16 has zeros between letters
+    return _START.match(head(file, 1 << 16).replace(b"\0", b"")) is not None  # UTF-16 has zeros between letters
 
 
 def read_annotations(file: InputFile, task: str, index: LabelIndex | None, bad_rows: BadRows) -> Iterator[Story]:
@@ -435,10 +408,6 @@ def _rated(answers: list[list[str]], index: LabelIndex) -> list[int]:
 def is_needed(column: str) -> bool:
     """Such files may also hold an encoder's output for every token, which is nearly all of their size."""
     return not column.endswith("word_embeddings")
-
-
-def is_imported(chunk: Chunk) -> bool:
-    return "edge_src" in chunk.columns
 
 
 def read_imported(chunks: Iterable[Chunk], task: str, label_count: int, vocabulary: int) -> Iterator[Story]:
