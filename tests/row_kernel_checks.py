@@ -11,7 +11,7 @@ from torch import nn
 import jagline as jl
 from jagline.tables._cpu import CpuKernels
 from jagline.tables._local import WholeTensor
-from jagline.tables._protocols import SKIP, Bags, RowGradient, Settings, first_state_value, row_rule_for, rule_for
+from jagline.tables._protocols import SKIP, Bags, RowGradient, UpdateSettings, first_state_value, row_rule_for, rule_for
 
 ROWS = 300
 WIDTHS = [1, 5, 16, 131]  # the last needs two tiles
@@ -56,7 +56,7 @@ def gradient_parts(width):
 
 
 def settings_at(rule, group, step, scale):
-    settings = Settings.of(group, scale)
+    settings = UpdateSettings.of(group, scale)
     return settings if rule.at_step is None else rule.at_step(settings, step)
 
 
@@ -147,7 +147,7 @@ class KernelChecks:
         assert kernels.read(table, ids, Bags(torch.zeros_like(ids), 1, None, None))[0, -1] == 17
         (group,) = (optimizer := torch.optim.SGD([torch.zeros(1)], lr=1.0)).param_groups
         merged = kernels.merge([RowGradient(ids, torch.ones(3, width, device=device))], rows)
-        kernels.update(row_rule_for(optimizer, group), [table], merged, Settings.of(group))
+        kernels.update(row_rule_for(optimizer, group), [table], merged, UpdateSettings.of(group))
         assert (table[rows - 1].unique().tolist(), table[3].unique().tolist()) == ([3], [6])
 
 

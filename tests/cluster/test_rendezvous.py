@@ -10,7 +10,7 @@ import torch.distributed as dist
 from launched import free_port, run_together
 
 import jagline as jl
-from jagline.cluster._rendezvous import Waiting, _listen, roll_call
+from jagline.cluster._rendezvous import Deadline, _listen, roll_call
 
 NAMES = ["first", "second", "third"]
 
@@ -18,13 +18,13 @@ NAMES = ["first", "second", "third"]
 def test_each_start_gets_a_part_of_the_store_to_itself():
     store = dist.HashStore()
     with pytest.raises(jl.WorkerError):  # a start that never completes leaves its call behind too
-        roll_call(store, 0, NAMES, Waiting("here", 0.05))
+        roll_call(store, 0, NAMES, Deadline("here", 0.05))
     for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
         with ThreadPoolExecutor(3) as pool:
-            parts = list(pool.map(lambda rank: roll_call(store, rank, NAMES, Waiting("here", 60)), order))
+            parts = list(pool.map(lambda rank: roll_call(store, rank, NAMES, Deadline("here", 60)), order))
         assert [part.add("arrived", 1) for part in parts] == [1, 2, 3]
     with pytest.raises(jl.WorkerError, match="for first at here"):  # the last roster does not hold a newcomer
-        roll_call(store, 1, NAMES, Waiting("here", 0.1))
+        roll_call(store, 1, NAMES, Deadline("here", 0.1))
 
 
 FIT = """
@@ -52,7 +52,7 @@ def test_workers_meet_whose_agents_have_counted_different_restarts(tmp_path):
     store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
     earlier = dist.PrefixStore("jagline/job", store)
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda rank: roll_call(earlier, rank, NAMES[:2], Waiting("here", 60)), range(2)))
+        list(pool.map(lambda rank: roll_call(earlier, rank, NAMES[:2], Deadline("here", 60)), range(2)))
     old_call = earlier.get("call")
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "job"}

@@ -41,7 +41,7 @@ class Padding(Mixed):
 @pytest.fixture
 def steps(monkeypatch):
     """The numbers of the steps that were taken. In each, a wait for the GPU raises."""
-    taken, take = [], _loop.Loop._take
+    taken, take = [], _loop.Loop._run_step
 
     def watched(loop, step):
         taken.append(step.number)
@@ -51,7 +51,7 @@ def steps(monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(_loop.Loop, "_take", watched)
+    monkeypatch.setattr(_loop.Loop, "_run_step", watched)
     return taken
 
 

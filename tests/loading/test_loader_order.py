@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import jagline as jl
-from jagline.loading._kernels import cut_by_budget, permuted
+from jagline.loading._kernels import cut_by_budget, permutation_range
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import prefetched
 from jagline.loading._progress import Stream, derive_seed
@@ -83,7 +83,7 @@ def test_the_order_is_a_function_of_seed_and_epoch(store):
 
 def test_the_order_never_changes_since_saved_runs_depend_on_it():
     assert derive_seed(0, Stream.ROW_ORDER, 0) == 4188062499610019093
-    assert permuted(0, 10, 10, derive_seed(0, Stream.ROW_ORDER, 0)).tolist() == [2, 3, 4, 7, 0, 8, 5, 6, 1, 9]
+    assert permutation_range(0, 10, 10, derive_seed(0, Stream.ROW_ORDER, 0)).tolist() == [2, 3, 4, 7, 0, 8, 5, 6, 1, 9]
 
 
 def test_the_shuffle_spreads_a_batch_over_the_whole_store(store):
@@ -95,13 +95,13 @@ def test_the_shuffle_spreads_a_batch_over_the_whole_store(store):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 63, 64, 65, 1000, 4097])
 def test_permutations_are_whole_and_can_be_taken_in_parts(count):
-    whole = permuted(0, count, count, 5)
+    whole = permutation_range(0, count, count, 5)
     assert sorted(whole) == list(range(count))
-    assert permuted(count // 3, count, count, 5).tolist() == whole[count // 3 :].tolist()
+    assert permutation_range(count // 3, count, count, 5).tolist() == whole[count // 3 :].tolist()
 
 
 def test_every_row_is_as_likely_in_every_place():
-    places = np.array([permuted(0, 5, 5, key) for key in range(5000)])
+    places = np.array([permutation_range(0, 5, 5, key) for key in range(5000)])
     counts = np.array([np.bincount(place) for place in places.T])
     assert np.abs(counts - 1000).max() < 120  # over four standard deviations
 

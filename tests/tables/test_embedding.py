@@ -7,7 +7,7 @@ import warm_python
 
 import jagline as jl
 from jagline.tables._cpu import CpuKernels
-from jagline.tables._protocols import RULES, RowGradient, Settings
+from jagline.tables._protocols import RULES, RowGradient, UpdateSettings
 
 
 def test_first_values_depend_on_the_seed_and_the_row_alone():
@@ -72,7 +72,7 @@ def test_threads_share_the_rows_without_changing_a_bit(rule, dim):
         torch.set_num_threads(threads)
         torch.manual_seed(0)
         table, ids = jl.Embedding(50_000, dim), torch.randperm(50_000)[:20_003]
-        settings = Settings.of(torch.optim.Adam(table.parameters()).param_groups[0])
+        settings = UpdateSettings.of(torch.optim.Adam(table.parameters()).param_groups[0])
         settings = RULES[rule].at_step(settings, 1) if rule.startswith("adam") else settings
         tensors = [table.weight.detach(), *(torch.zeros(50_000, dim) for _ in RULES[rule].state_names)]
         CpuKernels().update(RULES[rule], tensors, RowGradient(ids, torch.randn(len(ids), dim)), settings)

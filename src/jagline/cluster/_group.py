@@ -108,7 +108,7 @@ def pack(tree: Any) -> Packed:
     header = json.dumps([form, layouts]).encode()
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
     on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-    start = _aligned(_ALIGNMENT + len(header), _ALIGNMENT)
+    start = _round_up(_ALIGNMENT + len(header), _ALIGNMENT)
     size = start + _size(on_host, _ALIGNMENT)
     lengths = np.array([size, len(header)], np.int64).tobytes()
     host = torch.frombuffer(bytearray((lengths + header).ljust(size, b"\0")), dtype=torch.uint8)
@@ -133,7 +133,7 @@ class _Reader:
         self._buffer, self._position, self._alignment = buffer, position, alignment
 
     def read(self, type_name: str, shape: list[int]) -> Tensor:
-        dtype, start = getattr(torch, type_name), _aligned(self._position, self._alignment)
+        dtype, start = getattr(torch, type_name), _round_up(self._position, self._alignment)
         self._position = start + math.prod(shape) * dtype.itemsize
         return self._buffer[start : self._position].view(dtype).view(shape)
 
@@ -142,14 +142,14 @@ def _copy_in(tensors: list[Tensor], buffer: Tensor, alignment: int) -> None:
     start = 0
     for tensor in tensors:
         buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        start += _aligned(tensor.nbytes, alignment)
+        start += _round_up(tensor.nbytes, alignment)
 
 
 def _size(tensors: list[Tensor], alignment: int) -> int:
-    return sum(_aligned(tensor.nbytes, alignment) for tensor in tensors)
+    return sum(_round_up(tensor.nbytes, alignment) for tensor in tensors)
 
 
-def _aligned(size: int, alignment: int) -> int:
+def _round_up(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
@@ -201,7 +201,7 @@ class Group:
         return self
 
 
-class Connected(Group, ABC):
+class DistributedGroup(Group, ABC):
     """Several processes. A back end supplies three operations on dense tensors, and nothing else crosses the wire."""
 
     def __init__(self, rank: int, size: int, device: torch.device, status: Status) -> None:
@@ -316,7 +316,7 @@ def connect(
     return world
 
 
-class TorchGroup(Connected):
+class TorchGroup(DistributedGroup):
     def __init__(self, device: torch.device, status: Status, timeout: timedelta, gloo: Any, nccl: Any = None) -> None:
         super().__init__(dist.get_rank(gloo), dist.get_world_size(gloo), device, status)
         self._timeout, self._gloo, self.nccl = timeout, gloo, nccl
@@ -374,7 +374,7 @@ class TorchGroup(Connected):
 _GROUP_NUMBERS = itertools.count()
 
 
-class HorovodGroup(Connected):
+class HorovodGroup(DistributedGroup):
     """Horovod matches operations by name, so each group numbers its own."""
 
     def __init__(self, device: torch.device, status: Status) -> None:

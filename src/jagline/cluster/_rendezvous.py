@@ -108,7 +108,7 @@ _REPLY_SECONDS = 5.0  # for a request that is made at the deadline
 _SHOWN_NAMES = 8
 
 
-class Waiting:
+class Deadline:
     """One deadline for a whole rendezvous. A long wait is announced, and both messages say for whom and where."""
 
     def __init__(self, where: str, timeout: float) -> None:
@@ -119,13 +119,13 @@ class Waiting:
         """`missing` is only asked for a message, since it may take a request for each rank."""
         while not self.reply_to(done):
             waited = time.monotonic() - self._started
-            if waited > self._timeout and (whom := self._whom(missing)):
+            if waited > self._timeout and (whom := self._describe_missing(missing)):
                 raise WorkerError(
                     f"waited {self._timeout:g} s in vain for {whom}. Check that all processes were started and can "
                     "reach that place; if some take longer to start or to pack, raise the timeout (--timeout)"
                 )
             is_due = waited > min(_NOTICE_SECONDS, self._timeout / 2) and not self._announced
-            if is_due and (whom := self._whom(missing)):
+            if is_due and (whom := self._describe_missing(missing)):
                 self._announced = True
                 say(f"waiting up to {self._timeout:g} s for {whom}")
             time.sleep(min(1.0, _POLL_SECONDS + waited / 20))
@@ -149,13 +149,13 @@ class Waiting:
             )
         return reply.result()
 
-    def _whom(self, missing: Callable[[], Sequence[str]]) -> str | None:
+    def _describe_missing(self, missing: Callable[[], Sequence[str]]) -> str | None:
         names = self.reply_to(missing)
         more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
         return f"{', '.join(names[:_SHOWN_NAMES])}{more} at {self._where}" if names else None
 
 
-def roll_call(store: dist.Store, rank: int, names: Sequence[str], waiting: Waiting) -> dist.Store:
+def roll_call(store: dist.Store, rank: int, names: Sequence[str], deadline: Deadline) -> dist.Store:
     """Returns a part of the store that this start alone uses. `names` has one for each rank."""
     token = call = secrets.token_hex(16)
     others = range(1, len(names))
@@ -175,11 +175,11 @@ def roll_call(store: dist.Store, rank: int, names: Sequence[str], waiting: Waiti
         return (is_open and absent()) or names[:1]
 
     if rank:
-        waiting.until(is_on_the_roster, awaited)
+        deadline.until(is_on_the_roster, awaited)
     else:
         answers = [f"{call}/{other}" for other in others]
         store.set("call", call)
-        waiting.until(lambda: store.check(answers), absent)
+        deadline.until(lambda: store.check(answers), absent)
         store.set(f"{call}/roster", " ".join(store.get(answer).decode() for answer in answers))
     return dist.PrefixStore(call, store)
 
@@ -193,7 +193,7 @@ _REQUEST_LIMIT = timedelta(seconds=60)
 _hosted: dict[tuple[str, int], dist.Store] = {}  # for the life of the process, since a slower member may still read
 
 
-def tcp_store(host: str, port: int, hosting: Hosting, waiting: Waiting, *, one_machine: bool) -> dist.Store:
+def tcp_store(host: str, port: int, hosting: Hosting, deadline: Deadline, *, one_machine: bool) -> dist.Store:
     if (host, port) not in _hosted and hosting != "not" and (listener := _listen(host, port, hosting, one_machine)):
         local = "localhost" if listener.getsockname()[0] in ("0.0.0.0", "::") else host
         _hosted[host, port] = dist.TCPStore(
@@ -201,8 +201,8 @@ def tcp_store(host: str, port: int, hosting: Hosting, waiting: Waiting, *, one_m
         )
     if (host, port) in _hosted:
         return _hosted[host, port]
-    waiting.until(lambda: _is_listening(host, port), lambda: ["the process that listens"])
-    return waiting.reply_to(lambda: dist.TCPStore(host, port, None, False, _REQUEST_LIMIT))
+    deadline.until(lambda: _is_listening(host, port), lambda: ["the process that listens"])
+    return deadline.reply_to(lambda: dist.TCPStore(host, port, None, False, _REQUEST_LIMIT))
 
 
 def is_loopback(host: str) -> bool:
@@ -249,7 +249,7 @@ def is_launched(cluster: Cluster) -> bool:
 
 
 @contextmanager
-def joined(
+def join_cluster(
     cluster: Cluster, workers: int, device: DeviceChoice, timeout: float, shared: Path | None
 ) -> Iterator[Group]:
     """All processes of the job, servers last. `shared` is a folder for their rendezvous if they have no address."""
@@ -310,39 +310,39 @@ def _initialise(
     store: dist.Store
     if cluster.address is not None:
         host, port = host_and_port(cluster.address)
-        size, local, waiting = workers + cluster.servers, is_loopback(host), Waiting(cluster.address, timeout)
-        store = dist.PrefixStore(f"jagline/{next(_CALLS)}", tcp_store(host, port, "may", waiting, one_machine=local))
+        size, local, deadline = workers + cluster.servers, is_loopback(host), Deadline(cluster.address, timeout)
+        store = dist.PrefixStore(f"jagline/{next(_CALLS)}", tcp_store(host, port, "may", deadline, one_machine=local))
         rank = _take_rank(store, cluster, workers)
         names = [member_name(other, workers, cluster.servers) for other in range(size)]
     else:
         assert launcher is not None
         rank, size, local = launcher.rank, launcher.size, launcher.one_machine
-        store, waiting = _launchers_store(launcher, shared, timeout)
+        store, deadline = _launchers_store(launcher, shared, timeout)
         names = [f"{launcher.name}'s rank {other} of {size}" for other in range(size)]
     if local and "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
         cleanup.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
-    store = roll_call(store, rank, names, waiting)
+    store = roll_call(store, rank, names, deadline)
     store.set_timeout(_as_timedelta(timeout))
     _require_reachable(store, rank, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_as_timedelta(timeout))
     cleanup.callback(dist.destroy_process_group)
 
 
-def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, timeout: float) -> tuple[dist.Store, Waiting]:
+def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, timeout: float) -> tuple[dist.Store, Deadline]:
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-        host, port = host_and_port(f"{_bracketed(os.environ['MASTER_ADDR'])}:{os.environ['MASTER_PORT']}")
-        waiting = Waiting(f"{host}:{port} (MASTER_ADDR and MASTER_PORT)", timeout)
+        host, port = host_and_port(f"{_bracket_ipv6(os.environ['MASTER_ADDR'])}:{os.environ['MASTER_PORT']}")
+        deadline = Deadline(f"{host}:{port} (MASTER_ADDR and MASTER_PORT)", timeout)
         hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun's agent is listening there
         hosting: Hosting = "not" if hosted or launcher.rank else "must"
-        store = tcp_store(host, port, hosting, waiting, one_machine=launcher.one_machine)
-        return dist.PrefixStore(f"jagline/{launcher.job}", store), waiting
+        store = tcp_store(host, port, hosting, deadline, one_machine=launcher.one_machine)
+        return dist.PrefixStore(f"jagline/{launcher.job}", store), deadline
     if shared is None:
         raise JaglineError(f"under {launcher.name} with a remote run folder, set MASTER_ADDR and MASTER_PORT")
     with explaining_os_errors(f"use {shared} as a run folder"):
         shared.mkdir(parents=True, exist_ok=True)
     file = shared / f".rendezvous-{re.sub(r'[^0-9A-Za-z]+', '-', launcher.job)}-{next(_CALLS)}"
-    return dist.FileStore(str(file), launcher.size), Waiting(f"the file {file}", timeout)
+    return dist.FileStore(str(file), launcher.size), Deadline(f"the file {file}", timeout)
 
 
 def _require_reachable(store: dist.Store, rank: int, size: int) -> None:
@@ -363,7 +363,7 @@ def _as_timedelta(seconds: float) -> timedelta:
     return timedelta(seconds=min(seconds, 1e8))
 
 
-def _bracketed(host: str) -> str:
+def _bracket_ipv6(host: str) -> str:
     return f"[{host}]" if ":" in host and not host.startswith("[") else host
 
 

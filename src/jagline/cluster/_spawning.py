@@ -164,7 +164,7 @@ _NEVER = timedelta(days=365)  # the supervisor decides when a wait is too long, 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wiring:
+class WorkerSetup:
     """What the workers inherit. The numbers are file descriptors."""
 
     lifeline: int  # a pipe that nobody writes to, and that closes when the supervisor dies
@@ -191,24 +191,24 @@ def log_path(folder: Path, rank: int, workers: int = 1) -> Path:
 
 
 def main(orders: Connection) -> NoReturn:
-    wiring: Wiring = orders.recv()
-    _signal_when_closed(wiring.lifeline)
+    setup: WorkerSetup = orders.recv()
+    _signal_when_closed(setup.lifeline)
     payload = [orders.recv_bytes()]  # in a list, so that it can be freed once it is loaded
     orders.close()
-    for module in wiring.preload:
+    for module in setup.preload:
         importlib.import_module(module)
     gc.freeze()  # later collections pass over the modules, so the forked workers go on sharing their pages
     gc.enable()
     children = {}
-    for rank in range(1, len(wiring.devices)):
+    for rank in range(1, len(setup.devices)):
         children[rank] = os.fork()
         if children[rank] == 0:
-            _work(rank, wiring, payload, [])
-    exits = Connection(wiring.exits, readable=False)
+            _work(rank, setup, payload, [])
+    exits = Connection(setup.exits, readable=False)
     reapers = [threading.Thread(target=_reap, args=(*child, exits), daemon=True) for child in children.items()]
     for reaper in reapers:
         reaper.start()
-    _work(0, wiring, payload, reapers)
+    _work(0, setup, payload, reapers)
 
 
 def _signal_when_closed(lifeline: int) -> None:
@@ -232,22 +232,22 @@ def _heartbeat(status: Status, lifeline: int) -> NoReturn:
     os._exit(1)
 
 
-def _work(rank: int, wiring: Wiring, payload: list[bytes], reapers: list[threading.Thread]) -> NoReturn:
-    for other, descriptor in enumerate(wiring.reports):
+def _work(rank: int, setup: WorkerSetup, payload: list[bytes], reapers: list[threading.Thread]) -> NoReturn:
+    for other, descriptor in enumerate(setup.reports):
         if other != rank:
             os.close(descriptor)
-    report = Connection(wiring.reports[rank], readable=False)
-    status = Status(mmap.mmap(wiring.statuses_file, 0), rank)
+    report = Connection(setup.reports[rank], readable=False)
+    status = Status(mmap.mmap(setup.statuses_file, 0), rank)
     status.pid = os.getpid()
-    threading.Thread(target=_heartbeat, args=(status, wiring.lifeline), daemon=True).start()
+    threading.Thread(target=_heartbeat, args=(status, setup.lifeline), daemon=True).start()
     for number in STOP_SIGNALS:  # a scheduler may signal every process of a job
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, frame: setattr(status, "stop_signal", status.stop_signal or number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
-        if rank and wiring.logs is not None:
-            _redirect_output(log_path(wiring.logs, rank, len(wiring.devices) - wiring.servers))
-        result = _run(rank, wiring, payload, status)
+        if rank and setup.logs is not None:
+            _redirect_output(log_path(setup.logs, rank, len(setup.devices) - setup.servers))
+        result = _run(rank, setup, payload, status)
         status.tick(Activity.NO_TIMEOUT)
         _flush()
         report.send_bytes(dumps(result))
@@ -263,8 +263,8 @@ def _work(rank: int, wiring: Wiring, payload: list[bytes], reapers: list[threadi
     os._exit(0)
 
 
-def _run(rank: int, wiring: Wiring, payload: list[bytes], status: Status) -> Any:
-    device, size = wiring.devices[rank], len(wiring.devices)
+def _run(rank: int, setup: WorkerSetup, payload: list[bytes], status: Status) -> Any:
+    device, size = setup.devices[rank], len(setup.devices)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     apply_settings, pickled_job = pickle.loads(payload.pop())
@@ -274,7 +274,7 @@ def _run(rank: int, wiring: Wiring, payload: list[bytes], status: Status) -> Any
     del pickled_job
     if size == 1:
         return job(Group(device, status))
-    store = dist.FileStore(wiring.rendezvous, size)  # unlike TCPStore, it opens no port
+    store = dist.FileStore(setup.rendezvous, size)  # unlike TCPStore, it opens no port
     store.set_timeout(_NEVER)
     with status.doing(Activity.WAITING):
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_NEVER)
@@ -335,7 +335,7 @@ def launch(
     """
     payload = dumps((torch_settings(len(devices) + servers), dumps(job)))
     names = [member_name(rank, len(devices), servers) for rank in range(len(devices) + servers)]
-    with _started([*devices, *[torch.device("cpu")] * servers], servers, payload, logs, list(preload)) as workers:
+    with _start_workers([*devices, *[torch.device("cpu")] * servers], servers, payload, logs, list(preload)) as workers:
         del payload
         return _supervise(workers, names, Watchdog(workers.statuses, names, timeout), caller or Status())
 
@@ -379,7 +379,7 @@ class _Workers:
 
 
 @contextmanager
-def _started(
+def _start_workers(
     devices: list[torch.device], servers: int, payload: bytes, logs: Path | None, preload: list[str]
 ) -> Iterator[_Workers]:
     with ExitStack() as cleanup:
@@ -391,7 +391,7 @@ def _started(
             _Pipe(*map(cleanup.enter_context, Pipe(duplex=False))) for _ in range(3 + len(devices))
         )
         theirs = [orders.reader, lifeline.reader, exits.writer, *(pipe.writer for pipe in reports)]
-        wiring = Wiring(
+        setup = WorkerSetup(
             lifeline=lifeline.reader.fileno(),
             statuses_file=statuses_file.fileno(),
             exits=exits.writer.fileno(),
@@ -417,7 +417,7 @@ def _started(
                 end.close()
             with suppress(BrokenPipeError):  # the supervision that follows reports how it died
                 orders.writer.send(([str(entry) for entry in sys.path], sys.argv))
-                orders.writer.send(wiring)
+                orders.writer.send(setup)
                 orders.writer.send_bytes(payload)
             del payload
             yield workers
@@ -440,7 +440,7 @@ def _supervise(workers: _Workers, names: list[str], watchdog: Watchdog, caller: 
             try:
                 results[rank] = outcome = report.recv()
             except (EOFError, OSError):
-                raise WorkerError(f"{who} {_manner_of_death(workers.exit_code(rank))} at step {step}") from None
+                raise WorkerError(f"{who} {_describe_exit(workers.exit_code(rank))} at step {step}") from None
             if isinstance(outcome, Failure):
                 if outcome.deliberate:
                     raise JaglineError(f"{outcome.message} ({who}, step {step})")
@@ -458,7 +458,7 @@ def _supervise(workers: _Workers, names: list[str], watchdog: Watchdog, caller: 
     return results[0]
 
 
-def _manner_of_death(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is None or code >= 0:
         return "ended without a result" + ("" if code is None else f", with exit status {code},")
     name = {member.value: member.name for member in signal.Signals}.get(-code, f"signal {-code}")

@@ -59,12 +59,12 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
-def plain(output: Any) -> Any:
+def joinable_outputs(output: Any) -> Any:
     """A dict of outputs without the entries that cannot be joined or sent, such as a transformer's cache."""
     if not isinstance(output, Mapping):
         return output
     kinds = (Tensor, Ragged, Mapping, tuple, list, type(None))
-    return {name: plain(value) for name, value in output.items() if isinstance(value, kinds)}
+    return {name: joinable_outputs(value) for name, value in output.items() if isinstance(value, kinds)}
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
@@ -80,7 +80,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
     return like(type(tree), [to_device(item, device) for item in tree]) if _is_branch(tree) else tree
 
 
-def pinned(tree: Any) -> Any:
+def pin_tensors(tree: Any) -> Any:
     def pin(tensor: Tensor) -> Tensor:
         return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
@@ -108,7 +108,7 @@ def join(parts: Sequence[Any], *, padding: int | None = None, sizes: Sequence[in
     if isinstance(first, Tensor):
         if padding is not None and all(part.ndim > 1 for part in parts):
             longest = max(part.shape[1] for part in parts)
-            parts = [_padded(part, longest, padding if part.dtype.is_signed else 0) for part in parts]
+            parts = [_pad(part, longest, padding if part.dtype.is_signed else 0) for part in parts]
         shapes = {tuple(part.shape[1:]) for part in parts}
         if len(shapes) > 1:
             raise JaglineError(
@@ -132,7 +132,7 @@ def join(parts: Sequence[Any], *, padding: int | None = None, sizes: Sequence[in
     )
 
 
-def _padded(rows: Tensor, length: int, value: int) -> Tensor:
+def _pad(rows: Tensor, length: int, value: int) -> Tensor:
     if rows.shape[1] == length:
         return rows
     return torch.cat([rows, rows.new_full((len(rows), length - rows.shape[1], *rows.shape[2:]), value)], 1)
@@ -221,7 +221,7 @@ class StagedBatch:
                 place = (self._start + start) // dtype.itemsize
                 return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), place, shape, strides)
             case _RaggedOf(values, offsets, longest):
-                return Ragged(self._unpack(values, buffer), self._unpack(offsets, buffer))._knowing_longest(longest)
+                return Ragged(self._unpack(values, buffer), self._unpack(offsets, buffer))._cache_longest(longest)
             case _Branch(kind, keys, children):
                 items = [self._unpack(child, buffer) for child in children]
                 return like(kind, items) if keys is None else dict(zip(keys, items, strict=True))
@@ -292,7 +292,7 @@ class Stager:
         # Leaving a stream selects the one from before, which would make a context on GPU 0 if that were current.
         gpu = -1 if self._stream is None else self._device  # -1 changes nothing
         with torch.cuda.device(gpu), torch.cuda.stream(self._stream):
-            pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
-            copy_blocks(blocks, pinned.data_ptr())
-            buffer = pinned.to(self._device, non_blocking=True)
+            pin_tensors = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
+            copy_blocks(blocks, pin_tensors.data_ptr())
+            buffer = pin_tensors.to(self._device, non_blocking=True)
             return _Transfer(buffer, None if self._stream is None else self._stream.record_event())

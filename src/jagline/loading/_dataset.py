@@ -14,7 +14,7 @@ from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate, get_worker_info
 
 from jagline.loading._batches import Batch, Pair, assemble
-from jagline.loading._sampler import Sampler
+from jagline.loading._sampler import SamplerParts
 from jagline.store._columns import UNKNOWN, Column, ColumnData, no_rows
 from jagline.store._from_python import columns_of_rows, convert, widen
 from jagline.store._store import select_columns
@@ -66,7 +66,7 @@ class DatasetSource:
 
     def fetch(self, rows: np.ndarray) -> Batch:
         if self._collate is not None or (len(rows) and not self.columns):
-            return self._collated(rows)
+            return self._collate_rows(rows)
         columns = self.columns
         lists = {column.name for column in columns if column.depth}
         read = self._read(rows, lists) if len(rows) else map(no_rows, columns)
@@ -75,7 +75,7 @@ class DatasetSource:
             raise JaglineError(f"the dataset's row {rows[0]} has the columns {list(found)}, unlike its other rows")
         return {column.name: _batch_value(found[column.name], column) for column in columns}
 
-    def _collated(self, rows: np.ndarray) -> Any:
+    def _collate_rows(self, rows: np.ndarray) -> Any:
         batch = (self._collate or default_collate)(self._items(rows))
         is_sequence = isinstance(batch, (tuple, list))
         if is_sequence and len(batch) == 2 and isinstance(batch[0], Mapping):
@@ -85,7 +85,7 @@ class DatasetSource:
             batch = batch[0] if len(batch) == 1 and isinstance(batch[0], torch.Tensor) else batch
         if self._names is not None and not isinstance(batch, Mapping):
             raise JaglineError(f"columns are chosen by name, and this data's batch is a {type(batch).__name__}")
-        return batch if self._names is None else {name: batch[name] for name in self._selected(batch)}
+        return batch if self._names is None else {name: batch[name] for name in self._select_names(batch)}
 
     def entries(self) -> dict[str, int]:
         return {name: int(lengths.sum()) for name, lengths in self._lengths.items()}
@@ -114,7 +114,7 @@ class DatasetSource:
         # A column that is not loaded has no known type: its arrays are lists if their lengths vary.
         return {name: found for name, found in lengths.items() if name in lists or found.min() != found.max()}
 
-    def _selected(self, row: Mapping[str, Any]) -> list[str]:
+    def _select_names(self, row: Mapping[str, Any]) -> list[str]:
         return [column.name for column in select_columns([Column(name, UNKNOWN) for name in row], self._names)]
 
     def _items(self, rows: np.ndarray) -> list[Any]:
@@ -135,7 +135,7 @@ class DatasetSource:
     def _read(self, rows: np.ndarray, lists: Collection[str] = ()) -> list[ColumnData]:
         dicts = [self._as_dict(item, index) for item, index in zip(self._items(rows), rows, strict=True)]
         if self._names is not None:
-            names = self._selected(dicts[0])
+            names = self._select_names(dicts[0])
             dicts = [{name: row[name] for name in names if name in row} for row in dicts]
         try:
             return columns_of_rows(dicts, lists=lists)
@@ -173,7 +173,7 @@ def _batch_value(data: ColumnData, expected: Column) -> Any:
             f"the start, but other rows need {column.type_name}; return one type (a Python list for values of "
             "varying length), or write the dataset to a store with jl.write"
         )
-    data = convert(data, column.settled())
+    data = convert(data, column.with_default_type())
     return assemble(data.column, [torch.from_numpy(array).clone() for array in (*data.offsets, data.values)])
 
 
@@ -196,7 +196,7 @@ def in_processes(
         batch_size=None,
         sampler=items,
         num_workers=processes,
-        collate_fn=_unchanged,
+        collate_fn=_identity,
         worker_init_fn=partial(_prepare_process, _exit_flag(), source),
         # The other start methods, one of which is the default on macOS and from Python 3.14, run the user's script
         # again and pickle `function`.
@@ -220,7 +220,7 @@ class _Calls(Dataset):
             return error
 
 
-def _unchanged(result: T) -> T:
+def _identity(result: T) -> T:
     return result
 
 
@@ -264,7 +264,9 @@ _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 class SampledSource(DatasetSource):
     """The dataset of a DataLoader whose own sampler chooses the rows."""
 
-    def __init__(self, loader: data.DataLoader, sampler: Sampler, columns: Sequence[str] | None, target: str) -> None:
+    def __init__(
+        self, loader: data.DataLoader, sampler: SamplerParts, columns: Sequence[str] | None, target: str
+    ) -> None:
         dataset: Any = loader.dataset
         collate_fn = loader.collate_fn
         self.sampler, self.sampled_dataset = sampler, dataset
@@ -336,19 +338,19 @@ def _plain_length(loader: data.DataLoader) -> int:
         return len(loader)
 
 
-def _sampler_of(loader: data.DataLoader) -> Sampler | None:
+def _sampler_of(loader: data.DataLoader) -> SamplerParts | None:
     """None for all rows in order or shuffled by the global generator, which a `Plan` does without a sampler."""
     sampler: Any = loader.sampler
     if loader.batch_sampler is None:  # each item is a batch
         batches = sampler if isinstance(sampler, data.BatchSampler) else data.BatchSampler(sampler, 1, False)
-        return Sampler(batches, True, loader.generator)
+        return SamplerParts(batches, True, loader.generator)
     if loader.batch_size is None:
-        return Sampler(loader.batch_sampler, True, loader.generator)
+        return SamplerParts(loader.batch_sampler, True, loader.generator)
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement and sampler.generator is None
     is_plain = is_shuffle or type(sampler) is data.SequentialSampler
     if is_plain and len(sampler) == len(sampler.data_source) == len(loader.dataset):  # type: ignore[arg-type]
         return None
-    return Sampler(sampler, False, loader.generator)
+    return SamplerParts(sampler, False, loader.generator)
 
 
 def settings_of(given: Any) -> dict[str, Any]:

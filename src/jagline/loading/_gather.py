@@ -20,7 +20,7 @@ from jagline.loading._kernels import (
     IS_PACKED,
     START,
     STOP,
-    aligned,
+    aligned_bytes,
     gather,
     locate,
 )
@@ -33,7 +33,7 @@ from jagline.util._machine import usable_cores
 # --- Putting rows that were gathered in parts back in order.
 
 
-def reordered(
+def restore_row_order(
     buffers: np.ndarray, parts: Sequence[Sequence[np.ndarray]], batches: Sequence[np.ndarray]
 ) -> Iterator[np.ndarray]:
     """What `gather` would give for each batch of places among the parts' rows. Each part is as `gather` gave it."""
@@ -53,7 +53,7 @@ def reordered(
                 items = np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
             else:
                 taken = whole[items]
-            copy = aligned(taken.nbytes)
+            copy = aligned_bytes(taken.nbytes)
             copy[:] = taken.reshape(-1).view(np.uint8)
             yield copy
 
@@ -112,11 +112,13 @@ class StoreSource:
             with remote.holding(part, groups):
                 gathered.append(self._gather([rows[places]]))
         back = np.argsort(np.concatenate(chosen))
-        return deque(reordered(self._buffers, gathered, np.split(back, list(accumulate(map(len, batches[:-1]))))))
+        return deque(
+            restore_row_order(self._buffers, gathered, np.split(back, list(accumulate(map(len, batches[:-1])))))
+        )
 
     def _gather(self, batches: Sequence[np.ndarray]) -> deque[np.ndarray]:
         mapped = self.store._mapped
-        mapped.watch_now_and_then()
+        mapped.watch_periodically()
         rows = np.concatenate(batches, dtype=np.int64)
         bounds = np.array([0, *accumulate(map(len, batches))])
         copies: deque[np.ndarray] = deque()
@@ -151,7 +153,7 @@ class StoreSource:
             return np.array(self.remote.lengths(column)[rows], np.int64)
         buffers = self._buffers_of(column)[:2]
         buffers[1, 2:] = 0  # as if the values had no size, so that their blocks are not read to be verified
-        self.store._mapped.watch_now_and_then()
+        self.store._mapped.watch_periodically()
         while True:
             spans, _, unverified, bad_shard = locate(rows, buffers, self.store._mapped.arrays)
             if bad_shard < 0 and not len(unverified):
@@ -181,17 +183,17 @@ class StoreSource:
     def _verify_or_raise(self, unverified: np.ndarray, bad_shard: int) -> None:
         """A kernel stops at blocks whose checksums are yet to be checked, and at offsets that are out of range."""
         if bad_shard >= 0:
-            raise self.store._mapped.damaged(bad_shard, BAD_OFFSETS)
+            raise self.store._mapped.damage_error(bad_shard, BAD_OFFSETS)
         self.store._mapped.verify_blocks(np.unique(unverified))
 
 
 # --- Telling stores, paths and datasets apart.
 
 
-Source = StoreSource | DatasetSource
+BatchSource = StoreSource | DatasetSource
 
 
-def open_source(data: Any, columns: Sequence[str] | None = None, target: str = "label") -> Source:
+def open_source(data: Any, columns: Sequence[str] | None = None, target: str = "label") -> BatchSource:
     if isinstance(data, (str, os.PathLike)):
         data = Store(data)
     if isinstance(data, Store):

@@ -13,7 +13,7 @@ _ROWS_AHEAD = 16
 
 
 @kernel
-def permuted(start: int, stop: int, count: int, key: int) -> np.ndarray:
+def permutation_range(start: int, stop: int, count: int, key: int) -> np.ndarray:
     """Places `start` to `stop` of a permutation of `range(count)`, without building the rest of it.
 
     A Feistel network permutes the next power of two; a result of `count` or more is fed in again until it fits.
@@ -172,19 +172,19 @@ def copy_spans(buffers: np.ndarray, spans: np.ndarray, totals: np.ndarray) -> li
     for b in range(len(buffers)):
         addresses, starts, stops, bits = spans[ADDRESS, b], spans[START, b], spans[STOP, b], buffers[b, ENTRY_BITS]
         if buffers[b, IS_OFFSETS]:
-            copies.append(aligned(8 * (totals[b] + 1)))
+            copies.append(aligned_bytes(8 * (totals[b] + 1)))
             _copy_offsets(addresses, starts, stops, np.int64(copies[b].ctypes.data))
         elif buffers[b, IS_PACKED]:
-            copies.append(aligned(totals[b] * bits))
+            copies.append(aligned_bytes(totals[b] * bits))
             _copy_bits(addresses, starts, stops, bits, np.int64(copies[b].ctypes.data))
         else:
-            copies.append(aligned(totals[b] * bits // 8))
+            copies.append(aligned_bytes(totals[b] * bits // 8))
             _copy_entries(addresses, starts, stops, bits // 8, np.int64(copies[b].ctypes.data))
     return copies
 
 
 @kernel
-def aligned(size: int) -> np.ndarray:
+def aligned_bytes(size: int) -> np.ndarray:
     """Bytes aligned as torch aligns its own: BLAS results can depend on where their input lies."""
     room = np.empty(size + CACHE_LINE, np.uint8)
     skip = -np.int64(room.ctypes.data) % CACHE_LINE

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jagline.loading._batches import Batch, pinned
+from jagline.loading._batches import Batch, pin_tensors
 from jagline.loading._dataset import settings_of
 from jagline.loading._gather import StoreSource, open_source
 from jagline.loading._plan import Plan, Weights
@@ -86,7 +86,7 @@ class Loader:
         self._next_epoch = number + 1
         planned = self._plan.batches(number)
         if isinstance(self._source, StoreSource):
-            return _flattened(self._bursts(self._source, planned, self._plan.shard_groups(number)))
+            return _flatten_bursts(self._bursts(self._source, planned, self._plan.shard_groups(number)))
         # A dataset's own code may draw random numbers, and would race with the model's from another thread.
         return (self._fetch(rows, number) for rows in planned)
 
@@ -106,7 +106,7 @@ class Loader:
             batch = next(self._source.fetch_many([rows], self._plan.shard_groups(epoch)))
         else:
             batch = self._source.fetch(rows)
-        return pinned(batch) if self._pin else batch
+        return pin_tensors(batch) if self._pin else batch
 
     def _bursts(
         self, source: StoreSource, planned: Iterator[np.ndarray], groups: ShardGroups | None
@@ -115,11 +115,11 @@ class Loader:
         count = 1
         while rows := list(islice(planned, count)):
             batches = source.fetch_many(rows, groups)
-            yield [pinned(batch) for batch in batches] if self._pin else batches
+            yield [pin_tensors(batch) for batch in batches] if self._pin else batches
             count = min(2 * count, source.batches_at_once(sum(map(len, rows)) / len(rows)))
 
 
-def _flattened(bursts: Iterator[Iterable[Batch]]) -> Iterator[Batch]:
+def _flatten_bursts(bursts: Iterator[Iterable[Batch]]) -> Iterator[Batch]:
     with closing(prefetched(bursts, burst=1)) as ready:
         for batches in ready:
             yield from batches

@@ -10,8 +10,8 @@ import xxhash
 
 from jagline.loading._batches import columns_of
 from jagline.loading._dataset import SampledSource
-from jagline.loading._gather import Source, StoreSource
-from jagline.loading._kernels import cut_by_budget, permuted
+from jagline.loading._gather import BatchSource, StoreSource
+from jagline.loading._kernels import cut_by_budget, permutation_range
 from jagline.loading._progress import Stream, derive_seed
 from jagline.loading._sampler import SampledBatches
 from jagline.store._columns import offsets_of
@@ -25,7 +25,7 @@ from jagline.util._messages import say
 class ShardShuffle:
     """With 10 shards and `together` 4, an epoch has groups of 3, 3 and 4 shards. Each group's rows are permuted."""
 
-    def __init__(self, source: Source, together: int, seed: int) -> None:
+    def __init__(self, source: BatchSource, together: int, seed: int) -> None:
         require_count("shuffle_shards", together)
         if not isinstance(source, StoreSource):
             raise JaglineError("shuffle_shards needs a store, and a Dataset has no shards; write it with jl.write")
@@ -52,7 +52,7 @@ class ShardShuffle:
         for group in range(np.searchsorted(group_starts, start, side="right") - 1, np.searchsorted(group_starts, stop)):
             first, end = group_starts[group : group + 2].tolist()
             key = derive_seed(self._seed, Stream.ROW_ORDER, epoch, group)
-            mixed.append(first + permuted(max(start, first) - first, min(stop, end) - first, end - first, key))
+            mixed.append(first + permutation_range(max(start, first) - first, min(stop, end) - first, end - first, key))
         spots = np.concatenate(mixed)
         slots = np.searchsorted(places, spots, side="right") - 1
         return self._first_rows[groups.order[slots]] + spots - places[slots]
@@ -66,7 +66,9 @@ class ShardShuffle:
         return last[1:]
 
     def _order(self, epoch: int) -> np.ndarray:
-        return permuted(0, len(self._rows), len(self._rows), derive_seed(self._seed, Stream.SHARD_ORDER, epoch))
+        return permutation_range(
+            0, len(self._rows), len(self._rows), derive_seed(self._seed, Stream.SHARD_ORDER, epoch)
+        )
 
 
 def warn_of_thrashing(shards: RemoteShards, together: int | None) -> None:
@@ -96,7 +98,7 @@ class WeightedRows:
         identity: What a resume compares: the column's name, or a digest of the numbers.
     """
 
-    def __init__(self, source: Source, weights: Weights) -> None:
+    def __init__(self, source: BatchSource, weights: Weights) -> None:
         try:
             numbers = np.asarray(_column(source, weights) if isinstance(weights, str) else weights, np.float64)
         except (TypeError, ValueError) as error:
@@ -116,7 +118,7 @@ class WeightedRows:
         return np.searchsorted(self._ends, shares * self._ends[-1], side="right")
 
 
-def _column(source: Source, name: str) -> np.ndarray:
+def _column(source: BatchSource, name: str) -> np.ndarray:
     whole = StoreSource(source.store, [name]) if isinstance(source, StoreSource) else source.with_all_columns()
     size, parts = _ROWS_AT_ONCE if isinstance(source, StoreSource) else 256, [np.empty(0)]
     for start in range(0, len(source), size):
@@ -160,7 +162,7 @@ class Plan:
 
     def __init__(
         self,
-        source: Source,
+        source: BatchSource,
         *,
         batch_size: int | None = None,
         token_budget: int | None = None,
@@ -317,7 +319,7 @@ class Plan:
         elif self.by_weight is not None:
             rows = self.by_weight.draw(stop - start, derive_seed(self._seed, Stream.WEIGHTED_ROWS, epoch, number))
         elif self.shuffle:
-            rows = permuted(start, stop, len(self.source), derive_seed(self._seed, Stream.ROW_ORDER, epoch))
+            rows = permutation_range(start, stop, len(self.source), derive_seed(self._seed, Stream.ROW_ORDER, epoch))
         else:
             rows = np.arange(start, stop)
         if self.length_column is not None:
@@ -332,7 +334,7 @@ class Plan:
         order = np.arange(len(bounds) - 1)
         if self._grouped and self.shuffle:
             full = len(order) if self.batch_size is None else len(rows) // self.batch_size  # a short batch stays last
-            order[:full] = permuted(0, full, full, derive_seed(self._seed, Stream.BATCH_ORDER, epoch, number))
+            order[:full] = permutation_range(0, full, full, derive_seed(self._seed, Stream.BATCH_ORDER, epoch, number))
         return _Window((epoch, number), rows, bounds, order)
 
 
@@ -354,7 +356,7 @@ def _rows_in_an_epoch(rows: int, batch_size: int | None) -> int:
     return rows - rows % batch_size
 
 
-def _length_column(source: Source, name: str | None) -> str:
+def _length_column(source: BatchSource, name: str | None) -> str:
     entries = source.entries()
     if not entries:
         raise JaglineError("token_budget and group_by_length need a list column, and the data has none")

@@ -110,18 +110,18 @@ class Ragged:
         """The same rows with another value for each entry."""
         if len(values) != len(self.values):
             raise JaglineError(f"these rows have {len(self.values)} entries, but {len(values)} values were given")
-        return self._around(values)
+        return self._with_values_unchecked(values)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Ragged":
         """The rows on another device."""
         if isinstance(device, torch.dtype):
-            return self._around(self.values.to(device))
+            return self._with_values_unchecked(self.values.to(device))
         values = self.values if isinstance(self.values, list) else self.values.to(device, non_blocking=non_blocking)
         offsets = self.offsets.to(device, non_blocking=non_blocking)
         if offsets is self.offsets:
-            return self._around(values)
+            return self._with_values_unchecked(values)
         moved = Ragged(values, offsets)
-        return moved._knowing_longest(self._longest()) if self.offsets.is_cpu and _is_eager() else moved
+        return moved._cache_longest(self._longest()) if self.offsets.is_cpu and _is_eager() else moved
 
     def tolist(self) -> list[Any]:
         """The rows as nested Python lists."""
@@ -176,14 +176,14 @@ class Ragged:
             )
         return pairwise(self.offsets.tolist())
 
-    def _around(self, values: Any) -> "Ragged":
+    def _with_values_unchecked(self, values: Any) -> "Ragged":
         """`with_values`, without its check."""
         same_rows = Ragged(values, self.offsets)
         if _is_eager():
             same_rows._known_longest = self._known_longest
         return same_rows
 
-    def _knowing_longest(self, length: int) -> "Ragged":
+    def _cache_longest(self, length: int) -> "Ragged":
         """Cache the longest row's length, since finding it on a GPU makes the host wait. Compiled code ignores this."""
         if not self.offsets.is_inference():  # those have no version
             self._known_longest = _Longest(length, self.offsets, self.offsets._version)
@@ -198,7 +198,7 @@ class Ragged:
             known = self._known_longest
             if known is not None and known.offsets is self.offsets and known.version == self.offsets._version:
                 return known.length
-            self._knowing_longest(longest := int(self.lengths.max()) if len(self) else 0)
+            self._cache_longest(longest := int(self.lengths.max()) if len(self) else 0)
             return longest
         sound = self.offsets.ndim == 1 and self.offsets.shape[0] > 0
         longest = longest_row(self.offsets.contiguous().numpy(), len(self.values)) if sound else -1

@@ -29,7 +29,7 @@ _LONGEST_EPOCH = 1 << 19  # in rows, unless the dataset or the sampler's `__len_
 _ENDLESS = 1 << 27  # a `__len__` above this is a way to say "without end"
 
 
-class Sampler(NamedTuple):
+class SamplerParts(NamedTuple):
     """The parts of a DataLoader that decide its batches."""
 
     indices: Any  # the user's `sampler` or `batch_sampler`
@@ -64,14 +64,16 @@ class SampledBatches:
         identity: What a resume compares: the sampler's name, its first epoch, and its attributes that are numbers.
     """
 
-    def __init__(self, sampler: Sampler, dataset: Any, *, batch_size: int | None, drop_last: bool, seed: int) -> None:
+    def __init__(
+        self, sampler: SamplerParts, dataset: Any, *, batch_size: int | None, drop_last: bool, seed: int
+    ) -> None:
         self._sampler, self._dataset, self._seed = sampler, dataset, seed
         self._batch_size, self._drop_last = batch_size, drop_last
         self._first_state = _snapshot_of(sampler, dataset)
         self._digests: list[str] = []  # of each epoch that was drawn so far
         self._starts = [0]  # the first step of each of these epochs, and of the next
         self._kept: dict[int, _Epoch] = {}
-        self._copies: list[Sampler] = []
+        self._copies: list[SamplerParts] = []
         self._next_epoch = self._current_epoch = 0  # of the copies, and of the last call of `rows`
         first = self._epoch(0)
         self.identity = {
@@ -129,14 +131,14 @@ class SampledBatches:
                 del self._kept[min(self._kept)]
         return self._kept[epoch]
 
-    def _draw(self, sampler: Sampler, epoch: int) -> _Epoch:
+    def _draw(self, sampler: SamplerParts, epoch: int) -> _Epoch:
         """One pass over a copy of the sampler, as a DataLoader makes it."""
         first_step, total_steps = self._starts[epoch], _UnknownTotal()
         batches = sampler.indices
         if not sampler.gives_batches:
             batches = data.BatchSampler(batches, int(self._batch_size or 1), self._drop_last)
         drawn: list[np.ndarray] = []
-        with _seeded(derive_seed(self._seed, Stream.ROW_ORDER, epoch)):
+        with _seeded_globals(derive_seed(self._seed, Stream.ROW_ORDER, epoch)):
             with _progress.at(first_step, epoch, total_steps):  # type: ignore[arg-type]
                 self._set_epoch(sampler, epoch)
                 remaining = iter(batches)
@@ -158,7 +160,7 @@ class SampledBatches:
             self._refuse(f"gives no batch in epoch {epoch}; each pass over it must give one, also with drop_last")
         return _Epoch(np.concatenate(drawn), offsets_of([len(batch) for batch in drawn]))
 
-    def _set_epoch(self, sampler: Sampler, epoch: int) -> None:
+    def _set_epoch(self, sampler: SamplerParts, epoch: int) -> None:
         before = _numbers(self._dataset)
         for part in sampler.parts():
             if hasattr(part, "set_epoch"):
@@ -212,7 +214,7 @@ class Snapshot:
         return Unpickler(io.BytesIO(self._pickled)).load()
 
 
-def _snapshot_of(sampler: Sampler, dataset: Any) -> Snapshot:
+def _snapshot_of(sampler: SamplerParts, dataset: Any) -> Snapshot:
     """The sampler's present state. Its copies share datasets, models and code."""
     datasets = {id(dataset), id(getattr(dataset, "dataset", dataset))}
 
@@ -265,7 +267,7 @@ def _stated_length(batches: Any) -> int:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def _seeded_globals(seed: int) -> Iterator[None]:
     """Seed the global generators for the block, and afterwards leave no trace of the sampler."""
     was_read, cpu = _progress.current.was_read, torch.device("cpu")
     try:

@@ -71,7 +71,7 @@ from jagline.util._files import (
 from jagline.util._machine import available_memory
 from jagline.util._messages import say
 from jagline.util._optimizers import members_of, parameters_of
-from jagline.util._safetensors import Stream, TensorFile, write_tensors
+from jagline.util._safetensors import TensorFile, TensorStream, write_tensors
 
 _SPEED_SETTINGS = ("fused", "foreach", "capturable")  # an optimiser's settings that follow the device
 _PARTS = "jagline"
@@ -199,7 +199,7 @@ def numbered_tensors(tree: Any) -> tuple[Any, dict[str, Tensor]]:
 
 
 class Checkpoints:
-    def __init__(self, run: Path, stream: Stream = lambda tensor: None) -> None:
+    def __init__(self, run: Path, stream: TensorStream = lambda tensor: None) -> None:
         self._run, self._stream = run, stream
         self._folder = run / CHECKPOINTS
         self._unfinished = self._folder / SAVING
@@ -433,7 +433,7 @@ def _room_for(tensor: Tensor) -> int:
 # taking.
 
 
-class Saved(NamedTuple):
+class SavedCheckpoint(NamedTuple):
     step: int
     path: Path
 
@@ -442,7 +442,11 @@ class Saver:
     """Call `take_saved` now and then: it tells of finished checkpoints, and raises what the thread met."""
 
     def __init__(
-        self, storage: RunStorage, model: nn.Module, state: Callable[[], tuple[Any, dict[str, Tensor]]], stream: Stream
+        self,
+        storage: RunStorage,
+        model: nn.Module,
+        state: Callable[[], tuple[Any, dict[str, Tensor]]],
+        stream: TensorStream,
     ) -> None:
         """`state()` gives the optimiser's layout and tensors, as `optimizer_tensors` does."""
         self._storage, self._model, self._state = storage, model, state
@@ -451,7 +455,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "jagline-save")
         self._pending: dict[str, Future[None]] = {}  # at most one best model and one checkpoint
         self._memory = {"best": SnapshotMemory(), "checkpoint": SnapshotMemory()}
-        self._saved: list[Saved] = []
+        self._saved: list[SavedCheckpoint] = []
         self._failure: BaseException | None = None
 
     def prepare(self, kind: Literal["best", "checkpoint"]) -> None:
@@ -483,11 +487,11 @@ class Saver:
             if self._frozen.is_used and (at_once or progress.finished):  # second, since a stopped job has little time
                 self._checkpoints.publish_whole(path)
                 self._storage.push()
-            self._saved.append(Saved(progress.step, path))
+            self._saved.append(SavedCheckpoint(progress.step, path))
 
         self._save("checkpoint", write, [self._weights(), self._frozen.rest_of_state(state)], at_once=at_once)
 
-    def take_saved(self, *, wait: bool) -> Saved | None:
+    def take_saved(self, *, wait: bool) -> SavedCheckpoint | None:
         """The checkpoint that was finished since the last call, if any. With `wait`, none is under way afterwards."""
         if wait:
             self._wait_for("checkpoint")

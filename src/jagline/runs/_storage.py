@@ -82,7 +82,7 @@ class Mirror:
             kept = {name: self._record[name] for name in current}
             self._record = {name: {} for name in remote} | kept
             for name in whole.keys() - current:
-                self._record[name] = self._described(name) | {"version": whole[name].version}
+                self._record[name] = self._describe_file(name) | {"version": whole[name].version}
         write_json(self._record_path, self._record)
 
     def push(self) -> None:
@@ -129,7 +129,7 @@ class Mirror:
 
     def _upload(self, names: set[str], changed: set[str]) -> None:
         """A model is in up to three files. Its bytes are sent once, and the storage copies them."""
-        described = {name: self._described(name) for name in sorted(names & changed)}
+        described = {name: self._describe_file(name) for name in sorted(names & changed)}
         sources = {known["checksum"]: name for name, known in self._record.items() if known and name not in changed}
         for name in described:
             sources.setdefault(described[name]["checksum"], name)
@@ -170,7 +170,7 @@ class Mirror:
         known, path = self._record.get(name), self._folder / name
         return not known or (known["stamp"] != _stamp(path) and known["checksum"] != checksum(path))
 
-    def _described(self, name: str) -> dict[str, Any]:
+    def _describe_file(self, name: str) -> dict[str, Any]:
         return {"stamp": _stamp(self._folder / name), "checksum": checksum(self._folder / name)}
 
 
@@ -230,12 +230,12 @@ class RemoteStorage:
 def claimed_run(out: PathLike) -> Iterator[RunStorage]:
     """Hold a run against other jobs. The system drops the lock when its process dies."""
     place = locate(out)
-    with _mirrored(place) if isinstance(place, str) else _locked(place) as storage:
+    with _claim_remote(place) if isinstance(place, str) else _claim_local(place) as storage:
         yield storage
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[RunStorage]:
+def _claim_local(folder: Path) -> Iterator[RunStorage]:
     with explaining_os_errors(f"use {folder} as a run folder"):
         folder.mkdir(parents=True, exist_ok=True)
         if (held := try_lock(folder / ".lock", seconds=LOCK_SECONDS)) is None:
@@ -246,7 +246,7 @@ def _locked(folder: Path) -> Iterator[RunStorage]:
 
 
 @contextmanager
-def _mirrored(url: str) -> Iterator[RunStorage]:
+def _claim_remote(url: str) -> Iterator[RunStorage]:
     """Pulled at the start, and pushed once more at the end."""
     with sole_writer(url):
         cache = Cache()

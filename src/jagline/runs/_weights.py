@@ -27,7 +27,7 @@ from jagline.tables._tables import Tables
 from jagline.util._errors import JaglineError
 from jagline.util._files import checksum, explaining_os_errors, replacing
 from jagline.util._optimizers import parameters_of
-from jagline.util._safetensors import Stream, TensorFile, tensor_checksum, write_tensors
+from jagline.util._safetensors import TensorFile, TensorStream, tensor_checksum, write_tensors
 
 CONSTANT = ".constant-"  # begins the names of the frozen file's tensors that are not weights
 FROZEN_NAMES = "jagline.frozen_names"  # in an optimiser file's metadata: its tensors' names in the frozen file
@@ -191,7 +191,7 @@ def frozen_names(model: nn.Module, optimizer: optim.Optimizer | None = None) -> 
 class FrozenFile:
     """Says what is left to write of a model or an optimiser. In a run without a frozen file, that is everything."""
 
-    def __init__(self, run: Path, stream: Stream) -> None:
+    def __init__(self, run: Path, stream: TensorStream) -> None:
         self._path, self._stream = run / FROZEN, stream
         self.is_used = has_frozen_file(run)
 

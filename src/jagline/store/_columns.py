@@ -51,7 +51,7 @@ class Column:
     def from_json(cls, fields: dict[str, Any]) -> "Column":
         return cls(fields["name"], fields["dtype"], tuple(fields["shape"]), fields["depth"])
 
-    def settled(self) -> "Column":
+    def with_default_type(self) -> "Column":
         """The type to use when the data never showed one: lists hold ids, and lone nulls are NaN."""
         if self.dtype != UNKNOWN:
             return self

@@ -163,7 +163,7 @@ class _Converter:
             return self._text("binary", [item or b"" for item in items])
         if kinds == {int, float} or kinds == {float, type(None)} or len(kinds) == 1:
             return self._numbers(items, kinds, above)
-        return self._mixed(items, above, type)
+        return self._convert_mixed(items, above, type)
 
     def _lists(self, lists: list[Any], above: tuple[np.ndarray, ...]) -> ColumnData:
         offsets = offsets_of([len(item) for item in lists])
@@ -174,16 +174,16 @@ class _Converter:
             return array.dtype, array.shape[1:]
 
         if len(set(map(entry_type, arrays))) > 1:
-            return self._mixed(arrays, above, entry_type)
+            return self._convert_mixed(arrays, above, entry_type)
         first = arrays[0]
         if first.dtype.kind in "OUST":  # objects and text
             return self._lists([array.tolist() for array in arrays], above)
         lengths = [len(array) for array in arrays]
         if min(lengths) == max(lengths) > 0 and (above or not self.is_list):
-            return self._fixed(np.stack(arrays))
-        return _nest(self._fixed(np.concatenate(arrays)), offsets_of(lengths))
+            return self._fixed_shape(np.stack(arrays))
+        return _nest(self._fixed_shape(np.concatenate(arrays)), offsets_of(lengths))
 
-    def _fixed(self, values: np.ndarray) -> ColumnData:
+    def _fixed_shape(self, values: np.ndarray) -> ColumnData:
         if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
             raise JaglineError(f"column {self.name!r} holds {values.dtype}; cast it to numbers of at most 64 bits")
         if 0 in values.shape[1:]:
@@ -204,26 +204,26 @@ class _Converter:
     def _numbers(self, items: list[Any], kinds: set[type], above: tuple[np.ndarray, ...]) -> ColumnData:
         kind = float if float in kinds else next(iter(kinds))
         if issubclass(kind, (np.bool_, np.integer, np.floating, bool)):
-            return self._fixed(np.array(items, kind))
+            return self._fixed_shape(np.array(items, kind))
         if issubclass(kind, int):
             low, high = min(items), max(items)
             dtype = np.int64 if high < 2**63 else np.uint64
             if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
                 problem = f"whole numbers from {low} to {high}, which no 64-bit type holds; store them as strings"
                 raise self._error(above, items.index(high if high >= 2**63 else low), problem)
-            return self._fixed(np.array(items, dtype))
+            return self._fixed_shape(np.array(items, dtype))
         if not issubclass(kind, float):
             problem = f"a {kind.__name__}; columns hold numbers, strings, arrays and lists of these"
             raise self._error(above, 0, problem)
         if int in kinds and any(type(item) is int and abs(item) > _WHOLE_IN_FLOAT32 for item in items):
-            return self._mixed(items, above, type)  # which checks that each int survives as a float
+            return self._convert_mixed(items, above, type)  # which checks that each int survives as a float
         wide = np.array(items, np.float64)
         with np.errstate(over="ignore"):
             values = wide.astype(np.float32)
         # Most models want float32, but it must not merge large values such as timestamps and ids.
-        return self._fixed(wide if ((values != wide) & (np.abs(wide) > _WHOLE_IN_FLOAT32)).any() else values)
+        return self._fixed_shape(wide if ((values != wide) & (np.abs(wide) > _WHOLE_IN_FLOAT32)).any() else values)
 
-    def _mixed(self, items: list[Any], above: tuple[np.ndarray, ...], key: Any) -> ColumnData:
+    def _convert_mixed(self, items: list[Any], above: tuple[np.ndarray, ...], key: Any) -> ColumnData:
         """Convert each run of like items apart, then bring the runs to one type."""
         runs = []
         column, start, has_entries = Column(self.name, UNKNOWN), 0, False

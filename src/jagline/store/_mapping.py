@@ -52,7 +52,7 @@ class MappedShards:
         chunks = self.manifest.chunks
         return chunks, self.chunk_starts, self.chunk_shards, self.addresses, self.first_blocks, self.verified
 
-    def damaged(self, shard: int, problem: str) -> JaglineError:
+    def damage_error(self, shard: int, problem: str) -> JaglineError:
         return JaglineError(f"shard {self._paths[shard]} {problem}; restore it, or write the store again")
 
     def watch(self, shards: Iterable[int] | None = None) -> None:
@@ -63,7 +63,7 @@ class MappedShards:
                 self.verified[self.first_blocks[shard] : self.first_blocks[shard + 1]] = False
                 self._stamps[shard] = stamp
 
-    def watch_now_and_then(self) -> None:
+    def watch_periodically(self) -> None:
         if len(self._contents) <= _ALWAYS_WATCHED or time.monotonic() >= self._next_watch:
             started = time.thread_time()
             self.watch()
@@ -75,7 +75,7 @@ class MappedShards:
         checksums = self.manifest.block_checksums[blocks].tolist()
         for shard, start, expected in zip(shards.tolist(), starts.tolist(), checksums, strict=True):
             if xxhash.xxh3_64_intdigest(self._content(shard)[start : start + BLOCK_BYTES]) != expected:
-                raise self.damaged(shard, f"was altered: the block at byte {start} fails its checksum")
+                raise self.damage_error(shard, f"was altered: the block at byte {start} fails its checksum")
         self.verified[blocks] = True
 
     def verify_shard(self, shard: int) -> None:
@@ -91,7 +91,7 @@ class MappedShards:
         for position, below in zip(positions[: column.levels], counts[1:], strict=False):
             level = self._bytes(shard, position + 4 * start, position + 4 * (stop + 1)).view("<i4").astype(np.int64)
             if level[0] < 0 or level[-1] > below or (level[1:] < level[:-1]).any():
-                raise self.damaged(shard, BAD_OFFSETS)
+                raise self.damage_error(shard, BAD_OFFSETS)
             offsets.append(level - level[0])
             start, stop = int(level[0]), int(level[-1])
         position, size = positions[column.levels], column.entry_bytes
@@ -124,10 +124,10 @@ class MappedShards:
         try:
             status = os.stat(self._paths[shard])  # noqa: PTH116 - pathlib would triple the cost of a call per batch
         except OSError as error:
-            raise self.damaged(shard, f"is missing ({error.strerror})") from error
+            raise self.damage_error(shard, f"is missing ({error.strerror})") from error
         expected = self.manifest.shards[shard].bytes
         if status.st_size != expected:
-            raise self.damaged(shard, f"was cut or altered: it has {status.st_size} bytes, not {expected}")
+            raise self.damage_error(shard, f"was cut or altered: it has {status.st_size} bytes, not {expected}")
         return status.st_mtime_ns
 
     def _check_index(self, folder: Path) -> None:
@@ -254,7 +254,7 @@ class RemoteShards(MappedShards):
                 self.downloads.fetch_ahead(self._wanted[shard] for shard in unmapped)
             yield
             for shards in _open_stores():
-                shards.watch_now_and_then()
+                shards.watch_periodically()
 
     def watch(self, shards: Iterable[int] | None = None) -> None:
         """Unmap what the cache has removed, which takes room on the disk until then."""

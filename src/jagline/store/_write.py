@@ -378,7 +378,7 @@ class _Builder:
         if by_name.keys() != {column.name for column in columns}:
             raise different_columns(self._rows, list(by_name), [column.name for column in columns])
         try:
-            columns = tuple(self._widened(column, by_name[column.name]) for column in columns)
+            columns = tuple(self._widen(column, by_name[column.name]) for column in columns)
         except JaglineError as error:
             raise JaglineError(f"row {self._rows}: {error}") from None
         with explaining_os_errors(self._action):
@@ -391,14 +391,14 @@ class _Builder:
         if self._writer is None:
             raise JaglineError("there are no rows to write; for an empty store, pass an empty Arrow table")
         with explaining_os_errors(self._action):
-            writer = self._writer_for(tuple(column.settled() for column in self._writer.columns))
+            writer = self._writer_for(tuple(column.with_default_type() for column in self._writer.columns))
             writer.finish(metadata).save(self._staging)
 
     def abandon(self) -> None:
         if self._writer is not None:
             self._writer.abandon()
 
-    def _widened(self, column: Column, data: ColumnData) -> Column:
+    def _widen(self, column: Column, data: ColumnData) -> Column:
         column = widen(column, data.column, (column.name in self._with_entries, data.has_entries))
         return as_lists(column) if column.name in self._ragged and column.shape and not column.depth else column
 

@@ -12,8 +12,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from jagline.tables._local import for_random_access
-from jagline.tables._protocols import SKIP, Bags, RowGradient, Rule, Settings, are_same_ids, refuse_id, square_sum
+from jagline.tables._local import use_huge_pages
+from jagline.tables._protocols import SKIP, Bags, RowGradient, Rule, UpdateSettings, are_same_ids, refuse_id, square_sum
 from jagline.util._errors import JaglineError
 from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
 
@@ -36,7 +36,7 @@ def team_for(rows: int) -> Team:
     return address, max(1, min(torch.get_num_threads(), rows // _LEAST_ROWS)) if address else 1, rows
 
 
-def shared_out(work: Any) -> Any:
+def parallel_over_rows(work: Any) -> Any:
     """From a kernel `work(start, stop, *arguments)`, a function `run(team, arguments)` for other kernels to call.
 
     It calls `work` on ranges that make up the team's rows, all at once. `work` must not raise.
@@ -214,8 +214,8 @@ def add_rows(
             sums[place, column] += weight * values[pick, column]
 
 
-# In the updates, `settings` holds the fields of `Settings` in the table's type, so that float32 rows are computed in
-# float32 as torch's are.
+# In the updates, `settings` holds the fields of `UpdateSettings` in the table's dtype, so that float32 rows are
+# computed in float32 as torch's are.
 
 
 @kernel
@@ -305,8 +305,12 @@ def _adamax(
             table[row, column] = weight - rate * mean / peak
 
 
-_shared_copy_rows, _shared_sgd, _shared_adagrad = shared_out(_copy_rows), shared_out(_sgd), shared_out(_adagrad)
-_shared_adam, _shared_adamax = shared_out(_adam), shared_out(_adamax)
+_shared_copy_rows, _shared_sgd, _shared_adagrad = (
+    parallel_over_rows(_copy_rows),
+    parallel_over_rows(_sgd),
+    parallel_over_rows(_adagrad),
+)
+_shared_adam, _shared_adamax = parallel_over_rows(_adam), parallel_over_rows(_adamax)
 
 # numba cannot cache a closure, so each of these is written out.
 
@@ -349,7 +353,7 @@ def suits_cpu_kernels(tensor: Tensor) -> bool:
 
 def first_rows(rows: range, dim: int, seed: int, bound: float) -> Tensor:
     """The first values of some rows of a table. They are made here whatever its device, so that all devices agree."""
-    values = for_random_access(torch.empty((len(rows), dim), dtype=torch.float32, device="cpu"), filled=False)
+    values = use_huge_pages(torch.empty((len(rows), dim), dtype=torch.float32, device="cpu"), filled=False)
     fill_first_values(values.numpy(), seed, bound, rows.start, rows.step)
     return values
 
@@ -389,7 +393,9 @@ class CpuKernels:
     def square_sum(self, gradient: RowGradient) -> float:
         return square_sum([gradient.values])
 
-    def update(self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: Settings | Tensor) -> None:
+    def update(
+        self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: UpdateSettings | Tensor
+    ) -> None:
         if settings[0] == SKIP:
             return
         weights, *state = (tensor.numpy() for tensor in tensors)

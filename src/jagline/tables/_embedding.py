@@ -36,24 +36,24 @@ def guard_weight(weight: Tensor, *, on: bool) -> None:
         weight.__class__ = _GuardedWeight if on else nn.Parameter
 
 
-class _Valueless(Tensor):
+class _ShapeOnly(Tensor):
     """The weight, or something computed from it alone, such as its transpose. It must not meet a real tensor."""
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        others = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and not isinstance(x, _Valueless))
+        others = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and not isinstance(x, _ShapeOnly))
         meets_values = any(not tensor.is_meta for tensor in others)
-        if name in _READS or (meets_values and not (name == "copy_" and isinstance(args[0], _Valueless))):
+        if name in _READS or (meets_values and not (name == "copy_" and isinstance(args[0], _ShapeOnly))):
             raise JaglineError(USED_DIRECTLY)
-        result = _plainly(function, *args, **kwargs)
+        result = _call_unguarded(function, *args, **kwargs)
         # `empty_like` and its kin take the shape alone, and make the placeholders of the optimiser's state.
         if type(result) is Tensor and result.is_meta and not name.endswith("_like"):
-            result.__class__ = _Valueless
+            result.__class__ = _ShapeOnly
         return result
 
 
-class _GuardedWeight(_Valueless, nn.Parameter):
+class _GuardedWeight(_ShapeOnly, nn.Parameter):
     """A copy of it is an ordinary parameter."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -63,10 +63,10 @@ class _GuardedWeight(_Valueless, nn.Parameter):
         return self._unguarded().__reduce_ex__(protocol)
 
     def _unguarded(self) -> nn.Parameter:
-        return nn.Parameter(_plainly(Tensor.detach, self), self.requires_grad)
+        return nn.Parameter(_call_unguarded(Tensor.detach, self), self.requires_grad)
 
 
-def _plainly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call_unguarded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return nn.Parameter.__torch_function__(function, (), args, kwargs)
 
 

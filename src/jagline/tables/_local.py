@@ -16,8 +16,8 @@ from jagline.tables._protocols import (
     RowGradient,
     RowKernels,
     Rule,
-    Settings,
     SquareSum,
+    UpdateSettings,
     are_same_ids,
     exact_square_sum,
     refuse_id,
@@ -56,7 +56,7 @@ def allocating(what: str, shape: Sequence[int], dtype: torch.dtype) -> Iterator[
 # --- Where a CPU table and its optimiser state lie in memory.
 
 
-def for_random_access(tensor: Tensor, *, filled: bool = True) -> Tensor:
+def use_huge_pages(tensor: Tensor, *, filled: bool = True) -> Tensor:
     if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
         ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes, filled=filled)
     return tensor
@@ -76,7 +76,7 @@ class LocalTable:
     gradient: RowGradient  # the step's, from `set_gradient` on
 
     def __init__(self, weight: Tensor, kernels: RowKernels, decay: Tensor | None, *, exact_norm: bool) -> None:
-        self.weight, self.device = for_random_access(weight), weight.device
+        self.weight, self.device = use_huge_pages(weight), weight.device
         self._kernels, self._decay, self._exact_norm = kernels, decay, exact_norm
         self._added: list[RowGradient] = []
 
@@ -109,9 +109,9 @@ class LocalTable:
         for name in rule.state_names:
             if name not in state:
                 with allocating("the optimiser's state for a table", self.weight.shape, self.weight.dtype):
-                    state[name] = for_random_access(torch.empty_like(self.weight), filled=False).fill_(start)
+                    state[name] = use_huge_pages(torch.empty_like(self.weight), filled=False).fill_(start)
 
-    def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None:
+    def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None:
         tensors = [self.weight.detach(), *(state[name] for name in rule.state_names)]
         self._kernels.update(rule, tensors, self.gradient, settings)
 
@@ -187,14 +187,16 @@ class TorchKernels:
         used = gradient.values.where(gradient.rows[:, None] != UNUSED, 0)
         return torch.linalg.vector_norm(used, dtype=number_type(used.device)).square()
 
-    def update(self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: Settings | Tensor) -> None:
+    def update(
+        self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: UpdateSettings | Tensor
+    ) -> None:
         if not len(gradient.rows):
             return
         # Unused places cannot be dropped without a wait, so they repeat a used one and write the same values.
         used = gradient.rows != UNUSED
         places = torch.arange(len(used), device=used.device).where(used, used.int().argmax())
         rows = gradient.rows.index_select(0, places).clamp(min=0).long()
-        numbers = Settings(*self._on_device(settings).unbind())
+        numbers = UpdateSettings(*self._on_device(settings).unbind())
         numbers = numbers._replace(scale=numbers.scale.where(used.any(), SKIP))
         touched = [tensor.index_select(0, rows) for tensor in tensors]
         updated = rule.apply(numbers, gradient.values.index_select(0, places), touched)
@@ -206,7 +208,7 @@ class TorchKernels:
         parts = gradients.split([tensors[0].numel() for tensors, _ in whole])
         for (tensors, line), gradient in zip(whole, parts, strict=True):
             flat = [tensor.as_strided(gradient.shape, (1,)) for tensor in tensors]
-            for tensor, values in zip(flat, rule.apply(Settings(*settings[line]), gradient, flat), strict=True):
+            for tensor, values in zip(flat, rule.apply(UpdateSettings(*settings[line]), gradient, flat), strict=True):
                 tensor.copy_(values)
 
     def forget_ids(self) -> None:
@@ -217,7 +219,7 @@ class TorchKernels:
         if rows:
             refuse_id(wrong, rows)
 
-    def _on_device(self, settings: Settings | Tensor) -> Tensor:
+    def _on_device(self, settings: UpdateSettings | Tensor) -> Tensor:
         device = self._wrong_id.device
         return settings if isinstance(settings, Tensor) else upload(settings, number_type(device), device)
 

@@ -26,7 +26,7 @@ SKIP = -1.0  # as a scale, it leaves weights and state as they are
 
 
 @message
-class Settings(NamedTuple):
+class UpdateSettings(NamedTuple):
     """The numbers of one update: floats, or tensors on the device. Kernels take them as an array, in this order."""
 
     scale: Any  # the gradient is multiplied by this first
@@ -44,7 +44,7 @@ class Settings(NamedTuple):
     rate_decay: Any
 
     @classmethod
-    def of(cls, group: ParameterGroup, scale: float = 1.0) -> "Settings":
+    def of(cls, group: ParameterGroup, scale: float = 1.0) -> "UpdateSettings":
         """Before the corrections of `Rule.at_step`."""
         rate, decay = float(group["lr"]), group["weight_decay"]
         beta1, beta2 = map(float, group.get("betas", (0, 0)))
@@ -69,10 +69,10 @@ class Settings(NamedTuple):
 class Rule(NamedTuple):
     name: str
     state_names: tuple[str, ...]
-    at_step: Callable[[Settings, Any], Settings] | None  # for rules that count steps, from 1
+    at_step: Callable[[UpdateSettings, Any], UpdateSettings] | None  # for rules that count steps, from 1
     formula: Callable[..., tuple[Tensor, ...]]  # (settings, gradient, weights, *state) to the new weights and state
 
-    def apply(self, settings: Settings, gradient: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    def apply(self, settings: UpdateSettings, gradient: Tensor, tensors: list[Tensor]) -> list[Tensor]:
         """The new weights and state, in plain torch operations on `settings` that are tensors."""
         wide = torch.promote_types(gradient.dtype, torch.float32)
         weights, *state = (tensor.to(wide) for tensor in tensors)
@@ -105,42 +105,46 @@ def first_state_value(group: ParameterGroup) -> float:
     return group.get("initial_accumulator_value", 0.0)
 
 
-def _sgd(settings: Settings, gradient: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+def _sgd(settings: UpdateSettings, gradient: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     return (weights - settings.rate * gradient,)
 
 
-def _momentum(settings: Settings, gradient: Tensor, weights: Tensor, velocity: Tensor) -> tuple[Tensor, ...]:
+def _momentum(settings: UpdateSettings, gradient: Tensor, weights: Tensor, velocity: Tensor) -> tuple[Tensor, ...]:
     velocity = settings.momentum * velocity + gradient
     direction = velocity.where(settings.nesterov == 0, gradient + settings.momentum * velocity)
     return weights - settings.rate * direction, velocity
 
 
-def _adagrad_at(settings: Settings, step: Any) -> Settings:
+def _adagrad_at(settings: UpdateSettings, step: Any) -> UpdateSettings:
     return settings._replace(rate=settings.rate / (1 + (step - 1) * settings.rate_decay))
 
 
-def _adagrad(settings: Settings, gradient: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
+def _adagrad(settings: UpdateSettings, gradient: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
     squares = squares + gradient * gradient
     return weights - settings.rate * gradient / (squares.sqrt() + settings.epsilon), squares
 
 
-def _adam_at(settings: Settings, step: Any) -> Settings:
+def _adam_at(settings: UpdateSettings, step: Any) -> UpdateSettings:
     bias = 1 - settings.beta2**step
     return _adamax_at(settings, step)._replace(correction=bias.sqrt() if isinstance(bias, Tensor) else math.sqrt(bias))
 
 
-def _adam(settings: Settings, gradient: Tensor, weights: Tensor, means: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
+def _adam(
+    settings: UpdateSettings, gradient: Tensor, weights: Tensor, means: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
     means = means + settings.new_mean * (gradient - means)
     squares = settings.beta2 * squares + settings.new_square * gradient * gradient
     change = settings.rate * means / (squares.sqrt() / settings.correction + settings.epsilon)
     return settings.shrink * weights - change, means, squares
 
 
-def _adamax_at(settings: Settings, step: Any) -> Settings:
+def _adamax_at(settings: UpdateSettings, step: Any) -> UpdateSettings:
     return settings._replace(rate=settings.rate / (1 - settings.beta1**step))
 
 
-def _adamax(settings: Settings, gradient: Tensor, weights: Tensor, means: Tensor, peaks: Tensor) -> tuple[Tensor, ...]:
+def _adamax(
+    settings: UpdateSettings, gradient: Tensor, weights: Tensor, means: Tensor, peaks: Tensor
+) -> tuple[Tensor, ...]:
     means = means + settings.new_mean * (gradient - means)
     peaks = torch.maximum(settings.beta2 * peaks, gradient.abs() + settings.epsilon)
     return weights - settings.rate * means / peaks, means, peaks
@@ -316,7 +320,7 @@ class Table(Protocol):
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
         """Put the rule's tensors, filled with `start`, into the optimiser's `state` for this table."""
 
-    def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None: ...
+    def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None: ...
 
     def discard_gradient(self) -> None:
         """Forget what was added in a pass that was given up."""
@@ -335,7 +339,9 @@ class RowKernels(Protocol):
 
     def square_sum(self, gradient: RowGradient) -> Number: ...
 
-    def update(self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: Settings | Tensor) -> None:
+    def update(
+        self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: UpdateSettings | Tensor
+    ) -> None:
         """`tensors` are the table, then its state in the order of the rule's names."""
 
     def forget_ids(self) -> None:

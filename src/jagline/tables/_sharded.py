@@ -11,8 +11,8 @@ from torch import Tensor
 from jagline.cluster._group import Group, message
 from jagline.cluster._status import Activity
 from jagline.tables._embedding import Embedding
-from jagline.tables._local import LocalTable, allocating, for_random_access
-from jagline.tables._protocols import RULES, Bags, RowGradient, RowKernels, Rule, Settings, SquareSum, refuse_id
+from jagline.tables._local import LocalTable, allocating, use_huge_pages
+from jagline.tables._protocols import RULES, Bags, RowGradient, RowKernels, Rule, SquareSum, UpdateSettings, refuse_id
 from jagline.util._numbers import Number
 from jagline.util._safetensors import pieces, read_rows
 
@@ -52,7 +52,7 @@ class CreateState(NamedTuple):
 
 
 @message
-class Measure(NamedTuple):
+class SumGradients(NamedTuple):
     """Add up the pushed gradients and take their sum of squares."""
 
     gradient_scale: float
@@ -61,13 +61,13 @@ class Measure(NamedTuple):
 @message
 class Update(NamedTuple):
     rule: str
-    settings: Settings
+    settings: UpdateSettings
 
 
-Order = Load | CreateState | Measure | Update
+Command = Load | CreateState | SumGradients | Update
 
 
-class Shard:
+class TableShard:
     def __init__(
         self,
         module: Embedding,
@@ -91,13 +91,13 @@ class Shard:
     def push(self, push: Push) -> None:
         self._pushed.append(push)
 
-    def obey(self, order: Order) -> None:
-        match order:
+    def handle(self, command: Command) -> None:
+        match command:
             case Load():
-                self._load(order)
+                self._load(command)
             case CreateState(rule, start):
                 self._table.create_state(RULES[rule], self._tensors, start)
-            case Measure(scale):
+            case SumGradients(scale):
                 pushed, self._pushed = sorted(self._pushed, key=lambda push: push.slice_number), []
                 self._table.set_gradient([push.gradient for push in pushed], scale)
                 self._kernels.forget_ids()
@@ -106,16 +106,16 @@ class Shard:
             case Update(rule, settings):
                 self._table.update(RULES[rule], self._tensors, settings)
 
-    def _load(self, order: Load) -> None:
+    def _load(self, command: Load) -> None:
         module = self._module
         count = len(range(self._owner, module.rows, self._owners))
         with allocating("one process's share of a table", (count, module.dim), module.weight.dtype):
-            if order.file is None:
+            if command.file is None:
                 rows = module._first_values(self._owner, self._owners)
             else:
-                rows = read_rows(Path(order.file), order.key, self._owner, self._owners)
-            rows = self._tensors[order.tensor] = for_random_access(rows.to(self._device, module.weight.dtype))
-        if order.tensor == WEIGHT:
+                rows = read_rows(Path(command.file), command.key, self._owner, self._owners)
+            rows = self._tensors[command.tensor] = use_huge_pages(rows.to(self._device, module.weight.dtype))
+        if command.tensor == WEIGHT:
             self._table = LocalTable(rows, self._kernels, self._decay, exact_norm=self._exact)
 
 
@@ -127,15 +127,15 @@ class Shard:
 # else.
 
 
-Phase = Literal["reading", "waiting", "measuring", "finished"]
+RoundPhase = Literal["reading", "waiting", "measuring", "finished"]
 
 _TOPICS = 16  # a step's first rounds each have their own usual size
 
 
 @message
 class Envelope(NamedTuple):
-    phase: Phase
-    orders: list[tuple[int, Order]]  # by table
+    phase: RoundPhase
+    commands: list[tuple[int, Command]]  # by table
     pushes: list[Push]
     read: Read | None
     gathered: list[Any]  # the sender's part of an all-gather among the workers, if it has one
@@ -147,17 +147,17 @@ class Rounds:
     def __init__(self, everyone: Group, servers: int) -> None:
         self._everyone, self._workers = everyone, everyone.size - servers
         self.owner_ranks = range(self._workers if servers else 0, everyone.size)
-        self.shards: list[Shard] = []
-        self._orders: list[tuple[int, Order]] = []
+        self.shards: list[TableShard] = []
+        self._commands: list[tuple[int, Command]] = []
         self._pushes: dict[int, list[Push]] = {}
         self._gathered: dict[int, Any] = {}
         self._square_sums: list[float | Fraction] = []
         self._number = 0  # of the round in its step
 
-    def order(self, table: int, order: Order) -> None:
+    def send(self, table: int, command: Command) -> None:
         """For all owners. Every worker gives the same orders, so only worker 0 sends them."""
         if self._everyone.rank == 0:
-            self._orders.append((table, order))
+            self._commands.append((table, command))
 
     def push(self, owner: int, push: Push) -> None:
         self._pushes.setdefault(self.owner_ranks[owner], []).append(push)
@@ -175,8 +175,8 @@ class Rounds:
             arrived = self._round("waiting", {}, [])
         return [self._gathered.pop(rank) for rank in range(self._workers)]
 
-    def measure(self, table: int, scale: float) -> None:
-        self.order(table, Measure(scale))
+    def sum_gradients(self, table: int, scale: float) -> None:
+        self.send(table, SumGradients(scale))
         self._square_sums = []
 
     def square_sum(self, table: int) -> float | Fraction:
@@ -195,23 +195,23 @@ class Rounds:
             elif not self._serve_reads(arrived) and all(envelope.phase == "finished" for envelope in arrived):
                 return
 
-    def _round(self, phase: Phase, reads: dict[int, Read], gathered: list[Any]) -> list[Envelope]:
+    def _round(self, phase: RoundPhase, reads: dict[int, Read], gathered: list[Any]) -> list[Envelope]:
         envelopes = [
             Envelope(
                 phase,
-                self._orders if rank in self.owner_ranks else [],
+                self._commands if rank in self.owner_ranks else [],
                 self._pushes.pop(rank, []),
                 reads.get(rank),
                 gathered if rank < self._workers else [],
             )
             for rank in range(self._everyone.size)
         ]
-        self._orders, self._number = [], min(self._number + 1, _TOPICS)
+        self._commands, self._number = [], min(self._number + 1, _TOPICS)
         arrived: list[Envelope] = self._everyone.all_to_all_object(envelopes, f"round {self._number}")
         with self._everyone.status.doing(Activity.NO_TIMEOUT):  # creating or loading a table takes long
             for rank, envelope in enumerate(arrived):  # worker 0 comes first, so the others see what it changes
-                for table, order in envelope.orders:
-                    self.shards[table].obey(order)
+                for table, command in envelope.commands:
+                    self.shards[table].handle(command)
                 for push in envelope.pushes:
                     self.shards[push.table].push(push)
                 for tree in envelope.gathered:
@@ -303,7 +303,7 @@ class ShardedTable:
         return RowGradient(torch.empty(0, device="cpu"), torch.empty(0, device="cpu"))
 
     def set_gradient(self, slices: Sequence[RowGradient], scale: Number) -> None:
-        self._rounds.measure(self._number, float(scale))
+        self._rounds.sum_gradients(self._number, float(scale))
 
     def square_sum(self) -> SquareSum:
         return self._rounds.square_sum(self._number)
@@ -311,11 +311,11 @@ class ShardedTable:
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
         if missing := [name for name in rule.state_names if name not in state]:
             state.update({name: self.placeholder() for name in missing})
-            self._rounds.order(self._number, CreateState(rule.name, start))
+            self._rounds.send(self._number, CreateState(rule.name, start))
 
-    def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None:
-        numbers = Settings(*settings.tolist()) if isinstance(settings, Tensor) else settings
-        self._rounds.order(self._number, Update(rule.name, numbers))
+    def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None:
+        numbers = UpdateSettings(*settings.tolist()) if isinstance(settings, Tensor) else settings
+        self._rounds.send(self._number, Update(rule.name, numbers))
 
     def discard_gradient(self) -> None:
         self._added = []
@@ -325,7 +325,7 @@ class ShardedTable:
 
     def load(self, tensor: str, file: Path | None, key: str) -> None:
         """Have each owner read its rows of the weight or of a tensor of state, or with no file make the first ones."""
-        self._rounds.order(self._number, Load(tensor, None if file is None else str(file), key))
+        self._rounds.send(self._number, Load(tensor, None if file is None else str(file), key))
 
     def stream(self, tensor: str) -> Iterator[Tensor]:
         """All rows of the weight or of a tensor of state, a piece at a time, on the CPU."""

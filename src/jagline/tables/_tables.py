@@ -16,7 +16,7 @@ from jagline.tables._cpu import KERNEL_TYPES, CpuKernels
 from jagline.tables._embedding import USED_DIRECTLY, Embedding, split_tables
 from jagline.tables._local import LocalTable, TorchKernels
 from jagline.tables._protocols import RowGradient, RowKernels, Table, row_rule_for
-from jagline.tables._sharded import WEIGHT, Rounds, ServingGroup, Shard, ShardedTable
+from jagline.tables._sharded import WEIGHT, Rounds, ServingGroup, ShardedTable, TableShard
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import Number, is_asynchronous
 from jagline.util._optimizers import owner_of
@@ -108,7 +108,7 @@ class Tables:
         for module in self._modules:
             module._attach(None)
 
-    def follow_freezing(self) -> None:
+    def reattach(self) -> None:
         """Attach the tables again after `requires_grad` has changed."""
         for module in self._modules:
             module._attach(module._table)
@@ -171,7 +171,7 @@ class Tables:
         if self._everyone.rank in (owners := self._rounds.owner_ranks):
             owner = owners.index(self._everyone.rank)
             self._rounds.shards.append(
-                Shard(module, decay, range(owner, len(weight), len(owners)), kernels, device, exact=self._exact)
+                TableShard(module, decay, range(owner, len(weight), len(owners)), kernels, device, exact=self._exact)
             )
         self.sharded.append(ShardedTable(weight, len(self.sharded), self._rounds, kernels, device))
         return self.sharded[-1]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jagline.tables import _triton_kernels as kernels
 from jagline.tables._local import Repeats, TorchKernels, Uploads, WholeTensor
-from jagline.tables._protocols import Bags, RowGradient, Rule, Settings
+from jagline.tables._protocols import Bags, RowGradient, Rule, UpdateSettings
 
 _TILE = 1024  # numbers for each program
 _IDS = 256  # ids for each program, where there is no work on their rows
@@ -31,7 +31,7 @@ class TritonKernels(TorchKernels):
         if bags is None:
             _launch(kernels.read_rows, out, table, ids, out, self._wrong_id, rows)
         elif len(ids):
-            order, offsets = (None, bags.offsets.contiguous()) if bags.offsets is not None else _sorted(bags)
+            order, offsets = (None, bags.offsets.contiguous()) if bags.offsets is not None else _sort_by_group(bags)
             _launch(kernels.read_bags, out, table, ids, bags.weights, order, offsets, out, self._wrong_id, rows)
         else:
             out.zero_()
@@ -64,14 +64,17 @@ class TritonKernels(TorchKernels):
         _launch(kernels.add_squares, gradient.values, gradient.rows, gradient.values, by_program)
         return by_program.sum()
 
-    def update(self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: Settings | Tensor) -> None:
-        arguments = (*_three(tensors), gradient.rows, gradient.values, self._on_device(settings))
+    def update(
+        self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: UpdateSettings | Tensor
+    ) -> None:
+        arguments = (*_weights_and_states(tensors), gradient.rows, gradient.values, self._on_device(settings))
         _launch(kernels.update_rows, gradient.values, *arguments, RULE=rule.name)
 
     def update_whole(self, rule: Rule, whole: Sequence[WholeTensor], gradients: Tensor, settings: Tensor) -> None:
         # The addresses are looked up each time, since a model may put other data in a parameter.
         lines = tuple(
-            (*(tensor.data_ptr() for tensor in _three(tensors)), tensors[0].numel(), line) for tensors, line in whole
+            (*(tensor.data_ptr() for tensor in _weights_and_states(tensors)), tensors[0].numel(), line)
+            for tensors, line in whole
         )
         blocks = self._blocks.get((lines, gradients.element_size()))
         if len(blocks):
@@ -112,12 +115,12 @@ def _starts(parts: Sequence[RowGradient]) -> list[int]:
     return [0, *accumulate(len(part.rows) for part in parts)]
 
 
-def _three(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _weights_and_states(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The weights and two tensors of state. The weights stand in for any that the rule does not have."""
     return [*tensors, tensors[0], tensors[0]][:3]
 
 
-def _sorted(bags: Bags) -> tuple[Tensor, Tensor]:
+def _sort_by_group(bags: Bags) -> tuple[Tensor, Tensor]:
     """The entries in the order of their groups, and where each group starts."""
     groups, order = bags.groups.sort(stable=True)
     torch._assert_async(

@@ -13,10 +13,10 @@ from jagline.tables import _protocols
 
 UNCLAIMED = tl.constexpr(2**31 - 1)
 _UNUSED, _SKIP = tl.constexpr(_protocols.UNUSED), tl.constexpr(_protocols.SKIP)
-_SETTINGS = tl.constexpr(len(_protocols.Settings._fields))
+_SETTINGS = tl.constexpr(len(_protocols.UpdateSettings._fields))
 _SCALE, _RATE, _EPSILON, _DECAY, _SHRINK, _NEW_MEAN, _BETA2, _NEW_SQUARE, _CORRECTION, _MOMENTUM, _NESTEROV = map(
     tl.constexpr, range(11)
-)  # the places of the fields of `Settings`
+)  # the places of the fields of `UpdateSettings`
 _INFINITY = tl.constexpr(0x7F800000)  # as the bits of a float32; those of NaN are higher
 
 Pointer: TypeAlias = tl.tensor

@@ -32,10 +32,10 @@ from jagline.training._optimizer import OptimizerChoice
 from jagline.training._options import Batching, ScheduleChoice, Scheduler
 from jagline.training._recorder import Listener
 from jagline.training._state import TrainState, train_state
-from jagline.training.evaluation._evaluator import evaluating
+from jagline.training.evaluation._evaluator import eval_mode
 from jagline.training.objects._saved import with_module_values
 from jagline.training.start._resume import Start, first_slices
-from jagline.training.step._update import Outcome, Verdict
+from jagline.training.step._update import Outcome, StepVerdict
 from jagline.util._durations import STEP_PHASES
 from jagline.util._errors import JaglineError, require_choice, require_count
 from jagline.util._files import PathLike, output_file
@@ -51,7 +51,7 @@ _PROFILED_STEPS = 5
 
 
 @dataclass
-class Measured:
+class WorkerTimings:
     """One worker's numbers. `rows` and `ends` have an item for each measured step; `ends` is in seconds."""
 
     first_step_at: float = 0.0
@@ -65,7 +65,7 @@ class Measured:
 
 @message
 class ProcessReport(NamedTuple):
-    measured: dict[str, Any] | None  # the fields of `Measured`; None from a server
+    measured: dict[str, Any] | None  # the fields of `WorkerTimings`; None from a server
     peak_memory: int
     peak_gpu_memory: int
 
@@ -75,7 +75,7 @@ def measure(
 ) -> list[ProcessReport]:
     """Process 0 gets every process's report."""
     with train_state(job, start, everyone) as state, ExitStack() as cleanup:
-        measured = None if state is None else asdict(_Trial(state, mode, cleanup).run(warmup, profile))
+        measured = None if state is None else asdict(_Measurement(state, mode, cleanup).run(warmup, profile))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_gpu = torch.cuda.max_memory_allocated(everyone.device) if everyone.device.type == "cuda" else 0
     return everyone.gather_object(ProcessReport(measured, peak, on_gpu))
@@ -89,27 +89,27 @@ class _Timer(Listener):
         self.ends: list[float] = []
         self.losses: list[LossTotals] = []
 
-    def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
+    def on_step(self, outcome: Outcome, verdict: StepVerdict) -> bool:
         self.ends.append(time.perf_counter() - self.started)
         self.losses.append(outcome.losses if verdict == "updated" else {})
         return False
 
 
-class _Trial:
+class _Measurement:
     """Drives `fit`'s own loop, with nothing to validate or save."""
 
     def __init__(self, state: TrainState, mode: Mode, cleanup: ExitStack) -> None:
         self._state, self._job, self._mode, self._cleanup = state, state.job, mode, cleanup
         self._take_step: Callable[[Step], Outcome] = self._load_only
         if mode == "inference":
-            cleanup.enter_context(evaluating(state.job.model))
+            cleanup.enter_context(eval_mode(state.job.model))
             self._take_step = self._infer
         elif mode != "loader":
             self._take_step = state.take_step
 
-    def run(self, warmup: int, profile: Path | None) -> Measured:
+    def run(self, warmup: int, profile: Path | None) -> WorkerTimings:
         """The warm-up takes the first steps, and the measurement starts again from step 0, so epochs stay whole."""
-        measured, steps, started_at = Measured(), self._job.length.exactly(), time.time()
+        measured, steps, started_at = WorkerTimings(), self._job.length.exactly(), time.time()
 
         def count_padding(step: Step) -> None:
             for ragged in (value for piece in step.slices for value in _columns(self._on_device(piece.batch))):
@@ -122,7 +122,7 @@ class _Trial:
         measured.first_step_at = started_at + self._loop(warmup, count_padding, together=False).ends[0]
         timer = self._loop(steps, count_rows, together=True)
         measured.ends = timer.ends
-        seconds = self._state.watch.seconds
+        seconds = self._state.stopwatch.seconds
         if self._mode in ("loader", "inference"):  # what is left of the loop is not worth a share
             seconds["data"], seconds["update"] = seconds["data"] + seconds["update"], 0.0
         measured.seconds = {phase: seconds[phase] for phase in STEP_PHASES if phase != "device" or seconds[phase]}
@@ -162,7 +162,7 @@ class _Trial:
         return to_device(batch, self._state.group.device)
 
     def _load_only(self, step: Step) -> Outcome:
-        self._state.watch.lap("data")
+        self._state.stopwatch.lap("data")
         return Outcome({}, 0.0, 0)
 
     def _infer(self, step: Step) -> Outcome:
@@ -171,7 +171,7 @@ class _Trial:
             if piece.batch is not None:
                 with autocast(self._job.precision, device):
                     self._job.forward(self._job.model, self._on_device(piece.batch))
-        self._state.watch.lap("forward")
+        self._state.stopwatch.lap("forward")
         queued_last = torch.zeros(1, device=device) if device.type != "cpu" else None  # the loop waits for it
         return Outcome({}, 0.0, 0, queued_last)
 
@@ -318,7 +318,7 @@ def bench(
     slices, total = first_slices(job, workers), job.length.exactly()
     job = replace(job, length=replace(job.length, steps=total))
     start = Start(Progress(slices=slices, first_slices=slices, total_steps=total), job.seed)
-    job = start.settle(job, workers)
+    job = start.resolve_job(job, workers)
     work = partial(measure, job, start, mode, untimed_steps, None if profile is None else Path(profile).absolute())
     if workers + cluster.servers == 1:
         results = work(Group(devices[0], Status()))
@@ -335,7 +335,7 @@ def bench(
 
 
 def _summary(job: Job, mode: Mode, called_at: float, results: list[ProcessReport]) -> Benchmark:
-    workers = [Measured(**result.measured) for result in results if result.measured]
+    workers = [WorkerTimings(**result.measured) for result in results if result.measured]
     rows = np.sum([worker.rows for worker in workers], 0)
     ends = np.append(0, np.max([worker.ends for worker in workers], 0))
     blocks = itertools.pairwise(even_bounds(len(rows), min(_BLOCKS, len(rows))))

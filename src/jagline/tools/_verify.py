@@ -32,11 +32,11 @@ from jagline.training._feed import Feed
 from jagline.training._fit import fit
 from jagline.training._job import make_job
 from jagline.training._losses import autocast, without_logged
-from jagline.training._optimizer import restoring_afterwards
+from jagline.training._optimizer import restoring_optimizer
 from jagline.training._options import Batching, Logging, Validation
 from jagline.training._state import DRIFTED
 from jagline.training.objects._reach import Reach
-from jagline.training.objects._watch import batch_norms, rehearsing, unchanged
+from jagline.training.objects._watch import batch_norms, dry_run, undoing_changes
 from jagline.util._errors import JaglineError, WorkerError, require_count
 from jagline.util._messages import quietly, say
 from jagline.util._optimizers import members_of
@@ -68,7 +68,7 @@ class PlainLoop:
     def first_difference(self, found: list[dict[str, Tensor]]) -> tuple[int, str] | None:
         """The step and the tensor in which `fit`'s weights, after each step, leave the loop's by more than rounding."""
         job = self._job
-        with self._borrowing():
+        with self._restoring_objects():
             start = {name: each.detach().to("cpu", copy=True) for name, each in model_tensors(job.model).items()}
             compared = {name: torch.tensor(True) for name in start}
             for step, theirs in enumerate(found):
@@ -141,7 +141,7 @@ class PlainLoop:
                     weight.grad = weight.grad * min(1, job.clip / (total + 1e-6))
 
     @contextmanager
-    def _borrowing(self) -> Iterator[None]:
+    def _restoring_objects(self) -> Iterator[None]:
         """Afterwards the user's objects are as they were."""
         job = self._job
         home, was_training = next(iter(local_tensors(job.model))).device, job.model.training
@@ -151,9 +151,9 @@ class PlainLoop:
             for state, before in states:
                 state.update({weight: copy.deepcopy(own) for weight, own in before.items()})
             with (
-                rehearsing(job.reach(with_weights=True), self._device),
+                dry_run(job.reach(with_weights=True), self._device),
                 torch.enable_grad(),
-                restoring_afterwards(job.parameters(), job.optimizer),
+                restoring_optimizer(job.parameters(), job.optimizer),
             ):
                 if not was_training:
                     job.model.train()
@@ -176,20 +176,20 @@ def _square(first: Tensor, second: Tensor, where: Any) -> float:
 
 Digests = dict[int, dict[str, str]]  # of each tensor, after each number of steps
 
-_UNSEEDED = (
+_CAUSE_UNSEEDED = (
     "the model, loss, transform or dataset draws from a generator that has no seed, or reads the clock or other "
     "outside state"
 )
-_CARRIED = (
+_CAUSE_CARRIED = (
     "something is carried from one slice to the next where fit cannot see it: in a library's object, say, or in a "
     "file. Keep it in an attribute or a buffer, or derive it from jl.progress()"
 )
-_UNSAVED = (
+_CAUSE_UNSAVED = (
     "something that changes during training is kept where fit cannot see it: in a callback, a library's object or a "
     "file. Keep it in an attribute of the model or of a hook"
 )
 _PLAIN = "a plain loop"
-_NOT_PLAIN = (
+_CAUSE_BAD_COPY = (
     "a copy of the job does not compute what your own objects do, so something in them is lost in pickling, such as "
     "what a __getstate__ leaves out"
 )
@@ -242,12 +242,12 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
     options.setdefault("seed", torch_seed() or 0)
     reach = Reach((name, "step", value) for name, value in options.items())
     with temporary_folder() as folder:
-        trials = _Trials(folder, dumps(options), reach)
+        trials = _TrialRuns(folder, dumps(options), reach)
         expected = trials.run("one worker", 1)
         checks = [
-            ("one worker again", _UNSEEDED, lambda name: trials.run(name, 1)),
-            (f"{workers} workers", _CARRIED, lambda name: trials.run(name, workers)),
-            ("killed and resumed", _UNSAVED, lambda name: trials.run_with_kill(name, workers, len(expected))),
+            ("one worker again", _CAUSE_UNSEEDED, lambda name: trials.run(name, 1)),
+            (f"{workers} workers", _CAUSE_CARRIED, lambda name: trials.run(name, workers)),
+            ("killed and resumed", _CAUSE_UNSAVED, lambda name: trials.run_with_kill(name, workers, len(expected))),
         ]
         results = {}
         for name, cause, run in checks:
@@ -267,11 +267,13 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
             difference = plain.first_difference(trials.weights_in_one_slice(plain.steps))
             results[_PLAIN] = difference is None
             if difference is not None:
-                return Verdict(ok=False, checks=results, step=difference[0], parameter=difference[1], cause=_NOT_PLAIN)
+                return Verdict(
+                    ok=False, checks=results, step=difference[0], parameter=difference[1], cause=_CAUSE_BAD_COPY
+                )
         return Verdict(ok=True, checks=results, slices=_dependence_on_slices(trials, options["slices"], reach))
 
 
-def _dependence_on_slices(trials: "_Trials", slices: int, reach: Reach) -> str | None:
+def _dependence_on_slices(trials: "_TrialRuns", slices: int, reach: Reach) -> str | None:
     """`fit` refuses any other dependence than these two."""
     whole, cut = (trials.first_line(count) for count in (1, slices))
     if all(math.isclose(whole.get(key) or 0, cut.get(key) or 0, rel_tol=1e-3) for key in ("loss", "gradient_norm")):
@@ -290,7 +292,7 @@ def _dependence_on_slices(trials: "_Trials", slices: int, reach: Reach) -> str |
 
 
 @dataclass
-class _Trials:
+class _TrialRuns:
     folder: Path
     pickled_options: bytes
     reach: Reach  # the copies still share the globals of imported modules, which each run must find as they were
@@ -308,7 +310,10 @@ class _Trials:
                 workers=workers,
                 exact=True,
                 checkpoint_every=lambda step: step == kill_at,
-                callbacks=[*([given] if callable(given) else given), _Recorder(record, kills=kill_at is not None)],
+                callbacks=[
+                    *([given] if callable(given) else given),
+                    _DigestCallback(record, kills=kill_at is not None),
+                ],
                 logging=Logging(progress=False),
             )
         except JaglineError as error:
@@ -340,7 +345,7 @@ class _Trials:
             return self._fit(**options | chosen, out=self.folder / name, logging=Logging(progress=False))
 
     def _fit(self, **options: Any) -> Run:
-        with unchanged(self.reach):
+        with undoing_changes(self.reach):
             return fit(**options)
 
     def run_with_kill(self, name: str, workers: int, steps: int) -> Digests:
@@ -351,7 +356,7 @@ class _Trials:
 
 
 @dataclass(frozen=True)
-class _Recorder:
+class _DigestCallback:
     path: Path
     kills: bool  # the job, at its first checkpoint
 

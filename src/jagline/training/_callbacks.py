@@ -15,7 +15,7 @@ from jagline.runs._layout import WEIGHTS
 from jagline.runs._weights import load_weights, model_tensors
 from jagline.util._errors import JaglineError, choices, require_count
 
-Kind = Literal["start", "step", "validation", "checkpoint", "end"]
+EventKind = Literal["start", "step", "validation", "checkpoint", "end"]
 
 
 @dataclass(kw_only=True)
@@ -35,7 +35,7 @@ class Event:
         path: The new checkpoint's folder, or else the run's.
     """
 
-    kind: Kind
+    kind: EventKind
     step: int
     model: nn.Module
     scores: dict[str, float]
@@ -48,19 +48,19 @@ class Event:
         self._stopped = True
 
 
-def wanting(functions: Iterable[Any], kind: str) -> list[Any]:
+def subscribers_of(functions: Iterable[Any], kind: str) -> list[Any]:
     """Those of the callbacks or hooks that want this kind of event."""
-    return [function for function in functions if kind in _wanted_by(function)]
+    return [function for function in functions if kind in _subscribed_kinds(function)]
 
 
-def _wanted_by(function: Any) -> Any:
+def _subscribed_kinds(function: Any) -> Any:
     """An attribute of this name that holds no kinds is the object's own business, such as a list of what it saw."""
     events = getattr(function, "events", None)
     events = [events] if isinstance(events, str) else events
     if not (isinstance(events, (list, tuple, set, frozenset)) and events and all(isinstance(e, str) for e in events)):
-        return get_args(Kind)
-    for wrong in set(events) - set(get_args(Kind)):
-        raise JaglineError(f"there is no event {wrong!r}; {choices(wrong, get_args(Kind))}")
+        return get_args(EventKind)
+    for wrong in set(events) - set(get_args(EventKind)):
+        raise JaglineError(f"there is no event {wrong!r}; {choices(wrong, get_args(EventKind))}")
     return events
 
 
@@ -104,7 +104,7 @@ class WeightAverage:
         return f"WeightAverage({self._decay}, start={self._start}, every={self._every})"
 
     def __call__(self, event: Event) -> None:
-        weights = _floating(event.model)
+        weights = _float_tensors(event.model)
         updates, steps_since_update = divmod(event.step - self._start - 1, self._every)
         if event.kind == "start":
             if any(weight.is_meta for weight in weights):
@@ -129,7 +129,7 @@ class WeightAverage:
     @contextmanager
     def validating(self, model: nn.Module) -> Iterator[None]:
         """In the block, the model holds the average."""
-        weights = _floating(model) if self._averages else []
+        weights = _float_tensors(model) if self._averages else []
         trained = [weight.clone() for weight in weights]
         try:
             for weight, average in zip(weights, self._averages, strict=True):
@@ -175,7 +175,7 @@ class Unfreeze:
                     parameter.requires_grad_(event.step >= step)
 
 
-def _floating(model: nn.Module) -> list[Tensor]:
+def _float_tensors(model: nn.Module) -> list[Tensor]:
     """The weights, and buffers such as running statistics, which must suit them. Tied ones come once."""
     tensors = {id(tensor): tensor for tensor in model_tensors(model).values()}
     return [tensor.detach() for tensor in tensors.values() if tensor.is_floating_point()]

@@ -14,15 +14,15 @@ import xxhash
 
 from jagline.cluster._group import Group, pack
 from jagline.loading import _progress
-from jagline.loading._batches import Batch, Pair, Stager, columns_of, pinned
+from jagline.loading._batches import Batch, Pair, Stager, columns_of, pin_tensors
 from jagline.loading._dataset import DatasetSource, in_processes
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import in_threads, prefetched
 from jagline.loading._progress import Context, Stream, derive_seed, generator_from, seed_globals
 from jagline.loading._ragged import Ragged
-from jagline.training.objects._reach import is_jaglines, reach_of_data
-from jagline.training.objects._watch import OwnGenerators, unchanged
+from jagline.training.objects._reach import is_jagline_code, reach_of_data
+from jagline.training.objects._watch import UserGenerators, undoing_changes
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import has_graphs
 
@@ -62,7 +62,7 @@ class Step(NamedTuple):
         return self._replace(slices=[piece.copy() for piece in self.slices])
 
 
-class _Planned(NamedTuple):
+class _PlannedStep(NamedTuple):
     step: Step  # with no slices yet
     epoch: int
     slices: dict[int, np.ndarray]  # this worker's rows, by slice
@@ -77,7 +77,7 @@ def even_bounds(items: int, parts: int) -> list[int]:
 def seed_dataset(source: DatasetSource, seed: int) -> None:
     """Seed the next fetch. Finding the column types reads rows too, and must not use up that fetch's random numbers."""
     if source.known_columns is None:
-        with unchanged(reach_of_data(source)), _progress.at(0, 0, 1):
+        with undoing_changes(reach_of_data(source)), _progress.at(0, 0, 1):
             seed_globals(0, _CPU)
             source.known_columns = source.columns
     seed_globals(seed, _CPU)
@@ -93,7 +93,7 @@ def digest_of(batch: Any) -> str | None:
         return None
 
 
-class _Place(NamedTuple):
+class _BatchPosition(NamedTuple):
     """Where in the job a batch is made."""
 
     seeded_by: tuple[int, int]  # a step and a slice, or `EVALUATION_STEP` and a batch
@@ -101,7 +101,7 @@ class _Place(NamedTuple):
     epoch: int
 
 
-def _fetch_seeded(source: DatasetSource, generators: OwnGenerators, wanted: tuple[np.ndarray, int, Any]) -> Batch:
+def _fetch_seeded(source: DatasetSource, generators: UserGenerators, wanted: tuple[np.ndarray, int, Any]) -> Batch:
     rows, seed, position = wanted
     seed_dataset(source, seed)
     generators.seed(seed)
@@ -110,7 +110,7 @@ def _fetch_seeded(source: DatasetSource, generators: OwnGenerators, wanted: tupl
 
 
 @lru_cache(maxsize=64)
-def _division(rows: int, slices: int, workers: int, rank: int) -> tuple[list[int], dict[int, slice]]:
+def _assign_slices(rows: int, slices: int, workers: int, rank: int) -> tuple[list[int], dict[int, slice]]:
     """The number of slices that each worker has, and this worker's rows by slice."""
     used = min(slices, max(1, rows // 2))  # BatchNorm refuses a slice of one row
     cuts, owners = even_bounds(rows, used), even_bounds(used, workers)
@@ -126,7 +126,7 @@ class Feed:
     group: Group
     loaders: int = 0
     total_steps: Callable[[int], int] = lambda step: _progress.current.position.total_steps
-    generators: OwnGenerators = field(default_factory=OwnGenerators)
+    generators: UserGenerators = field(default_factory=UserGenerators)
 
     def steps(self, numbers: Iterable[int], slices: int) -> Generator[Step, None, None]:
         """The steps with these numbers, loaded ahead of their use. Small ones are gathered several at a time."""
@@ -139,11 +139,11 @@ class Feed:
             chain.from_iterable(map(self._gather, bursts)) if isinstance(source, StoreSource) else self._read(planned)
         )
         if not has_graphs(self.group.device):  # a transform may enlarge its batches, so then few are held
-            return self._ahead(loaded, self._transformed_step, max(size, _BURST) if self.transform is None else _BURST)
+            return self._prefetch(loaded, self._transform_step, max(size, _BURST) if self.transform is None else _BURST)
         if isinstance(source, StoreSource) and is_local_store and self.transform is None:
-            staged = in_threads(lambda burst: self._staged(list(self._gather(burst))), bursts, source.threads_for(rows))
+            staged = in_threads(lambda burst: self._stage(list(self._gather(burst))), bursts, source.threads_for(rows))
             return prefetched(chain.from_iterable(staged), size)
-        return self._ahead(loaded, lambda step: self._staged([self._transformed_step(step)])[0], _STAGED_BURST)
+        return self._prefetch(loaded, lambda step: self._stage([self._transform_step(step)])[0], _STAGED_BURST)
 
     def without_batches(self, number: int, slices: int) -> Step:
         """A step as if all this worker's slices were rejected."""
@@ -152,21 +152,25 @@ class Feed:
 
     def batch_of(self, rows: np.ndarray, step: int, slice_number: int) -> Any:
         """Any rows, loaded in this process as if they were that slice of that step."""
-        place = _Place((step, slice_number), step, self.plan.position(step)[0])
-        return self._transformed(next(self._fetch([(rows, place)], loaders=0)), place)
+        place = _BatchPosition((step, slice_number), step, self.plan.position(step)[0])
+        return self._apply_transform(next(self._fetch([(rows, place)], loaders=0)), place)
 
     def evaluation_batches(self, numbers: Sequence[int], step: int, epoch: int) -> Generator[Slice, None, None]:
         def finish(fetched: tuple[int, Batch]) -> Slice:
             number = fetched[0]
-            batch = self._transformed(fetched[1], _Place((EVALUATION_STEP, number), step, epoch))
+            batch = self._apply_transform(fetched[1], _BatchPosition((EVALUATION_STEP, number), step, epoch))
             return Slice(
-                number, len(self.plan.rows(0, number)), pinned(batch) if self.group.device.type == "cuda" else batch
+                number,
+                len(self.plan.rows(0, number)),
+                pin_tensors(batch) if self.group.device.type == "cuda" else batch,
             )
 
-        wanted = ((self.plan.rows(0, number), _Place((EVALUATION_STEP, number), step, epoch)) for number in numbers)
-        return self._ahead(zip(numbers, self._fetch(wanted, self.loaders), strict=False), finish, _BURST)
+        wanted = (
+            (self.plan.rows(0, number), _BatchPosition((EVALUATION_STEP, number), step, epoch)) for number in numbers
+        )
+        return self._prefetch(zip(numbers, self._fetch(wanted, self.loaders), strict=False), finish, _BURST)
 
-    def _ahead(self, loaded: Iterator[Any], finish: Callable[[Any], T], burst: int) -> Generator[T, None, None]:
+    def _prefetch(self, loaded: Iterator[Any], finish: Callable[[Any], T], burst: int) -> Generator[T, None, None]:
         """The user's code may draw from the global generators, so it must not run beside the model."""
         if self.plan.source.runs_user_code:
             return (finish(item) for item in loaded)
@@ -181,45 +185,47 @@ class Feed:
 
     @cached_property
     def _has_users_transform(self) -> bool:
-        return self.transform is not None and not is_jaglines(self.transform)
+        return self.transform is not None and not is_jagline_code(self.transform)
 
-    def _plan(self, number: int, slices: int) -> _Planned:
+    def _plan(self, number: int, slices: int) -> _PlannedStep:
         epoch, batch = self.plan.position(number)
         rows, batches = self.plan.rows(epoch, batch), self.plan.steps_in(epoch)
-        shares, mine = _division(len(rows), slices, self.group.size, self.group.rank)
+        shares, mine = _assign_slices(len(rows), slices, self.group.size, self.group.rank)
         step = Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, [])
-        return _Planned(step, epoch, {index: rows[part] for index, part in mine.items()})
+        return _PlannedStep(step, epoch, {index: rows[part] for index, part in mine.items()})
 
-    def _gather(self, planned: list[_Planned]) -> Iterator[Step]:
+    def _gather(self, planned: list[_PlannedStep]) -> Iterator[Step]:
         """Steps from a store, in one call."""
         assert isinstance(self.plan.source, StoreSource)
         wanted = [rows for _, _, mine in planned for rows in mine.values()]
         if not wanted:  # short steps may leave this worker no slice
-            return self._filled(planned, iter(()))
-        return self._filled(planned, self.plan.source.fetch_many(wanted, self.plan.shard_groups(planned[0].epoch)))
+            return self._attach_batches(planned, iter(()))
+        return self._attach_batches(
+            planned, self.plan.source.fetch_many(wanted, self.plan.shard_groups(planned[0].epoch))
+        )
 
-    def _read(self, planned: Iterator[_Planned]) -> Iterator[Step]:
+    def _read(self, planned: Iterator[_PlannedStep]) -> Iterator[Step]:
         """Steps from a Dataset, whose loaders may be some steps ahead."""
         planned, ahead = tee(planned)
         wanted = (
-            (rows, _Place((step.number, index), step.number, epoch))
+            (rows, _BatchPosition((step.number, index), step.number, epoch))
             for step, epoch, mine in ahead
             for index, rows in mine.items()
         )
-        return self._filled(planned, self._fetch(wanted, self.loaders))
+        return self._attach_batches(planned, self._fetch(wanted, self.loaders))
 
-    def _filled(self, planned: Iterable[_Planned], fetched: Iterator[Batch]) -> Iterator[Step]:
+    def _attach_batches(self, planned: Iterable[_PlannedStep], fetched: Iterator[Batch]) -> Iterator[Step]:
         for step, _, mine in planned:
             step.slices.extend([Slice(index, len(rows), next(fetched)) for index, rows in mine.items()])
             yield step
 
-    def _transformed_step(self, step: Step) -> Step:
+    def _transform_step(self, step: Step) -> Step:
         for place, (index, rows, batch) in enumerate(step.slices if self.transform is not None else ()):
-            batch = self._transformed(batch, _Place((step.number, index), step.number, int(step.epochs[0])))
+            batch = self._apply_transform(batch, _BatchPosition((step.number, index), step.number, int(step.epochs[0])))
             step.slices[place] = Slice(index, rows, batch)
         return step
 
-    def _staged(self, steps: list[Step]) -> list[Step]:
+    def _stage(self, steps: list[Step]) -> list[Step]:
         """The same steps, with all their batches in one copy to the GPU."""
         staged = iter(
             self._stager.stage([piece.batch for step in steps for piece in step.slices if piece.batch is not None])
@@ -234,7 +240,7 @@ class Feed:
     def _stager(self) -> Stager:
         return Stager(self.group.device)
 
-    def _fetch(self, wanted: Iterable[tuple[np.ndarray, _Place]], loaders: int) -> Iterator[Batch]:
+    def _fetch(self, wanted: Iterable[tuple[np.ndarray, _BatchPosition]], loaders: int) -> Iterator[Batch]:
         """A batch for each array of rows."""
         if isinstance(source := self.plan.source, StoreSource):
             return (next(source.fetch_many([rows], self.plan.shard_groups(0))) for rows, _ in wanted)
@@ -244,10 +250,10 @@ class Feed:
         fetch = partial(_fetch_seeded, source, self.generators)
         return in_processes(fetch, seeded, loaders, source) if loaders else map(fetch, seeded)
 
-    def _position(self, place: _Place) -> tuple[int, int, int]:
+    def _position(self, place: _BatchPosition) -> tuple[int, int, int]:
         return place.step, place.epoch, self.total_steps(place.step)
 
-    def _transformed(self, batch: Batch | None, place: _Place) -> Any:
+    def _apply_transform(self, batch: Batch | None, place: _BatchPosition) -> Any:
         if batch is None or self.transform is None:
             return batch
         seed, was_pair = derive_seed(self.seed, Stream.TRANSFORM, *place.seeded_by), isinstance(batch, Pair)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from jagline.cluster._group import Group
 from jagline.cluster._launchers import Cluster
-from jagline.cluster._rendezvous import DeviceChoice, assign_devices, is_launched, joined
+from jagline.cluster._rendezvous import DeviceChoice, assign_devices, is_launched, join_cluster
 from jagline.cluster._spawning import launch, log_path
 from jagline.cluster._status import TIME_IS_UP, Status, deferring_stop_signals, stop_exception
 from jagline.loading import _progress
@@ -31,20 +31,20 @@ from jagline.runs._weights import is_extra_state, load_weights
 from jagline.tables._embedding import Embedding, local_tensors, split_tables
 from jagline.training._callbacks import Event
 from jagline.training._feed import Feed, Slice, Step, Transform
-from jagline.training._job import OF_THE_LOSS, CheckpointEvery, Job, Resume, make_job
+from jagline.training._job import LOSS_PARAMETER_PREFIX, CheckpointEvery, Job, Resume, make_job
 from jagline.training._loop import train
 from jagline.training._losses import Forward, Precision
-from jagline.training._optimizer import OptimizerChoice, restoring_afterwards, set_trainable
+from jagline.training._optimizer import OptimizerChoice, restoring_optimizer, set_trainable
 from jagline.training._options import Attachments, Batching, Continue, Logging, Recovery, ScheduleChoice, Validation
 from jagline.training._recorder import is_notebook
-from jagline.training.evaluation._metrics import Metrics, listed
+from jagline.training.evaluation._metrics import Metrics, as_metrics
 from jagline.training.objects._saved import restore, with_module_values
-from jagline.training.objects._watch import OwnGenerators, rehearsing
+from jagline.training.objects._watch import UserGenerators, dry_run
 from jagline.training.start._identity import describe, differences
 from jagline.training.start._resume import Start, find_start
 from jagline.training.step._gradients import has_hooks
 from jagline.training.step._objective import Objective
-from jagline.training.step._trial import gradient_sums, trial_rows
+from jagline.training.step._slicing_check import gradient_sums, rows_to_check
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError, WorkerError, require_count
 from jagline.util._files import PathLike, explaining_os_errors, guarding_inputs
@@ -149,7 +149,7 @@ def fit(
         epochs=epochs,
         steps=steps,
         valid=valid,
-        metrics=listed(metrics),
+        metrics=as_metrics(metrics),
         target=target,
         schedule=schedule,
         clip=clip,
@@ -180,7 +180,7 @@ def fit(
         if not launched:
             return run_locally(job, out, devices)
         shared = place if isinstance(place := locate(out), Path) else None
-        with joined(cluster, workers, device, recovery.timeout, shared=shared) as world:
+        with join_cluster(cluster, workers, device, recovery.timeout, shared=shared) as world:
             return run_as_member(job, out, world)
 
 
@@ -192,43 +192,45 @@ _MOST_WEIGHTS = 200_000_000  # of a model that is meant for a GPU; a pass on the
 _CPU = torch.device("cpu")
 
 
-class Fingerprint(NamedTuple):
+class LossAndGradients(NamedTuple):
     loss: float
     gradients: Tensor
 
-    def agrees_with(self, other: "Fingerprint", tolerance: float) -> bool:
+    def agrees_with(self, other: "LossAndGradients", tolerance: float) -> bool:
         distance = (self.gradients - other.gradients).norm()
         is_apart = abs(self.loss - other.loss) > tolerance * abs(self.loss) + 1e-6
         return not (is_apart or distance > tolerance * self.gradients.norm() + 1e-7)
 
 
-def fingerprint(job: Job, first_step: int, device: torch.device) -> Fingerprint | None:
+def loss_and_gradients(job: Job, first_step: int, device: torch.device) -> LossAndGradients | None:
     """The loss and gradients of a few rows, on the CPU. None if they cannot be had there, or need no check."""
     modules = (each for each in job.model.modules() if isinstance(each, (Embedding, nn.Embedding, nn.EmbeddingBag)))
     tables = {id(module.weight) for module in modules if not has_hooks(module.weight)}
     weights = [each for each in job.parameters().values() if id(each) not in tables]
     is_too_large = device != _CPU and sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS
-    if is_too_large or job.is_shipped() or job.reach().iterators("step", "data"):
+    if is_too_large or job.is_builtin_recipe() or job.reach().iterators("step", "data"):
         return None
-    (number, rows), trained = trial_rows(job, first_step), [each for each in weights if each.requires_grad]
+    (number, rows), trained = rows_to_check(job, first_step), [each for each in weights if each.requires_grad]
     epoch, rows = job.train.position(number)[0], rows[:_ROWS]
     feed = Feed(job.train, job.transform, job.seed, Group(_CPU, Status()), total_steps=job.length.after)
-    with suppress(Exception), rehearsing(job.reach(with_weights=True), _CPU), torch.enable_grad():
+    with suppress(Exception), dry_run(job.reach(with_weights=True), _CPU), torch.enable_grad():
         piece = Slice(0, len(rows), feed.batch_of(rows, number, 0))
         with _progress.at(number, epoch, job.length.after(number)):
-            objective = Objective(job, _CPU, Stopwatch(), OwnGenerators())
+            objective = Objective(job, _CPU, Stopwatch(), UserGenerators())
             terms = objective(Step(number, (epoch, epoch), rows, [1], [piece]), piece)
         loss = torch.stack([term.sum.reshape(()).double() / term.count for term in terms.values()]).sum()
         gradients = torch.autograd.grad(loss, trained, allow_unused=True) if trained and loss.requires_grad else ()
-        return Fingerprint(loss.item(), gradient_sums(list(gradients)))
+        return LossAndGradients(loss.item(), gradient_sums(list(gradients)))
     return None
 
 
-def check_copy(job: Job, first_step: int, device: torch.device, callers: Fingerprint) -> None:
+def check_copy(job: Job, first_step: int, device: torch.device, callers: LossAndGradients) -> None:
     tolerance = job.tolerance(_CPU)
-    if (ours := fingerprint(job, first_step, device)) is None or callers.agrees_with(ours, tolerance):
+    if (ours := loss_and_gradients(job, first_step, device)) is None or callers.agrees_with(ours, tolerance):
         return
-    if (again := fingerprint(job, first_step, device)) and again.agrees_with(ours, tolerance):  # and not just random
+    if (again := loss_and_gradients(job, first_step, device)) and again.agrees_with(
+        ours, tolerance
+    ):  # and not just random
         is_loss = abs(ours.loss - callers.loss) > tolerance * abs(callers.loss)
         what = f"a loss of {ours.loss:.6g}, and yours {callers.loss:.6g}" if is_loss else "other gradients than yours"
         raise JaglineError(
@@ -249,7 +251,7 @@ def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
         is_here = len(devices) == 1 and not job.servers and not job.recovery.max_restarts
         for restarts_left in range(job.recovery.max_restarts, -1, -1):
             try:
-                _run_workers(start.settle(job, len(devices)), storage, start, devices, is_here=is_here)
+                _run_workers(start.resolve_job(job, len(devices)), storage, start, devices, is_here=is_here)
                 break
             except WorkerError as error:
                 if not restarts_left:
@@ -258,7 +260,7 @@ def run_locally(job: Job, out: PathLike, devices: list[torch.device]) -> Run:
                 resume = job.resume if job.resume == "anyway" else "auto"
                 again = replace(job, resume=resume, slices=None if start.checkpoint else job.slices)
                 start = find_start(again, path, len(devices), name)
-        hand_back(job, path, Checkpoints(path).paths()[-1], trained_here=is_here and not start.progress.finished)
+        load_final_state(job, path, Checkpoints(path).paths()[-1], trained_here=is_here and not start.progress.finished)
         return Run(path)
 
 
@@ -271,7 +273,7 @@ def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torc
             stop_signal = run_here(partial(train, job, storage, start), Group(devices[0], status))
         else:
             job.move_to(torch.device("cpu"))  # or every worker would unpickle it onto the same GPU
-            work = partial(_train_a_copy, job, storage, start, fingerprint(job, start.progress.step, devices[0]))
+            work = partial(_train_a_copy, job, storage, start, loss_and_gradients(job, start.progress.step, devices[0]))
             stop_signal = launch(
                 with_module_values(job.reach(), work),
                 devices,
@@ -282,17 +284,19 @@ def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torc
                 preload=["torch._dynamo", __name__],  # every optimiser imports dynamo, which takes seconds
             )
         if (stop_signal := stop_signal or status.stop_signal) and (path / WEIGHTS).exists():
-            hand_back(job, path, Checkpoints(path).paths()[-1], trained_here=is_here)  # a notebook goes on
-        leave_if_stopped(path, stop_signal, finished=Run(path).finished)
+            load_final_state(job, path, Checkpoints(path).paths()[-1], trained_here=is_here)  # a notebook goes on
+        exit_if_stopped(path, stop_signal, finished=Run(path).finished)
 
 
-def _train_a_copy(job: Job, storage: RunStorage, start: Start, callers: Fingerprint | None, everyone: Group) -> int:
+def _train_a_copy(
+    job: Job, storage: RunStorage, start: Start, callers: LossAndGradients | None, everyone: Group
+) -> int:
     if callers is not None and everyone.rank == 0:
         check_copy(job, start.progress.step, everyone.device, callers)
     return train(job, storage, start, everyone)
 
 
-def hand_back(job: Job, run: Path, last: Path, *, trained_here: bool) -> None:
+def load_final_state(job: Job, run: Path, last: Path, *, trained_here: bool) -> None:
     """Give the caller's objects the kept weights, and all else as the `last` checkpoint has it."""
     checkpoint = Checkpoint.read(last)
     progress = checkpoint.progress
@@ -303,7 +307,7 @@ def hand_back(job: Job, run: Path, last: Path, *, trained_here: bool) -> None:
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)
         if job.has_own_optimizer:
-            with restoring_afterwards(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks)):
+            with restoring_optimizer(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks)):
                 if "trainable" in parts:
                     set_trainable(job.parameters(), job.optimizer, parts["trainable"])
                 checkpoint.restore_optimizer(job.optimizer)
@@ -319,7 +323,7 @@ def run_here(work: Callable[[Group], int], group: Group) -> int:
         raise
 
 
-def leave_if_stopped(path: Path, stop_signal: int, *, finished: bool, quietly: bool = False) -> None:
+def exit_if_stopped(path: Path, stop_signal: int, *, finished: bool, quietly: bool = False) -> None:
     if stop_signal and not (stop_signal == TIME_IS_UP and finished):
         if not quietly:
             cause = "the time limit is reached" if stop_signal == TIME_IS_UP else "interrupted"
@@ -342,19 +346,19 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
         if not job.has_own_seed:  # a script may seed each of its processes otherwise
             job = job.with_seed(world.all_gather_object(job.seed)[0])
         path, start = folder.path, _agree_on_start(world, job, folder)
-        job = start.settle(job, world.size - job.servers)
+        job = start.resolve_job(job, world.size - job.servers)
         if trains := not start.progress.finished:
             with deferring_stop_signals(world.status, job.deadline):
                 stop_signal = run_here(partial(train, job, folder.storage, start), world)
                 # This also waits for the last checkpoint.
                 stop_signal = max(world.all_gather_object(stop_signal or world.status.stop_signal))
                 finished = _on_rank_zero(world, lambda: Run(path).finished)
-                leave_if_stopped(path, stop_signal, finished=finished, quietly=world.rank > 0)
+                exit_if_stopped(path, stop_signal, finished=finished, quietly=world.rank > 0)
         run = folder.finished_run()
         last = (
             start.checkpoint.path if start.checkpoint and not trains else run.path / CHECKPOINTS / step_name(run.step)
         )
-        hand_back(job, run.path, last, trained_here=trains)
+        load_final_state(job, run.path, last, trained_here=trains)
         world.all_gather_object(None)  # so that nobody moves on, and changes the folder, while another still reads it
     run._is_follower = world.rank > 0
     return run
@@ -455,7 +459,7 @@ def _check_shared(world: Group, path: Path) -> None:
 def _copy_first_model(world: Group, job: Job) -> None:
     """Give every process the first weights of process 0. Their own differ, unless the script seeds torch."""
     model = job.model
-    of_the_loss = [each for name, each in job.parameters().items() if name.startswith(OF_THE_LOSS)]
+    of_the_loss = [each for name, each in job.parameters().items() if name.startswith(LOSS_PARAMETER_PREFIX)]
     for tensor in (*local_tensors(model), *of_the_loss):
         if tensor.layout == torch.strided:  # a sparse buffer is not saved either, so it must be a constant
             copy = tensor.detach().cpu().contiguous()

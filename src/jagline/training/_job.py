@@ -18,9 +18,9 @@ from jagline.runs._weights import check_savable, saved_name
 from jagline.store._manifest import MANIFEST
 from jagline.tables._embedding import local_tensors
 from jagline.tables._tables import check_split_tables
-from jagline.training._callbacks import Event, wanting
+from jagline.training._callbacks import Event, subscribers_of
 from jagline.training._feed import Transform
-from jagline.training._losses import Forward, LossReader, Precision, call_model, unwrapped
+from jagline.training._losses import Forward, LossReader, Precision, call_model, unwrap_loss
 from jagline.training._optimizer import OptimizerChoice, build_optimizer, parameters_of_loss
 from jagline.training._options import (
     Attachments,
@@ -34,8 +34,8 @@ from jagline.training._options import (
     needs_total,
 )
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of, group_column
-from jagline.training.objects._reach import Reach, Role, is_jaglines, reach_of_data
-from jagline.training.objects._watch import unchanged
+from jagline.training.objects._reach import Reach, Role, is_jagline_code, reach_of_data
+from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError, choices, require_choice, require_count, require_positive
 from jagline.util._files import PathLike, note_input
 from jagline.util._messages import say
@@ -44,7 +44,7 @@ from jagline.util._optimizers import members_of, parameters_of
 Resume = Literal["auto", "never", "must", "anyway"]
 CheckpointEvery = int | Callable[[int], int] | Literal["auto"] | None
 
-OF_THE_LOSS = "the loss's "  # before the names of its parameters
+LOSS_PARAMETER_PREFIX = "the loss's "  # before the names of its parameters
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Job:
     servers: int
     slices: int | None
     loaders: int
-    planned: Callable[[int], tuple[Plan, Length]] | None  # makes `train` and `length` for another seed
+    plan_for_seed: Callable[[int], tuple[Plan, Length]] | None  # makes `train` and `length` for another seed
     torch_seed: int | None  # what the script gave to `torch.manual_seed`, if `seed` comes from there
     has_own_seed: bool
     has_own_optimizer: bool  # the caller holds it, and so wants its state back
@@ -137,7 +137,7 @@ class Job:
             require_count("checkpoint_every", self.checkpoint_every)
         self._check_functions()
         self._refuse_leftover_scheduler()
-        wanting([*self.callbacks, *self.hooks], "step")  # raises for an unknown kind of event
+        subscribers_of([*self.callbacks, *self.hooks], "step")  # raises for an unknown kind of event
         if self.valid is None:
             if self.validation.patience or self.validation.write_predictions or self.logging.valid_batch:
                 raise JaglineError("patience, write_predictions and valid_batch need validation data")
@@ -183,7 +183,7 @@ class Job:
 
     @property
     def unwrapped_loss(self) -> Callable[..., Any]:
-        return unwrapped(self.loss)
+        return unwrap_loss(self.loss)
 
     def loss_reader(self) -> LossReader:
         return LossReader(self.loss, self.target)
@@ -193,31 +193,33 @@ class Job:
         found: dict[str, Tensor] = {saved_name(name): each for name, each in self.model.named_parameters()}
         others = set(map(id, parameters_of(self.optimizer))) - set(map(id, found.values()))
         loss = self.unwrapped_loss if others else None
-        return found | {OF_THE_LOSS + name: each for name, each in parameters_of_loss(loss) if id(each) in others}
+        return found | {
+            LOSS_PARAMETER_PREFIX + name: each for name, each in parameters_of_loss(loss) if id(each) in others
+        }
 
     @cached_property
     def syncs_every_step(self) -> bool:
         """Whether a callback or a hook wants each step, whose outcome must then be read as soon as it ends."""
-        return bool(wanting([*self.callbacks, *self.hooks], "step"))
+        return bool(subscribers_of([*self.callbacks, *self.hooks], "step"))
 
     @property
     def runs_code_between_steps(self) -> bool:
-        has_transform = self.transform is not None and not is_jaglines(self.transform)
+        has_transform = self.transform is not None and not is_jagline_code(self.transform)
         return bool(self.callbacks or self.hooks or has_transform or self.train.source.runs_user_code)
 
     @property
-    def is_cut(self) -> bool:
+    def is_sliced(self) -> bool:
         """Whether a step is anything but one pass in one process."""
         return self.workers > 1 or (self.slices or 1) > 1
 
     @property
-    def has_recipes_model(self) -> bool:
+    def has_recipe_model(self) -> bool:
         """A recipe's options decide its first weights, and it skips the work of making them for a resume."""
         return type(self.model).__module__.startswith("jagline.recipes.")
 
-    def is_shipped(self) -> bool:
+    def is_builtin_recipe(self) -> bool:
         """Whether the model and all other code are a recipe of jagline's own, whose tests have checked them."""
-        return self.has_recipes_model and not self.reach().functions
+        return self.has_recipe_model and not self.reach().functions
 
     def tolerance(self, device: torch.device) -> float:
         """By what share of itself a loss or a gradient may differ when it is computed in another order."""
@@ -256,12 +258,12 @@ class Job:
         return self
 
     def with_seed(self, seed: int) -> "Job":
-        if seed == self.seed or self.planned is None:
+        if seed == self.seed or self.plan_for_seed is None:
             return self
-        plan, length = self.planned(seed)
+        plan, length = self.plan_for_seed(seed)
         return replace(self, seed=seed, train=plan, length=length)
 
-    def deciding_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
+    def selection_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
         """The name of the score that picks the best model, and where it is best."""
         name = self.validation.best or next(iter(scores))
         if name not in scores:
@@ -323,13 +325,13 @@ def make_job(
     options |= {"shuffle_shards": batching.shuffle_shards, "weights": batching.weights}
     options["shuffle"] = order["shuffle"] or (shuffle is None and batching.weights is not None)
 
-    def planned(seed: int) -> tuple[Plan, Length]:
+    def plan_for_seed(seed: int) -> tuple[Plan, Length]:
         plan = _plan_of("training", train, batching, target, seed=seed, **options)
         return plan, Length.of(plan, epochs=epochs, steps=steps, must_be_known=needs_total(fields["schedule"]))
 
     from_torch = torch_seed() if seed is None else None
     chosen_seed = (from_torch or 0) if seed is None else seed
-    plan, length = planned(chosen_seed)
+    plan, length = plan_for_seed(chosen_seed)
     refuse_beside_sampler(shuffle=plan.by_sampler is not None and shuffle is not None)
     if valid is not None:
         own = _size_of(valid, {"batch_size": fields["validation"].batch_size})
@@ -340,11 +342,11 @@ def make_job(
     job = Job(
         model=model,
         forward=call_model if forward is None else forward,
-        optimizer=build_optimizer(optimizer, model, unwrapped(fields["loss"])),
+        optimizer=build_optimizer(optimizer, model, unwrap_loss(fields["loss"])),
         has_own_optimizer=not callable(optimizer),
         train=plan,
         length=length,
-        planned=planned,
+        plan_for_seed=plan_for_seed,
         shuffle=plan.shuffle,
         loaders=order["loaders"],
         seed=int(chosen_seed),
@@ -365,7 +367,7 @@ def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
 
 def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
     source = open_source(data, batching.columns, target)
-    with unchanged(reach_of_data(source)):
+    with undoing_changes(reach_of_data(source)):
         seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
         plan = Plan(source, length_column=batching.length_column, **options)
     if not len(plan.source):

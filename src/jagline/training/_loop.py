@@ -22,16 +22,16 @@ from jagline.training._state import (
     DRIFTED,
     Hooks,
     TrainState,
-    as_validated,
-    changes_when_validated,
     check_drift,
+    has_validation_weights,
     train_state,
+    validation_weights,
 )
-from jagline.training.evaluation._evaluator import Evaluated, Evaluator
-from jagline.training.objects._watch import Watch, unchanged
+from jagline.training.evaluation._evaluator import EvaluationResult, Evaluator
+from jagline.training.objects._watch import Watch, undoing_changes
 from jagline.training.start._resume import Start
 from jagline.training.step._gradients import StepAbandoned
-from jagline.training.step._update import LateOutcomes, Outcome, Verdict
+from jagline.training.step._update import Outcome, PendingOutcomes, StepVerdict
 from jagline.util._errors import JaglineError
 from jagline.util._messages import logging_to, note, say
 
@@ -96,8 +96,13 @@ class Loop:
     ) -> None:
         self._run_hooks = run_hooks
         self._state, self._listener, self._evaluator, self._take_step = state, listener, evaluator, take_step
-        self._job, self._group, self._progress, self._watch = state.job, state.group, state.progress, state.watch
-        self._outcomes = LateOutcomes()
+        self._job, self._group, self._progress, self._stopwatch = (
+            state.job,
+            state.group,
+            state.progress,
+            state.stopwatch,
+        )
+        self._outcomes = PendingOutcomes()
         self._stop_signal, self._drift_checked = 0, -1
         self._data = Watch(state.reach.with_role("data"))
         self._failure: Exception | None = None  # of the data or a callback, which is raised once the job is saved
@@ -112,18 +117,18 @@ class Loop:
         self._run_hooks("start", {})
         if self._evaluator is not None and not (progress.step or progress.validation_due):
             self._try_validation(self._evaluator)
-        self._watch.restart()
+        self._stopwatch.restart()
         self._saved_time = time.monotonic()
         if progress.step_open:
-            self._close_step(ending=False)
+            self._finish_step(ending=False)
         while not (progress.finished or self._stop_signal):
             status.step = progress.step
             try:
-                ending = self._take(self._load(steps))
+                ending = self._run_step(self._load(steps))
             except StepAbandoned:
                 self._abandon_step()
             else:
-                self._close_step(ending=ending)
+                self._finish_step(ending=ending)
         if self._stop_signal == FAILED:
             self._group.all_gather_object(None)  # the error ends all workers, so it must wait for the checkpoint
         if self._failure is not None:
@@ -150,10 +155,10 @@ class Loop:
         if self._progress.step > self._saved_step:
             self._save()
 
-    def _take(self, step: Step) -> bool:
+    def _run_step(self, step: Step) -> bool:
         """Returns whether a callback or a hook ends the run."""
         progress, syncs = self._progress, self._job.syncs_every_step
-        self._watch.lap("data")
+        self._stopwatch.lap("data")
         self._state.rates.set_for(step.number, int(step.epochs[0]))
         if self._job.callbacks or self._job.hooks:  # one may have run a backward pass of its own
             self._state.tables.discard_gradients()
@@ -165,7 +170,7 @@ class Loop:
             progress.total_steps = self._job.length.after(progress.step)
         _progress.current.position = _progress.Position(progress.step, int(progress.epochs), progress.total_steps)
         progress.step_open, progress.validation_due = True, self._validation_follows(step)
-        self._watch.lap("update")
+        self._stopwatch.lap("update")
         ending = self._record_outcomes(wait=syncs)
         if not syncs:
             return False
@@ -174,35 +179,35 @@ class Loop:
             self._stop_signal = self._group.status.stop_signal = FAILED
         return any(endings)
 
-    def _calling_back(self, tell: Callable[..., bool], *arguments: Any) -> bool:
+    def _deferring_errors(self, run_callbacks: Callable[..., bool], *arguments: Any) -> bool:
         """A callback's error is held back until the job is saved, unless the callback has made the workers differ."""
         try:
-            return tell(*arguments)
+            return run_callbacks(*arguments)
         except Exception as error:
             if not (self._job.callbacks and self._progress.step) or DRIFTED in str(error):
                 raise
             self._failure = error
             return False
 
-    def _close_step(self, *, ending: bool) -> None:
+    def _finish_step(self, *, ending: bool) -> None:
         """Validate, log and save, as far as they are due. A stop signal leaves the validation to the resume."""
         progress, listener = self._progress, self._listener
         ending = ending or progress.step >= progress.total_steps
         scores: dict[str, float] | None = {}
         if self._evaluator is not None and (progress.validation_due or ending):
-            self._catch_up()
+            self._wait_for_outcomes()
             self._check_drift()
             scores, should_stop = self._validate(self._evaluator)
             ending = ending or should_stop
-            self._watch.lap("validation")
+            self._stopwatch.lap("validation")
         if scores is not None:
             progress.step_open, progress.validation_due, progress.finished = False, False, ending
             if scores or ending or progress.step % self._job.logging.every == 0:
-                self._catch_up()
-                with self._leaving_no_trace() if self._job.logging.valid_batch else nullcontext():
+                self._wait_for_outcomes()
+                with self._without_side_effects() if self._job.logging.valid_batch else nullcontext():
                     listener.log(scores)
         if progress.finished or self._stop_signal or self._checkpoint_is_due(validated=bool(scores)):
-            self._catch_up()
+            self._wait_for_outcomes()
             self._check_drift()
             self._save()
         elif self._group.rank == 0 and time.monotonic() - self._saved_time >= self._save_seconds:
@@ -211,9 +216,9 @@ class Loop:
 
     def _save(self, *, alone: bool = False) -> None:
         progress = self._progress
-        self._catch_up()
-        if self._evaluator is None and changes_when_validated(self._job) and not (alone and self._group.size > 1):
-            with as_validated(self._job):
+        self._wait_for_outcomes()
+        if self._evaluator is None and has_validation_weights(self._job) and not (alone and self._group.size > 1):
+            with validation_weights(self._job):
                 self._listener.keep_model()
         if not alone:
             self._saved_step, self._saved_epoch = progress.step, int(progress.epochs)
@@ -233,9 +238,9 @@ class Loop:
         return bool(step and every and step % every == 0)
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _without_side_effects(self) -> Iterator[None]:
         """For passes that a plain loop would not make."""
-        with self._state.buffers.kept(), unchanged(self._state.reach):
+        with self._state.buffers.undoing_changes(), undoing_changes(self._state.reach):
             yield
 
     def _check_drift(self) -> None:
@@ -249,21 +254,21 @@ class Loop:
         A sound metric may fail on one batch, as an AUC of one class does. So after a failure the whole set is tried.
         """
         failed = False
-        with self._leaving_no_trace():
+        with self._without_side_effects():
             if self._group.rank == 0:
                 try:
-                    self._check_scores(evaluator.for_a_trial().first_batch().scores)
+                    self._check_scores(evaluator.dry_run_copy().first_batch().scores)
                 except Exception:
                     failed = True
                 self._group.status.tick()
             if self._group.all_gather_object(failed)[0]:
-                self._evaluate(evaluator.for_a_trial())
+                self._evaluate(evaluator.dry_run_copy())
 
     def _validate(self, evaluator: Evaluator) -> tuple[dict[str, float] | None, bool]:
         """The scores, or None if a stop signal came first, and whether the run should end."""
         with ExitStack() as changed_model:
-            changed_model.enter_context(self._state.buffers.kept())
-            changed_model.enter_context(as_validated(self._job))
+            changed_model.enter_context(self._state.buffers.undoing_changes())
+            changed_model.enter_context(validation_weights(self._job))
             try:
                 with self._state.attributes.validating(self._group):
                     evaluated = self._evaluate(evaluator)
@@ -273,9 +278,9 @@ class Loop:
                     with suppress(Exception):
                         self._listener.save(at_once=True)  # a mistake in a metric must not cost the training before it
                 raise
-            should_stop = evaluated is not None and self._listener.validated(evaluated)
+            should_stop = evaluated is not None and self._listener.on_validation(evaluated)
         should_stop = (
-            evaluated is not None and self._calling_back(self._listener.tell_scores, evaluated.scores)
+            evaluated is not None and self._deferring_errors(self._listener.run_validation_callbacks, evaluated.scores)
         ) or should_stop
         stop_signal = self._group.status.stop_signal if self._failure is None else FAILED
         mine = _AfterValidation(None if evaluated is None else evaluated.scores, should_stop, stop_signal)
@@ -284,13 +289,13 @@ class Loop:
         if first.scores is None:
             return None, False
         if self._progress.step and self._progress.validation_due:
-            self._state.rates.validated(first.scores)
+            self._state.rates.on_validation(first.scores)
         ends_run = self._run_hooks("validation", first.scores)
         if self._job.hooks:
             ends_run = any(self._group.all_gather_object(ends_run))
         return first.scores, ends_run or first.ends_run
 
-    def _evaluate(self, evaluator: Evaluator) -> Evaluated | None:
+    def _evaluate(self, evaluator: Evaluator) -> EvaluationResult | None:
         try:
             evaluated = evaluator.run(self._progress.step, int(self._progress.epochs))
         finally:
@@ -310,7 +315,7 @@ class Loop:
         interval = options.every_epochs or 1.0
         return math.floor(step.epochs[1] / interval + 1e-9) > math.floor(step.epochs[0] / interval + 1e-9)
 
-    def _catch_up(self) -> None:
+    def _wait_for_outcomes(self) -> None:
         """Wait for the device, and record every step that it has been given."""
         self._record_outcomes(wait=True)
         self._state.tables.check_ids()
@@ -320,15 +325,15 @@ class Loop:
         ending = False
         for step, outcome in self._outcomes.take(wait=wait):
             if self._group.device.type != "cpu":
-                self._watch.lap("device")
-            verdict = self._judge(step, outcome)
+                self._stopwatch.lap("device")
+            verdict = self._apply_verdict(step, outcome)
             if self._job.hooks:
                 ending |= self._run_hooks("step", mean_losses(outcome.losses) if verdict == "updated" else {})
-            ending |= self._calling_back(self._listener.stepped, outcome, verdict)
-            self._watch.lap("update")
+            ending |= self._deferring_errors(self._listener.on_step, outcome, verdict)
+            self._stopwatch.lap("update")
         return ending
 
-    def _judge(self, step: Step, outcome: Outcome) -> Verdict:
+    def _apply_verdict(self, step: Step, outcome: Outcome) -> StepVerdict:
         """Whether the step updated the model. This also adjusts the loss scale, and counts skipped steps."""
         verdict, loss_scale = outcome.verdict(), self._state.loss_scale
         if verdict == "updated":

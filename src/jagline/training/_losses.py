@@ -42,7 +42,7 @@ def log(name: str, value: Any) -> None:
 
 
 @contextmanager
-def collecting() -> Iterator[list[tuple[str, Any]]]:
+def collecting_logs() -> Iterator[list[tuple[str, Any]]]:
     """Yields the list to which `log` appends its (name, value) pairs during the block."""
     _collecting.append([])
     try:
@@ -69,11 +69,11 @@ _SUM, _MEAN = 2, 1  # the values of torch's `reduction`
 Count = Tensor | float | None  # None for a sum
 
 
-class CannotCut(JaglineError):
+class SlicingError(JaglineError):
     """This way of cutting a step into slices does not suit the loss. Every worker raises it at the same point."""
 
 
-def counts_behind(loss: Tensor) -> list[Count]:
+def reduction_counts(loss: Tensor) -> list[Count]:
     """For each reduction of which `loss` is a weighted sum, the number that it was divided by."""
     return _counts(loss.grad_fn)
 
@@ -92,7 +92,9 @@ def _counts(node: Any) -> list[Count]:
     reduced = [counts for counts in found if counts]
     is_product = name.startswith(("Mul", "Div")) and len(reduced) > 1
     if reduced and (is_product or not _LINEAR.fullmatch(name)):
-        raise CannotCut(f"the loss is not a plain sum or mean, since it goes through {name.partition('Backward')[0]}")
+        raise SlicingError(
+            f"the loss is not a plain sum or mean, since it goes through {name.partition('Backward')[0]}"
+        )
     if name.startswith("Div") and reduced and all(count is None for count in reduced[0]):
         with _disable_current_modes():  # under a dispatch mode, torch cannot unpack a divisor that is a Python number
             return [other.detach().clone() if isinstance(other := node._saved_other, Tensor) else other]
@@ -155,7 +157,7 @@ class WholeBatch:
         return self.loss(output, batch)
 
 
-def unwrapped(loss: Any) -> Any:
+def unwrap_loss(loss: Any) -> Any:
     """The loss inside a `WholeBatch`, or any other loss itself."""
     return loss.loss if isinstance(loss, WholeBatch) else loss
 
@@ -188,7 +190,7 @@ class LossReader:
 
     def __init__(self, loss: Callable[..., Any], target: str) -> None:
         self.is_whole = isinstance(loss, WholeBatch)
-        self.function = loss = unwrapped(loss)
+        self.function = loss = unwrap_loss(loss)
         self.target, self.is_stock = target, _is_stock(loss)
         names = _parameter_names(loss)
         is_subclass = isinstance(loss, nn.modules.loss._Loss) and names[1:2] != ["batch"]
@@ -248,14 +250,14 @@ class LossReader:
             ignored = 0 if self.is_stock else _ignored_among(result, self._labels_in(batch))
             return Loss(_sum(result), _count(result.numel() - ignored, result.device))
         self.has_scalar = True
-        return Loss(_sum(result) * rows, rows) if step_rows is None else self._of_a_slice(name, result, rows, step_rows)
+        return Loss(_sum(result) * rows, rows) if step_rows is None else self._slice_term(name, result, rows, step_rows)
 
-    def _of_a_slice(self, name: str, loss: Tensor, rows: int, step_rows: int) -> Loss:
-        counts: list[Any] = counts_behind(loss)
+    def _slice_term(self, name: str, loss: Tensor, rows: int, step_rows: int) -> Loss:
+        counts: list[Any] = reduction_counts(loss)
         if all(count is None for count in counts):
             return Loss(_sum(loss) * (step_rows if counts else rows), rows)
-        if not self._keep_their_ratios(name, counts):
-            raise CannotCut(
+        if not self._have_constant_ratios(name, counts):
+            raise SlicingError(
                 "the loss adds terms whose counts differ from slice to slice, so one number cannot stand for a slice; "
                 "return a dict with each term unreduced, or as a jl.Loss"
             )
@@ -264,7 +266,7 @@ class LossReader:
         count = _count(count, loss.device)
         return Loss(_sum(loss) * (count.to(loss.dtype) if isinstance(count, Tensor) else count), count)
 
-    def _keep_their_ratios(self, name: str, counts: list[Any]) -> bool:
+    def _have_constant_ratios(self, name: str, counts: list[Any]) -> bool:
         if any(count is None for count in counts):
             return False
         ratios = [float(count) / max(float(counts[0]), 1e-30) for count in counts[1:]]
@@ -284,7 +286,7 @@ class LossReader:
         for result in results.values():
             if isinstance(result, Tensor) and result.ndim and result.numel() != rows and not self.is_stock:
                 labels = self._labels_in(batch)
-                if not any(_lined_up(result, each) is not None for each in labels.values()):
+                if not any(_aligned_labels(result, each) is not None for each in labels.values()):
                     for name, each in labels.items():
                         if 0 < (each == IGNORED).sum() <= (result == 0).sum():
                             raise JaglineError(
@@ -300,7 +302,7 @@ def _is_stock(loss: Any) -> bool:
     return is_called_as_usual and type(loss).forward.__module__ == nn.MSELoss.__module__
 
 
-def _lined_up(losses: Tensor, labels: Tensor) -> Tensor | None:
+def _aligned_labels(losses: Tensor, labels: Tensor) -> Tensor | None:
     """The labels that have one loss each: all, or all but each row's first, as in a causal language model."""
     shifted = labels[:, 1:] if labels.ndim == 2 else labels
     return next((each for each in (labels, shifted) if each.numel() == losses.numel()), None)
@@ -310,7 +312,7 @@ def _ignored_among(losses: Tensor, columns: dict[str, Tensor]) -> Any:
     """How many unreduced losses are 0 because their label is -100. torch's own mean leaves those out."""
     ignored: Any = 0
     for column in columns.values():
-        if (labels := _lined_up(losses, column)) is not None:
+        if (labels := _aligned_labels(losses, column)) is not None:
             count = (labels == IGNORED).sum()
             count = count * (count <= (losses == 0).sum())  # or else this term does not pass over them
             ignored = count if isinstance(ignored, int) else torch.maximum(ignored, count)
@@ -458,14 +460,14 @@ def _sum_and_count(module: Any, output: Tensor, target: Tensor) -> Any:
     if classifies and target.shape != output.shape:
         return _class_loss(module, output, target.long())
     if isinstance(module, nn.MultiLabelMarginLoss):
-        return _reduced_as("none", module, output, target.long())
+        return _call_with_reduction("none", module, output, target.long())
     if output.shape != target.shape and output.squeeze().shape == target.squeeze().shape:
         target = target.reshape(output.shape)  # [n] against [n, 1] would broadcast to [n, n]
     if target.dtype != output.dtype:
         target = target.to(output.dtype)
     if type(module) in _ELEMENTWISE and output.shape == target.shape:
-        return Loss(_reduced_as("sum", module, output, target), output.numel())
-    losses = _reduced_as("none", module, output, target)
+        return Loss(_call_with_reduction("sum", module, output, target), output.numel())
+    losses = _call_with_reduction("none", module, output, target)
     return Loss(losses.sum(), len(losses)) if module.reduction == "batchmean" else losses
 
 
@@ -473,13 +475,13 @@ def _class_loss(module: Any, output: Tensor, classes: Tensor) -> Any:
     if classes.ndim == output.ndim and classes.shape[1] == 1:
         classes = classes.squeeze(1)
     if isinstance(module, nn.MultiMarginLoss):
-        return _reduced_as("none", module, output, classes)
+        return _call_with_reduction("none", module, output, classes)
     counted = classes != module.ignore_index
     count = counted.sum() if module.weight is None else module.weight[classes.where(counted, 0)].where(counted, 0).sum()
-    return Loss(_reduced_as("sum", module, output, classes), count)
+    return Loss(_call_with_reduction("sum", module, output, classes), count)
 
 
-def _reduced_as(reduction: str, module: Any, output: Tensor, target: Tensor) -> Tensor:
+def _call_with_reduction(reduction: str, module: Any, output: Tensor, target: Tensor) -> Tensor:
     theirs = module.reduction
     object.__setattr__(module, "reduction", reduction)  # a Module's own __setattr__ takes as long as a small loss
     try:

@@ -67,9 +67,7 @@ def build_optimizer(choice: OptimizerChoice, model: nn.Module, loss: Any) -> opt
 
 
 @contextmanager
-def restoring_afterwards(
-    parameters: Parameters, optimizer: optim.Optimizer, *, settings: bool = True
-) -> Iterator[None]:
+def restoring_optimizer(parameters: Parameters, optimizer: optim.Optimizer, *, settings: bool = True) -> Iterator[None]:
     """Undo what the block does to `requires_grad` and to the optimiser's groups, so that `fit` can be called again.
 
     Groups that were added are removed. With `settings`, rates and other settings are put back too.
@@ -77,7 +75,7 @@ def restoring_afterwards(
     flags = [(parameter, parameter.requires_grad) for parameter in parameters.values()]
     groups = [
         {
-            name: copy.copy(value) if name in ("params", "param_names") else _copied(value)
+            name: copy.copy(value) if name in ("params", "param_names") else _clone_setting(value)
             for name, value in group.items()
         }
         for group in optimizer.param_groups
@@ -97,7 +95,7 @@ def restoring_afterwards(
             group.update(before)
 
 
-def freeze_the_rest(parameters: Parameters, optimizer: optim.Optimizer) -> None:
+def freeze_unoptimized(parameters: Parameters, optimizer: optim.Optimizer) -> None:
     """A parameter that the optimiser does not have needs no gradient."""
     held = set(map(id, parameters_of(optimizer)))
     for parameter in parameters.values():
@@ -120,7 +118,7 @@ def warn_of_evaluation_mode(model: nn.Module) -> None:
         )
 
 
-def trainable(parameters: Parameters, optimizer: optim.Optimizer) -> dict[str, Any]:
+def trainable_state(parameters: Parameters, optimizer: optim.Optimizer) -> dict[str, Any]:
     """For a checkpoint: the names of each group's parameters, and of those that are not frozen."""
     names, held = (
         {id(parameter): name for name, parameter in parameters.items()},
@@ -166,6 +164,6 @@ def set_trainable(parameters: Parameters, optimizer: optim.Optimizer, saved: dic
         )
 
 
-def _copied(value: Any) -> Any:
+def _clone_setting(value: Any) -> Any:
     """A learning rate may be a tensor, which a scheduler changes in place."""
     return value.clone() if hasattr(value, "clone") else value

@@ -155,7 +155,7 @@ class Attachments:
 # --- How many steps a run has.
 
 
-Shape = Literal["constant", "piecewise", "linear", "cosine", "noam"]
+ScheduleShape = Literal["constant", "piecewise", "linear", "cosine", "noam"]
 
 
 @dataclass(frozen=True)
@@ -170,13 +170,13 @@ class Schedule:
         changes: (step, factor) pairs; each factor holds from its step on.
     """
 
-    shape: Shape = "constant"
+    shape: ScheduleShape = "constant"
     warmup: float = field(default=0, kw_only=True)
     floor: float = field(default=0.0, kw_only=True)
     changes: Sequence[tuple[int, float]] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
-        require_choice("the schedule", self.shape, get_args(Shape))
+        require_choice("the schedule", self.shape, get_args(ScheduleShape))
         if not (isinstance(self.warmup, float) and 0 < self.warmup < 1):
             require_count(f"the {self.shape} schedule's warmup", self.warmup, least=int(self.shape == "noam"))
         if (self.shape == "piecewise") != bool(self.changes):

@@ -23,8 +23,8 @@ from jagline.training._losses import Forward, LossReader, call_model
 from jagline.training._optimizer import require_module
 from jagline.training._options import Recovery
 from jagline.training._spinning import sharing_cores
-from jagline.training.evaluation._evaluator import Evaluated, Evaluator
-from jagline.training.evaluation._metrics import Metrics, listed
+from jagline.training.evaluation._evaluator import EvaluationResult, Evaluator
+from jagline.training.evaluation._metrics import Metrics, as_metrics
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import with_module_values
 from jagline.util._errors import JaglineError
@@ -59,7 +59,7 @@ def predict(
                 "if only some rows are wanted"
             )
 
-    def outputs(evaluated: Evaluated) -> Any:
+    def outputs(evaluated: EvaluationResult) -> Any:
         if len(evaluated.columns.rows) < rows:
             raise JaglineError("the transform rejected a batch, so predict cannot give an output for every row")
         if transform is not None and _row_count(evaluated.outputs) < rows:
@@ -133,7 +133,7 @@ def evaluate(
     if loss is None and not metrics:
         raise JaglineError("evaluate needs a loss or metrics")
     reader = None if loss is None else LossReader(loss, target)
-    options = {"loss": reader, "metrics": listed(metrics), "target": target, "forward": forward or call_model}
+    options = {"loss": reader, "metrics": as_metrics(metrics), "target": target, "forward": forward or call_model}
     return _run(model, data, plan, transform, workers, device, lambda evaluated: evaluated.scores, **options)
 
 
@@ -144,7 +144,7 @@ def _run(
     transform: Transform | None,
     workers: int,
     device: DeviceChoice,
-    result_of: Callable[[Evaluated], Any],
+    result_of: Callable[[EvaluationResult], Any],
     **options: Any,
 ) -> Any:
     def work(group: Group) -> tuple[int, Any]:

@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LRScheduler, O
 
 from jagline.runs._checkpoints import storable
 from jagline.training._job import Job
-from jagline.training._optimizer import restoring_afterwards
+from jagline.training._optimizer import restoring_optimizer
 from jagline.training._options import Schedule, Scheduler
-from jagline.training.objects._watch import unchanged
+from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError, choices
 
 # --- Built-in learning-rate schedules.
@@ -34,9 +34,9 @@ class Rates:
         pass
 
     def check_scores(self, scores: dict[str, float]) -> None:
-        """Raise if the score that `validated` needs is not among these."""
+        """Raise if the score that `on_validation` needs is not among these."""
 
-    def validated(self, scores: dict[str, float]) -> None:
+    def on_validation(self, scores: dict[str, float]) -> None:
         pass
 
     @contextmanager
@@ -50,11 +50,11 @@ class Rates:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
-    def has_turned(self) -> bool:
+    def is_past_minimum(self) -> bool:
         """Whether the rates have come to the end of their fall, and climb again."""
         return False
 
-    def described(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """Before the first step: the settings that a resume must share."""
         return {}
 
@@ -70,7 +70,7 @@ def check_lengthening(job: Job, old_total: int) -> None:
     if job.schedule is None or type(job.schedule) is Schedule:
         return
     fault, idle_steps = None, 0
-    with restoring_afterwards(job.parameters(), job.optimizer), unchanged(job.reach()):
+    with restoring_optimizer(job.parameters(), job.optimizer), undoing_changes(job.reach()):
         rates = rates_for(job)
         for step in job.length.numbers(old_total):
             try:
@@ -78,7 +78,7 @@ def check_lengthening(job: Job, old_total: int) -> None:
             except ValueError:  # as OneCycleLR raises
                 fault = f"has no rate for step {step}"
             idle_steps += all((group.get("lr") or 0) <= 0 for group in job.optimizer.param_groups)
-            if idle_steps > 1 or rates.has_turned():
+            if idle_steps > 1 or rates.is_past_minimum():
                 fault = f"has ended by step {step}, and would {'stay at 0' if idle_steps > 1 else 'climb again'}"
             if fault:
                 raise JaglineError(
@@ -148,7 +148,7 @@ class _TorchRates(Rates):
     def check_scores(self, scores: dict[str, float]) -> None:
         self._score_in(scores)
 
-    def validated(self, scores: dict[str, float]) -> None:
+    def on_validation(self, scores: dict[str, float]) -> None:
         if self._every == "validation":
             self._scores.append(self._score_in(scores))
 
@@ -165,22 +165,23 @@ class _TorchRates(Rates):
         return {"scheduler": _saved_form(self._scheduler), "done": self._done, "scores": self._scores}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        _restored(self._scheduler, state["scheduler"])
+        _restore_state(self._scheduler, state["scheduler"])
         self._done, self._scores = state["done"], state["scores"]
 
-    def described(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         chosen = {"every": self._every, "monitor": self._monitor}
         return {"type": type(self._scheduler).__name__} | _settings_in(self._scheduler.state_dict()) | chosen
 
-    def has_turned(self) -> bool:
+    def is_past_minimum(self) -> bool:
         return any(
-            type(each) is CosineAnnealingLR and each.last_epoch > each.T_max for each in _all_of(self._scheduler)
+            type(each) is CosineAnnealingLR and each.last_epoch > each.T_max
+            for each in _nested_schedulers(self._scheduler)
         )
 
     def _score_in(self, scores: dict[str, float]) -> float:
         if not self._follows_a_score:
             return 0.0
-        name, direction = self._job.deciding_score(scores)
+        name, direction = self._job.selection_score(scores)
         if self._monitor is None and self._scheduler.mode == "max" and direction == "min":
             raise JaglineError(
                 f"ReduceLROnPlateau has mode='max', and {name} is best when lowest; name the score that it follows "
@@ -194,7 +195,7 @@ class _TorchRates(Rates):
 
 def _interval_of(scheduler: Any, job: Job) -> str:
     """Whether a scheduler counts steps or epochs, if it shows that. Most do not, and a wrong guess ruins the run."""
-    parts = _all_of(scheduler)
+    parts = _nested_schedulers(scheduler)
     if isinstance(scheduler, ReduceLROnPlateau):
         return "validation"
     if any(isinstance(each, (OneCycleLR, CyclicLR)) for each in parts):
@@ -223,9 +224,9 @@ def _interval_of(scheduler: Any, job: Job) -> str:
     )
 
 
-def _all_of(scheduler: Any) -> list[Any]:
+def _nested_schedulers(scheduler: Any) -> list[Any]:
     """The scheduler, and those inside a SequentialLR or a ChainedScheduler."""
-    return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _all_of(inner))]
+    return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _nested_schedulers(inner))]
 
 
 def _first_parameter(function: Any) -> str:
@@ -254,18 +255,18 @@ def _saved_form(value: Any) -> Any:
     return list(map(_saved_form, value)) if isinstance(value, list) else value
 
 
-def _restored(fresh: Any, saved: Any) -> Any:
+def _restore_state(fresh: Any, saved: Any) -> Any:
     """The reverse of `_saved_form`. `fresh` is the newly made value, which supplies whatever could not be saved."""
     if isinstance(fresh, LRScheduler):
-        fresh.load_state_dict(_restored(fresh.state_dict(), saved))
+        fresh.load_state_dict(_restore_state(fresh.state_dict(), saved))
         return fresh
     if isinstance(fresh, dict) and isinstance(saved, dict):
         merged = copy.copy(fresh)  # of its own class, since MultiStepLR needs its Counter
         for name, item in saved.items():
-            merged[name] = _restored(fresh.get(name), item)
+            merged[name] = _restore_state(fresh.get(name), item)
         return merged
     if isinstance(fresh, list) and isinstance(saved, list) and len(fresh) == len(saved):
-        return list(map(_restored, fresh, saved))
+        return list(map(_restore_state, fresh, saved))
     return saved
 
 

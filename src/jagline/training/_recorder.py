@@ -11,18 +11,18 @@ from rich import progress as bars
 from rich.console import Console
 
 from jagline.cluster._status import Activity
-from jagline.runs._checkpoints import Saved, Saver
+from jagline.runs._checkpoints import SavedCheckpoint, Saver
 from jagline.runs._layout import PREDICTIONS, Progress, step_name
 from jagline.runs._storage import RunStorage
 from jagline.runs._trackers import History
-from jagline.training._callbacks import Event, Kind, LateCheckpoint, wanting
+from jagline.training._callbacks import Event, EventKind, LateCheckpoint, subscribers_of
 from jagline.training._losses import LossTotals, add_totals, mean_losses
 from jagline.training._state import DRIFTED, TrainState
-from jagline.training.evaluation._evaluator import Evaluated, Evaluator, write_predictions
-from jagline.training.evaluation._metrics import as_one_process, direction_of
+from jagline.training.evaluation._evaluator import EvaluationResult, Evaluator, write_predictions
+from jagline.training.evaluation._metrics import direction_of, hiding_process_group
 from jagline.training.objects._watch import GENERATORS, MISSING, Watch
 from jagline.training.start._identity import sample_datasets
-from jagline.training.step._update import Outcome, Verdict
+from jagline.training.step._update import Outcome, StepVerdict
 from jagline.util._errors import JaglineError
 from jagline.util._messages import note, say
 
@@ -63,11 +63,11 @@ class Display:
             self._task = self._bar.add_task("", total=progress.total_steps, completed=progress.step)
             self._bar.start()
 
-    def stepped(self, losses: LossTotals) -> None:
+    def on_step(self, losses: LossTotals) -> None:
         done, now = self._progress, time.monotonic()
         if self._bar is not None and now > self._drawn + _BAR_SECONDS:
             self._drawn = now
-            text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._pace()}"
+            text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._rate_and_time_left()}"
             self._bar.update(
                 self._task, total=self._progress.total_steps, completed=self._progress.step, description=text
             )
@@ -76,11 +76,11 @@ class Display:
         if not self._marks or now > self._marks[-1][0] + _RECENT_SECONDS / _MARKS:
             self._marks.append((now, done.step, done.rows))
 
-    def logged(self, scores: dict[str, float], *, important: bool) -> None:
+    def on_log_line(self, scores: dict[str, float], *, important: bool) -> None:
         done = self._progress
         parts = [f"step {done.step}/{done.total_steps}", f"epoch {done.epochs:.2f}"]
         parts += [f"{name} {value:{'.4f' if abs(value) < 1e4 else '.4g'}}" for name, value in scores.items()]
-        text = "  ".join([*parts, self._pace()] if self._bar is None and done.step else parts).rstrip()
+        text = "  ".join([*parts, self._rate_and_time_left()] if self._bar is None and done.step else parts).rstrip()
         now = time.monotonic()
         if self._shown and (important or (self._bar is None and now > self._said + _LINE_SECONDS)):
             self._said = now
@@ -95,7 +95,7 @@ class Display:
             self._bar.update(self._task, total=self._progress.total_steps, completed=self._progress.step)
             self._bar.stop()
 
-    def _pace(self) -> str:
+    def _rate_and_time_left(self) -> str:
         done, (since, step, rows) = self._progress, self._marks[0]
         if done.step == step:
             return ""
@@ -137,19 +137,19 @@ AUTO_STEPS = 1000  # between checkpoints, under `checkpoint_every="auto"`
 class Listener:
     """Receives the loop's progress. Worker 0 has a `Recorder`; the others have this base, which does nothing."""
 
-    def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
+    def on_step(self, outcome: Outcome, verdict: StepVerdict) -> bool:
         """Returns whether the run should end."""
         return False
 
     def check_scores(self, scores: dict[str, float]) -> None:
         """Raise if the scores cannot pick the best model."""
 
-    def validated(self, evaluated: Evaluated) -> bool:
+    def on_validation(self, evaluated: EvaluationResult) -> bool:
         """Returns whether the run should end."""
         return False
 
-    def tell_scores(self, scores: dict[str, float]) -> bool:
-        """Called after `validated`, with the training weights back in place. Returns whether the run should end."""
+    def run_validation_callbacks(self, scores: dict[str, float]) -> bool:
+        """Called after `on_validation`, with the training weights back in place. Returns whether the run should end."""
         return False
 
     def log(self, valid_scores: dict[str, float]) -> None:
@@ -172,7 +172,7 @@ class Recorder(Listener):
     def __init__(self, state: TrainState, storage: RunStorage, evaluator: Evaluator | None) -> None:
         job, progress = self._job, self._progress = state.job, state.progress
         self._run, self._evaluator = storage.folder, evaluator
-        self._status, self._watch = state.group.status, state.watch
+        self._status, self._stopwatch = state.group.status, state.stopwatch
         self._saver = Saver(storage, job.model, state.to_save, state.tables.stream)
         self._history = History(self._run, progress, job.logging._all_trackers)
         self._display = Display(
@@ -182,7 +182,7 @@ class Recorder(Listener):
             compiling=job.compile,
             in_notebook=job.in_notebook,
         )
-        self._wanting = {kind: wanting(job.callbacks, kind) for kind in get_args(Kind)}
+        self._subscribers = {kind: subscribers_of(job.callbacks, kind) for kind in get_args(EventKind)}
         self._state = state
         self._shared_values = Watch(state.reach.holders if state.group.size > 1 and job.callbacks else ())
         self._last_line_time, self._last_line_rows = time.monotonic(), progress.rows
@@ -204,26 +204,26 @@ class Recorder(Listener):
             finally:
                 self._history.close(failed=error_type is not None)
 
-    def stepped(self, outcome: Outcome, verdict: Verdict) -> bool:
+    def on_step(self, outcome: Outcome, verdict: StepVerdict) -> bool:
         losses = outcome.losses if verdict == "updated" else {}
         add_totals(self._progress.losses_since_line, losses)
         if verdict != "updated":
             self._progress.skipped_since_line += 1
         self._progress.gradient_norm = math.nan if verdict in ("empty", "bad loss") else float(outcome.norm)
-        self._display.stepped(losses)
+        self._display.on_step(losses)
         if verdict == "updated":  # only then has the optimiser made its state
             while self._saves_ahead:
                 with self._status.doing(Activity.NO_TIMEOUT):
                     self._saver.prepare(self._saves_ahead.pop())
-        return bool(self._wanting["step"]) and self._call_back("step", mean_losses(losses))
+        return bool(self._subscribers["step"]) and self._run_callbacks("step", mean_losses(losses))
 
     def check_scores(self, scores: dict[str, float]) -> None:
-        name, _ = self._job.deciding_score(scores)
+        name, _ = self._job.selection_score(scores)
         if self._may_warn_of_direction and direction_of(name, self._job.metrics) is None:
             say(f"warning: a higher {name} counts as better; jl.Validation(direction=...) confirms or corrects it")
         self._may_warn_of_direction = False
 
-    def validated(self, evaluated: Evaluated) -> bool:
+    def on_validation(self, evaluated: EvaluationResult) -> bool:
         """Keep the model if it is the best so far."""
         progress, options = self._progress, self._job.validation
         with self._status.doing(Activity.NO_TIMEOUT):
@@ -232,14 +232,14 @@ class Recorder(Listener):
                 write_predictions(path, evaluated, self._job.target)
             progress.stale_validations += 1
             if self._is_best(evaluated.scores):
-                self._watch.lap("validation")
+                self._stopwatch.lap("validation")
                 progress.best = self._saver.save_best(progress.step, evaluated.scores)
-                self._watch.lap("saving")
+                self._stopwatch.lap("saving")
                 progress.stale_validations = 0
         return progress.stale_validations >= (options.patience or math.inf)
 
-    def tell_scores(self, scores: dict[str, float]) -> bool:
-        return self._call_back("validation", scores)
+    def run_validation_callbacks(self, scores: dict[str, float]) -> bool:
+        return self._run_callbacks("validation", scores)
 
     def log(self, valid_scores: dict[str, float]) -> None:
         progress, now = self._progress, time.monotonic()
@@ -260,14 +260,14 @@ class Recorder(Listener):
                 "gradient_norm": progress.gradient_norm,
                 "rows_per_second": round(speed),
             }
-        line |= {f"seconds_{phase}": round(spent, 4) for phase, spent in self._watch.seconds.items() if spent}
+        line |= {f"seconds_{phase}": round(spent, 4) for phase, spent in self._stopwatch.seconds.items() if spent}
         line |= {(f"loss_{name}" if name in line else name): value for name, value in scores.items()}
         with self._status.doing(Activity.NO_TIMEOUT):  # a tracker may wait long for its server
             self._history.add(line)
-        self._display.logged(scores, important=bool(valid_scores) or progress.finished)
+        self._display.on_log_line(scores, important=bool(valid_scores) or progress.finished)
         progress.losses_since_line, progress.skipped_since_line = {}, 0
         self._last_line_time, self._last_line_rows = time.monotonic(), progress.rows
-        self._watch.restart()
+        self._stopwatch.restart()
 
     def keep_model(self) -> None:
         with self._status.doing(Activity.NO_TIMEOUT):
@@ -281,16 +281,16 @@ class Recorder(Listener):
             keep = job.recovery.keep_checkpoints
             self._saver.save_checkpoint(progress, keep, first=self._history.sync, at_once=at_once)
         self.report_saves()
-        self._watch.lap("saving")
+        self._stopwatch.lap("saving")
 
     def report_saves(self) -> None:
         self._report(self._saver.take_saved(wait=False))
 
-    def _report(self, saved: Saved | None) -> None:
+    def _report(self, saved: SavedCheckpoint | None) -> None:
         if saved is not None:
             note(f"saved {saved.path.name}")
-            self._call_back("checkpoint", {}, saved)
-            self._watch.lap("saving")
+            self._run_callbacks("checkpoint", {}, saved)
+            self._stopwatch.lap("saving")
 
     def finish(self) -> None:
         progress, best = self._progress, self._progress.best
@@ -300,21 +300,21 @@ class Recorder(Listener):
             reason = f"{progress.stale_validations} validations brought no gain" if waited else f"{asker} asked to"
             say(f"stopped early at step {progress.step}: {reason}")
         if self._job.logging.progress and best is not None and best.scores:
-            name, direction = self._job.deciding_score(best.scores)
+            name, direction = self._job.selection_score(best.scores)
             extreme = "highest" if direction == "max" else "lowest"
             say(f"kept the model of step {best.step}, with the {extreme} validation {name}")
-        self._call_back("end", best.scores if best else {})
+        self._run_callbacks("end", best.scores if best else {})
 
-    def _call_back(self, kind: Any, scores: dict[str, float], saved: Saved | None = None) -> bool:
+    def _run_callbacks(self, kind: Any, scores: dict[str, float], saved: SavedCheckpoint | None = None) -> bool:
         """Returns whether a callback ends the run."""
-        if not self._wanting[kind]:
+        if not self._subscribers[kind]:
             return False
         job, (step, path) = self._job, saved or (self._progress.step, self._run)
         make = Event if step == self._progress.step else LateCheckpoint
         event = make(kind=kind, step=step, model=job.model, optimizer=job.optimizer, scores=dict(scores), path=path)
         self._shared_values.accept()
-        with self._status.doing(Activity.NO_TIMEOUT), as_one_process():
-            for callback in self._wanting[kind]:
+        with self._status.doing(Activity.NO_TIMEOUT), hiding_process_group():
+            for callback in self._subscribers[kind]:
                 callback(event)
         if kind != "end":
             self._refuse_changed_values()
@@ -332,7 +332,7 @@ class Recorder(Listener):
                 )
 
     def _is_best(self, scores: dict[str, float]) -> bool:
-        (name, direction), best = self._job.deciding_score(scores), self._progress.best
+        (name, direction), best = self._job.selection_score(scores), self._progress.best
         sign = 1 if direction == "max" else -1
         before = math.nan if best is None else best.scores.get(name, math.nan)
         return math.isnan(before) or sign * scores[name] > sign * before  # with no usable score, the last model is kept

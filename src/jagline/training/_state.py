@@ -19,22 +19,22 @@ from jagline.runs._checkpoints import Checkpoint, optimizer_tensors, plain_setti
 from jagline.runs._weights import model_tensors, start_split_tables
 from jagline.tables._protocols import row_rule_for, rule_for
 from jagline.tables._tables import Tables, check_split_tables
-from jagline.training._callbacks import Event, wanting
+from jagline.training._callbacks import Event, subscribers_of
 from jagline.training._feed import Feed, Step
 from jagline.training._job import Job
 from jagline.training._matmul import threaded_products
-from jagline.training._optimizer import freeze_the_rest, restoring_afterwards, set_trainable, trainable
+from jagline.training._optimizer import freeze_unoptimized, restoring_optimizer, set_trainable, trainable_state
 from jagline.training._rates import rates_for
 from jagline.training._spinning import sharing_cores
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import SavedState, mark_lost
-from jagline.training.objects._watch import OwnGenerators, sum_of_bits
+from jagline.training.objects._watch import UserGenerators, sum_of_bits
 from jagline.training.start._resume import Start
 from jagline.training.step._gradients import has_hooks
 from jagline.training.step._model_state import Attributes, Buffers, Slicing
 from jagline.training.step._objective import objective_for
+from jagline.training.step._slicing_check import choose_slicing, refuse_counting_data
 from jagline.training.step._step import StepParts, build_step
-from jagline.training.step._trial import choose_slicing, refuse_counting_data
 from jagline.training.step._update import Outcome
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
@@ -86,12 +86,12 @@ class TrainState:
 
     def __init__(self, job: Job, start: Start, tables: Tables, workers: Group) -> None:
         self.job, self.progress, self.tables = job, start.progress, tables
-        self.group, self.watch = tables.group_for(workers), Stopwatch()
+        self.group, self.stopwatch = tables.group_for(workers), Stopwatch()
         self.loss_scale = start.progress.loss_scale if job.precision == "float16" else None
-        self.reach, is_shared = job.reach(), job.is_cut or job.loaders or job.valid_loaders
+        self.reach, is_shared = job.reach(), job.is_sliced or job.loaders or job.valid_loaders
         self.objects = SavedState(self.reach, has_hooks=bool(job.hooks))
-        drawing = self.reach.with_role("step", "data") if job.is_cut else self.reach.with_role("data")
-        self.generators = OwnGenerators(drawing if is_shared else ())
+        drawing = self.reach.with_role("step", "data") if job.is_sliced else self.reach.with_role("data")
+        self.generators = UserGenerators(drawing if is_shared else ())
         self.rates = rates_for(job)
         saved = {} if start.checkpoint is None else self._restore(start.checkpoint)
         if start.checkpoint is None:
@@ -101,10 +101,10 @@ class TrainState:
             refuse_counting_data(job, self.feed(job.train), self.progress.step)
         slicing = self._slicing(saved.get("slicing"))
         self.buffers = Buffers(job.model, workers.device, slicing.added)
-        self.attributes = Attributes(self.reach if job.is_cut else Reach(()), workers.device, slicing)
+        self.attributes = Attributes(self.reach if job.is_sliced else Reach(()), workers.device, slicing)
         self._parts = StepParts(
             job=job,
-            objective=objective_for(job, self.group, self.watch, self.generators, reads_graph=slicing.reads_graph),
+            objective=objective_for(job, self.group, self.stopwatch, self.generators, reads_graph=slicing.reads_graph),
             slicing=slicing,
             buffers=self.buffers,
             attributes=self.attributes,
@@ -112,7 +112,7 @@ class TrainState:
             group=self.group,
             dense_group=workers,
             loss_scale=self.loss_scale,
-            watch=self.watch,
+            stopwatch=self.stopwatch,
         )
         self._cleanup = ExitStack()
         self._step: Callable[[Step], Outcome]
@@ -128,7 +128,7 @@ class TrainState:
         """Build the step for the parameters that are trained now."""
         self.close()
         check_split_tables(self.job.model, self.job.optimizer, self.job.servers)
-        self.tables.follow_freezing()
+        self.tables.reattach()
         self._step = build_step(self._parts, self._cleanup)
 
     def close(self) -> None:
@@ -137,17 +137,17 @@ class TrainState:
     def to_save(self) -> tuple[Any, dict[str, Tensor]]:
         """All that a checkpoint holds besides the weights and the progress."""
         job, parts = self.job, {"rates": self.rates.state_dict(), "objects": self.objects.state_dict()}
-        if self.progress.slices > 1 and not job.is_shipped():
+        if self.progress.slices > 1 and not job.is_builtin_recipe():
             parts["slicing"] = self._parts.slicing._asdict()
         if job.hooks:
-            parts["trainable"] = trainable(job.parameters(), job.optimizer)
+            parts["trainable"] = trainable_state(job.parameters(), job.optimizer)
             stateful = {number: hook for number, hook in enumerate(job.hooks) if hasattr(hook, "state_dict")}
             parts["hooks"] = {str(number): hook.state_dict() for number, hook in stateful.items()}
         return optimizer_tensors(job.optimizer, {name: part for name, part in parts.items() if part})
 
     def _slicing(self, saved: dict[str, Any] | None) -> Slicing:
         """A resume cuts its steps as before, so that its bits are those of an unbroken run."""
-        if saved is not None or not self.job.is_cut:
+        if saved is not None or not self.job.is_sliced:
             return Slicing(**saved or {"methods": ["slices"]})
         mine = choose_slicing(self.job, self.feed(self.job.train), self.tables, self.progress.step)
         return Slicing(**self.group.all_gather_object(mine._asdict())[0])
@@ -176,9 +176,9 @@ def train_state(job: Job, start: Start, everyone: Group) -> Iterator[TrainState 
     with ExitStack() as cleanup:
         cleanup.enter_context(_progress.at(start.progress.step, int(start.progress.epochs), start.progress.total_steps))
         cleanup.enter_context(
-            restoring_afterwards(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks))
+            restoring_optimizer(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks))
         )
-        freeze_the_rest(job.parameters(), job.optimizer)
+        freeze_unoptimized(job.parameters(), job.optimizer)
         if is_worker:
             _set_up_process(job, everyone.device, cleanup)
         tables = cleanup.enter_context(
@@ -223,11 +223,11 @@ class Hooks:
         self._state, self._job, self._folder = state, state.job, folder
         self._built_for = self._signature()
         self._states_checked = False
-        self._wanting = {kind: wanting(state.job.hooks, kind) for kind in _SEED_NUMBERS}
+        self._subscribers = {kind: subscribers_of(state.job.hooks, kind) for kind in _SEED_NUMBERS}
 
     def run(self, kind: Any, scores: dict[str, float]) -> bool:
         """Returns whether a hook ends the run."""
-        has_stopped = bool(self._wanting[kind]) and self._run(kind, scores)
+        has_stopped = bool(self._subscribers[kind]) and self._run(kind, scores)
         if kind == "start":
             self._state.objects.check_rebuilt()
         return has_stopped
@@ -243,14 +243,14 @@ class Hooks:
         state.generators.seed(seed)
         before = _state_tensors(job)
         with state.group.status.doing(Activity.NO_TIMEOUT), state.rates.open_to_hooks(), state.objects.open_to_hooks():
-            for hook in self._wanting[kind]:
+            for hook in self._subscribers[kind]:
                 hook(event)
         if kind == "step" and not self._states_checked:
             self._states_checked = True
             _check_states(job)
         if (now := self._signature()) != self._built_for or _state_tensors(job).keys() != before.keys():
             # This raises if a hook left a parameter that cannot be trained or saved.
-            trainable(job.parameters(), job.optimizer)
+            trainable_state(job.parameters(), job.optimizer)
             state.rebuild()
             self._built_for = now
         return event._stopped
@@ -282,23 +282,23 @@ def _check_states(job: Job) -> None:
 
 
 @contextmanager
-def as_validated(job: Job) -> Iterator[None]:
+def validation_weights(job: Job) -> Iterator[None]:
     """In the block the model is as its hooks want it to be validated and kept."""
     with ExitStack() as stack:
         for hook in job.hooks:
             if hasattr(hook, "validating"):
                 stack.enter_context(hook.validating(job.model))
-        for optimizer in _with_modes(job):
+        for optimizer in _schedule_free_optimizers(job):
             optimizer.eval()
             stack.callback(optimizer.train)
         yield
 
 
-def changes_when_validated(job: Job) -> bool:
-    return bool(_with_modes(job)) or any(hasattr(hook, "validating") for hook in job.hooks)
+def has_validation_weights(job: Job) -> bool:
+    return bool(_schedule_free_optimizers(job)) or any(hasattr(hook, "validating") for hook in job.hooks)
 
 
-def _with_modes(job: Job) -> list[Any]:
+def _schedule_free_optimizers(job: Job) -> list[Any]:
     """A schedule-free optimiser trains at other weights than those that it gives for use."""
     return [each for each in members_of(job.optimizer) if hasattr(each, "eval") and hasattr(each, "train")]
 

@@ -21,7 +21,9 @@ from torch import Tensor
 
 from jagline.util._files import explaining_os_errors, start_syncing
 
-Stream = Callable[[Tensor], Iterable[Tensor] | None]  # the pieces of a tensor that is elsewhere; None for any other
+TensorStream = Callable[
+    [Tensor], Iterable[Tensor] | None
+]  # the pieces of a tensor that is elsewhere; None for any other
 
 _PIECE_BYTES = 16 << 20
 _TYPES = {"F32": np.float32, "F64": np.float64}
@@ -55,7 +57,7 @@ def read_rows(path: Path, name: str, first: int, stride: int) -> Tensor:
 
 
 def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], stream: Stream, metadata: Mapping[str, str] | None = None
+    path: Path, tensors: Mapping[str, Tensor], stream: TensorStream, metadata: Mapping[str, str] | None = None
 ) -> str:
     """Put the file on the disk, and return its checksum. Tied tensors are written under each of their names."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
@@ -79,7 +81,7 @@ def write_tensors(
     return digest.hexdigest()
 
 
-def tensor_checksum(tensor: Tensor, stream: Stream) -> str:
+def tensor_checksum(tensor: Tensor, stream: TensorStream) -> str:
     """A checksum of the tensor's type, its shape, and the bytes that would be written."""
     digest = xxhash.xxh3_128(f"{tensor.dtype}{list(tensor.shape)}".encode())
     for block in chain.from_iterable(map(_blocks, stream(tensor) or [tensor])):

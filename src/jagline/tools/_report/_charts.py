@@ -20,7 +20,7 @@ _LOG_RATIO = 200
 _TICKS = 5
 
 
-def as_number(value: Any) -> float:
+def drawable_number(value: Any) -> float:
     """NaN for whatever cannot be drawn."""
     return float(value) if isinstance(value, (int, float)) and abs(value) < _LARGEST else math.nan
 
@@ -29,7 +29,7 @@ def readable(value: Any) -> str:
     """A count in full, a measure to four figures, and text as it is."""
     if isinstance(value, str):
         return value
-    number = as_number(value)
+    number = drawable_number(value)
     if math.isnan(number):
         return ABSENT
     if abs(number) < 1e12 and (abs(number) >= 1000 or number.is_integer()):
@@ -107,7 +107,7 @@ class Axis:
 
 
 _STRETCHES = 300  # about one for each pixel
-_PROBES = 40
+_HOVER_STRIPS = 40
 _MOST_DOTS = 20
 
 
@@ -122,7 +122,7 @@ class Line:
     ringed: float | None = None
 
 
-class Shape(NamedTuple):
+class Stroke(NamedTuple):
     name: str
     colour: int
     path: str
@@ -130,7 +130,7 @@ class Shape(NamedTuple):
     ring: tuple[float, float] | None
 
 
-class Reading(NamedTuple):
+class HoverValue(NamedTuple):
     """A line's value under the pointer. `at` is its x, if that is not the probe's."""
 
     name: str
@@ -139,14 +139,14 @@ class Reading(NamedTuple):
     at: str
 
 
-class Probe(NamedTuple):
+class HoverStrip(NamedTuple):
     """A strip of the plot that shows its readings on hover. `anchor` is a percentage of the strip."""
 
     left: float
     width: float
     anchor: float
     at: str
-    readings: list[Reading]
+    hover_values: list[HoverValue]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,8 +156,8 @@ class Chart:
     y_name: str
     x_ticks: list[tuple[float, str]] = field(default_factory=list)
     y_ticks: list[tuple[float, str]] = field(default_factory=list)
-    shapes: list[Shape] = field(default_factory=list)
-    probes: list[Probe] = field(default_factory=list)
+    strokes: list[Stroke] = field(default_factory=list)
+    hover_strips: list[HoverStrip] = field(default_factory=list)
     diagonal: bool = False
 
 
@@ -171,7 +171,7 @@ def chart(
     diagonal: bool = False,
 ) -> Chart:
     """With `counted`, x is a count such as steps, and its axis starts at 0. `from_zero` starts the y axis there."""
-    lines = [_thinned(line) for line in lines if np.isfinite(line.y).any()]
+    lines = [_downsample(line) for line in lines if np.isfinite(line.y).any()]
     if not lines:
         return Chart(x_name=x_name, y_name=y_name)
     xs = np.concatenate([*(line.x for line in lines), [0] if counted else []])
@@ -185,13 +185,13 @@ def chart(
         y_name=f"{y_name} (log scale)".lstrip() if up.logarithmic else y_name,
         x_ticks=across.ticks,
         y_ticks=up.ticks,
-        shapes=[_shape(line, across, up) for line in lines],
-        probes=_probes(lines, across),
+        strokes=[_stroke(line, across, up) for line in lines],
+        hover_strips=_hover_strips(lines, across),
         diagonal=diagonal,
     )
 
 
-def _thinned(line: Line) -> Line:
+def _downsample(line: Line) -> Line:
     """Each stretch keeps its lowest and highest point and one break, so the line looks as it would in full."""
     if len(line.x) <= 2 * _STRETCHES:
         return line
@@ -207,7 +207,7 @@ def _thinned(line: Line) -> Line:
     return Line(line.name, line.x[places], line.y[places], line.colour, line.ringed)
 
 
-def _shape(line: Line, across: Axis, up: Axis) -> Shape:
+def _stroke(line: Line, across: Axis, up: Axis) -> Stroke:
     xs, ys = across.percent(line.x).round(2).tolist(), (100 - up.percent(line.y)).round(2).tolist()
     real = np.pad(np.isfinite(line.y), 1)
     path, dots, ring = [], [], None
@@ -218,31 +218,33 @@ def _shape(line: Line, across: Axis, up: Axis) -> Shape:
             dots.append(f"M{point}h.001")  # a round cap makes it a dot
         if line.x[place] == line.ringed:
             ring = xs[place], ys[place]
-    return Shape(line.name, line.colour, "".join(path), "".join(dots), ring)
+    return Stroke(line.name, line.colour, "".join(path), "".join(dots), ring)
 
 
-def _probes(lines: Sequence[Line], across: Axis) -> list[Probe]:
-    strips = [np.minimum(across.percent(line.x) * _PROBES // 100, _PROBES - 1) for line in lines]
+def _hover_strips(lines: Sequence[Line], across: Axis) -> list[HoverStrip]:
+    strips = [np.minimum(across.percent(line.x) * _HOVER_STRIPS // 100, _HOVER_STRIPS - 1) for line in lines]
     found = []
     for strip in np.unique(np.concatenate(strips)):
-        picks = [_outstanding(line, np.flatnonzero(own == strip)) for line, own in zip(lines, strips, strict=True)]
+        picks = [_most_extreme(line, np.flatnonzero(own == strip)) for line, own in zip(lines, strips, strict=True)]
         x = next(line.x[pick] for line, pick in zip(lines, picks, strict=True) if pick is not None)
-        readings = []
+        hover_values = []
         for line, pick in zip(lines, picks, strict=True):
             if pick is None and not line.x[0] <= x <= line.x[-1]:
                 continue
             place = int(np.abs(line.x - x).argmin()) if pick is None else pick
             elsewhere = "" if line.x[place] == x else readable(line.x[place])
-            readings.append(Reading(line.name, line.colour, readable(line.y[place]), elsewhere))
-        found.append((float(across.percent(x)), readable(x), readings))
+            hover_values.append(HoverValue(line.name, line.colour, readable(line.y[place]), elsewhere))
+        found.append((float(across.percent(x)), readable(x), hover_values))
     borders = [0.0, *((one[0] + other[0]) / 2 for one, other in pairwise(found)), 100.0]
     return [
-        Probe(round(left, 2), round(right - left, 2), round(100 * (anchor - left) / (right - left)), at, readings)
-        for (anchor, at, readings), (left, right) in zip(found, pairwise(borders), strict=True)
+        HoverStrip(
+            round(left, 2), round(right - left, 2), round(100 * (anchor - left) / (right - left)), at, hover_values
+        )
+        for (anchor, at, hover_values), (left, right) in zip(found, pairwise(borders), strict=True)
     ]
 
 
-def _outstanding(line: Line, places: np.ndarray) -> int | None:
+def _most_extreme(line: Line, places: np.ndarray) -> int | None:
     """The point that lies furthest from the others, so that hovering over a spike gives its value."""
     real = places[np.isfinite(line.y[places])][::-1]
     if not len(real):

@@ -20,7 +20,7 @@ from jagline.remote._copies import output_at
 from jagline.remote._location import as_url
 from jagline.runs._layout import HISTORY, PAGE_SIGNATURE, REPORT_DATA, REPORT_PAGE
 from jagline.runs._run import Run, summarise_run
-from jagline.tools._report._charts import ABSENT, Line, as_number, chart, duration, percentage, readable
+from jagline.tools._report._charts import ABSENT, Line, chart, drawable_number, duration, percentage, readable
 from jagline.tools._report._panels import Card, Plot, card_of, grid, read_findings
 from jagline.util._errors import JaglineError
 from jagline.util._files import NewerFormatError, PathLike, explaining_os_errors, refuse_foreign_file
@@ -32,7 +32,7 @@ _TRAINED_SHAPE = re.compile(r"\[([\d, ]*)\], in group")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class RunFacts:
     """A run, ready for the page.
 
     Args:
@@ -54,11 +54,11 @@ class Facts:
     cards: list[Card]
 
 
-def facts_of(runs: Sequence[Run]) -> list[Facts]:
-    return [_facts(run, name, colour) for colour, (name, run) in enumerate(_named(runs).items())]
+def facts_of(runs: Sequence[Run]) -> list[RunFacts]:
+    return [_facts(run, name, colour) for colour, (name, run) in enumerate(_by_short_name(runs).items())]
 
 
-def _named(runs: Sequence[Run]) -> dict[str, Run]:
+def _by_short_name(runs: Sequence[Run]) -> dict[str, Run]:
     """Each distinct run, by as little of the end of its path as tells it from the others."""
     by_path = {tuple((run.url or os.path.normpath(run.path)).split("/")): run for run in runs}
 
@@ -70,7 +70,7 @@ def _named(runs: Sequence[Run]) -> dict[str, Run]:
     return {name(path): run for path, run in by_path.items()}
 
 
-def _facts(run: Run, name: str, colour: int) -> Facts:
+def _facts(run: Run, name: str, colour: int) -> RunFacts:
     summary, history = summarise_run(run), _history(run)
     test, cards = _findings(run)
     scores = {"Test": test, "Validation": run.metrics}
@@ -82,17 +82,17 @@ def _facts(run: Run, name: str, colour: int) -> Facts:
     recipe = str(run.settings.get("recipe", ""))
     attached = run.settings if recipe else {"attached": run.settings}
     length = {"steps": summary.get("total_steps"), "trained parameters": _trained_parameters(run)}
-    return Facts(
+    return RunFacts(
         name=name,
         colour=colour,
         recipe=recipe,
         finished=run.finished,
         outline=list(_outline(summary, history, seconds)),
-        kept_step=as_number(summary.get("kept_step")),
+        kept_step=drawable_number(summary.get("kept_step")),
         history=history,
         scores={split: flat for split, own in scores.items() if (flat := _single_scores(own))},
         seconds=seconds,
-        settings=dict(_flattened(attached | length | summary["settings"])),
+        settings=dict(_flatten_settings(attached | length | summary["settings"])),
         cards=cards,
     )
 
@@ -104,9 +104,9 @@ def _history(run: Run) -> dict[str, np.ndarray]:
         with explaining_os_errors(f"read {path}"):
             lines = run.history
         for line in lines:
-            place = as_number(line["step"]), as_number(line.get("rows", line["step"]))
+            place = drawable_number(line["step"]), drawable_number(line.get("rows", line["step"]))
             for key, value in line.items():
-                points[key].append((*place, as_number(value)))
+                points[key].append((*place, drawable_number(value)))
     except (KeyError, TypeError, ValueError) as error:
         raise JaglineError(f"{path} is damaged ({error!r}); each line must be a JSON object with a step") from error
     arrays = {key: np.array(own) for key, own in points.items()}
@@ -142,7 +142,7 @@ def _single_scores(scores: Mapping[str, Any]) -> dict[str, str]:
 
 def _outline(summary: Mapping[str, Any], history: Mapping[str, np.ndarray], seconds: dict[str, float]) -> Iterator[str]:
     last = {key: float(history[key][-1, 2]) if key in history else 0.0 for key in ("step", "epoch", "rows")}
-    step, total = max(as_number(summary["step"]), last["step"]), as_number(summary.get("total_steps"))
+    step, total = max(drawable_number(summary["step"]), last["step"]), drawable_number(summary.get("total_steps"))
     if not summary["finished"]:
         yield f"unfinished, at step {readable(step)}" + ("" if math.isnan(total) else f" of {readable(total)}")
     elif step < total:
@@ -163,13 +163,13 @@ def _trained_parameters(run: Run) -> int:
     return sum(math.prod(map(int, re.findall(r"\d+", shape[1]))) for shape in shapes if shape)
 
 
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Settings that are not set are left out, as are an optimiser's many that are switched off."""
     for name, value in settings.items():
         if prefix.startswith("optimizer.") and not value:
             continue
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from _flatten_settings(value, f"{prefix}{name}.")
         elif isinstance(value, int) and abs(value) >= 1000 and name != "seed":
             yield prefix + name, f"{value:,}"
         elif value not in (None, [], ""):
@@ -190,7 +190,7 @@ _FROM_ZERO = ("lr", "rows_per_second", "skipped")
 _COUNTERS = ("step", "epoch", "rows")
 
 
-def curves(runs: Sequence[Facts]) -> Iterator[Card]:
+def curves(runs: Sequence[RunFacts]) -> Iterator[Card]:
     """Alone, a run has its losses in one chart. Side by side, a chart has one key, and a colour is a run."""
     by_rows = len({(run.settings.get("batch_size"), run.settings.get("token_budget")) for run in runs}) > 1
     alone = len(runs) == 1
@@ -206,7 +206,7 @@ def curves(runs: Sequence[Facts]) -> Iterator[Card]:
             yield Card(title, chart(lines, "rows" if by_rows else "step", counted=True, from_zero=from_zero))
 
 
-def _charts(runs: Sequence[Facts]) -> dict[str, Mapping[str, str]]:
+def _charts(runs: Sequence[RunFacts]) -> dict[str, Mapping[str, str]]:
     """Each chart's title, and the keys in it with their names."""
     logged = dict.fromkeys(key for run in runs for key in run.history)
     others = [key for key in logged if key not in (*_LOSSES, *_PROGRESS, *_COUNTERS) and not key.startswith("seconds_")]
@@ -219,13 +219,13 @@ def _charts(runs: Sequence[Facts]) -> dict[str, Mapping[str, str]]:
     return charts | {title: {key: key.replace("_", " ")} for key, title in _PROGRESS.items()}
 
 
-def _repeats_the_loss(runs: Sequence[Facts], key: str) -> bool:
+def _repeats_the_loss(runs: Sequence[RunFacts], key: str) -> bool:
     """As `logloss` usually does."""
     pairs = [(run.history[key], run.history.get("valid_loss")) for run in runs if key in run.history]
     return all(loss is not None and loss.shape == own.shape and np.allclose(own, loss, atol=0) for own, loss in pairs)
 
 
-def _line(run: Facts, key: str, name: str, colour: int, *, by_rows: bool) -> Line:
+def _line(run: RunFacts, key: str, name: str, colour: int, *, by_rows: bool) -> Line:
     steps, rows, values = run.history[key].T
     x = rows if by_rows else steps
     is_score = key.startswith("valid_") and key != "valid_batch_loss"
@@ -301,7 +301,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _score_names(runs: Sequence[Facts]) -> dict[str, list[str]]:
+def _score_names(runs: Sequence[RunFacts]) -> dict[str, list[str]]:
     names = {
         split: list(dict.fromkeys(name for run in runs for name in run.scores.get(split, ())))
         for split in ("Test", "Validation")
@@ -309,7 +309,7 @@ def _score_names(runs: Sequence[Facts]) -> dict[str, list[str]]:
     return {split: sorted(own, key="rows".__eq__) for split, own in names.items() if own}
 
 
-def _settings(runs: Sequence[Facts]) -> tuple[dict[str, list[str]], dict[str, str]]:
+def _settings(runs: Sequence[RunFacts]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Those that differ, led by the ones that most runs have; and those that are the same."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     values = {name: [run.settings.get(name, ABSENT) for run in runs] for name in names}
@@ -319,20 +319,20 @@ def _settings(runs: Sequence[Facts]) -> tuple[dict[str, list[str]], dict[str, st
     }
 
 
-def _cards(runs: Sequence[Facts]) -> tuple[list[Card], dict[str, list[Card]]]:
+def _cards(runs: Sequence[RunFacts]) -> tuple[list[Card], dict[str, list[Card]]]:
     """The plots that several runs have, each as one chart; and every run's other cards."""
-    alike: dict[Any, list[tuple[Facts, Card, Plot]]] = defaultdict(list)
+    alike: dict[Any, list[tuple[RunFacts, Card, Plot]]] = defaultdict(list)
     for run in runs:
         for card in run.cards:
             if isinstance(plot := card.body, Plot) and len(plot.lines) == 1:
                 alike[card.title, card.split, plot.x_name, plot.y_name].append((run, card, plot))
     groups = [group for group in alike.values() if len({run.name for run, _, _ in group}) > 1]
     joined = {id(card) for group in groups for _, card, _ in group}
-    own = {run.name: [card.laid_out() for card in run.cards if id(card) not in joined] for run in runs}
-    return [_overlaid(group) for group in groups], own
+    own = {run.name: [card.lay_out() for card in run.cards if id(card) not in joined] for run in runs}
+    return [_overlay(group) for group in groups], own
 
 
-def _overlaid(group: Sequence[tuple[Facts, Card, Plot]]) -> Card:
+def _overlay(group: Sequence[tuple[RunFacts, Card, Plot]]) -> Card:
     lines = [replace(plot.lines[0], name=run.name, colour=run.colour) for run, _, plot in group]
     notes = [f"{run.name}: {note}" for run, card, _ in group for note in card.notes]
     _, first, plot = group[0]

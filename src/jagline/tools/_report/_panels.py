@@ -12,7 +12,7 @@ import numpy as np
 
 from jagline.runs._layout import REPORT_DATA
 from jagline.runs._run import Run
-from jagline.tools._report._charts import Chart, Drawing, Line, as_number, chart, drawing, percentage, readable
+from jagline.tools._report._charts import Chart, Drawing, Line, chart, drawable_number, drawing, percentage, readable
 from jagline.util._errors import JaglineError
 from jagline.util._files import JSON_SIGNATURE, read_versioned, refuse_foreign_file, replacing
 
@@ -119,7 +119,7 @@ class Card:
     notes: Sequence[str] = ()
     split: str = ""
 
-    def laid_out(self) -> "Card":
+    def lay_out(self) -> "Card":
         return replace(self, body=self.body.chart()) if isinstance(self.body, Plot) else self
 
 
@@ -143,7 +143,7 @@ def checked_panel(panel: Mapping[str, Any]) -> dict[str, Any]:
 
 def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool = False) -> Grid:
     names = [str(name) for name in columns]
-    numbers = np.array([[as_number(cell) for cell in row] for row in rows]).reshape(len(rows), len(names))
+    numbers = np.array([[drawable_number(cell) for cell in row] for row in rows]).reshape(len(rows), len(names))
     sizes = np.abs(np.nan_to_num(numbers))
     shares = sizes / (sizes.max(initial=0) or 1) if shaded else np.zeros_like(sizes)
     shades = (shares**0.7).round(2).tolist()  # the power lets small values show
@@ -162,14 +162,14 @@ def _cell_text(value: Any) -> str:
 def _plot(panel: Mapping[str, Any]) -> Plot:
     lines = []
     for colour, (name, points) in enumerate(panel["lines"].items()):
-        pairs = np.array([(as_number(x), as_number(y)) for x, y in points]).reshape(-1, 2)
+        pairs = np.array([(drawable_number(x), drawable_number(y)) for x, y in points]).reshape(-1, 2)
         pairs = pairs[np.isfinite(pairs[:, 0])]
         lines.append(Line(name, pairs[:, 0], pairs[:, 1], colour))
     return Plot(lines, str(panel["x"]), str(panel["y"]), bool(panel["diagonal"]))
 
 
 def _bars(panel: Mapping[str, Any]) -> BarList:
-    pairs = [(str(name), as_number(value)) for name, value in panel["bars"]]
+    pairs = [(str(name), drawable_number(value)) for name, value in panel["bars"]]
     ends = [0.0, *(value for _, value in pairs if not math.isnan(value))]
     low, span, text = min(ends), max(ends) - min(ends) or 1, percentage if panel["percent"] else readable
     bars = []
@@ -181,7 +181,7 @@ def _bars(panel: Mapping[str, Any]) -> BarList:
 
 def _texts(panel: Mapping[str, Any]) -> Texts:
     def strength(mark: Any) -> float:
-        return round(min(as_number(mark), 1), 2) if as_number(mark) > 0 else 0
+        return round(min(drawable_number(mark), 1), 2) if drawable_number(mark) > 0 else 0
 
     texts = panel["texts"].items()
     return Texts({name: [(str(piece), strength(mark)) for piece, mark in pieces] for name, pieces in texts})

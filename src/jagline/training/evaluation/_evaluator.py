@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from jagline.cluster._group import message
 from jagline.cluster._status import Activity
-from jagline.loading._batches import columns_of, join, map_tensors, plain, to_device
+from jagline.loading._batches import columns_of, join, joinable_outputs, map_tensors, to_device
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._progress import Stream, derive_seed, seed_globals
@@ -33,15 +33,15 @@ from jagline.training._losses import (
     add_totals,
     autocast,
     call_model,
-    collecting,
+    collecting_logs,
     logged_terms,
     mean_logged,
     mean_losses,
 )
-from jagline.training.evaluation._metrics import Metric, as_one_process, for_a_trial, scores_of
-from jagline.training.evaluation._reading import Probe, Trace
+from jagline.training.evaluation._metrics import Metric, dry_run_copy, hiding_process_group, scores_of
+from jagline.training.evaluation._outputs import Probe, Trace
 from jagline.training.objects._reach import Reach, Role
-from jagline.training.objects._watch import unchanged
+from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError
 from jagline.util._files import replacing
 
@@ -189,7 +189,7 @@ def check_row_counts(shapes: Shapes, rows: int, counts: set[int], *, is_transfor
 T = TypeVar("T")
 
 
-class Evaluated(NamedTuple):
+class EvaluationResult(NamedTuple):
     scores: dict[str, float]
     outputs: Any
     columns: Columns
@@ -206,7 +206,7 @@ class _BatchResult(NamedTuple):
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -229,14 +229,14 @@ class Evaluator:
     keep_outputs: bool = False
     needs_output_per_row: bool = False
 
-    def run(self, step: int = 0, epoch: int = 0) -> Evaluated | None:
+    def run(self, step: int = 0, epoch: int = 0) -> EvaluationResult | None:
         """All workers call this. Worker 0 gets the result, unless a stop was asked for; the others get None."""
         group, count = self.feed.group, self.feed.plan.steps_in(0)
         # A metric with `update` needs every output, so they go to worker 0 in rounds and are never all in memory.
         per_round = group.size if any(metric.needs_each_output for metric in self.metrics) else count
         results = self._begin(step, epoch)
         numbers = range(group.rank, count, group.size)
-        with evaluating(self.model), closing(self.feed.evaluation_batches(numbers, step, epoch)) as batches:
+        with eval_mode(self.model), closing(self.feed.evaluation_batches(numbers, step, epoch)) as batches:
             for first in range(0, count, per_round):
                 mine = {}
                 for number in range(first + group.rank, min(first + per_round, count), group.size):
@@ -251,21 +251,21 @@ class Evaluator:
         with group.status.doing(Activity.NO_TIMEOUT):
             return self._combine(results, step, epoch)
 
-    def for_a_trial(self) -> "Evaluator":
+    def dry_run_copy(self) -> "Evaluator":
         """A copy for the dry run before training, whose calls the user's metric functions do not see."""
         return replace(
-            self, metrics=[for_a_trial(metric) if metric.needs_outputs else metric for metric in self.metrics]
+            self, metrics=[dry_run_copy(metric) if metric.needs_outputs else metric for metric in self.metrics]
         )
 
-    def first_batch(self) -> Evaluated:
+    def first_batch(self) -> EvaluationResult:
         """The scores of the first batch by itself, computed by this worker alone."""
-        result = self._one(0, 0, 0)
+        result = self._evaluate_batch(0, 0, 0)
         with self.feed.group.status.doing(Activity.NO_TIMEOUT):
             return self._combine(self._begin(0, 0) | {0: self._add(0, result, 0, 0)}, 0, 0)
 
     def loss_of_batch(self, number: int, step: int, epoch: int) -> float | None:
         """The loss of one batch, computed by this worker alone. Past the last batch, `number` wraps round."""
-        result = replace(self, metrics=())._one(number % self.feed.plan.steps_in(0), step, epoch)
+        result = replace(self, metrics=())._evaluate_batch(number % self.feed.plan.steps_in(0), step, epoch)
         return mean_losses(result.batch_losses).get("loss") if result else None
 
     @cached_property
@@ -273,7 +273,7 @@ class Evaluator:
         return self.keep_outputs or any(metric.needs_outputs for metric in self.metrics)
 
     def _begin(self, step: int, epoch: int) -> dict[int, _BatchResult | None]:
-        probe = cache(partial(self._leaving_no_trace, self._probe, step, epoch))
+        probe = cache(partial(self._without_side_effects, self._probe, step, epoch))
         for metric in self.metrics:
             metric.reset(self.loss and self.loss.function, probe)
         return {}
@@ -284,9 +284,9 @@ class Evaluator:
         roots += [("data", "data", part) for part in (self.feed.transform, *self.feed.plan.source.user_parts)]
         return Reach(roots, saved_elsewhere=self.model.modules())
 
-    def _leaving_no_trace(self, function: Callable[..., T], *arguments: Any) -> T:
+    def _without_side_effects(self, function: Callable[..., T], *arguments: Any) -> T:
         """For a pass that a plain loop would not make."""
-        with unchanged(self.reach()):
+        with undoing_changes(self.reach()):
             return function(*arguments)
 
     def _probe(self, step: int, epoch: int) -> Probe:
@@ -296,7 +296,7 @@ class Evaluator:
             piece = next(piece for piece in pieces if piece.batch is not None)
         columns = dict(columns_of(piece.batch, self.target))
         target = self._target_getter(piece.number, columns.get(self.target), step, epoch)()
-        with evaluating(self.model), trace.recording():
+        with eval_mode(self.model), trace.recording():
             output, _ = self._forward(piece)
         return Probe(trace, output, target, {name: columns[name] for name in columns if name not in (self.target, "y")})
 
@@ -309,7 +309,7 @@ class Evaluator:
         elif any(later_axes_of_rows(batches)):  # a batch with one more row shows which axis follows the rows
             longer = np.append(rows[0], rows[0][0])
             refuse_rows_on_later_axes(
-                [*batches, (len(longer), self._leaving_no_trace(self._shapes_for, longer, step, epoch))]
+                [*batches, (len(longer), self._without_side_effects(self._shapes_for, longer, step, epoch))]
             )
         if self.needs_output_per_row:
             for (size, shapes), result in zip(batches, results.values(), strict=True):
@@ -318,12 +318,14 @@ class Evaluator:
     def _shapes_for(self, rows: np.ndarray, step: int, epoch: int) -> Shapes:
         feed = replace(self.feed, plan=OneBatch(self.feed.plan, rows))
         with suppress(Exception):  # a model may take only batches of one size
-            if result := replace(self, feed=feed, loss=None, metrics=(), keep_outputs=True)._one(0, step, epoch):
+            if result := replace(self, feed=feed, loss=None, metrics=(), keep_outputs=True)._evaluate_batch(
+                0, step, epoch
+            ):
                 return shapes_of(result.output)
         return {}
 
-    def _one(self, number: int, step: int, epoch: int) -> _BatchResult | None:
-        with evaluating(self.model):
+    def _evaluate_batch(self, number: int, step: int, epoch: int) -> _BatchResult | None:
+        with eval_mode(self.model):
             (piece,) = replace(self.feed, loaders=0).evaluation_batches(range(number, number + 1), step, epoch)
             return self._apply(piece, step, epoch)
 
@@ -342,7 +344,10 @@ class Evaluator:
             raise JaglineError(
                 "a list from the model must have an item for each row; return several outputs as a tuple"
             )
-        output, get_target = map_tensors(plain(output), _kept), self._target_getter(piece.number, target, step, epoch)
+        output, get_target = (
+            map_tensors(joinable_outputs(output), _cpu_copy),
+            self._target_getter(piece.number, target, step, epoch),
+        )
         summaries = [metric.summarise(output, get_target, self.loss and self.loss.function) for metric in self.metrics]
         if self._keeps_outputs or any(metric.needs_each_output for metric in self.metrics):
             return _BatchResult(losses, summaries, output, target, whole, counts)
@@ -354,7 +359,7 @@ class Evaluator:
         self.feed.generators.seed(seed)
         batch = to_device(piece.batch, device)
         try:
-            with collecting() as logged, autocast(self.precision, device):
+            with collecting_logs() as logged, autocast(self.precision, device):
                 output = self.forward(self.model, batch)
                 terms = {} if self.loss is None else self.loss.terms(self.loss.call(output, batch), batch, piece.rows)
         except Exception as error:
@@ -373,12 +378,12 @@ class Evaluator:
         if result is None:
             return None
         get_target = self._target_getter(number, result.target, step, epoch)
-        with as_one_process():
+        with hiding_process_group():
             for metric, summary in zip(self.metrics, result.summaries, strict=True):
                 metric.add(summary, result.output, result.batch, get_target)
         return result._replace(batch=None) if self._keeps_outputs else _BatchResult(result.batch_losses)
 
-    def _combine(self, by_number: dict[int, _BatchResult | None], step: int, epoch: int) -> Evaluated:
+    def _combine(self, by_number: dict[int, _BatchResult | None], step: int, epoch: int) -> EvaluationResult:
         results = {number: result for number, result in by_number.items() if result}
         totals: LossTotals = {}
         for result in results.values():
@@ -388,13 +393,15 @@ class Evaluator:
         outputs = join([result.output for result in results.values()], padding=IGNORED) if results else None
         targets = [result.target for result in results.values() if result.target is not None]
         columns = Columns(self.feed, list(results), self.target, targets, (step, epoch))
-        with as_one_process():
+        with hiding_process_group():
             scores = scores_of(self.metrics, outputs, columns) if results else {}
         losses = mean_logged(totals) if self.loss is None else mean_losses(totals) or {"loss": float("nan")}
-        return Evaluated(scores | {name: mean for name, mean in losses.items() if name not in scores}, outputs, columns)
+        return EvaluationResult(
+            scores | {name: mean for name, mean in losses.items() if name not in scores}, outputs, columns
+        )
 
 
-def _kept(tensor: Tensor) -> Tensor:
+def _cpu_copy(tensor: Tensor) -> Tensor:
     """A copy on the CPU: an output may be a small view of large activations, or of a buffer that the model reuses."""
     half = tensor.is_floating_point() and tensor.dtype.itemsize == 2
     return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
@@ -403,9 +410,9 @@ def _kept(tensor: Tensor) -> Tensor:
 # --- A validation's outputs as a Parquet file.
 
 
-def write_predictions(path: Path, evaluated: Evaluated, target: str) -> None:
+def write_predictions(path: Path, evaluated: EvaluationResult, target: str) -> None:
     """The outputs, beside the row's number, its `id` and its target where there is one of them for each output."""
-    outputs = dict(_named("output", evaluated.outputs))
+    outputs = dict(_output_columns("output", evaluated.outputs))
     columns = evaluated.columns
     known = {"row": pa.array(columns.rows)} | {
         name: _array(columns[name]) for name in ("id", target) if name in list(columns)
@@ -417,10 +424,10 @@ def write_predictions(path: Path, evaluated: Evaluated, target: str) -> None:
         )
 
 
-def _named(name: str, tree: Any) -> Iterator[tuple[str, pa.Array]]:
+def _output_columns(name: str, tree: Any) -> Iterator[tuple[str, pa.Array]]:
     if isinstance(tree, (Mapping, tuple)):
         for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _named(f"{name}_{key}", value)
+            yield from _output_columns(f"{name}_{key}", value)
     elif tree is not None:
         yield name, _array(tree)
 

@@ -17,15 +17,15 @@ from jagline.loading._batches import to_device
 from jagline.loading._ragged import Ragged
 from jagline.loading._sampler import Snapshot
 from jagline.training._losses import IGNORED
-from jagline.training.evaluation._reading import (
+from jagline.training.evaluation._outputs import (
     OWN_METRIC,
     Pairing,
     Probe,
     Scale,
     pairings_of,
-    squeezed,
+    squeezed_shape,
     tensor_of,
-    unflattened,
+    undo_flattening,
 )
 from jagline.util._auc import auc_by_group
 from jagline.util._errors import JaglineError, choices
@@ -35,9 +35,9 @@ from jagline.util._errors import JaglineError, choices
 
 Summaries = dict[tuple[Pairing, Scale], Tensor | str | None]  # a str is a refusal, and None means a NaN output
 
-_SHOWN = ("auc", "gauc", "gauc:COLUMN", "logloss", "accuracy", "f1", "mse", "mae", "hr@10", "ndcg@10", "mrr")
-_OF_ERRORS = ("mse", "mae")
-_OF_DECISIONS = ("logloss", "accuracy", "f1")  # the others depend only on the order of the scores
+_SUGGESTED_NAMES = ("auc", "gauc", "gauc:COLUMN", "logloss", "accuracy", "f1", "mse", "mae", "hr@10", "ndcg@10", "mrr")
+_REGRESSION_METRICS = ("mse", "mae")
+_SCALE_DEPENDENT_METRICS = ("logloss", "accuracy", "f1")  # the others depend only on the order of the scores
 _COUNT_EVERY_TARGET = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
 
@@ -51,7 +51,7 @@ class BuiltIn:
         elif self._group is not None or given in _SUMMARIES:
             self._summary = _SUMMARIES[self.name]
         else:
-            raise JaglineError(f"unknown metric {given!r}; {choices(given, _SHOWN)}")
+            raise JaglineError(f"unknown metric {given!r}; {choices(given, _SUGGESTED_NAMES)}")
 
     def summarise(self, output: Any, target: Any, loss: Any) -> Summaries:
         """What `result` needs of one batch, under each reading that the batch allows."""
@@ -61,16 +61,16 @@ class BuiltIn:
                 "built-in metrics need a numeric target, and a model that returns logits or a dict with 'logits'; "
                 f"for anything else, {OWN_METRIC}"
             )
-        outputs, targets = unflattened(outputs, targets)
+        outputs, targets = undo_flattening(outputs, targets)
         if not (pairings := pairings_of(outputs, targets)):
             raise JaglineError(
                 f"outputs of shape {tuple(outputs.shape)} do not fit targets of shape {tuple(targets.shape)}; give "
                 "both the same axes in the same order, with any classes on the outputs' last axis or axis 1"
             )
         summaries: Summaries = {}
-        for pairing in pairings[:1] if self.name in _OF_ERRORS else pairings:
-            scores, labels = self._counted(*pairing.apply(outputs, targets), loss)
-            scales: list[Scale] = _scales_of(scores) if self.name in _OF_DECISIONS else ["logits"]
+        for pairing in pairings[:1] if self.name in _REGRESSION_METRICS else pairings:
+            scores, labels = self._drop_padding(*pairing.apply(outputs, targets), loss)
+            scales: list[Scale] = _scales_of(scores) if self.name in _SCALE_DEPENDENT_METRICS else ["logits"]
             for scale in scales:
                 try:
                     summaries[pairing, scale] = self._summary_of(scores, labels, scale)
@@ -82,15 +82,17 @@ class BuiltIn:
         self, batches: list[Summaries], columns: Mapping[str, Any], loss: Any, probe: Callable[[], Probe]
     ) -> float:
         """`probe` is called only if the whole set allows several readings."""
-        readings = [reading for reading in batches[0] if all(reading in batch for batch in batches)]
-        if not (pairings := list(dict.fromkeys(pairing for pairing, _ in readings))):
+        interpretations = [
+            interpretation for interpretation in batches[0] if all(interpretation in batch for batch in batches)
+        ]
+        if not (pairings := list(dict.fromkeys(pairing for pairing, _ in interpretations))):
             raise JaglineError(f"the outputs fit the targets in different ways in different batches; {OWN_METRIC}")
         pairing = probe().pairing(pairings) if len(pairings) > 1 else pairings[0]
         if len(pairings) > 1:
             probe().refuse_other_padding(pairing, _ignore_index(loss))
         values = {
             scale: self._value([batch[each, scale] for batch in batches], columns, loss)
-            for each, scale in readings
+            for each, scale in interpretations
             if each == pairing
         }
         if len(set(values.values())) == 1:
@@ -102,7 +104,7 @@ class BuiltIn:
             )
         return values.get(scale or "logits", values["logits"])
 
-    def _counted(self, outputs: Tensor, targets: Tensor, loss: Any) -> tuple[Tensor, Tensor]:
+    def _drop_padding(self, outputs: Tensor, targets: Tensor, loss: Any) -> tuple[Tensor, Tensor]:
         """Flat outputs and targets, or [n, classes] and n classes, without the positions that are padding."""
         if outputs.ndim > targets.ndim:
             counted = (targets >= 0) & (targets != _ignore_index(loss))
@@ -110,7 +112,7 @@ class BuiltIn:
                 counted &= targets < outputs.shape[-1]
             return outputs[counted], targets[counted]
         outputs, targets = outputs.reshape(-1), targets.reshape(-1)
-        if self.name in _OF_ERRORS:
+        if self.name in _REGRESSION_METRICS:
             return outputs, targets
         counted = targets.double() != IGNORED
         if self._summary is _binary:  # padding is dropped last, together with its groups
@@ -118,11 +120,11 @@ class BuiltIn:
         return outputs[counted], targets[counted]
 
     def _summary_of(self, scores: Tensor, labels: Tensor, scale: Scale) -> Tensor | None:
-        if self.name in _OF_ERRORS:
+        if self.name in _REGRESSION_METRICS:
             return self._summary(scores.double(), labels)
         if scores.ndim == 1 and self.name == "accuracy" and not scores.is_floating_point():  # the chosen classes
             return _sum_and_count(scores.long().clamp(min=0) == labels.long().clamp(min=0))
-        if scores.ndim == 1 and self.name in _OF_DECISIONS and (labels > 1).any():
+        if scores.ndim == 1 and self.name in _SCALE_DEPENDENT_METRICS and (labels > 1).any():
             raise JaglineError(
                 f"with one output for each label, {self.name} is for labels of 0 and 1, and these go up to "
                 f"{labels.max().item()}; return a score for each class, or {OWN_METRIC}"
@@ -140,7 +142,7 @@ class BuiltIn:
             groups = None if self._group is None else _group_numbers(columns[self._group], len(scores))[counted]
             return auc_by_group(scores[counted], labels[counted] > 0.5, groups)
         totals = torch.stack(summaries).sum(0)
-        if self.name in _OF_ERRORS:
+        if self.name in _REGRESSION_METRICS:
             others, marked, (near_the_mark, _) = totals
             totals = others + marked if near_the_mark or type(loss) in _COUNT_EVERY_TARGET else others
         return _f1(*totals) if self.name == "f1" else (totals[0] / totals[1]).item()
@@ -311,7 +313,7 @@ class Metric:
         return self.given(outputs, columns)
 
 
-class _Summarised(Metric):
+class _NamedMetric(Metric):
     needs_outputs = False
 
     def __init__(self, given: str, name: str | None) -> None:
@@ -333,7 +335,7 @@ class _Summarised(Metric):
         return self._kind.result(summaries, columns, self._loss, self._probe)
 
 
-class _Accumulated(Metric):
+class _AccumulatorMetric(Metric):
     needs_outputs, needs_each_output = False, True
 
     def __init__(self, given: Any, name: str) -> None:
@@ -365,7 +367,7 @@ class _Accumulated(Metric):
         if not isinstance(output, Tensor) or not isinstance(target, Tensor):
             return output, target
         pairings = pairings_of(output, target)
-        if squeezed(output.shape) == squeezed(target.shape):
+        if squeezed_shape(output.shape) == squeezed_shape(target.shape):
             output = output.reshape(target.shape)
             # torchmetrics takes any batch that lies within 0 to 1 for probabilities.
             may_mislead = self._only_classifies and output.is_floating_point() and ((output >= 0) & (output <= 1)).all()
@@ -378,7 +380,7 @@ class _Accumulated(Metric):
         return output, target.long() if self._classifies and (target == target.long()).all() else target
 
 
-def listed(metrics: Metrics) -> list[Metric]:
+def as_metrics(metrics: Metrics) -> list[Metric]:
     if isinstance(metrics, Mapping):
         return [_metric(given, str(name)) for name, given in metrics.items()]
     is_one = isinstance(metrics, str) or callable(metrics) or hasattr(metrics, "compute")
@@ -387,7 +389,7 @@ def listed(metrics: Metrics) -> list[Metric]:
 
 def _metric(given: Any, name: str | None) -> Metric:
     if all(hasattr(given, method) for method in ("reset", "update", "compute")):
-        return _Accumulated(given, name or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(given).__name__).lower())
+        return _AccumulatorMetric(given, name or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(given).__name__).lower())
     if callable(given):
         own_name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
         return Metric(given, name or own_name.replace("<lambda>", "metric"))
@@ -395,10 +397,10 @@ def _metric(given: Any, name: str | None) -> Metric:
         raise JaglineError(
             f"unknown metric {given!r}; give a name, a function, or an object with reset, update and compute"
         )
-    return _Summarised(given, name)
+    return _NamedMetric(given, name)
 
 
-def for_a_trial(metric: Metric) -> Metric:
+def dry_run_copy(metric: Metric) -> Metric:
     """A copy for a dry run, since a function may remember its calls. Arrays and modules are shared, not copied."""
     with suppress(Exception):  # a metric that cannot be copied is used itself
         return Snapshot(
@@ -432,7 +434,7 @@ def direction_of(name: str, metrics: Sequence[Metric] = ()) -> Direction | None:
 
 
 @contextmanager
-def as_one_process() -> Iterator[None]:
+def hiding_process_group() -> Iterator[None]:
     """Hide the process group from user code that runs on worker 0 alone: torchmetrics would wait for the others."""
     real = torch.distributed.is_initialized if torch.distributed.is_available() else None
     if real is None or not real():

@@ -129,9 +129,9 @@ class Holder:
         is_read: Whether the job's code can read a key. Of a script's whole settings, it may name only a few.
     """
 
-    def __init__(self, path: str, at: "_Context", values: Any, owner: Any = None, names: Iterable[str] | None = None):
+    def __init__(self, path: str, scope: "_Scope", values: Any, owner: Any = None, names: Iterable[str] | None = None):
         """With `names`, only those keys of `values` count, whether or not they exist yet."""
-        self.path, self.role, self.is_saved, self.owner = path, at.role, at.is_saved, owner
+        self.path, self.role, self.is_saved, self.owner = path, scope.role, scope.is_saved, owner
         self.values, self.names = values, None if names is None else tuple(names)
         self.is_dict = self.is_large = False
         self.hides: Callable[[Any], bool] = lambda key: False
@@ -210,7 +210,7 @@ class _Closure(Holder):
 
 
 @dataclass(frozen=True)
-class _Context:
+class _Scope:
     role: Role
     is_saved: bool = True
 
@@ -238,22 +238,22 @@ class Reach:
         self.namespaces: list[Any] = []
         self.usage = Usage()
         self.paths: dict[int, str] = {}
-        self._unread: list[tuple[Holder, Any, _Context]] = []  # code that is found later may read these
+        self._unread: list[tuple[Holder, Any, _Scope]] = []  # code that is found later may read these
         self._elsewhere = {id(each) for each in saved_elsewhere}
         self._seen: dict[Any, Any] = {}  # the values keep the objects, and so their ids, alive
-        self._queue: deque[tuple[str, _Context, Any]] = deque()
+        self._queue: deque[tuple[str, _Scope, Any]] = deque()
         roots = list(roots)
         self._roots = {id(value): (path, role) for path, role, value in reversed(roots)}
         for path, role, value in roots:
-            self._queue.append((path, _Context(role), value))
+            self._queue.append((path, _Scope(role), value))
             while self._queue:
                 while self._queue:
                     self._visit(*self._queue.popleft())
                 for namespace in list(self.namespaces):
-                    self._enter_namespace(namespace, _Context(role))
+                    self._enter_namespace(namespace, _Scope(role))
                 unread, self._unread = self._unread, []
-                for holder, key, at in unread:
-                    self._follow_item(holder, key, at)
+                for holder, key, scope in unread:
+                    self._follow_item(holder, key, scope)
         self._flags = self.usage.installation_flags()
 
     def find(self, path: str) -> Any:
@@ -288,110 +288,112 @@ class Reach:
     def _is_new(self, key: Any, value: Any) -> bool:
         return key not in self._seen and self._seen.setdefault(key, value) is value
 
-    def _visit(self, path: str, at: _Context, value: Any) -> None:
+    def _visit(self, path: str, scope: _Scope, value: Any) -> None:
         if is_atom(value) or not self._is_new(id(value), value):
             return
         if id(value) in self._roots and not callable(value):  # a data set, which the loss's code happens to name
-            path, at = self._roots[id(value)][0], _Context(self._roots[id(value)][1])
+            path, scope = self._roots[id(value)][0], _Scope(self._roots[id(value)][1])
         self.paths[id(value)] = path
         if isinstance(value, Tensor):
-            self._follow(f"{path}.hooks", at, tensor_hooks(value))
+            self._follow(f"{path}.hooks", scope, tensor_hooks(value))
         elif isinstance(value, (dict, UserDict)):
-            self._enter_dict(path, at, value if isinstance(value, dict) else value.data)
+            self._enter_dict(path, scope, value if isinstance(value, dict) else value.data)
         elif (
             isinstance(value, Mapping) and value is not os.environ and not callable(value) and len(value) <= MOST_ITEMS
         ):
             with suppress(Exception):  # settings such as Hydra's, whose values may be missing
-                self._enter_dict(path, _Context(at.role, is_saved=False), dict(value.items()))
+                self._enter_dict(path, _Scope(scope.role, is_saved=False), dict(value.items()))
         elif isinstance(value, (list, tuple, deque)):
             items = items_of(value) if len(value) <= MOST_ITEMS else ()
-            is_rows = at.role == "data" and items and isinstance(items[0], (dict, list, tuple))
-            self._follow(path, at, () if is_rows else items)
+            is_rows = scope.role == "data" and items and isinstance(items[0], (dict, list, tuple))
+            self._follow(path, scope, () if is_rows else items)
             if hasattr(value, "__dict__"):  # a subclass, which may be a data set
-                self._enter_object(path, at, value)
+                self._enter_object(path, scope, value)
         elif isinstance(value, FunctionType):
-            self._enter_function(path, at, value)
+            self._enter_function(path, scope, value)
         elif isinstance(value, MethodType):
-            self._queue.extend([(f"{path}.self", at, value.__self__), (f"{path}.function", at, value.__func__)])
+            self._queue.extend([(f"{path}.self", scope, value.__self__), (f"{path}.function", scope, value.__func__)])
         elif isinstance(value, partial):
             arguments = {f"argument {number}": each for number, each in enumerate(value.args)} | value.keywords
-            self._add(Holder(path, at, {"function": value.func} | arguments), at)
+            self._add(Holder(path, scope, {"function": value.func} | arguments), scope)
         elif isinstance(value, (type, ModuleType)):
             bases = value.__mro__ if isinstance(value, type) else [value]
-            new = (base for base in bases if is_users(base) and not isinstance(base, enum.EnumType))
+            new = (base for base in bases if is_user_code(base) and not isinstance(base, enum.EnumType))
             self.namespaces += [base for base in new if not any(base is known for known in self.namespaces)]
         elif isinstance(value, nn.Module):
-            self._enter_module(path, at, value)
-        elif self._is_entered(value) and (isinstance(getattr(value, "__dict__", None), dict) or is_users(type(value))):
-            self._enter_object(path, _Context("data") if isinstance(value, Dataset) else at, value)
+            self._enter_module(path, scope, value)
+        elif self._is_entered(value) and (
+            isinstance(getattr(value, "__dict__", None), dict) or is_user_code(type(value))
+        ):
+            self._enter_object(path, _Scope("data") if isinstance(value, Dataset) else scope, value)
 
     def _is_entered(self, value: Any) -> bool:
         kind = type(value)
-        if is_jaglines(kind) or isinstance(value, DataLoader):
+        if is_jagline_code(kind) or isinstance(value, DataLoader):
             return False
         is_settings = isinstance(value, (Namespace, SimpleNamespace, Distribution)) or kind.__name__.endswith("Config")
         is_part = id(value) in self._roots or isinstance(value, (Dataset, optim.Optimizer)) or callable(value)
-        return is_settings or is_part or is_dataclass(value) or is_users(kind)
+        return is_settings or is_part or is_dataclass(value) or is_user_code(kind)
 
-    def _follow(self, path: str, at: _Context, values: Iterable[Any]) -> None:
-        self._queue.extend((f"{path}[{number}]", at, value) for number, value in enumerate(values))
+    def _follow(self, path: str, scope: _Scope, values: Iterable[Any]) -> None:
+        self._queue.extend((f"{path}[{number}]", scope, value) for number, value in enumerate(values))
 
-    def _add(self, holder: Holder, at: _Context) -> None:
+    def _add(self, holder: Holder, scope: _Scope) -> None:
         self.holders.append(holder)
         for key in holder.items():
-            self._follow_item(holder, key, at)
+            self._follow_item(holder, key, scope)
 
-    def _follow_item(self, holder: Holder, key: Any, at: _Context) -> None:
+    def _follow_item(self, holder: Holder, key: Any, scope: _Scope) -> None:
         value = holder.items()[key] if isinstance(holder, _Closure) else holder.values[key]
         if is_atom(value):
             return
         if holder.is_read(key):
-            self._queue.append((holder.name_of(key), at, value))
+            self._queue.append((holder.name_of(key), scope, value))
         else:
-            self._unread.append((holder, key, at))
+            self._unread.append((holder, key, scope))
 
-    def _enter_dict(self, path: str, at: _Context, values: dict[Any, Any]) -> None:
-        holder, usage, name = Holder(path, at, values), self.usage, path.rpartition(".")[2]
+    def _enter_dict(self, path: str, scope: _Scope, values: dict[Any, Any]) -> None:
+        holder, usage, name = Holder(path, scope, values), self.usage, path.rpartition(".")[2]
         holder.is_dict, holder.is_large = True, len(values) > _LARGE_DICT
         if name.isidentifier():
             holder.is_read = lambda key: not usage.is_only_looked_into(name) or key in usage.mentioned
-        if len(values) <= MOST_ITEMS or at.role != "data":
-            self._add(holder, at)
+        if len(values) <= MOST_ITEMS or scope.role != "data":
+            self._add(holder, scope)
 
-    def _enter_function(self, path: str, at: _Context, function: FunctionType) -> None:
-        code, own = function.__code__, is_users(function)
+    def _enter_function(self, path: str, scope: _Scope, function: FunctionType) -> None:
+        code, own = function.__code__, is_user_code(function)
         if wrapped := getattr(function, "__wrapped__", None):
-            self._queue.append((f"{path}.wrapped" if own else path, at, wrapped))
-        if is_jaglines(function) or (wrapped and not own):
+            self._queue.append((f"{path}.wrapped" if own else path, scope, wrapped))
+        if is_jagline_code(function) or (wrapped and not own):
             return
         pairs: Iterable[tuple[str, CellType]] = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if cells := {name: cell for name, cell in pairs if name != "__class__" and self._is_new(id(cell), cell)}:
-            self._add(_Closure(path, at, cells), at)
+            self._add(_Closure(path, scope, cells), scope)
         if not own:
             return
         self.functions[path] = function
         defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
         if given := dict(defaults) | (function.__kwdefaults__ or {}):
-            self._add(Holder(path, at, given, names=given), at)
+            self._add(Holder(path, scope, given, names=given), scope)
         self.usage.add(code)
         variables, (names, imported) = function.__globals__, globals_of(code)
         module = sys.modules.get(variables.get("__name__", ""))
         owner = module if module is not None and vars(module) is variables else None
-        self._enter_names(variables.get("__name__", "globals"), at, variables, owner, names)
-        self._queue.extend((name, at, sys.modules[name]) for name in imported if name in sys.modules)
+        self._enter_names(variables.get("__name__", "globals"), scope, variables, owner, names)
+        self._queue.extend((name, scope, sys.modules[name]) for name in imported if name in sys.modules)
 
-    def _enter_names(self, path: str, at: _Context, values: Any, owner: Any, names: Iterable[str]) -> None:
+    def _enter_names(self, path: str, scope: _Scope, values: Any, owner: Any, names: Iterable[str]) -> None:
         where = id(values if owner is None else owner)
         if new := [name for name in sorted(names) if self._is_new((where, name), values)]:
-            self._add(Holder(path, at, values, owner, new), at)
+            self._add(Holder(path, scope, values, owner, new), scope)
 
-    def _enter_namespace(self, namespace: Any, at: _Context) -> None:
+    def _enter_namespace(self, namespace: Any, scope: _Scope) -> None:
         values = vars(namespace)
         if isinstance(namespace, ModuleType):
-            self._enter_names(namespace.__name__, at, values, namespace, self.usage.mentioned & values.keys())
+            self._enter_names(namespace.__name__, scope, values, namespace, self.usage.mentioned & values.keys())
             return
         # A library calls the methods that override its own. What `__init__` did shows in the attributes.
-        libraries = [base for base in namespace.__mro__[:-1] if not is_users(base)]
+        libraries = [base for base in namespace.__mro__[:-1] if not is_user_code(base)]
         overriding = {name for name in values if name[:2] != "__" and any(name in vars(base) for base in libraries)}
         named = values.keys() - {name for name in values if name[:2] == "__"} if self.usage.is_dynamic else set()
         names = sorted(
@@ -400,13 +402,13 @@ class Reach:
         for name in names:
             member = values[name]
             if inner := getattr(member, "fget", None) or getattr(member, "__func__", None):
-                self._queue.append((f"{namespace.__name__}.{name}", at, inner))
+                self._queue.append((f"{namespace.__name__}.{name}", scope, inner))
         plain = [name for name in names if type(values[name]) is FunctionType or not hasattr(values[name], "__get__")]
-        self._enter_names(namespace.__name__, at, values, namespace, plain)
+        self._enter_names(namespace.__name__, scope, values, namespace, plain)
 
-    def _enter_module(self, path: str, at: _Context, module: nn.Module) -> None:
+    def _enter_module(self, path: str, scope: _Scope, module: nn.Module) -> None:
         if "_orig_mod" in module._modules:  # the wrapper of `torch.compile(module)`
-            self._queue.appendleft((path, at, module._modules["_orig_mod"]))
+            self._queue.appendleft((path, scope, module._modules["_orig_mod"]))
             return
         self.modules[path] = module
         kind, is_saved = type(module), id(module) in self._elsewhere
@@ -414,47 +416,49 @@ class Reach:
             getattr(kind, name) is not getattr(nn.Module, name) for name in ("state_dict", "get_extra_state")
         ):
             self.stateful[path] = module
-        self._enter_attributes(path, at, module, _MODULE_PARTS)
+        self._enter_attributes(path, scope, module, _MODULE_PARTS)
         tensors: list[Any] = [module._buffers] if is_saved else [module._buffers, module._parameters]
         for values in (values for values in tensors if values):
-            self._add(Holder(path, at, values, module, module._non_persistent_buffers_set if is_saved else values), at)
+            self._add(
+                Holder(path, scope, values, module, module._non_persistent_buffers_set if is_saved else values), scope
+            )
         self._queue.extend(
-            (f"{path}.{name}", at, each) for name, each in (module._modules | module._parameters).items()
+            (f"{path}.{name}", scope, each) for name, each in (module._modules | module._parameters).items()
         )
-        self._follow_hooks(path, at, module)
+        self._follow_hooks(path, scope, module)
 
-    def _enter_object(self, path: str, at: _Context, value: Any) -> None:
+    def _enter_object(self, path: str, scope: _Scope, value: Any) -> None:
         is_optimizer = isinstance(value, optim.Optimizer)
         if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
             if id(value) not in self._elsewhere:
                 self.stateful[path] = value
-            at = _Context(at.role, is_saved=is_optimizer)  # an optimiser's `state_dict` lacks its attributes
+            scope = _Scope(scope.role, is_saved=is_optimizer)  # an optimiser's `state_dict` lacks its attributes
         parts = _OPTIMIZER_PARTS if is_optimizer else frozenset()
         inner = [each for each in vars(value).values() if isinstance(each, optim.Optimizer)] if is_optimizer else []
         if inner and all(each.state is not vars(value).get("state") for each in inner):
             parts -= {"state"}  # a wrapper's `state_dict` is often just that of the optimiser inside it
-        self._enter_attributes(path, at, value, parts)
+        self._enter_attributes(path, scope, value, parts)
         if is_optimizer:
-            self._follow_hooks(path, at, value)
+            self._follow_hooks(path, scope, value)
 
-    def _enter_attributes(self, path: str, at: _Context, owner: Any, parts: frozenset[str]) -> None:
+    def _enter_attributes(self, path: str, scope: _Scope, owner: Any, parts: frozenset[str]) -> None:
         values, kind, usage = vars(owner) if hasattr(owner, "__dict__") else _Slots(owner), type(owner), self.usage
-        holder = Holder(path, at, values, owner)
-        if all(is_users(base) or base.__name__ in _PLAIN_BASES for base in kind.__mro__):  # no library reads them
+        holder = Holder(path, scope, values, owner)
+        if all(is_user_code(base) or base.__name__ in _PLAIN_BASES for base in kind.__mro__):  # no library reads them
             holder.is_read = lambda key: usage.is_dynamic or key in usage.mentioned
         # The private attributes of torch's and jagline's own classes are machinery, which each process makes anew.
         own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in ("torch", "jagline")]
-        if own[:1] == [kind] or isinstance(owner, (nn.RNNBase, optim.Optimizer)) or any(map(is_jaglines, own)):
+        if own[:1] == [kind] or isinstance(owner, (nn.RNNBase, optim.Optimizer)) or any(map(is_jagline_code, own)):
             holder.hides = lambda key: key in parts or (key[0] == "_" and key not in self.usage.mentioned)
         else:
             holder.hides = parts.__contains__
-        self._add(holder, at)
-        self._queue.append((kind.__name__, at, kind))
+        self._add(holder, scope)
+        self._queue.append((kind.__name__, scope, kind))
 
-    def _follow_hooks(self, path: str, at: _Context, owner: Any) -> None:
+    def _follow_hooks(self, path: str, scope: _Scope, owner: Any) -> None:
         for name, hooks in vars(owner).items():
             if name.endswith("_hooks") and isinstance(hooks, Mapping) and "state_dict" not in name:
-                self._follow(f"{path}.{name.lstrip('_')}", at, hooks.values())
+                self._follow(f"{path}.{name.lstrip('_')}", scope, hooks.values())
 
 
 def reach_of_data(source: Any) -> Reach:
@@ -485,17 +489,17 @@ def structure_of(module: nn.Module) -> list[dict[Any, Any]]:
     return [value for name, value in vars(module).items() if name == "_modules" or name.startswith(_HOOKS)]
 
 
-def is_jaglines(value: Any) -> bool:
+def is_jagline_code(value: Any) -> bool:
     """Whether a function or a class, or the class of an object, is jagline's own."""
     while isinstance(value, partial):
         value = value.func
     return str(getattr(value, "__module__", "")).partition(".")[0] == "jagline"
 
 
-def is_users(value: FunctionType | type | ModuleType) -> bool:
+def is_user_code(value: FunctionType | type | ModuleType) -> bool:
     """Whether it comes from a script, a notebook or a folder of the user's, and not from an installed library."""
     if isinstance(value, FunctionType):
-        return _is_users_file(value.__code__.co_filename) and not is_jaglines(value)
+        return _is_users_file(value.__code__.co_filename) and not is_jagline_code(value)
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     if module is None or module.__name__ == "__main__":
         return any(isinstance(member, FunctionType) for member in vars(value).values()) or module is not None

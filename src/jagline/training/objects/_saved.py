@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from jagline.cluster._group import flatten
 from jagline.cluster._spawning import can_be_sent
-from jagline.training.objects._reach import Holder, Reach, is_atom, is_users, structure_of
+from jagline.training.objects._reach import Holder, Reach, is_atom, is_user_code, structure_of
 from jagline.training.objects._watch import (
     GENERATORS,
     MISSING,
@@ -39,7 +39,7 @@ class Unsavable(Exception):
     pass
 
 
-class Lost:
+class LostValue:
     """Stands where a value could not be carried. It does no harm if the code replaces it before it reads it."""
 
     def __init__(self, error: Exception) -> None:
@@ -83,7 +83,7 @@ class SavedState:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        values = [*self._iterators, *self._of_data(), *self._rows(self._changes(self._rest))]
+        values = [*self._iterators, *self._dataset_entries(), *self._entries(self._changes(self._rest))]
         own = {path: _state_of(path, each) for path, each in self._reach.stateful.items()}
         by_hooks = {"set_by_hooks": sorted(self._set_by_hooks), "rebuilt": sorted(self._rebuilt)}
         return {name: part for name, part in ({"values": values, "own": own} | by_hooks).items() if part}
@@ -116,21 +116,24 @@ class SavedState:
         changes = (each for each in watch.changes() if not reach.is_log(each.holder, each.key))
         return [each for each in changes if not reach.is_installation_flag(each.holder, each.key, each.value)]
 
-    def _rows(self, changes: list[Change]) -> Iterator[list[Any]]:
+    def _entries(self, changes: list[Change]) -> Iterator[list[Any]]:
         for change in changes:
             with suppress(Unsavable):  # a cache by device, say, or a tool that will be made again
                 path = self._reach.paths.get(id(change.key)) if isinstance(change.key, (Tensor, nn.Module)) else None
-                key = stored(change.key) if path is None else ("path", path)
+                key = to_stored_form(change.key) if path is None else ("path", path)
                 yield [change.holder.path, key, _stored_or_lost(change), change.in_place]
 
-    def _of_data(self) -> list[list[Any]]:
+    def _dataset_entries(self) -> list[list[Any]]:
         """A data set's cache is not saved, and then neither is anything that may say what the cache holds."""
         changes, budget = self._changes(self._data), [_MOST_OF_DATA]
         certain = {each.name for each in changes if isinstance(each.value, GENERATORS)} | self._set_by_hooks
-        rows = list(self._rows([each for each in changes if each.name in certain]))
+        rows = list(self._entries([each for each in changes if each.name in certain]))
         with suppress(Unsavable):
             others = (each for each in changes if each.name not in certain)
-            rows += [[each.holder.path, stored(each.key), stored(each.value, budget), each.in_place] for each in others]
+            rows += [
+                [each.holder.path, to_stored_form(each.key), to_stored_form(each.value, budget), each.in_place]
+                for each in others
+            ]
         return rows
 
 
@@ -142,7 +145,7 @@ def mark_lost(reach: Reach, state: Mapping[str, Any]) -> None:
                 f"cannot resume: {holder.name_of(key)} held a {form[1]}, which a checkpoint cannot hold. Keep such "
                 "state in numbers, tensors, lists and dicts, or derive it from jl.progress()"
             )
-            holder.set(key, Lost(JaglineError(message)))
+            holder.set(key, LostValue(JaglineError(message)))
     for path in state.get("own", {}).keys() - reach.stateful.keys():
         raise JaglineError(f"cannot resume: the checkpoint has the state_dict of {path}, which this job lacks")
 
@@ -151,7 +154,7 @@ def restore(reach: Reach, state: Mapping[str, Any], device: torch.device) -> Non
     """Load as much of `SavedState.state_dict` as these objects have a place for."""
     for holder, key, form, in_place in saved_values(reach, state, strict=False):
         if not is_lost(form):
-            put(holder, key, form, device, in_place=in_place)
+            assign_stored_form(holder, key, form, device, in_place=in_place)
     for path, own in state.get("own", {}).items():
         if path in reach.stateful:
             reach.stateful[path].load_state_dict(copy.deepcopy(own))
@@ -164,7 +167,7 @@ def saved_values(reach: Reach, state: Mapping[str, Any], *, strict: bool) -> Ite
         by_path.setdefault(holder.path, []).append(holder)
     for path, stored_key, form, in_place in state.get("values", ()):
         is_an_object = isinstance(stored_key, tuple) and stored_key[0] == "path"
-        key = reach.find(stored_key[1]) if is_an_object else revived(stored_key, torch.device("cpu"))
+        key = reach.find(stored_key[1]) if is_an_object else from_stored_form(stored_key, torch.device("cpu"))
         holders = by_path.get(path, [])
         fitting = [each for each in holders if key in (each.names or each.values)]
         if fitting := fitting or [each for each in holders if each.names is None]:
@@ -173,11 +176,11 @@ def saved_values(reach: Reach, state: Mapping[str, Any], *, strict: bool) -> Ite
             raise JaglineError(f"cannot resume: training changed {path}.{key}, which this job lacks")
 
 
-def put(holder: Holder, key: Any, form: Any, device: torch.device, *, in_place: bool) -> None:
+def assign_stored_form(holder: Holder, key: Any, form: Any, device: torch.device, *, in_place: bool) -> None:
     now = (holder.values if holder.is_dict else holder.items()).get(key) if in_place else None
     if isinstance(now, GENERATORS):
-        set_generator_state(now, revived(form[2], device))
-    elif (value := revived(form, device)) is MISSING:
+        set_generator_state(now, from_stored_form(form[2], device))
+    elif (value := from_stored_form(form, device)) is MISSING:
         holder.delete(key)
     elif isinstance(now, (Tensor, list, set, deque)) or getattr(now, "shape", None) == getattr(value, "shape", MISSING):
         overwrite(now, value)
@@ -185,8 +188,8 @@ def put(holder: Holder, key: Any, form: Any, device: torch.device, *, in_place: 
         holder.set(key, value)
 
 
-def stored(value: Any, budget: list[int] | None = None) -> Any:
-    """A copy that `flatten` takes, and from which `revived` makes the same types. `budget` counts numbers down."""
+def to_stored_form(value: Any, budget: list[int] | None = None) -> Any:
+    """A copy that `flatten` accepts and that keeps its types. Raises once `budget[0]` numbers are used up."""
     if budget is not None:
         budget[0] -= value.numel() if isinstance(value, Tensor) else value.size if isinstance(value, np.ndarray) else 1
         if budget[0] < 0:
@@ -199,9 +202,9 @@ def stored(value: Any, budget: list[int] | None = None) -> Any:
         return "tensor", value.detach().clone(), value.is_cpu, isinstance(value, nn.Parameter) and value.requires_grad
     if _KINDS.get(name := type(value).__name__) is type(value) or type(value) is torch.Size:
         items = map(tuple, value.items()) if isinstance(value, dict) else value
-        return name, [stored(item, budget) for item in items]
+        return name, [to_stored_form(item, budget) for item in items]
     if isinstance(value, deque):
-        return "deque", [stored(item, budget) for item in value], value.maxlen
+        return "deque", [to_stored_form(item, budget) for item in value], value.maxlen
     if isinstance(value, GENERATORS):
         kind = next(number for number, kind in enumerate(GENERATORS) if isinstance(value, kind))
         return "generator", kind, _stored_state(generator_state(value))
@@ -213,10 +216,10 @@ def stored(value: Any, budget: list[int] | None = None) -> Any:
 
 
 def _stored_state(state: Any) -> Any:
-    return ("tensor", state, True, False) if isinstance(state, Tensor) else stored(state)
+    return ("tensor", state, True, False) if isinstance(state, Tensor) else to_stored_form(state)
 
 
-def revived(form: Any, device: torch.device) -> Any:
+def from_stored_form(form: Any, device: torch.device) -> Any:
     if not isinstance(form, tuple):
         return form
     match form:
@@ -226,15 +229,15 @@ def revived(form: Any, device: torch.device) -> Any:
             tensor = tensor.to("cpu" if is_cpu else device, copy=True)
             return nn.Parameter(tensor) if is_trained else tensor
         case ("deque", items, longest):
-            return deque((revived(item, device) for item in items), longest)
+            return deque((from_stored_form(item, device) for item in items), longest)
         case ("generator", kind, state):
-            set_generator_state(generator := _NEW_GENERATORS[kind](), revived(state, device))
+            set_generator_state(generator := _NEW_GENERATORS[kind](), from_stored_form(state, device))
             return generator
         case ("count", arguments):
             return count(*arguments)
         case ("missing",):
             return MISSING
-    kind, items = (_KINDS | {"Size": torch.Size})[form[0]], [revived(item, device) for item in form[1]]
+    kind, items = (_KINDS | {"Size": torch.Size})[form[0]], [from_stored_form(item, device) for item in form[1]]
     return kind(dict(items) if issubclass(kind, dict) else items)
 
 
@@ -244,13 +247,13 @@ def is_lost(form: Any) -> bool:
 
 def _stored_or_lost(change: Change) -> Any:
     try:
-        return stored(change.value)
+        return to_stored_form(change.value)
     except Unsavable:
         value, owner = change.value, change.holder.owner
         # Code that made a function or opened a file on first use will do so again, and so will a library.
         is_new = change.old.value is None or change.old.value is MISSING
         is_tool = (is_new and callable(value) and not isinstance(value, nn.Module)) or hasattr(value, "close")
-        is_library = is_new and isinstance(owner, nn.Module) and not is_users(type(owner))
+        is_library = is_new and isinstance(owner, nn.Module) and not is_user_code(type(owner))
         if is_tool or is_library or isinstance(value, (torch.device, torch.dtype)):
             raise
         return "lost", type(value).__name__

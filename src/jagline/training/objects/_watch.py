@@ -33,7 +33,7 @@ class Change(NamedTuple):
     holder: Holder
     key: Any
     value: Any  # `MISSING` if it was deleted
-    old: "Seen"
+    old: "Observation"
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ class Change(NamedTuple):
     @property
     def grew(self) -> bool:
         """Whether a container has gained items, as a log or a cache does."""
-        return self.in_place and isinstance(self.value, CONTAINERS) and len(self.value) > self.old.mark[0]
+        return self.in_place and isinstance(self.value, CONTAINERS) and len(self.value) > self.old.signature[0]
 
     def undo(self) -> None:
         if self.old.value is MISSING:
@@ -56,13 +56,13 @@ class Change(NamedTuple):
             self.old.put_back()
 
 
-class Seen(NamedTuple):
+class Observation(NamedTuple):
     value: Any
-    mark: Any  # differs once the value has changed in place
+    signature: Any  # differs once the value has changed in place
     put_back: Callable[[], None]
 
 
-_NEVER_SEEN = Seen(MISSING, None, lambda: None)
+_NEVER_SEEN = Observation(MISSING, None, lambda: None)
 
 
 class Watch:
@@ -73,8 +73,8 @@ class Watch:
     def __init__(self, holders: Sequence[Holder], *, thorough: bool = False) -> None:
         self.holders = holders = [holder for holder in holders if thorough or not holder.is_large]
         self._thorough = thorough
-        self._seen: list[dict[Any, Seen]] = [{} for _ in holders]
-        self._large: dict[int, dict[Any, Any]] = {}  # copies of the large dicts, whose atoms have no `Seen`
+        self._seen: list[dict[Any, Observation]] = [{} for _ in holders]
+        self._large: dict[int, dict[Any, Any]] = {}  # copies of the large dicts, whose atoms have no `Observation`
         self._contents: list[list[Any]] = [[] for _ in holders]
         self._mutable: list[list[Any]] = [[] for _ in holders]
         for number, holder in enumerate(holders):
@@ -105,8 +105,8 @@ class Watch:
     def _note(self, number: int, values: dict[Any, Any]) -> None:
         seen = self._seen[number]
         for key, value in values.items():
-            seen[key] = Seen(
-                value, _mark(value, self._thorough), _NEVER_SEEN.put_back if self._thorough else kept(value)
+            seen[key] = Observation(
+                value, _signature(value, self._thorough), _NEVER_SEEN.put_back if self._thorough else make_undo(value)
             )
             if value is MISSING:
                 del seen[key]
@@ -133,7 +133,7 @@ class Watch:
             if value is old.value and not _can_change(value):
                 continue
             is_like = value is old.value or (type(value) is type(old.value) and isinstance(value, (int, float, str)))
-            if not is_like or _mark(value, self._thorough) != old.mark:
+            if not is_like or _signature(value, self._thorough) != old.signature:
                 yield Change(holder, key, value, old)
 
 
@@ -142,13 +142,13 @@ def _can_change(value: Any) -> bool:
     return isinstance(value, (Tensor, np.ndarray, list, tuple, deque, set, count, *GENERATORS))
 
 
-def _mark(value: Any, thorough: bool, depth: int = 0) -> Any:
+def _signature(value: Any, thorough: bool, depth: int = 0) -> Any:
     if type(value) in (int, str):
         return value
     if is_atom(value) or isinstance(value, count):
         return repr(value)
     if isinstance(value, Tensor):
-        return _tensor_mark(value, thorough, is_nested=depth > 0)
+        return _tensor_signature(value, thorough, is_nested=depth > 0)
     if isinstance(value, np.ndarray):
         return value.shape, digest_of_array(value) if thorough or value.size <= SMALL else id(value)
     if isinstance(value, GENERATORS):
@@ -160,10 +160,10 @@ def _mark(value: Any, thorough: bool, depth: int = 0) -> Any:
     items = tuple(islice(value.values() if isinstance(value, dict) else value, most))
     if len(items) > MOST_ITEMS and {int, str, float}.issuperset(map(type, items)):
         return len(items), hash(items)
-    return len(value), hash(tuple(_mark(item, thorough, depth + 1) for item in items))
+    return len(value), hash(tuple(_signature(item, thorough, depth + 1) for item in items))
 
 
-def _tensor_mark(tensor: Tensor, thorough: bool, *, is_nested: bool) -> Any:
+def _tensor_signature(tensor: Tensor, thorough: bool, *, is_nested: bool) -> Any:
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_inference() or tensor.is_quantized:
         return id(tensor)
     if thorough or (tensor.numel() <= _COMPARED and not (is_nested or is_asynchronous(tensor.device))):
@@ -186,7 +186,7 @@ def digest_of_array(array: np.ndarray) -> str:
     return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).tobytes())
 
 
-def kept(value: Any, depth: int = 0) -> Callable[[], None]:
+def make_undo(value: Any, depth: int = 0) -> Callable[[], None]:
     """A function that gives `value` its present content again. A large array keeps its changes."""
     if isinstance(value, GENERATORS):
         state = generator_state(value)
@@ -200,7 +200,7 @@ def kept(value: Any, depth: int = 0) -> Callable[[], None]:
         return _NEVER_SEEN.put_back
     items = dict(value) if isinstance(value, dict) else list(value)
     inner = items.values() if isinstance(items, dict) else items
-    parts = [kept(item, depth + 1) for item in islice(inner, MOST_ITEMS) if not is_atom(item)]
+    parts = [make_undo(item, depth + 1) for item in islice(inner, MOST_ITEMS) if not is_atom(item)]
 
     def put_back() -> None:
         for part in parts:
@@ -228,8 +228,10 @@ def overwrite(value: Any, content: Any) -> None:
         value[...] = content
     else:
         value.clear()
-        if isinstance(value, (dict, set)):
-            (dict if isinstance(value, dict) else set).update(value, content)  # a Counter's own update would add
+        if isinstance(value, dict):
+            dict.update(value, content)
+        elif isinstance(value, set):
+            set.update(value, content)
         else:
             value.extend(content)
 
@@ -255,7 +257,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
 # --- Generators of random numbers that the user's objects keep for themselves.
 
 
-class OwnGenerators:
+class UserGenerators:
     """One process that runs whole batches can leave them alone. Otherwise each process would draw the same numbers from
     its copy, so they are seeded for each slice as the global ones are, from their own first state.
     """
@@ -294,7 +296,7 @@ _FIXED_INTEGERS = 8  # draws; later ones are random, since code may draw until a
 
 
 @contextmanager
-def unchanged(reach: Reach) -> Iterator[None]:
+def undoing_changes(reach: Reach) -> Iterator[None]:
     """Afterwards the reached values and the global generators are as before, unless they are large tensors."""
     watch = Watch(reach.holders)
     structures = [(each, dict(each)) for module in reach.modules.values() for each in structure_of(module)]
@@ -335,8 +337,8 @@ class _CopyingBeforeWrites(TorchDispatchMode):
 
 
 @contextmanager
-def rehearsing(reach: Reach, device: torch.device) -> Iterator[dict[str, Tensor]]:
-    """As `unchanged`, for tensors of any size. `reach` must include the weights. Compiled code runs uncompiled.
+def dry_run(reach: Reach, device: torch.device) -> Iterator[dict[str, Tensor]]:
+    """As `undoing_changes`, for tensors of any size. `reach` must include the weights. Compiled code runs uncompiled.
 
     Afterwards the dict has the values that the block left in each tensor that it wrote to, by name.
     """
@@ -344,7 +346,7 @@ def rehearsing(reach: Reach, device: torch.device) -> Iterator[dict[str, Tensor]
     tensors = {name: value for name, value in named.items() if _has_memory(value)}
     memories, mode = [(each, each.detach()) for each in tensors.values()], _CopyingBeforeWrites([*tensors.values()])
     written: dict[str, Tensor] = {}
-    with unchanged(reach), keeping_globals(device), torch.compiler.set_stance("force_eager"):
+    with undoing_changes(reach), keeping_globals(device), torch.compiler.set_stance("force_eager"):
         try:
             with mode:
                 yield written

@@ -29,7 +29,7 @@ _FAULTS_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class _Growth:
+class _GrownTable:
     """A table of the new run, with its `new_rows`: `rows` in ascending order, and the source of each."""
 
     table: Any
@@ -76,9 +76,9 @@ class FirstCheckpoint:
             raise JaglineError(f"{self._name} has no checkpoint, and so no optimiser state; start from it with --init")
         self._streams: dict[int, Callable[[], Iterator[Tensor]]] = {}
         saved = load_state(run._checked_model())
-        self._growths = _growths(job.model, saved, earlier.new_rows)
-        self._weights = self._grown_weights(saved)
-        self._optimizer = self._grown_optimizer(run)
+        self._grown = _grown_tables(job.model, saved, earlier.new_rows)
+        self._weights = self._grow_weights(saved)
+        self._optimizer = self._grow_optimizer(run)
         if not run.finished:
             say(f"warning: {self._name} stopped at step {run.step}, before its end")
         say(f"continuing from the weights and the optimiser's state in {self._name}")
@@ -93,15 +93,15 @@ class FirstCheckpoint:
     def _pieces_of(self, tensor: Tensor) -> Iterator[Tensor] | None:
         return self._streams[id(tensor)]() if id(tensor) in self._streams else None
 
-    def _grown_weights(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _grow_weights(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
         wanted, weights = model_state(self._job.model), {}
         faults = [f"{name} is missing here" for name in saved if name not in wanted]
         for name, tensor in wanted.items():
-            old, growth = saved.get(name, tensor), self._growths.get(id(tensor))
+            old, growth = saved.get(name, tensor), self._grown.get(id(tensor))
             if name not in saved:
                 faults.append(f"{name} is missing there")
             elif growth and old.shape[1:] == tensor.shape[1:] and len(old) <= len(tensor):
-                weights[name] = self._streamed(old, len(tensor), partial(growth.weights, old))
+                weights[name] = self._placeholder(old, len(tensor), partial(growth.weights, old))
             elif shape_differs(name, old, tensor):
                 faults.append(f"{name} is {tuple(old.shape)} there and {tuple(tensor.shape)} here")
             else:
@@ -111,12 +111,10 @@ class FirstCheckpoint:
                 f"cannot continue {self._name}, whose model differs by more than tables that have grown: "
                 f"{'; '.join(faults[:_FAULTS_SHOWN])}"
             )
-        self._old_rows = {
-            id(tensor): len(saved[name]) for name, tensor in wanted.items() if id(tensor) in self._growths
-        }
+        self._old_rows = {id(tensor): len(saved[name]) for name, tensor in wanted.items() if id(tensor) in self._grown}
         return weights
 
-    def _grown_optimizer(self, run: Run) -> dict[str, Any]:
+    def _grow_optimizer(self, run: Run) -> dict[str, Any]:
         optimizer, step = self._job.optimizer, run.checkpoints[-1]
         saved = read_optimizer(run._state(step)["optimizer"], run._checked_file(step, OPTIMIZER))[0]
         self._check_same_optimizer(run._config["settings"], saved["param_groups"])
@@ -125,13 +123,13 @@ class FirstCheckpoint:
         groups = [group for group in optimizer.param_groups for _ in group["params"]]
         for index, own in saved["state"].items():
             parameter = parameters_of(optimizer)[index]
-            growth, rows = self._growths.get(id(parameter)), self._old_rows.get(id(parameter))
+            growth, rows = self._grown.get(id(parameter)), self._old_rows.get(id(parameter))
             for name, old in own.items():
                 if not isinstance(old, Tensor) or not old.ndim:
                     continue
                 if growth and len(old) == rows:
                     start = first_state_value(groups[index]) if name == "sum" else 0
-                    own[name] = self._streamed(old, len(parameter), partial(growth.state, old, start))
+                    own[name] = self._placeholder(old, len(parameter), partial(growth.state, old, start))
                 elif name in ("sum", "exp_avg", "momentum_buffer", "square_avg") and old.shape != parameter.shape:
                     raise JaglineError(
                         f"cannot continue {self._name}: give the optimiser its parameters in the same order"
@@ -159,19 +157,19 @@ class FirstCheckpoint:
                         f"group {number}. {remedy}"
                     )
 
-    def _streamed(self, old: Tensor, rows: int, stream: Callable[[], Iterator[Tensor]]) -> Tensor:
+    def _placeholder(self, old: Tensor, rows: int, stream: Callable[[], Iterator[Tensor]]) -> Tensor:
         """A stand-in that has the shape, and whose values come from `stream` as it is written."""
         stand_in = torch.empty((rows, *old.shape[1:]), dtype=old.dtype, device="meta")
         self._streams[id(stand_in)] = stream
         return stand_in
 
 
-def _growths(model: nn.Module, saved: dict[str, Tensor], new_rows: Mapping[str, Any]) -> dict[int, _Growth]:
+def _grown_tables(model: nn.Module, saved: dict[str, Tensor], new_rows: Mapping[str, Any]) -> dict[int, _GrownTable]:
     """By the `id` of each table's weight."""
     kinds = (Embedding, nn.Embedding, nn.EmbeddingBag)
     tables = {saved_name(name): each for name, each in model.named_modules() if isinstance(each, kinds)}
     none = torch.empty(0, dtype=torch.long)
-    growths = {id(table.weight): _Growth(table, none, none) for table in tables.values()}
+    growths = {id(table.weight): _GrownTable(table, none, none) for table in tables.values()}
     for name, pair in new_rows.items():
         if name not in tables:
             raise JaglineError(f"new_rows names {name!r}, which is not a table of the model; {choices(name, tables)}")
@@ -182,5 +180,5 @@ def _growths(model: nn.Module, saved: dict[str, Tensor], new_rows: Mapping[str, 
             raise JaglineError(
                 f"new_rows[{name!r}] must be distinct rows below {size}, each with a source from -1 to {old_size - 1}"
             )
-        growths[id(tables[name].weight)] = _Growth(tables[name], rows.sort().values, sources[rows.argsort()])
+        growths[id(tables[name].weight)] = _GrownTable(tables[name], rows.sort().values, sources[rows.argsort()])
     return growths

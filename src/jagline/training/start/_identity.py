@@ -33,7 +33,7 @@ from jagline.training._callbacks import Unfreeze, WeightAverage
 from jagline.training._feed import digest_of, seed_dataset
 from jagline.training._job import Job
 from jagline.training._losses import WholeBatch
-from jagline.training._optimizer import parameter_order, restoring_afterwards
+from jagline.training._optimizer import parameter_order, restoring_optimizer
 from jagline.training._options import Attachments, Schedule, Scheduler
 from jagline.training._rates import rates_for
 from jagline.training.objects._reach import (
@@ -42,8 +42,8 @@ from jagline.training.objects._reach import (
     Reach,
     codes_in,
     is_atom,
-    is_jaglines,
-    is_users,
+    is_jagline_code,
+    is_user_code,
     items_of,
     reach_of_data,
 )
@@ -51,11 +51,11 @@ from jagline.training.objects._saved import restore
 from jagline.training.objects._watch import (
     CONTAINERS,
     GENERATORS,
-    OwnGenerators,
+    UserGenerators,
     digest_of_array,
+    dry_run,
     generator_state,
-    rehearsing,
-    unchanged,
+    undoing_changes,
 )
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike
@@ -93,7 +93,9 @@ def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
         yield f"{holder.path}[...]", text_of(set(items) if is_itemised else holder.values, depth=1)
         if not is_itemised:
             return
-    is_library = isinstance(getattr(owner, "__dict__", None), dict) and not holder.names and not is_users(type(owner))
+    is_library = (
+        isinstance(getattr(owner, "__dict__", None), dict) and not holder.names and not is_user_code(type(owner))
+    )
     for key, value in items.items():
         if (
             key == "training"
@@ -109,7 +111,7 @@ def text_of(value: Any, depth: int = 0) -> str:
     """Empty for what says where or when a job runs, and not what it computes: paths, devices and the time."""
     if isinstance(value, float) and abs(value - time.time()) < _YEAR:
         return ""
-    if isinstance(value, (os.PathLike, torch.device)) or (isinstance(value, str) and _is_a_place(value)):
+    if isinstance(value, (os.PathLike, torch.device)) or (isinstance(value, str) and _is_path_or_device(value)):
         return ""
     if isinstance(value, (Tensor, np.ndarray)):
         text = _numbers(value)
@@ -122,7 +124,7 @@ def text_of(value: Any, depth: int = 0) -> str:
         text = "a dict"  # it is a holder, whose items are described one by one
     elif isinstance(value, CONTAINERS) and depth < 5:
         text = _items(value, depth)
-    elif isinstance(value, FunctionType) and (is_users(value) or is_jaglines(value)):
+    elif isinstance(value, FunctionType) and (is_user_code(value) or is_jagline_code(value)):
         text = "a function"
     else:
         text = getattr(value, "__name__", "") if callable(value) and not isinstance(value, nn.Module) else ""
@@ -141,7 +143,7 @@ def _items(container: Any, depth: int) -> str:
     return f"[{', '.join(sorted(texts) if is_set else texts)}]"
 
 
-def _is_a_place(text: str) -> bool:
+def _is_path_or_device(text: str) -> bool:
     return bool(_DEVICE.fullmatch(text)) or text.startswith(("/", "./", "../", "~/")) or "://" in text
 
 
@@ -205,7 +207,7 @@ def data_digests(name: str, dataset: Any) -> dict[str, str]:
         else:
             is_column = _is_array(column) and column.ndim > 0 and len(column) in sizes
         if is_column:
-            _feed(hasher := xxhash.xxh3_64(), column)
+            _update_hash(hasher := xxhash.xxh3_64(), column)
             found[path] = hasher.hexdigest()[:12]
     return found
 
@@ -215,7 +217,7 @@ def _is_array(value: Any) -> bool:
     return is_pandas or isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.layout == torch.strided)
 
 
-def _feed(hasher: Any, value: Any, depth: int = 0) -> None:
+def _update_hash(hasher: Any, value: Any, depth: int = 0) -> None:
     if isinstance(value, Tensor) and _is_array(value):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if _is_array(value):
@@ -226,10 +228,10 @@ def _feed(hasher: Any, value: Any, depth: int = 0) -> None:
             hasher.update(repr([item for item in items if is_atom(item)]).encode())
         else:
             for item in items[:: len(items) // _SAMPLED + 1]:
-                _feed(hasher, item, depth + 1)
+                _update_hash(hasher, item, depth + 1)
     elif is_atom(value):  # a folder of files may move
         hasher.update(
-            repr(value.rpartition("/")[2] if isinstance(value, str) and _is_a_place(value) else value).encode()
+            repr(value.rpartition("/")[2] if isinstance(value, str) and _is_path_or_device(value) else value).encode()
         )
 
 
@@ -259,7 +261,7 @@ def sample_datasets(job: Job, step: int) -> dict[str, Any]:
         groups, deadline, reach = [], time.monotonic() + _SECONDS, reach_of_data(source)
         is_under_way = name == "train" and step < job.length.after(step)
         epoch, first = plan.position(step if is_under_way else max(step - 1, 0) if name == "train" else 0)
-        for rows in _spread(plan, epoch, first if is_under_way else 0):
+        for rows in _sample_rows(plan, epoch, first if is_under_way else 0):
             digest = _rows_digest(source, reach, rows)
             groups.append({"rows": rows, "digest": digest if digest == _rows_digest(source, reach, rows) else None})
             if time.monotonic() > deadline:
@@ -268,7 +270,7 @@ def sample_datasets(job: Job, step: int) -> dict[str, Any]:
     return samples
 
 
-def _spread(plan: Plan, epoch: int, first: int) -> list[list[int]]:
+def _sample_rows(plan: Plan, epoch: int, first: int) -> list[list[int]]:
     """Groups of rows, each of which is spread over the epoch's batches from `first` on."""
     places = np.linspace(first, plan.steps_in(epoch), _GROUPS * _GROUP_ROWS, endpoint=False)
     batches = ((plan.rows(epoch, int(place)), place % 1) for place in places)
@@ -282,7 +284,7 @@ def data_differences(job: Job, samples: dict[str, Any], state: dict[str, Any]) -
     found, datasets = [], {name: source for name, _, source in _datasets(job)}
     for name in datasets.keys() ^ samples.keys():
         found.append(f"{name}: was a {'Dataset' if name in samples else 'store'}, and now is not")
-    with _as_saved(job, state if datasets else {}):
+    with _with_saved_state(job, state if datasets else {}):
         for name in datasets.keys() & samples.keys():
             source, reach = datasets[name], reach_of_data(datasets[name])
             source.known_columns = tuple(map(Column.from_json, samples[name]["columns"]))
@@ -297,21 +299,21 @@ def data_differences(job: Job, samples: dict[str, Any], state: dict[str, Any]) -
 
 
 @contextmanager
-def _as_saved(job: Job, state: dict[str, Any]) -> Iterator[None]:
+def _with_saved_state(job: Job, state: dict[str, Any]) -> Iterator[None]:
     """In the block, the data sets have the state that training had given them."""
     if not state:
         yield
         return
-    with rehearsing(job.reach(with_weights=True), torch.device("cpu")):
+    with dry_run(job.reach(with_weights=True), torch.device("cpu")):
         restore(job.reach(), state, torch.device("cpu"))
         yield
 
 
 def _rows_digest(source: DatasetSource, reach: Reach, rows: list[int]) -> str | None:
-    with unchanged(reach), _progress.at(0, 0, 1):
+    with undoing_changes(reach), _progress.at(0, 0, 1):
         try:
             seed_dataset(source, 0)
-            OwnGenerators(reach.holders, from_own_state=False).seed(0)
+            UserGenerators(reach.holders, from_own_state=False).seed(0)
             return digest_of(source.fetch(np.array(rows)))
         except Exception:  # the types have changed, or a row cannot be read, which training will report
             return None
@@ -360,12 +362,18 @@ def _lineages(job: Job) -> list[Sequence[str]]:
 
 
 # The values of these settings in a run from before they were recorded.
-_UNRECORDED: dict[str, Any] = {"weights": None, "drop_last": False, "hooks": [], "whole_batch": False, "sampler": None}
+_LEGACY_DEFAULTS: dict[str, Any] = {
+    "weights": None,
+    "drop_last": False,
+    "hooks": [],
+    "whole_batch": False,
+    "sampler": None,
+}
 
 
-def with_unrecorded(settings: dict[str, Any]) -> dict[str, Any]:
+def with_legacy_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """A run's settings as this release would have recorded them."""
-    found = _UNRECORDED | settings
+    found = _LEGACY_DEFAULTS | settings
     found["parameters"] = {saved_name(name): kind for name, kind in found["parameters"].items()}
     if isinstance(schedule := found["schedule"], dict) and schedule.get("every", "") is None:
         found["schedule"] = schedule | {"every": "validation" if schedule["type"] == "ReduceLROnPlateau" else "step"}
@@ -400,7 +408,7 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "drop_last": job.train.drop_last,
         "sampler": job.train.sampler_identity,
         "valid_sampler": job.valid and job.valid.sampler_identity,
-        "schedule": _described_schedule(job),
+        "schedule": _describe_schedule(job),
         "hooks": [_hook_name(hook) for hook in job.hooks],
         "whole_batch": isinstance(job.loss, WholeBatch),
         "first_metric": next(
@@ -439,11 +447,11 @@ def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
         yield f"{name.removesuffix('.')}: was {json.dumps(saved)}, now {json.dumps(given)}"
 
 
-def _described_schedule(job: Job) -> Any:
+def _describe_schedule(job: Job) -> Any:
     if not isinstance(job.schedule, Scheduler):
         return job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
-    with restoring_afterwards(job.parameters(), job.optimizer), unchanged(job.reach()):
-        return rates_for(job).described()
+    with restoring_optimizer(job.parameters(), job.optimizer), undoing_changes(job.reach()):
+        return rates_for(job).describe()
 
 
 def _hook_name(hook: Any) -> str:

@@ -20,7 +20,7 @@ from jagline.training._job import Job
 from jagline.training._optimizer import order_difference
 from jagline.training._options import Continue, Scheduler
 from jagline.training._rates import check_lengthening
-from jagline.training.objects._saved import is_lost, revived, saved_values
+from jagline.training.objects._saved import from_stored_form, is_lost, saved_values
 from jagline.training.objects._watch import batch_norms
 from jagline.training.start._continue import FirstCheckpoint
 from jagline.training.start._identity import (
@@ -33,7 +33,7 @@ from jagline.training.start._identity import (
     refuse_other_vocabulary,
     sample_datasets,
     text_of,
-    with_unrecorded,
+    with_legacy_defaults,
 )
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, checksum
@@ -52,14 +52,14 @@ _GO_ON = "go on with resume='anyway' (--resume anyway)"
 
 def describe_start(job: Job) -> dict[str, Any]:
     """What a run records of the user's objects as they are before any training."""
-    if job.is_shipped():
+    if job.is_builtin_recipe():
         return {}
     found = describe_objects(job.reach(to_describe=True))
     evaluating = [name for name, module in job.model.named_modules() if job.model.training and not module.training]
     found["values"]["the parts in evaluation mode"] = text_of([saved_name(name) for name in evaluating])
     split = split_tables(job.model).items()  # under names of their own, since a table may be split in one call only
     tables = {f"the seed of {saved_name(name)}": table._seed / 2**62 for name, table in split}
-    weights = {} if job.has_recipes_model else _checksums(model_tensors(job.model)) | tables
+    weights = {} if job.has_recipe_model else _checksums(model_tensors(job.model)) | tables
     return found | {
         "weights": weights,
         "init": _init_checksum(job),
@@ -99,10 +99,10 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
         harmless = "" if found else f". If that changes nothing that is computed, {_GO_ON}"
         raise JaglineError(
             f"cannot resume the run in {path}, which was started with other data, model or settings:"
-            f"{_listed(found or changed)}\nUse the same ones, {_START_AGAIN}{harmless}"
+            f"{_indented_lines(found or changed)}\nUse the same ones, {_START_AGAIN}{harmless}"
         )
     if changed:
-        say(f"going on as asked, although these have changed:{_listed(changed)}")
+        say(f"going on as asked, although these have changed:{_indented_lines(changed)}")
     if not (before and now):
         return
     if None not in (job.torch_seed, before["torch_seed"]) and job.torch_seed != before["torch_seed"]:
@@ -110,7 +110,8 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
     other_start = _other_weights(before, now, path if progress.finished else None) + other_start
     if other_start and progress.finished and job.resume == "auto":
         raise JaglineError(
-            f"{path} holds a finished run that began otherwise:{_listed(other_start[:3])}\nTo train from this start, "
+            f"{path} holds a finished run that began otherwise:{_indented_lines(other_start[:3])}\n"
+            "To train from this start, "
             "choose another folder or pass resume='never' (--resume never). To take that run, as a script that sets "
             "no seed may want, pass resume='must' (--resume must)"
         )
@@ -121,7 +122,7 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
 def _changed_settings(job: Job, old: dict[str, Any], config: dict[str, Any], checkpoint: Checkpoint) -> list[str]:
     progress = checkpoint.progress
     unused = _BEST_SETTINGS if progress.best is None else ()
-    compared = {name: value for name, value in with_unrecorded(old["settings"]).items() if name not in unused}
+    compared = {name: value for name, value in with_legacy_defaults(old["settings"]).items() if name not in unused}
     found = [*differences(old["attached"], config["attached"]), *differences(compared, config["settings"])]
     if not found and (moved := order_difference(old, job.parameters(), job.optimizer)):
         found.append(moved)
@@ -146,7 +147,7 @@ def _trained_values(job: Job, state: Any) -> dict[str, str | None]:
     """Those that training has changed, by name. None where their text cannot be known."""
     trained: dict[str, str | None] = {}
     for holder, key, form, _ in saved_values(job.reach(), state, strict=False):
-        trained[holder.name_of(key)] = None if is_lost(form) else text_of(revived(form, torch.device("cpu")))
+        trained[holder.name_of(key)] = None if is_lost(form) else text_of(from_stored_form(form, torch.device("cpu")))
         if holder.is_dict:
             trained |= {holder.path: None, f"{holder.path}[...]": None}
     return trained
@@ -173,15 +174,15 @@ def _other_weights(before: dict[str, Any], now: dict[str, Any], finished_run: Pa
         return [f"init: had the checksum {before['init']}, now {now['init']}"]
     if before["init"] is not None:
         return []
-    found = _differing(before["weights"], now["weights"])
+    found = _checksum_differences(before["weights"], now["weights"])
     with suppress(JaglineError):  # a resume replaces a kept model that is damaged
         kept = found and finished_run and Run(finished_run)._checked_model()
-        if kept and not _differing(_checksums(load_tensors(kept)), now["weights"]):
+        if kept and not _checksum_differences(_checksums(load_tensors(kept)), now["weights"]):
             return []  # the model is the one that this run has trained
     return found
 
 
-def _differing(before: dict[str, float], now: dict[str, float]) -> list[str]:
+def _checksum_differences(before: dict[str, float], now: dict[str, float]) -> list[str]:
     return [
         f"{name}: had the checksum {before[name]:.7g}, now {value:.7g}"
         for name, value in now.items()
@@ -189,7 +190,7 @@ def _differing(before: dict[str, float], now: dict[str, float]) -> list[str]:
     ]
 
 
-def _listed(lines: list[str]) -> str:
+def _indented_lines(lines: list[str]) -> str:
     more = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"] if len(lines) > _SHOWN_DIFFERENCES else []
     return "".join(f"\n  {line}" for line in lines[:_SHOWN_DIFFERENCES] + more)
 
@@ -208,10 +209,10 @@ class Start:
     weights: Path | None = None  # the file that a new run starts from
     interval: str | None = None  # of a resumed run's scheduler
 
-    def settle(self, job: Job, workers: int) -> Job:
+    def resolve_job(self, job: Job, workers: int) -> Job:
         """The job as its workers run it, with what it had left open."""
         job = job.with_seed(self.seed).with_interval(self.interval)
-        return replace(job, slices=self.progress.slices, workers=workers, planned=None)
+        return replace(job, slices=self.progress.slices, workers=workers, plan_for_seed=None)
 
 
 def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
@@ -222,7 +223,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
     every = None
     if old is not None and checkpoint is not None:  # what the call leaves open is as it was
-        settings = with_unrecorded(old["settings"])
+        settings = with_legacy_defaults(old["settings"])
         every = settings["schedule"].get("every") if isinstance(settings["schedule"], dict) else None
         job = (job if job.has_own_seed else job.with_seed(settings["seed"])).with_interval(every)
     config = describe(job, attachments) | {OBJECTS: describe_start(job)}

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagline.cluster._group import Connected, Group, message
+from jagline.cluster._group import DistributedGroup, Group, message
 
 _BUCKET_BYTES = 4 << 20
 
 
 @message
-class DenseNote(NamedTuple):
+class DenseInfo(NamedTuple):
     unused: list[int]  # the parameters that none of this worker's slices gave a gradient
     sent_too_early: bool = False  # a gradient grew after its bucket had left
     sparse: Sequence[int] = ()  # those whose gradients were sparse, by their place in `DenseSum.parameters`
@@ -42,12 +42,12 @@ class DenseSum:
         gradients = (parameter.grad for parameter in self.parameters)
         self._sparse = [number for number, each in enumerate(gradients) if each is not None and each.is_sparse]
 
-    def finish(self) -> tuple[DenseNote, Any]:
+    def finish(self) -> tuple[DenseInfo, Any]:
         """A note for all workers, and whatever `reduce` needs besides."""
-        return DenseNote([], False, self._sparse), None
+        return DenseInfo([], False, self._sparse), None
 
-    def reduce(self, sums: Any, notes: list[DenseNote]) -> None:
-        for parameter in (self.parameters[number] for number in notes[0].sparse):
+    def reduce(self, sums: Any, infos: list[DenseInfo]) -> None:
+        for parameter in (self.parameters[number] for number in infos[0].sparse):
             parameter.grad = parameter.grad.to_dense()  # type: ignore[union-attr]
 
     def close(self) -> None:
@@ -98,8 +98,8 @@ def _flats(parameters: Sequence[Tensor], limit: float, multiple_of: int = 1) -> 
     return [_Flat(run, multiple_of) for run in runs]
 
 
-def _point_at_sums(flats: Sequence[_Flat], notes: Sequence[DenseNote]) -> None:
-    unused = set.intersection(*(set(note.unused) for note in notes))
+def _assign_summed_gradients(flats: Sequence[_Flat], infos: Sequence[DenseInfo]) -> None:
+    unused = set.intersection(*(set(info.unused) for info in infos))
     pairs = (pair for flat in flats for pair in zip(flat.parameters, flat.views, strict=True))
     for index, (parameter, view) in enumerate(pairs):
         parameter.grad = None if index in unused else view
@@ -113,29 +113,29 @@ def _without_gradient(flats: Sequence[_Flat]) -> list[int]:
 class BucketedSum(DenseSum):
     """Buckets of gradients are summed over the workers after the last slice."""
 
-    def __init__(self, parameters: Sequence[Tensor], group: Connected) -> None:
+    def __init__(self, parameters: Sequence[Tensor], group: DistributedGroup) -> None:
         super().__init__(parameters)
         self._group = group
         self._buckets = _flats(parameters, _BUCKET_BYTES)
 
-    def finish(self) -> tuple[DenseNote, Any]:
+    def finish(self) -> tuple[DenseInfo, Any]:
         for bucket in self._buckets:
             bucket.fill(bucket.views)
-        return DenseNote(_without_gradient(self._buckets), False, self._sparse), None
+        return DenseInfo(_without_gradient(self._buckets), False, self._sparse), None
 
-    def reduce(self, sums: Any, notes: list[DenseNote]) -> None:
+    def reduce(self, sums: Any, infos: list[DenseInfo]) -> None:
         for wait in [self._group.all_reduce_async(bucket.buffer) for bucket in self._buckets]:
             wait()
-        _point_at_sums(self._buckets, notes)
+        _assign_summed_gradients(self._buckets, infos)
 
 
 class OverlappedSum(BucketedSum):
     """Each bucket leaves as soon as the last slice's backward pass has filled it."""
 
-    def __init__(self, parameters: Sequence[Tensor], group: Connected) -> None:
+    def __init__(self, parameters: Sequence[Tensor], group: DistributedGroup) -> None:
         super().__init__(parameters, group)
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._arrived, number))
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, number))
             for number, bucket in enumerate(self._buckets)
             for parameter in bucket.parameters
         ]
@@ -150,27 +150,27 @@ class OverlappedSum(BucketedSum):
     def before_backward(self, *, last: bool) -> None:
         self._listening = last
 
-    def finish(self) -> tuple[DenseNote, Any]:
+    def finish(self) -> tuple[DenseInfo, Any]:
         self._listening = False
         while len(self._waits) < len(self._buckets):
             self._send_next()
-        return DenseNote(_without_gradient(self._buckets), self._sent_early, self._sparse), self._waits
+        return DenseInfo(_without_gradient(self._buckets), self._sent_early, self._sparse), self._waits
 
-    def reduce(self, sums: list[Callable[[], None]], notes: list[DenseNote]) -> None:
+    def reduce(self, sums: list[Callable[[], None]], infos: list[DenseInfo]) -> None:
         for wait in sums:
             wait()
-        if any(note.sent_too_early for note in notes):
+        if any(info.sent_too_early for info in infos):
             super().finish()
-            super().reduce(None, notes)
+            super().reduce(None, infos)
         else:
-            _point_at_sums(self._buckets, notes)
+            _assign_summed_gradients(self._buckets, infos)
 
     def close(self) -> None:
         super().close()
         for hook in self._hooks:
             hook.remove()
 
-    def _arrived(self, number: int, parameter: Tensor) -> None:
+    def _on_gradient(self, number: int, parameter: Tensor) -> None:
         if not self._listening:
             return
         self._sent_early |= number < len(self._waits)  # reentrant checkpointing can add to a gradient twice
@@ -222,23 +222,23 @@ class OrderedSum(DenseSum):
         self._done += 1
         super().close()
 
-    def finish(self) -> tuple[DenseNote, Any]:
-        return DenseNote(sorted(self._unused), False, self._sparse), (self._outgoing, self._shares)
+    def finish(self) -> tuple[DenseInfo, Any]:
+        return DenseInfo(sorted(self._unused), False, self._sparse), (self._outgoing, self._shares)
 
-    def reduce(self, sums: tuple[list[Tensor], list[int]], notes: list[DenseNote]) -> None:
+    def reduce(self, sums: tuple[list[Tensor], list[int]], infos: list[DenseInfo]) -> None:
         group, (by_flat, shares) = self._group, sums
-        if isinstance(group, Connected):
+        if isinstance(group, DistributedGroup):
             for flat, outgoing in zip(self._totals, by_flat, strict=True):  # [owner, slice, the owner's part]
                 part = outgoing.new_zeros(outgoing.shape[2])
                 for gradient in group.all_to_all(outgoing.flatten(0, 1), [shares[group.rank]] * group.size, shares):
                     part.add_(gradient)
                 flat.buffer.copy_(group.all_gather(part).view(-1))
-        _point_at_sums(self._totals, notes)
+        _assign_summed_gradients(self._totals, infos)
 
 
 def dense_sum(parameters: Sequence[Tensor], group: Group, *, exact: bool, overlap: bool) -> DenseSum:
     if exact:
         return OrderedSum(parameters, group)
-    if not isinstance(group, Connected):
+    if not isinstance(group, DistributedGroup):
         return DenseSum(parameters)
     return (OverlappedSum if overlap else BucketedSum)(parameters, group)

@@ -13,8 +13,8 @@ from jagline.tables._protocols import RowGradient
 from jagline.tables._tables import Tables
 from jagline.training._feed import Slice, Step
 from jagline.training._losses import UNNAMED, Loss, LossTotals, Term, add_totals, may_count, without_logged
-from jagline.training.objects._reach import is_jaglines, tensor_hooks
-from jagline.training.step._dense import DenseNote, DenseSum
+from jagline.training.objects._reach import is_jagline_code, tensor_hooks
+from jagline.training.step._dense import DenseInfo, DenseSum
 from jagline.training.step._model_state import AttributeChanges, Attributes, BufferChanges, Buffers
 from jagline.training.step._objective import Objective
 from jagline.util._durations import Stopwatch
@@ -46,7 +46,7 @@ class StepMessage(NamedTuple):
     """What each worker tells the others. Dense gradients go by collectives of their own."""
 
     slices: list[SliceSums]
-    dense: DenseNote
+    dense: DenseInfo
     stop_signal: int
 
 
@@ -54,7 +54,7 @@ class Contribution(NamedTuple):
     """All that `reduce` needs of this worker's slices, so that a CUDA graph's replay can stand in for running them."""
 
     slices: list[SliceSums]
-    dense_note: DenseNote
+    dense_info: DenseInfo
     dense_sums: Any
     provisional_divisor: int | None  # what the loss was divided by, if its true count was not known
 
@@ -89,10 +89,10 @@ class GradientSum:
         attributes: Attributes,
         group: Group,
         scaling: Scaling,
-        watch: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> None:
         self.buffers, self.attributes, self.group = buffers, attributes, group
-        self._dense, self._tables, self._scaling, self._watch = dense, tables, scaling, watch
+        self._dense, self._tables, self._scaling, self._stopwatch = dense, tables, scaling, stopwatch
 
     def begin(self, step: Step, counts: dict[str, Number] | None) -> None:
         self._step, self._counts = step, counts
@@ -102,17 +102,17 @@ class GradientSum:
     def accumulate(self, terms: dict[str, Loss], piece: Slice, more: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
         """`more` are other tensors to start the backward pass from, with their gradients."""
         self._dense.before_backward(last=piece is self._step.slices[-1])
-        roots, gradients = self.weighted(terms)
+        roots, gradients = self.backward_roots(terms)
         if roots or more:
             torch.autograd.backward(roots + [root for root, _ in more], gradients + [given for _, given in more])
         self._dense.after_slice()
         losses = {name: Term(as_number(term.sum), term.count) for name, term in terms.items()}
         tables = self._tables.take_gradients(piece.number)
         self._slices.append(SliceSums(losses, tables, self.buffers.take(piece), self.attributes.take(piece)))
-        self._watch.lap("backward")
+        self._stopwatch.lap("backward")
         self.group.status.tick()
 
-    def weighted(self, terms: dict[str, Loss]) -> tuple[list[Tensor], list[Tensor]]:
+    def backward_roots(self, terms: dict[str, Loss]) -> tuple[list[Tensor], list[Tensor]]:
         """The sums that have a gradient to pass back, and the gradient that each is given."""
         live = {name: term for name, term in terms.items() if term.sum.requires_grad and may_count(term.count)}
         return [term.sum for term in live.values()], [self._weight(name, term) for name, term in live.items()]
@@ -124,10 +124,10 @@ class GradientSum:
         return Contribution(slices, *self._dense.finish(), None if counted else len(step.rows))
 
     def reduce(self, mine: Contribution) -> Totals:
-        sent = StepMessage(mine.slices, mine.dense_note, self.group.status.stop_signal)
+        sent = StepMessage(mine.slices, mine.dense_info, self.group.status.stop_signal)
         messages: list[StepMessage] = self.group.all_gather_object(sent, "step")
         self._dense.reduce(mine.dense_sums, [message.dense for message in messages])
-        self._watch.lap("communication")
+        self._stopwatch.lap("communication")
         if (stop_signal := max(message.stop_signal for message in messages)) == FAILED:
             raise StepAbandoned
         slices = [sums for message in messages for sums in message.slices]
@@ -184,19 +184,19 @@ def _correction(provisional_divisor: int | None, losses: LossTotals) -> Number:
 
 
 def has_hooks(parameter: Tensor) -> bool:
-    return not all(map(is_jaglines, tensor_hooks(parameter)))
+    return not all(map(is_jagline_code, tensor_hooks(parameter)))
 
 
-def with_hooks_on_the_sum(
-    sum_gradients: Callable[[Step], Totals], hooked: Sequence[Tensor]
-) -> Callable[[Step], Totals]:
+def with_gradient_hooks(sum_gradients: Callable[[Step], Totals], hooked: Sequence[Tensor]) -> Callable[[Step], Totals]:
     """On a slice's part of the gradient, a hook that clamps or normalises would compute something else."""
 
     def summed(step: Step) -> Totals:
         dicts = [
             hooks for each in hooked for hooks in (each._backward_hooks, each._post_accumulate_grad_hooks) if hooks
         ]
-        aside = [{key: hooks.pop(key) for key, hook in list(hooks.items()) if not is_jaglines(hook)} for hooks in dicts]
+        aside = [
+            {key: hooks.pop(key) for key, hook in list(hooks.items()) if not is_jagline_code(hook)} for hooks in dicts
+        ]
         try:
             totals = sum_gradients(step)
         finally:
@@ -218,7 +218,7 @@ def _call_hooks(parameter: Tensor, totals: Totals) -> None:
         if (changed := hook(gradient)) is not None:
             gradient.copy_(changed)
     for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
-        if not is_jaglines(hook):
+        if not is_jagline_code(hook):
             hook(parameter)
     if parameter.grad is not None:
         parameter.grad.div_(totals.scale)

@@ -12,7 +12,7 @@ from jagline.cluster._group import Group, message
 from jagline.runs._weights import saved_name
 from jagline.training._feed import Slice
 from jagline.training.objects._reach import Reach
-from jagline.training.objects._saved import Lost, Unsavable, put, revived, stored
+from jagline.training.objects._saved import LostValue, Unsavable, assign_stored_form, from_stored_form, to_stored_form
 from jagline.training.objects._watch import GENERATORS, MISSING, SMALL, Change, Watch
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import is_asynchronous
@@ -68,7 +68,7 @@ class Attributes:
             self.changed.add(change.name)
             form = MISSING
             with suppress(Unsavable):
-                form = MISSING if change.grew or _is_activation(change) else stored(change.value, [SMALL])
+                form = MISSING if change.grew or _is_activation(change) else to_stored_form(change.value, [SMALL])
             if change.in_place and form is MISSING:
                 continue
             place = self._numbers[id(change.holder)], change.key
@@ -118,13 +118,13 @@ class Attributes:
             found = [(rows, *forms[number, key]) for rows, forms in slices if (number, key) in forms]
             is_shared = len(found) == len(slices) or holder.name_of(key) in self._slicing.running
             if is_shared and (len(found) > 1 or (number, key) not in self._mine):
-                values = [(rows, revived(form, self._device)) for rows, form, _ in found]
-                merged = _merged(self._watch.value_of(number, key), values, add=holder.name_of(key) in added)
-                put(holder, key, stored(merged), self._device, in_place=found[0][2])
+                values = [(rows, from_stored_form(form, self._device)) for rows, form, _ in found]
+                merged = _merge_values(self._watch.value_of(number, key), values, add=holder.name_of(key) in added)
+                assign_stored_form(holder, key, to_stored_form(merged), self._device, in_place=found[0][2])
                 self._mine.pop((number, key), None)
         for change, form in self._mine.values():
             if change.in_place or change.value is MISSING:
-                put(change.holder, change.key, form, self._device, in_place=change.in_place)
+                assign_stored_form(change.holder, change.key, form, self._device, in_place=change.in_place)
             else:
                 change.holder.set(change.key, change.value)
 
@@ -133,7 +133,7 @@ class Attributes:
         """In the block, reading a tensor that the last forward pass left in an attribute raises `error`."""
         left = [each for each in self._changes() if not each.in_place and _has_floats(each.value)]
         for change in left:
-            change.holder.set(change.key, Lost(error))
+            change.holder.set(change.key, LostValue(error))
         try:
             yield
         finally:
@@ -156,14 +156,15 @@ def _has_floats(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _merged(start: Any, values: list[tuple[int, Any]], *, add: bool) -> Any:
+def _merge_values(start: Any, values: list[tuple[int, Any]], *, add: bool) -> Any:
     first, all_rows = values[0][1], sum(rows for rows, _ in values)
     if isinstance(first, (list, tuple)) and all(
         type(new) is type(first) and len(new) == len(first) for _, new in values
     ):
         starts = start if isinstance(start, (list, tuple)) and len(start) == len(first) else [None] * len(first)
         return type(first)(
-            _merged(old, [(rows, new[place]) for rows, new in values], add=add) for place, old in enumerate(starts)
+            _merge_values(old, [(rows, new[place]) for rows, new in values], add=add)
+            for place, old in enumerate(starts)
         )
     if not all(_is_number(each) and np.shape(each) == np.shape(first) for each in (start, *(new for _, new in values))):
         return first
@@ -257,7 +258,7 @@ class Buffers:
             del self._seen[index]
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def undoing_changes(self) -> Iterator[None]:
         """Undo what the block does to the buffers: each worker validates other rows."""
         self.begin()
         try:

@@ -16,16 +16,16 @@ from jagline.loading._gather import StoreSource
 from jagline.loading._progress import Stream, derive_seed, seed_globals
 from jagline.training._feed import Slice, Step
 from jagline.training._job import Job
-from jagline.training._losses import Forward, Loss, LossReader, add_hint, autocast, collecting, logged_terms
-from jagline.training.objects._watch import OwnGenerators
+from jagline.training._losses import Forward, Loss, LossReader, add_hint, autocast, collecting_logs, logged_terms
+from jagline.training.objects._watch import UserGenerators
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 
 class Objective:
-    def __init__(self, job: Job, device: torch.device, watch: Stopwatch, generators: OwnGenerators) -> None:
-        self._job, self._device, self._watch, self._generators = job, device, watch, generators
+    def __init__(self, job: Job, device: torch.device, stopwatch: Stopwatch, generators: UserGenerators) -> None:
+        self._job, self._device, self._stopwatch, self._generators = job, device, stopwatch, generators
         self.loss = job.loss_reader()
         self.seed: Callable[[Step, Slice], None] = self.seed_globals
 
@@ -65,12 +65,12 @@ class Objective:
     ) -> tuple[Any, dict[str, Loss]]:
         self.seed(step, piece)
         try:
-            with collecting() as logged, autocast(self._job.precision, self._device):
+            with collecting_logs() as logged, autocast(self._job.precision, self._device):
                 result = self._call(step, function, *arguments, batch)
         except Exception as error:
             add_hint(error, self._job.forward, batch)
             raise
-        self._watch.lap("forward")
+        self._stopwatch.lap("forward")
         return result, logged_terms(logged, piece.rows, self._device)
 
     def _call(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -96,11 +96,11 @@ _SAMPLED_ROWS = 4096
 
 
 def objective_for(
-    job: Job, group: Group, watch: Stopwatch, generators: OwnGenerators, *, reads_graph: bool
+    job: Job, group: Group, stopwatch: Stopwatch, generators: UserGenerators, *, reads_graph: bool
 ) -> Objective:
     fixed = job.compile and _has_fixed_shapes(job)
     if job.compile and (fixed or not job.exact) and not reads_graph:
-        return _CompiledObjective(job, group, watch, generators, fixed_shapes=fixed)
+        return _CompiledObjective(job, group, stopwatch, generators, fixed_shapes=fixed)
     if job.compile and group.rank == 0:
         say(
             "the model is not compiled, since that would hide what its loss is a mean of; return a jl.Loss"
@@ -108,16 +108,16 @@ def objective_for(
             else "the model is not compiled, since the job is exact and the shapes of its batches may vary: "
             "torch.compile would choose its kernels by the shapes that each worker happened to see first"
         )
-    return Objective(job, group.device, watch, generators)
+    return Objective(job, group.device, stopwatch, generators)
 
 
 class _CompiledObjective(Objective):
     """The model and the loss are compiled together, and the model itself is left as it is."""
 
     def __init__(
-        self, job: Job, group: Group, watch: Stopwatch, generators: OwnGenerators, *, fixed_shapes: bool
+        self, job: Job, group: Group, stopwatch: Stopwatch, generators: UserGenerators, *, fixed_shapes: bool
     ) -> None:
-        super().__init__(job, group.device, watch, generators)
+        super().__init__(job, group.device, stopwatch, generators)
         self._status, self._is_first = group.status, True
         size = job.train.batch_size
         self._usual_rows = None if size is None else min(size, len(job.train.source))

@@ -26,7 +26,7 @@ from jagline.runs._layout import LossScale
 from jagline.tables._tables import Tables
 from jagline.training._feed import Slice, Step
 from jagline.training._job import Job
-from jagline.training._losses import CannotCut
+from jagline.training._losses import SlicingError
 from jagline.training.objects._watch import Watch
 from jagline.training.step._dense import dense_sum
 from jagline.training.step._gradients import (
@@ -37,7 +37,7 @@ from jagline.training.step._gradients import (
     Totals,
     has_hooks,
     run_slices,
-    with_hooks_on_the_sum,
+    with_gradient_hooks,
 )
 from jagline.training.step._model_state import Attributes, Buffers, Slicing
 from jagline.training.step._objective import Objective
@@ -46,7 +46,7 @@ from jagline.training.step._update import (
     DeviceUpdater,
     HostUpdater,
     Outcome,
-    Trained,
+    TrainedParameters,
     Updater,
     can_update_on_device,
 )
@@ -69,7 +69,7 @@ class StepParts:
     group: Group  # the workers, which serve their rows of split tables while they wait
     dense_group: Group  # the same workers, for dense gradients
     loss_scale: LossScale | None
-    watch: Stopwatch
+    stopwatch: Stopwatch
 
 
 def train_step(buffers: Buffers, sum_gradients: Callable[[Step], Totals], updater: Updater, step: Step) -> Outcome:
@@ -81,7 +81,7 @@ def train_step(buffers: Buffers, sum_gradients: Callable[[Step], Totals], update
 def build_step(parts: StepParts, cleanup: ExitStack) -> Callable[[Step], Outcome]:
     """`train_step` for the parameters that are trained now. It can be used until `cleanup` is closed."""
     job, group, tables, buffers, device = parts.job, parts.group, parts.tables, parts.buffers, parts.group.device
-    trained, on_device = Trained(job, tables), None
+    trained, on_device = TrainedParameters(job, tables), None
     if is_asynchronous(device) and can_update_on_device(job.optimizer, trained):
         on_device = DeviceUpdater(job, trained, buffers, device, parts.loss_scale)
     scaling = (parts.loss_scale if on_device is None else on_device.loss_scale) or NoScaling()
@@ -89,18 +89,18 @@ def build_step(parts: StepParts, cleanup: ExitStack) -> Callable[[Step], Outcome
     overlap = not (device.type == "cuda" and (job.compile or tables.sharded))
     dense = dense_sum(trained.dense, parts.dense_group, exact=job.exact, overlap=overlap)
     cleanup.callback(dense.close)
-    gradients = GradientSum(dense, tables, buffers, parts.attributes, group, scaling, parts.watch)
+    gradients = GradientSum(dense, tables, buffers, parts.attributes, group, scaling, parts.stopwatch)
 
     # A CUDA graph holds the whole step if it can, and otherwise this worker's slices without the exchange and update.
     replays = can_replay(parts)
     replays_all = replays and group.size == 1 and on_device is not None
     own_slices: Callable[[Step], Contribution] = partial(run_slices, parts.objective, gradients)
     if replays and not replays_all:
-        own_slices = Graphed(parts, own_slices, prepare=lambda: None)
+        own_slices = GraphReplayer(parts, own_slices, prepare=lambda: None)
 
     sum_gradients = gradient_sum(parts.slicing, parts.objective, gradients, own_slices)
-    if job.is_cut:
-        sum_gradients = with_hooks_on_the_sum(sum_gradients, list(filter(has_hooks, trained.dense)))
+    if job.is_sliced:
+        sum_gradients = with_gradient_hooks(sum_gradients, list(filter(has_hooks, trained.dense)))
     updater: Updater
     if isinstance(job.optimizer, torch.optim.LBFGS):
         sum_gradients = partial(_on_a_copy, sum_gradients)
@@ -112,7 +112,7 @@ def build_step(parts: StepParts, cleanup: ExitStack) -> Callable[[Step], Outcome
     take_step = partial(train_step, buffers, sum_gradients, updater)
     if on_device is None or not replays_all:
         return take_step
-    graphed = Graphed(parts, take_step, prepare=on_device.refresh_settings)
+    graphed = GraphReplayer(parts, take_step, prepare=on_device.refresh_settings)
     return lambda step: graphed(step)._replace(stop_signal=group.status.stop_signal)
 
 
@@ -124,17 +124,17 @@ def gradient_sum(
     by_slices, whole = NamedLosses(objective, gradients, own_slices), WholeBatchSum(objective, gradients)
     methods: list[Callable[[Step], Totals]] = [whole if name == "whole" else by_slices for name in slicing.methods]
 
-    def by_first_that_suits(step: Step) -> Totals:
+    def try_each_method(step: Step) -> Totals:
         for method in methods[:-1]:
             try:
                 return method(step)
-            except CannotCut:
+            except SlicingError:
                 attributes.discard()
         return methods[-1](step)
 
     def summed(step: Step) -> Totals:
         attributes.begin()
-        totals = by_slices(step) if step.is_one_slice else by_first_that_suits(step)
+        totals = by_slices(step) if step.is_one_slice else try_each_method(step)
         attributes.commit(totals.attributes)
         return totals
 
@@ -154,7 +154,7 @@ def _on_a_copy(sum_gradients: Callable[[Step], Totals], step: Step) -> Totals:
 
 
 @contextmanager
-def obstacles_in(parts: StepParts, step: Step) -> Iterator[list[str]]:
+def finding_capture_obstacles(parts: StepParts, step: Step) -> Iterator[list[str]]:
     """After the block, the list holds each reason why its work must not be captured."""
     found = [
         f"the batch holds {name}, which is not a tensor; leave it out with jl.Batching(columns=...) or a transform"
@@ -181,7 +181,7 @@ class PythonState:
     def change(self) -> str | None:
         for change in self._watch.changes():
             is_on_device = change.in_place and isinstance(change.value, Tensor) and is_asynchronous(change.value.device)
-            if not (is_on_device and change.value.data_ptr() == change.old.mark[-1]):
+            if not (is_on_device and change.value.data_ptr() == change.old.signature[-1]):
                 return f"{change.name} changes"
         now = self._places()
         return next((f"{name} changes" for name in now if now[name] != self._tensors.get(name)), None)
@@ -243,7 +243,7 @@ def _generator_states() -> tuple[Any, ...]:
 
 T = TypeVar("T")
 
-_REHEARSAL, _CAPTURE = 2, 3  # at which step of the same shapes; the first compiles, and creates state
+_WARM_UP, _CAPTURE = 2, 3  # at which step of the same shapes; the first compiles, and creates state
 _MOST_SHAPES = 16  # once this many were seen, and none often enough, they count as varying
 
 
@@ -251,15 +251,15 @@ def can_replay(parts: StepParts) -> bool:
     if not parts.job.compile or not has_graphs(parts.group.device):
         return False
     if parts.tables.sharded:
-        _say_why_not(parts, "lookups in split tables are messages between processes")
+        _report_no_graphs(parts, "lookups in split tables are messages between processes")
     return not parts.tables.sharded
 
 
-def _say_why_not(parts: StepParts, reason: str) -> None:
+def _report_no_graphs(parts: StepParts, reason: str) -> None:
     (say if parts.group.rank == 0 else note)(f"training without CUDA graphs, since {reason}")
 
 
-class Graphed(Generic[T]):
+class GraphReplayer(Generic[T]):
     """Calls `work(step)`, or replays it if the step has the shapes that were captured. Every call is a real step.
 
     A replay returns what the capture returned, whose tensors then hold the new values.
@@ -271,30 +271,30 @@ class Graphed(Generic[T]):
         self._cuda = torch.get_device_module(parts.group.device)
         self._stream = self._cuda.Stream(parts.group.device)
         self._seen: Counter[Hashable] = Counter()
-        self._recording: _Recording[T] | None = None
-        self._given_up = False
+        self._captured: _CapturedGraphs[T] | None = None
+        self._disabled = False
         self._may_change = parts.job.runs_code_between_steps
 
     def __call__(self, step: Step) -> T:
-        if self._given_up:
+        if self._disabled:
             return self._work(step)
         shapes = _shapes_of(step)
-        if self._recording is None and step.slices:
+        if self._captured is None and step.slices:
             self._seen[shapes] += 1
-            if self._seen[shapes] == _REHEARSAL:
-                return self._rehearse(step)
+            if self._seen[shapes] == _WARM_UP:
+                return self._warm_up(step)
             if self._seen[shapes] == _CAPTURE:
                 self._capture(step)
             elif len(self._seen) > _MOST_SHAPES:
-                self._give_up("the shapes of the batches, or Python values in them, vary")
-        if self._recording is not None and self._may_change and (change := self._recording.python.change()):
-            self._give_up(f"{change} between steps")
-        if self._recording is None or shapes != self._recording.shapes:
+                self._disable_graphs("the shapes of the batches, or Python values in them, vary")
+        if self._captured is not None and self._may_change and (change := self._captured.python.change()):
+            self._disable_graphs(f"{change} between steps")
+        if self._captured is None or shapes != self._captured.shapes:
             return self._work(step)
         self._prepare()
-        return self._recording.replay(step)
+        return self._captured.replay(step)
 
-    def _rehearse(self, step: Step) -> T:
+    def _warm_up(self, step: Step) -> T:
         """Run the step on the capture's stream, so that libraries set that up now, and watch for obstacles."""
         ours, theirs = self._stream, self._cuda.current_stream()
         for piece in step.slices:
@@ -302,29 +302,29 @@ class Graphed(Generic[T]):
                 piece.batch.as_bytes().record_stream(ours)
         self._prepare()
         ours.wait_stream(theirs)
-        with self._cuda.stream(ours), obstacles_in(self._parts, step) as obstacles:
+        with self._cuda.stream(ours), finding_capture_obstacles(self._parts, step) as obstacles:
             result = self._work(step)
         ours.synchronize()  # so that no memory is in use on two streams
         if obstacles:
-            self._give_up(obstacles[0])
+            self._disable_graphs(obstacles[0])
         return result
 
     def _capture(self, step: Step) -> None:
         self._prepare()
         try:
-            self._recording = _Recording(self._parts, self._work, step, self._stream)
+            self._captured = _CapturedGraphs(self._parts, self._work, step, self._stream)
             note(f"from step {step.number}, steps of its shapes are replayed as CUDA graphs")
         except RuntimeError as error:
             self._parts.tables.discard_gradients()
             self._parts.buffers.forget()
-            self._give_up(f"the capture failed: {str(error).splitlines()[0]}")
+            self._disable_graphs(f"the capture failed: {str(error).splitlines()[0]}")
 
-    def _give_up(self, reason: str) -> None:
-        self._given_up, self._recording = True, None
-        _say_why_not(self._parts, reason)
+    def _disable_graphs(self, reason: str) -> None:
+        self._disabled, self._captured = True, None
+        _report_no_graphs(self._parts, reason)
 
 
-class _Recording(Generic[T]):
+class _CapturedGraphs(Generic[T]):
     """A graph for each forward pass and what follows it, since each needs its seed set first. They share memory."""
 
     def __init__(self, parts: StepParts, work: Callable[[Step], T], step: Step, stream: torch.cuda.Stream) -> None:
@@ -355,7 +355,7 @@ class _Recording(Generic[T]):
         for weight, gradient in self._gradients:  # a step of other shapes may have put its own there
             weight.grad = gradient
         self._parts.group.status.tick()
-        self._parts.watch.lap("device")
+        self._parts.stopwatch.lap("device")
         return self._result
 
     def _record(self, work: Callable[[Step], T], step: Step) -> T:

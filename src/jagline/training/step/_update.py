@@ -13,15 +13,15 @@ from torch import Tensor, nn, optim
 
 from jagline.loading._progress import Stream, derive_seed, seed_globals
 from jagline.runs._layout import STEPS_BEFORE_DOUBLING, LossScale
-from jagline.tables._local import LocalTable, Uploads, WholeTensor, for_random_access
+from jagline.tables._local import LocalTable, Uploads, WholeTensor, use_huge_pages
 from jagline.tables._protocols import (
     LARGEST_SQUARE_SUM,
     SKIP,
     ParameterGroup,
     Rule,
-    Settings,
     SquareSum,
     Table,
+    UpdateSettings,
     first_state_value,
     row_rule_for,
     rule_for,
@@ -41,7 +41,7 @@ from jagline.util._optimizers import Optimizers, members_of, owner_of
 # --- What a step came to, and reading that from a GPU without making the host wait.
 
 
-Verdict = Literal["updated", "empty", "overflow", "bad loss", "bad gradient"]
+StepVerdict = Literal["updated", "empty", "overflow", "bad loss", "bad gradient"]
 
 _MOST_LATE = 16  # steps; this also bounds the batches that the device holds
 
@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
         terms = map(Term, numbers[1::2], numbers[2::2])
         return Outcome(dict(zip(self.losses, terms, strict=True)), numbers[0], self.stop_signal)
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> StepVerdict:
         """Of an outcome that has been read. It is the same on every worker, so they all skip a step or none does."""
         if any(term.count < 0 for term in self.losses.values()):
             raise JaglineError(BAD_LOSS)
@@ -77,7 +77,7 @@ class _Pending(NamedTuple):
     copied: torch.cuda.Event | None
 
 
-class LateOutcomes:
+class PendingOutcomes:
     """Steps in their order, each with its outcome as floats once the device has got that far."""
 
     def __init__(self) -> None:
@@ -128,7 +128,7 @@ class TrainedTable(NamedTuple):
     rule: Rule | None  # None if the optimiser's own step updates it
 
 
-class Trained:
+class TrainedParameters:
     """What the optimiser trains: dense parameters, and tables by their number."""
 
     def __init__(self, job: Job, tables: Tables) -> None:
@@ -169,7 +169,7 @@ class Trained:
             )
         group = self.groups[id(table.weight)]
         rule, optimizer = row_rule_for(optimizer, group), owner_of(optimizer, group)
-        is_dense = _is_torchs(optimizer) or id(table.weight) not in self.sparse_weights
+        is_dense = _is_torch_optimizer(optimizer) or id(table.weight) not in self.sparse_weights
         if (
             rule is None
             and table.weight.numel() >= _LARGE_TABLE
@@ -182,16 +182,16 @@ class Trained:
             )
         for tensor in optimizer.state.get(table.weight, {}).values():
             if isinstance(tensor, Tensor):
-                for_random_access(tensor)
+                use_huge_pages(tensor)
         return TrainedTable(table, group, rule)
 
 
 class HostUpdater:
     """For any optimiser. On a GPU it waits for the device once a step."""
 
-    def __init__(self, job: Job, trained: Trained, buffers: Buffers, device: torch.device) -> None:
+    def __init__(self, job: Job, trained: TrainedParameters, buffers: Buffers, device: torch.device) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
-        self._may_add_noise = not all(map(_is_torchs, members_of(job.optimizer)))
+        self._may_add_noise = not all(map(_is_torch_optimizer, members_of(job.optimizer)))
         self._batched = _groups_to_batch(job.optimizer, trained.dense)
         for group in self._batched:
             group["foreach"] = True
@@ -206,7 +206,7 @@ class HostUpdater:
         if outcome.verdict() == "updated":
             if self._may_add_noise:  # which all workers must share
                 seed_globals(derive_seed(self._job.seed, Stream.MODEL, step.number, -1), self._device)
-            self._give_gradients(totals, scale)
+            self._set_scaled_gradients(totals, scale)
             self._step_optimizer(outcome, step)
             self._update_tables(totals, scale)
             self._buffers.commit(totals.buffers)
@@ -230,7 +230,7 @@ class HostUpdater:
         norms = torch._foreach_norm([each.float() if each.dtype.itemsize == 2 else each for each in gradients])
         return torch.stack(norms).to(number_type(self._device)).square().sum()
 
-    def _give_gradients(self, totals: Totals, scale: float) -> None:
+    def _set_scaled_gradients(self, totals: Totals, scale: float) -> None:
         """Put the scaled gradient of all that the optimiser's own step updates in `.grad`."""
         if scale != 1 and (dense := self._trained.dense_gradients()):
             torch._foreach_mul_(dense, scale)
@@ -250,7 +250,7 @@ class HostUpdater:
     def _takes_sparse(self, weight: Tensor, *, is_sparse: bool) -> bool:
         """An optimiser of the user's gets a sparse gradient as a plain loop gives it, since it may branch on that."""
         optimizer = owner_of(self._job.optimizer, self._trained.groups[id(weight)])
-        return isinstance(optimizer, optim.SparseAdam) or (is_sparse and not _is_torchs(optimizer))
+        return isinstance(optimizer, optim.SparseAdam) or (is_sparse and not _is_torch_optimizer(optimizer))
 
     def _step_optimizer(self, outcome: Outcome, step: Step) -> None:
         self._job.optimizer.step()
@@ -258,7 +258,7 @@ class HostUpdater:
     def _update_tables(self, totals: Totals, scale: float) -> None:
         for table, group, rule in (self._trained.tables[number] for number in totals.tables):
             if rule is not None:
-                state, settings = self._job.optimizer.state[table.weight], Settings.of(group, scale)
+                state, settings = self._job.optimizer.state[table.weight], UpdateSettings.of(group, scale)
                 table.create_state(rule, state, first_state_value(group))
                 if rule.at_step is not None:
                     steps = state["step"] if "step" in state else state.setdefault("step", torch.tensor(0.0))
@@ -282,14 +282,14 @@ class ClosureUpdater(HostUpdater):
                 self._trained.clear_table_gradients()
                 totals = self._sum_gradients(step)
                 again, scale = self._measure(totals)
-                self._give_gradients(totals, scale)
+                self._set_scaled_gradients(totals, scale)
                 known.append(again)
             return mean_losses(known.pop().losses)["loss"]
 
         self._job.optimizer.step(closure)
 
 
-def _is_torchs(optimizer: optim.Optimizer) -> bool:
+def _is_torch_optimizer(optimizer: optim.Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.")
 
 
@@ -318,7 +318,7 @@ def _groups_to_batch(optimizer: optim.Optimizer, dense: Sequence[Tensor]) -> lis
 # on a value, so the whole update can be part of a CUDA graph.
 
 
-def can_update_on_device(optimizer: optim.Optimizer, trained: Trained) -> bool:
+def can_update_on_device(optimizer: optim.Optimizer, trained: TrainedParameters) -> bool:
     """Whether the rules' kernels do all that the optimiser's own `step` would."""
     holders = vars(optimizer) | vars(sys.modules[optim.Optimizer.__module__])  # its own hooks, and the global ones
     hooks = [held for name, held in holders.items() if re.fullmatch(r"_\w*optimizer_(step_)?(pre|post)_hooks", name)]
@@ -331,7 +331,7 @@ def can_update_on_device(optimizer: optim.Optimizer, trained: Trained) -> bool:
     )
 
 
-class _Batch(NamedTuple):
+class _FusedUpdate(NamedTuple):
     """Tensors of one rule and type, which one launch updates."""
 
     rule: Rule
@@ -359,7 +359,7 @@ class DeviceUpdater:
     """
 
     def __init__(
-        self, job: Job, trained: Trained, buffers: Buffers, device: torch.device, loss_scale: LossScale | None
+        self, job: Job, trained: TrainedParameters, buffers: Buffers, device: torch.device, loss_scale: LossScale | None
     ) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
         self.loss_scale = None if loss_scale is None else DeviceLossScale(loss_scale, device)
@@ -371,11 +371,11 @@ class DeviceUpdater:
         self._group_numbers = [numbers[id(trained.groups[id(weight)])] for weight in self._weights]
         self._rules: list[Any] = [rule_for(job.optimizer, trained.groups[id(weight)]) for weight in self._weights]
         self._largest = math.inf if any(each.dtype == torch.float64 for each in self._weights) else LARGEST_SQUARE_SUM
-        self._uploaded: list[Settings] = []
+        self._uploaded: list[UpdateSettings] = []
         self._settings = torch.empty(
-            (len(Settings._fields), len(self._weights)), dtype=number_type(device), device=device
+            (len(UpdateSettings._fields), len(self._weights)), dtype=number_type(device), device=device
         )
-        self._fields = Settings(*self._settings)
+        self._fields = UpdateSettings(*self._settings)
         self._masks = Uploads(
             lambda lines: [line in lines for line in range(len(self._weights))], torch.float32, device
         )
@@ -390,7 +390,7 @@ class DeviceUpdater:
 
     def refresh_settings(self) -> None:
         """Bring the optimiser's rates and other settings to the device, if they have changed."""
-        by_group = [Settings.of(group) for group in self._job.optimizer.param_groups]
+        by_group = [UpdateSettings.of(group) for group in self._job.optimizer.param_groups]
         if by_group != self._uploaded:
             self._uploaded = by_group
             lines = [by_group[number] for number in self._group_numbers]
@@ -402,15 +402,15 @@ class DeviceUpdater:
         self._trained.warn_if_detached(totals, step)
         self.refresh_settings()
         by_row = self._spread_tables_without_a_rule(totals)
-        batches = self._batches()
-        norm = self._norm(batches, by_row, totals.scale)
-        loss_is_good = _is_good(without_logged(totals.losses))
+        fused = self._fused_updates()
+        norm = self._norm(fused, by_row, totals.scale)
+        loss_is_good = _loss_is_usable(without_logged(totals.losses))
         proceed = loss_is_good & (norm < math.inf)
         scale = totals.scale
         if self._job.clip is not None:
             scale = scale * (self._job.clip / (norm + CLIP_EPSILON)).clamp(max=1)
         scale = (scale if isinstance(scale, Tensor) else torch.full_like(norm, scale)).where(proceed, SKIP)
-        self._update(batches, by_row, scale, proceed)
+        self._update(fused, by_row, scale, proceed)
         self._buffers.commit(totals.buffers, proceed)
         if self.loss_scale is not None:
             self.loss_scale.advance(succeeded=proceed, overflowed=loss_is_good & ~proceed)
@@ -425,7 +425,7 @@ class DeviceUpdater:
                 table.weight.grad = table.gradient.dense(table.weight)
         return [number for number in totals.tables if self._trained.tables[number].rule is not None]
 
-    def _batches(self) -> list[_Batch]:
+    def _fused_updates(self) -> list[_FusedUpdate]:
         found: dict[tuple[Rule, torch.dtype], list[WholeTensor]] = defaultdict(list)
         for line, (weight, rule) in enumerate(zip(self._whole, self._rules, strict=False)):
             if weight.grad is not None:
@@ -434,30 +434,30 @@ class DeviceUpdater:
                     WholeTensor([weight, *(state[name] for name in rule.state_names)], line)
                 )
         return [
-            _Batch(rule, tensors, torch.cat([_flat_gradient(whole.tensors[0]) for whole in tensors]))
+            _FusedUpdate(rule, tensors, torch.cat([_flat_gradient(whole.tensors[0]) for whole in tensors]))
             for (rule, _), tensors in found.items()
         ]
 
-    def _norm(self, batches: Sequence[_Batch], by_row: Sequence[int], scale: Number) -> Tensor:
+    def _norm(self, fused: Sequence[_FusedUpdate], by_row: Sequence[int], scale: Number) -> Tensor:
         wide = self._settings.dtype
         sums = [
             torch.linalg.vector_norm(gradients, dtype=torch.promote_types(gradients.dtype, torch.float32)).to(wide) ** 2
-            for _, _, gradients in batches
+            for _, _, gradients in fused
         ]
         total = add_square_sums([*sums, *(self._trained.tables[number].table.square_sum() for number in by_row)])
         squares = total if isinstance(total, Tensor) else self._settings.new_full((), total)
         return squares.sqrt().masked_fill_(squares > self._largest, math.inf) * scale
 
     @torch.no_grad()
-    def _update(self, batches: Sequence[_Batch], by_row: Sequence[int], scale: Tensor, proceed: Tensor) -> None:
+    def _update(self, fused: Sequence[_FusedUpdate], by_row: Sequence[int], scale: Tensor, proceed: Tensor) -> None:
         tables = [self._trained.tables[number] for number in by_row]
         settings = self._fields._replace(scale=scale.expand(len(self._weights)))
         if (at_step := self._rules[0].at_step) is not None:  # one optimiser's rules all count steps, or none does
-            lines = [whole.line for batch in batches for whole in batch.tensors]
+            lines = [whole.line for batch in fused for whole in batch.tensors]
             lines += [self._lines[id(table.weight)] for table, _, _ in tables]
             settings = at_step(settings, self._steps.addcmul_(self._masks.get(frozenset(lines)), proceed))
         matrix = torch.stack(settings, 1)
-        for rule, tensors, gradients in batches:
+        for rule, tensors, gradients in fused:
             self._kernels.update_whole(rule, tensors, gradients, matrix)
         for table, _, row_rule in tables:
             assert row_rule is not None
@@ -493,7 +493,7 @@ class DeviceUpdater:
         ]
 
 
-def _is_good(losses: LossTotals) -> Tensor:
+def _loss_is_usable(losses: LossTotals) -> Tensor:
     """`Outcome.verdict`'s test of the loss: some term counts, none has a negative count, and all are finite."""
     tensors = [number for term in losses.values() for number in term if isinstance(number, Tensor)]
     good = reduce(torch.add, tensors).abs() < math.inf

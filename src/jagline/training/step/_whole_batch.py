@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from jagline.cluster._group import Group
-from jagline.loading._batches import Pair, columns_of, join, like, map_tensors, plain, tensors_in
+from jagline.loading._batches import Pair, columns_of, join, joinable_outputs, like, map_tensors, tensors_in
 from jagline.loading._ragged import Ragged
 from jagline.training._feed import Slice, Step
-from jagline.training._losses import CannotCut, Loss
-from jagline.training.objects._saved import Lost
+from jagline.training._losses import Loss, SlicingError
+from jagline.training.objects._saved import LostValue
 from jagline.training.step._gradients import GradientSum, Totals
 from jagline.training.step._objective import Objective
 from jagline.util._errors import JaglineError
@@ -44,8 +44,8 @@ class WholeBatchSum:
         sizes = [rows for rows, _ in outputs.values()]
         whole = Slice(_WHOLE, sum(sizes), batch)
         try:
-            with self._attributes.without_activations(CannotCut(_LEFT_BY_A_SLICE)):
-                terms = self._objective.loss_of(step, whole, _joined(outputs)) if outputs else {}
+            with self._attributes.without_activations(SlicingError(_LEFT_BY_A_SLICE)):
+                terms = self._objective.loss_of(step, whole, _join_outputs(outputs)) if outputs else {}
             if not self._objective.loss.is_whole:
                 _refuse_reduced_outputs(outputs, terms)
         finally:
@@ -56,7 +56,7 @@ class WholeBatchSum:
         cached = self._gradients_of(mine, terms)
         for piece in step.slices:
             own_terms = terms if piece.number == 0 else {}
-            self._pass_back(step, piece, cached.get(piece.number, []), own_terms, held.pop(piece.number, None))
+            self._backward_slice(step, piece, cached.get(piece.number, []), own_terms, held.pop(piece.number, None))
         totals = self._gradients.reduce(self._gradients.finish())
         return totals._replace(buffers=[*totals.buffers, changed_by_loss])
 
@@ -71,7 +71,7 @@ class WholeBatchSum:
             self._attributes.discard()  # only now, so that the loss sees what the last pass changed
             with torch.set_grad_enabled(piece is step.slices[0]):
                 output, logged = self._objective.output_of(step, piece.copy())
-            output = _plain(output)
+            output = _joinable(output)
             copied = map_tensors(output, lambda tensor: tensor.detach().clone())  # not a view of activations
             mine = {piece.number: (piece.rows, copied)} | mine
             batches.insert(0, self._objective.batch_of(piece))
@@ -92,7 +92,7 @@ class WholeBatchSum:
         return outputs, Pair(None if self._objective.loss.takes_y else whole["x"], whole["y"]) if is_pair else whole
 
     def _gradients_of(self, outputs: dict[int, list[Tensor]], terms: dict[str, Loss]) -> dict[int, list[Tensor | None]]:
-        sums, weights = self._gradients.weighted(terms)
+        sums, weights = self._gradients.backward_roots(terms)
         leaves = [leaf for found in outputs.values() for leaf in found]
         if not (sums and leaves):
             return {}
@@ -101,13 +101,13 @@ class WholeBatchSum:
         )
         return {number: [next(gradients) for _ in found] for number, found in outputs.items()}
 
-    def _pass_back(self, step: Step, piece: Slice, cached: list[Any], terms: dict[str, Loss], held: Any) -> None:
+    def _backward_slice(self, step: Step, piece: Slice, cached: list[Any], terms: dict[str, Loss], held: Any) -> None:
         """The first slice brings the loss's terms, and with them the gradients of parameters that the loss uses."""
         pairs: list[tuple[Tensor, Tensor]] = []
         terms_of_loss = terms
         if cached:
             output, logged = held or self._objective.output_of(step, piece)
-            found = zip(_floats(_plain(output)), cached, strict=True)
+            found = zip(_floats(_joinable(output)), cached, strict=True)
             pairs = [(tensor, gradient) for tensor, gradient in found if tensor.requires_grad and gradient is not None]
             terms = terms | logged
             for name in logged.keys() & terms_of_loss.keys():  # both the model and the loss logged it
@@ -130,7 +130,7 @@ class _WholeColumns(Mapping[str, Any]):
             try:
                 self._joined[name] = join([part for parts in everyones for part in parts])
             except JaglineError as error:
-                raise CannotCut(f"the slices' column {name!r} cannot be joined: {error}") from None
+                raise SlicingError(f"the slices' column {name!r} cannot be joined: {error}") from None
         return self._joined[name]
 
     def __getattr__(self, name: str) -> Any:
@@ -158,11 +158,11 @@ class _Outputs(dict[str, Any]):
         return self[name]
 
 
-def _plain(output: Any) -> Any:
-    return plain(vars(output) if is_dataclass(output) and not isinstance(output, Mapping) else output)
+def _joinable(output: Any) -> Any:
+    return joinable_outputs(vars(output) if is_dataclass(output) and not isinstance(output, Mapping) else output)
 
 
-def _joined(outputs: dict[int, tuple[int, Any]]) -> Any:
+def _join_outputs(outputs: dict[int, tuple[int, Any]]) -> Any:
     joined = _join([output for _, output in outputs.values()], [rows for rows, _ in outputs.values()])
     return _Outputs(joined) if isinstance(joined, dict) else joined
 
@@ -181,7 +181,7 @@ def _join(parts: list[Any], sizes: list[int]) -> Any:
             _refuse_a_shared_output(parts, sizes)
         return join(parts, sizes=sizes)
     except JaglineError as error:
-        return Lost(CannotCut(str(error)))
+        return LostValue(SlicingError(str(error)))
 
 
 def _are_single_numbers(parts: Sequence[Tensor], sizes: Sequence[int]) -> bool:
@@ -196,7 +196,7 @@ def _refuse_reduced_outputs(outputs: dict[int, tuple[int, Any]], terms: dict[str
         is_single = _are_single_numbers([first, *others], sizes)
         differs = sums and is_single and not all(torch.equal(first, other) for other in others)
         if differs and torch.autograd.grad(sums, first, retain_graph=True, allow_unused=True)[0] is not None:
-            raise CannotCut("the model reduces over the rows of a slice itself, and the loss uses that number")
+            raise SlicingError("the model reduces over the rows of a slice itself, and the loss uses that number")
 
 
 def _refuse_a_shared_output(parts: list[Tensor], sizes: list[int]) -> None:
@@ -206,7 +206,7 @@ def _refuse_a_shared_output(parts: list[Tensor], sizes: list[int]) -> None:
         return
     may_be_shared = all(other.shape == first.shape for other in others)  # comparing the values costs a wait
     if may_be_shared and first.any() and all(torch.equal(first, other) for other in others):
-        raise CannotCut(
+        raise SlicingError(
             f"the model gives every slice the same output of shape {tuple(first.shape)}, which cannot be "
             "joined by rows; let the loss take it from the model itself"
         )

@@ -29,16 +29,16 @@ from jagline.training.objects._reach import Reach
 from jagline.training.objects._watch import (
     GENERATORS,
     SMALL,
-    OwnGenerators,
+    UserGenerators,
     Watch,
     WithoutNoise,
+    dry_run,
     generator_state,
-    rehearsing,
-    unchanged,
+    undoing_changes,
     without_batch_statistics,
 )
 from jagline.training.step._dense import DenseSum
-from jagline.training.step._gradients import GradientSum, NoScaling, has_hooks, run_slices, with_hooks_on_the_sum
+from jagline.training.step._gradients import GradientSum, NoScaling, has_hooks, run_slices, with_gradient_hooks
 from jagline.training.step._model_state import Attributes, Buffers, Method, Slicing
 from jagline.training.step._objective import Objective
 from jagline.training.step._step import gradient_sum
@@ -48,7 +48,7 @@ from jagline.util._messages import say
 
 _LEAST_ROWS, _MOST_ROWS = 5, 64
 _MOST_GATHERED = 1 << 28  # bytes of a step's outputs; with more, a loss for each slice is preferred
-_MOST_NUDGED = 1 << 20  # numbers in a weight
+_MOST_PERTURBED = 1 << 20  # numbers in a weight
 _ONE_SLICE = "Or keep each step whole, with workers=1 and slices=1"
 _NO_SLICE = Slice(0, 0, None)
 
@@ -58,7 +58,7 @@ class _Pass(NamedTuple):
     gradients: Tensor  # two sums for each parameter
 
 
-class _Result(NamedTuple):
+class _CheckResult(NamedTuple):
     passes: list[_Pass]  # a second follows if the first changed any value, to see what that change does
     values: dict[str, Tensor]  # the numbers in each value that was changed, by name
     running: list[str]  # those that the second pass changed again
@@ -75,12 +75,12 @@ def choose_slicing(job: Job, feed: Feed, tables: Tables, first_step: int) -> Sli
         raise JaglineError(
             f"{holder.name_of(key)} is an iterator, which every slice would move on; use jl.progress(). {_ONE_SLICE}"
         )
-    if job.is_shipped():
+    if job.is_builtin_recipe():
         return Slicing(methods[:1])
-    return _Trial(job, feed, tables, first_step).choose(methods)
+    return _SlicingCheck(job, feed, tables, first_step).choose(methods)
 
 
-def trial_rows(job: Job, first_step: int) -> tuple[int, np.ndarray]:
+def rows_to_check(job: Job, first_step: int) -> tuple[int, np.ndarray]:
     """The largest of the next few steps, and its rows."""
     numbers = islice(job.length.numbers(min(first_step, job.length.after(first_step) - 1)), 8)
     return max(((number, job.train.rows(*job.train.position(number))) for number in numbers), key=lambda s: len(s[1]))
@@ -91,7 +91,7 @@ class _Draws:
     dropout, then they all draw the same numbers, and can still be compared.
     """
 
-    def __init__(self, noise: WithoutNoise, generators: OwnGenerators) -> None:
+    def __init__(self, noise: WithoutNoise, generators: UserGenerators) -> None:
         self._noise, self._generators = noise, generators
         self._seeded: Any = None
         self.found: set[Any] = set()
@@ -108,10 +108,10 @@ class _Draws:
         return hash(random.getstate()), hash(generator_state(np.random.mtrand._rand)), *self._generators.states()
 
 
-class _Trial:
+class _SlicingCheck:
     def __init__(self, job: Job, feed: Feed, tables: Tables, first_step: int) -> None:
         self._job, self._feed, self._tables, self._reach = job, feed, tables, job.reach(with_weights=True)
-        self._number, rows = trial_rows(job, first_step)
+        self._number, rows = rows_to_check(job, first_step)
         self._step_rows = rows
         self._rows = rows[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
         self._group = Group(feed.group.device, Status())
@@ -120,16 +120,16 @@ class _Trial:
         self._weights = {
             f"model.{saved_name(name)}": each
             for name, each in job.model.named_parameters()
-            if id(each) not in in_tables and each.is_floating_point() and each.numel() <= _MOST_NUDGED
+            if id(each) not in in_tables and each.is_floating_point() and each.numel() <= _MOST_PERTURBED
         }
-        self._nudged = {name for name, each in self._weights.items() if not each.any()}
+        self._perturbed = {name for name, each in self._weights.items() if not each.any()}
 
     def choose(self, methods: list[Method]) -> Slicing:
         try:
             whole_step, cut_step, are_same_rows = self._steps()
             whole = self._run(whole_step, Slicing(["slices"]))
-            if moved := (self._weights.keys() & whole.written) - self._nudged:
-                self._nudged |= moved
+            if moved := (self._weights.keys() & whole.written) - self._perturbed:
+                self._perturbed |= moved
                 whole = self._run(whole_step, Slicing(["slices"]))
         except Exception:  # out of memory, say. A mistake shows again in the first real step, with its own message
             return Slicing(methods[:1])
@@ -167,7 +167,7 @@ class _Trial:
         return suiting[0]._replace(methods=chosen, reads_graph=reader.has_scalar and chosen[0] == "slices")
 
     def _try(
-        self, method: Method, step: Step, whole: _Result, *, are_same_rows: bool
+        self, method: Method, step: Step, whole: _CheckResult, *, are_same_rows: bool
     ) -> tuple[Slicing, str | None, bool]:
         """The slicing, what is wrong with it, and whether that is sure and no effect of random numbers."""
         slicing = Slicing([method], whole.running, whole.counting)
@@ -181,9 +181,9 @@ class _Trial:
             remedy = ". Let the model return what the loss needs with a row for each row" if method == "whole" else ""
             return slicing, reason + remedy, True
         is_sure = are_same_rows and cut.draws <= whole.draws and math.isfinite(whole.passes[0].loss)
-        return slicing, self._fault(whole, cut), is_sure
+        return slicing, self._describe_mismatch(whole, cut), is_sure
 
-    def _fault(self, whole: _Result, cut: _Result) -> str | None:
+    def _describe_mismatch(self, whole: _CheckResult, cut: _CheckResult) -> str | None:
         if not self._agree(whole.passes[0], cut.passes[0]):
             ours, theirs = whole.passes[0].loss, cut.passes[0].loss
             losses = f"the loss is {ours:.6g} in one batch and {theirs:.6g} in two slices"
@@ -210,7 +210,7 @@ class _Trial:
             and _distance(whole.gradients, cut.gradients) <= self._tolerance * whole.gradients.norm() + 1e-7
         )
 
-    def _differing_values(self, whole: _Result, cut: _Result) -> list[str]:
+    def _differing_values(self, whole: _CheckResult, cut: _CheckResult) -> list[str]:
         """Among the model's saved tensors and the running values. Others matter only if they change a later loss."""
         saved = {f"model.{saved_name(name)}" for name in self._job.model.state_dict()}
         starts, found = _numbers_by_name(self._reach), []
@@ -229,7 +229,7 @@ class _Trial:
         for start in range(0, min(len(self._step_rows) - size + 1, 8 * size), size):  # a transform may reject some
             rows = self._step_rows[start : start + size]
             parts = [part for part in (rows[:cut], rows[cut:]) if len(part)]
-            with unchanged(self._reach):
+            with undoing_changes(self._reach):
                 whole, again = (self._feed.batch_of(rows, self._number, seed) for seed in (0, 1))
                 batches = [self._feed.batch_of(part, self._number, 0) for part in parts]
             if is_kept := all(each is not None for each in (whole, *batches)):
@@ -243,14 +243,14 @@ class _Trial:
         slices = [Slice(number, len(part), batches[number]) for number, part in enumerate(parts)]
         return step, step._replace(shares=[len(slices)], slices=slices), are_same_rows
 
-    def _run(self, step: Step, slicing: Slicing) -> _Result:
+    def _run(self, step: Step, slicing: Slicing) -> _CheckResult:
         job, reach, device = self._job, self._reach, self._group.device
         objective = Objective(job, device, Stopwatch(), self._feed.generators)
         passes: list[_Pass] = []
         values: list[dict[str, Tensor]] = []
         position = _progress.at(step.number, int(step.epochs[0]), job.length.after(step.number))
-        with rehearsing(reach, device) as written, without_batch_statistics(reach), WithoutNoise() as noise, position:
-            self._nudge()
+        with dry_run(reach, device) as written, without_batch_statistics(reach), WithoutNoise() as noise, position:
+            self._perturb_weights()
             watch, run = Watch(reach.with_role("step")), self._pass_function(objective, slicing)
             draws = _Draws(noise, self._feed.generators)
             with objective.seeding_with(lambda _, piece: draws.next(partial(objective.seed_globals, step, _NO_SLICE))):
@@ -263,11 +263,11 @@ class _Trial:
         starts = _numbers_by_name(reach)
         counting = [name for name in running if _is_a_count(starts(name), values[0].get(name), values[-1][name])]
         changed = values[-1] | {name: _numbers(tensor) for name, tensor in written.items()}
-        return _Result(passes, changed, running, counting, list(written), draws.found, objective)
+        return _CheckResult(passes, changed, running, counting, list(written), draws.found, objective)
 
-    def _nudge(self) -> None:
+    def _perturb_weights(self) -> None:
         """First weights can hide what later steps do: a gate that starts at 0, or a moving copy that starts equal."""
-        for name in self._nudged:
+        for name in self._perturbed:
             weight = self._weights[name].data
             weight += torch.arange(1, weight.numel() + 1, device=weight.device).sin().view(weight.shape) * 0.05
 
@@ -281,7 +281,7 @@ class _Trial:
         attributes = Attributes(job.reach(), device, slicing)
         gradients = GradientSum(dense, no_tables, buffers, attributes, group, NoScaling(), watch)
         summed = gradient_sum(slicing, objective, gradients, partial(run_slices, objective, gradients))
-        summed = with_hooks_on_the_sum(summed, list(filter(has_hooks, trained)))
+        summed = with_gradient_hooks(summed, list(filter(has_hooks, trained)))
 
         def run(step: Step) -> _Pass:
             try:
@@ -297,7 +297,7 @@ class _Trial:
 
         return run
 
-    def _refuse_large_writes(self, whole: _Result) -> None:
+    def _refuse_large_writes(self, whole: _CheckResult) -> None:
         """Buffers and small values are passed between workers. Each would keep its own copy of anything else."""
         known = {id(tensor) for tensor in self._job.model.state_dict(keep_vars=True).values()}
         for holder in self._reach.with_role("step") if self._feed.group.size > 1 else ():
@@ -315,16 +315,16 @@ def refuse_counting_data(job: Job, feed: Feed, first_step: int) -> None:
     reach = job.reach()
     if not reach.with_role("data"):
         return
-    number, rows = trial_rows(job, first_step)
+    number, rows = rows_to_check(job, first_step)
     rows = rows[:_LEAST_ROWS]
-    with unchanged(reach):
+    with undoing_changes(reach):
         watch = Watch(reach.with_role("data"))
         first = digest_of(feed.batch_of(rows, number, 0))
         changes = [each for each in watch.changes() if not isinstance(each.value, GENERATORS)]
         names = [each.name for each in changes if not reach.is_log(each.holder, each.key)]
         if not names or digest_of(feed.batch_of(rows, number, 0)) == first:
             return
-    with unchanged(reach):
+    with undoing_changes(reach):
         if digest_of(feed.batch_of(rows, number, 0)) == first:  # or else it is the clock, or an unseeded generator
             raise JaglineError(
                 f"{names[0]} changes as batches are made, and changes the batches that follow, so slices, workers and "

@@ -24,14 +24,14 @@ from jagline.util._errors import JaglineError
 Scale = Literal["logits", "probabilities", "log-probabilities"]
 
 _PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "einsum"}
-_GIVES: dict[str, Scale | None] = {
+_OUTPUT_SCALES: dict[str, Scale | None] = {
     **dict.fromkeys(["sigmoid", "expit", "hardsigmoid", "softmax", "softmin", "gumbel_softmax"], "probabilities"),
     **dict.fromkeys(["log_sigmoid", "log_softmax"], "log-probabilities"),
     **dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d", "logit", *_PRODUCTS], "logits"),
 }
 # These may squash logits into 0 to 1, as in a sigmoid that is written out, or may not.
 _SQUASHING = {"exp", "tanh", "erf", "ndtr", "clamp", "clip", "hardtanh"}
-_TAKES: dict[str, Scale] = {
+_INPUT_SCALES: dict[str, Scale] = {
     **dict.fromkeys(["binary_cross_entropy", "log"], "probabilities"),
     **dict.fromkeys(["binary_cross_entropy_with_logits", "soft_margin_loss", "cross_entropy"], "logits"),
     **dict.fromkeys(["sigmoid", "log_sigmoid", "softmax", "log_softmax"], "logits"),
@@ -70,7 +70,7 @@ class Trace(TorchFunctionMode):
         with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(), self:
             yield
 
-    def made_as(self, tensor: Tensor) -> Scale | None:
+    def produced_scale(self, tensor: Tensor) -> Scale | None:
         return "logits" if isinstance(tensor, nn.Parameter) else self._scales.get(tensor)
 
     def uses_of(self, tensor: Tensor) -> set[str]:
@@ -83,15 +83,15 @@ class Trace(TorchFunctionMode):
         """Whether a softmax was taken of this many values."""
         return any(name.endswith("softmax") and size == tensor.numel() for name, size, _ in self._uses)
 
-    def used_as(self, tensor: Tensor) -> Scale | None:
-        scales = {_TAKES[name] for name in self.uses_of(tensor)}
+    def consumed_scale(self, tensor: Tensor) -> Scale | None:
+        scales = {_INPUT_SCALES[name] for name in self.uses_of(tensor)}
         return scales.pop() if len(scales) == 1 else None
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "").strip("_").removeprefix("special_")
         inputs = list(_tensors([*args, *kwargs.values()]))
-        if name in _TAKES and inputs and inputs[0].layout == torch.strided:
+        if name in _INPUT_SCALES and inputs and inputs[0].layout == torch.strided:
             self._uses.append((name, inputs[0].numel(), inputs[0].double().sum().item()))
         result = function(*args, **kwargs)
         if name in ("cross_entropy", "nll_loss", "multi_margin_loss") and inputs[0].ndim > 1:
@@ -109,12 +109,12 @@ class Trace(TorchFunctionMode):
             return None
         if name == "to" or name.endswith("_as"):  # the other tensor lends only its type or shape
             inputs = inputs[:1]
-        each = [self.made_as(tensor) for tensor in inputs]
+        each = [self.produced_scale(tensor) for tensor in inputs]
         scales = set(each) - {None}
         if name in _PRODUCTS and set(each) == {"probabilities"}:  # a mixture
             return "probabilities"
-        if name in _GIVES:
-            return _GIVES[name]
+        if name in _OUTPUT_SCALES:
+            return _OUTPUT_SCALES[name]
         if name in ("exp", "log"):
             known: dict[Any, Scale] = {
                 ("exp", "log-probabilities"): "probabilities",
@@ -157,7 +157,7 @@ class Pairing(NamedTuple):
         return (outputs[:, :-1], classes[:, 1:]) if self.is_shifted else (outputs, classes)
 
 
-def squeezed(shape: Collection[int]) -> list[int]:
+def squeezed_shape(shape: Collection[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
@@ -167,9 +167,9 @@ def tensor_of(value: Any) -> Any:
     return value.values if isinstance(value, Ragged) else value
 
 
-def unflattened(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def undo_flattening(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Undo the flattening that a class loss asks for: of outputs to [positions, classes], or of their labels."""
-    if squeezed(outputs.shape) == squeezed(targets.shape):
+    if squeezed_shape(outputs.shape) == squeezed_shape(targets.shape):
         return outputs, targets
     if outputs.ndim == 1 and targets.numel() == 1:  # squeeze() leaves no axis of a single row
         return outputs[None], targets
@@ -184,9 +184,11 @@ def pairings_of(outputs: Tensor, targets: Tensor) -> list[Pairing]:
     """Those that the shapes allow, the plainest first. Only axes of size 1 are added or dropped."""
     shape = list(outputs.shape)
     axes = [axis for axis in (-1, 1)[: max(0, len(shape) - 1)] if shape[axis] > 1]
-    if squeezed(shape) == squeezed(targets.shape):
+    if squeezed_shape(shape) == squeezed_shape(targets.shape):
         return [Pairing(), *(Pairing(axis, is_soft=True) for axis in axes if outputs.shape == targets.shape)]
-    axes = [axis for axis in axes if squeezed(outputs.movedim(axis, -1).shape[:-1]) == squeezed(targets.shape)]
+    axes = [
+        axis for axis in axes if squeezed_shape(outputs.movedim(axis, -1).shape[:-1]) == squeezed_shape(targets.shape)
+    ]
     shifts = (False, True) if len(shape) == 3 else (False,)
     return [Pairing(axis, is_shifted) for is_shifted in shifts for axis in axes]
 
@@ -196,16 +198,20 @@ class Probe:
 
     def __init__(self, trace: Trace, output: Any, target: Any, other_columns: Mapping[str, Any]) -> None:
         made = tensor_of(output)
-        self._trace, self._made_as, self._has_softmax = trace, trace.made_as(made), trace.has_softmax_like(made)
+        self._trace, self._produced_scale, self._has_softmax = (
+            trace,
+            trace.produced_scale(made),
+            trace.has_softmax_like(made),
+        )
         self._others = map_tensors(other_columns, Tensor.cpu)  # the metrics keep a probe until the next pass
         self._is_named_logits = isinstance(output, Mapping)
-        self._outputs, self._targets = unflattened(made.cpu(), tensor_of(target).cpu())
+        self._outputs, self._targets = undo_flattening(made.cpu(), tensor_of(target).cpu())
 
     def scale(self, pairing: Pairing) -> Scale | None:
         """For outputs whose values leave it open. A model that ends in a sigmoid gives probabilities under any loss."""
-        if self._made_as not in (None, "logits"):
-            return self._made_as
-        if scale := self._trace.used_as(self._outputs) or self._made_as:
+        if self._produced_scale not in (None, "logits"):
+            return self._produced_scale
+        if scale := self._trace.consumed_scale(self._outputs) or self._produced_scale:
             return scale
         if pairing.class_axis is not None:
             return "probabilities" if _sums_to_one(self._outputs, pairing.class_axis) else "logits"
@@ -252,7 +258,7 @@ class Probe:
             return False
         if pairing.is_soft and self._trace.uses_of(self._outputs) & {"softmax", "log_softmax"}:
             return True
-        if self._made_as is not None and not self._has_softmax:  # confident sigmoids may sum to 1 too
+        if self._produced_scale is not None and not self._has_softmax:  # confident sigmoids may sum to 1 too
             return False
         return _sums_to_one(self._outputs, axis) or _sums_to_one(self._outputs.exp(), axis)
 
