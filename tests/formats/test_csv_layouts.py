@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, input_files, read_sparse, read_table, reading_as, sparse_format
+from jagline.formats import BadRows, input_files, read_table, reading_as
+from jagline.formats._sparse import read_sparse, sparse_format
 
 
 @pytest.fixture

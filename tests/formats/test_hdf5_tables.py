@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jagline import JaglineError, Store
-from jagline.formats import input_files, read_hdf5, read_table
+from jagline.formats import input_files, read_table
+from jagline.formats._hdf5 import read_hdf5
 
 
 def saved(path, datasets, **options):

@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from jagline.formats import KeyCounts, KeyIndex, hash_integers, hash_text
+from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 
 
 def test_hashes_stay_what_saved_vocabularies_hold():

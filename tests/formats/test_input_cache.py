@@ -7,8 +7,9 @@ import fsspec
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, cache_folder, cached, input_files, reading_as
-from jagline.remote._cache import Cache
+from jagline.formats import BadRows, input_files, reading_as
+from jagline.formats._cache import cached
+from jagline.remote._cache import Cache, cache_folder
 from jagline.util._messages import quietly, say, say_progress
 
 
@@ -68,7 +69,7 @@ def test_two_jobs_build_an_entry_once_and_clearing_spares_it(source):
 
 def test_a_killed_job_blocks_nothing_and_leaves_no_part(source):
     script = (
-        "import os, sys; from jagline.formats import cached\n"
+        "import os, sys; from jagline.formats._cache import cached\n"
         "cached(sys.argv[1], {}, lambda folder: ((folder / 'part').touch(), os.kill(os.getpid(), 9)), what='rows')"
     )
     assert subprocess.run([sys.executable, "-c", script, source]).returncode == -9

@@ -5,7 +5,8 @@ import zipfile
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import cached, input_files, read_table, reading_as
+from jagline.formats import input_files, read_table, reading_as
+from jagline.formats._cache import cached
 
 
 def chunks_of(path, **options):

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from jagline.formats import cached
+from jagline.formats._cache import cached
 from jagline.remote._cache import Cache
 
 HOLD = (
-    "import sys; from jagline.formats import cached\n"
+    "import sys; from jagline.formats._cache import cached\n"
     "def build(folder): (folder / 'rows').write_bytes(bytes(10_000))\n"
     "print(cached(sys.argv[1], {'n': sys.argv[2]}, build, what='rows'), flush=True)\n"
     "sys.stdin.read()"

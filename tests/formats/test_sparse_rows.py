@@ -4,7 +4,8 @@ import re
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, input_files, read_sparse, sparse_format
+from jagline.formats import BadRows, input_files
+from jagline.formats._sparse import read_sparse, sparse_format
 
 
 @pytest.fixture

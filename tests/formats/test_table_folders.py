@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import cached, input_files, read_table
+from jagline.formats import input_files, read_table
+from jagline.formats._cache import cached
 
 TABLE = pa.table({"n": list("12345"), "shop": ["007", "a/b é", None, "007", "x=y"], "day": list("11222")})
 ROWS = [(n, shop or "", day) for n, shop, day in zip(*TABLE.to_pydict().values(), strict=True)]

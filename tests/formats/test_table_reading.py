@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, input_files, parse_json, read_table
+from jagline.formats import BadRows, input_files, read_table
+from jagline.formats._json import parse_json
 
 CLEAN = "name,code,price\nNA,007,1.5\nbo,010,-2\ncy,,30\n"
 ROWS = [["NA", "007", "1.5"], ["bo", "010", "-2"], ["cy", "", "30"]]

@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from jagline.formats import KeyCounts, hash_text
-from jagline.formats._csv_kernel import split_cells
-from jagline.formats._numbers import parse_numbers
-from jagline.formats._strings import FEW_CELLS
+from jagline.formats._cells import FEW_CELLS, parse_numbers
+from jagline.formats._csv import split_cells
+from jagline.formats._keys import KeyCounts, hash_text
 
 WORD = 2**64 - 1
 

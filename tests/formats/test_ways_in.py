@@ -18,7 +18,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import InputFile, MemoryRows, is_hdf5, is_typed_table, read_table, read_times, sparse_format
+from jagline.formats import InputFile, MemoryRows, read_table
+from jagline.formats._hdf5 import is_hdf5
+from jagline.formats._sparse import sparse_format
+from jagline.formats._tables import is_typed_table
+from jagline.formats._times import read_times
 
 WORDS = ["007", "NA", " padded\u00a0", "cafe\u0301", "a,b", 'say "hi"', "two\nlines", "東京", "", None]
 

@@ -16,7 +16,8 @@ from pyarrow import feather
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
-from jagline.formats import cached, reading_as
+from jagline.formats import reading_as
+from jagline.formats._cache import cached
 from jagline.pipeline._packing import pack as pack_with
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data

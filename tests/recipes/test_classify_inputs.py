@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import jagline as jl
-from jagline.formats import hash_text
+from jagline.formats._keys import hash_text
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Source
 from jagline.recipes.classify import recipe

@@ -17,7 +17,8 @@ import pytest
 from jagline import JaglineError
 from jagline.cli._config import with_config_file
 from jagline.features._feature_index import read_feature_index
-from jagline.formats import BadRows, input_files, read_sparse, read_table, sparse_format
+from jagline.formats import BadRows, input_files, read_table
+from jagline.formats._sparse import read_sparse, sparse_format
 from jagline.interactions._catalog import Collector
 from jagline.interactions._categories import read_categories
 from jagline.interactions._examples import ExampleReader

@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 
 import jagline as jl
+from jagline.formats._keys import hash_integers
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._histories import Rows
 from jagline.interactions._lists import Lists
@@ -333,7 +334,7 @@ def test_a_store_grows_with_the_log_and_not_with_its_square(tmp_path):
 
 def test_sorting_on_disk_keeps_each_user_whole():
     events = np.zeros(5000, EVENT)
-    events["user"] = jl.formats.hash_integers(np.random.default_rng(0).zipf(1.3, len(events)))
+    events["user"] = hash_integers(np.random.default_rng(0).zipf(1.3, len(events)))
     events["time"] = np.arange(len(events))
     with tempfile.TemporaryFile() as scratch:
         by_user = EventsByUser(scratch, run_events=200)

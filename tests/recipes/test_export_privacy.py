@@ -9,7 +9,7 @@ from scored_runs import assert_same
 
 import jagline as jl
 from jagline.features import Features
-from jagline.formats import hash_text
+from jagline.formats._keys import hash_text
 
 USERS = [f"person{number}@example.org" for number in range(20)]
 SMALL = {"din": {}, "sasrec": {"dim": 8, "layers": 1}, "ctr": {"hidden": "8", "ignore": "time"}}

@@ -6,6 +6,7 @@ import toys
 
 import jagline as jl
 from jagline import formats
+from jagline.formats._cache import cached
 
 
 def contents(paths):
@@ -35,7 +36,7 @@ def test_packed_input_is_known_by_its_version(bucket, s3, proxy):
     url = f"{bucket}/rows.txt"
 
     def packed():
-        entry = formats.cached(url, {}, lambda folder: (folder / "t").write_text(contents(url)[0]), what="rows")
+        entry = cached(url, {}, lambda folder: (folder / "t").write_text(contents(url)[0]), what="rows")
         return (entry / "t").read_text()
 
     s3.pipe(url, b"one")

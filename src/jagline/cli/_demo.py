@@ -8,7 +8,7 @@ from pathlib import Path
 from jagline.cli._printing import show
 from jagline.pipeline._options import Running
 from jagline.pipeline._recipe import find_recipe
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, replacing
 from jagline.util._messages import say

@@ -7,7 +7,7 @@ from pathlib import Path
 from jagline.cli._printing import JsonFlag, show
 from jagline.exporting._folder import DESCRIPTION, Export, is_export
 from jagline.remote._cache import Cache
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.runs._layout import EXPORTS
 from jagline.runs._run import Run, check_run, summarise_run, summarise_step
 from jagline.runs._storage import is_run

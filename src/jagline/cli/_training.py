@@ -26,7 +26,7 @@ from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
 from jagline.pipeline._recipe import Recipe
 from jagline.remote._copies import with_local_paths
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.runs._storage import is_run
 
 

@@ -29,7 +29,7 @@ from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._stores import COLUMNS
 from jagline.pipeline._task_scorer import TaskScorer
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.runs._layout import EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
 from jagline.training._callbacks import Event

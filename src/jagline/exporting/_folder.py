@@ -8,7 +8,7 @@ from typing import Any
 from jagline import __version__
 from jagline.remote import _objects
 from jagline.remote._copies import local_path
-from jagline.remote._location import as_url, naming
+from jagline.remote._objects import as_url, naming
 from jagline.runs._run import Run
 from jagline.store._contents import checksums_of
 from jagline.util._errors import JaglineError

@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from jagline.formats import hash_integers
+from jagline.formats._keys import hash_integers
 from jagline.util._jit import kernel
 
 _SEED = 0x73616D70

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from jagline.features._encoder import Encoder
 from jagline.features._schema import SPARSE_FORMATS, Field, Label
-from jagline.formats import column_key
+from jagline.formats._chunk import column_key
 from jagline.util._errors import JaglineError
 
 _NAMES_SHOWN = 60

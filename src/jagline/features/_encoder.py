@@ -16,7 +16,8 @@ from jagline.features._feature_index import FieldLookup
 from jagline.features._layout import Layout
 from jagline.features._rows import MISSING_KEY, PASSED_ON
 from jagline.features._schema import BUCKETED_KINDS, SPARSE_FORMATS, Schema
-from jagline.formats import KeyIndex, column_key
+from jagline.formats._chunk import column_key
+from jagline.formats._keys import KeyIndex
 
 NEW_FIELDS = "(fields not seen in training)"
 LARGEST_DEVIATIONS = 10.0  # of a vector's entry, so that one wild value cannot swamp a model

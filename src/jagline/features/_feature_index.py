@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats import Chunk, KeyIndex, input_files, read_lines
+from jagline.formats import Chunk, input_files, read_lines
+from jagline.formats._keys import KeyIndex
 from jagline.util._errors import JaglineError
 
 MAX_FIELDS = 10_000

@@ -26,7 +26,8 @@ from jagline.features._layout import Layout
 from jagline.features._options import FeatureOptions
 from jagline.features._parts import Part
 from jagline.features._rows import RowReader
-from jagline.formats import cached, reading_as
+from jagline.formats import reading_as
+from jagline.formats._cache import cached
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.remote._cache import temporary_folder

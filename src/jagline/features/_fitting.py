@@ -15,7 +15,7 @@ from jagline.features._rows import text_column
 from jagline.features._schema import BUCKETED_KINDS, ID_KINDS, SPARSE_FORMATS, Field, Schema
 from jagline.features._times import EDGES
 from jagline.features._vocabulary import IdCounter
-from jagline.formats import KeyCounts
+from jagline.formats._keys import KeyCounts
 from jagline.util._errors import JaglineError
 
 _FEWEST_BUCKETS, _MOST_BUCKETS = 12, 255

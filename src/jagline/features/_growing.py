@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jagline.features._vocabulary import FREE, IDS_SCHEMA, FieldOf, IdCounter, write_ids
-from jagline.formats import KeyIndex
+from jagline.formats._keys import KeyIndex
 from jagline.util._files import explaining_os_errors
 
 

@@ -26,8 +26,10 @@ from jagline.features._schema import (
     by_position,
 )
 from jagline.features._times import ordering_column, time_fields
-from jagline.formats import Chunk, column_key, sparse_format
+from jagline.formats import Chunk
+from jagline.formats._chunk import column_key
 from jagline.formats._raw_input import Source
+from jagline.formats._sparse import sparse_format
 from jagline.util._errors import JaglineError
 
 _CRITEO_FIELDS = {column_key(name): Field(name, "numeric") for name in CRITEO_COUNTS} | {

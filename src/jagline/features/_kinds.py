@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from jagline.features._samples import Sample, share
 from jagline.features._schema import Field
 from jagline.features._times import time_fields
-from jagline.formats import ID_COLUMNS, column_key
+from jagline.formats._chunk import ID_COLUMNS, column_key
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from jagline.features._samples import Sample
 from jagline.features._schema import Label
-from jagline.formats import Chunk, as_ids
-from jagline.formats._numbers import MISSING
-from jagline.formats._strings import shown
+from jagline.formats import Chunk
+from jagline.formats._cells import MISSING, shown
+from jagline.formats._ids import as_ids
 from jagline.util._errors import JaglineError
 
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.features._encoder import Encoder
-from jagline.formats import column_key, hash_integers
+from jagline.formats._chunk import column_key
+from jagline.formats._keys import hash_integers
 from jagline.util._auc import auc_by_group
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 400_000

@@ -9,7 +9,7 @@ import numpy as np
 from jagline.features._buckets import NumberSample
 from jagline.features._schema import Schema
 from jagline.features._times import parse_moment, shown_moment
-from jagline.formats import hash_integers
+from jagline.formats._keys import hash_integers
 from jagline.util._errors import JaglineError
 
 Side = Literal["train", "valid", "test"]

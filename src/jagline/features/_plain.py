@@ -20,9 +20,9 @@ from jagline.features._kinds import ITEM_MARKS
 from jagline.features._rows import MISSING_KEY
 from jagline.features._schema import BUCKETED_KINDS, ID_KINDS, SPARSE_FORMATS, Field
 from jagline.features._times import in_seconds, reading_of
-from jagline.formats import ID_COLUMNS, column_key
+from jagline.formats._chunk import ID_COLUMNS, column_key
 from jagline.formats._keys import hash_parts
-from jagline.formats._memory_file import json_value
+from jagline.formats._memory import json_value
 from jagline.formats._times import parse_date
 
 _NUMBERS = {float, int, type(None), np.float64, np.float32, np.int64, np.int32}

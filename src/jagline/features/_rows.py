@@ -17,18 +17,11 @@ from jagline.features._labels import read_label
 from jagline.features._parts import Picker
 from jagline.features._schema import SPARSE_FORMATS, Field, Schema, by_position
 from jagline.features._times import read_seconds, reading_of
-from jagline.formats import (
-    ID_COLUMNS,
-    Chunk,
-    InputFile,
-    column_key,
-    hash_integers,
-    hash_text,
-    read_sparse,
-    read_table,
-    sparse_format,
-)
+from jagline.formats import Chunk, InputFile, read_table
+from jagline.formats._chunk import ID_COLUMNS, column_key
+from jagline.formats._keys import hash_integers, hash_text
 from jagline.formats._raw_input import Source
+from jagline.formats._sparse import read_sparse, sparse_format
 from jagline.util._errors import JaglineError
 
 MISSING_KEY = 0

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from jagline.formats import Chunk, column_key
+from jagline.formats import Chunk
+from jagline.formats._chunk import column_key
 from jagline.util._errors import JaglineError
 
 VERSION = 2

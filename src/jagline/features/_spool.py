@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from jagline.formats import cache_folder
+from jagline.remote._cache import cache_folder
 from jagline.util._errors import JaglineError
 
 

@@ -8,8 +8,10 @@ import pyarrow.compute as pc
 
 from jagline.features._samples import Sample, share
 from jagline.features._schema import Field, Kind
-from jagline.formats import Chunk, as_ids, column_key, read_times
-from jagline.formats._times import seconds_of_dates
+from jagline.formats import Chunk
+from jagline.formats._chunk import column_key
+from jagline.formats._ids import as_ids
+from jagline.formats._times import read_times, seconds_of_dates
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 

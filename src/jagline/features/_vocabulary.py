@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jagline.features._spool import Spool
-from jagline.formats import KeyCounts, KeyIndex
+from jagline.formats._keys import KeyCounts, KeyIndex
 from jagline.util._files import explaining_os_errors
 
 IDS_SCHEMA = pa.schema(

@@ -1,22 +1,95 @@
-"""Arrow batches as chunks with their own column types, whether from Parquet, an Arrow file or a table in memory."""
+"""Parquet files, Arrow files (Feather, and Hugging Face's `.arrow`) and tables in memory, as chunks."""
 
 import math
+import re
 import uuid
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
+from io import SEEK_END
 from itertools import pairwise
-from typing import Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from jagline.formats._cell_sizes import TEXT_TYPES, VALUE_BYTES, cell_sizes
+from jagline.formats._cells import BYTES_TYPES, TEXT_TYPES
 from jagline.formats._chunk import BadRows, Chunk, is_list
-from jagline.formats._limits import MAX_COLUMNS, MAX_LINE_BYTES, MAX_UNPACK_RATIO
-from jagline.formats._wrapped import ITEM_WRAPPERS, LIST_WRAPPERS, dense_vectors, is_spark_vector, vector_sizes
+from jagline.formats._input_file import (
+    MAX_COLUMNS,
+    MAX_LINE_BYTES,
+    MAX_UNPACK_RATIO,
+    InputFile,
+    damaged,
+    head,
+    unpacked_limit,
+)
+from jagline.formats._paths import member_file
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say_once
+
+_ARROW_FILE, _ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
+
+_BatchReader = Callable[[str, IO[bytes], int, int], Iterator[pa.RecordBatch]]
+
+
+def is_parquet(file: InputFile) -> bool:
+    # The byte after the mark starts a Thrift structure, which tells it from a CSV header such as `PAR1,PAR2`.
+    return bool(re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head(file, 5)))
+
+
+def is_arrow(file: InputFile) -> bool:
+    return head(file, len(_ARROW_FILE)).startswith((_ARROW_FILE, _ARROW_STREAM))
+
+
+def read_parquet(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
+    return arrow_chunks(file.name, "parquet", _batches(file, parquet_batches, block_bytes), bad_rows)
+
+
+def read_arrow(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
+    return arrow_chunks(file.name, "arrow", _batches(file, _ipc_batches, block_bytes), bad_rows)
+
+
+def _batches(file: InputFile, read: _BatchReader, block_bytes: int) -> Iterator[pa.RecordBatch]:
+    with ExitStack() as stack:
+        stream = stack.enter_context(file.open())
+        if not stream.seekable():
+            stream = stack.enter_context(member_file(file.name, stream).open())
+        try:
+            limit = unpacked_limit(stream.seek(0, SEEK_END))
+            yield from bounded_batches(file.name, read(file.name, stream, block_bytes, limit), block_bytes, limit)
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise damaged(file.name, str(error).strip()) from error
+
+
+def _ipc_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
+    """The batches as they were written, since one cannot be read in parts."""
+    stream.seek(0)
+    is_file = stream.read(len(_ARROW_FILE)) == _ARROW_FILE
+    stream.seek(0)
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if is_file:
+        reader = pa.ipc.open_file(stream, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(stream, options=options)
+    return joined_batches(_within_limit(name, batches, limit), block_bytes)
+
+
+def _within_limit(name: str, batches: Iterator[pa.RecordBatch], limit: int) -> Iterator[pa.RecordBatch]:
+    unpacked = 0
+    for batch in batches:
+        # Batches share their dictionaries, whose values are counted later, as rows use them.
+        stored = (column.indices if pa.types.is_dictionary(column.type) else column for column in batch.columns)
+        unpacked += len(batch) + sum(column.get_total_buffer_size() for column in stored)
+        if unpacked > limit:
+            raise decodes_too_far(name)
+        yield batch
+
+
+# --- Batches to chunks, whose columns are text, numbers or lists of them.
 
 MAX_BATCH_ROWS = 16_384
 
@@ -156,3 +229,190 @@ def _is_known_zone(zone: str) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
+
+
+# --- Lists in a struct: BigQuery's and Hive's lists, and Spark ML's vectors. The JSON form gives the same list.
+
+LIST_WRAPPERS = (["list"], ["bag"], ["array"])
+ITEM_WRAPPERS = (["element"], ["array_element"], ["array"])
+"""Not `item`, which is also what a list of events calls its ids; that is unwrapped only inside a list wrapper."""
+_VECTOR_FIELDS = {"type", "size", "indices", "values"}
+_SPARSE = 0  # a Spark vector's `type`; 1 is dense
+
+
+def is_spark_vector(kind: pa.DataType) -> bool:
+    if not pa.types.is_struct(kind) or set(kind.names) != _VECTOR_FIELDS:
+        return False
+    return pa.types.is_integer(kind["type"].type) and is_list(kind["values"].type)
+
+
+def vector_sizes(column: pa.StructArray) -> np.ndarray:
+    """How many numbers each Spark vector has when it is written out."""
+    kinds, sizes, values = (pc.struct_field(column, name) for name in ("type", "size", "values"))
+    lengths = pc.list_value_length(values).cast(pa.int64())
+    return pc.if_else(pc.equal(kinds, _SPARSE), sizes.cast(pa.int64()), lengths).fill_null(0).to_numpy()
+
+
+def dense_vectors(column: pa.StructArray) -> pa.Array | None:
+    """Spark vectors as lists of floats. None if one is too long to write out, or its indices do not fit it."""
+    sizes, values = vector_sizes(column), pc.struct_field(column, "values")
+    if ((sizes < 0) | (sizes > MAX_COLUMNS)).any():
+        return None
+    counts = pc.list_value_length(values).fill_null(0).to_numpy()
+    rows = np.repeat(np.arange(len(column)), counts)
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    is_sparse = pc.equal(pc.struct_field(column, "type"), _SPARSE).fill_null(False).to_numpy(zero_copy_only=False)
+    indices = pc.struct_field(column, "indices").cast(pa.list_(pa.int64())).filter(is_sparse)
+    if (pc.list_value_length(indices).fill_null(0).to_numpy() != counts[is_sparse]).any():
+        return None
+    places[is_sparse[rows]] = indices.flatten().fill_null(-1).to_numpy()
+    if ((places < 0) | (places >= sizes[rows])).any():
+        return None
+    offsets = np.append(0, np.cumsum(sizes)).astype(np.int32)
+    numbers = np.zeros(offsets[-1])
+    numbers[offsets[rows] + places] = values.flatten().cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return pa.ListArray.from_arrays(offsets, numbers, mask=column.is_null())
+
+
+def unwrapped_list(value: dict[str, Any]) -> list[Any] | None:
+    """The list that a JSON object stands for, if it does. Numbers are text, as the JSON reader gives them."""
+    if list(value) in LIST_WRAPPERS and isinstance(items := next(iter(value.values())), list):
+        return [next(iter(item.values())) if isinstance(item, dict) and len(item) == 1 else item for item in items]
+    if not value.keys() <= _VECTOR_FIELDS or not isinstance(value.get("values"), list):
+        return None
+    if value.get("type") != str(_SPARSE) or not isinstance(value.get("indices"), list):
+        return value["values"] if value.get("type") == "1" else None
+    size, indices = str(value.get("size")), list(map(str, value["indices"]))
+    if not size.isdecimal() or int(size) > MAX_COLUMNS:
+        raise ValueError(f"a sparse vector has the size {size}, and the limit is {MAX_COLUMNS:,}")
+    if len(indices) != len(value["values"]) or not all(at.isdecimal() and int(at) < int(size) for at in indices):
+        raise ValueError("a sparse vector's indices do not fit its size and values")
+    numbers = dict(zip(map(int, indices), value["values"], strict=True))
+    return [numbers.get(at, "0") for at in range(int(size))]
+
+
+# --- Batches that fit in memory. A Parquet file states the sizes of its encoded pages, but a dictionary or a run length
+# can make a few bytes stand for gigabytes. So batches are sized by the most that they could decode to.
+
+_MAX_BATCH_BYTES = 32 << 20
+
+
+def parquet_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
+    """Batches of about `block_bytes`, not counting what dictionaries in them stand for. `limit` is the file's."""
+    metadata = pq.read_metadata(stream)
+    groups = list(range(metadata.num_row_groups))
+    page_bytes = [metadata.row_group(group).total_byte_size for group in groups]
+    if sum(page_bytes) > limit:
+        raise decodes_too_far(name)
+    entries = _list_entries(stream, metadata)
+    if VALUE_BYTES * sum(sum(counts) - metadata.num_rows for counts in entries.values()) > limit:
+        raise decodes_too_far(name)
+
+    row_bytes, delta_columns = _most_row_bytes(stream, metadata, entries)
+    rows = min(block_bytes * metadata.num_rows // max(sum(page_bytes), 1), _MAX_BATCH_BYTES // max(sum(row_bytes), 1))
+    if delta_columns:  # a value may repeat the one before it, so any of them could be as long as all the pages
+        rows = min(rows, limit // max(*page_bytes, 1))
+    rows = min(max(rows, 1), MAX_BATCH_ROWS)
+    # One row may hold all of a column's entries, so lists that could be too large are counted before they are decoded.
+    too_large = [column for column in entries.keys() - delta_columns if row_bytes[column] * metadata.num_rows > limit]
+    reader = _open(stream, metadata, too_large)
+
+    # Each row group has its own dictionaries, which pyarrow cannot always put in one batch.
+    has_dictionaries = any("dictionary<" in str(kind) for kind in reader.schema_arrow.types)
+    for together in [[group] for group in groups] if has_dictionaries else [groups]:
+        yield from joined_batches(reader.iter_batches(rows, together, use_threads=False), block_bytes)
+
+
+def _open(stream: IO[bytes], metadata: Any, as_dictionaries: list[int]) -> Any:
+    return pq.ParquetFile(
+        stream,
+        metadata=metadata,
+        read_dictionary=[metadata.schema.column(column).path for column in as_dictionaries],
+        buffer_size=1 << 16,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit="us",  # in nanoseconds, a date such as 9999-12-31 wraps round to 1816
+    )
+
+
+def _list_entries(stream: IO[bytes], metadata: Any) -> dict[int, list[int]]:
+    """For each column of lists, its number of entries in each row group."""
+    lists = [column for column in range(metadata.num_columns) if metadata.schema.column(column).max_repetition_level]
+    if lists:
+        # pyarrow aborts the process if asked for a damaged column's metadata. A scan raises instead, in fixed memory.
+        _open(stream, metadata, []).scan_contents([metadata.schema.column(column).path for column in lists])
+    groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+    return {column: [group.column(column).num_values for group in groups] for column in lists}
+
+
+def _most_row_bytes(stream: IO[bytes], metadata: Any, entries: dict[int, list[int]]) -> tuple[list[int], set[int]]:
+    """For each column, what a row of average length takes if all its values are the longest of the dictionary.
+
+    Also the columns of delta-encoded text, whose longest value is not known.
+    """
+    schema = [metadata.schema.column(column) for column in range(metadata.num_columns)]
+    texts = {column for column, described in enumerate(schema) if described.physical_type == "BYTE_ARRAY"}
+    reader = _open(stream, metadata, sorted(texts))
+    most, delta_columns = [0] * len(schema), set()
+    for number in range(metadata.num_row_groups):
+        if not (group := metadata.row_group(number)).num_rows:
+            continue
+        for column, described in enumerate(schema):
+            values = entries[column][number] if column in entries else group.num_rows
+            width = max(VALUE_BYTES, described.length)
+            if column in texts and values * group.total_byte_size > _MAX_BATCH_BYTES:
+                if (longest := _longest_value(reader, number, column)) is None:
+                    delta_columns.add(column)
+                width += longest or 0
+            most[column] = max(most[column], -(-width * values // group.num_rows))
+    return most, delta_columns
+
+
+def _longest_value(reader: Any, group: int, column: int) -> int | None:
+    """One row brings the whole dictionary with it. None for delta encodings, which pyarrow cannot read that way."""
+    path = reader.metadata.schema.column(column).path
+    try:
+        first = next(reader.iter_batches(1, [group], [path], use_threads=False))
+    except (OSError, StopIteration, pa.ArrowException):  # if it is damage instead, reading the rows reports it
+        return None
+    if "DELTA_BYTE_ARRAY" in reader.metadata.row_group(group).column(column).encodings:  # after a full dictionary
+        return None
+    values = _innermost(first.column(0))
+    return int(cell_sizes(values.dictionary if pa.types.is_dictionary(values.type) else values).max(initial=0))
+
+
+def _innermost(array: pa.Array) -> pa.Array:
+    """The values of a Parquet column that was read alone, from inside its lists and structs."""
+    if isinstance(array, pa.ExtensionArray):
+        return _innermost(array.storage)
+    if pa.types.is_struct(array.type):
+        return _innermost(array.field(0))
+    return _innermost(array.values) if pa.types.is_nested(array.type) else array
+
+
+VALUE_BYTES = 8
+
+
+def cell_sizes(array: pa.Array, *, text_only: bool = False) -> np.ndarray:
+    """The bytes that each cell decodes to, where that can vary: a lone number counts as nothing."""
+    kind, sizes_of = array.type, partial(cell_sizes, text_only=text_only)
+    nothing = np.broadcast_to(np.int64(0), len(array))
+    if isinstance(array, pa.ExtensionArray):
+        return sizes_of(array.storage)
+    if pa.types.is_dictionary(kind):
+        return pa.array(sizes_of(array.dictionary)).take(array.indices).fill_null(0).to_numpy()
+    if pa.types.is_struct(kind):
+        return sum(map(sizes_of, array.flatten()), nothing)
+    if pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind):  # never decoded: a chunk refuses them
+        return nothing
+    if pa.types.is_nested(kind):
+        fixed = pa.types.is_fixed_size_list(kind)
+        starts = (array.offset + np.arange(len(array) + 1)) * kind.list_size if fixed else array.offsets.to_numpy()
+        bounds = starts if len(starts) > len(array) else np.append(starts, len(array.values))  # a view has no end
+        sizes = np.diff(bounds).astype(np.int64) * (0 if text_only else VALUE_BYTES)
+        inner = sizes_of(array.values)
+        return sizes + np.diff(np.append(0, np.cumsum(inner))[bounds]) if inner.any() else sizes
+    if kind in TEXT_TYPES or (not text_only and (kind in BYTES_TYPES or pa.types.is_fixed_size_binary(kind))):
+        is_view = kind in (pa.string_view(), pa.binary_view())
+        return pc.binary_length(array.cast(pa.large_binary()) if is_view else array).fill_null(0).to_numpy()
+    return nothing

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from jagline import __version__
+from jagline.formats._input_file import ReadOptions, read_options
 from jagline.formats._paths import Paths, list_files
-from jagline.formats._reading import ReadOptions, read_options
-from jagline.remote._cache import Cache, cache_folder
+from jagline.remote._cache import Cache
 from jagline.remote._objects import Object
 from jagline.util._errors import JaglineError
 from jagline.util._files import checksum, explaining_os_errors
 from jagline.util._messages import Notice, one_command, recording_notices, say_again
-
-__all__ = ["cache_folder", "cached", "caching_in"]
 
 _READERS_VERSION = 3  # raised when the same files come to give other rows or other notices
 _scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)

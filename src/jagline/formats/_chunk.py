@@ -13,10 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._cell_sizes import BYTES_TYPES
-from jagline.formats._limits import MAX_ROW_ENTRIES
-from jagline.formats._numbers import Mark, Numbers, is_number, parse_numbers
-from jagline.formats._strings import composed, shown
+from jagline.formats._cells import BYTES_TYPES, Mark, Numbers, composed, is_number, parse_numbers, shown
+from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.util._errors import JaglineError, choices
 from jagline.util._messages import say
 

@@ -4,9 +4,14 @@ A block whose lines are all regular rows goes to a kernel or, with quotes, to py
 row starts, so a block with a cell of several lines, a stray quote or a bad row goes to Python's csv module.
 """
 
+import csv
+import re
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,21 +20,34 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from jagline.formats._cells import Mark, is_number, line_ends, split_lines, string_buffers
 from jagline.formats._chunk import TYPE_SUFFIX, BadRows, Chunk, column_key
-from jagline.formats._csv_kernel import split_cells
-from jagline.formats._csv_layout import EMPTY_ROW_CHARACTERS, Layout
-from jagline.formats._csv_records import UNQUOTED_SEPARATORS, WHITE_SPACE, records
-from jagline.formats._input_file import FirstLines, InputFile, blocks
-from jagline.formats._limits import MAX_LINE_BYTES
-from jagline.formats._numbers import is_number
-from jagline.formats._strings import line_ends, split_lines, string_buffers
-from jagline.formats._text import Block
+from jagline.formats._input_file import MAX_LINE_BYTES, Block, FirstLines, InputFile, blocks
 from jagline.util._errors import JaglineError
+from jagline.util._jit import byte_mask, copy_bytes, kernel, lowest_bit, pointer
 from jagline.util._messages import say_once
 
 _BLOCKS_AHEAD = 2
 _NO_LINES = np.empty(0, np.int64)
 _LEAST_QUOTED_ROW = len('"a"\n')
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    separator: str
+    names: list[str]
+    has_header: bool
+    least_cells: int
+    """Fewer than the names if the header ends in empty cells, which rows may then leave out."""
+    first_line: int
+    marks: dict[str, Mark]
+    subheaders: Sequence[list[str]] = ()
+    """The rows of types or units under the header."""
+    fits_most_rows: bool = True
+    """If it does not, the fault lies in the layout, and skipping bad rows is no remedy."""
+
+    def fits(self, cells: list[str]) -> bool:
+        return len(cells) >= self.least_cells and not any(cells[len(self.names) :])
 
 
 class _Rows(NamedTuple):
@@ -266,3 +284,200 @@ class _IrregularRows:
 
     def _report(self, line: int, problem: str) -> None:
         self._bad_rows.add(f"{self._name}, line {line}", problem, most_rows=not self._layout.fits_most_rows)
+
+
+# --- Records one at a time, with the lines that each one takes.
+
+SEPARATORS = ("\t", "\x01", ";", ",", "|")
+"""In order of preference, where two fit equally well."""
+EMPTY_ROW_CHARACTERS = "".join(SEPARATORS) + ' "'
+WHITE_SPACE, DOUBLE_COLON = " ", "::"
+UNQUOTED_SEPARATORS = (WHITE_SPACE, DOUBLE_COLON)
+"""Between these, a quote is a character like any other."""
+
+_QUOTED_TEXT = re.compile(r'(?:[^"]++|"")*+')
+_ESCAPED_TEXT = r'(?:[^"\\]++|\\[\s\S])*+'
+_field_limit_lock = threading.Lock()
+
+
+class Record(NamedTuple):
+    """Lines `start` up to `stop`, which end at the character `end`. `cells` is None if the quotes are wrong."""
+
+    start: int
+    stop: int
+    end: int
+    cells: list[str] | None
+
+
+def records(text: str, separator: str, *, more: bool, width: int = 0, give_up_first: bool = False) -> Iterator[Record]:
+    """Split whole lines into records. A run of blank rows is one record.
+
+    With `more` to come, it ends before a record whose quote is still open. With `give_up_first`, the first record
+    takes no more than one line.
+    """
+    start, at, has_backslashes = 0, 0, '\\"' in text
+    while at < len(text):
+        stop, end = start + 1, text.index("\n", at) + 1
+        line = text[at : end - 1]
+        cells: list[str] | None = line.split() if separator == WHITE_SPACE else line.split(separator)
+        is_quoted, alone = '"' in line and separator not in UNQUOTED_SEPARATORS, give_up_first and not start
+        if is_quoted and has_backslashes and not alone and (escaped := _escaped_record(text, at, end, separator)):
+            if escaped["open"] is not None and more:
+                return
+            if escaped["open"] is None:
+                cells, is_quoted = _escaped_cells(escaped[0], separator), False
+                stop, end = start + escaped[0].count("\n"), escaped.end()
+        if is_quoted:
+            ends = [end]
+            pieces = [text[at:end]] if alone else _record_pieces(text, at, ends)
+            try:
+                quoted = _first_record(pieces, separator, strict=True)
+                # Tab-separated files are often written without quoting, so a quote may be just a character.
+                if separator != "\t" or len(quoted) == width or line.count("\t") + 1 != width:
+                    cells, stop, end = quoted, stop + text.count("\n", end, ends[-1]), ends[-1]
+            except csv.Error as error:
+                if more and not alone and "end of data" in str(error):
+                    return
+                if separator != "\t":
+                    cells = None if line.count('"') % 2 else _first_record([line], separator, strict=False)
+        cells = cells and [cell.strip() for cell in cells]
+        if cells is not None and not any(cells):
+            after = text.rindex("\n", at, _match_end(_empty_cells(separator), text, end)) + 1
+            stop, end = stop + text.count("\n", end, after), after
+        yield Record(start, stop, end, cells)
+        start, at = stop, end
+
+
+def _escaped_record(text: str, at: int, line_end: int, separator: str) -> re.Match[str] | None:
+    """A record with `\\"` for a quote inside quotes, as Spark and MySQL write it. Its last quote may be `open`.
+
+    A line that is sound with standard quoting, such as `"C:\\data\\",1`, is never one. So each record decides for
+    itself, and the first such quote may come anywhere in a file.
+    """
+    mark = re.escape(separator)
+    standard, cell = rf'(?: *"(?:[^"]|"")*+" *|[^"\n{mark}]*+)', rf'(?:"{_ESCAPED_TEXT}"|[^"\n{mark}]*+)'
+    if re.compile(rf"{standard}(?:{mark}{standard})*+\n").fullmatch(text, at, line_end):
+        return None
+    record = re.compile(rf'(?:{cell}{mark})*+(?:{cell}\n|(?P<open>"{_ESCAPED_TEXT}\Z))').match(text, at)
+    return record if record and '\\"' in record[0] else None
+
+
+def _escaped_cells(record: str, separator: str) -> list[str]:
+    mark = re.escape(separator)
+    cells = re.findall(rf'(?:"({_ESCAPED_TEXT})"|([^"\n{mark}]*+))[{mark}\n]', record)
+    # A cell without an escaped quote keeps its backslashes, as it does in a standard line.
+    return [re.sub(r'\\(["\\])', r"\1", quoted) if '"' in quoted else quoted or bare for quoted, bare in cells]
+
+
+def _first_record(pieces: Iterable[str], separator: str, *, strict: bool) -> list[str]:
+    # The csv module has one limit on a cell's length for the whole process, so the program's own is put back.
+    with _field_limit_lock:
+        previous = csv.field_size_limit(MAX_LINE_BYTES)
+        try:
+            return next(csv.reader(pieces, delimiter=separator, skipinitialspace=True, strict=strict))
+        finally:
+            csv.field_size_limit(previous)
+
+
+def _record_pieces(text: str, at: int, ends: list[int]) -> Iterator[str]:
+    """The line from `at` to `ends[0]`, then all lines up to each closing quote. Each piece's end is added to `ends`.
+
+    A csv reader asks for another piece only inside quotes, so it need not be given the lines there one by one.
+    """
+    yield text[at : ends[0]]
+    while (closing := _match_end(_QUOTED_TEXT, text, ends[-1])) < len(text):
+        ends.append(text.index("\n", closing) + 1)
+        yield text[ends[-2] : ends[-1]]
+
+
+@cache
+def _empty_cells(separator: str) -> re.Pattern[str]:
+    mark = re.escape(separator)
+    if separator in UNQUOTED_SEPARATORS:
+        return re.compile(rf"(?:\s++|{mark})*+")
+    return re.compile(rf'(?:[\s{mark}]++|(?<=[\n{mark}])" *"(?=[\n{mark}]))*+')
+
+
+def _match_end(pattern: re.Pattern[str], text: str, at: int) -> int:
+    return match.end() if (match := pattern.match(text, at)) else at
+
+
+def filled_records(lines: list[str], separator: str) -> Iterator[Record]:
+    """The records of these lines that have a cell with text, or wrong quotes."""
+    text = "\n".join([*lines, ""])
+    return (row for row in records(text, separator, more=False) if row.cells is None or any(row.cells))
+
+
+# --- Text without quotes, which is the bulk of a large log. pyarrow's CSV reader could split it, but packing
+# Criteo-like lines (benchmarks/packing.py) then takes about twice the processor time, and more than pandas needs.
+
+_NEWLINE = ord("\n")
+_WINDOW = 64  # the bytes that `byte_mask` looks at
+_SHORT = 16  # a cell up to this size is copied as this many bytes, so that no branch depends on its size
+_TILE_ROWS = 64  # turned into columns together, while they are in the cache
+
+
+def split_cells(data: bytes, lines: int, separator: str, width: int) -> list[pa.Array] | None:
+    """`data` is that many whole lines, and the separator is ASCII. None unless each line has `width` cells."""
+    if len(data) < lines * width:
+        return None
+    text, starts = np.frombuffer(data, np.uint8), np.empty(lines * width + 1 + _WINDOW, np.int32)
+    if _find_cells(text, ord(separator), starts) != lines * width:
+        return None
+    if (text[starts[width : lines * width + 1 : width] - 1] != _NEWLINE).any():
+        return None
+    offsets, cells, places = _as_columns(text, starts, lines, width)
+    return [
+        pa.StringArray.from_buffers(lines, pa.py_buffer(ends), pa.py_buffer(cells[place : place + ends[-1]]))
+        for ends, place in zip(offsets, places.tolist(), strict=False)
+    ]
+
+
+@kernel
+def _find_cells(text: np.ndarray, separator: int, starts: np.ndarray) -> int:
+    """Fill `starts` with where each cell starts, then the text's end. Returns the cells' number, or -1 if too many."""
+    address, out, count = np.int64(text.ctypes.data), pointer(np.int64(starts.ctypes.data), np.int32), 0
+    out[0] = 0
+    for window in range(0, len(text), _WINDOW):
+        if count + _WINDOW >= len(starts):
+            return -1
+        if len(text) - window >= _WINDOW:
+            marks = byte_mask(address + window, separator) | byte_mask(address + window, _NEWLINE)
+        else:
+            marks = np.uint64(0)
+            for at in range(window, len(text)):
+                marks |= np.uint64(text[at] == separator or text[at] == _NEWLINE) << np.uint64(at - window)
+        while marks:
+            count += 1
+            out[count] = window + lowest_bit(marks) + 1
+            marks &= marks - np.uint64(1)
+    return count
+
+
+@kernel
+def _as_columns(text: np.ndarray, starts: np.ndarray, lines: int, width: int) -> tuple[np.ndarray, ...]:
+    """Each column's offsets, the bytes of all columns, and where each column's begin."""
+    start, sizes = pointer(np.int64(starts.ctypes.data), np.int32), np.zeros(width + 1, np.int32)
+    for row in range(lines):
+        for column in range(width):
+            sizes[column + 1] += start[row * width + column + 1] - start[row * width + column] - 1
+    places = np.full(width + 1, _SHORT, np.int64)
+    for column in range(width):  # not `np.cumsum`, with which loading the cached kernel imports SciPy
+        places[column + 1] += places[column] + sizes[column + 1]
+    offsets, cells = np.empty((width, lines + 1), np.int32), np.empty(places[-1], np.uint8)
+    offsets[:, 0] = 0
+    source, last_whole = np.int64(text.ctypes.data), len(text) - _SHORT
+    for first in range(0, lines, _TILE_ROWS):
+        for column in range(width):
+            ends = pointer(np.int64(offsets.ctypes.data) + column * offsets.strides[0], np.int32)
+            target, done = np.int64(cells.ctypes.data) + places[column], np.int64(ends[first])
+            for row in range(first, min(first + _TILE_ROWS, lines)):
+                at = start[row * width + column]
+                size = start[row * width + column + 1] - at - 1
+                if size <= _SHORT and at <= last_whole:
+                    copy_bytes(target + done, source + at, _SHORT)
+                else:
+                    copy_bytes(target + done, source + at, size)
+                done += size
+                ends[row + 1] = done
+    return offsets, cells, places

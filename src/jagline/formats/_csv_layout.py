@@ -1,53 +1,35 @@
-"""How a separated text file is laid out, found from its first lines: its separator, its columns and its first row."""
+"""How separated text is laid out, found from its first lines: its separator, its titles, its header and its first row.
 
+`keys` are the `column_key`s of the names that the caller expects columns to have.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import islice
+from statistics import median_high
+from typing import NamedTuple
 
+from jagline.formats._cells import MISSING, decimal_marks, is_number, shown
 from jagline.formats._chunk import column_key
-from jagline.formats._csv_header import (
-    Rows,
-    column,
-    count_titles,
-    is_caption,
-    is_header,
-    lone_name,
-    named_row,
-    span,
-    subheaders,
-    with_whole_titles,
-    words_over_numbers,
+from jagline.formats._csv import (
+    DOUBLE_COLON,
+    EMPTY_ROW_CHARACTERS,
+    SEPARATORS,
+    WHITE_SPACE,
+    Layout,
+    filled_records,
+    records,
 )
-from jagline.formats._csv_records import WHITE_SPACE, filled_records, records
-from jagline.formats._csv_separator import SEPARATORS, declared_separator, find_separator
-from jagline.formats._input_file import FirstLines, InputFile
-from jagline.formats._limits import MAX_COLUMNS
-from jagline.formats._numbers import Mark, decimal_marks, is_number
-from jagline.formats._strings import shown
+from jagline.formats._input_file import MAX_COLUMNS, FirstLines, InputFile
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say_once
 
-EMPTY_ROW_CHARACTERS = "".join(SEPARATORS) + ' "'
+Rows = list[list[str]]
+
 _NO_SEPARATOR = "\x01"  # for a single column, whose commas are punctuation
 _INDEX = "Unnamed: 0"  # pandas' name for a column without one
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    separator: str
-    names: list[str]
-    has_header: bool
-    least_cells: int
-    """Fewer than the names if the header ends in empty cells, which rows may then leave out."""
-    first_line: int
-    marks: dict[str, Mark]
-    subheaders: Sequence[list[str]] = ()
-    """The rows of types or units under the header."""
-    fits_most_rows: bool = True
-    """If it does not, the fault lies in the layout, and skipping bad rows is no remedy."""
-
-    def fits(self, cells: list[str]) -> bool:
-        return len(cells) >= self.least_cells and not any(cells[len(self.names) :])
 
 
 def find_layout(
@@ -173,3 +155,217 @@ def _given_names(file: InputFile, width: int, rows: Rows) -> list[str]:
             topic="header as a row",
         )
     return names
+
+
+# --- Titles and headers.
+
+MAX_TITLE_ROWS = 20
+_MAX_LONE_TITLES = 2  # more lines than that above a lone name are rows
+_MANY_ROWS = 20  # enough to tell a name from a cell that happens not to come again
+_APART = re.compile(r'[\s"]*$|"?# ')  # a blank row or a comment
+_TIME = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}|[0-9]{1,2}:[0-9]{2}")
+_TYPE_NAME = re.compile(
+    r"(?i)((nullable|lowcardinality|array|list)[(<\[])*"
+    r"(text|str(ing)?|n?(var)?char(acter)?|(u|big|small|tiny)?int(eger)?|long|float|double|real|decimal|num(ber|eric)?"
+    r"|bool(ean)?|date(time)?|time(stamp)?|categor(y|ical)|continuous|discrete|nominal|object|token|(uu)?id)"
+    r"(type)?[0-9]*([(\[].{0,30})?[)>\]]*"
+)
+
+
+def lone_name(lines: list[str], keys: set[str]) -> int | None:
+    """The line of a one-column header: an expected name, at the top or under a title that is set apart from it."""
+    top = lines[:MAX_TITLE_ROWS] if keys else []
+    for index, line in enumerate(top):
+        if sum(not _APART.match(above) for above in top[:index]) > _MAX_LONE_TITLES:
+            break
+        alone = re.fullmatch(r' *("?)([^"\t\x01;,|]{1,100})\1 *', line)
+        if alone and column_key(alone[2]) in keys and (not index or _APART.match(top[index - 1])):
+            # Above a wider header, such a word is a title.
+            wider = (parts for other in top[index + 1 :] if len(parts := re.split(r"[\t\x01;,|]", other)) > 1)
+            return None if any(count_names(parts, keys) for parts in wider) else index
+    return None
+
+
+def named_row(rows: Rows, keys: set[str]) -> int | None:
+    """The first row with the most expected names, and two at least: one alone may be a cell of data."""
+    counts = [count_names(row, keys) for row in rows[:MAX_TITLE_ROWS]] if keys else []
+    return counts.index(max(counts)) if max(counts, default=0) > 1 else None
+
+
+def count_names(cells: list[str], keys: set[str]) -> int:
+    return len(keys.intersection(column_key(cell.strip('" ')) for cell in cells if len(cell) <= 100))
+
+
+def span(row: list[str]) -> int:
+    """The number of cells up to the last one that is filled."""
+    return max((number for number, cell in enumerate(row, 1) if cell), default=0)
+
+
+def column(rows: Rows, index: int) -> list[str]:
+    return [row[index] for row in rows if index < len(row)]
+
+
+def is_caption(row: list[str]) -> bool:
+    """A comment, or one cell of text alone."""
+    return bool(row) and (row[0].startswith("# ") or (span(row) == 1 and not is_number(row[0])))
+
+
+def with_whole_titles(rows: Rows, width: int) -> Rows:
+    """For cells between white space: comments and titles at the top, which fell apart into words, as one cell each."""
+    titles: Rows = []
+    for row in rows[:MAX_TITLE_ROWS]:
+        words = sum(not re.search(r"[0-9]", cell) for cell in row)
+        if row[0] != "#" and (len(row) == width or 2 * words <= len(row)):
+            break
+        titles.append([" ".join(row)])
+    return titles + rows[len(titles) :]
+
+
+def count_titles(rows: Rows, width: int, keys: set[str]) -> int:
+    """Rows above the table proper: comments, and rows of text that fill fewer cells than those below."""
+    usual = median_high(span(row) for row in rows[-200:])
+    titles = next((index for index, row in enumerate(rows[:MAX_TITLE_ROWS]) if not _is_title(row, width, usual)), 0)
+    if is_header(rows[titles], rows[titles + 1 :], keys):
+        return titles
+    return next((index for index in range(titles) if not is_caption(rows[index])), titles)
+
+
+def _is_title(row: list[str], width: int, usual_span: int) -> bool:
+    if width == 1 or not row or is_number(row[0]):
+        return False
+    if len(row) != width:
+        return row[0].startswith("# ") or span(row) < usual_span
+    # A spreadsheet pads a title, or a name and its value, to the table's width.
+    return span(row) < usual_span and span(row) <= 2
+
+
+def is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
+    """Names are text that does not come again below. Some may be numbers, as in `label,0,1,2` or `click,311,205`."""
+    numbers = [cell for cell in row if is_number(cell)]
+    others = [other for other in body[:100] if other != row]
+    if any(_TIME.match(cell) and any(map(_TIME.match, column(others, index))) for index, cell in enumerate(row)):
+        return False
+    over_numbers = words_over_numbers(row, others)
+    gaps = row[1 : span(row)].count("")
+    recurring = [cell for index, cell in enumerate(row) if cell and cell in column(others, index)]
+    if not numbers:
+        has_words = any(cell.lower() not in MISSING for cell in row)
+        has_sentence = any(cell.count(" ") > 2 and cell.endswith((".", "!")) for cell in row)
+        return has_words and (bool(over_numbers) or not (recurring or has_sentence or gaps > 1))
+    if gaps or len(set(numbers)) < len(numbers):
+        return False
+    counts = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 9]
+    counts_up = len(counts) == len(numbers) and counts == sorted(set(counts))
+    is_unlike_rows = len(others) >= _MANY_ROWS and not recurring
+    if over_numbers:
+        return counts_up or len(set(over_numbers)) > 1 or count_names(over_numbers, keys) > 0 or is_unlike_rows
+    return is_unlike_rows and count_names(row, keys) > 0
+
+
+def subheaders(header: list[str], body: Rows) -> Rows:
+    """The one or two rows under a header that give each column's type or unit, such as `text,int` or `-,seconds`."""
+    found: Rows = []
+    for index, row in enumerate(body[:2] if len(header) > 1 else []):
+        # Joined files repeat the header with these rows under it.
+        repeats = {at + below for at, other in enumerate(body) if other == header for below in range(index + 2)}
+        rest = [other for at, other in enumerate(body) if at > index and at not in repeats]
+        if len(row) != len(header) or not rest or not _describes(row, rest):
+            break
+        found.append(row)
+    return found
+
+
+def _describes(row: list[str], rest: Rows) -> bool:
+    """Each filled cell comes nowhere below, and is the name of a type or a word among cells that all have digits."""
+    has_unit = has_word = has_type = False
+    for index, cell in enumerate(row):
+        if cell.lower() in MISSING:
+            continue
+        if cell in column(rest, index):
+            return False
+        below = [other for other in column(rest[1:], index) if other.lower() not in MISSING and other not in row]
+        if _TYPE_NAME.fullmatch(cell):
+            has_type = True
+        elif re.search(r"[0-9]", cell) or is_number(cell) or len(below) < 2:
+            return False
+        elif all(map(is_number, below)):
+            has_unit = True
+        elif 10 * sum(bool(re.search(r"[0-9]", other)) for other in below) < 9 * len(below):
+            return False
+        else:
+            has_word = True  # `guest` over `u1` and `u2` may be an id like them, so this alone is no sign
+    return has_unit or (has_type and not has_word)
+
+
+def words_over_numbers(row: list[str], body: Rows) -> list[str]:
+    """The cells of text in `row` that stand over a column of numbers."""
+    return [
+        cell
+        for index, cell in enumerate(row)
+        if cell.lower() not in MISSING and not is_number(cell) and _holds_numbers(column(body, index))
+    ]
+
+
+def _holds_numbers(cells: list[str]) -> bool:
+    return any(map(is_number, cells)) and all(is_number(cell) or cell.lower() in MISSING for cell in cells)
+
+
+# --- The separator.
+
+
+class _Fit(NamedTuple):
+    """The share of the first rows that a separator cuts into one and the same number of cells, and that number."""
+
+    share: float
+    width: int
+
+
+_NO_FIT = _Fit(0.0, 1)
+
+
+def declared_separator(line: str) -> str | None:
+    """What a line such as `sep=;` names, which spreadsheets write at the top."""
+    declared = re.fullmatch(r'"?sep=([^\w"])"?', line, re.ASCII)
+    return declared[1] if declared and declared[1].isascii() else None
+
+
+def find_separator(lines: list[str], keys: set[str], columns: Sequence[str]) -> str:
+    """`keys` are the `column_key`s of the names that a header may have, and `columns` are those of `--columns`."""
+    lines = lines[:200]
+    fits = {separator: _fit(lines, separator) for separator in SEPARATORS}
+    best = max(fits, key=lambda separator: fits[separator].share)
+    fit = fits[best]
+    if fit == _NO_FIT:  # a single column, split by a character that it does not hold if there is one
+        best = "\t" if any("," in line for line in lines) else ","
+    if named_row([row.cells or [] for row in islice(filled_records(lines, best), MAX_TITLE_ROWS)], keys) is not None:
+        return best
+    # Cells such as `std::vector` or an IPv6 address hold one `::`, and seldom the same number in each row.
+    colons = _fit(lines, DOUBLE_COLON)
+    if colons.share > 0.5 and (colons > fit if colons.width > 2 else colons.share == 1 > fit.share):
+        return DOUBLE_COLON
+    words = _fit(lines, WHITE_SPACE) if keys else _NO_FIT
+    is_mixed = best == "\t" and words.width > fit.width  # some of the gaps between cells may be tabs
+    if words.share > 0.5 and (fit.share <= 0.5 or is_mixed) and words.width == len(columns):
+        return WHITE_SPACE
+    if words.share > 0.5 and _has_spaced_header(lines, keys, words.width):
+        return WHITE_SPACE
+    return best
+
+
+def _fit(lines: list[str], separator: str) -> _Fit:
+    if separator != WHITE_SPACE and not any(separator in line for line in lines):
+        return _NO_FIT
+    widths = Counter(len(row.cells or []) for row in islice(filled_records(lines, separator), 100))
+    count, width = max(((count, width) for width, count in widths.items() if width > 1), default=(0, 1))
+    return _Fit(count / widths.total(), width) if count > 1 or (count and widths.total() < 4) else _NO_FIT
+
+
+def _has_spaced_header(lines: list[str], keys: set[str], width: int) -> bool:
+    """Prose may hold two expected words too, so the line must be names alone or stand over rows with digits."""
+    rows = [words for line in lines if (words := line.split())]
+    start = named_row(rows, keys)
+    if start is None or len(rows[start]) != width or re.search(r'[",;|]', "".join(rows[start])):
+        return False
+    body = rows[start + 1 :]
+    with_digits = sum(bool(re.search(r"[0-9]", "".join(row))) for row in body)
+    return count_names(rows[start], keys) == width or 2 * with_digits > len(body)

@@ -13,12 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.formats._chunk import BadRows, Chunk
-from jagline.formats._input_file import InputFile, damaged, head, unpacks_too_far
-from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, unpacked_limit
-from jagline.formats._memory_file import MemoryFile
-from jagline.formats._paths import natural_order
-from jagline.formats._sources import member_file
-from jagline.formats._text import BLOCK_BYTES
+from jagline.formats._input_file import (
+    BLOCK_BYTES,
+    MAX_COLUMNS,
+    MAX_NESTING,
+    InputFile,
+    damaged,
+    head,
+    unpacked_limit,
+    unpacks_too_far,
+)
+from jagline.formats._memory import MemoryFile
+from jagline.formats._paths import member_file, natural_order
 from jagline.util._errors import JaglineError, import_extra
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._strings import composed, string_buffers
+from jagline.formats._cells import composed, string_buffers
 
 _POINT, _FIRST_NON_ASCII = ord("."), 0x80
 

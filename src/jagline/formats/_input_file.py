@@ -1,21 +1,152 @@
-"""One file's content, wherever it lies and however it is compressed."""
+"""One input file, from its stored bytes to blocks of whole lines of UTF-8."""
 
 import bz2
+import codecs
 import io
 import lzma
 import re
-from collections.abc import Callable, Generator, Iterator
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from jagline.formats._encoding import utf8_of
-from jagline.formats._limits import MAX_UNPACK_RATIO, MAX_WHOLE_TEXT_BYTES, unpacked_limit
-from jagline.formats._text import BLOCK_BYTES, Block, whole_lines, with_lf
+from jagline.formats._cells import shown
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors
-from jagline.util._messages import quietly
+from jagline.util._messages import one_command, quietly, say_once
+
+# --- What input is refused as too large. docs/input-files.md states the same numbers.
+
+MAX_LINE_BYTES = 16 << 20
+MAX_ROW_ENTRIES = 100_000
+MAX_COLUMNS = 10_000
+MAX_NESTING = 32
+MAX_WHOLE_TEXT_BYTES = 1 << 30
+MAX_DISTINCT_KEYS = 100_000_000
+
+MAX_UNPACK_RATIO = 500
+ALWAYS_UNPACKED_BYTES = 256 << 20
+
+
+def unpacked_limit(packed_bytes: int) -> int:
+    return max(ALWAYS_UNPACKED_BYTES, MAX_UNPACK_RATIO * packed_bytes)
+
+
+# --- What the user says of input files: their encoding, and the names of their columns.
+
+
+class ReadOptions(NamedTuple):
+    encoding: str | None = None
+    columns: tuple[str, ...] = ()
+
+
+_options = ContextVar("read_options", default=ReadOptions())  # noqa: B039 - a tuple cannot be changed
+
+
+def read_options() -> ReadOptions:
+    return _options.get()
+
+
+@contextmanager
+def reading_as(*, encoding: str | None = None, columns: Sequence[str] = ()) -> Iterator[None]:
+    """Set `--encoding` and `--columns` for the files that `input_files` yields in this block and this thread.
+
+    Both are part of the key of what `cached` keeps. An inner block replaces both values of an outer one.
+    A notice about a file is given once in the outermost block, however often the file is read.
+
+    Args:
+        encoding: Python's name for the encoding of text files, such as `cp1251` or `shift_jis`.
+        columns: The names, in order, of the columns of separated text without a header. A file keeps its own header
+            if that has two of these names, or two that its reader expects.
+    """
+    token = _options.set(ReadOptions(_codec_name(encoding), _column_names(columns)))
+    try:
+        with one_command():
+            yield
+    finally:
+        _options.reset(token)
+
+
+def _codec_name(encoding: str | None) -> str | None:
+    if encoding is None:
+        return None
+    try:
+        "a".encode(encoding)  # `codecs.lookup` also knows codecs that are not for text, such as base64
+    except (LookupError, ValueError):
+        raise JaglineError(
+            f"--encoding {encoding!r} is not a known text encoding; give a name such as utf-8, cp1251 or shift_jis"
+        ) from None
+    return codecs.lookup(encoding).name
+
+
+def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(columns, str):
+        raise JaglineError(f"columns is a list of names, not one string; pass {columns.split(',')!r}")
+    names = tuple(name.strip() for name in columns)
+    if "" in names:
+        raise JaglineError(f"name {names.index('') + 1} of --columns is empty; give every column a name")
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise JaglineError(f"--columns has the name {name!r} twice; give each column its own")
+    return names
+
+
+# --- Lines.
+
+BLOCK_BYTES = 2 << 20
+
+
+class Block(NamedTuple):
+    """Whole lines, each ending in LF. `first_line` counts from 1."""
+
+    first_line: int
+    line_count: int
+    data: bytes
+
+
+def with_lf(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """The pieces with CRLF and CR turned to LF."""
+    after_cr = False
+    for piece in filter(None, pieces):
+        if after_cr:
+            piece = piece.removeprefix(b"\n")
+        after_cr = piece.endswith(b"\r")
+        yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
+
+
+def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
+    """A file that fits in one piece is one block, whether or not its last line is ended."""
+    line, rest = 1, b""
+    for piece, following in pairwise(chain(filter(None, pieces), [b""])):
+        if not following:
+            piece = piece.removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z
+            if not (piece or rest or b"\n").endswith(b"\n"):
+                piece += b"\n"
+        end = piece.rfind(b"\n") + 1
+        if len(rest) + (piece.find(b"\n") if end else len(piece)) > MAX_LINE_BYTES:
+            raise JaglineError(
+                f"{name}, line {line}: the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB; "
+                "put each row on a line of its own"
+            )
+        if not end:
+            rest += piece
+            continue
+        data, rest = b"".join([rest, memoryview(piece)[:end]]), piece[end:]
+        if BOM_UTF8[:1] in data:  # in joined files, each part may start with a byte-order mark
+            data = data.removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
+        count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+        yield Block(line, count, data)
+        line += count
+
+
+# --- Files, wherever they lie and however they are compressed.
 
 _SAMPLE_BYTES = 256 << 10
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -141,3 +272,73 @@ def damaged(name: str, error: object) -> JaglineError:
 
 def unpacks_too_far(name: str) -> JaglineError:
     return JaglineError(f"{name} unpacks to over {MAX_UNPACK_RATIO} times its size; if that is right, unpack it first")
+
+
+# --- Bytes to text. chardet says which encoding a file has.
+
+_ENCODING_SAMPLE_BYTES = 64 << 10
+# Not UTF-32 without a byte-order mark: such a file is more often an array of integers.
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_SEVEN_BIT = ("iso2022", "hz", "utf-7")  # encodings whose bytes are all ASCII
+_HIVE_SEPARATORS = bytes.maketrans(b"\1\2\3", b"\t\t\t")  # chardet takes control characters for a binary file
+_NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
+
+
+def utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iterator[bytes]:
+    """The stream as valid UTF-8, from `size` bytes at a time. `given` is `--encoding`, for files that are not Unicode.
+
+    ASCII needs no decoding, so the sample is taken where other bytes begin, however late in the file that is.
+    """
+    pieces, offset = iter(partial(stream.read, size), b""), 0
+    if given is not None and given.startswith(_SEVEN_BIT):
+        yield from _decoded(name, pieces, given, offset)
+        return
+    for piece in pieces:
+        if piece.isascii() and b"\0" not in piece:
+            offset += len(piece)
+            yield piece
+            continue
+        ahead = [piece, *islice(pieces, _ENCODING_SAMPLE_BYTES // size + 1)]
+        start = next(re.finditer(rb"[^\x01-\x7f]", piece)).start() // 4096 * 4096
+        sample = b"".join(ahead)[start : start + _ENCODING_SAMPLE_BYTES]
+        encoding = _encoding_of(name, sample, ["utf-8"] if offset + start else _UNICODE, given)
+        yield from _decoded(name, chain(ahead, pieces), encoding, offset)
+
+
+def _encoding_of(name: str, sample: bytes, unicode: list[str], given: str | None) -> str:
+    """Windows-1252 is the only guess beside Unicode. Among several, two files of one table could get different ids."""
+    import chardet  # most files are ASCII, and never need it
+
+    found = chardet.detect(
+        sample.translate(_HIVE_SEPARATORS),
+        include_encodings=unicode if given else [*unicode, "cp1252"],
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    if (encoding := found["encoding"] or given) is None:
+        raise JaglineError(
+            f"{name} is not a text file in Unicode or Windows-1252; save it as CSV or Parquet, or {_NAME_IT}"
+        )
+    if found["encoding"] == "cp1252":
+        example = shown(next(re.finditer(rb"[^\x01-\x7f].{0,40}", sample))[0].decode(encoding, "replace").rstrip())
+        notice = f"{name} is not Unicode, and is read as Windows-1252: {example}. If that looks wrong, {_NAME_IT}"
+        say_once(notice, topic="encoding")
+    return encoding
+
+
+def _decoded(name: str, pieces: Iterator[bytes], encoding: str, offset: int) -> Iterator[bytes]:
+    """`offset` is where the pieces start in the file."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    for piece in chain(pieces, [b""]):
+        offset += len(piece)
+        try:
+            yield decoder.decode(piece, final=not piece).encode()
+        except UnicodeError as error:
+            place = f" ({error})"
+            if isinstance(error, UnicodeDecodeError):
+                near = error.object[max(0, error.start - 20) : error.start + 20].decode(encoding, "replace")
+                place = f" at byte {offset - len(error.object) + error.start + 1:,}, in {shown(near)}"
+            raise JaglineError(
+                f"{name} is not valid {encoding}{place}. If it is cut, damaged or joined from files in several "
+                f"encodings, correct it; otherwise {_NAME_IT}"
+            ) from None

@@ -16,11 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.formats._arrow import unwrapped_list
+from jagline.formats._cells import FEW_CELLS, filled_lines, short_array
 from jagline.formats._chunk import BadRows, Chunk, column_key
-from jagline.formats._input_file import InputFile, blocks
-from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES
-from jagline.formats._strings import FEW_CELLS, filled_lines, short_array
-from jagline.formats._wrapped import unwrapped_list
+from jagline.formats._input_file import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES, InputFile, blocks
 from jagline.util._errors import JaglineError
 
 _ARRAY_ROWS = 16_384

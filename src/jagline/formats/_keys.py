@@ -6,8 +6,8 @@ Saved vocabularies hold these hashes, so the functions can never change.
 import numpy as np
 import pyarrow as pa
 
-from jagline.formats._limits import MAX_DISTINCT_KEYS
-from jagline.formats._strings import string_buffers
+from jagline.formats._cells import string_buffers
+from jagline.formats._input_file import MAX_DISTINCT_KEYS
 from jagline.util._errors import JaglineError
 from jagline.util._jit import kernel, mix, pointer, prefetch, reversed_bytes, word_at
 

@@ -1,34 +1,126 @@
-"""Files, folders and globs to a list of files, in an order that does not depend on the file system."""
+"""Paths to input files: folders, globs, URLs and archives, in an order that does not depend on the file system."""
 
 import glob
+import lzma
+import mmap
 import os
 import re
-from collections.abc import Iterable
-from itertools import chain, dropwhile
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+from itertools import accumulate, chain, dropwhile
 from pathlib import Path, PurePath
-from typing import NamedTuple
+from stat import S_ISLNK
+from typing import IO, NamedTuple, cast
+from urllib.parse import unquote
 
-from jagline.formats._partitions import (
-    WRITER_FILES,
-    Parts,
-    partition_folders,
-    refuse_versioned,
-    table_files,
-    table_root,
-)
-from jagline.formats._remote_paths import objects_at
-from jagline.remote._location import as_url
-from jagline.remote._objects import Object
+import pyarrow as pa
+
+from jagline.formats._chunk import Chunk, column_key
+from jagline.formats._input_file import InputFile, damaged, head, read_options, unpacked_limit, unpacks_too_far
+from jagline.remote._cache import cache_folder
+from jagline.remote._copies import Downloads, Wanted
+from jagline.remote._objects import WILDCARD, Object, as_url, files_under, stat
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, explaining_os_errors, note_input
 from jagline.util._messages import say_once
+
+# --- Folders that hold one table, as Spark, Hive, pyarrow and Hugging Face write them.
+
+Parts = tuple[str, ...]
+"""A file's folders and its name, beneath the folder that was given or from a glob's first wildcard."""
+
+WRITER_FILES = re.compile(r"_(SUCCESS|temporary|(common_|spark_)?metadata|(committed|started)_\w+)")
+"""What a job leaves beside its rows, in any format."""
+
+_VERSION_LOG = re.compile(
+    r"(^|/)((?P<Delta>_delta_log)|(?P<Hudi>\.hoodie\w*)|(?P<Iceberg>metadata/[^/]+\.metadata\.json))(/|$)"
+)
+_PARTITION = re.compile(r"[^=]+=.*", re.DOTALL)
+_ARROW_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".feather", ".ipc")
+_HUGGING_FACE_FILES = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-\w+\.arrow")
+
+
+def refuse_versioned(place: object, paths: Iterable[object]) -> None:
+    """Refuse a Delta, Hudi or Iceberg table, if one of the `paths` in `place` belongs to the log of its versions."""
+    for path in paths:
+        if log := _VERSION_LOG.search(str(path)):
+            kind = next(kind for kind, found in log.groupdict().items() if found)
+            raise JaglineError(
+                f"{place} holds a table in {kind} format, whose files also have the rows that were changed or deleted "
+                "since. Write its current rows to another folder as plain Parquet, with the tool that made it"
+            )
+
+
+def table_root(folder: str) -> str:
+    """The folder above any partitions at the end of a path or a URL."""
+    return re.sub(r"(/[^/=]+=[^/]*)+$", "", folder)
+
+
+def table_files(found: Sequence[Parts]) -> set[Parts]:
+    """Which files hold rows. Among Parquet and Arrow files, as in `pyarrow.dataset`, no name starts with `_`.
+
+    Elsewhere such a name may be data: cameras write `_DSC0001.JPG`.
+    """
+    visible = [parts for parts in found if not any(part.startswith("_") for part in parts)]
+    if any(parts[-1] in ("state.json", "dataset_info.json") for parts in visible):
+        visible = [parts for parts in visible if not _HUGGING_FACE_FILES.fullmatch(parts[-1])]
+    if visible and all(parts[-1].endswith(_ARROW_SUFFIXES) for parts in visible):
+        return set(visible)
+    return {parts for parts in found if not any(map(WRITER_FILES.fullmatch, parts))}
+
+
+def partition_folders(parts: Sequence[str]) -> Parts:
+    """Those named as `shop=north`."""
+    return tuple(filter(_PARTITION.fullmatch, parts))
+
+
+@lru_cache(maxsize=1024)
+def partition_values(folders: Parts) -> Mapping[str, str]:
+    """Each column's text as it is written, so that `007` stays `007`. Hive's name for a null is empty text."""
+    if not folders:
+        return {}
+    import pyarrow.dataset as ds  # it is slow to import, and most input has no partitions
+
+    values = {}
+    for folder in folders:
+        name = unquote(folder.partition("=")[0])
+        try:
+            partitioning = ds.HivePartitioning(pa.schema({name: pa.string()}))
+            values[name] = (ds.get_partition_keys(partitioning.parse(f"/{folder}/")).get(name) or "").strip()
+        except (pa.ArrowException, UnicodeError) as error:
+            raise JaglineError(f"the folder {folder!r} names a partition, but not in UTF-8; rename it") from error
+    return values
+
+
+def with_partitions(chunks: Iterator[Chunk], folders: Parts) -> Iterator[Chunk]:
+    """The chunks with a last column for each partition that the file does not hold itself."""
+    for chunk in chunks:
+        if chunk.has_header:  # without one, the number of columns tells what they are
+            held = set(map(column_key, chunk.columns))
+            added = {
+                name: pa.repeat(value, len(chunk))
+                for name, value in partition_values(folders).items()
+                if column_key(name) not in held
+            }
+            chunk.columns = ChainMap(added, chunk.columns)  # type: ignore[arg-type]  # it is only read
+        yield chunk
+
+
+# --- Listing.
 
 Paths = PathLike | Iterable[PathLike]
 
 _NOT_DATA = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|(?i:(readme|licen[cs]e)(\.\w+)?)")
 _VERSIONED_SUFFIXES = (".parquet", ".orc", ".avro")
 _ONE_FILE = ("",)  # the parts of a file that was named itself, whose name never keeps it from being read
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 class Listed(NamedTuple):
@@ -71,7 +163,7 @@ def list_files(paths: Paths) -> list[Listed]:
 
 
 def _tell_of_unread_partitions(given: list[str]) -> None:
-    named = {partition_folders(PurePath(path).parts) for path in given if not _WILDCARD.search(path)}
+    named = {partition_folders(PurePath(path).parts) for path in given if not WILDCARD.search(path)}
     if len(named) > 1 and all(named):
         differing = next(
             (one for one, other in zip(min(named), max(named), strict=False) if one != other), max(named)[-1]
@@ -84,7 +176,7 @@ def _tell_of_unread_partitions(given: list[str]) -> None:
 
 
 def _from_wildcard(path: str) -> Parts:
-    return tuple(dropwhile(lambda part: not _WILDCARD.search(part), PurePath(path).parts))
+    return tuple(dropwhile(lambda part: not WILDCARD.search(part), PurePath(path).parts))
 
 
 def _remote_files(url: str) -> dict[Parts, Path | Object]:
@@ -105,7 +197,7 @@ def _local_files(path: str) -> dict[Parts, Path | Object]:
         pattern = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown user
         matches, depth = _matches(pattern), len(Path(pattern).parts) - len(_from_wildcard(pattern))
     if not matches:
-        raise JaglineError(f"no file matches {path}" if _WILDCARD.search(path) else f"{path} does not exist")
+        raise JaglineError(f"no file matches {path}" if WILDCARD.search(path) else f"{path} does not exist")
     files = [file for match in matches for file in _files_at(match)]
     # A glob or a partition may name only some files of a versioned table, so its log is looked for above them.
     for folder in {table_root(str(file.absolute().parent)) for file in files if file.suffix in _VERSIONED_SUFFIXES}:
@@ -134,3 +226,181 @@ def _files_at(path: Path) -> list[Path]:
 
 def natural_order(path: PathLike) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(24), str(path)), str(path)
+
+
+def objects_at(url: str, is_data: Callable[[str], bool]) -> dict[tuple[str, tuple[str, ...]], Object]:
+    """The files that a local copy would give, each under its match and its path inside that match."""
+    if file := stat(url):
+        return {(url, ()): file}
+    if files := _listing(url):
+        return {(url, tuple(name.split("/"))): file for name, file in files.items() if is_data(name)}
+    if not (wildcard := WILDCARD.search(url)):
+        raise JaglineError(f"{url} does not exist")
+    folder = url[: wildcard.start()].rpartition("/")[0]
+    if folder.endswith(":/"):
+        raise JaglineError(f"{url} has a wildcard in its bucket's name; name one bucket")
+    # fsspec's own glob passes over a folder whose listing fails, which would drop data silently.
+    pattern, found = url[len(folder) + 1 :].split("/"), {}
+    for name, file in _listing(folder).items():
+        parts = name.split("/")
+        depth = next((depth for depth in range(len(parts) + 1) if _fits_glob(pattern, parts[:depth])), None)
+        if depth is not None and is_data("/".join(parts[depth:])):
+            found["/".join(parts[:depth]), tuple(parts[depth:])] = file
+    if not found:
+        raise JaglineError(f"no file matches {url}")
+    return found
+
+
+def _listing(folder: str) -> dict[str, Object]:
+    files = files_under(folder)
+    refuse_versioned(folder, files)
+    if files and (root := table_root(folder)) != folder:
+        log = {}
+        with suppress(JaglineError):  # the credentials may reach the partition alone
+            log = files_under(f"{root}/_delta_log")
+        refuse_versioned(root, (file.url for file in log.values()))
+    return files
+
+
+def _fits_glob(pattern: list[str], parts: list[str]) -> bool:
+    """As in a shell: `**` is any number of folders, and no wildcard matches a leading dot."""
+    if not pattern or not parts:
+        return not parts and set(pattern) <= {"**"}
+    visible = not parts[0].startswith(".") or pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _fits_glob(pattern[1:], parts) or (visible and _fits_glob(pattern, parts[1:]))
+    return visible and fnmatchcase(parts[0], pattern[0]) and _fits_glob(pattern[1:], parts[1:])
+
+
+# --- Opening, with each member of an archive as a file.
+
+_IN_MEMORY_BYTES = 8 << 20
+_FILES_AHEAD = 5
+
+
+def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
+    """Each file that `paths` name: files, folders, globs, and the members of tar and zip archives.
+
+    The order is that of `paths`, then by name within a folder, a glob or a zip file, and as stored in a tar file.
+    Hidden files, READMEs, licences and a writer's `_SUCCESS` or `_temporary` inside a folder or an archive are passed
+    over. `read_table` gives a file in a folder such as `shop=north` the column `shop`.
+    A list of `InputFile` is given back as it is.
+    """
+    if isinstance(paths, list) and paths and all(isinstance(path, InputFile) for path in paths):
+        yield from paths
+        return
+    options = read_options()
+    for file in _unpacked_files(cast(Paths, paths)):
+        file.encoding, file.columns = options
+        yield file
+
+
+def _unpacked_files(paths: Paths) -> Iterator[InputFile]:
+    listed = list_files(paths)
+    for (file, size), (_, partitions) in zip(_stored_files([file for file, _ in listed]), listed, strict=True):
+        file._partitions = partitions
+        start = head(file, 512)
+        links: list[str] = []
+        if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            members = _zip_members(file, size, links)
+        elif start[257:263] in (b"ustar\0", b"ustar "):
+            members = _tar_members(file, size, links)
+        else:
+            yield file
+            continue
+        empty = True
+        for member in members:
+            empty = False
+            member._partitions = partitions + partition_folders(member.name.removeprefix(file.name).split("/")[:-1])
+            yield member
+        if links:
+            say_once(
+                f"links in {file.name} are not followed: {len(links):,}, such as {_printable(links[0])}", topic="links"
+            )
+        if empty:
+            raise JaglineError(f"{file.name} holds no data files")
+
+
+def _stored_files(sources: list[Path | Object]) -> Iterator[tuple[InputFile, int]]:
+    """Each file with its size. Remote ones are read through the cache, and the next few are fetched meanwhile."""
+    downloads = None
+    for number, source in enumerate(sources):
+        if isinstance(source, Path):
+            with explaining_os_errors(f"read {source}"):
+                size = source.stat().st_size
+            yield InputFile(_printable(str(source)), partial(_open_on_disk, source)), size
+            continue
+        downloads = downloads or Downloads()
+        coming = [file for file in sources[number : number + _FILES_AHEAD] if isinstance(file, Object)]
+        totals = accumulate(file.size for file in coming)
+        downloads.fetch_ahead(
+            Wanted(file) for file, total in zip(coming, totals, strict=True) if total <= downloads.limit
+        )
+        yield InputFile(_printable(source.url), partial(downloads.open, Wanted(source), _open_on_disk)), source.size
+
+
+def _open_on_disk(path: Path) -> pa.NativeFile:
+    return pa.OSFile(os.fsencode(path))
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _tar_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Iterator[InputFile]:
+    try:
+        with archive.open() as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+            left = unpacked_limit(packed_bytes)
+            while member := tar.next():
+                if (left := left - member.size) < 0:
+                    raise unpacks_too_far(archive.name)
+                refuse_versioned(archive.name, [member.name])
+                if (member.issym() or member.islnk()) and is_data(member.name):
+                    links.append(member.name)
+                if member.isfile() and is_data(member.name) and (content := tar.extractfile(member)):
+                    yield member_file(f"{archive.name}/{member.name.removeprefix('./')}", content)
+            # tarfile stops quietly at a cut or damaged header. A whole archive has two empty blocks there.
+            rest = tar.fileobj.read(1 << 20) if tar.fileobj else b""
+            if not rest or any(rest):
+                raise damaged(archive.name, "its end marker is missing")
+    except (tarfile.TarError, ValueError) as error:
+        raise damaged(archive.name, error) from error
+
+
+def _zip_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Iterator[InputFile]:
+    try:
+        with archive.open() as stream, zipfile.ZipFile(stream) as folder:
+            if {"[Content_Types].xml", "META-INF/manifest.xml"} & set(folder.namelist()):
+                raise JaglineError(f"{archive.name} is a spreadsheet or an office document; save it as CSV")
+            refuse_versioned(archive.name, folder.namelist())
+            if sum(member.file_size for member in folder.infolist()) > unpacked_limit(packed_bytes):
+                raise unpacks_too_far(archive.name)
+            for member in sorted(folder.infolist(), key=lambda member: natural_order(member.filename)):
+                if member.flag_bits & 1:
+                    raise JaglineError(f"{archive.name} is protected by a password; unpack it first")
+                if S_ISLNK(member.external_attr >> 16 & 0xFFFF) and is_data(member.filename):
+                    links.append(member.filename)
+                elif not member.filename.endswith("/") and is_data(member.filename):
+                    with folder.open(member) as content:
+                        yield member_file(f"{archive.name}/{member.filename}", content)
+    except NotImplementedError as error:
+        raise JaglineError(f"cannot read {archive.name}: {error}; unpack it first") from error
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError) as error:
+        raise damaged(archive.name, error) from error
+
+
+def member_file(name: str, content: IO[bytes]) -> InputFile:
+    """What is left of a stream, as a file that can be read again and can seek.
+
+    A large one is copied to a nameless file in the cache, which the system removes however the process ends.
+    """
+    data: bytes | mmap.mmap = content.read(_IN_MEMORY_BYTES)
+    if len(data) == _IN_MEMORY_BYTES:
+        with explaining_os_errors(f"unpack {name} in {cache_folder()}"):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_folder()) as copy:
+                copy.write(data)
+                shutil.copyfileobj(content, copy)
+                copy.flush()
+                data = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    return InputFile(_printable(name), partial(pa.BufferReader, pa.py_buffer(data)))

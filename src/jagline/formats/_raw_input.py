@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._memory import MemoryRows
-from jagline.formats._sources import input_files
+from jagline.formats._paths import input_files
 from jagline.formats._tables import read_table
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.formats._cells import MISSING
 from jagline.formats._chunk import Chunk
-from jagline.formats._numbers import MISSING
 from jagline.util._errors import JaglineError
 
 # Dates that can be read in one way only, as 01/02/2024 cannot.

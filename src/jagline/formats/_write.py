@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from jagline.remote._copies import output_at
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike
 from jagline.util._messages import one_command, say_once

@@ -13,7 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, as_ids, parse_json, read_lines, read_table
+from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.formats._ids import as_ids
+from jagline.formats._json import parse_json
 from jagline.interactions._columns import Columns, all_names, names_for, without_positions
 from jagline.interactions._layouts import first_chunk, item_notation
 from jagline.interactions._lists import lengths_of

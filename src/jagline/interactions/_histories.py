@@ -24,7 +24,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import BadRows, MemoryRows, read_table, read_times
+from jagline.formats import BadRows, MemoryRows, read_table
+from jagline.formats._times import read_times
 from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.loading._derived import derived

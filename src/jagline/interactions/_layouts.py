@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, column_key, read_lines, read_table
+from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.formats._chunk import column_key
 from jagline.interactions._columns import (
     ROLES,
     Columns,

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import hash_integers, hash_text
+from jagline.formats._keys import hash_integers, hash_text
 from jagline.formats._raw_input import Source
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in

@@ -6,7 +6,8 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from jagline import JaglineError
-from jagline.formats import ID_COLUMNS, Chunk, InputFile, read_table
+from jagline.formats import Chunk, InputFile, read_table
+from jagline.formats._chunk import ID_COLUMNS
 from jagline.formats._raw_input import Source
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._columns import (

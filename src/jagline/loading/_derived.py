@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from jagline.formats import cached
+from jagline.formats._cache import cached
 from jagline.loading._memory_store import MemoryStore
 from jagline.store._manifest import MANIFEST
 from jagline.store._store import Store, copy_store

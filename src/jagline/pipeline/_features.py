@@ -21,7 +21,7 @@ from jagline.features._plain import PlainEncoder
 from jagline.features._saving import IDS
 from jagline.features._schema import VERSION
 from jagline.features._times import shown_moment
-from jagline.formats import column_key
+from jagline.formats._chunk import column_key
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._hold_out import HoldOut, Splits, announce_held_out

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.formats import hash_integers
+from jagline.formats._keys import hash_integers
 from jagline.loading._derived import derived
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError

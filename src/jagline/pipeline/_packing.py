@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 import jagline as jl
-from jagline.formats import cached
+from jagline.formats._cache import cached
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
 from jagline.loading._derived import cached_for, derived

@@ -14,7 +14,6 @@ import jagline as jl
 from jagline.cluster._rendezvous import assign_devices, run_on_ray
 from jagline.exporting._export import export_checkpoint
 from jagline.exporting._writing import require_onnx
-from jagline.formats import cache_folder
 from jagline.pipeline._continuing import (
     LINEAGE,
     announce,
@@ -31,8 +30,9 @@ from jagline.pipeline._packing import prepare
 from jagline.pipeline._recipe import Data, Setup, find_recipe
 from jagline.pipeline._report import leave_report, report_panels
 from jagline.pipeline._stores import TEST_SPLIT
+from jagline.remote._cache import cache_folder
 from jagline.remote._copies import with_local_paths
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.runs._folder import check_attachments, replace_attachment
 from jagline.runs._layout import EXPORTS
 from jagline.runs._run import ResumableRun

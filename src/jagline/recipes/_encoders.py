@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jagline.formats import cached
+from jagline.formats._cache import cached
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError, import_extra
 

@@ -1,18 +1,59 @@
-"""Requests to object storage, through fsspec, with retries. Every failure becomes a `JaglineError`."""
+"""URLs, and requests to object storage through fsspec, with retries. Every failure becomes a `JaglineError`."""
 
 import os
 import re
 import secrets
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jagline.remote._cache import description_of
 from jagline.util._errors import JaglineError, import_extra
+from jagline.util._files import PathLike
 from jagline.util._messages import note, say
+
+Location = Path | str  # a URL is text, and a local path never is
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+_SQUEEZED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):/(.+)")
+WILDCARD = re.compile(r"[*?\[]")
+
+
+def as_url(path: PathLike) -> str | None:
+    """The URL that `path` spells, or None if it is local. pathlib makes `s3:/a` of `s3://a`, which is undone."""
+    text = os.fspath(path)
+    if _URL.match(text):
+        return text.rstrip("/")
+    if (squeezed := _SQUEEZED_URL.fullmatch(text)) and not os.path.isdir(f"{squeezed[1]}:"):  # noqa: PTH112
+        scheme, rest = squeezed.groups()
+        return (f"file:///{rest}" if scheme == "file" else f"{scheme}://{rest}").rstrip("/")
+    return None
+
+
+def locate(place: PathLike) -> Location:
+    """Where a store or a run is, from what a user gave.
+
+    That may be the `.path` of a remote one, which is a copy in the cache. Its entry's description has the URL.
+    """
+    path = Path(place).absolute()
+    return as_url(place) or description_of(path).get("url") or path
+
+
+@contextmanager
+def naming(url: str, copy: Path) -> Iterator[None]:
+    """Errors in the block speak of a URL, and not of its local copy."""
+    try:
+        yield
+    except JaglineError as error:
+        error.args = (str(error).replace(str(copy), url),)
+        raise
+
+
+# --- Requests.
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from jagline.remote import _objects
 from jagline.remote._copies import local_path
-from jagline.remote._location import locate, naming
+from jagline.remote._objects import locate, naming
 from jagline.util._errors import JaglineError
 from jagline.util._files import JSON_SIGNATURE, check_files, files_in, is_own_file
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jagline.remote._copies import local_path
-from jagline.remote._location import as_url, locate, naming
+from jagline.remote._objects import as_url, locate, naming
 from jagline.runs._layout import (
     BEST,
     CHECKPOINTS,

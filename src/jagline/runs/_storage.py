@@ -14,8 +14,7 @@ from typing import Any, Protocol
 from jagline.remote import _objects
 from jagline.remote._cache import Cache
 from jagline.remote._copies import download_all, in_parallel, snapshot, sole_writer
-from jagline.remote._location import as_url, locate, naming
-from jagline.remote._objects import Object
+from jagline.remote._objects import Object, as_url, locate, naming
 from jagline.runs._layout import APPENDED, CONFIG, FROZEN, STATE, SUMMARY, TRAINED, WEIGHTS
 from jagline.util._errors import JaglineError
 from jagline.util._files import (

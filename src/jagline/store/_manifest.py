@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from jagline.remote import _objects
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.store._columns import Column
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, explaining_os_errors, read_sealed, replacing, seal, write_json

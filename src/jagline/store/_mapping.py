@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from jagline.remote._downloads import Downloads, Wanted
+from jagline.remote._copies import Downloads, Wanted
 from jagline.remote._objects import Object
 from jagline.store._columns import Column, ColumnData, offsets_of
 from jagline.store._manifest import BLOCK_BYTES, Manifest

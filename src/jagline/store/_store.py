@@ -12,10 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.remote import _objects
-from jagline.remote._copies import in_parallel, snapshot, sole_writer, workspace
-from jagline.remote._downloads import Downloads
-from jagline.remote._location import locate, naming
-from jagline.remote._objects import Object
+from jagline.remote._copies import Downloads, in_parallel, snapshot, sole_writer, workspace
+from jagline.remote._objects import Object, locate, naming
 from jagline.store._columns import Column, ColumnData, to_arrow
 from jagline.store._contents import CONTENTS, check_contents, own_names
 from jagline.store._manifest import MANIFEST, VERSION, Manifest, is_store

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from jagline.remote._location import locate, naming
+from jagline.remote._objects import locate, naming
 from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate, from_arrow, no_rows, to_arrow
 from jagline.store._contents import list_contents, own_names_in
 from jagline.store._from_python import as_lists, columns_of_rows, convert, different_columns, widen

@@ -20,8 +20,7 @@ from jagline.cluster._status import TIME_IS_UP, Status, deferring_stop_signals, 
 from jagline.loading import _progress
 from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import download_all
-from jagline.remote._location import as_url, locate
-from jagline.remote._objects import files_under, stat
+from jagline.remote._objects import as_url, files_under, locate, stat
 from jagline.runs._checkpoints import Checkpoint, Checkpoints
 from jagline.runs._layout import CHECKPOINTS, FROZEN, LOGS, WEIGHTS, Progress, step_name
 from jagline.runs._run import Run, weights_file

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from jagline.loading._plan import Weights
-from jagline.remote._location import locate
+from jagline.remote._objects import locate
 from jagline.runs._run import Run
 from jagline.runs._trackers import Tracker
 from jagline.util._durations import seconds_in

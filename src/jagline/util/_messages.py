@@ -29,7 +29,7 @@ _said_once: ContextVar[list[Notice] | None] = ContextVar("said_once", default=No
 def say(message: str) -> None:
     """Tell the user something, and keep it in the worker's log if one is open.
 
-    What is said while `jagline.formats.cached` builds an entry is said again whenever that entry is used.
+    What is said while `cached` builds an entry is said again whenever that entry is used.
     """
     for notices in _recordings.get():
         notices.append(Notice(message))

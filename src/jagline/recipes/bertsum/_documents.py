@@ -13,18 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from jagline import JaglineError
-from jagline.formats import (
-    ID_COLUMNS,
-    MAX_ROW_ENTRIES,
-    BadRows,
-    Chunk,
-    InputFile,
-    column_key,
-    is_typed_table,
-    parse_json,
-    read_lines,
-    read_table,
-)
+from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.formats._chunk import ID_COLUMNS, column_key
+from jagline.formats._input_file import MAX_ROW_ENTRIES
+from jagline.formats._json import parse_json
+from jagline.formats._tables import is_typed_table
 from jagline.recipes import Source
 from jagline.recipes.bertsum._mapping import story_names
 from jagline.recipes.bertsum._options import Inputs

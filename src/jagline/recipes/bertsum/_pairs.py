@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from jagline import JaglineError
-from jagline.formats import column_key
+from jagline.formats._chunk import column_key
 from jagline.util._messages import say
 
 _Parts = tuple[str, ...]

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import ID_COLUMNS, Chunk, column_key
+from jagline.formats import Chunk
+from jagline.formats._chunk import ID_COLUMNS, column_key
 from jagline.recipes.classify._rows import Form, ReadSettings
 
 ENDS = {"first": 0, "last": -1}

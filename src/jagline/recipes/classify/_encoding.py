@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import KeyCounts, hash_text
+from jagline.formats._keys import KeyCounts, hash_text
 from jagline.loading._derived import derived
 from jagline.recipes.classify._rows import Form
 from jagline.util._files import read_versioned, write_json

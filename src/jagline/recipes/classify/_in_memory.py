@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.formats import InputFile, MemoryRows, column_key, read_table
+from jagline.formats import InputFile, MemoryRows, read_table
+from jagline.formats._chunk import column_key
 from jagline.recipes.classify._columns import PIXEL_LISTS, cells, id_column, label_among, note_columns
 from jagline.recipes.classify._pictures import UnreadableImage, decoded, reshaped
 from jagline.recipes.classify._rows import Form, ReadSettings, Rows

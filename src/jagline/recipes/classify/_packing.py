@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import BadRows, hash_text
+from jagline.formats import BadRows
+from jagline.formats._keys import hash_text
 from jagline.recipes.classify._pictures import UnreadableImage, common_shape, decoded, reshaped
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings, Rows

@@ -12,7 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import MAX_ROW_ENTRIES, BadRows, Chunk, InputFile, column_key, read_table
+from jagline.formats import BadRows, Chunk, InputFile, read_table
+from jagline.formats._chunk import column_key
+from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.recipes.classify._columns import (
     ENDS,
     LABELS,

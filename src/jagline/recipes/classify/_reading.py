@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from jagline import JaglineError
-from jagline.formats import InputFile, input_files, is_typed_table
+from jagline.formats import InputFile, input_files
+from jagline.formats._tables import is_typed_table
 from jagline.recipes.classify import _binary
 from jagline.recipes.classify._pictures import is_picture
 from jagline.recipes.classify._rows import ReadSettings, Rows

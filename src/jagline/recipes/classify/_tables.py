@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, input_files, is_typed_table, read_lines, read_table
+from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines, read_table
+from jagline.formats._tables import is_typed_table
 from jagline.recipes.classify._columns import (
     blank_rows,
     cells,

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.formats import hash_integers
+from jagline.formats._keys import hash_integers
 from jagline.interactions._histories import Histories, Rows, in_parts
 from jagline.interactions._lists import Lists
 from jagline.recipes import Data, HoldOut, Splits

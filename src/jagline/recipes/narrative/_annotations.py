@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jagline import JaglineError
-from jagline.formats import BadRows, InputFile, parse_json
+from jagline.formats import BadRows, InputFile
+from jagline.formats._json import parse_json
 from jagline.recipes.narrative._graph import Node, Story
 from jagline.recipes.narrative._labels import LabelIndex
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from jagline.formats import MAX_ROW_ENTRIES, column_key
+from jagline.formats._chunk import column_key
+from jagline.formats._input_file import MAX_ROW_ENTRIES
 
 RELATIONS = ("next", "cnext", "before", "after", "simultaneous", "reason", "result", "contrast")
 NEXT, CNEXT = 0, 1

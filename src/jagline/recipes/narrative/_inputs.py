@@ -7,7 +7,10 @@ from functools import partial
 from itertools import chain
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, column_key, is_hdf5, is_typed_table, read_hdf5, read_table
+from jagline.formats import BadRows, Chunk, InputFile, read_table
+from jagline.formats._chunk import column_key
+from jagline.formats._hdf5 import is_hdf5, read_hdf5
+from jagline.formats._tables import is_typed_table
 from jagline.recipes import Source
 from jagline.recipes.narrative._annotations import is_annotations, read_annotations
 from jagline.recipes.narrative._design import Reading

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from jagline import JaglineError
-from jagline.formats import column_key
+from jagline.formats._chunk import column_key
 from jagline.util._errors import import_extra
 
 LABELS = {

@@ -7,7 +7,8 @@ from itertools import count, takewhile
 import numpy as np
 
 from jagline import JaglineError
-from jagline.formats import Chunk, InputFile, parse_json, read_lines
+from jagline.formats import Chunk, InputFile, read_lines
+from jagline.formats._json import parse_json
 from jagline.recipes.narrative._characters import CastFinder, appearances
 from jagline.recipes.narrative._graph import Node, Story, empty_story, tidy
 from jagline.recipes.narrative._node_table import names_in

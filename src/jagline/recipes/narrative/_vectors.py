@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 import jagline as jl
-from jagline.formats import cached
+from jagline.formats._cache import cached
 from jagline.loading._derived import derived
 from jagline.recipes.narrative._design import VERSION
 from jagline.recipes.narrative._reader import NodeReader

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.formats import KeyCounts
+from jagline.formats._keys import KeyCounts
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import Rows, fetch, in_parts
 from jagline.interactions._lists import Lists

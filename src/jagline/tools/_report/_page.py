@@ -17,7 +17,7 @@ import numpy as np
 from jagline import __version__
 from jagline.remote import _objects
 from jagline.remote._copies import output_at
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.runs._layout import HISTORY, PAGE_SIGNATURE, REPORT_DATA, REPORT_PAGE
 from jagline.runs._run import Run, summarise_run
 from jagline.tools._report._charts import ABSENT, Line, as_number, chart, duration, percentage, readable

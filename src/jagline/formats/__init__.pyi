@@ -1,0 +1,9 @@
+from ._chunk import BadRows as BadRows
+from ._chunk import Chunk as Chunk
+from ._input_file import InputFile as InputFile
+from ._input_file import reading_as as reading_as
+from ._memory import MemoryRows as MemoryRows
+from ._paths import input_files as input_files
+from ._tables import read_lines as read_lines
+from ._tables import read_table as read_table
+from ._write import write_table as write_table
