@@ -148,7 +148,8 @@ def test_scoring_checks_the_columns_against_those_of_training(command, tmp_path)
     assert len(warned) == 1
     (tmp_path / "c.csv").write_text("title,shop\nso,a\n")
     for _ in ("cold", "warm"):
-        assert command("predict", "run", "c.csv", "--out", "out.csv").err.count("c.csv lacks 'body'") == 1
+        assert command("predict", "run", "c.csv", "--out", "out.csv", "--allow-missing").err.count("lacks 'body'") == 1
+    assert "--allow-missing" in command("predict", "run", "c.csv", "--out", "out.csv", status=2).err
     assert "--strict" in command("predict", "run", "c.csv", "--out", "out.csv", "--strict", status=2).err
 
 

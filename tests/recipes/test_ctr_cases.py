@@ -151,7 +151,8 @@ def test_a_misspelt_column_is_a_warning_once_and_with_strict_an_error(command, t
         jl.load(tmp_path / "run", strict=True)(row)
     pd.DataFrame([row]).to_csv(tmp_path / "new.csv", index=False)
     predict = ("predict", tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "scores.csv")
-    assert "lacks 'shop'" in command(*predict).err and "lacks 'shop'" in command(*predict, "--strict", status=2).err
+    assert "lacks 'shop'" in command(*predict, status=2).err
+    assert "'shpo'" in command(*predict, "--allow-missing", "--strict", status=2).err
 
 
 def test_a_json_key_that_first_comes_in_a_later_file_is_read_or_named(train, tmp_path):

@@ -108,7 +108,7 @@ def test_predictions_are_in_input_order_and_agree_with_eval(trained, command, tm
 def test_a_misspelt_column_is_said_once_or_refused(trained, command, tmp_path):
     (path := tmp_path / "a.csv").write_text("story,line,sentence,charcter,glad\na,1,Mia won.,Mia,1\n")
     for _ in ("cold", "warm"):
-        said = command("predict", trained, path, "--out", tmp_path / "out.csv").err
+        said = command("predict", trained, path, "--out", tmp_path / "out.csv", "--allow-missing").err
         assert said.count("does not know: 'charcter';") == said.count("lacks 'character';") == 1
     assert "'charcter'" in command("predict", trained, path, "--out", tmp_path / "out.csv", "--strict", status=2).err
     model, strict = jl.load(trained), jl.load(trained, strict=True)

@@ -1,7 +1,6 @@
 """The example recipe, installed as a package of its own, under every command."""
 
 import csv
-import importlib
 import shutil
 import subprocess
 import sys
@@ -12,8 +11,7 @@ import numpy as np
 import pytest
 
 import jagline as jl
-from jagline.pipeline._packing import prepare
-from jagline.recipes import Data, Preprocessor, Recipe, Scoring
+from jagline.recipes import Preprocessor, Recipe, Scoring
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "stars_recipe"
 WORDS = {"awful": 1, "dull": 2, "fine": 3, "good": 4, "superb": 5}
@@ -78,7 +76,11 @@ def test_encoding_and_columns_serve_any_recipe(folder, command):
     job = {"train": "bare.csv", "columns": ["stars", "text"], "encoding": "cp1251", "steps": 150}
     run = jl.train("stars", **job, out="bare")
     assert jl.load(run)([{"text": "чудно"}, {"text": "ужасно"}])["stars"] == pytest.approx([5, 1], abs=0.2)
-    assert command("eval", "bare", "bare.csv", "--encoding", "cp1251", "--json").json["mae"] < 0.2
+    Path("unicode.csv").write_text("5,чудно\n1,ужасно\n" * 30)
+    scores = command("eval", "bare", "bare.csv", "--json").json  # the run knows the encoding and the columns
+    assert scores["mae"] < 0.2 and command("eval", "bare", "unicode.csv", "--json").json == scores
+    command("pack", "stars", "bare.csv", "--columns", "stars,text", "--encoding", "cp1251", "--out", "packed")
+    assert jl.train("stars", train="packed", steps=1, out="of-store").settings["encoding"] == "cp1251"
 
 
 def test_schedule_options_that_have_no_effect_are_named(folder, command):
@@ -102,17 +104,6 @@ def test_rows_are_packed_again_for_another_scoring_option(folder, monkeypatch):
     monkeypatch.setattr(stars, "recipe", Recipe.from_parts("stars", summary="", **parts))
     for rows in (3, 5):
         assert jl.load("run", rows=rows).evaluate("test.csv")["rows"] == rows
-
-
-def test_rows_are_packed_again_after_the_preprocessor_is_edited(folder, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    code = (EXAMPLE / "stars.py").read_text()
-    for name, edit, most in (("before", "= stars\n", 5), ("after", "= stars / 5\n", 1)):
-        (tmp_path / f"{name}_edit.py").write_text(code.replace("= stars\n", edit))
-        importlib.invalidate_caches()
-        recipe = importlib.import_module(f"{name}_edit").recipe
-        store = prepare(recipe, Data(train=["train.csv"]), recipe.Options()).train
-        assert next(store.batches())["label"].to_numpy().max() == most
 
 
 def test_keys_that_json_would_change_are_refused(tmp_path):

@@ -43,6 +43,6 @@ def test_the_command_explains_a_full_disk(tmp_path, command, monkeypatch):
         return open_file(Path("/dev/full") if "tfevents" in path.name else path, *arguments, **options)
 
     monkeypatch.setattr(Path, "open", open_events_on_a_full_disk)
-    arguments = "train", "ctr", "--train", tmp_path / "clicks.csv", "--out", tmp_path / "run", "--tensorboard"
+    arguments = "train", "ctr", "--train", tmp_path / "clicks.csv", "--out", tmp_path / "run", "--tracker=tensorboard"
     error = command(*arguments, status=2).err
     assert re.search("cannot write .*tfevents.*: No space left on device", error) and "Traceback" not in error

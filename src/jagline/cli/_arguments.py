@@ -1,7 +1,6 @@
 """The flags that the commands with a recipe's name share."""
 
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
@@ -24,6 +23,4 @@ NO_FILES, NO_TRAINING, NO_RUNNING = Files(), Training(), Running()
 def with_options(command: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
     command.__annotations__["options"] = Annotated[recipe.Options, Parameter(name="*", group=_RECIPE)]
     command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"options": recipe.Options()}
-    if any(hasattr(recipe.Options, field.name) for field in fields(Files)):  # the recipe's own flags go first
-        command.__annotations__["files"] = Annotated[Files, Parameter(name="files", group=DATA)]
     return command

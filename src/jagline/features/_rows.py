@@ -174,7 +174,7 @@ class RowReader:
         by = column_key(getattr(source.options, "by", None) or "")
         unknown = {name for name in unknown if column_key(name) != by and not _is_index(name)}
         remedy = "" if source.scoring or not is_json else _LATE_KEY
-        source.check_columns(file, missing=missing, unknown=unknown, remedy=remedy)
+        source.check_columns(chunk, missing=missing, unknown=unknown, remedy=remedy)
 
     def _passed_on(self, chunk: Chunk, source: Source) -> _Columns:
         schema, columns = self._schema, {}
@@ -183,7 +183,7 @@ class RowReader:
             if schema.weight and (not source.scoring or chunk.find(schema.weight) or chunk.has_optional_keys):
                 columns["weight"] = _weights(chunk, _needed(chunk, schema.weight, "It was named by --weight"))
             elif schema.weight:
-                source.check_columns(chunk.file, missing=[schema.weight])
+                source.check_columns(chunk, missing=[schema.weight], consequence="all rows count alike")
         if schema.time and (source.part or (source.labelled and not source.scoring)):
             columns["time"] = self._time(chunk)
         if schema.group:

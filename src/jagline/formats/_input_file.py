@@ -38,12 +38,17 @@ class InputFile:
         """The column names that `reading_as` gave when the file was listed."""
         self._open_stored = open_stored
         self._partitions: tuple[str, ...] = ()  # its folders that stand for columns, such as `shop=north`
+        self._each_chunk: Callable[[Any], Any] | None = None  # with which a `Source` sees and divides the rows
 
     def __str__(self) -> str:
         return self.name
 
     def __repr__(self) -> str:
         return f"InputFile({self.name!r})"
+
+    def _passed_on(self, chunks: Iterator[Any]) -> Iterator[Any]:
+        """What a reader yields of the file's chunks."""
+        return chunks if self._each_chunk is None else (kept for chunk in chunks if (kept := self._each_chunk(chunk)))
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

@@ -6,6 +6,7 @@ a column that holds both numbers and text.
 
 import json
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -192,6 +193,13 @@ class _Columns(Mapping[str, pa.Array]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    @property
+    def in_every_row(self) -> list[str]:
+        if min(map(len, self._rows)) == len(self._keys):
+            return list(self._keys)
+        counts = Counter(chain.from_iterable(self._rows))
+        return [name for name, keys in self._keys.items() if sum(counts[key] for key in keys) == len(self._rows)]
 
     def _build(self, keys: list[str]) -> pa.Array:
         if self._rows_by_key is None:

@@ -26,6 +26,8 @@ class MemoryRows:
 
     def __init__(self, rows: Any) -> None:
         self._rows, self._is_one_dict = _table_or_dicts(rows), isinstance(rows, Mapping)
+        self.is_frame = isinstance(self._rows, pa.Table) or hasattr(rows, "columns")
+        """False for dicts, which may leave out keys. A pandas frame of mixed columns is held as dicts too."""
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pyarrow as pa
+
 from jagline.formats._chunk import BadRows, Chunk, column_key
+from jagline.formats._keys import hash_integers
 from jagline.formats._memory import MemoryRows
 from jagline.formats._sources import input_files
 from jagline.formats._tables import read_table
@@ -22,6 +27,64 @@ if TYPE_CHECKING:
     from jagline.formats._input_file import InputFile
 
 _NAMES_SHOWN = 8
+
+
+@dataclass
+class TrainingColumns:
+    """The columns of the training tables. Training gathers them, the run keeps them, and scoring compares with them.
+
+    Args:
+        names: Those that `Source.note_columns` was given.
+        optional: Those that some training file or JSON row lacked, as `column_key` spells them.
+    """
+
+    names: list[str] = field(default_factory=list)
+    optional: list[str] = field(default_factory=list)
+    _first_seen_in: dict[str, str] = field(default_factory=dict, repr=False)  # a file for each key of `names`
+    _always: set[str] | None = field(default=None, repr=False)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def add(self, file: str, names: Iterable[str]) -> tuple[str, list[str]]:
+        """Record a file's columns. Returns the first file, and the columns that are new after that file."""
+        first, late = next(iter(self._first_seen_in.values()), file), []
+        for name in names:
+            if column_key(name) not in self._first_seen_in:
+                self._first_seen_in[column_key(name)] = file
+                self.names.append(name)
+                late.append(name)
+        return first, [] if file == first else late
+
+    def find_optional(self, chunk: Chunk) -> None:
+        if chunk.has_header:
+            some, every = set(map(column_key, chunk.columns)), set(map(column_key, chunk._columns_of_every_row()))
+            before = some if self._always is None else self._always
+            self._always = before & every
+            self.optional[:] = sorted((before | some | set(self.optional)) - self._always)
+
+
+@dataclass(eq=False)
+class RowShare:
+    """One side of a random division of raw rows: about `share` of them are `held_out`, and the others are not.
+
+    A row is drawn by its file's number and its line, so that every pass over the files divides them alike.
+    """
+
+    share: float
+    held_out: bool
+    whole_files: bool = False
+    listed: bool = field(default=False, init=False)
+    """Whether the files were asked for."""
+    drawn: bool = field(default=False, init=False)
+    """Whether a reader has divided any rows. One that takes a file's bytes does not."""
+    kept: bool = field(default=False, init=False)
+    """Whether any of those rows were on this side."""
+
+    def has(self, numbers: np.ndarray, seed: int = 0) -> np.ndarray:
+        mask = (hash_integers(numbers.astype(np.uint64), seed).view(np.uint64) / 2.0**64 < self.share) == self.held_out
+        self.drawn, self.kept = True, self.kept or bool(mask.any())
+        return mask
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,7 +99,7 @@ class Source:
         training: The model is to learn from these rows, and not only be measured on them.
         scoring: The rows are for a trained model.
         packing: The rows are for `jagline pack`, whose store may be used for anything later.
-        training_columns: In scoring, the columns of the training tables. In training, `note_columns` gathers them here.
+        training_columns: What training finds out about its columns, and what scoring checks its own against.
         part: A JSON value from `HoldOut.sources`, which says which of the rows are wanted. None for all.
     """
 
@@ -48,9 +111,9 @@ class Source:
     training: bool = False
     scoring: bool = False
     packing: bool = False
-    training_columns: list[str] = field(default_factory=list)
+    training_columns: TrainingColumns = field(default_factory=TrainingColumns)
     part: Any = None
-    _first_seen_in: dict[str, str] = field(default_factory=dict, repr=False)  # a file for each column's key
+    _share: RowShare | None = None
     _warned: set[str] = field(default_factory=set, repr=False)
 
     @property
@@ -65,14 +128,22 @@ class Source:
 
     def files(self) -> Iterator[InputFile]:
         """Each file, or one that stands for the rows in memory."""
-        return input_files(self.paths) if self.rows is None else iter([self.rows.file()])
+        if self.rows is not None:
+            yield self.rows.file()
+            return
+        if share := self._share:
+            share.listed = True
+        for number, file in enumerate(input_files(self.paths)):
+            file._each_chunk = None if self.scoring else partial(self._training_chunk, number)
+            if share is None or not share.whole_files or share.has(np.array([number]))[0]:
+                yield file
 
     def chunks(self, expected: Collection[str] = ()) -> Iterator[Chunk]:
         """The rows of all the files, as `read_table` gives them."""
         for file in self.files():
             yield from read_table(file, expected=expected, bad_rows=self.bad_rows)
 
-    def note_columns(self, file: str, names: Iterable[str], *, expected: Collection[str | None]) -> None:
+    def note_columns(self, chunk: Chunk, names: Iterable[str], *, expected: Collection[str | None]) -> None:
         """For a reader that picks a few of a table's columns, and passes over those that are not `expected`.
 
         Training records all the names in the run, and warns of unread ones that only later files have. Scoring takes
@@ -81,54 +152,81 @@ class Source:
         if self.scoring:
             known = set(map(column_key, self.training_columns))
             unknown = [name for name in names if name not in expected and column_key(name) not in known]
-            self.check_columns(file, unknown=unknown)
+            self.check_columns(chunk, unknown=unknown)
             return
-        first_file, late = next(iter(self._first_seen_in.values()), file), []
-        for name in names:
-            if column_key(name) not in self._first_seen_in:
-                self._first_seen_in[column_key(name)] = file
-                self.training_columns.append(name)
-                if file != first_file and name not in expected:
-                    late.append(name)
-        if late:
-            message = f"{file} has columns that {first_file} lacks: {_listed(late)}; they are not read"
+        first_file, late = self.training_columns.add(chunk.file, names)
+        if unread := [name for name in late if name not in expected]:
+            message = f"{chunk.file} has columns that {first_file} lacks: {_listed(unread)}; they are not read"
             self.warn(message, kind=message)
 
     def check_columns(
         self,
-        file: str,
+        chunk: Chunk,
         *,
         missing: Collection[str] = (),
         unknown: Collection[str] = (),
-        stand_ins: Mapping[str, str] | None = None,
+        consequence: str = "they are taken as empty",
         remedy: str = "",
     ) -> None:
-        """Warn once of columns that count as empty, or that are not read. With `--strict` they are an error.
+        """Report the columns that the model reads and the chunk's file lacks, and those that it does not know.
 
-        `stand_ins` has further missing columns, each with the one that is read in its place. `remedy` says how to have
-        an unknown column read.
+        Scoring refuses a file or a frame that lacks a column which training always had, unless `--allow-missing` is
+        given. JSON rows and dicts may leave out any key. All else is warned of once, or is an error with `--strict`.
+
+        Args:
+            consequence: What is done without the missing columns.
+            remedy: How to have an unknown column read.
         """
-        problems = [
-            (f"{file} lacks {name!r}", f"{other!r} is read in its place") for name, other in (stand_ins or {}).items()
-        ]
-        if missing:
-            problems.append((f"{file} lacks {_listed(missing)}", "they are taken as empty"))
-        if unknown:
-            problems.append(
-                (
-                    f"{file} has columns that the model does not know: {_listed(unknown)}",
-                    f"they are not read ({remedy})" if remedy else "they are not read",
-                )
+        allowed = getattr(self.options, "allow_missing", False)
+        is_table = not chunk.has_optional_keys or (self.rows is not None and self.rows.is_frame)
+        needed = [name for name in missing if column_key(name) not in self.training_columns.optional]
+        if needed and self.scoring and is_table and not allowed:
+            misspelt = f", and has {_listed(unknown)}, which training did not" if unknown else ""
+            raise JaglineError(
+                f"{chunk.file} lacks {_listed(needed)}, which training always had{misspelt}. Correct the columns, or "
+                f"pass --allow-missing (in Python, allow_missing=True), with which {consequence}"
             )
-        if problems and getattr(self.options, "strict", False):
-            found = "; ".join(problem for problem, _ in problems)
-            raise JaglineError(f"{found}. Correct the columns, or leave out --strict")
-        for problem, consequence in problems:
-            self.warn(f"{problem}; {consequence}", kind=problem.removeprefix(file))
+        problems = {f"lacks {_listed(missing)}": consequence} if missing else {}
+        if unknown:
+            unread = f"they are not read ({remedy})" if remedy else "they are not read"
+            problems[f"has columns that the model does not know: {_listed(unknown)}"] = unread
+        if getattr(self.options, "strict", False) and (unknown or (missing and not allowed)):
+            raise JaglineError(f"{chunk.file} {', and '.join(problems)}. Correct the columns, or leave out --strict")
+        for problem, outcome in problems.items():
+            self.warn(f"{chunk.file} {problem}; {outcome}", kind=problem)
+
+    def _training_chunk(self, file_number: int, chunk: Chunk) -> Chunk:
+        """Record a chunk's columns, and keep the rows of this source's share."""
+        self.training_columns.find_optional(chunk)
+        if self._share is None or self._share.whole_files:
+            return chunk
+        kept = self._share.has(chunk.lines, file_number)
+        divided = replace(chunk, columns=_KeptRows(chunk.columns, kept), lines=chunk.lines[kept])
+        divided.usable = chunk.usable[kept]
+        return divided
 
     def _again(self) -> Source:
         """For one more pass over the rows, whose bad ones must not be counted twice."""
-        return replace(self)
+        return replace(self, _share=self._share and replace(self._share))
+
+    @contextmanager
+    def _dividing(self, *, must_read: bool) -> Iterator[None]:
+        """Around a pass over the rows. Refuses a share that has no rows, or that the reader has gone around."""
+        share = self._share
+        try:
+            yield
+        except JaglineError:
+            if share is None or not share.drawn or share.kept:  # otherwise the cause is that there were no rows
+                raise
+        if share is not None and not share.drawn and (must_read or share.listed):
+            raise JaglineError(
+                f"no rows of {self.name} can be held out, since the recipe reads them neither by source.chunks() nor "
+                "by read_table or read_lines on source.files(). Pass --valid, or --epochs; if each file is one "
+                "example, give the recipe a HoldOut with whole_files = True"
+            )
+        if share is not None and share.drawn and not share.kept:
+            noun = "files" if share.whole_files else "rows"
+            raise JaglineError(f"the {noun} of {self.name} are too few to hold some out; pass --valid, or --epochs")
 
     def warn(self, message: str, kind: str) -> None:
         """Give one warning of each `kind`. For rows in memory it is a Python warning, once for a loaded model."""
@@ -139,6 +237,23 @@ class Source:
             say_once(f"warning: {message}", topic=kind)
         else:  # a service prints nothing of its own, and Python's warnings can be filtered or logged
             warnings.warn(message, stacklevel=2)
+
+
+@dataclass(eq=False)
+class _KeptRows(Mapping[str, pa.Array]):
+    """Columns with some of their rows. Like a reader's own columns, each is built only if it is asked for."""
+
+    columns: Mapping[str, pa.Array]
+    kept: np.ndarray
+
+    def __getitem__(self, name: str) -> pa.Array:
+        return self.columns[name].filter(self.kept)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def __len__(self) -> int:
+        return len(self.columns)
 
 
 def paths_or_rows(rows: Any) -> list[str] | MemoryRows:

@@ -65,9 +65,8 @@ def read_sparse(
         raise JaglineError(f"there is no sparse format {format!r}; {choices(format, _DIALECTS)}")
     bad_rows = bad_rows or BadRows()
     refuse_vowpal_wabbit(file.name, first_lines(file))
-    for block in blocks(file, block_bytes):
-        if chunk := _parse(file.name, block, format, bad_rows):
-            yield chunk
+    chunks = (_parse(file.name, block, format, bad_rows) for block in blocks(file, block_bytes))
+    yield from file._passed_on(chunk for chunk in chunks if chunk)
 
 
 def _parse(name: str, block: Block, format: SparseFormat, bad_rows: BadRows) -> Chunk:

@@ -78,6 +78,7 @@ def read_table(
     else:
         require_no_rows(file, sample)
         chunks = iter(())
+    chunks = file._passed_on(chunks)
     return with_partitions(chunks, file._partitions) if file._partitions else chunks
 
 
@@ -97,7 +98,10 @@ def _text_kind(name: str, sample: FirstLines) -> Literal["json array", "json lin
 
 def read_lines(file: InputFile, *, bad_rows: BadRows | None = None, block_bytes: int = BLOCK_BYTES) -> Iterator[Chunk]:
     """The lines that are not blank, without surrounding white space, as chunks with the one column `line`."""
-    bad_rows = bad_rows or BadRows()
+    return file._passed_on(_line_chunks(file, bad_rows or BadRows(), block_bytes))
+
+
+def _line_chunks(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
     for block in blocks(file, block_bytes):
         text, numbers = filled_lines(block.data)
         if len(numbers):

@@ -145,7 +145,7 @@ class PartReader:
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
-            self._source.note_columns(chunk.file, names, expected=[*map(columns.find, ROLES), chunk.find(*ID_COLUMNS)])
+            self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), chunk.find(*ID_COLUMNS)])
         if self._source.scoring:
             return
         used = set(map(columns.find, _ROLES_READ[part.kind]))

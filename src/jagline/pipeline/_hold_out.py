@@ -10,43 +10,64 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.formats import hash_integers
+from jagline.formats._raw_input import RowShare, Source
 from jagline.loading._derived import derived
+from jagline.runs._run import Run
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 if TYPE_CHECKING:
-    from jagline.formats._raw_input import Source
     from jagline.pipeline._recipe import Data
+
+HELD_OUT = "held_out"  # in the settings of a run: the share of its raw rows that was held out
 
 
 class HoldOut:
-    """Decides which rows train, validate and test: before they are packed, in `sources`, or afterwards, in `splits`.
+    """Decides which rows train, validate and test.
 
-    This base sets a `share` of the packed rows aside, picked by their numbers, when training needs validation rows
-    and was given none. `noun` is what the notice calls them. The preprocessor has seen those rows, so one that learns
-    from labels, as target encoding does, needs them divided in `sources`.
+    If training needs validation rows and was given none, this one draws a `share` of the raw rows before the
+    preprocessor is fitted. Another rule overrides `sources`, to divide the input, or `splits`, to divide the packed
+    rows. The preprocessor has then seen them all, which suits only one that learns nothing from their values.
+
+    Attributes:
+        share: The share of the rows that is held out.
+        noun: What messages call the rows.
+        whole_files: Hold out files and not rows, for a preprocessor that reads each file as one example.
     """
 
     share = 0.1
     noun = "rows"
+    whole_files = False
 
     def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
-        """What to pack for "train", and perhaps for "valid" and "test". Each may be a `part` of the same files."""
-        return given
+        """What to pack for "train", and perhaps for "valid" and "test"."""
+        train, divides_packed_rows = given["train"], type(self).splits is not HoldOut.splits
+        if not data.hold_out or train.stores or divides_packed_rows or _fitted_on_all_rows(data.resumed):
+            return given
+        sides = {"train": False, "valid": True}
+        return given | {
+            side: replace(train, _share=RowShare(self.share, held, self.whole_files)) for side, held in sides.items()
+        }
 
     def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
-        """Divide the packed stores further, and return those to train, validate and test on."""
-        if not data.hold_out or packed.valid is not None:
+        """From the packed stores, those to train, validate and test on."""
+        if not data.hold_out:
             return packed
-        train, valid = held_out(packed.train, self.share_of(len(packed.train)))
+        train, valid = packed.train, packed.valid
+        if valid is None:
+            train, valid = held_out(train, self.share_of(len(train)))
         announce_held_out(train, valid, self.noun)
         return replace(packed, train=train, valid=valid)
 
     def share_of(self, rows: int) -> float:
         """The share to hold out, when there are this many training rows."""
         return self.share
+
+
+def _fitted_on_all_rows(resumed: Run | None) -> bool:
+    """Runs of jagline 0.2 and before divided the packed rows, and must be resumed on the same ones."""
+    return resumed is not None and HELD_OUT not in resumed.settings["setup"]
 
 
 @dataclass(frozen=True)
@@ -64,9 +85,8 @@ def held_out(store: Store, share: float) -> tuple[Store, Store]:
     def side(*, valid: bool) -> Iterator[pa.RecordBatch]:
         start = 0
         for batch in store.batches():
-            draws = hash_integers(np.arange(start, start + len(batch), dtype=np.uint64)).view(np.uint64) / 2.0**64
+            yield batch.filter(RowShare(share, valid).has(np.arange(start, start + len(batch))))
             start += len(batch)
-            yield batch.filter((draws < share) == valid)
 
     return (
         derived(store, "the rows that are not held out", partial(side, valid=False), share),

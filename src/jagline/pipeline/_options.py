@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,6 +34,12 @@ class Files:
     columns: str | None = None
     """The names of the columns of a file that has no header, such as user,item,time."""
 
+    def _or(self, settings: Mapping[str, Any]) -> "Files":
+        """These options, with those that a run or a store has recorded in place of any that are not given."""
+        return Files(
+            encoding=self.encoding or settings.get("encoding"), columns=self.columns or settings.get("columns")
+        )
+
     def _reading(self) -> AbstractContextManager[None]:
         from jagline.formats import reading_as
 
@@ -42,12 +47,9 @@ class Files:
         return reading_as(encoding=self.encoding, columns=names)
 
 
-def reading_for(scoring: Any, settings: Mapping[str, Any]) -> AbstractContextManager[None]:
-    """In scoring, files without a header have the training files' columns, unless the user names others."""
-    # A recipe written for 0.1 may define `encoding` or `columns` itself. Those fields are left to it.
-    own = {name for kind in takewhile(lambda kind: kind is not Files, type(scoring).__mro__) for name in vars(kind)}
-    given = {name: getattr(scoring, name, None) for name in ("encoding", "columns") if name not in own}
-    return Files(encoding=given.get("encoding"), columns=given.get("columns") or settings.get("columns"))._reading()
+def reading_for(scoring: "Scoring", settings: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """In scoring, files are read with the `--encoding` and `--columns` of training, unless the user gives others."""
+    return scoring._or(settings)._reading()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,8 +176,6 @@ class Running:
     """Also validate before the first step."""
     write_predictions: bool = False
     """Keep the outputs of each validation in the run."""
-    tensorboard: bool = False
-    """Also write TensorBoard events."""
     tracker: list[Literal["tensorboard", "mlflow", "wandb"]] | None = None
     """Send each line of the log to these trackers."""
 
@@ -242,5 +242,7 @@ class Scoring(Files):
     """Rows in a batch."""
     checkpoint: str | None = None
     """A kept checkpoint's step, or last. By default the best model."""
+    allow_missing: bool = False
+    """Score a file or a frame that lacks a column which training always had, and take that column as empty."""
     strict: bool = False
-    """Make a missing or an unknown column an error, instead of a warning."""
+    """Make an unknown column an error, and a key that no JSON row or dict has, instead of a warning."""

@@ -2,30 +2,31 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 import jagline as jl
 from jagline.formats import cached
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
+from jagline.formats._reading import read_options
 from jagline.loading._derived import cached_for, derived
 from jagline.pipeline._continuing import weights_id
-from jagline.pipeline._hold_out import Splits
+from jagline.pipeline._hold_out import HELD_OUT, Splits
 from jagline.pipeline._preprocessor import Preprocessor
 from jagline.pipeline._recipe import Data, Recipe, Setup
 from jagline.pipeline._stores import COLUMNS, EXAMPLE, open_stores
 from jagline.runs._storage import is_run
 from jagline.util._files import write_json
+from jagline.util._imports import code_checksum
 from jagline.util._messages import say, say_progress
 
 _ROWS = "rows"  # the store in an entry of the cache
+TEXT_ENCODING = "text_encoding"  # in a store's metadata: the `--encoding` of the files that it was packed from
 _EXAMPLE_ROWS = 16
+_CHECKS = ("strict", "allow_missing")  # the fields of `Scoring` that decide whether rows are refused
 
 
 def prepare(recipe: Recipe, data: Data, options: Any) -> Setup:
@@ -47,7 +48,10 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Setup:
         setup = replace(setup, changes={"before": _scores_before(recipe, data, options), **preprocessor.changes})
     if recipe.export is None:
         files[EXAMPLE] = _first_rows(setup.train).path
-    return replace(setup, files=files, settings=setup.settings or {"preprocessor": task.preprocessor.fingerprint})
+    settings = dict(setup.settings) or {"preprocessor": task.preprocessor.fingerprint}
+    if share := sources["train"]._share:
+        settings[HELD_OUT] = share.share
+    return replace(setup, files=files, settings=settings)
 
 
 def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: Path | None = None) -> jl.Store:
@@ -90,6 +94,7 @@ def _scores_before(recipe: Recipe, data: Data, options: Any) -> dict[str, Any]:
 
     files = [value for value in shared.values() if isinstance(value, Path)]
     settings = {"scores of": weights_id(run), "run": run.settings, "options": repr(shared)}
+    settings["code"] = code_checksum(recipe.preprocessor)
     folder = cached([*data.train, *files], settings, build, what=f"the scores of {run.url or run.path}")
     return json.loads((folder / "scores.json").read_bytes())
 
@@ -102,8 +107,12 @@ def _owner(recipe: Recipe, like: Path) -> jl.Store | jl.Run:
     return run
 
 
-def _training_columns(stores: Sequence[jl.Store]) -> list[str]:
-    return sorted({name for store in stores for name in store.metadata.get("training_columns", ())})
+def _training_columns(stores: Sequence[jl.Store]) -> dict[str, list[str]]:
+    """The content of a run's `COLUMNS`."""
+    keys = {"columns": "training_columns", "optional": "optional_columns"}
+    return {
+        name: sorted({each for store in stores for each in store.metadata.get(key, ())}) for name, key in keys.items()
+    }
 
 
 def _first_rows(store: jl.Store) -> jl.Store:
@@ -149,21 +158,23 @@ class Packer:
         preprocessor.save(out)
         return preprocessor, store
 
-    def saved(self, preprocessor: Preprocessor, train: jl.Store, columns: list[str]) -> dict[str, Path]:
+    def saved(self, preprocessor: Preprocessor, train: jl.Store, columns: dict[str, list[str]]) -> dict[str, Path]:
         """What `save` writes, and the names of the training tables' columns, for the run to keep."""
 
         def build(folder: Path) -> None:
             preprocessor.save(folder)
-            if columns:
-                write_json(folder / COLUMNS, {"format": "jagline-columns", "version": 1, "columns": columns})
+            if any(columns.values()):
+                write_json(folder / COLUMNS, {"format": "jagline-columns", "version": 1} | columns)
 
         settings = self._metadata | {"saved": preprocessor.cache_key, "columns": columns}
         folder = cached_for(train, settings, build, what=f"the {self._name} preprocessor")
         return {path.name: path for path in sorted(folder.iterdir())}
 
     def _metadata_for(self, source: Source) -> dict[str, Any]:
-        """`training_columns` is still empty here. Reading the rows fills it, before the store's metadata is written."""
-        return self._metadata | {"training_columns": source.training_columns}
+        """The lists of columns are still empty. Reading the rows fills them, before the metadata is written."""
+        columns, encoding = source.training_columns, read_options().encoding
+        found = {"training_columns": columns.names, "optional_columns": columns.optional}
+        return self._metadata | found | ({TEXT_ENCODING: encoding} if encoding else {})
 
     def _write(self, source: Source, out: Path, preprocessor: Preprocessor) -> jl.Store:
         store = preprocessor.write(source, out, self._metadata_for(source))
@@ -176,7 +187,8 @@ class Packer:
         def build(folder: Path) -> None:
             if not source.scoring:
                 say_progress(f"packing {source.name}")
-            write(folder / _ROWS)
+            with source._dividing(must_read=True):
+                write(folder / _ROWS)
 
         if preprocessor is None:
             dependencies = self._kind.depends_on(source)
@@ -184,24 +196,21 @@ class Packer:
             dependencies = preprocessor.encoding_depends_on(source)
         settings = self._metadata | {
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
-            "code": _code_checksum(self._kind),
+            "code": code_checksum(self._kind),
             "settings": dependencies.settings,
             "growth": growth,
             "further files": len(dependencies.files),
             "use": [source.labelled, source.training, source.scoring, source.part],
-            "checks": [source.bad_rows.skip, getattr(source.options, "strict", False)],
-            "known columns": source.training_columns if source.scoring else None,
+            "share": (share := source._share) and [share.share, share.held_out, share.whole_files],
+            "checks": [source.bad_rows.skip, *(getattr(source.options, name, False) for name in _CHECKS)],
+            "known columns": [source.training_columns.names, source.training_columns.optional]
+            if source.scoring
+            else None,
             "names": _relative_names(source.paths) if dependencies.names else None,
         }
         what = f"{self._name} rows of {source.name}"
         entry = cached([*source.paths, *dependencies.files], settings, build, what=what)
         return jl.Store(entry / _ROWS)
-
-
-def _code_checksum(kind: type) -> str | None:
-    """A checksum of the file that defines the class, so that rows are packed again after its author edits it."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return xxhash.xxh3_64_hexdigest(Path(file).read_bytes()) if file and Path(file).is_file() else None
 
 
 def _relative_names(paths: Sequence[str]) -> list[str]:

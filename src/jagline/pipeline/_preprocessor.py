@@ -53,7 +53,7 @@ class Preprocessor:
 
     @classmethod
     def fit(cls, source: Source) -> Self:
-        """Learn from the raw training rows. They include any that `HoldOut.splits` sets aside afterwards."""
+        """Learn from the raw training rows."""
         raise NotImplementedError(f"{cls.__name__} needs fit or fit_and_write")
 
     def encode(self, source: Source) -> Iterable[pa.RecordBatch]:
@@ -89,7 +89,8 @@ class Preprocessor:
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
         """`fit`, then `write`. Override it to do both while reading the files once."""
-        fitted = cls.fit(source._again())
+        with (first_pass := source._again())._dividing(must_read=False):
+            fitted = cls.fit(first_pass)
         return fitted, fitted.write(source, out, metadata)
 
     def grow_and_write(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jagline.formats._raw_input import TrainingColumns
 from jagline.runs._run import Run
 from jagline.store._manifest import is_store
 from jagline.store._store import Store
@@ -26,9 +27,9 @@ def open_stores(paths: Sequence[str], recipe: str) -> list[Store]:
     return stores
 
 
-def training_columns(run: Run) -> list[str]:
-    path = run.path / COLUMNS
-    return read_versioned(path, "columns", 1)["columns"] if path.exists() else []
+def training_columns(run: Run) -> TrainingColumns:
+    kept = read_versioned(run.path / COLUMNS, "columns", 1) if (run.path / COLUMNS).exists() else {}
+    return TrainingColumns(kept.get("columns", []), kept.get("optional", []))
 
 
 def own_test_split(run: Run) -> Store:

@@ -27,7 +27,7 @@ from jagline.pipeline._continuing import (
 from jagline.pipeline._load import open_scorer
 from jagline.pipeline._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
 from jagline.pipeline._options import Files, Running, Training, flag
-from jagline.pipeline._packing import prepare
+from jagline.pipeline._packing import TEXT_ENCODING, prepare
 from jagline.pipeline._recipe import Data, Setup, find_recipe
 from jagline.pipeline._report import leave_report, report_panels
 from jagline.pipeline._stores import TEST_SPLIT
@@ -167,8 +167,8 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
     chosen = asdict(setup.options or request.options)
     options = {name: None if isinstance(value, Path) else value for name, value in chosen.items()}
     settings: dict[str, Any] = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
-    if request.files.columns:
-        settings["columns"] = request.files.columns
+    reading = request.files._or({"encoding": setup.train.metadata.get(TEXT_ENCODING)})
+    settings |= {name: value for name, value in asdict(reading).items() if value}
     if running.forget_after is not None:
         settings["forget_after"] = running.forget_after
     if resumed is None:  # a resumed run has recorded these already, and may now have more --epochs or --steps
@@ -194,7 +194,6 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
         logging=jl.Logging(
             every=running.log_every,
             valid_batch=running.log_valid_batch,
-            tensorboard=running.tensorboard,
             trackers=running.tracker or (),
         ),
         recovery=jl.Recovery(
@@ -261,7 +260,7 @@ def with_inherited(request: Request, resumed: jl.Run | None = None) -> Request:
         options=inherited_options(request.options, request.given, earlier),
         training=inherited_training(request.training, earlier),
         running=replace(running, forget_after=forget_after),
-        files=replace(request.files, columns=request.files.columns or earlier.settings.get("columns")),
+        files=request.files._or(earlier.settings),
         continued=earlier,
     )
 

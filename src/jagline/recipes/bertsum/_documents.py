@@ -174,7 +174,7 @@ def _rows(chunk: Chunk, source: Source, text: str | None, summary: str | None) -
     if chunk.has_header and text is not None:
         usual = set(map(column_key, (*_SUMMARY_NAMES, *ID_COLUMNS)))
         expected = [text, summary, *(name for name in chunk.columns if column_key(name) in usual)]
-        source.note_columns(chunk.file, chunk.columns, expected=expected)
+        source.note_columns(chunk, chunk.columns, expected=expected)
     texts, summaries = (_cells(chunk, name) if name else [""] * len(chunk) for name in (text, summary))
     ids = chunk.text(name).tolist() if (name := chunk.find(*ID_COLUMNS)) else [None] * len(chunk)
     for row in chunk.usable.nonzero()[0].tolist():

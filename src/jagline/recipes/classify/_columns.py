@@ -89,7 +89,7 @@ def note_columns(
         names = [name for name in chunk.columns if name not in pixels]
         expected = {*read, named_label(chunk, settings), id_column(chunk)}
         expected.update(name for name in names if column_key(name) in usual)
-        settings.source.note_columns(chunk.file, names, expected=expected)
+        settings.source.note_columns(chunk, names, expected=expected)
 
 
 def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:

@@ -185,7 +185,7 @@ def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
     with_words = [name for name in free if chunk.is_number(name)[1].any()]
     if len(with_words) != 1:
         return chunk.require(trained, remedy="It held the text in training")
-    settings.source.check_columns(chunk.file, stand_ins={trained: with_words[0]})
+    settings.source.check_columns(chunk, missing=[trained], consequence=f"{with_words[0]!r} is read in its place")
     return with_words[0]
 
 
@@ -225,4 +225,4 @@ def _text_rows(first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> I
             usable=chunk.usable,
             seen=seen,
         )
-    settings.source.check_columns(chunk.file, missing=chunk.never_seen(texts))
+    settings.source.check_columns(chunk, missing=chunk.never_seen(texts))

@@ -26,6 +26,10 @@ _MOST_HELD_OUT = 10_000
 
 
 class RowHoldOut(HoldOut):
+    def sources(self, given: dict[str, Any], data: Data) -> dict[str, Any]:
+        """The packed rows are divided. The vocabulary and the pixel statistics are learnt after that, by the task."""
+        return given
+
     def share_of(self, rows: int) -> float:
         if rows < 10:
             return 0  # which is refused as too few

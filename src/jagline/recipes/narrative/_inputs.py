@@ -61,7 +61,7 @@ def _noting_columns(
     for chunk in chunks:
         yield chunk  # first, so that a table that cannot be read gets its error and no warning
         if chunk.has_header:
-            source.note_columns(chunk.file, chunk.columns, expected=expected_in(chunk))
+            source.note_columns(chunk, chunk.columns, expected=expected_in(chunk))
 
 
 def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chunk]:
@@ -72,7 +72,7 @@ def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chun
         yield chunk
     if source.scoring and not has_characters:
         trained = [name for name in source.training_columns if column_key(name) in CHARACTER_COLUMNS]
-        source.check_columns(chunk.file, missing=trained[:1])
+        source.check_columns(chunk, missing=trained[:1])
 
 
 def _is_table(file: InputFile, names: list[str]) -> bool:
