@@ -5,25 +5,6 @@ model = nn.Sequential(FieldVectors(features.layout, 16), nn.Flatten(), nn.Linear
 jl.fit(model, features.loss, features.encode("train.csv"), ...)
 """
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from jagline.util._lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from jagline.features._features import Features
-    from jagline.features._field_vectors import FieldVectors
-    from jagline.features._layout import Layout
-    from jagline.features._options import FeatureOptions
-
-__all__ = ["FeatureOptions", "Features", "FieldVectors", "Layout"]
-
-if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy_exports(
-        __name__,
-        {
-            "_features": ["Features"],
-            "_field_vectors": ["FieldVectors"],
-            "_layout": ["Layout"],
-            "_options": ["FeatureOptions"],
-        },
-    )
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -9,8 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats import Chunk
-from jagline.formats._chunk import column_key
 from jagline.formats._chunk import Chunk, column_key
 from jagline.util._errors import JaglineError
 

@@ -15,11 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample, matches, share
+from jagline.formats._cells import MISSING, parse_numbers, shown
 from jagline.formats._chunk import Chunk, column_key
 from jagline.formats._ids import as_ids
-from jagline.formats._numbers import MISSING, parse_numbers
 from jagline.formats._roles import TIME
-from jagline.formats._strings import shown
 from jagline.util._errors import JaglineError
 
 HOUR, DAY = 3600, 86_400

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.formats._keys import hash_integers
 from jagline.formats._raw_input import RowShare, Source
 from jagline.loading._derived import derived
 from jagline.runs._run import Run

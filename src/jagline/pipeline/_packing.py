@@ -9,9 +9,9 @@ from typing import Any
 
 import jagline as jl
 from jagline.formats._cache import cached
+from jagline.formats._input_file import read_options
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
-from jagline.formats._reading import read_options
 from jagline.loading._derived import cached_for, derived
 from jagline.pipeline._continuing import weights_id
 from jagline.pipeline._hold_out import HELD_OUT, Splits
