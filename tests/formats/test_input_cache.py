@@ -3,11 +3,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, cache_folder, cached, input_files, reading_as
-from jagline.remote._cache import Cache
+from jagline.formats import BadRows, input_files, reading_as
+from jagline.formats._cache import cached
+from jagline.remote._cache import Cache, cache_folder
 from jagline.util._messages import quietly, say, say_progress
 
 
@@ -67,12 +69,21 @@ def test_two_jobs_build_an_entry_once_and_clearing_spares_it(source):
 
 def test_a_killed_job_blocks_nothing_and_leaves_no_part(source):
     script = (
-        "import os, sys; from jagline.formats import cached\n"
+        "import os, sys; from jagline.formats._cache import cached\n"
         "cached(sys.argv[1], {}, lambda folder: ((folder / 'part').touch(), os.kill(os.getpid(), 9)), what='rows')"
     )
     assert subprocess.run([sys.executable, "-c", script, source]).returncode == -9
     assert Cache().items() == []
     assert [path.name for path in cached(source, {}, build, what="rows").iterdir()] == ["result"]
+
+
+def test_no_lock_file_outlasts_its_use(source):
+    cached(source, {"n": 0}, build, what="rows")
+    (cache_folder() / "locks" / ("0" * 32)).touch()  # as a killed job leaves it
+    fsspec.filesystem("memory").pipe(url := f"memory://{source.parent.name}/a.txt", b"far")
+    assert [file.read_text() for file in input_files(url)] == ["far"]
+    cached(source, {"n": 1}, build, what="rows")
+    assert [path.name for path in (cache_folder() / "locks").iterdir()] == ["tally"]
 
 
 def test_listing_and_clearing_touch_entries_alone(source):

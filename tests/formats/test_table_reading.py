@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline import JaglineError
-from jagline.formats import BadRows, input_files, parse_json, read_table
+from jagline.formats import BadRows, input_files, read_table
+from jagline.formats._json import parse_json
 
 CLEAN = "name,code,price\nNA,007,1.5\nbo,010,-2\ncy,,30\n"
 ROWS = [["NA", "007", "1.5"], ["bo", "010", "-2"], ["cy", "", "30"]]
@@ -162,6 +163,11 @@ def test_an_ambiguous_or_unreadable_number_names_its_line(read, content, message
 @pytest.mark.parametrize("pair", [("0", "1"), ("-1", "+1"), ("FALSE", "true"), ("No", "Yes"), ("0.0", "1.0")])
 def test_labels_in_their_usual_spellings(read, pair):
     assert read("n,y\n1,{}\n2,{}\n".format(*pair))[0].labels("y").tolist() == [0, 1]
+
+
+def test_grades_are_not_advised_to_be_skipped(read):
+    with pytest.raises(JaglineError, match=r"line 4: y is '2'.*--positive does$"):
+        read("n,y\n1,0\n2,1\n3,2\n4,0\n5,3\n")[0].labels("y")
 
 
 def test_a_rejected_cell_clears_its_row_once(read):

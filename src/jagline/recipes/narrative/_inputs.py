@@ -7,7 +7,10 @@ from functools import partial
 from itertools import chain
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, column_key, is_hdf5, is_typed_table, read_hdf5, read_table
+from jagline.formats import BadRows, Chunk, InputFile, read_table
+from jagline.formats._chunk import column_key
+from jagline.formats._hdf5 import is_hdf5, read_hdf5
+from jagline.formats._tables import is_typed_table
 from jagline.recipes import Source
 from jagline.recipes.narrative._annotations import is_annotations, read_annotations
 from jagline.recipes.narrative._design import Reading
@@ -61,7 +64,7 @@ def _noting_columns(
     for chunk in chunks:
         yield chunk  # first, so that a table that cannot be read gets its error and no warning
         if chunk.has_header:
-            source.note_columns(chunk.file, chunk.columns, expected=expected_in(chunk))
+            source.note_columns(chunk, chunk.columns, expected=expected_in(chunk))
 
 
 def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chunk]:
@@ -72,7 +75,7 @@ def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chun
         yield chunk
     if source.scoring and not has_characters:
         trained = [name for name in source.training_columns if column_key(name) in CHARACTER_COLUMNS]
-        source.check_columns(chunk.file, missing=trained[:1])
+        source.check_columns(chunk, missing=trained[:1])
 
 
 def _is_table(file: InputFile, names: list[str]) -> bool:
