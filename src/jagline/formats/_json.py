@@ -6,6 +6,7 @@ a column that holds both numbers and text.
 
 import json
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,11 +17,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.formats._arrow import unwrapped_list
+from jagline.formats._cells import FEW_CELLS, filled_lines, short_array
 from jagline.formats._chunk import BadRows, Chunk, column_key
-from jagline.formats._input_file import InputFile, blocks
-from jagline.formats._limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES
-from jagline.formats._strings import FEW_CELLS, filled_lines, short_array
-from jagline.formats._wrapped import unwrapped_list
+from jagline.formats._input_file import MAX_COLUMNS, MAX_NESTING, MAX_ROW_ENTRIES, InputFile, blocks
 from jagline.util._errors import JaglineError
 
 _ARRAY_ROWS = 16_384
@@ -195,6 +195,13 @@ class _Columns(Mapping[str, pa.Array]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    @property
+    def in_every_row(self) -> list[str]:
+        if min(map(len, self._rows)) == len(self._keys):
+            return list(self._keys)
+        counts = Counter(chain.from_iterable(self._rows))
+        return [name for name, keys in self._keys.items() if sum(counts[key] for key in keys) == len(self._rows)]
 
     def _build(self, keys: list[str]) -> pa.Array:
         if self._rows_by_key is None:

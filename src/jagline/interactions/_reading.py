@@ -6,7 +6,8 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from jagline import JaglineError
-from jagline.formats import ID_COLUMNS, Chunk, InputFile, read_table
+from jagline.formats import Chunk, InputFile, read_table
+from jagline.formats._chunk import ID_COLUMNS
 from jagline.formats._raw_input import Source
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._columns import (
@@ -145,7 +146,7 @@ class PartReader:
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
-            self._source.note_columns(chunk.file, names, expected=[*map(columns.find, ROLES), chunk.find(*ID_COLUMNS)])
+            self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), chunk.find(*ID_COLUMNS)])
         if self._source.scoring:
             return
         used = set(map(columns.find, _ROLES_READ[part.kind]))

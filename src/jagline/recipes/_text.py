@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from jagline.features._samples import matches
 from jagline.features._spelling import Spelling
 from jagline.formats._chunk import Chunk, column_key, is_list
-from jagline.formats._csv_header import MAX_TITLE_ROWS, count_names
+from jagline.formats._csv_layout import MAX_TITLE_ROWS, count_names
 from jagline.formats._input_file import InputFile, first_lines
 from jagline.formats._json import parse_json
 from jagline.formats._raw_input import Source
@@ -72,10 +72,10 @@ def is_table(
     text_keys, all_keys = set(map(column_key, texts)), set(map(column_key, [*texts, *others]))
     for place, line in enumerate(lines[:MAX_TITLE_ROWS]):
         cells = re.split(r"[\t,;|]", line)
+        may_be_header = len(cells) > 1 and line[-1] not in ".!?" and count_names(cells, text_keys)
         # Below the first line it takes two known names, since any line of prose may have one between commas.
-        if len(cells) > 1 and line[-1] not in ".!?" and count_names(cells, text_keys):
-            if not place or count_names(cells, all_keys) > 1:
-                return True
+        if may_be_header and (not place or count_names(cells, all_keys) > 1):
+            return True
     return False
 
 

@@ -10,7 +10,8 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from jagline import JaglineError
-from jagline.formats import Chunk, InputFile, column_key, input_files, read_lines, read_table
+from jagline.formats import Chunk, InputFile, input_files, read_lines, read_table
+from jagline.formats._chunk import column_key
 from jagline.formats._roles import DOCUMENT, ROW_ID, SUMMARY, is_position
 from jagline.recipes import Source
 from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, texts_or_lists, uncompressed_name
@@ -135,7 +136,7 @@ def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterato
 def _rows(chunk: Chunk, source: Source, text: str | None, summary: str | None) -> Iterator[Document]:
     if chunk.has_header and text is not None:
         usual = [name for name in chunk.columns if SUMMARY.is_usual(name) or ROW_ID.is_usual(name)]
-        source.note_columns(chunk.file, chunk.columns, expected=[text, summary, *usual])
+        source.note_columns(chunk, chunk.columns, expected=[text, summary, *usual])
     texts, summaries = (texts_or_lists(chunk, name) if name else [""] * len(chunk) for name in (text, summary))
     ids = chunk.text(name).tolist() if (name := ROW_ID.find(chunk)) else [None] * len(chunk)
     for row in chunk.usable.nonzero()[0].tolist():

@@ -16,17 +16,11 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.features._spelling import FLAG_PAIRS, NULLS, Spelling
-from jagline.formats import (
-    BadRows,
-    InputFile,
-    MemoryRows,
-    hash_text,
-    input_files,
-    is_typed_table,
-    read_table,
-)
+from jagline.formats import BadRows, InputFile, MemoryRows, input_files, read_table
 from jagline.formats._input_file import head
+from jagline.formats._keys import hash_text
 from jagline.formats._roles import PIXELS
+from jagline.formats._tables import is_typed_table
 from jagline.recipes.classify._images import (
     FEWEST_PIXELS,
     IDX_IMAGES,

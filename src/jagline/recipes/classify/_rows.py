@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import BadRows, InputFile, KeyCounts, hash_text
+from jagline.formats import BadRows, InputFile
+from jagline.formats._keys import KeyCounts, hash_text
 from jagline.loading._derived import derived
 from jagline.recipes import Source
 from jagline.util._files import read_versioned, write_json

@@ -21,9 +21,11 @@ from jagline import JaglineError
 from jagline.features._samples import share
 from jagline.features._spelling import Spelling
 from jagline.features._timestamps import looks_like_times
-from jagline.formats import BadRows, Chunk, InputFile, column_key, input_files, is_typed_table, read_lines, read_table
-from jagline.formats._numbers import parse_numbers
+from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines, read_table
+from jagline.formats._cells import parse_numbers
+from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLASS, EXAMPLE_ID, PIXELS, TEXT
+from jagline.formats._tables import is_typed_table
 from jagline.recipes.classify._images import FEWEST_PIXELS, SUFFIX, Shape, flat_shape, from_flat
 from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 
@@ -177,14 +179,14 @@ def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
         name = max(with_words, key=lambda name: pc.sum(pc.binary_length(chunk.text(name))).as_py())
         if settings.form.kind is None and len(chunk) >= _MANY_ROWS and share(chunk.text(name), _TWO_WORDS) < 0.2:
             raise JaglineError(
-                f"{chunk.file} has no column with a usual name for text, and its longest, {name}, seldom has two words. "
-                f"If that is the text, pass --text-column {shlex.quote(name)}; for a table of features, use the ctr recipe"
+                f"{chunk.file} has no column with a usual name for text, and its longest, {name}, seldom has two "
+                f"words. If that is the text, pass --text-column {shlex.quote(name)}; for features, use the ctr recipe"
             )
         return name
     trained = settings.form.trained_column("text")
     if len(with_words) != 1:
         return chunk.require(trained, remedy="It held the text in training")
-    settings.source.check_columns(chunk.file, stand_ins={trained: with_words[0]})
+    settings.source.check_columns(chunk, missing=[trained], consequence=f"{with_words[0]!r} is read in its place")
     return with_words[0]
 
 
@@ -217,7 +219,7 @@ def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) ->
         if (labels := cells(chunk, label)) and not settings.classes_known:
             _reject_totals(chunk, content, labels, classes)
         yield chunk_rows(chunk, content, label, seen)
-    settings.source.check_columns(chunk.file, missing=chunk.never_seen(texts))
+    settings.source.check_columns(chunk, missing=chunk.never_seen(texts))
 
 
 def _known_names(form: Form) -> list[str]:
@@ -263,7 +265,7 @@ def label_among(chunk: Chunk, settings: ReadSettings, others: list[str]) -> str 
 def _checked_label(chunk: Chunk, name: str, settings: ReadSettings) -> str:
     """A column that is only guessed to be the training label must hold classes, and not times, ids or amounts."""
     text = chunk.text(name)
-    if settings.form.kind is None and len(text) >= _MANY_ROWS:
+    if not settings.source.scoring and len(text) >= _MANY_ROWS:
         are_times = looks_like_times(text).mean() > 0.5
         if are_times or len(pc.unique(text)) > 0.75 * len(text):
             raise JaglineError(
@@ -306,7 +308,7 @@ def note_columns(
         names = [name for name in chunk.columns if name not in pixels]
         expected = {*read, named_label(chunk, settings), id_column(chunk)}
         expected.update(name for name in names if CLASS.is_usual(name) or EXAMPLE_ID.is_usual(name))
-        settings.source.note_columns(chunk.file, names, expected=expected)
+        settings.source.note_columns(chunk, names, expected=expected)
 
 
 def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:

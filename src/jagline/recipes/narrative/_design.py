@@ -11,7 +11,7 @@ import xxhash
 
 import jagline as jl
 from jagline import JaglineError
-from jagline.formats import column_key
+from jagline.formats._chunk import column_key
 from jagline.recipes._text import ENCODER, Encoder
 from jagline.recipes.narrative._options import Options
 from jagline.util._errors import import_extra

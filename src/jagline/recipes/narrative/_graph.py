@@ -10,7 +10,8 @@ from itertools import chain, product
 from typing import Any
 
 from jagline import JaglineError
-from jagline.formats import MAX_ROW_ENTRIES, column_key
+from jagline.formats._chunk import column_key
+from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.util._errors import import_extra
 
 RELATIONS = ("next", "cnext", "before", "after", "simultaneous", "reason", "result", "contrast")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import jagline as jl
-from jagline.formats import cached
+from jagline.formats._cache import cached
 from jagline.loading._derived import derived
 from jagline.recipes._text import Encoder
 from jagline.recipes.narrative._design import VERSION, Design, digest

@@ -12,19 +12,11 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.features._spelling import Spelling
-from jagline.formats import (
-    BadRows,
-    Chunk,
-    InputFile,
-    column_key,
-    is_hdf5,
-    is_typed_table,
-    parse_json,
-    read_hdf5,
-    read_lines,
-    read_table,
-)
+from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.formats._chunk import column_key
+from jagline.formats._hdf5 import is_hdf5, read_hdf5
 from jagline.formats._input_file import head
+from jagline.formats._json import parse_json
 from jagline.formats._roles import (
     CAST,
     CHARACTER,
@@ -35,6 +27,7 @@ from jagline.formats._roles import (
     STORY_ID,
     STORY_TEXT,
 )
+from jagline.formats._tables import is_typed_table
 from jagline.recipes import Source
 from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, split_line, texts_or_lists, with_column
 from jagline.recipes.narrative._design import LABELS, OTHER_SPELLINGS, PRETRAINING, LabelIndex, Reading, sentiment_flags
@@ -89,7 +82,7 @@ def _noting_columns(
     for chunk in chunks:
         yield chunk  # first, so that a table that cannot be read gets its error and no warning
         if chunk.has_header:
-            source.note_columns(chunk.file, chunk.columns, expected=expected_in(chunk))
+            source.note_columns(chunk, chunk.columns, expected=expected_in(chunk))
 
 
 def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chunk]:
@@ -100,7 +93,7 @@ def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chun
         yield chunk
     if source.scoring and not has_characters:
         trained = [name for name in source.training_columns if CHARACTER.is_usual(name)]
-        source.check_columns(chunk.file, missing=trained[:1])
+        source.check_columns(chunk, missing=trained[:1])
 
 
 def _names_characters(chunk: Chunk) -> bool:
@@ -156,12 +149,12 @@ def read_node_table(
                 place += 1
             except ValueError as error:
                 chunk.bad_rows.add(chunk.where(row), str(error))
-    if len(drafts) >= _MANY_ROWS and all(len(draft.nodes) == 1 for draft in drafts.values()):
-        if not packed and column_key(column := SENTENCE_STORY.find(chunk) or "") == "id":
-            raise JaglineError(
-                f"{chunk.file} has no column `story`, and {column} never repeats, so it does not join rows into "
-                f"stories. Add the stories' ids as `story`; if each row is a whole story, rename {column} to that"
-            )
+    has_lone_nodes = len(drafts) >= _MANY_ROWS and all(len(draft.nodes) == 1 for draft in drafts.values())
+    if has_lone_nodes and not packed and column_key(column := SENTENCE_STORY.find(chunk) or "") == "id":
+        raise JaglineError(
+            f"{chunk.file} has no column `story`, and {column} never repeats, so it does not join rows into stories. "
+            f"Add the stories' ids as `story`; if each row is a whole story, rename {column} to that"
+        )
     for name, draft in drafts.items():
         yield Story(name=name, nodes=sorted(draft.nodes, key=lambda node: node.line))
 
