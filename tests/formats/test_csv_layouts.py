@@ -232,6 +232,18 @@ def test_rows_of_types_or_units_under_the_header_are_skipped(read, capsys, lines
     assert ("is read as types or units" in capsys.readouterr().err) != are_rows
 
 
+@pytest.mark.parametrize(
+    ("content", "has_header"),
+    [
+        ("cats/a.JPG,cat\ndogs/b.png,dog\n", False),
+        ("the port is open again,news\nit rained all day long,weather\n", False),
+        ("What did you like best?,mood\nit rained all day long,sad\n", True),
+    ],
+)
+def test_image_files_and_prose_are_no_names(read, content, has_header):
+    assert ("column_1" not in read(content)[0]) == has_header
+
+
 def test_a_first_row_with_a_date_over_dates_is_no_header(read):
     assert read("u1,i1,2024-01-01\nu2,i2,2024-01-02\n")[1] == ["u1", "i1", "2024-01-01"]
 

@@ -8,6 +8,7 @@ import shutil
 import tarfile
 import textwrap
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,7 +18,6 @@ from tiny_encoders import tiny_encoder
 
 import jagline as jl
 from jagline.formats import reading_as
-from jagline.formats._cache import cached
 from jagline.pipeline._packing import pack as pack_with
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data
@@ -85,6 +85,31 @@ def test_every_format_gives_the_same_rows(pack, tmp_path):
         ),
     ]:
         assert rows_of(pack(path)) == expected, path
+
+
+def test_a_list_of_sentences_is_one_document_however_it_was_saved(pack, tmp_path):
+    frame = pd.DataFrame({"text": [["It's late, she said", "We left"], ["Rain"]], "summary": ["We left.", "Rain."]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    for name in ("a.parquet", "a.csv"):
+        assert [row["sentences"] for row in rows_of(pack(tmp_path / name))] == frame.text.tolist()
+    frame = frame.assign(text=[[["We", "left"], ["Rain"]]] * 2)
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(jl.JaglineError, match="line 2: text is a list of lists.*JSON Lines"):
+        pack(tmp_path / "a.csv")
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    assert pack(tmp_path / "a.jsonl")[0]["sentences"] == ["We left", "Rain"]
+
+
+@pytest.mark.parametrize("between", ["\t", ","])
+def test_a_table_with_unknown_columns_is_not_taken_for_prose(pack, tmp_path, between):
+    (path := tmp_path / "a.txt").write_text("".join(f"{row['text']}{between}{row['summary']}\n" for row in ROWS[:3]))
+    with pytest.raises(jl.JaglineError, match="a.txt has no column named 'text'.*--columns.*for prose, put spaces"):
+        pack(path)
+    with reading_as(columns=["text", "summary"]):
+        assert [row["reference"] for row in rows_of(pack(path))] == [row["summary"] for row in ROWS[:3]]
+    path.write_text(path.read_text().replace(between, " "))
+    assert len(pack(path)) == 1
 
 
 def test_columns_with_other_names_can_be_named(pack, tmp_path):
@@ -257,17 +282,6 @@ def test_mapping_files_split_one_folder_of_stories(pack, encoder, tmp_path, caps
     assert pack(stories, mapping=tmp_path / "urls" / "mapping_test.txt").fingerprint == setup.test.fingerprint
     with pytest.raises(jl.JaglineError, match="no file in .* is named after a URL in .*mapping_test.txt"):
         pack(write_stories(tmp_path / "other", ROWS), mapping=tmp_path / "urls" / "mapping_test.txt")
-
-
-def test_a_cache_entry_can_depend_on_the_files_names(tmp_path):
-    for name in "ab":
-        (tmp_path / name).write_text("the same")
-
-    def entries(**options):
-        return {cached([tmp_path / name], {}, lambda folder: None, what="a test", **options) for name in "ab"}
-
-    assert len(entries()) == 1
-    assert len(entries(by_name=True)) == 2
 
 
 def test_real_stories_and_shards(pack, real_data):

@@ -11,7 +11,7 @@ from PIL import Image
 
 import jagline as jl
 from jagline.formats._keys import hash_text
-from jagline.pipeline._packing import prepare
+from jagline.pipeline._packing import pack, prepare
 from jagline.recipes import Data, Source
 from jagline.recipes.classify import recipe
 from jagline.recipes.classify._preprocessor import ExamplePreprocessor
@@ -102,6 +102,10 @@ def test_pixels_in_one_column(tmp_path):
     with pytest.raises(jl.JaglineError, match="line 26: pixels has 2 pixels"):
         packed(tmp_path / "a.csv")
     assert_holds(packed(tmp_path / "a.csv", skip_bad_rows=True), pictures())
+    for cell, problem in (("[0 1 2 ... 7 8 9]", "cut when it was saved"), ("0 x" + " 0" * 34, "pixel 2 is 'x'")):
+        (tmp_path / "a.csv").write_text("\n".join(["emotion,pixels", *lines, f"1,{cell}"]))
+        with pytest.raises(jl.JaglineError, match=f"line 26: .*{problem}"):
+            packed(tmp_path / "a.csv")
 
 
 def test_pixel_tables_that_need_an_option(tmp_path):
@@ -212,6 +216,40 @@ def test_text_tables(tmp_path, header, line):
     assert batch["words"].tolist() == word_keys(pa.array([text for text, _ in rows]), 9).to_pylist()
 
 
+def write_lines(path, header, line):
+    """30 rows. `line` is formatted with each row's number `n` and its class `kind`."""
+    path.write_text("\n".join([header, *(line.format(n=n, kind=["glad", "sad"][n % 2]) for n in range(30))]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "problem", "remedy"),
+    [
+        ("town,age,label", "Town{n},{n},{kind}", "seldom has two words.*--text-column town", {"text_column": "town"}),
+        ("text,sent", "a fine day,2024-05-01", "sent holds times.*--label sent", {"label": "sent"}),
+        ("text,price", "a fine day,1{n}.5", "price seldom repeats.*--label price", {"label": "price"}),
+        (",".join("abcdefghijklmnop") + ",label", "{n}," * 16 + "{kind}", "not those of pixels.*--size", {"size": "4"}),
+    ],
+)
+def test_a_guess_that_makes_no_sense_is_refused_until_an_option_confirms_it(tmp_path, header, line, problem, remedy):
+    path = write_lines(tmp_path / "a.csv", header, line)
+    with pytest.raises(jl.JaglineError, match=problem):
+        pack(recipe, [str(path)], tmp_path / "store", recipe.Options(), None)
+    assert len(pack(recipe, [str(path)], tmp_path / "store", recipe.Options(**remedy), None)) == 30
+
+
+def test_a_guess_that_makes_sense_is_taken(tmp_path):
+    store = packed(write_lines(tmp_path / "a.csv", "mood,said", "{kind},day {n} was long"))
+    assert store[1] == {"words": word_keys(pa.array(["day 1 was long"]), 9)[0].as_py(), "label": "sad"}
+
+
+def test_a_databases_null_is_no_class(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,label\na,null\nb,run\nc,\\N\n")
+    with pytest.raises(jl.JaglineError, match="line 4: the label is missing"):
+        packed(path)
+    assert jl.take(packed(path, skip_bad_rows=True), [0, 1])["label"] == ["null", "run"]
+
+
 def test_words():
     same = word_keys(pa.array(["It's<br />CAFÉ, 好吃", " it ' s cafe\u0301 , 好 吃 !!!", "", " "]), 7).to_pylist()
     assert same[0] == same[1] and len(set(same[0])) == 7
@@ -237,7 +275,9 @@ def test_pixel_columns_go_by_their_numbers_and_others_are_passed_over(tmp_path):
     assert_holds(packed(tmp_path / "a.csv"), images)
 
 
-@pytest.mark.parametrize("cell", ['"[0, 1, 1, 0]"', '"0,1,1,0"', '"0 1,0 1,0 0"'])
+@pytest.mark.parametrize(
+    "cell", ['"[0, 1, 1, 0]"', '"0,1,1,0"', '"0 1,0 1,0 0"', '"{0,1,1,0}"', "[0. 1. 1. 0.]", "0|1|1|0"]
+)
 def test_lists_of_zeros_and_ones_keep_the_scale_of_training(tmp_path, cell):
     batch = later(tmp_path, "label,pixels\na,0 0.5 1 0\nb,1 1 0 0\n", f"label,pixels\na,{cell}\n")
     assert batch["image"].flatten().tolist() == [0, 255, 255, 0]

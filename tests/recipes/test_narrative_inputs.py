@@ -6,6 +6,7 @@ from itertools import count
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from tiny_encoders import tiny_encoder
 
@@ -75,13 +76,24 @@ def test_a_table_of_nodes(pack, encoder):
         TABLE.replace("story,line,sentence,character,calm", "Story ID,Line,Sentence,CHARACTER,Calm"),
         TABLE.replace("Mia cooked soup.,Mia", "Mia\u00a0cooked  soup.,Mia").replace("ë", "e\u0308"),
         "\n".join(TABLE.splitlines()[row] for row in (0, 2, 4, 3, 1)),
+        'story,sentence,char,labels\na,Mia cooked soup.,Mia,{calm}\na,"Then Tom came, late.",Tom,c("tense")\n'
+        "a,\"Then Tom came, late.\",Mia,[]\nb,Zoë slept.,Zoë,\"('calm', 'tense')\"\n",
         'id\tsentence\tchar\tlabels\na\tMia cooked soup.\tMia\tCalm\na\tThen Tom came, late.\tTom\t["tense"]\n'
         "a\tThen Tom came, late.\tMia\t\nb\tZoë slept.\tZoë\tcalm|tense\n",
         "x_id\tx_text\ttense\tcalm\na__sent1\tMia cooked soup.//No Context//Mia\t0\t1\n"
         "a__sent2\tThen Tom came, late.//Mia cooked soup.//Tom\t1\t0\n"
         "a__sent2\tThen Tom came, late.//Mia cooked soup.//Mia\t0\t0\nb__sent1\tZoë slept.//No Context//Zoë\t1\t1\n",
     ],
-    ids=["utf-16", "semicolons", "names", "spaces and accents", "shuffled", "label names", "packed text"],
+    ids=[
+        "utf-16",
+        "semicolons",
+        "names",
+        "spaces and accents",
+        "shuffled",
+        "printed lists",
+        "label names",
+        "packed text",
+    ],
 )
 def test_other_spellings_of_the_table_give_the_same_graphs(pack, variant):
     assert content(pack(variant, *OWN)) == content(pack(TABLE, *OWN))
@@ -109,7 +121,29 @@ def test_a_bad_row_is_named_or_skipped(pack, old, new, message):
     assert sum(len(story["line"]) for story in pack(None, *OWN, "--skip-bad-rows")) == 3
 
 
+def test_a_storys_id_is_read_as_any_id_is(pack):
+    (story,) = pack("story,sentence\n7,Mia cooked.\n7.0,She ate.\n", "--task", "link")
+    assert (story["story"], story["line"]) == ("7", [1, 2])
+    assert "line 2: the story id is empty" in pack("story,sentence\nNULL,Mia cooked.\n", status=2)
+
+
+def test_an_id_that_never_repeats_is_not_taken_for_the_story(pack):
+    rows = "".join(f"{number},Mia ate.,Mia\n" for number in range(20))
+    assert "id never repeats" in pack("id,sentence,character\n" + rows, status=2)
+    assert len(pack("story,sentence,character\n" + rows)) == 20
+
+
+def test_lists_in_a_table_of_stories_are_read_alike_from_any_format(pack, tmp_path):
+    frame = pd.DataFrame({"sentences": [["Al ran, fast", "Bo sat"]], "characters": [["Al", "Bo"]]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    for story in (*pack(frame.to_csv(index=False), name="a.csv"), *pack(None, name="a.parquet")):
+        assert (story["sentence"], story["character"]) == (["Al ran, fast", "Bo sat"], ["Al", "Bo"])
+    frame.assign(characters=[[["Cy", "Di"], []]]).to_parquet(tmp_path / "a.parquet")
+    assert nodes(pack(None, name="a.parquet")[0]) == [(1, "Cy"), (1, "Di"), (2, "")]
+
+
 def test_files_that_cannot_be_stories(pack):
+    assert "for prose, put spaces" in pack("who\tsaid\nAl\tI ran.\nBo\tI sat.\n", status=2)
     assert "no column for sad" in pack(TABLE, "--labels", "calm,sad", status=2)
     assert "no column named 'sentences'" in pack("a,b\nx,y\n", name="other.csv", status=2)
     assert "there are no stories" in pack("\n", status=2)

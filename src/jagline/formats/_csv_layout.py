@@ -163,6 +163,7 @@ MAX_TITLE_ROWS = 20
 _MAX_LONE_TITLES = 2  # more lines than that above a lone name are rows
 _MANY_ROWS = 20  # enough to tell a name from a cell that happens not to come again
 _APART = re.compile(r'[\s"]*$|"?# ')  # a blank row or a comment
+_IMAGE_FILE = re.compile(r"(?i).\.(jpe?g|png|bmp|gif|tiff?|webp|p[bgp]m)(\s|$)")
 _TIME = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}|[0-9]{1,2}:[0-9]{2}")
 _TYPE_NAME = re.compile(
     r"(?i)((nullable|lowcardinality|array|list)[(<\[])*"
@@ -245,12 +246,17 @@ def is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
     others = [other for other in body[:100] if other != row]
     if any(_TIME.match(cell) and any(map(_TIME.match, column(others, index))) for index, cell in enumerate(row)):
         return False
+    if any(map(_IMAGE_FILE.search, row)):
+        return False
     over_numbers = words_over_numbers(row, others)
     gaps = row[1 : span(row)].count("")
     recurring = [cell for index, cell in enumerate(row) if cell and cell in column(others, index)]
     if not numbers:
         has_words = any(cell.lower() not in MISSING for cell in row)
         has_sentence = any(cell.count(" ") > 2 and cell.endswith((".", "!")) for cell in row)
+        if not count_names(row, keys):  # a survey's header may have long names, but most of those are questions
+            long = (index for index, cell in enumerate(row) if cell.count(" ") > 3 and not cell.endswith(("?", ":")))
+            has_sentence |= any(cell.count(" ") > 3 for index in long for cell in column(others or [row], index))
         return has_words and (bool(over_numbers) or not (recurring or has_sentence or gaps > 1))
     if gaps or len(set(numbers)) < len(numbers):
         return False

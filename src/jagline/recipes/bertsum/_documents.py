@@ -117,7 +117,6 @@ def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterato
     chunk, has_text, has_summary = None, False, False
     for chunk in read_table(
         file,
-        header=None if _has_positions(inputs) else True,
         expected=[*DOCUMENT.known_names(inputs.text_column), *_other_names(inputs)],
         keep_empty_rows=not source.labelled,
         bad_rows=source.bad_rows,
