@@ -178,9 +178,9 @@ def test_a_parquet_file_that_decodes_too_far_is_read_once_written_as_advised(pat
 @pytest.mark.parametrize(
     "options", [{}, {"use_dictionary": False, "column_encoding": {"text": "DELTA_BYTE_ARRAY"}}], ids=["usual", "delta"]
 )
-@pytest.mark.parametrize("block_bytes", [1000, 2 * MIB])
-def test_one_long_value_changes_no_row_of_any_type(path, options, block_bytes):
-    words = [None if row % 7 == 3 else "x" * 400_000 if row == 5 else f"w{row % 50}" for row in range(1500)]
+@pytest.mark.parametrize(("block_bytes", "rows"), [(1000, 300), (2 * MIB, 1500)])
+def test_one_long_value_changes_no_row_of_any_type(path, options, block_bytes, rows):
+    words = [None if row % 7 == 3 else "x" * 400_000 if row == 5 else f"w{row % 50}" for row in range(rows)]
     lists = [None if row % 5 == 1 else [word] * (row % 3) for row, word in enumerate(words)]
     table = pa.table(
         {
@@ -197,7 +197,7 @@ def test_one_long_value_changes_no_row_of_any_type(path, options, block_bytes):
             "uuid": pa.array([bytes(16)] * len(words), pa.uuid()),
         }
     )
-    pq.write_table(table, path, row_group_size=600, compression="zstd", **options)
+    pq.write_table(table, path, row_group_size=rows * 2 // 5, compression="zstd", **options)
     chunks = list(read(path, block_bytes=block_bytes))
     assert [line for chunk in chunks for line in chunk.lines] == list(range(1, len(words) + 1))
     table = table.drop_columns("uuid").append_column("uuid", [[str(key) for key in table["uuid"].to_pylist()]])

@@ -106,7 +106,7 @@ def test_a_versioned_table_is_refused_however_it_is_named(tmp_path, kind, rows_i
     fsspec.filesystem("memory").put(str(table), url := f"memory://{tmp_path.name}/clicks", recursive=True)
     local = [table, table.parent, f"{table}/**/*.parquet", parts / "shop=007", sorted(parts.glob("shop*/*/*.parquet"))]
     archives = [shutil.make_archive(tmp_path / "clicks", format, table) for format in ("zip", "tar")]
-    for paths in [*local, *archives, url, f"{url}/**/*.parquet", *[f"{url}/shop=007"] * (kind == "Delta")]:
+    for paths in [*local, *archives, url, f"{url}/**/*.parquet", f"{url}/{parts.relative_to(table) / 'shop=007'}"]:
         with pytest.raises(JaglineError, match=f"in {kind} format.*another folder as plain Parquet"):
             list(input_files(paths))
     assert rows(written(tmp_path / "lake" / "current")) == ROWS

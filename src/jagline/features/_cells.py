@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 from jagline.features._kinds import ITEM_MARKS
 from jagline.features._schema import Field
 from jagline.formats import Chunk
-from jagline.formats._cells import parse_numbers, string_buffers
-from jagline.formats._ids import as_ids
+from jagline.formats._cells import as_ids, parse_numbers, string_buffers
 
 _BETWEEN = "\x01"  # which no id holds
 LARGEST = float(np.finfo(np.float32).max)

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from jagline.features._samples import ColumnSample
 from jagline.features._schema import Label
 from jagline.formats import Chunk
-from jagline.formats._cells import MISSING, shown
-from jagline.formats._ids import as_ids
+from jagline.formats._cells import MISSING, as_ids, shown
 from jagline.util._errors import JaglineError
 
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}

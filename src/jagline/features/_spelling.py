@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample, matches, share
-from jagline.formats._cells import shown, string_buffers
+from jagline.formats._cells import as_ids, shown, string_buffers
 from jagline.formats._chunk import Chunk
-from jagline.formats._ids import as_ids
 
 # What R, pandas, databases and spreadsheets write for a missing value. The second kind can also be a real id, as `NA`
 # is Namibia's.

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from jagline.features._samples import ColumnSample, share
 from jagline.features._schema import Field, Kind
 from jagline.formats import Chunk
+from jagline.formats._cells import as_ids
 from jagline.formats._chunk import column_key
-from jagline.formats._ids import as_ids
 from jagline.formats._times import read_times, seconds_of_dates
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say

@@ -15,9 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample, matches, share
-from jagline.formats._cells import MISSING, parse_numbers, shown
+from jagline.formats._cells import MISSING, as_ids, parse_numbers, shown
 from jagline.formats._chunk import Chunk, column_key
-from jagline.formats._ids import as_ids
 from jagline.formats._roles import TIME
 from jagline.util._errors import JaglineError
 

@@ -3,8 +3,7 @@
 import math
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from io import SEEK_END
 from itertools import pairwise
@@ -24,42 +23,34 @@ from jagline.formats._input_file import (
     InputFile,
     damaged,
     head,
+    open_seekable,
     unpacked_limit,
 )
-from jagline.formats._paths import member_file
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say_once
 
 _ARROW_FILE, _ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
-_BatchReader = Callable[[str, IO[bytes], int, int], Iterator[pa.RecordBatch]]
 
-
-def is_parquet(file: InputFile) -> bool:
+def arrow_format(file: InputFile) -> Literal["parquet", "arrow"] | None:
+    """Which of the two formats the file's first bytes show, if any."""
+    start = head(file, len(_ARROW_FILE))
+    if start.startswith((_ARROW_FILE, _ARROW_STREAM)):
+        return "arrow"
     # The byte after the mark starts a Thrift structure, which tells it from a CSV header such as `PAR1,PAR2`.
-    return bool(re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head(file, 5)))
+    return "parquet" if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", start) else None
 
 
-def is_arrow(file: InputFile) -> bool:
-    return head(file, len(_ARROW_FILE)).startswith((_ARROW_FILE, _ARROW_STREAM))
-
-
-def read_parquet(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
-    return arrow_chunks(file.name, "parquet", _batches(file, parquet_batches, block_bytes), bad_rows)
-
-
-def read_arrow(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
-    return arrow_chunks(file.name, "arrow", _batches(file, _ipc_batches, block_bytes), bad_rows)
-
-
-def _batches(file: InputFile, read: _BatchReader, block_bytes: int) -> Iterator[pa.RecordBatch]:
-    with ExitStack() as stack:
-        stream = stack.enter_context(file.open())
-        if not stream.seekable():
-            stream = stack.enter_context(member_file(file.name, stream).open())
+def read_arrow(
+    file: InputFile, format: Literal["parquet", "arrow"], bad_rows: BadRows, block_bytes: int
+) -> Iterator[Chunk]:
+    with open_seekable(file) as stream:
         try:
             limit = unpacked_limit(stream.seek(0, SEEK_END))
-            yield from bounded_batches(file.name, read(file.name, stream, block_bytes, limit), block_bytes, limit)
+            batches = (_parquet_batches if format == "parquet" else _ipc_batches)(file.name, stream, block_bytes, limit)
+            yield from arrow_chunks(
+                file.name, format, bounded_batches(file.name, batches, block_bytes, limit), bad_rows
+            )
         except (OSError, ValueError, pa.ArrowException) as error:
             raise damaged(file.name, str(error).strip()) from error
 
@@ -75,7 +66,7 @@ def _ipc_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> 
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = pa.ipc.open_stream(stream, options=options)
-    return joined_batches(_within_limit(name, batches, limit), block_bytes)
+    return _joined_batches(_within_limit(name, batches, limit), block_bytes)
 
 
 def _within_limit(name: str, batches: Iterator[pa.RecordBatch], limit: int) -> Iterator[pa.RecordBatch]:
@@ -85,13 +76,14 @@ def _within_limit(name: str, batches: Iterator[pa.RecordBatch], limit: int) -> I
         stored = (column.indices if pa.types.is_dictionary(column.type) else column for column in batch.columns)
         unpacked += len(batch) + sum(column.get_total_buffer_size() for column in stored)
         if unpacked > limit:
-            raise decodes_too_far(name)
+            raise _decodes_too_far(name)
         yield batch
 
 
 # --- Batches to chunks, whose columns are text, numbers or lists of them.
 
 MAX_BATCH_ROWS = 16_384
+_VALUE_BYTES = 8  # what an entry of a list is counted as
 
 
 def arrow_chunks(
@@ -103,7 +95,7 @@ def arrow_chunks(
         named = [
             (path.strip(), column)
             for key, array in zip(batch.schema.names, batch.columns, strict=True)
-            for path, column in _flattened(key, array)
+            for path, column in _flat_columns(key, array)
         ]
         columns = dict(named)
         if len(columns) < len(named):
@@ -127,17 +119,17 @@ def bounded_batches(
             sizes = _row_sizes(name, batch, done)
             decoded, done = decoded + sizes.sum(), done + len(batch)
             if decoded > limit:
-                raise decodes_too_far(name)
+                raise _decodes_too_far(name)
             for column in batch.columns:  # a sparse vector's zeros take memory, but do not count as the file's size
-                if is_spark_vector(column.type):
-                    sizes += VALUE_BYTES * vector_sizes(column).clip(0, MAX_COLUMNS)
+                if _is_spark_vector(column.type):
+                    sizes += _VALUE_BYTES * _vector_sizes(column).clip(0, MAX_COLUMNS)
             # A piece may take two blocks, so that a batch of about one is not cut.
             starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // (2 * block_bytes), prepend=-1))
             for start, stop in pairwise([*starts, len(batch)]):
                 yield batch.slice(start, stop - start)
 
 
-def joined_batches(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator[pa.RecordBatch]:
+def _joined_batches(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator[pa.RecordBatch]:
     """The batches of a file, checked for damage, with those far below a block joined."""
     held, rows, size = [], 0, 0
     for batch in filter(len, batches):
@@ -151,7 +143,7 @@ def joined_batches(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Itera
         yield pa.concat_batches(held)
 
 
-def decodes_too_far(name: str) -> JaglineError:
+def _decodes_too_far(name: str) -> JaglineError:
     return JaglineError(
         f"{name} decodes to over {MAX_UNPACK_RATIO} times its size, by compression or repeated values; if that is "
         "right, write it again as Parquet with pyarrow's options compression='none' and use_dictionary=False"
@@ -162,9 +154,9 @@ def _row_sizes(name: str, batch: pa.RecordBatch, rows_before: int) -> np.ndarray
     """What each row's text, bytes and lists decode to. A cell with too much text is an error."""
     total = np.zeros(len(batch), np.int64)
     for column, array in zip(batch.column_names, batch.columns, strict=True):
-        total += (sizes := cell_sizes(array))
+        total += (sizes := _cell_sizes(array))
         if sizes.max(initial=0) > MAX_LINE_BYTES:
-            for row in np.flatnonzero(cell_sizes(array, text_only=True) > MAX_LINE_BYTES):
+            for row in np.flatnonzero(_cell_sizes(array, text_only=True) > MAX_LINE_BYTES):
                 raise JaglineError(
                     f"{name}, row {rows_before + row + 1}: {column} is longer than the limit of "
                     f"{MAX_LINE_BYTES >> 20} MiB; shorten it, or write the file without that column"
@@ -172,54 +164,58 @@ def _row_sizes(name: str, batch: pa.RecordBatch, rows_before: int) -> np.ndarray
     return total
 
 
-def _flattened(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    column = _plain(column)
-    if not pa.types.is_struct(column.type) or is_spark_vector(column.type):  # the parts of a vector are no columns
+def _flat_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    column = _decode_column(column)
+    if not pa.types.is_struct(column.type) or _is_spark_vector(column.type):  # the parts of a vector are no columns
         yield name, column
         return
     for field, child in zip(column.type, column.flatten(), strict=True):
-        yield from _flattened(f"{name}.{field.name}", child)
+        yield from _flat_columns(f"{name}.{field.name}", child)
 
 
-def _plain(column: pa.Array) -> pa.Array:
-    """Without dictionaries, extension types and wrappers: a UUID is its usual text, and a tensor or a vector a list."""
+def _decode_column(column: pa.Array) -> pa.Array:
+    """The column without dictionaries, extension types or wrappers. A UUID becomes text, and a vector a list."""
     kind = column.type
     if kind in TEXT_TYPES:
         return pc.utf8_trim_whitespace(column if pa.types.is_string(kind) else column.cast(pa.string()))
     if pa.types.is_dictionary(kind):
         values = column.dictionary
         # pyarrow cannot look up string views, which Polars uses for its categories.
-        return _plain((values.cast(pa.large_string()) if values.type in TEXT_TYPES else values).take(column.indices))
+        return _decode_column(
+            (values.cast(pa.large_string()) if values.type in TEXT_TYPES else values).take(column.indices)
+        )
     if isinstance(kind, pa.UuidType):
         cells = column.storage.to_pylist()
         return pa.array([None if cell is None else str(uuid.UUID(bytes=cell)) for cell in cells], pa.string())
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain(column.storage)
-    if is_spark_vector(kind):
-        return column if (vectors := dense_vectors(column)) is None else vectors
-    if pa.types.is_struct(kind) and kind.names in LIST_WRAPPERS and is_list(kind[0].type):
-        return _plain_items(column.flatten()[0], is_wrapped=True)
+        return _decode_column(column.storage)
+    if _is_spark_vector(kind):
+        return column if (vectors := _dense_vectors(column)) is None else vectors
+    if pa.types.is_struct(kind) and kind.names in _LIST_WRAPPERS and is_list(kind[0].type):
+        return _unwrap_items(column.flatten()[0], is_wrapped=True)
     if pa.types.is_timestamp(kind) and kind.tz and not _is_known_zone(kind.tz):
         say_once(f"this system does not know the time zone {kind.tz!r}, so its times are given in UTC", topic="zone")
-        return _plain(column.cast(pa.timestamp(kind.unit, "UTC")))  # Arrow holds them in UTC, so no moment changes
+        return _decode_column(
+            column.cast(pa.timestamp(kind.unit, "UTC"))
+        )  # Arrow holds them in UTC, so no moment changes
     # Parquet has no unit of whole seconds, and the unit shows in a time's text.
     if pa.types.is_timestamp(kind) and kind.unit == "s":
         return column.cast(pa.timestamp("ms", kind.tz))
     if pa.types.is_time32(kind):
         return column.cast(pa.time32("ms"))
-    return _plain_items(column) if is_list(kind) else column
+    return _unwrap_items(column) if is_list(kind) else column
 
 
-def _plain_items(lists: pa.Array, *, is_wrapped: bool = False) -> pa.Array:
+def _unwrap_items(lists: pa.Array, *, is_wrapped: bool = False) -> pa.Array:
     kind = lists.type.value_type
-    if pa.types.is_struct(kind) and (kind.names in ITEM_WRAPPERS or (is_wrapped and kind.num_fields == 1)):
+    if pa.types.is_struct(kind) and (kind.names in _ITEM_WRAPPERS or (is_wrapped and kind.num_fields == 1)):
         items = lists.flatten().flatten()[0]
     elif isinstance(kind, (pa.BaseExtensionType, pa.DictionaryType)) or getattr(kind, "tz", None):
         items = lists.flatten()
     else:
         return lists
     offsets = np.append(0, np.cumsum(pc.list_value_length(lists).fill_null(0))).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, _plain(items))
+    return pa.ListArray.from_arrays(offsets, _decode_column(items))
 
 
 @cache
@@ -233,29 +229,29 @@ def _is_known_zone(zone: str) -> bool:
 
 # --- Lists in a struct: BigQuery's and Hive's lists, and Spark ML's vectors. The JSON form gives the same list.
 
-LIST_WRAPPERS = (["list"], ["bag"], ["array"])
-ITEM_WRAPPERS = (["element"], ["array_element"], ["array"])
-"""Not `item`, which is also what a list of events calls its ids; that is unwrapped only inside a list wrapper."""
+_LIST_WRAPPERS = (["list"], ["bag"], ["array"])
+_ITEM_WRAPPERS = (["element"], ["array_element"], ["array"])
+"""A field named `item` is no wrapper by itself, since a list of events has one too."""
 _VECTOR_FIELDS = {"type", "size", "indices", "values"}
 _SPARSE = 0  # a Spark vector's `type`; 1 is dense
 
 
-def is_spark_vector(kind: pa.DataType) -> bool:
+def _is_spark_vector(kind: pa.DataType) -> bool:
     if not pa.types.is_struct(kind) or set(kind.names) != _VECTOR_FIELDS:
         return False
     return pa.types.is_integer(kind["type"].type) and is_list(kind["values"].type)
 
 
-def vector_sizes(column: pa.StructArray) -> np.ndarray:
+def _vector_sizes(column: pa.StructArray) -> np.ndarray:
     """How many numbers each Spark vector has when it is written out."""
     kinds, sizes, values = (pc.struct_field(column, name) for name in ("type", "size", "values"))
     lengths = pc.list_value_length(values).cast(pa.int64())
     return pc.if_else(pc.equal(kinds, _SPARSE), sizes.cast(pa.int64()), lengths).fill_null(0).to_numpy()
 
 
-def dense_vectors(column: pa.StructArray) -> pa.Array | None:
+def _dense_vectors(column: pa.StructArray) -> pa.Array | None:
     """Spark vectors as lists of floats. None if one is too long to write out, or its indices do not fit it."""
-    sizes, values = vector_sizes(column), pc.struct_field(column, "values")
+    sizes, values = _vector_sizes(column), pc.struct_field(column, "values")
     if ((sizes < 0) | (sizes > MAX_COLUMNS)).any():
         return None
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -276,7 +272,7 @@ def dense_vectors(column: pa.StructArray) -> pa.Array | None:
 
 def unwrapped_list(value: dict[str, Any]) -> list[Any] | None:
     """The list that a JSON object stands for, if it does. Numbers are text, as the JSON reader gives them."""
-    if list(value) in LIST_WRAPPERS and isinstance(items := next(iter(value.values())), list):
+    if list(value) in _LIST_WRAPPERS and isinstance(items := next(iter(value.values())), list):
         return [next(iter(item.values())) if isinstance(item, dict) and len(item) == 1 else item for item in items]
     if not value.keys() <= _VECTOR_FIELDS or not isinstance(value.get("values"), list):
         return None
@@ -297,16 +293,16 @@ def unwrapped_list(value: dict[str, Any]) -> list[Any] | None:
 _MAX_BATCH_BYTES = 32 << 20
 
 
-def parquet_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
-    """Batches of about `block_bytes`, not counting what dictionaries in them stand for. `limit` is the file's."""
+def _parquet_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
+    """Batches of about `block_bytes` before dictionaries are decoded. `limit` bounds the whole file's bytes."""
     metadata = pq.read_metadata(stream)
     groups = list(range(metadata.num_row_groups))
     page_bytes = [metadata.row_group(group).total_byte_size for group in groups]
     if sum(page_bytes) > limit:
-        raise decodes_too_far(name)
+        raise _decodes_too_far(name)
     entries = _list_entries(stream, metadata)
-    if VALUE_BYTES * sum(sum(counts) - metadata.num_rows for counts in entries.values()) > limit:
-        raise decodes_too_far(name)
+    if _VALUE_BYTES * sum(sum(counts) - metadata.num_rows for counts in entries.values()) > limit:
+        raise _decodes_too_far(name)
 
     row_bytes, delta_columns = _most_row_bytes(stream, metadata, entries)
     rows = min(block_bytes * metadata.num_rows // max(sum(page_bytes), 1), _MAX_BATCH_BYTES // max(sum(row_bytes), 1))
@@ -320,7 +316,7 @@ def parquet_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) 
     # Each row group has its own dictionaries, which pyarrow cannot always put in one batch.
     has_dictionaries = any("dictionary<" in str(kind) for kind in reader.schema_arrow.types)
     for together in [[group] for group in groups] if has_dictionaries else [groups]:
-        yield from joined_batches(reader.iter_batches(rows, together, use_threads=False), block_bytes)
+        yield from _joined_batches(reader.iter_batches(rows, together, use_threads=False), block_bytes)
 
 
 def _open(stream: IO[bytes], metadata: Any, as_dictionaries: list[int]) -> Any:
@@ -359,7 +355,7 @@ def _most_row_bytes(stream: IO[bytes], metadata: Any, entries: dict[int, list[in
             continue
         for column, described in enumerate(schema):
             values = entries[column][number] if column in entries else group.num_rows
-            width = max(VALUE_BYTES, described.length)
+            width = max(_VALUE_BYTES, described.length)
             if column in texts and values * group.total_byte_size > _MAX_BATCH_BYTES:
                 if (longest := _longest_value(reader, number, column)) is None:
                     delta_columns.add(column)
@@ -369,7 +365,7 @@ def _most_row_bytes(stream: IO[bytes], metadata: Any, entries: dict[int, list[in
 
 
 def _longest_value(reader: Any, group: int, column: int) -> int | None:
-    """One row brings the whole dictionary with it. None for delta encodings, which pyarrow cannot read that way."""
+    """The size of the longest value in a row group's dictionary, which one row brings along. None if delta-encoded."""
     path = reader.metadata.schema.column(column).path
     try:
         first = next(reader.iter_batches(1, [group], [path], use_threads=False))
@@ -378,7 +374,7 @@ def _longest_value(reader: Any, group: int, column: int) -> int | None:
     if "DELTA_BYTE_ARRAY" in reader.metadata.row_group(group).column(column).encodings:  # after a full dictionary
         return None
     values = _innermost(first.column(0))
-    return int(cell_sizes(values.dictionary if pa.types.is_dictionary(values.type) else values).max(initial=0))
+    return int(_cell_sizes(values.dictionary if pa.types.is_dictionary(values.type) else values).max(initial=0))
 
 
 def _innermost(array: pa.Array) -> pa.Array:
@@ -390,12 +386,9 @@ def _innermost(array: pa.Array) -> pa.Array:
     return _innermost(array.values) if pa.types.is_nested(array.type) else array
 
 
-VALUE_BYTES = 8
-
-
-def cell_sizes(array: pa.Array, *, text_only: bool = False) -> np.ndarray:
+def _cell_sizes(array: pa.Array, *, text_only: bool = False) -> np.ndarray:
     """The bytes that each cell decodes to, where that can vary: a lone number counts as nothing."""
-    kind, sizes_of = array.type, partial(cell_sizes, text_only=text_only)
+    kind, sizes_of = array.type, partial(_cell_sizes, text_only=text_only)
     nothing = np.broadcast_to(np.int64(0), len(array))
     if isinstance(array, pa.ExtensionArray):
         return sizes_of(array.storage)
@@ -409,7 +402,7 @@ def cell_sizes(array: pa.Array, *, text_only: bool = False) -> np.ndarray:
         fixed = pa.types.is_fixed_size_list(kind)
         starts = (array.offset + np.arange(len(array) + 1)) * kind.list_size if fixed else array.offsets.to_numpy()
         bounds = starts if len(starts) > len(array) else np.append(starts, len(array.values))  # a view has no end
-        sizes = np.diff(bounds).astype(np.int64) * (0 if text_only else VALUE_BYTES)
+        sizes = np.diff(bounds).astype(np.int64) * (0 if text_only else _VALUE_BYTES)
         inner = sizes_of(array.values)
         return sizes + np.diff(np.append(0, np.cumsum(inner))[bounds]) if inner.any() else sizes
     if kind in TEXT_TYPES or (not text_only and (kind in BYTES_TYPES or pa.types.is_fixed_size_binary(kind))):

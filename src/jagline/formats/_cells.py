@@ -37,14 +37,14 @@ def short_array(cells: list[str]) -> pa.Array:
     return pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
-def empty_to_null(text: pa.Array) -> pa.Array:
+def _empty_to_null(text: pa.Array) -> pa.Array:
     offsets, data = string_buffers(text)
     filled = np.packbits(offsets[1:] != offsets[:-1], bitorder="little")
     return pa.StringArray.from_buffers(len(text), pa.py_buffer(offsets), pa.py_buffer(data), pa.py_buffer(filled))
 
 
 def composed(text: pa.Array) -> pa.Array:
-    """With each accent as part of its letter (NFC). Programs differ in that, which must not make another id."""
+    """The text with each accent joined to its letter (NFC), so that one id has one spelling in every program."""
     data = text.buffers()[2]
     if len(text) <= FEW_CELLS and data is not None and data.size < 4096 and data.to_pybytes().isascii():
         return text
@@ -54,6 +54,16 @@ def composed(text: pa.Array) -> pa.Array:
     # In older releases of pyarrow, utf8_normalize takes letters apart even for NFC.
     cells = [unicodedata.normalize("NFC", cell) for cell in text.filter(marked).to_pylist()]
     return pc.replace_with_mask(text, marked, pa.array(cells, pa.string())) if cells else text
+
+
+def as_ids(text: pa.Array) -> pa.Array:
+    """Strings as ids: trimmed, in Unicode NFC, and with `7` for the `7.0` that pandas writes once an id is missing."""
+    data = string_buffers(text)[1]
+    if data.min(initial=0xFF) <= ord(" ") or data.max(initial=0) >= 0x80:
+        text = composed(pc.utf8_trim_whitespace(text))
+    if (data == ord(".")).any():
+        text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0+$", r"\1")
+    return text
 
 
 def line_ends(data: bytes) -> np.ndarray:
@@ -89,7 +99,7 @@ def shown(cell: object) -> str:
 # What a column's first rows show about its decimal mark. With "unsure" even 1.234 could be a thousand and more.
 Mark = Literal["point", "comma", "unknown", "unsure"]
 
-MISSING = ("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "-", "?")
+MISSING = ("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "\\\\n", "-", "?")
 
 _MINUS = ord("-")
 _ZEROS, _ABOVE_NINE, _HIGH_BITS = (np.uint64(0x0101010101010101 * byte) for byte in (ord("0"), 0x80 - 10, 0x80))
@@ -152,7 +162,7 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
         return Numbers(values, nowhere, nowhere)
     if mark in ("point", "unknown"):
         with suppress(pa.ArrowInvalid):
-            return Numbers(_floats(empty_to_null(text)), nowhere, nowhere)
+            return Numbers(_floats(_empty_to_null(text)), nowhere, nowhere)
 
     filled = pc.binary_length(text).to_numpy() > 0
     if 2 * filled.sum() < len(text):  # the patterns below cost as much for an empty cell as for a short one
@@ -162,15 +172,15 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
         return numbers
 
     text = pc.replace_substring(pc.ascii_lower(text), "\u2212", "-")
-    text = _without(text, _matching(text, _SPACED), "[ '\u00a0\u202f\u2019]")
-    either_comma, either_point = _matching(text, _EITHER.format(",")), _matching(text, _EITHER.format(r"\."))
-    with_comma = _matching(text, _WITH_COMMA)
+    text = _remove_where(text, _matches(text, _SPACED), "[ '\u00a0\u202f\u2019]")
+    either_comma, either_point = _matches(text, _EITHER.format(",")), _matches(text, _EITHER.format(r"\."))
+    with_comma = _matches(text, _WITH_COMMA)
     if mark != "comma":
         with_comma &= ~(either_comma | either_point)
     ambiguous = (either_comma & (mark in ("unknown", "unsure"))) | (either_point & (mark == "unsure"))
     text = pc.if_else(with_comma, pc.replace_substring(pc.replace_substring(text, ".", ""), ",", "."), text)
-    text = _without(text, _matching(text, _WITH_POINT), ",")
-    readable = _matching(text, _PLAIN)
+    text = _remove_where(text, _matches(text, _WITH_POINT), ",")
+    readable = _matches(text, _PLAIN)
     missing = pc.is_in(text, pa.array(MISSING)).to_numpy(zero_copy_only=False)
     values = _floats(pc.if_else(readable & ~ambiguous, text, pa.scalar(None, pa.string())))
     return Numbers(values, ~(readable | missing), ambiguous)
@@ -178,7 +188,7 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
 
 @kernel
 def _read_integers(offsets: np.ndarray, data: np.ndarray, values: np.ndarray) -> bool:
-    """Columns of counts, the bulk of a click log, many times faster than a cast. False at any other cell.
+    """Parse short integers, the bulk of a click log, many times faster than a cast. Returns False at any other cell.
 
     A cell's eight or fewer digits are checked and added up within one word, so no branch depends on their number.
     """
@@ -202,9 +212,9 @@ def _floats(text: pa.Array) -> np.ndarray:
     return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def _matching(text: pa.Array, pattern: str) -> np.ndarray:
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(text, f"^({pattern})$").to_numpy(zero_copy_only=False)
 
 
-def _without(text: pa.Array, where: np.ndarray, pattern: str) -> pa.Array:
+def _remove_where(text: pa.Array, where: np.ndarray, pattern: str) -> pa.Array:
     return pc.if_else(where, pc.replace_substring_regex(text, pattern, ""), text) if where.any() else text

@@ -22,16 +22,12 @@ ID_COLUMNS = ("id", "row_id", "sample_id", "instance_id", "impression_id", "requ
 TYPE_SUFFIX = re.compile(r"(?<=.):(token|float)(?P<is_list>_seq)?$")
 _EXAMPLES_KEPT = 5
 _POSITION = re.compile(r"column([1-9][0-9]{0,8})")
-_YES, _NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
-
-
-def column_key(name: str) -> str:
-    """What is compared of a column's name: `User ID`, `user_id`, `userId` and RecBole's `user_id:token` are one."""
-    return _column_key(name)
+YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 
 
 @lru_cache(maxsize=1024)
-def _column_key(name: str) -> str:
+def column_key(name: str) -> str:
+    """A column's name as it is compared: `User ID`, `user_id`, `userId` and RecBole's `user_id:token` are one."""
     name = TYPE_SUFFIX.sub("", name)
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
@@ -222,8 +218,8 @@ class Chunk:
         yes, no = values == 1, (values == 0) | (values == -1)
         if unreadable.any():
             words = pc.ascii_lower(self.text(name))
-            yes |= pc.is_in(words, pa.array(_YES)).to_numpy(zero_copy_only=False)
-            no |= pc.is_in(words, pa.array(_NO)).to_numpy(zero_copy_only=False)
+            yes |= pc.is_in(words, pa.array(YES)).to_numpy(zero_copy_only=False)
+            no |= pc.is_in(words, pa.array(NO)).to_numpy(zero_copy_only=False)
         wanted = "a label is 0/1, -1/1, true/false or yes/no"
         if np.count_nonzero(grades := values > 1) > 1:  # one may be a slip
             remedy = "Turn the grades into these, as ctr's --positive does"

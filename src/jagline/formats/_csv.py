@@ -33,18 +33,20 @@ _LEAST_QUOTED_ROW = len('"a"\n')
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class CsvLayout:
+    """Where the cells and rows of a separated text file are, as `find_layout` finds it."""
+
     separator: str
     names: list[str]
     has_header: bool
     least_cells: int
-    """Fewer than the names if the header ends in empty cells, which rows may then leave out."""
+    """The fewest cells in a row. Rows may leave out the empty cells at the end of a header."""
     first_line: int
     marks: dict[str, Mark]
     subheaders: Sequence[list[str]] = ()
     """The rows of types or units under the header."""
     fits_most_rows: bool = True
-    """If it does not, the fault lies in the layout, and skipping bad rows is no remedy."""
+    """If most rows do not fit, the layout is wrong, and skipping bad rows is no remedy."""
 
     def fits(self, cells: list[str]) -> bool:
         return len(cells) >= self.least_cells and not any(cells[len(self.names) :])
@@ -58,7 +60,7 @@ class _Rows(NamedTuple):
 
 
 def read_csv(
-    file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int, *, keep_empty_rows: bool
+    file: InputFile, layout: CsvLayout, bad_rows: BadRows, block_bytes: int, *, keep_empty_rows: bool
 ) -> Iterator[Chunk]:
     found = _rows(file, layout, bad_rows, block_bytes)
     if len(layout.names) > 1 and layout.has_header and not all(map(is_number, layout.names)):
@@ -68,7 +70,9 @@ def read_csv(
             yield Chunk(
                 file=file.name,
                 format="csv",
-                columns={name: _typed(name, cells) for name, cells in zip(layout.names, rows.columns, strict=True)},
+                columns={
+                    name: _split_lists(name, cells) for name, cells in zip(layout.names, rows.columns, strict=True)
+                },
                 lines=rows.lines,
                 bad_rows=bad_rows,
                 has_header=layout.has_header,
@@ -76,8 +80,8 @@ def read_csv(
             )
 
 
-def _without_headers(name: str, found: Iterator[_Rows], layout: Layout) -> Iterator[_Rows]:
-    """Files that were joined repeat their header, and any row of types or units under it."""
+def _without_headers(name: str, found: Iterator[_Rows], layout: CsvLayout) -> Iterator[_Rows]:
+    """The rows without the header lines of joined files, or the rows of types or units under those."""
     names, told = [column_key(name) for name in layout.names], False
     cells = [*layout.names, *chain(*layout.subheaders)]
     spellings = pa.array({"", *cells, *(case(cell) for cell in cells for case in (str.lower, str.upper, str.title))})
@@ -108,8 +112,8 @@ def _without_headers(name: str, found: Iterator[_Rows], layout: Layout) -> Itera
         yield rows
 
 
-def _typed(name: str, cells: pa.Array) -> pa.Array:
-    """Under a name such as `tags:token_seq`, each cell is a list of the items between its spaces."""
+def _split_lists(name: str, cells: pa.Array) -> pa.Array:
+    """The column, as lists if RecBole's header says so: `tags:token_seq` has items between spaces."""
     suffix = TYPE_SUFFIX.search(name)
     return pc.utf8_split_whitespace(cells) if suffix and suffix["is_list"] else cells
 
@@ -142,7 +146,7 @@ def _lines_with_cells(data: bytes, separator: str) -> np.ndarray:
 
 
 def require_no_rows(file: InputFile, sample: FirstLines) -> None:
-    """For a file whose first lines hold nothing: what follows them must not be lost."""
+    """Refuse a file whose first lines are empty rows if filled ones follow, since those would be lost."""
     for block in _from_line(sample.first_line + len(sample.lines), blocks(file)):
         if block.data.translate(None, EMPTY_ROW_CHARACTERS.encode()).decode().strip():
             raise JaglineError(
@@ -151,7 +155,7 @@ def require_no_rows(file: InputFile, sample: FirstLines) -> None:
             )
 
 
-def _rows(file: InputFile, layout: Layout, bad_rows: BadRows, block_bytes: int) -> Iterator[_Rows]:
+def _rows(file: InputFile, layout: CsvLayout, bad_rows: BadRows, block_bytes: int) -> Iterator[_Rows]:
     irregular = _IrregularRows(file.name, layout, bad_rows)
     ahead: deque[tuple[Block, Future[_Rows | None]]] = deque()
 
@@ -181,9 +185,9 @@ def _from_line(line: int, all_blocks: Iterator[Block]) -> Iterator[Block]:
             yield Block(line, block.line_count - above, block.data[line_ends(block.data)[above - 1] :])
 
 
-def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
-    """None unless each line is one row of the right width."""
-    if layout.separator in UNQUOTED_SEPARATORS:
+def _regular_rows(block: Block, layout: CsvLayout) -> _Rows | None:
+    """The block's rows, or None unless each line is one row of the right width."""
+    if layout.separator in _UNQUOTED_SEPARATORS:
         columns = _unquoted_cells(block.data, layout)
     elif b'"' in block.data:
         if len(block.data) < block.line_count * max(len(layout.names), _LEAST_QUOTED_ROW):
@@ -193,7 +197,7 @@ def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
         columns = split_cells(block.data, block.line_count, layout.separator, len(layout.names))
     if columns is None:
         return None
-    columns = list(map(_trimmed, columns))
+    columns = list(map(_trim_cells, columns))
     lines = np.arange(block.first_line, block.first_line + block.line_count)
     filled = np.zeros(len(lines), bool)
     for column in columns:
@@ -204,7 +208,7 @@ def _regular_rows(block: Block, layout: Layout) -> _Rows | None:
     return _Rows([column.filter(filled) for column in columns], lines[filled], lines[with_cells[~filled[with_cells]]])
 
 
-def _unquoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
+def _unquoted_cells(data: bytes, layout: CsvLayout) -> list[pa.Array] | None:
     lines = pc.utf8_trim_whitespace(split_lines(data))
     is_spaced = layout.separator == WHITE_SPACE
     rows = pc.utf8_split_whitespace(lines) if is_spaced else pc.split_pattern(lines, layout.separator)
@@ -213,7 +217,7 @@ def _unquoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
     return [pc.list_element(rows, index) for index in range(len(layout.names))]
 
 
-def _quoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
+def _quoted_cells(data: bytes, layout: CsvLayout) -> list[pa.Array] | None:
     separator = f"\\x{ord(layout.separator):02x}"
     cell = f'("([^"]|"")*"|[^"{separator}]*)'
     if not pc.all(pc.match_substring_regex(split_lines(data), f"^{cell}({separator}{cell})*\n$")).as_py():
@@ -231,7 +235,7 @@ def _quoted_cells(data: bytes, layout: Layout) -> list[pa.Array] | None:
     return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table]
 
 
-def _trimmed(column: pa.Array) -> pa.Array:
+def _trim_cells(column: pa.Array) -> pa.Array:
     data = string_buffers(column)[1]
     # As signed bytes, white space and all that is not ASCII lie below "!".
     return pc.utf8_trim_whitespace(column) if len(data) and data.view(np.int8).min() < ord("!") else column
@@ -240,7 +244,7 @@ def _trimmed(column: pa.Array) -> pa.Array:
 class _IrregularRows:
     """Reads record by record, keeping the lines of one whose quote is still open at the end of a block."""
 
-    def __init__(self, name: str, layout: Layout, bad_rows: BadRows) -> None:
+    def __init__(self, name: str, layout: CsvLayout, bad_rows: BadRows) -> None:
         self._name = name
         self._layout = layout
         self._bad_rows = bad_rows
@@ -289,11 +293,11 @@ class _IrregularRows:
 # --- Records one at a time, with the lines that each one takes.
 
 SEPARATORS = ("\t", "\x01", ";", ",", "|")
-"""In order of preference, where two fit equally well."""
+"""The separators that are tried, in order of preference where two fit equally well."""
 EMPTY_ROW_CHARACTERS = "".join(SEPARATORS) + ' "'
 WHITE_SPACE, DOUBLE_COLON = " ", "::"
-UNQUOTED_SEPARATORS = (WHITE_SPACE, DOUBLE_COLON)
-"""Between these, a quote is a character like any other."""
+_UNQUOTED_SEPARATORS = (WHITE_SPACE, DOUBLE_COLON)
+"""Between these separators, a quote is a character like any other."""
 
 _QUOTED_TEXT = re.compile(r'(?:[^"]++|"")*+')
 _ESCAPED_TEXT = r'(?:[^"\\]++|\\[\s\S])*+'
@@ -320,7 +324,7 @@ def records(text: str, separator: str, *, more: bool, width: int = 0, give_up_fi
         stop, end = start + 1, text.index("\n", at) + 1
         line = text[at : end - 1]
         cells: list[str] | None = line.split() if separator == WHITE_SPACE else line.split(separator)
-        is_quoted, alone = '"' in line and separator not in UNQUOTED_SEPARATORS, give_up_first and not start
+        is_quoted, alone = '"' in line and separator not in _UNQUOTED_SEPARATORS, give_up_first and not start
         if is_quoted and has_backslashes and not alone and (escaped := _escaped_record(text, at, end, separator)):
             if escaped["open"] is not None and more:
                 return
@@ -393,7 +397,7 @@ def _record_pieces(text: str, at: int, ends: list[int]) -> Iterator[str]:
 @cache
 def _empty_cells(separator: str) -> re.Pattern[str]:
     mark = re.escape(separator)
-    if separator in UNQUOTED_SEPARATORS:
+    if separator in _UNQUOTED_SEPARATORS:
         return re.compile(rf"(?:\s++|{mark})*+")
     return re.compile(rf'(?:[\s{mark}]++|(?<=[\n{mark}])" *"(?=[\n{mark}]))*+')
 
@@ -418,7 +422,7 @@ _TILE_ROWS = 64  # turned into columns together, while they are in the cache
 
 
 def split_cells(data: bytes, lines: int, separator: str, width: int) -> list[pa.Array] | None:
-    """`data` is that many whole lines, and the separator is ASCII. None unless each line has `width` cells."""
+    """The columns of `data`, which is that many whole `lines`. None unless each line has `width` cells."""
     if len(data) < lines * width:
         return None
     text, starts = np.frombuffer(data, np.uint8), np.empty(lines * width + 1 + _WINDOW, np.int32)

@@ -18,7 +18,7 @@ from jagline.formats._csv import (
     EMPTY_ROW_CHARACTERS,
     SEPARATORS,
     WHITE_SPACE,
-    Layout,
+    CsvLayout,
     filled_records,
     records,
 )
@@ -34,42 +34,42 @@ _INDEX = "Unnamed: 0"  # pandas' name for a column without one
 
 def find_layout(
     file: InputFile, sample: FirstLines, *, header: bool | None, expected: Collection[str], separator: str | None
-) -> Layout | None:
-    """None if the lines hold nothing. The arguments are those of `read_table`."""
+) -> CsvLayout | None:
+    """The layout that the first lines show, or None if they hold nothing. The arguments are those of `read_table`."""
     lines, top = sample.lines, sample.first_line
     if not any(line.strip(EMPTY_ROW_CHARACTERS) for line in lines):
         return None
     keys = set(map(column_key, [*expected, *file.columns]))
-    declared = declared_separator(lines[0])
+    declared = _declared_separator(lines[0])
     separator = declared or separator
-    if separator is None and (start := lone_name(lines, keys)) is not None:
+    if separator is None and (start := _find_lone_name(lines, keys)) is not None:
         return _one_column(lines[start:], top + start)
-    separator = separator or find_separator(lines, keys, file.columns)
+    separator = separator or _find_separator(lines, keys, file.columns)
     found = [row for row in filled_records(lines, separator) if not (declared and row.start == 0)]
     if not found:
         return None
     rows = [row.cells or [] for row in found]
     width = _usual_width(rows)
     if separator == WHITE_SPACE:
-        rows = with_whole_titles(rows, width)
-    named = named_row(rows, keys)
-    titles = count_titles(rows, width, keys) if named is None else named
+        rows = _rejoin_titles(rows, width)
+    named = _find_named_row(rows, keys)
+    titles = _count_titles(rows, width, keys) if named is None else named
     if named is not None or file.columns:
         header = named is not None
     elif header is None:
-        header = is_header(rows[titles], rows[titles + 1 :], keys)
+        header = _is_header(rows[titles], rows[titles + 1 :], keys)
 
     described: Rows = []
     if header:
         body = rows[titles + 1 :]
         names, least_cells = _header_names(f"{file.name}, line {top + found[titles].start}", rows[titles], body, keys)
-        for number, row in enumerate(described := subheaders(rows[titles], body), titles + 1):
+        for number, row in enumerate(described := _find_subheaders(rows[titles], body), titles + 1):
             where = f"{file.name}, line {top + found[number].start}"
             say_once(f"{where}: {shown(','.join(row))} is read as types or units, and not as a row", topic="subheader")
         body, first_line = body[len(described) :], top + found[titles + len(described)].stop
     else:
         # Without a header to mark the start, only plain titles are passed over: anything else may be a bad row.
-        titles = next((index for index in range(titles) if not is_caption(rows[index])), titles)
+        titles = next((index for index in range(titles) if not _is_caption(rows[index])), titles)
         body = rows[titles:]
         names = _given_names(file, width, body) if file.columns else [f"column_{n}" for n in range(1, width + 1)]
         least_cells = len(file.columns) or width
@@ -78,8 +78,8 @@ def find_layout(
             first_line = top + found[titles - 1].stop
     if len(names) > MAX_COLUMNS:
         raise JaglineError(f"{file.name} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}")
-    marks = decimal_marks((column(body, index) for index in range(len(names))), separator)
-    layout = Layout(
+    marks = decimal_marks((_column_cells(body, index) for index in range(len(names))), separator)
+    layout = CsvLayout(
         separator=separator,
         names=names,
         has_header=header or bool(file.columns),
@@ -91,17 +91,17 @@ def find_layout(
     return replace(layout, fits_most_rows=2 * sum(map(layout.fits, body)) >= len(body))
 
 
-def _one_column(lines: list[str], header_line: int) -> Layout:
+def _one_column(lines: list[str], header_line: int) -> CsvLayout:
     (header,) = records(lines[0] + "\n", _NO_SEPARATOR, more=False)
     names = header.cells or []
     marks = dict(zip(names, decimal_marks([lines[1:]], _NO_SEPARATOR), strict=True))
-    return Layout(
+    return CsvLayout(
         separator=_NO_SEPARATOR, names=names, has_header=True, least_cells=1, first_line=header_line + 1, marks=marks
     )
 
 
 def _usual_width(rows: Rows) -> int:
-    widths = Counter(len(row) for row in rows if not is_caption(row)) or Counter(map(len, rows))
+    widths = Counter(len(row) for row in rows if not _is_caption(row)) or Counter(map(len, rows))
     return max(1, max(widths, key=widths.__getitem__))
 
 
@@ -118,29 +118,29 @@ def _header_names(where: str, header: list[str], body: Rows, keys: set[str]) -> 
         header = [_INDEX, *header]
     names = [cell or f"column_{number}" for number, cell in enumerate(header, 1)]
     for name, count in Counter(names).items():
-        if count > 1 and (is_number(name) or not is_header(header, body, keys)):
+        if count > 1 and (is_number(name) or not _is_header(header, body, keys)):
             raise JaglineError(f"{where}: the file seems to have no header line; name its columns with --columns")
         if count > 1:
             raise JaglineError(
                 f"{where}: two columns are named {name!r}; rename one, or if the file has no header line, name its "
                 "columns with --columns"
             )
-    return names, span(header)
+    return names, _filled_width(header)
 
 
 def _has_unnamed_index(header: list[str], body: Rows) -> bool:
     """Whether rows start with a name of their own that the header leaves out, as R and pandas can write them."""
     longer = [row for row in body if len(row) == len(header) + 1]
-    if 10 * len(longer) < 9 * len(body) or not any(column(longer, len(header))):
+    if 10 * len(longer) < 9 * len(body) or not any(_column_cells(longer, len(header))):
         return False
-    index = column(longer, 0)
+    index = _column_cells(longer, 0)
     return len(set(index)) == len(index) and (len(index) > 2 or all(map(str.isdecimal, index)))
 
 
 def _given_names(file: InputFile, width: int, rows: Rows) -> list[str]:
     """The names of `--columns`, and one more for the empty column that a separator at the end of rows makes."""
     names = list(file.columns)
-    if width == len(names) + 1 and not any(column(rows, width - 1)):
+    if width == len(names) + 1 and not any(_column_cells(rows, width - 1)):
         names.append(f"column_{width}")
     if width != len(names):
         raise JaglineError(
@@ -148,7 +148,7 @@ def _given_names(file: InputFile, width: int, rows: Rows) -> list[str]:
             f"{shown(','.join(names))}. Pass --columns with the names of just this file's columns, in order, "
             "or put those names in its first line"
         )
-    if words_over_numbers(rows[0], rows[1:100]):
+    if _words_over_numbers(rows[0], rows[1:100]):
         say_once(
             f"warning: {file.name} starts with {shown(','.join(rows[0]))}, which --columns makes a row. If that is a "
             "header, remove the line or leave out --columns",
@@ -172,7 +172,7 @@ _TYPE_NAME = re.compile(
 )
 
 
-def lone_name(lines: list[str], keys: set[str]) -> int | None:
+def _find_lone_name(lines: list[str], keys: set[str]) -> int | None:
     """The line of a one-column header: an expected name, at the top or under a title that is set apart from it."""
     top = lines[:MAX_TITLE_ROWS] if keys else []
     for index, line in enumerate(top):
@@ -182,36 +182,36 @@ def lone_name(lines: list[str], keys: set[str]) -> int | None:
         if alone and column_key(alone[2]) in keys and (not index or _APART.match(top[index - 1])):
             # Above a wider header, such a word is a title.
             wider = (parts for other in top[index + 1 :] if len(parts := re.split(r"[\t\x01;,|]", other)) > 1)
-            return None if any(count_names(parts, keys) for parts in wider) else index
+            return None if any(_count_names(parts, keys) for parts in wider) else index
     return None
 
 
-def named_row(rows: Rows, keys: set[str]) -> int | None:
+def _find_named_row(rows: Rows, keys: set[str]) -> int | None:
     """The first row with the most expected names, and two at least: one alone may be a cell of data."""
-    counts = [count_names(row, keys) for row in rows[:MAX_TITLE_ROWS]] if keys else []
+    counts = [_count_names(row, keys) for row in rows[:MAX_TITLE_ROWS]] if keys else []
     return counts.index(max(counts)) if max(counts, default=0) > 1 else None
 
 
-def count_names(cells: list[str], keys: set[str]) -> int:
+def _count_names(cells: list[str], keys: set[str]) -> int:
     return len(keys.intersection(column_key(cell.strip('" ')) for cell in cells if len(cell) <= 100))
 
 
-def span(row: list[str]) -> int:
+def _filled_width(row: list[str]) -> int:
     """The number of cells up to the last one that is filled."""
     return max((number for number, cell in enumerate(row, 1) if cell), default=0)
 
 
-def column(rows: Rows, index: int) -> list[str]:
+def _column_cells(rows: Rows, index: int) -> list[str]:
     return [row[index] for row in rows if index < len(row)]
 
 
-def is_caption(row: list[str]) -> bool:
-    """A comment, or one cell of text alone."""
-    return bool(row) and (row[0].startswith("# ") or (span(row) == 1 and not is_number(row[0])))
+def _is_caption(row: list[str]) -> bool:
+    """Whether the row is a comment, or one cell of text alone."""
+    return bool(row) and (row[0].startswith("# ") or (_filled_width(row) == 1 and not is_number(row[0])))
 
 
-def with_whole_titles(rows: Rows, width: int) -> Rows:
-    """For cells between white space: comments and titles at the top, which fell apart into words, as one cell each."""
+def _rejoin_titles(rows: Rows, width: int) -> Rows:
+    """The rows with each title or comment at the top as one cell again, after white space split it into words."""
     titles: Rows = []
     for row in rows[:MAX_TITLE_ROWS]:
         words = sum(not re.search(r"[0-9]", cell) for cell in row)
@@ -221,33 +221,33 @@ def with_whole_titles(rows: Rows, width: int) -> Rows:
     return titles + rows[len(titles) :]
 
 
-def count_titles(rows: Rows, width: int, keys: set[str]) -> int:
-    """Rows above the table proper: comments, and rows of text that fill fewer cells than those below."""
-    usual = median_high(span(row) for row in rows[-200:])
+def _count_titles(rows: Rows, width: int, keys: set[str]) -> int:
+    """How many rows lie above the table: comments, and rows of text that fill fewer cells than those below."""
+    usual = median_high(_filled_width(row) for row in rows[-200:])
     titles = next((index for index, row in enumerate(rows[:MAX_TITLE_ROWS]) if not _is_title(row, width, usual)), 0)
-    if is_header(rows[titles], rows[titles + 1 :], keys):
+    if _is_header(rows[titles], rows[titles + 1 :], keys):
         return titles
-    return next((index for index in range(titles) if not is_caption(rows[index])), titles)
+    return next((index for index in range(titles) if not _is_caption(rows[index])), titles)
 
 
 def _is_title(row: list[str], width: int, usual_span: int) -> bool:
     if width == 1 or not row or is_number(row[0]):
         return False
     if len(row) != width:
-        return row[0].startswith("# ") or span(row) < usual_span
+        return row[0].startswith("# ") or _filled_width(row) < usual_span
     # A spreadsheet pads a title, or a name and its value, to the table's width.
-    return span(row) < usual_span and span(row) <= 2
+    return _filled_width(row) < usual_span and _filled_width(row) <= 2
 
 
-def is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
-    """Names are text that does not come again below. Some may be numbers, as in `label,0,1,2` or `click,311,205`."""
+def _is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
+    """Whether `row` holds names: text that does not come again below. Some may be numbers, as in `label,0,1,2`."""
     numbers = [cell for cell in row if is_number(cell)]
     others = [other for other in body[:100] if other != row]
-    if any(_TIME.match(cell) and any(map(_TIME.match, column(others, index))) for index, cell in enumerate(row)):
+    if any(_TIME.match(cell) and any(map(_TIME.match, _column_cells(others, index))) for index, cell in enumerate(row)):
         return False
-    over_numbers = words_over_numbers(row, others)
-    gaps = row[1 : span(row)].count("")
-    recurring = [cell for index, cell in enumerate(row) if cell and cell in column(others, index)]
+    over_numbers = _words_over_numbers(row, others)
+    gaps = row[1 : _filled_width(row)].count("")
+    recurring = [cell for index, cell in enumerate(row) if cell and cell in _column_cells(others, index)]
     if not numbers:
         has_words = any(cell.lower() not in MISSING for cell in row)
         has_sentence = any(cell.count(" ") > 2 and cell.endswith((".", "!")) for cell in row)
@@ -258,11 +258,11 @@ def is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
     counts_up = len(counts) == len(numbers) and counts == sorted(set(counts))
     is_unlike_rows = len(others) >= _MANY_ROWS and not recurring
     if over_numbers:
-        return counts_up or len(set(over_numbers)) > 1 or count_names(over_numbers, keys) > 0 or is_unlike_rows
-    return is_unlike_rows and count_names(row, keys) > 0
+        return counts_up or len(set(over_numbers)) > 1 or _count_names(over_numbers, keys) > 0 or is_unlike_rows
+    return is_unlike_rows and _count_names(row, keys) > 0
 
 
-def subheaders(header: list[str], body: Rows) -> Rows:
+def _find_subheaders(header: list[str], body: Rows) -> Rows:
     """The one or two rows under a header that give each column's type or unit, such as `text,int` or `-,seconds`."""
     found: Rows = []
     for index, row in enumerate(body[:2] if len(header) > 1 else []):
@@ -276,14 +276,14 @@ def subheaders(header: list[str], body: Rows) -> Rows:
 
 
 def _describes(row: list[str], rest: Rows) -> bool:
-    """Each filled cell comes nowhere below, and is the name of a type or a word among cells that all have digits."""
+    """Whether `row` describes the `rest`: each filled cell is a type or a word over numbers, and never recurs."""
     has_unit = has_word = has_type = False
     for index, cell in enumerate(row):
         if cell.lower() in MISSING:
             continue
-        if cell in column(rest, index):
+        if cell in _column_cells(rest, index):
             return False
-        below = [other for other in column(rest[1:], index) if other.lower() not in MISSING and other not in row]
+        below = [other for other in _column_cells(rest[1:], index) if other.lower() not in MISSING and other not in row]
         if _TYPE_NAME.fullmatch(cell):
             has_type = True
         elif re.search(r"[0-9]", cell) or is_number(cell) or len(below) < 2:
@@ -297,12 +297,12 @@ def _describes(row: list[str], rest: Rows) -> bool:
     return has_unit or (has_type and not has_word)
 
 
-def words_over_numbers(row: list[str], body: Rows) -> list[str]:
+def _words_over_numbers(row: list[str], body: Rows) -> list[str]:
     """The cells of text in `row` that stand over a column of numbers."""
     return [
         cell
         for index, cell in enumerate(row)
-        if cell.lower() not in MISSING and not is_number(cell) and _holds_numbers(column(body, index))
+        if cell.lower() not in MISSING and not is_number(cell) and _holds_numbers(_column_cells(body, index))
     ]
 
 
@@ -323,21 +323,24 @@ class _Fit(NamedTuple):
 _NO_FIT = _Fit(0.0, 1)
 
 
-def declared_separator(line: str) -> str | None:
+def _declared_separator(line: str) -> str | None:
     """What a line such as `sep=;` names, which spreadsheets write at the top."""
     declared = re.fullmatch(r'"?sep=([^\w"])"?', line, re.ASCII)
     return declared[1] if declared and declared[1].isascii() else None
 
 
-def find_separator(lines: list[str], keys: set[str], columns: Sequence[str]) -> str:
-    """`keys` are the `column_key`s of the names that a header may have, and `columns` are those of `--columns`."""
+def _find_separator(lines: list[str], keys: set[str], columns: Sequence[str]) -> str:
+    """The separator that fits the lines best. `columns` are the names of `--columns`."""
     lines = lines[:200]
     fits = {separator: _fit(lines, separator) for separator in SEPARATORS}
     best = max(fits, key=lambda separator: fits[separator].share)
     fit = fits[best]
     if fit == _NO_FIT:  # a single column, split by a character that it does not hold if there is one
         best = "\t" if any("," in line for line in lines) else ","
-    if named_row([row.cells or [] for row in islice(filled_records(lines, best), MAX_TITLE_ROWS)], keys) is not None:
+    if (
+        _find_named_row([row.cells or [] for row in islice(filled_records(lines, best), MAX_TITLE_ROWS)], keys)
+        is not None
+    ):
         return best
     # Cells such as `std::vector` or an IPv6 address hold one `::`, and seldom the same number in each row.
     colons = _fit(lines, DOUBLE_COLON)
@@ -361,11 +364,11 @@ def _fit(lines: list[str], separator: str) -> _Fit:
 
 
 def _has_spaced_header(lines: list[str], keys: set[str], width: int) -> bool:
-    """Prose may hold two expected words too, so the line must be names alone or stand over rows with digits."""
+    """Whether a header has expected names between spaces. Unlike prose, it has only those, or digits under it."""
     rows = [words for line in lines if (words := line.split())]
-    start = named_row(rows, keys)
+    start = _find_named_row(rows, keys)
     if start is None or len(rows[start]) != width or re.search(r'[",;|]', "".join(rows[start])):
         return False
     body = rows[start + 1 :]
     with_digits = sum(bool(re.search(r"[0-9]", "".join(row))) for row in body)
-    return count_names(rows[start], keys) == width or 2 * with_digits > len(body)
+    return _count_names(rows[start], keys) == width or 2 * with_digits > len(body)

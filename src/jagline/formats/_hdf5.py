@@ -20,11 +20,12 @@ from jagline.formats._input_file import (
     InputFile,
     damaged,
     head,
+    open_seekable,
     unpacked_limit,
     unpacks_too_far,
 )
 from jagline.formats._memory import MemoryFile
-from jagline.formats._paths import member_file, natural_order
+from jagline.formats._paths import natural_order
 from jagline.util._errors import JaglineError, import_extra
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -51,12 +52,9 @@ def read_hdf5(
 ) -> Iterator[Chunk]:
     """The rows of an HDF5 file, as `read_table` gives them. A dataset whose name fails `wanted` is never read."""
     h5py, bad_rows, done = import_extra("h5py", "hdf5"), bad_rows or BadRows(), 0
-    with ExitStack() as stack:
-        stream = stack.enter_context(file.open())
-        if not stream.seekable():
-            stream = stack.enter_context(member_file(file.name, stream).open())
+    with open_seekable(file) as stream, ExitStack() as stack:
         try:
-            reader = _Reader(h5py, file.name, stream.seek(0, 2), wanted or (lambda name: True), block_bytes)
+            reader = _Hdf5Reader(h5py, file.name, stream.seek(0, 2), wanted or (lambda name: True), block_bytes)
             for columns in reader.read(stack.enter_context(h5py.File(stream, "r"))["/"]):
                 count = len(next(iter(columns.values())))
                 rows = np.arange(done + 1, done + 1 + count)
@@ -66,7 +64,7 @@ def read_hdf5(
             raise damaged(file.name, error) from error
 
 
-class _Reader:
+class _Hdf5Reader:
     def __init__(self, h5py: Any, name: str, size: int, wanted: Callable[[str], bool], block_bytes: int) -> None:
         self._h5py, self._name, self._wanted, self._block_bytes = h5py, name, wanted, block_bytes
         self._bytes_left = unpacked_limit(size)
@@ -88,7 +86,7 @@ class _Reader:
         return len(shapes) <= 1 and () not in shapes
 
     def _members(self, group: Any) -> Iterator[tuple[str, Any]]:
-        """In the order of their creation if the file kept it, else by name."""
+        """A group's members, in the order of their creation if the file kept it, else by name."""
         if "pandas_type" in group.attrs:
             raise JaglineError(f"{self._name} is in pandas' own layout, which holds pickles; save it with to_parquet")
         kept_order = group.id.get_create_plist().get_link_creation_order()
@@ -160,7 +158,7 @@ class _Reader:
         return cells
 
     def _values(self, dataset: Any, rows: slice | EllipsisType) -> np.ndarray:
-        """Filters such as Blosc and Zstandard are not part of h5py. Importing hdf5plugin registers them."""
+        """A dataset's rows. Filters such as Blosc are not part of h5py, and importing hdf5plugin registers them."""
         try:
             return dataset[rows]
         except OSError:

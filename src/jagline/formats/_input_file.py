@@ -4,8 +4,10 @@ import bz2
 import codecs
 import io
 import lzma
+import mmap
 import re
-from codecs import BOM_UTF8
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -18,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.formats._cells import shown
+from jagline.remote._cache import cache_folder
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors
 from jagline.util._messages import one_command, quietly, say_once
@@ -28,15 +31,15 @@ MAX_LINE_BYTES = 16 << 20
 MAX_ROW_ENTRIES = 100_000
 MAX_COLUMNS = 10_000
 MAX_NESTING = 32
-MAX_WHOLE_TEXT_BYTES = 1 << 30
+_MAX_WHOLE_TEXT_BYTES = 1 << 30
 MAX_DISTINCT_KEYS = 100_000_000
 
 MAX_UNPACK_RATIO = 500
-ALWAYS_UNPACKED_BYTES = 256 << 20
+_ALWAYS_UNPACKED_BYTES = 256 << 20
 
 
 def unpacked_limit(packed_bytes: int) -> int:
-    return max(ALWAYS_UNPACKED_BYTES, MAX_UNPACK_RATIO * packed_bytes)
+    return max(_ALWAYS_UNPACKED_BYTES, MAX_UNPACK_RATIO * packed_bytes)
 
 
 # --- What the user says of input files: their encoding, and the names of their columns.
@@ -111,7 +114,7 @@ class Block(NamedTuple):
     data: bytes
 
 
-def with_lf(pieces: Iterator[bytes]) -> Iterator[bytes]:
+def _with_lf(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """The pieces with CRLF and CR turned to LF."""
     after_cr = False
     for piece in filter(None, pieces):
@@ -121,7 +124,7 @@ def with_lf(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
 
 
-def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
+def _whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
     """A file that fits in one piece is one block, whether or not its last line is ended."""
     line, rest = 1, b""
     for piece, following in pairwise(chain(filter(None, pieces), [b""])):
@@ -139,8 +142,8 @@ def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
             rest += piece
             continue
         data, rest = b"".join([rest, memoryview(piece)[:end]]), piece[end:]
-        if BOM_UTF8[:1] in data:  # in joined files, each part may start with a byte-order mark
-            data = data.removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
+        if codecs.BOM_UTF8[:1] in data:  # in joined files, each part may start with a byte-order mark
+            data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
         count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
         yield Block(line, count, data)
         line += count
@@ -149,6 +152,7 @@ def whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
 # --- Files, wherever they lie and however they are compressed.
 
 _SAMPLE_BYTES = 256 << 10
+_IN_MEMORY_BYTES = 8 << 20
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": lambda packed: pa.CompressedInputStream(packed, "gzip"),
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda packed: pa.CompressedInputStream(packed, "zstd"),
@@ -199,11 +203,41 @@ class InputFile:
         """The whole text, with LF line ends."""
         text = bytearray()
         with self.open() as stream:
-            for piece in with_lf(utf8_of(self.name, stream, BLOCK_BYTES, self.encoding)):
+            for piece in _with_lf(_utf8_of(self.name, stream, BLOCK_BYTES, self.encoding)):
                 text += piece
-                if len(text) > MAX_WHOLE_TEXT_BYTES:
+                if len(text) > _MAX_WHOLE_TEXT_BYTES:
                     raise JaglineError(f"{self.name} is read whole, and is over the limit of 1 GiB for that; split it")
         return text.decode("utf-8-sig")
+
+
+def member_file(name: str, content: IO[bytes]) -> InputFile:
+    """What is left of a stream, as a file that can be read again and can seek.
+
+    A large one is copied to a nameless file in the cache, which the system removes however the process ends.
+    """
+    data: bytes | mmap.mmap = content.read(_IN_MEMORY_BYTES)
+    if len(data) == _IN_MEMORY_BYTES:
+        with explaining_os_errors(f"unpack {name} in {cache_folder()}"):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_folder()) as copy:
+                copy.write(data)
+                shutil.copyfileobj(content, copy)
+                copy.flush()
+                data = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    return InputFile(escaped_name(name), partial(pa.BufferReader, pa.py_buffer(data)))
+
+
+@contextmanager
+def open_seekable(file: InputFile) -> Iterator[IO[bytes]]:
+    """As `InputFile.open`, for formats that are read out of order. A compressed file is unpacked first."""
+    with ExitStack() as stack:
+        stream = stack.enter_context(file.open())
+        yield stream if stream.seekable() else stack.enter_context(member_file(file.name, stream).open())
+
+
+def escaped_name(name: str) -> str:
+    """A path with escapes for its bytes that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def head(file: InputFile, size: int) -> bytes:
@@ -213,7 +247,7 @@ def head(file: InputFile, size: int) -> bytes:
 
 def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Generator[Block, None, None]:
     with file.open() as stream:
-        yield from whole_lines(file.name, with_lf(utf8_of(file.name, stream, size, file.encoding)))
+        yield from _whole_lines(file.name, _with_lf(_utf8_of(file.name, stream, size, file.encoding)))
 
 
 class FirstLines(NamedTuple):
@@ -289,7 +323,7 @@ _HIVE_SEPARATORS = bytes.maketrans(b"\1\2\3", b"\t\t\t")  # chardet takes contro
 _NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
 
 
-def utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iterator[bytes]:
+def _utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iterator[bytes]:
     """The stream as valid UTF-8, from `size` bytes at a time. `given` is `--encoding`, for files that are not Unicode.
 
     ASCII needs no decoding, so the sample is taken where other bytes begin, however late in the file that is.

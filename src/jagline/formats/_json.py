@@ -39,13 +39,13 @@ def parse_json(text: str, where: str) -> Any:
         where: The file or the row, for messages.
     """
     try:
-        return _checked(_decode(text), MAX_NESTING)
+        return _check_limits(_decode(text), MAX_NESTING)
     except (ValueError, RecursionError) as error:
         line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise JaglineError(f"{where}{line}: {_problem(error)}; correct it, or export it again") from None
 
 
-def _checked(value: Any, levels: int) -> Any:
+def _check_limits(value: Any, levels: int) -> Any:
     if isinstance(value, str):
         return value if value.isascii() else unicodedata.normalize("NFC", _as_text(value))
     if not isinstance(value, (dict, list)):
@@ -53,10 +53,10 @@ def _checked(value: Any, levels: int) -> Any:
     if not levels:
         raise ValueError(TOO_DEEP)
     if isinstance(value, dict):
-        return {_checked(key, 0): _checked(item, levels - 1) for key, item in value.items()}
+        return {_check_limits(key, 0): _check_limits(item, levels - 1) for key, item in value.items()}
     if len(value) > MAX_ROW_ENTRIES:
         raise ValueError(f"a list has {len(value):,} entries, and the limit is {MAX_ROW_ENTRIES:,}")
-    return [_checked(item, levels - 1) for item in value]
+    return [_check_limits(item, levels - 1) for item in value]
 
 
 def read_json_lines(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
@@ -140,7 +140,7 @@ def object_chunks(
     bad_rows: BadRows,
     order: dict[str, str],
 ) -> Iterator[Chunk]:
-    """`order` holds the latest spelling of each column that the file has had so far, and is brought up to date."""
+    """Flat JSON objects as chunks. `order` has the latest spelling of each of the file's columns, and is updated."""
     keys = _keys_by_column(name, rows)
     if len(order) < MAX_COLUMNS:
         order.update({column_key(column): column for column in keys})
@@ -159,7 +159,7 @@ def object_chunks(
 
 
 def _keys_by_column(name: str, rows: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """A column has several keys where rows spell its name in different ways."""
+    """Each column's keys. It has several where rows spell its name in different ways."""
     keys = dict.fromkeys(chain.from_iterable(rows))
     if len(keys) > MAX_COLUMNS:
         raise JaglineError(f"{name} has over {MAX_COLUMNS:,} different keys, which is the limit on columns")
@@ -175,7 +175,7 @@ def _keys_by_column(name: str, rows: list[dict[str, Any]]) -> dict[str, list[str
 
 
 class _Columns(Mapping[str, pa.Array]):
-    """Each is built when it is first asked for, so that keys which no one reads cost nothing."""
+    """Columns that are built when they are first asked for, so that keys which no one reads cost nothing."""
 
     def __init__(self, rows: list[dict[str, Any]], keys: dict[str, list[str]]) -> None:
         self._rows = rows
@@ -255,7 +255,7 @@ def _strings(values: list[Any]) -> pa.Array:
 
 
 def _as_text(value: Any) -> str:
-    """What lies inside a list's items stays JSON text. Half a surrogate pair, which UTF-8 lacks, stays an escape."""
+    """A JSON value as a cell. A nested value stays JSON, and half a surrogate pair stays an escape."""
     if value is None:
         return ""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

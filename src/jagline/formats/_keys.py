@@ -52,7 +52,7 @@ class KeyCounts:
         return self._size
 
     def add(self, keys: np.ndarray) -> np.ndarray:
-        """Returns the int32 position of each key in `distinct()`."""
+        """Count the keys, and return the int32 position of each in `distinct()`."""
         keys, positions, done = _as_keys(keys), np.empty(len(keys), np.int32), 0
         while done < len(keys):
             if (room := len(self._slots) * 7 // 10 - self._size) < len(self._slots) // 20:
@@ -149,7 +149,7 @@ def _hash_integers(numbers: np.ndarray, seeds: np.ndarray) -> np.ndarray:
 
 @kernel
 def _home(slots: np.ndarray, key: np.uint64) -> np.uint64:
-    """Mixed again, since callers' keys may be small integers rather than hashes."""
+    """A key's first slot. The key is mixed again, since it may be a small integer and not a hash."""
     spread = key * _SPREAD
     return (spread ^ (spread >> np.uint64(32))) & np.uint64(len(slots) - 1)
 

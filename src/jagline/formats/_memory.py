@@ -20,14 +20,14 @@ from jagline.formats._input_file import InputFile
 from jagline.formats._json import TOO_DEEP, flat_row, object_chunks
 from jagline.util._errors import JaglineError
 
-_TAKEN = "give a dict, dicts, a pandas or Polars frame, a pyarrow Table, or paths"
+_ACCEPTED_ROWS = "give a dict, dicts, a pandas or Polars frame, a pyarrow Table, or paths"
 
 
 class MemoryRows:
     """One dict, an iterable of dicts, a pandas or Polars frame, or an Arrow table."""
 
     name = "<rows>"
-    """What messages call them."""
+    """What messages call the rows."""
 
     def __init__(self, rows: Any) -> None:
         self._rows, self._is_one_dict = _table_or_dicts(rows), isinstance(rows, Mapping)
@@ -44,7 +44,7 @@ class MemoryRows:
         return rows.column_names if isinstance(rows, pa.Table) else list(dict.fromkeys(chain.from_iterable(rows)))
 
     def refuse_columns(self) -> None:
-        """For a recipe whose rows have a cell that is no list: one dict of lists was meant as columns."""
+        """Refuse one dict of lists, which was meant as columns. For recipes whose rows have a cell that is no list."""
         if (
             self._is_one_dict
             and self.names
@@ -107,19 +107,19 @@ def _table_or_dicts(rows: Any) -> pa.Table | list[Mapping[Any, Any]]:
         try:
             return pa.table(rows)
         except (pa.ArrowException, TypeError, ValueError) as error:
-            raise JaglineError(f"this {type(rows).__name__} is not a table ({error}); {_TAKEN}") from error
+            raise JaglineError(f"this {type(rows).__name__} is not a table ({error}); {_ACCEPTED_ROWS}") from error
     if isinstance(rows, Mapping):
         return [rows]
     if isinstance(rows, (str, bytes)) or not isinstance(rows, Iterable):
-        raise JaglineError(f"cannot read rows from a {type(rows).__name__}; {_TAKEN}")
+        raise JaglineError(f"cannot read rows from a {type(rows).__name__}; {_ACCEPTED_ROWS}")
     return [_as_dict(row, number) for number, row in enumerate(rows, 1)]
 
 
 def _as_dict(row: Any, number: int) -> dict[Any, Any]:
-    """A copy, since a generator may yield one dict or one growing list again and again."""
+    """A copy of the row, since a generator may yield one dict or one growing list again and again."""
     row = row._asdict() if hasattr(row, "_asdict") else row
     if not hasattr(row, "items"):
-        raise JaglineError(f"row {number} is a {type(row).__name__}, and not a dict of columns; {_TAKEN}")
+        raise JaglineError(f"row {number} is a {type(row).__name__}, and not a dict of columns; {_ACCEPTED_ROWS}")
     return {name: cell.copy() if isinstance(cell, (list, np.ndarray)) else cell for name, cell in row.items()}
 
 
@@ -196,7 +196,7 @@ def _as_parsed(value: Any) -> Any:
 
 
 def json_value(value: Any) -> Any:
-    """A JSON value. A whole float loses its fraction, since pandas makes floats of ids once one is missing."""
+    """A Python value as a JSON value. A whole float becomes an int, since pandas makes floats of ids with gaps."""
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, (float, np.floating)):

@@ -2,30 +2,35 @@
 
 import glob
 import lzma
-import mmap
 import os
 import re
-import shutil
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
-from itertools import accumulate, chain, dropwhile
+from itertools import accumulate, dropwhile
 from pathlib import Path, PurePath
 from stat import S_ISLNK
-from typing import IO, NamedTuple, cast
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from jagline.formats._chunk import Chunk, column_key
-from jagline.formats._input_file import InputFile, damaged, head, read_options, unpacked_limit, unpacks_too_far
-from jagline.remote._cache import cache_folder
+from jagline.formats._input_file import (
+    InputFile,
+    damaged,
+    escaped_name,
+    head,
+    member_file,
+    read_options,
+    unpacked_limit,
+    unpacks_too_far,
+)
 from jagline.remote._copies import Downloads, Wanted
 from jagline.remote._objects import WILDCARD, Object, as_url, files_under, stat
 from jagline.util._errors import JaglineError
@@ -37,7 +42,7 @@ from jagline.util._messages import say_once
 Parts = tuple[str, ...]
 """A file's folders and its name, beneath the folder that was given or from a glob's first wildcard."""
 
-WRITER_FILES = re.compile(r"_(SUCCESS|temporary|(common_|spark_)?metadata|(committed|started)_\w+)")
+_WRITER_FILES = re.compile(r"_(SUCCESS|temporary|(common_|spark_)?metadata|(committed|started)_\w+)")
 """What a job leaves beside its rows, in any format."""
 
 _VERSION_LOG = re.compile(
@@ -48,7 +53,7 @@ _ARROW_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".feather", ".ipc")
 _HUGGING_FACE_FILES = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-\w+\.arrow")
 
 
-def refuse_versioned(place: object, paths: Iterable[object]) -> None:
+def _refuse_versioned(place: object, paths: Iterable[object]) -> None:
     """Refuse a Delta, Hudi or Iceberg table, if one of the `paths` in `place` belongs to the log of its versions."""
     for path in paths:
         if log := _VERSION_LOG.search(str(path)):
@@ -59,12 +64,14 @@ def refuse_versioned(place: object, paths: Iterable[object]) -> None:
             )
 
 
-def table_root(folder: str) -> str:
-    """The folder above any partitions at the end of a path or a URL."""
-    return re.sub(r"(/[^/=]+=[^/]*)+$", "", folder)
+def _log_folders(folder: str) -> list[str]:
+    """Where the log would be if the files in `folder` were part of a versioned table."""
+    root = re.sub(r"(/[^/=]+=[^/]*)+$", "", folder)  # above any partitions
+    iceberg = [f"{root.removesuffix('/data')}/metadata"] if root.endswith("/data") else []
+    return [f"{root}/_delta_log", f"{root}/.hoodie", *iceberg]
 
 
-def table_files(found: Sequence[Parts]) -> set[Parts]:
+def _table_files(found: Sequence[Parts]) -> set[Parts]:
     """Which files hold rows. Among Parquet and Arrow files, as in `pyarrow.dataset`, no name starts with `_`.
 
     Elsewhere such a name may be data: cameras write `_DSC0001.JPG`.
@@ -74,16 +81,16 @@ def table_files(found: Sequence[Parts]) -> set[Parts]:
         visible = [parts for parts in visible if not _HUGGING_FACE_FILES.fullmatch(parts[-1])]
     if visible and all(parts[-1].endswith(_ARROW_SUFFIXES) for parts in visible):
         return set(visible)
-    return {parts for parts in found if not any(map(WRITER_FILES.fullmatch, parts))}
+    return {parts for parts in found if not any(map(_WRITER_FILES.fullmatch, parts))}
 
 
-def partition_folders(parts: Sequence[str]) -> Parts:
-    """Those named as `shop=north`."""
+def _partition_folders(parts: Sequence[str]) -> Parts:
+    """The folders that are named like `shop=north`."""
     return tuple(filter(_PARTITION.fullmatch, parts))
 
 
 @lru_cache(maxsize=1024)
-def partition_values(folders: Parts) -> Mapping[str, str]:
+def _partition_values(folders: Parts) -> Mapping[str, str]:
     """Each column's text as it is written, so that `007` stays `007`. Hive's name for a null is empty text."""
     if not folders:
         return {}
@@ -107,19 +114,18 @@ def with_partitions(chunks: Iterator[Chunk], folders: Parts) -> Iterator[Chunk]:
             held = set(map(column_key, chunk.columns))
             added = {
                 name: pa.repeat(value, len(chunk))
-                for name, value in partition_values(folders).items()
+                for name, value in _partition_values(folders).items()
                 if column_key(name) not in held
             }
             chunk.columns = ChainMap(added, chunk.columns)  # type: ignore[arg-type]  # it is only read
         yield chunk
 
 
-# --- Listing.
+# --- Listing the files of folders, globs and URLs.
 
 Paths = PathLike | Iterable[PathLike]
 
 _NOT_DATA = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|(?i:(readme|licen[cs]e)(\.\w+)?)")
-_VERSIONED_SUFFIXES = (".parquet", ".orc", ".avro")
 _ONE_FILE = ("",)  # the parts of a file that was named itself, whose name never keeps it from being read
 
 
@@ -129,9 +135,9 @@ class Listed(NamedTuple):
     """Its folders such as `shop=north`, beneath the folder that was given or from a glob's first wildcard."""
 
 
-def is_data(relative_path: str) -> bool:
+def _is_data(relative_path: str) -> bool:
     """Whether a file found in a folder or an archive is read. Hidden files, markers and READMEs are not."""
-    return not any(_NOT_DATA.fullmatch(part) or WRITER_FILES.fullmatch(part) for part in relative_path.split("/"))
+    return not any(_NOT_DATA.fullmatch(part) or _WRITER_FILES.fullmatch(part) for part in relative_path.split("/"))
 
 
 def expand(paths: Paths) -> list[Path | Object]:
@@ -145,17 +151,17 @@ def list_files(paths: Paths) -> list[Listed]:
     if not given:
         raise JaglineError("no input files were given")
     # A shell turns `clicks/*` into the partitions and the writer's files.
-    given = [path for path in given if not WRITER_FILES.fullmatch(PurePath(path).name)] or given
+    given = [path for path in given if not _WRITER_FILES.fullmatch(PurePath(path).name)] or given
     files: list[Listed] = []
     for path in given:
         with explaining_os_errors(f"read {path}"):
             found = _remote_files(url) if (url := as_url(path)) else _local_files(path)
         # A glob such as `_*.parquet` asks for the names that are otherwise passed over.
         is_asked_for = any(part.startswith("_") for part in _from_wildcard(path))
-        kept = set(found) if is_asked_for else table_files(list(found))
+        kept = set(found) if is_asked_for else _table_files(list(found))
         if not kept:
             raise JaglineError(f"{path} holds no data files")
-        files += [Listed(file, partition_folders(parts[:-1])) for parts, file in found.items() if parts in kept]
+        files += [Listed(file, _partition_folders(parts[:-1])) for parts, file in found.items() if parts in kept]
     for file, _ in files:
         note_input(file.url if isinstance(file, Object) else file)
     _tell_of_unread_partitions(given)
@@ -163,7 +169,7 @@ def list_files(paths: Paths) -> list[Listed]:
 
 
 def _tell_of_unread_partitions(given: list[str]) -> None:
-    named = {partition_folders(PurePath(path).parts) for path in given if not WILDCARD.search(path)}
+    named = {_partition_folders(PurePath(path).parts) for path in given if not WILDCARD.search(path)}
     if len(named) > 1 and all(named):
         differing = next(
             (one for one, other in zip(min(named), max(named), strict=False) if one != other), max(named)[-1]
@@ -180,7 +186,7 @@ def _from_wildcard(path: str) -> Parts:
 
 
 def _remote_files(url: str) -> dict[Parts, Path | Object]:
-    found = objects_at(url, is_data)
+    found = _objects_at(url)
     files: dict[Parts, Path | Object] = {}
     for match, inside in sorted(found, key=lambda place: list(map(natural_order, (place[0], *place[1])))):
         parts = inside if match == url else (*filter(None, match.split("/")), *inside)
@@ -195,19 +201,18 @@ def _local_files(path: str) -> dict[Parts, Path | Object]:
         matches, depth = [Path(path)], len(Path(path).parts)
     else:
         pattern = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown user
-        matches, depth = _matches(pattern), len(Path(pattern).parts) - len(_from_wildcard(pattern))
+        matches, depth = _glob_matches(pattern), len(Path(pattern).parts) - len(_from_wildcard(pattern))
     if not matches:
         raise JaglineError(f"no file matches {path}" if WILDCARD.search(path) else f"{path} does not exist")
     files = [file for match in matches for file in _files_at(match)]
     # A glob or a partition may name only some files of a versioned table, so its log is looked for above them.
-    for folder in {table_root(str(file.absolute().parent)) for file in files if file.suffix in _VERSIONED_SUFFIXES}:
-        root = Path(folder).parent if Path(folder).name == "data" else Path(folder)  # Iceberg's files lie in `data`
-        refuse_versioned(root, chain(Path(folder).glob("_delta_log"), root.glob("metadata/*.metadata.json")))
-        refuse_versioned(folder, Path(folder).glob(".hoodie*"))
+    folders = {str(file.absolute().parent) for file in files if file.suffix == ".parquet"}
+    for log in {Path(log) for folder in folders for log in _log_folders(folder)}:
+        _refuse_versioned(log.parent, log.glob("*"))
     return {file.parts[depth:] or _ONE_FILE: file for file in files}
 
 
-def _matches(pattern: str) -> list[Path]:
+def _glob_matches(pattern: str) -> list[Path]:
     matches = sorted(map(Path, glob.glob(pattern, recursive=True)), key=natural_order)  # noqa: PTH207
     # `data/**` matches a folder and its files too, which must not be read twice.
     matched = set(matches)
@@ -217,8 +222,8 @@ def _matches(pattern: str) -> list[Path]:
 def _files_at(path: Path) -> list[Path]:
     if path.is_dir():
         children = sorted(path.iterdir(), key=natural_order)
-        refuse_versioned(path, (child.name for child in children))
-        return [file for child in children if is_data(child.name) for file in _files_at(child)]
+        _refuse_versioned(path, (child.name for child in children))
+        return [file for child in children if _is_data(child.name) for file in _files_at(child)]
     if not path.is_file():
         raise JaglineError(f"{path} is a pipe, a device or a broken link; input is read twice, so save it as a file")
     return [path]
@@ -228,12 +233,12 @@ def natural_order(path: PathLike) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(24), str(path)), str(path)
 
 
-def objects_at(url: str, is_data: Callable[[str], bool]) -> dict[tuple[str, tuple[str, ...]], Object]:
+def _objects_at(url: str) -> dict[tuple[str, tuple[str, ...]], Object]:
     """The files that a local copy would give, each under its match and its path inside that match."""
     if file := stat(url):
         return {(url, ()): file}
     if files := _listing(url):
-        return {(url, tuple(name.split("/"))): file for name, file in files.items() if is_data(name)}
+        return {(url, tuple(name.split("/"))): file for name, file in files.items() if _is_data(name)}
     if not (wildcard := WILDCARD.search(url)):
         raise JaglineError(f"{url} does not exist")
     folder = url[: wildcard.start()].rpartition("/")[0]
@@ -244,7 +249,7 @@ def objects_at(url: str, is_data: Callable[[str], bool]) -> dict[tuple[str, tupl
     for name, file in _listing(folder).items():
         parts = name.split("/")
         depth = next((depth for depth in range(len(parts) + 1) if _fits_glob(pattern, parts[:depth])), None)
-        if depth is not None and is_data("/".join(parts[depth:])):
+        if depth is not None and _is_data("/".join(parts[depth:])):
             found["/".join(parts[:depth]), tuple(parts[depth:])] = file
     if not found:
         raise JaglineError(f"no file matches {url}")
@@ -253,12 +258,13 @@ def objects_at(url: str, is_data: Callable[[str], bool]) -> dict[tuple[str, tupl
 
 def _listing(folder: str) -> dict[str, Object]:
     files = files_under(folder)
-    refuse_versioned(folder, files)
-    if files and (root := table_root(folder)) != folder:
-        log = {}
-        with suppress(JaglineError):  # the credentials may reach the partition alone
-            log = files_under(f"{root}/_delta_log")
-        refuse_versioned(root, (file.url for file in log.values()))
+    _refuse_versioned(folder, files)
+    if folder.endswith("/data") or _PARTITION.fullmatch(folder.rpartition("/")[2]):  # the log would lie above it
+        for log in _log_folders(folder) if any(name.endswith(".parquet") for name in files) else ():
+            found = {}
+            with suppress(JaglineError):  # the credentials may reach this folder alone
+                found = files_under(log)
+            _refuse_versioned(log.rpartition("/")[0], (file.url for file in found.values()))
     return files
 
 
@@ -274,7 +280,6 @@ def _fits_glob(pattern: list[str], parts: list[str]) -> bool:
 
 # --- Opening, with each member of an archive as a file.
 
-_IN_MEMORY_BYTES = 8 << 20
 _FILES_AHEAD = 5
 
 
@@ -311,11 +316,12 @@ def _unpacked_files(paths: Paths) -> Iterator[InputFile]:
         empty = True
         for member in members:
             empty = False
-            member._partitions = partitions + partition_folders(member.name.removeprefix(file.name).split("/")[:-1])
+            member._partitions = partitions + _partition_folders(member.name.removeprefix(file.name).split("/")[:-1])
             yield member
         if links:
             say_once(
-                f"links in {file.name} are not followed: {len(links):,}, such as {_printable(links[0])}", topic="links"
+                f"links in {file.name} are not followed: {len(links):,}, such as {escaped_name(links[0])}",
+                topic="links",
             )
         if empty:
             raise JaglineError(f"{file.name} holds no data files")
@@ -328,7 +334,7 @@ def _stored_files(sources: list[Path | Object]) -> Iterator[tuple[InputFile, int
         if isinstance(source, Path):
             with explaining_os_errors(f"read {source}"):
                 size = source.stat().st_size
-            yield InputFile(_printable(str(source)), partial(_open_on_disk, source)), size
+            yield InputFile(escaped_name(str(source)), partial(_open_on_disk, source)), size
             continue
         downloads = downloads or Downloads()
         coming = [file for file in sources[number : number + _FILES_AHEAD] if isinstance(file, Object)]
@@ -336,15 +342,11 @@ def _stored_files(sources: list[Path | Object]) -> Iterator[tuple[InputFile, int
         downloads.fetch_ahead(
             Wanted(file) for file, total in zip(coming, totals, strict=True) if total <= downloads.limit
         )
-        yield InputFile(_printable(source.url), partial(downloads.open, Wanted(source), _open_on_disk)), source.size
+        yield InputFile(escaped_name(source.url), partial(downloads.open, Wanted(source), _open_on_disk)), source.size
 
 
 def _open_on_disk(path: Path) -> pa.NativeFile:
     return pa.OSFile(os.fsencode(path))
-
-
-def _printable(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
 
 
 def _tar_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Iterator[InputFile]:
@@ -354,10 +356,10 @@ def _tar_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Ite
             while member := tar.next():
                 if (left := left - member.size) < 0:
                     raise unpacks_too_far(archive.name)
-                refuse_versioned(archive.name, [member.name])
-                if (member.issym() or member.islnk()) and is_data(member.name):
+                _refuse_versioned(archive.name, [member.name])
+                if (member.issym() or member.islnk()) and _is_data(member.name):
                     links.append(member.name)
-                if member.isfile() and is_data(member.name) and (content := tar.extractfile(member)):
+                if member.isfile() and _is_data(member.name) and (content := tar.extractfile(member)):
                     yield member_file(f"{archive.name}/{member.name.removeprefix('./')}", content)
             # tarfile stops quietly at a cut or damaged header. A whole archive has two empty blocks there.
             rest = tar.fileobj.read(1 << 20) if tar.fileobj else b""
@@ -372,35 +374,18 @@ def _zip_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Ite
         with archive.open() as stream, zipfile.ZipFile(stream) as folder:
             if {"[Content_Types].xml", "META-INF/manifest.xml"} & set(folder.namelist()):
                 raise JaglineError(f"{archive.name} is a spreadsheet or an office document; save it as CSV")
-            refuse_versioned(archive.name, folder.namelist())
+            _refuse_versioned(archive.name, folder.namelist())
             if sum(member.file_size for member in folder.infolist()) > unpacked_limit(packed_bytes):
                 raise unpacks_too_far(archive.name)
             for member in sorted(folder.infolist(), key=lambda member: natural_order(member.filename)):
                 if member.flag_bits & 1:
                     raise JaglineError(f"{archive.name} is protected by a password; unpack it first")
-                if S_ISLNK(member.external_attr >> 16 & 0xFFFF) and is_data(member.filename):
+                if S_ISLNK(member.external_attr >> 16 & 0xFFFF) and _is_data(member.filename):
                     links.append(member.filename)
-                elif not member.filename.endswith("/") and is_data(member.filename):
+                elif not member.filename.endswith("/") and _is_data(member.filename):
                     with folder.open(member) as content:
                         yield member_file(f"{archive.name}/{member.filename}", content)
     except NotImplementedError as error:
         raise JaglineError(f"cannot read {archive.name}: {error}; unpack it first") from error
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError) as error:
         raise damaged(archive.name, error) from error
-
-
-def member_file(name: str, content: IO[bytes]) -> InputFile:
-    """What is left of a stream, as a file that can be read again and can seek.
-
-    A large one is copied to a nameless file in the cache, which the system removes however the process ends.
-    """
-    data: bytes | mmap.mmap = content.read(_IN_MEMORY_BYTES)
-    if len(data) == _IN_MEMORY_BYTES:
-        with explaining_os_errors(f"unpack {name} in {cache_folder()}"):
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=cache_folder()) as copy:
-                copy.write(data)
-                shutil.copyfileobj(content, copy)
-                copy.flush()
-                data = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
-    return InputFile(_printable(name), partial(pa.BufferReader, pa.py_buffer(data)))

@@ -17,11 +17,11 @@ from jagline.util._jit import kernel
 
 SparseFormat = Literal["libsvm", "libffm", "feed"]
 
-LIBSVM, LIBFFM, FEED = range(3)
-BLANK, GOOD, BAD_TOKEN, TOO_FEW_CELLS = range(4)
-LABEL, GROUP, ITEM, FAULT = range(4)
+_LIBSVM, _LIBFFM, _FEED = range(3)
+_GOOD, _BAD_TOKEN, _TOO_FEW_CELLS = 1, 2, 3  # a line's status, which is 0 if it is blank
+_LABEL, _GROUP, _ITEM, _FAULT = range(4)  # the spans of bytes that are noted for each line
 
-_DIALECTS = {"libsvm": LIBSVM, "libffm": LIBFFM, "feed": FEED}
+_DIALECTS = {"libsvm": _LIBSVM, "libffm": _LIBFFM, "feed": _FEED}
 _START = r"\s*([^\s:,;]+\s+)?(qid:\S+\s+)?"
 _VALUE = r"[^\s:,;|]+"
 _LINE_STARTS: dict[SparseFormat, re.Pattern[str]] = {
@@ -76,15 +76,15 @@ def _parse(name: str, block: Block, format: SparseFormat, bad_rows: BadRows) -> 
     status, ends = np.zeros(block.line_count, np.int8), np.zeros(block.line_count, np.int32)
     spans = np.zeros((block.line_count, 4, 2), np.int32)
     fields, ids, values = (np.empty(most_entries, kind) for kind in (np.uint64, np.uint64, np.float64))
-    parse_rows(data, _DIALECTS[format], status, spans, ends, fields, ids, values)
+    _parse_rows(data, _DIALECTS[format], status, spans, ends, fields, ids, values)
 
-    good, bad = np.flatnonzero(status == GOOD), np.flatnonzero(status > GOOD)
+    good, bad = np.flatnonzero(status == _GOOD), np.flatnonzero(status > _GOOD)
     for line in bad.tolist():
-        token = block.data[slice(*spans[line, FAULT])].decode()
+        token = block.data[slice(*spans[line, _FAULT])].decode()
         problem = _problem(format, status[line], token)
         bad_rows.add(f"{name}, line {block.first_line + line}", problem, most_rows=len(bad) > len(good))
     offsets = np.concatenate([[0], ends[good]]).astype(np.int32)
-    texts = {"label": LABEL, "group": GROUP, "item": ITEM}
+    texts = {"label": _LABEL, "group": _GROUP, "item": _ITEM}
     lists = {"index": ids, "field": fields, "value": values}
     columns = {column: _gather_text(data, spans[good, which]) for column, which in texts.items()}
     columns |= {column: pa.ListArray.from_arrays(offsets, flat[: offsets[-1]]) for column, flat in lists.items()}
@@ -98,7 +98,7 @@ def _parse(name: str, block: Block, format: SparseFormat, bad_rows: BadRows) -> 
 
 
 def _problem(format: SparseFormat, status: int, token: str) -> str:
-    if status == TOO_FEW_CELLS:
+    if status == _TOO_FEW_CELLS:
         return "a feed row starts with a label, a number, a user and a document, separated by tabs"
     form = "field:index:value" if format == "libffm" else "index:value"
     return f"{shown(token)} is not {form}, with an index from 0 to 2^64-1 and a finite value"
@@ -193,18 +193,18 @@ def _read_label_and_query(data: np.ndarray, at: int, spans: np.ndarray) -> int:
     while not _ends_token(data[end]) and data[end] != _COLON:
         end += 1
     if data[end] != _COLON:
-        spans[LABEL, 0], spans[LABEL, 1] = at, end
+        spans[_LABEL, 0], spans[_LABEL, 1] = at, end
         at = _skip_blanks(data, end)
     if data[at] == _LOWER_Q and data[at + 1] == _LOWER_I and data[at + 2] == _LOWER_D and data[at + 3] == _COLON:
         end = _token_end(data, at)
-        spans[GROUP, 0], spans[GROUP, 1] = at + 4, end
+        spans[_GROUP, 0], spans[_GROUP, 1] = at + 4, end
         return end
     return at
 
 
 @kernel
 def _read_feed_cells(data: np.ndarray, at: int, spans: np.ndarray) -> int:
-    """Label, an ignored number, user and document; without a label, the fourth cell is already a feature."""
+    """Note the label, user and document of a feed row. Without a label, its fourth cell is already a feature."""
     starts = np.empty(5, np.int64)
     for cell in range(4):
         starts[cell] = at
@@ -217,14 +217,14 @@ def _read_feed_cells(data: np.ndarray, at: int, spans: np.ndarray) -> int:
     after = _read_id(data, starts[3])[1]
     first = 0 if after >= 0 and _read_value(data, after)[1] == at - 1 else 1
     if first:
-        spans[LABEL, 0], spans[LABEL, 1] = starts[0], starts[1] - 1
-    spans[GROUP, 0], spans[GROUP, 1] = starts[first + 1], starts[first + 2] - 1
-    spans[ITEM, 0], spans[ITEM, 1] = starts[first + 2], starts[first + 3] - 1
+        spans[_LABEL, 0], spans[_LABEL, 1] = starts[0], starts[1] - 1
+    spans[_GROUP, 0], spans[_GROUP, 1] = starts[first + 1], starts[first + 2] - 1
+    spans[_ITEM, 0], spans[_ITEM, 1] = starts[first + 2], starts[first + 3] - 1
     return starts[first + 3] - 1
 
 
 @kernel
-def parse_rows(
+def _parse_rows(
     data: np.ndarray,
     dialect: int,
     status: np.ndarray,
@@ -240,27 +240,27 @@ def parse_rows(
         first_entry, start = count, at
         at = _skip_blanks(data, at)
         if data[at] != _LF and data[at] != _HASH:
-            status[line] = GOOD
-            if dialect == FEED:
+            status[line] = _GOOD
+            if dialect == _FEED:
                 at = _read_feed_cells(data, start, spans[line])
             else:
                 at = _read_label_and_query(data, at, spans[line])
             if at < 0:
-                status[line], at = TOO_FEW_CELLS, start
-        while status[line] == GOOD:
+                status[line], at = _TOO_FEW_CELLS, start
+        while status[line] == _GOOD:
             at = _skip_blanks(data, at)
             if data[at] == _LF or data[at] == _HASH:
                 break
             field, index, value, after = np.uint64(0), np.uint64(0), 0.0, at
-            if dialect == LIBFFM:
+            if dialect == _LIBFFM:
                 field, after = _read_id(data, after)
             if after >= 0:
                 index, after = _read_id(data, after)
             if after >= 0:
                 value, after = _read_value(data, after)
             if after < 0 or not _ends_token(data[after]):
-                status[line], count = BAD_TOKEN, first_entry
-                spans[line, FAULT, 0], spans[line, FAULT, 1] = at, _token_end(data, at)
+                status[line], count = _BAD_TOKEN, first_entry
+                spans[line, _FAULT, 0], spans[line, _FAULT, 1] = at, _token_end(data, at)
             else:
                 fields[count], ids[count], values[count] = field, index, value
                 count, at = count + 1, after

@@ -1,10 +1,10 @@
 """`read_table` and `read_lines`: a file as chunks, by the reader that its content calls for."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Literal
 
-from jagline.formats._arrow import is_arrow, is_parquet, read_arrow, read_parquet
+from jagline.formats._arrow import arrow_format, read_arrow
 from jagline.formats._cells import filled_lines
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv import DOUBLE_COLON, WHITE_SPACE, read_csv, require_no_rows
@@ -19,7 +19,7 @@ from jagline.util._errors import JaglineError
 
 def is_typed_table(file: InputFile) -> bool:
     """Whether the file is Parquet, Arrow, HDF5 or rows in memory: a table that is not read from lines of text."""
-    return isinstance(file, MemoryFile) or is_parquet(file) or is_arrow(file) or is_hdf5(file)
+    return isinstance(file, MemoryFile) or arrow_format(file) is not None or is_hdf5(file)
 
 
 def read_table(
@@ -60,10 +60,8 @@ def read_table(
         )
     if isinstance(file, MemoryFile):
         return file.chunks(bad_rows, block_bytes)
-    if is_arrow(file):
-        chunks = read_arrow(file, bad_rows, block_bytes)
-    elif is_parquet(file):
-        chunks = read_parquet(file, bad_rows, block_bytes)
+    if format := arrow_format(file):
+        chunks = read_arrow(file, format, bad_rows, block_bytes)
     elif is_hdf5(file):
         chunks = read_hdf5(file, bad_rows=bad_rows, block_bytes=block_bytes)
     elif (kind := _text_kind(file.name, sample := first_lines(file))) == "json array":
@@ -72,7 +70,7 @@ def read_table(
         chunks = read_json_lines(file, bad_rows, block_bytes)
     elif layout := find_layout(file, sample, header=header, expected=expected, separator=separator):
         if layout.separator != WHITE_SPACE:
-            refuse_slots(file.name, sample)
+            _refuse_slots(file.name, sample)
         chunks = read_csv(file, layout, bad_rows, block_bytes, keep_empty_rows=keep_empty_rows)
     else:
         require_no_rows(file, sample)
@@ -87,7 +85,7 @@ def _text_kind(name: str, sample: FirstLines) -> Literal["json array", "json lin
         return "json array"
     if re.match(r'\s*\{\s*["}]', start):
         return "json lines"
-    refuse_titled_json(name, sample)
+    _refuse_titled_json(name, sample)
     whole_objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in sample.lines)
     if 2 * whole_objects > len(sample.lines):
         return "json lines"
@@ -119,28 +117,32 @@ _SLOT_LINE = re.compile(rf"(?=.*(?<![^ ])(?!qid:)[^\W\d][\w.-]*+:)({_NUMBER} +)?
 _ARRAY_OF_OBJECTS = re.compile(r'(?m)^[ \t]*\[\s*\{\s*"[^"]')
 
 
+def _most_lines(sample: FirstLines, match: Callable[[str], object]) -> bool:
+    """Whether the first line and most others match, comments apart."""
+    fits = [bool(match(line)) for line in sample.lines[:100] if line.strip() and line[0] != "#"]
+    return bool(fits) and fits[0] and 2 * sum(fits) > len(fits)
+
+
 def refuse_vowpal_wabbit(name: str, sample: FirstLines) -> None:
-    """Lines such as `1 |user age:31 oslo`, whose bar would pass for a separator."""
-    fits = [bool(_VW_LINE.match(line[:300])) for line in sample.lines[:100] if line.strip() and line[0] != "#"]
-    if fits and fits[0] and 2 * sum(fits) > len(fits):
+    """Refuse lines such as `1 |user age:31 oslo`, whose bar would pass for a separator."""
+    if _most_lines(sample, lambda line: _VW_LINE.match(line[:300])):
         raise JaglineError(
             f"{name} is in Vowpal Wabbit's format, which jagline does not read; convert it to a table with a header, "
             "or to libsvm lines such as '1 3:0.5 17:1'"
         )
 
 
-def refuse_slots(name: str, sample: FirstLines) -> None:
-    """Lines such as `click:1 user:31 tag:7 tag:9`, as PaddleRec writes them, which would pass for one column."""
-    fits = [bool(_SLOT_LINE.fullmatch(line)) for line in sample.lines[:100] if line.strip()]
-    if len(fits) > 1 and fits[0] and 2 * sum(fits) > len(fits):
+def _refuse_slots(name: str, sample: FirstLines) -> None:
+    """Refuse lines such as `click:1 user:31 tag:7 tag:9`, as PaddleRec writes them, which would pass for one column."""
+    if len(sample.lines) > 1 and _most_lines(sample, _SLOT_LINE.fullmatch):
         raise JaglineError(
             f"{name} has lines of slot:value, which jagline does not read; convert it to JSON Lines or to a table, "
             "with a column for each slot, and a list where a slot has several values"
         )
 
 
-def refuse_titled_json(name: str, sample: FirstLines) -> None:
-    """One JSON array under a title or a comment. Several are the cells of a table."""
+def _refuse_titled_json(name: str, sample: FirstLines) -> None:
+    """Refuse one JSON array under a title or a comment. Several are the cells of a table."""
     top = "\n".join(line[:200] for line in sample.lines[: 5 * MAX_TITLE_ROWS])
     starts = [top.count("\n", 0, match.start()) for match in _ARRAY_OF_OBJECTS.finditer(top)]
     if len(starts) == 1 and starts[0] <= MAX_TITLE_ROWS:

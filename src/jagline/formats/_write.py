@@ -64,7 +64,7 @@ def _write_parquet(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> Non
 
 
 def _write_csv(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:
-    names = _defused(pa.array(first.column_names, pa.string())).to_pylist()
+    names = _escape_formulas(pa.array(first.column_names, pa.string())).to_pylist()
     with path.open("wb") as file:
         for table in chain([first], rest):
             cells = pa.table([_csv_column(column) for column in table.columns], names)
@@ -76,10 +76,10 @@ def _csv_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.array([_json(cell) for cell in column.to_pylist()], pa.string())
     if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
         return column
-    return _defused(column.cast(pa.string()))
+    return _escape_formulas(column.cast(pa.string()))
 
 
-def _defused(text: pa.Array) -> pa.Array:
+def _escape_formulas(text: pa.Array) -> pa.Array:
     is_formula = pc.and_not(pc.match_substring_regex(text, r"^[=+\-@\t\r]"), pc.match_substring_regex(text, _SIGNED_ID))
     if not pc.any(is_formula).as_py():
         return text
@@ -104,7 +104,7 @@ def _json(value: Any) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """The value with null for NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

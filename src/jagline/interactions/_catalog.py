@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats._ids import as_ids
+from jagline.formats._cells import as_ids
 from jagline.formats._keys import KeyIndex, hash_text
 from jagline.interactions._columns import marks_outside
 from jagline.interactions._lists import Lists, arrow_lists, lengths_of

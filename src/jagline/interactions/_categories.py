@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
-from jagline.formats._ids import as_ids
+from jagline.formats._cells import as_ids
 from jagline.formats._json import parse_json
 from jagline.interactions._columns import Columns, all_names, names_for, without_positions
 from jagline.interactions._layouts import first_chunk, item_notation

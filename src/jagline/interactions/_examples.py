@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import Chunk
+from jagline.formats._cells import as_ids
 from jagline.formats._chunk import ID_COLUMNS
-from jagline.formats._ids import as_ids
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in

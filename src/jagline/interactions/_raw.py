@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.exporting._form import Port
-from jagline.formats._ids import as_ids
+from jagline.formats._cells import as_ids
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
 
 

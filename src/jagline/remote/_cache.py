@@ -113,12 +113,12 @@ class Cache:
             checked: False for content that is changed in place, and so has no checksums.
         """
         entry = self.folder / key_of(identity)
-        if (description := _use(entry)) is None:
+        if (description := _hold_if_whole(entry)) is None:
             with ExitStack() as stack:
                 if stack.enter_context(self.locked(entry.name, seconds=0)) is None:
                     say_progress(f"waiting for another job that is preparing {what}")
                     stack.enter_context(self.locked(entry.name))
-                if (description := _use(entry)) is None:
+                if (description := _hold_if_whole(entry)) is None:
                     description = self._build(entry, what, build, checked)
         return entry / CONTENT, description
 
@@ -219,7 +219,7 @@ class Cache:
         return list(found.values())
 
     def _remove(self, item: Item) -> bool:
-        """A download that is open or mapped stays readable when it is removed."""
+        """Remove an item unless it is in use. A download that is open or mapped stays readable after that."""
         with suppress(OSError, JaglineError):
             if item.path.parent == self.downloads:
                 with self.locked(item.path.name.partition(".")[0], seconds=0) as held:
@@ -247,7 +247,7 @@ def description_of(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _use(entry: Path) -> dict[str, Any] | None:
+def _hold_if_whole(entry: Path) -> dict[str, Any] | None:
     """Hold an entry and return its description, unless it is absent or damaged."""
     try:
         held = try_lock(entry / DESCRIPTION, seconds=60, shared=True, create=False)

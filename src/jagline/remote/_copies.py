@@ -134,7 +134,7 @@ class Wanted:
 
     @property
     def name(self) -> str:
-        """Its name in the cache, which tells its size. Copies of a shard at several URLs share it."""
+        """The file's name in the cache, which tells its size. Copies of a shard at several URLs share it."""
         identity = self.checksum or f"{self.source.url} {self.source.version}"
         return f"{xxhash.xxh3_128_hexdigest(identity.encode())}-{self.source.size}"
 
@@ -147,7 +147,7 @@ class Downloads:
         self._threads: list[threading.Thread] = []
 
     def open(self, wanted: Wanted, opener: Callable[[Path], T]) -> T:
-        """What `opener` makes of the file, which is downloaded if it is absent."""
+        """Call `opener` on the file in the cache, downloading it first if it is absent."""
         path = self.folder / wanted.name
         with explaining_os_errors(f"keep {wanted.source.url} in {self.folder} (set JAGLINE_CACHE to use another)"):
             with suppress(FileNotFoundError):
@@ -176,7 +176,7 @@ class Downloads:
             (self.folder / wanted.name).unlink(missing_ok=True)
 
     def fetch_ahead(self, files: Iterable[Wanted]) -> None:
-        """Download these in the background, in place of those asked for before."""
+        """Download these files in the background, in place of those asked for before."""
         self._queue = deque(wanted for wanted in files if not self.touch(wanted))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         for _ in range(min(len(self._queue), _TRANSFERS - len(self._threads))):
