@@ -1,1 +1,1 @@
-"""Groups of workers: starting them, watching them, and what they exchange. Private."""
+"""Groups of processes: starting or joining them, watching them, and their collectives. Start at `_group.py`."""

@@ -1,4 +1,7 @@
-"""The few collectives that training needs. Every member of a group must call the same ones in the same order."""
+"""The collectives that training needs, on torch.distributed or Horovod, and the encoding of what they carry.
+
+Every member of a group must call the same collectives in the same order.
+"""
 
 import itertools
 import json
@@ -21,15 +24,14 @@ from jagline.loading._ragged import Ragged
 from jagline.util._errors import JaglineError, import_extra
 from jagline.util._messages import say
 
-# --- Trees of Python values and tensors as JSON plus raw tensors, so that neither the wire nor the disk holds a
-# pickle.
+# --- Encoding trees of values as JSON plus raw tensors, so that neither the wire nor the disk holds a pickle.
 
 
 Kind = TypeVar("Kind", bound=type)
 
 _MESSAGES: dict[tuple[str, ...], type] = {}
 _ALIGNMENT = 16
-_DEVICE_ALIGNMENT = 256  # as a tensor of its own would have, since kernels are chosen by alignment
+_DEVICE_ALIGNMENT = 256  # as for a separate tensor, since alignment picks kernels
 
 
 def flatten(tree: Any, tensors: list[Tensor]) -> Any:
@@ -79,7 +81,7 @@ def unflatten(form: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 def message(kind: Kind) -> Kind:
-    """Have a NamedTuple arrive as its own class. It is recognised by its field names, which must be unique."""
+    """Register a NamedTuple, so that `unflatten` restores its class. It is known by its unique field names."""
     registered = _MESSAGES.setdefault(kind._fields, kind)  # type: ignore[attr-defined]
     assert registered is kind
     return kind
@@ -98,7 +100,7 @@ class Packed(NamedTuple):
 
 
 def pack(tree: Any) -> Packed:
-    """Checkpoints hold digests of the host part, so its form is fixed."""
+    """Encode a tree as bytes. Checkpoints hold digests of the host part, so its form must not change."""
     tensors: list[Tensor] = []
     form = flatten(tree, tensors)
     layouts = [
@@ -153,7 +155,7 @@ def _round_up(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
-# --- The few collectives that training needs. Every member of a group must call the same ones in the same order.
+# --- Groups.
 
 
 _NOTHING = Packed(torch.empty(0, dtype=torch.uint8, device="cpu"), None)
@@ -162,11 +164,11 @@ _LEAST_CAPACITY = 256
 
 
 class Group:
-    """A process's rank and device in its job. This base is the job of one process, with nothing to send.
+    """A process's rank and device in its job. This base class is a job of one process, with nothing to send.
 
     The `_object` collectives carry trees of plain values and tensors. A tensor that is sent from a GPU arrives on the
-    receiver's device; all else goes through the CPU. A collective that recurs with similar sizes should name a
-    `topic`: its last size is then remembered, which saves a round trip.
+    receiver's device; all else goes through the CPU. A collective that recurs with similar sizes should name a `topic`:
+    its last size is then remembered, which saves a round trip.
     """
 
     rank = 0
@@ -202,7 +204,7 @@ class Group:
 
 
 class DistributedGroup(Group, ABC):
-    """Several processes. A back end supplies three operations on dense tensors, and nothing else crosses the wire."""
+    """A group of several processes. A back end supplies three operations on dense tensors; the rest uses those."""
 
     def __init__(self, rank: int, size: int, device: torch.device, status: Status) -> None:
         super().__init__(device, status)
@@ -257,9 +259,9 @@ class DistributedGroup(Group, ABC):
     def _all_to_all_packed(self, messages: list[Packed], topic: str) -> list[Packed]:
         """Exchange messages whose sizes the receivers do not know, usually in a single collective.
 
-        That carries a header and as much of each message as the topic's capacity, which all members know. A second
-        carries what did not fit, and a third the tensors on GPUs, if the headers show that any member has some. Since
-        the first is on the CPU, it is there that the host waits for a late member, where the watchdog can see it.
+        The first collective carries a header, and each message's start up to the topic's capacity, which all members
+        know. A second carries what did not fit, and a third any GPU tensors. The first runs on the CPU, so that is
+        where the host waits for a late member, in sight of the watchdog.
         """
         capacity = self._capacities.get(topic, _LEAST_CAPACITY)
         headers, starts = self._all_to_all_starts(messages, capacity)
@@ -302,7 +304,7 @@ _abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_pro
 def connect(
     choose_device: Callable[[int, list[str]], torch.device], status: Status, timeout: timedelta
 ) -> "TorchGroup":
-    """All processes of torch's default group. `choose_device` is given this one's rank and every one's host name."""
+    """A group of all processes in torch's default group. `choose_device` gets this rank and all host names."""
     with status.doing(Activity.WAITING):
         world = TorchGroup(torch.device("cpu"), status, timeout, dist.new_group(timeout=timeout, backend="gloo"))
     world.device = choose_device(world.rank, world.all_gather_object(socket.gethostname()))
@@ -343,8 +345,8 @@ class TorchGroup(DistributedGroup):
     def close(self, *, failed: bool) -> None:
         """Close this group's connections, and those of its subgroups.
 
-        gloo's go first, since that is how the other members learn of a failure. NCCL's orderly end waits for all
-        members, who after a failure may never come, so it is then aborted.
+        gloo's connections close first, since that is how the other members learn of a failure. NCCL's orderly end waits
+        for all members, who after a failure may never come, so it is then aborted.
         """
         groups = [*self._subgroups, self]
         for group in groups:
@@ -375,7 +377,7 @@ _GROUP_NUMBERS = itertools.count()
 
 
 class HorovodGroup(DistributedGroup):
-    """Horovod matches operations by name, so each group numbers its own."""
+    """A group on Horovod, which matches operations by name, so each group numbers its own."""
 
     def __init__(self, device: torch.device, status: Status) -> None:
         self._horovod = import_extra("horovod.torch", "horovod")

@@ -1,4 +1,4 @@
-"""Which launcher started this process, and its rank in the job, from the environment."""
+"""Describing a cluster: the `Cluster` option, and what a launcher's environment variables say about this process."""
 
 import os
 import sys
@@ -10,8 +10,6 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from jagline.util._errors import JaglineError, require_choice, require_count
-
-# --- `Cluster`: parameter servers, and jobs whose processes are started by hand.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +52,7 @@ def member_name(rank: int, workers: int, servers: int) -> str:
     return f"worker {rank} of {workers}" if rank < workers else f"server {rank - workers} of {servers}"
 
 
-# --- Which launcher started this process, and its rank in the job, from the environment.
+# --- Launchers' environment variables.
 
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -72,7 +70,7 @@ class LauncherEnvironment:
 
 
 def launcher_environment(environment: Mapping[str, str] = os.environ) -> LauncherEnvironment | None:
-    """None unless this is one of several processes. Launchers nest, so the innermost is asked first."""
+    """This process's place in a launched job, or None if it is alone. Launchers nest, so the innermost wins."""
 
     def number(*names: str, default: int = 0) -> int:
         name = next((name for name in names if name in environment), None)
@@ -125,9 +123,9 @@ def launcher_environment(environment: Mapping[str, str] = os.environ) -> Launche
 
 
 def _is_typed_into_sruns_shell(environment: Mapping[str, str]) -> bool:
-    """`srun --pty bash` gives its shell the variables of rank 0, and the other tasks never run what is typed there.
+    """Whether this process was started by hand in `srun --pty bash`, whose shell has the variables of rank 0.
 
-    The tasks of an `srun` that is typed there inherit SLURM_PTY_PORT, but not the terminal.
+    The other tasks never run what is typed there. Those of a nested `srun` inherit SLURM_PTY_PORT, but no terminal.
     """
     is_the_task = environment.get("SLURM_TASK_PID") == str(os.getpid())
     if "SLURM_PTY_PORT" in environment and environment["SLURM_PROCID"] == "0" and not is_the_task:

@@ -1,4 +1,4 @@
-"""Joining a job whose processes someone else started: a launcher, Ray, or the user by hand."""
+"""Choosing devices, and joining a job whose processes were started by a launcher, by Ray or by hand."""
 
 import errno
 import ipaddress
@@ -93,11 +93,11 @@ def _parse(item: str | int | torch.device) -> torch.device:
         raise JaglineError(f"unknown device {item!r}; use 'auto', 'cpu', 'cuda', or GPUs such as '0,1'") from None
 
 
-# --- Finding out, through a key-value store, that all processes of one start are there.
+# --- The roll call: checking through a key-value store that all processes of one start are there.
 #
 # The store may outlive a start, as torchrun's does, and nothing in the environment tells two starts apart: each agent
-# counts restarts for itself. So process 0 calls the roll under a random name, and the others answer with random
-# tokens. A process goes on only when the roster holds its own token, which no earlier start's roster can.
+# counts restarts for itself. So process 0 calls the roll under a random name, and the others answer with random tokens.
+# A process goes on only when the roster holds its own token, which no earlier start's roster can.
 
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ class Deadline:
         self._started, self._announced = time.monotonic(), False
 
     def until(self, done: Callable[[], bool], missing: Callable[[], Sequence[str]]) -> None:
-        """`missing` is only asked for a message, since it may take a request for each rank."""
+        """Poll until `done()`. `missing` is called only for messages, since it may take a request for each rank."""
         while not self.reply_to(done):
             waited = time.monotonic() - self._started
             if waited > self._timeout and (whom := self._describe_missing(missing)):
@@ -156,7 +156,7 @@ class Deadline:
 
 
 def roll_call(store: dist.Store, rank: int, names: Sequence[str], deadline: Deadline) -> dist.Store:
-    """Returns a part of the store that this start alone uses. `names` has one for each rank."""
+    """Wait for all ranks, and return a part of the store that only this start uses. `names` names each rank."""
     token = call = secrets.token_hex(16)
     others = range(1, len(names))
 
@@ -206,14 +206,14 @@ def tcp_store(host: str, port: int, hosting: Hosting, deadline: Deadline, *, one
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling. Another name may mean loopback on its own machine and a real address on the others."""
+    """Whether a host is spelt as loopback. Another name may be loopback on its own machine and real elsewhere."""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
 
 
 def _listen(host: str, port: int, hosting: Hosting, one_machine: bool) -> socket.socket | None:
-    """On the named address alone, unless other machines could not reach this one there.
+    """Listen on the named address, or on all interfaces if other machines could not reach this one at that address.
 
     Debian maps a machine's own name to 127.0.1.1, and behind NAT the address is not the machine's at all.
     """
@@ -238,7 +238,7 @@ def _is_listening(host: str, port: int) -> bool:
     return False
 
 
-# --- Joining a job whose processes someone else started: a launcher, Ray, or the user by hand.
+# --- Joining.
 
 
 _CALLS = itertools.count()  # each call of `fit` hands out the roles again, and has a file of its own
@@ -252,7 +252,7 @@ def is_launched(cluster: Cluster) -> bool:
 def join_cluster(
     cluster: Cluster, workers: int, device: DeviceChoice, timeout: float, shared: Path | None
 ) -> Iterator[Group]:
-    """All processes of the job, servers last. `shared` is a folder for their rendezvous if they have no address."""
+    """Join the job's processes, servers last. Without an address, they meet through a file in the folder `shared`."""
     status, launcher = Status(), launcher_environment()
     world: Group | None = None
 
@@ -346,7 +346,9 @@ def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, timeout
 
 
 def _require_reachable(store: dist.Store, rank: int, size: int) -> None:
-    """gloo has the others connect to whatever this machine's name resolves to here, which may be loopback."""
+    """Raise if a host's name resolves to loopback there, since gloo tells the other machines to connect to that
+    address.
+    """
     host, address = socket.gethostname(), "127.0.0.1"
     with suppress(OSError):
         address = str(socket.getaddrinfo(host, None)[0][4][0])

@@ -41,7 +41,7 @@ from jagline.cluster._status import MAY_EXIT, STATUS_BYTES, STOP_SIGNALS, Activi
 from jagline.util._errors import JaglineError, WorkerError
 from jagline.util._machine import reuse_freed_memory, within_limit
 
-# --- The job as it is sent to our own child processes: pickled by value, with the caller's torch settings.
+# --- Pickling the job for our own child processes, by value and with the caller's torch settings.
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -70,7 +70,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _with_hooks(tensor: torch.Tensor) -> Any:
-    """torch's own pickling drops a tensor's hooks."""
+    """A pickle reduction that keeps the tensor's hooks, which torch's own drops."""
     with warnings.catch_warnings(action="ignore"):  # and warns of that
         rebuild, arguments = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:2]
     hooks = [list((each or {}).values()) for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)]
@@ -165,7 +165,7 @@ _NEVER = timedelta(days=365)  # the supervisor decides when a wait is too long, 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSetup:
-    """What the workers inherit. The numbers are file descriptors."""
+    """What the workers inherit from the supervisor. The integers are file descriptors, except `servers`."""
 
     lifeline: int  # a pipe that nobody writes to, and that closes when the supervisor dies
     statuses_file: int  # the shared memory of every worker's `Status`
@@ -191,6 +191,7 @@ def log_path(folder: Path, rank: int, workers: int = 1) -> Path:
 
 
 def main(orders: Connection) -> NoReturn:
+    """The entry point of worker 0, which forks the other workers."""
     setup: WorkerSetup = orders.recv()
     _signal_when_closed(setup.lifeline)
     payload = [orders.recv_bytes()]  # in a list, so that it can be freed once it is loaded
@@ -294,7 +295,7 @@ def _flush() -> None:
         sys.stderr.flush()
 
 
-# --- Starting workers on this machine, and watching them until the job ends or one of them fails.
+# --- The supervisor.
 
 
 T = TypeVar("T")
@@ -325,11 +326,12 @@ def launch(
     logs: Path | None = None,
     preload: Sequence[str] = (),
 ) -> T:
-    """Run `job` in a process for each device and each server, and return worker 0's result. None outlives the call.
+    """Run `job` in a process for each device and each server, and return worker 0's result. No process outlives the
+    call.
 
     Args:
         timeout: Seconds without progress after which a worker counts as frozen.
-        caller: Its stop signal is passed on to the workers.
+        caller: The caller's status, whose stop signal is passed on to the workers.
         logs: A folder for the output of all workers but the first.
         preload: Modules to import once for all workers.
     """

@@ -1,4 +1,4 @@
-"""What each worker is doing, in memory that the supervisor shares, and requests to stop."""
+"""Each worker's status in shared memory: requests to stop, and the watchdog that finds a frozen worker."""
 
 import enum
 import os
@@ -100,7 +100,7 @@ _START_SECONDS = 120.0  # importing torch and loading the job can hold the inter
 
 
 class Watchdog:
-    """A worker is frozen if it works without progress, or its process does not run, for `timeout` seconds."""
+    """Raises for a frozen worker: one that works without progress, or whose process stalls, for `timeout` seconds."""
 
     def __init__(self, statuses: Sequence[Status], names: Sequence[str], timeout: float) -> None:
         self._statuses, self._names = statuses, names
@@ -115,7 +115,7 @@ class Watchdog:
         self._checked = now
         idle = [self._unchanged_for("ticks", rank) for rank in range(len(self._statuses))]
         for rank, status in enumerate(self._statuses):
-            step = status.step or self._statuses[0].step  # a server counts none
+            step = status.step or self._statuses[0].step  # a server counts no steps
             limit = self._timeout if step or status.activity != Activity.NO_TIMEOUT else self._start_limit
             stopped = min(self._unchanged_for("heartbeats", rank), idle[rank]) > limit
             if stopped or (status.activity == Activity.WORKING and idle[rank] > limit):

@@ -24,7 +24,7 @@ class Pair(NamedTuple):
 
 
 def columns_of(batch: Any, target: str) -> Mapping[str, Any]:
-    """A batch's parts by name, as far as they have names. The `y` of a pair or of a PyG graph is the target."""
+    """A batch's named parts. The `y` of a pair or of a PyG graph also appears under the target's name."""
     if isinstance(batch, Mapping):
         return batch
     parts = batch._asdict() if isinstance(batch, Pair) else batch.to_dict() if hasattr(batch, "to_dict") else {}
@@ -68,7 +68,7 @@ def joinable_outputs(output: Any) -> Any:
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
-    """An object that can move itself, such as a tokenizer's output or a graph, is asked to."""
+    """Move a batch to a device. An object with a `to` method, such as a tokenizer's output or a graph, moves itself."""
     if device.type == "cpu":
         return tree
     if isinstance(tree, (Tensor, Ragged)):
@@ -148,7 +148,7 @@ def like(kind: type, items: list[Any]) -> Any:
 # --- Bringing batches to a GPU: all their tensors in one pinned buffer, and one copy on a stream of its own.
 
 
-_ALIGNMENT = 256  # as a tensor of its own would have, since kernels, and so last bits, are chosen by alignment
+_ALIGNMENT = 256  # as for a separate tensor: alignment picks kernels, and so last bits
 
 
 class _TensorAt(NamedTuple):
@@ -188,7 +188,7 @@ class _Transfer:
         self._buffer, self._arrived = buffer, arrived
 
     def receive(self) -> Tensor:
-        """The first call has the current stream, and not the host, wait for the copy."""
+        """The device buffer. The first call makes the current stream, and not the host, wait for the copy."""
         if self._arrived is not None:
             stream = torch.cuda.current_stream(self._buffer.device)
             stream.wait_event(self._arrived)
@@ -208,7 +208,7 @@ class StagedBatch:
         return self._transfer.receive()[self._start : self._start + self._size]
 
     def to(self, device: torch.device) -> Any:
-        """The batch itself."""
+        """Unpack the batch, with tensors that lie in the device buffer."""
         return self._unpack(self.layout, self._transfer.receive())
 
     def __deepcopy__(self, memo: Any) -> "StagedBatch":
@@ -261,13 +261,13 @@ class _Packing:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether its bytes are all there is to it."""
+    """Whether copying the tensor's bytes loses nothing."""
     special = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized
     return tensor.layout == torch.strided and not special
 
 
 class Stager:
-    """May be called from several threads."""
+    """Copies batches to the device through one pinned buffer. Several threads may use it at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""Batches from a map-style torch Dataset, converted by the same rules as `write`."""
+"""Batches from a map-style torch Dataset or its DataLoader. Rows are converted by the same rules as in `write`."""
 
 import atexit
 import multiprocessing
@@ -24,7 +24,7 @@ _PROBED_ROWS = 256
 
 
 class DatasetSource:
-    """Reads rows one by one. Column types come from rows spread over the dataset, so that all batches are alike."""
+    """Fetches batches from a Dataset. Column types come from a sample of rows, so that all batches are alike."""
 
     runs_user_code = True
 
@@ -241,9 +241,9 @@ def _prepare_process(parent_is_exiting: Any, source: DatasetSource | None, numbe
 
 
 def _leave_signals_to_the_parent(parent_is_exiting: Any) -> None:
-    """A scheduler signals every process of a job, and the parent still needs batches until it has saved.
+    """Ignore stop signals. A scheduler signals every process, and the parent needs batches until it has saved.
 
-    But Python, as it exits, sends SIGTERM to the children that are left and waits for them. That one must be obeyed.
+    The exception is the SIGTERM that Python sends to its children as it exits, since it then waits for them.
     """
 
     def on_terminate(number: int, frame: Any) -> None:
@@ -318,7 +318,7 @@ def _source_of(loader: data.DataLoader, columns: Sequence[str] | None, target: s
 
 
 def check_data_loader(loader: data.DataLoader) -> None:
-    """Raise if a plain loop over it would give other batches than its dataset, sampler and `collate_fn` say."""
+    """Raise if iterating over the loader would give other batches than its dataset, sampler and `collate_fn` imply."""
     kind = type(loader)
     changed = [name for name in _ITERATION if getattr(kind, name, None) is not getattr(data.DataLoader, name, None)]
     if kind.__len__ is not data.DataLoader.__len__ and not changed and len(loader) != _plain_length(loader):
@@ -339,7 +339,7 @@ def _plain_length(loader: data.DataLoader) -> int:
 
 
 def _sampler_of(loader: data.DataLoader) -> SamplerParts | None:
-    """None for all rows in order or shuffled by the global generator, which a `Plan` does without a sampler."""
+    """The loader's own sampler. None for plain order or a plain shuffle, which a `Plan` does without a sampler."""
     sampler: Any = loader.sampler
     if loader.batch_sampler is None:  # each item is a batch
         batches = sampler if isinstance(sampler, data.BatchSampler) else data.BatchSampler(sampler, 1, False)
@@ -369,5 +369,5 @@ def settings_of(given: Any) -> dict[str, Any]:
 
 
 def has_batch_sampler(given: Any) -> bool:
-    """Whether it is a DataLoader that decides the size of each batch itself."""
+    """Whether `given` is a DataLoader that decides the size of each batch itself."""
     return isinstance(given, data.DataLoader) and given.batch_size is None

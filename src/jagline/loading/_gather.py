@@ -36,7 +36,10 @@ from jagline.util._machine import usable_cores
 def restore_row_order(
     buffers: np.ndarray, parts: Sequence[Sequence[np.ndarray]], batches: Sequence[np.ndarray]
 ) -> Iterator[np.ndarray]:
-    """What `gather` would give for each batch of places among the parts' rows. Each part is as `gather` gave it."""
+    """Reorder separately gathered `parts` into the buffers that one `gather` would give.
+
+    `batches` holds positions among the parts' concatenated rows.
+    """
     joined = [
         offsets_of(np.concatenate([np.diff(copy.view(np.int64)) for copy in copies]))
         if buffer[IS_OFFSETS]
@@ -58,7 +61,7 @@ def restore_row_order(
             yield copy
 
 
-# --- Batches from a store: one kernel call, whatever the number of batches, rows and columns.
+# --- Gathering.
 
 
 _GROUP_BYTES = 8 << 20
@@ -100,7 +103,7 @@ class StoreSource:
     def _gather_remote(
         self, remote: RemoteShards, batches: Sequence[np.ndarray], groups: ShardGroups | None
     ) -> deque[np.ndarray]:
-        """Rows from more shards than the cache holds are gathered in parts."""
+        """Gather from a remote store, in parts if the rows span more shards than the cache holds."""
         rows = np.concatenate(batches, dtype=np.int64)
         shards = np.searchsorted(remote.row_starts, rows, side="right") - 1
         parts = remote.parts(np.unique(shards), groups)
@@ -161,7 +164,7 @@ class StoreSource:
             self._verify_or_raise(unverified, bad_shard)
 
     def identity(self) -> dict[str, Any]:
-        """What a resume compares."""
+        """The source's identity, which a resume compares."""
         return {"rows": len(self), "fingerprint": self.store.fingerprint}
 
     def _buffers_of(self, column: Column) -> np.ndarray:
@@ -181,7 +184,7 @@ class StoreSource:
         return batch
 
     def _verify_or_raise(self, unverified: np.ndarray, bad_shard: int) -> None:
-        """A kernel stops at blocks whose checksums are yet to be checked, and at offsets that are out of range."""
+        """Handle a kernel's early return: verify the unchecked blocks, or raise for offsets that are out of range."""
         if bad_shard >= 0:
             raise self.store._mapped.damage_error(bad_shard, BAD_OFFSETS)
         self.store._mapped.verify_blocks(np.unique(unverified))

@@ -14,7 +14,7 @@ _ROWS_AHEAD = 16
 
 @kernel
 def permutation_range(start: int, stop: int, count: int, key: int) -> np.ndarray:
-    """Places `start` to `stop` of a permutation of `range(count)`, without building the rest of it.
+    """Positions `start` to `stop` of a permutation of `range(count)`, without building the rest of it.
 
     A Feistel network permutes the next power of two; a result of `count` or more is fed in again until it fits.
     """

@@ -111,7 +111,7 @@ class Loader:
     def _bursts(
         self, source: StoreSource, planned: Iterator[np.ndarray], groups: ShardGroups | None
     ) -> Iterator[Iterable[Batch]]:
-        """Several batches are gathered in one call. Their number doubles from 1, so that the first comes at once."""
+        """Gather several batches in each call. Their number doubles from 1, so that the first batch comes at once."""
         count = 1
         while rows := list(islice(planned, count)):
             batches = source.fetch_many(rows, groups)

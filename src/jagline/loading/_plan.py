@@ -23,7 +23,7 @@ from jagline.util._messages import say
 
 
 class ShardShuffle:
-    """With 10 shards and `together` 4, an epoch has groups of 3, 3 and 4 shards. Each group's rows are permuted."""
+    """Shuffles shards, then the rows within groups of them. 10 shards with `together` 4 give groups of 3, 3 and 4."""
 
     def __init__(self, source: BatchSource, together: int, seed: int) -> None:
         require_count("shuffle_shards", together)
@@ -38,14 +38,14 @@ class ShardShuffle:
 
     @property
     def layout(self) -> str:
-        """Where the shards end, which decides the order, and which a store's fingerprint ignores."""
+        """A digest of the shards' sizes. They decide the row order, and the store's fingerprint ignores them."""
         return f"{len(self._rows)} shards, {xxhash.xxh3_64_hexdigest(self._rows.astype('<i8').tobytes())}"
 
     def shard_groups(self, epoch: int) -> ShardGroups:
         return self._epoch(epoch)[0]
 
     def rows(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """Places `start` to `stop` of the epoch's order."""
+        """The row numbers at positions `start` to `stop` of the epoch's order."""
         groups, places = self._epoch(epoch)
         group_starts = places[self._bounds]
         mixed = []
@@ -129,7 +129,7 @@ def _column(source: BatchSource, name: str) -> np.ndarray:
     return np.concatenate(parts)
 
 
-# --- Which rows make up the batch of each step: a function of (seed, step), with no state to save.
+# --- The plan.
 
 
 _WINDOW_BATCHES = 64  # about how many batches are planned, and sorted by length, together
@@ -157,7 +157,7 @@ class Plan:
     token budget the number of batches in each window must be counted first, from the offsets, once per epoch.
 
     If the source has a DataLoader's sampler, that gives the batches instead. With `in_order`, as for scoring, a sampler
-    that only shuffles the rows is passed over.
+    that only shuffles the rows is ignored.
     """
 
     def __init__(
@@ -348,7 +348,7 @@ def refuse_beside_sampler(**options: Any) -> None:
 
 
 def _rows_in_an_epoch(rows: int, batch_size: int | None) -> int:
-    """Without the short last batch."""
+    """The rows of an epoch without its short last batch."""
     if batch_size is None:
         raise JaglineError("drop_last needs a batch_size; under a token budget no batch is the short one")
     if 0 < rows < batch_size:

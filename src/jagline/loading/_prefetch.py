@@ -1,4 +1,4 @@
-"""One thread that keeps a few items ready."""
+"""Making items ahead of their use, in threads. Packing uses this too, so it must not import torch."""
 
 import queue
 import sys

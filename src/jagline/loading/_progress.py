@@ -1,4 +1,7 @@
-"""`progress`: where the job is, for a model, loss, data set or transform that changes with the step or the epoch."""
+"""A job's position (step, epoch), and the random numbers that are derived from it.
+
+Every seed is a function of the job's seed and a position, never of the worker, so no generator's state is saved.
+"""
 
 import enum
 import random
@@ -22,7 +25,7 @@ class Position(NamedTuple):
 
 
 class _Current:
-    """Attributes, since torch.compile can trace those and not a ContextVar."""
+    """The current position. It uses attributes, since torch.compile cannot trace a ContextVar."""
 
     position = Position(0, 0, 1)
     was_read = False  # a CUDA graph would keep the numbers that it was captured with
@@ -45,7 +48,7 @@ def progress() -> Position:
 
 @contextmanager
 def at(step: int, epoch: int, total_steps: int) -> Iterator[None]:
-    """In the block, `progress` gives these."""
+    """In the block, `progress()` returns this position."""
     before, current.position = current.position, Position(step, epoch, total_steps)
     try:
         yield
@@ -53,7 +56,7 @@ def at(step: int, epoch: int, total_steps: int) -> Iterator[None]:
         current.position = before
 
 
-# --- Seeds derived from a position, so that no generator's state has to be carried or saved.
+# --- Seeds and generators.
 
 
 class Stream(enum.IntEnum):
@@ -116,6 +119,7 @@ def generator_from(seed: int) -> Generator:
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
+    """Seed the global generators of torch, numpy and Python."""
     torch.default_generator.manual_seed(seed)  # torch.manual_seed also visits every back end, which takes far longer
     if (kind := device.type) == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
@@ -127,7 +131,7 @@ def seed_globals(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def keeping_globals(device: torch.device) -> Iterator[None]:
-    """Leave the caller's generators as they were."""
+    """Restore the global generators after the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

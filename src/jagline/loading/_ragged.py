@@ -32,7 +32,7 @@ def exporting_longest(longest_of: Callable[[Tensor], int]) -> Iterator[None]:
 
 
 class _Longest(NamedTuple):
-    """The longest row's length, as long as the offsets are this tensor at this version."""
+    """The cached length of the longest row, valid while the offsets are this tensor at this version."""
 
     length: int
     offsets: Tensor
@@ -185,7 +185,7 @@ class Ragged:
 
     def _cache_longest(self, length: int) -> "Ragged":
         """Cache the longest row's length, since finding it on a GPU makes the host wait. Compiled code ignores this."""
-        if not self.offsets.is_inference():  # those have no version
+        if not self.offsets.is_inference():  # inference tensors have no version
             self._known_longest = _Longest(length, self.offsets, self.offsets._version)
         return self
 
@@ -208,7 +208,7 @@ class Ragged:
 
 
 def _from_leaves(leaves: Any, context: None) -> Ragged:
-    """The leaves may be anything that a tree was mapped to, so they are not converted."""
+    """Rebuild a Ragged from pytree leaves. A tree may be mapped to anything, so the leaves are not converted."""
     rows = Ragged.__new__(Ragged)
     rows.values, rows.offsets = leaves
     rows._known_longest = None

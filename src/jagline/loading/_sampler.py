@@ -1,7 +1,7 @@
 """A DataLoader's own sampler, as a function of the seed and the epoch.
 
-The user's sampler is never iterated. Copies of its first state are, one epoch after another as in a plain loop, so a
-worker or a resumed run reaches any epoch by replaying those before it.
+The user's sampler is never iterated. Copies of its first state are iterated instead, epoch after epoch as in a plain
+loop, so a worker or a resumed run reaches any epoch by replaying those before it.
 """
 
 import io
@@ -58,7 +58,7 @@ class _Epoch(NamedTuple):
 
 
 class SampledBatches:
-    """The batches of each epoch. It holds the row numbers of a few epochs, at 8 bytes each.
+    """The batches that a sampler gives in each epoch. It caches a few epochs' row numbers, at 8 bytes each.
 
     Attributes:
         identity: What a resume compares: the sampler's name, its first epoch, and its attributes that are numbers.
@@ -85,7 +85,7 @@ class SampledBatches:
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker draws the epochs again, and so finds out if its sampler disagrees with the caller's."""
+        """Pickle without the cached epochs. A worker draws them again, which shows if its sampler disagrees."""
         return vars(self) | {"_kept": {}, "_copies": []}
 
     def steps_in(self, epoch: int) -> int:
@@ -101,7 +101,7 @@ class SampledBatches:
         return self._epoch(epoch).rows
 
     def check_unchanged(self, epoch: int) -> None:
-        """Once an epoch, raise if the user's sampler was changed, since its copies would pass over that change."""
+        """Once an epoch, raise if the user's sampler was changed, since its copies would miss that change."""
         if epoch > self._current_epoch:
             self._current_epoch = epoch
             if self._draw(_snapshot_of(self._sampler, self._dataset).copy(), 0).digest() != self._digests[0]:
@@ -249,7 +249,7 @@ class _UnknownTotal:
 
 
 def _is_from_the_system(entropy: Any) -> bool:
-    """Without a seed, numpy takes 128 random bits."""
+    """Whether a generator's entropy came from the system: without a seed, numpy takes 128 random bits."""
     return isinstance(entropy, int) and entropy >= 1 << 96
 
 

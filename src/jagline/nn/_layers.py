@@ -1,4 +1,4 @@
-"""Differentiable operations on the real entries of a `Ragged`, with no padding."""
+"""Differentiable operations and layers that work on the real entries of a `Ragged`, with no padding."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -197,19 +197,19 @@ def _same_rows(first: Ragged, second: Ragged) -> bool:
 
 
 def _attend(padded: list[Tensor], dropout: float) -> Tensor:
-    """On [rows, length, heads, width]. Padding on the right needs no mask, since no real entry looks ahead."""
+    """Causal attention on [rows, length, heads, width]. Right padding needs no mask, since no entry looks ahead."""
     queries, keys, values = (tensor.transpose(1, 2) for tensor in padded)
     attended = nn.functional.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout, is_causal=True)
     return attended.transpose(1, 2)
 
 
 def _padded(rows: Ragged, tensors: list[Tensor], dropout: float) -> Tensor:
-    """For a tracer, which cannot follow a choice by the rows' lengths."""
+    """Attend with all rows padded to the longest. This is for tracers, which cannot branch on the rows' lengths."""
     return _attend([rows.with_values(tensor).padded() for tensor in tensors], dropout)[rows.row_ids, rows.positions]
 
 
 def _by_length(rows: Ragged, tensors: list[Tensor], dropout: float) -> Tensor:
-    """Each group of rows is padded to its own width."""
+    """Attend in groups of rows of similar length, each padded to its own width."""
     starts, lengths, device = rows.offsets[:-1], rows.lengths, tensors[0].device
     sources, first_slots, slots = [], torch.zeros_like(starts), 0
     for members, width in _exact_groups(lengths) if lengths.is_cpu else _bounded_groups(rows):
@@ -229,7 +229,7 @@ def _by_length(rows: Ragged, tensors: list[Tensor], dropout: float) -> Tensor:
 
 
 def _exact_groups(lengths: Tensor) -> Iterator[tuple[Tensor, int]]:
-    """Rows of 1 to 4 entries are one group, those of 5 to 8 the next, then 9 to 16, and so on. Each with its width."""
+    """Each group's rows and width. Rows of 1 to 4 entries are one group, 5 to 8 the next, then 9 to 16, and so on."""
     groups = lengths.clamp(min=_SHORTEST_GROUP).double().log2().ceil().where(lengths > 0, 0)
     for group in groups[lengths > 0].unique():
         members = (groups == group).nonzero()[:, 0]

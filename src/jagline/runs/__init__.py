@@ -1,1 +1,1 @@
-"""The run folder: its settings, checkpoints, history and remote copy."""
+"""The run folder: its settings, checkpoints, history and remote copy. Start at `_layout.py`."""

@@ -1,4 +1,7 @@
-"""Checkpoints and the best model. Worker 0 writes them; a checkpoint exists only once it is whole."""
+"""Reading and writing checkpoints and the best model. Worker 0 writes them, in the background if they are large.
+
+A checkpoint exists only once it is whole.
+"""
 
 import contextvars
 import copy
@@ -79,6 +82,8 @@ _PARTS = "jagline"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved step, for reading."""
+
     path: Path
     progress: Progress
     optimizer: Any  # JSON that refers to the tensors of the optimiser's file by number
@@ -95,7 +100,7 @@ class Checkpoint:
         check_frozen_files([self.path / WEIGHTS, self.path / OPTIMIZER])
 
     def parts(self) -> dict[str, Any]:
-        """The state of a scheduler and of hooks, which is saved with the optimiser's."""
+        """The state of the scheduler, the hooks and the user's objects, which is saved with the optimiser's."""
         return map_tensors(self._saved()[0].get(_PARTS, {}), Tensor.clone)
 
     def restore(self, model: nn.Module, optimizer: optim.Optimizer, tables: Tables) -> None:
@@ -105,7 +110,7 @@ class Checkpoint:
         self.restore_optimizer(optimizer, tables)
 
     def restore_optimizer(self, optimizer: optim.Optimizer, tables: Tables | None = None) -> None:
-        """Load the optimiser's state and its groups' settings. Without `tables`, split tables are passed over."""
+        """Load the optimiser's state and its groups' settings. Without `tables`, split tables are skipped."""
         saved, keys = self._saved()
         saved.pop(_PARTS, None)
         held = parameters_of(optimizer)
@@ -185,7 +190,7 @@ def read_optimizer(layout: Any, file: Path) -> tuple[Any, dict[int, str]]:
 
 
 def optimizer_tensors(optimizer: optim.Optimizer, parts: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
-    """Its state as JSON that refers to tensors by number, and those tensors."""
+    """The optimiser's state, with `parts`, as JSON that refers to tensors by number, and those tensors."""
     state = optimizer.state_dict()
     state["param_groups"] = [group_to_save(group) for group in state["param_groups"]]
     return numbered_tensors(state | {_PARTS: parts} if parts else state)
@@ -199,6 +204,8 @@ def numbered_tensors(tree: Any) -> tuple[Any, dict[str, Tensor]]:
 
 
 class Checkpoints:
+    """A run's `checkpoints/` and `best/` folders, and the kept model that is published from them."""
+
     def __init__(self, run: Path, stream: TensorStream = lambda tensor: None) -> None:
         self._run, self._stream = run, stream
         self._folder = run / CHECKPOINTS
@@ -206,14 +213,14 @@ class Checkpoints:
         self._has_frozen_file = has_frozen_file(run)
 
     def paths(self) -> list[Path]:
-        """Oldest first. The folder of a pruned one stays if a user put files in it, and is not among them."""
+        """The checkpoints' folders, oldest first. A pruned folder that holds only the user's files is left out."""
         return [path for path in _by_step(self._folder, "") if any((path / name).exists() for name in CHECKPOINT_FILES)]
 
     def newest_whole(self) -> Checkpoint | None:
         """The newest checkpoint that matches its checksums, with a warning about each later one."""
         if self._unfinished.exists():
             say(f"warning: the last save in {self._folder} was cut short; the checkpoint before it is used, if any")
-        faults, without_best = [], None  # the latter is the last resort, if every best model's file is damaged
+        faults, without_best = [], None  # the fallback if every best model's file is damaged
         for path in reversed(self.paths()):
             try:
                 checkpoint = Checkpoint.read(path)
@@ -252,7 +259,7 @@ class Checkpoints:
         self._publish(checkpoint, whole=checkpoint.progress.finished or (self._run / WEIGHTS).exists())
 
     def write(self, progress: Progress, layout: Any, weights: TensorFile, state: TensorFile, *, keep: int) -> Path:
-        """`layout` and `state` are from `optimizer_tensors`."""
+        """Write a checkpoint and prune all but the newest `keep`. `layout` and `state` are from `optimizer_tensors`."""
         path = self._folder / step_name(progress.step)
         with explaining_os_errors(f"write {path}"):
             self._folder.mkdir(exist_ok=True)
@@ -284,7 +291,9 @@ class Checkpoints:
         self._publish(Checkpoint.read(path), whole=True)
 
     def write_best(self, best: Best, weights: TensorFile) -> None:
-        """Each best model has a file of its own while a checkpoint names it, since a resume may return to that one."""
+        """Write a best model. Its file stays while any checkpoint names it, since a resume may return to that
+        checkpoint.
+        """
         with replacing(self._best_path(best.step)) as draft:
             best.checksum = write_tensors(draft, weights.tensors, self._stream, weights.metadata)
         with explaining_os_errors(f"clean {self._run / BEST}"):
@@ -367,7 +376,7 @@ def storable(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
-    """Those of a group's settings that can be compared."""
+    """The settings of a parameter group that can be compared."""
     plain = (bool, int, float, str, tuple, np.generic, Tensor, type(None))
     return {name: value for name, value in group.items() if isinstance(value, plain) and name not in _SPEED_SETTINGS}
 
@@ -376,7 +385,7 @@ def group_to_save(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in storable(group).items() if name not in _SPEED_SETTINGS}
 
 
-# --- Copies of tensors in host memory, for a thread to write while training changes the originals.
+# --- Snapshots: copies of tensors in host memory, which a thread writes while training changes the originals.
 
 
 LEAST_BYTES = 16 << 20  # a smaller model is written directly, which takes about as long as a snapshot would
@@ -387,7 +396,7 @@ Files = Sequence[Mapping[str, Tensor]]
 
 
 class SnapshotMemory:
-    """Room for one snapshot at a time. It is kept, since a copy into new pages takes several times as long."""
+    """Memory for one snapshot at a time. It is reused, since copying into new pages takes several times as long."""
 
     def __init__(self) -> None:
         self._bytes = np.empty(0, np.uint8)
@@ -411,7 +420,7 @@ class SnapshotMemory:
         self._bytes[:: mmap.PAGESIZE] = 0
 
     def copy(self, files: Files) -> list[dict[str, Tensor]]:
-        """This overwrites the snapshot before it."""
+        """Copy the tensors into the reserved memory, overwriting the previous snapshot."""
         copies, start = {}, 0
         for key, tensor in _distinct(files).items():
             room = torch.from_numpy(self._bytes[start : start + tensor.nbytes])
@@ -429,8 +438,7 @@ def _room_for(tensor: Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
-# --- Saving beside training: a snapshot is taken at once, and one thread writes snapshots in the order of their
-# taking.
+# --- Saving in the background. A snapshot is taken at once, and one thread writes the snapshots in order.
 
 
 class SavedCheckpoint(NamedTuple):
@@ -439,7 +447,7 @@ class SavedCheckpoint(NamedTuple):
 
 
 class Saver:
-    """Call `take_saved` now and then: it tells of finished checkpoints, and raises what the thread met."""
+    """Saves checkpoints and best models. Call `take_saved` regularly: it reports finished saves and raises errors."""
 
     def __init__(
         self,
@@ -467,13 +475,13 @@ class Saver:
             self._pending[kind] = self._thread.submit(self._memory[kind].touch)
 
     def save_best(self, step: int, scores: dict[str, float]) -> Best:
-        """The result's checksum is filled in once the file is written, which is before any checkpoint that names it."""
+        """Save the best model. Its checksum is set once the file is written, before any checkpoint names it."""
         best = Best(step, scores, checksum="")
         self._save("best", partial(self._checkpoints.write_best, best), [self._weights()], at_once=False)
         return best
 
     def save_checkpoint(self, progress: Progress, keep: int, *, first: Callable[[], None], at_once: bool) -> None:
-        """`first` is called just before the writing, to flush other files that the checkpoint refers to.
+        """Save a checkpoint. `first` is called just before the writing, to flush other files that it refers to.
 
         `at_once` is for a job's last checkpoint. It also leaves the whole kept model in the run's `model.safetensors`.
         """

@@ -100,7 +100,7 @@ def replace_attachment(path: Path, config: dict[str, Any], name: str, source: Pa
 
 
 def _attach(path: Path, config: dict[str, Any], files: Mapping[str, PathLike], stale: list[str]) -> None:
-    """The config names a file before it is in place, so that a kill leaves none that could be taken for the user's."""
+    """Copy files into the run. The config lists them first, so a kill leaves none that looks like the user's own."""
     action = f"set up the run in {path}"
     with scratch_folder(path, action) as scratch, explaining_os_errors(action):
         (copies := scratch / "attached").mkdir()
@@ -114,7 +114,7 @@ def _attach(path: Path, config: dict[str, Any], files: Mapping[str, PathLike], s
 
 
 def _copy(source: Path, target: Path) -> dict[str, str | None]:
-    """Returns the checksums of the copy."""
+    """Copy a file or a folder, and return the checksums of the copy."""
     if not source.is_dir():
         shutil.copy(source, target)
         return {target.name: checksum(target)}

@@ -1,4 +1,4 @@
-"""The files of a run folder, and how they are told from those that its user keeps there."""
+"""The files of a run folder, how they are told from the user's own, and the progress that a checkpoint records."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +23,7 @@ REPORT_PAGE, REPORT_DATA = "report.html", "report.json"
 CHECKPOINTS, BEST, PREDICTIONS, EXPORTS, LOGS = "checkpoints", "best", "predictions", "exports", "logs"
 TENSORBOARD = "tensorboard"
 STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
-CHECKPOINT_FILES = (STATE, WEIGHTS, OPTIMIZER)  # the first makes a checkpoint count
+CHECKPOINT_FILES = (STATE, WEIGHTS, OPTIMIZER)  # a checkpoint exists once its STATE file does
 SAVING = ".saving"  # among the checkpoints, while one is written
 RESERVED = (SUMMARY, WEIGHTS, TRAINED, CHECKPOINTS, BEST, FROZEN, PREDICTIONS, EXPORTS, TENSORBOARD, HISTORY)
 PAGE_SIGNATURE = "· jagline</title>".encode()
@@ -62,7 +62,7 @@ def own_files(run: Path, config: Mapping[str, Any]) -> list[str]:
 
 
 def is_attached(name: str, config: Mapping[str, Any]) -> bool:
-    """A run without checksums lists only the folders that were attached, and not their files."""
+    """Whether a file was attached to the run. A run without checksums lists only attached folders, not their files."""
     return name in config["checksums"] if "checksums" in config else name.partition("/")[0] in config["files"]
 
 
@@ -81,7 +81,7 @@ STEPS_BEFORE_DOUBLING = 2000
 
 @dataclass
 class LossScale:
-    """torch's GradScaler rule. That class itself cannot see row gradients, or share its decision among workers."""
+    """float16 loss scaling by GradScaler's rule. GradScaler itself cannot see row gradients or other workers."""
 
     factor: float = 2.0**16
     good_steps: int = 0
@@ -100,6 +100,8 @@ class LossScale:
 
 @dataclass
 class Best:
+    """The best validated model so far."""
+
     step: int
     scores: dict[str, float]
     checksum: str
@@ -107,6 +109,8 @@ class Best:
 
 @dataclass(kw_only=True)
 class Progress:
+    """How far a run has come. A checkpoint saves it as JSON."""
+
     slices: int
     first_slices: int  # before a resume on more workers raised them
     total_steps: int
@@ -124,7 +128,7 @@ class Progress:
     gradient_norm: float = 0.0
     log_bytes: int = 0
     loss_scale: LossScale = field(default_factory=LossScale)
-    datasets: dict[str, Any] = field(default_factory=dict)  # what recognises a Dataset, which has no fingerprint
+    datasets: dict[str, Any] = field(default_factory=dict)  # row digests that identify a Dataset
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
@@ -173,13 +177,13 @@ def checked_frozen_file(path: Path) -> Path | None:
 
 
 def check_frozen_files(paths: Iterable[Path]) -> None:
-    """For files of one run. Their frozen file may be large, so it is read only once."""
+    """Check the frozen file that some files of one run refer to. It may be large, so it is read only once."""
     for path in {metadata_of(path).get(FROZEN_CHECKSUM): path for path in paths}.values():
         checked_frozen_file(path)
 
 
 def _frozen_files_near(path: Path) -> Iterator[Path | str]:
-    """Nearest first, since a run that was set aside lies inside another."""
+    """The frozen files around `path`, nearest first, since a run that was set aside lies inside another."""
     for file in (path.resolve(), path.absolute()):
         yield from (folder / FROZEN for folder in file.parents[:_LEVELS] if (folder / FROZEN).is_file())
     if isinstance(url := locate(path.parent), str):  # the copy of a remote file, or of a run without its larger files

@@ -197,7 +197,7 @@ class Run:
 
 
 class ResumableRun(Run):
-    """A run that is about to be resumed, which writes its summary anew. So that file may be damaged."""
+    """A run that is about to be resumed. Its summary may be damaged, since the resume writes that file again."""
 
     def _read_summary(self) -> dict[str, Any]:
         try:
@@ -217,7 +217,7 @@ def weights_file(source: PathLike) -> Path:
 
 
 def write_weightless_run(run: Run, folder: Path, names: Iterable[str]) -> None:
-    """A run folder with the attached settings and, as far as `run` has them, the named files."""
+    """Write a run folder that has only the attached settings, the summary, and those of the named files that exist."""
     emptied = {"version": PLAIN_VERSION, "settings": {}, "files": [], "checksums": {}, "train_store": None}
     write_json(folder / CONFIG, run._config | emptied | {"objects": {}})
     for name in (SUMMARY, *names):
@@ -240,7 +240,7 @@ def summarise_run(run: Run) -> dict[str, Any]:
 
 
 def check_run(run: Run) -> None:
-    """Check every checksum. Of a remote run, the checkpoints are left to a resume."""
+    """Check every checksum. A remote run's checkpoints are checked only by a resume."""
     run._check_attachments()
     if run.step:
         is_needed = run._checked_model().name == TRAINED or (run.checkpoints and not run.url)

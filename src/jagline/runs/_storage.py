@@ -29,7 +29,7 @@ from jagline.util._files import (
     write_json,
 )
 
-# --- Keeping a local folder and a run in object storage alike, so that a kill at any moment leaves a run to resume.
+# --- Mirroring a run in object storage, so that a kill at any moment leaves a run that can be resumed.
 
 
 _OWNER = ".owner"
@@ -42,7 +42,7 @@ _NOT_FOR_READERS = re.compile(
 
 
 def files_for_readers(url: str) -> dict[str, Object]:
-    """What it takes to read and score a remote run. Its frozen file is fetched only if the whole model is missing."""
+    """The files needed to read and score a remote run. Its frozen file comes later, if the whole model is missing."""
     files = _objects.files_under(url)
     if CONFIG not in files:
         raise JaglineError(f"{url} is not a run folder: it has no {CONFIG}")
@@ -50,7 +50,10 @@ def files_for_readers(url: str) -> dict[str, Object]:
 
 
 class Mirror:
-    """Its record says, for each remote file: its version if that is known, and the local file's stamp and checksum."""
+    """Syncs a local folder with a remote run.
+
+    It records each remote file's version, if known, with the local file's stamp and checksum.
+    """
 
     def __init__(self, url: str, folder: Path) -> None:
         self._url, self._folder = url, folder
@@ -127,7 +130,9 @@ class Mirror:
             raise JaglineError(f"a later job, on {host!r}, has taken over {self._url}; this one stops without saving")
 
     def _upload(self, names: set[str], changed: set[str]) -> None:
-        """A model is in up to three files. Its bytes are sent once, and the storage copies them."""
+        """Upload the changed files among `names`. A model is in up to three files; it is sent once, and copied
+        remotely.
+        """
         described = {name: self._describe_file(name) for name in sorted(names & changed)}
         sources = {known["checksum"]: name for name, known in self._record.items() if known and name not in changed}
         for name in described:
@@ -151,7 +156,7 @@ class Mirror:
         in_parallel(upload, duplicates)
 
     def _delete(self, names: Iterable[str]) -> None:
-        """What was published goes first, then what makes a checkpoint count, and then the rest."""
+        """Delete remote files: first the published model, then checkpoints' state files, then the rest."""
         known = [name for name in names if name in self._record]
         for name in sorted(known, key=lambda name: (name not in _FROM_A_CHECKPOINT, name != _state_of(name), name)):
             _objects.delete(f"{self._url}/{name}")
@@ -174,7 +179,7 @@ class Mirror:
 
 
 def _state_of(name: str) -> str | None:
-    """The file that makes a checkpoint count, if `name` is part of one."""
+    """The state file of the checkpoint that `name` is part of, or None."""
     return folder[0] + STATE if (folder := _CHECKPOINT.match(name)) else None
 
 
@@ -194,7 +199,7 @@ def _remove_all_but(folder: Path, kept: set[Path]) -> None:
             path.unlink()
 
 
-# --- Where a run is kept. A job always works in a local folder; for a run in object storage, that is a mirror.
+# --- Claiming a run for a job.
 
 
 class RunStorage(Protocol):
@@ -246,7 +251,7 @@ def _claim_local(folder: Path) -> Iterator[RunStorage]:
 
 @contextmanager
 def _claim_remote(url: str) -> Iterator[RunStorage]:
-    """Pulled at the start, and pushed once more at the end."""
+    """Claim a remote run. Its mirror is pulled at the start, and pushed once more at the end."""
     with sole_writer(url):
         cache = Cache()
         folder, _ = cache.entry(["mirror", url], f"the mirror of {url}", lambda _: {"url": url}, checked=False)

@@ -1,4 +1,4 @@
-"""Where a run's log lines go besides `metrics.jsonl`: TensorBoard, MLflow, Weights & Biases, or the user's own."""
+"""A run's log: `metrics.jsonl`, and the trackers that also get its lines (TensorBoard, MLflow, W&B or the user's)."""
 
 import json
 import math
@@ -25,7 +25,7 @@ from jagline.util._messages import say
 
 
 def import_tensorboard() -> tuple[ModuleType, ModuleType]:
-    """The modules of its events and of its records, or an error that says how to install them."""
+    """TensorBoard's event and record modules, or an error that says how to install them."""
     return (
         import_extra("tensorboard.compat.proto.event_pb2", "tensorboard"),
         import_extra("tensorboard.summary.writer.record_writer", "tensorboard"),
@@ -33,7 +33,7 @@ def import_tensorboard() -> tuple[ModuleType, ModuleType]:
 
 
 class EventFile:
-    """A new file of events in `folder`. It hides what earlier files there say of `first_step` and later steps."""
+    """A new TensorBoard event file in `folder`. It hides what earlier files say about `first_step` and later steps."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._events, records = import_tensorboard()
@@ -60,7 +60,7 @@ class EventFile:
             self._records.flush()
 
 
-# --- Where a run's log lines go besides `metrics.jsonl`: TensorBoard, MLflow, Weights & Biases, or the user's own.
+# --- Opening trackers, and the hosted ones.
 
 
 TRACKED_AS = "tracked_as"  # the key in `config.json` by which a resume finds its tracked run
@@ -70,13 +70,13 @@ _START_SECONDS, _END_SECONDS = 5.0, 15.0  # how long a job waits for a tracker's
 
 
 class Tracker(Protocol):
-    """It may also have `close()`, which is called as the job ends."""
+    """An object that receives each log line. It may also have `close()`, which is called as the job ends."""
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
 
 
 def check_tracker(choice: str | Tracker) -> None:
-    """Before any work is done, and without reaching a server."""
+    """Raise for an unknown or uninstalled tracker, before training and without reaching a server."""
     if not isinstance(choice, str):
         if not callable(getattr(choice, "log", None)):
             raise JaglineError(f"a tracker must be a name, or have a method log(step, values); {choice!r} is neither")
@@ -179,7 +179,7 @@ class _Hosted:
 
 
 class _MLflow:
-    """MLflow chooses its own run ids, so a resume finds its run by a tag that holds jagline's id."""
+    """An MLflow run. MLflow chooses its own run ids, so a resume finds its run by a tag that holds jagline's id."""
 
     def __init__(self, run: Mapping[str, str], settings: dict[str, Any]) -> None:
         self._mlflow = import_extra("mlflow", "mlflow")
@@ -226,19 +226,20 @@ class _WandB:
     def log(self, lines: list[_Line]) -> None:
         for step, values, _ in lines:
             renamed = {_wandb_name(name): value for name, value in values.items()}
-            self._run.log({"step": step} | (renamed if len(renamed) == len(values) else values))  # two names stay two
+            # Unless two names would collide.
+            self._run.log({"step": step} | (renamed if len(renamed) == len(values) else values))
 
     def finish(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow allows little punctuation in a name."""
+    """The name without the punctuation that MLflow refuses."""
     return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
 
 
 def _wandb_name(name: str) -> str:
-    """W&B sorts and filters only by names of letters, digits and underscores that start with no digit."""
+    """The name in letters, digits and underscores, with no leading digit, so that W&B can sort and filter by it."""
     return re.sub(r"\W|^(?=[0-9])", "_", name.replace("@", "_at_"))
 
 
@@ -250,11 +251,11 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{name}", value
 
 
-# --- A run's log lines: `metrics.jsonl`, and its trackers.
+# --- `metrics.jsonl`.
 
 
 class History:
-    """`metrics.jsonl`. It is cut back to the checkpoint on a resume, so that no step is in it twice."""
+    """Writes `metrics.jsonl` and feeds the trackers. A resume cuts the file back, so that no step is in it twice."""
 
     def __init__(self, run: Path, progress: Progress, trackers: Sequence[str | Tracker]) -> None:
         self._path = run / HISTORY

@@ -1,4 +1,4 @@
-"""A model's state, by the names that it has in safetensors files."""
+"""Saving and loading a model's state as safetensors, with frozen weights written only once in a run."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -40,7 +40,7 @@ def saved_name(name: str) -> str:
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    """The entries of `state_dict` themselves, under the names that they are saved by."""
+    """The model's `state_dict`, not detached, under the names that files use."""
     return {saved_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
 
 
@@ -54,13 +54,13 @@ def is_extra_state(name: str) -> bool:
 
 
 def shape_differs(name: str, saved: Any, wanted: Any) -> bool:
-    """Extra state may be anything, and may grow while the model is trained."""
+    """Whether two tensors' shapes differ. Extra state is exempt, since it may grow during training."""
     are_tensors = isinstance(saved, Tensor) and isinstance(wanted, Tensor)
     return are_tensors and not is_extra_state(name) and saved.shape != wanted.shape
 
 
 def check_savable(model: nn.Module) -> None:
-    """Raise now what a save would raise, or a resume would lose."""
+    """Raise before training if the model's state could not be saved, or would be lost on a resume."""
     for name, tensor in as_file(model_state(model)).tensors.items():
         if tensor.layout != torch.strided:
             raise JaglineError(
@@ -73,7 +73,7 @@ def check_savable(model: nn.Module) -> None:
 
 
 def as_file(state: Mapping[str, Any]) -> TensorFile:
-    """An entry that is not a tensor becomes JSON in the metadata. Its tensors are named NAME/0, NAME/1 and so on."""
+    """A state as a file. A non-tensor entry becomes JSON in the metadata, with its tensors named NAME/0, NAME/1, ..."""
     tensors, trees = {name: value for name, value in state.items() if isinstance(value, Tensor)}, {}
     for name in (name for name in state if not isinstance(state[name], Tensor)):
         inside: list[Tensor] = []
@@ -102,7 +102,7 @@ def _keys(path: Path) -> list[str]:
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
-    """They are mapped from the files, and not yet read."""
+    """A saved file's tensors, with those in its frozen file. They are memory-mapped, and not yet read."""
     places = tensor_places(path)
     with reading_weights(path), ExitStack() as opened:
         files = {file: opened.enter_context(safe_open(file, "pt")) for file in {file for file, _ in places.values()}}
@@ -110,7 +110,7 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_state(path: Path, device: torch.device | str = "cpu") -> dict[str, Any]:
-    """A saved `model_state`. The tensors of extra state are copies, which are on `device` if they were on a GPU."""
+    """Load a saved `model_state`. Extra state's tensors are copied, onto `device` if they were saved from a GPU."""
     state: dict[str, Any] = load_tensors(path)
     state |= {name: tensor.clone() for name, tensor in state.items() if is_extra_state(name)}
     for name, tree in json.loads(metadata_of(path).get(_TREES, "{}")).items():
@@ -157,7 +157,7 @@ def load_weights(model: nn.Module, path: Path, *, partly: bool = False, split_to
 
 
 def start_split_tables(model: nn.Module, tables: Tables, path: Path | None) -> None:
-    """Have the owners read their rows from a file of weights, or make those that it lacks."""
+    """Have the owners of split tables read their rows from a weights file, or initialise those that it lacks."""
     places = tensor_places(path) if path is not None and tables.sharded else {}
     named = {saved_name(name): table.weight for name, table in split_tables(model).items()}
     tables.start_rows({id(weight): places[name] for name, weight in named.items() if name in places})
@@ -189,7 +189,7 @@ def frozen_names(model: nn.Module, optimizer: optim.Optimizer | None = None) -> 
 
 
 class FrozenFile:
-    """Says what is left to write of a model or an optimiser. In a run without a frozen file, that is everything."""
+    """A run's file of frozen weights. It says which tensors a save must still write: without the file, all of them."""
 
     def __init__(self, run: Path, stream: TensorStream) -> None:
         self._path, self._stream = run / FROZEN, stream
@@ -211,7 +211,7 @@ class FrozenFile:
             write_tensors(draft, tensors, self._stream)
 
     def rest_of_weights(self, weights: Mapping[str, Any]) -> TensorFile:
-        """`weights` is a `model_state`."""
+        """The part of a `model_state` that differs from the frozen file."""
         tensors, metadata = whole = as_file(weights)
         if not self.is_used:
             return whole
@@ -223,7 +223,9 @@ class FrozenFile:
         return TensorFile(rest, metadata | {FROZEN_CHECKSUM: self._checksum})
 
     def rest_of_state(self, state: dict[str, Tensor]) -> TensorFile:
-        """An optimiser's tensors are matched by content alone. A hook's average of a frozen weight is that weight."""
+        """The optimiser's tensors that the frozen file lacks. They are matched by content, so a hook's copy matches
+        too.
+        """
         if not self.is_used:
             return TensorFile(state, {})
         names = {digest: name for name, digest in self._digests.items()}

@@ -1,4 +1,4 @@
-"""A column's type, and its data as flat arrays: the one form that writing, gathering and batching share."""
+"""A column's type, and its data as flat arrays: the form that writing, gathering and batching share."""
 
 import math
 from collections.abc import Sequence
@@ -227,7 +227,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _is_no_tensor(kind: pa.DataType) -> bool:
-    """Whether this is a fixed-size list that is empty or has entries of no fixed size."""
+    """Whether a fixed-size list must be stored as a list, because it is empty or its entries vary in size."""
     if not pa.types.is_fixed_size_list(kind):
         return False
     entry = kind.value_type

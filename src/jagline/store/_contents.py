@@ -18,7 +18,7 @@ _UNLISTED = re.compile(
 
 
 def checksums_of(folder: Path) -> dict[str, str | None]:
-    """For each file in a folder. A store's files have checksums of their own, and get None."""
+    """The checksum of each file in a folder. A store's files have checksums of their own, and get None."""
     return {
         name: None if re.fullmatch(_STORE_FILE, Path(name).name) else checksum(folder / name)
         for name in files_in(folder)
@@ -36,7 +36,7 @@ def check_contents(folder: Path) -> None:
 
 
 def own_names(contents: bytes | None) -> Callable[[str], bool]:
-    """A test of relative paths, from the content of a store's `CONTENTS` if it has one."""
+    """A function that says whether a relative path is jagline's, given the bytes of the store's `CONTENTS`, if any."""
     try:
         listed = {CONTENTS, *json.loads(contents or b"")["files"]}
     except (ValueError, KeyError, TypeError):

@@ -23,7 +23,7 @@ from jagline.util._errors import JaglineError
 
 
 def widen(earlier: Column, later: Column, has_entries: tuple[bool, bool] = (True, True)) -> Column:
-    """The narrowest type that holds both: ints widen to floats, and arrays of different lengths to lists.
+    """The narrowest type that holds both columns: ints widen to floats, and arrays of different lengths to lists.
 
     Empty lists give way to real entries, since `np.array([])` and `torch.tensor([])` are floats by accident.
     """
@@ -108,7 +108,7 @@ def _fill_nulls(data: ColumnData, column: Column, first_row: int, above: Sequenc
     return ColumnData(column, tuple(offsets), np.full((nulls, *column.shape), np.nan if nulls else 0, column.storage))
 
 
-# --- Rows of Python values, numpy arrays and tensors, turned into columns.
+# --- Converting rows.
 
 
 _SEQUENCES = (list, tuple, range)

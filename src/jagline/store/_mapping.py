@@ -1,4 +1,4 @@
-"""A store's shards in memory: mapped on first use, and checked block by block before any byte is believed."""
+"""A store's shards in memory: mapped on first use, and checked block by block before use."""
 
 import math
 import os
@@ -28,7 +28,7 @@ _WATCH_SHARE = 50  # with more shards, the looks are spaced to take at most 1/50
 
 
 class MappedShards:
-    """The arrays here are what the gather kernels read. A block marked in `verified` is always mapped."""
+    """A local store's mapped shards, as arrays for the gather kernels. A `verified` block is always mapped."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.manifest = manifest
@@ -48,7 +48,7 @@ class MappedShards:
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        """What the kernels take as `shards`."""
+        """The `shards` argument of the gather kernels."""
         chunks = self.manifest.chunks
         return chunks, self.chunk_starts, self.chunk_shards, self.addresses, self.first_blocks, self.verified
 
@@ -131,7 +131,7 @@ class MappedShards:
         return status.st_mtime_ns
 
     def _check_index(self, folder: Path) -> None:
-        """The kernels trust the index to keep them inside the shards, whichever program wrote it."""
+        """Check that the index stays inside the shards, since any program may have written it and kernels trust it."""
         manifest, chunks = self.manifest, self.manifest.chunks
         sizes = np.array([shard.bytes for shard in manifest.shards], np.int64)[self.chunk_shards]
         sound = (chunks >= 0).all() and self.chunk_starts[-1] == manifest.rows
@@ -199,7 +199,7 @@ def wanted_shards(url: str, manifest: Manifest, files: Mapping[str, Object]) -> 
 
 
 class RemoteShards(MappedShards):
-    """Kernels hold bare addresses, so they may run inside `holding` alone, where no shard is unmapped."""
+    """A remote store's shards. Kernels hold raw addresses, so they run inside `holding`, where none is unmapped."""
 
     def __init__(self, url: str, folder: Path, manifest: Manifest, files: Mapping[str, Object]) -> None:
         self._wanted = wanted_shards(url, manifest, files)
@@ -247,7 +247,7 @@ class RemoteShards(MappedShards):
             self._kept = set(kept.tolist())
             if ahead != self._ahead or time.monotonic() > self._next_touch:
                 self._ahead, self._next_touch = ahead, time.monotonic() + _TOUCH_SECONDS
-                # One that is mapped is not downloaded again, even if another process has removed it.
+                # A mapped shard is not downloaded again, even if another process has removed its file.
                 unmapped = [shard for shard in ahead if shard not in self._contents]
                 for shard in self._kept.intersection(self._contents):
                     self.downloads.touch(self._wanted[shard])
@@ -277,7 +277,7 @@ class RemoteShards(MappedShards):
                 super().verify_blocks(blocks[shards == shard])
 
     def verify_shard(self, shard: int) -> None:
-        """The object itself is checked, not a copy from some time ago."""
+        """Download the shard again and check it, since the cached copy may be old."""
         with self._lock:
             self._download_again(shard)
             with self.holding(np.array([shard]), None):
@@ -333,7 +333,7 @@ def map_file(path: Path | str) -> pa.Buffer:
 
 
 def _open_stores() -> list[RemoteShards]:
-    """Through a list of references, since another thread may open a store meanwhile."""
+    """The open remote stores, taken from a copied list, since another thread may open one meanwhile."""
     return [shards for reference in _open.valuerefs() if (shards := reference()) is not None]
 
 

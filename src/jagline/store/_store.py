@@ -1,4 +1,4 @@
-"""`Store`: an open store."""
+"""`Store`: an open store, local or in object storage."""
 
 import operator
 import shutil
@@ -21,7 +21,7 @@ from jagline.store._mapping import MappedShards, RemoteShards, wanted_shards
 from jagline.util._errors import JaglineError, choices
 from jagline.util._files import PathLike, link_or_copy, refuse_input, refuse_strangers, write_json
 
-# --- A store in object storage as a folder: finding it, copying it, and publishing it.
+# --- Opening, copying and publishing a store in object storage.
 
 
 _UNFINISHED = ".jagline-writing"  # lists what a killed writer may have left, which is ours to replace
@@ -54,7 +54,7 @@ def copy_store(source: Path, target: Path) -> None:
 
 
 def check_remote_target(url: str, *, overwrite: bool) -> Mapping[str, Object]:
-    """Returns the files that a new store would replace."""
+    """Raise unless a store may be written at `url`. Returns the files that it would replace."""
     refuse_input(url)
     files = _objects.files_under(url)
     if MANIFEST in files and is_store(url):
@@ -86,7 +86,7 @@ def publishing(url: str, *, overwrite: bool) -> Iterator[Path]:
         _objects.delete(f"{url}/{_UNFINISHED}")
 
 
-# --- `Store`: an open store.
+# --- Reading rows.
 
 
 class Store:
@@ -209,7 +209,7 @@ def summarise_store(store: Store) -> dict[str, Any]:
 
 
 def _length_distribution(store: Store, column: Column) -> dict[str, float] | None:
-    """Entries per row, or bytes for text."""
+    """The distribution of a column's entries per row, or of its bytes for text. None for a plain column."""
     if not column.levels or not len(store):
         return None
     rows_by_length: Counter[int] = Counter()

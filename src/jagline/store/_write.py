@@ -43,7 +43,7 @@ Rows = Sequence[ColumnData]
 
 
 class ShardWriter:
-    """Where chunks and shards end depends on the rows alone, not on how they arrive."""
+    """Writes rows as shards. Where chunks and shards end depends on the rows alone, not on how they arrive."""
 
     def __init__(self, folder: Path, columns: tuple[Column, ...], shard_rows: int | None) -> None:
         self.folder = folder
@@ -183,7 +183,7 @@ def _buffers(column: Column, array: pa.Array) -> Iterator[tuple[pa.Buffer | None
     yield None if column.dtype == UNKNOWN else array.buffers()[1], len(array) // math.prod(column.shape)
 
 
-# --- Whatever `write` is given, as columns of a bounded number of rows.
+# --- Reading any supported input as columns, a bounded number of rows at a time.
 
 
 _TABLES = (pa.RecordBatch, pa.Table)
@@ -201,7 +201,7 @@ def pieces_of(data: Any, lists: Collection[str]) -> Iterator[Rows]:
 
 
 def _rows_or_tables(data: Any) -> Iterable[Any]:
-    """Data with a schema begins with an empty table, so that it makes a store even if it has no rows."""
+    """The data as dicts or Arrow tables. Data with a schema starts with an empty table, in case it has no rows."""
     if isinstance(data, (str, bytes, Path, Mapping)):
         raise JaglineError(
             f"cannot write a {type(data).__name__}: pass an iterable of dicts or a table. "
@@ -273,13 +273,13 @@ def _python_pieces(rows: Iterator[Any], lists: Collection[str]) -> Iterator[Rows
 
 
 def _snapshot(row: Any) -> Any:
-    """A generator may yield the same dict, list or array again with new content, such as a growing history."""
+    """A copy of a row, since a generator may yield the same dict, list or array again with new content."""
     if not isinstance(row, Mapping):
         return row
     return {name: value.copy() if isinstance(value, (list, np.ndarray)) else value for name, value in row.items()}
 
 
-# --- `write`: any supported data to a store, streaming, all or nothing.
+# --- The call.
 
 
 def write(

@@ -1,1 +1,1 @@
-"""Tables that cost what a batch touches: one protocol, with kernels for the CPU and for GPUs, whole or sharded."""
+"""Embedding tables whose cost follows the batch, on a CPU or a GPU, whole or split. Start at `_protocols.py`."""

@@ -1,4 +1,4 @@
-"""`RowKernels` for contiguous float32 and float64 tables on the CPU."""
+"""`RowKernels` for contiguous float32 and float64 tables on the CPU, compiled by numba."""
 
 import ctypes
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, p
 
 # --- Sharing a kernel's rows among torch's own threads.
 #
-# They spin between torch's operations, so a thread of ours would have to fight them for a core. They are handed
-# machine code, since taking turns at the GIL would cost as much as the second thread saves.
+# torch's OpenMP threads spin between its operations, so threads of our own would compete with them for cores. They are
+# given machine code, since sharing the GIL would cost as much as a second thread saves.
 
 
 _LEAST_ROWS = 1024  # for each thread
@@ -37,9 +37,9 @@ def team_for(rows: int) -> Team:
 
 
 def parallel_over_rows(work: Any) -> Any:
-    """From a kernel `work(start, stop, *arguments)`, a function `run(team, arguments)` for other kernels to call.
+    """Turn a kernel `work(start, stop, *arguments)` into a parallel `run(team, arguments)` for other kernels to call.
 
-    It calls `work` on ranges that make up the team's rows, all at once. `work` must not raise.
+    `run` divides the team's rows into ranges, and calls `work` on all of them at once. `work` must not raise.
     """
 
     @intrinsic
@@ -104,16 +104,16 @@ def gomp_parallel() -> int:
 # --- Compiled work on the rows of a CPU table. The kernels trust their ids: check them with `first_outside`.
 #
 # The loops index whole arrays, and pass helpers numbers alone: numba counts the references to each view and argument,
-# which takes several times as long as a row's arithmetic. Those with `start` and `stop` do that range of their rows,
-# and are called through the kernels at the end of this file, which share the rows among a `Team` of threads.
+# which takes several times as long as a row's arithmetic. The kernels with `start` and `stop` do that range of their
+# rows, and are called through the kernels at the end of this section, which share the rows among a `Team` of threads.
 
 
-_AHEAD = 32  # rows are asked for this far ahead, since a large table's rows are never in the cache
+_AHEAD = 32  # rows are prefetched this far ahead, since a large table is never in the cache
 
 
 @kernel
 def _prefetch_row(table: int, row: int, size: int) -> None:
-    """The processor follows a longer row by itself."""
+    """Prefetch a row's first cache lines. The processor follows a longer row by itself."""
     start = np.int64(table) + row * size
     prefetch(start)
     if size > CACHE_LINE or size & (size - 1):  # it may span lines
@@ -124,7 +124,7 @@ def _prefetch_row(table: int, row: int, size: int) -> None:
 
 @kernel
 def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, stride: int) -> None:
-    """Uniform in (-bound, bound), from the seed and the row's number alone, and the same on every processor."""
+    """Fill rows uniformly in (-bound, bound). A value depends on the seed and its position alone, on any processor."""
     for row in range(table.shape[0]):
         key = mix(mix(np.uint64(seed)) ^ np.uint64(first + row * stride))
         for column in range(table.shape[1]):
@@ -340,7 +340,7 @@ def adamax(team: Team, *arrays: np.ndarray) -> None:
     _shared_adamax(team, arrays)
 
 
-# --- `RowKernels` for contiguous float32 and float64 tables on the CPU.
+# --- The kernels behind the `RowKernels` interface.
 
 
 KERNEL_TYPES = (torch.float32, torch.float64)
@@ -359,7 +359,7 @@ def first_rows(rows: range, dim: int, seed: int, bound: float) -> Tensor:
 
 
 class CpuKernels:
-    """In a merge, rows keep the order in which they first appear, and each sum keeps the order of its terms."""
+    """`RowKernels` on the CPU. A merge keeps rows in order of first appearance, and adds their terms in order."""
 
     def __init__(self) -> None:
         self.forget_ids()
@@ -409,7 +409,7 @@ class CpuKernels:
         self._places: list[np.ndarray] = []
 
     def check_ids(self) -> None:
-        """`read` has refused them already."""
+        """Nothing to check: on the CPU, `read` raises for a wrong id at once."""
 
     def _number(self, ids: list[Tensor]) -> None:
         entries = sum(map(len, ids))

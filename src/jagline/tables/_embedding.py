@@ -17,9 +17,10 @@ from jagline.tables._local import allocating
 from jagline.tables._protocols import Bags, RowGradient, Table, refuse_id
 from jagline.util._errors import JaglineError, require_count
 
-# --- The error for a model that computes with a split table's weight, which has a shape and no values.
+# --- Guarding a split table's weight, which has a shape but no values.
 #
-# Left to itself, torch blames the meta device for some such operations, and gives uninitialised memory for others.
+# Without the guard, torch blames the meta device for some operations on it, and returns uninitialised memory for
+# others.
 
 
 USED_DIRECTLY = (
@@ -31,13 +32,13 @@ _READS = frozenset({"item", "tolist", "numpy", "cpu", "cuda", "__bool__", "__flo
 
 
 def guard_weight(weight: Tensor, *, on: bool) -> None:
-    """The object stays the same, since the optimiser and other modules hold it."""
+    """Toggle the guard by changing the weight's class, since the optimiser and other modules hold the object."""
     if type(weight) in (nn.Parameter, _GuardedWeight):
         weight.__class__ = _GuardedWeight if on else nn.Parameter
 
 
 class _ShapeOnly(Tensor):
-    """The weight, or something computed from it alone, such as its transpose. It must not meet a real tensor."""
+    """A split weight, or a tensor derived from it alone, such as its transpose. Mixing it with real tensors raises."""
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,7 +55,7 @@ class _ShapeOnly(Tensor):
 
 
 class _GuardedWeight(_ShapeOnly, nn.Parameter):
-    """A copy of it is an ordinary parameter."""
+    """A split table's weight during `fit`. A copy of it is an ordinary parameter."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return memo.setdefault(id(self), self._unguarded())
@@ -121,7 +122,7 @@ def _compiled_lookup(
 def _compiled_add_gradient(
     anchor: Tensor, ids: Tensor, values: Tensor, groups: Tensor | None, weights: Tensor | None, unique: Tensor
 ) -> Tensor:
-    """Returns the anchor's gradient, so that the call is kept. It copies, since compiled code reuses its buffers."""
+    """Pass a copy of the gradient to the table, since compiled code reuses buffers. The result keeps the call alive."""
     values = values.clone(memory_format=torch.contiguous_format)
     groups, weights = (None if tensor is None else tensor.clone() for tensor in (groups, weights))
     _tables[anchor.data_ptr()].add_gradient(RowGradient(ids.clone(), values, groups, weights))
@@ -145,7 +146,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _compiled_backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     anchor, ids, groups, weights = context.saved_tensors
-    # The compiler makes one call of two with equal arguments, as in `table(ids) + table(ids)`, but never shares this.
+    # The compiler merges calls with equal arguments, as in `table(ids) + table(ids)`. This tensor keeps them apart.
     unique = torch.empty(1, device=anchor.device)
     return _compiled_add_gradient(anchor, ids, gradient, groups, weights, unique), *(None,) * 5
 
@@ -153,7 +154,7 @@ def _compiled_backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, .
 _compiled_lookup.register_autograd(_compiled_backward, setup_context=_save_inputs)
 
 
-# --- `Embedding`: a table whose training step costs what the batch touches.
+# --- The module.
 
 
 _split_by_default = ContextVar("split_by_default", default=False)
@@ -264,7 +265,7 @@ class Embedding(nn.Module):
         return vectors if bags is None else bags.add_up(vectors)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Embedding":
-        """A split table takes a new type, and stays where it is."""
+        """Let `.to()` change a split table's dtype, but not move its weight off the meta device."""
 
         def convert(tensor: Tensor) -> Tensor:
             return (

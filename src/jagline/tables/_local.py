@@ -1,4 +1,4 @@
-"""A `Table` whose rows are all in this process."""
+"""`LocalTable`, whose rows are all in this process, and `RowKernels` in plain torch operations."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -26,7 +26,7 @@ from jagline.util._errors import JaglineError
 from jagline.util._machine import ask_for_huge_pages
 from jagline.util._numbers import Number, number_type, upload
 
-# --- The error for a table that does not fit in memory.
+# --- Allocating a table's memory.
 
 
 _MAX_TENSOR_BYTES = 2**63 - 1
@@ -34,7 +34,7 @@ _MAX_TENSOR_BYTES = 2**63 - 1
 
 @contextmanager
 def allocating(what: str, shape: Sequence[int], dtype: torch.dtype) -> Iterator[None]:
-    """Around the making of one tensor of this size. `what` names it, as in "a table"."""
+    """Explain an out-of-memory error in the block, which allocates one tensor. `what` names it, as in "a table"."""
     rows, dim = shape
     size = rows * dim * dtype.itemsize
     too_large = JaglineError(
@@ -53,27 +53,25 @@ def allocating(what: str, shape: Sequence[int], dtype: torch.dtype) -> Iterator[
         raise
 
 
-# --- Where a CPU table and its optimiser state lie in memory.
-
-
 def use_huge_pages(tensor: Tensor, *, filled: bool = True) -> Tensor:
+    """Ask for huge pages under a contiguous CPU tensor that is read at random. Returns the tensor."""
     if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
         ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes, filled=filled)
     return tensor
 
 
-# --- A `Table` whose rows are all in this process.
+# --- The table.
 
 
 class LocalTable:
-    """Each worker has a copy, and applies every slice's gradient to it. An owner's part of a split table is one too.
+    """A `Table` in this process. Each worker applies every slice's gradient to its copy. A shard holds one too.
 
     Args:
         decay: The module's `row_decay`.
         exact_norm: Give `exact_square_sum`, so that the norm is the same whether or not the table is split.
     """
 
-    gradient: RowGradient  # the step's, from `set_gradient` on
+    gradient: RowGradient  # the step's summed gradient, set by `set_gradient`
 
     def __init__(self, weight: Tensor, kernels: RowKernels, decay: Tensor | None, *, exact_norm: bool) -> None:
         self.weight, self.device = use_huge_pages(weight), weight.device
@@ -119,11 +117,14 @@ class LocalTable:
         self._added, self.weight.grad = [], None
 
 
-# --- Small tensors that the host works out and that seldom change, kept on the device.
+# --- Kernels in plain torch operations, for any device and dtype. Shapes are known in advance, so none waits.
 
 
 class Uploads:
-    """`get(key)` is `make(key)` on the device. A key's first use must not be inside a CUDA graph's capture."""
+    """A cache of small host values on the device: `get(key)` uploads `make(key)` once.
+
+    A key's first use must not be inside a CUDA graph's capture.
+    """
 
     def __init__(self, make: Callable[[Any], Any], dtype: torch.dtype, device: torch.device) -> None:
         self._cached = lru_cache(maxsize=64)(lambda key: upload(make(key), dtype, device))
@@ -136,9 +137,6 @@ class Uploads:
         return tensor
 
 
-# --- `RowKernels` in plain torch operations, for any device and type. Every shape is known in advance, so none waits.
-
-
 class Repeats(NamedTuple):
     """Which entries have the same id. The ids [7, 3, 7] have the rows [7, 3, UNUSED] and the firsts [0, 1, 0]."""
 
@@ -148,11 +146,11 @@ class Repeats(NamedTuple):
 
 class WholeTensor(NamedTuple):
     tensors: list[Tensor]  # the weights, then their state, all laid out alike
-    line: int  # of the matrix of settings
+    line: int  # its row in the matrix of settings
 
 
 class TorchKernels:
-    """An id outside its table reads as NaN, so that the step is skipped, and is kept for `check_ids` to name."""
+    """`RowKernels` in torch. A wrong id reads as NaN, which skips the step, and `check_ids` reports it later."""
 
     def __init__(self, device: torch.device) -> None:
         self._wrong_id = torch.zeros(2, dtype=torch.int64, device=device)  # the id, and its table's rows
@@ -204,7 +202,7 @@ class TorchKernels:
             tensor.index_copy_(0, rows, values)
 
     def update_whole(self, rule: Rule, whole: Sequence[WholeTensor], gradients: Tensor, settings: Tensor) -> None:
-        """Update every element of some dense tensors. `gradients` has theirs joined, each as it lies in memory."""
+        """Update every element of some dense tensors. `gradients` concatenates their gradients in memory order."""
         parts = gradients.split([tensors[0].numel() for tensors, _ in whole])
         for (tensors, line), gradient in zip(whole, parts, strict=True):
             flat = [tensor.as_strided(gradient.shape, (1,)) for tensor in tensors]

@@ -1,4 +1,4 @@
-"""What the trainer asks of a table, and what a table asks of its kernels."""
+"""The `Table` and `RowKernels` protocols, with the update rules and sums of squares that all back ends share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,8 +15,7 @@ from jagline.util._jit import kernel, pointer
 from jagline.util._numbers import Number, add_rows
 from jagline.util._optimizers import owner_of
 
-# --- The update rules of SGD, Adagrad, Adam, AdamW and Adamax, which the kernels apply to the rows that a step
-# touches.
+# --- The update rules of SGD, Adagrad, Adam, AdamW and Adamax, which kernels apply to the rows that a step touches.
 #
 # State stays in `optimizer.state` under torch's names, so a checkpoint does not show which kernels wrote it.
 
@@ -37,7 +36,7 @@ class UpdateSettings(NamedTuple):
     new_mean: Any  # 1 - beta1
     beta2: Any
     new_square: Any  # 1 - beta2
-    correction: Any  # of the bias in Adam's denominator
+    correction: Any  # the bias correction of Adam's denominator
     momentum: Any
     nesterov: Any  # 1 or 0
     beta1: Any
@@ -45,7 +44,7 @@ class UpdateSettings(NamedTuple):
 
     @classmethod
     def of(cls, group: ParameterGroup, scale: float = 1.0) -> "UpdateSettings":
-        """Before the corrections of `Rule.at_step`."""
+        """A parameter group's settings, before the corrections of `Rule.at_step`."""
         rate, decay = float(group["lr"]), group["weight_decay"]
         beta1, beta2 = map(float, group.get("betas", (0, 0)))
         decoupled = group.get("decoupled_weight_decay")
@@ -67,6 +66,8 @@ class UpdateSettings(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """One optimiser's update formula, with the names of its state tensors."""
+
     name: str
     state_names: tuple[str, ...]
     at_step: Callable[[UpdateSettings, Any], UpdateSettings] | None  # for rules that count steps, from 1
@@ -180,7 +181,7 @@ _LANES = 64
 
 
 def square_sum(tensors: Sequence[Tensor]) -> float:
-    """Ordinary float32 tensors take one kernel call in all, where torch would take two calls for each."""
+    """The sum of squares of all elements. Plain float32 tensors share one kernel call; torch needs two for each."""
     spans: list[int] = []
     others = []
     for tensor in tensors:
@@ -277,7 +278,7 @@ class RowGradient(NamedTuple):
 
     @classmethod
     def of(cls, gradient: Tensor) -> "RowGradient":
-        """From a parameter's `.grad`, sparse or dense."""
+        """The row gradient in a parameter's `.grad`, which may be sparse or dense."""
         if gradient.is_sparse:
             return cls(gradient._indices()[0].contiguous(), gradient._values().contiguous())
         return cls(torch.arange(len(gradient), device=gradient.device), gradient.contiguous())
@@ -288,7 +289,7 @@ class RowGradient(NamedTuple):
         return self if len(used) == len(self.rows) else RowGradient(self.rows[used], self.values[used])
 
     def dense(self, table: Tensor) -> Tensor:
-        """A merged gradient as that of the whole table."""
+        """A merged gradient as a dense gradient of the whole table."""
         whole = self.values.new_zeros((len(table) + 1, table.shape[1]))  # `UNUSED` indexes the extra row
         whole = whole.index_put_((self.rows,), self.values)[:-1]
         return whole if table.is_contiguous() else torch.empty_like(table).copy_(whole)
@@ -323,7 +324,7 @@ class Table(Protocol):
     def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None: ...
 
     def discard_gradient(self) -> None:
-        """Forget what was added in a pass that was given up."""
+        """Drop the gradients that were added in an abandoned pass."""
 
 
 class RowKernels(Protocol):
@@ -345,7 +346,7 @@ class RowKernels(Protocol):
         """`tensors` are the table, then its state in the order of the rule's names."""
 
     def forget_ids(self) -> None:
-        """Merges of the same tensors of ids share their search for repeats, until this is called."""
+        """Drop the cached search for repeats, which merges of the same id tensors share."""
 
     def check_ids(self) -> None:
         """Raise for any id outside its table that `read` could not refuse at once. This waits for the device."""

@@ -1,4 +1,4 @@
-"""A `Table` whose rows are with their owners: lookups, gradients, updates and saving become messages to them."""
+"""Split tables. Their rows are with their owners, so lookups, gradients, updates and saving become messages."""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -38,7 +38,7 @@ class Push(NamedTuple):
 
 @message
 class Load(NamedTuple):
-    """With no file, make the weight's first values."""
+    """Load a tensor's rows from a file. With no file, initialise the weight."""
 
     tensor: str
     file: str | None
@@ -68,6 +68,8 @@ Command = Load | CreateState | SumGradients | Update
 
 
 class TableShard:
+    """One owner's rows of one table, with their optimiser state."""
+
     def __init__(
         self,
         module: Embedding,
@@ -121,10 +123,9 @@ class TableShard:
 
 # --- How workers reach the owners of split tables: in rounds that every process joins.
 #
-# A model may look rows up at any moment, and some workers do so more often than others. So a round is one all-to-all
-# of envelopes, followed by one of rows if anybody is reading. Gradients and worker 0's orders ride in the next
-# envelope. A worker that waits for the others keeps joining rounds until nobody reads, and a server does nothing
-# else.
+# A model may look rows up at any moment, and some workers do so more often than others. So a round is one all-to-all of
+# envelopes, followed by one of rows if anybody is reading. Gradients and worker 0's commands ride in the next envelope.
+# A worker that waits for the others keeps joining rounds until nobody reads, and a server does nothing else.
 
 
 RoundPhase = Literal["reading", "waiting", "measuring", "finished"]
@@ -134,6 +135,8 @@ _TOPICS = 16  # a step's first rounds each have their own usual size
 
 @message
 class Envelope(NamedTuple):
+    """What one process sends to another in a round."""
+
     phase: RoundPhase
     commands: list[tuple[int, Command]]  # by table
     pushes: list[Push]
@@ -142,7 +145,7 @@ class Envelope(NamedTuple):
 
 
 class Rounds:
-    """`shards` is for the caller to fill, with one for each table, if this process is an owner."""
+    """Runs the rounds for one process. If it owns rows, the caller adds a shard for each table to `shards`."""
 
     def __init__(self, everyone: Group, servers: int) -> None:
         self._everyone, self._workers = everyone, everyone.size - servers
@@ -155,7 +158,7 @@ class Rounds:
         self._number = 0  # of the round in its step
 
     def send(self, table: int, command: Command) -> None:
-        """For all owners. Every worker gives the same orders, so only worker 0 sends them."""
+        """Queue a command for all owners. Every worker issues the same commands, so only worker 0 sends them."""
         if self._everyone.rank == 0:
             self._commands.append((table, command))
 
@@ -169,7 +172,7 @@ class Rounds:
         return self._send_rows(self._round("reading", by_rank, []), sizes)
 
     def all_gather(self, tree: Any) -> list[Any]:
-        """Every worker's tree. Until all have given theirs, the others' reads are served."""
+        """All-gather `tree` among the workers, serving the reads of those that have not arrived yet."""
         arrived = self._round("waiting", {}, [tree])
         while self._serve_reads(arrived):
             arrived = self._round("waiting", {}, [])
@@ -180,7 +183,7 @@ class Rounds:
         self._square_sums = []
 
     def square_sum(self, table: int) -> float | Fraction:
-        """All workers call this just after an `all_gather`. One round serves all the tables that were measured."""
+        """A table's sum of squares. All workers call this right after an `all_gather`; one round serves all tables."""
         if not self._square_sums:
             self._round("measuring", {}, [])
             self._square_sums = self._gather_square_sums()
@@ -268,11 +271,11 @@ class ServingGroup(Group):
         self._workers.broadcast(tensor)
 
 
-# --- A `Table` whose rows are with their owners: lookups, gradients, updates and saving become messages to them.
+# --- The `Table` that a worker sees.
 
 
 class ShardedTable:
-    """In the optimiser's state, placeholders with a shape and no values stand for the owners' tensors."""
+    """A `Table` whose rows are with their owners. In the optimiser's state, meta tensors stand for the owners'."""
 
     def __init__(self, weight: Tensor, number: int, rounds: Rounds, kernels: RowKernels, device: torch.device) -> None:
         self.weight, self.device = weight, device
@@ -290,7 +293,7 @@ class ShardedTable:
         self._added.append(gradient)
 
     def take_gradient(self, slice_number: int) -> RowGradient | None:
-        """The rows go to their owners. The other workers need to know only that there were some."""
+        """Send the gradient's rows to their owners. The empty result tells the others that there were some."""
         parts, self._added = self._added, []
         if not parts:
             return None

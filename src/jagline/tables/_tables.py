@@ -1,4 +1,4 @@
-"""A model's tables for the length of a `fit`."""
+"""`Tables`: a model's embedding tables during `fit`, each with the kernels that suit it."""
 
 import os
 import shutil
@@ -30,13 +30,13 @@ def has_triton(device: torch.device) -> bool:
 
 
 def _can_compile_c() -> bool:
-    """Triton builds its launchers with a C compiler and Python's headers, which slim containers lack."""
+    """Whether Triton can build its launchers, with a C compiler and Python's headers, which slim containers lack."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def device_kernels(device: torch.device) -> TorchKernels:
-    """Triton's where it can run, and otherwise their twins in plain torch operations."""
+    """Triton's kernels where Triton can run, and otherwise their equivalents in plain torch operations."""
     if not has_triton(device):
         return TorchKernels(device)
     from jagline.tables._triton import TritonKernels
@@ -67,11 +67,11 @@ def _cpu_kernels(device: torch.device) -> RowKernels:
     return CpuKernels()
 
 
-# --- A model's tables for the length of a `fit`.
+# --- All tables of one model.
 
 
 class Tables:
-    """The split tables, and the trained ones among `Embedding` and torch's own with `sparse=True`.
+    """The tables that `fit` manages: split ones, trained `Embedding`s, and torch's own with `sparse=True`.
 
     Every process of a job makes one, servers too, and all of them number the tables alike.
     """
@@ -86,7 +86,7 @@ class Tables:
         exact: bool,
         frozen_too: bool = False,
     ) -> None:
-        """`frozen_too` is for a job that may unfreeze them."""
+        """`frozen_too` includes frozen tables, for a job whose hooks may unfreeze them."""
         self._optimizer, self._everyone, self._exact = optimizer, everyone, exact
         self._backends, self._rounds = Backends(everyone.device), Rounds(everyone, servers)
         self._modules: list[Embedding] = []
@@ -114,23 +114,25 @@ class Tables:
             module._attach(module._table)
 
     def group_for(self, workers: Group) -> Group:
-        """The group that workers must use, so that none waits for another that needs its rows."""
+        """The group for the workers' collectives. With split tables it serves rows while waiting, to avoid deadlock."""
         return ServingGroup(workers, self._rounds) if self.sharded else workers
 
     def serve_until_finished(self) -> None:
-        """A server's whole work, and a worker's last."""
+        """Serve rows until every worker has finished. A server does only this, and a worker ends with it."""
         if self.sharded:
             self._rounds.serve_until_finished()
 
     def take_gradients(self, slice_number: int) -> dict[int, RowGradient]:
-        """By number, for each table that the slice's backward pass reached."""
+        """The row gradient of each table that the slice's backward pass reached, by the table's number."""
         taken = ((number, table.take_gradient(slice_number)) for number, table in enumerate(self.all))
         gradients = {number: gradient for number, gradient in taken if gradient is not None}
         self._forget_ids()
         return gradients
 
     def set_gradients(self, slices: list[dict[int, RowGradient]], scale: Number) -> list[int]:
-        """From `take_gradients` of all of a step's slices. Returns the numbers of the tables that they reached."""
+        """Sum the results of `take_gradients` over a step's slices. Returns the numbers of the tables that they
+        reached.
+        """
         reached = sorted({number for gradients in slices for number in gradients})
         for number in reached:
             self.all[number].set_gradient([gradients[number] for gradients in slices if number in gradients], scale)
@@ -150,7 +152,7 @@ class Tables:
         return next((table for table in self.sharded if table.weight is weight), None)
 
     def start_rows(self, places: Mapping[int, tuple[Path, str]]) -> None:
-        """Have the owners read their rows, where a weight's `id` has a file and a key in it, or else make them."""
+        """Have the owners load their rows from the (file, key) under each weight's `id`, or else initialise them."""
         for table in self.sharded:
             table.load(WEIGHT, *places.get(id(table.weight), (None, "")))
 

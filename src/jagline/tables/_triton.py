@@ -38,7 +38,7 @@ class TritonKernels(TorchKernels):
         return out
 
     def merge(self, parts: Sequence[RowGradient], rows: int) -> RowGradient:
-        """A term smaller than the largest by more than 2^62 / entries is lost: for a million entries, by 4e12."""
+        """Merge in fixed point. A term smaller than the largest by over 2^62 / entries is lost: 4e12 for a million."""
         distinct, firsts = self._repeats(parts, rows)
         out = parts[0].values.new_empty((len(distinct), parts[0].values.shape[1]))
         sums, largest = torch.empty_like(out, dtype=torch.int64), out.new_zeros(1, dtype=torch.int32)

@@ -38,7 +38,7 @@ def _columns(COLUMNS: tl.constexpr) -> Tile:
 def _load_rows(
     table: Pointer, row: Tile, wanted: Tile, column: Tile, wrong_id: Pointer, rows: Scalar, WIDTH: tl.constexpr
 ) -> Tile:
-    """A row outside the table is noted in `wrong_id`, and reads as NaN."""
+    """Load table rows. An id outside the table is recorded in `wrong_id`, and its row reads as NaN."""
     outside = wanted & ((row < 0) | (row >= rows))
     tl.store(wrong_id + row * 0, row, outside)
     tl.store(wrong_id + row * 0 + 1, row * 0 + rows, outside)
@@ -226,7 +226,7 @@ def from_fixed_point(
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """If any term was not finite, all sums are NaN."""
+    """Convert the integer sums back to floats. If any term was not finite, all sums are NaN."""
     entry, column = _entries(ENTRIES)[:, None], _columns(COLUMNS)
     used = (tl.load(distinct + entry, entry < count, _UNUSED) != _UNUSED) & (column < WIDTH)
     unit = tl.where(tl.load(largest) < _INFINITY, _power_of_two(_unit_exponent(largest, bits)), float("nan"))
@@ -274,7 +274,7 @@ def add_squares(
 def _update(
     weights: Pointer, first: Pointer, second: Pointer, gradient: Tile, used: Tile, settings: Pointer, RULE: tl.constexpr
 ) -> None:
-    """The formulas of `_protocols.py`. `first` and `second` are the rule's state, as far as it has any."""
+    """The formulas of `_protocols.py`. `first` and `second` are the rule's state tensors, if it has any."""
     if tl.load(settings + _SCALE) != _SKIP:
         kind: tl.constexpr = gradient.dtype
         rate, epsilon = tl.load(settings + _RATE).to(kind), tl.load(settings + _EPSILON).to(kind)

@@ -1,1 +1,1 @@
-"""Tools built on `fit`. Private; the public names are in `jagline`."""
+"""Tools built on `fit`: `verify`, `bench` and `report`. The public names are in `jagline`."""

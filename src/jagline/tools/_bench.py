@@ -73,7 +73,7 @@ class ProcessReport(NamedTuple):
 def measure(
     job: Job, start: Start, mode: Mode, warmup: int, profile: Path | None, everyone: Group
 ) -> list[ProcessReport]:
-    """Process 0 gets every process's report."""
+    """Run this process's part of the benchmark. Process 0 gets every process's report."""
     with train_state(job, start, everyone) as state, ExitStack() as cleanup:
         measured = None if state is None else asdict(_Measurement(state, mode, cleanup).run(warmup, profile))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -108,7 +108,7 @@ class _Measurement:
             self._take_step = state.take_step
 
     def run(self, warmup: int, profile: Path | None) -> WorkerTimings:
-        """The warm-up takes the first steps, and the measurement starts again from step 0, so epochs stay whole."""
+        """Warm up, then measure. The measurement starts again from step 0, so that epochs stay whole."""
         measured, steps, started_at = WorkerTimings(), self._job.length.exactly(), time.time()
 
         def count_padding(step: Step) -> None:
@@ -135,7 +135,7 @@ class _Measurement:
         return measured
 
     def _loop(self, count: int, look_at: Callable[[Step], None], *, together: bool) -> _Timer:
-        """With `together`, the clock starts once all workers are ready."""
+        """Run and time `count` steps. With `together`, the clock starts once all workers are ready."""
 
         def take_step(step: Step) -> Outcome:
             look_at(step)
@@ -176,7 +176,7 @@ class _Measurement:
         return Outcome({}, 0.0, 0, queued_last)
 
     def _profile(self, path: Path) -> None:
-        """After the measurement, which the profiler would slow."""
+        """Profile a few more steps. This comes after the measurement, which the profiler would slow."""
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
             self._loop(_PROFILED_STEPS, lambda step: None, together=False)
         if self._state.group.rank == 0:
@@ -192,7 +192,7 @@ def _columns(batch: Any) -> list[Ragged]:
     ]
 
 
-# --- `bench`: how fast a job runs, and what limits it.
+# --- The call and its result.
 
 
 _STEPS, _BLOCKS = 50, 5
@@ -304,7 +304,7 @@ def bench(
         steps=_STEPS if steps is None and epochs is None else steps,
         slices=slices,
         target=target,
-        schedule=None if isinstance(schedule, Scheduler) else schedule,  # one may refuse the untimed extra steps
+        schedule=None if isinstance(schedule, Scheduler) else schedule,  # a scheduler may refuse the extra steps
         clip=clip,
         transform=transform,
         exact=exact,

@@ -1,4 +1,4 @@
-"""Benchmarks on disk: saving, comparing with an earlier one, and plotting a sweep."""
+"""Benchmark results on disk: saving, comparing and plotting them. The command imports this without torch."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ def read_results(path: Path) -> list[Result]:
 
 
 def regressions(old: Sequence[Result], new: Sequence[Result], *, slower: float, worse: float) -> Iterator[str]:
-    """Where the rate fell by more than the share `slower`, or the loss rose by more than the share `worse`."""
+    """A message for each rate that fell by more than the share `slower`, or loss that rose by more than `worse`."""
     if len(old) != len(new):
         raise JaglineError(f"the earlier benchmark has {len(old)} results, and this one {len(new)}")
     for before, now in zip(old, new, strict=True):
@@ -49,7 +49,7 @@ def regressions(old: Sequence[Result], new: Sequence[Result], *, slower: float, 
 
 
 def figure_type(path: Path) -> Any:
-    """Called before a sweep as well, so that it does not run for nothing."""
+    """matplotlib's Figure class. A sweep calls this first, so that a wrong suffix or a missing extra fails early."""
     if path.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise JaglineError(f"--plot takes an .svg, .png or .pdf file, not {path}")
     return import_extra("matplotlib.figure", "plot").Figure

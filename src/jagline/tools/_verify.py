@@ -51,7 +51,7 @@ _USUAL: dict[str, Any] = {"target": "label", "exact": False, "compile": False, "
 
 
 class PlainLoop:
-    """`options` are those of `fit`, without any that a loop of this size would not have."""
+    """A plain training loop. `options` are `fit`'s, without validation, schedules, hooks and the like."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         options = dict.fromkeys(_UNSET) | _USUAL | {"batching": Batching()} | options
@@ -66,7 +66,7 @@ class PlainLoop:
         self._job = make_job(**options)
 
     def first_difference(self, found: list[dict[str, Tensor]]) -> tuple[int, str] | None:
-        """The step and the tensor in which `fit`'s weights, after each step, leave the loop's by more than rounding."""
+        """The first step and tensor where `fit`'s weights (`found`) differ from the loop's by more than rounding."""
         job = self._job
         with self._restoring_objects():
             start = {name: each.detach().to("cpu", copy=True) for name, each in model_tensors(job.model).items()}
@@ -142,7 +142,7 @@ class PlainLoop:
 
     @contextmanager
     def _restoring_objects(self) -> Iterator[None]:
-        """Afterwards the user's objects are as they were."""
+        """Restore the user's model, optimiser and other objects after the block."""
         job = self._job
         home, was_training = next(iter(local_tensors(job.model))).device, job.model.training
         job.move_to(self._device)
@@ -171,7 +171,7 @@ def _square(first: Tensor, second: Tensor, where: Any) -> float:
     return float(((first.double() - second.double()).nan_to_num(0, 0, 0) * where).square().sum())
 
 
-# --- `verify`: do one worker, several, a killed and resumed job, and a plain loop give the same weights?
+# --- The trial runs and their comparison.
 
 
 Digests = dict[int, dict[str, str]]  # of each tensor, after each number of steps
@@ -274,7 +274,7 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
 
 
 def _dependence_on_slices(trials: "_TrialRuns", slices: int, reach: Reach) -> str | None:
-    """`fit` refuses any other dependence than these two."""
+    """A note if the result depends on the slices, through BatchNorm or noise. `fit` refuses any other dependence."""
     whole, cut = (trials.first_line(count) for count in (1, slices))
     if all(math.isclose(whole.get(key) or 0, cut.get(key) or 0, rel_tol=1e-3) for key in ("loss", "gradient_norm")):
         return None
@@ -323,7 +323,7 @@ class _TrialRuns:
         return dict(json.loads(line) for line in record.read_text().splitlines())
 
     def weights_in_one_slice(self, steps: int) -> list[dict[str, torch.Tensor]]:
-        """After each step."""
+        """The model's tensors after each step of a run with one slice."""
         found = []
 
         def record(event: Event) -> None:
@@ -357,8 +357,10 @@ class _TrialRuns:
 
 @dataclass(frozen=True)
 class _DigestCallback:
+    """Appends a hash of every tensor to a file after each step."""
+
     path: Path
-    kills: bool  # the job, at its first checkpoint
+    kills: bool  # whether to kill the job at its first checkpoint
 
     def __call__(self, event: Event) -> None:
         if self.kills and event.kind == "checkpoint":

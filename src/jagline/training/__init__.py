@@ -1,1 +1,1 @@
-"""`fit` and its loop. Private; the public names are in `jagline`."""
+"""`fit` and its loop. Start at `_fit.py`, then `_loop.py` and `step/_step.py`. The public names are in `jagline`."""

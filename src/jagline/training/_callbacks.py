@@ -1,4 +1,4 @@
-"""What a callback is told."""
+"""The `Event` that callbacks and hooks receive, and two ready-made hooks."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -49,12 +49,12 @@ class Event:
 
 
 def subscribers_of(functions: Iterable[Any], kind: str) -> list[Any]:
-    """Those of the callbacks or hooks that want this kind of event."""
+    """The callbacks or hooks that subscribe to this kind of event."""
     return [function for function in functions if kind in _subscribed_kinds(function)]
 
 
 def _subscribed_kinds(function: Any) -> Any:
-    """An attribute of this name that holds no kinds is the object's own business, such as a list of what it saw."""
+    """The kinds in the function's `events` attribute. If that holds something else, such as past events, all kinds."""
     events = getattr(function, "events", None)
     events = [events] if isinstance(events, str) else events
     if not (isinstance(events, (list, tuple, set, frozenset)) and events and all(isinstance(e, str) for e in events)):
@@ -78,7 +78,7 @@ class LateCheckpoint(Event):
         return model
 
 
-# --- Two hooks for common habits. They use nothing that a hook of your own could not.
+# --- Ready-made hooks. They use nothing that a user's hook could not.
 
 
 class WeightAverage:
@@ -109,7 +109,7 @@ class WeightAverage:
         if event.kind == "start":
             if any(weight.is_meta for weight in weights):
                 raise JaglineError("WeightAverage cannot reach the rows of a split table; build it without split=True")
-            saved = self._averages if updates >= 0 else []  # else they are left from another run
+            saved = self._averages if updates >= 0 else []  # otherwise the averages are from another run
             self._averages = [average.to(weight.device) for average, weight in zip(saved, weights, strict=False)]
         elif event.kind == "step" and updates >= 0 and steps_since_update == 0:
             self._update(event.model, weights, earlier_updates=updates)
@@ -176,6 +176,6 @@ class Unfreeze:
 
 
 def _float_tensors(model: nn.Module) -> list[Tensor]:
-    """The weights, and buffers such as running statistics, which must suit them. Tied ones come once."""
+    """The floating-point weights and buffers, such as running statistics. Tied tensors appear once."""
     tensors = {id(tensor): tensor for tensor in model_tensors(model).values()}
     return [tensor.detach() for tensor in tensors.values() if tensor.is_floating_point()]

@@ -1,4 +1,4 @@
-"""This worker's share of each step: slices, fetched and transformed."""
+"""Loading this worker's slices of each step: fetching, transforming and prefetching them."""
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -37,6 +37,8 @@ _STAGED_BURST = 2  # these steps wait in the GPU's memory
 
 
 class Slice(NamedTuple):
+    """One part of a step's global batch, which is run forward and backward as a unit. Variables call it `piece`."""
+
     number: int
     rows: int
     batch: Any  # None if the transform rejected it; a `StagedBatch` when training on CUDA
@@ -47,11 +49,13 @@ class Slice(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One global batch, as this worker sees it."""
+
     number: int
     epochs: tuple[float, float]  # how many epochs are done before it, and after
     rows: np.ndarray
     shares: list[int]  # the number of slices that each worker has
-    slices: list[Slice]  # this worker's
+    slices: list[Slice]  # this worker's slices
 
     @property
     def is_one_slice(self) -> bool:
@@ -84,7 +88,7 @@ def seed_dataset(source: DatasetSource, seed: int) -> None:
 
 
 def digest_of(batch: Any) -> str | None:
-    """None for a batch that holds other objects than tensors and plain values."""
+    """A hash of a batch's content, or None if it holds other objects than tensors and plain values."""
     try:
         if not isinstance(batch, (Mapping, Sequence, torch.Tensor, Ragged)):  # such as a batch of graphs
             batch = dict(columns_of(batch, "y") or vars(batch))
@@ -120,6 +124,8 @@ def _assign_slices(rows: int, slices: int, workers: int, rank: int) -> tuple[lis
 
 @dataclass(frozen=True)
 class Feed:
+    """Turns a `Plan` of rows into batches for one worker, seeded so that they do not depend on the workers."""
+
     plan: Plan
     transform: Transform | None
     seed: int
@@ -171,7 +177,7 @@ class Feed:
         return self._prefetch(zip(numbers, self._fetch(wanted, self.loaders), strict=False), finish, _BURST)
 
     def _prefetch(self, loaded: Iterator[Any], finish: Callable[[Any], T], burst: int) -> Generator[T, None, None]:
-        """The user's code may draw from the global generators, so it must not run beside the model."""
+        """Load ahead in a thread, but run the user's code in this one: it may draw from the global generators."""
         if self.plan.source.runs_user_code:
             return (finish(item) for item in loaded)
         if not self._has_users_transform:
@@ -195,7 +201,7 @@ class Feed:
         return _PlannedStep(step, epoch, {index: rows[part] for index, part in mine.items()})
 
     def _gather(self, planned: list[_PlannedStep]) -> Iterator[Step]:
-        """Steps from a store, in one call."""
+        """Load several steps from a store, in one gather."""
         assert isinstance(self.plan.source, StoreSource)
         wanted = [rows for _, _, mine in planned for rows in mine.values()]
         if not wanted:  # short steps may leave this worker no slice
@@ -205,7 +211,7 @@ class Feed:
         )
 
     def _read(self, planned: Iterator[_PlannedStep]) -> Iterator[Step]:
-        """Steps from a Dataset, whose loaders may be some steps ahead."""
+        """Load steps from a Dataset, whose loader processes may be some steps ahead."""
         planned, ahead = tee(planned)
         wanted = (
             (rows, _BatchPosition((step.number, index), step.number, epoch))

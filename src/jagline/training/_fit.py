@@ -183,11 +183,11 @@ def fit(
             return run_as_member(job, out, world)
 
 
-# --- The check that a worker's copy of the job computes what the caller's own objects do.
+# --- Checking that a worker's copy of the job computes what the caller's own objects do.
 
 
 _ROWS = 4
-_MOST_WEIGHTS = 200_000_000  # of a model that is meant for a GPU; a pass on the CPU would then take minutes
+_MOST_WEIGHTS = 200_000_000  # above this, a GPU model's pass on the CPU would take minutes
 _CPU = torch.device("cpu")
 
 
@@ -202,7 +202,7 @@ class LossAndGradients(NamedTuple):
 
 
 def loss_and_gradients(job: Job, first_step: int, device: torch.device) -> LossAndGradients | None:
-    """The loss and gradients of a few rows, on the CPU. None if they cannot be had there, or need no check."""
+    """The loss and gradients of a few rows, on the CPU. None if they cannot be computed there, or need no check."""
     modules = (each for each in job.model.modules() if isinstance(each, (Embedding, nn.Embedding, nn.EmbeddingBag)))
     tables = {id(module.weight) for module in modules if not has_hooks(module.weight)}
     weights = [each for each in job.parameters().values() if id(each) not in tables]
@@ -224,12 +224,13 @@ def loss_and_gradients(job: Job, first_step: int, device: torch.device) -> LossA
 
 
 def check_copy(job: Job, first_step: int, device: torch.device, callers: LossAndGradients) -> None:
+    """Raise if this worker's loss or gradients differ from the caller's, which means that pickling lost something."""
     tolerance = job.tolerance(_CPU)
     if (ours := loss_and_gradients(job, first_step, device)) is None or callers.agrees_with(ours, tolerance):
         return
     if (again := loss_and_gradients(job, first_step, device)) and again.agrees_with(
         ours, tolerance
-    ):  # and not just random
+    ):  # so the job is not merely random
         is_loss = abs(ours.loss - callers.loss) > tolerance * abs(callers.loss)
         what = f"a loss of {ours.loss:.6g}, and yours {callers.loss:.6g}" if is_loss else "other gradients than yours"
         raise JaglineError(
@@ -283,7 +284,8 @@ def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torc
                 preload=["torch._dynamo", __name__],  # every optimiser imports dynamo, which takes seconds
             )
         if (stop_signal := stop_signal or status.stop_signal) and (path / WEIGHTS).exists():
-            load_final_state(job, path, Checkpoints(path).paths()[-1], trained_here=is_here)  # a notebook goes on
+            # A notebook outlives the interrupt.
+            load_final_state(job, path, Checkpoints(path).paths()[-1], trained_here=is_here)
         exit_if_stopped(path, stop_signal, finished=Run(path).finished)
 
 
@@ -296,7 +298,7 @@ def _train_a_copy(
 
 
 def load_final_state(job: Job, run: Path, last: Path, *, trained_here: bool) -> None:
-    """Give the caller's objects the kept weights, and all else as the `last` checkpoint has it."""
+    """Load the kept weights into the caller's model, and all other state from the `last` checkpoint."""
     checkpoint = Checkpoint.read(last)
     progress = checkpoint.progress
     _progress.after_fit[job.model] = _progress.Position(progress.step, int(progress.epochs), progress.total_steps)
@@ -330,7 +332,7 @@ def exit_if_stopped(path: Path, stop_signal: int, *, finished: bool, quietly: bo
         raise stop_exception(stop_signal)
 
 
-# --- Running as one process of a launcher's. Every process built its own job, so they must first agree on one.
+# --- Running under a launcher. Every process has built its own job, so they must first agree on one.
 
 
 T = TypeVar("T")
@@ -339,7 +341,7 @@ _VISIBLE_SECONDS = 10.0  # a network file system may show a new file late
 
 
 def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
-    """Process 0 holds the folder and decides where to start. Restarts are the launcher's business."""
+    """Run this process's part. Process 0 holds the folder and decides where to start; the launcher does restarts."""
     with ExitStack() as cleanup:
         folder = _SharedFolder(world, out, cleanup)
         if not job.has_own_seed:  # a script may seed each of its processes otherwise
@@ -358,7 +360,7 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
             start.checkpoint.path if start.checkpoint and not trains else run.path / CHECKPOINTS / step_name(run.step)
         )
         load_final_state(job, run.path, last, trained_here=trains)
-        world.all_gather_object(None)  # so that nobody moves on, and changes the folder, while another still reads it
+        world.all_gather_object(None)  # a barrier: nobody may change the folder while others read it
     run._is_follower = world.rank > 0
     return run
 
@@ -377,7 +379,7 @@ def _on_rank_zero(world: Group, function: Callable[[], T]) -> T:
 
 
 class _SharedFolder:
-    """The run folder as one process sees it. Of a remote one, process 0 has the mirror and the rest download."""
+    """The run folder as one process sees it. For a remote run, process 0 holds the mirror and the others download."""
 
     def __init__(self, world: Group, out: PathLike, cleanup: ExitStack) -> None:
         place = locate(out)
@@ -404,7 +406,7 @@ class _SharedFolder:
 
 
 def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
-    _check_same_job(world, job.with_interval("validation" if job.valid else "step"))  # the run may yet decide that
+    _check_same_job(world, job.with_interval("validation" if job.valid else "step"))  # a checkpoint may still set it
     remote_init = weights_file(job.init) if isinstance(job.init, str) and as_url(job.init) else None
 
     def find() -> dict[str, Any]:

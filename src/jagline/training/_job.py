@@ -1,4 +1,4 @@
-"""`fit`'s arguments, checked and in one form: all that a worker needs."""
+"""`Job`: the arguments of `fit`, checked and normalised. It is all that a worker needs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -44,13 +44,15 @@ from jagline.util._optimizers import members_of, parameters_of
 Resume = Literal["auto", "never", "must", "anyway"]
 CheckpointEvery = int | Callable[[int], int] | Literal["auto"] | None
 
-LOSS_PARAMETER_PREFIX = "the loss's "  # before the names of its parameters
+LOSS_PARAMETER_PREFIX = "the loss's "  # goes before the names of the loss's parameters
 
 
 @dataclass(frozen=True)
 class Length:
-    """Under a shuffled token budget each epoch has its own number of steps, and counting them takes a pass over the
-    rows' lengths. So that training need not wait for that, the epochs to come are estimated by the current one.
+    """How many steps a run has.
+
+    Under a shuffled token budget each epoch has its own number of steps, and counting them takes a pass over the rows'
+    lengths. To avoid that wait, later epochs are estimated from the current one.
     """
 
     plan: Plan
@@ -109,7 +111,7 @@ class Job:
     plan_for_seed: Callable[[int], tuple[Plan, Length]] | None  # makes `train` and `length` for another seed
     torch_seed: int | None  # what the script gave to `torch.manual_seed`, if `seed` comes from there
     has_own_seed: bool
-    has_own_optimizer: bool  # the caller holds it, and so wants its state back
+    has_own_optimizer: bool  # the caller holds the optimiser, and so wants its state back
     workers: int = 1
     valid: Plan | None = None
     valid_loaders: int = 0
@@ -189,7 +191,7 @@ class Job:
         return LossReader(self.loss, self.target)
 
     def parameters(self) -> dict[str, Tensor]:
-        """The model's by the names that they are saved under, then those of the loss's that the optimiser has."""
+        """The model's parameters under their saved names, then the loss's parameters that the optimiser has."""
         found: dict[str, Tensor] = {saved_name(name): each for name, each in self.model.named_parameters()}
         others = set(map(id, parameters_of(self.optimizer))) - set(map(id, found.values()))
         loss = self.unwrapped_loss if others else None
@@ -209,27 +211,27 @@ class Job:
 
     @property
     def is_sliced(self) -> bool:
-        """Whether a step is anything but one pass in one process."""
+        """Whether a step has several slices or workers, and so is not one pass in one process."""
         return self.workers > 1 or (self.slices or 1) > 1
 
     @property
     def has_recipe_model(self) -> bool:
-        """A recipe's options decide its first weights, and it skips the work of making them for a resume."""
+        """Whether the model is a built-in recipe's. Its options fix its first weights, which a resume skips."""
         return type(self.model).__module__.startswith("jagline.recipes.")
 
     def is_builtin_recipe(self) -> bool:
-        """Whether the model and all other code are a recipe of jagline's own, whose tests have checked them."""
+        """Whether the job has only a built-in recipe's code, which is tested and so skips the checks on user code."""
         return self.has_recipe_model and not self.reach().functions
 
     def tolerance(self, device: torch.device) -> float:
-        """By what share of itself a loss or a gradient may differ when it is computed in another order."""
+        """The relative error that a loss or a gradient may show when it is computed in another order."""
         is_rounded = self.precision != "float32" or any(each.dtype.itemsize < 4 for each in self.model.parameters())
         return 5e-2 if is_rounded else 1e-3 if device.type == "cpu" else 1e-2  # a GPU may use TF32
 
     def reach(self, *, with_weights: bool = False, to_describe: bool = False) -> Reach:
         """The values that the job's code can reach now. The model's saved tensors count only `with_weights`.
 
-        A Dataset is known by its rows and not by its attributes, so it is left out `to_describe` the job.
+        With `to_describe`, Datasets are left out, since a run identifies them by their rows and not their attributes.
         """
         roots: list[tuple[str, Role, Any]] = [("model", "step", self.model), ("loss", "step", self.unwrapped_loss)]
         roots += [
@@ -252,7 +254,7 @@ class Job:
         return Reach(roots, saved_elsewhere=saved)
 
     def with_interval(self, every: Any) -> "Job":
-        """If its torch scheduler leaves that open."""
+        """The job with its torch scheduler stepped at `every`, unless the user chose an interval."""
         if isinstance(self.schedule, Scheduler) and self.schedule.every is None:
             return replace(self, schedule=replace(self.schedule, every=every))
         return self
@@ -264,7 +266,7 @@ class Job:
         return replace(self, seed=seed, train=plan, length=length)
 
     def selection_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
-        """The name of the score that picks the best model, and where it is best."""
+        """The name of the score that picks the best model, and whether its "max" or its "min" is best."""
         name = self.validation.best or next(iter(scores))
         if name not in scores:
             raise JaglineError(
@@ -311,7 +313,7 @@ def make_job(
     valid: Any = None,
     **fields: Any,
 ) -> Job:
-    """From the arguments of `fit` or `bench`. `fields` are those that `Job` takes as they are."""
+    """Build a job from the arguments of `fit` or `bench`. `fields` go to `Job` unchanged."""
     require_count("epochs", epochs)
     require_count("steps", steps)
     if epochs is not None and steps is not None:
@@ -360,7 +362,7 @@ def make_job(
 
 
 def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
-    """A DataLoader's batch size counts where none is given."""
+    """The given batch size or token budget, or else a DataLoader's own batch size."""
     is_unset = all(value is None for value in given.values())
     return {"batch_size": settings_of(data).get("batch_size")} if is_unset else given
 

@@ -84,7 +84,10 @@ def _evaluator_for(state: TrainState) -> Evaluator | None:
 
 
 class Loop:
-    """On a GPU, a step's outcome is recorded some steps late. Whatever reports or saves catches up first."""
+    """Takes steps, and validates, logs and saves when these are due.
+
+    On a GPU a step's outcome arrives some steps late, so whatever reports or saves first waits for the outcomes.
+    """
 
     def __init__(
         self,
@@ -105,12 +108,12 @@ class Loop:
         self._outcomes = PendingOutcomes()
         self._stop_signal, self._drift_checked = 0, -1
         self._data = Watch(state.reach.with_role("data"))
-        self._failure: Exception | None = None  # of the data or a callback, which is raised once the job is saved
+        self._failure: Exception | None = None  # an error from the data or a callback, raised once the job is saved
         self._saved_step, self._saved_epoch, self._saved_time = state.progress.step, int(state.progress.epochs), 0.0
         self._save_seconds = state.job.recovery._save_seconds()
 
     def run(self, steps: Iterator[Step]) -> int:
-        """Returns the number of the signal that stopped it, or 0."""
+        """Train to the end. Returns the number of the signal that stopped the run early, or 0."""
         progress, status = self._progress, self._group.status
         status.step = progress.step
         status.tick()
@@ -139,7 +142,7 @@ class Loop:
         return self._stop_signal
 
     def _load(self, steps: Iterator[Step]) -> Step:
-        """A worker that cannot load its slices takes part in the step without them, to tell the others."""
+        """The next step. A worker that fails to load it joins the step with empty slices, to tell the others."""
         self._data.accept()
         try:
             return next(steps)
@@ -160,7 +163,7 @@ class Loop:
         progress, syncs = self._progress, self._job.syncs_every_step
         self._stopwatch.lap("data")
         self._state.rates.set_for(step.number, int(step.epochs[0]))
-        if self._job.callbacks or self._job.hooks:  # one may have run a backward pass of its own
+        if self._job.callbacks or self._job.hooks:  # a callback or hook may have run its own backward pass
             self._state.tables.discard_gradients()
         outcome = self._take_step(step)
         self._outcomes.add(step, outcome)
@@ -180,7 +183,7 @@ class Loop:
         return any(endings)
 
     def _deferring_errors(self, run_callbacks: Callable[..., bool], *arguments: Any) -> bool:
-        """A callback's error is held back until the job is saved, unless the callback has made the workers differ."""
+        """Run callbacks, and hold back their error until the job is saved, unless they made the workers differ."""
         try:
             return run_callbacks(*arguments)
         except Exception as error:
@@ -211,7 +214,7 @@ class Loop:
             self._check_drift()
             self._save()
         elif self._group.rank == 0 and time.monotonic() - self._saved_time >= self._save_seconds:
-            self._save(alone=True)  # asking the others in every step would cost more than their wait does
+            self._save(alone=True)  # agreeing with the others in every step would cost more
         listener.report_saves()
 
     def _save(self, *, alone: bool = False) -> None:
@@ -232,14 +235,14 @@ class Loop:
             if validated and is_new_epoch and step - self._saved_step >= _LEAST_EPOCH_STEPS:
                 return True
             every = AUTO_STEPS
-        elif callable(every):  # it may look at a clock, so worker 0 decides for all
+        elif callable(every):  # the function may read a clock, so worker 0 decides for all
             interval = int(every(step) or 0) if self._group.rank == 0 else 0  # True is an interval of 1
             every = self._group.all_gather_object(interval)[0]
         return bool(step and every and step % every == 0)
 
     @contextmanager
     def _without_side_effects(self) -> Iterator[None]:
-        """For passes that a plain loop would not make."""
+        """Undo the block's changes to buffers and user objects, for passes that a plain loop would not make."""
         with self._state.buffers.undoing_changes(), undoing_changes(self._state.reach):
             yield
 
@@ -334,7 +337,7 @@ class Loop:
         return ending
 
     def _apply_verdict(self, step: Step, outcome: Outcome) -> StepVerdict:
-        """Whether the step updated the model. This also adjusts the loss scale, and counts skipped steps."""
+        """The step's verdict. This also adjusts the loss scale and counts skipped steps."""
         verdict, loss_scale = outcome.verdict(), self._state.loss_scale
         if verdict == "updated":
             self._progress.skipped_in_a_row = 0

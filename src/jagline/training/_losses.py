@@ -1,4 +1,7 @@
-"""Whatever a loss function returns, as sums with the counts that they are divided by."""
+"""Calling the model and the loss, and turning whatever the loss returns into sums and counts.
+
+A step divides each sum by its count over the whole global batch, so the result does not depend on the slices.
+"""
 
 import inspect
 import math
@@ -21,7 +24,7 @@ from jagline.loading._ragged import Ragged
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import Number, as_number, is_asynchronous, number_type
 
-# --- `log`: values that a model or a loss reports. They travel among the loss's terms, under names with a prefix.
+# --- `jl.log`. Logged values travel among the loss's terms, under names with a prefix.
 
 
 T = TypeVar("T")
@@ -55,11 +58,10 @@ def without_logged(terms: Mapping[str, T]) -> dict[str, T]:
     return {name: term for name, term in terms.items() if not name.startswith(PREFIX)}
 
 
-# --- Reading from the autograd graph how a loss was reduced to one number: as a sum, or as a mean over how many
-# terms.
+# --- Reading from the autograd graph whether a scalar loss is a sum, or a mean of how many terms.
 #
-# A slice's own number is not enough for the step's, since a mean over tokens, or with class weights, counts for more
-# in a slice that has more of them. torch documents the `_saved_` attributes of a `grad_fn`, for inspection.
+# A slice's mean alone is not enough: a mean over tokens must weigh more in a slice that has more tokens. torch
+# documents the `_saved_` attributes of a `grad_fn` for such inspection.
 
 
 _LINEAR = re.compile(r"(Add|Sub|Rsub|Neg|Mul|Div|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward[0-9]")
@@ -70,7 +72,7 @@ Count = Tensor | float | None  # None for a sum
 
 
 class SlicingError(JaglineError):
-    """This way of cutting a step into slices does not suit the loss. Every worker raises it at the same point."""
+    """This way of slicing a step does not suit the loss. Every worker raises it at the same point."""
 
 
 def reduction_counts(loss: Tensor) -> list[Count]:
@@ -102,7 +104,7 @@ def _counts(node: Any) -> list[Count]:
 
 
 def _is_a_penalty(node: Any) -> bool:
-    """Whether it is a function of one parameter alone, such as its squared norm, and so the same for each slice."""
+    """Whether the node depends on one parameter alone, as a squared norm does, and so is equal in every slice."""
     while node is not None and _IN_A_PENALTY.fullmatch(node.name()):
         node = node.next_functions[0][0]
     return node is not None and isinstance(getattr(node, "variable", None), nn.Parameter)
@@ -126,12 +128,12 @@ def is_part_of(part: Tensor, total: Tensor) -> bool:
     return reaches(total.grad_fn, False)
 
 
-# --- Whatever a loss function returns, as sums with the counts that they are divided by.
+# --- Sums and counts.
 
 
 UNNAMED = ""
 BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"
-IGNORED = -100  # the label that torch's losses pass over
+IGNORED = -100  # the label that torch's losses ignore
 _NAMES_FOR_Y = ("target", "targets", "y", "y_true", "label", "labels")
 _ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
@@ -183,9 +185,9 @@ class LossReader:
     """Calls the user's loss, and gives each named term as a `Loss`.
 
     Attributes:
-        is_stock: Whether it is a torch loss module as torch wrote it. Only such a loss is rewritten.
-        has_scalar: Whether it has returned a single number to train on.
-        output_bytes: The size of the first output that it was given.
+        is_stock: Whether the loss is an unmodified torch loss module. Only then is its reduction changed.
+        has_scalar: Whether the loss has returned a scalar to train on.
+        output_bytes: The size of the first model output that the loss was given.
     """
 
     def __init__(self, loss: Callable[..., Any], target: str) -> None:
@@ -202,7 +204,7 @@ class LossReader:
         self._ratios: dict[str, list[float]] = {}
 
     def call(self, output: Any, batch: Batch) -> Any:
-        """The part that torch.compile traces."""
+        """Call the user's loss. torch.compile traces this method, and not `terms`."""
         if self.is_stock:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
         if not (self._checked or torch.compiler.is_compiling()):
@@ -214,7 +216,7 @@ class LossReader:
         return self.function(output, given)
 
     def terms(self, result: Any, batch: Batch, rows: int, step_rows: int | None = None) -> dict[str, Loss]:
-        """From what `call` returned. Each count is a `Number`. `step_rows` is given for one of several slices."""
+        """Turn the result of `call` into named sums and counts. Pass `step_rows` if the step has several slices."""
         results = (
             {str(name): term for name, term in result.items()} if isinstance(result, Mapping) else {UNNAMED: result}
         )
@@ -234,7 +236,7 @@ class LossReader:
     def _term(self, name: str, result: Any, batch: Batch, rows: int, step_rows: int | None) -> Loss:
         if isinstance(result, Ragged):
             result = result.values
-        if isinstance(result, _Sum):  # the step's rows are what it will be divided by
+        if isinstance(result, _Sum):  # the step will divide by its rows, so multiply by them
             return Loss(_sum(result.total) * (step_rows or rows), rows)
         if isinstance(result, Loss):
             total = result.sum if isinstance(result.sum, Tensor) else torch.as_tensor(result.sum)
@@ -274,7 +276,7 @@ class LossReader:
         return len(first) == len(ratios) and all(map(math.isclose, first, ratios))
 
     def _labels_in(self, batch: Batch) -> dict[str, Tensor]:
-        """The columns of classes, in which torch's losses pass over -100."""
+        """The batch's integer label columns, in which torch's losses ignore -100."""
         columns = columns_of(batch, self.target)
         names = [name for name in columns if name == self.target or "label" in str(name) or "target" in str(name)]
         found = {name: each.values if isinstance(each := columns[name], Ragged) else each for name in names}
@@ -303,7 +305,7 @@ def _is_stock(loss: Any) -> bool:
 
 
 def _aligned_labels(losses: Tensor, labels: Tensor) -> Tensor | None:
-    """The labels that have one loss each: all, or all but each row's first, as in a causal language model."""
+    """The labels that match the losses one to one: all, or all but each row's first, as in a causal language model."""
     shifted = labels[:, 1:] if labels.ndim == 2 else labels
     return next((each for each in (labels, shifted) if each.numel() == losses.numel()), None)
 
@@ -314,7 +316,7 @@ def _ignored_among(losses: Tensor, columns: dict[str, Tensor]) -> Any:
     for column in columns.values():
         if (labels := _aligned_labels(losses, column)) is not None:
             count = (labels == IGNORED).sum()
-            count = count * (count <= (losses == 0).sum())  # or else this term does not pass over them
+            count = count * (count <= (losses == 0).sum())  # otherwise this term does not ignore them
             ignored = count if isinstance(ignored, int) else torch.maximum(ignored, count)
     return ignored
 
@@ -330,7 +332,7 @@ def _refuse_a_total_among_its_parts(results: dict[str, Any]) -> None:
 
 
 def logged_terms(logged: list[tuple[str, Any]], rows: int, device: torch.device) -> dict[str, Loss]:
-    """From the calls of `jl.log`. Those of one name are added up."""
+    """Loss terms for the values of `jl.log` calls. Values with the same name are added up."""
     terms: dict[str, Loss] = {}
     for name, value in logged:
         value = value.values if isinstance(value, Ragged) else value
@@ -374,7 +376,7 @@ def may_count(count: Number) -> bool:
 
 
 def add_totals(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
-    """A sum with a count of 0 is left out, since it may be NaN."""
+    """Add `more` to `totals`, term by term. A sum with a count of 0 is left out, since it may be NaN."""
     for name, (total, count) in more.items():
         if isinstance(count, Tensor):
             total = torch.where(count != 0, total, count)
@@ -387,7 +389,7 @@ def add_totals(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
 
 
 def mean_losses(totals: Mapping[str, Any]) -> dict[str, float]:
-    """From totals that have been read: the loss, its named parts, and logged values. Empty without a loss term."""
+    """The mean loss, its named parts and the logged values, from totals of floats. Empty without a loss term."""
     means = {name: total / count for name, (total, count) in totals.items() if count}
     if not (losses := without_logged(means)):
         return {}
@@ -490,11 +492,14 @@ def _call_with_reduction(reduction: str, module: Any, output: Tensor, target: Te
         object.__setattr__(module, "reduction", theirs)
 
 
+# --- Calling the model.
+
+
 Forward = Callable[[Any, Any], Any]
 
 
 def call_model(model: nn.Module, batch: Any) -> Any:
-    """The default: `model(x)` for a Dataset of `(x, y)`, and otherwise `model(batch)`."""
+    """The default forward function: `model(x)` for a Dataset of `(x, y)`, and otherwise `model(batch)`."""
     return model(batch.x) if isinstance(batch, Pair) else model(batch)
 
 

@@ -1,4 +1,4 @@
-"""Which parameters are trained, and in which groups. Hooks and schedulers change that, for the length of a job."""
+"""Building the optimiser, and tracking which parameters it trains. Hooks and schedulers may change that in a job."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ def parameters_of_loss(loss: Any) -> list[tuple[str, nn.Parameter]]:
 
 
 def _parameters_to_train(model: nn.Module, loss: Any) -> list[nn.Parameter]:
-    """The model's, and the loss's own. A part of the loss in evaluation mode is a fixed network, such as a teacher."""
+    """The model's parameters and the loss's. A part of the loss in evaluation mode, such as a teacher, stays fixed."""
     found = list(model.parameters())
     known = set(map(id, found))
     own = {
@@ -96,7 +96,7 @@ def restoring_optimizer(parameters: Parameters, optimizer: optim.Optimizer, *, s
 
 
 def freeze_unoptimized(parameters: Parameters, optimizer: optim.Optimizer) -> None:
-    """A parameter that the optimiser does not have needs no gradient."""
+    """Freeze the parameters that the optimiser does not have, since they need no gradient."""
     held = set(map(id, parameters_of(optimizer)))
     for parameter in parameters.values():
         if id(parameter) not in held:
@@ -145,7 +145,7 @@ def parameter_order(parameters: Parameters, optimizer: optim.Optimizer) -> list[
 
 
 def order_difference(old_config: dict[str, Any], parameters: Parameters, optimizer: optim.Optimizer) -> str | None:
-    """The first place where the optimiser has another parameter. Runs of the first release did not record them."""
+    """Describe the first position at which the optimiser's parameter differs. The first release did not record them."""
     pairs = zip(old_config.get("parameter_order", []), parameter_order(parameters, optimizer), strict=False)
     for place, (was, now) in enumerate(pairs):
         if was != now:
@@ -165,5 +165,5 @@ def set_trainable(parameters: Parameters, optimizer: optim.Optimizer, saved: dic
 
 
 def _clone_setting(value: Any) -> Any:
-    """A learning rate may be a tensor, which a scheduler changes in place."""
+    """Copy a group's setting. A learning rate may be a tensor, which a scheduler changes in place."""
     return value.clone() if hasattr(value, "clone") else value

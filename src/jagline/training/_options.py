@@ -1,4 +1,4 @@
-"""The groups of further options that `fit` takes."""
+"""The option types that `fit` takes: groups of settings, schedules, and `Continue`."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -150,9 +150,6 @@ class Attachments:
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, PathLike] = field(default_factory=dict)
-
-
-# --- How many steps a run has.
 
 
 ScheduleShape = Literal["constant", "piecewise", "linear", "cosine", "noam"]

@@ -93,7 +93,7 @@ def _row_count(tree: Any) -> int:
 
 
 def _refuse_dropped_rows(plan: Plan, transform: Transform) -> None:
-    """A model may rightly give fewer outputs than rows, so the transform is run again to see if it is the cause."""
+    """Raise if the transform drops rows. It is run again to find out, since a model may also give fewer outputs."""
 
     def watched(batch: Any, context: Context) -> Any:
         rows, columns = _row_count(batch), batch.items() if isinstance(batch, Mapping) else ()

@@ -18,12 +18,6 @@ from jagline.training._options import Schedule, Scheduler
 from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError, choices
 
-# --- Built-in learning-rate schedules.
-
-
-# --- Setting each step's learning rates: by a schedule's factor, or by a torch scheduler.
-
-
 _UNIT = re.compile("epoch|^ep$|step|iter|^it$|batch")
 
 
@@ -41,7 +35,7 @@ class Rates:
 
     @contextmanager
     def open_to_hooks(self) -> Iterator[None]:
-        """Hooks run in this block. A rate that they set is the one that a schedule's factor applies to from then on."""
+        """Hooks run in this block. A rate that they set becomes the base rate for the schedule's factor."""
         yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -55,7 +49,7 @@ class Rates:
         return False
 
     def describe(self) -> dict[str, Any]:
-        """Before the first step: the settings that a resume must share."""
+        """The settings that must be the same on a resume. Call this before the first step."""
         return {}
 
 
@@ -66,7 +60,7 @@ def rates_for(job: Job) -> Rates:
 
 
 def check_lengthening(job: Job, old_total: int) -> None:
-    """Raise if the schedule has nothing left for the added steps. It is tried on all of them, and then undone."""
+    """Raise if the schedule ends before the added steps do. It is run over those steps, and then undone."""
     if job.schedule is None or type(job.schedule) is Schedule:
         return
     fault, idle_steps = None, 0
@@ -88,6 +82,8 @@ def check_lengthening(job: Job, old_total: int) -> None:
 
 
 class _FactorRates(Rates):
+    """Multiplies each group's base rate by `schedule(step, total_steps)`."""
+
     def __init__(self, job: Job, schedule: Callable[[int, int], float]) -> None:
         self._job, self._schedule = job, schedule
         self._bases, self._factor = self._read(), 1.0
@@ -118,7 +114,7 @@ class _FactorRates(Rates):
 
 
 class _TorchRates(Rates):
-    """The scheduler is stepped just before the step that needs it, so a log line has the rate that was used."""
+    """Drives a torch scheduler. It is stepped just before the step that needs it, so logs show the rate in use."""
 
     def __init__(self, job: Job, choice: Scheduler) -> None:
         self._job, self._monitor = job, choice.monitor
@@ -271,7 +267,7 @@ def _restore_state(fresh: Any, saved: Any) -> Any:
 
 
 def _settings_in(state: dict[str, Any]) -> dict[str, str]:
-    """As text, since some are infinite. Most names with an underscore are torch's own, and may change with it."""
+    """A scheduler's settings as text, since some are infinite. Most private ones are left out, as torch's own."""
     settings = {
         name: str(value)
         for name, value in storable(state).items()

@@ -1,4 +1,4 @@
-"""Worker 0's bookkeeping: the log, the best model, checkpoints and callbacks."""
+"""Worker 0's bookkeeping: the progress display, the log, the best model, checkpoints and callbacks."""
 
 import math
 import sys
@@ -107,7 +107,7 @@ class Display:
 
 
 class _TextBar:
-    """A notebook follows a carriage return, from a worker's process too, and none of a terminal's other controls."""
+    """A progress bar for notebooks, which obey a carriage return but none of a terminal's other control codes."""
 
     def __init__(self) -> None:
         self._line = self._description = ""
@@ -128,14 +128,14 @@ class _TextBar:
         self._line = line
 
 
-# --- Worker 0's bookkeeping: the log, the best model, checkpoints and callbacks.
+# --- Logging, saving and callbacks.
 
 
 AUTO_STEPS = 1000  # between checkpoints, under `checkpoint_every="auto"`
 
 
 class Listener:
-    """Receives the loop's progress. Worker 0 has a `Recorder`; the others have this base, which does nothing."""
+    """What the training loop reports to. Worker 0 has a `Recorder`; other workers use this base, which does nothing."""
 
     def on_step(self, outcome: Outcome, verdict: StepVerdict) -> bool:
         """Returns whether the run should end."""
@@ -156,7 +156,7 @@ class Listener:
         pass
 
     def keep_model(self) -> None:
-        """With no validation to pick one: keep the model as it is now."""
+        """Keep the model as it is now. This is for runs without validation, where no score picks the best model."""
 
     def save(self, *, at_once: bool) -> None:
         """Unless `at_once`, the checkpoint may be written while training goes on."""
@@ -321,7 +321,9 @@ class Recorder(Listener):
         return event._stopped
 
     def _refuse_changed_values(self) -> None:
-        """A callback may run the model, so what a forward pass changes anyway does not count."""
+        """Raise if a callback changed a value that all workers must share. Values that any forward pass changes are
+        exempt.
+        """
         for change in self._shared_values.changes():
             is_setting = not (change.grew or isinstance(change.value, GENERATORS) or change.old.value is MISSING)
             is_log = self._state.reach.is_log(change.holder, change.key)

@@ -1,4 +1,4 @@
-"""`TrainState`: all that a worker holds for the length of a job."""
+"""What a worker holds during a job: `TrainState`, the hooks that may change it, and the check for drift."""
 
 import json
 import os
@@ -41,7 +41,7 @@ from jagline.util._errors import JaglineError
 from jagline.util._machine import within_limit
 from jagline.util._optimizers import members_of
 
-# --- The process-wide settings under which torch's kernels give the same bits every time.
+# --- The process-wide settings that make torch's kernels deterministic, for `exact`.
 
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
@@ -49,7 +49,7 @@ _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 @contextmanager
 def exact_kernels(device: torch.device) -> Iterator[None]:
-    """The caller's settings are put back afterwards."""
+    """Make torch's kernels give the same bits every time. The caller's settings are restored afterwards."""
     with ExitStack() as restore:
         threads = torch.get_num_threads()
         restore.callback(torch.set_num_threads, threads)
@@ -78,11 +78,11 @@ def _set(owner: Any, name: str, value: Any, restore: ExitStack) -> None:
     setattr(owner, name, value)
 
 
-# --- `TrainState`: all that a worker holds for the length of a job.
+# --- A worker's state.
 
 
 class TrainState:
-    """`group` has the workers, without the servers."""
+    """One worker's model, optimiser, tables and step function. `group` holds the workers, without the servers."""
 
     def __init__(self, job: Job, start: Start, tables: Tables, workers: Group) -> None:
         self.job, self.progress, self.tables = job, start.progress, tables
@@ -96,7 +96,7 @@ class TrainState:
         saved = {} if start.checkpoint is None else self._restore(start.checkpoint)
         if start.checkpoint is None:
             start_split_tables(job.model, tables, start.weights)
-        self.group.all_gather_object(None)  # the owners make their rows now, and not within the first step
+        self.group.all_gather_object(None)  # split tables' owners create their rows now, not in step 0
         if is_shared:
             refuse_counting_data(job, self.feed(job.train), self.progress.step)
         slicing = self._slicing(saved.get("slicing"))
@@ -146,7 +146,7 @@ class TrainState:
         return optimizer_tensors(job.optimizer, {name: part for name, part in parts.items() if part})
 
     def _slicing(self, saved: dict[str, Any] | None) -> Slicing:
-        """A resume cuts its steps as before, so that its bits are those of an unbroken run."""
+        """How to slice the steps. A resume keeps the saved choice, so that it matches an unbroken run bit for bit."""
         if saved is not None or not self.job.is_sliced:
             return Slicing(**saved or {"methods": ["slices"]})
         mine = choose_slicing(self.job, self.feed(self.job.train), self.tables, self.progress.step)
@@ -256,7 +256,7 @@ class Hooks:
         return event._stopped
 
     def _signature(self) -> list[Any]:
-        """All that the step's parts take as fixed: what is frozen or hooked, the groups, and their update rules."""
+        """Everything that a built step treats as fixed: frozen and hooked parameters, groups, and update rules."""
         optimizer = self._job.optimizer
         flags = [(id(each), each.requires_grad, has_hooks(each)) for each in self._job.parameters().values()]
         groups = [
@@ -267,7 +267,7 @@ class Hooks:
 
 
 def _state_tensors(job: Job) -> dict[int, Any]:
-    """By their `id`. A step on a GPU holds on to them, so it must be rebuilt if a hook clears or replaces them."""
+    """The optimiser's state tensors by `id`. A GPU step holds them, so it is rebuilt if a hook replaces them."""
     return {id(value): value for state in job.optimizer.state.values() for value in state.values() if is_tensor(value)}
 
 
@@ -283,7 +283,7 @@ def _check_states(job: Job) -> None:
 
 @contextmanager
 def validation_weights(job: Job) -> Iterator[None]:
-    """In the block the model is as its hooks want it to be validated and kept."""
+    """In the block, the model has the weights to validate and keep, such as a hook's moving average."""
     with ExitStack() as stack:
         for hook in job.hooks:
             if hasattr(hook, "validating"):
@@ -299,7 +299,7 @@ def has_validation_weights(job: Job) -> bool:
 
 
 def _schedule_free_optimizers(job: Job) -> list[Any]:
-    """A schedule-free optimiser trains at other weights than those that it gives for use."""
+    """The optimisers with `train` and `eval` modes. A schedule-free one evaluates and trains at different weights."""
     return [each for each in members_of(job.optimizer) if hasattr(each, "eval") and hasattr(each, "train")]
 
 

@@ -1,4 +1,4 @@
-"""Lengths of time, as people and schedulers write them."""
+"""Durations: parsing them as people and schedulers write them, and timing the phases of a job."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _SECONDS = (86400, 3600, 60, 1, 1)
 
 
 def seconds_in(name: str, duration: float | str | timedelta) -> float:
-    """From seconds, a `timedelta`, or text such as "90s", "3h45m" or "1-12:00:00"."""
+    """A duration in seconds, from a number, a `timedelta`, or text such as "90s", "3h45m" or "1-12:00:00"."""
     seconds = math.nan
     if isinstance(duration, timedelta):
         seconds = duration.total_seconds()
@@ -39,7 +39,7 @@ STEP_PHASES = get_args(Phase)[:6]
 
 
 class Stopwatch:
-    """The host's time. On a GPU the phases only queue their work, and "device" is the time spent waiting for it."""
+    """Adds up the host's time by phase. On a GPU the phases only queue work, and "device" is the wait for it."""
 
     def __init__(self) -> None:
         self.restart()
@@ -49,7 +49,7 @@ class Stopwatch:
         self._last = time.perf_counter()
 
     def lap(self, phase: Phase) -> None:
-        """The time since the last lap went to `phase`."""
+        """Add the time since the last lap to `phase`."""
         now = time.perf_counter()
         self.seconds[phase] += now - self._last
         self._last = now

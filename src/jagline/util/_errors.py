@@ -1,4 +1,4 @@
-"""The errors that jagline raises on purpose."""
+"""The errors that jagline raises on purpose, and the checks of options that raise them."""
 
 import difflib
 import importlib

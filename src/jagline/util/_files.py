@@ -1,4 +1,4 @@
-"""Writing files and folders so that a kill or a full disk leaves the old version or the new one, never a part."""
+"""Safe writing: locks, the rule for what may be replaced, and atomic replacement of files and folders."""
 
 import ctypes
 import errno
@@ -54,7 +54,7 @@ class Lock:
 
 
 def try_lock(path: Path, *, seconds: float = 0.0, shared: bool = False, create: bool = True) -> Lock | None:
-    """None if another holds it for all of `seconds`. Without `create`, a missing file is a FileNotFoundError."""
+    """Take the lock, or return None if another holds it for `seconds`. Without `create`, the file must exist."""
     flags, deadline = (os.O_RDONLY if shared else os.O_RDWR) | (os.O_CREAT if create else 0), time.monotonic() + seconds
     while True:
         descriptor = os.open(path, flags, 0o666)
@@ -77,7 +77,7 @@ def try_lock(path: Path, *, seconds: float = 0.0, shared: bool = False, create: 
 
 
 def lock(path: Path) -> Lock:
-    """Wait as long as it takes."""
+    """Take the lock, waiting as long as needed."""
     held = try_lock(path, seconds=math.inf)
     assert held is not None
     return held
@@ -89,7 +89,7 @@ def _warn_of_no_locks(file_system: int) -> None:
 
 
 def _leave_locks_to_the_parent() -> None:
-    """A forked child shares them, and would keep them after its parent was killed."""
+    """Release the locks in a forked child, which would otherwise keep them after its parent was killed."""
     for held in list(_held):
         held.release()
 
@@ -98,10 +98,10 @@ _held: weakref.WeakSet[Lock] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
 
 
-# --- The one rule for writing, which `_files.py` applies.
+# --- The rule for writing.
 #
-# jagline removes or replaces only what it can show that it made, or a file that the user named as the output; and
-# never an input of the running command.
+# jagline removes or replaces only what it can show that it made, or a file that the user named as the output; and never
+# an input of the running command.
 
 
 _LITTER = (".DS_Store", "Thumbs.db")  # file managers leave these wherever they look
@@ -109,7 +109,7 @@ _START_BYTES = 4096
 
 
 class _Inputs:
-    """Local files and the folders around them are known by device and inode, so their spelling does not matter."""
+    """The running command's inputs. Files and their parent folders are identified by device and inode, not by path."""
 
     def __init__(self, outer: "_Inputs | None") -> None:
         self.by_identity: dict[tuple[int, int], Path] = dict(outer.by_identity) if outer else {}
@@ -121,7 +121,7 @@ _inputs: ContextVar[_Inputs | None] = ContextVar("inputs", default=None)
 
 @contextmanager
 def guarding_inputs() -> Iterator[None]:
-    """For the length of a command, what `note_input` is given cannot be replaced or removed."""
+    """In the block, files that were passed to `note_input` cannot be replaced or removed."""
     token = _inputs.set(_Inputs(_inputs.get()))
     try:
         yield
@@ -130,7 +130,7 @@ def guarding_inputs() -> Iterator[None]:
 
 
 def note_input(place: Path | str) -> None:
-    """A local path, or a URL as text."""
+    """Protect an input, given as a local path or as a URL string."""
     if (inputs := _inputs.get()) is None:
         return
     if isinstance(place := _local_if_possible(place), str):
@@ -166,7 +166,7 @@ def refuse_strangers(folder: Path | str, names: Iterable[str], is_own: Callable[
 
 
 def is_own_file(path: Path, signature: bytes) -> bool:
-    """Whether a file is absent, has nothing left to lose, or has jagline's signature near its start."""
+    """Whether a file is safe to replace: it is absent, blank, or has jagline's signature near its start."""
     try:
         with path.open("rb") as file:
             start = file.read(_START_BYTES)
@@ -203,7 +203,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return None
 
 
-# --- Writing files and folders so that a kill or a full disk leaves the old version or the new one, never a part.
+# --- Atomic writing: a kill or a full disk leaves the old version or the new one, never a part.
 
 
 PathLike = str | os.PathLike[str]
@@ -240,7 +240,7 @@ def checksum(path: Path) -> str:
 
 
 def check_files(folder: Path, checksums: Mapping[str, str | None], remedy: str) -> None:
-    """Raise if a file is missing or changed. Those whose checksum is None are passed over."""
+    """Raise if a file is missing or changed. Files whose checksum is None are skipped."""
     for name, digest in checksums.items():
         if digest is not None and not (folder / name).is_file():
             raise JaglineError(f"{folder / name} is missing; {remedy}")
@@ -387,7 +387,7 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 
 def remove_empty_folders(folder: Path, names: Iterable[str]) -> None:
-    """Those below `folder` that held these files."""
+    """Remove the folders below `folder` that held these files and are now empty."""
     for parent in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
         with suppress(OSError):
             (folder / parent).rmdir()
@@ -402,7 +402,7 @@ def link_or_copy(source: PathLike, target: PathLike) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write the whole file, or leave it as it was. One in a format of jagline's never replaces a user's own."""
+    """Write JSON atomically. A file in one of jagline's formats never replaces a file of the user's."""
     if isinstance(content, Mapping) and str(content.get("format")).startswith("jagline-"):
         refuse_foreign_file(path, JSON_SIGNATURE)
     with replacing(path) as partial:
@@ -451,4 +451,4 @@ def read_sealed(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 
 class NewerFormatError(JaglineError):
-    """Written by a later jagline. Unlike a damaged file, it must never be passed over or replaced."""
+    """A file was written by a later jagline. Unlike a damaged file, it must never be skipped or replaced."""

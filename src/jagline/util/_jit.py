@@ -27,7 +27,7 @@ def announce_compiling() -> None:
 
 
 def _quick_cache(function: Callable[..., Any]) -> Any:
-    """numba's own cache first sets up the whole compiler, and SciPy with it: half a second in every process."""
+    """A cache that loads kernels without setting up numba's compiler and SciPy, which takes half a second."""
     from numba.core.caching import FunctionCache
     from numba.core.runtime import rtsys
 

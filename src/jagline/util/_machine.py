@@ -1,4 +1,4 @@
-"""How many cores this process may keep busy."""
+"""The cores and memory that this process may use, and hints to the system about memory."""
 
 import ctypes
 import math
@@ -34,7 +34,7 @@ def own_cgroups(controller: Literal["cpu", "memory"]) -> Iterator[tuple[int, Pat
                 yield version, root / group
 
 
-# --- How many cores this process may keep busy.
+# --- Cores.
 
 
 # By the version of cgroups: the files that give the CPU quota, and then its period.
@@ -43,7 +43,7 @@ _QUOTA_FILES = {2: ["cpu.max"], 1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 @cache
 def usable_cores() -> int:
-    """Within its container's or its scheduler's limit, which torch's own count ignores."""
+    """The cores within this process's container or scheduler limit, which torch's own count ignores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *_quotas()])
 
@@ -65,7 +65,7 @@ def _quotas() -> Iterator[int]:
                 yield math.ceil(quota / period)
 
 
-# --- How much memory is free, and hints to the system about it. No hint changes any content, and each may be ignored.
+# --- Memory. No hint changes any content, and the system may ignore each.
 
 
 _HUGE_PAGE = 2 << 20
@@ -105,7 +105,7 @@ def reuse_freed_memory() -> None:
 
 
 def ask_for_huge_pages(address: int, size: int, *, filled: bool) -> None:
-    """With small pages, most random reads first walk the page tables. Memory that is `filled` already is moved now."""
+    """Ask for huge pages, which spare random reads most page-table walks. Memory that is `filled` is moved now."""
     start, stop = address + -address % _HUGE_PAGE, (address + size) // _HUGE_PAGE * _HUGE_PAGE
     if stop > start and _has_huge_pages():
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE) if filled else (mmap.MADV_HUGEPAGE,):

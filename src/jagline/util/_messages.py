@@ -16,7 +16,7 @@ _MOST_OF_A_TOPIC = 10
 
 
 class Notice(NamedTuple):
-    """What was said. One with a topic came from `say_once`."""
+    """A message to the user. One with a topic came from `say_once`."""
 
     message: str
     topic: str | None = None
@@ -49,7 +49,7 @@ def say_once(message: str, *, topic: str) -> None:
 
 
 def _add_if_new(notices: list[Notice], notice: Notice) -> int:
-    """How many notices of its topic there now are, or 0 if it was not added."""
+    """Add the notice unless it is a repeat. Returns how many of its topic there now are, or 0 if it was not added."""
     count = sum(other.topic == notice.topic for other in notices)
     if notice in notices or count == _MOST_OF_A_TOPIC:
         return 0

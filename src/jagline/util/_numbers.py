@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Number = float | Tensor  # a tensor has no axes, and the type `number_type`
+Number = float | Tensor  # a tensor here is a scalar, of the dtype `number_type`
 
 
 def is_asynchronous(device: torch.device) -> bool:
@@ -25,7 +25,7 @@ def number_type(device: torch.device) -> torch.dtype:
 
 
 def as_number(tensor: Tensor) -> Number:
-    """A tensor of one element: read if that costs nothing, and otherwise left on its device."""
+    """A one-element tensor as a float if reading it is free, and otherwise as a scalar on its device."""
     if is_asynchronous(tensor.device):
         return tensor.detach().to(number_type(tensor.device)).view(())
     return tensor.item()

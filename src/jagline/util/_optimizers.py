@@ -9,7 +9,7 @@ from jagline.util._errors import JaglineError
 
 
 class Optimizers(optim.Optimizer):
-    """Its groups and its state are those of its members, in their order, and not copies."""
+    """Several optimisers as one. Its groups and state are those of its members, in order, and not copies."""
 
     def __init__(self, members: Sequence[optim.Optimizer]) -> None:
         self.members = list(members)
@@ -68,7 +68,7 @@ class Optimizers(optim.Optimizer):
 
 
 class _States(MutableMapping[Tensor, dict[str, Any]]):
-    """As with a single optimiser, indexing makes an entry, and `get` and `pop` do not."""
+    """The members' states as one mapping. As in torch, indexing creates an entry, and `get` and `pop` do not."""
 
     def __init__(self, members: list[optim.Optimizer]) -> None:
         self._members = members
@@ -105,7 +105,7 @@ def members_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
 
 
 def kind_of(optimizer: optim.Optimizer) -> str:
-    """As a run's settings name it: "Adam", or "Muon and AdamW"."""
+    """The optimiser's name in a run's settings: "Adam", or "Muon and AdamW"."""
     return " and ".join(type(member).__name__ for member in members_of(optimizer))
 
 

@@ -23,14 +23,14 @@ from jagline.util._files import explaining_os_errors, start_syncing
 
 TensorStream = Callable[
     [Tensor], Iterable[Tensor] | None
-]  # the pieces of a tensor that is elsewhere; None for any other
+]  # gives a split table's rows in pieces; None for a local tensor
 
 _PIECE_BYTES = 16 << 20
 _TYPES = {"F32": np.float32, "F64": np.float64}
 
 
 class TensorFile(NamedTuple):
-    """What a file holds."""
+    """The content of a safetensors file."""
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
@@ -59,7 +59,7 @@ def read_rows(path: Path, name: str, first: int, stride: int) -> Tensor:
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], stream: TensorStream, metadata: Mapping[str, str] | None = None
 ) -> str:
-    """Put the file on the disk, and return its checksum. Tied tensors are written under each of their names."""
+    """Write and fsync the file, and return its checksum. Tied tensors are written under each of their names."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0

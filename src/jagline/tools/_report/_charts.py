@@ -1,4 +1,7 @@
-"""Lines as the shapes of a chart. Places are percentages of the plot, so that it stretches and its text does not."""
+"""The geometry of the report's line charts and graphs.
+
+They are plain SVG, so that the page needs no plotting library and no script, and shows values on hover.
+"""
 
 import math
 import textwrap
@@ -21,7 +24,7 @@ _TICKS = 5
 
 
 def drawable_number(value: Any) -> float:
-    """NaN for whatever cannot be drawn."""
+    """The value as a float, or NaN if it cannot be drawn."""
     return float(value) if isinstance(value, (int, float)) and abs(value) < _LARGEST else math.nan
 
 
@@ -52,7 +55,7 @@ def duration(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class Axis:
-    """`low` and `high` are exponents of ten on a logarithmic axis."""
+    """An axis with evenly spaced ticks. On a logarithmic axis, `low` and `high` are exponents of ten."""
 
     low: float
     high: float
@@ -84,7 +87,7 @@ class Axis:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        """Each one's percent and label."""
+        """Each tick's position in percent, and its label."""
         numbers = range(math.ceil(self.low / self.step - 1e-6), math.floor(self.high / self.step + 1e-6) + 1)
         places = [number * self.step for number in numbers]
         return [(round(100 * (at - self.low) / (self.high - self.low), 2), self._label(at)) for at in places]
@@ -103,7 +106,7 @@ class Axis:
         return f"{value:.{max(0, -math.floor(math.log10(self.step) + 1e-9))}f}"
 
 
-# --- Lines as the shapes of a chart. Places are percentages of the plot, so that it stretches and its text does not.
+# --- Line charts. Positions are percentages of the plot, so that the plot stretches and its text does not.
 
 
 _STRETCHES = 300  # about one for each pixel
@@ -113,7 +116,7 @@ _MOST_DOTS = 20
 
 @dataclass(frozen=True)
 class Line:
-    """`x` rises, and `y` is NaN where the line breaks. `ringed` is the x of a point to single out."""
+    """One data series. `x` rises, `y` is NaN where the line breaks, and `ringed` is the x of a point to circle."""
 
     name: str
     x: np.ndarray
@@ -123,6 +126,8 @@ class Line:
 
 
 class Stroke(NamedTuple):
+    """One line as SVG paths."""
+
     name: str
     colour: int
     path: str
@@ -131,7 +136,7 @@ class Stroke(NamedTuple):
 
 
 class HoverValue(NamedTuple):
-    """A line's value under the pointer. `at` is its x, if that is not the probe's."""
+    """A line's value under the pointer. `at` is its x, if that differs from the strip's."""
 
     name: str
     colour: int
@@ -140,7 +145,7 @@ class HoverValue(NamedTuple):
 
 
 class HoverStrip(NamedTuple):
-    """A strip of the plot that shows its readings on hover. `anchor` is a percentage of the strip."""
+    """A strip of the plot that shows its values on hover. `anchor` is a percentage of the strip."""
 
     left: float
     width: float
@@ -192,7 +197,7 @@ def chart(
 
 
 def _downsample(line: Line) -> Line:
-    """Each stretch keeps its lowest and highest point and one break, so the line looks as it would in full."""
+    """Keep each stretch's lowest point, highest point and one break, so that the line looks as it would in full."""
     if len(line.x) <= 2 * _STRETCHES:
         return line
     kept = {0, len(line.x) - 1, *np.flatnonzero(line.x == line.ringed)[:1].tolist()}
@@ -320,7 +325,7 @@ def drawing(
 
 
 def _height(text: str, width: int) -> int:
-    """An estimate, since the font is the reader's. A box scrolls if it is wrong."""
+    """The estimated height of wrapped text, since the font is the reader's. A box scrolls if the estimate is short."""
     lines = sum(max(1, len(textwrap.wrap(line, (width - _PADDING) // _CHARACTER_WIDTH))) for line in text.split("\n"))
     return min(lines, _MOST_LINES) * _LINE_HEIGHT + _PADDING
 

@@ -1,4 +1,4 @@
-"""Putting the page together, and writing it."""
+"""`report`: reading the runs' folders, and putting the page together."""
 
 import json
 import math
@@ -37,8 +37,8 @@ class RunFacts:
 
     Args:
         history: For each key of `metrics.jsonl`, an array of (step, rows, value), with NaN for null.
-        scores: Those of the test and of the validation, where the run has them.
-        seconds: By phase.
+        scores: The test and validation scores, where the run has them.
+        seconds: The time spent in each phase.
     """
 
     name: str
@@ -59,7 +59,7 @@ def facts_of(runs: Sequence[Run]) -> list[RunFacts]:
 
 
 def _by_short_name(runs: Sequence[Run]) -> dict[str, Run]:
-    """Each distinct run, by as little of the end of its path as tells it from the others."""
+    """The distinct runs, each named by the shortest end of its path that tells it from the others."""
     by_path = {tuple((run.url or os.path.normpath(run.path)).split("/")): run for run in runs}
 
     def name(path: tuple[str, ...]) -> str:
@@ -135,7 +135,7 @@ def _score_table(name: str, group: Mapping[str, Any]) -> Card:
 
 
 def _single_scores(scores: Mapping[str, Any]) -> dict[str, str]:
-    """`rows` is not a score, so it comes last."""
+    """The scores that are single values, as text. `rows` is not a score, so it comes last."""
     names = sorted((name for name in scores if not isinstance(scores[name], (dict, list))), key="rows".__eq__)
     return {name: readable(scores[name]) for name in names}
 
@@ -164,7 +164,7 @@ def _trained_parameters(run: Run) -> int:
 
 
 def _flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Settings that are not set are left out, as are an optimiser's many that are switched off."""
+    """Nested settings as (dotted name, text), without unset ones or an optimiser's that are switched off."""
     for name, value in settings.items():
         if prefix.startswith("optimizer.") and not value:
             continue
@@ -191,7 +191,7 @@ _COUNTERS = ("step", "epoch", "rows")
 
 
 def curves(runs: Sequence[RunFacts]) -> Iterator[Card]:
-    """Alone, a run has its losses in one chart. Side by side, a chart has one key, and a colour is a run."""
+    """The history charts. One run has all its losses in one chart; several share a chart for each key."""
     by_rows = len({(run.settings.get("batch_size"), run.settings.get("token_budget")) for run in runs}) > 1
     alone = len(runs) == 1
     for title, keys in _charts(runs).items():
@@ -220,7 +220,7 @@ def _charts(runs: Sequence[RunFacts]) -> dict[str, Mapping[str, str]]:
 
 
 def _repeats_the_loss(runs: Sequence[RunFacts], key: str) -> bool:
-    """As `logloss` usually does."""
+    """Whether this score equals the validation loss throughout, as `logloss` usually does."""
     pairs = [(run.history[key], run.history.get("valid_loss")) for run in runs if key in run.history]
     return all(loss is not None and loss.shape == own.shape and np.allclose(own, loss, atol=0) for own, loss in pairs)
 
@@ -260,7 +260,7 @@ def report(runs: Run | PathLike | Sequence[Run | PathLike], *, out: PathLike | N
 
 
 def write_own_page(runs: Sequence[Run], place: PathLike) -> str:
-    """Under a name that the user did not choose, so it replaces only an earlier report."""
+    """Write the page under a name that the user did not choose, so it may replace only an earlier report."""
     if (url := as_url(place)) is None:
         refuse_foreign_file(Path(place), PAGE_SIGNATURE)
     elif PAGE_SIGNATURE not in (_objects.read(url) or PAGE_SIGNATURE):
@@ -310,7 +310,7 @@ def _score_names(runs: Sequence[RunFacts]) -> dict[str, list[str]]:
 
 
 def _settings(runs: Sequence[RunFacts]) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Those that differ, led by the ones that most runs have; and those that are the same."""
+    """The settings that differ between runs, those that most runs have first; and the settings that are equal."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     values = {name: [run.settings.get(name, ABSENT) for run in runs] for name in names}
     differing = sorted((name for name in names if len(set(values[name])) > 1), key=lambda n: values[n].count(ABSENT))

@@ -1,4 +1,4 @@
-"""Panels, from their JSON to what the templates draw. Every value is made a string or a number on the way."""
+"""A recipe's report panels: their file, and their conversion from JSON to what the templates draw."""
 
 import json
 import math
@@ -50,7 +50,7 @@ def read_findings(run: Run) -> Findings:
 
 
 def as_json(value: Any) -> Any:
-    """With Python's numbers for numpy's and torch's, and null for those that are not finite."""
+    """The value as JSON: numpy's and torch's numbers become Python's, and non-finite numbers become null."""
     if hasattr(value, "tolist"):
         return as_json(value.tolist())
     if isinstance(value, Mapping):
@@ -62,7 +62,7 @@ def as_json(value: Any) -> Any:
     return [as_json(item) for item in value] if isinstance(value, Iterable) else str(value)
 
 
-# --- Panels, from their JSON to what the templates draw. Every value is made a string or a number on the way.
+# --- From a panel's JSON to a card. Every value becomes a string or a number on the way.
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Texts:
 
 @dataclass(frozen=True)
 class Card:
-    """`split` names the rows that it is from."""
+    """One titled box on the page. `split` names the rows that it describes."""
 
     title: str
     body: Plot | Chart | BarList | Grid | Texts | Drawing
@@ -124,7 +124,7 @@ class Card:
 
 
 def card_of(panel: Any) -> Card | None:
-    """None for a kind that a later release has added."""
+    """The card for a panel's JSON, or None for a kind that a later release has added."""
     try:
         if panel["kind"] not in _BODIES:
             return None
@@ -155,7 +155,7 @@ def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool 
 
 
 def _cell_text(value: Any) -> str:
-    """Fractions get the same number of decimals, so that they line up."""
+    """A table cell's text. Fractions get three decimals, so that they line up."""
     return f"{value:.3f}" if isinstance(value, float) and (0.001 <= abs(value) < 1000 or not value) else readable(value)
 
 

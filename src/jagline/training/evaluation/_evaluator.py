@@ -1,4 +1,4 @@
-"""A pass over a whole set: every row once, in input order, in batches that do not depend on the workers."""
+"""Evaluating a whole set: every row once, in input order, in batches that do not depend on the workers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -45,14 +45,14 @@ from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError
 from jagline.util._files import replacing
 
-# --- The columns that a metric is given.
+# --- The columns that a metric function is given.
 
 
 class Columns(Mapping[str, Any]):
     """The evaluated rows' columns, read when a metric asks. The target is as the model saw it, after any transform."""
 
     def __init__(self, feed: Feed, batches: list[int], target: str, targets: list[Any], when: tuple[int, int]) -> None:
-        """`targets` are those of the batches, if they had one. `when` is the step and the epoch."""
+        """`batches` are batch numbers, `targets` their targets if they were loaded, and `when` is (step, epoch)."""
         self._feed, self._batches, self._target, self._when = feed, batches, target, when
         self._captured = {target: targets} if targets else {}
         self._joined: dict[str, Any] = {}
@@ -96,7 +96,7 @@ class Columns(Mapping[str, Any]):
                 return StoreSource(plan.source.store, [name]).fetch(self.rows)[name]
             return join([self._fetch(plan.rows(0, number))[name] for number in self._batches], padding=IGNORED)
         parts = []
-        if self._feed.transform is not None:  # it draws the same numbers again, so it makes the same column
+        if self._feed.transform is not None:  # the transform is seeded alike, so it makes the same column again
             pieces = self._feed.evaluation_batches(self._batches, *self._when)
             parts = [found[name] for piece in pieces if name in (found := columns_of(piece.batch, self._target))]
         if not parts:
@@ -136,7 +136,7 @@ def shapes_of(tree: Any, name: str = "output") -> Shapes:
 
 
 def later_axes_of_rows(batches: list[tuple[int, Shapes]]) -> Iterator[tuple[str, int]]:
-    """Each part and axis, after the first, that has as many places as rows in all of these (rows, shapes)."""
+    """Each (output name, axis > 0) whose size equals the batch's rows in every one of these (rows, shapes) pairs."""
     for name, first in batches[0][1].items():
         for axis in range(1, len(first)):
             if all(shapes.get(name, ())[axis : axis + 1] == (rows,) for rows, shapes in batches):
@@ -144,7 +144,7 @@ def later_axes_of_rows(batches: list[tuple[int, Shapes]]) -> Iterator[tuple[str,
 
 
 def refuse_rows_on_later_axes(batches: list[tuple[int, Shapes]]) -> None:
-    """The batches must differ in their rows, or a layer's width could be taken for them."""
+    """Raise for a time-major output. The batches must differ in size, or a layer's width could pass for the rows."""
     for name, axis in later_axes_of_rows(batches):
         if any(shapes[name][0] != rows for rows, shapes in batches):
             raise JaglineError(
@@ -167,10 +167,10 @@ def counts_in(batch: Any) -> set[int]:
 
 
 def check_row_counts(shapes: Shapes, rows: int, counts: set[int], *, is_transformed: bool) -> None:
-    """Raise unless each part has a result for each row, or for each of the batch's other `counts`.
+    """Raise unless each output has one result for each row, or matches another of the batch's `counts`.
 
-    A transform that makes other things than rows, such as a graph, decides what is predicted. A single number beside
-    other outputs, such as a loss, is let through.
+    A transform that builds something other than rows, such as a graph, decides what is predicted and is not checked. A
+    scalar beside other outputs, such as a loss, is allowed.
     """
     if is_transformed and not counts <= {rows}:
         return
@@ -183,7 +183,7 @@ def check_row_counts(shapes: Shapes, rows: int, counts: set[int], *, is_transfor
             )
 
 
-# --- A pass over a whole set: every row once, in input order, in batches that do not depend on the workers.
+# --- The evaluation loop.
 
 
 T = TypeVar("T")
@@ -199,7 +199,7 @@ class EvaluationResult(NamedTuple):
 class _BatchResult(NamedTuple):
     batch_losses: LossTotals
     summaries: Sequence[Any] = ()  # one for each metric
-    output: Any = None  # this and the rest only as far as a metric or the caller needs them
+    output: Any = None  # this field and those below are set only if a metric or the caller needs them
     target: Any = None
     batch: Any = None
     counts: Sequence[int] = ()  # see `counts_in`
@@ -285,7 +285,7 @@ class Evaluator:
         return Reach(roots, saved_elsewhere=self.model.modules())
 
     def _without_side_effects(self, function: Callable[..., T], *arguments: Any) -> T:
-        """For a pass that a plain loop would not make."""
+        """Call `function` and undo its changes to the user's objects, since a plain loop would not make this pass."""
         with undoing_changes(self.reach()):
             return function(*arguments)
 
@@ -333,7 +333,7 @@ class Evaluator:
         if piece.batch is None:
             return None
         columns = columns_of(piece.batch, self.target)
-        target = columns.get(self.target)  # now, since a graph batch moves to the device in place
+        target = columns.get(self.target)  # taken now, since a graph batch moves to the device in place
         whole = dict(columns) if any(metric.needs_batch for metric in self.metrics) else None
         counts = sorted(counts_in(piece.batch)) if self.needs_output_per_row else ()
         output, terms = self._forward(piece)
@@ -368,13 +368,13 @@ class Evaluator:
         return output, terms | logged_terms(logged, piece.rows, device)
 
     def _target_getter(self, number: int, target: Any, step: int, epoch: int) -> Callable[[], Any]:
-        """A target that was not loaded with the batch is read if a metric asks."""
+        """A function that returns the batch's target, reading it from the data if it was not loaded with the batch."""
         if target is not None:
             return lambda: target
         return partial(Columns(self.feed, [number], self.target, [], (step, epoch)).__getitem__, self.target)
 
     def _add(self, number: int, result: _BatchResult | None, step: int, epoch: int) -> _BatchResult | None:
-        """Give a batch to the metrics, and return what must be kept of it."""
+        """Give a batch's result to the metrics, and return the part of it that must be kept."""
         if result is None:
             return None
         get_target = self._target_getter(number, result.target, step, epoch)
@@ -407,11 +407,11 @@ def _cpu_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
 
 
-# --- A validation's outputs as a Parquet file.
+# --- Writing a validation's outputs to Parquet.
 
 
 def write_predictions(path: Path, evaluated: EvaluationResult, target: str) -> None:
-    """The outputs, beside the row's number, its `id` and its target where there is one of them for each output."""
+    """Write the outputs. Row numbers, `id` and the target are added where they have one value for each output."""
     outputs = dict(_output_columns("output", evaluated.outputs))
     columns = evaluated.columns
     known = {"row": pa.array(columns.rows)} | {

@@ -1,4 +1,4 @@
-"""The kinds of metric, behind one interface, and which way a score is better."""
+"""Metrics: the built-in ones, the `Metric` interface that wraps every kind, and whether higher or lower is better."""
 
 import math
 import re
@@ -30,19 +30,23 @@ from jagline.training.evaluation._outputs import (
 from jagline.util._auc import auc_by_group
 from jagline.util._errors import JaglineError, choices
 
-# --- The metrics that have names. Each takes a small summary of every batch, so the outputs need not be kept.
+# --- Built-in metrics. Each keeps a small summary of every batch, so the outputs themselves need not be kept.
 
 
-Summaries = dict[tuple[Pairing, Scale], Tensor | str | None]  # a str is a refusal, and None means a NaN output
+Summaries = dict[tuple[Pairing, Scale], Tensor | str | None]  # a str is an error message; None, a NaN output
 
 _SUGGESTED_NAMES = ("auc", "gauc", "gauc:COLUMN", "logloss", "accuracy", "f1", "mse", "mae", "hr@10", "ndcg@10", "mrr")
 _REGRESSION_METRICS = ("mse", "mae")
-_SCALE_DEPENDENT_METRICS = ("logloss", "accuracy", "f1")  # the others depend only on the order of the scores
+_SCALE_DEPENDENT_METRICS = ("logloss", "accuracy", "f1")  # other metrics use only the scores' order
 _COUNT_EVERY_TARGET = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
 
 class BuiltIn:
-    """A batch may not show how its outputs are to be read, so that is decided once the whole set is summarised."""
+    """A metric that is chosen by name.
+
+    One batch may not show whether the outputs are logits or probabilities, or which axis holds the classes. So each
+    batch is summarised under every interpretation that it allows, and `result` picks one for the whole set.
+    """
 
     def __init__(self, given: str) -> None:
         self.name, self._group = given.partition(":")[0], group_column(given)
@@ -54,7 +58,7 @@ class BuiltIn:
             raise JaglineError(f"unknown metric {given!r}; {choices(given, _SUGGESTED_NAMES)}")
 
     def summarise(self, output: Any, target: Any, loss: Any) -> Summaries:
-        """What `result` needs of one batch, under each reading that the batch allows."""
+        """Summarise one batch under each (pairing, scale) that its shapes and values allow."""
         outputs, targets = tensor_of(output), tensor_of(target)
         if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
             raise JaglineError(
@@ -74,14 +78,14 @@ class BuiltIn:
             for scale in scales:
                 try:
                     summaries[pairing, scale] = self._summary_of(scores, labels, scale)
-                except JaglineError as error:  # it counts only if this reading is chosen
+                except JaglineError as error:  # it is raised only if this interpretation is chosen
                     summaries[pairing, scale] = str(error)
         return summaries
 
     def result(
         self, batches: list[Summaries], columns: Mapping[str, Any], loss: Any, probe: Callable[[], Probe]
     ) -> float:
-        """`probe` is called only if the whole set allows several readings."""
+        """The score of the whole set. `probe` is called only if several interpretations fit every batch."""
         interpretations = [
             interpretation for interpretation in batches[0] if all(interpretation in batch for batch in batches)
         ]
@@ -159,7 +163,7 @@ def _ignore_index(loss: Any) -> int:
 
 
 def _scales_of(scores: Tensor) -> list[Scale]:
-    """Those that the values allow. Over classes, log-probabilities are logits as they are."""
+    """The scales that these values could be on. Over classes, log-probabilities already work as logits."""
     scales: list[Scale] = ["logits"]
     if ((scores >= 0) & (scores <= 1 + 1e-6)).all():  # a mixture of probabilities may round to above 1
         scales.append("probabilities")
@@ -204,20 +208,20 @@ def _decisions(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _class_counts(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each class, its hits, and how often it is true plus how often it is chosen."""
+    """For each class: its true positives, and the sum of its label count and its prediction count."""
     chosen, true = _decisions(logits, labels)
     count = partial(torch.bincount, minlength=logits.shape[1] if logits.ndim == 2 else 2)
     return torch.stack([count(true[chosen == true]), count(true) + count(chosen)])
 
 
 def _f1(hits: Tensor, sizes: Tensor) -> float:
-    """Of the positive class, over all labels together; with three or more classes, the mean over those that occur."""
+    """With two classes, the positive class's F1. With more, the mean F1 of the classes that occur."""
     each = 2 * hits.double() / sizes.clamp(min=1)
     return (each[1] if len(each) == 2 else each[sizes > 0].mean()).item()
 
 
 def _errors(outputs: Tensor, targets: Tensor, power: int) -> Tensor:
-    """Totals apart for targets of -100, which are padding unless other targets come near that value."""
+    """Sums of errors, with targets of -100 kept apart: they are padding unless real targets come near -100."""
     if outputs.ndim == 2:
         raise JaglineError(f"mse and mae need one output for each target, and the model gives {outputs.shape[1]}")
     targets = targets.double()
@@ -258,7 +262,7 @@ _SUMMARIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-# --- The kinds of metric, behind one interface, and which way a score is better.
+# --- One interface for named metrics, functions and torchmetrics objects.
 
 
 Direction = Literal["max", "min"]
@@ -274,7 +278,7 @@ _HIGHER_IS_BETTER = re.compile(
 
 
 class Accumulator(Protocol):
-    """As torchmetrics has them. `update` is given the batch in place of the target if that is its parameter's name."""
+    """A metric in torchmetrics' style. If `update` names its second parameter `batch`, it gets the whole batch."""
 
     def reset(self) -> Any: ...
 
@@ -288,9 +292,9 @@ Metrics = MetricChoice | Sequence[MetricChoice] | Mapping[str, MetricChoice] | N
 
 
 class Metric:
-    """This base calls a function on the outputs of the whole set.
+    """The interface of all metrics. This base class wraps a function `metric(outputs, columns)`.
 
-    A worker `summarise`s each batch that it runs. Worker 0 is given each batch in order by `add`, then asks `result`.
+    Each worker calls `summarise` on its own batches. Worker 0 calls `add` on every batch in order, then `result`.
     """
 
     needs_outputs = True  # of the whole set at once, in `result`
@@ -304,7 +308,7 @@ class Metric:
         return None
 
     def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
-        """Begin a pass. `probe` runs one batch again, to see how the outputs are to be read."""
+        """Begin a pass over the set. `probe` reruns one batch, to find out how to interpret the outputs."""
 
     def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
         pass
@@ -362,7 +366,7 @@ class _AccumulatorMetric(Metric):
         return self.given.compute()
 
     def _as_tensors(self, output: Any, target: Any) -> tuple[Any, Any]:
-        """Shape them as for a torch loss, and cast class labels to integers, which torchmetrics requires."""
+        """Shape the output and the target as for a torch loss, and cast class labels to integers for torchmetrics."""
         output, target = tensor_of(output), tensor_of(target)
         if not isinstance(output, Tensor) or not isinstance(target, Tensor):
             return output, target
@@ -401,7 +405,7 @@ def _metric(given: Any, name: str | None) -> Metric:
 
 
 def dry_run_copy(metric: Metric) -> Metric:
-    """A copy for a dry run, since a function may remember its calls. Arrays and modules are shared, not copied."""
+    """A copy of the metric for a dry run, since a function may remember its calls. Arrays and modules are shared."""
     with suppress(Exception):  # a metric that cannot be copied is used itself
         return Snapshot(
             metric, lambda part: isinstance(part, (Tensor, np.ndarray, nn.Module)), cloudpickle.Pickler
@@ -424,7 +428,7 @@ def scores_of(metrics: Sequence[Metric], outputs: Any, columns: Mapping[str, Any
 
 
 def direction_of(name: str, metrics: Sequence[Metric] = ()) -> Direction | None:
-    """Where a score is best, if its metric or its name says."""
+    """Whether a score is best at its "max" or its "min", if the metric or the score's name says so."""
     for metric in metrics:
         if metric.name == name and (higher := getattr(metric.given, "higher_is_better", None)) is not None:
             return "max" if higher else "min"

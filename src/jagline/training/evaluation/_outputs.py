@@ -1,4 +1,8 @@
-"""How outputs meet their targets in a metric. Shapes and values allow some readings, and a `Probe` picks one."""
+"""Interpreting a model's outputs for a metric: which axis holds the classes, and whether they are logits.
+
+Shapes and values usually settle both questions. Where they do not, one batch is run under a `Trace`, and a `Probe`
+follows what the model and the loss did with the outputs.
+"""
 
 import math
 import sys
@@ -17,8 +21,7 @@ from jagline.loading._ragged import Ragged
 from jagline.training._losses import IGNORED, logits_of
 from jagline.util._errors import JaglineError
 
-# --- What one forward pass shows about the model's outputs: the operations that made them, and how the loss used
-# them.
+# --- Tracing one forward pass.
 
 
 Scale = Literal["logits", "probabilities", "log-probabilities"]
@@ -47,16 +50,16 @@ class ClassLoss(NamedTuple):
 
 
 def class_pairs(scores: Tensor, classes: Tensor) -> Tensor:
-    """Each counted position's best and true class as one number, sorted. The classes are on the last axis.
+    """The (predicted, true) class of each position that is not padding, as sorted numbers. Classes are the last axis.
 
-    These show which outputs met which labels, whatever was reshaped, masked or normalised on the way to the loss.
+    The pairs show which outputs the loss compared with which labels, however they were reshaped or masked first.
     """
     classes = classes.reshape(-1).long()
     return (scores.argmax(-1).reshape(-1) * scores.shape[-1] + classes)[classes >= 0].sort().values.cpu()
 
 
 class Trace(TorchFunctionMode):
-    """Follows each tensor's scale through torch's functions. It sees nothing inside TorchScript or onnxruntime."""
+    """Tracks whether each tensor holds logits or probabilities. It sees nothing inside TorchScript or onnxruntime."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,7 +77,7 @@ class Trace(TorchFunctionMode):
         return "logits" if isinstance(tensor, nn.Parameter) else self._scales.get(tensor)
 
     def uses_of(self, tensor: Tensor) -> set[str]:
-        """The functions that were given these values, in any shape."""
+        """The names of the functions that were called on this tensor's values, in any shape."""
         total = tensor.double().sum().item()
         alike = (use for use in self._uses if use[1] == tensor.numel())
         return {name for name, _, other in alike if math.isclose(other, total, rel_tol=1e-4)}
@@ -134,7 +137,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-# --- How outputs meet their targets in a metric. Shapes and values allow some readings, and a `Probe` picks one.
+# --- Pairing outputs with targets.
 
 
 OWN_METRIC = "pass a function metric(outputs, columns)"
@@ -181,7 +184,7 @@ def undo_flattening(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pairings_of(outputs: Tensor, targets: Tensor) -> list[Pairing]:
-    """Those that the shapes allow, the plainest first. Only axes of size 1 are added or dropped."""
+    """The pairings that the shapes allow, the simplest first. Only axes of size 1 are added or dropped."""
     shape = list(outputs.shape)
     axes = [axis for axis in (-1, 1)[: max(0, len(shape) - 1)] if shape[axis] > 1]
     if squeezed_shape(shape) == squeezed_shape(targets.shape):
@@ -208,7 +211,7 @@ class Probe:
         self._outputs, self._targets = undo_flattening(made.cpu(), tensor_of(target).cpu())
 
     def scale(self, pairing: Pairing) -> Scale | None:
-        """For outputs whose values leave it open. A model that ends in a sigmoid gives probabilities under any loss."""
+        """The outputs' scale, where their values leave it open. A final sigmoid means probabilities under any loss."""
         if self._produced_scale not in (None, "logits"):
             return self._produced_scale
         if scale := self._trace.consumed_scale(self._outputs) or self._produced_scale:
@@ -218,7 +221,7 @@ class Probe:
         return "logits" if self._is_named_logits else None
 
     def pairing(self, allowed: list[Pairing]) -> Pairing:
-        """The one that the loss used, or else the plainest, unless there is a sign against that."""
+        """The pairing that the loss used, or else the simplest one. Raises if the evidence leaves it in doubt."""
         allowed = [pairing for pairing in allowed if pairing in pairings_of(self._outputs, self._targets)] or allowed
         for pairing in allowed:
             if pairing.class_axis is not None and self._was_used(pairing, self._outputs):

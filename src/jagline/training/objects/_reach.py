@@ -1,4 +1,8 @@
-"""Finding the named values that a job's code can reach, starting from its model, loss, data and other parts."""
+"""Finding the named values that a job's code can reach, starting from its model, loss, data and other parts.
+
+`Reach` walks attributes, closures and globals, and lists them in `Holder`s. `Usage` reads the user's bytecode, to tell
+state and settings from values that the code never reads.
+"""
 
 import dis
 import enum
@@ -22,7 +26,7 @@ from torch import Tensor, nn, optim
 from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
-# --- What the user's code does with names, as far as its bytecode shows. That tells state and settings from the rest.
+# --- How the user's code uses names.
 
 
 _CALLED_BY_NAME = ("forward", "__call__", "__getitem__", "__getitems__", "__len__", "__getattr__", "collate", "step")
@@ -33,7 +37,8 @@ _INSTALLS = re.compile(r"register_\w*hook|add_module")
 
 
 class Usage:
-    """Names are not told apart by their owner, so a name that is used anywhere counts as used everywhere.
+    """How the user's functions use each name. Owners are not told apart: a name used anywhere counts as used
+    everywhere.
 
     Attributes:
         mentioned: The names and strings in the code.
@@ -76,11 +81,11 @@ class Usage:
             self.is_dynamic |= not any(is_text) or any(step.opname.startswith("FORMAT_") for step in after)
 
     def is_only_grown(self, name: str) -> bool:
-        """Whether code appends or adds to it, and never reads it."""
+        """Whether the code appends or adds to this name, and never reads it."""
         return name in self._grown and name not in self._read
 
     def is_only_looked_into(self, name: str) -> bool:
-        """Whether code uses it only to look up constant keys or attributes."""
+        """Whether the code uses this name only to look up constant keys or attributes."""
         return name in self._read and name not in self._used_whole
 
     def installation_flags(self) -> set[str]:
@@ -103,7 +108,7 @@ def globals_of(code: CodeType) -> tuple[set[str], list[str]]:
     return names, [step.argval for step in steps if step.opname == "IMPORT_NAME"]
 
 
-# --- Finding the named values that a job's code can reach, starting from its model, loss, data and other parts.
+# --- Walking the objects.
 
 
 # "step" is what a forward pass reads, "data" what makes batches, and "between" what runs between steps.
@@ -138,14 +143,14 @@ class Holder:
         self.is_read: Callable[[Any], bool] = lambda key: True
 
     def items(self) -> dict[Any, Any]:
-        """Of a large dict, such as a vocabulary, none."""
+        """The visible keys and values. Empty for a large dict, such as a vocabulary."""
         if self.is_large:
             return {}
         keys = self.values if self.names is None else (name for name in self.names if name in self.values)
         return {key: self.values[key] for key in keys if not self.hides(key)}
 
     def contents(self) -> list[Any]:
-        """The values, hidden ones too. It is quick, for telling that nothing was replaced."""
+        """All values, hidden ones too, as a quick way to check that none was replaced."""
         return list(self.values.values() if self.names is None else map(self.values.get, self.names))
 
     def set(self, key: Any, value: Any) -> None:
@@ -216,17 +221,19 @@ class _Scope:
 
 
 class Reach:
-    """The objects of libraries are entered only if they are modules, data sets, settings or callable, so that a logger
-    or a progress bar is no part of a job. Methods and the globals of other modules count once some code names them.
+    """The values that can be reached from some roots, such as the model and the loss.
+
+    A library's objects are entered only if they are modules, data sets, settings or callables, so a logger or a
+    progress bar is no part of a job. Methods, and other modules' globals, are included once the user's code names them.
 
     Attributes:
-        holders: All that were found, in an order that depends on the objects alone.
-        functions: The user's own, by a name for messages.
+        holders: Every holder found, in an order that depends on the objects alone.
+        functions: The user's functions, by a name for messages.
         stateful: The objects that save themselves with `state_dict`, by path. The roots' own weights are left out.
         modules: Every torch module that was found, by path.
         namespaces: The user's classes and Python modules.
         usage: What the user's code does with names.
-        paths: Of every object that was found, by its `id`.
+        paths: The path of every object found, by its `id`.
     """
 
     def __init__(self, roots: Iterable[tuple[str, Role, Any]], saved_elsewhere: Iterable[Any] = ()) -> None:
@@ -264,20 +271,22 @@ class Reach:
         return [holder for holder in self.holders if holder.role in roles]
 
     def iterators(self, *roles: Role) -> list[tuple[Holder, Any, Any]]:
-        """With their holders and keys. An iterator moves on in a way that cannot be seen, or undone."""
+        """Each iterator with its holder and key. An iterator advances in a way that cannot be watched or undone."""
         found = ((holder, *item) for holder in self.with_role(*roles) for item in holder.items().items())
         return [each for each in found if isinstance(each[2], Iterator) and not isinstance(each[2], io.IOBase)]
 
     def is_log(self, holder: Holder, key: Any) -> bool:
-        """Whether this is a variable, or an attribute of the data, that code only ever appends or adds to. It cannot
-        affect training, and it tells of one process alone.
+        """Whether the value is a log: a variable, or an attribute of the data, that the code only appends or adds to.
+
+        A log cannot affect training, and differs between processes.
         """
         is_variable = holder.owner is None or isinstance(holder.owner, ModuleType)
         return not holder.is_dict and (is_variable or holder.role == "data") and self.usage.is_only_grown(key)
 
     def is_installation_flag(self, holder: Holder, key: Any, value: Any) -> bool:
-        """Whether it says that this process has installed some hooks, as Hugging Face models do on first use. The hooks
-        stay in the process, so the flag must neither be set back between slices nor be saved.
+        """Whether the value is a flag for "hooks are installed", such as Hugging Face models set on first use.
+
+        The hooks stay in the process, so the flag must be neither reset between slices nor saved.
         """
         if value is not True or holder.is_dict:
             return False
@@ -467,7 +476,7 @@ def reach_of_data(source: Any) -> Reach:
 
 
 def items_of(values: Any) -> list[Any]:
-    """Those that a list itself holds. A subclass may be a data set, whose own code must not be run."""
+    """The items that a list itself holds. A subclass may be a data set, whose own code must not be run."""
     return list.copy(values) if isinstance(values, list) else list(values)
 
 
@@ -476,7 +485,7 @@ def is_atom(value: Any) -> bool:
 
 
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    """Those of `register_hook`, then those of `register_post_accumulate_grad_hook`."""
+    """The tensor's hooks from `register_hook`, then from `register_post_accumulate_grad_hook`."""
     return [
         hook
         for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
@@ -485,7 +494,7 @@ def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 
 
 def structure_of(module: nn.Module) -> list[dict[Any, Any]]:
-    """The dicts that hold its parts and its hooks."""
+    """The dicts that hold a module's submodules and hooks."""
     return [value for name, value in vars(module).items() if name == "_modules" or name.startswith(_HOOKS)]
 
 
@@ -497,7 +506,7 @@ def is_jagline_code(value: Any) -> bool:
 
 
 def is_user_code(value: FunctionType | type | ModuleType) -> bool:
-    """Whether it comes from a script, a notebook or a folder of the user's, and not from an installed library."""
+    """Whether a definition comes from the user's script, notebook or folder, and not from an installed library."""
     if isinstance(value, FunctionType):
         return _is_users_file(value.__code__.co_filename) and not is_jagline_code(value)
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)

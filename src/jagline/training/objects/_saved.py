@@ -1,4 +1,4 @@
-"""What training has changed in the user's objects, in the form that a checkpoint holds."""
+"""Saving what training changed in the user's objects, and sending the script's settings to worker processes."""
 
 import copy
 import importlib
@@ -36,11 +36,11 @@ _MOST_OF_DATA = 1 << 20  # numbers; a data set that changes more is filling a ca
 
 
 class Unsavable(Exception):
-    pass
+    """A value has no form that a checkpoint can hold."""
 
 
 class LostValue:
-    """Stands where a value could not be carried. It does no harm if the code replaces it before it reads it."""
+    """A placeholder for a value that could not be restored. Reading it raises; overwriting it is fine."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -64,7 +64,10 @@ class LostValue:
 
 
 class SavedState:
-    """Make it before a checkpoint is loaded: whatever differs from that moment on is saved."""
+    """The state of the user's objects, for checkpoints.
+
+    Create it before loading a checkpoint: it saves every value that differs from what it was at that moment.
+    """
 
     def __init__(self, reach: Reach, *, has_hooks: bool) -> None:
         self._reach = reach
@@ -72,14 +75,14 @@ class SavedState:
         self._of_data_sets = [holder for holder in saved if holder.role == "data"]
         self._data = Watch(self._of_data_sets, thorough=has_hooks)
         self._parts = {path: structure_of(module) for path, module in reach.modules.items()}
-        self._set_by_hooks: set[str] = set()  # the data's values, which are then no cache
-        self._rebuilt: set[str] = set()  # the modules to which a hook gave other parts or torch hooks
+        self._set_by_hooks: set[str] = set()  # data set values that a hook set, which are therefore no cache
+        self._rebuilt: set[str] = set()  # modules whose layers or torch hooks a hook changed
         self._to_rebuild: set[str] = set()
         self._rest = Watch([holder for holder in saved if holder.role != "data"], thorough=True)
         self._iterators = [
             [holder.path, key, ("lost", type(value).__name__), False]
             for holder, key, value in reach.iterators("step", "data", "between")
-            if holder.is_saved and is_atom(key) and not isinstance(value, count)  # which shows its number
+            if holder.is_saved and is_atom(key) and not isinstance(value, count)  # a count can be saved
         ]
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,7 +104,7 @@ class SavedState:
         self._rebuilt.update(path for path, now in self._structures().items() if now != before[path])
 
     def check_rebuilt(self) -> None:
-        """After the hooks' "start" event, in which a resumed run can make such a change again."""
+        """Raise unless the hooks' "start" event has redone the structural changes that the checkpoint records."""
         for path in sorted(self._to_rebuild - self._rebuilt):
             raise JaglineError(
                 f"cannot resume: a hook added, removed or replaced a layer or a torch hook of {path}, which a "
@@ -118,13 +121,15 @@ class SavedState:
 
     def _entries(self, changes: list[Change]) -> Iterator[list[Any]]:
         for change in changes:
-            with suppress(Unsavable):  # a cache by device, say, or a tool that will be made again
+            with suppress(Unsavable):  # such as a cache by device, or an open file that will be opened again
                 path = self._reach.paths.get(id(change.key)) if isinstance(change.key, (Tensor, nn.Module)) else None
                 key = to_stored_form(change.key) if path is None else ("path", path)
                 yield [change.holder.path, key, _stored_or_lost(change), change.in_place]
 
     def _dataset_entries(self) -> list[list[Any]]:
-        """A data set's cache is not saved, and then neither is anything that may say what the cache holds."""
+        """The data sets' changed values. Too much means a cache; then only generators and values set by hooks are
+        saved.
+        """
         changes, budget = self._changes(self._data), [_MOST_OF_DATA]
         certain = {each.name for each in changes if isinstance(each.value, GENERATORS)} | self._set_by_hooks
         rows = list(self._entries([each for each in changes if each.name in certain]))
@@ -138,7 +143,7 @@ class SavedState:
 
 
 def mark_lost(reach: Reach, state: Mapping[str, Any]) -> None:
-    """For a resume, before any extra state is loaded, since that may bring such a value back."""
+    """On a resume, put a `LostValue` in place of each unsaved value. Call it first: extra state may restore one."""
     for holder, key, form, _ in saved_values(reach, state, strict=True):
         if is_lost(form):
             message = (
@@ -267,14 +272,14 @@ def _state_of(path: str, owner: Any) -> Any:
     return copy.deepcopy(state)
 
 
-# --- Giving worker processes what the script has set in its own modules and classes.
+# --- Sending workers the values that the script set in its own modules and classes.
 
 
 _CAPTURING, _REGISTRY = "transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY"
 
 
 def with_module_values(reach: Reach, work: Callable[..., Any]) -> Callable[..., Any]:
-    """`work` for another process, which imports the user's modules anew and so lacks what the script set in them."""
+    """Wrap `work` so that another process, which imports the user's modules afresh, first gets the script's values."""
     found = {
         (holder.owner, key): value
         for holder in reach.holders
@@ -302,7 +307,7 @@ def with_module_values(reach: Reach, work: Callable[..., Any]) -> Callable[..., 
 
 
 def _must_be_sent(owner: Any, key: str, value: Any) -> bool:
-    """What the script defines is sent whole in any case. A definition, a lock or a sentinel comes with the import."""
+    """Whether a worker would lack this value. The script's own are pickled anyway, and imports recreate the rest."""
     home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
     if home == "__main__" or home not in sys.modules or "<locals>" in getattr(owner, "__qualname__", ""):
         return False

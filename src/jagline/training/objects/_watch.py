@@ -1,4 +1,4 @@
-"""Noticing which of the reached values change, and undoing that."""
+"""Noticing changes to the values that a `Reach` found, and undoing them."""
 
 import operator
 import random
@@ -30,6 +30,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Change(NamedTuple):
+    """A value that differs from its last observation: replaced, deleted, added, or changed in place."""
+
     holder: Holder
     key: Any
     value: Any  # `MISSING` if it was deleted
@@ -57,6 +59,8 @@ class Change(NamedTuple):
 
 
 class Observation(NamedTuple):
+    """A value as a `Watch` last saw it, and a function that restores that content."""
+
     value: Any
     signature: Any  # differs once the value has changed in place
     put_back: Callable[[], None]
@@ -66,8 +70,10 @@ _NEVER_SEEN = Observation(MISSING, None, lambda: None)
 
 
 class Watch:
-    """A quick watch can undo changes, but sees little of a large array or list, and nothing of a large dict.
-    A `thorough` one hashes them, and cannot undo.
+    """Compares the holders' values with their last observation.
+
+    The default watch can undo changes, but sees little of a large array or list, and nothing of a large dict.
+    A `thorough` watch hashes large values too, and cannot undo.
     """
 
     def __init__(self, holders: Sequence[Holder], *, thorough: bool = False) -> None:
@@ -88,14 +94,14 @@ class Watch:
         return [change for number in range(len(self.holders)) for change in self._changes_in(number)]
 
     def accept(self) -> None:
-        """Take the present values as those to compare with."""
+        """Make the present values the baseline for later comparisons."""
         for number, holder in enumerate(self.holders):
             changed = {change.key: change.value for change in self._changes_in(number)}
             if changed or not self._is_intact(number, holder):
                 self._note(number, changed)
 
     def value_of(self, number: int, key: Any) -> Any:
-        """The object that a holder had when it was last accepted."""
+        """The value that holder `number` had under `key` at the last `accept`."""
         return self._seen[number].get(key, _NEVER_SEEN).value
 
     def undo(self) -> None:
@@ -138,11 +144,12 @@ class Watch:
 
 
 def _can_change(value: Any) -> bool:
-    """A dict that is a holder's value is a holder of its own."""
+    """Whether the value can change in place. A dict is left out, since it is watched as a holder of its own."""
     return isinstance(value, (Tensor, np.ndarray, list, tuple, deque, set, count, *GENERATORS))
 
 
 def _signature(value: Any, thorough: bool, depth: int = 0) -> Any:
+    """A cheap summary of a value, which differs once the value has changed in place."""
     if type(value) in (int, str):
         return value
     if is_atom(value) or isinstance(value, count):
@@ -219,7 +226,7 @@ def is_small(value: Tensor | np.ndarray) -> bool:
 
 
 def overwrite(value: Any, content: Any) -> None:
-    """Give a tensor, an array or a container other content, so that all who hold it see that."""
+    """Replace the content of a tensor, array or container in place, so that every reference to it sees the change."""
     if isinstance(value, Tensor) and value.shape == content.shape:
         value.data.copy_(content)
     elif isinstance(value, Tensor):
@@ -254,12 +261,14 @@ def set_generator_state(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-# --- Generators of random numbers that the user's objects keep for themselves.
+# --- Random number generators that the user's objects hold.
 
 
 class UserGenerators:
-    """One process that runs whole batches can leave them alone. Otherwise each process would draw the same numbers from
-    its copy, so they are seeded for each slice as the global ones are, from their own first state.
+    """The generators that the user's objects hold, which `seed` reseeds for each slice like the global ones.
+
+    Otherwise every process would draw the same numbers from its copy. Each seed is mixed with the generator's first
+    state. A job with one process and one slice leaves them alone.
     """
 
     def __init__(self, holders: Sequence[Holder] = (), *, from_own_state: bool = True) -> None:
@@ -287,17 +296,17 @@ def _digest(state: Any) -> int:
     return xxhash.xxh3_64_intdigest(repr(state.tolist() if isinstance(state, torch.Tensor) else state).encode()) >> 1
 
 
-# --- Running the user's code for a check, and leaving no trace of it.
+# --- Dry runs: calling the user's code for a check, without side effects.
 
 
-# What stands in for each kind of noise.
+# The constant that replaces the draws of each random operation.
 _NOISE = {"bernoulli": 1.0, "normal": 0.5, "randn": 0.5, "uniform": 0.5, "rand": 0.5, "exponential": 1.0}
 _FIXED_INTEGERS = 8  # draws; later ones are random, since code may draw until a number suits
 
 
 @contextmanager
 def undoing_changes(reach: Reach) -> Iterator[None]:
-    """Afterwards the reached values and the global generators are as before, unless they are large tensors."""
+    """Afterwards the reached values and the global generators are as before. Large tensors keep their changes."""
     watch = Watch(reach.holders)
     structures = [(each, dict(each)) for module in reach.modules.values() for each in structure_of(module)]
     try:
@@ -305,14 +314,14 @@ def undoing_changes(reach: Reach) -> Iterator[None]:
             yield
     finally:
         watch.undo()
-        for structure, before in structures:  # the flags that say these were installed have been set back too
+        for structure, before in structures:  # undo new hooks and layers, since their "installed" flags were undone
             if structure != before:
                 structure.clear()
                 structure.update(before)
 
 
 class _CopyingBeforeWrites(TorchDispatchMode):
-    """Keeps the old values of those tensors that an operation writes to. That sees changes through `.data` too."""
+    """Copies each watched tensor before an operation first writes to it. This also sees writes through `.data`."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
@@ -323,7 +332,7 @@ class _CopyingBeforeWrites(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        if operation._schema.is_mutable or "batch_norm" in str(operation):  # whose schema hides its writes
+        if operation._schema.is_mutable or "batch_norm" in str(operation):  # batch_norm's schema hides its writes
             given = dict(zip((each.name for each in operation._schema.arguments), arguments, strict=False)) | options
             for argument in operation._schema.arguments:
                 if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
@@ -340,7 +349,7 @@ class _CopyingBeforeWrites(TorchDispatchMode):
 def dry_run(reach: Reach, device: torch.device) -> Iterator[dict[str, Tensor]]:
     """As `undoing_changes`, for tensors of any size. `reach` must include the weights. Compiled code runs uncompiled.
 
-    Afterwards the dict has the values that the block left in each tensor that it wrote to, by name.
+    After the block, the yielded dict maps the name of each tensor that was written to the values it had reached.
     """
     named = {holder.name_of(key): value for holder in reach.holders for key, value in holder.items().items()}
     tensors = {name: value for name, value in named.items() if _has_memory(value)}
@@ -365,7 +374,7 @@ def _has_memory(value: Any) -> bool:
 
 
 class WithoutNoise(TorchDispatchMode):
-    """Dropout keeps everything and other noise is a constant, so that a row's output does not depend on its place.
+    """Turns dropout off and other noise into constants, so that a row's output does not depend on its position.
 
     Attributes:
         draws: The operations and shapes of the other random numbers that were drawn since `restart`.
@@ -413,7 +422,7 @@ class WithoutNoise(TorchDispatchMode):
 
 @contextmanager
 def without_batch_statistics(reach: Reach) -> Iterator[None]:
-    """BatchNorm is the one layer that is allowed to depend on the slices, so a check takes it out."""
+    """Switch off BatchNorm's batch statistics. It is the one layer whose output may depend on the slices."""
     with ExitStack() as restore:
         for module in batch_norms(reach).values():
             restore.callback(setattr, module, "training", module.training)

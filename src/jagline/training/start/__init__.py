@@ -1,1 +1,1 @@
-"""From a call of `fit` to running workers: the checkpoint to start from, and the processes."""
+"""Deciding where a call to `fit` starts: afresh, from its own checkpoint, or from an earlier run."""

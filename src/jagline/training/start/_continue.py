@@ -1,4 +1,4 @@
-"""`Continue`: a new run's first checkpoint, made of an earlier run's weights and optimiser state."""
+"""`jl.Continue`: building a new run's first checkpoint from an earlier run's weights and optimiser state."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -68,7 +68,7 @@ class _GrownTable:
 
 
 class FirstCheckpoint:
-    """Reads and checks the earlier run when it is made, so that a mistake shows before the new folder is touched."""
+    """A continued run's first checkpoint. The constructor checks the earlier run, before the new folder is touched."""
 
     def __init__(self, job: Job, earlier: Continue) -> None:
         self._job, self._name, run = job, earlier._place, Run(earlier._place)
@@ -138,7 +138,7 @@ class FirstCheckpoint:
         return {"state": saved["state"], "param_groups": [{"params": each["params"]} for each in saved["param_groups"]]}
 
     def _check_same_optimizer(self, old_settings: dict[str, Any], old_groups: list[dict[str, Any]]) -> None:
-        """torch matches saved state to parameters by their position alone."""
+        """Raise if the optimiser's kind or groups differ: torch matches saved state to parameters by position alone."""
         optimizer, remedy = self._job.optimizer, "Use the same, or take the weights alone with init (--init)"
         old_kind, kind = old_settings["optimizer"]["type"], kind_of(optimizer)
         old_sizes, sizes = ([len(each["params"]) for each in groups] for groups in (old_groups, optimizer.param_groups))
@@ -158,14 +158,14 @@ class FirstCheckpoint:
                     )
 
     def _placeholder(self, old: Tensor, rows: int, stream: Callable[[], Iterator[Tensor]]) -> Tensor:
-        """A stand-in that has the shape, and whose values come from `stream` as it is written."""
+        """A meta tensor of the grown shape, whose values are taken from `stream` when it is written."""
         stand_in = torch.empty((rows, *old.shape[1:]), dtype=old.dtype, device="meta")
         self._streams[id(stand_in)] = stream
         return stand_in
 
 
 def _grown_tables(model: nn.Module, saved: dict[str, Tensor], new_rows: Mapping[str, Any]) -> dict[int, _GrownTable]:
-    """By the `id` of each table's weight."""
+    """Every table of the model with its `new_rows`, by the `id` of its weight."""
     kinds = (Embedding, nn.Embedding, nn.EmbeddingBag)
     tables = {saved_name(name): each for name, each in model.named_modules() if isinstance(each, kinds)}
     none = torch.empty(0, dtype=torch.long)

@@ -1,4 +1,4 @@
-"""What must stay the same for a run to go on, as JSON, and the differences when it has not."""
+"""What identifies a job: its settings, code, data and vocabularies, as JSON that a resume compares."""
 
 import enum
 import json
@@ -61,8 +61,8 @@ from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike
 from jagline.util._optimizers import kind_of
 
-# --- The user's objects in words, so that a rerun can name what has changed. A notebook has no source files, so code
-# is known by its bytecode, in which comments and docstrings do not count.
+# --- Describing the user's objects as text, so that a rerun can name what changed. Code is identified by its bytecode,
+# since a notebook has no source files; comments and docstrings therefore do not count.
 
 
 _LONGEST = 60  # characters; a longer text is given as its digest
@@ -75,7 +75,7 @@ _YEAR = 3.2e7  # seconds
 
 
 def describe_objects(reach: Reach) -> dict[str, Any]:
-    """The settings and the code of all but the data sets, which are known by their rows."""
+    """The values and code of all the user's objects except the data sets, which are identified by their rows."""
     values = {path: _kind_of(module) for path, module in reach.modules.items()}
     for path, module in reach.modules.items():
         if isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
@@ -108,7 +108,7 @@ def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
 
 
 def text_of(value: Any, depth: int = 0) -> str:
-    """Empty for what says where or when a job runs, and not what it computes: paths, devices and the time."""
+    """A short text that identifies a value. Empty for paths, devices and times, which do not affect results."""
     if isinstance(value, float) and abs(value - time.time()) < _YEAR:
         return ""
     if isinstance(value, (os.PathLike, torch.device)) or (isinstance(value, str) and _is_path_or_device(value)):
@@ -121,7 +121,7 @@ def text_of(value: Any, depth: int = 0) -> str:
         state = generator_state(value)
         text = f"a generator at {_digest(repr(state.tolist() if isinstance(state, Tensor) else state))}"
     elif isinstance(value, Mapping) and not depth:
-        text = "a dict"  # it is a holder, whose items are described one by one
+        text = "a dict"  # a dict is a holder, whose items are described one by one
     elif isinstance(value, CONTAINERS) and depth < 5:
         text = _items(value, depth)
     elif isinstance(value, FunctionType) and (is_user_code(value) or is_jagline_code(value)):
@@ -152,7 +152,7 @@ def _kind_of(value: Any) -> str:
 
 
 def _numbers(values: Tensor | np.ndarray) -> str:
-    """Rounded, since another processor may compute a constant with other last bits."""
+    """Text for an array, rounded, since another processor may compute a constant with other last bits."""
     if isinstance(values, np.ndarray):
         if values.dtype.kind != "f" or values.size > _SAMPLED:
             return f"{list(values.shape)} with the digest {digest_of_array(values)}"
@@ -188,7 +188,7 @@ def _digest(text: str) -> str:
 
 
 def data_digests(name: str, dataset: Any) -> dict[str, str]:
-    """Of the rows that a data set holds in memory: its tensors, arrays and lists that have an item for each row."""
+    """A digest of each tensor, array or list that a data set holds in memory and that has an item for each row."""
     values = {name: dataset}
     for holder in Reach([(name, "data", dataset)]).holders:
         values |= {holder.name_of(key): value for key, value in holder.items().items()}
@@ -235,12 +235,11 @@ def _update_hash(hasher: Any, value: Any, depth: int = 0) -> None:
         )
 
 
-# --- Recognising a Dataset, which has no fingerprint: by the rows that it holds in memory, and by a sample of its
-# rows.
+# --- Identifying a Dataset, which has no fingerprint, by its rows in memory and by a sample of its rows.
 
 
 _GROUPS, _GROUP_ROWS = 8, 8
-_SECONDS = 0.5  # after which no further group of rows is read
+_SECONDS = 0.5  # the time after which no more rows are sampled
 
 
 def _datasets(job: Job) -> Iterator[tuple[str, Plan, DatasetSource]]:
@@ -255,7 +254,7 @@ def digests_in_memory(job: Job) -> dict[str, str]:
 
 
 def sample_datasets(job: Job, step: int) -> dict[str, Any]:
-    """For a checkpoint. The training rows are from the rest of the epoch, which a resume has to read anyway."""
+    """Digests of some rows of each Dataset, for a checkpoint. Training rows come from the rest of the epoch."""
     samples: dict[str, Any] = {}
     for name, plan, source in _datasets(job):
         groups, deadline, reach = [], time.monotonic() + _SECONDS, reach_of_data(source)
@@ -280,7 +279,7 @@ def _sample_rows(plan: Plan, epoch: int, first: int) -> list[list[int]]:
 
 
 def data_differences(job: Job, samples: dict[str, Any], state: dict[str, Any]) -> list[str]:
-    """How the Datasets differ from a checkpoint's samples. Each also gets its saved column types, to spare a scan."""
+    """How the Datasets differ from a checkpoint's samples. Also restores their column types, to spare a scan."""
     found, datasets = [], {name: source for name, _, source in _datasets(job)}
     for name in datasets.keys() ^ samples.keys():
         found.append(f"{name}: was a {'Dataset' if name in samples else 'store'}, and now is not")
@@ -330,12 +329,12 @@ VOCABULARIES = "vocabularies"  # the key in `config.json`
 
 
 def vocabularies_of(job: Job) -> list[str]:
-    """What a run records."""
+    """The digest of each current vocabulary, which the run records."""
     return sorted({lineage[-1] for lineage in _lineages(job)})
 
 
 def refuse_other_vocabulary(job: Job, earlier: PathLike) -> None:
-    """A file of weights, and a run of an earlier release, have recorded nothing and so pass."""
+    """Raise unless the job's vocabularies descend from those of `earlier`. Weight files and old runs record none."""
     lineages = _lineages(job)
     recorded = set(Run(earlier)._config.get(VOCABULARIES, ())) if lineages and is_run(earlier) else None
     if recorded and any(recorded.isdisjoint(lineage) for lineage in lineages):
@@ -347,7 +346,7 @@ def refuse_other_vocabulary(job: Job, earlier: PathLike) -> None:
 
 
 def _lineages(job: Job) -> list[Sequence[str]]:
-    """From the training rows, whatever the model, and from each `FieldVectors`, whatever the rows are wrapped in."""
+    """The vocabulary lineages of the training rows, and of each `FieldVectors` in the model."""
     source = job.train.source
     rows: Any = source.dataset if isinstance(source, DatasetSource) else source.store
     while isinstance(rows, Subset):
@@ -358,7 +357,7 @@ def _lineages(job: Job) -> list[Sequence[str]]:
     return [lineage for lineage in found if lineage]
 
 
-# --- What must stay the same for a run to go on, as JSON, and the differences when it has not.
+# --- The settings in `config.json`.
 
 
 # The values of these settings in a run from before they were recorded.
@@ -455,7 +454,7 @@ def _describe_schedule(job: Job) -> Any:
 
 
 def _hook_name(hook: Any) -> str:
-    """A checkpoint finds a hook's state by its place, so the hooks must stay the same."""
+    """A hook's name in the settings. Checkpoints store hook states by position, so the hooks must not change."""
     return repr(hook) if isinstance(hook, (Unfreeze, WeightAverage)) else getattr(hook, "__name__", type(hook).__name__)
 
 

@@ -1,4 +1,4 @@
-"""Where a call to `fit` starts: afresh or from a checkpoint. Decided once, by the caller, before any worker runs."""
+"""Where a call to `fit` starts: afresh or from a checkpoint. The caller decides this before any worker runs."""
 
 import math
 import secrets
@@ -39,25 +39,25 @@ from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, checksum
 from jagline.util._messages import say
 
-# --- Whether a call to `fit` is the job that its folder already holds.
+# --- Checking that a call is the same job as the run in its folder.
 
 
 OBJECTS = "objects"  # the key in `config.json`
 
-_BEST_SETTINGS = ("first_metric", "best", "direction")  # they may be corrected until they have picked a model
+_BEST_SETTINGS = ("first_metric", "best", "direction")  # may change until they have picked a best model
 _SHOWN_DIFFERENCES = 12
 _START_AGAIN = "choose another folder, or start again with resume='never' (--resume never)"
 _GO_ON = "go on with resume='anyway' (--resume anyway)"
 
 
 def describe_start(job: Job) -> dict[str, Any]:
-    """What a run records of the user's objects as they are before any training."""
+    """The description of the user's objects before any training, which a run keeps in `config.json`."""
     if job.is_builtin_recipe():
         return {}
     found = describe_objects(job.reach(to_describe=True))
     evaluating = [name for name, module in job.model.named_modules() if job.model.training and not module.training]
     found["values"]["the parts in evaluation mode"] = text_of([saved_name(name) for name in evaluating])
-    split = split_tables(job.model).items()  # under names of their own, since a table may be split in one call only
+    split = split_tables(job.model).items()  # named apart, since only one of two calls may split a table
     tables = {f"the seed of {saved_name(name)}": table._seed / 2**62 for name, table in split}
     weights = {} if job.has_recipe_model else _checksums(model_tensors(job.model)) | tables
     return found | {
@@ -73,7 +73,7 @@ def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, float]:
 
 
 def _init_checksum(job: Job) -> str | None:
-    """Empty if the file cannot be read: a resume no longer needs it, and a new run says so when it is loaded."""
+    """The checksum of `init`, or "" if it cannot be read. A resume does not need it, and a new run reports it later."""
     if job.init is None:
         return None
     try:
@@ -85,7 +85,7 @@ def _init_checksum(job: Job) -> str | None:
 
 
 def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Raise if it is another job. Runs of earlier releases recorded less, and are compared as far as they did."""
+    """Raise if this call is another job than the run in `path`. Older runs are compared on what they recorded."""
     progress, state = checkpoint.progress, checkpoint.parts().get("objects", {})
     before, now = old.get(OBJECTS, {}), config[OBJECTS]
     trained = _trained_values(job, state)
@@ -144,7 +144,7 @@ def _changed_code(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _trained_values(job: Job, state: Any) -> dict[str, str | None]:
-    """Those that training has changed, by name. None where their text cannot be known."""
+    """The text of each value that training has changed, by name, or None where the text is unknown."""
     trained: dict[str, str | None] = {}
     for holder, key, form, _ in saved_values(job.reach(), state, strict=False):
         trained[holder.name_of(key)] = None if is_lost(form) else text_of(from_stored_form(form, torch.device("cpu")))
@@ -156,9 +156,9 @@ def _trained_values(job: Job, state: Any) -> dict[str, str | None]:
 def _changed_values(
     before: dict[str, Any], now: dict[str, Any], state: Any, trained: dict[str, str | None]
 ) -> tuple[list[str], list[str]]:
-    """The settings that differ, and the first values that differ among those which training has changed since.
+    """The settings that differ, and the values that training changes and that now start out differently.
 
-    The same objects may be given to `fit` again, so such a value may also be the one that training left.
+    `fit` may be given the same objects again, so a value that equals what training left is no difference.
     """
     settings, first_values = list[str](), list[str]()
     for name, text in now.get("values", {}).items():
@@ -195,7 +195,7 @@ def _indented_lines(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines[:_SHOWN_DIFFERENCES] + more)
 
 
-# --- Where a call to `fit` starts: afresh or from a checkpoint. Decided once, by the caller, before any worker runs.
+# --- Finding the start.
 
 
 _EXACT_SLICES = 4
@@ -203,14 +203,16 @@ _EXACT_SLICES = 4
 
 @dataclass(frozen=True)
 class Start:
+    """Where a job begins: at a checkpoint, or at step 0 with optional first weights."""
+
     progress: Progress
     seed: int
     checkpoint: Checkpoint | None = None
     weights: Path | None = None  # the file that a new run starts from
-    interval: str | None = None  # of a resumed run's scheduler
+    interval: str | None = None  # when a resumed run's scheduler is stepped
 
     def resolve_job(self, job: Job, workers: int) -> Job:
-        """The job as its workers run it, with what it had left open."""
+        """The job as its workers run it, with the seed, slices and scheduler interval filled in."""
         job = job.with_seed(self.seed).with_interval(self.interval)
         return replace(job, slices=self.progress.slices, workers=workers, plan_for_seed=None)
 
@@ -222,7 +224,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     old, checkpoints = read_config(path), Checkpoints(path)
     checkpoint = checkpoints.newest_whole() if old and resume != "never" else None
     every = None
-    if old is not None and checkpoint is not None:  # what the call leaves open is as it was
+    if old is not None and checkpoint is not None:  # options that the call leaves unset keep their saved values
         settings = with_legacy_defaults(old["settings"])
         every = settings["schedule"].get("every") if isinstance(settings["schedule"], dict) else None
         job = (job if job.has_own_seed else job.with_seed(settings["seed"])).with_interval(every)
@@ -277,7 +279,7 @@ def first_slices(job: Job, workers: int) -> int:
 
 
 def _slices_for(job: Job, workers: int, *, least: int) -> int:
-    """One for each worker, unless that would make the number of workers change the model."""
+    """The number of slices: one for each worker, unless BatchNorm would then make the model depend on the workers."""
     if workers <= least:
         return least
     for name, module in batch_norms(job.reach()).items():
@@ -305,7 +307,7 @@ def _load_first_weights(job: Job, source: PathLike) -> Path:
 
 
 def _resumed_progress(job: Job, saved: Progress, workers: int, old_patience: int | None) -> Progress:
-    """`old_patience` is 0 if the run did not record it."""
+    """The progress to resume with, perhaps for more steps or workers. `old_patience` is 0 if it was not recorded."""
     total, patience = job.length.compared_with(saved.total_steps, saved.step), job.validation.patience
     stopped_early = saved.finished and saved.step < saved.total_steps
     ran_out = stopped_early and saved.stale_validations >= (math.inf if old_patience is None else old_patience or 1)

@@ -1,4 +1,4 @@
-"""Summing dense gradients over slices and workers: alone, fast, or in a fixed order."""
+"""Summing dense gradients over slices and workers: locally, by all-reduce in buckets, or in a fixed order."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,16 +14,18 @@ _BUCKET_BYTES = 4 << 20
 
 @message
 class DenseInfo(NamedTuple):
+    """What each worker tells the others about its dense gradients."""
+
     unused: list[int]  # the parameters that none of this worker's slices gave a gradient
-    sent_too_early: bool = False  # a gradient grew after its bucket had left
-    sparse: Sequence[int] = ()  # those whose gradients were sparse, by their place in `DenseSum.parameters`
+    sent_too_early: bool = False  # a gradient grew after its bucket's all-reduce had begun
+    sparse: Sequence[int] = ()  # positions in `DenseSum.parameters` of sparse gradients
 
 
 class DenseSum:
-    """For one worker, where autograd adds up the slices.
+    """The gradient sum of a single worker, where autograd adds up the slices.
 
     A step calls `begin`, then `before_backward` and `after_slice` for each slice, then `finish`. Once the workers have
-    exchanged its notes they call `reduce`, after which each `.grad` is the sum, or None if no slice used it.
+    exchanged their `DenseInfo` they call `reduce`, after which each `.grad` is the sum, or None if no slice used it.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -43,7 +45,7 @@ class DenseSum:
         self._sparse = [number for number, each in enumerate(gradients) if each is not None and each.is_sparse]
 
     def finish(self) -> tuple[DenseInfo, Any]:
-        """A note for all workers, and whatever `reduce` needs besides."""
+        """The info to send to all workers, and any local state that `reduce` needs."""
         return DenseInfo([], False, self._sparse), None
 
     def reduce(self, sums: Any, infos: list[DenseInfo]) -> None:
@@ -86,7 +88,7 @@ class _Flat:
 
 
 def _flats(parameters: Sequence[Tensor], limit: float, multiple_of: int = 1) -> list[_Flat]:
-    """Runs of one type and about `limit` bytes, the last parameters first, since their gradients come first."""
+    """Buckets of one dtype and about `limit` bytes. The last parameters come first, as their gradients do."""
     runs: list[list[Tensor]] = []
     size = 0
     for parameter in reversed(parameters):
@@ -111,7 +113,7 @@ def _without_gradient(flats: Sequence[_Flat]) -> list[int]:
 
 
 class BucketedSum(DenseSum):
-    """Buckets of gradients are summed over the workers after the last slice."""
+    """All-reduces the gradients in buckets, after the last slice."""
 
     def __init__(self, parameters: Sequence[Tensor], group: DistributedGroup) -> None:
         super().__init__(parameters)
@@ -130,7 +132,7 @@ class BucketedSum(DenseSum):
 
 
 class OverlappedSum(BucketedSum):
-    """Each bucket leaves as soon as the last slice's backward pass has filled it."""
+    """Starts each bucket's all-reduce as soon as the last slice's backward pass has filled it, as DDP does."""
 
     def __init__(self, parameters: Sequence[Tensor], group: DistributedGroup) -> None:
         super().__init__(parameters, group)
@@ -187,7 +189,10 @@ class OverlappedSum(BucketedSum):
 
 
 class OrderedSum(DenseSum):
-    """Each element is 0 + slice 0 + slice 1 + ..., whoever computed the slices. Each worker adds a part of them."""
+    """For `exact`: each element is 0 + slice 0 + slice 1 + ..., whichever workers computed the slices.
+
+    Each worker adds up its share of the elements over all slices, and the shares are then all-gathered.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], group: Group) -> None:
         super().__init__(parameters)

@@ -35,6 +35,8 @@ class NoScaling:
 
 @message
 class SliceSums(NamedTuple):
+    """What one slice adds to a step, besides dense gradients."""
+
     losses: LossTotals
     tables: dict[int, RowGradient]
     buffers: BufferChanges
@@ -64,7 +66,7 @@ class Totals(NamedTuple):
 
     losses: LossTotals
     scale: Number  # the factor that makes the gradients those of the mean loss
-    tables: list[int]  # those that have a gradient
+    tables: list[int]  # the numbers of the tables that have a gradient
     buffers: list[BufferChanges]
     attributes: list[AttributeChanges]
     sparse: list[int]  # the dense parameters whose gradients were sparse, by their number
@@ -76,9 +78,10 @@ class StepAbandoned(Exception):
 
 
 class GradientSum:
-    """Each loss term must be divided by its count over all slices, which is not known until all have run.
+    """Runs each slice's backward pass, and sums the gradients over slices and workers.
 
-    So a lone term is divided by the step's rows, and `Totals.scale` corrects that. For several, see `NamedLosses`.
+    The loss must be divided by its count over all slices, which is unknown until all have run. So a single term is
+    divided by the step's rows for now, and `Totals.scale` corrects that. For several terms, see `NamedLosses`.
     """
 
     def __init__(
@@ -100,7 +103,7 @@ class GradientSum:
         self._dense.begin(step.shares)
 
     def accumulate(self, terms: dict[str, Loss], piece: Slice, more: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
-        """`more` are other tensors to start the backward pass from, with their gradients."""
+        """Run a slice's backward pass. `more` holds further (tensor, gradient) pairs to start it from."""
         self._dense.before_backward(last=piece is self._step.slices[-1])
         roots, gradients = self.backward_roots(terms)
         if roots or more:
@@ -113,7 +116,7 @@ class GradientSum:
         self.group.status.tick()
 
     def backward_roots(self, terms: dict[str, Loss]) -> tuple[list[Tensor], list[Tensor]]:
-        """The sums that have a gradient to pass back, and the gradient that each is given."""
+        """The loss sums to run backward from, and the gradient that each starts with."""
         live = {name: term for name, term in terms.items() if term.sum.requires_grad and may_count(term.count)}
         return [term.sum for term in live.values()], [self._weight(name, term) for name, term in live.items()]
 
@@ -146,7 +149,7 @@ class GradientSum:
         )
 
     def discard(self, totals: Totals) -> None:
-        """Give up a pass after `reduce`. `square_sum` is called only to empty the queues of split tables' owners."""
+        """Abandon a pass after `reduce`. `square_sum` is called only to empty the shards' queues."""
         for number in totals.tables:
             self._tables.all[number].square_sum()
 
@@ -165,7 +168,7 @@ def run_slices(
     step: Step,
     counts: dict[str, Number] | None = None,
 ) -> Contribution:
-    """This worker's part of the step. `counts` are each loss term's over all slices, if they are known already."""
+    """This worker's part of the step. `counts` has each loss term's count over all slices, if known."""
     gradients.begin(step, counts)
     for piece in step.slices:
         terms = objective(step, piece)
@@ -180,7 +183,7 @@ def _correction(provisional_divisor: int | None, losses: LossTotals) -> Number:
     return provisional_divisor / (count.where(count != 0, 1) if isinstance(count, Tensor) else count or 1)
 
 
-# --- Hooks on parameters, which a plain loop calls once, with the whole batch's gradient.
+# --- Gradient hooks on parameters, which a plain loop calls once, with the whole batch's gradient.
 
 
 def has_hooks(parameter: Tensor) -> bool:
@@ -188,7 +191,7 @@ def has_hooks(parameter: Tensor) -> bool:
 
 
 def with_gradient_hooks(sum_gradients: Callable[[Step], Totals], hooked: Sequence[Tensor]) -> Callable[[Step], Totals]:
-    """On a slice's part of the gradient, a hook that clamps or normalises would compute something else."""
+    """Call the parameters' hooks once, on the summed gradient. Clamping each slice's part would give another result."""
 
     def summed(step: Step) -> Totals:
         dicts = [
@@ -228,10 +231,11 @@ def _call_hooks(parameter: Tensor, totals: Totals) -> None:
 
 
 class NamedLosses:
-    """Sums a step's gradients. For a loss of one term, or a step of one slice, that is all it does.
+    """Sums a step's gradients slice by slice, first counting the terms if the loss has several.
 
-    The gradients of several terms are mixed, so their divisors cannot be corrected afterwards. From the first step that
-    shows named terms, which is done again, an extra forward pass counts them before any backward pass.
+    The gradients of several terms are mixed, so their divisors cannot be corrected afterwards. The first step that
+    shows named terms is therefore run again, and from then on an extra forward pass counts them before any backward
+    pass.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Plain values that a forward pass changes, such as a count of steps, when a step has several slices or workers."""
+"""Merging what the forward passes of several slices change in the model: plain attributes, and buffers."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,21 +17,20 @@ from jagline.training.objects._watch import GENERATORS, MISSING, SMALL, Change, 
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import is_asynchronous
 
-# --- How a step of several slices comes to the plain loop's update. `_trial.py` finds it, and checkpoints keep it.
-
-
 Method = Literal["slices", "whole"]  # a loss for each slice, or one loss of all the slices' outputs
 
 
 class Slicing(NamedTuple):
+    """How a sliced step reaches the plain loop's update. `choose_slicing` finds it, and checkpoints keep it."""
+
     methods: Sequence[Method]  # the first that suits a step is used
     running: Sequence[str] = ()  # the values that a forward pass changes, building on their last ones
-    counting: Sequence[str] = ()  # those of them to which it only adds
+    counting: Sequence[str] = ()  # the running values to which a pass only adds
     added: Sequence[str] = ()  # the values whose changes in the slices are added up, and not averaged
-    reads_graph: bool = False  # the loss is one number for each slice, whose count is read from its autograd graph
+    reads_graph: bool = False  # the loss is a scalar, whose count is read from its autograd graph
 
 
-# --- Plain values that a forward pass changes, such as a count of steps, when a step has several slices or workers.
+# --- Plain attributes that a forward pass changes, such as a count of steps.
 
 
 @message
@@ -41,11 +40,13 @@ class AttributeChanges(NamedTuple):
 
 
 class Attributes:
-    """A plain loop changes such a value once a step. So every slice starts from the step's first values, and the step
-    then takes the mean of the slices' changes, or for whole numbers the first slice's.
+    """Merges the slices' changes to plain attributes.
 
-    A value that only some slices change, such as a cache, stays with the worker that changed it. A list that grows is
-    a log, and is left alone.
+    A plain loop changes such a value once a step. So every slice starts from the step's first values, and the step then
+    takes the mean of the slices' changes, or for whole numbers the first slice's change.
+
+    A value that only some slices change, such as a cache, stays with the worker that changed it. A list that grows is a
+    log, and is left alone.
 
     Attributes:
         changed: The names of all values that a slice has changed so far.
@@ -62,7 +63,7 @@ class Attributes:
         self._mine = {}
 
     def take(self, piece: Slice) -> AttributeChanges | None:
-        """What the slice changed, which is then set back. None for a slice that was rejected."""
+        """Return the slice's changes and undo them. None for a slice that was rejected."""
         forms = {}
         for change in self._changes():
             self.changed.add(change.name)
@@ -87,7 +88,7 @@ class Attributes:
 
     @contextmanager
     def validating(self, group: Group) -> Iterator[None]:
-        """Each worker validates other batches. Afterwards all have the counts that one worker would have."""
+        """Each worker validates different batches. After the block, all have the counts that one worker would have."""
         if group.size == 1 or not self._slicing.running:
             yield
             return
@@ -141,7 +142,7 @@ class Attributes:
                 change.undo()
 
     def _changes(self) -> list[Change]:
-        """Generators are seeded for each slice, so their state does not matter."""
+        """The changes so far, without generators, which are reseeded for each slice anyway."""
         changes = (change for change in self._watch.changes() if not isinstance(change.value, GENERATORS))
         return [each for each in changes if not self._reach.is_installation_flag(each.holder, each.key, each.value)]
 
@@ -181,7 +182,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float, np.number, np.ndarray, Tensor)) and not isinstance(value, bool)
 
 
-# --- Buffers that change in the forward pass, such as BatchNorm's statistics, merged by the slices alone.
+# --- Buffers that a forward pass changes, such as BatchNorm's statistics.
 
 
 _SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
@@ -194,10 +195,10 @@ class BufferChanges(NamedTuple):
 
 
 class Buffers:
-    """Every slice starts from the step's first values. The step then adds the slices' changes, weighted by their rows.
+    """Merges the slices' changes to buffers. Each slice starts from the step's first values, and counts by its rows.
 
-    A buffer that is not floating point, such as a count of batches, takes its value from the first slice. The
-    changes of the buffers in `added`, such as a count of rows, are added without weights.
+    A buffer that is not floating point, such as a count of batches, takes its value from the first slice. The changes
+    of the buffers in `added`, such as a count of rows, are added without weights.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, added: Collection[str] = ()) -> None:
@@ -222,7 +223,7 @@ class Buffers:
             self._seen[index] = buffer, buffer._version
 
     def take(self, piece: Slice) -> BufferChanges:
-        """What the slice changed, which is then set back."""
+        """Return the slice's changes and undo them."""
         changes = {}
         for index, buffer in self._maybe_changed() if piece.batch is not None else ():
             if not (self._may_compare and torch.equal(buffer, self._starts[index])):
@@ -231,13 +232,13 @@ class Buffers:
         return BufferChanges(piece.rows, changes)
 
     def take_written(self, whole: Slice) -> BufferChanges:
-        """As `take`, for code that is not a slice's, so that the buffers it left alone do not dilute their changes."""
+        """As `take`, for a whole-batch loss. Buffers that it left alone are omitted, or they would dilute the mean."""
         written = {index for index, buffer in self._maybe_changed() if self._is_written(index, buffer)}
         rows, changes = self.take(whole)
         return BufferChanges(rows, {index: value for index, value in changes.items() if index in written})
 
     def commit(self, slices: Sequence[BufferChanges], proceed: Tensor | None = None) -> None:
-        """`proceed` is the device's decision not to skip the step."""
+        """Apply the merged changes. On a GPU, `proceed` is false if the device skips the step."""
         for index in sorted({index for changes in slices for index in changes.new_values}):
             start = self._starts[index]
             found = [(rows, changes[index]) for rows, changes in slices if index in changes]

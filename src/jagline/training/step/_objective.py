@@ -24,6 +24,8 @@ from jagline.util._messages import say
 
 
 class Objective:
+    """Seeds a slice, and runs the model and the loss on it. The result maps each term's name to a sum and a count."""
+
     def __init__(self, job: Job, device: torch.device, stopwatch: Stopwatch, generators: UserGenerators) -> None:
         self._job, self._device, self._stopwatch, self._generators = job, device, stopwatch, generators
         self.loss = job.loss_reader()
@@ -37,11 +39,11 @@ class Objective:
         return self.loss.terms(result, batch, piece.rows, None if step.is_one_slice else len(step.rows)) | logged
 
     def output_of(self, step: Step, piece: Slice) -> tuple[Any, dict[str, Loss]]:
-        """The model alone, and what it logged."""
+        """Run the model without the loss. Returns its output and the values that it logged."""
         return self._run(step, piece, self.batch_of(piece), model_alone, self._job.model, self._job.forward)
 
     def loss_of(self, step: Step, whole: Slice, output: Any) -> dict[str, Loss]:
-        """The loss alone."""
+        """Run the loss on outputs that were computed already."""
         result, logged = self._run(step, whole, whole.batch, self.loss.call, output)
         return self.loss.terms(result, whole.batch, whole.rows) | logged
 
@@ -135,7 +137,7 @@ class _CompiledObjective(Objective):
             return function(*arguments)
         if self._is_first:
             self._is_first = False
-            self._status.tick(Activity.NO_TIMEOUT)  # until the backward pass, which compiles too, is over
+            self._status.tick(Activity.NO_TIMEOUT)  # lasts through the backward pass, which compiles too
         try:
             return self._compiled[function](*arguments)
         except (torch._dynamo.exc.BackendCompilerFailed, torch._dynamo.exc.InternalTorchDynamoError) as error:

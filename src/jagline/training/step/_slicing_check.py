@@ -1,7 +1,8 @@
 """The check before the first step: does a batch that is cut into slices give the update of the whole batch?
 
-A few rows are run whole, which is the plain loop, and then in two uneven slices by each method in turn. Each worker
-does this alone, with the real parts of the step. Noise and BatchNorm are taken out, and no value is left changed.
+A few rows are run as one batch, as a plain loop would, and then as two uneven slices by each method in turn. Each
+worker does this alone, with the real parts of the step. Noise and BatchNorm are switched off, and every change is
+undone.
 """
 
 import math
@@ -59,12 +60,12 @@ class _Pass(NamedTuple):
 
 
 class _CheckResult(NamedTuple):
-    passes: list[_Pass]  # a second follows if the first changed any value, to see what that change does
+    passes: list[_Pass]  # a second pass runs if the first changed a value, to show the effect
     values: dict[str, Tensor]  # the numbers in each value that was changed, by name
-    running: list[str]  # those that the second pass changed again
-    counting: list[str]  # and by as much
+    running: list[str]  # the values that the second pass changed again
+    counting: list[str]  # the running values that changed by the same amount both times
     written: list[str]  # the tensors that were changed in place
-    draws: set[Any]  # for each slice that drew random numbers which could not be replaced, what it drew
+    draws: set[Any]  # the random draws of each slice that could not be made constant
     objective: Objective
 
 
@@ -87,8 +88,10 @@ def rows_to_check(job: Job, first_step: int) -> tuple[int, np.ndarray]:
 
 
 class _Draws:
-    """All slices of the trial are seeded alike. So if each draws what the whole batch does, such as one coin for layer
-    dropout, then they all draw the same numbers, and can still be compared.
+    """Records the random numbers that each slice draws.
+
+    All slices of the check get the same seed. So if each draws what the whole batch draws, such as one coin for layer
+    dropout, they get the same numbers and can still be compared.
     """
 
     def __init__(self, noise: WithoutNoise, generators: UserGenerators) -> None:
@@ -131,7 +134,7 @@ class _SlicingCheck:
             if moved := (self._weights.keys() & whole.written) - self._perturbed:
                 self._perturbed |= moved
                 whole = self._run(whole_step, Slicing(["slices"]))
-        except Exception:  # out of memory, say. A mistake shows again in the first real step, with its own message
+        except Exception:  # such as out of memory; a real mistake shows again in the first step
             return Slicing(methods[:1])
         unchecked = Slicing(methods[:1], whole.running, whole.counting)
         if self._job.slices == 1:
@@ -151,7 +154,7 @@ class _SlicingCheck:
                 break
         suiting = [slicing for slicing, fault, _ in found.values() if fault is None]
         if not suiting and not self._agree(whole.passes[0], self._run(whole_step, Slicing(["slices"])).passes[0]):
-            return unchecked._replace(methods=methods)  # the clock or an unseeded generator, which `verify` names
+            return unchecked._replace(methods=methods)  # the job is not repeatable; `verify` says why
         if not suiting and (suiting := [slicing for slicing, _, is_sure in found.values() if not is_sure]):
             say(
                 "the job draws random numbers for each row, or rejects rows, so fit cannot check that slices give the "
@@ -169,7 +172,7 @@ class _SlicingCheck:
     def _try(
         self, method: Method, step: Step, whole: _CheckResult, *, are_same_rows: bool
     ) -> tuple[Slicing, str | None, bool]:
-        """The slicing, what is wrong with it, and whether that is sure and no effect of random numbers."""
+        """Try one method. Returns the slicing, its mismatch if any, and whether randomness is ruled out."""
         slicing = Slicing([method], whole.running, whole.counting)
         try:
             cut = self._run(step, slicing)
@@ -211,7 +214,7 @@ class _SlicingCheck:
         )
 
     def _differing_values(self, whole: _CheckResult, cut: _CheckResult) -> list[str]:
-        """Among the model's saved tensors and the running values. Others matter only if they change a later loss."""
+        """The saved tensors and running values that differ. Other values matter only if they change a later loss."""
         saved = {f"model.{saved_name(name)}" for name in self._job.model.state_dict()}
         starts, found = _numbers_by_name(self._reach), []
         for name in whole.values | cut.values:
@@ -224,7 +227,7 @@ class _SlicingCheck:
         return found
 
     def _steps(self) -> tuple[Step, Step, bool]:
-        """The rows as one slice and as two, and whether these are sure to hold the same values."""
+        """The same rows as one slice and as two, and whether both are sure to hold the same values."""
         size, cut = len(self._rows), max(2, len(self._rows) // 3)
         for start in range(0, min(len(self._step_rows) - size + 1, 8 * size), size):  # a transform may reject some
             rows = self._step_rows[start : start + size]
@@ -266,13 +269,15 @@ class _SlicingCheck:
         return _CheckResult(passes, changed, running, counting, list(written), draws.found, objective)
 
     def _perturb_weights(self) -> None:
-        """First weights can hide what later steps do: a gate that starts at 0, or a moving copy that starts equal."""
+        """Move the weights a little. Initial values can hide effects: a gate that starts at 0, or a copy that starts
+        equal.
+        """
         for name in self._perturbed:
             weight = self._weights[name].data
             weight += torch.arange(1, weight.numel() + 1, device=weight.device).sin().view(weight.shape) * 0.05
 
     def _pass_function(self, objective: Objective, slicing: Slicing) -> Callable[[Step], _Pass]:
-        """The real sum of gradients, but in this process alone, and with the tables' gradients thrown away."""
+        """A function that runs the real gradient sum in this process alone, and discards the tables' gradients."""
         job, group, watch, device = self._job, self._group, Stopwatch(), self._group.device
         in_tables = {id(table.weight) for table in self._tables.all}
         trained = [each for each in job.parameters().values() if each.requires_grad and id(each) not in in_tables]
@@ -298,7 +303,7 @@ class _SlicingCheck:
         return run
 
     def _refuse_large_writes(self, whole: _CheckResult) -> None:
-        """Buffers and small values are passed between workers. Each would keep its own copy of anything else."""
+        """Raise if the forward pass writes to a large tensor that is no buffer, since workers would not exchange it."""
         known = {id(tensor) for tensor in self._job.model.state_dict(keep_vars=True).values()}
         for holder in self._reach.with_role("step") if self._feed.group.size > 1 else ():
             for key, value in holder.items().items():
@@ -325,7 +330,8 @@ def refuse_counting_data(job: Job, feed: Feed, first_step: int) -> None:
         if not names or digest_of(feed.batch_of(rows, number, 0)) == first:
             return
     with undoing_changes(reach):
-        if digest_of(feed.batch_of(rows, number, 0)) == first:  # or else it is the clock, or an unseeded generator
+        # Otherwise the cause is the clock or an unseeded generator.
+        if digest_of(feed.batch_of(rows, number, 0)) == first:
             raise JaglineError(
                 f"{names[0]} changes as batches are made, and changes the batches that follow, so slices, workers and "
                 "loader processes would each count in their own way. Use jl.progress() in its place"

@@ -58,7 +58,7 @@ from jagline.util._numbers import has_graphs, is_asynchronous
 
 @dataclass(frozen=True, kw_only=True)
 class StepParts:
-    """What a step is built on. These last for the whole job, whatever a hook freezes or adds."""
+    """The objects that a step is built from. They last for the whole job, whatever a hook freezes or adds."""
 
     job: Job
     objective: Objective
@@ -119,7 +119,7 @@ def build_step(parts: StepParts, cleanup: ExitStack) -> Callable[[Step], Outcome
 def gradient_sum(
     slicing: Slicing, objective: Objective, gradients: GradientSum, own_slices: Callable[[Step], Contribution]
 ) -> Callable[[Step], Totals]:
-    """From a step to its gradients and losses, summed over all slices and workers."""
+    """Build the function that gives a step's gradients and losses, summed over all slices and workers."""
     attributes = gradients.attributes
     by_slices, whole = NamedLosses(objective, gradients, own_slices), WholeBatchSum(objective, gradients)
     methods: list[Callable[[Step], Totals]] = [whole if name == "whole" else by_slices for name in slicing.methods]
@@ -142,20 +142,16 @@ def gradient_sum(
 
 
 def _on_a_copy(sum_gradients: Callable[[Step], Totals], step: Step) -> Totals:
-    """LBFGS needs the batches again, and a model may edit its input."""
+    """Sum the gradients on a copy of the batches: LBFGS needs them again, and a model may edit its input."""
     return sum_gradients(step.copy())
 
 
-# --- Replaying a step's work on the GPU as CUDA graphs, so that the host launches each slice and not each kernel.
-
-
-# --- Watching one ordinary step for what a CUDA graph could not repeat. A replay runs the kernels again, and no
-# Python.
+# --- Finding what a CUDA graph could not repeat. A replay runs the kernels again, but no Python.
 
 
 @contextmanager
 def finding_capture_obstacles(parts: StepParts, step: Step) -> Iterator[list[str]]:
-    """After the block, the list holds each reason why its work must not be captured."""
+    """Watch one eager step. After the block, the yielded list holds each reason why it must not be captured."""
     found = [
         f"the batch holds {name}, which is not a tensor; leave it out with jl.Batching(columns=...) or a transform"
         for piece in step.slices
@@ -172,7 +168,7 @@ def finding_capture_obstacles(parts: StepParts, step: Step) -> Iterator[list[str
 
 
 class PythonState:
-    """All that the forward pass can reach, which a graph takes for constants, but the values in the GPU's memory."""
+    """The Python values that the forward pass can reach, which a graph treats as constants. GPU memory may change."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._watch = job, Watch(job.reach().with_role("step"))
@@ -238,13 +234,13 @@ def _generator_states() -> tuple[Any, ...]:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(keys).tobytes(), *position
 
 
-# --- Replaying a step's work on the GPU as CUDA graphs, so that the host launches each slice and not each kernel.
+# --- CUDA graphs. With a replay, the host launches each slice and not each kernel.
 
 
 T = TypeVar("T")
 
-_WARM_UP, _CAPTURE = 2, 3  # at which step of the same shapes; the first compiles, and creates state
-_MOST_SHAPES = 16  # once this many were seen, and none often enough, they count as varying
+_WARM_UP, _CAPTURE = 2, 3  # counted over steps of equal shapes; the first compiles and creates state
+_MOST_SHAPES = 16  # after this many shapes without a capture, the shapes count as varying
 
 
 def can_replay(parts: StepParts) -> bool:
@@ -325,7 +321,7 @@ class GraphReplayer(Generic[T]):
 
 
 class _CapturedGraphs(Generic[T]):
-    """A graph for each forward pass and what follows it, since each needs its seed set first. They share memory."""
+    """One graph for each forward pass and what follows it, since each needs its seed set first. They share memory."""
 
     def __init__(self, parts: StepParts, work: Callable[[Step], T], step: Step, stream: torch.cuda.Stream) -> None:
         self.shapes, self._parts = _shapes_of(step), parts

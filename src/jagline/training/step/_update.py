@@ -1,4 +1,4 @@
-"""From a step's summed gradients to new weights, with the host deciding: it reads the loss and the norm first."""
+"""From a step's summed gradients to new weights: the norm, clipping, the decision to skip, and the optimiser."""
 
 import math
 import re
@@ -38,7 +38,7 @@ from jagline.util._messages import say
 from jagline.util._numbers import Number, has_graphs, number_type, read_numbers, upload
 from jagline.util._optimizers import Optimizers, members_of, owner_of
 
-# --- What a step came to, and reading that from a GPU without making the host wait.
+# --- A step's outcome, and reading it from a GPU without making the host wait.
 
 
 StepVerdict = Literal["updated", "empty", "overflow", "bad loss", "bad gradient"]
@@ -47,10 +47,12 @@ _MOST_LATE = 16  # steps; this also bounds the batches that the device holds
 
 
 class Outcome(NamedTuple):
+    """A step's losses and gradient norm. On a GPU they are tensors until `PendingOutcomes` has read them."""
+
     losses: LossTotals
     norm: Number
     stop_signal: int
-    stacked: Tensor | None = None  # those of `numbers` that are tensors, for one copy to the host
+    stacked: Tensor | None = None  # the tensors among `numbers`, stacked for one copy to the host
 
     @property
     def numbers(self) -> list[Number]:
@@ -61,7 +63,7 @@ class Outcome(NamedTuple):
         return Outcome(dict(zip(self.losses, terms, strict=True)), numbers[0], self.stop_signal)
 
     def verdict(self) -> StepVerdict:
-        """Of an outcome that has been read. It is the same on every worker, so they all skip a step or none does."""
+        """Whether the step was applied or skipped, once its numbers are floats. All workers get the same verdict."""
         if any(term.count < 0 for term in self.losses.values()):
             raise JaglineError(BAD_LOSS)
         means = [total / count for total, count in without_logged(self.losses).values() if count]
@@ -78,7 +80,7 @@ class _Pending(NamedTuple):
 
 
 class PendingOutcomes:
-    """Steps in their order, each with its outcome as floats once the device has got that far."""
+    """A queue of steps, which yields each outcome as floats once the device has finished that step."""
 
     def __init__(self) -> None:
         self._pending: deque[_Pending] = deque()
@@ -91,7 +93,7 @@ class PendingOutcomes:
         self._pending.append(_Pending(step if copy is None else step._replace(slices=[]), outcome, copy, copied))
 
     def take(self, *, wait: bool) -> Iterator[tuple[Step, Outcome]]:
-        """Those that are ready, or with `wait` all."""
+        """The outcomes that are ready, in order. With `wait`, all of them."""
         while self._pending and (wait or len(self._pending) > _MOST_LATE or _is_ready(self._pending[0])):
             step, outcome, copy, copied = self._pending.popleft()
             if copied is not None:
@@ -106,7 +108,7 @@ def _is_ready(pending: _Pending) -> bool:
     return pending.copy is None or (pending.copied is not None and pending.copied.query())
 
 
-# --- From a step's summed gradients to new weights, with the host deciding: it reads the loss and the norm first.
+# --- Updating under the host's control: it reads the loss and the norm first.
 
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
@@ -187,7 +189,7 @@ class TrainedParameters:
 
 
 class HostUpdater:
-    """For any optimiser. On a GPU it waits for the device once a step."""
+    """Updates with any optimiser's own `step`. On a GPU it waits for the device once a step."""
 
     def __init__(self, job: Job, trained: TrainedParameters, buffers: Buffers, device: torch.device) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
@@ -204,7 +206,7 @@ class HostUpdater:
         self._trained.warn_if_detached(totals, step)
         outcome, scale = self._measure(totals)
         if outcome.verdict() == "updated":
-            if self._may_add_noise:  # which all workers must share
+            if self._may_add_noise:  # a user's optimiser may add noise, which must be equal on all workers
                 seed_globals(derive_seed(self._job.seed, Stream.MODEL, step.number, -1), self._device)
             self._set_scaled_gradients(totals, scale)
             self._step_optimizer(outcome, step)
@@ -231,7 +233,7 @@ class HostUpdater:
         return torch.stack(norms).to(number_type(self._device)).square().sum()
 
     def _set_scaled_gradients(self, totals: Totals, scale: float) -> None:
-        """Put the scaled gradient of all that the optimiser's own step updates in `.grad`."""
+        """Set `.grad` to the scaled gradient, for every parameter that the optimiser's own `step` updates."""
         if scale != 1 and (dense := self._trained.dense_gradients()):
             torch._foreach_mul_(dense, scale)
         for weight in (self._trained.dense[number] for number in totals.sparse):
@@ -248,7 +250,9 @@ class HostUpdater:
                     weight.grad = scaled.dense(weight)
 
     def _takes_sparse(self, weight: Tensor, *, is_sparse: bool) -> bool:
-        """An optimiser of the user's gets a sparse gradient as a plain loop gives it, since it may branch on that."""
+        """Whether to pass a sparse gradient. A user's optimiser gets one as in a plain loop, since it may branch on
+        that.
+        """
         optimizer = owner_of(self._job.optimizer, self._trained.groups[id(weight)])
         return isinstance(optimizer, optim.SparseAdam) or (is_sparse and not _is_torch_optimizer(optimizer))
 
@@ -294,14 +298,14 @@ def _is_torch_optimizer(optimizer: optim.Optimizer) -> bool:
 
 
 def add_square_sums(sums: Sequence[SquareSum]) -> Number:
-    """Exact sums are added before they are rounded, so that it does not matter which tables are split."""
+    """The total of sums of squares. Exact ones are added before rounding, so splitting a table changes nothing."""
     on_host = float(sum(part for part in sums if not isinstance(part, Tensor)))
     on_device = [part for part in sums if isinstance(part, Tensor)]
     return sum(on_device, on_host) if on_host or not on_device else sum(on_device[1:], on_device[0])
 
 
 def _groups_to_batch(optimizer: optim.Optimizer, dense: Sequence[Tensor]) -> list[ParameterGroup]:
-    """The groups that leave `foreach` open and gain by it. On a CPU torch never picks it, though the bits are equal."""
+    """The groups that gain from `foreach=True`. On a CPU torch never picks it, though it gives the same bits."""
     suits = all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in dense)
     if type(optimizer) not in (optim.Adam, optim.AdamW) or not suits or sum(map(Tensor.numel, dense)) > _SMALL_MODEL:
         return []
@@ -314,8 +318,8 @@ def _groups_to_batch(optimizer: optim.Optimizer, dense: Sequence[Tensor]) -> lis
     ]
 
 
-# --- From a step's summed gradients to new weights, with the device deciding. The host never waits, and has no branch
-# on a value, so the whole update can be part of a CUDA graph.
+# --- Updating under the device's control. The host neither waits nor branches on a value, so the whole update fits in a
+# CUDA graph.
 
 
 def can_update_on_device(optimizer: optim.Optimizer, trained: TrainedParameters) -> bool:
@@ -336,11 +340,11 @@ class _FusedUpdate(NamedTuple):
 
     rule: Rule
     tensors: list[WholeTensor]
-    gradients: Tensor  # joined
+    gradients: Tensor  # concatenated
 
 
 class DeviceLossScale:
-    """`LossScale`'s rule in tensors. The host's copy, which is the one saved, follows as it reads each outcome."""
+    """`LossScale` on the device. The host's copy, which checkpoints save, follows as it reads each outcome."""
 
     def __init__(self, start: LossScale, device: torch.device) -> None:
         self.factor = upload(start.factor, number_type(device), device)
@@ -353,9 +357,9 @@ class DeviceLossScale:
 
 
 class DeviceUpdater:
-    """For SGD, Adagrad, Adam, AdamW and Adamax. It uses the optimiser's settings and state, and not its `step`.
+    """Updates on the device, for SGD, Adagrad and the Adam family. It uses the optimiser's state but not its `step`.
 
-    Every trained tensor has a line in a matrix of settings and a place in a vector of step counts.
+    Every trained tensor has a row in a matrix of settings, and an entry in a vector of step counts.
     """
 
     def __init__(
@@ -418,7 +422,7 @@ class DeviceUpdater:
         return outcome._replace(stacked=torch.stack([each for each in outcome.numbers if isinstance(each, Tensor)]))
 
     def _spread_tables_without_a_rule(self, totals: Totals) -> list[int]:
-        """Give them a dense gradient, and return the numbers of the others."""
+        """Give a dense gradient to each table without a row rule. Returns the numbers of the other tables."""
         for table, _, rule in (self._trained.tables[number] for number in totals.tables):
             if rule is None:
                 assert isinstance(table, LocalTable)
@@ -468,7 +472,7 @@ class DeviceUpdater:
                 gradient.mul_(scale.where(proceed, 1))
 
     def _create_state(self) -> Tensor:
-        """All of it now, since a CUDA graph cannot. Returns the step counts, of which each state holds a view."""
+        """Create all optimiser state now, since a CUDA graph cannot. Returns the step counts, which the states view."""
         optimizer = self._job.optimizer
         for weight, rule in zip(self._whole, self._rules, strict=False):
             for name in rule.state_names:
@@ -506,12 +510,12 @@ def _loss_is_usable(losses: LossTotals) -> Tensor:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill one block of memory, in any order of the axes."""
+    """Whether the tensor's elements fill one block of memory, in any order of the axes."""
     return tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
 
 
 def _flat_gradient(weight: Tensor) -> Tensor:
-    """In the order in which the weight lies in memory."""
+    """The weight's gradient, flattened in the order of the weight's memory."""
     assert weight.grad is not None
     if weight.is_contiguous():
         return weight.grad.reshape(-1)

@@ -102,7 +102,7 @@ class WholeBatchSum:
         return {number: [next(gradients) for _ in found] for number, found in outputs.items()}
 
     def _backward_slice(self, step: Step, piece: Slice, cached: list[Any], terms: dict[str, Loss], held: Any) -> None:
-        """The first slice brings the loss's terms, and with them the gradients of parameters that the loss uses."""
+        """Run one slice backward. Slice 0 also carries the loss's terms, and so its parameters' gradients."""
         pairs: list[tuple[Tensor, Tensor]] = []
         terms_of_loss = terms
         if cached:
@@ -110,7 +110,7 @@ class WholeBatchSum:
             found = zip(_floats(_joinable(output)), cached, strict=True)
             pairs = [(tensor, gradient) for tensor, gradient in found if tensor.requires_grad and gradient is not None]
             terms = terms | logged
-            for name in logged.keys() & terms_of_loss.keys():  # both the model and the loss logged it
+            for name in logged.keys() & terms_of_loss.keys():  # both the model and the loss logged this name
                 terms[name] = Loss(*map(operator.add, logged[name], terms_of_loss[name]))
         self._gradients.accumulate(terms, piece, pairs)
 
@@ -134,7 +134,7 @@ class _WholeColumns(Mapping[str, Any]):
         return self._joined[name]
 
     def __getattr__(self, name: str) -> Any:
-        """As a graph batch's `y`."""
+        """A column as an attribute, as in a graph batch's `batch.y`."""
         if name not in vars(self).get("_names", ()):
             raise AttributeError(f"the whole batch has no column {name!r}")
         return self[name]
@@ -150,7 +150,7 @@ class _WholeColumns(Mapping[str, Any]):
 
 
 class _Outputs(dict[str, Any]):
-    """Stands for a dict, a dataclass or a Hugging Face model's output alike."""
+    """Joined outputs, read by key or by attribute, in place of a dict, a dataclass or a Hugging Face output."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -168,7 +168,7 @@ def _join_outputs(outputs: dict[int, tuple[int, Any]]) -> Any:
 
 
 def _join(parts: list[Any], sizes: list[int]) -> Any:
-    """An output that cannot be joined, such as padded attention weights, is a fault only if the loss uses it."""
+    """Join the slices' outputs. One that cannot be joined, such as padded attention, fails only if the loss uses it."""
     first = parts[0]
     if isinstance(first, Mapping) and all(part.keys() == first.keys() for part in parts):
         return {key: _join([part[key] for part in parts], sizes) for key in first}
@@ -189,7 +189,7 @@ def _are_single_numbers(parts: Sequence[Tensor], sizes: Sequence[int]) -> bool:
 
 
 def _refuse_reduced_outputs(outputs: dict[int, tuple[int, Any]], terms: dict[str, Loss]) -> None:
-    """A single number that differs between slices, such as a model's own loss, need not be a mean over rows."""
+    """Raise if the loss uses a scalar that differs between slices, like a model's own loss: it may be no mean."""
     sums = [term.sum for term in terms.values() if term.sum.requires_grad]
     sizes = [rows for rows, _ in outputs.values()]
     for first, *others in zip(*(_floats(output) for _, output in outputs.values()), strict=True):
@@ -200,7 +200,7 @@ def _refuse_reduced_outputs(outputs: dict[int, tuple[int, Any]], terms: dict[str
 
 
 def _refuse_a_shared_output(parts: list[Tensor], sizes: list[int]) -> None:
-    """A tensor that belongs to no row, such as all items' vectors, would be joined to its own copies."""
+    """Raise for an output that belongs to no row, such as all items' vectors, which joining would repeat."""
     first, *others = parts
     if not others or not first.ndim or all(len(first) % rows == 0 for rows in sizes):
         return
