@@ -103,7 +103,7 @@ class _Table:
                 name for name in chain(*flags.values()) if column_key(first.find(name) or name) not in self._samples
             ]
             self._samples |= late_samples(chunks, late)
-        columns = {sample.name: sample.pieces[0] for sample in self._samples.values()}
+        columns = {sample.name: sample.rows[:0] for sample in self._samples.values()}
         self._header = replace(first, columns=columns, has_header=True)
 
     def schema(self) -> Schema:
