@@ -1,4 +1,7 @@
-"""The few collectives that training needs. Every member of a group must call the same ones in the same order."""
+"""The collectives that training needs, on torch.distributed or Horovod, and the encoding of what they carry.
+
+Every member of a group must call the same collectives in the same order.
+"""
 
 import itertools
 import json
@@ -21,15 +24,14 @@ from jagline.loading._ragged import Ragged
 from jagline.util._errors import JaglineError, import_extra
 from jagline.util._messages import say
 
-# --- Trees of Python values and tensors as JSON plus raw tensors, so that neither the wire nor the disk holds a
-# pickle.
+# --- Encoding trees of values as JSON plus raw tensors, so that neither the wire nor the disk holds a pickle.
 
 
 Kind = TypeVar("Kind", bound=type)
 
 _MESSAGES: dict[tuple[str, ...], type] = {}
 _ALIGNMENT = 16
-_DEVICE_ALIGNMENT = 256  # as a tensor of its own would have, since kernels are chosen by alignment
+_DEVICE_ALIGNMENT = 256  # as for a separate tensor, since alignment picks kernels
 
 
 def flatten(tree: Any, tensors: list[Tensor]) -> Any:
@@ -79,7 +81,7 @@ def unflatten(form: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 def message(kind: Kind) -> Kind:
-    """Have a NamedTuple arrive as its own class. It is recognised by its field names, which must be unique."""
+    """Register a NamedTuple, so that `unflatten` restores its class. It is known by its unique field names."""
     registered = _MESSAGES.setdefault(kind._fields, kind)  # type: ignore[attr-defined]
     assert registered is kind
     return kind
@@ -98,7 +100,7 @@ class Packed(NamedTuple):
 
 
 def pack(tree: Any) -> Packed:
-    """Checkpoints hold digests of the host part, so its form is fixed."""
+    """Encode a tree as bytes. Checkpoints hold digests of the host part, so its form must not change."""
     tensors: list[Tensor] = []
     form = flatten(tree, tensors)
     layouts = [
@@ -108,7 +110,7 @@ def pack(tree: Any) -> Packed:
     header = json.dumps([form, layouts]).encode()
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
     on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-    start = _aligned(_ALIGNMENT + len(header), _ALIGNMENT)
+    start = _round_up(_ALIGNMENT + len(header), _ALIGNMENT)
     size = start + _size(on_host, _ALIGNMENT)
     lengths = np.array([size, len(header)], np.int64).tobytes()
     host = torch.frombuffer(bytearray((lengths + header).ljust(size, b"\0")), dtype=torch.uint8)
@@ -133,7 +135,7 @@ class _Reader:
         self._buffer, self._position, self._alignment = buffer, position, alignment
 
     def read(self, type_name: str, shape: list[int]) -> Tensor:
-        dtype, start = getattr(torch, type_name), _aligned(self._position, self._alignment)
+        dtype, start = getattr(torch, type_name), _round_up(self._position, self._alignment)
         self._position = start + math.prod(shape) * dtype.itemsize
         return self._buffer[start : self._position].view(dtype).view(shape)
 
@@ -142,18 +144,18 @@ def _copy_in(tensors: list[Tensor], buffer: Tensor, alignment: int) -> None:
     start = 0
     for tensor in tensors:
         buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        start += _aligned(tensor.nbytes, alignment)
+        start += _round_up(tensor.nbytes, alignment)
 
 
 def _size(tensors: list[Tensor], alignment: int) -> int:
-    return sum(_aligned(tensor.nbytes, alignment) for tensor in tensors)
+    return sum(_round_up(tensor.nbytes, alignment) for tensor in tensors)
 
 
-def _aligned(size: int, alignment: int) -> int:
+def _round_up(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
-# --- The few collectives that training needs. Every member of a group must call the same ones in the same order.
+# --- Groups.
 
 
 _NOTHING = Packed(torch.empty(0, dtype=torch.uint8, device="cpu"), None)
@@ -162,11 +164,11 @@ _LEAST_CAPACITY = 256
 
 
 class Group:
-    """A process's rank and device in its job. This base is the job of one process, with nothing to send.
+    """A process's rank and device in its job. This base class is a job of one process, with nothing to send.
 
     The `_object` collectives carry trees of plain values and tensors. A tensor that is sent from a GPU arrives on the
-    receiver's device; all else goes through the CPU. A collective that recurs with similar sizes should name a
-    `topic`: its last size is then remembered, which saves a round trip.
+    receiver's device; all else goes through the CPU. A collective that recurs with similar sizes should name a `topic`:
+    its last size is then remembered, which saves a round trip.
     """
 
     rank = 0
@@ -201,8 +203,8 @@ class Group:
         return self
 
 
-class Connected(Group, ABC):
-    """Several processes. A back end supplies three operations on dense tensors, and nothing else crosses the wire."""
+class DistributedGroup(Group, ABC):
+    """A group of several processes. A back end supplies three operations on dense tensors; the rest uses those."""
 
     def __init__(self, rank: int, size: int, device: torch.device, status: Status) -> None:
         super().__init__(device, status)
@@ -257,9 +259,9 @@ class Connected(Group, ABC):
     def _all_to_all_packed(self, messages: list[Packed], topic: str) -> list[Packed]:
         """Exchange messages whose sizes the receivers do not know, usually in a single collective.
 
-        That carries a header and as much of each message as the topic's capacity, which all members know. A second
-        carries what did not fit, and a third the tensors on GPUs, if the headers show that any member has some. Since
-        the first is on the CPU, it is there that the host waits for a late member, where the watchdog can see it.
+        The first collective carries a header, and each message's start up to the topic's capacity, which all members
+        know. A second carries what did not fit, and a third any GPU tensors. The first runs on the CPU, so that is
+        where the host waits for a late member, in sight of the watchdog.
         """
         capacity = self._capacities.get(topic, _LEAST_CAPACITY)
         headers, starts = self._all_to_all_starts(messages, capacity)
@@ -302,7 +304,7 @@ _abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_pro
 def connect(
     choose_device: Callable[[int, list[str]], torch.device], status: Status, timeout: timedelta
 ) -> "TorchGroup":
-    """All processes of torch's default group. `choose_device` is given this one's rank and every one's host name."""
+    """A group of all processes in torch's default group. `choose_device` gets this rank and all host names."""
     with status.doing(Activity.WAITING):
         world = TorchGroup(torch.device("cpu"), status, timeout, dist.new_group(timeout=timeout, backend="gloo"))
     world.device = choose_device(world.rank, world.all_gather_object(socket.gethostname()))
@@ -316,7 +318,7 @@ def connect(
     return world
 
 
-class TorchGroup(Connected):
+class TorchGroup(DistributedGroup):
     def __init__(self, device: torch.device, status: Status, timeout: timedelta, gloo: Any, nccl: Any = None) -> None:
         super().__init__(dist.get_rank(gloo), dist.get_world_size(gloo), device, status)
         self._timeout, self._gloo, self.nccl = timeout, gloo, nccl
@@ -343,8 +345,8 @@ class TorchGroup(Connected):
     def close(self, *, failed: bool) -> None:
         """Close this group's connections, and those of its subgroups.
 
-        gloo's go first, since that is how the other members learn of a failure. NCCL's orderly end waits for all
-        members, who after a failure may never come, so it is then aborted.
+        gloo's connections close first, since that is how the other members learn of a failure. NCCL's orderly end waits
+        for all members, who after a failure may never come, so it is then aborted.
         """
         groups = [*self._subgroups, self]
         for group in groups:
@@ -374,8 +376,8 @@ class TorchGroup(Connected):
 _GROUP_NUMBERS = itertools.count()
 
 
-class HorovodGroup(Connected):
-    """Horovod matches operations by name, so each group numbers its own."""
+class HorovodGroup(DistributedGroup):
+    """A group on Horovod, which matches operations by name, so each group numbers its own."""
 
     def __init__(self, device: torch.device, status: Status) -> None:
         self._horovod = import_extra("horovod.torch", "horovod")

@@ -1,4 +1,7 @@
-"""Whatever a loss function returns, as sums with the counts that they are divided by."""
+"""Calling the model and the loss, and turning whatever the loss returns into sums and counts.
+
+A step divides each sum by its count over the whole global batch, so the result does not depend on the slices.
+"""
 
 import inspect
 import math
@@ -21,7 +24,7 @@ from jagline.loading._ragged import Ragged
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import Number, as_number, is_asynchronous, number_type
 
-# --- `log`: values that a model or a loss reports. They travel among the loss's terms, under names with a prefix.
+# --- `jl.log`. Logged values travel among the loss's terms, under names with a prefix.
 
 
 T = TypeVar("T")
@@ -42,7 +45,7 @@ def log(name: str, value: Any) -> None:
 
 
 @contextmanager
-def collecting() -> Iterator[list[tuple[str, Any]]]:
+def collecting_logs() -> Iterator[list[tuple[str, Any]]]:
     """Yields the list to which `log` appends its (name, value) pairs during the block."""
     _collecting.append([])
     try:
@@ -55,11 +58,10 @@ def without_logged(terms: Mapping[str, T]) -> dict[str, T]:
     return {name: term for name, term in terms.items() if not name.startswith(PREFIX)}
 
 
-# --- Reading from the autograd graph how a loss was reduced to one number: as a sum, or as a mean over how many
-# terms.
+# --- Reading from the autograd graph whether a scalar loss is a sum, or a mean of how many terms.
 #
-# A slice's own number is not enough for the step's, since a mean over tokens, or with class weights, counts for more
-# in a slice that has more of them. torch documents the `_saved_` attributes of a `grad_fn`, for inspection.
+# A slice's mean alone is not enough: a mean over tokens must weigh more in a slice that has more tokens. torch
+# documents the `_saved_` attributes of a `grad_fn` for such inspection.
 
 
 _LINEAR = re.compile(r"(Add|Sub|Rsub|Neg|Mul|Div|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward[0-9]")
@@ -69,11 +71,11 @@ _SUM, _MEAN = 2, 1  # the values of torch's `reduction`
 Count = Tensor | float | None  # None for a sum
 
 
-class CannotCut(JaglineError):
-    """This way of cutting a step into slices does not suit the loss. Every worker raises it at the same point."""
+class SlicingError(JaglineError):
+    """This way of slicing a step does not suit the loss. Every worker raises it at the same point."""
 
 
-def counts_behind(loss: Tensor) -> list[Count]:
+def reduction_counts(loss: Tensor) -> list[Count]:
     """For each reduction of which `loss` is a weighted sum, the number that it was divided by."""
     return _counts(loss.grad_fn)
 
@@ -92,7 +94,9 @@ def _counts(node: Any) -> list[Count]:
     reduced = [counts for counts in found if counts]
     is_product = name.startswith(("Mul", "Div")) and len(reduced) > 1
     if reduced and (is_product or not _LINEAR.fullmatch(name)):
-        raise CannotCut(f"the loss is not a plain sum or mean, since it goes through {name.partition('Backward')[0]}")
+        raise SlicingError(
+            f"the loss is not a plain sum or mean, since it goes through {name.partition('Backward')[0]}"
+        )
     if name.startswith("Div") and reduced and all(count is None for count in reduced[0]):
         with _disable_current_modes():  # under a dispatch mode, torch cannot unpack a divisor that is a Python number
             return [other.detach().clone() if isinstance(other := node._saved_other, Tensor) else other]
@@ -100,7 +104,7 @@ def _counts(node: Any) -> list[Count]:
 
 
 def _is_a_penalty(node: Any) -> bool:
-    """Whether it is a function of one parameter alone, such as its squared norm, and so the same for each slice."""
+    """Whether the node depends on one parameter alone, as a squared norm does, and so is equal in every slice."""
     while node is not None and _IN_A_PENALTY.fullmatch(node.name()):
         node = node.next_functions[0][0]
     return node is not None and isinstance(getattr(node, "variable", None), nn.Parameter)
@@ -124,12 +128,12 @@ def is_part_of(part: Tensor, total: Tensor) -> bool:
     return reaches(total.grad_fn, False)
 
 
-# --- Whatever a loss function returns, as sums with the counts that they are divided by.
+# --- Sums and counts.
 
 
 UNNAMED = ""
 BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"
-IGNORED = -100  # the label that torch's losses pass over
+IGNORED = -100  # the label that torch's losses ignore
 _NAMES_FOR_Y = ("target", "targets", "y", "y_true", "label", "labels")
 _ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
@@ -155,7 +159,7 @@ class WholeBatch:
         return self.loss(output, batch)
 
 
-def unwrapped(loss: Any) -> Any:
+def unwrap_loss(loss: Any) -> Any:
     """The loss inside a `WholeBatch`, or any other loss itself."""
     return loss.loss if isinstance(loss, WholeBatch) else loss
 
@@ -181,14 +185,14 @@ class LossReader:
     """Calls the user's loss, and gives each named term as a `Loss`.
 
     Attributes:
-        is_stock: Whether it is a torch loss module as torch wrote it. Only such a loss is rewritten.
-        has_scalar: Whether it has returned a single number to train on.
-        output_bytes: The size of the first output that it was given.
+        is_stock: Whether the loss is an unmodified torch loss module. Only then is its reduction changed.
+        has_scalar: Whether the loss has returned a scalar to train on.
+        output_bytes: The size of the first model output that the loss was given.
     """
 
     def __init__(self, loss: Callable[..., Any], target: str) -> None:
         self.is_whole = isinstance(loss, WholeBatch)
-        self.function = loss = unwrapped(loss)
+        self.function = loss = unwrap_loss(loss)
         self.target, self.is_stock = target, _is_stock(loss)
         names = _parameter_names(loss)
         is_subclass = isinstance(loss, nn.modules.loss._Loss) and names[1:2] != ["batch"]
@@ -200,7 +204,7 @@ class LossReader:
         self._ratios: dict[str, list[float]] = {}
 
     def call(self, output: Any, batch: Batch) -> Any:
-        """The part that torch.compile traces."""
+        """Call the user's loss. torch.compile traces this method, and not `terms`."""
         if self.is_stock:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
         if not (self._checked or torch.compiler.is_compiling()):
@@ -212,7 +216,7 @@ class LossReader:
         return self.function(output, given)
 
     def terms(self, result: Any, batch: Batch, rows: int, step_rows: int | None = None) -> dict[str, Loss]:
-        """From what `call` returned. Each count is a `Number`. `step_rows` is given for one of several slices."""
+        """Turn the result of `call` into named sums and counts. Pass `step_rows` if the step has several slices."""
         results = (
             {str(name): term for name, term in result.items()} if isinstance(result, Mapping) else {UNNAMED: result}
         )
@@ -232,7 +236,7 @@ class LossReader:
     def _term(self, name: str, result: Any, batch: Batch, rows: int, step_rows: int | None) -> Loss:
         if isinstance(result, Ragged):
             result = result.values
-        if isinstance(result, _Sum):  # the step's rows are what it will be divided by
+        if isinstance(result, _Sum):  # the step will divide by its rows, so multiply by them
             return Loss(_sum(result.total) * (step_rows or rows), rows)
         if isinstance(result, Loss):
             total = result.sum if isinstance(result.sum, Tensor) else torch.as_tensor(result.sum)
@@ -248,14 +252,14 @@ class LossReader:
             ignored = 0 if self.is_stock else _ignored_among(result, self._labels_in(batch))
             return Loss(_sum(result), _count(result.numel() - ignored, result.device))
         self.has_scalar = True
-        return Loss(_sum(result) * rows, rows) if step_rows is None else self._of_a_slice(name, result, rows, step_rows)
+        return Loss(_sum(result) * rows, rows) if step_rows is None else self._slice_term(name, result, rows, step_rows)
 
-    def _of_a_slice(self, name: str, loss: Tensor, rows: int, step_rows: int) -> Loss:
-        counts: list[Any] = counts_behind(loss)
+    def _slice_term(self, name: str, loss: Tensor, rows: int, step_rows: int) -> Loss:
+        counts: list[Any] = reduction_counts(loss)
         if all(count is None for count in counts):
             return Loss(_sum(loss) * (step_rows if counts else rows), rows)
-        if not self._keep_their_ratios(name, counts):
-            raise CannotCut(
+        if not self._have_constant_ratios(name, counts):
+            raise SlicingError(
                 "the loss adds terms whose counts differ from slice to slice, so one number cannot stand for a slice; "
                 "return a dict with each term unreduced, or as a jl.Loss"
             )
@@ -264,7 +268,7 @@ class LossReader:
         count = _count(count, loss.device)
         return Loss(_sum(loss) * (count.to(loss.dtype) if isinstance(count, Tensor) else count), count)
 
-    def _keep_their_ratios(self, name: str, counts: list[Any]) -> bool:
+    def _have_constant_ratios(self, name: str, counts: list[Any]) -> bool:
         if any(count is None for count in counts):
             return False
         ratios = [float(count) / max(float(counts[0]), 1e-30) for count in counts[1:]]
@@ -272,7 +276,7 @@ class LossReader:
         return len(first) == len(ratios) and all(map(math.isclose, first, ratios))
 
     def _labels_in(self, batch: Batch) -> dict[str, Tensor]:
-        """The columns of classes, in which torch's losses pass over -100."""
+        """The batch's integer label columns, in which torch's losses ignore -100."""
         columns = columns_of(batch, self.target)
         names = [name for name in columns if name == self.target or "label" in str(name) or "target" in str(name)]
         found = {name: each.values if isinstance(each := columns[name], Ragged) else each for name in names}
@@ -284,7 +288,7 @@ class LossReader:
         for result in results.values():
             if isinstance(result, Tensor) and result.ndim and result.numel() != rows and not self.is_stock:
                 labels = self._labels_in(batch)
-                if not any(_lined_up(result, each) is not None for each in labels.values()):
+                if not any(_aligned_labels(result, each) is not None for each in labels.values()):
                     for name, each in labels.items():
                         if 0 < (each == IGNORED).sum() <= (result == 0).sum():
                             raise JaglineError(
@@ -300,8 +304,8 @@ def _is_stock(loss: Any) -> bool:
     return is_called_as_usual and type(loss).forward.__module__ == nn.MSELoss.__module__
 
 
-def _lined_up(losses: Tensor, labels: Tensor) -> Tensor | None:
-    """The labels that have one loss each: all, or all but each row's first, as in a causal language model."""
+def _aligned_labels(losses: Tensor, labels: Tensor) -> Tensor | None:
+    """The labels that match the losses one to one: all, or all but each row's first, as in a causal language model."""
     shifted = labels[:, 1:] if labels.ndim == 2 else labels
     return next((each for each in (labels, shifted) if each.numel() == losses.numel()), None)
 
@@ -310,9 +314,9 @@ def _ignored_among(losses: Tensor, columns: dict[str, Tensor]) -> Any:
     """How many unreduced losses are 0 because their label is -100. torch's own mean leaves those out."""
     ignored: Any = 0
     for column in columns.values():
-        if (labels := _lined_up(losses, column)) is not None:
+        if (labels := _aligned_labels(losses, column)) is not None:
             count = (labels == IGNORED).sum()
-            count = count * (count <= (losses == 0).sum())  # or else this term does not pass over them
+            count = count * (count <= (losses == 0).sum())  # otherwise this term does not ignore them
             ignored = count if isinstance(ignored, int) else torch.maximum(ignored, count)
     return ignored
 
@@ -328,7 +332,7 @@ def _refuse_a_total_among_its_parts(results: dict[str, Any]) -> None:
 
 
 def logged_terms(logged: list[tuple[str, Any]], rows: int, device: torch.device) -> dict[str, Loss]:
-    """From the calls of `jl.log`. Those of one name are added up."""
+    """Loss terms for the values of `jl.log` calls. Values with the same name are added up."""
     terms: dict[str, Loss] = {}
     for name, value in logged:
         value = value.values if isinstance(value, Ragged) else value
@@ -372,7 +376,7 @@ def may_count(count: Number) -> bool:
 
 
 def add_totals(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
-    """A sum with a count of 0 is left out, since it may be NaN."""
+    """Add `more` to `totals`, term by term. A sum with a count of 0 is left out, since it may be NaN."""
     for name, (total, count) in more.items():
         if isinstance(count, Tensor):
             total = torch.where(count != 0, total, count)
@@ -385,7 +389,7 @@ def add_totals(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
 
 
 def mean_losses(totals: Mapping[str, Any]) -> dict[str, float]:
-    """From totals that have been read: the loss, its named parts, and logged values. Empty without a loss term."""
+    """The mean loss, its named parts and the logged values, from totals of floats. Empty without a loss term."""
     means = {name: total / count for name, (total, count) in totals.items() if count}
     if not (losses := without_logged(means)):
         return {}
@@ -458,14 +462,14 @@ def _sum_and_count(module: Any, output: Tensor, target: Tensor) -> Any:
     if classifies and target.shape != output.shape:
         return _class_loss(module, output, target.long())
     if isinstance(module, nn.MultiLabelMarginLoss):
-        return _reduced_as("none", module, output, target.long())
+        return _call_with_reduction("none", module, output, target.long())
     if output.shape != target.shape and output.squeeze().shape == target.squeeze().shape:
         target = target.reshape(output.shape)  # [n] against [n, 1] would broadcast to [n, n]
     if target.dtype != output.dtype:
         target = target.to(output.dtype)
     if type(module) in _ELEMENTWISE and output.shape == target.shape:
-        return Loss(_reduced_as("sum", module, output, target), output.numel())
-    losses = _reduced_as("none", module, output, target)
+        return Loss(_call_with_reduction("sum", module, output, target), output.numel())
+    losses = _call_with_reduction("none", module, output, target)
     return Loss(losses.sum(), len(losses)) if module.reduction == "batchmean" else losses
 
 
@@ -473,13 +477,13 @@ def _class_loss(module: Any, output: Tensor, classes: Tensor) -> Any:
     if classes.ndim == output.ndim and classes.shape[1] == 1:
         classes = classes.squeeze(1)
     if isinstance(module, nn.MultiMarginLoss):
-        return _reduced_as("none", module, output, classes)
+        return _call_with_reduction("none", module, output, classes)
     counted = classes != module.ignore_index
     count = counted.sum() if module.weight is None else module.weight[classes.where(counted, 0)].where(counted, 0).sum()
-    return Loss(_reduced_as("sum", module, output, classes), count)
+    return Loss(_call_with_reduction("sum", module, output, classes), count)
 
 
-def _reduced_as(reduction: str, module: Any, output: Tensor, target: Tensor) -> Tensor:
+def _call_with_reduction(reduction: str, module: Any, output: Tensor, target: Tensor) -> Tensor:
     theirs = module.reduction
     object.__setattr__(module, "reduction", reduction)  # a Module's own __setattr__ takes as long as a small loss
     try:
@@ -488,11 +492,14 @@ def _reduced_as(reduction: str, module: Any, output: Tensor, target: Tensor) -> 
         object.__setattr__(module, "reduction", theirs)
 
 
+# --- Calling the model.
+
+
 Forward = Callable[[Any, Any], Any]
 
 
 def call_model(model: nn.Module, batch: Any) -> Any:
-    """The default: `model(x)` for a Dataset of `(x, y)`, and otherwise `model(batch)`."""
+    """The default forward function: `model(x)` for a Dataset of `(x, y)`, and otherwise `model(batch)`."""
     return model(batch.x) if isinstance(batch, Pair) else model(batch)
 
 

@@ -13,16 +13,10 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LRScheduler, O
 
 from jagline.runs._checkpoints import storable
 from jagline.training._job import Job
-from jagline.training._optimizer import restoring_afterwards
+from jagline.training._optimizer import restoring_optimizer
 from jagline.training._options import Schedule, Scheduler
-from jagline.training.objects._watch import unchanged
+from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError, choices
-
-# --- Built-in learning-rate schedules.
-
-
-# --- Setting each step's learning rates: by a schedule's factor, or by a torch scheduler.
-
 
 _UNIT = re.compile("epoch|^ep$|step|iter|^it$|batch")
 
@@ -34,14 +28,14 @@ class Rates:
         pass
 
     def check_scores(self, scores: dict[str, float]) -> None:
-        """Raise if the score that `validated` needs is not among these."""
+        """Raise if the score that `on_validation` needs is not among these."""
 
-    def validated(self, scores: dict[str, float]) -> None:
+    def on_validation(self, scores: dict[str, float]) -> None:
         pass
 
     @contextmanager
     def open_to_hooks(self) -> Iterator[None]:
-        """Hooks run in this block. A rate that they set is the one that a schedule's factor applies to from then on."""
+        """Hooks run in this block. A rate that they set becomes the base rate for the schedule's factor."""
         yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,12 +44,12 @@ class Rates:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
-    def has_turned(self) -> bool:
+    def is_past_minimum(self) -> bool:
         """Whether the rates have come to the end of their fall, and climb again."""
         return False
 
-    def described(self) -> dict[str, Any]:
-        """Before the first step: the settings that a resume must share."""
+    def describe(self) -> dict[str, Any]:
+        """The settings that must be the same on a resume. Call this before the first step."""
         return {}
 
 
@@ -66,11 +60,11 @@ def rates_for(job: Job) -> Rates:
 
 
 def check_lengthening(job: Job, old_total: int) -> None:
-    """Raise if the schedule has nothing left for the added steps. It is tried on all of them, and then undone."""
+    """Raise if the schedule ends before the added steps do. It is run over those steps, and then undone."""
     if job.schedule is None or type(job.schedule) is Schedule:
         return
     fault, idle_steps = None, 0
-    with restoring_afterwards(job.parameters(), job.optimizer), unchanged(job.reach()):
+    with restoring_optimizer(job.parameters(), job.optimizer), undoing_changes(job.reach()):
         rates = rates_for(job)
         for step in job.length.numbers(old_total):
             try:
@@ -78,7 +72,7 @@ def check_lengthening(job: Job, old_total: int) -> None:
             except ValueError:  # as OneCycleLR raises
                 fault = f"has no rate for step {step}"
             idle_steps += all((group.get("lr") or 0) <= 0 for group in job.optimizer.param_groups)
-            if idle_steps > 1 or rates.has_turned():
+            if idle_steps > 1 or rates.is_past_minimum():
                 fault = f"has ended by step {step}, and would {'stay at 0' if idle_steps > 1 else 'climb again'}"
             if fault:
                 raise JaglineError(
@@ -88,6 +82,8 @@ def check_lengthening(job: Job, old_total: int) -> None:
 
 
 class _FactorRates(Rates):
+    """Multiplies each group's base rate by `schedule(step, total_steps)`."""
+
     def __init__(self, job: Job, schedule: Callable[[int, int], float]) -> None:
         self._job, self._schedule = job, schedule
         self._bases, self._factor = self._read(), 1.0
@@ -118,7 +114,7 @@ class _FactorRates(Rates):
 
 
 class _TorchRates(Rates):
-    """The scheduler is stepped just before the step that needs it, so a log line has the rate that was used."""
+    """Drives a torch scheduler. It is stepped just before the step that needs it, so logs show the rate in use."""
 
     def __init__(self, job: Job, choice: Scheduler) -> None:
         self._job, self._monitor = job, choice.monitor
@@ -148,7 +144,7 @@ class _TorchRates(Rates):
     def check_scores(self, scores: dict[str, float]) -> None:
         self._score_in(scores)
 
-    def validated(self, scores: dict[str, float]) -> None:
+    def on_validation(self, scores: dict[str, float]) -> None:
         if self._every == "validation":
             self._scores.append(self._score_in(scores))
 
@@ -165,22 +161,23 @@ class _TorchRates(Rates):
         return {"scheduler": _saved_form(self._scheduler), "done": self._done, "scores": self._scores}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        _restored(self._scheduler, state["scheduler"])
+        _restore_state(self._scheduler, state["scheduler"])
         self._done, self._scores = state["done"], state["scores"]
 
-    def described(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         chosen = {"every": self._every, "monitor": self._monitor}
         return {"type": type(self._scheduler).__name__} | _settings_in(self._scheduler.state_dict()) | chosen
 
-    def has_turned(self) -> bool:
+    def is_past_minimum(self) -> bool:
         return any(
-            type(each) is CosineAnnealingLR and each.last_epoch > each.T_max for each in _all_of(self._scheduler)
+            type(each) is CosineAnnealingLR and each.last_epoch > each.T_max
+            for each in _nested_schedulers(self._scheduler)
         )
 
     def _score_in(self, scores: dict[str, float]) -> float:
         if not self._follows_a_score:
             return 0.0
-        name, direction = self._job.deciding_score(scores)
+        name, direction = self._job.selection_score(scores)
         if self._monitor is None and self._scheduler.mode == "max" and direction == "min":
             raise JaglineError(
                 f"ReduceLROnPlateau has mode='max', and {name} is best when lowest; name the score that it follows "
@@ -194,7 +191,7 @@ class _TorchRates(Rates):
 
 def _interval_of(scheduler: Any, job: Job) -> str:
     """Whether a scheduler counts steps or epochs, if it shows that. Most do not, and a wrong guess ruins the run."""
-    parts = _all_of(scheduler)
+    parts = _nested_schedulers(scheduler)
     if isinstance(scheduler, ReduceLROnPlateau):
         return "validation"
     if any(isinstance(each, (OneCycleLR, CyclicLR)) for each in parts):
@@ -223,9 +220,9 @@ def _interval_of(scheduler: Any, job: Job) -> str:
     )
 
 
-def _all_of(scheduler: Any) -> list[Any]:
+def _nested_schedulers(scheduler: Any) -> list[Any]:
     """The scheduler, and those inside a SequentialLR or a ChainedScheduler."""
-    return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _all_of(inner))]
+    return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _nested_schedulers(inner))]
 
 
 def _first_parameter(function: Any) -> str:
@@ -254,23 +251,23 @@ def _saved_form(value: Any) -> Any:
     return list(map(_saved_form, value)) if isinstance(value, list) else value
 
 
-def _restored(fresh: Any, saved: Any) -> Any:
+def _restore_state(fresh: Any, saved: Any) -> Any:
     """The reverse of `_saved_form`. `fresh` is the newly made value, which supplies whatever could not be saved."""
     if isinstance(fresh, LRScheduler):
-        fresh.load_state_dict(_restored(fresh.state_dict(), saved))
+        fresh.load_state_dict(_restore_state(fresh.state_dict(), saved))
         return fresh
     if isinstance(fresh, dict) and isinstance(saved, dict):
         merged = copy.copy(fresh)  # of its own class, since MultiStepLR needs its Counter
         for name, item in saved.items():
-            merged[name] = _restored(fresh.get(name), item)
+            merged[name] = _restore_state(fresh.get(name), item)
         return merged
     if isinstance(fresh, list) and isinstance(saved, list) and len(fresh) == len(saved):
-        return list(map(_restored, fresh, saved))
+        return list(map(_restore_state, fresh, saved))
     return saved
 
 
 def _settings_in(state: dict[str, Any]) -> dict[str, str]:
-    """As text, since some are infinite. Most names with an underscore are torch's own, and may change with it."""
+    """A scheduler's settings as text, since some are infinite. Most private ones are left out, as torch's own."""
     settings = {
         name: str(value)
         for name, value in storable(state).items()

@@ -1,4 +1,4 @@
-"""Panels, from their JSON to what the templates draw. Every value is made a string or a number on the way."""
+"""A recipe's report panels: their file, and their conversion from JSON to what the templates draw."""
 
 import json
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 from jagline.runs._layout import REPORT_DATA
 from jagline.runs._run import Run
-from jagline.tools._report._charts import Chart, Drawing, Line, as_number, chart, drawing, percentage, readable
+from jagline.tools._report._charts import Chart, Drawing, Line, chart, drawable_number, drawing, percentage, readable
 from jagline.util._errors import JaglineError
 from jagline.util._files import JSON_SIGNATURE, read_versioned, refuse_foreign_file, replacing
 
@@ -50,7 +50,7 @@ def read_findings(run: Run) -> Findings:
 
 
 def as_json(value: Any) -> Any:
-    """With Python's numbers for numpy's and torch's, and null for those that are not finite."""
+    """The value as JSON: numpy's and torch's numbers become Python's, and non-finite numbers become null."""
     if hasattr(value, "tolist"):
         return as_json(value.tolist())
     if isinstance(value, Mapping):
@@ -62,7 +62,7 @@ def as_json(value: Any) -> Any:
     return [as_json(item) for item in value] if isinstance(value, Iterable) else str(value)
 
 
-# --- Panels, from their JSON to what the templates draw. Every value is made a string or a number on the way.
+# --- From a panel's JSON to a card. Every value becomes a string or a number on the way.
 
 
 @dataclass(frozen=True)
@@ -112,19 +112,19 @@ class Texts:
 
 @dataclass(frozen=True)
 class Card:
-    """`split` names the rows that it is from."""
+    """One titled box on the page. `split` names the rows that it describes."""
 
     title: str
     body: Plot | Chart | BarList | Grid | Texts | Drawing
     notes: Sequence[str] = ()
     split: str = ""
 
-    def laid_out(self) -> "Card":
+    def lay_out(self) -> "Card":
         return replace(self, body=self.body.chart()) if isinstance(self.body, Plot) else self
 
 
 def card_of(panel: Any) -> Card | None:
-    """None for a kind that a later release has added."""
+    """The card for a panel's JSON, or None for a kind that a later release has added."""
     try:
         if panel["kind"] not in _BODIES:
             return None
@@ -143,7 +143,7 @@ def checked_panel(panel: Mapping[str, Any]) -> dict[str, Any]:
 
 def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool = False) -> Grid:
     names = [str(name) for name in columns]
-    numbers = np.array([[as_number(cell) for cell in row] for row in rows]).reshape(len(rows), len(names))
+    numbers = np.array([[drawable_number(cell) for cell in row] for row in rows]).reshape(len(rows), len(names))
     sizes = np.abs(np.nan_to_num(numbers))
     shares = sizes / (sizes.max(initial=0) or 1) if shaded else np.zeros_like(sizes)
     shades = (shares**0.7).round(2).tolist()  # the power lets small values show
@@ -155,21 +155,21 @@ def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool 
 
 
 def _cell_text(value: Any) -> str:
-    """Fractions get the same number of decimals, so that they line up."""
+    """A table cell's text. Fractions get three decimals, so that they line up."""
     return f"{value:.3f}" if isinstance(value, float) and (0.001 <= abs(value) < 1000 or not value) else readable(value)
 
 
 def _plot(panel: Mapping[str, Any]) -> Plot:
     lines = []
     for colour, (name, points) in enumerate(panel["lines"].items()):
-        pairs = np.array([(as_number(x), as_number(y)) for x, y in points]).reshape(-1, 2)
+        pairs = np.array([(drawable_number(x), drawable_number(y)) for x, y in points]).reshape(-1, 2)
         pairs = pairs[np.isfinite(pairs[:, 0])]
         lines.append(Line(name, pairs[:, 0], pairs[:, 1], colour))
     return Plot(lines, str(panel["x"]), str(panel["y"]), bool(panel["diagonal"]))
 
 
 def _bars(panel: Mapping[str, Any]) -> BarList:
-    pairs = [(str(name), as_number(value)) for name, value in panel["bars"]]
+    pairs = [(str(name), drawable_number(value)) for name, value in panel["bars"]]
     ends = [0.0, *(value for _, value in pairs if not math.isnan(value))]
     low, span, text = min(ends), max(ends) - min(ends) or 1, percentage if panel["percent"] else readable
     bars = []
@@ -181,7 +181,7 @@ def _bars(panel: Mapping[str, Any]) -> BarList:
 
 def _texts(panel: Mapping[str, Any]) -> Texts:
     def strength(mark: Any) -> float:
-        return round(min(as_number(mark), 1), 2) if as_number(mark) > 0 else 0
+        return round(min(drawable_number(mark), 1), 2) if drawable_number(mark) > 0 else 0
 
     texts = panel["texts"].items()
     return Texts({name: [(str(piece), strength(mark)) for piece, mark in pieces] for name, pieces in texts})

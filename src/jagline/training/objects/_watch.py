@@ -1,4 +1,4 @@
-"""Noticing which of the reached values change, and undoing that."""
+"""Noticing changes to the values that a `Reach` found, and undoing them."""
 
 import operator
 import random
@@ -30,10 +30,12 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Change(NamedTuple):
+    """A value that differs from its last observation: replaced, deleted, added, or changed in place."""
+
     holder: Holder
     key: Any
     value: Any  # `MISSING` if it was deleted
-    old: "Seen"
+    old: "Observation"
 
     @property
     def name(self) -> str:
@@ -46,7 +48,7 @@ class Change(NamedTuple):
     @property
     def grew(self) -> bool:
         """Whether a container has gained items, as a log or a cache does."""
-        return self.in_place and isinstance(self.value, CONTAINERS) and len(self.value) > self.old.mark[0]
+        return self.in_place and isinstance(self.value, CONTAINERS) and len(self.value) > self.old.signature[0]
 
     def undo(self) -> None:
         if self.old.value is MISSING:
@@ -56,25 +58,29 @@ class Change(NamedTuple):
             self.old.put_back()
 
 
-class Seen(NamedTuple):
+class Observation(NamedTuple):
+    """A value as a `Watch` last saw it, and a function that restores that content."""
+
     value: Any
-    mark: Any  # differs once the value has changed in place
+    signature: Any  # differs once the value has changed in place
     put_back: Callable[[], None]
 
 
-_NEVER_SEEN = Seen(MISSING, None, lambda: None)
+_NEVER_SEEN = Observation(MISSING, None, lambda: None)
 
 
 class Watch:
-    """A quick watch can undo changes, but sees little of a large array or list, and nothing of a large dict.
-    A `thorough` one hashes them, and cannot undo.
+    """Compares the holders' values with their last observation.
+
+    The default watch can undo changes, but sees little of a large array or list, and nothing of a large dict.
+    A `thorough` watch hashes large values too, and cannot undo.
     """
 
     def __init__(self, holders: Sequence[Holder], *, thorough: bool = False) -> None:
         self.holders = holders = [holder for holder in holders if thorough or not holder.is_large]
         self._thorough = thorough
-        self._seen: list[dict[Any, Seen]] = [{} for _ in holders]
-        self._large: dict[int, dict[Any, Any]] = {}  # copies of the large dicts, whose atoms have no `Seen`
+        self._seen: list[dict[Any, Observation]] = [{} for _ in holders]
+        self._large: dict[int, dict[Any, Any]] = {}  # copies of the large dicts, whose atoms have no `Observation`
         self._contents: list[list[Any]] = [[] for _ in holders]
         self._mutable: list[list[Any]] = [[] for _ in holders]
         for number, holder in enumerate(holders):
@@ -88,14 +94,14 @@ class Watch:
         return [change for number in range(len(self.holders)) for change in self._changes_in(number)]
 
     def accept(self) -> None:
-        """Take the present values as those to compare with."""
+        """Make the present values the baseline for later comparisons."""
         for number, holder in enumerate(self.holders):
             changed = {change.key: change.value for change in self._changes_in(number)}
             if changed or not self._is_intact(number, holder):
                 self._note(number, changed)
 
     def value_of(self, number: int, key: Any) -> Any:
-        """The object that a holder had when it was last accepted."""
+        """The value that holder `number` had under `key` at the last `accept`."""
         return self._seen[number].get(key, _NEVER_SEEN).value
 
     def undo(self) -> None:
@@ -105,8 +111,8 @@ class Watch:
     def _note(self, number: int, values: dict[Any, Any]) -> None:
         seen = self._seen[number]
         for key, value in values.items():
-            seen[key] = Seen(
-                value, _mark(value, self._thorough), _NEVER_SEEN.put_back if self._thorough else kept(value)
+            seen[key] = Observation(
+                value, _signature(value, self._thorough), _NEVER_SEEN.put_back if self._thorough else make_undo(value)
             )
             if value is MISSING:
                 del seen[key]
@@ -133,22 +139,23 @@ class Watch:
             if value is old.value and not _can_change(value):
                 continue
             is_like = value is old.value or (type(value) is type(old.value) and isinstance(value, (int, float, str)))
-            if not is_like or _mark(value, self._thorough) != old.mark:
+            if not is_like or _signature(value, self._thorough) != old.signature:
                 yield Change(holder, key, value, old)
 
 
 def _can_change(value: Any) -> bool:
-    """A dict that is a holder's value is a holder of its own."""
+    """Whether the value can change in place. A dict is left out, since it is watched as a holder of its own."""
     return isinstance(value, (Tensor, np.ndarray, list, tuple, deque, set, count, *GENERATORS))
 
 
-def _mark(value: Any, thorough: bool, depth: int = 0) -> Any:
+def _signature(value: Any, thorough: bool, depth: int = 0) -> Any:
+    """A cheap summary of a value, which differs once the value has changed in place."""
     if type(value) in (int, str):
         return value
     if is_atom(value) or isinstance(value, count):
         return repr(value)
     if isinstance(value, Tensor):
-        return _tensor_mark(value, thorough, is_nested=depth > 0)
+        return _tensor_signature(value, thorough, is_nested=depth > 0)
     if isinstance(value, np.ndarray):
         return value.shape, digest_of_array(value) if thorough or value.size <= SMALL else id(value)
     if isinstance(value, GENERATORS):
@@ -160,10 +167,10 @@ def _mark(value: Any, thorough: bool, depth: int = 0) -> Any:
     items = tuple(islice(value.values() if isinstance(value, dict) else value, most))
     if len(items) > MOST_ITEMS and {int, str, float}.issuperset(map(type, items)):
         return len(items), hash(items)
-    return len(value), hash(tuple(_mark(item, thorough, depth + 1) for item in items))
+    return len(value), hash(tuple(_signature(item, thorough, depth + 1) for item in items))
 
 
-def _tensor_mark(tensor: Tensor, thorough: bool, *, is_nested: bool) -> Any:
+def _tensor_signature(tensor: Tensor, thorough: bool, *, is_nested: bool) -> Any:
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_inference() or tensor.is_quantized:
         return id(tensor)
     if thorough or (tensor.numel() <= _COMPARED and not (is_nested or is_asynchronous(tensor.device))):
@@ -186,7 +193,7 @@ def digest_of_array(array: np.ndarray) -> str:
     return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).tobytes())
 
 
-def kept(value: Any, depth: int = 0) -> Callable[[], None]:
+def make_undo(value: Any, depth: int = 0) -> Callable[[], None]:
     """A function that gives `value` its present content again. A large array keeps its changes."""
     if isinstance(value, GENERATORS):
         state = generator_state(value)
@@ -200,7 +207,7 @@ def kept(value: Any, depth: int = 0) -> Callable[[], None]:
         return _NEVER_SEEN.put_back
     items = dict(value) if isinstance(value, dict) else list(value)
     inner = items.values() if isinstance(items, dict) else items
-    parts = [kept(item, depth + 1) for item in islice(inner, MOST_ITEMS) if not is_atom(item)]
+    parts = [make_undo(item, depth + 1) for item in islice(inner, MOST_ITEMS) if not is_atom(item)]
 
     def put_back() -> None:
         for part in parts:
@@ -219,7 +226,7 @@ def is_small(value: Tensor | np.ndarray) -> bool:
 
 
 def overwrite(value: Any, content: Any) -> None:
-    """Give a tensor, an array or a container other content, so that all who hold it see that."""
+    """Replace the content of a tensor, array or container in place, so that every reference to it sees the change."""
     if isinstance(value, Tensor) and value.shape == content.shape:
         value.data.copy_(content)
     elif isinstance(value, Tensor):
@@ -228,8 +235,10 @@ def overwrite(value: Any, content: Any) -> None:
         value[...] = content
     else:
         value.clear()
-        if isinstance(value, (dict, set)):
-            (dict if isinstance(value, dict) else set).update(value, content)  # a Counter's own update would add
+        if isinstance(value, dict):
+            dict.update(value, content)
+        elif isinstance(value, set):
+            set.update(value, content)
         else:
             value.extend(content)
 
@@ -252,12 +261,14 @@ def set_generator_state(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-# --- Generators of random numbers that the user's objects keep for themselves.
+# --- Random number generators that the user's objects hold.
 
 
-class OwnGenerators:
-    """One process that runs whole batches can leave them alone. Otherwise each process would draw the same numbers from
-    its copy, so they are seeded for each slice as the global ones are, from their own first state.
+class UserGenerators:
+    """The generators that the user's objects hold, which `seed` reseeds for each slice like the global ones.
+
+    Otherwise every process would draw the same numbers from its copy. Each seed is mixed with the generator's first
+    state. A job with one process and one slice leaves them alone.
     """
 
     def __init__(self, holders: Sequence[Holder] = (), *, from_own_state: bool = True) -> None:
@@ -285,17 +296,17 @@ def _digest(state: Any) -> int:
     return xxhash.xxh3_64_intdigest(repr(state.tolist() if isinstance(state, torch.Tensor) else state).encode()) >> 1
 
 
-# --- Running the user's code for a check, and leaving no trace of it.
+# --- Dry runs: calling the user's code for a check, without side effects.
 
 
-# What stands in for each kind of noise.
+# The constant that replaces the draws of each random operation.
 _NOISE = {"bernoulli": 1.0, "normal": 0.5, "randn": 0.5, "uniform": 0.5, "rand": 0.5, "exponential": 1.0}
 _FIXED_INTEGERS = 8  # draws; later ones are random, since code may draw until a number suits
 
 
 @contextmanager
-def unchanged(reach: Reach) -> Iterator[None]:
-    """Afterwards the reached values and the global generators are as before, unless they are large tensors."""
+def undoing_changes(reach: Reach) -> Iterator[None]:
+    """Afterwards the reached values and the global generators are as before. Large tensors keep their changes."""
     watch = Watch(reach.holders)
     structures = [(each, dict(each)) for module in reach.modules.values() for each in structure_of(module)]
     try:
@@ -303,14 +314,14 @@ def unchanged(reach: Reach) -> Iterator[None]:
             yield
     finally:
         watch.undo()
-        for structure, before in structures:  # the flags that say these were installed have been set back too
+        for structure, before in structures:  # undo new hooks and layers, since their "installed" flags were undone
             if structure != before:
                 structure.clear()
                 structure.update(before)
 
 
 class _CopyingBeforeWrites(TorchDispatchMode):
-    """Keeps the old values of those tensors that an operation writes to. That sees changes through `.data` too."""
+    """Copies each watched tensor before an operation first writes to it. This also sees writes through `.data`."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
@@ -321,7 +332,7 @@ class _CopyingBeforeWrites(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        if operation._schema.is_mutable or "batch_norm" in str(operation):  # whose schema hides its writes
+        if operation._schema.is_mutable or "batch_norm" in str(operation):  # batch_norm's schema hides its writes
             given = dict(zip((each.name for each in operation._schema.arguments), arguments, strict=False)) | options
             for argument in operation._schema.arguments:
                 if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
@@ -335,16 +346,16 @@ class _CopyingBeforeWrites(TorchDispatchMode):
 
 
 @contextmanager
-def rehearsing(reach: Reach, device: torch.device) -> Iterator[dict[str, Tensor]]:
-    """As `unchanged`, for tensors of any size. `reach` must include the weights. Compiled code runs uncompiled.
+def dry_run(reach: Reach, device: torch.device) -> Iterator[dict[str, Tensor]]:
+    """As `undoing_changes`, for tensors of any size. `reach` must include the weights. Compiled code runs uncompiled.
 
-    Afterwards the dict has the values that the block left in each tensor that it wrote to, by name.
+    After the block, the yielded dict maps the name of each tensor that was written to the values it had reached.
     """
     named = {holder.name_of(key): value for holder in reach.holders for key, value in holder.items().items()}
     tensors = {name: value for name, value in named.items() if _has_memory(value)}
     memories, mode = [(each, each.detach()) for each in tensors.values()], _CopyingBeforeWrites([*tensors.values()])
     written: dict[str, Tensor] = {}
-    with unchanged(reach), keeping_globals(device), torch.compiler.set_stance("force_eager"):
+    with undoing_changes(reach), keeping_globals(device), torch.compiler.set_stance("force_eager"):
         try:
             with mode:
                 yield written
@@ -363,7 +374,7 @@ def _has_memory(value: Any) -> bool:
 
 
 class WithoutNoise(TorchDispatchMode):
-    """Dropout keeps everything and other noise is a constant, so that a row's output does not depend on its place.
+    """Turns dropout off and other noise into constants, so that a row's output does not depend on its position.
 
     Attributes:
         draws: The operations and shapes of the other random numbers that were drawn since `restart`.
@@ -411,7 +422,7 @@ class WithoutNoise(TorchDispatchMode):
 
 @contextmanager
 def without_batch_statistics(reach: Reach) -> Iterator[None]:
-    """BatchNorm is the one layer that is allowed to depend on the slices, so a check takes it out."""
+    """Switch off BatchNorm's batch statistics. It is the one layer whose output may depend on the slices."""
     with ExitStack() as restore:
         for module in batch_norms(reach).values():
             restore.callback(setattr, module, "training", module.training)

@@ -1,7 +1,8 @@
 """The check before the first step: does a batch that is cut into slices give the update of the whole batch?
 
-A few rows are run whole, which is the plain loop, and then in two uneven slices by each method in turn. Each worker
-does this alone, with the real parts of the step. Noise and BatchNorm are taken out, and no value is left changed.
+A few rows are run as one batch, as a plain loop would, and then as two uneven slices by each method in turn. Each
+worker does this alone, with the real parts of the step. Noise and BatchNorm are switched off, and every change is
+undone.
 """
 
 import math
@@ -29,16 +30,16 @@ from jagline.training.objects._reach import Reach
 from jagline.training.objects._watch import (
     GENERATORS,
     SMALL,
-    OwnGenerators,
+    UserGenerators,
     Watch,
     WithoutNoise,
+    dry_run,
     generator_state,
-    rehearsing,
-    unchanged,
+    undoing_changes,
     without_batch_statistics,
 )
 from jagline.training.step._dense import DenseSum
-from jagline.training.step._gradients import GradientSum, NoScaling, has_hooks, run_slices, with_hooks_on_the_sum
+from jagline.training.step._gradients import GradientSum, NoScaling, has_hooks, run_slices, with_gradient_hooks
 from jagline.training.step._model_state import Attributes, Buffers, Method, Slicing
 from jagline.training.step._objective import Objective
 from jagline.training.step._step import gradient_sum
@@ -48,7 +49,7 @@ from jagline.util._messages import say
 
 _LEAST_ROWS, _MOST_ROWS = 5, 64
 _MOST_GATHERED = 1 << 28  # bytes of a step's outputs; with more, a loss for each slice is preferred
-_MOST_NUDGED = 1 << 20  # numbers in a weight
+_MOST_PERTURBED = 1 << 20  # numbers in a weight
 _ONE_SLICE = "Or keep each step whole, with workers=1 and slices=1"
 _NO_SLICE = Slice(0, 0, None)
 
@@ -58,13 +59,13 @@ class _Pass(NamedTuple):
     gradients: Tensor  # two sums for each parameter
 
 
-class _Result(NamedTuple):
-    passes: list[_Pass]  # a second follows if the first changed any value, to see what that change does
+class _CheckResult(NamedTuple):
+    passes: list[_Pass]  # a second pass runs if the first changed a value, to show the effect
     values: dict[str, Tensor]  # the numbers in each value that was changed, by name
-    running: list[str]  # those that the second pass changed again
-    counting: list[str]  # and by as much
+    running: list[str]  # the values that the second pass changed again
+    counting: list[str]  # the running values that changed by the same amount both times
     written: list[str]  # the tensors that were changed in place
-    draws: set[Any]  # for each slice that drew random numbers which could not be replaced, what it drew
+    draws: set[Any]  # the random draws of each slice that could not be made constant
     objective: Objective
 
 
@@ -75,23 +76,25 @@ def choose_slicing(job: Job, feed: Feed, tables: Tables, first_step: int) -> Sli
         raise JaglineError(
             f"{holder.name_of(key)} is an iterator, which every slice would move on; use jl.progress(). {_ONE_SLICE}"
         )
-    if job.is_shipped():
+    if job.is_builtin_recipe():
         return Slicing(methods[:1])
-    return _Trial(job, feed, tables, first_step).choose(methods)
+    return _SlicingCheck(job, feed, tables, first_step).choose(methods)
 
 
-def trial_rows(job: Job, first_step: int) -> tuple[int, np.ndarray]:
+def rows_to_check(job: Job, first_step: int) -> tuple[int, np.ndarray]:
     """The largest of the next few steps, and its rows."""
     numbers = islice(job.length.numbers(min(first_step, job.length.after(first_step) - 1)), 8)
     return max(((number, job.train.rows(*job.train.position(number))) for number in numbers), key=lambda s: len(s[1]))
 
 
 class _Draws:
-    """All slices of the trial are seeded alike. So if each draws what the whole batch does, such as one coin for layer
-    dropout, then they all draw the same numbers, and can still be compared.
+    """Records the random numbers that each slice draws.
+
+    All slices of the check get the same seed. So if each draws what the whole batch draws, such as one coin for layer
+    dropout, they get the same numbers and can still be compared.
     """
 
-    def __init__(self, noise: WithoutNoise, generators: OwnGenerators) -> None:
+    def __init__(self, noise: WithoutNoise, generators: UserGenerators) -> None:
         self._noise, self._generators = noise, generators
         self._seeded: Any = None
         self.found: set[Any] = set()
@@ -108,10 +111,10 @@ class _Draws:
         return hash(random.getstate()), hash(generator_state(np.random.mtrand._rand)), *self._generators.states()
 
 
-class _Trial:
+class _SlicingCheck:
     def __init__(self, job: Job, feed: Feed, tables: Tables, first_step: int) -> None:
         self._job, self._feed, self._tables, self._reach = job, feed, tables, job.reach(with_weights=True)
-        self._number, rows = trial_rows(job, first_step)
+        self._number, rows = rows_to_check(job, first_step)
         self._step_rows = rows
         self._rows = rows[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
         self._group = Group(feed.group.device, Status())
@@ -120,18 +123,18 @@ class _Trial:
         self._weights = {
             f"model.{saved_name(name)}": each
             for name, each in job.model.named_parameters()
-            if id(each) not in in_tables and each.is_floating_point() and each.numel() <= _MOST_NUDGED
+            if id(each) not in in_tables and each.is_floating_point() and each.numel() <= _MOST_PERTURBED
         }
-        self._nudged = {name for name, each in self._weights.items() if not each.any()}
+        self._perturbed = {name for name, each in self._weights.items() if not each.any()}
 
     def choose(self, methods: list[Method]) -> Slicing:
         try:
             whole_step, cut_step, are_same_rows = self._steps()
             whole = self._run(whole_step, Slicing(["slices"]))
-            if moved := (self._weights.keys() & whole.written) - self._nudged:
-                self._nudged |= moved
+            if moved := (self._weights.keys() & whole.written) - self._perturbed:
+                self._perturbed |= moved
                 whole = self._run(whole_step, Slicing(["slices"]))
-        except Exception:  # out of memory, say. A mistake shows again in the first real step, with its own message
+        except Exception:  # such as out of memory; a real mistake shows again in the first step
             return Slicing(methods[:1])
         unchecked = Slicing(methods[:1], whole.running, whole.counting)
         if self._job.slices == 1:
@@ -151,7 +154,7 @@ class _Trial:
                 break
         suiting = [slicing for slicing, fault, _ in found.values() if fault is None]
         if not suiting and not self._agree(whole.passes[0], self._run(whole_step, Slicing(["slices"])).passes[0]):
-            return unchecked._replace(methods=methods)  # the clock or an unseeded generator, which `verify` names
+            return unchecked._replace(methods=methods)  # the job is not repeatable; `verify` says why
         if not suiting and (suiting := [slicing for slicing, _, is_sure in found.values() if not is_sure]):
             say(
                 "the job draws random numbers for each row, or rejects rows, so fit cannot check that slices give the "
@@ -167,9 +170,9 @@ class _Trial:
         return suiting[0]._replace(methods=chosen, reads_graph=reader.has_scalar and chosen[0] == "slices")
 
     def _try(
-        self, method: Method, step: Step, whole: _Result, *, are_same_rows: bool
+        self, method: Method, step: Step, whole: _CheckResult, *, are_same_rows: bool
     ) -> tuple[Slicing, str | None, bool]:
-        """The slicing, what is wrong with it, and whether that is sure and no effect of random numbers."""
+        """Try one method. Returns the slicing, its mismatch if any, and whether randomness is ruled out."""
         slicing = Slicing([method], whole.running, whole.counting)
         try:
             cut = self._run(step, slicing)
@@ -181,9 +184,9 @@ class _Trial:
             remedy = ". Let the model return what the loss needs with a row for each row" if method == "whole" else ""
             return slicing, reason + remedy, True
         is_sure = are_same_rows and cut.draws <= whole.draws and math.isfinite(whole.passes[0].loss)
-        return slicing, self._fault(whole, cut), is_sure
+        return slicing, self._describe_mismatch(whole, cut), is_sure
 
-    def _fault(self, whole: _Result, cut: _Result) -> str | None:
+    def _describe_mismatch(self, whole: _CheckResult, cut: _CheckResult) -> str | None:
         if not self._agree(whole.passes[0], cut.passes[0]):
             ours, theirs = whole.passes[0].loss, cut.passes[0].loss
             losses = f"the loss is {ours:.6g} in one batch and {theirs:.6g} in two slices"
@@ -210,8 +213,8 @@ class _Trial:
             and _distance(whole.gradients, cut.gradients) <= self._tolerance * whole.gradients.norm() + 1e-7
         )
 
-    def _differing_values(self, whole: _Result, cut: _Result) -> list[str]:
-        """Among the model's saved tensors and the running values. Others matter only if they change a later loss."""
+    def _differing_values(self, whole: _CheckResult, cut: _CheckResult) -> list[str]:
+        """The saved tensors and running values that differ. Other values matter only if they change a later loss."""
         saved = {f"model.{saved_name(name)}" for name in self._job.model.state_dict()}
         starts, found = _numbers_by_name(self._reach), []
         for name in whole.values | cut.values:
@@ -224,12 +227,12 @@ class _Trial:
         return found
 
     def _steps(self) -> tuple[Step, Step, bool]:
-        """The rows as one slice and as two, and whether these are sure to hold the same values."""
+        """The same rows as one slice and as two, and whether both are sure to hold the same values."""
         size, cut = len(self._rows), max(2, len(self._rows) // 3)
         for start in range(0, min(len(self._step_rows) - size + 1, 8 * size), size):  # a transform may reject some
             rows = self._step_rows[start : start + size]
             parts = [part for part in (rows[:cut], rows[cut:]) if len(part)]
-            with unchanged(self._reach):
+            with undoing_changes(self._reach):
                 whole, again = (self._feed.batch_of(rows, self._number, seed) for seed in (0, 1))
                 batches = [self._feed.batch_of(part, self._number, 0) for part in parts]
             if is_kept := all(each is not None for each in (whole, *batches)):
@@ -243,14 +246,14 @@ class _Trial:
         slices = [Slice(number, len(part), batches[number]) for number, part in enumerate(parts)]
         return step, step._replace(shares=[len(slices)], slices=slices), are_same_rows
 
-    def _run(self, step: Step, slicing: Slicing) -> _Result:
+    def _run(self, step: Step, slicing: Slicing) -> _CheckResult:
         job, reach, device = self._job, self._reach, self._group.device
         objective = Objective(job, device, Stopwatch(), self._feed.generators)
         passes: list[_Pass] = []
         values: list[dict[str, Tensor]] = []
         position = _progress.at(step.number, int(step.epochs[0]), job.length.after(step.number))
-        with rehearsing(reach, device) as written, without_batch_statistics(reach), WithoutNoise() as noise, position:
-            self._nudge()
+        with dry_run(reach, device) as written, without_batch_statistics(reach), WithoutNoise() as noise, position:
+            self._perturb_weights()
             watch, run = Watch(reach.with_role("step")), self._pass_function(objective, slicing)
             draws = _Draws(noise, self._feed.generators)
             with objective.seeding_with(lambda _, piece: draws.next(partial(objective.seed_globals, step, _NO_SLICE))):
@@ -263,16 +266,18 @@ class _Trial:
         starts = _numbers_by_name(reach)
         counting = [name for name in running if _is_a_count(starts(name), values[0].get(name), values[-1][name])]
         changed = values[-1] | {name: _numbers(tensor) for name, tensor in written.items()}
-        return _Result(passes, changed, running, counting, list(written), draws.found, objective)
+        return _CheckResult(passes, changed, running, counting, list(written), draws.found, objective)
 
-    def _nudge(self) -> None:
-        """First weights can hide what later steps do: a gate that starts at 0, or a moving copy that starts equal."""
-        for name in self._nudged:
+    def _perturb_weights(self) -> None:
+        """Move the weights a little. Initial values can hide effects: a gate that starts at 0, or a copy that starts
+        equal.
+        """
+        for name in self._perturbed:
             weight = self._weights[name].data
             weight += torch.arange(1, weight.numel() + 1, device=weight.device).sin().view(weight.shape) * 0.05
 
     def _pass_function(self, objective: Objective, slicing: Slicing) -> Callable[[Step], _Pass]:
-        """The real sum of gradients, but in this process alone, and with the tables' gradients thrown away."""
+        """A function that runs the real gradient sum in this process alone, and discards the tables' gradients."""
         job, group, watch, device = self._job, self._group, Stopwatch(), self._group.device
         in_tables = {id(table.weight) for table in self._tables.all}
         trained = [each for each in job.parameters().values() if each.requires_grad and id(each) not in in_tables]
@@ -281,7 +286,7 @@ class _Trial:
         attributes = Attributes(job.reach(), device, slicing)
         gradients = GradientSum(dense, no_tables, buffers, attributes, group, NoScaling(), watch)
         summed = gradient_sum(slicing, objective, gradients, partial(run_slices, objective, gradients))
-        summed = with_hooks_on_the_sum(summed, list(filter(has_hooks, trained)))
+        summed = with_gradient_hooks(summed, list(filter(has_hooks, trained)))
 
         def run(step: Step) -> _Pass:
             try:
@@ -297,8 +302,8 @@ class _Trial:
 
         return run
 
-    def _refuse_large_writes(self, whole: _Result) -> None:
-        """Buffers and small values are passed between workers. Each would keep its own copy of anything else."""
+    def _refuse_large_writes(self, whole: _CheckResult) -> None:
+        """Raise if the forward pass writes to a large tensor that is no buffer, since workers would not exchange it."""
         known = {id(tensor) for tensor in self._job.model.state_dict(keep_vars=True).values()}
         for holder in self._reach.with_role("step") if self._feed.group.size > 1 else ():
             for key, value in holder.items().items():
@@ -315,17 +320,18 @@ def refuse_counting_data(job: Job, feed: Feed, first_step: int) -> None:
     reach = job.reach()
     if not reach.with_role("data"):
         return
-    number, rows = trial_rows(job, first_step)
+    number, rows = rows_to_check(job, first_step)
     rows = rows[:_LEAST_ROWS]
-    with unchanged(reach):
+    with undoing_changes(reach):
         watch = Watch(reach.with_role("data"))
         first = digest_of(feed.batch_of(rows, number, 0))
         changes = [each for each in watch.changes() if not isinstance(each.value, GENERATORS)]
         names = [each.name for each in changes if not reach.is_log(each.holder, each.key)]
         if not names or digest_of(feed.batch_of(rows, number, 0)) == first:
             return
-    with unchanged(reach):
-        if digest_of(feed.batch_of(rows, number, 0)) == first:  # or else it is the clock, or an unseeded generator
+    with undoing_changes(reach):
+        # Otherwise the cause is the clock or an unseeded generator.
+        if digest_of(feed.batch_of(rows, number, 0)) == first:
             raise JaglineError(
                 f"{names[0]} changes as batches are made, and changes the batches that follow, so slices, workers and "
                 "loader processes would each count in their own way. Use jl.progress() in its place"
