@@ -215,8 +215,8 @@ class Chunk:
         values, unreadable, ambiguous = self._parse_numbers(name)
         return ~np.isnan(values) | ambiguous, unreadable
 
-    def labels(self, name: str) -> np.ndarray:
-        """A column of 0/1, -1/1, true/false or yes/no, as float32 zeros and ones."""
+    def labels(self, name: str, *, remedy: str = "Turn the grades into these, as ctr's --positive does") -> np.ndarray:
+        """A column of 0/1, -1/1, true/false or yes/no, as float32 zeros and ones. `remedy` is for grades."""
         values, unreadable, _ = self._parse_numbers(name)
         yes, no = values == 1, (values == 0) | (values == -1)
         if unreadable.any():
@@ -225,7 +225,6 @@ class Chunk:
             no |= pc.is_in(words, pa.array(_NO)).to_numpy(zero_copy_only=False)
         wanted = "a label is 0/1, -1/1, true/false or yes/no"
         if np.count_nonzero(grades := values > 1) > 1:  # one may be a slip
-            remedy = "Turn the grades into these, as ctr's --positive does"
             self.reject(grades, lambda row: f"{self._cell(name, row)}, but {wanted}. {remedy}", skippable=False)
         self.reject(~(yes | no), lambda row: f"{self._cell(name, row)}, but {wanted}")
         return yes.astype(np.float32)

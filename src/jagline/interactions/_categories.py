@@ -5,6 +5,9 @@ import json
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from jagline.formats import column_key
 from itertools import chain
 from typing import Any
 
@@ -14,8 +17,9 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, as_ids, parse_json, read_lines, read_table
-from jagline.interactions._columns import Columns, all_names, names_for, without_positions
-from jagline.interactions._layouts import first_chunk, item_notation
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
+from jagline.interactions._columns import ROLES, Columns, say_unused, names_for, without_positions
+from jagline.interactions._layouts import sample_of, item_notation
 from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 
@@ -24,27 +28,38 @@ _NO_RECORD = "this is not a record of plain values with an item, such as 'asin',
 
 
 def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[pa.Table]:
-    """Tables of (item, category) pairs."""
-    inputs = without_positions(inputs, ("user", "item", "time", "rating", "history", "label"))
-    file.columns = ()  # as those positions do, --columns describes the interactions
-    notation = item_notation(file, inputs)
+    """Tables of (item, category) pairs. The file's other columns are named in a notice."""
+    # Positions and --columns describe the interactions, except for --category-column and names without a user.
+    inputs = without_positions(inputs, [role for role in ROLES if role is not CATEGORY])
+    if {*map(column_key, file.columns)} & {*map(column_key, names_for(inputs, USER, HISTORY))}:
+        file.columns = ()
+    notation, described = item_notation(file, inputs), False
     if notation == "map":
         yield _from_records(_read_map(file).items(), inputs)
-    elif notation == "python":
+        return
+    unused: dict[str, None] = {}
+    if notation == "python":
         for chunk in read_lines(file, bad_rows=bad_rows):
-            yield _from_records(_python_records(chunk, inputs), inputs)
-    else:
-        described = False
-        for chunk in _table(file, inputs, bad_rows):
-            columns = Columns(chunk, inputs)
-            items = columns.ids(columns.find("item") or chunk.find("id") or columns.require("item"))
-            if name := columns.item_categories():
-                described = True
-                yield pairs_in(chunk, items, name, inputs)
-            elif not chunk.has_optional_keys:
-                columns.require("category")
-        if not described:
-            raise JaglineError(f"{file.name} gives no categories; if it has such a column, pass --category-column")
+            described = True
+            yield _from_records(_python_records(chunk, inputs, unused), inputs)
+    for chunk in _table(file, inputs, bad_rows) if notation is None else ():
+        columns = Columns(chunk, inputs)
+        item = columns.find(ITEM) or chunk.find("id") or (None if chunk.has_header else "column_1")
+        item = item or columns.require(ITEM, "Give its column of items that name in the header")
+        if category := columns.item_categories():
+            described = True
+            yield pairs_in(chunk, columns.ids(item), category, inputs)
+        elif not chunk.has_header:
+            raise JaglineError(
+                f"{file.name} has no header with the names 'item' and 'category'. Add one or, if the items are in the "
+                f"first column, say where the categories are, as in --category-column {list(chunk.columns)[-1]}"
+            )
+        elif not chunk.has_optional_keys:
+            columns.require(CATEGORY)
+        unused |= dict.fromkeys(name for name in chunk.columns if name not in (item, category))
+    if not described:
+        raise JaglineError(f"{file.name} gives no categories; if it has such a column, pass --category-column")
+    say_unused(file.name, unused)
 
 
 def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.Table:
@@ -58,17 +73,19 @@ def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.T
 
 
 def _table(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[Chunk]:
-    with suppress(JaglineError):  # Parquet has no lines
-        sample = first_chunk(lambda **options: read_lines(file, **options))
-        if sample is not None and pc.all(pc.match_substring_regex(sample.text("line"), r"^\w+::.*::")).as_py():
-            return map(_as_movies, read_table(file, separator="::", header=False, bad_rows=bad_rows))
-    return read_table(file, header=True, expected=[*all_names(inputs), "id", "tags"], bad_rows=bad_rows)
+    """A first line is a header only if it names the items or the categories. As a row, it would match no item."""
+    lines = sample_of(partial(read_lines, file))
+    if lines is not None and pc.all(pc.match_substring_regex(lines.text("line"), r"^\w+::.*::")).as_py():
+        return map(_as_movies, read_table(file, separator="::", header=False, bad_rows=bad_rows))
+    table = partial(read_table, file, expected=[*names_for(inputs, *ROLES, TAGS), "id"])
+    sample, names = sample_of(partial(table, header=True)), names_for(without_positions(inputs), ITEM, CATEGORY, TAGS)
+    return table(header=sample is not None and sample.find(*names, "id") is not None, bad_rows=bad_rows)
 
 
 def _as_movies(chunk: Chunk) -> Chunk:
-    first, *_, last = chunk.columns.values()
-    chunk.columns = {"item": first, "genres": last}
-    return chunk
+    """MovieLens's movies.dat has the item first and the genres last."""
+    first, *_, last = chunk.columns
+    return replace(chunk, columns={{first: "item", last: "genres"}.get(name, name): cells for name, cells in chunk.columns.items()})
 
 
 def _read_map(file: InputFile) -> dict[str, Any]:
@@ -81,14 +98,15 @@ def _read_map(file: InputFile) -> dict[str, Any]:
     return content
 
 
-def _python_records(chunk: Chunk, inputs: Inputs) -> Iterator[tuple[Any, Any]]:
+def _python_records(chunk: Chunk, inputs: Inputs, unused: dict[str, None]) -> Iterator[tuple[Any, Any]]:
     """Amazon's metadata of 2014 is written as Python literals. They are parsed, and nothing in them is run."""
-    item_names, category_names = names_for("item", inputs), names_for("category", inputs)
+    item_names, category_names = names_for(inputs, ITEM), names_for(inputs, CATEGORY)
     for row, line in enumerate(chunk.text("line").to_pylist()):
         record = _literal(line)
         if not isinstance(record, dict) or not (items := [record[name] for name in item_names if name in record]):
             chunk.bad_rows.add(chunk.where(row), _NO_RECORD)
         else:
+            unused |= dict.fromkeys(name for name in record if name not in item_names and name not in category_names)
             yield items[0], next((record[name] for name in category_names if name in record), None)
 
 

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -15,24 +15,13 @@ from jagline import JaglineError
 from jagline.formats import Chunk, MemoryRows, as_ids, column_key, read_table, read_times
 from jagline.formats._raw_input import Source
 from jagline.interactions._lists import Lists, arrow_lists, is_list, lengths_of
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, SESSION, TAGS, TIME, USER, Role, is_position
+from jagline.util._messages import say
 from jagline.interactions._options import Inputs
 
-Role = Literal["user", "item", "time", "rating", "category", "history", "history_categories", "label"]
-
-# In order of preference. Case, spaces and underscores are ignored.
-_SESSION_NAMES = ("session", "session_id")
-_NAMES: dict[Role, str] = {
-    "user": "user user_id uid reviewer_id customer customer_id visitor visitor_id member_id session session_id",
-    "item": "item item_id iid parent_asin asin movie_id movie product_id product article_id article sku book_id isbn "
-    "song_id track_id video_id business_id candidate aid",
-    "time": "timestamp unix_review_time time ts datetime event_time unix_time created_at date event_date",
-    "rating": "rating overall stars",
-    "category": "categories category category_id category_ids genres genre cate cate_id cat attributes",
-    "history": "history hist sequence item_sequence items item_ids item_id_list",
-    "history_categories": "history_categories",
-    "label": "label click clicked is_click clk",
-}
-ROLES = tuple(_NAMES)
+ROLES = (USER, ITEM, TIME, RATING, CATEGORY, HISTORY, HISTORY_CATEGORIES, CLICK)
+_NAMES_SHOWN = 12
+_NO_COLUMN = "none"  # as in --time-column none
 # What R, pandas, databases and spreadsheets write in place of a missing value.
 _MISSING_IDS = pa.array(["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"])
 _SOUNDS_LIKE_TIME = re.compile(r"time|(?<!candi)date|^ts_|_at$", re.IGNORECASE)
@@ -41,33 +30,35 @@ _USUAL_PADDING = pa.array(["0", "-1", "PAD", "[PAD]", "<PAD>", "<pad>"])
 _LEAST_PADDED_SHARE = 0.05  # a real item that is named 0 may come twice at the end of a few histories
 
 
+def field_of(role: Role) -> str:
+    """The field of `Inputs` that names a role's column, such as `user_column`."""
+    return role.option.removeprefix("--").replace("-", "_")
+
+
 def chosen_name(role: Role, inputs: Inputs) -> str | None:
-    """The column that the user named for a role."""
-    return getattr(inputs, f"{role}_column", None)
+    return getattr(inputs, field_of(role), None)
 
 
-def names_for(role: Role, inputs: Inputs) -> list[str]:
-    chosen, usual = chosen_name(role, inputs), _NAMES[role].split()
-    return [chosen, *usual] if chosen else usual
-
-
-def all_names(inputs: Inputs) -> list[str]:
-    return [name for role in ROLES for name in names_for(role, inputs)]
-
-
-def is_position(name: str | None) -> bool:
-    """Whether a name is such as `column_2`."""
-    return name is not None and re.fullmatch(r"column[0-9]+", column_key(name)) is not None
+def names_for(inputs: Inputs, *roles: Role) -> list[str]:
+    """The chosen and the usual names of these roles' columns."""
+    return [name for role in roles for name in role.known_names(chosen_name(role, inputs))]
 
 
 def roles_by_position(inputs: Inputs) -> list[Role]:
+    """The roles whose column the user gave by its position, such as `column_2`."""
     return [role for role in ROLES if is_position(chosen_name(role, inputs))]
 
 
-def without_positions(inputs: Inputs, roles: tuple[Role, ...] = ROLES) -> Inputs:
-    """For another table than the one in which the user counted the columns."""
-    cleared: dict = {f"{role}_column": None for role in roles_by_position(inputs) if role in roles}
+def without_positions(inputs: Inputs, roles: Collection[Role] = ROLES) -> Inputs:
+    """The options for another table than the one in which the user counted the columns."""
+    cleared: dict = {field_of(role): None for role in roles_by_position(inputs) if role in roles}
     return replace(inputs, **cleared) if cleared else inputs
+
+
+def say_unused(where: str, names: Collection[str]) -> None:
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        say(f"columns of {where} that are not used: {', '.join(map(repr, list(names)[:_NAMES_SHOWN]))}{more}")
 
 
 @dataclass(frozen=True)
@@ -78,21 +69,41 @@ class Columns:
     inputs: Inputs
 
     def find(self, role: Role) -> str | None:
-        return self.chunk.find(*names_for(role, self.inputs))
+        """The column that the user chose for a role, or else one with a usual name that was chosen for no other."""
+        if role in self._chosen or chosen_name(role, self.inputs) == _NO_COLUMN:
+            return self._chosen.get(role)
+        taken = [name for other, name in self._chosen.items() if other is not CATEGORY]  # that may be for --items
+        return next((name for name in map(self.chunk.find, role.names) if name and name not in taken), None)
 
     def require(self, role: Role, remedy: str | None = None) -> str:
-        wanted = names_for(role, self.inputs)[0]
-        return self.find(role) or self.chunk.require(
-            wanted, remedy=f"Name it with --{role}-column" if remedy is None else remedy
-        )
+        if name := self.find(role):
+            return name
+        name = role.require(self.chunk, trained=chosen_name(role, self.inputs), remedy=remedy)
+        raise JaglineError(f"{self.chunk.file}: the options give {name!r} another use; name a column with {role.option}")
 
     def require_chosen(self) -> None:
-        """A column that the user named must be there: a usual name is no stand-in for a misspelt one."""
+        """In training, a column that the user named must be there: a usual name is no stand-in for a misspelt one."""
         for role in ROLES:
-            if role != "category" and (chosen := chosen_name(role, self.inputs)):  # that may be a column of --items
-                self.chunk.require(chosen, remedy=f"Correct --{role}-column")
+            if role is not CATEGORY and (chosen := chosen_name(role, self.inputs)) not in (None, _NO_COLUMN):
+                role.require(self.chunk, chosen)
         if self.inputs.min_rating is not None:
-            self.require("rating")
+            self.require(RATING)
+
+    @cached_property
+    def _chosen(self) -> dict[Role, str]:
+        names = {role: chosen_name(role, self.inputs) for role in ROLES}
+        return {role: found for role, name in names.items() if name and (found := self.chunk.find(name))}
+
+    def labels(self) -> np.ndarray | None:
+        """True for each positive row: its label is 1, and its rating reaches --min-rating. None if it has neither."""
+        chunk, positive = self.chunk, None
+        if label := self.find(CLICK):
+            positive = chunk.labels(label, remedy=f"If these are ratings, pass --rating-column {label}, with --min-rating") > 0
+        if self.inputs.min_rating is not None and (rating := self.find(RATING)):
+            ratings = chunk.numbers(rating)
+            chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")
+            positive = (ratings >= self.inputs.min_rating) & (True if positive is None else positive)
+        return positive
 
     def ids(self, name: str) -> pa.Array:
         """A column with one id in each row."""
@@ -112,12 +123,12 @@ class Columns:
 
     def users(self) -> pa.Array:
         """A row without a user is a bad row, since all such rows would otherwise make up one history."""
-        name = self.require("user")
+        name = self.require(USER)
         users = as_ids(self.chunk.text(name))
         missing = pc.or_(pc.equal(users, ""), pc.is_in(users, _MISSING_IDS)).to_numpy(zero_copy_only=False)
 
         def problem(row: int) -> str:
-            cell, session = users[row].as_py(), self.chunk.find(*_SESSION_NAMES)
+            cell, session = users[row].as_py(), SESSION.find(self.chunk)
             found = f"{name} is {cell!r}, which means that it is missing" if cell else f"{name} is empty"
             if session in (None, name):
                 return found
@@ -128,7 +139,7 @@ class Columns:
 
     def times(self) -> np.ndarray | None:
         """Without times the order of rows counts, so a column that may hold them is not passed over in silence."""
-        if (name := self.find("time")) is not None:
+        if (name := self.find(TIME)) is not None:
             return read_times(self.chunk, name, self.inputs.time_format)
         for name in filter(_SOUNDS_LIKE_TIME.search, self.chunk.columns):
             raise JaglineError(f"{self.chunk.file}: if {name!r} holds the times, pass --time-column; if not, rename it")
@@ -136,7 +147,7 @@ class Columns:
 
     def item_categories(self) -> str | None:
         """The column of categories in a table that describes items."""
-        if name := self.find("category") or self.chunk.find("tags", "tag"):
+        if name := self.find(CATEGORY) or TAGS.find(self.chunk):
             return name
         # RecBole marks lists of words by their type, and lists the words of a title in that way too.
         lists = [name for name in self.chunk.columns if name.endswith(":token_seq")]
@@ -200,8 +211,8 @@ def _warn_of_padding(histories: pa.Array, source: Source) -> None:
 
 def with_a_row_for_each_event(columns: Columns) -> Iterator[Chunk]:
     """An event's row has its own keys and its session's other columns. Any other table stays as it is."""
-    chunk, history = columns.chunk, columns.find("history")
-    candidates = [] if columns.find("item") else [history] if history else list(chunk.columns)
+    chunk, history = columns.chunk, columns.find(HISTORY)
+    candidates = [] if columns.find(ITEM) else [history] if history else list(chunk.columns)
     for name in candidates:
         if (events := _objects_in(chunk.columns[name])) is not None:
             yield from _flattened(chunk, name, events)

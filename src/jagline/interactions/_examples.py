@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import ID_COLUMNS, Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import HISTORY_MARKS, Columns, id_lists, marks_outside, without_padding
@@ -32,12 +33,12 @@ class ExampleReader:
     def from_chunk(self, columns: Columns, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
         """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
         chunk, known = columns.chunk, self._reading.users
-        history, user = columns.find("history"), columns.find("user")
+        history, user = columns.find(HISTORY), columns.find(USER)
         if user and known is None and self._reading.training_items is not None:
             _require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
         if history is None and (user is None or known is None):
             chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
-        if item := columns.find("item"):
+        if item := columns.find(ITEM):
             self._marks = marks_outside(chunk.text(item), self._marks)
         histories = id_lists(chunk, history, self._marks) if history else None
         fields = self._fields(columns)
@@ -72,12 +73,13 @@ class ExampleReader:
         """What a row has besides its history."""
         chunk, purpose, source = columns.chunk, self._reading.purpose, self._reading.source
         if purpose == "labelled":
-            labels = pa.array(chunk.labels(columns.require("label")))
-            return {"label": labels, "item": columns.items(columns.require("item"), source)}
-        found = zip(_COPIED, (chunk.find(*ID_COLUMNS), columns.find("user")), strict=True)
+            if (labels := columns.labels()) is None:
+                columns.require(CLICK)
+            return {"label": pa.array(np.asarray(labels, np.float32)), "item": columns.items(columns.require(ITEM), source)}
+        found = zip(_COPIED, (ROW_ID.find(chunk), columns.find(USER)), strict=True)
         fields = {name: chunk.text(column) if column else pa.repeat("", len(chunk)) for name, column in found}
         if purpose == "score":
-            fields["item"] = columns.items(columns.require("item", "To rank all items, pass --top"), source)
+            fields["item"] = columns.items(columns.require(ITEM, "To rank all items, pass --top"), source)
         return fields
 
     def _with_known_histories(
@@ -101,7 +103,7 @@ class ExampleReader:
 
     def _add_categories(self, columns: Columns, histories: pa.Array | None, items: pa.Array | None) -> None:
         chunk = columns.chunk
-        if histories is not None and (name := columns.find("history_categories")):
+        if histories is not None and (name := columns.find(HISTORY_CATEGORIES)):
             categories = id_lists(chunk, name, self._marks)
             wanted, given = lengths_of(histories), lengths_of(categories)
             chunk.reject(
@@ -112,7 +114,7 @@ class ExampleReader:
             if columns.inputs.padding is not None:
                 pairs = pairs.filter(pc.not_equal(item, columns.inputs.padding))
             self._collector.add_categories(pairs)
-        if items is not None and (name := columns.find("category")):
+        if items is not None and (name := columns.find(CATEGORY)):
             self._collector.add_categories(pairs_in(chunk, items, name, columns.inputs))
 
 

@@ -75,9 +75,9 @@ class Histories:
 class RowsInMemory(MemoryStore):
     """Rows that hold their histories, where a store on disk has them in a folder."""
 
-    def __init__(self, rows: pa.Table | Iterable[pa.RecordBatch], histories: Histories) -> None:
+    def __init__(self, rows: pa.Table | Iterable[pa.RecordBatch], histories: Histories, **metadata: Any) -> None:
         super().__init__(rows)
-        self.histories = histories
+        self.histories, self.metadata = histories, metadata
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""What a file holds: a log, sequences, labelled rows or items. `read_table` finds its separator and its header."""
+"""What a file holds: a log, sequences, labelled rows or items.
+
+The names in a header settle it. Without a header the layout is guessed from the cells, and the guess must make sense.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -7,22 +10,21 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, column_key, read_lines, read_table
+from jagline.formats._roles import CLICK, HISTORY, ITEM, USER
 from jagline.interactions._columns import (
     ROLES,
     Columns,
-    Role,
-    all_names,
     names_for,
     roles_by_position,
     with_a_row_for_each_event,
     without_positions,
 )
-from jagline.interactions._lists import Lists, arrow_lists, lengths_of
+from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 from jagline.util._messages import say
 
@@ -31,63 +33,77 @@ Reader = Callable[..., Iterator[Chunk]]  # takes bad_rows and block_bytes
 
 _PADDLE_COLUMNS = ("history", "history_categories", "item", "category", "label")
 _LOG_COLUMNS = {2: ("user", "item"), 3: ("user", "item", "time"), 4: ("user", "item", "rating", "time")}
-_SAMPLE_BYTES = 1 << 16
-_DATE = r"^[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}"
-_TIME = r"^[0-9]{9,}([.,][0-9]*)?$|^[0-9]{1,3}([^0-9][0-9]{3}){3,}$|" + _DATE
-_CERTAIN_TIME = _DATE + r"([T ][0-9:.]+(Z| UTC|[-+][0-9:]+)?)?$"
-_UNIX_TIME = r"^1[0-9]{9}([0-9]{3})?(\.[0-9]*)?$"  # in seconds or milliseconds, from 2001 to 2033
-_NAME_THE_COLUMNS = (
-    "Name its columns by position, as in --user-column column_1, with --item-column and --time-column; or name them "
-    "all in order with --columns, among them user, item and time, or history, item and label"
-)
+_SAMPLE_BYTES, _LARGE_SAMPLE_BYTES = 1 << 16, 1 << 21
 _MAX_TITLE_LINES = 20
+_DATE = r"^([0-9]{4}[-/][0-9]{2}[-/][0-9]{2}([T ][0-9:.]+(Z| UTC|[-+][0-9:]+)?)?|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}( .*)?|[0-9]{1,2}:[0-9]{2}:[0-9]{2})$"  # noqa: E501
+_LARGE_NUMBER = r"^[0-9]{9,}([.,][0-9]*)?$|^[0-9]{1,3}([^0-9][0-9]{3}){3,}$"  # seconds since 1970, or a long id
+_FRACTION = r"^-?[0-9]+\.[0-9]*[1-9]0*$"
+_NAME_THE_COLUMNS = (
+    "name its columns by position, as in --user-column column_1, with --item-column and --time-column; or name them "
+    "all in order with --columns, among them user, item and time, or user and history, or history, item and label"
+)
+_OR_INSIST = {
+    "sequences": ". If each line is a user and then their items, pass --format sequences",
+    "rows": ". If they are Paddle's rows, pass --format paddle",
+}
 
 
 class Layout(NamedTuple):
-    """`rows` pairs a history with a candidate, and `counts` is Paddle's config.txt. `inputs` name its columns."""
+    """How to read a file. The kind `rows` pairs a history with a candidate, and `counts` is Paddle's config.txt."""
 
     kind: Kind
     read: Reader
     inputs: Inputs
+    is_guess: bool = False
 
 
 def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelled: bool = True) -> Layout:
-    lines = partial(lines_below_titles, file)
+    """The file's layout, or an error that says how to name its columns."""
+    lines = partial(_lines_below_titles, file)
     if item_notation(file, inputs):
         return Layout("items", lines, inputs)
     # In a file to predict, a row of empty cells must not be passed over: all later scores would move up.
     table = partial(read_table, file, keep_empty_rows=not labelled)
-    if inputs.format != "sequences" and (layout := _by_names(table, inputs, scoring=scoring, labelled=labelled)):
-        return layout
+    if inputs.format != "sequences" and (named := _by_names(table, inputs, scoring=scoring, labelled=labelled)):
+        return named
     if (sample := first_chunk(lines)) is None:
         return Layout("empty", lines, inputs)
     text = sample.text("line").to_pylist()
     if len(text) == 3 and all(re.fullmatch(r"[0-9]{1,18}", line) for line in text):
         return Layout("counts", lines, inputs)
-    if inputs.format == "sequences":
-        return Layout("sequences", partial(read_sequences, file), without_positions(inputs))
-    if (layout := _without_header(file, table, text, inputs)) is not None:
-        return layout
-    named = partial(table, expected=all_names(inputs))
-    sample = first_chunk(named)  # this time, its errors are the user's to see
+
+    doubt = insist = ""
+    for layout in _without_header(file, table, text, inputs):
+        # The users of a large log need not repeat in its first lines, so a larger sample has the last word.
+        check = partial(_nonsense, layout, labelled=labelled)
+        if not (found := layout.is_guess and check(_SAMPLE_BYTES) and check(_LARGE_SAMPLE_BYTES)):
+            if layout.is_guess and layout.kind == "log" and (chunk := first_chunk(layout.read)):
+                say(f"{file.name} has no header; its columns are read as {', '.join(chunk.columns)}")
+            return layout
+        doubt, insist = doubt or f", and is not read as {found}", _OR_INSIST.get(layout.kind, "")
+
+    table = partial(table, expected=names_for(inputs, *ROLES))
+    sample = first_chunk(table)  # this time, its errors are the user's to see
     if sample is None or sample.format != "csv" or file.columns or (inputs.user_column and sample.has_header):
-        return Layout("log", named, inputs)  # whose reader names the missing column
+        return Layout("log", table, inputs)  # whose reader names the missing column
     if sample.has_header:
         raise JaglineError(
-            f"cannot tell what {file.name} holds, which starts {text[0][:60]!r}. Name its columns with --user-column, "
-            "--item-column and --time-column, or if that line is no header, name them all in order with --columns"
+            f"cannot tell what {file.name} holds: it starts {text[0][:60]!r}{doubt}. If that line is a header, name its "
+            f"columns with --user-column, --item-column and --time-column. If not, {_NAME_THE_COLUMNS}{insist}"
         )
-    raise JaglineError(f"{file.name} has no header line: it starts {text[0][:60]!r}. {_NAME_THE_COLUMNS}")
+    raise JaglineError(
+        f"{file.name} has no header line: it starts {text[0][:60]!r}{doubt}. To read it, {_NAME_THE_COLUMNS}{insist}"
+    )
 
 
 def kind_by_names(columns: Columns) -> Kind | None:
-    if columns.find("history"):
-        return "rows" if columns.find("item") or columns.find("label") else "sequences"
-    if columns.find("user"):
+    if columns.find(HISTORY):
+        return "rows" if columns.find(ITEM) or columns.find(CLICK) else "sequences"
+    if columns.find(USER):
         return "log"
-    if columns.find("item") and columns.item_categories():
+    if columns.find(ITEM) and columns.item_categories():
         return "items"
-    if columns.chunk.format != "csv" or (columns.find("item") and len(columns.chunk.columns) > 1):
+    if columns.chunk.format != "csv" or (columns.find(ITEM) and len(columns.chunk.columns) > 1):
         return "log"  # whose reader names the missing column
     return None
 
@@ -100,28 +116,35 @@ def item_notation(file: InputFile, inputs: Inputs) -> Literal["map", "python"] |
         return "python"
     if not start.startswith("{") or re.search(r"\}\s*,?\s*\n\s*\{", start):
         return None
-    roles: tuple[Role, ...] = ("user", "item", "history")
-    columns = {column_key(name) for role in roles for name in names_for(role, inputs)}
+    columns = set(map(column_key, names_for(inputs, USER, ITEM, HISTORY)))
     return "map" if columns.isdisjoint(map(column_key, re.findall(r'"([^"]{1,40})"\s*:', start))) else None
 
 
-def first_chunk(read: Reader) -> Chunk | None:
-    return next(read(bad_rows=BadRows(skip=True), block_bytes=_SAMPLE_BYTES), None)
+def first_chunk(read: Reader, size: int = _SAMPLE_BYTES) -> Chunk | None:
+    return next(read(bad_rows=BadRows(skip=True), block_bytes=size), None)
 
 
-def _sample(read: Reader) -> Chunk | None:
+def sample_of(read: Reader) -> Chunk | None:
+    """The first chunk, or None if the file cannot be read in this way. If it is damaged, the next reader says so."""
     try:
         return first_chunk(read)
-    except JaglineError:  # it is no such table; if the file is damaged, the next reader says so
+    except JaglineError:
         return None
+
+
+def with_names(read: Reader, names: Sequence[str], **options: Any) -> Iterator[Chunk]:
+    """The chunks of a table without a header, with these names for its first columns, and without the others."""
+    for chunk in read(**options):
+        marks = dict(zip(names, chunk.decimal_marks.values(), strict=False))
+        yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
 
 
 def _by_names(table: Reader, inputs: Inputs, *, scoring: bool, labelled: bool) -> Layout | None:
     """The layout of a table whose header says what it holds."""
-    read: Reader = partial(table, expected=all_names(inputs))
+    read: Reader = partial(table, expected=names_for(inputs, *ROLES))
     if labelled:
         read = partial(_unnested, read, without_positions(inputs))
-    if (sample := _sample(read)) is None or not sample.has_header:
+    if (sample := sample_of(read)) is None or not sample.has_header:
         return None
     usual = Columns(sample, without_positions(inputs))
     if scoring:  # a run keeps positions only if it was trained on files without a header
@@ -137,71 +160,49 @@ def _by_names(table: Reader, inputs: Inputs, *, scoring: bool, labelled: bool) -
     return None if kind is None else Layout(kind, read, inputs)
 
 
-def _unnested(read: Reader, inputs: Inputs, **options: object) -> Iterator[Chunk]:
+def _unnested(read: Reader, inputs: Inputs, **options: Any) -> Iterator[Chunk]:
     for chunk in read(**options):
         yield from with_a_row_for_each_event(Columns(chunk, inputs))
 
 
-def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: Inputs) -> Layout | None:
-    """By the positions that the user gave; otherwise a log if it ends in times, Paddle's rows, or sequences."""
+def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: Inputs) -> Iterator[Layout]:
+    """The layouts that fit, best first: the user's own, a log if it ends in times, Paddle's rows, and sequences."""
 
     def mostly(pattern: str) -> bool:
         return 2 * sum(re.search(pattern, line) is not None for line in lines) > len(lines)
 
+    unnamed, given, is_guess = without_positions(inputs), inputs.format, inputs.format == "auto"
+    if given == "sequences":
+        yield Layout("sequences", partial(_read_sequences, file), unnamed)
     table = partial(table, header=False)
-    cells = _sample(table)
-    spaced = cells is None or len(cells.columns) == 1  # no separator was found
-    if spaced:
-        table = partial(table, separator=" ")
-        cells = _sample(table)
-    if cells is not None and (cells.has_header or 2 * len(cells) <= len(lines)):
-        cells = None
-    if cells is not None and inputs.format != "paddle" and {"user", "item", "history"} & {*roles_by_position(inputs)}:
-        columns = Columns(cells, inputs)
-        _refuse_times_as_items(cells, columns.find("item"), _CERTAIN_TIME)
-        return Layout(kind_by_names(columns) or "log", table, inputs)
-
-    inputs, width = without_positions(inputs), 0 if cells is None else _filled_width(cells)
-    users_repeat = len({line.split()[0] for line in lines}) < len(lines)
-    if cells is not None and width in _LOG_COLUMNS:
-        is_timed = width > 2 and _holds(cells, f"column_{width}", _TIME)
-        is_guessed = inputs.format == "auto" and is_timed and (not spaced or users_repeat)
-        if is_guessed or inputs.format == "log":
-            _refuse_times_as_items(cells, "column_2", _CERTAIN_TIME if is_timed else f"{_CERTAIN_TIME}|{_UNIX_TIME}")
-            say(f"{file.name} has no header; its columns are read as {', '.join(_LOG_COLUMNS[width])}")
-            return Layout("log", partial(_named, table, _LOG_COLUMNS[width]), inputs)
-    if inputs.format == "log":
-        raise JaglineError(f"{file.name} does not have the columns user, item, [rating,] time. {_NAME_THE_COLUMNS}")
-    if cells is not None and width >= 4 and (inputs.format == "paddle" or _is_paddle(cells, semicolons=mostly(";"))):
-        return Layout("rows", partial(_named, table, _PADDLE_COLUMNS[:width]), inputs)
-    if inputs.format == "paddle":
+    if (cells := sample_of(table)) is None or len(cells.columns) == 1 or _has_spaced_ids(cells, lines, inputs):
+        cells = sample_of(table := partial(table, separator=" "))
+    if cells is not None and not cells.has_header and 2 * len(cells) > len(lines):
+        if given != "paddle" and {USER, ITEM, HISTORY} & {*roles_by_position(inputs)}:
+            columns = Columns(cells, inputs)
+            if (item := columns.find(ITEM)) and _share(cells.text(item), _DATE) > 0.5:
+                raise JaglineError(f"{file.name}: {_holds(item, 'times', cells.text(item))}; correct --item-column")
+            yield Layout(kind_by_names(columns) or "log", table, inputs)
+        # A separator at the end of rows makes an empty column.
+        width = max(number for number, name in enumerate(cells.columns, 1) if any(cells.text(name).to_pylist()))
+        last = cells.text(f"column_{width}")
+        is_timed = width > 2 and all(_share(part, f"{_DATE}|{_LARGE_NUMBER}") > 0.5 for part in (last[:1], last))
+        if width in _LOG_COLUMNS and (given == "log" or (is_guess and is_timed)):
+            yield Layout("log", partial(with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
+        if width >= 4 and (given == "paddle" or (is_guess and _is_paddle(cells, semicolons=mostly(";")))):
+            yield Layout("rows", partial(with_names, table, _PADDLE_COLUMNS[:width]), unnamed, is_guess)
+    if given == "paddle":
         raise JaglineError(f"{file.name}: Paddle's rows are history;categories;item;category;label")
-    is_table = users_repeat and len(widths := {len(line.split()) for line in lines}) == 1 and min(widths) > 2
-    if is_table or not mostly(r"^[^\s,;|]+(\s+[^\s,;|]+)+$") or mostly("::"):
-        return None
-    if cells is not None:
-        for name in list(cells.columns)[1:]:
-            _refuse_times_as_items(cells, name, _CERTAIN_TIME)
-    return Layout("sequences", partial(read_sequences, file), inputs)
+    # Where a line has spaces too, several tabs lie between the cells of a table.
+    if is_guess and mostly(r"^[^\s,;|]+(\s+[^\s,;|]+)+$") and not mostly(r"::|^(?=.* ).*\t.*\t"):
+        yield Layout("sequences", partial(_read_sequences, file), unnamed, is_guess)
 
 
-def _holds(cells: Chunk, name: str, pattern: str) -> bool:
-    """Whether a column's first cell and most others match."""
-    matches = pc.match_substring_regex(cells.text(name), pattern).to_numpy(zero_copy_only=False)
-    return bool(matches[0] and matches.mean() > 0.5)
-
-
-def _refuse_times_as_items(cells: Chunk, name: str | None, pattern: str) -> None:
-    if name is not None and _holds(cells, name, pattern):
-        raise JaglineError(
-            f"{cells.file}: {name} holds times such as {cells.text(name)[0].as_py()!r}, so it is not read as items. "
-            f"{_NAME_THE_COLUMNS}"
-        )
-
-
-def _filled_width(cells: Chunk) -> int:
-    """Without the empty column that a separator at the end of rows makes."""
-    return max(number for number, name in enumerate(cells.columns, 1) if any(cells.text(name).to_pylist()))
+def _has_spaced_ids(cells: Chunk, lines: list[str], inputs: Inputs) -> bool:
+    """Whether the user's or the item's cell is several numbers, as `1 7 5` is in a line that mixes spaces and tabs."""
+    names = ["column_1", "column_2"] if inputs.format == "log" else map(Columns(cells, inputs).find, (USER, ITEM))
+    is_spaced = any(name and _share(cells.text(name), r"^\S*\d\S*( +\S*\d\S*)+$") > 0.9 for name in names)
+    return is_spaced and "\t" in lines[-1]
 
 
 def _is_paddle(cells: Chunk, *, semicolons: bool) -> bool:
@@ -212,24 +213,75 @@ def _is_paddle(cells: Chunk, *, semicolons: bool) -> bool:
     return fits and (items == categories).mean() >= 0.5 and (semicolons or items.max() > 1)
 
 
-def _named(read: Reader, names: Sequence[str], **options: object) -> Iterator[Chunk]:
-    for chunk in read(**options):
-        marks = dict(zip(names, chunk.decimal_marks.values(), strict=False))
-        yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
+def _nonsense(layout: Layout, size: int, *, labelled: bool) -> str | None:
+    """The check of a guessed layout on its first `size` bytes: why they cannot be users and their items, or None."""
+    if (chunk := first_chunk(layout.read, size)) is None:
+        return None
+    users = (chunk.text("user") if layout.kind != "rows" else pa.array(chunk.lines)).to_pylist()
+    rows = (chunk.lists("item") if layout.kind == "log" else chunk.lists("history", " ")).to_pylist()
+    problem = {"log": _is_no_log, "sequences": _is_a_table}.get(layout.kind, lambda *_: None)(chunk, users, rows)
+    pairs = {(user, item) for user, row in zip(users, rows, strict=True) for item in row[:100]}
+    if not problem and labelled and len(users) >= 5 and len(pairs) <= len(set(users)):
+        problem = "no user would have two different items"
+    name = {"log": ", ".join(chunk.columns), "rows": "Paddle's rows"}.get(layout.kind, layout.kind)
+    return problem and f"{name}, since {problem}"
 
 
-def read_sequences(file: InputFile, **options: Any) -> Iterator[Chunk]:
-    """Chunks with the columns `user` and `history`."""
-    for chunk in lines_below_titles(file, **options):
+def _is_no_log(chunk: Chunk, users: list[str], rows: list[list[str]]) -> str | None:
+    items, last = chunk.text("item"), chunk.text(list(chunk.columns)[-1])
+    if _share(chunk.text("user"), _DATE) > 0.5:
+        return _holds("column_1", "times", chunk.text("user"))
+    if "rating" in chunk.columns and len(chunk.text("rating").unique()) > max(len(items.unique()), 11):
+        return "column_3 has more distinct values than column_2, as items would and ratings would not"
+    return _no_ids("column_2", items, beside=[last])
+
+
+def _is_a_table(chunk: Chunk, users: list[str], rows: list[list[str]]) -> str | None:
+    """In sequences each user has one line, and the items at every place of a line look alike."""
+    places = ([row[place] for row in rows[:200] if len(row) > place] for place in range(8))
+    columns = [pa.array(cells) for cells in places if 2 * len(cells) > len(rows[:200])]
+    for number, cells in enumerate(columns, 2):
+        if problem := _no_ids(f"column_{number}", cells, beside=columns):
+            return problem
+    is_even, repeats = len(set(map(len, rows))) == 1, len(users) - len(set(users))
+    if len(columns) < 2:  # a user and one item on each line, where users do repeat
+        return None
+    if repeats > (0 if is_even else len(users) / 2):
+        return "its users repeat, as in a table"
+    if is_even and len(rows) > 1 and _count_words([users[0], *rows[0]]) > len(rows[0]) and not _count_words(rows[1]):
+        return "its first line has names, as a table's header does"
+    counts = sorted(len(cells.unique()) for cells in columns)
+    is_numbered = all(re.fullmatch("[0-9]{1,18}", user) for user in users) and len(users) >= 20 and len(columns) < 5
+    if is_even and is_numbered and int(users[-1]) - int(users[0]) == len(users) - 1 and 1 < counts[0] <= counts[-1] / 2:
+        return "column_1 numbers the rows of a table"
+    return None
+
+
+def _no_ids(name: str, cells: pa.Array, beside: list[pa.Array]) -> str | None:
+    """Why a column holds no items. Large numbers may be ids, unless a column `beside` it shows that ids are short."""
+    is_large = _share(cells, _LARGE_NUMBER) > 0.9 and len(cells) > 2
+    if _share(cells, _DATE) > 0.5 or (is_large and any(_share(x, f"{_DATE}|{_LARGE_NUMBER}") < 0.1 for x in beside)):
+        return _holds(name, "times", cells)
+    return _holds(name, "amounts", cells) if _share(cells, _FRACTION) > 0.2 else None
+
+
+def _share(cells: pa.Array, pattern: str) -> float:
+    return pc.mean(pc.match_substring_regex(cells, pattern)).as_py() or 0.0
+
+
+def _holds(name: str, what: str, cells: pa.Array) -> str:
+    return f"{name} holds {what} such as {cells[0].as_py()[:40]!r}, which are no items"
+
+
+def _read_sequences(file: InputFile, **options: Any) -> Iterator[Chunk]:
+    """Lines of `user item item ...`, as chunks with the columns `user` and `history`."""
+    for chunk in _lines_below_titles(file, **options):
         words = pc.utf8_split_whitespace(chunk.text("line"))
-        lengths = lengths_of(words)
-        is_item = np.ones(lengths.sum(), bool)
-        is_item[Lists(is_item, lengths).starts] = False
-        history = arrow_lists(pc.list_flatten(words).filter(is_item), lengths - 1)
-        yield replace(chunk, columns={"user": pc.list_element(words, 0), "history": history}, has_header=False)
+        columns = {"user": pc.list_element(words, 0), "history": pc.list_slice(words, 1)}
+        yield replace(chunk, columns=columns, has_header=False)
 
 
-def lines_below_titles(file: InputFile, **options: Any) -> Iterator[Chunk]:
+def _lines_below_titles(file: InputFile, **options: Any) -> Iterator[Chunk]:
     chunks = read_lines(file, **options)
     for first in islice(chunks, 1):
         start = _count_titles([line.split() for line in first.text("line")[: 5 * _MAX_TITLE_LINES].to_pylist()])
@@ -239,15 +291,16 @@ def lines_below_titles(file: InputFile, **options: Any) -> Iterator[Chunk]:
 
 
 def _count_titles(lines: list[list[str]]) -> int:
-    """Comments, and then lines of words that stand over lines whose ids all have digits."""
+    """Titles are comments, and then lines of words that stand over lines whose ids all have digits."""
     comments = len(list(takewhile(lambda words: words[0] == "#", lines)))
-    titles = comments + len(list(takewhile(lambda words: 2 * _without_digits(words) > len(words), lines[comments:])))
-    if titles > _MAX_TITLE_LINES or len(lines) - titles < 2 or any(map(_without_digits, lines[titles:])):
+    titles = comments + len(list(takewhile(lambda words: 2 * _count_words(words) > len(words), lines[comments:])))
+    if titles > _MAX_TITLE_LINES or len(lines) - titles < 2 or any(map(_count_words, lines[titles:])):
         return comments
     if titles > comments and len(widths := set(map(len, lines[titles - 1 :]))) == 1 and min(widths) > 2:
         return titles - 1  # the last is the header of a table, whose columns must not be guessed
     return titles
 
 
-def _without_digits(words: list[str]) -> int:
-    return sum(not re.search(r"[0-9]", word) for word in words[:1000])
+def _count_words(cells: list[str]) -> int:
+    """How many cells have no digit."""
+    return sum(not re.search(r"[0-9]", cell) for cell in cells[:1000])

@@ -10,15 +10,17 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats import hash_integers, hash_text
 from jagline.formats._raw_input import Source
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import Columns, id_lists, without_padding
 from jagline.interactions._histories import Histories, in_parts
-from jagline.interactions._lists import Lists, is_first, is_list, lengths_of
-from jagline.interactions._options import Ties
+from jagline.interactions._lists import Lists, is_first, is_list, lengths_of, positions_in
+from jagline.interactions._options import Inputs
 from jagline.interactions._reading import Part
 
-EVENT = np.dtype([("user", np.uint64), ("item", np.uint64), ("time", np.float64), ("wanted", bool)])
+# `follows` is true for each item of a row's history but the first.
+EVENT = np.dtype([("user", np.uint64), ("item", np.uint64), ("time", np.float64), ("wanted", bool), ("follows", bool)])
 _BUCKET_BITS = 12
 
 
@@ -47,14 +49,8 @@ class EventReader:
         chunk, inputs = columns.chunk, columns.inputs
         users, items, seconds = columns.users(), self._items(columns), columns.times()
         self._note_timing(chunk.file, timed=seconds is not None)
-        wanted = np.ones(len(chunk), bool)
-        if label := columns.find("label"):
-            wanted &= chunk.labels(label) > 0
-        if inputs.min_rating is not None and (rating := columns.find("rating")):
-            ratings = chunk.numbers(rating)
-            chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")
-            wanted &= ratings >= inputs.min_rating
-        if category := columns.find("category"):
+        wanted = np.ones(len(chunk), bool) if (labels := columns.labels()) is None else labels
+        if category := columns.find(CATEGORY):
             self._collector.add_categories(pairs_in(chunk, items, category, inputs))
         good = chunk.usable
         keys = self._collector.add_items(items.filter(good))
@@ -62,7 +58,7 @@ class EventReader:
 
     def _items(self, columns: Columns) -> pa.Array:
         chunk = columns.chunk
-        name = columns.require("item", "Name it with --item-column, or a column of lists with --history-column")
+        name = columns.require(ITEM, "Name it with --item-column, or a column of lists with --history-column")
         cells = chunk.columns[name]
         if is_list(cells) and (pc.max(pc.list_value_length(cells)).as_py() or 0) > 1:
             raise jl.JaglineError(
@@ -74,19 +70,20 @@ class EventReader:
     def _from_sequences(self, columns: Columns) -> np.ndarray:
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
-        users = hash_text(columns.users()) if columns.find("user") else self._own_users(chunk.lines)
-        lists = id_lists(chunk, columns.require("history")).filter(chunk.usable)
+        users = hash_text(columns.users()) if columns.find(USER) else self._own_users(chunk.lines)
+        lists = id_lists(chunk, columns.require(HISTORY)).filter(chunk.usable)
         lists = without_padding(lists, columns.inputs.padding, self._source)
         users = np.repeat(users[chunk.usable], lengths_of(lists))
-        return self._events(users, self._collector.add_items(lists.flatten()), True)
+        events = self._events(users, self._collector.add_items(lists.flatten()), True)
+        events["follows"] = positions_in(lengths_of(lists)) > 0
+        return events
 
     def _from_rows(self, columns: Columns) -> np.ndarray:
         """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
-        lists, items = id_lists(chunk, columns.require("history")), columns.items(columns.require("item"), self._source)
-        label = columns.find("label")
-        kept = (chunk.labels(label) > 0 if label else True) & chunk.usable
+        lists, items = id_lists(chunk, columns.require(HISTORY)), columns.items(columns.require(ITEM), self._source)
+        kept = (True if (labels := columns.labels()) is None else labels) & chunk.usable
         lists = without_padding(lists.filter(kept), columns.inputs.padding, self._source)
         users = self._own_users(chunk.lines[kept])
         keys = self._collector.add_items(pa.concat_arrays([lists.flatten(), items.filter(kept)]))
@@ -107,7 +104,7 @@ class EventReader:
         self, users: np.ndarray, items: np.ndarray, wanted: Any, seconds: np.ndarray | None = None
     ) -> np.ndarray:
         """`wanted` is false for an interaction with the label 0, or below --min-rating."""
-        events = np.empty(len(users), EVENT)
+        events = np.zeros(len(users), EVENT)
         events["user"], events["item"], events["wanted"] = users, items, wanted
         events["time"] = self._read + np.arange(len(users)) if seconds is None else seconds
         self._read += len(users)
@@ -117,13 +114,17 @@ class EventReader:
 class HistoryMaker:
     """Orders each user's events, and counts the interactions that are `tied` with another of their user's."""
 
-    def __init__(self, catalog: Catalog, ties: Ties, *, with_times: bool = False) -> None:
-        self._catalog, self._ties, self._with_times = catalog, ties, with_times
-        self.tied = 0
+    def __init__(self, catalog: Catalog, inputs: Inputs, *, with_times: bool = False) -> None:
+        self._catalog, self._inputs, self._with_times = catalog, inputs, with_times
+        self.tied = self._further_rows = self._overlapping_rows = 0
 
     def histories(self, events: np.ndarray) -> pa.RecordBatch:
         """`events` are all those of their users, each user's in the order of reading."""
         events = self._in_order(events)
+        if self._inputs.user_rows == "longest":
+            events = _longest_rows(events)
+        elif self._inputs.user_rows is None:
+            self._count_overlap(events)
         first, items, wanted = is_first(events["user"]), self._catalog.numbers_of(events["item"]), events["wanted"]
         new_time = is_first(events["user"][wanted], events["time"][wanted])
         self.tied += int((~new_time | ~np.roll(new_time, -1)).sum())
@@ -136,6 +137,25 @@ class HistoryMaker:
             {"user": events["user"][first]} | {name: each.to_arrow() for name, each in lists.items()}
         )
 
+    def refuse_overlap(self, name: str) -> None:
+        """Joined end to end, rows that repeat a history would put each held-out item among the training items."""
+        if 2 * self._overlapping_rows > self._further_rows:
+            raise jl.JaglineError(
+                f"users repeat in {name}, and their rows overlap, as when each request lists the history again. Pass "
+                "--user-rows longest to keep each user's longest row, or --user-rows join if every row has new interactions"
+            )
+
+    def _count_overlap(self, events: np.ndarray) -> None:
+        """A row overlaps if its first two items also follow each other in another row of its user."""
+        seconds = np.flatnonzero(events["follows"])  # the second event of each pair
+        opens = ~events["follows"][seconds - 1]
+        if len(seconds) and (further := int((~is_first(events["user"][seconds[opens]])).sum())):
+            pairs = hash_integers(events["item"][seconds], hash_integers(events["item"][seconds - 1], events["user"][seconds]))
+            order = np.argsort(pairs, kind="stable")
+            once_a_row = pairs[order][is_first(pairs[order], np.cumsum(opens)[order])]
+            self._overlapping_rows += int(np.isin(pairs[opens], once_a_row[~is_first(once_a_row)]).sum())
+            self._further_rows += further
+
     def _in_order(self, events: np.ndarray) -> np.ndarray:
         # By default a hash breaks ties. The file's order changes with a shuffle, and a model could learn the ids'.
         hashes = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
@@ -144,9 +164,19 @@ class HistoryMaker:
         # A row that was logged twice would find its own target in its history.
         once = is_first(events["user"], events["time"], events["item"])
         events = events[once]
-        if self._ties == "hash":
+        if self._inputs.ties == "hash":
             return events
         return events.take(np.lexsort((order[once], events["time"], events["user"])))
+
+
+def _longest_rows(events: np.ndarray) -> np.ndarray:
+    """The events of each user's longest row, which is the last one among equals. A log's events all stay."""
+    rows = np.cumsum(~events["follows"]) - 1
+    users, lengths = events["user"][~events["follows"]], np.bincount(rows)
+    order = np.lexsort((lengths, users))[::-1]
+    kept = np.zeros(len(users), bool)
+    kept[order[is_first(users[order])]] = True
+    return events[kept[rows]]
 
 
 class EventsByUser:

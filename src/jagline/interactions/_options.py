@@ -7,7 +7,7 @@ from typing import Literal
 from jagline.util._option_set import OptionSet
 
 Format = Literal["auto", "log", "sequences", "paddle"]
-Ties = Literal["hash", "file"]
+UserRows = Literal["join", "longest"]
 # Field metadata, for --continue-from. Other options are inherited, and may not change.
 NOT_INHERITED, MAY_CHANGE = {"continued": "own"}, {"continued": "free"}
 
@@ -25,7 +25,7 @@ class Inputs(OptionSet):
     item_column: str | None = None
     """The column of items, if it has no usual name."""
     time_column: str | None = None
-    """The column of times, if it has no usual name."""
+    """The column of times, if it has no usual name, or none if the rows are in order and have no times."""
     rating_column: str | None = None
     """The column of ratings, if it has no usual name."""
     category_column: str | None = None
@@ -33,11 +33,13 @@ class Inputs(OptionSet):
     history_column: str | None = None
     """The column of histories, if it has no usual name."""
     label_column: str | None = None
-    """The column of 0/1 labels, if it has no usual name."""
+    """The column of 0/1 labels, if it has no usual name, or none."""
     time_format: str | None = None
     """How to read times that are neither numbers nor ISO dates, such as %d/%m/%Y."""
-    ties: Ties = "hash"
+    ties: Literal["hash", "file"] = "hash"
     """The order of a user's interactions that have the same time: by a hash of user and item, or as in the file."""
+    user_rows: UserRows | None = field(default=None, metadata=MAY_CHANGE)
+    """Where a user has several rows with a history: join them, or keep the longest. By default they are joined, and refused if they overlap."""
     min_rating: float | None = None
     """Leave interactions with a lower rating out of histories and targets. By default all count."""
     padding: str | None = None
@@ -58,6 +60,8 @@ class ScoringInputs(OptionSet):
     """What a file without a header holds. By default it is recognised from the content."""
     padding: str | None = None
     """An id, such as 0, that only fills histories up to one length. By default that of training."""
+    user_rows: UserRows | None = None
+    """For eval, where a user has several rows with a history: join them, or keep the longest. By default as in training."""
     skip_bad_rows: bool = False
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
 

@@ -13,22 +13,25 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import BadRows, Chunk, MemoryRows, column_key, input_files
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._columns import names_for
 from jagline.interactions._examples import ExampleReader, write_histories
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows, RowsInMemory, rows_of_log
 from jagline.interactions._layouts import Kind
-from jagline.interactions._lists import Lists
+from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._logs import EventReader, EventsByUser, HistoryMaker
 from jagline.interactions._options import Inputs
 from jagline.interactions._reading import Part, PartReader, Reading
 from jagline.loading._memory_store import MemoryStore
+from jagline.util._messages import quietly
 from jagline.util._files import scratch_folder
 from jagline.util._messages import say
 
-APPLIED_IN_PACKING = ("min_rating", "ties", "padding")  # options that cannot be applied to a store afterwards
+APPLIED_IN_PACKING = ("min_rating", "ties", "padding", "user_rows")  # options that cannot be applied to a store afterwards
 _ABSENT = object()
+_SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
 
 def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
@@ -82,17 +85,18 @@ class _Packer:
 
     def _pack_log(self, parts: Iterator[Part], kind: Kind | None) -> Iterator[pa.RecordBatch]:
         reader, name = EventReader(self._collector, self._source), self._source.name
-        ties = "file" if self._stores else self._reading.inputs.ties  # a store's order is settled
+        inputs = replace(self._reading.inputs, ties="file") if self._stores else self._reading.inputs  # a store's order is settled
         stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             by_user = EventsByUser(file)
             for events in chain(stored, map(reader.from_part, parts)):
                 by_user.add(events)
-            maker = HistoryMaker(self._write_catalog(), ties, with_times=self._reading.next_item and bool(reader.timed))
+            maker = HistoryMaker(self._write_catalog(), inputs, with_times=self._reading.next_item and bool(reader.timed))
             histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
+        maker.refuse_overlap(name)
         if kind == "log" and not reader.timed:
             say(f"{name} has no column of times (see --time-column), so its rows count as oldest first")
-        if maker.tied and ties == "hash" and not self._source.scoring:
+        if maker.tied and inputs.ties == "hash" and not self._source.scoring:
             say(
                 f"{maker.tied:,} interactions in {name} have the same time as another of their user's, and are ordered "
                 "by a hash. To keep them in the order of the file, pass --ties file"
@@ -118,11 +122,18 @@ class _Packer:
             collector.add_items(like.ids)
         if self._reading.training_items is not None:
             collector.add_categories_from(self._reading.training_items)
+        described = []
         for file in chain(self._reader.item_files, input_files(inputs.items) if inputs.items else ()):
-            matched = sum(map(collector.add_known_categories, read_categories(file, inputs, self._source.bad_rows)))
-            if not matched and like is None:
-                raise jl.JaglineError(f"{file.name} describes none of the items in {name}; do their ids differ?")
+            found = [collector.add_known_categories(pairs) for pairs in read_categories(file, inputs, self._source.bad_rows)]
+            if not sum(found) and like is None:
+                raise jl.JaglineError(f"{file.name} describes none of the items in {name}; {_SAME_IDS}")
+            described.append(file.name)
         catalog = Catalog(jl.write(self._scratch / ITEMS, collector.table(), metadata=stamp()))
+        bare = catalog.ids.filter(lengths_of(catalog.categories) == 0)
+        if described and len(bare) and like is None:
+            counts = f"{len(catalog) - len(bare):,} of {len(catalog):,} items have categories"
+            notice = f"{counts}; {', '.join(described)} gives none for the others, such as {bare[0].as_py()!r}"
+            say(notice if 2 * len(bare) < len(catalog) else f"warning: {notice}; {_SAME_IDS}")
         if self._reader.counts is not None and like is None:
             _check_counts(self._reader.counts, catalog)
         return catalog
@@ -149,7 +160,7 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     assert given is not None
     if reading.purpose != "rank" and len(given.names) > 1:  # a history alone lacks its item, which is said later
         given.refuse_columns()
-    separators = dict.fromkeys(names_for("history", inputs), " ") | dict.fromkeys(names_for("category", inputs), "|")
+    separators = dict.fromkeys(names_for(inputs, HISTORY), " ") | dict.fromkeys(names_for(inputs, CATEGORY), "|")
     reading = replace(reading, source=replace(reading.source, rows=given.joined(separators)))
     kind, parts = PartReader(reading).parts()
     if kind is not None and reading.is_log(kind):
@@ -160,10 +171,11 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
 def listed_items(inputs: Inputs) -> Catalog:
     """All that `--items` describes."""
     collector = Collector()
-    for file in input_files(inputs.items or ()):
-        for pairs in read_categories(file, inputs, BadRows(skip=inputs.skip_bad_rows)):
-            collector.add_items(pairs["item"])
-            collector.add_categories(pairs)
+    with quietly():  # a service prints nothing of its own
+        for file in input_files(inputs.items or ()):
+            for pairs in read_categories(file, inputs, BadRows(skip=inputs.skip_bad_rows)):
+                collector.add_items(pairs["item"])
+                collector.add_categories(pairs)
     return Catalog(MemoryStore(collector.table()))
 
 
@@ -175,7 +187,9 @@ def _log(reading: Reading, parts: Iterator[Part], listed: Catalog | None) -> Row
     if reading.like is not None:
         collector.add_items(reading.like.ids)
     catalog = _catalog(collector, [listed])
-    histories = Histories(MemoryStore([HistoryMaker(catalog, reading.inputs.ties).histories(events)]), catalog)
+    maker = HistoryMaker(catalog, reading.inputs)
+    histories = Histories(MemoryStore([maker.histories(events)]), catalog)
+    maker.refuse_overlap(reading.source.name)
     return RowsInMemory(rows_of_log(histories.store, held=0), histories)
 
 
@@ -197,7 +211,8 @@ def _examples(
         fields["item"] = catalog.numbers_of(table["item"].to_numpy())
     items = Lists(catalog.numbers_of(keys.values), keys.lengths).to_arrow()
     rows = pa.table(fields | {"history": np.arange(len(table)), "position": keys.lengths})
-    return RowsInMemory(rows, Histories(MemoryStore(pa.table({"items": items})), catalog))
+    histories = Histories(MemoryStore(pa.table({"items": items})), catalog)
+    return RowsInMemory(rows, histories, unknown_users=reader.unknown_users)
 
 
 def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalog:
@@ -209,7 +224,7 @@ def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalo
 
 def _lacks_history(rows: MemoryRows, inputs: Inputs) -> np.ndarray | None:
     """The dicts that have no key for a history. Each takes its user's, as it would if it were scored alone."""
-    keys = set(map(column_key, names_for("history", inputs)))
+    keys = set(map(column_key, names_for(inputs, HISTORY)))
     names = [name for name in rows.names if column_key(str(name)) in keys]
     absent = [[cell is _ABSENT for cell in rows.cells(name, absent=_ABSENT)] for name in names]
     return lacking if absent and (lacking := np.all(absent, axis=0)).any() else None

@@ -8,12 +8,13 @@ from typing import Literal, NamedTuple
 from jagline import JaglineError
 from jagline.formats import ID_COLUMNS, Chunk, InputFile, read_table
 from jagline.formats._raw_input import Source
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._columns import (
     ROLES,
     Columns,
-    Role,
-    is_position,
+    field_of,
+    say_unused,
     roles_by_position,
     with_a_row_for_each_event,
     without_positions,
@@ -26,11 +27,10 @@ from jagline.util._messages import say
 Purpose = Literal["labelled", "score", "rank"]
 
 _ROLES_READ: dict[Kind, tuple[Role, ...]] = {
-    "log": ("user", "item", "time", "label", "category"),
-    "sequences": ("user", "history"),
-    "rows": ("user", "history", "history_categories", "item", "category", "label"),
+    "log": (USER, ITEM, TIME, CLICK, CATEGORY),
+    "sequences": (USER, HISTORY),
+    "rows": (USER, HISTORY, HISTORY_CATEGORIES, ITEM, CATEGORY, CLICK),
 }
-_NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ class PartReader:
     def _of_files(self) -> Iterator[Part]:
         source, inputs = self._source, self._reading.inputs
         if inputs.items is not None:  # a position counts the columns of one table, and categories are then that file's
-            inputs = without_positions(inputs, ("category",))
+            inputs = without_positions(inputs, [CATEGORY])
         for file in source.files():
             layout = recognise(file, inputs, scoring=source.scoring, labelled=source.labelled)
             if layout.kind == "items" and source.labelled:
@@ -128,30 +128,27 @@ class PartReader:
                     f"{part.columns.chunk.file} has a history and an item in each row, and one row could give away "
                     "another's target. Train on a log, or on one whole sequence for each user"
                 )
-            if self._reading.purpose == "rank" and (item := part.columns.find("item")):
+            if self._reading.purpose == "rank" and (item := part.columns.find(ITEM)):
                 problem = f"{item!r} of {part.columns.chunk.file} is not read: each row asks for the best of all items"
                 self._source.warn(f"{problem}. To make it count, end the row's history with it", kind="candidate")
             if self._reading.like is None:
                 part.columns.require_chosen()
             yield part
             self._note_columns(part)  # afterwards, since a column that is missing matters more
-        if self._unused:
-            names = ", ".join(map(repr, list(self._unused)[:_NAMES_SHOWN]))
-            more = f" and {len(self._unused) - _NAMES_SHOWN:,} more" if len(self._unused) > _NAMES_SHOWN else ""
-            say(f"columns of {self._source.name} that are not used: {names}{more}")
+        say_unused(self._source.name, self._unused)
 
     def _note_columns(self, part: Part) -> None:
         columns, chunk = part.columns, part.columns.chunk
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
-            self._source.note_columns(chunk.file, names, expected=[*map(columns.find, ROLES), chunk.find(*ID_COLUMNS)])
+            self._source.note_columns(chunk.file, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk)])
         if self._source.scoring:
             return
         used = set(map(columns.find, _ROLES_READ[part.kind]))
-        if part.kind == "log" and columns.inputs.min_rating is not None:
-            used.add(columns.find("rating"))
+        if part.kind != "sequences" and columns.inputs.min_rating is not None:
+            used.add(columns.find(RATING))
         self._unused |= dict.fromkeys(name for name in chunk.columns if name not in used)
         if chunk.has_header:
             for role in roles_by_position(columns.inputs):
-                self.names_at_positions.setdefault(f"{role}_column", columns.find(role))
+                self.names_at_positions.setdefault(field_of(role), columns.find(role))
