@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from jagline.formats import column_key
 from itertools import chain
 from typing import Any
 
@@ -16,10 +15,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, as_ids, parse_json, read_lines, read_table
-from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
-from jagline.interactions._columns import ROLES, Columns, say_unused, names_for, without_positions
-from jagline.interactions._layouts import sample_of, item_notation
+from jagline.formats import BadRows, Chunk, InputFile, as_ids, column_key, parse_json, read_lines, read_table
+from jagline.formats._roles import (
+    CATEGORY,
+    HISTORY,
+    ITEM,
+    TAGS,
+    USER,
+)
+from jagline.interactions._columns import ROLES, Columns, names_for, say_unused, without_positions
+from jagline.interactions._layouts import item_notation, sample_of
 from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 
@@ -85,7 +90,9 @@ def _table(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[Chunk
 def _as_movies(chunk: Chunk) -> Chunk:
     """MovieLens's movies.dat has the item first and the genres last."""
     first, *_, last = chunk.columns
-    return replace(chunk, columns={{first: "item", last: "genres"}.get(name, name): cells for name, cells in chunk.columns.items()})
+    return replace(
+        chunk, columns={{first: "item", last: "genres"}.get(name, name): cells for name, cells in chunk.columns.items()}
+    )
 
 
 def _read_map(file: InputFile) -> dict[str, Any]:

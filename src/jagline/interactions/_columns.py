@@ -12,12 +12,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import Chunk, MemoryRows, as_ids, column_key, read_table, read_times
+from jagline.formats import Chunk, MemoryRows, as_ids, read_table, read_times
 from jagline.formats._raw_input import Source
+from jagline.formats._roles import (
+    CATEGORY,
+    CLICK,
+    HISTORY,
+    HISTORY_CATEGORIES,
+    ITEM,
+    RATING,
+    SESSION,
+    TAGS,
+    TIME,
+    USER,
+    Role,
+    is_position,
+)
 from jagline.interactions._lists import Lists, arrow_lists, is_list, lengths_of
-from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, SESSION, TAGS, TIME, USER, Role, is_position
-from jagline.util._messages import say
 from jagline.interactions._options import Inputs
+from jagline.util._messages import say
 
 ROLES = (USER, ITEM, TIME, RATING, CATEGORY, HISTORY, HISTORY_CATEGORIES, CLICK)
 _NAMES_SHOWN = 12
@@ -79,7 +92,9 @@ class Columns:
         if name := self.find(role):
             return name
         name = role.require(self.chunk, trained=chosen_name(role, self.inputs), remedy=remedy)
-        raise JaglineError(f"{self.chunk.file}: the options give {name!r} another use; name a column with {role.option}")
+        raise JaglineError(
+            f"{self.chunk.file}: the options give {name!r} another use; name a column with {role.option}"
+        )
 
     def require_chosen(self) -> None:
         """In training, a column that the user named must be there: a usual name is no stand-in for a misspelt one."""
@@ -98,7 +113,9 @@ class Columns:
         """True for each positive row: its label is 1, and its rating reaches --min-rating. None if it has neither."""
         chunk, positive = self.chunk, None
         if label := self.find(CLICK):
-            positive = chunk.labels(label, remedy=f"If these are ratings, pass --rating-column {label}, with --min-rating") > 0
+            positive = (
+                chunk.labels(label, remedy=f"If these are ratings, pass --rating-column {label}, with --min-rating") > 0
+            )
         if self.inputs.min_rating is not None and (rating := self.find(RATING)):
             ratings = chunk.numbers(rating)
             chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")

@@ -9,8 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import ID_COLUMNS, Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
-from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
+from jagline.formats import Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
+from jagline.formats._roles import (
+    CATEGORY,
+    CLICK,
+    HISTORY,
+    HISTORY_CATEGORIES,
+    ITEM,
+    ROW_ID,
+    USER,
+)
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import HISTORY_MARKS, Columns, id_lists, marks_outside, without_padding
@@ -75,7 +83,10 @@ class ExampleReader:
         if purpose == "labelled":
             if (labels := columns.labels()) is None:
                 columns.require(CLICK)
-            return {"label": pa.array(np.asarray(labels, np.float32)), "item": columns.items(columns.require(ITEM), source)}
+            return {
+                "label": pa.array(np.asarray(labels, np.float32)),
+                "item": columns.items(columns.require(ITEM), source),
+            }
         found = zip(_COPIED, (ROW_ID.find(chunk), columns.find(USER)), strict=True)
         fields = {name: chunk.text(column) if column else pa.repeat("", len(chunk)) for name, column in found}
         if purpose == "score":

@@ -88,7 +88,7 @@ def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelle
         return Layout("log", table, inputs)  # whose reader names the missing column
     if sample.has_header:
         raise JaglineError(
-            f"cannot tell what {file.name} holds: it starts {text[0][:60]!r}{doubt}. If that line is a header, name its "
+            f"cannot tell what {file.name} holds: it starts {text[0][:60]!r}{doubt}. If that is a header, name its "
             f"columns with --user-column, --item-column and --time-column. If not, {_NAME_THE_COLUMNS}{insist}"
         )
     raise JaglineError(
@@ -231,9 +231,11 @@ def _is_no_log(chunk: Chunk, users: list[str], rows: list[list[str]]) -> str | N
     items, last = chunk.text("item"), chunk.text(list(chunk.columns)[-1])
     if _share(chunk.text("user"), _DATE) > 0.5:
         return _holds("column_1", "times", chunk.text("user"))
+    if problem := _no_ids("column_2", items, beside=[last]):
+        return problem
     if "rating" in chunk.columns and len(chunk.text("rating").unique()) > max(len(items.unique()), 11):
         return "column_3 has more distinct values than column_2, as items would and ratings would not"
-    return _no_ids("column_2", items, beside=[last])
+    return None
 
 
 def _is_a_table(chunk: Chunk, users: list[str], rows: list[list[str]]) -> str | None:

@@ -10,7 +10,12 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats import hash_integers, hash_text
 from jagline.formats._raw_input import Source
-from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
+from jagline.formats._roles import (
+    CATEGORY,
+    HISTORY,
+    ITEM,
+    USER,
+)
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import Columns, id_lists, without_padding
@@ -142,7 +147,7 @@ class HistoryMaker:
         if 2 * self._overlapping_rows > self._further_rows:
             raise jl.JaglineError(
                 f"users repeat in {name}, and their rows overlap, as when each request lists the history again. Pass "
-                "--user-rows longest to keep each user's longest row, or --user-rows join if every row has new interactions"
+                "--user-rows longest to keep each user's longest row, or --user-rows join if each row is new"
             )
 
     def _count_overlap(self, events: np.ndarray) -> None:
@@ -150,7 +155,9 @@ class HistoryMaker:
         seconds = np.flatnonzero(events["follows"])  # the second event of each pair
         opens = ~events["follows"][seconds - 1]
         if len(seconds) and (further := int((~is_first(events["user"][seconds[opens]])).sum())):
-            pairs = hash_integers(events["item"][seconds], hash_integers(events["item"][seconds - 1], events["user"][seconds]))
+            pairs = hash_integers(
+                events["item"][seconds], hash_integers(events["item"][seconds - 1], events["user"][seconds])
+            )
             order = np.argsort(pairs, kind="stable")
             once_a_row = pairs[order][is_first(pairs[order], np.cumsum(opens)[order])]
             self._overlapping_rows += int(np.isin(pairs[opens], once_a_row[~is_first(once_a_row)]).sum())

@@ -39,7 +39,7 @@ class Inputs(OptionSet):
     ties: Literal["hash", "file"] = "hash"
     """The order of a user's interactions that have the same time: by a hash of user and item, or as in the file."""
     user_rows: UserRows | None = field(default=None, metadata=MAY_CHANGE)
-    """Where a user has several rows with a history: join them, or keep the longest. By default they are joined, and refused if they overlap."""
+    """For a user with several histories: join them, or keep the longest. By default an overlap is an error."""
     min_rating: float | None = None
     """Leave interactions with a lower rating out of histories and targets. By default all count."""
     padding: str | None = None
@@ -61,7 +61,7 @@ class ScoringInputs(OptionSet):
     padding: str | None = None
     """An id, such as 0, that only fills histories up to one length. By default that of training."""
     user_rows: UserRows | None = None
-    """For eval, where a user has several rows with a history: join them, or keep the longest. By default as in training."""
+    """In eval, for a user with several histories: join them, or keep the longest. By default as in training."""
     skip_bad_rows: bool = False
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
 

@@ -13,7 +13,10 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import BadRows, Chunk, MemoryRows, column_key, input_files
-from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
+from jagline.formats._roles import (
+    CATEGORY,
+    HISTORY,
+)
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._columns import names_for
@@ -25,11 +28,15 @@ from jagline.interactions._logs import EventReader, EventsByUser, HistoryMaker
 from jagline.interactions._options import Inputs
 from jagline.interactions._reading import Part, PartReader, Reading
 from jagline.loading._memory_store import MemoryStore
-from jagline.util._messages import quietly
 from jagline.util._files import scratch_folder
-from jagline.util._messages import say
+from jagline.util._messages import quietly, say
 
-APPLIED_IN_PACKING = ("min_rating", "ties", "padding", "user_rows")  # options that cannot be applied to a store afterwards
+APPLIED_IN_PACKING = (
+    "min_rating",
+    "ties",
+    "padding",
+    "user_rows",
+)  # options that cannot be applied to a store afterwards
 _ABSENT = object()
 _SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
@@ -85,13 +92,17 @@ class _Packer:
 
     def _pack_log(self, parts: Iterator[Part], kind: Kind | None) -> Iterator[pa.RecordBatch]:
         reader, name = EventReader(self._collector, self._source), self._source.name
-        inputs = replace(self._reading.inputs, ties="file") if self._stores else self._reading.inputs  # a store's order is settled
+        inputs = (
+            replace(self._reading.inputs, ties="file") if self._stores else self._reading.inputs
+        )  # a store's order is settled
         stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             by_user = EventsByUser(file)
             for events in chain(stored, map(reader.from_part, parts)):
                 by_user.add(events)
-            maker = HistoryMaker(self._write_catalog(), inputs, with_times=self._reading.next_item and bool(reader.timed))
+            maker = HistoryMaker(
+                self._write_catalog(), inputs, with_times=self._reading.next_item and bool(reader.timed)
+            )
             histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
         maker.refuse_overlap(name)
         if kind == "log" and not reader.timed:
@@ -124,7 +135,9 @@ class _Packer:
             collector.add_categories_from(self._reading.training_items)
         described = []
         for file in chain(self._reader.item_files, input_files(inputs.items) if inputs.items else ()):
-            found = [collector.add_known_categories(pairs) for pairs in read_categories(file, inputs, self._source.bad_rows)]
+            found = [
+                collector.add_known_categories(pairs) for pairs in read_categories(file, inputs, self._source.bad_rows)
+            ]
             if not sum(found) and like is None:
                 raise jl.JaglineError(f"{file.name} describes none of the items in {name}; {_SAME_IDS}")
             described.append(file.name)

@@ -6,23 +6,34 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from jagline import JaglineError
-from jagline.formats import ID_COLUMNS, Chunk, InputFile, read_table
+from jagline.formats import Chunk, InputFile, read_table
 from jagline.formats._raw_input import Source
-from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, RATING, ROW_ID, TAGS, TIME, USER, Role, is_position
+from jagline.formats._roles import (
+    CATEGORY,
+    CLICK,
+    HISTORY,
+    HISTORY_CATEGORIES,
+    ITEM,
+    RATING,
+    ROW_ID,
+    TIME,
+    USER,
+    Role,
+    is_position,
+)
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._columns import (
     ROLES,
     Columns,
     field_of,
-    say_unused,
     roles_by_position,
+    say_unused,
     with_a_row_for_each_event,
     without_positions,
 )
 from jagline.interactions._histories import Histories
 from jagline.interactions._layouts import Kind, kind_by_names, recognise
 from jagline.interactions._options import Inputs
-from jagline.util._messages import say
 
 Purpose = Literal["labelled", "score", "rank"]
 

@@ -128,7 +128,9 @@ class Interactions(Preprocessor):
         inputs = replace(
             self._training_inputs, items=options.items, format=options.format, skip_bad_rows=options.skip_bad_rows
         )
-        inputs = replace(inputs, padding=options.padding or inputs.padding, user_rows=options.user_rows or inputs.user_rows)
+        inputs = replace(
+            inputs, padding=options.padding or inputs.padding, user_rows=options.user_rows or inputs.user_rows
+        )
         reading = Reading(source=source, inputs=inputs, like=self.vocabulary, next_item=self.next_item)
         return reading if source.labelled else replace(reading, users=self._users, training_items=self._training_items)
 
