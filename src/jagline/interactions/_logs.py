@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import hash_integers, hash_text
+from jagline.formats._keys import hash_integers, hash_text
 from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
     CATEGORY,
