@@ -15,7 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, as_ids, column_key, parse_json, read_lines, read_table
+from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.formats._chunk import column_key
+from jagline.formats._ids import as_ids
+from jagline.formats._json import parse_json
 from jagline.formats._roles import (
     CATEGORY,
     HISTORY,
@@ -25,11 +28,6 @@ from jagline.formats._roles import (
 )
 from jagline.interactions._columns import ROLES, Columns, names_for, say_unused, without_positions
 from jagline.interactions._layouts import item_notation, sample_of
-from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
-from jagline.formats._ids import as_ids
-from jagline.formats._json import parse_json
-from jagline.interactions._columns import Columns, all_names, names_for, without_positions
-from jagline.interactions._layouts import first_chunk, item_notation
 from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
+from jagline.formats import Chunk, MemoryRows, read_table
+from jagline.formats._ids import as_ids
 from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
     CATEGORY,
@@ -27,10 +29,6 @@ from jagline.formats._roles import (
     Role,
     is_position,
 )
-from jagline.formats import Chunk, MemoryRows, read_table
-from jagline.formats._chunk import column_key
-from jagline.formats._ids import as_ids
-from jagline.formats._raw_input import Source
 from jagline.formats._times import read_times
 from jagline.interactions._lists import Lists, arrow_lists, is_list, lengths_of
 from jagline.interactions._options import Inputs

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
+from jagline.formats import Chunk
+from jagline.formats._ids import as_ids
+from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import (
     CATEGORY,
     CLICK,
@@ -19,10 +21,6 @@ from jagline.formats._roles import (
     ROW_ID,
     USER,
 )
-from jagline.formats import Chunk
-from jagline.formats._chunk import ID_COLUMNS
-from jagline.formats._ids import as_ids
-from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import HISTORY_MARKS, Columns, id_lists, marks_outside, without_padding

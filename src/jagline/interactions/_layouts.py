@@ -14,10 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.formats import BadRows, Chunk, InputFile, column_key, read_lines, read_table
-from jagline.formats._roles import CLICK, HISTORY, ITEM, USER
 from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
 from jagline.formats._chunk import column_key
+from jagline.formats._roles import CLICK, HISTORY, ITEM, USER
 from jagline.interactions._columns import (
     ROLES,
     Columns,

@@ -12,13 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import BadRows, Chunk, MemoryRows, column_key, input_files
+from jagline.formats import BadRows, Chunk, MemoryRows, input_files
+from jagline.formats._chunk import column_key
 from jagline.formats._roles import (
     CATEGORY,
     HISTORY,
 )
-from jagline.formats import BadRows, Chunk, MemoryRows, input_files
-from jagline.formats._chunk import column_key
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._columns import names_for
