@@ -8,8 +8,7 @@ import pytest
 import reference
 import torch
 
-from jagline.cli._config import with_config_file
-from jagline.cli._main import _app
+from jagline.cli._main import _app, with_config_file
 from jagline.pipeline._recipe import find_recipe, recipe_names
 
 ROOT = Path(__file__).parents[1]

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jagline.loading._ragged import Ragged
     from jagline.pipeline._load import Model, load
     from jagline.pipeline._predictions import Predictions
-    from jagline.pipeline._train_call import train
+    from jagline.pipeline._train import train
     from jagline.runs._run import Run
     from jagline.store._store import Store
     from jagline.store._write import write
@@ -106,7 +106,7 @@ if not TYPE_CHECKING:
             "exporting._export": ["export"],
             "pipeline._load": ["Model", "load"],
             "pipeline._predictions": ["Predictions"],
-            "pipeline._train_call": ["train"],
+            "pipeline._train": ["train"],
             "store._store": ["Store"],
             "store._write": ["write"],
             "tools._bench": ["Benchmark", "bench"],

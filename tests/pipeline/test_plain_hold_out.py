@@ -137,7 +137,7 @@ def test_too_few_rows_are_refused(tmp_path):
 
 
 def test_a_run_that_was_fitted_on_all_rows_is_resumed_on_them(table):
-    older = SimpleNamespace(settings={"setup": {"preprocessor": ""}})
+    older = SimpleNamespace(settings={"training": {"lr": 1}, "setup": {"preprocessor": ""}})
     assert jl.take(prepared(ByChunks, table, resumed=older).valid, [0])["seen"].all()
-    newer = SimpleNamespace(settings={"setup": prepared(ByChunks, table).settings})
+    newer = SimpleNamespace(settings=older.settings | {"setup": prepared(ByChunks, table).settings})
     assert_divided_before_fitting(prepared(ByChunks, table, resumed=newer))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from click_logs import criteo_like
 
-from jagline.pipeline import _train
+from jagline.pipeline import _fit_arguments
 
 
 @pytest.mark.parametrize(
@@ -19,10 +19,10 @@ from jagline.pipeline import _train
     ],
 )
 def test_ctr_compiles_where_a_gpu_can_replay_its_steps(tmp_path, command, monkeypatch, device, tags, flags, compiled):
-    decide, decisions = _train.compiles, []
-    monkeypatch.setattr(_train, "has_triton", lambda device: True)
+    decide, decisions = _fit_arguments.compiles, []
+    monkeypatch.setattr(_fit_arguments, "has_triton", lambda device: True)
     monkeypatch.setattr(
-        _train, "compiles", lambda *given: decisions.append(decide(*given[:2], torch.device(device))) or False
+        _fit_arguments, "compiles", lambda *given: decisions.append(decide(*given[:2], torch.device(device))) or False
     )
     log = criteo_like(tmp_path / "log.tsv", 100)
     if tags:

@@ -15,7 +15,7 @@ from functools import partial
 import pytest
 
 from jagline import JaglineError
-from jagline.cli._config import with_config_file
+from jagline.cli._main import with_config_file
 from jagline.features._feature_index import read_feature_index
 from jagline.formats import BadRows, input_files, read_sparse, read_table, sparse_format
 from jagline.interactions._catalog import Collector

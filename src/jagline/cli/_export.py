@@ -1,7 +1,6 @@
 """`export`."""
 
-from jagline.cli._inputs import note_inputs
-from jagline.cli._printing import JsonFlag, show
+from jagline.cli._shared import JsonFlag, note_inputs, show
 
 
 def export(

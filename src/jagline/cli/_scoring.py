@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from jagline.cli._inputs import note_inputs
-from jagline.cli._printing import JsonFlag, show
+from jagline.cli._shared import JsonFlag, note_inputs, show
 from jagline.exporting._folder import is_export, open_run
 from jagline.pipeline._recipe import Scoring, recipe_of
 from jagline.runs._storage import is_run

@@ -1,54 +1,58 @@
-"""The commands that take a recipe's name: `train`, `verify` and `pack`."""
+"""The commands that take a recipe's name: `train`, `verify`, `bench` and `pack`."""
 
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
-from jagline.cli._arguments import (
-    NO_FILES,
-    NO_RUNNING,
-    NO_TRAINING,
-    Config,
-    FileFlags,
-    Out,
-    RunningFlags,
-    Test,
-    Train,
-    TrainingFlags,
-    Valid,
-    with_options,
-)
-from jagline.cli._bench import bench_command
-from jagline.cli._inputs import note_inputs
-from jagline.cli._printing import JsonFlag, show
-from jagline.pipeline._recipe import Recipe
-from jagline.remote._copies import with_local_paths
-from jagline.remote._location import as_url
-from jagline.runs._storage import is_run
+from jagline.cli._shared import JsonFlag, note_inputs, paths_among, show
+from jagline.pipeline._options import Benching, Files, Running, Training
+from jagline.pipeline._recipe import Recipe, Request
+from jagline.tools import _bench_files
+from jagline.util._files import check_output_file
+from jagline.util._messages import say
+
+_DATA, _RECIPE, _TRAINING, _RUNNING = map(Group.create_ordered, ("Data", "Recipe", "Training", "Running"))
+_BENCHING = Group("Benchmark", sort_key=-1)
+Train = Annotated[list[str], Parameter(group=_DATA, help="Training data: files, folders, globs, archives or stores.")]
+Valid = Annotated[tuple[str, ...], Parameter(group=_DATA, help="Validation data, which picks the best model.")]
+Test = Annotated[tuple[str, ...], Parameter(group=_DATA, help="Test data, scored once at the end and kept in the run.")]
+Out = Annotated[str, Parameter(group=_DATA, help="The run folder, or its URL.")]
+Config = Annotated[str | None, Parameter(help="A TOML file of options, or the name of one that the recipe ships.")]
+FileFlags = Annotated[Files, Parameter(name="*", group=_DATA)]
+TrainingFlags = Annotated[Training, Parameter(name="*", group=_TRAINING)]
+RunningFlags = Annotated[Running, Parameter(name="*", group=_RUNNING)]
+BenchingFlags = Annotated[Benching, Parameter(name="*", group=_BENCHING)]
 
 
-def _train_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., Any]:
+def _with_options(command: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
+    """Give the command's parameter `options` the recipe's class, whose fields the parser turns into flags."""
+    command.__annotations__["options"] = Annotated[recipe.Options, Parameter(name="*", group=_RECIPE)]
+    command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"options": recipe.Options()}
+    return command
+
+
+def _train_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     def command(
         *,
         train: Train,
         valid: Valid = (),
         test: Test = (),
         out: Out,
-        files: FileFlags = NO_FILES,
+        files: FileFlags = Files(),
         options: Any,
-        training: TrainingFlags = NO_TRAINING,
-        running: RunningFlags = NO_RUNNING,
+        training: TrainingFlags = Training(),
+        running: RunningFlags = Running(),
         config: Config = None,
         as_json: JsonFlag = False,
     ) -> None:
-        from jagline.pipeline import _train
+        from jagline.pipeline._train import run_training
 
         note_inputs([config])
-        request = _train.Request(
-            recipe=name,
+        request = Request(
+            recipe=recipe,
             train=train,
             valid=valid,
             test=test,
@@ -58,31 +62,31 @@ def _train_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., 
             files=files,
             given=given,
         )
-        if (result := _train.train(request, out).result) is not None:
+        if (result := run_training(request, out).result) is not None:
             show(result, as_json=as_json)
 
-    return with_options(command, recipe)
+    return _with_options(command, recipe)
 
 
-def _verify_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., Any]:
+def _verify_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     def command(
         *,
         train: Train,
         valid: Valid = (),
         test: Annotated[tuple[str, ...], Parameter(show=False)] = (),  # so that a `train` line can be pasted
         out: Annotated[Path | None, Parameter(show=False)] = None,
-        files: FileFlags = NO_FILES,
+        files: FileFlags = Files(),
         options: Any,
-        training: TrainingFlags = NO_TRAINING,
-        running: RunningFlags = NO_RUNNING,
+        training: TrainingFlags = Training(),
+        running: RunningFlags = Running(),
         config: Config = None,
         as_json: JsonFlag = False,
     ) -> int:
-        from jagline.pipeline import _train
+        from jagline.pipeline._bench import verify
 
-        verdict = _train.verify(
-            _train.Request(
-                recipe=name,
+        verdict = verify(
+            Request(
+                recipe=recipe,
                 train=train,
                 valid=valid,
                 options=options,
@@ -98,10 +102,10 @@ def _verify_command(name: str, recipe: Recipe, given: set[str]) -> Callable[...,
             print(verdict)
         return 0 if verdict else 1
 
-    return with_options(command, recipe)
+    return _with_options(command, recipe)
 
 
-def _pack_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., Any]:
+def _pack_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     def command(
         paths: Annotated[list[str], Parameter(help="Files, folders, globs or archives.")],
         /,
@@ -109,7 +113,7 @@ def _pack_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., A
         out: Annotated[str, Parameter(help="The store to write: a folder or a URL.")],
         like: Annotated[str | None, Parameter(help="Use the vocabularies of this store or run.")] = None,
         overwrite: Annotated[bool, Parameter(help="Replace a store that is already there.")] = False,
-        files: FileFlags = NO_FILES,
+        files: FileFlags = Files(),
         options: Any,
         config: Config = None,
         as_json: JsonFlag = False,
@@ -119,23 +123,63 @@ def _pack_command(name: str, recipe: Recipe, given: set[str]) -> Callable[..., A
 
         note_inputs([*paths, like, config])
         with store_target(out, overwrite=overwrite) as folder, files._reading():
-            rows = len(pack(recipe, paths, folder, with_local_paths(options), _folder_of(like) if like else None))
+            rows = len(pack(recipe, paths, folder, options, like))
         show({"store": out, "rows": rows}, as_json=as_json)
 
-    return with_options(command, recipe)
+    return _with_options(command, recipe)
 
 
-def _folder_of(store_or_run: str) -> Path:
-    from jagline import Run, Store
+def _bench_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
+    def command(
+        *,
+        train: Annotated[
+            tuple[str, ...], Parameter(group=_DATA, help="Training data; by default it is generated.")
+        ] = (),
+        files: FileFlags = Files(),
+        options: Any,
+        benching: BenchingFlags = Benching(),
+        json: Annotated[
+            list[Path] | None, Parameter(group=_BENCHING, help="Save the result in this file, or without one print it.")
+        ] = None,
+        training: TrainingFlags = Training(),
+        running: RunningFlags = Running(),
+        config: Config = None,
+    ) -> int:
+        from jagline.pipeline._bench import bench
 
-    if as_url(store_or_run) is None:
-        return Path(store_or_run)
-    return (Run if is_run(store_or_run) else Store)(store_or_run).path
+        note_inputs([*train, running.init, benching.against, config, *paths_among(options)])
+        for output in filter(None, [*(json or []), benching.plot, benching.profile]):
+            check_output_file(Path(output))
+        earlier = benching.against and _bench_files.read_results(benching.against)
+        if benching.plot:
+            _bench_files.figure_type(benching.plot)
+        request = Request(
+            recipe=recipe, train=train, options=options, training=training, running=running, files=files, given=given
+        )
+        prints_json = json == []  # --json with no file
+        results, tell = [], say if prints_json else print
+        for result in bench(request, benching):
+            size = result.batch_size or f"a budget of {result.token_budget}"
+            tell(f"workers {result.workers}, servers {result.servers}, batch {size}\n{result}\n")
+            results.append(asdict(result))
+        if prints_json:
+            show(_bench_files.as_document(results), as_json=True)
+        for path in json or []:
+            _bench_files.write_results(path, results)
+        if benching.plot:
+            _bench_files.plot(benching.plot, results)
+        limits = {"slower": benching.speed_tolerance, "worse": benching.loss_tolerance}
+        found = list(_bench_files.regressions(earlier, results, **limits)) if earlier else []
+        for regression in found:
+            say(f"regression: {regression}")
+        return 1 if found else 0
+
+    return _with_options(command, recipe)
 
 
 RECIPE_COMMANDS = {
     "train": ("Train a recipe's model, from raw files to a run folder.", _train_command),
     "verify": ("Check that one worker, several, and a killed and resumed job agree.", _verify_command),
-    "bench": ("Measure how fast a job runs, and say what limits it.", bench_command),
+    "bench": ("Measure how fast a job runs, and say what limits it.", _bench_command),
     "pack": ("Turn raw files into a store.", _pack_command),
 }

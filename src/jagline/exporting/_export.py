@@ -26,8 +26,8 @@ from jagline.exporting._writing import require_onnx, write_onnx
 from jagline.exporting.own_model._export import export_model
 from jagline.formats import write_table
 from jagline.pipeline._recipe import recipe_of
+from jagline.pipeline._run_records import COLUMNS
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._stores import COLUMNS
 from jagline.pipeline._task_scorer import TaskScorer
 from jagline.remote._location import as_url
 from jagline.runs._layout import EXPORTS, STATE

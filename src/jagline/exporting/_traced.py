@@ -11,7 +11,7 @@ from jagline.exporting._form import Port
 from jagline.exporting.own_model._export import write_model
 from jagline.exporting.own_model._trees import leaves_of, map_columns
 from jagline.loading._ragged import Ragged
-from jagline.pipeline._stores import EXAMPLE, TEST_SPLIT
+from jagline.pipeline._run_records import EXAMPLE, TEST_SPLIT
 from jagline.runs._layout import CONFIG
 
 

@@ -1,16 +1,20 @@
-"""Benchmarking a recipe, on the user's data or on generated data."""
+"""`verify` and `bench` for a recipe. Both accept any command line of `train`."""
 
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import jagline as jl
-from jagline.pipeline._options import Benching, counts
-from jagline.pipeline._recipe import find_recipe
-from jagline.pipeline._train import Request, fit_arguments, notice_unused
+from jagline.pipeline._continuing import with_inherited
+from jagline.pipeline._fit_arguments import fit_arguments
+from jagline.pipeline._options import Benching, Running
+from jagline.pipeline._recipe import Request
+from jagline.tools._verify import Verdict
+from jagline.util._errors import JaglineError
 from jagline.util._messages import say
+from jagline.util._option_set import flag
 
 _STEPS = 50
 
@@ -18,14 +22,14 @@ _STEPS = 50
 def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
     """A result for each combination of the sweep's values."""
     training, running = request.training, request.running
-    notice_unused("bench", running, ("ray", "init", "continue_from", "forget_after"))
+    _say_unused("bench", running, ("ray", "init", "continue_from", "forget_after"))
     if request.open_ended:
         training = replace(training, steps=_STEPS)
-    sizes: list[int | None] = [*counts("--sweep-batch-sizes", benching.sweep_batch_sizes)] or [None]
+    sizes: list[int | None] = [*_counts("--sweep-batch-sizes", benching.sweep_batch_sizes)] or [None]
     sweep = itertools.product(
         sizes,
-        counts("--sweep-servers", benching.sweep_servers) or [running.servers],
-        counts("--sweep-workers", benching.sweep_workers) or [running.workers],
+        _counts("--sweep-servers", benching.sweep_servers) or [running.servers],
+        _counts("--sweep-workers", benching.sweep_workers) or [running.workers],
     )
     with tempfile.TemporaryDirectory(prefix="jagline-bench-") as folder:
         train = request.train or _generated(request, Path(folder), benching.generated_rows)
@@ -50,8 +54,30 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
 
 
 def _generated(request: Request, folder: Path, rows: int | None) -> list[str]:
-    generate = find_recipe(request.recipe).generate
+    generate = request.recipe.generate
     if generate is None:
-        raise jl.JaglineError(f"{request.recipe} cannot generate data; give --train")
+        raise jl.JaglineError(f"{request.recipe.name} cannot generate data; give --train")
     say("no --train: the data is generated, so its loss means nothing")
     return [str(path) for path in generate(folder, request.options, rows)]
+
+
+def verify(request: Request) -> Verdict:
+    _say_unused("verify", request.running, ("servers", "role", "ray"))
+    request = with_inherited(request)
+    length = {} if request.training.epochs else {"steps": request.training.steps or 6}
+    _, arguments = fit_arguments(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
+    running = request.running
+    return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices, device=running.device)
+
+
+def _say_unused(command: str, running: Running, names: Sequence[str]) -> None:
+    """Tell the user which of `train`'s options the command ignores."""
+    if given := [flag(name) for name in names if getattr(running, name) != getattr(Running, name)]:
+        say(f"{command} does not use {', '.join(given)}")
+
+
+def _counts(option: str, text: str | None) -> list[int]:
+    parts = [part.strip() for part in text.split(",")] if text else []
+    if not all(part.isdecimal() for part in parts):
+        raise JaglineError(f"{option} takes whole numbers such as 1,2,4, not {text!r}")
+    return [int(part) for part in parts]

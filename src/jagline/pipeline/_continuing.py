@@ -9,16 +9,139 @@ from pathlib import Path
 from typing import Any
 
 import jagline as jl
+from jagline.formats import cached
+from jagline.pipeline._load import open_scorer
 from jagline.pipeline._options import Training, alternatives_to, flag
 from jagline.pipeline._panels import Curves, Panel, Table
+from jagline.pipeline._recipe import Request, names_code
+from jagline.pipeline._run_records import recorded_settings
+from jagline.remote._copies import with_local_paths
+from jagline.runs._storage import is_run
+from jagline.util._imports import code_checksum
 from jagline.util._messages import say
 
 LINEAGE = "lineage"  # in `Run.settings`: the latest runs of the chain, oldest first, down to that run itself
 _MOST_RUNS = 400
 
 
+def with_inherited(request: Request, resumed: jl.Run | None = None) -> Request:
+    """The request, with the options that `--continue-from` inherits.
+
+    A continued run that is resumed inherits from itself, so the run that it continued may be gone.
+    """
+    running, named = request.running, request.running.continue_from
+    if (named is not None or running.forget_after) and not request.recipe.continues:
+        raise jl.JaglineError(f"the recipe {request.recipe.name} cannot continue a run; --init starts from its weights")
+    chain = resumed and resumed.settings.get(LINEAGE)
+    if resumed and named and (not chain or (is_run(named) and weights_id(jl.Run(named)) != chain[-1]["from"])):
+        raise jl.JaglineError(
+            f"{resumed.url or resumed.path} holds a run that did not continue {named} as it is now; choose another "
+            "folder, or start again with --resume never"
+        )
+    if resumed and chain:
+        earlier = resumed
+    elif named is not None:
+        earlier = jl.Run(named)
+    else:
+        return request
+    if earlier.settings.get("recipe") != request.recipe.name:
+        raise jl.JaglineError(f"--continue-from takes a run of {request.recipe.name}, and {named} is not one")
+    forget_after = earlier.settings.get("forget_after") if running.forget_after is None else running.forget_after
+    return replace(
+        request,
+        options=_inherited_options(request.options, request.given, earlier),
+        training=_inherited_training(request.training, earlier),
+        running=replace(running, forget_after=forget_after),
+        files=request.files._or(earlier.settings),
+        continued=earlier,
+    )
+
+
+def _inherited_options(options: Any, given: Collection[str], earlier: jl.Run) -> Any:
+    """The recipe's options, with the earlier run's value for each that the user left out. Another value is an error.
+
+    A field with the metadata `{"continued": "own"}` is not inherited. One with `"free"` is, but may be changed.
+    """
+    recorded, taken, conflicts = earlier.settings["options"], {}, []
+    for field in fields(options):
+        name, value, rule = field.name, getattr(options, field.name), field.metadata.get("continued")
+        if rule == "own" or isinstance(value, Path) or name not in recorded:
+            continue
+        was = tuple(recorded[name]) if isinstance(recorded[name], list) else recorded[name]
+        if value is None or (name not in given and value == field.default):
+            taken[name] = was
+        elif rule != "free" and _normalised(value) != _normalised(was):
+            conflicts.append((name, was, value))
+    _refuse(conflicts, earlier)
+    return replace(options, **{name: value for name, value in taken.items() if not names_code(name, value)})
+
+
+def _inherited_training(chosen: Training, earlier: jl.Run) -> Training:
+    """The user's training options over the earlier run's.
+
+    The optimiser may not change, and --eps may not be added, since a recipe's parameter groups may depend on it.
+    """
+    was = Training(**recorded_settings(earlier)["training"])
+    changed = [
+        (name, before, value)
+        for name, value in asdict(chosen).items()
+        if value is not None
+        and (before := getattr(was, name)) is not None
+        and _normalised(value) != _normalised(before)
+    ]
+    _refuse([change for change in changed if change[0] == "optimizer"], earlier)
+    _refuse([("eps", None, chosen.eps)] if chosen.eps is not None and was.eps is None else [], earlier)
+    if changed:
+        say(f"changed from the earlier run: {', '.join(f'{flag(name)} {old} to {new}' for name, old, new in changed)}")
+    return chosen._over(was)
+
+
+def training_to_record(chosen: Training, settled: Training) -> dict[str, Any]:
+    """For a later run to inherit: the user's choices, with the optimiser, rate and batch size that were used.
+
+    The recipe derives those from the size of the data, and they should not jump when the next day's log is smaller.
+    """
+    used = {name: getattr(settled, name) for name in ("optimizer", "lr", *alternatives_to("batch_size"))}
+    return {name: value for name, value in (asdict(chosen) | used).items() if value is not None}
+
+
+def _refuse(conflicts: list[tuple[str, Any, Any]], earlier: jl.Run) -> None:
+    if conflicts:
+        lines = "".join(
+            f"\n  {flag(name)}: was {json.dumps(was)}, now {json.dumps(now)}" for name, was, now in conflicts
+        )
+        raise jl.JaglineError(
+            f"a continued run keeps the columns, the model and the optimiser of {earlier.url or earlier.path}:{lines}\n"
+            "Leave these options out, or start a new run without --continue-from"
+        )
+
+
+def _normalised(value: Any) -> Any:
+    """The value for comparison: without letter case or spaces, and with ("a,b",) equal to ("b", "a")."""
+    if isinstance(value, (tuple, list)):
+        return sorted(_normalised(",".join(map(str, value))).split(","))
+    return value.casefold().replace(" ", "") if isinstance(value, str) else value
+
+
+def scores_before(request: Request) -> dict[str, Any]:
+    """The earlier model's scores on the new training files. They are cached, so only one worker computes them."""
+    run, recipe, shared = request.continued, request.recipe, request.scoring_options
+    assert run is not None
+
+    def build(folder: Path) -> None:
+        scoring = recipe.Scoring(device=request.running.own_device, **asdict(request.files), **shared)
+        scorer: Any = open_scorer(run, scoring)
+        (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, request.train)))
+
+    files = [value for value in vars(with_local_paths(request.options)).values() if isinstance(value, Path)]
+    key = {"scores of": weights_id(run), "run": run.settings, "options": repr(shared)}
+    key["code"] = code_checksum(recipe.preprocessor)
+    folder = cached([*request.train, *files], key, build, what=f"the scores of {run.url or run.path}")
+    return json.loads((folder / "scores.json").read_bytes())
+
+
 def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The earlier run's chain, with an entry added for the new run `out`. `changes` is `Setup.changes`."""
+    """The earlier run's chain, with an entry added for the new run `out`. `changes` has its scores and ids."""
     *older, last = earlier.settings.get(LINEAGE) or [{"run": Path(earlier.url or earlier.path).name}]
     own = {
         "run": Path(out).name,
@@ -37,7 +160,7 @@ def weights_id(run: jl.Run) -> str:
     return run._summary.get("checksum") or f"step {run.step}"
 
 
-def announce(changes: Mapping[str, Any]) -> None:
+def announce_changes(changes: Mapping[str, Any]) -> None:
     before = changes.get("before", {})
     scores = ", ".join(f"{name} {value:.4f}" for name, value in before.items() if isinstance(value, float))
     say(f"the earlier model on the new rows: {scores or 'they cannot be scored'}")
@@ -78,84 +201,3 @@ def lineage_panels(run: jl.Run) -> Iterator[Panel]:
             for entry in chain
         ],
     )
-
-
-def inherited_options(options: Any, given: Collection[str], earlier: jl.Run) -> Any:
-    """The recipe's options, with the earlier run's value for each that the user left out. Another value is an error.
-
-    A field with the metadata `{"continued": "own"}` is not inherited. One with `"free"` is, but may be changed.
-    """
-    recorded, taken, conflicts = earlier.settings["options"], {}, []
-    for field in fields(options):
-        name, value, rule = field.name, getattr(options, field.name), field.metadata.get("continued")
-        if rule == "own" or isinstance(value, Path) or name not in recorded:
-            continue
-        was = tuple(recorded[name]) if isinstance(recorded[name], list) else recorded[name]
-        if value is None or (name not in given and value == field.default):
-            taken[name] = was
-        elif rule != "free" and _normalised(value) != _normalised(was):
-            conflicts.append((name, was, value))
-    _refuse(conflicts, earlier)
-    if ":" in str(taken.get("model")):  # importing a module:Class runs code, so only the user may name one
-        del taken["model"]
-    return replace(options, **taken)
-
-
-def inherited_training(chosen: Training, earlier: jl.Run) -> Training:
-    """The user's training options over the earlier run's.
-
-    The optimiser may not change, and --eps may not be added, since that would change ctr's parameter groups.
-    """
-    was = Training(**earlier.settings.get("training") or _training_of_version_1(earlier))
-    changed = [
-        (name, before, value)
-        for name, value in asdict(chosen).items()
-        if value is not None
-        and (before := getattr(was, name)) is not None
-        and _normalised(value) != _normalised(before)
-    ]
-    _refuse([change for change in changed if change[0] == "optimizer"], earlier)
-    _refuse([("eps", None, chosen.eps)] if chosen.eps is not None and was.eps is None else [], earlier)
-    if changed:
-        say(f"changed from the earlier run: {', '.join(f'{flag(name)} {old} to {new}' for name, old, new in changed)}")
-    return chosen._over(was)
-
-
-def training_to_record(chosen: Training, settled: Training) -> dict[str, Any]:
-    """For a later run to inherit: the user's choices, with the optimiser, rate and batch size that were used.
-
-    The recipe derives those from the size of the data, and they should not jump when the next day's log is smaller.
-    """
-    used = {name: getattr(settled, name) for name in ("optimizer", "lr", *alternatives_to("batch_size"))}
-    return {name: value for name, value in (asdict(chosen) | used).items() if value is not None}
-
-
-def _training_of_version_1(run: jl.Run) -> dict[str, Any]:
-    """Runs of jagline 0.1 recorded their optimiser, but not the options. ctr's last group had half of --lr."""
-    settings = run._config["settings"]
-    kind, *groups = settings["optimizer"].values()
-    own = {name: groups[0].get(name) for name in ("lr", "weight_decay", "momentum", "eps")}
-    optimizer = own if len(groups) == 1 else {"lr": 2 * groups[-1]["lr"]}
-    return (
-        {"optimizer": kind.lower()}
-        | optimizer
-        | {name: settings[name] for name in ("batch_size", "token_budget", "clip", "precision")}
-    )
-
-
-def _refuse(conflicts: list[tuple[str, Any, Any]], earlier: jl.Run) -> None:
-    if conflicts:
-        lines = "".join(
-            f"\n  {flag(name)}: was {json.dumps(was)}, now {json.dumps(now)}" for name, was, now in conflicts
-        )
-        raise jl.JaglineError(
-            f"a continued run keeps the columns, the model and the optimiser of {earlier.url or earlier.path}:{lines}\n"
-            "Leave these options out, or start a new run without --continue-from"
-        )
-
-
-def _normalised(value: Any) -> Any:
-    """The value for comparison: without letter case or spaces, and with ("a,b",) equal to ("b", "a")."""
-    if isinstance(value, (tuple, list)):
-        return sorted(_normalised(",".join(map(str, value))).split(","))
-    return value.casefold().replace(" ", "") if isinstance(value, str) else value

@@ -12,15 +12,13 @@ import pyarrow as pa
 
 from jagline.formats._raw_input import RowShare, Source
 from jagline.loading._derived import derived
-from jagline.runs._run import Run
+from jagline.pipeline._run_records import HELD_OUT, recorded_settings
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 if TYPE_CHECKING:
     from jagline.pipeline._recipe import Data
-
-HELD_OUT = "held_out"  # in the settings of a run: the share of its raw rows that was held out
 
 
 class HoldOut:
@@ -43,7 +41,9 @@ class HoldOut:
     def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
         """What to pack for "train", and perhaps for "valid" and "test"."""
         train, divides_packed_rows = given["train"], type(self).splits is not HoldOut.splits
-        if not data.hold_out or train.stores or divides_packed_rows or _fitted_on_all_rows(data.resumed):
+        if data.resumed is not None and recorded_settings(data.resumed)["setup"][HELD_OUT] is None:
+            divides_packed_rows = True  # as that run did
+        if not data.hold_out or train.stores or divides_packed_rows:
             return given
         sides = {"train": False, "valid": True}
         return given | {
@@ -63,11 +63,6 @@ class HoldOut:
     def share_of(self, rows: int) -> float:
         """The share to hold out, when there are this many training rows."""
         return self.share
-
-
-def _fitted_on_all_rows(resumed: Run | None) -> bool:
-    """Runs of jagline 0.2 and before divided the packed rows, and must be resumed on the same ones."""
-    return resumed is not None and HELD_OUT not in resumed.settings["setup"]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
-"""The options that commands have for every recipe."""
+"""The options that commands have for every recipe, and the files that `--config` reads them from."""
 
-from collections.abc import Mapping
+import inspect
+import tomllib
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -18,16 +20,9 @@ def alternatives_to(name: str) -> tuple[str, ...]:
     return next((names for names in _ALTERNATIVES if name in names), (name,))
 
 
-def counts(option: str, text: str | None) -> list[int]:
-    parts = [part.strip() for part in text.split(",")] if text else []
-    if not all(part.isdecimal() for part in parts):
-        raise JaglineError(f"{option} takes whole numbers such as 1,2,4, not {text!r}")
-    return [int(part) for part in parts]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Files:
-    """How to read text files: what cannot be detected from their content."""
+    """How to read text files, where their content does not tell. A run remembers both options."""
 
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as windows-1251 or shift-jis."""
@@ -47,7 +42,25 @@ class Files:
         return reading_as(encoding=self.encoding, columns=names)
 
 
-def reading_for(scoring: "Scoring", settings: Mapping[str, Any]) -> AbstractContextManager[None]:
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Files):
+    """The options of `eval` and `predict`, which a recipe may extend."""
+
+    workers: int = 1
+    """Processes that share the rows."""
+    device: str = "auto"
+    """auto, cpu, cuda, or GPUs such as 0,1."""
+    batch_size: int | None = None
+    """Rows in a batch."""
+    checkpoint: str | None = None
+    """A kept checkpoint's step, or last. By default the best model."""
+    allow_missing: bool = False
+    """Score a file or a frame that lacks a column which training always had, and take that column as empty."""
+    strict: bool = False
+    """Make an unknown column an error, and a key that no JSON row or dict has, instead of a warning."""
+
+
+def reading_for(scoring: Scoring, settings: Mapping[str, Any]) -> AbstractContextManager[None]:
     """In scoring, files are read with the `--encoding` and `--columns` of training, unless the user gives others."""
     return scoring._or(settings)._reading()
 
@@ -230,19 +243,41 @@ class Benching:
             raise JaglineError("--speed-tolerance and --loss-tolerance must be 0 or more")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scoring(Files):
-    """The options of `eval` and `predict`, which a recipe may extend."""
+def config_options(name: str, options_class: type, given: Iterable[str]) -> dict[str, Any]:
+    """The options of a TOML file, without those that the options `given` override.
 
-    workers: int = 1
-    """Processes that share the rows."""
-    device: str = "auto"
-    """auto, cpu, cuda, or GPUs such as 0,1."""
-    batch_size: int | None = None
-    """Rows in a batch."""
-    checkpoint: str | None = None
-    """A kept checkpoint's step, or last. By default the best model."""
-    allow_missing: bool = False
-    """Score a file or a frame that lacks a column which training always had, and take that column as empty."""
-    strict: bool = False
-    """Make an unknown column an error, and a key that no JSON row or dict has, instead of a warning."""
+    `name` is a path, or the name of a file in the `configs` folder beside the module of the recipe's `options_class`.
+    """
+    path = _locate(name, options_class)
+    overridden = {other for option in given for other in alternatives_to(option_name(option))}
+    options: dict[str, Any] = {}
+    for key, value in _read(path).items():
+        if isinstance(value, dict):
+            raise JaglineError(f"{path} has a section [{key}]; write each option at the top level, such as lr = 0.01")
+        if option_name(key) in options:
+            raise JaglineError(f"{path} gives {flag(option_name(key))} twice; keep one")
+        options[option_name(key)] = value
+    return {option: value for option, value in options.items() if option not in overridden}
+
+
+def option_name(spelling: str) -> str:
+    return spelling.removeprefix("--").replace("-", "_")
+
+
+def _locate(name: str, options_class: type) -> Path:
+    folder = Path(inspect.getfile(options_class)).parent
+    shipped = {path.stem: path for path in folder.glob("configs/*.toml")}
+    if not Path(name).is_file() and name not in shipped:
+        raise JaglineError(
+            f"--config {name}: there is no such file; the recipe ships with: {', '.join(shipped) or 'none'}"
+        )
+    return Path(name) if Path(name).is_file() else shipped[name]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    from jagline.formats import input_files
+
+    try:
+        return tomllib.loads(next(input_files(path)).read_text())
+    except (ValueError, RecursionError) as error:
+        raise JaglineError(f"{path} is not TOML: {error}; write each option on a line, such as lr = 0.01") from error

@@ -1,9 +1,8 @@
 """The user's paths as stores. Raw files are packed once, through the cache."""
 
-import json
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,16 @@ from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
 from jagline.formats._reading import read_options
 from jagline.loading._derived import cached_for, derived
-from jagline.pipeline._continuing import weights_id
-from jagline.pipeline._hold_out import HELD_OUT, Splits
+from jagline.pipeline._hold_out import Splits
 from jagline.pipeline._preprocessor import Preprocessor
 from jagline.pipeline._recipe import Data, Recipe, Setup
-from jagline.pipeline._stores import COLUMNS, EXAMPLE, open_stores
+from jagline.pipeline._run_records import COLUMNS, EXAMPLE, HELD_OUT
+from jagline.remote._copies import with_local_paths
 from jagline.runs._storage import is_run
-from jagline.util._files import write_json
+from jagline.store._manifest import is_store
+from jagline.store._store import Store
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, write_json
 from jagline.util._imports import code_checksum
 from jagline.util._messages import say, say_progress
 
@@ -29,9 +31,17 @@ _EXAMPLE_ROWS = 16
 _CHECKS = ("strict", "allow_missing")  # the fields of `Scoring` that decide whether rows are refused
 
 
-def prepare(recipe: Recipe, data: Data, options: Any) -> Setup:
+@dataclass(frozen=True, kw_only=True)
+class Prepared(Setup):
+    """A task's `Setup`, with what the pipeline adds to it."""
+
+    changes: Mapping[str, Any]
+    """For `--continue-from`: the ids that were `added` and `forgotten`, and the columns that `shifted`."""
+
+
+def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     """Pack and split the user's data, and have the recipe's task set up the training."""
-    packer, rule = Packer(recipe), recipe.hold_out()
+    packer, rule, options = Packer(recipe), recipe.hold_out(), with_local_paths(options)
     paths = {"train": data.train, "valid": data.valid, "test": data.test}
     given = {role: packer.source(some, options) for role, some in paths.items() if some}
     sources = rule.sources(given, data)
@@ -44,19 +54,17 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Setup:
     setup = task.setup(splits, data)
     columns = _training_columns([train, *sources["train"].stores])
     files = packer.saved(task.preprocessor, setup.train, columns) | dict(setup.files)
-    if data.continued is not None and data.resumed is None:
-        setup = replace(setup, changes={"before": _scores_before(recipe, data, options), **preprocessor.changes})
     if recipe.export is None:
         files[EXAMPLE] = _first_rows(setup.train).path
     settings = dict(setup.settings) or {"preprocessor": task.preprocessor.fingerprint}
     if share := sources["train"]._share:
         settings[HELD_OUT] = share.share
-    return replace(setup, files=files, settings=settings)
+    return Prepared(**vars(replace(setup, files=files, settings=settings)), changes=preprocessor.changes)
 
 
-def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: Path | None = None) -> jl.Store:
+def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:
     """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
-    packer = Packer(recipe)
+    packer, options = Packer(recipe), with_local_paths(options)
     source = packer.source(paths, options, packing=True)
     inherited = None if like is None else recipe.preprocessor.like(_owner(recipe, like), options)
     preprocessor, store = packer.pack(source, out, inherited)
@@ -79,27 +87,7 @@ def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preproce
     return kind.load(train, source.options), train
 
 
-def _scores_before(recipe: Recipe, data: Data, options: Any) -> dict[str, Any]:
-    """The earlier model's scores on the new training files. They are cached, so only one worker computes them."""
-    from jagline.pipeline._load import open_scorer  # here, so that packing needs no torch
-
-    run = data.continued
-    assert run is not None
-    names = [name for name in vars(options) if hasattr(recipe.Scoring, name)]
-    shared = {name: getattr(options, name) for name in names}
-
-    def build(folder: Path) -> None:
-        scorer: Any = open_scorer(run, recipe.Scoring(device=data.device, **shared))
-        (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, data.train)))
-
-    files = [value for value in shared.values() if isinstance(value, Path)]
-    settings = {"scores of": weights_id(run), "run": run.settings, "options": repr(shared)}
-    settings["code"] = code_checksum(recipe.preprocessor)
-    folder = cached([*data.train, *files], settings, build, what=f"the scores of {run.url or run.path}")
-    return json.loads((folder / "scores.json").read_bytes())
-
-
-def _owner(recipe: Recipe, like: Path) -> jl.Store | jl.Run:
+def _owner(recipe: Recipe, like: PathLike) -> jl.Store | jl.Run:
     if stores := open_stores([str(like)], recipe.name):
         return stores[0]
     if not is_run(like) or (run := jl.Run(like)).settings.get("recipe") != recipe.name:
@@ -218,3 +206,16 @@ def _relative_names(paths: Sequence[str]) -> list[str]:
     files = [file.absolute() for file in expand(paths) if isinstance(file, Path)]
     shared = os.path.commonpath([file.parent for file in files]) if files else ""
     return [str(file.relative_to(shared)) for file in files]
+
+
+def open_stores(paths: Sequence[str], recipe: str) -> list[Store]:
+    """The stores that `paths` name, or an empty list if they are raw files. A store's metadata names its recipe."""
+    stores = [Store(path) for path in paths if is_store(path)]
+    if stores and len(stores) < len(paths):
+        raise JaglineError(
+            f"{stores[0].url or stores[0].path} is a store and other paths beside it are not; give stores or raw files"
+        )
+    for store in stores:
+        if store.metadata.get("recipe") != recipe:
+            raise JaglineError(f"the store {store.url or store.path} was not made by `jagline pack {recipe}`")
+    return stores

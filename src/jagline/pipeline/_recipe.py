@@ -1,8 +1,9 @@
-"""`Recipe`, what it is given and what it returns, and how one is found by its name."""
+"""`Recipe`, how one is found by its name, and what passes between it and the pipeline."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -10,7 +11,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from jagline.pipeline._options import Scoring, Training
+from jagline.pipeline._options import Files, Running, Scoring, Training
+from jagline.util._durations import seconds_in
 from jagline.util._errors import JaglineError, choices
 
 if TYPE_CHECKING:
@@ -76,8 +78,6 @@ class Setup:
         options: The recipe's options with their defaults filled in, to keep in the run in place of the user's.
         hooks: As `fit` takes them.
         new_rows: For `--continue-from`, as `jl.Continue` takes them.
-        changes: For `--continue-from`: the earlier model's scores under `before`, and `Preprocessor.changes`.
-            The pipeline fills it in.
         finish: Called with the kept model after training, and again if a finished run is started again.
     """
 
@@ -99,7 +99,6 @@ class Setup:
     options: Any = None
     hooks: Sequence[Callable[..., None]] = ()
     new_rows: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
-    changes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -207,3 +206,53 @@ def recipe_of(run: jl.Run) -> Recipe:
             "jl.export(model, out, example=batch)"
         )
     return find_recipe(run.settings["recipe"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """All that the user gave to `train`, `verify` or `bench`, on the command line or in Python."""
+
+    recipe: Recipe
+    train: Sequence[str]
+    valid: Sequence[str] = ()
+    test: Sequence[str] = ()
+    options: Any
+    training: Training = Training()
+    running: Running = Running()
+    files: Files = Files()
+    callbacks: Sequence[Callable[[jl.Event], None]] = ()
+    given: Collection[str] = ()
+    """The options that the user named, even with their default values."""
+    continued: jl.Run | None = None
+    """Set by `with_inherited`."""
+    started: float = field(default_factory=time.time)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """What is left of --time-limit, which counts the packing too. It stays above 0, so that one step is taken."""
+        limit = self.running.time_limit
+        return None if limit is None else max(1e-3, self.started + seconds_in("--time-limit", limit) - time.time())
+
+    @property
+    def own_class(self) -> dict[str, Any]:
+        """`{"model": "module:Class"}` if the user named a class of their own, since scoring must name it again."""
+        return {name: value for name, value in self.scoring_options.items() if names_code(name, value)}
+
+    @property
+    def scoring_options(self) -> dict[str, Any]:
+        """Those of the recipe's options that its scoring options have too."""
+        return {name: value for name, value in vars(self.options).items() if hasattr(self.recipe.Scoring, name)}
+
+    @property
+    def needs_validation(self) -> bool:
+        return self.open_ended or self.training.patience is not None or self.training.schedule == "plateau"
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether the training goes on until validation stops improving."""
+        return self.training.epochs is None and self.training.steps is None
+
+
+def names_code(option: str, value: Any) -> bool:
+    """Whether this is `--model module:Class`. Importing it runs code, so its name is never taken from a run."""
+    return option == "model" and isinstance(value, str) and ":" in value

@@ -13,7 +13,7 @@ from jagline.exporting._session import open_session
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.pipeline._options import reading_for
-from jagline.pipeline._stores import training_columns
+from jagline.pipeline._run_records import training_columns
 from jagline.util._messages import quietly
 
 if TYPE_CHECKING:

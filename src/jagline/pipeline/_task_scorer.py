@@ -11,8 +11,8 @@ from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
+from jagline.pipeline._run_records import own_test_split, training_columns
 from jagline.pipeline._scorer import Encoded, Scorer
-from jagline.pipeline._stores import own_test_split, training_columns
 from jagline.pipeline._task import Task
 
 

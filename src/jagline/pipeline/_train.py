@@ -1,91 +1,101 @@
-"""From a recipe and the user's options to `fit` or `verify`."""
+"""`train`: a recipe's job, from the user's options to a finished run with its test scores and report."""
 
 import gc
-import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass, field, replace
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 import jagline as jl
-from jagline.cluster._rendezvous import assign_devices, run_on_ray
+from jagline.cluster._rendezvous import run_on_ray
 from jagline.exporting._export import export_checkpoint
 from jagline.exporting._writing import require_onnx
 from jagline.formats import cache_folder
 from jagline.pipeline._continuing import (
     LINEAGE,
-    announce,
-    inherited_options,
-    inherited_training,
     lineage_after,
     training_to_record,
-    weights_id,
+    with_inherited,
 )
+from jagline.pipeline._fit_arguments import fit_arguments, settled_training
 from jagline.pipeline._load import open_scorer
-from jagline.pipeline._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
-from jagline.pipeline._options import Files, Running, Training, flag
-from jagline.pipeline._packing import TEXT_ENCODING, prepare
-from jagline.pipeline._recipe import Data, Setup, find_recipe
+from jagline.pipeline._options import Files, Running, Training, config_options
+from jagline.pipeline._packing import TEXT_ENCODING, Prepared
+from jagline.pipeline._recipe import Request, find_recipe
 from jagline.pipeline._report import leave_report, report_panels
-from jagline.pipeline._stores import TEST_SPLIT
-from jagline.remote._copies import with_local_paths
+from jagline.pipeline._run_records import TEST_SPLIT
 from jagline.remote._location import as_url
 from jagline.runs._folder import check_attachments, replace_attachment
 from jagline.runs._layout import EXPORTS
-from jagline.runs._run import ResumableRun
+from jagline.runs._run import ResumableRun, Run
 from jagline.runs._storage import claimed_run, is_run
 from jagline.store._manifest import is_store
-from jagline.tables._embedding import splitting_tables
-from jagline.tables._tables import has_triton
-from jagline.tools._verify import Verdict
+from jagline.store._store import Store
+from jagline.training._callbacks import Event
 from jagline.training._spinning import sharing_cores
-from jagline.util._durations import seconds_in
-from jagline.util._files import PathLike
-from jagline.util._messages import say
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, guarding_inputs
+from jagline.util._python_options import built, refuse_unknown
 
 _CHANGES = ("before", "added", "forgotten", "shifted")
+Paths = PathLike | Store | Sequence[PathLike | Store]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    recipe: str
-    train: Sequence[str]
-    valid: Sequence[str] = ()
-    test: Sequence[str] = ()
-    options: Any
-    training: Training = Training()
-    running: Running = Running()
-    files: Files = Files()
-    callbacks: Sequence[Callable[[jl.Event], None]] = ()
-    given: Collection[str] = ()
-    """The options that the user named, even with their default values."""
-    continued: jl.Run | None = None
-    """Set by `with_inherited`."""
-    started: float = field(default_factory=time.time)
+def train(
+    recipe: str,
+    *,
+    train: Paths,
+    out: PathLike,
+    valid: Paths = (),
+    test: Paths = (),
+    callbacks: Sequence[Callable[[Event], None]] = (),
+    config: PathLike | None = None,
+    **options: Any,
+) -> Run:
+    """Do what `jagline train RECIPE` does, and return the run.
 
-    @property
-    def seconds_left(self) -> float | None:
-        """What is left of --time-limit, which counts the packing too. It stays above 0, so that one step is taken."""
-        limit = self.running.time_limit
-        return None if limit is None else max(1e-3, self.started + seconds_in("--time-limit", limit) - time.time())
+    Args:
+        train: Files, folders, globs, archives or stores. So are `valid` and `test`.
+        callbacks: As `fit` takes them. One can end the run early with `event.stop()`.
+        config: A TOML file of options, or the name of one that the recipe ships.
+        options: The command's flags, with `_` for `-`. Their names and types are checked before anything is read.
+    """
+    found = find_recipe(recipe)
+    kinds = [found.Options, Training, Running, Files]
+    paths = {"train": train, "valid": valid, "test": test}
+    if config is not None:
+        given = [*options, "out", *(role for role, named in paths.items() if _listed(named))]
+        options = config_options(os.fspath(config), found.Options, given) | options
+        paths |= {role: options.pop(role) for role in paths if role in options}
+    options |= {name: run.url or run.path for name, run in options.items() if isinstance(run, Run)}
+    refuse_unknown(options, kinds, f"train {recipe} has no option")
+    own: Any = built(kinds[0], options)
+    shared = {name: value for name, value in options.items() if not hasattr(own, name)}
+    request = Request(
+        recipe=found,
+        train=_listed(paths["train"]),
+        valid=_listed(paths["valid"]),
+        test=_listed(paths["test"]),
+        options=own,
+        training=built(Training, shared),
+        running=built(Running, shared),
+        files=built(Files, shared),
+        callbacks=callbacks,
+        given=set(options),
+    )
+    with guarding_inputs():
+        return run_training(request, out).run
 
-    @property
-    def own_class(self) -> dict[str, Any]:
-        """`{"model": "module:Class"}` if the user named a class of their own, since scoring must name it again."""
-        named = getattr(self.options, "model", None)
-        is_class = isinstance(named, str) and ":" in named and hasattr(find_recipe(self.recipe).Scoring, "model")
-        return {"model": named} if is_class else {}
 
-    @property
-    def needs_validation(self) -> bool:
-        return self.open_ended or self.training.patience is not None or self.training.schedule == "plateau"
-
-    @property
-    def open_ended(self) -> bool:
-        return self.training.epochs is None and self.training.steps is None
+def _listed(paths: Paths) -> list[str]:
+    given: Any = list(paths) if isinstance(paths, (list, tuple, set, Iterator)) else [paths]
+    if not all(isinstance(path, (str, os.PathLike, Store)) for path in given):
+        raise JaglineError(
+            f"train takes files or stores, not a {type(paths).__name__}; save the rows, as Parquet or CSV"
+        )
+    return [str(path.url or path.path) if isinstance(path, Store) else os.fspath(path) for path in given]
 
 
 class Trained(NamedTuple):
@@ -94,7 +104,8 @@ class Trained(NamedTuple):
     """Its steps and scores. Under a launcher, only the first process has them."""
 
 
-def train(request: Request, out: PathLike) -> Trained:
+def run_training(request: Request, out: PathLike) -> Trained:
+    """Start, resume or continue the run at `out`, then test its model and write its report."""
     if request.running.export:
         require_onnx()
     if request.running.continue_from is not None:
@@ -115,7 +126,7 @@ def train(request: Request, out: PathLike) -> Trained:
         return Trained(run, {"run": str(out)} | _conclude(request, run, setup, arguments))
 
 
-def _new_test_split(run: jl.Run, setup: Setup) -> Path | None:
+def _new_test_split(run: jl.Run, setup: Prepared) -> Path | None:
     """A resume may bring another test split than the one that the run keeps."""
     kept = run.path / TEST_SPLIT
     if setup.test is None or (is_store(kept) and jl.Store(kept).fingerprint == setup.test.fingerprint):
@@ -123,8 +134,11 @@ def _new_test_split(run: jl.Run, setup: Setup) -> Path | None:
     return setup.test.path
 
 
-def _conclude(request: Request, run: jl.Run, setup: Setup, arguments: dict[str, Any]) -> dict[str, Any]:
-    """This empties `arguments`, so that the device is free of the training before the test loads its own model."""
+def _conclude(request: Request, run: jl.Run, setup: Prepared, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Finish the run, test it, write its report and export it. Returns the result that the command prints.
+
+    This empties `arguments`, so that the device is free of the training before the test loads its own model.
+    """
     model = arguments["model"]
     arguments.clear()
     if setup.finish is not None:
@@ -137,8 +151,7 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, arguments: dict[str, 
     if setup.test is not None:
         del model
         gc.collect()  # cycles of references may still hold the model and the optimiser
-        recipe = find_recipe(request.recipe)
-        scoring = recipe.Scoring(device=request.running.own_device, **request.own_class)
+        scoring = request.recipe.Scoring(device=request.running.own_device, **request.own_class)
         result["test"] = open_scorer(run, scoring).evaluate([])
     leave_report(run, panels, result.get("test"))
     if request.running.export:
@@ -162,11 +175,11 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
     run_on_ray(address, job, **sizes, gpus=gpus, max_restarts=running.max_restarts, scratch=scratch)
 
 
-def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, arguments: dict[str, Any]) -> jl.Run:
+def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepared, arguments: dict[str, Any]) -> jl.Run:
     running = request.running
     chosen = asdict(setup.options or request.options)
     options = {name: None if isinstance(value, Path) else value for name, value in chosen.items()}
-    settings: dict[str, Any] = {"recipe": request.recipe, "options": options, "setup": dict(setup.settings)}
+    settings: dict[str, Any] = {"recipe": request.recipe.name, "options": options, "setup": dict(setup.settings)}
     reading = request.files._or({"encoding": setup.train.metadata.get(TEXT_ENCODING)})
     settings |= {name: value for name, value in asdict(reading).items() if value}
     if running.forget_after is not None:
@@ -207,134 +220,12 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Setup, 
     )
 
 
-def verify(request: Request) -> Verdict:
-    notice_unused("verify", request.running, ("servers", "role", "ray"))
-    request = with_inherited(request)
-    length = {} if request.training.epochs else {"steps": request.training.steps or 6}
-    _, arguments = fit_arguments(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
-    running = request.running
-    return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices, device=running.device)
-
-
-def notice_unused(command: str, running: Running, names: Sequence[str]) -> None:
-    """`verify` and `bench` accept any command line of `train`. Tell the user which of its options they ignore."""
-    if given := [flag(name) for name in names if getattr(running, name) != getattr(Running, name)]:
-        say(f"{command} does not use {', '.join(given)}")
-
-
 def _resumed(request: Request, out: PathLike) -> jl.Run | None:
+    """The run at `out`, if `fit` will go on from one of its checkpoints."""
     if request.running.resume == "never" or not is_run(out):
         return None
     run = ResumableRun(out)
-    if not run.checkpoints or run.settings.get("recipe") != request.recipe:
+    if not run.checkpoints or run.settings.get("recipe") != request.recipe.name:
         return None
     run._check_attachments()
     return run
-
-
-def with_inherited(request: Request, resumed: jl.Run | None = None) -> Request:
-    """The request, with the options that `--continue-from` inherits.
-
-    A continued run that is resumed inherits from itself, so the run that it continued may be gone.
-    """
-    running, named = request.running, request.running.continue_from
-    if (named is not None or running.forget_after) and not find_recipe(request.recipe).continues:
-        raise jl.JaglineError(f"the recipe {request.recipe} cannot continue a run; --init starts from its weights")
-    chain = resumed and resumed.settings.get(LINEAGE)
-    if resumed and named and (not chain or (is_run(named) and weights_id(jl.Run(named)) != chain[-1]["from"])):
-        raise jl.JaglineError(
-            f"{resumed.url or resumed.path} holds a run that did not continue {named} as it is now; choose another "
-            "folder, or start again with --resume never"
-        )
-    if resumed and chain:
-        earlier = resumed
-    elif named is not None:
-        earlier = jl.Run(named)
-    else:
-        return request
-    if earlier.settings.get("recipe") != request.recipe:
-        raise jl.JaglineError(f"--continue-from takes a run of {request.recipe}, and {named} is not one")
-    forget_after = earlier.settings.get("forget_after") if running.forget_after is None else running.forget_after
-    return replace(
-        request,
-        options=inherited_options(request.options, request.given, earlier),
-        training=inherited_training(request.training, earlier),
-        running=replace(running, forget_after=forget_after),
-        files=request.files._or(earlier.settings),
-        continued=earlier,
-    )
-
-
-def settled_training(request: Request, setup: Setup) -> Training:
-    return request.training._over(defaults_for(request.training, setup.defaults))
-
-
-def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Setup, dict[str, Any]]:
-    running = request.running
-    if request.training.optimizer is not None:
-        optimizer_type(request.training.optimizer)  # before the packing, which may be long
-    data = Data(
-        train=request.train,
-        valid=request.valid,
-        test=request.test,
-        training=request.training,
-        hold_out=request.needs_validation and not request.valid,
-        init=None if running.init is None else jl.Run(running.init),
-        resumed=resumed,
-        continued=request.continued,
-        forget_after=running.forget_after or 0,
-        device=running.own_device,
-    )
-    with request.files._reading():
-        setup = prepare(find_recipe(request.recipe), data, with_local_paths(request.options))
-    training, init = settled_training(request, setup), _initial_weights(request, setup, resumed)
-    torch.manual_seed(running.seed)
-    with splitting_tables(running.split_tables or running.servers > 0):
-        model = setup.build_model()
-    device = assign_devices(running.own_device, 1)[0]
-    batching = setup.batching or jl.Batching()
-    batching = replace(batching, shuffle_shards=training.shuffle_shards or batching.shuffle_shards)
-    return setup, {
-        "model": model,
-        "loss": setup.loss,
-        "train": setup.train,
-        "valid": setup.valid,
-        "metrics": () if setup.valid is None else setup.metrics,
-        "transform": setup.transform,
-        "batching": batching,
-        "hooks": setup.hooks,
-        "optimizer": optimizer_for(training, setup, model, device),
-        "schedule": schedule_for(training),
-        "clip": training.clip or None,
-        "precision": training.precision or "float32",
-        "seed": running.seed,
-        "compile": compiles(running, setup, device),
-        "init": init,
-        "validation": jl.Validation(
-            every_steps=training.valid_every_steps,
-            every_epochs=training.valid_every_epochs,
-            batch_size=training.valid_batch_size,
-            patience=training.patience,
-            best=training.best,
-            at_start=running.valid_at_start,
-            write_predictions=running.write_predictions,
-        ),
-    } | {name: getattr(training, name) for name in ("epochs", "steps", "batch_size", "token_budget")}
-
-
-def _initial_weights(request: Request, setup: Setup, resumed: jl.Run | None) -> jl.Continue | str | None:
-    if resumed is None and request.continued is not None:
-        announce(setup.changes)
-        return jl.Continue(request.continued, new_rows=setup.new_rows)
-    if resumed is None and request.running.init is not None and find_recipe(request.recipe).continues:
-        say(
-            "--init takes the weights and the vocabulary alone: the optimiser starts afresh, and new ids stay unknown. "
-            "--continue-from keeps the optimiser's state, and learns new ids"
-        )
-    return request.running.init
-
-
-def compiles(running: Running, setup: Setup, device: torch.device) -> bool:
-    """By default, only where steps can be replayed as CUDA graphs: that is where most of the gain is."""
-    replayed = setup.compile_on_gpu and device.type == "cuda" and not (running.split_tables or running.servers)
-    return not running.no_compile and (running.compile or (replayed and has_triton(device)))

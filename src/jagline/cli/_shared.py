@@ -1,11 +1,19 @@
-"""Results as text for people, or as JSON."""
+"""What the commands share: printing a result, and registering inputs so that no output overwrites one."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
+
+from jagline.runs._layout import own_files
+from jagline.runs._run import Run
+from jagline.runs._storage import is_run
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, note_input
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
 
@@ -39,3 +47,21 @@ def _text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4f}" if 0.1 <= abs(value) < 1 else f"{value:.4g}"
     return str(value) if str(value).isprintable() else repr(value)  # a column's name must not steer the terminal
+
+
+def note_inputs(paths: Iterable[PathLike | None]) -> None:
+    """Files, folders, globs, stores, exports and runs. What a user keeps in a run is not read, and is not noted."""
+    from jagline.formats._paths import expand
+
+    for path in filter(None, paths):
+        with suppress(JaglineError):  # whoever reads it says what is wrong
+            if is_run(path):
+                run = Run(path)
+                for name in own_files(run.path, run._config):
+                    note_input(f"{run.url}/{name}" if run.url else run.path / name)
+            else:
+                expand(path)  # which notes each file
+
+
+def paths_among(options: object) -> list[Path]:
+    return [value for value in vars(options).values() if isinstance(value, Path)]

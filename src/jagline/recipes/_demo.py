@@ -1,30 +1,24 @@
-"""`demo`."""
+"""`jagline demo`: a click model on a synthetic log, by the same path as on real data."""
 
 import filecmp
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from jagline.cli._printing import show
 from jagline.pipeline._options import Running
-from jagline.pipeline._recipe import find_recipe
+from jagline.pipeline._recipe import Request
+from jagline.pipeline._train import run_training
+from jagline.recipes.ctr import recipe
+from jagline.recipes.ctr._synthetic import write_click_logs
 from jagline.remote._location import as_url
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, replacing
 from jagline.util._messages import say
 
 
-def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> None:
-    """Train a click model on a synthetic log, by the same path as on real data.
-
-    Args:
-        out: Keep the log and the run in this folder.
-        rows: Rows in the training file.
-        workers: Processes that share each step.
-    """
-    from jagline.pipeline import _train
-    from jagline.recipes.ctr._synthetic import write_click_logs
-
+def run_demo(out: Path | None, rows: int, workers: int) -> dict[str, Any]:
+    """Train in the folder `out`, or in a temporary one, and return the scores."""
     if out is not None and as_url(out):
         raise JaglineError("the demo's --out must be a local folder")
     with tempfile.TemporaryDirectory(prefix="jagline-demo-") as scratch:
@@ -34,15 +28,15 @@ def demo(*, out: Path | None = None, rows: int = 60_000, workers: int = 1) -> No
         say("This click log is synthetic: it was just generated, with a known signal. The same job as a command:")
         say("  jagline train ctr --train train.csv --valid valid.csv --test test.csv --group user --out run")
         train, valid, test = ([str(file)] for file in files)
-        options = find_recipe("ctr").Options(group="user")
-        request = _train.Request(
-            recipe="ctr", train=train, valid=valid, test=test, options=options, running=Running(workers=workers)
+        options = recipe.Options(group="user")
+        request = Request(
+            recipe=recipe, train=train, valid=valid, test=test, options=options, running=Running(workers=workers)
         )
-        result = _train.train(request, folder / "run").result or {}
+        result = run_training(request, folder / "run").result or {}
     if out is None:
         result.pop("run", None)
         say("the run was temporary; to keep it and its report, pass --out FOLDER")
-    show({"data": "synthetic"} | result | {"test auc of the true probabilities": ceiling}, as_json=False)
+    return {"data": "synthetic"} | result | {"test auc of the true probabilities": ceiling}
 
 
 def _put_in(folder: Path, files: list[Path]) -> list[Path]:
