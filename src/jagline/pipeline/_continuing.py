@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jagline as jl
-from jagline.formats import cached
+from jagline.formats._cache import cached
 from jagline.pipeline._load import open_scorer
 from jagline.pipeline._options import Training, alternatives_to, flag
 from jagline.pipeline._panels import Curves, Panel, Table

@@ -12,7 +12,6 @@ import jagline as jl
 from jagline.cluster._rendezvous import run_on_ray
 from jagline.exporting._export import export_checkpoint
 from jagline.exporting._writing import require_onnx
-from jagline.formats import cache_folder
 from jagline.pipeline._continuing import (
     LINEAGE,
     lineage_after,
@@ -26,7 +25,8 @@ from jagline.pipeline._packing import TEXT_ENCODING, Prepared
 from jagline.pipeline._recipe import Request, find_recipe
 from jagline.pipeline._report import leave_report, report_panels
 from jagline.pipeline._run_records import TEST_SPLIT
-from jagline.remote._location import as_url
+from jagline.remote._cache import cache_folder
+from jagline.remote._objects import as_url
 from jagline.runs._folder import check_attachments, replace_attachment
 from jagline.runs._layout import EXPORTS
 from jagline.runs._run import ResumableRun, Run

@@ -11,7 +11,7 @@ from jagline.pipeline._recipe import Request
 from jagline.pipeline._train import run_training
 from jagline.recipes.ctr import recipe
 from jagline.recipes.ctr._synthetic import write_click_logs
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, replacing
 from jagline.util._messages import say
