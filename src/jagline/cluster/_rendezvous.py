@@ -1,4 +1,4 @@
-"""Joining a job whose processes someone else started: a launcher, Ray, or the user by hand."""
+"""Choosing devices, and joining a job whose processes were started by a launcher, by Ray or by hand."""
 
 import errno
 import ipaddress
@@ -93,11 +93,11 @@ def _parse(item: str | int | torch.device) -> torch.device:
         raise JaglineError(f"unknown device {item!r}; use 'auto', 'cpu', 'cuda', or GPUs such as '0,1'") from None
 
 
-# --- Finding out, through a key-value store, that all processes of one start are there.
+# --- The roll call: checking through a key-value store that all processes of one start are there.
 #
 # The store may outlive a start, as torchrun's does, and nothing in the environment tells two starts apart: each agent
-# counts restarts for itself. So process 0 calls the roll under a random name, and the others answer with random
-# tokens. A process goes on only when the roster holds its own token, which no earlier start's roster can.
+# counts restarts for itself. So process 0 calls the roll under a random name, and the others answer with random tokens.
+# A process goes on only when the roster holds its own token, which no earlier start's roster can.
 
 
 T = TypeVar("T")
@@ -108,7 +108,7 @@ _REPLY_SECONDS = 5.0  # for a request that is made at the deadline
 _SHOWN_NAMES = 8
 
 
-class Waiting:
+class Deadline:
     """One deadline for a whole rendezvous. A long wait is announced, and both messages say for whom and where."""
 
     def __init__(self, where: str, timeout: float) -> None:
@@ -116,16 +116,16 @@ class Waiting:
         self._started, self._announced = time.monotonic(), False
 
     def until(self, done: Callable[[], bool], missing: Callable[[], Sequence[str]]) -> None:
-        """`missing` is only asked for a message, since it may take a request for each rank."""
+        """Poll until `done()`. `missing` is called only for messages, since it may take a request for each rank."""
         while not self.reply_to(done):
             waited = time.monotonic() - self._started
-            if waited > self._timeout and (whom := self._whom(missing)):
+            if waited > self._timeout and (whom := self._describe_missing(missing)):
                 raise WorkerError(
                     f"waited {self._timeout:g} s in vain for {whom}. Check that all processes were started and can "
                     "reach that place; if some take longer to start or to pack, raise the timeout (--timeout)"
                 )
             is_due = waited > min(_NOTICE_SECONDS, self._timeout / 2) and not self._announced
-            if is_due and (whom := self._whom(missing)):
+            if is_due and (whom := self._describe_missing(missing)):
                 self._announced = True
                 say(f"waiting up to {self._timeout:g} s for {whom}")
             time.sleep(min(1.0, _POLL_SECONDS + waited / 20))
@@ -149,14 +149,14 @@ class Waiting:
             )
         return reply.result()
 
-    def _whom(self, missing: Callable[[], Sequence[str]]) -> str | None:
+    def _describe_missing(self, missing: Callable[[], Sequence[str]]) -> str | None:
         names = self.reply_to(missing)
         more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
         return f"{', '.join(names[:_SHOWN_NAMES])}{more} at {self._where}" if names else None
 
 
-def roll_call(store: dist.Store, rank: int, names: Sequence[str], waiting: Waiting) -> dist.Store:
-    """Returns a part of the store that this start alone uses. `names` has one for each rank."""
+def roll_call(store: dist.Store, rank: int, names: Sequence[str], deadline: Deadline) -> dist.Store:
+    """Wait for all ranks, and return a part of the store that only this start uses. `names` names each rank."""
     token = call = secrets.token_hex(16)
     others = range(1, len(names))
 
@@ -175,11 +175,11 @@ def roll_call(store: dist.Store, rank: int, names: Sequence[str], waiting: Waiti
         return (is_open and absent()) or names[:1]
 
     if rank:
-        waiting.until(is_on_the_roster, awaited)
+        deadline.until(is_on_the_roster, awaited)
     else:
         answers = [f"{call}/{other}" for other in others]
         store.set("call", call)
-        waiting.until(lambda: store.check(answers), absent)
+        deadline.until(lambda: store.check(answers), absent)
         store.set(f"{call}/roster", " ".join(store.get(answer).decode() for answer in answers))
     return dist.PrefixStore(call, store)
 
@@ -193,7 +193,7 @@ _REQUEST_LIMIT = timedelta(seconds=60)
 _hosted: dict[tuple[str, int], dist.Store] = {}  # for the life of the process, since a slower member may still read
 
 
-def tcp_store(host: str, port: int, hosting: Hosting, waiting: Waiting, *, one_machine: bool) -> dist.Store:
+def tcp_store(host: str, port: int, hosting: Hosting, deadline: Deadline, *, one_machine: bool) -> dist.Store:
     if (host, port) not in _hosted and hosting != "not" and (listener := _listen(host, port, hosting, one_machine)):
         local = "localhost" if listener.getsockname()[0] in ("0.0.0.0", "::") else host
         _hosted[host, port] = dist.TCPStore(
@@ -201,19 +201,19 @@ def tcp_store(host: str, port: int, hosting: Hosting, waiting: Waiting, *, one_m
         )
     if (host, port) in _hosted:
         return _hosted[host, port]
-    waiting.until(lambda: _is_listening(host, port), lambda: ["the process that listens"])
-    return waiting.reply_to(lambda: dist.TCPStore(host, port, None, False, _REQUEST_LIMIT))
+    deadline.until(lambda: _is_listening(host, port), lambda: ["the process that listens"])
+    return deadline.reply_to(lambda: dist.TCPStore(host, port, None, False, _REQUEST_LIMIT))
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling. Another name may mean loopback on its own machine and a real address on the others."""
+    """Whether a host is spelt as loopback. Another name may be loopback on its own machine and real elsewhere."""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
 
 
 def _listen(host: str, port: int, hosting: Hosting, one_machine: bool) -> socket.socket | None:
-    """On the named address alone, unless other machines could not reach this one there.
+    """Listen on the named address, or on all interfaces if other machines could not reach this one at that address.
 
     Debian maps a machine's own name to 127.0.1.1, and behind NAT the address is not the machine's at all.
     """
@@ -238,7 +238,7 @@ def _is_listening(host: str, port: int) -> bool:
     return False
 
 
-# --- Joining a job whose processes someone else started: a launcher, Ray, or the user by hand.
+# --- Joining.
 
 
 _CALLS = itertools.count()  # each call of `fit` hands out the roles again, and has a file of its own
@@ -249,10 +249,10 @@ def is_launched(cluster: Cluster) -> bool:
 
 
 @contextmanager
-def joined(
+def join_cluster(
     cluster: Cluster, workers: int, device: DeviceChoice, timeout: float, shared: Path | None
 ) -> Iterator[Group]:
-    """All processes of the job, servers last. `shared` is a folder for their rendezvous if they have no address."""
+    """Join the job's processes, servers last. Without an address, they meet through a file in the folder `shared`."""
     status, launcher = Status(), launcher_environment()
     world: Group | None = None
 
@@ -310,43 +310,45 @@ def _initialise(
     store: dist.Store
     if cluster.address is not None:
         host, port = host_and_port(cluster.address)
-        size, local, waiting = workers + cluster.servers, is_loopback(host), Waiting(cluster.address, timeout)
-        store = dist.PrefixStore(f"jagline/{next(_CALLS)}", tcp_store(host, port, "may", waiting, one_machine=local))
+        size, local, deadline = workers + cluster.servers, is_loopback(host), Deadline(cluster.address, timeout)
+        store = dist.PrefixStore(f"jagline/{next(_CALLS)}", tcp_store(host, port, "may", deadline, one_machine=local))
         rank = _take_rank(store, cluster, workers)
         names = [member_name(other, workers, cluster.servers) for other in range(size)]
     else:
         assert launcher is not None
         rank, size, local = launcher.rank, launcher.size, launcher.one_machine
-        store, waiting = _launchers_store(launcher, shared, timeout)
+        store, deadline = _launchers_store(launcher, shared, timeout)
         names = [f"{launcher.name}'s rank {other} of {size}" for other in range(size)]
     if local and "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
         cleanup.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
-    store = roll_call(store, rank, names, waiting)
+    store = roll_call(store, rank, names, deadline)
     store.set_timeout(_as_timedelta(timeout))
     _require_reachable(store, rank, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_as_timedelta(timeout))
     cleanup.callback(dist.destroy_process_group)
 
 
-def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, timeout: float) -> tuple[dist.Store, Waiting]:
+def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, timeout: float) -> tuple[dist.Store, Deadline]:
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-        host, port = host_and_port(f"{_bracketed(os.environ['MASTER_ADDR'])}:{os.environ['MASTER_PORT']}")
-        waiting = Waiting(f"{host}:{port} (MASTER_ADDR and MASTER_PORT)", timeout)
+        host, port = host_and_port(f"{_bracket_ipv6(os.environ['MASTER_ADDR'])}:{os.environ['MASTER_PORT']}")
+        deadline = Deadline(f"{host}:{port} (MASTER_ADDR and MASTER_PORT)", timeout)
         hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun's agent is listening there
         hosting: Hosting = "not" if hosted or launcher.rank else "must"
-        store = tcp_store(host, port, hosting, waiting, one_machine=launcher.one_machine)
-        return dist.PrefixStore(f"jagline/{launcher.job}", store), waiting
+        store = tcp_store(host, port, hosting, deadline, one_machine=launcher.one_machine)
+        return dist.PrefixStore(f"jagline/{launcher.job}", store), deadline
     if shared is None:
         raise JaglineError(f"under {launcher.name} with a remote run folder, set MASTER_ADDR and MASTER_PORT")
     with explaining_os_errors(f"use {shared} as a run folder"):
         shared.mkdir(parents=True, exist_ok=True)
     file = shared / f".rendezvous-{re.sub(r'[^0-9A-Za-z]+', '-', launcher.job)}-{next(_CALLS)}"
-    return dist.FileStore(str(file), launcher.size), Waiting(f"the file {file}", timeout)
+    return dist.FileStore(str(file), launcher.size), Deadline(f"the file {file}", timeout)
 
 
 def _require_reachable(store: dist.Store, rank: int, size: int) -> None:
-    """gloo has the others connect to whatever this machine's name resolves to here, which may be loopback."""
+    """Raise if a host's name resolves to loopback there, since gloo tells the other machines to connect to that
+    address.
+    """
     host, address = socket.gethostname(), "127.0.0.1"
     with suppress(OSError):
         address = str(socket.getaddrinfo(host, None)[0][4][0])
@@ -363,7 +365,7 @@ def _as_timedelta(seconds: float) -> timedelta:
     return timedelta(seconds=min(seconds, 1e8))
 
 
-def _bracketed(host: str) -> str:
+def _bracket_ipv6(host: str) -> str:
     return f"[{host}]" if ":" in host and not host.startswith("[") else host
 
 

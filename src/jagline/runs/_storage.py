@@ -29,7 +29,7 @@ from jagline.util._files import (
     write_json,
 )
 
-# --- Keeping a local folder and a run in object storage alike, so that a kill at any moment leaves a run to resume.
+# --- Mirroring a run in object storage, so that a kill at any moment leaves a run that can be resumed.
 
 
 _OWNER = ".owner"
@@ -42,7 +42,7 @@ _NOT_FOR_READERS = re.compile(
 
 
 def files_for_readers(url: str) -> dict[str, Object]:
-    """What it takes to read and score a remote run. Its frozen file is fetched only if the whole model is missing."""
+    """The files needed to read and score a remote run. Its frozen file comes later, if the whole model is missing."""
     files = _objects.files_under(url)
     if CONFIG not in files:
         raise JaglineError(f"{url} is not a run folder: it has no {CONFIG}")
@@ -50,7 +50,10 @@ def files_for_readers(url: str) -> dict[str, Object]:
 
 
 class Mirror:
-    """Its record says, for each remote file: its version if that is known, and the local file's stamp and checksum."""
+    """Syncs a local folder with a remote run.
+
+    It records each remote file's version, if known, with the local file's stamp and checksum.
+    """
 
     def __init__(self, url: str, folder: Path) -> None:
         self._url, self._folder = url, folder
@@ -81,7 +84,7 @@ class Mirror:
             kept = {name: self._record[name] for name in current}
             self._record = {name: {} for name in remote} | kept
             for name in whole.keys() - current:
-                self._record[name] = self._described(name) | {"version": whole[name].version}
+                self._record[name] = self._describe_file(name) | {"version": whole[name].version}
         write_json(self._record_path, self._record)
 
     def push(self) -> None:
@@ -127,8 +130,10 @@ class Mirror:
             raise JaglineError(f"a later job, on {host!r}, has taken over {self._url}; this one stops without saving")
 
     def _upload(self, names: set[str], changed: set[str]) -> None:
-        """A model is in up to three files. Its bytes are sent once, and the storage copies them."""
-        described = {name: self._described(name) for name in sorted(names & changed)}
+        """Upload the changed files among `names`. A model is in up to three files; it is sent once, and copied
+        remotely.
+        """
+        described = {name: self._describe_file(name) for name in sorted(names & changed)}
         sources = {known["checksum"]: name for name, known in self._record.items() if known and name not in changed}
         for name in described:
             sources.setdefault(described[name]["checksum"], name)
@@ -151,7 +156,7 @@ class Mirror:
         in_parallel(upload, duplicates)
 
     def _delete(self, names: Iterable[str]) -> None:
-        """What was published goes first, then what makes a checkpoint count, and then the rest."""
+        """Delete remote files: first the published model, then checkpoints' state files, then the rest."""
         known = [name for name in names if name in self._record]
         for name in sorted(known, key=lambda name: (name not in _FROM_A_CHECKPOINT, name != _state_of(name), name)):
             _objects.delete(f"{self._url}/{name}")
@@ -169,12 +174,12 @@ class Mirror:
         known, path = self._record.get(name), self._folder / name
         return not known or (known["stamp"] != _stamp(path) and known["checksum"] != checksum(path))
 
-    def _described(self, name: str) -> dict[str, Any]:
+    def _describe_file(self, name: str) -> dict[str, Any]:
         return {"stamp": _stamp(self._folder / name), "checksum": checksum(self._folder / name)}
 
 
 def _state_of(name: str) -> str | None:
-    """The file that makes a checkpoint count, if `name` is part of one."""
+    """The state file of the checkpoint that `name` is part of, or None."""
     return folder[0] + STATE if (folder := _CHECKPOINT.match(name)) else None
 
 
@@ -194,7 +199,7 @@ def _remove_all_but(folder: Path, kept: set[Path]) -> None:
             path.unlink()
 
 
-# --- Where a run is kept. A job always works in a local folder; for a run in object storage, that is a mirror.
+# --- Claiming a run for a job.
 
 
 class RunStorage(Protocol):
@@ -229,12 +234,12 @@ class RemoteStorage:
 def claimed_run(out: PathLike) -> Iterator[RunStorage]:
     """Hold a run against other jobs. The system drops the lock when its process dies."""
     place = locate(out)
-    with _mirrored(place) if isinstance(place, str) else _locked(place) as storage:
+    with _claim_remote(place) if isinstance(place, str) else _claim_local(place) as storage:
         yield storage
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[RunStorage]:
+def _claim_local(folder: Path) -> Iterator[RunStorage]:
     with explaining_os_errors(f"use {folder} as a run folder"):
         folder.mkdir(parents=True, exist_ok=True)
         if (held := try_lock(folder / ".lock", seconds=LOCK_SECONDS)) is None:
@@ -245,8 +250,8 @@ def _locked(folder: Path) -> Iterator[RunStorage]:
 
 
 @contextmanager
-def _mirrored(url: str) -> Iterator[RunStorage]:
-    """Pulled at the start, and pushed once more at the end."""
+def _claim_remote(url: str) -> Iterator[RunStorage]:
+    """Claim a remote run. Its mirror is pulled at the start, and pushed once more at the end."""
     with sole_writer(url):
         cache = Cache()
         folder, _ = cache.entry(["mirror", url], f"the mirror of {url}", lambda _: {"url": url}, checked=False)
