@@ -15,7 +15,7 @@ from functools import partial
 import pytest
 
 from jagline import JaglineError
-from jagline.cli._config import with_config_file
+from jagline.cli._main import with_config_file
 from jagline.features._feature_index import read_feature_index
 from jagline.formats import BadRows, input_files, read_table
 from jagline.formats._sparse import read_sparse, sparse_format
