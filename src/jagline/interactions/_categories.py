@@ -16,9 +16,8 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
-from jagline.formats._chunk import column_key
-from jagline.formats._ids import as_ids
 from jagline.formats._cells import as_ids
+from jagline.formats._chunk import column_key
 from jagline.formats._json import parse_json
 from jagline.formats._roles import (
     CATEGORY,

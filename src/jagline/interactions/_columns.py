@@ -13,9 +13,7 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import Chunk, MemoryRows, read_table
-from jagline.formats._ids import as_ids
 from jagline.formats._cells import as_ids
-from jagline.formats._chunk import column_key
 from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
     CATEGORY,

@@ -10,9 +10,7 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import Chunk
-from jagline.formats._ids import as_ids
 from jagline.formats._cells import as_ids
-from jagline.formats._chunk import ID_COLUMNS
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import (
     CATEGORY,
