@@ -102,7 +102,7 @@ def test_pixels_in_one_column(tmp_path):
     with pytest.raises(jl.JaglineError, match="line 26: pixels has 2 pixels"):
         packed(tmp_path / "a.csv")
     assert_holds(packed(tmp_path / "a.csv", skip_bad_rows=True), pictures())
-    for cell, problem in (("[0 1 2 ... 7 8 9]", "cut when it was saved"), ("0 x" + " 0" * 34, "pixel 2 is 'x'")):
+    for cell, problem in (("[0 1 2 ... 7 8 9]", "cut when it was saved"), ("0 x" + " 0" * 34, "has 'x' for a pixel")):
         (tmp_path / "a.csv").write_text("\n".join(["emotion,pixels", *lines, f"1,{cell}"]))
         with pytest.raises(jl.JaglineError, match=f"line 26: .*{problem}"):
             packed(tmp_path / "a.csv")

@@ -30,6 +30,9 @@ _Folder = dict[str, str]  # the files below a folder: each one's path from there
 
 _SUMMARY_WORDS = "summary|summaries|highlights?|abstracts?|references?|targets?|tgt|gold"
 _DOCUMENT_WORDS = "articles?|documents?|docs?|texts?|story|stories|sources?|src"
+_WHOLE_WORDS = "(?<![a-z])(?i:{})(?![a-z])"
+_OF_SUMMARIES, _OF_DOCUMENTS = (re.compile(_WHOLE_WORDS.format(words)) for words in (_SUMMARY_WORDS, _DOCUMENT_WORDS))
+_ROLE = re.compile(_WHOLE_WORDS.format(f"{_SUMMARY_WORDS}|{_DOCUMENT_WORDS}|sum|ref"))
 _SUFFIXES = re.compile(r"(\.[a-z]+)+$", re.IGNORECASE)
 
 
@@ -161,6 +164,10 @@ def story_names(mapping: Path) -> set[str]:
     return {named[1] if (named := re.fullmatch(r"([0-9a-f]{40})(\.story)?", line)) else _sha1(line) for line in lines}
 
 
+def _sha1(url: str) -> str:
+    return hashlib.sha1(url.encode(), usedforsecurity=False).hexdigest()
+
+
 def lists_by_split(mapping: Path | None) -> dict[str, Path]:
     """The list for each split that has one. A single file is the training list."""
     if mapping is None or not mapping.is_dir():
@@ -176,18 +183,6 @@ def lists_by_split(mapping: Path | None) -> dict[str, Path]:
     if "train" not in lists:
         raise JaglineError(f"--mapping {mapping} has no mapping_train.txt; name the folder with the lists of URLs")
     return lists
-
-
-def _sha1(url: str) -> str:
-    return hashlib.sha1(url.encode(), usedforsecurity=False).hexdigest()
-
-
-def _whole_words(words: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])(?i:{words})(?![a-z])")
-
-
-_OF_SUMMARIES, _OF_DOCUMENTS = _whole_words(_SUMMARY_WORDS), _whole_words(_DOCUMENT_WORDS)
-_ROLE = _whole_words(f"{_SUMMARY_WORDS}|{_DOCUMENT_WORDS}|sum|ref")
 
 
 @dataclass

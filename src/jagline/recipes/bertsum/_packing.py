@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -67,8 +67,6 @@ _TASK_DOCUMENTS, _TASK_CHARACTERS = 128, 1 << 20
 _PROGRESS_SECONDS = 5
 _PLACES_KEPT = 5
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 _WORTH_STARTING = 8  # fewer tasks are done before other processes would be ready
 _function: list[Callable[[Any], Any]] = []  # in a worker; it is sent once, as it holds a whole tokenizer
@@ -247,7 +245,7 @@ def numbered(documents: Iterable[Document]) -> Iterator[Document]:
 def document_batches(documents: Iterable[Document], packing: Packing, layout: Layout) -> Iterator[pa.RecordBatch]:
     """Every document gets a row."""
     done, shown = 0, time.monotonic()
-    for batch in in_order(partial(as_rows, packing=packing, layout=layout), _tasks(documents)):
+    for batch in _in_order(partial(as_rows, packing=packing, layout=layout), _tasks(documents)):
         done += len(batch)
         if time.monotonic() - shown > _PROGRESS_SECONDS:
             say_progress(f"packing: {done:,} documents so far")
@@ -307,8 +305,8 @@ def _tasks(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield task
 
 
-def in_order(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-    """As `map`. Only a few tasks are read ahead, so memory stays bounded."""
+def _in_order(function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+    """As `map`, on every core. Only a few tasks are read ahead, so memory stays bounded."""
     loky = import_extra("loky", "text")
     cores, tasks = loky.cpu_count(), iter(tasks)
     first = list(islice(tasks, _WORTH_STARTING))

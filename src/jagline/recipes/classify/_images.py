@@ -213,15 +213,6 @@ def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[Rows
             raise damaged(file.name, f"it goes on after its {count} images")
 
 
-def read_idx_labels(file: InputFile) -> np.ndarray:
-    with file.open() as stream:
-        (count,) = _idx_sizes(file, stream)
-        labels = np.frombuffer(stream.read(), np.uint8)
-    if len(labels) != count:
-        raise damaged(file.name, f"it declares {count} labels and holds {len(labels)}")
-    return labels
-
-
 def labels_beside(images: InputFile) -> InputFile | None:
     """For `t10k-images-idx3-ubyte.gz`, `t10k-labels-idx1-ubyte` in the same folder, compressed or not."""
     folder, slash, name = uncompressed_name(images.name).rpartition("/")
@@ -242,7 +233,12 @@ def labels_for(images: InputFile, given: Mapping[str, InputFile], *, only_images
             f"{images.name} has no labels file beside it, named as it is with 'labels' for 'images' and 'idx1' for "
             "'idx3'; put it there, or give both paths"
         )
-    return read_idx_labels(file)
+    with file.open() as stream:
+        (count,) = _idx_sizes(file, stream)
+        labels = np.frombuffer(stream.read(), np.uint8)
+    if len(labels) != count:
+        raise damaged(file.name, f"it declares {count} labels and holds {len(labels)}")
+    return labels
 
 
 def _stem(name: str) -> str:

@@ -41,8 +41,7 @@ from jagline.recipes.classify._images import (
 from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 from jagline.recipes.classify._tables import (
     chunk_rows,
-    id_column,
-    label_among,
+    label_beside,
     listed_pictures,
     note_columns,
     read_any_table,
@@ -147,8 +146,7 @@ def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]
             except UnreadableImage as error:
                 settings.bad_rows.add(chunk.where(row), str(error))
                 chunk.usable[row] = False
-        key = id_column(chunk)
-        label = label_among(chunk, settings, [other for other in chunk.columns if other not in (str(name), key)])
+        label = label_beside(chunk, settings, [str(name)])
         note_columns(chunk, settings, [str(name), label])
         yield chunk_rows(chunk, content, label, {})
 

@@ -74,10 +74,6 @@ class ReadSettings:
     def need_label(self) -> bool:
         return self.source.labelled
 
-    @property
-    def image_root(self) -> Path | None:
-        return self.source.options.image_root
-
 
 @dataclass(kw_only=True)
 class Rows:

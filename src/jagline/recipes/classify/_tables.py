@@ -5,7 +5,7 @@ import re
 import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -140,7 +140,7 @@ def _paths_and_labels(chunk: Chunk, name: str) -> tuple[list[str], list[str]]:
 
 
 def _located(path: str, chunk: Chunk, settings: ReadSettings) -> str | None:
-    roots = [settings.image_root] if settings.image_root else [Path(chunk.file).parent, Path()]
+    roots = [root] if (root := settings.source.options.image_root) else [Path(chunk.file).parent, Path()]
     # A file system may keep accents apart from their letters, as cells never do.
     spellings = [each for one in (path, unicodedata.normalize("NFD", path)) for each in (one, one.replace("\\", "/"))]
     places = (root / spelling for root in roots for spelling in spellings)
@@ -148,8 +148,8 @@ def _located(path: str, chunk: Chunk, settings: ReadSettings) -> str | None:
 
 
 def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
-    key, files = id_column(chunk), list[InputFile | None]()
-    ids, labels, label, blank = cells(chunk, key), None, None, blank_rows(chunk, settings)
+    files: list[InputFile | None] = []
+    ids, labels, label, blank = cells(chunk, id_column(chunk)), None, None, blank_rows(chunk, settings)
     if _holds_bytes(chunk, name):
         for row, content in enumerate(chunk.columns[name].to_pylist()):
             files.append(None if blank[row] else InputFile(chunk.where(row), partial(pa.BufferReader, content or b"")))
@@ -161,8 +161,7 @@ def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
                 chunk.usable[row] = False
             files.append(next(input_files(place)) if place else None)
     if len(chunk.columns) > 1:
-        others = [other for other in chunk.columns if other not in (name, key)]
-        label = label_among(chunk, settings, others)
+        label = label_beside(chunk, settings, [name])
         labels = cells(chunk, label)
     note_columns(chunk, settings, [name, label, f"{name.removesuffix('.bytes')}.path"])  # as Hugging Face stores images
     return Rows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
@@ -207,10 +206,8 @@ def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) ->
     key, named = id_column(first), named_label(first, settings)
     free = [name for name in first.columns if name not in (key, named)]
     texts = named_texts(first, settings) or [_unnamed_text(first, free, settings)]
-    label = label_among(first, settings, [name for name in free if name not in texts])
-    seen = {"text": texts[0], "header": "yes" if first.has_header else "no"}
-    if label:
-        seen["label"] = label
+    label = label_beside(first, settings, texts)
+    seen = {"text": texts[0], "header": "yes" if first.has_header else "no"} | ({"label": label} if label else {})
     classes: set[str] = set()
     for chunk in chunks:
         found = [chunk.find(name) or name for name in texts]  # a JSON key may first come in a later chunk
@@ -245,12 +242,14 @@ def named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
     return chunk.require(form.label, remedy=_NAME_THE_LABEL)
 
 
-def label_among(chunk: Chunk, settings: ReadSettings, others: list[str]) -> str | None:
-    """The label, where `others` are the columns that are neither the example nor its id."""
+def label_beside(chunk: Chunk, settings: ReadSettings, content: Collection[str]) -> str | None:
+    """The label's column, if one is needed: a named one, or the only one beside the id and the example's `content`."""
     if not settings.need_label:
         return None
     if named := named_label(chunk, settings):
         return named
+    key = id_column(chunk)
+    others = [name for name in chunk.columns if name != key and name not in content]
     if len(others) == 1:
         return _checked_label(chunk, others[0], settings)
     if chunk.has_header:
@@ -334,44 +333,38 @@ def _holds_pixels(chunk: Chunk) -> bool:
 
 
 def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings: ReadSettings) -> Iterator[Rows]:
-    """From a column whose every cell is a whole image, such as `[0, 7]`, `0|7`, `0,7` or `0 7`."""
-    form, count, scale = settings.form, 0, None
-    label = label_among(first, settings, [other for other in first.columns if other not in (name, id_column(first))])
+    """Images from a column whose every cell is a whole one, such as `[0, 7]`, `0|7`, `0,7` or `0 7`."""
     # Between spaces, `0,7` is one number.
     separators = "| " if share(first.text(name)[:_MANY_ROWS], r"[0-9]\s+[0-9]") else "|, "
-    for chunk in chunks:
+    label, count = label_beside(first, settings, [name]), 0
+
+    def read(chunk: Chunk) -> np.ndarray:
+        nonlocal count
         lists = Spelling().items(chunk, chunk.require(name), separators)
         lengths, blank = pc.list_value_length(lists).to_numpy(), blank_rows(chunk, settings)
         count = count or int(np.bincount(lengths[lengths > 0], minlength=1).argmax())
-        shape = _pixel_shape(chunk.file, count, form)
-        chunk.reject(
-            (lengths != count) & ~blank,
-            lambda row: f"{name} has {lengths[row]} pixels, and other rows have {count}",  # noqa: B023
-        )
-        values = np.zeros((len(chunk), count))
-        whole = lengths == count
-        values[whole] = parse_numbers(lists.filter(whole).flatten(), "unknown").values.reshape(-1, count)
-        scale = scale or _scale(values, form)
+        whole, values = lengths == count, np.zeros((len(chunk), count))
+        chunk.reject(~whole & ~blank, lambda row: f"{name} has {lengths[row]} pixels, and other rows have {count}")
+        values[whole] = parse_numbers(lists.filter(whole).flatten(), "unknown").values.reshape(whole.sum(), count)
+        unread = np.isnan(values)
+        chunk.reject(unread.any(1), lambda row: f"{name} has {lists[row][unread[row].argmax()].as_py()!r} for a pixel")
         note_columns(chunk, settings, [name, label])
-        yield _pixel_rows(chunk, values, lists, label, shape, scale, form)
+        return values
+
+    return _pixel_rows(chunks, read, lambda place: f"pixel {place + 1}", label, {}, settings.form)
 
 
 def _pixel_column_rows(
     file: InputFile, first: Chunk, chunks: Iterable[Chunk], settings: ReadSettings
 ) -> Iterator[Rows]:
-    """From a column for each pixel."""
-    form, key = settings.form, id_column(first)
+    """Images from a column for each pixel."""
+    form, key, label = settings.form, id_column(first), named_label(first, settings)
     names = [name for name in first.columns if name != key]
-    label = named_label(first, settings)
+    are_words = first.has_header and share(pa.array(names), "[0-9]") < 0.5
     numbered = _numbered([name for name in names if name != label], form) if first.has_header else []
     if numbered:
-        pixel_names = set(numbered)
-        label = label_among(first, settings, [name for name in names if name not in pixel_names])
-    elif (
-        first.has_header
-        and form.size is None
-        and 2 * sum(bool(re.search("[0-9]", name)) for name in names) < len(names)
-    ):
+        label = label_beside(first, settings, set(numbered))
+    elif are_words and form.size is None:
         raise JaglineError(
             f"{file.name} has columns of numbers, but names such as {names[2]!r} are not those of pixels. If the rows "
             "are images, pass --size HEIGHTxWIDTH; for a table of features, use the ctr recipe"
@@ -381,41 +374,42 @@ def _pixel_column_rows(
     elif label is None and settings.need_label:
         CLASS.require(first, remedy=_NAME_THE_LABEL)
     seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
-    names = numbered or [name for name in names if name != label]
-    shape, scale, pixel_names = _pixel_shape(file.name, len(names), form), None, set(names)
-    for chunk in chunks:
-        note_columns(chunk, settings, [label], pixels=pixel_names)
-        values = np.stack([chunk.numbers(chunk.require(name)) for name in names], 1)
+    pixels = numbered or [name for name in names if name != label]
+
+    def read(chunk: Chunk) -> np.ndarray:
+        note_columns(chunk, settings, [label], pixels=set(pixels))
+        values = np.stack([chunk.numbers(chunk.require(name)) for name in pixels], 1)
         values[blank_rows(chunk, settings)] = 0
-        scale = scale or _scale(values, form)
-        rows = _pixel_rows(chunk, values, names, label, shape, scale, form)
-        yield replace(rows, seen=seen | dict(rows.seen))
+        return values
+
+    _pixel_shape(file.name, len(pixels), form)  # before any cell is called a bad row
+    return _pixel_rows(chunks, read, pixels.__getitem__, label, seen, form)
 
 
 def _pixel_rows(
-    chunk: Chunk,
-    values: np.ndarray,
-    spelt: list[str] | pa.Array,
+    chunks: Iterable[Chunk],
+    read: Callable[[Chunk], np.ndarray],
+    pixel_name: Callable[[int], str],
     label: str | None,
-    shape: Shape,
-    scale: int,
+    seen: dict[str, str],
     form: Form,
-) -> Rows:
-    """`values`, [rows, pixels], as bytes. For messages, `spelt` has the pixels' columns, or each row's list of text."""
-    wrong = ~((values >= 0) & (values * scale <= 255))
+) -> Iterator[Rows]:
+    """Each chunk's images as bytes. `read` gives their values, [rows, pixels], and the first chunk sets the scale."""
 
     def problem(row: int) -> str:
         place = int(wrong[row].argmax())
-        if isinstance(spelt, list):
-            name, cell = spelt[place], chunk.text(spelt[place])[row]
-        else:
-            name, cell = f"pixel {place + 1}", spelt[row][place]
-        return f"{name} is {cell.as_py()!r}, but this file's pixels run from 0 to {255 // scale}"
+        cell = "missing" if np.isnan(values[row, place]) else f"'{values[row, place]:g}'"
+        return f"{pixel_name(place)} is {cell}, but this file's pixels run from 0 to {255 // scale}"
 
-    chunk.reject(wrong.any(1), problem)
-    images = from_flat(np.rint(np.where(wrong, 0, values) * scale).astype(np.uint8), shape, form)
-    seen = ({"label": label} if label and chunk.has_header else {}) | ({"pixels": "0 to 1"} if scale > 1 else {})
-    return chunk_rows(chunk, images, label, seen)
+    scale = 0
+    for chunk in chunks:
+        values = read(chunk)
+        shape, scale = _pixel_shape(chunk.file, values.shape[1], form), scale or _scale(values, form)
+        wrong = ~((values >= 0) & (values * scale <= 255))
+        chunk.reject(wrong.any(1), problem)
+        seen |= ({"label": label} if label and chunk.has_header else {}) | ({"pixels": "0 to 1"} if scale > 1 else {})
+        images = np.rint(np.where(wrong, 0, values) * scale).astype(np.uint8)
+        yield chunk_rows(chunk, from_flat(images, shape, form), label, seen)
 
 
 def _pixel_shape(file: str, pixels: int, form: Form) -> Shape:
