@@ -38,6 +38,8 @@ _SUFFIXES = re.compile(r"(\.[a-z]+)+$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Document:
+    """A text and its summary, which may be empty. `where` is its file and line, for messages."""
+
     id: str | None
     where: str
     text: Text
@@ -66,7 +68,7 @@ def read_documents(source: Source, inputs: Inputs) -> Iterator[Document]:
 
 
 def _listed_files(source: Source, left_out: Collection[str]) -> Iterator[InputFile]:
-    """The files that `--mapping` lists, or all of them."""
+    """The files whose names `--mapping` lists, or all files, but never those that are `left_out`."""
     files, mapping = (file for file in source.files() if file.name not in left_out), source.options.mapping
     if mapping is None:
         yield from files
@@ -109,6 +111,8 @@ def _has_positions(inputs: Inputs) -> bool:
 
 
 def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterator[Document]:
+    """A document for each row. The table must have a text column, and for training or `eval` a summary column."""
+
     def require_columns(chunk: Chunk) -> None:
         if not has_text:
             remedy = "Name the column of documents with --text-column"
@@ -155,7 +159,10 @@ def _as_text(cell: str | list[Any]) -> Text:
 
 
 def story_names(mapping: Path) -> set[str]:
-    """The names, without `.story`, that a list stands for. It may hold the names themselves."""
+    """The file names, without `.story`, that one of CNN/DailyMail's lists of URLs stands for.
+
+    A story's name is the SHA-1 of its URL. The list may also hold the names themselves.
+    """
     if mapping.is_dir():
         raise JaglineError(f"--mapping {mapping} is a folder; here, name one list in it, such as mapping_test.txt")
     lines = (
@@ -169,7 +176,7 @@ def _sha1(url: str) -> str:
 
 
 def lists_by_split(mapping: Path | None) -> dict[str, Path]:
-    """The list for each split that has one. A single file is the training list."""
+    """The list of URLs for each split that has one. A single file is the training list."""
     if mapping is None or not mapping.is_dir():
         return {} if mapping is None else {"train": mapping}
     lists = {}
@@ -187,16 +194,21 @@ def lists_by_split(mapping: Path | None) -> dict[str, Path]:
 
 @dataclass
 class Pairs:
-    """By the files' names. `summary_files` has all those in the folders of summaries, paired or not."""
+    """Which file summarises which: `summaries/town/7.txt` belongs to `articles/town/7.txt`.
+
+    `summary_of` maps the names of documents to those of their summaries. `summary_files` has every file in a folder of
+    summaries, paired or not.
+    """
 
     summary_of: dict[str, str] = field(default_factory=dict)
     summary_files: set[str] = field(default_factory=set)
 
 
 def find_pairs(names: Sequence[str], summary_folder: str | None) -> Pairs:
-    """A folder holds summaries if its name says so, and a folder beside it has files of the same names.
+    """Pair documents with summaries in twin folders.
 
-    The user is told of the folders that were paired, and of their files that were not.
+    A folder holds summaries if its name says so, and a folder beside it has files of the same names. The user is told
+    of the folders that were paired, and of their files that were not.
     """
     if summary_folder is not None:
         wanted = column_key(_SUFFIXES.sub("", PurePosixPath(summary_folder).name))
@@ -232,7 +244,7 @@ def _pair_folders(names: Sequence[str], holds_summaries: Callable[[str], bool]) 
 def _folders_beside_summaries(
     names: Sequence[str], holds_summaries: Callable[[str], bool]
 ) -> dict[_Parts, dict[str, _Folder]]:
-    """For each folder that has one named like summaries in it, all its folders by name."""
+    """For each parent of a folder that is named like summaries, all its subfolders and their files."""
     paths = {name: _parts(name) for name in names}
     folders = {parts[:depth] for parts in paths.values() for depth in range(1, len(parts))}
     parents = {folder[:-1] for folder in folders if holds_summaries(folder[-1])}
@@ -245,7 +257,7 @@ def _folders_beside_summaries(
 
 
 def _parts(name: str) -> _Parts:
-    """An archive and a folder of its own name inside it, as in `summaries.zip/summaries`, count as one folder."""
+    """A path's parts. An archive and its own folder inside it, as in `summaries.zip/summaries`, are one part."""
     first, *rest = PurePosixPath(name).parts
     parts = [first]
     for part in rest:
@@ -255,7 +267,7 @@ def _parts(name: str) -> _Parts:
 
 
 def _match(documents: _Folder, summaries: _Folder) -> dict[str, str]:
-    """Equal paths first. Of the rest, `7.txt` also fits `7.summary` or `7_summary.txt`, unless others fit as well."""
+    """Each document's summary: the file with the same path, or else the only one like it, as `7.summary` is `7.txt`."""
     found = {documents[path]: summaries[path] for path in documents if path in summaries}
     alike: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, (own, other) in enumerate([(documents, summaries), (summaries, documents)]):

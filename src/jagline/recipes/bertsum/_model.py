@@ -26,7 +26,7 @@ _CUE_RATE = 1e-2
 
 
 class SentenceScorer(nn.Module):
-    """A batch of documents to a `Ragged` of logits, one for each scored sentence.
+    """Maps a batch of documents to a `Ragged` of logits, one for each scored sentence.
 
     The encoder reads each window alone. The head then sees all of a document's sentences together.
     """
@@ -82,6 +82,7 @@ class SentenceScorer(nn.Module):
 
 
 def has_intervals(config: Any, options: Options) -> bool:
+    """Whether odd and even sentences get different segment ids."""
     has_segments = getattr(config, "type_vocab_size", 0) > 1 or config.model_type == "xlnet"
     return has_segments and options.segments == "interval"
 
@@ -111,7 +112,7 @@ LOSSES = {"rouge": ranking_loss, "oracle": oracle_loss}  # by the column of targ
 
 
 def _parts(rows: jl.Ragged) -> list[slice]:
-    """Runs of rows that are small once padded, which bounds the memory that scoring a very long document takes."""
+    """Slices of rows that are small once padded, which bounds the memory that a very long document takes."""
     step = max(1, _ENTRIES_AT_ONCE // int(rows.lengths.max()))
     return [slice(start, start + step) for start in range(0, len(rows), step)]
 
@@ -121,6 +122,8 @@ def _log_softmax(rows: jl.Ragged) -> Tensor:
 
 
 class LinearHead(nn.Module):
+    """A head maps sentence vectors, [documents, sentences, width], to scores. `mask` is true on real sentences."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.score = nn.Linear(width, 1)
@@ -192,6 +195,7 @@ def _sinusoids(count: int, width: int, device: torch.device) -> Tensor:
 
 
 def training_defaults(train: jl.Store, options: Options, width: int) -> Training:
+    """The training settings that suit the number of documents and the encoder's width."""
     rows = len(train)
     tokens = sum(pc.sum(pc.list_value_length(batch["tokens"])).as_py() or 0 for batch in train.batches(["tokens"]))
     documents = min(max(math.sqrt(rows) / 8, 4), 32)

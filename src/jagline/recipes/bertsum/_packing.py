@@ -73,12 +73,13 @@ _function: list[Callable[[Any], Any]] = []  # in a worker; it is sent once, as i
 
 
 def split_sentences(text: str, language: str) -> list[str]:
-    """A line break ends a sentence, except within a paragraph that was wrapped to a fixed width."""
+    """A text's sentences. A line break ends one, except within a paragraph that was wrapped to a fixed width."""
     lines = (line for paragraph in _PARAGRAPH_BREAK.split(text) for line in _unwrapped(paragraph))
     return [sentence for line in lines for sentence in split_line(line, language)]
 
 
 def _unwrapped(paragraph: str) -> list[str]:
+    """A paragraph's lines, joined again where a line seems to end only because it was full."""
     lines = [line.strip() for line in paragraph.strip().splitlines()]
     width = max(map(len, lines), default=0)
     if width not in _WRAPPED_WIDTHS or not _FULL_STOP.search(lines[-1]):
@@ -102,7 +103,10 @@ class Windows(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Each sentence is wrapped as the tokenizer wraps a whole text: `[CLS] ... [SEP]`, or `... <sep> <cls>`."""
+    """Turns sentences into an encoder's tokens, in windows of at most `window` tokens.
+
+    Each sentence is wrapped in markers as the tokenizer wraps a whole text: `[CLS] ... [SEP]`, or `... <sep> <cls>`.
+    """
 
     tokenizer_json: str
     before: tuple[int, ...]
@@ -134,7 +138,7 @@ class Layout:
         return hashlib.sha256(f"{self.window} {self.tokenizer_json}".encode()).hexdigest()[:32]
 
     def fill(self, sentences: Sequence[str], *, many: bool) -> Windows:
-        """Whole sentences, as far as one window or `many` hold them. Only one longer than a window is cut."""
+        """Put whole sentences into one window, or into `many`. Only a sentence longer than a window is cut."""
         tokenizer = _parsed(self.tokenizer_json)
         room = self.window - len(self.before) - len(self.after)
         windows, left = Windows([], []), 0
@@ -163,7 +167,7 @@ def _parsed(tokenizer_json: str) -> Any:
 
 
 def _positions(encoder: Encoder) -> int | None:
-    """The longest input, or None if positions are relative and have no limit."""
+    """The most tokens that the encoder takes, or None if its positions are relative and have no limit."""
     import torch
 
     count = getattr(encoder.config, "max_position_embeddings", None)
@@ -181,7 +185,7 @@ def as_rows(documents: Sequence[Document], packing: Packing, layout: Layout) -> 
 
 
 def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
-    """A boolean for each row."""
+    """True for each row that has a reference summary."""
     masks = [pc.not_equal(batch["reference"], "") for batch in store.batches(["reference"])]
     return pa.chunked_array(masks, pa.bool_()).to_numpy()
 
@@ -237,7 +241,7 @@ def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
 
 
 def numbered(documents: Iterable[Document]) -> Iterator[Document]:
-    """A document without an id gets its number, from 1."""
+    """The documents, where one without an id gets its number, from 1."""
     for number, document in enumerate(documents, 1):
         yield replace(document, id=document.id or str(number))
 
@@ -282,6 +286,7 @@ def counting_gaps(
 
 
 def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:
+    """Name the first few documents with each of these kinds of gap, from the store's metadata."""
     if isinstance(store, MemoryStore):
         return
     for kind in kinds:

@@ -34,8 +34,11 @@ def plain_words(text: str) -> list[str]:
 
 
 class Rouge:
-    """English is stemmed, as published scores are. rouge-score's own tokenizer keeps a to z and digits alone, so other
-    languages get one that keeps every script."""
+    """ROUGE scores from rouge-score.
+
+    English is stemmed, as published scores are. That library's tokenizer keeps only a to z and digits, so other
+    languages get one that keeps every script.
+    """
 
     def __init__(self, language: str) -> None:
         self._scorers = import_extra("rouge_score.rouge_scorer", "text")
@@ -49,7 +52,7 @@ class Rouge:
     def each(
         self, references: Iterable[str], summaries: Iterable[Sequence[str]], names: Sequence[str] = tuple(_KINDS)
     ) -> np.ndarray:
-        """F1 from 0 to 100, as [documents, names]. A reference has a sentence on each line."""
+        """Each summary's F1 from 0 to 100, as [documents, names]. A reference has a sentence on each line."""
         scorer = self._scorers.RougeScorer([_KINDS[name] for name in names], tokenizer=self)
         pairs = zip(references, summaries, strict=True)
         scores = (scorer.score(reference, "\n".join(summary)) for reference, summary in pairs)
@@ -65,7 +68,10 @@ def rouge_for(language: str) -> Rouge:
 
 
 class Overlap:
-    """ROUGE-1 F1 plus ROUGE-2 F1 of sets of sentences, as rouge-score gives it for their text in document order."""
+    """Finds the oracle: the set of a document's sentences that best matches its reference summary.
+
+    A set's value is ROUGE-1 F1 plus ROUGE-2 F1, as rouge-score gives it for the sentences in document order.
+    """
 
     def __init__(self, sentences: Sequence[Words], reference: Words) -> None:
         self._lengths = np.array([len(words) for words in sentences], np.int64)
@@ -96,11 +102,11 @@ class Overlap:
         return self._words.f1(words, total) + self._pairs.f1(pairs, total - 2)
 
     def alone(self) -> np.ndarray:
-        """Each sentence's own value."""
+        """The value of each sentence taken alone."""
         return self.of(np.arange(len(self._lengths))[:, None])
 
     def greedy(self, most: int) -> list[int]:
-        """Add the sentence that helps most, until none does."""
+        """Add the sentence that raises the value most, until none does or `most` are taken."""
         chosen: list[int] = []
         value = 0.0
         for _ in range(most):
@@ -110,7 +116,7 @@ class Overlap:
         return chosen
 
     def exhaustive(self, most: int) -> list[int]:
-        """The best set of at most `most` sentences; of equals, the smallest and earliest."""
+        """The best set of at most `most` sentences. Of sets with equal values, the smallest and earliest wins."""
         chosen: list[int] = []
         value = 0.0
         for size in range(1, most + 1):
@@ -118,6 +124,7 @@ class Overlap:
         return chosen
 
     def _best(self, sets: Iterable[Sequence[int]], chosen: list[int], value: float) -> tuple[list[int], float]:
+        """The best of `sets` and its value, or `chosen` and `value` if none is better."""
         sets = iter(sets)
         while some := list(islice(sets, 1 + _CELLS_AT_ONCE // max(1, self._reference_length))):
             values = self.of(np.array(some))
@@ -146,7 +153,7 @@ class _Grams:
 
 @dataclass(frozen=True)
 class Scored:
-    """A document with its scores, which belong to the first of the `eligible` sentences."""
+    """A document with the model's scores, which belong to its first `eligible` sentences."""
 
     sentences: Sequence[str]
     eligible: Sequence[int]
@@ -172,7 +179,7 @@ class Scored:
 
 
 def scored_documents(columns: Mapping[str, Any], scores: Any) -> Iterator[Scored]:
-    """`columns` is a batch or an Arrow record batch, and `scores` the model's output for it."""
+    """The documents of a batch or an Arrow record batch, each with its row of the model's `scores`."""
     lists = [columns[name] if isinstance(columns[name], list) else columns[name].tolist() for name in TEXT_COLUMNS]
     return (Scored(*row) for row in zip(*lists, scores.tolist(), strict=True))
 

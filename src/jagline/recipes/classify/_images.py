@@ -40,14 +40,14 @@ class UnreadableImage(JaglineError):
 
 
 def is_picture(file: InputFile) -> bool:
-    """The name counts too, so that a damaged image is reported and not passed over."""
+    """Whether a file is an image. Its name counts too, so that a damaged image is reported and not passed over."""
     if re.search(f"{SUFFIX}$", file.name):
         return True
     return bool(_MAGIC.match(head(file, 12)))
 
 
 def common_shape(files: Iterable[InputFile]) -> Shape | None:
-    """The images' own shape if they share a small one, else a square. Only their headers are read."""
+    """The images' own shape if they share a small one, else a square. Only the files' headers are read."""
     sizes, colour = [], False
     for file in files:
         with suppress(UnreadableImage), _opened(file) as image:  # it is reported when it is decoded
@@ -62,6 +62,7 @@ def common_shape(files: Iterable[InputFile]) -> Shape | None:
 
 
 def decoded(file: InputFile, shape: Shape) -> np.ndarray:
+    """An image file as bytes of the given shape."""
     pillow = import_extra("PIL.Image", "images")
     with _opened(file) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes several times faster at a part of its size
@@ -76,6 +77,7 @@ def decoded(file: InputFile, shape: Shape) -> np.ndarray:
 
 
 def reshaped(images: np.ndarray, shape: Shape) -> np.ndarray:
+    """Arrays of [images, channels, height, width], converted to the given shape."""
     if images.shape[1:] == shape:
         return images
     from_array = import_extra("PIL.Image", "images").fromarray
@@ -84,7 +86,7 @@ def reshaped(images: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _fitted(image: Any, shape: Shape) -> np.ndarray:
-    """Scaled to cover the shape, and cut to it around the centre."""
+    """A Pillow image, scaled to cover the shape and cropped to it around the centre."""
     channels, height, width = shape
     image = image.convert("L" if channels == 1 else "RGB")
     if image.size != (width, height):
@@ -151,7 +153,7 @@ def _as_bytes(cell: Any) -> np.ndarray:
 
 
 def _planes(values: np.ndarray, form: Form) -> np.ndarray:
-    """[channels, height, width], from that, [height, width, channels], [height, width] or a flat list."""
+    """An image as [channels, height, width], from that, [height, width, channels], [height, width] or a flat list."""
     if values.ndim == 1 and (shape := flat_shape(len(values), form)):
         return from_flat(values[None], shape, form)[0]
     if values.ndim == 2:
@@ -224,7 +226,7 @@ def labels_beside(images: InputFile) -> InputFile | None:
 
 
 def labels_for(images: InputFile, given: Mapping[str, InputFile], *, only_images: bool) -> np.ndarray:
-    """From the labels file that is named like the images, among those `given` or beside them."""
+    """The labels of an idx file of images, from the file that is named like it, among those `given` or beside it."""
     alike = [file for name, file in given.items() if _stem(name) == _stem(images.name)]
     alone = list(given.values()) if only_images and len(given) == 1 else []
     file = next(iter(alike or alone), None) or labels_beside(images)

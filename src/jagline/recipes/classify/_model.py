@@ -22,6 +22,8 @@ _WARP_SHIFT, _WARP_TURN, _WARP_SCALE = 0.07, math.radians(10), 0.1
 
 
 class ImageNetwork(nn.Module):
+    """One of the image networks, by name. Each takes images of any size."""
+
     def __init__(self, name: str, shape: tuple[int, int, int], classes: int) -> None:
         super().__init__()
         if name == "mnist":
@@ -36,7 +38,7 @@ class ImageNetwork(nn.Module):
 
 
 class _Norm(nn.BatchNorm2d):
-    """Uses its running statistics on a single value, as an epoch's last batch can be, where torch would refuse."""
+    """BatchNorm that uses its running statistics on a single value, which torch refuses and a last batch can be."""
 
     def forward(self, values: Tensor) -> Tensor:
         if self.training and values.numel() == values.shape[1]:
@@ -114,6 +116,8 @@ def _resnet50(channels: int, classes: int) -> nn.Sequential:
 
 
 class TextNetwork(nn.Module):
+    """An LSTM over ragged text, with no padding."""
+
     def __init__(self, words: int, dim: int, classes: int, pooling: str) -> None:
         super().__init__()
         self.pooling = pooling
@@ -134,7 +138,7 @@ class TextNetwork(nn.Module):
         return self.output(states.values[states.offsets[1:] - 1])
 
     def states(self, words: jl.Ragged) -> jl.Ragged:
-        """The output after each word. Packed order is every text's first word, longest text first, then the second."""
+        """The LSTM's output after each word. Packed order has each text's first word, longest text first, and so on."""
         rank = words.lengths.argsort(descending=True, stable=True).argsort()
         texts_at_step = words.positions.bincount()
         packed_place = (texts_at_step.cumsum(0) - texts_at_step)[words.positions] + rank[words.row_ids]
@@ -151,6 +155,8 @@ class TextNetwork(nn.Module):
 
 
 class Transform:
+    """Maps a stored batch to the model's input: class numbers, table rows for words, or standardised images."""
+
     def __init__(self, encoding: Encoding, augment: str = "none") -> None:
         self._augment = augment
         self._numbers = {label: number for number, label in enumerate(encoding.classes)}
@@ -177,7 +183,10 @@ class Transform:
 
 
 def augmented(images: Tensor, how: str, generator: torch.Generator) -> Tensor:
-    """Small images keep their size, and repeat their edges where they move. Large ones are cut to 7/8 of each side."""
+    """The images, varied at random as `how` says.
+
+    Small images keep their size, and repeat their edges where they move. Large ones are cut to 7/8 of each side.
+    """
     count, channels, height, width = images.shape
     large = max(height, width) > SMALL_SIDE
     if how == "warp":
@@ -193,7 +202,7 @@ def augmented(images: Tensor, how: str, generator: torch.Generator) -> Tensor:
 
 
 def input_size(height: int, width: int) -> tuple[int, int]:
-    """The size that `augmented` gives."""
+    """The height and width of the images that `augmented` gives."""
     if max(height, width) <= SMALL_SIDE:
         return height, width
     return height - int(height * _SHIFT), width - int(width * _SHIFT)

@@ -61,6 +61,7 @@ _BATCH_BYTES = 16 << 20
 
 
 def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = False) -> Iterator[Rows]:
+    """The examples in the files, each file by the reader that its content calls for."""
     of_pictures = {path for path in paths if any(map(is_picture, input_files(path)))}
     idx_labels, idx_images = {}, 0
     for file in (file for path in paths if path not in of_pictures for file in input_files(path)):
@@ -132,6 +133,7 @@ def _is_table(file: InputFile) -> bool:
 
 
 def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]:
+    """The examples in rows in memory, whose images may be arrays, Pillow images or the bytes of a file."""
     name = _image_column(rows) if settings.form.kind == "images" else None
     if name is None:
         rows.refuse_columns()
@@ -152,7 +154,7 @@ def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]
 
 
 def _image_column(rows: MemoryRows) -> Any:
-    """The column of whole images, if any. The reader of tables takes paths, pixels as text and pixel columns."""
+    """The column of whole images, if any. Paths, pixels as text and pixel columns are left to the table reader."""
     for name in sorted(rows.names, key=lambda name: not PIXELS.is_usual(str(name))):
         first = next((cell for cell in rows.cells(name) if cell is not None and not isinstance(cell, float)), None)
         named = PIXELS.is_usual(str(name))
@@ -187,7 +189,10 @@ def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
 def record_batches(
     parts: Iterable[Rows], settings: ReadSettings, classes: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
-    """With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions."""
+    """The examples as a store's rows. Labels stay text and words become hashes, so no vocabulary is needed.
+
+    With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions.
+    """
     count = 0
     for rows in parts:
         if rows.kind != settings.form.kind:
@@ -209,7 +214,7 @@ def word_keys(texts: pa.Array, max_words: int) -> pa.Array:
 
 
 def _normalized(texts: pa.Array) -> pa.Array:
-    """To Unicode's NFKC. pyarrow's own function differs between its versions, which would change the words' hashes."""
+    """The texts in Unicode NFKC. pyarrow's own function differs between versions, which would change the hashes."""
     wide = pc.invert(pc.string_is_ascii(texts))
     normal = [unicodedata.normalize("NFKC", text) for text in texts.filter(wide).to_pylist()]
     return pc.replace_with_mask(texts, wide, pa.array(normal, texts.type))
@@ -264,7 +269,10 @@ def unknown_label(label: str, classes: Sequence[str]) -> str:
 
 
 def _as_class_name(label: str, known: set[str] | None) -> str:
-    """`7.0` is `7`, `Cat` is `cat` if training had that alone, `yes` is `1` if it had 0 and 1, and `NULL` is empty."""
+    """The class that a label stands for, or "" if it is missing.
+
+    `7.0` is `7`, `Cat` is `cat` if training had that alone, and `yes` is `1` if training had 0 and 1.
+    """
     number = Spelling().normalize(pa.array([re.sub(r"(?<=[0-9]),00?$", "", label)]))[0].as_py()
     label = number if re.fullmatch(r"-?[0-9]+", number) else label
     if known is not None and label in known:

@@ -97,6 +97,8 @@ class Rows:
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding:
+    """What training learns from the rows before the model: the classes, and pixel statistics or a vocabulary."""
+
     form: Form
     classes: list[str]
     mean: list[float] = field(default_factory=list)
@@ -145,7 +147,7 @@ def labels_in(store: jl.Store) -> list[str]:
 
 
 def _pixel_statistics(train: jl.Store, shape: tuple[int, int, int]) -> tuple[list[float], list[float]]:
-    """From counts of each byte, which are exact, so the result does not depend on the store's layout."""
+    """Each channel's mean and deviation. Counts of bytes are exact, so the store's layout makes no difference."""
     counts, levels = np.zeros((shape[0], 256), np.int64), np.arange(256)
     for batch in train.batches(["image"]):
         pixels = batch["image"]

@@ -40,6 +40,7 @@ _CLEAR_GAP = 0.25  # between the two ends' Kolmogorov-Smirnov distances
 
 
 def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[Rows]:
+    """A table's examples. Its first rows decide whether it holds pixels, image files or texts."""
     chunks = _chunks(file, settings)
     if (first := next(chunks, None)) is None:
         return
@@ -79,8 +80,10 @@ def _is_spare(chunk: Chunk, name: str) -> bool:
 
 
 def _whole_chunks(file: InputFile, settings: ReadSettings) -> Iterator[Chunk]:
-    """The file's chunks. A first line without the text's name is a row if training had no header, or if it is all
-    that a text to predict has."""
+    """The file's chunks.
+
+    A first line that lacks the text's name is a row if training had no header, or if it is one text to predict.
+    """
     form, header = settings.form, None
     predicts_texts = form.kind == "text" and not settings.need_label
     if (predicts_texts or form.seen.get("header") == "no") and not is_typed_table(file):
@@ -115,60 +118,39 @@ def _has_a_text_on_each_line(file: InputFile, settings: ReadSettings) -> bool:
     return True
 
 
-def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
-    if settings.form.kind == "text" or len(chunk.columns) > _MOST_LIST_COLUMNS:
-        return None
-    if settings.form.kind is None and named_texts(chunk, settings):
-        return None
-    for name in chunk.columns:
-        if _holds_bytes(chunk, name):
-            return name
-    pattern = f"{SUFFIX}$" if len(chunk.columns) > 1 else rf"{SUFFIX}(\s|$)"
-    return next((name for name in chunk.columns if share(chunk.text(name), pattern) >= 0.5), None)
+def _known_names(form: Form) -> list[str]:
+    """The names by which a header is known."""
+    texts = TEXT.known_names(form.trained_column("text"), *(form.text or "").split(","))
+    labels = CLASS.known_names(form.trained_column("label"), None if form.label in _ENDS else form.label)
+    return [*labels, *texts, *EXAMPLE_ID.names, *PIXELS.names, "path"]
 
 
-def _holds_bytes(chunk: Chunk, name: str) -> bool:
-    return chunk.columns[name].type in (pa.binary(), pa.large_binary())
+def id_column(chunk: Chunk) -> str | None:
+    """The column of the rows' ids. `column_1` under a header is the nameless index that pandas writes."""
+    index = ["column_1"] if "column_1" in chunk.columns and "column_2" not in chunk.columns else []
+    return chunk.find(*EXAMPLE_ID.names, *index) if chunk.has_header else None
 
 
-def _paths_and_labels(chunk: Chunk, name: str) -> tuple[list[str], list[str]]:
-    """Lines such as `cat/a.jpeg 7` arrive as one column."""
-    lines = chunk.text(chunk.require(name)).to_pylist()
-    matches = [_PATH_AND_LABEL.fullmatch(line) if len(chunk.columns) == 1 else None for line in lines]
-    paths = [match[1] if match else line for match, line in zip(matches, lines, strict=True)]
-    return paths, [(match and match[2]) or "" for match in matches]
+def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
+    """The columns of `--text-column`, or else one with the training column's name or a usual one, if there is any.
+
+    Of several columns that are joined, scoring needs only one. The others are then given as the user spelled them.
+    """
+    form = settings.form
+    if form.text is None:
+        return [found] if (found := _usual_text(chunk, form)) else []
+    names = [form.text] if chunk.find(form.text) else [name.strip() for name in form.text.split(",")]
+    if settings.source.scoring and chunk.has_header and chunk.find(*names):
+        return [chunk.find(name) or name for name in names]
+    return [chunk.require(name, remedy="Correct --text-column") for name in names]
 
 
-def _located(path: str, chunk: Chunk, settings: ReadSettings) -> str | None:
-    roots = [root] if (root := settings.source.options.image_root) else [Path(chunk.file).parent, Path()]
-    # A file system may keep accents apart from their letters, as cells never do.
-    spellings = [each for one in (path, unicodedata.normalize("NFD", path)) for each in (one, one.replace("\\", "/"))]
-    places = (root / spelling for root in roots for spelling in spellings)
-    return next((str(place) for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - Path raises on a long name
-
-
-def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
-    files: list[InputFile | None] = []
-    ids, labels, label, blank = cells(chunk, id_column(chunk)), None, None, blank_rows(chunk, settings)
-    if _holds_bytes(chunk, name):
-        for row, content in enumerate(chunk.columns[name].to_pylist()):
-            files.append(None if blank[row] else InputFile(chunk.where(row), partial(pa.BufferReader, content or b"")))
-    else:
-        ids, labels = _paths_and_labels(chunk, name)
-        for row, path in enumerate(ids):
-            if (place := _located(path, chunk, settings)) is None and not blank[row]:
-                settings.bad_rows.add(chunk.where(row), f"there is no image {path!r} (--image-root names its folder)")
-                chunk.usable[row] = False
-            files.append(next(input_files(place)) if place else None)
-    if len(chunk.columns) > 1:
-        label = label_beside(chunk, settings, [name])
-        labels = cells(chunk, label)
-    note_columns(chunk, settings, [name, label, f"{name.removesuffix('.bytes')}.path"])  # as Hugging Face stores images
-    return Rows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
+def _usual_text(chunk: Chunk, form: Form) -> str | None:
+    return TEXT.find(chunk, trained=form.trained_column("text")) if chunk.has_header else None
 
 
 def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
-    """The longest column of words. Once training has named the text's column, only a lone one stands in for it."""
+    """Guess the text: the longest column of words. If training named the column, only a lone one stands in for it."""
     with_words = [name for name in free if chunk.is_number(name)[1].any()]
     if "text" not in settings.form.seen or not chunk.has_header:
         if not with_words:
@@ -187,43 +169,6 @@ def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
         return chunk.require(trained, remedy="It held the text in training")
     settings.source.check_columns(chunk, missing=[trained], consequence=f"{with_words[0]!r} is read in its place")
     return with_words[0]
-
-
-def _reject_totals(chunk: Chunk, texts: pa.Array, labels: list[str], classes: set[str]) -> None:
-    """Keep a row of totals or units from becoming a class. `classes` gathers the labels of the rows with text."""
-    empty = pc.equal(pc.utf8_trim_whitespace(texts), "").to_numpy(zero_copy_only=False)
-    classes.update(compress(labels, ~empty))
-    if empty.any():
-        chunk.reject(
-            empty & [bool(label) and label not in classes for label in labels],
-            lambda row: f"the row has no text, and no row with text has its label {labels[row][:60]!r}",
-        )
-
-
-def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
-    if settings.form.kind == "images":
-        raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
-    key, named = id_column(first), named_label(first, settings)
-    free = [name for name in first.columns if name not in (key, named)]
-    texts = named_texts(first, settings) or [_unnamed_text(first, free, settings)]
-    label = label_beside(first, settings, texts)
-    seen = {"text": texts[0], "header": "yes" if first.has_header else "no"} | ({"label": label} if label else {})
-    classes: set[str] = set()
-    for chunk in chunks:
-        found = [chunk.find(name) or name for name in texts]  # a JSON key may first come in a later chunk
-        note_columns(chunk, settings, [*found, label])
-        content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in found), " ")
-        if (labels := cells(chunk, label)) and not settings.classes_known:
-            _reject_totals(chunk, content, labels, classes)
-        yield chunk_rows(chunk, content, label, seen)
-    settings.source.check_columns(chunk, missing=chunk.never_seen(texts))
-
-
-def _known_names(form: Form) -> list[str]:
-    """The names by which a header is known."""
-    texts = TEXT.known_names(form.trained_column("text"), *(form.text or "").split(","))
-    labels = CLASS.known_names(form.trained_column("label"), None if form.label in _ENDS else form.label)
-    return [*labels, *texts, *EXAMPLE_ID.names, *PIXELS.names, "path"]
 
 
 def named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
@@ -275,34 +220,10 @@ def _checked_label(chunk: Chunk, name: str, settings: ReadSettings) -> str:
     return name
 
 
-def id_column(chunk: Chunk) -> str | None:
-    """`column_1` under a header is the nameless index that pandas writes."""
-    index = ["column_1"] if "column_1" in chunk.columns and "column_2" not in chunk.columns else []
-    return chunk.find(*EXAMPLE_ID.names, *index) if chunk.has_header else None
-
-
-def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
-    """The columns of `--text-column`, or else one with the training column's name or a usual one, if there is any.
-
-    Of several columns that are joined, scoring needs only one. The others are then given as the user spelled them.
-    """
-    form = settings.form
-    if form.text is None:
-        return [found] if (found := _usual_text(chunk, form)) else []
-    names = [form.text] if chunk.find(form.text) else [name.strip() for name in form.text.split(",")]
-    if settings.source.scoring and chunk.has_header and chunk.find(*names):
-        return [chunk.find(name) or name for name in names]
-    return [chunk.require(name, remedy="Correct --text-column") for name in names]
-
-
-def _usual_text(chunk: Chunk, form: Form) -> str | None:
-    return TEXT.find(chunk, trained=form.trained_column("text")) if chunk.has_header else None
-
-
 def note_columns(
     chunk: Chunk, settings: ReadSettings, read: Collection[str | None], *, pixels: Collection[str] = ()
 ) -> None:
-    """Have the columns that are not read reported. Labels and ids are expected, and `pixels` are too many to record."""
+    """Report the columns that are not `read`. Labels and ids are expected, and `pixels` are too many to record."""
     if chunk.has_header:
         names = [name for name in chunk.columns if name not in pixels]
         expected = {*read, named_label(chunk, settings), id_column(chunk)}
@@ -311,8 +232,15 @@ def note_columns(
 
 
 def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
-    """In prediction, the rows whose cells are all empty. Each gets a black image, so that later ones do not shift."""
+    """In prediction, true for rows of empty cells. Each gets a black image, so that later rows do not shift."""
     return np.zeros(len(chunk), bool) if settings.need_label else chunk.empty_rows()
+
+
+def cells(chunk: Chunk, name: str | None) -> list[str] | None:
+    """A column as text. A JSON key that the chunk lacks is empty."""
+    if name is None:
+        return None
+    return chunk.text(name).to_pylist() if name in chunk.columns else [""] * len(chunk)
 
 
 def chunk_rows(chunk: Chunk, content: np.ndarray | pa.Array, label: str | None, seen: Mapping[str, str]) -> Rows:
@@ -321,10 +249,88 @@ def chunk_rows(chunk: Chunk, content: np.ndarray | pa.Array, label: str | None, 
     return Rows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable, seen=seen)
 
 
-def cells(chunk: Chunk, name: str | None) -> list[str] | None:
-    if name is None:
+def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+    if settings.form.kind == "images":
+        raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
+    key, named = id_column(first), named_label(first, settings)
+    free = [name for name in first.columns if name not in (key, named)]
+    texts = named_texts(first, settings) or [_unnamed_text(first, free, settings)]
+    label = label_beside(first, settings, texts)
+    seen = {"text": texts[0], "header": "yes" if first.has_header else "no"} | ({"label": label} if label else {})
+    classes: set[str] = set()
+    for chunk in chunks:
+        found = [chunk.find(name) or name for name in texts]  # a JSON key may first come in a later chunk
+        note_columns(chunk, settings, [*found, label])
+        content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in found), " ")
+        if (labels := cells(chunk, label)) and not settings.classes_known:
+            _reject_totals(chunk, content, labels, classes)
+        yield chunk_rows(chunk, content, label, seen)
+    settings.source.check_columns(chunk, missing=chunk.never_seen(texts))
+
+
+def _reject_totals(chunk: Chunk, texts: pa.Array, labels: list[str], classes: set[str]) -> None:
+    """Keep a row of totals or units from becoming a class. `classes` gathers the labels of the rows with text."""
+    empty = pc.equal(pc.utf8_trim_whitespace(texts), "").to_numpy(zero_copy_only=False)
+    classes.update(compress(labels, ~empty))
+    if empty.any():
+        chunk.reject(
+            empty & [bool(label) and label not in classes for label in labels],
+            lambda row: f"the row has no text, and no row with text has its label {labels[row][:60]!r}",
+        )
+
+
+def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
+    """The column that holds image files or their paths, if any."""
+    if settings.form.kind == "text" or len(chunk.columns) > _MOST_LIST_COLUMNS:
         return None
-    return chunk.text(name).to_pylist() if name in chunk.columns else [""] * len(chunk)
+    if settings.form.kind is None and named_texts(chunk, settings):
+        return None
+    for name in chunk.columns:
+        if _holds_bytes(chunk, name):
+            return name
+    pattern = f"{SUFFIX}$" if len(chunk.columns) > 1 else rf"{SUFFIX}(\s|$)"
+    return next((name for name in chunk.columns if share(chunk.text(name), pattern) >= 0.5), None)
+
+
+def _holds_bytes(chunk: Chunk, name: str) -> bool:
+    return chunk.columns[name].type in (pa.binary(), pa.large_binary())
+
+
+def _paths_and_labels(chunk: Chunk, name: str) -> tuple[list[str], list[str]]:
+    """The images' paths, and their labels where lines such as `cat/a.jpeg 7` arrive as one column."""
+    lines = chunk.text(chunk.require(name)).to_pylist()
+    matches = [_PATH_AND_LABEL.fullmatch(line) if len(chunk.columns) == 1 else None for line in lines]
+    paths = [match[1] if match else line for match, line in zip(matches, lines, strict=True)]
+    return paths, [(match and match[2]) or "" for match in matches]
+
+
+def _located(path: str, chunk: Chunk, settings: ReadSettings) -> str | None:
+    """Where a listed image is on disk, or None."""
+    roots = [root] if (root := settings.source.options.image_root) else [Path(chunk.file).parent, Path()]
+    # A file system may keep accents apart from their letters, as cells never do.
+    spellings = [each for one in (path, unicodedata.normalize("NFD", path)) for each in (one, one.replace("\\", "/"))]
+    places = (root / spelling for root in roots for spelling in spellings)
+    return next((str(place) for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - Path raises on a long name
+
+
+def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
+    files: list[InputFile | None] = []
+    ids, labels, label, blank = cells(chunk, id_column(chunk)), None, None, blank_rows(chunk, settings)
+    if _holds_bytes(chunk, name):
+        for row, content in enumerate(chunk.columns[name].to_pylist()):
+            files.append(None if blank[row] else InputFile(chunk.where(row), partial(pa.BufferReader, content or b"")))
+    else:
+        ids, labels = _paths_and_labels(chunk, name)
+        for row, path in enumerate(ids):
+            if (place := _located(path, chunk, settings)) is None and not blank[row]:
+                settings.bad_rows.add(chunk.where(row), f"there is no image {path!r} (--image-root names its folder)")
+                chunk.usable[row] = False
+            files.append(next(input_files(place)) if place else None)
+    if len(chunk.columns) > 1:
+        label = label_beside(chunk, settings, [name])
+        labels = cells(chunk, label)
+    note_columns(chunk, settings, [name, label, f"{name.removesuffix('.bytes')}.path"])  # as Hugging Face stores images
+    return Rows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
 
 
 def _holds_pixels(chunk: Chunk) -> bool:
@@ -419,7 +425,7 @@ def _pixel_shape(file: str, pixels: int, form: Form) -> Shape:
 
 
 def _numbered(names: list[str], form: Form) -> list[str]:
-    """Names such as `pixel0` or `1x1` in the order of their numbers, if they make an image and few others are there."""
+    """Columns such as `pixel0` or `1x1` in the order of their numbers, if they are most columns and make an image."""
     patterns = {name: re.sub(r"[0-9]+", "#", column_key(name)) for name in names}
     ((usual, count),) = Counter(patterns.values()).most_common(1)
     if 2 * count <= len(names) or flat_shape(count, form) is None:
@@ -429,7 +435,7 @@ def _numbered(names: list[str], form: Form) -> list[str]:
 
 
 def _scale(values: np.ndarray, form: Form) -> int:
-    """255 if pixels run from 0 to 1. Zeros and ones alone mean what they did in training."""
+    """The factor from values to bytes: 255 if pixels run from 0 to 1. Only zeros and ones are read as in training."""
     fractions = ((values > 0) & (values < 1)).any() or form.seen.get("pixels") == "0 to 1"
     return 255 if fractions and not (values > 1).any() else 1
 

@@ -60,30 +60,31 @@ class AsGraph:
 
 
 def _joined(edges: jl.Ragged, firsts: Tensor) -> Tensor:
+    """The stories' edges with their nodes numbered through the batch. `firsts` has each story's first node."""
     return edges.values + firsts[edges.row_ids, None] * torch.tensor([1, 0, 1])
 
 
-class Sample(NamedTuple):
+class LinkSample(NamedTuple):
     shown: np.ndarray
     hidden: np.ndarray
     negatives: np.ndarray
 
 
-def sample_links(edges: np.ndarray, nodes: int, rng: np.random.Generator, *, hide: float, negatives: int) -> Sample:
+def sample_links(edges: np.ndarray, nodes: int, rng: np.random.Generator, *, hide: float, negatives: int) -> LinkSample:
     """Hide a share of the edges, rounded down, and draw up to `negatives` non-edges for each.
 
     An edge for which there is no non-edge is not hidden.
     """
     picked = _pick(edges[:, 1], int(hide * len(edges) + 1e-9), rng)
     if not len(picked):
-        return Sample(edges, edges[:0], edges[:0])
+        return LinkSample(edges, edges[:0], edges[:0])
     drawn, found = _non_edges(edges[picked], edges, nodes, negatives, rng)
     picked = picked[found.any(1)]
-    return Sample(np.delete(edges, picked, axis=0), edges[picked], drawn[found])
+    return LinkSample(np.delete(edges, picked, axis=0), edges[picked], drawn[found])
 
 
 def _pick(relations: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """As if each draw chose a relation that still has edges by its share, and then one of those edges.
+    """Choose `count` edges, as if each draw chose a relation that still has edges by its share, and then an edge.
 
     Each relation gives up its shuffled edges at the ticks of a Poisson clock with that rate; the earliest are taken.
     """

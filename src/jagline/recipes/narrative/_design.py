@@ -39,6 +39,7 @@ VERSION = 1  # of the stores' columns and metadata, the run's settings, and its 
 
 
 def own_labels(text: str) -> tuple[str, ...]:
+    """The names in `--labels`. None may clash with another, or with a column that `predict` writes."""
     names = tuple(name.strip() for name in text.split(","))
     columns = [*NODE_COLUMNS, *names, *(f"{name}_predicted" for name in names)]
     if not all(names) or len(set(map(column_key, columns))) < len(columns):
@@ -64,23 +65,28 @@ class LabelIndex:
         return self._numbers[column_key(name)]
 
     def flags(self, names: Sequence[str]) -> list[int]:
+        """A 0 or 1 for each label, by whether it is among `names`."""
         found = set(map(self.find, names))
         return [int(number in found) for number in range(len(self.labels))]
 
 
 def sentiment_flags(score: float, band: float = 0.0) -> list[int]:
+    """A 0 or 1 for neutral, positive and negative. A score within `band` of zero is neutral."""
     return [int(abs(score) <= band), int(score > band), int(score < -band)]
 
 
 def lexicon_labeller() -> Callable[[str], list[int]]:
-    """A sentence's sentiment by VADER's compound score. Its largest share would call nearly all sentences neutral."""
+    """A function from a sentence to its sentiment flags.
+
+    It uses VADER's compound score, since the largest of VADER's three shares is nearly always neutral.
+    """
     vader = import_extra("vaderSentiment.vaderSentiment", "text").SentimentIntensityAnalyzer()
     return lru_cache(64)(lambda sentence: sentiment_flags(vader.polarity_scores(sentence)["compound"], _NEUTRAL_BAND))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """All that decides a store's content, besides the files. `tokenizer` is a digest."""
+    """The settings that decide a store's content, besides the files. `tokenizer` is a digest."""
 
     task: str
     labels: Sequence[str]
@@ -91,7 +97,7 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
-    """The reading and the model's settings, as a run keeps them. `encoder` is the name that the user gave."""
+    """The settings of the store and of the model, as a run keeps them. `encoder` is the name that the user gave."""
 
     reading: Reading
     encoder: str
@@ -125,7 +131,7 @@ def digest(value: Any) -> str:
 
 
 def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tuple[Design, Encoder]:
-    """What the options leave open is taken from `run`, else from `store`, else from the defaults.
+    """The design and its encoder. What the options leave open comes from `run`, else `store`, else the defaults.
 
     The exception is the task: a store's comes before the run's, and a pre-training run's is never taken.
     """
@@ -175,6 +181,6 @@ def _refuse_changes(options: Options, earlier: Design, run: jl.Run) -> None:
 
 
 def _positions(encoder: Encoder) -> int:
-    """RoBERTa keeps two of its positions for itself, and XLNet gives -1 for no limit."""
+    """The most tokens that the encoder takes. RoBERTa reserves two positions, and XLNet gives -1 for no limit."""
     positions = getattr(encoder.config, "max_position_embeddings", -1)
     return min(encoder.tokenizer.model_max_length, positions - 2 if positions > 0 else 2**31)

@@ -79,7 +79,7 @@ class Node:
 
 @dataclass(kw_only=True, slots=True)
 class Story:
-    """Nodes are in the order of their lines. `edges` is given only by files that hold ready graphs."""
+    """A story's nodes, in the order of their lines. `edges` is given only by files that hold ready graphs."""
 
     name: str
     nodes: list[Node]
@@ -88,17 +88,17 @@ class Story:
 
 
 def empty_story(name: str, place: int | None = None) -> Story:
-    """What a row of empty cells is in prediction, so that later rows keep their places and numbers."""
+    """The story that stands for a row of empty cells in prediction, so that later rows keep their places."""
     return Story(name=name, nodes=[Node(line=1, sentence="", character="", place=place)])
 
 
 def tidy(text: str) -> str:
-    """With single plain spaces, and each accent as part of its letter."""
+    """The text with single plain spaces, and in Unicode NFC."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def check_size(nodes: Sequence[Node]) -> None:
-    """A ValueError for a story past the limits."""
+    """Raise a ValueError if the story has too many nodes, in all or in one sentence."""
     if len(nodes) > MAX_ROW_ENTRIES:
         raise ValueError(f"the story has {len(nodes):,} nodes, and the limit is {MAX_ROW_ENTRIES:,}")
     for line, count in Counter(node.line for node in nodes).most_common(1):
@@ -113,7 +113,7 @@ def discourse_relation(sentence: str) -> int | None:
 
 
 def earlier_appearances(nodes: Sequence[Node], most: int) -> list[list[int]]:
-    """For each node, its character's last nodes in earlier sentences, oldest first."""
+    """For each node, its character's last `most` nodes in earlier sentences, oldest first."""
     seen: dict[str, list[int]] = defaultdict(list)
     earlier = []
     for number, node in enumerate(nodes):
@@ -128,6 +128,7 @@ def earlier_appearances(nodes: Sequence[Node], most: int) -> list[list[int]]:
 
 
 def edges_between(nodes: Sequence[Node]) -> list[Edge]:
+    """The edges from each sentence's nodes to the next one's, and from a character's node to their later ones."""
     by_line: dict[int, list[int]] = defaultdict(list)
     for number, node in enumerate(nodes):
         by_line[node.line].append(number)
@@ -170,6 +171,7 @@ def appearances(sentences: Sequence[str], cast: Sequence[str]) -> list[list[str]
 
 
 def _referent(pronoun: str, sentences: Iterable[list[str]], pronoun_of: dict[str, str]) -> str | None:
+    """The first character in `sentences`, which run backwards, who can take the pronoun."""
     allowed = (pronoun,) if pronoun == "they" else (pronoun, "")
     fitting = (name for names in sentences for kind in allowed for name in names if pronoun_of.get(name) == kind)
     return next(fitting, None)
@@ -181,7 +183,7 @@ def _usual_pronoun(name: str) -> str:
 
 
 def _pattern(name: str, cast: Sequence[str], story: str) -> re.Pattern[str]:
-    """The whole name, or its last or first word if that is no other character's: `Mia Lopez`, `Mia's boss`."""
+    """Matches the whole name, or its first or last word if no other character has that: `Mia Lopez`, `Mia's boss`."""
     words = name.split()
     others = {word.lower() for other in cast if other != name for word in other.split()}
     short = [words[-1], *([words[0]] if name.istitle() and not re.search(r"['.]|^(The|An?) ", name) else [])]
@@ -193,7 +195,7 @@ def _pattern(name: str, cast: Sequence[str], story: str) -> re.Pattern[str]:
 
 
 class CastFinder:
-    """A story's characters by spaCy: named people, proper nouns that act, common nouns for people, the narrator."""
+    """Finds a story's characters with spaCy: named people, proper nouns that act, nouns for people, the narrator."""
 
     def __init__(self, model: str, where: str) -> None:
         remedy = "give each story's characters, or pass --find-characters none for a node for each sentence"
@@ -234,6 +236,6 @@ def _names(sentence: Any) -> list[str]:
 
 
 def _is_own_character(noun: Any) -> bool:
-    """Not the `friend` of `my friend Raj`, nor the `police` of `police car`."""
+    """False for the `friend` of `my friend Raj`, and for the `police` of `police car`."""
     named = any(following.ent_type_ == "PERSON" for following in noun.doc[noun.i + 1 : noun.i + 2])
     return noun.pos_ in ("NOUN", "") and noun.dep_ != "compound" and not named

@@ -33,7 +33,7 @@ _NODES_AT_ONCE = 1 << 16
 
 
 class NodeReader(nn.Module):
-    """The means of the encoder's outputs over a node's sentence and over the rest of its text, side by side.
+    """Maps a node to the means of the encoder's outputs over its sentence and over its other text, side by side.
 
     It takes `tokens`, a Ragged with a row for each node, and `splits`, how many of them belong to the sentence.
     """
@@ -55,14 +55,16 @@ class NodeReader(nn.Module):
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
         tokens, splits = batch["tokens"], batch["splits"]
         lengths, order = tokens.lengths.sort(stable=True)
-        vectors = [self._read(tokens[order[group]], splits[order[group]]) for group in like_lengths(lengths.tolist())]
+        vectors = [
+            self._read(tokens[order[group]], splits[order[group]]) for group in _similar_lengths(lengths.tolist())
+        ]
         return torch.cat(vectors).index_select(0, order.argsort())
 
     def _read(self, tokens: jl.Ragged, splits: Tensor) -> Tensor:
         return self.read(tokens.padded(self._padding).long(), tokens.mask, splits)
 
     def read(self, ids: Tensor, real: Tensor, splits: Tensor) -> Tensor:
-        """From padded tokens, where `real` is true on those that are not padding."""
+        """The nodes' vectors from padded token ids. `real` is true on the tokens that are not padding."""
         second = real & (torch.arange(real.shape[1], device=real.device) >= splits[:, None])
         states = self.encoder(
             input_ids=ids,
@@ -73,7 +75,7 @@ class NodeReader(nn.Module):
         return (parts / parts.sum(2, keepdim=True).clamp(min=1) @ states).flatten(1)
 
 
-def like_lengths(lengths: list[int]) -> Iterator[slice]:
+def _similar_lengths(lengths: list[int]) -> Iterator[slice]:
     """Cut rising lengths into runs that need little padding."""
     start = total = 0
     for index, length in enumerate(lengths):
@@ -126,7 +128,7 @@ class EdgeScore(nn.Module):
 
 
 class StoryModel(nn.Module):
-    """Takes a batch from `AsGraph`. Gives `logits`, with the batch's `labels` and, for links, their `relations`."""
+    """Maps a batch from `AsGraph` to `logits`, with the batch's `labels` and, for links, their `relations`."""
 
     def __init__(self, design: Design, reader: NodeReader) -> None:
         super().__init__()
@@ -194,7 +196,7 @@ def _link_loss(output: Output, batch: Any, weights: Tensor) -> jl.Loss:
 
 
 def _relation_weights(design: Design, train: jl.Store) -> Tensor:
-    """Rare relations count for more, by the root of their rarity: the rarity itself lets a few edges steer a step."""
+    """Each relation's weight in the loss: the root of its rarity. Rarity itself lets a few edges steer a step."""
     counts, most_edges = np.zeros(len(RELATIONS)), 0
     for batch in train.batches(["edges"]):
         counts += np.bincount(batch["edges"].flatten().flatten().to_numpy()[1::3], minlength=len(RELATIONS))
@@ -208,7 +210,7 @@ def _relation_weights(design: Design, train: jl.Store) -> Tensor:
 
 
 def with_vectors(store: jl.Store, reader: NodeReader, **how: Any) -> jl.Store:
-    """The store with the column `vectors`. `how` goes to `jl.predict`."""
+    """The store with a frozen encoder's outputs as the column `vectors`. `how` goes to `jl.predict`."""
     weights = xxhash.xxh3_128(reader.encoder.config.model_type.encode())
     for tensor in filter(torch.is_tensor, reader.state_dict().values()):
         weights.update(tensor.cpu().contiguous().numpy().data)
@@ -237,7 +239,7 @@ def _windows(store: jl.Store) -> Iterator[pa.Table]:
 
 
 def _vectors(window: pa.Table, reader: NodeReader, settings: dict[str, Any], how: dict[str, Any]) -> np.ndarray:
-    """Each distinct text is read once, in order of length. Cached by the texts alone, so that all tasks share them."""
+    """Each node's vector. Distinct texts are encoded once and cached by their tokens, so all tasks share them."""
     tokens, splits = (window[name].combine_chunks().flatten().to_pylist() for name in ("tokens", "splits"))
     texts = list(zip(map(len, tokens), map(tuple, tokens), splits, strict=True))
     numbers = {text: number for number, text in enumerate(sorted(set(texts)))}

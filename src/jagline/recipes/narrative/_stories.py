@@ -39,7 +39,7 @@ _BETWEEN_NAMES = "|;,"
 _MANY_ROWS = 20  # enough to tell a row's id from a story's
 _Row = tuple[str, int | None, str, str]  # story, line, sentence, character
 
-_START = re.compile(rb'\W*\{\s*"[^"]*"\s*:\s*\{.*?"lines"\s*:\s*\{', re.DOTALL)
+_ANNOTATIONS_START = re.compile(rb'\W*\{\s*"[^"]*"\s*:\s*\{.*?"lines"\s*:\s*\{', re.DOTALL)
 _VOTES_NEEDED = 2
 _NOT_CHOSEN, _MEAN_NEEDED = 1, 2  # on Plutchik's scale of 1 to 3
 
@@ -55,9 +55,9 @@ def read_stories(
     texts, others = [*STORY_TEXT.names, "sentence", *CHARACTER.names], [*_NODE_NAMES, *CAST.names, *reading.labels]
     keep_empty_rows = not source.labelled
     if is_hdf5(file):
-        chunks = read_hdf5(file, wanted=is_needed, bad_rows=bad_rows)
-    elif not is_typed_table(file) and is_annotations(file):
-        return read_annotations(file, reading.task, index, bad_rows)
+        chunks = read_hdf5(file, wanted=_is_needed, bad_rows=bad_rows)
+    elif not is_typed_table(file) and _is_annotations(file):
+        return _read_annotations(file, reading.task, index, bad_rows)
     elif is_table(file, source, texts, others):
         chunks = read_table(file, expected=[*texts, *others], keep_empty_rows=keep_empty_rows, bad_rows=bad_rows)
     else:
@@ -66,10 +66,12 @@ def read_stories(
         return iter(())
     chunks = chain([first], chunks)
     if "edge_src" in first.columns:
-        return read_imported(chunks, reading.task, len(labels), vocabulary)
+        return _read_eng_graphs(chunks, reading.task, len(labels), vocabulary)
     if _names_characters(first) or first.find("sentence"):
         chunks = _noting_columns(chunks, source, partial(_node_columns, reading=reading))
-        return read_node_table(_noting_characters(chunks, source), reading.task, index, keep_empty_rows=keep_empty_rows)
+        return _read_node_table(
+            _noting_characters(chunks, source), reading.task, index, keep_empty_rows=keep_empty_rows
+        )
     remedy = "A table has a row for each story, or for each `sentence`"
     remedy += f". {IF_PROSE}" if first.format == "csv" and not is_named_as_table(file) else ""
     chunks = _noting_columns(chunks, source, _story_columns)
@@ -86,7 +88,7 @@ def _noting_columns(
 
 
 def _noting_characters(chunks: Iterator[Chunk], source: Source) -> Iterator[Chunk]:
-    """A table of nodes need not name characters, but a model that was trained with them scores otherwise without."""
+    """Pass the chunks on, and report a scored table that lacks the column of characters that training had."""
     has_characters = False
     for chunk in chunks:
         has_characters = has_characters or _names_characters(chunk)
@@ -109,6 +111,8 @@ def _node_columns(chunk: Chunk, reading: Reading) -> list[str | None]:
 
 @dataclass
 class _Draft:
+    """A story whose rows are still being read."""
+
     nodes: list[Node] = field(default_factory=list)
     sentences: dict[int, str] = field(default_factory=dict)
 
@@ -122,10 +126,13 @@ class _Draft:
         self.nodes.append(replace(node, line=line))
 
 
-def read_node_table(
+def _read_node_table(
     chunks: Iterable[Chunk], task: str, index: LabelIndex | None, *, keep_empty_rows: bool
 ) -> Iterator[Story]:
-    """A story's rows may lie anywhere in the file. A row of empty cells is passed over, or kept as an empty node."""
+    """Stories from a row for each sentence and character. A story's rows may lie anywhere in the file.
+
+    A row of empty cells is passed over or, with `keep_empty_rows`, gives an empty node.
+    """
     drafts: dict[str, _Draft] = {}
     place = 0
     packed = None
@@ -201,7 +208,7 @@ def _plain_rows(chunk: Chunk) -> list[_Row]:
 
 
 def _labels(chunk: Chunk, task: str, index: LabelIndex) -> list[list[int] | None] | None:
-    """From a column of 0 and 1 for each label, or from one column of names. None if there is neither."""
+    """Each row's labels, from a 0/1 column for each label or from one column of names. None without either."""
     columns = [chunk.find(label, *OTHER_SPELLINGS.get(label, ())) for label in index.labels]
     if all(columns):
         return _from_flags(chunk, [name for name in columns if name])
@@ -237,7 +244,7 @@ def _from_names(chunk: Chunk, name: str, index: LabelIndex) -> list[list[int] | 
 
 
 class PlainStories:
-    """Stories that come with no id are numbered from 1, through all the files."""
+    """Reads stories without labels. Those that have no id are numbered from 1, through all the files."""
 
     def __init__(self, find_characters: str) -> None:
         self._model = find_characters
@@ -245,7 +252,7 @@ class PlainStories:
         self._numbers = count(1)
 
     def from_text(self, file: InputFile) -> Iterator[Story]:
-        """Blank lines part stories. Without any, each line is a story, unless each is just one sentence."""
+        """Blank lines separate stories. Without any, each line is a story, unless each is just one sentence."""
         gaps, last = False, None
         for number, _ in _numbered_lines(file):
             gaps, last = gaps or (last is not None and number > last + 1), number
@@ -275,7 +282,7 @@ class PlainStories:
                     chunk.bad_rows.add(chunk.where(row), str(error))
 
     def _story(self, name: str, sentences: list[str], cast: Sequence[Any], where: str) -> Story:
-        """`cast` has the story's characters, or a list of them for each sentence, or nothing."""
+        """A story's nodes. `cast` has its characters, or a list of them for each sentence, or nothing."""
         if lists := sum(isinstance(entry, list) for entry in cast):
             if not lists == len(cast) == len(sentences):
                 raise ValueError(f"there are {len(sentences)} sentences and {lists} lists of characters")
@@ -344,17 +351,20 @@ def _paragraphs(file: InputFile) -> Iterator[str]:
         yield " ".join(lines)
 
 
-def is_annotations(file: InputFile) -> bool:
-    return _START.match(head(file, 1 << 16).replace(b"\0", b"")) is not None  # UTF-16 has zeros between letters
+def _is_annotations(file: InputFile) -> bool:
+    return (
+        _ANNOTATIONS_START.match(head(file, 1 << 16).replace(b"\0", b"")) is not None
+    )  # UTF-16 has zeros between letters
 
 
-def read_annotations(file: InputFile, task: str, index: LabelIndex | None, bad_rows: BadRows) -> Iterator[Story]:
+def _read_annotations(file: InputFile, task: str, index: LabelIndex | None, bad_rows: BadRows) -> Iterator[Story]:
+    """Stories from StoryCommonsense's `annotations.json` (Rashkin et al., 2018), with votes turned into labels."""
     stories = parse_json(file.read_text(), file.name)
     if not isinstance(stories, dict):
         raise JaglineError(f"{file.name} must be one JSON object, with a key for each story; take it out of its list")
     for name, content in stories.items():
         try:
-            yield _story(name, content, task, index)
+            yield _annotated_story(name, content, task, index)
         except KeyError as error:
             bad_rows.add(f"{file.name}, story {name!r}", f"the key {error} is missing")
         except (TypeError, AttributeError) as error:
@@ -363,7 +373,7 @@ def read_annotations(file: InputFile, task: str, index: LabelIndex | None, bad_r
             bad_rows.add(f"{file.name}, story {name!r}", str(error))
 
 
-def _story(name: str, content: Any, task: str, index: LabelIndex | None) -> Story:
+def _annotated_story(name: str, content: Any, task: str, index: LabelIndex | None) -> Story:
     partition = content.get("partition", "").strip().lower()
     nodes, answers = [], []
     for number, line in sorted(content["lines"].items(), key=lambda item: int(item[0])):
@@ -398,13 +408,13 @@ def _rated(answers: list[list[str]], index: LabelIndex) -> list[int]:
     return (ratings.mean(0) >= _MEAN_NEEDED).astype(int).tolist()
 
 
-def is_needed(column: str) -> bool:
-    """Such files may also hold an encoder's output for every token, which is nearly all of their size."""
+def _is_needed(column: str) -> bool:
+    """False for the column of an encoder's output for every token, which is nearly all of an ENG file's size."""
     return not column.endswith("word_embeddings")
 
 
-def read_imported(chunks: Iterable[Chunk], task: str, label_count: int, vocabulary: int) -> Iterator[Story]:
-    """Labels are read if `label_count` is not 0."""
+def _read_eng_graphs(chunks: Iterable[Chunk], task: str, label_count: int, vocabulary: int) -> Iterator[Story]:
+    """Stories from the `*_inputs.h5` files of ENG's code, already tokenised. Labels are read if `label_count` > 0."""
     for chunk in chunks:
         # Each task has its own tokens, since they end in a list of its labels. Pre-training can take any.
         group = next((name for name in (task, *LABELS) if f"{name}.input_ids" in chunk.columns), None)
@@ -416,15 +426,17 @@ def read_imported(chunks: Iterable[Chunk], task: str, label_count: int, vocabula
         for row in range(len(chunk)):
             record = {key: cell for key, column in columns.items() if (cell := column[row].as_py()) is not None}
             try:
-                nodes = _nodes(record, vocabulary)
+                nodes = _eng_nodes(record, vocabulary)
                 if label_count:
-                    _label(nodes, record, task, label_count)
-                yield Story(name=record.get("record", str(chunk.lines[row])), nodes=nodes, edges=_edges(record, nodes))
+                    _add_eng_labels(nodes, record, task, label_count)
+                yield Story(
+                    name=record.get("record", str(chunk.lines[row])), nodes=nodes, edges=_eng_edges(record, nodes)
+                )
             except (ValueError, TypeError) as error:
                 chunk.bad_rows.add(f"{chunk.where(row)} ({record.get('record')})", str(error))
 
 
-def _nodes(record: dict[str, Any], vocabulary: int) -> list[Node]:
+def _eng_nodes(record: dict[str, Any], vocabulary: int) -> list[Node]:
     if "input_ids" not in record:
         raise ValueError("it has no input_ids")
     ids = np.array(record["input_ids"], np.int64)
@@ -445,7 +457,7 @@ def _nodes(record: dict[str, Any], vocabulary: int) -> list[Node]:
     ]
 
 
-def _label(nodes: list[Node], record: dict[str, Any], task: str, label_count: int) -> None:
+def _add_eng_labels(nodes: list[Node], record: dict[str, Any], task: str, label_count: int) -> None:
     name = "sentiment" if task == "sentiment" else "labels"
     if name not in record or not nodes:
         return
@@ -458,7 +470,7 @@ def _label(nodes: list[Node], record: dict[str, Any], task: str, label_count: in
         node.labels = sentiment_flags(row[1] - row[2]) if task == "sentiment" else row.astype(int).tolist()
 
 
-def _edges(record: dict[str, Any], nodes: list[Node]) -> list[Edge]:
+def _eng_edges(record: dict[str, Any], nodes: list[Node]) -> list[Edge]:
     columns = [record.get(name, []) for name in _EDGE_COLUMNS]
     if len(set(map(len, columns))) > 1:
         raise ValueError(f"{', '.join(_EDGE_COLUMNS)} differ in length")
