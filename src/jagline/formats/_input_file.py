@@ -338,6 +338,7 @@ def _utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iter
             yield piece
             continue
         ahead = [piece, *islice(pieces, _ENCODING_SAMPLE_BYTES // size + 1)]
+        # The sample starts a little before the first such byte. Only at the file's top can it be UTF-16 or UTF-32.
         start = next(re.finditer(rb"[^\x01-\x7f]", piece)).start() // 4096 * 4096
         sample = b"".join(ahead)[start : start + _ENCODING_SAMPLE_BYTES]
         encoding = _encoding_of(name, sample, ["utf-8"] if offset + start else _UNICODE, given)
@@ -345,7 +346,7 @@ def _utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iter
 
 
 def _encoding_of(name: str, sample: bytes, unicode: list[str], given: str | None) -> str:
-    """Windows-1252 is the only guess beside Unicode. Among several, two files of one table could get different ids."""
+    """chardet's verdict. It may guess one legacy encoding only, so that all files of a table spell an id alike."""
     import chardet  # most files are ASCII, and never need it
 
     found = chardet.detect(
@@ -366,7 +367,7 @@ def _encoding_of(name: str, sample: bytes, unicode: list[str], given: str | None
 
 
 def _decoded(name: str, pieces: Iterator[bytes], encoding: str, offset: int) -> Iterator[bytes]:
-    """`offset` is where the pieces start in the file."""
+    """The pieces as UTF-8. `offset` is where they start in the file."""
     decoder = codecs.getincrementaldecoder(encoding)()
     for piece in chain(pieces, [b""]):
         offset += len(piece)

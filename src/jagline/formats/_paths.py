@@ -8,10 +8,10 @@ import tarfile
 import zipfile
 import zlib
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate, dropwhile
 from pathlib import Path, PurePath
 from stat import S_ISLNK
@@ -89,33 +89,26 @@ def _partition_folders(parts: Sequence[str]) -> Parts:
     return tuple(filter(_PARTITION.fullmatch, parts))
 
 
-@lru_cache(maxsize=1024)
-def _partition_values(folders: Parts) -> Mapping[str, str]:
-    """Each column's text as it is written, so that `007` stays `007`. Hive's name for a null is empty text."""
-    if not folders:
-        return {}
-    import pyarrow.dataset as ds  # it is slow to import, and most input has no partitions
-
+def _partition_values(folders: Parts) -> dict[str, str]:
+    """Each partition's text as it is written, so that `007` stays `007`. Hive's name for a null is empty text."""
     values = {}
     for folder in folders:
-        name = unquote(folder.partition("=")[0])
         try:
-            partitioning = ds.HivePartitioning(pa.schema({name: pa.string()}))
-            values[name] = (ds.get_partition_keys(partitioning.parse(f"/{folder}/")).get(name) or "").strip()
-        except (pa.ArrowException, UnicodeError) as error:
+            name, value = (unquote(part.encode(), errors="strict") for part in folder.split("=", 1))
+        except UnicodeError as error:
             raise JaglineError(f"the folder {folder!r} names a partition, but not in UTF-8; rename it") from error
+        values[name] = "" if value == "__HIVE_DEFAULT_PARTITION__" else value.strip()
     return values
 
 
 def with_partitions(chunks: Iterator[Chunk], folders: Parts) -> Iterator[Chunk]:
     """The chunks with a last column for each partition that the file does not hold itself."""
+    values = _partition_values(folders)
     for chunk in chunks:
         if chunk.has_header:  # without one, the number of columns tells what they are
             held = set(map(column_key, chunk.columns))
             added = {
-                name: pa.repeat(value, len(chunk))
-                for name, value in _partition_values(folders).items()
-                if column_key(name) not in held
+                name: pa.repeat(value, len(chunk)) for name, value in values.items() if column_key(name) not in held
             }
             chunk.columns = ChainMap(added, chunk.columns)  # type: ignore[arg-type]  # it is only read
         yield chunk
