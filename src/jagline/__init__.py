@@ -19,12 +19,12 @@ if os.name != "posix":
 if TYPE_CHECKING:
     from jagline import features, formats, nn, recipes
     from jagline.cluster._launchers import Cluster
-    from jagline.exporting._export import export
+    from jagline.pipeline._export import export
     from jagline.loading._loader import Loader, take
     from jagline.loading._progress import Context, progress
     from jagline.loading._ragged import Ragged
     from jagline.pipeline._load import Model, load
-    from jagline.pipeline._predictions import Predictions
+    from jagline.pipeline._load import Predictions
     from jagline.pipeline._train_call import train
     from jagline.runs._run import Run
     from jagline.store._store import Store
@@ -103,9 +103,8 @@ if not TYPE_CHECKING:
             "loading._progress": ["Context", "progress"],
             "loading._ragged": ["Ragged"],
             "tables._embedding": ["Embedding"],
-            "exporting._export": ["export"],
-            "pipeline._load": ["Model", "load"],
-            "pipeline._predictions": ["Predictions"],
+            "pipeline._export": ["export"],
+            "pipeline._load": ["Predictions", "Model", "load"],
             "pipeline._train_call": ["train"],
             "store._store": ["Store"],
             "store._write": ["write"],

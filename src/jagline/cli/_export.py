@@ -34,7 +34,7 @@ def export(
     if out is None:
         if vectors is None or raw or with_histories:
             raise jl.JaglineError("export needs --out, the folder to write")
-        from jagline.exporting._export import export_run
+        from jagline.pipeline._export import export_run
 
         export_run(run, None, checkpoint=checkpoint, model=model, raw=False, vectors=vectors, with_histories=False)
         show({"vectors": vectors}, as_json=as_json)

@@ -1,16 +1,18 @@
 """`eval` and `predict`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from jagline.cli._inputs import note_inputs
 from jagline.cli._printing import JsonFlag, show
-from jagline.exporting._folder import is_export, open_run
+from jagline.exporting._folder import is_export, open_run, open_whole
 from jagline.pipeline._recipe import Scoring, recipe_of
 from jagline.runs._storage import is_run
 from jagline.util._messages import say
+
+_GROUP_BYTES = 1 << 20
 
 
 def options_for(tokens: list[str]) -> type[Scoring]:
@@ -30,9 +32,7 @@ def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
             run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores. By default, the run's own test split.
         """
-        scorer = _scorer(run, scoring)
-        with scorer._reading_files():
-            show(scorer.evaluate(paths), as_json=as_json)
+        show(_scorer(run, scoring).evaluate(paths or None), as_json=as_json)
 
     return _with_scoring(command, kind)
 
@@ -50,8 +50,7 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
 
         note_inputs([run, *paths])
         scorer = _scorer(run, scoring)
-        with scorer._reading_files():
-            say(f"wrote {write_table(out, scorer.predict(paths)):,} rows to {out}")
+        say(f"wrote {write_table(out, _in_groups(scorer, paths)):,} rows to {out}")
 
     return _with_scoring(command, kind)
 
@@ -63,6 +62,20 @@ def _with_scoring(command: Callable[..., Any], kind: type[Scoring]) -> Callable[
 
 
 def _scorer(path: str, scoring: Scoring) -> Any:
-    from jagline.pipeline._load import open_scorer
+    from jagline.pipeline._scorer import Scorer
 
-    return open_scorer(path, scoring)
+    return Scorer(open_whole(path), scoring)
+
+
+def _in_groups(scorer: Any, paths: list[str]) -> Iterator[Any]:
+    """The predictions, with small batches joined, since each table becomes a row group of a Parquet file."""
+    import pyarrow as pa
+
+    tables, size = [], 0
+    for table in scorer.predict(scorer.encode(paths)):
+        tables.append(table)
+        if (size := size + table.nbytes) >= _GROUP_BYTES:
+            yield pa.concat_tables(tables)
+            tables, size = [], 0
+    if tables:
+        yield pa.concat_tables(tables)

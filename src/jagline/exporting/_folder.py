@@ -1,12 +1,17 @@
-"""An export's folder: its files, and reading one."""
+"""An export's folder: its files, writing it whole, and opening it whole."""
 
+import os
+import shutil
+import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from jagline import __version__
 from jagline.remote import _objects
+from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path
 from jagline.remote._location import as_url, naming
 from jagline.runs._run import Run
@@ -29,21 +34,27 @@ OPSET = 18
 DESCRIPTION, MODEL, WEIGHTS = "export.json", "model.onnx", "model.onnx.data"
 ENCODED_MODEL = "encoded.onnx"  # in a raw export, the model without the preprocessing
 PREPROCESSING = "preprocessing"  # a run folder without weights, so that a recipe's scorer reads it as it is
+_SETTLED_SECONDS, _MOST_SECONDS, _PAUSE_SECONDS = 1, 60, 0.02  # for waiting on a folder that is being replaced
 
 
 class Export:
-    def __init__(self, path: PathLike) -> None:
+    """`path` is where its files are read, and `name` what messages call it."""
+
+    def __init__(self, path: PathLike, name: str | None = None) -> None:
         self.path = local_path(path).absolute()
-        self._name = as_url(path) or str(self.path)
-        self.description = read_versioned(self.path / DESCRIPTION, "export", RAW_VERSION)
-        self._run = Run(self.path / PREPROCESSING) if "recipe" in self.description else None
+        self.name = name or as_url(path) or str(self.path)
+        with naming(self.name, self.path):
+            self.description = read_versioned(self.path / DESCRIPTION, "export", RAW_VERSION)
+            self._run = Run(self.path / PREPROCESSING) if "recipe" in self.description else None
+        if self._run is not None and name is not None:
+            self._run.url = f"{name}/{PREPROCESSING}"  # for messages
 
     @property
     def run(self) -> Run:
         if self._run is None:
             raise JaglineError(
-                f"{self._name} is an export of your own model, and has no recipe to read raw rows with. Run it with "
-                f"onnxruntime.InferenceSession({str(self.path / MODEL)!r}).run(None, inputs), where inputs is a dict "
+                f"{self.name} is an export of your own model, and has no recipe to read raw rows with. Run it with "
+                f"onnxruntime.InferenceSession({self.name + '/' + MODEL!r}).run(None, inputs), where inputs is a dict "
                 f"of numpy arrays with the names, types and shapes that {DESCRIPTION} lists"
             )
         return self._run
@@ -54,7 +65,7 @@ class Export:
         return self.path / (ENCODED_MODEL if self.description.get("raw") else MODEL)
 
     def check(self) -> None:
-        with naming(self._name, self.path):
+        with naming(self.name, self.path):
             check_files(self.path, self.description.get("files", {}), "copy or export it again")
 
 
@@ -74,6 +85,72 @@ def open_run(source: PathLike | Run) -> Run:
     if isinstance(source, Run):
         return source
     return Export(source).run if is_export(source) else Run(source)
+
+
+def open_whole(source: PathLike | Run) -> Run | Export:
+    """A run, or a checked copy of an export that no later replacement can touch.
+
+    While an export is replaced, its folder is briefly absent or incomplete. So an error counts only once the folder
+    has stayed the same for a second.
+    """
+    if isinstance(source, Run):
+        return source
+    started = changed = time.monotonic()
+    while True:
+        state = _state_of(source)
+        try:
+            return _private_copy(source, state) if is_export(source) else Run(source)
+        except JaglineError:
+            if as_url(source) or time.monotonic() > started + _MOST_SECONDS:
+                raise
+            while _state_of(source) == state:
+                if time.monotonic() > changed + _SETTLED_SECONDS:
+                    raise
+                time.sleep(_PAUSE_SECONDS)
+            changed = time.monotonic()
+
+
+def _state_of(folder: PathLike) -> list[Any]:
+    """Differs whenever the folder, or anything in it, was replaced or changed."""
+    state = []
+    for name in ["", *files_in(Path(folder))] if Path(folder, DESCRIPTION).exists() else [""]:
+        with suppress(OSError):
+            status = Path(folder, name).stat()
+            state.append((name, status.st_ino, status.st_ctime_ns, status.st_size))
+    return state
+
+
+def _private_copy(source: PathLike, state: list[Any]) -> Export:
+    """The copy lies in the cache for as long as the result lives. Its checksums show that it is of one export."""
+    folder = local_path(source).absolute()
+    with ExitStack() as cleanup:
+        try:
+            _copy_export(folder, copy := cleanup.enter_context(temporary_folder()))
+        except (JaglineError, OSError):  # the cache is read-only or full; `Scorer` notices a replacement as it loads
+            cleanup.close()
+            copy = folder
+        export = Export(copy, as_url(source) or str(folder))
+        export.check()
+        if "files" not in export.description and _state_of(source) != state:  # an older export has no checksums
+            raise JaglineError(f"{source} was replaced while it was read; load it again")
+        weakref.finalize(export, cleanup.pop_all().close)
+    return export
+
+
+def _copy_export(folder: Path, copy: Path) -> None:
+    """Files are opened through their open folders, so a rename on the way does not mix two exports."""
+    with suppress(FileNotFoundError):  # the checksums then say what is missing
+        for parent, _, names, descriptor in os.fwalk(folder, follow_symlinks=True):
+            for name in names:
+                if _is_usual_name(relative := Path(parent, name).relative_to(folder).as_posix()):
+                    (copy / relative).parent.mkdir(parents=True, exist_ok=True)
+                    with open(os.open(name, os.O_RDONLY, dir_fd=descriptor), "rb") as file:
+                        with (copy / relative).open("wb") as target:
+                            shutil.copyfileobj(file, target, 1 << 20)
+
+
+def _is_usual_name(name: str) -> bool:
+    return name.partition("/")[0] in (DESCRIPTION, MODEL, ENCODED_MODEL, WEIGHTS, PREPROCESSING)
 
 
 @contextmanager
@@ -104,7 +181,7 @@ def _own_names(folder: Path) -> Callable[[str], bool]:
     """An older export, or one whose description is damaged, has no list of its files."""
     with suppress(JaglineError, KeyError):
         return {DESCRIPTION, *read_versioned(folder / DESCRIPTION, "export", RAW_VERSION)["files"]}.__contains__
-    return lambda name: name.partition("/")[0] in (DESCRIPTION, MODEL, ENCODED_MODEL, WEIGHTS, PREPROCESSING)
+    return _is_usual_name
 
 
 def remove_export(folder: Path) -> None:

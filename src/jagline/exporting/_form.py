@@ -1,16 +1,25 @@
-"""What a model must say of itself to be exported. ONNX has no ragged tensors, so its lists are padded."""
+"""A model's ONNX inputs and outputs, and running it with onnxruntime. Importing this needs no torch.
 
-from abc import ABC, abstractmethod
+ONNX has no ragged tensors, so a recipe's lists are padded.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from jagline.loading._ragged import Ragged
-from jagline.util._errors import JaglineError
+import jagline as jl
+from jagline.util._errors import JaglineError, import_extra
+from jagline.util._machine import usable_cores
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -24,15 +33,18 @@ class Port:
     padding: str | None = None
 
 
-class OnnxForm(ABC):
+class OnnxForm:
     """A recipe's model on plain tensors. `restore(graph(feed(batch)))` must equal what the model gives for `batch`.
+
+    It is made from the recipe's task. Write `feed`, `graph`, `restore` and `sample`, and set the attributes.
 
     Attributes:
         files: The run's files and folders that its scorer reads, besides the weights. Absent ones are passed over.
         history_files: More of these, which tell what single users did. Only `--with-histories` exports them.
         preprocessing: JSON values that say how raw rows become the inputs.
         postprocessing: JSON values that say how the outputs become predictions.
-        batch_size: Rows in a batch when the export is scored, if padding makes the scorer's own number too large.
+        batch_size: Rows in a batch when the export is scored, if padding makes the task's own number too large.
+        batch_entries: The same for a batch's entries, counted with their padding.
     """
 
     LOWEST = -1e30
@@ -54,32 +66,30 @@ class OnnxForm(ABC):
     preprocessing: Mapping[str, Any]
     postprocessing: Mapping[str, Any]
     batch_size: int | None = None
+    batch_entries: int | None = None
 
-    @abstractmethod
-    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        """The inputs by name, from a batch as the model takes it."""
+    def feed(self, batch: dict[str, Any]) -> Mapping[str, Any]:
+        """The inputs by name, as arrays or tensors, from a batch as the model takes it."""
+        raise NotImplementedError
 
-    @abstractmethod
     def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """The outputs in order. This is traced, so it must not branch on a size or a value."""
+        raise NotImplementedError
 
-    @abstractmethod
     def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Any:
         """Turn the graph's outputs back into what the torch model returns for `batch`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         """A made-up batch with a row for each of `lengths`, some of which are 0. The first is the longest."""
+        raise NotImplementedError
 
-    def raw(self, graph: Any) -> dict[str, str]:
-        """For `--raw`: add the preprocessing to the ONNX graph, and return the name of the value for each of `inputs`.
-
-        `graph` is opaque: hand it to `FeaturePreprocessor.raw_inputs().inputs`. Its own methods may change.
-        """
+    def _raw(self, graph: Any) -> dict[str, str]:
+        """For `--raw`: add the preprocessing to a `RawGraph`, and return the name of its value for each input."""
         raise JaglineError("this recipe's preprocessing cannot be put into ONNX; leave out --raw")
 
-    def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
-        """For `--raw`: made-up values for each raw column, on which the export is checked."""
+    def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        """For `--raw`: cells of each raw column, spelt as in the training files, on which the export is checked."""
         raise NotImplementedError
 
     def vectors(self, model: Any) -> Iterable[Any]:
@@ -87,23 +97,31 @@ class OnnxForm(ABC):
         raise JaglineError("this recipe has no table of ids; leave out --vectors")
 
     @staticmethod
-    def padded(rows: Ragged, fill: float = 0) -> Tensor:
-        """As `Ragged.padded`, but at least one entry wide."""
-        return rows.padded(fill, width=max(1, int(rows.lengths.max()) if len(rows) else 0))
+    def padded(rows: Any, fill: float = 0) -> np.ndarray:
+        """For `feed`: anything with `values` and `lengths`, such as a `Ragged`, padded to at least one entry."""
+        values, lengths = np.asarray(rows.values), np.asarray(rows.lengths)
+        real = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        padded = np.full(real.shape + values.shape[1:], fill, values.dtype)
+        padded[real] = values
+        return padded
 
     @staticmethod
-    def ragged(padded: Tensor, mask: Tensor) -> Ragged:
+    def ragged(padded: Tensor, mask: Tensor) -> jl.Ragged:
         """For `graph`: the entries of [rows, length, ...] where `mask` is true, so that it can call the model."""
+        import torch
+
         places = mask.flatten().nonzero()[:, 0]
         torch._check(places.shape[0] >= 2)  # as the tracer assumes of every free size; ONNX keeps no such assertion
-        return Ragged.from_lengths(padded.flatten(0, 1).index_select(0, places), mask.sum(1))
+        return jl.Ragged.from_lengths(padded.flatten(0, 1).index_select(0, places), mask.sum(1))
 
     @staticmethod
-    def lstm(module: nn.LSTM, inputs: Tensor, lengths: Tensor) -> Tensor:
+    def _lstm(module: nn.LSTM, inputs: Tensor, lengths: Tensor) -> Tensor:
         """For `graph`: [rows, length, width] through an LSTM that stops at each row's length.
 
         It writes ONNX's own operator, since torch cannot export packed sequences.
         """
+        import torch
+
         directions = ["", "_reverse"] if module.bidirectional else [""]
         states, width = inputs.transpose(0, 1), module.hidden_size
 
@@ -123,3 +141,65 @@ class OnnxForm(ABC):
             )
             states = states.transpose(1, 2).flatten(2)
         return states.transpose(0, 1)
+
+
+class OnnxModel:
+    """An ONNX file in the place of the torch model that it was made from."""
+
+    def __init__(self, path: Path, form: OnnxForm) -> None:
+        self._path, self.form, self._session = path, form, open_session(path)
+        self._names = [port.name for port in form.outputs]
+
+    def on_arrays(self, batch: dict[str, Any]) -> Any:
+        """The model's outputs as numpy arrays, for a form that needs no torch."""
+        return self.form.restore(self._run(batch), batch)
+
+    def on_tensors(self, batch: dict[str, Any]) -> Any:
+        """The model's outputs, as the torch model gives them."""
+        import torch
+
+        return self.form.restore({name: torch.from_numpy(array) for name, array in self._run(batch).items()}, batch)
+
+    def as_module(self) -> nn.Module:
+        from torch import nn
+
+        module = nn.Module()
+        module.forward = self.on_tensors
+        return module.eval()
+
+    def _run(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._names, self._session.run(self._names, feed_for(self.form, batch)), strict=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnnxModel, (self._path, self.form)  # a worker opens its own session
+
+
+def feed_for(form: OnnxForm, batch: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The batch as onnxruntime takes it."""
+    inputs = form.feed(batch)
+    return {port.name: np.asarray(np.asarray(inputs[port.name]), port.type, order="C") for port in form.inputs}
+
+
+def onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read at the import
+    return import_extra("onnxruntime", "onnx")
+
+
+def open_session(path: Path) -> Any:
+    runtime = onnxruntime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = _threads()
+    options.log_severity_level = 4  # its errors arrive as exceptions too
+    try:
+        return runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no other base
+        raise JaglineError(f"onnxruntime cannot load {path}: {error}; copy or export it again") from error
+
+
+def _threads() -> int:
+    """The number of threads that torch uses, or would use if it were imported."""
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
+    return int(named) if (named := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else usable_cores()
+
+

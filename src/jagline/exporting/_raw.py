@@ -1,19 +1,25 @@
 """`export --raw`: ONNX nodes from raw columns to a model's inputs, put in front of that model."""
 
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jagline.exporting._form import Port
+from jagline.exporting._exporter import Case, check, described
+from jagline.exporting._folder import ENCODED_MODEL, MODEL, RAW_VERSION
+from jagline.exporting._form import OnnxForm, Port, open_session
 from jagline.util._errors import JaglineError, import_extra
 
-OPSET = 20  # the first with StringSplit
+_OPSET = 20  # the first with StringSplit
 _ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 2
 _INNER = "model/"
-_LARGEST_FILE = 2**31 - 1
-SPELLING = (
+_LARGEST_FILE = 2**31 - 1  # protobuf's limit
+_ROOM_FOR_NAMES = 1 << 24  # of the nodes and their values
+_BYTES_PER_KEY = 12  # besides its text: two tags, the text's length and a row
+_CHECKED_ROWS = (1, 40)
+_SPELLING = (
     "Spell each id as training did: without white space at its ends, in Unicode NFC, with spaces for no-break spaces, "
     "and with 7 for 7.0. Any other spelling is an unknown id."
 )
@@ -29,11 +35,13 @@ class RawGraph:
     def __init__(self) -> None:
         self._onnx = import_extra("onnx", "onnx")
         self.ports: list[Port] = []
-        self._nodes: list[Any] = []
+        self._nodes: list[tuple[str, list[str], list[str], dict[str, Any]]] = []
+        self._bytes = 0  # counted here, since protobuf cannot even measure a message above its limit
         self._constants: list[Any] = []
 
-    def input(self, port: Port) -> str:
-        """A raw input. One that is asked for twice is made once."""
+    def input(self, port: Port | str, *fields: Any) -> str:
+        """A raw input, from a `Port` or its fields. One that is asked for twice is made once."""
+        port = Port(port, *fields) if isinstance(port, str) else port
         if port.name not in (each.name for each in self.ports):
             self.ports.append(port)
         return port.name
@@ -41,7 +49,7 @@ class RawGraph:
     def op(self, kind: str, *inputs: Any, outputs: int = 1, result: int = 0, **attributes: Any) -> str:
         """Any ONNX operator. Of its `outputs`, the one numbered `result` is returned."""
         names = [f"raw/{len(self._nodes)}_{kind}_{number}" for number in range(outputs)]
-        self._nodes.append(self._onnx.helper.make_node(kind, list(map(self._named, inputs)), names, **attributes))
+        self._nodes.append((kind, list(map(self._named, inputs)), names, attributes))
         return names[result]
 
     def cast(self, value: str, dtype: Any) -> str:
@@ -50,7 +58,9 @@ class RawGraph:
 
     def lookup(self, value: str, rows: dict[Any, int], unknown: int) -> str:
         """int64, for strings or float32 numbers of any shape. `rows` must not be empty."""
-        keys = {"keys_strings" if isinstance(next(iter(rows)), str) else "keys_floats": list(rows)}
+        is_text = isinstance(next(iter(rows)), str)
+        self._grow(_BYTES_PER_KEY * len(rows) + (sum(len(key.encode()) for key in rows) if is_text else 0))
+        keys = {"keys_strings" if is_text else "keys_floats": list(rows)}
         table: dict[str, Any] = keys | {"values_int64s": list(rows.values()), "default_int64": unknown}
         return self.op("LabelEncoder", value, domain=_ML_DOMAIN, **table)
 
@@ -65,13 +75,14 @@ class RawGraph:
         Weights that `model` keeps in a second file stay there.
         """
         onnx, helper = self._onnx, self._onnx.helper
-        inner = onnx.version_converter.convert_version(onnx.load(model, load_external_data=False), OPSET)
+        self._grow(model.stat().st_size)
+        inner = onnx.version_converter.convert_version(onnx.load(model, load_external_data=False), _OPSET)
         taken = {port.name for port in self.ports}
         outputs = {each.name: f"output_{each.name}" if each.name in taken else each.name for each in inner.graph.output}
         whole = onnx.compose.add_prefix(inner, _INNER, inplace=True)
         graph = whole.graph
         before = [
-            *self._nodes,
+            *(helper.make_node(*node[:3], **node[3]) for node in self._nodes),
             *(helper.make_node("Identity", [value], [_INNER + name]) for name, value in feeds.items()),
         ]
         after = [helper.make_node("Identity", [_INNER + name], [new]) for name, new in outputs.items()]
@@ -85,19 +96,50 @@ class RawGraph:
             kind = helper.np_dtype_to_tensor_dtype(np.dtype(object if port.type == "string" else port.type))
             graph.input.append(helper.make_tensor_value_info(port.name, kind, port.shape))
         whole.opset_import.append(helper.make_opsetid(_ML_DOMAIN, _ML_OPSET))
-        if whole.ByteSize() > _LARGEST_FILE:
-            raise JaglineError("the ids' text would make the ONNX file larger than its limit of 2 GiB; leave out --raw")
         path.write_bytes(whole.SerializeToString())
         return outputs
-
-    def described(self) -> list[dict[str, Any]]:
-        """The inputs, for `export.json`."""
-        return list(map(asdict, self.ports))
 
     def _named(self, value: Any) -> str:
         if isinstance(value, str):
             return value
-        self._constants.append(
-            self._onnx.numpy_helper.from_array(np.asarray(value), f"raw/constant_{len(self._constants)}")
-        )
+        self._grow((array := np.asarray(value)).nbytes)
+        self._constants.append(self._onnx.numpy_helper.from_array(array, f"raw/constant_{len(self._constants)}"))
         return self._constants[-1].name
+
+    def _grow(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > _LARGEST_FILE - _ROOM_FOR_NAMES:
+            raise JaglineError("the ids' text would make the ONNX file larger than its limit of 2 GiB; leave out --raw")
+
+
+def make_raw(
+    form: OnnxForm,
+    graph: RawGraph,
+    feeds: dict[str, str],
+    folder: Path,
+    description: dict[str, Any],
+    inputs_for: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]],
+) -> None:
+    """Put the graph in front of the model in `folder`, which stays beside the new one for `jl.load`.
+
+    Args:
+        feeds: The graph's value for each of the model's inputs.
+        inputs_for: The model's inputs for raw columns, as jagline reads them. The graph is checked against this.
+    """
+    (folder / MODEL).rename(folder / ENCODED_MODEL)
+    names = graph.write(feeds, folder / ENCODED_MODEL, folder / MODEL)
+
+    def cases() -> Iterator[Case]:
+        encoded = open_session(folder / ENCODED_MODEL)
+        for count in _CHECKED_ROWS:
+            columns = form._raw_sample(np.random.default_rng(count), count)
+            yield Case(columns, dict(zip(names.values(), encoded.run(list(names), inputs_for(columns)), strict=True)))
+
+    checked = check(folder / MODEL, graph.ports, list(cases()), "Leave out --raw", peer="jagline's own reading")
+    description |= described(graph.ports, [replace(port, name=names[port.name]) for port in form.outputs]) | {
+        "version": RAW_VERSION,
+        "opset": _OPSET,
+        "raw": True,
+        "preprocessing": {"steps": [_SPELLING, "Each input's meaning says how its lists and missing values are given."]},
+    }
+    description["check"]["largest_difference"] += checked["largest_difference"]

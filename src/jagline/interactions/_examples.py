@@ -127,11 +127,36 @@ def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> N
         )
 
 
-def copied_columns(rows: Rows) -> dict[str, pa.Array]:
-    """The input's ids and users, if it has any, for predictions to repeat."""
+def copied_columns(rows: Rows) -> list[str]:
+    """The columns for predictions to repeat: the input's ids and users, if it has any."""
     names = [name for name in _COPIED if name in rows.store.schema]
-    table = pa.Table.from_batches(rows.store.batches(names)) if names else {}
-    return {name: table[name] for name in names if pc.max(pc.binary_length(table[name])).as_py()}
+    return [name for name in names if any(_has_text(batch[name]) for batch in rows.store.batches([name]))]
+
+
+def _has_text(column: pa.Array) -> bool:
+    return bool(pc.max(pc.binary_length(column)).as_py())
+
+
+def unknown_shares(rows: Rows, is_unknown: np.ndarray, options: Any, copied: list[str]) -> dict[str, float]:
+    """For each column, the share of rows with an unknown id. `is_unknown` is by item of the rows' catalog."""
+    store, counts = rows.store, {"history": 0, "item": 0}
+    if is_unknown.any():
+        known_starts = np.concatenate(
+            [_known_start(Lists.from_arrow(batch["items"]), is_unknown) for batch in rows.histories.store.batches(["items"])]
+        )
+        for batch in store.batches():
+            counts["history"] += (known_starts[batch["history"].to_numpy()] < batch["position"].to_numpy()).sum()
+            counts["item"] += is_unknown[batch["item"].to_numpy()].sum() if "item" in store.schema else 0
+    counts["user"] = store.metadata.get("unknown_users", 0)
+    given = ["history", *(["item"] if "item" in store.schema else []), *(["user"] if "user" in copied else [])]
+    return {getattr(options, f"{role}_column") or role: float(counts[role] / max(1, len(store))) for role in given}
+
+
+def _known_start(histories: Lists, is_unknown: np.ndarray) -> np.ndarray:
+    """How many of each history's items come before its first unknown one."""
+    known, unknown = histories.lengths.copy(), is_unknown[histories.values]
+    np.minimum.at(known, histories.row_ids[unknown], positions_in(histories.lengths)[unknown])
+    return known
 
 
 def _batch(columns: dict[str, Any], history: Lists, users: np.ndarray | None) -> pa.RecordBatch:

@@ -77,7 +77,7 @@ def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preproce
 
 def _scores_before(recipe: Recipe, data: Data, options: Any) -> dict[str, Any]:
     """The earlier model's scores on the new training files. They are cached, so only one worker computes them."""
-    from jagline.pipeline._load import open_scorer  # here, so that packing needs no torch
+    from jagline.pipeline._scorer import Scorer  # here, since it imports this module
 
     run = data.continued
     assert run is not None
@@ -85,7 +85,7 @@ def _scores_before(recipe: Recipe, data: Data, options: Any) -> dict[str, Any]:
     shared = {name: getattr(options, name) for name in names}
 
     def build(folder: Path) -> None:
-        scorer: Any = open_scorer(run, recipe.Scoring(device=data.device, **shared))
+        scorer = Scorer(run, recipe.Scoring(device=data.device, **shared))
         (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, data.train)))
 
     files = [value for value in shared.values() if isinstance(value, Path)]

@@ -130,7 +130,6 @@ class Recipe:
         report: Callable[[Sample], Iterable[Panel]] | str | None = None,
         generate: Callable[[Path, Any, int | None], Sequence[Path]] | str | None = None,
         export: Callable[[Any], Any] | str | None = None,
-        serving: type | str | None = None,
         continues: bool = False,
     ) -> Recipe:
         """Join the parts of a recipe. A part that is given as "module:name" is imported only when it is needed.
@@ -145,12 +144,11 @@ class Recipe:
             Scoring: The same for `eval`, `predict` and `jl.load`.
             report: `report(sample)` yields the recipe's panels of the run's report: see `jagline.recipes.panels`.
             generate: `generate(folder, options, rows or None)` writes made-up training files for `bench`.
-            export: `export(scorer)` gives the model's `OnnxForm`. By default the model is traced on training rows.
-            serving: Scores an export without torch.
+            export: `export(task)` gives the model's `OnnxForm`. By default the model is traced on training rows.
             continues: Whether it takes `--continue-from`.
         """
         parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "report": report}
-        parts |= {"generate": generate, "export": export, "serving": serving}
+        parts |= {"generate": generate, "export": export}
         return cls(name, summary, Options, Scoring, continues, parts)
 
     @property
@@ -176,10 +174,6 @@ class Recipe:
     @property
     def export(self) -> Callable[[Any], Any] | None:
         return self._imported("export")
-
-    @property
-    def serving(self) -> Any:
-        return self._imported("serving")
 
     def _imported(self, name: str) -> Any:
         part = self._parts[name]

@@ -1,153 +1,255 @@
-"""`Scorer`: what the recipes share in scoring a run."""
+"""`Scorer`: raw rows go through a recipe's encoding, a torch or an ONNX model, and its decoding, batch by batch.
+
+An export can be scored without torch, so whatever needs torch is imported where it is used.
+"""
 
 from __future__ import annotations
 
-import shutil
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
-import torch
-from torch import nn
 
-from jagline.cluster._rendezvous import assign_devices
-from jagline.formats._cache import caching_in
-from jagline.loading._batches import join, map_tensors, to_device
-from jagline.loading._loader import take
+import jagline as jl
+from jagline.exporting._folder import Export
+from jagline.exporting._form import OnnxForm, OnnxModel, feed_for
+from jagline.formats import MemoryRows
+from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._progress import Context, generator_from
 from jagline.pipeline._options import reading_for
 from jagline.remote._cache import temporary_folder
 from jagline.training._predict import evaluate, predict
+from jagline.loading._prefetch import prefetched
+from jagline.pipeline._options import reading_for
+from jagline.pipeline._packing import Packer
+from jagline.pipeline._recipe import recipe_of
+from jagline.pipeline._stores import own_test_split, training_columns
+from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task
+from jagline.remote._copies import with_local_paths
+from jagline.remote._location import naming
+from jagline.runs._run import Run
 from jagline.util._errors import JaglineError, require_count
+from jagline.util._messages import quietly
 
 if TYPE_CHECKING:
-    from jagline.formats import InputFile, MemoryRows
-    from jagline.runs._run import Run
-    from jagline.store._store import Store
+    import torch
+    from torch import nn
+
+_MOST_KEY_SETS = 100
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """Rows that are ready for the model, once `transform` has seen their batches."""
-
-    store: Store | MemoryStore
-    transform: Callable[..., Any] | None = None
-
-    def batch(self, rows: range) -> dict[str, Any]:
-        """These rows, as the model takes them."""
-        batch = take(self.store, rows)
-        context = Context(generator_from(0), step=0, epoch=0, training=False)
-        return self.transform(batch, context) if self.transform else batch
-
-
-class Scorer(ABC):
-    """A trained run, ready for raw rows. A recipe says how they are encoded, and what the model's outputs mean.
+class Scorer:
+    """A trained run or an export, ready for raw rows. A task gets one in `evaluate` and `predictions`.
 
     Attributes:
-        schema: The columns that every prediction has.
-        batch_size: Rows in a batch, unless the user names a number.
+        task: The recipe's task, with its `preprocessor` and the run's `options`.
+        run: The run, or what an export keeps of it.
+        is_export: Whether the model runs in onnxruntime.
     """
 
-    schema: pa.Schema
-    batch_size = 512
-
-    def __init__(self, run: Run, scoring: Any) -> None:
+    def __init__(self, source: Run | Export, scoring: Any) -> None:
         require_count("batch_size", scoring.batch_size)
         require_count("workers", scoring.workers)
+        self._export = export = source if isinstance(source, Export) else None
+        self.run = run = source.run if isinstance(source, Export) else source
+        self.is_export, self._scoring = export is not None, with_local_paths(_checked_for(export, scoring))
+        self._recipe = recipe = recipe_of(run)
         run._check_attachments()
-        self.run, self.scoring = run, scoring
+        with naming(export.name, export.path) if export else nullcontext():
+            preprocessor = recipe.preprocessor.load(run, self._scoring)
+            self.task: Task = recipe.task(preprocessor, recipe.Options(**run.settings["options"]), run, self._scoring)
+            self._onnx = OnnxModel(export.encoded_model, self.form) if export else None
+        self._module = None if export else self._trained_model()
+        self._packer, self._training_columns = Packer(recipe), training_columns(run)
+        self._warned: set[str] = set()
+        self._dict_encoders: dict[frozenset[Any], Any] = {}
+        self._check_not_replaced()
 
-    @abstractmethod
-    def build_model(self) -> nn.Module:
-        """The model. The run's weights are loaded into it afterwards."""
-
-    @abstractmethod
-    def encode_files(self, paths: Sequence[str]) -> Encoded:
-        """Encode files or stores, which need no label."""
-
-    @abstractmethod
-    def encode_rows(self, rows: MemoryRows) -> Encoded:
-        """Encode one row or more, as `encode_files` would. It should be quick, and write nothing."""
-
-    @abstractmethod
-    def predictions(self, encoded: Encoded) -> Iterable[Any]:
-        """Batches for `jagline.formats.write_table`, in input order."""
-
-    @abstractmethod
-    def evaluate(self, paths: Sequence[str]) -> dict[str, Any]:
-        """`rows` and the recipe's metrics, on labelled files or, with no paths, on the run's own test split."""
-
-    def evaluate_rows(self, rows: MemoryRows) -> dict[str, Any]:
-        """As `evaluate`, for rows in memory."""
-        return self.evaluate_file(rows.file())
-
-    def evaluate_file(self, file: InputFile) -> dict[str, Any]:
-        """Call `evaluate` on a temporary copy of the file, with a temporary cache."""
-        with temporary_folder() as scratch, caching_in(scratch / "cache"):
-            path = scratch / "rows"
-            with file.open() as content, path.open("wb") as copy:
-                shutil.copyfileobj(content, copy)
-            try:
-                return self.evaluate([str(path)])
-            except JaglineError as error:
-                raise JaglineError(str(error).replace(str(path), file.name)) from error
-
-    def predict(self, paths: Sequence[str]) -> Iterable[Any]:
-        """`predictions` for files or stores."""
-        yield from self.predictions(self.encode_files(paths))
+    @cached_property
+    def model(self) -> nn.Module:
+        """The trained model. For an export, a module that calls onnxruntime."""
+        return self._onnx.as_module() if self._onnx else self._module
 
     @cached_property
     def device(self) -> torch.device:
         """Where the model runs in this process."""
-        return assign_devices(self.scoring.device, 1)[0]
+        from jagline.cluster._rendezvous import assign_devices
+
+        return assign_devices(self._scoring.device, 1)[0]
 
     @cached_property
-    def model(self) -> nn.Module:
-        """The trained model. For an export, a module that calls onnxruntime takes its place."""
-        with torch.random.fork_rng([]):
-            model = self.build_model()
-        self.run.load_weights(model, checkpoint=self.scoring.checkpoint)
-        return model.to(self.device).eval()
+    def form(self) -> OnnxForm:
+        """The exported model's inputs and outputs."""
+        if self._recipe.export is not None:
+            return self._recipe.export(self.task)
+        if self._export is None:
+            raise JaglineError("this recipe's inputs are those in an export's export.json; load the export")
+        from jagline.exporting._own_model import TracedForm
 
-    def outputs(self, encoded: Encoded, model: nn.Module | None = None) -> Any:
-        """What the model, or a module around it, gives for all the rows."""
-        model, arguments = self.model if model is None else model, self._arguments(encoded)
-        if not isinstance(encoded.store, MemoryStore):
-            return predict(model, encoded.store, **arguments)
-        # `predict` starts workers and borrows the global generators, neither of which suits a service.
-        rows, size = range(len(encoded.store)), arguments["batch_size"]
-        with torch.no_grad():
-            batches = (to_device(encoded.batch(rows[start : start + size]), self.device) for start in rows[::size])
-            return join([map_tensors(model(batch), torch.Tensor.cpu) for batch in batches])
+        return TracedForm(self._export.description)
+
+    def encode(self, data: Any, *, labelled: bool = False) -> Encoded:
+        """Encode paths of files or stores, through the cache, or rows in memory, without writing or printing."""
+        dicts = [data] if type(data) is dict else data
+        are_dicts = not labelled and type(dicts) is list and set(map(type, dicts)) == {dict}
+        keys = frozenset().union(*dicts) if are_dicts else None
+        # The first dicts with given keys take the usual way, which checks their columns. Later ones take a fast path.
+        if keys not in self._dict_encoders or (store := self._dict_encoders[keys](dicts)) is None:
+            store = self._store_of(paths_or_rows(data), labelled)
+        if keys is not None and keys not in self._dict_encoders and len(self._dict_encoders) < _MOST_KEY_SETS:
+            self._dict_encoders[keys] = self.task.preprocessor._dict_encoder(keys)
+        if store is None:
+            return Encoded(MemoryStore(self.task.schema.empty_table()))
+        with quiet_in_memory(store):
+            return self.task.encoded(store)
+
+    def predict(self, encoded: Encoded) -> Iterator[pa.Table]:
+        """The predictions as they come, in input order. There is at least one table."""
+        for batch in self.task.predictions(self, encoded) if len(encoded.store) else [self.task.schema.empty_table()]:
+            yield batch if isinstance(batch, pa.Table) else pa.table(dict(batch) if isinstance(batch, Mapping) else batch)
+
+    def evaluate(self, data: Any = None) -> dict[str, Any]:
+        """`rows` and the recipe's metrics, for labelled rows or else for the run's own test split."""
+        if data is None:
+            self._check_not_replaced()
+        encoded = self.task.encoded(own_test_split(self.run)) if data is None else self.encode(data, labelled=True)
+        if isinstance(encoded.store, MemoryStore) and not len(encoded.store):
+            raise JaglineError("there are no rows to evaluate; for the run's own test split, call evaluate() with none")
+        with quiet_in_memory(encoded.store):
+            return self.task.evaluate(self, encoded)
+
+    def stream(self, encoded: Encoded, model: nn.Module | None = None) -> Iterator[tuple[pa.RecordBatch, Any]]:
+        """Each batch's stored rows, with what the model, or a module around it, gives for them on the CPU."""
+        batches, on_disk = self._batches(encoded), not isinstance(encoded.store, MemoryStore)
+        if on_disk and self._scoring.workers > 1:
+            return zip(batches, self._on_workers(encoded, self.model if model is None else model), strict=True)
+        if self._onnx and encoded.arrays and model is None:
+            prepare, run = encoded.arrays, self._onnx.on_arrays
+        else:
+            prepare, run = encoded.batch, partial(_call, self.model if model is None else model, self.device)
+        prepared = ((rows, prepare(rows)) for rows in batches)
+        return ((rows, run(batch)) for rows, batch in (prefetched(prepared, burst=1) if on_disk else prepared))
+
+    def outputs(self, encoded: Encoded) -> Any:
+        """What the model gives for all the rows, joined."""
+        from jagline.loading._batches import join
+
+        return join([outputs for _, outputs in self.stream(replace(encoded, arrays=None))], padding=-100)
 
     def scores(
         self, encoded: Encoded, metrics: Sequence[Any], *, forward: Callable[..., Any] | None = None
     ) -> dict[str, Any]:
-        """`rows` and the metrics, for labelled rows."""
-        scores = evaluate(self.model, encoded.store, metrics=metrics, forward=forward, **self._arguments(encoded))
-        return {"rows": len(encoded.store)} | scores
+        """`rows` and the metrics, as `jl.evaluate` gives them."""
+        from torch.utils.data import DataLoader
 
-    def batch_size_for(self, encoded: Encoded) -> int:
-        """The batch size for scoring these rows. By default `batch_size`."""
-        return self.batch_size
+        store, bounds = encoded.store, self._bounds(encoded)
+        how: dict[str, Any] = {"transform": encoded.transform, "workers": self._scoring.workers, "forward": forward}
+        data: Any = store
+        if len(bounds) - 1 <= -(-len(store) // self._batch_size(encoded)):
+            how["batch_size"] = self._batch_size(encoded)
+        else:  # some batches were cut short for their entries
+            batches = [range(start, stop) for start, stop in pairwise(bounds)]
+            data = DataLoader(range(len(store)), batch_sampler=batches, collate_fn=partial(jl.take, store))  # type: ignore[arg-type]
+        return {"rows": len(store)} | jl.evaluate(self.model, data, metrics=metrics, device=self._scoring.device, **how)
 
-    def _leave_users_out(self, folder: Path) -> None:  # noqa: B027
-        """Fit an export's copy of the run's files for a reader who must not learn about single users."""
+    def inputs(self, data: Any) -> dict[str, np.ndarray]:
+        """Raw rows as one batch for the exported model."""
+        if self._export and self._export.description.get("raw"):
+            raise JaglineError("a raw export takes the columns themselves, as its export.json lists them")
+        if not len((encoded := self.encode(data)).store):
+            raise JaglineError("the exported model takes one row or more, and none were given")
+        return feed_for(self.form, (encoded.arrays or encoded.batch)(encoded._all_rows()))
 
-    def _reading_files(self) -> AbstractContextManager[None]:
-        return reading_for(self.scoring, self.run.settings)
+    def _check_not_replaced(self) -> None:
+        """The files that were read one after another must be of one model."""
+        if self._export:
+            is_same = Export(self._export.path).description == self._export.description
+        else:
+            is_same = Run(self.run.path)._config.get("checksums") == self.run._config.get("checksums")
+        if not is_same:
+            raise JaglineError(f"{self.run.url or self.run.path} was replaced while it was in use; load it again")
 
-    def _arguments(self, encoded: Encoded) -> dict[str, Any]:
-        """The keyword arguments of `predict` and `evaluate`."""
-        return {
-            "batch_size": self.scoring.batch_size or self.batch_size_for(encoded),
-            "transform": encoded.transform,
-            "workers": self.scoring.workers,
-            "device": self.scoring.device,
-        }
+    def _trained_model(self) -> Any:
+        import torch
+
+        with torch.random.fork_rng([]):
+            model = self.task.build_model()
+        self.run.load_weights(model, checkpoint=self._scoring.checkpoint)
+        return model.to(self.device).eval()
+
+    def _store_of(self, given: list[str] | MemoryRows, labelled: bool) -> jl.Store | MemoryStore | None:
+        """None for no rows in memory."""
+        how: dict[str, Any] = {"labelled": labelled, "scoring": True, "training_columns": self._training_columns}
+        if isinstance(given, list):
+            with reading_for(self._scoring, self.run.settings):
+                return self._packer.rows(self._packer.source(given, self._scoring, **how), self.task.preprocessor)
+        if not len(given):
+            return None
+        with quietly():
+            source = Source(rows=given, options=self._scoring, _warned=self._warned, **how)
+            return self.task.preprocessor.in_memory(source)
+
+    def _batch_size(self, encoded: Encoded) -> int:
+        exported = self._onnx and self.form.batch_size
+        return self._scoring.batch_size or exported or encoded.batch_size or self.task.batch_size
+
+    def _batches(self, encoded: Encoded) -> Iterator[pa.RecordBatch]:
+        most_entries = (self._onnx and self.form.batch_entries) or BATCH_ENTRIES
+        return encoded.batches(self._batch_size(encoded), most_entries, padded=self.is_export)
+
+    def _bounds(self, encoded: Encoded) -> list[int]:
+        return [0, *accumulate(map(len, self._batches(encoded)))]
+
+    def _on_workers(self, encoded: Encoded, model: nn.Module) -> list[Any]:
+        """Each batch's outputs. They arrive together, when all are done."""
+        batches = _BatchesAsRows(encoded.store, encoded.transform, self._bounds(encoded))
+        how = {"workers": self._scoring.workers, "device": self._scoring.device}
+        return jl.predict(model, batches, batch_size=1, forward=lambda model, batch: [model(batch)], **how)
+
+
+@dataclass(frozen=True)
+class _BatchesAsRows:
+    """A Dataset with an item for each batch, so that `jl.predict` shares out these very batches."""
+
+    store: Any
+    transform: Any
+    bounds: list[int]
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, number: int) -> range:
+        return range(self.bounds[number], self.bounds[number + 1])
+
+    def collate(self, ranges: list[range]) -> Any:
+        return Encoded(self.store, self.transform)._transformed(jl.take(self.store, ranges[0]))
+
+
+def quiet_in_memory(store: jl.Store | MemoryStore) -> AbstractContextManager[None]:
+    """A service scores rows in memory for each request, so nothing is printed about them."""
+    return quietly() if isinstance(store, MemoryStore) else nullcontext()
+
+
+def _call(model: nn.Module, device: torch.device, batch: Any) -> Any:
+    import torch
+
+    from jagline.loading._batches import map_tensors, to_device
+
+    with torch.no_grad():
+        return map_tensors(model(to_device(batch, device)), torch.Tensor.cpu)
+
+
+def _checked_for(export: Export | None, scoring: Any) -> Any:
+    if export is None:
+        return scoring
+    if scoring.checkpoint is not None:
+        raise JaglineError(f"{export.name} is an export, which holds one model; to choose a checkpoint, give the run")
+    if scoring.device not in ("auto", "cpu"):
+        raise JaglineError(f"jagline scores an export on the CPU; for the device {scoring.device}, give the run")
+    return replace(scoring, device="cpu")

@@ -1,24 +1,29 @@
-"""`Task`: what a recipe does with encoded rows."""
+"""`Task`: what a recipe does with encoded rows. `Encoded`: those rows, cut into batches. Neither imports torch."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
+import jagline as jl
+from jagline.interactions._lists import Lists, is_list
+from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._options import Training
 from jagline.pipeline._recipe import Data, Setup
-from jagline.pipeline._scorer import Encoded
 
 if TYPE_CHECKING:
     from torch import nn
 
-    import jagline as jl
-    from jagline.loading._memory_store import MemoryStore
     from jagline.pipeline._hold_out import Splits
     from jagline.pipeline._scorer import Scorer
+
+BATCH_ENTRIES = 1 << 20  # about 200 MB of working memory, if an entry is one small vector that is looked up
 
 
 class Task(ABC):
@@ -51,7 +56,7 @@ class Task(ABC):
         """The model, with its initial weights."""
 
     def decode(self, outputs: Any) -> Mapping[str, Any]:
-        """The columns of the predictions, from the model's outputs for all the rows."""
+        """The columns of the predictions, from the model's outputs for one batch."""
         raise NotImplementedError(f"{type(self).__name__} needs decode or predictions")
 
     def setup(self, splits: Splits, data: Data) -> Setup:
@@ -79,16 +84,113 @@ class Task(ABC):
         return scorer.evaluate(paths)
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
-        """What `predict` writes: the decoded outputs, beside the rows' `id` if they have one."""
-        store, decoded = encoded.store, pa.table(dict(self.decode(scorer.outputs(encoded))))
-        if "id" not in store.schema or not len(store):
-            yield decoded
-            return
-        start = 0
-        for batch in store.batches(["id"]):
-            yield decoded.slice(start, len(batch)).add_column(0, "id", batch["id"])
-            start += len(batch)
+        """What `predict` writes, as Arrow tables or dicts of columns: the `copied` columns and the decoded outputs."""
+        copied = encoded.store.schema.keys() & {"id"} if encoded.copied is None else encoded.copied
+        for rows, outputs in scorer.stream(encoded):
+            table = pa.table({name: rows[name] for name in copied} | dict(self.decode(outputs)))
+            if encoded.transform is not None and len(table) < len(rows):
+                raise jl.JaglineError(
+                    f"a batch of {len(rows)} rows gave {len(table)} predictions, which would not line up with the "
+                    "input; let the transform drop rows only when ctx.training is true"
+                )
+            yield table
 
-    def batch_size_for(self, encoded: Encoded) -> int:
-        """The batch size for scoring these rows. By default `batch_size`."""
-        return self.batch_size
+
+def list_entries(rows: pa.RecordBatch) -> np.ndarray:
+    """Each row's entries, over all its lists."""
+    lengths = (np.diff(column.offsets.to_numpy()) for column in rows.columns if is_list(column))
+    return sum(lengths, np.zeros(len(rows), np.int64))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows that are ready for the model, once `transform` has seen their batches.
+
+    Args:
+        copied: The store's columns that predictions repeat. By default `id`, if there is one.
+        unknown: For each raw column of ids, the share of the rows whose id the model does not know.
+        batch_size: Rows in a batch, if the task's own number does not suit these rows.
+        entries: What each row of a record batch costs the model. A batch holds about a million entries at most.
+        arrays: Makes the model's batch from a record batch with numpy alone, so that an export needs no torch.
+    """
+
+    store: jl.Store | MemoryStore
+    transform: Callable[..., Any] | None = None
+    _: KW_ONLY
+    copied: Sequence[str] | None = None
+    unknown: Mapping[str, float] = field(default_factory=dict)
+    batch_size: int | None = None
+    entries: Callable[[pa.RecordBatch], np.ndarray] = list_entries
+    arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None
+
+    def batches(self, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False) -> Iterator[pa.RecordBatch]:
+        """The rows in order, `size` at a time, or fewer where they have too many entries."""
+        for rows in _regrouped(self.store.batches(), size):
+            if len(rows) == 1:
+                yield rows
+            else:
+                bounds = batch_bounds(self.entries(rows), size, most_entries, padded=padded)
+                yield from (rows.slice(start, stop - start) for start, stop in pairwise(bounds))
+
+    def batch(self, rows: pa.RecordBatch) -> Any:
+        """These rows, as the model takes them."""
+        return self._transformed(MemoryStore(rows).collate(np.arange(len(rows))))
+
+    def _transformed(self, batch: dict[str, Any]) -> Any:
+        if self.transform is None:
+            return batch
+        from jagline.training._forward import Context, generator_from
+
+        return self.transform(batch, Context(generator_from(0), step=0, epoch=0, training=False))
+
+    def _all_rows(self) -> pa.RecordBatch:
+        return next(_regrouped(self.store.batches(), len(self.store)))
+
+
+def batch_bounds(entries: np.ndarray, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False) -> list[int]:
+    """Where to cut rows with these numbers of entries: every `size` rows, and then in half until each batch fits.
+
+    With at most 10 entries, [1, 1, 9, 2] is cut at [0, 2, 3, 4]. With `padded`, each row counts as its batch's longest.
+    """
+
+    def ends(start: int, stop: int) -> list[int]:
+        cost = int(entries[start:stop].max()) * (stop - start) if padded else entries[start:stop].sum()
+        middle = (start + stop) // 2
+        return [stop] if cost <= most_entries or middle == start else ends(start, middle) + ends(middle, stop)
+
+    starts = range(0, len(entries), size)
+    return [0, *(end for start in starts for end in ends(start, min(start + size, len(entries))))]
+
+
+def as_arrays(rows: pa.RecordBatch) -> dict[str, Any]:
+    """The numeric columns of a batch, with arrays in the place of tensors and `Lists` in the place of `Ragged`."""
+    arrays: dict[str, Any] = {}
+    for name, column in zip(rows.schema.names, rows.columns, strict=True):
+        if is_list(column):
+            offsets = column.offsets.to_numpy()  # `flatten` takes several times as long for a row or two
+            arrays[name] = Lists(column.values.to_numpy()[offsets[0] : offsets[-1]], offsets[1:] - offsets[:-1])
+        elif pa.types.is_fixed_size_list(column.type):
+            arrays[name] = column.flatten().to_numpy().reshape(len(rows), -1)
+        elif pa.types.is_primitive(column.type):
+            arrays[name] = column.to_numpy(zero_copy_only=False)
+    return arrays
+
+
+def probabilities(logits: Any) -> np.ndarray:
+    """The sigmoid of an array or a tensor, in float64."""
+    return 1 / (1 + np.exp(np.minimum(-np.asarray(logits).astype(np.float64), 700)))
+
+
+def _regrouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """The same rows `size` at a time, so that a row's neighbours do not depend on how its store was written."""
+    parts: list[pa.RecordBatch] = []
+    wanted = size
+    for batch in batches:
+        while len(batch) >= wanted:
+            yield pa.concat_batches([*parts, batch.slice(0, wanted)]) if parts else batch.slice(0, wanted)
+            batch, parts, wanted = batch.slice(wanted), [], size
+        if len(batch):
+            parts.append(batch)
+            wanted -= len(batch)
+    if parts:
+        yield pa.concat_batches(parts) if len(parts) > 1 else parts[0]

@@ -24,7 +24,7 @@ from jagline.pipeline._continuing import (
     training_to_record,
     weights_id,
 )
-from jagline.pipeline._load import open_scorer
+from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._optimizers import defaults_for, optimizer_for, optimizer_type, schedule_for
 from jagline.pipeline._options import Files, Running, Training, flag
 from jagline.pipeline._packing import prepare
@@ -139,7 +139,7 @@ def _conclude(request: Request, run: jl.Run, setup: Setup, arguments: dict[str, 
         gc.collect()  # cycles of references may still hold the model and the optimiser
         recipe = find_recipe(request.recipe)
         scoring = recipe.Scoring(device=request.running.own_device, **request.own_class)
-        result["test"] = open_scorer(run, scoring).evaluate([])
+        result["test"] = Scorer(run, scoring).evaluate()
     leave_report(run, panels, result.get("test"))
     if request.running.export:
         jl.export(run, run.path / EXPORTS / "best", **request.own_class)

@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from jagline.pipeline._options import Scoring, Training
     from jagline.pipeline._preprocessor import Preprocessor
     from jagline.pipeline._recipe import Data, Recipe, Setup
-    from jagline.pipeline._task import Task
+    from jagline.pipeline._scorer import Scorer
+    from jagline.pipeline._task import Encoded, Task
 
 __all__ = [
     "Data",
+    "Encoded",
+    "Scorer",
     "FeatureHoldOut",
     "FeaturePreprocessor",
     "HoldOut",
@@ -45,6 +48,7 @@ if not TYPE_CHECKING:
             "jagline.pipeline._options": ["Scoring", "Training"],
             "jagline.pipeline._preprocessor": ["Preprocessor"],
             "jagline.pipeline._recipe": ["Data", "Recipe", "Setup"],
-            "jagline.pipeline._task": ["Task"],
+            "jagline.pipeline._scorer": ["Scorer"],
+            "jagline.pipeline._task": ["Encoded", "Task"],
         },
     )

@@ -268,12 +268,14 @@ def scratch_folder(parent: Path, action: str) -> Iterator[Path]:
             (folder := parent / _SCRATCH.format(secrets.token_hex(8))).mkdir()
             with suppress(FileNotFoundError):
                 held = try_lock(folder / _IN_USE)
+    owner = os.getpid()
     try:
         yield folder
     finally:
-        _discard(folder)
-        held.release()
-        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a removed file for as long as it is open
+        if os.getpid() == owner:  # a forked child, such as a server's worker, leaves the folder to its parent
+            _discard(folder)
+            held.release()
+            shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a removed file for as long as it is open
 
 
 def sweep(parent: Path) -> None:

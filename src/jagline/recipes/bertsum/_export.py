@@ -40,8 +40,8 @@ class SummaryForm(OnnxForm):
     files = (ENCODER, SELECTION)
     outputs = (Port("scores", "float32", _SENTENCES, "A logit for each sentence.", padding="any number"),)
 
-    def __init__(self, scorer: Any) -> None:
-        preprocessor, task, self._options = scorer.preprocessor, scorer.task, scorer.options
+    def __init__(self, task: Any) -> None:
+        preprocessor, self._options = task.preprocessor, task.options
         config, layout = preprocessor.encoder.config, preprocessor.layout
         self._vocabulary, self._layout = config.vocab_size, layout
         self._padding = getattr(config, "pad_token_id", None) or 0
@@ -67,7 +67,7 @@ class SummaryForm(OnnxForm):
         self.preprocessing = {name: packing[name] for name in names} | markers | {"steps": _STEPS}
         self.postprocessing = {"sentences": task.count, "blocking": task.blocking, "steps": [_SELECTING]}
 
-    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         documents = batch["lengths"]
         sentences, windows, segments = sentences_and_windows(batch)
         owners = torch.repeat_interleave(batch["windows"].values.long())
@@ -117,7 +117,7 @@ class SummaryForm(OnnxForm):
         places = torch.arange(vectors.shape[1])
         mask = (inputs["sentence_length"] > 0) | (places == 0)  # a head needs a sentence, even in an empty document
         if isinstance(model.head, LstmHead):
-            scores = model.head.scores(vectors, self.lstm(model.head.lstm, vectors, mask.long().sum(1)))
+            scores = model.head.scores(vectors, self._lstm(model.head.lstm, vectors, mask.long().sum(1)))
         else:
             scores = model.head(vectors, mask)
         word_cues = inputs["cues"] if "cues" in inputs else scores.new_zeros(*scores.shape, CUES)

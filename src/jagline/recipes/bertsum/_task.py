@@ -23,7 +23,6 @@ from jagline.recipes.bertsum._selection import TEXT_COLUMNS, Scored, choose_coun
 from jagline.recipes.bertsum._sentence_count import choose_and_save_count, saved_count
 from jagline.recipes.bertsum._splits import for_training, require_summaries, with_summaries
 
-_ROWS_AT_ONCE = 1024
 
 
 class Summarisation(Task):
@@ -73,11 +72,11 @@ class Summarisation(Task):
         store = encoded.store
         if isinstance(store, jl.Store) and store.path.parent == scorer.run.path:
             # The run's own test split was packed in training, and --windows or --max-sentences ask for other rows.
-            store = scorer.encode_files([str(store.path)], labelled=True).store  # type: ignore[call-arg]
+            store = scorer.encode(store, labelled=True).store
         require_summaries(store, "the input")
         store, rouge = with_summaries(store), rouge_for(self._language)
         totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for batch, documents in _scored_batches(scorer, Encoded(store), "oracle"):
+        for batch, documents in _scored_batches(scorer, Encoded(store)):
             references = [document.reference for document in documents]
             for system, chosen in self._model_and_baselines(documents, batch["oracle"].tolist()).items():
                 for name, mean in rouge.mean(references, chosen).items():
@@ -87,7 +86,7 @@ class Summarisation(Task):
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         report_gaps(encoded.store, "empty", "cut")
-        for batch, documents in _scored_batches(scorer, encoded, "id"):
+        for batch, documents in _scored_batches(scorer, encoded):
             chosen = summaries(documents, self.count, blocking=self.blocking)
             yield {"id": batch["id"], "summary": pa.array(map("\n".join, chosen), pa.string())}
 
@@ -102,14 +101,9 @@ class Summarisation(Task):
         return systems
 
 
-def _scored_batches(scorer: Scorer, encoded: Encoded, column: str) -> Iterator[tuple[pa.RecordBatch, list[Scored]]]:
-    """The rows in small batches that also have `column`, each with its documents and their scores."""
-    scores, done = scorer.outputs(encoded), 0
-    for whole in encoded.store.batches([*TEXT_COLUMNS, column]):
-        for start in range(0, len(whole), _ROWS_AT_ONCE):
-            batch = whole.slice(start, _ROWS_AT_ONCE)
-            yield batch, list(scored_documents(batch, scores[done : done + len(batch)]))
-            done += len(batch)
+def _scored_batches(scorer: Scorer, encoded: Encoded) -> Iterator[tuple[pa.RecordBatch, list[Scored]]]:
+    """Each batch, with its documents and their scores."""
+    return ((batch, list(scored_documents(batch, scores))) for batch, scores in scorer.stream(encoded))
 
 
 def _validation_scores(

@@ -26,8 +26,8 @@ _TEXT_STEPS = [
 ]
 
 
-def form_of(scorer: Any) -> OnnxForm:
-    encoding = scorer.preprocessor.encoding
+def form_of(task: Any) -> OnnxForm:
+    encoding = task.preprocessor.encoding
     return _TextForm(encoding) if encoding.form.kind == "text" else _ImageForm(encoding)
 
 
@@ -87,6 +87,6 @@ class _TextForm(_LabelForm):
 
     def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         words, lengths = inputs["words"], inputs["lengths"]
-        states = self.lstm(model.lstm, model.word_vectors(words), lengths)
+        states = self._lstm(model.lstm, model.word_vectors(words), lengths)
         logits = model.logits(self.ragged(states, torch.arange(words.shape[1]) < lengths[:, None]))
         return logits.softmax(1), logits

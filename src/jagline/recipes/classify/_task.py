@@ -73,31 +73,17 @@ class Classification(Task):
         return ImageNetwork(self._model, (channels, *input_size(height, width)), len(encoding.classes))
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
-        return Encoded(store, self._scoring_transform)
+        ids = (batch["id"] for batch in store.batches(["id"])) if "id" in store.schema else ()
+        has_ids = any(pc.any(pc.not_equal(each, "")).as_py() for each in ids)
+        return Encoded(store, self._scoring_transform, copied=["id"] if has_ids else [])
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         return scorer.scores(encoded, ["accuracy", "logloss"])
 
-    def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[dict[str, Any]]:
-        scores, numbers = scorer.outputs(encoded, _LikeliestClass(scorer.model))
-        columns = {"label": self._labels.take(numbers.numpy()), "score": scores.double().numpy()}
-        if "id" in encoded.store.schema:
-            ids = pa.concat_arrays([batch["id"] for batch in encoded.store.batches(["id"])])
-            if pc.any(pc.not_equal(ids, "")).as_py():
-                columns = {"id": ids} | columns
-        yield columns
+    def decode(self, outputs: Tensor) -> dict[str, Any]:
+        scores, numbers = outputs.softmax(1).max(1)
+        return {"label": self._labels.take(numbers.numpy()), "score": scores.double().numpy()}
 
     @cached_property
     def _scoring_transform(self) -> Transform:
         return Transform(self.preprocessor.encoding)
-
-
-class _LikeliestClass(nn.Module):
-    """Gives each row's highest probability and its class, so that memory does not grow with the number of classes."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: dict[str, Any]) -> tuple[Tensor, ...]:
-        return tuple(self.model(batch).softmax(1).max(1))

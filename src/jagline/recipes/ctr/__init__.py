@@ -11,7 +11,6 @@ recipe = Recipe.from_parts(
     preprocessor="jagline.recipes:FeaturePreprocessor",
     hold_out="jagline.recipes:FeatureHoldOut",
     task=f"{__name__}._task:ClickTask",
-    serving=f"{__name__}._serving:ClickServing",
     generate=f"{__name__}._synthetic:generate",
     report=f"{__name__}._report:panels",
     export=f"{__name__}._export:ClickForm",

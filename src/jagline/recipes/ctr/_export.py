@@ -1,12 +1,10 @@
-"""The click models on padded rows."""
+"""The click models on padded rows. Scoring an export imports no torch, so tracing imports it itself."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
@@ -71,14 +69,14 @@ _SPARSE_STEPS = [
 class ClickForm(OnnxForm):
     files = ("features",)
 
-    def __init__(self, scorer: Any) -> None:
-        self._preprocessor = preprocessor = scorer.preprocessor
+    def __init__(self, task: Any) -> None:
+        self._preprocessor = preprocessor = task.preprocessor
         features = preprocessor.features
         self._layout = layout = features.layout
         self._histories = [f"history_{number}" for number in range(len(layout.history_items))]
         self.inputs = self._input_ports()
         if not layout.one_per_field or self._histories:
-            self.batch_size = 256
+            self.batch_size = 512
         shape = ("rows",) if len(features.labels) == 1 else ("rows", len(features.labels))
         self.outputs = [
             Port("score", "float32", shape, "The probability of each label, such as a click."),
@@ -93,7 +91,7 @@ class ClickForm(OnnxForm):
         }
         self.postprocessing = {
             "labels": features.labels,
-            "negative_rate": scorer.options.negative_rate,
+            "negative_rate": task.options.negative_rate,
             "steps": ["score is the prediction. Any negative_rate has been undone in it."],
         }
 
@@ -116,19 +114,20 @@ class ClickForm(OnnxForm):
             )
         return ports
 
-    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         inputs = {name: self.padded(batch[name], -1) for name in self._histories}
         if "vectors" in batch:
             inputs["vectors"] = batch["vectors"]
         if not self._layout.one_per_field:
-            real = batch["index"].with_values(torch.ones_like(batch["index"].values, dtype=torch.bool))
             inputs |= {name: self.padded(batch[name]) for name in ("index", "field", "value")}
-            inputs["mask"] = self.padded(real)
+            inputs["mask"] = np.arange(inputs["index"].shape[1]) < np.asarray(batch["index"].lengths)[:, None]
         elif "index" in batch:
-            inputs["index"] = batch["index"].values.view(-1, self._layout.indexed_fields)
+            inputs["index"] = batch["index"].values.reshape(-1, self._layout.indexed_fields)
         return inputs
 
-    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        import torch
+
         batch: dict[str, Any] = dict(inputs) | {
             name: self.ragged(inputs[name], inputs[name] >= 0) for name in self._histories
         }
@@ -143,15 +142,15 @@ class ClickForm(OnnxForm):
         logit = model(batch)
         return logit.sigmoid(), logit
 
-    def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
+    def restore(self, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
         return outputs["logit"]
 
-    def raw(self, graph: Any) -> dict[str, str]:
-        self._raw = self._preprocessor.raw_inputs()
-        return self._raw.inputs(graph)
+    def _raw(self, graph: Any) -> dict[str, str]:
+        self._raw_inputs = self._preprocessor.raw_inputs()
+        return self._raw_inputs.inputs(graph)
 
-    def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
-        return self._raw.sample(rng, rows)
+    def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        return self._raw_inputs.sample(rng, rows)
 
     def vectors(self, model: Any) -> Iterator[pa.RecordBatch]:
         ids, table = self._preprocessor.features.ids(), model.tables[-1].weight.detach()
@@ -167,6 +166,8 @@ class ClickForm(OnnxForm):
             yield batch.select(["field", "id", "count"]).append_column("vector", vectors)
 
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        import torch
+
         layout = self._layout
 
         def ragged(values: np.ndarray, own: np.ndarray = lengths) -> jl.Ragged:

@@ -1,6 +1,8 @@
 """Looking at a trained model: its scores by the values of a column, and what each column is worth to it."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,13 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
+from jagline.pipeline._task import batch_bounds
+from jagline.recipes import Scorer
+from jagline.recipes.ctr._task import entries_of
 
 MOST_VALUES = 1000
+_IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5
+_COLUMNS_IN_FULL, _LEAST_SCREENED, _LEAST_OF_A_CLASS = 32, 200, 20
 Batch = Mapping[str, Any]
 
 
@@ -26,22 +33,63 @@ def scores_by(features: Features, logits: Tensor, columns: Batch, values: np.nda
     return scores
 
 
+def logits_of(model: Any, batch: Batch, *, device: Any, size: int, padded: bool = False) -> Tensor:
+    """The model's outputs for labelled rows, `size` at a time or fewer where they have many entries."""
+    columns = {name: column for name, column in batch.items() if hasattr(column, "to")}
+    bounds = batch_bounds(entries_of(columns, len(batch["label"])), size, padded=padded)
+    parts = ({name: column[start:stop].to(device) for name, column in columns.items()} for start, stop in pairwise(bounds))
+    with torch.no_grad():
+        return torch.cat([model(part).cpu() for part in parts])
+
+
+def importance_on(store: Any, features: Features, scorer: Scorer) -> dict[str, dict[str, float]]:
+    """For `eval --importance`: `importance` on a sample of the store."""
+    rows = np.sort(np.random.default_rng(0).permutation(len(store))[:_IMPORTANCE_ROWS])
+    size = scorer.task.scoring.batch_size or scorer.task.batch_size
+    score = partial(logits_of, scorer.model, device=scorer.device, size=size, padded=scorer.is_export)
+    return importance(features, score, jl.take(store, rows), _IMPORTANCE_REPEATS)
+
+
 def importance(
     features: Features, score: Callable[[Batch], Tensor], batch: Batch, repeats: int
 ) -> dict[str, dict[str, float]]:
-    """For each column, the mean fall in AUC when it is shuffled among the rows, and its deviation over the repeats."""
+    """For each column, the mean fall in AUC when it is shuffled among the rows, and its deviation over the repeats.
 
-    def auc(rows: Batch) -> float:
-        targets = {name: batch[name] for name in ("label", "weight") if name in batch}
-        return features.metrics(score(rows), targets)["auc"]
+    Each shuffle scores all columns again, which would be quadratic in the columns. So a wide table's columns are first
+    tried on a share of the rows that shrinks with their number, and only the 32 that matter most are tried on all.
+    """
+    columns, found = list(dict.fromkeys(features.field_columns)), {}
+    if len(columns) > 2 * _COLUMNS_IN_FULL:
+        found = _falls(features, score, _some_rows(batch, _COLUMNS_IN_FULL / len(columns)), columns, 2)
+        columns = list(found)[:_COLUMNS_IN_FULL]
+    return _largest_first(found | _falls(features, score, batch, columns, repeats))
 
-    whole, rng = auc(batch), np.random.default_rng(0)
+
+def _falls(
+    features: Features, score: Callable[[Batch], Tensor], batch: Batch, columns: list[str], repeats: int
+) -> dict[str, dict[str, float]]:
+    targets = {name: batch[name] for name in ("label", "weight") if name in batch}
+    whole, rng = features.metrics(score(batch), targets)["auc"], np.random.default_rng(0)
     orders = [torch.from_numpy(rng.permutation(len(batch["label"]))) for _ in range(repeats)]
     found = {}
-    for column in dict.fromkeys(features.field_columns):
-        falls = [whole - auc(shuffled(features, batch, column, order)) for order in orders]
+    for column in columns:
+        batches = (shuffled(features, batch, column, order) for order in orders)
+        falls = [whole - features.metrics(score(each), targets)["auc"] for each in batches]
         found[column] = {"auc_drop": float(np.mean(falls)), "spread": float(np.std(falls, ddof=1))}
+    return _largest_first(found)
+
+
+def _largest_first(found: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
     return dict(sorted(found.items(), key=lambda pair: -pair[1]["auc_drop"]))
+
+
+def _some_rows(batch: Batch, share: float) -> Batch:
+    """About this share of the rows, with some of each class of each label, since an AUC needs both."""
+    labels = batch["label"].reshape(len(batch["label"]), -1).numpy()
+    order = np.random.default_rng(1).permutation(len(labels))
+    of_classes = [order[is_in][:_LEAST_OF_A_CLASS] for label in labels[order].T for is_in in (label > 0, label < 1)]
+    rows = np.unique(np.concatenate([order[: max(_LEAST_SCREENED, round(share * len(order)))], *of_classes]))
+    return {name: column[torch.from_numpy(rows)] for name, column in batch.items() if hasattr(column, "to")}
 
 
 def shuffled(features: Features, batch: Batch, column: str, order: Tensor) -> Batch:

@@ -12,7 +12,6 @@ from jagline.features import Features
 from jagline.recipes import FeaturePreprocessor
 from jagline.recipes.ctr import _inspection
 from jagline.recipes.ctr._defaults import SCORING_BATCH
-from jagline.recipes.ctr._task import logits_of
 from jagline.recipes.panels import Bars, Curves, Panel, Sample, Table
 from jagline.util._messages import say
 
@@ -29,13 +28,15 @@ def panels(sample: Sample) -> Iterator[Panel]:
     preprocessor, rows = FeaturePreprocessor.load(sample.run, None), sample.pick(_ROWS)
     features = preprocessor.features
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
-    logits, batch = sample.predict(rows, batch_size=SCORING_BATCH).double(), jl.take(sample.store, rows)
+    score = partial(_inspection.logits_of, sample.model.eval(), device=sample.model.bias.device, size=SCORING_BATCH)
+    parts = np.split(rows, range(SCORING_BATCH, len(rows), SCORING_BATCH))
+    logits = torch.cat([score(jl.take(sample.store, part)) for part in parts]).double()
+    batch = jl.take(sample.store, rows, columns=[name for name in sample.store.schema if "history_" not in name])
     if logits.isfinite().all():
         _warn_if_alike(logits.view(len(rows), -1))
         yield from _curves(features.labels, logits, batch, source)
         if len(columns := set(features.field_columns)) <= _MOST_FIELDS:
             few = jl.take(sample.store, sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns)))))
-            score = partial(logits_of, sample.model.eval(), device=sample.model.bias.device)
             found = _inspection.importance(features, score, few, _REPEATS)
             if len(columns) > 1 and np.isfinite([each["auc_drop"] for each in found.values()]).all():
                 yield _importance(found, len(few["label"]))

@@ -11,7 +11,6 @@ recipe = Recipe.from_parts(
     preprocessor="jagline.recipes._histories:Interactions",
     hold_out=f"{__name__}._hold_out:LastItems",
     task=f"{__name__}._task:InterestTask",
-    serving=f"{__name__}._serving:InterestServing",
     generate="jagline.recipes._histories:generate_sequences",
     report=f"{__name__}._report:panels",
     export=f"{__name__}._export:InterestForm",

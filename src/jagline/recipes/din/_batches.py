@@ -1,13 +1,15 @@
 """The transform: from rows that refer to a history to the model's batch."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
-from jagline.interactions._histories import Rows, fetch, training_lengths
+from jagline.interactions._histories import Histories, Rows, fetch, training_lengths
 from jagline.interactions._lists import Lists, is_first, positions_in
 from jagline.recipes.din._options import Options
 
@@ -31,28 +33,41 @@ class Expander:
         self.table_rows = TableRows.of(rows.histories.catalog, vocabulary)
 
     def __call__(self, batch: Batch, ctx: jl.Context) -> Batch:
-        numbers, owners = np.unique(batch["history"].numpy(), return_inverse=True)
-        stored, positions = fetch(self._histories, numbers, "items"), batch["position"].numpy().astype(np.int64)
+        import torch  # here, so that an export is scored without it
+
+        expanded = self._expanded(batch, lambda numbers: fetch(self._histories, numbers, "items"), ctx)
+        for name, column in expanded.items():
+            if column is not None:
+                expanded[name] = column.to_ragged() if isinstance(column, Lists) else torch.as_tensor(column, device="cpu")
+        return expanded
+
+    def arrays(self, batch: Batch, histories: Histories) -> Batch:
+        """The batch to score, with arrays in the place of tensors and `Lists` in the place of `Ragged`."""
+        return self._expanded(batch, histories.items_of, None)
+
+    def _expanded(self, batch: Batch, items_of: Callable[[np.ndarray], Lists], ctx: Any) -> Batch:
+        numbers, owners = np.unique(np.asarray(batch["history"]), return_inverse=True)
+        stored, positions = items_of(numbers), np.asarray(batch["position"]).astype(np.int64)
         ends = stored.starts[owners] + positions
         lengths = np.minimum(positions, self._options.max_history or positions)
-        ages, shares = pick_ages(lengths, self._options.sample_history if ctx.training else 0, ctx.rng)
+        ages, shares = pick_ages(lengths, self._options.sample_history if ctx and ctx.training else 0, ctx and ctx.rng)
         history = stored.values[np.repeat(ends - 1, ages.lengths) - ages.values]
         if self._from_log:
             negatives = self._negatives(stored, numbers, owners, ctx)
             candidates, targets = _with_negatives(stored.values[ends], negatives)
         else:
-            candidates = batch["item"].numpy()[:, None] if "item" in batch else np.empty((len(ends), 0), np.int32)
+            candidates = np.asarray(batch["item"])[:, None] if "item" in batch else np.empty((len(ends), 0), np.int32)
             targets = {"label": batch["label"][:, None]} if "label" in batch else {}
 
         distinct, places = np.unique(np.concatenate([history, candidates.ravel()]), return_inverse=True)
         return targets | {
-            "numbers": torch.from_numpy(distinct),
-            "items": torch.from_numpy(self.table_rows.items[distinct]),
-            "categories": self.table_rows.categories.take(distinct).to_ragged(),
-            "history": Lists(places[: len(history)], ages.lengths).to_ragged(),
-            "age": torch.from_numpy(ages.values),
-            "share": None if shares is None else torch.from_numpy(shares),
-            "candidates": torch.from_numpy(places[len(history) :].reshape(candidates.shape)),
+            "numbers": distinct,
+            "items": self.table_rows.items[distinct],
+            "categories": self.table_rows.categories.take(distinct),
+            "history": Lists(places[: len(history)], ages.lengths),
+            "age": ages.values,
+            "share": shares,
+            "candidates": places[len(history) :].reshape(candidates.shape),
         }
 
     def _negatives(self, stored: Lists, numbers: np.ndarray, owners: np.ndarray, ctx: jl.Context) -> np.ndarray:
@@ -86,7 +101,7 @@ def _with_negatives(positives: np.ndarray, negatives: np.ndarray) -> tuple[np.nd
     weights = np.column_stack([np.ones(len(positives)), (negatives >= 0) / negatives.shape[1]]).astype(np.float32)
     labels = np.zeros_like(weights)
     labels[:, 0] = 1
-    return candidates, {"label": torch.from_numpy(labels), "weight": torch.from_numpy(weights)}
+    return candidates, {"label": labels, "weight": weights}
 
 
 def untouched(touched: list[Lists], users: np.ndarray, draws: np.ndarray, items: int) -> np.ndarray:

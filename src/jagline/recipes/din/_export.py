@@ -1,16 +1,19 @@
-"""The exported model's padded inputs, and how they become the ragged ones that the model takes."""
+"""The exported model's padded inputs, and how they become the ragged ones that the model takes.
+
+Scoring an export imports no torch, so tracing imports it itself.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.interactions._histories import HISTORIES
 from jagline.interactions._lists import Lists
-from jagline.interactions._raw import RawItems
+from jagline.formats import as_ids
+from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes._histories import EXPORT_STEPS, VOCABULARY
 
@@ -20,14 +23,14 @@ _STEPS = [*EXPORT_STEPS, "If max_history is not 0, keep that many of a history's
 class InterestForm(OnnxForm):
     files = (VOCABULARY,)
     history_files = (HISTORIES,)
-    batch_size = 64
+    batch_size, batch_entries = 64, 1 << 16  # the graph attends to all entries at once
     outputs = (
         Port("score", "float32", ("rows",), "The probability that the user takes the candidate."),
         Port("logit", "float32", ("rows",), "The same, before the sigmoid."),
     )
 
-    def __init__(self, scorer: Any) -> None:
-        vocabulary, options = scorer.preprocessor.vocabulary, scorer.options
+    def __init__(self, task: Any) -> None:
+        vocabulary, options = task.preprocessor.vocabulary, task.options
         self._vocabulary, self._options = vocabulary, options
         self._items, self._categories = len(vocabulary) + 1, len(vocabulary.category_names)
         self.inputs = [
@@ -46,34 +49,33 @@ class InterestForm(OnnxForm):
         self.preprocessing = {"max_history": options.max_history, "padding": options.padding, "steps": _STEPS}
         self.postprocessing = {"steps": ["score is the prediction."]}
 
-    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        history, items = batch["history"], batch["items"]
-        if batch["candidates"].shape[1] != 1:
-            raise jl.JaglineError("the exported model scores one candidate for each row; leave out --top")
-        candidates, categories = batch["candidates"][:, 0], self.padded(batch["categories"], -1)
-        return {
-            "history": self.padded(history.with_values(items[history.values])),
-            "history_length": history.lengths,
-            "item": items[candidates],
-            "history_categories": self.padded(history.with_values(categories[history.values]), -1),
-            "item_categories": categories[candidates],
-        }
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
+        items, candidates = np.asarray(batch["items"]), np.asarray(batch["candidates"])[:, 0]
+        places, lengths = np.asarray(batch["history"].values), np.asarray(batch["history"].lengths)
+        inputs = {"history": self.padded(Lists(items[places], lengths)), "history_length": lengths}
+        if self._categories:
+            categories = self.padded(batch["categories"], -1)
+            inputs["history_categories"] = self.padded(Lists(categories[places], lengths), -1)
+            inputs["item_categories"] = categories[candidates]
+        return inputs | {"item": items[candidates]}
 
-    def raw(self, graph: Any) -> dict[str, str]:
-        self._raw = raw = RawItems(graph, self._vocabulary, self._options)
+    def _raw(self, graph: Any) -> dict[str, str]:
+        self._raw_items = raw = _RawItems(graph, self._vocabulary, self._options)
         (history, lengths), item = raw.history(self._options.max_history), raw.item()
         feeds = {"history": history, "history_length": lengths, "item": item}
         if self._categories:
             feeds["history_categories"], feeds["item_categories"] = raw.categories(history, item)
         return feeds
 
-    def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
-        return self._raw.sample(rng, rows)
+    def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        return self._raw_items.sample(rng, rows)
 
-    def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
+    def restore(self, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
         return outputs["logit"][:, None]
 
     def vectors(self, model: Any) -> Iterator[dict[str, Any]]:
+        import torch
+
         def vectors_of(numbers: np.ndarray) -> np.ndarray:
             categories = self._vocabulary.category_rows.take(numbers).to_ragged()
             return model.embed(torch.from_numpy(numbers + 1), categories).vectors.detach().numpy()
@@ -81,6 +83,8 @@ class InterestForm(OnnxForm):
         return self._vocabulary.with_vectors(vectors_of)
 
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        import torch
+
         distinct = int(lengths.sum()) + 1
         counts = np.arange(distinct) % (2 + lengths[0] % 4) if self._categories else np.zeros(distinct, np.int64)
         history = Lists(rng.integers(distinct, size=lengths.sum()), lengths).to_ragged()
@@ -92,8 +96,10 @@ class InterestForm(OnnxForm):
             "candidates": torch.from_numpy(rng.integers(distinct, size=(len(lengths), 1))),
         }
 
-    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
         """Every entry and every candidate is an item of its own in the model's batch, the candidates first."""
+        import torch
+
         padded, candidates = inputs["history"], inputs["item"]
         real = torch.arange(padded.shape[1]) < inputs["history_length"][:, None]
         history = self.ragged(padded, real)
@@ -111,3 +117,53 @@ class InterestForm(OnnxForm):
             embedded.vectors, history.with_values(places[rows:]), None, embedded.pick(places[:rows, None])
         )
         return logits[:, 0].sigmoid(), logits[:, 0]
+
+
+class _RawItems:
+    """For `export --raw`: the nodes of a `RawGraph` that turn items' ids into their table rows."""
+
+    def __init__(self, graph: Any, vocabulary: Catalog, options: Any) -> None:
+        self._graph, self._options, self._table_rows = graph, options, TableRows.of(vocabulary, vocabulary)
+        ids = as_ids(vocabulary.ids)
+        self._rows = dict(zip(ids.to_pylist(), self._table_rows.items.tolist(), strict=True))
+        has_spaces = pc.any(pc.match_substring_regex(ids, r"\s")).as_py()
+        self._separator = vocabulary.history_marks[:1] if has_spaces else " "
+        if not self._separator:
+            raise jl.JaglineError("the items' ids hold every mark that could separate a history's; leave out --raw")
+        self.history_name, self.item_name = options.history_column or "history", options.item_column or "item"
+
+    def item(self) -> str:
+        """[rows]"""
+        port = Port(self.item_name, "string", ("rows",), "The candidate's id.")
+        return self._graph.lookup(self._graph.input(port), self._rows, UNKNOWN)
+
+    def history(self, latest: int) -> tuple[str, str]:
+        """[rows, length] with 0 as padding on the right, and the lengths. A `latest` above 0 limits them."""
+        graph, op, padding = self._graph, self._graph.op, self._options.padding
+        meaning = (
+            f"Ids, oldest first, with {self._separator!r} and nothing else between them. An empty string has none."
+        )
+        text = graph.input(Port(self.history_name, "string", ("rows",), meaning))
+        rows = graph.lists(text, self._separator, self._rows | ({} if padding is None else {padding: -1}), UNKNOWN)
+        kept = graph.cast(op("GreaterOrEqual", rows, 0), np.int64)
+        if latest:
+            kept = op("Mul", kept, graph.cast(op("LessOrEqual", op("CumSum", kept, 1, reverse=1), latest), np.int64))
+        # TopK keeps equal values in their order, so this moves the kept items to the front.
+        order = op("TopK", kept, op("Shape", rows, start=1), outputs=2, result=1)
+        return op("GatherElements", op("Mul", rows, kept), order, axis=1), op("ReduceSum", kept, [1], keepdims=0)
+
+    def categories(self, *items: str) -> list[str]:
+        """For each value of items' table rows, their categories' rows on a further axis, with -1 as padding."""
+        lists = self._table_rows.categories
+        table = np.full((self._table_rows.items.max() + 1, max(1, lists.lengths.max())), -1, np.int32)
+        table[self._table_rows.items] = lists.padded(-1)
+        constant = self._graph.op("Identity", table)
+        return [self._graph.cast(self._graph.op("Gather", constant, each), np.int64) for each in items]
+
+    def sample(self, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+        """Made-up values for both inputs, with unknown items and empty histories."""
+        ids = np.array([*[text for text in list(self._rows)[:50] if " " not in text], "unknown-item"], object)
+        histories = [self._separator.join(rng.choice(ids, rng.integers(9))) for _ in range(count)]
+        return {self.history_name: np.array(histories, object), self.item_name: rng.choice(ids, count)}
+
+

@@ -1,5 +1,7 @@
 """The best items for a history, and the attention weights behind each."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,27 +13,17 @@ from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._examples import copied_columns
 from jagline.interactions._histories import Rows, prefixes
 from jagline.interactions._lists import Lists, arrow_lists, positions_in
-from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.pipeline._scorer import Scorer
+from jagline.pipeline._task import probabilities
 from jagline.recipes.din._batches import Batch, Expander
 from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
 from jagline.recipes.din._options import Scoring
 
-RANKING_BATCH = 64
-RANKED = pa.schema(
-    {
-        "row": pa.int64(),
-        "rank": pa.int64(),
-        "item": pa.string(),
-        "score": pa.float64(),
-        "because": pa.list_(pa.string()),
-        "weights": pa.list_(pa.float64()),
-    }
-)
 
-
-def best_items(scorer: Scorer, ranker: "Ranker", rows: Rows, expander: Expander, vocabulary: Catalog) -> dict[str, Any]:
+def best_items(scorer: Scorer, ranker: "Ranker", encoded: Any, vocabulary: Catalog) -> Iterator[dict[str, Any]]:
     """The columns of `predict --top`."""
-    store = rows.histories.store
+    histories, expander, start = encoded.rows.histories, encoded.transform, 1
+    store = histories.store
 
     def with_seen(batch: Batch, ctx: jl.Context) -> Batch:
         """The whole history counts as seen, whatever --max-history leaves of it."""
@@ -39,17 +31,18 @@ def best_items(scorer: Scorer, ranker: "Ranker", rows: Rows, expander: Expander,
         table_rows = Lists(expander.table_rows.items[seen.values], seen.lengths)
         return expander(batch, ctx) | {"seen": table_rows.to_ragged()}
 
-    found = scorer.outputs(Encoded(rows.store, with_seen), ranker)
-    best, because = Lists.from_ragged(found["item"]), Lists.from_ragged(found["because"].values)
-    return {
-        "row": best.row_ids + 1,
-        **{name: column.take(best.row_ids) for name, column in copied_columns(rows).items()},
-        "rank": positions_in(best.lengths) + 1,
-        "item": vocabulary.ids.take(best.values),
-        "score": found["logit"].values.double().sigmoid().numpy(),
-        "because": arrow_lists(rows.histories.catalog.ids.take(because.values), because.lengths),
-        "weights": Lists(found["weights"].values.values.double().numpy().round(6), because.lengths).to_arrow(),
-    }
+    for rows, found in scorer.stream(replace(encoded, transform=with_seen), ranker):
+        best, because = Lists.from_ragged(found["item"]), Lists.from_ragged(found["because"].values)
+        yield {
+            "row": start + best.row_ids,
+            **{name: rows[name].take(best.row_ids) for name in encoded.copied},
+            "rank": positions_in(best.lengths) + 1,
+            "item": vocabulary.ids.take(best.values),
+            "score": probabilities(found["logit"].values),
+            "because": arrow_lists(histories.catalog.ids.take(because.values), because.lengths),
+            "weights": Lists(found["weights"].values.values.double().numpy().round(6), because.lengths).to_arrow(),
+        }
+        start += len(rows)
 
 
 class Ranker(nn.Module):

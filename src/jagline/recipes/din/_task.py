@@ -1,4 +1,7 @@
-"""The task: what `fit` is given, and what the model's outputs mean."""
+"""The task: what `fit` is given, and what the model's outputs mean.
+
+An export's rows are scored without torch, so the model's modules are imported where they are used.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,24 +9,36 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows, new_rows
-from jagline.interactions._examples import copied_columns
+from jagline.interactions._examples import copied_columns, unknown_shares
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._scorer import Encoded, Scorer
+from jagline.pipeline._scorer import Scorer
+from jagline.pipeline._task import Encoded, as_arrays, probabilities
 from jagline.recipes import Data, Setup, Splits, Task, Training
 from jagline.recipes._histories import Interactions, options_to_keep
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._hold_out import labelled
-from jagline.recipes.din._model import InterestModel, loss, occurrences, regularise
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._ranking import RANKED, RANKING_BATCH, Ranker, best_items
 from jagline.util._messages import say
 
-_SCORING_BATCH = 2048
+_SCORING_BATCH, _RANKING_BATCH = 2048, 64
+_RANKED = pa.schema(
+    {
+        "row": pa.int64(),
+        "rank": pa.int64(),
+        "item": pa.string(),
+        "score": pa.float64(),
+        "because": pa.list_(pa.string()),
+        "weights": pa.list_(pa.float64()),
+    }
+)
+
+
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +49,6 @@ class _Expanded(Encoded):
 
 
 class InterestTask(Task):
-    loss = staticmethod(loss)
     metrics = ("auc", "logloss", "gauc")
     schema = pa.schema({"score": pa.float64()})
     batch_size = _SCORING_BATCH
@@ -46,18 +60,23 @@ class InterestTask(Task):
         self._vocabulary = preprocessor.vocabulary
         self._ranks = scoring is not None and scoring.top is not None
         if self._ranks:
-            self.schema, self.batch_size = RANKED, RANKING_BATCH
+            self.schema, self.batch_size = _RANKED, _RANKING_BATCH
 
-    def build_model(self) -> InterestModel:
+    def build_model(self) -> Any:
+        from jagline.recipes.din._model import InterestModel
+
         return InterestModel(self.options, len(self._vocabulary), len(self._vocabulary.category_names))
 
     def setup(self, splits: Splits, data: Data) -> Setup:
+        from jagline.recipes.din._model import loss, occurrences, regularise
+
+        self.loss = loss
         train, valid = Rows.of(splits.train), None if splits.valid is None else Rows.of(splits.valid)
         expander = self._expander(train)
         if new := int((expander.table_rows.items == UNKNOWN).sum()):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
 
-        def initial_model() -> InterestModel:
+        def initial_model() -> Any:
             model = self.build_model()
             if self.options.regularisation:
                 regularise(model, expander.table_rows, occurrences(train, self.options), self.options.regularisation)
@@ -81,11 +100,23 @@ class InterestTask(Task):
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         rows = labelled(Rows.of(store), "the log")
         expander = self._expander(rows)
-        if unknown := int((expander.table_rows.items == UNKNOWN).sum()):
+        is_unknown, copied = expander.table_rows.items == UNKNOWN, copied_columns(rows)
+        if unknown := int(is_unknown.sum()):
             say(f"unknown items: {unknown:,}; they are scored by their categories, if the rows or --items give any")
         if users := store.metadata.get("unknown_users"):
             say(f"rows with an unknown user: {users:,}; their history is empty")
-        return _Expanded(rows.store, expander, rows=rows)
+        return _Expanded(
+            rows.store,
+            expander,
+            rows=rows,
+            copied=copied,
+            unknown=unknown_shares(rows, is_unknown, self.options, copied),
+            entries=self._entries,
+            arrays=lambda batch: expander.arrays(as_arrays(batch), rows.histories),
+        )
+
+    def decode(self, outputs: Any) -> dict[str, Any]:
+        return {"score": probabilities(outputs[:, 0])}
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         if self._ranks:
@@ -93,14 +124,19 @@ class InterestTask(Task):
         # The name tells the metrics that these are logits, which they cannot see inside an export.
         return scorer.scores(encoded, self.metrics, forward=lambda model, batch: {"logits": model(batch)})
 
-    def predictions(self, scorer: Scorer, encoded: Any) -> Iterator[dict[str, Any]]:
+    def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         if not self._ranks:
-            yield copied_columns(encoded.rows) | {"score": scorer.outputs(encoded)[:, 0].double().sigmoid().numpy()}
-        elif isinstance(scorer.model, InterestModel):
-            ranker = Ranker(scorer.model, self._all_items, self.scoring)
-            yield best_items(scorer, ranker, encoded.rows, encoded.transform, self._vocabulary)
-        else:
+            return super().predictions(scorer, encoded)
+        if scorer.is_export:
             raise jl.JaglineError("an export scores given candidates; for --top, give the run that it was made from")
+        from jagline.recipes.din._ranking import Ranker, best_items
+
+        return best_items(scorer, Ranker(scorer.model, self._all_items, self.scoring), encoded, self._vocabulary)
+
+    def _entries(self, rows: pa.RecordBatch) -> np.ndarray:
+        """The items that the model reads. The rest of a history costs little, since it is only fetched."""
+        lengths = rows["position"].to_numpy().astype(np.int64)
+        return np.maximum(np.minimum(lengths, self.options.max_history or lengths), lengths // 16)
 
     @cached_property
     def _all_items(self) -> TableRows:

@@ -27,12 +27,12 @@ class StoryForm(OnnxForm):
     files = (ENCODER, THRESHOLDS)
     batch_size = 8
 
-    def __init__(self, scorer: Any) -> None:
-        task, encoder = scorer.task, scorer.task.encoder
+    def __init__(self, task: Any) -> None:
+        encoder = task.encoder
         self._reading = reading = task.design.reading
         if reading.task == "link":
             raise jl.JaglineError(
-                f"{scorer.run.url or scorer.run.path} was trained on links, so it has no labels to predict; "
+                f"{task.run.url or task.run.path} was trained on links, so it has no labels to predict; "
                 "train another task from it with --init, and export that"
             )
         self._vocabulary, self._padding = encoder.config.vocab_size, encoder.tokenizer.pad_token_id or 0

@@ -71,7 +71,7 @@ class StoryTask(Task):
         )
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
-        return Encoded(store, AsGraph(self.design))
+        return Encoded(store, AsGraph(self.design), batch_size=scoring_batch(store) if len(store) else None)
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         store = for_role(encoded.store, "test", self.design.reading, "the input")
@@ -93,9 +93,6 @@ class StoryTask(Task):
         order = pc.sort_indices(table["place"])
         for start in range(0, len(order), _ROWS_AT_ONCE):
             yield table.drop_columns("place").take(order[start : start + _ROWS_AT_ONCE])
-
-    def batch_size_for(self, encoded: Encoded) -> int:
-        return scoring_batch(encoded.store)
 
     def _outputs(self, scorer: Scorer, store: jl.Store | MemoryStore) -> dict[str, Tensor]:
         """A frozen encoder's outputs for files come from the cache. An export runs its own encoder."""

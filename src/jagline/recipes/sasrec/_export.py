@@ -20,9 +20,9 @@ class NextItemForm(OnnxForm):
     files = (VOCABULARY,)
     history_files = (HISTORIES, COUNTS)  # the counts say which item followed which, so rare items spell out a history
 
-    def __init__(self, scorer: Any) -> None:
-        vocabulary, options = scorer.preprocessor.vocabulary, scorer.options
-        if len(scorer.task.candidates) > len(vocabulary):
+    def __init__(self, task: Any) -> None:
+        vocabulary, options = task.preprocessor.vocabulary, task.options
+        if len(task.candidates) > len(vocabulary):
             raise jl.JaglineError("an export ranks the items of training; for the new ones of --items, give the run")
         self._vocabulary = vocabulary
         self._items, self._categories = len(vocabulary), len(vocabulary.category_names)
@@ -46,7 +46,7 @@ class NextItemForm(OnnxForm):
         self.preprocessing = {"padding": options.padding, "steps": EXPORT_STEPS}
         self.postprocessing = {"steps": ["An item's row is its place in the vocabulary, counted from 1."]}
 
-    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         history, seen = batch["history"], batch["seen"]
         return {
             "history": self.padded(history),

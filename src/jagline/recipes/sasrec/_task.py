@@ -11,7 +11,7 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows, new_rows
-from jagline.interactions._examples import copied_columns
+from jagline.interactions._examples import copied_columns, unknown_shares
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows, in_parts
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
@@ -26,20 +26,16 @@ from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say
 
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
-_PREDICTIONS_AT_ONCE = 1 << 21
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Queried(Encoded):
-    """Also keeps the rows' histories, which predictions need."""
-
-    rows: Rows
 
 
 class NextItemTask(Task):
     loss = staticmethod(loss)
     metrics = (lambda outputs, columns: metrics(outputs["rank"]),)
     schema = pa.schema({"row": pa.int64(), "rank": pa.int64(), "item": pa.string(), "score": pa.float64()})
+
+    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+        super().__init__(preprocessor, options, run, scoring)
+        self._counts = jl.Store(run.path / COUNTS) if run and (run.path / COUNTS).is_dir() else None
 
     @cached_property
     def candidates(self) -> Catalog:
@@ -77,14 +73,24 @@ class NextItemTask(Task):
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         rows = Rows.of(store)
-        if unknown := int((self.preprocessor.vocabulary.find(rows.histories.catalog.keys) < 0).sum()):
+        is_unknown, top = self.preprocessor.vocabulary.find(rows.histories.catalog.keys) < 0, None
+        if unknown := int(is_unknown.sum()):
             say(f"unknown items: {unknown:,}; they are read by their categories, if the rows or --items give any")
+        if users := store.metadata.get("unknown_users"):
+            say(f"rows with an unknown user: {users:,}; their history is empty")
         if not rows.from_log:
-            if users := store.metadata.get("unknown_users"):
-                say(f"rows with an unknown user: {users:,}; their history is empty")
-            return _Queried(store, self._queries(rows, self.scoring.top), rows=rows)
-        rows = rows if store.metadata.get("are_targets") else last_items(rows, "the log")
-        return _Queried(rows.store, self._queries(rows), rows=rows)
+            top = self.scoring.top
+        elif not store.metadata.get("are_targets"):
+            rows = last_items(rows, "the log")
+        copied, listed = copied_columns(rows), min(top or 0, len(self.candidates))
+        return Encoded(
+            rows.store,
+            self._queries(rows, top),
+            copied=copied,
+            unknown=unknown_shares(rows, is_unknown, self.options, copied),
+            batch_size=self._batch_size,
+            entries=lambda batch: batch["position"].to_numpy().astype(np.int64) + listed,
+        )
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         ranks, count, top = scorer.outputs(encoded)["rank"].numpy(), len(encoded.store), self.scoring.top
@@ -92,35 +98,33 @@ class NextItemTask(Task):
             seen = "" if self._keep_seen else ", or in their history (to rank those too, train with --keep-seen)"
             say(f"{missed:,} of {count:,} targets count as misses: they are unknown items{seen}")
         scores = {"rows": count} | metrics(ranks, top)
-        if self.preprocessor.histories_left_out:
+        if self._counts is None:
             say("the baselines are not scored: they need the run, or an export that was made with --with-histories")
             return scores
-        baselines, rows = Baselines(jl.Store(scorer.run.path / COUNTS), len(self.candidates)), range(count)
-        parts = [baselines.ranks(encoded.batch(rows[start : start + 256])) for start in rows[::256]]
+        baselines = Baselines(self._counts, len(self.candidates))
+        parts = [baselines.ranks(encoded.batch(rows)) for rows in encoded.batches(256)]
         for name in parts[0]:
             found = metrics(np.concatenate([part[name] for part in parts]), top)
             scores |= {f"{name}_{metric}": value for metric, value in found.items()}
         return scores
 
-    def scores_before(self, scorer: Any, paths: Sequence[str]) -> dict[str, Any]:
-        ranks = scorer.outputs(scorer.encode_files(paths, labelled=True))["rank"]
+    def scores_before(self, scorer: Scorer, paths: Sequence[str]) -> dict[str, Any]:
+        ranks = scorer.outputs(scorer.encode(paths, labelled=True))["rank"]
         return {"rows": len(ranks)} | metrics(ranks)
 
-    def predictions(self, scorer: Scorer, encoded: Any) -> Iterator[dict[str, Any]]:
-        copied = copied_columns(encoded.rows)
-        for start, part in _parts(encoded, _PREDICTIONS_AT_ONCE // min(self.scoring.top, len(self.candidates)) + 1):
-            found = {name: column.numpy() for name, column in scorer.outputs(part).items()}
-            rows, places = np.nonzero(found["item"] >= 0)
+    def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[dict[str, Any]]:
+        start = 1
+        for batch, found in scorer.stream(encoded):
+            items = found["item"].numpy()
+            rows, places = np.nonzero(items >= 0)
             yield {
-                "row": start + rows + 1,
-                **{name: column.take(start + rows) for name, column in copied.items()},
+                "row": start + rows,
+                **{name: batch[name].take(rows) for name in encoded.copied or ()},
                 "rank": places + 1,
-                "item": self.candidates.ids.take(found["item"][rows, places]),
-                "score": found["score"][rows, places].astype(np.float64),
+                "item": self.candidates.ids.take(items[rows, places]),
+                "score": found["score"].numpy()[rows, places].astype(np.float64),
             }
-
-    def batch_size_for(self, encoded: Encoded) -> int:
-        return self._batch_size
+            start += len(batch)
 
     @property
     def _batch_size(self) -> int:
@@ -133,18 +137,6 @@ class NextItemTask(Task):
     def _queries(self, rows: Rows, top: int | None = None) -> Queries:
         options = replace(self.options, keep_seen=self._keep_seen)
         return Queries(rows, self.preprocessor.vocabulary, self.candidates, options, top)
-
-
-def _parts(encoded: Encoded, size: int) -> Iterator[tuple[int, Encoded]]:
-    """The rows, `size` at a time, each part with its first row's number."""
-    if len(encoded.store) <= size or isinstance(encoded.store, MemoryStore):
-        yield 0, encoded
-        return
-    start = 0
-    for batch in in_parts(encoded.store, ["history", "position"], size):
-        with temporary_folder() as folder:  # workers can share only a store on disk
-            yield start, Encoded(jl.write(folder / "rows", [batch]), encoded.transform)
-        start += len(batch)
 
 
 def _filled_in(options: Options, targets: Rows, items: int, init: jl.Run | None) -> Any:

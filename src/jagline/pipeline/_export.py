@@ -1,37 +1,29 @@
 """`export`: a run with its preprocessing, or a user's own model, as ONNX with a description."""
 
 import os
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from torch import nn
 
-from jagline.exporting._check import check
-from jagline.exporting._folder import (
-    MODEL,
-    PREPROCESSING,
-    Export,
-    check_target,
-    is_export,
-    remove_export,
-    staged_export,
-)
+from jagline.exporting._exporter import require_onnx, write_form
+from jagline.exporting._folder import PREPROCESSING, Export, check_target, is_export, remove_export, staged_export
 from jagline.exporting._form import OnnxForm
-from jagline.exporting._raw import RawGraph
-from jagline.exporting._raw_export import make_raw
-from jagline.exporting._traced import TracedForm
-from jagline.exporting._writing import require_onnx, write_onnx
-from jagline.exporting.own_model._export import export_model
+from jagline.exporting._own_model import output_tree, write_model
+from jagline.exporting._raw import RawGraph, make_raw
 from jagline.formats import write_table
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._stores import COLUMNS
-from jagline.pipeline._task_scorer import TaskScorer
+from jagline.pipeline._stores import COLUMNS, EXAMPLE, TEST_SPLIT
 from jagline.remote._location import as_url
-from jagline.runs._layout import EXPORTS, STATE
+from jagline.runs._layout import CONFIG, EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
+from jagline.store._store import Store
 from jagline.training._callbacks import Event
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, explaining_os_errors
@@ -52,7 +44,7 @@ def export(
 ) -> dict[str, Any]:
     """Write a recipe's run, or your own model, to the folder `out` as ONNX, and return what its `export.json` says.
 
-    The ONNX model is checked against the torch one first. If anything fails, `out` is left as it was.
+    The ONNX model is checked against the torch one first. If anything fails, nothing is written.
 
     Args:
         run: A recipe's run, or a torch module.
@@ -81,7 +73,10 @@ def export(
         if example is None:
             raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
         _check_ready(folder)
-        export_model(run, folder, example, forward)
+        if forward is None and isinstance(example, (tuple, list)) and len(example) in (1, 2):
+            example = example[0]
+        with staged_export(folder) as (staging, description):
+            description.update(write_model(run, staging, example, forward))
     elif not isinstance(run, (str, os.PathLike, Run)):
         raise JaglineError(f"export takes a recipe's run or a torch.nn.Module, not {type(run).__name__}")
     elif example is not None or forward is not None:
@@ -118,23 +113,43 @@ def export_run(
     if model is not None and not hasattr(recipe.Scoring, "model"):
         raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
     own: dict[str, Any] = {} if model is None else {"model": model}
-    scorer = TaskScorer(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step), **own))
-    form, module, graph = onnx_form(scorer), scorer.model, RawGraph() if raw else None
-    feeds = {} if graph is None else form.raw(graph)  # before the slow part, since it may refuse
-    if vectors is not None:
-        say(f"wrote {write_table(vectors, form.vectors(module)):,} ids with their vectors to {vectors}")
+    scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step), **own))
+    form, graph = scorer.form if recipe.export else OnnxForm(), RawGraph() if raw else None
+    # These two come before the slow part, since they may refuse.
+    feeds = {} if graph is None else form._raw(graph)
+    id_vectors = iter(() if vectors is None else form.vectors(scorer.model))
+    first_vectors = list(islice(id_vectors, 1))
+
+    def write_vectors() -> None:
+        if vectors is not None:
+            say(f"wrote {write_table(vectors, chain(first_vectors, id_vectors)):,} ids with their vectors to {vectors}")
+
     if folder is None:
+        write_vectors()
         return
     say(f"exporting the model of step {step}")
     with staged_export(folder) as (staging, description):
-        written = form.write(module, staging) if isinstance(form, TracedForm) else _write_form(form, module, staging)
-        description.update({"recipe": run.settings["recipe"], "step": step} | written)
+        description.update(recipe=run.settings["recipe"], step=step)
+        if recipe.export:
+            description.update(write_form(form, scorer.model, staging))
+            files = [*form.files, *(form.history_files if with_histories else ()), COLUMNS]
+        else:
+            example = (encoded := scorer.task.encoded(Store(run.path / EXAMPLE))).batch(encoded._all_rows())
+            description.update(write_model(scorer.model, staging, example), output_tree=output_tree(scorer.model(example)))
+            files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
         if graph is not None:
-            make_raw(form, scorer, graph, feeds, staging, description)
-        histories = form.history_files if with_histories else ()
-        write_weightless_run(run, staging / PREPROCESSING, [*form.files, *histories, COLUMNS])
+            make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
+        write_weightless_run(run, staging / PREPROCESSING, files)
         if not with_histories:
-            scorer._leave_users_out(staging / PREPROCESSING)
+            scorer.task.preprocessor._leave_users_out(staging / PREPROCESSING)
+        scorer._check_not_replaced()
+        check_target(folder)
+        write_vectors()  # last, so that a failed export leaves none
+
+
+def _inputs_for(scorer: Scorer, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The model's inputs for a raw graph's cells, by the reading that files and frames get."""
+    return scorer.inputs(pa.table({name: pa.array(cells.tolist(), from_pandas=True) for name, cells in columns.items()}))
 
 
 def _check_outside(vectors: PathLike | None, folder: Path) -> None:
@@ -148,10 +163,6 @@ def _check_ready(folder: Path) -> None:
     with explaining_os_errors(f"write {folder}"):
         check_target(folder)
     require_onnx()
-
-
-def onnx_form(scorer: Scorer) -> OnnxForm:
-    return (recipe_of(scorer.run).export or TracedForm)(scorer)
 
 
 def export_checkpoint(event: Event, model: str | None = None) -> None:
@@ -168,15 +179,3 @@ def export_checkpoint(event: Event, model: str | None = None) -> None:
     for old in (run / EXPORTS).glob("step-*"):
         if not (event.path.parent / old.name / STATE).exists():
             remove_export(old)
-
-
-def _write_form(form: OnnxForm, model: nn.Module, folder: Path) -> dict[str, Any]:
-    """Write and check the model, and return its part of the description."""
-    write_onnx(form, model, folder / MODEL)
-    return {
-        "inputs": list(map(asdict, form.inputs)),
-        "outputs": list(map(asdict, form.outputs)),
-        "preprocessing": form.preprocessing,
-        "postprocessing": form.postprocessing,
-        "check": check(form, model, folder / MODEL),
-    }
