@@ -19,12 +19,11 @@ if os.name != "posix":
 if TYPE_CHECKING:
     from jagline import features, formats, nn, recipes
     from jagline.cluster._launchers import Cluster
-    from jagline.pipeline._export import export
     from jagline.loading._loader import Loader, take
     from jagline.loading._progress import Context, progress
     from jagline.loading._ragged import Ragged
-    from jagline.pipeline._load import Model, load
-    from jagline.pipeline._load import Predictions
+    from jagline.pipeline._export import export
+    from jagline.pipeline._load import Model, Predictions, load
     from jagline.pipeline._train_call import train
     from jagline.runs._run import Run
     from jagline.store._store import Store

@@ -185,5 +185,3 @@ def _one_entry(values: Tensor | Ragged) -> Tensor | Ragged:
 
 def _has_rows(column: Any) -> bool:
     return is_numeric(column) and (isinstance(column, Ragged) or column.ndim > 0)
-
-

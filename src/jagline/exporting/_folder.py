@@ -13,7 +13,7 @@ from jagline import __version__
 from jagline.remote import _objects
 from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path
-from jagline.remote._location import as_url, naming
+from jagline.remote._objects import as_url, naming
 from jagline.runs._run import Run
 from jagline.store._contents import checksums_of
 from jagline.util._errors import JaglineError
@@ -144,9 +144,9 @@ def _copy_export(folder: Path, copy: Path) -> None:
             for name in names:
                 if _is_usual_name(relative := Path(parent, name).relative_to(folder).as_posix()):
                     (copy / relative).parent.mkdir(parents=True, exist_ok=True)
-                    with open(os.open(name, os.O_RDONLY, dir_fd=descriptor), "rb") as file:
-                        with (copy / relative).open("wb") as target:
-                            shutil.copyfileobj(file, target, 1 << 20)
+                    opened = os.open(name, os.O_RDONLY, dir_fd=descriptor)
+                    with os.fdopen(opened, "rb") as file, (copy / relative).open("wb") as target:
+                        shutil.copyfileobj(file, target, 1 << 20)
 
 
 def _is_usual_name(name: str) -> bool:

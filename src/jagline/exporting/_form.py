@@ -201,5 +201,3 @@ def _threads() -> int:
     if torch := sys.modules.get("torch"):
         return torch.get_num_threads()
     return int(named) if (named := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else usable_cores()
-
-

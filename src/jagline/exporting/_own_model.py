@@ -13,14 +13,24 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from jagline.exporting._examples import (
-    Axis, Leaf, columns_of, free_axes, is_numeric, leaves_of, map_columns, other_rows, row_count, with_rows, with_tensors,
+    Axis,
+    Leaf,
+    columns_of,
+    free_axes,
+    is_numeric,
+    leaves_of,
+    map_columns,
+    other_rows,
+    row_count,
+    with_rows,
+    with_tensors,
 )
 from jagline.exporting._exporter import TRACED_LENGTHS, Case, check, described, exporting, save, trace
 from jagline.exporting._folder import MODEL, WEIGHTS
 from jagline.exporting._form import OnnxForm, Port
 from jagline.loading._ragged import Ragged
 from jagline.tables._embedding import split_tables
-from jagline.training._forward import Forward
+from jagline.training._losses import Forward
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
@@ -282,5 +292,3 @@ def _filled(tree: Any, tensors: dict[str, Tensor]) -> Any:
     for name in sorted((name for name in tensors if name.startswith(f"{tree}_offsets")), reverse=True):
         rows = Ragged(rows, tensors[name])
     return rows
-
-

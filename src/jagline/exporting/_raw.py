@@ -140,6 +140,8 @@ def make_raw(
         "version": RAW_VERSION,
         "opset": _OPSET,
         "raw": True,
-        "preprocessing": {"steps": [_SPELLING, "Each input's meaning says how its lists and missing values are given."]},
+        "preprocessing": {
+            "steps": [_SPELLING, "Each input's meaning says how its lists and missing values are given."]
+        },
     }
     description["check"]["largest_difference"] += checked["largest_difference"]

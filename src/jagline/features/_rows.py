@@ -17,18 +17,11 @@ from jagline.features._labels import read_label
 from jagline.features._parts import Picker
 from jagline.features._schema import SPARSE_FORMATS, Field, Schema, by_position
 from jagline.features._times import read_seconds, reading_of
-from jagline.formats import (
-    ID_COLUMNS,
-    Chunk,
-    InputFile,
-    column_key,
-    hash_integers,
-    hash_text,
-    read_sparse,
-    read_table,
-    sparse_format,
-)
+from jagline.formats import Chunk, InputFile, read_table
+from jagline.formats._chunk import ID_COLUMNS, column_key
+from jagline.formats._keys import hash_integers, hash_text
 from jagline.formats._raw_input import Source
+from jagline.formats._sparse import read_sparse, sparse_format
 from jagline.util._errors import JaglineError
 
 MISSING_KEY = 0
@@ -174,7 +167,7 @@ class RowReader:
         by = column_key(getattr(source.options, "by", None) or "")
         unknown = {name for name in unknown if column_key(name) != by and not _is_index(name)}
         remedy = "" if source.scoring or not is_json else _LATE_KEY
-        source.check_columns(file, missing=missing, unknown=unknown, remedy=remedy)
+        source.check_columns(chunk, missing=missing, unknown=unknown, remedy=remedy)
 
     def _passed_on(self, chunk: Chunk, source: Source) -> _Columns:
         schema, columns = self._schema, {}
@@ -183,7 +176,7 @@ class RowReader:
             if schema.weight and (not source.scoring or chunk.find(schema.weight) or chunk.has_optional_keys):
                 columns["weight"] = _weights(chunk, _needed(chunk, schema.weight, "It was named by --weight"))
             elif schema.weight:
-                source.check_columns(chunk.file, missing=[schema.weight])
+                source.check_columns(chunk, missing=[schema.weight], consequence="all rows count alike")
         if schema.time and (source.part or (source.labelled and not source.scoring)):
             columns["time"] = self._time(chunk)
         if schema.group:

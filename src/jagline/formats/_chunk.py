@@ -13,10 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._cell_sizes import BYTES_TYPES
-from jagline.formats._limits import MAX_ROW_ENTRIES
-from jagline.formats._numbers import Mark, Numbers, is_number, parse_numbers
-from jagline.formats._strings import composed, shown
+from jagline.formats._cells import BYTES_TYPES, Mark, Numbers, composed, is_number, parse_numbers, shown
+from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.util._errors import JaglineError, choices
 from jagline.util._messages import say
 
@@ -105,6 +103,9 @@ class Chunk:
     def has_optional_keys(self) -> bool:
         """Whether rows may leave out keys, as in JSON and dicts. A column that the chunk lacks is then empty."""
         return self.format == "jsonl"
+
+    def _columns_of_every_row(self) -> Iterable[str]:
+        return getattr(self.columns, "in_every_row", self.columns)
 
     def never_seen(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that no row of the file has had so far. Ask the last chunk to learn what no row has."""

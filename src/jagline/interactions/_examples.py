@@ -9,7 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import ID_COLUMNS, Chunk, KeyCounts, KeyIndex, as_ids, hash_integers, hash_text
+from jagline.formats import Chunk
+from jagline.formats._chunk import ID_COLUMNS
+from jagline.formats._ids import as_ids
+from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import HISTORY_MARKS, Columns, id_lists, marks_outside, without_padding
@@ -142,7 +145,10 @@ def unknown_shares(rows: Rows, is_unknown: np.ndarray, options: Any, copied: lis
     store, counts = rows.store, {"history": 0, "item": 0}
     if is_unknown.any():
         known_starts = np.concatenate(
-            [_known_start(Lists.from_arrow(batch["items"]), is_unknown) for batch in rows.histories.store.batches(["items"])]
+            [
+                _known_start(Lists.from_arrow(batch["items"]), is_unknown)
+                for batch in rows.histories.store.batches(["items"])
+            ]
         )
         for batch in store.batches():
             counts["history"] += (known_starts[batch["history"].to_numpy()] < batch["position"].to_numpy()).sum()

@@ -20,7 +20,7 @@ from jagline.formats import write_table
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._stores import COLUMNS, EXAMPLE, TEST_SPLIT
-from jagline.remote._location import as_url
+from jagline.remote._objects import as_url
 from jagline.runs._layout import CONFIG, EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
 from jagline.store._store import Store
@@ -135,7 +135,9 @@ def export_run(
             files = [*form.files, *(form.history_files if with_histories else ()), COLUMNS]
         else:
             example = (encoded := scorer.task.encoded(Store(run.path / EXAMPLE))).batch(encoded._all_rows())
-            description.update(write_model(scorer.model, staging, example), output_tree=output_tree(scorer.model(example)))
+            description.update(
+                write_model(scorer.model, staging, example), output_tree=output_tree(scorer.model(example))
+            )
             files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
         if graph is not None:
             make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
@@ -149,7 +151,9 @@ def export_run(
 
 def _inputs_for(scorer: Scorer, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The model's inputs for a raw graph's cells, by the reading that files and frames get."""
-    return scorer.inputs(pa.table({name: pa.array(cells.tolist(), from_pandas=True) for name, cells in columns.items()}))
+    return scorer.inputs(
+        pa.table({name: pa.array(cells.tolist(), from_pandas=True) for name, cells in columns.items()})
+    )
 
 
 def _check_outside(vectors: PathLike | None, folder: Path) -> None:

@@ -127,5 +127,3 @@ class Predictions(Sequence[dict[str, Any]]):
     def __repr__(self) -> str:
         shown = [*map(repr, self[:5]), *([f"... {len(self):,} rows in all"] if len(self) > 5 else [])]
         return f"Predictions([{', '.join(shown)}])"
-
-

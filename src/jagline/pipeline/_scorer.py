@@ -21,10 +21,6 @@ from jagline.exporting._form import OnnxForm, OnnxModel, feed_for
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
-from jagline.loading._progress import Context, generator_from
-from jagline.pipeline._options import reading_for
-from jagline.remote._cache import temporary_folder
-from jagline.training._predict import evaluate, predict
 from jagline.loading._prefetch import prefetched
 from jagline.pipeline._options import reading_for
 from jagline.pipeline._packing import Packer
@@ -32,7 +28,7 @@ from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._stores import own_test_split, training_columns
 from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task
 from jagline.remote._copies import with_local_paths
-from jagline.remote._location import naming
+from jagline.remote._objects import naming
 from jagline.runs._run import Run
 from jagline.util._errors import JaglineError, require_count
 from jagline.util._messages import quietly
@@ -112,7 +108,9 @@ class Scorer:
     def predict(self, encoded: Encoded) -> Iterator[pa.Table]:
         """The predictions as they come, in input order. There is at least one table."""
         for batch in self.task.predictions(self, encoded) if len(encoded.store) else [self.task.schema.empty_table()]:
-            yield batch if isinstance(batch, pa.Table) else pa.table(dict(batch) if isinstance(batch, Mapping) else batch)
+            yield (
+                batch if isinstance(batch, pa.Table) else pa.table(dict(batch) if isinstance(batch, Mapping) else batch)
+            )
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """`rows` and the recipe's metrics, for labelled rows or else for the run's own test split."""

@@ -123,7 +123,9 @@ class Encoded:
     entries: Callable[[pa.RecordBatch], np.ndarray] = list_entries
     arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None
 
-    def batches(self, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False) -> Iterator[pa.RecordBatch]:
+    def batches(
+        self, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False
+    ) -> Iterator[pa.RecordBatch]:
         """The rows in order, `size` at a time, or fewer where they have too many entries."""
         for rows in _regrouped(self.store.batches(), size):
             if len(rows) == 1:
@@ -139,7 +141,7 @@ class Encoded:
     def _transformed(self, batch: dict[str, Any]) -> Any:
         if self.transform is None:
             return batch
-        from jagline.training._forward import Context, generator_from
+        from jagline.loading._progress import Context, generator_from
 
         return self.transform(batch, Context(generator_from(0), step=0, epoch=0, training=False))
 
@@ -147,7 +149,9 @@ class Encoded:
         return next(_regrouped(self.store.batches(), len(self.store)))
 
 
-def batch_bounds(entries: np.ndarray, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False) -> list[int]:
+def batch_bounds(
+    entries: np.ndarray, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False
+) -> list[int]:
     """Where to cut rows with these numbers of entries: every `size` rows, and then in half until each batch fits.
 
     With at most 10 entries, [1, 1, 9, 2] is cut at [0, 2, 3, 4]. With `padded`, each row counts as its batch's longest.

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 __all__ = [
     "Data",
     "Encoded",
-    "Scorer",
     "FeatureHoldOut",
     "FeaturePreprocessor",
     "HoldOut",
@@ -29,6 +28,7 @@ __all__ = [
     "Port",
     "Preprocessor",
     "Recipe",
+    "Scorer",
     "Scoring",
     "Setup",
     "Source",

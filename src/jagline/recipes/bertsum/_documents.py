@@ -13,18 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from jagline import JaglineError
-from jagline.formats import (
-    ID_COLUMNS,
-    MAX_ROW_ENTRIES,
-    BadRows,
-    Chunk,
-    InputFile,
-    column_key,
-    is_typed_table,
-    parse_json,
-    read_lines,
-    read_table,
-)
+from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.formats._chunk import ID_COLUMNS, column_key
+from jagline.formats._input_file import MAX_ROW_ENTRIES
+from jagline.formats._json import parse_json
+from jagline.formats._tables import is_typed_table
 from jagline.recipes import Source
 from jagline.recipes.bertsum._mapping import story_names
 from jagline.recipes.bertsum._options import Inputs
@@ -174,7 +167,7 @@ def _rows(chunk: Chunk, source: Source, text: str | None, summary: str | None) -
     if chunk.has_header and text is not None:
         usual = set(map(column_key, (*_SUMMARY_NAMES, *ID_COLUMNS)))
         expected = [text, summary, *(name for name in chunk.columns if column_key(name) in usual)]
-        source.note_columns(chunk.file, chunk.columns, expected=expected)
+        source.note_columns(chunk, chunk.columns, expected=expected)
     texts, summaries = (_cells(chunk, name) if name else [""] * len(chunk) for name in (text, summary))
     ids = chunk.text(name).tolist() if (name := chunk.find(*ID_COLUMNS)) else [None] * len(chunk)
     for row in chunk.usable.nonzero()[0].tolist():

@@ -19,10 +19,9 @@ from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._rouge import rouge_for
 from jagline.recipes.bertsum._rows import MODEL_COLUMNS, VERSION
-from jagline.recipes.bertsum._selection import TEXT_COLUMNS, Scored, choose_count, scored_documents, summaries
+from jagline.recipes.bertsum._selection import Scored, choose_count, scored_documents, summaries
 from jagline.recipes.bertsum._sentence_count import choose_and_save_count, saved_count
 from jagline.recipes.bertsum._splits import for_training, require_summaries, with_summaries
-
 
 
 class Summarisation(Task):

@@ -1,7 +1,6 @@
 """The task: a network that gives each row a class, and the rule for holding rows out."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +25,10 @@ _MOST_HELD_OUT = 10_000
 
 
 class RowHoldOut(HoldOut):
+    def sources(self, given: dict[str, Any], data: Data) -> dict[str, Any]:
+        """The packed rows are divided. The vocabulary and the pixel statistics are learnt after that, by the task."""
+        return given
+
     def share_of(self, rows: int) -> float:
         if rows < 10:
             return 0  # which is refused as too few

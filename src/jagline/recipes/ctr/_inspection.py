@@ -37,7 +37,9 @@ def logits_of(model: Any, batch: Batch, *, device: Any, size: int, padded: bool 
     """The model's outputs for labelled rows, `size` at a time or fewer where they have many entries."""
     columns = {name: column for name, column in batch.items() if hasattr(column, "to")}
     bounds = batch_bounds(entries_of(columns, len(batch["label"])), size, padded=padded)
-    parts = ({name: column[start:stop].to(device) for name, column in columns.items()} for start, stop in pairwise(bounds))
+    parts = (
+        {name: column[start:stop].to(device) for name, column in columns.items()} for start, stop in pairwise(bounds)
+    )
     with torch.no_grad():
         return torch.cat([model(part).cpu() for part in parts])
 

@@ -84,7 +84,9 @@ class ClickTask(Task):
 
         encoded: Any = scorer.encode(paths, labelled=True)
         rate = self.options.negative_rate
-        return self.evaluate(scorer, encoded if rate is None else replace(encoded, store=as_whole_log(encoded.store, rate)))
+        return self.evaluate(
+            scorer, encoded if rate is None else replace(encoded, store=as_whole_log(encoded.store, rate))
+        )
 
     def _values(self, encoded: Encoded, column: str) -> Iterator[np.ndarray]:
         """Raw files give each row's cell. Rows that were encoded earlier have only its id or bucket."""

@@ -116,5 +116,3 @@ def _labels_and_weights(store: jl.Store, use: str) -> tuple[Tensor, Tensor]:
     if not weights.any():
         raise jl.JaglineError(f"the {use} rows all have a weight of 0; check the column of --weight")
     return labels.nan_to_num(), weights
-
-

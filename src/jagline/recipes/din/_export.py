@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline.formats._ids import as_ids
+from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.interactions._histories import HISTORIES
 from jagline.interactions._lists import Lists
-from jagline.formats import as_ids
-from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes._histories import EXPORT_STEPS, VOCABULARY
 
@@ -165,5 +165,3 @@ class _RawItems:
         ids = np.array([*[text for text in list(self._rows)[:50] if " " not in text], "unknown-item"], object)
         histories = [self._separator.join(rng.choice(ids, rng.integers(9))) for _ in range(count)]
         return {self.history_name: np.array(histories, object), self.item_name: rng.choice(ids, count)}
-
-

@@ -4,18 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
-from jagline.interactions._examples import copied_columns
-from jagline.interactions._histories import Rows, prefixes
+from jagline.interactions._histories import prefixes
 from jagline.interactions._lists import Lists, arrow_lists, positions_in
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import probabilities
-from jagline.recipes.din._batches import Batch, Expander
+from jagline.recipes.din._batches import Batch
 from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
 from jagline.recipes.din._options import Scoring
 

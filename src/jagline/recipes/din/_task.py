@@ -39,8 +39,6 @@ _RANKED = pa.schema(
 )
 
 
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Expanded(Encoded):
     """Also keeps the rows' histories, which predictions need."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
-from jagline.interactions._histories import HISTORIES, FitTransform, Rows, in_parts
+from jagline.interactions._histories import HISTORIES, FitTransform, Rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task, Training
@@ -22,7 +22,6 @@ from jagline.recipes.sasrec._batches import Queries, TrainingBatches, last_posit
 from jagline.recipes.sasrec._hold_out import last_items
 from jagline.recipes.sasrec._model import NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
-from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say
 
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
