@@ -1,4 +1,4 @@
-"""Batches from a map-style torch Dataset, converted by the same rules as `write`."""
+"""Batches from a map-style torch Dataset or its DataLoader. Rows are converted by the same rules as in `write`."""
 
 import atexit
 import multiprocessing
@@ -14,7 +14,7 @@ from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate, get_worker_info
 
 from jagline.loading._batches import Batch, Pair, assemble
-from jagline.loading._sampler import Sampler
+from jagline.loading._sampler import SamplerParts
 from jagline.store._columns import UNKNOWN, Column, ColumnData, no_rows
 from jagline.store._from_python import columns_of_rows, convert, widen
 from jagline.store._store import select_columns
@@ -24,7 +24,7 @@ _PROBED_ROWS = 256
 
 
 class DatasetSource:
-    """Reads rows one by one. Column types come from rows spread over the dataset, so that all batches are alike."""
+    """Fetches batches from a Dataset. Column types come from a sample of rows, so that all batches are alike."""
 
     runs_user_code = True
 
@@ -66,7 +66,7 @@ class DatasetSource:
 
     def fetch(self, rows: np.ndarray) -> Batch:
         if self._collate is not None or (len(rows) and not self.columns):
-            return self._collated(rows)
+            return self._collate_rows(rows)
         columns = self.columns
         lists = {column.name for column in columns if column.depth}
         read = self._read(rows, lists) if len(rows) else map(no_rows, columns)
@@ -75,7 +75,7 @@ class DatasetSource:
             raise JaglineError(f"the dataset's row {rows[0]} has the columns {list(found)}, unlike its other rows")
         return {column.name: _batch_value(found[column.name], column) for column in columns}
 
-    def _collated(self, rows: np.ndarray) -> Any:
+    def _collate_rows(self, rows: np.ndarray) -> Any:
         batch = (self._collate or default_collate)(self._items(rows))
         is_sequence = isinstance(batch, (tuple, list))
         if is_sequence and len(batch) == 2 and isinstance(batch[0], Mapping):
@@ -85,7 +85,7 @@ class DatasetSource:
             batch = batch[0] if len(batch) == 1 and isinstance(batch[0], torch.Tensor) else batch
         if self._names is not None and not isinstance(batch, Mapping):
             raise JaglineError(f"columns are chosen by name, and this data's batch is a {type(batch).__name__}")
-        return batch if self._names is None else {name: batch[name] for name in self._selected(batch)}
+        return batch if self._names is None else {name: batch[name] for name in self._select_names(batch)}
 
     def entries(self) -> dict[str, int]:
         return {name: int(lengths.sum()) for name, lengths in self._lengths.items()}
@@ -114,7 +114,7 @@ class DatasetSource:
         # A column that is not loaded has no known type: its arrays are lists if their lengths vary.
         return {name: found for name, found in lengths.items() if name in lists or found.min() != found.max()}
 
-    def _selected(self, row: Mapping[str, Any]) -> list[str]:
+    def _select_names(self, row: Mapping[str, Any]) -> list[str]:
         return [column.name for column in select_columns([Column(name, UNKNOWN) for name in row], self._names)]
 
     def _items(self, rows: np.ndarray) -> list[Any]:
@@ -135,7 +135,7 @@ class DatasetSource:
     def _read(self, rows: np.ndarray, lists: Collection[str] = ()) -> list[ColumnData]:
         dicts = [self._as_dict(item, index) for item, index in zip(self._items(rows), rows, strict=True)]
         if self._names is not None:
-            names = self._selected(dicts[0])
+            names = self._select_names(dicts[0])
             dicts = [{name: row[name] for name in names if name in row} for row in dicts]
         try:
             return columns_of_rows(dicts, lists=lists)
@@ -173,7 +173,7 @@ def _batch_value(data: ColumnData, expected: Column) -> Any:
             f"the start, but other rows need {column.type_name}; return one type (a Python list for values of "
             "varying length), or write the dataset to a store with jl.write"
         )
-    data = convert(data, column.settled())
+    data = convert(data, column.with_default_type())
     return assemble(data.column, [torch.from_numpy(array).clone() for array in (*data.offsets, data.values)])
 
 
@@ -196,7 +196,7 @@ def in_processes(
         batch_size=None,
         sampler=items,
         num_workers=processes,
-        collate_fn=_unchanged,
+        collate_fn=_identity,
         worker_init_fn=partial(_prepare_process, _exit_flag(), source),
         # The other start methods, one of which is the default on macOS and from Python 3.14, run the user's script
         # again and pickle `function`.
@@ -220,7 +220,7 @@ class _Calls(Dataset):
             return error
 
 
-def _unchanged(result: T) -> T:
+def _identity(result: T) -> T:
     return result
 
 
@@ -241,9 +241,9 @@ def _prepare_process(parent_is_exiting: Any, source: DatasetSource | None, numbe
 
 
 def _leave_signals_to_the_parent(parent_is_exiting: Any) -> None:
-    """A scheduler signals every process of a job, and the parent still needs batches until it has saved.
+    """Ignore stop signals. A scheduler signals every process, and the parent needs batches until it has saved.
 
-    But Python, as it exits, sends SIGTERM to the children that are left and waits for them. That one must be obeyed.
+    The exception is the SIGTERM that Python sends to its children as it exits, since it then waits for them.
     """
 
     def on_terminate(number: int, frame: Any) -> None:
@@ -264,7 +264,9 @@ _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 class SampledSource(DatasetSource):
     """The dataset of a DataLoader whose own sampler chooses the rows."""
 
-    def __init__(self, loader: data.DataLoader, sampler: Sampler, columns: Sequence[str] | None, target: str) -> None:
+    def __init__(
+        self, loader: data.DataLoader, sampler: SamplerParts, columns: Sequence[str] | None, target: str
+    ) -> None:
         dataset: Any = loader.dataset
         collate_fn = loader.collate_fn
         self.sampler, self.sampled_dataset = sampler, dataset
@@ -316,7 +318,7 @@ def _source_of(loader: data.DataLoader, columns: Sequence[str] | None, target: s
 
 
 def check_data_loader(loader: data.DataLoader) -> None:
-    """Raise if a plain loop over it would give other batches than its dataset, sampler and `collate_fn` say."""
+    """Raise if iterating over the loader would give other batches than its dataset, sampler and `collate_fn` imply."""
     kind = type(loader)
     changed = [name for name in _ITERATION if getattr(kind, name, None) is not getattr(data.DataLoader, name, None)]
     if kind.__len__ is not data.DataLoader.__len__ and not changed and len(loader) != _plain_length(loader):
@@ -336,19 +338,19 @@ def _plain_length(loader: data.DataLoader) -> int:
         return len(loader)
 
 
-def _sampler_of(loader: data.DataLoader) -> Sampler | None:
-    """None for all rows in order or shuffled by the global generator, which a `Plan` does without a sampler."""
+def _sampler_of(loader: data.DataLoader) -> SamplerParts | None:
+    """The loader's own sampler. None for plain order or a plain shuffle, which a `Plan` does without a sampler."""
     sampler: Any = loader.sampler
     if loader.batch_sampler is None:  # each item is a batch
         batches = sampler if isinstance(sampler, data.BatchSampler) else data.BatchSampler(sampler, 1, False)
-        return Sampler(batches, True, loader.generator)
+        return SamplerParts(batches, True, loader.generator)
     if loader.batch_size is None:
-        return Sampler(loader.batch_sampler, True, loader.generator)
+        return SamplerParts(loader.batch_sampler, True, loader.generator)
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement and sampler.generator is None
     is_plain = is_shuffle or type(sampler) is data.SequentialSampler
     if is_plain and len(sampler) == len(sampler.data_source) == len(loader.dataset):  # type: ignore[arg-type]
         return None
-    return Sampler(sampler, False, loader.generator)
+    return SamplerParts(sampler, False, loader.generator)
 
 
 def settings_of(given: Any) -> dict[str, Any]:
@@ -367,5 +369,5 @@ def settings_of(given: Any) -> dict[str, Any]:
 
 
 def has_batch_sampler(given: Any) -> bool:
-    """Whether it is a DataLoader that decides the size of each batch itself."""
+    """Whether `given` is a DataLoader that decides the size of each batch itself."""
     return isinstance(given, data.DataLoader) and given.batch_size is None

@@ -1,4 +1,4 @@
-"""A `Table` whose rows are all in this process."""
+"""`LocalTable`, whose rows are all in this process, and `RowKernels` in plain torch operations."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,8 +16,8 @@ from jagline.tables._protocols import (
     RowGradient,
     RowKernels,
     Rule,
-    Settings,
     SquareSum,
+    UpdateSettings,
     are_same_ids,
     exact_square_sum,
     refuse_id,
@@ -26,7 +26,7 @@ from jagline.util._errors import JaglineError
 from jagline.util._machine import ask_for_huge_pages
 from jagline.util._numbers import Number, number_type, upload
 
-# --- The error for a table that does not fit in memory.
+# --- Allocating a table's memory.
 
 
 _MAX_TENSOR_BYTES = 2**63 - 1
@@ -34,7 +34,7 @@ _MAX_TENSOR_BYTES = 2**63 - 1
 
 @contextmanager
 def allocating(what: str, shape: Sequence[int], dtype: torch.dtype) -> Iterator[None]:
-    """Around the making of one tensor of this size. `what` names it, as in "a table"."""
+    """Explain an out-of-memory error in the block, which allocates one tensor. `what` names it, as in "a table"."""
     rows, dim = shape
     size = rows * dim * dtype.itemsize
     too_large = JaglineError(
@@ -53,30 +53,28 @@ def allocating(what: str, shape: Sequence[int], dtype: torch.dtype) -> Iterator[
         raise
 
 
-# --- Where a CPU table and its optimiser state lie in memory.
-
-
-def for_random_access(tensor: Tensor, *, filled: bool = True) -> Tensor:
+def use_huge_pages(tensor: Tensor, *, filled: bool = True) -> Tensor:
+    """Ask for huge pages under a contiguous CPU tensor that is read at random. Returns the tensor."""
     if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
         ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes, filled=filled)
     return tensor
 
 
-# --- A `Table` whose rows are all in this process.
+# --- The table.
 
 
 class LocalTable:
-    """Each worker has a copy, and applies every slice's gradient to it. An owner's part of a split table is one too.
+    """A `Table` in this process. Each worker applies every slice's gradient to its copy. A shard holds one too.
 
     Args:
         decay: The module's `row_decay`.
         exact_norm: Give `exact_square_sum`, so that the norm is the same whether or not the table is split.
     """
 
-    gradient: RowGradient  # the step's, from `set_gradient` on
+    gradient: RowGradient  # the step's summed gradient, set by `set_gradient`
 
     def __init__(self, weight: Tensor, kernels: RowKernels, decay: Tensor | None, *, exact_norm: bool) -> None:
-        self.weight, self.device = for_random_access(weight), weight.device
+        self.weight, self.device = use_huge_pages(weight), weight.device
         self._kernels, self._decay, self._exact_norm = kernels, decay, exact_norm
         self._added: list[RowGradient] = []
 
@@ -109,9 +107,9 @@ class LocalTable:
         for name in rule.state_names:
             if name not in state:
                 with allocating("the optimiser's state for a table", self.weight.shape, self.weight.dtype):
-                    state[name] = for_random_access(torch.empty_like(self.weight), filled=False).fill_(start)
+                    state[name] = use_huge_pages(torch.empty_like(self.weight), filled=False).fill_(start)
 
-    def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None:
+    def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None:
         tensors = [self.weight.detach(), *(state[name] for name in rule.state_names)]
         self._kernels.update(rule, tensors, self.gradient, settings)
 
@@ -119,11 +117,14 @@ class LocalTable:
         self._added, self.weight.grad = [], None
 
 
-# --- Small tensors that the host works out and that seldom change, kept on the device.
+# --- Kernels in plain torch operations, for any device and dtype. Shapes are known in advance, so none waits.
 
 
 class Uploads:
-    """`get(key)` is `make(key)` on the device. A key's first use must not be inside a CUDA graph's capture."""
+    """A cache of small host values on the device: `get(key)` uploads `make(key)` once.
+
+    A key's first use must not be inside a CUDA graph's capture.
+    """
 
     def __init__(self, make: Callable[[Any], Any], dtype: torch.dtype, device: torch.device) -> None:
         self._cached = lru_cache(maxsize=64)(lambda key: upload(make(key), dtype, device))
@@ -136,9 +137,6 @@ class Uploads:
         return tensor
 
 
-# --- `RowKernels` in plain torch operations, for any device and type. Every shape is known in advance, so none waits.
-
-
 class Repeats(NamedTuple):
     """Which entries have the same id. The ids [7, 3, 7] have the rows [7, 3, UNUSED] and the firsts [0, 1, 0]."""
 
@@ -148,11 +146,11 @@ class Repeats(NamedTuple):
 
 class WholeTensor(NamedTuple):
     tensors: list[Tensor]  # the weights, then their state, all laid out alike
-    line: int  # of the matrix of settings
+    line: int  # its row in the matrix of settings
 
 
 class TorchKernels:
-    """An id outside its table reads as NaN, so that the step is skipped, and is kept for `check_ids` to name."""
+    """`RowKernels` in torch. A wrong id reads as NaN, which skips the step, and `check_ids` reports it later."""
 
     def __init__(self, device: torch.device) -> None:
         self._wrong_id = torch.zeros(2, dtype=torch.int64, device=device)  # the id, and its table's rows
@@ -187,14 +185,16 @@ class TorchKernels:
         used = gradient.values.where(gradient.rows[:, None] != UNUSED, 0)
         return torch.linalg.vector_norm(used, dtype=number_type(used.device)).square()
 
-    def update(self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: Settings | Tensor) -> None:
+    def update(
+        self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: UpdateSettings | Tensor
+    ) -> None:
         if not len(gradient.rows):
             return
         # Unused places cannot be dropped without a wait, so they repeat a used one and write the same values.
         used = gradient.rows != UNUSED
         places = torch.arange(len(used), device=used.device).where(used, used.int().argmax())
         rows = gradient.rows.index_select(0, places).clamp(min=0).long()
-        numbers = Settings(*self._on_device(settings).unbind())
+        numbers = UpdateSettings(*self._on_device(settings).unbind())
         numbers = numbers._replace(scale=numbers.scale.where(used.any(), SKIP))
         touched = [tensor.index_select(0, rows) for tensor in tensors]
         updated = rule.apply(numbers, gradient.values.index_select(0, places), touched)
@@ -202,11 +202,11 @@ class TorchKernels:
             tensor.index_copy_(0, rows, values)
 
     def update_whole(self, rule: Rule, whole: Sequence[WholeTensor], gradients: Tensor, settings: Tensor) -> None:
-        """Update every element of some dense tensors. `gradients` has theirs joined, each as it lies in memory."""
+        """Update every element of some dense tensors. `gradients` concatenates their gradients in memory order."""
         parts = gradients.split([tensors[0].numel() for tensors, _ in whole])
         for (tensors, line), gradient in zip(whole, parts, strict=True):
             flat = [tensor.as_strided(gradient.shape, (1,)) for tensor in tensors]
-            for tensor, values in zip(flat, rule.apply(Settings(*settings[line]), gradient, flat), strict=True):
+            for tensor, values in zip(flat, rule.apply(UpdateSettings(*settings[line]), gradient, flat), strict=True):
                 tensor.copy_(values)
 
     def forget_ids(self) -> None:
@@ -217,7 +217,7 @@ class TorchKernels:
         if rows:
             refuse_id(wrong, rows)
 
-    def _on_device(self, settings: Settings | Tensor) -> Tensor:
+    def _on_device(self, settings: UpdateSettings | Tensor) -> Tensor:
         device = self._wrong_id.device
         return settings if isinstance(settings, Tensor) else upload(settings, number_type(device), device)
 

@@ -1,4 +1,4 @@
-"""What the trainer asks of a table, and what a table asks of its kernels."""
+"""The `Table` and `RowKernels` protocols, with the update rules and sums of squares that all back ends share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,8 +15,7 @@ from jagline.util._jit import kernel, pointer
 from jagline.util._numbers import Number, add_rows
 from jagline.util._optimizers import owner_of
 
-# --- The update rules of SGD, Adagrad, Adam, AdamW and Adamax, which the kernels apply to the rows that a step
-# touches.
+# --- The update rules of SGD, Adagrad, Adam, AdamW and Adamax, which kernels apply to the rows that a step touches.
 #
 # State stays in `optimizer.state` under torch's names, so a checkpoint does not show which kernels wrote it.
 
@@ -26,7 +25,7 @@ SKIP = -1.0  # as a scale, it leaves weights and state as they are
 
 
 @message
-class Settings(NamedTuple):
+class UpdateSettings(NamedTuple):
     """The numbers of one update: floats, or tensors on the device. Kernels take them as an array, in this order."""
 
     scale: Any  # the gradient is multiplied by this first
@@ -37,15 +36,15 @@ class Settings(NamedTuple):
     new_mean: Any  # 1 - beta1
     beta2: Any
     new_square: Any  # 1 - beta2
-    correction: Any  # of the bias in Adam's denominator
+    correction: Any  # the bias correction of Adam's denominator
     momentum: Any
     nesterov: Any  # 1 or 0
     beta1: Any
     rate_decay: Any
 
     @classmethod
-    def of(cls, group: ParameterGroup, scale: float = 1.0) -> "Settings":
-        """Before the corrections of `Rule.at_step`."""
+    def of(cls, group: ParameterGroup, scale: float = 1.0) -> "UpdateSettings":
+        """A parameter group's settings, before the corrections of `Rule.at_step`."""
         rate, decay = float(group["lr"]), group["weight_decay"]
         beta1, beta2 = map(float, group.get("betas", (0, 0)))
         decoupled = group.get("decoupled_weight_decay")
@@ -67,12 +66,14 @@ class Settings(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """One optimiser's update formula, with the names of its state tensors."""
+
     name: str
     state_names: tuple[str, ...]
-    at_step: Callable[[Settings, Any], Settings] | None  # for rules that count steps, from 1
+    at_step: Callable[[UpdateSettings, Any], UpdateSettings] | None  # for rules that count steps, from 1
     formula: Callable[..., tuple[Tensor, ...]]  # (settings, gradient, weights, *state) to the new weights and state
 
-    def apply(self, settings: Settings, gradient: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    def apply(self, settings: UpdateSettings, gradient: Tensor, tensors: list[Tensor]) -> list[Tensor]:
         """The new weights and state, in plain torch operations on `settings` that are tensors."""
         wide = torch.promote_types(gradient.dtype, torch.float32)
         weights, *state = (tensor.to(wide) for tensor in tensors)
@@ -105,42 +106,46 @@ def first_state_value(group: ParameterGroup) -> float:
     return group.get("initial_accumulator_value", 0.0)
 
 
-def _sgd(settings: Settings, gradient: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+def _sgd(settings: UpdateSettings, gradient: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     return (weights - settings.rate * gradient,)
 
 
-def _momentum(settings: Settings, gradient: Tensor, weights: Tensor, velocity: Tensor) -> tuple[Tensor, ...]:
+def _momentum(settings: UpdateSettings, gradient: Tensor, weights: Tensor, velocity: Tensor) -> tuple[Tensor, ...]:
     velocity = settings.momentum * velocity + gradient
     direction = velocity.where(settings.nesterov == 0, gradient + settings.momentum * velocity)
     return weights - settings.rate * direction, velocity
 
 
-def _adagrad_at(settings: Settings, step: Any) -> Settings:
+def _adagrad_at(settings: UpdateSettings, step: Any) -> UpdateSettings:
     return settings._replace(rate=settings.rate / (1 + (step - 1) * settings.rate_decay))
 
 
-def _adagrad(settings: Settings, gradient: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
+def _adagrad(settings: UpdateSettings, gradient: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
     squares = squares + gradient * gradient
     return weights - settings.rate * gradient / (squares.sqrt() + settings.epsilon), squares
 
 
-def _adam_at(settings: Settings, step: Any) -> Settings:
+def _adam_at(settings: UpdateSettings, step: Any) -> UpdateSettings:
     bias = 1 - settings.beta2**step
     return _adamax_at(settings, step)._replace(correction=bias.sqrt() if isinstance(bias, Tensor) else math.sqrt(bias))
 
 
-def _adam(settings: Settings, gradient: Tensor, weights: Tensor, means: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
+def _adam(
+    settings: UpdateSettings, gradient: Tensor, weights: Tensor, means: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
     means = means + settings.new_mean * (gradient - means)
     squares = settings.beta2 * squares + settings.new_square * gradient * gradient
     change = settings.rate * means / (squares.sqrt() / settings.correction + settings.epsilon)
     return settings.shrink * weights - change, means, squares
 
 
-def _adamax_at(settings: Settings, step: Any) -> Settings:
+def _adamax_at(settings: UpdateSettings, step: Any) -> UpdateSettings:
     return settings._replace(rate=settings.rate / (1 - settings.beta1**step))
 
 
-def _adamax(settings: Settings, gradient: Tensor, weights: Tensor, means: Tensor, peaks: Tensor) -> tuple[Tensor, ...]:
+def _adamax(
+    settings: UpdateSettings, gradient: Tensor, weights: Tensor, means: Tensor, peaks: Tensor
+) -> tuple[Tensor, ...]:
     means = means + settings.new_mean * (gradient - means)
     peaks = torch.maximum(settings.beta2 * peaks, gradient.abs() + settings.epsilon)
     return weights - settings.rate * means / peaks, means, peaks
@@ -176,7 +181,7 @@ _LANES = 64
 
 
 def square_sum(tensors: Sequence[Tensor]) -> float:
-    """Ordinary float32 tensors take one kernel call in all, where torch would take two calls for each."""
+    """The sum of squares of all elements. Plain float32 tensors share one kernel call; torch needs two for each."""
     spans: list[int] = []
     others = []
     for tensor in tensors:
@@ -273,7 +278,7 @@ class RowGradient(NamedTuple):
 
     @classmethod
     def of(cls, gradient: Tensor) -> "RowGradient":
-        """From a parameter's `.grad`, sparse or dense."""
+        """The row gradient in a parameter's `.grad`, which may be sparse or dense."""
         if gradient.is_sparse:
             return cls(gradient._indices()[0].contiguous(), gradient._values().contiguous())
         return cls(torch.arange(len(gradient), device=gradient.device), gradient.contiguous())
@@ -284,7 +289,7 @@ class RowGradient(NamedTuple):
         return self if len(used) == len(self.rows) else RowGradient(self.rows[used], self.values[used])
 
     def dense(self, table: Tensor) -> Tensor:
-        """A merged gradient as that of the whole table."""
+        """A merged gradient as a dense gradient of the whole table."""
         whole = self.values.new_zeros((len(table) + 1, table.shape[1]))  # `UNUSED` indexes the extra row
         whole = whole.index_put_((self.rows,), self.values)[:-1]
         return whole if table.is_contiguous() else torch.empty_like(table).copy_(whole)
@@ -316,10 +321,10 @@ class Table(Protocol):
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
         """Put the rule's tensors, filled with `start`, into the optimiser's `state` for this table."""
 
-    def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None: ...
+    def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None: ...
 
     def discard_gradient(self) -> None:
-        """Forget what was added in a pass that was given up."""
+        """Drop the gradients that were added in an abandoned pass."""
 
 
 class RowKernels(Protocol):
@@ -335,11 +340,13 @@ class RowKernels(Protocol):
 
     def square_sum(self, gradient: RowGradient) -> Number: ...
 
-    def update(self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: Settings | Tensor) -> None:
+    def update(
+        self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: UpdateSettings | Tensor
+    ) -> None:
         """`tensors` are the table, then its state in the order of the rule's names."""
 
     def forget_ids(self) -> None:
-        """Merges of the same tensors of ids share their search for repeats, until this is called."""
+        """Drop the cached search for repeats, which merges of the same id tensors share."""
 
     def check_ids(self) -> None:
         """Raise for any id outside its table that `read` could not refuse at once. This waits for the device."""

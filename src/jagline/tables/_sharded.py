@@ -1,4 +1,4 @@
-"""A `Table` whose rows are with their owners: lookups, gradients, updates and saving become messages to them."""
+"""Split tables. Their rows are with their owners, so lookups, gradients, updates and saving become messages."""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -11,8 +11,8 @@ from torch import Tensor
 from jagline.cluster._group import Group, message
 from jagline.cluster._status import Activity
 from jagline.tables._embedding import Embedding
-from jagline.tables._local import LocalTable, allocating, for_random_access
-from jagline.tables._protocols import RULES, Bags, RowGradient, RowKernels, Rule, Settings, SquareSum, refuse_id
+from jagline.tables._local import LocalTable, allocating, use_huge_pages
+from jagline.tables._protocols import RULES, Bags, RowGradient, RowKernels, Rule, SquareSum, UpdateSettings, refuse_id
 from jagline.util._numbers import Number
 from jagline.util._safetensors import pieces, read_rows
 
@@ -38,7 +38,7 @@ class Push(NamedTuple):
 
 @message
 class Load(NamedTuple):
-    """With no file, make the weight's first values."""
+    """Load a tensor's rows from a file. With no file, initialise the weight."""
 
     tensor: str
     file: str | None
@@ -52,7 +52,7 @@ class CreateState(NamedTuple):
 
 
 @message
-class Measure(NamedTuple):
+class SumGradients(NamedTuple):
     """Add up the pushed gradients and take their sum of squares."""
 
     gradient_scale: float
@@ -61,13 +61,15 @@ class Measure(NamedTuple):
 @message
 class Update(NamedTuple):
     rule: str
-    settings: Settings
+    settings: UpdateSettings
 
 
-Order = Load | CreateState | Measure | Update
+Command = Load | CreateState | SumGradients | Update
 
 
-class Shard:
+class TableShard:
+    """One owner's rows of one table, with their optimiser state."""
+
     def __init__(
         self,
         module: Embedding,
@@ -91,13 +93,13 @@ class Shard:
     def push(self, push: Push) -> None:
         self._pushed.append(push)
 
-    def obey(self, order: Order) -> None:
-        match order:
+    def handle(self, command: Command) -> None:
+        match command:
             case Load():
-                self._load(order)
+                self._load(command)
             case CreateState(rule, start):
                 self._table.create_state(RULES[rule], self._tensors, start)
-            case Measure(scale):
+            case SumGradients(scale):
                 pushed, self._pushed = sorted(self._pushed, key=lambda push: push.slice_number), []
                 self._table.set_gradient([push.gradient for push in pushed], scale)
                 self._kernels.forget_ids()
@@ -106,58 +108,59 @@ class Shard:
             case Update(rule, settings):
                 self._table.update(RULES[rule], self._tensors, settings)
 
-    def _load(self, order: Load) -> None:
+    def _load(self, command: Load) -> None:
         module = self._module
         count = len(range(self._owner, module.rows, self._owners))
         with allocating("one process's share of a table", (count, module.dim), module.weight.dtype):
-            if order.file is None:
+            if command.file is None:
                 rows = module._first_values(self._owner, self._owners)
             else:
-                rows = read_rows(Path(order.file), order.key, self._owner, self._owners)
-            rows = self._tensors[order.tensor] = for_random_access(rows.to(self._device, module.weight.dtype))
-        if order.tensor == WEIGHT:
+                rows = read_rows(Path(command.file), command.key, self._owner, self._owners)
+            rows = self._tensors[command.tensor] = use_huge_pages(rows.to(self._device, module.weight.dtype))
+        if command.tensor == WEIGHT:
             self._table = LocalTable(rows, self._kernels, self._decay, exact_norm=self._exact)
 
 
 # --- How workers reach the owners of split tables: in rounds that every process joins.
 #
-# A model may look rows up at any moment, and some workers do so more often than others. So a round is one all-to-all
-# of envelopes, followed by one of rows if anybody is reading. Gradients and worker 0's orders ride in the next
-# envelope. A worker that waits for the others keeps joining rounds until nobody reads, and a server does nothing
-# else.
+# A model may look rows up at any moment, and some workers do so more often than others. So a round is one all-to-all of
+# envelopes, followed by one of rows if anybody is reading. Gradients and worker 0's commands ride in the next envelope.
+# A worker that waits for the others keeps joining rounds until nobody reads, and a server does nothing else.
 
 
-Phase = Literal["reading", "waiting", "measuring", "finished"]
+RoundPhase = Literal["reading", "waiting", "measuring", "finished"]
 
 _TOPICS = 16  # a step's first rounds each have their own usual size
 
 
 @message
 class Envelope(NamedTuple):
-    phase: Phase
-    orders: list[tuple[int, Order]]  # by table
+    """What one process sends to another in a round."""
+
+    phase: RoundPhase
+    commands: list[tuple[int, Command]]  # by table
     pushes: list[Push]
     read: Read | None
     gathered: list[Any]  # the sender's part of an all-gather among the workers, if it has one
 
 
 class Rounds:
-    """`shards` is for the caller to fill, with one for each table, if this process is an owner."""
+    """Runs the rounds for one process. If it owns rows, the caller adds a shard for each table to `shards`."""
 
     def __init__(self, everyone: Group, servers: int) -> None:
         self._everyone, self._workers = everyone, everyone.size - servers
         self.owner_ranks = range(self._workers if servers else 0, everyone.size)
-        self.shards: list[Shard] = []
-        self._orders: list[tuple[int, Order]] = []
+        self.shards: list[TableShard] = []
+        self._commands: list[tuple[int, Command]] = []
         self._pushes: dict[int, list[Push]] = {}
         self._gathered: dict[int, Any] = {}
         self._square_sums: list[float | Fraction] = []
         self._number = 0  # of the round in its step
 
-    def order(self, table: int, order: Order) -> None:
-        """For all owners. Every worker gives the same orders, so only worker 0 sends them."""
+    def send(self, table: int, command: Command) -> None:
+        """Queue a command for all owners. Every worker issues the same commands, so only worker 0 sends them."""
         if self._everyone.rank == 0:
-            self._orders.append((table, order))
+            self._commands.append((table, command))
 
     def push(self, owner: int, push: Push) -> None:
         self._pushes.setdefault(self.owner_ranks[owner], []).append(push)
@@ -169,18 +172,18 @@ class Rounds:
         return self._send_rows(self._round("reading", by_rank, []), sizes)
 
     def all_gather(self, tree: Any) -> list[Any]:
-        """Every worker's tree. Until all have given theirs, the others' reads are served."""
+        """All-gather `tree` among the workers, serving the reads of those that have not arrived yet."""
         arrived = self._round("waiting", {}, [tree])
         while self._serve_reads(arrived):
             arrived = self._round("waiting", {}, [])
         return [self._gathered.pop(rank) for rank in range(self._workers)]
 
-    def measure(self, table: int, scale: float) -> None:
-        self.order(table, Measure(scale))
+    def sum_gradients(self, table: int, scale: float) -> None:
+        self.send(table, SumGradients(scale))
         self._square_sums = []
 
     def square_sum(self, table: int) -> float | Fraction:
-        """All workers call this just after an `all_gather`. One round serves all the tables that were measured."""
+        """A table's sum of squares. All workers call this right after an `all_gather`; one round serves all tables."""
         if not self._square_sums:
             self._round("measuring", {}, [])
             self._square_sums = self._gather_square_sums()
@@ -195,23 +198,23 @@ class Rounds:
             elif not self._serve_reads(arrived) and all(envelope.phase == "finished" for envelope in arrived):
                 return
 
-    def _round(self, phase: Phase, reads: dict[int, Read], gathered: list[Any]) -> list[Envelope]:
+    def _round(self, phase: RoundPhase, reads: dict[int, Read], gathered: list[Any]) -> list[Envelope]:
         envelopes = [
             Envelope(
                 phase,
-                self._orders if rank in self.owner_ranks else [],
+                self._commands if rank in self.owner_ranks else [],
                 self._pushes.pop(rank, []),
                 reads.get(rank),
                 gathered if rank < self._workers else [],
             )
             for rank in range(self._everyone.size)
         ]
-        self._orders, self._number = [], min(self._number + 1, _TOPICS)
+        self._commands, self._number = [], min(self._number + 1, _TOPICS)
         arrived: list[Envelope] = self._everyone.all_to_all_object(envelopes, f"round {self._number}")
         with self._everyone.status.doing(Activity.NO_TIMEOUT):  # creating or loading a table takes long
             for rank, envelope in enumerate(arrived):  # worker 0 comes first, so the others see what it changes
-                for table, order in envelope.orders:
-                    self.shards[table].obey(order)
+                for table, command in envelope.commands:
+                    self.shards[table].handle(command)
                 for push in envelope.pushes:
                     self.shards[push.table].push(push)
                 for tree in envelope.gathered:
@@ -268,11 +271,11 @@ class ServingGroup(Group):
         self._workers.broadcast(tensor)
 
 
-# --- A `Table` whose rows are with their owners: lookups, gradients, updates and saving become messages to them.
+# --- The `Table` that a worker sees.
 
 
 class ShardedTable:
-    """In the optimiser's state, placeholders with a shape and no values stand for the owners' tensors."""
+    """A `Table` whose rows are with their owners. In the optimiser's state, meta tensors stand for the owners'."""
 
     def __init__(self, weight: Tensor, number: int, rounds: Rounds, kernels: RowKernels, device: torch.device) -> None:
         self.weight, self.device = weight, device
@@ -290,7 +293,7 @@ class ShardedTable:
         self._added.append(gradient)
 
     def take_gradient(self, slice_number: int) -> RowGradient | None:
-        """The rows go to their owners. The other workers need to know only that there were some."""
+        """Send the gradient's rows to their owners. The empty result tells the others that there were some."""
         parts, self._added = self._added, []
         if not parts:
             return None
@@ -303,7 +306,7 @@ class ShardedTable:
         return RowGradient(torch.empty(0, device="cpu"), torch.empty(0, device="cpu"))
 
     def set_gradient(self, slices: Sequence[RowGradient], scale: Number) -> None:
-        self._rounds.measure(self._number, float(scale))
+        self._rounds.sum_gradients(self._number, float(scale))
 
     def square_sum(self) -> SquareSum:
         return self._rounds.square_sum(self._number)
@@ -311,11 +314,11 @@ class ShardedTable:
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
         if missing := [name for name in rule.state_names if name not in state]:
             state.update({name: self.placeholder() for name in missing})
-            self._rounds.order(self._number, CreateState(rule.name, start))
+            self._rounds.send(self._number, CreateState(rule.name, start))
 
-    def update(self, rule: Rule, state: dict[str, Any], settings: Settings | Tensor) -> None:
-        numbers = Settings(*settings.tolist()) if isinstance(settings, Tensor) else settings
-        self._rounds.order(self._number, Update(rule.name, numbers))
+    def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None:
+        numbers = UpdateSettings(*settings.tolist()) if isinstance(settings, Tensor) else settings
+        self._rounds.send(self._number, Update(rule.name, numbers))
 
     def discard_gradient(self) -> None:
         self._added = []
@@ -325,7 +328,7 @@ class ShardedTable:
 
     def load(self, tensor: str, file: Path | None, key: str) -> None:
         """Have each owner read its rows of the weight or of a tensor of state, or with no file make the first ones."""
-        self._rounds.order(self._number, Load(tensor, None if file is None else str(file), key))
+        self._rounds.send(self._number, Load(tensor, None if file is None else str(file), key))
 
     def stream(self, tensor: str) -> Iterator[Tensor]:
         """All rows of the weight or of a tensor of state, a piece at a time, on the CPU."""

@@ -1,4 +1,4 @@
-"""Which parameters are trained, and in which groups. Hooks and schedulers change that, for the length of a job."""
+"""Building the optimiser, and tracking which parameters it trains. Hooks and schedulers may change that in a job."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ def parameters_of_loss(loss: Any) -> list[tuple[str, nn.Parameter]]:
 
 
 def _parameters_to_train(model: nn.Module, loss: Any) -> list[nn.Parameter]:
-    """The model's, and the loss's own. A part of the loss in evaluation mode is a fixed network, such as a teacher."""
+    """The model's parameters and the loss's. A part of the loss in evaluation mode, such as a teacher, stays fixed."""
     found = list(model.parameters())
     known = set(map(id, found))
     own = {
@@ -67,9 +67,7 @@ def build_optimizer(choice: OptimizerChoice, model: nn.Module, loss: Any) -> opt
 
 
 @contextmanager
-def restoring_afterwards(
-    parameters: Parameters, optimizer: optim.Optimizer, *, settings: bool = True
-) -> Iterator[None]:
+def restoring_optimizer(parameters: Parameters, optimizer: optim.Optimizer, *, settings: bool = True) -> Iterator[None]:
     """Undo what the block does to `requires_grad` and to the optimiser's groups, so that `fit` can be called again.
 
     Groups that were added are removed. With `settings`, rates and other settings are put back too.
@@ -77,7 +75,7 @@ def restoring_afterwards(
     flags = [(parameter, parameter.requires_grad) for parameter in parameters.values()]
     groups = [
         {
-            name: copy.copy(value) if name in ("params", "param_names") else _copied(value)
+            name: copy.copy(value) if name in ("params", "param_names") else _clone_setting(value)
             for name, value in group.items()
         }
         for group in optimizer.param_groups
@@ -97,8 +95,8 @@ def restoring_afterwards(
             group.update(before)
 
 
-def freeze_the_rest(parameters: Parameters, optimizer: optim.Optimizer) -> None:
-    """A parameter that the optimiser does not have needs no gradient."""
+def freeze_unoptimized(parameters: Parameters, optimizer: optim.Optimizer) -> None:
+    """Freeze the parameters that the optimiser does not have, since they need no gradient."""
     held = set(map(id, parameters_of(optimizer)))
     for parameter in parameters.values():
         if id(parameter) not in held:
@@ -120,7 +118,7 @@ def warn_of_evaluation_mode(model: nn.Module) -> None:
         )
 
 
-def trainable(parameters: Parameters, optimizer: optim.Optimizer) -> dict[str, Any]:
+def trainable_state(parameters: Parameters, optimizer: optim.Optimizer) -> dict[str, Any]:
     """For a checkpoint: the names of each group's parameters, and of those that are not frozen."""
     names, held = (
         {id(parameter): name for name, parameter in parameters.items()},
@@ -147,7 +145,7 @@ def parameter_order(parameters: Parameters, optimizer: optim.Optimizer) -> list[
 
 
 def order_difference(old_config: dict[str, Any], parameters: Parameters, optimizer: optim.Optimizer) -> str | None:
-    """The first place where the optimiser has another parameter. Runs of the first release did not record them."""
+    """Describe the first position at which the optimiser's parameter differs. The first release did not record them."""
     pairs = zip(old_config.get("parameter_order", []), parameter_order(parameters, optimizer), strict=False)
     for place, (was, now) in enumerate(pairs):
         if was != now:
@@ -166,6 +164,6 @@ def set_trainable(parameters: Parameters, optimizer: optim.Optimizer, saved: dic
         )
 
 
-def _copied(value: Any) -> Any:
-    """A learning rate may be a tensor, which a scheduler changes in place."""
+def _clone_setting(value: Any) -> Any:
+    """Copy a group's setting. A learning rate may be a tensor, which a scheduler changes in place."""
     return value.clone() if hasattr(value, "clone") else value

@@ -1,4 +1,4 @@
-"""Plain values that a forward pass changes, such as a count of steps, when a step has several slices or workers."""
+"""Merging what the forward passes of several slices change in the model: plain attributes, and buffers."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,26 +12,25 @@ from jagline.cluster._group import Group, message
 from jagline.runs._weights import saved_name
 from jagline.training._feed import Slice
 from jagline.training.objects._reach import Reach
-from jagline.training.objects._saved import Lost, Unsavable, put, revived, stored
+from jagline.training.objects._saved import LostValue, Unsavable, assign_stored_form, from_stored_form, to_stored_form
 from jagline.training.objects._watch import GENERATORS, MISSING, SMALL, Change, Watch
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import is_asynchronous
-
-# --- How a step of several slices comes to the plain loop's update. `_trial.py` finds it, and checkpoints keep it.
-
 
 Method = Literal["slices", "whole"]  # a loss for each slice, or one loss of all the slices' outputs
 
 
 class Slicing(NamedTuple):
+    """How a sliced step reaches the plain loop's update. `choose_slicing` finds it, and checkpoints keep it."""
+
     methods: Sequence[Method]  # the first that suits a step is used
     running: Sequence[str] = ()  # the values that a forward pass changes, building on their last ones
-    counting: Sequence[str] = ()  # those of them to which it only adds
+    counting: Sequence[str] = ()  # the running values to which a pass only adds
     added: Sequence[str] = ()  # the values whose changes in the slices are added up, and not averaged
-    reads_graph: bool = False  # the loss is one number for each slice, whose count is read from its autograd graph
+    reads_graph: bool = False  # the loss is a scalar, whose count is read from its autograd graph
 
 
-# --- Plain values that a forward pass changes, such as a count of steps, when a step has several slices or workers.
+# --- Plain attributes that a forward pass changes, such as a count of steps.
 
 
 @message
@@ -41,11 +40,13 @@ class AttributeChanges(NamedTuple):
 
 
 class Attributes:
-    """A plain loop changes such a value once a step. So every slice starts from the step's first values, and the step
-    then takes the mean of the slices' changes, or for whole numbers the first slice's.
+    """Merges the slices' changes to plain attributes.
 
-    A value that only some slices change, such as a cache, stays with the worker that changed it. A list that grows is
-    a log, and is left alone.
+    A plain loop changes such a value once a step. So every slice starts from the step's first values, and the step then
+    takes the mean of the slices' changes, or for whole numbers the first slice's change.
+
+    A value that only some slices change, such as a cache, stays with the worker that changed it. A list that grows is a
+    log, and is left alone.
 
     Attributes:
         changed: The names of all values that a slice has changed so far.
@@ -62,13 +63,13 @@ class Attributes:
         self._mine = {}
 
     def take(self, piece: Slice) -> AttributeChanges | None:
-        """What the slice changed, which is then set back. None for a slice that was rejected."""
+        """Return the slice's changes and undo them. None for a slice that was rejected."""
         forms = {}
         for change in self._changes():
             self.changed.add(change.name)
             form = MISSING
             with suppress(Unsavable):
-                form = MISSING if change.grew or _is_activation(change) else stored(change.value, [SMALL])
+                form = MISSING if change.grew or _is_activation(change) else to_stored_form(change.value, [SMALL])
             if change.in_place and form is MISSING:
                 continue
             place = self._numbers[id(change.holder)], change.key
@@ -87,7 +88,7 @@ class Attributes:
 
     @contextmanager
     def validating(self, group: Group) -> Iterator[None]:
-        """Each worker validates other batches. Afterwards all have the counts that one worker would have."""
+        """Each worker validates different batches. After the block, all have the counts that one worker would have."""
         if group.size == 1 or not self._slicing.running:
             yield
             return
@@ -118,13 +119,13 @@ class Attributes:
             found = [(rows, *forms[number, key]) for rows, forms in slices if (number, key) in forms]
             is_shared = len(found) == len(slices) or holder.name_of(key) in self._slicing.running
             if is_shared and (len(found) > 1 or (number, key) not in self._mine):
-                values = [(rows, revived(form, self._device)) for rows, form, _ in found]
-                merged = _merged(self._watch.value_of(number, key), values, add=holder.name_of(key) in added)
-                put(holder, key, stored(merged), self._device, in_place=found[0][2])
+                values = [(rows, from_stored_form(form, self._device)) for rows, form, _ in found]
+                merged = _merge_values(self._watch.value_of(number, key), values, add=holder.name_of(key) in added)
+                assign_stored_form(holder, key, to_stored_form(merged), self._device, in_place=found[0][2])
                 self._mine.pop((number, key), None)
         for change, form in self._mine.values():
             if change.in_place or change.value is MISSING:
-                put(change.holder, change.key, form, self._device, in_place=change.in_place)
+                assign_stored_form(change.holder, change.key, form, self._device, in_place=change.in_place)
             else:
                 change.holder.set(change.key, change.value)
 
@@ -133,7 +134,7 @@ class Attributes:
         """In the block, reading a tensor that the last forward pass left in an attribute raises `error`."""
         left = [each for each in self._changes() if not each.in_place and _has_floats(each.value)]
         for change in left:
-            change.holder.set(change.key, Lost(error))
+            change.holder.set(change.key, LostValue(error))
         try:
             yield
         finally:
@@ -141,7 +142,7 @@ class Attributes:
                 change.undo()
 
     def _changes(self) -> list[Change]:
-        """Generators are seeded for each slice, so their state does not matter."""
+        """The changes so far, without generators, which are reseeded for each slice anyway."""
         changes = (change for change in self._watch.changes() if not isinstance(change.value, GENERATORS))
         return [each for each in changes if not self._reach.is_installation_flag(each.holder, each.key, each.value)]
 
@@ -156,14 +157,15 @@ def _has_floats(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _merged(start: Any, values: list[tuple[int, Any]], *, add: bool) -> Any:
+def _merge_values(start: Any, values: list[tuple[int, Any]], *, add: bool) -> Any:
     first, all_rows = values[0][1], sum(rows for rows, _ in values)
     if isinstance(first, (list, tuple)) and all(
         type(new) is type(first) and len(new) == len(first) for _, new in values
     ):
         starts = start if isinstance(start, (list, tuple)) and len(start) == len(first) else [None] * len(first)
         return type(first)(
-            _merged(old, [(rows, new[place]) for rows, new in values], add=add) for place, old in enumerate(starts)
+            _merge_values(old, [(rows, new[place]) for rows, new in values], add=add)
+            for place, old in enumerate(starts)
         )
     if not all(_is_number(each) and np.shape(each) == np.shape(first) for each in (start, *(new for _, new in values))):
         return first
@@ -180,7 +182,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float, np.number, np.ndarray, Tensor)) and not isinstance(value, bool)
 
 
-# --- Buffers that change in the forward pass, such as BatchNorm's statistics, merged by the slices alone.
+# --- Buffers that a forward pass changes, such as BatchNorm's statistics.
 
 
 _SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
@@ -193,10 +195,10 @@ class BufferChanges(NamedTuple):
 
 
 class Buffers:
-    """Every slice starts from the step's first values. The step then adds the slices' changes, weighted by their rows.
+    """Merges the slices' changes to buffers. Each slice starts from the step's first values, and counts by its rows.
 
-    A buffer that is not floating point, such as a count of batches, takes its value from the first slice. The
-    changes of the buffers in `added`, such as a count of rows, are added without weights.
+    A buffer that is not floating point, such as a count of batches, takes its value from the first slice. The changes
+    of the buffers in `added`, such as a count of rows, are added without weights.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, added: Collection[str] = ()) -> None:
@@ -221,7 +223,7 @@ class Buffers:
             self._seen[index] = buffer, buffer._version
 
     def take(self, piece: Slice) -> BufferChanges:
-        """What the slice changed, which is then set back."""
+        """Return the slice's changes and undo them."""
         changes = {}
         for index, buffer in self._maybe_changed() if piece.batch is not None else ():
             if not (self._may_compare and torch.equal(buffer, self._starts[index])):
@@ -230,13 +232,13 @@ class Buffers:
         return BufferChanges(piece.rows, changes)
 
     def take_written(self, whole: Slice) -> BufferChanges:
-        """As `take`, for code that is not a slice's, so that the buffers it left alone do not dilute their changes."""
+        """As `take`, for a whole-batch loss. Buffers that it left alone are omitted, or they would dilute the mean."""
         written = {index for index, buffer in self._maybe_changed() if self._is_written(index, buffer)}
         rows, changes = self.take(whole)
         return BufferChanges(rows, {index: value for index, value in changes.items() if index in written})
 
     def commit(self, slices: Sequence[BufferChanges], proceed: Tensor | None = None) -> None:
-        """`proceed` is the device's decision not to skip the step."""
+        """Apply the merged changes. On a GPU, `proceed` is false if the device skips the step."""
         for index in sorted({index for changes in slices for index in changes.new_values}):
             start = self._starts[index]
             found = [(rows, changes[index]) for rows, changes in slices if index in changes]
@@ -257,7 +259,7 @@ class Buffers:
             del self._seen[index]
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def undoing_changes(self) -> Iterator[None]:
         """Undo what the block does to the buffers: each worker validates other rows."""
         self.begin()
         try:
