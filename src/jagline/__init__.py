@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from jagline.loading._ragged import Ragged
     from jagline.pipeline._export import export
     from jagline.pipeline._load import Model, Predictions, load
-    from jagline.pipeline._train_call import train
+    from jagline.pipeline._train import train
     from jagline.runs._run import Run
     from jagline.store._store import Store
     from jagline.store._write import write
@@ -103,8 +103,8 @@ if not TYPE_CHECKING:
             "loading._ragged": ["Ragged"],
             "tables._embedding": ["Embedding"],
             "pipeline._export": ["export"],
-            "pipeline._load": ["Predictions", "Model", "load"],
-            "pipeline._train_call": ["train"],
+            "pipeline._load": ["Model", "Predictions", "load"],
+            "pipeline._train": ["train"],
             "store._store": ["Store"],
             "store._write": ["write"],
             "tools._bench": ["Benchmark", "bench"],

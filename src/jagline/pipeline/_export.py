@@ -18,8 +18,8 @@ from jagline.exporting._own_model import output_tree, write_model
 from jagline.exporting._raw import RawGraph, make_raw
 from jagline.formats import write_table
 from jagline.pipeline._recipe import recipe_of
+from jagline.pipeline._run_records import COLUMNS, EXAMPLE, TEST_SPLIT
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._stores import COLUMNS, EXAMPLE, TEST_SPLIT
 from jagline.remote._objects import as_url
 from jagline.runs._layout import CONFIG, EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run

@@ -25,7 +25,7 @@ from jagline.loading._prefetch import prefetched
 from jagline.pipeline._options import reading_for
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
-from jagline.pipeline._stores import own_test_split, training_columns
+from jagline.pipeline._run_records import own_test_split, training_columns
 from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task
 from jagline.remote._copies import with_local_paths
 from jagline.remote._objects import naming
