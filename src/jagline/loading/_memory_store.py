@@ -29,7 +29,7 @@ class MemoryStore:
         """As `Store.batches`."""
         yield self._rows.select(columns) if columns else self._rows
 
-    def collate(self, rows: Sequence[int]) -> dict[str, Any]:
+    def collate(self, rows: Any) -> dict[str, Any]:
         """The batch that a store would give for these rows."""
         import torch  # here, so that packing needs no torch
 

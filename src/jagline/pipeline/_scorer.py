@@ -68,7 +68,7 @@ class Scorer:
         self._check_not_replaced()
 
     @cached_property
-    def model(self) -> nn.Module:
+    def model(self) -> Any:
         """The trained model. For an export, a module that calls onnxruntime."""
         return self._onnx.as_module() if self._onnx else self._module
 
