@@ -26,7 +26,7 @@ from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._hold_out import HoldOut, Splits, announce_held_out
 from jagline.pipeline._options import flag
-from jagline.pipeline._preprocessor import Dependencies, Preprocessor
+from jagline.pipeline._preprocessor import Dependencies, Preprocessor, refuse_stores
 from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say
 
@@ -53,8 +53,7 @@ class FeaturePreprocessor(Preprocessor):
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
-        if source.stores:
-            raise jl.JaglineError(f"{source.name} is already a store; pack takes raw files")
+        refuse_stores(source)
         if source.packing and (source.options.valid_from or source.options.test_from):
             say("a store keeps all its rows; give --valid-from and --test-from to train")
         features, store = Features._fit_and_pack(source, out, metadata)
@@ -85,8 +84,7 @@ class FeaturePreprocessor(Preprocessor):
         return (encoder.encode(rows, Counter()) for rows in self.features._reader.read(self._skipping(source)))
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
-        if source.stores:
-            raise jl.JaglineError(f"{source.name} is already a store; pack takes raw files")
+        refuse_stores(source)
         return self.features._pack(self._skipping(source), out, metadata)
 
     def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
@@ -115,16 +113,15 @@ class FeaturePreprocessor(Preprocessor):
         return cls(Features.load(owner.path / FOLDER))
 
     @classmethod
-    def inherit(cls, data: Data, source: Source) -> Self | None:
-        owner = data.init or next(iter(source.stores), None)
-        if owner is not None:
-            return cls.like(owner, source.options)
+    def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
+        if (owner := like if like is not None else next(iter(source.stores), None)) is not None:
+            return cls._like(owner, source.options)
         # Features of an earlier version can no longer be fitted, so a run that has them goes on with its own.
-        earlier = None if data.resumed is None else cls.load(data.resumed, source.options)
+        earlier = None if resumed is None else cls.load(resumed, source.options)
         return earlier if earlier is not None and earlier.format_version < VERSION else None
 
     @classmethod
-    def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+    def _like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
         loaded = cls.load(owner, options)
         loaded._check_label(options, owner.url or owner.path)
         names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label")]
@@ -161,17 +158,14 @@ class FeaturePreprocessor(Preprocessor):
         """Whether the input is libsvm, libffm or feed rows."""
         return self.features._schema.format not in ("table", "criteo")
 
-    def matches(self, store: jl.Store) -> bool:
-        return store.metadata["features"] == self.fingerprint
+    @property
+    def row_settings(self) -> dict[str, Any]:
+        return {"features": self.fingerprint}
 
     @classmethod
-    def depends_on(cls, source: Source) -> Dependencies:
-        usual = super().depends_on(source)
-        return usual._replace(settings=[VERSION, usual.settings, getattr(source.options, "by", None)])
-
-    def encoding_depends_on(self, source: Source) -> Dependencies:
-        usual = self.depends_on(source)
-        return usual._replace(settings=[usual.settings, self.features._settings["skip_bad_rows"]])
+    def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
+        usual, skipped = super().depends_on(source, fitted), fitted and fitted.features._settings["skip_bad_rows"]
+        return usual._replace(settings=[VERSION, usual.settings, getattr(source.options, "by", None), skipped])
 
     def describe(self, store: jl.Store) -> str:
         return self.features.describe()
@@ -212,7 +206,7 @@ class FeaturePreprocessor(Preprocessor):
         return source
 
 
-class FeatureHoldOut(HoldOut):
+class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
     """Splits one log at `--valid-from` and `--test-from`. By default the latest tenth validates; without times, any.
 
     Raw rows are divided before the features are fitted, so that validation meets unknown ids as later rows will.

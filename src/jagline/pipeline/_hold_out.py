@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +18,13 @@ from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 if TYPE_CHECKING:
+    from jagline.pipeline._preprocessor import Preprocessor
     from jagline.pipeline._recipe import Data
 
+P = TypeVar("P", bound="Preprocessor")
 
-class HoldOut:
+
+class HoldOut(Generic[P]):
     """Decides which rows train, validate and test.
 
     If training needs validation rows and was given none, this one draws a `share` of the raw rows before the
@@ -50,7 +53,7 @@ class HoldOut:
             side: replace(train, _share=RowShare(self.share, held, self.whole_files)) for side, held in sides.items()
         }
 
-    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+    def splits(self, packed: Splits, data: Data, preprocessor: P) -> Splits:
         """From the packed stores, those to train, validate and test on."""
         if not data.hold_out:
             return packed

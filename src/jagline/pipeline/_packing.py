@@ -66,7 +66,7 @@ def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: Pa
     """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
     packer, options = Packer(recipe), with_local_paths(options)
     source = packer.source(paths, options, packing=True)
-    inherited = None if like is None else recipe.preprocessor.like(_owner(recipe, like), options)
+    inherited = None if like is None else recipe.preprocessor.inherit(source, _owner(recipe, like), None)
     preprocessor, store = packer.pack(source, out, inherited)
     say(preprocessor.describe(store))
     return store
@@ -75,7 +75,7 @@ def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: Pa
 def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preprocessor, jl.Store]:
     packer, kind = Packer(recipe), recipe.preprocessor
     if data.continued is None:
-        preprocessor = kind.inherit(data, source)
+        preprocessor = kind.inherit(source, data.init, data.resumed)
     else:
         preprocessor = kind.load(data.continued, source.options)
         if data.resumed is None:  # a resumed run's preprocessor has grown already
@@ -178,10 +178,7 @@ class Packer:
             with source._dividing(must_read=True):
                 write(folder / _ROWS)
 
-        if preprocessor is None:
-            dependencies = self._kind.depends_on(source)
-        else:
-            dependencies = preprocessor.encoding_depends_on(source)
+        dependencies = self._kind.depends_on(source, preprocessor)
         settings = self._metadata | {
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
             "code": code_checksum(self._kind),

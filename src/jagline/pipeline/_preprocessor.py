@@ -1,4 +1,4 @@
-"""`Preprocessor`: how a recipe turns raw rows into a store."""
+"""`Preprocessor`: how a recipe turns raw rows into a store, and the `PackingSteps` that are built on its methods."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import xxhash
 import jagline as jl
 from jagline.loading._derived import joined_stores
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._recipe import Data, Scoring
+from jagline.pipeline._recipe import Scoring
 from jagline.util._files import read_versioned, write_json
 
 if TYPE_CHECKING:
@@ -38,57 +38,27 @@ class Dependencies(NamedTuple):
     names: bool = False
 
 
-class Preprocessor:
-    """What is learnt from the training rows before the model, and the encoding of any rows by it.
+class PackingSteps:
+    """The steps that the pipeline takes with a `Preprocessor`, written with its `fit`, `encode` and `load`.
 
-    Write `fit` and `encode`. A dataclass of JSON values needs nothing else; any other also has `save`, `load` and
-    `fingerprint`. The remaining methods are for input that is not a plain series of rows.
-
-    Attributes:
-        Inputs: A dataclass that the recipe's options extend. Only a change to one of its fields packs the rows again.
-            By default a change to any of the recipe's options does.
+    They are internal. A shipped recipe overrides one to read its files only once, to grow its vocabulary, or because
+    its input is not a plain series of rows.
     """
 
-    Inputs: ClassVar[type | None] = None
+    Inputs: ClassVar[type | None]
+    fit: Any
+    encode: Any
+    load: Any
+    fingerprint: Any
 
     @classmethod
-    def fit(cls, source: Source) -> Self:
-        """Learn from the raw training rows."""
-        raise NotImplementedError(f"{cls.__name__} needs fit or fit_and_write")
-
-    def encode(self, source: Source) -> Iterable[pa.RecordBatch]:
-        """Yield the encoded rows as Arrow record batches, in input order."""
-        raise NotImplementedError(f"{type(self).__name__} needs encode, or write and in_memory")
-
-    def save(self, folder: Path) -> None:
-        """Write what was learnt as files in `folder`. They end up in a store or a run."""
-        content = {"format": "jagline-preprocessor", "version": _VERSION, "values": self._values()}
-        write_json(folder / _FILE, content)
-
-    @classmethod
-    def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        """Read what `save` wrote in a store or a run. `options` are the recipe's, or in scoring its scoring options."""
-        return cls(**read_versioned(owner.path / _FILE, "preprocessor", _VERSION)["values"])
-
-    @property
-    def fingerprint(self) -> str:
-        """A string that is equal for two preprocessors that encode all rows alike."""
-        return xxhash.xxh3_64_hexdigest(json.dumps(self._values(), sort_keys=True).encode())
-
-    @classmethod
-    def inherit(cls, data: Data, source: Source) -> Self | None:
-        """The preprocessor of `--init`'s run, or else of the training store. None if one has to be fitted."""
-        owner = data.init or next(iter(source.stores), None)
-        return None if owner is None else cls.like(owner, source.options)
-
-    @classmethod
-    def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        """`load`, for `--like`, `--init` or a training store. Override it to check the user's options against it."""
-        return cls.load(owner, options)
+    def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
+        """The preprocessor to use in place of fitting one: that of `--like` or `--init`, or of the training store."""
+        owner = like if like is not None else next(iter(source.stores), None)
+        return None if owner is None else cls.load(owner, source.options)
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
-        """`fit`, then `write`. Override it to do both while reading the files once."""
         with (first_pass := source._again())._dividing(must_read=False):
             fitted = cls.fit(first_pass)
         return fitted, fitted.write(source, out, metadata)
@@ -107,15 +77,10 @@ class Preprocessor:
         """What `grow_and_write` found: how many ids were `added` and `forgotten`, and which columns `shifted`."""
         return {}
 
-    @property
-    def cache_key(self) -> Any:
-        """A JSON value that is equal for two preprocessors that save the same files. By default the fingerprint."""
-        return self.fingerprint
-
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         """Write the encoded rows as a store, whose metadata must include `metadata`."""
-        metadata = {**metadata, "preprocessor": self.fingerprint}
-        return jl.write(out, self.encode(source), metadata=metadata, overwrite=True)
+        refuse_stores(source)
+        return jl.write(out, self.encode(source), metadata={**metadata, **self.row_settings}, overwrite=True)
 
     def in_memory(self, source: Source) -> MemoryStore:
         """Encode rows in memory. A service calls this for each request, so it should be quick and write nothing."""
@@ -127,20 +92,29 @@ class Preprocessor:
     def reuse(self, source: Source) -> jl.Store | None:
         """Join the stores that the user gave, or refuse them. Return None to have `write` pack them again."""
         for store in source.stores:
-            if not self.matches(store):
+            if not self.row_settings.items() <= store.metadata.items():
                 raise jl.JaglineError(
                     f"{store.url or store.path} was packed with a vocabulary of its own, so its ids mean nothing to "
                     "this model. Give the raw files instead, or pack them with --like and the training store or run"
                 )
         return joined_stores(source.stores)
 
-    def matches(self, store: jl.Store) -> bool:
-        """Whether the store's rows are as this preprocessor would write them."""
-        return store.metadata.get("preprocessor") == self.fingerprint
+    @property
+    def row_settings(self) -> dict[str, Any]:
+        """What the metadata of a store says if its rows are as this preprocessor would write them."""
+        return {"preprocessor": self.fingerprint}
+
+    @property
+    def cache_key(self) -> Any:
+        """A JSON value that is equal for two preprocessors that save the same files."""
+        return self.fingerprint
 
     @classmethod
-    def depends_on(cls, source: Source) -> Dependencies:
-        """What decides the result of `fit_and_write`. By default the options, and the files that they name."""
+    def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
+        """What decides the packed rows, besides the fingerprint of `fitted`, which is None if they are to be fitted on.
+
+        By default the options, and the files that they name.
+        """
         names = [field.name for field in fields(cls.Inputs or source.options)]
         if source.scoring and cls.Inputs is None:  # a change of --workers or --batch-size need not pack the rows again
             names = [name for name in names if not hasattr(Scoring, name)]
@@ -148,20 +122,66 @@ class Preprocessor:
         paths = {name: value for name, value in values.items() if isinstance(value, Path)}
         return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
 
-    def encoding_depends_on(self, source: Source) -> Dependencies:
-        """What decides the result of `write`, besides the fingerprint. By default the same as `depends_on`."""
-        return self.depends_on(source)
-
-    def describe(self, store: jl.Store) -> str:
-        """The text in which `train` and `pack` tell the user how the input was understood."""
-        return f"{len(store):,} rows"
-
     def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
         """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
         return lambda rows: None
 
     def _leave_users_out(self, folder: Path) -> None:
         """Change an export's copy of the run's files, which has no `history_files`, so that it names no user."""
+
+
+class Preprocessor(PackingSteps):
+    """What is learnt from the training rows before the model, and the encoding of any rows by it.
+
+    Write `fit` and `encode`. A dataclass of JSON values needs no more; any other class also writes `save`, `load` and
+    `fingerprint`.
+
+        @dataclass
+        class Scaled(Preprocessor):
+            largest: float
+
+            @classmethod
+            def fit(cls, source):
+                return cls(max(float(chunk.numbers("price").max()) for chunk in source.chunks(["price"])))
+
+            def encode(self, source):
+                for chunk in source.chunks(["price"]):
+                    labels = {"label": chunk.labels("sold")} if source.labelled else {}
+                    yield pa.record_batch({"price": chunk.numbers("price") / self.largest} | labels)
+
+    Attributes:
+        Inputs: A dataclass that the recipe's options extend. Only a change to one of its fields packs the rows again.
+            By default a change to any of the recipe's options does.
+    """
+
+    Inputs: ClassVar[type | None] = None
+
+    @classmethod
+    def fit(cls, source: Source) -> Self:
+        """Learn from the raw training rows."""
+        raise NotImplementedError(f"{cls.__name__} needs fit")
+
+    def encode(self, source: Source) -> Iterable[pa.RecordBatch]:
+        """Yield the encoded rows as Arrow record batches, in input order."""
+        raise NotImplementedError(f"{type(self).__name__} needs encode")
+
+    def save(self, folder: Path) -> None:
+        """Write what was learnt as files in `folder`. They end up in a store or a run."""
+        write_json(folder / _FILE, {"format": "jagline-preprocessor", "version": _VERSION, "values": self._values()})
+
+    @classmethod
+    def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+        """Read what `save` wrote in a store or a run. `options` are the recipe's, or in scoring its scoring options."""
+        return cls(**read_versioned(owner.path / _FILE, "preprocessor", _VERSION)["values"])
+
+    @property
+    def fingerprint(self) -> str:
+        """A string that is equal for two preprocessors that encode all rows alike."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(self._values(), sort_keys=True).encode())
+
+    def describe(self, store: jl.Store) -> str:
+        """The text in which `train` and `pack` tell the user how the input was understood."""
+        return f"{len(store):,} rows"
 
     def _values(self) -> dict[str, Any]:
         if not is_dataclass(self):
@@ -174,6 +194,11 @@ class Preprocessor:
                     "strings; use strings as keys, or write save, load and fingerprint"
                 )
         return values
+
+
+def refuse_stores(source: Source) -> None:
+    if source.stores:
+        raise jl.JaglineError(f"{source.name} is already a store; pack takes raw files")
 
 
 def _has_string_keys(value: Any) -> bool:

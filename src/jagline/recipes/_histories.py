@@ -20,7 +20,7 @@ from jagline.interactions._packing import APPLIED_IN_PACKING, listed_items, rows
 from jagline.interactions._reading import Reading
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Data, Preprocessor, Source
+from jagline.recipes import Preprocessor, Source
 from jagline.util._messages import say
 
 VOCABULARY = "vocabulary"  # the folder in a run
@@ -74,11 +74,11 @@ class Interactions(Preprocessor):
         return cls(Catalog.open(owner.path / VOCABULARY), owner, options.items)
 
     @classmethod
-    def inherit(cls, data: Data, source: Source) -> Self | None:
+    def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
         """Several stores, or one store with `--items`, get a new vocabulary."""
-        if data.init is None and (len(source.stores) != 1 or source.options.items is not None):
+        if like is None and (len(source.stores) != 1 or source.options.items is not None):
             return None
-        return super().inherit(data, source)
+        return super().inherit(source, like, resumed)
 
     def save(self, folder: Path) -> None:
         if not (folder / HISTORIES / ITEMS).exists():  # a store has its items there
@@ -103,11 +103,8 @@ class Interactions(Preprocessor):
         return store
 
     @classmethod
-    def depends_on(cls, source: Source) -> Dependencies:
-        return _dependencies(cls._first_reading(source))
-
-    def encoding_depends_on(self, source: Source) -> Dependencies:
-        return _dependencies(self._reading(source))
+    def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
+        return _dependencies(cls._first_reading(source) if fitted is None else fitted._reading(source))
 
     def describe(self, store: jl.Store) -> str:
         rows = Rows.of(store)

@@ -13,7 +13,7 @@ import jagline as jl
 from jagline.loading._derived import joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Data, Preprocessor, Source
+from jagline.recipes import Preprocessor, Source
 from jagline.recipes._encoders import Encoder
 from jagline.recipes.bertsum._batches import counting_gaps, document_batches, no_gaps, numbered, report_gaps
 from jagline.recipes.bertsum._documents import Document, has_named_columns, read_documents
@@ -46,20 +46,20 @@ class DocumentPreprocessor(Preprocessor):
         return cls._of(source.options, None)
 
     @classmethod
-    def inherit(cls, data: Data, source: Source) -> Self:
+    def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self:
         options, stores = source.options, _checked_stores(source)
-        if data.init is not None:
-            options = _with_encoder_of(options, _run_setup(data.init), f"--init {data.init.url or data.init.path}")
+        if like is not None:
+            earlier = _run_setup(like) if isinstance(like, jl.Run) else _checked(like, like.metadata)
+            named = f"{'--like' if source.packing else '--init'} {like.url or like.path}"
+            options = _with_encoder_of(options, earlier, named)
         elif stores:
             options = _with_choices_of(options, stores[0].metadata)
-        return cls._of(options, data.resumed or data.init)
+        return cls._of(options, resumed or like)
 
     @classmethod
-    def load(cls, owner: jl.Store | jl.Run, options: Options | Scoring) -> Self:
-        earlier = _run_setup(owner) if isinstance(owner, jl.Run) else _checked(owner, owner.metadata)
-        if isinstance(options, Options):
-            return cls._of(_with_encoder_of(options, earlier, f"--like {owner.url or owner.path}"), owner)
-        assert isinstance(owner, jl.Run)
+    def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:
+        assert isinstance(owner, jl.Run)  # training always inherits
+        earlier = _run_setup(owner)
         packing, trained = Packing(**earlier["packing"]), Options(**owner.settings["options"])
         most = options.max_sentences or (_MOST_SENTENCES_IN_WINDOWS if options.windows else packing.max_sentences)
         packing = replace(packing, windows=packing.windows or options.windows, max_sentences=most)
@@ -79,7 +79,7 @@ class DocumentPreprocessor(Preprocessor):
 
     @property
     def fingerprint(self) -> str:
-        values = [self._row_settings, asdict(self.inputs), self.encoder.config.to_json_string()]
+        values = [self.row_settings, asdict(self.inputs), self.encoder.config.to_json_string()]
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
@@ -88,7 +88,7 @@ class DocumentPreprocessor(Preprocessor):
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         """The metadata counts the documents that are empty, have no summary or were cut, and names the first few."""
         gaps = no_gaps()
-        metadata = {**metadata, **self._row_settings, "encoder": self.encoder_name, "gaps": gaps}
+        metadata = {**metadata, **self.row_settings, "encoder": self.encoder_name, "gaps": gaps}
         batches = counting_gaps(self._documents(source), self.packing, self.layout, gaps)
         store = jl.write(
             out, _not_empty(batches, source.name) if source.packing else batches, overwrite=True, metadata=metadata
@@ -102,16 +102,13 @@ class DocumentPreprocessor(Preprocessor):
         return MemoryStore([as_rows(list(self._documents(source)), self.packing, self.layout)])
 
     def reuse(self, source: Source) -> jl.Store | None:
-        if all(map(self.matches, _checked_stores(source))):
+        if all(self.row_settings.items() <= store.metadata.items() for store in _checked_stores(source)):
             return joined_stores(source.stores)
         say(f"{source.name} is packed again, for another tokenizer or other options")
         return None
 
-    def matches(self, store: jl.Store) -> bool:
-        return self._row_settings.items() <= store.metadata.items()
-
     @classmethod
-    def depends_on(cls, source: Source) -> Dependencies:
+    def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
         mapping = source.options.mapping
         return Dependencies([] if mapping is None else [mapping], has_named_columns(source), names=True)
 
@@ -120,7 +117,7 @@ class DocumentPreprocessor(Preprocessor):
         return f"{len(store):,} documents, {labelled:,} of them with a summary"
 
     @property
-    def _row_settings(self) -> dict[str, Any]:
+    def row_settings(self) -> dict[str, Any]:
         """All that decides a document's row, as a store's metadata has it."""
         packing = asdict(replace(self.packing, max_tokens=self.layout.window))
         return {"version": VERSION, "packing": packing, "tokenizer": self.layout.fingerprint}

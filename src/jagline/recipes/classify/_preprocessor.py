@@ -14,7 +14,7 @@ import jagline as jl
 from jagline.formats import input_files
 from jagline.loading._derived import joined_stores
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Data, Preprocessor, Source
+from jagline.recipes import Preprocessor, Source
 from jagline.recipes.classify._encoding import Encoding, labels_in
 from jagline.recipes.classify._in_memory import read_memory_rows
 from jagline.recipes.classify._options import Options
@@ -59,9 +59,9 @@ class ExamplePreprocessor(Preprocessor):
         return fitted, store
 
     @classmethod
-    def inherit(cls, data: Data, source: Source) -> Self | None:
-        if data.init is not None or not source.stores:
-            return super().inherit(data, source)
+    def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
+        if like is not None or not source.stores:
+            return super().inherit(source, like, resumed)
         first, options = source.stores[0], source.options
         form = _form_of(first)
         if options.height_and_width() not in (None, form.size) or options.channels not in (None, form.channels):
@@ -112,11 +112,8 @@ class ExamplePreprocessor(Preprocessor):
         return store
 
     @classmethod
-    def depends_on(cls, source: Source) -> Dependencies:
-        return cls(_chosen_form(source.options)).encoding_depends_on(source)
-
-    def encoding_depends_on(self, source: Source) -> Dependencies:
-        settings = ReadSettings.of(self.form, source)
+    def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
+        settings = ReadSettings.of(_chosen_form(source.options) if fitted is None else fitted.form, source)
         files, names = dependencies(source.paths, settings)
         return Dependencies(files, [asdict(settings.form), names], names=True)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +11,17 @@ from jagline.formats._keys import hash_integers
 from jagline.interactions._histories import Histories, Rows, in_parts
 from jagline.interactions._lists import Lists
 from jagline.recipes import Data, HoldOut, Splits
+from jagline.recipes._histories import Interactions
 from jagline.recipes.din._batches import untouched
 from jagline.util._messages import say
 
 _HISTORIES_PER_HELD_OUT = 10
 
 
-class LastItems(HoldOut):
+class LastItems(HoldOut[Interactions]):
     """Of a log, each user's last item tests and the one before validates. A split with files of its own takes none."""
 
-    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+    def splits(self, packed: Splits, data: Data, preprocessor: Interactions) -> Splits:
         train = whole = Rows.of(packed.train)
         valid = None if packed.valid is None else labelled(Rows.of(packed.valid), ", ".join(data.valid))
         test = None if packed.test is None else labelled(Rows.of(packed.test), ", ".join(data.test))

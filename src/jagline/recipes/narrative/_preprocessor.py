@@ -1,7 +1,7 @@
 """The preprocessor: stories as graphs, with the encoder's tokens for each node."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +14,7 @@ import jagline as jl
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Data, Preprocessor, Source
+from jagline.recipes import Preprocessor, Source
 from jagline.recipes._encoders import Encoder
 from jagline.recipes.narrative._design import ENCODER, VERSION, Design, Reading, digest, settle, version_checked
 from jagline.recipes.narrative._options import Options, Scoring
@@ -35,23 +35,20 @@ class StoryPreprocessor(Preprocessor):
         return cls._of(source.options, store=None, run=None)
 
     @classmethod
-    def inherit(cls, data: Data, source: Source) -> Self:
-        return cls._of(source.options, store=next(iter(source.stores), None), run=data.init)
+    def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self:
+        options = source.options
+        if isinstance(like, jl.Store):
+            return cls._of(options, store=like, run=None)
+        if source.packing and like is not None and options.task is None and options.labels is None:
+            options = replace(options, task=Design.of_run(like).reading.task)  # unlike --init, even a pre-training task
+        return cls._of(options, store=next(iter(source.stores), None), run=like)
 
     @classmethod
-    def load(cls, owner: jl.Store | jl.Run, options: Options | Scoring) -> Self:
-        if isinstance(options, Scoring):
-            assert isinstance(owner, jl.Run)
-            # A spaCy model is code, so its name is never taken from a run.
-            usual = (
-                "none" if owner.settings["options"]["find_characters"].lower() == "none" else Options.find_characters
-            )
-            return cls(Design.of_run(owner), Encoder(owner.path / ENCODER), options.find_characters or usual)
-        if isinstance(owner, jl.Store):
-            return cls._of(options, store=owner, run=None)
-        if options.task is None and options.labels is None:  # unlike --init, --like takes a pre-training task too
-            options = replace(options, task=Design.of_run(owner).reading.task)  # type: ignore[arg-type]
-        return cls._of(options, store=None, run=owner)
+    def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:
+        assert isinstance(owner, jl.Run)  # training always inherits
+        # A spaCy model is code, so its name is never taken from a run.
+        usual = "none" if owner.settings["options"]["find_characters"].lower() == "none" else Options.find_characters
+        return cls(Design.of_run(owner), Encoder(owner.path / ENCODER), options.find_characters or usual)
 
     @classmethod
     def _of(cls, options: Options, *, store: jl.Store | None, run: jl.Run | None) -> Self:
@@ -62,15 +59,10 @@ class StoryPreprocessor(Preprocessor):
 
     @property
     def fingerprint(self) -> str:
-        return digest([self._metadata, self.find_characters, self.encoder.config.to_json_string()])
+        return digest([self.row_settings, self.find_characters, self.encoder.config.to_json_string()])
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
         return Packer(self._reading_for(source), self.encoder, self.find_characters).batches(source)
-
-    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
-        if source.stores:
-            raise jl.JaglineError(f"{source.paths[0]} is already a store; pack takes raw files")
-        return jl.write(out, self.encode(source), metadata={**metadata, **self._metadata}, overwrite=True)
 
     def in_memory(self, source: Source) -> MemoryStore:
         with self._tokenising:
@@ -84,7 +76,7 @@ class StoryPreprocessor(Preprocessor):
         return source.stores[0] if len(source.stores) == 1 else _joined_in_order(source.stores)
 
     @classmethod
-    def depends_on(cls, source: Source) -> Dependencies:
+    def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
         return Dependencies(names=True)  # a file's suffix can tell a table from prose
 
     def describe(self, store: jl.Store) -> str:
@@ -92,7 +84,7 @@ class StoryPreprocessor(Preprocessor):
         return f"{len(store):,} stories, with {nodes:,} nodes and {edges:,} edges"
 
     @property
-    def _metadata(self) -> dict[str, Any]:
+    def row_settings(self) -> dict[str, Any]:
         return {"version": VERSION, "encoder": self.design.encoder, "reading": asdict(self.design.reading)}
 
     def _reading_for(self, source: Source) -> Reading:

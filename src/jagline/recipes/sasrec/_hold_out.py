@@ -1,7 +1,7 @@
 """Which interactions train, validate and test. A row's target is the item at its `position` in its `history`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ import jagline as jl
 from jagline.interactions._histories import Rows, count_before, in_parts, moment_in
 from jagline.interactions._lists import lengths_of, positions_in
 from jagline.recipes import Data, HoldOut, Source, Splits
+from jagline.recipes._histories import Interactions
 from jagline.util._messages import say
 
 _MOST_VALIDATED = 50_000  # each is ranked among all items, at every validation
@@ -22,7 +23,7 @@ class _Span(NamedTuple):
     stops: np.ndarray
 
 
-class LatestItems(HoldOut):
+class LatestItems(HoldOut[Interactions]):
     """Validation and testing each take their own files, or the interactions from a time on, or one item a user."""
 
     def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
@@ -32,7 +33,7 @@ class LatestItems(HoldOut):
                 raise jl.JaglineError(f"give --{role} or --{role}-from, not both")
         return given
 
-    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+    def splits(self, packed: Splits, data: Data, preprocessor: Interactions) -> Splits:
         log, options = Rows.of(packed.train), self._options
         valid_from = moment_in(log.histories, "--valid-from", options.valid_from, options.time_format)
         test_from = moment_in(log.histories, "--test-from", options.test_from, options.time_format)
