@@ -163,6 +163,7 @@ MAX_TITLE_ROWS = 20
 _MAX_LONE_TITLES = 2  # more lines than that above a lone name are rows
 _MANY_ROWS = 20  # enough to tell a name from a cell that happens not to come again
 _APART = re.compile(r'[\s"]*$|"?# ')  # a blank row or a comment
+_IMAGE_FILE = re.compile(r"(?i).\.(jpe?g|png|bmp|gif|tiff?|webp|p[bgp]m)(\s|$)")
 _TIME = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}|[0-9]{1,2}:[0-9]{2}")
 _TYPE_NAME = re.compile(
     r"(?i)((nullable|lowcardinality|array|list)[(<\[])*"
@@ -182,17 +183,17 @@ def _find_lone_name(lines: list[str], keys: set[str]) -> int | None:
         if alone and column_key(alone[2]) in keys and (not index or _APART.match(top[index - 1])):
             # Above a wider header, such a word is a title.
             wider = (parts for other in top[index + 1 :] if len(parts := re.split(r"[\t\x01;,|]", other)) > 1)
-            return None if any(_count_names(parts, keys) for parts in wider) else index
+            return None if any(count_names(parts, keys) for parts in wider) else index
     return None
 
 
 def _find_named_row(rows: Rows, keys: set[str]) -> int | None:
     """The first row with the most expected names, and two at least: one alone may be a cell of data."""
-    counts = [_count_names(row, keys) for row in rows[:MAX_TITLE_ROWS]] if keys else []
+    counts = [count_names(row, keys) for row in rows[:MAX_TITLE_ROWS]] if keys else []
     return counts.index(max(counts)) if max(counts, default=0) > 1 else None
 
 
-def _count_names(cells: list[str], keys: set[str]) -> int:
+def count_names(cells: list[str], keys: set[str]) -> int:
     return len(keys.intersection(column_key(cell.strip('" ')) for cell in cells if len(cell) <= 100))
 
 
@@ -245,12 +246,18 @@ def _is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
     others = [other for other in body[:100] if other != row]
     if any(_TIME.match(cell) and any(map(_TIME.match, _column_cells(others, index))) for index, cell in enumerate(row)):
         return False
+    if any(map(_IMAGE_FILE.search, row)):
+        return False
     over_numbers = _words_over_numbers(row, others)
     gaps = row[1 : _filled_width(row)].count("")
     recurring = [cell for index, cell in enumerate(row) if cell and cell in _column_cells(others, index)]
     if not numbers:
         has_words = any(cell.lower() not in MISSING for cell in row)
         has_sentence = any(cell.count(" ") > 2 and cell.endswith((".", "!")) for cell in row)
+        if not count_names(row, keys):  # a survey's header may have long names, but most of those are questions
+            long = (index for index, cell in enumerate(row) if cell.count(" ") > 3 and not cell.endswith(("?", ":")))
+            below = (cell for index in long for cell in _column_cells(others or [row], index))
+            has_sentence |= any(cell.count(" ") > 3 for cell in below)
         return has_words and (bool(over_numbers) or not (recurring or has_sentence or gaps > 1))
     if gaps or len(set(numbers)) < len(numbers):
         return False
@@ -258,8 +265,8 @@ def _is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
     counts_up = len(counts) == len(numbers) and counts == sorted(set(counts))
     is_unlike_rows = len(others) >= _MANY_ROWS and not recurring
     if over_numbers:
-        return counts_up or len(set(over_numbers)) > 1 or _count_names(over_numbers, keys) > 0 or is_unlike_rows
-    return is_unlike_rows and _count_names(row, keys) > 0
+        return counts_up or len(set(over_numbers)) > 1 or count_names(over_numbers, keys) > 0 or is_unlike_rows
+    return is_unlike_rows and count_names(row, keys) > 0
 
 
 def _find_subheaders(header: list[str], body: Rows) -> Rows:
@@ -371,4 +378,4 @@ def _has_spaced_header(lines: list[str], keys: set[str], width: int) -> bool:
         return False
     body = rows[start + 1 :]
     with_digits = sum(bool(re.search(r"[0-9]", "".join(row))) for row in body)
-    return _count_names(rows[start], keys) == width or 2 * with_digits > len(body)
+    return count_names(rows[start], keys) == width or 2 * with_digits > len(body)
