@@ -1,6 +1,6 @@
 """Print a hash of the weights and optimiser state that each of some small `exact` jobs ends with.
 
-    PYTHONPATH=tests python scripts/weight_hashes.py > before.txt    # then again after a change, and compare
+    PYTHONPATH=tests/support python scripts/weight_hashes.py > before.txt    # then again after a change, and compare
 
 A change that is meant to keep every result must leave every line as it is. The bits depend on the processor and on
 torch's build, so only two runs on one machine can be compared.

@@ -68,6 +68,20 @@ def real_data():
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="session")
+def train(tmp_path_factory):
+    import toys
+
+    return toys.store(tmp_path_factory.mktemp("data") / "train", 103)
+
+
+@pytest.fixture(scope="session")
+def valid(tmp_path_factory):
+    import toys
+
+    return toys.store(tmp_path_factory.mktemp("data") / "valid", 61, seed=1)
+
+
 class Result(NamedTuple):
     status: int
     out: str

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import warm_python
 from click_logs import criteo_like
@@ -20,43 +21,60 @@ def lines_in(run):
     return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
 
 
+def freeze_inside_a_save(process, marker):
+    """Stop all of a job's processes while the marker of an unfinished save exists. A late stop is tried again."""
+    family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+    while process.poll() is None:
+        if marker.exists():
+            for member in family:
+                member.suspend()
+            wait_for(lambda: all(map(is_stopped, family)))
+            if marker.exists():
+                return
+            for member in family:
+                member.resume()
+
+
+def is_stopped(process):
+    """Linux shows each thread's state, and the thread that saves may stop after the main one."""
+    threads = [psutil.Process(thread.id) for thread in process.threads()] if sys.platform == "linux" else [process]
+    return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
+
+
 @pytest.mark.timeout(200 + 60 * KILLS)
 @pytest.mark.parametrize(
     "table_rows",
     [pytest.param(1000, marks=pytest.mark.long), 270_000],
     ids=["saved at once", "saved in the background"],
 )
-def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(
-    command, tmp_path, record_property, table_rows
-):
+def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(command, tmp_path, table_rows):
     train, valid = criteo_like(tmp_path / "train.tsv", 700), criteo_like(tmp_path / "valid.tsv", 90, 1)
     steps = STEPS_PER_KILL * (KILLS + 1)
     job = ["train", "ctr", "--train", train, "--valid", valid, "--exact", "--steps", steps, "--schedule", "cosine"]
     job += ["--dropout", 0.2, "--clip", 0.5, "--hidden", 32, "--hash-buckets", table_rows, "--dim", 16]
-    job += ["--checkpoint-every", 3, "--log-every", 1, "--valid-every-epochs", 1]
+    job += ["--log-every", 1, "--valid-every-epochs", 1]
     command(*job, "--out", tmp_path / "unbroken")
 
-    run, generator, workers, in_a_save = tmp_path / "run", random.Random(0), 1, 0
+    run, generator, workers = tmp_path / "run", random.Random(0), 1
     saving = run / "checkpoints" / ".saving"
     for kill in range(KILLS):
         workers = generator.choice([count for count in (1, 2, 3, 4) if count != workers])
         arguments = [sys.executable, "-m", "jagline", *map(str, job), "--out", run, "--workers", str(workers)]
+        arguments += ["--checkpoint-every", "3"]
+        in_a_save = kill % 3 == 0
         with warm_python.Popen(arguments, stderr=subprocess.DEVNULL) as process:
             try:
                 goal = lines_in(run) + generator.randint(7, 18)
                 wait_for(lambda goal=goal: lines_in(run) >= goal or process.poll() is not None)
-                if kill % 3 == 0:
-                    while not saving.exists() and process.poll() is None:
-                        pass
+                if in_a_save:
+                    freeze_inside_a_save(process, saving)
                 else:
                     time.sleep(generator.uniform(0, 0.03))
             finally:
                 process.kill()
         assert process.returncode == -signal.SIGKILL
-        in_a_save += saving.exists()
+        assert saving.exists() or not in_a_save
 
-    record_property("kills in a save", in_a_save)
-    assert in_a_save or KILLS < 20  # a single try may come too late
     assert "resumed from step" in command(*job, "--out", run, "--workers", 2 if workers == 1 else 1).err
     assert logged_steps(run) == list(range(1, steps + 1))
     assert_same_bits(run, tmp_path / "unbroken")

@@ -1,6 +1,6 @@
 """Makes an archive of all that jagline stores, on made-up data, with what a release computes from it.
 
-    PYTHONPATH=tests python tests/compatibility/format_samples.py tests/compatibility/formats-N.tar.xz
+    PYTHONPATH=tests/support python tests/compatibility/format_samples.py tests/compatibility/formats-N.tar.xz
 
 An archive that was released is never made again: it is the proof that old files still open.
 """

@@ -1,6 +1,6 @@
 """Makes an archive of a run of format version 2, which has frozen weights and extra state, and did not finish.
 
-    PYTHONPATH=tests python tests/compatibility/frozen_sample.py tests/compatibility/frozen-run.tar.xz
+    PYTHONPATH=tests/support python tests/compatibility/frozen_sample.py tests/compatibility/frozen-run.tar.xz
 
 Like the other archives, it is never made again.
 """

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import jagline as jl
-from jagline.loading._batches import Stager
+from jagline.loading._batches import Stager, to_device
 from jagline.loading._prefetch import in_threads, prefetched
 
 CPU = torch.device("cpu")
@@ -96,3 +96,15 @@ def test_rows_moved_to_a_device_know_their_longest_until_their_offsets_change():
     moved.offsets.add_(0)
     with pytest.raises(RuntimeError, match="meta"):
         moved.padded()
+
+
+def test_a_batch_moves_with_the_objects_in_it():
+    class Graph:
+        def to(self, device):
+            return device.type
+
+    ragged = jl.Ragged.from_lengths(torch.ones(2), [2])
+    moved = to_device({"graph": Graph(), "pair": (torch.ones(1), ragged), "text": ["a"]}, torch.device("meta"))
+    assert (moved["graph"], moved["text"]) == ("meta", ["a"])
+    assert moved["pair"][0].is_meta
+    assert moved["pair"][1].offsets.is_meta

@@ -6,6 +6,7 @@ from row_kernel_checks import DeviceKernelChecks, KernelChecks
 
 from jagline.tables._cpu import CpuKernels
 from jagline.tables._local import TorchKernels
+from jagline.tables._protocols import square_sum
 
 
 @pytest.fixture
@@ -23,3 +24,16 @@ class TestTorch(DeviceKernelChecks):
     @pytest.fixture
     def kernels(self, device):
         return TorchKernels(device)
+
+
+def test_the_sum_of_squares_is_torchs():
+    torch.manual_seed(0)
+    tensors = [torch.randn(size) for size in (0, 1, 63, 64, 65, 1000)]
+    tensors += [torch.randn(()), torch.randn(9, 9)[:, ::2], torch.randn(5).double(), torch.randn(5).bfloat16()]
+    wanted = [tensor.double().square().sum().item() for tensor in tensors]
+    assert [square_sum([tensor]) for tensor in tensors] == pytest.approx(wanted, rel=1e-6)
+    assert square_sum(tensors) == pytest.approx(sum(wanted), rel=1e-6)
+    assert square_sum([torch.tensor([1.0, torch.inf])]) == torch.inf
+    assert (
+        square_sum([torch.tensor([1e22])]) == torch.inf
+    )  # or Adam's state would overflow, and the step not be skipped

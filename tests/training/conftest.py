@@ -1,12 +1,15 @@
 import pytest
-import toys
+from toys import BCE, STEPS, sgd
+
+import jagline as jl
 
 
-@pytest.fixture(scope="session")
-def train(tmp_path_factory):
-    return toys.store(tmp_path_factory.mktemp("data") / "train", 103)
+@pytest.fixture
+def fit(tmp_path, train):
+    """`jl.fit` with small defaults. Several test files define their own."""
 
+    def run(model, name="run", loss=BCE, **options):
+        options = {"optimizer": sgd, "batch_size": 20, "steps": STEPS} | options
+        return jl.fit(model, loss, train, out=tmp_path / name, **options)
 
-@pytest.fixture(scope="session")
-def valid(tmp_path_factory):
-    return toys.store(tmp_path_factory.mktemp("data") / "valid", 61, seed=1)
+    return run

@@ -10,7 +10,7 @@ import torch
 import toys
 from torch import nn, optim
 from torch.nn import functional
-from toys import BCE, Net, assert_close, assert_same_bits, mean_bce, plain_loop, sgd
+from toys import BCE, Net, adam, assert_close, assert_same_bits, mean_bce, plain_loop, sgd
 
 import jagline as jl
 
@@ -344,3 +344,45 @@ def test_schedules_set_the_rate(tmp_path, train, schedule, factors):
         logging=jl.Logging(every=1),
     )
     assert [line["lr"] / 0.3 for line in run.history] == pytest.approx(factors)
+
+
+def test_what_would_fail_later_is_refused_at_the_start(tmp_path, train):
+    def fit(model, **options):
+        jl.fit(model, BCE, train, out=tmp_path, optimizer=sgd, batch_size=20, **options)
+
+    graph, renormed = Net(), Net()
+    graph.register_buffer("edges", torch.eye(3).to_sparse())
+    renormed.other = nn.Embedding(3, 3, max_norm=1.0)
+    with pytest.raises(jl.JaglineError, match="'edges' could not be saved"):
+        fit(graph)
+    with pytest.raises(jl.JaglineError, match="other has a max_norm"):
+        fit(renormed, workers=2)
+    with pytest.raises(jl.JaglineError, match="xpu is not available"):
+        fit(Net(), device="xpu")
+
+
+def test_gradients_left_from_before_fit_are_not_applied(tmp_path, train):
+    used, fresh = Net(), Net()
+    used(jl.take(train, range(20))).sum().backward()
+    for name, model in (("used", used), ("fresh", fresh)):
+        jl.fit(model, BCE, train, out=tmp_path / name, optimizer=adam, batch_size=20, steps=2)
+    torch.testing.assert_close(used.state_dict(), fresh.state_dict(), rtol=0, atol=0)
+
+
+HOW = {"optimizer": sgd, "batch_size": 20}
+
+
+def test_a_trained_part_in_evaluation_mode_gets_one_warning(tmp_path, train, capsys):
+    model = Net(noisy=True)
+    model.layers.eval()
+    model.table.eval().requires_grad_(False)
+    jl.fit(model, BCE, train, out=tmp_path, **HOW)
+    assert capsys.readouterr().err.count("warning: layers will be trained in evaluation mode") == 1
+
+
+def test_an_error_in_setting_up_leaves_no_parameter_frozen(tmp_path, train):
+    model = Net()
+    model.table.row_decay = torch.ones(3)
+    with pytest.raises(jl.JaglineError, match="row_decay"):
+        jl.fit(model, BCE, train, out=tmp_path, batch_size=20, optimizer=sgd(model.table.parameters()))
+    assert all(parameter.requires_grad for parameter in model.parameters())

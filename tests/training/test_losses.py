@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
+from toys import Net, assert_close, sgd
 
 import jagline as jl
 
@@ -235,3 +236,43 @@ def test_rows_of_a_dict_and_a_label_give_the_loss_its_label(tmp_path):
         tmp_path, perceptron(), lambda output, y: dice(output, y), data, forward=lambda m, b: m(b["x"]), slices=2
     )
     assert distance(ours, by_hand(perceptron(), dice)) < 1e-5
+
+
+def test_named_losses_do_not_see_a_batch_that_an_earlier_pass_edited(tmp_path, train):
+    class Editing(Net):
+        def forward(self, batch):
+            batch["x"].mul_(2)
+            return super().forward(batch)
+
+    for name, loss in (
+        ("named", lambda output, batch: {"a": output.square()}),
+        ("lone", lambda output, batch: output.square()),
+    ):
+        jl.fit(Editing(), loss, train, out=tmp_path / name, optimizer=sgd, batch_size=20, slices=3, clip=1.0)
+    assert_close(tmp_path / "named", tmp_path / "lone", 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:the loss is a bare scalar")
+def test_a_function_written_as_torchs_losses_gets_the_target(tmp_path, train):
+    for name, loss in (("function", functional.mse_loss), ("module", nn.MSELoss())):
+        jl.fit(Net(), loss, train, out=tmp_path / name, optimizer=sgd, batch_size=20)
+    assert_close(tmp_path / "function", tmp_path / "module", 1e-6)
+
+
+def test_a_detached_loss_is_warned_of(tmp_path, train, capsys):
+    jl.fit(Net(), lambda output, batch: output.detach(), train, out=tmp_path, optimizer=sgd, batch_size=20)
+    assert capsys.readouterr().err.count("depends on no trained parameter") == 1
+
+
+HOW = {"optimizer": sgd, "batch_size": 20}
+
+
+def test_a_column_of_outputs_is_not_silently_broadcast_against_the_labels(tmp_path, train):
+    def trained(name, loss):
+        how = HOW | {"forward": lambda model, batch: model(batch)[:, None], "steps": 3}
+        how["transform"] = lambda batch, ctx: batch | {"label": batch["label"].float()}
+        return jl.fit(Net(), loss, train, out=tmp_path / name, **how).path
+
+    assert_close(trained("function", nn.functional.mse_loss), trained("module", nn.MSELoss()), 1e-6)
+    with pytest.warns(UserWarning, match="each pair of rows"):
+        trained("own", lambda output, batch: (output - batch["label"]).square())

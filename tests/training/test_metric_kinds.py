@@ -1,12 +1,15 @@
 """Regression and ranking metrics, accumulators, torchmetrics, and mistakes that show before the first step."""
 
+import json
+import math
+
 import numpy as np
 import pytest
 import torch
 from sklearn import metrics as sklearn
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from toys import BCE, Net, sgd
+from toys import BCE, Net, adam, sgd
 
 import jagline as jl
 
@@ -116,3 +119,34 @@ def test_metrics_without_validation_data_and_a_short_name_are_explained(tmp_path
     assert "pass valid=" in capsys.readouterr().err
     with pytest.raises(jl.JaglineError, match="did you mean '?accuracy"):
         jl.fit(Net(), BCE, train, out=tmp_path, metrics="acc", **HOW)
+
+
+def test_a_mistake_in_a_metric_keeps_the_training_before_it(tmp_path, train, valid, capsys):
+    options = {"out": tmp_path, "optimizer": adam, "batch_size": 20, "valid": valid, "metrics": "auc"}
+
+    def wrong_on_the_whole_set(outputs, columns):
+        return {"AUC" if len(outputs) == 20 else "auc": 1}
+
+    with pytest.raises(jl.JaglineError, match="no score named 'AUC'"):
+        jl.fit(Net(), BCE, train, validation=jl.Validation(best="AUC"), **options | {"metrics": wrong_on_the_whole_set})
+    assert jl.fit(Net(), BCE, train, **options).metrics["auc"] > 0.5
+    assert "resumed from step 6" in capsys.readouterr().err
+    assert jl.fit(Net(), BCE, train, **options).finished
+
+
+@pytest.mark.parametrize(("name", "kept"), [("referral_auc", 2), ("word_error_rate", 1), ("top5_err", 1), ("mse", 1)])
+def test_a_scores_direction_follows_whole_words_of_its_name(tmp_path, train, valid, name, kept):
+    values = iter([1, 2])
+    run = jl.fit(
+        Net(),
+        BCE,
+        train,
+        out=tmp_path,
+        optimizer=sgd,
+        batch_size=99,
+        epochs=2,
+        valid=valid,
+        metrics=lambda *_: {name: next(values), "none": math.nan},
+    )
+    assert run.metrics[name] == kept
+    assert json.loads((tmp_path / "summary.json").read_text())["metrics"]["none"] is None

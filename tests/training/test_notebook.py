@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from pathlib import Path
 
 import pytest
 from jupyter_client import KernelManager
@@ -15,7 +14,7 @@ def kernel(tmp_path_factory):
     manager = KernelManager(transport="ipc", ip=str(folder / "socket"))
     # Under pytest, a kernel leaves the output of its child processes alone.
     environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    paths = os.pathsep.join(sys.path)
     manager.start_kernel(cwd=folder, env=environment | {"PYTHONPATH": paths, "IPYTHONDIR": str(folder)})
     client = manager.client()
     client.start_channels()

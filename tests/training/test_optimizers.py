@@ -1,10 +1,13 @@
-"""Optimisers, schedulers and hooks on gradients act as they do in a plain loop."""
+"""Optimisers, lists of them, and hooks on gradients act as they do in a plain loop."""
 
 import pytest
 import torch
-from ported import CLASSES, CROSS_ENTROPY, LABELS, batches, by_fit, by_hand, descent, distance, perceptron
+import toys
+from ported import CLASSES, CROSS_ENTROPY, LABELS, batches, by_fit, by_hand, distance, perceptron
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from toys import Crash, Net, adam, assert_close, assert_same_bits, crash_after, plain_steps, sgd
 
 import jagline as jl
 
@@ -87,57 +90,6 @@ def test_an_optimisers_state_comes_back_from_workers_and_from_a_finished_run(tmp
         assert distance(by_fit(tmp_path / second, ours, optimizer=adam), plain) < 1e-5
 
 
-@pytest.mark.parametrize("schedule", [jl.Schedule("linear"), None])
-def test_a_scheduler_that_is_left_over_is_refused(tmp_path, schedule):
-    optimizer = descent((model := perceptron()).parameters())
-    schedulers.LambdaLR(optimizer, lambda step: min(step / 3, 1))
-    with pytest.raises(jl.JaglineError, match="changed the optimiser's rate from 0.05 to 0"):
-        by_fit(tmp_path, model, optimizer=optimizer, schedule=schedule)
-
-
-@pytest.mark.parametrize(
-    ("make", "every"),
-    [
-        (lambda optimizer: schedulers.StepLR(optimizer, 1, 0.2), "epoch"),
-        (lambda optimizer: schedulers.CosineAnnealingLR(optimizer, 3), "epoch"),
-        (lambda optimizer: schedulers.CosineAnnealingLR(optimizer, 15), "step"),
-        (lambda optimizer: schedulers.LambdaLR(optimizer, lambda epoch: 0.5**epoch), "epoch"),
-        (lambda optimizer: schedulers.LambdaLR(optimizer, lambda current_step: 0.9**current_step), "step"),
-        (lambda optimizer: schedulers.MultiStepLR(optimizer, [2]), None),
-        (lambda optimizer: schedulers.LambdaLR(optimizer, lambda n: 0.9**n), None),
-    ],
-)
-def test_a_schedulers_interval_is_taken_from_it_or_asked_for(tmp_path, make, every):
-    if every is None:
-        with pytest.raises(jl.JaglineError, match='every="step"'):
-            by_fit(tmp_path, perceptron(), schedule=jl.Scheduler(make), epochs=3)
-        return
-    ours = by_fit(tmp_path / "open", perceptron(), schedule=jl.Scheduler(make), epochs=3)
-    assert (
-        distance(ours, by_fit(tmp_path / "said", perceptron(), schedule=jl.Scheduler(make, every=every), epochs=3)) == 0
-    )
-
-
-@pytest.mark.parametrize(
-    ("schedule", "fault"),
-    [
-        (
-            jl.Scheduler(lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: max(0, 1 - step / 5))),
-            "stay at 0",
-        ),
-        (lambda step, total: max(0, 1 - step / 5), "stay at 0"),
-        (jl.Scheduler(lambda optimizer: schedulers.CosineAnnealingLR(optimizer, 5), every="step"), "climb again"),
-        (jl.Scheduler(lambda optimizer: schedulers.OneCycleLR(optimizer, 0.1, total_steps=5)), "no rate for step 6"),
-    ],
-)
-def test_a_run_whose_schedule_has_ended_is_not_lengthened(tmp_path, schedule, fault):
-    short = by_fit(tmp_path / "run", perceptron(), schedule=schedule)
-    with pytest.raises(jl.JaglineError, match=f"cannot be lengthened.*{fault}.*jl.Continue"):
-        by_fit(tmp_path / "run", perceptron(), schedule=schedule, epochs=3)
-    more = by_fit(tmp_path / "more", perceptron(), schedule=schedule, init=jl.Continue(tmp_path / "run"))
-    assert jl.Run(tmp_path / "run").finished and distance(more, short) > 1e-3
-
-
 class Averaging(torch.optim.SGD):
     """As a schedule-free optimiser does, it has other weights for use than for training."""
 
@@ -164,3 +116,67 @@ def test_an_optimiser_with_modes_is_validated_and_kept_in_evaluation_mode(tmp_pa
     assert distance(ours, plain) < 1e-5
     expected = CROSS_ENTROPY(plain(batches().dataset.tensors[0]), LABELS).item()
     assert jl.Run(tmp_path).metrics["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def muon_and_others(model):
+    matrices = [model.layers[0].weight, model.layers[2].weight]
+    biases = [model.layers[0].bias, model.layers[2].bias]
+    return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(biases), torch.optim.Adagrad([model.table.weight])]
+
+
+def test_a_list_of_optimisers_equals_stepping_each_through_a_resume(fit, train):
+    ours, plain = Net(), Net()
+    how = {
+        "checkpoint_every": 5,
+        "schedule": jl.Scheduler(lambda optimizer: schedulers.StepLR(optimizer, 4, 0.5), every="step"),
+    }
+    with pytest.raises(Crash):
+        fit(ours, optimizer=muon_and_others(ours), callbacks=[crash_after(12)], **how)
+    fit(ours, optimizer=muon_and_others(ours), **how)
+    optimizers = muon_and_others(plain)
+    each = [schedulers.StepLR(optimizer, 4, 0.5) for optimizer in optimizers]
+    for _ in plain_steps(plain, train, *optimizers):
+        for scheduler in each:
+            scheduler.step()
+    assert_close(ours, plain, 1e-3)  # Muon computes in bfloat16
+    with pytest.raises(jl.JaglineError, match="two of the optimisers"):
+        fit(ours, "twice", optimizer=lambda parameters: [sgd(parameters), adam(parameters)])
+
+
+def test_a_list_of_optimisers_is_exact_with_a_split_table_on_two_workers(fit, tmp_path):
+    for workers in (1, 2):
+        model = Net(split=workers > 1)
+        fit(model, str(workers), optimizer=muon_and_others(model), workers=workers, exact=True)
+    assert_same_bits(tmp_path / "1", tmp_path / "2")
+
+
+@pytest.mark.parametrize("kind", ["own", "global", "profiler"])
+def test_an_optimisers_hooks_and_the_profiler_see_each_step(tmp_path, kind):
+    model, calls = toys.Net(), []
+    optimizer = toys.sgd(model.parameters())
+
+    def fit():
+        store = toys.store(tmp_path / "store", 12)
+        jl.fit(model, toys.BCE, store, out=tmp_path / "run", optimizer=optimizer, batch_size=4)
+
+    if kind == "profiler":
+        with torch.profiler.profile(acc_events=True) as profiler:
+            fit()
+        calls = [event for event in profiler.events() if event.name == "Optimizer.step#SGD.step"]
+    else:
+        register = optimizer.register_step_pre_hook if kind == "own" else register_optimizer_step_post_hook
+        with register(lambda *_: calls.append(1)):
+            fit()
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_batching_adams_operations_changes_no_bit_and_is_undone(tmp_path, kind):
+    store, weights = toys.store(tmp_path / "store", 60), []
+    for foreach in (None, False):
+        model = toys.Net()
+        optimizer = kind(model.parameters(), lr=0.02, weight_decay=0.1, foreach=foreach)
+        jl.fit(model, toys.BCE, store, out=tmp_path / str(foreach), optimizer=optimizer, batch_size=4)
+        assert optimizer.param_groups[0]["foreach"] is foreach
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from sklearn import metrics as sklearn
 from torch import nn
+from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from toys import sgd
 
@@ -243,3 +244,28 @@ def test_predict_pads_generated_ids():
 def test_predict_gives_a_result_for_each_entry_of_a_list_column(train):
     found = jl.predict(nn.Identity(), train, forward=lambda model, batch: batch["ids"].values, batch_size=10)
     assert torch.equal(found, jl.take(train, range(len(train)))["ids"].values)
+
+
+class Echo(nn.Module):
+    def forward(self, batch):
+        return batch["logits"]
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_metrics_follow_a_class_losss_layout(one_hot):
+    torch.manual_seed(0)
+    logits, classes = torch.randn(20, 3, 3), torch.randint(3, (20, 3))
+    labels = functional.one_hot(classes).movedim(-1, 1).float() if one_hot else classes
+    rows = [{"logits": row, "label": label} for row, label in zip(logits, labels, strict=True)]
+    scores = jl.evaluate(Echo(), rows, loss=nn.CrossEntropyLoss(), metrics=["accuracy", "logloss"])
+    assert scores["accuracy"] == pytest.approx((logits.argmax(1) == classes).float().mean().item())
+    assert scores["logloss"] == pytest.approx(scores["loss"])
+
+
+def test_several_outputs_in_a_list_are_not_taken_for_rows(train):
+    class Heads(nn.Module):
+        def forward(self, batch):
+            return [batch["x"], batch["label"]]
+
+    with pytest.raises(jl.JaglineError, match="as a tuple"):
+        jl.predict(Heads(), train)

@@ -8,7 +8,8 @@ import signal
 import pytest
 import torch
 import toys
-from toys import BCE, Crash, Net, adam, assert_same_bits, crash_after
+from torch import nn
+from toys import BCE, Crash, Net, adam, assert_close, assert_same_bits, crash_after
 
 import jagline as jl
 
@@ -209,3 +210,67 @@ def test_a_stop_signal_saves_and_leaves_even_in_a_validation(fit, valid, tmp_pat
     resumed, unbroken = fit(model=Interrupted(noisy=True), **options), fit("unbroken", **options)
     assert_same_bits(resumed.path, unbroken.path)
     assert without_speed(resumed.history) == without_speed(unbroken.history)
+
+
+class Convolution(nn.Conv2d):
+    def forward(self, batch):
+        return super().forward(batch["image"].to(self.weight.dtype)).sum((1, 2, 3))
+
+
+@pytest.mark.parametrize("optimizer", [lambda ps: torch.optim.Adam(ps, 0.1, fused=True), torch.optim.NAdam])
+def test_a_resume_keeps_the_layout_and_type_of_optimiser_state(tmp_path, optimizer):
+    data = [{"image": image, "label": 1.0} for image in torch.randn(8, 3, 4, 4)]
+    for name, steps in (("broken", 2), ("broken", 5), ("whole", 5)):
+        torch.manual_seed(0)
+        model = Convolution(3, 2, 2).double().to(memory_format=torch.channels_last)
+        jl.fit(model, BCE, data, out=tmp_path / name, optimizer=optimizer, batch_size=4, steps=steps)
+    assert_same_bits(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_run_outlives_damage_to_its_best_model(tmp_path, train, valid, capsys):
+    options = {
+        "out": tmp_path,
+        "optimizer": adam,
+        "batch_size": 20,
+        "valid": valid,
+        "metrics": lambda *_: 1,
+        "checkpoint_every": 6,
+    }
+    jl.fit(Net(), BCE, train, epochs=3, **options)
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    assert jl.fit(Net(), BCE, train, epochs=4, **options).step == 24
+    err = capsys.readouterr().err
+    assert "the best model so far is lost" in err
+    assert "resumed from step 18" in err
+
+
+def test_a_changed_validation_dataset_is_refused(tmp_path, train):
+    options = {"out": tmp_path, "optimizer": adam, "batch_size": 20}
+    jl.fit(Net(), BCE, train, valid=list(toys.rows(20)), **options)
+    with pytest.raises(jl.JaglineError, match="the digest of valid"):
+        jl.fit(Net(), BCE, train, valid=list(toys.rows(20, seed=3)), **options)
+
+
+def test_a_run_can_replace_the_one_that_it_starts_from(tmp_path, train):
+    (tmp_path / "notes").write_text("kept")
+    run, options = tmp_path / "run", {"optimizer": adam, "batch_size": 20}
+    jl.fit(Net(), BCE, train, out=run, attachments=jl.Attachments(files={"notes": tmp_path / "notes"}), **options)
+    jl.fit(
+        Net(split=True),
+        BCE,
+        train,
+        out=run,
+        init=run,
+        resume="never",
+        attachments=jl.Attachments(files={"notes": run / "notes"}),
+        **options,
+    )
+    assert (run / "notes").read_text() == "kept"
+    assert_close(run, jl.fit(Net(), BCE, train, out=tmp_path / "other", init=run / "replaced-1", **options).path, 1e-7)
+
+
+def test_a_resume_clears_the_empty_folder_of_a_pruned_checkpoint(tmp_path, train):
+    jl.fit(Net(), BCE, train, out=tmp_path, optimizer=adam, batch_size=20, steps=2)
+    (tmp_path / "checkpoints" / "step-000000001").mkdir()
+    jl.fit(Net(), BCE, train, out=tmp_path, optimizer=adam, batch_size=20, steps=3)
+    assert sorted(path.name[-1] for path in (tmp_path / "checkpoints").glob("step-*")) == ["2", "3"]

@@ -174,3 +174,11 @@ def test_predict_joins_nested_outputs_in_order(train):
 def test_a_run_opens_without_torch(fit):
     code = "import sys, jagline; print(jagline.Run(sys.argv[1]).step, 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, fit().path], text=True) == "10 False\n"
+
+
+def test_the_log_says_where_the_time_went(tmp_path):
+    store = toys.store(tmp_path / "store", 400)
+    how = {"optimizer": toys.sgd, "batch_size": 4, "valid": store, "checkpoint_every": 50}
+    (line,) = jl.fit(toys.Net(), toys.BCE, store, out=tmp_path / "run", **how).history
+    phases = "data", "forward", "backward", "communication", "update", "validation", "saving"
+    assert {name for name in line if name.startswith("seconds_")} == {f"seconds_{phase}" for phase in phases}

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from collections import defaultdict
 
 import numpy as np
 import ported
@@ -10,7 +11,7 @@ import pytest
 import torch
 from ported import INPUTS, LABELS, Sharpened, batches, by_fit, by_hand, descent, distance, perceptron
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
 from toys import Crash, crash_after
 
 import jagline as jl
@@ -353,3 +354,103 @@ def test_a_callback_that_changes_a_setting_on_one_worker_is_refused(tmp_path):
 
     with pytest.raises(jl.JaglineError, match=r"a callback changed model\.1\.p.*hooks="):
         by_fit(tmp_path, perceptron(nn.Dropout(0.3)), callbacks=[less_dropout], workers=2)
+
+
+def resumed(out, build):
+    with pytest.raises(Crash):
+        by_fit(out, **build(), epochs=2, checkpoint_every=3, callbacks=[crash_after(7)])
+    assert jl.Run(out).checkpoints[-1] == 6
+    return by_fit(out, **build(), epochs=2)
+
+
+class HookedOnFirstUse(nn.Linear):
+    is_hooked = False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.inner.register_forward_hook(lambda module, inputs, output: output * 2)
+            self.is_hooked = True
+        return self.inner(super().forward(x))
+
+
+def test_a_hook_that_is_installed_on_first_use_is_installed_once(tmp_path):
+    def build():
+        torch.manual_seed(1)
+        layer = HookedOnFirstUse(8, 8)
+        layer.inner = nn.Tanh()
+        return {"model": perceptron(layer), "slices": 3}
+
+    assert distance(resumed(tmp_path, build), by_hand(build()["model"], epochs=2)) < 1e-6
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Its `state_dict` is that of the inner optimiser, and lacks the slow weights."""
+
+    def __init__(self, parameters):
+        self.inner, self.state, self.steps = descent(parameters), defaultdict(dict), 0
+        self.param_groups, self.defaults = self.inner.param_groups, self.inner.defaults
+
+    def zero_grad(self, set_to_none=True):
+        self.inner.zero_grad()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        for weight in self.param_groups[0]["params"] if self.steps % 2 else ():
+            weight.copy_(self.state[weight].setdefault("slow", weight.clone()).lerp_(weight, 0.5))
+
+
+def test_a_wrapping_optimisers_own_state_is_resumed(tmp_path):
+    ours = resumed(tmp_path, lambda: {"model": perceptron(), "optimizer": Lookahead})
+    assert distance(ours, by_hand(perceptron(), optimizer=Lookahead, epochs=2)) < 1e-6
+
+
+@pytest.mark.parametrize("at_start_too", [False, True])
+def test_a_layer_that_a_hook_replaced_is_replaced_again_or_the_resume_is_refused(tmp_path, at_start_too):
+    def hook(event):
+        if (event.kind, event.step) == ("step", 2) or (at_start_too and event.kind == "start" and event.step >= 2):
+            event.model[1] = nn.ReLU()
+
+    def build():
+        return {"model": perceptron(), "hooks": [hook]}
+
+    if at_start_too:
+        assert distance(resumed(tmp_path / "broken", build), by_fit(tmp_path / "whole", **build(), epochs=2)) == 0
+    else:
+        with pytest.raises(jl.JaglineError, match="replaced a layer or a torch hook of model.*'start'"):
+            resumed(tmp_path, build)
+
+
+class Curriculum(Dataset):
+    def __init__(self):
+        self.scale, self.cache = 1.0, {}
+
+    def __len__(self):
+        return len(LABELS)
+
+    def __getitem__(self, row):
+        self.cache.setdefault(row, object())
+        return INPUTS[row] * self.scale, LABELS[row]
+
+
+def test_what_a_hook_set_in_a_data_set_is_resumed_beside_a_cache(tmp_path):
+    def build():
+        rows = Curriculum()
+
+        def hook(event):
+            if (event.kind, event.step) == ("step", 2):
+                rows.scale = 3.0
+
+        return {"model": perceptron(), "data": DataLoader(rows, 12), "hooks": [hook]}
+
+    whole = by_fit(tmp_path / "whole", **build(), epochs=2)
+    assert distance(resumed(tmp_path / "broken", build), whole) == 0
+    assert distance(whole, by_hand(perceptron(), data=batches(), epochs=2)) > 1e-3

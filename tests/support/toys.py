@@ -17,6 +17,7 @@ from torch import nn
 import jagline as jl
 
 IDS = 40
+STEPS = 18  # three epochs of the `train` fixture, in batches of 20
 BCE = nn.BCEWithLogitsLoss()
 
 
@@ -68,6 +69,16 @@ def plain_loop(model, loss, data, optimizer, *, steps, clip=None, schedule=None,
             nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
     return model
+
+
+def plain_steps(model, train, *optimizers):
+    """Yields the number of steps done."""
+    for step, batch in enumerate(map(jl.Loader(train, 20, shuffle=True).batch_at, range(STEPS)), 1):
+        model.zero_grad()
+        mean_bce(model(batch), batch).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        yield step
 
 
 def mean_bce(output, batch):

@@ -159,3 +159,16 @@ def test_unreduced_losses_leave_out_padding_or_get_a_remedy_that_works():
     with pytest.raises(jl.JaglineError, match=r"jl.Loss\(losses.sum\(\), \(labels != -100\).sum\(\)\)"):
         loss_of(lambda output, batch: unreduced(output, batch).repeat(2, 1))
     assert loss_of(lambda o, b: jl.Loss(unreduced(o, b).sum(), (b["labels"] != -100).sum())) == pytest.approx(right)
+
+
+def test_a_split_of_a_dataset_keeps_its_collate_even_if_that_returns_sparse_tensors(tmp_path):
+    class Sparse(list):
+        def collate(self, rows):
+            return {"x": torch.tensor(rows).to_sparse(), "label": torch.ones(len(rows))}
+
+    class Model(nn.Linear):
+        def forward(self, batch):
+            return (batch["x"] @ self.weight.T).squeeze()
+
+    part, _ = torch.utils.data.random_split(Sparse([[0.0, 1.0]] * 9), [5, 4])
+    assert jl.fit(Model(2, 1), BCE, part, out=tmp_path, optimizer=sgd, batch_size=4).step == 2

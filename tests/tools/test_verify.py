@@ -1,10 +1,12 @@
+"""`jl.verify` finds the first difference between runs, and names its cause."""
+
 from array import array
 
 import numpy as np
 import pytest
 import torch
 import toys
-from toys import BCE, Net, adam, assert_same_bits
+from toys import BCE, Net, adam, assert_same_bits, sgd
 
 import jagline as jl
 
@@ -52,3 +54,36 @@ def test_verify_names_the_first_difference_and_its_cause(make, optimizer, check,
     assert (verdict.step, verdict.parameter) == (step, "table.weight")
     assert cause in str(verdict)
     assert_same_bits(model, make())
+
+
+HOW = {"optimizer": sgd, "batch_size": 20}
+
+
+def halve_the_rate(event):
+    if event.kind == "step":
+        event.optimizer.param_groups[0]["lr"] /= 2
+
+
+def test_verify_runs_callbacks(train):
+    verdict = jl.verify(Net(), BCE, train, callbacks=[halve_the_rate], **HOW)
+    assert not verdict and verdict.checks == {"one worker again": True, "2 workers": False}
+    assert "callbacks run on worker 0 alone" in verdict.cause
+
+
+def among_rows(output, batch):
+    return -output.log_softmax(0)
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "cause"),
+    [
+        (Net(), jl.WholeBatch(among_rows), None),
+        (Net(noisy=True), BCE, "BatchNorm (layers.1)"),
+        (Net(), among_rows, None),
+    ],
+    ids=["whole", "batchnorm", "among rows"],
+)
+def test_verify_says_why_the_objective_depends_on_the_slices(train, model, loss, cause):
+    verdict = jl.verify(model, loss, train, steps=2, hooks=[jl.WeightAverage()], **HOW)
+    assert verdict and (verdict.slices is None if cause is None else cause in verdict.slices)
+    assert ("note:" in str(verdict)) == bool(cause) and verdict.checks["a plain loop"]
