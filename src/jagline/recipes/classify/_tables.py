@@ -1,9 +1,11 @@
-"""Tables of pixels, of text, of image paths, or of whole image files."""
+"""Tables of texts, of pixels, of image paths or of whole image files, and which column holds what."""
 
 import os
 import re
+import shlex
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -11,45 +13,44 @@ from functools import partial
 from itertools import chain, compress, takewhile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
+from jagline.features._samples import share
+from jagline.features._spelling import Spelling
+from jagline.features._timestamps import looks_like_times
 from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines, read_table
+from jagline.formats._cells import parse_numbers
+from jagline.formats._chunk import column_key
+from jagline.formats._roles import CLASS, EXAMPLE_ID, PIXELS, TEXT
 from jagline.formats._tables import is_typed_table
-from jagline.recipes.classify._columns import (
-    blank_rows,
-    cells,
-    column_names,
-    id_column,
-    label_among,
-    longest_text,
-    named_label,
-    named_texts,
-    note_columns,
-    usual_text,
-)
-from jagline.recipes.classify._pictures import SUFFIX
-from jagline.recipes.classify._pixels import holds_pixels, pixel_list_column, read_pixels, spread_out
-from jagline.recipes.classify._rows import ReadSettings, Rows
+from jagline.recipes.classify._images import FEWEST_PIXELS, SUFFIX, Shape, flat_shape, from_flat
+from jagline.recipes.classify._rows import Form, ReadSettings, Rows
 
+_ENDS = {"first": 0, "last": -1}
+_NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
 _PATH_AND_LABEL = re.compile(rf"(.+?{SUFFIX})(?:\s+(.*))?")
+_PIXEL_LIST = r"^(\w+\()?[\[{(]?\s*([0-9.e+-]+[\s,|]+){3}[0-9]"
+_TWO_WORDS = r"\pL\S*\s+\S*\pL|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 _MOST_LIST_COLUMNS = 100
+_MANY_ROWS = 20  # enough to judge what a column holds
+_CLEAR_GAP = 0.25  # between the two ends' Kolmogorov-Smirnov distances
 
 
 def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[Rows]:
     chunks = _chunks(file, settings)
     if (first := next(chunks, None)) is None:
         return
-    may_be_pixels = settings.form.kind != "text" and not named_texts(first, settings)
-    if may_be_pixels and (lists := pixel_list_column(first)):
-        chunks = spread_out(chain([first], chunks), lists, settings)
-        yield from read_pixels(file, next(chunks), chunks, settings)
+    chunks, may_be_pixels = chain([first], chunks), settings.form.kind != "text" and not named_texts(first, settings)
+    lists = PIXELS.find(first) if may_be_pixels else None
+    if lists and share(first.text(lists)[:_MANY_ROWS], _PIXEL_LIST) >= 0.5:
+        yield from _pixel_list_rows(first, chunks, lists, settings)
     elif pictures := _picture_column(first, settings):
-        for chunk in chain([first], chunks):
-            yield _picture_rows(chunk, pictures, settings)
-    elif may_be_pixels and holds_pixels(first):
-        yield from read_pixels(file, first, chunks, settings)
+        yield from (_picture_rows(chunk, pictures, settings) for chunk in chunks)
+    elif may_be_pixels and _holds_pixels(first):
+        yield from _pixel_column_rows(file, first, chunks, settings)
     else:
         yield from _text_rows(first, chunks, settings)
 
@@ -78,30 +79,25 @@ def _is_spare(chunk: Chunk, name: str) -> bool:
 
 
 def _whole_chunks(file: InputFile, settings: ReadSettings) -> Iterator[Chunk]:
-    """The file's chunks, with a first line that only looks like a header kept as a row."""
-    form = settings.form
-    read = partial(
-        read_table,
-        file,
-        expected=column_names(form),
-        keep_empty_rows=not settings.need_label,
-        bad_rows=settings.bad_rows,
-    )
-    if is_typed_table(file):
-        return read()
+    """The file's chunks. A first line without the text's name is a row if training had no header, or if it is all
+    that a text to predict has."""
+    form, header = settings.form, None
     predicts_texts = form.kind == "text" and not settings.need_label
-    if predicts_texts and _has_a_text_on_each_line(file, settings):
-        return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=settings.bad_rows))
-    first = next(read(bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
-    if first is not None and first.format != "csv":
-        return read()
-    names = list(first.columns) if first else []
-    if predicts_texts and not (first and named_texts(first, settings)) and len(names) <= 1:
-        return read(header=False)
-    if first and form.seen.get("header") == "no" and not usual_text(first, form):
-        return read(header=False)
-    is_row = first is None or any(map(_PATH_AND_LABEL.fullmatch, names))
-    return read(header=False if is_row and _names_a_picture(file) else None)
+    if (predicts_texts or form.seen.get("header") == "no") and not is_typed_table(file):
+        if predicts_texts and _has_a_text_on_each_line(file, settings):
+            return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=settings.bad_rows))
+        first = _first_chunk(file, form)
+        is_bare_text = predicts_texts and not (first and (named_texts(first, settings) or len(first.columns) > 1))
+        if is_bare_text or (first and form.seen.get("header") == "no" and not _usual_text(first, form)):
+            header = False
+    keep_empty_rows, bad_rows = not settings.need_label, settings.bad_rows
+    return read_table(
+        file, header=header, expected=_known_names(form), keep_empty_rows=keep_empty_rows, bad_rows=bad_rows
+    )
+
+
+def _first_chunk(file: InputFile, form: Form) -> Chunk | None:
+    return next(read_table(file, expected=_known_names(form), bad_rows=BadRows(skip=True), block_bytes=1 << 16), None)
 
 
 def _has_a_text_on_each_line(file: InputFile, settings: ReadSettings) -> bool:
@@ -109,19 +105,14 @@ def _has_a_text_on_each_line(file: InputFile, settings: ReadSettings) -> bool:
     if not file.name.lower().endswith(".txt") or settings.source.options.columns:
         return False
     lines = next(read_lines(file, block_bytes=4096), None)
-    if lines is not None and any("\t" in line for line in lines.text("line").to_pylist()):
+    if lines is not None and share(lines.text("line"), r"\t"):
         return False
     unnamed = copy(file)
     unnamed.columns = ()  # without those that the run was trained with
     with suppress(JaglineError):  # prose need not parse as a table
-        for first in read_table(unnamed, expected=column_names(settings.form), bad_rows=BadRows(skip=True)):
+        if first := _first_chunk(unnamed, settings.form):
             return first.format == "csv" and not named_texts(first, settings)
     return True
-
-
-def _names_a_picture(file: InputFile) -> bool:
-    lines = next(read_lines(file, block_bytes=1 << 16), None)
-    return lines is not None and bool(re.search(SUFFIX, lines.text("line")[0].as_py()))
 
 
 def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
@@ -133,8 +124,7 @@ def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
         if _holds_bytes(chunk, name):
             return name
     pattern = f"{SUFFIX}$" if len(chunk.columns) > 1 else rf"{SUFFIX}(\s|$)"
-    shares = {name: pc.mean(pc.match_substring_regex(chunk.text(name), pattern)).as_py() for name in chunk.columns}
-    return next((name for name, share in shares.items() if share >= 0.5), None)
+    return next((name for name in chunk.columns if share(chunk.text(name), pattern) >= 0.5), None)
 
 
 def _holds_bytes(chunk: Chunk, name: str) -> bool:
@@ -179,11 +169,21 @@ def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
 
 
 def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
-    """Once training has named the text's column, another stands in only if it is the one column of words."""
-    if "text" not in settings.form.seen or not chunk.has_header:
-        return longest_text(chunk, free)
-    trained = settings.form.trained_column("text")
+    """The longest column of words. Once training has named the text's column, only a lone one stands in for it."""
     with_words = [name for name in free if chunk.is_number(name)[1].any()]
+    if "text" not in settings.form.seen or not chunk.has_header:
+        if not with_words:
+            raise JaglineError(
+                f"{chunk.file} holds no text or image paths, and too few columns for pixels; pass --text-column"
+            )
+        name = max(with_words, key=lambda name: pc.sum(pc.binary_length(chunk.text(name))).as_py())
+        if settings.form.kind is None and len(chunk) >= _MANY_ROWS and share(chunk.text(name), _TWO_WORDS) < 0.2:
+            raise JaglineError(
+                f"{chunk.file} has no column with a usual name for text, and its longest, {name}, seldom has two "
+                f"words. If that is the text, pass --text-column {shlex.quote(name)}; for features, use the ctr recipe"
+            )
+        return name
+    trained = settings.form.trained_column("text")
     if len(with_words) != 1:
         return chunk.require(trained, remedy="It held the text in training")
     settings.source.check_columns(chunk, missing=[trained], consequence=f"{with_words[0]!r} is read in its place")
@@ -201,7 +201,7 @@ def _reject_totals(chunk: Chunk, texts: pa.Array, labels: list[str], classes: se
         )
 
 
-def _text_rows(first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
     if settings.form.kind == "images":
         raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
     key, named = id_column(first), named_label(first, settings)
@@ -212,18 +212,256 @@ def _text_rows(first: Chunk, rest: Iterator[Chunk], settings: ReadSettings) -> I
     if label:
         seen["label"] = label
     classes: set[str] = set()
-    for chunk in chain([first], rest):
+    for chunk in chunks:
         found = [chunk.find(name) or name for name in texts]  # a JSON key may first come in a later chunk
         note_columns(chunk, settings, [*found, label])
         content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in found), " ")
         if (labels := cells(chunk, label)) and not settings.classes_known:
             _reject_totals(chunk, content, labels, classes)
-        yield Rows(
-            content=content,
-            labels=labels,
-            ids=cells(chunk, id_column(chunk)),
-            where=chunk.where,
-            usable=chunk.usable,
-            seen=seen,
-        )
+        yield chunk_rows(chunk, content, label, seen)
     settings.source.check_columns(chunk, missing=chunk.never_seen(texts))
+
+
+def _known_names(form: Form) -> list[str]:
+    """The names by which a header is known."""
+    texts = TEXT.known_names(form.trained_column("text"), *(form.text or "").split(","))
+    labels = CLASS.known_names(form.trained_column("label"), None if form.label in _ENDS else form.label)
+    return [*labels, *texts, *EXAMPLE_ID.names, *PIXELS.names, "path"]
+
+
+def named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
+    """The column of `--label`, or else one with the training column's name or a usual one, if there is any."""
+    form = settings.form
+    if not (settings.need_label or chunk.has_header):  # rows to predict may lack the label, so no position is sure
+        return None
+    if form.label is None:
+        return CLASS.find(chunk, trained=form.trained_column("label")) if chunk.has_header else None
+    if found := chunk.find(form.label):
+        return found
+    if not settings.need_label:
+        return None
+    if form.label in _ENDS:
+        return list(chunk.columns)[_ENDS[form.label]]
+    return chunk.require(form.label, remedy=_NAME_THE_LABEL)
+
+
+def label_among(chunk: Chunk, settings: ReadSettings, others: list[str]) -> str | None:
+    """The label, where `others` are the columns that are neither the example nor its id."""
+    if not settings.need_label:
+        return None
+    if named := named_label(chunk, settings):
+        return named
+    if len(others) == 1:
+        return _checked_label(chunk, others[0], settings)
+    if chunk.has_header:
+        return CLASS.require(chunk, remedy=_NAME_THE_LABEL)
+    if not others:
+        raise JaglineError(f"{chunk.file} has no label column; add one")
+    raise JaglineError(
+        f"{chunk.file} has no header, and any of {', '.join(others)} may be the label. {_NAME_THE_LABEL}"
+    )
+
+
+def _checked_label(chunk: Chunk, name: str, settings: ReadSettings) -> str:
+    """A column that is only guessed to be the training label must hold classes, and not times, ids or amounts."""
+    text = chunk.text(name)
+    if not settings.source.scoring and len(text) >= _MANY_ROWS:
+        are_times = looks_like_times(text).mean() > 0.5
+        if are_times or len(pc.unique(text)) > 0.75 * len(text):
+            raise JaglineError(
+                f"{chunk.file} has no column with a usual name for the label, and {name} "
+                f"{'holds times' if are_times else 'seldom repeats'}. Add a column of classes; "
+                f"if {name} is that, pass --label {shlex.quote(name)}"
+            )
+    return name
+
+
+def id_column(chunk: Chunk) -> str | None:
+    """`column_1` under a header is the nameless index that pandas writes."""
+    index = ["column_1"] if "column_1" in chunk.columns and "column_2" not in chunk.columns else []
+    return chunk.find(*EXAMPLE_ID.names, *index) if chunk.has_header else None
+
+
+def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
+    """The columns of `--text-column`, or else one with the training column's name or a usual one, if there is any.
+
+    Of several columns that are joined, scoring needs only one. The others are then given as the user spelled them.
+    """
+    form = settings.form
+    if form.text is None:
+        return [found] if (found := _usual_text(chunk, form)) else []
+    names = [form.text] if chunk.find(form.text) else [name.strip() for name in form.text.split(",")]
+    if settings.source.scoring and chunk.has_header and chunk.find(*names):
+        return [chunk.find(name) or name for name in names]
+    return [chunk.require(name, remedy="Correct --text-column") for name in names]
+
+
+def _usual_text(chunk: Chunk, form: Form) -> str | None:
+    return TEXT.find(chunk, trained=form.trained_column("text")) if chunk.has_header else None
+
+
+def note_columns(
+    chunk: Chunk, settings: ReadSettings, read: Collection[str | None], *, pixels: Collection[str] = ()
+) -> None:
+    """Have the columns that are not read reported. Labels and ids are expected, and `pixels` are too many to record."""
+    if chunk.has_header:
+        names = [name for name in chunk.columns if name not in pixels]
+        expected = {*read, named_label(chunk, settings), id_column(chunk)}
+        expected.update(name for name in names if CLASS.is_usual(name) or EXAMPLE_ID.is_usual(name))
+        settings.source.note_columns(chunk, names, expected=expected)
+
+
+def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
+    """In prediction, the rows whose cells are all empty. Each gets a black image, so that later ones do not shift."""
+    return np.zeros(len(chunk), bool) if settings.need_label else chunk.empty_rows()
+
+
+def chunk_rows(chunk: Chunk, content: np.ndarray | pa.Array, label: str | None, seen: Mapping[str, str]) -> Rows:
+    """A chunk's images or texts, with its labels and ids."""
+    labels, ids = cells(chunk, label), cells(chunk, id_column(chunk))
+    return Rows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable, seen=seen)
+
+
+def cells(chunk: Chunk, name: str | None) -> list[str] | None:
+    if name is None:
+        return None
+    return chunk.text(name).to_pylist() if name in chunk.columns else [""] * len(chunk)
+
+
+def _holds_pixels(chunk: Chunk) -> bool:
+    names = list(chunk.columns)
+    return len(names) >= FEWEST_PIXELS and all(chunk.is_number(name)[0].any() for name in names[2:-2][:12])
+
+
+def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings: ReadSettings) -> Iterator[Rows]:
+    """From a column whose every cell is a whole image, such as `[0, 7]`, `0|7`, `0,7` or `0 7`."""
+    form, count, scale = settings.form, 0, None
+    label = label_among(first, settings, [other for other in first.columns if other not in (name, id_column(first))])
+    # Between spaces, `0,7` is one number.
+    separators = "| " if share(first.text(name)[:_MANY_ROWS], r"[0-9]\s+[0-9]") else "|, "
+    for chunk in chunks:
+        lists = Spelling().items(chunk, chunk.require(name), separators)
+        lengths, blank = pc.list_value_length(lists).to_numpy(), blank_rows(chunk, settings)
+        count = count or int(np.bincount(lengths[lengths > 0], minlength=1).argmax())
+        shape = _pixel_shape(chunk.file, count, form)
+        chunk.reject(
+            (lengths != count) & ~blank,
+            lambda row: f"{name} has {lengths[row]} pixels, and other rows have {count}",  # noqa: B023
+        )
+        values = np.zeros((len(chunk), count))
+        whole = lengths == count
+        values[whole] = parse_numbers(lists.filter(whole).flatten(), "unknown").values.reshape(-1, count)
+        scale = scale or _scale(values, form)
+        note_columns(chunk, settings, [name, label])
+        yield _pixel_rows(chunk, values, lists, label, shape, scale, form)
+
+
+def _pixel_column_rows(
+    file: InputFile, first: Chunk, chunks: Iterable[Chunk], settings: ReadSettings
+) -> Iterator[Rows]:
+    """From a column for each pixel."""
+    form, key = settings.form, id_column(first)
+    names = [name for name in first.columns if name != key]
+    label = named_label(first, settings)
+    numbered = _numbered([name for name in names if name != label], form) if first.has_header else []
+    if numbered:
+        pixel_names = set(numbered)
+        label = label_among(first, settings, [name for name in names if name not in pixel_names])
+    elif (
+        first.has_header
+        and form.size is None
+        and 2 * sum(bool(re.search("[0-9]", name)) for name in names) < len(names)
+    ):
+        raise JaglineError(
+            f"{file.name} has columns of numbers, but names such as {names[2]!r} are not those of pixels. If the rows "
+            "are images, pass --size HEIGHTxWIDTH; for a table of features, use the ctr recipe"
+        )
+    elif label is None and flat_shape(len(names), form) is None and flat_shape(len(names) - 1, form):
+        label = names[_ENDS[form.label if form.label in _ENDS else _label_end(file, names, form)]]
+    elif label is None and settings.need_label:
+        CLASS.require(first, remedy=_NAME_THE_LABEL)
+    seen = {"label_end": "first" if label == names[0] else "last"} if label in (names[0], names[-1]) else {}
+    names = numbered or [name for name in names if name != label]
+    shape, scale, pixel_names = _pixel_shape(file.name, len(names), form), None, set(names)
+    for chunk in chunks:
+        note_columns(chunk, settings, [label], pixels=pixel_names)
+        values = np.stack([chunk.numbers(chunk.require(name)) for name in names], 1)
+        values[blank_rows(chunk, settings)] = 0
+        scale = scale or _scale(values, form)
+        rows = _pixel_rows(chunk, values, names, label, shape, scale, form)
+        yield replace(rows, seen=seen | dict(rows.seen))
+
+
+def _pixel_rows(
+    chunk: Chunk,
+    values: np.ndarray,
+    spelt: list[str] | pa.Array,
+    label: str | None,
+    shape: Shape,
+    scale: int,
+    form: Form,
+) -> Rows:
+    """`values`, [rows, pixels], as bytes. For messages, `spelt` has the pixels' columns, or each row's list of text."""
+    wrong = ~((values >= 0) & (values * scale <= 255))
+
+    def problem(row: int) -> str:
+        place = int(wrong[row].argmax())
+        if isinstance(spelt, list):
+            name, cell = spelt[place], chunk.text(spelt[place])[row]
+        else:
+            name, cell = f"pixel {place + 1}", spelt[row][place]
+        return f"{name} is {cell.as_py()!r}, but this file's pixels run from 0 to {255 // scale}"
+
+    chunk.reject(wrong.any(1), problem)
+    images = from_flat(np.rint(np.where(wrong, 0, values) * scale).astype(np.uint8), shape, form)
+    seen = ({"label": label} if label and chunk.has_header else {}) | ({"pixels": "0 to 1"} if scale > 1 else {})
+    return chunk_rows(chunk, images, label, seen)
+
+
+def _pixel_shape(file: str, pixels: int, form: Form) -> Shape:
+    if not pixels or (shape := flat_shape(pixels, form)) is None:
+        raise JaglineError(f"{file} has {pixels:,} pixels in a row, which make no square; give --size HEIGHTxWIDTH")
+    return shape
+
+
+def _numbered(names: list[str], form: Form) -> list[str]:
+    """Names such as `pixel0` or `1x1` in the order of their numbers, if they make an image and few others are there."""
+    patterns = {name: re.sub(r"[0-9]+", "#", column_key(name)) for name in names}
+    ((usual, count),) = Counter(patterns.values()).most_common(1)
+    if 2 * count <= len(names) or flat_shape(count, form) is None:
+        return []
+    alike = (name for name in names if patterns[name] == usual)
+    return sorted(alike, key=lambda name: [digits.zfill(12) for digits in re.findall(r"[0-9]+", name)])
+
+
+def _scale(values: np.ndarray, form: Form) -> int:
+    """255 if pixels run from 0 to 1. Zeros and ones alone mean what they did in training."""
+    fractions = ((values > 0) & (values < 1)).any() or form.seen.get("pixels") == "0 to 1"
+    return 255 if fractions and not (values > 1).any() else 1
+
+
+def _label_end(file: InputFile, names: list[str], form: Form) -> str:
+    """Whether the label is the first column or the last.
+
+    A pixel's values are spread much like its neighbour's, and a label's are not. The file is read until that shows:
+    in a file sorted by label, the first rows may have 0 at both ends.
+    """
+    edges = np.empty((4, 0))
+    for chunk in read_table(file, expected=_known_names(form), bad_rows=BadRows(skip=True)):
+        worded = [end for end, place in _ENDS.items() if chunk.is_number(names[place])[1].mean() > 0.5]
+        if len(worded) == 1:
+            return worded[0]
+        edges = np.hstack([edges, np.nan_to_num([chunk.numbers(names[place]) for place in (0, 1, -1, -2)])])
+        gap = _distance(edges[0], edges[1]) - _distance(edges[2], edges[3])
+        if abs(gap) > _CLEAR_GAP and (edges.shape[1] >= 20 or "label_end" not in form.seen):
+            return "first" if gap > 0 else "last"
+    if "label_end" in form.seen:
+        return form.seen["label_end"]
+    raise JaglineError(f"{file.name}: the label could be the first column or the last. {_NAME_THE_LABEL}")
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    """The Kolmogorov-Smirnov distance between two samples of one size."""
+    points = np.union1d(one, other)
+    below = [np.searchsorted(np.sort(sample), points, "right") for sample in (one, other)]
+    return float(np.abs(below[0] - below[1]).max() / len(one))
