@@ -211,7 +211,7 @@ def test_a_store_stands_for_its_files_and_brings_its_options(command, train, pre
 @pytest.mark.parametrize(("kind", "head"), [("roberta", "lstm"), ("xlnet", "transformer")])
 def test_other_encoders_and_heads_learn(train, data, tmp_path, kind, head):
     encoder = tiny_encoder(tmp_path / kind, kind, WORDS)
-    result = train("--head", head, "--steps", 30, "--test", data / "test.jsonl", encoder=encoder)
+    result = train("--head", head, "--steps", 20, "--test", data / "test.jsonl", encoder=encoder)
     assert result.json["test"]["rouge1"] > 90
 
 

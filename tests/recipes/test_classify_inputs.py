@@ -126,7 +126,7 @@ def test_pixel_tables_that_need_an_option(tmp_path):
 
 
 @pytest.mark.parametrize("labels", [[LABELS], [LABELS * 0 + 19, LABELS + 90]])
-def test_cifar(tmp_path, labels):
+def test_cifar_files_give_images_and_their_fine_labels(tmp_path, labels):
     images = pictures(3, 32, 32)
     content = np.column_stack([*labels, images.reshape(24, -1)]).astype("u1").tobytes()
     (tmp_path / "data_batch_1.bin").write_bytes(content)
@@ -250,7 +250,7 @@ def test_a_databases_null_is_no_class(tmp_path):
     assert jl.take(packed(path, skip_bad_rows=True), [0, 1])["label"] == ["null", "run"]
 
 
-def test_words():
+def test_texts_are_split_into_lower_case_words_and_marks():
     same = word_keys(pa.array(["It's<br />CAFÉ, 好吃", " it ' s cafe\u0301 , 好 吃 !!!", "", " "]), 7).to_pylist()
     assert same[0] == same[1] and len(set(same[0])) == 7
     assert same[2] == same[3] and len(same[2]) == 1

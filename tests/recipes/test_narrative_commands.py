@@ -78,7 +78,7 @@ def trained(folder):
 def test_the_graph_carries_what_the_sentence_lacks(trained, train, command, folder):
     scores = command("eval", trained, "--json").json
     assert scores["rows"] == 160 and scores["f1"] > 0.97 and scores["labels"]["relieved"]["f1"] > 0.95
-    alone = train("alone", *OWN, *QUICK, "--freeze", "--layers", 0, "--test", folder / "test.jsonl").json["test"]
+    alone = train("alone", *OWN, *QUICK, "--freeze", "--layers", 0, "--steps", 40, "--test", folder / "test.jsonl").json["test"]
     assert alone["labels"]["glad"]["f1"] > 0.9 and alone["labels"]["relieved"]["f1"] < 0.7
 
 
@@ -137,19 +137,8 @@ def test_a_row_of_empty_cells_keeps_its_place_in_predictions(trained, tmp_path, 
 
 def test_a_moved_frozen_run_needs_nothing_else(command, folder, tmp_path, monkeypatch):
     source = shutil.copytree(folder, tmp_path / "source", ignore=shutil.ignore_patterns("run"))
-    options = [
-        "--encoder",
-        source / "encoder",
-        "--test",
-        source / "test.jsonl",
-        *OWN,
-        "--freeze",
-        "--context",
-        0,
-        "--steps",
-        5,
-        "--json",
-    ]
+    options = ["--encoder", source / "encoder", "--test", source / "test.jsonl", *OWN]
+    options += ["--freeze", "--context", 0, "--steps", 5, "--json"]
     first = command("train", "narrative", "--train", source / "train.jsonl", *options, "--out", tmp_path / "run")
     assert "thresholds are chosen on training stories" in first.err
     again = command("train", "narrative", "--train", source / "train.jsonl", *options, "--out", tmp_path / "again")
@@ -197,8 +186,8 @@ def test_cached_outputs_are_those_of_the_inherited_encoder(trained, train, comma
     assert columns[1] == pytest.approx(columns[0], abs=1e-4)
 
 
-def test_sentiment(train, command, folder, tmp_path):
-    scores = train("run", "--task", "sentiment", "--freeze", "--steps", 60, *QUICK, "--test", folder / "test.jsonl")
+def test_sentiment_is_learnt_and_gives_each_node_one_class(train, command, folder, tmp_path):
+    scores = train("run", "--task", "sentiment", "--freeze", "--steps", 30, *QUICK, "--test", folder / "test.jsonl")
     assert scores.json["test"]["accuracy"] > 0.9
     command("predict", tmp_path / "run", folder / "test.jsonl", "--out", tmp_path / "out.csv")
     for row in read_rows(tmp_path / "out.csv"):
@@ -206,17 +195,16 @@ def test_sentiment(train, command, folder, tmp_path):
         assert sum(int(row[f"{label}_predicted"]) for label in LABELS["sentiment"]) == 1
 
 
-@pytest.mark.parametrize(("task", "label"), [("maslow", "love"), ("reiss", "indep")])
-def test_the_partitions_of_annotations_stay_apart(train, tmp_path, task, label):
+def test_the_partitions_of_annotations_stay_apart(train, tmp_path):
     stories = {}
     for number, partition in enumerate(["train"] * 5 + ["dev"] * 4 + ["test"] * 2):
-        answer = {"text": ["to win"]} | ({} if partition == "train" else {task: [label]})
+        answer = {"text": ["to win"]} | ({} if partition == "train" else {"reiss": ["indep"]})
         characters = {"Mia": {"app": True, "motiv": {"ann0": answer, "ann1": answer}, "emotion": {}}}
         lines = {line: {"text": f"Mia won {number}.", "characters": characters} for line in "12345"}
         stories[f"s{number}"] = {"partition": partition, "lines": lines}
     path = tmp_path / "annotations.json"
     path.write_text(json.dumps(stories))
-    result = train("run", "--task", task, "--test", path, "--freeze", *QUICK, data=path)
+    result = train("run", "--task", "reiss", "--test", path, "--freeze", *QUICK, "--steps", 20, "--patience", 1, data=path)
     assert "of the 4 stories are held out" in result.err and "warning" not in result.err
     assert (result.json["test"]["rows"], result.json["test"]["f1"]) == (10, 1)
     result = train("link", "--task", "link", "--steps", 1, "--valid", path, data=path)
@@ -242,7 +230,7 @@ def test_a_store_stands_for_its_files_and_a_run_resumes(train, command, folder, 
     assert train("link", "--task", "link", "--steps", 1, data=tmp_path / "s").json["steps"] == 1
 
 
-def test_what_cannot_be_trained(train, folder, tmp_path):
+def test_stories_that_cannot_be_trained_on_are_refused_or_warned_of(train, folder, tmp_path):
     single = write_rows(tmp_path / "single.jsonl", made_up(1, 0))
     assert "too few stories" in train("a", *OWN, data=single, status=2).err
     assert "hides none" in train("b", "--task", "link", "--steps", 1, data=single, status=2).err

@@ -191,7 +191,7 @@ def test_scores_equal_scikit_learn_s():
     assert first["always_edge_f1"] == pytest.approx(always[2])
 
 
-def test_thresholds():
+def test_thresholds_give_the_best_f1():
     rng = np.random.default_rng(0)
     logits = rng.normal(-1, 1.5, 20_000)
     truth = rng.random(20_000) < 1 / (1 + np.exp(-logits))
