@@ -96,7 +96,10 @@ def test_texts_are_learnt_and_predicted_from_tables_or_lines(command, tmp_path):
     write_reviews(tmp_path / "test.csv", 10, seed=1)
     how = ("train", "classify", "--train", "train.csv", "--out", "run")
     assert "cannot read text" in command(*how, "--model", "vgg16", status=2).err
-    assert command(*how, "--test", "test.csv", "--dim", 16, "--lr", 0.03, "--steps", 15, "--json").json["test"]["accuracy"] == 1
+    assert (
+        command(*how, "--test", "test.csv", "--dim", 16, "--lr", 0.03, "--steps", 15, "--json").json["test"]["accuracy"]
+        == 1
+    )
 
     command("predict", "run", "test.csv", "--out", "out.csv")
     assert [row["id"] for row in read(tmp_path / "out.csv")] == [f"r{row}" for row in range(10)]

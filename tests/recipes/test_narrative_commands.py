@@ -78,7 +78,9 @@ def trained(folder):
 def test_the_graph_carries_what_the_sentence_lacks(trained, train, command, folder):
     scores = command("eval", trained, "--json").json
     assert scores["rows"] == 160 and scores["f1"] > 0.97 and scores["labels"]["relieved"]["f1"] > 0.95
-    alone = train("alone", *OWN, *QUICK, "--freeze", "--layers", 0, "--steps", 40, "--test", folder / "test.jsonl").json["test"]
+    alone = train(
+        "alone", *OWN, *QUICK, "--freeze", "--layers", 0, "--steps", 40, "--test", folder / "test.jsonl"
+    ).json["test"]
     assert alone["labels"]["glad"]["f1"] > 0.9 and alone["labels"]["relieved"]["f1"] < 0.7
 
 
@@ -204,7 +206,9 @@ def test_the_partitions_of_annotations_stay_apart(train, tmp_path):
         stories[f"s{number}"] = {"partition": partition, "lines": lines}
     path = tmp_path / "annotations.json"
     path.write_text(json.dumps(stories))
-    result = train("run", "--task", "reiss", "--test", path, "--freeze", *QUICK, "--steps", 20, "--patience", 1, data=path)
+    result = train(
+        "run", "--task", "reiss", "--test", path, "--freeze", *QUICK, "--steps", 20, "--patience", 1, data=path
+    )
     assert "of the 4 stories are held out" in result.err and "warning" not in result.err
     assert (result.json["test"]["rows"], result.json["test"]["f1"]) == (10, 1)
     result = train("link", "--task", "link", "--steps", 1, "--valid", path, data=path)
