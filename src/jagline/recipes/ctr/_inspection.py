@@ -1,5 +1,6 @@
 """Looking at a trained model: its scores by the values of a column, and what each column is worth to it."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
@@ -11,7 +12,7 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
-from jagline.pipeline._task import batch_bounds
+from jagline.pipeline._task import BATCH_ENTRIES, batch_bounds
 from jagline.recipes import Scorer
 from jagline.recipes.ctr._task import entries_of
 
@@ -49,7 +50,14 @@ def importance_on(store: Any, features: Features, scorer: Scorer) -> dict[str, d
     rows = np.sort(np.random.default_rng(0).permutation(len(store))[:_IMPORTANCE_ROWS])
     size = scorer.task.scoring.batch_size or scorer.task.batch_size
     score = partial(logits_of, scorer.model, device=scorer.device, size=size, padded=scorer.is_export)
-    return importance(features, score, jl.take(store, rows), _IMPORTANCE_REPEATS)
+    return importance(features, score, take_at_most(store, rows, 32 * BATCH_ENTRIES), _IMPORTANCE_REPEATS)
+
+
+def take_at_most(store: Any, rows: np.ndarray, entries: int) -> Batch:
+    """These rows or, if their lists are long, an even share of them with about this many entries."""
+    probe = rows[:: -(-len(rows) // 256)]
+    total = entries_of(jl.take(store, probe), len(probe)).mean() * len(rows)
+    return jl.take(store, rows[:: max(1, math.ceil(total / entries))])
 
 
 def importance(

@@ -20,6 +20,7 @@ _ROC_POINTS = 200
 _BINS = 10
 _MOST_FIELDS = 100
 _SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows to score for the importance, over all columns and repeats
+_SHUFFLED_ENTRIES = 1 << 23
 _MOST_VALUES = 20
 _ALIKE = 1e-4  # logits within this range count as all the same
 
@@ -36,7 +37,8 @@ def panels(sample: Sample) -> Iterator[Panel]:
         _warn_if_alike(logits.view(len(rows), -1))
         yield from _curves(features.labels, logits, batch, source)
         if len(columns := set(features.field_columns)) <= _MOST_FIELDS:
-            few = jl.take(sample.store, sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns)))))
+            picked = sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns))))
+            few = _inspection.take_at_most(sample.store, picked, _SHUFFLED_ENTRIES)
             found = _inspection.importance(features, score, few, _REPEATS)
             if len(columns) > 1 and np.isfinite([each["auc_drop"] for each in found.values()]).all():
                 yield _importance(found, len(few["label"]))

@@ -17,7 +17,7 @@ from jagline.recipes.ctr._options import unnamed_class_error
 from jagline.util._messages import say
 
 _FIELDS_SHOWN = 6
-_ATTENTION_COST = 8  # the memory that a history's entry takes, against that of an entry which is only looked up
+_ATTENTION_COST = 16  # the memory that a history's entry takes, against that of an entry which is only looked up
 
 
 class ClickTask(Task):
