@@ -1,4 +1,4 @@
 from ._features import Features as Features
 from ._field_vectors import FieldVectors as FieldVectors
-from ._layout import Layout as Layout
+from ._encoder import Layout as Layout
 from ._options import FeatureOptions as FeatureOptions

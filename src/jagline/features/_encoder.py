@@ -1,94 +1,229 @@
-"""Parsed rows to rows of the embedding table."""
+"""`Encoder`: a schema with its vocabulary, which turns a table's parsed rows into rows of the embedding table."""
 
 import json
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import accumulate, chain
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
-from jagline.features._buckets import bucket_numbers
-from jagline.features._cells import as_lists
-from jagline.features._feature_index import FieldLookup
-from jagline.features._layout import Layout
-from jagline.features._rows import MISSING_KEY, PASSED_ON
-from jagline.features._schema import BUCKETED_KINDS, SPARSE_FORMATS, Schema
+from jagline.features._options import FeatureOptions
+from jagline.features._reader import MISSING_KEY, PASSED_ON, RowReader, flat, shaped_like, text_column
+from jagline.features._schema import Schema, stored_kind
+from jagline.features._spelling import Spelling, as_lists
+from jagline.features._vocabulary import IdCounter
+from jagline.features.kinds import Bucketed, IdField, NotPlain, Slot
+from jagline.features.kinds._field import Tally
+from jagline.features.kinds._ids import plain_texts
 from jagline.formats._chunk import column_key
-from jagline.formats._keys import KeyIndex
+from jagline.formats._keys import KeyIndex, hash_parts
+from jagline.formats._roles import ROW_ID
 
-NEW_FIELDS = "(fields not seen in training)"
-LARGEST_DEVIATIONS = 10.0  # of a vector's entry, so that one wild value cannot swamp a model
-_Columns = dict[str, Any]
+_MOST_PLAIN_BYTES = 1 << 20
+_COMMON_SPELLING = Spelling(nulls=())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The shape of the batches that a `Features` gives. Its fields are those of `index`, then vectors, then histories.
+
+    Args:
+        table_rows: The rows of the one table that all fields share.
+        indexed_fields: How many fields have their table rows in the batch's `index`, a `Ragged`.
+        one_per_field: Each row has each of those fields once, in order. Otherwise the batch has `field` and `value`
+            for each entry of `index`.
+        buckets: For each field of ordered buckets: its number, its first table row, and how many rows it has.
+        vector_widths: The widths of the vectors, which stand side by side in the batch's `vectors`.
+        history_items: For each history, `history_0` and so on, the number of its item's field.
+    """
+
+    table_rows: int
+    indexed_fields: int
+    one_per_field: bool
+    buckets: tuple[tuple[int, int, int], ...] = ()
+    vector_widths: tuple[int, ...] = ()
+    history_items: tuple[int, ...] = ()
+    _lineage: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of the vocabulary, for `fit` to check
+
+    @property
+    def fields(self) -> int:
+        """The number of fields of all kinds."""
+        return self.indexed_fields + len(self.vector_widths) + len(self.history_items)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Encoder:
-    """The table's rows are: for each indexed field one for a missing and one for an unknown id; buckets; then ids."""
+    """The table's rows are: for each indexed field one for a missing and one for an unknown id; buckets; then ids.
+
+    Args:
+        vocabulary: The ids' keys, in the order of their rows.
+        hash_buckets: Ids have no vocabulary, and are hashed into this many rows.
+        rows_by_position: Parsed rows hold positions in place of keys, and these are their table rows.
+    """
 
     schema: Schema
-    edges: list[list[float]]
-    """For each bucketed field, where each of its buckets but the first begins."""
-    vocabulary: np.ndarray
-    hash_buckets: int | None
-    lookup: FieldLookup
-    scales: list[list[float]] = field(default_factory=list)
-    """The mean and the deviation of each entry of the vectors."""
+    vocabulary: np.ndarray = field(default_factory=partial(np.empty, 0, np.uint64))
+    hash_buckets: int | None = None
     rows_by_position: np.ndarray | None = None
 
     @cached_property
+    def reader(self) -> RowReader:
+        return RowReader(self.schema)
+
+    @cached_property
     def first_id_row(self) -> int:
-        return 2 * len(self.schema.indexed) + sum(len(edges) + 1 for edges in self.edges)
+        return 2 * len(self.schema.indexed) + sum(each.table_rows for each in self.schema.fields)
+
+    def slots(self, ids: Callable[[int], dict[str, int]]) -> list[Slot]:
+        """Each field's place in the table. `ids` gives the vocabulary of the field with a number."""
+        schema = self.schema
+        firsts = accumulate((each.table_rows for each in schema.fields), initial=2 * len(schema.indexed))
+        pairs = zip(schema.owners, firsts, strict=False)
+        return [Slot(2 * owner, first, self.look_up, partial(ids, owner)) for owner, first in pairs]
 
     @cached_property
     def layout(self) -> Layout:
-        schema, ordered = self.schema, ("numeric", "time", "hour")
-        buckets = [(number, first, len(edges) + 1) for number, (first, edges) in self.buckets.items()]
+        schema, fields = self.schema, list(enumerate(self.schema.fields))
+        ordered = [(number, each) for number, each in fields if isinstance(each, Bucketed) and each.is_ordered]
         return Layout(
             table_rows=max(1, self.first_id_row + (self.hash_buckets or len(self.vocabulary))),
             indexed_fields=len(schema.indexed),
-            one_per_field=all(each.kind != "multi-valued" for each in schema.indexed),
-            buckets=tuple(each for each in buckets if schema.fields[each[0]].kind in ordered),
-            vector_widths=tuple(each.width for each in schema.fields if each.kind == "vector"),
-            history_items=tuple(schema.item_of(each) for each in schema.fields if each.kind == "history"),
+            one_per_field=not any(each.is_list for each in schema.indexed),
+            buckets=tuple((number, self.field_slots[number].first, each.table_rows) for number, each in ordered),
+            vector_widths=tuple(each.sampled_width for each in schema.fields if each.place == "vectors"),
+            history_items=tuple(schema.owners[number] for number, each in fields if each.place == "history"),
         )
 
     @cached_property
     def table_digest(self) -> str:
         """Equal for two encoders whose table rows stand for the same things, whatever their labels."""
-        fields = [(column_key(each.name), each.kind) for each in self.schema.indexed]
-        digest = xxhash.xxh3_64(json.dumps([fields, self.edges, self.hash_buckets]).encode())
+        fields = [(column_key(each.name), stored_kind(each)) for each in self.schema.indexed]
+        edges = [each.edges for each in self.schema.fields if isinstance(each, Bucketed)]
+        digest = xxhash.xxh3_64(json.dumps([fields, edges, self.hash_buckets]).encode())
         digest.update(self.vocabulary.data)
         return digest.hexdigest()
 
-    @cached_property
-    def buckets(self) -> dict[int, tuple[int, np.ndarray]]:
-        """Each bucketed field's first table row and edges."""
-        numbers = [number for number, each in enumerate(self.schema.fields) if each.kind in BUCKETED_KINDS]
-        firsts = np.cumsum([2 * len(self.schema.indexed), *(len(edges) + 1 for edges in self.edges)])[:-1].tolist()
-        edges = [np.array(each, np.float32 if self.schema.version > 1 else np.float64) for each in self.edges]
-        return dict(zip(numbers, zip(firsts, edges, strict=True), strict=True))
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The attributes that are too large to be saved as JSON."""
+        return {"vocabulary": self.vocabulary}
 
-    def for_positions(self, keys: np.ndarray | None) -> "Encoder":
-        """The same encoder, for rows that hold positions in `keys` in place of keys."""
-        return self if keys is None else replace(self, rows_by_position=self._id_rows(keys))
+    def describe(self) -> str:
+        count = "1 field" if len(self.schema.fields) == 1 else f"{len(self.schema.fields)} fields"
+        ids = f"{len(self.vocabulary):,} ids in the vocabulary"
+        if self.hash_buckets:
+            ids = f"ids hashed into {self.hash_buckets:,} rows"
+        return "\n".join([f"format {self.schema.format}: {count}, {ids}", *self.described_columns()])
+
+    def described_columns(self) -> list[str]:
+        return self.schema.describe()
+
+    def steps(self) -> list[str]:
+        """How a row is encoded, in words, for those who serve an export without jagline."""
+        return [
+            "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f.",
+            *dict.fromkeys(each.steps for each in self.schema.fields if each.steps),
+            "An id is written as its field's spelling says: in its unicode_form, with spaces for no-break spaces; with "
+            "whole_numbers, 7.0 as 7; with exponents, 1e+05 as 100000; if it is all digits, with zeros in front up to "
+            "digits; and with flags, any word for false or true as the first or the second. Its nulls are missing.",
+            "An id's key is hash_text(id, seed). The seed is hash_text(name, 0) of the field's name in NFKC, "
+            "case-folded, without white space, _ and -.",
+        ]
+
+    def tallies(self) -> dict[str, Tally]:
+        """What fitting gathers besides the counts of ids, by the parsed column that it is gathered from."""
+        widths: Counter[str] = Counter()
+        for each in self.schema.fields:
+            widths[each.place] += each.sampled_width
+        made = {str(number): each.tally(widths[each.place]) for number, each in enumerate(self.schema.fields)}
+        return {name: tally for name, tally in made.items() if tally is not None}
+
+    def fitted(self, tallies: Mapping[str, Any], rows: int, options: FeatureOptions) -> Self:
+        """With what the fields learn from the `tallies` of all the training rows."""
+        fields = (each.fit(tallies.get(str(number)), rows, options) for number, each in enumerate(self.schema.fields))
+        return replace(self, schema=replace(self.schema, fields=tuple(fields)))
+
+    def counted(self, rows: pa.RecordBatch, counter: IdCounter | None) -> pa.RecordBatch:
+        """Count the rows' ids. The rows come back without the ids' text, and with positions in place of keys."""
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        for number, owner in enumerate(self.schema.owners):
+            if (text := columns.pop(text_column(number), None)) is not None and counter is not None:
+                keys = columns[str(number)]
+                columns[str(number)] = shaped_like(keys, counter.add(flat(keys).to_numpy(), owner, flat(text)))
+        return pa.record_batch(columns)
+
+    def fields_of(self, owners: np.ndarray) -> np.ndarray:
+        """The int16 field numbers of what `counted` gave the counter as owners, which in a table are those numbers."""
+        return owners.astype(np.int16)
+
+    def for_positions(self, counter: IdCounter | None) -> Self:
+        """The same encoder, for the rows that `counted` gave back."""
+        return self if counter is None else replace(self, rows_by_position=self.id_rows(counter.keys()))
 
     def encode(self, rows: pa.RecordBatch, unknown: Counter[str]) -> pa.RecordBatch:
-        """The store's columns for these rows. Unknown ids are added to `unknown`, by field."""
-        columns = self._sparse(rows, unknown) if self.schema.format in SPARSE_FORMATS else self._table(rows, unknown)
-        return pa.record_batch(columns | {name: rows[name] for name in PASSED_ON if name in rows.schema.names})
+        """The store's columns for these parsed rows. Entries that are left out are counted in `unknown`."""
+        passed_on = {name: rows[name] for name in PASSED_ON if name in rows.schema.names}
+        return pa.record_batch(self.inputs(rows, unknown) | passed_on)
 
-    @cached_property
-    def _index(self) -> KeyIndex:
-        return KeyIndex(self.vocabulary)
+    def inputs(self, rows: pa.RecordBatch, unknown: Counter[str]) -> dict[str, Any]:
+        encoded, lengths = [], {}
+        for number, (each, slot) in enumerate(zip(self.schema.fields, self.field_slots, strict=True)):
+            encoded.append(each.encode(flat(cells := rows[str(number)]).to_numpy(), slot))
+            if each.is_list:
+                lengths[number] = cells.value_lengths().to_numpy()
+        return self._joined(encoded, lengths, len(rows))
 
-    @cached_property
-    def _names(self) -> list[str]:
-        return self.schema.field_names
+    def encode_values(self, rows: Sequence[Mapping[Any, Any]], keys: Mapping[str, Any]) -> pa.RecordBatch:
+        """As reading and `encode` give, but much quicker for a service's few dicts. It may raise `NotPlain`.
 
-    def _id_rows(self, keys: np.ndarray) -> np.ndarray:
+        `keys` has the dicts' key for each column, as `dict_keys` gives them.
+        """
+        parsed: dict[str, Any] = {}
+        encoded: list[Any] = []
+        texts, lengths = {}, {}
+        for number, (each, slot) in enumerate(zip(self.schema.fields, self.field_slots, strict=True)):
+            if each.name not in parsed:
+                key = keys[each.name]
+                parsed[each.name] = each.parse_values([row.get(key) for row in rows])
+            values = each.derive(parsed[each.name])
+            if each.is_list:
+                lengths[number] = np.fromiter(map(len, values), np.int32, len(rows))
+                values = list(chain.from_iterable(values))
+            if isinstance(each, IdField):
+                texts[number] = values if type(values) is list else values.to_pylist()
+            encoded.append(None if number in texts else each.encode(values, slot))
+        # All the fields' ids are looked up at once, since each call to Arrow costs as much as a hundred cells.
+        text = pa.array(list(chain.from_iterable(texts.values())), pa.string())
+        if text.get_total_buffer_size() > _MOST_PLAIN_BYTES or not _COMMON_SPELLING.normalize(text).equals(text):
+            raise NotPlain
+        sizes, (seeds, missing) = np.fromiter(map(len, texts.values()), np.int64, len(texts)), self._seeds_and_missing
+        found, start = self.look_up(hash_parts(text, sizes, seeds, empty=MISSING_KEY), missing.repeat(sizes)), 0
+        for number, size in zip(texts, sizes.tolist(), strict=True):
+            encoded[number] = found[start : (start := start + size)]
+        columns = self._joined(encoded, lengths, len(rows))
+        if "" in keys:
+            if not all(map(str.isascii, ids := plain_texts([row.get(keys[""]) for row in rows]))):
+                raise NotPlain
+            columns["id"] = pa.array([text.strip() for text in ids])
+        return pa.record_batch(columns)
+
+    def dict_keys(self, keys: frozenset[Any]) -> dict[str, Any] | None:
+        """Which of dicts' keys each column has, and under "" the row's id. None if `encode_values` cannot tell."""
+        given = {column_key(str(key)): key for key in keys}
+        found = {each.name: given.get(column_key(each.name)) for each in self.schema.fields}
+        # A name that no key matches may still be that of a nested key, or a position.
+        is_nested = any(key is None and "." in name for name, key in found.items())
+        if is_nested or len(given) < len(keys) or self.schema.positions[:1] == ("column_1",):
+            return None
+        return found | {"": given[key] for key in map(column_key, reversed(ROW_ID.names)) if key in given}
+
+    def id_rows(self, keys: np.ndarray) -> np.ndarray:
         """Table rows, which for unknown ids lie below `first_id_row`."""
         if self.rows_by_position is not None:
             return self.rows_by_position.take(keys, mode="clip")  # which is the quickest mode
@@ -96,101 +231,101 @@ class Encoder:
             return (keys % np.uint64(self.hash_buckets)).astype(np.int32) + self.first_id_row
         return self._index.find(keys) + self.first_id_row
 
-    def bucket_rows(self, number: int, values: np.ndarray) -> np.ndarray:
-        first, edges = self.buckets[number]
-        rows = bucket_numbers(edges, values) + np.int32(first)
-        rows[np.isnan(values).nonzero()] = 2 * number
-        return rows
-
-    def id_rows(self, keys: np.ndarray, missing_rows: Any) -> np.ndarray:
+    def look_up(self, keys: np.ndarray, missing_rows: Any) -> np.ndarray:
         """`missing_rows` is the field's row for missing ids, for all keys or for each. The next is for unknown ids."""
-        rows, present = self._id_rows(keys), keys != MISSING_KEY
+        rows, present = self.id_rows(keys), keys != MISSING_KEY
         # A field's own two rows lie below all ids'. Masks and `where` would branch on every cell.
         return np.maximum(rows * ((rows >= self.first_id_row) & present), present + missing_rows)
 
-    def joined(
-        self, rows: dict[int, np.ndarray], lengths: dict[int, np.ndarray], vectors: np.ndarray | None, count: int
-    ) -> _Columns:
-        """A table's columns, from each field's table rows, the lengths of those that are lists, and its vectors."""
-        layout = self.layout
-        columns = self._indexed([rows[number] for number in range(layout.indexed_fields)], lengths, count)
-        if vectors is not None:
-            columns["vectors"] = self._standardised(vectors)
-        for place, number in enumerate(range(layout.fields - len(layout.history_items), layout.fields)):
-            columns[f"history_{place}"] = as_lists(rows[number], lengths[number])
-        return columns
+    def columns_of(self, batch: pa.RecordBatch) -> list[pa.Array]:
+        """Encoded rows as a column for each field, which has the sum of a list's table rows."""
+        columns, fields = [batch[name] for name in ("vectors", *self._histories) if name in batch.schema.names], self.layout.indexed_fields
+        if not fields:
+            return columns
+        index = batch["index"].flatten().to_numpy()
+        if not self.layout.one_per_field:
+            slots = pc.list_parent_indices(batch["index"]).to_numpy() * fields + batch["field"].flatten().to_numpy()
+            index = np.bincount(slots, index * batch["value"].flatten().to_numpy().astype(float), len(batch) * fields)
+        return [*map(pa.array, index.reshape(-1, fields).T), *columns]
 
-    def _table(self, parsed: pa.RecordBatch, unknown: Counter[str]) -> _Columns:
-        rows, lengths, vectors = {}, {}, []
-        for number, each in enumerate(self.schema.fields):
-            cells = parsed[str(number)]
-            values = (cells.flatten() if pa.types.is_nested(cells.type) else cells).to_numpy()
-            if each.kind == "vector":
-                vectors.append(values.reshape(len(cells), -1))
-            elif number in self.buckets:
-                rows[number] = self.bucket_rows(number, values)
-            else:
-                missing_row = np.int32(2 * (self.schema.item_of(each) if each.kind == "history" else number))
-                rows[number] = self.id_rows(values, missing_row)
-                unknown[self._names[number]] += int(np.count_nonzero(rows[number] == missing_row + 1))
-            if pa.types.is_list(cells.type):
-                lengths[number] = cells.value_lengths().to_numpy()
-        return self.joined(rows, lengths, np.concatenate(vectors, axis=1) if vectors else None, len(parsed))
+    def count_unknown(self, batch: pa.RecordBatch) -> np.ndarray:
+        """[2, fields]: how many of each field's encoded ids are unknown, and how many rows have such an id."""
+        fields, indexed = len(self.schema.fields), self.layout.indexed_fields
+        counts = np.zeros((2, fields), np.int64)
+        columns = {"index": None} if indexed else {}
+        for name, number in (columns | self._histories).items():
+            offsets = batch[name].offsets.to_numpy()
+            values = batch[name].values.to_numpy()[offsets[0] : offsets[-1]]
+            places = (values < 2 * indexed).nonzero()[0]
+            if len(places := places[values[places] & 1 == 1]):
+                owners = values[places] >> 1 if number is None else np.full(len(places), number)
+                counts[0] += np.bincount(owners, minlength=fields)
+                if number is not None or not self.layout.one_per_field:
+                    owners = np.unique(np.searchsorted(offsets - offsets[0], places, "right") * fields + owners) % fields
+                counts[1] += np.bincount(owners, minlength=fields)
+        return counts
 
-    def _indexed(self, columns: list[np.ndarray], lengths: dict[int, np.ndarray], count: int) -> _Columns:
-        if not columns:
-            return {}
-        if self.layout.one_per_field:  # the field is the position, and every value is 1
-            return {"index": as_lists(np.array(columns, np.int32).T.ravel(), np.full(count, len(columns)))}
-        ones = np.ones(count, np.int32)
-        counts = np.array([lengths.get(number, ones) for number in range(len(columns))]).T
-        fields = np.repeat(np.tile(np.arange(len(columns), dtype=np.int16), count), counts.ravel())
-        index = np.empty(len(fields), np.int32)
-        index[np.argsort(fields, kind="stable")] = np.concatenate(columns)
-        return _entries(counts.sum(axis=1), index, fields, np.ones(len(index), np.float32))
+    def unknown_shares(self, counts: np.ndarray, rows: int) -> dict[str, float]:
+        """For each column of ids, the share of the rows whose id is unknown, given the sum of `count_unknown`."""
+        shares = (counts[1] / max(rows, 1)).tolist()
+        return {self.schema.fields[number].name: shares[number] for number in self._id_fields}
 
-    def _standardised(self, matrix: np.ndarray) -> pa.Array:
-        """With 0, the mean, for what is missing."""
-        mean, deviation = np.array(self.scales)
-        scaled = np.nan_to_num((matrix - mean) / deviation).clip(-LARGEST_DEVIATIONS, LARGEST_DEVIATIONS)
-        return pa.FixedSizeListArray.from_arrays(scaled.astype(np.float32).ravel(), matrix.shape[1])
+    @cached_property
+    def field_slots(self) -> list[Slot]:
+        """As `slots`, without the ids' text."""
+        return self.slots(lambda number: {})
 
-    def _sparse(self, rows: pa.RecordBatch, unknown: Counter[str]) -> _Columns:
-        is_feed = self.schema.format == "feed"
-        keys, owners, values = (
-            rows[name].flatten().to_numpy() for name in ("keys", "ids" if is_feed else "owners", "values")
-        )
-        lengths, fields = rows["keys"].value_lengths().to_numpy(), self.fields_of(owners)
-        if is_feed:
-            kept = (owners != 0) | (self.lookup.find(owners) >= 0)  # id 0 is padding, unless the index lists it
-        else:
-            kept = fields >= 0
-            unknown[NEW_FIELDS] += int(np.count_nonzero(~kept))
-        if not kept.all():
-            lengths = np.bincount(np.repeat(np.arange(len(lengths)), lengths)[kept], minlength=len(lengths))
-            keys, fields, values = keys[kept], fields[kept], values[kept]
-        index = self._id_rows(keys)
-        new = index < self.first_id_row
-        index[new] = 2 * fields[new].astype(np.int32) + 1
-        for number, count in enumerate(np.bincount(fields[new]).tolist()):
-            unknown[self._names[number]] += count
-        return _entries(lengths, index, fields, _squashed(values))
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(self.vocabulary)
 
-    def fields_of(self, owners: np.ndarray) -> np.ndarray:
-        """For sparse rows, from a feed's ids or libffm's field numbers. A table's are given back."""
-        if self.schema.format not in SPARSE_FORMATS:
-            return owners.astype(np.int16)
-        fields = self.lookup.find(owners)
-        if self.schema.format == "feed":  # whose last field has the ids that its index does not list
-            fields[fields < 0] = len(self.schema.fields) - 1
-        return fields
+    @cached_property
+    def _id_fields(self) -> list[int]:
+        return [number for number, each in enumerate(self.schema.fields) if isinstance(each, IdField)]
+
+    @cached_property
+    def _seeds_and_missing(self) -> tuple[np.ndarray, np.ndarray]:
+        seeds = np.array([self.reader.seeds[number] for number in self._id_fields], np.uint64)
+        return seeds, np.array([self.field_slots[number].missing for number in self._id_fields], np.int32)
+
+    @cached_property
+    def _histories(self) -> dict[str, int]:
+        """The field number of each history, by its column in a batch."""
+        numbers = [number for number, each in enumerate(self.schema.fields) if each.place == "history"]
+        return {f"history_{place}": number for place, number in enumerate(numbers)}
+
+    def _joined(self, encoded: list[np.ndarray], lengths: dict[int, np.ndarray], count: int) -> dict[str, Any]:
+        """A batch's columns, from each field's encoded values and the lengths of those that are lists."""
+        layout, columns = self.layout, {}
+        indexed = encoded[: layout.indexed_fields]
+        if indexed and layout.one_per_field:  # the field is the position, and every value is 1
+            columns["index"] = as_lists(np.array(indexed, np.int32).T.ravel(), np.full(count, len(indexed)))
+        elif indexed:
+            ones = np.ones(count, np.int32)
+            counts = np.array([lengths.get(number, ones) for number in range(len(indexed))]).T
+            fields = np.repeat(np.tile(np.arange(len(indexed), dtype=np.int16), count), counts.ravel())
+            index = np.empty(len(fields), np.int32)
+            index[np.argsort(fields, kind="stable")] = np.concatenate(indexed)
+            columns = entries(counts.sum(axis=1), index, fields, np.ones(len(index), np.float32))
+        if layout.vector_widths:
+            matrix = np.concatenate(encoded[len(indexed) : len(indexed) + len(layout.vector_widths)], axis=1)
+            columns["vectors"] = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+        return columns | {name: as_lists(encoded[number], lengths[number]) for name, number in self._histories.items()}
+
+    def to_onnx(self, graph: Any, slots: list[Slot]) -> dict[str, str]:
+        """As `inputs`, padded: the values `index`, `field`, `value`, `mask`, `vectors` and the histories, as needed."""
+        layout, op = self.layout, graph.op
+        encoded = [each.to_onnx(graph, slot) for each, slot in zip(self.schema.fields, slots, strict=True)]
+        indexed = encoded[: layout.indexed_fields]
+        feeds = {"index": op("Concat", *indexed, axis=1)} if indexed else {}
+        if not layout.one_per_field:
+            numbers = (op("Expand", number, op("Shape", column)) for number, column in enumerate(indexed))
+            mask = op("GreaterOrEqual", feeds["index"], 0)
+            feeds |= {"field": op("Concat", *numbers, axis=1), "mask": mask, "value": graph.cast(mask, np.float32)}
+        if layout.vector_widths:
+            feeds["vectors"] = op("Concat", *encoded[len(indexed) : len(indexed) + len(layout.vector_widths)], axis=1)
+        return feeds | {name: encoded[number] for name, number in self._histories.items()}
 
 
-def _entries(lengths: np.ndarray, index: np.ndarray, fields: np.ndarray, values: np.ndarray) -> _Columns:
-    return {name: as_lists(flat, lengths) for name, flat in (("index", index), ("field", fields), ("value", values))}
-
-
-def _squashed(values: np.ndarray) -> np.ndarray:
-    """Values up to 1 in size as they are, and 1 + log of larger ones, so that a raw count cannot swamp a model."""
-    size = np.abs(values)
-    return np.copysign(np.minimum(size, 1) + np.log(np.maximum(size, 1)), values).astype(np.float32)
+def entries(lengths: np.ndarray, index: np.ndarray, fields: np.ndarray, values: np.ndarray) -> dict[str, Any]:
+    return {name: as_lists(each, lengths) for name, each in (("index", index), ("field", fields), ("value", values))}

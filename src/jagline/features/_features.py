@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,14 +18,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline.features import _packing, _saving, _shifts
-from jagline.features._describing import describe
-from jagline.features._encoder import Encoder
-from jagline.features._growing import Growth
-from jagline.features._layout import Layout
+from jagline.features._checks import profile_of, shifted
+from jagline.features._encoder import Encoder, Layout
 from jagline.features._options import FeatureOptions
-from jagline.features._parts import Part
-from jagline.features._rows import RowReader
+from jagline.features._packing import Packed, Tallies, count_and_pack, fit_and_pack, in_memory, pack
+from jagline.features._saving import DESCRIPTION, IDS, fingerprint_of, load, save
+from jagline.features._splits import Part
+from jagline.features._targets import Target
+from jagline.features._vocabulary import Growth
+from jagline.features.kinds import Slot
 from jagline.formats import reading_as
 from jagline.formats._cache import cached
 from jagline.formats._raw_input import Source, paths_or_rows
@@ -44,8 +45,7 @@ if TYPE_CHECKING:
     from jagline.training._losses import Loss
 
 FOLDER = "features"  # in a store or a run
-_SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from", "columns", "options")
-_FOUND = ("rows", "profile", "changes", "grown_from")  # in fitting and growing
+_SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
 _LINEAGE = "vocabulary_lineage"  # in the metadata of encoded rows, where `fit` checks it against an earlier run
 _USUAL_BUCKETS = 50
 
@@ -59,7 +59,6 @@ class Features:
     def __init__(self, encoder: Encoder, settings: dict[str, Any], ids: Path | None) -> None:
         self._encoder, self._settings, self._ids = encoder, settings, ids
         self._schema = encoder.schema
-        self._reader = RowReader(encoder.schema)
         self._warned: set[str] = set()
         self._scratch: _Scratch | None = None  # the temporary folder of `ids`, if it has one
 
@@ -87,7 +86,7 @@ class Features:
 
         settings = {"features": asdict(replace(chosen, feature_index=None))}
         with reading_as(encoding=encoding, columns=names):
-            return _kept(fit_in, source, settings, [chosen.feature_index] if chosen.feature_index else [])
+            return _cached_features(fit_in, source, settings, [chosen.feature_index] if chosen.feature_index else [])
 
     def grow(self, data: Any, *, forget_after: int | None = None, encoding: str | None = None) -> Features:
         """The features for a run that continues on these training rows: old ids keep their rows, and new ones get some.
@@ -103,7 +102,7 @@ class Features:
         source = _source(data, options=options)
         settings = {"grown": self._identity, "forget_after": forget_after}
         with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
-            return _kept(lambda out: self._grow_and_pack(source, out, {}, forget_after or 0)[0], source, settings, [])
+            return _cached_features(lambda out: self._grow_and_pack(source, out, {}, forget_after or 0)[0], source, settings, [])
 
     @property
     def new_rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -123,24 +122,32 @@ class Features:
         self,
         data: Any,
         *,
-        split: Literal["train", "valid", "test"] | None = None,
+        split: Literal["train", "valid", "test", "all"] | None = None,
         encoding: str | None = None,
         strict: bool = False,
+        allow_missing: bool = False,
     ) -> Store | MemoryStore:
         """The rows for `fit`, `evaluate` or `predict`, with `label` if they have labels. Files are encoded once.
 
         Args:
-            split: Only the rows of this side of the times `valid_from` and `test_from` that `fit` was given.
-            strict: A missing or an unknown column is an error, instead of a warning.
+            split: Only the rows of this side of the times `valid_from` and `test_from` that `fit` was given. It must be
+                named for labelled rows that lie on both sides, since training on them all would leak.
+            strict: An unknown column, or a key that no dict has, is an error instead of a warning.
+            allow_missing: A file or a frame may lack a column, which then counts as empty.
         """
         times = {name: self._settings.get(name) for name in ("valid_from", "test_from")}
-        if split is not None and not (times.get(f"{split}_from") or (split == "train" and any(times.values()))):
-            raise JaglineError(f"split={split!r} needs features that were fitted with valid_from or test_from to match")
-        part = None if split is None else asdict(Part(side=split, **times))
+        is_divided, part = any(times.values()), None
+        if split is not None and split != "all":
+            if not (times.get(f"{split}_from") or (split == "train" and is_divided)):
+                raise JaglineError(f"split={split!r} needs features that were fitted with valid_from or test_from to match")
+            part = asdict(Part(side=split, **times))
         with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
             lenient = _source(data, options=SimpleNamespace(skip_bad_rows=True), labelled=False)
-            labelled = self._reader.has_labels(lenient)
-            options = SimpleNamespace(skip_bad_rows=labelled and self._settings["skip_bad_rows"], strict=strict)
+            labelled = self._encoder.reader.has_labels(lenient)
+            if labelled and is_divided and split is None:
+                self._refuse_both_sides(lenient)
+            skip = labelled and self._settings["skip_bad_rows"]
+            options = SimpleNamespace(skip_bad_rows=skip, strict=strict, allow_missing=allow_missing)
             source = replace(
                 lenient, options=options, labelled=labelled, scoring=part is None, part=part, _warned=self._warned
             )
@@ -154,9 +161,9 @@ class Features:
             settings = {"features": self.fingerprint, _LINEAGE: self._lineage, "part": part} | vars(options)
             return Store(cached(source.paths, settings, build, what=f"the encoded rows of {source.name}") / "rows")
 
-    def batch(self, data: Any, *, strict: bool = False) -> dict[str, Any]:
-        """The rows as one batch for the model. They need no label."""
-        options = SimpleNamespace(strict=strict)
+    def batch(self, data: Any, *, strict: bool = False, allow_missing: bool = False) -> dict[str, Any]:
+        """The rows as one batch for the model. They need no label. The options are those of `encode`."""
+        options = SimpleNamespace(strict=strict, allow_missing=allow_missing)
         with reading_as(columns=self._settings.get("columns", ())):
             rows = self._in_memory(_source(data, options=options, labelled=False, scoring=True, _warned=self._warned))
         return rows.collate(range(len(rows)))
@@ -164,16 +171,17 @@ class Features:
     @property
     def loss(self) -> Callable[[Tensor, Mapping[str, Any]], Loss]:
         """For `fit`: the log loss of logits, with the rows' weights, over the labels that each row has."""
-        from jagline.features._scores import binary_loss  # here, so that encoding needs no torch
-
-        return binary_loss
+        return self.target.loss
 
     @property
     def metrics(self) -> Callable[[Tensor, Mapping[str, Any]], dict[str, float]]:
         """For `fit`: `auc`, `logloss`, `calibration_error` and with a group `gauc`; with several labels, for each."""
-        from jagline.features._scores import binary_scores
+        return self.target.metrics
 
-        return partial(binary_scores, names=self.labels)
+    @property
+    def target(self) -> Target:
+        """What is predicted. Its `decode(outputs)` turns a model's outputs, as a numpy array, into named scores."""
+        return self._schema.target
 
     @cached_property
     def layout(self) -> Layout:
@@ -193,19 +201,19 @@ class Features:
     @property
     def labels(self) -> list[str]:
         """The label columns' names. With several, a batch's `label` is [rows, labels], and NaN where one is missing."""
-        return [label.name for label in self._schema.labels]
+        return self.target.names
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two `Features` that encode every row alike."""
-        return _saving.fingerprint_of(self._encoder, self._settings)
+        return fingerprint_of(self._encoder, self._settings)
 
     def ids(self) -> pa.Table:
         """The vocabulary in the order of its table rows: `row`, `field`, `id` and the training `count`."""
         if self._ids is None:
             if self._encoder.hash_buckets:
                 raise JaglineError("these features hash their ids, so their ids cannot be listed")
-            if self._schema.version == 1:
+            if self._settings.get("kept_no_text"):
                 raise JaglineError("these features are from a release that kept no ids' text, so it cannot be listed")
             raise JaglineError(
                 "these features lack their ids' text, which an export leaves out; give the run instead, or export it "
@@ -230,20 +238,20 @@ class Features:
 
     def describe(self) -> str:
         """What was made of each column, and how to correct it."""
-        return describe(self._encoder)
+        return self._encoder.describe()
 
     def save(self, folder: PathLike) -> None:
         """Add `features.json`, `features.safetensors` and `ids.parquet` to a folder."""
-        _saving.save(Path(folder), self._encoder, self._settings, self._ids)
+        save(Path(folder), self._encoder, self._settings, self._ids)
 
     @classmethod
     def load(cls, folder: PathLike) -> Features:
         """From a folder that `save` wrote, or from a run, a store or an export of the `ctr` recipe."""
         root = local_path(folder)
         places = (root, root / FOLDER, root / "preprocessing" / FOLDER)
-        found = next((place for place in places if (place / _saving.DESCRIPTION).exists()), root)
-        ids = found.absolute() / _saving.IDS
-        return cls(*_saving.load(found, (*_SETTINGS, *_FOUND)), ids if ids.exists() else None)
+        found = next((place for place in places if (place / DESCRIPTION).exists()), root)
+        ids = found.absolute() / IDS
+        return cls(*load(found), ids if ids.exists() else None)
 
     def __getstate__(self) -> dict[str, Any]:
         """A temporary file of ids goes with its owner, so a copy gets the content."""
@@ -263,45 +271,45 @@ class Features:
     @classmethod
     def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
         options = FeatureOptions(**{each.name: getattr(source.options, each.name) for each in fields(FeatureOptions)})
-        settings = {name: getattr(options, name) for name in _SETTINGS if hasattr(options, name)}
+        settings = {name: getattr(options, name) for name in _SETTINGS}
         settings["options"] = json.loads(json.dumps(asdict(replace(options, feature_index=None))))
         scratch = _Scratch()
-        packed = _packing.fit_and_pack(source, options, out, scratch.ids, partial(_metadata, metadata, settings))
+        packed = fit_and_pack(source, options, out, scratch.ids, partial(_metadata, metadata, settings))
         return cls._of(packed, settings, scratch), packed.store
 
     def _grow_and_pack(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
     ) -> tuple[Features, Store]:
         earlier, scratch, changes = self._encoder, _Scratch(), {"added": 0, "forgotten": 0}
-        options = FeatureOptions(min_count=source.options.min_count, hash_buckets=earlier.hash_buckets)
         settings = self._settings | {
             "valid_from": None,
             "test_from": None,
             "negative_rate": source.options.negative_rate,
             "grown_from": self._lineage,
+            "earlier_fingerprint": None,
         }
 
-        def settle(tally: Any, counter: Any) -> Encoder:
-            if counter is None:
+        def settle(tallies: Tallies) -> Encoder:
+            if (counter := tallies.ids) is None:
                 if forget_after:
                     say("not used: --forget-after, since hashed ids share a fixed number of rows")
                 return earlier
-            limits = {"min_count": options.min_count, "forget_after": forget_after}
+            limits = {"min_count": source.options.min_count, "forget_after": forget_after}
             growth = Growth(earlier.vocabulary, self._ids, counter, earlier.fields_of, **limits)
             growth.write(scratch.ids)
             changes.update(added=growth.added, forgotten=growth.forgotten)
             return replace(earlier, vocabulary=growth.vocabulary)
 
         described = partial(_metadata, metadata, settings)
-        packed = _packing.count_and_pack(source, self._schema, earlier.lookup, options, settle, out, described)
+        packed = count_and_pack(source, earlier, settle, out, described)
         grown = self._of(packed, settings, scratch)
-        shifted = _shifts.shifted(self._settings.get("profile", {}), packed.encoder, packed.sample, grown.new_rows[0])
-        grown._settings["changes"] = changes | {"shifted": shifted}
+        columns = shifted(self._settings.get("profile", {}), packed.encoder, packed.sample, grown.new_rows[0])
+        grown._settings["changes"] = changes | {"shifted": columns}
         return grown, packed.store
 
     @classmethod
-    def _of(cls, packed: _packing.Packed, settings: dict[str, Any], scratch: _Scratch) -> Features:
-        found = {"rows": len(packed.store), "profile": _shifts.profile_of(packed.encoder, packed.sample)}
+    def _of(cls, packed: Packed, settings: dict[str, Any], scratch: _Scratch) -> Features:
+        found = {"rows": len(packed.store), "profile": profile_of(packed.encoder, packed.sample)}
         features = cls(packed.encoder, settings | found, scratch.ids if scratch.ids.exists() else None)
         features._scratch = scratch
         return features
@@ -316,15 +324,43 @@ class Features:
         return [self.fingerprint, self._lineage, self._settings, self._ids and checksum(self._ids)]
 
     def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> Store:
-        return _packing.pack(
-            source, self._encoder, out, {**metadata, "features": self.fingerprint, _LINEAGE: self._lineage}
-        )
+        """A run of an earlier release held rows out by their numbers alone, and must be resumed on the same rows."""
+        metadata = {**metadata, "features": self.fingerprint, _LINEAGE: self._lineage}
+        return pack(source, self._encoder, out, metadata, copies=not self._settings.get("earlier_fingerprint"))
 
     def _in_memory(self, source: Source) -> MemoryStore:
-        parsed = self._reader.read(source, _packing.picker_for(source, self._schema))
-        store = MemoryStore([self._encoder.encode(rows, Counter()) for rows in parsed])
+        store = in_memory(source, self._encoder)
         store.metadata[_LINEAGE] = self._lineage
         return store
+
+    def _slots(self) -> list[Slot]:
+        """Each field's place in the table, with its ids' text."""
+
+        @cache
+        def by_field() -> dict[str, dict[str, int]]:
+            ids, known = self.ids(), defaultdict[str, dict[str, int]](dict)
+            if ids["id"].null_count:
+                raise JaglineError(
+                    f"{ids['id'].null_count:,} of this run's ids are from a release that kept no ids' text, and have "
+                    "not been seen since; continue it with --forget-after, or train again"
+                )
+            for field, text, row in zip(*(ids[name].to_pylist() for name in ("field", "id", "row")), strict=True):
+                known[field][text] = row
+            return known
+
+        return self._encoder.slots(lambda number: by_field()[self.fields[number]])
+
+    def _refuse_both_sides(self, source: Source) -> None:
+        name = "valid_from" if self._settings["valid_from"] else "test_from"
+        assert self._schema.time is not None
+        start, sides = self._schema.time.format.moment(name, self._settings[name]), set[bool]()
+        for times in self._encoder.reader.times(source._again()):
+            sides.update(np.unique(times >= start).tolist())
+            if len(sides) == 2:
+                raise JaglineError(
+                    f"{source.name} has rows from before and after {name}, {self._settings[name]}, and training on "
+                    "them all would leak the held-out ones; pass split='train', 'valid' or 'test', or split='all'"
+                )
 
 
 class _Scratch:
@@ -332,7 +368,7 @@ class _Scratch:
 
     def __init__(self) -> None:
         cleanup = ExitStack()
-        self.ids = cleanup.enter_context(temporary_folder()) / _saving.IDS
+        self.ids = cleanup.enter_context(temporary_folder()) / IDS
         weakref.finalize(self, cleanup.close)
 
 
@@ -342,7 +378,7 @@ def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = Non
 
 
 def _metadata(given: Mapping[str, Any], settings: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    return {**given, "features": _saving.fingerprint_of(encoder, settings), _LINEAGE: _lineage_of(encoder, settings)}
+    return {**given, "features": fingerprint_of(encoder, settings), _LINEAGE: _lineage_of(encoder, settings)}
 
 
 def _lineage_of(encoder: Encoder, settings: dict[str, Any]) -> list[str]:
@@ -350,7 +386,7 @@ def _lineage_of(encoder: Encoder, settings: dict[str, Any]) -> list[str]:
     return [*settings.get("grown_from", ()), encoder.table_digest]
 
 
-def _kept(make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]) -> Features:
+def _cached_features(make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]) -> Features:
     """`make` is given a folder for the encoded rows. The features of files are made once, and kept in the cache."""
 
     def build() -> Features:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagline.features._layout import Layout
+from jagline.features._encoder import Layout
 from jagline.nn import CandidateAttention
 from jagline.tables._embedding import Embedding
 

@@ -43,7 +43,7 @@ class FeatureOptions:
     time_column: str | None = None
     """The column that orders the rows, if it has no usual name; or none. The latest rows are then held out."""
     time_format: str | None = None
-    """How to read its times if they are neither numbers nor ISO dates, such as %d/%m/%Y."""
+    """How to read its times if they have no usual format, or if the day and the month could be swapped: %d/%m/%Y."""
     valid_from: str | None = field(default=None, metadata=_OWN)
     """Validate on the training files' rows from this time on, such as 2024-05-20."""
     test_from: str | None = field(default=None, metadata=_OWN)
@@ -71,11 +71,10 @@ class FeatureOptions:
             raise JaglineError(f"--negative-rate is a share, above 0 and at most 1, not {self.negative_rate}")
         self._histories()
 
-    def _column_flags(self) -> dict[str, list[str]]:
-        """The columns whose kind each flag sets."""
+    def _listed_columns(self) -> dict[str, list[str]]:
+        """The columns that each option lists, such as `numeric`, by the option's name."""
         names = ("ignore", "numeric", "categorical", "multi_valued", "vector")
-        flags = {"--" + name.replace("_", "-"): split_names(getattr(self, name)) for name in names}
-        return flags | {"--history": list(self._histories())}
+        return {name: split_names(getattr(self, name)) for name in names} | {"history": list(self._histories())}
 
     def _histories(self) -> dict[str, str]:
         """The item's column for each history's."""

@@ -3,31 +3,67 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.features._checks import LabelCheck
 from jagline.features._encoder import Encoder
-from jagline.features._feature_index import FieldLookup
-from jagline.features._fitting import Tally
-from jagline.features._inference import infer_schema
-from jagline.features._leaks import LabelCheck
-from jagline.features._options import FeatureOptions
-from jagline.features._parts import Part, Picker
-from jagline.features._rows import RowReader
-from jagline.features._schema import Schema
-from jagline.features._spool import Spool
-from jagline.features._vocabulary import IdCounter
+from jagline.features._options import FeatureOptions, split_names
+from jagline.features._reader import flat, text_column
+from jagline.features._schema import infer_schema
+from jagline.features._sparse import SPARSE_FORMATS, SparseEncoder, format_of
+from jagline.features._splits import CopiesFound, Picker, sample_keys
+from jagline.features._vocabulary import IdCounter, Spool
+from jagline.features.kinds import Category, HoldsCodes
+from jagline.formats._chunk import column_key
+from jagline.formats._keys import hash_text
 from jagline.formats._raw_input import Source
+from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
 from jagline.store._store import Store
 from jagline.store._write import write
+from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
-Metadata = Callable[[Encoder], Mapping[str, Any]]
+_Result = TypeVar("_Result")
+_IDS_COMPARED, _MOST_DIGITS = 100, 20
+
+
+class Tallies:
+    """All that fitting gathers from the training rows. Those of separate files merge into that of them all.
+
+    Args:
+        ids: None where ids are hashed into buckets: then they are not counted, and keep their keys.
+        first_row: The number of the first of these rows among all the training rows.
+    """
+
+    def __init__(self, encoder: Encoder, ids: IdCounter | None, first_row: int = 0) -> None:
+        self._encoder, self._columns, self._first_row = encoder, encoder.tallies(), first_row
+        self.ids, self.rows = ids, 0
+
+    def add(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Returns the parsed rows as `Encoder.counted` does."""
+        keys = sample_keys(self._first_row + self.rows, len(rows))
+        self.rows += len(rows)
+        for name, tally in self._columns.items():
+            tally.add(flat(rows[name]).to_numpy(), keys)
+        return self._encoder.counted(rows, self.ids)
+
+    def merge(self, other: Self) -> None:
+        self.rows += other.rows
+        for name, tally in self._columns.items():
+            tally.merge(other._columns[name])
+        if self.ids is not None and other.ids is not None:
+            self.ids.merge(other.ids)
+
+    def encoder(self, options: FeatureOptions) -> Encoder:
+        fitted = self._encoder.fitted(self._columns, self.rows, options)
+        return fitted if self.ids is None else replace(fitted, vocabulary=self.ids.vocabulary(options.min_count))
 
 
 class Packed(NamedTuple):
@@ -36,61 +72,119 @@ class Packed(NamedTuple):
     sample: pa.RecordBatch  # of the encoded rows
 
 
-# Settles the encoder once all rows are tallied, and writes the file of ids. There is no counter if ids are hashed.
-Settle = Callable[[Tally, IdCounter | None], Encoder]
+Metadata = Callable[[Encoder], Mapping[str, Any]]
+
+
+def unfitted_encoder(source: Source, options: FeatureOptions, codes: Iterable[str] = ()) -> Encoder:
+    """With the schema that the options and the first rows give."""
+    format = format_of(source) if options.format == "auto" else options.format
+    if options.feature_index and format != "feed":
+        raise JaglineError("--feature-index is for feed rows; leave it out, or pass --format feed if these are such")
+    if format in SPARSE_FORMATS:
+        return SparseEncoder.unfitted(format, source._again(), options)
+    return Encoder(schema=infer_schema(source, options, list(codes)), hash_buckets=options.hash_buckets)
 
 
 def fit_and_pack(source: Source, options: FeatureOptions, out: Path, ids: Path, metadata: Metadata) -> Packed:
-    """`ids` is written too."""
+    """Fit an encoder, and write the store `out` and the file of ids."""
 
-    def settle(tally: Tally, counter: IdCounter | None) -> Encoder:
-        encoder = tally.encoder()
-        if counter is not None:
-            counter.write(ids, encoder.vocabulary, encoder.fields_of)
+    def settle(tallies: Tallies) -> Encoder:
+        encoder = tallies.encoder(options)
+        if tallies.ids is not None:
+            tallies.ids.write(ids, encoder.vocabulary, encoder.fields_of)
         return encoder
 
-    return count_and_pack(source, *infer_schema(source._again(), options), options, settle, out, metadata)
+    codes: list[str] = []
+    while True:
+        try:
+            return count_and_pack(source, unfitted_encoder(source, options, codes), settle, out, metadata)
+        except HoldsCodes as error:
+            if error.column in codes or column_key(error.column) in map(column_key, split_names(options.numeric)):
+                raise
+            say(f"{error.column} has codes among its later numbers, so it is read again as categories")
+            codes.append(error.column)
 
 
 def count_and_pack(
-    source: Source,
-    schema: Schema,
-    lookup: FieldLookup,
-    options: FeatureOptions,
-    settle: Settle,
-    out: Path,
-    metadata: Metadata,
+    source: Source, encoder: Encoder, settle: Callable[[Tallies], Encoder], out: Path, metadata: Metadata
 ) -> Packed:
-    """Parse the rows once, keep them on disk while their ids are counted, and then encode them."""
-    picker = picker_for(source, schema)
-    with Spool() as parsed, Spool() as texts:
-        counter = None if options.hash_buckets else IdCounter(texts)
-        tally = Tally(schema, lookup, options, counter)
-        with closing(prefetched(RowReader(schema).read(source, picker, with_text=counter is not None), 1)) as batches:
-            for rows in batches:
-                parsed.record(tally.add(rows))
-        encoder = settle(tally, counter)
-        check, by_position = (
-            LabelCheck(encoder, tally.rows),
-            encoder.for_positions(None if counter is None else counter.keys()),
-        )
-        del tally, counter  # their table may take gigabytes
-        store = _write(parsed.replay(), by_position, out, {**metadata(encoder), **_division(picker)}, check.add)
-    for warning in check.warnings():
-        say(f"warning: {warning}")
-    return Packed(encoder, store, check.sample)
+    """Parse the rows once, and keep them on disk while they are tallied. `settle` then gives the encoder for them."""
+
+    def attempt(picker: Picker | None) -> Packed:
+        with Spool() as parsed, Spool() as texts:
+            tallies = Tallies(encoder, None if encoder.hash_buckets else IdCounter(texts))
+            with closing(prefetched(encoder.reader.read(source, picker), 1)) as batches:
+                for rows in batches:
+                    parsed.record(tallies.add(rows))
+            settled = settle(tallies)
+            check, by_position = LabelCheck(settled, tallies.rows), settled.for_positions(tallies.ids)
+            del tallies  # whose counts may take gigabytes
+            store = _write(parsed.replay(), by_position, out, {**metadata(settled), **_division(picker)}, check.add)
+        for warning in check.warnings():
+            say(f"warning: {warning}")
+        return Packed(settled, store, check.sample)
+
+    return _with_copies_together(source, encoder, attempt)
 
 
-def pack(source: Source, encoder: Encoder, out: Path, metadata: Mapping[str, Any]) -> Store:
-    picker = picker_for(source, encoder.schema)
-    rows = RowReader(encoder.schema).read(source, picker)
-    return _write(rows, encoder, out, {**metadata, **_division(picker)}, lambda batch: None)
+def pack(source: Source, encoder: Encoder, out: Path, metadata: Mapping[str, Any], *, copies: bool = True) -> Store:
+    """Without `copies`, rows are held out by their numbers even if many are copies of others."""
+
+    def attempt(picker: Picker | None) -> Store:
+        return _write(_parsed(source, encoder, picker), encoder, out, {**metadata, **_division(picker)})
+
+    if copies:
+        return _with_copies_together(source, encoder, attempt)
+    return attempt(encoder.reader.picker(source, copies=False))
 
 
-def picker_for(source: Source, schema: Schema) -> Picker | None:
-    if source.part is None:
-        return None
-    return Picker(Part(**source.part), schema, partial(RowReader(schema).times, source._again()))
+def in_memory(source: Source, encoder: Encoder) -> MemoryStore:
+    parsed = _parsed(source, encoder, encoder.reader.picker(source, copies=False))
+    return memory_store([encoder.encode(rows, Counter()) for rows in parsed], encoder)
+
+
+def memory_store(batches: list[pa.RecordBatch], encoder: Encoder) -> MemoryStore:
+    store = MemoryStore(batches)
+    store.metadata["unknown_shares"] = encoder.unknown_shares(sum(map(encoder.count_unknown, batches)), len(store))  # type: ignore[arg-type]
+    return store
+
+
+def _with_copies_together(source: Source, encoder: Encoder, attempt: Callable[[Picker | None], _Result]) -> _Result:
+    """Whether the rows have copies is known only at their end, so the rare log that has is read a second time."""
+    try:
+        return attempt(encoder.reader.picker(source, copies=None))
+    except CopiesFound:
+        source.bad_rows.count, source.bad_rows.examples = 0, []
+    if source.part["side"] == "train":
+        say(f"many rows of {source.name} are copies of others, so each is held out together with its copies")
+    return attempt(encoder.reader.picker(source, copies=True))
+
+
+def _parsed(source: Source, encoder: Encoder, picker: Picker | None) -> Iterator[pa.RecordBatch]:
+    for number, rows in enumerate(encoder.reader.read(source, picker)):
+        if not number and not encoder.hash_buckets:
+            _warn_of_lost_zeros(rows.slice(0, _IDS_COMPARED), encoder, source)
+        yield rows
+
+
+def _warn_of_lost_zeros(rows: pa.RecordBatch, encoder: Encoder, source: Source) -> None:
+    """Ids of one length get their zeros back by their spelling. Others can only be noticed, since `007` is not `7`."""
+    for number, field in enumerate(encoder.schema.fields):
+        if not isinstance(field, Category) or field.spelling.digits or not pc.any(pc.ascii_is_decimal(text := rows[text_column(number)])).as_py():
+            continue
+        is_new = encoder.id_rows(rows[str(number)].to_numpy()) < encoder.first_id_row
+        if not is_new.any():
+            continue
+        new = sorted({each for each in text.filter(is_new).to_pylist() if each.isdigit()})
+        others = pa.array([each.lstrip("0").zfill(size) for each in new for size in range(1, _MOST_DIGITS + 1)], "string")
+        known = encoder.id_rows(hash_text(others, encoder.reader.seeds[number])) >= encoder.first_id_row
+        if 2 * known.reshape(-1, _MOST_DIGITS).any(1).sum() > len(new):
+            place = int(known.argmax())
+            source.warn(
+                f"{field.name} has unknown ids that training had with other leading zeros, such as "
+                f"{new[place // _MOST_DIGITS]} for {others[place]}; read the column as text wherever it is loaded",
+                kind=f"zeros of {field.name}",
+            )
 
 
 def _division(picker: Picker | None) -> dict[str, Any]:
@@ -102,19 +196,25 @@ def _write(
     encoder: Encoder,
     out: Path,
     given: Mapping[str, Any],
-    watch: Callable[[Any], None],
+    watch: Callable[[pa.RecordBatch], None] = lambda batch: None,
 ) -> Store:
     metadata = dict(given)
 
+    def encoded(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:
+        return (batch := encoder.encode(rows, left_out)), encoder.count_unknown(batch)
+
     def batches() -> Iterator[pa.RecordBatch]:
-        unknown: Counter[str] = Counter()
+        unknown = np.zeros((2, len(encoder.schema.fields)), np.int64)
         counts = metadata["counts"] = {"rows": 0, "clicks": 0}
-        for batch in prefetched((encoder.encode(rows, unknown) for rows in parsed), 1):
+        for batch, more in prefetched(map(encoded, parsed), 1):
+            unknown += more
             counts["rows"] += len(batch)
-            if "label" in batch.schema.names and len(encoder.schema.labels) == 1:
+            if "label" in batch.schema.names and len(encoder.schema.target.labels) == 1:
                 counts["clicks"] += pc.sum(batch["label"]).as_py() or 0
             watch(batch)
             yield batch
-        metadata["unknown"] = dict.fromkeys(encoder.schema.field_names, 0) | +unknown
+        metadata["unknown"] = dict(zip(encoder.schema.field_names, unknown[0].tolist(), strict=True)) | +left_out
+        metadata["unknown_shares"] = encoder.unknown_shares(unknown, counts["rows"])
 
+    left_out: Counter[str] = Counter()
     return write(out, batches(), metadata=metadata, overwrite=True)

@@ -1,9 +1,10 @@
-"""The first cells of each column, from which its kind and its spelling are judged."""
+"""Samples of the training rows: each column's first cells, to judge its kind, and rows from all over, to fit it."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ SAMPLE_ROWS = 10_000
 _SAMPLE_BYTES = 16 << 20  # of one column, so that long cells cannot make the sample huge
 _MAX_SPARSE_CELLS = 5_000_000
 _SPARSE_RATIO = 100
+_FEWEST_KEPT_ROWS, _MOST_KEPT_ROWS, _MOST_KEPT_NUMBERS = 2048, 1 << 16, 1 << 22
 
 
 @dataclass(eq=False)
@@ -80,6 +82,57 @@ class ColumnSample:
         """A stray word among numbers is a fault to report, not a reason to call them all categories."""
         tolerated = max(1, self.numbers // 50) if self.numbers >= 10 else 0
         return self.numbers > 0 and len(self.words) <= tolerated
+
+
+class RowSample:
+    """The rows whose uint64 key is below a bound, which halves while more than `capacity` are.
+
+    With hashes as keys, the sample is spread over the whole input, and does not depend on the pieces in which the rows
+    arrive, nor on how samples of separate files are merged.
+    """
+
+    def __init__(self, width: int, capacity: int, dtype: type = np.float64) -> None:
+        self._capacity, self._bound, self._count = capacity, np.uint64(2**64 - 1), 0
+        self._keys, self._values = [np.empty(0, np.uint64)], [np.empty((width, 0), dtype)]
+
+    @classmethod
+    def within_budget(cls, width: int, total_width: int) -> Self:
+        """One of several samples that hold `total_width` numbers of each row between them."""
+        return cls(width, min(_MOST_KEPT_ROWS, max(_FEWEST_KEPT_ROWS, _MOST_KEPT_NUMBERS // total_width)))
+
+    def add(self, values: np.ndarray, row_keys: np.ndarray) -> None:
+        """`values` has the same number of entries for each key."""
+        if len(rows := self.wanted(row_keys)):
+            self._keys.append(row_keys[rows])
+            self._values.append(np.ascontiguousarray(values.reshape(len(row_keys), -1)[rows].T))
+            self._count += len(rows)
+        while self._count > self._capacity:
+            self._lower(self._bound >> np.uint64(1))
+
+    def merge(self, other: Self) -> None:
+        self._lower(min(self._bound, other._bound))
+        self.add(other.values().T, other.keys())
+
+    def wanted(self, row_keys: np.ndarray) -> np.ndarray:
+        """The places of the keys that `add` would keep."""
+        return np.flatnonzero(row_keys <= self._bound)
+
+    @property
+    def share(self) -> float:
+        """The expected share of the rows that are in the sample."""
+        return float(self._bound) / 2**64
+
+    def keys(self) -> np.ndarray:
+        return np.concatenate(self._keys)
+
+    def values(self) -> np.ndarray:
+        """[width, sampled rows]"""
+        return np.concatenate(self._values, axis=1)
+
+    def _lower(self, bound: np.uint64) -> None:
+        keys, values, self._bound = self.keys(), self.values(), bound
+        self._keys, self._values = [keys[keys <= bound]], [values[:, keys <= bound]]
+        self._count = len(self._keys[0])
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:

@@ -1,7 +1,12 @@
-"""A folder of features: `features.json`, `features.safetensors` and, with a vocabulary, `ids.parquet`."""
+"""A folder of features: `features.json`, `features.safetensors` and, with a vocabulary, `ids.parquet`.
+
+Earlier versions of the format become ordinary settings here. No other code asks for a version.
+"""
 
 import hashlib
 import json
+from collections.abc import Mapping
+from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,68 +14,134 @@ import numpy as np
 import safetensors.numpy
 
 from jagline.features._encoder import Encoder
-from jagline.features._feature_index import FieldLookup
-from jagline.features._schema import VERSION, Schema
+from jagline.features._schema import Schema
+from jagline.features._sparse import SPARSE_FORMATS, SparseEncoder
+from jagline.features._spelling import EARLIER_SPELLING
+from jagline.features._targets import TARGETS, Label
+from jagline.features._timestamps import TimeColumn
+from jagline.features.kinds import KINDS
+from jagline.formats._chunk import column_key
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, link_or_copy, read_versioned, replacing, write_json
 
+VERSION = 3
 DESCRIPTION, ARRAYS, IDS = "features.json", "features.safetensors", "ids.parquet"
 _KIND = "ctr-features"
+_NOT_SETTINGS = ("format", "version", "schema", "edges", "scales", "hash_buckets", "fingerprint")
+_NAMING_KEYS = ("name", "item", "clock", "label", "group", "weight", "time")  # whose values are columns' names
+_ARRAY_NAMES = ("vocabulary", "lookup_numbers", "lookup_fields")
 
 
-def fingerprint_of(encoder: Encoder, settings: dict[str, Any]) -> str:
-    described = _described(encoder, encoder.schema.essence())
-    if encoder.schema.version == 1:
-        described["skip_bad_rows"] = settings["skip_bad_rows"]
-    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
-    for array in _arrays(encoder).values():
-        digest.update(len(array).to_bytes(8, "little"))
-        digest.update(array.data)
-    return digest.hexdigest()[:32]
+def fingerprint_of(encoder: Encoder, settings: Mapping[str, Any]) -> str:
+    """Features of an earlier version keep their fingerprint, which their stores and runs have recorded."""
+    return settings.get("earlier_fingerprint") or _digest(_described(encoder), encoder.arrays)
 
 
 def save(folder: Path, encoder: Encoder, settings: dict[str, Any], ids: Path | None) -> None:
     """`settings` are JSON values that do not change how a row is encoded. The description is written last."""
     with explaining_os_errors(f"write {folder / ARRAYS}"):
         with replacing(folder / ARRAYS) as partial:
-            partial.write_bytes(safetensors.numpy.save(_arrays(encoder)))
+            partial.write_bytes(safetensors.numpy.save(encoder.arrays))
         if ids is None:
             (folder / IDS).unlink(missing_ok=True)
         elif ids.resolve() != (folder / IDS).resolve():
             with replacing(folder / IDS) as partial:
                 partial.unlink(missing_ok=True)
                 link_or_copy(ids, partial)
-    header = {"format": f"jagline-{_KIND}", "version": encoder.schema.version}
-    content = _described(encoder, encoder.schema) | {"fingerprint": fingerprint_of(encoder, settings)}
-    write_json(folder / DESCRIPTION, header | content | settings)
+    header = {"format": f"jagline-{_KIND}", "version": VERSION, "fingerprint": fingerprint_of(encoder, {})}
+    write_json(folder / DESCRIPTION, header | _described(encoder) | settings)
 
 
-def load(folder: Path, setting_names: tuple[str, ...]) -> tuple[Encoder, dict[str, Any]]:
+def load(folder: Path) -> tuple[Encoder, dict[str, Any]]:
     content = read_versioned(folder / DESCRIPTION, _KIND, VERSION)
-    damaged = f"{DESCRIPTION} or {ARRAYS} in {folder} is missing or damaged; restore it, or train again"
-    settings = {name: content[name] for name in setting_names if name in content}
+    settings = {name: value for name, value in content.items() if name not in _NOT_SETTINGS}
+    damaged = JaglineError(f"{DESCRIPTION} or {ARRAYS} in {folder} is missing or damaged; restore it, or train again")
     try:
         arrays = safetensors.numpy.load_file(folder / ARRAYS)
-        encoder = Encoder(
-            schema=Schema.from_json(content["schema"]),
-            edges=content["edges"],
-            vocabulary=arrays["vocabulary"],
-            hash_buckets=content["hash_buckets"],
-            lookup=FieldLookup(arrays["lookup_numbers"], arrays["lookup_fields"]),
-            scales=content.get("scales", []),
-        )
-        if fingerprint_of(encoder, settings) == content["fingerprint"]:
-            return encoder, settings
-    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise JaglineError(damaged) from error
-    raise JaglineError(damaged)
+        signed = ["schema", "edges", "scales", "hash_buckets", *(["skip_bad_rows"] if content["version"] == 1 else [])]
+        if _digest({name: content[name] for name in signed if name in content}, arrays) != content["fingerprint"]:
+            raise damaged
+        described = content["schema"]
+        if content["version"] < VERSION:
+            described = _migrated(content)
+            settings |= {"earlier_fingerprint": content["fingerprint"], "kept_no_text": content["version"] == 1}
+        schema, buckets = _schema(described, folder), content["hash_buckets"]
+        if schema.format in SPARSE_FORMATS:
+            return SparseEncoder(schema=schema, hash_buckets=buckets, **arrays), settings
+        return Encoder(schema=schema, hash_buckets=buckets, vocabulary=arrays["vocabulary"]), settings
+    except (OSError, KeyError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
+        raise damaged from error
 
 
-def _described(encoder: Encoder, schema: Schema) -> dict[str, Any]:
-    described = {"schema": schema.as_json(), "edges": encoder.edges, "hash_buckets": encoder.hash_buckets}
-    return described | ({"scales": encoder.scales} if encoder.scales else {})
+def _described(encoder: Encoder) -> dict[str, Any]:
+    schema, content = encoder.schema, asdict(encoder.schema)
+    for part, described in zip((*schema.fields, schema.target), (*content["fields"], content["target"]), strict=True):
+        described["kind"] = part.kind  # type: ignore[attr-defined]
+    return {"schema": content, "hash_buckets": encoder.hash_buckets}
 
 
-def _arrays(encoder: Encoder) -> dict[str, np.ndarray]:
-    lookup = encoder.lookup
-    return {"vocabulary": encoder.vocabulary, "lookup_numbers": lookup.numbers, "lookup_fields": lookup.fields}
+def _digest(described: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> str:
+    """It leaves out what cannot change the encoded rows: the spelling of columns' names, and unused columns."""
+
+    def essence(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {} if key == "ignored" else {name: essence(each, name) for name, each in value.items()}
+        if isinstance(value, (list, tuple)):
+            return list(map(essence, value))
+        return column_key(value) if key in _NAMING_KEYS and isinstance(value, str) else value
+
+    digest = hashlib.sha256(json.dumps(essence(described), sort_keys=True).encode())
+    for array in (arrays[name] for name in _ARRAY_NAMES if name in arrays):
+        digest.update(len(array).to_bytes(8, "little"))
+        digest.update(array.data)
+    return digest.hexdigest()[:32]
+
+
+def _schema(content: dict[str, Any], folder: Path) -> Schema:
+    for each in content["fields"]:
+        if each["kind"] not in KINDS:
+            raise JaglineError(f"{folder} has a column of the kind {each['kind']!r}; import the code that defines it")
+    target = _built(TARGETS[content["target"]["kind"]], content["target"])
+    return replace(
+        _built(Schema, content),
+        fields=tuple(_built(KINDS[each["kind"]], each) for each in content["fields"]),
+        target=replace(target, labels=tuple(Label(**each) for each in content["target"]["labels"])),
+        time=content["time"] and TimeColumn.from_json(content["time"]),
+    )
+
+
+def _built(kind: Any, content: Mapping[str, Any]) -> Any:
+    """A dataclass from those of these JSON values that it has."""
+    values = {}
+    for each in (each for each in fields(kind) if each.name in content):
+        value = content[each.name]
+        value = _built(type(each.default), value) if is_dataclass(each.default) else value
+        values[each.name] = tuple(value) if isinstance(value, list) else value
+    return kind(**values)
+
+
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """The schema of version 1 or 2, with the settings under which every cell is read as it was then."""
+    old, is_first = content["schema"], content["version"] == 1
+    spelling = asdict(EARLIER_SPELLING) | ({"unicode_form": "NFD", "printed": "none"} if is_first else {})
+    edges, (mean, deviation) = iter(content["edges"]), content.get("scales") or ([], [])
+    migrated: list[dict[str, Any]] = []
+    for each in old["fields"]:
+        own = {"lower_case": each["booleans"], "whole_numbers": not is_first or each["integer_codes"]}
+        field = each | {"spelling": spelling | own, "format": {"pattern": each.get("time_format"), "unit": None}}
+        field["float_type"] = "float64" if is_first else "float32"
+        if each["kind"] in ("numeric", "time", "hour", "weekday"):
+            field["edges"] = next(edges)
+        elif each["kind"] == "vector":
+            field |= {"mean": mean[: (width := each["width"])], "deviation": deviation[:width]}
+            mean, deviation = mean[width:], deviation[width:]
+        elif migrated and migrated[-1]["name"] == each["name"]:
+            field["kind"] = "number-id"
+        migrated.append(field)
+    time = {"name": old.get("time"), "format": {"pattern": old.get("time_format"), "unit": None}, "clock": None}
+    return old | {
+        "fields": migrated,
+        "target": {"kind": "binary", "labels": old.get("labels") or [{"name": old["label"]}], "shares": not is_first},
+        "group_spelling": spelling | {"whole_numbers": not (is_first and old["format"] in SPARSE_FORMATS)},
+        "time": time["name"] and time,
+    }

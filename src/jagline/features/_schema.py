@@ -1,128 +1,256 @@
-"""What training settles about the input, and prediction then holds to: the format, the labels and the fields."""
+"""What training settles about a table from its options and first rows: its format, its target and its fields."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+import re
+import textwrap
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
 
-from jagline.formats import Chunk
-from jagline.formats._chunk import column_key
+from jagline.features._options import FeatureOptions, split_names
+from jagline.features._samples import ColumnSample, late_samples, share, take_samples
+from jagline.features._spelling import Spelling
+from jagline.features._targets import Binary, Target
+from jagline.features._timestamps import TimeColumn, find_time_column
+from jagline.features.kinds import KINDS, Category, Field, History, IdField, Number, Time
+from jagline.formats._chunk import BadRows, Chunk, column_key
+from jagline.formats._raw_input import Source
+from jagline.formats._roles import LABEL, ROW_ID
+from jagline.formats._tables import read_table
 from jagline.util._errors import JaglineError
+from jagline.util._option_set import flag
 
-VERSION = 2
-Kind = Literal["numeric", "categorical", "multi-valued", "time", "hour", "weekday", "vector", "history"]
-BUCKETED_KINDS = ("numeric", "time", "hour", "weekday")
-ID_KINDS = ("categorical", "multi-valued", "history")
-SPARSE_FORMATS = ("libsvm", "libffm", "feed")
-LABEL_NAMES = ("label", "click", "clicked", "is_click", "is_clicked", "clk", "target", "y")
-CRITEO_COUNTS = tuple(f"I{number}" for number in range(1, 14))
-CRITEO_CATEGORIES = tuple(f"C{number}" for number in range(1, 27))
-CRITEO_COLUMNS = ("label", *CRITEO_COUNTS, *CRITEO_CATEGORIES)
-_FIELD_KEYS_OF_VERSION_1 = ("name", "kind", "separator", "integer_codes", "booleans", "times")
-
-
-@dataclass(frozen=True)
-class Field:
-    """One reading of the column `name`. A column may have several, as a timestamp has its hour and its weekday."""
-
-    name: str
-    kind: Kind = "multi-valued"
-    separator: str = "|"
-    """Between the items of a cell that holds a list."""
-    integer_codes: bool = False
-    """In version 1, `7.0` is `7` in such a field alone."""
-    booleans: bool = False
-    """The categories are true and false, whose case then makes no difference."""
-    times: bool = False
-    """The categories are dates or times, which a typed column spells in other ways than a text file."""
-    padding: str | None = None
-    """An item that only fills lists up to one length."""
-    time_format: str | None = None
-    width: int = 0
-    """Of a vector."""
-    item: str | None = None
-    """For a history, the column whose ids it lists."""
-
-
-@dataclass(frozen=True)
-class Label:
-    name: str
-    test: str | None = None
-    """How a cell is compared with `positive`: `=`, `>=`, `>`, `<=` or `<`. None for 0/1, yes/no and the like."""
-    positive: str | None = None
-    negative: str | None = None
-    """With `=`, the other value if training had just two. Any third is then a bad row."""
+_CRITEO_COUNTS = tuple(f"I{number}" for number in range(1, 14))
+_CRITEO_COLUMNS = ("label", *_CRITEO_COUNTS, *(f"C{number}" for number in range(1, 27)))
+_CRITEO_FIELDS = {
+    column_key(name): Number(name=name) if name in _CRITEO_COUNTS else Category(name=name)
+    for name in _CRITEO_COLUMNS[1:]
+}
+_PLACES = ("index", "vectors", "history")
+_UNNAMED = re.compile(r"column1|unnamed:0|index|indexlevel0")
+_TITLES = {"time": "times", "numeric": "numeric", "categorical": "categorical", "multi-valued": "multi-valued"}
+_TITLES |= {"vector": "vectors", "history": "histories", "number-id": "categorical", "hour": "", "weekday": ""}
+_NAMES_SHOWN = 60
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
+    """All that a file is read by, in training and ever after.
+
+    Args:
+        fields: Those of `index` first, then vectors, and histories last.
+        time: The column that orders the rows.
+        positions: The names of the columns of a file without a header.
+        ignored: Columns of the training file that are not used, and why.
+    """
+
     format: str
     fields: tuple[Field, ...]
-    """Vectors come after the other kinds, and histories last."""
-    labels: tuple[Label, ...] = (Label("label"),)
+    target: Target
     group: str | None = None
+    group_spelling: Spelling = Spelling()
     weight: str | None = None
-    time: str | None = None
-    """The column that orders the rows."""
-    time_format: str | None = None
+    time: TimeColumn | None = None
     positions: tuple[str, ...] = ()
-    """The names of the columns of a file without a header."""
     ignored: dict[str, str] = field(default_factory=dict)
-    """Columns of the training file that are not used, and why."""
-    version: int = VERSION
 
-    @property
+    @cached_property
     def indexed(self) -> tuple[Field, ...]:
         """The fields whose table rows make up `index`."""
-        return tuple(each for each in self.fields if each.kind not in ("vector", "history"))
+        return tuple(each for each in self.fields if each.place == "index")
 
-    @property
+    @cached_property
     def field_names(self) -> list[str]:
         """A column's first field has its name, and each other one its kind too."""
-        seen: set[str] = set()
-        names = []
+        names: dict[str, None] = {}
         for each in self.fields:
-            names.append(f"{each.name} ({each.kind})" if each.name in seen else each.name)
-            seen.add(each.name)
-        return names
+            names[f"{each.name} ({stored_kind(each)})" if each.name in names else each.name] = None
+        return list(names)
 
-    def item_of(self, history: Field) -> int:
-        """The number of the field whose ids the history lists."""
-        return [(each.name, each.kind) for each in self.fields].index((history.item or "", "categorical"))
+    @cached_property
+    def owners(self) -> list[int]:
+        """For each field, the number of the one whose rows and ids it uses: its own, or for a history its item's."""
+        items = {each.name: number for number, each in enumerate(self.indexed) if isinstance(each, IdField)}
+        return [items[each.item] if isinstance(each, History) else number for number, each in enumerate(self.fields)]
 
-    def essence(self) -> "Schema":
-        """Without what cannot change the encoded rows: the spelling of names, and unused columns."""
+    def describe(self) -> list[str]:
+        """What was made of each column, and how to correct it."""
+        listings = {"label": [label.describe() for label in self.target.labels]}
+        time = self.time and " and ".join(filter(None, (self.time.name, self.time.clock)))
+        for title, name in (("weight", self.weight), ("group", self.group), ("ordered by", time)):
+            listings[title] = [name] if name else []
+        listings |= {title: [] for title in _TITLES.values()}
+        for each in self.fields:
+            listings.setdefault(_TITLES.get(each.kind, each.kind), []).append(each.describe())
+        listings["ignored"] = [f"{name} ({reason})" for name, reason in self.ignored.items()]
+        flags = "--label, --numeric, --categorical, --multi-valued, --vector, --time-column, --ignore"
+        return [*(listing(*pair) for pair in listings.items() if all(pair)), f"  to correct this: {flags}"]
 
-        def key(name: str | None) -> Any:
-            return name and column_key(name)
 
-        return replace(
-            self,
-            fields=tuple(replace(each, name=key(each.name), item=key(each.item)) for each in self.fields),
-            labels=tuple(replace(each, name=key(each.name)) for each in self.labels),
-            group=key(self.group),
-            weight=key(self.weight),
-            time=key(self.time),
-            ignored={},
+def stored_kind(field: Field) -> str:
+    """The kind in fields' names and in vocabularies' digests, where a number's reading as an id is a category."""
+    return "categorical" if field.kind == "number-id" else field.kind
+
+
+def listing(title: str, names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    text = ", ".join(names[:_NAMES_SHOWN]) + more
+    return textwrap.fill(text, 100, initial_indent=f"  {title + ':':14}", subsequent_indent=" " * 16)
+
+
+def infer_schema(source: Source, options: FeatureOptions, codes: Collection[str] = ()) -> Schema:
+    """`codes` are columns whose first rows look like numbers, but whose later ones have shown that they are not."""
+    return _FirstRows(source, options).schema(codes)
+
+
+class _FirstRows:
+    """A table's first rows, with the user's names for its columns turned into the file's own."""
+
+    def __init__(self, source: Source, options: FeatureOptions) -> None:
+        listed = options._listed_columns()
+        expected = [*split_names(options.label or ""), *chain(*listed.values())]
+
+        def read(bad_rows: BadRows) -> Iterator[Chunk]:
+            return (chunk for file in source.files() for chunk in read_table(file, expected=expected, bad_rows=bad_rows))
+
+        bad_rows = BadRows(skip=options.skip_bad_rows)
+        if (first := next(chunks := read(bad_rows), None)) is None:
+            raise no_rows(source, bad_rows)
+        self._options, self._file = options, first.file
+        self._criteo = options.format == "criteo" or (options.format == "auto" and _is_criteo(first, options.label))
+        self._has_names = self._criteo or first.has_header
+        self._positions = _CRITEO_COLUMNS if self._criteo else () if first.has_header else tuple(first.columns)
+        named = partial(by_position, positions=self._positions, labels=["label"], criteo=self._criteo, labelled=True)
+        first, rest = named(first), map(named, chunks)
+        keys = {option: {column_key(first.find(name) or name) for name in names} for option, names in listed.items()}
+        unread = keys["ignore"] - {column_key(first.find(options.time_column or "") or "")}
+        if self._criteo and not options.label:
+            unread = unread | (_CRITEO_FIELDS.keys() - set(chain(*keys.values())))
+        passes = [chain([first], rest)]  # the first pass goes on from the chunk that has been read
+        self._samples = take_samples(lambda: passes.pop() if passes else map(named, read(BadRows(skip=True))), unread)
+        if first.has_optional_keys:
+            late = [name for name in chain(*listed.values()) if column_key(first.find(name) or name) not in self._samples]
+            self._samples |= late_samples(chain([first], rest), late)
+        columns = {sample.name: sample.rows[:0] for sample in self._samples.values()}
+        self._header = replace(first, columns=columns, has_header=True)
+
+    def schema(self, codes: Collection[str]) -> Schema:
+        options, labels = self._options, self._label_names()
+        target = Binary.settle(self._file, [self._samples[column_key(name)] for name in labels], options.positive)
+        weight, group = self._named(options.weight, "--weight"), self._named(options.group, "--group")
+        chosen = dict.fromkeys(codes, "categorical") | self._chosen(labels, weight)
+        time = self._time_column(chosen)
+        fields: list[Field] = []
+        ignored = {}
+        # By name, so that the order of the file's columns makes no difference.
+        for key in sorted(self._samples, key=lambda key: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), key)):
+            sample = self._samples[key]
+            if (option := chosen.get(sample.name)) == "ignore":
+                ignored[sample.name] = "by --ignore"
+            elif option:
+                fields += [kind.named(sample) for kind in KINDS.values() if vars(kind).get("option") == option]
+            elif time and sample.name == time.name:
+                fields += Time.readings(sample, time.format)
+            elif self._criteo and key in _CRITEO_FIELDS:
+                fields.append(_CRITEO_FIELDS[key])
+            elif reason := _why_useless(sample):
+                ignored[sample.name] = reason
+            else:
+                kinds = sorted(KINDS.values(), key=lambda kind: kind.precedence)
+                fields += next(filter(None, (kind.guess(sample) for kind in kinds)))
+        if not fields:
+            raise JaglineError(f"{self._file} has no column to learn from besides the label {labels[0]!r}")
+        fields = [self._with_item(each, fields) if isinstance(each, History) else each for each in fields]
+        return Schema(
+            format="criteo" if self._criteo else "table",
+            fields=tuple(sorted(fields, key=lambda each: _PLACES.index(each.place))),
+            target=target,
+            group=group,
+            weight=weight,
+            time=time,
+            positions=self._positions,
+            ignored=ignored,
         )
 
-    def as_json(self) -> dict[str, Any]:
-        """Version 1 keeps its own keys, since its fingerprint is a hash of them."""
-        content = asdict(self)
-        if self.version > 1:
-            return content
-        fields = [{key: each[key] for key in _FIELD_KEYS_OF_VERSION_1} for each in content["fields"]]
-        kept = {key: content[key] for key in ("format", "group", "positions", "ignored")}
-        return kept | {"fields": fields, "label": self.labels[0].name}
+    def _time_column(self, chosen: dict[str, str]) -> TimeColumn | None:
+        """The column that the user names may be no feature. Any other that has been given a kind is not guessed."""
+        name = self._options.time_column
+        if name and (name.lower() != "none" or self._header.find(name)):
+            name = self._named(name, "--time-column")
+        samples = {key: each for key, each in self._samples.items() if each.name == name or each.name not in chosen}
+        return find_time_column(samples, name, self._options.time_format)
 
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Schema":
-        content = {"version": 1} | content
-        labels = content.pop("labels") if content["version"] > 1 else [{"name": content.pop("label")}]
-        return replace(
-            cls(**content),
-            fields=tuple(Field(**each) for each in content["fields"]),
-            labels=tuple(Label(**each) for each in labels),
-            positions=tuple(content["positions"]),
-        )
+    def _named(self, name: str | None, flag: str) -> str | None:
+        return self._header.require(name, remedy=f"Correct {flag}") if name else None
+
+    @cached_property
+    def _items(self) -> dict[str, str]:
+        """The item's column for each history's."""
+        own = partial(self._header.require, remedy="Correct --history")
+        return {own(history): own(item) for history, item in self._options._histories().items()}
+
+    def _with_item(self, history: History, fields: list[Field]) -> History:
+        """A history spells its ids as its item's column does, since they share a vocabulary."""
+        item = next(each for each in fields if each.name == self._items[history.name] and isinstance(each, IdField))
+        return replace(history, item=item.name, spelling=item.spelling)
+
+    def _chosen(self, labels: list[str], weight: str | None) -> dict[str, str]:
+        """The option that decides each column, where one does."""
+        named = {
+            option: [self._header.require(name, remedy=f"Correct {flag(option)}") for name in names]
+            for option, names in self._options._listed_columns().items()
+        }
+        named["categorical"] += self._items.values()
+        for name in self._items.keys() & self._items.values():
+            raise JaglineError(f"--history takes the column of a history and that of its item, and {name!r} is both")
+        chosen: dict[str, str] = {}
+        for option, names in ({"label": labels, "weight": [weight] if weight else []} | named).items():
+            for name in names:
+                if chosen.setdefault(name, option) != option:
+                    is_item = option == "categorical" and name in self._items.values()
+                    second = "--history, as its item" if is_item else flag(option)
+                    raise JaglineError(f"{name!r} is named by both {flag(chosen[name])} and {second}; keep one")
+        return chosen
+
+    def _label_names(self) -> list[str]:
+        header, given = self._header, self._options.label
+        if given:
+            names = [given] if header.find(given) else split_names(given)
+            return list(dict.fromkeys(header.require(name, remedy="Correct --label") for name in names))
+        if found := LABEL.find(header):
+            return [found]
+        if not self._has_names:
+            raise JaglineError(
+                f"{header.file} is not in a known format, and seems to have no header line; name its columns with "
+                f"--columns, or the label's column with --label, from column_1 to column_{len(header.columns)}"
+            )
+        return [header.require(*LABEL.names[:2], "target", remedy="Name the column to predict with --label")]
+
+
+def no_rows(source: Source, bad_rows: BadRows) -> JaglineError:
+    skipped = f"; all {bad_rows.count:,} are bad, such as {bad_rows.examples[0]}" if bad_rows.count else ""
+    return JaglineError(f"there are no rows in {source.name}{skipped}")
+
+
+def _why_useless(sample: ColumnSample) -> str:
+    """Why the column is not worth a field, or "" if it is."""
+    key, cells = column_key(sample.name), sample.cells
+    if not len(cells):
+        return "empty in the first rows"
+    distinct = len(sample.distinct) / len(cells)
+    if ROW_ID.is_usual(sample.name) and distinct > 0.9:
+        return "identifies the row"
+    is_counter = distinct == 1 or key == "indexlevel0"  # the index of frames that were joined has repeats
+    return "numbers the rows" if _UNNAMED.fullmatch(key) and is_counter and share(cells, r"^[0-9]+$") == 1 else ""
+
+
+def _is_criteo(chunk: Chunk, label: str | None) -> bool:
+    if chunk.has_header:
+        return all(chunk.find(name) for name in _CRITEO_COLUMNS[1:])
+    if label not in (None, "label") or len(chunk.columns) not in (39, 40, 41):
+        return False
+    # Columns 2 to 13 are counts whether or not the label is there.
+    return sum(not chunk.is_number(name)[1][0] for name in list(chunk.columns)[1:13]) > 6
 
 
 def by_position(chunk: Chunk, positions: tuple[str, ...], labels: list[str], *, criteo: bool, labelled: bool) -> Chunk:

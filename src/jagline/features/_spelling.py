@@ -109,9 +109,7 @@ class Spelling:
                     ),
                     skippable=False,
                 )
-            marked = replace(chunk, columns={name: self._marked(text, separators)})
-            marked.usable = chunk.usable  # shared, so that a list that is too long rejects the chunk's own row
-            lists = marked.lists(name, _BETWEEN)
+            lists = with_column(chunk, name, self._marked(text, separators)).lists(name, _BETWEEN)
         if self.printed == "any":
             return lists
         return pa.ListArray.from_arrays(lists.offsets, pc.utf8_trim(lists.values, "[]'\" "))
@@ -208,7 +206,7 @@ def is_printed(cells: pa.Array) -> np.ndarray:
 
 def separator_of(sample: ColumnSample, marks: str = SEPARATORS) -> str:
     """For a column that is known to hold lists: the first of `marks` that its cells have, or "" if they have none."""
-    cells = _without_nulls(sample.cells)
+    cells = _filled(sample.cells)
     if len(cells) and is_printed(cells).all():  # an item in quotes may hold any mark
         cells = pc.replace_substring_regex(cells, _QUOTED, "item")
     return next((mark for mark in marks if pc.any(pc.match_substring(cells, mark)).as_py()), "")
@@ -216,7 +214,7 @@ def separator_of(sample: ColumnSample, marks: str = SEPARATORS) -> str:
 
 def guess_separator(sample: ColumnSample) -> str:
     """The separator if the column looks like one of lists, and otherwise ""."""
-    cells = _without_nulls(sample.cells)
+    cells = _filled(sample.cells)
     if sample.holds_lists or share(cells, r"\|") >= 0.01:
         return "|"
     # Braces and parentheses also stand around single values, as in `{campaign}`.
@@ -238,7 +236,7 @@ def guess_separator(sample: ColumnSample) -> str:
 
 def sampled_lists(sample: ColumnSample, separators: str) -> list[list[str]]:
     """The items of the first cells, as they were spelt. A few hundred cells are enough where they are long."""
-    cells = _without_nulls(sample.cells if sample.size < 1 << 20 else sample.cells[:300])
+    cells = _filled(sample.cells if sample.size < 1 << 20 else sample.cells[:300])
     marked = cells if sample.holds_lists else Spelling()._marked(cells, separators)
     split = (cell.split("|" if sample.holds_lists else _BETWEEN) for cell in marked.to_pylist())
     return [[bare for item in items if (bare := item.strip())] for items in split]
@@ -269,6 +267,18 @@ def as_lists(values: pa.Array | np.ndarray, lengths: np.ndarray) -> pa.Array:
     offsets = np.zeros(len(lengths) + 1, np.int32)
     np.cumsum(lengths, out=offsets[1:])
     return pa.ListArray.from_arrays(offsets, values)
+
+
+def with_column(chunk: Chunk, name: str, cells: pa.Array) -> Chunk:
+    """The chunk's rows with these cells as their one column. A row that it rejects is rejected in `chunk` too."""
+    changed = replace(chunk, columns={name: cells})
+    changed.usable = chunk.usable
+    return changed
+
+
+def without_nulls(text: pa.Array) -> pa.Array:
+    """With an empty cell for each word that may stand for a missing one."""
+    return pc.if_else(_among(text, NULLS + NULLS_OR_IDS), "", text)
 
 
 def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
@@ -341,7 +351,7 @@ def _among(text: pa.Array, words: tuple[str, ...]) -> np.ndarray:
     return pc.is_in(text, pa.array(words, pa.string())).to_numpy(zero_copy_only=False)
 
 
-def _without_nulls(cells: pa.Array) -> pa.Array:
+def _filled(cells: pa.Array) -> pa.Array:
     return cells.filter(~_among(cells, NULLS + NULLS_OR_IDS))
 
 

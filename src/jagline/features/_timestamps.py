@@ -40,6 +40,8 @@ _NAMES_OF_ORDER = (
 )
 
 _DIGIT_FORMATS = {8: ("%Y%m%d", "%y%m%d%H"), 10: ("%Y%m%d%H",), 12: ("%Y%m%d%H%M",), 14: ("%Y%m%d%H%M%S",)}
+_DIGIT_PATTERN = re.compile(r"(?=.*%[Yy])(%[YymdHMS])+")
+_ISO = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?(Z|[-+][0-9:]{5})?)?")
 _CLOCK = (
     r"(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])(?::(?P<second>[0-6][0-9](?:[.,][0-9]+)?))? ?"
     r"(?:(?P<half>[AaPp])\.?[Mm]\.?)? ?(?:Z|UTC|GMT)? ?(?:(?P<zone>[-+][0-9]{2}):?(?P<zone_minute>[0-9]{2})?)?"
@@ -108,7 +110,9 @@ class TimeFormat:
         is_date = _NAME_OF_DATE.fullmatch(column_key(name)) or (_rank_of(name) == 0 and (numbers % 1).any())
         if is_date and _are_recent((numbers - SERIAL_OF_1970) * DAY, least=1):
             return cls(serial=True)
-        return cls(calendar=not len(numbers)) if named else None
+        if not named or not len(numbers):
+            return cls() if named else None
+        return cls(unit=_UNITS[np.searchsorted([1e11, 1e14, 1e17], np.median(numbers), "right")], calendar=False)
 
     @property
     def unit_ranges(self) -> list[tuple[float, float, float]]:
@@ -125,13 +129,9 @@ class TimeFormat:
             text = chunk.text(name)
             asked = is_word | ~np.isnan(values) if self.pattern else is_word
             dates = self.of_dates(text.filter(asked))
-            if self.pattern:  # a number that does not fit the pattern is a time only if its size shows that
-                dates = np.where(np.isnan(dates) & _is_recent(times[asked]), times[asked], dates)
+            if self.pattern:  # a number that is no such date is a time only if its size shows that
+                dates = np.where(~_is_recent(dates) & _is_recent(times[asked]), times[asked], dates)
             times[asked] = dates if self.calendar or self.unit is None else np.nan
-        if self.calendar and self.unit is not None and not self.pattern:
-            times[(values >= _DIGIT_DATES[0]) & (values <= _DIGIT_DATES[1])] = (
-                np.nan
-            )  # such as 20240520, in a later file
         if (bad := ~np.isfinite(times)).any():
             text = chunk.text(name)
             if not required:
@@ -148,7 +148,43 @@ class TimeFormat:
         for least, limit, unit in self.unit_ranges:
             if (inside := (numbers >= least) & (numbers < limit)).any():
                 seconds[inside] = numbers[inside] / unit
+        if self.calendar and self.unit is not None:  # such as 20240520, where the first rows had counts
+            seconds[(numbers >= _DIGIT_DATES[0]) & (numbers <= _DIGIT_DATES[1])] = np.nan
         return seconds
+
+    def of_date(self, text: str) -> float:
+        """A quicker `read` for one date in the column's pattern, or else in ISO's. NaN leaves the cell to `read`."""
+        if self.pattern:
+            return seconds if _is_recent(seconds := _by_pattern(text, self.pattern)) else math.nan
+        return _by_iso(text) if self.calendar and _ISO.fullmatch(text) else math.nan
+
+    def as_counts(self, seconds: np.ndarray) -> np.ndarray:
+        """The inverse of `to_onnx`: these times as the numbers that the column would hold."""
+        if _DIGIT_PATTERN.fullmatch(self.pattern or ""):
+            moments = (datetime.fromtimestamp(each, UTC) for each in seconds.clip(*_RECENT))
+            return np.array([float(moment.strftime(self.pattern or "")) for moment in moments])
+        seconds = seconds.clip(_RECENT[0], _RECENT[1] - 1) if self.calendar else seconds
+        return seconds / DAY + SERIAL_OF_1970 if self.serial else seconds * (self.unit or 1)
+
+    def to_onnx(self, graph: Any, name: str) -> str:
+        """Add a raw input, and nodes that give seconds as `read` does. ONNX cannot read a date from text."""
+        op, is_digits = graph.op, _DIGIT_PATTERN.fullmatch(self.pattern or "")
+        meaning = "A time, in seconds since 1970 (or milli-, micro- or nanoseconds)"
+        if is_digits or self.serial or not self.calendar:
+            example = f"{self.as_counts(np.array([1.7162e9]))[0]:.15g}"
+            meaning = f"A time as training spelt it, such as {example}, or in seconds since 1970"
+            meaning = meaning if self.calendar else "A number that orders the rows, as in training"
+        numbers = graph.input(name, "float64", ("rows",), f"{meaning}. NaN is missing.")
+        seconds = op("Div", numbers, float(self.unit or 1))
+        if self.serial:
+            seconds = op("Round", op("Mul", op("Sub", numbers, float(SERIAL_OF_1970)), float(DAY)))
+        for least, limit, unit in self.unit_ranges:
+            seconds = op("Where", _inside(graph, numbers, least, limit), op("Div", numbers, unit), seconds)
+        if not is_digits:
+            return seconds
+        dates, fits = _digits_to_onnx(graph, numbers, self.pattern or "")
+        is_count = op("And", _inside(graph, seconds, *_RECENT), op("Not", _inside(graph, dates, *_RECENT)))
+        return op("Where", op("And", fits, op("Not", is_count)), dates, seconds)
 
     def of_dates(self, dates: pa.Array) -> np.ndarray:
         """Text as seconds, with NaN where it is no date. A date without a zone is in UTC."""
@@ -164,7 +200,7 @@ class TimeFormat:
         cell = pa.array([text.strip()])
         is_number = re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", text.strip()) is not None
         if is_number and not self.calendar:
-            return float(text)
+            return float(text) / (self.unit or 1)
         pattern = self.pattern if np.isfinite(_by_pattern(text.strip(), self.pattern)) else _digit_format(cell)
         if is_number and not pattern:
             return float(self.of_counts(np.array([float(text)]))[0])
@@ -374,16 +410,55 @@ def _usual_dates(dates: pa.Array, order: str | None) -> np.ndarray:
     return _each_distinct(days, lambda day: _start_of_day(day, order)) + clock + number("second")
 
 
-def _start_of_day(text: str, order: str | None) -> float:
-    with suppress(ValueError):  # ISO also has forms without colons, such as 20240520T0930
+def _by_iso(text: str) -> float:
+    try:
         moment = datetime.fromisoformat(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except ValueError:
+        return math.nan
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _start_of_day(text: str, order: str | None) -> float:
+    if not math.isnan(seconds := _by_iso(text)):  # ISO also has forms without colons, such as 20240520T0930
+        return seconds
     words = re.findall(r"[0-9]+|[^\W0-9]+", re.sub(r"(?<=[0-9])(st|nd|rd|th)\b", "", _WEEKDAY.sub("", text)))
     spaced = " ".join(word if word.isdigit() else word[:3] for word in words)
     # With points, the day always comes first.
     order = "dmy" if order != "ymd" and re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}\.[0-9]+", text) else order
     patterns = chain(_ORDERS.get(order or "", ()), _PLAIN_DAYS) if len(words) == 3 else ()
     return next((seconds for each in patterns if not math.isnan(seconds := _by_pattern(spaced, each))), math.nan)
+
+
+def _inside(graph: Any, values: str, least: float, limit: float) -> str:
+    return graph.op("And", graph.op("GreaterOrEqual", values, float(least)), graph.op("Less", values, float(limit)))
+
+
+def _digits_to_onnx(graph: Any, numbers: str, pattern: str) -> tuple[str, str]:
+    """Nodes for the seconds of dates such as 20240520, and for whether each number is such a date."""
+    op = graph.op
+
+    def over(value: Any, divisor: int) -> str:
+        return op("Floor", op("Div", value, float(divisor)))
+
+    def total(*terms: tuple[Any, int]) -> str:
+        return op("Sum", *(op("Mul", value, float(factor)) for value, factor in terms))
+
+    parts: dict[str, Any] = {"m": 1.0, "d": 1.0, "H": 0.0, "M": 0.0, "S": 0.0}
+    for code in reversed(pattern[1::2]):
+        size = 10_000 if code == "Y" else 100
+        parts[code], numbers = op("Mod", numbers, float(size), fmod=1), over(numbers, size)
+    fits = op("Equal", numbers, 0.0)
+    for code, bounds in {"m": (1, 13), "d": (1, 32), "H": (0, 24), "M": (0, 60), "S": (0, 62)}.items():
+        fits = op("And", fits, _inside(graph, parts[code], *bounds))
+    if "y" in parts:
+        parts["Y"] = op("Add", parts["y"], op("Where", op("Less", parts["y"], 69.0), 2000.0, 1900.0))
+    # Howard Hinnant's days_from_civil, whose year starts in March so that the leap day comes last.
+    months = total((parts["Y"], 12), (parts["m"], 1), (-3.0, 1))
+    year, month = over(months, 12), op("Mod", months, 12.0, fmod=1)
+    leap_days = total((over(year, 4), 1), (over(year, 100), -1), (over(year, 400), 1))
+    day_of_year = op("Add", over(total((month, 153), (2.0, 1)), 5), parts["d"])
+    days = total((year, 365), (leap_days, 1), (day_of_year, 1), (719_469.0, -1))
+    return total((days, DAY), (parts["H"], HOUR), (parts["M"], 60), (parts["S"], 1)), fits
 
 
 def _each_distinct(cells: pa.Array, parse: Any) -> np.ndarray:

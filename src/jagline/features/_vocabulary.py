@@ -1,9 +1,12 @@
-"""Counting ids, giving them rows, and the file that keeps each one's text and count.
+"""Counting ids, giving them rows, growing and forgetting, and the file that keeps each id's text and count.
 
 A vocabulary is its ids' keys in the order of their rows. Ids that are added go at the end, so no row ever moves.
 """
 
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 from itertools import chain
 from pathlib import Path
 
@@ -12,7 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline.features._spool import Spool
+from jagline.remote._cache import cache_folder
+from jagline.util._errors import JaglineError
 from jagline.formats._keys import KeyCounts, KeyIndex
 from jagline.util._files import explaining_os_errors
 
@@ -33,12 +37,55 @@ FREE = _MISSING_KEY = 0  # in a vocabulary, the key of a row whose id was forgot
 _ROW_GROUP = 1 << 18
 
 
+class Spool:
+    """Arrow batches that wait between two passes, in a nameless file that goes however the process ends."""
+
+    def __enter__(self) -> Self:
+        with _explaining_failure():
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=cache_folder())
+        self._writer: Any = None
+        self._is_open = True
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(OSError):  # a full disk has been reported already
+            self._file.close()
+
+    def record(self, batch: pa.RecordBatch) -> None:
+        with _explaining_failure():
+            self._writer = self._writer or pa.ipc.new_stream(self._file, batch.schema)
+            self._writer.write_batch(batch)
+
+    def replay(self) -> Iterator[pa.RecordBatch]:
+        if self._writer is None:
+            return
+        with _explaining_failure():
+            if self._is_open:
+                self._writer.close()
+            self._is_open = False
+            self._file.seek(0)
+            yield from pa.ipc.open_stream(self._file)
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JaglineError(
+            f"cannot keep parsed rows in {cache_folder()}: {error.strerror or error}; "
+            "set JAGLINE_CACHE to a writable folder with more room"
+        ) from error
+
+
 class IdCounter:
     """Counts ids in memory by their keys. Each one's text goes to disk when it is first met."""
 
     def __init__(self, spool: Spool) -> None:
         self._counts, self._spool = KeyCounts(), spool
-        self._counts.add(np.array([_MISSING_KEY]))  # so that its position, 0, is its key
+        self._counts.add(np.array([_MISSING_KEY]))  # reserves position 0 for the missing id
+        self._merged: list[tuple[np.ndarray, np.ndarray]] = []  # positions, and the counts that `merge` added to them
 
     def add(self, keys: np.ndarray, fields: int | np.ndarray, text: pa.Array) -> np.ndarray:
         """Returns each key's position in `keys()`, which is smaller than the key and quicker to look up."""
@@ -52,19 +99,29 @@ class IdCounter:
             self._spool.record(pa.record_batch({"field": owners, "id": text.take(first).cast(pa.string())}))
         return positions
 
+    def merge(self, other: Self) -> None:
+        """Add the counts of another part of the rows."""
+        keys, counts, start = other.keys(), other.counts(), 1
+        for batch in other._spool.replay():
+            own = slice(start, start := start + len(batch))
+            self._merged.append((self.add(keys[own], batch["field"].to_numpy(), batch["id"]), counts[own] - 1))
+
     def keys(self) -> np.ndarray:
         return self._counts.distinct()
 
     def vocabulary(self, min_count: int) -> np.ndarray:
         """In ascending order, so that it does not depend on the pieces in which the rows arrived."""
-        keys = self._counts.frequent(min_count)[0]
+        keys = np.sort(self.keys()[self.counts() >= min_count])
         return keys[keys != _MISSING_KEY]
 
     def counts(self) -> np.ndarray:
-        return self._counts.counts()
+        counts = self._counts.counts()
+        for positions, more in self._merged:
+            counts[positions] += more
+        return counts
 
     def fields(self, field_of: FieldOf) -> np.ndarray:
-        """Of each of `keys()`, with -1 for one that belongs to no field."""
+        """The field of each of `keys()`, with -1 for one that belongs to no field."""
         return np.concatenate([[-1], *(field_of(batch["field"].to_numpy()) for batch in self._spool.replay())])
 
     def write(self, path: Path, vocabulary: np.ndarray, field_of: FieldOf) -> None:
@@ -91,6 +148,69 @@ class IdCounter:
             }
             yield pa.record_batch(columns, IDS_SCHEMA)
             start = own.stop
+
+
+class Growth:
+    """The next run's vocabulary, from the earlier one, its file of ids if it has one, and the counts of this run.
+
+    Attributes:
+        vocabulary: The new one, in which a row that is free has the key `FREE`.
+    """
+
+    def __init__(
+        self,
+        earlier: np.ndarray,
+        ids: Path | None,
+        counter: IdCounter,
+        field_of: FieldOf,
+        *,
+        min_count: int,
+        forget_after: int,
+    ) -> None:
+        self._earlier, self._ids, self._counter, self._field_of = earlier, ids, counter, field_of
+        self._forget_after = forget_after
+        keys, self._counts = counter.keys(), counter.counts()
+        self._seen, vocabulary = KeyIndex(keys), earlier.copy()
+        for batch in self._earlier_ids(["key", "place", "count", "idle"]):
+            positions = self._seen.find(batch["key"].to_numpy())
+            self._counts[positions[positions >= 0]] += batch["count"].to_numpy()[positions >= 0]
+            vocabulary[batch["place"].filter((positions < 0) & self._is_stale(batch)).drop_null().to_numpy()] = FREE
+        self.forgotten = int(np.count_nonzero(vocabulary != earlier))
+        is_new = (self._counts >= min_count) & (KeyIndex(earlier).find(keys) < 0) & (counter.fields(field_of) >= 0)
+        new = np.sort(keys[is_new])  # so that their rows do not depend on the order in which they came
+        rows = rows_for_new_ids(len(new), vocabulary == FREE)
+        self.vocabulary = np.pad(vocabulary, (0, np.count_nonzero(rows >= len(vocabulary))))
+        self.vocabulary[rows] = new
+        self.added, self._is_new = len(new), is_new
+
+    def write(self, path: Path) -> None:
+        seen = self._counter.batches(self.vocabulary, self._field_of, self._counts, self._is_new)
+        write_ids(path, seen, self._carried())
+
+    def _carried(self) -> Iterator[pa.RecordBatch]:
+        """The ids that this run did not see, and does not forget."""
+        for batch in self._earlier_ids(IDS_SCHEMA.names):
+            batch = batch.filter((self._seen.find(batch["key"].to_numpy()) < 0) & ~self._is_stale(batch))
+            changed = {
+                "idle": batch["idle"].to_numpy() + 1,
+                "recent": np.zeros(len(batch), int),
+                "new": [False] * len(batch),
+            }
+            yield pa.record_batch(dict(zip(batch.schema.names, batch.columns, strict=True)) | changed, IDS_SCHEMA)
+
+    def _is_stale(self, batch: pa.RecordBatch) -> np.ndarray:
+        """True for the ids that are forgotten unless this run sees them."""
+        return is_forgotten(batch["idle"].to_numpy() + 1, self._forget_after)
+
+    def _earlier_ids(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        if self._ids is not None:
+            with explaining_os_errors(f"read {self._ids}"):
+                yield from pq.ParquetFile(self._ids).iter_batches(columns=columns)
+            return
+        # Without that file there are keys alone. An id's text and field are learnt when it is next seen.
+        size = len(self._earlier)
+        known = {"key": self._earlier, "place": np.arange(size)} | dict.fromkeys(("count", "idle"), np.zeros(size, int))
+        yield pa.record_batch({name: known.get(name, pa.nulls(size)) for name in IDS_SCHEMA.names}).cast(IDS_SCHEMA)
 
 
 def is_forgotten(idle: np.ndarray, forget_after: int) -> np.ndarray:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,13 +14,13 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features
-from jagline.features._describing import value_names
 from jagline.features._features import FOLDER
-from jagline.features._parts import Part, Picker
-from jagline.features._plain import PlainEncoder
-from jagline.features._saving import IDS
-from jagline.features._schema import VERSION
-from jagline.features._times import shown_moment
+from jagline.features._packing import memory_store
+from jagline.features._saving import IDS, VERSION
+from jagline.features._sparse import SPARSE_FORMATS
+from jagline.features._splits import CopiesFound, Part, Picker
+from jagline.features._timestamps import shown_moment
+from jagline.features.kinds import NotPlain, Slot
 from jagline.formats._chunk import column_key
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
@@ -36,6 +36,15 @@ if TYPE_CHECKING:
 
 # These options say how rows are used, and not how they are encoded, so they still apply with an inherited vocabulary.
 _USE_OF_ROWS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
+_EXPORTED_FILES = (
+    "preprocessing/features/features.json has the schema and hash_buckets. features.safetensors beside it has the "
+    "vocabulary, of uint64 keys. Here, fields is the number of schema.fields that are neither vectors nor histories."
+)
+_ROW_OF_AN_ID = (
+    "An id's row is first_id_row, plus the place of its key in the vocabulary or, with hash_buckets, its key modulo "
+    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each field that has edges. An id of field f that "
+    "is not in the vocabulary has row 2f + 1."
+)
 
 
 class FeaturePreprocessor(Preprocessor):
@@ -81,8 +90,10 @@ class FeaturePreprocessor(Preprocessor):
         return self.features._identity
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
-        encoder = self.features._encoder
-        return (encoder.encode(rows, Counter()) for rows in self.features._reader.read(self._skipping(source)))
+        return self.in_memory(source).batches()
+
+    def in_memory(self, source: Source) -> MemoryStore:
+        return self.features._in_memory(self._skipping(source))
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         if source.stores:
@@ -90,8 +101,15 @@ class FeaturePreprocessor(Preprocessor):
         return self.features._pack(self._skipping(source), out, metadata)
 
     def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
-        plain = PlainEncoder(self.features._encoder, self.features._reader.seeds, keys)
-        return lambda rows: None if (batch := plain.encode(rows)) is None else MemoryStore(batch)
+        encoder = self.features._encoder
+        by_column = encoder.dict_keys(keys)
+
+        def encode(rows: list[dict[Any, Any]]) -> MemoryStore | None:
+            with suppress(NotPlain, ValueError, OverflowError):
+                return None if by_column is None else memory_store([encoder.encode_values(rows, by_column)], encoder)
+            return None
+
+        return encode
 
     def _leave_users_out(self, folder: Path) -> None:
         """Any column may hold users' ids, and scoring needs only their hashes."""
@@ -99,9 +117,11 @@ class FeaturePreprocessor(Preprocessor):
 
     def raw_inputs(self) -> Any:
         """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm.raw`, and `sample(rng, count)` `raw_sample`."""
-        from jagline.pipeline._raw_features import RawFeatures  # here, since it imports torch
+        return RawColumns(self.features)
 
-        return RawFeatures(self.features)
+    def export_steps(self) -> list[str]:
+        """How raw rows become an export's inputs, in words."""
+        return [_EXPORTED_FILES, *self.features._encoder.steps(), _ROW_OF_AN_ID]
 
     def save(self, folder: Path) -> None:
         self.features.save(folder / FOLDER)
@@ -121,7 +141,7 @@ class FeaturePreprocessor(Preprocessor):
             return cls.like(owner, source.options)
         # Features of an earlier version can no longer be fitted, so a run that has them goes on with its own.
         earlier = None if data.resumed is None else cls.load(data.resumed, source.options)
-        return earlier if earlier is not None and earlier.format_version < VERSION else None
+        return earlier if earlier is not None and earlier.features._settings.get("earlier_fingerprint") else None
 
     @classmethod
     def like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
@@ -152,14 +172,9 @@ class FeaturePreprocessor(Preprocessor):
         return self.features.fingerprint
 
     @property
-    def format_version(self) -> int:
-        """The version of the features' format: 1 for those of jagline 0.1."""
-        return self.features._schema.version
-
-    @property
     def is_sparse(self) -> bool:
         """Whether the input is libsvm, libffm or feed rows."""
-        return self.features._schema.format not in ("table", "criteo")
+        return self.features._schema.format in SPARSE_FORMATS
 
     def matches(self, store: jl.Store) -> bool:
         return store.metadata["features"] == self.fingerprint
@@ -178,16 +193,34 @@ class FeaturePreprocessor(Preprocessor):
 
     def column_values(self, batch: Mapping[str, Any], column: str) -> np.ndarray:
         """For each row of an encoded batch, the column's id or bucket, as text."""
-        number, names = value_names(self.features._encoder, column, self.features.ids)
+        number, names = self._row_names(column)
+        if names is None:
+            raise jl.JaglineError(
+                "encoded rows, such as a run's test split, keep the values of categorical and numeric columns alone, "
+                f"and {column!r} is none of these; give the raw files"
+            )
         distinct, places = np.unique(self._table_rows(batch, number), return_inverse=True)
         return np.array([names[row] for row in distinct.tolist()], object)[places]
 
     def value_count(self, batch: Mapping[str, Any], column: str) -> int:
         """How many different values `column_values` would give, or 0 for a column whose values have no text."""
-        number = self.features.field_columns.index(column)
-        kind = self.features._schema.fields[number].kind
-        is_named = kind == "numeric" or (kind == "categorical" and self.features._ids is not None)
-        return len(np.unique(self._table_rows(batch, number))) if is_named else 0
+        with suppress(jl.JaglineError):  # the ids' text is not kept
+            number, names = self._row_names(column)
+            return 0 if names is None else len(np.unique(self._table_rows(batch, number)))
+        return 0
+
+    def _row_names(self, column: str) -> tuple[int, dict[int, str] | None]:
+        """The number of the column's first field, and what each of that field's table rows stands for."""
+        keys = list(map(column_key, self.features.field_columns))
+        if column_key(column) not in keys:
+            return 0, None
+        slot = self._slots[number := keys.index(column_key(column))]
+        names = self.features._schema.fields[number].row_names(slot)
+        return number, None if names is None else names | {slot.missing: "", slot.unknown: "(unknown or rare)"}
+
+    @cached_property
+    def _slots(self) -> list[Slot]:
+        return self.features._slots()
 
     def _table_rows(self, batch: Mapping[str, Any], field: int) -> np.ndarray:
         fields = batch["index"].positions if self.features.layout.one_per_field else batch["field"].values
@@ -212,6 +245,30 @@ class FeaturePreprocessor(Preprocessor):
         return source
 
 
+class RawColumns:
+    """The features as ONNX nodes, for `export --raw`, and made-up rows to check them on."""
+
+    def __init__(self, features: Features) -> None:
+        self._encoder, self._slots = features._encoder, features._slots()
+        if self._encoder.hash_buckets:
+            raise jl.JaglineError(
+                "this run hashes its ids, and ONNX has no operator for that hash; leave out --raw, or train without "
+                "--hash-buckets"
+            )
+
+    def inputs(self, graph: Any) -> dict[str, str]:
+        return self._encoder.to_onnx(graph, self._slots)
+
+    def sample(self, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+        """Each of a column's fields makes up some of its cells."""
+        columns: dict[str, np.ndarray] = {}
+        for field, slot in zip(self._encoder.schema.fields, self._slots, strict=True):
+            cells = field.raw_sample(rng, count, slot)
+            earlier = columns.get(field.name)
+            columns[field.name] = cells if earlier is None else np.where(rng.random(count) < 0.5, cells, earlier)
+        return columns
+
+
 class FeatureHoldOut(HoldOut):
     """Splits one log at `--valid-from` and `--test-from`. By default the latest tenth validates; without times, any.
 
@@ -232,9 +289,11 @@ class FeatureHoldOut(HoldOut):
     def splits(self, packed: Splits, data: Data, preprocessor: FeaturePreprocessor) -> Splits:
         start = packed.train.metadata.get("valid_from")
         if self._sides and getattr(packed, self._sides[0]) is None:  # the user gave a store, which is still whole
-            if preprocessor.features._schema.time is None and not (self._part.valid_from or self._part.test_from):
+            features = preprocessor.features
+            is_drawn = features._schema.time is None and not (self._part.valid_from or self._part.test_from)
+            if is_drawn and not self._has_copies(packed.train, features):
                 return super().splits(packed, data, preprocessor)
-            packed, start = self._divided_store(packed, preprocessor.features)
+            packed, start = self._divided_store(packed, features, copies=is_drawn)
         if self._part.share:
             assert packed.valid is not None
             latest = "rows" if start is None else f"rows, the latest from {shown_moment(start)} on,"
@@ -251,20 +310,31 @@ class FeatureHoldOut(HoldOut):
         share = self.share if data.hold_out and not options.valid_from else None
         return Part(side="train", share=share, valid_from=options.valid_from, test_from=options.test_from)
 
-    def _divided_store(self, packed: Splits, features: Features) -> tuple[Splits, float | None]:
+    def _has_copies(self, store: jl.Store, features: Features) -> bool:
+        if features._settings.get("earlier_fingerprint"):  # whose runs were divided by rows' numbers
+            return False
+        picker = Picker(self._part, None, tuple, copies=None)
+        for batch in store.batches():
+            picker.pick(batch, features._encoder.columns_of(batch))
+        try:
+            picker.finish(len(store), len(store))
+        except CopiesFound:
+            return True
+        return False
+
+    def _divided_store(self, packed: Splits, features: Features, *, copies: bool) -> tuple[Splits, float | None]:
         whole = packed.train
 
         def picker(side: Any) -> Picker:
-            times = (batch["time"].to_numpy() for batch in whole.batches(["time"]))
-            return Picker(replace(self._part, side=side), features._schema, lambda: times)
+            times = (batch["time"].to_numpy() for batch in whole.batches(["time"])) if features._schema.time else ()
+            return Picker(replace(self._part, side=side), features._schema.time, lambda: times, copies=copies)
 
         def rows(side: str) -> Iterator[pa.RecordBatch]:
             own, count = picker(side), 0
             for batch in whole.batches():
-                yield (kept := batch.filter(own.pick(len(batch), batch["time"])))
+                yield (kept := batch.filter(own.pick(batch, features._encoder.columns_of(batch) if copies else ())))
                 count += len(kept)
-            if not count:
-                raise jl.JaglineError(own.why_none(len(whole)))
+            own.finish(len(whole), count)
 
         start = picker("valid").valid_from
         stores = {

@@ -1,0 +1,214 @@
+"""Raw tables to parsed rows, of numbers and of ids' keys: the part that fitting and encoding share.
+
+Parsed rows are an Arrow batch with a column for each field, named by its number, and another with the text of its ids.
+The columns `PASSED_ON` go to the store as they are.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.features._schema import Schema, by_position, no_rows
+from jagline.features._spelling import Spelling, as_lists
+from jagline.features._splits import Part, Picker
+from jagline.features.kinds import IdField, Vector
+from jagline.features.kinds._numbers import as_float32
+from jagline.formats import Chunk, InputFile, read_table
+from jagline.formats._chunk import column_key
+from jagline.formats._keys import hash_text
+from jagline.formats._raw_input import Source
+from jagline.formats._roles import ROW_ID
+from jagline.formats._sparse import sparse_format
+from jagline.util._errors import JaglineError
+
+MISSING_KEY = 0
+PASSED_ON = ("label", "weight", "group", "time", "id", "by")
+BLOCK_BYTES = 8 << 20
+_LATE_KEY = "for a new model, name a key that the first rows lack with --categorical or --numeric"
+_INDEX_NAMES = ("column1", "unnamed:0", "indexlevel0")  # under which pandas saves its row numbers
+
+
+def text_column(field: int) -> str:
+    return f"text {field}"
+
+
+class RowReader:
+    """Reads a source by a schema, in order. No batch is empty, and finding no row at all is an error."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self._labels = schema, schema.target.names
+        self._names = list(dict.fromkeys(each.name for each in schema.fields))
+        times = (schema.time.name, schema.time.clock) if schema.time else ()
+        others = [*self._labels, *schema.ignored, schema.group, schema.weight, *times, *ROW_ID.names]
+        self._known = {column_key(name) for name in (*self._names, *others) if name} | set(_INDEX_NAMES)
+
+    def picker(self, source: Source, *, copies: bool | None) -> Picker | None:
+        """What picks the source's `part` of the rows, if it has one."""
+        if source.part is None:
+            return None
+        return Picker(Part(**source.part), self.schema.time, lambda: self.times(source._again()), copies=copies)
+
+    def read(self, source: Source, picker: Picker | None = None) -> Iterator[pa.RecordBatch]:
+        found = kept = 0
+        for chunk, columns in self.parsed(source):
+            usable, rows = chunk.usable, pa.record_batch(columns)
+            found += int(usable.sum())
+            if picker is not None:
+                usable = usable & picker.pick(rows, self.inputs_of(rows))
+            if count := int(usable.sum()):
+                kept += count
+                yield rows if count == len(chunk) else rows.filter(usable)
+        if not found:
+            raise no_rows(source, source.bad_rows)
+        if picker is not None:
+            picker.finish(found, kept)
+
+    def inputs_of(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        """The parsed columns that a model's inputs come from, one for each column of the file."""
+        firsts = {each.name: number for number, each in reversed(list(enumerate(self.schema.fields)))}
+        return [rows[str(number)] for number in firsts.values()]
+
+    def times(self, source: Source) -> Iterator[np.ndarray]:
+        """The time of each row of the files that have times, without the cost of parsing the other columns."""
+        time = self.schema.time
+        for file in self.files(source):
+            for chunk in self._chunks(file, source):
+                if time and (chunk.has_optional_keys or chunk.find(time.name)):
+                    yield time.read(chunk)[chunk.usable]
+
+    def has_labels(self, source: Source) -> bool:
+        """Whether the first rows do."""
+        chunks = (chunk for file in self.files(source) for chunk in self._chunks(file, source))
+        return next((chunk.find(*self._labels) is not None for chunk in chunks), False)
+
+    @cached_property
+    def seeds(self) -> list[int]:
+        """The hash seed of each field's ids, which keeps columns apart. A history has its item column's."""
+        names = [each.id_column if isinstance(each, IdField) else each.name for each in self.schema.fields]
+        return hash_text(pa.array(map(column_key, names), pa.string())).tolist()
+
+    def files(self, source: Source) -> Iterator[InputFile]:
+        if (rows := source.rows) is None:
+            return source.files()
+        fields: Any = [each for each in self.schema.fields if each.is_list or isinstance(each, Vector)]
+        if len(fields) < len(self._names):
+            rows.refuse_columns()
+        return iter([rows.joined({each.name: each.separator for each in fields}).file()])
+
+    def parsed(self, source: Source) -> Iterator[tuple[Chunk, dict[str, Any]]]:
+        has_id = None
+        for file in self.files(source):
+            for chunk in self._checked(self._chunks(file, source), source):
+                columns = self._passed_on(chunk, source) | self._fields(chunk)
+                has_id = not source.labelled and ROW_ID.find(chunk) is not None if has_id is None else has_id
+                if has_id:
+                    columns["id"] = chunk.text(ROW_ID.find(chunk) or _present(chunk, "id"))
+                yield chunk, columns
+
+    def groups(self, chunk: Chunk, name: str) -> np.ndarray:
+        return hash_text(self.schema.group_spelling.normalize(chunk.text(name))).view(np.int64)
+
+    def _chunks(self, file: InputFile, source: Source) -> Iterator[Chunk]:
+        schema, criteo = self.schema, self.schema.format == "criteo"
+        chunks = read_table(
+            file,
+            header=False if schema.positions and not criteo else None,
+            expected=[] if schema.positions else [*self._labels, *self._names],
+            keep_empty_rows=not source.labelled,
+            bad_rows=source.bad_rows,
+            block_bytes=BLOCK_BYTES,
+        )
+        for number, chunk in enumerate(chunks):
+            if not number and len(chunk.columns) == 1 and (other := sparse_format(file)):
+                raise JaglineError(
+                    f"{file.name} holds {other} rows, but the training files are in {schema.format} form"
+                )
+            yield by_position(chunk, schema.positions, self._labels, criteo=criteo, labelled=source.labelled)
+
+    def _checked(self, chunks: Iterator[Chunk], source: Source) -> Iterator[Chunk]:
+        """One file's chunks. A JSON key is missing only if no row has it, so the verdict comes at the end."""
+        file, missing, unknown = None, set(self._names), set()
+        for chunk in chunks:
+            file, is_json = chunk.file, chunk.has_optional_keys
+            missing = {name for name in missing if chunk.find(name) is None}
+            unknown |= {name for name in chunk.columns if column_key(name) not in self._known}
+            if not chunk.has_optional_keys and missing and (not source.scoring or len(missing) == len(self._names)):
+                chunk.require(min(missing), remedy="Add it, empty if need be, or start a new model with --ignore")
+            yield chunk
+        if file is None:
+            return
+        if len(missing) == len(self._names):
+            raise JaglineError(f"{file} has none of the training columns, such as {self._names[0]!r}")
+        by = column_key(getattr(source.options, "by", None) or "")
+        unknown = {name for name in unknown if column_key(name) != by}
+        remedy = "" if source.scoring or not is_json else _LATE_KEY
+        source.check_columns(chunk, missing=missing, unknown=unknown, remedy=remedy)
+
+    def _passed_on(self, chunk: Chunk, source: Source) -> dict[str, Any]:
+        schema, columns = self.schema, {}
+        if source.labelled:
+            names = [_needed(chunk, name, "Training and evaluation need the label") for name in self._labels]
+            columns["label"] = schema.target.read(chunk, names)
+            if schema.weight and (not source.scoring or chunk.find(schema.weight) or chunk.has_optional_keys):
+                columns["weight"] = _weights(chunk, _needed(chunk, schema.weight, "It was named by --weight"))
+            elif schema.weight:
+                source.check_columns(chunk, missing=[schema.weight], consequence="all rows count alike")
+        if schema.time and (source.part or (source.labelled and not source.scoring)):
+            columns["time"] = schema.time.read(chunk)
+        if schema.group:
+            remedy = "It was named by --group"
+            name = _needed(chunk, schema.group, remedy) if source.labelled else _present(chunk, schema.group)
+            columns["group"] = self.groups(chunk, name)
+        if source.labelled and (by := getattr(source.options, "by", None)):
+            columns["by"] = Spelling().normalize(chunk.text(_needed(chunk, by, "Correct --by")))
+        return columns
+
+    def _fields(self, chunk: Chunk) -> dict[str, Any]:
+        columns: dict[str, Any] = {}
+        parsed: dict[str, Any] = {}
+        for number, field in enumerate(self.schema.fields):
+            if field.name not in parsed:
+                parsed[field.name] = field.parse(chunk, _present(chunk, field.name))
+            values = field.derive(parsed[field.name])
+            if isinstance(field, IdField):
+                columns[text_column(number)] = values
+                keys = hash_text(flat(values), self.seeds[number], empty=MISSING_KEY)
+                values = shaped_like(values, keys)
+            elif values.ndim == 2:
+                values = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+            columns[str(number)] = values
+        return columns
+
+
+def flat(column: pa.Array) -> pa.Array:
+    """A column's values, whether or not they are in lists."""
+    return column.flatten() if pa.types.is_nested(column.type) else column
+
+
+def shaped_like(column: pa.Array, values: np.ndarray) -> Any:
+    """Other values in the place of `flat(column)`."""
+    return as_lists(values, column.value_lengths().to_numpy()) if pa.types.is_list(column.type) else values
+
+
+def _weights(chunk: Chunk, name: str) -> np.ndarray:
+    """A missing weight is 1."""
+    weights = chunk.numbers(name)
+    chunk.reject((weights < 0) | np.isinf(weights), lambda row: f"{chunk._cell(name, row)}, but a weight is 0 or more")
+    return as_float32(np.where(np.isnan(weights), 1.0, weights))
+
+
+def _present(chunk: Chunk, name: str) -> str:
+    """The file's name for a column. One that it lacks is added, empty."""
+    if (found := chunk.find(name)) is not None:
+        return found
+    chunk.columns = ChainMap({name: pa.repeat("", len(chunk))}, chunk.columns)  # type: ignore[arg-type]
+    return name
+
+
+def _needed(chunk: Chunk, name: str, remedy: str) -> str:
+    """The file's name for a column that it must have, unless its rows may leave out keys."""
+    return _present(chunk, name) if chunk.has_optional_keys else chunk.require(name, remedy=remedy)

@@ -1,0 +1,160 @@
+"""Dividing one log into training, validation and test rows: by time if it has times, and otherwise at random."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.features._samples import RowSample
+from jagline.features._timestamps import TimeColumn, shown_moment
+from jagline.formats._keys import hash_integers
+from jagline.util._errors import JaglineError
+
+_SEED, _SAMPLE_SEED = 0x686F6C64, 0x73616D70
+_MOST_HELD_OUT = 0.5  # of the rows, when many share the latest time
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+_ROWS_COMPARED, _COLUMNS_COMPARED = 8192, 64
+_LEAST_COPIED = 0.05  # the share of the rows that must have a copy, for it to matter
+
+
+class CopiesFound(Exception):
+    """The rows were drawn one by one, but many are copies. They must be read again, and drawn with `copies`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """One side of a division, as JSON values. With `share`, that much of the rows before `test_from` validate."""
+
+    side: Literal["train", "valid", "test"]
+    share: float | None = None
+    valid_from: str | None = None
+    test_from: str | None = None
+
+
+class Picker:
+    """Says of each row, in the order of reading, whether it is in a part. A row without a time counts as oldest.
+
+    Args:
+        times: Gives the times of all the rows. It is called only if the latest rows have to be found.
+        copies: Whether rows that are drawn at random go by their content, so that copies stay on one side. With None
+            they go by their number, and `finish` raises `CopiesFound` if they should not have.
+    """
+
+    def __init__(
+        self, part: Part, time: TimeColumn | None, times: Callable[[], Iterable[np.ndarray]], *, copies: bool | None
+    ) -> None:
+        self._part, self._seen, self._copies = part, 0, copies
+        self._contents: RowSample | None = None
+        self._test_from = np.inf
+        self.valid_from: float | None = None
+        if time is None:
+            if part.valid_from or part.test_from:
+                raise JaglineError("--valid-from and --test-from need a column of times; name it with --time-column")
+            return
+        if part.test_from:
+            self._test_from = time.format.moment("--test-from", part.test_from)
+        if part.valid_from:
+            self.valid_from = time.format.moment("--valid-from", part.valid_from)
+            if self.valid_from >= self._test_from:
+                raise JaglineError(f"--valid-from {part.valid_from} must be before --test-from {part.test_from}")
+        elif part.share and part.side != "test":
+            self.valid_from = _start_of_latest(times(), part.share, self._test_from)
+
+    def pick(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> np.ndarray:
+        """A mask over the next rows, of which a model sees the columns `inputs`."""
+        times = rows["time"].to_numpy() if "time" in rows.schema.names else np.zeros(len(rows))
+        test = times >= self._test_from
+        if self.valid_from is not None:
+            valid = times >= self.valid_from
+        elif self._part.share:
+            valid = self._draws(rows, inputs) < np.uint64(int(self._part.share * 2**64))
+        else:
+            valid = np.zeros(len(rows), bool)
+        return {"train": ~valid & ~test, "valid": valid & ~test, "test": test}[self._part.side]
+
+    def finish(self, rows: int, kept: int) -> None:
+        """Call after the last row."""
+        part = self._part
+        if self._contents is not None and _are_copied(self._contents):
+            raise CopiesFound
+        if kept:
+            return
+        if part.side == "test":
+            raise JaglineError(f"no row is as late as --test-from, {shown_moment(self._test_from)}; give an earlier time")
+        if part.side == "valid" and part.valid_from:
+            start, end = shown_moment(self.valid_from or 0), ", and before --test-from" if part.test_from else ""
+            raise JaglineError(f"no row is as late as --valid-from, {start}{end}; give an earlier time")
+        if part.side == "train" and (first := part.valid_from or part.test_from):
+            raise JaglineError(f"no row is before {first}, so there is nothing to train on; give a later time")
+        raise JaglineError(f"{rows} rows are too few to hold some out for validation; give more, or pass --valid")
+
+    def _draws(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> np.ndarray:
+        """A random uint64 for each row."""
+        self._seen += len(rows)
+        by_number = hash_integers(np.arange(self._seen - len(rows), self._seen), _SEED)
+        if self._copies is False or "label" not in rows.schema.names:
+            return by_number
+        columns, content = list(map(_as_words, inputs)), np.zeros(len(rows), np.uint64)
+        for column in columns:
+            content *= _SPREAD
+            content += column
+        if self._copies:
+            return hash_integers(content, _SEED)
+        compared = [_as_words(rows["label"]), *columns[:_COLUMNS_COMPARED]]
+        self._contents = self._contents or RowSample(len(compared), _ROWS_COMPARED, np.uint64)
+        wanted = self._contents.wanted(keys := hash_integers(content, _SAMPLE_SEED))
+        self._contents.add(np.stack([column[wanted] for column in compared], axis=1), keys[wanted])
+        return by_number
+
+
+def sample_keys(start: int, count: int) -> np.ndarray:
+    """The keys by which a `RowSample` draws from `count` rows, the first of which has the number `start`."""
+    return hash_integers(np.arange(start, start + count), _SAMPLE_SEED)
+
+
+def _as_words(column: pa.Array) -> np.ndarray:
+    """A uint64 for each cell of numbers, or of lists of them, that is equal for equal cells."""
+    if not pa.types.is_nested(column.type):
+        values = column.to_numpy()
+        return values.view(f"u{values.itemsize}").astype(np.uint64, copy=False)
+    lengths = column.value_lengths().to_numpy()
+    ends = np.cumsum(lengths)
+    places = (np.arange(lengths.sum()) - np.repeat(ends - lengths, lengths)).astype(np.uint64)
+    sums = np.cumsum(np.append(np.uint64(0), hash_integers(_as_words(column.flatten()), places)))
+    return sums[ends] - sums[ends - lengths]
+
+
+def _are_copied(sample: RowSample) -> bool:
+    """Whether many rows are copies of others, and not just alike because their columns have few values.
+
+    Copies are rows with equal inputs that are far more than independent columns would give, and whose labels agree far
+    more often than chance would have it.
+    """
+    labels, *columns = sample.values()
+    _, first, group, sizes = np.unique(sample.keys(), return_index=True, return_inverse=True, return_counts=True)
+    expected = np.full(len(first), len(labels) / sample.share)
+    for column in columns if (sizes > 1).any() else ():
+        _, value, counts = np.unique(column, return_inverse=True, return_counts=True)
+        expected *= counts[value[first]] / len(labels)
+    repeated = (sizes > 1) & (expected < sizes / 2)
+    if not sizes[repeated].sum() > _LEAST_COPIED * len(labels):
+        return False
+    disagreeing = (np.bincount(group, labels != labels[first][group]) > 0)[repeated].sum()
+    label_shares = np.sort(np.unique(labels, return_counts=True)[1])[-10:] / len(labels)
+    by_chance = (1 - (label_shares ** sizes[repeated, None]).sum(1)).sum()
+    return bool(by_chance >= 4 and disagreeing < by_chance / 4)
+
+
+def _start_of_latest(times: Iterable[np.ndarray], share: float, end: float) -> float | None:
+    """The time from which on about `share` of the rows before `end` lie. None if too many share one time for that."""
+    sample, seen = RowSample.within_budget(1, 1), 0
+    for some in times:
+        early = np.nan_to_num(some[~(some >= end)], nan=-np.inf, neginf=-np.inf)
+        sample.add(early, sample_keys(seen, len(early)))
+        seen += len(early)
+    distinct, counts = np.unique(sample.values()[0], return_counts=True)
+    later = np.cumsum(counts[::-1])[::-1] / max(1, counts.sum())  # the share of the rows from each time on
+    usable = np.flatnonzero((later <= _MOST_HELD_OUT) & (later >= share / 5))
+    return float(distinct[usable[np.abs(later[usable] - share).argmin()]]) if len(usable) else None
