@@ -221,7 +221,8 @@ class Encoder:
         is_nested = any(key is None and "." in name for name, key in found.items())
         if is_nested or len(given) < len(keys) or self.schema.positions[:1] == ("column_1",):
             return None
-        return found | {"": given[key] for key in map(column_key, reversed(ROW_ID.names)) if key in given}
+        row_ids = [given[key] for key in map(column_key, ROW_ID.names) if key in given]
+        return found | ({"": row_ids[0]} if row_ids else {})
 
     def id_rows(self, keys: np.ndarray) -> np.ndarray:
         """Table rows, which for unknown ids lie below `first_id_row`."""
@@ -239,7 +240,10 @@ class Encoder:
 
     def columns_of(self, batch: pa.RecordBatch) -> list[pa.Array]:
         """Encoded rows as a column for each field, which has the sum of a list's table rows."""
-        columns, fields = [batch[name] for name in ("vectors", *self._histories) if name in batch.schema.names], self.layout.indexed_fields
+        columns, fields = (
+            [batch[name] for name in ("vectors", *self._histories) if name in batch.schema.names],
+            self.layout.indexed_fields,
+        )
         if not fields:
             return columns
         index = batch["index"].flatten().to_numpy()
@@ -261,7 +265,9 @@ class Encoder:
                 owners = values[places] >> 1 if number is None else np.full(len(places), number)
                 counts[0] += np.bincount(owners, minlength=fields)
                 if number is not None or not self.layout.one_per_field:
-                    owners = np.unique(np.searchsorted(offsets - offsets[0], places, "right") * fields + owners) % fields
+                    owners = (
+                        np.unique(np.searchsorted(offsets - offsets[0], places, "right") * fields + owners) % fields
+                    )
                 counts[1] += np.bincount(owners, minlength=fields)
         return counts
 

@@ -102,7 +102,9 @@ class Features:
         source = _source(data, options=options)
         settings = {"grown": self._identity, "forget_after": forget_after}
         with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
-            return _cached_features(lambda out: self._grow_and_pack(source, out, {}, forget_after or 0)[0], source, settings, [])
+            return _cached_features(
+                lambda out: self._grow_and_pack(source, out, {}, forget_after or 0)[0], source, settings, []
+            )
 
     @property
     def new_rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +141,9 @@ class Features:
         is_divided, part = any(times.values()), None
         if split is not None and split != "all":
             if not (times.get(f"{split}_from") or (split == "train" and is_divided)):
-                raise JaglineError(f"split={split!r} needs features that were fitted with valid_from or test_from to match")
+                raise JaglineError(
+                    f"split={split!r} needs features that were fitted with valid_from or test_from to match"
+                )
             part = asdict(Part(side=split, **times))
         with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
             lenient = _source(data, options=SimpleNamespace(skip_bad_rows=True), labelled=False)
@@ -386,7 +390,9 @@ def _lineage_of(encoder: Encoder, settings: dict[str, Any]) -> list[str]:
     return [*settings.get("grown_from", ()), encoder.table_digest]
 
 
-def _cached_features(make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]) -> Features:
+def _cached_features(
+    make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]
+) -> Features:
     """`make` is given a folder for the encoded rows. The features of files are made once, and kept in the cache."""
 
     def build() -> Features:

@@ -170,13 +170,19 @@ def _parsed(source: Source, encoder: Encoder, picker: Picker | None) -> Iterator
 def _warn_of_lost_zeros(rows: pa.RecordBatch, encoder: Encoder, source: Source) -> None:
     """Ids of one length get their zeros back by their spelling. Others can only be noticed, since `007` is not `7`."""
     for number, field in enumerate(encoder.schema.fields):
-        if not isinstance(field, Category) or field.spelling.digits or not pc.any(pc.ascii_is_decimal(text := rows[text_column(number)])).as_py():
+        if (
+            not isinstance(field, Category)
+            or field.spelling.digits
+            or not pc.any(pc.ascii_is_decimal(text := rows[text_column(number)])).as_py()
+        ):
             continue
         is_new = encoder.id_rows(rows[str(number)].to_numpy()) < encoder.first_id_row
         if not is_new.any():
             continue
         new = sorted({each for each in text.filter(is_new).to_pylist() if each.isdigit()})
-        others = pa.array([each.lstrip("0").zfill(size) for each in new for size in range(1, _MOST_DIGITS + 1)], "string")
+        others = pa.array(
+            [each.lstrip("0").zfill(size) for each in new for size in range(1, _MOST_DIGITS + 1)], "string"
+        )
         known = encoder.id_rows(hash_text(others, encoder.reader.seeds[number])) >= encoder.first_id_row
         if 2 * known.reshape(-1, _MOST_DIGITS).any(1).sum() > len(new):
             place = int(known.argmax())

@@ -111,7 +111,9 @@ class _FirstRows:
         expected = [*split_names(options.label or ""), *chain(*listed.values())]
 
         def read(bad_rows: BadRows) -> Iterator[Chunk]:
-            return (chunk for file in source.files() for chunk in read_table(file, expected=expected, bad_rows=bad_rows))
+            return (
+                chunk for file in source.files() for chunk in read_table(file, expected=expected, bad_rows=bad_rows)
+            )
 
         bad_rows = BadRows(skip=options.skip_bad_rows)
         if (first := next(chunks := read(bad_rows), None)) is None:
@@ -129,7 +131,9 @@ class _FirstRows:
         passes = [chain([first], rest)]  # the first pass goes on from the chunk that has been read
         self._samples = take_samples(lambda: passes.pop() if passes else map(named, read(BadRows(skip=True))), unread)
         if first.has_optional_keys:
-            late = [name for name in chain(*listed.values()) if column_key(first.find(name) or name) not in self._samples]
+            late = [
+                name for name in chain(*listed.values()) if column_key(first.find(name) or name) not in self._samples
+            ]
             self._samples |= late_samples(chain([first], rest), late)
         columns = {sample.name: sample.rows[:0] for sample in self._samples.values()}
         self._header = replace(first, columns=columns, has_header=True)

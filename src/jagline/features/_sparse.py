@@ -23,7 +23,7 @@ from jagline.features._targets import Binary
 from jagline.features._vocabulary import IdCounter
 from jagline.features.kinds import IdList
 from jagline.features.kinds._field import Tally
-from jagline.formats import BadRows, Chunk, InputFile, input_files, read_lines
+from jagline.formats import Chunk, InputFile, input_files, read_lines
 from jagline.formats._chunk import column_key
 from jagline.formats._keys import KeyIndex, hash_integers
 from jagline.formats._raw_input import Source
@@ -117,7 +117,7 @@ class SparseEncoder(Encoder):
         group = "user" if format == "feed" else "qid"
         if options.group and column_key(options.group) != group:
             raise JaglineError(f"{format} rows can be grouped by {group} alone, not by --group {options.group}")
-        names, numbers = ["features"], np.zeros(format != "feed", np.uint64)
+        names, numbers = ["features"], np.zeros(0 if format == "feed" else 1, np.uint64)
         fields = numbers.astype(np.int16)
         if options.feature_index:
             names, numbers, fields = read_feature_index(options.feature_index)
@@ -149,8 +149,8 @@ class SparseEncoder(Encoder):
 
     def steps(self) -> list[str]:
         return [
-            "An entry's key is hash_integer(id, seed), where the seed is its field's number in libffm, and otherwise 0.",
-            "Its field is lookup_fields[i], where lookup_numbers[i] is its id in feed rows, and otherwise that seed. If "
+            "An entry's key is hash_integer(id, seed), where the seed is its field's number in libffm, or else 0.",
+            "Its field is lookup_fields[i], where lookup_numbers[i] is its id in feed rows, or else that seed. If "
             "there is none, the entry is dropped; but in feed rows an id other than 0 goes to the last field.",
             "A value v of size above 1 becomes sign(v) * (1 + ln|v|).",
         ]
@@ -162,7 +162,9 @@ class SparseEncoder(Encoder):
         if not tallies or not len(numbers := tallies["owners"].numbers):
             return self
         schema = replace(self.schema, fields=tuple(IdList(name=f"field {number}") for number in numbers))
-        return replace(self, schema=schema, lookup_numbers=numbers, lookup_fields=np.arange(len(numbers), dtype=np.int16))
+        return replace(
+            self, schema=schema, lookup_numbers=numbers, lookup_fields=np.arange(len(numbers), dtype=np.int16)
+        )
 
     def counted(self, rows: pa.RecordBatch, counter: IdCounter | None) -> pa.RecordBatch:
         if counter is None:
@@ -218,7 +220,7 @@ def format_of(source: Source) -> str:
 
 
 def read_feature_index(path: Path) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """From lines such as `city<BEL>paris<TAB>17`: the fields in order of first appearance, the ids, and their fields."""
+    """From lines such as `city<BEL>paris<TAB>17`: the fields in order of appearance, the ids, and their fields."""
     names: dict[str, int] = {}
     pieces = [_index_lines(chunk, names) for file in input_files(path) for chunk in read_lines(file)]
     if not pieces:

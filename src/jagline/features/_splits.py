@@ -82,7 +82,9 @@ class Picker:
         if kept:
             return
         if part.side == "test":
-            raise JaglineError(f"no row is as late as --test-from, {shown_moment(self._test_from)}; give an earlier time")
+            raise JaglineError(
+                f"no row is as late as --test-from, {shown_moment(self._test_from)}; give an earlier time"
+            )
         if part.side == "valid" and part.valid_from:
             start, end = shown_moment(self.valid_from or 0), ", and before --test-from" if part.test_from else ""
             raise JaglineError(f"no row is as late as --valid-from, {start}{end}; give an earlier time")

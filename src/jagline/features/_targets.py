@@ -17,9 +17,8 @@ import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample
 from jagline.features._spelling import FLAG_PAIRS
-from jagline.formats._cells import MISSING, shown
+from jagline.formats._cells import MISSING, as_ids, shown
 from jagline.formats._chunk import Chunk
-from jagline.formats._ids import as_ids
 from jagline.util._auc import auc_by_group
 from jagline.util._errors import JaglineError
 
@@ -58,7 +57,7 @@ class Label:
 
 @dataclass(frozen=True, kw_only=True)
 class Target(ABC):
-    """One label or several. A batch's `label` is [rows], or with several [rows, labels] and NaN where one is missing."""
+    """One label or several. A batch's `label` is [rows], or [rows, labels] with NaN where one is missing."""
 
     labels: tuple[Label, ...]
 

@@ -6,18 +6,18 @@ A vocabulary is its ids' keys in the order of their rows. Ids that are added go 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self
 from itertools import chain
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from jagline.formats._keys import KeyCounts, KeyIndex
 from jagline.remote._cache import cache_folder
 from jagline.util._errors import JaglineError
-from jagline.formats._keys import KeyCounts, KeyIndex
 from jagline.util._files import explaining_os_errors
 
 IDS_SCHEMA = pa.schema(

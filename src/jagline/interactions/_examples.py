@@ -10,9 +10,17 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import Chunk
-from jagline.formats._chunk import ID_COLUMNS
-from jagline.formats._ids import as_ids
+from jagline.formats._cells import as_ids
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
+from jagline.formats._roles import (
+    CATEGORY,
+    CLICK,
+    HISTORY,
+    HISTORY_CATEGORIES,
+    ITEM,
+    ROW_ID,
+    USER,
+)
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import HISTORY_MARKS, Columns, id_lists, marks_outside, without_padding
@@ -35,12 +43,12 @@ class ExampleReader:
     def from_chunk(self, columns: Columns, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
         """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
         chunk, known = columns.chunk, self._reading.users
-        history, user = columns.find("history"), columns.find("user")
+        history, user = columns.find(HISTORY), columns.find(USER)
         if user and known is None and self._reading.training_items is not None:
             _require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
         if history is None and (user is None or known is None):
             chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
-        if item := columns.find("item"):
+        if item := columns.find(ITEM):
             self._marks = marks_outside(chunk.text(item), self._marks)
         histories = id_lists(chunk, history, self._marks) if history else None
         fields = self._fields(columns)
@@ -75,12 +83,16 @@ class ExampleReader:
         """What a row has besides its history."""
         chunk, purpose, source = columns.chunk, self._reading.purpose, self._reading.source
         if purpose == "labelled":
-            labels = pa.array(chunk.labels(columns.require("label")))
-            return {"label": labels, "item": columns.items(columns.require("item"), source)}
-        found = zip(_COPIED, (chunk.find(*ID_COLUMNS), columns.find("user")), strict=True)
+            if (labels := columns.labels()) is None:
+                columns.require(CLICK)
+            return {
+                "label": pa.array(np.asarray(labels, np.float32)),
+                "item": columns.items(columns.require(ITEM), source),
+            }
+        found = zip(_COPIED, (ROW_ID.find(chunk), columns.find(USER)), strict=True)
         fields = {name: chunk.text(column) if column else pa.repeat("", len(chunk)) for name, column in found}
         if purpose == "score":
-            fields["item"] = columns.items(columns.require("item", "To rank all items, pass --top"), source)
+            fields["item"] = columns.items(columns.require(ITEM, "To rank all items, pass --top"), source)
         return fields
 
     def _with_known_histories(
@@ -104,7 +116,7 @@ class ExampleReader:
 
     def _add_categories(self, columns: Columns, histories: pa.Array | None, items: pa.Array | None) -> None:
         chunk = columns.chunk
-        if histories is not None and (name := columns.find("history_categories")):
+        if histories is not None and (name := columns.find(HISTORY_CATEGORIES)):
             categories = id_lists(chunk, name, self._marks)
             wanted, given = lengths_of(histories), lengths_of(categories)
             chunk.reject(
@@ -115,7 +127,7 @@ class ExampleReader:
             if columns.inputs.padding is not None:
                 pairs = pairs.filter(pc.not_equal(item, columns.inputs.padding))
             self._collector.add_categories(pairs)
-        if items is not None and (name := columns.find("category")):
+        if items is not None and (name := columns.find(CATEGORY)):
             self._collector.add_categories(pairs_in(chunk, items, name, columns.inputs))
 
 
@@ -130,11 +142,39 @@ def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> N
         )
 
 
-def copied_columns(rows: Rows) -> dict[str, pa.Array]:
-    """The input's ids and users, if it has any, for predictions to repeat."""
+def copied_columns(rows: Rows) -> list[str]:
+    """The columns for predictions to repeat: the input's ids and users, if it has any."""
     names = [name for name in _COPIED if name in rows.store.schema]
-    table = pa.Table.from_batches(rows.store.batches(names)) if names else {}
-    return {name: table[name] for name in names if pc.max(pc.binary_length(table[name])).as_py()}
+    return [name for name in names if any(_has_text(batch[name]) for batch in rows.store.batches([name]))]
+
+
+def _has_text(column: pa.Array) -> bool:
+    return bool(pc.max(pc.binary_length(column)).as_py())
+
+
+def unknown_shares(rows: Rows, is_unknown: np.ndarray, options: Any, copied: list[str]) -> dict[str, float]:
+    """For each column, the share of rows with an unknown id. `is_unknown` is by item of the rows' catalog."""
+    store, counts = rows.store, {"history": 0, "item": 0}
+    if is_unknown.any():
+        known_starts = np.concatenate(
+            [
+                _known_start(Lists.from_arrow(batch["items"]), is_unknown)
+                for batch in rows.histories.store.batches(["items"])
+            ]
+        )
+        for batch in store.batches():
+            counts["history"] += (known_starts[batch["history"].to_numpy()] < batch["position"].to_numpy()).sum()
+            counts["item"] += is_unknown[batch["item"].to_numpy()].sum() if "item" in store.schema else 0
+    counts["user"] = store.metadata.get("unknown_users", 0)
+    given = ["history", *(["item"] if "item" in store.schema else []), *(["user"] if "user" in copied else [])]
+    return {getattr(options, f"{role}_column") or role: float(counts[role] / max(1, len(store))) for role in given}
+
+
+def _known_start(histories: Lists, is_unknown: np.ndarray) -> np.ndarray:
+    """How many of each history's items come before its first unknown one."""
+    known, unknown = histories.lengths.copy(), is_unknown[histories.values]
+    np.minimum.at(known, histories.row_ids[unknown], positions_in(histories.lengths)[unknown])
+    return known
 
 
 def _batch(columns: dict[str, Any], history: Lists, users: np.ndarray | None) -> pa.RecordBatch:

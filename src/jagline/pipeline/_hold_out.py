@@ -5,25 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from jagline.formats._raw_input import RowShare, Source
 from jagline.loading._derived import derived
-from jagline.runs._run import Run
+from jagline.pipeline._run_records import HELD_OUT, recorded_settings
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 if TYPE_CHECKING:
+    from jagline.pipeline._preprocessor import Preprocessor
     from jagline.pipeline._recipe import Data
 
-HELD_OUT = "held_out"  # in the settings of a run: the share of its raw rows that was held out
+P = TypeVar("P", bound="Preprocessor")
 
 
-class HoldOut:
+class HoldOut(Generic[P]):
     """Decides which rows train, validate and test.
 
     If training needs validation rows and was given none, this one draws a `share` of the raw rows before the
@@ -43,14 +44,16 @@ class HoldOut:
     def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
         """What to pack for "train", and perhaps for "valid" and "test"."""
         train, divides_packed_rows = given["train"], type(self).splits is not HoldOut.splits
-        if not data.hold_out or train.stores or divides_packed_rows or _fitted_on_all_rows(data.resumed):
+        if data.resumed is not None and recorded_settings(data.resumed)["setup"][HELD_OUT] is None:
+            divides_packed_rows = True  # as that run did
+        if not data.hold_out or train.stores or divides_packed_rows:
             return given
         sides = {"train": False, "valid": True}
         return given | {
             side: replace(train, _share=RowShare(self.share, held, self.whole_files)) for side, held in sides.items()
         }
 
-    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+    def splits(self, packed: Splits, data: Data, preprocessor: P) -> Splits:
         """From the packed stores, those to train, validate and test on."""
         if not data.hold_out:
             return packed
@@ -63,11 +66,6 @@ class HoldOut:
     def share_of(self, rows: int) -> float:
         """The share to hold out, when there are this many training rows."""
         return self.share
-
-
-def _fitted_on_all_rows(resumed: Run | None) -> bool:
-    """Runs of jagline 0.2 and before divided the packed rows, and must be resumed on the same ones."""
-    return resumed is not None and HELD_OUT not in resumed.settings["setup"]
 
 
 @dataclass(frozen=True)

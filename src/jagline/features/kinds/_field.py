@@ -106,7 +106,7 @@ class Field:
         raise NotImplementedError
 
     def parse_values(self, cells: list[Any]) -> Any:
-        """A quicker `parse` for a service's few dicts. It raises `NotPlain` at anything unusual, so at every mistake."""
+        """A quicker `parse` for a service's few dicts. It raises `NotPlain` at any unusual or bad cell."""
         raise NotPlain
 
     def derive(self, parsed: Any) -> Any:

@@ -22,8 +22,8 @@ from jagline.features._spelling import (
 )
 from jagline.features.kinds._field import Field, NotPlain, Slot
 from jagline.formats._chunk import Chunk
-from jagline.formats._limits import MAX_ROW_ENTRIES
-from jagline.formats._memory_file import json_value
+from jagline.formats._input_file import MAX_ROW_ENTRIES
+from jagline.formats._memory import json_value
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
@@ -168,7 +168,9 @@ class IdList(IdField):
     @classmethod
     def named(cls, sample: ColumnSample) -> Self:
         if not (separator := "|" if sample.holds_lists else separator_of(sample)):
-            say(f"warning: no cell of {sample.name} in the first rows lists several ids, so later ones are split at '|'")
+            say(
+                f"warning: no cell of {sample.name} in the first rows lists several ids, so later ones are split at '|'"
+            )
         return cls._split_at(sample, separator or "|")
 
     @classmethod
@@ -272,7 +274,6 @@ class History(IdList):
 
     def to_onnx(self, graph: Any, slot: Slot) -> str:
         return self._lists_to_onnx(graph, slot, "Ids, oldest first")
-
 
 
 def guess_list_separator(sample: ColumnSample) -> str:

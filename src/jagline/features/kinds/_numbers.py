@@ -16,12 +16,20 @@ import pyarrow.compute as pc
 
 from jagline.features._options import FeatureOptions
 from jagline.features._samples import ColumnSample, RowSample, matches, share
-from jagline.features._spelling import FLAG_PAIRS, Spelling, are_vectors, sampled_lists, separator_of, with_column, without_nulls
+from jagline.features._spelling import (
+    FLAG_PAIRS,
+    Spelling,
+    are_vectors,
+    sampled_lists,
+    separator_of,
+    with_column,
+    without_nulls,
+)
 from jagline.features._timestamps import DAY, HOUR, TimeFormat, UnclearDates, sampled_seconds
 from jagline.features.kinds._field import Field, NotPlain, Slot
 from jagline.features.kinds._ids import Category, IdField, guess_list_separator, plain_texts
+from jagline.formats._cells import parse_numbers
 from jagline.formats._chunk import Chunk, column_key
-from jagline.formats._numbers import parse_numbers
 from jagline.util._errors import JaglineError
 from jagline.util._jit import kernel
 from jagline.util._messages import say
@@ -102,7 +110,9 @@ class Bucketed(Field):
 
     def to_onnx(self, graph: Any, slot: Slot) -> str:
         op = graph.op
-        values = op("Unsqueeze", graph.cast(_clipped(graph, self.numbers_to_onnx(graph), _LARGEST), self.float_type), [1])
+        values = op(
+            "Unsqueeze", graph.cast(_clipped(graph, self.numbers_to_onnx(graph), _LARGEST), self.float_type), [1]
+        )
         passed = op("GreaterOrEqual", values, np.insert(self._edges, 0, -np.inf))
         rows = op("Add", op("ReduceSum", graph.cast(passed, np.int64), [1]), slot.first - 1)
         return op("Where", op("IsNaN", values), slot.missing, rows)
@@ -336,7 +346,9 @@ class Vector(Field):
     @classmethod
     def named(cls, sample: ColumnSample) -> Self:
         if not len(sample.cells):
-            raise JaglineError(f"{sample.name} is empty in the first rows, so its width is unknown; --ignore it instead")
+            raise JaglineError(
+                f"{sample.name} is empty in the first rows, so its width is unknown; --ignore it instead"
+            )
         return cls._split_at(sample, separator_of(sample) or "|")
 
     @classmethod

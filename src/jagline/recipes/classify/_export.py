@@ -8,8 +8,8 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
-from jagline.recipes.classify._encoding import FILE, Encoding
-from jagline.recipes.classify._transform import input_size
+from jagline.recipes.classify._model import input_size
+from jagline.recipes.classify._rows import FILE, Encoding
 
 _IMAGE_STEPS = [
     "Convert the image to grey or RGB, as channels says. Scale it to cover size (height, width), with bicubic "
@@ -26,8 +26,8 @@ _TEXT_STEPS = [
 ]
 
 
-def form_of(scorer: Any) -> OnnxForm:
-    encoding = scorer.preprocessor.encoding
+def form_of(task: Any) -> OnnxForm:
+    encoding = task.preprocessor.encoding
     return _TextForm(encoding) if encoding.form.kind == "text" else _ImageForm(encoding)
 
 
@@ -87,6 +87,6 @@ class _TextForm(_LabelForm):
 
     def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         words, lengths = inputs["words"], inputs["lengths"]
-        states = self.lstm(model.lstm, model.word_vectors(words), lengths)
+        states = self._lstm(model.lstm, model.word_vectors(words), lengths)
         logits = model.logits(self.ragged(states, torch.arange(words.shape[1]) < lengths[:, None]))
         return logits.softmax(1), logits

@@ -1,99 +1,43 @@
-"""The click models on padded rows."""
+"""The click models on padded rows. Scoring an export imports no torch, so tracing imports it itself."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
 
 _IDS_AT_ONCE = 1 << 16
 _ENTRIES = ("rows", "entries")
-_FILES = (
-    "preprocessing/features/features.json has the schema, the bucket edges and hash_buckets. features.safetensors "
-    "beside it has the vocabulary, of uint64 keys."
-)
-_ID_ROW = (
-    "An id's row is first_id_row, plus the place of its key in the vocabulary or, with hash_buckets, its key modulo "
-    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each field that has edges. An id of field f that "
-    "is not in the vocabulary has row 2f + 1."
-)
-_CELLS = "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f."
-_BUCKETS = (
-    "A number's row is 2 * fields, plus len(edges) + 1 for each earlier field that has edges, plus how many of its own "
-    "edges are at most the number."
-)
-_TIMES_AS_IDS = (
-    "With booleans it is lower case. With times it is written as 2024-05-01 13:30:05.25+0200, without whichever of "
-    "these is zero: the offset, the fraction, then the seconds, then the whole time of day."
-)
-_LISTS = (
-    "A multi-valued cell is split at its separator, and each item is an id, without the spaces, brackets and quotes "
-    "around it. Every entry's value is 1."
-)
-_KEYS = (
-    "An id's key is hash_text(id, seed), with the id in Unicode {} and no-break spaces as spaces. The seed is "
-    "hash_text(name, 0) of the field's name in NFKC, case-folded, without white space, _ and -."
-)
-_TABLE_STEPS = {
-    1: [
-        _CELLS,
-        f"The numeric fields have edges, in their order. {_BUCKETS}",
-        f"A categorical cell is one id; with integer_codes, 7.0 is written 7. {_TIMES_AS_IDS}",
-        _LISTS,
-        _KEYS.format("NFD"),
-    ],
-    2: [
-        "Here, fields is the number of schema.fields that are neither vectors nor histories.",
-        _CELLS,
-        "Fields of the kinds numeric, time, hour and weekday have edges, in their order. A time is in seconds since "
-        f"1970, its hour is in UTC, and Monday is 0. Round each number to float32. {_BUCKETS}",
-        f"A categorical cell is one id, in which 7.0 is written 7. {_TIMES_AS_IDS}",
-        f"{_LISTS} Items that are empty, or the field's padding, are dropped.",
-        "A history is split in the same way, may be empty, and has the ids and the unknown row of its item's field.",
-        "vectors has the vector fields side by side, less scales[0], over scales[1], clipped to 10 in size, and 0 "
-        "where a number is missing.",
-        _KEYS.format("NFC"),
-    ],
-}
-_SPARSE_STEPS = [
-    "An entry's key is hash_integer(id, seed), where the seed is its field's number in libffm, and otherwise 0.",
-    "Its field is lookup_fields[i], where lookup_numbers[i] is its id in feed rows, and otherwise that seed. If there "
-    "is none, the entry is dropped; but in feed rows an id other than 0 goes to the last field.",
-    "A value v of size above 1 becomes sign(v) * (1 + ln|v|).",
-]
 
 
 class ClickForm(OnnxForm):
     files = ("features",)
 
-    def __init__(self, scorer: Any) -> None:
-        self._preprocessor = preprocessor = scorer.preprocessor
+    def __init__(self, task: Any) -> None:
+        self._preprocessor = preprocessor = task.preprocessor
         features = preprocessor.features
         self._layout = layout = features.layout
         self._histories = [f"history_{number}" for number in range(len(layout.history_items))]
         self.inputs = self._input_ports()
         if not layout.one_per_field or self._histories:
-            self.batch_size = 256
+            self.batch_size = 512
         shape = ("rows",) if len(features.labels) == 1 else ("rows", len(features.labels))
         self.outputs = [
             Port("score", "float32", shape, "The probability of each label, such as a click."),
             Port("logit", "float32", shape, "The same, before the sigmoid."),
         ]
-        steps = _SPARSE_STEPS if preprocessor.is_sparse else _TABLE_STEPS[preprocessor.format_version]
         self.preprocessing = {
             "fields": features.fields,
             "table_rows": layout.table_rows,
-            "steps": [_FILES, *steps, _ID_ROW],
+            "steps": preprocessor.export_steps(),
             "hashes": self.HASHES,
         }
         self.postprocessing = {
             "labels": features.labels,
-            "negative_rate": scorer.options.negative_rate,
+            "negative_rate": task.options.negative_rate,
             "steps": ["score is the prediction. Any negative_rate has been undone in it."],
         }
 
@@ -116,19 +60,20 @@ class ClickForm(OnnxForm):
             )
         return ports
 
-    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         inputs = {name: self.padded(batch[name], -1) for name in self._histories}
         if "vectors" in batch:
             inputs["vectors"] = batch["vectors"]
         if not self._layout.one_per_field:
-            real = batch["index"].with_values(torch.ones_like(batch["index"].values, dtype=torch.bool))
             inputs |= {name: self.padded(batch[name]) for name in ("index", "field", "value")}
-            inputs["mask"] = self.padded(real)
+            inputs["mask"] = np.arange(inputs["index"].shape[1]) < np.asarray(batch["index"].lengths)[:, None]
         elif "index" in batch:
-            inputs["index"] = batch["index"].values.view(-1, self._layout.indexed_fields)
+            inputs["index"] = batch["index"].values.reshape(-1, self._layout.indexed_fields)
         return inputs
 
-    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        import torch
+
         batch: dict[str, Any] = dict(inputs) | {
             name: self.ragged(inputs[name], inputs[name] >= 0) for name in self._histories
         }
@@ -143,15 +88,15 @@ class ClickForm(OnnxForm):
         logit = model(batch)
         return logit.sigmoid(), logit
 
-    def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
+    def restore(self, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
         return outputs["logit"]
 
-    def raw(self, graph: Any) -> dict[str, str]:
-        self._raw = self._preprocessor.raw_inputs()
-        return self._raw.inputs(graph)
+    def _raw(self, graph: Any) -> dict[str, str]:
+        self._raw_inputs = self._preprocessor.raw_inputs()
+        return self._raw_inputs.inputs(graph)
 
-    def raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
-        return self._raw.sample(rng, rows)
+    def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        return self._raw_inputs.sample(rng, rows)
 
     def vectors(self, model: Any) -> Iterator[pa.RecordBatch]:
         ids, table = self._preprocessor.features.ids(), model.tables[-1].weight.detach()
@@ -167,6 +112,8 @@ class ClickForm(OnnxForm):
             yield batch.select(["field", "id", "count"]).append_column("vector", vectors)
 
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        import torch
+
         layout = self._layout
 
         def ragged(values: np.ndarray, own: np.ndarray = lengths) -> jl.Ragged:

@@ -15,13 +15,10 @@ from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task
 from jagline.recipes.narrative._batches import AsGraph, needed_columns
 from jagline.recipes.narrative._defaults import parameter_groups, scoring_batch, training_defaults
-from jagline.recipes.narrative._losses import loss_for
-from jagline.recipes.narrative._model import StoryModel, trained_model
-from jagline.recipes.narrative._reader import NodeReader
+from jagline.recipes.narrative._model import NodeReader, StoryModel, loss_for, trained_model, with_vectors
 from jagline.recipes.narrative._scores import Decisions, decide, score, validation_scores
 from jagline.recipes.narrative._splits import for_role
 from jagline.recipes.narrative._thresholds import choose_and_save_thresholds, saved_thresholds
-from jagline.recipes.narrative._vectors import with_vectors
 from jagline.util._messages import say
 
 _ROWS_AT_ONCE = 1 << 16
@@ -71,7 +68,7 @@ class StoryTask(Task):
         )
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
-        return Encoded(store, AsGraph(self.design))
+        return Encoded(store, AsGraph(self.design), batch_size=scoring_batch(store) if len(store) else None)
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         store = for_role(encoded.store, "test", self.design.reading, "the input")
@@ -93,9 +90,6 @@ class StoryTask(Task):
         order = pc.sort_indices(table["place"])
         for start in range(0, len(order), _ROWS_AT_ONCE):
             yield table.drop_columns("place").take(order[start : start + _ROWS_AT_ONCE])
-
-    def batch_size_for(self, encoded: Encoded) -> int:
-        return scoring_batch(encoded.store)
 
     def _outputs(self, scorer: Scorer, store: jl.Store | MemoryStore) -> dict[str, Tensor]:
         """A frozen encoder's outputs for files come from the cache. An export runs its own encoder."""

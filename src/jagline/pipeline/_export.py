@@ -1,0 +1,185 @@
+"""`export`: a run with its preprocessing, or a user's own model, as ONNX with a description."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch import nn
+
+from jagline.exporting._exporter import require_onnx, write_form
+from jagline.exporting._folder import PREPROCESSING, Export, check_target, is_export, remove_export, staged_export
+from jagline.exporting._form import OnnxForm
+from jagline.exporting._own_model import output_tree, write_model
+from jagline.exporting._raw import RawGraph, make_raw
+from jagline.formats import write_table
+from jagline.pipeline._recipe import recipe_of
+from jagline.pipeline._run_records import COLUMNS, EXAMPLE, TEST_SPLIT
+from jagline.pipeline._scorer import Scorer
+from jagline.remote._objects import as_url
+from jagline.runs._layout import CONFIG, EXPORTS, STATE
+from jagline.runs._run import Run, write_weightless_run
+from jagline.store._store import Store
+from jagline.training._callbacks import Event
+from jagline.util._errors import JaglineError
+from jagline.util._files import PathLike, explaining_os_errors
+from jagline.util._messages import note, quietly, say
+
+
+def export(
+    run: PathLike | Run | nn.Module,
+    out: PathLike,
+    *,
+    checkpoint: int | PathLike | None = None,
+    example: Any = None,
+    forward: Callable[[Any, Any], Any] | None = None,
+    model: str | None = None,
+    raw: bool = False,
+    vectors: PathLike | None = None,
+    with_histories: bool = False,
+) -> dict[str, Any]:
+    """Write a recipe's run, or your own model, to the folder `out` as ONNX, and return what its `export.json` says.
+
+    The ONNX model is checked against the torch one first. If anything fails, nothing is written.
+
+    Args:
+        run: A recipe's run, or a torch module.
+        out: A new or empty folder, or an earlier export, which is replaced.
+        checkpoint: For a run: a kept checkpoint's step, or "last". By default the kept model: the best by validation.
+        example: For a module: a batch. The columns that the model uses become the inputs, with free sizes.
+        forward: For a module: `forward(model, batch)` calls it. By default `model(batch)`, or `model(x)` for `(x, y)`.
+        model: For a run that was trained with `--model module:Class`: that name again.
+        raw: For a run: put the preprocessing into the ONNX graph, whose inputs are then the raw columns.
+        vectors: For a run: also write each id with its vector to this Parquet file.
+        with_histories: For a run: include what it knows of single users: their histories, so that a row may name a
+            user alone, and the text of `ctr`'s ids.
+    """
+    if as_url(out):
+        raise JaglineError(f"an export is written to a local folder; name one, and copy it to {out} afterwards")
+    folder = Path(out)
+    if isinstance(run, nn.Module):
+        if checkpoint is not None:
+            raise JaglineError(
+                "checkpoint is for a run; for a model, first call run.load_weights(model, checkpoint=...)"
+            )
+        if raw or vectors is not None or model is not None or with_histories:
+            raise JaglineError(
+                "raw, vectors, model and with_histories are for a recipe's run; leave them out for a module"
+            )
+        if example is None:
+            raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
+        _check_ready(folder)
+        if forward is None and isinstance(example, (tuple, list)) and len(example) in (1, 2):
+            example = example[0]
+        with staged_export(folder) as (staging, description):
+            description.update(write_model(run, staging, example, forward))
+    elif not isinstance(run, (str, os.PathLike, Run)):
+        raise JaglineError(f"export takes a recipe's run or a torch.nn.Module, not {type(run).__name__}")
+    elif example is not None or forward is not None:
+        raise JaglineError(
+            "example and forward are for a model, and a run holds no code. Leave them out for a recipe's run; "
+            "otherwise call jl.Run(path).load_weights(model), and export the model"
+        )
+    else:
+        export_run(
+            run, folder, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories
+        )
+    return Export(folder).description
+
+
+def export_run(
+    run: PathLike | Run,
+    folder: Path | None,
+    *,
+    checkpoint: int | PathLike | None,
+    model: str | None,
+    raw: bool,
+    vectors: PathLike | None,
+    with_histories: bool,
+) -> None:
+    """Without a folder, only the vectors are written."""
+    if not isinstance(run, Run) and is_export(run):
+        raise JaglineError(f"{run} is already an export; give the run that it was made from")
+    run = run if isinstance(run, Run) else Run(run)
+    recipe = recipe_of(run)
+    if folder is not None:
+        _check_ready(folder)
+        _check_outside(vectors, folder)
+    step = run._step_of(checkpoint)
+    if model is not None and not hasattr(recipe.Scoring, "model"):
+        raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
+    own: dict[str, Any] = {} if model is None else {"model": model}
+    scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step), **own))
+    form, graph = scorer.form if recipe.export else OnnxForm(), RawGraph() if raw else None
+    # These two come before the slow part, since they may refuse.
+    feeds = {} if graph is None else form._raw(graph)
+    id_vectors = iter(() if vectors is None else form.vectors(scorer.model))
+    first_vectors = list(islice(id_vectors, 1))
+
+    def write_vectors() -> None:
+        if vectors is not None:
+            say(f"wrote {write_table(vectors, chain(first_vectors, id_vectors)):,} ids with their vectors to {vectors}")
+
+    if folder is None:
+        write_vectors()
+        return
+    say(f"exporting the model of step {step}")
+    with staged_export(folder) as (staging, description):
+        description.update(recipe=run.settings["recipe"], step=step)
+        if recipe.export:
+            description.update(write_form(form, scorer.model, staging))
+            files = [*form.files, *(form.history_files if with_histories else ()), COLUMNS]
+        else:
+            example = (encoded := scorer.task.encoded(Store(run.path / EXAMPLE))).batch(encoded._all_rows())
+            description.update(
+                write_model(scorer.model, staging, example), output_tree=output_tree(scorer.model(example))
+            )
+            files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
+        if graph is not None:
+            make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
+        write_weightless_run(run, staging / PREPROCESSING, files)
+        if not with_histories:
+            scorer.task.preprocessor._leave_users_out(staging / PREPROCESSING)
+        scorer._check_not_replaced()
+        check_target(folder)
+        write_vectors()  # last, so that a failed export leaves none
+
+
+def _inputs_for(scorer: Scorer, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The model's inputs for a raw graph's cells, by the reading that files and frames get."""
+    return scorer.inputs(
+        pa.table({name: pa.array(cells.tolist(), from_pandas=True) for name, cells in columns.items()})
+    )
+
+
+def _check_outside(vectors: PathLike | None, folder: Path) -> None:
+    if vectors is not None and Path(vectors).resolve().is_relative_to(folder.resolve()):
+        raise JaglineError(
+            f"an export is replaced whole, so {vectors} cannot be inside it; name a file outside {folder}"
+        )
+
+
+def _check_ready(folder: Path) -> None:
+    with explaining_os_errors(f"write {folder}"):
+        check_target(folder)
+    require_onnx()
+
+
+def export_checkpoint(event: Event, model: str | None = None) -> None:
+    """A callback for `fit`'s checkpoints. Each is safe by now, so a failed export is no reason to stop training."""
+    run = event.path.parents[1]
+    remove_export(run / EXPORTS / "best")  # of an earlier end of this run, and now outdated
+    try:
+        with quietly():
+            export(run, run / EXPORTS / event.path.name, checkpoint=event.step, model=model)
+        note(f"exported {event.path.name}")
+    except JaglineError as error:
+        say(f"warning: {event.path.name} is not exported: {error}")
+        return
+    for old in (run / EXPORTS).glob("step-*"):
+        if not (event.path.parent / old.name / STATE).exists():
+            remove_export(old)
