@@ -75,7 +75,7 @@ def random_columns(rng, rows):
     columns |= {f"{name}_id": (picks(range(5, 12)), IDS[name]) for name in ("plain", "float")}
     columns |= {f"{name}_tags": (lists(TAGS), spell) for name, spell in LISTS.items()}
     columns |= {f"{name}_codes": (lists(range(95, 105)), NUMBER_LISTS[name]) for name in ("numpy", "spaces", "scalars")}
-    return columns | {f"{name}_time": (moments(60), spell) for name, spell in TIMES.items()}
+    return columns | {f"{name}_datetime": (moments(60), spell) for name, spell in TIMES.items()}
 
 
 def raw_feeds(session, spelt, typed):
@@ -135,11 +135,9 @@ def test_random_tables_score_alike_through_every_way_in(tmp_path, seed, missing,
     run = jl.train("ctr", train=files[trained_on], out=tmp_path / "run", **job)
     features, models = Features.load(run.path), [jl.load(run, strict=True)]
     ids = features.ids().to_pandas().groupby("field")["id"].agg(set)
-    assert (
-        all(ids[f"{name}_tags"] == set(TAGS) for name in LISTS)
-        and {"16777216", "16777217"} <= ids["visits (categorical)"]
-    )
-    assert all(f"{name}_time (hour)" in features.fields for name in TIMES)
+    assert {name: ids[f"{name}_tags"] for name in LISTS} == dict.fromkeys(LISTS, set(TAGS))
+    assert {"16777216", "16777217"} <= ids["visits (categorical)"]
+    assert all(f"{name}_datetime (hour)" in features.fields for name in TIMES)
     expected = models[0](files[trained_on])["score"]
     assert len(set(expected)) == count
     if not trained_on:
