@@ -19,6 +19,7 @@ from jagline.cli._main import with_config_file
 from jagline.features._feature_index import read_feature_index
 from jagline.formats import BadRows, input_files, read_table
 from jagline.formats._sparse import read_sparse, sparse_format
+from jagline.features._spelling import Spelling
 from jagline.interactions._catalog import Collector
 from jagline.interactions._categories import read_categories
 from jagline.interactions._examples import ExampleReader
@@ -61,15 +62,16 @@ def sparse(path, skip):
 def interactions(path, skip):
     source = Source(paths=[str(path)], options=Inputs(skip_bad_rows=skip))
     reading = Reading(source=source, inputs=source.options)
-    events, examples = EventReader(Collector(), source), ExampleReader(Collector(), reading)
-    _, parts = PartReader(reading).parts()
+    reader = PartReader(reading)
+    events, examples = EventReader(Collector(), reader.cells), ExampleReader(Collector(), reader.cells, reading)
+    _, parts = reader.parts()
     return [
         list(examples.from_chunk(part.columns) if part.kind == "rows" else events.from_part(part)) for part in parts
     ]
 
 
 def categories(path, skip):
-    return list(read_categories(file_at(path), Inputs(), BadRows(skip=skip)))
+    return list(read_categories(file_at(path), Inputs(), Spelling(), BadRows(skip=skip)))
 
 
 def documents(path, skip):

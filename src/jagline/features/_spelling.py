@@ -210,7 +210,9 @@ def separator_of(sample: ColumnSample, marks: str = SEPARATORS) -> str:
     cells = _without_nulls(sample.cells)
     if len(cells) and is_printed(cells).all():  # an item in quotes may hold any mark
         cells = pc.replace_substring_regex(cells, _QUOTED, "item")
-    return next((mark for mark in marks if pc.any(pc.match_substring(cells, mark)).as_py()), "")
+    counts = {mark: pc.sum(pc.match_substring(cells, mark)).as_py() or 0 for mark in marks}
+    # A mark that is a hundred times rarer than another is part of an item.
+    return next((mark for mark, count in counts.items() if 100 * count > max(counts.values())), "")
 
 
 def guess_separator(sample: ColumnSample) -> str:

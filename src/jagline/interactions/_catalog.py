@@ -1,14 +1,15 @@
 """The items of a data set, and their rows in a model's tables.
 
 Items are numbered in the order of their ids, until `--continue-from` adds more. An item's key is the hash of its id. A
-model's vocabulary is a catalog too, and its item number n has the table row n + 1.
+model's vocabulary is a catalog too, and its item number n has the table row n + 1. A forgotten item leaves a free
+row, whose id is empty.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +18,16 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats._cells import as_ids
 from jagline.formats._keys import KeyIndex, hash_text
-from jagline.interactions._columns import marks_outside
+from jagline.features._spelling import EARLIER_SPELLING, NULLS, NULLS_OR_IDS, SEPARATORS, Spelling, as_lists
+from jagline.features._timestamps import TimeColumn
+from jagline.features._vocabulary import is_forgotten, rows_for_new_ids
 from jagline.interactions._lists import Lists, arrow_lists, lengths_of
 from jagline.loading._memory_store import MemoryStore
 from jagline.util._files import require_version
 from jagline.util._messages import say
 
 UNKNOWN = 0  # the row of the item tables that stands for every other item
-_VERSION, GROWN_VERSION = 1, 2  # a vocabulary that has grown lists the order of its categories
+_VERSION, _GROWN_VERSION = 1, 3  # a grown vocabulary lists the order of its categories (2), and may have free rows (3)
 _LEAST_PENDING, _VECTORS_AT_ONCE = 1 << 18, 1 << 16
 
 
@@ -37,8 +40,45 @@ def open_store(path: Path) -> jl.Store:
     if not path.is_dir():
         raise jl.JaglineError(f"{path.parent} has no {path.name} folder, so it is not a whole store or run")
     store = jl.Store(path)
-    require_version(path, "interactions", store.metadata["version"], GROWN_VERSION)
+    require_version(path, "interactions", store.metadata["version"], _GROWN_VERSION)
     return store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spellings:
+    """How the training files spelt their cells. A catalog keeps this, so that scoring reads cells as training did.
+
+    Args:
+        separators: The marks that may stand between the items of a history.
+        padding: The id that was found to fill histories up to one length.
+        time: The column of times, if there was one.
+        has_older_ids: An earlier release read some of the ids, so the catalog may have `7.00` or `1e+05`.
+    """
+
+    items: Spelling = Spelling()  # noqa: RUF009 - it is frozen
+    users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # noqa: RUF009 - all such rows would make up one history
+    separators: str = SEPARATORS
+    padding: str | None = None
+    time: TimeColumn | None = None
+    has_older_ids: bool = False
+
+    @classmethod
+    def stored_in(cls, catalog: "Catalog") -> Self:
+        if (saved := catalog.store.metadata.get("spellings")) is None:  # up to jagline 0.2
+            users = replace(EARLIER_SPELLING, nulls=cls.users.nulls)
+            separators = " " + marks_outside(catalog.ids, ",|;")
+            return cls(items=EARLIER_SPELLING, users=users, separators=separators, has_older_ids=True)
+        items, users = (
+            Spelling(**{name: tuple(value) if isinstance(value, list) else value for name, value in saved[key].items()})
+            for key in ("items", "users")
+        )
+        return cls(**saved | {"items": items, "users": users, "time": saved["time"] and TimeColumn.from_json(saved["time"])})
+
+
+def marks_outside(ids: pa.Array, marks: str = SEPARATORS, *, most_spaced: float = 0) -> str:
+    """The marks that no id contains, and that can therefore separate ids. A small share of ids may contain spaces."""
+    shares = (pc.mean(pc.match_substring(ids, mark)).as_py() or 0 for mark in marks)
+    return "".join(mark for mark, share in zip(marks, shares, strict=True) if share <= most_spaced * (mark == " "))
 
 
 class Catalog:
@@ -51,12 +91,30 @@ class Catalog:
     def open(cls, path: Path) -> "Catalog":
         return cls(open_store(path))
 
+    @classmethod
+    def of(cls, table: pa.Table, spellings: Spellings, path: Path | None = None, **metadata: Any) -> "Catalog":
+        """A catalog with these rows, in a new store at `path` or else in memory."""
+        if path is not None:
+            return cls(jl.write(path, table, metadata=stamp(spellings=asdict(spellings), **metadata)))
+        catalog = cls(MemoryStore(table))
+        catalog.spellings = spellings
+        return catalog
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings.stored_in(self)
+
     def __len__(self) -> int:
         return len(self.store)
 
     @cached_property
     def ids(self) -> pa.Array:
         return self.column("id", pa.string())
+
+    @cached_property
+    def is_free(self) -> np.ndarray:
+        """True for the rows of forgotten items."""
+        return pc.binary_length(self.ids).to_numpy() == 0
 
     @cached_property
     def categories(self) -> pa.Array:
@@ -82,32 +140,37 @@ class Catalog:
         return _category_rows(self, self)
 
     @cached_property
+    def spelt_ids(self) -> tuple[pa.Array, np.ndarray]:
+        """Each id that stands for an item, and that item's number. An older id also stands under today's spelling."""
+        numbers = np.flatnonzero(~self.is_free).astype(np.int32)
+        ids = self.ids.take(numbers)
+        if not self.spellings.has_older_ids:
+            return ids, numbers
+        others = pc.utf8_trim(Spelling(nulls=()).normalize(ids), "[]'\" ")  # as `EARLIER_SPELLING` reads a list's items
+        both = pa.concat_arrays([ids, others])
+        first = np.sort(np.unique(hash_text(both), return_index=True)[1])
+        return both.take(first), np.tile(numbers, 2)[first]
+
+    @property
     def history_marks(self) -> str:
-        """The characters that can separate ids in a history's cell, since no id contains them."""
-        return marks_outside(self.ids)
+        return "".join(mark for mark in ",|;" if mark in self.spellings.separators)
 
     def with_vectors(self, vectors_of: Callable[[np.ndarray], np.ndarray]) -> Iterator[dict[str, Any]]:
         """For `--vectors`: batches of ids, with what `vectors_of` gives for their numbers."""
-        for start in range(0, len(self), _VECTORS_AT_ONCE):
-            vectors = vectors_of(np.arange(start, min(start + _VECTORS_AT_ONCE, len(self))))
+        known = np.flatnonzero(~self.is_free)
+        for numbers in np.split(known, range(_VECTORS_AT_ONCE, len(known), _VECTORS_AT_ONCE)):
+            vectors = vectors_of(numbers)
             column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-            yield {"id": self.ids.slice(start, len(vectors)), "vector": column}
-
-    def numbers_of(self, keys: np.ndarray) -> np.ndarray:
-        """The number of each key's item, as int32, or -1 for an item that is not here."""
-        return self._index.find(keys)
+            yield {"id": self.ids.take(numbers), "vector": column}
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """As `numbers_of`, but `7` also finds the `7.00` or ` 7` that an earlier release kept as it was spelt."""
-        numbers, (others, index) = self.numbers_of(keys), self._other_spellings
-        if len(others):
-            found = index.find(keys)
-            numbers = np.where((numbers < 0) & (found >= 0), others[found], numbers)
-        return numbers
+        """The number of each key's item, as int32, or -1 for an item that is not here."""
+        index, numbers = self._index
+        return numbers[index.find(keys)]
 
     def pairs_for(self, ids: pa.Array) -> pa.Table:
         """The (item, category) pairs of those ids that are here."""
-        numbers = self.numbers_of(hash_text(ids))
+        numbers = self.find(hash_text(ids))
         categories = self.categories.take(numbers[numbers >= 0])
         owners = np.repeat(np.flatnonzero(numbers >= 0), lengths_of(categories))
         return pa.table({"item": ids.take(owners), "category": categories.flatten()})
@@ -116,15 +179,9 @@ class Catalog:
         return pa.chunked_array([batch[name].cast(kind) for batch in self.store.batches([name])], kind).combine_chunks()
 
     @cached_property
-    def _other_spellings(self) -> tuple[np.ndarray, KeyIndex]:
-        keys = hash_text(as_ids(self.ids))
-        others = np.flatnonzero(keys != self.keys)
-        distinct, first = np.unique(keys[others], return_index=True)
-        return others[first], KeyIndex(distinct)
-
-    @cached_property
-    def _index(self) -> KeyIndex:
-        return KeyIndex(self.keys)
+    def _index(self) -> tuple[KeyIndex, np.ndarray]:
+        ids, numbers = self.spelt_ids
+        return KeyIndex(hash_text(ids)), np.append(numbers, np.int32(-1))
 
 
 @dataclass(frozen=True)
@@ -133,13 +190,14 @@ class TableRows:
 
     items: np.ndarray
     categories: Lists
+    is_free: np.ndarray
 
     @classmethod
     def of(cls, catalog: Catalog, vocabulary: Catalog) -> "TableRows":
         """An item has the categories that `catalog` gives it or, if the model knows none of them, the vocabulary's."""
         known = vocabulary.find(catalog.keys)
         own, usual = _category_rows(catalog, vocabulary), vocabulary.category_rows.take(np.maximum(known, 0))
-        return cls(known.astype(np.int64) + 1, usual.where((own.lengths == 0) & (known >= 0), own))
+        return cls(known.astype(np.int64) + 1, usual.where((own.lengths == 0) & (known >= 0), own), catalog.is_free)
 
 
 def _category_rows(catalog: Catalog, vocabulary: Catalog) -> Lists:
@@ -214,11 +272,10 @@ class _Distinct:
 
 
 def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -> Catalog:
-    """Write the `earlier` vocabulary with the items of `seen` added.
+    """Write the `earlier` vocabulary with the items of `seen` added, and without those that are now forgotten.
 
-    New items first take the places of those that `forget_after` runs have not seen, the longest unseen first, so the
-    vocabulary has no gaps. Beside `id` and `categories`, it says for how many runs an item has been `unseen`, and
-    whether it `is_new`.
+    No other item or category moves. Beside `id` and `categories`, the store says for how many runs an item has been
+    `unseen`, and whether it `is_new`.
     """
     numbers = earlier.find(seen.keys).astype(np.int64)
     is_new = numbers < 0
@@ -226,27 +283,30 @@ def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -
     if "unseen" in earlier.store.schema:
         unseen += earlier.column("unseen", pa.int32()).to_numpy()
     unseen[numbers[~is_new]] = 0
-    free = np.argsort(-unseen, kind="stable")[: (unseen >= (forget_after or np.inf)).sum()]
-    numbers[is_new] = _places(int(is_new.sum()), free, len(earlier))
+    is_free = earlier.is_free | is_forgotten(unseen, forget_after)
+    numbers[is_new] = rows_for_new_ids(int(is_new.sum()), is_free)
     size = max(len(earlier), numbers.max() + 1)
 
-    def merged(old: pa.Array, given: pa.Array, taken: np.ndarray) -> pa.Array:
-        """The earlier column, with the `taken` rows of `given` written at their items' numbers."""
+    def merged(old: pa.Array, given: pa.Array, taken: np.ndarray, blank: Any) -> pa.Array:
+        """The earlier column, with `blank` in its free rows and the `taken` rows of `given` at their items' numbers."""
         sources = np.arange(size)
-        sources[numbers[taken]] = len(earlier) + np.flatnonzero(taken)
-        return pa.concat_arrays([old, given]).take(sources)
+        sources[np.flatnonzero(is_free)] = len(old) + len(given)
+        sources[numbers[taken]] = len(old) + np.flatnonzero(taken)
+        return pa.concat_arrays([old, given, pa.array([blank], old.type)]).take(sources)
 
     given = _usable_categories(earlier, seen, is_new)
-    categories = merged(earlier.categories, given, is_new | (lengths_of(given) > 0))
+    categories = merged(earlier.categories, given, is_new | (lengths_of(given) > 0), [])
     columns = {
-        "id": merged(earlier.ids, seen.ids, is_new),
+        "id": merged(earlier.ids, seen.ids, is_new, ""),
         "categories": categories,
-        "unseen": merged(pa.array(unseen), pa.array(np.zeros(len(seen), np.int32)), is_new),
+        "unseen": merged(pa.array(unseen), pa.array(np.zeros(len(seen), np.int32)), is_new, 0),
         "is_new": np.isin(np.arange(size), numbers[is_new]),
     }
-    changes = {"added": int(is_new.sum()), "forgotten": int((numbers[is_new] < len(earlier)).sum())}
-    metadata = {"version": GROWN_VERSION, "changes": changes} | _category_order(earlier, categories)
-    return Catalog(jl.write(out, pa.table(columns), metadata=metadata))
+    separators = "".join(mark for mark in seen.spellings.separators if mark in earlier.spellings.separators)
+    spellings = replace(seen.spellings, separators=separators, has_older_ids=earlier.spellings.has_older_ids)
+    changes = {"added": int(is_new.sum()), "forgotten": int((is_free & ~earlier.is_free).sum())}
+    metadata = {"version": _GROWN_VERSION, "changes": changes} | _category_order(earlier, categories)
+    return Catalog.of(pa.table(columns), spellings, out, **metadata)
 
 
 def new_rows(vocabulary: Catalog, item_tables: list[str]) -> dict[str, tuple[Any, Any]]:
@@ -260,11 +320,6 @@ def new_rows(vocabulary: Catalog, item_tables: list[str]) -> dict[str, tuple[Any
     categories = np.array(vocabulary.store.metadata["new_categories"], np.int64)
     rows = dict.fromkeys(item_tables, (items, np.full_like(items, UNKNOWN)))
     return rows | ({"categories": (categories, np.full_like(categories, -1))} if len(categories) else {})
-
-
-def _places(count: int, free: np.ndarray, size: int) -> np.ndarray:
-    """The free places, and then further ones at the end."""
-    return np.append(free, size + np.arange(count))[:count]
 
 
 def _usable_categories(earlier: Catalog, seen: Catalog, is_new: np.ndarray) -> pa.Array:
@@ -281,6 +336,6 @@ def _category_order(earlier: Catalog, categories: pa.Array) -> dict[str, list[An
     """New categories first take the places of those that no item has any more."""
     names, used = earlier.category_names.to_pylist(), set(pc.unique(categories.flatten()).to_pylist())
     new = sorted(used.difference(names))
-    places = _places(len(new), np.flatnonzero([name not in used for name in names]), len(names)).tolist()
+    places = rows_for_new_ids(len(new), np.array([name not in used for name in names], bool)).tolist()
     by_place = dict(enumerate(names)) | dict(zip(places, new, strict=True))
     return {"category_names": list(by_place.values()), "new_categories": places}

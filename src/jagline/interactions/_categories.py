@@ -26,7 +26,8 @@ from jagline.formats._roles import (
     TAGS,
     USER,
 )
-from jagline.interactions._columns import ROLES, Columns, names_for, say_unused, without_positions
+from jagline.features._spelling import Spelling
+from jagline.interactions._columns import ROLES, Columns, names_for, required_ids, say_unused, without_positions
 from jagline.interactions._layouts import item_notation, sample_of
 from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
@@ -35,28 +36,28 @@ _NO_CATEGORY = "(no genres listed)"  # MovieLens's empty cell
 _NO_RECORD = "this is not a record of plain values with an item, such as 'asin', or it is past a limit on size"
 
 
-def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[pa.Table]:
-    """Tables of (item, category) pairs. The file's other columns are named in a notice."""
+def read_categories(file: InputFile, inputs: Inputs, spelling: Spelling, bad_rows: BadRows) -> Iterator[pa.Table]:
+    """Tables of (item, category) pairs, whose items are read in the log's `spelling`. The file's other columns are named in a notice."""
     # Positions and --columns describe the interactions, except for --category-column and names without a user.
     inputs = without_positions(inputs, [role for role in ROLES if role is not CATEGORY])
     if {*map(column_key, file.columns)} & {*map(column_key, names_for(inputs, USER, HISTORY))}:
         file.columns = ()
     notation, described = item_notation(file, inputs), False
     if notation == "map":
-        yield _from_records(_read_map(file).items(), inputs)
+        yield _from_records(_read_map(file).items(), inputs, spelling)
         return
     unused: dict[str, None] = {}
     if notation == "python":
         for chunk in read_lines(file, bad_rows=bad_rows):
             described = True
-            yield _from_records(_python_records(chunk, inputs, unused), inputs)
+            yield _from_records(_python_records(chunk, inputs, unused), inputs, spelling)
     for chunk in _table(file, inputs, bad_rows) if notation is None else ():
         columns = Columns(chunk, inputs)
         item = columns.find(ITEM) or chunk.find("id") or (None if chunk.has_header else "column_1")
         item = item or columns.require(ITEM, "Give its column of items that name in the header")
         if category := columns.item_categories():
             described = True
-            yield pairs_in(chunk, columns.ids(item), category, inputs)
+            yield pairs_in(chunk, required_ids(chunk, item, spelling), category, inputs)
         elif not chunk.has_header:
             raise JaglineError(
                 f"{file.name} has no header with the names 'item' and 'category'. Add one or, if the items are in the "
@@ -72,11 +73,11 @@ def read_categories(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Itera
 
 def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.Table:
     """The pairs of a column whose cells are lists, or text such as `a|b`."""
-    lists = chunk.lists(column, "|").filter(chunk.usable)
+    lists = Spelling().items(chunk, column, "|").filter(chunk.usable)
     items = items.filter(chunk.usable)
-    if pc.any(pc.starts_with(pc.list_flatten(lists), "[")).as_py():  # lists within lists, or lists written into cells
+    if pc.any(pc.starts_with(pc.list_flatten(lists), "[")).as_py():  # JSON's lists within lists
         nested = ([_decoded(name) for name in names] for names in lists.to_pylist())
-        return _from_records(zip(items.to_pylist(), nested, strict=True), inputs)
+        return _from_records(zip(items.to_pylist(), nested, strict=True), inputs, Spelling(nulls=()))
     return _pairs(items, lists, inputs)
 
 
@@ -134,12 +135,12 @@ def _decoded(name: str) -> Any:
     return name if inner is None else inner
 
 
-def _from_records(records: Iterable[tuple[Any, Any]], inputs: Inputs) -> pa.Table:
+def _from_records(records: Iterable[tuple[Any, Any]], inputs: Inputs, spelling: Spelling) -> pa.Table:
     items, lists = [], []
     for item, categories in records:
         items.append(_text(item))
         lists.append([name for name in _leaves(categories) if name])
-    return _pairs(pa.array(items, pa.string()), pa.array(lists, pa.list_(pa.string())), inputs)
+    return _pairs(spelling.normalize(pa.array(items, pa.string())), pa.array(lists, pa.list_(pa.string())), inputs)
 
 
 def _leaves(value: Any) -> Iterable[str]:
@@ -155,7 +156,7 @@ def _text(value: Any) -> str:
 def _pairs(items: pa.Array, lists: pa.Array, inputs: Inputs) -> pa.Table:
     lengths = lengths_of(lists)
     owners = items.take(np.repeat(np.arange(len(items)), lengths))
-    pairs = pa.table({"item": as_ids(owners), "category": as_ids(lists.flatten())})
+    pairs = pa.table({"item": owners, "category": Spelling().normalize(lists.flatten())})
     if inputs.categories == "last":
         pairs = pairs.take(np.cumsum(lengths)[lengths > 0] - 1)
-    return pairs.filter(pc.not_equal(pairs["category"], _NO_CATEGORY))
+    return pairs.filter(pc.invert(pc.is_in(pairs["category"], pa.array(["", _NO_CATEGORY]))))

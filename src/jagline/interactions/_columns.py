@@ -30,19 +30,14 @@ from jagline.formats._roles import (
     is_position,
 )
 from jagline.formats._times import read_times
+from jagline.features._spelling import Spelling
 from jagline.interactions._lists import Lists, arrow_lists, is_list, lengths_of
 from jagline.interactions._options import Inputs
 from jagline.util._messages import say
 
 ROLES = (USER, ITEM, TIME, RATING, CATEGORY, HISTORY, HISTORY_CATEGORIES, CLICK)
 _NAMES_SHOWN = 12
-_NO_COLUMN = "none"  # as in --time-column none
-# What R, pandas, databases and spreadsheets write in place of a missing value.
-_MISSING_IDS = pa.array(["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"])
-_SOUNDS_LIKE_TIME = re.compile(r"time|(?<!candi)date|^ts_|_at$", re.IGNORECASE)
-HISTORY_MARKS = ",|;"
-_USUAL_PADDING = pa.array(["0", "-1", "PAD", "[PAD]", "<PAD>", "<pad>"])
-_LEAST_PADDED_SHARE = 0.05  # a real item that is named 0 may come twice at the end of a few histories
+NO_COLUMN = "none"  # as in --time-column none
 
 
 def field_of(role: Role) -> str:
@@ -70,6 +65,18 @@ def without_positions(inputs: Inputs, roles: Collection[Role] = ROLES) -> Inputs
     return replace(inputs, **cleared) if cleared else inputs
 
 
+def required_ids(chunk: Chunk, name: str, spelling: Spelling, advice: str = "") -> pa.Array:
+    """A column with one id in each row. A row without one is a bad row."""
+
+    def problem(row: int) -> str:
+        cell = chunk.columns[name][row].as_py()
+        return (f"{name} is {cell!r}, which means that it is missing" if cell and isinstance(cell, str) else f"{name} is empty") + advice
+
+    ids = spelling.ids(chunk, name)
+    chunk.reject(pc.binary_length(ids).to_numpy() == 0, problem)
+    return ids
+
+
 def say_unused(where: str, names: Collection[str]) -> None:
     if names:
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
@@ -85,7 +92,7 @@ class Columns:
 
     def find(self, role: Role) -> str | None:
         """The column that the user chose for a role, or else one with a usual name that was chosen for no other."""
-        if role in self._chosen or chosen_name(role, self.inputs) == _NO_COLUMN:
+        if role in self._chosen or chosen_name(role, self.inputs) == NO_COLUMN:
             return self._chosen.get(role)
         taken = [name for other, name in self._chosen.items() if other is not CATEGORY]  # that may be for --items
         return next((name for name in map(self.chunk.find, role.names) if name and name not in taken), None)
@@ -101,7 +108,7 @@ class Columns:
     def require_chosen(self) -> None:
         """In training, a column that the user named must be there: a usual name is no stand-in for a misspelt one."""
         for role in ROLES:
-            if role is not CATEGORY and (chosen := chosen_name(role, self.inputs)) not in (None, _NO_COLUMN):
+            if role is not CATEGORY and (chosen := chosen_name(role, self.inputs)) not in (None, NO_COLUMN):
                 role.require(self.chunk, chosen)
         if self.inputs.min_rating is not None:
             self.require(RATING)
@@ -124,46 +131,6 @@ class Columns:
             positive = (ratings >= self.inputs.min_rating) & (True if positive is None else positive)
         return positive
 
-    def ids(self, name: str) -> pa.Array:
-        """A column with one id in each row."""
-        ids = as_ids(self.chunk.text(name))
-        self.chunk.reject(pc.binary_length(ids).to_numpy() == 0, lambda row: f"{name} is empty")
-        return ids
-
-    def items(self, name: str, source: Source) -> pa.Array:
-        """A word such as `None` may be a real item's name, so it gets only a warning."""
-        items = self.ids(name)
-        if len(missing := items.filter(pc.is_in(items, _MISSING_IDS))):
-            problem = (
-                f"{name} is {missing[0].as_py()!r} in some rows of {self.chunk.file}, and that is read as one item"
-            )
-            source.warn(f"{problem}; if it means that the item is missing, remove those rows", kind="no item")
-        return items
-
-    def users(self) -> pa.Array:
-        """A row without a user is a bad row, since all such rows would otherwise make up one history."""
-        name = self.require(USER)
-        users = as_ids(self.chunk.text(name))
-        missing = pc.or_(pc.equal(users, ""), pc.is_in(users, _MISSING_IDS)).to_numpy(zero_copy_only=False)
-
-        def problem(row: int) -> str:
-            cell, session = users[row].as_py(), SESSION.find(self.chunk)
-            found = f"{name} is {cell!r}, which means that it is missing" if cell else f"{name} is empty"
-            if session in (None, name):
-                return found
-            return f"{found} (to take each session for a user, pass --user-column {session})"
-
-        self.chunk.reject(missing, problem)
-        return users
-
-    def times(self) -> np.ndarray | None:
-        """Without times the order of rows counts, so a column that may hold them is not passed over in silence."""
-        if (name := self.find(TIME)) is not None:
-            return read_times(self.chunk, name, self.inputs.time_format)
-        for name in filter(_SOUNDS_LIKE_TIME.search, self.chunk.columns):
-            raise JaglineError(f"{self.chunk.file}: if {name!r} holds the times, pass --time-column; if not, rename it")
-        return None
-
     def item_categories(self) -> str | None:
         """The column of categories in a table that describes items."""
         if name := self.find(CATEGORY) or TAGS.find(self.chunk):
@@ -172,60 +139,6 @@ class Columns:
         lists = [name for name in self.chunk.columns if name.endswith(":token_seq")]
         lists = [name for name in lists if not re.search("title|name|description", name, re.IGNORECASE)]
         return lists[0] if len(lists) == 1 else None
-
-
-def id_lists(chunk: Chunk, name: str, marks: str = HISTORY_MARKS) -> pa.Array:
-    """Cells such as `7 12`, or `['7', '12']` as pandas writes a list. Each of `marks` separates ids as a space does."""
-    if not pa.types.is_nested(chunk.columns[name].type):
-        text = chunk.text(name)
-        if pc.any(listed := pc.match_substring_regex(text, r"(?s)^\[.*\]$")).as_py():
-            text = pc.if_else(
-                listed, pc.replace_substring_regex(text, r"""^\[['"]?|['"]?\]$|['"]?,?\s+['"]?|['"],['"]""", " "), text
-            )
-        for mark in marks:
-            text = pc.replace_substring(text, mark, " ")
-        chunk.columns = {**chunk.columns, name: text}
-    lists = chunk.lists(name, " ")
-    if len(lists.values) and lists.values[0].as_py().startswith('{"'):
-        raise JaglineError(f"{chunk.file}: {name} lists objects; give each history as a list of its items' ids")
-    return pa.ListArray.from_arrays(lists.offsets, as_ids(lists.values))
-
-
-def marks_outside(items: pa.Array, marks: str = HISTORY_MARKS) -> str:
-    """The marks that no id contains, and that can therefore separate ids."""
-    return "".join(mark for mark in marks if not pc.any(pc.match_substring(items, mark)).as_py())
-
-
-def without_padding(histories: pa.Array, padding: str | None, source: Source) -> pa.Array:
-    """If the user named no padding, the histories stay as they are, with a warning if they seem to have some."""
-    if padding is None:
-        _warn_of_padding(histories, source)
-        return histories
-    items = histories.flatten()
-    real = Lists(pc.not_equal(items, padding).to_numpy(zero_copy_only=False), lengths_of(histories))
-    return arrow_lists(items.filter(real.values), np.bincount(real.row_ids[real.values], minlength=len(real)))
-
-
-def _warn_of_padding(histories: pa.Array, source: Source) -> None:
-    """Padded histories are all as long as the longest, and most repeat the padding at their start or their end."""
-    items = histories.flatten()
-    marked = pc.is_in(items, _USUAL_PADDING).to_numpy(zero_copy_only=False)
-    if not marked.any():
-        return
-    lengths = lengths_of(histories)
-    if (longest := lengths.max()) < 2:
-        return
-    starts = Lists(marked, lengths).starts[lengths == longest]
-    for first in (starts + longest - 2, starts):
-        padded = first[marked[first] & marked[first + 1]]
-        if len(padded) >= _LEAST_PADDED_SHARE * len(histories):
-            padding = items[int(padded[0])].as_py()
-            source.warn(
-                f"the histories of {source.name} seem to be padded with {padding}, which is read as an item. "
-                f"To leave it out, pass --padding={padding}",
-                kind="padding",
-            )
-            return
 
 
 def with_a_row_for_each_event(columns: Columns) -> Iterator[Chunk]:

@@ -23,10 +23,10 @@ from jagline.formats._roles import (
 )
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._columns import HISTORY_MARKS, Columns, id_lists, marks_outside, without_padding
+from jagline.interactions._columns import Columns
 from jagline.interactions._histories import HISTORIES, Rows, in_parts, prefixes
 from jagline.interactions._lists import Lists, lengths_of, positions_in
-from jagline.interactions._reading import Reading
+from jagline.interactions._reading import CellReader, Reading
 
 _COPIED = ("id", "user")  # columns that predictions repeat
 _ROWS_LOOKED_UP = 1024
@@ -35,9 +35,8 @@ _ROWS_LOOKED_UP = 1024
 class ExampleReader:
     """Turns input into batches in which each item is its id's hash. A row with no history takes its user's."""
 
-    def __init__(self, collector: Collector, reading: Reading) -> None:
-        self._collector, self._reading = collector, reading
-        self._marks = HISTORY_MARKS if reading.like is None else reading.like.history_marks
+    def __init__(self, collector: Collector, cells: CellReader, reading: Reading) -> None:
+        self._collector, self._cells, self._reading = collector, cells, reading
         self.unknown_users = 0
 
     def from_chunk(self, columns: Columns, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
@@ -48,11 +47,13 @@ class ExampleReader:
             _require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
         if history is None and (user is None or known is None):
             chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
-        if item := columns.find(ITEM):
-            self._marks = marks_outside(chunk.text(item), self._marks)
-        histories = id_lists(chunk, history, self._marks) if history else None
-        fields = self._fields(columns)
-        self._add_categories(columns, histories, fields.get("item"))
+        fields, add_categories = self._fields(columns), self._collector.add_categories
+        users = self._cells.spellings.users.ids(chunk, user) if user else None
+        if history and (categories := columns.find(HISTORY_CATEGORIES)):
+            add_categories(self._cells.history_categories(chunk, history, categories))
+        histories = self._cells.histories(chunk, history) if history else None
+        if "item" in fields and (category := columns.find(CATEGORY)):
+            add_categories(pairs_in(chunk, fields["item"], category, columns.inputs))
 
         good = chunk.usable
         if not good.any():
@@ -60,17 +61,17 @@ class ExampleReader:
         fields = {name: column.filter(good) for name, column in fields.items()}
         if "item" in fields:
             fields["item"] = self._collector.add_items(fields["item"])
-        users = chunk.text(user).filter(good) if user else None
+        keys = None if users is None else hash_text(users)[good]
         if histories is None:
             lists = Lists(np.empty(0, np.uint64), np.zeros(good.sum(), np.int64))
             lacks_history = np.ones(len(chunk), bool)
         else:
-            histories = without_padding(histories.filter(good), columns.inputs.padding, self._reading.source)
+            histories = histories.filter(good)
             lists = Lists(self._collector.add_items(histories.flatten()), lengths_of(histories))
-        if lacks_history is None or users is None or known is None:
-            yield _batch(fields, lists, None if users is None else hash_text(as_ids(users)))
+        if lacks_history is None or keys is None or known is None:
+            yield _batch(fields, lists, keys)
         else:
-            yield from self._with_known_histories(fields, lists, users, lacks_history[good])
+            yield from self._with_known_histories(fields, lists, keys, lacks_history[good])
 
     def from_store(self, rows: Rows) -> Iterator[pa.RecordBatch]:
         keys = self._collector.add_all(rows.histories.catalog)
@@ -81,54 +82,38 @@ class ExampleReader:
 
     def _fields(self, columns: Columns) -> dict[str, Any]:
         """What a row has besides its history."""
-        chunk, purpose, source = columns.chunk, self._reading.purpose, self._reading.source
+        chunk, purpose = columns.chunk, self._reading.purpose
         if purpose == "labelled":
             if (labels := columns.labels()) is None:
                 columns.require(CLICK)
             return {
                 "label": pa.array(np.asarray(labels, np.float32)),
-                "item": columns.items(columns.require(ITEM), source),
+                "item": self._cells.items(chunk, columns.require(ITEM)),
             }
         found = zip(_COPIED, (ROW_ID.find(chunk), columns.find(USER)), strict=True)
         fields = {name: chunk.text(column) if column else pa.repeat("", len(chunk)) for name, column in found}
         if purpose == "score":
-            fields["item"] = columns.items(columns.require(ITEM, "To rank all items, pass --top"), source)
+            fields["item"] = self._cells.items(chunk, columns.require(ITEM, "To rank all items, pass --top"))
         return fields
 
     def _with_known_histories(
-        self, fields: dict[str, Any], given: Lists, users: pa.Array, lacking: np.ndarray
+        self, fields: dict[str, Any], given: Lists, keys: np.ndarray, lacking: np.ndarray
     ) -> Iterator[pa.RecordBatch]:
         """Each `lacking` row gets the history that the run has for its user, or an empty one."""
-        known, keys = self._reading.users, hash_text(as_ids(users))
+        known = self._reading.users
         assert known is not None
         numbers = known.find_users(keys)
-        if (numbers < 0).any():  # an earlier release kept ids such as `7.00` as they were spelt
-            numbers = np.where(numbers < 0, known.find_users(hash_text(users)), numbers)
+        if self._cells.spellings.has_older_ids:  # users such as `7.00` were kept as they were spelt
+            numbers = np.where(numbers < 0, known.find_users(hash_text(fields["user"])), numbers)
         self.unknown_users += int((lacking & (numbers < 0)).sum())
-        for start in range(0, len(users), _ROWS_LOOKED_UP):
-            rows = np.arange(start, min(start + _ROWS_LOOKED_UP, len(users)))
+        for start in range(0, len(keys), _ROWS_LOOKED_UP):
+            rows = np.arange(start, min(start + _ROWS_LOOKED_UP, len(keys)))
             found = lacking[rows] & (numbers[rows] >= 0)
             stored, lengths = known.items_of(numbers[rows][found]), np.zeros(len(rows), np.int64)
             lengths[found] = stored.lengths
             self._collector.add_items(known.catalog.ids.take(np.unique(stored.values)))
             histories = Lists(known.catalog.keys[stored.values], lengths).where(found, given.take(rows))
             yield _batch({name: column.take(rows) for name, column in fields.items()}, histories, keys[rows])
-
-    def _add_categories(self, columns: Columns, histories: pa.Array | None, items: pa.Array | None) -> None:
-        chunk = columns.chunk
-        if histories is not None and (name := columns.find(HISTORY_CATEGORIES)):
-            categories = id_lists(chunk, name, self._marks)
-            wanted, given = lengths_of(histories), lengths_of(categories)
-            chunk.reject(
-                wanted != given, lambda row: f"the history has {wanted[row]} items but {given[row]} categories"
-            )
-            item, category = (pc.list_flatten(lists.filter(chunk.usable)) for lists in (histories, categories))
-            pairs = pa.table({"item": item, "category": category})
-            if columns.inputs.padding is not None:
-                pairs = pairs.filter(pc.not_equal(item, columns.inputs.padding))
-            self._collector.add_categories(pairs)
-        if items is not None and (name := columns.find(CATEGORY)):
-            self._collector.add_categories(pairs_in(chunk, items, name, columns.inputs))
 
 
 def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
@@ -191,13 +176,13 @@ def write_histories(
             numbers[own[rows]] = stored + np.arange(len(rows))
             stored += len(rows)
             lists = Lists.from_arrow(batch["items"].take(rows))
-            yield pa.record_batch({"items": Lists(catalog.numbers_of(lists.values), lists.lengths).to_arrow()})
+            yield pa.record_batch({"items": Lists(catalog.find(lists.values), lists.lengths).to_arrow()})
 
     def rows() -> Iterator[pa.RecordBatch]:
         for batch in spool.batches():
             columns = {name: batch[name] for name in batch.column_names if name not in ("items", "key")}
             if "item" in columns:
-                columns["item"] = catalog.numbers_of(columns["item"].to_numpy())
+                columns["item"] = catalog.find(columns["item"].to_numpy())
             history = numbers[longest[index.find(batch["key"].to_numpy())]]
             yield pa.record_batch(
                 {"history": history, "position": lengths_of(batch["items"]).astype(np.int32)} | columns

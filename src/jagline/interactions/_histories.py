@@ -9,12 +9,12 @@ prefix). Labelled rows also have `item`, `label` and `group`; otherwise the targ
                            perhaps times
 
 `passed` has the items that the user met and did not take: those with the label 0, or below `--min-rating`. They are in
-no history, and are never drawn as that user's negatives.
+no history, and are never drawn as that user's negatives. `times` are in the log's own unit, or in seconds for dates.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,14 +25,15 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import BadRows, MemoryRows, read_table
-from jagline.formats._times import read_times
+from jagline.features._samples import SAMPLE_ROWS, ColumnSample
+from jagline.features._timestamps import DAY, SERIAL_OF_1970, TimeFormat, shown_moment
+from jagline.formats._chunk import Chunk
 from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 
 HISTORIES, ITEMS = "histories", "items"
-_UNITS_FROM = (1e11, 1e14, 1e17)  # times this large count milli-, micro- or nanoseconds since 1970
 
 
 class Histories:
@@ -49,6 +50,16 @@ class Histories:
     @property
     def fingerprint(self) -> str:
         return f"{self.store.fingerprint}-{self.catalog.store.fingerprint}"
+
+    @cached_property
+    def time_format(self) -> TimeFormat:
+        """What the numbers in `times` count, as their sizes show."""
+        first = next((times for batch in self.store.batches(["times"]) if len(times := batch["times"].flatten())), pa.array([0.0]))
+        return TimeFormat.of(ColumnSample.of(_as_chunk(first[:SAMPLE_ROWS]), "date"), named=True) or TimeFormat()
+
+    def seconds(self, batch: pa.RecordBatch) -> np.ndarray:
+        """The times of a batch of these histories, in the unit in which `CellReader` gives times."""
+        return self.time_format.read(_as_chunk(batch["times"].flatten()), "date")
 
     def find_users(self, keys: np.ndarray) -> np.ndarray:
         """The number of each user's history, or -1."""
@@ -161,28 +172,33 @@ def rows_of_log(histories: jl.Store, held: int) -> Iterator[pa.RecordBatch]:
 
 
 def moment_in(histories: Histories, flag: str, text: str | None, time_format: str | None) -> float | None:
-    """The time that the user gave for `flag`, in the log's own unit. The log must have times before and after it."""
+    """The first stored time from the one that the user gave for `flag` on. The log must have earlier times too."""
     if text is None:
         return None
     if "times" not in histories.store.schema:
         raise jl.JaglineError(f"{flag} needs a log with times; if it has such a column, pass --time-column")
-    ranges = [pc.min_max(pc.list_flatten(batch["times"])) for batch in histories.store.batches(["times"])]
-    first, last = (pc.min_max([each[end] for each in ranges])[end].as_py() or 0 for end in ("min", "max"))
-    moment, is_number = _parsed(text, time_format)
-    if np.isnan(moment):
-        raise jl.JaglineError(
-            f"{flag} takes a time such as 2024-05-20 or '2024-05-20 13:30', or a number, not {text!r}"
-        )
-    if is_number and not first < moment <= last and re.fullmatch(r"(19|20)[0-9]{6}", text):
-        moment, is_number = _parsed(text, "%Y%m%d")
-    if not is_number:
-        moment *= 1000.0 ** np.searchsorted(_UNITS_FROM, last)
+    stored, column = histories.time_format, histories.catalog.spellings.time
+    moment = replace(stored, pattern=time_format or stored.pattern, order=column and column.format.order).moment(flag, text)
+    first, last, cut = np.inf, -np.inf, np.inf
+    for batch in histories.store.batches(["times"]):
+        seconds, times = histories.seconds(batch), batch["times"].flatten().to_numpy()
+        first, last = seconds.min(initial=first), seconds.max(initial=last)
+        cut = times[seconds >= moment].min(initial=cut)
     if not first < moment <= last:
         raise jl.JaglineError(
-            f"{flag} {text} is the time {moment:.15g}, and the log's are from {first:.15g} to {last:.15g}; give a time "
-            "between those"
+            f"{flag} {text} is the time {shown_moment(moment)}, and the log's are from {shown_moment(first)} to "
+            f"{shown_moment(last)}; give a time between those"
         )
-    return float(moment)
+    return float(cut)
+
+
+def in_own_unit(seconds: np.ndarray, format: TimeFormat | None) -> np.ndarray:
+    """Times as the numbers that the log had, such as milliseconds or 20240520, which is how a store keeps them."""
+    if format is not None and format.pattern:
+        return pc.strftime(pa.array(seconds.astype("datetime64[s]")), format.pattern).cast(pa.float64()).to_numpy()
+    if format is not None and format.serial:
+        return seconds / DAY + SERIAL_OF_1970
+    return seconds if format is None or not format.unit or format.unit == 1 else np.round(seconds * 1e6) / (1e6 / format.unit)
 
 
 def count_before(histories: pa.RecordBatch, time: float) -> np.ndarray:
@@ -191,9 +207,5 @@ def count_before(histories: pa.RecordBatch, time: float) -> np.ndarray:
     return times.filter(times.values < time).lengths
 
 
-def _parsed(text: str, time_format: str | None) -> tuple[float, bool]:
-    """The time in `time_format`, or else as a number or an ISO date; and whether it was a number."""
-    (cell,) = read_table(MemoryRows({"time": text}).file(), bad_rows=BadRows(skip=True))
-    if time_format and np.isfinite(seconds := read_times(cell, "time", time_format)[0]):
-        return seconds, False
-    return read_times(cell, "time")[0], cell.is_number("time")[0][0]
+def _as_chunk(times: pa.Array) -> Chunk:
+    return Chunk(file="the store", format="arrow", columns={"date": times}, lines=np.arange(len(times)), bad_rows=BadRows())

@@ -17,6 +17,8 @@ from jagline import JaglineError
 from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLICK, HISTORY, ITEM, USER
+from jagline.features._samples import share
+from jagline.features._timestamps import looks_like_times
 from jagline.interactions._columns import (
     ROLES,
     Columns,
@@ -36,7 +38,6 @@ _PADDLE_COLUMNS = ("history", "history_categories", "item", "category", "label")
 _LOG_COLUMNS = {2: ("user", "item"), 3: ("user", "item", "time"), 4: ("user", "item", "rating", "time")}
 _SAMPLE_BYTES, _LARGE_SAMPLE_BYTES = 1 << 16, 1 << 21
 _MAX_TITLE_LINES = 20
-_DATE = r"^([0-9]{4}[-/][0-9]{2}[-/][0-9]{2}([T ][0-9:.]+(Z| UTC|[-+][0-9:]+)?)?|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}( .*)?|[0-9]{1,2}:[0-9]{2}:[0-9]{2})$"  # noqa: E501
 _LARGE_NUMBER = r"^[0-9]{9,}([.,][0-9]*)?$|^[0-9]{1,3}([^0-9][0-9]{3}){3,}$"  # seconds since 1970, or a long id
 _FRACTION = r"^-?[0-9]+\.[0-9]*[1-9]0*$"
 _NAME_THE_COLUMNS = (
@@ -181,13 +182,13 @@ def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: In
     if cells is not None and not cells.has_header and 2 * len(cells) > len(lines):
         if given != "paddle" and {USER, ITEM, HISTORY} & {*roles_by_position(inputs)}:
             columns = Columns(cells, inputs)
-            if (item := columns.find(ITEM)) and _share(cells.text(item), _DATE) > 0.5:
+            if (item := columns.find(ITEM)) and _are_dates(cells.text(item)):
                 raise JaglineError(f"{file.name}: {_holds(item, 'times', cells.text(item))}; correct --item-column")
             yield Layout(kind_by_names(columns) or "log", table, inputs)
         # A separator at the end of rows makes an empty column.
         width = max(number for number, name in enumerate(cells.columns, 1) if any(cells.text(name).to_pylist()))
         last = cells.text(f"column_{width}")
-        is_timed = width > 2 and all(_share(part, f"{_DATE}|{_LARGE_NUMBER}") > 0.5 for part in (last[:1], last))
+        is_timed = width > 2 and _may_be_times(last[:1]) and _may_be_times(last)
         if width in _LOG_COLUMNS and (given == "log" or (is_guess and is_timed)):
             yield Layout("log", partial(with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
         if width >= 4 and (given == "paddle" or (is_guess and _is_paddle(cells, semicolons=mostly(";")))):
@@ -202,7 +203,7 @@ def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: In
 def _has_spaced_ids(cells: Chunk, lines: list[str], inputs: Inputs) -> bool:
     """Whether the user's or the item's cell is several numbers, as `1 7 5` is in a line that mixes spaces and tabs."""
     names = ["column_1", "column_2"] if inputs.format == "log" else map(Columns(cells, inputs).find, (USER, ITEM))
-    is_spaced = any(name and _share(cells.text(name), r"^\S*\d\S*( +\S*\d\S*)+$") > 0.9 for name in names)
+    is_spaced = any(name and share(cells.text(name), r"^\S*\d\S*( +\S*\d\S*)+$") > 0.9 for name in names)
     return is_spaced and "\t" in lines[-1]
 
 
@@ -230,7 +231,7 @@ def _nonsense(layout: Layout, size: int, *, labelled: bool) -> str | None:
 
 def _is_no_log(chunk: Chunk, users: list[str], rows: list[list[str]]) -> str | None:
     items, last = chunk.text("item"), chunk.text(list(chunk.columns)[-1])
-    if _share(chunk.text("user"), _DATE) > 0.5:
+    if _are_dates(chunk.text("user")):
         return _holds("column_1", "times", chunk.text("user"))
     if problem := _no_ids("column_2", items, beside=[last]):
         return problem
@@ -262,14 +263,18 @@ def _is_a_table(chunk: Chunk, users: list[str], rows: list[list[str]]) -> str | 
 
 def _no_ids(name: str, cells: pa.Array, beside: list[pa.Array]) -> str | None:
     """Why a column holds no items. Large numbers may be ids, unless a column `beside` it shows that ids are short."""
-    is_large = _share(cells, _LARGE_NUMBER) > 0.9 and len(cells) > 2
-    if _share(cells, _DATE) > 0.5 or (is_large and any(_share(x, f"{_DATE}|{_LARGE_NUMBER}") < 0.1 for x in beside)):
+    is_large = share(cells, _LARGE_NUMBER) > 0.9 and len(cells) > 2
+    if _are_dates(cells) or (is_large and not all(map(_may_be_times, beside))):
         return _holds(name, "times", cells)
-    return _holds(name, "amounts", cells) if _share(cells, _FRACTION) > 0.2 else None
+    return _holds(name, "amounts", cells) if share(cells, _FRACTION) > 0.2 else None
 
 
-def _share(cells: pa.Array, pattern: str) -> float:
-    return pc.mean(pc.match_substring_regex(cells, pattern)).as_py() or 0.0
+def _are_dates(cells: pa.Array) -> bool:
+    return bool(looks_like_times(cells).mean() > 0.5)
+
+
+def _may_be_times(cells: pa.Array) -> bool:
+    return _are_dates(cells) or share(cells, _LARGE_NUMBER) > 0.5
 
 
 def _holds(name: str, what: str, cells: pa.Array) -> str:

@@ -16,13 +16,14 @@ from jagline.formats._roles import (
     ITEM,
     USER,
 )
+from jagline.features._timestamps import TimeFormat
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._columns import Columns, id_lists, without_padding
-from jagline.interactions._histories import Histories, in_parts
+from jagline.interactions._columns import Columns
+from jagline.interactions._histories import Histories, in_own_unit, in_parts
 from jagline.interactions._lists import Lists, is_first, is_list, lengths_of, positions_in
 from jagline.interactions._options import Inputs
-from jagline.interactions._reading import Part
+from jagline.interactions._reading import CellReader, Part
 
 # `follows` is true for each item of a row's history but the first.
 EVENT = np.dtype([("user", np.uint64), ("item", np.uint64), ("time", np.float64), ("wanted", bool), ("follows", bool)])
@@ -32,8 +33,8 @@ _BUCKET_BITS = 12
 class EventReader:
     """Turns input into events. Where there are no times, the order of reading takes their place."""
 
-    def __init__(self, collector: Collector, source: Source) -> None:
-        self._collector, self._source = collector, source
+    def __init__(self, collector: Collector, cells: CellReader) -> None:
+        self._collector, self._cells = collector, cells
         self._read = 0
         self.timed: bool | None = None
 
@@ -47,12 +48,12 @@ class EventReader:
         for batch in in_parts(histories.store):
             for column, wanted in (("items", True), ("passed", False)):
                 lists = Lists.from_arrow(batch[column])
-                seconds = Lists.from_arrow(batch["times"]).values if timed and wanted else None
+                seconds = histories.seconds(batch) if timed and wanted else None
                 yield self._events(batch["user"].to_numpy()[lists.row_ids], keys[lists.values], wanted, seconds)
 
     def _from_log(self, columns: Columns) -> np.ndarray:
         chunk, inputs = columns.chunk, columns.inputs
-        users, items, seconds = columns.users(), self._items(columns), columns.times()
+        users, items, seconds = self._cells.users(columns), self._items(columns), self._cells.times(chunk)
         self._note_timing(chunk.file, timed=seconds is not None)
         wanted = np.ones(len(chunk), bool) if (labels := columns.labels()) is None else labels
         if category := columns.find(CATEGORY):
@@ -70,14 +71,13 @@ class EventReader:
                 f"{chunk.file}: {name} holds lists, and a row of a log has one item; name it with --history-column "
                 "and leave out --item-column"
             )
-        return columns.items(name, self._source)
+        return self._cells.items(chunk, name)
 
     def _from_sequences(self, columns: Columns) -> np.ndarray:
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
-        users = hash_text(columns.users()) if columns.find(USER) else self._own_users(chunk.lines)
-        lists = id_lists(chunk, columns.require(HISTORY)).filter(chunk.usable)
-        lists = without_padding(lists, columns.inputs.padding, self._source)
+        users = hash_text(self._cells.users(columns)) if columns.find(USER) else self._own_users(chunk.lines)
+        lists = self._cells.histories(chunk, columns.require(HISTORY)).filter(chunk.usable)
         users = np.repeat(users[chunk.usable], lengths_of(lists))
         events = self._events(users, self._collector.add_items(lists.flatten()), True)
         events["follows"] = positions_in(lengths_of(lists)) > 0
@@ -87,9 +87,9 @@ class EventReader:
         """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
-        lists, items = id_lists(chunk, columns.require(HISTORY)), columns.items(columns.require(ITEM), self._source)
+        lists, items = self._cells.histories(chunk, columns.require(HISTORY)), self._cells.items(chunk, columns.require(ITEM))
         kept = (True if (labels := columns.labels()) is None else labels) & chunk.usable
-        lists = without_padding(lists.filter(kept), columns.inputs.padding, self._source)
+        lists = lists.filter(kept)
         users = self._own_users(chunk.lines[kept])
         keys = self._collector.add_items(pa.concat_arrays([lists.flatten(), items.filter(kept)]))
         return self._events(np.append(np.repeat(users, lengths_of(lists)), users), keys, True)
@@ -119,8 +119,9 @@ class EventReader:
 class HistoryMaker:
     """Orders each user's events, and counts the interactions that are `tied` with another of their user's."""
 
-    def __init__(self, catalog: Catalog, inputs: Inputs, *, with_times: bool = False) -> None:
+    def __init__(self, catalog: Catalog, inputs: Inputs, *, with_times: bool = False, time_format: TimeFormat | None = None) -> None:
         self._catalog, self._inputs, self._with_times = catalog, inputs, with_times
+        self._time_format = time_format
         self.tied = self._further_rows = self._overlapping_rows = 0
 
     def histories(self, events: np.ndarray) -> pa.RecordBatch:
@@ -130,14 +131,14 @@ class HistoryMaker:
             events = _longest_rows(events)
         elif self._inputs.user_rows is None:
             self._count_overlap(events)
-        first, items, wanted = is_first(events["user"]), self._catalog.numbers_of(events["item"]), events["wanted"]
+        first, items, wanted = is_first(events["user"]), self._catalog.find(events["item"]), events["wanted"]
         new_time = is_first(events["user"][wanted], events["time"][wanted])
         self.tied += int((~new_time | ~np.roll(new_time, -1)).sum())
         owners = np.cumsum(first) - 1
         whole = Lists(items, np.bincount(owners))
         lists = {"items": whole.filter(wanted), "passed": whole.filter(~wanted)}
         if self._with_times:
-            lists["times"] = Lists(events["time"][wanted], lists["items"].lengths)
+            lists["times"] = Lists(in_own_unit(events["time"][wanted], self._time_format), lists["items"].lengths)
         return pa.record_batch(
             {"user": events["user"][first]} | {name: each.to_arrow() for name, each in lists.items()}
         )

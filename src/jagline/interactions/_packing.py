@@ -18,7 +18,7 @@ from jagline.formats._roles import (
     CATEGORY,
     HISTORY,
 )
-from jagline.interactions._catalog import Catalog, Collector, stamp
+from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._columns import names_for
 from jagline.interactions._examples import ExampleReader, write_histories
@@ -27,17 +27,12 @@ from jagline.interactions._layouts import Kind
 from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._logs import EventReader, EventsByUser, HistoryMaker
 from jagline.interactions._options import Inputs
-from jagline.interactions._reading import Part, PartReader, Reading
+from jagline.interactions._reading import CellReader, Part, PartReader, Reading
 from jagline.loading._memory_store import MemoryStore
 from jagline.util._files import scratch_folder
 from jagline.util._messages import quietly, say
 
-APPLIED_IN_PACKING = (
-    "min_rating",
-    "ties",
-    "padding",
-    "user_rows",
-)  # options that cannot be applied to a store afterwards
+APPLIED_IN_PACKING = ("min_rating", "ties", "padding", "user_rows")  # these cannot be applied to a store afterwards
 _ABSENT = object()
 _SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
@@ -64,7 +59,10 @@ class _Packer:
     def __init__(self, reading: Reading, scratch: Path) -> None:
         self._reading, self._source, self._scratch = reading, reading.source, scratch
         self._stores = [Rows.of(store) for store in reading.source.stores]
-        self._collector, self._reader = Collector(), PartReader(reading)
+        if self._stores:
+            self._reading = replace(reading, spellings=self._stores[0].histories.catalog.spellings)
+        self._collector, self._reader = Collector(), PartReader(self._reading)
+        self._cells = self._reader.cells
         self.metadata: dict[str, Any] = {}
 
     def rows(self) -> Iterator[pa.RecordBatch]:
@@ -78,7 +76,7 @@ class _Packer:
             raise jl.JaglineError(f"{self._source.name} holds no interactions, sequences or rows with a history")
         rows = self._pack_log(parts, kind) if self._reading.is_log(kind) else self._pack_examples(parts)
         applied = {name: getattr(self._reading.inputs, name) for name in APPLIED_IN_PACKING}
-        self.metadata["options"] = applied | self._reader.names_at_positions
+        self.metadata["options"] = applied | {"padding": self._cells.padding} | self._reader.names_at_positions
         return rows
 
     def _stores_hold_logs(self) -> bool:
@@ -92,7 +90,7 @@ class _Packer:
         return bool(logs)
 
     def _pack_log(self, parts: Iterator[Part], kind: Kind | None) -> Iterator[pa.RecordBatch]:
-        reader, name = EventReader(self._collector, self._source), self._source.name
+        reader, name = EventReader(self._collector, self._cells), self._source.name
         inputs = (
             replace(self._reading.inputs, ties="file") if self._stores else self._reading.inputs
         )  # a store's order is settled
@@ -101,9 +99,9 @@ class _Packer:
             by_user = EventsByUser(file)
             for events in chain(stored, map(reader.from_part, parts)):
                 by_user.add(events)
-            maker = HistoryMaker(
-                self._write_catalog(), inputs, with_times=self._reading.next_item and bool(reader.timed)
-            )
+            with_times = self._reading.next_item and bool(reader.timed)
+            unit = self._stores[0].histories.time_format if with_times and self._stores else self._cells.time_format
+            maker = HistoryMaker(self._write_catalog(), inputs, with_times=with_times, time_format=unit)
             histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
         maker.refuse_overlap(name)
         if kind == "log" and not reader.timed:
@@ -117,7 +115,7 @@ class _Packer:
         return rows_of_log(histories, held=0)
 
     def _pack_examples(self, parts: Iterator[Part]) -> Iterator[pa.RecordBatch]:
-        reader = ExampleReader(self._collector, self._reading)
+        reader = ExampleReader(self._collector, self._cells, self._reading)
         batches = chain(
             (batch for rows in self._stores for batch in reader.from_store(rows)),
             (batch for part in parts for batch in reader.from_chunk(part.columns)),
@@ -131,26 +129,30 @@ class _Packer:
         if not len(collector) and like is None:
             raise jl.JaglineError(f"{name} holds no items")
         if like is not None and (self._source.labelled or not len(collector)):
-            collector.add_items(like.ids)
+            collector.add_items(like.ids.filter(~like.is_free))
         if self._reading.training_items is not None:
             collector.add_categories_from(self._reading.training_items)
         described = []
         for file in chain(self._reader.item_files, input_files(inputs.items) if inputs.items else ()):
-            found = [
-                collector.add_known_categories(pairs) for pairs in read_categories(file, inputs, self._source.bad_rows)
-            ]
-            if not sum(found) and like is None:
+            pairs = read_categories(file, inputs, self._cells.spellings.items, self._source.bad_rows)
+            if not sum(map(collector.add_known_categories, pairs)) and like is None:
                 raise jl.JaglineError(f"{file.name} describes none of the items in {name}; {_SAME_IDS}")
             described.append(file.name)
-        catalog = Catalog(jl.write(self._scratch / ITEMS, collector.table(), metadata=stamp()))
-        bare = catalog.ids.filter(lengths_of(catalog.categories) == 0)
-        if described and len(bare) and like is None:
-            counts = f"{len(catalog) - len(bare):,} of {len(catalog):,} items have categories"
-            notice = f"{counts}; {', '.join(described)} gives none for the others, such as {bare[0].as_py()!r}"
-            say(notice if 2 * len(bare) < len(catalog) else f"warning: {notice}; {_SAME_IDS}")
+        table = collector.table()
+        catalog = Catalog.of(table, self._cells.spellings_of(table["id"]), self._scratch / ITEMS)
+        if described and like is None:
+            _say_how_many_are_described(catalog, ", ".join(described))
         if self._reader.counts is not None and like is None:
             _check_counts(self._reader.counts, catalog)
         return catalog
+
+
+def _say_how_many_are_described(catalog: Catalog, files: str) -> None:
+    bare = catalog.ids.filter(lengths_of(catalog.categories) == 0)
+    notice = f"{len(catalog) - len(bare):,} of {len(catalog):,} items have categories"
+    if len(bare):
+        notice += f"; {files} gives none for the others, such as {bare[0].as_py()!r}"
+    say(notice if 2 * len(bare) < len(catalog) else f"warning: {notice}; {_SAME_IDS}")
 
 
 def _check_counts(config: Chunk, catalog: Catalog) -> None:
@@ -174,32 +176,33 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     assert given is not None
     if reading.purpose != "rank" and len(given.names) > 1:  # a history alone lacks its item, which is said later
         given.refuse_columns()
-    separators = dict.fromkeys(names_for(inputs, HISTORY), " ") | dict.fromkeys(names_for(inputs, CATEGORY), "|")
+    mark = min((reading.spellings or Spellings()).separators, default=" ")  # a control character, if one is allowed
+    separators = dict.fromkeys(names_for(inputs, HISTORY), mark) | dict.fromkeys(names_for(inputs, CATEGORY), "|")
     reading = replace(reading, source=replace(reading.source, rows=given.joined(separators)))
-    kind, parts = PartReader(reading).parts()
+    kind, parts = (reader := PartReader(reading)).parts()
     if kind is not None and reading.is_log(kind):
-        return _log(reading, parts, listed)
-    return _examples(reading, parts, listed, _lacks_history(given, inputs))
+        return _log(reading, reader.cells, parts, listed)
+    return _examples(reading, reader.cells, parts, listed, _lacks_history(given, inputs))
 
 
-def listed_items(inputs: Inputs) -> Catalog:
+def listed_items(inputs: Inputs, spellings: Spellings) -> Catalog:
     """All that `--items` describes."""
     collector = Collector()
     with quietly():  # a service prints nothing of its own
         for file in input_files(inputs.items or ()):
-            for pairs in read_categories(file, inputs, BadRows(skip=inputs.skip_bad_rows)):
+            for pairs in read_categories(file, inputs, spellings.items, BadRows(skip=inputs.skip_bad_rows)):
                 collector.add_items(pairs["item"])
                 collector.add_categories(pairs)
-    return Catalog(MemoryStore(collector.table()))
+    return Catalog.of(collector.table(), Spellings())
 
 
-def _log(reading: Reading, parts: Iterator[Part], listed: Catalog | None) -> RowsInMemory:
+def _log(reading: Reading, cells: CellReader, parts: Iterator[Part], listed: Catalog | None) -> RowsInMemory:
     collector = Collector()
-    events = np.concatenate(list(map(EventReader(collector, reading.source).from_part, parts)))
+    events = np.concatenate(list(map(EventReader(collector, cells).from_part, parts)))
     if not len(events):
         raise _no_rows(reading)
     if reading.like is not None:
-        collector.add_items(reading.like.ids)
+        collector.add_items(reading.like.ids.filter(~reading.like.is_free))
     catalog = _catalog(collector, [listed])
     maker = HistoryMaker(catalog, reading.inputs)
     histories = Histories(MemoryStore([maker.histories(events)]), catalog)
@@ -208,10 +211,10 @@ def _log(reading: Reading, parts: Iterator[Part], listed: Catalog | None) -> Row
 
 
 def _examples(
-    reading: Reading, parts: Iterator[Part], listed: Catalog | None, lacks_history: np.ndarray | None
+    reading: Reading, cells: CellReader, parts: Iterator[Part], listed: Catalog | None, lacks_history: np.ndarray | None
 ) -> RowsInMemory:
     collector = Collector()
-    reader = ExampleReader(collector, reading)
+    reader = ExampleReader(collector, cells, reading)
     batches: list[pa.RecordBatch] = []
     for _, columns in parts:
         batches += reader.from_chunk(columns, None if lacks_history is None else lacks_history[columns.chunk.lines - 1])
@@ -222,8 +225,8 @@ def _examples(
     keys = Lists.from_arrow(table["items"].combine_chunks())
     fields: dict[str, Any] = {name: table[name] for name in table.column_names if name not in ("items", "key")}
     if "item" in fields:
-        fields["item"] = catalog.numbers_of(table["item"].to_numpy())
-    items = Lists(catalog.numbers_of(keys.values), keys.lengths).to_arrow()
+        fields["item"] = catalog.find(table["item"].to_numpy())
+    items = Lists(catalog.find(keys.values), keys.lengths).to_arrow()
     rows = pa.table(fields | {"history": np.arange(len(table)), "position": keys.lengths})
     histories = Histories(MemoryStore(pa.table({"items": items})), catalog)
     return RowsInMemory(rows, histories, unknown_users=reader.unknown_users)
@@ -233,7 +236,7 @@ def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalo
     for catalog in descriptions:
         if catalog is not None:
             collector.add_categories_from(catalog)
-    return Catalog(MemoryStore(collector.table()))
+    return Catalog.of(collector.table(), Spellings())
 
 
 def _lacks_history(rows: MemoryRows, inputs: Inputs) -> np.ndarray | None:

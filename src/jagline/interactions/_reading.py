@@ -1,9 +1,14 @@
-"""A source's rows as chunks whose kind and columns are known, with the notices that concern a whole source."""
+"""A source's rows as chunks of a known kind, and their cells as ids, histories and times."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.formats import Chunk, InputFile, read_table
@@ -21,27 +26,39 @@ from jagline.formats._roles import (
     Role,
     is_position,
 )
-from jagline.interactions._catalog import Catalog
+from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
+from jagline.features._spelling import Spelling, guess_padding, sampled_lists, separator_of
+from jagline.features._timestamps import TimeColumn, TimeFormat, UnclearDates, find_time_column
+from jagline.formats._chunk import BadRows, column_key
+from jagline.formats._roles import SESSION
+from jagline.interactions._lists import lengths_of
+from jagline.util._messages import quietly, say
+from jagline.interactions._catalog import Catalog, Spellings, marks_outside
 from jagline.interactions._columns import (
     ROLES,
     Columns,
     field_of,
+    required_ids,
+    NO_COLUMN,
     roles_by_position,
     say_unused,
     with_a_row_for_each_event,
     without_positions,
 )
 from jagline.interactions._histories import Histories
-from jagline.interactions._layouts import Kind, kind_by_names, recognise
+from jagline.interactions._layouts import Kind, Reader, kind_by_names, recognise
 from jagline.interactions._options import Inputs
 
 Purpose = Literal["labelled", "score", "rank"]
 
 _ROLES_READ: dict[Kind, tuple[Role, ...]] = {
-    "log": (USER, ITEM, TIME, CLICK, CATEGORY),
+    "log": (USER, ITEM, CLICK, CATEGORY),
     "sequences": (USER, HISTORY),
     "rows": (USER, HISTORY, HISTORY_CATEGORIES, ITEM, CATEGORY, CLICK),
 }
+_MOST_SPACED = 0.05  # a few ids such as `BANK CHARGES` do not stop spaces from separating the others
+_PADDING_ROWS = 300
+_OBJECTS = r'''^\[?\s*\{\s*["'][^"']*["']\s*:'''
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +66,7 @@ class Reading:
     """What is read, and how.
 
     Args:
+        spellings: How the model's training files were spelt. Without a model, the first rows settle that.
         like: Items to list beside those of the input, so that a log's negatives are drawn from them too.
         users: The histories of the users that rows for prediction may name.
         training_items: The catalog of those histories, for its categories. An export may have it without `users`.
@@ -57,6 +75,7 @@ class Reading:
 
     source: Source
     inputs: Inputs
+    spellings: Spellings | None = None
     like: Catalog | None = None
     users: Histories | None = None
     training_items: Catalog | None = None
@@ -83,6 +102,7 @@ class PartReader:
     """Gives the rows of all data files, and sets the other files aside.
 
     Attributes:
+        cells: Reads the cells of those rows.
         item_files: The files that describe items.
         counts: Paddle's config.txt.
         names_at_positions: For each option that gives a position in a file with a header, the name of that column.
@@ -90,6 +110,7 @@ class PartReader:
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._source = reading, reading.source
+        self.cells = CellReader(reading)
         self.item_files: list[InputFile] = []
         self.counts: Chunk | None = None
         self.names_at_positions: dict[str, str | None] = {}
@@ -144,22 +165,189 @@ class PartReader:
                 self._source.warn(f"{problem}. To make it count, end the row's history with it", kind="candidate")
             if self._reading.like is None:
                 part.columns.require_chosen()
+            self.cells.look_at(part)
             yield part
             self._note_columns(part)  # afterwards, since a column that is missing matters more
         say_unused(self._source.name, self._unused)
 
     def _note_columns(self, part: Part) -> None:
         columns, chunk = part.columns, part.columns.chunk
+        times = self.cells.time_names
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
-            self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk)])
+            self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk), *times])
         if self._source.scoring:
             return
-        used = set(map(columns.find, _ROLES_READ[part.kind]))
+        used = {*map(columns.find, _ROLES_READ[part.kind]), *times}
         if part.kind != "sequences" and columns.inputs.min_rating is not None:
             used.add(columns.find(RATING))
         self._unused |= dict.fromkeys(name for name in chunk.columns if name not in used)
         if chunk.has_header:
             for role in roles_by_position(columns.inputs):
                 self.names_at_positions.setdefault(field_of(role), columns.find(role))
+
+
+class CellReader:
+    """Reads a source's cells by the rules that all recipes share, and settles what those rules leave to the data."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._source = reading, reading.source
+        self._is_settled = reading.spellings is not None
+        self.spellings = reading.spellings or Spellings()
+        self._separators, self._used_separators = self.spellings.separators, ""
+        self._time: TimeColumn | None = None
+        self._first_time: TimeColumn | None = None
+        self._looked_at: tuple[str, ...] = ()
+
+    @property
+    def padding(self) -> str | None:
+        return self._reading.inputs.padding or self.spellings.padding
+
+    @property
+    def time_names(self) -> list[str]:
+        """The columns that hold the times of the latest part."""
+        return [name for name in (self._time.name, self._time.clock) if name] if self._time else []
+
+    @property
+    def time_format(self) -> TimeFormat | None:
+        """The format of the first times, unless they are not numbers that a store can keep as they are."""
+        time = self._first_time
+        return None if time is None or time.clock or self._reading.inputs.time_format else time.format
+
+    def spellings_of(self, ids: pa.Array) -> Spellings:
+        """What a catalog of these ids keeps, once all is read."""
+        separators = marks_outside(ids, most_spaced=0 if self._used_separators.strip(" ") else _MOST_SPACED)
+        return replace(self.spellings, separators=separators, time=self._first_time)
+
+    def look_at(self, part: Part) -> None:
+        """Settle what the first rows of a file say. Call it for each part, before its cells are read."""
+        columns, chunk = part.columns, part.columns.chunk
+        if (key := (chunk.file, *chunk.columns)) == self._looked_at:
+            return
+        self._looked_at = key
+        history = columns.find(HISTORY)
+        if history and share(_head(chunk, history, _PADDING_ROWS).text(history), _OBJECTS):
+            raise JaglineError(f"{chunk.file}: {history} lists objects; give each history as a list of its items' ids")
+        if self._reading.like is None:
+            self._settle_ids(columns)
+        if history:
+            self._look_for_padding(chunk, history)
+        self._time = self._time_column(columns) if part.kind == "log" and self._source.labelled else None
+        self._first_time = self._first_time or self._time
+        self._is_settled = True
+
+    def items(self, chunk: Chunk, name: str) -> pa.Array:
+        return required_ids(chunk, name, self.spellings.items)
+
+    def users(self, columns: Columns) -> pa.Array:
+        """A row without a user is a bad row, since all such rows would otherwise make up one history."""
+        name, session = columns.require(USER), SESSION.find(columns.chunk)
+        advice = "" if session in (None, name) else f" (to take each session for a user, pass --user-column {session})"
+        return required_ids(columns.chunk, name, self.spellings.users, advice)
+
+    def histories(self, chunk: Chunk, name: str) -> pa.Array:
+        """Lists of ids, without missing ids and padding."""
+        return self.spellings.items.lists(chunk, name, self._separators, self._padding_id)
+
+    def history_categories(self, chunk: Chunk, history: str, name: str) -> pa.Table:
+        """The (item, category) pairs of two columns whose lists are equally long."""
+        spelling = self.spellings.items
+        items, categories = (spelling.items(chunk, each, self._separators) for each in (history, name))
+        chunk.columns = {**chunk.columns, history: items}  # so that it is split only once
+        wanted, given = lengths_of(items), lengths_of(categories)
+        chunk.reject(wanted != given, lambda row: f"the history has {wanted[row]} items but {given[row]} categories")
+        item = spelling.normalize(items.filter(chunk.usable).flatten())
+        category = Spelling().normalize(categories.filter(chunk.usable).flatten())
+        is_blank = pc.or_(pc.is_in(item, pa.array(["", self._padding_id or ""])), pc.equal(category, ""))
+        return pa.table({"item": item, "category": category}).filter(pc.invert(is_blank))
+
+    def times(self, chunk: Chunk) -> np.ndarray | None:
+        """Seconds, or numbers that only order the rows. None if the file has no times."""
+        return self._time and self._time.read(chunk, required=True)
+
+    @property
+    def _padding_id(self) -> str | None:
+        padding, spelling = self.padding, self.spellings.items
+        if padding and spelling.printed != "any":  # such a spelling trims brackets from a list's items
+            padding = padding.strip("[]")
+        return padding and spelling.normalize(pa.array([padding]))[0].as_py()
+
+    def _settle_ids(self, columns: Columns) -> None:
+        """Each training file has its own separator. The first one settles how ids are spelt."""
+        chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
+        items = _head(chunk, item).text(item) if item else pa.array([], pa.string())
+        if history:
+            sample, marks = _sample(chunk, history), marks_outside(items, most_spaced=_MOST_SPACED)
+            separator = "" if sample.holds_lists else separator_of(sample, marks)
+            self._separators, self._used_separators = separator or marks, self._used_separators + separator
+        if not self._is_settled:
+            listed = chain.from_iterable(sampled_lists(sample, self._separators)) if history else ()
+            digits = Spelling.of(_head(chunk, user).text(user)).digits if user else 0
+            self.spellings = Spellings(
+                items=Spelling.of(pa.concat_arrays([items, pa.array(set(listed), pa.string())])),
+                users=replace(self.spellings.users, digits=digits),
+            )
+
+    def _look_for_padding(self, chunk: Chunk, name: str) -> None:
+        """Padding is left out if the first histories of training are all padded. Elsewhere it gets a warning."""
+        if self.padding is not None:
+            return
+        head = _head(chunk, name, _PADDING_ROWS)
+        lists = list(filter(None, Spelling().items(head, name, self._separators).to_pylist()))
+        longest = max(map(len, lists), default=0)
+        full = [items for items in lists if len(items) == longest]
+        padding = guess_padding(full)
+        # A real item that is named 0 may come once, or twice in a few histories.
+        if padding is None or 20 * sum(items.count(padding) > 1 for items in full) < len(lists):
+            return
+        found = f"the histories of {chunk.file} seem to be padded with {padding}"
+        if self._is_settled or len(full) < len(lists):
+            self._source.warn(f"{found}, which is read as an item. To leave it out, pass --padding={padding}", "padding")
+        else:
+            say(f"{found}, which is left out. To read it as an item, pass --padding none")
+            self.spellings = replace(self.spellings, padding=padding)
+
+    def _time_column(self, columns: Columns) -> TimeColumn | None:
+        chunk, inputs, trained = columns.chunk, columns.inputs, self.spellings.time
+        if (first := self._first_time) and all(name in chunk.columns for name in (first.name, first.clock) if name):
+            return first  # so that the dates of all files are read in one order
+        if inputs.time_column == NO_COLUMN and not columns.find(TIME):
+            return None
+        chosen = columns.find(TIME) if inputs.time_column or (self.spellings.has_older_ids and not trained) else None
+        if not chosen and trained and not is_position(trained.name):
+            chosen = chunk.find(trained.name)
+        others = {columns.find(role) for role in (USER, ITEM, CLICK, CATEGORY)} - {chosen}
+        names = [name for name, cells in chunk.columns.items() if name not in others and not pa.types.is_nested(cells.type)]
+        samples = {column_key(name): _sample(chunk, name) for name in names}
+        for sample in samples.values():
+            sample.whole_column = partial(self._whole_column, sample.name)
+        try:
+            time = find_time_column(samples, chosen, inputs.time_format, needed=True)
+        except UnclearDates:  # such as the dates of one day, whose order training has settled
+            if not (trained and chosen and trained.format.order):
+                raise
+            time = replace(trained, name=chosen)
+        if time is None and trained and self._source.scoring:
+            self._source.check_columns(chunk, missing=[trained.name], consequence="its rows count as oldest first")
+        return time
+
+    def _whole_column(self, name: str) -> Iterable[pa.Array]:
+        """A column's cells in all the files, for dates whose first rows leave the order of day and month open."""
+        source = self._source
+        for file in source.files():
+            with quietly():
+                read: Reader = partial(read_table, file)
+                if source.rows is None:
+                    read = recognise(file, self._reading.inputs, scoring=source.scoring).read
+                chunks = read(bad_rows=BadRows(skip=True))
+            yield from (chunk.text(found) for chunk in chunks if (found := chunk.find(name)))
+
+
+def _head(chunk: Chunk, name: str, rows: int = SAMPLE_ROWS) -> Chunk:
+    """The first rows of one column. Their faults are left for the reading proper to report."""
+    return replace(chunk, columns={name: chunk.columns[name][:rows]}, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True))
+
+
+def _sample(chunk: Chunk, name: str) -> ColumnSample:
+    return ColumnSample.of(_head(chunk, name), name)

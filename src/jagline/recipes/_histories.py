@@ -13,7 +13,8 @@ import pyarrow as pa
 import jagline as jl
 from jagline.formats import input_files
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
-from jagline.interactions._columns import is_position
+from jagline.formats._roles import CATEGORY, is_position
+from jagline.interactions._columns import without_positions
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows
 from jagline.interactions._options import Inputs
 from jagline.interactions._packing import APPLIED_IN_PACKING, listed_items, rows_in_memory, write_rows
@@ -27,7 +28,7 @@ VOCABULARY = "vocabulary"  # the folder in a run
 _TRAINING_ITEMS = "items"  # in an export that leaves the histories out: their catalog, for its categories
 EXPORT_STEPS = [
     "preprocessing/vocabulary/shard-*.arrow are Arrow IPC files with each item's id and categories. An item's row is "
-    "its place there, counted from 1. Every other item has row 0.",
+    "its place there, counted from 1. A row with an empty id is free. Every other item has row 0.",
     "A category's row is its place among all the names in those files, sorted by their UTF-8 bytes, counted from 0. "
     "If the manifest beside them has category_names in its metadata, it is its place in that list. Other names are "
     "left out. An item that is given no known category has those in the vocabulary.",
@@ -46,6 +47,11 @@ class Interactions(Preprocessor):
 
     def __init__(self, vocabulary: Catalog, run: "jl.Run | None" = None, items: Path | None = None) -> None:
         self.vocabulary, self._run, self._items = vocabulary, run, items
+        # Both are opened now, since a run or an export may be replaced while it is served.
+        self._users = Histories.open(path) if run and (path := run.path / HISTORIES).is_dir() else None
+        self._training_items = self._users and self._users.catalog
+        if run and (path := run.path / _TRAINING_ITEMS).is_dir():
+            self._training_items = Catalog.open(path)
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
@@ -55,8 +61,10 @@ class Interactions(Preprocessor):
     def grow_and_write(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
     ) -> tuple[Self, jl.Store]:
-        fitted, store = self.fit_and_write(source, out, metadata)
-        return type(self)(write_grown(self.vocabulary, fitted.vocabulary, forget_after, out / VOCABULARY)), store
+        spellings = self.vocabulary.spellings  # those of an earlier release give way to today's rules
+        reading = replace(self._first_reading(source), spellings=None if spellings.has_older_ids else spellings)
+        seen = Rows.of(store := _write(reading, out, metadata)).histories.catalog
+        return type(self)(write_grown(self.vocabulary, seen, forget_after, out / VOCABULARY)), store
 
     @property
     def changes(self) -> Mapping[str, Any]:
@@ -122,16 +130,19 @@ class Interactions(Preprocessor):
         return Reading(source=source, inputs=Inputs.of(source.options), next_item=cls.next_item)
 
     def _reading(self, source: Source) -> Reading:
-        options = source.options
+        options, spellings = source.options, self.vocabulary.spellings
         if not source.scoring:
-            return replace(self._first_reading(source), like=None if source.training else self.vocabulary)
+            return replace(self._first_reading(source), spellings=spellings, like=None if source.training else self.vocabulary)
+        inputs = self._training_inputs
         inputs = replace(
-            self._training_inputs, items=options.items, format=options.format, skip_bad_rows=options.skip_bad_rows
+            without_positions(inputs, [CATEGORY] if inputs.items and not options.items else []),  # a position in --items
+            items=options.items,
+            format=options.format,
+            skip_bad_rows=options.skip_bad_rows,
+            padding=options.padding or inputs.padding,
+            user_rows=options.user_rows or inputs.user_rows,
         )
-        inputs = replace(
-            inputs, padding=options.padding or inputs.padding, user_rows=options.user_rows or inputs.user_rows
-        )
-        reading = Reading(source=source, inputs=inputs, like=self.vocabulary, next_item=self.next_item)
+        reading = Reading(source=source, inputs=inputs, spellings=spellings, like=self.vocabulary, next_item=self.next_item)
         return reading if source.labelled else replace(reading, users=self._users, training_items=self._training_items)
 
     def _leave_users_out(self, folder: Path) -> None:
@@ -150,21 +161,11 @@ class Interactions(Preprocessor):
         return Inputs(**{field.name: options[field.name] for field in fields(Inputs) if field.name in options})
 
     @cached_property
-    def _users(self) -> Histories | None:
-        assert self._run is not None
-        return Histories.open(path) if (path := self._run.path / HISTORIES).is_dir() else None
-
-    @cached_property
-    def _training_items(self) -> Catalog | None:
-        assert self._run is not None
-        if self._users is not None:
-            return self._users.catalog
-        return Catalog.open(path) if (path := self._run.path / _TRAINING_ITEMS).is_dir() else None
-
-    @cached_property
     def _listed_items(self) -> Catalog | None:
         """Read once, for all the rows in memory that are to come."""
-        return None if self._items is None else listed_items(replace(self._training_inputs, items=self._items))
+        if self._items is None:
+            return None
+        return listed_items(replace(self._training_inputs, items=self._items), self.vocabulary.spellings)
 
 
 class TimedHistories(Interactions):
@@ -180,7 +181,7 @@ class TimedHistories(Interactions):
         new = (found.items == UNKNOWN) & (found.categories.lengths > 0)
         if new.any():
             say(f"{new.sum():,} items of --items are new to the run, and are ranked by their categories")
-        return Catalog(MemoryStore(pa.concat_tables([self.vocabulary.table, listed.table.filter(new)])))
+        return Catalog.of(pa.concat_tables([self.vocabulary.table, listed.table.filter(new)]), self.vocabulary.spellings)
 
 
 def options_to_keep(options: Any, train: jl.Store) -> Any:

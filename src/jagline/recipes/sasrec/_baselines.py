@@ -28,7 +28,10 @@ def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
 
 
 def count_items(targets: Rows, vocabulary: Catalog) -> jl.Store:
-    """For each item, its `count` in training, the items that came `next`, and how many `times` each did."""
+    """For each item, its `count` in training, the items that came `next`, and how many `times` each did.
+
+    A free row has the count -1, so that it ranks below every item.
+    """
 
     def batches() -> Iterator[pa.RecordBatch]:
         size, pairs = len(vocabulary) + 1, KeyCounts()
@@ -43,7 +46,7 @@ def count_items(targets: Rows, vocabulary: Catalog) -> jl.Store:
         before, after = np.divmod(keys.astype(np.int64), size)
         lengths = np.bincount(before, minlength=size)[1:]
         lists = {"next": Lists(after - 1, lengths).to_arrow(), "times": Lists(times, lengths).to_arrow()}
-        yield pa.record_batch({"count": counts[1:]} | lists)
+        yield pa.record_batch({"count": counts[1:] - vocabulary.is_free} | lists)
 
     return derived(targets.store, "the counts of its items", batches, vocabulary.store.fingerprint)
 

@@ -52,10 +52,12 @@ class TrainingBatches:
         self._table_rows = TableRows.of(rows.histories.catalog, vocabulary).items
         self._categories = Lists(vocabulary.category_rows.values, np.append(0, vocabulary.category_rows.lengths))
         # Half the draws go by popularity, where most of the softmax's mass is, and half reach every item.
+        counts = counts.clip(min=0)
         chances = (counts / max(1, counts.sum()) + 1 / len(counts)) / 2
         self._cumulative = np.cumsum(chances)
         drawn = -np.expm1(negatives * np.log1p(-chances.clip(max=0.999))) if negatives else np.ones(len(counts))
         self._biases = -np.log(np.append(1, drawn)).astype(np.float32)
+        self._biases[1:][vocabulary.is_free] = MASKED_LOGIT  # a forgotten item is no negative
 
     def __call__(self, batch: Batch, ctx: jl.Context) -> Batch:
         windows = prefixes(self._histories, batch["history"].numpy(), batch["position"].numpy() + 1)

@@ -113,6 +113,8 @@ class NextItemModel(nn.Module):
             with torch.autocast(users.device.type, enabled=False):  # half precision would make ties
                 vectors = self.vectors(np.arange(start, min(start + size, count)), users.device)
                 scores = users @ (vectors if extra is None else torch.cat([vectors, extra])).T
+            if (is_free := self.candidates.is_free[start : start + size]).any():  # forgotten items
+                scores[:, torch.from_numpy(np.flatnonzero(is_free))] = -math.inf
             inside = (seen.values >= start) & (seen.values < start + size)
             yield start, scores.index_put_((owners[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
 
