@@ -16,11 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats._cells import as_ids
-from jagline.formats._keys import KeyIndex, hash_text
-from jagline.features._spelling import EARLIER_SPELLING, NULLS, NULLS_OR_IDS, SEPARATORS, Spelling, as_lists
+from jagline.features._spelling import EARLIER_SPELLING, NULLS, NULLS_OR_IDS, SEPARATORS, Spelling
 from jagline.features._timestamps import TimeColumn
 from jagline.features._vocabulary import is_forgotten, rows_for_new_ids
+from jagline.formats._keys import KeyIndex, hash_text
 from jagline.interactions._lists import Lists, arrow_lists, lengths_of
 from jagline.loading._memory_store import MemoryStore
 from jagline.util._files import require_version
@@ -72,7 +71,9 @@ class Spellings:
             Spelling(**{name: tuple(value) if isinstance(value, list) else value for name, value in saved[key].items()})
             for key in ("items", "users")
         )
-        return cls(**saved | {"items": items, "users": users, "time": saved["time"] and TimeColumn.from_json(saved["time"])})
+        return cls(
+            **saved | {"items": items, "users": users, "time": saved["time"] and TimeColumn.from_json(saved["time"])}
+        )
 
 
 def marks_outside(ids: pa.Array, marks: str = SEPARATORS, *, most_spaced: float = 0) -> str:

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
+from jagline.features._spelling import Spelling
 from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
-from jagline.formats._cells import as_ids
 from jagline.formats._chunk import column_key
 from jagline.formats._json import parse_json
 from jagline.formats._roles import (
@@ -26,7 +26,6 @@ from jagline.formats._roles import (
     TAGS,
     USER,
 )
-from jagline.features._spelling import Spelling
 from jagline.interactions._columns import ROLES, Columns, names_for, required_ids, say_unused, without_positions
 from jagline.interactions._layouts import item_notation, sample_of
 from jagline.interactions._lists import lengths_of
@@ -37,7 +36,7 @@ _NO_RECORD = "this is not a record of plain values with an item, such as 'asin',
 
 
 def read_categories(file: InputFile, inputs: Inputs, spelling: Spelling, bad_rows: BadRows) -> Iterator[pa.Table]:
-    """Tables of (item, category) pairs, whose items are read in the log's `spelling`. The file's other columns are named in a notice."""
+    """Tables of (item, category) pairs, with items in the log's `spelling`. A notice names the other columns."""
     # Positions and --columns describe the interactions, except for --category-column and names without a user.
     inputs = without_positions(inputs, [role for role in ROLES if role is not CATEGORY])
     if {*map(column_key, file.columns)} & {*map(column_key, names_for(inputs, USER, HISTORY))}:

@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
+from jagline.features._spelling import Spelling
 from jagline.formats import Chunk, MemoryRows, read_table
-from jagline.formats._cells import as_ids
-from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
     CATEGORY,
     CLICK,
@@ -22,16 +21,13 @@ from jagline.formats._roles import (
     HISTORY_CATEGORIES,
     ITEM,
     RATING,
-    SESSION,
     TAGS,
     TIME,
     USER,
     Role,
     is_position,
 )
-from jagline.formats._times import read_times
-from jagline.features._spelling import Spelling
-from jagline.interactions._lists import Lists, arrow_lists, is_list, lengths_of
+from jagline.interactions._lists import is_list
 from jagline.interactions._options import Inputs
 from jagline.util._messages import say
 
@@ -70,7 +66,11 @@ def required_ids(chunk: Chunk, name: str, spelling: Spelling, advice: str = "") 
 
     def problem(row: int) -> str:
         cell = chunk.columns[name][row].as_py()
-        return (f"{name} is {cell!r}, which means that it is missing" if cell and isinstance(cell, str) else f"{name} is empty") + advice
+        return (
+            f"{name} is {cell!r}, which means that it is missing"
+            if cell and isinstance(cell, str)
+            else f"{name} is empty"
+        ) + advice
 
     ids = spelling.ids(chunk, name)
     chunk.reject(pc.binary_length(ids).to_numpy() == 0, problem)

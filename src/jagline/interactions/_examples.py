@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import Chunk
-from jagline.formats._cells import as_ids
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import (
     CATEGORY,

@@ -12,7 +12,6 @@ prefix). Labelled rows also have `item`, `label` and `group`; otherwise the targ
 no history, and are never drawn as that user's negatives. `times` are in the log's own unit, or in seconds for dates.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,9 +23,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import BadRows, MemoryRows, read_table
 from jagline.features._samples import SAMPLE_ROWS, ColumnSample
 from jagline.features._timestamps import DAY, SERIAL_OF_1970, TimeFormat, shown_moment
+from jagline.formats import BadRows
 from jagline.formats._chunk import Chunk
 from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._lists import Lists, lengths_of, positions_in
@@ -54,7 +53,10 @@ class Histories:
     @cached_property
     def time_format(self) -> TimeFormat:
         """What the numbers in `times` count, as their sizes show."""
-        first = next((times for batch in self.store.batches(["times"]) if len(times := batch["times"].flatten())), pa.array([0.0]))
+        first = next(
+            (times for batch in self.store.batches(["times"]) if len(times := batch["times"].flatten())),
+            pa.array([0.0]),
+        )
         return TimeFormat.of(ColumnSample.of(_as_chunk(first[:SAMPLE_ROWS]), "date"), named=True) or TimeFormat()
 
     def seconds(self, batch: pa.RecordBatch) -> np.ndarray:
@@ -178,7 +180,9 @@ def moment_in(histories: Histories, flag: str, text: str | None, time_format: st
     if "times" not in histories.store.schema:
         raise jl.JaglineError(f"{flag} needs a log with times; if it has such a column, pass --time-column")
     stored, column = histories.time_format, histories.catalog.spellings.time
-    moment = replace(stored, pattern=time_format or stored.pattern, order=column and column.format.order).moment(flag, text)
+    moment = replace(stored, pattern=time_format or stored.pattern, order=column and column.format.order).moment(
+        flag, text
+    )
     first, last, cut = np.inf, -np.inf, np.inf
     for batch in histories.store.batches(["times"]):
         seconds, times = histories.seconds(batch), batch["times"].flatten().to_numpy()
@@ -192,13 +196,13 @@ def moment_in(histories: Histories, flag: str, text: str | None, time_format: st
     return float(cut)
 
 
-def in_own_unit(seconds: np.ndarray, format: TimeFormat | None) -> np.ndarray:
+def in_own_unit(seconds: np.ndarray, format: TimeFormat) -> np.ndarray:
     """Times as the numbers that the log had, such as milliseconds or 20240520, which is how a store keeps them."""
-    if format is not None and format.pattern:
+    if format.pattern:
         return pc.strftime(pa.array(seconds.astype("datetime64[s]")), format.pattern).cast(pa.float64()).to_numpy()
-    if format is not None and format.serial:
+    if format.serial:
         return seconds / DAY + SERIAL_OF_1970
-    return seconds if format is None or not format.unit or format.unit == 1 else np.round(seconds * 1e6) / (1e6 / format.unit)
+    return np.round(seconds * 1e6) / (1e6 / format.unit) if format.unit and format.unit > 1 else seconds
 
 
 def count_before(histories: pa.RecordBatch, time: float) -> np.ndarray:
@@ -208,4 +212,6 @@ def count_before(histories: pa.RecordBatch, time: float) -> np.ndarray:
 
 
 def _as_chunk(times: pa.Array) -> Chunk:
-    return Chunk(file="the store", format="arrow", columns={"date": times}, lines=np.arange(len(times)), bad_rows=BadRows())
+    return Chunk(
+        file="the store", format="arrow", columns={"date": times}, lines=np.arange(len(times)), bad_rows=BadRows()
+    )

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
+from jagline.features._samples import share
+from jagline.features._timestamps import looks_like_times
 from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLICK, HISTORY, ITEM, USER
-from jagline.features._samples import share
-from jagline.features._timestamps import looks_like_times
 from jagline.interactions._columns import (
     ROLES,
     Columns,

@@ -8,15 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline.features._timestamps import TimeFormat
 from jagline.formats._keys import hash_integers, hash_text
-from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
     CATEGORY,
     HISTORY,
     ITEM,
     USER,
 )
-from jagline.features._timestamps import TimeFormat
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import Columns
@@ -37,6 +36,12 @@ class EventReader:
         self._collector, self._cells = collector, cells
         self._read = 0
         self.timed: bool | None = None
+        self._has_lists = False
+
+    @property
+    def times_each_event(self) -> bool:
+        """Whether each event has a time of its own, and not just that of its row, or none."""
+        return bool(self.timed) and not self._has_lists
 
     def from_part(self, part: Part) -> np.ndarray:
         readers = {"log": self._from_log, "sequences": self._from_sequences, "rows": self._from_rows}
@@ -74,12 +79,13 @@ class EventReader:
         return self._cells.items(chunk, name)
 
     def _from_sequences(self, columns: Columns) -> np.ndarray:
-        chunk = columns.chunk
-        self._note_timing(chunk.file, timed=False)
+        chunk, seconds, self._has_lists = columns.chunk, self._cells.times(columns.chunk), True
+        self._note_timing(chunk.file, timed=seconds is not None)
         users = hash_text(self._cells.users(columns)) if columns.find(USER) else self._own_users(chunk.lines)
         lists = self._cells.histories(chunk, columns.require(HISTORY)).filter(chunk.usable)
-        users = np.repeat(users[chunk.usable], lengths_of(lists))
-        events = self._events(users, self._collector.add_items(lists.flatten()), True)
+        rows = np.repeat(np.flatnonzero(chunk.usable), lengths_of(lists))
+        keys = self._collector.add_items(lists.flatten())
+        events = self._events(users[rows], keys, True, None if seconds is None else seconds[rows])
         events["follows"] = positions_in(lengths_of(lists)) > 0
         return events
 
@@ -87,7 +93,10 @@ class EventReader:
         """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
-        lists, items = self._cells.histories(chunk, columns.require(HISTORY)), self._cells.items(chunk, columns.require(ITEM))
+        lists, items = (
+            self._cells.histories(chunk, columns.require(HISTORY)),
+            self._cells.items(chunk, columns.require(ITEM)),
+        )
         kept = (True if (labels := columns.labels()) is None else labels) & chunk.usable
         lists = lists.filter(kept)
         users = self._own_users(chunk.lines[kept])
@@ -117,11 +126,15 @@ class EventReader:
 
 
 class HistoryMaker:
-    """Orders each user's events, and counts the interactions that are `tied` with another of their user's."""
+    """Orders each user's events, and counts the interactions that are `tied` with another of their user's.
 
-    def __init__(self, catalog: Catalog, inputs: Inputs, *, with_times: bool = False, time_format: TimeFormat | None = None) -> None:
-        self._catalog, self._inputs, self._with_times = catalog, inputs, with_times
-        self._time_format = time_format
+    Args:
+        timed: Each event has its own time. Otherwise events with equal times are one row's, and keep their order.
+        kept_as: The format in which the histories keep their times, if they do.
+    """
+
+    def __init__(self, catalog: Catalog, inputs: Inputs, *, timed: bool, kept_as: TimeFormat | None = None) -> None:
+        self._catalog, self._inputs, self._timed, self._kept_as = catalog, inputs, timed, kept_as
         self.tied = self._further_rows = self._overlapping_rows = 0
 
     def histories(self, events: np.ndarray) -> pa.RecordBatch:
@@ -133,12 +146,12 @@ class HistoryMaker:
             self._count_overlap(events)
         first, items, wanted = is_first(events["user"]), self._catalog.find(events["item"]), events["wanted"]
         new_time = is_first(events["user"][wanted], events["time"][wanted])
-        self.tied += int((~new_time | ~np.roll(new_time, -1)).sum())
+        self.tied += int((~new_time | ~np.roll(new_time, -1)).sum()) if self._timed else 0
         owners = np.cumsum(first) - 1
         whole = Lists(items, np.bincount(owners))
         lists = {"items": whole.filter(wanted), "passed": whole.filter(~wanted)}
-        if self._with_times:
-            lists["times"] = Lists(in_own_unit(events["time"][wanted], self._time_format), lists["items"].lengths)
+        if self._kept_as is not None:
+            lists["times"] = Lists(in_own_unit(events["time"][wanted], self._kept_as), lists["items"].lengths)
         return pa.record_batch(
             {"user": events["user"][first]} | {name: each.to_arrow() for name, each in lists.items()}
         )
@@ -165,6 +178,8 @@ class HistoryMaker:
             self._further_rows += further
 
     def _in_order(self, events: np.ndarray) -> np.ndarray:
+        if not self._timed:
+            return events.take(np.lexsort((events["time"], events["user"])))
         # By default a hash breaks ties. The file's order changes with a shuffle, and a model could learn the ids'.
         hashes = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
         order = np.lexsort((~events["wanted"], hashes, events["time"], events["user"]))

@@ -99,9 +99,10 @@ class _Packer:
             by_user = EventsByUser(file)
             for events in chain(stored, map(reader.from_part, parts)):
                 by_user.add(events)
-            with_times = self._reading.next_item and bool(reader.timed)
-            unit = self._stores[0].histories.time_format if with_times and self._stores else self._cells.time_format
-            maker = HistoryMaker(self._write_catalog(), inputs, with_times=with_times, time_format=unit)
+            kept_as = None
+            if self._reading.next_item and reader.times_each_event:
+                kept_as = self._stores[0].histories.time_format if self._stores else self._cells.time_format
+            maker = HistoryMaker(self._write_catalog(), inputs, timed=reader.times_each_event, kept_as=kept_as)
             histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
         maker.refuse_overlap(name)
         if kind == "log" and not reader.timed:
@@ -198,13 +199,14 @@ def listed_items(inputs: Inputs, spellings: Spellings) -> Catalog:
 
 def _log(reading: Reading, cells: CellReader, parts: Iterator[Part], listed: Catalog | None) -> RowsInMemory:
     collector = Collector()
-    events = np.concatenate(list(map(EventReader(collector, cells).from_part, parts)))
+    reader = EventReader(collector, cells)
+    events = np.concatenate(list(map(reader.from_part, parts)))
     if not len(events):
         raise _no_rows(reading)
     if reading.like is not None:
         collector.add_items(reading.like.ids.filter(~reading.like.is_free))
     catalog = _catalog(collector, [listed])
-    maker = HistoryMaker(catalog, reading.inputs)
+    maker = HistoryMaker(catalog, reading.inputs, timed=reader.times_each_event)
     histories = Histories(MemoryStore([maker.histories(events)]), catalog)
     maker.refuse_overlap(reading.source.name)
     return RowsInMemory(rows_of_log(histories.store, held=0), histories)

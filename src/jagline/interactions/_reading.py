@@ -11,7 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
+from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
+from jagline.features._spelling import Spelling, guess_padding, sampled_lists, separator_of
+from jagline.features._timestamps import TimeColumn, TimeFormat, UnclearDates, find_time_column
 from jagline.formats import Chunk, InputFile, read_table
+from jagline.formats._chunk import BadRows, column_key
 from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
     CATEGORY,
@@ -21,25 +25,19 @@ from jagline.formats._roles import (
     ITEM,
     RATING,
     ROW_ID,
+    SESSION,
     TIME,
     USER,
     Role,
     is_position,
 )
-from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
-from jagline.features._spelling import Spelling, guess_padding, sampled_lists, separator_of
-from jagline.features._timestamps import TimeColumn, TimeFormat, UnclearDates, find_time_column
-from jagline.formats._chunk import BadRows, column_key
-from jagline.formats._roles import SESSION
-from jagline.interactions._lists import lengths_of
-from jagline.util._messages import quietly, say
 from jagline.interactions._catalog import Catalog, Spellings, marks_outside
 from jagline.interactions._columns import (
+    NO_COLUMN,
     ROLES,
     Columns,
     field_of,
     required_ids,
-    NO_COLUMN,
     roles_by_position,
     say_unused,
     with_a_row_for_each_event,
@@ -47,7 +45,9 @@ from jagline.interactions._columns import (
 )
 from jagline.interactions._histories import Histories
 from jagline.interactions._layouts import Kind, Reader, kind_by_names, recognise
+from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
+from jagline.util._messages import quietly, say
 
 Purpose = Literal["labelled", "score", "rank"]
 
@@ -57,8 +57,8 @@ _ROLES_READ: dict[Kind, tuple[Role, ...]] = {
     "rows": (USER, HISTORY, HISTORY_CATEGORIES, ITEM, CATEGORY, CLICK),
 }
 _MOST_SPACED = 0.05  # a few ids such as `BANK CHARGES` do not stop spaces from separating the others
-_PADDING_ROWS = 300
-_OBJECTS = r'''^\[?\s*\{\s*["'][^"']*["']\s*:'''
+_SAMPLED_HISTORIES = 500
+_OBJECTS = r"""^\[?\s*\{\s*["'][^"']*["']\s*:"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,10 +210,10 @@ class CellReader:
         return [name for name in (self._time.name, self._time.clock) if name] if self._time else []
 
     @property
-    def time_format(self) -> TimeFormat | None:
-        """The format of the first times, unless they are not numbers that a store can keep as they are."""
+    def time_format(self) -> TimeFormat:
+        """The format in which a store keeps the times: that of the first ones if they are numbers, or else seconds."""
         time = self._first_time
-        return None if time is None or time.clock or self._reading.inputs.time_format else time.format
+        return TimeFormat() if time is None or time.clock or self._reading.inputs.time_format else time.format
 
     def spellings_of(self, ids: pa.Array) -> Spellings:
         """What a catalog of these ids keeps, once all is read."""
@@ -225,15 +225,18 @@ class CellReader:
         columns, chunk = part.columns, part.columns.chunk
         if (key := (chunk.file, *chunk.columns)) == self._looked_at:
             return
-        self._looked_at = key
+        is_first_part, self._looked_at = not self._looked_at, key
         history = columns.find(HISTORY)
-        if history and share(_head(chunk, history, _PADDING_ROWS).text(history), _OBJECTS):
+        if history and share(_head(chunk, history, _SAMPLED_HISTORIES).text(history), _OBJECTS):
             raise JaglineError(f"{chunk.file}: {history} lists objects; give each history as a list of its items' ids")
         if self._reading.like is None:
             self._settle_ids(columns)
         if history:
             self._look_for_padding(chunk, history)
-        self._time = self._time_column(columns) if part.kind == "log" and self._source.labelled else None
+        is_timed = part.kind == "log"
+        if part.kind == "sequences" and (user := columns.find(USER)):  # times order a user's rows, such as baskets
+            is_timed = len(chunk.text(user).unique()) < len(chunk) if is_first_part else self._first_time is not None
+        self._time = self._time_column(columns, needed=not history) if is_timed and self._source.labelled else None
         self._first_time = self._first_time or self._time
         self._is_settled = True
 
@@ -278,7 +281,7 @@ class CellReader:
         chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
         items = _head(chunk, item).text(item) if item else pa.array([], pa.string())
         if history:
-            sample, marks = _sample(chunk, history), marks_outside(items, most_spaced=_MOST_SPACED)
+            sample, marks = ColumnSample.of(_head(chunk, history, _SAMPLED_HISTORIES), history), marks_outside(items, most_spaced=_MOST_SPACED)
             separator = "" if sample.holds_lists else separator_of(sample, marks)
             self._separators, self._used_separators = separator or marks, self._used_separators + separator
         if not self._is_settled:
@@ -293,7 +296,7 @@ class CellReader:
         """Padding is left out if the first histories of training are all padded. Elsewhere it gets a warning."""
         if self.padding is not None:
             return
-        head = _head(chunk, name, _PADDING_ROWS)
+        head = _head(chunk, name, _SAMPLED_HISTORIES)
         lists = list(filter(None, Spelling().items(head, name, self._separators).to_pylist()))
         longest = max(map(len, lists), default=0)
         full = [items for items in lists if len(items) == longest]
@@ -303,12 +306,14 @@ class CellReader:
             return
         found = f"the histories of {chunk.file} seem to be padded with {padding}"
         if self._is_settled or len(full) < len(lists):
-            self._source.warn(f"{found}, which is read as an item. To leave it out, pass --padding={padding}", "padding")
+            self._source.warn(
+                f"{found}, which is read as an item. To leave it out, pass --padding={padding}", "padding"
+            )
         else:
             say(f"{found}, which is left out. To read it as an item, pass --padding none")
             self.spellings = replace(self.spellings, padding=padding)
 
-    def _time_column(self, columns: Columns) -> TimeColumn | None:
+    def _time_column(self, columns: Columns, *, needed: bool) -> TimeColumn | None:
         chunk, inputs, trained = columns.chunk, columns.inputs, self.spellings.time
         if (first := self._first_time) and all(name in chunk.columns for name in (first.name, first.clock) if name):
             return first  # so that the dates of all files are read in one order
@@ -317,18 +322,20 @@ class CellReader:
         chosen = columns.find(TIME) if inputs.time_column or (self.spellings.has_older_ids and not trained) else None
         if not chosen and trained and not is_position(trained.name):
             chosen = chunk.find(trained.name)
-        others = {columns.find(role) for role in (USER, ITEM, CLICK, CATEGORY)} - {chosen}
-        names = [name for name, cells in chunk.columns.items() if name not in others and not pa.types.is_nested(cells.type)]
-        samples = {column_key(name): _sample(chunk, name) for name in names}
+        others = {columns.find(role) for role in (USER, ITEM, HISTORY, CLICK, CATEGORY)} - {chosen}
+        names = [
+            name for name, cells in chunk.columns.items() if name not in others and not pa.types.is_nested(cells.type)
+        ]
+        samples = {column_key(name): ColumnSample.of(_head(chunk, name), name) for name in names}
         for sample in samples.values():
             sample.whole_column = partial(self._whole_column, sample.name)
         try:
-            time = find_time_column(samples, chosen, inputs.time_format, needed=True)
+            time = find_time_column(samples, chosen, inputs.time_format, needed=needed)
         except UnclearDates:  # such as the dates of one day, whose order training has settled
             if not (trained and chosen and trained.format.order):
                 raise
             time = replace(trained, name=chosen)
-        if time is None and trained and self._source.scoring:
+        if time is None and needed and trained and self._source.scoring:
             self._source.check_columns(chunk, missing=[trained.name], consequence="its rows count as oldest first")
         return time
 
@@ -346,8 +353,6 @@ class CellReader:
 
 def _head(chunk: Chunk, name: str, rows: int = SAMPLE_ROWS) -> Chunk:
     """The first rows of one column. Their faults are left for the reading proper to report."""
-    return replace(chunk, columns={name: chunk.columns[name][:rows]}, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True))
-
-
-def _sample(chunk: Chunk, name: str) -> ColumnSample:
-    return ColumnSample.of(_head(chunk, name), name)
+    return replace(
+        chunk, columns={name: chunk.columns[name][:rows]}, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True)
+    )

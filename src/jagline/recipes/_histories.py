@@ -12,8 +12,8 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.formats import input_files
-from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
 from jagline.formats._roles import CATEGORY, is_position
+from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
 from jagline.interactions._columns import without_positions
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows
 from jagline.interactions._options import Inputs
@@ -132,17 +132,23 @@ class Interactions(Preprocessor):
     def _reading(self, source: Source) -> Reading:
         options, spellings = source.options, self.vocabulary.spellings
         if not source.scoring:
-            return replace(self._first_reading(source), spellings=spellings, like=None if source.training else self.vocabulary)
+            return replace(
+                self._first_reading(source), spellings=spellings, like=None if source.training else self.vocabulary
+            )
         inputs = self._training_inputs
         inputs = replace(
-            without_positions(inputs, [CATEGORY] if inputs.items and not options.items else []),  # a position in --items
+            without_positions(
+                inputs, [CATEGORY] if inputs.items and not options.items else []
+            ),  # a position in --items
             items=options.items,
             format=options.format,
             skip_bad_rows=options.skip_bad_rows,
             padding=options.padding or inputs.padding,
             user_rows=options.user_rows or inputs.user_rows,
         )
-        reading = Reading(source=source, inputs=inputs, spellings=spellings, like=self.vocabulary, next_item=self.next_item)
+        reading = Reading(
+            source=source, inputs=inputs, spellings=spellings, like=self.vocabulary, next_item=self.next_item
+        )
         return reading if source.labelled else replace(reading, users=self._users, training_items=self._training_items)
 
     def _leave_users_out(self, folder: Path) -> None:
@@ -181,7 +187,9 @@ class TimedHistories(Interactions):
         new = (found.items == UNKNOWN) & (found.categories.lengths > 0)
         if new.any():
             say(f"{new.sum():,} items of --items are new to the run, and are ranked by their categories")
-        return Catalog.of(pa.concat_tables([self.vocabulary.table, listed.table.filter(new)]), self.vocabulary.spellings)
+        return Catalog.of(
+            pa.concat_tables([self.vocabulary.table, listed.table.filter(new)]), self.vocabulary.spellings
+        )
 
 
 def options_to_keep(options: Any, train: jl.Store) -> Any:
