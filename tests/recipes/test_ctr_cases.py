@@ -9,7 +9,7 @@ import pyarrow.dataset as ds
 import pytest
 
 import jagline as jl
-from jagline.exporting._session import open_session
+from jagline.exporting._form import open_session
 from jagline.features import Features
 
 ROWS = 40

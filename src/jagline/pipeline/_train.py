@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 
 import jagline as jl
 from jagline.cluster._rendezvous import run_on_ray
-from jagline.exporting._export import export_checkpoint
-from jagline.exporting._writing import require_onnx
+from jagline.exporting._exporter import require_onnx
 from jagline.pipeline._continuing import (
     LINEAGE,
     lineage_after,
     training_to_record,
     with_inherited,
 )
+from jagline.pipeline._export import export_checkpoint
 from jagline.pipeline._fit_arguments import fit_arguments, settled_training
-from jagline.pipeline._load import open_scorer
 from jagline.pipeline._options import Files, Running, Training, config_options
 from jagline.pipeline._packing import TEXT_ENCODING, Prepared
 from jagline.pipeline._recipe import Request, find_recipe
 from jagline.pipeline._report import leave_report, report_panels
 from jagline.pipeline._run_records import TEST_SPLIT
+from jagline.pipeline._scorer import Scorer
 from jagline.remote._cache import cache_folder
 from jagline.remote._objects import as_url
 from jagline.runs._folder import check_attachments, replace_attachment
@@ -152,7 +152,7 @@ def _conclude(request: Request, run: jl.Run, setup: Prepared, arguments: dict[st
         del model
         gc.collect()  # cycles of references may still hold the model and the optimiser
         scoring = request.recipe.Scoring(device=request.running.own_device, **request.own_class)
-        result["test"] = open_scorer(run, scoring).evaluate([])
+        result["test"] = Scorer(run, scoring).evaluate()
     leave_report(run, panels, result.get("test"))
     if request.running.export:
         jl.export(run, run.path / EXPORTS / "best", **request.own_class)
