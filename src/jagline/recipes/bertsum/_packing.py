@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -67,20 +67,19 @@ _TASK_DOCUMENTS, _TASK_CHARACTERS = 128, 1 << 20
 _PROGRESS_SECONDS = 5
 _PLACES_KEPT = 5
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 _WORTH_STARTING = 8  # fewer tasks are done before other processes would be ready
 _function: list[Callable[[Any], Any]] = []  # in a worker; it is sent once, as it holds a whole tokenizer
 
 
 def split_sentences(text: str, language: str) -> list[str]:
-    """A line break ends a sentence, except within a paragraph that was wrapped to a fixed width."""
+    """A text's sentences. A line break ends one, except within a paragraph that was wrapped to a fixed width."""
     lines = (line for paragraph in _PARAGRAPH_BREAK.split(text) for line in _unwrapped(paragraph))
     return [sentence for line in lines for sentence in split_line(line, language)]
 
 
 def _unwrapped(paragraph: str) -> list[str]:
+    """A paragraph's lines, joined again where a line seems to end only because it was full."""
     lines = [line.strip() for line in paragraph.strip().splitlines()]
     width = max(map(len, lines), default=0)
     if width not in _WRAPPED_WIDTHS or not _FULL_STOP.search(lines[-1]):
@@ -104,7 +103,10 @@ class Windows(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Each sentence is wrapped as the tokenizer wraps a whole text: `[CLS] ... [SEP]`, or `... <sep> <cls>`."""
+    """Turns sentences into an encoder's tokens, in windows of at most `window` tokens.
+
+    Each sentence is wrapped in markers as the tokenizer wraps a whole text: `[CLS] ... [SEP]`, or `... <sep> <cls>`.
+    """
 
     tokenizer_json: str
     before: tuple[int, ...]
@@ -136,7 +138,7 @@ class Layout:
         return hashlib.sha256(f"{self.window} {self.tokenizer_json}".encode()).hexdigest()[:32]
 
     def fill(self, sentences: Sequence[str], *, many: bool) -> Windows:
-        """Whole sentences, as far as one window or `many` hold them. Only one longer than a window is cut."""
+        """Put whole sentences into one window, or into `many`. Only a sentence longer than a window is cut."""
         tokenizer = _parsed(self.tokenizer_json)
         room = self.window - len(self.before) - len(self.after)
         windows, left = Windows([], []), 0
@@ -165,7 +167,7 @@ def _parsed(tokenizer_json: str) -> Any:
 
 
 def _positions(encoder: Encoder) -> int | None:
-    """The longest input, or None if positions are relative and have no limit."""
+    """The most tokens that the encoder takes, or None if its positions are relative and have no limit."""
     import torch
 
     count = getattr(encoder.config, "max_position_embeddings", None)
@@ -183,7 +185,7 @@ def as_rows(documents: Sequence[Document], packing: Packing, layout: Layout) -> 
 
 
 def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
-    """A boolean for each row."""
+    """True for each row that has a reference summary."""
     masks = [pc.not_equal(batch["reference"], "") for batch in store.batches(["reference"])]
     return pa.chunked_array(masks, pa.bool_()).to_numpy()
 
@@ -239,7 +241,7 @@ def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
 
 
 def numbered(documents: Iterable[Document]) -> Iterator[Document]:
-    """A document without an id gets its number, from 1."""
+    """The documents, where one without an id gets its number, from 1."""
     for number, document in enumerate(documents, 1):
         yield replace(document, id=document.id or str(number))
 
@@ -247,7 +249,7 @@ def numbered(documents: Iterable[Document]) -> Iterator[Document]:
 def document_batches(documents: Iterable[Document], packing: Packing, layout: Layout) -> Iterator[pa.RecordBatch]:
     """Every document gets a row."""
     done, shown = 0, time.monotonic()
-    for batch in in_order(partial(as_rows, packing=packing, layout=layout), _tasks(documents)):
+    for batch in _in_order(partial(as_rows, packing=packing, layout=layout), _tasks(documents)):
         done += len(batch)
         if time.monotonic() - shown > _PROGRESS_SECONDS:
             say_progress(f"packing: {done:,} documents so far")
@@ -284,6 +286,7 @@ def counting_gaps(
 
 
 def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:
+    """Name the first few documents with each of these kinds of gap, from the store's metadata."""
     if isinstance(store, MemoryStore):
         return
     for kind in kinds:
@@ -307,8 +310,8 @@ def _tasks(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield task
 
 
-def in_order(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-    """As `map`. Only a few tasks are read ahead, so memory stays bounded."""
+def _in_order(function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+    """As `map`, on every core. Only a few tasks are read ahead, so memory stays bounded."""
     loky = import_extra("loky", "text")
     cores, tasks = loky.cpu_count(), iter(tasks)
     first = list(islice(tasks, _WORTH_STARTING))
