@@ -63,8 +63,8 @@ def test_missing_users_do_not_become_one_user(file, pack, missing):
 
 
 @pytest.mark.parametrize("lines", [["user,item", "a,7", "a,n/a"], ["history,item,label", "7,n/a,1"]])
-def test_an_item_that_may_be_missing_gets_a_warning(file, pack, lines):
-    assert "warning: item is 'n/a' in some rows" in pack(file(lines))[0]
+def test_a_missing_item_is_a_bad_row(file, pack, lines):
+    assert "item is 'n/a', which means that it is missing" in pack(file(lines), status=2)[0]
 
 
 @pytest.mark.parametrize(

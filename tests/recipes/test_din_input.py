@@ -182,8 +182,8 @@ def test_metadata_is_never_run(tmp_path):
     [
         ("user,item,time\na,b,1\na,,2\n", {}, "line 3: item is empty"),
         ("user,item,time\na,b,1\na,c,\n", {}, "line 3: time is ''"),
-        ("user,item,time\na,b,2024-01-05\na,c,01/02/2024\n", {}, "line 3: time is '01/02/2024'.*--time-format"),
-        ("user,item,order_date\na,b,1\n", {}, "if 'order_date' holds the times, pass --time-column"),
+        ("user,item,time\na,b,2024-01-05\na,c,01/02/2024\n", {}, "dates such as '01/02/2024'.*--time-format"),
+        ("user,item,order_date\na,b,1\n", {}, "'order_date' may hold the times.* --time-column"),
         ("user,thing,time\na,b,1\n", {}, "no column named 'item'.*--item-column"),
         ("who,item,time\na,b,1\n", {}, "no column named 'user'.*--user-column"),
         ("user,item,time\na,b,1\n", {"time_column": "when"}, "no column named 'when'"),

@@ -303,13 +303,13 @@ def _order_of(sample: ColumnSample, dates: pa.Array) -> str | None:
     if len(fitting) > 1:
         day = re.match(r"[0-9]+(.)[0-9]+.([0-9]+)", first)
         pattern = (day[1] if day else "/").join(["%d", "%m", "%Y" if not day or len(day[2]) > 2 else "%y"])
-        raise _unclear(sample, pattern, "and the day may come before or after the month")
+        raise _unclear(sample, pattern, "and the day may come before or after the month", first)
     return fitting[0]
 
 
-def _unclear(sample: ColumnSample, pattern: str, why: str = "whose format is not known") -> UnclearDates:
+def _unclear(sample: ColumnSample, pattern: str, why: str = "whose format is not known", cell: str = "") -> UnclearDates:
     return UnclearDates(
-        f"{sample.name} holds dates such as {shown(sample.cells[0].as_py())}, {why}. Name the format, as in "
+        f"{sample.name} holds dates such as {shown(cell or sample.cells[0].as_py())}, {why}. Name the format, as in "
         f"--time-column {sample.name} --time-format '{pattern}'; or if the rows have no times, pass --time-column none"
     )
 

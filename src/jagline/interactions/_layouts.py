@@ -222,9 +222,9 @@ def _nonsense(layout: Layout, size: int, *, labelled: bool) -> str | None:
     users = (chunk.text("user") if layout.kind != "rows" else pa.array(chunk.lines)).to_pylist()
     rows = (chunk.lists("item") if layout.kind == "log" else chunk.lists("history", " ")).to_pylist()
     problem = {"log": _is_no_log, "sequences": _is_a_table}.get(layout.kind, lambda *_: None)(chunk, users, rows)
-    pairs = {(user, item) for user, row in zip(users, rows, strict=True) for item in row[:100]}
-    if not problem and labelled and len(users) >= 5 and len(pairs) <= len(set(users)):
-        problem = "no user would have two different items"
+    events = [(user, item) for user, row in zip(users, rows, strict=True) for item in row[:2]]
+    if not problem and labelled and len(users) >= 5 and len(set(events) if layout.kind == "log" else events) <= len(set(users)):
+        problem = "no user would have two items"
     name = {"log": ", ".join(chunk.columns), "rows": "Paddle's rows"}.get(layout.kind, layout.kind)
     return problem and f"{name}, since {problem}"
 

@@ -281,7 +281,10 @@ class CellReader:
         chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
         items = _head(chunk, item).text(item) if item else pa.array([], pa.string())
         if history:
-            sample, marks = ColumnSample.of(_head(chunk, history, _SAMPLED_HISTORIES), history), marks_outside(items, most_spaced=_MOST_SPACED)
+            sample, marks = (
+                ColumnSample.of(_head(chunk, history, _SAMPLED_HISTORIES), history),
+                marks_outside(items, most_spaced=_MOST_SPACED),
+            )
             separator = "" if sample.holds_lists else separator_of(sample, marks)
             self._separators, self._used_separators = separator or marks, self._used_separators + separator
         if not self._is_settled:
@@ -331,10 +334,10 @@ class CellReader:
             sample.whole_column = partial(self._whole_column, sample.name)
         try:
             time = find_time_column(samples, chosen, inputs.time_format, needed=needed)
-        except UnclearDates:  # such as the dates of one day, whose order training has settled
-            if not (trained and chosen and trained.format.order):
-                raise
-            time = replace(trained, name=chosen)
+        except JaglineError as error:
+            if not (isinstance(error, UnclearDates) and chosen and trained and trained.format.order):
+                raise JaglineError(f"{chunk.file}: {error}") from None
+            time = replace(trained, name=chosen)  # training has settled whether the day or the month comes first
         if time is None and needed and trained and self._source.scoring:
             self._source.check_columns(chunk, missing=[trained.name], consequence="its rows count as oldest first")
         return time

@@ -124,8 +124,8 @@ class _RawItems:
 
     def __init__(self, graph: Any, vocabulary: Catalog, options: Any) -> None:
         self._graph, self._options, self._table_rows = graph, options, TableRows.of(vocabulary, vocabulary)
-        ids = as_ids(vocabulary.ids)
-        self._rows = dict(zip(ids.to_pylist(), self._table_rows.items.tolist(), strict=True))
+        ids, numbers = vocabulary.spelt_ids
+        self._rows = dict(zip(ids.to_pylist(), (numbers + 1).tolist(), strict=True))
         has_spaces = pc.any(pc.match_substring_regex(ids, r"\s")).as_py()
         self._separator = vocabulary.history_marks[:1] if has_spaces else " "
         if not self._separator:
@@ -155,8 +155,7 @@ class _RawItems:
     def categories(self, *items: str) -> list[str]:
         """For each value of items' table rows, their categories' rows on a further axis, with -1 as padding."""
         lists = self._table_rows.categories
-        table = np.full((self._table_rows.items.max() + 1, max(1, lists.lengths.max())), -1, np.int32)
-        table[self._table_rows.items] = lists.padded(-1)
+        table = np.pad(lists.padded(-1), ((1, 0), (0, 0)), constant_values=-1).astype(np.int32)  # row 0 is unknown
         constant = self._graph.op("Identity", table)
         return [self._graph.cast(self._graph.op("Gather", constant, each), np.int64) for each in items]
 

@@ -88,6 +88,8 @@ class NextItemForm(OnnxForm):
         scores = torch.nn.functional.pad(
             users @ model.vectors(np.arange(self._items), "cpu").T, (1, 0), value=self.LOWEST
         )
+        if self._vocabulary.is_free.any():  # forgotten items
+            scores = scores.masked_fill(torch.from_numpy(np.append(True, self._vocabulary.is_free)), self.LOWEST)
         top: Any = inputs["top"].clamp(max=self._items).item()
         best, items = scores.scatter(1, inputs["seen"], self.LOWEST).topk(top)
         return users, items.where(best > self.LOWEST, UNKNOWN), best.where(best > self.LOWEST, 0)
