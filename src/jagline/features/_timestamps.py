@@ -307,7 +307,9 @@ def _order_of(sample: ColumnSample, dates: pa.Array) -> str | None:
     return fitting[0]
 
 
-def _unclear(sample: ColumnSample, pattern: str, why: str = "whose format is not known", cell: str = "") -> UnclearDates:
+def _unclear(
+    sample: ColumnSample, pattern: str, why: str = "whose format is not known", cell: str = ""
+) -> UnclearDates:
     return UnclearDates(
         f"{sample.name} holds dates such as {shown(cell or sample.cells[0].as_py())}, {why}. Name the format, as in "
         f"--time-column {sample.name} --time-format '{pattern}'; or if the rows have no times, pass --time-column none"

@@ -67,13 +67,10 @@ class Spellings:
             users = replace(EARLIER_SPELLING, nulls=cls.users.nulls)
             separators = " " + marks_outside(catalog.ids, ",|;")
             return cls(items=EARLIER_SPELLING, users=users, separators=separators, has_older_ids=True)
-        items, users = (
-            Spelling(**{name: tuple(value) if isinstance(value, list) else value for name, value in saved[key].items()})
-            for key in ("items", "users")
-        )
-        return cls(
-            **saved | {"items": items, "users": users, "time": saved["time"] and TimeColumn.from_json(saved["time"])}
-        )
+        fields: dict[str, Any] = saved | {"time": saved["time"] and TimeColumn.from_json(saved["time"])}
+        for key in ("items", "users"):
+            fields[key] = Spelling(**saved[key] | {name: tuple(saved[key][name]) for name in ("nulls", "flags")})
+        return cls(**fields)
 
 
 def marks_outside(ids: pa.Array, marks: str = SEPARATORS, *, most_spaced: float = 0) -> str:

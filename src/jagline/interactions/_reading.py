@@ -267,7 +267,7 @@ class CellReader:
 
     def times(self, chunk: Chunk) -> np.ndarray | None:
         """Seconds, or numbers that only order the rows. None if the file has no times."""
-        return self._time and self._time.read(chunk, required=True)
+        return self._time.read(chunk, required=True) if self._time else None
 
     @property
     def _padding_id(self) -> str | None:

@@ -49,7 +49,7 @@ class Interactions(Preprocessor):
         self.vocabulary, self._run, self._items = vocabulary, run, items
         # Both are opened now, since a run or an export may be replaced while it is served.
         self._users = Histories.open(path) if run and (path := run.path / HISTORIES).is_dir() else None
-        self._training_items = self._users and self._users.catalog
+        self._training_items = self._users.catalog if self._users else None
         if run and (path := run.path / _TRAINING_ITEMS).is_dir():
             self._training_items = Catalog.open(path)
 

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats._cells import as_ids
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.interactions._histories import HISTORIES
 from jagline.interactions._lists import Lists

@@ -85,7 +85,10 @@ class Ranker(nn.Module):
 
         allowed = torch.ones(len(self._items) + 1, dtype=torch.bool, device=vectors.device)
         allowed[seen] = self._scoring.keep_seen
-        candidates, at_once = (allowed[1:] & self._is_known.to(allowed.device)).nonzero()[:, 0], max(1, PAIRS_AT_ONCE // max(1, len(ages)))
+        candidates, at_once = (
+            (allowed[1:] & self._is_known.to(allowed.device)).nonzero()[:, 0],
+            max(1, PAIRS_AT_ONCE // max(1, len(ages))),
+        )
         logits, order = torch.cat([score(part)[0][0] for part in candidates.split(at_once)]).sort(
             descending=True, stable=True
         )
