@@ -180,9 +180,9 @@ def moment_in(histories: Histories, flag: str, text: str | None, time_format: st
     if "times" not in histories.store.schema:
         raise jl.JaglineError(f"{flag} needs a log with times; if it has such a column, pass --time-column")
     stored, column = histories.time_format, histories.catalog.spellings.time
-    moment = replace(stored, pattern=time_format or stored.pattern, order=column.format.order if column else None).moment(
-        flag, text
-    )
+    moment = replace(
+        stored, pattern=time_format or stored.pattern, order=column.format.order if column else None
+    ).moment(flag, text)
     first, last, cut = np.inf, -np.inf, np.inf
     for batch in histories.store.batches(["times"]):
         seconds, times = histories.seconds(batch), batch["times"].flatten().to_numpy()
