@@ -1,8 +1,6 @@
 """The cache of work derived from input files, keyed by their content and the settings."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,6 @@ from jagline.util._files import checksum, explaining_os_errors
 from jagline.util._messages import Notice, one_command, recording_notices, say_again
 
 _READERS_VERSION = 3  # raised when the same files come to give other rows or other notices
-_scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 
 def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], object], *, what: str) -> Path:
@@ -50,20 +47,10 @@ def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], ob
         built = True
         return {"notices": notices}
 
-    content, description = Cache(_scratch.get()).entry(identity, what, fill)
+    content, description = Cache().entry(identity, what, fill)
     if not built:
         say_again(Notice(*notice) for notice in description["notices"])
     return content
-
-
-@contextmanager
-def caching_in(folder: Path) -> Iterator[None]:
-    """Keep this thread's entries in another folder, for input that will not come again."""
-    token = _scratch.set(folder)
-    try:
-        yield
-    finally:
-        _scratch.reset(token)
 
 
 def _checksum(file: Path | Object) -> str:

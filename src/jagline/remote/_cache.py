@@ -97,8 +97,8 @@ class Item:
 
 
 class Cache:
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder or cache_folder()
+    def __init__(self) -> None:
+        self.folder = cache_folder()
         self.downloads = self.folder / "remote" / "downloads"
         self.limit = size_limit()
 
