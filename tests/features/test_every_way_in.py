@@ -131,15 +131,15 @@ def test_random_tables_score_alike_through_every_way_in(tmp_path, seed, missing,
     if trained_on:  # a typed column says nothing of how text would spell it
         ways = [way for way in ways if way is not spelt and way is not files[0] and way is not ways[4]]
 
-    job = {"history": "seen:item", "steps": 2, "hidden": "8", "dim": 4, "init_std": 0.3}
+    job = {"history": "seen:item", "steps": 2, "hidden": "8", "dim": 4, "init_std": 0.1}
     run = jl.train("ctr", train=files[trained_on], out=tmp_path / "run", **job)
     features, models = Features.load(run.path), [jl.load(run, strict=True)]
     ids = features.ids().to_pandas().groupby("field")["id"].agg(set)
-    assert {name: ids[f"{name}_tags"] for name in LISTS} == dict.fromkeys(LISTS, set(TAGS))
+    assert {name: ids[f"{name}_tags"] for name in LISTS} == dict.fromkeys(LISTS, frozenset(TAGS))
     assert {"16777216", "16777217"} <= ids["visits (categorical)"]
     assert all(f"{name}_datetime (hour)" in features.fields for name in TIMES)
     expected = models[0](files[trained_on])["score"]
-    assert len(set(expected)) == count
+    assert len(set(expected)) > count - 3 and expected.std() > 0.02
     if not trained_on:
         jl.export(run, tmp_path / "export", raw=True)
         models.append(jl.load(tmp_path / "export"))

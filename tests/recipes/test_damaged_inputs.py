@@ -17,7 +17,6 @@ import pytest
 from jagline import JaglineError
 from jagline.cli._main import with_config_file
 from jagline.features._sparse import read_feature_index
-from jagline.features._feature_index import read_feature_index
 from jagline.features._spelling import Spelling
 from jagline.formats import BadRows, input_files, read_table
 from jagline.formats._sparse import read_sparse, sparse_format

@@ -38,7 +38,7 @@ _NOT_PRINTED = r"""^\{(\s*["'][^"']*["']\s*:|[[:xdigit:]]{8}-[[:xdigit:]-]{27}\}
 _CUT = r"(?s)^(\w+\()?\[(.*\.\.\.$|.*[\s,]\.\.\.[\s,\]])"
 _ONLY_NUMBERS = r"^[-+0-9.eEnaif\s\[\]]*$"
 _QUOTED = r"""(?:\b(?:np\.\w+\(|[bu]))?(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")\)?"""
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
+_ESCAPE = re.compile(r"""\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[ntr\\/'"])""")
 
 
 @dataclass(frozen=True, kw_only=True)

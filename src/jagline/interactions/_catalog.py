@@ -54,8 +54,8 @@ class Spellings:
         has_older_ids: An earlier release read some of the ids, so the catalog may have `7.00` or `1e+05`.
     """
 
-    items: Spelling = Spelling()  # noqa: RUF009 - it is frozen
-    users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # noqa: RUF009 - all such rows would make up one history
+    items: Spelling = Spelling()
+    users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # all such rows would make up one history
     separators: str = SEPARATORS
     padding: str | None = None
     time: TimeColumn | None = None
