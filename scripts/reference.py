@@ -22,25 +22,12 @@ MODULES = {
     "jagline": "Imported as `jl`. [Training](training.md), [data](data.md) and [export](export.md) show these in use.",
     "jagline.nn": "Operations on `Ragged`.",
     "jagline.features": "[Raw columns as a model's inputs](features.md).",
-    "jagline.formats": "Reading users' files, as [input files](input-files.md) describes.",
-    "jagline.recipes": "A recipe's parts, and the helpers that recipes share.",
+    "jagline.recipes": "The parts that [a recipe is written with](recipe-api.md).",
     "jagline.recipes.panels": "For a recipe's part of [the report](report.md#panels-for-your-own-recipe).",
+    "jagline.formats": "Reading users' files, as [input files](input-files.md) describes.",
     "jagline.cli": "The [command](command.md), called from Python.",
 }
-_FOR_RECIPES = ["jagline.recipes", "jagline.recipes.panels", "jagline.formats"]
-_ONLY_RETURNED = (
-    "Benchmark",
-    "Chunk",
-    "Features",
-    "InputFile",
-    "Model",
-    "Predictions",
-    "Verdict",
-)  # users do not call these
-_CONSTANTS = {
-    "ID_COLUMNS": "The usual names of a column that identifies rows.",
-    "MAX_ROW_ENTRIES": "The most entries that a row may have.",
-}
+_ONLY_RETURNED = ("Benchmark", "Chunk", "Features", "InputFile", "Model", "Predictions", "Source", "Verdict")
 _MADE_BY = "<!-- make docs writes this page from the code. -->\n"
 
 
@@ -57,7 +44,7 @@ def public_objects(module_name: str) -> Iterator[tuple[str, Any]]:
 
 
 def parameters(value: Any) -> list[inspect.Parameter] | None:
-    """None for what is not called."""
+    """None for what users do not call."""
     if not (inspect.isclass(value) or inspect.isfunction(value) or inspect.ismethod(value)):
         return None
     if inspect.isclass(value) and (issubclass(value, Exception) or value.__name__ in _ONLY_RETURNED):
@@ -83,24 +70,11 @@ def own_fields(kind: type, listed: type | None) -> list[dataclasses.Field]:
 
 
 def api_page() -> str:
-    introduction = "The public names, but for [those that recipes are built with](recipe-api.md)."
-    return _names_page("The API", introduction, [name for name in MODULES if name not in _FOR_RECIPES])
-
-
-def recipe_api_page() -> str:
-    introduction = "The public names for [writing a recipe](contributing.md#adding-a-recipe). Other programs need none."
-    return _names_page("The API for recipe authors", introduction, _FOR_RECIPES)
-
-
-def _names_page(title: str, introduction: str, modules: list[str]) -> str:
-    parts = [f"# {title}\n", _MADE_BY, f"{introduction} `help(name)` gives each one's whole text.\n"]
-    for module in modules:
-        rows = [
-            (f"`{name}{_call(value)}`", _CONSTANTS.get(name) or _summary(value))
-            for name, value in public_objects(module)
-            if value.__doc__  # a method without one overrides a listed method
-        ]
-        parts += [f"## {module}\n", f"{MODULES[module]}\n", _table(("Name", "Is"), rows)]
+    parts = ["# The API\n", _MADE_BY, "Every public name. `help(name)` gives each one's whole text.\n"]
+    for module, introduction in MODULES.items():
+        # A method without a docstring overrides a listed method.
+        rows = [(f"`{name}{_call(value)}`", _summary(value)) for name, value in public_objects(module) if value.__doc__]
+        parts += [f"## {module}\n", f"{introduction}\n", _table(("Name", "Is"), rows)]
     return "\n".join(parts)
 
 
@@ -108,7 +82,7 @@ def options_page() -> str:
     introduction = (
         "`train`, `verify` and `bench` take the options under Files, Training and Running, and their recipe's\n"
         "own. `pack` takes the first and the last.\n"
-        " `eval` and `predict` take those under Scoring, and the second table of the run's recipe.\n"
+        "`eval` and `predict` take those under Scoring, and the second table of the run's recipe.\n"
         "[The command](command.md) describes paths and config files.\n"
     )
     parts = ["# Options\n", _MADE_BY, introduction]
@@ -178,7 +152,7 @@ def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
     return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]])
 
 
-PAGES = {"api.md": api_page, "recipe-api.md": recipe_api_page, "options.md": options_page}
+PAGES = {"api.md": api_page, "options.md": options_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
