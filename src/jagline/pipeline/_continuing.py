@@ -10,11 +10,11 @@ from typing import Any
 
 import jagline as jl
 from jagline.formats._cache import cached
-from jagline.pipeline._load import open_scorer
 from jagline.pipeline._options import Training, alternatives_to, flag
 from jagline.pipeline._panels import Curves, Panel, Table
 from jagline.pipeline._recipe import Request, names_code
 from jagline.pipeline._run_records import recorded_settings
+from jagline.pipeline._scorer import Scorer
 from jagline.remote._copies import with_local_paths
 from jagline.runs._storage import is_run
 from jagline.util._imports import code_checksum
@@ -130,7 +130,7 @@ def scores_before(request: Request) -> dict[str, Any]:
 
     def build(folder: Path) -> None:
         scoring = recipe.Scoring(device=request.running.own_device, **asdict(request.files), **shared)
-        scorer: Any = open_scorer(run, scoring)
+        scorer: Any = Scorer(run, scoring)
         (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, request.train)))
 
     files = [value for value in vars(with_local_paths(request.options)).values() if isinstance(value, Path)]
