@@ -106,6 +106,20 @@ def test_rows_are_packed_again_for_another_scoring_option(folder, monkeypatch):
         assert jl.load("run", rows=rows).evaluate("test.csv")["rows"] == rows
 
 
+def test_a_tasks_transform_serves_training_and_scoring(folder, monkeypatch):
+    import stars
+
+    class AllSuperb(stars.Stars):
+        def transform(self, batch, ctx):
+            words = batch["words"]
+            return batch | {"words": words.with_values(words.values * 0 + self.preprocessor.known.index("superb"))}
+
+    parts = {"preprocessor": stars.Words, "task": AllSuperb, "Options": stars.Options}
+    monkeypatch.setattr(stars, "recipe", Recipe.from_parts("stars", summary="", **parts))
+    run = jl.train("stars", train="train.csv", steps=60, out="transformed")
+    assert jl.load(run)(REVIEWS[:2])["stars"] == pytest.approx([3, 3], abs=0.3)  # the mean, since all words are one
+
+
 def test_keys_that_json_would_change_are_refused(tmp_path):
     @dataclass
     class Counts(Preprocessor):

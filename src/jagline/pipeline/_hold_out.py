@@ -5,26 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 import pyarrow as pa
 
 from jagline.formats._raw_input import RowShare, Source
 from jagline.loading._derived import derived
+from jagline.pipeline._preprocessor import PreprocessorT
 from jagline.pipeline._run_records import HELD_OUT, recorded_settings
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 if TYPE_CHECKING:
-    from jagline.pipeline._preprocessor import Preprocessor
     from jagline.pipeline._recipe import Data
 
-P = TypeVar("P", bound="Preprocessor")
 
-
-class HoldOut(Generic[P]):
+class HoldOut(Generic[PreprocessorT]):
     """Decides which rows train, validate and test.
 
     If training needs validation rows and was given none, this one draws a `share` of the raw rows before the
@@ -53,7 +51,7 @@ class HoldOut(Generic[P]):
             side: replace(train, _share=RowShare(self.share, held, self.whole_files)) for side, held in sides.items()
         }
 
-    def splits(self, packed: Splits, data: Data, preprocessor: P) -> Splits:
+    def splits(self, packed: Splits, data: Data, preprocessor: PreprocessorT) -> Splits:
         """From the packed stores, those to train, validate and test on."""
         if not data.hold_out:
             return packed

@@ -35,6 +35,10 @@ _CHECKS = ("strict", "allow_missing")  # the fields of `Scoring` that decide whe
 class Prepared(Setup):
     """A task's `Setup`, with what the pipeline adds to it."""
 
+    options: Any
+    """The task's options, in which `Task.setup` may have filled in defaults. The run keeps these."""
+    train_in_full: jl.Store
+    """The training rows with all the columns that `valid` and `test` have, for the report."""
     changes: Mapping[str, Any]
     """For `--continue-from`: the ids that were `added` and `forgotten`, and the columns that `shifted`."""
 
@@ -59,7 +63,8 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     settings = dict(setup.settings) or {"preprocessor": task.preprocessor.fingerprint}
     if share := sources["train"]._share:
         settings[HELD_OUT] = share.share
-    return Prepared(**vars(replace(setup, files=files, settings=settings)), changes=preprocessor.changes)
+    given_by_task = vars(replace(setup, files=files, settings=settings))
+    return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, changes=preprocessor.changes)
 
 
 def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:

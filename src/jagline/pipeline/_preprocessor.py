@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import xxhash
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
 
 _FILE, _VERSION = "preprocessor.json", 1
+PreprocessorT = TypeVar("PreprocessorT", bound="Preprocessor")
 
 
 class Dependencies(NamedTuple):

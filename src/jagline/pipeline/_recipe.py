@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jagline.pipeline._task import Task
 
 _GROUP = "jagline.recipes"
+ScoringClass = type[Scoring]
 _SHIPPED = ("bertsum", "classify", "ctr", "din", "narrative", "sasrec")
 
 
@@ -63,20 +64,17 @@ class Data:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """A recipe's share of the arguments of `fit`.
+    """A recipe's share of the arguments of `fit`. Those that are not listed here are as `fit` takes them.
 
     Args:
         build_model: Called once torch is seeded.
         defaults: The recipe's choice for this data, wherever the user makes none. `epochs` is the most to train for
             while validation improves. It must give a batch size or token budget, `epochs`, `optimizer` and `lr`.
-        test: Kept in the run, for `own_test_split`.
-        train_in_full: Stands for `train` in the report, if that lacks columns which `valid` and `test` have.
+        test: Kept in the run, for `eval` without files.
         files: Files and folders to keep in the run, by name: all that scoring needs besides the weights.
         settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
         parameter_groups: From the model and the learning rate, the optimiser's groups.
         compile_on_gpu: Whether to compile by default on a GPU. It pays where all batches have the same shapes.
-        options: The recipe's options with their defaults filled in, to keep in the run in place of the user's.
-        hooks: As `fit` takes them.
         new_rows: For `--continue-from`, as `jl.Continue` takes them.
         finish: Called with the kept model after training, and again if a finished run is started again.
     """
@@ -87,7 +85,6 @@ class Setup:
     defaults: Training
     valid: jl.Store | None = None
     test: jl.Store | None = None
-    train_in_full: jl.Store | None = None
     metrics: Sequence[Any] = ()
     transform: Callable[..., Any] | None = None
     batching: jl.Batching | None = None
@@ -96,7 +93,6 @@ class Setup:
     parameter_groups: Callable[[Any, float], list[dict[str, Any]]] | None = None
     finish: Callable[[jl.Run, Any], None] | None = None
     compile_on_gpu: bool = False
-    options: Any = None
     hooks: Sequence[Callable[..., None]] = ()
     new_rows: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
 
@@ -111,7 +107,7 @@ class Recipe:
     name: str
     summary: str
     Options: type
-    Scoring: type[Scoring]
+    Scoring: ScoringClass
     continues: bool
     _parts: Mapping[str, Any]
 
@@ -125,7 +121,7 @@ class Recipe:
         preprocessor: type[Preprocessor] | str,
         task: type[Task] | str,
         hold_out: type[HoldOut] | str = "jagline.pipeline._hold_out:HoldOut",
-        Scoring: type[Scoring] = Scoring,
+        Scoring: ScoringClass = Scoring,
         report: Callable[[Sample], Iterable[Panel]] | str | None = None,
         generate: Callable[[Path, Any, int | None], Sequence[Path]] | str | None = None,
         export: Callable[[Any], Any] | str | None = None,
@@ -146,7 +142,7 @@ class Recipe:
             export: `export(task)` gives the model's `OnnxForm`. By default the model is traced on training rows.
             continues: Whether it takes `--continue-from`.
         """
-        parts = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "report": report}
+        parts: dict[str, Any] = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "report": report}
         parts |= {"generate": generate, "export": export}
         return cls(name, summary, Options, Scoring, continues, parts)
 

@@ -10,8 +10,9 @@ from torch import nn
 import jagline as jl
 from jagline.pipeline._continuing import lineage_panels
 from jagline.pipeline._options import Running
+from jagline.pipeline._packing import Prepared
 from jagline.pipeline._panels import Bars, Curves, Graph, MarkedText, Panel, Sample, Table
-from jagline.pipeline._recipe import Setup, recipe_of
+from jagline.pipeline._recipe import recipe_of
 from jagline.runs._layout import REPORT_PAGE, WEIGHTS
 from jagline.runs._weights import load_state
 from jagline.tables._embedding import split_tables
@@ -22,7 +23,7 @@ from jagline.util._messages import say
 _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_text", Graph: "graph"}
 
 
-def report_panels(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> list[dict[str, Any]]:
+def report_panels(run: jl.Run, setup: Prepared, model: nn.Module, running: Running) -> list[dict[str, Any]]:
     """The panels of the run's lineage and of its recipe. A failure is only a warning."""
     panels = [checked_panel(_as_dict(panel) | {"split": "training"}) for panel in lineage_panels(run)]
     with _warning("the report lacks some of the recipe's panels"):
@@ -41,7 +42,7 @@ def leave_report(run: jl.Run, panels: list[dict[str, Any]], test_scores: Mapping
         say(f"wrote {REPORT_PAGE} in the run")
 
 
-def _sample(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> Sample:
+def _sample(run: jl.Run, setup: Prepared, model: nn.Module, running: Running) -> Sample:
     device = running.device
     if split_tables(model):
         # Split tables may not fit in memory. The file is mapped, so only the rows that the panels touch are read.
@@ -50,7 +51,7 @@ def _sample(run: jl.Run, setup: Setup, model: nn.Module, running: Running) -> Sa
     elif running.ray is not None:  # otherwise `fit` has left the kept weights in the model
         run.load_weights(model)
     splits: dict[Any, jl.Store | None] = {"test": setup.test, "validation": setup.valid}
-    training = "training", setup.train_in_full or setup.train
+    training = "training", setup.train_in_full
     split, store = next(((split, store) for split, store in splits.items() if store), training)
     return Sample(run=run, setup=setup, model=model, store=store, split=split, device=device)  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ import jagline as jl
 from jagline.interactions._lists import Lists, is_list
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._options import Training
+from jagline.pipeline._preprocessor import PreprocessorT
 from jagline.pipeline._recipe import Data, Setup
 
 if TYPE_CHECKING:
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
     from jagline.pipeline._hold_out import Splits
     from jagline.pipeline._scorer import Scorer
 
+OptionsT = TypeVar("OptionsT")
 BATCH_ENTRIES = 1 << 20  # about 200 MB of working memory, if an entry is one small vector that is looked up
 
 
-class Task(ABC):
+class Task(ABC, Generic[PreprocessorT, OptionsT]):
     """A model, its loss and metrics, and what its outputs mean.
 
     Write `build_model` and `decode`, and set `loss`, `metrics` and `schema`.
@@ -34,21 +36,25 @@ class Task(ABC):
     Attributes:
         loss: As `fit` takes it.
         metrics: As `fit` takes them. The first picks the best model.
+        transform: A method `transform(batch, ctx)`, as for `fit`. Scoring applies it too, with `ctx.training` false.
         defaults: As `Setup.defaults`.
         schema: The columns that `decode` gives.
         batch_size: Rows in a batch when scoring, unless the user names a number.
-        options: The recipe's options; for a trained run, those that it was trained with.
+        options: The recipe's options. The run keeps them as `setup` leaves them, and scoring gets those.
         run: The trained run that is being scored. None in training.
         scoring: The options of `eval` or `predict`. None in training.
     """
 
     loss: Callable[..., Any]
     metrics: Sequence[Any] = ()
+    transform: Any = None
     defaults = Training(optimizer="adam", lr=0.003, batch_size=128, epochs=20, patience=3)
     schema: pa.Schema
     batch_size = 512
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: PreprocessorT, options: OptionsT, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         self.preprocessor, self.options, self.run, self.scoring = preprocessor, options, run, scoring
 
     @abstractmethod
@@ -68,12 +74,13 @@ class Task(ABC):
             valid=splits.valid,
             test=splits.test,
             metrics=self.metrics,
+            transform=self.transform,
             defaults=self.defaults,
         )
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         """Rows that are about to be scored, with any transform that their batches need."""
-        return Encoded(store)
+        return Encoded(store, self.transform)
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         """What `eval` gives for labelled rows."""

@@ -177,7 +177,7 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
 
 def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepared, arguments: dict[str, Any]) -> jl.Run:
     running = request.running
-    chosen = asdict(setup.options or request.options)
+    chosen = asdict(setup.options)
     options = {name: None if isinstance(value, Path) else value for name, value in chosen.items()}
     settings: dict[str, Any] = {"recipe": request.recipe.name, "options": options, "setup": dict(setup.settings)}
     reading = request.files._or({"encoding": setup.train.metadata.get(TEXT_ENCODING)})

@@ -3,52 +3,30 @@
 The packages in here are the shipped recipes.
 """
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import Any
 
-from jagline.util._lazy import lazy_exports
+# The names load on first use. lazy_loader cannot do that here, since their modules lie outside this package.
+_MODULES = {
+    "Data": "jagline.pipeline._recipe",
+    "FeatureHoldOut": "jagline.pipeline._features",
+    "FeaturePreprocessor": "jagline.pipeline._features",
+    "HoldOut": "jagline.pipeline._hold_out",
+    "OnnxForm": "jagline.exporting._form",
+    "Port": "jagline.exporting._form",
+    "Preprocessor": "jagline.pipeline._preprocessor",
+    "Recipe": "jagline.pipeline._recipe",
+    "Scoring": "jagline.pipeline._options",
+    "Setup": "jagline.pipeline._recipe",
+    "Source": "jagline.formats._raw_input",
+    "Splits": "jagline.pipeline._hold_out",
+    "Task": "jagline.pipeline._task",
+    "Training": "jagline.pipeline._options",
+}
+__all__ = list(_MODULES)
 
-if TYPE_CHECKING:
-    from jagline.exporting._form import OnnxForm, Port
-    from jagline.formats._raw_input import Source
-    from jagline.pipeline._features import FeatureHoldOut, FeaturePreprocessor
-    from jagline.pipeline._hold_out import HoldOut, Splits
-    from jagline.pipeline._options import Scoring, Training
-    from jagline.pipeline._preprocessor import Preprocessor
-    from jagline.pipeline._recipe import Data, Recipe, Setup
-    from jagline.pipeline._scorer import Scorer
-    from jagline.pipeline._task import Encoded, Task
 
-__all__ = [
-    "Data",
-    "Encoded",
-    "FeatureHoldOut",
-    "FeaturePreprocessor",
-    "HoldOut",
-    "OnnxForm",
-    "Port",
-    "Preprocessor",
-    "Recipe",
-    "Scorer",
-    "Scoring",
-    "Setup",
-    "Source",
-    "Splits",
-    "Task",
-    "Training",
-]
-
-if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy_exports(
-        __name__,
-        {
-            "jagline.exporting._form": ["OnnxForm", "Port"],
-            "jagline.formats._raw_input": ["Source"],
-            "jagline.pipeline._features": ["FeatureHoldOut", "FeaturePreprocessor"],
-            "jagline.pipeline._hold_out": ["HoldOut", "Splits"],
-            "jagline.pipeline._options": ["Scoring", "Training"],
-            "jagline.pipeline._preprocessor": ["Preprocessor"],
-            "jagline.pipeline._recipe": ["Data", "Recipe", "Setup"],
-            "jagline.pipeline._scorer": ["Scorer"],
-            "jagline.pipeline._task": ["Encoded", "Task"],
-        },
-    )
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -53,7 +53,6 @@ class Summarisation(Task):
             train=train,
             valid=splits.valid,
             test=splits.test,
-            train_in_full=splits.train,
             metrics=[partial(_validation_scores, options=options, language=self._language)],
             batching=jl.Batching(
                 columns=[*MODEL_COLUMNS, options.targets], length_column="tokens", group_by_length=True

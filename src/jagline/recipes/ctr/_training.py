@@ -61,7 +61,6 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         batching=jl.Batching(columns=[name for name in splits.train.schema if name not in ("group", "time")]),
         defaults=defaults,
         parameter_groups=groups,
-        options=options,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
         settings={"features": features.fingerprint, "revision": task.revision},
         compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,

@@ -80,12 +80,12 @@ class InterestTask(Task):
                 regularise(model, expander.table_rows, occurrences(train, self.options), self.options.regularisation)
             return model
 
+        self.options = options_to_keep(self.options, splits.train)
         return replace(
             super().setup(splits, data),
             build_model=initial_model,
             transform=FitTransform(expander, self._expander(valid) if valid else None),
             defaults=_defaults(len(train.store)),
-            options=options_to_keep(self.options, splits.train),
             new_rows=new_rows(self._vocabulary, ["items"] if self.options.no_item_bias else ["items", "item_bias"]),
             files={HISTORIES: train.histories.store.path} if train.from_log else {},
             settings={

@@ -62,7 +62,6 @@ class NextItemTask(Task):
             super().setup(replace(splits, train=train.store), data),
             transform=FitTransform(batches, self._queries(valid)),
             defaults=_defaults(len(targets.store), len(train.store), self._batch_size),
-            options=options,
             new_rows=new_rows(vocabulary, ["items"]),
             files={HISTORIES: train.histories.store.path, COUNTS: counts.path},
             settings={
