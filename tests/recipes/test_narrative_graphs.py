@@ -11,10 +11,9 @@ from tiny_encoders import tiny_encoder
 
 import jagline as jl
 from jagline.recipes._text import Encoder
-from jagline.recipes.narrative._batches import AsGraph, sample_links
 from jagline.recipes.narrative._design import Design, Reading
 from jagline.recipes.narrative._graph import RELATIONS, Node, discourse_relation, edges_between
-from jagline.recipes.narrative._model import EdgeScore, NodeReader, RelationalConv
+from jagline.recipes.narrative._model import AsGraph, EdgeScore, NodeReader, RelationalConv, sample_links
 from jagline.recipes.narrative._scores import Decisions, best_threshold, choose_thresholds, score
 
 

@@ -7,7 +7,7 @@ from tiny_encoders import tiny_encoder
 from toys import BCE, Net, adam, assert_same_bits
 
 import jagline as jl
-from jagline.recipes.bertsum._synthetic import _WORDS
+from jagline.recipes.bertsum._preprocessor import _WORDS
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ recipe = Recipe.from_parts(
     Options=_options.Options,
     Scoring=_options.Scoring,
     preprocessor=f"{__name__}._preprocessor:DocumentPreprocessor",
-    hold_out=f"{__name__}._splits:DocumentHoldOut",
+    hold_out=f"{__name__}._preprocessor:DocumentHoldOut",
     task=f"{__name__}._task:Summarisation",
-    generate=f"{__name__}._synthetic:generate",
-    report=f"{__name__}._report:panels",
+    generate=f"{__name__}._preprocessor:generate",
+    report=f"{__name__}._task:panels",
     export=f"{__name__}._export:SummaryForm",
 )
 

@@ -1,24 +1,37 @@
-"""The task: scores for a document's sentences, and the summary that they choose."""
+"""The task: scores for a document's sentences, the summary that they choose, and its panels in a run's report."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
-from itertools import compress
+from itertools import compress, groupby
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from torch import nn
 
 import jagline as jl
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task
+from jagline.recipes._text import shortened
 from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer, parameter_groups, training_defaults
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, report_gaps
-from jagline.recipes.bertsum._rouge import Scored, choose_count, rouge_for, scored_documents, summaries
-from jagline.recipes.bertsum._sentence_count import choose_and_save_count, saved_count
-from jagline.recipes.bertsum._splits import for_training, require_summaries, with_summaries
+from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, has_summary, report_gaps
+from jagline.recipes.bertsum._preprocessor import for_training, require_summaries, with_summaries
+from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, choose_count, rouge_for, scored_documents, summaries
+from jagline.recipes.panels import MarkedText, Panel, Sample
+from jagline.util._files import read_versioned, write_json
+from jagline.util._messages import say
+
+SELECTION = "selection.json"
+
+_USUAL_COUNT = 3
+_CHOOSING_DOCUMENTS = 2000
+
+_ARTICLES, _ROWS_TRIED = 3, 24
+_MOST_SENTENCES, _LONGEST_SENTENCE = 25, 1000
 
 
 class Summarisation(Task):
@@ -112,3 +125,78 @@ def _validation_scores(
     chosen = summaries(documents, count, blocking=blocking)
     loss = LOSSES[options.targets](scores, columns).mean().item()
     return {"loss": loss} | rouge.mean((document.reference for document in documents), chosen) | {"sentences": count}
+
+
+def choose_and_save_count(
+    run: jl.Run, model: SentenceScorer, *, splits: Splits, language: str, blocking: bool, device: str
+) -> None:
+    store, name = (splits.train, "training") if splits.valid is None else (splits.valid, "validation")
+    usable = np.flatnonzero(has_summary(store))
+    most = _CHOOSING_DOCUMENTS if splits.valid is not None else _CHOOSING_DOCUMENTS // 10
+    rows = usable[:: math.ceil(len(usable) / most)].tolist()
+    scores = jl.predict(model, _Rows(store, rows), batch_size=SCORING_BATCH, device=device)
+    documents = list(scored_documents(jl.take(store, rows), scores))
+    count, tried = choose_count(documents, rouge_for(language), blocking=blocking)
+    content = {"format": "jagline-selection", "version": VERSION, "sentences": count, "rouge1": tried}
+    write_json(run.path / SELECTION, content)
+    table = ", ".join(f"{number}: {score:.1f}" for number, score in tried.items())
+    length = "1 sentence" if count == 1 else f"{count} sentences"
+    say(f"summaries have {length}; ROUGE-1 on {len(rows):,} {name} documents was {table}")
+
+
+def saved_count(run: jl.Run) -> int:
+    if not (run.path / SELECTION).exists():
+        count = int(run.metrics.get("sentences", _USUAL_COUNT))
+        say(f"{run.url or run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
+        return count
+    count = read_versioned(run.path / SELECTION, "selection", VERSION).get("sentences", 0)
+    if not isinstance(count, int) or count < 1:
+        raise jl.JaglineError(f"{run.path / SELECTION} is damaged: it has no number of sentences; pass --sentences")
+    return count
+
+
+class _Rows:
+    """Some of a store's rows, as a Dataset."""
+
+    def __init__(self, store: jl.Store, rows: list[int]) -> None:
+        self._store, self._rows = store, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> int:
+        return self._rows[index]
+
+    def collate(self, rows: list[int]) -> dict[str, Any]:
+        return jl.take(self._store, rows, columns=MODEL_COLUMNS)
+
+
+def panels(sample: Sample) -> Iterator[Panel]:
+    options = Options(**sample.run.settings["options"])
+    count = options.sentences or saved_count(sample.run)
+    tried = sample.pick(_ROWS_TRIED)
+    rows = tried[jl.take(sample.store, tried, columns=["trainable"])["trainable"].numpy()][:_ARTICLES]
+    rows = rows if len(rows) else tried[:_ARTICLES]
+    batch = jl.take(sample.store, rows, columns=["id", *TEXT_COLUMNS])
+    for row, name, document in zip(rows, batch["id"], scored_documents(batch, sample.predict(rows)), strict=True):
+        chosen = document.best(count, blocking=options.blocking == "trigram")
+        reference = [
+            (shortened(line, _LONGEST_SENTENCE), 0) for line in document.reference.splitlines()[:_MOST_SENTENCES]
+        ]
+        yield MarkedText(
+            title=f"Article {name or row + 1}",
+            note=f"The summary is marked. The model scored {len(document.scores):,} of the article's "
+            f"{len(document.sentences):,} sentences.",
+            texts={"Text": list(_marked(document, chosen)), "Reference": reference},
+        )
+
+
+def _marked(document: Scored, chosen: list[int]) -> Iterator[tuple[str, float]]:
+    """Of a long article, the beginning and the chosen sentences."""
+    numbers = range(len(document.sentences))
+    for shown, stretch in groupby(numbers, lambda number: number < _MOST_SENTENCES or number in chosen):
+        if shown:
+            for number in stretch:
+                yield shortened(document.sentences[number], _LONGEST_SENTENCE), int(number in chosen)
+        else:
+            yield "[…]", 0

@@ -11,8 +11,8 @@ recipe = Recipe.from_parts(
     preprocessor=f"{__name__}._preprocessor:ExamplePreprocessor",
     hold_out=f"{__name__}._task:RowHoldOut",
     task=f"{__name__}._task:Classification",
-    generate=f"{__name__}._synthetic:generate",
-    report=f"{__name__}._report:panels",
+    generate=f"{__name__}._preprocessor:generate",
+    report=f"{__name__}._task:panels",
     export=f"{__name__}._export:form_of",
 )
 

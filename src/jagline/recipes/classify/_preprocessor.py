@@ -8,10 +8,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.formats import input_files
+from jagline.formats import input_files, write_table
 from jagline.loading._derived import joined_stores
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Preprocessor, Source
@@ -26,10 +27,13 @@ from jagline.recipes.classify._reading import (
     unknown_label,
 )
 from jagline.recipes.classify._rows import Encoding, Form, ReadSettings, labels_in
+from jagline.util._errors import import_extra
 from jagline.util._files import require_version
 from jagline.util._messages import say
 
 _TEST_FILE = re.compile(r"/(test|t10k)[/_.-][^/]*(/[^/]*)?$")
+
+_CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -172,3 +176,24 @@ def _warn_of_test_files(path: str) -> None:
     of_tests = [name for name in names if _TEST_FILE.search(name)]
     if 0 < len(of_tests) < len(names):
         say(f"warning: {path} seems to hold test data too, such as {of_tests[-1]}; all of it is read as one set")
+
+
+def generate(folder: Path, options: Options, rows: int | None) -> list[Path]:
+    return [write_examples(folder, options.model, rows)]
+
+
+def write_examples(folder: Path, model: str, rows: int | None) -> Path:
+    generator = np.random.default_rng(0)
+    labels = np.arange(rows or (256 if model == "resnet50" else 2000)) % _CLASSES
+    if model == "lstm":
+        texts = [
+            " ".join(f"w{word:.0f}" for word in 5000 ** generator.random(generator.integers(20, 400))) for _ in labels
+        ]
+        write_table(folder / "texts.csv", [{"text": texts, "label": labels}])
+        return folder / "texts.csv"
+    shape = {"resnet50": (256, 256, 3), "resnet32": (32, 32, 3), "vgg16": (32, 32, 3)}.get(model, (28, 28))
+    for number, label in enumerate(labels):
+        (folder / str(label)).mkdir(exist_ok=True)
+        image = import_extra("PIL.Image", "images").fromarray(generator.integers(256, size=shape, dtype=np.uint8))
+        image.save(folder / str(label) / f"{number}.png", compress_level=0)
+    return folder

@@ -1,6 +1,9 @@
-"""The task: a network that gives each row a class, and the rule for holding rows out."""
+"""The task: a network that gives each row a class, the recipe's defaults, and its panels in a run's report."""
 
+import math
 import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,13 +16,27 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
-from jagline.recipes import Data, HoldOut, Setup, Splits, Task
-from jagline.recipes.classify._defaults import choose_augmentation, choose_model, scoring_batch, training_defaults
-from jagline.recipes.classify._model import ImageNetwork, TextNetwork, Transform, input_size
-from jagline.recipes.classify._rows import Encoding
+from jagline.recipes import Data, HoldOut, Setup, Splits, Task, Training
+from jagline.recipes.classify._model import SMALL_SIDE, ImageNetwork, TextNetwork, Transform, input_size
+from jagline.recipes.classify._rows import Encoding, Form
+from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.util._messages import say
 
 _MOST_HELD_OUT = 10_000
+
+_RESNET = Training(optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=1e-4, warmup=0.02, schedule="cosine")
+_DEFAULTS = {
+    "mnist": Training(optimizer="adam", lr=0.003, schedule="cosine", batch_size=64, epochs=20, patience=8),
+    "vgg16": Training(optimizer="adam", lr=0.001, schedule="cosine", batch_size=128, epochs=100, patience=25),
+    "resnet32": replace(_RESNET, batch_size=128, epochs=100, patience=25),
+    "resnet50": replace(_RESNET, lr=0.0125, batch_size=32, epochs=90, patience=25),
+    "lstm": Training(optimizer="adam", lr=0.003, clip=5.0, batch_size=64, epochs=20, patience=3),
+}
+_FEWEST_STEPS, _FEWEST_STEPS_BETWEEN_VALIDATIONS = 300, 20
+_SCORED_PIXELS = 1 << 18
+
+_BATCHES = 8  # larger images come in smaller batches, so this bounds the work
+_MOST_CLASSES = 20
 
 
 class RowHoldOut(HoldOut):
@@ -88,3 +105,75 @@ class Classification(Task):
     @cached_property
     def _scoring_transform(self) -> Transform:
         return Transform(self.preprocessor.encoding)
+
+
+def scoring_batch(form: Form) -> int:
+    return 256 if form.kind == "text" else min(256, max(16, _SCORED_PIXELS // math.prod(form.shape[1:])))
+
+
+def choose_model(chosen: str, form: Form) -> str:
+    if chosen != "auto":
+        if (chosen == "lstm") != (form.kind == "text"):
+            raise jl.JaglineError(f"--model {chosen} cannot read {form.kind}; leave --model out for one that does")
+        return chosen
+    if form.kind == "text":
+        return "lstm"
+    if max(form.shape[1:]) > SMALL_SIDE:
+        return "resnet50"
+    return "mnist" if form.channels == 1 else "resnet32"
+
+
+def choose_augmentation(chosen: str, form: Form) -> str:
+    """Mirroring ruins digits, letters and signs, so it is a default only for CIFAR's photographs."""
+    if form.kind == "text":
+        if chosen not in ("auto", "none"):
+            raise jl.JaglineError(f"--augment {chosen} is for images, and the data is text")
+        return "none"
+    if chosen != "auto":
+        return chosen
+    if form.seen.get("format") == "cifar":
+        return "mirror"
+    return "warp" if form.channels == 1 and max(form.shape[1:]) <= SMALL_SIDE else "shift"
+
+
+def training_defaults(name: str, rows: int, chosen: Training) -> Training:
+    """The model's usual settings, with smaller batches and more epochs where there are few rows."""
+    usual = _DEFAULTS[name]
+    assert usual.batch_size and usual.epochs and usual.lr
+    batch_size = min(usual.batch_size, max(16, 2 ** round(math.log2(rows) / 2)))
+    size = chosen.batch_size or batch_size
+    steps = math.ceil(rows / size)
+    open_ended = chosen.epochs is None and chosen.steps is None
+    return replace(
+        usual,
+        batch_size=batch_size,
+        lr=usual.lr * min(4, size / usual.batch_size) if usual.optimizer == "sgd" else usual.lr,
+        epochs=max(usual.epochs, math.ceil(_FEWEST_STEPS / steps)),
+        valid_every_epochs=math.ceil(_FEWEST_STEPS_BETWEEN_VALIDATIONS / steps) if open_ended else None,
+    )
+
+
+def panels(sample: Sample) -> Iterator[Panel]:
+    encoding = Encoding.load(sample.run.path)
+    classes, batch_size = encoding.classes, scoring_batch(encoding.form)
+    rows = sample.pick(_BATCHES * batch_size)
+    source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
+    chosen = sample.predict(rows, batch_size=batch_size, transform=Transform(encoding)).argmax(1).tolist()
+    labels: list[str] = jl.take(sample.store, rows, columns=["label"])["label"]
+    sizes, pairs = Counter(labels), Counter(zip(labels, (classes[number] for number in chosen), strict=True))
+
+    accuracies = sorted(((name, pairs[name, name] / size) for name, size in sizes.items()), key=lambda pair: pair[1])
+    cut = f"The worst {_MOST_CLASSES} of {len(sizes):,} classes" if len(sizes) > _MOST_CLASSES else "The worst first"
+    yield Bars(title="Accuracy by class", note=f"{cut}, on {source}.", bars=accuracies[:_MOST_CLASSES], percent=True)
+    if len(classes) <= _MOST_CLASSES:
+        yield Table(
+            title="Confusion matrix",
+            note=f"A row is a true class and a column a predicted one, on {source}.",
+            columns=["", *classes],
+            rows=[[true, *(pairs[true, predicted] for predicted in classes)] for true in classes],
+            shaded=True,
+        )
+    else:
+        mistakes = [[true, predicted, count] for (true, predicted), count in pairs.most_common() if true != predicted]
+        columns = ["true", "predicted", "rows"]
+        yield Table(title="Commonest mistakes", note=f"On {source}.", columns=columns, rows=mistakes[:_MOST_CLASSES])

@@ -10,7 +10,7 @@ import jagline as jl
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes.narrative._design import ENCODER
 from jagline.recipes.narrative._graph import RELATIONS
-from jagline.recipes.narrative._thresholds import THRESHOLDS
+from jagline.recipes.narrative._scores import THRESHOLDS
 
 _TOKENS = ("nodes", "tokens")
 _STEPS = [

@@ -1,10 +1,13 @@
-"""The preprocessor: stories as graphs, with the encoder's tokens for each node."""
+"""Stories as a store with a row for each graph, and the rule for which of them train, validate and test."""
 
+import json
+import random
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +16,54 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._hold_out import announce_held_out, held_out
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Preprocessor, Source
+from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
 from jagline.recipes._text import Encoder, has_own_columns
-from jagline.recipes.narrative._design import ENCODER, VERSION, Design, Reading, digest, settle, version_checked
+from jagline.recipes.narrative._design import (
+    ENCODER,
+    LABELS,
+    VERSION,
+    Design,
+    Reading,
+    digest,
+    lexicon_labeller,
+    own_labels,
+    settle,
+    version_checked,
+)
+from jagline.recipes.narrative._graph import Node, Story, check_size, earlier_appearances, edges_between
 from jagline.recipes.narrative._options import Options, Scoring
-from jagline.recipes.narrative._packing import Packer, count_entries
+from jagline.recipes.narrative._stories import PlainStories, read_stories
+from jagline.util._messages import say
+
+UNLABELLED = -1
+
+_STORIES_AT_ONCE = 512
+_SCORING_NODES = 1024
+_COLUMNS = {
+    "story": pa.string(),
+    "partition": pa.string(),
+    "key": pa.int64(),  # a hash of the tokens: it finds a story in two splits, and seeds its fixed link samples
+    "labelled": pa.int32(),  # the number of labelled nodes
+    "edges": pa.list_(pa.list_(pa.int32(), 3)),
+    # The rest have an entry for each node.
+    "place": pa.list_(pa.int64()),
+    "line": pa.list_(pa.int32()),
+    "sentence": pa.list_(pa.string()),
+    "character": pa.list_(pa.string()),
+    "tokens": pa.list_(pa.list_(pa.int32())),
+    "splits": pa.list_(pa.int32()),  # how many of a node's tokens are its sentence's
+}
+
+Role = Literal["train", "valid", "test"]
+
+_PARTITIONS = {"train": ("train", "dev"), "valid": ("dev",), "test": ("test", "dev")}  # the first that is there
+_HELD_OUT_SHARES = (0.1, 0.2, 0.35, 0.5, 0.75, 0.9)  # the first that leaves stories on both sides
+_MOST_HELD_OUT = 2000
+
+_CHARACTERS = ("Mia", "Tom")
+_WORDS = ("then", "but", "because", "she", "he", "won", "lost", "loved", "the", "game", "friend", "home")
 
 
 @dataclass(frozen=True)
@@ -123,3 +168,193 @@ def _joined_in_order(stores: Sequence[jl.Store]) -> jl.Store:
                 yield batch.set_column(batch.schema.get_field_index("place"), "place", moved)
 
     return derived(stores[0], "with the stories of further stores", batches, [store.fingerprint for store in stores])
+
+
+@dataclass(frozen=True)
+class Packer:
+    reading: Reading
+    encoder: Encoder
+    find_characters: str
+
+    def batches(self, source: Source) -> Iterator[pa.RecordBatch]:
+        """Stories to predict get no `labels`."""
+        reading = self.reading if source.labelled else replace(self.reading, labels=[])
+        labels = {"labels": pa.list_(pa.list_(pa.int8(), len(reading.labels)))} if reading.labels else {}
+        schema = pa.schema(_COLUMNS | labels)
+        lexicon = lexicon_labeller() if reading.task == "sentiment" and reading.labels else None
+        stories = self._stories(source)
+        while some := list(islice(stories, _STORIES_AT_ONCE)):
+            as_text = [story for story in some if story.edges is None]
+            self._tokenise(as_text)
+            for story in as_text:
+                story.edges = edges_between(story.nodes)
+                for node in story.nodes:
+                    node.labels = lexicon(node.sentence) if lexicon else node.labels
+            yield pa.RecordBatch.from_pylist([_row(story, reading) for story in some], schema)
+
+    def _stories(self, source: Source) -> Iterator[Story]:
+        """Each story that has nodes, with their places counted through all the files."""
+        plain, vocabulary = PlainStories(self.find_characters), self.encoder.config.vocab_size
+        done = empty = following = 0
+        for file in source.files():
+            start, before = following, done
+            for story in read_stories(file, source, self.reading, vocabulary=vocabulary, plain=plain):
+                if not story.nodes:
+                    empty += 1
+                    continue
+                if story.edges is None:
+                    try:
+                        check_size(story.nodes)
+                    except ValueError as error:
+                        source.bad_rows.add(f"{file.name}, story {story.name!r}", str(error))
+                        continue
+                else:
+                    self._adopt(story.nodes)
+                    if done == before:  # ids of another vocabulary are valid ids too, and only a reader can tell
+                        first = story.nodes[0].sentence
+                        say(f"if {file.name} was tokenised for this encoder, this makes sense: {first!r}")
+                for node in story.nodes:
+                    node.place = following if node.place is None else start + node.place
+                    following, done = max(following, node.place + 1), done + 1
+                yield story
+        if empty:
+            say(f"left out {empty:,} stories in which no character appears")
+        if not done:
+            raise jl.JaglineError(f"there are no stories in {source.name}")
+
+    def _tokenise(self, stories: list[Story]) -> None:
+        """A node's text is a pair: its sentence, and its character with any of their earlier sentences."""
+        reading = self.reading
+        nodes, seconds = [], []
+        for story in stories:
+            for node, earlier in zip(story.nodes, earlier_appearances(story.nodes, reading.context), strict=True):
+                context = " ".join(story.nodes[number].sentence for number in earlier)
+                nodes.append(node)
+                seconds.append(f"{node.character}: {context}" if context else node.character)
+        if not nodes:
+            return
+        sentences = [node.sentence for node in nodes]
+        encoded = self.encoder.tokenizer(sentences, seconds, truncation=True, max_length=reading.max_tokens)
+        for number, node in enumerate(nodes):
+            parts = encoded.sequence_ids(number)
+            node.tokens, node.split = encoded["input_ids"][number], parts.index(1) if 1 in parts else len(parts)
+
+    def _adopt(self, nodes: list[Node]) -> None:
+        """Fit ready tokens to the limit, keeping the closing one, and recover the sentences for predictions."""
+        most = self.reading.max_tokens
+        for node in nodes:
+            tokens = node.tokens or []
+            node.sentence = self.encoder.tokenizer.decode(tokens[: node.split], skip_special_tokens=True)
+            node.tokens = tokens if len(tokens) <= most else tokens[: most - 1] + tokens[-1:]
+            node.split = min(node.split, most)
+
+
+def count_entries(store: Any, column: str) -> int:
+    return sum(len(batch[column].flatten()) for batch in store.batches([column]))
+
+
+def scoring_batch(store: Any) -> int:
+    """How many of the store's stories to score at once."""
+    return max(1, round(_SCORING_NODES * len(store) / count_entries(store, "line")))
+
+
+def _row(story: Story, reading: Reading) -> dict[str, Any]:
+    nodes = story.nodes
+    row = {
+        name: [getattr(node, name) for node in nodes] for name in ("place", "line", "sentence", "character", "tokens")
+    }
+    return row | {
+        "story": story.name,
+        "partition": story.partition,
+        "key": int(digest(row["tokens"]), 16) >> 1,
+        "labelled": sum(node.labels is not None for node in nodes),
+        "edges": story.edges,
+        "splits": [node.split for node in nodes],
+        "labels": [node.labels or [UNLABELLED] * len(reading.labels) for node in nodes],
+    }
+
+
+class StoryHoldOut(HoldOut):
+    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+        reading, name = preprocessor.design.reading, ", ".join(data.train)
+        train = for_role(packed.train, "train", reading, name)
+        valid = None if packed.valid is None else for_role(packed.valid, "valid", reading, ", ".join(data.valid))
+        test = None if packed.test is None else for_role(packed.test, "test", reading, ", ".join(data.test))
+        if data.hold_out and {"train", "dev"} <= _partitions(packed.train, reading.task):
+            valid = for_role(packed.train, "valid", reading, name, from_training_files=True)
+        elif data.hold_out:
+            train, valid = split_off(train)
+            announce_held_out(train, valid, "stories")
+        for split, store in (("validation", valid), ("test", test)):
+            if store is not None and (shared := np.isin(_column(store, "key"), _column(train, "key")).sum()):
+                say(f"warning: {shared:,} of the {len(store):,} {split} stories are also training stories")
+        return Splits(train, valid, test)
+
+
+def split_off(store: jl.Store) -> tuple[jl.Store, jl.Store]:
+    """The stories as (train, valid), with at least one on each side."""
+    for share in _HELD_OUT_SHARES if len(store) > 1 else ():
+        train, valid = held_out(store, min(share, _MOST_HELD_OUT / len(store)))
+        if len(train) and len(valid):
+            return train, valid
+    raise jl.JaglineError(f"there are too few stories, {len(store)}, to hold some out; pass --valid, or --epochs")
+
+
+def for_role(store: Any, role: Role, reading: Reading, name: str, *, from_training_files: bool = False) -> Any:
+    """The stories that have the task's labels and, where the files name several partitions, are in the role's.
+
+    Stories with no partition are kept too, except `from_training_files`, where they are already trained on.
+    """
+    task = reading.task
+    usable = _usable(store, task)
+    if not usable.any():
+        raise jl.JaglineError(
+            f"no story in {name} has {task} labels. A table needs a row for each sentence and character, with a "
+            f"column of 0 and 1 for each of {', '.join(reading.labels)}, or a column `labels` of names. Stories "
+            "without labels can be predicted, or used with --task link or sentiment"
+        )
+    if not usable.all():
+        say(f"left out {(~usable).sum():,} stories of {name} that have no {task} labels")
+    present = _partitions(store, task)
+    chosen = next((each for each in _PARTITIONS[role] if each in present), None) if len(present) > 1 else None
+    partitions = []
+    if chosen is not None:
+        partitions = [chosen] if from_training_files else [chosen, ""]
+        usable &= np.isin(_column(store, "partition"), partitions)
+        say(f"{role}: the {usable.sum():,} stories of the {chosen} partition of {name}")
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch in store.batches():
+            yield batch.filter(usable[start : start + len(batch)])
+            start += len(batch)
+
+    if usable.all():
+        return store
+    return derived(store, "the stories for one task and partition", batches, [task, partitions])
+
+
+def _column(store: jl.Store, name: str) -> np.ndarray:
+    return np.concatenate([batch[name].to_numpy(zero_copy_only=False) for batch in store.batches([name])])
+
+
+def _usable(store: jl.Store, task: str) -> np.ndarray:
+    return np.ones(len(store), bool) if task == "link" else _column(store, "labelled") > 0
+
+
+def _partitions(store: jl.Store, task: str) -> set[str]:
+    return set(_column(store, "partition")[_usable(store, task)]) - {""}
+
+
+def generate(folder: Path, options: Options, rows: int | None) -> list[Path]:
+    """Stories of five sentences and two characters, with one label for each pair."""
+    labels = LABELS.get(options.task or "plutchik", ()) if options.labels is None else own_labels(options.labels)
+    rng, path = random.Random(0), folder / "stories.jsonl"
+    with path.open("w") as file:
+        for story in range(rows or 500):
+            for line in range(1, 6):
+                sentence = " ".join([rng.choice(_CHARACTERS), *rng.choices(_WORDS, k=rng.randint(5, 12))]) + "."
+                for character in _CHARACTERS:
+                    node = {"story": story, "line": line, "sentence": sentence, "character": character}
+                    print(json.dumps(node | {"labels": rng.sample(labels, min(1, len(labels)))}), file=file)
+    return [path]

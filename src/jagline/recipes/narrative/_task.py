@@ -1,7 +1,9 @@
-"""The task: labels for a story's nodes, or its hidden edges, with thresholds that are chosen after training."""
+"""The task: labels for a story's nodes or its hidden edges, its training defaults, and its panels in a run's report."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,39 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
-from jagline.recipes import Data, Setup, Splits, Task
-from jagline.recipes.narrative._batches import AsGraph, needed_columns
-from jagline.recipes.narrative._defaults import parameter_groups, scoring_batch, training_defaults
-from jagline.recipes.narrative._model import NodeReader, StoryModel, loss_for, trained_model, with_vectors
-from jagline.recipes.narrative._scores import Decisions, decide, score, validation_scores
-from jagline.recipes.narrative._splits import for_role
-from jagline.recipes.narrative._thresholds import choose_and_save_thresholds, saved_thresholds
+from jagline.recipes import Data, Setup, Splits, Task, Training
+from jagline.recipes._text import shortened
+from jagline.recipes.narrative._design import Design
+from jagline.recipes.narrative._graph import RELATIONS
+from jagline.recipes.narrative._model import (
+    AsGraph,
+    NodeReader,
+    StoryModel,
+    loss_for,
+    needed_columns,
+    trained_model,
+    with_vectors,
+)
+from jagline.recipes.narrative._options import Options
+from jagline.recipes.narrative._preprocessor import UNLABELLED, count_entries, for_role, scoring_batch
+from jagline.recipes.narrative._scores import (
+    Decisions,
+    choose_and_save_thresholds,
+    decide,
+    saved_thresholds,
+    score,
+    validation_scores,
+)
+from jagline.recipes.panels import Graph, Panel, Sample
 from jagline.util._messages import say
 
 _ROWS_AT_ONCE = 1 << 16
 _NODE_COLUMNS = {"story": pa.string(), "line": pa.int32(), "sentence": pa.string(), "character": pa.string()}
+
+
+_STORIES, _ROWS_TRIED = 2, 32
+_USUAL_NODES, _MOST_NODES, _MOST_COLUMNS = 8, 20, 6
+_LONGEST_SENTENCE = 300
 
 
 class StoryTask(Task):
@@ -103,4 +127,85 @@ def _nodes(batch: pa.RecordBatch) -> pa.Table:
     stories = batch["story"].take(pc.list_parent_indices(batch["line"]))
     return pa.table(
         {"story": stories} | {name: batch[name].flatten() for name in batch.schema.names if name != "story"}
+    )
+
+
+def training_defaults(design: Design, train: jl.Store) -> Training:
+    nodes = count_entries(train, "line")
+    # Larger sets take larger steps; small ones are gone through more often, to reach a useful number of steps.
+    step_nodes = (192 if design.freeze else 72) * min(8.0, max(1.0, math.sqrt(nodes / 15_000)))
+    batch_size = max(1, round(step_nodes * len(train) / nodes))
+    steps = math.ceil(len(train) / batch_size)
+    usual = 12 if design.freeze else 2
+    return Training(
+        optimizer="adamw",
+        lr=1e-3,
+        weight_decay=0.01,
+        schedule="linear",
+        warmup=0.06,
+        clip=1.0,
+        batch_size=batch_size,
+        epochs=max(min(usual, math.ceil(20_000 / steps)), math.ceil(200 / steps)),
+        valid_every_epochs=min(max(steps, 25), 2000) / steps,
+        valid_batch_size=scoring_batch(train),
+        patience=5 if design.freeze else 3,
+    )
+
+
+def parameter_groups(model: StoryModel, rate: float, *, options: Options, width: int) -> list[dict[str, Any]]:
+    encoder_factor = options.encoder_lr_factor or min(0.2, 0.2 * (384 / width) ** 2)
+    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for name, parameter in trained if name.startswith("reader.") == in_encoder], "lr": own}
+        for in_encoder, own in ((False, rate), (True, rate * encoder_factor))
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def panels(sample: Sample) -> Iterator[Panel]:
+    design = Design.of_run(sample.run)
+    tried = sample.pick(_ROWS_TRIED)
+    sizes = jl.take(sample.store, tried, columns=["line", "labelled"])
+    order = np.lexsort((np.abs(sizes["line"].lengths.numpy() - _USUAL_NODES), sizes["labelled"].numpy() == 0))
+    for row in tried[order[:_STORIES]].tolist():
+        story = sample.store[row]
+        captions = [""] * len(story["line"]) if design.reading.task == "link" else _captions(sample, row, design)
+        yield _graph(story, captions)
+
+
+def _captions(sample: Sample, row: int, design: Design) -> list[str]:
+    """For each node, its predicted labels and any true ones."""
+    output, reading = sample.predict([row], transform=AsGraph(design)), design.reading
+    chosen = decide(output["logits"].numpy(), saved_thresholds(sample.run, reading), reading.task)
+
+    def listed(flags: np.ndarray) -> str:
+        return ", ".join(compress(reading.labels, flags)) or "none"
+
+    return [
+        f"\npredicted: {listed(predicted)}" + ("" if UNLABELLED in true else f"\ntrue: {listed(true)}")
+        for predicted, true in zip(chosen, output["labels"].numpy(), strict=True)
+    ]
+
+
+def _graph(story: dict[str, Any], captions: Sequence[str]) -> Graph:
+    lines, characters = story["line"][:_MOST_NODES], story["character"][:_MOST_NODES]
+    sentences = dict(zip(lines, story["sentence"], strict=False))
+    rows, usual_columns = list(sentences), list(dict.fromkeys(characters))
+    places: list[tuple[int, int]] = []
+    for line, character in zip(lines, characters, strict=True):
+        row, column = rows.index(line), usual_columns.index(character) % _MOST_COLUMNS
+        while (row, column) in places:
+            column += 1
+        places.append((row, column))
+    edges = sorted(np.reshape(story["edges"], (-1, 3)).tolist(), key=lambda edge: edge[1])
+    cut = f" These are the first {len(lines)} of {len(captions):,} nodes." if len(lines) < len(captions) else ""
+    return Graph(
+        title=f"Story {story['story']}",
+        note=f"A node is a character in a sentence.{cut}",
+        rows=[shortened(text, _LONGEST_SENTENCE) for text in sentences.values()],
+        nodes=[
+            (row, column, (character or "(nobody)") + caption)
+            for (row, column), character, caption in zip(places, characters, captions, strict=False)
+        ],
+        edges=[(source, target, RELATIONS[kind]) for source, kind, target in edges if max(source, target) < len(lines)],
     )
