@@ -1,4 +1,6 @@
-"""What the recipes on text share: telling tables from prose, lists in cells, sentences, and Hugging Face encoders."""
+"""What `bertsum`, `narrative` and `classify` share: tables or prose, lists in cells, sentences, stores and encoders."""
+
+from __future__ import annotations
 
 import json
 import os
@@ -9,9 +11,12 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
+import jagline as jl
 from jagline.features._samples import matches
 from jagline.features._spelling import Spelling
 from jagline.formats._chunk import Chunk, column_key, is_list
@@ -20,7 +25,10 @@ from jagline.formats._input_file import InputFile, first_lines
 from jagline.formats._json import parse_json
 from jagline.formats._raw_input import Source
 from jagline.formats._tables import is_typed_table
+from jagline.loading._derived import AnyStore, derived
+from jagline.loading._memory_store import MemoryStore
 from jagline.util._errors import JaglineError, import_extra
+from jagline.util._files import require_version
 
 ENCODER = "encoder"  # the folder with an encoder's configuration and tokenizer, in a run or a packed store
 IF_PROSE = "A text file with a tab, or a comma and no space, in every line is a table; for prose, put spaces there"
@@ -138,11 +146,37 @@ def shortened(sentence: str, characters: int) -> str:
     return sentence if len(sentence) <= characters else sentence[:characters] + "…"
 
 
+def saved_settings(owner: jl.Store | jl.Run, recipe: str, version: int) -> dict[str, Any]:
+    """What a recipe keeps in a store's metadata or a run's settings. Another recipe or a newer version is refused."""
+    if isinstance(owner, jl.Run) and owner.settings.get("recipe") != recipe:
+        raise JaglineError(f"{owner.url or owner.path} is not a run of the {recipe} recipe")
+    saved = owner.settings["setup"] if isinstance(owner, jl.Run) else owner.metadata
+    require_version(owner.path, recipe, saved["version"], version)
+    return {name: value for name, value in saved.items() if name != "version"}
+
+
+def rows_where(store: AnyStore, mask: np.ndarray, what: str) -> AnyStore:
+    """The store's rows for which `mask` is true, as a store in the cache. `what` describes them."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch in store.batches():
+            yield batch.filter(mask[start : start + len(batch)])
+            start += len(batch)
+
+    return store if mask.all() else derived(store, what, batches, xxhash.xxh3_128_hexdigest(mask.tobytes()))
+
+
+def count_entries(store: jl.Store | MemoryStore, column: str) -> int:
+    """The number of entries in all of a column's lists."""
+    return sum(len(batch[column].flatten()) for batch in store.batches([column]))
+
+
 class Encoder:
     """An encoder's name on a model hub, or its folder. No code that comes with a model is ever run.
 
-    `save` writes the configuration and the tokenizer. An `Encoder` of that folder builds the same model offline, and a
-    run's own weights then fill it.
+    `save` writes the configuration and the tokenizer into a run or a store. From there `load` builds the same model
+    offline, and a run's own weights then fill it.
     """
 
     DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"
@@ -150,24 +184,30 @@ class Encoder:
     def __init__(self, source: str | Path) -> None:
         self.source = str(source)
         self._library = import_extra("transformers", "text")
-        self.config = self._load(self._library.AutoConfig)
-        self.tokenizer = self._load(self._library.AutoTokenizer)
+        self.config = self._pretrained(self._library.AutoConfig)
+        self.tokenizer = self._pretrained(self._library.AutoTokenizer)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers makes one up if it finds none
             raise JaglineError(f"the encoder {self.source!r} has no vocabulary; put its tokenizer's files beside it")
+
+    @classmethod
+    def load(cls, owner: jl.Store | jl.Run) -> Encoder:
+        if not (owner.path / ENCODER).is_dir():
+            raise JaglineError(f"{owner.path} has no {ENCODER} folder, so it is not a whole store or run")
+        return cls(owner.path / ENCODER)
 
     def model(self, *, pretrained: bool) -> Any:
         """The encoder in float32 and in training mode, with its published weights or with random ones."""
         if not pretrained:
             return self._library.AutoModel.from_config(self.config, dtype="float32", trust_remote_code=False).train()
-        with _without_bars(self._library.logging), _without_conversion():
-            return self._load(self._library.AutoModel, dtype="float32", use_safetensors=True).train()
+        with _without_bars_or_conversion(self._library.logging):
+            return self._pretrained(self._library.AutoModel, dtype="float32", use_safetensors=True).train()
 
     def save(self, folder: Path) -> None:
         """Write the configuration and the tokenizer, without weights."""
-        self.config.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        self.config.save_pretrained(folder / ENCODER)
+        self.tokenizer.save_pretrained(folder / ENCODER)
 
-    def _load(self, kind: Any, **options: Any) -> Any:
+    def _pretrained(self, kind: Any, **options: Any) -> Any:
         try:
             return kind.from_pretrained(self.source, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
@@ -185,24 +225,15 @@ class Encoder:
 
 
 @contextmanager
-def _without_conversion() -> Iterator[None]:
-    """Otherwise transformers asks the hub to convert .bin weights, and loads that unreviewed revision."""
-    earlier = os.environ.get(_NO_CONVERSION)
-    os.environ[_NO_CONVERSION] = "1"
+def _without_bars_or_conversion(logging: Any) -> Iterator[None]:
+    """Hide transformers' progress bars, and keep it from having the hub convert .bin weights, which nobody reviewed."""
+    earlier, os.environ[_NO_CONVERSION] = os.environ.get(_NO_CONVERSION), "1"
+    hook = logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
     try:
         yield
     finally:
+        logging.set_tqdm_hook(hook)
         if earlier is None:
             os.environ.pop(_NO_CONVERSION, None)
         else:
             os.environ[_NO_CONVERSION] = earlier
-
-
-@contextmanager
-def _without_bars(logging: Any) -> Iterator[None]:
-    """Hide the library's own progress bars. Those of downloads are the hub's, and stay."""
-    earlier = logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(earlier)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
+from jagline.recipes._text import ENCODER
 from jagline.recipes.bertsum._model import LstmHead, has_intervals, sentences_and_windows
 from jagline.recipes.bertsum._packing import CUES
-from jagline.recipes.bertsum._preprocessor import ENCODER
 from jagline.recipes.bertsum._task import SELECTION
 
 _TOKENS, _SENTENCES = ("windows", "tokens"), ("documents", "sentences")

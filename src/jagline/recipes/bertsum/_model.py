@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jagline as jl
 from jagline.recipes import Training
+from jagline.recipes._text import count_entries
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import CUES
 
@@ -196,8 +196,7 @@ def _sinusoids(count: int, width: int, device: torch.device) -> Tensor:
 
 def training_defaults(train: jl.Store, options: Options, width: int) -> Training:
     """The training settings that suit the number of documents and the encoder's width."""
-    rows = len(train)
-    tokens = sum(pc.sum(pc.list_value_length(batch["tokens"])).as_py() or 0 for batch in train.batches(["tokens"]))
+    rows, tokens = len(train), count_entries(train, "tokens")
     documents = min(max(math.sqrt(rows) / 8, 4), 32)
     most_tokens = 8192 * 384 // width  # about 6 GB of activations
     return Training(

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -240,16 +240,22 @@ def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
     return cues
 
 
-def numbered(documents: Iterable[Document]) -> Iterator[Document]:
-    """The documents, where one without an id gets its number, from 1."""
-    for number, document in enumerate(documents, 1):
-        yield replace(document, id=document.id or str(number))
+def no_gaps() -> Gaps:
+    return {kind: {"count": 0, "places": []} for kind in _GAPS}
 
 
-def document_batches(documents: Iterable[Document], packing: Packing, layout: Layout) -> Iterator[pa.RecordBatch]:
-    """Every document gets a row."""
+def document_batches(
+    documents: Iterable[Document], packing: Packing, layout: Layout, gaps: Gaps
+) -> Iterator[pa.RecordBatch]:
+    """A row for every document, made on all cores. Documents that lack something are added to `gaps` as they go by."""
     done, shown = 0, time.monotonic()
-    for batch in _in_order(partial(as_rows, packing=packing, layout=layout), _tasks(documents)):
+    for batch, places in _in_order(partial(_rows_and_places, packing=packing, layout=layout), _tasks(documents)):
+        for where, row in zip(places, batch.select(["reference", "eligible", "lengths"]).to_pylist(), strict=True):
+            scored = len(row["lengths"])
+            found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
+            for gap in (gaps[kind] for kind in gaps if found[kind]):
+                gap["count"] += 1
+                gap["places"] = [*gap["places"], where][:_PLACES_KEPT]
         done += len(batch)
         if time.monotonic() - shown > _PROGRESS_SECONDS:
             say_progress(f"packing: {done:,} documents so far")
@@ -259,30 +265,8 @@ def document_batches(documents: Iterable[Document], packing: Packing, layout: La
         yield pa.RecordBatch.from_pylist([], SCHEMA)
 
 
-def no_gaps() -> Gaps:
-    return {kind: {"count": 0, "places": []} for kind in _GAPS}
-
-
-def counting_gaps(
-    documents: Iterable[Document], packing: Packing, layout: Layout, gaps: Gaps
-) -> Iterator[pa.RecordBatch]:
-    """As `document_batches`, and adds to `gaps` as the rows go by."""
-    places: deque[str] = deque()  # of the documents that have been read, and whose rows are yet to come
-
-    def noting_places() -> Iterator[Document]:
-        for document in documents:
-            places.append(document.where)
-            yield document
-
-    for batch in document_batches(noting_places(), packing, layout):
-        for row in batch.select(["reference", "eligible", "lengths"]).to_pylist():
-            where, scored = places.popleft(), len(row["lengths"])
-            found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
-            for gap in (gaps[kind] for kind in gaps if found[kind]):
-                gap["count"] += 1
-                if len(gap["places"]) < _PLACES_KEPT:
-                    gap["places"].append(where)
-        yield batch
+def _rows_and_places(documents: list[Document], packing: Packing, layout: Layout) -> tuple[pa.RecordBatch, list[str]]:
+    return as_rows(documents, packing, layout), [document.where for document in documents]
 
 
 def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:

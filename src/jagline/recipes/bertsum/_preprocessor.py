@@ -5,6 +5,7 @@ import json
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +14,11 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import write_table
-from jagline.loading._derived import derived, joined_stores
+from jagline.loading._derived import AnyStore, derived, joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
-from jagline.recipes._text import ENCODER, Encoder, has_own_columns
+from jagline.recipes._text import Encoder, has_own_columns, rows_where, saved_settings
 from jagline.recipes.bertsum._documents import Document, lists_by_split, read_documents
 from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
 from jagline.recipes.bertsum._packing import (
@@ -25,14 +26,11 @@ from jagline.recipes.bertsum._packing import (
     VERSION,
     Layout,
     as_rows,
-    counting_gaps,
     document_batches,
     has_summary,
     no_gaps,
-    numbered,
     report_gaps,
 )
-from jagline.util._files import require_version
 from jagline.util._messages import say
 
 _MOST_SENTENCES_IN_WINDOWS = 5000
@@ -63,9 +61,10 @@ class DocumentPreprocessor(Preprocessor):
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self:
         options, stores = source.options, _checked_stores(source)
         if like is not None:
-            earlier = _run_setup(like) if isinstance(like, jl.Run) else _checked(like, like.metadata)
-            named = f"{'--like' if source.packing else '--init'} {like.url or like.path}"
-            options = _with_encoder_of(options, earlier, named)
+            options = _with_choices_of(options, earlier := saved_settings(like, "bertsum", VERSION))
+            if options.encoder != earlier.get("encoder", options.encoder):
+                named = f"{'--like' if source.packing else '--init'} {like.url or like.path}"
+                raise jl.JaglineError(f"{named} has the encoder {earlier['encoder']!r}; leave out --encoder")
         elif stores:
             options = _with_choices_of(options, stores[0].metadata)
         return cls._of(options, resumed or like)
@@ -73,46 +72,42 @@ class DocumentPreprocessor(Preprocessor):
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:
         assert isinstance(owner, jl.Run)  # training always inherits
-        earlier = _run_setup(owner)
+        earlier = saved_settings(owner, "bertsum", VERSION)
         packing, trained = Packing(**earlier["packing"]), Options(**owner.settings["options"])
         most = options.max_sentences or (_MOST_SENTENCES_IN_WINDOWS if options.windows else packing.max_sentences)
         packing = replace(packing, windows=packing.windows or options.windows, max_sentences=most)
         names = {name: getattr(options, name) or getattr(trained, name) for name in _NAMING_OPTIONS}
-        return cls(earlier["encoder"], _kept_encoder(owner), packing, Inputs(**names))
+        return cls(earlier["encoder"], Encoder.load(owner), packing, Inputs(**names))
 
     @classmethod
     def _of(cls, options: Options, encoder_owner: jl.Store | jl.Run | None) -> Self:
         name = options.encoder or Encoder.DEFAULT
-        encoder = Encoder(name) if encoder_owner is None else _kept_encoder(encoder_owner)
-        return cls(
-            name, encoder, Packing.of(options), Inputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
-        )
+        encoder = Encoder(name) if encoder_owner is None else Encoder.load(encoder_owner)
+        inputs = Inputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
+        return cls(name, encoder, Packing.of(options), inputs)
 
     def save(self, folder: Path) -> None:
-        self.encoder.save(folder / ENCODER)
+        self.encoder.save(folder)
 
     @property
     def fingerprint(self) -> str:
         values = [self.row_settings, asdict(self.inputs), self.encoder.config.to_json_string()]
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
-    def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
-        return document_batches(self._documents(source), self.packing, self.layout)
-
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         """The metadata counts the documents that are empty, have no summary or were cut, and names the first few."""
-        gaps = no_gaps()
+        gaps, documents = no_gaps(), self._documents(source)
+        if not (first := list(islice(documents, 1))) and source.packing:
+            raise jl.JaglineError(f"{source.name} holds no documents")
+        batches = document_batches(chain(first, documents), self.packing, self.layout, gaps)
         metadata = {**metadata, **self.row_settings, "encoder": self.encoder_name, "gaps": gaps}
-        batches = counting_gaps(self._documents(source), self.packing, self.layout, gaps)
-        store = jl.write(
-            out, _not_empty(batches, source.name) if source.packing else batches, overwrite=True, metadata=metadata
-        )
+        store = jl.write(out, batches, overwrite=True, metadata=metadata)
         if source.packing:
             report_gaps(store, "empty")
         return store
 
     def in_memory(self, source: Source) -> MemoryStore:
-        """In this process, where `encode` may start others."""
+        """The rows are made in this process, whereas `write` may start others."""
         return MemoryStore([as_rows(list(self._documents(source)), self.packing, self.layout)])
 
     def reuse(self, source: Source) -> jl.Store | None:
@@ -137,16 +132,9 @@ class DocumentPreprocessor(Preprocessor):
         return {"version": VERSION, "packing": packing, "tokenizer": self.layout.fingerprint}
 
     def _documents(self, source: Source) -> Iterator[Document]:
-        return numbered(_stored_documents(source) if source.stores else read_documents(source, self.inputs))
-
-
-def _not_empty(batches: Iterator[pa.RecordBatch], name: str) -> Iterator[pa.RecordBatch]:
-    count = 0
-    for batch in batches:
-        count += len(batch)
-        yield batch
-    if not count:
-        raise jl.JaglineError(f"{name} holds no documents")
+        """The source's documents, where one without an id gets its number, from 1."""
+        documents = _stored_documents(source) if source.stores else read_documents(source, self.inputs)
+        return (replace(each, id=each.id or str(number)) for number, each in enumerate(documents, 1))
 
 
 def _stored_documents(source: Source) -> Iterator[Document]:
@@ -165,17 +153,9 @@ def _with_choices_of(options: Options, earlier: dict[str, Any]) -> Options:
     return replace(options, **{name: theirs[name] for name in untouched if name in theirs})
 
 
-def _with_encoder_of(options: Options, earlier: dict[str, Any], owner: str) -> Options:
-    """As `_with_choices_of`, and any other encoder than the earlier one is refused."""
-    options = _with_choices_of(options, earlier)
-    if options.encoder != earlier.get("encoder", options.encoder):
-        raise jl.JaglineError(f"{owner} has the encoder {earlier['encoder']!r}; leave out --encoder")
-    return options
-
-
 def _checked_stores(source: Source) -> list[jl.Store]:
     for store in source.stores:
-        _checked(store, store.metadata)
+        saved_settings(store, "bertsum", VERSION)
         if source.options.mapping is not None:
             raise jl.JaglineError(
                 f"--mapping picks among .story files, and {store.url or store.path} is a store; give it to pack"
@@ -183,24 +163,7 @@ def _checked_stores(source: Source) -> list[jl.Store]:
     return list(source.stores)
 
 
-def _run_setup(run: jl.Run) -> dict[str, Any]:
-    if run.settings.get("recipe") != "bertsum":
-        raise jl.JaglineError(f"{run.url or run.path} is not a bertsum run")
-    return _checked(run, run.settings["setup"])
-
-
-def _checked(owner: jl.Store | jl.Run, settings: dict[str, Any]) -> dict[str, Any]:
-    require_version(owner.path, "bertsum", settings["version"], VERSION)
-    return settings
-
-
-def _kept_encoder(owner: jl.Store | jl.Run) -> Encoder:
-    if not (owner.path / ENCODER).is_dir():
-        raise jl.JaglineError(f"{owner.path} has no {ENCODER} folder, so it is not a whole bertsum store or run")
-    return Encoder(owner.path / ENCODER)
-
-
-class DocumentHoldOut(HoldOut):
+class DocumentHoldOut(HoldOut[DocumentPreprocessor]):
     noun = "documents"
 
     def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
@@ -214,7 +177,7 @@ class DocumentHoldOut(HoldOut):
             sources[role] = replace(source, options=replace(source.options, mapping=mapping))
         return sources
 
-    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+    def splits(self, packed: Splits, data: Data, preprocessor: DocumentPreprocessor) -> Splits:
         for store, paths in ((packed.train, data.train), (packed.valid, data.valid), (packed.test, data.test)):
             if store is not None:
                 require_summaries(store, ", ".join(paths or data.train))
@@ -229,7 +192,7 @@ class DocumentHoldOut(HoldOut):
         return min(wanted / rows, 0.25)
 
 
-def require_summaries(store: Any, name: str) -> None:
+def require_summaries(store: jl.Store | MemoryStore, name: str) -> None:
     """Refuse input that has no summary at all, and name the documents that lack a summary or a text."""
     if not has_summary(store).any():
         raise jl.JaglineError(
@@ -240,11 +203,8 @@ def require_summaries(store: Any, name: str) -> None:
     report_gaps(store, "empty", "unlabelled")
 
 
-def with_summaries(store: Any) -> Any:
-    def batches() -> Iterator[pa.RecordBatch]:
-        return (batch.filter(pc.not_equal(batch["reference"], "")) for batch in store.batches())
-
-    return store if has_summary(store).all() else derived(store, "the documents that have a summary", batches)
+def with_summaries(store: AnyStore) -> AnyStore:
+    return rows_where(store, has_summary(store), "the documents that have a summary")
 
 
 def for_training(store: jl.Store, packing: Packing, name: str) -> jl.Store:

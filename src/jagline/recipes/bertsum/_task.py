@@ -15,7 +15,7 @@ from torch import nn
 import jagline as jl
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task
-from jagline.recipes._text import shortened
+from jagline.recipes._text import rows_where, shortened
 from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer, parameter_groups, training_defaults
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, has_summary, report_gaps
@@ -45,7 +45,7 @@ class Summarisation(Task):
         self.blocking = options.blocking == "trigram"
         self._language = preprocessor.packing.language
         if run is not None:
-            self.count = scoring.sentences or options.sentences or saved_count(run)
+            self.count = scoring.sentences or options.sentences or _saved_count(run)
             self.blocking = (scoring.blocking or options.blocking) == "trigram"
 
     def build_model(self, *, pretrained: bool = False) -> nn.Module:
@@ -57,7 +57,7 @@ class Summarisation(Task):
         train = for_training(splits.train, packing, ", ".join(data.train))
         width = self.preprocessor.encoder.config.hidden_size
         finish = partial(
-            choose_and_save_count, splits=splits, language=self._language, blocking=self.blocking, device=data.device
+            _choose_and_save_count, splits=splits, language=self._language, blocking=self.blocking, device=data.device
         )
         return Setup(
             # An earlier run's weights replace the published ones, which then need not be fetched.
@@ -78,7 +78,7 @@ class Summarisation(Task):
         )
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        store = encoded.store
+        store: Any = encoded.store
         if isinstance(store, jl.Store) and store.path.parent == scorer.run.path:
             # The run's own test split was packed in training, and --windows or --max-sentences ask for other rows.
             store = scorer.encode(store, labelled=True).store
@@ -127,15 +127,17 @@ def _validation_scores(
     return {"loss": loss} | rouge.mean((document.reference for document in documents), chosen) | {"sentences": count}
 
 
-def choose_and_save_count(
+def _choose_and_save_count(
     run: jl.Run, model: SentenceScorer, *, splits: Splits, language: str, blocking: bool, device: str
 ) -> None:
+    """After training, choose how many sentences a summary has, and keep that in the run."""
     store, name = (splits.train, "training") if splits.valid is None else (splits.valid, "validation")
     usable = np.flatnonzero(has_summary(store))
     most = _CHOOSING_DOCUMENTS if splits.valid is not None else _CHOOSING_DOCUMENTS // 10
-    rows = usable[:: math.ceil(len(usable) / most)].tolist()
-    scores = jl.predict(model, _Rows(store, rows), batch_size=SCORING_BATCH, device=device)
-    documents = list(scored_documents(jl.take(store, rows), scores))
+    rows = usable[:: math.ceil(len(usable) / most)]
+    sample = rows_where(store, np.isin(np.arange(len(store)), rows), "the documents that choose a summary's length")
+    scores = jl.predict(model, sample, batch_size=SCORING_BATCH, device=device)
+    documents = list(scored_documents(jl.take(store, rows, columns=TEXT_COLUMNS), scores))
     count, tried = choose_count(documents, rouge_for(language), blocking=blocking)
     content = {"format": "jagline-selection", "version": VERSION, "sentences": count, "rouge1": tried}
     write_json(run.path / SELECTION, content)
@@ -144,7 +146,8 @@ def choose_and_save_count(
     say(f"summaries have {length}; ROUGE-1 on {len(rows):,} {name} documents was {table}")
 
 
-def saved_count(run: jl.Run) -> int:
+def _saved_count(run: jl.Run) -> int:
+    """The number of sentences that the run chose, or its best validation's if it is unfinished."""
     if not (run.path / SELECTION).exists():
         count = int(run.metrics.get("sentences", _USUAL_COUNT))
         say(f"{run.url or run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
@@ -155,39 +158,21 @@ def saved_count(run: jl.Run) -> int:
     return count
 
 
-class _Rows:
-    """Some of a store's rows, as a Dataset."""
-
-    def __init__(self, store: jl.Store, rows: list[int]) -> None:
-        self._store, self._rows = store, rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> int:
-        return self._rows[index]
-
-    def collate(self, rows: list[int]) -> dict[str, Any]:
-        return jl.take(self._store, rows, columns=MODEL_COLUMNS)
-
-
 def panels(sample: Sample) -> Iterator[Panel]:
     options = Options(**sample.run.settings["options"])
-    count = options.sentences or saved_count(sample.run)
+    count = options.sentences or _saved_count(sample.run)
     tried = sample.pick(_ROWS_TRIED)
     rows = tried[jl.take(sample.store, tried, columns=["trainable"])["trainable"].numpy()][:_ARTICLES]
     rows = rows if len(rows) else tried[:_ARTICLES]
     batch = jl.take(sample.store, rows, columns=["id", *TEXT_COLUMNS])
     for row, name, document in zip(rows, batch["id"], scored_documents(batch, sample.predict(rows)), strict=True):
         chosen = document.best(count, blocking=options.blocking == "trigram")
-        reference = [
-            (shortened(line, _LONGEST_SENTENCE), 0) for line in document.reference.splitlines()[:_MOST_SENTENCES]
-        ]
+        reference = [(shortened(line, _LONGEST_SENTENCE), 0) for line in document.reference.splitlines()]
         yield MarkedText(
             title=f"Article {name or row + 1}",
             note=f"The summary is marked. The model scored {len(document.scores):,} of the article's "
             f"{len(document.sentences):,} sentences.",
-            texts={"Text": list(_marked(document, chosen)), "Reference": reference},
+            texts={"Text": list(_marked(document, chosen)), "Reference": reference[:_MOST_SENTENCES]},
         )
 
 

@@ -15,7 +15,8 @@ import jagline as jl
 from jagline.formats import input_files, write_table
 from jagline.loading._derived import joined_stores
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Preprocessor, Source
+from jagline.recipes import Data, HoldOut, Preprocessor, Source
+from jagline.recipes._text import saved_settings
 from jagline.recipes.classify._options import Options
 from jagline.recipes.classify._reading import (
     VERSION,
@@ -28,9 +29,9 @@ from jagline.recipes.classify._reading import (
 )
 from jagline.recipes.classify._rows import Encoding, Form, ReadSettings, labels_in
 from jagline.util._errors import import_extra
-from jagline.util._files import require_version
 from jagline.util._messages import say
 
+_MOST_HELD_OUT = 10_000
 _TEST_FILE = re.compile(r"/(test|t10k)[/_.-][^/]*(/[^/]*)?$")
 
 _CLASSES = 10
@@ -130,6 +131,17 @@ class ExamplePreprocessor(Preprocessor):
         return f"{len(store):,} {self.form.describe()}, in {len(labels_in(store)):,} classes"
 
 
+class RowHoldOut(HoldOut[ExamplePreprocessor]):
+    def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
+        """The packed rows are divided. The vocabulary and the pixel statistics are learnt after that, by the task."""
+        return given
+
+    def share_of(self, rows: int) -> float:
+        if rows < 10:
+            return 0  # which is refused as too few
+        return 0.25 if rows < 200 else min(0.1, _MOST_HELD_OUT / rows)
+
+
 def _chosen_form(options: Options) -> Form:
     return Form(
         kind="text" if options.text_column else None,
@@ -142,8 +154,7 @@ def _chosen_form(options: Options) -> Form:
 
 
 def _form_of(store: jl.Store) -> Form:
-    require_version(store.path, "classify", store.metadata["version"], VERSION)
-    return Form.from_json(store.metadata["form"])
+    return Form.from_json(saved_settings(store, "classify", VERSION)["form"])
 
 
 def _training_classes(store: jl.Store, source: Source) -> list[str]:
@@ -179,10 +190,8 @@ def _warn_of_test_files(path: str) -> None:
 
 
 def generate(folder: Path, options: Options, rows: int | None) -> list[Path]:
-    return [write_examples(folder, options.model, rows)]
-
-
-def write_examples(folder: Path, model: str, rows: int | None) -> Path:
+    """Random images or texts of the shape that each reference model is known for, for `bench`."""
+    model = options.model
     generator = np.random.default_rng(0)
     labels = np.arange(rows or (256 if model == "resnet50" else 2000)) % _CLASSES
     if model == "lstm":
@@ -190,10 +199,10 @@ def write_examples(folder: Path, model: str, rows: int | None) -> Path:
             " ".join(f"w{word:.0f}" for word in 5000 ** generator.random(generator.integers(20, 400))) for _ in labels
         ]
         write_table(folder / "texts.csv", [{"text": texts, "label": labels}])
-        return folder / "texts.csv"
+        return [folder / "texts.csv"]
     shape = {"resnet50": (256, 256, 3), "resnet32": (32, 32, 3), "vgg16": (32, 32, 3)}.get(model, (28, 28))
     for number, label in enumerate(labels):
         (folder / str(label)).mkdir(exist_ok=True)
         image = import_extra("PIL.Image", "images").fromarray(generator.integers(256, size=shape, dtype=np.uint8))
         image.save(folder / str(label) / f"{number}.png", compress_level=0)
-    return folder
+    return [folder]

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, compress, takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -352,7 +353,7 @@ def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings:
         whole, values = lengths == count, np.zeros((len(chunk), count))
         chunk.reject(~whole & ~blank, lambda row: f"{name} has {lengths[row]} pixels, and other rows have {count}")
         values[whole] = parse_numbers(lists.filter(whole).flatten(), "unknown").values.reshape(whole.sum(), count)
-        unread = np.isnan(values)
+        unread: Any = np.isnan(values)
         chunk.reject(unread.any(1), lambda row: f"{name} has {lists[row][unread[row].argmax()].as_py()!r} for a pixel")
         note_columns(chunk, settings, [name, label])
         return values

@@ -16,13 +16,11 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
-from jagline.recipes import Data, HoldOut, Setup, Splits, Task, Training
+from jagline.recipes import Data, Setup, Splits, Task, Training
 from jagline.recipes.classify._model import SMALL_SIDE, ImageNetwork, TextNetwork, Transform, input_size
 from jagline.recipes.classify._rows import Encoding, Form
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.util._messages import say
-
-_MOST_HELD_OUT = 10_000
 
 _RESNET = Training(optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=1e-4, warmup=0.02, schedule="cosine")
 _DEFAULTS = {
@@ -37,17 +35,6 @@ _SCORED_PIXELS = 1 << 18
 
 _BATCHES = 8  # larger images come in smaller batches, so this bounds the work
 _MOST_CLASSES = 20
-
-
-class RowHoldOut(HoldOut):
-    def sources(self, given: dict[str, Any], data: Data) -> dict[str, Any]:
-        """The packed rows are divided. The vocabulary and the pixel statistics are learnt after that, by the task."""
-        return given
-
-    def share_of(self, rows: int) -> float:
-        if rows < 10:
-            return 0  # which is refused as too few
-        return 0.25 if rows < 200 else min(0.1, _MOST_HELD_OUT / rows)
 
 
 class Classification(Task):

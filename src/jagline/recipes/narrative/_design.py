@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -12,10 +11,9 @@ import xxhash
 import jagline as jl
 from jagline import JaglineError
 from jagline.formats._chunk import column_key
-from jagline.recipes._text import ENCODER, Encoder
+from jagline.recipes._text import Encoder, saved_settings
 from jagline.recipes.narrative._options import Options
 from jagline.util._errors import import_extra
-from jagline.util._files import require_version
 
 LABELS = {
     "plutchik": ("disgust", "surprise", "anger", "trust", "sadness", "anticipation", "joy", "fear"),
@@ -28,6 +26,7 @@ LABELS = {
     "sentiment": ("neutral", "positive", "negative"),
     "link": (),
 }
+UNLABELLED = -1  # in a store, in the place of each flag of a node that has no labels
 PRETRAINING = ("link", "sentiment")  # the tasks that need no labels in the input
 NODE_COLUMNS = ("story", "line", "sentence", "character")
 OTHER_SPELLINGS = {"independence": ("indep",)}
@@ -114,16 +113,8 @@ class Design:
 
     @classmethod
     def of_run(cls, run: jl.Run) -> "Design":
-        if run.settings.get("recipe") != "narrative":
-            raise jl.JaglineError(f"{run.url or run.path} is not a run of the narrative recipe")
-        saved = version_checked(run.settings["setup"], run.path)
+        saved = saved_settings(run, "narrative", VERSION)
         return cls(reading=Reading(**saved.pop("reading")), **saved)
-
-
-def version_checked(saved: dict[str, Any], owner: Path) -> dict[str, Any]:
-    """A store's metadata or a run's settings, without their version. A newer version is refused."""
-    require_version(owner, "narrative", saved["version"], VERSION)
-    return {name: value for name, value in saved.items() if name != "version"}
 
 
 def digest(value: Any) -> str:
@@ -135,7 +126,7 @@ def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tupl
 
     The exception is the task: a store's comes before the run's, and a pre-training run's is never taken.
     """
-    packed = {} if store is None else version_checked(store.metadata, store.path)
+    packed = {} if store is None else saved_settings(store, "narrative", VERSION)
     known: dict[str, Any] = {"encoder": Encoder.DEFAULT, "context": 2, "max_tokens": 160, "layers": 2, "dim": 128}
     known |= {"task": "plutchik", "labels": ()}
     own = packed.get("reading", {})
@@ -152,7 +143,7 @@ def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tupl
     if task == "custom" and not labels:
         raise jl.JaglineError("--task custom needs the names of its labels, as in --labels calm,tense")
 
-    encoder = Encoder(known["encoder"] if run is None else run.path / ENCODER)
+    encoder = Encoder(known["encoder"]) if run is None else Encoder.load(run)
     if getattr(encoder.config, "is_encoder_decoder", False):
         raise jl.JaglineError(f"{encoder.source} also has a decoder; --encoder takes a model such as BERT or RoBERTa")
     reading = Reading(

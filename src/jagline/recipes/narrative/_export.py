@@ -8,7 +8,7 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.recipes import OnnxForm, Port
-from jagline.recipes.narrative._design import ENCODER
+from jagline.recipes._text import ENCODER
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._scores import THRESHOLDS
 

@@ -20,9 +20,8 @@ import jagline as jl
 from jagline.formats._cache import cached
 from jagline.loading._derived import derived
 from jagline.recipes._text import Encoder
-from jagline.recipes.narrative._design import VERSION, Design, digest
+from jagline.recipes.narrative._design import UNLABELLED, VERSION, Design, digest
 from jagline.recipes.narrative._graph import RELATIONS
-from jagline.recipes.narrative._preprocessor import UNLABELLED
 from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say_progress
 

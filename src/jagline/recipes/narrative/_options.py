@@ -6,12 +6,10 @@ from typing import Literal
 from jagline import JaglineError, recipes
 from jagline.util._option_set import OptionSet
 
-Task = Literal["plutchik", "maslow", "reiss", "custom", "sentiment", "link"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options(OptionSet):
-    task: Task | None = None
+    task: Literal["plutchik", "maslow", "reiss", "custom", "sentiment", "link"] | None = None
     """Labels to learn, or pre-training on lexicon sentiment or on hidden edges. By default plutchik."""
     labels: str | None = None
     """The names of your own labels, such as calm,tense. This makes the task custom."""

@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.loading._derived import derived
+from jagline.loading._derived import AnyStore, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._hold_out import announce_held_out, held_out
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
-from jagline.recipes._text import Encoder, has_own_columns
+from jagline.recipes._text import Encoder, count_entries, has_own_columns, rows_where, saved_settings
 from jagline.recipes.narrative._design import (
-    ENCODER,
     LABELS,
+    UNLABELLED,
     VERSION,
     Design,
     Reading,
@@ -30,14 +30,11 @@ from jagline.recipes.narrative._design import (
     lexicon_labeller,
     own_labels,
     settle,
-    version_checked,
 )
 from jagline.recipes.narrative._graph import Node, Story, check_size, earlier_appearances, edges_between
 from jagline.recipes.narrative._options import Options, Scoring
 from jagline.recipes.narrative._stories import PlainStories, read_stories
 from jagline.util._messages import say
-
-UNLABELLED = -1
 
 _STORIES_AT_ONCE = 512
 _SCORING_NODES = 1024
@@ -55,8 +52,6 @@ _COLUMNS = {
     "tokens": pa.list_(pa.list_(pa.int32())),
     "splits": pa.list_(pa.int32()),  # how many of a node's tokens are its sentence's
 }
-
-Role = Literal["train", "valid", "test"]
 
 _PARTITIONS = {"train": ("train", "dev"), "valid": ("dev",), "test": ("test", "dev")}  # the first that is there
 _HELD_OUT_SHARES = (0.1, 0.2, 0.35, 0.5, 0.75, 0.9)  # the first that leaves stories on both sides
@@ -77,37 +72,46 @@ class StoryPreprocessor(Preprocessor):
 
     @classmethod
     def fit(cls, source: Source) -> Self:
-        return cls._of(source.options, store=None, run=None)
+        return cls.inherit(source, None, None)
 
     @classmethod
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self:
-        options = source.options
-        if isinstance(like, jl.Store):
-            return cls._of(options, store=like, run=None)
-        if source.packing and like is not None and options.task is None and options.labels is None:
-            options = replace(options, task=Design.of_run(like).reading.task)  # unlike --init, even a pre-training task
-        return cls._of(options, store=next(iter(source.stores), None), run=like)
+        options, run = source.options, like if isinstance(like, jl.Run) else None
+        store = like if isinstance(like, jl.Store) else next(iter(source.stores), None)
+        if source.packing and run is not None and options.task is None and options.labels is None:
+            options = replace(options, task=Design.of_run(run).reading.task)  # unlike --init, even a pre-training task
+        return cls(*settle(options, store, run), options.find_characters)
 
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:
         assert isinstance(owner, jl.Run)  # training always inherits
         # A spaCy model is code, so its name is never taken from a run.
         usual = "none" if owner.settings["options"]["find_characters"].lower() == "none" else Options.find_characters
-        return cls(Design.of_run(owner), Encoder(owner.path / ENCODER), options.find_characters or usual)
-
-    @classmethod
-    def _of(cls, options: Options, *, store: jl.Store | None, run: jl.Run | None) -> Self:
-        return cls(*settle(options, store, run), options.find_characters)
+        return cls(Design.of_run(owner), Encoder.load(owner), options.find_characters or usual)
 
     def save(self, folder: Path) -> None:
-        self.encoder.save(folder / ENCODER)
+        self.encoder.save(folder)
 
     @property
     def fingerprint(self) -> str:
         return digest([self.row_settings, self.find_characters, self.encoder.config.to_json_string()])
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
-        return Packer(self._reading_for(source), self.encoder, self.find_characters).batches(source)
+        """A row for each story. Stories to predict get no `labels`."""
+        reading = self._reading_for(source)
+        reading = reading if source.labelled else replace(reading, labels=[])
+        labels = {"labels": pa.list_(pa.list_(pa.int8(), len(reading.labels)))} if reading.labels else {}
+        schema = pa.schema(_COLUMNS | labels)
+        lexicon = lexicon_labeller() if reading.task == "sentiment" and reading.labels else None
+        stories = self._stories(source)
+        while some := list(islice(stories, _STORIES_AT_ONCE)):
+            as_text = [story for story in some if story.edges is None]
+            self._tokenise(as_text)
+            for story in as_text:
+                story.edges = edges_between(story.nodes)
+                for node in story.nodes:
+                    node.labels = lexicon(node.sentence) if lexicon else node.labels
+            yield pa.RecordBatch.from_pylist([_row(story, reading) for story in some], schema)
 
     def in_memory(self, source: Source) -> MemoryStore:
         with self._tokenising:
@@ -140,9 +144,65 @@ class StoryPreprocessor(Preprocessor):
             )
         return self.design.reading
 
+    def _stories(self, source: Source) -> Iterator[Story]:
+        """Each story that has nodes, with their places counted through all the files."""
+        plain, vocabulary = PlainStories(self.find_characters), self.encoder.config.vocab_size
+        done = empty = following = 0
+        for file in source.files():
+            start, before = following, done
+            for story in read_stories(file, source, self.design.reading, vocabulary=vocabulary, plain=plain):
+                if not story.nodes:
+                    empty += 1
+                    continue
+                if story.edges is None:
+                    try:
+                        check_size(story.nodes)
+                    except ValueError as error:
+                        source.bad_rows.add(f"{file.name}, story {story.name!r}", str(error))
+                        continue
+                else:
+                    self._adopt(story.nodes)
+                    if done == before:  # ids of another vocabulary are valid ids too, and only a reader can tell
+                        first = story.nodes[0].sentence
+                        say(f"if {file.name} was tokenised for this encoder, this makes sense: {first!r}")
+                for node in story.nodes:
+                    node.place = following if node.place is None else start + node.place
+                    following, done = max(following, node.place + 1), done + 1
+                yield story
+        if empty:
+            say(f"left out {empty:,} stories in which no character appears")
+        if not done:
+            raise jl.JaglineError(f"there are no stories in {source.name}")
+
+    def _tokenise(self, stories: list[Story]) -> None:
+        """A node's text is a pair: its sentence, and its character with any of their earlier sentences."""
+        reading = self.design.reading
+        nodes, seconds = [], []
+        for story in stories:
+            for node, earlier in zip(story.nodes, earlier_appearances(story.nodes, reading.context), strict=True):
+                context = " ".join(story.nodes[number].sentence for number in earlier)
+                nodes.append(node)
+                seconds.append(f"{node.character}: {context}" if context else node.character)
+        if not nodes:
+            return
+        sentences = [node.sentence for node in nodes]
+        encoded = self.encoder.tokenizer(sentences, seconds, truncation=True, max_length=reading.max_tokens)
+        for number, node in enumerate(nodes):
+            parts = encoded.sequence_ids(number)
+            node.tokens, node.split = encoded["input_ids"][number], parts.index(1) if 1 in parts else len(parts)
+
+    def _adopt(self, nodes: list[Node]) -> None:
+        """Fit ready tokens to the limit, keeping the closing one, and recover the sentences for predictions."""
+        most = self.design.reading.max_tokens
+        for node in nodes:
+            tokens = node.tokens or []
+            node.sentence = self.encoder.tokenizer.decode(tokens[: node.split], skip_special_tokens=True)
+            node.tokens = tokens if len(tokens) <= most else tokens[: most - 1] + tokens[-1:]
+            node.split = min(node.split, most)
+
 
 def _require_packed_for(store: jl.Store, wanted: Reading, *, labelled: bool) -> None:
-    packed = version_checked(store.metadata, store.path)["reading"]
+    packed = saved_settings(store, "narrative", VERSION)["reading"]
     ignored = () if labelled and wanted.labels else ("task", "labels")
     for name, value in asdict(wanted).items():
         if name not in ignored and packed[name] != value:
@@ -170,99 +230,15 @@ def _joined_in_order(stores: Sequence[jl.Store]) -> jl.Store:
     return derived(stores[0], "with the stories of further stores", batches, [store.fingerprint for store in stores])
 
 
-@dataclass(frozen=True)
-class Packer:
-    reading: Reading
-    encoder: Encoder
-    find_characters: str
-
-    def batches(self, source: Source) -> Iterator[pa.RecordBatch]:
-        """Stories to predict get no `labels`."""
-        reading = self.reading if source.labelled else replace(self.reading, labels=[])
-        labels = {"labels": pa.list_(pa.list_(pa.int8(), len(reading.labels)))} if reading.labels else {}
-        schema = pa.schema(_COLUMNS | labels)
-        lexicon = lexicon_labeller() if reading.task == "sentiment" and reading.labels else None
-        stories = self._stories(source)
-        while some := list(islice(stories, _STORIES_AT_ONCE)):
-            as_text = [story for story in some if story.edges is None]
-            self._tokenise(as_text)
-            for story in as_text:
-                story.edges = edges_between(story.nodes)
-                for node in story.nodes:
-                    node.labels = lexicon(node.sentence) if lexicon else node.labels
-            yield pa.RecordBatch.from_pylist([_row(story, reading) for story in some], schema)
-
-    def _stories(self, source: Source) -> Iterator[Story]:
-        """Each story that has nodes, with their places counted through all the files."""
-        plain, vocabulary = PlainStories(self.find_characters), self.encoder.config.vocab_size
-        done = empty = following = 0
-        for file in source.files():
-            start, before = following, done
-            for story in read_stories(file, source, self.reading, vocabulary=vocabulary, plain=plain):
-                if not story.nodes:
-                    empty += 1
-                    continue
-                if story.edges is None:
-                    try:
-                        check_size(story.nodes)
-                    except ValueError as error:
-                        source.bad_rows.add(f"{file.name}, story {story.name!r}", str(error))
-                        continue
-                else:
-                    self._adopt(story.nodes)
-                    if done == before:  # ids of another vocabulary are valid ids too, and only a reader can tell
-                        first = story.nodes[0].sentence
-                        say(f"if {file.name} was tokenised for this encoder, this makes sense: {first!r}")
-                for node in story.nodes:
-                    node.place = following if node.place is None else start + node.place
-                    following, done = max(following, node.place + 1), done + 1
-                yield story
-        if empty:
-            say(f"left out {empty:,} stories in which no character appears")
-        if not done:
-            raise jl.JaglineError(f"there are no stories in {source.name}")
-
-    def _tokenise(self, stories: list[Story]) -> None:
-        """A node's text is a pair: its sentence, and its character with any of their earlier sentences."""
-        reading = self.reading
-        nodes, seconds = [], []
-        for story in stories:
-            for node, earlier in zip(story.nodes, earlier_appearances(story.nodes, reading.context), strict=True):
-                context = " ".join(story.nodes[number].sentence for number in earlier)
-                nodes.append(node)
-                seconds.append(f"{node.character}: {context}" if context else node.character)
-        if not nodes:
-            return
-        sentences = [node.sentence for node in nodes]
-        encoded = self.encoder.tokenizer(sentences, seconds, truncation=True, max_length=reading.max_tokens)
-        for number, node in enumerate(nodes):
-            parts = encoded.sequence_ids(number)
-            node.tokens, node.split = encoded["input_ids"][number], parts.index(1) if 1 in parts else len(parts)
-
-    def _adopt(self, nodes: list[Node]) -> None:
-        """Fit ready tokens to the limit, keeping the closing one, and recover the sentences for predictions."""
-        most = self.reading.max_tokens
-        for node in nodes:
-            tokens = node.tokens or []
-            node.sentence = self.encoder.tokenizer.decode(tokens[: node.split], skip_special_tokens=True)
-            node.tokens = tokens if len(tokens) <= most else tokens[: most - 1] + tokens[-1:]
-            node.split = min(node.split, most)
-
-
-def count_entries(store: Any, column: str) -> int:
-    return sum(len(batch[column].flatten()) for batch in store.batches([column]))
-
-
-def scoring_batch(store: Any) -> int:
+def scoring_batch(store: jl.Store | MemoryStore) -> int:
     """How many of the store's stories to score at once."""
     return max(1, round(_SCORING_NODES * len(store) / count_entries(store, "line")))
 
 
 def _row(story: Story, reading: Reading) -> dict[str, Any]:
     nodes = story.nodes
-    row = {
-        name: [getattr(node, name) for node in nodes] for name in ("place", "line", "sentence", "character", "tokens")
-    }
+    names = ("place", "line", "sentence", "character", "tokens")
+    row = {name: [getattr(node, name) for node in nodes] for name in names}
     return row | {
         "story": story.name,
         "partition": story.partition,
@@ -274,8 +250,8 @@ def _row(story: Story, reading: Reading) -> dict[str, Any]:
     }
 
 
-class StoryHoldOut(HoldOut):
-    def splits(self, packed: Splits, data: Data, preprocessor: Any) -> Splits:
+class StoryHoldOut(HoldOut[StoryPreprocessor]):
+    def splits(self, packed: Splits, data: Data, preprocessor: StoryPreprocessor) -> Splits:
         reading, name = preprocessor.design.reading, ", ".join(data.train)
         train = for_role(packed.train, "train", reading, name)
         valid = None if packed.valid is None else for_role(packed.valid, "valid", reading, ", ".join(data.valid))
@@ -300,7 +276,7 @@ def split_off(store: jl.Store) -> tuple[jl.Store, jl.Store]:
     raise jl.JaglineError(f"there are too few stories, {len(store)}, to hold some out; pass --valid, or --epochs")
 
 
-def for_role(store: Any, role: Role, reading: Reading, name: str, *, from_training_files: bool = False) -> Any:
+def for_role(store: AnyStore, role: str, reading: Reading, name: str, *, from_training_files: bool = False) -> AnyStore:
     """The stories that have the task's labels and, where the files name several partitions, are in the role's.
 
     Stories with no partition are kept too, except `from_training_files`, where they are already trained on.
@@ -317,32 +293,21 @@ def for_role(store: Any, role: Role, reading: Reading, name: str, *, from_traini
         say(f"left out {(~usable).sum():,} stories of {name} that have no {task} labels")
     present = _partitions(store, task)
     chosen = next((each for each in _PARTITIONS[role] if each in present), None) if len(present) > 1 else None
-    partitions = []
     if chosen is not None:
-        partitions = [chosen] if from_training_files else [chosen, ""]
-        usable &= np.isin(_column(store, "partition"), partitions)
+        usable &= np.isin(_column(store, "partition"), [chosen] if from_training_files else [chosen, ""])
         say(f"{role}: the {usable.sum():,} stories of the {chosen} partition of {name}")
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        start = 0
-        for batch in store.batches():
-            yield batch.filter(usable[start : start + len(batch)])
-            start += len(batch)
-
-    if usable.all():
-        return store
-    return derived(store, "the stories for one task and partition", batches, [task, partitions])
+    return rows_where(store, usable, "the stories for one task and partition")
 
 
-def _column(store: jl.Store, name: str) -> np.ndarray:
+def _column(store: jl.Store | MemoryStore, name: str) -> np.ndarray:
     return np.concatenate([batch[name].to_numpy(zero_copy_only=False) for batch in store.batches([name])])
 
 
-def _usable(store: jl.Store, task: str) -> np.ndarray:
+def _usable(store: jl.Store | MemoryStore, task: str) -> np.ndarray:
     return np.ones(len(store), bool) if task == "link" else _column(store, "labelled") > 0
 
 
-def _partitions(store: jl.Store, task: str) -> set[str]:
+def _partitions(store: jl.Store | MemoryStore, task: str) -> set[str]:
     return set(_column(store, "partition")[_usable(store, task)]) - {""}
 
 

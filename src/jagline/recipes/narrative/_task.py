@@ -15,8 +15,8 @@ import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task, Training
-from jagline.recipes._text import shortened
-from jagline.recipes.narrative._design import Design
+from jagline.recipes._text import count_entries, shortened
+from jagline.recipes.narrative._design import UNLABELLED, Design
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._model import (
     AsGraph,
@@ -28,7 +28,7 @@ from jagline.recipes.narrative._model import (
     with_vectors,
 )
 from jagline.recipes.narrative._options import Options
-from jagline.recipes.narrative._preprocessor import UNLABELLED, count_entries, for_role, scoring_batch
+from jagline.recipes.narrative._preprocessor import for_role, scoring_batch
 from jagline.recipes.narrative._scores import (
     Decisions,
     choose_and_save_thresholds,
@@ -95,8 +95,8 @@ class StoryTask(Task):
         return Encoded(store, AsGraph(self.design), batch_size=scoring_batch(store) if len(store) else None)
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        store = for_role(encoded.store, "test", self.design.reading, "the input")
-        decisions = Decisions.of(self._outputs(scorer, store))
+        store: Any = encoded.store
+        decisions = Decisions.of(self._outputs(scorer, for_role(store, "test", self.design.reading, "the input")))
         if not len(decisions.logits):
             raise jl.JaglineError(f"no story here has enough edges to hide a share of {self.design.hide}")
         return score(decisions, self.thresholds, self.design.reading)
@@ -107,10 +107,8 @@ class StoryTask(Task):
         probabilities = (logits.softmax(1) if reading.task == "sentiment" else logits.sigmoid()).double().numpy()
         chosen = decide(logits.numpy(), self.thresholds, reading.task).astype(np.int8)
         table = pa.concat_tables(map(_nodes, store.batches(["story", "place", "line", "sentence", "character"])))
-        for number, label in enumerate(reading.labels):
-            table = table.append_column(label, pa.array(probabilities[:, number]))
-        for number, label in enumerate(reading.labels):
-            table = table.append_column(f"{label}_predicted", pa.array(chosen[:, number]))
+        for name, column in zip(self.schema.names[len(_NODE_COLUMNS) :], [*probabilities.T, *chosen.T], strict=True):
+            table = table.append_column(name, pa.array(column))
         order = pc.sort_indices(table["place"])
         for start in range(0, len(order), _ROWS_AT_ONCE):
             yield table.drop_columns("place").take(order[start : start + _ROWS_AT_ONCE])
