@@ -9,17 +9,17 @@ from tiny_encoders import POSITIONS, WIDTH, tiny_encoder
 
 import jagline as jl
 from jagline.pipeline._packing import pack
-from jagline.recipes._text import Encoder
+from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.bertsum import recipe
 from jagline.recipes.bertsum._model import SentenceScorer, build_head, ranking_loss
-from jagline.recipes.bertsum._packing import Layout
+from jagline.recipes.bertsum._packing import Windowing
 
 KINDS, HEADS = ["bert", "roberta", "xlnet"], ["linear", "transformer", "lstm"]
 
 
 @pytest.fixture(scope="module")
 def encoders(tmp_path_factory):
-    return {kind: Encoder(tiny_encoder(tmp_path_factory.mktemp(kind), kind, WORDS)) for kind in KINDS}
+    return {kind: PretrainedEncoder(tiny_encoder(tmp_path_factory.mktemp(kind), kind, WORDS)) for kind in KINDS}
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def build(encoders, tmp_path):
         options = recipe.Options(encoder=encoder.source, targets="oracle", **options)  # whose head starts random
         store = pack(recipe, [str(write_jsonl(tmp_path / "a.jsonl", rows))], tmp_path / "store", options, None)
         torch.manual_seed(0)
-        marker_last = Layout.of(encoder, None).marker_last
+        marker_last = Windowing.of(encoder, None).marker_last
         return SentenceScorer(encoder.model(pretrained=True), options, marker_last=marker_last).eval(), store
 
     return run
@@ -64,7 +64,7 @@ def test_a_sentence_can_fill_the_encoders_whole_window(build, kind, limit):
 @pytest.mark.parametrize(("max_tokens", "message"), [(POSITIONS + 1, "at most 128.*--windows"), (2, "no room")])
 def test_a_window_that_cannot_work_is_refused(encoders, max_tokens, message):
     with pytest.raises(jl.JaglineError, match=message):
-        Layout.of(encoders["roberta"], max_tokens)
+        Windowing.of(encoders["roberta"], max_tokens)
 
 
 def test_a_markers_name_in_a_document_is_text(build, encoders):

@@ -31,8 +31,7 @@ from jagline.recipes.bertsum._options import Inputs as DocumentInputs
 from jagline.recipes.classify._options import Inputs as ExampleInputs
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
-from jagline.recipes.narrative._design import LABELS
-from jagline.recipes.narrative._design import Reading as StoryReading
+from jagline.recipes.narrative._design import LABELS, StoryReading
 from jagline.recipes.narrative._options import Options as StoryOptions
 from jagline.recipes.narrative._stories import PlainStories, read_stories
 

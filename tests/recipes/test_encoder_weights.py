@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tiny_encoders import tiny_encoder
 
 from jagline import JaglineError
-from jagline.recipes._text import Encoder
+from jagline.recipes._text import PretrainedEncoder
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def hub(pickled):
 
 def test_the_hub_is_not_asked_to_convert_weights(hub, tmp_path):
     address, asked = hub
-    script = "from jagline.recipes._text import Encoder; Encoder('someone/pickled').model(pretrained=True)"
+    script = "from jagline.recipes._text import PretrainedEncoder; PretrainedEncoder('someone/pickled').model(pretrained=True)"
     settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
     settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVERSION": "0", "NO_PROXY": "127.0.0.1"}
     done = warm_python.run([sys.executable, "-c", script], env=os.environ | settings)
@@ -63,11 +63,11 @@ def test_the_hub_is_not_asked_to_convert_weights(hub, tmp_path):
 
 def test_pickled_weights_are_refused_with_a_remedy_that_works(pickled, tmp_path):
     with pytest.raises(JaglineError, match="has no safetensors weights.*save_pretrained"):
-        Encoder(pickled).model(pretrained=True)
+        PretrainedEncoder(pickled).model(pretrained=True)
     assert "DISABLE_SAFETENSORS_CONVERSION" not in os.environ
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         kind.from_pretrained(pickled).save_pretrained(tmp_path / "safe")
-    assert Encoder(tmp_path / "safe").model(pretrained=True).training
+    assert PretrainedEncoder(tmp_path / "safe").model(pretrained=True).training
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
@@ -76,4 +76,4 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
         if file.name not in ("config.json", "model.safetensors"):
             file.unlink()
     with pytest.raises(JaglineError, match="has no vocabulary"):
-        Encoder(folder)
+        PretrainedEncoder(folder)

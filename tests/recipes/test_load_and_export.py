@@ -21,7 +21,7 @@ from click_logs import libffm_like
 from scored_runs import MAKERS, assert_same, onnx_outputs, train, write_jsonl
 
 import jagline as jl
-from jagline.recipes._text import Encoder
+from jagline.features._encoder import Encoder
 from jagline.recipes.ctr._export import ClickForm
 from jagline.remote._cache import Cache
 

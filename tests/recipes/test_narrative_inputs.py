@@ -11,7 +11,7 @@ import pytest
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
-from jagline.recipes._text import Encoder
+from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._design import LABELS
 from jagline.recipes.narrative._graph import NARRATOR, appearances
 
@@ -64,7 +64,7 @@ def test_a_table_of_nodes(pack, encoder):
     assert nodes(first) == [(1, "Mia"), (2, "Tom"), (2, "Mia")] and flags(first) == [[1, 0], [0, 1], [0, 0]]
     assert np.array(first["edges"]).tolist() == [[0, 0, 1], [0, 0, 2], [0, 1, 2], [0, 2, 1], [0, 2, 2]]
     assert nodes(second) == [(1, "Zoë")] and not len(second["edges"])
-    tokens, decode = first["tokens"][2], Encoder(encoder).tokenizer.decode
+    tokens, decode = first["tokens"][2], PretrainedEncoder(encoder).tokenizer.decode
     assert decode(tokens[first["splits"][2] :], skip_special_tokens=True) == "mia : mia cooked soup."
 
 
@@ -253,7 +253,7 @@ def write_inputs(path, tokenizer, **changes):
 
 
 def test_ready_graphs_import(pack, tmp_path, encoder):
-    tokenizer = Encoder(encoder).tokenizer
+    tokenizer = PretrainedEncoder(encoder).tokenizer
     write_inputs(tmp_path / "input", tokenizer)
     first, second = pack(None, "--task", "maslow")
     assert first["tokens"] == tokenizer(["mia cooked soup", "tom ate"], ["mia", "mia"])["input_ids"]
@@ -274,7 +274,7 @@ def test_ready_graphs_import(pack, tmp_path, encoder):
     ],
 )
 def test_bad_ready_graphs(pack, tmp_path, encoder, changes, message):
-    write_inputs(tmp_path / "input", Encoder(encoder).tokenizer, **changes)
+    write_inputs(tmp_path / "input", PretrainedEncoder(encoder).tokenizer, **changes)
     error = pack(None, "--task", "maslow", status=2)
     assert "row 1 (s1)" in error and message in error
 

@@ -172,7 +172,7 @@ def count_entries(store: jl.Store | MemoryStore, column: str) -> int:
     return sum(len(batch[column].flatten()) for batch in store.batches([column]))
 
 
-class Encoder:
+class PretrainedEncoder:
     """An encoder's name on a model hub, or its folder. No code that comes with a model is ever run.
 
     `save` writes the configuration and the tokenizer into a run or a store. From there `load` builds the same model
@@ -190,7 +190,7 @@ class Encoder:
             raise JaglineError(f"the encoder {self.source!r} has no vocabulary; put its tokenizer's files beside it")
 
     @classmethod
-    def load(cls, owner: jl.Store | jl.Run) -> Encoder:
+    def load(cls, owner: jl.Store | jl.Run) -> PretrainedEncoder:
         if not (owner.path / ENCODER).is_dir():
             raise JaglineError(f"{owner.path} has no {ENCODER} folder, so it is not a whole store or run")
         return cls(owner.path / ENCODER)

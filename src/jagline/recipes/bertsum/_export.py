@@ -41,8 +41,8 @@ class SummaryForm(OnnxForm):
 
     def __init__(self, task: Any) -> None:
         preprocessor, self._options = task.preprocessor, task.options
-        config, layout = preprocessor.encoder.config, preprocessor.layout
-        self._vocabulary, self._layout = config.vocab_size, layout
+        config, windowing = preprocessor.encoder.config, preprocessor.windowing
+        self._vocabulary, self._windowing = config.vocab_size, windowing
         self._padding = getattr(config, "pad_token_id", None) or 0
         inputs = [
             Port("input_ids", "int64", _TOKENS, "The windows of all documents.", f"{self._padding}, on the right"),
@@ -62,7 +62,7 @@ class SummaryForm(OnnxForm):
         self.inputs = inputs
         packing = asdict(preprocessor.packing)
         names = ("language", "min_words", "max_words", "max_sentences", "lowercase", "windows")
-        markers = {"max_tokens": layout.window, "before": list(layout.before), "after": list(layout.after)}
+        markers = {"max_tokens": windowing.window, "before": list(windowing.before), "after": list(windowing.after)}
         self.preprocessing = {name: packing[name] for name in names} | markers | {"steps": _STEPS}
         self.postprocessing = {"sentences": task.count, "blocking": task.blocking, "steps": [_SELECTING]}
 
@@ -86,7 +86,7 @@ class SummaryForm(OnnxForm):
         return documents.with_values(outputs["scores"][documents.row_ids, documents.positions])
 
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
-        room = min(self._layout.window, _LONGEST_SAMPLE)
+        room = min(self._windowing.window, _LONGEST_SAMPLE)
         tokens = rng.integers(1, min(room, lengths[0] + 1), lengths.sum(), endpoint=lengths[0] == 0)
         sizes: list[list[int]] = []
         for document in np.split(tokens, np.cumsum(lengths)[:-1]):
@@ -132,7 +132,7 @@ class SummaryForm(OnnxForm):
             return torch.nn.functional.embedding(places, values.flatten(0, 1))
 
         if self._options.pooling == "marker":
-            return at(states, last if self._layout.marker_last else first)
+            return at(states, last if self._windowing.marker_last else first)
         # A sentence's sum is the difference of two running sums. Centring keeps those small, and so precise.
         centres = states.mean(1, keepdim=True)
         running = (states - centres).cumsum(1)

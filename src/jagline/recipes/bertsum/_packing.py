@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline import JaglineError
 from jagline.loading._memory_store import MemoryStore
-from jagline.recipes._text import Encoder, split_line
+from jagline.recipes._text import PretrainedEncoder, split_line
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._options import Packing
 from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for
@@ -102,7 +102,7 @@ class Windows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Windowing:
     """Turns sentences into an encoder's tokens, in windows of at most `window` tokens.
 
     Each sentence is wrapped in markers as the tokenizer wraps a whole text: `[CLS] ... [SEP]`, or `... <sep> <cls>`.
@@ -115,7 +115,7 @@ class Layout:
     window: int
 
     @classmethod
-    def of(cls, encoder: Encoder, max_tokens: int | None) -> "Layout":
+    def of(cls, encoder: PretrainedEncoder, max_tokens: int | None) -> "Windowing":
         if not hasattr(encoder.tokenizer, "backend_tokenizer"):
             raise JaglineError(f"the encoder {encoder.source!r} has no tokenizer.json; choose one that has")
         tokenizer = _parsed(encoder.tokenizer.backend_tokenizer.to_str())
@@ -166,7 +166,7 @@ def _parsed(tokenizer_json: str) -> Any:
     return tokenizer
 
 
-def _positions(encoder: Encoder) -> int | None:
+def _positions(encoder: PretrainedEncoder) -> int | None:
     """The most tokens that the encoder takes, or None if its positions are relative and have no limit."""
     import torch
 
@@ -180,8 +180,8 @@ def _positions(encoder: Encoder) -> int | None:
     return count if padding is None else count - padding - 1  # RoBERTa's positions start after the padding id
 
 
-def as_rows(documents: Sequence[Document], packing: Packing, layout: Layout) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist([_row(document, packing, layout) for document in documents], SCHEMA)
+def as_rows(documents: Sequence[Document], packing: Packing, windowing: Windowing) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pylist([_row(document, packing, windowing) for document in documents], SCHEMA)
 
 
 def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
@@ -190,7 +190,7 @@ def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
     return pa.chunked_array(masks, pa.bool_()).to_numpy()
 
 
-def _row(document: Document, packing: Packing, layout: Layout) -> dict[str, Any]:
+def _row(document: Document, packing: Packing, windowing: Windowing) -> dict[str, Any]:
     sentences, summary = document.text, document.summary
     if isinstance(sentences, str):
         sentences = split_sentences(sentences, packing.language)
@@ -199,7 +199,7 @@ def _row(document: Document, packing: Packing, layout: Layout) -> dict[str, Any]
     long_enough = [number for number, text in enumerate(sentences) if len(text.split()) >= packing.min_words]
     eligible = (long_enough or list(range(len(sentences))))[: packing.max_sentences]
     texts = [_cut(sentences[number], packing.max_words) for number in eligible]
-    windows = layout.fill([text.lower() for text in texts] if packing.lowercase else texts, many=packing.windows)
+    windows = windowing.fill([text.lower() for text in texts] if packing.lowercase else texts, many=packing.windows)
     scored = len(windows.sentences)
 
     rouge, reference = rouge_for(packing.language), "\n".join(summary)
@@ -245,11 +245,11 @@ def no_gaps() -> Gaps:
 
 
 def document_batches(
-    documents: Iterable[Document], packing: Packing, layout: Layout, gaps: Gaps
+    documents: Iterable[Document], packing: Packing, windowing: Windowing, gaps: Gaps
 ) -> Iterator[pa.RecordBatch]:
     """A row for every document, made on all cores. Documents that lack something are added to `gaps` as they go by."""
     done, shown = 0, time.monotonic()
-    for batch, places in _in_order(partial(_rows_and_places, packing=packing, layout=layout), _tasks(documents)):
+    for batch, places in _in_order(partial(_rows_and_places, packing=packing, windowing=windowing), _tasks(documents)):
         for where, row in zip(places, batch.select(["reference", "eligible", "lengths"]).to_pylist(), strict=True):
             scored = len(row["lengths"])
             found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
@@ -265,8 +265,10 @@ def document_batches(
         yield pa.RecordBatch.from_pylist([], SCHEMA)
 
 
-def _rows_and_places(documents: list[Document], packing: Packing, layout: Layout) -> tuple[pa.RecordBatch, list[str]]:
-    return as_rows(documents, packing, layout), [document.where for document in documents]
+def _rows_and_places(
+    documents: list[Document], packing: Packing, windowing: Windowing
+) -> tuple[pa.RecordBatch, list[str]]:
+    return as_rows(documents, packing, windowing), [document.where for document in documents]
 
 
 def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:

@@ -18,13 +18,13 @@ from jagline.loading._derived import AnyStore, derived, joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
-from jagline.recipes._text import Encoder, has_own_columns, rows_where, saved_settings
+from jagline.recipes._text import PretrainedEncoder, has_own_columns, rows_where, saved_settings
 from jagline.recipes.bertsum._documents import Document, lists_by_split, read_documents
 from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
 from jagline.recipes.bertsum._packing import (
     MODEL_COLUMNS,
     VERSION,
-    Layout,
+    Windowing,
     as_rows,
     document_batches,
     has_summary,
@@ -42,16 +42,16 @@ _WORDS = ("city", "council", "river", "bridge", "school", "market", "winter", "r
 
 
 class DocumentPreprocessor(Preprocessor):
-    """Nothing is learnt from the documents: the options and the encoder's tokenizer decide every row.
+    """Turns documents into rows. It learns nothing from them: the options and the tokenizer decide every row.
 
     Args:
         encoder_name: As the user gave it. `encoder` itself may come from the copy in a run or a store.
         inputs: The names of the columns and folders. Each source has its own `--mapping`.
     """
 
-    def __init__(self, encoder_name: str, encoder: Encoder, packing: Packing, inputs: Inputs) -> None:
+    def __init__(self, encoder_name: str, encoder: PretrainedEncoder, packing: Packing, inputs: Inputs) -> None:
         self.encoder_name, self.encoder, self.packing, self.inputs = encoder_name, encoder, packing, inputs
-        self.layout = Layout.of(encoder, packing.max_tokens)
+        self.windowing = Windowing.of(encoder, packing.max_tokens)
 
     @classmethod
     def fit(cls, source: Source) -> Self:
@@ -77,12 +77,12 @@ class DocumentPreprocessor(Preprocessor):
         most = options.max_sentences or (_MOST_SENTENCES_IN_WINDOWS if options.windows else packing.max_sentences)
         packing = replace(packing, windows=packing.windows or options.windows, max_sentences=most)
         names = {name: getattr(options, name) or getattr(trained, name) for name in _NAMING_OPTIONS}
-        return cls(earlier["encoder"], Encoder.load(owner), packing, Inputs(**names))
+        return cls(earlier["encoder"], PretrainedEncoder.load(owner), packing, Inputs(**names))
 
     @classmethod
     def _of(cls, options: Options, encoder_owner: jl.Store | jl.Run | None) -> Self:
-        name = options.encoder or Encoder.DEFAULT
-        encoder = Encoder(name) if encoder_owner is None else Encoder.load(encoder_owner)
+        name = options.encoder or PretrainedEncoder.DEFAULT
+        encoder = PretrainedEncoder(name) if encoder_owner is None else PretrainedEncoder.load(encoder_owner)
         inputs = Inputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
         return cls(name, encoder, Packing.of(options), inputs)
 
@@ -99,7 +99,7 @@ class DocumentPreprocessor(Preprocessor):
         gaps, documents = no_gaps(), self._documents(source)
         if not (first := list(islice(documents, 1))) and source.packing:
             raise jl.JaglineError(f"{source.name} holds no documents")
-        batches = document_batches(chain(first, documents), self.packing, self.layout, gaps)
+        batches = document_batches(chain(first, documents), self.packing, self.windowing, gaps)
         metadata = {**metadata, **self.row_settings, "encoder": self.encoder_name, "gaps": gaps}
         store = jl.write(out, batches, overwrite=True, metadata=metadata)
         if source.packing:
@@ -108,7 +108,7 @@ class DocumentPreprocessor(Preprocessor):
 
     def in_memory(self, source: Source) -> MemoryStore:
         """The rows are made in this process, whereas `write` may start others."""
-        return MemoryStore([as_rows(list(self._documents(source)), self.packing, self.layout)])
+        return MemoryStore([as_rows(list(self._documents(source)), self.packing, self.windowing)])
 
     def reuse(self, source: Source) -> jl.Store | None:
         if all(self.row_settings.items() <= store.metadata.items() for store in _checked_stores(source)):
@@ -128,8 +128,8 @@ class DocumentPreprocessor(Preprocessor):
     @property
     def row_settings(self) -> dict[str, Any]:
         """All that decides a document's row, as a store's metadata has it."""
-        packing = asdict(replace(self.packing, max_tokens=self.layout.window))
-        return {"version": VERSION, "packing": packing, "tokenizer": self.layout.fingerprint}
+        packing = asdict(replace(self.packing, max_tokens=self.windowing.window))
+        return {"version": VERSION, "packing": packing, "tokenizer": self.windowing.fingerprint}
 
     def _documents(self, source: Source) -> Iterator[Document]:
         """The source's documents, where one without an id gets its number, from 1."""
@@ -145,7 +145,7 @@ def _stored_documents(source: Source) -> Iterator[Document]:
 
 
 def _with_choices_of(options: Options, earlier: dict[str, Any]) -> Options:
-    """`options`, with a store's or a run's choice wherever they hold a default."""
+    """The options, with a store's or a run's choice wherever they hold a default."""
     theirs = earlier["packing"] | {"encoder": earlier.get("encoder", options.encoder)}
     if options.encoder not in (None, theirs["encoder"]):
         del theirs["max_tokens"]  # which the other encoder may not take
@@ -154,6 +154,7 @@ def _with_choices_of(options: Options, earlier: dict[str, Any]) -> Options:
 
 
 def _checked_stores(source: Source) -> list[jl.Store]:
+    """The source's stores. A newer one is refused, and so is `--mapping`, which picks among files."""
     for store in source.stores:
         saved_settings(store, "bertsum", VERSION)
         if source.options.mapping is not None:
@@ -229,7 +230,7 @@ def for_training(store: jl.Store, packing: Packing, name: str) -> jl.Store:
 
 
 def generate(folder: Path, options: object, rows: int | None) -> list[Path]:
-    """10 to 40 sentences of 8 to 30 words, about as in news. The summary is two of them."""
+    """Made-up articles for `bench`: 10 to 40 sentences of 8 to 30 words, as in news. The summary is two of them."""
     rng = random.Random(0)
     articles = [
         [" ".join(rng.choices(_WORDS, k=rng.randint(8, 30))).capitalize() + "." for _ in range(rng.randint(10, 40))]

@@ -35,7 +35,7 @@ _MOST_SENTENCES, _LONGEST_SENTENCE = 25, 1000
 
 
 class Summarisation(Task):
-    """For a trained run, `count` is the number of sentences in a summary."""
+    """Scores sentences and takes the best. For a trained run, `count` is the number of sentences in a summary."""
 
     schema = pa.schema({"id": pa.string(), "summary": pa.string()})
     batch_size = SCORING_BATCH
@@ -50,7 +50,7 @@ class Summarisation(Task):
 
     def build_model(self, *, pretrained: bool = False) -> nn.Module:
         network = self.preprocessor.encoder.model(pretrained=pretrained)
-        return SentenceScorer(network, self.options, marker_last=self.preprocessor.layout.marker_last)
+        return SentenceScorer(network, self.options, marker_last=self.preprocessor.windowing.marker_last)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         options, packing = self.options, self.preprocessor.packing
@@ -159,6 +159,7 @@ def _saved_count(run: jl.Run) -> int:
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
+    """For a run's report: the chosen sentences of a few articles, beside their references."""
     options = Options(**sample.run.settings["options"])
     count = options.sentences or _saved_count(sample.run)
     tried = sample.pick(_ROWS_TRIED)
@@ -177,7 +178,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
 
 
 def _marked(document: Scored, chosen: list[int]) -> Iterator[tuple[str, float]]:
-    """Of a long article, the beginning and the chosen sentences."""
+    """An article's sentences, with 1 for the chosen ones. Of a long article, only the beginning and those."""
     numbers = range(len(document.sentences))
     for shown, stretch in groupby(numbers, lambda number: number < _MOST_SENTENCES or number in chosen):
         if shown:

@@ -17,7 +17,7 @@ from jagline.formats import InputFile, input_files
 from jagline.formats._input_file import damaged, head
 from jagline.recipes._text import uncompressed_name
 from jagline.recipes.classify._options import LARGEST_SIDE
-from jagline.recipes.classify._rows import Form, Rows
+from jagline.recipes.classify._rows import ExampleRows, Form
 from jagline.util._errors import import_extra
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -183,7 +183,7 @@ def cifar_label_bytes(file: InputFile) -> int | None:
     return min(fitting, key=lambda count: len(start) < limit and len(start) % (_CIFAR_PIXELS + count), default=None)
 
 
-def read_cifar(file: InputFile, label_bytes: int) -> Iterator[Rows]:
+def read_cifar(file: InputFile, label_bytes: int) -> Iterator[ExampleRows]:
     width, done = _CIFAR_PIXELS + label_bytes, 0
     with file.open() as stream:
         while piece := stream.read(_PIECE_BYTES // width * width):
@@ -196,7 +196,7 @@ def read_cifar(file: InputFile, label_bytes: int) -> Iterator[Rows]:
             done += len(records)
 
 
-def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[Rows]:
+def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[ExampleRows]:
     with file.open() as stream:
         count, height, width, channels = (*_idx_sizes(file, stream), 1)[:4]
         if channels not in (1, 3) or not 1 <= min(height, width) <= max(height, width) <= LARGEST_SIDE:
@@ -254,8 +254,8 @@ def _idx_sizes(file: InputFile, stream: IO[bytes]) -> list[int]:
     return np.frombuffer(sizes, ">u4").tolist()
 
 
-def _rows(file: InputFile, done: int, images: np.ndarray, labels: np.ndarray | None) -> Rows:
-    return Rows(
+def _rows(file: InputFile, done: int, images: np.ndarray, labels: np.ndarray | None) -> ExampleRows:
+    return ExampleRows(
         content=images,
         labels=None if labels is None else labels.astype(str).tolist(),
         where=lambda row: f"{file.name}, image {done + row + 1}",

@@ -39,7 +39,7 @@ _CLASSES = 10
 
 @dataclass(frozen=True)
 class ExamplePreprocessor(Preprocessor):
-    """A store depends on `form` alone. The rest is learnt from the packed rows, and only a run keeps it.
+    """Turns images or texts into rows, which depend on `form` alone. Only a run keeps the other fields.
 
     Args:
         classes: The training labels, once they are known. Any other label in a later file is a bad row.

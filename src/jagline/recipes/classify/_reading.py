@@ -38,7 +38,7 @@ from jagline.recipes.classify._images import (
     read_idx_images,
     reshaped,
 )
-from jagline.recipes.classify._rows import Form, ReadSettings, Rows
+from jagline.recipes.classify._rows import ExampleRows, Form, ReadSettings
 from jagline.recipes.classify._tables import (
     chunk_rows,
     label_beside,
@@ -60,7 +60,7 @@ _NO_LABEL = set(NULLS) - {"null", "nan"}  # which are also a usual class of acti
 _BATCH_BYTES = 16 << 20
 
 
-def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = False) -> Iterator[Rows]:
+def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = False) -> Iterator[ExampleRows]:
     """The examples in the files, each file by the reader that its content calls for."""
     of_pictures = {path for path in paths if any(map(is_picture, input_files(path)))}
     idx_labels, idx_images = {}, 0
@@ -105,7 +105,7 @@ def dependencies(paths: Sequence[str], settings: ReadSettings) -> tuple[list[str
     return further, names + further
 
 
-def _folder_rows(path: str, *, quiet: bool) -> Iterator[Rows]:
+def _folder_rows(path: str, *, quiet: bool) -> Iterator[ExampleRows]:
     """Images, each labelled by the folder that it lies in."""
     files, passed_over = input_files(path), []
     while some := list(islice(files, _PICTURES_AT_ONCE)):
@@ -113,7 +113,7 @@ def _folder_rows(path: str, *, quiet: bool) -> Iterator[Rows]:
         passed_over += [file.name for file in some if file not in pictures]
         names = [file.name for file in pictures]
         labels, usable = list(map(_folder_name, pictures)), np.ones(len(pictures), bool)
-        yield Rows(content=list(pictures), labels=labels, ids=names, where=names.__getitem__, usable=usable)
+        yield ExampleRows(content=list(pictures), labels=labels, ids=names, where=names.__getitem__, usable=usable)
     if passed_over and not quiet:
         say(f"files that are not images were passed over: {len(passed_over):,}, such as {passed_over[0]}")
 
@@ -132,7 +132,7 @@ def _is_table(file: InputFile) -> bool:
     return head(file, 4) != IDX_LABELS and not _CLASS_NAMES.search(file.name)
 
 
-def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]:
+def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[ExampleRows]:
     """The examples in rows in memory, whose images may be arrays, Pillow images or the bytes of a file."""
     name = _image_column(rows) if settings.form.kind == "images" else None
     if name is None:
@@ -187,7 +187,7 @@ def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
 
 
 def record_batches(
-    parts: Iterable[Rows], settings: ReadSettings, classes: Sequence[str] | None
+    parts: Iterable[ExampleRows], settings: ReadSettings, classes: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
     """The examples as a store's rows. Labels stay text and words become hashes, so no vocabulary is needed.
 
@@ -220,7 +220,7 @@ def _normalized(texts: pa.Array) -> pa.Array:
     return pc.replace_with_mask(texts, wide, pa.array(normal, texts.type))
 
 
-def _batches(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+def _batches(rows: ExampleRows, settings: ReadSettings, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
     form, count = settings.form, len(rows.usable)
     about = {"label": _labels(rows, settings, classes)} if settings.need_label else {"id": rows.ids or [""] * count}
     at_once = max(1, count if form.kind == "text" else _BATCH_BYTES // int(np.prod(form.shape)))
@@ -237,7 +237,7 @@ def _batches(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) 
             yield pa.record_batch(columns).filter(rows.usable[part])
 
 
-def _images(rows: Rows, part: slice, settings: ReadSettings) -> np.ndarray:
+def _images(rows: ExampleRows, part: slice, settings: ReadSettings) -> np.ndarray:
     shape = settings.form.shape
     if isinstance(rows.content, np.ndarray):
         return reshaped(rows.content[part], shape)
@@ -252,7 +252,7 @@ def _images(rows: Rows, part: slice, settings: ReadSettings) -> np.ndarray:
     return images
 
 
-def _labels(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) -> list[str]:
+def _labels(rows: ExampleRows, settings: ReadSettings, classes: Sequence[str] | None) -> list[str]:
     known = None if classes is None else set(classes)
     labels = list(map(cache(partial(_as_class_name, known=known)), rows.labels or [""] * len(rows.usable)))
     for row, label in enumerate(labels):

@@ -76,7 +76,7 @@ class ReadSettings:
 
 
 @dataclass(kw_only=True)
-class Rows:
+class ExampleRows:
     """Consecutive examples.
 
     `content` is bytes of [rows, channels, height, width], strings, or image files that are not yet decoded. None in

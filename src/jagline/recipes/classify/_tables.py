@@ -28,7 +28,7 @@ from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLASS, EXAMPLE_ID, PIXELS, TEXT
 from jagline.formats._tables import is_typed_table
 from jagline.recipes.classify._images import FEWEST_PIXELS, SUFFIX, Shape, flat_shape, from_flat
-from jagline.recipes.classify._rows import Form, ReadSettings, Rows
+from jagline.recipes.classify._rows import ExampleRows, Form, ReadSettings
 
 _ENDS = {"first": 0, "last": -1}
 _NAME_THE_LABEL = "Name it with --label NAME, --label first or --label last"
@@ -40,7 +40,7 @@ _MANY_ROWS = 20  # enough to judge what a column holds
 _CLEAR_GAP = 0.25  # between the two ends' Kolmogorov-Smirnov distances
 
 
-def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[Rows]:
+def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[ExampleRows]:
     """A table's examples. Its first rows decide whether it holds pixels, image files or texts."""
     chunks = _chunks(file, settings)
     if (first := next(chunks, None)) is None:
@@ -244,13 +244,13 @@ def cells(chunk: Chunk, name: str | None) -> list[str] | None:
     return chunk.text(name).to_pylist() if name in chunk.columns else [""] * len(chunk)
 
 
-def chunk_rows(chunk: Chunk, content: np.ndarray | pa.Array, label: str | None, seen: Mapping[str, str]) -> Rows:
+def chunk_rows(chunk: Chunk, content: np.ndarray | pa.Array, label: str | None, seen: Mapping[str, str]) -> ExampleRows:
     """A chunk's images or texts, with its labels and ids."""
     labels, ids = cells(chunk, label), cells(chunk, id_column(chunk))
-    return Rows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable, seen=seen)
+    return ExampleRows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable, seen=seen)
 
 
-def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) -> Iterator[Rows]:
+def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) -> Iterator[ExampleRows]:
     if settings.form.kind == "images":
         raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
     key, named = id_column(first), named_label(first, settings)
@@ -314,7 +314,7 @@ def _located(path: str, chunk: Chunk, settings: ReadSettings) -> str | None:
     return next((str(place) for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - Path raises on a long name
 
 
-def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
+def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> ExampleRows:
     files: list[InputFile | None] = []
     ids, labels, label, blank = cells(chunk, id_column(chunk)), None, None, blank_rows(chunk, settings)
     if _holds_bytes(chunk, name):
@@ -331,7 +331,7 @@ def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> Rows:
         label = label_beside(chunk, settings, [name])
         labels = cells(chunk, label)
     note_columns(chunk, settings, [name, label, f"{name.removesuffix('.bytes')}.path"])  # as Hugging Face stores images
-    return Rows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
+    return ExampleRows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
 
 
 def _holds_pixels(chunk: Chunk) -> bool:
@@ -339,7 +339,7 @@ def _holds_pixels(chunk: Chunk) -> bool:
     return len(names) >= FEWEST_PIXELS and all(chunk.is_number(name)[0].any() for name in names[2:-2][:12])
 
 
-def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings: ReadSettings) -> Iterator[Rows]:
+def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings: ReadSettings) -> Iterator[ExampleRows]:
     """Images from a column whose every cell is a whole one, such as `[0, 7]`, `0|7`, `0,7` or `0 7`."""
     # Between spaces, `0,7` is one number.
     separators = "| " if share(first.text(name)[:_MANY_ROWS], r"[0-9]\s+[0-9]") else "|, "
@@ -363,7 +363,7 @@ def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings:
 
 def _pixel_column_rows(
     file: InputFile, first: Chunk, chunks: Iterable[Chunk], settings: ReadSettings
-) -> Iterator[Rows]:
+) -> Iterator[ExampleRows]:
     """Images from a column for each pixel."""
     form, key, label = settings.form, id_column(first), named_label(first, settings)
     names = [name for name in first.columns if name != key]
@@ -400,7 +400,7 @@ def _pixel_rows(
     label: str | None,
     seen: dict[str, str],
     form: Form,
-) -> Iterator[Rows]:
+) -> Iterator[ExampleRows]:
     """Each chunk's images as bytes. `read` gives their values, [rows, pixels], and the first chunk sets the scale."""
 
     def problem(row: int) -> str:

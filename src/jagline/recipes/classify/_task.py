@@ -111,7 +111,7 @@ def choose_model(chosen: str, form: Form) -> str:
 
 
 def choose_augmentation(chosen: str, form: Form) -> str:
-    """Mirroring ruins digits, letters and signs, so it is a default only for CIFAR's photographs."""
+    """How training images vary. Mirroring ruins digits and letters, so only CIFAR's photographs get it by default."""
     if form.kind == "text":
         if chosen not in ("auto", "none"):
             raise jl.JaglineError(f"--augment {chosen} is for images, and the data is text")
@@ -141,6 +141,7 @@ def training_defaults(name: str, rows: int, chosen: Training) -> Training:
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
+    """For a run's report: each class's accuracy, and which classes are confused."""
     encoding = Encoding.load(sample.run.path)
     classes, batch_size = encoding.classes, scoring_batch(encoding.form)
     rows = sample.pick(_BATCHES * batch_size)

@@ -11,7 +11,7 @@ import xxhash
 import jagline as jl
 from jagline import JaglineError
 from jagline.formats._chunk import column_key
-from jagline.recipes._text import Encoder, saved_settings
+from jagline.recipes._text import PretrainedEncoder, saved_settings
 from jagline.recipes.narrative._options import Options
 from jagline.util._errors import import_extra
 
@@ -84,7 +84,7 @@ def lexicon_labeller() -> Callable[[str], list[int]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class StoryReading:
     """The settings that decide a store's content, besides the files. `tokenizer` is a digest."""
 
     task: str
@@ -98,7 +98,7 @@ class Reading:
 class Design:
     """The settings of the store and of the model, as a run keeps them. `encoder` is the name that the user gave."""
 
-    reading: Reading
+    reading: StoryReading
     encoder: str
     freeze: bool
     layers: int
@@ -114,20 +114,26 @@ class Design:
     @classmethod
     def of_run(cls, run: jl.Run) -> "Design":
         saved = saved_settings(run, "narrative", VERSION)
-        return cls(reading=Reading(**saved.pop("reading")), **saved)
+        return cls(reading=StoryReading(**saved.pop("reading")), **saved)
 
 
 def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tuple[Design, Encoder]:
+def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tuple[Design, PretrainedEncoder]:
     """The design and its encoder. What the options leave open comes from `run`, else `store`, else the defaults.
 
     The exception is the task: a store's comes before the run's, and a pre-training run's is never taken.
     """
     packed = {} if store is None else saved_settings(store, "narrative", VERSION)
-    known: dict[str, Any] = {"encoder": Encoder.DEFAULT, "context": 2, "max_tokens": 160, "layers": 2, "dim": 128}
+    known: dict[str, Any] = {
+        "encoder": PretrainedEncoder.DEFAULT,
+        "context": 2,
+        "max_tokens": 160,
+        "layers": 2,
+        "dim": 128,
+    }
     known |= {"task": "plutchik", "labels": ()}
     own = packed.get("reading", {})
     known |= own | ({"encoder": packed["encoder"]} if packed else {})
@@ -143,10 +149,10 @@ def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tupl
     if task == "custom" and not labels:
         raise jl.JaglineError("--task custom needs the names of its labels, as in --labels calm,tense")
 
-    encoder = Encoder(known["encoder"]) if run is None else Encoder.load(run)
+    encoder = PretrainedEncoder(known["encoder"]) if run is None else PretrainedEncoder.load(run)
     if getattr(encoder.config, "is_encoder_decoder", False):
         raise jl.JaglineError(f"{encoder.source} also has a decoder; --encoder takes a model such as BERT or RoBERTa")
-    reading = Reading(
+    reading = StoryReading(
         task=task,
         labels=list(labels),
         tokenizer=digest([encoder.tokenizer.get_vocab(), encoder.tokenizer("Mia's Café", "I (myself)")["input_ids"]]),
@@ -171,7 +177,7 @@ def _refuse_changes(options: Options, earlier: Design, run: jl.Run) -> None:
             )
 
 
-def _positions(encoder: Encoder) -> int:
+def _positions(encoder: PretrainedEncoder) -> int:
     """The most tokens that the encoder takes. RoBERTa reserves two positions, and XLNet gives -1 for no limit."""
     positions = getattr(encoder.config, "max_position_embeddings", -1)
     return min(encoder.tokenizer.model_max_length, positions - 2 if positions > 0 else 2**31)

@@ -19,7 +19,7 @@ from torch.nn import functional
 import jagline as jl
 from jagline.formats._cache import cached
 from jagline.loading._derived import derived
-from jagline.recipes._text import Encoder
+from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._design import UNLABELLED, VERSION, Design, digest
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.remote._cache import temporary_folder
@@ -47,7 +47,7 @@ class NodeReader(nn.Module):
     It takes `tokens`, a Ragged with a row for each node, and `splits`, how many of them belong to the sentence.
     """
 
-    def __init__(self, encoder: Encoder, *, pretrained: bool) -> None:
+    def __init__(self, encoder: PretrainedEncoder, *, pretrained: bool) -> None:
         super().__init__()
         self.encoder = encoder.model(pretrained=pretrained)
         if hasattr(self.encoder, "pooler"):  # it is not used, and is random in some published models
@@ -171,7 +171,7 @@ class StoryModel(nn.Module):
         return known | {"logits": head(nodes, graph["candidates"]), "relations": graph["candidates"][:, 1]}
 
 
-def trained_model(run: jl.Run, encoder: Encoder) -> StoryModel:
+def trained_model(run: jl.Run, encoder: PretrainedEncoder) -> StoryModel:
     model = StoryModel(Design.of_run(run), NodeReader(encoder, pretrained=False))
     run.load_weights(model)
     return model

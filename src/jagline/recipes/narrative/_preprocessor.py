@@ -19,13 +19,13 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._hold_out import announce_held_out, held_out
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
-from jagline.recipes._text import Encoder, count_entries, has_own_columns, rows_where, saved_settings
+from jagline.recipes._text import PretrainedEncoder, count_entries, has_own_columns, rows_where, saved_settings
 from jagline.recipes.narrative._design import (
     LABELS,
     UNLABELLED,
     VERSION,
     Design,
-    Reading,
+    StoryReading,
     digest,
     lexicon_labeller,
     own_labels,
@@ -63,10 +63,10 @@ _WORDS = ("then", "but", "because", "she", "he", "won", "lost", "loved", "the", 
 
 @dataclass(frozen=True)
 class StoryPreprocessor(Preprocessor):
-    """Nothing is learnt from the stories: the options and the encoder's tokenizer decide every row."""
+    """Turns stories into graphs. It learns nothing from them: the options and the tokenizer decide every row."""
 
     design: Design
-    encoder: Encoder
+    encoder: PretrainedEncoder
     find_characters: str
     _tokenising: threading.Lock = field(default_factory=threading.Lock)  # each call changes the tokenizer's settings
 
@@ -87,7 +87,7 @@ class StoryPreprocessor(Preprocessor):
         assert isinstance(owner, jl.Run)  # training always inherits
         # A spaCy model is code, so its name is never taken from a run.
         usual = "none" if owner.settings["options"]["find_characters"].lower() == "none" else Options.find_characters
-        return cls(Design.of_run(owner), Encoder.load(owner), options.find_characters or usual)
+        return cls(Design.of_run(owner), PretrainedEncoder.load(owner), options.find_characters or usual)
 
     def save(self, folder: Path) -> None:
         self.encoder.save(folder)
@@ -136,7 +136,7 @@ class StoryPreprocessor(Preprocessor):
     def row_settings(self) -> dict[str, Any]:
         return {"version": VERSION, "encoder": self.design.encoder, "reading": asdict(self.design.reading)}
 
-    def _reading_for(self, source: Source) -> Reading:
+    def _reading_for(self, source: Source) -> StoryReading:
         if not source.labelled and self.design.reading.task == "link":
             raise jl.JaglineError(
                 "this run was trained on links, so it has no labels to predict; "
@@ -175,7 +175,7 @@ class StoryPreprocessor(Preprocessor):
             raise jl.JaglineError(f"there are no stories in {source.name}")
 
     def _tokenise(self, stories: list[Story]) -> None:
-        """A node's text is a pair: its sentence, and its character with any of their earlier sentences."""
+        """Set each node's tokens, from a pair of texts: its sentence, and its character with their earlier ones."""
         reading = self.design.reading
         nodes, seconds = [], []
         for story in stories:
@@ -201,7 +201,7 @@ class StoryPreprocessor(Preprocessor):
             node.split = min(node.split, most)
 
 
-def _require_packed_for(store: jl.Store, wanted: Reading, *, labelled: bool) -> None:
+def _require_packed_for(store: jl.Store, wanted: StoryReading, *, labelled: bool) -> None:
     packed = saved_settings(store, "narrative", VERSION)["reading"]
     ignored = () if labelled and wanted.labels else ("task", "labels")
     for name, value in asdict(wanted).items():
@@ -235,7 +235,7 @@ def scoring_batch(store: jl.Store | MemoryStore) -> int:
     return max(1, round(_SCORING_NODES * len(store) / count_entries(store, "line")))
 
 
-def _row(story: Story, reading: Reading) -> dict[str, Any]:
+def _row(story: Story, reading: StoryReading) -> dict[str, Any]:
     nodes = story.nodes
     names = ("place", "line", "sentence", "character", "tokens")
     row = {name: [getattr(node, name) for node in nodes] for name in names}
@@ -251,6 +251,8 @@ def _row(story: Story, reading: Reading) -> dict[str, Any]:
 
 
 class StoryHoldOut(HoldOut[StoryPreprocessor]):
+    """Divides stories by the partitions that their files name, or else at random. A story is never split."""
+
     def splits(self, packed: Splits, data: Data, preprocessor: StoryPreprocessor) -> Splits:
         reading, name = preprocessor.design.reading, ", ".join(data.train)
         train = for_role(packed.train, "train", reading, name)
@@ -276,7 +278,9 @@ def split_off(store: jl.Store) -> tuple[jl.Store, jl.Store]:
     raise jl.JaglineError(f"there are too few stories, {len(store)}, to hold some out; pass --valid, or --epochs")
 
 
-def for_role(store: AnyStore, role: str, reading: Reading, name: str, *, from_training_files: bool = False) -> AnyStore:
+def for_role(
+    store: AnyStore, role: str, reading: StoryReading, name: str, *, from_training_files: bool = False
+) -> AnyStore:
     """The stories that have the task's labels and, where the files name several partitions, are in the role's.
 
     Stories with no partition are kept too, except `from_training_files`, where they are already trained on.
@@ -312,7 +316,7 @@ def _partitions(store: jl.Store | MemoryStore, task: str) -> set[str]:
 
 
 def generate(folder: Path, options: Options, rows: int | None) -> list[Path]:
-    """Stories of five sentences and two characters, with one label for each pair."""
+    """Made-up stories for `bench`, of five sentences and two characters, with one label for each node."""
     labels = LABELS.get(options.task or "plutchik", ()) if options.labels is None else own_labels(options.labels)
     rng, path = random.Random(0), folder / "stories.jsonl"
     with path.open("w") as file:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import jagline as jl
-from jagline.recipes.narrative._design import VERSION, Design, Reading
+from jagline.recipes.narrative._design import VERSION, Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._model import AsGraph, StoryModel, labelled
 from jagline.recipes.narrative._preprocessor import scoring_batch, split_off
@@ -40,7 +40,7 @@ class Decisions(NamedTuple):
         return cls(logits.ravel(), labels.ravel() > 0, np.tile(np.arange(logits.shape[1]), len(logits)))
 
 
-def kinds_of(reading: Reading) -> Sequence[str]:
+def kinds_of(reading: StoryReading) -> Sequence[str]:
     return RELATIONS if reading.task == "link" else reading.labels
 
 
@@ -58,8 +58,8 @@ def best_threshold(logits: np.ndarray, truth: np.ndarray) -> float:
     return float(_LOGITS[best[np.abs(_LOGITS[best]).argmin()]])
 
 
-def choose_thresholds(decisions: Decisions, reading: Reading, *, each: bool) -> np.ndarray:
-    """A logit for each label or relation. One with few positive examples takes the shared threshold."""
+def choose_thresholds(decisions: Decisions, reading: StoryReading, *, each: bool) -> np.ndarray:
+    """A threshold, as a logit, for each label or relation. One with few positives takes the shared threshold."""
     logits, truth, kinds = decisions
     thresholds = np.full(len(kinds_of(reading)), best_threshold(logits, truth))
     if each or reading.task == "link":  # the link task's score is a mean over relations
@@ -69,12 +69,12 @@ def choose_thresholds(decisions: Decisions, reading: Reading, *, each: bool) -> 
 
 
 def decide(logits: np.ndarray, thresholds: np.ndarray, task: str) -> np.ndarray:
-    """From [nodes, labels] logits. Sentiment has one label for each node."""
+    """Which labels are predicted, from [nodes, labels] logits. Sentiment has one label for each node."""
     return np.eye(logits.shape[1], dtype=bool)[logits.argmax(1)] if task == "sentiment" else logits >= thresholds
 
 
-def score(decisions: Decisions, thresholds: np.ndarray, reading: Reading) -> dict[str, Any]:
-    """Micro-averaged for labels. For sentiment and links, F1 is that of the mean precision and the mean recall."""
+def score(decisions: Decisions, thresholds: np.ndarray, reading: StoryReading) -> dict[str, Any]:
+    """Precision, recall and F1: micro-averaged for labels; for sentiment and links, from means over the classes."""
     logits, truth, kinds = decisions
     names = kinds_of(reading)
     if reading.task == "link":
@@ -106,8 +106,10 @@ def score(decisions: Decisions, thresholds: np.ndarray, reading: Reading) -> dic
     return {"rows": len(logits)} | whole | {"relations": each}
 
 
-def validation_scores(output: Mapping[str, Tensor], columns: Any, *, reading: Reading, each: bool) -> dict[str, float]:
-    """At the best thresholds for these stories. The first score picks the model to keep."""
+def validation_scores(
+    output: Mapping[str, Tensor], columns: Any, *, reading: StoryReading, each: bool
+) -> dict[str, float]:
+    """The scores at the best thresholds for these stories. The first score picks the model to keep."""
     decisions = Decisions.of(output)
     scores = score(decisions, choose_thresholds(decisions, reading, each=each), reading)
     figures = {name: scores[name] for name in ("f1", "precision", "recall")}
@@ -126,6 +128,7 @@ def _with_f1(precision: float, recall: float) -> dict[str, Any]:
 def choose_and_save_thresholds(
     run: jl.Run, model: StoryModel, *, train: jl.Store, valid: jl.Store | None, each: bool, device: str
 ) -> None:
+    """After training, choose the thresholds on the validation stories, and keep them in the run."""
     design = Design.of_run(run)
     if valid is None:
         say("no --valid: thresholds are chosen on training stories")
@@ -140,7 +143,7 @@ def choose_and_save_thresholds(
         say("thresholds: " + ", ".join(f"{name} {threshold:.3f}" for name, threshold in thresholds.items()))
 
 
-def saved_thresholds(run: jl.Run, reading: Reading) -> np.ndarray:
+def saved_thresholds(run: jl.Run, reading: StoryReading) -> np.ndarray:
     """The run's threshold for each label or relation, as a logit."""
     names, path = kinds_of(reading), run.path / THRESHOLDS
     if not path.exists():

@@ -30,7 +30,14 @@ from jagline.formats._roles import (
 from jagline.formats._tables import is_typed_table
 from jagline.recipes import Source
 from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, split_line, texts_or_lists, with_column
-from jagline.recipes.narrative._design import LABELS, OTHER_SPELLINGS, PRETRAINING, LabelIndex, Reading, sentiment_flags
+from jagline.recipes.narrative._design import (
+    LABELS,
+    OTHER_SPELLINGS,
+    PRETRAINING,
+    LabelIndex,
+    StoryReading,
+    sentiment_flags,
+)
 from jagline.recipes.narrative._graph import RELATIONS, CastFinder, Edge, Node, Story, appearances, empty_story, tidy
 
 _NODE_NAMES = (*SENTENCE_STORY.names, *SENTENCE_NUMBER.names, *CHARACTER.names, "sentence", "labels")
@@ -47,7 +54,7 @@ _EDGE_COLUMNS = ("edge_src", "edge_types", "edge_dest")
 
 
 def read_stories(
-    file: InputFile, source: Source, reading: Reading, *, vocabulary: int, plain: "PlainStories"
+    file: InputFile, source: Source, reading: StoryReading, *, vocabulary: int, plain: "PlainStories"
 ) -> Iterator[Story]:
     """A file's stories, by the reader that its content calls for. `vocabulary` is the encoder's number of tokens."""
     labels, bad_rows = reading.labels if source.labelled else (), source.bad_rows
@@ -102,7 +109,7 @@ def _names_characters(chunk: Chunk) -> bool:
     return CHARACTER.find(chunk) is not None or _packed_columns(chunk) is not None
 
 
-def _node_columns(chunk: Chunk, reading: Reading) -> list[str | None]:
+def _node_columns(chunk: Chunk, reading: StoryReading) -> list[str | None]:
     """The columns of a table of nodes that are read, or that hold labels."""
     spellings = [name for label in reading.labels for name in (label, *OTHER_SPELLINGS.get(label, ()))]
     names = [*_NODE_NAMES, *SENTENCE.names, *LABEL_LIST.names, reading.task, *spellings]

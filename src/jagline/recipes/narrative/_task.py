@@ -50,7 +50,7 @@ _LONGEST_SENTENCE = 300
 
 
 class StoryTask(Task):
-    """For a trained run, `thresholds` has a logit for each label or relation."""
+    """Labels nodes, or finds hidden edges. A trained run's `thresholds` has a logit for each label or relation."""
 
     def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
         super().__init__(preprocessor, options, run, scoring)
@@ -129,6 +129,7 @@ def _nodes(batch: pa.RecordBatch) -> pa.Table:
 
 
 def training_defaults(design: Design, train: jl.Store) -> Training:
+    """The training settings that suit the number of nodes, and whether the encoder is frozen."""
     nodes = count_entries(train, "line")
     # Larger sets take larger steps; small ones are gone through more often, to reach a useful number of steps.
     step_nodes = (192 if design.freeze else 72) * min(8.0, max(1.0, math.sqrt(nodes / 15_000)))
@@ -161,6 +162,7 @@ def parameter_groups(model: StoryModel, rate: float, *, options: Options, width:
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
+    """For a run's report: the graphs of a few stories, with the predicted labels."""
     design = Design.of_run(sample.run)
     tried = sample.pick(_ROWS_TRIED)
     sizes = jl.take(sample.store, tried, columns=["line", "labelled"])

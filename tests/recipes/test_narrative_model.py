@@ -10,15 +10,15 @@ from sklearn.metrics import precision_recall_fscore_support
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
-from jagline.recipes._text import Encoder
-from jagline.recipes.narrative._design import Design, Reading
+from jagline.recipes._text import PretrainedEncoder
+from jagline.recipes.narrative._design import Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS, Node, discourse_relation, edges_between
 from jagline.recipes.narrative._model import AsGraph, EdgeScore, NodeReader, RelationalConv, sample_links
 from jagline.recipes.narrative._scores import Decisions, best_threshold, choose_thresholds, score
 
 
 def reading(task, labels=()):
-    return Reading(task=task, labels=labels, tokenizer="", context=0, max_tokens=32)
+    return StoryReading(task=task, labels=labels, tokenizer="", context=0, max_tokens=32)
 
 
 def random_edges(rng, nodes, density):
@@ -163,7 +163,7 @@ def test_the_transform_samples_afresh_in_training_and_the_same_in_validation(tmp
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "xlnet"])
 def test_a_node_s_vector_does_not_depend_on_its_batch(tmp_path, kind):
-    reader = NodeReader(Encoder(tiny_encoder(tmp_path, kind)), pretrained=True).eval()
+    reader = NodeReader(PretrainedEncoder(tiny_encoder(tmp_path, kind)), pretrained=True).eval()
     lengths = torch.tensor([60, 3, 9, 4, 100, 9])
     tokens = jl.Ragged.from_lengths(torch.arange(lengths.sum()) % 40 + 9, lengths)
     splits = lengths - torch.tensor([5, 0, 2, 1, 50, 3])
