@@ -53,7 +53,7 @@ def hub(pickled):
 
 def test_the_hub_is_not_asked_to_convert_weights(hub, tmp_path):
     address, asked = hub
-    script = "from jagline.recipes._text import PretrainedEncoder; PretrainedEncoder('someone/pickled').model(pretrained=True)"
+    script = "from jagline.recipes._text import PretrainedEncoder as E; E('someone/pickled').model(pretrained=True)"
     settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
     settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVERSION": "0", "NO_PROXY": "127.0.0.1"}
     done = warm_python.run([sys.executable, "-c", script], env=os.environ | settings)

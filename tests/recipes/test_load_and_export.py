@@ -21,7 +21,7 @@ from click_logs import libffm_like
 from scored_runs import MAKERS, assert_same, onnx_outputs, train, write_jsonl
 
 import jagline as jl
-from jagline.features._encoder import Encoder
+from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.ctr._export import ClickForm
 from jagline.remote._cache import Cache
 
@@ -372,5 +372,5 @@ def test_training_exports_each_kept_checkpoint(case, command, tmp_path):
 def test_training_with_an_encoder_shows_no_foreign_bar(tmp_path, capfd):
     scored_runs.tiny_encoder(tmp_path)
     capfd.readouterr()
-    assert Encoder(tmp_path).model(pretrained=True).training
+    assert PretrainedEncoder(tmp_path).model(pretrained=True).training
     assert capfd.readouterr().err == ""
