@@ -153,10 +153,8 @@ def test_scoring_checks_the_columns_against_those_of_training(command, tmp_path)
     for _ in ("cold", "warm"):
         assert command("predict", "run", "c.csv", "--out", "out.csv", "--allow-missing").err.count("lacks 'body'") == 1
     assert "--allow-missing" in command("predict", "run", "c.csv", "--out", "out.csv", status=2).err
-    assert (
-        "--strict"
-        in command("predict", "run", "c.csv", "--out", "out.csv", "--allow-missing", "--strict", status=2).err
-    )
+    with pytest.raises(jl.JaglineError, match="lacks 'body'.*leave out --strict"):
+        strict({"title": "so"})
 
 
 def test_a_file_without_a_header_by_names_or_by_positions(command, tmp_path):
