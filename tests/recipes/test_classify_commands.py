@@ -91,12 +91,15 @@ def test_stores_resume_and_init(command, tmp_path):
     assert jl.Store("alike").fingerprint == jl.Store("small").fingerprint
 
 
-def test_text(command, tmp_path):
+def test_texts_are_learnt_and_predicted_from_tables_or_lines(command, tmp_path):
     write_reviews(tmp_path / "train.csv", 60)
     write_reviews(tmp_path / "test.csv", 10, seed=1)
     how = ("train", "classify", "--train", "train.csv", "--out", "run")
     assert "cannot read text" in command(*how, "--model", "vgg16", status=2).err
-    assert command(*how, "--test", "test.csv", "--dim", 16, "--steps", 60, "--json").json["test"]["accuracy"] == 1
+    assert (
+        command(*how, "--test", "test.csv", "--dim", 16, "--lr", 0.03, "--steps", 15, "--json").json["test"]["accuracy"]
+        == 1
+    )
 
     command("predict", "run", "test.csv", "--out", "out.csv")
     assert [row["id"] for row in read(tmp_path / "out.csv")] == [f"r{row}" for row in range(10)]
@@ -150,7 +153,8 @@ def test_scoring_checks_the_columns_against_those_of_training(command, tmp_path)
     for _ in ("cold", "warm"):
         assert command("predict", "run", "c.csv", "--out", "out.csv", "--allow-missing").err.count("lacks 'body'") == 1
     assert "--allow-missing" in command("predict", "run", "c.csv", "--out", "out.csv", status=2).err
-    assert "--strict" in command("predict", "run", "c.csv", "--out", "out.csv", "--strict", status=2).err
+    with pytest.raises(jl.JaglineError, match="lacks 'body'.*leave out --strict"):
+        strict({"title": "so"})
 
 
 def test_a_file_without_a_header_by_names_or_by_positions(command, tmp_path):

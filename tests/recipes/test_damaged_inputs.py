@@ -17,6 +17,7 @@ import pytest
 from jagline import JaglineError
 from jagline.cli._main import with_config_file
 from jagline.features._feature_index import read_feature_index
+from jagline.features._spelling import Spelling
 from jagline.formats import BadRows, input_files, read_table
 from jagline.formats._sparse import read_sparse, sparse_format
 from jagline.interactions._catalog import Collector
@@ -31,8 +32,7 @@ from jagline.recipes.bertsum._options import Inputs as DocumentInputs
 from jagline.recipes.classify._options import Inputs as ExampleInputs
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
-from jagline.recipes.narrative._design import LABELS
-from jagline.recipes.narrative._design import Reading as StoryReading
+from jagline.recipes.narrative._design import LABELS, StoryReading
 from jagline.recipes.narrative._options import Options as StoryOptions
 from jagline.recipes.narrative._stories import PlainStories, read_stories
 
@@ -59,15 +59,16 @@ def sparse(path, skip):
 def interactions(path, skip):
     source = Source(paths=[str(path)], options=Inputs(skip_bad_rows=skip))
     reading = Reading(source=source, inputs=source.options)
-    events, examples = EventReader(Collector(), source), ExampleReader(Collector(), reading)
-    _, parts = PartReader(reading).parts()
+    reader = PartReader(reading)
+    events, examples = EventReader(Collector(), reader.cells), ExampleReader(Collector(), reader.cells, reading)
+    _, parts = reader.parts()
     return [
         list(examples.from_chunk(part.columns) if part.kind == "rows" else events.from_part(part)) for part in parts
     ]
 
 
 def categories(path, skip):
-    return list(read_categories(file_at(path), Inputs(), BadRows(skip=skip)))
+    return list(read_categories(file_at(path), Inputs(), Spelling(), BadRows(skip=skip)))
 
 
 def documents(path, skip):

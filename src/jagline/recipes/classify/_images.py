@@ -17,7 +17,7 @@ from jagline.formats import InputFile, input_files
 from jagline.formats._input_file import damaged, head
 from jagline.recipes._text import uncompressed_name
 from jagline.recipes.classify._options import LARGEST_SIDE
-from jagline.recipes.classify._rows import Form, Rows
+from jagline.recipes.classify._rows import ExampleRows, Form
 from jagline.util._errors import import_extra
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -40,14 +40,14 @@ class UnreadableImage(JaglineError):
 
 
 def is_picture(file: InputFile) -> bool:
-    """The name counts too, so that a damaged image is reported and not passed over."""
+    """Whether a file is an image. Its name counts too, so that a damaged image is reported and not passed over."""
     if re.search(f"{SUFFIX}$", file.name):
         return True
     return bool(_MAGIC.match(head(file, 12)))
 
 
 def common_shape(files: Iterable[InputFile]) -> Shape | None:
-    """The images' own shape if they share a small one, else a square. Only their headers are read."""
+    """The images' own shape if they share a small one, else a square. Only the files' headers are read."""
     sizes, colour = [], False
     for file in files:
         with suppress(UnreadableImage), _opened(file) as image:  # it is reported when it is decoded
@@ -62,6 +62,7 @@ def common_shape(files: Iterable[InputFile]) -> Shape | None:
 
 
 def decoded(file: InputFile, shape: Shape) -> np.ndarray:
+    """An image file as bytes of the given shape."""
     pillow = import_extra("PIL.Image", "images")
     with _opened(file) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes several times faster at a part of its size
@@ -76,6 +77,7 @@ def decoded(file: InputFile, shape: Shape) -> np.ndarray:
 
 
 def reshaped(images: np.ndarray, shape: Shape) -> np.ndarray:
+    """Arrays of [images, channels, height, width], converted to the given shape."""
     if images.shape[1:] == shape:
         return images
     from_array = import_extra("PIL.Image", "images").fromarray
@@ -84,7 +86,7 @@ def reshaped(images: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _fitted(image: Any, shape: Shape) -> np.ndarray:
-    """Scaled to cover the shape, and cut to it around the centre."""
+    """A Pillow image, scaled to cover the shape and cropped to it around the centre."""
     channels, height, width = shape
     image = image.convert("L" if channels == 1 else "RGB")
     if image.size != (width, height):
@@ -151,7 +153,7 @@ def _as_bytes(cell: Any) -> np.ndarray:
 
 
 def _planes(values: np.ndarray, form: Form) -> np.ndarray:
-    """[channels, height, width], from that, [height, width, channels], [height, width] or a flat list."""
+    """An image as [channels, height, width], from that, [height, width, channels], [height, width] or a flat list."""
     if values.ndim == 1 and (shape := flat_shape(len(values), form)):
         return from_flat(values[None], shape, form)[0]
     if values.ndim == 2:
@@ -181,7 +183,7 @@ def cifar_label_bytes(file: InputFile) -> int | None:
     return min(fitting, key=lambda count: len(start) < limit and len(start) % (_CIFAR_PIXELS + count), default=None)
 
 
-def read_cifar(file: InputFile, label_bytes: int) -> Iterator[Rows]:
+def read_cifar(file: InputFile, label_bytes: int) -> Iterator[ExampleRows]:
     width, done = _CIFAR_PIXELS + label_bytes, 0
     with file.open() as stream:
         while piece := stream.read(_PIECE_BYTES // width * width):
@@ -194,7 +196,7 @@ def read_cifar(file: InputFile, label_bytes: int) -> Iterator[Rows]:
             done += len(records)
 
 
-def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[Rows]:
+def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[ExampleRows]:
     with file.open() as stream:
         count, height, width, channels = (*_idx_sizes(file, stream), 1)[:4]
         if channels not in (1, 3) or not 1 <= min(height, width) <= max(height, width) <= LARGEST_SIDE:
@@ -213,15 +215,6 @@ def read_idx_images(file: InputFile, labels: np.ndarray | None) -> Iterator[Rows
             raise damaged(file.name, f"it goes on after its {count} images")
 
 
-def read_idx_labels(file: InputFile) -> np.ndarray:
-    with file.open() as stream:
-        (count,) = _idx_sizes(file, stream)
-        labels = np.frombuffer(stream.read(), np.uint8)
-    if len(labels) != count:
-        raise damaged(file.name, f"it declares {count} labels and holds {len(labels)}")
-    return labels
-
-
 def labels_beside(images: InputFile) -> InputFile | None:
     """For `t10k-images-idx3-ubyte.gz`, `t10k-labels-idx1-ubyte` in the same folder, compressed or not."""
     folder, slash, name = uncompressed_name(images.name).rpartition("/")
@@ -233,7 +226,7 @@ def labels_beside(images: InputFile) -> InputFile | None:
 
 
 def labels_for(images: InputFile, given: Mapping[str, InputFile], *, only_images: bool) -> np.ndarray:
-    """From the labels file that is named like the images, among those `given` or beside them."""
+    """The labels of an idx file of images, from the file that is named like it, among those `given` or beside it."""
     alike = [file for name, file in given.items() if _stem(name) == _stem(images.name)]
     alone = list(given.values()) if only_images and len(given) == 1 else []
     file = next(iter(alike or alone), None) or labels_beside(images)
@@ -242,7 +235,12 @@ def labels_for(images: InputFile, given: Mapping[str, InputFile], *, only_images
             f"{images.name} has no labels file beside it, named as it is with 'labels' for 'images' and 'idx1' for "
             "'idx3'; put it there, or give both paths"
         )
-    return read_idx_labels(file)
+    with file.open() as stream:
+        (count,) = _idx_sizes(file, stream)
+        labels = np.frombuffer(stream.read(), np.uint8)
+    if len(labels) != count:
+        raise damaged(file.name, f"it declares {count} labels and holds {len(labels)}")
+    return labels
 
 
 def _stem(name: str) -> str:
@@ -256,8 +254,8 @@ def _idx_sizes(file: InputFile, stream: IO[bytes]) -> list[int]:
     return np.frombuffer(sizes, ">u4").tolist()
 
 
-def _rows(file: InputFile, done: int, images: np.ndarray, labels: np.ndarray | None) -> Rows:
-    return Rows(
+def _rows(file: InputFile, done: int, images: np.ndarray, labels: np.ndarray | None) -> ExampleRows:
+    return ExampleRows(
         content=images,
         labels=None if labels is None else labels.astype(str).tolist(),
         where=lambda row: f"{file.name}, image {done + row + 1}",

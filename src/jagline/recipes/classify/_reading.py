@@ -38,11 +38,10 @@ from jagline.recipes.classify._images import (
     read_idx_images,
     reshaped,
 )
-from jagline.recipes.classify._rows import Form, ReadSettings, Rows
+from jagline.recipes.classify._rows import ExampleRows, Form, ReadSettings
 from jagline.recipes.classify._tables import (
     chunk_rows,
-    id_column,
-    label_among,
+    label_beside,
     listed_pictures,
     note_columns,
     read_any_table,
@@ -61,7 +60,8 @@ _NO_LABEL = set(NULLS) - {"null", "nan"}  # which are also a usual class of acti
 _BATCH_BYTES = 16 << 20
 
 
-def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = False) -> Iterator[Rows]:
+def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = False) -> Iterator[ExampleRows]:
+    """The examples in the files, each file by the reader that its content calls for."""
     of_pictures = {path for path in paths if any(map(is_picture, input_files(path)))}
     idx_labels, idx_images = {}, 0
     for file in (file for path in paths if path not in of_pictures for file in input_files(path)):
@@ -105,7 +105,7 @@ def dependencies(paths: Sequence[str], settings: ReadSettings) -> tuple[list[str
     return further, names + further
 
 
-def _folder_rows(path: str, *, quiet: bool) -> Iterator[Rows]:
+def _folder_rows(path: str, *, quiet: bool) -> Iterator[ExampleRows]:
     """Images, each labelled by the folder that it lies in."""
     files, passed_over = input_files(path), []
     while some := list(islice(files, _PICTURES_AT_ONCE)):
@@ -113,7 +113,7 @@ def _folder_rows(path: str, *, quiet: bool) -> Iterator[Rows]:
         passed_over += [file.name for file in some if file not in pictures]
         names = [file.name for file in pictures]
         labels, usable = list(map(_folder_name, pictures)), np.ones(len(pictures), bool)
-        yield Rows(content=list(pictures), labels=labels, ids=names, where=names.__getitem__, usable=usable)
+        yield ExampleRows(content=list(pictures), labels=labels, ids=names, where=names.__getitem__, usable=usable)
     if passed_over and not quiet:
         say(f"files that are not images were passed over: {len(passed_over):,}, such as {passed_over[0]}")
 
@@ -132,7 +132,8 @@ def _is_table(file: InputFile) -> bool:
     return head(file, 4) != IDX_LABELS and not _CLASS_NAMES.search(file.name)
 
 
-def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]:
+def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[ExampleRows]:
+    """The examples in rows in memory, whose images may be arrays, Pillow images or the bytes of a file."""
     name = _image_column(rows) if settings.form.kind == "images" else None
     if name is None:
         rows.refuse_columns()
@@ -147,14 +148,13 @@ def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[Rows]
             except UnreadableImage as error:
                 settings.bad_rows.add(chunk.where(row), str(error))
                 chunk.usable[row] = False
-        key = id_column(chunk)
-        label = label_among(chunk, settings, [other for other in chunk.columns if other not in (str(name), key)])
+        label = label_beside(chunk, settings, [str(name)])
         note_columns(chunk, settings, [str(name), label])
         yield chunk_rows(chunk, content, label, {})
 
 
 def _image_column(rows: MemoryRows) -> Any:
-    """The column of whole images, if any. The reader of tables takes paths, pixels as text and pixel columns."""
+    """The column of whole images, if any. Paths, pixels as text and pixel columns are left to the table reader."""
     for name in sorted(rows.names, key=lambda name: not PIXELS.is_usual(str(name))):
         first = next((cell for cell in rows.cells(name) if cell is not None and not isinstance(cell, float)), None)
         named = PIXELS.is_usual(str(name))
@@ -187,9 +187,12 @@ def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
 
 
 def record_batches(
-    parts: Iterable[Rows], settings: ReadSettings, classes: Sequence[str] | None
+    parts: Iterable[ExampleRows], settings: ReadSettings, classes: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
-    """With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions."""
+    """The examples as a store's rows. Labels stay text and words become hashes, so no vocabulary is needed.
+
+    With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions.
+    """
     count = 0
     for rows in parts:
         if rows.kind != settings.form.kind:
@@ -211,13 +214,13 @@ def word_keys(texts: pa.Array, max_words: int) -> pa.Array:
 
 
 def _normalized(texts: pa.Array) -> pa.Array:
-    """To Unicode's NFKC. pyarrow's own function differs between its versions, which would change the words' hashes."""
+    """The texts in Unicode NFKC. pyarrow's own function differs between versions, which would change the hashes."""
     wide = pc.invert(pc.string_is_ascii(texts))
     normal = [unicodedata.normalize("NFKC", text) for text in texts.filter(wide).to_pylist()]
     return pc.replace_with_mask(texts, wide, pa.array(normal, texts.type))
 
 
-def _batches(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+def _batches(rows: ExampleRows, settings: ReadSettings, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
     form, count = settings.form, len(rows.usable)
     about = {"label": _labels(rows, settings, classes)} if settings.need_label else {"id": rows.ids or [""] * count}
     at_once = max(1, count if form.kind == "text" else _BATCH_BYTES // int(np.prod(form.shape)))
@@ -234,7 +237,7 @@ def _batches(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) 
             yield pa.record_batch(columns).filter(rows.usable[part])
 
 
-def _images(rows: Rows, part: slice, settings: ReadSettings) -> np.ndarray:
+def _images(rows: ExampleRows, part: slice, settings: ReadSettings) -> np.ndarray:
     shape = settings.form.shape
     if isinstance(rows.content, np.ndarray):
         return reshaped(rows.content[part], shape)
@@ -249,7 +252,7 @@ def _images(rows: Rows, part: slice, settings: ReadSettings) -> np.ndarray:
     return images
 
 
-def _labels(rows: Rows, settings: ReadSettings, classes: Sequence[str] | None) -> list[str]:
+def _labels(rows: ExampleRows, settings: ReadSettings, classes: Sequence[str] | None) -> list[str]:
     known = None if classes is None else set(classes)
     labels = list(map(cache(partial(_as_class_name, known=known)), rows.labels or [""] * len(rows.usable)))
     for row, label in enumerate(labels):
@@ -266,7 +269,10 @@ def unknown_label(label: str, classes: Sequence[str]) -> str:
 
 
 def _as_class_name(label: str, known: set[str] | None) -> str:
-    """`7.0` is `7`, `Cat` is `cat` if training had that alone, `yes` is `1` if it had 0 and 1, and `NULL` is empty."""
+    """The class that a label stands for, or "" if it is missing.
+
+    `7.0` is `7`, `Cat` is `cat` if training had that alone, and `yes` is `1` if training had 0 and 1.
+    """
     number = Spelling().normalize(pa.array([re.sub(r"(?<=[0-9]),00?$", "", label)]))[0].as_py()
     label = number if re.fullmatch(r"-?[0-9]+", number) else label
     if known is not None and label in known:
