@@ -410,7 +410,8 @@ class Reach:
         )
         for name in names:
             member = values[name]
-            if inner := getattr(member, "fget", None) or getattr(member, "__func__", None):
+            inner = getattr(member, "fget", None) or getattr(member, "__func__", None)
+            if inner and self._is_new((id(namespace), name, "function"), inner):  # or the search would never end
                 self._queue.append((f"{namespace.__name__}.{name}", scope, inner))
         plain = [name for name in names if type(values[name]) is FunctionType or not hasattr(values[name], "__get__")]
         self._enter_names(namespace.__name__, scope, values, namespace, plain)
