@@ -1,28 +1,41 @@
-"""The task: scores for a document's sentences, and the summary that they choose."""
+"""The task: scores for a document's sentences, the summary that they choose, and its panels in a run's report."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
-from itertools import compress
+from itertools import compress, groupby
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from torch import nn
 
 import jagline as jl
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task
+from jagline.recipes._text import rows_where, shortened
 from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer, parameter_groups, training_defaults
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, report_gaps
-from jagline.recipes.bertsum._rouge import Scored, choose_count, rouge_for, scored_documents, summaries
-from jagline.recipes.bertsum._sentence_count import choose_and_save_count, saved_count
-from jagline.recipes.bertsum._splits import for_training, require_summaries, with_summaries
+from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, has_summary, report_gaps
+from jagline.recipes.bertsum._preprocessor import for_training, require_summaries, with_summaries
+from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, choose_count, rouge_for, scored_documents, summaries
+from jagline.recipes.panels import MarkedText, Panel, Sample
+from jagline.util._files import read_versioned, write_json
+from jagline.util._messages import say
+
+SELECTION = "selection.json"
+
+_USUAL_COUNT = 3
+_CHOOSING_DOCUMENTS = 2000
+
+_ARTICLES, _ROWS_TRIED = 3, 24
+_MOST_SENTENCES, _LONGEST_SENTENCE = 25, 1000
 
 
 class Summarisation(Task):
-    """For a trained run, `count` is the number of sentences in a summary."""
+    """Scores sentences and takes the best. For a trained run, `count` is the number of sentences in a summary."""
 
     schema = pa.schema({"id": pa.string(), "summary": pa.string()})
     batch_size = SCORING_BATCH
@@ -32,19 +45,19 @@ class Summarisation(Task):
         self.blocking = options.blocking == "trigram"
         self._language = preprocessor.packing.language
         if run is not None:
-            self.count = scoring.sentences or options.sentences or saved_count(run)
+            self.count = scoring.sentences or options.sentences or _saved_count(run)
             self.blocking = (scoring.blocking or options.blocking) == "trigram"
 
     def build_model(self, *, pretrained: bool = False) -> nn.Module:
         network = self.preprocessor.encoder.model(pretrained=pretrained)
-        return SentenceScorer(network, self.options, marker_last=self.preprocessor.layout.marker_last)
+        return SentenceScorer(network, self.options, marker_last=self.preprocessor.windowing.marker_last)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         options, packing = self.options, self.preprocessor.packing
         train = for_training(splits.train, packing, ", ".join(data.train))
         width = self.preprocessor.encoder.config.hidden_size
         finish = partial(
-            choose_and_save_count, splits=splits, language=self._language, blocking=self.blocking, device=data.device
+            _choose_and_save_count, splits=splits, language=self._language, blocking=self.blocking, device=data.device
         )
         return Setup(
             # An earlier run's weights replace the published ones, which then need not be fetched.
@@ -53,7 +66,6 @@ class Summarisation(Task):
             train=train,
             valid=splits.valid,
             test=splits.test,
-            train_in_full=splits.train,
             metrics=[partial(_validation_scores, options=options, language=self._language)],
             batching=jl.Batching(
                 columns=[*MODEL_COLUMNS, options.targets], length_column="tokens", group_by_length=True
@@ -65,7 +77,7 @@ class Summarisation(Task):
         )
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        store = encoded.store
+        store: Any = encoded.store
         if isinstance(store, jl.Store) and store.path.parent == scorer.run.path:
             # The run's own test split was packed in training, and --windows or --max-sentences ask for other rows.
             store = scorer.encode(store, labelled=True).store
@@ -112,3 +124,64 @@ def _validation_scores(
     chosen = summaries(documents, count, blocking=blocking)
     loss = LOSSES[options.targets](scores, columns).mean().item()
     return {"loss": loss} | rouge.mean((document.reference for document in documents), chosen) | {"sentences": count}
+
+
+def _choose_and_save_count(
+    run: jl.Run, model: SentenceScorer, *, splits: Splits, language: str, blocking: bool, device: str
+) -> None:
+    """After training, choose how many sentences a summary has, and keep that in the run."""
+    store, name = (splits.train, "training") if splits.valid is None else (splits.valid, "validation")
+    usable = np.flatnonzero(has_summary(store))
+    most = _CHOOSING_DOCUMENTS if splits.valid is not None else _CHOOSING_DOCUMENTS // 10
+    rows = usable[:: math.ceil(len(usable) / most)]
+    sample = rows_where(store, np.isin(np.arange(len(store)), rows), "the documents that choose a summary's length")
+    scores = jl.predict(model, sample, batch_size=SCORING_BATCH, device=device)
+    documents = list(scored_documents(jl.take(store, rows, columns=TEXT_COLUMNS), scores))
+    count, tried = choose_count(documents, rouge_for(language), blocking=blocking)
+    content = {"format": "jagline-selection", "version": VERSION, "sentences": count, "rouge1": tried}
+    write_json(run.path / SELECTION, content)
+    table = ", ".join(f"{number}: {score:.1f}" for number, score in tried.items())
+    length = "1 sentence" if count == 1 else f"{count} sentences"
+    say(f"summaries have {length}; ROUGE-1 on {len(rows):,} {name} documents was {table}")
+
+
+def _saved_count(run: jl.Run) -> int:
+    """The number of sentences that the run chose, or its best validation's if it is unfinished."""
+    if not (run.path / SELECTION).exists():
+        count = int(run.metrics.get("sentences", _USUAL_COUNT))
+        say(f"{run.url or run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
+        return count
+    count = read_versioned(run.path / SELECTION, "selection", VERSION).get("sentences", 0)
+    if not isinstance(count, int) or count < 1:
+        raise jl.JaglineError(f"{run.path / SELECTION} is damaged: it has no number of sentences; pass --sentences")
+    return count
+
+
+def panels(sample: Sample) -> Iterator[Panel]:
+    """For a run's report: the chosen sentences of a few articles, beside their references."""
+    options = Options(**sample.run.settings["options"])
+    count = options.sentences or _saved_count(sample.run)
+    tried = sample.pick(_ROWS_TRIED)
+    rows = tried[jl.take(sample.store, tried, columns=["trainable"])["trainable"].numpy()][:_ARTICLES]
+    rows = rows if len(rows) else tried[:_ARTICLES]
+    batch = jl.take(sample.store, rows, columns=["id", *TEXT_COLUMNS])
+    for row, name, document in zip(rows, batch["id"], scored_documents(batch, sample.predict(rows)), strict=True):
+        chosen = document.best(count, blocking=options.blocking == "trigram")
+        reference = [(shortened(line, _LONGEST_SENTENCE), 0) for line in document.reference.splitlines()]
+        yield MarkedText(
+            title=f"Article {name or row + 1}",
+            note=f"The summary is marked. The model scored {len(document.scores):,} of the article's "
+            f"{len(document.sentences):,} sentences.",
+            texts={"Text": list(_marked(document, chosen)), "Reference": reference[:_MOST_SENTENCES]},
+        )
+
+
+def _marked(document: Scored, chosen: list[int]) -> Iterator[tuple[str, float]]:
+    """An article's sentences, with 1 for the chosen ones. Of a long article, only the beginning and those."""
+    numbers = range(len(document.sentences))
+    for shown, stretch in groupby(numbers, lambda number: number < _MOST_SENTENCES or number in chosen):
+        if shown:
+            for number in stretch:
+                yield shortened(document.sentences[number], _LONGEST_SENTENCE), int(number in chosen)
+        else:
+            yield "[…]", 0

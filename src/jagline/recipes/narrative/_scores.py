@@ -1,19 +1,28 @@
-"""Thresholds, and the scores of the decisions that follow from them."""
+"""The threshold from which each label is predicted, and the scores of the decisions that follow."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from jagline.recipes.narrative._design import Reading
+import jagline as jl
+from jagline.recipes.narrative._design import VERSION, Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS
-from jagline.recipes.narrative._model import labelled
+from jagline.recipes.narrative._model import AsGraph, StoryModel, labelled
+from jagline.recipes.narrative._preprocessor import scoring_batch, split_off
+from jagline.util._files import read_versioned, write_json
+from jagline.util._messages import say
 
 _LEAST_POSITIVES = 5
 _STEP = 0.05
 _LOGITS = np.arange(-160, 161) * _STEP  # the thresholds that are tried
 _SMOOTHING = np.exp(-0.5 * (np.arange(-9, 10) / 3) ** 2)
+
+THRESHOLDS = "thresholds.json"
+
+_FEW_STORIES = 500
 
 
 class Decisions(NamedTuple):
@@ -31,7 +40,7 @@ class Decisions(NamedTuple):
         return cls(logits.ravel(), labels.ravel() > 0, np.tile(np.arange(logits.shape[1]), len(logits)))
 
 
-def kinds_of(reading: Reading) -> Sequence[str]:
+def kinds_of(reading: StoryReading) -> Sequence[str]:
     return RELATIONS if reading.task == "link" else reading.labels
 
 
@@ -49,8 +58,8 @@ def best_threshold(logits: np.ndarray, truth: np.ndarray) -> float:
     return float(_LOGITS[best[np.abs(_LOGITS[best]).argmin()]])
 
 
-def choose_thresholds(decisions: Decisions, reading: Reading, *, each: bool) -> np.ndarray:
-    """A logit for each label or relation. One with few positive examples takes the shared threshold."""
+def choose_thresholds(decisions: Decisions, reading: StoryReading, *, each: bool) -> np.ndarray:
+    """A threshold, as a logit, for each label or relation. One with few positives takes the shared threshold."""
     logits, truth, kinds = decisions
     thresholds = np.full(len(kinds_of(reading)), best_threshold(logits, truth))
     if each or reading.task == "link":  # the link task's score is a mean over relations
@@ -60,12 +69,12 @@ def choose_thresholds(decisions: Decisions, reading: Reading, *, each: bool) -> 
 
 
 def decide(logits: np.ndarray, thresholds: np.ndarray, task: str) -> np.ndarray:
-    """From [nodes, labels] logits. Sentiment has one label for each node."""
+    """Which labels are predicted, from [nodes, labels] logits. Sentiment has one label for each node."""
     return np.eye(logits.shape[1], dtype=bool)[logits.argmax(1)] if task == "sentiment" else logits >= thresholds
 
 
-def score(decisions: Decisions, thresholds: np.ndarray, reading: Reading) -> dict[str, Any]:
-    """Micro-averaged for labels. For sentiment and links, F1 is that of the mean precision and the mean recall."""
+def score(decisions: Decisions, thresholds: np.ndarray, reading: StoryReading) -> dict[str, Any]:
+    """Precision, recall and F1: micro-averaged for labels; for sentiment and links, from means over the classes."""
     logits, truth, kinds = decisions
     names = kinds_of(reading)
     if reading.task == "link":
@@ -97,8 +106,10 @@ def score(decisions: Decisions, thresholds: np.ndarray, reading: Reading) -> dic
     return {"rows": len(logits)} | whole | {"relations": each}
 
 
-def validation_scores(output: Mapping[str, Tensor], columns: Any, *, reading: Reading, each: bool) -> dict[str, float]:
-    """At the best thresholds for these stories. The first score picks the model to keep."""
+def validation_scores(
+    output: Mapping[str, Tensor], columns: Any, *, reading: StoryReading, each: bool
+) -> dict[str, float]:
+    """The scores at the best thresholds for these stories. The first score picks the model to keep."""
     decisions = Decisions.of(output)
     scores = score(decisions, choose_thresholds(decisions, reading, each=each), reading)
     figures = {name: scores[name] for name in ("f1", "precision", "recall")}
@@ -112,3 +123,35 @@ def validation_scores(output: Mapping[str, Tensor], columns: Any, *, reading: Re
 def _with_f1(precision: float, recall: float) -> dict[str, Any]:
     f1 = 2 * precision * recall / (precision + recall) if precision + recall else 0.0
     return {"precision": float(precision), "recall": float(recall), "f1": float(f1)}
+
+
+def choose_and_save_thresholds(
+    run: jl.Run, model: StoryModel, *, train: jl.Store, valid: jl.Store | None, each: bool, device: str
+) -> None:
+    """After training, choose the thresholds on the validation stories, and keep them in the run."""
+    design = Design.of_run(run)
+    if valid is None:
+        say("no --valid: thresholds are chosen on training stories")
+        valid = train if len(train) <= _FEW_STORIES else split_off(train)[1]
+    output = jl.predict(model, valid, batch_size=scoring_batch(valid), transform=AsGraph(design), device=device)
+    logits = torch.from_numpy(choose_thresholds(Decisions.of(output), design.reading, each=each))
+    thresholds = dict(zip(kinds_of(design.reading), logits.sigmoid().tolist(), strict=True))
+    write_json(run.path / THRESHOLDS, {"format": "jagline-thresholds", "version": VERSION, "thresholds": thresholds})
+    if len(set(thresholds.values())) == 1:
+        say(f"threshold: {next(iter(thresholds.values())):.3f}")
+    else:
+        say("thresholds: " + ", ".join(f"{name} {threshold:.3f}" for name, threshold in thresholds.items()))
+
+
+def saved_thresholds(run: jl.Run, reading: StoryReading) -> np.ndarray:
+    """The run's threshold for each label or relation, as a logit."""
+    names, path = kinds_of(reading), run.path / THRESHOLDS
+    if not path.exists():
+        if reading.task != "sentiment":
+            say(f"{run.url or run.path} has no {THRESHOLDS} until its training ends; using 0.5")
+        return np.zeros(len(names))
+    saved = read_versioned(path, "thresholds", VERSION).get("thresholds")
+    thresholds = [saved.get(name) if isinstance(saved, dict) else None for name in names]
+    if not all(isinstance(threshold, (int, float)) and 0 <= threshold <= 1 for threshold in thresholds):
+        raise jl.JaglineError(f"{path} must give a threshold from 0 to 1 for each of {', '.join(names)}")
+    return torch.tensor(thresholds, dtype=torch.float64).logit().numpy()
