@@ -11,13 +11,10 @@ import pyarrow as pa
 import jagline as jl
 from jagline.features import Features
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._task import as_arrays
-from jagline.recipes import Data, Encoded, Scorer, Setup, Splits, Task
-from jagline.recipes.ctr._options import Revision, unnamed_class_error
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._task import Encoded, as_arrays, probabilities
+from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, Setup, Splits, Task
-from jagline.recipes.ctr._options import unnamed_class_error
+from jagline.recipes.ctr._options import Revision, unnamed_class_error
 from jagline.util._messages import say
 
 _FIELDS_SHOWN = 6
