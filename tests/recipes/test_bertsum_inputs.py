@@ -112,6 +112,11 @@ def test_a_table_with_unknown_columns_is_not_taken_for_prose(pack, tmp_path, bet
     assert len(pack(path)) == 1
 
 
+def test_one_known_name_makes_a_header(pack, tmp_path):
+    (tmp_path / "a.csv").write_text("article,en,2020\nIt rained.,en,1\n")
+    assert pack(tmp_path / "a.csv")[0]["sentences"] == ["It rained."]
+
+
 def test_columns_with_other_names_can_be_named(pack, tmp_path):
     path = write_separated(tmp_path / "a.csv", ["long", "short"])
     with pytest.raises(jl.JaglineError, match="a.csv has no column.*--text-column"):

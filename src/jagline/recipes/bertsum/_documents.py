@@ -115,7 +115,7 @@ def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterato
 
     def require_columns(chunk: Chunk) -> None:
         if not has_text:
-            remedy = "Name the column of documents with --text-column"
+            remedy = "Name it with --text-column, or the columns of a file without a header with --columns"
             remedy += f". {IF_PROSE}" if chunk.format == "csv" and not is_named_as_table(file) else ""
             DOCUMENT.require(chunk, inputs.text_column, remedy=remedy)
         if not has_summary and source.labelled and not source.packing:
@@ -124,6 +124,7 @@ def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterato
     chunk, has_text, has_summary = None, False, False
     for chunk in read_table(
         file,
+        header=None if _has_positions(inputs) else True,  # only names can find the columns otherwise
         expected=[*DOCUMENT.known_names(inputs.text_column), *_other_names(inputs)],
         keep_empty_rows=not source.labelled,
         bad_rows=source.bad_rows,
