@@ -14,6 +14,8 @@ import jagline as jl
 from jagline.features import Features
 from jagline.pipeline._task import BATCH_ENTRIES, batch_bounds
 from jagline.recipes import Scorer
+from jagline.pipeline._scorer import Scorer
+from jagline.pipeline._task import batch_bounds
 from jagline.recipes.ctr._task import entries_of
 
 MOST_VALUES = 1000

@@ -16,6 +16,7 @@ from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits
 from jagline.recipes.ctr import _defaults, _negatives
 from jagline.recipes.ctr._model import ClickModel
+from jagline.recipes.ctr._options import Revision
 from jagline.recipes.ctr._regularisation import penalised_loss, regularise
 from jagline.util._messages import say
 
@@ -25,7 +26,7 @@ _MOST_LABELS, _MOST_REMOTE_LABELS = 1 << 20, 1 << 14
 def setup(task: Any, splits: Splits, data: Data) -> Setup:
     """`task` is a `ClickTask`, whose options this settles."""
     features, rows, chosen = task.features, len(splits.train), data.training
-    task.revision = _defaults.revision_of(data.earlier)
+    task.revision = Revision.of(data.earlier)
     task.options = options = _defaults.settled(task.preprocessor.fitted_options(task.options), features, rows, data)
     defaults = _defaults.training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
     batch_size = chosen.batch_size or defaults.batch_size or 1
@@ -61,9 +62,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         batching=jl.Batching(columns=[name for name in splits.train.schema if name not in ("group", "time")]),
         defaults=defaults,
         parameter_groups=groups,
-        options=options,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
-        settings={"features": features.fingerprint, "revision": task.revision},
+        settings={"features": features.fingerprint, "revision": task.revision.number},
         compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
     )
 
@@ -72,7 +72,7 @@ def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[A
     """The best model has the lowest log loss: AUC cannot tell whether its scores are true probabilities."""
     if valid is None:
         return []
-    if task.revision == 1 and data.resumed:
+    if not task.revision.best_by_loss and data.resumed:
         return ["auc", "logloss", *(["gauc"] if "group" in valid.schema else [])]
     for name, labels, weights in zip(task.features.labels, *_labels_and_weights(valid, "validation"), strict=True):
         own = labels[weights > 0]
