@@ -18,7 +18,7 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 
 from jagline import WorkerError, __version__
-from jagline.cli import _export, _scoring, _training
+from jagline.cli import _scoring, _training
 from jagline.cli._shared import JsonFlag, show
 from jagline.exporting._folder import DESCRIPTION, Export, is_export
 from jagline.pipeline._options import config_options, flag, option_name
@@ -91,7 +91,7 @@ def _app(tokens: list[str]) -> App:
     scoring = _scoring.options_for(tokens)
     app.command(_scoring.eval_command(scoring), name="eval", sort_key=1.1)
     app.command(_scoring.predict_command(scoring), name="predict", sort_key=1.2)
-    app.command(_export.export, sort_key=1.3)
+    app.command(_scoring.export, sort_key=1.3)
     app.command(report, sort_key=1.4)
     app.command(inspect, sort_key=10)
     app.command(cache := App(name="cache", help="List or clear the cache of packed input and downloads.", sort_key=11))

@@ -135,7 +135,7 @@ def trace(
         # With gradients on, torch's transformer layers avoid a fused kernel that ONNX lacks.
         with _silenced(), _recurrence_at_any_length(), torch.enable_grad():
             return torch.onnx.export(
-                _Graph(model, call, list(inputs)).eval(),
+                _Traced(model, call, list(inputs)).eval(),
                 (list(inputs.values()),),
                 input_names=list(inputs),
                 output_names=outputs,
@@ -148,7 +148,7 @@ def trace(
         raise JaglineError(f"this model cannot be exported to ONNX: {_reason(error)}") from error
 
 
-class _Graph(nn.Module):
+class _Traced(nn.Module):
     """Keeps the numbers of rows and entries, and the longest row's length, as symbols while the model is traced."""
 
     def __init__(self, model: nn.Module, call: Callable[..., tuple[Tensor, ...]], names: list[str]) -> None:
@@ -156,11 +156,11 @@ class _Graph(nn.Module):
         self.model, self._call, self._names = model, call, names
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        with _symbolic_len(), exporting_longest(_Longest()):
+        with _symbolic_len(), exporting_longest(_SymbolicLongest()):
             return self._call(self.model, dict(zip(self._names, inputs, strict=True)))
 
 
-class _Longest:
+class _SymbolicLongest:
     """One symbol for each tensor of offsets, so that the tracer knows that `padded()` and `mask` have one width."""
 
     def __init__(self) -> None:

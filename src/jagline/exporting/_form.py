@@ -100,6 +100,8 @@ class OnnxForm:
     def padded(rows: Any, fill: float = 0) -> np.ndarray:
         """For `feed`: anything with `values` and `lengths`, such as a `Ragged`, padded to at least one entry."""
         values, lengths = np.asarray(rows.values), np.asarray(rows.lengths)
+        if len(lengths) == 1 and len(values):  # a single request needs no padding
+            return values[None]
         real = np.arange(lengths.max(initial=1)) < lengths[:, None]
         padded = np.full(real.shape + values.shape[1:], fill, values.dtype)
         padded[real] = values

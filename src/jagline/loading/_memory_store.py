@@ -1,6 +1,7 @@
 """Encoded rows that never go to disk."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -16,8 +17,12 @@ class MemoryStore:
             table = data if isinstance(data, pa.Table) else pa.Table.from_batches(list(data))
             data = pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
         self._rows = data
-        self.schema = {field.name: str(field.type) for field in data.schema}
         self.metadata: dict[str, Any] = {}
+
+    @cached_property
+    def schema(self) -> dict[str, str]:
+        """As `Store.schema`."""
+        return {field.name: str(field.type) for field in self._rows.schema}
 
     def __len__(self) -> int:
         return len(self._rows)

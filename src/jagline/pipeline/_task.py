@@ -92,8 +92,8 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         """What `predict` writes, as Arrow tables or dicts of columns: the `copied` columns and the decoded outputs."""
-        copied = encoded.store.schema.keys() & {"id"} if encoded.copied is None else encoded.copied
         for rows, outputs in scorer.stream(encoded):
+            copied = {"id"}.intersection(rows.schema.names) if encoded.copied is None else encoded.copied
             table = pa.table({name: rows[name] for name in copied} | dict(self.decode(outputs)))
             if encoded.transform is not None and len(table) < len(rows):
                 raise jl.JaglineError(
