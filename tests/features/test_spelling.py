@@ -24,7 +24,7 @@ def lists(cells, separators=","):
 @pytest.mark.parametrize(
     ("cell", "expected"),
     [
-        *[(cell, "3") for cell in ("3", " 3.0", "3.0e+00", "3.000000000000000000e+00")],
+        *[(cell, "3") for cell in ("3", " 3.0", "3.0e+00", "3.e+00", "3.000000000000000000e+00")],
         *[("1e+05", "100000"), ("1.2345678E7", "12345678"), ("-1.2e+07", "-12000000")],
         *[(cell, cell) for cell in ("1e5", "12345e67", "007", "2.5", "1.25e+01", "Nan", "NA")],
         *[(cell, "") for cell in ("\\N", "NULL", "nan", "<NA>")],

@@ -108,8 +108,8 @@ def test_columns_that_are_not_used_are_named(file, pack, tmp_path):
 @pytest.mark.parametrize(
     ("pattern", "why", "names"),
     [
-        ("{n}\t{0}\t{3:%m/%d/%Y %I:%M:%S %p}\t{1}", "", "id,user,time,item"),
-        ("{n} {0} {1} {2}", "no user would have two items", "id,user,item,time"),
+        ("{n}\t{0}\t{3:%m/%d/%Y %I:%M:%S %p}\t{1}", "has no header line", "id,user,time,item"),
+        ("{n},{0},{1},{2}", "column_3 has more", "id,user,item,time"),
         ("{n} {0} {1} {rating}", "numbers the rows", "id,user,item,rating"),
         ("e{n} {0} {2} {1}", "column_3 holds times", "id,user,time,item"),
         ("e{n} {0} {1} {rating}.5", "column_4 holds amounts", "id,user,item,rating"),
@@ -123,7 +123,7 @@ def test_a_guess_that_makes_no_sense_is_refused(file, pack, pattern, why, names)
     dated = ((*event, pd.Timestamp("2024-03-25") + pd.Timedelta(event[2] - START, "s")) for event in EVENTS)
     log = file(pattern.format(*event, n=n, rating=1 + n % 5) for n, event in enumerate(dated))
     said, _ = pack(log, status=2)
-    assert "has no header line" in said and why in said and "--columns" in said
+    assert why in said and "--columns" in said
     assert pack(log, "--columns", names)[1] == WANTED
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from scored_runs import onnx_outputs
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog
@@ -67,15 +68,32 @@ def test_old_items_keep_their_rows_and_no_score_jumps(recipe, day, command, tmp_
 
 
 @each_recipe
-def test_forgetting_bounds_the_tables(recipe, day, tmp_path):
-    day(recipe, "day-0", range(10), "--forget-after", 2)
-    for number, forgotten in ((1, 0), (2, 10), (3, 10)):
-        items = range(10 * number, 10 * number + 10)
-        changes = day(recipe, f"day-{number}", items, after=f"day-{number - 1}").json["continued"]
-        assert (changes["added"], changes["forgotten"]) == (10, forgotten)
+def test_forgotten_items_are_unknown_and_new_ones_take_their_rows(recipe, day, command, tmp_path):
+    day(recipe, "day-0", range(20), "--forget-after", 2)
+    for number, items, expected in ((1, range(10, 20), (0, 0)), (2, range(10, 23), (3, 10))):
+        changes = day(recipe, f"day-{number}", items, "--lr", 0.1, after=f"day-{number - 1}").json["continued"]
+        assert (changes["added"], changes["forgotten"]) == expected
+    run, known = tmp_path / "day-2", [f"i{n}" for n in range(77, 90)]
+    assert vocabulary(run)[0] == known[3:] + known[:3] + [""] * 7
+
+    command(
+        "export", run, "--out", tmp_path / "export", "--vectors", tmp_path / "v.parquet", *["--raw"] * (recipe == "din")
+    )
+    assert sorted(pd.read_parquet(tmp_path / "v.parquet")["id"]) == known
+    for model in (run, tmp_path / "export")[: 1 + (recipe == "sasrec")]:
+        assert sorted(jl.load(model, top=100, keep_seen=True)({"history": "i88"})["item"]) == known
+    assert scores(recipe, run, "i99 i88", ["i80"]) == scores(recipe, run, "never i88", ["i80"])
+    if recipe == "din":
+        feed = {"history": np.array(["i99 i88"] * 3), "item": np.array(["i98", "", "never"])}
+        wanted = scores(recipe, run, "never i88", ["never"] * 3)
+        assert onnx_outputs(tmp_path / "export", feed)["score"] == pytest.approx(wanted, abs=1e-5)
+    else:
+        assert command("eval", run, "--top", 13, "--json").json["popularity_hr@13"] == 1
+
+    changes = day(recipe, "day-3", [*range(10, 23), *range(30, 38)], after="day-2").json["continued"]
     ids, categories = vocabulary(tmp_path / "day-3")
-    assert ids[:10] == vocabulary(tmp_path / "day-2")[0][:10] and sorted(ids) == [f"i{n}" for n in range(60, 80)]
-    assert categories == ["c7", "c6"]
+    assert (changes["added"], changes["forgotten"], len(ids)) == (8, 0, 21) and "" not in ids
+    assert categories == ["c8", "c7", "c6"]
 
 
 def test_a_run_of_the_other_recipe_is_refused(day, tmp_path):

@@ -1,6 +1,7 @@
 """A din run scores rows alike through every way in, and reports columns that it does not know."""
 
 import json
+import shutil
 import warnings
 
 import numpy as np
@@ -10,6 +11,7 @@ import scored_runs
 from scored_runs import assert_same, write_csv, write_jsonl
 
 import jagline as jl
+from jagline.interactions._catalog import Catalog
 
 
 @pytest.fixture
@@ -89,3 +91,30 @@ def test_random_rows_score_alike_through_every_way_in(run, tmp_path):
             assert_same(model(rows), wanted)
         assert_same(exported(dicts), wanted, 1e-5)
         assert_same(exported(ways[0]), wanted, 1e-5)
+
+
+def test_cells_are_read_as_the_training_files_spelt_them(tmp_path):
+    """Those had padding, names with spaces between bars, and ids with leading zeros."""
+    names = ["red wine", "figs", "007", "042", "dark rye", "310"]
+    rows = [[f"{n:03}", "|".join(["<pad>"] * 2 + (names * 2)[n % 6 :][:3]), names[n % 5], n % 2] for n in range(12)]
+    data = write_csv(tmp_path / "rows.csv", [["user", "history", "item", "label"], *rows])
+    model = jl.load(scored_runs.train("din", data, tmp_path / "run", "--dim", 4, "--lr", 0.05, steps=2))
+    wanted = model({"history": ["red wine", "007"], "item": "042"})
+    assert wanted["score"][0] != model({"history": ["red", "wine", "007"], "item": "042"})["score"][0]
+    for history in ("red wine|7", "<pad>|red wine|007", "['red wine', 7.0]", "{red wine,NULL,007}", ["red wine", 7]):
+        ask = [{"history": history, "item": 42}]
+        for way in (ask, write_jsonl(tmp_path / "ask.jsonl", ask)):
+            assert_same(model(way), wanted)
+    assert_same(model({"history": "red wine", "item": "figs"}), model({"history": ["red wine"], "item": "figs"}))
+
+
+def test_a_catalog_of_an_earlier_release_scores_as_it_did(run, tmp_path):
+    """It has no settings, and may have ids that today's rules would spell otherwise, merge or refuse."""
+    older = {"3": "3.00", "6": "1e+05", "9": "100000", "12": "7.31204E+17", "15": "NULL", "18": "np.int64(4)"}
+    table = Catalog.open(run / "vocabulary").table
+    shutil.copytree(run, copy := tmp_path / "run")
+    ids = [older.get(text, text) for text in table["id"].to_pylist()]
+    jl.write(copy / "vocabulary", table.set_column(0, "id", [ids]), metadata={"version": 1}, overwrite=True)
+    rows = [{"history": " ".join(older), "item": item} for item in older]
+    respelt = [{"history": f"[{', '.join(older.values())}]", "item": item} for item in older.values()]
+    assert_same(jl.load(copy)(respelt), jl.load(run)(rows))

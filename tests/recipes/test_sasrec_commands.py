@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from scored_runs import assert_same, onnx_outputs
 
 import jagline as jl
-from jagline.recipes.sasrec import _task
 
 ITEMS, DAY, START = 40, 86400, 1_704_067_200  # 2024-01-01
 SMALL = ["--dim", 16, "--layers", 1, "--dropout", 0.1, "--lr", 0.01]
@@ -166,11 +165,10 @@ def test_mistakes_get_a_remedy(train, folder, tmp_path):
         assert message in train(*options, data=tmp_path / "data.txt", status=2).err
 
 
-def test_users_and_histories_get_the_same_items_in_any_number_of_parts(command, run, tmp_path, monkeypatch):
+def test_users_and_histories_get_the_same_items_in_any_number_of_batches(command, run, tmp_path):
     users = ["u3", "nobody", "u7", "u8", "u3"]
     pd.DataFrame({"user": users}).to_csv(tmp_path / "users.csv", index=False)
-    monkeypatch.setattr(_task, "_PREDICTIONS_AT_ONCE", 3)
-    said = command("predict", run, tmp_path / "users.csv", "--top", 3, "--out", tmp_path / "top.csv").err
+    said = command("predict", run, tmp_path / "users.csv", "--top", 3, "--batch-size", 2, "--out", tmp_path / "top.csv").err
     found = pd.read_csv(tmp_path / "top.csv")
     assert "unknown user: 1" in said and list(found) == ["row", "user", "rank", "item", "score"]
     wanted = jl.load(run, top=3)([{"history": HISTORIES.get(user, [])} for user in users]).to_pandas()
@@ -256,3 +254,24 @@ def test_bench(command, mode):
 def test_verify(command, folder, options):
     data = ["--train", folder / "log.csv", "--items", folder / "items.json"]
     assert command("verify", "sasrec", *data, *SMALL, *options, "--json").json["ok"]
+
+
+def test_scoring_reads_ids_and_times_as_training_did(train, command, tmp_path):
+    days = ["02/03/2024", "01/04/2024", "03/04/2024", "25/04/2024"]
+    log = pd.DataFrame(
+        [(-user, -10 - (user + n) % 5, day) for user in (1, 2, 3) for n, day in enumerate(days)],
+        columns=["user", "item", "date"],
+    )
+    log.to_csv(tmp_path / "log.csv", index=False)
+    train("--steps", 1, data=tmp_path / "log.csv")
+
+    pd.DataFrame({"user": [-2]}).to_csv(tmp_path / "ask.csv", index=False)
+    command("predict", tmp_path / "run", tmp_path / "ask.csv", "--top", 1, "--out", tmp_path / "top.csv")
+    assert pd.read_csv(tmp_path / "top.csv")[["user", "item"]].to_numpy().tolist() == [[-2, -11]]
+
+    model, early = jl.load(tmp_path / "run"), log[log["date"] != days[-1]]  # whose dates could have the month first
+    with pytest.raises(jl.JaglineError, match="lacks 'date'.*allow_missing=True"):
+        model.evaluate(early.drop(columns="date"))
+    with pytest.warns(UserWarning, match="count as oldest first"):
+        in_order = jl.load(tmp_path / "run", allow_missing=True).evaluate(early.drop(columns="date"))
+    assert model.evaluate(early[::-1]) == in_order

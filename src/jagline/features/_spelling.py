@@ -22,7 +22,7 @@ NULLS_OR_IDS = ("NA", "N/A", "n/a", "None")
 FLAG_PAIRS = (("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"))
 SEPARATORS = "|\x02;^, "  # of a list's items, in order of preference
 
-_EXPONENT = r"^-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,2}$"  # `1e5` has neither mark, and may be a hexadecimal id
+_EXPONENT = r"^-?[0-9](\.[0-9]+[eE]\+?|\.?[eE]\+)[0-9]{1,2}$"  # `1e5` has neither mark, and may be a hexadecimal id
 _MAX_EXACT = 2**53
 _PADDINGS = ("0", "-1", "pad", "<pad>", "[pad]", "__pad__")
 _MOST_PHRASES = 100
@@ -277,6 +277,9 @@ def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
     inside = pc.utf8_slice_codeunits(pc.replace_substring_regex(cells, _PRINTED, r"\1\2\3\4\5"), 1, -1)
     # numpy puts only spaces between numbers. Elsewhere a space may be part of an item, as in `[oat milk, tea]`.
     spaced = ~matches(inside, ",") & (matches(inside, _ONLY_NUMBERS) | (" " in separators))
+    if ord(".") in _bytes_of(inside):  # numpy prints the float 7 as `7.`
+        whole = pc.replace_substring_regex(inside, r"([0-9])\.([\s,\]]|$)", r"\1\2")
+        inside = pc.if_else(matches(inside, r"^[-+0-9.eEnaif\s,\[\]]*$"), whole, inside)
     marks = r",\[\]" + "".join(rf"\x{{{ord(mark):x}}}" for mark in separators if mark != " ")
     has_quotes = np.isin(_bytes_of(inside), list(b"'\"(")).any()
     for wanted, gap in ((spaced, marks + r"\s"), (~spaced, marks)):

@@ -72,7 +72,7 @@ def read_categories(file: InputFile, inputs: Inputs, spelling: Spelling, bad_row
 
 def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.Table:
     """The pairs of a column whose cells are lists, or text such as `a|b`."""
-    lists = Spelling().items(chunk, column, "|").filter(chunk.usable)
+    lists = Spelling().lists(chunk, column, "|").filter(chunk.usable)
     items = items.filter(chunk.usable)
     if pc.any(pc.starts_with(pc.list_flatten(lists), "[")).as_py():  # JSON's lists within lists
         nested = ([_decoded(name) for name in names] for names in lists.to_pylist())
