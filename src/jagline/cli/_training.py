@@ -82,7 +82,7 @@ def _verify_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
         config: Config = None,
         as_json: JsonFlag = False,
     ) -> int:
-        from jagline.pipeline._bench import verify
+        from jagline.pipeline._train import verify
 
         verdict = verify(
             Request(
@@ -145,7 +145,7 @@ def _bench_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
         running: RunningFlags = Running(),
         config: Config = None,
     ) -> int:
-        from jagline.pipeline._bench import bench
+        from jagline.pipeline._train import bench
 
         note_inputs([*train, running.init, benching.against, config, *paths_among(options)])
         for output in filter(None, [*(json or []), benching.plot, benching.profile]):

@@ -62,7 +62,7 @@ class HoldOut(Generic[PreprocessorT]):
         return replace(packed, train=train, valid=valid)
 
     def share_of(self, rows: int) -> float:
-        """The share to hold out, when there are this many training rows."""
+        """The share to hold out of this many rows that are packed already."""
         return self.share
 
 

@@ -71,13 +71,14 @@ def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: Pa
     """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
     packer, options = Packer(recipe), with_local_paths(options)
     source = packer.source(paths, options, packing=True)
-    inherited = None if like is None else recipe.preprocessor.inherit(source, _owner(recipe, like), None)
+    inherited = None if like is None else recipe.preprocessor.inherit(source, _store_or_run(recipe, like), None)
     preprocessor, store = packer.pack(source, out, inherited)
     say(preprocessor.describe(store))
     return store
 
 
 def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preprocessor, jl.Store]:
+    """The preprocessor, which is inherited, grown or fitted, and the training rows as it encodes them."""
     packer, kind = Packer(recipe), recipe.preprocessor
     if data.continued is None:
         preprocessor = kind.inherit(source, data.init, data.resumed)
@@ -92,7 +93,7 @@ def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preproce
     return kind.load(train, source.options), train
 
 
-def _owner(recipe: Recipe, like: PathLike) -> jl.Store | jl.Run:
+def _store_or_run(recipe: Recipe, like: PathLike) -> jl.Store | jl.Run:
     if stores := open_stores([str(like)], recipe.name):
         return stores[0]
     if not is_run(like) or (run := jl.Run(like)).settings.get("recipe") != recipe.name:
@@ -183,7 +184,7 @@ class Packer:
             with source._dividing(must_read=True):
                 write(folder / _ROWS)
 
-        dependencies = self._kind.depends_on(source, preprocessor)
+        known, dependencies = source.training_columns, self._kind.depends_on(source, preprocessor)
         settings = self._metadata | {
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
             "code": code_checksum(self._kind),
@@ -193,9 +194,7 @@ class Packer:
             "use": [source.labelled, source.training, source.scoring, source.part],
             "share": (share := source._share) and [share.share, share.held_out, share.whole_files],
             "checks": [source.bad_rows.skip, *(getattr(source.options, name, False) for name in _CHECKS)],
-            "known columns": [source.training_columns.names, source.training_columns.optional]
-            if source.scoring
-            else None,
+            "known columns": source.scoring and [known.names, known.optional],
             "names": _relative_names(source.paths) if dependencies.names else None,
         }
         what = f"{self._name} rows of {source.name}"

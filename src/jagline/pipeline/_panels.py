@@ -99,12 +99,12 @@ class Sample:
 
     def predict(self, rows: Sequence[int] | np.ndarray, *, model: Any = None, **options: Any) -> Any:
         """`jl.predict` for these rows of the store, with the kept model or one that wraps it."""
-        chosen = _Rows(self.store, np.asarray(rows))
+        chosen = _PickedRows(self.store, np.asarray(rows))
         return jl.predict(self.model if model is None else model, chosen, device=self.device, **options)
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _PickedRows:
     """Some of a store's rows, as a Dataset."""
 
     store: jl.Store

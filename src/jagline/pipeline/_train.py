@@ -1,7 +1,9 @@
-"""`train`: a recipe's job, from the user's options to a finished run with its test scores and report."""
+"""A recipe's jobs: `train`, from the user's options to a tested run with its report, and `verify` and `bench`."""
 
 import gc
+import itertools
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -19,7 +21,7 @@ from jagline.pipeline._continuing import (
 )
 from jagline.pipeline._export import export_checkpoint
 from jagline.pipeline._fit_arguments import fit_arguments, settled_training
-from jagline.pipeline._options import Files, Running, Training, config_options
+from jagline.pipeline._options import Benching, Files, Running, Training, config_options
 from jagline.pipeline._packing import TEXT_ENCODING, Prepared
 from jagline.pipeline._recipe import Request, find_recipe
 from jagline.pipeline._report import leave_report, report_panels
@@ -33,13 +35,18 @@ from jagline.runs._run import ResumableRun, Run
 from jagline.runs._storage import claimed_run, is_run
 from jagline.store._manifest import is_store
 from jagline.store._store import Store
+from jagline.tools._verify import Verdict
 from jagline.training._callbacks import Event
 from jagline.training._spinning import sharing_cores
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, guarding_inputs
+from jagline.util._messages import say
+from jagline.util._option_set import flag
 from jagline.util._python_options import built, refuse_unknown
 
-_CHANGES = ("before", "added", "forgotten", "shifted")
+_CHANGES = ("before", "added", "forgotten", "shifted")  # what `train` prints of a continued run
+_BENCH_STEPS = 50
+
 Paths = PathLike | Store | Sequence[PathLike | Store]
 
 
@@ -229,3 +236,68 @@ def _resumed(request: Request, out: PathLike) -> jl.Run | None:
         return None
     run._check_attachments()
     return run
+
+
+def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
+    """A result for each combination of the sweep's values."""
+    training, running = request.training, request.running
+    _say_unused("bench", running, ("ray", "init", "continue_from", "forget_after"))
+    if request.open_ended:
+        training = replace(training, steps=_BENCH_STEPS)
+    sizes: list[int | None] = [*_counts("--sweep-batch-sizes", benching.sweep_batch_sizes)] or [None]
+    sweep = itertools.product(
+        sizes,
+        _counts("--sweep-servers", benching.sweep_servers) or [running.servers],
+        _counts("--sweep-workers", benching.sweep_workers) or [running.workers],
+    )
+    with tempfile.TemporaryDirectory(prefix="jagline-bench-") as folder:
+        train = request.train or _generated(request, Path(folder), benching.generated_rows)
+        for batch_size, servers, workers in sweep:
+            sized = training if batch_size is None else replace(training, batch_size=batch_size, token_budget=None)
+            _, arguments = fit_arguments(
+                replace(request, train=train, training=sized, running=replace(running, servers=servers))
+            )
+            for unused in ("valid", "metrics", "validation", "init", "hooks"):
+                del arguments[unused]
+            yield jl.bench(
+                **arguments,
+                mode=benching.mode,
+                untimed_steps=benching.untimed_steps,
+                profile=benching.profile,
+                workers=workers,
+                slices=running.slices,
+                exact=running.exact,
+                device=running.device,
+                cluster=jl.Cluster(servers=servers, role=running.role, address=running.address),
+            )
+
+
+def _generated(request: Request, folder: Path, rows: int | None) -> list[str]:
+    generate = request.recipe.generate
+    if generate is None:
+        raise jl.JaglineError(f"{request.recipe.name} cannot generate data; give --train")
+    say("no --train: the data is generated, so its loss means nothing")
+    return [str(path) for path in generate(folder, request.options, rows)]
+
+
+def verify(request: Request) -> Verdict:
+    """Like `bench`, this accepts any command line of `train`."""
+    _say_unused("verify", request.running, ("servers", "role", "ray"))
+    request = with_inherited(request)
+    length = {} if request.training.epochs else {"steps": request.training.steps or 6}
+    _, arguments = fit_arguments(replace(request, training=replace(request.training, **length)))  # type: ignore[arg-type]
+    running = request.running
+    return jl.verify(**arguments, workers=max(2, running.workers), slices=running.slices, device=running.device)
+
+
+def _say_unused(command: str, running: Running, names: Sequence[str]) -> None:
+    """Tell the user which of `train`'s options the command ignores."""
+    if given := [flag(name) for name in names if getattr(running, name) != getattr(Running, name)]:
+        say(f"{command} does not use {', '.join(given)}")
+
+
+def _counts(option: str, text: str | None) -> list[int]:
+    parts = [part.strip() for part in text.split(",")] if text else []
+    if not all(part.isdecimal() for part in parts):
+        raise JaglineError(f"{option} takes whole numbers such as 1,2,4, not {text!r}")
+    return [int(part) for part in parts]
