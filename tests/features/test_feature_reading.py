@@ -16,8 +16,10 @@ import pytest
 
 from jagline import JaglineError
 from jagline.features import FeatureOptions as Inputs
-from jagline.features import Features, _rows
-from jagline.features._buckets import NumberSample, bucket_edges, bucket_numbers
+from jagline.features import Features, _reader
+from jagline.features._samples import RowSample
+from jagline.features._splits import sample_keys
+from jagline.features.kinds._numbers import bucket_edges, bucket_numbers
 from jagline.formats._raw_input import Source
 
 EVERY_ID = Inputs(min_count=1)
@@ -122,6 +124,7 @@ def test_kinds_are_inferred_and_shown(folder):
         "features": features.fingerprint,
         "vocabulary_lineage": lineage,
         "unknown": dict.fromkeys(features.fields, 0),
+        "unknown_shares": {"city": 0, "shop": 0, "tags": 0},
         "counts": {"rows": len(ROWS), "clicks": sum(int(row["click"]) for row in ROWS)},
     }
 
@@ -172,10 +175,10 @@ def test_blocks_files_and_parsing_once_make_no_difference(folder, form, part, mo
     inputs = Inputs(min_count=30, group="shop")
     whole, store = folder.fit(form(ROWS), inputs, part)
     files = [folder.save(form(ROWS[:1])), folder.save(""), folder.save(form(ROWS[1:50])), folder.save(form(ROWS[50:]))]
-    monkeypatch.setattr(_rows, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(_reader, "BLOCK_BYTES", 300)
     pieced, _ = folder.fit(files, inputs, part)
     assert pieced.fingerprint == whole.fingerprint and pieced.ids() == whole.ids()
-    monkeypatch.setattr(_rows, "BLOCK_BYTES", 170)
+    monkeypatch.setattr(_reader, "BLOCK_BYTES", 170)
     assert folder.pack(pieced, files, need_label=True, part=part).fingerprint == store.fingerprint
 
 
@@ -391,9 +394,9 @@ def test_a_column_that_is_mostly_zero_keeps_its_tail():
 def test_the_sample_of_numbers_spans_the_input_in_any_pieces():
     edges = []
     for pieces in (1, 37):
-        sample = NumberSample(1)
+        sample = RowSample.within_budget(1, 1)
         for piece in np.array_split(np.arange(300_000.0), pieces):
-            sample.add([piece])
+            sample.add(piece, sample_keys(int(piece[0]), len(piece)))
         edges.append(bucket_edges(sample.values()[0], 4))
     assert edges[0] == edges[1] == pytest.approx([75_000, 150_000, 225_000], rel=0.03)
 

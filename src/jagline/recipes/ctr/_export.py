@@ -11,59 +11,6 @@ from jagline.recipes import OnnxForm, Port
 
 _IDS_AT_ONCE = 1 << 16
 _ENTRIES = ("rows", "entries")
-_FILES = (
-    "preprocessing/features/features.json has the schema, the bucket edges and hash_buckets. features.safetensors "
-    "beside it has the vocabulary, of uint64 keys."
-)
-_ID_ROW = (
-    "An id's row is first_id_row, plus the place of its key in the vocabulary or, with hash_buckets, its key modulo "
-    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each field that has edges. An id of field f that "
-    "is not in the vocabulary has row 2f + 1."
-)
-_CELLS = "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f."
-_BUCKETS = (
-    "A number's row is 2 * fields, plus len(edges) + 1 for each earlier field that has edges, plus how many of its own "
-    "edges are at most the number."
-)
-_TIMES_AS_IDS = (
-    "With booleans it is lower case. With times it is written as 2024-05-01 13:30:05.25+0200, without whichever of "
-    "these is zero: the offset, the fraction, then the seconds, then the whole time of day."
-)
-_LISTS = (
-    "A multi-valued cell is split at its separator, and each item is an id, without the spaces, brackets and quotes "
-    "around it. Every entry's value is 1."
-)
-_KEYS = (
-    "An id's key is hash_text(id, seed), with the id in Unicode {} and no-break spaces as spaces. The seed is "
-    "hash_text(name, 0) of the field's name in NFKC, case-folded, without white space, _ and -."
-)
-_TABLE_STEPS = {
-    1: [
-        _CELLS,
-        f"The numeric fields have edges, in their order. {_BUCKETS}",
-        f"A categorical cell is one id; with integer_codes, 7.0 is written 7. {_TIMES_AS_IDS}",
-        _LISTS,
-        _KEYS.format("NFD"),
-    ],
-    2: [
-        "Here, fields is the number of schema.fields that are neither vectors nor histories.",
-        _CELLS,
-        "Fields of the kinds numeric, time, hour and weekday have edges, in their order. A time is in seconds since "
-        f"1970, its hour is in UTC, and Monday is 0. Round each number to float32. {_BUCKETS}",
-        f"A categorical cell is one id, in which 7.0 is written 7. {_TIMES_AS_IDS}",
-        f"{_LISTS} Items that are empty, or the field's padding, are dropped.",
-        "A history is split in the same way, may be empty, and has the ids and the unknown row of its item's field.",
-        "vectors has the vector fields side by side, less scales[0], over scales[1], clipped to 10 in size, and 0 "
-        "where a number is missing.",
-        _KEYS.format("NFC"),
-    ],
-}
-_SPARSE_STEPS = [
-    "An entry's key is hash_integer(id, seed), where the seed is its field's number in libffm, and otherwise 0.",
-    "Its field is lookup_fields[i], where lookup_numbers[i] is its id in feed rows, and otherwise that seed. If there "
-    "is none, the entry is dropped; but in feed rows an id other than 0 goes to the last field.",
-    "A value v of size above 1 becomes sign(v) * (1 + ln|v|).",
-]
 
 
 class ClickForm(OnnxForm):
@@ -82,11 +29,10 @@ class ClickForm(OnnxForm):
             Port("score", "float32", shape, "The probability of each label, such as a click."),
             Port("logit", "float32", shape, "The same, before the sigmoid."),
         ]
-        steps = _SPARSE_STEPS if preprocessor.is_sparse else _TABLE_STEPS[preprocessor.format_version]
         self.preprocessing = {
             "fields": features.fields,
             "table_rows": layout.table_rows,
-            "steps": [_FILES, *steps, _ID_ROW],
+            "steps": preprocessor.export_steps(),
             "hashes": self.HASHES,
         }
         self.postprocessing = {
