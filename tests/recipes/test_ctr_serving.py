@@ -19,7 +19,7 @@ from ranking_logs import EVERY_INPUT, with_two_labels
 
 import jagline as jl
 from jagline.features import Features
-from jagline.features._plain import PlainEncoder
+from jagline.pipeline._features import FeaturePreprocessor
 
 
 def log(rows, seed):
@@ -146,10 +146,8 @@ def test_the_short_way_for_dicts_equals_the_usual_one_or_declines(folder):
     taken = 0
     for case in cases:
         case = [{name: cell for name, cell in row.items() if name.lower() not in ("click", "buy")} for row in case]
-        if (
-            short := PlainEncoder(features._encoder, features._reader.seeds, frozenset().union(*case)).encode(case)
-        ) is not None:
-            assert short.to_pydict() == next(features.encode(case).batches()).to_pydict(), case
+        if (short := FeaturePreprocessor(features)._dict_encoder(frozenset().union(*case))(case)) is not None:
+            assert next(short.batches()).to_pydict() == next(features.encode(case).batches()).to_pydict(), case
             taken += len(case)
     assert taken > 65
 

@@ -8,20 +8,14 @@ import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
 from jagline.recipes import Data, Training
 from jagline.recipes.ctr._model import ClickModel
-from jagline.recipes.ctr._options import Options, unnamed_class_error
+from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.util._messages import say
 
-REVISION = 2  # The version of the model and of these defaults; 1 is jagline 0.1's. A run keeps its own.
 SCORING_BATCH = 4096
-_OF_REVISION_1 = {"dropout": 0.0, "embedding_l2": 0.0}
 # The default --embedding-l2 is _L2_TIMES_ROWS / rows, since more data needs less regularisation.
 _L2_TIMES_ROWS, _STRONGEST_L2 = 60, 3e-4
 # Factors on --lr: the wide table's, and the most for the vectors, whose factor is _MANY_FIELDS / fields.
 _WIDE_FACTOR, _MOST_VECTOR_FACTOR, _MANY_FIELDS = 2.5, 4, 32
-
-
-def revision_of(run: jl.Run | None) -> int:
-    return REVISION if run is None else run.settings["setup"].get("revision", 1)
 
 
 def settled(options: Options, features: Features, rows: int, data: Data) -> Options:
@@ -35,10 +29,11 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
         "embedding_l2": min(_L2_TIMES_ROWS / rows, _STRONGEST_L2),
     }
     if earlier := data.earlier:
-        defaults |= _OF_REVISION_1 | earlier.settings["options"]
+        defaults |= dict(Revision.of(earlier).implied) | earlier.settings["options"]
         if options.model is None and ":" in defaults["model"]:
             raise unnamed_class_error(earlier, defaults["model"])
-    unset = [name for name, value in vars(options).items() if value is None and name in _open_options(data)]
+    names = [*_MODEL_OPTIONS, *Revision.of(data.resumed).recorded]
+    unset = [name for name in names if getattr(options, name) is None]
     if data.init and not data.resumed and options.model is None:
         unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
     options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
@@ -59,22 +54,17 @@ def _check(options: Options, layout: Layout) -> None:
 _MODEL_OPTIONS = [each.name for each in fields(Options) if not hasattr(FeatureOptions, each.name)]
 
 
-def _open_options(data: Data) -> list[str]:
-    """A run of the first release recorded its default for --buckets, which a resume must then match."""
-    return [*_MODEL_OPTIONS, "buckets"] if data.resumed and revision_of(data.resumed) == 1 else _MODEL_OPTIONS
-
-
-def training_defaults(rows: int, revision: int, chosen: Training, *, validated: bool) -> Training:
-    """The rate falls on a plateau, except in revision 1 and where the user chose the length or part of a schedule."""
+def training_defaults(rows: int, revision: Revision, chosen: Training, *, validated: bool) -> Training:
+    """The rate falls on a plateau, except where the user chose the length or part of a schedule."""
     batch_exponent = math.log2(max(rows, 1)) / 2  # a batch has about the square root of the rows
-    if revision > 1 and rows > 100_000:
+    if revision.adaptive and rows > 100_000:
         batch_exponent += 1
     user_chose_schedule = any([chosen.epochs, chosen.steps, chosen.warmup, chosen.lr_changes, chosen.final_lr])
     return Training(
         optimizer="adagrad",
         lr=0.02,
         batch_size=min(4096, max(32, 2 ** round(batch_exponent))),
-        schedule="plateau" if revision > 1 and validated and not user_chose_schedule else None,
+        schedule="plateau" if revision.adaptive and validated and not user_chose_schedule else None,
         epochs=30,
         valid_every_epochs=0.5,
         valid_batch_size=SCORING_BATCH,
@@ -82,7 +72,7 @@ def training_defaults(rows: int, revision: int, chosen: Training, *, validated: 
     )
 
 
-def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: int) -> list[dict[str, Any]]:
+def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: Revision) -> list[dict[str, Any]]:
     """Adagrad's parameter groups: one for each table, and one for the dense weights.
 
     Adagrad's first step on a table row has the full learning rate, however little is known about that id. An epsilon
@@ -90,7 +80,7 @@ def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: in
 
     With few fields there are few pairs, so each vector has more to learn, and gets a higher rate.
     """
-    factor = 1 if revision == 1 else min(max(1, _MANY_FIELDS / model.layout.fields), _MOST_VECTOR_FACTOR)
+    factor = min(max(1, _MANY_FIELDS / model.layout.fields), _MOST_VECTOR_FACTOR) if revision.adaptive else 1
     tables = {module.weight: module is model.wide for module in model.modules() if isinstance(module, jl.Embedding)}
     groups: list[dict[str, Any]] = [
         {"params": [weight], "lr": rate * (_WIDE_FACTOR if wide else factor), "eps": 1 / batch_size}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.features import FieldVectors, Layout
 from jagline.recipes.ctr._heads import head_for
-from jagline.recipes.ctr._options import Options
+from jagline.recipes.ctr._options import Options, Revision
 
 Batch = Mapping[str, Any]
 _WITH_WIDE_PART = ("wide", "widedeep", "deepfm", "mmoe")
@@ -28,14 +28,13 @@ class ClickModel(nn.Module):
 
     Args:
         options: With nothing left at None.
-        revision: 1 builds the model of the first release, for its runs.
         shift: Added to the first label's logit outside training.
     """
 
     whole_table_l2 = 0.0
 
     def __init__(
-        self, options: Options, layout: Layout, tasks: int = 1, *, revision: int = 2, shift: float = 0
+        self, options: Options, layout: Layout, tasks: int = 1, *, revision: Revision = Revision(), shift: float = 0
     ) -> None:
         super().__init__()
         self.layout, self.tasks, self.shift = layout, tasks, shift
@@ -111,12 +110,14 @@ class ClickModel(nn.Module):
         return batch["value"].values if table.weighted and not self.layout.one_per_field else None
 
 
-def _deep_part(options: Options, layout: Layout, tasks: int, revision: int) -> nn.Module:
+def _deep_part(options: Options, layout: Layout, tasks: int, revision: Revision) -> nn.Module:
     """A head, with the layers that feed it as its children: checkpoints name them `deep.vectors` and `deep.pool`."""
     dim, std = options.dim or 0, options.init_std or 0
     by_field = options.pooling == "field"
-    vectors = FieldVectors(layout, dim, std=std, smooth=revision > 1 and by_field, weighted=not options.ignore_values)
-    pool = None if by_field else RowPool(options, layout.indexed_fields, scaled=revision > 1)
+    vectors = FieldVectors(
+        layout, dim, std=std, smooth=revision.curves and by_field, weighted=not options.ignore_values
+    )
+    pool = None if by_field else RowPool(options, layout.indexed_fields, scaled=revision.curves)
     if pool is None:
         head = head_for(options, layout.fields, dim, tasks)
     else:

@@ -60,6 +60,33 @@ class Options(FeatureOptions, OptionSet):
         return ":" in (self.model or "")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Revision:
+    """What has changed in the model and its defaults between releases. A run keeps the revision that it began with.
+
+    Args:
+        curves: Neighbouring buckets learn together, and a pooled mean is scaled to the size of a sum.
+        adaptive: The batch size, the vectors' rate and the schedule adapt to the data.
+        best_by_loss: The kept model is the one with the lowest log loss, and not the highest AUC.
+        implied: The values of options that its runs did not record.
+        recorded: Input options whose default its runs recorded, which a resume must then match.
+    """
+
+    number: int = 2
+    curves: bool = True
+    adaptive: bool = True
+    best_by_loss: bool = True
+    implied: tuple[tuple[str, float], ...] = ()
+    recorded: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, run: "Run | None") -> "Revision":
+        if run is None or run.settings["setup"].get("revision", 1) > 1:
+            return cls()
+        implied = (("dropout", 0.0), ("embedding_l2", 0.0))
+        return cls(number=1, curves=False, adaptive=False, best_by_loss=False, implied=implied, recorded=("buckets",))
+
+
 def unnamed_class_error(run: "Run", trained: str) -> JaglineError:
     """A class name that is read from a run is never imported, since that would run whatever code the run names."""
     return JaglineError(

@@ -12,9 +12,9 @@ import jagline as jl
 from jagline.features import Features
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._task import Encoded, as_arrays, probabilities
+from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, Setup, Splits, Task
-from jagline.recipes.ctr._options import unnamed_class_error
+from jagline.recipes.ctr._options import Revision, unnamed_class_error
 from jagline.util._messages import say
 
 _FIELDS_SHOWN = 6
@@ -27,20 +27,17 @@ class ClickTask(Task):
     def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self.features: Features = preprocessor.features
-        labels = self.features.labels
-        self._score_names = ["score"] if len(labels) == 1 else [f"score_{label}" for label in labels]
-        self.schema = pa.schema(dict.fromkeys(self._score_names, pa.float64()))
-        self.revision: int | None = None  # `setup` chooses it for a new run
+        self.schema = self.features.target.schema
+        self.revision = Revision.of(run)
 
     def build_model(self) -> Any:
-        from jagline.recipes.ctr._defaults import revision_of
         from jagline.recipes.ctr._model import ClickModel
 
         options, features = self.options, self.features
         if self.run is not None:
             options = replace(options, model=self._named_model(self.run))
-        shift, revision = math.log(options.negative_rate or 1), self.revision or revision_of(self.run)
-        return ClickModel(options, features.layout, len(features.labels), revision=revision, shift=shift)
+        shift = math.log(options.negative_rate or 1)
+        return ClickModel(options, features.layout, len(features.labels), revision=self.revision, shift=shift)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         from jagline.recipes.ctr._training import setup
@@ -58,7 +55,7 @@ class ClickTask(Task):
         return entries_of(as_arrays(rows), len(rows))
 
     def decode(self, outputs: Any) -> Mapping[str, Any]:
-        return dict(zip(self._score_names, probabilities(outputs).reshape(len(outputs), -1).T, strict=True))
+        return self.features.target.decode(np.asarray(outputs))
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         if self.scoring.by is not None or self.scoring.importance:
