@@ -168,7 +168,9 @@ def test_mistakes_get_a_remedy(train, folder, tmp_path):
 def test_users_and_histories_get_the_same_items_in_any_number_of_batches(command, run, tmp_path):
     users = ["u3", "nobody", "u7", "u8", "u3"]
     pd.DataFrame({"user": users}).to_csv(tmp_path / "users.csv", index=False)
-    said = command("predict", run, tmp_path / "users.csv", "--top", 3, "--batch-size", 2, "--out", tmp_path / "top.csv").err
+    said = command(
+        "predict", run, tmp_path / "users.csv", "--top", 3, "--batch-size", 2, "--out", tmp_path / "top.csv"
+    ).err
     found = pd.read_csv(tmp_path / "top.csv")
     assert "unknown user: 1" in said and list(found) == ["row", "user", "rank", "item", "score"]
     wanted = jl.load(run, top=3)([{"history": HISTORIES.get(user, [])} for user in users]).to_pandas()
