@@ -12,10 +12,8 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
-from jagline.pipeline._task import BATCH_ENTRIES, batch_bounds
-from jagline.recipes import Scorer
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._task import batch_bounds
+from jagline.pipeline._task import BATCH_ENTRIES, batch_bounds
 from jagline.recipes.ctr._task import entries_of
 
 MOST_VALUES = 1000
