@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jagline.pipeline._options import Benching, Files, Running, flag
+from jagline.pipeline._preprocessor import PackingSteps
 from jagline.pipeline._recipe import find_recipe, recipe_names
 from jagline.recipes import Scoring, Training
 
@@ -28,6 +29,7 @@ MODULES = {
     "jagline.cli": "The [command](command.md), called from Python.",
 }
 _ONLY_RETURNED = ("Benchmark", "Chunk", "Features", "InputFile", "Model", "Predictions", "Source", "Verdict")
+_UNLISTED = {"forward", "extra_repr", *vars(PackingSteps)}
 _MADE_BY = "<!-- make docs writes this page from the code. -->\n"
 
 
@@ -39,7 +41,7 @@ def public_objects(module_name: str) -> Iterator[tuple[str, Any]]:
             yield name, value
             for member, found in vars(value).items() if inspect.isclass(value) else ():
                 is_code = inspect.isroutine(found) or isinstance(found, (property, cached_property))
-                if is_code and not member.startswith("_") and member not in ("forward", "extra_repr"):
+                if is_code and not member.startswith("_") and member not in _UNLISTED:
                     yield f"{name}.{member}", getattr(value, member)
 
 

@@ -87,7 +87,9 @@ class Folder:
         return fitted
 
     def pack(self, features, content, need_label=False, part=None):
-        return features._pack(self.source(content, labelled=need_label, part=part), self.out(), {})
+        return features._pack(
+            self.source(content, purpose="validate" if need_label else "predict", part=part), self.out(), {}
+        )
 
     def source(self, content, **how):
         paths = content if isinstance(content, list) else [self.save(content)]

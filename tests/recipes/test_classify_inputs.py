@@ -261,7 +261,9 @@ def later(tmp_path, trained_on, text, *, need_label=True):
     (tmp_path / "train.csv").write_text(trained_on)
     (tmp_path / "later.csv").write_text(text)
     preprocessor = ExamplePreprocessor.load(packed(tmp_path / "train.csv"), recipe.Options())
-    source = Source(paths=[str(tmp_path / "later.csv")], options=recipe.Scoring(), labelled=need_label, scoring=True)
+    source = Source(
+        paths=[str(tmp_path / "later.csv")], options=recipe.Scoring(), purpose="evaluate" if need_label else "predict"
+    )
     store = preprocessor.write(source, tmp_path / "later", {})
     return jl.take(store, range(len(store)))
 

@@ -19,7 +19,7 @@ from ranking_logs import EVERY_INPUT, with_two_labels
 
 import jagline as jl
 from jagline.features import Features
-from jagline.pipeline._features import FeaturePreprocessor
+from jagline.recipes._features import FeaturePreprocessor
 
 
 def log(rows, seed):

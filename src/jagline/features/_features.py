@@ -29,7 +29,7 @@ from jagline.features._vocabulary import Growth
 from jagline.features.kinds import Slot
 from jagline.formats import reading_as
 from jagline.formats._cache import cached
-from jagline.formats._raw_input import Source, paths_or_rows
+from jagline.formats._raw_input import Purpose, Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path, with_local_paths
@@ -146,15 +146,14 @@ class Features:
                 )
             part = asdict(Part(side=split, **times))
         with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
-            lenient = _source(data, options=SimpleNamespace(skip_bad_rows=True), labelled=False)
+            lenient = _source(data, options=SimpleNamespace(skip_bad_rows=True), purpose="predict")
             labelled = self._encoder.reader.has_labels(lenient)
             if labelled and is_divided and split is None:
                 self._refuse_both_sides(lenient)
             skip = labelled and self._settings["skip_bad_rows"]
             options = SimpleNamespace(skip_bad_rows=skip, strict=strict, allow_missing=allow_missing)
-            source = replace(
-                lenient, options=options, labelled=labelled, scoring=part is None, part=part, _warned=self._warned
-            )
+            purpose: Purpose = "predict" if not labelled else "evaluate" if part is None else "validate"
+            source = replace(lenient, options=options, purpose=purpose, part=part, _warned=self._warned)
             if source.rows is not None:
                 return self._in_memory(source)
 
@@ -169,7 +168,7 @@ class Features:
         """The rows as one batch for the model. They need no label. The options are those of `encode`."""
         options = SimpleNamespace(strict=strict, allow_missing=allow_missing)
         with reading_as(columns=self._settings.get("columns", ())):
-            rows = self._in_memory(_source(data, options=options, labelled=False, scoring=True, _warned=self._warned))
+            rows = self._in_memory(_source(data, options=options, purpose="predict", _warned=self._warned))
         return rows.collate(range(len(rows)))
 
     @property

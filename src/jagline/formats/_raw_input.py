@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,7 @@ from jagline.util._messages import say_once
 if TYPE_CHECKING:
     from jagline.formats._input_file import InputFile
 
+Purpose = Literal["train", "validate", "evaluate", "predict", "pack"]
 _NAMES_SHOWN = 8
 
 
@@ -91,26 +92,19 @@ class RowShare:
 class Source:
     """The input of a `Preprocessor`: raw files, stores, or rows in memory.
 
-    Args:
+    Attributes:
         paths: As the user gave them. Empty for rows in memory.
-        stores: The stores that `paths` name, if they do.
         options: The recipe's options or, when a run is scored, its scoring options.
-        labelled: The rows are for training or evaluation, and not for prediction.
-        training: The model is to learn from these rows, and not only be measured on them.
-        scoring: The rows are for a trained model.
-        packing: The rows are for `jagline pack`, whose store may be used for anything later.
-        training_columns: What training finds out about its columns, and what scoring checks its own against.
+        purpose: A model is to "train" on the rows, or to "validate" or test its training on them; a trained one is to
+            "evaluate" or "predict" them; or `jagline pack` is to "pack" them, for any later use.
         part: A JSON value from `HoldOut.sources`, which says which of the rows are wanted. None for all.
     """
 
     paths: Sequence[str] = ()
-    stores: Sequence[Store] = ()
+    stores: Sequence[Store] = ()  # those that `paths` name, if they do
     rows: MemoryRows | None = None
     options: Any = None
-    labelled: bool = True
-    training: bool = False
-    scoring: bool = False
-    packing: bool = False
+    purpose: Purpose = "train"
     training_columns: TrainingColumns = field(default_factory=TrainingColumns)
     part: Any = None
     _share: RowShare | None = None
@@ -120,6 +114,16 @@ class Source:
     def name(self) -> str:
         """For messages."""
         return ", ".join(self.paths) if self.rows is None else self.rows.name
+
+    @property
+    def labelled(self) -> bool:
+        """Whether the rows must have labels, as they must for all but prediction."""
+        return self.purpose != "predict"
+
+    @property
+    def scoring(self) -> bool:
+        """Whether the rows are for a trained model."""
+        return self.purpose in ("evaluate", "predict")
 
     @cached_property
     def bad_rows(self) -> BadRows:

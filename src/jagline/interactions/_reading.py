@@ -36,6 +36,7 @@ from jagline.interactions._columns import (
     NO_COLUMN,
     ROLES,
     Columns,
+    chosen_name,
     field_of,
     required_ids,
     roles_by_position,
@@ -178,6 +179,9 @@ class PartReader:
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
             self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk), *times])
         if self._source.scoring:
+            if part.kind == "log" and chunk.has_header and columns.inputs.min_rating is not None:
+                missing = [] if columns.find(RATING) else [chosen_name(RATING, columns.inputs) or RATING.names[0]]
+                self._source.check_columns(chunk, missing=missing, consequence="every interaction reaches --min-rating")
             return
         used = {*map(columns.find, _ROLES_READ[part.kind]), *times}
         if part.kind != "sequences" and columns.inputs.min_rating is not None:

@@ -47,9 +47,9 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     """Pack and split the user's data, and have the recipe's task set up the training."""
     packer, rule, options = Packer(recipe), recipe.hold_out(), with_local_paths(options)
     paths = {"train": data.train, "valid": data.valid, "test": data.test}
-    given = {role: packer.source(some, options) for role, some in paths.items() if some}
+    given = {role: packer.source(some, options, purpose="validate") for role, some in paths.items() if some}
     sources = rule.sources(given, data)
-    sources["train"] = replace(sources["train"], training=True)
+    sources["train"] = replace(sources["train"], purpose="train")
     preprocessor, train = _training_rows(recipe, data, sources["train"])
     say(preprocessor.describe(train))
     valid, test = (packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test"))
@@ -70,7 +70,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
 def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:
     """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
     packer, options = Packer(recipe), with_local_paths(options)
-    source = packer.source(paths, options, packing=True)
+    source = packer.source(paths, options, purpose="pack")
     inherited = None if like is None else recipe.preprocessor.inherit(source, _store_or_run(recipe, like), None)
     preprocessor, store = packer.pack(source, out, inherited)
     say(preprocessor.describe(store))
@@ -191,7 +191,7 @@ class Packer:
             "settings": dependencies.settings,
             "growth": growth,
             "further files": len(dependencies.files),
-            "use": [source.labelled, source.training, source.scoring, source.part],
+            "use": [source.purpose, source.part],
             "share": (share := source._share) and [share.share, share.held_out, share.whole_files],
             "checks": [source.bad_rows.skip, *(getattr(source.options, name, False) for name in _CHECKS)],
             "known columns": source.scoring and [known.names, known.optional],

@@ -183,7 +183,10 @@ class Scorer:
 
     def _store_of(self, given: list[str] | MemoryRows, labelled: bool) -> jl.Store | MemoryStore | None:
         """None for no rows in memory."""
-        how: dict[str, Any] = {"labelled": labelled, "scoring": True, "training_columns": self._training_columns}
+        how: dict[str, Any] = {
+            "purpose": "evaluate" if labelled else "predict",
+            "training_columns": self._training_columns,
+        }
         if isinstance(given, list):
             with reading_for(self._scoring, self.run.settings):
                 return self._packer.rows(self._packer.source(given, self._scoring, **how), self.task.preprocessor)

@@ -9,8 +9,8 @@ from typing import Any
 # The names load on first use. lazy_loader cannot do that here, since their modules lie outside this package.
 _MODULES = {
     "Data": "jagline.pipeline._recipe",
-    "FeatureHoldOut": "jagline.pipeline._features",
-    "FeaturePreprocessor": "jagline.pipeline._features",
+    "FeatureHoldOut": "jagline.recipes._features",
+    "FeaturePreprocessor": "jagline.recipes._features",
     "HoldOut": "jagline.pipeline._hold_out",
     "OnnxForm": "jagline.exporting._form",
     "Port": "jagline.exporting._form",

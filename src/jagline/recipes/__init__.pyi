@@ -1,8 +1,6 @@
 from jagline.exporting._form import OnnxForm as OnnxForm
 from jagline.exporting._form import Port as Port
 from jagline.formats._raw_input import Source as Source
-from jagline.pipeline._features import FeatureHoldOut as FeatureHoldOut
-from jagline.pipeline._features import FeaturePreprocessor as FeaturePreprocessor
 from jagline.pipeline._hold_out import HoldOut as HoldOut
 from jagline.pipeline._hold_out import Splits as Splits
 from jagline.pipeline._options import Scoring as Scoring
@@ -12,3 +10,5 @@ from jagline.pipeline._recipe import Data as Data
 from jagline.pipeline._recipe import Recipe as Recipe
 from jagline.pipeline._recipe import Setup as Setup
 from jagline.pipeline._task import Task as Task
+from jagline.recipes._features import FeatureHoldOut as FeatureHoldOut
+from jagline.recipes._features import FeaturePreprocessor as FeaturePreprocessor

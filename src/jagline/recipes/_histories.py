@@ -105,7 +105,7 @@ class Interactions(Preprocessor):
     def reuse(self, source: Source) -> jl.Store | None:
         """A log that is scored is packed again, so that its negatives are drawn from the vocabulary too."""
         store, *others = source.stores
-        if others or source.options.items is not None or (Rows.of(store).from_log and not source.training):
+        if others or source.options.items is not None or (Rows.of(store).from_log and source.purpose != "train"):
             return None
         _say_what_stores_ignore(source)
         return store
@@ -130,7 +130,9 @@ class Interactions(Preprocessor):
         options, spellings = source.options, self.vocabulary.spellings
         if not source.scoring:
             return replace(
-                self._first_reading(source), spellings=spellings, like=None if source.training else self.vocabulary
+                self._first_reading(source),
+                spellings=spellings,
+                like=None if source.purpose == "train" else self.vocabulary,
             )
         inputs = self._training_inputs
         inputs = replace(

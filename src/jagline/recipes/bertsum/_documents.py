@@ -118,7 +118,7 @@ def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterato
             remedy = "Name it with --text-column, or the columns of a file without a header with --columns"
             remedy += f". {IF_PROSE}" if chunk.format == "csv" and not is_named_as_table(file) else ""
             DOCUMENT.require(chunk, inputs.text_column, remedy=remedy)
-        if not has_summary and source.labelled and not source.packing:
+        if not has_summary and source.labelled and source.purpose != "pack":
             SUMMARY.require(chunk, inputs.summary_column)
 
     chunk, has_text, has_summary = None, False, False

@@ -63,7 +63,7 @@ class DocumentPreprocessor(Preprocessor):
         if like is not None:
             options = _with_choices_of(options, earlier := saved_settings(like, "bertsum", VERSION))
             if options.encoder != earlier.get("encoder", options.encoder):
-                named = f"{'--like' if source.packing else '--init'} {like.url or like.path}"
+                named = f"{'--like' if source.purpose == 'pack' else '--init'} {like.url or like.path}"
                 raise jl.JaglineError(f"{named} has the encoder {earlier['encoder']!r}; leave out --encoder")
         elif stores:
             options = _with_choices_of(options, stores[0].metadata)
@@ -97,12 +97,12 @@ class DocumentPreprocessor(Preprocessor):
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         """The metadata counts the documents that are empty, have no summary or were cut, and names the first few."""
         gaps, documents = no_gaps(), self._documents(source)
-        if not (first := list(islice(documents, 1))) and source.packing:
+        if not (first := list(islice(documents, 1))) and source.purpose == "pack":
             raise jl.JaglineError(f"{source.name} holds no documents")
         batches = document_batches(chain(first, documents), self.packing, self.windowing, gaps)
         metadata = {**metadata, **self.row_settings, "encoder": self.encoder_name, "gaps": gaps}
         store = jl.write(out, batches, overwrite=True, metadata=metadata)
-        if source.packing:
+        if source.purpose == "pack":
             report_gaps(store, "empty")
         return store
 

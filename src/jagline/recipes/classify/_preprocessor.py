@@ -62,7 +62,7 @@ class ExamplePreprocessor(Preprocessor):
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
         fitted, store = super().fit_and_write(source, out, metadata)
-        if not source.packing:
+        if source.purpose != "pack":
             _training_classes(store, source)
         else:
             _warn_of_respelt_classes(labels_in(store))
@@ -97,7 +97,7 @@ class ExamplePreprocessor(Preprocessor):
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
         # A store that is packed --like another takes its shape, and may well have other labels.
-        classes = None if source.packing or not source.labelled else self.classes
+        classes = None if source.purpose == "pack" or not source.labelled else self.classes
         settings = replace(ReadSettings.of(self.form, source), classes_known=classes is not None)
         parts = read_rows(source.paths, settings) if source.rows is None else read_memory_rows(source.rows, settings)
         return record_batches(parts, settings, classes)

@@ -32,7 +32,7 @@ class ClickForm(OnnxForm):
         self.preprocessing = {
             "fields": features.fields,
             "table_rows": layout.table_rows,
-            "steps": preprocessor.export_steps(),
+            "steps": preprocessor._export_steps(),
             "hashes": self.HASHES,
         }
         self.postprocessing = {
@@ -92,7 +92,7 @@ class ClickForm(OnnxForm):
         return outputs["logit"]
 
     def _raw(self, graph: Any) -> dict[str, str]:
-        self._raw_inputs = self._preprocessor.raw_inputs()
+        self._raw_inputs = self._preprocessor._raw_inputs()
         return self._raw_inputs.inputs(graph)
 
     def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:

@@ -114,9 +114,9 @@ def _by_value(
 ) -> Iterator[Table]:
     """A table of scores by value, for the first of the columns that has few values."""
     for column in columns:
-        if 1 < preprocessor.value_count(batch, column) <= _MOST_VALUES:
+        if 1 < preprocessor._value_count(batch, column) <= _MOST_VALUES:
             scores = _inspection.scores_by(
-                preprocessor.features, logits, batch, preprocessor.column_values(batch, column)
+                preprocessor.features, logits, batch, preprocessor._column_values(batch, column)
             )
             names = ["rows", "auc", "logloss", "calibration_error"]
             yield Table(

@@ -92,7 +92,7 @@ class ClickTask(Task):
         if "by" in store.schema:
             return (batch["by"].to_numpy(zero_copy_only=False) for batch in store.batches(["by"]))
         columns = [name for name in ("index", "field") if name in store.schema]
-        return iter([self.preprocessor.column_values(jl.take(store, range(len(store)), columns=columns), column)])
+        return iter([self.preprocessor._column_values(jl.take(store, range(len(store)), columns=columns), column)])
 
     def _named_model(self, run: jl.Run) -> str:
         """The model to score the run with. A class of the user's own must be named in the scoring options."""

@@ -27,7 +27,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     """`task` is a `ClickTask`, whose options this settles."""
     features, rows, chosen = task.features, len(splits.train), data.training
     task.revision = Revision.of(data.earlier)
-    task.options = options = _defaults.settled(task.preprocessor.fitted_options(task.options), features, rows, data)
+    task.options = options = _defaults.settled(task.preprocessor._fitted_options(task.options), features, rows, data)
     defaults = _defaults.training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # The bias starts at the click rate. Counting it is skipped where saved weights will replace the initial ones.

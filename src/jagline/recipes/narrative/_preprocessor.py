@@ -78,7 +78,7 @@ class StoryPreprocessor(Preprocessor):
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self:
         options, run = source.options, like if isinstance(like, jl.Run) else None
         store = like if isinstance(like, jl.Store) else next(iter(source.stores), None)
-        if source.packing and run is not None and options.task is None and options.labels is None:
+        if source.purpose == "pack" and run is not None and options.task is None and options.labels is None:
             options = replace(options, task=Design.of_run(run).reading.task)  # unlike --init, even a pre-training task
         return cls(*settle(options, store, run), options.find_characters)
 

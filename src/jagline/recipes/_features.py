@@ -24,10 +24,10 @@ from jagline.formats._chunk import column_key
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._hold_out import HoldOut, Splits, announce_held_out
-from jagline.pipeline._options import flag
 from jagline.pipeline._preprocessor import Dependencies, Preprocessor, refuse_stores
 from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say
+from jagline.util._option_set import flag
 
 if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
@@ -62,7 +62,7 @@ class FeaturePreprocessor(Preprocessor):
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
         refuse_stores(source)
-        if source.packing and (source.options.valid_from or source.options.test_from):
+        if source.purpose == "pack" and (source.options.valid_from or source.options.test_from):
             say("a store keeps all its rows; give --valid-from and --test-from to train")
         features, store = Features._fit_and_pack(source, out, metadata)
         return cls(features), store
@@ -112,11 +112,11 @@ class FeaturePreprocessor(Preprocessor):
         """Any column may hold users' ids, and scoring needs only their hashes."""
         (folder / FOLDER / IDS).unlink(missing_ok=True)
 
-    def raw_inputs(self) -> Any:
-        """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm.raw`, and `sample(rng, count)` `raw_sample`."""
+    def _raw_inputs(self) -> Any:
+        """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm._raw`, and `sample` its `_raw_sample`."""
         return RawColumns(self.features)
 
-    def export_steps(self) -> list[str]:
+    def _export_steps(self) -> list[str]:
         """How raw rows become an export's inputs, in words."""
         return [_EXPORTED_FILES, *self.features._encoder.steps(), _ROW_OF_AN_ID]
 
@@ -153,7 +153,7 @@ class FeaturePreprocessor(Preprocessor):
             say(f"--negative-rate is {rate}, as in {owner.url or owner.path}; for a log that is whole, pass 1")
         return loaded
 
-    def fitted_options(self, options: Any) -> Any:
+    def _fitted_options(self, options: Any) -> Any:
         """`options`, with the input options replaced by those that the features were fitted with."""
         settings = self.features._settings
         fitted = {
@@ -179,7 +179,7 @@ class FeaturePreprocessor(Preprocessor):
     def describe(self, store: jl.Store) -> str:
         return self.features.describe()
 
-    def column_values(self, batch: Mapping[str, Any], column: str) -> np.ndarray:
+    def _column_values(self, batch: Mapping[str, Any], column: str) -> np.ndarray:
         """For each row of an encoded batch, the column's id or bucket, as text."""
         number, names = self._row_names(column)
         if names is None:
@@ -190,8 +190,8 @@ class FeaturePreprocessor(Preprocessor):
         distinct, places = np.unique(self._table_rows(batch, number), return_inverse=True)
         return np.array([names[row] for row in distinct.tolist()], object)[places]
 
-    def value_count(self, batch: Mapping[str, Any], column: str) -> int:
-        """How many different values `column_values` would give, or 0 for a column whose values have no text."""
+    def _value_count(self, batch: Mapping[str, Any], column: str) -> int:
+        """How many different values `_column_values` would give, or 0 for a column whose values have no text."""
         with suppress(jl.JaglineError):  # the ids' text is not kept
             number, names = self._row_names(column)
             return 0 if names is None else len(np.unique(self._table_rows(batch, number)))
