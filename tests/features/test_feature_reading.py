@@ -214,7 +214,7 @@ def test_prediction_keeps_the_kinds_of_training_and_needs_no_label(folder):
     assert packed["id"] == [str(ROWS[number]["id"]) for number in rows] and "label" not in packed
     with pytest.raises(JaglineError, match="no column named 'click'"):
         folder.pack(features, as_csv(later), need_label=True)
-    with pytest.raises(JaglineError, match="no column named 'price'"):
+    with pytest.raises(JaglineError, match="lacks 'price', which training always had"):
         folder.pack(features, "city,shop,tags\nNA,7,a\n")
     with pytest.raises(JaglineError, match="holds libsvm rows"):
         folder.pack(features, "1 3:1\n0 4:1\n")

@@ -61,3 +61,16 @@ def test_the_weights_are_needed_to_evaluate_but_not_to_predict(run):
         jl.load(run).evaluate(frame)
     with pytest.warns(match="lacks 'w'"):
         assert jl.load(run, allow_missing=True).evaluate(frame) == pytest.approx(jl.load(run).evaluate(without()))
+
+
+def test_a_log_needs_the_ratings_that_min_rating_reads(tmp_path):
+    log = pd.DataFrame(
+        [(n % 9, n * 7 % 20, n, 1 + n % 5) for n in range(90)], columns=["user", "item", "time", "rating"]
+    )
+    log.to_csv(tmp_path / "log.csv", index=False)
+    run = jl.train("din", train=tmp_path / "log.csv", out=tmp_path / "run", min_rating=3, steps=1)
+    with pytest.raises(jl.JaglineError, match="lacks 'rating'"):
+        jl.load(run).evaluate(log.drop(columns="rating"))
+    with pytest.warns(match="lacks 'rating'"):
+        scores = jl.load(run, allow_missing=True).evaluate(log.drop(columns="rating"))
+    assert scores == jl.load(run).evaluate(log.assign(rating=5))

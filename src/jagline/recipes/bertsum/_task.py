@@ -19,7 +19,7 @@ from jagline.recipes._text import rows_where, shortened
 from jagline.recipes.bertsum._model import LOSSES, SCORING_BATCH, SentenceScorer, parameter_groups, training_defaults
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, has_summary, report_gaps
-from jagline.recipes.bertsum._preprocessor import for_training, require_summaries, with_summaries
+from jagline.recipes.bertsum._preprocessor import DocumentPreprocessor, for_training, require_summaries, with_summaries
 from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, choose_count, rouge_for, scored_documents, summaries
 from jagline.recipes.panels import MarkedText, Panel, Sample
 from jagline.util._files import read_versioned, write_json
@@ -34,13 +34,15 @@ _ARTICLES, _ROWS_TRIED = 3, 24
 _MOST_SENTENCES, _LONGEST_SENTENCE = 25, 1000
 
 
-class Summarisation(Task):
+class Summarisation(Task[DocumentPreprocessor, Options]):
     """Scores sentences and takes the best. For a trained run, `count` is the number of sentences in a summary."""
 
     schema = pa.schema({"id": pa.string(), "summary": pa.string()})
     batch_size = SCORING_BATCH
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: DocumentPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self.blocking = options.blocking == "trigram"
         self._language = preprocessor.packing.language

@@ -18,6 +18,8 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task, Training
 from jagline.recipes.classify._model import SMALL_SIDE, ImageNetwork, TextNetwork, Transform, input_size
+from jagline.recipes.classify._options import Options
+from jagline.recipes.classify._preprocessor import ExamplePreprocessor
 from jagline.recipes.classify._rows import Encoding, Form
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.util._messages import say
@@ -37,13 +39,15 @@ _BATCHES = 8  # larger images come in smaller batches, so this bounds the work
 _MOST_CLASSES = 20
 
 
-class Classification(Task):
+class Classification(Task[ExamplePreprocessor, Options]):
     loss = nn.CrossEntropyLoss()
     metrics = ("logloss", "accuracy")  # the first picks the model, and accuracy on few rows is too coarse for that
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: ExamplePreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
-        classes = preprocessor.classes
+        self._classes = classes = preprocessor.classes or []
         whole_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in classes)
         self._labels = pa.array(np.array(classes, np.int64) if whole_numbers else classes)
         self._model = options.model if run is None else run.settings["setup"]["model"]
@@ -53,7 +57,7 @@ class Classification(Task):
     def setup(self, splits: Splits, data: Data) -> Setup:
         form, encoding = self.preprocessor.form, self.preprocessor.encoding
         if encoding is None:
-            encoding = Encoding.fit(splits.train, form, self.preprocessor.classes, self.options.min_count)
+            encoding = Encoding.fit(splits.train, form, self._classes, self.options.min_count)
             self.preprocessor = replace(self.preprocessor, encoding=encoding)
         if data.init is not None and self.options.model == "auto":
             self._model = data.init.settings["setup"]["model"]
@@ -71,7 +75,7 @@ class Classification(Task):
         )
 
     def build_model(self) -> nn.Module:
-        encoding = self.preprocessor.encoding
+        encoding = self._encoding
         if self._model == "lstm":
             return TextNetwork(len(encoding.words) + 1, self.options.dim, len(encoding.classes), self.options.pooling)
         channels, height, width = encoding.form.shape
@@ -91,7 +95,12 @@ class Classification(Task):
 
     @cached_property
     def _scoring_transform(self) -> Transform:
-        return Transform(self.preprocessor.encoding)
+        return Transform(self._encoding)
+
+    @property
+    def _encoding(self) -> Encoding:
+        assert self.preprocessor.encoding is not None  # a run has one, and `setup` fits one
+        return self.preprocessor.encoding
 
 
 def scoring_batch(form: Form) -> int:

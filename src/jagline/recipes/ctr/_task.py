@@ -14,17 +14,20 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, Setup, Splits, Task
-from jagline.recipes.ctr._options import Revision, unnamed_class_error
+from jagline.recipes._features import FeaturePreprocessor
+from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.util._messages import say
 
 _FIELDS_SHOWN = 6
 _ATTENTION_COST = 16  # the memory that a history's entry takes, against that of an entry which is only looked up
 
 
-class ClickTask(Task):
+class ClickTask(Task[FeaturePreprocessor, Options]):
     batch_size = 4096
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: FeaturePreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self.features: Features = preprocessor.features
         self.schema = self.features.target.schema
@@ -97,6 +100,7 @@ class ClickTask(Task):
     def _named_model(self, run: jl.Run) -> str:
         """The model to score the run with. A class of the user's own must be named in the scoring options."""
         trained, named = self.options.model, self.scoring.model
+        assert trained is not None  # training has filled it in
         if self.options.has_own_model and ":" not in (named or ""):
             raise unnamed_class_error(run, trained)
         if not self.options.has_own_model and named not in (None, trained):

@@ -46,7 +46,7 @@ class _Expanded(Encoded):
     rows: Rows
 
 
-class InterestTask(Task):
+class InterestTask(Task[Interactions, Options]):
     metrics = ("auc", "logloss", "gauc")
     schema = pa.schema({"score": pa.float64()})
     batch_size = _SCORING_BATCH

@@ -28,7 +28,7 @@ from jagline.recipes.narrative._model import (
     with_vectors,
 )
 from jagline.recipes.narrative._options import Options
-from jagline.recipes.narrative._preprocessor import for_role, scoring_batch
+from jagline.recipes.narrative._preprocessor import StoryPreprocessor, for_role, scoring_batch
 from jagline.recipes.narrative._scores import (
     Decisions,
     choose_and_save_thresholds,
@@ -49,10 +49,12 @@ _USUAL_NODES, _MOST_NODES, _MOST_COLUMNS = 8, 20, 6
 _LONGEST_SENTENCE = 300
 
 
-class StoryTask(Task):
+class StoryTask(Task[StoryPreprocessor, Options]):
     """Labels nodes, or finds hidden edges. A trained run's `thresholds` has a logit for each label or relation."""
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: StoryPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self.design, self.encoder = preprocessor.design, preprocessor.encoder
         labels = self.design.reading.labels

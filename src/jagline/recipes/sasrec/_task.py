@@ -16,7 +16,7 @@ from jagline.interactions._histories import HISTORIES, FitTransform, Rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task, Training
-from jagline.recipes._histories import options_to_keep
+from jagline.recipes._histories import TimedHistories, options_to_keep
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, count_items, metrics
 from jagline.recipes.sasrec._batches import Queries, TrainingBatches, last_positions, windows
 from jagline.recipes.sasrec._hold_out import last_items
@@ -27,12 +27,14 @@ from jagline.util._messages import say
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 
 
-class NextItemTask(Task):
+class NextItemTask(Task[TimedHistories, Options]):
     loss = staticmethod(loss)
     metrics = (lambda outputs, columns: metrics(outputs["rank"]),)
     schema = pa.schema({"row": pa.int64(), "rank": pa.int64(), "item": pa.string(), "score": pa.float64()})
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: TimedHistories, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self._counts = jl.Store(run.path / COUNTS) if run and (run.path / COUNTS).is_dir() else None
 
@@ -126,6 +128,7 @@ class NextItemTask(Task):
 
     @property
     def _batch_size(self) -> int:
+        assert self.options.max_history is not None  # `setup` has filled it in
         return min(1024, _ENTRIES_AT_ONCE // self.options.max_history + 1)
 
     @property
