@@ -9,7 +9,7 @@ import pytest
 
 from jagline import JaglineError
 from jagline.features._samples import SAMPLE_ROWS, take_samples
-from jagline.features._timestamps import find_time_column
+from jagline.features._timestamps import TimeFormat, find_time_column
 from jagline.formats import MemoryRows, read_table
 
 MOMENTS = [datetime(2024, 3, 4, 0, 5, tzinfo=UTC) + timedelta(hours=37 * step, minutes=step) for step in range(30)]
@@ -98,3 +98,9 @@ def test_a_history_does_not_pass_over_a_column_of_dates(name):
     with pytest.raises(JaglineError, match=f"--time-column {name}"):
         times_of(columns, needed=True)
     assert times_of(columns, name, needed=True) == SECONDS and times_of(columns) is None
+
+
+def test_a_time_format_with_the_month_for_the_minute_is_explained():
+    with pytest.raises(JaglineError, match="has a code twice") as raised:
+        TimeFormat(pattern="%Y-%m-%d %H:%m:%S").of_date("2024-01-02 00:05:00")
+    assert TimeFormat(pattern=str(raised.value).split("'")[1]).of_date("2024-01-02 00:05:00") == 1_704_153_900

@@ -22,7 +22,6 @@ from jagline.formats import InputFile, MemoryRows, read_table
 from jagline.formats._hdf5 import is_hdf5
 from jagline.formats._sparse import sparse_format
 from jagline.formats._tables import is_typed_table
-from jagline.formats._times import read_times
 
 WORDS = ["007", "NA", " padded\u00a0", "cafe\u0301", "a,b", 'say "hi"', "two\nlines", "東京", "", None]
 
@@ -182,13 +181,6 @@ def test_polars_bytes_and_lists_of_categories_are_text(write):
     )
     file = written(write, frame) if write else MemoryRows(frame).file()
     assert texts(file) == {"key": ["\\xff", "a", ""], "tags": ["x|y", "", "y"], "pair": ["x|y"] * 3}
-
-
-def test_a_time_format_with_the_month_for_the_minute_is_explained():
-    (chunk,) = read_table(file_of(b"time,user\n1970-01-02 00:05:00,7\n"))
-    with pytest.raises(JaglineError, match="has a code twice") as raised:
-        read_times(chunk, "time", "%Y-%m-%d %H:%m:%S")
-    assert read_times(chunk, "time", str(raised.value).split("'")[1]).tolist() == [86_700]
 
 
 def every_way_in(rows, table=None):

@@ -197,7 +197,9 @@ def shaped_like(column: pa.Array, values: np.ndarray) -> Any:
 def _weights(chunk: Chunk, name: str) -> np.ndarray:
     """A missing weight is 1."""
     weights = chunk.numbers(name)
-    chunk.reject((weights < 0) | np.isinf(weights), lambda row: f"{chunk._cell(name, row)}, but a weight is 0 or more")
+    chunk.reject(
+        (weights < 0) | np.isinf(weights), lambda row: f"{chunk.describe_cell(name, row)}, but a weight is 0 or more"
+    )
     return as_float32(np.where(np.isnan(weights), 1.0, weights))
 
 

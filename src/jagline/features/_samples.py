@@ -56,7 +56,7 @@ class ColumnSample:
         self._is_word.append(words[:rows])
         self.numbers += int(numbers[:rows].sum())
         if numbers[:rows].any():
-            self.fractions += int(np.count_nonzero(np.abs(np.modf(chunk._parse_numbers(name).values[:rows])[0]) > 0))
+            self.fractions += int(np.count_nonzero(np.abs(np.modf(chunk.parse_numbers(name).values[:rows])[0]) > 0))
 
     @cached_property
     def rows(self) -> pa.Array:

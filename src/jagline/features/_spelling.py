@@ -13,13 +13,12 @@ import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample, matches, share
 from jagline.formats._cells import as_ids, shown, string_buffers
-from jagline.formats._chunk import Chunk
+from jagline.formats._chunk import FLAG_PAIRS, Chunk
 
 # What R, pandas, databases and spreadsheets write for a missing value. The second kind can also be a real id, as `NA`
 # is Namibia's.
 NULLS = ("\\N", "\\\\N", "NULL", "null", "NaN", "nan", "<NA>", "#N/A")
 NULLS_OR_IDS = ("NA", "N/A", "n/a", "None")
-FLAG_PAIRS = (("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"))
 SEPARATORS = "|\x02;^, "  # of a list's items, in order of preference
 
 _EXPONENT = r"^-?[0-9](\.[0-9]+[eE]\+?|\.?[eE]\+)[0-9]{1,2}$"  # `1e5` has neither mark, and may be a hexadecimal id

@@ -16,9 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample
-from jagline.features._spelling import FLAG_PAIRS
 from jagline.formats._cells import MISSING, as_ids, shown
-from jagline.formats._chunk import Chunk
+from jagline.formats._chunk import NO, YES, Chunk
 from jagline.util._auc import auc_by_group
 from jagline.util._errors import JaglineError
 
@@ -32,7 +31,6 @@ TARGETS: dict[str, type[Target]] = {}
 
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _THRESHOLD = re.compile(r"(>=|>|<=|<)?\s*(-?[0-9]+\.?[0-9]*)")
-_NO, _YES = zip(*FLAG_PAIRS, strict=True)
 _VALUES_SHOWN = 6
 _CALIBRATION_BINS = 10
 
@@ -150,12 +148,12 @@ class Binary(Target):
     def parse(self, chunk: Chunk, name: str, label: Label) -> np.ndarray:
         if not self.shares:
             return chunk.labels(name)
-        values, unreadable, ambiguous = chunk._parse_numbers(name)
+        values, unreadable, ambiguous = chunk.parse_numbers(name)
         missing = np.isnan(values) & ~unreadable & ~ambiguous
         if label.test is None:
             labels = np.where(values == -1, 0, np.where((values >= 0) & (values <= 1), values, np.nan))
             if unreadable.any():
-                labels[_among(chunk, name, _YES)], labels[_among(chunk, name, _NO)] = 1, 0
+                labels[_among(chunk, name, YES)], labels[_among(chunk, name, NO)] = 1, 0
             wanted = "a label is 0/1, -1/1, true/false, yes/no or a share from 0 to 1 (for others, see --positive)"
         elif label.test == "=":
             positive = _among(chunk, name, (label.positive,))
@@ -167,7 +165,7 @@ class Binary(Target):
             wanted = "--positive compares numbers"
         bad = np.isnan(labels) & (~missing | (len(self.labels) == 1))
         are_grades = label.test is None and np.count_nonzero(bad & (values > 1)) > 1
-        chunk.reject(bad, lambda row: f"{chunk._cell(name, row)}, but {wanted}", skippable=not are_grades)
+        chunk.reject(bad, lambda row: f"{chunk.describe_cell(name, row)}, but {wanted}", skippable=not are_grades)
         return labels.astype(np.float32)
 
     @staticmethod
@@ -256,7 +254,7 @@ def _lower_case(cells: pa.Array) -> pa.Array:
 
 
 def _is_usual(value: str) -> bool:
-    return value in (*_YES, *_NO) or _as_number(value) == -1 or 0 <= _as_number(value) <= 1
+    return value in (*YES, *NO) or _as_number(value) == -1 or 0 <= _as_number(value) <= 1
 
 
 def _as_number(value: str) -> float:

@@ -122,7 +122,7 @@ class TimeFormat:
 
     def read(self, chunk: Chunk, name: str, *, required: bool = False) -> np.ndarray:
         """A column as float64 seconds since 1970. A missing time is NaN or, if one is `required`, a bad row."""
-        values, is_word, _ = chunk._parse_numbers(name)
+        values, is_word, _ = chunk.parse_numbers(name)
         times = self.of_counts(values)
         if self.pattern or is_word.any():
             text = chunk.text(name)

@@ -18,11 +18,11 @@ from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.util._errors import JaglineError, choices
 from jagline.util._messages import say
 
-ID_COLUMNS = ("id", "row_id", "sample_id", "instance_id", "impression_id", "request_id", "uuid")
 TYPE_SUFFIX = re.compile(r"(?<=.):(token|float)(?P<is_list>_seq)?$")
 _EXAMPLES_KEPT = 5
 _POSITION = re.compile(r"column([1-9][0-9]{0,8})")
-YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+FLAG_PAIRS = (("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"))
+NO, YES = zip(*FLAG_PAIRS, strict=True)
 
 
 @lru_cache(maxsize=1024)
@@ -195,13 +195,13 @@ class Chunk:
 
         Decimal commas and thousands marks are read. `1,234` is refused if the file's first rows do not settle it.
         """
-        values, unreadable, ambiguous = self._parse_numbers(name)
+        values, unreadable, ambiguous = self.parse_numbers(name)
         advice = f" ({remedy})" if remedy else ""
-        self.reject(unreadable, lambda row: f"{self._cell(name, row)}, which is not a number{advice}")
+        self.reject(unreadable, lambda row: f"{self.describe_cell(name, row)}, which is not a number{advice}")
         self.reject(
             ambiguous,
             lambda row: (
-                f"{self._cell(name, row)}, whose mark could be a decimal or a thousands mark "
+                f"{self.describe_cell(name, row)}, whose mark could be a decimal or a thousands mark "
                 "(write numbers with a decimal point and no thousands marks, separated by commas or tabs)"
             ),
         )
@@ -209,12 +209,12 @@ class Chunk:
 
     def is_number(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Two masks, the cells that are numbers and the cells that are other text. Nothing is rejected."""
-        values, unreadable, ambiguous = self._parse_numbers(name)
+        values, unreadable, ambiguous = self.parse_numbers(name)
         return ~np.isnan(values) | ambiguous, unreadable
 
     def labels(self, name: str, *, remedy: str = "Turn the grades into these, as ctr's --positive does") -> np.ndarray:
         """A column of 0/1, -1/1, true/false or yes/no, as float32 zeros and ones. `remedy` is for grades."""
-        values, unreadable, _ = self._parse_numbers(name)
+        values, unreadable, _ = self.parse_numbers(name)
         yes, no = values == 1, (values == 0) | (values == -1)
         if unreadable.any():
             words = pc.ascii_lower(self.text(name))
@@ -222,9 +222,23 @@ class Chunk:
             no |= pc.is_in(words, pa.array(NO)).to_numpy(zero_copy_only=False)
         wanted = "a label is 0/1, -1/1, true/false or yes/no"
         if np.count_nonzero(grades := values > 1) > 1:  # one may be a slip
-            self.reject(grades, lambda row: f"{self._cell(name, row)}, but {wanted}. {remedy}", skippable=False)
-        self.reject(~(yes | no), lambda row: f"{self._cell(name, row)}, but {wanted}")
+            self.reject(grades, lambda row: f"{self.describe_cell(name, row)}, but {wanted}. {remedy}", skippable=False)
+        self.reject(~(yes | no), lambda row: f"{self.describe_cell(name, row)}, but {wanted}")
         return yes.astype(np.float32)
+
+    def describe_cell(self, name: str, row: int) -> str:
+        """A cell for a message, such as "price is 'oops'"."""
+        cell = self.columns[name][row].as_py()
+        return f"{name} is empty" if cell in (None, "") else f"{name} is {shown(cell)}"
+
+    def parse_numbers(self, name: str) -> Numbers:
+        """As `numbers`, but nothing is rejected: the values come with masks of the unreadable and ambiguous cells."""
+        column = self.columns[name]
+        if pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
+            nowhere = np.zeros(len(self), bool)
+            return Numbers(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), nowhere, nowhere)
+        # float32 goes through its shortest text too, so that 0.1 is the 0.1 of a CSV file.
+        return parse_numbers(self.text(name), self.decimal_marks.get(name, "unknown"))
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -243,18 +257,6 @@ class Chunk:
         found = order[int(position[1]) - 1]
         # Where `column_2` stands first, `column_1` has been left out, and no other column takes its place.
         return found if found in self.columns and not _POSITION.fullmatch(column_key(found)) else None
-
-    def _cell(self, name: str, row: int) -> str:
-        cell = self.columns[name][row].as_py()
-        return f"{name} is empty" if cell in (None, "") else f"{name} is {shown(cell)}"
-
-    def _parse_numbers(self, name: str) -> Numbers:
-        column = self.columns[name]
-        if pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
-            nowhere = np.zeros(len(self), bool)
-            return Numbers(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), nowhere, nowhere)
-        # float32 goes through its shortest text too, so that 0.1 is the 0.1 of a CSV file.
-        return parse_numbers(self.text(name), self.decimal_marks.get(name, "unknown"))
 
     def _as_text(self, column: pa.Array, name: str) -> pa.Array:
         try:

@@ -17,7 +17,6 @@ import pyarrow.compute as pc
 from jagline.features._options import FeatureOptions
 from jagline.features._samples import ColumnSample, RowSample, matches, share
 from jagline.features._spelling import (
-    FLAG_PAIRS,
     Spelling,
     are_vectors,
     sampled_lists,
@@ -29,7 +28,7 @@ from jagline.features._timestamps import DAY, HOUR, TimeFormat, UnclearDates, sa
 from jagline.features.kinds._field import Field, NotPlain, Slot
 from jagline.features.kinds._ids import Category, IdField, guess_list_separator, plain_texts
 from jagline.formats._cells import parse_numbers
-from jagline.formats._chunk import Chunk, column_key
+from jagline.formats._chunk import FLAG_PAIRS, Chunk, column_key
 from jagline.util._errors import JaglineError
 from jagline.util._jit import kernel
 from jagline.util._messages import say
@@ -172,14 +171,14 @@ class Number(Bucketed):
         )
 
     def parse(self, chunk: Chunk, name: str) -> np.ndarray:
-        values, is_word, ambiguous = chunk._parse_numbers(name)
+        values, is_word, ambiguous = chunk.parse_numbers(name)
         if not (is_word.any() or ambiguous.any()):
             return values
         text, remedy = chunk.text(name), f"train with --categorical {self.name}"
         if (codes := is_word & matches(text, _CODE)).any():
 
             def problem(row: int) -> str:
-                return f"{chunk._cell(name, row)}, a code among numbers; {remedy}"
+                return f"{chunk.describe_cell(name, row)}, a code among numbers; {remedy}"
 
             if _has_codes(text.filter(is_word)) and not chunk.bad_rows.skip:
                 raise HoldsCodes(f"{chunk.where(row := int(codes.argmax()))}: {problem(row)}", self.name)
@@ -371,7 +370,7 @@ class Vector(Field):
             values, unreadable, _ = parse_numbers(lists.flatten(), "point")
             lengths = lists.value_lengths().to_numpy()
             words = np.bincount(pc.list_parent_indices(lists).to_numpy()[unreadable], minlength=len(chunk)) > 0
-            chunk.reject(words, lambda row: f"{chunk._cell(name, row)}, and a vector holds numbers alone")
+            chunk.reject(words, lambda row: f"{chunk.describe_cell(name, row)}, and a vector holds numbers alone")
         whole = lengths == self.width
         chunk.reject(
             ~whole & (lengths > 0),

@@ -15,8 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
-from jagline.features._spelling import FLAG_PAIRS, NULLS, Spelling
+from jagline.features._spelling import NULLS, Spelling
 from jagline.formats import BadRows, InputFile, MemoryRows, input_files, read_table
+from jagline.formats._chunk import FLAG_PAIRS
 from jagline.formats._input_file import head
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import PIXELS
