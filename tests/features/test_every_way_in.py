@@ -67,12 +67,16 @@ def random_columns(rng, rows):
         "zip": (picks([530_017, 10_022, 4_100_220]), "{:07}".format),
         "image": (rng.normal(size=(rows, 3)).tolist(), str),
         "signup_date": (moments(86_400), lambda moment: moment.strftime("%Y%m%d")),
+        "long_codes": (
+            [rng.integers(1000, 1009, 30).tolist() for _ in range(rows)],
+            lambda items: repr(np.array(items)),
+        ),
         "seen": (lists(range(5, 12)), str),
         "item": (picks(range(5, 12)), str),
     }
     for no, yes in (("False", "True"), ("f", "t"), ("N", "Y")):
         columns[f"flag_{yes}"] = (picks([False, True]), (no, yes).__getitem__)
-    columns |= {f"{name}_id": (picks(range(5, 12)), IDS[name]) for name in ("plain", "float")}
+    columns |= {f"{name}_id": (picks(range(5, 12)), IDS[name]) for name in IDS}
     columns |= {f"{name}_tags": (lists(TAGS), spell) for name, spell in LISTS.items()}
     columns |= {f"{name}_codes": (lists(range(95, 105)), NUMBER_LISTS[name]) for name in ("numpy", "spaces", "scalars")}
     return columns | {f"{name}_datetime": (moments(60), spell) for name, spell in TIMES.items()}

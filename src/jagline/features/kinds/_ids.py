@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Self
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._samples import ColumnSample, share
+from jagline.features._samples import ColumnSample, matches, share
 from jagline.features._spelling import (
     Spelling,
     as_lists,
@@ -36,7 +37,7 @@ _TIME_SPELLINGS = (
     (r"( [0-9]{2}:[0-9]{2}):00([-+]|$)", r"\1\2"),
     (r" 00:00$", ""),
 )
-_PRINTED_LIST = re.compile(r"""(?s)(\w*\(?[\[{(])\s*(np\.\w+\()?(['"]?)[^\s\]})].*([\]})])""")
+_PRINTED_LIST = re.compile(r"""(?s)(\w*\(?[\[{(])\s*(np\.\w+\()?(['"]?)[^\s\]})].*?(\][^\]]*|[})])""")
 _MARKS_OF_PRINTING = re.compile(r"""[][{}()'"]""")
 _MARKS_OF_LISTS = re.compile(r"[][{}]")
 _SAMPLED_IDS = 20
@@ -47,11 +48,11 @@ class IdField(Field):
     """A field whose `derive` gives the text of ids, or lists of it. Their keys are counted for the vocabulary.
 
     Args:
-        suffix: What training wrote after an id of digits, as pandas writes `.0`. A raw export reads it too.
+        numeral: How training wrote an id of digits as a float, such as `.1f` for `7.0`. A raw export reads that too.
     """
 
     spelling: Spelling = Spelling()
-    suffix: str = ""
+    numeral: str = ""
 
     @property
     def id_column(self) -> str:
@@ -67,17 +68,24 @@ class IdField(Field):
     def _rows_by_spelling(self, slot: Slot, missing: int) -> dict[str, int]:
         """The table row of each spelling that a raw export reads."""
         known = slot.ids()
-        numbers = {text: row for text, row in known.items() if text.removeprefix("-").isdigit()}
+        numbers = {text: row for text, row in known.items() if _is_whole(text)}
         if self.spelling.digits:
             padded = (text for text in list(numbers) if len(text) == self.spelling.digits)
             numbers |= {text.lstrip("0") or "0": known[text] for text in padded}
-        rows = {text + self.suffix: row for text, row in numbers.items()} | numbers | known | {"": missing}
+        accents = {unicodedata.normalize("NFD", text): row for text, row in known.items() if not text.isascii()}
+        rows = (
+            {self._as_written(text): row for text, row in numbers.items()} | numbers | accents | known | {"": missing}
+        )
         if self.spelling.lower_case:
             rows |= {spell(text): row for text, row in known.items() for spell in (str.title, str.upper)}
         return rows | {word: rows.get(own, slot.unknown) for word, own in self.spelling.aliases.items()}
 
+    def _as_written(self, text: str) -> str:
+        written = format(int(text), self.numeral) if self.numeral and _is_whole(text) and len(text) < 16 else text
+        return written if written == text or str(int(float(written))) == text else text
+
     def _sampled_ids(self, slot: Slot) -> list[str]:
-        known = [text + self.suffix * text.isdigit() for text in islice(slot.ids(), _SAMPLED_IDS)]
+        known = map(self._as_written, islice(slot.ids(), _SAMPLED_IDS))
         return [*known, "unknown-id", *islice(self.spelling.aliases, 0, None, 5)]
 
 
@@ -106,7 +114,7 @@ class Category(IdField):
     @classmethod
     def named(cls, sample: ColumnSample) -> Self:
         times = share(sample.cells, r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9]{2}:[0-9]{2}.*)?$") > 0.5
-        return cls(name=sample.name, spelling=Spelling.of(sample.rows), suffix=_suffix(sample.distinct), times=times)
+        return cls(name=sample.name, spelling=Spelling.of(sample.rows), numeral=_numeral(sample.distinct), times=times)
 
     def parse(self, chunk: Chunk, name: str) -> pa.Array:
         ids = self.spelling.ids(chunk, name)
@@ -143,8 +151,8 @@ class IdList(IdField):
     Args:
         separator: Between the items of a cell that is text.
         padding: An item that only fills lists up to one length.
-        printing: If training's cells were printed lists, what opens a list, opens an item, closes an item and closes
-            a list, as in `['a']`. A raw export reads these too.
+        printing: If training's cells were printed lists: what opens a list, wraps an item, quotes an item, closes a
+            list and may break its line, such as `[`, `np.str_(`, `'`, `]` and a newline. A raw export reads these too.
     """
 
     separator: str = "|"
@@ -181,7 +189,7 @@ class IdList(IdField):
         return cls(
             name=sample.name,
             spelling=replace(Spelling.of(pa.concat_arrays([items, pa.array(has_empty, pa.string())])), flags=()),
-            suffix=_suffix(items),
+            numeral=_numeral(items),
             separator=separator,
             padding=guess_padding(lists),
             printing=() if sample.holds_lists else _printing(sample.cells[:100]),
@@ -217,9 +225,9 @@ class IdList(IdField):
 
     def raw_sample(self, rng: np.random.Generator, count: int, slot: Slot) -> np.ndarray:
         ids = [text for text in (*self._sampled_ids(slot), self.padding) if text and self.separator not in text]
-        opening, *_, closing = self.printing or ("", "")
+        opening, _, _, closing, breaks = self.printing or ("",) * 5
         ids = [self._printed_items(text)[0] for text in ids] if self.printing else ids
-        gap = self.separator + " " * bool(self.printing)
+        gap = self.separator + breaks + " " * bool(breaks)
         return np.array([opening + gap.join(rng.choice(ids, rng.integers(4))) + closing for _ in range(count)], object)
 
     def describe(self) -> str:
@@ -233,7 +241,7 @@ class IdList(IdField):
         meaning = f"{what}, with {self.separator!r} between them.{example} An empty string has none."
         text = graph.input(self.name, "string", ("rows",), meaning)
         rows = self._rows_by_spelling(slot, -1)
-        rows |= dict.fromkeys([self.padding, self.padding + self.suffix], -1) if self.padding else {}
+        rows |= dict.fromkeys([self.padding, self._as_written(self.padding)], -1) if self.padding else {}
         if self.printing:
             for split in (text for text in slot.ids() if self.separator in text or _MARKS_OF_LISTS.search(text)):
                 raise JaglineError(
@@ -241,19 +249,21 @@ class IdList(IdField):
                     "bracket; leave out --raw, or train on lists that have '|' between their ids"
                 )
             rows |= {printed: row for text, row in rows.items() for printed in self._printed_items(text)}
-            text = _between(graph, text, self.printing[0], self.printing[-1])
+            text = _between(graph, text, self.printing[0], self.printing[3])
+            for mark in self.printing[4]:  # onnxruntime takes only spaces for white space
+                text = op("StringSplit", text, outputs=2, delimiter=mark)
         items = op("StringSplit", text, outputs=2, delimiter="" if self.separator == " " else self.separator)
-        # Splitting at white space no times trims an item, and gives it an axis that is one long, or empty.
+        # Splitting at white space no times trims an item. Each split adds an axis, padded with empty strings.
         trimmed = graph.lookup(op("StringSplit", items, outputs=2, delimiter="", maxsplit=0), rows, slot.unknown)
-        return op("ReduceMax", op("Pad", trimmed, [0, 0, 0, 0, 1, 1], -1), [2], keepdims=0)
+        return op("Pad", op("Flatten", trimmed, axis=1), [0, 0, 0, 1], -1)
 
     def _printed_items(self, text: str) -> list[str]:
         """An id as it may stand in a printed list. PostgreSQL quotes only some items, and JSON may escape letters."""
-        _, before, after, _ = self.printing
-        quoted = [repr(text), json.dumps(text), json.dumps(text, ensure_ascii=False)]
-        if before.startswith("np."):
-            return [f"{before.rstrip(chr(39))}{quoted[0] if after != ')' else text})"]
-        return [*quoted, text] if before == "'" else [*quoted[1:], text] if before else [text, quoted[2]]
+        wrapper, quote = self.printing[1:3]
+        quoted = [json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text)]
+        if wrapper:
+            return [f"{wrapper}{repr(text) if quote else text})"]
+        return [*(quoted[::-1] if quote == "'" else quoted), text] if quote else [text, *quoted]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,17 +319,24 @@ def _plain_ids(texts: list[str], spelling: Spelling) -> list[str]:
     return texts
 
 
-def _suffix(cells: pa.Array) -> str:
-    found = pc.extract_regex(cells, r"^-?[0-9]+(?P<suffix>\.0+)$").drop_null()
-    return found[0]["suffix"].as_py() if len(found) else ""
+def _is_whole(text: str) -> bool:
+    return text.isascii() and text.removeprefix("-").isdigit()
+
+
+def _numeral(cells: pa.Array) -> str:
+    """The format of the first id that is written as a float."""
+    for cell in cells.filter(matches(cells, r"^-?[0-9]+\.0+$|^-?[0-9](\.[0-9]+)?[eE]\+[0-9]+$"))[:1].to_pylist():
+        decimals, letter = re.findall(r"^-?[0-9]+\.?([0-9]*)([eE]?)", cell)[0]
+        return f".{len(decimals)}{letter or 'f'}"
+    return ""
 
 
 def _printing(cells: pa.Array) -> tuple[str, ...]:
     for cell in cells.filter(is_printed(cells)).to_pylist():
         if parts := _PRINTED_LIST.fullmatch(cell):
             opening, wrapper, quote, closing = parts.groups("")
-            closing = "])" if opening.endswith("([") else closing
-            return opening, wrapper + quote, quote + ")" * bool(wrapper), closing
+            breaks = "\n" + "".join(mark for mark in "\r\t" if share(cells, mark))
+            return opening, wrapper, quote, closing, breaks
     return ()
 
 
