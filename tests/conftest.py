@@ -31,7 +31,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def warm_workers():
-    """Workers skip the import of torch."""
+    """Workers are forked from a process that has already imported torch and jagline."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("subprocess.Popen", warm_python.WorkersPopen)
         yield

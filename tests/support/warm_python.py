@@ -1,7 +1,7 @@
-"""Real Python processes that need not import torch again, which is most of the time that a short job takes.
+"""Real Python processes that skip the imports and the loading of kernels, which are most of a short job's time.
 
-One server imports the libraries, and forks each process. Linux then makes it the caller's own child, so that it is
-waited for, signalled and killed as any other. jagline itself is imported afresh in each.
+One server does that work once, and forks each process. Linux then makes the process the caller's own child, so that it
+is waited for, signalled and killed as any other. Tests of what a fresh process imports use `ColdPopen`.
 """
 
 import ctypes
@@ -18,10 +18,11 @@ import tempfile
 import threading
 import time
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-LIBRARIES = ("torch", "torch._dynamo", "numba", "pyarrow.compute", "cyclopts", "psutil", "pytest")
+LIBRARIES = ("torch", "torch._dynamo", "numba", "pyarrow.compute", "cyclopts", "psutil", "pytest", "pandas")
 ColdPopen = subprocess.Popen
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -96,11 +97,27 @@ def _fork_from_server(request, descriptors):
     return int(pid)
 
 
+def _load_usual_kernels():
+    """Train the toy model for a few steps. Each worker would otherwise take half a second to load the same kernels."""
+    os.environ["JAGLINE_WORKER"] = "1"  # the test that started this server may be imitating a launcher
+    os.environ.pop("TRITON_INTERPRET", None)
+    sys.path.insert(0, str(Path(__file__).parent))
+    toys, jl = importlib.import_module("toys"), importlib.import_module("jagline")
+    del sys.path[0]
+    with tempfile.TemporaryDirectory() as folder:
+        train, quiet = toys.store(f"{folder}/train", 16), jl.Logging(progress=False)
+        for name, optimizer, exact in (("adam", toys.adam, True), ("sgd", toys.sgd, False)):
+            how = {"optimizer": optimizer, "batch_size": 8, "exact": exact, "device": "cpu", "logging": quiet}
+            jl.fit(toys.Net(), toys.BCE, train, out=f"{folder}/{name}", **how)
+    del sys.modules["toys"]  # each process imports it afresh, if its own path has it
+
+
 def _serve(connection):
     """Returns only in a new process, with what that is to do."""
     gc.disable()
     for name in LIBRARIES:
         importlib.import_module(name)
+    _load_usual_kernels()
     gc.freeze()
     gc.enable()
     while True:
