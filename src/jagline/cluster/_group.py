@@ -26,8 +26,7 @@ from jagline.util._messages import say
 
 # --- Encoding trees of values as JSON plus raw tensors, so that neither the wire nor the disk holds a pickle.
 
-
-Kind = TypeVar("Kind", bound=type)
+_MessageType = TypeVar("_MessageType", bound=type)
 
 _MESSAGES: dict[tuple[str, ...], type] = {}
 _ALIGNMENT = 16
@@ -80,7 +79,7 @@ def unflatten(form: Any, tensors: Sequence[Tensor]) -> Any:
     return bytes.fromhex(form["bytes"])
 
 
-def message(kind: Kind) -> Kind:
+def message(kind: _MessageType) -> _MessageType:
     """Register a NamedTuple, so that `unflatten` restores its class. It is known by its unique field names."""
     registered = _MESSAGES.setdefault(kind._fields, kind)  # type: ignore[attr-defined]
     assert registered is kind
@@ -92,14 +91,14 @@ def _named_tuple(*fields: str) -> Any:
     return _MESSAGES.get(fields) or namedtuple("Output", fields)
 
 
-class Packed(NamedTuple):
+class PackedTree(NamedTuple):
     """A tree as bytes. Tensors on a GPU stay there, so packing them does not wait for the device."""
 
     host: Tensor  # its own length, the length of the JSON, the JSON, then each CPU tensor
     device: Tensor | None  # the other tensors, if there are any
 
 
-def pack(tree: Any) -> Packed:
+def pack(tree: Any) -> PackedTree:
     """Encode a tree as bytes. Checkpoints hold digests of the host part, so its form must not change."""
     tensors: list[Tensor] = []
     form = flatten(tree, tensors)
@@ -116,13 +115,13 @@ def pack(tree: Any) -> Packed:
     host = torch.frombuffer(bytearray((lengths + header).ljust(size, b"\0")), dtype=torch.uint8)
     _copy_in(on_host, host[start:], _ALIGNMENT)
     if not on_device:
-        return Packed(host, None)
+        return PackedTree(host, None)
     device = on_device[0].new_zeros(max(1, _size(on_device, _DEVICE_ALIGNMENT)), dtype=torch.uint8)
     _copy_in(on_device, device, _DEVICE_ALIGNMENT)
-    return Packed(host, device)
+    return PackedTree(host, device)
 
 
-def unpack(packed: Packed) -> Any:
+def unpack(packed: PackedTree) -> Any:
     """The tree, with tensors that are views of `packed`."""
     end = _ALIGNMENT + int(packed.host[:_ALIGNMENT].numpy().view(np.int64)[1])
     form, layouts = json.loads(packed.host[_ALIGNMENT:end].numpy().tobytes())
@@ -157,8 +156,7 @@ def _round_up(size: int, alignment: int) -> int:
 
 # --- Groups.
 
-
-_NOTHING = Packed(torch.empty(0, dtype=torch.uint8, device="cpu"), None)
+_NOTHING = PackedTree(torch.empty(0, dtype=torch.uint8, device="cpu"), None)
 _HEADER = np.dtype([(name, np.int64) for name in ("host", "device", "largest_host", "largest_device")])  # in bytes
 _LEAST_CAPACITY = 256
 
@@ -256,7 +254,7 @@ class DistributedGroup(Group, ABC):
         with self.status.doing(Activity.WAITING):
             self._broadcast(tensor.view(-1).view(torch.uint8))
 
-    def _all_to_all_packed(self, messages: list[Packed], topic: str) -> list[Packed]:
+    def _all_to_all_packed(self, messages: list[PackedTree], topic: str) -> list[PackedTree]:
         """Exchange messages whose sizes the receivers do not know, usually in a single collective.
 
         The first collective carries a header, and each message's start up to the topic's capacity, which all members
@@ -273,12 +271,12 @@ class DistributedGroup(Group, ABC):
         if topic:  # it shrinks slowly, since sizes vary from step to step
             self._capacities[topic] = (max(largest + largest // 8, capacity - capacity // 32) // 256 + 1) * 256
         if not headers["largest_device"].any():
-            return [Packed(host, None) for host in hosts]
+            return [PackedTree(host, None) for host in hosts]
         empty = torch.empty(0, dtype=torch.uint8, device=self.device)
         parts = [empty if message.device is None else message.device for message in messages]
-        return list(map(Packed, hosts, self._all_to_all_bytes(parts, headers["device"].tolist())))
+        return list(map(PackedTree, hosts, self._all_to_all_bytes(parts, headers["device"].tolist())))
 
-    def _all_to_all_starts(self, messages: list[Packed], capacity: int) -> tuple[np.ndarray, Tensor]:
+    def _all_to_all_starts(self, messages: list[PackedTree], capacity: int) -> tuple[np.ndarray, Tensor]:
         """From each member, a header and the first `capacity` bytes of its message's host part."""
         sizes = [(len(host), 0 if device is None else len(device)) for host, device in messages]
         largest = tuple(map(max, zip(*sizes, strict=True)))
@@ -295,7 +293,6 @@ class DistributedGroup(Group, ABC):
 
 
 # --- A group on torch.distributed: gloo for everything, except NCCL for GPU tensors when each member has its own GPU.
-
 
 # torch has no public call that aborts a group and also forgets it.
 _abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)
@@ -371,7 +368,6 @@ class TorchGroup(DistributedGroup):
 
 
 # --- A group on Horovod.
-
 
 _GROUP_NUMBERS = itertools.count()
 

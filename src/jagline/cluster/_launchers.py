@@ -54,7 +54,6 @@ def member_name(rank: int, workers: int, servers: int) -> str:
 
 # --- Launchers' environment variables.
 
-
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 OWN_WORKER = "JAGLINE_WORKER"  # set in the workers that jagline starts, which must not join anything else
 

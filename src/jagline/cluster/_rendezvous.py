@@ -38,7 +38,6 @@ from jagline.util._messages import say
 
 # --- Which device each worker uses.
 
-
 DeviceChoice = str | int | torch.device | Sequence[str | int | torch.device]
 
 
@@ -98,7 +97,6 @@ def _parse(item: str | int | torch.device) -> torch.device:
 # The store may outlive a start, as torchrun's does, and nothing in the environment tells two starts apart: each agent
 # counts restarts for itself. So process 0 calls the roll under a random name, and the others answer with random tokens.
 # A process goes on only when the roster holds its own token, which no earlier start's roster can.
-
 
 T = TypeVar("T")
 
@@ -186,7 +184,6 @@ def roll_call(store: dist.Store, rank: int, names: Sequence[str], deadline: Dead
 
 # --- The key-value store at a job's address: hosting it, or connecting to whoever does.
 
-
 Hosting = Literal["must", "may", "not"]  # "may": if the address is this machine's, and no other process was first
 
 _REQUEST_LIMIT = timedelta(seconds=60)
@@ -239,7 +236,6 @@ def _is_listening(host: str, port: int) -> bool:
 
 
 # --- Joining.
-
 
 _CALLS = itertools.count()  # each call of `fit` hands out the roles again, and has a file of its own
 

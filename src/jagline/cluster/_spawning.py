@@ -159,7 +159,6 @@ def torch_settings(workers: int) -> Callable[[], None]:
 
 # --- A worker process. The supervisor starts worker 0, which imports torch once and then forks the others.
 
-
 _NEVER = timedelta(days=365)  # the supervisor decides when a wait is too long, since it can see who is late
 
 
@@ -296,7 +295,6 @@ def _flush() -> None:
 
 
 # --- The supervisor.
-
 
 T = TypeVar("T")
 

@@ -95,7 +95,6 @@ def stop_exception(number: int) -> BaseException:
 
 # --- Telling a frozen worker from a slow job.
 
-
 _START_SECONDS = 120.0  # importing torch and loading the job can hold the interpreter, and so the heartbeat, for long
 
 

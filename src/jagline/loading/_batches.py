@@ -147,7 +147,6 @@ def like(kind: type, items: list[Any]) -> Any:
 
 # --- Bringing batches to a GPU: all their tensors in one pinned buffer, and one copy on a stream of its own.
 
-
 _ALIGNMENT = 256  # as for a separate tensor: alignment picks kernels, and so last bits
 
 

@@ -179,7 +179,6 @@ def _batch_value(data: ColumnData, expected: Column) -> Any:
 
 # --- A map over processes, for a Dataset whose rows are slow to make.
 
-
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -256,7 +255,6 @@ def _leave_signals_to_the_parent(parent_is_exiting: Any) -> None:
 
 
 # --- What a torch DataLoader says about its batches. jagline plans the batches itself, and never iterates over it.
-
 
 _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 

@@ -63,7 +63,6 @@ def restore_row_order(
 
 # --- Gathering.
 
-
 _GROUP_BYTES = 8 << 20
 _GROUP_BATCHES = 32
 _BYTES_IN_THREADS = 256 << 20
@@ -191,7 +190,6 @@ class StoreSource:
 
 
 # --- Telling stores, paths and datasets apart.
-
 
 BatchSource = StoreSource | DatasetSource
 

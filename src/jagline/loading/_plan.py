@@ -85,7 +85,6 @@ def warn_of_thrashing(shards: RemoteShards, together: int | None) -> None:
 
 # --- Drawing rows by weight, with replacement.
 
-
 Weights = str | Sequence[float] | np.ndarray | Any  # a column's name, or a number for each row
 
 _ROWS_AT_ONCE = 1 << 16
@@ -130,7 +129,6 @@ def _column(source: BatchSource, name: str) -> np.ndarray:
 
 
 # --- The plan.
-
 
 _WINDOW_BATCHES = 64  # about how many batches are planned, and sorted by length, together
 _WINDOW_ROWS = 1 << 16  # without grouping by length, a window's size affects no batch, and a small one is quick

@@ -57,7 +57,6 @@ def _entries(rows: Ragged) -> Tensor:
 
 # --- A perceptron that gives one number, and the Dice activation.
 
-
 Activation = Literal["prelu", "dice", "sigmoid"]
 
 
@@ -103,7 +102,6 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 # --- The attention of the Deep Interest Network (Zhou et al., 2018), on the real entries of histories.
-
 
 _AGE_STEPS = 32
 
@@ -165,7 +163,6 @@ def _age_step(ages: Tensor) -> Tensor:
 
 
 # --- Causal self-attention within each row of a `Ragged`.
-
 
 _SHORTEST_GROUP = 4  # shorter rows are not worth a call of their own
 _SLOTS_PER_ENTRY = 4  # on a GPU, the most that a group's padded size may be, relative to the whole batch's entries

@@ -387,12 +387,11 @@ def group_to_save(group: dict[str, Any]) -> dict[str, Any]:
 
 # --- Snapshots: copies of tensors in host memory, which a thread writes while training changes the originals.
 
-
 LEAST_BYTES = 16 << 20  # a smaller model is written directly, which takes about as long as a snapshot would
 _MEMORY_SHARE = 0.5  # of what is available; the rest is for the job to grow into
 _ALIGNMENT = 64
 
-Files = Sequence[Mapping[str, Tensor]]
+_TensorFiles = Sequence[Mapping[str, Tensor]]
 
 
 class SnapshotMemory:
@@ -401,7 +400,7 @@ class SnapshotMemory:
     def __init__(self) -> None:
         self._bytes = np.empty(0, np.uint8)
 
-    def reserve(self, files: Files) -> bool:
+    def reserve(self, files: _TensorFiles) -> bool:
         """Whether these tensors suit a snapshot, and now have room for one."""
         tensors = _distinct(files).values()
         size = sum(map(_room_for, tensors))
@@ -419,7 +418,7 @@ class SnapshotMemory:
         """Have the system supply the pages now."""
         self._bytes[:: mmap.PAGESIZE] = 0
 
-    def copy(self, files: Files) -> list[dict[str, Tensor]]:
+    def copy(self, files: _TensorFiles) -> list[dict[str, Tensor]]:
         """Copy the tensors into the reserved memory, overwriting the previous snapshot."""
         copies, start = {}, 0
         for key, tensor in _distinct(files).items():
@@ -430,7 +429,7 @@ class SnapshotMemory:
         return [{name: copies[id(tensor)] for name, tensor in tensors.items()} for tensors in files]
 
 
-def _distinct(files: Files) -> dict[int, Tensor]:
+def _distinct(files: _TensorFiles) -> dict[int, Tensor]:
     return {id(tensor): tensor for tensors in files for tensor in tensors.values()}
 
 

@@ -75,7 +75,6 @@ def files_at(run: Path, name: str) -> list[str]:
 
 # --- How far a run has come: all that a checkpoint holds besides tensors.
 
-
 STEPS_BEFORE_DOUBLING = 2000
 
 
@@ -140,7 +139,6 @@ class Progress:
 
 
 # --- Finding and checking the file of frozen weights that a saved model refers to. None of this needs torch.
-
 
 FROZEN_CHECKSUM = "jagline.frozen"  # in the metadata of a file that leaves tensors to the frozen file
 

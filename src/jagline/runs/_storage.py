@@ -31,7 +31,6 @@ from jagline.util._files import (
 
 # --- Mirroring a run in object storage, so that a kill at any moment leaves a run that can be resumed.
 
-
 _OWNER = ".owner"
 _FROM_A_CHECKPOINT = (TRAINED, WEIGHTS, SUMMARY)
 _TEMPORARY = re.compile(r"(^|/)(\.lock|\.owner|\.saving|\.[^/]*\.(partial|old|writing))(/|$)")

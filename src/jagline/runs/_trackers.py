@@ -62,7 +62,6 @@ class EventFile:
 
 # --- Opening trackers, and the hosted ones.
 
-
 TRACKED_AS = "tracked_as"  # the key in `config.json` by which a resume finds its tracked run
 
 _NAMES = ("tensorboard", "mlflow", "wandb")

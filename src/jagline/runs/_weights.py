@@ -168,7 +168,6 @@ def start_split_tables(model: nn.Module, tables: Tables, path: Path | None) -> N
 # `requires_grad` only chooses what goes into the frozen file. A frozen weight can still change, as a teacher does
 # that follows a moving average, so every save compares each tensor's content.
 
-
 _LEAST_SHARE = 0.1  # of the model's bytes; a smaller saving is not worth files that cannot be read alone
 
 

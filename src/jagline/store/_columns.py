@@ -143,7 +143,6 @@ def null_error(name: str, dtype: str, row: int) -> JaglineError:
 
 # --- Columns to and from Arrow arrays.
 
-
 _LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())

@@ -110,7 +110,6 @@ def _fill_nulls(data: ColumnData, column: Column, first_row: int, above: Sequenc
 
 # --- Converting rows.
 
-
 _SEQUENCES = (list, tuple, range)
 _WHOLE_IN_FLOAT32 = 2**24  # float32 holds every whole number up to this one
 

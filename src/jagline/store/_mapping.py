@@ -186,7 +186,6 @@ class ShardGroups:
 
 # --- A remote store's shards in memory: downloaded, mapped, and let go again once the cache has dropped them.
 
-
 _TOUCH_SECONDS = 5.0  # shards in long use are marked this often, so that other jobs remove older files first
 
 

@@ -23,7 +23,6 @@ from jagline.util._files import PathLike, link_or_copy, refuse_input, refuse_str
 
 # --- Opening, copying and publishing a store in object storage.
 
-
 _UNFINISHED = ".jagline-writing"  # lists what a killed writer may have left, which is ours to replace
 
 

@@ -34,12 +34,11 @@ from jagline.util._files import (
 
 # --- Writing rows of one schema as shards, a bounded chunk at a time.
 
-
 CHUNK_BYTES = 8 << 20
 SHARD_BYTES = 512 << 20
 _MOST_PIECES = 1024  # tiny pieces are joined early, since their Python objects outweigh their data
 
-Rows = Sequence[ColumnData]
+RowChunk = Sequence[ColumnData]
 
 
 class ShardWriter:
@@ -49,7 +48,7 @@ class ShardWriter:
         self.folder = folder
         self.columns = columns
         self._shard_rows = shard_rows
-        self._pending: list[Rows] = []
+        self._pending: list[RowChunk] = []
         self._pending_bytes = 0
         self._shards: list[Shard] = []
         self._chunks: list[list[int]] = []
@@ -60,7 +59,7 @@ class ShardWriter:
         self._writer: Any = None
         self._rows_in_file = 0
 
-    def append(self, rows: Rows) -> None:
+    def append(self, rows: RowChunk) -> None:
         # The values may be a view of a buffer that the caller fills again.
         self._pending.append([replace(data, values=data.values.copy()) for data in rows])
         self._pending_bytes += sum(int(data.bytes_before()[-1]) for data in rows)
@@ -91,7 +90,7 @@ class ShardWriter:
             (self.folder / shard.file).rename(folder / shard.file)
         self.folder = folder
 
-    def drain(self) -> Iterator[Rows]:
+    def drain(self) -> Iterator[RowChunk]:
         """Give back every row so far and delete its shard, so that the rows can be written under a wider schema."""
         self._close_shard()
         for shard in self._shards:
@@ -124,7 +123,7 @@ class ShardWriter:
         self._pending = [[data.rows(start, count) for data in rows]]
         self._pending_bytes = int(before[count] - before[start])
 
-    def _write_chunk(self, rows: Rows) -> None:
+    def _write_chunk(self, rows: RowChunk) -> None:
         batch = pa.record_batch([to_arrow(data) for data in rows], names=[column.name for column in self.columns])
         if self._file is None:
             self._file = self._open_path.open("wb")  # pyarrow's own files have no `fileno` before version 25
@@ -185,14 +184,13 @@ def _buffers(column: Column, array: pa.Array) -> Iterator[tuple[pa.Buffer | None
 
 # --- Reading any supported input as columns, a bounded number of rows at a time.
 
-
 _TABLES = (pa.RecordBatch, pa.Table)
 _PANDAS_ROWS = 1 << 15
 _PYTHON_ROWS = 8192
 _PYTHON_BYTES = 1 << 20  # as columns; the Python objects take many times more
 
 
-def pieces_of(data: Any, lists: Collection[str]) -> Iterator[Rows]:
+def pieces_of(data: Any, lists: Collection[str]) -> Iterator[RowChunk]:
     """The data as columns, about a chunk at a time. `lists` names the columns known so far to be lists."""
     items = iter(_rows_or_tables(data))
     for first in items:
@@ -241,7 +239,7 @@ def _from_pandas(frame: Any) -> Iterator[pa.Table]:
             raise JaglineError(f"cannot convert the frame: {'; '.join(map(str, error.args))}") from error
 
 
-def _arrow_pieces(tables: Iterable[Any]) -> Iterator[Rows]:
+def _arrow_pieces(tables: Iterable[Any]) -> Iterator[RowChunk]:
     done = 0
     for table in tables:
         if not isinstance(table, _TABLES):
@@ -261,7 +259,7 @@ def _bytes_of(table: pa.Table | pa.RecordBatch) -> int:
         return int(table.get_total_buffer_size())
 
 
-def _python_pieces(rows: Iterator[Any], lists: Collection[str]) -> Iterator[Rows]:
+def _python_pieces(rows: Iterator[Any], lists: Collection[str]) -> Iterator[RowChunk]:
     done, step = 0, 16
     while piece := [_snapshot(row) for row in islice(rows, step)]:
         columns = columns_of_rows(piece, done, lists)
@@ -366,7 +364,7 @@ class _Builder:
         self._writer: ShardWriter | None = None
         self._rows = 0
 
-    def append(self, rows: Rows) -> None:
+    def append(self, rows: RowChunk) -> None:
         by_name = {data.column.name: data for data in rows}
         if len(by_name) != len(rows) or not rows:
             raise JaglineError(f"a store needs columns with distinct names, not {[data.column.name for data in rows]}")

@@ -22,7 +22,6 @@ from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, p
 # torch's OpenMP threads spin between its operations, so threads of our own would compete with them for cores. They are
 # given machine code, since sharing the GIL would cost as much as a second thread saves.
 
-
 _LEAST_ROWS = 1024  # for each thread
 _INT64, _INT32 = ir.IntType(64), ir.IntType(32)
 _TASK = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
@@ -106,7 +105,6 @@ def gomp_parallel() -> int:
 # The loops index whole arrays, and pass helpers numbers alone: numba counts the references to each view and argument,
 # which takes several times as long as a row's arithmetic. The kernels with `start` and `stop` do that range of their
 # rows, and are called through the kernels at the end of this section, which share the rows among a `Team` of threads.
-
 
 _AHEAD = 32  # rows are prefetched this far ahead, since a large table is never in the cache
 
@@ -341,7 +339,6 @@ def adamax(team: Team, *arrays: np.ndarray) -> None:
 
 
 # --- The kernels behind the `RowKernels` interface.
-
 
 KERNEL_TYPES = (torch.float32, torch.float64)
 _UPDATES = {"sgd": sgd, "adagrad": adagrad, "adam": adam, "adamax": adamax}

@@ -22,7 +22,6 @@ from jagline.util._errors import JaglineError, require_count
 # Without the guard, torch blames the meta device for some operations on it, and returns uninitialised memory for
 # others.
 
-
 USED_DIRECTLY = (
     "the weight of a split jl.Embedding is used directly, as by an output layer or a penalty, but its rows "
     "are with their owners and can only be looked up. Call the table for the rows that you need, as in "
@@ -75,7 +74,6 @@ def _call_unguarded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 #
 # The weight takes no part, since autograd would give it a gradient of its own size. A small anchor tensor stands in
 # as the input that needs a gradient, so that the backward pass is run.
-
 
 # Compiled graphs can pass only tensors, so there a table is known by its anchor's address.
 _tables: WeakValueDictionary[int, Table] = WeakValueDictionary()
@@ -155,7 +153,6 @@ _compiled_lookup.register_autograd(_compiled_backward, setup_context=_save_input
 
 
 # --- The module.
-
 
 _split_by_default = ContextVar("split_by_default", default=False)
 

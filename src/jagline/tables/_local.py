@@ -28,7 +28,6 @@ from jagline.util._numbers import Number, number_type, upload
 
 # --- Allocating a table's memory.
 
-
 _MAX_TENSOR_BYTES = 2**63 - 1
 
 

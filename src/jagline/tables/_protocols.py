@@ -19,7 +19,6 @@ from jagline.util._optimizers import owner_of
 #
 # State stays in `optimizer.state` under torch's names, so a checkpoint does not show which kernels wrote it.
 
-
 ParameterGroup = dict[str, Any]
 SKIP = -1.0  # as a scale, it leaves weights and state as they are
 
@@ -172,7 +171,6 @@ _BY_TYPE = {
 
 # --- Sums of squares on the CPU, for the gradient's norm.
 
-
 SquareSum = float | Fraction | Tensor
 
 # Past this the optimiser's own squares would overflow, and its state would never recover.
@@ -245,7 +243,6 @@ def _bin_row_squares(values: np.ndarray, bins: np.ndarray) -> bool:
 
 
 # --- What the trainer asks of a table, and what a table asks of its kernels.
-
 
 UNUSED = -1
 

@@ -18,7 +18,6 @@ from jagline.util._safetensors import pieces, read_rows
 
 # --- One owner's rows of a split table, and the messages that workers send to it. Row `r` belongs to `r % owners`.
 
-
 WEIGHT = "weight"
 
 
@@ -126,7 +125,6 @@ class TableShard:
 # A model may look rows up at any moment, and some workers do so more often than others. So a round is one all-to-all of
 # envelopes, followed by one of rows if anybody is reading. Gradients and worker 0's commands ride in the next envelope.
 # A worker that waits for the others keeps joining rounds until nobody reads, and a server does nothing else.
-
 
 RoundPhase = Literal["reading", "waiting", "measuring", "finished"]
 

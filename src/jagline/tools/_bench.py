@@ -42,7 +42,6 @@ from jagline.util._files import PathLike, output_file
 
 # --- What each process of a benchmark runs, and the raw numbers that it brings back.
 
-
 Mode = Literal["train", "loader", "model", "inference"]
 
 _HELD_STEPS = 8  # the model alone runs on this many batches, in turn
@@ -193,7 +192,6 @@ def _columns(batch: Any) -> list[Ragged]:
 
 
 # --- The call and its result.
-
 
 _STEPS, _BLOCKS = 50, 5
 

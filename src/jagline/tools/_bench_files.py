@@ -11,26 +11,28 @@ from jagline.util._files import dump_json, output_file, read_versioned
 _VERSION = 1
 _SAME_JOB = ("mode", "workers", "servers", "batch_size", "token_budget", "steps", "rows")
 
-Result = Mapping[str, Any]
+BenchResult = Mapping[str, Any]
 
 
-def as_document(results: Sequence[Result]) -> dict[str, Any]:
+def as_document(results: Sequence[BenchResult]) -> dict[str, Any]:
     """One result's fields at the top, or a sweep's under `sweep`."""
     header = {"format": "jagline-bench", "version": _VERSION}
     return header | (dict(results[0]) if len(results) == 1 else {"sweep": list(results)})
 
 
-def write_results(path: Path, results: Sequence[Result]) -> None:
+def write_results(path: Path, results: Sequence[BenchResult]) -> None:
     with output_file(path) as partial:
         dump_json(partial, as_document(results))
 
 
-def read_results(path: Path) -> list[Result]:
+def read_results(path: Path) -> list[BenchResult]:
     document = read_versioned(path, "bench", _VERSION)
     return document.get("sweep", [document])
 
 
-def regressions(old: Sequence[Result], new: Sequence[Result], *, slower: float, worse: float) -> Iterator[str]:
+def regressions(
+    old: Sequence[BenchResult], new: Sequence[BenchResult], *, slower: float, worse: float
+) -> Iterator[str]:
     """A message for each rate that fell by more than the share `slower`, or loss that rose by more than `worse`."""
     if len(old) != len(new):
         raise JaglineError(f"the earlier benchmark has {len(old)} results, and this one {len(new)}")
@@ -55,10 +57,10 @@ def figure_type(path: Path) -> Any:
     return import_extra("matplotlib.figure", "plot").Figure
 
 
-def plot(path: Path, results: Sequence[Result]) -> None:
+def plot(path: Path, results: Sequence[BenchResult]) -> None:
     """The rate against the workers, or against the batch size if the workers do not vary."""
     across = "workers" if len({result["workers"] for result in results}) > 1 else "batch_size"
-    lines: dict[str, list[Result]] = {}
+    lines: dict[str, list[BenchResult]] = {}
     for result in results:
         lines.setdefault(_label(result) if across == "workers" else f"{result['servers']} servers", []).append(result)
     figure = figure_type(path)(layout="constrained")
@@ -74,6 +76,6 @@ def plot(path: Path, results: Sequence[Result]) -> None:
         figure.savefig(partial, format=path.suffix[1:].lower())
 
 
-def _label(result: Result) -> str:
+def _label(result: BenchResult) -> str:
     size = f"batches of {result['batch_size']}" if result["batch_size"] else f"a budget of {result['token_budget']}"
     return size + (f", {result['servers']} servers" if result["servers"] else "")

@@ -45,7 +45,6 @@ from jagline.util._optimizers import members_of
 #
 # It shares with `fit` only the batches, the seeds, and the reading of what the loss returns.
 
-
 _UNSET = ("batch_size", "token_budget", "epochs", "shuffle", "forward", "schedule", "clip", "transform")
 _USUAL: dict[str, Any] = {"target": "label", "exact": False, "compile": False, "precision": "float32", "servers": 0}
 
@@ -172,7 +171,6 @@ def _square(first: Tensor, second: Tensor, where: Any) -> float:
 
 
 # --- The trial runs and their comparison.
-
 
 Digests = dict[int, dict[str, str]]  # of each tensor, after each number of steps
 

@@ -185,7 +185,6 @@ def fit(
 
 # --- Checking that a worker's copy of the job computes what the caller's own objects do.
 
-
 _ROWS = 4
 _MOST_WEIGHTS = 200_000_000  # above this, a GPU model's pass on the CPU would take minutes
 _CPU = torch.device("cpu")
@@ -333,7 +332,6 @@ def exit_if_stopped(path: Path, stop_signal: int, *, finished: bool, quietly: bo
 
 
 # --- Running under a launcher. Every process has built its own job, so they must first agree on one.
-
 
 T = TypeVar("T")
 

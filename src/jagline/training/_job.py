@@ -34,7 +34,7 @@ from jagline.training._options import (
     needs_total,
 )
 from jagline.training.evaluation._metrics import Direction, Metric, direction_of, group_column
-from jagline.training.objects._reach import Reach, Role, is_jagline_code, reach_of_data
+from jagline.training.objects._reach import Reach, ReachRole, is_jagline_code, reach_of_data
 from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError, choices, require_choice, require_count, require_positive
 from jagline.util._files import PathLike, note_input
@@ -233,7 +233,7 @@ class Job:
 
         With `to_describe`, Datasets are left out, since a run identifies them by their rows and not their attributes.
         """
-        roots: list[tuple[str, Role, Any]] = [("model", "step", self.model), ("loss", "step", self.unwrapped_loss)]
+        roots: list[tuple[str, ReachRole, Any]] = [("model", "step", self.model), ("loss", "step", self.unwrapped_loss)]
         roots += [
             ("forward", "step", self.forward),
             ("transform", "between" if to_describe else "data", self.transform),

@@ -26,7 +26,6 @@ from jagline.util._numbers import Number, as_number, is_asynchronous, number_typ
 
 # --- `jl.log`. Logged values travel among the loss's terms, under names with a prefix.
 
-
 T = TypeVar("T")
 
 PREFIX = "log:"
@@ -62,7 +61,6 @@ def without_logged(terms: Mapping[str, T]) -> dict[str, T]:
 #
 # A slice's mean alone is not enough: a mean over tokens must weigh more in a slice that has more tokens. torch
 # documents the `_saved_` attributes of a `grad_fn` for such inspection.
-
 
 _LINEAR = re.compile(r"(Add|Sub|Rsub|Neg|Mul|Div|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward[0-9]")
 _IN_A_PENALTY = re.compile(r"(Sum|Mean|Pow|Abs|Norm|LinalgVectorNorm)Backward[0-9]")
@@ -129,7 +127,6 @@ def is_part_of(part: Tensor, total: Tensor) -> bool:
 
 
 # --- Sums and counts.
-
 
 UNNAMED = ""
 BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"
@@ -493,7 +490,6 @@ def _call_with_reduction(reduction: str, module: Any, output: Tensor, target: Te
 
 
 # --- Calling the model.
-
 
 Forward = Callable[[Any, Any], Any]
 

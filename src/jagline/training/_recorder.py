@@ -28,7 +28,6 @@ from jagline.util._messages import note, say
 
 # --- Progress on standard error.
 
-
 _LINE_SECONDS = 5.0  # plain lines come no faster than this, except for validations
 _BAR_SECONDS = 0.1
 _TEXT_BAR_WIDTH = 30
@@ -129,7 +128,6 @@ class _TextBar:
 
 
 # --- Logging, saving and callbacks.
-
 
 AUTO_STEPS = 1000  # between checkpoints, under `checkpoint_every="auto"`
 

@@ -43,7 +43,6 @@ from jagline.util._optimizers import members_of
 
 # --- The process-wide settings that make torch's kernels deterministic, for `exact`.
 
-
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -212,7 +211,6 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
 
 # --- Hooks: callbacks that run on every worker, and so may change the model and the optimiser.
 
-
 _SEED_NUMBERS = {"start": 0, "step": 1, "validation": 2, "end": 3}
 
 
@@ -304,7 +302,6 @@ def _schedule_free_optimizers(job: Job) -> list[Any]:
 
 
 # --- Checking that the workers still have one model and one optimiser.
-
 
 DRIFTED = "the workers have drifted apart"
 

@@ -33,7 +33,6 @@ def seconds_in(name: str, duration: float | str | timedelta) -> float:
 
 # --- Where a job's time goes.
 
-
 Phase = Literal["data", "forward", "backward", "communication", "update", "device", "validation", "saving"]
 STEP_PHASES = get_args(Phase)[:6]
 

@@ -25,7 +25,6 @@ from jagline.util._messages import say
 
 # --- Locks on files. The system drops one when its holder dies, so a killed job never blocks the next.
 
-
 LOCK_SECONDS = 2.0  # how long to wait for a job that was just killed to let go
 
 _POLL_SECONDS = 0.02
@@ -102,7 +101,6 @@ os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
 #
 # jagline removes or replaces only what it can show that it made, or a file that the user named as the output; and never
 # an input of the running command.
-
 
 _LITTER = (".DS_Store", "Thumbs.db")  # file managers leave these wherever they look
 _START_BYTES = 4096
@@ -204,7 +202,6 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 # --- Atomic writing: a kill or a full disk leaves the old version or the new one, never a part.
-
 
 PathLike = str | os.PathLike[str]
 

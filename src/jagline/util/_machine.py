@@ -13,7 +13,6 @@ from typing import Literal
 
 # --- Linux's control groups, by which a container or a scheduler limits a process's cores and memory.
 
-
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _ROOT = Path("/sys/fs/cgroup")
 
@@ -35,7 +34,6 @@ def own_cgroups(controller: Literal["cpu", "memory"]) -> Iterator[tuple[int, Pat
 
 
 # --- Cores.
-
 
 # By the version of cgroups: the files that give the CPU quota, and then its period.
 _QUOTA_FILES = {2: ["cpu.max"], 1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
@@ -66,7 +64,6 @@ def _quotas() -> Iterator[int]:
 
 
 # --- Memory. No hint changes any content, and the system may ignore each.
-
 
 _HUGE_PAGE = 2 << 20
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")

@@ -15,7 +15,6 @@ import numpy as np
 
 # --- Numbers as people read them, and the axes that they lie on.
 
-
 ABSENT = "\N{EN DASH}"
 
 _LARGEST = 1e300  # leaves an axis room to round outwards
@@ -54,7 +53,7 @@ def duration(seconds: float) -> str:
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     """An axis with evenly spaced ticks. On a logarithmic axis, `low` and `high` are exponents of ten."""
 
     low: float
@@ -63,7 +62,9 @@ class Axis:
     logarithmic: bool = False
 
     @classmethod
-    def over(cls, values: np.ndarray, *, whole: bool = False, tight: bool = False, may_log: bool = False) -> "Axis":
+    def over(
+        cls, values: np.ndarray, *, whole: bool = False, tight: bool = False, may_log: bool = False
+    ) -> "ChartAxis":
         """An axis with round ticks. It ends at ticks too, unless it is `tight`. `whole` keeps the ticks to integers."""
         low, high = float(values.min()), float(values.max())
         if may_log and low > 0 and high > _LOG_RATIO * low:  # or one spike would flatten the rest
@@ -107,7 +108,6 @@ class Axis:
 
 
 # --- Line charts. Positions are percentages of the plot, so that the plot stretches and its text does not.
-
 
 _STRETCHES = 300  # about one for each pixel
 _HOVER_STRIPS = 40
@@ -182,9 +182,9 @@ def chart(
     xs = np.concatenate([*(line.x for line in lines), [0] if counted else []])
     ys = np.concatenate([*(line.y[np.isfinite(line.y)] for line in lines), [0] if from_zero else []])
     if diagonal:
-        across = up = Axis.over(np.concatenate([xs, ys, [0]]))
+        across = up = ChartAxis.over(np.concatenate([xs, ys, [0]]))
     else:
-        across, up = Axis.over(xs, whole=counted, tight=counted), Axis.over(ys, may_log=True)
+        across, up = ChartAxis.over(xs, whole=counted, tight=counted), ChartAxis.over(ys, may_log=True)
     return Chart(
         x_name=x_name,
         y_name=f"{y_name} (log scale)".lstrip() if up.logarithmic else y_name,
@@ -212,7 +212,7 @@ def _downsample(line: Line) -> Line:
     return Line(line.name, line.x[places], line.y[places], line.colour, line.ringed)
 
 
-def _stroke(line: Line, across: Axis, up: Axis) -> Stroke:
+def _stroke(line: Line, across: ChartAxis, up: ChartAxis) -> Stroke:
     xs, ys = across.percent(line.x).round(2).tolist(), (100 - up.percent(line.y)).round(2).tolist()
     real = np.pad(np.isfinite(line.y), 1)
     path, dots, ring = [], [], None
@@ -226,7 +226,7 @@ def _stroke(line: Line, across: Axis, up: Axis) -> Stroke:
     return Stroke(line.name, line.colour, "".join(path), "".join(dots), ring)
 
 
-def _hover_strips(lines: Sequence[Line], across: Axis) -> list[HoverStrip]:
+def _hover_strips(lines: Sequence[Line], across: ChartAxis) -> list[HoverStrip]:
     strips = [np.minimum(across.percent(line.x) * _HOVER_STRIPS // 100, _HOVER_STRIPS - 1) for line in lines]
     found = []
     for strip in np.unique(np.concatenate(strips)):
@@ -258,7 +258,6 @@ def _most_extreme(line: Line, places: np.ndarray) -> int | None:
 
 
 # --- Where a graph's nodes and arrows go, in pixels.
-
 
 _CAPTION_WIDTH, _NODE_WIDTH, _COLUMN_GAP, _ROW_GAP = 240, 250, 64, 44
 _LINE_HEIGHT, _PADDING, _CHARACTER_WIDTH = 17, 14, 7

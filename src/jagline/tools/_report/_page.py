@@ -27,7 +27,6 @@ from jagline.util._files import NewerFormatError, PathLike, explaining_os_errors
 
 # --- What the page says about one run, read from its folder.
 
-
 _TRAINED_SHAPE = re.compile(r"\[([\d, ]*)\], in group")
 
 
@@ -178,7 +177,6 @@ def _flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator
 
 # --- The charts of the runs' histories.
 
-
 _LOSSES = {"loss": "training", "valid_loss": "validation", "valid_batch_loss": "validation batch"}
 _PROGRESS = {
     "lr": "Learning rate",
@@ -233,7 +231,6 @@ def _line(run: RunFacts, key: str, name: str, colour: int, *, by_rows: bool) -> 
 
 
 # --- Putting the page together, and writing it.
-
 
 # In the order in which the style sheet colours them.
 _PHASES = ("data", "forward", "backward", "update", "communication", "validation", "saving")

@@ -18,7 +18,6 @@ from jagline.util._files import JSON_SIGNATURE, read_versioned, refuse_foreign_f
 
 # --- `report.json`: the test scores and the recipe's panels, which a run's other files cannot give.
 
-
 _VERSION = 1
 
 

@@ -40,7 +40,7 @@ from jagline.training._losses import (
 )
 from jagline.training.evaluation._metrics import Metric, dry_run_copy, hiding_process_group, scores_of
 from jagline.training.evaluation._outputs import Probe, Trace
-from jagline.training.objects._reach import Reach, Role
+from jagline.training.objects._reach import Reach, ReachRole
 from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError
 from jagline.util._files import replacing
@@ -48,7 +48,7 @@ from jagline.util._files import replacing
 # --- The columns that a metric function is given.
 
 
-class Columns(Mapping[str, Any]):
+class MetricColumns(Mapping[str, Any]):
     """The evaluated rows' columns, read when a metric asks. The target is as the model saw it, after any transform."""
 
     def __init__(self, feed: Feed, batches: list[int], target: str, targets: list[Any], when: tuple[int, int]) -> None:
@@ -109,7 +109,6 @@ class _MissingColumn(JaglineError, KeyError):
 
 
 # --- Checks that outputs have their rows on the first axis, along which batches are joined.
-
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -185,14 +184,13 @@ def check_row_counts(shapes: Shapes, rows: int, counts: set[int], *, is_transfor
 
 # --- The evaluation loop.
 
-
 T = TypeVar("T")
 
 
 class EvaluationResult(NamedTuple):
     scores: dict[str, float]
     outputs: Any
-    columns: Columns
+    columns: MetricColumns
 
 
 @message
@@ -279,7 +277,7 @@ class Evaluator:
         return {}
 
     def reach(self) -> Reach:
-        roots: list[tuple[str, Role, Any]] = [("model", "step", self.model), ("forward", "step", self.forward)]
+        roots: list[tuple[str, ReachRole, Any]] = [("model", "step", self.model), ("forward", "step", self.forward)]
         roots += [("loss", "step", self.loss and self.loss.function)]
         roots += [("data", "data", part) for part in (self.feed.transform, *self.feed.plan.source.user_parts)]
         return Reach(roots, saved_elsewhere=self.model.modules())
@@ -371,7 +369,7 @@ class Evaluator:
         """A function that returns the batch's target, reading it from the data if it was not loaded with the batch."""
         if target is not None:
             return lambda: target
-        return partial(Columns(self.feed, [number], self.target, [], (step, epoch)).__getitem__, self.target)
+        return partial(MetricColumns(self.feed, [number], self.target, [], (step, epoch)).__getitem__, self.target)
 
     def _add(self, number: int, result: _BatchResult | None, step: int, epoch: int) -> _BatchResult | None:
         """Give a batch's result to the metrics, and return the part of it that must be kept."""
@@ -392,7 +390,7 @@ class Evaluator:
             self._check_rows(results, step, epoch)
         outputs = join([result.output for result in results.values()], padding=IGNORED) if results else None
         targets = [result.target for result in results.values() if result.target is not None]
-        columns = Columns(self.feed, list(results), self.target, targets, (step, epoch))
+        columns = MetricColumns(self.feed, list(results), self.target, targets, (step, epoch))
         with hiding_process_group():
             scores = scores_of(self.metrics, outputs, columns) if results else {}
         losses = mean_logged(totals) if self.loss is None else mean_losses(totals) or {"loss": float("nan")}

@@ -32,7 +32,6 @@ from jagline.util._errors import JaglineError, choices
 
 # --- Built-in metrics. Each keeps a small summary of every batch, so the outputs themselves need not be kept.
 
-
 Summaries = dict[tuple[Pairing, Scale], Tensor | str | None]  # a str is an error message; None, a NaN output
 
 _SUGGESTED_NAMES = ("auc", "gauc", "gauc:COLUMN", "logloss", "accuracy", "f1", "mse", "mae", "hr@10", "ndcg@10", "mrr")
@@ -263,7 +262,6 @@ _SUMMARIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 # --- One interface for named metrics, functions and torchmetrics objects.
-
 
 Direction = Literal["max", "min"]
 

@@ -23,7 +23,6 @@ from jagline.util._errors import JaglineError
 
 # --- Tracing one forward pass.
 
-
 Scale = Literal["logits", "probabilities", "log-probabilities"]
 
 _PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "einsum"}
@@ -138,7 +137,6 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 
 
 # --- Pairing outputs with targets.
-
 
 OWN_METRIC = "pass a function metric(outputs, columns)"
 

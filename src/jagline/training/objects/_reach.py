@@ -28,7 +28,6 @@ from torch.utils.data import DataLoader, Dataset
 
 # --- How the user's code uses names.
 
-
 _CALLED_BY_NAME = ("forward", "__call__", "__getitem__", "__getitems__", "__len__", "__getattr__", "collate", "step")
 _GROWING = ("append", "extend", "add")
 _OF_A_WHOLE_DICT = ("items", "values", "keys", "copy", "update", "pop", "setdefault")
@@ -110,9 +109,8 @@ def globals_of(code: CodeType) -> tuple[set[str], list[str]]:
 
 # --- Walking the objects.
 
-
 # "step" is what a forward pass reads, "data" what makes batches, and "between" what runs between steps.
-Role = Literal["step", "data", "between"]
+ReachRole = Literal["step", "data", "between"]
 
 MOST_ITEMS = 100  # a longer container is taken for data, and is not searched for objects
 
@@ -216,7 +214,7 @@ class _Closure(Holder):
 
 @dataclass(frozen=True)
 class _Scope:
-    role: Role
+    role: ReachRole
     is_saved: bool = True
 
 
@@ -236,7 +234,7 @@ class Reach:
         paths: The path of every object found, by its `id`.
     """
 
-    def __init__(self, roots: Iterable[tuple[str, Role, Any]], saved_elsewhere: Iterable[Any] = ()) -> None:
+    def __init__(self, roots: Iterable[tuple[str, ReachRole, Any]], saved_elsewhere: Iterable[Any] = ()) -> None:
         """`saved_elsewhere` are objects whose `state_dict` a checkpoint holds in any case."""
         self.holders: list[Holder] = []
         self.functions: dict[str, FunctionType] = {}
@@ -267,10 +265,10 @@ class Reach:
         """The object with this path, or None."""
         return next((self._seen[key] for key, found in self.paths.items() if found == path), None)
 
-    def with_role(self, *roles: Role) -> list[Holder]:
+    def with_role(self, *roles: ReachRole) -> list[Holder]:
         return [holder for holder in self.holders if holder.role in roles]
 
-    def iterators(self, *roles: Role) -> list[tuple[Holder, Any, Any]]:
+    def iterators(self, *roles: ReachRole) -> list[tuple[Holder, Any, Any]]:
         """Each iterator with its holder and key. An iterator advances in a way that cannot be watched or undone."""
         found = ((holder, *item) for holder in self.with_role(*roles) for item in holder.items().items())
         return [each for each in found if isinstance(each[2], Iterator) and not isinstance(each[2], io.IOBase)]

@@ -274,7 +274,6 @@ def _state_of(path: str, owner: Any) -> Any:
 
 # --- Sending workers the values that the script set in its own modules and classes.
 
-
 _CAPTURING, _REGISTRY = "transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY"
 
 

@@ -298,7 +298,6 @@ def _digest(state: Any) -> int:
 
 # --- Dry runs: calling the user's code for a check, without side effects.
 
-
 # The constant that replaces the draws of each random operation.
 _NOISE = {"bernoulli": 1.0, "normal": 0.5, "randn": 0.5, "uniform": 0.5, "rand": 0.5, "exponential": 1.0}
 _FIXED_INTEGERS = 8  # draws; later ones are random, since code may draw until a number suits

@@ -64,7 +64,6 @@ from jagline.util._optimizers import kind_of
 # --- Describing the user's objects as text, so that a rerun can name what changed. Code is identified by its bytecode,
 # since a notebook has no source files; comments and docstrings therefore do not count.
 
-
 _LONGEST = 60  # characters; a longer text is given as its digest
 _SAMPLED = 1 << 16  # of a larger tensor's numbers, or of a longer column's rows
 _SAMPLED_OBJECTS = 2048  # of a longer container's items, unless they are all numbers or text
@@ -237,7 +236,6 @@ def _update_hash(hasher: Any, value: Any, depth: int = 0) -> None:
 
 # --- Identifying a Dataset, which has no fingerprint, by its rows in memory and by a sample of its rows.
 
-
 _GROUPS, _GROUP_ROWS = 8, 8
 _SECONDS = 0.5  # the time after which no more rows are sampled
 
@@ -324,7 +322,6 @@ def _rows_digest(source: DatasetSource, reach: Reach, rows: list[int]) -> str | 
 # oldest first, and last of its own. A run records the last ones, and a run that starts from it must have one in each
 # lineage.
 
-
 VOCABULARIES = "vocabularies"  # the key in `config.json`
 
 
@@ -358,7 +355,6 @@ def _lineages(job: Job) -> list[Sequence[str]]:
 
 
 # --- The settings in `config.json`.
-
 
 # The values of these settings in a run from before they were recorded.
 _LEGACY_DEFAULTS: dict[str, Any] = {

@@ -41,7 +41,6 @@ from jagline.util._messages import say
 
 # --- Checking that a call is the same job as the run in its folder.
 
-
 OBJECTS = "objects"  # the key in `config.json`
 
 _BEST_SETTINGS = ("first_metric", "best", "direction")  # may change until they have picked a best model
@@ -196,7 +195,6 @@ def _indented_lines(lines: list[str]) -> str:
 
 
 # --- Finding the start.
-
 
 _EXACT_SLICES = 4
 

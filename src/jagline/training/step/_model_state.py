@@ -184,7 +184,6 @@ def _is_number(value: Any) -> bool:
 
 # --- Buffers that a forward pass changes, such as BatchNorm's statistics.
 
-
 _SMALL = 1 << 16  # BatchNorm does not raise its buffers' version, so buffers up to this size are compared by value
 
 

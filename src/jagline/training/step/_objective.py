@@ -93,7 +93,6 @@ def model_alone(model: nn.Module, forward: Forward, batch: Batch) -> Any:
 
 # --- The objective under torch.compile.
 
-
 _SAMPLED_ROWS = 4096
 
 

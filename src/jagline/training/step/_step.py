@@ -236,7 +236,6 @@ def _generator_states() -> tuple[Any, ...]:
 
 # --- CUDA graphs. With a replay, the host launches each slice and not each kernel.
 
-
 T = TypeVar("T")
 
 _WARM_UP, _CAPTURE = 2, 3  # counted over steps of equal shapes; the first compiles and creates state

@@ -40,7 +40,6 @@ from jagline.util._optimizers import Optimizers, members_of, owner_of
 
 # --- A step's outcome, and reading it from a GPU without making the host wait.
 
-
 StepVerdict = Literal["updated", "empty", "overflow", "bad loss", "bad gradient"]
 
 _MOST_LATE = 16  # steps; this also bounds the batches that the device holds
@@ -109,7 +108,6 @@ def _is_ready(pending: _Pending) -> bool:
 
 
 # --- Updating under the host's control: it reads the loss and the norm first.
-
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
