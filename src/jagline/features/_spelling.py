@@ -22,7 +22,7 @@ NULLS_OR_IDS = ("NA", "N/A", "n/a", "None")
 FLAG_PAIRS = (("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"))
 SEPARATORS = "|\x02;^, "  # of a list's items, in order of preference
 
-_EXPONENT = r"^-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,2}$"  # `1e5` has neither mark, and may be a hexadecimal id
+_EXPONENT = r"^-?[0-9](\.[0-9]+[eE]\+?|\.?[eE]\+)[0-9]{1,2}$"  # `1e5` has neither mark, and may be a hexadecimal id
 _MAX_EXACT = 2**53
 _PADDINGS = ("0", "-1", "pad", "<pad>", "[pad]", "__pad__")
 _MOST_PHRASES = 100
@@ -38,7 +38,7 @@ _NOT_PRINTED = r"""^\{(\s*["'][^"']*["']\s*:|[[:xdigit:]]{8}-[[:xdigit:]-]{27}\}
 _CUT = r"(?s)^(\w+\()?\[(.*\.\.\.$|.*[\s,]\.\.\.[\s,\]])"
 _ONLY_NUMBERS = r"^[-+0-9.eEnaif\s\[\]]*$"
 _QUOTED = r"""(?:\b(?:np\.\w+\(|[bu]))?(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")\)?"""
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
+_ESCAPE = re.compile(r"""\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[ntr\\/'"])""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,9 +108,7 @@ class Spelling:
                     ),
                     skippable=False,
                 )
-            marked = replace(chunk, columns={name: self._marked(text, separators)})
-            marked.usable = chunk.usable  # shared, so that a list that is too long rejects the chunk's own row
-            lists = marked.lists(name, _BETWEEN)
+            lists = with_column(chunk, name, self._marked(text, separators)).lists(name, _BETWEEN)
         if self.printed == "any":
             return lists
         return pa.ListArray.from_arrays(lists.offsets, pc.utf8_trim(lists.values, "[]'\" "))
@@ -207,15 +205,17 @@ def is_printed(cells: pa.Array) -> np.ndarray:
 
 def separator_of(sample: ColumnSample, marks: str = SEPARATORS) -> str:
     """For a column that is known to hold lists: the first of `marks` that its cells have, or "" if they have none."""
-    cells = _without_nulls(sample.cells)
+    cells = _filled(sample.cells)
     if len(cells) and is_printed(cells).all():  # an item in quotes may hold any mark
         cells = pc.replace_substring_regex(cells, _QUOTED, "item")
-    return next((mark for mark in marks if pc.any(pc.match_substring(cells, mark)).as_py()), "")
+    counts = {mark: pc.sum(pc.match_substring(cells, mark)).as_py() or 0 for mark in marks}
+    # A mark that is a hundred times rarer than another is part of an item.
+    return next((mark for mark, count in counts.items() if 100 * count > max(counts.values())), "")
 
 
 def guess_separator(sample: ColumnSample) -> str:
     """The separator if the column looks like one of lists, and otherwise ""."""
-    cells = _without_nulls(sample.cells)
+    cells = _filled(sample.cells)
     if sample.holds_lists or share(cells, r"\|") >= 0.01:
         return "|"
     # Braces and parentheses also stand around single values, as in `{campaign}`.
@@ -237,7 +237,7 @@ def guess_separator(sample: ColumnSample) -> str:
 
 def sampled_lists(sample: ColumnSample, separators: str) -> list[list[str]]:
     """The items of the first cells, as they were spelt. A few hundred cells are enough where they are long."""
-    cells = _without_nulls(sample.cells if sample.size < 1 << 20 else sample.cells[:300])
+    cells = _filled(sample.cells if sample.size < 1 << 20 else sample.cells[:300])
     marked = cells if sample.holds_lists else Spelling()._marked(cells, separators)
     split = (cell.split("|" if sample.holds_lists else _BETWEEN) for cell in marked.to_pylist())
     return [[bare for item in items if (bare := item.strip())] for items in split]
@@ -270,11 +270,26 @@ def as_lists(values: pa.Array | np.ndarray, lengths: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, values)
 
 
+def with_column(chunk: Chunk, name: str, cells: pa.Array) -> Chunk:
+    """The chunk's rows with these cells as their one column. A row that it rejects is rejected in `chunk` too."""
+    changed = replace(chunk, columns={name: cells})
+    changed.usable = chunk.usable
+    return changed
+
+
+def without_nulls(text: pa.Array) -> pa.Array:
+    """With an empty cell for each word that may stand for a missing one."""
+    return pc.if_else(_among(text, NULLS + NULLS_OR_IDS), "", text)
+
+
 def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
     """Printed lists with `_BETWEEN` after each item, and without their brackets and quotes."""
     inside = pc.utf8_slice_codeunits(pc.replace_substring_regex(cells, _PRINTED, r"\1\2\3\4\5"), 1, -1)
     # numpy puts only spaces between numbers. Elsewhere a space may be part of an item, as in `[oat milk, tea]`.
     spaced = ~matches(inside, ",") & (matches(inside, _ONLY_NUMBERS) | (" " in separators))
+    if ord(".") in _bytes_of(inside):  # numpy prints the float 7 as `7.`
+        whole = pc.replace_substring_regex(inside, r"([0-9])\.([\s,\]]|$)", r"\1\2")
+        inside = pc.if_else(matches(inside, r"^[-+0-9.eEnaif\s,\[\]]*$"), whole, inside)
     marks = r",\[\]" + "".join(rf"\x{{{ord(mark):x}}}" for mark in separators if mark != " ")
     has_quotes = np.isin(_bytes_of(inside), list(b"'\"(")).any()
     for wanted, gap in ((spaced, marks + r"\s"), (~spaced, marks)):
@@ -340,7 +355,7 @@ def _among(text: pa.Array, words: tuple[str, ...]) -> np.ndarray:
     return pc.is_in(text, pa.array(words, pa.string())).to_numpy(zero_copy_only=False)
 
 
-def _without_nulls(cells: pa.Array) -> pa.Array:
+def _filled(cells: pa.Array) -> pa.Array:
     return cells.filter(~_among(cells, NULLS + NULLS_OR_IDS))
 
 

@@ -35,6 +35,10 @@ _CHECKS = ("strict", "allow_missing")  # the fields of `Scoring` that decide whe
 class Prepared(Setup):
     """A task's `Setup`, with what the pipeline adds to it."""
 
+    options: Any
+    """The task's options, in which `Task.setup` may have filled in defaults. The run keeps these."""
+    train_in_full: jl.Store
+    """The training rows with all the columns that `valid` and `test` have, for the report."""
     changes: Mapping[str, Any]
     """For `--continue-from`: the ids that were `added` and `forgotten`, and the columns that `shifted`."""
 
@@ -59,20 +63,22 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     settings = dict(setup.settings) or {"preprocessor": task.preprocessor.fingerprint}
     if share := sources["train"]._share:
         settings[HELD_OUT] = share.share
-    return Prepared(**vars(replace(setup, files=files, settings=settings)), changes=preprocessor.changes)
+    given_by_task = vars(replace(setup, files=files, settings=settings))
+    return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, changes=preprocessor.changes)
 
 
 def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:
     """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
     packer, options = Packer(recipe), with_local_paths(options)
     source = packer.source(paths, options, packing=True)
-    inherited = None if like is None else recipe.preprocessor.inherit(source, _owner(recipe, like), None)
+    inherited = None if like is None else recipe.preprocessor.inherit(source, _store_or_run(recipe, like), None)
     preprocessor, store = packer.pack(source, out, inherited)
     say(preprocessor.describe(store))
     return store
 
 
 def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preprocessor, jl.Store]:
+    """The preprocessor, which is inherited, grown or fitted, and the training rows as it encodes them."""
     packer, kind = Packer(recipe), recipe.preprocessor
     if data.continued is None:
         preprocessor = kind.inherit(source, data.init, data.resumed)
@@ -87,7 +93,7 @@ def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preproce
     return kind.load(train, source.options), train
 
 
-def _owner(recipe: Recipe, like: PathLike) -> jl.Store | jl.Run:
+def _store_or_run(recipe: Recipe, like: PathLike) -> jl.Store | jl.Run:
     if stores := open_stores([str(like)], recipe.name):
         return stores[0]
     if not is_run(like) or (run := jl.Run(like)).settings.get("recipe") != recipe.name:
@@ -178,7 +184,7 @@ class Packer:
             with source._dividing(must_read=True):
                 write(folder / _ROWS)
 
-        dependencies = self._kind.depends_on(source, preprocessor)
+        known, dependencies = source.training_columns, self._kind.depends_on(source, preprocessor)
         settings = self._metadata | {
             "preprocessor": None if preprocessor is None else preprocessor.fingerprint,
             "code": code_checksum(self._kind),
@@ -188,9 +194,7 @@ class Packer:
             "use": [source.labelled, source.training, source.scoring, source.part],
             "share": (share := source._share) and [share.share, share.held_out, share.whole_files],
             "checks": [source.bad_rows.skip, *(getattr(source.options, name, False) for name in _CHECKS)],
-            "known columns": [source.training_columns.names, source.training_columns.optional]
-            if source.scoring
-            else None,
+            "known columns": source.scoring and [known.names, known.optional],
             "names": _relative_names(source.paths) if dependencies.names else None,
         }
         what = f"{self._name} rows of {source.name}"

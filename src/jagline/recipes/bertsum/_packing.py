@@ -9,7 +9,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline import JaglineError
 from jagline.loading._memory_store import MemoryStore
-from jagline.recipes._text import Encoder, split_line
+from jagline.recipes._text import PretrainedEncoder, split_line
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._options import Packing
 from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for
@@ -102,7 +102,7 @@ class Windows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Windowing:
     """Turns sentences into an encoder's tokens, in windows of at most `window` tokens.
 
     Each sentence is wrapped in markers as the tokenizer wraps a whole text: `[CLS] ... [SEP]`, or `... <sep> <cls>`.
@@ -115,7 +115,7 @@ class Layout:
     window: int
 
     @classmethod
-    def of(cls, encoder: Encoder, max_tokens: int | None) -> "Layout":
+    def of(cls, encoder: PretrainedEncoder, max_tokens: int | None) -> "Windowing":
         if not hasattr(encoder.tokenizer, "backend_tokenizer"):
             raise JaglineError(f"the encoder {encoder.source!r} has no tokenizer.json; choose one that has")
         tokenizer = _parsed(encoder.tokenizer.backend_tokenizer.to_str())
@@ -166,7 +166,7 @@ def _parsed(tokenizer_json: str) -> Any:
     return tokenizer
 
 
-def _positions(encoder: Encoder) -> int | None:
+def _positions(encoder: PretrainedEncoder) -> int | None:
     """The most tokens that the encoder takes, or None if its positions are relative and have no limit."""
     import torch
 
@@ -180,8 +180,8 @@ def _positions(encoder: Encoder) -> int | None:
     return count if padding is None else count - padding - 1  # RoBERTa's positions start after the padding id
 
 
-def as_rows(documents: Sequence[Document], packing: Packing, layout: Layout) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist([_row(document, packing, layout) for document in documents], SCHEMA)
+def as_rows(documents: Sequence[Document], packing: Packing, windowing: Windowing) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pylist([_row(document, packing, windowing) for document in documents], SCHEMA)
 
 
 def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
@@ -190,7 +190,7 @@ def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
     return pa.chunked_array(masks, pa.bool_()).to_numpy()
 
 
-def _row(document: Document, packing: Packing, layout: Layout) -> dict[str, Any]:
+def _row(document: Document, packing: Packing, windowing: Windowing) -> dict[str, Any]:
     sentences, summary = document.text, document.summary
     if isinstance(sentences, str):
         sentences = split_sentences(sentences, packing.language)
@@ -199,7 +199,7 @@ def _row(document: Document, packing: Packing, layout: Layout) -> dict[str, Any]
     long_enough = [number for number, text in enumerate(sentences) if len(text.split()) >= packing.min_words]
     eligible = (long_enough or list(range(len(sentences))))[: packing.max_sentences]
     texts = [_cut(sentences[number], packing.max_words) for number in eligible]
-    windows = layout.fill([text.lower() for text in texts] if packing.lowercase else texts, many=packing.windows)
+    windows = windowing.fill([text.lower() for text in texts] if packing.lowercase else texts, many=packing.windows)
     scored = len(windows.sentences)
 
     rouge, reference = rouge_for(packing.language), "\n".join(summary)
@@ -240,16 +240,22 @@ def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
     return cues
 
 
-def numbered(documents: Iterable[Document]) -> Iterator[Document]:
-    """The documents, where one without an id gets its number, from 1."""
-    for number, document in enumerate(documents, 1):
-        yield replace(document, id=document.id or str(number))
+def no_gaps() -> Gaps:
+    return {kind: {"count": 0, "places": []} for kind in _GAPS}
 
 
-def document_batches(documents: Iterable[Document], packing: Packing, layout: Layout) -> Iterator[pa.RecordBatch]:
-    """Every document gets a row."""
+def document_batches(
+    documents: Iterable[Document], packing: Packing, windowing: Windowing, gaps: Gaps
+) -> Iterator[pa.RecordBatch]:
+    """A row for every document, made on all cores. Documents that lack something are added to `gaps` as they go by."""
     done, shown = 0, time.monotonic()
-    for batch in _in_order(partial(as_rows, packing=packing, layout=layout), _tasks(documents)):
+    for batch, places in _in_order(partial(_rows_and_places, packing=packing, windowing=windowing), _tasks(documents)):
+        for where, row in zip(places, batch.select(["reference", "eligible", "lengths"]).to_pylist(), strict=True):
+            scored = len(row["lengths"])
+            found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
+            for gap in (gaps[kind] for kind in gaps if found[kind]):
+                gap["count"] += 1
+                gap["places"] = [*gap["places"], where][:_PLACES_KEPT]
         done += len(batch)
         if time.monotonic() - shown > _PROGRESS_SECONDS:
             say_progress(f"packing: {done:,} documents so far")
@@ -259,30 +265,10 @@ def document_batches(documents: Iterable[Document], packing: Packing, layout: La
         yield pa.RecordBatch.from_pylist([], SCHEMA)
 
 
-def no_gaps() -> Gaps:
-    return {kind: {"count": 0, "places": []} for kind in _GAPS}
-
-
-def counting_gaps(
-    documents: Iterable[Document], packing: Packing, layout: Layout, gaps: Gaps
-) -> Iterator[pa.RecordBatch]:
-    """As `document_batches`, and adds to `gaps` as the rows go by."""
-    places: deque[str] = deque()  # of the documents that have been read, and whose rows are yet to come
-
-    def noting_places() -> Iterator[Document]:
-        for document in documents:
-            places.append(document.where)
-            yield document
-
-    for batch in document_batches(noting_places(), packing, layout):
-        for row in batch.select(["reference", "eligible", "lengths"]).to_pylist():
-            where, scored = places.popleft(), len(row["lengths"])
-            found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
-            for gap in (gaps[kind] for kind in gaps if found[kind]):
-                gap["count"] += 1
-                if len(gap["places"]) < _PLACES_KEPT:
-                    gap["places"].append(where)
-        yield batch
+def _rows_and_places(
+    documents: list[Document], packing: Packing, windowing: Windowing
+) -> tuple[pa.RecordBatch, list[str]]:
+    return as_rows(documents, packing, windowing), [document.where for document in documents]
 
 
 def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:
