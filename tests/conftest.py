@@ -37,12 +37,6 @@ def warm_workers():
         yield
 
 
-@pytest.fixture
-def cold_start(monkeypatch):
-    """Workers start as a user's do."""
-    monkeypatch.setattr("subprocess.Popen", warm_python.ColdPopen)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def onnx_operators_listed_once():
     """torch's exporter builds the same list for every export, which takes as long as a small export does."""

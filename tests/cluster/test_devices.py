@@ -31,11 +31,11 @@ def test_scoring_under_a_launcher_uses_the_local_ranks_gpu(monkeypatch):
 
 JOINING = """
 import os, sys, types, torch, jagline as jl
-from jagline.cluster._rendezvous import joined
+from jagline.cluster._rendezvous import join_cluster
 torch.cuda.device_count, torch.cuda.set_device = lambda: 2, lambda device: None
 torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=device.index)
 role = {"role": sys.argv[1], "address": sys.argv[2]} if sys.argv[1:] else {}
-with joined(jl.Cluster(servers=1, **role), 2, "cuda", 60, None) as world:
+with join_cluster(jl.Cluster(servers=1, **role), 2, "cuda", 60, None) as world:
     print(world.rank, world.device, world.nccl)
 """
 

@@ -53,7 +53,6 @@ def test_an_exception_reaches_the_caller_once_with_its_traceback(tmp_path, train
     assert not workers_left()
 
 
-@pytest.mark.usefixtures("cold_start")
 def test_a_killed_worker_is_reported_as_that_and_restarts_give_the_same_bits(tmp_path, train, capsys):
     loss = failing(lambda: toys.kill_once(tmp_path / "killed"))
     run = jl.fit(
@@ -181,6 +180,7 @@ def test_ctrl_c_reaches_the_workers_through_the_caller(tmp_path, train):
 
 
 def test_a_script_needs_no_guard_and_finds_the_modules_beside_it(tmp_path, train):
+    """The script and its workers start as a user's do, without the warm server."""
     (tmp_path / "project").mkdir()
     (tmp_path / "random.py").write_text("raise SystemExit('the working folder is not on the path')")
     (tmp_path / "project" / "beside.py").write_text(

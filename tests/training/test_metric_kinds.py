@@ -6,7 +6,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from sklearn import metrics as sklearn
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from toys import BCE, Net, adam, sgd
@@ -21,6 +20,8 @@ def scores_of(outputs, targets, metrics):
 
 
 def test_errors_and_ranks_equal_scikit_learns():
+    from sklearn import metrics as sklearn  # here, since workers import this module
+
     torch.manual_seed(0)
     scores, true = torch.randn(50, 12), torch.randint(12, (50,))
     relevant = np.eye(12)[true]
