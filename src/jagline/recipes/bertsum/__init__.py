@@ -13,7 +13,7 @@ recipe = Recipe.from_parts(
     task=f"{__name__}._task:Summarisation",
     generate=f"{__name__}._preprocessor:generate",
     report=f"{__name__}._task:panels",
-    export=f"{__name__}._export:SummaryForm",
+    export=f"{__name__}._task:SummaryForm",
 )
 
 __all__ = ["recipe"]

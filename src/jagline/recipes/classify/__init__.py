@@ -13,7 +13,7 @@ recipe = Recipe.from_parts(
     task=f"{__name__}._task:Classification",
     generate=f"{__name__}._preprocessor:generate",
     report=f"{__name__}._task:panels",
-    export=f"{__name__}._export:form_of",
+    export=f"{__name__}._task:form_of",
 )
 
 __all__ = ["recipe"]

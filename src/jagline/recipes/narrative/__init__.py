@@ -13,7 +13,7 @@ recipe = Recipe.from_parts(
     task=f"{__name__}._task:StoryTask",
     generate=f"{__name__}._preprocessor:generate",
     report=f"{__name__}._task:panels",
-    export=f"{__name__}._export:StoryForm",
+    export=f"{__name__}._task:StoryForm",
 )
 
 __all__ = ["recipe"]
