@@ -28,8 +28,8 @@ from jagline.interactions._options import Inputs
 from jagline.interactions._reading import PartReader, Reading
 from jagline.recipes import Source
 from jagline.recipes.bertsum._documents import read_documents, story_names
-from jagline.recipes.bertsum._options import Inputs as DocumentInputs
-from jagline.recipes.classify._options import Inputs as ExampleInputs
+from jagline.recipes.bertsum._options import DocumentInputs
+from jagline.recipes.classify._options import ExampleInputs
 from jagline.recipes.classify._reading import read_rows
 from jagline.recipes.classify._rows import Form, ReadSettings
 from jagline.recipes.narrative._design import LABELS, StoryReading

@@ -15,7 +15,7 @@ from jagline.formats._chunk import column_key
 from jagline.formats._roles import DOCUMENT, ROW_ID, SUMMARY, is_position
 from jagline.recipes import Source
 from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, texts_or_lists, uncompressed_name
-from jagline.recipes.bertsum._options import Inputs
+from jagline.recipes.bertsum._options import DocumentInputs
 from jagline.util._messages import say
 
 Text = str | list[str]  # a list is already split into sentences
@@ -46,7 +46,7 @@ class Document:
     summary: Text
 
 
-def read_documents(source: Source, inputs: Inputs) -> Iterator[Document]:
+def read_documents(source: Source, inputs: DocumentInputs) -> Iterator[Document]:
     """A document for each row of a table, and for each other file that is not another's summary."""
     if source.rows is not None:
         yield from _table_documents(source.rows.file(), source, inputs)
@@ -96,21 +96,21 @@ def _text_of(file: InputFile) -> str:
     return unicodedata.normalize("NFC", file.read_text())
 
 
-def _is_table(file: InputFile, source: Source, inputs: Inputs) -> bool:
+def _is_table(file: InputFile, source: Source, inputs: DocumentInputs) -> bool:
     texts, others = DOCUMENT.known_names(inputs.text_column), _other_names(inputs)
     is_story = _plain_name(file).suffix.lower() == ".story"
     return not is_story and is_table(file, source, texts, others, by_position=_has_positions(inputs))
 
 
-def _other_names(inputs: Inputs) -> list[str]:
+def _other_names(inputs: DocumentInputs) -> list[str]:
     return [*SUMMARY.known_names(inputs.summary_column), *ROW_ID.names]
 
 
-def _has_positions(inputs: Inputs) -> bool:
+def _has_positions(inputs: DocumentInputs) -> bool:
     return is_position(inputs.text_column) or is_position(inputs.summary_column)
 
 
-def _table_documents(file: InputFile, source: Source, inputs: Inputs) -> Iterator[Document]:
+def _table_documents(file: InputFile, source: Source, inputs: DocumentInputs) -> Iterator[Document]:
     """A document for each row. The table must have a text column, and for training or `eval` a summary column."""
 
     def require_columns(chunk: Chunk) -> None:

@@ -10,7 +10,7 @@ from jagline.util._option_set import OptionSet
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs(OptionSet):
+class DocumentInputs(OptionSet):
     text_column: str | None = None
     """A table's column of documents. By default, one with a usual name such as text, article or document."""
     summary_column: str | None = None
@@ -26,7 +26,7 @@ class Inputs(OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packing(OptionSet):
+class PackingOptions(OptionSet):
     max_tokens: int | None = None
     """The tokens in the encoder's window, markers included. By default all that the encoder takes, up to 4,096."""
     windows: bool = False
@@ -50,7 +50,7 @@ class Packing(OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Packing, Inputs):
+class Options(PackingOptions, DocumentInputs):
     encoder: str | None = None
     """A Hugging Face model's name or folder. By default sentence-transformers/all-MiniLM-L6-v2."""
     freeze: bool = False
@@ -91,7 +91,7 @@ class Options(Packing, Inputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(Inputs, recipes.Scoring):
+class Scoring(DocumentInputs, recipes.Scoring):
     sentences: int | None = None
     """The number of sentences in a summary. By default, the run's."""
     blocking: Literal["trigram", "none"] | None = None

@@ -23,7 +23,7 @@ from jagline import JaglineError
 from jagline.loading._memory_store import MemoryStore
 from jagline.recipes._text import PretrainedEncoder, split_line
 from jagline.recipes.bertsum._documents import Document
-from jagline.recipes.bertsum._options import Packing
+from jagline.recipes.bertsum._options import PackingOptions
 from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for
 from jagline.util._errors import import_extra
 from jagline.util._messages import say, say_progress
@@ -180,7 +180,7 @@ def _positions(encoder: PretrainedEncoder) -> int | None:
     return count if padding is None else count - padding - 1  # RoBERTa's positions start after the padding id
 
 
-def as_rows(documents: Sequence[Document], packing: Packing, windowing: Windowing) -> pa.RecordBatch:
+def as_rows(documents: Sequence[Document], packing: PackingOptions, windowing: Windowing) -> pa.RecordBatch:
     return pa.RecordBatch.from_pylist([_row(document, packing, windowing) for document in documents], SCHEMA)
 
 
@@ -190,7 +190,7 @@ def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
     return pa.chunked_array(masks, pa.bool_()).to_numpy()
 
 
-def _row(document: Document, packing: Packing, windowing: Windowing) -> dict[str, Any]:
+def _row(document: Document, packing: PackingOptions, windowing: Windowing) -> dict[str, Any]:
     sentences, summary = document.text, document.summary
     if isinstance(sentences, str):
         sentences = split_sentences(sentences, packing.language)
@@ -245,7 +245,7 @@ def no_gaps() -> Gaps:
 
 
 def document_batches(
-    documents: Iterable[Document], packing: Packing, windowing: Windowing, gaps: Gaps
+    documents: Iterable[Document], packing: PackingOptions, windowing: Windowing, gaps: Gaps
 ) -> Iterator[pa.RecordBatch]:
     """A row for every document, made on all cores. Documents that lack something are added to `gaps` as they go by."""
     done, shown = 0, time.monotonic()
@@ -266,7 +266,7 @@ def document_batches(
 
 
 def _rows_and_places(
-    documents: list[Document], packing: Packing, windowing: Windowing
+    documents: list[Document], packing: PackingOptions, windowing: Windowing
 ) -> tuple[pa.RecordBatch, list[str]]:
     return as_rows(documents, packing, windowing), [document.where for document in documents]
 

@@ -20,7 +20,7 @@ from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
 from jagline.recipes._text import PretrainedEncoder, has_own_columns, rows_where, saved_settings
 from jagline.recipes.bertsum._documents import Document, lists_by_split, read_documents
-from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
+from jagline.recipes.bertsum._options import DocumentInputs, Options, PackingOptions, Scoring
 from jagline.recipes.bertsum._packing import (
     MODEL_COLUMNS,
     VERSION,
@@ -49,7 +49,9 @@ class DocumentPreprocessor(Preprocessor):
         inputs: The names of the columns and folders. Each source has its own `--mapping`.
     """
 
-    def __init__(self, encoder_name: str, encoder: PretrainedEncoder, packing: Packing, inputs: Inputs) -> None:
+    def __init__(
+        self, encoder_name: str, encoder: PretrainedEncoder, packing: PackingOptions, inputs: DocumentInputs
+    ) -> None:
         self.encoder_name, self.encoder, self.packing, self.inputs = encoder_name, encoder, packing, inputs
         self.windowing = Windowing.of(encoder, packing.max_tokens)
 
@@ -73,18 +75,18 @@ class DocumentPreprocessor(Preprocessor):
     def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:
         assert isinstance(owner, jl.Run)  # training always inherits
         earlier = saved_settings(owner, "bertsum", VERSION)
-        packing, trained = Packing(**earlier["packing"]), Options(**owner.settings["options"])
+        packing, trained = PackingOptions(**earlier["packing"]), Options(**owner.settings["options"])
         most = options.max_sentences or (_MOST_SENTENCES_IN_WINDOWS if options.windows else packing.max_sentences)
         packing = replace(packing, windows=packing.windows or options.windows, max_sentences=most)
         names = {name: getattr(options, name) or getattr(trained, name) for name in _NAMING_OPTIONS}
-        return cls(earlier["encoder"], PretrainedEncoder.load(owner), packing, Inputs(**names))
+        return cls(earlier["encoder"], PretrainedEncoder.load(owner), packing, DocumentInputs(**names))
 
     @classmethod
     def _of(cls, options: Options, encoder_owner: jl.Store | jl.Run | None) -> Self:
         name = options.encoder or PretrainedEncoder.DEFAULT
         encoder = PretrainedEncoder(name) if encoder_owner is None else PretrainedEncoder.load(encoder_owner)
-        inputs = Inputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
-        return cls(name, encoder, Packing.of(options), inputs)
+        inputs = DocumentInputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
+        return cls(name, encoder, PackingOptions.of(options), inputs)
 
     def save(self, folder: Path) -> None:
         self.encoder.save(folder)
@@ -208,7 +210,7 @@ def with_summaries(store: AnyStore) -> AnyStore:
     return rows_where(store, has_summary(store), "the documents that have a summary")
 
 
-def for_training(store: jl.Store, packing: Packing, name: str) -> jl.Store:
+def for_training(store: jl.Store, packing: PackingOptions, name: str) -> jl.Store:
     """The rows that pass the training filters, without their text."""
     columns = [*MODEL_COLUMNS, "rouge", "oracle"]
 

@@ -29,13 +29,13 @@ from jagline.recipes.bertsum._model import (
 )
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import CUES, MODEL_COLUMNS, VERSION, has_summary, report_gaps
-from jagline.recipes.bertsum._preprocessor import for_training, require_summaries, with_summaries
+from jagline.recipes.bertsum._preprocessor import DocumentPreprocessor, for_training, require_summaries, with_summaries
 from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, choose_count, rouge_for, scored_documents, summaries
 from jagline.recipes.panels import MarkedText, Panel, Sample
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 
-SELECTION = "selection.json"
+_SELECTION = "selection.json"
 
 _USUAL_COUNT = 3
 _CHOOSING_DOCUMENTS = 2000
@@ -64,13 +64,15 @@ _SELECTING = (
 )
 
 
-class Summarisation(Task):
+class Summarisation(Task[DocumentPreprocessor, Options]):
     """Scores sentences and takes the best. For a trained run, `count` is the number of sentences in a summary."""
 
     schema = pa.schema({"id": pa.string(), "summary": pa.string()})
     batch_size = SCORING_BATCH
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: DocumentPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self.blocking = options.blocking == "trigram"
         self._language = preprocessor.packing.language
@@ -169,7 +171,7 @@ def _choose_and_save_count(
     documents = list(scored_documents(jl.take(store, rows, columns=TEXT_COLUMNS), scores))
     count, tried = choose_count(documents, rouge_for(language), blocking=blocking)
     content = {"format": "jagline-selection", "version": VERSION, "sentences": count, "rouge1": tried}
-    write_json(run.path / SELECTION, content)
+    write_json(run.path / _SELECTION, content)
     table = ", ".join(f"{number}: {score:.1f}" for number, score in tried.items())
     length = "1 sentence" if count == 1 else f"{count} sentences"
     say(f"summaries have {length}; ROUGE-1 on {len(rows):,} {name} documents was {table}")
@@ -177,13 +179,13 @@ def _choose_and_save_count(
 
 def _saved_count(run: jl.Run) -> int:
     """The number of sentences that the run chose, or its best validation's if it is unfinished."""
-    if not (run.path / SELECTION).exists():
+    if not (run.path / _SELECTION).exists():
         count = int(run.metrics.get("sentences", _USUAL_COUNT))
         say(f"{run.url or run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
         return count
-    count = read_versioned(run.path / SELECTION, "selection", VERSION).get("sentences", 0)
+    count = read_versioned(run.path / _SELECTION, "selection", VERSION).get("sentences", 0)
     if not isinstance(count, int) or count < 1:
-        raise jl.JaglineError(f"{run.path / SELECTION} is damaged: it has no number of sentences; pass --sentences")
+        raise jl.JaglineError(f"{run.path / _SELECTION} is damaged: it has no number of sentences; pass --sentences")
     return count
 
 
@@ -218,10 +220,12 @@ def _marked(document: Scored, chosen: list[int]) -> Iterator[tuple[str, float]]:
 
 
 class SummaryForm(OnnxForm):
-    files = (ENCODER, SELECTION)
+    """The model for ONNX, on padded windows and sentences."""
+
+    files = (ENCODER, _SELECTION)
     outputs = (Port("scores", "float32", _SENTENCES, "A logit for each sentence.", padding="any number"),)
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: Summarisation) -> None:
         preprocessor, self._options = task.preprocessor, task.options
         config, windowing = preprocessor.encoder.config, preprocessor.windowing
         self._vocabulary, self._windowing = config.vocab_size, windowing

@@ -12,7 +12,7 @@ LARGEST_SIDE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs(OptionSet):
+class ExampleInputs(OptionSet):
     """What may differ from one file to the next, and so is an option of `eval` and `predict` too."""
 
     label: str | None = None
@@ -24,7 +24,7 @@ class Inputs(OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Inputs):
+class Options(ExampleInputs):
     model: Literal["auto", "mnist", "vgg16", "resnet32", "resnet50", "lstm"] = "auto"
     """The model. auto is lstm for text, resnet50 above 64 pixels a side, else mnist for grey images, else resnet32."""
     augment: Literal["auto", "none", "shift", "mirror", "warp"] = "auto"
@@ -63,5 +63,5 @@ class Options(Inputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(Inputs, recipes.Scoring):
+class Scoring(ExampleInputs, recipes.Scoring):
     pass

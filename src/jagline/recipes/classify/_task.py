@@ -63,7 +63,7 @@ class Classification(Task):
         self._labels = pa.array(np.array(classes, np.int64) if whole_numbers else classes)
         self._model = options.model if run is None else run.settings["setup"]["model"]
         self.schema = pa.schema({"label": self._labels.type, "score": pa.float64()})
-        self.batch_size = scoring_batch(preprocessor.form)
+        self.batch_size = _scoring_batch(preprocessor.form)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         form, encoding = self.preprocessor.form, self.preprocessor.encoding
@@ -73,11 +73,11 @@ class Classification(Task):
         if data.init is not None and self.options.model == "auto":
             self._model = data.init.settings["setup"]["model"]
         else:
-            self._model = choose_model(self.options.model, form)
-        augment = choose_augmentation(self.options.augment, form)
+            self._model = _choose_model(self.options.model, form)
+        augment = _choose_augmentation(self.options.augment, form)
         detail = f"{len(encoding.words):,} words" if form.kind == "text" else f"augmentation {augment}"
         say(f"model {self._model}, {detail}")
-        defaults = training_defaults(self._model, len(splits.train), data.training)
+        defaults = _training_defaults(self._model, len(splits.train), data.training)
         return replace(
             super().setup(splits, data),
             transform=Transform(encoding, augment),
@@ -109,11 +109,11 @@ class Classification(Task):
         return Transform(self.preprocessor.encoding)
 
 
-def scoring_batch(form: Form) -> int:
+def _scoring_batch(form: Form) -> int:
     return 256 if form.kind == "text" else min(256, max(16, _SCORED_PIXELS // math.prod(form.shape[1:])))
 
 
-def choose_model(chosen: str, form: Form) -> str:
+def _choose_model(chosen: str, form: Form) -> str:
     if chosen != "auto":
         if (chosen == "lstm") != (form.kind == "text"):
             raise jl.JaglineError(f"--model {chosen} cannot read {form.kind}; leave --model out for one that does")
@@ -125,7 +125,7 @@ def choose_model(chosen: str, form: Form) -> str:
     return "mnist" if form.channels == 1 else "resnet32"
 
 
-def choose_augmentation(chosen: str, form: Form) -> str:
+def _choose_augmentation(chosen: str, form: Form) -> str:
     """How training images vary. Mirroring ruins digits and letters, so only CIFAR's photographs get it by default."""
     if form.kind == "text":
         if chosen not in ("auto", "none"):
@@ -138,7 +138,7 @@ def choose_augmentation(chosen: str, form: Form) -> str:
     return "warp" if form.channels == 1 and max(form.shape[1:]) <= SMALL_SIDE else "shift"
 
 
-def training_defaults(name: str, rows: int, chosen: Training) -> Training:
+def _training_defaults(name: str, rows: int, chosen: Training) -> Training:
     """The model's usual settings, with smaller batches and more epochs where there are few rows."""
     usual = _DEFAULTS[name]
     assert usual.batch_size and usual.epochs and usual.lr
@@ -158,7 +158,7 @@ def training_defaults(name: str, rows: int, chosen: Training) -> Training:
 def panels(sample: Sample) -> Iterator[Panel]:
     """For a run's report: each class's accuracy, and which classes are confused."""
     encoding = Encoding.load(sample.run.path)
-    classes, batch_size = encoding.classes, scoring_batch(encoding.form)
+    classes, batch_size = encoding.classes, _scoring_batch(encoding.form)
     rows = sample.pick(_BATCHES * batch_size)
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
     chosen = sample.predict(rows, batch_size=batch_size, transform=Transform(encoding)).argmax(1).tolist()
@@ -183,6 +183,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
 
 
 def form_of(task: Any) -> OnnxForm:
+    """The model for ONNX, on standardised images or on padded texts."""
     encoding = task.preprocessor.encoding
     return _TextForm(encoding) if encoding.form.kind == "text" else _ImageForm(encoding)
 

@@ -1,4 +1,4 @@
-"""The task: labels for a story's nodes or its hidden edges, with the defaults, the report's panels and the ONNX form."""
+"""The task: a story's labels or hidden edges, with the defaults, the report's panels and the ONNX form."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ from jagline.recipes.narrative._model import (
     with_vectors,
 )
 from jagline.recipes.narrative._options import Options
-from jagline.recipes.narrative._preprocessor import for_role, scoring_batch
+from jagline.recipes.narrative._preprocessor import StoryPreprocessor, for_role, scoring_batch
 from jagline.recipes.narrative._scores import (
     THRESHOLDS,
     Decisions,
@@ -61,10 +61,12 @@ _STEPS = [
 ]
 
 
-class StoryTask(Task):
+class StoryTask(Task[StoryPreprocessor, Options]):
     """Labels nodes, or finds hidden edges. A trained run's `thresholds` has a logit for each label or relation."""
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: StoryPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self.design, self.encoder = preprocessor.design, preprocessor.encoder
         labels = self.design.reading.labels
@@ -97,9 +99,9 @@ class StoryTask(Task):
             metrics=[partial(validation_scores, reading=design.reading, each=each)],
             transform=AsGraph(design),
             batching=jl.Batching(columns=needed_columns(design), length_column="splits"),
-            defaults=training_defaults(design, train),
+            defaults=_training_defaults(design, train),
             settings=design.as_json(),
-            parameter_groups=partial(parameter_groups, options=self.options, width=encoder.config.hidden_size),
+            parameter_groups=partial(_parameter_groups, options=self.options, width=encoder.config.hidden_size),
             finish=None if design.reading.task == "sentiment" else finish,
         )
 
@@ -140,7 +142,7 @@ def _nodes(batch: pa.RecordBatch) -> pa.Table:
     )
 
 
-def training_defaults(design: Design, train: jl.Store) -> Training:
+def _training_defaults(design: Design, train: jl.Store) -> Training:
     """The training settings that suit the number of nodes, and whether the encoder is frozen."""
     nodes = count_entries(train, "line")
     # Larger sets take larger steps; small ones are gone through more often, to reach a useful number of steps.
@@ -163,7 +165,7 @@ def training_defaults(design: Design, train: jl.Store) -> Training:
     )
 
 
-def parameter_groups(model: StoryModel, rate: float, *, options: Options, width: int) -> list[dict[str, Any]]:
+def _parameter_groups(model: StoryModel, rate: float, *, options: Options, width: int) -> list[dict[str, Any]]:
     encoder_factor = options.encoder_lr_factor or min(0.2, 0.2 * (384 / width) ** 2)
     trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     groups = [
@@ -224,10 +226,12 @@ def _graph(story: dict[str, Any], captions: Sequence[str]) -> Graph:
 
 
 class StoryForm(OnnxForm):
+    """The model for ONNX, on padded nodes and a list of edges."""
+
     files = (ENCODER, THRESHOLDS)
     batch_size = 8
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: StoryTask) -> None:
         encoder = task.encoder
         self._reading = reading = task.design.reading
         if reading.task == "link":
