@@ -235,6 +235,7 @@ class StoryForm(OnnxForm):
         encoder = task.encoder
         self._reading = reading = task.design.reading
         if reading.task == "link":
+            assert task.run is not None  # only a trained run is exported
             raise jl.JaglineError(
                 f"{task.run.url or task.run.path} was trained on links, so it has no labels to predict; "
                 "train another task from it with --init, and export that"
