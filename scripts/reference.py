@@ -28,7 +28,7 @@ MODULES = {
     "jagline.formats": "Reading users' files, as [input files](input-files.md) describes.",
     "jagline.cli": "The [command](command.md), called from Python.",
 }
-_ONLY_RETURNED = ("Benchmark", "Chunk", "Features", "InputFile", "Model", "Predictions", "Source", "Verdict")
+_ONLY_RETURNED = ("Benchmark", "Chunk", "Features", "InputFile", "Model", "Predictions", "Recipe", "Source", "Verdict")
 _UNLISTED = {"forward", "extra_repr", *vars(PackingSteps)}
 _MADE_BY = "<!-- make docs writes this page from the code. -->\n"
 
