@@ -29,7 +29,6 @@ MODULES = {
     "jagline.cli": "The [command](command.md), called from Python.",
 }
 _ONLY_RETURNED = ("Benchmark", "Chunk", "Features", "InputFile", "Model", "Predictions", "Recipe", "Source", "Verdict")
-_UNLISTED = {"forward", "extra_repr", *vars(PackingSteps)}
 _MADE_BY = "<!-- make docs writes this page from the code. -->\n"
 
 
@@ -41,7 +40,10 @@ def public_objects(module_name: str) -> Iterator[tuple[str, Any]]:
             yield name, value
             for member, found in vars(value).items() if inspect.isclass(value) else ():
                 is_code = inspect.isroutine(found) or isinstance(found, (property, cached_property))
-                if is_code and not member.startswith("_") and member not in _UNLISTED:
+                is_internal = member.startswith("_") or (
+                    issubclass(value, PackingSteps) and member in vars(PackingSteps)
+                )
+                if is_code and not is_internal and member not in ("forward", "extra_repr"):
                     yield f"{name}.{member}", getattr(value, member)
 
 

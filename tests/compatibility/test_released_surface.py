@@ -1,4 +1,4 @@
-"""No public name, argument or flag of a release goes away.
+"""No public name, argument or flag of a release goes away, unless the changelog gives the upgrade step.
 
 To add a new release's: PYTHONPATH=scripts python tests/compatibility/test_released_surface.py
 """
