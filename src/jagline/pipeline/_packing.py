@@ -12,8 +12,7 @@ from jagline.formats._input_file import read_options
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
 from jagline.loading._derived import cached_for, derived
-from jagline.pipeline._hold_out import Splits
-from jagline.pipeline._preprocessor import Preprocessor
+from jagline.pipeline._preprocessor import Preprocessor, Splits
 from jagline.pipeline._recipe import Data, Recipe, Setup
 from jagline.pipeline._run_records import COLUMNS, EXAMPLE, HELD_OUT
 from jagline.remote._copies import with_local_paths

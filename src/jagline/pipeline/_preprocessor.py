@@ -1,25 +1,29 @@
-"""`Preprocessor`: how a recipe turns raw rows into a store, and the `PackingSteps` that are built on its methods."""
+"""How a recipe's raw rows become stores: its `Preprocessor`, the steps built on that, and its `HoldOut`."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, fields, is_dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+import numpy as np
+import pyarrow as pa
 import xxhash
 
 import jagline as jl
-from jagline.loading._derived import joined_stores
+from jagline.formats._raw_input import RowShare, Source
+from jagline.loading._derived import derived, joined_stores
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._recipe import Scoring
+from jagline.pipeline._options import Scoring
+from jagline.pipeline._recipe import Data
+from jagline.pipeline._run_records import HELD_OUT, recorded_settings
+from jagline.store._store import Store
+from jagline.util._errors import JaglineError
 from jagline.util._files import read_versioned, write_json
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from jagline.formats._raw_input import Source
+from jagline.util._messages import say
 
 _FILE, _VERSION = "preprocessor.json", 1
 PreprocessorT = TypeVar("PreprocessorT", bound="Preprocessor")
@@ -53,20 +57,20 @@ class PackingSteps:
     fingerprint: Any
 
     @classmethod
-    def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
+    def inherit(cls, source: Source, like: Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
         """The preprocessor to use in place of fitting one: that of `--like` or `--init`, or of the training store."""
         owner = like if like is not None else next(iter(source.stores), None)
         return None if owner is None else cls.load(owner, source.options)
 
     @classmethod
-    def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:
+    def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, Store]:
         with (first_pass := source._again())._dividing(must_read=False):
             fitted = cls.fit(first_pass)
         return fitted, fitted.write(source, out, metadata)
 
     def grow_and_write(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
-    ) -> tuple[Self, jl.Store]:
+    ) -> tuple[Self, Store]:
         """For `--continue-from`: return a preprocessor that adds the rows' ids to this one's, and the store.
 
         Ids that `forget_after` runs have not seen are dropped; 0 means never. By default no id is added.
@@ -78,7 +82,7 @@ class PackingSteps:
         """What `grow_and_write` found: how many ids were `added` and `forgotten`, and which columns `shifted`."""
         return {}
 
-    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> Store:
         """Write the encoded rows as a store, whose metadata must include `metadata`."""
         refuse_stores(source)
         return jl.write(out, self.encode(source), metadata={**metadata, **self.row_settings}, overwrite=True)
@@ -87,14 +91,14 @@ class PackingSteps:
         """Encode rows in memory. A service calls this for each request, so it should be quick and write nothing."""
         batches = list(self.encode(source))
         if not any(map(len, batches)):
-            raise jl.JaglineError(f"no row of {source.name} is usable; {'; '.join(source.bad_rows.examples[:1])}")
+            raise JaglineError(f"no row of {source.name} is usable; {'; '.join(source.bad_rows.examples[:1])}")
         return MemoryStore(batches)
 
-    def reuse(self, source: Source) -> jl.Store | None:
+    def reuse(self, source: Source) -> Store | None:
         """Join the stores that the user gave, or refuse them. Return None to have `write` pack them again."""
         for store in source.stores:
             if not self.row_settings.items() <= store.metadata.items():
-                raise jl.JaglineError(
+                raise JaglineError(
                     f"{store.url or store.path} was packed with a vocabulary of its own, so its ids mean nothing to "
                     "this model. Give the raw files instead, or pack them with --like and the training store or run"
                 )
@@ -171,7 +175,7 @@ class Preprocessor(PackingSteps):
         write_json(folder / _FILE, {"format": "jagline-preprocessor", "version": _VERSION, "values": self._values()})
 
     @classmethod
-    def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
+    def load(cls, owner: Store | jl.Run, options: Any) -> Self:
         """Read what `save` wrote in a store or a run. `options` are the recipe's, or in scoring its scoring options."""
         return cls(**read_versioned(owner.path / _FILE, "preprocessor", _VERSION)["values"])
 
@@ -180,17 +184,17 @@ class Preprocessor(PackingSteps):
         """A string that is equal for two preprocessors that encode all rows alike."""
         return xxhash.xxh3_64_hexdigest(json.dumps(self._values(), sort_keys=True).encode())
 
-    def describe(self, store: jl.Store) -> str:
+    def describe(self, store: Store) -> str:
         """The text in which `train` and `pack` tell the user how the input was understood."""
         return f"{len(store):,} rows"
 
     def _values(self) -> dict[str, Any]:
         if not is_dataclass(self):
-            raise jl.JaglineError(f"{type(self).__name__} is no dataclass, so it needs save, load and fingerprint")
+            raise JaglineError(f"{type(self).__name__} is no dataclass, so it needs save, load and fingerprint")
         values = asdict(self)
         for name, value in values.items():
             if not _has_string_keys(value):
-                raise jl.JaglineError(
+                raise JaglineError(
                     f"{type(self).__name__}.{name} has keys that are not strings, and JSON would turn them into "
                     "strings; use strings as keys, or write save, load and fingerprint"
                 )
@@ -199,7 +203,7 @@ class Preprocessor(PackingSteps):
 
 def refuse_stores(source: Source) -> None:
     if source.stores:
-        raise jl.JaglineError(f"{source.name} is already a store; pack takes raw files")
+        raise JaglineError(f"{source.name} is already a store; pack takes raw files")
 
 
 def _has_string_keys(value: Any) -> bool:
@@ -207,3 +211,79 @@ def _has_string_keys(value: Any) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str) and _has_string_keys(item) for key, item in value.items())
     return not isinstance(value, (list, tuple)) or all(map(_has_string_keys, value))
+
+
+class HoldOut(Generic[PreprocessorT]):
+    """Decides which rows train, validate and test.
+
+    If training needs validation rows and was given none, this one draws a `share` of the raw rows before the
+    preprocessor is fitted. Another rule overrides `sources`, to divide the input, or `splits`, to divide the packed
+    rows. The preprocessor has then seen them all, which suits only one that learns nothing from their values.
+
+    Attributes:
+        share: The share of the rows that is held out.
+        noun: What messages call the rows.
+        whole_files: Hold out files and not rows, for a preprocessor that reads each file as one example.
+    """
+
+    share = 0.1
+    noun = "rows"
+    whole_files = False
+
+    def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
+        """What to pack for "train", and perhaps for "valid" and "test"."""
+        train, divides_packed_rows = given["train"], type(self).splits is not HoldOut.splits
+        if data.resumed is not None and recorded_settings(data.resumed)["setup"][HELD_OUT] is None:
+            divides_packed_rows = True  # as that run did
+        if not data.hold_out or train.stores or divides_packed_rows:
+            return given
+        sides = {"train": False, "valid": True}
+        return given | {
+            side: replace(train, _share=RowShare(self.share, held, self.whole_files)) for side, held in sides.items()
+        }
+
+    def splits(self, packed: Splits, data: Data, preprocessor: PreprocessorT) -> Splits:
+        """From the packed stores, those to train, validate and test on."""
+        if not data.hold_out:
+            return packed
+        train, valid = packed.train, packed.valid
+        if valid is None:
+            train, valid = held_out(train, self.share_of(len(train)))
+        announce_held_out(train, valid, self.noun)
+        return replace(packed, train=train, valid=valid)
+
+    def share_of(self, rows: int) -> float:
+        """The share to hold out of this many rows that are packed already."""
+        return self.share
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The stores to train, validate and test on."""
+
+    train: Store
+    valid: Store | None
+    test: Store | None
+
+
+def held_out(store: Store, share: float) -> tuple[Store, Store]:
+    """A store's rows as (train, valid), with about `share` of them in the second, picked by their numbers."""
+
+    def side(*, valid: bool) -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch in store.batches():
+            yield batch.filter(RowShare(share, valid).has(np.arange(start, start + len(batch))))
+            start += len(batch)
+
+    return (
+        derived(store, "the rows that are not held out", partial(side, valid=False), share),
+        derived(store, "the held-out rows", partial(side, valid=True), share),
+    )
+
+
+def announce_held_out(train: Store, valid: Store, noun: str) -> None:
+    """Say how many of the user's rows, which `noun` names, were set aside. An empty side is an error."""
+    count = len(train) + len(valid)
+    if not len(train) or not len(valid):
+        raise JaglineError(f"{count} {noun} are too few to hold some out; pass --valid, or --epochs")
+    say(f"no --valid: {len(valid):,} of the {count:,} {noun} are held out for validation")

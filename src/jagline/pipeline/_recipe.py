@@ -19,9 +19,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     import jagline as jl
-    from jagline.pipeline._hold_out import HoldOut
     from jagline.pipeline._panels import Panel, Sample
-    from jagline.pipeline._preprocessor import Preprocessor
+    from jagline.pipeline._preprocessor import HoldOut, Preprocessor
     from jagline.pipeline._task import Task
 
 _GROUP = "jagline.recipes"
@@ -120,7 +119,7 @@ class Recipe:
         Options: type,
         preprocessor: type[Preprocessor] | str,
         task: type[Task] | str,
-        hold_out: type[HoldOut] | str = "jagline.pipeline._hold_out:HoldOut",
+        hold_out: type[HoldOut] | str = "jagline.pipeline._preprocessor:HoldOut",
         Scoring: ScoringClass = Scoring,
         report: Callable[[Sample], Iterable[Panel]] | str | None = None,
         generate: Callable[[Path, Any, int | None], Sequence[Path]] | str | None = None,

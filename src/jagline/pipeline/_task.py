@@ -21,7 +21,7 @@ from jagline.pipeline._recipe import Data, Setup
 if TYPE_CHECKING:
     from torch import nn
 
-    from jagline.pipeline._hold_out import Splits
+    from jagline.pipeline._preprocessor import Splits
     from jagline.pipeline._scorer import Scorer
 
 OptionsT = TypeVar("OptionsT")

@@ -11,7 +11,7 @@ _MODULES = {
     "Data": "jagline.pipeline._recipe",
     "FeatureHoldOut": "jagline.recipes._features",
     "FeaturePreprocessor": "jagline.recipes._features",
-    "HoldOut": "jagline.pipeline._hold_out",
+    "HoldOut": "jagline.pipeline._preprocessor",
     "OnnxForm": "jagline.exporting._form",
     "Port": "jagline.exporting._form",
     "Preprocessor": "jagline.pipeline._preprocessor",
@@ -19,7 +19,7 @@ _MODULES = {
     "Scoring": "jagline.pipeline._options",
     "Setup": "jagline.pipeline._recipe",
     "Source": "jagline.formats._raw_input",
-    "Splits": "jagline.pipeline._hold_out",
+    "Splits": "jagline.pipeline._preprocessor",
     "Task": "jagline.pipeline._task",
     "Training": "jagline.pipeline._options",
 }

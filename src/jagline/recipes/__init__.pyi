@@ -1,11 +1,11 @@
 from jagline.exporting._form import OnnxForm as OnnxForm
 from jagline.exporting._form import Port as Port
 from jagline.formats._raw_input import Source as Source
-from jagline.pipeline._hold_out import HoldOut as HoldOut
-from jagline.pipeline._hold_out import Splits as Splits
 from jagline.pipeline._options import Scoring as Scoring
 from jagline.pipeline._options import Training as Training
+from jagline.pipeline._preprocessor import HoldOut as HoldOut
 from jagline.pipeline._preprocessor import Preprocessor as Preprocessor
+from jagline.pipeline._preprocessor import Splits as Splits
 from jagline.pipeline._recipe import Data as Data
 from jagline.pipeline._recipe import Recipe as Recipe
 from jagline.pipeline._recipe import Setup as Setup

@@ -23,8 +23,7 @@ from jagline.features.kinds import NotPlain, Slot
 from jagline.formats._chunk import column_key
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._hold_out import HoldOut, Splits, announce_held_out
-from jagline.pipeline._preprocessor import Dependencies, Preprocessor, refuse_stores
+from jagline.pipeline._preprocessor import Dependencies, HoldOut, Preprocessor, Splits, announce_held_out, refuse_stores
 from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say
 from jagline.util._option_set import flag

@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.loading._derived import AnyStore, derived
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._hold_out import announce_held_out, held_out
-from jagline.pipeline._preprocessor import Dependencies
+from jagline.pipeline._preprocessor import Dependencies, announce_held_out, held_out
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
 from jagline.recipes._text import PretrainedEncoder, count_entries, has_own_columns, rows_where, saved_settings
 from jagline.recipes.narrative._design import (
