@@ -102,6 +102,18 @@ def test_an_export_is_loaded_and_scored_without_torch(folder):
     assert jl.load(folder / "export").evaluate(folder / "log.parquet")["rows"] == 400
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_one_long_list_is_not_padded_onto_the_other_rows(folder):
+    code = (
+        "import jagline as jl; rows = [{'item': 'i3', 'seen': ['i1'] * count} for count in [1] * 511 + [99_999]]\n"
+        "print(*jl.load('export')(rows)['score_click'][[0, -1]], *open('/proc/self/status').read().split('VmHWM:')[1:])"
+    )
+    result = subprocess.run([sys.executable, "-W", "ignore", "-c", code], cwd=folder, capture_output=True, check=True)
+    short, long, kilobytes = map(float, result.stdout.split()[:3])
+    assert long == pytest.approx(short, abs=1e-2)  # attention over one item, however often it is repeated
+    assert kilobytes < 700_000
+
+
 ODD_CELLS = {
     "item": [" i3 ", "i3.0", 7, 7.0, 7.5, True, "", "São Paulo", "\ud800", b"i3", ["i3"], np.str_("i3"), float("nan")],
     "spend": [0, -0.0, 1e300, 10**400, float("inf"), float("nan"), "1.5", "NA", "x", True, np.float32(0.7), [1]],

@@ -45,7 +45,9 @@ def test_an_export_scores_histories_and_known_users_without_torch(folder):
         {"user": 3, "item": "i2"},
     ]
     code = (
-        f"import sys, json, jagline as jl; model = jl.load('export'); found = [model({rows}), model('log.csv')]\n"
+        "import os, sys, json, jagline as jl; model = jl.load('export')\n"
+        "os.wait() if os.fork() else sys.exit()  # as a server's worker does, which must leave the model's files\n"
+        f"found = [model({rows}), model('log.csv')]\n"
         "assert 'torch' not in sys.modules; print(json.dumps([each['score'].tolist() for each in found]))"
     )
     found = json.loads(

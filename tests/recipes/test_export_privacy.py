@@ -1,5 +1,7 @@
 """An export tells nothing of single users unless it is asked to, and scores as its run does all the same."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -27,7 +29,10 @@ def log(tmp_path):
 
 
 def exported(recipe, log):
-    run = jl.train(recipe, train=log, out=log.parent / "run", steps=2, export=True, **SMALL[recipe])
+    """Both ways to export are tried: `ctr` exports as it trains."""
+    run = jl.train(recipe, train=log, out=log.parent / "run", steps=2, export=recipe == "ctr", **SMALL[recipe])
+    if recipe != "ctr":
+        jl.export(run, run.path / "exports" / "best")
     return run.path, run.path / "exports" / "best"
 
 
@@ -48,8 +53,10 @@ def test_histories_are_left_out_and_a_user_alone_is_refused(recipe, log, command
 
     candidate = {"item": "i3", "category": "c1"} if recipe == "din" else {}  # a category besides that of training
     spelt, alone = {"user": USERS[0], "history": "i1 i2 new"} | candidate, {"user": USERS[1]} | candidate
-    model = jl.load(export)
+    model = jl.load(shutil.copytree(export, log.parent / "served"))
+    shutil.rmtree(log.parent / "served")  # a loaded model needs its folder no longer
     assert_same(model(spelt), jl.load(run)(spelt), 1e-4)
+    assert model([spelt, spelt | {"history": "i1"}]).unknown["history"] == 0.5
     with pytest.raises(jl.JaglineError, match=r"line 2 has a user and no history.*--with-histories"):
         model([spelt, alone])
     pd.DataFrame([alone]).to_csv(users := log.parent / "users.csv", index=False)

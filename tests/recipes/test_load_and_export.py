@@ -266,6 +266,89 @@ def test_onnxruntime_equals_pytorch(name, case, model, exported):
     assert b"site-packages" not in (exported(name) / "model.onnx").read_bytes()
 
 
+@each_recipe
+def test_a_loaded_export_outlives_its_replacement(name, case, exported, tmp_path):
+    _, rows, _, labelled = case(name)
+    loaded, same = jl.load(shutil.copytree(exported(name), tmp_path / "served")), jl.load(exported(name))
+    shutil.copytree(exported("din" if name == "ctr" else "ctr"), tmp_path / "served", dirs_exist_ok=True)
+    assert loaded(rows) == same(rows)
+    shutil.rmtree(tmp_path / "served")
+    assert loaded.evaluate(labelled) == same.evaluate(labelled)
+
+
+REPLACING = """
+import itertools, pathlib, shutil, sys, time
+from jagline.util._files import staged_folder
+
+for source in itertools.cycle(sys.argv[2:]):
+    with staged_folder(pathlib.Path(sys.argv[1])) as folder:
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+    print(flush=True)
+    time.sleep(0.003)
+"""
+
+
+def test_an_export_that_another_process_keeps_replacing_loads_whole(case, exported, tmp_path):
+    names, seen = ("ctr", "din"), []
+    wanted = {name: jl.load(exported(name))(case(name).rows) for name in names}
+    arguments = [sys.executable, "-c", REPLACING, tmp_path / "served", *map(exported, names)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as replacer:
+        try:
+            replacer.stdout.readline()
+            while len(seen) < 20 or len(set(seen)) < 2:
+                assert replacer.poll() is None
+                loaded = jl.load(tmp_path / "served")
+                seen.append(name := repr(loaded).removeprefix("Model(").partition(",")[0])
+                assert loaded(case(name).rows) == wanted[name]
+        finally:
+            replacer.kill()
+
+
+def test_an_export_is_read_in_place_if_the_cache_cannot_be_written(case, exported, tmp_path, monkeypatch):
+    wanted = jl.load(exported("din"))(case("din").rows)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JAGLINE_CACHE", str(tmp_path / "file" / "cache"))
+    assert jl.load(exported("din"))(case("din").rows) == wanted
+
+
+def test_the_test_split_of_a_run_that_was_replaced_is_refused(case, tmp_path):
+    loaded = jl.load(shutil.copytree(case("ctr").run, tmp_path / "run"))
+    shutil.rmtree(tmp_path / "run")
+    shutil.copytree(case("texts").run, tmp_path / "run")
+    with pytest.raises(jl.JaglineError, match="was replaced while it was in use; load it again"):
+        loaded.evaluate()
+    assert jl.load(tmp_path / "run").evaluate()["rows"] == 60
+
+
+@pytest.mark.parametrize(
+    ("name", "shares"),
+    [
+        ("ctr", {"user_id": 1 / 5, "city": 0, "tags": 1 / 5}),
+        ("din", {"history": 1 / 6, "item": 2 / 6}),
+    ],
+)
+def test_predictions_give_the_shares_of_unknown_ids(name, shares, case, model, exported):
+    _, rows, file, _ = case(name)
+    for loaded in (model(name), jl.load(exported(name))):
+        for given in (rows, rows, file):  # later dicts take a way of their own
+            assert loaded(given).unknown == pytest.approx(shares)
+
+
+def test_unknown_users_are_counted_where_their_history_is_needed(model):
+    rows = [{"user": "u4", "item": 5}, {"user": "nobody", "item": 5}, {"user": "nobody", "item": 5, "history": [3]}]
+    assert model("din")(rows).unknown == pytest.approx({"history": 0, "item": 0, "user": 1 / 3})
+
+
+def test_long_histories_make_short_batches_with_the_same_scores(case):
+    loaded, sizes = jl.load(case("din").run), []
+    loaded.module.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0]["history"].values)))
+    rows = [{"history": [row + 1] * 70_000, "item": row, "label": row % 2} for row in range(16)]
+    scores, logloss = loaded(rows)["score"], loaded.evaluate(rows)["logloss"]
+    assert set(sizes) == {8 * 70_000}
+    assert scores[-1] == pytest.approx(loaded(rows[-1])["score"][0], abs=1e-6)
+    assert logloss == pytest.approx(-np.log(np.where(np.arange(16) % 2, scores, 1 - scores)).mean(), rel=1e-4)
+
+
 def test_the_description_alone_leads_from_a_row_to_its_score(exported, model):
     """Follows the steps in export.json, with nothing of jagline's."""
     wrap, golden = 2**64, 0x9E3779B97F4A7C15
@@ -329,11 +412,12 @@ def test_only_an_export_is_replaced(case, exported, command, tmp_path):
     assert notes.read_text() == (earlier / "notes.txt").read_text() == "mine"
 
 
-def test_a_failed_check_keeps_the_earlier_export(case, exported, command, tmp_path, monkeypatch):
+def test_a_failed_check_keeps_the_earlier_export_and_writes_no_vectors(case, exported, command, tmp_path, monkeypatch):
     earlier = shutil.copytree(exported("ctr"), tmp_path / "earlier")
     before = (earlier / "model.onnx").read_bytes()
     monkeypatch.setattr(ClickForm, "graph", lambda form, model, inputs: (inputs["value"].sum(1) + model.bias,) * 2)
-    assert "differs from PyTorch" in command("export", case("ctr").run, "--out", earlier, status=2).err
+    failed = command("export", case("ctr").run, "--out", earlier, "--vectors", tmp_path / "ids.parquet", status=2)
+    assert "differs from PyTorch" in failed.err
     assert (earlier / "model.onnx").read_bytes() == before
     assert list(tmp_path.iterdir()) == [earlier]
 

@@ -2,6 +2,7 @@
 
 import builtins
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -269,6 +270,18 @@ def test_a_failure_is_explained_and_changes_nothing(message, readme):
         jl.export(model, folder, example=batch_of([3, 0, 2]), forward=lambda _, batch: FAILURES[message](batch))
     assert before == ({path: path.read_bytes() for path in folder.iterdir()}, sorted(folder.parent.iterdir()))
     assert model.training and builtins.len is usual_len and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_two_threads_export_in_turn_and_leave_len_as_it_was(tmp_path):
+    usual_len, models, batch = len, [Bag(), Bag()], batch_of([3, 0, 2])
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda model, name: jl.export(model, tmp_path / name, example=batch), models, "ab"))
+    assert builtins.len is usual_len and torch.backends.mha.get_fastpath_enabled()
+    for model, name in zip(models, "ab", strict=True):
+        (found,) = onnxruntime.InferenceSession(tmp_path / name / "model.onnx").run(
+            None, arrays({"history": batch["history"]})
+        )
+        np.testing.assert_allclose(found, model(batch).detach(), atol=1e-5)
 
 
 def test_wrong_arguments_are_explained(tmp_path):

@@ -15,11 +15,11 @@ from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path
 from jagline.remote._objects import as_url, naming
 from jagline.runs._run import Run
-from jagline.store._contents import checksums_of
 from jagline.util._errors import JaglineError
 from jagline.util._files import (
     PathLike,
     check_files,
+    checksum,
     explaining_os_errors,
     files_in,
     read_versioned,
@@ -131,7 +131,8 @@ def _private_copy(source: PathLike, state: list[Any]) -> Export:
             copy = folder
         export = Export(copy, as_url(source) or str(folder))
         export.check()
-        if "files" not in export.description and _state_of(source) != state:  # an older export has no checksums
+        lacks_checksums = None in export.description.get("files", {"": None}).values()  # as older exports do
+        if lacks_checksums and _state_of(source) != state:
             raise JaglineError(f"{source} was replaced while it was read; load it again")
         weakref.finalize(export, cleanup.pop_all().close)
     return export
@@ -165,7 +166,8 @@ def staged_export(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     }
     with staged_folder(folder) as staging, explaining_os_errors(f"write {folder}"):
         yield staging, description
-        write_json(staging / DESCRIPTION, description | {"files": checksums_of(staging)})
+        files = {name: checksum(staging / name) for name in files_in(staging)}  # stores too, which ties them to it
+        write_json(staging / DESCRIPTION, description | {"files": files})
         check_target(folder)  # something may have been put there in the meantime
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 import jagline as jl
 from jagline.formats._cache import cached
 from jagline.formats._input_file import read_options
@@ -54,6 +56,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     say(preprocessor.describe(train))
     valid, test = (packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test"))
     splits = rule.splits(Splits(train, valid, test), data, preprocessor)
+    pa.default_memory_pool().release_unused()  # Arrow would hold on to packing's memory through the whole training
     task = recipe.task(preprocessor, options)
     setup = task.setup(splits, data)
     columns = _training_columns([train, *sources["train"].stores])

@@ -104,9 +104,14 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
 
 
 def list_entries(rows: pa.RecordBatch) -> np.ndarray:
-    """Each row's entries, over all its lists."""
-    lengths = (np.diff(column.offsets.to_numpy()) for column in rows.columns if is_list(column))
-    return sum(lengths, np.zeros(len(rows), np.int64))
+    """Each row's entries, over all its lists. A list of lists counts its innermost entries."""
+    entries = np.zeros(len(rows), np.int64)
+    for column in filter(is_list, rows.columns):
+        offsets = column.offsets.to_numpy()
+        while is_list(column := column.values):
+            offsets = column.offsets.to_numpy()[offsets]
+        entries += np.diff(offsets)
+    return entries
 
 
 @dataclass(frozen=True)
