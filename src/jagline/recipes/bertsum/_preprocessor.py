@@ -20,7 +20,7 @@ from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
 from jagline.recipes._text import PretrainedEncoder, has_own_columns, rows_where, saved_settings
 from jagline.recipes.bertsum._documents import Document, lists_by_split, read_documents
-from jagline.recipes.bertsum._options import Inputs, Options, Packing, Scoring
+from jagline.recipes.bertsum._options import DocumentInputs, Options, PackingOptions, Scoring
 from jagline.recipes.bertsum._packing import (
     MODEL_COLUMNS,
     VERSION,
@@ -49,7 +49,9 @@ class DocumentPreprocessor(Preprocessor):
         inputs: The names of the columns and folders. Each source has its own `--mapping`.
     """
 
-    def __init__(self, encoder_name: str, encoder: PretrainedEncoder, packing: Packing, inputs: Inputs) -> None:
+    def __init__(
+        self, encoder_name: str, encoder: PretrainedEncoder, packing: PackingOptions, inputs: DocumentInputs
+    ) -> None:
         self.encoder_name, self.encoder, self.packing, self.inputs = encoder_name, encoder, packing, inputs
         self.windowing = Windowing.of(encoder, packing.max_tokens)
 
@@ -63,7 +65,7 @@ class DocumentPreprocessor(Preprocessor):
         if like is not None:
             options = _with_choices_of(options, earlier := saved_settings(like, "bertsum", VERSION))
             if options.encoder != earlier.get("encoder", options.encoder):
-                named = f"{'--like' if source.packing else '--init'} {like.url or like.path}"
+                named = f"{'--like' if source.purpose == 'pack' else '--init'} {like.url or like.path}"
                 raise jl.JaglineError(f"{named} has the encoder {earlier['encoder']!r}; leave out --encoder")
         elif stores:
             options = _with_choices_of(options, stores[0].metadata)
@@ -73,18 +75,18 @@ class DocumentPreprocessor(Preprocessor):
     def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:
         assert isinstance(owner, jl.Run)  # training always inherits
         earlier = saved_settings(owner, "bertsum", VERSION)
-        packing, trained = Packing(**earlier["packing"]), Options(**owner.settings["options"])
+        packing, trained = PackingOptions(**earlier["packing"]), Options(**owner.settings["options"])
         most = options.max_sentences or (_MOST_SENTENCES_IN_WINDOWS if options.windows else packing.max_sentences)
         packing = replace(packing, windows=packing.windows or options.windows, max_sentences=most)
         names = {name: getattr(options, name) or getattr(trained, name) for name in _NAMING_OPTIONS}
-        return cls(earlier["encoder"], PretrainedEncoder.load(owner), packing, Inputs(**names))
+        return cls(earlier["encoder"], PretrainedEncoder.load(owner), packing, DocumentInputs(**names))
 
     @classmethod
     def _of(cls, options: Options, encoder_owner: jl.Store | jl.Run | None) -> Self:
         name = options.encoder or PretrainedEncoder.DEFAULT
         encoder = PretrainedEncoder(name) if encoder_owner is None else PretrainedEncoder.load(encoder_owner)
-        inputs = Inputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
-        return cls(name, encoder, Packing.of(options), inputs)
+        inputs = DocumentInputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
+        return cls(name, encoder, PackingOptions.of(options), inputs)
 
     def save(self, folder: Path) -> None:
         self.encoder.save(folder)
@@ -97,12 +99,12 @@ class DocumentPreprocessor(Preprocessor):
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         """The metadata counts the documents that are empty, have no summary or were cut, and names the first few."""
         gaps, documents = no_gaps(), self._documents(source)
-        if not (first := list(islice(documents, 1))) and source.packing:
+        if not (first := list(islice(documents, 1))) and source.purpose == "pack":
             raise jl.JaglineError(f"{source.name} holds no documents")
         batches = document_batches(chain(first, documents), self.packing, self.windowing, gaps)
         metadata = {**metadata, **self.row_settings, "encoder": self.encoder_name, "gaps": gaps}
         store = jl.write(out, batches, overwrite=True, metadata=metadata)
-        if source.packing:
+        if source.purpose == "pack":
             report_gaps(store, "empty")
         return store
 
@@ -208,7 +210,7 @@ def with_summaries(store: AnyStore) -> AnyStore:
     return rows_where(store, has_summary(store), "the documents that have a summary")
 
 
-def for_training(store: jl.Store, packing: Packing, name: str) -> jl.Store:
+def for_training(store: jl.Store, packing: PackingOptions, name: str) -> jl.Store:
     """The rows that pass the training filters, without their text."""
     columns = [*MODEL_COLUMNS, "rouge", "oracle"]
 

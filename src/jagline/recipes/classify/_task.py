@@ -1,4 +1,4 @@
-"""The task: a network that gives each row a class, the recipe's defaults, and its panels in a run's report."""
+"""The task: a network that gives each row a class, with the defaults, the report's panels and the ONNX form."""
 
 import math
 import re
@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from torch import Tensor, nn
 
 import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
-from jagline.recipes import Data, Setup, Splits, Task, Training
+from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
 from jagline.recipes.classify._model import SMALL_SIDE, ImageNetwork, TextNetwork, Transform, input_size
-from jagline.recipes.classify._rows import Encoding, Form
+from jagline.recipes.classify._options import Options
+from jagline.recipes.classify._preprocessor import ExamplePreprocessor
+from jagline.recipes.classify._rows import FILE, Encoding, Form
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.util._messages import say
 
@@ -36,33 +39,49 @@ _SCORED_PIXELS = 1 << 18
 _BATCHES = 8  # larger images come in smaller batches, so this bounds the work
 _MOST_CLASSES = 20
 
+_IMAGE_STEPS = [
+    "Convert the image to grey or RGB, as channels says. Scale it to cover size (height, width), with bicubic "
+    "resampling, and cut it to that around the centre.",
+    "If the input is smaller than size, cut its centre out, starting at (size - input) // 2 on each side.",
+    "From each channel's values, 0 to 255, subtract its mean, and divide by its deviation.",
+]
+_TEXT_STEPS = [
+    "Put the text in Unicode NFKC and lower case, and replace <br>, <br/> and <br /> by a space.",
+    "Split it at white space. Each character that is no letter, digit or combining mark is a word of its own, as is "
+    "each Han, Hiragana, Katakana and Thai one. Keep the first max_words. An empty text has one word, the empty one.",
+    "A word's row is the place, counted from 1, of hash_text(word, 0) as a signed number among words in "
+    "preprocessing/classify.json. Every other word has row 0.",
+]
 
-class Classification(Task):
+
+class Classification(Task[ExamplePreprocessor, Options]):
     loss = nn.CrossEntropyLoss()
     metrics = ("logloss", "accuracy")  # the first picks the model, and accuracy on few rows is too coarse for that
 
-    def __init__(self, preprocessor: Any, options: Any, run: jl.Run | None = None, scoring: Any = None) -> None:
+    def __init__(
+        self, preprocessor: ExamplePreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
         super().__init__(preprocessor, options, run, scoring)
-        classes = preprocessor.classes
+        self._classes = classes = preprocessor.classes or []
         whole_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in classes)
         self._labels = pa.array(np.array(classes, np.int64) if whole_numbers else classes)
         self._model = options.model if run is None else run.settings["setup"]["model"]
         self.schema = pa.schema({"label": self._labels.type, "score": pa.float64()})
-        self.batch_size = scoring_batch(preprocessor.form)
+        self.batch_size = _scoring_batch(preprocessor.form)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         form, encoding = self.preprocessor.form, self.preprocessor.encoding
         if encoding is None:
-            encoding = Encoding.fit(splits.train, form, self.preprocessor.classes, self.options.min_count)
+            encoding = Encoding.fit(splits.train, form, self._classes, self.options.min_count)
             self.preprocessor = replace(self.preprocessor, encoding=encoding)
         if data.init is not None and self.options.model == "auto":
             self._model = data.init.settings["setup"]["model"]
         else:
-            self._model = choose_model(self.options.model, form)
-        augment = choose_augmentation(self.options.augment, form)
+            self._model = _choose_model(self.options.model, form)
+        augment = _choose_augmentation(self.options.augment, form)
         detail = f"{len(encoding.words):,} words" if form.kind == "text" else f"augmentation {augment}"
         say(f"model {self._model}, {detail}")
-        defaults = training_defaults(self._model, len(splits.train), data.training)
+        defaults = _training_defaults(self._model, len(splits.train), data.training)
         return replace(
             super().setup(splits, data),
             transform=Transform(encoding, augment),
@@ -71,7 +90,7 @@ class Classification(Task):
         )
 
     def build_model(self) -> nn.Module:
-        encoding = self.preprocessor.encoding
+        encoding = self._encoding
         if self._model == "lstm":
             return TextNetwork(len(encoding.words) + 1, self.options.dim, len(encoding.classes), self.options.pooling)
         channels, height, width = encoding.form.shape
@@ -91,14 +110,19 @@ class Classification(Task):
 
     @cached_property
     def _scoring_transform(self) -> Transform:
-        return Transform(self.preprocessor.encoding)
+        return Transform(self._encoding)
+
+    @property
+    def _encoding(self) -> Encoding:
+        assert self.preprocessor.encoding is not None  # a run has one, and `setup` fits one
+        return self.preprocessor.encoding
 
 
-def scoring_batch(form: Form) -> int:
+def _scoring_batch(form: Form) -> int:
     return 256 if form.kind == "text" else min(256, max(16, _SCORED_PIXELS // math.prod(form.shape[1:])))
 
 
-def choose_model(chosen: str, form: Form) -> str:
+def _choose_model(chosen: str, form: Form) -> str:
     if chosen != "auto":
         if (chosen == "lstm") != (form.kind == "text"):
             raise jl.JaglineError(f"--model {chosen} cannot read {form.kind}; leave --model out for one that does")
@@ -110,7 +134,7 @@ def choose_model(chosen: str, form: Form) -> str:
     return "mnist" if form.channels == 1 else "resnet32"
 
 
-def choose_augmentation(chosen: str, form: Form) -> str:
+def _choose_augmentation(chosen: str, form: Form) -> str:
     """How training images vary. Mirroring ruins digits and letters, so only CIFAR's photographs get it by default."""
     if form.kind == "text":
         if chosen not in ("auto", "none"):
@@ -123,7 +147,7 @@ def choose_augmentation(chosen: str, form: Form) -> str:
     return "warp" if form.channels == 1 and max(form.shape[1:]) <= SMALL_SIDE else "shift"
 
 
-def training_defaults(name: str, rows: int, chosen: Training) -> Training:
+def _training_defaults(name: str, rows: int, chosen: Training) -> Training:
     """The model's usual settings, with smaller batches and more epochs where there are few rows."""
     usual = _DEFAULTS[name]
     assert usual.batch_size and usual.epochs and usual.lr
@@ -143,7 +167,7 @@ def training_defaults(name: str, rows: int, chosen: Training) -> Training:
 def panels(sample: Sample) -> Iterator[Panel]:
     """For a run's report: each class's accuracy, and which classes are confused."""
     encoding = Encoding.load(sample.run.path)
-    classes, batch_size = encoding.classes, scoring_batch(encoding.form)
+    classes, batch_size = encoding.classes, _scoring_batch(encoding.form)
     rows = sample.pick(_BATCHES * batch_size)
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
     chosen = sample.predict(rows, batch_size=batch_size, transform=Transform(encoding)).argmax(1).tolist()
@@ -165,3 +189,70 @@ def panels(sample: Sample) -> Iterator[Panel]:
         mistakes = [[true, predicted, count] for (true, predicted), count in pairs.most_common() if true != predicted]
         columns = ["true", "predicted", "rows"]
         yield Table(title="Commonest mistakes", note=f"On {source}.", columns=columns, rows=mistakes[:_MOST_CLASSES])
+
+
+def form_of(task: Any) -> OnnxForm:
+    """The model for ONNX, on standardised images or on padded texts."""
+    encoding = task.preprocessor.encoding
+    return _TextForm(encoding) if encoding.form.kind == "text" else _ImageForm(encoding)
+
+
+class _LabelForm(OnnxForm):
+    files = (FILE,)
+
+    def __init__(self, encoding: Encoding) -> None:
+        shape = ("rows", len(encoding.classes))
+        self.outputs = [
+            Port("probabilities", "float32", shape, "The probability of each of the classes."),
+            Port("logits", "float32", shape, "The same, before the softmax."),
+        ]
+        steps = ["label is the class with the highest probability, and score is that probability."]
+        self.postprocessing = {"classes": encoding.classes, "steps": steps}
+
+    def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
+        return outputs["logits"]
+
+
+class _ImageForm(_LabelForm):
+    def __init__(self, encoding: Encoding) -> None:
+        super().__init__(encoding)
+        channels, height, width = encoding.form.shape
+        self._shape = (channels, *input_size(height, width))
+        self.inputs = [Port("image", "float32", ("rows", *self._shape), "Standardised pixels, channels first.")]
+        scale = {"mean": encoding.mean, "deviation": encoding.deviation}
+        self.preprocessing = {"channels": channels, "size": [height, width]} | scale | {"steps": _IMAGE_STEPS}
+
+    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        return {"image": batch["image"]}
+
+    def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        return {"image": torch.from_numpy(rng.standard_normal((len(lengths), *self._shape), np.float32))}
+
+    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        logits = model.layers(inputs["image"])
+        return logits.softmax(1), logits
+
+
+class _TextForm(_LabelForm):
+    def __init__(self, encoding: Encoding) -> None:
+        super().__init__(encoding)
+        self._table_rows = len(encoding.words) + 1
+        self.inputs = [
+            Port("words", "int64", ("rows", "length"), "Each word's row of the table.", padding="0, on the right"),
+            Port("lengths", "int64", ("rows",), "The number of real words in each text, at least 1."),
+        ]
+        self.preprocessing = {"max_words": encoding.form.max_words, "steps": _TEXT_STEPS, "hashes": self.HASHES}
+
+    def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        return {"words": batch["words"].padded(), "lengths": batch["words"].lengths}
+
+    def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        lengths = np.maximum(lengths, 1)
+        words = torch.from_numpy(rng.integers(self._table_rows, size=lengths.sum()))
+        return {"words": jl.Ragged.from_lengths(words, lengths.tolist())}
+
+    def graph(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        words, lengths = inputs["words"], inputs["lengths"]
+        states = self._lstm(model.lstm, model.word_vectors(words), lengths)
+        logits = model.logits(self.ragged(states, torch.arange(words.shape[1]) < lengths[:, None]))
+        return logits.softmax(1), logits
