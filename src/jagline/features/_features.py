@@ -37,7 +37,7 @@ from jagline.store._store import Store
 from jagline.util._errors import JaglineError, require_count
 from jagline.util._files import PathLike, checksum, explaining_os_errors
 from jagline.util._messages import say
-from jagline.util._python_options import built, refuse_unknown
+from jagline.util._option_set import built, refuse_unknown
 
 if TYPE_CHECKING:
     from torch import Tensor

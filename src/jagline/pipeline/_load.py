@@ -13,7 +13,7 @@ from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer, quiet_in_memory
 from jagline.runs._run import Run
 from jagline.util._files import PathLike
-from jagline.util._python_options import built, refuse_unknown
+from jagline.util._option_set import built, refuse_unknown
 
 if TYPE_CHECKING:
     from torch import nn

@@ -41,8 +41,7 @@ from jagline.training._spinning import sharing_cores
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, guarding_inputs
 from jagline.util._messages import say
-from jagline.util._option_set import flag
-from jagline.util._python_options import built, refuse_unknown
+from jagline.util._option_set import built, flag, refuse_unknown
 
 _CHANGES = ("before", "added", "forgotten", "shifted")  # what `train` prints of a continued run
 _BENCH_STEPS = 50
