@@ -369,7 +369,8 @@ def test_the_description_alone_leads_from_a_row_to_its_score(exported, model):
     folder = exported("ctr") / "preprocessing" / "features"
     features = json.loads((folder / "features.json").read_text())
     vocabulary = safetensors.numpy.load_file(folder / "features.safetensors")["vocabulary"].tolist()
-    fields, (edges,) = features["schema"]["fields"], features["edges"]
+    fields = features["schema"]["fields"]
+    (edges,) = (field["edges"] for field in fields if "edges" in field)
     for row in (
         {"user_id": "3", "city": "Springfield West", "price": 0.7, "tags": "a|new"},
         {"user_id": "", "city": "Málaga", "price": 99, "tags": "c"},

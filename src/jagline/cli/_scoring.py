@@ -1,14 +1,17 @@
 """`eval`, `predict` and `export`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from jagline.cli._shared import JsonFlag, note_inputs, show
-from jagline.exporting._folder import is_export, open_run, open_whole
+from jagline.exporting._folder import Export, is_export, open_whole, run_of
 from jagline.pipeline._recipe import Scoring, recipe_of
+from jagline.runs._run import Run
 from jagline.runs._storage import is_run
+from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 _GROUP_BYTES = 1 << 20
@@ -19,7 +22,8 @@ def options_for(tokens: list[str]) -> type[Scoring]:
     if tokens[:1] in (["eval"], ["predict"]):
         for token in tokens[1:]:
             if not token.startswith("-") and (is_run(token) or is_export(token)):
-                return recipe_of(open_run(token)).Scoring
+                with suppress(JaglineError):  # it may be in the middle of a replacement; the scorer says what is wrong
+                    return recipe_of(Export(token).run if is_export(token) else Run(token)).Scoring
     return Scoring
 
 
@@ -106,7 +110,14 @@ def _with_scoring(command: Callable[..., Any], kind: type[Scoring]) -> Callable[
 def _scorer(path: str, scoring: Scoring) -> Any:
     from jagline.pipeline._scorer import Scorer
 
-    return Scorer(open_whole(path), scoring)
+    source = open_whole(path)
+    kind = recipe_of(run_of(source)).Scoring
+    return Scorer(
+        source,
+        scoring
+        if isinstance(scoring, kind)
+        else kind(**{name: value for name, value in vars(scoring).items() if hasattr(kind, name)}),
+    )
 
 
 def _in_groups(scorer: Any, paths: list[str]) -> Iterator[Any]:

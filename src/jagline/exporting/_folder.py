@@ -80,13 +80,6 @@ def is_export(path: PathLike) -> bool:
     return b'"jagline-export"' in start[:200]
 
 
-def open_run(source: PathLike | Run) -> Run:
-    """A run, or what an export keeps of one."""
-    if isinstance(source, Run):
-        return source
-    return Export(source).run if is_export(source) else Run(source)
-
-
 def open_whole(source: PathLike | Run) -> Run | Export:
     """A run, or a checked copy of an export that no later replacement can touch.
 
@@ -108,6 +101,10 @@ def open_whole(source: PathLike | Run) -> Run | Export:
                     raise
                 time.sleep(_PAUSE_SECONDS)
             changed = time.monotonic()
+
+
+def run_of(source: Run | Export) -> Run:
+    return source.run if isinstance(source, Export) else source
 
 
 def _state_of(folder: PathLike) -> list[Any]:

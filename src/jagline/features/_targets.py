@@ -186,7 +186,7 @@ class Binary(Target):
         names = ["auc", "logloss", *([] if groups is None else ["gauc"]), "calibration_error"]
         if not len(outputs) or np.isnan(outputs).any():
             return dict.fromkeys(names, math.nan)
-        chances = _sigmoid(outputs)
+        chances = sigmoid(outputs)
         # Most click scores lie near 0, so the bins hold equal counts.
         bins = np.searchsorted(np.quantile(chances, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), chances)
         scores = {
@@ -199,7 +199,7 @@ class Binary(Target):
 
     def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         by_label = np.ascontiguousarray(outputs.reshape(len(outputs), len(self.labels)).T, np.float64)
-        return dict(zip(self.schema.names, _sigmoid(by_label), strict=True))
+        return dict(zip(self.schema.names, sigmoid(by_label), strict=True))
 
 
 def _settle_label(file: str, sample: ColumnSample, positive: str | None) -> Label:
@@ -282,6 +282,7 @@ def _label_weights(labels: Tensor, weights: Tensor | None) -> Tensor:
     return given * (weights if weights.ndim == labels.ndim else weights[:, None])
 
 
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
+def sigmoid(logits: Any) -> np.ndarray:
+    """In float64, of an array or a tensor."""
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-logits))
+        return 1 / (1 + np.exp(-np.asarray(logits).astype(np.float64)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.exporting._folder import Export, open_whole
+from jagline.exporting._folder import open_whole, run_of
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer, quiet_in_memory
 from jagline.runs._run import Run
@@ -64,7 +64,7 @@ def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **opt
         options: Those of `jagline predict RUN --help`, such as `device`, `batch_size` or `skip_bad_rows`.
     """
     source = open_whole(run)
-    kind = recipe_of(source.run if isinstance(source, Export) else source).Scoring
+    kind = recipe_of(run_of(source)).Scoring
     refuse_unknown(options, [kind], "this run has no scoring option")
     return Model(Scorer(source, built(kind, options | {"checkpoint": checkpoint})))
 

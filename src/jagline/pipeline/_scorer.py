@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.exporting._folder import Export
+from jagline.exporting._folder import Export, run_of
 from jagline.exporting._form import OnnxForm, OnnxModel, feed_for
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
@@ -53,7 +53,7 @@ class Scorer:
         require_count("batch_size", scoring.batch_size)
         require_count("workers", scoring.workers)
         self._export = export = source if isinstance(source, Export) else None
-        self.run = run = source.run if isinstance(source, Export) else source
+        self.run = run = run_of(source)
         self.is_export, self._scoring = export is not None, with_local_paths(_checked_for(export, scoring))
         self._recipe = recipe = recipe_of(run)
         run._check_attachments()

@@ -192,11 +192,6 @@ def as_arrays(rows: pa.RecordBatch) -> dict[str, Any]:
     return arrays
 
 
-def probabilities(logits: Any) -> np.ndarray:
-    """The sigmoid of an array or a tensor, in float64."""
-    return 1 / (1 + np.exp(np.minimum(-np.asarray(logits).astype(np.float64), 700)))
-
-
 def _regrouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
     """The same rows `size` at a time, so that a row's neighbours do not depend on how its store was written."""
     parts: list[pa.RecordBatch] = []

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 import jagline as jl
+from jagline.features._targets import sigmoid
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import prefixes
 from jagline.interactions._lists import Lists, arrow_lists, positions_in
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._task import probabilities
 from jagline.recipes.din._batches import Batch
 from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
 from jagline.recipes.din._options import Scoring
@@ -36,7 +36,7 @@ def best_items(scorer: Scorer, ranker: "Ranker", encoded: Any, vocabulary: Catal
             **{name: rows[name].take(best.row_ids) for name in encoded.copied},
             "rank": positions_in(best.lengths) + 1,
             "item": vocabulary.ids.take(best.values),
-            "score": probabilities(found["logit"].values),
+            "score": sigmoid(found["logit"].values),
             "because": arrow_lists(histories.catalog.ids.take(because.values), because.lengths),
             "weights": Lists(found["weights"].values.values.double().numpy().round(6), because.lengths).to_arrow(),
         }

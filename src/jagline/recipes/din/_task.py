@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.features._targets import sigmoid
 from jagline.interactions._catalog import UNKNOWN, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
 from jagline.interactions._histories import HISTORIES, FitTransform, Rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._task import Encoded, as_arrays, probabilities
+from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, Setup, Splits, Task, Training
 from jagline.recipes._histories import Interactions, options_to_keep
 from jagline.recipes.din._batches import Expander
@@ -114,7 +115,7 @@ class InterestTask(Task[Interactions, Options]):
         )
 
     def decode(self, outputs: Any) -> dict[str, Any]:
-        return {"score": probabilities(outputs[:, 0])}
+        return {"score": sigmoid(outputs[:, 0])}
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         if self._ranks:
