@@ -62,9 +62,7 @@ def interactions(path, skip):
     reader = PartReader(reading)
     events, examples = EventReader(Collector(), reader.cells), ExampleReader(Collector(), reader.cells, reading)
     _, parts = reader.parts()
-    return [
-        list(examples.from_chunk(part.columns) if part.kind == "rows" else events.from_part(part)) for part in parts
-    ]
+    return [list(examples.from_chunk(part) if part.kind == "rows" else events.from_chunk(part)) for part in parts]
 
 
 def categories(path, skip):

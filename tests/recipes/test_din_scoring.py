@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scored_runs
-from scored_runs import assert_same, write_csv, write_jsonl
+from scored_runs import assert_same, onnx_outputs, write_csv, write_jsonl
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog
@@ -105,7 +105,20 @@ def test_cells_are_read_as_the_training_files_spelt_them(tmp_path):
         ask = [{"history": history, "item": 42}]
         for way in (ask, write_jsonl(tmp_path / "ask.jsonl", ask)):
             assert_same(model(way), wanted)
+    jl.export(tmp_path / "run", tmp_path / "raw", raw=True)
+    found = onnx_outputs(tmp_path / "raw", {"history": np.array(["<pad>|red wine|7"]), "item": np.array(["42"])})
+    assert found["score"] == pytest.approx(wanted["score"], abs=1e-5)
     assert_same(model({"history": "red wine", "item": "figs"}), model({"history": ["red wine"], "item": "figs"}))
+
+
+def test_a_raw_export_takes_lists_as_training_printed_them_or_with_spaces(tmp_path):
+    rows = [[str([f"i{n % 5}", f"i{n % 3}"]), f"i{n % 4}", n % 2] for n in range(12)]
+    data = write_csv(tmp_path / "rows.csv", [["history", "item", "label"], *rows])
+    run = scored_runs.train("din", data, tmp_path / "run", "--dim", 4, "--lr", 0.05, steps=2)
+    jl.export(run, tmp_path / "raw", raw=True)
+    feed = {"history": np.array(["['i1', 'i4']", "i1 i4", "[]", ""]), "item": np.array(["i2"] * 4)}
+    wanted = jl.load(run)([{"history": items, "item": "i2"} for items in (["i1", "i4"], [])])["score"]
+    assert onnx_outputs(tmp_path / "raw", feed)["score"] == pytest.approx(np.repeat(wanted, 2), abs=1e-5)
 
 
 def test_a_catalog_of_an_earlier_release_scores_as_it_did(run, tmp_path):

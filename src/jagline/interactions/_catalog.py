@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.features._spelling import EARLIER_SPELLING, NULLS, NULLS_OR_IDS, SEPARATORS, Spelling
+from jagline.features._spelling import EARLIER_SPELLING, NULLS, NULLS_OR_IDS, SEPARATORS, Spelling, as_lists
 from jagline.features._timestamps import TimeColumn
 from jagline.features._vocabulary import is_forgotten, rows_for_new_ids
 from jagline.formats._keys import KeyIndex, hash_text
-from jagline.interactions._lists import Lists, arrow_lists, lengths_of
+from jagline.interactions._lists import Lists, lengths_of
 from jagline.loading._memory_store import MemoryStore
 from jagline.util._files import require_version
 from jagline.util._messages import say
@@ -49,6 +49,8 @@ class Spellings:
 
     Args:
         separators: The marks that may stand between the items of a history.
+        separator, printing: Which of those the first text histories had, and their brackets, as `History` has them.
+        suffix: What followed whole numbers, such as `.0`.
         padding: The id that was found to fill histories up to one length.
         time: The column of times, if there was one.
         has_older_ids: An earlier release read some of the ids, so the catalog may have `7.00` or `1e+05`.
@@ -57,6 +59,9 @@ class Spellings:
     items: Spelling = Spelling()
     users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # all such rows would make up one history
     separators: str = SEPARATORS
+    separator: str = ""
+    printing: tuple[str, ...] = ()
+    suffix: str = ""
     padding: str | None = None
     time: TimeColumn | None = None
     has_older_ids: bool = False
@@ -70,7 +75,7 @@ class Spellings:
         fields: dict[str, Any] = saved | {"time": saved["time"] and TimeColumn.from_json(saved["time"])}
         for key in ("items", "users"):
             fields[key] = Spelling(**saved[key] | {name: tuple(saved[key][name]) for name in ("nulls", "flags")})
-        return cls(**fields)
+        return cls(**fields | {"printing": tuple(saved["printing"])})
 
 
 def marks_outside(ids: pa.Array, marks: str = SEPARATORS, *, most_spaced: float = 0) -> str:
@@ -114,6 +119,10 @@ class Catalog:
         """True for the rows of forgotten items."""
         return pc.binary_length(self.ids).to_numpy() == 0
 
+    @property
+    def known_ids(self) -> pa.Array:
+        return self.ids.filter(~self.is_free)
+
     @cached_property
     def categories(self) -> pa.Array:
         return self.column("categories", pa.list_(pa.string()))
@@ -141,17 +150,13 @@ class Catalog:
     def spelt_ids(self) -> tuple[pa.Array, np.ndarray]:
         """Each id that stands for an item, and that item's number. An older id also stands under today's spelling."""
         numbers = np.flatnonzero(~self.is_free).astype(np.int32)
-        ids = self.ids.take(numbers)
+        ids = self.known_ids
         if not self.spellings.has_older_ids:
             return ids, numbers
         others = pc.utf8_trim(Spelling(nulls=()).normalize(ids), "[]'\" ")  # as `EARLIER_SPELLING` reads a list's items
         both = pa.concat_arrays([ids, others])
         first = np.sort(np.unique(hash_text(both), return_index=True)[1])
         return both.take(first), np.tile(numbers, 2)[first]
-
-    @property
-    def history_marks(self) -> str:
-        return "".join(mark for mark in ",|;" if mark in self.spellings.separators)
 
     def with_vectors(self, vectors_of: Callable[[np.ndarray], np.ndarray]) -> Iterator[dict[str, Any]]:
         """For `--vectors`: batches of ids, with what `vectors_of` gives for their numbers."""
@@ -238,7 +243,7 @@ class Collector:
         ids = self._ids.table()["item"].combine_chunks().sort()
         pairs = self._pairs.table().sort_by([("item", "ascending"), ("category", "ascending")])
         lengths = np.bincount(pc.index_in(pairs["item"], ids).to_numpy(), minlength=len(ids))
-        categories = arrow_lists(pairs["category"].combine_chunks(), lengths)
+        categories = as_lists(pairs["category"].combine_chunks(), lengths)
         return pa.table({"id": ids, "categories": categories})
 
     def __len__(self) -> int:
@@ -327,7 +332,7 @@ def _usable_categories(earlier: Catalog, seen: Catalog, is_new: np.ndarray) -> p
         return seen.categories
     if len(seen.category_names):
         say("the categories are not used, since the earlier run's model has none")
-    return arrow_lists(pa.array([], pa.string()), np.zeros(len(seen), np.int64))
+    return as_lists(pa.array([], pa.string()), np.zeros(len(seen), np.int64))
 
 
 def _category_order(earlier: Catalog, categories: pa.Array) -> dict[str, list[Any]]:

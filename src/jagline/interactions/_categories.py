@@ -19,13 +19,7 @@ from jagline.features._spelling import Spelling
 from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
 from jagline.formats._chunk import column_key
 from jagline.formats._json import parse_json
-from jagline.formats._roles import (
-    CATEGORY,
-    HISTORY,
-    ITEM,
-    TAGS,
-    USER,
-)
+from jagline.formats._roles import CATEGORY, HISTORY, ITEM, TAGS, USER
 from jagline.interactions._columns import ROLES, Columns, names_for, required_ids, say_unused, without_positions
 from jagline.interactions._layouts import item_notation, sample_of
 from jagline.interactions._lists import lengths_of

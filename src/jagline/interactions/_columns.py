@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +31,8 @@ from jagline.formats._roles import (
 from jagline.interactions._lists import is_list
 from jagline.interactions._options import Inputs
 from jagline.util._messages import say
+
+Kind = Literal["log", "sequences", "rows", "items", "counts", "empty"]
 
 ROLES = (USER, ITEM, TIME, RATING, CATEGORY, HISTORY, HISTORY_CATEGORIES, CLICK)
 _NAMES_SHOWN = 12
@@ -66,11 +69,8 @@ def required_ids(chunk: Chunk, name: str, spelling: Spelling, advice: str = "") 
 
     def problem(row: int) -> str:
         cell = chunk.columns[name][row].as_py()
-        return (
-            f"{name} is {cell!r}, which means that it is missing"
-            if cell and isinstance(cell, str)
-            else f"{name} is empty"
-        ) + advice
+        found = f"{cell!r}, which means that it is missing" if cell and isinstance(cell, str) else "empty"
+        return f"{name} is {found}{advice}"
 
     ids = spelling.ids(chunk, name)
     chunk.reject(pc.binary_length(ids).to_numpy() == 0, problem)
@@ -85,25 +85,24 @@ def say_unused(where: str, names: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class Columns:
-    """A chunk, with the options that say which of its columns holds what."""
+    """A chunk, with the options that say which of its columns holds what, and the kind of its rows once it is known."""
 
     chunk: Chunk
     inputs: Inputs
+    kind: Kind = "log"
+    _found: dict[Role, str | None] = field(default_factory=dict, init=False)
 
     def find(self, role: Role) -> str | None:
         """The column that the user chose for a role, or else one with a usual name that was chosen for no other."""
-        if role in self._chosen or chosen_name(role, self.inputs) == NO_COLUMN:
-            return self._chosen.get(role)
-        taken = [name for other, name in self._chosen.items() if other is not CATEGORY]  # that may be for --items
-        return next((name for name in map(self.chunk.find, role.names) if name and name not in taken), None)
+        if role not in self._found:
+            self._found[role] = self._chosen.get(role) or self._usual(role)
+        return self._found[role]
 
     def require(self, role: Role, remedy: str | None = None) -> str:
         if name := self.find(role):
             return name
         name = role.require(self.chunk, trained=chosen_name(role, self.inputs), remedy=remedy)
-        raise JaglineError(
-            f"{self.chunk.file}: the options give {name!r} another use; name a column with {role.option}"
-        )
+        raise JaglineError(f"{self.chunk.file}: the options give {name!r} another use; name one with {role.option}")
 
     def require_chosen(self) -> None:
         """In training, a column that the user named must be there: a usual name is no stand-in for a misspelt one."""
@@ -113,18 +112,12 @@ class Columns:
         if self.inputs.min_rating is not None:
             self.require(RATING)
 
-    @cached_property
-    def _chosen(self) -> dict[Role, str]:
-        names = {role: chosen_name(role, self.inputs) for role in ROLES}
-        return {role: found for role, name in names.items() if name and (found := self.chunk.find(name))}
-
     def labels(self) -> np.ndarray | None:
         """True for each positive row: its label is 1, and its rating reaches --min-rating. None if it has neither."""
         chunk, positive = self.chunk, None
         if label := self.find(CLICK):
-            positive = (
-                chunk.labels(label, remedy=f"If these are ratings, pass --rating-column {label}, with --min-rating") > 0
-            )
+            remedy = f"If these are ratings, pass --rating-column {label}, with --min-rating"
+            positive = chunk.labels(label, remedy=remedy) > 0
         if self.inputs.min_rating is not None and (rating := self.find(RATING)):
             ratings = chunk.numbers(rating)
             chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")
@@ -139,6 +132,16 @@ class Columns:
         lists = [name for name in self.chunk.columns if name.endswith(":token_seq")]
         lists = [name for name in lists if not re.search("title|name|description", name, re.IGNORECASE)]
         return lists[0] if len(lists) == 1 else None
+
+    def _usual(self, role: Role) -> str | None:
+        taken = [name for other, name in self._chosen.items() if other is not CATEGORY]  # that may be for --items
+        names = () if chosen_name(role, self.inputs) == NO_COLUMN else role.names
+        return next((name for name in map(self.chunk.find, names) if name and name not in taken), None)
+
+    @cached_property
+    def _chosen(self) -> dict[Role, str]:
+        names = {role: chosen_name(role, self.inputs) for role in ROLES}
+        return {role: found for role, name in names.items() if name and (found := self.chunk.find(name))}
 
 
 def with_a_row_for_each_event(columns: Columns) -> Iterator[Chunk]:

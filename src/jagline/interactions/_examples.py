@@ -11,15 +11,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats import Chunk
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
-from jagline.formats._roles import (
-    CATEGORY,
-    CLICK,
-    HISTORY,
-    HISTORY_CATEGORIES,
-    ITEM,
-    ROW_ID,
-    USER,
-)
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, ROW_ID, USER
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import Columns

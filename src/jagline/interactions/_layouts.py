@@ -22,6 +22,7 @@ from jagline.formats._roles import CLICK, HISTORY, ITEM, USER
 from jagline.interactions._columns import (
     ROLES,
     Columns,
+    Kind,
     names_for,
     roles_by_position,
     with_a_row_for_each_event,
@@ -31,7 +32,6 @@ from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 from jagline.util._messages import say
 
-Kind = Literal["log", "sequences", "rows", "items", "counts", "empty"]
 Reader = Callable[..., Iterator[Chunk]]  # takes bad_rows and block_bytes
 
 _PADDLE_COLUMNS = ("history", "history_categories", "item", "category", "label")
@@ -68,7 +68,7 @@ def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelle
     table = partial(read_table, file, keep_empty_rows=not labelled)
     if inputs.format != "sequences" and (named := _by_names(table, inputs, scoring=scoring, labelled=labelled)):
         return named
-    if (sample := first_chunk(lines)) is None:
+    if (sample := _first_chunk(lines)) is None:
         return Layout("empty", lines, inputs)
     text = sample.text("line").to_pylist()
     if len(text) == 3 and all(re.fullmatch(r"[0-9]{1,18}", line) for line in text):
@@ -79,13 +79,13 @@ def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelle
         # The users of a large log need not repeat in its first lines, so a larger sample has the last word.
         check = partial(_nonsense, layout, labelled=labelled)
         if not (found := layout.is_guess and check(_SAMPLE_BYTES) and check(_LARGE_SAMPLE_BYTES)):
-            if layout.is_guess and layout.kind == "log" and (chunk := first_chunk(layout.read)):
+            if layout.is_guess and layout.kind == "log" and (chunk := _first_chunk(layout.read)):
                 say(f"{file.name} has no header; its columns are read as {', '.join(chunk.columns)}")
             return layout
         doubt, insist = doubt or f", and is not read as {found}", _OR_INSIST.get(layout.kind, "")
 
     table = partial(table, expected=names_for(inputs, *ROLES))
-    sample = first_chunk(table)  # this time, its errors are the user's to see
+    sample = _first_chunk(table)  # this time, its errors are the user's to see
     if sample is None or sample.format != "csv" or file.columns or (inputs.user_column and sample.has_header):
         return Layout("log", table, inputs)  # whose reader names the missing column
     if sample.has_header:
@@ -122,23 +122,16 @@ def item_notation(file: InputFile, inputs: Inputs) -> Literal["map", "python"] |
     return "map" if columns.isdisjoint(map(column_key, re.findall(r'"([^"]{1,40})"\s*:', start))) else None
 
 
-def first_chunk(read: Reader, size: int = _SAMPLE_BYTES) -> Chunk | None:
+def _first_chunk(read: Reader, size: int = _SAMPLE_BYTES) -> Chunk | None:
     return next(read(bad_rows=BadRows(skip=True), block_bytes=size), None)
 
 
 def sample_of(read: Reader) -> Chunk | None:
     """The first chunk, or None if the file cannot be read in this way. If it is damaged, the next reader says so."""
     try:
-        return first_chunk(read)
+        return _first_chunk(read)
     except JaglineError:
         return None
-
-
-def with_names(read: Reader, names: Sequence[str], **options: Any) -> Iterator[Chunk]:
-    """The chunks of a table without a header, with these names for its first columns, and without the others."""
-    for chunk in read(**options):
-        marks = dict(zip(names, chunk.decimal_marks.values(), strict=False))
-        yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
 
 
 def _by_names(table: Reader, inputs: Inputs, *, scoring: bool, labelled: bool) -> Layout | None:
@@ -190,14 +183,21 @@ def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: In
         last = cells.text(f"column_{width}")
         is_timed = width > 2 and _may_be_times(last[:1]) and _may_be_times(last)
         if width in _LOG_COLUMNS and (given == "log" or (is_guess and is_timed)):
-            yield Layout("log", partial(with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
+            yield Layout("log", partial(_with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
         if width >= 4 and (given == "paddle" or (is_guess and _is_paddle(cells, semicolons=mostly(";")))):
-            yield Layout("rows", partial(with_names, table, _PADDLE_COLUMNS[:width]), unnamed, is_guess)
+            yield Layout("rows", partial(_with_names, table, _PADDLE_COLUMNS[:width]), unnamed, is_guess)
     if given == "paddle":
         raise JaglineError(f"{file.name}: Paddle's rows are history;categories;item;category;label")
     # Where a line has spaces too, several tabs lie between the cells of a table.
     if is_guess and mostly(r"^[^\s,;|]+(\s+[^\s,;|]+)+$") and not mostly(r"::|^(?=.* ).*\t.*\t"):
         yield Layout("sequences", partial(_read_sequences, file), unnamed, is_guess)
+
+
+def _with_names(read: Reader, names: Sequence[str], **options: Any) -> Iterator[Chunk]:
+    """The chunks of a table without a header, with these names for its first columns, and without the others."""
+    for chunk in read(**options):
+        marks = dict(zip(names, chunk.decimal_marks.values(), strict=False))
+        yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
 
 
 def _has_spaced_ids(cells: Chunk, lines: list[str], inputs: Inputs) -> bool:
@@ -217,7 +217,7 @@ def _is_paddle(cells: Chunk, *, semicolons: bool) -> bool:
 
 def _nonsense(layout: Layout, size: int, *, labelled: bool) -> str | None:
     """The check of a guessed layout on its first `size` bytes: why they cannot be users and their items, or None."""
-    if (chunk := first_chunk(layout.read, size)) is None:
+    if (chunk := _first_chunk(layout.read, size)) is None:
         return None
     users = (chunk.text("user") if layout.kind != "rows" else pa.array(chunk.lines)).to_pylist()
     rows = (chunk.lists("item") if layout.kind == "log" else chunk.lists("history", " ")).to_pylist()

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline.features._spelling import as_lists
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Lists:
         return jl.Ragged(torch.from_numpy(self.values), torch.from_numpy(np.append(self.starts, len(self.values))))
 
     def to_arrow(self) -> pa.Array:
-        return arrow_lists(pa.array(self.values), self.lengths)
+        return as_lists(pa.array(self.values), self.lengths)
 
 
 def positions_in(lengths: np.ndarray) -> np.ndarray:
@@ -81,10 +82,6 @@ def is_list(column: pa.Array) -> bool:
 
 def lengths_of(column: pa.Array) -> np.ndarray:
     return pc.list_value_length(column).to_numpy().astype(np.int64)
-
-
-def arrow_lists(values: pa.Array, lengths: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
 
 
 def is_first(*columns: np.ndarray) -> np.ndarray:

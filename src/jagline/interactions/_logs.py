@@ -10,19 +10,14 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.features._timestamps import TimeFormat
 from jagline.formats._keys import hash_integers, hash_text
-from jagline.formats._roles import (
-    CATEGORY,
-    HISTORY,
-    ITEM,
-    USER,
-)
+from jagline.formats._roles import CATEGORY, HISTORY, ITEM, USER
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._columns import Columns
 from jagline.interactions._histories import Histories, in_own_unit, in_parts
 from jagline.interactions._lists import Lists, is_first, is_list, lengths_of, positions_in
 from jagline.interactions._options import Inputs
-from jagline.interactions._reading import CellReader, Part
+from jagline.interactions._reading import CellReader
 
 # `follows` is true for each item of a row's history but the first.
 EVENT = np.dtype([("user", np.uint64), ("item", np.uint64), ("time", np.float64), ("wanted", bool), ("follows", bool)])
@@ -43,9 +38,9 @@ class EventReader:
         """Whether each event has a time of its own, and not just that of its row, or none."""
         return bool(self.timed) and not self._has_lists
 
-    def from_part(self, part: Part) -> np.ndarray:
+    def from_chunk(self, columns: Columns) -> np.ndarray:
         readers = {"log": self._from_log, "sequences": self._from_sequences, "rows": self._from_rows}
-        return readers[part.kind](part.columns)
+        return readers[columns.kind](columns)
 
     def from_store(self, histories: Histories) -> Iterator[np.ndarray]:
         keys, timed = self._collector.add_all(histories.catalog), "times" in histories.store.schema

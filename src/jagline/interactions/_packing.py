@@ -14,20 +14,16 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats import BadRows, Chunk, MemoryRows, input_files
 from jagline.formats._chunk import column_key
-from jagline.formats._roles import (
-    CATEGORY,
-    HISTORY,
-)
+from jagline.formats._roles import CATEGORY, HISTORY
 from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
-from jagline.interactions._columns import names_for
+from jagline.interactions._columns import Columns, Kind, names_for
 from jagline.interactions._examples import ExampleReader, write_histories
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows, RowsInMemory, rows_of_log
-from jagline.interactions._layouts import Kind
 from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._logs import EventReader, EventsByUser, HistoryMaker
 from jagline.interactions._options import Inputs
-from jagline.interactions._reading import CellReader, Part, PartReader, Reading
+from jagline.interactions._reading import CellReader, PartReader, Reading
 from jagline.loading._memory_store import MemoryStore
 from jagline.util._files import scratch_folder
 from jagline.util._messages import quietly, say
@@ -59,8 +55,9 @@ class _Packer:
     def __init__(self, reading: Reading, scratch: Path) -> None:
         self._reading, self._source, self._scratch = reading, reading.source, scratch
         self._stores = [Rows.of(store) for store in reading.source.stores]
-        if self._stores:
-            self._reading = replace(reading, spellings=self._stores[0].histories.catalog.spellings)
+        if self._stores:  # whose spelling and order are settled
+            spellings = self._stores[0].histories.catalog.spellings
+            self._reading = replace(reading, spellings=spellings, inputs=replace(reading.inputs, ties="file"))
         self._collector, self._reader = Collector(), PartReader(self._reading)
         self._cells = self._reader.cells
         self.metadata: dict[str, Any] = {}
@@ -89,15 +86,13 @@ class _Packer:
             )
         return bool(logs)
 
-    def _pack_log(self, parts: Iterator[Part], kind: Kind | None) -> Iterator[pa.RecordBatch]:
+    def _pack_log(self, parts: Iterator[Columns], kind: Kind | None) -> Iterator[pa.RecordBatch]:
         reader, name = EventReader(self._collector, self._cells), self._source.name
-        inputs = (
-            replace(self._reading.inputs, ties="file") if self._stores else self._reading.inputs
-        )  # a store's order is settled
+        inputs = self._reading.inputs
         stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             by_user = EventsByUser(file)
-            for events in chain(stored, map(reader.from_part, parts)):
+            for events in chain(stored, map(reader.from_chunk, parts)):
                 by_user.add(events)
             kept_as = None
             if self._reading.next_item and reader.times_each_event:
@@ -115,11 +110,11 @@ class _Packer:
         self.metadata["held"] = 0
         return rows_of_log(histories, held=0)
 
-    def _pack_examples(self, parts: Iterator[Part]) -> Iterator[pa.RecordBatch]:
+    def _pack_examples(self, parts: Iterator[Columns]) -> Iterator[pa.RecordBatch]:
         reader = ExampleReader(self._collector, self._cells, self._reading)
         batches = chain(
             (batch for rows in self._stores for batch in reader.from_store(rows)),
-            (batch for part in parts for batch in reader.from_chunk(part.columns)),
+            (batch for columns in parts for batch in reader.from_chunk(columns)),
         )
         rows = write_histories(self._scratch, batches, self._write_catalog)
         self.metadata["unknown_users"] = reader.unknown_users
@@ -130,7 +125,7 @@ class _Packer:
         if not len(collector) and like is None:
             raise jl.JaglineError(f"{name} holds no items")
         if like is not None and (self._source.labelled or not len(collector)):
-            collector.add_items(like.ids.filter(~like.is_free))
+            collector.add_items(like.known_ids)
         if self._reading.training_items is not None:
             collector.add_categories_from(self._reading.training_items)
         described = []
@@ -197,14 +192,14 @@ def listed_items(inputs: Inputs, spellings: Spellings) -> Catalog:
     return Catalog.of(collector.table(), Spellings())
 
 
-def _log(reading: Reading, cells: CellReader, parts: Iterator[Part], listed: Catalog | None) -> RowsInMemory:
+def _log(reading: Reading, cells: CellReader, parts: Iterator[Columns], listed: Catalog | None) -> RowsInMemory:
     collector = Collector()
     reader = EventReader(collector, cells)
-    events = np.concatenate(list(map(reader.from_part, parts)))
+    events = np.concatenate(list(map(reader.from_chunk, parts)))
     if not len(events):
         raise _no_rows(reading)
     if reading.like is not None:
-        collector.add_items(reading.like.ids.filter(~reading.like.is_free))
+        collector.add_items(reading.like.known_ids)
     catalog = _catalog(collector, [listed])
     maker = HistoryMaker(catalog, reading.inputs, timed=reader.times_each_event)
     histories = Histories(MemoryStore([maker.histories(events)]), catalog)
@@ -213,12 +208,16 @@ def _log(reading: Reading, cells: CellReader, parts: Iterator[Part], listed: Cat
 
 
 def _examples(
-    reading: Reading, cells: CellReader, parts: Iterator[Part], listed: Catalog | None, lacks_history: np.ndarray | None
+    reading: Reading,
+    cells: CellReader,
+    parts: Iterator[Columns],
+    listed: Catalog | None,
+    lacks_history: np.ndarray | None,
 ) -> RowsInMemory:
     collector = Collector()
     reader = ExampleReader(collector, cells, reading)
     batches: list[pa.RecordBatch] = []
-    for _, columns in parts:
+    for columns in parts:
         batches += reader.from_chunk(columns, None if lacks_history is None else lacks_history[columns.chunk.lines - 1])
     if not batches:
         raise _no_rows(reading)

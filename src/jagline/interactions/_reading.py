@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
-from jagline.features._spelling import Spelling, guess_padding, sampled_lists, separator_of
+from jagline.features._spelling import Spelling, guess_padding, separator_of
 from jagline.features._timestamps import TimeColumn, TimeFormat, UnclearDates, find_time_column
+from jagline.features.kinds._ids import Category, History
 from jagline.formats import Chunk, InputFile, read_table
 from jagline.formats._chunk import BadRows, column_key
 from jagline.formats._raw_input import Source
@@ -36,6 +37,7 @@ from jagline.interactions._columns import (
     NO_COLUMN,
     ROLES,
     Columns,
+    Kind,
     field_of,
     required_ids,
     roles_by_position,
@@ -44,7 +46,7 @@ from jagline.interactions._columns import (
     without_positions,
 )
 from jagline.interactions._histories import Histories
-from jagline.interactions._layouts import Kind, Reader, kind_by_names, recognise
+from jagline.interactions._layouts import Reader, kind_by_names, recognise
 from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 from jagline.util._messages import quietly, say
@@ -93,11 +95,6 @@ class Reading:
         return self.source.labelled and (kind != "rows" or self.next_item)
 
 
-class Part(NamedTuple):
-    kind: Kind
-    columns: Columns
-
-
 class PartReader:
     """Gives the rows of all data files, and sets the other files aside.
 
@@ -116,13 +113,13 @@ class PartReader:
         self.names_at_positions: dict[str, str | None] = {}
         self._unused: dict[str, None] = {}
 
-    def parts(self) -> tuple[Kind | None, Iterator[Part]]:
+    def parts(self) -> tuple[Kind | None, Iterator[Columns]]:
         """The kind of the first part, or None if there are no rows, and all the parts."""
         parts = self._checked(self._of_files() if self._source.rows is None else self._in_memory())
         first = list(islice(parts, 1))
         return first[0].kind if first else None, chain(first, parts)
 
-    def _of_files(self) -> Iterator[Part]:
+    def _of_files(self) -> Iterator[Columns]:
         source, inputs = self._source, self._reading.inputs
         if inputs.items is not None:  # a position counts the columns of one table, and categories are then that file's
             inputs = without_positions(inputs, [CATEGORY])
@@ -136,51 +133,50 @@ class PartReader:
                 self.counts = next(layout.read())
             elif layout.kind != "empty":
                 for chunk in layout.read(bad_rows=source.bad_rows):
-                    yield Part(layout.kind, Columns(chunk, layout.inputs))
+                    yield Columns(chunk, layout.inputs, layout.kind)
 
-    def _in_memory(self) -> Iterator[Part]:
+    def _in_memory(self) -> Iterator[Columns]:
         inputs = without_positions(self._reading.inputs)
         (file,) = self._source.files()
         for chunk in read_table(file, bad_rows=self._source.bad_rows):
             if not self._source.labelled:
-                yield Part("rows", Columns(chunk, inputs))
+                yield Columns(chunk, inputs, "rows")
                 continue
             for flat in with_a_row_for_each_event(Columns(chunk, inputs)):
-                kind = kind_by_names(columns := Columns(flat, inputs))
-                yield Part(kind if kind in ("rows", "sequences") else "log", columns)
+                kind = kind_by_names(Columns(flat, inputs))
+                yield Columns(flat, inputs, kind if kind in ("rows", "sequences") else "log")
 
-    def _checked(self, parts: Iterator[Part]) -> Iterator[Part]:
+    def _checked(self, parts: Iterator[Columns]) -> Iterator[Columns]:
         is_log = None
-        for part in parts:
-            was_log, is_log = is_log, self._reading.is_log(part.kind)
+        for columns in parts:
+            was_log, is_log = is_log, self._reading.is_log(columns.kind)
             if was_log not in (None, is_log):
-                raise JaglineError(f"{part.columns.chunk.file}: a log and labelled rows cannot be mixed; give one kind")
-            if part.kind == "rows" and is_log and self._reading.like is None:
+                raise JaglineError(f"{columns.chunk.file}: a log and labelled rows cannot be mixed; give one kind")
+            if columns.kind == "rows" and is_log and self._reading.like is None:
                 raise JaglineError(
-                    f"{part.columns.chunk.file} has a history and an item in each row, and one row could give away "
+                    f"{columns.chunk.file} has a history and an item in each row, and one row could give away "
                     "another's target. Train on a log, or on one whole sequence for each user"
                 )
-            if self._reading.purpose == "rank" and (item := part.columns.find(ITEM)):
-                problem = f"{item!r} of {part.columns.chunk.file} is not read: each row asks for the best of all items"
+            if self._reading.purpose == "rank" and (item := columns.find(ITEM)):
+                problem = f"{item!r} of {columns.chunk.file} is not read: each row asks for the best of all items"
                 self._source.warn(f"{problem}. To make it count, end the row's history with it", kind="candidate")
             if self._reading.like is None:
-                part.columns.require_chosen()
-            self.cells.look_at(part)
-            yield part
-            self._note_columns(part)  # afterwards, since a column that is missing matters more
+                columns.require_chosen()
+            self.cells.look_at(columns)
+            yield columns
+            self._note_columns(columns)  # afterwards, since a column that is missing matters more
         say_unused(self._source.name, self._unused)
 
-    def _note_columns(self, part: Part) -> None:
-        columns, chunk = part.columns, part.columns.chunk
-        times = self.cells.time_names
+    def _note_columns(self, columns: Columns) -> None:
+        chunk, times = columns.chunk, self.cells.time_names
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
             self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk), *times])
         if self._source.scoring:
             return
-        used = {*map(columns.find, _ROLES_READ[part.kind]), *times}
-        if part.kind != "sequences" and columns.inputs.min_rating is not None:
+        used = {*map(columns.find, _ROLES_READ[columns.kind]), *times}
+        if columns.kind != "sequences" and columns.inputs.min_rating is not None:
             used.add(columns.find(RATING))
         self._unused |= dict.fromkeys(name for name in chunk.columns if name not in used)
         if chunk.has_header:
@@ -195,14 +191,11 @@ class CellReader:
         self._reading, self._source = reading, reading.source
         self._is_settled = reading.spellings is not None
         self.spellings = reading.spellings or Spellings()
-        self._separators, self._used_separators = self.spellings.separators, ""
+        self.padding = reading.inputs.padding or self.spellings.padding
+        self._separators = self.spellings.separators
         self._time: TimeColumn | None = None
         self._first_time: TimeColumn | None = None
         self._looked_at: tuple[str, ...] = ()
-
-    @property
-    def padding(self) -> str | None:
-        return self._reading.inputs.padding or self.spellings.padding
 
     @property
     def time_names(self) -> list[str]:
@@ -217,24 +210,23 @@ class CellReader:
 
     def spellings_of(self, ids: pa.Array) -> Spellings:
         """What a catalog of these ids keeps, once all is read."""
-        separators = marks_outside(ids, most_spaced=0 if self._used_separators.strip(" ") else _MOST_SPACED)
-        return replace(self.spellings, separators=separators, time=self._first_time)
+        separators = marks_outside(ids, most_spaced=0 if self.spellings.separator.strip(" ") else _MOST_SPACED)
+        return replace(
+            self.spellings, separators=separators, padding=self.padding, time=self._first_time or self.spellings.time
+        )
 
-    def look_at(self, part: Part) -> None:
+    def look_at(self, columns: Columns) -> None:
         """Settle what the first rows of a file say. Call it for each part, before its cells are read."""
-        columns, chunk = part.columns, part.columns.chunk
+        chunk = columns.chunk
         if (key := (chunk.file, *chunk.columns)) == self._looked_at:
             return
         is_first_part, self._looked_at = not self._looked_at, key
-        history = columns.find(HISTORY)
-        if history and share(_head(chunk, history, _SAMPLED_HISTORIES).text(history), _OBJECTS):
-            raise JaglineError(f"{chunk.file}: {history} lists objects; give each history as a list of its items' ids")
         if self._reading.like is None:
             self._settle_ids(columns)
-        if history:
-            self._look_for_padding(chunk, history)
-        is_timed = part.kind == "log"
-        if part.kind == "sequences" and (user := columns.find(USER)):  # times order a user's rows, such as baskets
+        if history := columns.find(HISTORY):
+            self._check_histories(_head(chunk, history, _SAMPLED_HISTORIES), history)
+        is_timed = columns.kind == "log"
+        if columns.kind == "sequences" and (user := columns.find(USER)):  # times order a user's rows, such as baskets
             is_timed = len(chunk.text(user).unique()) < len(chunk) if is_first_part else self._first_time is not None
         self._time = self._time_column(columns, needed=not history) if is_timed and self._source.labelled else None
         self._first_time = self._first_time or self._time
@@ -279,42 +271,45 @@ class CellReader:
     def _settle_ids(self, columns: Columns) -> None:
         """Each training file has its own separator. The first one settles how ids are spelt."""
         chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
-        items = _head(chunk, item).text(item) if item else pa.array([], pa.string())
+        items, found = _sample(chunk, item) if item else ColumnSample(""), self.spellings
         if history:
             sample, marks = (
-                ColumnSample.of(_head(chunk, history, _SAMPLED_HISTORIES), history),
-                marks_outside(items, most_spaced=_MOST_SPACED),
+                _sample(chunk, history, _SAMPLED_HISTORIES),
+                marks_outside(items.cells, most_spaced=_MOST_SPACED),
             )
             separator = "" if sample.holds_lists else separator_of(sample, marks)
-            self._separators, self._used_separators = separator or marks, self._used_separators + separator
-        if not self._is_settled:
-            listed = chain.from_iterable(sampled_lists(sample, self._separators)) if history else ()
-            digits = Spelling.of(_head(chunk, user).text(user)).digits if user else 0
-            self.spellings = Spellings(
-                items=Spelling.of(pa.concat_arrays([items, pa.array(set(listed), pa.string())])),
-                users=replace(self.spellings.users, digits=digits),
-            )
+            self._separators = separator or marks
+            if not self._is_settled:
+                lists = History.split_at(sample, self._separators)
+                found = replace(
+                    found, items=lists.spelling, separator=separator, printing=lists.printing, suffix=lists.suffix
+                )
+        if item and not self._is_settled:
+            ids = Category.named(items)
+            found = replace(found, items=ids.spelling, suffix=ids.suffix or found.suffix)
+        if user and not self._is_settled:
+            found = replace(found, users=replace(found.users, digits=Spelling.of(_head(chunk, user).text(user)).digits))
+        self.spellings = found
 
-    def _look_for_padding(self, chunk: Chunk, name: str) -> None:
+    def _check_histories(self, head: Chunk, name: str) -> None:
         """Padding is left out if the first histories of training are all padded. Elsewhere it gets a warning."""
+        text = head.text(name)
+        if share(text, _OBJECTS):
+            raise JaglineError(f"{head.file}: {name} lists objects; give each history as a list of its items' ids")
         if self.padding is not None:
             return
-        head = _head(chunk, name, _SAMPLED_HISTORIES)
-        lists = list(filter(None, Spelling().items(head, name, self._separators).to_pylist()))
+        lists = list(filter(None, Spelling().lists(head, name, self._separators).to_pylist()))
         longest = max(map(len, lists), default=0)
         full = [items for items in lists if len(items) == longest]
-        padding = guess_padding(full)
         # A real item that is named 0 may come once, or twice in a few histories.
-        if padding is None or 20 * sum(items.count(padding) > 1 for items in full) < len(lists):
+        if (padding := guess_padding(full)) is None or 20 * sum(each.count(padding) > 1 for each in full) < len(lists):
             return
-        found = f"the histories of {chunk.file} seem to be padded with {padding}"
+        found = f"the histories of {head.file} seem to be padded with {padding}, which is"
         if self._is_settled or len(full) < len(lists):
-            self._source.warn(
-                f"{found}, which is read as an item. To leave it out, pass --padding={padding}", "padding"
-            )
+            self._source.warn(f"{found} read as an item. To leave it out, pass --padding={padding}", kind="padding")
         else:
-            say(f"{found}, which is left out. To read it as an item, pass --padding none")
-            self.spellings = replace(self.spellings, padding=padding)
+            say(f"{found} left out. To read it as an item, pass --padding none")
+            self.padding = padding
 
     def _time_column(self, columns: Columns, *, needed: bool) -> TimeColumn | None:
         chunk, inputs, trained = columns.chunk, columns.inputs, self.spellings.time
@@ -329,7 +324,7 @@ class CellReader:
         names = [
             name for name, cells in chunk.columns.items() if name not in others and not pa.types.is_nested(cells.type)
         ]
-        samples = {column_key(name): ColumnSample.of(_head(chunk, name), name) for name in names}
+        samples = {column_key(name): _sample(chunk, name) for name in names}
         for sample in samples.values():
             sample.whole_column = partial(self._whole_column, sample.name)
         try:
@@ -356,6 +351,9 @@ class CellReader:
 
 def _head(chunk: Chunk, name: str, rows: int = SAMPLE_ROWS) -> Chunk:
     """The first rows of one column. Their faults are left for the reading proper to report."""
-    return replace(
-        chunk, columns={name: chunk.columns[name][:rows]}, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True)
-    )
+    columns = {name: chunk.columns[name][:rows]}
+    return replace(chunk, columns=columns, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True))
+
+
+def _sample(chunk: Chunk, name: str, rows: int = SAMPLE_ROWS) -> ColumnSample:
+    return ColumnSample.of(_head(chunk, name, rows), name)

@@ -133,10 +133,10 @@ class Interactions(Preprocessor):
                 self._first_reading(source), spellings=spellings, like=None if source.training else self.vocabulary
             )
         inputs = self._training_inputs
+        if inputs.items and not options.items:  # a position of the categories was in that file
+            inputs = without_positions(inputs, [CATEGORY])
         inputs = replace(
-            without_positions(
-                inputs, [CATEGORY] if inputs.items and not options.items else []
-            ),  # a position in --items
+            inputs,
             items=options.items,
             format=options.format,
             skip_bad_rows=options.skip_bad_rows,
@@ -151,11 +151,6 @@ class Interactions(Preprocessor):
     def _leave_users_out(self, folder: Path) -> None:
         if self._users is not None:
             shutil.copytree(self._users.catalog.store.path, folder / _TRAINING_ITEMS, copy_function=shutil.copyfile)
-
-    @property
-    def histories_left_out(self) -> bool:
-        """Whether this is from an export that lacks the histories of its run."""
-        return self._users is None and self._training_items is not None
 
     @cached_property
     def _training_inputs(self) -> Inputs:

@@ -163,7 +163,7 @@ class IdList(IdField):
     @classmethod
     def guess(cls, sample: ColumnSample) -> list[Field]:
         separator = guess_list_separator(sample)
-        return [cls._split_at(sample, separator)] if separator else []
+        return [cls.split_at(sample, separator)] if separator else []
 
     @classmethod
     def named(cls, sample: ColumnSample) -> Self:
@@ -171,10 +171,10 @@ class IdList(IdField):
             say(
                 f"warning: no cell of {sample.name} in the first rows lists several ids, so later ones are split at '|'"
             )
-        return cls._split_at(sample, separator or "|")
+        return cls.split_at(sample, separator or "|")
 
     @classmethod
-    def _split_at(cls, sample: ColumnSample, separator: str) -> Self:
+    def split_at(cls, sample: ColumnSample, separator: str) -> Self:
         lists = sampled_lists(sample, separator)
         items = pa.array(list(chain.from_iterable(lists)), pa.string())
         has_empty = [""] * (len(sample.cells) < len(sample.rows) or not all(lists))
@@ -227,10 +227,11 @@ class IdList(IdField):
         padding = f", without the padding {self.padding}" if self.padding else ""
         return f"{self.name} ({item}split at {self.separator!r}{padding})"
 
-    def _lists_to_onnx(self, graph: Any, slot: Slot, what: str) -> str:
-        """[rows, items] table rows, whose last column is all padding."""
+    def _lists_to_onnx(self, graph: Any, slot: Slot, what: str, *, or_spaces: bool = False) -> str:
+        """[rows, items] table rows, whose last column is all padding. With `or_spaces`, spaces separate items too."""
         op, example = graph.op, " Or a list as training printed it." if self.printing else ""
-        meaning = f"{what}, with {self.separator!r} between them.{example} An empty string has none."
+        marks = repr(self.separator) + " or spaces" * or_spaces
+        meaning = f"{what}, with {marks} between them.{example} An empty string has none."
         text = graph.input(self.name, "string", ("rows",), meaning)
         rows = self._rows_by_spelling(slot, -1)
         rows |= dict.fromkeys([self.padding, self.padding + self.suffix], -1) if self.padding else {}
@@ -243,6 +244,9 @@ class IdList(IdField):
             rows |= {printed: row for text, row in rows.items() for printed in self._printed_items(text)}
             text = _between(graph, text, self.printing[0], self.printing[-1])
         items = op("StringSplit", text, outputs=2, delimiter="" if self.separator == " " else self.separator)
+        if or_spaces:
+            words = graph.lookup(op("StringSplit", items, outputs=2, delimiter=""), rows, slot.unknown)
+            return op("Flatten", op("Pad", words, [0, 0, 0, 0, 1, 1], -1))
         # Splitting at white space no times trims an item, and gives it an axis that is one long, or empty.
         trimmed = graph.lookup(op("StringSplit", items, outputs=2, delimiter="", maxsplit=0), rows, slot.unknown)
         return op("ReduceMax", op("Pad", trimmed, [0, 0, 0, 0, 1, 1], -1), [2], keepdims=0)
@@ -272,8 +276,8 @@ class History(IdList):
     def id_column(self) -> str:
         return self.item
 
-    def to_onnx(self, graph: Any, slot: Slot) -> str:
-        return self._lists_to_onnx(graph, slot, "Ids, oldest first")
+    def to_onnx(self, graph: Any, slot: Slot, *, or_spaces: bool = False) -> str:
+        return self._lists_to_onnx(graph, slot, "Ids, oldest first", or_spaces=or_spaces)
 
 
 def guess_list_separator(sample: ColumnSample) -> str:

@@ -4,13 +4,15 @@ Scoring an export imports no torch, so tracing imports it itself.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
+from jagline.features.kinds._field import Slot
+from jagline.features.kinds._ids import Category, History
+from jagline.interactions._catalog import UNKNOWN, Catalog, marks_outside
 from jagline.interactions._histories import HISTORIES
 from jagline.interactions._lists import Lists
 from jagline.recipes import OnnxForm, Port
@@ -122,28 +124,33 @@ class _RawItems:
     """For `export --raw`: the nodes of a `RawGraph` that turn items' ids into their table rows."""
 
     def __init__(self, graph: Any, vocabulary: Catalog, options: Any) -> None:
-        self._graph, self._options, self._table_rows = graph, options, TableRows.of(vocabulary, vocabulary)
+        self._graph, self._categories, spelt = graph, vocabulary.category_rows, vocabulary.spellings
         ids, numbers = vocabulary.spelt_ids
-        self._rows = dict(zip(ids.to_pylist(), (numbers + 1).tolist(), strict=True))
-        has_spaces = pc.any(pc.match_substring_regex(ids, r"\s")).as_py()
-        self._separator = vocabulary.history_marks[:1] if has_spaces else " "
-        if not self._separator:
+        rows = dict(zip(ids.to_pylist(), (numbers + 1).tolist(), strict=True))
+        self._slot = Slot(missing=UNKNOWN - 1, first=0, look_up=np.take, ids=lambda: rows)
+        marks = [mark for mark in spelt.separator + marks_outside(ids, " ,|;") if mark in spelt.separators]
+        if not marks:
             raise jl.JaglineError("the items' ids hold every mark that could separate a history's; leave out --raw")
-        self.history_name, self.item_name = options.history_column or "history", options.item_column or "item"
+        self._or_spaces = marks[0] != " " and " " in spelt.separators
+        self._item = Category(name=options.item_column or "item", spelling=spelt.items, suffix=spelt.suffix)
+        self._history = History(
+            name=options.history_column or "history",
+            spelling=spelt.items,
+            suffix=spelt.suffix,
+            separator=marks[0],
+            padding=options.padding,
+            printing=spelt.printing,
+        )
 
     def item(self) -> str:
-        """[rows]"""
-        port = Port(self.item_name, "string", ("rows",), "The candidate's id.")
-        return self._graph.lookup(self._graph.input(port), self._rows, UNKNOWN)
+        """[rows]. A missing item is unknown."""
+        op = self._graph.op
+        return op("Max", op("Squeeze", self._item.to_onnx(self._graph, self._slot), [1]), UNKNOWN)
 
     def history(self, latest: int) -> tuple[str, str]:
         """[rows, length] with 0 as padding on the right, and the lengths. A `latest` above 0 limits them."""
-        graph, op, padding = self._graph, self._graph.op, self._options.padding
-        meaning = (
-            f"Ids, oldest first, with {self._separator!r} and nothing else between them. An empty string has none."
-        )
-        text = graph.input(Port(self.history_name, "string", ("rows",), meaning))
-        rows = graph.lists(text, self._separator, self._rows | ({} if padding is None else {padding: -1}), UNKNOWN)
+        graph, op = self._graph, self._graph.op
+        rows = self._history.to_onnx(graph, self._slot, or_spaces=self._or_spaces)
         kept = graph.cast(op("GreaterOrEqual", rows, 0), np.int64)
         if latest:
             kept = op("Mul", kept, graph.cast(op("LessOrEqual", op("CumSum", kept, 1, reverse=1), latest), np.int64))
@@ -153,13 +160,12 @@ class _RawItems:
 
     def categories(self, *items: str) -> list[str]:
         """For each value of items' table rows, their categories' rows on a further axis, with -1 as padding."""
-        lists = self._table_rows.categories
+        lists = self._categories
         table = np.pad(lists.padded(-1), ((1, 0), (0, 0)), constant_values=-1).astype(np.int32)  # row 0 is unknown
         constant = self._graph.op("Identity", table)
         return [self._graph.cast(self._graph.op("Gather", constant, each), np.int64) for each in items]
 
     def sample(self, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
         """Made-up values for both inputs, with unknown items and empty histories."""
-        ids = np.array([*[text for text in list(self._rows)[:50] if " " not in text], "unknown-item"], object)
-        histories = [self._separator.join(rng.choice(ids, rng.integers(9))) for _ in range(count)]
-        return {self.history_name: np.array(histories, object), self.item_name: rng.choice(ids, count)}
+        items = rng.choice(np.array([*islice(self._slot.ids(), 50), "unknown-item"], object), count)
+        return {self._history.name: self._history.raw_sample(rng, count, self._slot), self._item.name: items}

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import jagline as jl
+from jagline.features._spelling import as_lists
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import prefixes
-from jagline.interactions._lists import Lists, arrow_lists, positions_in
+from jagline.interactions._lists import Lists, positions_in
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import probabilities
 from jagline.recipes.din._batches import Batch
@@ -37,7 +38,7 @@ def best_items(scorer: Scorer, ranker: "Ranker", encoded: Any, vocabulary: Catal
             "rank": positions_in(best.lengths) + 1,
             "item": vocabulary.ids.take(best.values),
             "score": probabilities(found["logit"].values),
-            "because": arrow_lists(histories.catalog.ids.take(because.values), because.lengths),
+            "because": as_lists(histories.catalog.ids.take(because.values), because.lengths),
             "weights": Lists(found["weights"].values.values.double().numpy().round(6), because.lengths).to_arrow(),
         }
         start += len(rows)
