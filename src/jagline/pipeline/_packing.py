@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 import jagline as jl
 from jagline.formats._cache import cached
 from jagline.formats._input_file import read_options
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
 from jagline.loading._derived import cached_for, derived
-from jagline.pipeline._hold_out import Splits
-from jagline.pipeline._preprocessor import Preprocessor
+from jagline.pipeline._preprocessor import Preprocessor, Splits
 from jagline.pipeline._recipe import Data, Recipe, Setup
 from jagline.pipeline._run_records import COLUMNS, EXAMPLE, HELD_OUT
 from jagline.remote._copies import with_local_paths
@@ -47,13 +48,14 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     """Pack and split the user's data, and have the recipe's task set up the training."""
     packer, rule, options = Packer(recipe), recipe.hold_out(), with_local_paths(options)
     paths = {"train": data.train, "valid": data.valid, "test": data.test}
-    given = {role: packer.source(some, options) for role, some in paths.items() if some}
+    given = {role: packer.source(some, options, purpose="validate") for role, some in paths.items() if some}
     sources = rule.sources(given, data)
-    sources["train"] = replace(sources["train"], training=True)
+    sources["train"] = replace(sources["train"], purpose="train")
     preprocessor, train = _training_rows(recipe, data, sources["train"])
     say(preprocessor.describe(train))
     valid, test = (packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test"))
     splits = rule.splits(Splits(train, valid, test), data, preprocessor)
+    pa.default_memory_pool().release_unused()  # Arrow would hold on to packing's memory through the whole training
     task = recipe.task(preprocessor, options)
     setup = task.setup(splits, data)
     columns = _training_columns([train, *sources["train"].stores])
@@ -70,7 +72,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
 def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:
     """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
     packer, options = Packer(recipe), with_local_paths(options)
-    source = packer.source(paths, options, packing=True)
+    source = packer.source(paths, options, purpose="pack")
     inherited = None if like is None else recipe.preprocessor.inherit(source, _store_or_run(recipe, like), None)
     preprocessor, store = packer.pack(source, out, inherited)
     say(preprocessor.describe(store))
@@ -191,7 +193,7 @@ class Packer:
             "settings": dependencies.settings,
             "growth": growth,
             "further files": len(dependencies.files),
-            "use": [source.labelled, source.training, source.scoring, source.part],
+            "use": [source.purpose, source.part],
             "share": (share := source._share) and [share.share, share.held_out, share.whole_files],
             "checks": [source.bad_rows.skip, *(getattr(source.options, name, False) for name in _CHECKS)],
             "known columns": source.scoring and [known.names, known.optional],

@@ -21,7 +21,7 @@ from jagline.pipeline._recipe import Data, Setup
 if TYPE_CHECKING:
     from torch import nn
 
-    from jagline.pipeline._hold_out import Splits
+    from jagline.pipeline._preprocessor import Splits
     from jagline.pipeline._scorer import Scorer
 
 OptionsT = TypeVar("OptionsT")
@@ -92,8 +92,8 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         """What `predict` writes, as Arrow tables or dicts of columns: the `copied` columns and the decoded outputs."""
-        copied = encoded.store.schema.keys() & {"id"} if encoded.copied is None else encoded.copied
         for rows, outputs in scorer.stream(encoded):
+            copied = {"id"}.intersection(rows.schema.names) if encoded.copied is None else encoded.copied
             table = pa.table({name: rows[name] for name in copied} | dict(self.decode(outputs)))
             if encoded.transform is not None and len(table) < len(rows):
                 raise jl.JaglineError(
@@ -104,9 +104,14 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
 
 
 def list_entries(rows: pa.RecordBatch) -> np.ndarray:
-    """Each row's entries, over all its lists."""
-    lengths = (np.diff(column.offsets.to_numpy()) for column in rows.columns if is_list(column))
-    return sum(lengths, np.zeros(len(rows), np.int64))
+    """Each row's entries, over all its lists. A list of lists counts its innermost entries."""
+    entries = np.zeros(len(rows), np.int64)
+    for column in filter(is_list, rows.columns):
+        offsets = column.offsets.to_numpy()
+        while is_list(column := column.values):
+            offsets = column.offsets.to_numpy()[offsets]
+        entries += np.diff(offsets)
+    return entries
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 # The names load on first use. lazy_loader cannot do that here, since their modules lie outside this package.
 _MODULES = {
     "Data": "jagline.pipeline._recipe",
-    "FeatureHoldOut": "jagline.pipeline._features",
-    "FeaturePreprocessor": "jagline.pipeline._features",
-    "HoldOut": "jagline.pipeline._hold_out",
+    "FeatureHoldOut": "jagline.recipes._features",
+    "FeaturePreprocessor": "jagline.recipes._features",
+    "HoldOut": "jagline.pipeline._preprocessor",
     "OnnxForm": "jagline.exporting._form",
     "Port": "jagline.exporting._form",
     "Preprocessor": "jagline.pipeline._preprocessor",
@@ -19,7 +19,7 @@ _MODULES = {
     "Scoring": "jagline.pipeline._options",
     "Setup": "jagline.pipeline._recipe",
     "Source": "jagline.formats._raw_input",
-    "Splits": "jagline.pipeline._hold_out",
+    "Splits": "jagline.pipeline._preprocessor",
     "Task": "jagline.pipeline._task",
     "Training": "jagline.pipeline._options",
 }

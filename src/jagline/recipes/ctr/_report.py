@@ -20,6 +20,7 @@ _ROC_POINTS = 200
 _BINS = 10
 _MOST_FIELDS = 100
 _SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows to score for the importance, over all columns and repeats
+_SHUFFLED_ENTRIES = 1 << 23
 _MOST_VALUES = 20
 _ALIKE = 1e-4  # logits within this range count as all the same
 
@@ -36,7 +37,8 @@ def panels(sample: Sample) -> Iterator[Panel]:
         _warn_if_alike(logits.view(len(rows), -1))
         yield from _curves(features.labels, logits, batch, source)
         if len(columns := set(features.field_columns)) <= _MOST_FIELDS:
-            few = jl.take(sample.store, sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns)))))
+            picked = sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns))))
+            few = _inspection.take_at_most(sample.store, picked, _SHUFFLED_ENTRIES)
             found = _inspection.importance(features, score, few, _REPEATS)
             if len(columns) > 1 and np.isfinite([each["auc_drop"] for each in found.values()]).all():
                 yield _importance(found, len(few["label"]))
@@ -112,9 +114,9 @@ def _by_value(
 ) -> Iterator[Table]:
     """A table of scores by value, for the first of the columns that has few values."""
     for column in columns:
-        if 1 < preprocessor.value_count(batch, column) <= _MOST_VALUES:
+        if 1 < preprocessor._value_count(batch, column) <= _MOST_VALUES:
             scores = _inspection.scores_by(
-                preprocessor.features, logits, batch, preprocessor.column_values(batch, column)
+                preprocessor.features, logits, batch, preprocessor._column_values(batch, column)
             )
             names = ["rows", "auc", "logloss", "calibration_error"]
             yield Table(

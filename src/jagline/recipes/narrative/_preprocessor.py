@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.loading._derived import AnyStore, derived
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._hold_out import announce_held_out, held_out
-from jagline.pipeline._preprocessor import Dependencies
+from jagline.pipeline._preprocessor import Dependencies, announce_held_out, held_out
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
 from jagline.recipes._text import PretrainedEncoder, count_entries, has_own_columns, rows_where, saved_settings
 from jagline.recipes.narrative._design import (
@@ -78,7 +77,7 @@ class StoryPreprocessor(Preprocessor):
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self:
         options, run = source.options, like if isinstance(like, jl.Run) else None
         store = like if isinstance(like, jl.Store) else next(iter(source.stores), None)
-        if source.packing and run is not None and options.task is None and options.labels is None:
+        if source.purpose == "pack" and run is not None and options.task is None and options.labels is None:
             options = replace(options, task=Design.of_run(run).reading.task)  # unlike --init, even a pre-training task
         return cls(*settle(options, store, run), options.find_characters)
 
