@@ -20,8 +20,16 @@ from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
 from jagline.formats._chunk import column_key
 from jagline.formats._json import parse_json
 from jagline.formats._roles import CATEGORY, HISTORY, ITEM, TAGS, USER
-from jagline.interactions._columns import ROLES, Columns, names_for, required_ids, say_unused, without_positions
-from jagline.interactions._layouts import item_notation, sample_of
+from jagline.interactions._layouts import (
+    ROLES,
+    Columns,
+    item_notation,
+    names_for,
+    required_ids,
+    sample_of,
+    say_unused,
+    without_positions,
+)
 from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 

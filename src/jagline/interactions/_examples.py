@@ -14,8 +14,8 @@ from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, ROW_ID, USER
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._columns import Columns
 from jagline.interactions._histories import HISTORIES, Rows, in_parts, prefixes
+from jagline.interactions._layouts import Columns
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.interactions._reading import CellReader, Reading
 

@@ -13,8 +13,8 @@ from jagline.formats._keys import hash_integers, hash_text
 from jagline.formats._roles import CATEGORY, HISTORY, ITEM, USER
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._columns import Columns
 from jagline.interactions._histories import Histories, in_own_unit, in_parts
+from jagline.interactions._layouts import Columns
 from jagline.interactions._lists import Lists, is_first, is_list, lengths_of, positions_in
 from jagline.interactions._options import Inputs
 from jagline.interactions._reading import CellReader

@@ -17,9 +17,9 @@ from jagline.formats._chunk import column_key
 from jagline.formats._roles import CATEGORY, HISTORY
 from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
-from jagline.interactions._columns import Columns, Kind, names_for
 from jagline.interactions._examples import ExampleReader, write_histories
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows, RowsInMemory, rows_of_log
+from jagline.interactions._layouts import Columns, Kind, names_for
 from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._logs import EventReader, EventsByUser, HistoryMaker
 from jagline.interactions._options import Inputs

@@ -33,21 +33,23 @@ from jagline.formats._roles import (
     is_position,
 )
 from jagline.interactions._catalog import Catalog, Spellings, marks_outside
-from jagline.interactions._columns import (
+from jagline.interactions._histories import Histories
+from jagline.interactions._layouts import (
     NO_COLUMN,
     ROLES,
     Columns,
     Kind,
+    Reader,
     chosen_name,
     field_of,
+    kind_by_names,
+    recognise,
     required_ids,
     roles_by_position,
     say_unused,
     with_a_row_for_each_event,
     without_positions,
 )
-from jagline.interactions._histories import Histories
-from jagline.interactions._layouts import Reader, kind_by_names, recognise
 from jagline.interactions._lists import lengths_of
 from jagline.interactions._options import Inputs
 from jagline.util._messages import quietly, say

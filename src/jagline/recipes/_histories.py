@@ -14,8 +14,8 @@ import jagline as jl
 from jagline.formats import input_files
 from jagline.formats._roles import CATEGORY, is_position
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
-from jagline.interactions._columns import without_positions
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows
+from jagline.interactions._layouts import without_positions
 from jagline.interactions._options import Inputs
 from jagline.interactions._packing import APPLIED_IN_PACKING, listed_items, rows_in_memory, write_rows
 from jagline.interactions._reading import Reading

@@ -12,7 +12,7 @@ recipe = Recipe.from_parts(
     hold_out=f"{__name__}._hold_out:LastItems",
     task=f"{__name__}._task:InterestTask",
     generate="jagline.recipes._histories:generate_sequences",
-    report=f"{__name__}._report:panels",
+    report=f"{__name__}._ranking:panels",
     export=f"{__name__}._export:InterestForm",
     continues=True,
 )

@@ -12,7 +12,7 @@ recipe = Recipe.from_parts(
     hold_out=f"{__name__}._hold_out:LatestItems",
     task=f"{__name__}._task:NextItemTask",
     generate="jagline.recipes._histories:generate_sequences",
-    report=f"{__name__}._report:panels",
+    report=f"{__name__}._baselines:panels",
     export=f"{__name__}._export:NextItemForm",
     continues=True,
 )

@@ -12,8 +12,13 @@ from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import Rows, fetch, in_parts
 from jagline.interactions._lists import Lists
 from jagline.loading._derived import derived
+from jagline.recipes._histories import VOCABULARY
+from jagline.recipes.panels import Curves, Panel, Sample
+from jagline.recipes.sasrec._batches import Queries
 
 COUNTS = "counts"  # the folder in a run
+_ROWS = 1024
+_TOPS = (1, 2, 5, 10, 20, 50, 100)
 
 
 def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
@@ -90,3 +95,17 @@ class Baselines:
         ahead_by_bonus = np.bincount(following.row_ids, (counts < needed) & (counts + bonus >= needed), len(rows))
         ahead_but_seen = np.bincount(seen_rows, score(seen_rows, seen_items) >= own[seen_rows], len(rows))
         return np.where(targets >= 0, ahead_by_count + ahead_by_bonus - ahead_but_seen, 0)
+
+
+def panels(sample: Sample) -> Iterator[Panel]:
+    vocabulary, rows = Catalog.open(sample.run.path / VOCABULARY), sample.pick(_ROWS)
+    queries = Queries(Rows.of(sample.store), vocabulary, vocabulary, sample.model.options)
+    ranks = {"model": sample.predict(rows, transform=queries)["rank"].numpy()}
+    ranks |= Baselines(jl.Store(sample.run.path / COUNTS), len(vocabulary)).ranks(queries(jl.take(sample.store, rows)))
+    yield Curves(
+        title="Hit rate by the length of the list",
+        note=f"How often the next item is among the best K, for {len(rows):,} rows.",
+        x="K",
+        y="hit rate",
+        lines={name: [(top, metrics(found, top)[f"hr@{top}"]) for top in _TOPS] for name, found in ranks.items()},
+    )
