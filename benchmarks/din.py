@@ -31,7 +31,7 @@ from sklearn.metrics import roc_auc_score
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
-from jagline.interactions._histories import Rows, fetch, prefixes
+from jagline.interactions._histories import HistoryRows, fetch, prefixes
 from jagline.interactions._lists import Lists, positions_in
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Setup
@@ -43,7 +43,7 @@ EXAMPLES_PER_STEP, LONGEST, DIM, HIDDEN = 1024, 50, 32, (80, 40)
 
 def draw_examples(setup: Setup, count: int) -> dict[str, Any]:
     """Training rows at random, half of them with a negative in place of their target."""
-    rng, histories = np.random.default_rng(0), Rows.of(setup.test).histories
+    rng, histories = np.random.default_rng(0), HistoryRows.of(setup.test).histories
     rows = jl.take(setup.train, rng.integers(0, len(setup.train), count))
     users, positions = rows["history"].numpy(), rows["position"].numpy().astype(np.int64)
     whole = prefixes(histories.store, users)
@@ -143,7 +143,7 @@ def compare(log: Path, items: Path, activation: str, steps: int, rounds: int) ->
 
 def score_popularity(log: Path) -> None:
     setup = prepare(recipe, Data(train=[str(log)]), recipe.Options())
-    histories = Rows.of(setup.test).histories
+    histories = HistoryRows.of(setup.test).histories
     train, test = (jl.take(store, np.arange(len(store))) for store in (setup.train, setup.test))
     stored = fetch(histories.store, np.arange(len(histories.store)), "items")
     targets = stored.values[stored.starts[train["history"].numpy()] + train["position"].numpy()]

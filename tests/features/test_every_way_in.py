@@ -15,7 +15,7 @@ import pytest
 
 import jagline as jl
 from jagline.features import Features
-from jagline.interactions._histories import Rows
+from jagline.interactions._histories import HistoryRows
 
 WORDS = ["a", "São Paulo", "x,y", 'say "hi"', "007", "7", "日本", "true"]
 TAGS = ["p", "q", "oat milk", "é", "it's"]
@@ -174,7 +174,7 @@ def test_ctr_and_din_find_the_same_ids_lists_and_order_of_time(tmp_path, command
 
     def read_by_din(name):
         command("pack", "din", tmp_path / f"{name}.csv", "--out", tmp_path / name)
-        rows = Rows.of(jl.Store(tmp_path / name))
+        rows = HistoryRows.of(jl.Store(tmp_path / name))
         ids = np.array(rows.histories.catalog.ids.to_pylist(), int)
         return rows.store, [ids[each["items"]].tolist() for each in rows.histories.store]
 

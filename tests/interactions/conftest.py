@@ -4,7 +4,7 @@ import pytest
 from interaction_logs import histories_of
 
 import jagline as jl
-from jagline.interactions._histories import Rows
+from jagline.interactions._histories import HistoryRows
 
 
 @pytest.fixture
@@ -22,6 +22,6 @@ def pack(command, tmp_path):
 
     def packed(*arguments, recipe="din", status=0):
         said = command("pack", recipe, *arguments, "--out", tmp_path / "store", "--overwrite", status=status).err
-        return said, None if status else sorted(histories_of(Rows.of(jl.Store(tmp_path / "store"))))
+        return said, None if status else sorted(histories_of(HistoryRows.of(jl.Store(tmp_path / "store"))))
 
     return packed

@@ -6,7 +6,7 @@ import pytest
 from interaction_logs import categories_of, read, sequences, write
 
 import jagline as jl
-from jagline.interactions._histories import Rows
+from jagline.interactions._histories import HistoryRows
 
 ITEM_FILES = {
     "map": '{"i1": ["a", "b"], "i2": "c", "i3": [], "other": ["z"]}',
@@ -54,7 +54,7 @@ def test_a_table_of_items_needs_no_header(file, pack, tmp_path, pattern):
     assert "--category-column column_" in pack(*log, status=2)[0]
     said, _ = pack(*log, "--category-column", "column_3")
     assert "not used: 'column_2'" in said
-    assert categories_of(Rows.of(jl.Store(tmp_path / "store"))) == {"i0": ["a", "b"], "i1": ["c"], "i2": ["a"]}
+    assert categories_of(HistoryRows.of(jl.Store(tmp_path / "store"))) == {"i0": ["a", "b"], "i1": ["c"], "i2": ["a"]}
 
 
 @pytest.mark.parametrize("text", ["item,price,genres\ni1,3,a", "{'asin': 'i1', 'price': 3, 'categories': ['a']}"])
@@ -66,4 +66,4 @@ def test_what_a_file_of_items_leaves_out_is_said(file, pack, text):
 @pytest.mark.parametrize("text", ["item,genres\n7,a\n42,b\n310,a", '{"7": "a", "42": "b", "310.0": "a"}'])
 def test_items_that_lost_their_zeros_are_found(file, pack, tmp_path, text):
     assert "3 of 3 items have" in pack(file(["ann 007 042", "bob 310 007 042"], "log.txt"), "--items", file([text]))[0]
-    assert categories_of(Rows.of(jl.Store(tmp_path / "store"))) == {"007": ["a"], "042": ["b"], "310": ["a"]}
+    assert categories_of(HistoryRows.of(jl.Store(tmp_path / "store"))) == {"007": ["a"], "042": ["b"], "310": ["a"]}

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jagline as jl
-from jagline.interactions._histories import Rows, moment_in
+from jagline.interactions._histories import HistoryRows, moment_in
 
 NUMBERS = [[11, 12, 13], [12], [14, 11]]
 NAMES = [["red wine", "figs", "salt, coarse"], ["red wine"], ["figs", "dark rye"]]
@@ -170,7 +170,7 @@ def test_a_far_date_in_old_parquet_comes_last(pack, tmp_path):
 )
 def test_a_store_keeps_the_logs_own_numbers_and_is_cut_by_date(log, pack, tmp_path, times):
     pack(log(date=times), recipe="sasrec")
-    histories = Rows.of(jl.Store(tmp_path / "store")).histories
+    histories = HistoryRows.of(jl.Store(tmp_path / "store")).histories
     assert histories.store[0]["times"] == list(map(float, times))
     for text in ("2023-05-12", "20230512", str(times[2])):
         assert moment_in(histories, "--test-from", text, None) == float(times[2])

@@ -24,7 +24,7 @@ from interaction_logs import (
 
 import jagline as jl
 from jagline.formats._keys import hash_integers
-from jagline.interactions._histories import Rows
+from jagline.interactions._histories import HistoryRows
 from jagline.interactions._logs import EVENT, EventsByUser
 from jagline.pipeline._packing import pack, prepare
 from jagline.recipes import Data
@@ -168,7 +168,7 @@ def test_a_store_grows_with_the_log_and_not_with_its_square(tmp_path):
     def size(length):
         content = {f"u{user}": [str(place % 50) for place in range(length)] for user in range(4)}
         store = pack(recipe, [write(tmp_path, sequences(content))], tmp_path / f"store-{length}", Options(), None)
-        assert len(Rows.of(store).store) == 4 * length
+        assert len(HistoryRows.of(store).store) == 4 * length
         return sum(file.stat().st_size for file in store.path.rglob("*") if file.is_file())
 
     assert size(10_000) - size(1000) < 13 * 4 * 9000

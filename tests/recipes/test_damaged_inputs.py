@@ -24,8 +24,8 @@ from jagline.interactions._catalog import Collector
 from jagline.interactions._categories import read_categories
 from jagline.interactions._examples import ExampleReader
 from jagline.interactions._logs import EventReader
-from jagline.interactions._options import Inputs
-from jagline.interactions._reading import PartReader, Reading
+from jagline.interactions._options import LogOptions
+from jagline.interactions._reading import ChunkReader, Reading
 from jagline.recipes import Source
 from jagline.recipes.bertsum._documents import read_documents, story_names
 from jagline.recipes.bertsum._options import DocumentInputs
@@ -57,16 +57,16 @@ def sparse(path, skip):
 
 
 def interactions(path, skip):
-    source = Source(paths=[str(path)], options=Inputs(skip_bad_rows=skip))
+    source = Source(paths=[str(path)], options=LogOptions(skip_bad_rows=skip))
     reading = Reading(source=source, inputs=source.options)
-    reader = PartReader(reading)
+    reader = ChunkReader(reading)
     events, examples = EventReader(Collector(), reader.cells), ExampleReader(Collector(), reader.cells, reading)
     _, parts = reader.parts()
     return [list(examples.from_chunk(part) if part.kind == "rows" else events.from_chunk(part)) for part in parts]
 
 
 def categories(path, skip):
-    return list(read_categories(file_at(path), Inputs(), Spelling(), BadRows(skip=skip)))
+    return list(read_categories(file_at(path), LogOptions(), Spelling(), BadRows(skip=skip)))
 
 
 def documents(path, skip):

@@ -8,7 +8,7 @@ from interaction_logs import EVENTS, SEQUENCES, histories_of, lines, paddle_line
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog
-from jagline.interactions._histories import Rows
+from jagline.interactions._histories import HistoryRows
 from jagline.interactions._lists import Lists
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data
@@ -101,7 +101,7 @@ def test_negatives_are_uniform_over_the_untouched_items():
 def test_occurrences_equal_a_count_over_all_rows(tmp_path, text, max_history):
     data, options = Data(train=[write(tmp_path, text)]), Options(max_history=max_history, negatives=1)
     setup = prepare(recipe, data, options)
-    train = Rows.of(setup.train)
+    train = HistoryRows.of(setup.train)
     histories, candidates = transformed(setup, setup.train, training=True)
     counts = Counter(item for row in histories for item in row) + Counter(row[0] for row in candidates)
     ids = train.histories.catalog.ids.to_pylist()

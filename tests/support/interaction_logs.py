@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jagline.interactions._histories import Rows
+from jagline.interactions._histories import HistoryRows
 from jagline.pipeline._packing import pack
 from jagline.recipes.din import recipe
 from jagline.recipes.din._options import Options
@@ -45,7 +45,7 @@ def sequences(content=SEQUENCES):
 def read(*paths, **options):
     """The rows as `pack` writes them, in a hidden folder, which is not read as data."""
     out = Path(tempfile.mkdtemp(prefix=".", dir=Path(paths[0]).parent)) / "store"
-    return Rows.of(pack(recipe, [str(path) for path in paths], out, Options(**options), None))
+    return HistoryRows.of(pack(recipe, [str(path) for path in paths], out, Options(**options), None))
 
 
 def histories_of(rows, column="items"):

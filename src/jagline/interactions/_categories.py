@@ -22,7 +22,7 @@ from jagline.formats._json import parse_json
 from jagline.formats._roles import CATEGORY, HISTORY, ITEM, TAGS, USER
 from jagline.interactions._layouts import (
     ROLES,
-    Columns,
+    LogChunk,
     item_notation,
     names_for,
     required_ids,
@@ -31,13 +31,13 @@ from jagline.interactions._layouts import (
     without_positions,
 )
 from jagline.interactions._lists import lengths_of
-from jagline.interactions._options import Inputs
+from jagline.interactions._options import LogOptions
 
 _NO_CATEGORY = "(no genres listed)"  # MovieLens's empty cell
 _NO_RECORD = "this is not a record of plain values with an item, such as 'asin', or it is past a limit on size"
 
 
-def read_categories(file: InputFile, inputs: Inputs, spelling: Spelling, bad_rows: BadRows) -> Iterator[pa.Table]:
+def read_categories(file: InputFile, inputs: LogOptions, spelling: Spelling, bad_rows: BadRows) -> Iterator[pa.Table]:
     """Tables of (item, category) pairs, with items in the log's `spelling`. A notice names the other columns."""
     # Positions and --columns describe the interactions, except for --category-column and names without a user.
     inputs = without_positions(inputs, [role for role in ROLES if role is not CATEGORY])
@@ -53,7 +53,7 @@ def read_categories(file: InputFile, inputs: Inputs, spelling: Spelling, bad_row
             described = True
             yield _from_records(_python_records(chunk, inputs, unused), inputs, spelling)
     for chunk in _table(file, inputs, bad_rows) if notation is None else ():
-        columns = Columns(chunk, inputs)
+        columns = LogChunk(chunk, inputs)
         item = columns.find(ITEM) or chunk.find("id") or (None if chunk.has_header else "column_1")
         item = item or columns.require(ITEM, "Give its column of items that name in the header")
         if category := columns.item_categories():
@@ -72,7 +72,7 @@ def read_categories(file: InputFile, inputs: Inputs, spelling: Spelling, bad_row
     say_unused(file.name, unused)
 
 
-def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.Table:
+def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: LogOptions) -> pa.Table:
     """The pairs of a column whose cells are lists, or text such as `a|b`."""
     lists = Spelling().lists(chunk, column, "|").filter(chunk.usable)
     items = items.filter(chunk.usable)
@@ -82,7 +82,7 @@ def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: Inputs) -> pa.T
     return _pairs(items, lists, inputs)
 
 
-def _table(file: InputFile, inputs: Inputs, bad_rows: BadRows) -> Iterator[Chunk]:
+def _table(file: InputFile, inputs: LogOptions, bad_rows: BadRows) -> Iterator[Chunk]:
     """A first line is a header only if it names the items or the categories. As a row, it would match no item."""
     lines = sample_of(partial(read_lines, file))
     if lines is not None and pc.all(pc.match_substring_regex(lines.text("line"), r"^\w+::.*::")).as_py():
@@ -110,7 +110,7 @@ def _read_map(file: InputFile) -> dict[str, Any]:
     return content
 
 
-def _python_records(chunk: Chunk, inputs: Inputs, unused: dict[str, None]) -> Iterator[tuple[Any, Any]]:
+def _python_records(chunk: Chunk, inputs: LogOptions, unused: dict[str, None]) -> Iterator[tuple[Any, Any]]:
     """Amazon's metadata of 2014 is written as Python literals. They are parsed, and nothing in them is run."""
     item_names, category_names = names_for(inputs, ITEM), names_for(inputs, CATEGORY)
     for row, line in enumerate(chunk.text("line").to_pylist()):
@@ -136,7 +136,7 @@ def _decoded(name: str) -> Any:
     return name if inner is None else inner
 
 
-def _from_records(records: Iterable[tuple[Any, Any]], inputs: Inputs, spelling: Spelling) -> pa.Table:
+def _from_records(records: Iterable[tuple[Any, Any]], inputs: LogOptions, spelling: Spelling) -> pa.Table:
     items, lists = [], []
     for item, categories in records:
         items.append(_text(item))
@@ -154,7 +154,7 @@ def _text(value: Any) -> str:
     return str(value).strip()
 
 
-def _pairs(items: pa.Array, lists: pa.Array, inputs: Inputs) -> pa.Table:
+def _pairs(items: pa.Array, lists: pa.Array, inputs: LogOptions) -> pa.Table:
     lengths = lengths_of(lists)
     owners = items.take(np.repeat(np.arange(len(items)), lengths))
     pairs = pa.table({"item": owners, "category": Spelling().normalize(lists.flatten())})

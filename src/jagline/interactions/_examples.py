@@ -14,8 +14,8 @@ from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, ROW_ID, USER
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._histories import HISTORIES, Rows, in_parts, prefixes
-from jagline.interactions._layouts import Columns
+from jagline.interactions._histories import HISTORIES, HistoryRows, in_parts, prefixes
+from jagline.interactions._layouts import LogChunk
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.interactions._reading import CellReader, Reading
 
@@ -30,7 +30,7 @@ class ExampleReader:
         self._collector, self._cells, self._reading = collector, cells, reading
         self.unknown_users = 0
 
-    def from_chunk(self, columns: Columns, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
+    def from_chunk(self, columns: LogChunk, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
         """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
         chunk, known = columns.chunk, self._reading.users
         history, user = columns.find(HISTORY), columns.find(USER)
@@ -64,14 +64,14 @@ class ExampleReader:
         else:
             yield from self._with_known_histories(fields, lists, keys, lacks_history[good])
 
-    def from_store(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+    def from_store(self, rows: HistoryRows) -> Iterator[pa.RecordBatch]:
         keys = self._collector.add_all(rows.histories.catalog)
         for batch in in_parts(rows.store, rows=_ROWS_LOOKED_UP):
             lists = prefixes(rows.histories.store, batch["history"].to_numpy(), batch["position"].to_numpy())
             fields = {"label": batch["label"], "item": keys[batch["item"].to_numpy()]}
             yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
 
-    def _fields(self, columns: Columns) -> dict[str, Any]:
+    def _fields(self, columns: LogChunk) -> dict[str, Any]:
         """What a row has besides its history."""
         chunk, purpose = columns.chunk, self._reading.purpose
         if purpose == "labelled":
@@ -118,7 +118,7 @@ def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> N
         )
 
 
-def copied_columns(rows: Rows) -> list[str]:
+def copied_columns(rows: HistoryRows) -> list[str]:
     """The columns for predictions to repeat: the input's ids and users, if it has any."""
     names = [name for name in _COPIED if name in rows.store.schema]
     return [name for name in names if any(_has_text(batch[name]) for batch in rows.store.batches([name]))]
@@ -128,7 +128,7 @@ def _has_text(column: pa.Array) -> bool:
     return bool(pc.max(pc.binary_length(column)).as_py())
 
 
-def unknown_shares(rows: Rows, is_unknown: np.ndarray, options: Any, copied: list[str]) -> dict[str, float]:
+def unknown_shares(rows: HistoryRows, is_unknown: np.ndarray, options: Any, copied: list[str]) -> dict[str, float]:
     """For each column, the share of rows with an unknown id. `is_unknown` is by item of the rows' catalog."""
     store, counts = rows.store, {"history": 0, "item": 0}
     if is_unknown.any():

@@ -95,27 +95,27 @@ class RowsInMemory(MemoryStore):
 
 
 @dataclass(frozen=True)
-class Rows:
+class HistoryRows:
     """A store of rows, with the histories that they refer to."""
 
     store: Any
     histories: Histories
 
     @classmethod
-    def of(cls, store: jl.Store | MemoryStore) -> "Rows":
+    def of(cls, store: jl.Store | MemoryStore) -> "HistoryRows":
         if isinstance(store, RowsInMemory):
             return cls(store, store.histories)
         assert isinstance(store, jl.Store)
         return cls(open_store(store.path), Histories.open(store.path / HISTORIES))
 
-    def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], **metadata: Any) -> "Rows":
+    def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], **metadata: Any) -> "HistoryRows":
         """Other rows over the same histories. `what` and `metadata` are their key in the cache."""
         if isinstance(self.store, RowsInMemory):
-            return Rows(RowsInMemory(batches(), self.histories), self.histories)
+            return HistoryRows(RowsInMemory(batches(), self.histories), self.histories)
         store = derived(self.store, what, batches, metadata={"held": 0} | metadata, beside=[HISTORIES])
-        return Rows(store, self.histories)
+        return HistoryRows(store, self.histories)
 
-    def without_last(self, held: int) -> "Rows":
+    def without_last(self, held: int) -> "HistoryRows":
         """A log's rows for training, which leave each user's last `held` items for validation and testing."""
         return self.derived("the training rows", lambda: rows_of_log(self.histories.store, held), held=held)
 

@@ -36,7 +36,7 @@ from jagline.formats._roles import (
     is_position,
 )
 from jagline.interactions._lists import is_list, lengths_of
-from jagline.interactions._options import Inputs
+from jagline.interactions._options import LogOptions
 from jagline.util._messages import say
 
 Kind = Literal["log", "sequences", "rows", "items", "counts", "empty"]
@@ -63,25 +63,25 @@ _OR_INSIST = {
 
 
 def field_of(role: Role) -> str:
-    """The field of `Inputs` that names a role's column, such as `user_column`."""
+    """The field of `LogOptions` that names a role's column, such as `user_column`."""
     return role.option.removeprefix("--").replace("-", "_")
 
 
-def chosen_name(role: Role, inputs: Inputs) -> str | None:
+def chosen_name(role: Role, inputs: LogOptions) -> str | None:
     return getattr(inputs, field_of(role), None)
 
 
-def names_for(inputs: Inputs, *roles: Role) -> list[str]:
+def names_for(inputs: LogOptions, *roles: Role) -> list[str]:
     """The chosen and the usual names of these roles' columns."""
     return [name for role in roles for name in role.known_names(chosen_name(role, inputs))]
 
 
-def roles_by_position(inputs: Inputs) -> list[Role]:
+def roles_by_position(inputs: LogOptions) -> list[Role]:
     """The roles whose column the user gave by its position, such as `column_2`."""
     return [role for role in ROLES if is_position(chosen_name(role, inputs))]
 
 
-def without_positions(inputs: Inputs, roles: Collection[Role] = ROLES) -> Inputs:
+def without_positions(inputs: LogOptions, roles: Collection[Role] = ROLES) -> LogOptions:
     """The options for another table than the one in which the user counted the columns."""
     cleared: dict = {field_of(role): None for role in roles_by_position(inputs) if role in roles}
     return replace(inputs, **cleared) if cleared else inputs
@@ -107,11 +107,11 @@ def say_unused(where: str, names: Collection[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Columns:
+class LogChunk:
     """A chunk, with the options that say which of its columns holds what, and the kind of its rows once it is known."""
 
     chunk: Chunk
-    inputs: Inputs
+    inputs: LogOptions
     kind: Kind = "log"
     _found: dict[Role, str | None] = field(default_factory=dict, init=False)
 
@@ -167,7 +167,7 @@ class Columns:
         return {role: found for role, name in names.items() if name and (found := self.chunk.find(name))}
 
 
-def with_a_row_for_each_event(columns: Columns) -> Iterator[Chunk]:
+def with_a_row_for_each_event(columns: LogChunk) -> Iterator[Chunk]:
     """An event's row has its own keys and its session's other columns. Any other table stays as it is."""
     chunk, history = columns.chunk, columns.find(HISTORY)
     candidates = [] if columns.find(ITEM) else [history] if history else list(chunk.columns)
@@ -199,29 +199,29 @@ def _flattened(sessions: Chunk, name: str, events: MemoryRows) -> Iterator[Chunk
         start += len(part)
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     """How to read a file. The kind `rows` pairs a history with a candidate, and `counts` is Paddle's config.txt."""
 
     kind: Kind
     read: Reader
-    inputs: Inputs
+    inputs: LogOptions
     is_guess: bool = False
 
 
-def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelled: bool = True) -> Layout:
+def recognise(file: InputFile, inputs: LogOptions, *, scoring: bool = False, labelled: bool = True) -> FileLayout:
     """The file's layout, or an error that says how to name its columns."""
     lines = partial(_lines_below_titles, file)
     if item_notation(file, inputs):
-        return Layout("items", lines, inputs)
+        return FileLayout("items", lines, inputs)
     # In a file to predict, a row of empty cells must not be passed over: all later scores would move up.
     table = partial(read_table, file, keep_empty_rows=not labelled)
     if inputs.format != "sequences" and (named := _by_names(table, inputs, scoring=scoring, labelled=labelled)):
         return named
     if (sample := _first_chunk(lines)) is None:
-        return Layout("empty", lines, inputs)
+        return FileLayout("empty", lines, inputs)
     text = sample.text("line").to_pylist()
     if len(text) == 3 and all(re.fullmatch(r"[0-9]{1,18}", line) for line in text):
-        return Layout("counts", lines, inputs)
+        return FileLayout("counts", lines, inputs)
 
     doubt = insist = ""
     for layout in _without_header(file, table, text, inputs):
@@ -236,7 +236,7 @@ def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelle
     table = partial(table, expected=names_for(inputs, *ROLES))
     sample = _first_chunk(table)  # this time, its errors are the user's to see
     if sample is None or sample.format != "csv" or file.columns or (inputs.user_column and sample.has_header):
-        return Layout("log", table, inputs)  # whose reader names the missing column
+        return FileLayout("log", table, inputs)  # whose reader names the missing column
     if sample.has_header:
         raise JaglineError(
             f"cannot tell what {file.name} holds: it starts {text[0][:60]!r}{doubt}. If that is a header, name its "
@@ -247,7 +247,7 @@ def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelle
     )
 
 
-def kind_by_names(columns: Columns) -> Kind | None:
+def kind_by_names(columns: LogChunk) -> Kind | None:
     if columns.find(HISTORY):
         return "rows" if columns.find(ITEM) or columns.find(CLICK) else "sequences"
     if columns.find(USER):
@@ -259,7 +259,7 @@ def kind_by_names(columns: Columns) -> Kind | None:
     return None
 
 
-def item_notation(file: InputFile, inputs: Inputs) -> Literal["map", "python"] | None:
+def item_notation(file: InputFile, inputs: LogOptions) -> Literal["map", "python"] | None:
     """Whether the file is one JSON map or lines of Python dicts. A map's one line may be too long to read as a line."""
     with file.open() as stream:
         start = stream.read(1 << 20).replace(b"\0", b"").decode("ascii", "ignore").lstrip()
@@ -283,33 +283,33 @@ def sample_of(read: Reader) -> Chunk | None:
         return None
 
 
-def _by_names(table: Reader, inputs: Inputs, *, scoring: bool, labelled: bool) -> Layout | None:
+def _by_names(table: Reader, inputs: LogOptions, *, scoring: bool, labelled: bool) -> FileLayout | None:
     """The layout of a table whose header says what it holds."""
     read: Reader = partial(table, expected=names_for(inputs, *ROLES))
     if labelled:
         read = partial(_unnested, read, without_positions(inputs))
     if (sample := sample_of(read)) is None or not sample.has_header:
         return None
-    usual = Columns(sample, without_positions(inputs))
+    usual = LogChunk(sample, without_positions(inputs))
     if scoring:  # a run keeps positions only if it was trained on files without a header
         inputs = usual.inputs
     elif roles_by_position(inputs) and sample.format == "csv":
         if len(sample.columns) == 1:  # its cells may lie between spaces
             return None
         if kind_by_names(usual) == "items":
-            return Layout("items", read, usual.inputs)
+            return FileLayout("items", read, usual.inputs)
         if not any(map(usual.find, ROLES)):
             say(f"the first line of {sample.file} is read as a header; if it is a row, name the columns with --columns")
-    kind = kind_by_names(Columns(sample, inputs))
-    return None if kind is None else Layout(kind, read, inputs)
+    kind = kind_by_names(LogChunk(sample, inputs))
+    return None if kind is None else FileLayout(kind, read, inputs)
 
 
-def _unnested(read: Reader, inputs: Inputs, **options: Any) -> Iterator[Chunk]:
+def _unnested(read: Reader, inputs: LogOptions, **options: Any) -> Iterator[Chunk]:
     for chunk in read(**options):
-        yield from with_a_row_for_each_event(Columns(chunk, inputs))
+        yield from with_a_row_for_each_event(LogChunk(chunk, inputs))
 
 
-def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: Inputs) -> Iterator[Layout]:
+def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: LogOptions) -> Iterator[FileLayout]:
     """The layouts that fit, best first: the user's own, a log if it ends in times, Paddle's rows, and sequences."""
 
     def mostly(pattern: str) -> bool:
@@ -317,29 +317,29 @@ def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: In
 
     unnamed, given, is_guess = without_positions(inputs), inputs.format, inputs.format == "auto"
     if given == "sequences":
-        yield Layout("sequences", partial(_read_sequences, file), unnamed)
+        yield FileLayout("sequences", partial(_read_sequences, file), unnamed)
     table = partial(table, header=False)
     if (cells := sample_of(table)) is None or len(cells.columns) == 1 or _has_spaced_ids(cells, lines, inputs):
         cells = sample_of(table := partial(table, separator=" "))
     if cells is not None and not cells.has_header and 2 * len(cells) > len(lines):
         if given != "paddle" and {USER, ITEM, HISTORY} & {*roles_by_position(inputs)}:
-            columns = Columns(cells, inputs)
+            columns = LogChunk(cells, inputs)
             if (item := columns.find(ITEM)) and _are_dates(cells.text(item)):
                 raise JaglineError(f"{file.name}: {_holds(item, 'times', cells.text(item))}; correct --item-column")
-            yield Layout(kind_by_names(columns) or "log", table, inputs)
+            yield FileLayout(kind_by_names(columns) or "log", table, inputs)
         # A separator at the end of rows makes an empty column.
         width = max(number for number, name in enumerate(cells.columns, 1) if any(cells.text(name).to_pylist()))
         last = cells.text(f"column_{width}")
         is_timed = width > 2 and _may_be_times(last[:1]) and _may_be_times(last)
         if width in _LOG_COLUMNS and (given == "log" or (is_guess and is_timed)):
-            yield Layout("log", partial(_with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
+            yield FileLayout("log", partial(_with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
         if width >= 4 and (given == "paddle" or (is_guess and _is_paddle(cells, semicolons=mostly(";")))):
-            yield Layout("rows", partial(_with_names, table, _PADDLE_COLUMNS[:width]), unnamed, is_guess)
+            yield FileLayout("rows", partial(_with_names, table, _PADDLE_COLUMNS[:width]), unnamed, is_guess)
     if given == "paddle":
         raise JaglineError(f"{file.name}: Paddle's rows are history;categories;item;category;label")
     # Where a line has spaces too, several tabs lie between the cells of a table.
     if is_guess and mostly(r"^[^\s,;|]+(\s+[^\s,;|]+)+$") and not mostly(r"::|^(?=.* ).*\t.*\t"):
-        yield Layout("sequences", partial(_read_sequences, file), unnamed, is_guess)
+        yield FileLayout("sequences", partial(_read_sequences, file), unnamed, is_guess)
 
 
 def _with_names(read: Reader, names: Sequence[str], **options: Any) -> Iterator[Chunk]:
@@ -349,9 +349,9 @@ def _with_names(read: Reader, names: Sequence[str], **options: Any) -> Iterator[
         yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
 
 
-def _has_spaced_ids(cells: Chunk, lines: list[str], inputs: Inputs) -> bool:
+def _has_spaced_ids(cells: Chunk, lines: list[str], inputs: LogOptions) -> bool:
     """Whether the user's or the item's cell is several numbers, as `1 7 5` is in a line that mixes spaces and tabs."""
-    names = ["column_1", "column_2"] if inputs.format == "log" else map(Columns(cells, inputs).find, (USER, ITEM))
+    names = ["column_1", "column_2"] if inputs.format == "log" else map(LogChunk(cells, inputs).find, (USER, ITEM))
     is_spaced = any(name and share(cells.text(name), r"^\S*\d\S*( +\S*\d\S*)+$") > 0.9 for name in names)
     return is_spaced and "\t" in lines[-1]
 
@@ -364,7 +364,7 @@ def _is_paddle(cells: Chunk, *, semicolons: bool) -> bool:
     return fits and (items == categories).mean() >= 0.5 and (semicolons or items.max() > 1)
 
 
-def _nonsense(layout: Layout, size: int, *, labelled: bool) -> str | None:
+def _nonsense(layout: FileLayout, size: int, *, labelled: bool) -> str | None:
     """The check of a guessed layout on its first `size` bytes: why they cannot be users and their items, or None."""
     if (chunk := _first_chunk(layout.read, size)) is None:
         return None

@@ -14,9 +14,9 @@ from jagline.formats._roles import CATEGORY, HISTORY, ITEM, USER
 from jagline.interactions._catalog import Catalog, Collector
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._histories import Histories, in_own_unit, in_parts
-from jagline.interactions._layouts import Columns
+from jagline.interactions._layouts import LogChunk
 from jagline.interactions._lists import Lists, is_first, is_list, lengths_of, positions_in
-from jagline.interactions._options import Inputs
+from jagline.interactions._options import LogOptions
 from jagline.interactions._reading import CellReader
 
 # `follows` is true for each item of a row's history but the first.
@@ -38,7 +38,7 @@ class EventReader:
         """Whether each event has a time of its own, and not just that of its row, or none."""
         return bool(self.timed) and not self._has_lists
 
-    def from_chunk(self, columns: Columns) -> np.ndarray:
+    def from_chunk(self, columns: LogChunk) -> np.ndarray:
         readers = {"log": self._from_log, "sequences": self._from_sequences, "rows": self._from_rows}
         return readers[columns.kind](columns)
 
@@ -51,7 +51,7 @@ class EventReader:
                 seconds = histories.seconds(batch) if timed and wanted else None
                 yield self._events(batch["user"].to_numpy()[lists.row_ids], keys[lists.values], wanted, seconds)
 
-    def _from_log(self, columns: Columns) -> np.ndarray:
+    def _from_log(self, columns: LogChunk) -> np.ndarray:
         chunk, inputs = columns.chunk, columns.inputs
         users, items, seconds = self._cells.users(columns), self._items(columns), self._cells.times(chunk)
         self._note_timing(chunk.file, timed=seconds is not None)
@@ -62,7 +62,7 @@ class EventReader:
         keys = self._collector.add_items(items.filter(good))
         return self._events(hash_text(users)[good], keys, wanted[good], None if seconds is None else seconds[good])
 
-    def _items(self, columns: Columns) -> pa.Array:
+    def _items(self, columns: LogChunk) -> pa.Array:
         chunk = columns.chunk
         name = columns.require(ITEM, "Name it with --item-column, or a column of lists with --history-column")
         cells = chunk.columns[name]
@@ -73,7 +73,7 @@ class EventReader:
             )
         return self._cells.items(chunk, name)
 
-    def _from_sequences(self, columns: Columns) -> np.ndarray:
+    def _from_sequences(self, columns: LogChunk) -> np.ndarray:
         chunk, seconds, self._has_lists = columns.chunk, self._cells.times(columns.chunk), True
         self._note_timing(chunk.file, timed=seconds is not None)
         users = hash_text(self._cells.users(columns)) if columns.find(USER) else self._own_users(chunk.lines)
@@ -84,7 +84,7 @@ class EventReader:
         events["follows"] = positions_in(lengths_of(lists)) > 0
         return events
 
-    def _from_rows(self, columns: Columns) -> np.ndarray:
+    def _from_rows(self, columns: LogChunk) -> np.ndarray:
         """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
@@ -128,7 +128,7 @@ class HistoryMaker:
         kept_as: The format in which the histories keep their times, if they do.
     """
 
-    def __init__(self, catalog: Catalog, inputs: Inputs, *, timed: bool, kept_as: TimeFormat | None = None) -> None:
+    def __init__(self, catalog: Catalog, inputs: LogOptions, *, timed: bool, kept_as: TimeFormat | None = None) -> None:
         self._catalog, self._inputs, self._timed, self._kept_as = catalog, inputs, timed, kept_as
         self.tied = self._further_rows = self._overlapping_rows = 0
 

@@ -13,7 +13,7 @@ NOT_INHERITED, MAY_CHANGE = {"continued": "own"}, {"continued": "free"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs(OptionSet):
+class LogOptions(OptionSet):
     items: Path | None = None
     """Each item's categories: a JSON map, a table such as movies.csv, or Amazon metadata."""
     categories: Literal["all", "last"] = "all"
@@ -49,7 +49,7 @@ class Inputs(OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringInputs(OptionSet):
+class LogScoring(OptionSet):
     top: int | None = None
     """For predict: write this many best items for each user or history."""
     keep_seen: bool = False

@@ -18,12 +18,12 @@ from jagline.formats._roles import CATEGORY, HISTORY
 from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._examples import ExampleReader, write_histories
-from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows, RowsInMemory, rows_of_log
-from jagline.interactions._layouts import Columns, Kind, names_for
+from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows, RowsInMemory, rows_of_log
+from jagline.interactions._layouts import Kind, LogChunk, names_for
 from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._logs import EventReader, EventsByUser, HistoryMaker
-from jagline.interactions._options import Inputs
-from jagline.interactions._reading import CellReader, PartReader, Reading
+from jagline.interactions._options import LogOptions
+from jagline.interactions._reading import CellReader, ChunkReader, Reading
 from jagline.loading._memory_store import MemoryStore
 from jagline.util._files import scratch_folder
 from jagline.util._messages import quietly, say
@@ -38,7 +38,7 @@ def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.S
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out.parent, f"pack {reading.source.name} in {out.parent}") as scratch:
-            packer = _Packer(reading, scratch)
+            packer = _LogPacker(reading, scratch)
             rows = packer.rows()
             store = jl.write(out, rows, metadata=stamp(**metadata, **packer.metadata), overwrite=True)
             (scratch / ITEMS).rename(scratch / HISTORIES / ITEMS)
@@ -51,14 +51,14 @@ def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.S
     return store
 
 
-class _Packer:
+class _LogPacker:
     def __init__(self, reading: Reading, scratch: Path) -> None:
         self._reading, self._source, self._scratch = reading, reading.source, scratch
-        self._stores = [Rows.of(store) for store in reading.source.stores]
+        self._stores = [HistoryRows.of(store) for store in reading.source.stores]
         if self._stores:  # whose spelling and order are settled
             spellings = self._stores[0].histories.catalog.spellings
             self._reading = replace(reading, spellings=spellings, inputs=replace(reading.inputs, ties="file"))
-        self._collector, self._reader = Collector(), PartReader(self._reading)
+        self._collector, self._reader = Collector(), ChunkReader(self._reading)
         self._cells = self._reader.cells
         self.metadata: dict[str, Any] = {}
 
@@ -86,7 +86,7 @@ class _Packer:
             )
         return bool(logs)
 
-    def _pack_log(self, parts: Iterator[Columns], kind: Kind | None) -> Iterator[pa.RecordBatch]:
+    def _pack_log(self, parts: Iterator[LogChunk], kind: Kind | None) -> Iterator[pa.RecordBatch]:
         reader, name = EventReader(self._collector, self._cells), self._source.name
         inputs = self._reading.inputs
         stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
@@ -110,7 +110,7 @@ class _Packer:
         self.metadata["held"] = 0
         return rows_of_log(histories, held=0)
 
-    def _pack_examples(self, parts: Iterator[Columns]) -> Iterator[pa.RecordBatch]:
+    def _pack_examples(self, parts: Iterator[LogChunk]) -> Iterator[pa.RecordBatch]:
         reader = ExampleReader(self._collector, self._cells, self._reading)
         batches = chain(
             (batch for rows in self._stores for batch in reader.from_store(rows)),
@@ -175,13 +175,13 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     mark = min((reading.spellings or Spellings()).separators, default=" ")  # a control character, if one is allowed
     separators = dict.fromkeys(names_for(inputs, HISTORY), mark) | dict.fromkeys(names_for(inputs, CATEGORY), "|")
     reading = replace(reading, source=replace(reading.source, rows=given.joined(separators)))
-    kind, parts = (reader := PartReader(reading)).parts()
+    kind, parts = (reader := ChunkReader(reading)).parts()
     if kind is not None and reading.is_log(kind):
         return _log(reading, reader.cells, parts, listed)
     return _examples(reading, reader.cells, parts, listed, _lacks_history(given, inputs))
 
 
-def listed_items(inputs: Inputs, spellings: Spellings) -> Catalog:
+def listed_items(inputs: LogOptions, spellings: Spellings) -> Catalog:
     """All that `--items` describes."""
     collector = Collector()
     with quietly():  # a service prints nothing of its own
@@ -192,7 +192,7 @@ def listed_items(inputs: Inputs, spellings: Spellings) -> Catalog:
     return Catalog.of(collector.table(), Spellings())
 
 
-def _log(reading: Reading, cells: CellReader, parts: Iterator[Columns], listed: Catalog | None) -> RowsInMemory:
+def _log(reading: Reading, cells: CellReader, parts: Iterator[LogChunk], listed: Catalog | None) -> RowsInMemory:
     collector = Collector()
     reader = EventReader(collector, cells)
     events = np.concatenate(list(map(reader.from_chunk, parts)))
@@ -210,7 +210,7 @@ def _log(reading: Reading, cells: CellReader, parts: Iterator[Columns], listed: 
 def _examples(
     reading: Reading,
     cells: CellReader,
-    parts: Iterator[Columns],
+    parts: Iterator[LogChunk],
     listed: Catalog | None,
     lacks_history: np.ndarray | None,
 ) -> RowsInMemory:
@@ -240,7 +240,7 @@ def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalo
     return Catalog.of(collector.table(), Spellings())
 
 
-def _lacks_history(rows: MemoryRows, inputs: Inputs) -> np.ndarray | None:
+def _lacks_history(rows: MemoryRows, inputs: LogOptions) -> np.ndarray | None:
     """The dicts that have no key for a history. Each takes its user's, as it would if it were scored alone."""
     keys = set(map(column_key, names_for(inputs, HISTORY)))
     names = [name for name in rows.names if column_key(str(name)) in keys]

@@ -37,8 +37,8 @@ from jagline.interactions._histories import Histories
 from jagline.interactions._layouts import (
     NO_COLUMN,
     ROLES,
-    Columns,
     Kind,
+    LogChunk,
     Reader,
     chosen_name,
     field_of,
@@ -51,7 +51,7 @@ from jagline.interactions._layouts import (
     without_positions,
 )
 from jagline.interactions._lists import lengths_of
-from jagline.interactions._options import Inputs
+from jagline.interactions._options import LogOptions
 from jagline.util._messages import quietly, say
 
 Purpose = Literal["labelled", "score", "rank"]
@@ -79,7 +79,7 @@ class Reading:
     """
 
     source: Source
-    inputs: Inputs
+    inputs: LogOptions
     spellings: Spellings | None = None
     like: Catalog | None = None
     users: Histories | None = None
@@ -98,7 +98,7 @@ class Reading:
         return self.source.labelled and (kind != "rows" or self.next_item)
 
 
-class PartReader:
+class ChunkReader:
     """Gives the rows of all data files, and sets the other files aside.
 
     Attributes:
@@ -116,13 +116,13 @@ class PartReader:
         self.names_at_positions: dict[str, str | None] = {}
         self._unused: dict[str, None] = {}
 
-    def parts(self) -> tuple[Kind | None, Iterator[Columns]]:
+    def parts(self) -> tuple[Kind | None, Iterator[LogChunk]]:
         """The kind of the first part, or None if there are no rows, and all the parts."""
         parts = self._checked(self._of_files() if self._source.rows is None else self._in_memory())
         first = list(islice(parts, 1))
         return first[0].kind if first else None, chain(first, parts)
 
-    def _of_files(self) -> Iterator[Columns]:
+    def _of_files(self) -> Iterator[LogChunk]:
         source, inputs = self._source, self._reading.inputs
         if inputs.items is not None:  # a position counts the columns of one table, and categories are then that file's
             inputs = without_positions(inputs, [CATEGORY])
@@ -136,20 +136,20 @@ class PartReader:
                 self.counts = next(layout.read())
             elif layout.kind != "empty":
                 for chunk in layout.read(bad_rows=source.bad_rows):
-                    yield Columns(chunk, layout.inputs, layout.kind)
+                    yield LogChunk(chunk, layout.inputs, layout.kind)
 
-    def _in_memory(self) -> Iterator[Columns]:
+    def _in_memory(self) -> Iterator[LogChunk]:
         inputs = without_positions(self._reading.inputs)
         (file,) = self._source.files()
         for chunk in read_table(file, bad_rows=self._source.bad_rows):
             if not self._source.labelled:
-                yield Columns(chunk, inputs, "rows")
+                yield LogChunk(chunk, inputs, "rows")
                 continue
-            for flat in with_a_row_for_each_event(Columns(chunk, inputs)):
-                kind = kind_by_names(Columns(flat, inputs))
-                yield Columns(flat, inputs, kind if kind in ("rows", "sequences") else "log")
+            for flat in with_a_row_for_each_event(LogChunk(chunk, inputs)):
+                kind = kind_by_names(LogChunk(flat, inputs))
+                yield LogChunk(flat, inputs, kind if kind in ("rows", "sequences") else "log")
 
-    def _checked(self, parts: Iterator[Columns]) -> Iterator[Columns]:
+    def _checked(self, parts: Iterator[LogChunk]) -> Iterator[LogChunk]:
         is_log = None
         for columns in parts:
             was_log, is_log = is_log, self._reading.is_log(columns.kind)
@@ -170,7 +170,7 @@ class PartReader:
             self._note_columns(columns)  # afterwards, since a column that is missing matters more
         say_unused(self._source.name, self._unused)
 
-    def _note_columns(self, columns: Columns) -> None:
+    def _note_columns(self, columns: LogChunk) -> None:
         chunk, times = columns.chunk, self.cells.time_names
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
@@ -221,7 +221,7 @@ class CellReader:
             self.spellings, separators=separators, padding=self.padding, time=self._first_time or self.spellings.time
         )
 
-    def look_at(self, columns: Columns) -> None:
+    def look_at(self, columns: LogChunk) -> None:
         """Settle what the first rows of a file say. Call it for each part, before its cells are read."""
         chunk = columns.chunk
         if (key := (chunk.file, *chunk.columns)) == self._looked_at:
@@ -241,7 +241,7 @@ class CellReader:
     def items(self, chunk: Chunk, name: str) -> pa.Array:
         return required_ids(chunk, name, self.spellings.items)
 
-    def users(self, columns: Columns) -> pa.Array:
+    def users(self, columns: LogChunk) -> pa.Array:
         """A row without a user is a bad row, since all such rows would otherwise make up one history."""
         name, session = columns.require(USER), SESSION.find(columns.chunk)
         advice = "" if session in (None, name) else f" (to take each session for a user, pass --user-column {session})"
@@ -274,7 +274,7 @@ class CellReader:
             padding = padding.strip("[]")
         return padding and spelling.normalize(pa.array([padding]))[0].as_py()
 
-    def _settle_ids(self, columns: Columns) -> None:
+    def _settle_ids(self, columns: LogChunk) -> None:
         """Each training file has its own separator. The first one settles how ids are spelt."""
         chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
         items, found = _sample(chunk, item) if item else ColumnSample(""), self.spellings
@@ -317,7 +317,7 @@ class CellReader:
             say(f"{found} left out. To read it as an item, pass --padding none")
             self.padding = padding
 
-    def _time_column(self, columns: Columns, *, needed: bool) -> TimeColumn | None:
+    def _time_column(self, columns: LogChunk, *, needed: bool) -> TimeColumn | None:
         chunk, inputs, trained = columns.chunk, columns.inputs, self.spellings.time
         if (first := self._first_time) and all(name in chunk.columns for name in (first.name, first.clock) if name):
             return first  # so that the dates of all files are read in one order

@@ -14,9 +14,9 @@ import jagline as jl
 from jagline.formats import input_files
 from jagline.formats._roles import CATEGORY, is_position
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
-from jagline.interactions._histories import HISTORIES, ITEMS, Histories, Rows
+from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows
 from jagline.interactions._layouts import without_positions
-from jagline.interactions._options import Inputs
+from jagline.interactions._options import LogOptions
 from jagline.interactions._packing import APPLIED_IN_PACKING, listed_items, rows_in_memory, write_rows
 from jagline.interactions._reading import Reading
 from jagline.loading._memory_store import MemoryStore
@@ -39,7 +39,7 @@ EXPORT_STEPS = [
 class Interactions(Preprocessor):
     """Each store lists its own items, so any run can score it; `TableRows` finds them in the `vocabulary`.
 
-    A recipe's options must extend `Inputs`, and its scoring options `ScoringInputs`. A run that keeps its training
+    A recipe's options must extend `LogOptions`, and its scoring options `ScoringInputs`. A run that keeps its training
     histories in the folder `HISTORIES` knows its users.
     """
 
@@ -63,7 +63,7 @@ class Interactions(Preprocessor):
     ) -> tuple[Self, jl.Store]:
         spellings = self.vocabulary.spellings  # those of an earlier release give way to today's rules
         reading = replace(self._first_reading(source), spellings=None if spellings.has_older_ids else spellings)
-        seen = Rows.of(store := _write(reading, out, metadata)).histories.catalog
+        seen = HistoryRows.of(store := _write(reading, out, metadata)).histories.catalog
         return type(self)(write_grown(self.vocabulary, seen, forget_after, out / VOCABULARY)), store
 
     @property
@@ -78,7 +78,7 @@ class Interactions(Preprocessor):
     def load(cls, owner: "jl.Store | jl.Run", options: Any) -> Self:
         if isinstance(owner, jl.Store):
             grown = owner.path / VOCABULARY
-            return cls(Catalog.open(grown) if grown.is_dir() else Rows.of(owner).histories.catalog)
+            return cls(Catalog.open(grown) if grown.is_dir() else HistoryRows.of(owner).histories.catalog)
         return cls(Catalog.open(owner.path / VOCABULARY), owner, options.items)
 
     @classmethod
@@ -105,7 +105,7 @@ class Interactions(Preprocessor):
     def reuse(self, source: Source) -> jl.Store | None:
         """A log that is scored is packed again, so that its negatives are drawn from the vocabulary too."""
         store, *others = source.stores
-        if others or source.options.items is not None or (Rows.of(store).from_log and source.purpose != "train"):
+        if others or source.options.items is not None or (HistoryRows.of(store).from_log and source.purpose != "train"):
             return None
         _say_what_stores_ignore(source)
         return store
@@ -115,7 +115,7 @@ class Interactions(Preprocessor):
         return _dependencies(cls._first_reading(source) if fitted is None else fitted._reading(source))
 
     def describe(self, store: jl.Store) -> str:
-        rows = Rows.of(store)
+        rows = HistoryRows.of(store)
         count, histories, catalog = len(store), len(rows.histories.store), rows.histories.catalog
         held = f"{count:,} interactions of {histories:,} users"
         if not rows.from_log:
@@ -124,7 +124,7 @@ class Interactions(Preprocessor):
 
     @classmethod
     def _first_reading(cls, source: Source) -> Reading:
-        return Reading(source=source, inputs=Inputs.of(source.options), next_item=cls.next_item)
+        return Reading(source=source, inputs=LogOptions.of(source.options), next_item=cls.next_item)
 
     def _reading(self, source: Source) -> Reading:
         options, spellings = source.options, self.vocabulary.spellings
@@ -155,10 +155,10 @@ class Interactions(Preprocessor):
             shutil.copytree(self._users.catalog.store.path, folder / _TRAINING_ITEMS, copy_function=shutil.copyfile)
 
     @cached_property
-    def _training_inputs(self) -> Inputs:
+    def _training_inputs(self) -> LogOptions:
         assert self._run is not None
         options = self._run.settings["options"]
-        return Inputs(**{field.name: options[field.name] for field in fields(Inputs) if field.name in options})
+        return LogOptions(**{field.name: options[field.name] for field in fields(LogOptions) if field.name in options})
 
     @cached_property
     def _listed_items(self) -> Catalog | None:
@@ -206,8 +206,8 @@ def _write(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store
 
 def _say_what_stores_ignore(source: Source) -> None:
     for name in APPLIED_IN_PACKING:
-        given = getattr(source.options, name, getattr(Inputs, name))
-        if given != getattr(Inputs, name) and any(
+        given = getattr(source.options, name, getattr(LogOptions, name))
+        if given != getattr(LogOptions, name) and any(
             store.metadata.get("options", {}).get(name) != given for store in source.stores
         ):
             say(f"--{name.replace('_', '-')} has no effect on a store; give it when {source.name} is packed")

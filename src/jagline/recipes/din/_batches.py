@@ -9,7 +9,7 @@ import numpy as np
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
-from jagline.interactions._histories import Histories, Rows, fetch, training_lengths
+from jagline.interactions._histories import Histories, HistoryRows, fetch, training_lengths
 from jagline.interactions._lists import Lists, is_first, positions_in
 from jagline.recipes.din._options import Options
 
@@ -27,7 +27,7 @@ class Expander:
     label, weight       [rows, candidates]
     """
 
-    def __init__(self, rows: Rows, vocabulary: Catalog, options: Options) -> None:
+    def __init__(self, rows: HistoryRows, vocabulary: Catalog, options: Options) -> None:
         self._histories, self._held, self._options = rows.histories.store, rows.held, options
         self._from_log = rows.from_log
         self.table_rows = TableRows.of(rows.histories.catalog, vocabulary)

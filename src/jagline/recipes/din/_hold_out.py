@@ -8,7 +8,7 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.formats._keys import hash_integers
-from jagline.interactions._histories import Histories, Rows, in_parts
+from jagline.interactions._histories import Histories, HistoryRows, in_parts
 from jagline.interactions._lists import Lists
 from jagline.recipes import Data, HoldOut, Splits
 from jagline.recipes._histories import Interactions
@@ -22,9 +22,9 @@ class LastItems(HoldOut[Interactions]):
     """Of a log, each user's last item tests and the one before validates. A split with files of its own takes none."""
 
     def splits(self, packed: Splits, data: Data, preprocessor: Interactions) -> Splits:
-        train = whole = Rows.of(packed.train)
-        valid = None if packed.valid is None else labelled(Rows.of(packed.valid), ", ".join(data.valid))
-        test = None if packed.test is None else labelled(Rows.of(packed.test), ", ".join(data.test))
+        train = whole = HistoryRows.of(packed.train)
+        valid = None if packed.valid is None else labelled(HistoryRows.of(packed.valid), ", ".join(data.valid))
+        test = None if packed.test is None else labelled(HistoryRows.of(packed.test), ", ".join(data.test))
         if whole.from_log:
             held = 0
             if test is None:
@@ -48,7 +48,7 @@ class LastItems(HoldOut[Interactions]):
         return splits
 
 
-def labelled(rows: Rows, name: str) -> Rows:
+def labelled(rows: HistoryRows, name: str) -> HistoryRows:
     """Labelled rows as they are; from a log, each user's last item and a negative. `name` is for messages."""
     if not rows.from_log:
         return rows
@@ -63,11 +63,11 @@ def labelled(rows: Rows, name: str) -> Rows:
     return pairs
 
 
-def _store_unless_empty(rows: Rows | None) -> jl.Store | None:
+def _store_unless_empty(rows: HistoryRows | None) -> jl.Store | None:
     return rows.store if rows is not None and len(rows.store) else None
 
 
-def _pairs(log: Rows, *, back: int) -> Rows:
+def _pairs(log: HistoryRows, *, back: int) -> HistoryRows:
     return log.derived(f"din's pairs for the items {back} before the last", partial(_pair_batches, log.histories, back))
 
 
@@ -94,7 +94,7 @@ def _pair_batches(histories: Histories, back: int) -> Iterator[pa.RecordBatch]:
         start += len(batch)
 
 
-def _side(whole: Rows, *, valid: bool) -> Iterator[pa.RecordBatch]:
+def _side(whole: HistoryRows, *, valid: bool) -> Iterator[pa.RecordBatch]:
     """Whole histories are held out: a longer row in training would give away a shorter one's target."""
     for batch in whole.store.batches():
         yield batch.filter((batch["history"].to_numpy() % _HISTORIES_PER_HELD_OUT == 1) == valid)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
-from jagline.interactions._histories import Rows, fetch, in_parts
+from jagline.interactions._histories import HistoryRows, fetch, in_parts
 from jagline.recipes.din._options import Options
 from jagline.util._option_set import widths
 
@@ -107,7 +107,7 @@ def _cuts(history: jl.Ragged) -> list[int]:
     return [0, *(parts.diff().nonzero()[:, 0] + 1).tolist(), len(history)]
 
 
-def occurrences(train: Rows, options: Options) -> np.ndarray:
+def occurrences(train: HistoryRows, options: Options) -> np.ndarray:
     """How often each item is in a training row, in the history or as a candidate. Negatives count on average."""
     counts = np.zeros(len(train.histories.catalog))
     for batch in in_parts(train.store):

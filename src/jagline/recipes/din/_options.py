@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jagline import JaglineError, recipes
-from jagline.interactions._options import Inputs, ScoringInputs
+from jagline.interactions._options import LogOptions, LogScoring
 from jagline.util._option_set import widths
 
 Activation = Literal["sigmoid", "prelu", "dice"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Inputs):
+class Options(LogOptions):
     model: Literal["din", "base"] = "din"
     """din weighs the history by attention; base weighs all its items alike."""
     dim: int = 32
@@ -51,7 +51,7 @@ class Options(Inputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(ScoringInputs, recipes.Scoring):
+class Scoring(LogScoring, recipes.Scoring):
     explain: int = 10
     """With --top, how many of a history's items to list, by their attention weights; 0 for all."""
 

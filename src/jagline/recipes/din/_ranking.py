@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.features._spelling import as_lists
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
-from jagline.interactions._histories import Rows, prefixes
+from jagline.interactions._histories import HistoryRows, prefixes
 from jagline.interactions._lists import Lists, positions_in
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import probabilities
@@ -118,7 +118,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
 
 def _expander(sample: Sample, vocabulary: Catalog) -> Any:
     if sample.split == "test":
-        return Expander(Rows.of(sample.store), vocabulary, Options(**sample.run.settings["options"]))
+        return Expander(HistoryRows.of(sample.store), vocabulary, Options(**sample.run.settings["options"]))
     return sample.setup.transform
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
-from jagline.interactions._histories import HISTORIES, FitTransform, Rows
+from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays, probabilities
@@ -43,7 +43,7 @@ _RANKED = pa.schema(
 class _Expanded(Encoded):
     """Also keeps the rows' histories, which predictions need."""
 
-    rows: Rows
+    rows: HistoryRows
 
 
 class InterestTask(Task[Interactions, Options]):
@@ -69,7 +69,7 @@ class InterestTask(Task[Interactions, Options]):
         from jagline.recipes.din._model import loss, occurrences, regularise
 
         self.loss = loss
-        train, valid = Rows.of(splits.train), None if splits.valid is None else Rows.of(splits.valid)
+        train, valid = HistoryRows.of(splits.train), None if splits.valid is None else HistoryRows.of(splits.valid)
         expander = self._expander(train)
         if new := int((expander.table_rows.items == UNKNOWN).sum()):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
@@ -96,7 +96,7 @@ class InterestTask(Task[Interactions, Options]):
         )
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
-        rows = labelled(Rows.of(store), "the log")
+        rows = labelled(HistoryRows.of(store), "the log")
         expander = self._expander(rows)
         is_unknown, copied = expander.table_rows.items == UNKNOWN, copied_columns(rows)
         if unknown := int(is_unknown.sum()):
@@ -140,7 +140,7 @@ class InterestTask(Task[Interactions, Options]):
     def _all_items(self) -> TableRows:
         return TableRows.of(self._vocabulary, self._vocabulary)
 
-    def _expander(self, rows: Rows) -> Expander:
+    def _expander(self, rows: HistoryRows) -> Expander:
         return Expander(rows, self._vocabulary, self.options)
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.formats._keys import KeyCounts
 from jagline.interactions._catalog import Catalog, TableRows
-from jagline.interactions._histories import Rows, fetch, in_parts
+from jagline.interactions._histories import HistoryRows, fetch, in_parts
 from jagline.interactions._lists import Lists
 from jagline.loading._derived import derived
 from jagline.recipes._histories import VOCABULARY
@@ -32,7 +32,7 @@ def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
     }
 
 
-def count_items(targets: Rows, vocabulary: Catalog) -> jl.Store:
+def count_items(targets: HistoryRows, vocabulary: Catalog) -> jl.Store:
     """For each item, its `count` in training, the items that came `next`, and how many `times` each did.
 
     A free row has the count -1, so that it ranks below every item.
@@ -99,7 +99,7 @@ class Baselines:
 
 def panels(sample: Sample) -> Iterator[Panel]:
     vocabulary, rows = Catalog.open(sample.run.path / VOCABULARY), sample.pick(_ROWS)
-    queries = Queries(Rows.of(sample.store), vocabulary, vocabulary, sample.model.options)
+    queries = Queries(HistoryRows.of(sample.store), vocabulary, vocabulary, sample.model.options)
     ranks = {"model": sample.predict(rows, transform=queries)["rank"].numpy()}
     ranks |= Baselines(jl.Store(sample.run.path / COUNTS), len(vocabulary)).ranks(queries(jl.take(sample.store, rows)))
     yield Curves(

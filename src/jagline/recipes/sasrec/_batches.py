@@ -9,14 +9,14 @@ import torch
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
-from jagline.interactions._histories import Rows, in_parts, prefixes
+from jagline.interactions._histories import HistoryRows, in_parts, prefixes
 from jagline.interactions._lists import Lists, is_first
 from jagline.recipes.sasrec._model import MASKED_LOGIT
 
 Batch = dict[str, Any]
 
 
-def windows(targets: Rows, length: int) -> Rows:
+def windows(targets: HistoryRows, length: int) -> HistoryRows:
     """Cut each history's targets into windows of `length`, counted from its end, and keep each window's last row.
 
     With 7 targets and a length of 3, the rows are those of the positions 1, 4 and 7.
@@ -30,7 +30,7 @@ def windows(targets: Rows, length: int) -> Rows:
     return targets.derived(f"its windows of {length} targets", batches)
 
 
-def last_positions(targets: Rows) -> np.ndarray:
+def last_positions(targets: HistoryRows) -> np.ndarray:
     """For each history, the position of its last target, or 0."""
     ends = np.zeros(len(targets.histories.store), np.int32)
     for batch in targets.store.batches():
@@ -47,7 +47,9 @@ class TrainingBatches:
     target_biases       the same for each target
     """
 
-    def __init__(self, rows: Rows, vocabulary: Catalog, counts: np.ndarray, *, length: int, negatives: int) -> None:
+    def __init__(
+        self, rows: HistoryRows, vocabulary: Catalog, counts: np.ndarray, *, length: int, negatives: int
+    ) -> None:
         self._histories, self._length, self._negatives = rows.histories.store, length, negatives
         self._table_rows = TableRows.of(rows.histories.catalog, vocabulary).items
         self._categories = Lists(vocabulary.category_rows.values, np.append(0, vocabulary.category_rows.lengths))
@@ -91,7 +93,7 @@ class Queries:
     """
 
     def __init__(
-        self, rows: Rows, vocabulary: Catalog, candidates: Catalog, options: Any, top: int | None = None
+        self, rows: HistoryRows, vocabulary: Catalog, candidates: Catalog, options: Any, top: int | None = None
     ) -> None:
         self._histories, self._options, self._top = rows.histories.store, options, top
         found = TableRows.of(rows.histories.catalog, vocabulary)

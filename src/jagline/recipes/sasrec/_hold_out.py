@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.interactions._histories import Rows, count_before, in_parts, moment_in
+from jagline.interactions._histories import HistoryRows, count_before, in_parts, moment_in
 from jagline.interactions._lists import lengths_of, positions_in
 from jagline.recipes import Data, HoldOut, Source, Splits
 from jagline.recipes._histories import Interactions
@@ -34,7 +34,7 @@ class LatestItems(HoldOut[Interactions]):
         return given
 
     def splits(self, packed: Splits, data: Data, preprocessor: Interactions) -> Splits:
-        log, options = Rows.of(packed.train), self._options
+        log, options = HistoryRows.of(packed.train), self._options
         valid_from = moment_in(log.histories, "--valid-from", options.valid_from, options.time_format)
         test_from = moment_in(log.histories, "--test-from", options.test_from, options.time_format)
         if valid_from is not None and test_from is not None and valid_from >= test_from:
@@ -57,8 +57,8 @@ class LatestItems(HoldOut[Interactions]):
         train = _targets(log, f"training at {what}", lambda batch: spans(batch)["train"])
         valid = _targets(log, f"validation at {what}", lambda batch: spans(batch)["valid"], _MOST_VALIDATED)
         test = _targets(log, f"testing at {what}", lambda batch: spans(batch)["test"])
-        valid = valid if packed.valid is None else last_items(Rows.of(packed.valid), ", ".join(data.valid))
-        test = test if packed.test is None else last_items(Rows.of(packed.test), ", ".join(data.test))
+        valid = valid if packed.valid is None else last_items(HistoryRows.of(packed.valid), ", ".join(data.valid))
+        test = test if packed.test is None else last_items(HistoryRows.of(packed.test), ", ".join(data.test))
         if not len(train.store):
             raise jl.JaglineError(
                 "no user has two items left to train on after the split; give longer histories or later times, or "
@@ -71,7 +71,7 @@ class LatestItems(HoldOut[Interactions]):
         return Splits(train.store, valid.store, test.store if len(test.store) else None)
 
 
-def last_items(log: Rows, name: str) -> Rows:
+def last_items(log: HistoryRows, name: str) -> HistoryRows:
     """Each user's last item, for a log that is only scored. `name` is for messages."""
 
     def last(batch: pa.RecordBatch) -> _Span:
@@ -90,7 +90,7 @@ def _one_earlier(positions: np.ndarray) -> np.ndarray:
     return np.where(positions > 1, positions - 1, positions)
 
 
-def _targets(log: Rows, what: str, span: Callable[[pa.RecordBatch], _Span], most: float = np.inf) -> Rows:
+def _targets(log: HistoryRows, what: str, span: Callable[[pa.RecordBatch], _Span], most: float = np.inf) -> HistoryRows:
     """A row for each item in `span` of each history, except a history's first, which follows no other item.
 
     Users are in random order, so the first `most` rows are a fair sample.

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from jagline import JaglineError, recipes
-from jagline.interactions._options import MAY_CHANGE, NOT_INHERITED, Inputs, ScoringInputs
+from jagline.interactions._options import MAY_CHANGE, NOT_INHERITED, LogOptions, LogScoring
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Inputs):
+class Options(LogOptions):
     valid_from: str | None = field(default=None, metadata=NOT_INHERITED)
     """Validate on the interactions from this time on, such as 2024-05-20. By default, on one item of each user."""
     test_from: str | None = field(default=None, metadata=NOT_INHERITED)
@@ -42,7 +42,7 @@ class Options(Inputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(ScoringInputs, recipes.Scoring):
+class Scoring(LogScoring, recipes.Scoring):
     top: int = 10
     """How many best items predict writes for each user or history, and the K of eval's hr@K and ndcg@K."""
     keep_seen: bool = False

@@ -12,7 +12,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
-from jagline.interactions._histories import HISTORIES, FitTransform, Rows
+from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Task, Training
@@ -49,7 +49,11 @@ class NextItemTask(Task[TimedHistories, Options]):
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         assert splits.valid is not None  # whoever has an item to train on has one to validate on
-        targets, valid, vocabulary = Rows.of(splits.train), Rows.of(splits.valid), self.preprocessor.vocabulary
+        targets, valid, vocabulary = (
+            HistoryRows.of(splits.train),
+            HistoryRows.of(splits.valid),
+            self.preprocessor.vocabulary,
+        )
         options = self.options = _filled_in(
             options_to_keep(self.options, splits.train), targets, len(vocabulary), data.init
         )
@@ -72,7 +76,7 @@ class NextItemTask(Task[TimedHistories, Options]):
         )
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
-        rows = Rows.of(store)
+        rows = HistoryRows.of(store)
         is_unknown, top = self.preprocessor.vocabulary.find(rows.histories.catalog.keys) < 0, None
         if unknown := int(is_unknown.sum()):
             say(f"unknown items: {unknown:,}; they are read by their categories, if the rows or --items give any")
@@ -135,12 +139,12 @@ class NextItemTask(Task[TimedHistories, Options]):
     def _keep_seen(self) -> bool:
         return self.options.keep_seen or (self.scoring is not None and self.scoring.keep_seen)
 
-    def _queries(self, rows: Rows, top: int | None = None) -> Queries:
+    def _queries(self, rows: HistoryRows, top: int | None = None) -> Queries:
         options = replace(self.options, keep_seen=self._keep_seen)
         return Queries(rows, self.preprocessor.vocabulary, self.candidates, options, top)
 
 
-def _filled_in(options: Options, targets: Rows, items: int, init: jl.Run | None) -> Any:
+def _filled_in(options: Options, targets: HistoryRows, items: int, init: jl.Run | None) -> Any:
     """Fill in the options that are None: from the data or, where the weights depend on them, from `--init`'s run."""
     lengths = last_positions(targets)
     chosen: dict[str, Any] = {
