@@ -61,7 +61,7 @@ def interactions(path, skip):
     reading = Reading(source=source, inputs=source.options)
     reader = ChunkReader(reading)
     events, examples = EventReader(Collector(), reader.cells), ExampleReader(Collector(), reader.cells, reading)
-    _, parts = reader.parts()
+    _, parts = reader.chunks()
     return [list(examples.from_chunk(part) if part.kind == "rows" else events.from_chunk(part)) for part in parts]
 
 

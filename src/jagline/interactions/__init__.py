@@ -1,5 +1,5 @@
 """The input of the recipes that learn from what users did: logs, sequences, labelled histories and `--items`.
 
-`_packing.write_rows` packs any of them into a store of rows with their histories beside it, which
-`_histories.Rows` opens. Nothing here imports torch.
+`_layouts` finds what a file holds, and `_reading` reads its cells by the rules of `jagline.features`. `_logs` and
+`_examples` turn the rows into histories, which `_packing` writes and `_histories` opens. No module here imports torch.
 """

@@ -49,15 +49,15 @@ class Spellings:
 
     Args:
         separators: The marks that may stand between the items of a history.
-        separator, printing: Which of those the first text histories had, and their brackets, as `History` has them.
+        separator, printing: The mark and the brackets of the first training histories, for a raw export.
         suffix: What followed whole numbers, such as `.0`.
-        padding: The id that was found to fill histories up to one length.
+        padding: The id that fills histories up to one length.
         time: The column of times, if there was one.
         has_older_ids: An earlier release read some of the ids, so the catalog may have `7.00` or `1e+05`.
     """
 
     items: Spelling = Spelling()
-    users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # all such rows would make up one history
+    users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # rows without a user must not make up one history
     separators: str = SEPARATORS
     separator: str = ""
     printing: tuple[str, ...] = ()
@@ -96,7 +96,7 @@ class Catalog:
 
     @classmethod
     def of(cls, table: pa.Table, spellings: Spellings, path: Path | None = None, **metadata: Any) -> "Catalog":
-        """A catalog with these rows, in a new store at `path` or else in memory."""
+        """Make a catalog of `table`, in a new store at `path` or else in memory."""
         if path is not None:
             return cls(jl.write(path, table, metadata=stamp(spellings=asdict(spellings), **metadata)))
         catalog = cls(MemoryStore(table))
@@ -167,12 +167,12 @@ class Catalog:
             yield {"id": self.ids.take(numbers), "vector": column}
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The number of each key's item, as int32, or -1 for an item that is not here."""
+        """The number of each key's item, as int32, or -1 for an item that the catalog lacks."""
         index, numbers = self._index
         return numbers[index.find(keys)]
 
     def pairs_for(self, ids: pa.Array) -> pa.Table:
-        """The (item, category) pairs of those ids that are here."""
+        """The (item, category) pairs of those `ids` that the catalog has."""
         numbers = self.find(hash_text(ids))
         categories = self.categories.take(numbers[numbers >= 0])
         owners = np.repeat(np.flatnonzero(numbers >= 0), lengths_of(categories))
@@ -197,7 +197,7 @@ class TableRows:
 
     @classmethod
     def of(cls, catalog: Catalog, vocabulary: Catalog) -> "TableRows":
-        """An item has the categories that `catalog` gives it or, if the model knows none of them, the vocabulary's."""
+        """An item's categories are from `catalog` or, if the model knows none of those, from the vocabulary."""
         known = vocabulary.find(catalog.keys)
         own, usual = _category_rows(catalog, vocabulary), vocabulary.category_rows.take(np.maximum(known, 0))
         return cls(known.astype(np.int64) + 1, usual.where((own.lengths == 0) & (known >= 0), own), catalog.is_free)
@@ -210,7 +210,10 @@ def _category_rows(catalog: Catalog, vocabulary: Catalog) -> Lists:
 
 
 class Collector:
-    """Gathers a catalog while files are read, in memory that grows with the distinct items alone."""
+    """Gathers a catalog while files are read, in memory that grows with the distinct items alone.
+
+    Items are sorted at the end, so catalogs of separate files merge, with `add_all`, into the catalog of them all.
+    """
 
     def __init__(self) -> None:
         self._ids, self._pairs = _Distinct("item"), _Distinct("item", "category")
@@ -313,7 +316,7 @@ def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -
 
 
 def new_rows(vocabulary: Catalog, item_tables: list[str]) -> dict[str, tuple[Any, Any]]:
-    """For `Setup.new_rows`. A new item starts as the unknown one, and a new category as zeros, so no score jumps.
+    """For `Setup.new_rows`. A new item starts as the unknown item, and a new category as zeros, so no score jumps.
 
     The model's table of categories, if it has one, must be named "categories".
     """
@@ -336,7 +339,7 @@ def _usable_categories(earlier: Catalog, seen: Catalog, is_new: np.ndarray) -> p
 
 
 def _category_order(earlier: Catalog, categories: pa.Array) -> dict[str, list[Any]]:
-    """New categories first take the places of those that no item has any more."""
+    """New categories first take the rows of categories that no item has any more."""
     names, used = earlier.category_names.to_pylist(), set(pc.unique(categories.flatten()).to_pylist())
     new = sorted(used.difference(names))
     places = rows_for_new_ids(len(new), np.array([name not in used for name in names], bool)).tolist()

@@ -39,7 +39,7 @@ _NO_RECORD = "this is not a record of plain values with an item, such as 'asin',
 
 def read_categories(file: InputFile, inputs: LogOptions, spelling: Spelling, bad_rows: BadRows) -> Iterator[pa.Table]:
     """Tables of (item, category) pairs, with items in the log's `spelling`. A notice names the other columns."""
-    # Positions and --columns describe the interactions, except for --category-column and names without a user.
+    # Positions and --columns are meant for the log, except for --category-column and a list of names with no user.
     inputs = without_positions(inputs, [role for role in ROLES if role is not CATEGORY])
     if {*map(column_key, file.columns)} & {*map(column_key, names_for(inputs, USER, HISTORY))}:
         file.columns = ()
@@ -73,7 +73,7 @@ def read_categories(file: InputFile, inputs: LogOptions, spelling: Spelling, bad
 
 
 def pairs_in(chunk: Chunk, items: pa.Array, column: str, inputs: LogOptions) -> pa.Table:
-    """The pairs of a column whose cells are lists, or text such as `a|b`."""
+    """The (item, category) pairs of a column whose cells are lists, or text such as `a|b`."""
     lists = Spelling().lists(chunk, column, "|").filter(chunk.usable)
     items = items.filter(chunk.usable)
     if pc.any(pc.starts_with(pc.list_flatten(lists), "[")).as_py():  # JSON's lists within lists
@@ -123,7 +123,7 @@ def _python_records(chunk: Chunk, inputs: LogOptions, unused: dict[str, None]) -
 
 
 def _literal(text: str) -> Any:
-    """None unless the text is plain values. They pass through JSON to meet its limits."""
+    """Parse a Python literal, or return None. The value passes through JSON, whose limits on size then apply."""
     with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, JaglineError):
         with warnings.catch_warnings(action="ignore"):  # stray backslashes in titles
             value = ast.literal_eval(text)

@@ -24,7 +24,7 @@ _ROWS_LOOKED_UP = 1024
 
 
 class ExampleReader:
-    """Turns input into batches in which each item is its id's hash. A row with no history takes its user's."""
+    """Turns input into batches in which each item is its id's hash. A row with no history uses the stored one."""
 
     def __init__(self, collector: Collector, cells: CellReader, reading: Reading) -> None:
         self._collector, self._cells, self._reading = collector, cells, reading
@@ -72,7 +72,7 @@ class ExampleReader:
             yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
 
     def _fields(self, columns: LogChunk) -> dict[str, Any]:
-        """What a row has besides its history."""
+        """A row's columns besides its history: its label and candidate, or the id and user that predictions repeat."""
         chunk, purpose = columns.chunk, self._reading.purpose
         if purpose == "labelled":
             if (labels := columns.labels()) is None:
@@ -108,7 +108,7 @@ class ExampleReader:
 
 
 def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
-    """For an export without histories. Such a row is no bad row to skip, since the run would score it."""
+    """Refuse a user without a history, where an export holds none. The run would score the row, so it is no bad row."""
     if lacking is not None and len(
         rows := np.flatnonzero(lacking & (pc.binary_length(chunk.text(user)).to_numpy() > 0))
     ):
@@ -154,7 +154,7 @@ def _known_start(histories: Lists, is_unknown: np.ndarray) -> np.ndarray:
 
 
 def _batch(columns: dict[str, Any], history: Lists, users: np.ndarray | None) -> pa.RecordBatch:
-    """Where there are no users, the rows with one and the same history are a group."""
+    """Add each row's history, its hash, and its `group` for GAUC: the user or, without users, the history's hash."""
     key = _prefix_keys(history)[1]
     group = (key if users is None else users).view(np.int64)
     return pa.record_batch(columns | {"items": history.to_arrow(), "key": key, "group": group})

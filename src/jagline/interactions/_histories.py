@@ -52,7 +52,7 @@ class Histories:
 
     @cached_property
     def time_format(self) -> TimeFormat:
-        """What the numbers in `times` count, as their sizes show."""
+        """The unit of the stored `times`, judged by their size, since the stores of earlier releases do not name it."""
         first = next(
             (times for batch in self.store.batches(["times"]) if len(times := batch["times"].flatten())),
             pa.array([0.0]),
@@ -60,7 +60,7 @@ class Histories:
         return TimeFormat.of(ColumnSample.of(_as_chunk(first[:SAMPLE_ROWS]), "date"), named=True) or TimeFormat()
 
     def seconds(self, batch: pa.RecordBatch) -> np.ndarray:
-        """The times of a batch of these histories, in the unit in which `CellReader` gives times."""
+        """A batch's `times` in seconds, or as they are if they are plain counters."""
         return self.time_format.read(_as_chunk(batch["times"].flatten()), "date")
 
     def find_users(self, keys: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ class Histories:
         return np.where(self._users[places] == keys, places, -1)
 
     def items_of(self, numbers: np.ndarray) -> Lists:
-        """These whole histories. Unlike `fetch`, it reads through Arrow, so that serving need not import torch."""
+        """The items of these histories. Unlike `fetch`, this reads through Arrow, so that serving need not import torch."""
         starts, chunks = self._chunks
         owners = np.searchsorted(starts, numbers, "right") - 1
         parts = [chunks[chunk].take(numbers[owners == chunk] - starts[chunk]) for chunk in np.unique(owners)]
@@ -87,7 +87,7 @@ class Histories:
 
 
 class RowsInMemory(MemoryStore):
-    """Rows that hold their histories, where a store on disk has them in a folder."""
+    """Rows in memory with their histories, which a store on disk would have in a folder."""
 
     def __init__(self, rows: pa.Table | Iterable[pa.RecordBatch], histories: Histories, **metadata: Any) -> None:
         super().__init__(rows)
@@ -109,7 +109,7 @@ class HistoryRows:
         return cls(open_store(store.path), Histories.open(store.path / HISTORIES))
 
     def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], **metadata: Any) -> "HistoryRows":
-        """Other rows over the same histories. `what` and `metadata` are their key in the cache."""
+        """Cache other rows over the same histories. `what` and `metadata` are their key in the cache."""
         if isinstance(self.store, RowsInMemory):
             return HistoryRows(RowsInMemory(batches(), self.histories), self.histories)
         store = derived(self.store, what, batches, metadata={"held": 0} | metadata, beside=[HISTORIES])
@@ -132,7 +132,7 @@ class HistoryRows:
 
 @dataclass(frozen=True)
 class FitTransform:
-    """Validation rows may refer to other histories than training rows do, so each has its own transform."""
+    """Validation rows and training rows may refer to different histories, so each split has its own transform."""
 
     train: Callable[..., Any]
     valid: Callable[..., Any] | None
@@ -142,13 +142,13 @@ class FitTransform:
 
 
 def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:
-    """The store in small batches, which bounds the memory of work that expands each history."""
+    """Read a store in small batches, which bounds the memory of work that expands each history."""
     for batch in store.batches(columns):
         yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
 def fetch(store: jl.Store, numbers: np.ndarray, column: str) -> Lists:
-    """These rows of a column of lists."""
+    """Gather the rows with these `numbers` from a column of lists."""
     return Lists.from_ragged(jl.take(store, numbers, columns=[column])[column])
 
 
@@ -164,7 +164,7 @@ def training_lengths(lengths: np.ndarray, held: int) -> np.ndarray:
 
 
 def rows_of_log(histories: jl.Store, held: int) -> Iterator[pa.RecordBatch]:
-    """A row for each item of each history, but for the last `held`."""
+    """A row for each item of each history, except for its last `held` items."""
     start = 0
     for batch in in_parts(histories, ["items"]):
         counts = training_lengths(lengths_of(batch["items"]), held)
@@ -174,7 +174,7 @@ def rows_of_log(histories: jl.Store, held: int) -> Iterator[pa.RecordBatch]:
 
 
 def moment_in(histories: Histories, flag: str, text: str | None, time_format: str | None) -> float | None:
-    """The first stored time from the one that the user gave for `flag` on. The log must have earlier times too."""
+    """The first stored time at or after `text`, the value of `flag`. The log must have earlier times too."""
     if text is None:
         return None
     if "times" not in histories.store.schema:
@@ -206,7 +206,7 @@ def in_own_unit(seconds: np.ndarray, format: TimeFormat) -> np.ndarray:
 
 
 def count_before(histories: pa.RecordBatch, time: float) -> np.ndarray:
-    """How many of each history's items are earlier."""
+    """How many of each history's items are earlier than `time`."""
     times = Lists.from_arrow(histories["times"])
     return times.filter(times.values < time).lengths
 

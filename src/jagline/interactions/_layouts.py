@@ -1,4 +1,4 @@
-"""What a file holds: a log, sequences, labelled rows or items.
+"""What a file holds (a log, sequences, labelled rows or items), and which column holds what.
 
 The names in a header settle it. Without a header the layout is guessed from the cells, and the guess must make sense.
 """
@@ -108,7 +108,7 @@ def say_unused(where: str, names: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class LogChunk:
-    """A chunk, with the options that say which of its columns holds what, and the kind of its rows once it is known."""
+    """A chunk of interactions, with the `kind` of its rows and the options that name its columns."""
 
     chunk: Chunk
     inputs: LogOptions
@@ -157,7 +157,9 @@ class LogChunk:
         return lists[0] if len(lists) == 1 else None
 
     def _usual(self, role: Role) -> str | None:
-        taken = [name for other, name in self._chosen.items() if other is not CATEGORY]  # that may be for --items
+        taken = [
+            name for other, name in self._chosen.items() if other is not CATEGORY
+        ]  # which may be a column of --items
         names = () if chosen_name(role, self.inputs) == NO_COLUMN else role.names
         return next((name for name in map(self.chunk.find, names) if name and name not in taken), None)
 
@@ -168,7 +170,7 @@ class LogChunk:
 
 
 def with_a_row_for_each_event(columns: LogChunk) -> Iterator[Chunk]:
-    """An event's row has its own keys and its session's other columns. Any other table stays as it is."""
+    """Flatten sessions whose events are a list of objects. Each event's row also gets its session's columns."""
     chunk, history = columns.chunk, columns.find(HISTORY)
     candidates = [] if columns.find(ITEM) else [history] if history else list(chunk.columns)
     for name in candidates:

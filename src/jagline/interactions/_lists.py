@@ -37,7 +37,7 @@ class Lists:
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def take(self, rows: Any, lengths: np.ndarray | None = None) -> "Lists":
-        """These rows, whole or cut to their first `lengths` values."""
+        """Gather these rows, whole or cut to their first `lengths` values."""
         lengths = self.lengths[rows] if lengths is None else lengths
         return Lists(self.values[np.repeat(self.starts[rows], lengths) + positions_in(lengths)], lengths)
 
@@ -53,13 +53,13 @@ class Lists:
         return padded
 
     def latest(self, most: int) -> "Lists":
-        """Each row's last values."""
+        """The last `most` values of each row."""
         lengths = np.minimum(self.lengths, most)
         starts = self.starts + self.lengths - lengths
         return Lists(self.values[np.repeat(starts, lengths) + positions_in(lengths)], lengths)
 
     def filter(self, mask: np.ndarray) -> "Lists":
-        """The values for which `mask` is true."""
+        """Keep the values for which `mask` is true. Every row stays."""
         return Lists(self.values[mask], np.bincount(self.row_ids[mask], minlength=len(self)))
 
     def to_ragged(self) -> "jl.Ragged":

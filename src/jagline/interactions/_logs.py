@@ -121,7 +121,7 @@ class EventReader:
 
 
 class HistoryMaker:
-    """Orders each user's events, and counts the interactions that are `tied` with another of their user's.
+    """Sorts each user's events into a history, and counts the events that are `tied` in time with another.
 
     Args:
         timed: Each event has its own time. Otherwise events with equal times are one row's, and keep their order.
@@ -133,7 +133,7 @@ class HistoryMaker:
         self.tied = self._further_rows = self._overlapping_rows = 0
 
     def histories(self, events: np.ndarray) -> pa.RecordBatch:
-        """`events` are all those of their users, each user's in the order of reading."""
+        """One history for each user. `events` has every event of these users, in the order of reading."""
         events = self._in_order(events)
         if self._inputs.user_rows == "longest":
             events = _longest_rows(events)
@@ -175,7 +175,7 @@ class HistoryMaker:
     def _in_order(self, events: np.ndarray) -> np.ndarray:
         if not self._timed:
             return events.take(np.lexsort((events["time"], events["user"])))
-        # By default a hash breaks ties. The file's order changes with a shuffle, and a model could learn the ids'.
+        # By default a hash breaks ties. File order changes with a shuffle, and a model could learn an order by id.
         hashes = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
         order = np.lexsort((~events["wanted"], hashes, events["time"], events["user"]))
         events = events.take(order)

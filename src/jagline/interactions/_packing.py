@@ -1,4 +1,4 @@
-"""Raw files or stores to one store of rows, with its histories and its items in folders beside them."""
+"""Raw files or stores to one store of rows, with its histories and items in folders beside it; or rows in memory."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ _SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
 
 def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
-    """Pack the input. The store's `options` metadata has those that packing applied, and names for column positions."""
+    """Pack the input. The store's `options` metadata has the options that were applied, with names for positions."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out.parent, f"pack {reading.source.name} in {out.parent}") as scratch:
@@ -67,11 +67,11 @@ class _LogPacker:
         if self._stores:
             self.metadata["options"] = self._stores[0].store.metadata.get("options", {})
             return self._pack_log(iter(()), None) if self._stores_hold_logs() else self._pack_examples(iter(()))
-        kind, parts = self._reader.parts()
+        kind, chunks = self._reader.chunks()
         if kind is None:
             self._source.bad_rows.report()
             raise jl.JaglineError(f"{self._source.name} holds no interactions, sequences or rows with a history")
-        rows = self._pack_log(parts, kind) if self._reading.is_log(kind) else self._pack_examples(parts)
+        rows = self._pack_log(chunks, kind) if self._reading.is_log(kind) else self._pack_examples(chunks)
         applied = {name: getattr(self._reading.inputs, name) for name in APPLIED_IN_PACKING}
         self.metadata["options"] = applied | {"padding": self._cells.padding} | self._reader.names_at_positions
         return rows
@@ -86,13 +86,13 @@ class _LogPacker:
             )
         return bool(logs)
 
-    def _pack_log(self, parts: Iterator[LogChunk], kind: Kind | None) -> Iterator[pa.RecordBatch]:
+    def _pack_log(self, chunks: Iterator[LogChunk], kind: Kind | None) -> Iterator[pa.RecordBatch]:
         reader, name = EventReader(self._collector, self._cells), self._source.name
         inputs = self._reading.inputs
         stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             by_user = EventsByUser(file)
-            for events in chain(stored, map(reader.from_chunk, parts)):
+            for events in chain(stored, map(reader.from_chunk, chunks)):
                 by_user.add(events)
             kept_as = None
             if self._reading.next_item and reader.times_each_event:
@@ -110,11 +110,11 @@ class _LogPacker:
         self.metadata["held"] = 0
         return rows_of_log(histories, held=0)
 
-    def _pack_examples(self, parts: Iterator[LogChunk]) -> Iterator[pa.RecordBatch]:
+    def _pack_examples(self, chunks: Iterator[LogChunk]) -> Iterator[pa.RecordBatch]:
         reader = ExampleReader(self._collector, self._cells, self._reading)
         batches = chain(
             (batch for rows in self._stores for batch in reader.from_store(rows)),
-            (batch for columns in parts for batch in reader.from_chunk(columns)),
+            (batch for columns in chunks for batch in reader.from_chunk(columns)),
         )
         rows = write_histories(self._scratch, batches, self._write_catalog)
         self.metadata["unknown_users"] = reader.unknown_users
@@ -167,7 +167,7 @@ def _check_counts(config: Chunk, catalog: Catalog) -> None:
 
 
 def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
-    """`listed` is what `--items` describes."""
+    """Encode rows in memory, at a cost that does not grow with the run's catalog. `listed` has the `--items`."""
     given, inputs = reading.source.rows, reading.inputs
     assert given is not None
     if reading.purpose != "rank" and len(given.names) > 1:  # a history alone lacks its item, which is said later
@@ -175,14 +175,14 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     mark = min((reading.spellings or Spellings()).separators, default=" ")  # a control character, if one is allowed
     separators = dict.fromkeys(names_for(inputs, HISTORY), mark) | dict.fromkeys(names_for(inputs, CATEGORY), "|")
     reading = replace(reading, source=replace(reading.source, rows=given.joined(separators)))
-    kind, parts = (reader := ChunkReader(reading)).parts()
+    kind, chunks = (reader := ChunkReader(reading)).chunks()
     if kind is not None and reading.is_log(kind):
-        return _log(reading, reader.cells, parts, listed)
-    return _examples(reading, reader.cells, parts, listed, _lacks_history(given, inputs))
+        return _log(reading, reader.cells, chunks, listed)
+    return _examples(reading, reader.cells, chunks, listed, _lacks_history(given, inputs))
 
 
 def listed_items(inputs: LogOptions, spellings: Spellings) -> Catalog:
-    """All that `--items` describes."""
+    """The catalog of all the items that `--items` describes."""
     collector = Collector()
     with quietly():  # a service prints nothing of its own
         for file in input_files(inputs.items or ()):
@@ -192,10 +192,10 @@ def listed_items(inputs: LogOptions, spellings: Spellings) -> Catalog:
     return Catalog.of(collector.table(), Spellings())
 
 
-def _log(reading: Reading, cells: CellReader, parts: Iterator[LogChunk], listed: Catalog | None) -> RowsInMemory:
+def _log(reading: Reading, cells: CellReader, chunks: Iterator[LogChunk], listed: Catalog | None) -> RowsInMemory:
     collector = Collector()
     reader = EventReader(collector, cells)
-    events = np.concatenate(list(map(reader.from_chunk, parts)))
+    events = np.concatenate(list(map(reader.from_chunk, chunks)))
     if not len(events):
         raise _no_rows(reading)
     if reading.like is not None:
@@ -210,14 +210,14 @@ def _log(reading: Reading, cells: CellReader, parts: Iterator[LogChunk], listed:
 def _examples(
     reading: Reading,
     cells: CellReader,
-    parts: Iterator[LogChunk],
+    chunks: Iterator[LogChunk],
     listed: Catalog | None,
     lacks_history: np.ndarray | None,
 ) -> RowsInMemory:
     collector = Collector()
     reader = ExampleReader(collector, cells, reading)
     batches: list[pa.RecordBatch] = []
-    for columns in parts:
+    for columns in chunks:
         batches += reader.from_chunk(columns, None if lacks_history is None else lacks_history[columns.chunk.lines - 1])
     if not batches:
         raise _no_rows(reading)
@@ -241,7 +241,7 @@ def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalo
 
 
 def _lacks_history(rows: MemoryRows, inputs: LogOptions) -> np.ndarray | None:
-    """The dicts that have no key for a history. Each takes its user's, as it would if it were scored alone."""
+    """The dicts that have no key for a history. Each takes its user's history, as if it were scored alone."""
     keys = set(map(column_key, names_for(inputs, HISTORY)))
     names = [name for name in rows.names if column_key(str(name)) in keys]
     absent = [[cell is _ABSENT for cell in rows.cells(name, absent=_ABSENT)] for name in names]

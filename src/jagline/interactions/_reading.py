@@ -68,7 +68,7 @@ _OBJECTS = r"""^\[?\s*\{\s*["'][^"']*["']\s*:"""
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """What is read, and how.
+    """A source of interactions, with the options and the parts of a run that reading it needs.
 
     Args:
         spellings: How the model's training files were spelt. Without a model, the first rows settle that.
@@ -116,11 +116,11 @@ class ChunkReader:
         self.names_at_positions: dict[str, str | None] = {}
         self._unused: dict[str, None] = {}
 
-    def parts(self) -> tuple[Kind | None, Iterator[LogChunk]]:
-        """The kind of the first part, or None if there are no rows, and all the parts."""
-        parts = self._checked(self._of_files() if self._source.rows is None else self._in_memory())
-        first = list(islice(parts, 1))
-        return first[0].kind if first else None, chain(first, parts)
+    def chunks(self) -> tuple[Kind | None, Iterator[LogChunk]]:
+        """The kind of the first chunk, or None if there are no rows, and all the chunks."""
+        chunks = self._checked(self._of_files() if self._source.rows is None else self._in_memory())
+        first = list(islice(chunks, 1))
+        return first[0].kind if first else None, chain(first, chunks)
 
     def _of_files(self) -> Iterator[LogChunk]:
         source, inputs = self._source, self._reading.inputs
@@ -149,9 +149,9 @@ class ChunkReader:
                 kind = kind_by_names(LogChunk(flat, inputs))
                 yield LogChunk(flat, inputs, kind if kind in ("rows", "sequences") else "log")
 
-    def _checked(self, parts: Iterator[LogChunk]) -> Iterator[LogChunk]:
+    def _checked(self, chunks: Iterator[LogChunk]) -> Iterator[LogChunk]:
         is_log = None
-        for columns in parts:
+        for columns in chunks:
             was_log, is_log = is_log, self._reading.is_log(columns.kind)
             if was_log not in (None, is_log):
                 raise JaglineError(f"{columns.chunk.file}: a log and labelled rows cannot be mixed; give one kind")
@@ -205,35 +205,35 @@ class CellReader:
 
     @property
     def time_names(self) -> list[str]:
-        """The columns that hold the times of the latest part."""
+        """The columns that hold the times of the latest chunk."""
         return [name for name in (self._time.name, self._time.clock) if name] if self._time else []
 
     @property
     def time_format(self) -> TimeFormat:
-        """The format in which a store keeps the times: that of the first ones if they are numbers, or else seconds."""
+        """The format in which a store keeps the times: the first file's if it has numbers, or else seconds."""
         time = self._first_time
         return TimeFormat() if time is None or time.clock or self._reading.inputs.time_format else time.format
 
     def spellings_of(self, ids: pa.Array) -> Spellings:
-        """What a catalog of these ids keeps, once all is read."""
+        """The spellings for a catalog of these ids, once all files are read."""
         separators = marks_outside(ids, most_spaced=0 if self.spellings.separator.strip(" ") else _MOST_SPACED)
         return replace(
             self.spellings, separators=separators, padding=self.padding, time=self._first_time or self.spellings.time
         )
 
     def look_at(self, columns: LogChunk) -> None:
-        """Settle what the first rows of a file say. Call it for each part, before its cells are read."""
+        """Settle what the first rows of a file say. Call it for each chunk, before its cells are read."""
         chunk = columns.chunk
         if (key := (chunk.file, *chunk.columns)) == self._looked_at:
             return
-        is_first_part, self._looked_at = not self._looked_at, key
+        is_first_chunk, self._looked_at = not self._looked_at, key
         if self._reading.like is None:
             self._settle_ids(columns)
         if history := columns.find(HISTORY):
             self._check_histories(_head(chunk, history, _SAMPLED_HISTORIES), history)
         is_timed = columns.kind == "log"
         if columns.kind == "sequences" and (user := columns.find(USER)):  # times order a user's rows, such as baskets
-            is_timed = len(chunk.text(user).unique()) < len(chunk) if is_first_part else self._first_time is not None
+            is_timed = len(chunk.text(user).unique()) < len(chunk) if is_first_chunk else self._first_time is not None
         self._time = self._time_column(columns, needed=not history) if is_timed and self._source.labelled else None
         self._first_time = self._first_time or self._time
         self._is_settled = True
@@ -275,7 +275,7 @@ class CellReader:
         return padding and spelling.normalize(pa.array([padding]))[0].as_py()
 
     def _settle_ids(self, columns: LogChunk) -> None:
-        """Each training file has its own separator. The first one settles how ids are spelt."""
+        """Find the separator of this training file's histories. The first file also settles how ids are spelt."""
         chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
         items, found = _sample(chunk, item) if item else ColumnSample(""), self.spellings
         if history:
@@ -356,7 +356,7 @@ class CellReader:
 
 
 def _head(chunk: Chunk, name: str, rows: int = SAMPLE_ROWS) -> Chunk:
-    """The first rows of one column. Their faults are left for the reading proper to report."""
+    """The first rows of one column. Their faults are left for the full pass to report."""
     columns = {name: chunk.columns[name][:rows]}
     return replace(chunk, columns=columns, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True))
 

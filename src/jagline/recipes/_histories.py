@@ -37,7 +37,7 @@ EXPORT_STEPS = [
 
 
 class Interactions(Preprocessor):
-    """Each store lists its own items, so any run can score it; `TableRows` finds them in the `vocabulary`.
+    """Packs interactions. Each store lists its own items, which `TableRows` finds in the `vocabulary` of any run.
 
     A recipe's options must extend `LogOptions`, and its scoring options `ScoringInputs`. A run that keeps its training
     histories in the folder `HISTORIES` knows its users.
@@ -61,7 +61,7 @@ class Interactions(Preprocessor):
     def grow_and_write(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
     ) -> tuple[Self, jl.Store]:
-        spellings = self.vocabulary.spellings  # those of an earlier release give way to today's rules
+        spellings = self.vocabulary.spellings  # an earlier release's spellings give way to today's
         reading = replace(self._first_reading(source), spellings=None if spellings.has_older_ids else spellings)
         seen = HistoryRows.of(store := _write(reading, out, metadata)).histories.catalog
         return type(self)(write_grown(self.vocabulary, seen, forget_after, out / VOCABULARY)), store
@@ -162,14 +162,14 @@ class Interactions(Preprocessor):
 
     @cached_property
     def _listed_items(self) -> Catalog | None:
-        """Read once, for all the rows in memory that are to come."""
+        """The catalog of `--items`, read once for all later requests."""
         if self._items is None:
             return None
         return listed_items(replace(self._training_inputs, items=self._items), self.vocabulary.spellings)
 
 
 class TimedHistories(Interactions):
-    """For a recipe that predicts the next item."""
+    """The preprocessor of a recipe that predicts the next item. Its stores keep the times."""
 
     next_item = True
 

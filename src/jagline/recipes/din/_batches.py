@@ -1,4 +1,4 @@
-"""The transform: from rows that refer to a history to the model's batch."""
+"""The transform, which turns rows that refer to a history into the model's batch, and draws negatives."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class Expander:
 
 
 def pick_ages(lengths: np.ndarray, limit: int, rng: Any) -> tuple[Lists, np.ndarray | None]:
-    """The entries to use of each history, oldest first, by how many follow them; and how many each represents.
+    """The ages of the entries to use from each history, oldest first, and how many entries each represents.
 
     A history longer than `limit` keeps its latest `limit // 2` entries. The rest is cut into equal stretches and one
     entry is drawn from each, so that the weighted sum of any quantity is that of the whole history, on average.

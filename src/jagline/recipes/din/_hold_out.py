@@ -19,7 +19,7 @@ _HISTORIES_PER_HELD_OUT = 10
 
 
 class LastItems(HoldOut[Interactions]):
-    """Of a log, each user's last item tests and the one before validates. A split with files of its own takes none."""
+    """Each user's last item tests and the one before validates, unless that split has files of its own."""
 
     def splits(self, packed: Splits, data: Data, preprocessor: Interactions) -> Splits:
         train = whole = HistoryRows.of(packed.train)
@@ -95,6 +95,6 @@ def _pair_batches(histories: Histories, back: int) -> Iterator[pa.RecordBatch]:
 
 
 def _side(whole: HistoryRows, *, valid: bool) -> Iterator[pa.RecordBatch]:
-    """Whole histories are held out: a longer row in training would give away a shorter one's target."""
+    """Whole histories are held out: a longer row in training would give away a shorter row's target."""
     for batch in whole.store.batches():
         yield batch.filter((batch["history"].to_numpy() % _HISTORIES_PER_HELD_OUT == 1) == valid)

@@ -1,4 +1,4 @@
-"""The Deep Interest Network, and its pooled base model."""
+"""The Deep Interest Network (Zhou et al., 2018), its pooled base model, and mini-batch aware regularisation."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -89,7 +89,7 @@ class InterestModel(nn.Module):
 
 
 def weights_from(scores: jl.Ragged, shares: Tensor | None, *, normalise: bool) -> Tensor:
-    """[entries, candidates]. An entry that represents several counts as that many."""
+    """Attention weights [entries, candidates]. A sampled entry counts as many times as its share says."""
     if shares is not None:
         shares = shares[:, None]
         scores = scores.with_values(scores.values + shares.log() if normalise else scores.values * shares)

@@ -1,4 +1,4 @@
-"""The best items for a history, and the attention weights behind each."""
+"""The best items for a history, and the attention weights behind scores, for `predict --top` and the report."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -101,7 +101,7 @@ class Ranker(nn.Module):
         )
         best = candidates[order[: self._scoring.top]]
         weights = torch.cat([score(part)[1].T.expand(len(part), -1) for part in best.split(at_once)])
-        # Unnormalised weights can be negative, and those matter as much.
+        # Unnormalised weights can be negative, and negative weights matter as much.
         heaviest = weights.abs().argsort(dim=1, descending=True, stable=True)[:, : self._scoring.explain or None]
         return best, logits[: len(best)], history.values[heaviest], weights.gather(1, heaviest)
 
@@ -123,7 +123,7 @@ def _expander(sample: Sample, vocabulary: Catalog) -> Any:
 
 
 def _examples(sample: Sample) -> list[np.ndarray]:
-    """For a few histories that about fill a table, a row and any neighbour that has another candidate for it."""
+    """Pick a few histories of about ten items. Each gives the numbers of up to two rows with different candidates."""
     tried = sample.pick(_ROWS_TRIED)
     lengths = jl.take(sample.store, tried, columns=["position"])["position"].numpy()
     examples: dict[tuple[int, int], np.ndarray] = {}

@@ -1,4 +1,4 @@
-"""Two count-based baselines to compare the model with, and the metrics of any ranking."""
+"""Ranking metrics, two count-based baselines, and the report's panel that compares the model with them."""
 
 from collections.abc import Iterator
 from typing import Any

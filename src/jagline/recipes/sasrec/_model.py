@@ -38,7 +38,7 @@ class Layer(nn.Module):
 
 
 class NextItemModel(nn.Module):
-    """Gives the loss for a batch from `TrainingBatches`, and ranks the `candidates` for one from `Queries`."""
+    """Gives the loss for a batch from `TrainingBatches`, and ranks the `candidates` for a batch from `Queries`."""
 
     def __init__(self, options: Any, items: int, categories: int, candidates: TableRows) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class NextItemModel(nn.Module):
         return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, masked), len(targets))
 
     def _scores(self, users: Tensor, seen: jl.Ragged, extra: Tensor | None = None) -> Iterator[tuple[int, Tensor]]:
-        """Blocks of [users, some candidates], each with its first candidate's number. Seen ones get -inf.
+        """Blocks of [users, some candidates], each with its first candidate's number. Seen items get -inf.
 
         The scores of the `extra` vectors are further columns at the end of every block.
         """
@@ -119,7 +119,7 @@ class NextItemModel(nn.Module):
             yield start, scores.index_put_((owners[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
 
     def _rank(self, users: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
-        """A target ranks below all that tie with it, and below everything if it cannot be recommended.
+        """Rank each target. It ranks below items that tie with it, and gets rank 0 if it cannot be recommended.
 
         Its score comes from the same matrix product as the scores that it is compared with. Any other way would differ
         from them by the product's rounding, which under TF32 is 1e-3.
