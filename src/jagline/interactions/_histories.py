@@ -69,7 +69,7 @@ class Histories:
         return np.where(self._users[places] == keys, places, -1)
 
     def items_of(self, numbers: np.ndarray) -> Lists:
-        """The items of these histories. Unlike `fetch`, this reads through Arrow, so that serving need not import torch."""
+        """The items of these histories. Unlike `fetch`, this reads through Arrow, so serving needs no torch."""
         starts, chunks = self._chunks
         owners = np.searchsorted(starts, numbers, "right") - 1
         parts = [chunks[chunk].take(numbers[owners == chunk] - starts[chunk]) for chunk in np.unique(owners)]
