@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.features._spelling import EARLIER_SPELLING, NULLS, NULLS_OR_IDS, SEPARATORS, Spelling
+from jagline.features._spelling import EARLIER_SPELLING, NULLS, NULLS_OR_IDS, SEPARATORS, Spelling, as_lists
 from jagline.features._timestamps import TimeColumn
 from jagline.features._vocabulary import is_forgotten, rows_for_new_ids
 from jagline.formats._keys import KeyIndex, hash_text
-from jagline.interactions._lists import Lists, arrow_lists, lengths_of
+from jagline.interactions._lists import Lists, lengths_of
 from jagline.loading._memory_store import MemoryStore
 from jagline.util._files import require_version
 from jagline.util._messages import say
@@ -49,14 +49,19 @@ class Spellings:
 
     Args:
         separators: The marks that may stand between the items of a history.
-        padding: The id that was found to fill histories up to one length.
+        separator, printing: The mark and the brackets of the first training histories, for a raw export.
+        suffix: What followed whole numbers, such as `.0`.
+        padding: The id that fills histories up to one length.
         time: The column of times, if there was one.
         has_older_ids: An earlier release read some of the ids, so the catalog may have `7.00` or `1e+05`.
     """
 
     items: Spelling = Spelling()
-    users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # all such rows would make up one history
+    users: Spelling = Spelling(nulls=NULLS + NULLS_OR_IDS)  # rows without a user must not make up one history
     separators: str = SEPARATORS
+    separator: str = ""
+    printing: tuple[str, ...] = ()
+    suffix: str = ""
     padding: str | None = None
     time: TimeColumn | None = None
     has_older_ids: bool = False
@@ -70,7 +75,7 @@ class Spellings:
         fields: dict[str, Any] = saved | {"time": saved["time"] and TimeColumn.from_json(saved["time"])}
         for key in ("items", "users"):
             fields[key] = Spelling(**saved[key] | {name: tuple(saved[key][name]) for name in ("nulls", "flags")})
-        return cls(**fields)
+        return cls(**fields | {"printing": tuple(saved["printing"])})
 
 
 def marks_outside(ids: pa.Array, marks: str = SEPARATORS, *, most_spaced: float = 0) -> str:
@@ -91,7 +96,7 @@ class Catalog:
 
     @classmethod
     def of(cls, table: pa.Table, spellings: Spellings, path: Path | None = None, **metadata: Any) -> "Catalog":
-        """A catalog with these rows, in a new store at `path` or else in memory."""
+        """Make a catalog of `table`, in a new store at `path` or else in memory."""
         if path is not None:
             return cls(jl.write(path, table, metadata=stamp(spellings=asdict(spellings), **metadata)))
         catalog = cls(MemoryStore(table))
@@ -113,6 +118,10 @@ class Catalog:
     def is_free(self) -> np.ndarray:
         """True for the rows of forgotten items."""
         return pc.binary_length(self.ids).to_numpy() == 0
+
+    @property
+    def known_ids(self) -> pa.Array:
+        return self.ids.filter(~self.is_free)
 
     @cached_property
     def categories(self) -> pa.Array:
@@ -141,17 +150,13 @@ class Catalog:
     def spelt_ids(self) -> tuple[pa.Array, np.ndarray]:
         """Each id that stands for an item, and that item's number. An older id also stands under today's spelling."""
         numbers = np.flatnonzero(~self.is_free).astype(np.int32)
-        ids = self.ids.take(numbers)
+        ids = self.known_ids
         if not self.spellings.has_older_ids:
             return ids, numbers
         others = pc.utf8_trim(Spelling(nulls=()).normalize(ids), "[]'\" ")  # as `EARLIER_SPELLING` reads a list's items
         both = pa.concat_arrays([ids, others])
         first = np.sort(np.unique(hash_text(both), return_index=True)[1])
         return both.take(first), np.tile(numbers, 2)[first]
-
-    @property
-    def history_marks(self) -> str:
-        return "".join(mark for mark in ",|;" if mark in self.spellings.separators)
 
     def with_vectors(self, vectors_of: Callable[[np.ndarray], np.ndarray]) -> Iterator[dict[str, Any]]:
         """For `--vectors`: batches of ids, with what `vectors_of` gives for their numbers."""
@@ -162,12 +167,12 @@ class Catalog:
             yield {"id": self.ids.take(numbers), "vector": column}
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The number of each key's item, as int32, or -1 for an item that is not here."""
+        """The number of each key's item, as int32, or -1 for an item that the catalog lacks."""
         index, numbers = self._index
         return numbers[index.find(keys)]
 
     def pairs_for(self, ids: pa.Array) -> pa.Table:
-        """The (item, category) pairs of those ids that are here."""
+        """The (item, category) pairs of those `ids` that the catalog has."""
         numbers = self.find(hash_text(ids))
         categories = self.categories.take(numbers[numbers >= 0])
         owners = np.repeat(np.flatnonzero(numbers >= 0), lengths_of(categories))
@@ -192,7 +197,7 @@ class TableRows:
 
     @classmethod
     def of(cls, catalog: Catalog, vocabulary: Catalog) -> "TableRows":
-        """An item has the categories that `catalog` gives it or, if the model knows none of them, the vocabulary's."""
+        """An item's categories are from `catalog` or, if the model knows none of those, from the vocabulary."""
         known = vocabulary.find(catalog.keys)
         own, usual = _category_rows(catalog, vocabulary), vocabulary.category_rows.take(np.maximum(known, 0))
         return cls(known.astype(np.int64) + 1, usual.where((own.lengths == 0) & (known >= 0), own), catalog.is_free)
@@ -205,7 +210,10 @@ def _category_rows(catalog: Catalog, vocabulary: Catalog) -> Lists:
 
 
 class Collector:
-    """Gathers a catalog while files are read, in memory that grows with the distinct items alone."""
+    """Gathers a catalog while files are read, in memory that grows with the distinct items alone.
+
+    Items are sorted at the end, so catalogs of separate files merge, with `add_all`, into the catalog of them all.
+    """
 
     def __init__(self) -> None:
         self._ids, self._pairs = _Distinct("item"), _Distinct("item", "category")
@@ -238,7 +246,7 @@ class Collector:
         ids = self._ids.table()["item"].combine_chunks().sort()
         pairs = self._pairs.table().sort_by([("item", "ascending"), ("category", "ascending")])
         lengths = np.bincount(pc.index_in(pairs["item"], ids).to_numpy(), minlength=len(ids))
-        categories = arrow_lists(pairs["category"].combine_chunks(), lengths)
+        categories = as_lists(pairs["category"].combine_chunks(), lengths)
         return pa.table({"id": ids, "categories": categories})
 
     def __len__(self) -> int:
@@ -308,7 +316,7 @@ def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -
 
 
 def new_rows(vocabulary: Catalog, item_tables: list[str]) -> dict[str, tuple[Any, Any]]:
-    """For `Setup.new_rows`. A new item starts as the unknown one, and a new category as zeros, so no score jumps.
+    """For `Setup.new_rows`. A new item starts as the unknown item, and a new category as zeros, so no score jumps.
 
     The model's table of categories, if it has one, must be named "categories".
     """
@@ -327,11 +335,11 @@ def _usable_categories(earlier: Catalog, seen: Catalog, is_new: np.ndarray) -> p
         return seen.categories
     if len(seen.category_names):
         say("the categories are not used, since the earlier run's model has none")
-    return arrow_lists(pa.array([], pa.string()), np.zeros(len(seen), np.int64))
+    return as_lists(pa.array([], pa.string()), np.zeros(len(seen), np.int64))
 
 
 def _category_order(earlier: Catalog, categories: pa.Array) -> dict[str, list[Any]]:
-    """New categories first take the places of those that no item has any more."""
+    """New categories first take the rows of categories that no item has any more."""
     names, used = earlier.category_names.to_pylist(), set(pc.unique(categories.flatten()).to_pylist())
     new = sorted(used.difference(names))
     places = rows_for_new_ids(len(new), np.array([name not in used for name in names], bool)).tolist()

@@ -11,19 +11,11 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats import Chunk
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
-from jagline.formats._roles import (
-    CATEGORY,
-    CLICK,
-    HISTORY,
-    HISTORY_CATEGORIES,
-    ITEM,
-    ROW_ID,
-    USER,
-)
+from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, ROW_ID, USER
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._columns import Columns
-from jagline.interactions._histories import HISTORIES, Rows, in_parts, prefixes
+from jagline.interactions._histories import HISTORIES, HistoryRows, in_parts, prefixes
+from jagline.interactions._layouts import LogChunk
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.interactions._reading import CellReader, Reading
 
@@ -32,13 +24,13 @@ _ROWS_LOOKED_UP = 1024
 
 
 class ExampleReader:
-    """Turns input into batches in which each item is its id's hash. A row with no history takes its user's."""
+    """Turns input into batches in which each item is its id's hash. A row with no history uses the stored one."""
 
     def __init__(self, collector: Collector, cells: CellReader, reading: Reading) -> None:
         self._collector, self._cells, self._reading = collector, cells, reading
         self.unknown_users = 0
 
-    def from_chunk(self, columns: Columns, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
+    def from_chunk(self, columns: LogChunk, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
         """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
         chunk, known = columns.chunk, self._reading.users
         history, user = columns.find(HISTORY), columns.find(USER)
@@ -72,15 +64,15 @@ class ExampleReader:
         else:
             yield from self._with_known_histories(fields, lists, keys, lacks_history[good])
 
-    def from_store(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+    def from_store(self, rows: HistoryRows) -> Iterator[pa.RecordBatch]:
         keys = self._collector.add_all(rows.histories.catalog)
         for batch in in_parts(rows.store, rows=_ROWS_LOOKED_UP):
             lists = prefixes(rows.histories.store, batch["history"].to_numpy(), batch["position"].to_numpy())
             fields = {"label": batch["label"], "item": keys[batch["item"].to_numpy()]}
             yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
 
-    def _fields(self, columns: Columns) -> dict[str, Any]:
-        """What a row has besides its history."""
+    def _fields(self, columns: LogChunk) -> dict[str, Any]:
+        """A row's columns besides its history: its label and candidate, or the id and user that predictions repeat."""
         chunk, purpose = columns.chunk, self._reading.purpose
         if purpose == "labelled":
             if (labels := columns.labels()) is None:
@@ -116,7 +108,7 @@ class ExampleReader:
 
 
 def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
-    """For an export without histories. Such a row is no bad row to skip, since the run would score it."""
+    """Refuse a user without a history, where an export holds none. The run would score the row, so it is no bad row."""
     if lacking is not None and len(
         rows := np.flatnonzero(lacking & (pc.binary_length(chunk.text(user)).to_numpy() > 0))
     ):
@@ -126,7 +118,7 @@ def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> N
         )
 
 
-def copied_columns(rows: Rows) -> list[str]:
+def copied_columns(rows: HistoryRows) -> list[str]:
     """The columns for predictions to repeat: the input's ids and users, if it has any."""
     names = [name for name in _COPIED if name in rows.store.schema]
     return [name for name in names if any(_has_text(batch[name]) for batch in rows.store.batches([name]))]
@@ -136,7 +128,7 @@ def _has_text(column: pa.Array) -> bool:
     return bool(pc.max(pc.binary_length(column)).as_py())
 
 
-def unknown_shares(rows: Rows, is_unknown: np.ndarray, options: Any, copied: list[str]) -> dict[str, float]:
+def unknown_shares(rows: HistoryRows, is_unknown: np.ndarray, options: Any, copied: list[str]) -> dict[str, float]:
     """For each column, the share of rows with an unknown id. `is_unknown` is by item of the rows' catalog."""
     store, counts = rows.store, {"history": 0, "item": 0}
     if is_unknown.any():
@@ -162,7 +154,7 @@ def _known_start(histories: Lists, is_unknown: np.ndarray) -> np.ndarray:
 
 
 def _batch(columns: dict[str, Any], history: Lists, users: np.ndarray | None) -> pa.RecordBatch:
-    """Where there are no users, the rows with one and the same history are a group."""
+    """Add each row's history, its hash, and its `group` for GAUC: the user or, without users, the history's hash."""
     key = _prefix_keys(history)[1]
     group = (key if users is None else users).view(np.int64)
     return pa.record_batch(columns | {"items": history.to_arrow(), "key": key, "group": group})

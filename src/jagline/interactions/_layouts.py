@@ -1,37 +1,49 @@
-"""What a file holds: a log, sequences, labelled rows or items.
+"""What a file holds (a log, sequences, labelled rows or items), and which column holds what.
 
 The names in a header settle it. Without a header the layout is guessed from the cells, and the guess must make sense.
 """
 
+import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import islice, takewhile
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.features._samples import share
+from jagline.features._spelling import Spelling
 from jagline.features._timestamps import looks_like_times
-from jagline.formats import BadRows, Chunk, InputFile, read_lines, read_table
+from jagline.formats import BadRows, Chunk, InputFile, MemoryRows, read_lines, read_table
 from jagline.formats._chunk import column_key
-from jagline.formats._roles import CLICK, HISTORY, ITEM, USER
-from jagline.interactions._columns import (
-    ROLES,
-    Columns,
-    names_for,
-    roles_by_position,
-    with_a_row_for_each_event,
-    without_positions,
+from jagline.formats._roles import (
+    CATEGORY,
+    CLICK,
+    HISTORY,
+    HISTORY_CATEGORIES,
+    ITEM,
+    RATING,
+    TAGS,
+    TIME,
+    USER,
+    Role,
+    is_position,
 )
-from jagline.interactions._lists import lengths_of
-from jagline.interactions._options import Inputs
+from jagline.interactions._lists import is_list, lengths_of
+from jagline.interactions._options import LogOptions
 from jagline.util._messages import say
 
 Kind = Literal["log", "sequences", "rows", "items", "counts", "empty"]
+
+ROLES = (USER, ITEM, TIME, RATING, CATEGORY, HISTORY, HISTORY_CATEGORIES, CLICK)
+_NAMES_SHOWN = 12
+NO_COLUMN = "none"  # as in --time-column none
 Reader = Callable[..., Iterator[Chunk]]  # takes bad_rows and block_bytes
 
 _PADDLE_COLUMNS = ("history", "history_categories", "item", "category", "label")
@@ -50,44 +62,183 @@ _OR_INSIST = {
 }
 
 
-class Layout(NamedTuple):
+def field_of(role: Role) -> str:
+    """The field of `LogOptions` that names a role's column, such as `user_column`."""
+    return role.option.removeprefix("--").replace("-", "_")
+
+
+def chosen_name(role: Role, inputs: LogOptions) -> str | None:
+    return getattr(inputs, field_of(role), None)
+
+
+def names_for(inputs: LogOptions, *roles: Role) -> list[str]:
+    """The chosen and the usual names of these roles' columns."""
+    return [name for role in roles for name in role.known_names(chosen_name(role, inputs))]
+
+
+def roles_by_position(inputs: LogOptions) -> list[Role]:
+    """The roles whose column the user gave by its position, such as `column_2`."""
+    return [role for role in ROLES if is_position(chosen_name(role, inputs))]
+
+
+def without_positions(inputs: LogOptions, roles: Collection[Role] = ROLES) -> LogOptions:
+    """The options for another table than the one in which the user counted the columns."""
+    cleared: dict = {field_of(role): None for role in roles_by_position(inputs) if role in roles}
+    return replace(inputs, **cleared) if cleared else inputs
+
+
+def required_ids(chunk: Chunk, name: str, spelling: Spelling, advice: str = "") -> pa.Array:
+    """A column with one id in each row. A row without one is a bad row."""
+
+    def problem(row: int) -> str:
+        cell = chunk.columns[name][row].as_py()
+        found = f"{cell!r}, which means that it is missing" if cell and isinstance(cell, str) else "empty"
+        return f"{name} is {found}{advice}"
+
+    ids = spelling.ids(chunk, name)
+    chunk.reject(pc.binary_length(ids).to_numpy() == 0, problem)
+    return ids
+
+
+def say_unused(where: str, names: Collection[str]) -> None:
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        say(f"columns of {where} that are not used: {', '.join(map(repr, list(names)[:_NAMES_SHOWN]))}{more}")
+
+
+@dataclass(frozen=True)
+class LogChunk:
+    """A chunk of interactions, with the `kind` of its rows and the options that name its columns."""
+
+    chunk: Chunk
+    inputs: LogOptions
+    kind: Kind = "log"
+    _found: dict[Role, str | None] = field(default_factory=dict, init=False)
+
+    def find(self, role: Role) -> str | None:
+        """The column that the user chose for a role, or else one with a usual name that was chosen for no other."""
+        if role not in self._found:
+            self._found[role] = self._chosen.get(role) or self._usual(role)
+        return self._found[role]
+
+    def require(self, role: Role, remedy: str | None = None) -> str:
+        if name := self.find(role):
+            return name
+        name = role.require(self.chunk, trained=chosen_name(role, self.inputs), remedy=remedy)
+        raise JaglineError(f"{self.chunk.file}: the options give {name!r} another use; name one with {role.option}")
+
+    def require_chosen(self) -> None:
+        """In training, a column that the user named must be there: a usual name is no stand-in for a misspelt one."""
+        for role in ROLES:
+            if role is not CATEGORY and (chosen := chosen_name(role, self.inputs)) not in (None, NO_COLUMN):
+                role.require(self.chunk, chosen)
+        if self.inputs.min_rating is not None:
+            self.require(RATING)
+
+    def labels(self) -> np.ndarray | None:
+        """True for each positive row: its label is 1, and its rating reaches --min-rating. None if it has neither."""
+        chunk, positive = self.chunk, None
+        if label := self.find(CLICK):
+            remedy = f"If these are ratings, pass --rating-column {label}, with --min-rating"
+            positive = chunk.labels(label, remedy=remedy) > 0
+        if self.inputs.min_rating is not None and (rating := self.find(RATING)):
+            ratings = chunk.numbers(rating)
+            chunk.reject(np.isnan(ratings), lambda row: f"{rating} is missing, and --min-rating needs it")
+            positive = (ratings >= self.inputs.min_rating) & (True if positive is None else positive)
+        return positive
+
+    def item_categories(self) -> str | None:
+        """The column of categories in a table that describes items."""
+        if name := self.find(CATEGORY) or TAGS.find(self.chunk):
+            return name
+        # RecBole marks lists of words by their type, and lists the words of a title in that way too.
+        lists = [name for name in self.chunk.columns if name.endswith(":token_seq")]
+        lists = [name for name in lists if not re.search("title|name|description", name, re.IGNORECASE)]
+        return lists[0] if len(lists) == 1 else None
+
+    def _usual(self, role: Role) -> str | None:
+        taken = [
+            name for other, name in self._chosen.items() if other is not CATEGORY
+        ]  # which may be a column of --items
+        names = () if chosen_name(role, self.inputs) == NO_COLUMN else role.names
+        return next((name for name in map(self.chunk.find, names) if name and name not in taken), None)
+
+    @cached_property
+    def _chosen(self) -> dict[Role, str]:
+        names = {role: chosen_name(role, self.inputs) for role in ROLES}
+        return {role: found for role, name in names.items() if name and (found := self.chunk.find(name))}
+
+
+def with_a_row_for_each_event(columns: LogChunk) -> Iterator[Chunk]:
+    """Flatten sessions whose events are a list of objects. Each event's row also gets its session's columns."""
+    chunk, history = columns.chunk, columns.find(HISTORY)
+    candidates = [] if columns.find(ITEM) else [history] if history else list(chunk.columns)
+    for name in candidates:
+        if (events := _objects_in(chunk.columns[name])) is not None:
+            yield from _flattened(chunk, name, events)
+            return
+    yield chunk
+
+
+def _objects_in(column: pa.Array) -> MemoryRows | None:
+    if not is_list(column) or not len(entries := pc.list_flatten(column)):
+        return None
+    if pa.types.is_struct(entries.type):
+        return MemoryRows(pa.table(entries.flatten(), names=[field.name for field in entries.type]))
+    if pa.types.is_string(entries.type) and pc.all(pc.starts_with(entries, '{"'), skip_nulls=False).as_py():
+        with suppress(ValueError, RecursionError):  # the JSON reader leaves an object inside a list as its text
+            return MemoryRows(map(json.loads, entries.to_pylist()))
+    return None
+
+
+def _flattened(sessions: Chunk, name: str, events: MemoryRows) -> Iterator[Chunk]:
+    counts = pc.list_value_length(sessions.columns[name]).fill_null(0).to_numpy()
+    owners, start = np.repeat(np.arange(len(sessions)), counts), 0
+    for part in read_table(events.file()):
+        rows = owners[start : start + len(part)]
+        outer = {key: column.take(rows) for key, column in sessions.columns.items() if key != name}
+        yield replace(sessions, columns=outer | dict(part.columns), lines=sessions.lines[rows], key_order=())
+        start += len(part)
+
+
+class FileLayout(NamedTuple):
     """How to read a file. The kind `rows` pairs a history with a candidate, and `counts` is Paddle's config.txt."""
 
     kind: Kind
     read: Reader
-    inputs: Inputs
+    inputs: LogOptions
     is_guess: bool = False
 
 
-def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelled: bool = True) -> Layout:
+def recognise(file: InputFile, inputs: LogOptions, *, scoring: bool = False, labelled: bool = True) -> FileLayout:
     """The file's layout, or an error that says how to name its columns."""
     lines = partial(_lines_below_titles, file)
     if item_notation(file, inputs):
-        return Layout("items", lines, inputs)
+        return FileLayout("items", lines, inputs)
     # In a file to predict, a row of empty cells must not be passed over: all later scores would move up.
     table = partial(read_table, file, keep_empty_rows=not labelled)
     if inputs.format != "sequences" and (named := _by_names(table, inputs, scoring=scoring, labelled=labelled)):
         return named
-    if (sample := first_chunk(lines)) is None:
-        return Layout("empty", lines, inputs)
+    if (sample := _first_chunk(lines)) is None:
+        return FileLayout("empty", lines, inputs)
     text = sample.text("line").to_pylist()
     if len(text) == 3 and all(re.fullmatch(r"[0-9]{1,18}", line) for line in text):
-        return Layout("counts", lines, inputs)
+        return FileLayout("counts", lines, inputs)
 
     doubt = insist = ""
     for layout in _without_header(file, table, text, inputs):
         # The users of a large log need not repeat in its first lines, so a larger sample has the last word.
         check = partial(_nonsense, layout, labelled=labelled)
         if not (found := layout.is_guess and check(_SAMPLE_BYTES) and check(_LARGE_SAMPLE_BYTES)):
-            if layout.is_guess and layout.kind == "log" and (chunk := first_chunk(layout.read)):
+            if layout.is_guess and layout.kind == "log" and (chunk := _first_chunk(layout.read)):
                 say(f"{file.name} has no header; its columns are read as {', '.join(chunk.columns)}")
             return layout
         doubt, insist = doubt or f", and is not read as {found}", _OR_INSIST.get(layout.kind, "")
 
     table = partial(table, expected=names_for(inputs, *ROLES))
-    sample = first_chunk(table)  # this time, its errors are the user's to see
+    sample = _first_chunk(table)  # this time, its errors are the user's to see
     if sample is None or sample.format != "csv" or file.columns or (inputs.user_column and sample.has_header):
-        return Layout("log", table, inputs)  # whose reader names the missing column
+        return FileLayout("log", table, inputs)  # whose reader names the missing column
     if sample.has_header:
         raise JaglineError(
             f"cannot tell what {file.name} holds: it starts {text[0][:60]!r}{doubt}. If that is a header, name its "
@@ -98,7 +249,7 @@ def recognise(file: InputFile, inputs: Inputs, *, scoring: bool = False, labelle
     )
 
 
-def kind_by_names(columns: Columns) -> Kind | None:
+def kind_by_names(columns: LogChunk) -> Kind | None:
     if columns.find(HISTORY):
         return "rows" if columns.find(ITEM) or columns.find(CLICK) else "sequences"
     if columns.find(USER):
@@ -110,7 +261,7 @@ def kind_by_names(columns: Columns) -> Kind | None:
     return None
 
 
-def item_notation(file: InputFile, inputs: Inputs) -> Literal["map", "python"] | None:
+def item_notation(file: InputFile, inputs: LogOptions) -> Literal["map", "python"] | None:
     """Whether the file is one JSON map or lines of Python dicts. A map's one line may be too long to read as a line."""
     with file.open() as stream:
         start = stream.read(1 << 20).replace(b"\0", b"").decode("ascii", "ignore").lstrip()
@@ -122,52 +273,45 @@ def item_notation(file: InputFile, inputs: Inputs) -> Literal["map", "python"] |
     return "map" if columns.isdisjoint(map(column_key, re.findall(r'"([^"]{1,40})"\s*:', start))) else None
 
 
-def first_chunk(read: Reader, size: int = _SAMPLE_BYTES) -> Chunk | None:
+def _first_chunk(read: Reader, size: int = _SAMPLE_BYTES) -> Chunk | None:
     return next(read(bad_rows=BadRows(skip=True), block_bytes=size), None)
 
 
 def sample_of(read: Reader) -> Chunk | None:
     """The first chunk, or None if the file cannot be read in this way. If it is damaged, the next reader says so."""
     try:
-        return first_chunk(read)
+        return _first_chunk(read)
     except JaglineError:
         return None
 
 
-def with_names(read: Reader, names: Sequence[str], **options: Any) -> Iterator[Chunk]:
-    """The chunks of a table without a header, with these names for its first columns, and without the others."""
-    for chunk in read(**options):
-        marks = dict(zip(names, chunk.decimal_marks.values(), strict=False))
-        yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
-
-
-def _by_names(table: Reader, inputs: Inputs, *, scoring: bool, labelled: bool) -> Layout | None:
+def _by_names(table: Reader, inputs: LogOptions, *, scoring: bool, labelled: bool) -> FileLayout | None:
     """The layout of a table whose header says what it holds."""
     read: Reader = partial(table, expected=names_for(inputs, *ROLES))
     if labelled:
         read = partial(_unnested, read, without_positions(inputs))
     if (sample := sample_of(read)) is None or not sample.has_header:
         return None
-    usual = Columns(sample, without_positions(inputs))
+    usual = LogChunk(sample, without_positions(inputs))
     if scoring:  # a run keeps positions only if it was trained on files without a header
         inputs = usual.inputs
     elif roles_by_position(inputs) and sample.format == "csv":
         if len(sample.columns) == 1:  # its cells may lie between spaces
             return None
         if kind_by_names(usual) == "items":
-            return Layout("items", read, usual.inputs)
+            return FileLayout("items", read, usual.inputs)
         if not any(map(usual.find, ROLES)):
             say(f"the first line of {sample.file} is read as a header; if it is a row, name the columns with --columns")
-    kind = kind_by_names(Columns(sample, inputs))
-    return None if kind is None else Layout(kind, read, inputs)
+    kind = kind_by_names(LogChunk(sample, inputs))
+    return None if kind is None else FileLayout(kind, read, inputs)
 
 
-def _unnested(read: Reader, inputs: Inputs, **options: Any) -> Iterator[Chunk]:
+def _unnested(read: Reader, inputs: LogOptions, **options: Any) -> Iterator[Chunk]:
     for chunk in read(**options):
-        yield from with_a_row_for_each_event(Columns(chunk, inputs))
+        yield from with_a_row_for_each_event(LogChunk(chunk, inputs))
 
 
-def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: Inputs) -> Iterator[Layout]:
+def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: LogOptions) -> Iterator[FileLayout]:
     """The layouts that fit, best first: the user's own, a log if it ends in times, Paddle's rows, and sequences."""
 
     def mostly(pattern: str) -> bool:
@@ -175,34 +319,41 @@ def _without_header(file: InputFile, table: Reader, lines: list[str], inputs: In
 
     unnamed, given, is_guess = without_positions(inputs), inputs.format, inputs.format == "auto"
     if given == "sequences":
-        yield Layout("sequences", partial(_read_sequences, file), unnamed)
+        yield FileLayout("sequences", partial(_read_sequences, file), unnamed)
     table = partial(table, header=False)
     if (cells := sample_of(table)) is None or len(cells.columns) == 1 or _has_spaced_ids(cells, lines, inputs):
         cells = sample_of(table := partial(table, separator=" "))
     if cells is not None and not cells.has_header and 2 * len(cells) > len(lines):
         if given != "paddle" and {USER, ITEM, HISTORY} & {*roles_by_position(inputs)}:
-            columns = Columns(cells, inputs)
+            columns = LogChunk(cells, inputs)
             if (item := columns.find(ITEM)) and _are_dates(cells.text(item)):
                 raise JaglineError(f"{file.name}: {_holds(item, 'times', cells.text(item))}; correct --item-column")
-            yield Layout(kind_by_names(columns) or "log", table, inputs)
+            yield FileLayout(kind_by_names(columns) or "log", table, inputs)
         # A separator at the end of rows makes an empty column.
         width = max(number for number, name in enumerate(cells.columns, 1) if any(cells.text(name).to_pylist()))
         last = cells.text(f"column_{width}")
         is_timed = width > 2 and _may_be_times(last[:1]) and _may_be_times(last)
         if width in _LOG_COLUMNS and (given == "log" or (is_guess and is_timed)):
-            yield Layout("log", partial(with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
+            yield FileLayout("log", partial(_with_names, table, _LOG_COLUMNS[width]), unnamed, is_guess=True)
         if width >= 4 and (given == "paddle" or (is_guess and _is_paddle(cells, semicolons=mostly(";")))):
-            yield Layout("rows", partial(with_names, table, _PADDLE_COLUMNS[:width]), unnamed, is_guess)
+            yield FileLayout("rows", partial(_with_names, table, _PADDLE_COLUMNS[:width]), unnamed, is_guess)
     if given == "paddle":
         raise JaglineError(f"{file.name}: Paddle's rows are history;categories;item;category;label")
     # Where a line has spaces too, several tabs lie between the cells of a table.
     if is_guess and mostly(r"^[^\s,;|]+(\s+[^\s,;|]+)+$") and not mostly(r"::|^(?=.* ).*\t.*\t"):
-        yield Layout("sequences", partial(_read_sequences, file), unnamed, is_guess)
+        yield FileLayout("sequences", partial(_read_sequences, file), unnamed, is_guess)
 
 
-def _has_spaced_ids(cells: Chunk, lines: list[str], inputs: Inputs) -> bool:
+def _with_names(read: Reader, names: Sequence[str], **options: Any) -> Iterator[Chunk]:
+    """The chunks of a table without a header, with these names for its first columns, and without the others."""
+    for chunk in read(**options):
+        marks = dict(zip(names, chunk.decimal_marks.values(), strict=False))
+        yield replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=False)), decimal_marks=marks)
+
+
+def _has_spaced_ids(cells: Chunk, lines: list[str], inputs: LogOptions) -> bool:
     """Whether the user's or the item's cell is several numbers, as `1 7 5` is in a line that mixes spaces and tabs."""
-    names = ["column_1", "column_2"] if inputs.format == "log" else map(Columns(cells, inputs).find, (USER, ITEM))
+    names = ["column_1", "column_2"] if inputs.format == "log" else map(LogChunk(cells, inputs).find, (USER, ITEM))
     is_spaced = any(name and share(cells.text(name), r"^\S*\d\S*( +\S*\d\S*)+$") > 0.9 for name in names)
     return is_spaced and "\t" in lines[-1]
 
@@ -215,9 +366,9 @@ def _is_paddle(cells: Chunk, *, semicolons: bool) -> bool:
     return fits and (items == categories).mean() >= 0.5 and (semicolons or items.max() > 1)
 
 
-def _nonsense(layout: Layout, size: int, *, labelled: bool) -> str | None:
+def _nonsense(layout: FileLayout, size: int, *, labelled: bool) -> str | None:
     """The check of a guessed layout on its first `size` bytes: why they cannot be users and their items, or None."""
-    if (chunk := first_chunk(layout.read, size)) is None:
+    if (chunk := _first_chunk(layout.read, size)) is None:
         return None
     users = (chunk.text("user") if layout.kind != "rows" else pa.array(chunk.lines)).to_pylist()
     rows = (chunk.lists("item") if layout.kind == "log" else chunk.lists("history", " ")).to_pylist()

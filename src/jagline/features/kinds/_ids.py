@@ -171,7 +171,7 @@ class IdList(IdField):
     @classmethod
     def guess(cls, sample: ColumnSample) -> list[Field]:
         separator = guess_list_separator(sample)
-        return [cls._split_at(sample, separator)] if separator else []
+        return [cls.split_at(sample, separator)] if separator else []
 
     @classmethod
     def named(cls, sample: ColumnSample) -> Self:
@@ -179,10 +179,10 @@ class IdList(IdField):
             say(
                 f"warning: no cell of {sample.name} in the first rows lists several ids, so later ones are split at '|'"
             )
-        return cls._split_at(sample, separator or "|")
+        return cls.split_at(sample, separator or "|")
 
     @classmethod
-    def _split_at(cls, sample: ColumnSample, separator: str) -> Self:
+    def split_at(cls, sample: ColumnSample, separator: str) -> Self:
         lists = sampled_lists(sample, separator)
         items = pa.array(list(chain.from_iterable(lists)), pa.string())
         has_empty = [""] * (len(sample.cells) < len(sample.rows) or not all(lists))
@@ -235,10 +235,11 @@ class IdList(IdField):
         padding = f", without the padding {self.padding}" if self.padding else ""
         return f"{self.name} ({item}split at {self.separator!r}{padding})"
 
-    def _lists_to_onnx(self, graph: Any, slot: Slot, what: str) -> str:
-        """[rows, items] table rows, whose last column is all padding."""
+    def _lists_to_onnx(self, graph: Any, slot: Slot, what: str, *, or_spaces: bool = False) -> str:
+        """[rows, items] table rows, whose last column is all padding. With `or_spaces`, spaces separate items too."""
         op, example = graph.op, " Or a list as training printed it." if self.printing else ""
-        meaning = f"{what}, with {self.separator!r} between them.{example} An empty string has none."
+        marks = repr(self.separator) + " or spaces" * or_spaces
+        meaning = f"{what}, with {marks} between them.{example} An empty string has none."
         text = graph.input(self.name, "string", ("rows",), meaning)
         rows = self._rows_by_spelling(slot, -1)
         rows |= dict.fromkeys([self.padding, self._as_written(self.padding)], -1) if self.padding else {}
@@ -254,7 +255,8 @@ class IdList(IdField):
                 text = op("StringSplit", text, outputs=2, delimiter=mark)
         items = op("StringSplit", text, outputs=2, delimiter="" if self.separator == " " else self.separator)
         # Splitting at white space no times trims an item. Each split adds an axis, padded with empty strings.
-        trimmed = graph.lookup(op("StringSplit", items, outputs=2, delimiter="", maxsplit=0), rows, slot.unknown)
+        words = op("StringSplit", items, outputs=2, delimiter="", **({} if or_spaces else {"maxsplit": 0}))
+        trimmed = graph.lookup(words, rows, slot.unknown)
         return op("Pad", op("Flatten", trimmed, axis=1), [0, 0, 0, 1], -1)
 
     def _printed_items(self, text: str) -> list[str]:
@@ -282,8 +284,8 @@ class History(IdList):
     def id_column(self) -> str:
         return self.item
 
-    def to_onnx(self, graph: Any, slot: Slot) -> str:
-        return self._lists_to_onnx(graph, slot, "Ids, oldest first")
+    def to_onnx(self, graph: Any, slot: Slot, *, or_spaces: bool = False) -> str:
+        return self._lists_to_onnx(graph, slot, "Ids, oldest first", or_spaces=or_spaces)
 
 
 def guess_list_separator(sample: ColumnSample) -> str:
