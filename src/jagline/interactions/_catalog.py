@@ -50,7 +50,7 @@ class Spellings:
     Args:
         separators: The marks that may stand between the items of a history.
         separator, printing: The mark and the brackets of the first training histories, for a raw export.
-        suffix: What followed whole numbers, such as `.0`.
+        numeral: How ids of digits were written as floats, such as `.1f` for `7.0`, for a raw export too.
         padding: The id that fills histories up to one length.
         time: The column of times, if there was one.
         has_older_ids: An earlier release read some of the ids, so the catalog may have `7.00` or `1e+05`.
@@ -61,7 +61,7 @@ class Spellings:
     separators: str = SEPARATORS
     separator: str = ""
     printing: tuple[str, ...] = ()
-    suffix: str = ""
+    numeral: str = ""
     padding: str | None = None
     time: TimeColumn | None = None
     has_older_ids: bool = False

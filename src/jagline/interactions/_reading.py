@@ -63,6 +63,7 @@ _ROLES_READ: dict[Kind, tuple[Role, ...]] = {
 }
 _MOST_SPACED = 0.05  # a few ids such as `BANK CHARGES` do not stop spaces from separating the others
 _SAMPLED_HISTORIES = 500
+_MAY_BE_PADDED = r"(?i)pad|\b0\b|-1\b"  # which spares most requests a second split
 _OBJECTS = r"""^\[?\s*\{\s*["'][^"']*["']\s*:"""
 
 
@@ -288,11 +289,11 @@ class CellReader:
             if not self._is_settled:
                 lists = History.split_at(sample, self._separators)
                 found = replace(
-                    found, items=lists.spelling, separator=separator, printing=lists.printing, suffix=lists.suffix
+                    found, items=lists.spelling, separator=separator, printing=lists.printing, numeral=lists.numeral
                 )
         if item and not self._is_settled:
             ids = Category.named(items)
-            found = replace(found, items=ids.spelling, suffix=ids.suffix or found.suffix)
+            found = replace(found, items=ids.spelling, numeral=ids.numeral or found.numeral)
         if user and not self._is_settled:
             found = replace(found, users=replace(found.users, digits=Spelling.of(_head(chunk, user).text(user)).digits))
         self.spellings = found
@@ -302,7 +303,7 @@ class CellReader:
         text = head.text(name)
         if share(text, _OBJECTS):
             raise JaglineError(f"{head.file}: {name} lists objects; give each history as a list of its items' ids")
-        if self.padding is not None:
+        if self.padding is not None or not share(text, _MAY_BE_PADDED):
             return
         lists = list(filter(None, Spelling().lists(head, name, self._separators).to_pylist()))
         longest = max(map(len, lists), default=0)

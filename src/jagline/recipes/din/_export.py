@@ -132,11 +132,11 @@ class _RawItems:
         if not marks:
             raise jl.JaglineError("the items' ids hold every mark that could separate a history's; leave out --raw")
         self._or_spaces = marks[0] != " " and " " in spelt.separators
-        self._item = Category(name=options.item_column or "item", spelling=spelt.items, suffix=spelt.suffix)
+        self._item = Category(name=options.item_column or "item", spelling=spelt.items, numeral=spelt.numeral)
         self._history = History(
             name=options.history_column or "history",
             spelling=spelt.items,
-            suffix=spelt.suffix,
+            numeral=spelt.numeral,
             separator=marks[0],
             padding=options.padding,
             printing=spelt.printing,
