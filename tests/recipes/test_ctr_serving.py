@@ -158,7 +158,7 @@ def test_the_short_way_for_dicts_equals_the_usual_one_or_declines(folder):
     taken = 0
     for case in cases:
         case = [{name: cell for name, cell in row.items() if name.lower() not in ("click", "buy")} for row in case]
-        if (short := FeaturePreprocessor(features)._dict_encoder(frozenset().union(*case))(case)) is not None:
+        if (short := FeaturePreprocessor(features)._dict_encoder(frozenset().union(*case), None)(case)) is not None:
             assert next(short.batches()).to_pydict() == next(features.encode(case).batches()).to_pydict(), case
             taken += len(case)
     assert taken > 65

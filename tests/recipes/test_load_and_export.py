@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -113,6 +114,37 @@ def test_din_knows_its_users_and_ranks_for_them(case, tmp_path):
         loaded = jl.load(case("din").run, **options)
         assert_same(loaded(rows), loaded(file))
     assert loaded({"history": []})["rank"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"top": 3}])
+def test_later_dicts_of_histories_score_as_the_first_ones_do(case, options):
+    histories = [
+        "3 6 9",
+        "3  6",
+        "3|6",
+        "3\n6",
+        [3, "6", "new"],
+        ["3.0", 6],
+        ["3 6"],
+        "0 3",
+        "NA 3",
+        "1e1",
+        [],
+        "",
+        None,
+        [True],
+    ]
+    cases = [[{"history": history, "item": 5}] for history in histories]
+    cases += [[{"history": [3], "item": item}, {"history": "4 7", "item": "new"}] for item in (12, "12.0", " 12", 12.0)]
+    cases += [[{"User": user, "history": [3], "item": 5}] for user in ("u4", 7, None)]
+    loaded = jl.load(case("din").run, **options)
+    for rows in cases:
+        rows = [{name: cell for name, cell in row.items() if name != "item" or not options} for row in rows]
+        usual, _, later = loaded(iter(rows)), loaded(rows), pickle.loads(pickle.dumps(loaded(rows)))
+        assert (later, later.unknown) == (usual, usual.unknown), rows
+    with pytest.raises(jl.JaglineError, match="the limit is 100,000"):
+        loaded({"history": [3] * 100_001} | ({} if options else {"item": 5}))
 
 
 def test_columns_keep_the_kinds_of_training(tmp_path):

@@ -39,9 +39,9 @@ class RawGraph:
         self._bytes = 0  # counted here, since protobuf cannot even measure a message above its limit
         self._constants: list[Any] = []
 
-    def input(self, port: Port | str, *fields: Any) -> str:
-        """A raw input, from a `Port` or its fields. One that is asked for twice is made once."""
-        port = Port(port, *fields) if isinstance(port, str) else port
+    def input(self, name: str, type: str, shape: tuple[int | str, ...], meaning: str) -> str:
+        """A raw input, described as a `Port` is. One that is asked for twice is made once."""
+        port = Port(name, type, shape, meaning)
         if port.name not in (each.name for each in self.ports):
             self.ports.append(port)
         return port.name
@@ -63,11 +63,6 @@ class RawGraph:
         keys = {"keys_strings" if is_text else "keys_floats": list(rows)}
         table: dict[str, Any] = keys | {"values_int64s": list(rows.values()), "default_int64": unknown}
         return self.op("LabelEncoder", value, domain=_ML_DOMAIN, **table)
-
-    def lists(self, value: str, separator: str, rows: dict[str, int], unknown: int) -> str:
-        """[rows] strings as [rows, items] table rows, with -1 for an empty item. The last column is all -1."""
-        items = self.op("StringSplit", value, outputs=2, delimiter="" if separator == " " else separator)
-        return self.op("Pad", self.lookup(items, rows | {"": -1}, unknown), [0, 0, 0, 1], -1)
 
     def write(self, feeds: dict[str, str], model: Path, path: Path) -> dict[str, str]:
         """Save these nodes, then the ONNX file `model`, whose inputs are `feeds`. Returns its outputs' new names.

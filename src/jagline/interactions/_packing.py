@@ -1,7 +1,8 @@
 """Raw files or stores to one store of rows, with its histories and items in folders beside it; or rows in memory."""
 
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,7 +15,8 @@ import pyarrow.compute as pc
 import jagline as jl
 from jagline.formats import BadRows, Chunk, MemoryRows, input_files
 from jagline.formats._chunk import column_key
-from jagline.formats._roles import CATEGORY, HISTORY
+from jagline.formats._input_file import MAX_ROW_ENTRIES
+from jagline.formats._roles import CATEGORY, HISTORY, ITEM, USER
 from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._examples import ExampleReader, write_histories
@@ -30,6 +32,7 @@ from jagline.util._messages import quietly, say
 
 APPLIED_IN_PACKING = ("min_rating", "ties", "padding", "user_rows")  # these cannot be applied to a store afterwards
 _ABSENT = object()
+_PLAIN_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 _SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
 
@@ -179,6 +182,47 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     if kind is not None and reading.is_log(kind):
         return _log(reading, reader.cells, chunks, listed)
     return _examples(reading, reader.cells, chunks, listed, _lacks_history(given, inputs))
+
+
+def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any]) -> Callable[..., RowsInMemory | None]:
+    """A quick `rows_in_memory` for a service's dicts that have a history, any candidate, and perhaps a user.
+
+    It takes only ids that are plain words and already spelt as the catalog spells them, and otherwise gives None.
+    """
+    roles = {"history": HISTORY, "user": USER} | ({"item": ITEM} if reading.purpose == "score" else {})
+    names = {name: set(map(column_key, names_for(reading.inputs, role))) for name, role in roles.items()}
+    pairs = [(name, key) for name in roles for key in keys if column_key(str(key)) in names[name]]
+    key_of, cells = dict(pairs), CellReader(reading)
+    if not len(pairs) == len(key_of) == len(keys) == len({*key_of.values()}) or roles.keys() - key_of.keys() - {"user"}:
+        return lambda rows: None
+    spelling, paddings = cells.spellings.items, {cells._padding_id, "0"}  # the usual way warns of zeros as padding
+    gap = " " if " " in cells.spellings.separators else "\n"
+
+    def encode(rows: list[dict[Any, Any]]) -> RowsInMemory | None:
+        columns = {name: [row.get(key) for row in rows] for name, key in key_of.items()}
+        lists = [cell.split(gap) if type(cell) is str and "\n" not in cell else cell for cell in columns["history"]]
+        if any(type(items) is not list or len(items) > MAX_ROW_ENTRIES for items in lists):
+            return None
+        items, users = columns.get("item", []), columns.get("user", [])
+        given = [*users, *items, *chain.from_iterable(lists)]
+        if not {str, int}.issuperset(map(type, given)) or not all(
+            map(_PLAIN_ID.fullmatch, given := list(map(str, given)))
+        ):
+            return None
+        ids = pa.array(given[len(users) :], pa.string())
+        if not len(ids) or paddings.intersection(given[len(users) :]) or not spelling.normalize(ids).equals(ids):
+            return None
+        hashes = (collector := Collector()).add_items(ids)
+        catalog = _catalog(collector, [reading.training_items, listed])
+        numbers, lengths = catalog.find(hashes), np.array(list(map(len, lists)))
+        fields: dict[str, Any] = {"user": given[: len(users)]} if users else {}
+        fields |= {"item": numbers[: len(items)]} if items else {}
+        histories = MemoryStore(pa.record_batch({"items": Lists(numbers[len(items) :], lengths).to_arrow()}))
+        places = np.arange(len(rows))
+        batch = pa.record_batch(fields | {"history": places, "position": lengths, "group": places})
+        return RowsInMemory(batch, Histories(histories, catalog))
+
+    return encode
 
 
 def listed_items(inputs: LogOptions, spellings: Spellings) -> Catalog:

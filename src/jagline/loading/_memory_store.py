@@ -17,12 +17,16 @@ class MemoryStore:
             table = data if isinstance(data, pa.Table) else pa.Table.from_batches(list(data))
             data = pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
         self._rows = data
-        self.metadata: dict[str, Any] = {}
 
     @cached_property
     def schema(self) -> dict[str, str]:
         """As `Store.schema`."""
         return {field.name: str(field.type) for field in self._rows.schema}
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """As `Store.metadata`."""
+        return {}
 
     def __len__(self) -> int:
         return len(self._rows)

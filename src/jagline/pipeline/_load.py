@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from jagline.exporting._folder import open_whole, run_of
+from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer, quiet_in_memory
 from jagline.runs._run import Run
@@ -17,6 +19,8 @@ from jagline.util._option_set import built, refuse_unknown
 
 if TYPE_CHECKING:
     from torch import nn
+
+_MOST_ROWS_KEPT = 1000  # with a request's predictions, so that its unknown ids are counted only if they are asked for
 
 
 class Model:
@@ -39,7 +43,11 @@ class Model:
         encoded = self._scorer.encode(rows)
         with quiet_in_memory(encoded.store):
             first, *others = self._scorer.predict(encoded)
-        return Predictions(pa.concat_tables([first, *others]) if others else first, encoded.unknown)
+        predictions = Predictions(pa.concat_tables([first, *others]) if others else first)
+        predictions._count_unknown = encoded.unknown
+        if len(first) > _MOST_ROWS_KEPT or others or not isinstance(encoded.store, MemoryStore):
+            predictions._count_unknown = predictions.unknown.copy  # so that the encoded rows are let go
+        return predictions
 
     __call__ = predict
 
@@ -70,14 +78,16 @@ def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **opt
 
 
 class Predictions(Sequence[dict[str, Any]]):
-    """The rows that `jagline predict` would write: `[0]` is a dict, and `["score"]` a column as a numpy array.
+    """The rows that `jagline predict` would write: `[0]` is a dict, and `["score"]` a column as a numpy array."""
 
-    Attributes:
-        unknown: For each column of ids, the share of the rows given to `predict` whose id the model does not know.
-    """
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+        self._count_unknown: Callable[[], Mapping[str, float]] = dict
 
-    def __init__(self, table: pa.Table, unknown: Mapping[str, float] | None = None) -> None:
-        self._table, self.unknown = table, dict(unknown or {})
+    @cached_property
+    def unknown(self) -> dict[str, float]:
+        """For each column of ids, the share of the rows given to `predict` whose id the model does not know."""
+        return dict(self._count_unknown())
 
     @property
     def columns(self) -> list[str]:
@@ -109,7 +119,9 @@ class Predictions(Sequence[dict[str, Any]]):
                 raise KeyError(f"the predictions have no column {key!r}; they have {', '.join(self.columns)}")
             return self._table[key].to_numpy().copy()  # Arrow's own memory is read-only
         if isinstance(key, slice):
-            return Predictions(self._table.take(pa.array(range(len(self))[key], pa.int64())), self.unknown)
+            part = Predictions(self._table.take(pa.array(range(len(self))[key], pa.int64())))
+            part._count_unknown = self._count_unknown
+            return part
         return self._table.slice(range(len(self))[key], 1).to_pylist()[0]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -120,6 +132,9 @@ class Predictions(Sequence[dict[str, Any]]):
 
     def __eq__(self, other: object) -> bool:
         return list(self) == list(other) if isinstance(other, (Predictions, list)) else NotImplemented
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_table": self._table, "_count_unknown": self.unknown.copy}
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self._table.__arrow_c_stream__(requested_schema)

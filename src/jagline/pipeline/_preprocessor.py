@@ -127,7 +127,7 @@ class PackingSteps:
         paths = {name: value for name, value in values.items() if isinstance(value, Path)}
         return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
 
-    def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
+    def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
         """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
         return lambda rows: None
 

@@ -99,7 +99,8 @@ class Scorer:
         if keys not in self._dict_encoders or (store := self._dict_encoders[keys](dicts)) is None:
             store = self._store_of(paths_or_rows(data), labelled)
         if keys is not None and keys not in self._dict_encoders and len(self._dict_encoders) < _MOST_KEY_SETS:
-            self._dict_encoders[keys] = self.task.preprocessor._dict_encoder(keys)
+            source = Source(options=self._scoring, purpose="predict")
+            self._dict_encoders[keys] = self.task.preprocessor._dict_encoder(keys, source)
         if store is None:
             return Encoded(MemoryStore(self.task.schema.empty_table()))
         with quiet_in_memory(store):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -120,7 +120,7 @@ class Encoded:
 
     Args:
         copied: The store's columns that predictions repeat. By default `id`, if there is one.
-        unknown: For each raw column of ids, the share of the rows whose id the model does not know.
+        unknown: Gives, for each raw column of ids, the share of the rows whose id the model does not know.
         batch_size: Rows in a batch, if the task's own number does not suit these rows.
         entries: What each row of a record batch costs the model. A batch holds about a million entries at most.
         arrays: Makes the model's batch from a record batch with numpy alone, so that an export needs no torch.
@@ -130,7 +130,7 @@ class Encoded:
     transform: Callable[..., Any] | None = None
     _: KW_ONLY
     copied: Sequence[str] | None = None
-    unknown: Mapping[str, float] = field(default_factory=dict)
+    unknown: Callable[[], Mapping[str, float]] = dict
     batch_size: int | None = None
     entries: Callable[[pa.RecordBatch], np.ndarray] = list_entries
     arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None

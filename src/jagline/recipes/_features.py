@@ -15,7 +15,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.features import FeatureOptions, Features
 from jagline.features._features import FOLDER
-from jagline.features._packing import memory_store
+from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, VERSION
 from jagline.features._splits import CopiesFound, Part, Picker
 from jagline.features._timestamps import shown_moment
@@ -96,13 +96,13 @@ class FeaturePreprocessor(Preprocessor):
         refuse_stores(source)
         return self.features._pack(self._skipping(source), out, metadata)
 
-    def _dict_encoder(self, keys: frozenset[Any]) -> Callable[[list[dict[Any, Any]]], MemoryStore | None]:
+    def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
         encoder = self.features._encoder
         by_column = encoder.dict_keys(keys)
 
         def encode(rows: list[dict[Any, Any]]) -> MemoryStore | None:
             with suppress(NotPlain, ValueError, OverflowError):
-                return None if by_column is None else memory_store([encoder.encode_values(rows, by_column)], encoder)
+                return None if by_column is None else EncodedRows(encoder.encode_values(rows, by_column), encoder)
             return None
 
         return encode

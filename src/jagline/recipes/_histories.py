@@ -1,7 +1,7 @@
 """The preprocessor of the recipes that learn from histories. It learns the items and their categories."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_gro
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows
 from jagline.interactions._layouts import without_positions
 from jagline.interactions._options import LogOptions
-from jagline.interactions._packing import APPLIED_IN_PACKING, listed_items, rows_in_memory, write_rows
+from jagline.interactions._packing import APPLIED_IN_PACKING, dict_encoder, listed_items, rows_in_memory, write_rows
 from jagline.interactions._reading import Reading
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
@@ -101,6 +101,9 @@ class Interactions(Preprocessor):
 
     def in_memory(self, source: Source) -> MemoryStore:
         return rows_in_memory(self._reading(source), self._listed_items)
+
+    def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
+        return dict_encoder(self._reading(source), self._listed_items, keys)
 
     def reuse(self, source: Source) -> jl.Store | None:
         """A log that is scored is packed again, so that its negatives are drawn from the vocabulary too."""

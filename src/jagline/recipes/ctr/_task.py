@@ -52,7 +52,9 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         if isinstance(store, jl.Store):
             _say_unknown_ids(store)
-        return Encoded(store, unknown=store.metadata.get("unknown_shares", {}), entries=self.entries, arrays=as_arrays)
+        return Encoded(
+            store, unknown=lambda: store.metadata.get("unknown_shares", {}), entries=self.entries, arrays=as_arrays
+        )
 
     def entries(self, rows: pa.RecordBatch) -> np.ndarray:
         return entries_of(as_arrays(rows), len(rows))

@@ -109,7 +109,7 @@ class InterestTask(Task[Interactions, Options]):
             expander,
             rows=rows,
             copied=copied,
-            unknown=unknown_shares(rows, is_unknown, self.options, copied),
+            unknown=lambda: unknown_shares(rows, is_unknown, self.options, copied),
             entries=self._entries,
             arrays=lambda batch: expander.arrays(as_arrays(batch), rows.histories),
         )

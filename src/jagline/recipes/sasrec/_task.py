@@ -91,7 +91,7 @@ class NextItemTask(Task[TimedHistories, Options]):
             rows.store,
             self._queries(rows, top),
             copied=copied,
-            unknown=unknown_shares(rows, is_unknown, self.options, copied),
+            unknown=lambda: unknown_shares(rows, is_unknown, self.options, copied),
             batch_size=self._batch_size,
             entries=lambda batch: batch["position"].to_numpy().astype(np.int64) + listed,
         )
