@@ -55,7 +55,7 @@ def _wait():
     file, line = frame.f_code.co_filename, frame.f_lineno
     if _state.debug_mode:
         warnings.warn_explicit("called a synchronizing CUDA operation", UserWarning, file, line)
-    while frame is not None and frame.f_code is not Loop._take.__code__:
+    while frame is not None and frame.f_code is not Loop._run_step.__code__:
         frame = frame.f_back
     if frame is not None:
         counts.waits[f"{Path(file).name}:{line}"] += 1

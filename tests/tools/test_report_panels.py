@@ -116,9 +116,8 @@ def test_a_page_that_cannot_be_written_costs_a_warning(command, tmp_path):
 
 
 OWN_RECIPE = """
-from dataclasses import replace
 import numpy as np
-from jagline.recipes import ctr
+from jagline.recipes import Recipe, ctr
 from jagline.recipes.panels import Bars, Curves, Table
 
 def report(sample):
@@ -126,7 +125,8 @@ def report(sample):
     yield Curves(title="Lines", x="a", y="b", lines={"one": np.array([[0, 1], [1, 2]]), "empty": []})
     yield Table(title="Ragged", columns=["one"], rows=[[1, 2]])
 
-recipe = replace(ctr.recipe, report=report)
+parts = {name: getattr(ctr.recipe, name) for name in ("Options", "Scoring", "preprocessor", "hold_out", "task")}
+recipe = Recipe.from_parts("own", summary="ctr with other panels", report=report, **parts)
 """
 
 

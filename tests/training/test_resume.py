@@ -36,12 +36,12 @@ def without_speed(history):
     "size", [{}, {"batch_size": None, "token_budget": 90, "batching": jl.Batching(group_by_length=True)}]
 )
 def test_a_resume_from_every_step_gives_the_bits_and_the_log_of_an_unbroken_run(fit, valid, capsys, size):
-    options = size | {"valid": valid, "metrics": "auc", "transform": jitter, "checkpoint_every": 1}
+    options = size | {"valid": valid, "metrics": "auc", "transform": jitter}
     options |= {"schedule": jl.Schedule("linear", warmup=2), "logging": jl.Logging(every=3), "epochs": 3}
-    unbroken = fit("unbroken", **options)
+    unbroken = fit("unbroken", checkpoint_every=1, **options)
     for step in range(1, unbroken.step):
         with pytest.raises(Crash):
-            fit(str(step), callbacks=[crash_after(step + 1)], **options)
+            fit(str(step), checkpoint_every=step, callbacks=[crash_after(step + 1)], **options)
         resumed = fit(str(step), model=Net(noisy=True, seed=99), **options)
         assert f"resumed from step {step}\n" in capsys.readouterr().err
         assert_same_bits(resumed.path, unbroken.path)

@@ -60,7 +60,7 @@ class Harmonic(schedulers.LRScheduler):
     ],
 )
 def test_a_scheduler_steps_as_in_a_plain_loop_through_a_resume(fit, train, valid, make, every):
-    how = {"schedule": jl.Scheduler(make, every=every), "checkpoint_every": 1, "valid": valid}
+    how = {"schedule": jl.Scheduler(make, every=every), "checkpoint_every": 2, "valid": valid}
     ours, plain = Net(), Net()
     how["optimizer"] = sgd(ours.parameters())
     for step in (3, 7, 13):
