@@ -33,6 +33,7 @@ class ColumnSample:
     fractions: int = 0
     holds_lists: bool = False
     size: int = 0
+    split_lists: dict[str, list[list[str]]] = field(default_factory=dict)  # by separator, since several kinds ask
     _pieces: list[pa.Array] = field(default_factory=lambda: [pa.array([], pa.string())])
     _is_word: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, bool)])
 
@@ -93,7 +94,8 @@ class RowSample:
 
     def __init__(self, width: int, capacity: int, dtype: type = np.float64) -> None:
         self._capacity, self._bound, self._count = capacity, np.uint64(2**64 - 1), 0
-        self._keys, self._values = [np.empty(0, np.uint64)], [np.empty((width, 0), dtype)]
+        self._keys = [np.empty(0, np.uint64)]
+        self._values: list[np.ndarray] = [np.empty((width, 0), dtype)]
 
     @classmethod
     def within_budget(cls, width: int, total_width: int) -> Self:

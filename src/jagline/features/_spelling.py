@@ -98,7 +98,7 @@ class Spelling:
             lists = chunk.lists(name)
         else:
             text = chunk.text(name)
-            if self.printed == "any" and pc.any(pc.match_substring(text, "...")).as_py():
+            if self.printed == "any" and _has_any(text, ".") and pc.any(pc.match_substring(text, "...")).as_py():
                 chunk.reject(
                     matches(pc.replace_substring_regex(text, _QUOTED, "item"), _CUT),
                     lambda row: (
@@ -115,13 +115,14 @@ class Spelling:
     def normalize(self, text: pa.Array) -> pa.Array:
         """Strings as ids."""
         text = pc.ascii_lower(text) if self.lower_case else text
-        text = as_ids(text) if self.whole_numbers else text
         data = _bytes_of(text)
-        if data.max(initial=0) >= 0x80:
-            text = pc.utf8_normalize(text, "NFD") if self.unicode_form == "NFD" else text
-            text = pc.replace_substring(text, "\u00a0", " ")
-        if self.exponents and (found := _with_exponent(text)) is not None:
-            text = _replaced(text, found, [_written_out(cell) for cell in text.filter(found).to_pylist()])
+        if data.min(initial=0xFF) <= ord(".") or data.max(initial=0) >= 0x80:  # letters and digits need none of this
+            text = as_ids(text) if self.whole_numbers else text
+            if data.max() >= 0x80:
+                text = pc.utf8_normalize(text, "NFD") if self.unicode_form == "NFD" else text
+                text = pc.replace_substring(text, "\u00a0", " ")
+            if self.exponents and (found := _with_exponent(text)) is not None:
+                text = _replaced(text, found, [_written_out(cell) for cell in text.filter(found).to_pylist()])
         if self.nulls and (data | 0x20 == ord("n")).any() and (found := _among(text, self.nulls)).any():
             text = pc.if_else(found, "", text)  # each of these words has an n, which ids that are hashes lack
         if self.digits and (pc.min(pc.binary_length(text)).as_py() or 0) < self.digits:
@@ -149,13 +150,14 @@ class Spelling:
             printed = is_printed(text)
         else:
             printed = matches(text, r"(?s)^\[.*\]$") & (self.printed == "brackets")
-        if len(separators) == 1 and separators != " ":
-            plain = pc.replace_substring(text, separators, _BETWEEN)
-        elif separators == " ":
-            plain = pc.binary_join(pc.utf8_split_whitespace(text), _BETWEEN)
-        else:
-            plain = pc.replace_substring_regex(text, gap, _BETWEEN) if gap else text
-        if self.printed == "any" and np.isin(_bytes_of(plain), list(b"'\"")).any():  # as in 'a','b'
+        plain = pc.if_else(printed, "", text) if printed.any() else text
+        if separators == " ":
+            plain = pc.binary_join(pc.utf8_split_whitespace(plain), _BETWEEN)
+        elif len(separators) == 1:
+            plain = pc.replace_substring(plain, separators, _BETWEEN)
+        elif separators:
+            plain = pc.replace_substring_regex(plain, gap, _BETWEEN)
+        if self.printed == "any" and _has_any(plain, "'\""):  # as in 'a','b'
             plain = pc.replace_substring_regex(plain, r"""(^|\x01)\s*(?:'([^'\x01]*)'|"([^"\x01]*)")""", r"\1\2\3")
         if not printed.any():
             return plain
@@ -176,8 +178,9 @@ class Spelling:
             if (pc.max(pc.abs(column.cast(pa.float64()))).as_py() or 0) < limit:
                 return
             lost = np.array([cell.lstrip("-").isdigit() and abs(int(cell)) > limit for cell in text.to_pylist()], bool)
-        elif (lost := _with_exponent(text)) is not None:
-            lost[lost] = [_is_rounded(cell) for cell in text.filter(lost).to_pylist()]
+        elif (found := _with_exponent(text)) is not None:
+            lost = found.copy()
+            lost[found] = [_is_rounded(cell) for cell in text.filter(found).to_pylist()]
         else:
             return
         if lost.any():
@@ -198,8 +201,9 @@ EARLIER_SPELLING = Spelling(nulls=(), exponents=False, printed="brackets")
 
 def is_printed(cells: pa.Array) -> np.ndarray:
     """True for each cell that is a list as a program prints it, such as `['a', 'b']` or `{1,2}`."""
-    closed = pc.is_in(pc.utf8_slice_codeunits(cells, -1), pa.array(list("])}"))).to_numpy(zero_copy_only=False)
-    return closed & matches(cells, _PRINTED) & ~matches(cells, _NOT_PRINTED) if closed.any() else closed
+    if not _has_any(cells, "])}"):
+        return np.zeros(len(cells), bool)
+    return matches(cells, _PRINTED) & ~matches(cells, _NOT_PRINTED)
 
 
 def separator_of(sample: ColumnSample, marks: str = SEPARATORS) -> str:
@@ -236,17 +240,19 @@ def guess_separator(sample: ColumnSample) -> str:
 
 def sampled_lists(sample: ColumnSample, separators: str) -> list[list[str]]:
     """The items of the first cells, as they were spelt. A few hundred cells are enough where they are long."""
-    cells = _filled(sample.cells if sample.size < 1 << 20 else sample.cells[:300])
-    marked = cells if sample.holds_lists else Spelling()._marked(cells, separators)
-    split = (cell.split("|" if sample.holds_lists else _BETWEEN) for cell in marked.to_pylist())
-    return [[bare for item in items if (bare := item.strip())] for items in split]
+    if separators not in sample.split_lists:
+        cells = _filled(sample.cells if sample.size < 1 << 20 else sample.cells[:300])
+        marked = cells if sample.holds_lists else Spelling()._marked(cells, separators)
+        split = (cell.split("|" if sample.holds_lists else _BETWEEN) for cell in marked.to_pylist())
+        sample.split_lists[separators] = [list(filter(None, map(str.strip, items))) for items in split]
+    return sample.split_lists[separators]
 
 
 def guess_padding(lists: list[list[str]]) -> str | None:
     """A usual filler that stands in runs at one end of lists which are all equally long."""
-    lists = [[item.removesuffix(".0") for item in items] for items in lists if items]
-    if len(set(map(len, lists))) != 1 or len(lists[0]) < 2:
+    if len(lengths := set(map(len, lists)) - {0}) != 1 or min(lengths) < 2:
         return None
+    lists = [[item.removesuffix(".0") for item in items] for items in lists if items]
     for ordered in (lists, [items[::-1] for items in lists]):
         fillers = Counter(items[-1] for items in ordered if items[-1].lower() in _PADDINGS)
         for filler, _ in fillers.most_common(1):
@@ -257,10 +263,11 @@ def guess_padding(lists: list[list[str]]) -> str | None:
 
 def are_vectors(lists: list[list[str]]) -> bool:
     """Whether these are lists of one length, of numbers that are not all whole."""
+    if len(lengths := set(map(len, lists)) - {0}) != 1 or min(lengths) < 2:
+        return False
     items = pa.array([item for items in lists for item in items], pa.string())
-    lengths = set(map(len, lists)) - {0}
     numbers = share(items, r"^([-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|(?i:nan))$") == 1
-    return len(lengths) == 1 and min(lengths) > 1 and numbers and share(items, r"\.[0-9]*[1-9]|[0-9][eE]-") > 0
+    return numbers and share(items, r"\.[0-9]*[1-9]|[0-9][eE]-") > 0
 
 
 def as_lists(values: pa.Array | np.ndarray, lengths: np.ndarray) -> pa.Array:
@@ -283,6 +290,12 @@ def without_nulls(text: pa.Array) -> pa.Array:
 
 def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
     """Printed lists with `_BETWEEN` after each item, and without their brackets and quotes."""
+    # Most columns have Python's or JSON's usual form throughout, for which a plain search is many times quicker.
+    for quote in ("'", '"', ""):
+        item = rf"{quote}[^\\'\"]*{quote}" if quote else r"[-.\w]+"
+        if matches(cells, rf"^\[({item}(, {item})*)?\]$").all():
+            inside = pc.binary_slice(cells.cast("binary"), 1 + len(quote), -1 - len(quote)).cast("string")
+            return pc.replace_substring(inside, f"{quote}, {quote}", _BETWEEN)
     inside = pc.utf8_slice_codeunits(pc.replace_substring_regex(cells, _PRINTED, r"\1\2\3\4\5"), 1, -1)
     # numpy puts only spaces between numbers. Elsewhere a space may be part of an item, as in `[oat milk, tea]`.
     spaced = ~matches(inside, ",") & (matches(inside, _ONLY_NUMBERS) | (" " in separators))
@@ -290,7 +303,7 @@ def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
         whole = pc.replace_substring_regex(inside, r"([0-9])\.([\s,\]]|$)", r"\1\2")
         inside = pc.if_else(matches(inside, r"^[-+0-9.eEnaif\s,\[\]]*$"), whole, inside)
     marks = r",\[\]" + "".join(rf"\x{{{ord(mark):x}}}" for mark in separators if mark != " ")
-    has_quotes = np.isin(_bytes_of(inside), list(b"'\"(")).any()
+    has_quotes = _has_any(inside, "'\"(")
     for wanted, gap in ((spaced, marks + r"\s"), (~spaced, marks)):
         if not wanted.any():
             continue
@@ -326,8 +339,7 @@ def _own_flags(ids: set[str]) -> tuple[str, ...]:
 
 def _with_exponent(text: pa.Array) -> np.ndarray | None:
     """A mask of the cells such as `1e+05`, or None if there are none."""
-    data = _bytes_of(text)
-    if not ((data == ord("+")).any() or ((data == ord(".")).any() and (data | 0x20 == ord("e")).any())):
+    if _bytes_of(text).min(initial=0xFF) > ord(".") or not (_has_any(text, "+.") and _has_any(text, "eE")):
         return None
     return found if (found := matches(text, _EXPONENT)).any() else None
 
@@ -348,6 +360,11 @@ def _is_rounded(cell: str) -> bool:
 def _bytes_of(text: pa.Array) -> np.ndarray:
     offsets, data = string_buffers(text)
     return data[offsets[0] : offsets[-1]]
+
+
+def _has_any(text: pa.Array, marks: str) -> bool:
+    data = _bytes_of(text)
+    return any((data == ord(mark)).any() for mark in marks)
 
 
 def _among(text: pa.Array, words: tuple[str, ...]) -> np.ndarray:

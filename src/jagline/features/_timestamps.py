@@ -122,6 +122,9 @@ class TimeFormat:
 
     def read(self, chunk: Chunk, name: str, *, required: bool = False) -> np.ndarray:
         """A column as float64 seconds since 1970. A missing time is NaN or, if one is `required`, a bad row."""
+        is_text = self.calendar and not self.pattern and chunk.columns[name].type == pa.string()
+        if is_text and (times := _iso_dates(chunk.columns[name])) is not None and np.isfinite(times).all():
+            return times
         values, is_word, _ = chunk.parse_numbers(name)
         times = self.of_counts(values)
         if self.pattern or is_word.any():
@@ -229,11 +232,11 @@ class TimeColumn:
             return np.full(len(chunk), np.nan)
         name, *clocks = (chunk.require(name, remedy=remedy) for name in names)
         seconds = self.format.read(chunk, name, required=required)
-        for clock in clocks:
-            text = chunk.text(clock)
+        if clocks:
+            text = chunk.text(clocks[0])
             of_day = _usual_dates(pc.binary_join_element_wise("1970-01-01", text, " "), None)
             of_day[pc.equal(text, "").to_numpy(zero_copy_only=False)] = 0
-            chunk.reject(np.isnan(of_day), lambda row, text=text: f"{shown(text[row].as_py())} is not a time of day")
+            chunk.reject(np.isnan(of_day), lambda row: f"{shown(text[row].as_py())} is not a time of day")
             seconds = seconds + of_day
         return seconds
 
@@ -297,8 +300,10 @@ def looks_like_times(cells: pa.Array) -> np.ndarray:
 def sampled_seconds(sample: ColumnSample, format: TimeFormat) -> np.ndarray:
     """The first distinct cells as seconds, with NaN for those that are no times."""
     cells = as_ids(sample.distinct[:1000])
-    dates, counts = format.of_dates(cells), format.of_counts(parse_numbers(cells, "unknown").values)
-    return np.where(np.isnan(dates) if format.pattern else ~np.isnan(counts), counts, dates)
+    seconds = format.of_counts(parse_numbers(cells, "unknown").values)
+    is_date = np.isnan(seconds) | bool(format.pattern)
+    seconds[is_date] = format.of_dates(cells.filter(is_date))
+    return seconds
 
 
 def shown_moment(seconds: float) -> str:
@@ -392,12 +397,19 @@ def _of_day(clock: str) -> float:
     return float(_usual_dates(pa.array([f"1970-01-01 {clock}"]), None)[0])
 
 
-def _usual_dates(dates: pa.Array, order: str | None) -> np.ndarray:
-    """Seconds of dates in any usual format, or NaN. Arrow reads the clocks, so that Python reads each day only once."""
-    iso = pc.replace_substring(pc.replace_substring(dates, "/", "-"), " UTC", "Z")
+def _iso_dates(dates: pa.Array) -> np.ndarray | None:
+    """Seconds, if all the cells are ISO dates, which Arrow reads quickly. The first is tried alone, to fail early."""
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
-            return iso.cast(pa.timestamp("us", zone)).cast(pa.int64()).to_numpy() / 1e6
+            dates[:1].cast(pa.timestamp("us", zone))
+            return dates.cast(pa.timestamp("us", zone)).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
+    return None
+
+
+def _usual_dates(dates: pa.Array, order: str | None) -> np.ndarray:
+    """Seconds of dates in any usual format, or NaN. Arrow reads the clocks, so that Python reads each day only once."""
+    if (seconds := _iso_dates(pc.replace_substring(pc.replace_substring(dates, "/", "-"), " UTC", "Z"))) is not None:
+        return seconds
     parts = pc.extract_regex(pc.replace_substring_regex(dates, r"[\s\pZ]+", " "), _DAY_AND_CLOCK)
 
     def number(name: str) -> np.ndarray:

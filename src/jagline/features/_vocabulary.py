@@ -179,7 +179,7 @@ class Growth:
         is_new = (self._counts >= min_count) & (KeyIndex(earlier).find(keys) < 0) & (counter.fields(field_of) >= 0)
         new = np.sort(keys[is_new])  # so that their rows do not depend on the order in which they came
         rows = rows_for_new_ids(len(new), vocabulary == FREE)
-        self.vocabulary = np.pad(vocabulary, (0, np.count_nonzero(rows >= len(vocabulary))))
+        self.vocabulary = np.pad(vocabulary, (0, int((rows >= len(vocabulary)).sum())))
         self.vocabulary[rows] = new
         self.added, self._is_new = len(new), is_new
 

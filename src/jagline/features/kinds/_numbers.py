@@ -415,7 +415,7 @@ class Vector(Field):
         return graph.cast(op("Where", op("IsNaN", values), 0.0, scaled), np.float32)
 
     def raw_sample(self, rng: np.random.Generator, count: int, slot: Slot) -> np.ndarray:
-        return rng.normal(*self._scales, size=(count, self.width))
+        return rng.normal(self.mean, self.deviation, size=(count, self.width))
 
     def describe(self) -> str:
         return f"{self.name} ({self.width} numbers)"
