@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline.features._spelling import as_lists
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Lists:
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def take(self, rows: Any, lengths: np.ndarray | None = None) -> "Lists":
-        """These rows, whole or cut to their first `lengths` values."""
+        """Gather these rows, whole or cut to their first `lengths` values."""
         lengths = self.lengths[rows] if lengths is None else lengths
         return Lists(self.values[np.repeat(self.starts[rows], lengths) + positions_in(lengths)], lengths)
 
@@ -52,13 +53,13 @@ class Lists:
         return padded
 
     def latest(self, most: int) -> "Lists":
-        """Each row's last values."""
+        """The last `most` values of each row."""
         lengths = np.minimum(self.lengths, most)
         starts = self.starts + self.lengths - lengths
         return Lists(self.values[np.repeat(starts, lengths) + positions_in(lengths)], lengths)
 
     def filter(self, mask: np.ndarray) -> "Lists":
-        """The values for which `mask` is true."""
+        """Keep the values for which `mask` is true. Every row stays."""
         return Lists(self.values[mask], np.bincount(self.row_ids[mask], minlength=len(self)))
 
     def to_ragged(self) -> "jl.Ragged":
@@ -67,7 +68,7 @@ class Lists:
         return jl.Ragged(torch.from_numpy(self.values), torch.from_numpy(np.append(self.starts, len(self.values))))
 
     def to_arrow(self) -> pa.Array:
-        return arrow_lists(pa.array(self.values), self.lengths)
+        return as_lists(pa.array(self.values), self.lengths)
 
 
 def positions_in(lengths: np.ndarray) -> np.ndarray:
@@ -81,10 +82,6 @@ def is_list(column: pa.Array) -> bool:
 
 def lengths_of(column: pa.Array) -> np.ndarray:
     return pc.list_value_length(column).to_numpy().astype(np.int64)
-
-
-def arrow_lists(values: pa.Array, lengths: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
 
 
 def is_first(*columns: np.ndarray) -> np.ndarray:

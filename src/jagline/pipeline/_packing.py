@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 import jagline as jl
 from jagline.formats._cache import cached
 from jagline.formats._input_file import read_options
 from jagline.formats._paths import expand
 from jagline.formats._raw_input import Source
 from jagline.loading._derived import cached_for, derived
-from jagline.pipeline._hold_out import Splits
-from jagline.pipeline._preprocessor import Preprocessor
+from jagline.pipeline._preprocessor import Preprocessor, Splits
 from jagline.pipeline._recipe import Data, Recipe, Setup
 from jagline.pipeline._run_records import COLUMNS, EXAMPLE, HELD_OUT
 from jagline.remote._copies import with_local_paths
@@ -54,6 +55,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     say(preprocessor.describe(train))
     valid, test = (packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test"))
     splits = rule.splits(Splits(train, valid, test), data, preprocessor)
+    pa.default_memory_pool().release_unused()  # Arrow would hold on to packing's memory through the whole training
     task = recipe.task(preprocessor, options)
     setup = task.setup(splits, data)
     columns = _training_columns([train, *sources["train"].stores])
