@@ -106,7 +106,7 @@ class TimeFormat:
         numbers = numbers[np.isfinite(numbers)]
         if _are_recent(cls().of_counts(numbers)):
             return cls(unit=max(_UNITS, key=lambda unit: _is_recent(numbers / unit).sum()))
-        is_date = _NAME_OF_DATE.fullmatch(column_key(name)) or (_rank_of(name) == 0 and (numbers % 1).any())
+        is_date = _NAME_OF_DATE.fullmatch(column_key(name)) or (_rank_of(name) == 0 and (numbers != np.trunc(numbers)).any())
         if is_date and _are_recent((numbers - SERIAL_OF_1970) * DAY, least=1):
             return cls(serial=True)
         if not named or not len(numbers):
@@ -303,7 +303,7 @@ def sampled_seconds(sample: ColumnSample, format: TimeFormat) -> np.ndarray:
     seconds = format.of_counts(parse_numbers(cells, "unknown").values)
     is_date = np.isnan(seconds) | bool(format.pattern)
     seconds[is_date] = format.of_dates(cells.filter(is_date))
-    return seconds
+    return np.where(np.isfinite(seconds), seconds, np.nan)
 
 
 def shown_moment(seconds: float) -> str:

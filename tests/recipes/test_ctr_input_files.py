@@ -202,7 +202,7 @@ def test_dates_in_any_usual_spelling_divide_the_rows(name, cells, ignored):
 
 def test_dates_whose_day_and_month_could_be_swapped_need_their_format(train, tmp_path):
     rows = {"click": CLICK, "day": [f"{1 + n // 4:02}/05/2024" for n in range(ROWS)]}
-    train(rows, *re.search(r"as in (--time-column .*)", train(rows))[1].replace("'", "").split())
+    train(rows, *re.search(r"as in (--time-column .*);", train(rows, status=2))[1].replace("'", "").split())
     assert features_in(tmp_path).fields == ["day", "day (weekday)"]
 
 

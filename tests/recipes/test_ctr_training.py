@@ -88,7 +88,7 @@ def test_weighted_scores_and_loss_equal_scikit_learns(full):
         assert scores[f"logloss_{label}"] == pytest.approx(log_loss(*pair, sample_weight=weights))
         sums.append((log_loss(*pair, sample_weight=weights, normalize=False), weights.sum()))
     features = Features.load(run.path)
-    batch = jl.take(features.encode(frame), range(len(frame)))
+    batch = jl.take(features.encode(frame, split="all"), range(len(frame)))
     assert [float(part) for part in features.loss(model.module(batch).detach(), batch)] == pytest.approx(
         np.sum(sums, 0), rel=1e-5
     )
