@@ -106,7 +106,9 @@ class TimeFormat:
         numbers = numbers[np.isfinite(numbers)]
         if _are_recent(cls().of_counts(numbers)):
             return cls(unit=max(_UNITS, key=lambda unit: _is_recent(numbers / unit).sum()))
-        is_date = _NAME_OF_DATE.fullmatch(column_key(name)) or (_rank_of(name) == 0 and (numbers != np.trunc(numbers)).any())
+        is_date = _NAME_OF_DATE.fullmatch(column_key(name)) or (
+            _rank_of(name) == 0 and (numbers != np.trunc(numbers)).any()
+        )
         if is_date and _are_recent((numbers - SERIAL_OF_1970) * DAY, least=1):
             return cls(serial=True)
         if not named or not len(numbers):
