@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
-from jagline.features._spelling import Spelling, guess_padding, sampled_lists, separator_of
+from jagline.features._spelling import Spelling, guess_padding, separator_of
 from jagline.features._timestamps import TimeColumn, TimeFormat, UnclearDates, find_time_column
+from jagline.features.kinds._ids import Category, History
 from jagline.formats import Chunk, InputFile, read_table
 from jagline.formats._chunk import BadRows, column_key
 from jagline.formats._raw_input import Source
@@ -32,22 +33,25 @@ from jagline.formats._roles import (
     is_position,
 )
 from jagline.interactions._catalog import Catalog, Spellings, marks_outside
-from jagline.interactions._columns import (
+from jagline.interactions._histories import Histories
+from jagline.interactions._layouts import (
     NO_COLUMN,
     ROLES,
-    Columns,
+    Kind,
+    LogChunk,
+    Reader,
     chosen_name,
     field_of,
+    kind_by_names,
+    recognise,
     required_ids,
     roles_by_position,
     say_unused,
     with_a_row_for_each_event,
     without_positions,
 )
-from jagline.interactions._histories import Histories
-from jagline.interactions._layouts import Kind, Reader, kind_by_names, recognise
 from jagline.interactions._lists import lengths_of
-from jagline.interactions._options import Inputs
+from jagline.interactions._options import LogOptions
 from jagline.util._messages import quietly, say
 
 Purpose = Literal["labelled", "score", "rank"]
@@ -59,12 +63,13 @@ _ROLES_READ: dict[Kind, tuple[Role, ...]] = {
 }
 _MOST_SPACED = 0.05  # a few ids such as `BANK CHARGES` do not stop spaces from separating the others
 _SAMPLED_HISTORIES = 500
+_MAY_BE_PADDED = r"(?i)pad|\b0\b|-1\b"  # which spares most requests a second split
 _OBJECTS = r"""^\[?\s*\{\s*["'][^"']*["']\s*:"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """What is read, and how.
+    """A source of interactions, with the options and the parts of a run that reading it needs.
 
     Args:
         spellings: How the model's training files were spelt. Without a model, the first rows settle that.
@@ -75,7 +80,7 @@ class Reading:
     """
 
     source: Source
-    inputs: Inputs
+    inputs: LogOptions
     spellings: Spellings | None = None
     like: Catalog | None = None
     users: Histories | None = None
@@ -94,12 +99,7 @@ class Reading:
         return self.source.labelled and (kind != "rows" or self.next_item)
 
 
-class Part(NamedTuple):
-    kind: Kind
-    columns: Columns
-
-
-class PartReader:
+class ChunkReader:
     """Gives the rows of all data files, and sets the other files aside.
 
     Attributes:
@@ -117,13 +117,13 @@ class PartReader:
         self.names_at_positions: dict[str, str | None] = {}
         self._unused: dict[str, None] = {}
 
-    def parts(self) -> tuple[Kind | None, Iterator[Part]]:
-        """The kind of the first part, or None if there are no rows, and all the parts."""
-        parts = self._checked(self._of_files() if self._source.rows is None else self._in_memory())
-        first = list(islice(parts, 1))
-        return first[0].kind if first else None, chain(first, parts)
+    def chunks(self) -> tuple[Kind | None, Iterator[LogChunk]]:
+        """The kind of the first chunk, or None if there are no rows, and all the chunks."""
+        chunks = self._checked(self._of_files() if self._source.rows is None else self._in_memory())
+        first = list(islice(chunks, 1))
+        return first[0].kind if first else None, chain(first, chunks)
 
-    def _of_files(self) -> Iterator[Part]:
+    def _of_files(self) -> Iterator[LogChunk]:
         source, inputs = self._source, self._reading.inputs
         if inputs.items is not None:  # a position counts the columns of one table, and categories are then that file's
             inputs = without_positions(inputs, [CATEGORY])
@@ -137,54 +137,53 @@ class PartReader:
                 self.counts = next(layout.read())
             elif layout.kind != "empty":
                 for chunk in layout.read(bad_rows=source.bad_rows):
-                    yield Part(layout.kind, Columns(chunk, layout.inputs))
+                    yield LogChunk(chunk, layout.inputs, layout.kind)
 
-    def _in_memory(self) -> Iterator[Part]:
+    def _in_memory(self) -> Iterator[LogChunk]:
         inputs = without_positions(self._reading.inputs)
         (file,) = self._source.files()
         for chunk in read_table(file, bad_rows=self._source.bad_rows):
             if not self._source.labelled:
-                yield Part("rows", Columns(chunk, inputs))
+                yield LogChunk(chunk, inputs, "rows")
                 continue
-            for flat in with_a_row_for_each_event(Columns(chunk, inputs)):
-                kind = kind_by_names(columns := Columns(flat, inputs))
-                yield Part(kind if kind in ("rows", "sequences") else "log", columns)
+            for flat in with_a_row_for_each_event(LogChunk(chunk, inputs)):
+                kind = kind_by_names(LogChunk(flat, inputs))
+                yield LogChunk(flat, inputs, kind if kind in ("rows", "sequences") else "log")
 
-    def _checked(self, parts: Iterator[Part]) -> Iterator[Part]:
+    def _checked(self, chunks: Iterator[LogChunk]) -> Iterator[LogChunk]:
         is_log = None
-        for part in parts:
-            was_log, is_log = is_log, self._reading.is_log(part.kind)
+        for columns in chunks:
+            was_log, is_log = is_log, self._reading.is_log(columns.kind)
             if was_log not in (None, is_log):
-                raise JaglineError(f"{part.columns.chunk.file}: a log and labelled rows cannot be mixed; give one kind")
-            if part.kind == "rows" and is_log and self._reading.like is None:
+                raise JaglineError(f"{columns.chunk.file}: a log and labelled rows cannot be mixed; give one kind")
+            if columns.kind == "rows" and is_log and self._reading.like is None:
                 raise JaglineError(
-                    f"{part.columns.chunk.file} has a history and an item in each row, and one row could give away "
+                    f"{columns.chunk.file} has a history and an item in each row, and one row could give away "
                     "another's target. Train on a log, or on one whole sequence for each user"
                 )
-            if self._reading.purpose == "rank" and (item := part.columns.find(ITEM)):
-                problem = f"{item!r} of {part.columns.chunk.file} is not read: each row asks for the best of all items"
+            if self._reading.purpose == "rank" and (item := columns.find(ITEM)):
+                problem = f"{item!r} of {columns.chunk.file} is not read: each row asks for the best of all items"
                 self._source.warn(f"{problem}. To make it count, end the row's history with it", kind="candidate")
             if self._reading.like is None:
-                part.columns.require_chosen()
-            self.cells.look_at(part)
-            yield part
-            self._note_columns(part)  # afterwards, since a column that is missing matters more
+                columns.require_chosen()
+            self.cells.look_at(columns)
+            yield columns
+            self._note_columns(columns)  # afterwards, since a column that is missing matters more
         say_unused(self._source.name, self._unused)
 
-    def _note_columns(self, part: Part) -> None:
-        columns, chunk = part.columns, part.columns.chunk
-        times = self.cells.time_names
+    def _note_columns(self, columns: LogChunk) -> None:
+        chunk, times = columns.chunk, self.cells.time_names
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
             self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk), *times])
         if self._source.scoring:
-            if part.kind == "log" and chunk.has_header and columns.inputs.min_rating is not None:
+            if columns.kind == "log" and chunk.has_header and columns.inputs.min_rating is not None:
                 missing = [] if columns.find(RATING) else [chosen_name(RATING, columns.inputs) or RATING.names[0]]
                 self._source.check_columns(chunk, missing=missing, consequence="every interaction reaches --min-rating")
             return
-        used = {*map(columns.find, _ROLES_READ[part.kind]), *times}
-        if part.kind != "sequences" and columns.inputs.min_rating is not None:
+        used = {*map(columns.find, _ROLES_READ[columns.kind]), *times}
+        if columns.kind != "sequences" and columns.inputs.min_rating is not None:
             used.add(columns.find(RATING))
         self._unused |= dict.fromkeys(name for name in chunk.columns if name not in used)
         if chunk.has_header:
@@ -199,47 +198,43 @@ class CellReader:
         self._reading, self._source = reading, reading.source
         self._is_settled = reading.spellings is not None
         self.spellings = reading.spellings or Spellings()
-        self._separators, self._used_separators = self.spellings.separators, ""
+        self.padding = reading.inputs.padding or self.spellings.padding
+        self._separators = self.spellings.separators
         self._time: TimeColumn | None = None
         self._first_time: TimeColumn | None = None
         self._looked_at: tuple[str, ...] = ()
 
     @property
-    def padding(self) -> str | None:
-        return self._reading.inputs.padding or self.spellings.padding
-
-    @property
     def time_names(self) -> list[str]:
-        """The columns that hold the times of the latest part."""
+        """The columns that hold the times of the latest chunk."""
         return [name for name in (self._time.name, self._time.clock) if name] if self._time else []
 
     @property
     def time_format(self) -> TimeFormat:
-        """The format in which a store keeps the times: that of the first ones if they are numbers, or else seconds."""
+        """The format in which a store keeps the times: the first file's if it has numbers, or else seconds."""
         time = self._first_time
         return TimeFormat() if time is None or time.clock or self._reading.inputs.time_format else time.format
 
     def spellings_of(self, ids: pa.Array) -> Spellings:
-        """What a catalog of these ids keeps, once all is read."""
-        separators = marks_outside(ids, most_spaced=0 if self._used_separators.strip(" ") else _MOST_SPACED)
-        return replace(self.spellings, separators=separators, time=self._first_time)
+        """The spellings for a catalog of these ids, once all files are read."""
+        separators = marks_outside(ids, most_spaced=0 if self.spellings.separator.strip(" ") else _MOST_SPACED)
+        return replace(
+            self.spellings, separators=separators, padding=self.padding, time=self._first_time or self.spellings.time
+        )
 
-    def look_at(self, part: Part) -> None:
-        """Settle what the first rows of a file say. Call it for each part, before its cells are read."""
-        columns, chunk = part.columns, part.columns.chunk
+    def look_at(self, columns: LogChunk) -> None:
+        """Settle what the first rows of a file say. Call it for each chunk, before its cells are read."""
+        chunk = columns.chunk
         if (key := (chunk.file, *chunk.columns)) == self._looked_at:
             return
-        is_first_part, self._looked_at = not self._looked_at, key
-        history = columns.find(HISTORY)
-        if history and share(_head(chunk, history, _SAMPLED_HISTORIES).text(history), _OBJECTS):
-            raise JaglineError(f"{chunk.file}: {history} lists objects; give each history as a list of its items' ids")
+        is_first_chunk, self._looked_at = not self._looked_at, key
         if self._reading.like is None:
             self._settle_ids(columns)
-        if history:
-            self._look_for_padding(chunk, history)
-        is_timed = part.kind == "log"
-        if part.kind == "sequences" and (user := columns.find(USER)):  # times order a user's rows, such as baskets
-            is_timed = len(chunk.text(user).unique()) < len(chunk) if is_first_part else self._first_time is not None
+        if history := columns.find(HISTORY):
+            self._check_histories(_head(chunk, history, _SAMPLED_HISTORIES), history)
+        is_timed = columns.kind == "log"
+        if columns.kind == "sequences" and (user := columns.find(USER)):  # times order a user's rows, such as baskets
+            is_timed = len(chunk.text(user).unique()) < len(chunk) if is_first_chunk else self._first_time is not None
         self._time = self._time_column(columns, needed=not history) if is_timed and self._source.labelled else None
         self._first_time = self._first_time or self._time
         self._is_settled = True
@@ -247,7 +242,7 @@ class CellReader:
     def items(self, chunk: Chunk, name: str) -> pa.Array:
         return required_ids(chunk, name, self.spellings.items)
 
-    def users(self, columns: Columns) -> pa.Array:
+    def users(self, columns: LogChunk) -> pa.Array:
         """A row without a user is a bad row, since all such rows would otherwise make up one history."""
         name, session = columns.require(USER), SESSION.find(columns.chunk)
         advice = "" if session in (None, name) else f" (to take each session for a user, pass --user-column {session})"
@@ -280,47 +275,50 @@ class CellReader:
             padding = padding.strip("[]")
         return padding and spelling.normalize(pa.array([padding]))[0].as_py()
 
-    def _settle_ids(self, columns: Columns) -> None:
-        """Each training file has its own separator. The first one settles how ids are spelt."""
+    def _settle_ids(self, columns: LogChunk) -> None:
+        """Find the separator of this training file's histories. The first file also settles how ids are spelt."""
         chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
-        items = _head(chunk, item).text(item) if item else pa.array([], pa.string())
+        items, found = _sample(chunk, item) if item else ColumnSample(""), self.spellings
         if history:
             sample, marks = (
-                ColumnSample.of(_head(chunk, history, _SAMPLED_HISTORIES), history),
-                marks_outside(items, most_spaced=_MOST_SPACED),
+                _sample(chunk, history, _SAMPLED_HISTORIES),
+                marks_outside(items.cells, most_spaced=_MOST_SPACED),
             )
             separator = "" if sample.holds_lists else separator_of(sample, marks)
-            self._separators, self._used_separators = separator or marks, self._used_separators + separator
-        if not self._is_settled:
-            listed = chain.from_iterable(sampled_lists(sample, self._separators)) if history else ()
-            digits = Spelling.of(_head(chunk, user).text(user)).digits if user else 0
-            self.spellings = Spellings(
-                items=Spelling.of(pa.concat_arrays([items, pa.array(set(listed), pa.string())])),
-                users=replace(self.spellings.users, digits=digits),
-            )
+            self._separators = separator or marks
+            if not self._is_settled:
+                lists = History.split_at(sample, self._separators)
+                found = replace(
+                    found, items=lists.spelling, separator=separator, printing=lists.printing, numeral=lists.numeral
+                )
+        if item and not self._is_settled:
+            ids = Category.named(items)
+            found = replace(found, items=ids.spelling, numeral=ids.numeral or found.numeral)
+        if user and not self._is_settled:
+            found = replace(found, users=replace(found.users, digits=Spelling.of(_head(chunk, user).text(user)).digits))
+        self.spellings = found
 
-    def _look_for_padding(self, chunk: Chunk, name: str) -> None:
+    def _check_histories(self, head: Chunk, name: str) -> None:
         """Padding is left out if the first histories of training are all padded. Elsewhere it gets a warning."""
-        if self.padding is not None:
+        text = head.text(name)
+        if share(text, _OBJECTS):
+            raise JaglineError(f"{head.file}: {name} lists objects; give each history as a list of its items' ids")
+        if self.padding is not None or not share(text, _MAY_BE_PADDED):
             return
-        head = _head(chunk, name, _SAMPLED_HISTORIES)
-        lists = list(filter(None, Spelling().items(head, name, self._separators).to_pylist()))
+        lists = list(filter(None, Spelling().lists(head, name, self._separators).to_pylist()))
         longest = max(map(len, lists), default=0)
         full = [items for items in lists if len(items) == longest]
-        padding = guess_padding(full)
         # A real item that is named 0 may come once, or twice in a few histories.
-        if padding is None or 20 * sum(items.count(padding) > 1 for items in full) < len(lists):
+        if (padding := guess_padding(full)) is None or 20 * sum(each.count(padding) > 1 for each in full) < len(lists):
             return
-        found = f"the histories of {chunk.file} seem to be padded with {padding}"
+        found = f"the histories of {head.file} seem to be padded with {padding}, which is"
         if self._is_settled or len(full) < len(lists):
-            self._source.warn(
-                f"{found}, which is read as an item. To leave it out, pass --padding={padding}", "padding"
-            )
+            self._source.warn(f"{found} read as an item. To leave it out, pass --padding={padding}", kind="padding")
         else:
-            say(f"{found}, which is left out. To read it as an item, pass --padding none")
-            self.spellings = replace(self.spellings, padding=padding)
+            say(f"{found} left out. To read it as an item, pass --padding none")
+            self.padding = padding
 
-    def _time_column(self, columns: Columns, *, needed: bool) -> TimeColumn | None:
+    def _time_column(self, columns: LogChunk, *, needed: bool) -> TimeColumn | None:
         chunk, inputs, trained = columns.chunk, columns.inputs, self.spellings.time
         if (first := self._first_time) and all(name in chunk.columns for name in (first.name, first.clock) if name):
             return first  # so that the dates of all files are read in one order
@@ -333,7 +331,7 @@ class CellReader:
         names = [
             name for name, cells in chunk.columns.items() if name not in others and not pa.types.is_nested(cells.type)
         ]
-        samples = {column_key(name): ColumnSample.of(_head(chunk, name), name) for name in names}
+        samples = {column_key(name): _sample(chunk, name) for name in names}
         for sample in samples.values():
             sample.whole_column = partial(self._whole_column, sample.name)
         try:
@@ -359,7 +357,10 @@ class CellReader:
 
 
 def _head(chunk: Chunk, name: str, rows: int = SAMPLE_ROWS) -> Chunk:
-    """The first rows of one column. Their faults are left for the reading proper to report."""
-    return replace(
-        chunk, columns={name: chunk.columns[name][:rows]}, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True)
-    )
+    """The first rows of one column. Their faults are left for the full pass to report."""
+    columns = {name: chunk.columns[name][:rows]}
+    return replace(chunk, columns=columns, lines=chunk.lines[:rows], bad_rows=BadRows(skip=True))
+
+
+def _sample(chunk: Chunk, name: str, rows: int = SAMPLE_ROWS) -> ColumnSample:
+    return ColumnSample.of(_head(chunk, name, rows), name)
