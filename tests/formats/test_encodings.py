@@ -1,5 +1,7 @@
 """Text in each encoding that is read without an option, and in others with `--encoding`."""
 
+import bz2
+import gzip
 import io
 import random
 
@@ -105,10 +107,18 @@ def test_a_named_encoding_gives_way_to_unicode(tmp_path, encoding, named):
     assert read(path, encoding=named) == text
 
 
-def test_bytes_that_break_the_encoding_are_placed(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes("é,1\n".encode() * 20_000 + b"caf\xe9,2\n")
-    with pytest.raises(JaglineError, match=r"not valid utf-8 at byte 100,004, in .*caf"):
-        read(path)
+@pytest.mark.parametrize("top", ["plain,1\n" * 40_000, "plain,1\n" * 300_000, "ID3001\1a\n"], ids=len)
+def test_a_named_encoding_gives_way_to_utf_8_whatever_lies_above_the_first_accent(tmp_path, top):
+    (path := tmp_path / "a.csv").write_bytes((top + "é").encode())
+    assert read(path, encoding="cp1251") == top + "é"
+
+
+@pytest.mark.parametrize("named", [None, "cp1251"])
+@pytest.mark.parametrize("stored", [bytes, gzip.compress, bz2.compress])
+def test_bytes_that_break_the_encoding_are_placed(tmp_path, stored, named):
+    (path := tmp_path / "a.csv").write_bytes(stored("é,1\n".encode() * 20_000 + b"caf\xe9,2\n"))
+    with pytest.raises(JaglineError, match=r"not valid utf-8 at byte 100,004, in .*caf.*--encoding"):
+        read(path, encoding=named)
 
 
 def test_a_file_that_is_read_twice_gets_one_notice(tmp_path, capsys):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -294,6 +294,9 @@ class _BoundedStream(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         return self._stream.seek(offset, whence) if self._seekable else super().seek(offset, whence)
 
+    def tell(self) -> int:
+        return self._stream.tell()
+
     def readinto(self, buffer: Any) -> int:
         try:
             count = self._stream.readinto(buffer)
@@ -319,38 +322,45 @@ _ENCODING_SAMPLE_BYTES = 64 << 10
 # Not UTF-32 without a byte-order mark: such a file is more often an array of integers.
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _SEVEN_BIT = ("iso2022", "hz", "utf-7")  # encodings whose bytes are all ASCII
-_HIVE_SEPARATORS = bytes.maketrans(b"\1\2\3", b"\t\t\t")  # chardet takes control characters for a binary file
+# chardet takes control characters for a binary file, and then a UTF-8 file would be read in the `--encoding` given.
+_HIVE_SEPARATORS = bytes.maketrans(b"\1\2\3", b"\t\t\t")
 _NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
 
 
 def _utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iterator[bytes]:
     """The stream as valid UTF-8, from `size` bytes at a time. `given` is `--encoding`, for files that are not Unicode.
 
-    ASCII needs no decoding, so the sample is taken where other bytes begin, however late in the file that is.
+    ASCII says nothing of the encoding, so chardet is asked where other bytes begin, however late in the file that is.
     """
-    pieces, offset = iter(partial(stream.read, size), b""), 0
-    if given is not None and given.startswith(_SEVEN_BIT):
-        yield from _decoded(name, pieces, given, offset)
-        return
-    for piece in pieces:
-        if piece.isascii() and b"\0" not in piece:
-            offset += len(piece)
+    pieces, seven_bit = iter(partial(stream.read, size), b""), given if (given or "").startswith(_SEVEN_BIT) else None
+    for number, piece in enumerate(pieces):
+        if piece.isascii() and b"\0" not in piece and not seven_bit:
             yield piece
             continue
-        ahead = [piece, *islice(pieces, _ENCODING_SAMPLE_BYTES // size + 1)]
-        # The sample starts a little before the first such byte. Only at the file's top can it be UTF-16 or UTF-32.
-        start = next(re.finditer(rb"[^\x01-\x7f]", piece)).start() // 4096 * 4096
-        sample = b"".join(ahead)[start : start + _ENCODING_SAMPLE_BYTES]
-        encoding = _encoding_of(name, sample, ["utf-8"] if offset + start else _UNICODE, given)
-        yield from _decoded(name, chain(ahead, pieces), encoding, offset)
+        sample = piece + stream.read(_ENCODING_SAMPLE_BYTES)
+        # Only at the file's top can UTF-16 or UTF-32 begin.
+        encoding = seven_bit or _encoding_of(name, sample, ["utf-8"] if number else _UNICODE, given)
+        try:
+            yield from map(str.encode, codecs.iterdecode(chain([sample], pieces), encoding))
+        except UnicodeError as error:
+            place = f" ({error})"
+            if isinstance(error, UnicodeDecodeError):
+                near = error.object[max(0, error.start - 20) : error.start + 20].decode(encoding, "replace")
+                place = f" at byte {stream.tell() - len(error.object) + error.start + 1:,}, in {shown(near)}"
+            raise JaglineError(
+                f"{name} is not valid {encoding}{place}. If it is cut, damaged or joined from files in several "
+                f"encodings, correct it; otherwise {_NAME_IT}"
+            ) from None
 
 
 def _encoding_of(name: str, sample: bytes, unicode: list[str], given: str | None) -> str:
     """chardet's verdict. It may guess one legacy encoding only, so that all files of a table spell an id alike."""
     import chardet  # most files are ASCII, and never need it
 
+    first = next(re.finditer(rb"[^\x01-\x7f].{0,40}", sample))
     found = chardet.detect(
         sample.translate(_HIVE_SEPARATORS),
+        max_bytes=first.start() + _ENCODING_SAMPLE_BYTES,  # so that the verdict does not depend on the blocks' size
         include_encodings=unicode if given else [*unicode, "cp1252"],
         no_match_encoding=None,
         compat_names=False,
@@ -360,25 +370,7 @@ def _encoding_of(name: str, sample: bytes, unicode: list[str], given: str | None
             f"{name} is not a text file in Unicode or Windows-1252; save it as CSV or Parquet, or {_NAME_IT}"
         )
     if found["encoding"] == "cp1252":
-        example = shown(next(re.finditer(rb"[^\x01-\x7f].{0,40}", sample))[0].decode(encoding, "replace").rstrip())
+        example = shown(first[0].decode(encoding, "replace").rstrip())
         notice = f"{name} is not Unicode, and is read as Windows-1252: {example}. If that looks wrong, {_NAME_IT}"
         say_once(notice, topic="encoding")
     return encoding
-
-
-def _decoded(name: str, pieces: Iterator[bytes], encoding: str, offset: int) -> Iterator[bytes]:
-    """The pieces as UTF-8. `offset` is where they start in the file."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    for piece in chain(pieces, [b""]):
-        offset += len(piece)
-        try:
-            yield decoder.decode(piece, final=not piece).encode()
-        except UnicodeError as error:
-            place = f" ({error})"
-            if isinstance(error, UnicodeDecodeError):
-                near = error.object[max(0, error.start - 20) : error.start + 20].decode(encoding, "replace")
-                place = f" at byte {offset - len(error.object) + error.start + 1:,}, in {shown(near)}"
-            raise JaglineError(
-                f"{name} is not valid {encoding}{place}. If it is cut, damaged or joined from files in several "
-                f"encodings, correct it; otherwise {_NAME_IT}"
-            ) from None
