@@ -96,8 +96,9 @@ class Spelling:
         """A column of lists of text, as it was spelt. In `separators`, a space stands for any white space."""
         if pa.types.is_nested(chunk.columns[name].type):
             lists = chunk.lists(name)
+        elif mark := _only_separator(text := chunk.text(name), separators):
+            lists = with_column(chunk, name, text).lists(name, mark)
         else:
-            text = chunk.text(name)
             if self.printed == "any" and pc.any(pc.match_substring(text, "...")).as_py():
                 chunk.reject(
                     matches(pc.replace_substring_regex(text, _QUOTED, "item"), _CUT),
@@ -279,6 +280,15 @@ def with_column(chunk: Chunk, name: str, cells: pa.Array) -> Chunk:
 def without_nulls(text: pa.Array) -> pa.Array:
     """With an empty cell for each word that may stand for a missing one."""
     return pc.if_else(_among(text, NULLS + NULLS_OR_IDS), "", text)
+
+
+def _only_separator(text: pa.Array, separators: str) -> str:
+    """For speed: the one mark at which these cells split, or "" if they have several, or brackets or quotes."""
+    data = _bytes_of(text).tobytes()
+    marks = [mark for mark in separators if mark == " " or mark.encode() in data]
+    if len(marks) == 2 and data.isascii() and not any(space in data for space in b" \t\n\r\f"):
+        marks = [mark for mark in marks if mark != " "]
+    return marks[0] if len(marks) == 1 and not any(byte in data for byte in b"[{('\"\x01") else ""
 
 
 def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
