@@ -136,6 +136,7 @@ def test_codes_among_numbers_make_a_category_wherever_they_begin(tmp_path, start
     assert ids_of(Features.fit(log)) == ["250.83", "428", "E909", "V57"]
     with pytest.raises(jl.JaglineError, match="a code among numbers; train with --categorical diagnosis$"):
         Features.fit(log, numeric="diagnosis")
+    assert len(ids_of(Features.fit(log, categorical="diagnosis"))) == 4
 
 
 @pytest.mark.parametrize("null", ["\\N", "NULL", "NA", "None"])

@@ -32,7 +32,7 @@ from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 _Result = TypeVar("_Result")
-_IDS_COMPARED, _MOST_DIGITS = 100, 20
+_ROWS_COMPARED, _IDS_COMPARED, _MOST_DIGITS = 100, 8, 20
 
 
 class Tallies:
@@ -172,26 +172,20 @@ def _with_copies_together(source: Source, encoder: Encoder, attempt: Callable[[P
 def _parsed(source: Source, encoder: Encoder, picker: Picker | None) -> Iterator[pa.RecordBatch]:
     for number, rows in enumerate(encoder.reader.read(source, picker)):
         if not number and not encoder.hash_buckets:
-            _warn_of_lost_zeros(rows.slice(0, _IDS_COMPARED), encoder, source)
+            _warn_of_lost_zeros(rows.slice(0, _ROWS_COMPARED), encoder, source)
         yield rows
 
 
 def _warn_of_lost_zeros(rows: pa.RecordBatch, encoder: Encoder, source: Source) -> None:
     """Ids of one length get their zeros back by their spelling. Others can only be noticed, since `007` is not `7`."""
     for number, field in enumerate(encoder.schema.fields):
-        if (
-            not isinstance(field, Category)
-            or field.spelling.digits
-            or not pc.any(pc.ascii_is_decimal(text := rows[text_column(number)])).as_py()
-        ):
+        if not isinstance(field, Category) or field.spelling.digits:
             continue
         is_new = encoder.id_rows(rows[str(number)].to_numpy()) < encoder.first_id_row
-        if not is_new.any():
+        unknown = rows[text_column(number)].filter(is_new).to_pylist() if is_new.any() else []
+        if not (new := list(dict.fromkeys(filter(str.isdigit, unknown)))[:_IDS_COMPARED]):
             continue
-        new = sorted({each for each in text.filter(is_new).to_pylist() if each.isdigit()})
-        others = pa.array(
-            [each.lstrip("0").zfill(size) for each in new for size in range(1, _MOST_DIGITS + 1)], "string"
-        )
+        others = pa.array([each.lstrip("0").zfill(size) for each in new for size in range(1, _MOST_DIGITS + 1)])
         known = encoder.id_rows(hash_text(others, encoder.reader.seeds[number])) >= encoder.first_id_row
         if 2 * known.reshape(-1, _MOST_DIGITS).any(1).sum() > len(new):
             place = int(known.argmax())

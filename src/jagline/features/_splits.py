@@ -74,10 +74,14 @@ class Picker:
             valid = np.zeros(len(rows), bool)
         return {"train": ~valid & ~test, "valid": valid & ~test, "test": test}[self._part.side]
 
+    @property
+    def found_copies(self) -> bool:
+        return self._contents is not None and _are_copied(self._contents)
+
     def finish(self, rows: int, kept: int) -> None:
         """Call after the last row."""
         part = self._part
-        if self._contents is not None and _are_copied(self._contents):
+        if self.found_copies:
             raise CopiesFound
         if kept:
             return

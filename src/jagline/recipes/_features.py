@@ -17,11 +17,11 @@ from jagline.features import FeatureOptions, Features
 from jagline.features._features import FOLDER
 from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, VERSION
-from jagline.features._splits import CopiesFound, Part, Picker
+from jagline.features._splits import Part, Picker
 from jagline.features._timestamps import shown_moment
 from jagline.features.kinds import NotPlain, Slot
 from jagline.formats._chunk import column_key
-from jagline.loading._derived import derived
+from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies, HoldOut, Preprocessor, Splits, announce_held_out, refuse_stores
 from jagline.remote._cache import temporary_folder
@@ -300,14 +300,15 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
     def _has_copies(self, store: jl.Store, features: Features) -> bool:
         if features._settings.get("earlier_fingerprint"):  # whose runs were divided by rows' numbers
             return False
-        picker = Picker(self._part, None, tuple, copies=None)
-        for batch in store.batches():
-            picker.pick(batch, features._encoder.columns_of(batch))
-        try:
-            picker.finish(len(store), len(store))
-        except CopiesFound:
-            return True
-        return False
+
+        def look(folder: Path) -> None:
+            picker = Picker(self._part, None, tuple, copies=None)
+            for batch in store.batches():
+                picker.pick(batch, features._encoder.columns_of(batch))
+            if picker.found_copies:
+                (folder / "found").touch()
+
+        return (cached_for(store, {"copies": True}, look, what="whether its rows have copies") / "found").exists()
 
     def _divided_store(self, packed: Splits, features: Features, *, copies: bool) -> tuple[Splits, float | None]:
         whole = packed.train
