@@ -96,8 +96,9 @@ class Spelling:
         """A column of lists of text, as it was spelt. In `separators`, a space stands for any white space."""
         if pa.types.is_nested(chunk.columns[name].type):
             lists = chunk.lists(name)
+        elif mark := _only_separator(text := chunk.text(name), separators):
+            lists = with_column(chunk, name, text).lists(name, mark)
         else:
-            text = chunk.text(name)
             if self.printed == "any" and _has_any(text, ".") and pc.any(pc.match_substring(text, "...")).as_py():
                 chunk.reject(
                     matches(pc.replace_substring_regex(text, _QUOTED, "item"), _CUT),
@@ -288,11 +289,20 @@ def without_nulls(text: pa.Array) -> pa.Array:
     return pc.if_else(_among(text, NULLS + NULLS_OR_IDS), "", text)
 
 
+def _only_separator(text: pa.Array, separators: str) -> str:
+    """For speed: the one mark at which these cells split, or "" if they have several, or brackets or quotes."""
+    data = _bytes_of(text).tobytes()
+    marks = [mark for mark in separators if mark == " " or mark.encode() in data]
+    if len(marks) == 2 and data.isascii() and not any(space in data for space in b" \t\n\r\f"):
+        marks = [mark for mark in marks if mark != " "]
+    return marks[0] if len(marks) == 1 and not any(byte in data for byte in b"[{('\"\x01") else ""
+
+
 def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
     """Printed lists with `_BETWEEN` after each item, and without their brackets and quotes."""
     # Most columns have Python's or JSON's usual form throughout, for which a plain search is many times quicker.
     for quote in ("'", '"', ""):
-        item = rf"{quote}[^\\'\"]*{quote}" if quote else r"[-.\w]+"
+        item = rf"{quote}[^\\'\"]*{quote}" if quote else r"[-.\w]*\w"
         if matches(cells, rf"^\[({item}(, {item})*)?\]$").all():
             inside = pc.binary_slice(cells.cast("binary"), 1 + len(quote), -1 - len(quote)).cast("string")
             return pc.replace_substring(inside, f"{quote}, {quote}", _BETWEEN)
