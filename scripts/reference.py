@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from jagline.formats import ID_COLUMNS
 from jagline.pipeline._options import Benching, Files, Running, flag
 from jagline.pipeline._preprocessor import PackingSteps
 from jagline.pipeline._recipe import find_recipe, recipe_names
@@ -124,6 +125,8 @@ def _shown(default: Any) -> Any:
 
 def _summary(value: Any) -> str:
     """The docstring's first paragraph, and the names of any attributes that it lists."""
+    if value is ID_COLUMNS:  # a tuple has no docstring of its own
+        return "The usual names of a column that identifies rows."
     first, *rest = inspect.cleandoc(value.__doc__).split("\n\n")
     listed = "".join(part for part in rest if part.startswith("Attributes:"))
     names = ", ".join(f"`{name}`" for name in re.findall(r"^    (\w+):", listed, re.MULTILINE))

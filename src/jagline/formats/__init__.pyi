@@ -1,9 +1,16 @@
+from ._cache import cache_folder as cache_folder
+from ._cache import cached as cached
 from ._chunk import BadRows as BadRows
 from ._chunk import Chunk as Chunk
+from ._hdf5 import read_hdf5 as read_hdf5
 from ._input_file import InputFile as InputFile
 from ._input_file import reading_as as reading_as
+from ._keys import hash_integers as hash_integers
+from ._keys import hash_text as hash_text
 from ._memory import MemoryRows as MemoryRows
 from ._paths import input_files as input_files
+from ._roles import ID_COLUMNS as ID_COLUMNS
+from ._sparse import read_sparse as read_sparse
 from ._tables import read_lines as read_lines
 from ._tables import read_table as read_table
 from ._write import write_table as write_table

@@ -8,6 +8,7 @@ from jagline import __version__
 from jagline.formats._input_file import ReadOptions, read_options
 from jagline.formats._paths import Paths, list_files
 from jagline.remote._cache import Cache
+from jagline.remote._cache import cache_folder as cache_folder  # public, in `jagline.formats`
 from jagline.remote._objects import Object
 from jagline.util._errors import JaglineError
 from jagline.util._files import checksum, explaining_os_errors

@@ -282,7 +282,7 @@ class _BoundedStream(io.RawIOBase):
     def __init__(self, name: str, stream: Any, limit: int, *, seekable: bool) -> None:
         self._name = name
         self._stream = stream
-        self._left = limit
+        self._limit, self._done = limit, 0
         self._seekable = seekable
 
     def readable(self) -> bool:
@@ -295,15 +295,15 @@ class _BoundedStream(io.RawIOBase):
         return self._stream.seek(offset, whence) if self._seekable else super().seek(offset, whence)
 
     def tell(self) -> int:
-        return self._stream.tell()
+        return self._stream.tell() if self._seekable else self._done
 
     def readinto(self, buffer: Any) -> int:
         try:
             count = self._stream.readinto(buffer)
         except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
             raise damaged(self._name, error) from error
-        self._left -= count
-        if self._left < 0 and not self._seekable:
+        self._done += count
+        if self._done > self._limit and not self._seekable:
             raise unpacks_too_far(self._name)
         return count
 
