@@ -158,7 +158,7 @@ def test_ids_get_lost_zeros_back_or_else_a_warning(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert table_rows(features, pd.read_csv(log)) == table_rows(features, log)
     features = Features.fit(log := log_of(tmp_path, article_id=["053", "0410022"] * 5))
-    with pytest.warns(UserWarning, match="other leading zeros, such as 410022 for 0410022"):
+    with pytest.warns(UserWarning, match="other leading zeros, such as 53 for 053"):
         features.batch(pd.read_csv(log))
     assert table_rows(features, pd.read_csv(log, dtype=str)) == table_rows(features, log)
 
