@@ -284,5 +284,4 @@ def _label_weights(labels: Tensor, weights: Tensor | None) -> Tensor:
 
 def sigmoid(logits: Any) -> np.ndarray:
     """In float64, of an array or a tensor."""
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-np.asarray(logits).astype(np.float64)))
+    return 1 / (1 + np.exp(np.minimum(-np.asarray(logits), 700, dtype=np.float64)))  # which cannot overflow

@@ -99,9 +99,7 @@ class Bucketed(Field):
         return len(self.edges) + 1
 
     def encode(self, values: np.ndarray, slot: Slot) -> np.ndarray:
-        rows = bucket_numbers(self._edges, values) + np.int32(slot.first)
-        rows[np.isnan(values).nonzero()] = slot.missing
-        return rows
+        return _bucket_rows(self._edges, values, slot.first, slot.missing)
 
     def numbers_to_onnx(self, graph: Any) -> str:
         """Add nodes from the raw column to float64 [rows], as `derive` gives them."""
@@ -461,6 +459,15 @@ def bucket_numbers(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
             buckets[row] += half * (values[row] >= edges[np.uint64(buckets[row] + half - 1)])
         left -= half
     return buckets
+
+
+@kernel
+def _bucket_rows(edges: np.ndarray, values: np.ndarray, first: int, missing: int) -> np.ndarray:
+    """One call for a column, since each call to numpy costs a single request as much as its work."""
+    rows = bucket_numbers(edges, values)
+    for row in range(len(values)):
+        rows[row] = missing if values[row] != values[row] else rows[row] + first
+    return rows
 
 
 def _are_codes(name: str, integers: pa.Array) -> bool:
