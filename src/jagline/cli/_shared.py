@@ -1,7 +1,6 @@
 """What the commands share: printing a result, and registering inputs so that no output overwrites one."""
 
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,21 +12,13 @@ from jagline.runs._layout import own_files
 from jagline.runs._run import Run
 from jagline.runs._storage import is_run
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, note_input
+from jagline.util._files import PathLike, json_safe, note_input
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
 
 
 def show(result: Mapping[str, Any], *, as_json: bool) -> None:
-    print(json.dumps(_finite(result)) if as_json else "\n".join(_lines(result, "")))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(json_safe(result)) if as_json else "\n".join(_lines(result, "")))
 
 
 def _lines(result: Mapping[str, Any], indent: str) -> Iterator[str]:

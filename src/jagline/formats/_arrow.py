@@ -47,15 +47,17 @@ def read_arrow(
     with open_seekable(file) as stream:
         try:
             limit = unpacked_limit(stream.seek(0, SEEK_END))
-            batches = (_parquet_batches if format == "parquet" else _ipc_batches)(file.name, stream, block_bytes, limit)
-            yield from arrow_chunks(
-                file.name, format, bounded_batches(file.name, batches, block_bytes, limit), bad_rows
-            )
+            if format == "parquet":
+                batches = _parquet_batches(file.name, stream, block_bytes, limit)
+            else:
+                batches = _joined_batches(_ipc_batches(file.name, stream, limit), block_bytes)
+            batches = bounded_batches(file.name, batches, block_bytes, limit)
+            yield from arrow_chunks(file.name, format, batches, bad_rows)
         except (OSError, ValueError, pa.ArrowException) as error:
             raise damaged(file.name, str(error).strip()) from error
 
 
-def _ipc_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
+def _ipc_batches(name: str, stream: IO[bytes], limit: int) -> Iterator[pa.RecordBatch]:
     """The batches as they were written, since one cannot be read in parts."""
     stream.seek(0)
     is_file = stream.read(len(_ARROW_FILE)) == _ARROW_FILE
@@ -66,10 +68,6 @@ def _ipc_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> 
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = pa.ipc.open_stream(stream, options=options)
-    return _joined_batches(_within_limit(name, batches, limit), block_bytes)
-
-
-def _within_limit(name: str, batches: Iterator[pa.RecordBatch], limit: int) -> Iterator[pa.RecordBatch]:
     unpacked = 0
     for batch in batches:
         # Batches share their dictionaries, whose values are counted later, as rows use them.
@@ -195,9 +193,7 @@ def _decode_column(column: pa.Array) -> pa.Array:
         return _unwrap_items(column.flatten()[0], is_wrapped=True)
     if pa.types.is_timestamp(kind) and kind.tz and not _is_known_zone(kind.tz):
         say_once(f"this system does not know the time zone {kind.tz!r}, so its times are given in UTC", topic="zone")
-        return _decode_column(
-            column.cast(pa.timestamp(kind.unit, "UTC"))
-        )  # Arrow holds them in UTC, so no moment changes
+        return _decode_column(column.cast(pa.timestamp(kind.unit, "UTC")))  # Arrow holds UTC, so no moment changes
     # Parquet has no unit of whole seconds, and the unit shows in a time's text.
     if pa.types.is_timestamp(kind) and kind.unit == "s":
         return column.cast(pa.timestamp("ms", kind.tz))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jagline import __version__
-from jagline.formats._input_file import ReadOptions, read_options
+from jagline.formats._input_file import read_options
 from jagline.formats._paths import Paths, list_files
 from jagline.remote._cache import Cache
 from jagline.remote._cache import cache_folder as cache_folder  # public, in `jagline.formats`
@@ -33,11 +33,8 @@ def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], ob
     files = [file for file, _ in listed]
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
-        identity = [__version__, _READERS_VERSION, [_checksum(file) for file in files], settings]
-    if any(partitions for _, partitions in listed):
-        identity.append([partitions for _, partitions in listed])
-    if (options := read_options()) != ReadOptions():
-        identity.append(options._asdict())
+        contents = [(_checksum(file), partitions) for file, partitions in listed]
+    identity = [__version__, _READERS_VERSION, contents, settings, read_options()]
 
     def fill(content: Path) -> dict[str, Any]:
         nonlocal built

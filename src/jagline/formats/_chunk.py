@@ -100,9 +100,6 @@ class Chunk:
         """Whether rows may leave out keys, as in JSON and dicts. A column that the chunk lacks is then empty."""
         return self.format == "jsonl"
 
-    def _columns_of_every_row(self) -> Iterable[str]:
-        return getattr(self.columns, "in_every_row", self.columns)
-
     def never_seen(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that no row of the file has had so far. Ask the last chunk to learn what no row has."""
         seen = set(map(column_key, self.key_order))

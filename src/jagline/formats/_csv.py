@@ -179,7 +179,7 @@ def _rows(file: InputFile, layout: CsvLayout, bad_rows: BadRows, block_bytes: in
             yield oldest()
     finally:
         parsers.shutdown(wait=False, cancel_futures=True)
-    yield irregular.finish()
+    yield irregular.split(more=False)
 
 
 def _from_line(line: int, all_blocks: Iterator[Block]) -> Iterator[Block]:
@@ -261,12 +261,9 @@ class _IrregularRows:
         if not self.waiting:
             self._first_line = block.first_line
         self.waiting += block.data.decode()
-        return self._split(give_up_first=too_long, more=True)
+        return self.split(more=True, give_up_first=too_long)
 
-    def finish(self) -> _Rows:
-        return self._split(give_up_first=False, more=False)
-
-    def _split(self, *, give_up_first: bool, more: bool) -> _Rows:
+    def split(self, *, more: bool, give_up_first: bool = False) -> _Rows:
         separator, width = self._layout.separator, len(self._layout.names)
         rows, lines, empty_lines, lines_done, done = [], [], [_NO_LINES], 0, 0
         found = records(self.waiting, separator, more=more, width=width, give_up_first=give_up_first)

@@ -344,10 +344,8 @@ def _find_separator(lines: list[str], keys: set[str], columns: Sequence[str]) ->
     fit = fits[best]
     if fit == _NO_FIT:  # a single column, split by a character that it does not hold if there is one
         best = "\t" if any("," in line for line in lines) else ","
-    if (
-        _find_named_row([row.cells or [] for row in islice(filled_records(lines, best), MAX_TITLE_ROWS)], keys)
-        is not None
-    ):
+    top = [row.cells or [] for row in islice(filled_records(lines, best), MAX_TITLE_ROWS)]
+    if _find_named_row(top, keys) is not None:
         return best
     # Cells such as `std::vector` or an IPv6 address hold one `::`, and seldom the same number in each row.
     colons = _fit(lines, DOUBLE_COLON)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.formats._arrow import MAX_BATCH_ROWS
 from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._input_file import (
     BLOCK_BYTES,
@@ -30,7 +31,6 @@ from jagline.util._errors import JaglineError, import_extra
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _STARTS = (0, 512, 1024, 2048, 4096)  # a file may begin with a block of its user's own, of such a size
-_MAX_CHUNK_ROWS = 16_384
 
 _Columns = dict[str, pa.Array]
 
@@ -52,6 +52,8 @@ def read_hdf5(
 ) -> Iterator[Chunk]:
     """The rows of an HDF5 file, as `read_table` gives them. A dataset whose name fails `wanted` is never read."""
     h5py, bad_rows, done = import_extra("h5py", "hdf5"), bad_rows or BadRows(), 0
+    with suppress(ImportError):
+        importlib.import_module("hdf5plugin")  # which registers filters that h5py lacks, such as Blosc
     with open_seekable(file) as stream, ExitStack() as stack:
         try:
             reader = _Hdf5Reader(h5py, file.name, stream.seek(0, 2), wanted or (lambda name: True), block_bytes)
@@ -124,7 +126,7 @@ class _Hdf5Reader:
             raise JaglineError(f"{self._name}: as columns, datasets need the same number of rows, but {listed}")
         rows = next(iter(lengths), 0)
         size = sum(dataset.nbytes for dataset in datasets.values())
-        step = min(_MAX_CHUNK_ROWS, max(1, self._block_bytes * rows // max(size, 1)))
+        step = min(MAX_BATCH_ROWS, max(1, self._block_bytes * rows // max(size, 1)))
         for start in range(0, rows, step):
             columns: _Columns = {}
             for name, dataset in datasets.items():
@@ -139,7 +141,7 @@ class _Hdf5Reader:
             if isinstance(member, self._h5py.Group):
                 records.append({"record": pa.array([name])} | self._record(member))
                 size += sum(cell.nbytes for cell in records[-1].values())
-            if size >= self._block_bytes or len(records) == _MAX_CHUNK_ROWS:
+            if size >= self._block_bytes or len(records) == MAX_BATCH_ROWS:
                 yield self._stacked(records)
                 records, size = [], 0
         if records:
@@ -158,30 +160,19 @@ class _Hdf5Reader:
         return cells
 
     def _values(self, dataset: Any, rows: slice | EllipsisType) -> np.ndarray:
-        """A dataset's rows. Filters such as Blosc are not part of h5py, and importing hdf5plugin registers them."""
         try:
             return dataset[rows]
         except OSError:
-            if not self._missing_filters(dataset):
-                raise
-        with suppress(ImportError):
-            importlib.import_module("hdf5plugin")
-        if missing := self._missing_filters(dataset):
-            remedy = "run: pip install hdf5plugin, or " if "hdf5plugin" not in sys.modules else ""
-            raise JaglineError(
-                f"{self._name}: {dataset.name} is compressed with the filter {missing[0]}, which is not installed; "
-                f"{remedy}write the file again with gzip or no compression"
-            )
-        return dataset[rows]
-
-    def _missing_filters(self, dataset: Any) -> list[str]:
-        settings = dataset.id.get_create_plist()
-        filters = (settings.get_filter(index) for index in range(settings.get_nfilters()))
-        return [
-            f"{name.decode(errors='replace').partition(';')[0]} ({code})".strip()
-            for code, _, _, name in filters
-            if not self._h5py.h5z.filter_avail(code)
-        ]
+            settings = dataset.id.get_create_plist()
+            for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+                if not self._h5py.h5z.filter_avail(code):
+                    missing = f"{name.decode(errors='replace').partition(';')[0]} ({code})".strip()
+                    remedy = "run: pip install hdf5plugin, or " if "hdf5plugin" not in sys.modules else ""
+                    raise JaglineError(
+                        f"{self._name}: {dataset.name} is compressed with the filter {missing}, which is not "
+                        f"installed; {remedy}write the file again with gzip or no compression"
+                    ) from None
+            raise
 
     def _stacked(self, records: list[_Columns]) -> _Columns:
         columns = {}

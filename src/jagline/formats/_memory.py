@@ -45,11 +45,8 @@ class MemoryRows:
 
     def refuse_columns(self) -> None:
         """Refuse one dict of lists, which was meant as columns. For recipes whose rows have a cell that is no list."""
-        if (
-            self._is_one_dict
-            and self.names
-            and all(isinstance(json_value(cell), list) for cell in self._rows[0].values())
-        ):
+        row = self._rows[0] if self._is_one_dict else {}
+        if row and all(isinstance(json_value(cell), list) for cell in row.values()):
             raise JaglineError(
                 "a dict is one row, but each of this one's values is a list. For columns, pass a frame or "
                 "pyarrow.table(columns); if it is one row, pass it in a list"

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import accumulate, dropwhile
 from pathlib import Path, PurePath
 from stat import S_ISLNK
-from typing import NamedTuple, cast
+from typing import cast
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -122,12 +122,6 @@ _NOT_DATA = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|(?i:(readme|l
 _ONE_FILE = ("",)  # the parts of a file that was named itself, whose name never keeps it from being read
 
 
-class Listed(NamedTuple):
-    file: Path | Object
-    partitions: Parts
-    """Its folders such as `shop=north`, beneath the folder that was given or from a glob's first wildcard."""
-
-
 def _is_data(relative_path: str) -> bool:
     """Whether a file found in a folder or an archive is read. Hidden files, markers and READMEs are not."""
     return not any(_NOT_DATA.fullmatch(part) or _WRITER_FILES.fullmatch(part) for part in relative_path.split("/"))
@@ -138,14 +132,14 @@ def expand(paths: Paths) -> list[Path | Object]:
     return [file for file, _ in list_files(paths)]
 
 
-def list_files(paths: Paths) -> list[Listed]:
-    """The paths in the order given; within a folder or a glob by name, with `part-2` before `part-10`."""
+def list_files(paths: Paths) -> list[tuple[Path | Object, Parts]]:
+    """Each file with its partitions. Within a folder or a glob they come by name, with `part-2` before `part-10`."""
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
     if not given:
         raise JaglineError("no input files were given")
     # A shell turns `clicks/*` into the partitions and the writer's files.
     given = [path for path in given if not _WRITER_FILES.fullmatch(PurePath(path).name)] or given
-    files: list[Listed] = []
+    files = []
     for path in given:
         with explaining_os_errors(f"read {path}"):
             found = _remote_files(url) if (url := as_url(path)) else _local_files(path)
@@ -154,7 +148,7 @@ def list_files(paths: Paths) -> list[Listed]:
         kept = set(found) if is_asked_for else _table_files(list(found))
         if not kept:
             raise JaglineError(f"{path} holds no data files")
-        files += [Listed(file, _partition_folders(parts[:-1])) for parts, file in found.items() if parts in kept]
+        files += [(file, _partition_folders(parts[:-1])) for parts, file in found.items() if parts in kept]
     for file, _ in files:
         note_input(file.url if isinstance(file, Object) else file)
     _tell_of_unread_partitions(given)
@@ -287,47 +281,40 @@ def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
     if isinstance(paths, list) and paths and all(isinstance(path, InputFile) for path in paths):
         yield from paths
         return
-    options = read_options()
-    for file in _unpacked_files(cast(Paths, paths)):
-        file.encoding, file.columns = options
-        yield file
-
-
-def _unpacked_files(paths: Paths) -> Iterator[InputFile]:
-    listed = list_files(paths)
-    for (file, size), (_, partitions) in zip(_stored_files([file for file, _ in listed]), listed, strict=True):
-        file._partitions = partitions
-        start = head(file, 512)
-        links: list[str] = []
-        if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            members = _zip_members(file, size, links)
-        elif start[257:263] in (b"ustar\0", b"ustar "):
-            members = _tar_members(file, size, links)
-        else:
-            yield file
-            continue
-        empty = True
-        for member in members:
-            empty = False
+    options, listed = read_options(), list_files(cast(Paths, paths))
+    for file, (_, partitions) in zip(_stored_files([file for file, _ in listed]), listed, strict=True):
+        for member in _members(file):
+            member.encoding, member.columns = options
             member._partitions = partitions + _partition_folders(member.name.removeprefix(file.name).split("/")[:-1])
             yield member
-        if links:
-            say_once(
-                f"links in {file.name} are not followed: {len(links):,}, such as {escaped_name(links[0])}",
-                topic="links",
-            )
-        if empty:
-            raise JaglineError(f"{file.name} holds no data files")
 
 
-def _stored_files(sources: list[Path | Object]) -> Iterator[tuple[InputFile, int]]:
-    """Each file with its size. Remote ones are read through the cache, and the next few are fetched meanwhile."""
+def _members(file: InputFile) -> Iterator[InputFile]:
+    """The data files in an archive. Any other file is its own one member."""
+    start, count = head(file, 512), 0
+    is_zip = start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+    if not is_zip and start[257:263] not in (b"ustar\0", b"ustar "):
+        yield file
+        return
+    with file._open_stored() as stored:
+        limit = unpacked_limit(stored.size())
+    links: list[str] = []
+    for member in (_zip_members if is_zip else _tar_members)(file, limit, links):
+        count += 1
+        yield member
+    if links:
+        example = escaped_name(links[0])
+        say_once(f"links in {file.name} are not followed: {len(links):,}, such as {example}", topic="links")
+    if not count:
+        raise JaglineError(f"{file.name} holds no data files")
+
+
+def _stored_files(sources: list[Path | Object]) -> Iterator[InputFile]:
+    """Remote files are read through the cache, and the next few are fetched meanwhile."""
     downloads = None
     for number, source in enumerate(sources):
         if isinstance(source, Path):
-            with explaining_os_errors(f"read {source}"):
-                size = source.stat().st_size
-            yield InputFile(escaped_name(str(source)), partial(_open_on_disk, source)), size
+            yield InputFile(escaped_name(str(source)), partial(_open_on_disk, source))
             continue
         downloads = downloads or Downloads()
         coming = [file for file in sources[number : number + _FILES_AHEAD] if isinstance(file, Object)]
@@ -335,19 +322,18 @@ def _stored_files(sources: list[Path | Object]) -> Iterator[tuple[InputFile, int
         downloads.fetch_ahead(
             Wanted(file) for file, total in zip(coming, totals, strict=True) if total <= downloads.limit
         )
-        yield InputFile(escaped_name(source.url), partial(downloads.open, Wanted(source), _open_on_disk)), source.size
+        yield InputFile(escaped_name(source.url), partial(downloads.open, Wanted(source), _open_on_disk))
 
 
 def _open_on_disk(path: Path) -> pa.NativeFile:
     return pa.OSFile(os.fsencode(path))
 
 
-def _tar_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Iterator[InputFile]:
+def _tar_members(archive: InputFile, limit: int, links: list[str]) -> Iterator[InputFile]:
     try:
         with archive.open() as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
-            left = unpacked_limit(packed_bytes)
             while member := tar.next():
-                if (left := left - member.size) < 0:
+                if (limit := limit - member.size) < 0:
                     raise unpacks_too_far(archive.name)
                 _refuse_versioned(archive.name, [member.name])
                 if (member.issym() or member.islnk()) and _is_data(member.name):
@@ -362,13 +348,13 @@ def _tar_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Ite
         raise damaged(archive.name, error) from error
 
 
-def _zip_members(archive: InputFile, packed_bytes: int, links: list[str]) -> Iterator[InputFile]:
+def _zip_members(archive: InputFile, limit: int, links: list[str]) -> Iterator[InputFile]:
     try:
         with archive.open() as stream, zipfile.ZipFile(stream) as folder:
             if {"[Content_Types].xml", "META-INF/manifest.xml"} & set(folder.namelist()):
                 raise JaglineError(f"{archive.name} is a spreadsheet or an office document; save it as CSV")
             _refuse_versioned(archive.name, folder.namelist())
-            if sum(member.file_size for member in folder.infolist()) > unpacked_limit(packed_bytes):
+            if sum(member.file_size for member in folder.infolist()) > limit:
                 raise unpacks_too_far(archive.name)
             for member in sorted(folder.infolist(), key=lambda member: natural_order(member.filename)):
                 if member.flag_bits & 1:

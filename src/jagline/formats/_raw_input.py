@@ -59,7 +59,8 @@ class TrainingColumns:
 
     def find_optional(self, chunk: Chunk) -> None:
         if chunk.has_header:
-            some, every = set(map(column_key, chunk.columns)), set(map(column_key, chunk._columns_of_every_row()))
+            in_every_row = getattr(chunk.columns, "in_every_row", chunk.columns)  # JSON rows may leave out keys
+            some, every = set(map(column_key, chunk.columns)), set(map(column_key, in_every_row))
             before = some if self._always is None else self._always
             self._always = before & every
             self.optional[:] = sorted((before | some | set(self.optional)) - self._always)

@@ -79,9 +79,12 @@ def _parse(name: str, block: Block, format: SparseFormat, bad_rows: BadRows) -> 
     _parse_rows(data, _DIALECTS[format], status, spans, ends, fields, ids, values)
 
     good, bad = np.flatnonzero(status == _GOOD), np.flatnonzero(status > _GOOD)
+    form = "field:index:value" if format == "libffm" else "index:value"
     for line in bad.tolist():
         token = block.data[slice(*spans[line, _FAULT])].decode()
-        problem = _problem(format, status[line], token)
+        problem = f"{shown(token)} is not {form}, with an index from 0 to 2^64-1 and a finite value"
+        if status[line] == _TOO_FEW_CELLS:
+            problem = "a feed row starts with a label, a number, a user and a document, separated by tabs"
         bad_rows.add(f"{name}, line {block.first_line + line}", problem, most_rows=len(bad) > len(good))
     offsets = np.concatenate([[0], ends[good]]).astype(np.int32)
     texts = {"label": _LABEL, "group": _GROUP, "item": _ITEM}
@@ -95,13 +98,6 @@ def _parse(name: str, block: Block, format: SparseFormat, bad_rows: BadRows) -> 
         lambda row: f"the row has {lengths[row]:,} entries, and the limit is {MAX_ROW_ENTRIES:,}",
     )
     return chunk
-
-
-def _problem(format: SparseFormat, status: int, token: str) -> str:
-    if status == _TOO_FEW_CELLS:
-        return "a feed row starts with a label, a number, a user and a document, separated by tabs"
-    form = "field:index:value" if format == "libffm" else "index:value"
-    return f"{shown(token)} is not {form}, with an index from 0 to 2^64-1 and a finite value"
 
 
 def _gather_text(data: np.ndarray, spans: np.ndarray) -> pa.Array:

@@ -1,8 +1,7 @@
 """`write_table`: results as CSV, JSON Lines or Parquet."""
 
 import json
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,10 @@ import pyarrow.parquet as pq
 from jagline.remote._copies import output_at
 from jagline.remote._objects import as_url
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike
+from jagline.util._files import PathLike, json_safe
 from jagline.util._messages import one_command, say_once
 
 _SIGNED_ID = r"^[-+@]([\pL\pN_.-]*|[0-9.]+[eE]\+[0-9]+)$"  # with no call, link or other sheet in it
-
-_Writer = Callable[[Path, pa.Table, Iterator[pa.Table]], None]
 
 
 def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Mapping[str, Any]]) -> int:
@@ -32,7 +29,7 @@ def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Ma
     """
     target = as_url(path) or Path(path)
     suffix = Path(target).suffix.lower()
-    writers: dict[str, _Writer] = {".csv": _write_csv, ".jsonl": _write_json_lines, ".parquet": _write_parquet}
+    writers = {".csv": _write_csv, ".jsonl": _write_json_lines, ".parquet": _write_parquet}
     if suffix not in writers:
         raise JaglineError(f"cannot tell which format to write from {target}; end it in .csv, .jsonl or .parquet")
     rows = 0
@@ -48,25 +45,25 @@ def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Ma
                 raise JaglineError(f"cannot write {target} from row {rows + 1}: {error}") from error
             rows += len(table)
             yield table
+        if schema is None:
+            raise JaglineError(f"there are no rows to write to {target}")
 
     with one_command(), output_at(target) as partial:
-        rest = tables()
-        if (first := next(rest, None)) is None:
-            raise JaglineError(f"there are no rows to write to {target}")
-        writers[suffix](partial, first, rest)
+        writers[suffix](partial, tables())
     return rows
 
 
-def _write_parquet(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:
+def _write_parquet(path: Path, tables: Iterator[pa.Table]) -> None:
+    first = next(tables)
     with path.open("wb") as file, pq.ParquetWriter(file, first.schema) as writer:
-        for table in chain([first], rest):
+        for table in chain([first], tables):
             writer.write_table(table)
 
 
-def _write_csv(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:
-    names = _escape_formulas(pa.array(first.column_names, pa.string())).to_pylist()
+def _write_csv(path: Path, tables: Iterator[pa.Table]) -> None:
     with path.open("wb") as file:
-        for table in chain([first], rest):
+        for table in tables:
+            names = _escape_formulas(pa.array(table.column_names, pa.string())).to_pylist()
             cells = pa.table([_csv_column(column) for column in table.columns], names)
             pyarrow.csv.write_csv(cells, file, pyarrow.csv.WriteOptions(include_header=not file.tell()))
 
@@ -91,22 +88,13 @@ def _escape_formulas(text: pa.Array) -> pa.Array:
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
 
 
-def _write_json_lines(path: Path, first: pa.Table, rest: Iterator[pa.Table]) -> None:
+def _write_json_lines(path: Path, tables: Iterator[pa.Table]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for table in chain([first], rest):
+        for table in tables:
             # Through text, a float32 0.1 is written as 0.1 and not as 0.10000000149011612.
             columns = [c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in table.columns]
             file.writelines(_json(row) + "\n" for row in pa.table(columns, table.column_names).to_pylist())
 
 
 def _json(value: Any) -> str:
-    return json.dumps(_finite(value), ensure_ascii=False, default=str)
-
-
-def _finite(value: Any) -> Any:
-    """The value with null for NaN and infinity, which JSON lacks."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(json_safe(value), ensure_ascii=False)

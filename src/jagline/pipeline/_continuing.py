@@ -17,6 +17,7 @@ from jagline.pipeline._run_records import recorded_settings
 from jagline.pipeline._scorer import Scorer
 from jagline.remote._copies import with_local_paths
 from jagline.runs._storage import is_run
+from jagline.util._files import json_safe
 from jagline.util._imports import code_checksum
 from jagline.util._messages import say
 
@@ -150,9 +151,7 @@ def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, An
         "from": weights_id(earlier),
         "before": {},
     }
-    from jagline.tools._report._panels import as_json  # here, so that packing needs no torch
-
-    return as_json([*older, last | {"valid": earlier.metrics}, own | dict(changes)][-_MOST_RUNS:])
+    return json_safe([*older, last | {"valid": earlier.metrics}, own | dict(changes)][-_MOST_RUNS:])
 
 
 def weights_id(run: jl.Run) -> str:

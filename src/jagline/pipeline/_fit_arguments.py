@@ -26,11 +26,6 @@ _OPTIMIZERS = {
 _USUAL_RATES = {"sgd": 0.1}  # torch's own default barely moves a model
 
 
-def settled_training(request: Request, setup: Setup) -> Training:
-    """The user's training options, with the recipe's defaults for those that are not given."""
-    return request.training._over(_defaults_for(request.training, setup.defaults))
-
-
 def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prepared, dict[str, Any]]:
     """Pack the data and build the model. Returns the recipe's setup, and the keyword arguments."""
     running = request.running
@@ -52,7 +47,7 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
         setup = prepare(request.recipe, data, request.options)
         if request.continued is not None and resumed is None:
             setup = replace(setup, changes={"before": scores_before(request), **setup.changes})
-    training, init = settled_training(request, setup), _initial_weights(request, setup, resumed)
+    training, init = settled_training(request.training, setup.defaults), _initial_weights(request, setup, resumed)
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()
@@ -105,8 +100,8 @@ def compiles(running: Running, setup: Setup, device: torch.device) -> bool:
     return not running.no_compile and (running.compile or (replayed and has_triton(device)))
 
 
-def _defaults_for(chosen: Training, defaults: Training) -> Training:
-    """The recipe's defaults, without those that the user's choices make meaningless."""
+def settled_training(chosen: Training, defaults: Training) -> Training:
+    """The user's training options, with those of the recipe's defaults that still make sense beside them."""
     if chosen.epochs or chosen.steps:
         defaults = replace(defaults, patience=None)
     if chosen.optimizer is not None and chosen.optimizer.lower() != defaults.optimizer:
@@ -115,7 +110,7 @@ def _defaults_for(chosen: Training, defaults: Training) -> Training:
         defaults = replace(defaults, lr=rate, weight_decay=None, momentum=None, eps=None)
     if chosen.schedule == "plateau":
         defaults = replace(defaults, warmup=None)
-    return replace(defaults, schedule="piecewise") if chosen.lr_changes else defaults
+    return chosen._over(replace(defaults, schedule="piecewise") if chosen.lr_changes else defaults)
 
 
 def _optimizer_type(name: str) -> Any:

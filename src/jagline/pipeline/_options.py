@@ -38,8 +38,7 @@ class Files:
     def _reading(self) -> AbstractContextManager[None]:
         from jagline.formats import reading_as
 
-        names = [name.strip() for name in self.columns.split(",")] if self.columns else []
-        return reading_as(encoding=self.encoding, columns=names)
+        return reading_as(encoding=self.encoding, columns=self.columns.split(",") if self.columns else [])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,10 +247,19 @@ def config_options(name: str, options_class: type, given: Iterable[str]) -> dict
 
     `name` is a path, or the name of a file in the `configs` folder beside the module of the recipe's `options_class`.
     """
-    path = _locate(name, options_class)
+    from jagline.formats import input_files
+
+    shipped = {path.stem: path for path in Path(inspect.getfile(options_class)).parent.glob("configs/*.toml")}
+    if (path := Path(name) if Path(name).is_file() else shipped.get(name)) is None:
+        known = ", ".join(shipped) or "none"
+        raise JaglineError(f"--config {name}: there is no such file; the recipe ships with: {known}")
+    try:
+        content = tomllib.loads(next(input_files(path)).read_text())
+    except (ValueError, RecursionError) as error:
+        raise JaglineError(f"{path} is not TOML: {error}; write each option on a line, such as lr = 0.01") from error
     overridden = {other for option in given for other in alternatives_to(option_name(option))}
     options: dict[str, Any] = {}
-    for key, value in _read(path).items():
+    for key, value in content.items():
         if isinstance(value, dict):
             raise JaglineError(f"{path} has a section [{key}]; write each option at the top level, such as lr = 0.01")
         if option_name(key) in options:
@@ -262,22 +270,3 @@ def config_options(name: str, options_class: type, given: Iterable[str]) -> dict
 
 def option_name(spelling: str) -> str:
     return spelling.removeprefix("--").replace("-", "_")
-
-
-def _locate(name: str, options_class: type) -> Path:
-    folder = Path(inspect.getfile(options_class)).parent
-    shipped = {path.stem: path for path in folder.glob("configs/*.toml")}
-    if not Path(name).is_file() and name not in shipped:
-        raise JaglineError(
-            f"--config {name}: there is no such file; the recipe ships with: {', '.join(shipped) or 'none'}"
-        )
-    return Path(name) if Path(name).is_file() else shipped[name]
-
-
-def _read(path: Path) -> dict[str, Any]:
-    from jagline.formats import input_files
-
-    try:
-        return tomllib.loads(next(input_files(path)).read_text())
-    except (ValueError, RecursionError) as error:
-        raise JaglineError(f"{path} is not TOML: {error}; write each option on a line, such as lr = 0.01") from error

@@ -51,7 +51,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     given = {role: packer.source(some, options, purpose="validate") for role, some in paths.items() if some}
     sources = rule.sources(given, data)
     sources["train"] = replace(sources["train"], purpose="train")
-    preprocessor, train = _training_rows(recipe, data, sources["train"])
+    preprocessor, train = packer.training_rows(sources["train"], data)
     say(preprocessor.describe(train))
     valid, test = (packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test"))
     splits = rule.splits(Splits(train, valid, test), data, preprocessor)
@@ -61,7 +61,8 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     columns = _training_columns([train, *sources["train"].stores])
     files = packer.saved(task.preprocessor, setup.train, columns) | dict(setup.files)
     if recipe.export is None:
-        files[EXAMPLE] = _first_rows(setup.train).path
+        rows = setup.train
+        files[EXAMPLE] = derived(rows, "its first rows", lambda: [next(rows.batches()).slice(0, _EXAMPLE_ROWS)]).path
     settings = dict(setup.settings) or {"preprocessor": task.preprocessor.fingerprint}
     if share := sources["train"]._share:
         settings[HELD_OUT] = share.share
@@ -75,24 +76,9 @@ def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: Pa
     source = packer.source(paths, options, purpose="pack")
     inherited = None if like is None else recipe.preprocessor.inherit(source, _store_or_run(recipe, like), None)
     preprocessor, store = packer.pack(source, out, inherited)
+    source.bad_rows.report()
     say(preprocessor.describe(store))
     return store
-
-
-def _training_rows(recipe: Recipe, data: Data, source: Source) -> tuple[Preprocessor, jl.Store]:
-    """The preprocessor, which is inherited, grown or fitted, and the training rows as it encodes them."""
-    packer, kind = Packer(recipe), recipe.preprocessor
-    if data.continued is None:
-        preprocessor = kind.inherit(source, data.init, data.resumed)
-    else:
-        preprocessor = kind.load(data.continued, source.options)
-        if data.resumed is None:  # a resumed run's preprocessor has grown already
-            train = packer.grown(source, preprocessor, data.forget_after)
-            return kind.load(train, source.options), train
-    if preprocessor is not None:
-        return preprocessor, packer.rows(source, preprocessor)
-    train = packer.fitted(source)
-    return kind.load(train, source.options), train
 
 
 def _store_or_run(recipe: Recipe, like: PathLike) -> jl.Store | jl.Run:
@@ -111,10 +97,6 @@ def _training_columns(stores: Sequence[jl.Store]) -> dict[str, list[str]]:
     }
 
 
-def _first_rows(store: jl.Store) -> jl.Store:
-    return derived(store, "its first rows", lambda: [next(store.batches()).slice(0, _EXAMPLE_ROWS)])
-
-
 class Packer:
     """Packs a recipe's raw rows, through the cache."""
 
@@ -125,32 +107,36 @@ class Packer:
     def source(self, paths: Sequence[str], options: Any, **how: Any) -> Source:
         return Source(paths=tuple(paths), stores=open_stores(paths, self._name), options=options, **how)
 
-    def fitted(self, source: Source) -> jl.Store:
-        """Fit a preprocessor and pack the training rows. As after `pack`, the store holds the preprocessor too."""
-        return self._cached(source, None, lambda out: self.pack(source, out, None))
+    def training_rows(self, source: Source, data: Data) -> tuple[Preprocessor, jl.Store]:
+        """The preprocessor, which is inherited, grown or fitted, and the training rows as it encodes them."""
+        kind, options = self._kind, source.options
+        known = kind.load(data.continued, options) if data.continued else kind.inherit(source, data.init, data.resumed)
+        if known is None:
+            train = self._cached(source, None, lambda out: self.pack(source, out, None))
+        elif data.continued and not data.resumed:  # a resumed run's preprocessor has grown already
 
-    def grown(self, source: Source, earlier: Preprocessor, forget_after: int) -> jl.Store:
-        """As `fitted`, with a preprocessor that has grown from `earlier`."""
+            def grow(out: Path) -> None:
+                known.grow_and_write(source, out, self._metadata_for(source), data.forget_after)[0].save(out)
 
-        def write(out: Path) -> None:
-            earlier.grow_and_write(source, out, self._metadata_for(source), forget_after)[0].save(out)
-            source.bad_rows.report()
-
-        return self._cached(source, None, write, {"grown": earlier.cache_key, "forget_after": forget_after})
+            train = self._cached(source, None, grow, {"grown": known.cache_key, "forget_after": data.forget_after})
+        else:
+            return known, self.rows(source, known)
+        return kind.load(train, options), train  # as after `pack`, the store holds the new preprocessor
 
     def rows(self, source: Source, preprocessor: Preprocessor) -> jl.Store:
         """The rows as `preprocessor` encodes them."""
         if source.stores and (store := preprocessor.reuse(source)) is not None:
             return store
-        return self._cached(source, preprocessor, lambda out: self._write(source, out, preprocessor))
+        return self._cached(
+            source, preprocessor, lambda out: preprocessor.write(source, out, self._metadata_for(source))
+        )
 
     def pack(self, source: Source, out: Path, preprocessor: Preprocessor | None) -> tuple[Preprocessor, jl.Store]:
         """Write a store that holds its preprocessor. Without one, one is fitted."""
         if preprocessor is None:
             preprocessor, store = self._kind.fit_and_write(source, out, self._metadata_for(source))
-            source.bad_rows.report()
         else:
-            store = self._write(source, out, preprocessor)
+            store = preprocessor.write(source, out, self._metadata_for(source))
         preprocessor.save(out)
         return preprocessor, store
 
@@ -172,11 +158,6 @@ class Packer:
         found = {"training_columns": columns.names, "optional_columns": columns.optional}
         return self._metadata | found | ({TEXT_ENCODING: encoding} if encoding else {})
 
-    def _write(self, source: Source, out: Path, preprocessor: Preprocessor) -> jl.Store:
-        store = preprocessor.write(source, out, self._metadata_for(source))
-        source.bad_rows.report()
-        return store
-
     def _cached(
         self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object], growth: Any = None
     ) -> jl.Store:
@@ -185,6 +166,7 @@ class Packer:
                 say_progress(f"packing {source.name}")
             with source._dividing(must_read=True):
                 write(folder / _ROWS)
+                source.bad_rows.report()
 
         known, dependencies = source.training_columns, self._kind.depends_on(source, preprocessor)
         settings = self._metadata | {

@@ -191,7 +191,7 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepare
     if running.forget_after is not None:
         settings["forget_after"] = running.forget_after
     if resumed is None:  # a resumed run has recorded these already, and may now have more --epochs or --steps
-        settings["training"] = training_to_record(request.training, settled_training(request, setup))
+        settings["training"] = training_to_record(request.training, settled_training(request.training, setup.defaults))
         if request.continued is not None:
             settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
@@ -250,7 +250,11 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
         _counts("--sweep-workers", benching.sweep_workers) or [running.workers],
     )
     with tempfile.TemporaryDirectory(prefix="jagline-bench-") as folder:
-        train = request.train or _generated(request, Path(folder), benching.generated_rows)
+        if not (train := request.train):
+            if (generate := request.recipe.generate) is None:
+                raise JaglineError(f"{request.recipe.name} cannot generate data; give --train")
+            say("no --train: the data is generated, so its loss means nothing")
+            train = [str(path) for path in generate(Path(folder), request.options, benching.generated_rows)]
         for batch_size, servers, workers in sweep:
             sized = training if batch_size is None else replace(training, batch_size=batch_size, token_budget=None)
             _, arguments = fit_arguments(
@@ -269,14 +273,6 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
                 device=running.device,
                 cluster=jl.Cluster(servers=servers, role=running.role, address=running.address),
             )
-
-
-def _generated(request: Request, folder: Path, rows: int | None) -> list[str]:
-    generate = request.recipe.generate
-    if generate is None:
-        raise jl.JaglineError(f"{request.recipe.name} cannot generate data; give --train")
-    say("no --train: the data is generated, so its loss means nothing")
-    return [str(path) for path in generate(folder, request.options, rows)]
 
 
 def verify(request: Request) -> Verdict:

@@ -408,6 +408,19 @@ def write_json(path: Path, content: Any) -> None:
         dump_json(partial, content)
 
 
+def json_safe(value: Any) -> Any:
+    """The value as JSON: numpy's and torch's numbers become Python's, and non-finite numbers become null."""
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return json_safe(value.tolist())
+    return list(map(json_safe, value)) if isinstance(value, Iterable) and not isinstance(value, bytes) else str(value)
+
+
 def dump_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 

@@ -14,7 +14,7 @@ from jagline.runs._layout import REPORT_DATA
 from jagline.runs._run import Run
 from jagline.tools._report._charts import Chart, Drawing, Line, chart, drawable_number, drawing, percentage, readable
 from jagline.util._errors import JaglineError
-from jagline.util._files import JSON_SIGNATURE, read_versioned, refuse_foreign_file, replacing
+from jagline.util._files import JSON_SIGNATURE, json_safe, read_versioned, refuse_foreign_file, replacing
 
 # --- `report.json`: the test scores and the recipe's panels, which a run's other files cannot give.
 
@@ -33,7 +33,7 @@ def save_findings(run: Run, test: Mapping[str, Any] | None, panels: list[dict[st
     content = {"format": "jagline-report", "version": _VERSION, "step": run.step, "test": test or {}, "panels": panels}
     refuse_foreign_file(run.path / REPORT_DATA, JSON_SIGNATURE)
     with replacing(run.path / REPORT_DATA) as partial:
-        partial.write_text(json.dumps(as_json(content), separators=(",", ":")) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(json_safe(content), separators=(",", ":")) + "\n", encoding="utf-8")
 
 
 def read_findings(run: Run) -> Findings:
@@ -46,19 +46,6 @@ def read_findings(run: Run) -> Findings:
     if not (isinstance(test, dict) and isinstance(panels, list)):
         raise JaglineError(f"{path} is damaged: it lacks the test scores or the panels")
     return Findings(test, panels) if content.get("step") == run.step else Findings({}, [])
-
-
-def as_json(value: Any) -> Any:
-    """The value as JSON: numpy's and torch's numbers become Python's, and non-finite numbers become null."""
-    if hasattr(value, "tolist"):
-        return as_json(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, (str, int)):
-        return value
-    return [as_json(item) for item in value] if isinstance(value, Iterable) else str(value)
 
 
 # --- From a panel's JSON to a card. Every value becomes a string or a number on the way.
@@ -136,7 +123,7 @@ def card_of(panel: Any) -> Card | None:
 
 def checked_panel(panel: Mapping[str, Any]) -> dict[str, Any]:
     """The panel as JSON values, once it is known that it can be drawn."""
-    card_of(plain := as_json(panel))
+    card_of(plain := json_safe(panel))
     return plain
 
 
