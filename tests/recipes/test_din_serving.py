@@ -1,6 +1,7 @@
 """A din export that takes raw ids, and is loaded without torch."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -37,6 +38,15 @@ def test_a_raw_export_scores_ids_as_the_run_does(folder):
     for rows in (slice(None), slice(1, 2)):
         (found,) = session.run(["score"], {"history": np.array(HISTORIES[rows]), "item": np.array(ITEMS[rows])})
         np.testing.assert_allclose(found, expected[rows], atol=1e-5)
+
+
+def test_files_that_an_export_does_not_list_are_no_part_of_the_model(folder, tmp_path):
+    copy = shutil.copytree(folder / "export", tmp_path / "export")
+    described = json.loads((copy / "export.json").read_text())
+    described["files"] = {name: digest for name, digest in described["files"].items() if "histories" not in name}
+    (copy / "export.json").write_text(json.dumps(described))
+    with pytest.raises(jl.JaglineError, match="knows its users"):
+        jl.load(copy)({"user": 3, "item": "i2"})
 
 
 def test_an_export_scores_histories_and_known_users_without_torch(folder):

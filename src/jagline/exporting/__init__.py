@@ -1,1 +1,1 @@
-"""Exports: a run as an ONNX model, written, checked and run."""
+"""A model as ONNX: traced, checked, written and run. `pipeline/_export.py` does so for a recipe's run."""

@@ -24,6 +24,7 @@ from jagline.util._files import (
     files_in,
     read_versioned,
     refuse_strangers,
+    remove_files,
     remove_folder,
     staged_folder,
     write_json,
@@ -131,6 +132,9 @@ def _private_copy(source: PathLike, state: list[Any]) -> Export:
         lacks_checksums = None in export.description.get("files", {"": None}).values()  # as older exports do
         if lacks_checksums and _state_of(source) != state:
             raise JaglineError(f"{source} was replaced while it was read; load it again")
+        if copy != folder:  # an export that was copied over another may have that one's files too
+            is_own = _own_names(copy)
+            remove_files(copy, [name for name in files_in(copy) if not is_own(name)])
         weakref.finalize(export, cleanup.pop_all().close)
     return export
 

@@ -199,7 +199,7 @@ def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any])
     gap = " " if " " in cells.spellings.separators else "\n"
 
     def encode(rows: list[dict[Any, Any]]) -> RowsInMemory | None:
-        columns = {name: [row.get(key) for row in rows] for name, key in key_of.items()}
+        columns: dict[str, list[Any]] = {name: [row.get(key) for row in rows] for name, key in key_of.items()}
         lists = [cell.split(gap) if type(cell) is str and "\n" not in cell else cell for cell in columns["history"]]
         if any(type(items) is not list or len(items) > MAX_ROW_ENTRIES for items in lists):
             return None
