@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
-
-from jagline.cli._shared import JsonFlag, note_inputs, show
+from jagline.cli._shared import JsonFlag, note_inputs, show, with_options
 from jagline.exporting._folder import Export, is_export, open_whole, run_of
 from jagline.pipeline._recipe import Scoring, recipe_of
 from jagline.runs._run import Run
@@ -28,20 +26,20 @@ def options_for(tokens: list[str]) -> type[Scoring]:
 
 
 def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
-    def command(run: str, paths: tuple[str, ...] = (), /, *, scoring: Any, as_json: JsonFlag = False) -> None:
+    def command(run: str, paths: tuple[str, ...] = (), /, *, options: Any, as_json: JsonFlag = False) -> None:
         """Score a run's model on labelled files.
 
         Args:
             run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores. By default, the run's own test split.
         """
-        show(_scorer(run, scoring).evaluate(paths or None), as_json=as_json)
+        show(_scorer(run, options).evaluate(paths or None), as_json=as_json)
 
-    return _with_scoring(command, kind)
+    return with_options(command, kind)
 
 
 def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
-    def command(run: str, paths: list[str], /, *, out: str, scoring: Any) -> None:
+    def command(run: str, paths: list[str], /, *, out: str, options: Any) -> None:
         """Write a run's predictions for files that need no label, in input order.
 
         Args:
@@ -52,10 +50,10 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
         from jagline.formats import write_table
 
         note_inputs([run, *paths])
-        scorer = _scorer(run, scoring)
+        scorer = _scorer(run, options)
         say(f"wrote {write_table(out, _in_groups(scorer, paths)):,} rows to {out}")
 
-    return _with_scoring(command, kind)
+    return with_options(command, kind)
 
 
 def export(
@@ -82,29 +80,19 @@ def export(
         with_histories: Include what the run knows of single users: their histories, so that a row may name a user
             alone, and the text of ctr's ids.
     """
-    import jagline as jl
+    from jagline.pipeline._export import export_run
 
+    if out is None and (vectors is None or raw or with_histories):
+        raise JaglineError("export needs --out, the folder to write")
     note_inputs([run])
+    export_run(run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories)
     if out is None:
-        if vectors is None or raw or with_histories:
-            raise jl.JaglineError("export needs --out, the folder to write")
-        from jagline.pipeline._export import export_run
-
-        export_run(run, None, checkpoint=checkpoint, model=model, raw=False, vectors=vectors, with_histories=False)
         show({"vectors": vectors}, as_json=as_json)
         return
-    description = jl.export(
-        run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories
-    )
+    description = Export(out).description
     ports = {side: {port["name"]: port["shape"] for port in description[side]} for side in ("inputs", "outputs")}
     difference = description["check"]["largest_difference"]
     show({"export": out, "step": description["step"]} | ports | {"largest_difference": difference}, as_json=as_json)
-
-
-def _with_scoring(command: Callable[..., Any], kind: type[Scoring]) -> Callable[..., Any]:
-    command.__annotations__["scoring"] = Annotated[kind, Parameter(name="*")]
-    command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"scoring": kind()}
-    return command
 
 
 def _scorer(path: str, scoring: Scoring) -> Any:
@@ -112,12 +100,9 @@ def _scorer(path: str, scoring: Scoring) -> Any:
 
     source = open_whole(path)
     kind = recipe_of(run_of(source)).Scoring
-    return Scorer(
-        source,
-        scoring
-        if isinstance(scoring, kind)
-        else kind(**{name: value for name, value in vars(scoring).items() if hasattr(kind, name)}),
-    )
+    if not isinstance(scoring, kind):  # `options_for` could not read the export
+        scoring = kind(**{name: value for name, value in vars(scoring).items() if hasattr(kind, name)})
+    return Scorer(source, scoring)
 
 
 def _in_groups(scorer: Any, paths: list[str]) -> Iterator[Any]:

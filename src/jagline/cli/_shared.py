@@ -1,12 +1,11 @@
-"""What the commands share: printing a result, and registering inputs so that no output overwrites one."""
+"""What the commands share: a recipe's flags, printing a result, and registering inputs against overwriting."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from jagline.runs._layout import own_files
 from jagline.runs._run import Run
@@ -15,6 +14,13 @@ from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, json_safe, note_input
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
+
+
+def with_options(command: Callable[..., Any], kind: type, group: Group | None = None) -> Callable[..., Any]:
+    """Give the command's parameter `options` a recipe's class, whose fields the parser turns into flags."""
+    command.__annotations__["options"] = Annotated[kind, Parameter(name="*", group=group)]
+    command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"options": kind()}
+    return command
 
 
 def show(result: Mapping[str, Any], *, as_json: bool) -> None:
@@ -52,7 +58,3 @@ def note_inputs(paths: Iterable[PathLike | None]) -> None:
                     note_input(f"{run.url}/{name}" if run.url else run.path / name)
             else:
                 expand(path)  # which notes each file
-
-
-def paths_among(options: object) -> list[Path]:
-    return [value for value in vars(options).values() if isinstance(value, Path)]

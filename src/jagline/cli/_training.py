@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from jagline.cli._shared import JsonFlag, note_inputs, paths_among, show
+from jagline.cli._shared import JsonFlag, note_inputs, show, with_options
 from jagline.pipeline._options import Benching, Files, Running, Training
 from jagline.pipeline._recipe import Recipe, Request
 from jagline.tools import _bench_files
@@ -25,13 +25,6 @@ FileFlags = Annotated[Files, Parameter(name="*", group=_DATA)]
 TrainingFlags = Annotated[Training, Parameter(name="*", group=_TRAINING)]
 RunningFlags = Annotated[Running, Parameter(name="*", group=_RUNNING)]
 BenchingFlags = Annotated[Benching, Parameter(name="*", group=_BENCHING)]
-
-
-def _with_options(command: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
-    """Give the command's parameter `options` the recipe's class, whose fields the parser turns into flags."""
-    command.__annotations__["options"] = Annotated[recipe.Options, Parameter(name="*", group=_RECIPE)]
-    command.__kwdefaults__ = (command.__kwdefaults__ or {}) | {"options": recipe.Options()}
-    return command
 
 
 def _train_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
@@ -65,7 +58,7 @@ def _train_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
         if (result := run_training(request, out).result) is not None:
             show(result, as_json=as_json)
 
-    return _with_options(command, recipe)
+    return with_options(command, recipe.Options, _RECIPE)
 
 
 def _verify_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
@@ -102,7 +95,7 @@ def _verify_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
             print(verdict)
         return 0 if verdict else 1
 
-    return _with_options(command, recipe)
+    return with_options(command, recipe.Options, _RECIPE)
 
 
 def _pack_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
@@ -126,7 +119,7 @@ def _pack_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
             rows = len(pack(recipe, paths, folder, options, like))
         show({"store": out, "rows": rows}, as_json=as_json)
 
-    return _with_options(command, recipe)
+    return with_options(command, recipe.Options, _RECIPE)
 
 
 def _bench_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
@@ -147,7 +140,8 @@ def _bench_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     ) -> int:
         from jagline.pipeline._train import bench
 
-        note_inputs([*train, running.init, benching.against, config, *paths_among(options)])
+        named = [value for value in vars(options).values() if isinstance(value, Path)]
+        note_inputs([*train, running.init, benching.against, config, *named])
         for output in filter(None, [*(json or []), benching.plot, benching.profile]):
             check_output_file(Path(output))
         earlier = benching.against and _bench_files.read_results(benching.against)
@@ -174,7 +168,7 @@ def _bench_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
             say(f"regression: {regression}")
         return 1 if found else 0
 
-    return _with_options(command, recipe)
+    return with_options(command, recipe.Options, _RECIPE)
 
 
 RECIPE_COMMANDS = {

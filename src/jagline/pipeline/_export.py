@@ -58,9 +58,6 @@ def export(
         with_histories: For a run: include what it knows of single users: their histories, so that a row may name a
             user alone, and the text of `ctr`'s ids.
     """
-    if as_url(out):
-        raise JaglineError(f"an export is written to a local folder; name one, and copy it to {out} afterwards")
-    folder = Path(out)
     if isinstance(run, nn.Module):
         if checkpoint is not None:
             raise JaglineError(
@@ -72,7 +69,7 @@ def export(
             )
         if example is None:
             raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
-        _check_ready(folder)
+        folder = _writable_folder(out)
         if forward is None and isinstance(example, (tuple, list)) and len(example) in (1, 2):
             example = example[0]
         with staged_export(folder) as (staging, description):
@@ -86,14 +83,14 @@ def export(
         )
     else:
         export_run(
-            run, folder, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories
+            run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories
         )
-    return Export(folder).description
+    return Export(out).description
 
 
 def export_run(
     run: PathLike | Run,
-    folder: Path | None,
+    out: PathLike | None,
     *,
     checkpoint: int | PathLike | None,
     model: str | None,
@@ -101,14 +98,14 @@ def export_run(
     vectors: PathLike | None,
     with_histories: bool,
 ) -> None:
-    """Without a folder, only the vectors are written."""
+    """Without `out`, only the vectors are written."""
+    folder = None if out is None else _writable_folder(out)
+    if folder and vectors is not None and Path(vectors).resolve().is_relative_to(folder.resolve()):
+        raise JaglineError(f"an export is replaced whole, so {vectors} cannot be inside it; name a file outside {out}")
     if not isinstance(run, Run) and is_export(run):
         raise JaglineError(f"{run} is already an export; give the run that it was made from")
     run = run if isinstance(run, Run) else Run(run)
     recipe = recipe_of(run)
-    if folder is not None:
-        _check_ready(folder)
-        _check_outside(vectors, folder)
     step = run._step_of(checkpoint)
     if model is not None and not hasattr(recipe.Scoring, "model"):
         raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
@@ -156,17 +153,13 @@ def _inputs_for(scorer: Scorer, columns: Mapping[str, np.ndarray]) -> dict[str, 
     )
 
 
-def _check_outside(vectors: PathLike | None, folder: Path) -> None:
-    if vectors is not None and Path(vectors).resolve().is_relative_to(folder.resolve()):
-        raise JaglineError(
-            f"an export is replaced whole, so {vectors} cannot be inside it; name a file outside {folder}"
-        )
-
-
-def _check_ready(folder: Path) -> None:
-    with explaining_os_errors(f"write {folder}"):
-        check_target(folder)
+def _writable_folder(out: PathLike) -> Path:
+    if as_url(out):
+        raise JaglineError(f"an export is written to a local folder; name one, and copy it to {out} afterwards")
+    with explaining_os_errors(f"write {out}"):
+        check_target(Path(out))
     require_onnx()
+    return Path(out)
 
 
 def export_checkpoint(event: Event, model: str | None = None) -> None:

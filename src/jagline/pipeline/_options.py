@@ -59,11 +59,6 @@ class Scoring(Files):
     """Make an unknown column an error, and a key that no JSON row or dict has, instead of a warning."""
 
 
-def reading_for(scoring: Scoring, settings: Mapping[str, Any]) -> AbstractContextManager[None]:
-    """In scoring, files are read with the `--encoding` and `--columns` of training, unless the user gives others."""
-    return scoring._or(settings)._reading()
-
-
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """How a model is trained. The recipe chooses whatever is None."""

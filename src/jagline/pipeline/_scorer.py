@@ -22,7 +22,6 @@ from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
-from jagline.pipeline._options import reading_for
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import own_test_split, training_columns
@@ -189,7 +188,7 @@ class Scorer:
             "training_columns": self._training_columns,
         }
         if isinstance(given, list):
-            with reading_for(self._scoring, self.run.settings):
+            with self._scoring._or(self.run.settings)._reading():  # as in training, unless the user says otherwise
                 return self._packer.rows(self._packer.source(given, self._scoring, **how), self.task.preprocessor)
         if not len(given):
             return None
