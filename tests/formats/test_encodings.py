@@ -116,7 +116,7 @@ def test_a_named_encoding_gives_way_to_utf_8_whatever_lies_above_the_first_accen
 @pytest.mark.parametrize("named", [None, "cp1251"])
 @pytest.mark.parametrize("stored", [bytes, gzip.compress, bz2.compress])
 def test_bytes_that_break_the_encoding_are_placed(tmp_path, stored, named):
-    (path := tmp_path / "a.csv").write_bytes(stored("é,1\n".encode() * 20_000 + b"caf\xe9,2\n"))
+    (path := tmp_path / "a.csv").write_bytes(stored("é,1\n".encode() * 20_000 + b"caf\xe9,2\n" + b"a,3\n" * 600_000))
     with pytest.raises(JaglineError, match=r"not valid utf-8 at byte 100,004, in .*caf.*--encoding"):
         read(path, encoding=named)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -337,16 +337,17 @@ def _utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iter
         if piece.isascii() and b"\0" not in piece and not seven_bit:
             yield piece
             continue
-        sample = piece + stream.read(_ENCODING_SAMPLE_BYTES)
+        ahead = [piece, *islice(pieces, _ENCODING_SAMPLE_BYTES // size + 1)]
         # Only at the file's top can UTF-16 or UTF-32 begin.
-        encoding = seven_bit or _encoding_of(name, sample, ["utf-8"] if number else _UNICODE, given)
+        encoding = seven_bit or _encoding_of(name, b"".join(ahead), ["utf-8"] if number else _UNICODE, given)
         try:
-            yield from map(str.encode, codecs.iterdecode(chain([sample], pieces), encoding))
+            yield from map(str.encode, codecs.iterdecode(chain(waiting := iter(ahead), pieces), encoding))
         except UnicodeError as error:
             place = f" ({error})"
             if isinstance(error, UnicodeDecodeError):
                 near = error.object[max(0, error.start - 20) : error.start + 20].decode(encoding, "replace")
-                place = f" at byte {stream.tell() - len(error.object) + error.start + 1:,}, in {shown(near)}"
+                offset = stream.tell() - sum(map(len, waiting)) - len(error.object) + error.start
+                place = f" at byte {offset + 1:,}, in {shown(near)}"
             raise JaglineError(
                 f"{name} is not valid {encoding}{place}. If it is cut, damaged or joined from files in several "
                 f"encodings, correct it; otherwise {_NAME_IT}"
@@ -358,9 +359,10 @@ def _encoding_of(name: str, sample: bytes, unicode: list[str], given: str | None
     import chardet  # most files are ASCII, and never need it
 
     first = next(re.finditer(rb"[^\x01-\x7f].{0,40}", sample))
+    end = first.start() + _ENCODING_SAMPLE_BYTES  # so that the verdict does not depend on the size of the blocks
     found = chardet.detect(
-        sample.translate(_HIVE_SEPARATORS),
-        max_bytes=first.start() + _ENCODING_SAMPLE_BYTES,  # so that the verdict does not depend on the blocks' size
+        sample[:end].translate(_HIVE_SEPARATORS),
+        max_bytes=end,
         include_encodings=unicode if given else [*unicode, "cp1252"],
         no_match_encoding=None,
         compat_names=False,

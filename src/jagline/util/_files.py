@@ -414,11 +414,13 @@ def json_safe(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
-    if isinstance(value, Mapping):
+    if isinstance(value, list):
+        return list(map(json_safe, value))
+    if isinstance(value, (dict, Mapping)):  # asking for dict first is faster
         return {str(key): json_safe(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
         return json_safe(value.tolist())
-    return list(map(json_safe, value)) if isinstance(value, Iterable) and not isinstance(value, bytes) else str(value)
+    return json_safe(list(value)) if isinstance(value, Iterable) and not isinstance(value, bytes) else str(value)
 
 
 def dump_json(path: Path, content: Any) -> None:
