@@ -7,8 +7,7 @@ import torch
 
 import jagline as jl
 from jagline.features import Layout
-from jagline.recipes.ctr._heads import FinalMLP, MixtureOfExperts
-from jagline.recipes.ctr._model import ClickModel
+from jagline.recipes.ctr._model import ClickModel, FinalMLP, MixtureOfExperts
 from jagline.recipes.ctr._options import Options
 
 ROWS, DIM = 30, 4

@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import jagline as jl
 from jagline.features import Features
-from jagline.recipes.ctr import _inspection, _regularisation
+from jagline.recipes.ctr import _report, _training
 
 SMALL = {"hidden": "16", "dim": 8}
 
@@ -142,7 +142,7 @@ def test_shuffling_encoded_rows_equals_shuffling_the_raw_column(left_out):
     frame, order = with_two_labels(50).drop(columns=left_out), np.random.default_rng(0).permutation(50)
     features = Features.fit(frame, **EVERY_INPUT)
     for column in set(features.field_columns):
-        found = _inspection.shuffled(features, features.batch(frame), column, torch.from_numpy(order))
+        found = _report.shuffled(features, features.batch(frame), column, torch.from_numpy(order))
         expected = features.batch(frame.assign(**{column: frame[column].to_numpy()[order]}))
         assert {name: found[name].tolist() for name in found} == {name: expected[name].tolist() for name in expected}
 
@@ -169,7 +169,7 @@ def test_embedding_l2_on_a_large_table_decays_rows_as_much_on_average(train, mon
     # The rate is so low, and the term so strong, that only the term moves the vectors.
     how = {"epochs": 4, "batch_size": 20, "optimizer": "sgd", "lr": 1e-9, "model": "deep"}
     start = jl.load(train(frame, "start", embedding_l2=0, **how)).module.deep.vectors.weight[2:]
-    monkeypatch.setattr(_regularisation, "LARGEST_WHOLE", 0)
+    monkeypatch.setattr(_training, "LARGEST_WHOLE", 0)
     decayed = jl.load(train(frame, embedding_l2=5e5, **how)).module.deep.vectors.weight[2:]
     assert (decayed / start).detach().numpy() == pytest.approx(np.exp(-400 * 5e-4), abs=0.03)
 

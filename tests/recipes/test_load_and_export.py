@@ -22,7 +22,7 @@ from scored_runs import MAKERS, assert_same, onnx_outputs, train, write_jsonl
 
 import jagline as jl
 from jagline.recipes._text import PretrainedEncoder
-from jagline.recipes.ctr._export import ClickForm
+from jagline.recipes.ctr._task import ClickForm
 from jagline.remote._cache import Cache
 
 each_recipe = pytest.mark.parametrize("name", MAKERS)

@@ -13,7 +13,7 @@ recipe = Recipe.from_parts(
     task=f"{__name__}._task:ClickTask",
     generate=f"{__name__}._synthetic:generate",
     report=f"{__name__}._report:panels",
-    export=f"{__name__}._export:ClickForm",
+    export=f"{__name__}._task:ClickForm",
     continues=True,
 )
 

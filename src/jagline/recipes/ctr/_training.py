@@ -1,8 +1,8 @@
-"""What `fit` is given to train a click model."""
+"""What `fit` is given to train a click model, with the recipe's choices wherever the user makes none."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -12,23 +12,32 @@ import torch
 from torch import Tensor
 
 import jagline as jl
+from jagline.features import FeatureOptions, Features, Layout
+from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
-from jagline.recipes import Data, Setup, Splits
-from jagline.recipes.ctr import _defaults, _negatives
-from jagline.recipes.ctr._model import ClickModel
-from jagline.recipes.ctr._options import Revision
-from jagline.recipes.ctr._regularisation import penalised_loss, regularise
+from jagline.recipes import Data, Setup, Splits, Training
+from jagline.recipes.ctr._model import ClickModel, Penalised
+from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
+from jagline.recipes.ctr._task import SCORING_BATCH
 from jagline.util._messages import say
 
+_MODEL_OPTIONS = [each.name for each in fields(Options) if not hasattr(FeatureOptions, each.name)]
 _MOST_LABELS, _MOST_REMOTE_LABELS = 1 << 20, 1 << 14
+
+# The default --embedding-l2 is _L2_TIMES_ROWS / rows, since more data needs less regularisation.
+_L2_TIMES_ROWS, _STRONGEST_L2 = 60, 3e-4
+# Factors on --lr: the wide table's, and the most for the vectors, whose factor is _MANY_FIELDS / fields.
+_WIDE_FACTOR, _MOST_VECTOR_FACTOR, _MANY_FIELDS = 2.5, 4, 32
+
+LARGEST_WHOLE = 1 << 20  # weights in the tables; above this, reading them all would cost more than the step
 
 
 def setup(task: Any, splits: Splits, data: Data) -> Setup:
     """`task` is a `ClickTask`, whose options this settles."""
     features, rows, chosen = task.features, len(splits.train), data.training
     task.revision = Revision.of(data.earlier)
-    task.options = options = _defaults.settled(task.preprocessor._fitted_options(task.options), features, rows, data)
-    defaults = _defaults.training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
+    task.options = options = settled(task.preprocessor._fitted_options(task.options), features, rows, data)
+    defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # The bias starts at the click rate. Counting it is skipped where saved weights will replace the initial ones.
     rates = None if data.resumed or data.continued else _positive_rates(splits.train)
@@ -42,14 +51,14 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
 
     valid, test, transform, rate = splits.valid, splits.test, None, options.negative_rate
     if rate is not None:
-        valid = valid if valid is None or data.valid else _negatives.as_whole_log(valid, rate)
-        test = test if test is None or data.test else _negatives.as_whole_log(test, rate)
-        transform = partial(_negatives.weigh_other_tasks, rate=rate) if len(features.labels) > 1 else None
+        valid = valid if valid is None or data.valid else as_whole_log(valid, rate)
+        test = test if test is None or data.test else as_whole_log(test, rate)
+        transform = partial(weigh_other_tasks, rate=rate) if len(features.labels) > 1 else None
     if valid and (features.layout.history_items or not features.layout.one_per_field):
         defaults = replace(defaults, valid_batch_size=_rows_that_fit(valid, task.entries))
     groups = None
     if (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None:
-        groups = partial(_defaults.adagrad_groups, batch_size=batch_size, revision=task.revision)
+        groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
     return Setup(
         build_model=initial_model,
@@ -84,7 +93,7 @@ def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[A
 
 def _rows_that_fit(store: jl.Store, entries: Callable[[pa.RecordBatch], np.ndarray]) -> int:
     """The size of a validation batch: halved until no batch of the store has too many entries."""
-    counts, size = np.concatenate([entries(batch) for batch in store.batches()]), _defaults.SCORING_BATCH
+    counts, size = np.concatenate([entries(batch) for batch in store.batches()]), SCORING_BATCH
     while size > 1 and np.add.reduceat(counts, np.arange(0, len(counts), size)).max() > BATCH_ENTRIES:
         size //= 2
     return size
@@ -116,3 +125,117 @@ def _labels_and_weights(store: jl.Store, use: str) -> tuple[Tensor, Tensor]:
     if not weights.any():
         raise jl.JaglineError(f"the {use} rows all have a weight of 0; check the column of --weight")
     return labels.nan_to_num(), weights
+
+
+def settled(options: Options, features: Features, rows: int, data: Data) -> Options:
+    """Fill in the model's options that are None: from the earlier run if there is one, and otherwise from the data."""
+    defaults: dict[str, Any] = {
+        "model": "widedeep" if options.pooling != "field" else "deepfm" if len(features.labels) == 1 else "mmoe",
+        "dim": 16,
+        "hidden": "256,128",
+        "dropout": 0.2,
+        "init_std": 0.01,
+        "embedding_l2": min(_L2_TIMES_ROWS / rows, _STRONGEST_L2),
+    }
+    if earlier := data.earlier:
+        defaults |= dict(Revision.of(earlier).implied) | earlier.settings["options"]
+        if options.model is None and ":" in defaults["model"]:
+            raise unnamed_class_error(earlier, defaults["model"])
+    names = [*_MODEL_OPTIONS, *Revision.of(data.resumed).recorded]
+    unset = [name for name in names if getattr(options, name) is None]
+    if data.init and not data.resumed and options.model is None:
+        unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
+    options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
+    _check(options, features.layout)
+    return options
+
+
+def _check(options: Options, layout: Layout) -> None:
+    if options.model == "wide" and layout.fields > layout.indexed_fields:
+        raise jl.JaglineError("--model wide cannot use vectors or histories; name another model, or --ignore them")
+    if options.pooling != "field" and not layout.indexed_fields:
+        raise jl.JaglineError("--pooling pools ids and buckets, and these rows have only vectors; leave it out")
+    for name, model in {"experts": "mmoe", "cross_layers": "dcnv2", "combine": "widedeep"}.items():
+        if options.model != model and getattr(options, name) != getattr(Options, name):
+            say(f"not used: --{name.replace('_', '-')}, which is for --model {model}")
+
+
+def training_defaults(rows: int, revision: Revision, chosen: Training, *, validated: bool) -> Training:
+    """The rate falls on a plateau, except where the user chose the length or part of a schedule."""
+    batch_exponent = math.log2(max(rows, 1)) / 2  # a batch has about the square root of the rows
+    if revision.adaptive and rows > 100_000:
+        batch_exponent += 1
+    user_chose_schedule = any([chosen.epochs, chosen.steps, chosen.warmup, chosen.lr_changes, chosen.final_lr])
+    return Training(
+        optimizer="adagrad",
+        lr=0.02,
+        batch_size=min(4096, max(32, 2 ** round(batch_exponent))),
+        schedule="plateau" if revision.adaptive and validated and not user_chose_schedule else None,
+        epochs=30,
+        valid_every_epochs=0.5,
+        valid_batch_size=SCORING_BATCH,
+        patience=4,
+    )
+
+
+def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: Revision) -> list[dict[str, Any]]:
+    """Adagrad's parameter groups: one for each table, and one for the dense weights.
+
+    Adagrad's first step on a table row has the full learning rate, however little is known about that id. An epsilon
+    the size of one example's gradient, as in FTRL, keeps the steps of rare ids small.
+
+    With few fields there are few pairs, so each vector has more to learn, and gets a higher rate.
+    """
+    factor = min(max(1, _MANY_FIELDS / model.layout.fields), _MOST_VECTOR_FACTOR) if revision.adaptive else 1
+    tables = {module.weight: module is model.wide for module in model.modules() if isinstance(module, jl.Embedding)}
+    groups: list[dict[str, Any]] = [
+        {"params": [weight], "lr": rate * (_WIDE_FACTOR if wide else factor), "eps": 1 / batch_size}
+        for weight, wide in tables.items()
+    ]
+    return [*groups, {"params": [weight for weight in model.parameters() if weight not in tables], "lr": rate / 2}]
+
+
+def regularise(model: ClickModel, strength: float, features: Features, batch_size: int) -> None:
+    if not strength:
+        return
+    if sum(table.weight.numel() for table in model.tables) <= LARGEST_WHOLE:
+        model.whole_table_l2 = strength
+        return
+    # A row decays only in the steps that touch it, so its strength is divided by the chance that a step does.
+    touched = -np.expm1(-features.row_frequencies() * batch_size)
+    for table in model.tables:
+        table.row_decay = torch.from_numpy(strength / touched).float()
+
+
+def penalised_loss(output: Any, batch: Mapping[str, Any], loss: Any) -> jl.Loss:
+    """`loss` plus the model's penalty, which thus counts once in a step's mean, however many slices share it."""
+    if not isinstance(output, Penalised):
+        return loss(output, batch)
+    total, count = loss(output.logits, batch)
+    return jl.Loss(total + output.penalty * count, count)
+
+
+def as_whole_log(store: jl.Store, rate: float) -> jl.Store:
+    """Rows that were held out of the training log, with weights by which they score as the whole log would."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch in store.batches():
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            labels = batch["label"].flatten() if pa.types.is_nested(batch["label"].type) else batch["label"]
+            weights = np.where(labels.to_numpy().reshape(len(batch), -1)[:, 0] == 0, 1 / rate, 1)
+            given = batch["weight"].to_numpy() if "weight" in columns else 1
+            yield pa.record_batch(columns | {"weight": (weights * given).astype(np.float32)})
+
+    return derived(store, "its rows, weighted as in the whole log", batches, rate)
+
+
+def weigh_other_tasks(batch: dict[str, Any], context: jl.Context, rate: float) -> dict[str, Any]:
+    """A transform that weights the kept negatives by 1 / rate for every label but the first.
+
+    The rows were sampled by the first label, so a shift of its logit corrects it. No shift would correct the others.
+    """
+    if not context.training:
+        return batch
+    weights = torch.ones_like(batch["label"])
+    weights[:, 1:] = torch.where(batch["label"][:, :1] == 0, 1 / rate, 1)
+    return batch | {"weight": weights * batch["weight"][:, None] if "weight" in batch else weights}
