@@ -5,7 +5,8 @@ from torch.nn import functional
 
 import jagline as jl
 from jagline.recipes.classify._model import ImageNetwork, TextNetwork, Transform, augmented, input_size
-from jagline.recipes.classify._rows import Encoding, Form
+from jagline.recipes.classify._preprocessor import ExamplePreprocessor
+from jagline.recipes.classify._rows import Form
 
 
 def seeded(seed=0):
@@ -66,7 +67,7 @@ def test_large_images_are_cut_at_the_centre_outside_training():
 
 def test_warping_is_seeded_never_mirrors_and_is_for_training_alone():
     form = Form(kind="images", size=(12, 12), channels=1, max_words=1)
-    transform = Transform(Encoding(form=form, classes=["a", "b"], mean=[10.0], deviation=[2.0]), "warp")
+    transform = Transform(ExamplePreprocessor(form=form, classes=["a", "b"], mean=[10.0], deviation=[2.0]), "warp")
     ramps = (torch.arange(12, dtype=torch.uint8) * 20).expand(50, 1, 12, 12)
 
     def images(seed, training):
@@ -79,6 +80,6 @@ def test_warping_is_seeded_never_mirrors_and_is_for_training_alone():
 
 @pytest.mark.parametrize("words, rows", [([-5, 3, 9], [0, 1, 0, 2, 3, 0]), ([], [0] * 6)])
 def test_unknown_words_share_row_zero(words, rows):
-    transform = Transform(Encoding(form=Form(kind="text", max_words=9), classes=["a", "b"], words=words))
+    transform = Transform(ExamplePreprocessor(form=Form(kind="text", max_words=9), classes=["a", "b"], words=words))
     batch = {"words": jl.Ragged.from_lengths(torch.tensor([-9, -5, 0, 3, 9, 10]), [6])}
     assert transform(batch, jl.Context(seeded(), step=0, epoch=0, training=True))["words"].tolist() == [rows]

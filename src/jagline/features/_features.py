@@ -336,17 +336,21 @@ class Features:
         store.metadata[_LINEAGE] = self._lineage
         return store
 
+    def _ids_with_text(self) -> pa.Table:
+        ids = self.ids()
+        if ids["id"].null_count:
+            raise JaglineError(
+                f"{ids['id'].null_count:,} of this run's ids are from a release that kept no ids' text, and have "
+                "not been seen since; continue it with --forget-after, or train again"
+            )
+        return ids
+
     def _slots(self) -> list[Slot]:
         """Each field's place in the table, with its ids' text."""
 
         @cache
         def by_field() -> dict[str, dict[str, int]]:
-            ids, known = self.ids(), defaultdict[str, dict[str, int]](dict)
-            if ids["id"].null_count:
-                raise JaglineError(
-                    f"{ids['id'].null_count:,} of this run's ids are from a release that kept no ids' text, and have "
-                    "not been seen since; continue it with --forget-after, or train again"
-                )
+            ids, known = self._ids_with_text(), defaultdict[str, dict[str, int]](dict)
             for field, text, row in zip(*(ids[name].to_pylist() for name in ("field", "id", "row")), strict=True):
                 known[field][text] = row
             return known

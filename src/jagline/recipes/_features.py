@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import pyarrow as pa
 
 import jagline as jl
@@ -19,11 +18,12 @@ from jagline.features._packing import memory_store
 from jagline.features._saving import IDS, VERSION
 from jagline.features._splits import CopiesFound, Part, Picker
 from jagline.features._timestamps import shown_moment
-from jagline.features.kinds import NotPlain, Slot
+from jagline.features.kinds import NotPlain
 from jagline.formats._chunk import column_key
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies, HoldOut, Preprocessor, Splits, announce_held_out, refuse_stores
+from jagline.recipes._stores import saved_folder
 from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say
 from jagline.util._option_set import flag
@@ -34,15 +34,6 @@ if TYPE_CHECKING:
 
 # These options say how rows are used, and not how they are encoded, so they still apply with an inherited vocabulary.
 _USE_OF_ROWS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
-_EXPORTED_FILES = (
-    "preprocessing/features/features.json has the schema and hash_buckets. features.safetensors beside it has the "
-    "vocabulary, of uint64 keys. Here, fields is the number of schema.fields that are neither vectors nor histories."
-)
-_ROW_OF_AN_ID = (
-    "An id's row is first_id_row, plus the place of its key in the vocabulary or, with hash_buckets, its key modulo "
-    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each field that has edges. An id of field f that "
-    "is not in the vocabulary has row 2f + 1."
-)
 
 
 class FeaturePreprocessor(Preprocessor):
@@ -111,24 +102,12 @@ class FeaturePreprocessor(Preprocessor):
         """Any column may hold users' ids, and scoring needs only their hashes."""
         (folder / FOLDER / IDS).unlink(missing_ok=True)
 
-    def _raw_inputs(self) -> Any:
-        """For `--raw`: an object whose `inputs(graph)` serves `OnnxForm._raw`, and `sample` its `_raw_sample`."""
-        return RawColumns(self.features)
-
-    def _export_steps(self) -> list[str]:
-        """How raw rows become an export's inputs, in words."""
-        return [_EXPORTED_FILES, *self.features._encoder.steps(), _ROW_OF_AN_ID]
-
     def save(self, folder: Path) -> None:
         self.features.save(folder / FOLDER)
 
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        if not (owner.path / FOLDER).is_dir():
-            raise jl.JaglineError(
-                f"{owner.url or owner.path} has no {FOLDER} folder, so it is not a whole store or run"
-            )
-        return cls(Features.load(owner.path / FOLDER))
+        return cls(Features.load(saved_folder(owner, FOLDER)))
 
     @classmethod
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
@@ -140,16 +119,16 @@ class FeaturePreprocessor(Preprocessor):
 
     @classmethod
     def _like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        loaded = cls.load(owner, options)
-        loaded._check_label(options, owner.url or owner.path)
+        loaded, place = cls.load(owner, options), owner.url or owner.path
+        loaded._check_label(options, place)
         names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label")]
         if given := [flag(name) for name in names if getattr(options, name) != getattr(FeatureOptions, name)]:
-            say(f"not used: {', '.join(given)}. The columns and the vocabulary are those of {owner.url or owner.path}")
+            say(f"not used: {', '.join(given)}. The columns and the vocabulary are those of {place}")
         settings = loaded.features._settings
         if options.negative_rate is not None:
             settings["negative_rate"] = options.negative_rate
         elif rate := settings.get("negative_rate"):
-            say(f"--negative-rate is {rate}, as in {owner.url or owner.path}; for a log that is whole, pass 1")
+            say(f"--negative-rate is {rate}, as in {place}; for a log that is whole, pass 1")
         return loaded
 
     def _fitted_options(self, options: Any) -> Any:
@@ -178,41 +157,6 @@ class FeaturePreprocessor(Preprocessor):
     def describe(self, store: jl.Store) -> str:
         return self.features.describe()
 
-    def _column_values(self, batch: Mapping[str, Any], column: str) -> np.ndarray:
-        """For each row of an encoded batch, the column's id or bucket, as text."""
-        number, names = self._row_names(column)
-        if names is None:
-            raise jl.JaglineError(
-                "encoded rows, such as a run's test split, keep the values of categorical and numeric columns alone, "
-                f"and {column!r} is none of these; give the raw files"
-            )
-        distinct, places = np.unique(self._table_rows(batch, number), return_inverse=True)
-        return np.array([names[row] for row in distinct.tolist()], object)[places]
-
-    def _value_count(self, batch: Mapping[str, Any], column: str) -> int:
-        """How many different values `_column_values` would give, or 0 for a column whose values have no text."""
-        with suppress(jl.JaglineError):  # the ids' text is not kept
-            number, names = self._row_names(column)
-            return 0 if names is None else len(np.unique(self._table_rows(batch, number)))
-        return 0
-
-    def _row_names(self, column: str) -> tuple[int, dict[int, str] | None]:
-        """The number of the column's first field, and what each of that field's table rows stands for."""
-        keys = list(map(column_key, self.features.field_columns))
-        if column_key(column) not in keys:
-            return 0, None
-        slot = self._slots[number := keys.index(column_key(column))]
-        names = self.features._schema.fields[number].row_names(slot)
-        return number, None if names is None else names | {slot.missing: "", slot.unknown: "(unknown or rare)"}
-
-    @cached_property
-    def _slots(self) -> list[Slot]:
-        return self.features._slots()
-
-    def _table_rows(self, batch: Mapping[str, Any], field: int) -> np.ndarray:
-        fields = batch["index"].positions if self.features.layout.one_per_field else batch["field"].values
-        return batch["index"].values[fields == field].numpy()
-
     def _check_label(self, options: Any, owner: object) -> None:
         given, own = [name.strip() for name in (options.label or "").split(",")], self.features.labels
         # In a file with a header, a position cannot be checked without that file. It may be given again, though.
@@ -232,30 +176,6 @@ class FeaturePreprocessor(Preprocessor):
         return source
 
 
-class RawColumns:
-    """The features as ONNX nodes, for `export --raw`, and made-up rows to check them on."""
-
-    def __init__(self, features: Features) -> None:
-        self._encoder, self._slots = features._encoder, features._slots()
-        if self._encoder.hash_buckets:
-            raise jl.JaglineError(
-                "this run hashes its ids, and ONNX has no operator for that hash; leave out --raw, or train without "
-                "--hash-buckets"
-            )
-
-    def inputs(self, graph: Any) -> dict[str, str]:
-        return self._encoder.to_onnx(graph, self._slots)
-
-    def sample(self, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-        """Each of a column's fields makes up some of its cells."""
-        columns: dict[str, np.ndarray] = {}
-        for field, slot in zip(self._encoder.schema.fields, self._slots, strict=True):
-            cells = field.raw_sample(rng, count, slot)
-            earlier = columns.get(field.name)
-            columns[field.name] = cells if earlier is None else np.where(rng.random(count) < 0.5, cells, earlier)
-        return columns
-
-
 class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
     """Splits one log at `--valid-from` and `--test-from`. By default the latest tenth validates; without times, any.
 
@@ -263,8 +183,12 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
     """
 
     def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
-        train = given["train"]
-        self._part = part = self._division(data, train.options)
+        train, options = given["train"], given["train"].options
+        for side, files, start in (("valid", data.valid, options.valid_from), ("test", data.test, options.test_from)):
+            if files and start:
+                raise jl.JaglineError(f"give --{side} or --{side}-from, not both")
+        share = self.share if data.hold_out and not options.valid_from else None
+        self._part = part = Part(side="train", share=share, valid_from=options.valid_from, test_from=options.test_from)
         sides = {"valid": part.valid_from or part.share, "test": part.test_from}
         self._sides: list[Any] = [side for side, wanted in sides.items() if wanted]  # to take from the training rows
         if train.stores or not self._sides:
@@ -289,13 +213,6 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
             sizes = (f"{len(store):,} {side}" for side, store in vars(packed).items() if store is not None)
             say(f"rows by time: {', '.join(sizes)}")
         return packed
-
-    def _division(self, data: Data, options: FeatureOptions) -> Part:
-        for side, files, start in (("valid", data.valid, options.valid_from), ("test", data.test, options.test_from)):
-            if files and start:
-                raise jl.JaglineError(f"give --{side} or --{side}-from, not both")
-        share = self.share if data.hold_out and not options.valid_from else None
-        return Part(side="train", share=share, valid_from=options.valid_from, test_from=options.test_from)
 
     def _has_copies(self, store: jl.Store, features: Features) -> bool:
         if features._settings.get("earlier_fingerprint"):  # whose runs were divided by rows' numbers

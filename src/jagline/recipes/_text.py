@@ -1,4 +1,4 @@
-"""What `bertsum`, `narrative` and `classify` share: tables or prose, lists in cells, sentences, stores and encoders."""
+"""What `bertsum`, `narrative` and `classify` share: tables or prose, lists in cells, sentences and encoders."""
 
 from __future__ import annotations
 
@@ -11,10 +11,8 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 import jagline as jl
 from jagline.features._samples import matches
@@ -25,13 +23,10 @@ from jagline.formats._input_file import InputFile, first_lines
 from jagline.formats._json import parse_json
 from jagline.formats._raw_input import Source
 from jagline.formats._tables import is_typed_table
-from jagline.loading._derived import AnyStore, derived
-from jagline.loading._memory_store import MemoryStore
+from jagline.recipes._stores import saved_folder
 from jagline.util._errors import JaglineError, import_extra
-from jagline.util._files import require_version
 
 ENCODER = "encoder"  # the folder with an encoder's configuration and tokenizer, in a run or a packed store
-IF_PROSE = "A text file with a tab, or a comma and no space, in every line is a table; for prose, put spaces there"
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")
 _BETWEEN_CELLS = re.compile(r'\t|[,;|]"?[^\s\d"]|[^\s\d][,;|]\d')  # prose has a space after a comma, except in 1,000
@@ -46,6 +41,13 @@ def uncompressed_name(name: str) -> str:
 
 def is_named_as_table(file: InputFile) -> bool:
     return PurePath(uncompressed_name(file.name)).suffix.lower() in _TABLE_SUFFIXES
+
+
+def advice_for_prose(file: InputFile, chunk: Chunk) -> str:
+    """The end of a message about a missing column, where the table may be prose that was taken for one."""
+    if chunk.format != "csv" or is_named_as_table(file):
+        return ""
+    return ". A text file with a tab, or a comma and no space, in every line is a table; for prose, put spaces there"
 
 
 def has_own_columns(source: Source) -> bool:
@@ -146,32 +148,6 @@ def shortened(sentence: str, characters: int) -> str:
     return sentence if len(sentence) <= characters else sentence[:characters] + "…"
 
 
-def saved_settings(owner: jl.Store | jl.Run, recipe: str, version: int) -> dict[str, Any]:
-    """What a recipe keeps in a store's metadata or a run's settings. Another recipe or a newer version is refused."""
-    if isinstance(owner, jl.Run) and owner.settings.get("recipe") != recipe:
-        raise JaglineError(f"{owner.url or owner.path} is not a run of the {recipe} recipe")
-    saved = owner.settings["setup"] if isinstance(owner, jl.Run) else owner.metadata
-    require_version(owner.path, recipe, saved["version"], version)
-    return {name: value for name, value in saved.items() if name != "version"}
-
-
-def rows_where(store: AnyStore, mask: np.ndarray, what: str) -> AnyStore:
-    """The store's rows for which `mask` is true, as a store in the cache. `what` describes them."""
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        start = 0
-        for batch in store.batches():
-            yield batch.filter(mask[start : start + len(batch)])
-            start += len(batch)
-
-    return store if mask.all() else derived(store, what, batches, xxhash.xxh3_128_hexdigest(mask.tobytes()))
-
-
-def count_entries(store: jl.Store | MemoryStore, column: str) -> int:
-    """The number of entries in all of a column's lists."""
-    return sum(len(batch[column].flatten()) for batch in store.batches([column]))
-
-
 class PretrainedEncoder:
     """An encoder's name on a model hub, or its folder. No code that comes with a model is ever run.
 
@@ -191,9 +167,7 @@ class PretrainedEncoder:
 
     @classmethod
     def load(cls, owner: jl.Store | jl.Run) -> PretrainedEncoder:
-        if not (owner.path / ENCODER).is_dir():
-            raise JaglineError(f"{owner.path} has no {ENCODER} folder, so it is not a whole store or run")
-        return cls(owner.path / ENCODER)
+        return cls(saved_folder(owner, ENCODER))
 
     def model(self, *, pretrained: bool) -> Any:
         """The encoder in float32 and in training mode, with its published weights or with random ones."""

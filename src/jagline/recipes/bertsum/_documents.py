@@ -14,20 +14,16 @@ from jagline.formats import Chunk, InputFile, input_files, read_lines, read_tabl
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import DOCUMENT, ROW_ID, SUMMARY, is_position
 from jagline.recipes import Source
-from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, texts_or_lists, uncompressed_name
+from jagline.recipes._text import advice_for_prose, is_named_as_table, is_table, texts_or_lists, uncompressed_name
 from jagline.recipes.bertsum._options import DocumentInputs
 from jagline.util._messages import say
 
 Text = str | list[str]  # a list is already split into sentences
-
-_HIGHLIGHT = re.compile(r"^[ \t]*@highlight[ \t]*$", re.MULTILINE | re.IGNORECASE)
-
-_ENDINGS = {"train": "train(ing)?", "valid": "val(id(ation)?)?", "test": "test"}
-
 _Parts = tuple[str, ...]
 _Folder = dict[str, str]  # the files below a folder: each one's path from there, and its whole name
 
-
+_HIGHLIGHT = re.compile(r"^[ \t]*@highlight[ \t]*$", re.MULTILINE | re.IGNORECASE)
+_ENDINGS = {"train": "train(ing)?", "valid": "val(id(ation)?)?", "test": "test"}
 _SUMMARY_WORDS = "summary|summaries|highlights?|abstracts?|references?|targets?|tgt|gold"
 _DOCUMENT_WORDS = "articles?|documents?|docs?|texts?|story|stories|sources?|src"
 _WHOLE_WORDS = "(?<![a-z])(?i:{})(?![a-z])"
@@ -116,8 +112,7 @@ def _table_documents(file: InputFile, source: Source, inputs: DocumentInputs) ->
     def require_columns(chunk: Chunk) -> None:
         if not has_text:
             remedy = "Name it with --text-column, or the columns of a file without a header with --columns"
-            remedy += f". {IF_PROSE}" if chunk.format == "csv" and not is_named_as_table(file) else ""
-            DOCUMENT.require(chunk, inputs.text_column, remedy=remedy)
+            DOCUMENT.require(chunk, inputs.text_column, remedy=remedy + advice_for_prose(file, chunk))
         if not has_summary and source.labelled and source.purpose != "pack":
             SUMMARY.require(chunk, inputs.summary_column)
 

@@ -10,18 +10,14 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jagline as jl
 from jagline.recipes import Training
-from jagline.recipes._text import count_entries
+from jagline.recipes._stores import count_entries
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import CUES
-
-SCORING_BATCH = 8  # documents
 
 _ENTRIES_AT_ONCE = 8192
 _TEMPERATURE = 0.2  # on ROUGE-1 plus ROUGE-2, which runs from 0 to 2
 _CUE_COUNTS = {"none": 0, "position": 2, "all": 2 + CUES}
-
 _ATTENTION_HEADS, _FEED_FORWARD = 8, 2048
-
 _CUE_RATE = 1e-2
 
 

@@ -12,27 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-import jagline as jl
 from jagline import JaglineError
-from jagline.loading._memory_store import MemoryStore
 from jagline.recipes._text import PretrainedEncoder, split_line
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._options import PackingOptions
 from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for
 from jagline.util._errors import import_extra
-from jagline.util._messages import say, say_progress
-
-_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
-_FULL_STOP = re.compile(r"[.!?][\"'\u201d\u2019)]*$")
-_WRAPPED_WIDTHS = range(40, 121)
-
-_LARGEST_DEFAULT = 4096  # attention's memory grows with the square of this
 
 VERSION = 1  # of a store's columns, and of what a run keeps
 CUES = 2
@@ -54,22 +43,15 @@ SCHEMA = pa.schema(
 )
 MODEL_COLUMNS = ["tokens", "windows", "lengths", "cues"]
 
+_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+_FULL_STOP = re.compile(r"[.!?][\"'\u201d\u2019)]*$")
+_WRAPPED_WIDTHS = range(40, 121)
+_LARGEST_DEFAULT = 4096  # tokens in a window; attention's memory grows with the square of this
 _LONGEST_WORD = 100  # bounds the work on text with no spaces, such as an encoded image
-
-Gaps = dict[str, dict[str, Any]]  # for each kind of gap, a count of documents and the places of the first few
-
-_GAPS = {
-    "empty": "no text, so the summary is empty",
-    "unlabelled": "no summary, so left out",
-    "cut": "longer than the encoder's window, so the end is not scored (--windows reads it)",
-}
-_TASK_DOCUMENTS, _TASK_CHARACTERS = 128, 1 << 20
-_PROGRESS_SECONDS = 5
-_PLACES_KEPT = 5
-
-
+_TASK_DOCUMENTS, _TASK_CHARACTERS = 128, 1 << 20  # the most that another process is sent at once
 _WORTH_STARTING = 8  # fewer tasks are done before other processes would be ready
 _function: list[Callable[[Any], Any]] = []  # in a worker; it is sent once, as it holds a whole tokenizer
+T = TypeVar("T")
 
 
 def split_sentences(text: str, language: str) -> list[str]:
@@ -94,11 +76,18 @@ def _unwrapped(paragraph: str) -> list[str]:
     return [" ".join(parts) for parts in joined]
 
 
-class Windows(NamedTuple):
-    sentences: list[list[int]]
-    """Each sentence's tokens, markers included."""
-    sizes: list[int]
-    """How many sentences each window holds."""
+def in_groups(items: Iterable[T], size: Callable[[T], int], room: int) -> Iterator[list[T]]:
+    """The items in order, as many in each list as fit in `room`. With a room of 5, sizes 2, 3, 9 give [2, 3], [9]."""
+    group: list[T] = []
+    used = 0
+    for item in items:
+        if group and used + size(item) > room:
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += size(item)
+    if group:
+        yield group
 
 
 @dataclass(frozen=True)
@@ -137,24 +126,12 @@ class Windowing:
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.window} {self.tokenizer_json}".encode()).hexdigest()[:32]
 
-    def fill(self, sentences: Sequence[str], *, many: bool) -> Windows:
-        """Put whole sentences into one window, or into `many`. Only a sentence longer than a window is cut."""
-        tokenizer = _parsed(self.tokenizer_json)
-        room = self.window - len(self.before) - len(self.after)
-        windows, left = Windows([], []), 0
-        for sentence in sentences:
-            own = tokenizer.encode(sentence, add_special_tokens=False).ids[:room]
-            # Without markers, a sentence of characters that the tokenizer drops would have no vector.
-            tokens = [*self.before, *own, *self.after] or [0]
-            if len(tokens) > left:
-                if windows.sizes and not many:
-                    break
-                windows.sizes.append(0)
-                left = self.window
-            windows.sentences.append(tokens)
-            windows.sizes[-1] += 1
-            left -= len(tokens)
-        return windows
+    def windows(self, sentences: Iterable[str]) -> Iterator[list[list[int]]]:
+        """Each window's whole sentences, as tokens with markers. Only a sentence longer than a window is cut."""
+        tokenizer, room = _parsed(self.tokenizer_json), self.window - len(self.before) - len(self.after)
+        own_tokens = (tokenizer.encode(sentence, add_special_tokens=False).ids[:room] for sentence in sentences)
+        # Without markers, a sentence of characters that the tokenizer drops would have no vector.
+        return in_groups(([*self.before, *own, *self.after] or [0] for own in own_tokens), len, self.window)
 
 
 @cache
@@ -184,12 +161,6 @@ def as_rows(documents: Sequence[Document], packing: PackingOptions, windowing: W
     return pa.RecordBatch.from_pylist([_row(document, packing, windowing) for document in documents], SCHEMA)
 
 
-def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
-    """True for each row that has a reference summary."""
-    masks = [pc.not_equal(batch["reference"], "") for batch in store.batches(["reference"])]
-    return pa.chunked_array(masks, pa.bool_()).to_numpy()
-
-
 def _row(document: Document, packing: PackingOptions, windowing: Windowing) -> dict[str, Any]:
     sentences, summary = document.text, document.summary
     if isinstance(sentences, str):
@@ -199,8 +170,10 @@ def _row(document: Document, packing: PackingOptions, windowing: Windowing) -> d
     long_enough = [number for number, text in enumerate(sentences) if len(text.split()) >= packing.min_words]
     eligible = (long_enough or list(range(len(sentences))))[: packing.max_sentences]
     texts = [_cut(sentences[number], packing.max_words) for number in eligible]
-    windows = windowing.fill([text.lower() for text in texts] if packing.lowercase else texts, many=packing.windows)
-    scored = len(windows.sentences)
+    every_window = windowing.windows(map(str.lower, texts) if packing.lowercase else texts)
+    windows = list(every_window if packing.windows else islice(every_window, 1))
+    tokens = list(chain.from_iterable(windows))
+    scored = len(tokens)
 
     rouge, reference = rouge_for(packing.language), "\n".join(summary)
     words = [rouge.tokenize(text) for text in texts]
@@ -212,9 +185,9 @@ def _row(document: Document, packing: PackingOptions, windowing: Windowing) -> d
         "reference": reference,
         "trainable": bool(reference) and len(long_enough) >= packing.min_sentences,
         "eligible": eligible,
-        "tokens": list(chain.from_iterable(windows.sentences)),
-        "windows": windows.sizes,
-        "lengths": list(map(len, windows.sentences)),
+        "tokens": list(chain.from_iterable(tokens)),
+        "windows": list(map(len, windows)),
+        "lengths": list(map(len, tokens)),
         "cues": _cues(words, scored),
         "rouge": overlap.alone().tolist(),
         "oracle": [number in oracle for number in range(scored)],
@@ -240,81 +213,29 @@ def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
     return cues
 
 
-def no_gaps() -> Gaps:
-    return {kind: {"count": 0, "places": []} for kind in _GAPS}
-
-
-def document_batches(
-    documents: Iterable[Document], packing: PackingOptions, windowing: Windowing, gaps: Gaps
-) -> Iterator[pa.RecordBatch]:
-    """A row for every document, made on all cores. Documents that lack something are added to `gaps` as they go by."""
-    done, shown = 0, time.monotonic()
-    for batch, places in _in_order(partial(_rows_and_places, packing=packing, windowing=windowing), _tasks(documents)):
-        for where, row in zip(places, batch.select(["reference", "eligible", "lengths"]).to_pylist(), strict=True):
-            scored = len(row["lengths"])
-            found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
-            for gap in (gaps[kind] for kind in gaps if found[kind]):
-                gap["count"] += 1
-                gap["places"] = [*gap["places"], where][:_PLACES_KEPT]
-        done += len(batch)
-        if time.monotonic() - shown > _PROGRESS_SECONDS:
-            say_progress(f"packing: {done:,} documents so far")
-            shown = time.monotonic()
-        yield batch
-    if not done:
-        yield pa.RecordBatch.from_pylist([], SCHEMA)
-
-
-def _rows_and_places(
-    documents: list[Document], packing: PackingOptions, windowing: Windowing
-) -> tuple[pa.RecordBatch, list[str]]:
-    return as_rows(documents, packing, windowing), [document.where for document in documents]
-
-
-def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:
-    """Name the first few documents with each of these kinds of gap, from the store's metadata."""
-    if isinstance(store, MemoryStore):
-        return
-    for kind in kinds:
-        count, places = (store.metadata["gaps"][kind][key] for key in ("count", "places"))
-        if count:
-            more = f"; and {count - len(places):,} more" if count > len(places) else ""
-            say(f"{_GAPS[kind]}: {'; '.join(places)}{more}")
-
-
-def _tasks(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    """The documents in groups that are worth sending to another process."""
-    task: list[Document] = []
-    size = 0
-    for document in documents:
-        task.append(document)
-        size += len(document.text) if isinstance(document.text, str) else sum(map(len, document.text))
-        if len(task) == _TASK_DOCUMENTS or size > _TASK_CHARACTERS:
-            yield task
-            task, size = [], 0
-    if task:
-        yield task
-
-
-def _in_order(function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
-    """As `map`, on every core. Only a few tasks are read ahead, so memory stays bounded."""
-    loky = import_extra("loky", "text")
-    cores, tasks = loky.cpu_count(), iter(tasks)
+def rows_on_all_cores(
+    documents: Iterable[Document], packing: PackingOptions, windowing: Windowing
+) -> Iterator[tuple[list[Document], pa.RecordBatch]]:
+    """The documents in order, some at a time, with their rows. Few are read ahead, so memory stays bounded."""
+    loky, function = import_extra("loky", "text"), partial(as_rows, packing=packing, windowing=windowing)
+    cores, tasks = loky.cpu_count(), in_groups(documents, _work, _TASK_CHARACTERS)
     first = list(islice(tasks, _WORTH_STARTING))
     if cores == 1 or len(first) < _WORTH_STARTING:
-        yield from map(function, chain(first, tasks))
+        yield from ((task, function(task)) for task in chain(first, tasks))
         return
-    pool = loky.ProcessPoolExecutor(cores, initializer=_start, initargs=(function, os.getpid()))
-    try:
+    with loky.ProcessPoolExecutor(cores, initializer=_start, initargs=(function, os.getpid())) as pool:
         pending: deque[Any] = deque()
         for task in chain(first, tasks):
-            pending.append(pool.submit(_apply, task))
+            pending.append((task, pool.submit(_apply, task)))
             if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown()
+                oldest, rows = pending.popleft()
+                yield oldest, rows.result()
+        yield from ((task, rows.result()) for task, rows in pending)
+
+
+def _work(document: Document) -> int:
+    characters = len(document.text) if isinstance(document.text, str) else sum(map(len, document.text))
+    return max(characters, _TASK_CHARACTERS // _TASK_DOCUMENTS)
 
 
 def _start(function: Callable[[Any], Any], parent: int) -> None:

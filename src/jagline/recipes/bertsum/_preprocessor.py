@@ -3,12 +3,13 @@
 import hashlib
 import json
 import random
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,26 +19,23 @@ from jagline.loading._derived import AnyStore, derived, joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
-from jagline.recipes._text import PretrainedEncoder, has_own_columns, rows_where, saved_settings
+from jagline.recipes._stores import rows_where, saved_settings
+from jagline.recipes._text import PretrainedEncoder, has_own_columns
 from jagline.recipes.bertsum._documents import Document, lists_by_split, read_documents
 from jagline.recipes.bertsum._options import DocumentInputs, Options, PackingOptions, Scoring
-from jagline.recipes.bertsum._packing import (
-    MODEL_COLUMNS,
-    VERSION,
-    Windowing,
-    as_rows,
-    document_batches,
-    has_summary,
-    no_gaps,
-    report_gaps,
-)
-from jagline.util._messages import say
+from jagline.recipes.bertsum._packing import MODEL_COLUMNS, SCHEMA, VERSION, Windowing, as_rows, rows_on_all_cores
+from jagline.util._messages import say, say_progress
 
 _MOST_SENTENCES_IN_WINDOWS = 5000
 _NAMING_OPTIONS = ("text_column", "summary_column", "summary_folder")
-
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 8, 2000
-
+_PROGRESS_SECONDS = 5
+_GAPS = {  # what a document may lack
+    "empty": "no text, so the summary is empty",
+    "unlabelled": "no summary, so left out",
+    "cut": "longer than the encoder's window, so the end is not scored (--windows reads it)",
+}
+_PLACES_KEPT = 5
 _WORDS = ("city", "council", "river", "bridge", "school", "market", "winter", "report", "plan", "vote", "water")
 
 
@@ -98,12 +96,9 @@ class DocumentPreprocessor(Preprocessor):
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         """The metadata counts the documents that are empty, have no summary or were cut, and names the first few."""
-        gaps, documents = no_gaps(), self._documents(source)
-        if not (first := list(islice(documents, 1))) and source.purpose == "pack":
-            raise jl.JaglineError(f"{source.name} holds no documents")
-        batches = document_batches(chain(first, documents), self.packing, self.windowing, gaps)
+        gaps = {kind: {"count": 0, "places": []} for kind in _GAPS}
         metadata = {**metadata, **self.row_settings, "encoder": self.encoder_name, "gaps": gaps}
-        store = jl.write(out, batches, overwrite=True, metadata=metadata)
+        store = jl.write(out, self._batches(source, gaps), overwrite=True, metadata=metadata)
         if source.purpose == "pack":
             report_gaps(store, "empty")
         return store
@@ -132,6 +127,27 @@ class DocumentPreprocessor(Preprocessor):
         """All that decides a document's row, as a store's metadata has it."""
         packing = asdict(replace(self.packing, max_tokens=self.windowing.window))
         return {"version": VERSION, "packing": packing, "tokenizer": self.windowing.fingerprint}
+
+    def _batches(self, source: Source, gaps: dict[str, Any]) -> Iterator[pa.RecordBatch]:
+        """A row for every document. Those that lack something are added to `gaps` as they go by."""
+        done, shown = 0, time.monotonic()
+        for documents, batch in rows_on_all_cores(self._documents(source), self.packing, self.windowing):
+            rows = batch.select(["reference", "eligible", "lengths"]).to_pylist()
+            for document, row in zip(documents, rows, strict=True):
+                scored = len(row["lengths"])
+                found = {"empty": not scored, "unlabelled": not row["reference"], "cut": scored < len(row["eligible"])}
+                for gap in (gaps[kind] for kind in gaps if found[kind]):
+                    gap["count"] += 1
+                    gap["places"] = [*gap["places"], document.where][:_PLACES_KEPT]
+            done += len(batch)
+            if time.monotonic() - shown > _PROGRESS_SECONDS:
+                say_progress(f"packing: {done:,} documents so far")
+                shown = time.monotonic()
+            yield batch
+        if not done:
+            if source.purpose == "pack":
+                raise jl.JaglineError(f"{source.name} holds no documents")
+            yield pa.RecordBatch.from_pylist([], SCHEMA)
 
     def _documents(self, source: Source) -> Iterator[Document]:
         """The source's documents, where one without an id gets its number, from 1."""
@@ -204,6 +220,21 @@ def require_summaries(store: jl.Store | MemoryStore, name: str) -> None:
             "folder too, beside that of the documents, and its name with --summary-folder"
         )
     report_gaps(store, "empty", "unlabelled")
+
+
+def report_gaps(store: jl.Store | MemoryStore, *kinds: str) -> None:
+    """Name the first few documents with each of these kinds of gap, from the store's metadata."""
+    for kind in kinds if isinstance(store, jl.Store) else ():
+        count, places = (store.metadata["gaps"][kind][key] for key in ("count", "places"))
+        if count:
+            more = f"; and {count - len(places):,} more" if count > len(places) else ""
+            say(f"{_GAPS[kind]}: {'; '.join(places)}{more}")
+
+
+def has_summary(store: jl.Store | MemoryStore) -> np.ndarray:
+    """True for each row that has a reference summary."""
+    masks = [pc.not_equal(batch["reference"], "") for batch in store.batches(["reference"])]
+    return pa.chunked_array(masks, pa.bool_()).to_numpy()
 
 
 def with_summaries(store: AnyStore) -> AnyStore:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import combinations, islice, pairwise
@@ -16,16 +16,11 @@ from jagline.util._errors import import_extra
 _KINDS = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeLsum"}  # papers report the summary-level ROUGE-L
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and ideographs count one by one
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])+")
-
-Words = Sequence[str]
-
 _CELLS_AT_ONCE = 1 << 20
 _TIE = 1e-12
-
+_MOST_SENTENCES, _COUNTS_PAST_THE_BEST = 30, 2  # when a summary's length is chosen
 TEXT_COLUMNS = ["sentences", "eligible", "reference"]
-
-_MOST_SENTENCES = 30
-_COUNTS_PAST_THE_BEST = 2
+Words = Sequence[str]
 
 
 def plain_words(text: str) -> list[str]:
@@ -62,9 +57,7 @@ class Rouge:
         return dict(zip(_KINDS, self.each(references, summaries).mean(axis=0).tolist(), strict=True))
 
 
-@cache
-def rouge_for(language: str) -> Rouge:
-    return Rouge(language)
+rouge_for = cache(Rouge)
 
 
 class Overlap:
@@ -178,10 +171,10 @@ class Scored:
         return [self.sentences[number] for number in numbers]
 
 
-def scored_documents(columns: Mapping[str, Any], scores: Any) -> Iterator[Scored]:
+def scored_documents(columns: Mapping[str, Any], scores: Any) -> list[Scored]:
     """The documents of a batch or an Arrow record batch, each with its row of the model's `scores`."""
     lists = [columns[name] if isinstance(columns[name], list) else columns[name].tolist() for name in TEXT_COLUMNS]
-    return (Scored(*row) for row in zip(*lists, scores.tolist(), strict=True))
+    return [Scored(*row) for row in zip(*lists, scores.tolist(), strict=True)]
 
 
 def summaries(documents: Sequence[Scored], count: int, *, blocking: bool) -> list[list[str]]:

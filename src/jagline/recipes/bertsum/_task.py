@@ -16,10 +16,10 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
-from jagline.recipes._text import ENCODER, rows_where, shortened
+from jagline.recipes._stores import rows_where
+from jagline.recipes._text import ENCODER, shortened
 from jagline.recipes.bertsum._model import (
     LOSSES,
-    SCORING_BATCH,
     LstmHead,
     SentenceScorer,
     has_intervals,
@@ -28,18 +28,23 @@ from jagline.recipes.bertsum._model import (
     training_defaults,
 )
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._packing import CUES, MODEL_COLUMNS, VERSION, has_summary, report_gaps
-from jagline.recipes.bertsum._preprocessor import DocumentPreprocessor, for_training, require_summaries, with_summaries
+from jagline.recipes.bertsum._packing import CUES, MODEL_COLUMNS, VERSION, in_groups
+from jagline.recipes.bertsum._preprocessor import (
+    DocumentPreprocessor,
+    for_training,
+    has_summary,
+    report_gaps,
+    require_summaries,
+    with_summaries,
+)
 from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, choose_count, rouge_for, scored_documents, summaries
 from jagline.recipes.panels import MarkedText, Panel, Sample
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 
 _SELECTION = "selection.json"
-
 _USUAL_COUNT = 3
 _CHOOSING_DOCUMENTS = 2000
-
 _ARTICLES, _ROWS_TRIED = 3, 24
 _MOST_SENTENCES, _LONGEST_SENTENCE = 25, 1000
 
@@ -68,7 +73,7 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
     """Scores sentences and takes the best. For a trained run, `count` is the number of sentences in a summary."""
 
     schema = pa.schema({"id": pa.string(), "summary": pa.string()})
-    batch_size = SCORING_BATCH
+    batch_size = 8
 
     def __init__(
         self, preprocessor: DocumentPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -88,9 +93,6 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
         options, packing = self.options, self.preprocessor.packing
         train = for_training(splits.train, packing, ", ".join(data.train))
         width = self.preprocessor.encoder.config.hidden_size
-        finish = partial(
-            _choose_and_save_count, splits=splits, language=self._language, blocking=self.blocking, device=data.device
-        )
         return Setup(
             # An earlier run's weights replace the published ones, which then need not be fetched.
             build_model=partial(self.build_model, pretrained=data.resumed is None and data.init is None),
@@ -105,7 +107,7 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
             defaults=training_defaults(train, options, width),
             settings={"version": VERSION, "encoder": self.preprocessor.encoder_name, "packing": asdict(packing)},
             parameter_groups=partial(parameter_groups, options=options, width=width),
-            finish=None if options.sentences else finish,
+            finish=None if options.sentences else partial(self._choose_and_save_count, splits, data.device),
         )
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
@@ -116,7 +118,8 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
         require_summaries(store, "the input")
         store, rouge = with_summaries(store), rouge_for(self._language)
         totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for batch, documents in _scored_batches(scorer, Encoded(store)):
+        for batch, logits in scorer.stream(Encoded(store)):
+            documents = scored_documents(batch, logits)
             references = [document.reference for document in documents]
             for system, chosen in self._model_and_baselines(documents, batch["oracle"].tolist()).items():
                 for name, mean in rouge.mean(references, chosen).items():
@@ -126,9 +129,25 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         report_gaps(encoded.store, "empty", "cut")
-        for batch, documents in _scored_batches(scorer, encoded):
-            chosen = summaries(documents, self.count, blocking=self.blocking)
+        for batch, logits in scorer.stream(encoded):
+            chosen = summaries(scored_documents(batch, logits), self.count, blocking=self.blocking)
             yield {"id": batch["id"], "summary": pa.array(map("\n".join, chosen), pa.string())}
+
+    def _choose_and_save_count(self, splits: Splits, device: str, run: jl.Run, model: SentenceScorer) -> None:
+        """After training, choose how many sentences a summary has, and keep that in the run."""
+        store, name = (splits.train, "training") if splits.valid is None else (splits.valid, "validation")
+        usable = np.flatnonzero(has_summary(store))
+        most = _CHOOSING_DOCUMENTS if splits.valid is not None else _CHOOSING_DOCUMENTS // 10
+        rows = usable[:: math.ceil(len(usable) / most)]
+        sample = rows_where(store, np.isin(np.arange(len(store)), rows), "the documents that choose a summary's length")
+        scores = jl.predict(model, sample, batch_size=self.batch_size, device=device)
+        documents = scored_documents(jl.take(store, rows, columns=TEXT_COLUMNS), scores)
+        count, tried = choose_count(documents, rouge_for(self._language), blocking=self.blocking)
+        content = {"format": "jagline-selection", "version": VERSION, "sentences": count, "rouge1": tried}
+        write_json(run.path / _SELECTION, content)
+        table = ", ".join(f"{number}: {score:.1f}" for number, score in tried.items())
+        length = "1 sentence" if count == 1 else f"{count} sentences"
+        say(f"summaries have {length}; ROUGE-1 on {len(rows):,} {name} documents was {table}")
 
     def _model_and_baselines(self, documents: list[Scored], oracles: list[list[bool]]) -> dict[str, list[list[str]]]:
         systems = {"model": summaries(documents, self.count, blocking=self.blocking)}
@@ -141,40 +160,16 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
         return systems
 
 
-def _scored_batches(scorer: Scorer, encoded: Encoded) -> Iterator[tuple[pa.RecordBatch, list[Scored]]]:
-    """Each batch, with its documents and their scores."""
-    return ((batch, list(scored_documents(batch, scores))) for batch, scores in scorer.stream(encoded))
-
-
 def _validation_scores(
     scores: jl.Ragged, columns: Mapping[str, Any], options: Options, language: str
 ) -> dict[str, float]:
     """The loss is first, so it picks the best model: ROUGE on a few hundred documents is too noisy for that."""
-    documents, rouge = list(scored_documents(columns, scores)), rouge_for(language)
+    documents, rouge = scored_documents(columns, scores), rouge_for(language)
     blocking = options.blocking == "trigram"
     count = options.sentences or choose_count(documents, rouge, blocking=blocking)[0]
     chosen = summaries(documents, count, blocking=blocking)
     loss = LOSSES[options.targets](scores, columns).mean().item()
     return {"loss": loss} | rouge.mean((document.reference for document in documents), chosen) | {"sentences": count}
-
-
-def _choose_and_save_count(
-    run: jl.Run, model: SentenceScorer, *, splits: Splits, language: str, blocking: bool, device: str
-) -> None:
-    """After training, choose how many sentences a summary has, and keep that in the run."""
-    store, name = (splits.train, "training") if splits.valid is None else (splits.valid, "validation")
-    usable = np.flatnonzero(has_summary(store))
-    most = _CHOOSING_DOCUMENTS if splits.valid is not None else _CHOOSING_DOCUMENTS // 10
-    rows = usable[:: math.ceil(len(usable) / most)]
-    sample = rows_where(store, np.isin(np.arange(len(store)), rows), "the documents that choose a summary's length")
-    scores = jl.predict(model, sample, batch_size=SCORING_BATCH, device=device)
-    documents = list(scored_documents(jl.take(store, rows, columns=TEXT_COLUMNS), scores))
-    count, tried = choose_count(documents, rouge_for(language), blocking=blocking)
-    content = {"format": "jagline-selection", "version": VERSION, "sentences": count, "rouge1": tried}
-    write_json(run.path / _SELECTION, content)
-    table = ", ".join(f"{number}: {score:.1f}" for number, score in tried.items())
-    length = "1 sentence" if count == 1 else f"{count} sentences"
-    say(f"summaries have {length}; ROUGE-1 on {len(rows):,} {name} documents was {table}")
 
 
 def _saved_count(run: jl.Run) -> int:
@@ -230,7 +225,7 @@ class SummaryForm(OnnxForm):
         config, windowing = preprocessor.encoder.config, preprocessor.windowing
         self._vocabulary, self._windowing = config.vocab_size, windowing
         self._padding = getattr(config, "pad_token_id", None) or 0
-        inputs = [
+        self.inputs = inputs = [
             Port("input_ids", "int64", _TOKENS, "The windows of all documents.", f"{self._padding}, on the right"),
             Port("attention_mask", "int64", _TOKENS, "1 on real tokens.", padding="0"),
         ]
@@ -245,7 +240,6 @@ class SummaryForm(OnnxForm):
         ]
         if self._options.cues == "all":
             inputs.append(Port("cues", "float32", (*_SENTENCES, CUES), "How its words recur.", "0"))
-        self.inputs = inputs
         packing = asdict(preprocessor.packing)
         names = ("language", "min_words", "max_words", "max_sentences", "lowercase", "windows")
         markers = {"max_tokens": windowing.window, "before": list(windowing.before), "after": list(windowing.after)}
@@ -274,16 +268,8 @@ class SummaryForm(OnnxForm):
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         room = min(self._windowing.window, _LONGEST_SAMPLE)
         tokens = rng.integers(1, min(room, lengths[0] + 1), lengths.sum(), endpoint=lengths[0] == 0)
-        sizes: list[list[int]] = []
-        for document in np.split(tokens, np.cumsum(lengths)[:-1]):
-            sizes.append([])
-            left = 0
-            for length in document.tolist():
-                if length > left:
-                    sizes[-1].append(0)
-                    left = room
-                sizes[-1][-1] += 1
-                left -= length
+        by_document = np.split(tokens, np.cumsum(lengths)[:-1])
+        sizes = [list(map(len, in_groups(own, int, room))) for own in by_document]
         documents = jl.Ragged.from_lengths(torch.from_numpy(tokens), lengths.tolist())
         ids = torch.from_numpy(rng.integers(self._vocabulary, size=tokens.sum()))
         counts = torch.tensor([size for own in sizes for size in own], dtype=torch.int64)

@@ -15,6 +15,7 @@ import pyarrow as pa
 from jagline import JaglineError
 from jagline.formats import InputFile, input_files
 from jagline.formats._input_file import damaged, head
+from jagline.formats._tables import is_typed_table
 from jagline.recipes._text import uncompressed_name
 from jagline.recipes.classify._options import LARGEST_SIDE
 from jagline.recipes.classify._rows import ExampleRows, Form
@@ -41,9 +42,7 @@ class UnreadableImage(JaglineError):
 
 def is_picture(file: InputFile) -> bool:
     """Whether a file is an image. Its name counts too, so that a damaged image is reported and not passed over."""
-    if re.search(f"{SUFFIX}$", file.name):
-        return True
-    return bool(_MAGIC.match(head(file, 12)))
+    return bool(re.search(f"{SUFFIX}$", file.name) or _MAGIC.match(head(file, 12)))
 
 
 def common_shape(files: Iterable[InputFile]) -> Shape | None:
@@ -170,6 +169,10 @@ def cifar_label_bytes(file: InputFile) -> int | None:
 
     The files have no header, so they are recognised by the small number at the start of every record.
     """
+    if re.match(rb"\x80[\x02-\x05][}\x95]", head(file, 4)):
+        raise JaglineError(f"{file.name} is a pickle, which is never loaded; for CIFAR, use the binary version")
+    if is_typed_table(file):
+        return None
     limit = 64 * (_CIFAR_PIXELS + 2)
     start = np.frombuffer(head(file, limit), np.uint8)
     named = uncompressed_name(file.name.lower()).endswith(".bin")

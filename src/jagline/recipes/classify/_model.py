@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 import jagline as jl
-from jagline.recipes.classify._rows import Encoding
+from jagline.recipes.classify._preprocessor import ExamplePreprocessor
 
 # On the CPU, the backward pass of a packed LSTM fills a tensor the size of its whole input at every time step. Running
 # a few steps at a time keeps that from growing with the square of the length.
@@ -157,11 +157,11 @@ class TextNetwork(nn.Module):
 class Transform:
     """Maps a stored batch to the model's input: class numbers, table rows for words, or standardised images."""
 
-    def __init__(self, encoding: Encoding, augment: str = "none") -> None:
+    def __init__(self, learnt: ExamplePreprocessor, augment: str = "none") -> None:
         self._augment = augment
-        self._numbers = {label: number for number, label in enumerate(encoding.classes)}
-        self._words = np.array(encoding.words, np.int64)
-        self._mean, self._deviation = (torch.tensor(x).view(-1, 1, 1) for x in (encoding.mean, encoding.deviation))
+        self._numbers = {label: number for number, label in enumerate(learnt.classes or [])}
+        self._words = np.array(learnt.words, np.int64)
+        self._mean, self._deviation = (torch.tensor(x).view(-1, 1, 1) for x in (learnt.mean, learnt.deviation))
 
     def __call__(self, batch: dict[str, Any], context: jl.Context) -> dict[str, Any]:
         ready: dict[str, Any] = {}

@@ -3,23 +3,24 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.formats import input_files, write_table
-from jagline.loading._derived import joined_stores
+from jagline.formats._keys import KeyCounts, hash_text
+from jagline.loading._derived import derived, joined_stores
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Data, HoldOut, Preprocessor, Source
-from jagline.recipes._text import saved_settings
+from jagline.recipes._stores import saved_settings
 from jagline.recipes.classify._options import Options
 from jagline.recipes.classify._reading import (
-    VERSION,
     dependencies,
     find_form,
     read_memory_rows,
@@ -27,13 +28,17 @@ from jagline.recipes.classify._reading import (
     record_batches,
     unknown_label,
 )
-from jagline.recipes.classify._rows import Encoding, Form, ReadSettings, labels_in
+from jagline.recipes.classify._rows import Form, ReadSettings
 from jagline.util._errors import import_extra
+from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 
+VERSION = 1  # of a store's columns and metadata
+FILE, _FILE_VERSION = "classify.json", 1
+_LEARNT = ("classes", "mean", "deviation", "words")
+_MOST_WORDS = 200_000
 _MOST_HELD_OUT = 10_000
 _TEST_FILE = re.compile(r"/(test|t10k)[/_.-][^/]*(/[^/]*)?$")
-
 _CLASSES = 10
 
 
@@ -43,12 +48,17 @@ class ExamplePreprocessor(Preprocessor):
 
     Args:
         classes: The training labels, once they are known. Any other label in a later file is a bad row.
-        encoding: The pixel statistics or the vocabulary, which the task learns after rows have been held out.
+        mean: Of each channel's pixels, as is `deviation`.
+        words: Hashes in ascending order. Word `i` has row `i + 1` of the table, and row 0 is for all others.
+        has_learnt: Whether the last three are filled in, which the task has done once rows have been held out.
     """
 
     form: Form
     classes: list[str] | None = None
-    encoding: Encoding | None = None
+    mean: Sequence[float] = ()
+    deviation: Sequence[float] = ()
+    words: Sequence[int] = ()
+    has_learnt: bool = False
 
     @classmethod
     def fit(cls, source: Source) -> Self:
@@ -65,7 +75,7 @@ class ExamplePreprocessor(Preprocessor):
         if source.purpose != "pack":
             _training_classes(store, source)
         else:
-            _warn_of_respelt_classes(labels_in(store))
+            _warn_of_respelt_classes(_labels_in(store))
         return fitted, store
 
     @classmethod
@@ -83,24 +93,48 @@ class ExamplePreprocessor(Preprocessor):
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
         if isinstance(owner, jl.Store):
-            return cls(_form_of(owner), labels_in(owner))
-        encoding = Encoding.load(owner.path)
-        return cls(encoding.form, encoding.classes, encoding)
+            return cls(_form_of(owner), _labels_in(owner))
+        if not (path := owner.path / FILE).is_file():
+            raise jl.JaglineError(f"{owner.path} has no {FILE}, so it is not a run of the classify recipe")
+        values = read_versioned(path, "classify", _FILE_VERSION)
+        try:
+            return cls(Form.from_json(values["form"]), **{name: values[name] for name in _LEARNT}, has_learnt=True)
+        except (KeyError, TypeError) as error:
+            raise jl.JaglineError(f"{path} is damaged ({error!r}); copy the run again") from error
 
     def save(self, folder: Path) -> None:
-        if self.encoding is not None:
-            self.encoding.save(folder)
+        if self.has_learnt:
+            values = {"form": asdict(self.form)} | {name: getattr(self, name) for name in _LEARNT}
+            write_json(folder / FILE, {"format": "jagline-classify", "version": _FILE_VERSION} | values)
+
+    def learn(self, train: jl.Store, min_count: int) -> Self:
+        """Add the vocabulary or the pixel statistics. That reads all rows, so it is cached, as a one-row store."""
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            if self.form.kind == "text":
+                yield pa.record_batch({"words": pa.array([_frequent_words(train, min_count)], pa.list_(pa.int64()))})
+            else:
+                mean, deviation = _pixel_statistics(train, self.form.shape)
+                yield pa.record_batch({"mean": [mean], "deviation": [deviation]})
+
+        (learnt,) = next(derived(train, "its vocabulary or pixel statistics", batches, min_count).batches()).to_pylist()
+        return replace(self, **learnt, has_learnt=True)
+
+    @property
+    def learnt_hash(self) -> str:
+        learnt = json.dumps([getattr(self, name) for name in _LEARNT])
+        return f"{hash_text(pa.array([learnt]))[0]:016x}"
 
     @property
     def fingerprint(self) -> str:
-        return json.dumps([VERSION, asdict(self.form), self.classes, self.encoding and self.encoding.fingerprint])
+        return json.dumps([VERSION, asdict(self.form), self.learnt_hash])
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
         # A store that is packed --like another takes its shape, and may well have other labels.
         classes = None if source.purpose == "pack" or not source.labelled else self.classes
-        settings = replace(ReadSettings.of(self.form, source), classes_known=classes is not None)
+        settings = replace(ReadSettings.of(self.form, source), classes=classes)
         parts = read_rows(source.paths, settings) if source.rows is None else read_memory_rows(source.rows, settings)
-        return record_batches(parts, settings, classes)
+        return record_batches(parts, settings)
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         if not source.scoring:
@@ -117,7 +151,7 @@ class ExamplePreprocessor(Preprocessor):
                     "Give the raw files instead, or pack them with --like and the training store or run"
                 )
         store = joined_stores(source.stores)
-        if source.labelled and self.classes and (unknown := set(labels_in(store)) - set(self.classes)):
+        if source.labelled and self.classes and (unknown := set(_labels_in(store)) - set(self.classes)):
             raise jl.JaglineError(f"{source.name}: {unknown_label(min(unknown), self.classes)}; pack it without those")
         return store
 
@@ -128,7 +162,7 @@ class ExamplePreprocessor(Preprocessor):
         return Dependencies(files, [asdict(settings.form), names], names=True)
 
     def describe(self, store: jl.Store) -> str:
-        return f"{len(store):,} {self.form.describe()}, in {len(labels_in(store)):,} classes"
+        return f"{len(store):,} {self.form.describe()}, in {len(_labels_in(store)):,} classes"
 
 
 class RowHoldOut(HoldOut[ExamplePreprocessor]):
@@ -157,9 +191,40 @@ def _form_of(store: jl.Store) -> Form:
     return Form.from_json(saved_settings(store, "classify", VERSION)["form"])
 
 
+def _labels_in(store: jl.Store) -> list[str]:
+    """The distinct labels in order, with 2 before 10."""
+    found = {label for batch in store.batches(["label"]) for label in pc.unique(batch["label"]).to_pylist()}
+    return sorted(found, key=lambda label: (label.zfill(20) if label.isdecimal() else label, label))
+
+
+def _pixel_statistics(train: jl.Store, shape: tuple[int, int, int]) -> tuple[list[float], list[float]]:
+    """Each channel's mean and deviation. Counts of bytes are exact, so the store's layout makes no difference."""
+    counts, levels = np.zeros((shape[0], 256), np.int64), np.arange(256)
+    for batch in train.batches(["image"]):
+        pixels = batch["image"]
+        while not pa.types.is_uint8(pixels.type):
+            pixels = pixels.storage if isinstance(pixels, pa.ExtensionArray) else pixels.flatten()
+        images = pixels.to_numpy().reshape(len(batch), *shape)
+        for channel, total in enumerate(counts):
+            total += np.bincount(images[:, channel].ravel(), minlength=256)
+    shares = counts / counts.sum(1, keepdims=True)
+    mean = (shares * levels).sum(1)
+    deviation = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    return mean.round(6).tolist(), np.where(deviation > 1e-3, deviation, 1).round(6).tolist()
+
+
+def _frequent_words(train: jl.Store, min_count: int) -> list[int]:
+    counts = KeyCounts()
+    for batch in train.batches(["words"]):
+        counts.add(batch["words"].flatten().to_numpy().view(np.uint64))
+    keys, times = counts.frequent(min_count)
+    commonest = np.argsort(-times.astype(np.int64), kind="stable")[:_MOST_WORDS]
+    return np.sort(keys[commonest].view(np.int64)).tolist()
+
+
 def _training_classes(store: jl.Store, source: Source) -> list[str]:
     """The store's labels. A single one, or a new one in each row, means that the wrong column was read."""
-    classes = labels_in(store)
+    classes = _labels_in(store)
     if len(classes) < 2:
         raise jl.JaglineError(
             f"every row of {source.name} has the label {classes[0]!r}. Name the right column with --label; put images "

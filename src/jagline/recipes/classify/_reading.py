@@ -21,7 +21,6 @@ from jagline.formats._chunk import FLAG_PAIRS
 from jagline.formats._input_file import head
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import PIXELS
-from jagline.formats._tables import is_typed_table
 from jagline.recipes.classify._images import (
     FEWEST_PIXELS,
     IDX_IMAGES,
@@ -51,9 +50,6 @@ from jagline.util._messages import say
 
 _CLASS_NAMES = re.compile(r"(batches\.meta|_label_names)\.txt$")  # these come with CIFAR's files
 _PICTURES_AT_ONCE = 64
-
-
-VERSION = 1
 # Marks, and characters of the scripts that are written without spaces, are words of their own.
 _OWN_WORD = r"([^\pL\pN\pM\s]|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"
 _TRUTH = {word: bool(truth) for pair in (*FLAG_PAIRS, ("0", "1"), ("-1", "+1")) for truth, word in enumerate(pair)}
@@ -79,12 +75,13 @@ def read_rows(paths: Sequence[str], settings: ReadSettings, *, quiet: bool = Fal
             continue
         for file in input_files(path):
             if head(file, 4) in IDX_IMAGES:
-                only = idx_images == 1
-                labels = labels_for(file, idx_labels, only_images=only) if settings.need_label else None
+                labels = labels_for(file, idx_labels, only_images=idx_images == 1) if settings.need_label else None
                 yield from read_idx_images(file, labels)
-            elif label_bytes := _cifar_label_bytes(file):
+            elif file.name in idx_labels:
+                continue
+            elif label_bytes := cifar_label_bytes(file):
                 yield from read_cifar(file, label_bytes)
-            elif _is_table(file):
+            elif not _CLASS_NAMES.search(file.name):
                 yield from read_any_table(file, settings)
 
 
@@ -101,7 +98,7 @@ def dependencies(paths: Sequence[str], settings: ReadSettings) -> tuple[list[str
                 if head(file, 4) in (*IDX_IMAGES, IDX_LABELS):
                     names.append(file.name)
                     further += [beside.name] if (beside := labels_beside(file)) else []
-                elif not _cifar_label_bytes(file) and _is_table(file):
+                elif not cifar_label_bytes(file) and not _CLASS_NAMES.search(file.name):
                     further += listed_pictures(file, settings)
     return further, names + further
 
@@ -121,16 +118,6 @@ def _folder_rows(path: str, *, quiet: bool) -> Iterator[ExampleRows]:
 
 def _folder_name(file: InputFile) -> str:
     return Path(file.name).parent.resolve().name if "/" not in file.name else Path(file.name).parent.name
-
-
-def _cifar_label_bytes(file: InputFile) -> int | None:
-    if re.match(rb"\x80[\x02-\x05][}\x95]", head(file, 4)):
-        raise JaglineError(f"{file.name} is a pickle, which is never loaded; for CIFAR, use the binary version")
-    return None if head(file, 4) == IDX_LABELS or is_typed_table(file) else cifar_label_bytes(file)
-
-
-def _is_table(file: InputFile) -> bool:
-    return head(file, 4) != IDX_LABELS and not _CLASS_NAMES.search(file.name)
 
 
 def read_memory_rows(rows: MemoryRows, settings: ReadSettings) -> Iterator[ExampleRows]:
@@ -187,18 +174,16 @@ def find_form(paths: Sequence[str], settings: ReadSettings) -> Form:
     return replace(form, channels=form.channels or shape[0], size=form.size or (shape[1], shape[2]))
 
 
-def record_batches(
-    parts: Iterable[ExampleRows], settings: ReadSettings, classes: Sequence[str] | None
-) -> Iterator[pa.RecordBatch]:
+def record_batches(parts: Iterable[ExampleRows], settings: ReadSettings) -> Iterator[pa.RecordBatch]:
     """The examples as a store's rows. Labels stay text and words become hashes, so no vocabulary is needed.
 
-    With `classes`, any other label is a bad row. Rows that need no label keep their ids, for predictions.
+    Rows that need no label keep their ids, for predictions.
     """
     count = 0
     for rows in parts:
         if rows.kind != settings.form.kind:
             raise JaglineError(f"{rows.where(0)} holds {rows.kind}, where {settings.form.kind} must be")
-        for batch in _batches(rows, settings, classes):
+        for batch in _batches(rows, settings):
             count += len(batch)
             yield batch
     if not count:
@@ -221,9 +206,9 @@ def _normalized(texts: pa.Array) -> pa.Array:
     return pc.replace_with_mask(texts, wide, pa.array(normal, texts.type))
 
 
-def _batches(rows: ExampleRows, settings: ReadSettings, classes: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+def _batches(rows: ExampleRows, settings: ReadSettings) -> Iterator[pa.RecordBatch]:
     form, count = settings.form, len(rows.usable)
-    about = {"label": _labels(rows, settings, classes)} if settings.need_label else {"id": rows.ids or [""] * count}
+    about = {"label": _labels(rows, settings)} if settings.need_label else {"id": rows.ids or [""] * count}
     at_once = max(1, count if form.kind == "text" else _BATCH_BYTES // int(np.prod(form.shape)))
     for start in range(0, count, at_once):
         part = slice(start, min(count, start + at_once))
@@ -253,12 +238,12 @@ def _images(rows: ExampleRows, part: slice, settings: ReadSettings) -> np.ndarra
     return images
 
 
-def _labels(rows: ExampleRows, settings: ReadSettings, classes: Sequence[str] | None) -> list[str]:
-    known = None if classes is None else set(classes)
+def _labels(rows: ExampleRows, settings: ReadSettings) -> list[str]:
+    known = None if settings.classes is None else set(settings.classes)
     labels = list(map(cache(partial(_as_class_name, known=known)), rows.labels or [""] * len(rows.usable)))
     for row, label in enumerate(labels):
         if rows.usable[row] and (not label or (known is not None and label not in known)):
-            problem = unknown_label(label, classes or []) if label else "the label is missing"
+            problem = unknown_label(label, settings.classes or []) if label else "the label is missing"
             settings.bad_rows.add(rows.where(row), problem)
             rows.usable[row] = False
     return labels

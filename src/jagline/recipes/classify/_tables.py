@@ -45,7 +45,7 @@ def read_any_table(file: InputFile, settings: ReadSettings) -> Iterator[ExampleR
     chunks = _chunks(file, settings)
     if (first := next(chunks, None)) is None:
         return
-    chunks, may_be_pixels = chain([first], chunks), settings.form.kind != "text" and not named_texts(first, settings)
+    chunks, may_be_pixels = chain([first], chunks), settings.form.kind != "text" and not _named_texts(first, settings)
     lists = PIXELS.find(first) if may_be_pixels else None
     if lists and share(first.text(lists)[:_MANY_ROWS], _PIXEL_LIST) >= 0.5:
         yield from _pixel_list_rows(first, chunks, lists, settings)
@@ -91,7 +91,7 @@ def _whole_chunks(file: InputFile, settings: ReadSettings) -> Iterator[Chunk]:
         if predicts_texts and _has_a_text_on_each_line(file, settings):
             return (replace(chunk, has_header=False) for chunk in read_lines(file, bad_rows=settings.bad_rows))
         first = _first_chunk(file, form)
-        is_bare_text = predicts_texts and not (first and (named_texts(first, settings) or len(first.columns) > 1))
+        is_bare_text = predicts_texts and not (first and (_named_texts(first, settings) or len(first.columns) > 1))
         if is_bare_text or (first and form.seen.get("header") == "no" and not _usual_text(first, form)):
             header = False
     keep_empty_rows, bad_rows = not settings.need_label, settings.bad_rows
@@ -115,7 +115,7 @@ def _has_a_text_on_each_line(file: InputFile, settings: ReadSettings) -> bool:
     unnamed.columns = ()  # without those that the run was trained with
     with suppress(JaglineError):  # prose need not parse as a table
         if first := _first_chunk(unnamed, settings.form):
-            return first.format == "csv" and not named_texts(first, settings)
+            return first.format == "csv" and not _named_texts(first, settings)
     return True
 
 
@@ -126,13 +126,13 @@ def _known_names(form: Form) -> list[str]:
     return [*labels, *texts, *EXAMPLE_ID.names, *PIXELS.names, "path"]
 
 
-def id_column(chunk: Chunk) -> str | None:
+def _id_column(chunk: Chunk) -> str | None:
     """The column of the rows' ids. `column_1` under a header is the nameless index that pandas writes."""
     index = ["column_1"] if "column_1" in chunk.columns and "column_2" not in chunk.columns else []
     return chunk.find(*EXAMPLE_ID.names, *index) if chunk.has_header else None
 
 
-def named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
+def _named_texts(chunk: Chunk, settings: ReadSettings) -> list[str]:
     """The columns of `--text-column`, or else one with the training column's name or a usual one, if there is any.
 
     Of several columns that are joined, scoring needs only one. The others are then given as the user spelled them.
@@ -172,7 +172,7 @@ def _unnamed_text(chunk: Chunk, free: list[str], settings: ReadSettings) -> str:
     return with_words[0]
 
 
-def named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
+def _named_label(chunk: Chunk, settings: ReadSettings) -> str | None:
     """The column of `--label`, or else one with the training column's name or a usual one, if there is any."""
     form = settings.form
     if not (settings.need_label or chunk.has_header):  # rows to predict may lack the label, so no position is sure
@@ -192,9 +192,9 @@ def label_beside(chunk: Chunk, settings: ReadSettings, content: Collection[str])
     """The label's column, if one is needed: a named one, or the only one beside the id and the example's `content`."""
     if not settings.need_label:
         return None
-    if named := named_label(chunk, settings):
+    if named := _named_label(chunk, settings):
         return named
-    key = id_column(chunk)
+    key = _id_column(chunk)
     others = [name for name in chunk.columns if name != key and name not in content]
     if len(others) == 1:
         return _checked_label(chunk, others[0], settings)
@@ -227,17 +227,17 @@ def note_columns(
     """Report the columns that are not `read`. Labels and ids are expected, and `pixels` are too many to record."""
     if chunk.has_header:
         names = [name for name in chunk.columns if name not in pixels]
-        expected = {*read, named_label(chunk, settings), id_column(chunk)}
+        expected = {*read, _named_label(chunk, settings), _id_column(chunk)}
         expected.update(name for name in names if CLASS.is_usual(name) or EXAMPLE_ID.is_usual(name))
         settings.source.note_columns(chunk, names, expected=expected)
 
 
-def blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
+def _blank_rows(chunk: Chunk, settings: ReadSettings) -> np.ndarray:
     """In prediction, true for rows of empty cells. Each gets a black image, so that later rows do not shift."""
     return np.zeros(len(chunk), bool) if settings.need_label else chunk.empty_rows()
 
 
-def cells(chunk: Chunk, name: str | None) -> list[str] | None:
+def _cells(chunk: Chunk, name: str | None) -> list[str] | None:
     """A column as text. A JSON key that the chunk lacks is empty."""
     if name is None:
         return None
@@ -246,24 +246,24 @@ def cells(chunk: Chunk, name: str | None) -> list[str] | None:
 
 def chunk_rows(chunk: Chunk, content: np.ndarray | pa.Array, label: str | None, seen: Mapping[str, str]) -> ExampleRows:
     """A chunk's images or texts, with its labels and ids."""
-    labels, ids = cells(chunk, label), cells(chunk, id_column(chunk))
+    labels, ids = _cells(chunk, label), _cells(chunk, _id_column(chunk))
     return ExampleRows(content=content, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable, seen=seen)
 
 
 def _text_rows(first: Chunk, chunks: Iterator[Chunk], settings: ReadSettings) -> Iterator[ExampleRows]:
     if settings.form.kind == "images":
         raise JaglineError(f"{first.file} holds neither pixels nor image paths, and the model is for images")
-    key, named = id_column(first), named_label(first, settings)
+    key, named = _id_column(first), _named_label(first, settings)
     free = [name for name in first.columns if name not in (key, named)]
-    texts = named_texts(first, settings) or [_unnamed_text(first, free, settings)]
+    texts = _named_texts(first, settings) or [_unnamed_text(first, free, settings)]
     label = label_beside(first, settings, texts)
     seen = {"text": texts[0], "header": "yes" if first.has_header else "no"} | ({"label": label} if label else {})
     classes: set[str] = set()
     for chunk in chunks:
         found = [chunk.find(name) or name for name in texts]  # a JSON key may first come in a later chunk
         note_columns(chunk, settings, [*found, label])
-        content = pc.binary_join_element_wise(*(pa.array(cells(chunk, name), pa.string()) for name in found), " ")
-        if (labels := cells(chunk, label)) and not settings.classes_known:
+        content = pc.binary_join_element_wise(*(pa.array(_cells(chunk, name), pa.string()) for name in found), " ")
+        if (labels := _cells(chunk, label)) and settings.classes is None:
             _reject_totals(chunk, content, labels, classes)
         yield chunk_rows(chunk, content, label, seen)
     settings.source.check_columns(chunk, missing=chunk.never_seen(texts))
@@ -284,7 +284,7 @@ def _picture_column(chunk: Chunk, settings: ReadSettings) -> str | None:
     """The column that holds image files or their paths, if any."""
     if settings.form.kind == "text" or len(chunk.columns) > _MOST_LIST_COLUMNS:
         return None
-    if settings.form.kind is None and named_texts(chunk, settings):
+    if settings.form.kind is None and _named_texts(chunk, settings):
         return None
     for name in chunk.columns:
         if _holds_bytes(chunk, name):
@@ -316,7 +316,7 @@ def _located(path: str, chunk: Chunk, settings: ReadSettings) -> str | None:
 
 def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> ExampleRows:
     files: list[InputFile | None] = []
-    ids, labels, label, blank = cells(chunk, id_column(chunk)), None, None, blank_rows(chunk, settings)
+    ids, labels, label, blank = _cells(chunk, _id_column(chunk)), None, None, _blank_rows(chunk, settings)
     if _holds_bytes(chunk, name):
         for row, content in enumerate(chunk.columns[name].to_pylist()):
             files.append(None if blank[row] else InputFile(chunk.where(row), partial(pa.BufferReader, content or b"")))
@@ -329,7 +329,7 @@ def _picture_rows(chunk: Chunk, name: str, settings: ReadSettings) -> ExampleRow
             files.append(next(input_files(place)) if place else None)
     if len(chunk.columns) > 1:
         label = label_beside(chunk, settings, [name])
-        labels = cells(chunk, label)
+        labels = _cells(chunk, label)
     note_columns(chunk, settings, [name, label, f"{name.removesuffix('.bytes')}.path"])  # as Hugging Face stores images
     return ExampleRows(content=files, labels=labels, ids=ids, where=chunk.where, usable=chunk.usable)
 
@@ -348,7 +348,7 @@ def _pixel_list_rows(first: Chunk, chunks: Iterable[Chunk], name: str, settings:
     def read(chunk: Chunk) -> np.ndarray:
         nonlocal count
         lists = Spelling().items(chunk, chunk.require(name), separators)
-        lengths, blank = pc.list_value_length(lists).to_numpy(), blank_rows(chunk, settings)
+        lengths, blank = pc.list_value_length(lists).to_numpy(), _blank_rows(chunk, settings)
         count = count or int(np.bincount(lengths[lengths > 0], minlength=1).argmax())
         whole, values = lengths == count, np.zeros((len(chunk), count))
         chunk.reject(~whole & ~blank, lambda row: f"{name} has {lengths[row]} pixels, and other rows have {count}")
@@ -365,7 +365,7 @@ def _pixel_column_rows(
     file: InputFile, first: Chunk, chunks: Iterable[Chunk], settings: ReadSettings
 ) -> Iterator[ExampleRows]:
     """Images from a column for each pixel."""
-    form, key, label = settings.form, id_column(first), named_label(first, settings)
+    form, key, label = settings.form, _id_column(first), _named_label(first, settings)
     names = [name for name in first.columns if name != key]
     are_words = first.has_header and share(pa.array(names), "[0-9]") < 0.5
     numbered = _numbered([name for name in names if name != label], form) if first.has_header else []
@@ -386,7 +386,7 @@ def _pixel_column_rows(
     def read(chunk: Chunk) -> np.ndarray:
         note_columns(chunk, settings, [label], pixels=set(pixels))
         values = np.stack([chunk.numbers(chunk.require(name)) for name in pixels], 1)
-        values[blank_rows(chunk, settings)] = 0
+        values[_blank_rows(chunk, settings)] = 0
         return values
 
     _pixel_shape(file.name, len(pixels), form)  # before any cell is called a bad row

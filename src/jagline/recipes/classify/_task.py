@@ -20,8 +20,8 @@ from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
 from jagline.recipes.classify._model import SMALL_SIDE, ImageNetwork, TextNetwork, Transform, input_size
 from jagline.recipes.classify._options import Options
-from jagline.recipes.classify._preprocessor import ExamplePreprocessor
-from jagline.recipes.classify._rows import FILE, Encoding, Form
+from jagline.recipes.classify._preprocessor import FILE, ExamplePreprocessor
+from jagline.recipes.classify._rows import Form
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.util._messages import say
 
@@ -70,31 +70,30 @@ class Classification(Task[ExamplePreprocessor, Options]):
         self.batch_size = _scoring_batch(preprocessor.form)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
-        form, encoding = self.preprocessor.form, self.preprocessor.encoding
-        if encoding is None:
-            encoding = Encoding.fit(splits.train, form, self._classes, self.options.min_count)
-            self.preprocessor = replace(self.preprocessor, encoding=encoding)
+        if not self.preprocessor.has_learnt:
+            self.preprocessor = self.preprocessor.learn(splits.train, self.options.min_count)
+        learnt, form = self.preprocessor, self.preprocessor.form
         if data.init is not None and self.options.model == "auto":
             self._model = data.init.settings["setup"]["model"]
         else:
             self._model = _choose_model(self.options.model, form)
         augment = _choose_augmentation(self.options.augment, form)
-        detail = f"{len(encoding.words):,} words" if form.kind == "text" else f"augmentation {augment}"
+        detail = f"{len(learnt.words):,} words" if form.kind == "text" else f"augmentation {augment}"
         say(f"model {self._model}, {detail}")
         defaults = _training_defaults(self._model, len(splits.train), data.training)
         return replace(
             super().setup(splits, data),
-            transform=Transform(encoding, augment),
+            transform=Transform(learnt, augment),
             defaults=replace(defaults, valid_batch_size=self.batch_size),
-            settings={"model": self._model, "augment": augment, "encoding": encoding.fingerprint},
+            settings={"model": self._model, "augment": augment, "encoding": learnt.learnt_hash},
         )
 
     def build_model(self) -> nn.Module:
-        encoding = self._encoding
+        learnt, classes = self.preprocessor, len(self._classes)
         if self._model == "lstm":
-            return TextNetwork(len(encoding.words) + 1, self.options.dim, len(encoding.classes), self.options.pooling)
-        channels, height, width = encoding.form.shape
-        return ImageNetwork(self._model, (channels, *input_size(height, width)), len(encoding.classes))
+            return TextNetwork(len(learnt.words) + 1, self.options.dim, classes, self.options.pooling)
+        channels, height, width = learnt.form.shape
+        return ImageNetwork(self._model, (channels, *input_size(height, width)), classes)
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         ids = (batch["id"] for batch in store.batches(["id"])) if "id" in store.schema else ()
@@ -110,12 +109,7 @@ class Classification(Task[ExamplePreprocessor, Options]):
 
     @cached_property
     def _scoring_transform(self) -> Transform:
-        return Transform(self._encoding)
-
-    @property
-    def _encoding(self) -> Encoding:
-        assert self.preprocessor.encoding is not None  # a run has one, and `setup` fits one
-        return self.preprocessor.encoding
+        return Transform(self.preprocessor)
 
 
 def _scoring_batch(form: Form) -> int:
@@ -166,11 +160,11 @@ def _training_defaults(name: str, rows: int, chosen: Training) -> Training:
 
 def panels(sample: Sample) -> Iterator[Panel]:
     """For a run's report: each class's accuracy, and which classes are confused."""
-    encoding = Encoding.load(sample.run.path)
-    classes, batch_size = encoding.classes, _scoring_batch(encoding.form)
+    learnt = ExamplePreprocessor.load(sample.run, None)
+    classes, batch_size = learnt.classes or [], _scoring_batch(learnt.form)
     rows = sample.pick(_BATCHES * batch_size)
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
-    chosen = sample.predict(rows, batch_size=batch_size, transform=Transform(encoding)).argmax(1).tolist()
+    chosen = sample.predict(rows, batch_size=batch_size, transform=Transform(learnt)).argmax(1).tolist()
     labels: list[str] = jl.take(sample.store, rows, columns=["label"])["label"]
     sizes, pairs = Counter(labels), Counter(zip(labels, (classes[number] for number in chosen), strict=True))
 
@@ -191,35 +185,34 @@ def panels(sample: Sample) -> Iterator[Panel]:
         yield Table(title="Commonest mistakes", note=f"On {source}.", columns=columns, rows=mistakes[:_MOST_CLASSES])
 
 
-def form_of(task: Any) -> OnnxForm:
+def form_of(task: Classification) -> OnnxForm:
     """The model for ONNX, on standardised images or on padded texts."""
-    encoding = task.preprocessor.encoding
-    return _TextForm(encoding) if encoding.form.kind == "text" else _ImageForm(encoding)
+    return (_TextForm if task.preprocessor.form.kind == "text" else _ImageForm)(task.preprocessor)
 
 
 class _LabelForm(OnnxForm):
     files = (FILE,)
 
-    def __init__(self, encoding: Encoding) -> None:
-        shape = ("rows", len(encoding.classes))
+    def __init__(self, learnt: ExamplePreprocessor) -> None:
+        shape = ("rows", len(learnt.classes or []))
         self.outputs = [
             Port("probabilities", "float32", shape, "The probability of each of the classes."),
             Port("logits", "float32", shape, "The same, before the softmax."),
         ]
         steps = ["label is the class with the highest probability, and score is that probability."]
-        self.postprocessing = {"classes": encoding.classes, "steps": steps}
+        self.postprocessing = {"classes": learnt.classes, "steps": steps}
 
     def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> Tensor:
         return outputs["logits"]
 
 
 class _ImageForm(_LabelForm):
-    def __init__(self, encoding: Encoding) -> None:
-        super().__init__(encoding)
-        channels, height, width = encoding.form.shape
+    def __init__(self, learnt: ExamplePreprocessor) -> None:
+        super().__init__(learnt)
+        channels, height, width = learnt.form.shape
         self._shape = (channels, *input_size(height, width))
         self.inputs = [Port("image", "float32", ("rows", *self._shape), "Standardised pixels, channels first.")]
-        scale = {"mean": encoding.mean, "deviation": encoding.deviation}
+        scale = {"mean": list(learnt.mean), "deviation": list(learnt.deviation)}
         self.preprocessing = {"channels": channels, "size": [height, width]} | scale | {"steps": _IMAGE_STEPS}
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
@@ -234,14 +227,14 @@ class _ImageForm(_LabelForm):
 
 
 class _TextForm(_LabelForm):
-    def __init__(self, encoding: Encoding) -> None:
-        super().__init__(encoding)
-        self._table_rows = len(encoding.words) + 1
+    def __init__(self, learnt: ExamplePreprocessor) -> None:
+        super().__init__(learnt)
+        self._table_rows = len(learnt.words) + 1
         self.inputs = [
             Port("words", "int64", ("rows", "length"), "Each word's row of the table.", padding="0, on the right"),
             Port("lengths", "int64", ("rows",), "The number of real words in each text, at least 1."),
         ]
-        self.preprocessing = {"max_words": encoding.form.max_words, "steps": _TEXT_STEPS, "hashes": self.HASHES}
+        self.preprocessing = {"max_words": learnt.form.max_words, "steps": _TEXT_STEPS, "hashes": self.HASHES}
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         return {"words": batch["words"].padded(), "lengths": batch["words"].lengths}

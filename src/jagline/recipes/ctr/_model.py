@@ -14,7 +14,6 @@ from jagline.recipes.ctr._options import Options, Revision
 from jagline.util._option_set import widths
 
 Batch = Mapping[str, Any]
-_WITH_WIDE_PART = ("wide", "widedeep", "deepfm", "mmoe")
 _USUAL_ENTRIES = 16
 
 
@@ -43,7 +42,7 @@ class ClickModel(nn.Module):
         self.bias = nn.Parameter(torch.zeros(() if tasks == 1 else tasks))
         has_wide = "wide" in self.table_names(options, layout)
         self.wide = jl.Embedding(layout.table_rows, tasks, std=0) if has_wide else None
-        self.deep = None if options.model == "wide" else _deep_part(options, layout, tasks, revision)
+        self.deep = _deep_part(options, layout, tasks, revision) if options.model_kind.head else None
         learned = options.model == "widedeep" and options.combine == "learned" and has_wide
         self.shares = nn.Parameter(torch.ones(2)) if learned else None
         self._pairs_entries = options.model == "deepfm" and layout.fields == 1 and not layout.one_per_field
@@ -51,8 +50,8 @@ class ClickModel(nn.Module):
     @staticmethod
     def table_names(options: Options, layout: Layout) -> list[str]:
         """Those of `tables`."""
-        has_wide = options.model in _WITH_WIDE_PART and layout.indexed_fields > 0
-        return [name for name, has in (("wide", has_wide), ("deep.vectors", options.model != "wide")) if has]
+        has_wide = options.model_kind.has_wide_part and layout.indexed_fields > 0
+        return [name for name, has in (("wide", has_wide), ("deep.vectors", options.model_kind.head)) if has]
 
     @property
     def tables(self) -> list[jl.Embedding]:
@@ -87,9 +86,8 @@ class ClickModel(nn.Module):
 
     def _deep(self, deep: Any, batch: Batch) -> Tensor:
         if deep.pool is not None:
-            pooled = deep.pool(
-                self._entries(deep.vectors, batch), self._fields(batch), self._values(deep.vectors, batch)
-            )
+            entries, values = self._entries(deep.vectors, batch), self._values(deep.vectors, batch)
+            pooled = deep.pool(entries, entry_fields(self.layout, batch), values)
             if self.layout.fields > self.layout.indexed_fields:
                 pooled = torch.cat([pooled, deep.vectors(batch)[:, self.layout.indexed_fields :].flatten(1)], dim=1)
             return deep(pooled[:, None])
@@ -105,25 +103,28 @@ class ClickModel(nn.Module):
     def _entries(self, table: FieldVectors, batch: Batch) -> jl.Ragged:
         return batch["index"].with_values(table.lookup(batch["index"].values))
 
-    def _fields(self, batch: Batch) -> Tensor:
-        return batch["index"].positions if self.layout.one_per_field else batch["field"].values
-
     def _values(self, table: FieldVectors, batch: Batch) -> Tensor | None:
         return batch["value"].values if table.weighted and not self.layout.one_per_field else None
+
+
+def entry_fields(layout: Layout, batch: Batch) -> Tensor:
+    """The field of each entry of the batch's `index`."""
+    return batch["index"].positions if layout.one_per_field else batch["field"].values
 
 
 def _deep_part(options: Options, layout: Layout, tasks: int, revision: Revision) -> nn.Module:
     """A head, with the layers that feed it as its children: checkpoints name them `deep.vectors` and `deep.pool`."""
     dim, std = options.dim or 0, options.init_std or 0
-    by_field = options.pooling == "field"
+    by_field, unpooled_fields = options.pooling == "field", layout.fields - layout.indexed_fields
     vectors = FieldVectors(
         layout, dim, std=std, smooth=revision.curves and by_field, weighted=not options.ignore_values
     )
     pool = None if by_field else RowPool(options, layout.indexed_fields, scaled=revision.curves)
-    if pool is None:
-        head = head_for(options, layout.fields, dim, tasks)
+    fields, width = (layout.fields, dim) if pool is None else (1, pool.width + unpooled_fields * dim)
+    if options.has_own_model:
+        head: nn.Module = OwnHead(options.model or "", fields, width, tasks)
     else:
-        head = head_for(options, 1, pool.width + (layout.fields - layout.indexed_fields) * dim, tasks)
+        head = resolve_name(f"{__name__}:{options.model_kind.head}")(options, fields * width, tasks)
     head.add_module("vectors", vectors)
     head.add_module("pool", pool)
     return head
@@ -155,16 +156,8 @@ class RowPool(nn.Module):
             entries = entries * values[:, None]
         if self.how == "attention":
             entries = entries * jl.nn.softmax(vectors.with_values(self.attention(entries))).values
-        return (
-            jl.nn.pool(vectors.with_values(entries), self.how if self.how in ("mean", "max") else "sum") * self._scale
-        )
-
-
-def head_for(options: Options, fields: int, dim: int, tasks: int) -> nn.Module:
-    if options.has_own_model:
-        return OwnHead(options.model or "", fields, dim, tasks)
-    kinds: dict[Any, Any] = {"deepfm": DeepFM, "dcnv2": CrossNetwork, "finalmlp": FinalMLP, "mmoe": MixtureOfExperts}
-    return kinds.get(options.model, Deep)(options, fields * dim, tasks)
+        how = self.how if self.how in ("mean", "max") else "sum"
+        return jl.nn.pool(vectors.with_values(entries), how) * self._scale
 
 
 class Deep(nn.Module):

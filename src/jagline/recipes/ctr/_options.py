@@ -1,7 +1,7 @@
 """The recipe's options: how the input is read, and the model. The data decides those that are left at None."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jagline import JaglineError, recipes
 from jagline.features import FeatureOptions
@@ -10,7 +10,23 @@ from jagline.util._option_set import OptionSet, widths
 if TYPE_CHECKING:
     from jagline import Run
 
-MODELS = ("wide", "deep", "widedeep", "deepfm", "dcnv2", "finalmlp", "mmoe")
+
+class ModelKind(NamedTuple):
+    head: str | None  # its class in `_model`, by name since options must load without torch
+    has_wide_part: bool = False
+    takes_pooling: bool = False
+    own_option: str | None = None
+
+
+MODELS = {
+    "wide": ModelKind(None, has_wide_part=True),
+    "deep": ModelKind("Deep", takes_pooling=True),
+    "widedeep": ModelKind("Deep", has_wide_part=True, takes_pooling=True, own_option="combine"),
+    "deepfm": ModelKind("DeepFM", has_wide_part=True),
+    "dcnv2": ModelKind("CrossNetwork", own_option="cross_layers"),
+    "finalmlp": ModelKind("FinalMLP"),
+    "mmoe": ModelKind("MixtureOfExperts", has_wide_part=True, own_option="experts"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +66,19 @@ class Options(FeatureOptions, OptionSet):
         self.require_share("dropout")
         if self.model is not None and self.model not in MODELS and not self.has_own_model:
             raise JaglineError(f"--model is one of {', '.join(MODELS)}, or module:Class, and not {self.model!r}")
-        if self.pooling != "field" and self.model not in (None, "deep", "widedeep"):
-            raise JaglineError(f"--pooling is for --model deep and widedeep, not {self.model}")
+        if self.pooling != "field" and self.model is not None and not self.model_kind.takes_pooling:
+            pooled = " and ".join(name for name, kind in MODELS.items() if kind.takes_pooling)
+            raise JaglineError(f"--pooling is for --model {pooled}, not {self.model}")
         if self.field_embeddings and self.pooling == "field":
             raise JaglineError("--field-embeddings needs --pooling sum, mean, max or attention, with deep or widedeep")
 
     @property
     def has_own_model(self) -> bool:
         return ":" in (self.model or "")
+
+    @property
+    def model_kind(self) -> ModelKind:
+        return MODELS.get(self.model or "", ModelKind("OwnHead"))
 
 
 @dataclass(frozen=True, kw_only=True)

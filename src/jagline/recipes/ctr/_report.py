@@ -1,7 +1,7 @@
 """Looking at a trained model, for `eval` and the report: scores by value, the columns' importance, and curves."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -12,9 +12,13 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
+from jagline.features.kinds import Slot
+from jagline.formats._chunk import column_key
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import BATCH_ENTRIES, batch_bounds
 from jagline.recipes import FeaturePreprocessor
+from jagline.recipes._stores import whole_column
+from jagline.recipes.ctr._model import Batch, entry_fields
 from jagline.recipes.ctr._task import SCORING_BATCH, entries_of
 from jagline.recipes.panels import Bars, Curves, Panel, Sample, Table
 from jagline.util._messages import say
@@ -22,7 +26,6 @@ from jagline.util._messages import say
 _MOST_VALUES = 1000
 _IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5
 _COLUMNS_IN_FULL, _LEAST_SCREENED, _LEAST_OF_A_CLASS = 32, 200, 20
-Batch = Mapping[str, Any]
 
 _ROWS = 50_000
 _ROC_POINTS = 200
@@ -34,7 +37,40 @@ _MOST_IN_A_TABLE = 20
 _ALIKE = 1e-4  # logits within this range count as all the same
 
 
-def scores_by(features: Features, logits: Tensor, columns: Batch, values: np.ndarray) -> dict[str, dict[str, float]]:
+def scores_by_column(features: Features, store: Any, logits: Tensor, column: str) -> dict[str, dict[str, float]]:
+    """For `eval --by`. Raw files give each row's cell. Rows that were encoded earlier have only its id or bucket."""
+
+    def taken(*names: str) -> Batch:
+        return jl.take(store, range(len(store)), columns=[name for name in names if name in store.schema])
+
+    if "by" in store.schema:
+        values = whole_column(store, "by")
+    elif (values := _column_values(features, features._slots(), taken("index", "field"), column)) is None:
+        raise jl.JaglineError(
+            "encoded rows, such as a run's test split, keep the values of categorical and numeric columns alone, "
+            f"and {column!r} is none of these; give the raw files"
+        )
+    scores = _scores_by(features, logits, taken("label", "weight", "group"), values)
+    if (count := len(set(values))) > len(scores):
+        say(f"{column} has {count:,} values; these are the {len(scores):,} commonest")
+    return scores
+
+
+def _column_values(features: Features, slots: list[Slot], batch: Batch, column: str) -> Any:
+    """For each row of an encoded batch, the id or bucket of the column's first field as text. None if it has none."""
+    keys = list(map(column_key, features.field_columns))
+    if column_key(column) not in keys:
+        return None
+    slot = slots[field := keys.index(column_key(column))]
+    if (names := features._schema.fields[field].row_names(slot)) is None:
+        return None
+    names |= {slot.missing: "", slot.unknown: "(unknown or rare)"}
+    rows = batch["index"].values[entry_fields(features.layout, batch) == field]
+    distinct, places = np.unique(rows.numpy(), return_inverse=True)
+    return np.array([names[row] for row in distinct.tolist()], object)[places]
+
+
+def _scores_by(features: Features, logits: Tensor, columns: Batch, values: np.ndarray) -> dict[str, dict[str, float]]:
     """`rows` and the metrics for each of the commonest values. `values` has one for each row."""
     distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     rows_of = np.split(np.argsort(places, kind="stable"), np.cumsum(counts)[:-1])
@@ -46,7 +82,7 @@ def scores_by(features: Features, logits: Tensor, columns: Batch, values: np.nda
     return scores
 
 
-def logits_of(model: Any, batch: Batch, *, device: Any, size: int, padded: bool = False) -> Tensor:
+def _logits_of(model: Any, batch: Batch, *, device: Any, size: int, padded: bool = False) -> Tensor:
     """The model's outputs for labelled rows, `size` at a time or fewer where they have many entries."""
     columns = {name: column for name, column in batch.items() if hasattr(column, "to")}
     bounds = batch_bounds(entries_of(columns, len(batch["label"])), size, padded=padded)
@@ -61,11 +97,11 @@ def importance_on(store: Any, features: Features, scorer: Scorer) -> dict[str, d
     """For `eval --importance`: `importance` on a sample of the store."""
     rows = np.sort(np.random.default_rng(0).permutation(len(store))[:_IMPORTANCE_ROWS])
     size = scorer.task.scoring.batch_size or scorer.task.batch_size
-    score = partial(logits_of, scorer.model, device=scorer.device, size=size, padded=scorer.is_export)
-    return importance(features, score, take_at_most(store, rows, 32 * BATCH_ENTRIES), _IMPORTANCE_REPEATS)
+    score = partial(_logits_of, scorer.model, device=scorer.device, size=size, padded=scorer.is_export)
+    return importance(features, score, _take_at_most(store, rows, 32 * BATCH_ENTRIES), _IMPORTANCE_REPEATS)
 
 
-def take_at_most(store: Any, rows: np.ndarray, entries: int) -> Batch:
+def _take_at_most(store: Any, rows: np.ndarray, entries: int) -> Batch:
     """These rows or, if their lists are long, an even share of them with about this many entries."""
     probe = rows[:: -(-len(rows) // 256)]
     total = entries_of(jl.take(store, probe), len(probe)).mean() * len(rows)
@@ -139,10 +175,9 @@ def shuffled(features: Features, batch: Batch, column: str, order: Tensor) -> Ba
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
-    preprocessor, rows = FeaturePreprocessor.load(sample.run, None), sample.pick(_ROWS)
-    features = preprocessor.features
+    features, rows = FeaturePreprocessor.load(sample.run, None).features, sample.pick(_ROWS)
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
-    score = partial(logits_of, sample.model.eval(), device=sample.model.bias.device, size=SCORING_BATCH)
+    score = partial(_logits_of, sample.model.eval(), device=sample.model.bias.device, size=SCORING_BATCH)
     parts = np.split(rows, range(SCORING_BATCH, len(rows), SCORING_BATCH))
     logits = torch.cat([score(jl.take(sample.store, part)) for part in parts]).double()
     batch = jl.take(sample.store, rows, columns=[name for name in sample.store.schema if "history_" not in name])
@@ -151,16 +186,16 @@ def panels(sample: Sample) -> Iterator[Panel]:
         yield from _curves(features.labels, logits, batch, source)
         if len(columns := set(features.field_columns)) <= _MOST_FIELDS:
             picked = sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns))))
-            few = take_at_most(sample.store, picked, _SHUFFLED_ENTRIES)
+            few = _take_at_most(sample.store, picked, _SHUFFLED_ENTRIES)
             found = importance(features, score, few, _REPEATS)
             if len(columns) > 1 and np.isfinite([each["auc_drop"] for each in found.values()]).all():
                 yield _importance(found, len(few["label"]))
-                yield from _by_value(preprocessor, list(found), logits, batch, source)
+                yield from _by_value(features, list(found), logits, batch, source)
     if features.layout.indexed_fields:
         yield _unknown_ids(features, batch, source)
 
 
-def _warn_if_alike(logits: torch.Tensor) -> None:
+def _warn_if_alike(logits: Tensor) -> None:
     if len(logits) > 1 and (logits.amax(0) - logits.amin(0) < _ALIKE).any():
         say(
             "warning: the model gives all rows the same score, so it has learnt nothing. Try a lower --lr or "
@@ -168,7 +203,7 @@ def _warn_if_alike(logits: torch.Tensor) -> None:
         )
 
 
-def _curves(names: list[str], logits: torch.Tensor, batch: Mapping[str, Any], source: str) -> Iterator[Curves]:
+def _curves(names: list[str], logits: Tensor, batch: Batch, source: str) -> Iterator[Curves]:
     weights = batch["weight"].double().numpy() if "weight" in batch else np.ones(len(logits))
     columns = (each.double().reshape(len(logits), -1).T.numpy() for each in (logits, batch["label"]))
     for name, scores, labels in zip(names, *columns, strict=True):
@@ -222,30 +257,31 @@ def _importance(found: dict[str, dict[str, float]], rows: int) -> Table:
     )
 
 
-def _by_value(
-    preprocessor: FeaturePreprocessor, columns: list[str], logits: torch.Tensor, batch: Mapping[str, Any], source: str
-) -> Iterator[Table]:
+def _by_value(features: Features, columns: list[str], logits: Tensor, batch: Batch, source: str) -> Iterator[Table]:
     """A table of scores by value, for the first of the columns that has few values."""
+    slots, names = features._slots(), ["rows", "auc", "logloss", "calibration_error"]
     for column in columns:
-        if 1 < preprocessor._value_count(batch, column) <= _MOST_IN_A_TABLE:
-            scores = scores_by(preprocessor.features, logits, batch, preprocessor._column_values(batch, column))
-            names = ["rows", "auc", "logloss", "calibration_error"]
+        try:
+            values = _column_values(features, slots, batch, column)
+        except jl.JaglineError:  # the ids' text is not kept
+            continue
+        if values is not None and 1 < len(set(values)) <= _MOST_IN_A_TABLE:
             yield Table(
                 title=f"Scores by {column}",
                 note=f"On {source}. jagline eval --by does this for any column.",
                 columns=[column, "rows", "AUC", "log loss", "calibration error"],
                 rows=[
                     [value, *(round(own[name], 4) if np.isfinite(own[name]) else None for name in names)]
-                    for value, own in scores.items()
+                    for value, own in _scores_by(features, logits, batch, values).items()
                 ],
             )
             return
 
 
-def _unknown_ids(features: Features, batch: Mapping[str, Any], source: str) -> Bars:
+def _unknown_ids(features: Features, batch: Batch, source: str) -> Bars:
     """The table's rows 2f and 2f + 1 stand for a missing and an unknown id of field f."""
     names, index = features.fields[: features.layout.indexed_fields], batch["index"].values.numpy()
-    fields = (batch["index"].positions if features.layout.one_per_field else batch["field"].values).long().numpy()
+    fields = entry_fields(features.layout, batch).long().numpy()
     given, unknown = (
         np.bincount(fields[own], minlength=len(names)) for own in (index != 2 * fields, index == 2 * fields + 1)
     )

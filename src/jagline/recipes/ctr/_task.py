@@ -24,6 +24,15 @@ _ATTENTION_COST = 16  # the memory that a history's entry takes, against that of
 
 _IDS_AT_ONCE = 1 << 16
 _ENTRIES = ("rows", "entries")
+_EXPORTED_FILES = (
+    "preprocessing/features/features.json has the schema and hash_buckets. features.safetensors beside it has the "
+    "vocabulary, of uint64 keys. Here, fields is the number of schema.fields that are neither vectors nor histories."
+)
+_ROW_OF_AN_ID = (
+    "An id's row is first_id_row, plus the place of its key in the vocabulary or, with hash_buckets, its key modulo "
+    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each field that has edges. An id of field f that "
+    "is not in the vocabulary has row 2f + 1."
+)
 
 
 class ClickTask(Task[FeaturePreprocessor, Options]):
@@ -70,18 +79,13 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return super().predictions(scorer, encoded)
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        from jagline.recipes.ctr._report import importance_on, scores_by
+        from jagline.recipes.ctr._report import importance_on, scores_by_column
 
-        result, store = scorer.scores(encoded, [self.features.metrics]), encoded.store
+        result = scorer.scores(encoded, [self.features.metrics])
         if self.scoring.by is not None:
-            values = np.concatenate(list(self._values(encoded, self.scoring.by)))
-            names = [name for name in ("label", "weight", "group") if name in store.schema]
-            columns = jl.take(store, range(len(store)), columns=names)
-            result["by"] = scores_by(self.features, scorer.outputs(encoded), columns, values)
-            if (count := len(set(values))) > len(result["by"]):
-                say(f"{self.scoring.by} has {count:,} values; these are the {len(result['by']):,} commonest")
+            result["by"] = scores_by_column(self.features, encoded.store, scorer.outputs(encoded), self.scoring.by)
         if self.scoring.importance:
-            result["importance"] = importance_on(store, self.features, scorer)
+            result["importance"] = importance_on(encoded.store, self.features, scorer)
         return result
 
     def scores_before(self, scorer: Scorer, paths: Sequence[str]) -> dict[str, Any]:
@@ -92,14 +96,6 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return self.evaluate(
             scorer, encoded if rate is None else replace(encoded, store=as_whole_log(encoded.store, rate))
         )
-
-    def _values(self, encoded: Encoded, column: str) -> Iterator[np.ndarray]:
-        """Raw files give each row's cell. Rows that were encoded earlier have only its id or bucket."""
-        store = encoded.store
-        if "by" in store.schema:
-            return (batch["by"].to_numpy(zero_copy_only=False) for batch in store.batches(["by"]))
-        columns = [name for name in ("index", "field") if name in store.schema]
-        return iter([self.preprocessor._column_values(jl.take(store, range(len(store)), columns=columns), column)])
 
     def _named_model(self, run: jl.Run) -> str:
         """The model to score the run with. A class of the user's own must be named in the scoring options."""
@@ -131,8 +127,7 @@ class ClickForm(OnnxForm):
     files = ("features",)
 
     def __init__(self, task: Any) -> None:
-        self._preprocessor = preprocessor = task.preprocessor
-        features = preprocessor.features
+        self._features = features = task.features
         self._layout = layout = features.layout
         self._histories = [f"history_{number}" for number in range(len(layout.history_items))]
         self.inputs = self._input_ports()
@@ -146,7 +141,7 @@ class ClickForm(OnnxForm):
         self.preprocessing = {
             "fields": features.fields,
             "table_rows": layout.table_rows,
-            "steps": preprocessor._export_steps(),
+            "steps": [_EXPORTED_FILES, *features._encoder.steps(), _ROW_OF_AN_ID],
             "hashes": self.HASHES,
         }
         self.postprocessing = {
@@ -206,19 +201,25 @@ class ClickForm(OnnxForm):
         return outputs["logit"]
 
     def _raw(self, graph: Any) -> dict[str, str]:
-        self._raw_inputs = self._preprocessor._raw_inputs()
-        return self._raw_inputs.inputs(graph)
+        if self._features._encoder.hash_buckets:
+            raise jl.JaglineError(
+                "this run hashes its ids, and ONNX has no operator for that hash; leave out --raw, or train without "
+                "--hash-buckets"
+            )
+        self._slots = self._features._slots()
+        return self._features._encoder.to_onnx(graph, self._slots)
 
     def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
-        return self._raw_inputs.sample(rng, rows)
+        """Each of a column's fields makes up some of its cells."""
+        columns: dict[str, np.ndarray] = {}
+        for field, slot in zip(self._features._schema.fields, self._slots, strict=True):
+            cells = field.raw_sample(rng, rows, slot)
+            earlier = columns.get(field.name)
+            columns[field.name] = cells if earlier is None else np.where(rng.random(rows) < 0.5, cells, earlier)
+        return columns
 
     def vectors(self, model: Any) -> Iterator[pa.RecordBatch]:
-        ids, table = self._preprocessor.features.ids(), model.tables[-1].weight.detach()
-        if ids["id"].null_count:
-            raise jl.JaglineError(
-                f"{ids['id'].null_count:,} of this run's ids are from a release that kept no ids' text, and have "
-                "not been seen since; continue it with --forget-after, or train again"
-            )
+        ids, table = self._features._ids_with_text(), model.tables[-1].weight.detach()
         for batch in ids.to_batches(_IDS_AT_ONCE) or [pa.record_batch([[]] * 4, ids.schema)]:
             vectors = pa.FixedSizeListArray.from_arrays(
                 table[batch["row"].to_numpy().copy()].flatten().numpy(), table.shape[1]

@@ -17,9 +17,10 @@ from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes.ctr._model import ClickModel, Penalised
-from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
+from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._task import SCORING_BATCH
 from jagline.util._messages import say
+from jagline.util._option_set import flag
 
 _MODEL_OPTIONS = [each.name for each in fields(Options) if not hasattr(FeatureOptions, each.name)]
 _MOST_LABELS, _MOST_REMOTE_LABELS = 1 << 20, 1 << 14
@@ -155,9 +156,9 @@ def _check(options: Options, layout: Layout) -> None:
         raise jl.JaglineError("--model wide cannot use vectors or histories; name another model, or --ignore them")
     if options.pooling != "field" and not layout.indexed_fields:
         raise jl.JaglineError("--pooling pools ids and buckets, and these rows have only vectors; leave it out")
-    for name, model in {"experts": "mmoe", "cross_layers": "dcnv2", "combine": "widedeep"}.items():
-        if options.model != model and getattr(options, name) != getattr(Options, name):
-            say(f"not used: --{name.replace('_', '-')}, which is for --model {model}")
+    for model, kind in MODELS.items():
+        if (name := kind.own_option) and options.model != model and getattr(options, name) != getattr(Options, name):
+            say(f"not used: {flag(name)}, which is for --model {model}")
 
 
 def training_defaults(rows: int, revision: Revision, chosen: Training, *, validated: bool) -> Training:

@@ -11,10 +11,12 @@ import xxhash
 import jagline as jl
 from jagline import JaglineError
 from jagline.formats._chunk import column_key
-from jagline.recipes._text import PretrainedEncoder, saved_settings
+from jagline.recipes._stores import saved_settings
+from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._options import Options
 from jagline.util._errors import import_extra
 
+VERSION = 1  # of the stores' columns and metadata, the run's settings, and its thresholds file
 LABELS = {
     "plutchik": ("disgust", "surprise", "anger", "trust", "sadness", "anticipation", "joy", "fear"),
     "maslow": ("spiritual growth", "esteem", "love", "stability", "physiological"),
@@ -31,10 +33,9 @@ PRETRAINING = ("link", "sentiment")  # the tasks that need no labels in the inpu
 NODE_COLUMNS = ("story", "line", "sentence", "character")
 OTHER_SPELLINGS = {"independence": ("indep",)}
 
+_DEFAULTS = {"task": "plutchik", "labels": (), "context": 2, "max_tokens": 160, "layers": 2, "dim": 128}
 _NO_LABEL = ("none", "na", "n/a")
 _NEUTRAL_BAND = 0.05  # of VADER's compound score, as its authors advise
-
-VERSION = 1  # of the stores' columns and metadata, the run's settings, and its thresholds file
 
 
 def own_labels(text: str) -> tuple[str, ...]:
@@ -108,9 +109,6 @@ class Design:
     hide: float
     negatives: int
 
-    def as_json(self) -> dict[str, Any]:
-        return {"version": VERSION} | asdict(self)
-
     @classmethod
     def of_run(cls, run: jl.Run) -> "Design":
         saved = saved_settings(run, "narrative", VERSION)
@@ -127,21 +125,14 @@ def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tupl
     The exception is the task: a store's comes before the run's, and a pre-training run's is never taken.
     """
     packed = {} if store is None else saved_settings(store, "narrative", VERSION)
-    known: dict[str, Any] = {
-        "encoder": PretrainedEncoder.DEFAULT,
-        "context": 2,
-        "max_tokens": 160,
-        "layers": 2,
-        "dim": 128,
-    }
-    known |= {"task": "plutchik", "labels": ()}
+    known: dict[str, Any] = dict(_DEFAULTS, encoder=PretrainedEncoder.DEFAULT)
     own = packed.get("reading", {})
     known |= own | ({"encoder": packed["encoder"]} if packed else {})
     if run is not None:
         earlier = Design.of_run(run)
         _refuse_changes(options, earlier, run)
         inherited = asdict(earlier) | asdict(earlier.reading)
-        keeps_task = not own and earlier.reading.task not in ("link", "sentiment")
+        keeps_task = not own and earlier.reading.task not in PRETRAINING
         known |= {name: value for name, value in inherited.items() if keeps_task or name not in ("task", "labels")}
     known |= {name: value for name in known.keys() - {"labels"} if (value := getattr(options, name, None)) is not None}
     task = "custom" if options.labels is not None else known["task"]

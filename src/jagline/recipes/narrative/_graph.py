@@ -194,26 +194,24 @@ def _pattern(name: str, cast: Sequence[str], story: str) -> re.Pattern[str]:
     return re.compile(pattern, re.NOFLAG if proper else re.IGNORECASE)
 
 
-class CastFinder:
-    """Finds a story's characters with spaCy: named people, proper nouns that act, nouns for people, the narrator."""
-
-    def __init__(self, model: str, where: str) -> None:
-        remedy = "give each story's characters, or pass --find-characters none for a node for each sentence"
-        try:
-            self._language = _loaded(model)
-        except JaglineError as error:
-            raise JaglineError(f"{where} names no characters. To find them, {error}; or {remedy}") from error
-        except (OSError, ValueError) as error:
-            raise JaglineError(
-                f"{where} names no characters, and spaCy cannot load {model!r} to find them; "
-                f"run `python -m spacy download {model}`, or {remedy}"
-            ) from error
-
-    def __call__(self, sentences: Sequence[str]) -> list[str]:
-        names = [name for sentence in self._language.pipe(sentences) for name in _names(sentence)]
-        distinct = list({name.lower(): name for name in names}.values())
-        longer = {word for name in distinct if " " in name and name != NARRATOR for word in name.split()}
-        return [name for name in distinct if name not in longer]
+def find_cast(sentences: Sequence[str], model: str, where: str) -> list[str]:
+    """A story's characters by a spaCy model: named people, proper nouns that act, nouns for people, the narrator."""
+    if model.lower() == "none":
+        return []
+    remedy = "give each story's characters, or pass --find-characters none for a node for each sentence"
+    try:
+        language = _loaded(model)
+    except JaglineError as error:
+        raise JaglineError(f"{where} names no characters. To find them, {error}; or {remedy}") from error
+    except (OSError, ValueError) as error:
+        raise JaglineError(
+            f"{where} names no characters, and spaCy cannot load {model!r} to find them; "
+            f"run `python -m spacy download {model}`, or {remedy}"
+        ) from error
+    names = [name for sentence in language.pipe(sentences) for name in _names(sentence)]
+    distinct = list({name.lower(): name for name in names}.values())
+    longer = {word for name in distinct if " " in name and name != NARRATOR for word in name.split()}
+    return [name for name in distinct if name not in longer]
 
 
 @cache

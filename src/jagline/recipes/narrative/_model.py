@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,18 +27,12 @@ from jagline.util._messages import say_progress
 
 _GROUP_TOKENS = 4096
 _GROUP_PADDING = 48  # about what one more call of the encoder costs, in tokens
-
-Output = Mapping[str, Tensor]
-
 _LARGEST_WEIGHT = 10.0
-
 _NODES_AT_ONCE = 1 << 16
-
 _NODE_COLUMNS = ("tokens", "splits", "vectors", "labels")
-
-RELATION_SHARES = np.array([0.5, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05])  # how often each relation is hidden
-
 _NODES_TRIED = 128  # in a larger graph, a negative's new end comes from a sample of the nodes
+RELATION_SHARES = np.array([0.5, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05])  # how often each relation is hidden
+Output = Mapping[str, Tensor]
 
 
 class NodeReader(nn.Module):
@@ -56,21 +50,13 @@ class NodeReader(nn.Module):
         self._padding = encoder.tokenizer.pad_token_id or 0
         self._has_segments = getattr(encoder.config, "type_vocab_size", 0) > 1
 
-    def set_trainable(self, trainable: bool) -> None:
-        self.requires_grad_(trainable)
-        # Most words never occur in training, and their table is up to half of the weights.
-        self.encoder.get_input_embeddings().requires_grad_(False)
-
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
         tokens, splits = batch["tokens"], batch["splits"]
-        lengths, order = tokens.lengths.sort(stable=True)
-        vectors = [
-            self._read(tokens[order[group]], splits[order[group]]) for group in _similar_lengths(lengths.tolist())
-        ]
+        (lengths, order), vectors = tokens.lengths.sort(stable=True), []
+        for group in _similar_lengths(lengths.tolist()):
+            some = tokens[order[group]]
+            vectors.append(self.read(some.padded(self._padding).long(), some.mask, splits[order[group]]))
         return torch.cat(vectors).index_select(0, order.argsort())
-
-    def _read(self, tokens: jl.Ragged, splits: Tensor) -> Tensor:
-        return self.read(tokens.padded(self._padding).long(), tokens.mask, splits)
 
     def read(self, ids: Tensor, real: Tensor, splits: Tensor) -> Tensor:
         """The nodes' vectors from padded token ids. `real` is true on the tokens that are not padding."""
@@ -142,7 +128,9 @@ class StoryModel(nn.Module):
     def __init__(self, design: Design, reader: NodeReader) -> None:
         super().__init__()
         self.reader = reader
-        reader.set_trainable(not design.freeze)
+        reader.requires_grad_(not design.freeze)
+        # Most words never occur in training, and their table is up to half of the weights.
+        reader.encoder.get_input_embeddings().requires_grad_(False)
         width, reading = design.dim, design.reading
         self.entry = nn.Sequential(
             nn.LayerNorm(reader.width),
@@ -153,8 +141,8 @@ class StoryModel(nn.Module):
         self.layers = nn.ModuleList(RelationalConv(width, len(RELATIONS)) for _ in range(design.layers))
         # Weights are inherited by name, so a head's name says what it predicts.
         if reading.task == "link":
-            name, head = design.edge_score, EdgeScore(width, len(RELATIONS), diagonal=design.edge_score == "diagonal")
-            self.heads = nn.ModuleDict({name: head})
+            score = EdgeScore(width, len(RELATIONS), diagonal=design.edge_score == "diagonal")
+            self.heads = nn.ModuleDict({design.edge_score: score})
         else:
             name = f"{reading.task}_{digest(reading.labels)[:8]}"
             self.heads = nn.ModuleDict({name: nn.Linear(width, len(reading.labels))})
@@ -169,12 +157,6 @@ class StoryModel(nn.Module):
             return known | {"logits": head(self.between(nodes))}
         nodes = functional.layer_norm(nodes, nodes.shape[1:])  # or the score would grow with the square of their size
         return known | {"logits": head(nodes, graph["candidates"]), "relations": graph["candidates"][:, 1]}
-
-
-def trained_model(run: jl.Run, encoder: PretrainedEncoder) -> StoryModel:
-    model = StoryModel(Design.of_run(run), NodeReader(encoder, pretrained=False))
-    run.load_weights(model)
-    return model
 
 
 def loss_for(design: Design, train: jl.Store) -> Callable[[Output, Any], Any]:
@@ -263,11 +245,6 @@ def _vectors(window: pa.Table, reader: NodeReader, settings: dict[str, Any], how
     return np.load(entry / "vectors.npy", allow_pickle=False)[[numbers[text] for text in texts]]
 
 
-def needed_columns(design: Design) -> list[str]:
-    text = ["vectors"] if design.freeze else ["tokens"]
-    return ["edges", "splits", *text, "key" if design.reading.task == "link" else "labels"]
-
-
 @dataclass(frozen=True)
 class AsGraph:
     """Gives each node column with a row for each node, `edges` by those rows, and the edges' `norms`.
@@ -309,23 +286,19 @@ def _joined(edges: jl.Ragged, firsts: Tensor) -> Tensor:
     return edges.values + firsts[edges.row_ids, None] * torch.tensor([1, 0, 1])
 
 
-class LinkSample(NamedTuple):
-    shown: np.ndarray
-    hidden: np.ndarray
-    negatives: np.ndarray
-
-
-def sample_links(edges: np.ndarray, nodes: int, rng: np.random.Generator, *, hide: float, negatives: int) -> LinkSample:
-    """Hide a share of the edges, rounded down, and draw up to `negatives` non-edges for each.
+def sample_links(
+    edges: np.ndarray, nodes: int, rng: np.random.Generator, *, hide: float, negatives: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The edges that are shown, a share of them that is hidden, rounded down, and up to `negatives` non-edges for each.
 
     An edge for which there is no non-edge is not hidden.
     """
     picked = _pick(edges[:, 1], int(hide * len(edges) + 1e-9), rng)
     if not len(picked):
-        return LinkSample(edges, edges[:0], edges[:0])
+        return edges, edges[:0], edges[:0]
     drawn, found = _non_edges(edges[picked], edges, nodes, negatives, rng)
     picked = picked[found.any(1)]
-    return LinkSample(np.delete(edges, picked, axis=0), edges[picked], drawn[found])
+    return np.delete(edges, picked, axis=0), edges[picked], drawn[found]
 
 
 def _pick(relations: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -18,7 +18,8 @@ from jagline.loading._derived import AnyStore, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies, announce_held_out, held_out
 from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
-from jagline.recipes._text import PretrainedEncoder, count_entries, has_own_columns, rows_where, saved_settings
+from jagline.recipes._stores import count_entries, rows_where, saved_settings, whole_column
+from jagline.recipes._text import PretrainedEncoder, has_own_columns
 from jagline.recipes.narrative._design import (
     LABELS,
     UNLABELLED,
@@ -263,7 +264,7 @@ class StoryHoldOut(HoldOut[StoryPreprocessor]):
             train, valid = split_off(train)
             announce_held_out(train, valid, "stories")
         for split, store in (("validation", valid), ("test", test)):
-            if store is not None and (shared := np.isin(_column(store, "key"), _column(train, "key")).sum()):
+            if store is not None and (shared := np.isin(whole_column(store, "key"), whole_column(train, "key")).sum()):
                 say(f"warning: {shared:,} of the {len(store):,} {split} stories are also training stories")
         return Splits(train, valid, test)
 
@@ -297,21 +298,17 @@ def for_role(
     present = _partitions(store, task)
     chosen = next((each for each in _PARTITIONS[role] if each in present), None) if len(present) > 1 else None
     if chosen is not None:
-        usable &= np.isin(_column(store, "partition"), [chosen] if from_training_files else [chosen, ""])
+        usable &= np.isin(whole_column(store, "partition"), [chosen] if from_training_files else [chosen, ""])
         say(f"{role}: the {usable.sum():,} stories of the {chosen} partition of {name}")
     return rows_where(store, usable, "the stories for one task and partition")
 
 
-def _column(store: jl.Store | MemoryStore, name: str) -> np.ndarray:
-    return np.concatenate([batch[name].to_numpy(zero_copy_only=False) for batch in store.batches([name])])
-
-
 def _usable(store: jl.Store | MemoryStore, task: str) -> np.ndarray:
-    return np.ones(len(store), bool) if task == "link" else _column(store, "labelled") > 0
+    return np.ones(len(store), bool) if task == "link" else whole_column(store, "labelled") > 0
 
 
 def _partitions(store: jl.Store | MemoryStore, task: str) -> set[str]:
-    return set(_column(store, "partition")[_usable(store, task)]) - {""}
+    return set(whole_column(store, "partition")[_usable(store, task)]) - {""}
 
 
 def generate(folder: Path, options: Options, rows: int | None) -> list[Path]:

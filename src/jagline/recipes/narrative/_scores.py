@@ -8,20 +8,17 @@ import torch
 from torch import Tensor
 
 import jagline as jl
-from jagline.recipes.narrative._design import VERSION, Design, StoryReading
+from jagline.recipes.narrative._design import PRETRAINING, VERSION, Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._model import AsGraph, StoryModel, labelled
 from jagline.recipes.narrative._preprocessor import scoring_batch, split_off
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 
-_LEAST_POSITIVES = 5
-_STEP = 0.05
-_LOGITS = np.arange(-160, 161) * _STEP  # the thresholds that are tried
-_SMOOTHING = np.exp(-0.5 * (np.arange(-9, 10) / 3) ** 2)
-
 THRESHOLDS = "thresholds.json"
-
+_LEAST_POSITIVES = 5
+_LOGITS = np.arange(-160, 161) * 0.05  # the thresholds that are tried
+_SMOOTHING = np.exp(-0.5 * (np.arange(-9, 10) / 3) ** 2)
 _FEW_STORIES = 500
 
 
@@ -89,7 +86,7 @@ def score(decisions: Decisions, thresholds: np.ndarray, reading: StoryReading) -
         name: _with_f1(precision[kind], recall[kind]) | {"positives": int(true[kind])}
         for kind, name in enumerate(names)
     }
-    if reading.task not in ("link", "sentiment"):
+    if reading.task not in PRETRAINING:
         whole = _with_f1(hits.sum() / max(predicted.sum(), 1), hits.sum() / max(true.sum(), 1))
         return {"rows": len(logits) // len(names)} | whole | {"labels": each}
     whole = _with_f1(*(values[true > 0].sum() / max((true > 0).sum(), 1) for values in (precision, recall)))

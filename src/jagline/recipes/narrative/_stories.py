@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, count, takewhile
+from itertools import chain, count, groupby, islice, takewhile
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from jagline.formats._roles import (
 )
 from jagline.formats._tables import is_typed_table
 from jagline.recipes import Source
-from jagline.recipes._text import IF_PROSE, is_named_as_table, is_table, split_line, texts_or_lists, with_column
+from jagline.recipes._text import advice_for_prose, is_table, split_line, texts_or_lists, with_column
 from jagline.recipes.narrative._design import (
     LABELS,
     OTHER_SPELLINGS,
@@ -38,7 +39,7 @@ from jagline.recipes.narrative._design import (
     StoryReading,
     sentiment_flags,
 )
-from jagline.recipes.narrative._graph import RELATIONS, CastFinder, Edge, Node, Story, appearances, empty_story, tidy
+from jagline.recipes.narrative._graph import RELATIONS, Edge, Node, Story, appearances, empty_story, find_cast, tidy
 
 _NODE_NAMES = (*SENTENCE_STORY.names, *SENTENCE_NUMBER.names, *CHARACTER.names, "sentence", "labels")
 _PACKED_ID = re.compile(r"(.+)__sent(\d{1,9})", re.IGNORECASE)
@@ -62,7 +63,8 @@ def read_stories(
     texts, others = [*STORY_TEXT.names, "sentence", *CHARACTER.names], [*_NODE_NAMES, *CAST.names, *reading.labels]
     keep_empty_rows = not source.labelled
     if is_hdf5(file):
-        chunks = read_hdf5(file, wanted=_is_needed, bad_rows=bad_rows)
+        # An encoder's output for every token is nearly all of an ENG file's size, and is not needed.
+        chunks = read_hdf5(file, wanted=lambda column: not column.endswith("word_embeddings"), bad_rows=bad_rows)
     elif not is_typed_table(file) and _is_annotations(file):
         return _read_annotations(file, reading.task, index, bad_rows)
     elif is_table(file, source, texts, others):
@@ -76,11 +78,9 @@ def read_stories(
         return _read_eng_graphs(chunks, reading.task, len(labels), vocabulary)
     if _names_characters(first) or first.find("sentence"):
         chunks = _noting_columns(chunks, source, partial(_node_columns, reading=reading))
-        return _read_node_table(
-            _noting_characters(chunks, source), reading.task, index, keep_empty_rows=keep_empty_rows
-        )
-    remedy = "A table has a row for each story, or for each `sentence`"
-    remedy += f". {IF_PROSE}" if first.format == "csv" and not is_named_as_table(file) else ""
+        chunks = _noting_characters(chunks, source)
+        return _read_node_table(chunks, reading.task, index, keep_empty_rows=keep_empty_rows)
+    remedy = "A table has a row for each story, or for each `sentence`" + advice_for_prose(file, first)
     chunks = _noting_columns(chunks, source, _story_columns)
     return plain.from_table(chunks, remedy, keep_empty_rows=keep_empty_rows)
 
@@ -231,10 +231,8 @@ def _from_flags(chunk: Chunk, names: list[str]) -> list[list[int] | None]:
     """A row whose flags are all empty is not labelled, and only gives context to the others."""
     filled = np.any([pc.binary_length(chunk.text(name)).to_numpy() > 0 for name in names], axis=0)
     flags = [with_column(chunk, name, pc.if_else(filled, chunk.text(name), "0")).labels(name) for name in names]
-    return [
-        row if has_flags else None
-        for row, has_flags in zip(np.stack(flags, 1).astype(int).tolist(), filled, strict=True)
-    ]
+    rows = np.stack(flags, 1).astype(int).tolist()
+    return [row if has_flags else None for row, has_flags in zip(rows, filled, strict=True)]
 
 
 def _from_names(chunk: Chunk, name: str, index: LabelIndex) -> list[list[int] | None]:
@@ -255,18 +253,15 @@ class PlainStories:
 
     def __init__(self, find_characters: str) -> None:
         self._model = find_characters
-        self._finder: CastFinder | None = None
         self._numbers = count(1)
 
     def from_text(self, file: InputFile) -> Iterator[Story]:
         """Blank lines separate stories. Without any, each line is a story, unless each is just one sentence."""
-        gaps, last = False, None
-        for number, _ in _numbered_lines(file):
-            gaps, last = gaps or (last is not None and number > last + 1), number
-        if gaps or all(len(_sentences(line)) == 1 for _, line in _numbered_lines(file)):
-            texts: Iterable[str] = _paragraphs(file)
+        has_gaps = len(list(islice(_paragraphs(file), 2))) > 1
+        if has_gaps or all(len(_sentences(line)) == 1 for line in chain.from_iterable(_paragraphs(file))):
+            texts: Iterable[str] = map(" ".join, _paragraphs(file))
         else:
-            texts = (line for _, line in _numbered_lines(file))
+            texts = chain.from_iterable(_paragraphs(file))
         for text in texts:
             yield self._story("", _sentences(text), [], file.name)
 
@@ -295,7 +290,7 @@ class PlainStories:
                 raise ValueError(f"there are {len(sentences)} sentences and {lists} lists of characters")
             present = [list(map(tidy, entry)) for entry in cast]
         else:
-            present = appearances(sentences, list(map(tidy, cast)) or self._find_cast(sentences, where))
+            present = appearances(sentences, list(map(tidy, cast)) or find_cast(sentences, self._model, where))
         nodes = [
             Node(line=line, sentence=sentence, character=character)
             for line, (sentence, characters) in enumerate(zip(sentences, present, strict=True), 1)
@@ -303,12 +298,6 @@ class PlainStories:
         ]
         number = next(self._numbers)
         return Story(name=name or str(number), nodes=nodes)
-
-    def _find_cast(self, sentences: list[str], where: str) -> list[str]:
-        if self._model.lower() == "none":
-            return []
-        self._finder = self._finder or CastFinder(self._model, where)
-        return self._finder(sentences)
 
 
 def _story_columns(chunk: Chunk) -> list[str | None]:
@@ -325,11 +314,8 @@ def _sentences_by_row(chunk: Chunk) -> list[list[str]]:
     rows: list[list[str]] = [[] for _ in range(len(chunk))]
     for name in filter(None, map(chunk.find, STORY_TEXT.names[:-1])):
         for row, cell in enumerate(texts_or_lists(chunk, name)):
-            parts = (
-                [cell]
-                if isinstance(cell, str)
-                else [each if isinstance(each, str) else " ".join(each) for each in cell]
-            )
+            items = [cell] if isinstance(cell, str) else cell
+            parts = [item if isinstance(item, str) else " ".join(item) for item in items]
             if (parts := list(filter(None, map(tidy, parts)))) and not rows[row]:
                 rows[row] = parts if len(parts) > 1 else _sentences(parts[0])
     columns = [chunk.text(name).to_pylist() for name in _numbered_columns(chunk) if name]
@@ -340,28 +326,16 @@ def _sentences(text: str) -> list[str]:
     return [sentence for sentence in split_line(tidy(text), "en") if re.search(r"\w", sentence)] or [text]
 
 
-def _numbered_lines(file: InputFile) -> Iterator[tuple[int, str]]:
-    for chunk in read_lines(file):
-        yield from zip(chunk.lines.tolist(), chunk.text("line").to_pylist(), strict=True)
-
-
-def _paragraphs(file: InputFile) -> Iterator[str]:
-    lines: list[str] = []
-    last = 0
-    for number, line in _numbered_lines(file):
-        if lines and number > last + 1:
-            yield " ".join(lines)
-            lines = []
-        lines.append(line)
-        last = number
-    if lines:
-        yield " ".join(lines)
+def _paragraphs(file: InputFile) -> Iterator[Iterator[str]]:
+    """The lines of each paragraph. Within one, the number of blank lines so far stays the same."""
+    lines = (pair for chunk in read_lines(file) for pair in zip(chunk.lines, chunk.text("line").tolist(), strict=True))
+    after_blanks = ((number - filled, line) for filled, (number, line) in enumerate(lines))
+    return ((line for _, line in paragraph) for _, paragraph in groupby(after_blanks, itemgetter(0)))
 
 
 def _is_annotations(file: InputFile) -> bool:
-    return (
-        _ANNOTATIONS_START.match(head(file, 1 << 16).replace(b"\0", b"")) is not None
-    )  # UTF-16 has zeros between letters
+    start = head(file, 1 << 16).replace(b"\0", b"")  # UTF-16 has zeros between letters
+    return _ANNOTATIONS_START.match(start) is not None
 
 
 def _read_annotations(file: InputFile, task: str, index: LabelIndex | None, bad_rows: BadRows) -> Iterator[Story]:
@@ -415,11 +389,6 @@ def _rated(answers: list[list[str]], index: LabelIndex) -> list[int]:
     return (ratings.mean(0) >= _MEAN_NEEDED).astype(int).tolist()
 
 
-def _is_needed(column: str) -> bool:
-    """False for the column of an encoder's output for every token, which is nearly all of an ENG file's size."""
-    return not column.endswith("word_embeddings")
-
-
 def _read_eng_graphs(chunks: Iterable[Chunk], task: str, label_count: int, vocabulary: int) -> Iterator[Story]:
     """Stories from the `*_inputs.h5` files of ENG's code, already tokenised. Labels are read if `label_count` > 0."""
     for chunk in chunks:
@@ -436,9 +405,8 @@ def _read_eng_graphs(chunks: Iterable[Chunk], task: str, label_count: int, vocab
                 nodes = _eng_nodes(record, vocabulary)
                 if label_count:
                     _add_eng_labels(nodes, record, task, label_count)
-                yield Story(
-                    name=record.get("record", str(chunk.lines[row])), nodes=nodes, edges=_eng_edges(record, nodes)
-                )
+                name = record.get("record", str(chunk.lines[row]))
+                yield Story(name=name, nodes=nodes, edges=_eng_edges(record, nodes))
             except (ValueError, TypeError) as error:
                 chunk.bad_rows.add(f"{chunk.where(row)} ({record.get('record')})", str(error))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -16,18 +17,11 @@ import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
-from jagline.recipes._text import ENCODER, count_entries, shortened
-from jagline.recipes.narrative._design import UNLABELLED, Design
+from jagline.recipes._stores import count_entries
+from jagline.recipes._text import ENCODER, shortened
+from jagline.recipes.narrative._design import UNLABELLED, VERSION, Design
 from jagline.recipes.narrative._graph import RELATIONS
-from jagline.recipes.narrative._model import (
-    AsGraph,
-    NodeReader,
-    StoryModel,
-    loss_for,
-    needed_columns,
-    trained_model,
-    with_vectors,
-)
+from jagline.recipes.narrative._model import AsGraph, NodeReader, StoryModel, loss_for, with_vectors
 from jagline.recipes.narrative._options import Options
 from jagline.recipes.narrative._preprocessor import StoryPreprocessor, for_role, scoring_batch
 from jagline.recipes.narrative._scores import (
@@ -44,8 +38,6 @@ from jagline.util._messages import say
 
 _ROWS_AT_ONCE = 1 << 16
 _NODE_COLUMNS = {"story": pa.string(), "line": pa.int32(), "sentence": pa.string(), "character": pa.string()}
-
-
 _STORIES, _ROWS_TRIED = 2, 32
 _USUAL_NODES, _MOST_NODES, _MOST_COLUMNS = 8, 20, 6
 _LONGEST_SENTENCE = 300
@@ -84,7 +76,10 @@ class StoryTask(Task[StoryPreprocessor, Options]):
         design, encoder, train, valid = self.design, self.encoder, splits.train, splits.valid
         say(f"training for {design.reading.task} on {len(train):,} stories")
         loss = loss_for(design, train)
-        reader = NodeReader(encoder, pretrained=True) if data.init is None else trained_model(data.init, encoder).reader
+        reader = NodeReader(encoder, pretrained=data.init is None)
+        if data.init is not None:
+            data.init.load_weights(StoryModel(Design.of_run(data.init), reader))
+        columns = ["vectors" if design.freeze else "tokens", "key" if design.reading.task == "link" else "labels"]
         if design.freeze:
             train = with_vectors(train, reader, device=data.device)
             valid = None if valid is None else with_vectors(valid, reader, device=data.device)
@@ -98,9 +93,9 @@ class StoryTask(Task[StoryPreprocessor, Options]):
             test=splits.test,
             metrics=[partial(validation_scores, reading=design.reading, each=each)],
             transform=AsGraph(design),
-            batching=jl.Batching(columns=needed_columns(design), length_column="splits"),
+            batching=jl.Batching(columns=["edges", "splits", *columns], length_column="splits"),
             defaults=_training_defaults(design, train),
-            settings=design.as_json(),
+            settings={"version": VERSION} | asdict(design),
             parameter_groups=partial(_parameter_groups, options=self.options, width=encoder.config.hidden_size),
             finish=None if design.reading.task == "sentiment" else finish,
         )
