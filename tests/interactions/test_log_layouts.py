@@ -127,6 +127,15 @@ def test_a_guess_that_makes_no_sense_is_refused(file, pack, pattern, why, names)
     assert pack(log, "--columns", names)[1] == WANTED
 
 
+@pytest.mark.parametrize(
+    ("pattern", "why"), [("{n} u{n} {items}", "numbers the rows"), ("u{n} 7:{time} 8:{time}", "holds times")]
+)
+def test_uneven_lines_that_are_no_sequences_are_refused(file, pack, pattern, why):
+    rows = enumerate(list(HISTORIES.values()) * 2)
+    lines = (pattern.format(n=n, items=" ".join(items[n % 3 :]), time=START + n) for n, items in rows)
+    assert why in pack(file(lines), status=2)[0]
+
+
 def test_a_header_of_unusual_names_is_not_a_users_sequence(file, pack):
     log = file(["wer was wann", *(f"u{user} i{item} {user}" for user, item, _ in EVENTS[::5])])
     assert "its first line has names" in pack(log, status=2)[0]

@@ -75,7 +75,8 @@ class Spellings:
         fields: dict[str, Any] = saved | {"time": saved["time"] and TimeColumn.from_json(saved["time"])}
         for key in ("items", "users"):
             fields[key] = Spelling(**saved[key] | {name: tuple(saved[key][name]) for name in ("nulls", "flags")})
-        return cls(**fields | {"printing": tuple(saved["printing"])})
+        fields["printing"] = tuple(saved["printing"])
+        return cls(**fields)
 
 
 def marks_outside(ids: pa.Array, marks: str = SEPARATORS, *, most_spaced: float = 0) -> str:

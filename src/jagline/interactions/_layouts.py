@@ -51,6 +51,7 @@ _LOG_COLUMNS = {2: ("user", "item"), 3: ("user", "item", "time"), 4: ("user", "i
 _SAMPLE_BYTES, _LARGE_SAMPLE_BYTES = 1 << 16, 1 << 21
 _MAX_TITLE_LINES = 20
 _LARGE_NUMBER = r"^[0-9]{9,}([.,][0-9]*)?$|^[0-9]{1,3}([^0-9][0-9]{3}){3,}$"  # seconds since 1970, or a long id
+_ENDS_IN_TIME = r":1[0-9]{9}([0-9]{3})?$"  # as in item:time
 _FRACTION = r"^-?[0-9]+\.[0-9]*[1-9]0*$"
 _NAME_THE_COLUMNS = (
     "name its columns by position, as in --user-column column_1, with --item-column and --time-column; or name them "
@@ -410,17 +411,21 @@ def _is_a_table(chunk: Chunk, users: list[str], rows: list[list[str]]) -> str | 
         return "its users repeat, as in a table"
     if is_even and len(rows) > 1 and _count_words([users[0], *rows[0]]) > len(rows[0]) and not _count_words(rows[1]):
         return "its first line has names, as a table's header does"
+    numbers = [int(user) for user in users if re.fullmatch("[0-9]{1,18}", user)]
+    if len(numbers) < max(10, len(users)) or numbers[-1] - numbers[0] != len(users) - 1:
+        return None
+    # Users may be numbered too. In a table, column_2 has values of its own, or one column has far fewer than another.
+    first, later = {item for row in rows for item in row[:1]}, [item for row in rows for item in row[1:]]
+    stands_apart = len(first) > 1 and first.isdisjoint(later) and 3 * len(set(later)) < 2 * len(later)
     counts = sorted(len(cells.unique()) for cells in columns)
-    is_numbered = all(re.fullmatch("[0-9]{1,18}", user) for user in users) and len(users) >= 20 and len(columns) < 5
-    if is_even and is_numbered and int(users[-1]) - int(users[0]) == len(users) - 1 and 1 < counts[0] <= counts[-1] / 2:
-        return "column_1 numbers the rows of a table"
-    return None
+    is_lopsided = is_even and len(users) >= 20 and len(columns) < 5 and 1 < counts[0] <= counts[-1] / 2
+    return "column_1 numbers the rows of a table" if stands_apart or is_lopsided else None
 
 
 def _no_ids(name: str, cells: pa.Array, beside: list[pa.Array]) -> str | None:
     """Why a column holds no items. Large numbers may be ids, unless a column `beside` it shows that ids are short."""
     is_large = share(cells, _LARGE_NUMBER) > 0.9 and len(cells) > 2
-    if _are_dates(cells) or (is_large and not all(map(_may_be_times, beside))):
+    if _are_dates(cells) or share(cells, _ENDS_IN_TIME) > 0.9 or (is_large and not all(map(_may_be_times, beside))):
         return _holds(name, "times", cells)
     return _holds(name, "amounts", cells) if share(cells, _FRACTION) > 0.2 else None
 
