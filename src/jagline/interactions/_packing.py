@@ -200,7 +200,9 @@ def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any])
 
     def encode(rows: list[dict[Any, Any]]) -> RowsInMemory | None:
         columns: dict[str, list[Any]] = {name: [row.get(key) for row in rows] for name, key in key_of.items()}
-        lists = [cell.split(gap) if type(cell) is str and "\n" not in cell else cell for cell in columns["history"]]
+        lists: list[Any] = [
+            cell.split(gap) if type(cell) is str and "\n" not in cell else cell for cell in columns["history"]
+        ]
         if any(type(items) is not list or len(items) > MAX_ROW_ENTRIES for items in lists):
             return None
         items, users = columns.get("item", []), columns.get("user", [])
