@@ -136,6 +136,7 @@ def test_codes_among_numbers_make_a_category_wherever_they_begin(tmp_path, start
     assert ids_of(Features.fit(log)) == ["250.83", "428", "E909", "V57"]
     with pytest.raises(jl.JaglineError, match="a code among numbers; train with --categorical diagnosis$"):
         Features.fit(log, numeric="diagnosis")
+    assert len(ids_of(Features.fit(log, categorical="diagnosis"))) == 4
 
 
 @pytest.mark.parametrize("null", ["\\N", "NULL", "NA", "None"])
@@ -157,7 +158,7 @@ def test_ids_get_lost_zeros_back_or_else_a_warning(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert table_rows(features, pd.read_csv(log)) == table_rows(features, log)
     features = Features.fit(log := log_of(tmp_path, article_id=["053", "0410022"] * 5))
-    with pytest.warns(UserWarning, match="other leading zeros, such as 410022 for 0410022"):
+    with pytest.warns(UserWarning, match="other leading zeros, such as 53 for 053"):
         features.batch(pd.read_csv(log))
     assert table_rows(features, pd.read_csv(log, dtype=str)) == table_rows(features, log)
 
