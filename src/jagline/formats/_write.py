@@ -18,6 +18,7 @@ from jagline.util._files import PathLike, json_safe
 from jagline.util._messages import one_command, say_once
 
 _SIGNED_ID = r"^[-+@]([\pL\pN_.-]*|[0-9.]+[eE]\+[0-9]+)$"  # with no call, link or other sheet in it
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def write_table(path: PathLike, batches: Iterable[pa.RecordBatch | pa.Table | Mapping[str, Any]]) -> int:
@@ -97,4 +98,4 @@ def _write_json_lines(path: Path, tables: Iterator[pa.Table]) -> None:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(json_safe(value), ensure_ascii=False)
+    return _ENCODER.encode(json_safe(value))
