@@ -14,7 +14,7 @@ from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._design import Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS, Node, discourse_relation, edges_between
 from jagline.recipes.narrative._model import AsGraph, EdgeScore, NodeReader, RelationalConv, sample_links
-from jagline.recipes.narrative._scores import Decisions, best_threshold, choose_thresholds, score
+from jagline.recipes.narrative._task import Decisions, best_threshold, choose_thresholds, score
 
 
 def reading(task, labels=()):
