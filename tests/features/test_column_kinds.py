@@ -198,3 +198,24 @@ def test_a_list_past_the_limit_is_refused_on_the_fast_path_too():
     assert len(encoder.encode_values([{"tags": ["a"] * 100_000}], keys)["index"][0]) == 100_000
     with pytest.raises(NotPlain):
         encoder.encode_values([{"tags": ["a"] * 100_001}], keys)
+
+
+@pytest.mark.parametrize(
+    ("cells", "ids"),
+    [
+        ([*range(1, 14), "K", "PK"] * 4, {"K", "PK"}),
+        ([*range(1, 14), "X", ""] * 4, {"X"}),
+        ([*range(400, 460)] * 9 + ["POST", "DOT"] * 2, {"POST", "DOT"}),
+        ([*range(400, 460)] * 9 + ["ABC-123"] * 3, {"ABC-123"}),
+        (["NA", "US", "DE", "FR"] * (SAMPLE_ROWS // 4) + [""], {"NA"}),
+        (["001", "002"] * (SAMPLE_ROWS // 2) + ["1", "1"], {"001", "1"}),
+    ],
+)
+def test_categories_that_look_like_something_else_keep_their_ids(tmp_path, cells, ids):
+    assert ids <= set(ids_of(Features.fit(log_of(tmp_path, grade=cells))))
+
+
+def test_an_id_that_lost_digits_in_a_dict_is_refused():
+    features = Features.fit([{"item_id": 2**60, "click": 0}, {"item_id": 2**60 + 1, "click": 1}])
+    with pytest.raises(jl.JaglineError, match="lost digits"):
+        features.batch({"item_id": float(2**60 + 1)})

@@ -71,6 +71,10 @@ def random_columns(rng, rows):
             [rng.integers(1000, 1009, 30).tolist() for _ in range(rows)],
             lambda items: repr(np.array(items)),
         ),
+        "float_codes": (lists([1, 20, 300]), lambda items: str(np.array(items, float))),
+        "tuple_codes": (lists(list("abc")), lambda items: str(tuple(items))),
+        "r_id": (picks([100_000, 15_000_000, 3]), {100_000: "1e+05", 15_000_000: "1.5e+07", 3: "3"}.get),
+        "city": (picks(["New York", "Oslo"]), lambda city: city.replace(" ", "\u00a0")),
         "seen": (lists(range(5, 12)), str),
         "item": (picks(range(5, 12)), str),
     }

@@ -41,6 +41,8 @@ def spelt(pattern):
         [str(int(second * 1000)) for second in SECONDS[:15]] + spelt("%Y-%m-%d %H:%M")[15:],
         [int(second * 1000) for second in SECONDS[:28]] + list(map(int, SECONDS[28:])),
         [int(second * 1000) for second in SECONDS[:15]] + list(map(int, SECONDS[15:])),
+        *map(spelt, ["%y/%m/%d %H:%M", "%d/%m/%y %H:%M", "%y.%m.%d %H:%M", "%d.%m.%y %H:%M"]),
+        [moment.astimezone(timezone(-timedelta(hours=5))).strftime("%Y-%m-%d %H:%M EST") for moment in MOMENTS],
         MOMENTS,
     ],
     ids=lambda cells: str(cells[-1]),
@@ -104,3 +106,21 @@ def test_a_time_format_with_the_month_for_the_minute_is_explained():
     with pytest.raises(JaglineError, match="has a code twice") as raised:
         TimeFormat(pattern="%Y-%m-%d %H:%m:%S").of_date("2024-01-02 00:05:00")
     assert TimeFormat(pattern=str(raised.value).split("'")[1]).of_date("2024-01-02 00:05:00") == 1_704_153_900
+
+
+@pytest.mark.parametrize(("pattern", "step"), [("%Y-%m-%d-%H", 3600), ("%m%d%Y", 86_400), ("%-d%m%Y", 86_400)])
+def test_coarser_spellings(pattern, step):
+    assert times_of({"date": spelt(pattern)}, needed=True) == [second // step * step for second in SECONDS]
+
+
+def test_other_clocks_beside_a_date():
+    days = spelt("%Y-%m-%d")
+    assert times_of({"date": days, "time": spelt("1899-12-30 %H:%M:%S")}) == SECONDS
+    assert times_of({"order_date": days, "order_time": spelt("%H:%M")}, "order_date") == SECONDS
+    columns = {"date": days, "time": spelt("%H%M")}
+    with pytest.raises(JaglineError, match="write them as 09:30:00; otherwise choose with --time-column date"):
+        times_of(columns, needed=True)
+    assert (
+        times_of(columns, "date", needed=True) == times_of(columns) == [second // 86_400 * 86_400 for second in SECONDS]
+    )
+    assert times_of({"date": days, "time": range(30)}, needed=True) == list(range(30))

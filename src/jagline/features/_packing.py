@@ -20,7 +20,7 @@ from jagline.features._schema import infer_schema
 from jagline.features._sparse import SPARSE_FORMATS, SparseEncoder, format_of
 from jagline.features._splits import CopiesFound, Picker, sample_keys
 from jagline.features._vocabulary import IdCounter, Spool
-from jagline.features.kinds import Category, HoldsCodes
+from jagline.features.kinds import Category, HoldsCodes, IdField
 from jagline.formats._chunk import column_key
 from jagline.formats._keys import hash_text
 from jagline.formats._raw_input import Source
@@ -92,7 +92,8 @@ def fit_and_pack(source: Source, options: FeatureOptions, out: Path, ids: Path, 
     def settle(tallies: Tallies) -> Encoder:
         encoder = tallies.encoder(options)
         if tallies.ids is not None:
-            tallies.ids.write(ids, encoder.vocabulary, encoder.fields_of)
+            examples = {each.name: each.examples for each in encoder.schema.fields if isinstance(each, IdField)}
+            tallies.ids.write(ids, encoder.vocabulary, encoder.fields_of, examples)
         return encoder
 
     codes: list[str] = []

@@ -76,6 +76,7 @@ def load(folder: Path) -> tuple[Encoder, dict[str, Any]]:
 def _described(encoder: Encoder) -> dict[str, Any]:
     schema, content = encoder.schema, asdict(encoder.schema)
     for part, described in zip((*schema.fields, schema.target), (*content["fields"], content["target"]), strict=True):
+        described.pop("examples", None)  # which are users' cells
         described["kind"] = part.kind  # type: ignore[attr-defined]
     return {"schema": content, "hash_buckets": encoder.hash_buckets}
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
@@ -21,20 +22,24 @@ NULLS = ("\\N", "\\\\N", "NULL", "null", "NaN", "nan", "<NA>", "#N/A")
 NULLS_OR_IDS = ("NA", "N/A", "n/a", "None")
 SEPARATORS = "|\x02;^, "  # of a list's items, in order of preference
 
-_EXPONENT = r"^-?[0-9](\.[0-9]+[eE]\+?|\.?[eE]\+)[0-9]{1,2}$"  # `1e5` has neither mark, and may be a hexadecimal id
+# `1e+05`, `1.5E7` or numpy's `7.`. `1e5` has neither mark, and may be a hexadecimal id.
+_EXPONENT = r"^-?([0-9](\.[0-9]+[eE]\+?|\.?[eE]\+)[0-9]{1,2}|(0|[1-9][0-9]{0,14})\.)$"
 _MAX_EXACT = 2**53
 _PADDINGS = ("0", "-1", "pad", "<pad>", "[pad]", "__pad__")
 _MOST_PHRASES = 100
+_SHORT_CODE = 4
 _BETWEEN = "\x01"  # which no id holds
 
-# A list as Python, JSON, numpy, torch, PostgreSQL, R or Spark prints it. A GUID or a JSON object in braces is no list,
-# and neither is a remark in parentheses.
+# A list as Python, JSON, numpy, torch, PostgreSQL, R or Spark prints it. A GUID in capitals or a JSON object in
+# braces is no list, and neither is a remark in parentheses.
 _PRINTED = (
     r"(?s)^(?:(?:array|tensor)\((\[.*\])[^\[\]]*\)|(\[.*\])|(\{.*\})|(?:c|[Ll]ist|set|WrappedArray|ArraySeq)(\(.*\))"
+    r"|(?:character|integer|numeric)\(0\)"
     r"""|(\((?:(?:['"]|np\.).*,.*|[0-9][^()]*,[^()]*)?\)))$"""
 )
-_NOT_PRINTED = r"""^\{(\s*["'][^"']*["']\s*:|[[:xdigit:]]{8}-[[:xdigit:]-]{27}\})|^\[[^\['"]*\]."""
-_CUT = r"(?s)^(\w+\()?\[(.*\.\.\.$|.*[\s,]\.\.\.[\s,\]])"
+_NOT_PRINTED = r"""^\{(\s*["'][^"']*["']\s*:|[0-9A-F]{8}-[-0-9A-F]{27}\}|[^{'"]*\}.)|^\[[^\['"]*\]."""
+_CUT = r"(?s)^(\w+\()?\[(.*\.\.\.$|.*[\s,]\.\.\.[\s,\]]|[^\]]*,[^\])]*$)"
+_INTERVAL = r"^(\([^,]+,[^,]+\]|\[[^,]+,[^,]+\))$"  # as `cut` labels its bins in pandas and R
 _ONLY_NUMBERS = r"^[-+0-9.eEnaif\s\[\]]*$"
 _QUOTED = r"""(?:\b(?:np\.\w+\(|[bu]))?(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")\)?"""
 _ESCAPE = re.compile(r"""\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[ntr\\/'"])""")
@@ -65,15 +70,23 @@ class Spelling:
     printed: Literal["any", "brackets", "none"] = "any"
 
     @classmethod
-    def of(cls, cells: pa.Array) -> Self:
+    def of(cls, cells: pa.Array, whole_column: Callable[[], Iterable[pa.Array]] = tuple) -> Self:
         """The spelling of a column with these first cells, the empty ones among them, or with these items of lists."""
-        distinct = set(pc.unique(as_ids(cells)).to_pylist())
-        ids = distinct.difference(("", *NULLS))
-        # Where a file has another way to leave a cell out, `NA` is meant as an id.
-        nulls = NULLS + tuple(word for word in NULLS_OR_IDS if word not in ids or ids == distinct)
-        ids.difference_update(nulls)
+        ids = set(pc.unique(as_ids(cells)).to_pylist())
+        # A file has one way to leave a cell out, so a word such as `NA` beside another way is meant as an id.
+        meant = [word for word in NULLS_OR_IDS if word in ids]
+        if meant and ids.isdisjoint(("", *NULLS)):
+            are_codes = sum(len(text) <= 3 and text.isupper() for text in ids - {"NA"}) > len(ids) / 2
+            is_doubtful = meant[0] == "None" or are_codes  # which is worth a look at the later rows
+            if not (is_doubtful and any(_among(later, ("", *NULLS)).any() for later in whole_column())):
+                del meant[0]
+        nulls = NULLS + tuple(word for word in NULLS_OR_IDS if word not in meant)
+        ids.difference_update(("", *nulls))
         numbers = [text for text in ids if text.isascii() and text.isdigit()]
         is_padded = len(set(map(len, numbers))) == 1 and any(text[0] == "0" for text in numbers if len(text) > 1)
+        if is_padded and len(numbers[0]) <= _SHORT_CODE:  # such as 001, which may well have 1 beside it
+            short = rf"^[0-9]{{1,{len(numbers[0]) - 1}}}$"
+            is_padded = not any(matches(later, short).any() for later in whole_column())
         return cls(nulls=nulls, digits=len(numbers[0]) if is_padded else 0, flags=_own_flags(ids))
 
     def ids(self, chunk: Chunk, name: str) -> pa.Array:
@@ -99,15 +112,8 @@ class Spelling:
         elif mark := _only_separator(text := chunk.text(name), separators):
             lists = with_column(chunk, name, text).lists(name, mark)
         else:
-            if self.printed == "any" and _has_any(text, ".") and pc.any(pc.match_substring(text, "...")).as_py():
-                chunk.reject(
-                    matches(pc.replace_substring_regex(text, _QUOTED, "item"), _CUT),
-                    lambda row: (
-                        f"{name} is {shown(text[row].as_py())}, a list that was cut when it was saved; save the "
-                        "table again as Parquet, or turn its arrays into lists first"
-                    ),
-                    skippable=False,
-                )
+            if self.printed == "any":
+                _reject_shortened(chunk, name, text)
             lists = with_column(chunk, name, self._marked(text, separators)).lists(name, _BETWEEN)
         if self.printed == "any":
             return lists
@@ -129,18 +135,19 @@ class Spelling:
         if self.digits and (pc.min(pc.binary_length(text)).as_py() or 0) < self.digits:
             text = pc.if_else(pc.ascii_is_decimal(text), pc.ascii_lpad(text, self.digits, "0"), text)
         if self.flags:
-            places = pc.index_in(pc.ascii_lower(text), pa.array(list(self._flag_words)))
-            text = pc.coalesce(pa.array(list(self._flag_words.values())).take(places), text)
+            places = pc.index_in(pc.ascii_lower(text), pa.array(list(self.flag_words)))
+            text = pc.coalesce(pa.array(list(self.flag_words.values())).take(places), text)
         return text
 
     @cached_property
     def aliases(self) -> dict[str, str]:
         """Words that stand for another id, or for none, as they are usually written."""
-        cases = {spell(word): own for word, own in self._flag_words.items() for spell in (str, str.title, str.upper)}
+        cases = {spell(word): own for word, own in self.flag_words.items() for spell in (str, str.title, str.upper)}
         return dict.fromkeys(self.nulls, "") | cases
 
     @cached_property
-    def _flag_words(self) -> dict[str, str]:
+    def flag_words(self) -> dict[str, str]:
+        """The column's own word for each usual one in lower case."""
         pairs = (*FLAG_PAIRS, ("0", "1")) if self.flags else ()
         return {word: own for pair in pairs for word, own in zip(pair, self.flags, strict=True)}
 
@@ -222,6 +229,8 @@ def guess_separator(sample: ColumnSample) -> str:
     cells = _filled(sample.cells)
     if sample.holds_lists or share(cells, r"\|") >= 0.01:
         return "|"
+    if share(cells, _INTERVAL) > 0.3:
+        return ""
     # Braces and parentheses also stand around single values, as in `{campaign}`.
     if len(cells) and is_printed(cells).mean() > 0.9 and share(cells, r"^\[|,") > 0:
         return separator_of(sample, ",") or " "
@@ -298,6 +307,25 @@ def _only_separator(text: pa.Array, separators: str) -> str:
     return marks[0] if len(marks) == 1 and not any(byte in data for byte in b"[{('\"\x01") else ""
 
 
+def _reject_shortened(chunk: Chunk, name: str, text: pa.Array) -> None:
+    """Lists that were not printed whole: numpy leaves out the middle, a database the end, and R writes `1:4`."""
+    if not _has_any(text, "[("):
+        return
+    shortened = matches(text, _CUT)
+    if shortened.any():  # the dots may be inside an item
+        shortened = matches(pc.replace_substring_regex(text, _QUOTED, "item"), _CUT)
+    if pc.any(pc.starts_with(text, "c(")).as_py():
+        shortened |= matches(text, r"^[0-9]+:[0-9]+$")
+    chunk.reject(
+        shortened,
+        lambda row: (
+            f"{name} is {shown(text[row].as_py())}, a list that was cut when it was saved; save the table again as "
+            "Parquet, or join each list's items with '|' first"
+        ),
+        skippable=False,
+    )
+
+
 def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
     """Printed lists with `_BETWEEN` after each item, and without their brackets and quotes."""
     # Most columns have Python's or JSON's usual form throughout, for which a plain search is many times quicker.
@@ -338,18 +366,23 @@ def _unescaped(text: str) -> str:
 
 
 def _own_flags(ids: set[str]) -> tuple[str, ...]:
-    """The words for false and true, if those are all that the column holds."""
+    """The column's words for false and true, if it has one such pair, or half of one, and little else."""
     by_word = {text.lower(): text for text in sorted(ids)}
     if by_word and by_word.keys() <= set(FLAG_PAIRS[0]):
         return FLAG_PAIRS[0]
-    if by_word.keys() <= {word for pair in FLAG_PAIRS for word in pair}:
-        return next(((by_word[no], by_word[yes]) for no, yes in FLAG_PAIRS if no in by_word and yes in by_word), ())
-    return ()
+    pairs = [pair for pair in (*FLAG_PAIRS, ("0", "1")) if not by_word.keys().isdisjoint(pair)]
+    if len(pairs) != 1:
+        return ()
+    others = by_word.keys() - pairs[0]
+    # Beside other letters or digits, as among the directions N, S and E, a letter or a digit is no flag.
+    if others and (len(others) > 2 or not by_word.keys() >= set(pairs[0]) or min(map(len, others)) < 2):
+        return ()
+    return tuple(by_word.get(word, word) for word in pairs[0])
 
 
 def _with_exponent(text: pa.Array) -> np.ndarray | None:
     """A mask of the cells such as `1e+05`, or None if there are none."""
-    if _bytes_of(text).min(initial=0xFF) > ord(".") or not (_has_any(text, "+.") and _has_any(text, "eE")):
+    if _bytes_of(text).min(initial=0xFF) > ord(".") or not _has_any(text, "+."):
         return None
     return found if (found := matches(text, _EXPONENT)).any() else None
 
@@ -360,11 +393,12 @@ def _written_out(cell: str) -> str:
 
 
 def _is_rounded(cell: str) -> bool:
-    """Spreadsheets round numbers of 12 digits or more, and C's `%g` keeps 6 digits. R's `1e+05` is exact."""
+    """Whether digits were left out. R's `1.2e+07` is exact, unlike C's six digits and a spreadsheet's `1.2E+11`."""
     number = Decimal(cell)
-    _, digits, zeros = number.as_tuple()
-    is_short = "+" in cell and int(zeros) > 0
-    return abs(number) > _MAX_EXACT or (is_short and (number.adjusted() >= 11 or (len(digits) == 6 and digits[5] > 0)))
+    digits = len(number.normalize().as_tuple().digits)
+    is_short = "+" in cell and int(number.as_tuple().exponent) > 0
+    by_spreadsheet = "E" in cell and (digits > 1 or number.adjusted() >= 11)
+    return abs(number) > _MAX_EXACT or (is_short and (digits >= 6 or by_spreadsheet))
 
 
 def _bytes_of(text: pa.Array) -> np.ndarray:

@@ -50,9 +50,13 @@ _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*"
 _DATE = (
     r"^(\pL{3,9},? )?([0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
     rf"|[0-9]{{1,2}}/[0-9]{{1,2}}/[0-9]{{2}}|[0-9]{{2}}[-.][0-9]{{2}}[-.][0-9]{{2}}|[0-9]{{8}}[ T][0-9]+:[0-9]+"
-    rf"|[0-9]{{1,4}}[-/. ]*{_MONTH}[-/., ]*[0-9]{{2,4}}|{_MONTH}[-. ]+[0-9]{{1,2}}[-, ]+[0-9]{{2,4}})($|[ T_:,])"
+    rf"|[0-9]{{1,4}}[-/. ]*{_MONTH}[-/., ]*[0-9]{{2,4}}|{_MONTH}[-. ]+[0-9]{{1,2}}[-, ]+[0-9]{{2,4}})"
+    r"($|[ T_:,]|-[0-9]{2}$)"
 )
+_NO_DAY = r"^(1899-12-3[01]|1900-01-01|1970-01-01)[ T]"  # what programs put before a time of day that has no date
+_ZONES = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "CET": 1, "CEST": 2}
 _WEEKDAY = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
+_SWAPPED = "and the day may come before or after the month"
 _PLAIN_DAYS = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
 _ORDERS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
 
@@ -91,17 +95,24 @@ class TimeFormat:
         has_dates = share(words, _DATE) > 0.9 and (named or not sample.mostly_numbers)
         if not sample.mostly_numbers and not has_dates:
             return cls() if named else None
-        found = cls._of_numbers(sample.name, cells, named=named or has_dates)
+        found = cls._of_numbers(sample, cells, named=named or has_dates)
         if has_dates and found is not None:
             return replace(found, order=_order_of(sample, words), calendar=True)
         return found
 
     @classmethod
-    def _of_numbers(cls, name: str, cells: pa.Array, *, named: bool) -> Self | None:
+    def _of_numbers(cls, sample: ColumnSample, cells: pa.Array, *, named: bool) -> Self | None:
+        name = sample.name
         if not (named or sounds_like_time(name)):
             return None
         if pattern := _digit_format(cells.filter(matches(cells, r"^[0-9]+$"))):
             return cls(pattern=pattern)
+        if named and share(cells, "^[0-9]{3,4}(199|20[0-4])[0-9]$") == 1:  # such as 12302023
+            fitting = [each for each in ("%d%m%Y", "%m%d%Y") if np.isfinite(cls(pattern=each).of_dates(cells)).all()]
+            if len(fitting) > 1:
+                raise _unclear(sample, "%d%m%Y", _SWAPPED)
+            if fitting:
+                return cls(pattern=fitting[0])
         numbers = parse_numbers(cells, "unknown").values
         numbers = numbers[np.isfinite(numbers)]
         if _are_recent(cls().of_counts(numbers)):
@@ -235,7 +246,7 @@ class TimeColumn:
         name, *clocks = (chunk.require(name, remedy=remedy) for name in names)
         seconds = self.format.read(chunk, name, required=required)
         if clocks:
-            text = chunk.text(clocks[0])
+            text = pc.replace_substring_regex(chunk.text(clocks[0]), _NO_DAY, "")
             of_day = _usual_dates(pc.binary_join_element_wise("1970-01-01", text, " "), None)
             of_day[pc.equal(text, "").to_numpy(zero_copy_only=False)] = 0
             chunk.reject(np.isnan(of_day), lambda row: f"{shown(text[row].as_py())} is not a time of day")
@@ -257,10 +268,11 @@ def find_time_column(
     """
     if chosen and chosen.lower() == "none" and "none" not in samples:
         return None
-    clocks = [each for each in samples.values() if share(each.cells, f"^{_CLOCK}$") > 0.9]
+    clocks = [each for each in samples.values() if share(each.cells, f"({_NO_DAY}|^){_CLOCK}$") > 0.9]
     ranked = sorted((each for each in samples.values() if _rank_of(each.name) is not None), key=_preference)
     candidates = [samples[column_key(chosen)]] if chosen else ranked
-    clock = next((each for each in (*candidates, *ranked) if each in clocks), None)
+    paired = samples.get(re.sub("date|day", "time", column_key(chosen or "")))  # as order_time is with order_date
+    clock = next((each for each in (*candidates, paired, *ranked) if each in clocks), None)
     if clock is not None and candidates[0] is clock:
         pattern = pattern if pattern and re.search("%[dj]", pattern) else None
         dated = [each for each in samples.values() if each not in clocks and share(each.cells, _DATE) > 0.9]
@@ -270,6 +282,8 @@ def find_time_column(
         named = is_chosen or (needed and clock is None and TIME.is_usual(sample.name))
         if (found := TimeFormat.of(sample, named=named, pattern=pattern)) is not None:
             _check_readable(sample, found)
+            if not found.calendar and not is_chosen:
+                _check_against_dates(sample, ranked)
             whole_days = found.calendar and not (sampled_seconds(sample, found) % DAY > 0).any()
             return TimeColumn(sample.name, found, clock.name if clock and whole_days else None)
         if not sample.mostly_numbers and share(sample.cells, r"[0-9]+\PN+[0-9]+\PN+[0-9]") > 0.9:
@@ -301,7 +315,11 @@ def looks_like_times(cells: pa.Array) -> np.ndarray:
 
 def sampled_seconds(sample: ColumnSample, format: TimeFormat) -> np.ndarray:
     """The first distinct cells as seconds, with NaN for those that are no times."""
-    cells = as_ids(sample.distinct[:1000])
+    return _seconds_of_text(sample.distinct[:1000], format)
+
+
+def _seconds_of_text(text: pa.Array, format: TimeFormat) -> np.ndarray:
+    cells = as_ids(text)
     seconds = format.of_counts(parse_numbers(cells, "unknown").values)
     is_date = np.isnan(seconds) | bool(format.pattern)
     seconds[is_date] = format.of_dates(cells.filter(is_date))
@@ -330,6 +348,20 @@ def _check_readable(sample: ColumnSample, format: TimeFormat) -> None:
             raise _unclear(sample, "%d/%m/%Y %H:%M")
 
 
+def _check_against_dates(sample: ColumnSample, others: list[ColumnSample]) -> None:
+    """Plain numbers under a name such as `time` may be a time of day, such as 930, which alone orders nothing."""
+    numbers = parse_numbers(sample.rows, "unknown").values
+    for other in others:
+        if len(other.rows) == len(numbers) and (format := TimeFormat.of(other)) is not None:
+            days = _seconds_of_text(other.rows, format)
+            if (np.diff(days[np.lexsort((days, numbers))]) < 0).any():
+                raise JaglineError(
+                    f"{sample.name} holds numbers such as {sample.cells[0]} that are no dates, and {other.name} puts "
+                    f"the rows in another order. If they are times of day, write them as 09:30:00; otherwise choose "
+                    f"with --time-column {other.name} or --time-column {sample.name}"
+                )
+
+
 def _order_of(sample: ColumnSample, dates: pa.Array) -> str | None:
     """The one order of day, month and year that fits the column. The first rows of a log often leave that open."""
     unclear = dates.filter(np.isnan(_usual_dates(dates, None)) & matches(dates, _DATE))
@@ -337,16 +369,20 @@ def _order_of(sample: ColumnSample, dates: pa.Array) -> str | None:
     if not fitting:
         return None
     first = unclear[0].as_py()
-    if "/" in first and len(fitting) > 1:  # no one writes 24/05/20 for May 2024
-        fitting = [order for order in fitting if order != "ymd"]
+    if "." in first.split()[0]:  # with points, the month never comes first
+        fitting = [order for order in fitting if order != "mdy"] or fitting
     later: Iterator[pa.Array] = chain([unclear], sample.whole_column())
     while len(fitting) > 1 and (cells := next(later, None)) is not None:
         read = [np.isfinite(_usual_dates(pc.unique(cells), order)).sum() for order in fitting]
         fitting = [order for order, count in zip(fitting, read, strict=True) if count == max(read)]
+    if "ymd" in fitting and len(fitting) > 1:  # days taken for years would scatter a log over decades
+        moments = {order: _usual_dates(unclear, order) for order in fitting}
+        spans = {order: np.nanmax(each) - np.nanmin(each) for order, each in moments.items()}
+        fitting = [order for order in fitting if spans[order] <= max(5 * min(spans.values()), 2 * 365 * DAY)]
     if len(fitting) > 1:
         day = re.match(r"[0-9]+(.)[0-9]+.([0-9]+)", first)
         pattern = (day[1] if day else "/").join(["%d", "%m", "%Y" if not day or len(day[2]) > 2 else "%y"])
-        raise _unclear(sample, pattern, "and the day may come before or after the month", first)
+        raise _unclear(sample, pattern, _SWAPPED, first)
     return fitting[0]
 
 
@@ -381,6 +417,8 @@ def _by_pattern(text: str, pattern: str | None) -> float:
     if not pattern:
         return math.nan
     text = text if "." in pattern else text.removesuffix(".0")  # pandas writes 20240520.0 once a date is missing
+    if text.isdigit() and _DIGIT_PATTERN.fullmatch(pattern):  # a column of numbers has lost the zero of 01052024
+        text = text.zfill(len(pattern) + 2 * pattern.count("Y"))
     try:
         moment = datetime.strptime(text, pattern)
     except re.error:  # strptime makes a regular expression with a named group for each code
@@ -412,6 +450,8 @@ def _usual_dates(dates: pa.Array, order: str | None) -> np.ndarray:
     """Seconds of dates in any usual format, or NaN. Arrow reads the clocks, so that Python reads each day only once."""
     if (seconds := _iso_dates(pc.replace_substring(pc.replace_substring(dates, "/", "-"), " UTC", "Z"))) is not None:
         return seconds
+    for name, hours in _ZONES.items() if matches(dates, " [A-Z]{2,3}T$").any() else ():
+        dates = pc.replace_substring(dates, f" {name}", f" {hours:+03}:00")
     parts = pc.extract_regex(pc.replace_substring_regex(dates, r"[\s\pZ]+", " "), _DAY_AND_CLOCK)
 
     def number(name: str) -> np.ndarray:
@@ -438,8 +478,7 @@ def _start_of_day(text: str, order: str | None) -> float:
         return seconds
     words = re.findall(r"[0-9]+|[^\W0-9]+", re.sub(r"(?<=[0-9])(st|nd|rd|th)\b", "", _WEEKDAY.sub("", text)))
     spaced = " ".join(word if word.isdigit() else word[:3] for word in words)
-    # With points, the day always comes first.
-    order = "dmy" if order != "ymd" and re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}\.[0-9]+", text) else order
+    order = "dmy" if re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}\.[0-9]{4}", text) else order  # as is usual with points
     patterns = chain(_ORDERS.get(order or "", ()), _PLAIN_DAYS) if len(words) == 3 else ()
     return next((seconds for each in patterns if not math.isnan(seconds := _by_pattern(spaced, each))), math.nan)
 

@@ -3,8 +3,9 @@
 A vocabulary is its ids' keys in the order of their rows. Ids that are added go at the end, so no row ever moves.
 """
 
+import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -124,9 +125,13 @@ class IdCounter:
         """The field of each of `keys()`, with -1 for one that belongs to no field."""
         return np.concatenate([[-1], *(field_of(batch["field"].to_numpy()) for batch in self._spool.replay())])
 
-    def write(self, path: Path, vocabulary: np.ndarray, field_of: FieldOf) -> None:
-        """Write every id that was met, with the text of those in the vocabulary."""
-        write_ids(path, self.batches(vocabulary, field_of, self.counts(), np.zeros(len(self._counts), bool)))
+    def write(self, path: Path, vocabulary: np.ndarray, field_of: FieldOf, examples: Mapping[str, Any]) -> None:
+        """Write every id that was met, with the text of those in the vocabulary, and each column's example cells."""
+        write_ids(
+            path,
+            self.batches(vocabulary, field_of, self.counts(), np.zeros(len(self._counts), bool)),
+            examples=examples,
+        )
 
     def batches(
         self, vocabulary: np.ndarray, field_of: FieldOf, totals: np.ndarray, new: np.ndarray
@@ -223,7 +228,7 @@ def rows_for_new_ids(count: int, is_free: np.ndarray) -> np.ndarray:
     return np.append(np.flatnonzero(is_free)[:count], len(is_free) + np.arange(count))[:count]
 
 
-def write_ids(path: Path, *parts: Iterable[pa.RecordBatch]) -> None:
+def write_ids(path: Path, *parts: Iterable[pa.RecordBatch], examples: Mapping[str, Any] | None = None) -> None:
     with (
         explaining_os_errors(f"write {path}"),
         pq.ParquetWriter(path, IDS_SCHEMA, compression="zstd", use_dictionary=False) as writer,
@@ -235,3 +240,8 @@ def write_ids(path: Path, *parts: Iterable[pa.RecordBatch]) -> None:
                 writer.write_table(pa.Table.from_batches(waiting))
                 waiting = []
         writer.write_table(pa.Table.from_batches(waiting, IDS_SCHEMA))
+        writer.add_key_value_metadata({"examples": json.dumps(examples or {})})
+
+
+def read_examples(path: Path) -> dict[str, list[str]]:
+    return json.loads((pq.read_metadata(path).metadata or {}).get(b"examples", "{}"))

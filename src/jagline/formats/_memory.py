@@ -201,7 +201,7 @@ def json_value(value: Any) -> Any:
         return value
     if isinstance(value, (float, np.floating)):
         number = float(str(value))  # through its shortest text, a float32 0.1 is the 0.1 of a file
-        if number.is_integer() and abs(number) < 2**63:
+        if number.is_integer() and abs(number) <= 2**53:
             return int(number)
         return None if math.isnan(number) else number
     if isinstance(value, Decimal) and value.is_finite():

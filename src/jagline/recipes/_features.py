@@ -19,6 +19,7 @@ from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, VERSION
 from jagline.features._splits import Part, Picker
 from jagline.features._timestamps import shown_moment
+from jagline.features._vocabulary import read_examples
 from jagline.features.kinds import NotPlain, Slot
 from jagline.formats._chunk import column_key
 from jagline.loading._derived import cached_for, derived
@@ -236,7 +237,7 @@ class RawColumns:
     """The features as ONNX nodes, for `export --raw`, and made-up rows to check them on."""
 
     def __init__(self, features: Features) -> None:
-        self._encoder, self._slots = features._encoder, features._slots()
+        self._encoder, self._slots, self._ids = features._encoder, features._slots(), features._ids
         if self._encoder.hash_buckets:
             raise jl.JaglineError(
                 "this run hashes its ids, and ONNX has no operator for that hash; leave out --raw, or train without "
@@ -247,12 +248,14 @@ class RawColumns:
         return self._encoder.to_onnx(graph, self._slots)
 
     def sample(self, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-        """Each of a column's fields makes up some of its cells."""
+        """Some of training's own cells, and some that each of a column's fields makes up."""
         columns: dict[str, np.ndarray] = {}
         for field, slot in zip(self._encoder.schema.fields, self._slots, strict=True):
             cells = field.raw_sample(rng, count, slot)
             earlier = columns.get(field.name)
             columns[field.name] = cells if earlier is None else np.where(rng.random(count) < 0.5, cells, earlier)
+        for name, cells in (read_examples(self._ids) if self._ids else {}).items():
+            columns[name][: len(cells[: count // 2])] = cells[: count // 2]
         return columns
 
 

@@ -2,8 +2,9 @@
 
 import json
 import re
+import string
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -41,6 +42,7 @@ _PRINTED_LIST = re.compile(r"""(?s)(\w*\(?[\[{(])\s*(np\.\w+\()?(['"]?)[^\s\]})]
 _MARKS_OF_PRINTING = re.compile(r"""[][{}()'"]""")
 _MARKS_OF_LISTS = re.compile(r"[][{}]")
 _SAMPLED_IDS = 20
+_SHAPE = str.maketrans(string.ascii_letters + string.digits, "a" * 52 + "9" * 10)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,10 +51,14 @@ class IdField(Field):
 
     Args:
         numeral: How training wrote an id of digits as a float, such as `.1f` for `7.0`. A raw export reads that too.
+        no_break: Training had no-break spaces, which a raw export then reads too.
+        examples: Training cells of different shapes, to check a raw export on. They are kept with the ids' text.
     """
 
     spelling: Spelling = Spelling()
     numeral: str = ""
+    no_break: bool = False
+    examples: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def id_column(self) -> str:
@@ -72,17 +78,24 @@ class IdField(Field):
         if self.spelling.digits:
             padded = (text for text in list(numbers) if len(text) == self.spelling.digits)
             numbers |= {text.lstrip("0") or "0": known[text] for text in padded}
-        accents = {unicodedata.normalize("NFD", text): row for text, row in known.items() if not text.isascii()}
-        rows = (
-            {self._as_written(text): row for text, row in numbers.items()} | numbers | accents | known | {"": missing}
-        )
+        rows = {each: row for text, row in (numbers | known).items() for each in self._other_spellings(text)}
+        rows |= numbers | known | {"": missing}
         if self.spelling.lower_case:
             rows |= {spell(text): row for text, row in known.items() for spell in (str.title, str.upper)}
         return rows | {word: rows.get(own, slot.unknown) for word, own in self.spelling.aliases.items()}
 
+    def _other_spellings(self, text: str) -> list[str]:
+        """How else training may have written an id, the likeliest first."""
+        if not text.isascii():
+            return [unicodedata.normalize("NFD", text), *([text.replace(" ", "\u00a0")] * self.no_break)]
+        if not (self.numeral and _is_whole(text) and len(text) < 16):
+            return [text.replace(" ", "\u00a0")] * self.no_break
+        # R writes as few digits as it can, so its ids have no one format.
+        formats = [self.numeral, *([".0e", ".1e", ".2e", ".3e", ".4e"] * self.numeral.endswith("e"))]
+        return [each for spec in formats if str(int(float(each := format(float(text), spec)))) == text]
+
     def _as_written(self, text: str) -> str:
-        written = format(int(text), self.numeral) if self.numeral and _is_whole(text) and len(text) < 16 else text
-        return written if written == text or str(int(float(written))) == text else text
+        return next(iter(self._other_spellings(text)), text) if self.numeral else text
 
     def _sampled_ids(self, slot: Slot) -> list[str]:
         known = map(self._as_written, islice(slot.ids(), _SAMPLED_IDS))
@@ -114,7 +127,12 @@ class Category(IdField):
     @classmethod
     def named(cls, sample: ColumnSample) -> Self:
         times = share(sample.cells, r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9]{2}:[0-9]{2}.*)?$") > 0.5
-        return cls(name=sample.name, spelling=Spelling.of(sample.rows), numeral=_numeral(sample.distinct), times=times)
+        return cls(
+            name=sample.name,
+            spelling=Spelling.of(sample.rows, sample.whole_column),
+            **_as_trained(sample, sample.distinct),
+            times=times,
+        )
 
     def parse(self, chunk: Chunk, name: str) -> pa.Array:
         ids = self.spelling.ids(chunk, name)
@@ -189,7 +207,7 @@ class IdList(IdField):
         return cls(
             name=sample.name,
             spelling=replace(Spelling.of(pa.concat_arrays([items, pa.array(has_empty, pa.string())])), flags=()),
-            numeral=_numeral(items),
+            **_as_trained(sample, items),
             separator=separator,
             padding=guess_padding(lists),
             printing=() if sample.holds_lists else _printing(sample.cells[:100]),
@@ -228,7 +246,8 @@ class IdList(IdField):
         opening, _, _, closing, breaks = self.printing or ("",) * 5
         ids = [self._printed_items(text)[0] for text in ids] if self.printing else ids
         gap = self.separator + breaks + " " * bool(breaks)
-        return np.array([opening + gap.join(rng.choice(ids, rng.integers(4))) + closing for _ in range(count)], object)
+        lengths = rng.integers(2 * (opening == "("), 4, count)  # one item in parentheses is no tuple
+        return np.array([opening + gap.join(rng.choice(ids, length)) + closing for length in lengths], object)
 
     def describe(self) -> str:
         item = f"of {self.id_column}, " if self.id_column != self.name else ""
@@ -250,6 +269,7 @@ class IdList(IdField):
                     "bracket; leave out --raw, or train on lists that have '|' between their ids"
                 )
             rows |= {printed: row for text, row in rows.items() for printed in self._printed_items(text)}
+            rows |= {f"{kind}(0": -1 for kind in ("character", "integer", "numeric")}  # R's empty lists
             text = _between(graph, text, self.printing[0], self.printing[3])
             for mark in self.printing[4]:  # onnxruntime takes only spaces for white space
                 text = op("StringSplit", text, outputs=2, delimiter=mark)
@@ -310,10 +330,12 @@ def _plain_text(cell: Any) -> str:
 def _plain_ids(texts: list[str], spelling: Spelling) -> list[str]:
     """The part of `Spelling.normalize` that is the column's own. The encoder checks all fields at once for the rest."""
     aliases = spelling.aliases
-    if spelling.unicode_form != "NFC" or (spelling.flags and not aliases.keys() >= set(texts) - {""}):
+    if spelling.unicode_form != "NFC":
         raise NotPlain
     if spelling.lower_case:
         texts = [text.encode().lower().decode() for text in texts]
+    if spelling.flags:
+        texts = [spelling.flag_words.get(text.lower(), text) for text in texts]
     if not aliases.keys().isdisjoint(texts):
         texts = [aliases.get(text, text) for text in texts]
     if spelling.digits:
@@ -325,12 +347,21 @@ def _is_whole(text: str) -> bool:
     return text.isascii() and text.removeprefix("-").isdigit()
 
 
-def _numeral(cells: pa.Array) -> str:
-    """The format of the first id that is written as a float."""
-    for cell in cells.filter(matches(cells, r"^-?[0-9]+\.0+$|^-?[0-9](\.[0-9]+)?[eE]\+[0-9]+$"))[:1].to_pylist():
-        decimals, letter = re.findall(r"^-?[0-9]+\.?([0-9]*)([eE]?)", cell)[0]
-        return f".{len(decimals)}{letter or 'f'}"
-    return ""
+def _as_trained(sample: ColumnSample, ids: pa.Array) -> dict[str, Any]:
+    """The settings of an `IdField` by which a raw export reads a column as training spelt it."""
+    numeral = ""
+    for cell in ids.filter(matches(ids, r"^-?[0-9]+\.0*$|^-?[0-9](\.[0-9]+)?[eE]\+[0-9]+$"))[:1].to_pylist():
+        point, decimals, letter = re.findall(r"^-?[0-9]+(\.?)([0-9]*)([eE]?)", cell)[0]
+        numeral = f"{'#' if point and not decimals else ''}.{len(decimals)}{letter or 'f'}"
+    cells = (
+        [] if sample.holds_lists else [cell.strip() for cell in sample.distinct[:1000].to_pylist() if len(cell) < 999]
+    )
+    by_shape = {frozenset(cell.translate(_SHAPE)): cell for cell in cells}
+    return {
+        "numeral": numeral,
+        "no_break": share(ids, "\u00a0") > 0,
+        "examples": tuple(by_shape.values())[:_SAMPLED_IDS],
+    }
 
 
 def _printing(cells: pa.Array) -> tuple[str, ...]:

@@ -48,7 +48,9 @@ _NAME_OF_CODE = re.compile(
 # Names that end in "id" by chance. `job_id` and `jobId` end in the word id, and so do not match.
 _NAME_OF_AMOUNT = re.compile(r"(?i:.*(paid|valid|grid|acid)|(.*([\W_]|max|min|avg|win|ing|top|last|est))?bid)|.*Bid")
 _AMOUNT_WITH_UNIT = r"^-?([$€£¥] ?-?[0-9][0-9,.]*|[0-9][0-9,.]*( ?[%$€£¥]| [A-Za-z]{1,3}))$"
-_CODE = r"^([A-Za-z]{1,2}-?[0-9][0-9.]*[A-Za-z]?|[0-9]{4,}[A-Za-z]{1,2})$"  # such as V57, among codes such as 428
+# Such as V57 or ABC-123, among codes such as 428.
+_CODE = r"^(([A-Za-z]{1,2}|[A-Za-z]{1,6}[-_])[0-9][0-9.]*[A-Za-z]?|[0-9]{4,}[A-Za-z]{1,2})$"
+_CAPITALS = r"^[A-Z][A-Z0-9]{0,7}$"
 _FEWEST_CODES = 3  # one or two may be slips of the hand
 _SPARSE_VECTOR = r"^\(([0-9]{1,5}), ?\[([0-9, ]*)\], ?\[([^\[\]]*)\]\)$"  # as Spark prints one
 
@@ -128,7 +130,7 @@ class Number(Bucketed):
     """An amount.
 
     Args:
-        nulls: The column's own words for a missing number, in lower case.
+        nulls: The column's own word for a missing number, in lower case.
         is_flag: Training had only 0 and 1, so words such as true and false stand for these.
     """
 
@@ -143,7 +145,7 @@ class Number(Bucketed):
     def guess(cls, sample: ColumnSample) -> list[Field]:
         """Whole numbers may be amounts or ids. Where nothing tells which, the model is given both readings."""
         number, cells = cls.named(sample), sample.cells
-        if _has_codes(sample.words):
+        if _has_codes(sample.words, whole=not sample.fractions):
             return []
         if not sample.mostly_numbers and not number.nulls:
             # Reading these as numbers fails with the line and the remedy, which beats a category for each price.
@@ -159,12 +161,16 @@ class Number(Bucketed):
 
     @classmethod
     def named(cls, sample: ColumnSample) -> Self:
-        """One or two words that come again and again among numbers, such as `unknown`, stand for missing ones."""
-        words = sorted(pc.unique(pc.utf8_lower(sample.words)).to_pylist())
-        are_nulls = not sample.mostly_numbers and sample.numbers >= 10 and len(words) <= 2
+        """A word that comes again and again among numbers, such as `unknown`, stands for the missing ones.
+
+        Beside empty cells or a second word it may mean something else, as the grades K and PK do.
+        """
+        words = pc.unique(pc.utf8_lower(sample.words)).to_pylist()
+        is_alone = len(words) == 1 and sample.numbers + len(sample.words) == len(sample.rows)
+        is_null = not sample.mostly_numbers and sample.numbers >= 10 and is_alone and not re.search("[0-9]", words[0])
         return cls(
             name=sample.name,
-            nulls=tuple(words) if are_nulls and not re.search("[0-9]", "".join(words)) else (),
+            nulls=tuple(words) if is_null else (),
             is_flag=share(sample.distinct, r"^[01](\.0+)?$") == 1,
         )
 
@@ -173,12 +179,13 @@ class Number(Bucketed):
         if not (is_word.any() or ambiguous.any()):
             return values
         text, remedy = chunk.text(name), f"train with --categorical {self.name}"
-        if (codes := is_word & matches(text, _CODE)).any():
+        has_codes = _has_codes(text.filter(is_word), whole=not (np.abs(np.modf(values)[0]) > 0).any())
+        if (codes := is_word & matches(text, f"{_CODE}|{_CAPITALS}" if has_codes else _CODE)).any():
 
             def problem(row: int) -> str:
                 return f"{chunk.describe_cell(name, row)}, a code among numbers; {remedy}"
 
-            if _has_codes(text.filter(is_word)) and not chunk.bad_rows.skip:
+            if has_codes and not chunk.bad_rows.skip:
                 raise HoldsCodes(f"{chunk.where(row := int(codes.argmax()))}: {problem(row)}", self.name)
             chunk.reject(codes, problem, skippable=False)
         flags = {word: digit for pair in FLAG_PAIRS for word, digit in zip(pair, "01", strict=True) if self.is_flag}
@@ -477,8 +484,9 @@ def _are_codes(name: str, integers: pa.Array) -> bool:
     return share(digits, r"^0[0-9]") > 0 or share(digits, r"[0-9]{7}") > 0.9 or share(digits, r"[0-9]{16}") > 0
 
 
-def _has_codes(words: pa.Array) -> bool:
-    codes = matches(words, _CODE)
+def _has_codes(words: pa.Array, *, whole: bool) -> bool:
+    """Among `whole` numbers, several words in capitals are codes too, as POST and DOT are among stock numbers."""
+    codes = matches(words, f"{_CODE}|{_CAPITALS}" if whole and len(pc.unique(words)) > 1 else _CODE)
     return bool(codes.sum() >= _FEWEST_CODES and codes.mean() > 0.5)
 
 
