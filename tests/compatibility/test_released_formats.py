@@ -94,6 +94,12 @@ def test_continued_runs_sasrec_and_their_exports_score(expected):
 
 
 @after_the_first
+def test_a_run_on_histories_is_resumed(expected, capsys):
+    jl.train("sasrec", **added_samples.HISTORY_RECIPE | {"steps": 5}, dim=8, layers=1, out="sasrec")
+    assert "resumed from step 4" in capsys.readouterr().err
+
+
+@after_the_first
 def test_an_export_that_holds_histories_scores_a_user_alone(expected):
     row = {"user": Path("din/log.txt").read_text().split()[0]}
     assert_predicts(jl.load("sasrec-export")(row), jl.load("sasrec")(row).to_pydict())

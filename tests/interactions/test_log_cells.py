@@ -180,3 +180,8 @@ def test_stores_in_different_units_are_joined_in_order_of_time(log, command, pac
     for name, rows, times in (("early", slice(0, 2), SECONDS * 1000), ("late", slice(2, 4), SECONDS)):
         command("pack", "sasrec", log(rows=rows, time=times), "--out", tmp_path / name)
     assert pack(tmp_path / "late", tmp_path / "early", recipe="sasrec")[1] == [ORDER]
+
+
+def test_na_is_an_item_only_among_codes_like_it(table, pack):
+    assert pack(table(user="ann", item=["NA", "US", "DE"], time=range(3)))[1] == [["NA", "US", "DE"]]
+    assert "means that it is missing" in pack(table(user="ann", item=["NA", "tea", "jam"], time=range(3)), status=2)[0]

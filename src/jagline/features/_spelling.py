@@ -76,8 +76,7 @@ class Spelling:
         # A file has one way to leave a cell out, so a word such as `NA` beside another way is meant as an id.
         meant = [word for word in NULLS_OR_IDS if word in ids]
         if meant and ids.isdisjoint(("", *NULLS)):
-            are_codes = sum(len(text) <= 3 and text.isupper() for text in ids - {"NA"}) > len(ids) / 2
-            is_doubtful = meant[0] == "None" or are_codes  # which is worth a look at the later rows
+            is_doubtful = meant[0] == "None" or are_short_codes(ids)  # which is worth a look at the later rows
             if not (is_doubtful and any(_among(later, ("", *NULLS)).any() for later in whole_column())):
                 del meant[0]
         nulls = NULLS + tuple(word for word in NULLS_OR_IDS if word not in meant)
@@ -205,6 +204,11 @@ class Spelling:
 
 # How ids and lists were read up to jagline 0.2. What was stored then goes on being read in this way.
 EARLIER_SPELLING = Spelling(nulls=(), exponents=False, printed="brackets")
+
+
+def are_short_codes(ids: set[str]) -> bool:
+    """Whether most ids are a few capitals, as countries' are, so that `NA` may well be one of them."""
+    return sum(len(text) <= 3 and text.isupper() and text.isalpha() for text in ids) > max(1, len(ids) / 2)
 
 
 def is_printed(cells: pa.Array) -> np.ndarray:
@@ -337,9 +341,6 @@ def _marked_printed(cells: pa.Array, separators: str) -> pa.Array:
     inside = pc.utf8_slice_codeunits(pc.replace_substring_regex(cells, _PRINTED, r"\1\2\3\4\5"), 1, -1)
     # numpy puts only spaces between numbers. Elsewhere a space may be part of an item, as in `[oat milk, tea]`.
     spaced = ~matches(inside, ",") & (matches(inside, _ONLY_NUMBERS) | (" " in separators))
-    if ord(".") in _bytes_of(inside):  # numpy prints the float 7 as `7.`
-        whole = pc.replace_substring_regex(inside, r"([0-9])\.([\s,\]]|$)", r"\1\2")
-        inside = pc.if_else(matches(inside, r"^[-+0-9.eEnaif\s,\[\]]*$"), whole, inside)
     marks = r",\[\]" + "".join(rf"\x{{{ord(mark):x}}}" for mark in separators if mark != " ")
     has_quotes = _has_any(inside, "'\"(")
     for wanted, gap in ((spaced, marks + r"\s"), (~spaced, marks)):

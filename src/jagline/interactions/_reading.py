@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from jagline import JaglineError
 from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
-from jagline.features._spelling import Spelling, guess_padding, separator_of
+from jagline.features._spelling import Spelling, are_short_codes, guess_padding, separator_of
 from jagline.features._timestamps import TimeColumn, TimeFormat, UnclearDates, find_time_column
 from jagline.features.kinds._ids import Category, History
 from jagline.formats import Chunk, InputFile, read_table
@@ -293,6 +293,9 @@ class CellReader:
                 )
         if item and not self._is_settled:
             ids = Category.named(items)
+            if are_short_codes(set(items.distinct.to_pylist())):
+                nulls = tuple(word for word in ids.spelling.nulls if word != "NA")
+                ids = replace(ids, spelling=replace(ids.spelling, nulls=nulls))
             found = replace(found, items=ids.spelling, numeral=ids.numeral or found.numeral)
         if user and not self._is_settled:
             found = replace(found, users=replace(found.users, digits=Spelling.of(_head(chunk, user).text(user)).digits))

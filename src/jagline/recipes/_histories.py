@@ -84,6 +84,10 @@ class Interactions(Preprocessor):
     @classmethod
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
         """Several stores, or one store with `--items`, get a new vocabulary."""
+        if resumed is not None and not source.stores:
+            earlier = cls.load(resumed, source.options)
+            if earlier.vocabulary.spellings.has_older_ids:  # its rows must be read again as they first were
+                return earlier
         if like is None and (len(source.stores) != 1 or source.options.items is not None):
             return None
         return super().inherit(source, like, resumed)
