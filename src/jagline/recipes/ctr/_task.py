@@ -1,4 +1,4 @@
-"""`ClickTask`: scoring and evaluating a click model. An export's rows are scored without importing torch."""
+"""Scoring, evaluating and exporting a click model. Scoring an export needs no torch, so it is imported late."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,20 +10,34 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features import Features
+from jagline.features._vocabulary import read_examples
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
-from jagline.recipes import Data, Setup, Splits, Task
+from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor
 from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.util._messages import say
 
+SCORING_BATCH = 4096
 _FIELDS_SHOWN = 6
 _ATTENTION_COST = 16  # the memory that a history's entry takes, against that of an entry which is only looked up
 
+_IDS_AT_ONCE = 1 << 16
+_ENTRIES = ("rows", "entries")
+_EXPORTED_FILES = (
+    "preprocessing/features/features.json has the schema and hash_buckets. features.safetensors beside it has the "
+    "vocabulary, of uint64 keys. Here, fields is the number of schema.fields that are neither vectors nor histories."
+)
+_ROW_OF_AN_ID = (
+    "An id's row is first_id_row, plus the place of its key in the vocabulary or, with hash_buckets, its key modulo "
+    "that number. first_id_row is 2 * fields, plus len(edges) + 1 for each field that has edges. An id of field f that "
+    "is not in the vocabulary has row 2f + 1."
+)
+
 
 class ClickTask(Task[FeaturePreprocessor, Options]):
-    batch_size = 4096
+    batch_size = SCORING_BATCH
 
     def __init__(
         self, preprocessor: FeaturePreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -68,36 +82,23 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return super().predictions(scorer, encoded)
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        from jagline.recipes.ctr._inspection import importance_on, scores_by
+        from jagline.recipes.ctr._report import importance_on, scores_by_column
 
-        result, store = scorer.scores(encoded, [self.features.metrics]), encoded.store
+        result = scorer.scores(encoded, [self.features.metrics])
         if self.scoring.by is not None:
-            values = np.concatenate(list(self._values(encoded, self.scoring.by)))
-            names = [name for name in ("label", "weight", "group") if name in store.schema]
-            columns = jl.take(store, range(len(store)), columns=names)
-            result["by"] = scores_by(self.features, scorer.outputs(encoded), columns, values)
-            if (count := len(set(values))) > len(result["by"]):
-                say(f"{self.scoring.by} has {count:,} values; these are the {len(result['by']):,} commonest")
+            result["by"] = scores_by_column(self.features, encoded.store, scorer.outputs(encoded), self.scoring.by)
         if self.scoring.importance:
-            result["importance"] = importance_on(store, self.features, scorer)
+            result["importance"] = importance_on(encoded.store, self.features, scorer)
         return result
 
     def scores_before(self, scorer: Scorer, paths: Sequence[str]) -> dict[str, Any]:
-        from jagline.recipes.ctr._negatives import as_whole_log
+        from jagline.recipes.ctr._training import as_whole_log
 
         encoded: Any = scorer.encode(paths, labelled=True)
         rate = self.options.negative_rate
         return self.evaluate(
             scorer, encoded if rate is None else replace(encoded, store=as_whole_log(encoded.store, rate))
         )
-
-    def _values(self, encoded: Encoded, column: str) -> Iterator[np.ndarray]:
-        """Raw files give each row's cell. Rows that were encoded earlier have only its id or bucket."""
-        store = encoded.store
-        if "by" in store.schema:
-            return (batch["by"].to_numpy(zero_copy_only=False) for batch in store.batches(["by"]))
-        columns = [name for name in ("index", "field") if name in store.schema]
-        return iter([self.preprocessor._column_values(jl.take(store, range(len(store)), columns=columns), column)])
 
     def _named_model(self, run: jl.Run) -> str:
         """The model to score the run with. A class of the user's own must be named in the scoring options."""
@@ -123,3 +124,136 @@ def _say_unknown_ids(store: jl.Store) -> None:
         more = f" and {len(counts) - _FIELDS_SHOWN} more fields" if len(counts) > _FIELDS_SHOWN else ""
         listed = ", ".join(f"{field} {count:,}" for count, field in counts[:_FIELDS_SHOWN])
         say(f"unknown or rare ids in {len(store):,} rows: {listed}{more}")
+
+
+class ClickForm(OnnxForm):
+    files = ("features",)
+
+    def __init__(self, task: Any) -> None:
+        self._features = features = task.features
+        self._layout = layout = features.layout
+        self._histories = [f"history_{number}" for number in range(len(layout.history_items))]
+        self.inputs = self._input_ports()
+        if not layout.one_per_field or self._histories:
+            self.batch_size = 512
+        shape = ("rows",) if len(features.labels) == 1 else ("rows", len(features.labels))
+        self.outputs = [
+            Port("score", "float32", shape, "The probability of each label, such as a click."),
+            Port("logit", "float32", shape, "The same, before the sigmoid."),
+        ]
+        self.preprocessing = {
+            "fields": features.fields,
+            "table_rows": layout.table_rows,
+            "steps": [_EXPORTED_FILES, *features._encoder.steps(), _ROW_OF_AN_ID],
+            "hashes": self.HASHES,
+        }
+        self.postprocessing = {
+            "labels": features.labels,
+            "negative_rate": task.options.negative_rate,
+            "steps": ["score is the prediction. Any negative_rate has been undone in it."],
+        }
+
+    def _input_ports(self) -> list[Port]:
+        layout, ports = self._layout, []
+        if not layout.one_per_field:
+            ports += [
+                Port("index", "int64", _ENTRIES, "Each entry's row of the table.", padding="0"),
+                Port("field", "int64", _ENTRIES, "Each entry's field, by its place among the fields.", padding="0"),
+                Port("value", "float32", _ENTRIES, "Each entry's value.", padding="0"),
+                Port("mask", "bool", _ENTRIES, "True on real entries. A row may have none.", padding="false"),
+            ]
+        elif layout.indexed_fields:
+            ports.append(Port("index", "int64", ("rows", layout.indexed_fields), "Each field's row of the table."))
+        if layout.vector_widths:
+            ports.append(Port("vectors", "float32", ("rows", sum(layout.vector_widths)), "The standardised vectors."))
+        for name in self._histories:
+            ports.append(
+                Port(name, "int64", ("rows", f"{name}_length"), "Its items' rows, oldest first.", padding="-1")
+            )
+        return ports
+
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
+        inputs = {name: self.padded(batch[name], -1) for name in self._histories}
+        if "vectors" in batch:
+            inputs["vectors"] = batch["vectors"]
+        if not self._layout.one_per_field:
+            inputs |= {name: self.padded(batch[name]) for name in ("index", "field", "value")}
+            inputs["mask"] = np.arange(inputs["index"].shape[1]) < np.asarray(batch["index"].lengths)[:, None]
+        elif "index" in batch:
+            inputs["index"] = batch["index"].values.reshape(-1, self._layout.indexed_fields)
+        return inputs
+
+    def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        import torch
+
+        batch: dict[str, Any] = dict(inputs) | {
+            name: self.ragged(inputs[name], inputs[name] >= 0) for name in self._histories
+        }
+        if not self._layout.one_per_field:
+            places = self.ragged(torch.arange(inputs["mask"].numel()).view_as(inputs["mask"]), inputs["mask"])
+            batch |= {
+                name: places.with_values(inputs[name].flatten()[places.values]) for name in ("index", "field", "value")
+            }
+        elif "index" in inputs:
+            rows, fields = inputs["index"].shape
+            batch["index"] = jl.Ragged(inputs["index"].flatten(), torch.arange(rows + 1) * fields)
+        logit = model(batch)
+        return logit.sigmoid(), logit
+
+    def restore(self, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
+        return outputs["logit"]
+
+    def _raw(self, graph: Any) -> dict[str, str]:
+        if self._features._encoder.hash_buckets:
+            raise jl.JaglineError(
+                "this run hashes its ids, and ONNX has no operator for that hash; leave out --raw, or train without "
+                "--hash-buckets"
+            )
+        self._slots = self._features._slots()
+        return self._features._encoder.to_onnx(graph, self._slots)
+
+    def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+        """Some of training's own cells, and some that each of a column's fields makes up."""
+        columns: dict[str, np.ndarray] = {}
+        for field, slot in zip(self._features._schema.fields, self._slots, strict=True):
+            cells = field.raw_sample(rng, rows, slot)
+            earlier = columns.get(field.name)
+            columns[field.name] = cells if earlier is None else np.where(rng.random(rows) < 0.5, cells, earlier)
+        for name, own in (read_examples(self._features._ids) if self._features._ids else {}).items():
+            columns[name][: len(own[: rows // 2])] = own[: rows // 2]
+        return columns
+
+    def vectors(self, model: Any) -> Iterator[pa.RecordBatch]:
+        ids, table = self._features._ids_with_text(), model.tables[-1].weight.detach()
+        for batch in ids.to_batches(_IDS_AT_ONCE) or [pa.record_batch([[]] * 4, ids.schema)]:
+            vectors = pa.FixedSizeListArray.from_arrays(
+                table[batch["row"].to_numpy().copy()].flatten().numpy(), table.shape[1]
+            )
+            yield batch.select(["field", "id", "count"]).append_column("vector", vectors)
+
+    def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        import torch
+
+        layout = self._layout
+
+        def ragged(values: np.ndarray, own: np.ndarray = lengths) -> jl.Ragged:
+            return jl.Ragged.from_lengths(torch.from_numpy(values), own.tolist())
+
+        def table_rows(count: int) -> np.ndarray:
+            return rng.integers(layout.table_rows, size=count, dtype=np.int32)
+
+        batch: dict[str, Any] = {name: ragged(table_rows(lengths.sum())) for name in self._histories}
+        if layout.vector_widths:
+            batch["vectors"] = torch.from_numpy(
+                rng.standard_normal((len(lengths), sum(layout.vector_widths)), np.float32)
+            )
+        if not layout.one_per_field:
+            batch["index"] = ragged(table_rows(lengths.sum()))
+            batch["field"] = ragged(rng.integers(layout.indexed_fields, size=lengths.sum(), dtype=np.int16))
+            batch["value"] = ragged(rng.uniform(-1, 2, lengths.sum()).astype(np.float32))
+        elif layout.indexed_fields:
+            index = table_rows(len(lengths) * layout.indexed_fields).reshape(len(lengths), -1)
+            for field, first, count in layout.buckets:
+                index[:, field] = first + index[:, field] % count
+            batch["index"] = ragged(index.ravel(), np.full(len(lengths), layout.indexed_fields))
+        return batch
