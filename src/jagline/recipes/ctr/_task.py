@@ -10,6 +10,7 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features import Features
+from jagline.features._vocabulary import read_examples
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
@@ -212,12 +213,14 @@ class ClickForm(OnnxForm):
         return self._features._encoder.to_onnx(graph, self._slots)
 
     def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
-        """Each of a column's fields makes up some of its cells."""
+        """Some of training's own cells, and some that each of a column's fields makes up."""
         columns: dict[str, np.ndarray] = {}
         for field, slot in zip(self._features._schema.fields, self._slots, strict=True):
             cells = field.raw_sample(rng, rows, slot)
             earlier = columns.get(field.name)
             columns[field.name] = cells if earlier is None else np.where(rng.random(rows) < 0.5, cells, earlier)
+        for name, own in (read_examples(self._features._ids) if self._features._ids else {}).items():
+            columns[name][: len(own[: rows // 2])] = own[: rows // 2]
         return columns
 
     def vectors(self, model: Any) -> Iterator[pa.RecordBatch]:
