@@ -74,3 +74,11 @@ def test_a_log_needs_the_ratings_that_min_rating_reads(tmp_path):
     with pytest.warns(match="lacks 'rating'"):
         scores = jl.load(run, allow_missing=True).evaluate(log.drop(columns="rating"))
     assert scores == jl.load(run).evaluate(log.assign(rating=5))
+
+
+def test_labelled_rows_that_lack_their_history_are_not_read_as_a_log(tmp_path):
+    rows = pd.DataFrame({"user": range(40), "history": "1 2", "item": [3, 4] * 20, "label": [0, 1] * 20})
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    run = jl.train("din", train=tmp_path / "rows.csv", out=tmp_path / "run", steps=1)
+    with pytest.raises(jl.JaglineError, match="lacks 'history'"):
+        jl.load(run).evaluate(rows.drop(columns="history"))

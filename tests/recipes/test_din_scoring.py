@@ -62,6 +62,13 @@ def test_a_misspelt_history_is_not_replaced_by_the_users_in_silence(run):
         jl.load(run)({"user": "u1", "histroy": [3, 6], "item": 9})
 
 
+def test_a_loaded_model_outlives_its_files(run, tmp_path):
+    row = {"user": "u1", "item": 9}
+    model = jl.load(shutil.copytree(run, tmp_path / "run"))
+    shutil.rmtree(tmp_path / "run")
+    assert model(row) == jl.load(run)(row)
+
+
 def test_random_rows_score_alike_through_every_way_in(run, tmp_path):
     jl.export(run, tmp_path / "export")
     model, exported = jl.load(run), jl.load(tmp_path / "export")

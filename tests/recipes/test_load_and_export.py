@@ -299,6 +299,15 @@ def test_onnxruntime_equals_pytorch(name, case, model, exported):
 
 
 @each_recipe
+def test_the_batch_size_changes_no_prediction(name, case, model, exported):
+    run, rows, file, _ = case(name)
+    for source, size in ((run, 1), (run, 3), (exported(name), 2)):
+        small = jl.load(source, batch_size=size)
+        assert_same(small(file), model(name)(file), 1e-4)
+        assert_same(small(rows), model(name)(rows), 1e-4)
+
+
+@each_recipe
 def test_a_loaded_export_outlives_its_replacement(name, case, exported, tmp_path):
     _, rows, _, labelled = case(name)
     loaded, same = jl.load(shutil.copytree(exported(name), tmp_path / "served")), jl.load(exported(name))

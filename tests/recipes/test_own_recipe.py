@@ -71,6 +71,14 @@ def test_its_stores_stand_for_files(folder, command):
     assert "are held out" in command("train", "stars", "--train", "alike", "--out", "second", "--patience", 1).err
 
 
+def test_no_rows_are_held_out_of_a_store_that_the_preprocessor_has_seen(folder, command):
+    command("pack", "stars", "test.csv", "--out", "seen")
+    job = ("train", "stars", "--train", "seen", "--out", "third", "--resume", "never")
+    assert "has learnt from all its rows" in command(*job, status=2).err
+    command(*job, "--epochs", 1)
+    command(*job, "--valid", "train.csv", "--steps", 1)
+
+
 def test_encoding_and_columns_serve_any_recipe(folder, command):
     Path("bare.csv").write_text("5,чудно\n1,ужасно\n" * 30, encoding="cp1251")
     job = {"train": "bare.csv", "columns": ["stars", "text"], "encoding": "cp1251", "steps": 150}

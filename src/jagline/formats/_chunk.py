@@ -37,6 +37,7 @@ class BadRows:
 
     def __init__(self, *, skip: bool = False) -> None:
         self.skip = skip
+        self._has_option = True  # the command has --skip-bad-rows, so it may be advised
         self.count = 0
         self.examples: list[str] = []
 
@@ -47,7 +48,7 @@ class BadRows:
         rows under a wrong option: `problem` then gives the remedy.
         """
         if not self.skip:
-            if not skippable:
+            if not (skippable and self._has_option):
                 raise JaglineError(f"{where}: {problem}")
             advice = "Correct the file, or pass --skip-bad-rows to leave such rows out"
             if most_rows:

@@ -19,6 +19,7 @@ from jagline.formats._keys import hash_integers
 from jagline.formats._memory import MemoryRows
 from jagline.formats._paths import input_files
 from jagline.formats._tables import read_table
+from jagline.store._columns import safe_to_take
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say_once
@@ -129,7 +130,9 @@ class Source:
     @cached_property
     def bad_rows(self) -> BadRows:
         """Skips if the options have `skip_bad_rows` set. What it skipped is reported after the encoding."""
-        return BadRows(skip=getattr(self.options, "skip_bad_rows", False))
+        bad_rows = BadRows(skip=getattr(self.options, "skip_bad_rows", False))
+        bad_rows._has_option = hasattr(self.options, "skip_bad_rows")
+        return bad_rows
 
     def files(self) -> Iterator[InputFile]:
         """Each file, or one that stands for the rows in memory."""
@@ -252,7 +255,7 @@ class _KeptRows(Mapping[str, pa.Array]):
     kept: np.ndarray
 
     def __getitem__(self, name: str) -> pa.Array:
-        return self.columns[name].filter(self.kept)
+        return safe_to_take(self.columns[name]).filter(self.kept)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.columns)

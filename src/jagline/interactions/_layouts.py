@@ -35,6 +35,7 @@ from jagline.formats._roles import (
     Role,
     is_position,
 )
+from jagline.formats._tables import is_typed_table
 from jagline.interactions._lists import is_list, lengths_of
 from jagline.interactions._options import LogOptions
 from jagline.util._messages import say
@@ -220,6 +221,8 @@ def recognise(file: InputFile, inputs: LogOptions, *, scoring: bool = False, lab
     table = partial(read_table, file, keep_empty_rows=not labelled)
     if inputs.format != "sequences" and (named := _by_names(table, inputs, scoring=scoring, labelled=labelled)):
         return named
+    if is_typed_table(file):  # which has no rows, or an error that its reader gives
+        return FileLayout("log", table, inputs)
     if (sample := _first_chunk(lines)) is None:
         return FileLayout("empty", lines, inputs)
     text = sample.text("line").to_pylist()

@@ -178,6 +178,9 @@ class ChunkReader:
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
             self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk), *times])
         if self._source.scoring:
+            if columns.kind == "log" and chunk.has_header and any(map(ITEM.is_usual, self._source.training_columns)):
+                histories = [name for name in self._source.training_columns if HISTORY.is_usual(name)]
+                self._source.check_columns(chunk, missing=histories[:1], consequence="the rows are read as a log")
             if columns.kind == "log" and chunk.has_header and columns.inputs.min_rating is not None:
                 missing = [] if columns.find(RATING) else [chosen_name(RATING, columns.inputs) or RATING.names[0]]
                 self._source.check_columns(chunk, missing=missing, consequence="every interaction reaches --min-rating")

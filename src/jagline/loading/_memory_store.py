@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jagline.store._columns import from_arrow
+from jagline.store._columns import from_arrow, safe_to_take
 
 
 class MemoryStore:
@@ -28,6 +28,10 @@ class MemoryStore:
         """As `Store.metadata`."""
         return {}
 
+    @cached_property
+    def _columns(self) -> dict[str, pa.Array]:
+        return {name: safe_to_take(self._rows[name]) for name in self.schema}
+
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -44,8 +48,8 @@ class MemoryStore:
 
         from jagline.loading._batches import assemble
 
-        taken = self._rows.take(pa.array(rows, pa.int64()))
-        columns = (from_arrow(name, taken[name]) for name in self.schema)
+        places = pa.array(rows, pa.int64())
+        columns = (from_arrow(name, column.take(places)) for name, column in self._columns.items())
         return {
             data.column.name: assemble(data.column, [torch.from_numpy(x.copy()) for x in (*data.offsets, data.values)])
             for data in columns

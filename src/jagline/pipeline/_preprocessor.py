@@ -26,6 +26,7 @@ from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 
 _FILE, _VERSION = "preprocessor.json", 1
+_FITTED_ON_IT = "fitted_on_these_rows"  # in the metadata of a store
 PreprocessorT = TypeVar("PreprocessorT", bound="Preprocessor")
 
 
@@ -66,7 +67,7 @@ class PackingSteps:
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, Store]:
         with (first_pass := source._again())._dividing(must_read=False):
             fitted = cls.fit(first_pass)
-        return fitted, fitted.write(source, out, metadata)
+        return fitted, fitted.write(source, out, {**metadata, _FITTED_ON_IT: source.purpose == "pack"})
 
     def grow_and_write(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
@@ -235,6 +236,11 @@ class HoldOut(Generic[PreprocessorT]):
         train, divides_packed_rows = given["train"], type(self).splits is not HoldOut.splits
         if data.resumed is not None and recorded_settings(data.resumed)["setup"][HELD_OUT] is None:
             divides_packed_rows = True  # as that run did
+        if data.hold_out and not divides_packed_rows and any(each.metadata.get(_FITTED_ON_IT) for each in train.stores):
+            raise JaglineError(
+                f"the preprocessor of {train.name} has learnt from all its rows, so none can be held out from it. "
+                "Train on the raw files; or pass --valid, with files or a store packed --like it; or pass --epochs"
+            )
         if not data.hold_out or train.stores or divides_packed_rows:
             return given
         sides = {"train": False, "valid": True}

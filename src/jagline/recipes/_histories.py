@@ -47,11 +47,13 @@ class Interactions(Preprocessor):
 
     def __init__(self, vocabulary: Catalog, run: "jl.Run | None" = None, items: Path | None = None) -> None:
         self.vocabulary, self._run, self._items = vocabulary, run, items
-        # Both are opened now, since a run or an export may be replaced while it is served.
+        # All are opened now, since a run or an export may be replaced while it is served.
         self._users = Histories.open(path) if run and (path := run.path / HISTORIES).is_dir() else None
         self._training_items = self._users.catalog if self._users else None
         if run and (path := run.path / _TRAINING_ITEMS).is_dir():
             self._training_items = Catalog.open(path)
+        for part in filter(None, (vocabulary, self._users, self._training_items)) if run else ():
+            part.store._mapped.hold()  # type: ignore[attr-defined]
 
     @classmethod
     def fit_and_write(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Self, jl.Store]:

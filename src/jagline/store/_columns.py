@@ -178,6 +178,11 @@ def from_arrow(name: str, array: pa.Array, first_row: int = 0) -> ColumnData:
     return ColumnData(Column(name, values.dtype.name, tuple(shape), depth), tuple(offsets), values)
 
 
+def safe_to_take(array: pa.Array) -> pa.Array:
+    """A copy of nested fixed-size lists, since pyarrow 27's `take` and `filter` give wrong rows from a slice."""
+    return pa.concat_arrays([array]) if str(array.type).count("fixed_size_list") > 1 else array
+
+
 def text_buffers(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """A string array's int64 offsets, from 0, and its bytes. A null is empty."""
     array = array.cast(pa.large_binary())
@@ -209,7 +214,7 @@ def _elements(array: pa.Array) -> pa.Array:
     if not array.null_count:
         return array.flatten()
     missing = np.repeat(array.is_null().to_numpy(zero_copy_only=False), array.type.list_size)
-    return array.flatten().take(pa.array(np.cumsum(~missing) - 1, mask=missing))
+    return safe_to_take(array.flatten()).take(pa.array(np.cumsum(~missing) - 1, mask=missing))
 
 
 def _nested_tensors(array: pa.Array) -> pa.Array:

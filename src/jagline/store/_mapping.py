@@ -42,6 +42,7 @@ class MappedShards:
         self.first_buffer = {column.name: first_buffers[i] for i, column in enumerate(manifest.columns)}
         self._paths = [str(folder / shard.file) for shard in shards]
         self._contents: dict[int, tuple[int, memoryview]] = {}
+        self._held: list[int] = []  # the shards' inodes, after `hold`
         self._stamps = [self._stamp(shard) for shard in range(len(shards))]
         self._next_watch = 0.0
         self._check_index(folder)
@@ -62,6 +63,12 @@ class MappedShards:
             if stamp != self._stamps[shard]:
                 self.verified[self.first_blocks[shard] : self.first_blocks[shard + 1]] = False
                 self._stamps[shard] = stamp
+
+    def hold(self) -> None:
+        """Map every shard now, and go on reading those mappings even if the files are removed or replaced."""
+        for shard in range(len(self._paths)):
+            self._content(shard)
+        self._held = [Path(path).stat().st_ino for path in self._paths]
 
     def watch_periodically(self) -> None:
         if len(self._contents) <= _ALWAYS_WATCHED or time.monotonic() >= self._next_watch:
@@ -124,7 +131,11 @@ class MappedShards:
         try:
             status = os.stat(self._paths[shard])  # noqa: PTH116 - pathlib would triple the cost of a call per batch
         except OSError as error:
+            if self._held:
+                return self._stamps[shard]
             raise self.damage_error(shard, f"is missing ({error.strerror})") from error
+        if self._held and status.st_ino != self._held[shard]:
+            return self._stamps[shard]
         expected = self.manifest.shards[shard].bytes
         if status.st_size != expected:
             raise self.damage_error(shard, f"was cut or altered: it has {status.st_size} bytes, not {expected}")

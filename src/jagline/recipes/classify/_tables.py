@@ -421,7 +421,10 @@ def _pixel_rows(
 
 def _pixel_shape(file: str, pixels: int, form: Form) -> Shape:
     if not pixels or (shape := flat_shape(pixels, form)) is None:
-        raise JaglineError(f"{file} has {pixels:,} pixels in a row, which make no square; give --size HEIGHTxWIDTH")
+        raise JaglineError(
+            f"{file} has {pixels:,} pixels in a row, which make no square; check that no column is missing, or train "
+            "with --size HEIGHTxWIDTH"
+        )
     return shape
 
 

@@ -24,6 +24,7 @@ from jagline.recipes.sasrec._model import NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
 from jagline.util._messages import say
 
+_PAIRS_IN_AN_ENTRY = 24
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 
 
@@ -93,8 +94,12 @@ class NextItemTask(Task[TimedHistories, Options]):
             copied=copied,
             unknown=lambda: unknown_shares(rows, is_unknown, self.options, copied),
             batch_size=self._batch_size,
-            entries=lambda batch: batch["position"].to_numpy().astype(np.int64) + listed,
+            entries=lambda batch: self._entries(batch["position"].to_numpy().astype(np.int64)) + listed,
         )
+
+    def _entries(self, lengths: np.ndarray) -> np.ndarray:
+        """What histories of these lengths cost: their items, and the pairs of those that attend to one another."""
+        return lengths + np.minimum(lengths, self.options.max_history) ** 2 // _PAIRS_IN_AN_ENTRY
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         ranks, count, top = scorer.outputs(encoded)["rank"].numpy(), len(encoded.store), self.scoring.top
