@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 import jagline as jl
 from jagline.formats._cache import cached
 from jagline.formats._input_file import read_options
@@ -24,6 +22,7 @@ from jagline.store._store import Store
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, write_json
 from jagline.util._imports import code_checksum
+from jagline.util._machine import return_free_memory
 from jagline.util._messages import say, say_progress
 
 _ROWS = "rows"  # the store in an entry of the cache
@@ -55,7 +54,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     say(preprocessor.describe(train))
     valid, test = (packer.rows(sources[role], preprocessor) if role in sources else None for role in ("valid", "test"))
     splits = rule.splits(Splits(train, valid, test), data, preprocessor)
-    pa.default_memory_pool().release_unused()  # Arrow would hold on to packing's memory through the whole training
+    return_free_memory()  # or packing's would stay resident through the whole training
     task = recipe.task(preprocessor, options)
     setup = task.setup(splits, data)
     columns = _training_columns([train, *sources["train"].stores])

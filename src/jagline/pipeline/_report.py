@@ -18,6 +18,7 @@ from jagline.runs._weights import load_state
 from jagline.tables._embedding import split_tables
 from jagline.tools._report._page import write_own_page
 from jagline.tools._report._panels import checked_panel, save_findings
+from jagline.util._machine import return_free_memory
 from jagline.util._messages import say
 
 _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_text", Graph: "graph"}
@@ -25,6 +26,7 @@ _KINDS = {Curves: "curves", Bars: "bars", Table: "table", MarkedText: "marked_te
 
 def report_panels(run: jl.Run, setup: Prepared, model: nn.Module, running: Running) -> list[dict[str, Any]]:
     """The panels of the run's lineage and of its recipe. A failure is only a warning."""
+    return_free_memory()  # which training has left
     panels = [checked_panel(_as_dict(panel) | {"split": "training"}) for panel in lineage_panels(run)]
     with _warning("the report lacks some of the recipe's panels"):
         if (report := recipe_of(run).report) is not None:

@@ -5,7 +5,8 @@ An export can be scored without torch, so whatever needs torch is imported where
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -30,6 +31,7 @@ from jagline.remote._copies import with_local_paths
 from jagline.remote._objects import naming
 from jagline.runs._run import Run
 from jagline.util._errors import JaglineError, require_count
+from jagline.util._machine import return_free_memory
 from jagline.util._messages import quietly
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _MOST_KEY_SETS = 100
+_TRIM_SECONDS = 2
 
 
 class Scorer:
@@ -132,7 +135,9 @@ class Scorer:
         else:
             prepare, run = encoded.batch, partial(_call, self.model if model is None else model, self.device)
         prepared = ((rows, prepare(rows)) for rows in batches)
-        return ((rows, run(batch)) for rows, batch in (prefetched(prepared, burst=1) if on_disk else prepared))
+        return (
+            (rows, run(batch)) for rows, batch in (_trimming(prefetched(prepared, burst=1)) if on_disk else prepared)
+        )
 
     def outputs(self, encoded: Encoded) -> Any:
         """What the model gives for all the rows, joined."""
@@ -230,6 +235,16 @@ class _BatchesAsRows:
 
     def collate(self, ranges: list[range]) -> Any:
         return Encoded(self.store, self.transform)._transformed(jl.take(self.store, ranges[0]))
+
+
+def _trimming(batches: Iterable[Any]) -> Iterator[Any]:
+    """Batches of varying sizes fragment the heap, so a long job gives its free memory back from time to time."""
+    due = 0.0
+    for batch in batches:
+        if time.monotonic() >= due:
+            return_free_memory()
+            due = time.monotonic() + _TRIM_SECONDS
+        yield batch
 
 
 def quiet_in_memory(store: jl.Store | MemoryStore) -> AbstractContextManager[None]:

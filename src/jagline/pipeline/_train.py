@@ -40,6 +40,7 @@ from jagline.training._callbacks import Event
 from jagline.training._spinning import sharing_cores
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, guarding_inputs
+from jagline.util._machine import return_free_memory
 from jagline.util._messages import say
 from jagline.util._option_set import built, flag, refuse_unknown
 
@@ -158,6 +159,7 @@ def _conclude(request: Request, run: jl.Run, setup: Prepared, arguments: dict[st
         del model
         gc.collect()  # cycles of references may still hold the model and the optimiser
         scoring = request.recipe.Scoring(device=request.running.own_device, **request.own_class)
+        return_free_memory()
         result["test"] = Scorer(run, scoring).evaluate()
     leave_report(run, panels, result.get("test"))
     if request.running.export:

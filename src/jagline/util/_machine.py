@@ -115,3 +115,12 @@ def _has_huge_pages() -> bool:
         return "[never]" not in _HUGE_PAGE_SETTING.read_text()
     except OSError:
         return False
+
+
+def return_free_memory() -> None:
+    """Give the system what Arrow and glibc's heap have freed. Small blocks that live on keep it resident otherwise."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    with suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)

@@ -19,6 +19,7 @@ from jagline.recipes.sasrec._baselines import COUNTS
 class NextItemForm(OnnxForm):
     files = (VOCABULARY,)
     history_files = (HISTORIES, COUNTS)  # the counts say which item followed which, so rare items spell out a history
+    batch_entries = 1 << 18  # onnxruntime keeps several copies of the attention's pairs
 
     def __init__(self, task: Any) -> None:
         vocabulary, options = task.preprocessor.vocabulary, task.options

@@ -24,7 +24,7 @@ from jagline.recipes.sasrec._model import NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
 from jagline.util._messages import say
 
-_PAIRS_IN_AN_ENTRY = 24
+_PAIRS_IN_AN_ENTRY = 6
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 
 
