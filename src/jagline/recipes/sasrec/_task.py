@@ -99,7 +99,7 @@ class NextItemTask(Task[TimedHistories, Options]):
 
     def _entries(self, lengths: np.ndarray) -> np.ndarray:
         """What histories of these lengths cost: their items, and the pairs of those that attend to one another."""
-        return lengths + lengths.clip(max=self.options.max_history) ** 2 // _PAIRS_IN_AN_ENTRY
+        return lengths + np.minimum(lengths, self.options.max_history or 0) ** 2 // _PAIRS_IN_AN_ENTRY
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         ranks, count, top = scorer.outputs(encoded)["rank"].numpy(), len(encoded.store), self.scoring.top
