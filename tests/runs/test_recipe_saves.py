@@ -41,8 +41,9 @@ def test_an_unfinished_run_with_a_frozen_encoder_scores_and_exports(tmp_path):
     with pytest.raises(toys.Crash):
         jl.train("bertsum", out=tmp_path / "run", callbacks=[toys.crash_after(3)], **job)
     assert not (tmp_path / "run/model.safetensors").exists()
-    jl.export(tmp_path / "run", tmp_path / "served")
-    unfinished, served = (jl.load(tmp_path / name).predict(file).to_pydict() for name in ("run", "served"))
+    jl.export(tmp_path / "run", tmp_path / "served", checkpoint="best")
+    unfinished = jl.load(tmp_path / "run", checkpoint="best").predict(file).to_pydict()
+    served = jl.load(tmp_path / "served").predict(file).to_pydict()
     finished = jl.train("bertsum", out=tmp_path / "run", **job)
     assert unfinished == jl.load(finished, checkpoint=2).predict(file).to_pydict()
     assert served["summary"] == unfinished["summary"]

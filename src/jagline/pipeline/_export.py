@@ -49,7 +49,8 @@ def export(
     Args:
         run: A recipe's run, or a torch module.
         out: A new or empty folder, or an earlier export, which is replaced.
-        checkpoint: For a run: a kept checkpoint's step, or "last". By default the kept model: the best by validation.
+        checkpoint: For a run: a kept checkpoint's step, "last" or "best". By default the best by validation, once the
+            run has finished.
         example: For a module: a batch. The columns that the model uses become the inputs, with free sizes.
         forward: For a module: `forward(model, batch)` calls it. By default `model(batch)`, or `model(x)` for `(x, y)`.
         model: For a run that was trained with `--model module:Class`: that name again.
@@ -110,7 +111,8 @@ def export_run(
     if model is not None and not hasattr(recipe.Scoring, "model"):
         raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
     own: dict[str, Any] = {} if model is None else {"model": model}
-    scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=None if checkpoint is None else str(step), **own))
+    chosen: Any = checkpoint if checkpoint in (None, "best") else str(step)  # "last" moves on while a job trains
+    scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=chosen, **own))
     form, graph = scorer.form if recipe.export else OnnxForm(), RawGraph() if raw else None
     # These two come before the slow part, since they may refuse.
     feeds = {} if graph is None else form._raw(graph)

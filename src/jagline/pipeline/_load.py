@@ -68,7 +68,8 @@ def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **opt
     """A recipe's run, or an export of one, ready to score raw rows.
 
     Args:
-        checkpoint: A kept checkpoint's step, or "last". By default the kept model: the best by validation.
+        checkpoint: A kept checkpoint's step, "last" or "best". By default the best by validation, once the run has
+            finished.
         options: Those of `jagline predict RUN --help`, such as `device`, `batch_size` or `skip_bad_rows`.
     """
     source = open_whole(run)

@@ -29,7 +29,7 @@ from jagline.pipeline._run_records import own_test_split, training_columns
 from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task
 from jagline.remote._copies import with_local_paths
 from jagline.remote._objects import naming
-from jagline.runs._run import Run
+from jagline.runs._run import Run, require_finished
 from jagline.util._errors import JaglineError, require_count
 from jagline.util._machine import return_free_memory
 from jagline.util._messages import quietly
@@ -58,6 +58,8 @@ class Scorer:
         self.run = run = run_of(source)
         self.is_export, self._scoring = export is not None, with_local_paths(_checked_for(export, scoring))
         self._recipe = recipe = recipe_of(run)
+        if export is None and scoring.checkpoint is None:
+            require_finished(run, "To use the model so far, pass --checkpoint best (in Python, checkpoint='best')")
         run._check_attachments()
         with naming(export.name, export.path) if export else nullcontext():
             preprocessor = recipe.preprocessor.load(run, self._scoring)

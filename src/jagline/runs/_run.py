@@ -52,7 +52,8 @@ class Run:
         path: Its folder. For a run in object storage, a local copy.
         url: Where it lies in object storage, or None.
         step: The number of steps done, as of the last checkpoint.
-        finished: Whether the run reached its end.
+        finished: Whether the run reached its end, or stopped early by patience or `event.stop()`. False while a job
+            trains it further, and if that job was stopped.
         metrics: The validation scores of the kept model; empty without validation.
         settings: What `fit` was given as `Attachments.settings`.
     """
@@ -206,6 +207,20 @@ class ResumableRun(Run):
             raise
         except JaglineError:
             return {"step": max(self.checkpoints, default=0)}
+
+
+def how_unfinished(run: Run) -> str:
+    """The first sentence of every message about a run that has not finished."""
+    total = run._summary.get("total_steps")
+    place = f"saved step {run.step:,} of {total:,}" if total else "saved nothing"
+    return f"{run.url or run.path} has not finished training: it has {place}"
+
+
+def require_finished(run: Run, otherwise: str) -> None:
+    """Refuse a run that crashed, was stopped or is still training. `otherwise` says how to take it as it is."""
+    if not run.finished:
+        remedy = "If its job is still running, wait for it; if not, run the same training command again"
+        raise JaglineError(f"{how_unfinished(run)}. {remedy}" + (f". {otherwise}" if run._summary else ""))
 
 
 def weights_file(source: PathLike) -> Path:

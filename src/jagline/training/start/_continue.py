@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from jagline.runs._checkpoints import Checkpoint, Checkpoints, numbered_tensors, read_optimizer
 from jagline.runs._layout import OPTIMIZER, Progress
-from jagline.runs._run import Run
+from jagline.runs._run import Run, how_unfinished
 from jagline.runs._weights import FrozenFile, frozen_names, load_state, model_state, saved_name, shape_differs
 from jagline.tables._cpu import first_rows
 from jagline.tables._embedding import Embedding
@@ -80,7 +80,7 @@ class FirstCheckpoint:
         self._weights = self._grow_weights(saved)
         self._optimizer = self._grow_optimizer(run)
         if not run.finished:
-            say(f"warning: {self._name} stopped at step {run.step}, before its end")
+            say(f"warning: {how_unfinished(run)}")
         say(f"continuing from the weights and the optimiser's state in {self._name}")
 
     def write(self, path: Path, progress: Progress) -> Checkpoint:

@@ -12,7 +12,8 @@ import torch
 from jagline.runs._checkpoints import Checkpoint, Checkpoints
 from jagline.runs._folder import check_attachments, read_config, set_aside, start_afresh, write_config
 from jagline.runs._layout import TRAINED, WEIGHTS, Progress
-from jagline.runs._run import Run, weights_file
+from jagline.runs._run import Run, how_unfinished, weights_file
+from jagline.runs._storage import is_run
 from jagline.runs._trackers import TRACKED_AS
 from jagline.runs._weights import format_version, load_tensors, load_weights, model_tensors, saved_name
 from jagline.tables._embedding import split_tables
@@ -231,7 +232,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
     if old is not None and checkpoint is not None:
         check_rerun(job, path, old, config, checkpoint)
         progress = _resumed_progress(job, checkpoint.progress, workers, old.get("patience", 0))
-        checkpoints.return_to(checkpoint)
+        checkpoints.return_to(replace(checkpoint, progress=progress))  # a lengthened run is unfinished from now on
         corrected = {"settings": config["settings"]} if checkpoint.progress.best is None else {}
         if not progress.finished:
             corrected["patience"] = config["patience"]
@@ -299,6 +300,8 @@ def _after_move(source: Path, run: Path, aside: Path) -> Path:
 
 def _load_first_weights(job: Job, source: PathLike) -> Path:
     file = weights_file(source)
+    if is_run(source) and not (run := Run(source)).finished:
+        say(f"warning: {how_unfinished(run)}")
     missing = load_weights(job.model, file, partly=True)
     say(f"starting from the weights in {source}" + (f", which lack {', '.join(missing)}" if missing else ""))
     return file
