@@ -86,6 +86,10 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
         """What `eval` gives for labelled rows."""
         return scorer.scores(encoded, self.metrics)
 
+    def learnt_share(self, encoded: Encoded) -> float:
+        """The share of these labelled rows that the run, or one that it continues, has trained on."""
+        return 0.0
+
     def scores_before(self, scorer: Any, paths: Sequence[str]) -> dict[str, Any]:
         """For `--continue-from`: this run's scores on the new run's training files, before that run trains."""
         return scorer.evaluate(paths)
