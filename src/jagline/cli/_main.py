@@ -90,6 +90,7 @@ def _app(tokens: list[str]) -> App:
                 group.command(command_for(recipe, given), name=recipe_name, help=recipe.summary)
     scoring = _scoring.options_for(tokens)
     app.command(_scoring.eval_command(scoring), name="eval", sort_key=1.1)
+    app.command(_scoring.compare_command(scoring), name="compare", sort_key=1.15)
     app.command(_scoring.predict_command(scoring), name="predict", sort_key=1.2)
     app.command(_scoring.export, sort_key=1.3)
     app.command(report, sort_key=1.4)

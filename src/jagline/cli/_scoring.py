@@ -1,12 +1,13 @@
-"""`eval`, `predict` and `export`."""
+"""`eval`, `compare`, `predict` and `export`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from jagline.cli._shared import JsonFlag, note_inputs, show, with_options
 from jagline.exporting._folder import Export, is_export, open_whole, run_of
-from jagline.pipeline._recipe import Scoring, recipe_of
+from jagline.pipeline._recipe import Scoring, names_code, recipe_of
 from jagline.runs._run import Run
 from jagline.runs._storage import is_run
 from jagline.util._errors import JaglineError
@@ -17,7 +18,7 @@ _GROUP_BYTES = 1 << 20
 
 def options_for(tokens: list[str]) -> type[Scoring]:
     """The options of the recipe whose run the command line names, if it does."""
-    if tokens[:1] in (["eval"], ["predict"]):
+    if tokens[:1] in (["eval"], ["predict"], ["compare"]):
         for token in tokens[1:]:
             if not token.startswith("-") and (is_run(token) or is_export(token)):
                 with suppress(JaglineError):  # it may be in the middle of a replacement; the scorer says what is wrong
@@ -33,9 +34,47 @@ def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
             run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores. By default, the run's own test split.
         """
-        show(_scorer(run, options).evaluate(paths or None), as_json=as_json)
+        show(_scorer(open_whole(run), options).evaluate(paths or None), as_json=as_json)
 
     return with_options(command, kind)
+
+
+def compare_command(kind: type[Scoring]) -> Callable[..., Any]:
+    def command(
+        old: str, new: str, paths: list[str], /, *, metric: str | None = None, options: Any, as_json: JsonFlag = False
+    ) -> int:
+        """Score two models on the same rows, and exit with status 1 if the new one is worse.
+
+        Args:
+            old: A run folder or an export, such as the model that is being served.
+            new: One of the same recipe. --checkpoint is for this one, and for an old run that is unfinished.
+            paths: Labelled files, folders, globs or archives, which neither model has trained on.
+            metric: One of those that eval gives, such as logloss. By default the recipe's main one.
+        """
+        from jagline.pipeline._compare import compare
+
+        sources = [open_whole(path) for path in (old, new)]
+        first, second = (recipe_of(run_of(source)).name for source in sources)
+        if first != second:
+            raise JaglineError(
+                f"{old} is a model of {first} and {new} one of {second}; compare takes two of one recipe"
+            )
+        has_finished = isinstance(sources[0], Export) or sources[0].finished
+        for_old = replace(options, checkpoint=None) if has_finished else options
+        scorers = [
+            _scorer(each, _for_compare(each, own)) for each, own in zip(sources, (for_old, options), strict=True)
+        ]
+        show(result := compare(scorers[0], scorers[1], paths, metric), as_json=as_json)
+        return int(result["worse"])
+
+    return with_options(command, kind)
+
+
+def _for_compare(source: Run | Export, scoring: Scoring) -> Scoring:
+    """`--model module:Class` is only for a run that was trained with a class of the user's own."""
+    named, trained = getattr(scoring, "model", None), run_of(source).settings["options"].get("model")
+    is_for_the_other = names_code("model", named) and not names_code("model", trained)
+    return replace(scoring, model=None) if is_for_the_other else scoring  # type: ignore[call-arg]
 
 
 def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
@@ -50,7 +89,7 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
         from jagline.formats import write_table
 
         note_inputs([run, *paths])
-        scorer = _scorer(run, options)
+        scorer = _scorer(open_whole(run), options)
         say(f"wrote {write_table(out, _in_groups(scorer, paths)):,} rows to {out}")
 
     return with_options(command, kind)
@@ -73,7 +112,7 @@ def export(
     Args:
         run: The run folder.
         out: A new folder, or an earlier export to replace.
-        checkpoint: A kept checkpoint's step, or last. By default the best model.
+        checkpoint: A kept checkpoint's step, last or best. By default the best model, of a finished run.
         model: The module:Class that the run was trained with, if it is your own.
         raw: Put the preprocessing into the ONNX graph, so that onnxruntime alone scores raw columns.
         vectors: Write each id with its vector to this .parquet file. --out may then be left out.
@@ -95,10 +134,9 @@ def export(
     show({"export": out, "step": description["step"]} | ports | {"largest_difference": difference}, as_json=as_json)
 
 
-def _scorer(path: str, scoring: Scoring) -> Any:
+def _scorer(source: Run | Export, scoring: Scoring) -> Any:
     from jagline.pipeline._scorer import Scorer
 
-    source = open_whole(path)
     kind = recipe_of(run_of(source)).Scoring
     if not isinstance(scoring, kind):  # `options_for` could not read the export
         scoring = kind(**{name: value for name, value in vars(scoring).items() if hasattr(kind, name)})

@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -18,8 +18,9 @@ import pyarrow.compute as pc
 from jagline.features._samples import ColumnSample
 from jagline.formats._cells import MISSING, as_ids, shown
 from jagline.formats._chunk import NO, YES, Chunk
-from jagline.util._auc import auc_by_group
+from jagline.util._auc import auc_estimate
 from jagline.util._errors import JaglineError
+from jagline.util._estimates import Estimate, average, mean_of
 
 # Packing and serving need no torch, so it is imported where it is used.
 if TYPE_CHECKING:
@@ -107,18 +108,32 @@ class Target(ABC):
 
     def metrics(self, outputs: Tensor, columns: Mapping[str, Any]) -> dict[str, float]:
         """For `fit`. With several labels: the means over those that have a score, then each one's, as `auc_click`."""
-        labels, given = columns["label"], list(columns)
-        weights = _label_weights(labels, columns["weight"] if "weight" in given else None)
-        groups = np.asarray(columns["group"]) if "group" in given else None
-        by_label = (each.double().reshape(len(labels), -1).T.numpy() for each in (outputs, labels, weights))
-        each = [
-            self.scores(own[kept], truth[kept], weight[kept], None if groups is None else groups[kept])
-            for own, truth, weight in zip(*by_label, strict=True)
-            for kept in [weight > 0]
-        ]
+        given = list(columns)
+        arrays = {name: np.asarray(columns[name]) for name in ("label", "weight", "group") if name in given}
+        scores = self._evaluate(outputs.double().numpy(), arrays.get, with_references=False)
+        return {name: float(score) for name, score in scores.items()}
+
+    def _references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+        """What `eval` shows beside one label's `scores`, such as a baseline."""
+        return {}
+
+    def _evaluate(
+        self, outputs: np.ndarray, column: Callable[[str], Any], *, with_references: bool = True
+    ) -> dict[str, float]:
+        """`metrics` in numpy, as `Estimate`s. `column` gives `label`, and `weight` and `group` or else None."""
+        count, groups, weights = len(outputs), column("group"), column("weight")
+        labels = column("label").reshape(count, -1)
+        weights = ~np.isnan(labels) * (1.0 if weights is None else weights.reshape(count, -1))
+        each = []
+        for arrays in zip(outputs.reshape(count, -1).T, labels.T, weights.T, strict=True):
+            kept = slice(None) if (arrays[2] > 0).all() else arrays[2] > 0
+            own, truth, weight = (array[kept].astype(np.float64, copy=False) for array in arrays)
+            scores = self.scores(own, truth, weight, None if groups is None else groups[kept])
+            scores = {name: _on_all_rows(score, kept, count) for name, score in scores.items()}
+            each.append(scores | (self._references(own, truth, weight) if with_references else {}))
         if len(each) == 1:
             return each[0]
-        means = {metric: _mean([scores[metric] for scores in each]) for metric in each[0]}
+        means = {metric: average([scores[metric] for scores in each]) for metric in each[0]}
         pairs = zip(self.names, each, strict=True)
         return means | {f"{metric}_{name}": score for name, scores in pairs for metric, score in scores.items()}
 
@@ -185,17 +200,26 @@ class Binary(Target):
     def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
         names = ["auc", "logloss", *([] if groups is None else ["gauc"]), "calibration_error"]
         if not len(outputs) or np.isnan(outputs).any():
-            return dict.fromkeys(names, math.nan)
+            return dict.fromkeys(names, Estimate(math.nan, outputs.copy))
         chances = sigmoid(outputs)
         # Most click scores lie near 0, so the bins hold equal counts.
         bins = np.searchsorted(np.quantile(chances, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), chances)
+        signs = np.sign(np.bincount(bins, weights * (chances - labels)))  # so that each bin's error counts as positive
         scores = {
-            "auc": auc_by_group(outputs, labels, weights=weights),
-            "logloss": float(np.average(np.logaddexp(0, outputs) - labels * outputs, weights=weights)),
-            "gauc": math.nan if groups is None else auc_by_group(outputs, labels, groups, weights),
-            "calibration_error": float(np.abs(np.bincount(bins, weights * (chances - labels))).sum() / weights.sum()),
+            "auc": auc_estimate(outputs, labels, None, weights),
+            "logloss": mean_of(np.logaddexp(0, outputs) - labels * outputs, weights, best=0),
+            "gauc": math.nan if groups is None else auc_estimate(outputs, labels, groups, weights),
+            "calibration_error": mean_of(signs[bins] * (chances - labels), weights, best=0),
         }
         return {name: scores[name] for name in names}
+
+    def _references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+        """The baseline gives every row the mean label."""
+        if not len(outputs):
+            return dict.fromkeys(["baseline_logloss", "mean_score", "mean_label"], math.nan)
+        score, rate = (float(np.average(each, weights=weights)) for each in (sigmoid(outputs), labels))
+        entropy = sum((-share * math.log(share) for share in (rate, 1 - rate) if share > 0), 0.0)
+        return {"baseline_logloss": entropy, "mean_score": score, "mean_label": rate}
 
     def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         by_label = np.ascontiguousarray(outputs.reshape(len(outputs), len(self.labels)).T, np.float64)
@@ -269,9 +293,16 @@ def _listed(values: dict[str, int]) -> str:
     return ", ".join(map(shown, sorted(values)[:_VALUES_SHOWN])) + more
 
 
-def _mean(scores: list[float]) -> float:
-    known = [score for score in scores if not math.isnan(score)]
-    return sum(known) / len(known) if known else math.nan
+def _on_all_rows(score: float, kept: Any, count: int) -> float:
+    """A score of the `kept` rows, on which the others of `count` have no influence."""
+    if not isinstance(score, Estimate):
+        return score
+
+    def influence() -> np.ndarray:
+        (whole := np.zeros(count))[kept] = score.influence()
+        return whole
+
+    return Estimate(score, influence, score.best)
 
 
 def _label_weights(labels: Tensor, weights: Tensor | None) -> Tensor:

@@ -40,6 +40,8 @@ class BadRows:
         self._has_option = True  # the command has --skip-bad-rows, so it may be advised
         self.count = 0
         self.examples: list[str] = []
+        self._lines: dict[str, set[int]] = {}  # with `_keeps_lines`, those of the rejected rows, by file
+        self._keeps_lines = False
 
     def add(self, where: str, problem: str, *, most_rows: bool = False, skippable: bool = True) -> None:
         """Report a bad row by its place and its fault.
@@ -129,6 +131,8 @@ class Chunk:
         for row in rejected:
             self.bad_rows.add(self.where(row), problem(row), most_rows=most_rows, skippable=skippable)
             self.usable[row] = False
+        if rejected and self.bad_rows._keeps_lines:
+            self.bad_rows._lines.setdefault(self.file, set()).update(self.lines[rejected].tolist())
 
     def find(self, *names: str) -> str | None:
         """The file's spelling of the first of `names` that it has, ignoring case, spaces and underscores.

@@ -110,6 +110,7 @@ class Source:
     training_columns: TrainingColumns = field(default_factory=TrainingColumns)
     part: Any = None
     _share: RowShare | None = None
+    _left_out: Mapping[str, set[int]] | None = None  # for `compare`: each file's lines that are not to be read
     _warned: set[str] = field(default_factory=set, repr=False)
 
     @property
@@ -132,6 +133,7 @@ class Source:
         """Skips if the options have `skip_bad_rows` set. What it skipped is reported after the encoding."""
         bad_rows = BadRows(skip=getattr(self.options, "skip_bad_rows", False))
         bad_rows._has_option = hasattr(self.options, "skip_bad_rows")
+        bad_rows._keeps_lines = self._left_out is not None
         return bad_rows
 
     def files(self) -> Iterator[InputFile]:
@@ -142,7 +144,10 @@ class Source:
         if share := self._share:
             share.listed = True
         for number, file in enumerate(input_files(self.paths)):
-            file._each_chunk = None if self.scoring else partial(self._training_chunk, number)
+            if self.scoring:
+                file._each_chunk = self._without_left_out if self._left_out else None
+            else:
+                file._each_chunk = partial(self._training_chunk, number)
             if share is None or not share.whole_files or share.has(np.array([number]))[0]:
                 yield file
 
@@ -208,10 +213,10 @@ class Source:
         self.training_columns.find_optional(chunk)
         if self._share is None or self._share.whole_files:
             return chunk
-        kept = self._share.has(chunk.lines, file_number)
-        divided = replace(chunk, columns=_KeptRows(chunk.columns, kept), lines=chunk.lines[kept])
-        divided.usable = chunk.usable[kept]
-        return divided
+        return _filtered(chunk, self._share.has(chunk.lines, file_number))
+
+    def _without_left_out(self, chunk: Chunk) -> Chunk:
+        return _filtered(chunk, ~np.isin(chunk.lines, list((self._left_out or {}).get(chunk.file, ()))))
 
     def _again(self) -> Source:
         """For one more pass over the rows, whose bad ones must not be counted twice."""
@@ -262,6 +267,12 @@ class _KeptRows(Mapping[str, pa.Array]):
 
     def __len__(self) -> int:
         return len(self.columns)
+
+
+def _filtered(chunk: Chunk, kept: np.ndarray) -> Chunk:
+    rest = replace(chunk, columns=_KeptRows(chunk.columns, kept), lines=chunk.lines[kept])
+    rest.usable = chunk.usable[kept]
+    return rest
 
 
 def paths_or_rows(rows: Any) -> list[str] | MemoryRows:

@@ -23,6 +23,7 @@ from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
+from jagline.pipeline._evaluation import MOST_LEARNT, evaluation
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import own_test_split, training_columns
@@ -32,7 +33,7 @@ from jagline.remote._objects import naming
 from jagline.runs._run import Run, require_finished
 from jagline.util._errors import JaglineError, require_count
 from jagline.util._machine import return_free_memory
-from jagline.util._messages import quietly
+from jagline.util._messages import quietly, say
 
 if TYPE_CHECKING:
     import torch
@@ -125,7 +126,12 @@ class Scorer:
         if isinstance(encoded.store, MemoryStore) and not len(encoded.store):
             raise JaglineError("there are no rows to evaluate; for the run's own test split, call evaluate() with none")
         with quiet_in_memory(encoded.store):
-            return self.task.evaluate(self, encoded)
+            if (share := self.task.learnt_share(encoded)) > MOST_LEARNT:
+                say(
+                    f"warning: the model has learnt from {share:.0%} of the rows that it is scored on, so these scores "
+                    "are too good; score rows that it has not trained on"
+                )
+            return evaluation(self, encoded)
 
     def stream(self, encoded: Encoded, model: nn.Module | None = None) -> Iterator[tuple[pa.RecordBatch, Any]]:
         """Each batch's stored rows, with what the model, or a module around it, gives for them on the CPU."""
@@ -146,6 +152,10 @@ class Scorer:
         from jagline.loading._batches import join
 
         return join([outputs for _, outputs in self.stream(replace(encoded, arrays=None))], padding=-100)
+
+    def _array(self, encoded: Encoded) -> np.ndarray:
+        """The outputs of a model that gives one array. Unlike `outputs`, this needs no torch for an export."""
+        return np.concatenate([np.array(outputs) for _, outputs in self.stream(encoded)])
 
     def scores(
         self, encoded: Encoded, metrics: Sequence[Any], *, forward: Callable[..., Any] | None = None

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
 import jagline as jl
 from jagline.interactions._lists import Lists, is_list
@@ -52,6 +54,11 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
     schema: pa.Schema
     batch_size = 512
 
+    _main_metric: str | None = None  # by default the first that `evaluate` gives
+    _has_ids = False  # so `eval` gives `unknown`, even if it is empty
+    _answer_columns: Sequence[str] = ("label",)  # those that every run's preprocessor would write alike
+    _reads_any_store = False  # whichever run's preprocessor wrote it
+
     def __init__(
         self, preprocessor: PreprocessorT, options: OptionsT, run: jl.Run | None = None, scoring: Any = None
     ) -> None:
@@ -89,6 +96,19 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
     def learnt_share(self, encoded: Encoded) -> float:
         """The share of these labelled rows that the run, or one that it continues, has trained on."""
         return 0.0
+
+    def _fingerprint(self, store: jl.Store | MemoryStore) -> str | None:
+        """Equal for the same labelled rows, whatever the vocabulary. None if no column can tell."""
+        if not (names := [name for name in self._answer_columns if name in store.schema]):
+            return None
+        digest = xxhash.xxh3_64()
+        for column in pa.Table.from_batches(store.batches(names)).columns:
+            while pa.types.is_nested(column.type):
+                column = pc.list_flatten(column)
+            if not pa.types.is_floating(column.type):  # classes may be numbered in another way
+                column = pc.index_in(column, pc.unique(column))
+            digest.update(np.nan_to_num(column.to_numpy(), nan=-1).tobytes())
+        return digest.hexdigest()
 
     def scores_before(self, scorer: Any, paths: Sequence[str]) -> dict[str, Any]:
         """For `--continue-from`: this run's scores on the new run's training files, before that run trains."""
@@ -138,6 +158,20 @@ class Encoded:
     batch_size: int | None = None
     entries: Callable[[pa.RecordBatch], np.ndarray] = list_entries
     arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None
+    _same_rows: Sequence[jl.Store | MemoryStore] = ()  # in `compare`, each model's store
+
+    def _column(self, name: str) -> np.ndarray | None:
+        """A whole column of numbers, if there is one. In `compare` both models get that of the first which has it."""
+        for store in self._same_rows or [self.store]:
+            if name in store.schema:
+                parts = [as_arrays(batch).get(name) for batch in store.batches([name])]
+                return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else None  # type: ignore[arg-type]
+        return None
+
+    def _groups(self) -> np.ndarray | None:
+        """Each row's group or else its user, if it has one."""
+        is_log = "position" in self.store.schema and "group" not in self.store.schema
+        return self._column("history" if is_log else "group")
 
     def batches(
         self, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from jagline.util._estimates import Estimate
+
 
 def auc_by_group(
     scores: np.ndarray, labels: np.ndarray, groups: np.ndarray | None = None, weights: np.ndarray | None = None
@@ -14,6 +16,33 @@ def auc_by_group(
     """
     if not len(scores):
         return math.nan
+    each, sizes = _each_group(scores, labels, groups, weights)
+    return float(np.average(each, weights=sizes)) if sizes.any() else math.nan
+
+
+def auc_estimate(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, weights: np.ndarray) -> Estimate:
+    """`auc_by_group`, with each row's influence on it."""
+    auc = auc_by_group(scores, labels, groups, weights)
+
+    def of_pairs() -> np.ndarray:
+        """As in DeLong's test: a row counts by the share of the other class that it is ranked rightly against."""
+        ties = np.unique(scores, return_inverse=True)[1]
+        positives, negatives = (np.bincount(ties, side * weights) for side in (labels, 1 - labels))
+        below, above = ((np.cumsum(side) - side / 2) / side.sum() for side in (negatives, positives[::-1]))
+        as_positive, as_negative = (below - auc) / positives.sum(), (above[::-1] - auc) / negatives.sum()
+        return weights * (labels * as_positive[ties] + (1 - labels) * as_negative[ties])
+
+    def of_groups(groups: np.ndarray) -> np.ndarray:
+        each, sizes = _each_group(scores, labels, groups, weights)
+        return weights * ((each - auc) * (sizes > 0) / sizes.sum())[np.unique(groups, return_inverse=True)[1]]
+
+    return Estimate(auc, of_pairs if groups is None else lambda: of_groups(groups))
+
+
+def _each_group(
+    scores: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, weights: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's AUC and weight, in the groups' order. Both are 0 for a group of one class."""
     order = np.argsort(scores) if groups is None else np.lexsort((scores, groups))
     scores, labels = scores[order], labels[order].astype(np.float64)
     weights = np.ones(len(scores)) if weights is None else weights[order].astype(np.float64)
@@ -28,7 +57,4 @@ def auc_by_group(
     wins = np.bincount(group, positives * (below - below[firsts][group] + negatives / 2))
     group_positives, group_negatives = np.bincount(group, positives), np.bincount(group, negatives)
     pairs = group_positives * group_negatives
-    mixed = pairs > 0
-    if not mixed.any():
-        return math.nan
-    return float(np.average(wins[mixed] / pairs[mixed], weights=(group_positives + group_negatives)[mixed]))
+    return wins / np.where(pairs > 0, pairs, np.inf), (group_positives + group_negatives) * (pairs > 0)

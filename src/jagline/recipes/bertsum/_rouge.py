@@ -13,7 +13,7 @@ import numpy as np
 
 from jagline.util._errors import import_extra
 
-_KINDS = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeLsum"}  # papers report the summary-level ROUGE-L
+KINDS = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeLsum"}  # papers report the summary-level ROUGE-L
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and ideographs count one by one
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])+")
 _CELLS_AT_ONCE = 1 << 20
@@ -45,16 +45,16 @@ class Rouge:
         return [word for piece in text.split() for word in self._split(piece)]
 
     def each(
-        self, references: Iterable[str], summaries: Iterable[Sequence[str]], names: Sequence[str] = tuple(_KINDS)
+        self, references: Iterable[str], summaries: Iterable[Sequence[str]], names: Sequence[str] = tuple(KINDS)
     ) -> np.ndarray:
         """Each summary's F1 from 0 to 100, as [documents, names]. A reference has a sentence on each line."""
-        scorer = self._scorers.RougeScorer([_KINDS[name] for name in names], tokenizer=self)
+        scorer = self._scorers.RougeScorer([KINDS[name] for name in names], tokenizer=self)
         pairs = zip(references, summaries, strict=True)
         scores = (scorer.score(reference, "\n".join(summary)) for reference, summary in pairs)
-        return 100 * np.array([[score[_KINDS[name]].fmeasure for name in names] for score in scores], float)
+        return 100 * np.array([[score[KINDS[name]].fmeasure for name in names] for score in scores], float)
 
     def mean(self, references: Iterable[str], summaries: Iterable[Sequence[str]]) -> dict[str, float]:
-        return dict(zip(_KINDS, self.each(references, summaries).mean(axis=0).tolist(), strict=True))
+        return dict(zip(KINDS, self.each(references, summaries).mean(axis=0).tolist(), strict=True))
 
 
 rouge_for = cache(Rouge)

@@ -37,8 +37,17 @@ from jagline.recipes.bertsum._preprocessor import (
     require_summaries,
     with_summaries,
 )
-from jagline.recipes.bertsum._rouge import TEXT_COLUMNS, Scored, choose_count, rouge_for, scored_documents, summaries
+from jagline.recipes.bertsum._rouge import (
+    KINDS,
+    TEXT_COLUMNS,
+    Scored,
+    choose_count,
+    rouge_for,
+    scored_documents,
+    summaries,
+)
 from jagline.recipes.panels import MarkedText, Panel, Sample
+from jagline.util._estimates import mean_of
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 
@@ -74,6 +83,7 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
 
     schema = pa.schema({"id": pa.string(), "summary": pa.string()})
     batch_size = 8
+    _answer_columns = ("reference",)
 
     def __init__(
         self, preprocessor: DocumentPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -117,15 +127,16 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
             store = scorer.encode(store, labelled=True).store
         require_summaries(store, "the input")
         store, rouge = with_summaries(store), rouge_for(self._language)
-        totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        each: dict[str, list[np.ndarray]] = defaultdict(list)
         for batch, logits in scorer.stream(Encoded(store)):
             documents = scored_documents(batch, logits)
             references = [document.reference for document in documents]
             for system, chosen in self._model_and_baselines(documents, batch["oracle"].tolist()).items():
-                for name, mean in rouge.mean(references, chosen).items():
-                    totals[system][name] += mean * len(batch) / len(store)
-        scores = {system: dict(means) for system, means in totals.items()}
-        return {"rows": len(store)} | scores.pop("model") | {"sentences": self.count, "baselines": scores}
+                each[system].append(rouge.each(references, chosen))
+        by_kind = {system: dict(zip(KINDS, np.concatenate(parts).T, strict=True)) for system, parts in each.items()}
+        scores = {name: mean_of(values, best=100) for name, values in by_kind.pop("model").items()}
+        baselines = {system: {name: float(own[name].mean()) for name in own} for system, own in by_kind.items()}
+        return {"rows": len(store)} | scores | {"sentences": self.count, "baselines": baselines}
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         report_gaps(encoded.store, "empty", "cut")

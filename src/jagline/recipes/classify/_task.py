@@ -23,6 +23,7 @@ from jagline.recipes.classify._options import Options
 from jagline.recipes.classify._preprocessor import FILE, ExamplePreprocessor
 from jagline.recipes.classify._rows import Form
 from jagline.recipes.panels import Bars, Panel, Sample, Table
+from jagline.util._estimates import mean_of
 from jagline.util._messages import say
 
 _RESNET = Training(optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=1e-4, warmup=0.02, schedule="cosine")
@@ -101,7 +102,24 @@ class Classification(Task[ExamplePreprocessor, Options]):
         return Encoded(store, self._scoring_transform, copied=["id"] if has_ids else [])
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        return scorer.scores(encoded, ["accuracy", "logloss"])
+        """The mean score is the model's confidence, which should be near its accuracy."""
+        parts, classes = [], pa.array(self._classes, pa.string())
+        for rows, logits in scorer.stream(encoded):
+            true = torch.tensor(pc.index_in(rows["label"], classes).fill_null(-1).to_numpy()).long()
+            logs = logits.double().log_softmax(1)
+            highest, chosen = logs.max(1)
+            right = (chosen == true).double().masked_fill(highest.isnan(), math.nan)
+            parts.append(torch.stack([true, right, -logs[range(len(logs)), true], highest.exp()]).numpy())
+        labels, hits, losses, scores = (columns := np.concatenate(parts, 1))[:, columns[0] >= 0]
+        if not len(labels):
+            raise jl.JaglineError("no row has a label that the model knows")
+        return {
+            "rows": len(encoded.store),
+            "accuracy": mean_of(hits),
+            "logloss": mean_of(losses, best=0),
+            "baseline_accuracy": float(np.bincount(labels.astype(int)).max() / len(labels)),  # the commonest class's
+            "mean_score": float(scores.mean()),
+        }
 
     def decode(self, outputs: Tensor) -> dict[str, Any]:
         scores, numbers = outputs.softmax(1).max(1)

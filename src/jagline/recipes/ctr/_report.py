@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
-from jagline.features.kinds import Slot
+from jagline.features._timestamps import DAY
+from jagline.features.kinds import IdField, Slot
 from jagline.formats._chunk import column_key
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._task import BATCH_ENTRIES, batch_bounds
+from jagline.pipeline._task import BATCH_ENTRIES, Encoded, batch_bounds
 from jagline.recipes import FeaturePreprocessor
-from jagline.recipes._stores import whole_column
 from jagline.recipes.ctr._model import Batch, entry_fields
 from jagline.recipes.ctr._task import SCORING_BATCH, entries_of
 from jagline.recipes.panels import Bars, Curves, Panel, Sample, Table
@@ -35,50 +38,71 @@ _SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows to score for the importance, over 
 _SHUFFLED_ENTRIES = 1 << 23
 _MOST_IN_A_TABLE = 20
 _ALIKE = 1e-4  # logits within this range count as all the same
+_HEADINGS = {"rows": "rows", "auc": "AUC", "logloss": "log loss", "calibration_error": "calibration error"}
+_HEADINGS |= {"mean_score": "mean score", "mean_label": "mean label"}
+
+Scores = dict[str, float]
 
 
-def scores_by_column(features: Features, store: Any, logits: Tensor, column: str) -> dict[str, dict[str, float]]:
+class Values(NamedTuple):
+    """A column's distinct values as text, and each row's place among them."""
+
+    names: list[str]
+    places: np.ndarray
+    are_ordered: bool = False
+
+
+def scores_by_column(features: Features, encoded: Encoded, logits: np.ndarray, column: str) -> dict[str, Scores]:
     """For `eval --by`. Raw files give each row's cell. Rows that were encoded earlier have only its id or bucket."""
-
-    def taken(*names: str) -> Batch:
-        return jl.take(store, range(len(store)), columns=[name for name in names if name in store.schema])
-
+    store = encoded.store
     if "by" in store.schema:
-        values = whole_column(store, "by")
-    elif (values := _column_values(features, features._slots(), taken("index", "field"), column)) is None:
-        raise jl.JaglineError(
-            "encoded rows, such as a run's test split, keep the values of categorical and numeric columns alone, "
-            f"and {column!r} is none of these; give the raw files"
-        )
-    scores = _scores_by(features, logits, taken("label", "weight", "group"), values)
-    if (count := len(set(values))) > len(scores):
-        say(f"{column} has {count:,} values; these are the {len(scores):,} commonest")
+        cells = pa.Table.from_batches(store.batches(["by"]))["by"]
+        distinct = pc.unique(cells).sort()
+        values = Values(distinct.to_pylist(), pc.index_in(cells, distinct).to_numpy())
+    else:
+        batch = jl.take(store, range(len(store)), columns=[name for name in ("index", "field") if name in store.schema])
+        if (found := _column_values(features, features._slots(), batch, column)) is None:
+            raise jl.JaglineError(
+                "encoded rows, such as a run's test split, keep the values of categorical and numeric columns alone, "
+                f"and {column!r} is none of these; give the raw files"
+            )
+        values = found
+    scores = _scores_by(features, logits, encoded._column, values)
+    if len(values.names) > len(scores):
+        say(f"{column} has {len(values.names):,} values; these are the {len(scores):,} commonest")
     return scores
 
 
-def _column_values(features: Features, slots: list[Slot], batch: Batch, column: str) -> Any:
-    """For each row of an encoded batch, the id or bucket of the column's first field as text. None if it has none."""
+def _column_values(features: Features, slots: list[Slot], batch: Batch, column: str) -> Values | None:
+    """For the rows of an encoded batch, the ids or buckets of the column's first field. None if it has none."""
     keys = list(map(column_key, features.field_columns))
     if column_key(column) not in keys:
         return None
     slot = slots[field := keys.index(column_key(column))]
-    if (names := features._schema.fields[field].row_names(slot)) is None:
+    kind = features._schema.fields[field]
+    if (names := kind.row_names(slot)) is None:
         return None
     names |= {slot.missing: "", slot.unknown: "(unknown or rare)"}
     rows = batch["index"].values[entry_fields(features.layout, batch) == field]
     distinct, places = np.unique(rows.numpy(), return_inverse=True)
-    return np.array([names[row] for row in distinct.tolist()], object)[places]
+    return Values([names[row] for row in distinct.tolist()], places, are_ordered=not isinstance(kind, IdField))
 
 
-def _scores_by(features: Features, logits: Tensor, columns: Batch, values: np.ndarray) -> dict[str, dict[str, float]]:
-    """`rows` and the metrics for each of the commonest values. `values` has one for each row."""
-    distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    rows_of = np.split(np.argsort(places, kind="stable"), np.cumsum(counts)[:-1])
+def _scores_by(
+    features: Features, logits: np.ndarray, column: Callable[[str], Any], values: Values
+) -> dict[str, Scores]:
+    """`rows` and the scores for each of the commonest values: numbers and ranges in their order, and others by count."""
+    columns = {name: found for name in ("label", "weight", "group") if (found := column(name)) is not None}
+    counts = np.bincount(values.places)
+    rows_of = np.split(np.argsort(values.places, kind="stable"), np.cumsum(counts)[:-1])
+    shown = np.argsort(-counts, kind="stable")[:_MOST_VALUES].tolist()
+    with suppress(ValueError):
+        shown = sorted(shown, key=None if values.are_ordered else lambda place: float(values.names[place] or "-inf"))
     scores = {}
-    for number in np.argsort(-counts, kind="stable")[:_MOST_VALUES]:
-        rows = torch.from_numpy(rows_of[number])
-        own = {name: columns[name][rows] for name in ("label", "weight", "group") if name in columns}
-        scores[str(distinct[number])] = {"rows": len(rows)} | features.metrics(logits[rows], own)
+    for place in shown:
+        rows = rows_of[place]
+        own = features.target._evaluate(logits[rows], {name: each[rows] for name, each in columns.items()}.get)
+        scores[values.names[place]] = {"rows": len(rows)} | {name: float(score) for name, score in own.items()}
     return scores
 
 
@@ -184,6 +208,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
     if logits.isfinite().all():
         _warn_if_alike(logits.view(len(rows), -1))
         yield from _curves(features.labels, logits, batch, source)
+        yield from _by_day(features, logits, batch, source)
         if len(columns := set(features.field_columns)) <= _MOST_FIELDS:
             picked = sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns))))
             few = _take_at_most(sample.store, picked, _SHUFFLED_ENTRIES)
@@ -259,23 +284,38 @@ def _importance(found: dict[str, dict[str, float]], rows: int) -> Table:
 
 def _by_value(features: Features, columns: list[str], logits: Tensor, batch: Batch, source: str) -> Iterator[Table]:
     """A table of scores by value, for the first of the columns that has few values."""
-    slots, names = features._slots(), ["rows", "auc", "logloss", "calibration_error"]
+    slots = features._slots()
     for column in columns:
         try:
             values = _column_values(features, slots, batch, column)
         except jl.JaglineError:  # the ids' text is not kept
             continue
-        if values is not None and 1 < len(set(values)) <= _MOST_IN_A_TABLE:
-            yield Table(
-                title=f"Scores by {column}",
-                note=f"On {source}. jagline eval --by does this for any column.",
-                columns=[column, "rows", "AUC", "log loss", "calibration error"],
-                rows=[
-                    [value, *(round(own[name], 4) if np.isfinite(own[name]) else None for name in names)]
-                    for value, own in _scores_by(features, logits, batch, values).items()
-                ],
-            )
+        if values is not None and 1 < len(values.names) <= _MOST_IN_A_TABLE:
+            note = f"On {source}. jagline eval --by does this for any column."
+            yield _table(features, logits, batch, values, column, note)
             return
+
+
+def _by_day(features: Features, logits: Tensor, batch: Batch, source: str) -> Iterator[Table]:
+    """Times that are plain counters have no days."""
+    time = features._schema.time
+    if time and time.format.calendar and "time" in batch:
+        days, places = np.unique(batch["time"].numpy() // DAY, return_inverse=True)
+        names = [str(np.datetime64(int(day), "D")) if np.isfinite(day) else "" for day in days]
+        yield _table(features, logits, batch, Values(names, places, are_ordered=True), "day", f"On {source}.")
+
+
+def _table(features: Features, logits: Tensor, batch: Batch, values: Values, heading: str, note: str) -> Table:
+    scores = _scores_by(features, logits.numpy(), lambda name: batch[name].numpy() if name in batch else None, values)
+    return Table(
+        title=f"Scores by {heading}",
+        note=note,
+        columns=[heading, *_HEADINGS.values()],
+        rows=[
+            [value, *(round(own[name], 4) if np.isfinite(own[name]) else None for name in _HEADINGS)]
+            for value, own in scores.items()
+        ],
+    )
 
 
 def _unknown_ids(features: Features, batch: Batch, source: str) -> Bars:

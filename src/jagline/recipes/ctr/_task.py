@@ -12,6 +12,7 @@ import jagline as jl
 from jagline.features import Features
 from jagline.features._vocabulary import read_examples
 from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._evaluation import evaluation
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
@@ -38,6 +39,7 @@ _ROW_OF_AN_ID = (
 
 class ClickTask(Task[FeaturePreprocessor, Options]):
     batch_size = SCORING_BATCH
+    _has_ids = True
 
     def __init__(
         self, preprocessor: FeaturePreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -82,12 +84,15 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return super().predictions(scorer, encoded)
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        from jagline.recipes.ctr._report import importance_on, scores_by_column
-
-        result = scorer.scores(encoded, [self.features.metrics])
+        logits = scorer._array(encoded)
+        result: dict[str, Any] = {"rows": len(logits)} | self.features.target._evaluate(logits, encoded._column)
         if self.scoring.by is not None:
-            result["by"] = scores_by_column(self.features, encoded.store, scorer.outputs(encoded), self.scoring.by)
+            from jagline.recipes.ctr._report import scores_by_column
+
+            result["by"] = scores_by_column(self.features, encoded, logits, self.scoring.by)
         if self.scoring.importance:
+            from jagline.recipes.ctr._report import importance_on
+
             result["importance"] = importance_on(encoded.store, self.features, scorer)
         return result
 
@@ -96,7 +101,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
         encoded: Any = scorer.encode(paths, labelled=True)
         rate = self.options.negative_rate
-        return self.evaluate(
+        return evaluation(
             scorer, encoded if rate is None else replace(encoded, store=as_whole_log(encoded.store, rate))
         )
 

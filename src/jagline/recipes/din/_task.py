@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.features._targets import sigmoid
+from jagline.features._targets import Binary, Label, sigmoid
 from jagline.interactions._catalog import UNKNOWN, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
 from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows
@@ -51,6 +51,7 @@ class InterestTask(Task[Interactions, Options]):
     metrics = ("auc", "logloss", "gauc")
     schema = pa.schema({"score": pa.float64()})
     batch_size = _SCORING_BATCH
+    _answer_columns, _reads_any_store = (), True
 
     def __init__(
         self, preprocessor: Interactions, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -120,8 +121,8 @@ class InterestTask(Task[Interactions, Options]):
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         if self._ranks:
             raise jl.JaglineError("--top is an option of predict, not of eval")
-        # The name tells the metrics that these are logits, which they cannot see inside an export.
-        return scorer.scores(encoded, self.metrics, forward=lambda model, batch: {"logits": model(batch)})
+        logits = scorer._array(encoded)
+        return {"rows": len(logits)} | Binary(labels=(Label("label"),))._evaluate(logits, encoded._column)
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         if not self._ranks:

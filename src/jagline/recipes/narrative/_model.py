@@ -156,7 +156,8 @@ class StoryModel(nn.Module):
         if "candidates" not in graph:
             return known | {"logits": head(self.between(nodes))}
         nodes = functional.layer_norm(nodes, nodes.shape[1:])  # or the score would grow with the square of their size
-        return known | {"logits": head(nodes, graph["candidates"]), "relations": graph["candidates"][:, 1]}
+        sources, relations, _ = graph["candidates"].T
+        return known | {"logits": head(nodes, graph["candidates"]), "sources": sources, "relations": relations}
 
 
 def loss_for(design: Design, train: jl.Store) -> Callable[[Output, Any], Any]:

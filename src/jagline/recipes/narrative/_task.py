@@ -25,6 +25,7 @@ from jagline.recipes.narrative._model import AsGraph, NodeReader, StoryModel, la
 from jagline.recipes.narrative._options import Options
 from jagline.recipes.narrative._preprocessor import StoryPreprocessor, for_role, scoring_batch, split_off
 from jagline.recipes.panels import Graph, Panel, Sample
+from jagline.util._estimates import of_totals
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 
@@ -99,28 +100,43 @@ def decide(logits: np.ndarray, thresholds: np.ndarray, task: str) -> np.ndarray:
     return np.eye(logits.shape[1], dtype=bool)[logits.argmax(1)] if task == "sentiment" else logits >= thresholds
 
 
-def score(decisions: Decisions, thresholds: np.ndarray, reading: StoryReading) -> dict[str, Any]:
-    """Precision, recall and F1: micro-averaged for labels; for sentiment and links, from means over the classes."""
+def score(
+    decisions: Decisions, thresholds: np.ndarray, reading: StoryReading, stories: np.ndarray | None = None
+) -> dict[str, Any]:
+    """Precision, recall and F1: micro-averaged for labels; for sentiment and links, from means over the classes.
+
+    `stories` has the number of each decision's story, for the scores' intervals.
+    """
     logits, truth, kinds = decisions
     names = kinds_of(reading)
     if reading.task == "link":
         chosen = logits >= thresholds[kinds]
     else:
         chosen = decide(logits.reshape(-1, len(names)), thresholds, reading.task).ravel()
-    hits, predicted, true, total = (
-        np.bincount(kinds, own, len(names)) for own in (chosen & truth, chosen, truth, None)
-    )
+    cells = kinds if stories is None else stories * len(names) + kinds
+    size = (cells.max(initial=0) // len(names) + 1) * len(names)
+    counts = [np.bincount(cells, own, size).reshape(-1, len(names)) for own in (chosen & truth, chosen, truth, None)]
+    hits, predicted, true, total = (each.sum(0) for each in counts)
+
+    def overall(name: str, totals: np.ndarray) -> float:
+        own = totals.reshape(3, -1)
+        own = own[:, true > 0] if reading.task in PRETRAINING else own.sum(1, keepdims=True)
+        means = (own[0] / own[1:].clip(min=1)).sum(1) / max(own.shape[1], 1)
+        return (_with_f1(*means) | {"accuracy": float(own[0].sum() / max(own[2].sum(), 1))})[name]
+
     precision, recall = hits / predicted.clip(min=1), hits / true.clip(min=1)
     each = {
         name: _with_f1(precision[kind], recall[kind]) | {"positives": int(true[kind])}
         for kind, name in enumerate(names)
     }
-    if reading.task not in PRETRAINING:
-        whole = _with_f1(hits.sum() / max(predicted.sum(), 1), hits.sum() / max(true.sum(), 1))
-        return {"rows": len(logits) // len(names)} | whole | {"labels": each}
-    whole = _with_f1(*(values[true > 0].sum() / max((true > 0).sum(), 1) for values in (precision, recall)))
+    figures = ["precision", "recall", "f1", *(["accuracy"] if reading.task == "sentiment" else [])]
+    whole: dict[str, Any] = {name: of_totals(partial(overall, name), np.hstack(counts[:3])) for name in figures}
     if reading.task == "sentiment":
-        return {"rows": int(true.sum())} | whole | {"accuracy": float(hits.sum() / true.sum()), "labels": each}
+        whole["baseline_accuracy"] = float(true.max() / max(true.sum(), 1))  # of always the commonest class
+    else:
+        whole["baseline_f1"] = overall("f1", np.concatenate([true, total, true]))  # of always yes
+    if reading.task != "link":
+        return {"rows": len(logits) // len(names)} | whole | {"labels": each}
     for kind, name in enumerate(names):
         count = max(total[kind], 1)
         each[name] |= {
@@ -186,6 +202,8 @@ def saved_thresholds(run: jl.Run, reading: StoryReading) -> np.ndarray:
 class StoryTask(Task[StoryPreprocessor, Options]):
     """Labels nodes, or finds hidden edges. A trained run's `thresholds` has a logit for each label or relation."""
 
+    _main_metric, _answer_columns = "f1", ("sentence", "labels")
+
     def __init__(
         self, preprocessor: StoryPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
     ) -> None:
@@ -235,14 +253,29 @@ class StoryTask(Task[StoryPreprocessor, Options]):
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         store: Any = encoded.store
-        decisions = Decisions.of(self._outputs(scorer, for_role(store, "test", self.design.reading, "the input")))
+        reading, parts, stories, first = self.design.reading, [], [], 0
+        encoded = self._with_vectors(scorer, for_role(store, "test", reading, "the input"))
+        for rows, output in scorer.stream(encoded):
+            parts.append(Decisions.of(output))
+            of_nodes = first + pc.list_parent_indices(rows["splits"]).to_numpy()
+            if reading.task == "link":
+                stories.append(of_nodes[output["sources"].numpy()])
+            else:
+                stories.append(of_nodes[output["labels"][:, 0].numpy() != UNLABELLED].repeat(len(reading.labels)))
+            first += len(rows)
+        decisions = Decisions(*map(np.concatenate, zip(*parts, strict=True)))
         if not len(decisions.logits):
             raise jl.JaglineError(f"no story here has enough edges to hide a share of {self.design.hide}")
-        return score(decisions, self.thresholds, self.design.reading)
+        return score(decisions, self.thresholds, reading, np.concatenate(stories))
+
+    def _fingerprint(self, store: jl.Store | MemoryStore) -> str:
+        design = self.design
+        asked = (design.hide, design.negatives) if design.reading.task == "link" else design.reading.labels
+        return f"{design.reading.task} {asked} {super()._fingerprint(store)}"
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[pa.Table]:
         store, reading = encoded.store, self.design.reading
-        logits = self._outputs(scorer, store)["logits"]
+        logits = scorer.outputs(self._with_vectors(scorer, store))["logits"]
         probabilities = (logits.softmax(1) if reading.task == "sentiment" else logits.sigmoid()).double().numpy()
         chosen = decide(logits.numpy(), self.thresholds, reading.task).astype(np.int8)
         table = pa.concat_tables(map(_nodes, store.batches(["story", "place", "line", "sentence", "character"])))
@@ -252,11 +285,11 @@ class StoryTask(Task[StoryPreprocessor, Options]):
         for start in range(0, len(order), _ROWS_AT_ONCE):
             yield table.drop_columns("place").take(order[start : start + _ROWS_AT_ONCE])
 
-    def _outputs(self, scorer: Scorer, store: jl.Store | MemoryStore) -> dict[str, Tensor]:
+    def _with_vectors(self, scorer: Scorer, store: jl.Store | MemoryStore) -> Encoded:
         """A frozen encoder's outputs for files come from the cache. An export runs its own encoder."""
         if self.design.freeze and isinstance(store, jl.Store) and isinstance(scorer.model, StoryModel):
             store = with_vectors(store, scorer.model.reader, workers=self.scoring.workers, device=self.scoring.device)
-        return scorer.outputs(self.encoded(store))
+        return self.encoded(store)
 
 
 def _nodes(batch: pa.RecordBatch) -> pa.Table:

@@ -15,6 +15,7 @@ from jagline.loading._derived import derived
 from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.panels import Curves, Panel, Sample
 from jagline.recipes.sasrec._batches import Queries
+from jagline.util._estimates import mean_of
 
 COUNTS = "counts"  # the folder in a run
 _ROWS = 1024
@@ -26,9 +27,9 @@ def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
     ranks = np.where(np.asarray(ranks) > 0, ranks, np.inf)
     gains = (ranks <= top) / np.log2(ranks + 1)
     return {
-        f"ndcg@{top}": float(gains.mean()),
-        f"hr@{top}": float((ranks <= top).mean()),
-        "mrr": float((1 / ranks).mean()),
+        f"ndcg@{top}": mean_of(gains),
+        f"hr@{top}": mean_of(ranks <= top),
+        "mrr": mean_of(1 / ranks),
     }
 
 

@@ -30,6 +30,7 @@ _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 
 class NextItemTask(Task[TimedHistories, Options]):
     loss = staticmethod(loss)
+    _answer_columns, _reads_any_store = (), True
     metrics = (lambda outputs, columns: metrics(outputs["rank"]),)
     schema = pa.schema({"row": pa.int64(), "rank": pa.int64(), "item": pa.string(), "score": pa.float64()})
 
