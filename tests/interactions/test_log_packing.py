@@ -52,29 +52,34 @@ LOGS = {
 }
 
 
+def content(rows):
+    """All but the times, which only some layouts have."""
+    return list(rows.histories.store.batches(["user", "items", "passed"])), rows.histories.catalog.store.fingerprint
+
+
 @pytest.mark.parametrize("layout", LOGS)
 def test_every_layout_of_a_log_gives_the_same_histories(tmp_path, layout):
     rows = read(write(tmp_path, LOGS[layout]))
     assert sorted(histories_of(rows)) == sorted(SEQUENCES.values())
-    assert rows.histories.fingerprint == read(write(tmp_path, sequences())).histories.fingerprint
+    assert content(rows) == content(read(write(tmp_path, sequences())))
 
 
 def test_parquet_compressed_parts_stores_and_named_columns_give_the_same_histories(tmp_path):
-    expected = read(write(tmp_path, sequences())).histories.fingerprint
+    expected = content(read(write(tmp_path, sequences())))
     frame = pd.DataFrame(EVENTS, columns=["user", "item", "rating", "time"])
     frame.assign(time=pd.to_datetime(frame["time"], unit="s")).to_parquet(tmp_path / "log.parquet")
-    assert read(tmp_path / "log.parquet").histories.fingerprint == expected
+    assert content(read(tmp_path / "log.parquet")) == expected
 
     for name, part in (("a.gz", frame[:70]), ("b.gz", frame[70:])):
         (tmp_path / name).write_bytes(gzip.compress(part.to_csv(index=False).encode("utf-16")))
-    assert read(tmp_path / "*.gz").histories.fingerprint == expected
+    assert content(read(tmp_path / "*.gz")) == expected
 
     halves = [write(tmp_path, sequences()[start::2], f"half-{start}") for start in (0, 1)]
-    assert read(*(read(half).store.path for half in halves)).histories.fingerprint == expected
+    assert content(read(*(read(half).store.path for half in halves))) == expected
 
     odd = write(tmp_path, lines("wer,was,wann", "{0},{1},{4:%d/%m/%Y}"))
     names = {"user_column": "wer", "item_column": "was", "time_column": "wann", "time_format": "%d/%m/%Y"}
-    assert read(odd, **names).histories.fingerprint == expected
+    assert content(read(odd, **names)) == expected
 
 
 @pytest.mark.parametrize(
@@ -140,7 +145,7 @@ def test_bad_rows_can_be_skipped(tmp_path, capsys):
     path = write(tmp_path, [*LOGS["movielens"], "u1,stray,5,never", ",stray,5,1", "u1"])
     rows = read(path, skip_bad_rows=True)
     assert "skipped 3 bad rows" in capsys.readouterr().err
-    assert rows.histories.fingerprint == read(write(tmp_path, sequences())).histories.fingerprint
+    assert content(rows) == content(read(write(tmp_path, sequences())))
 
 
 def test_rows_that_repeat_a_history_store_it_once(tmp_path):

@@ -81,6 +81,7 @@ CATEGORY = _role(
 TAGS = _role("tags tag")
 HISTORY = _role("history hist sequence item_sequence items item_ids item_id_list", "--history-column")
 HISTORY_CATEGORIES = _role("history_categories")
+EXCLUDE = _role("exclude")
 CLICK = _role("label click clicked is_click clk", "--label-column")
 
 # Texts and images with a class each. `Unnamed: 0` is the index that pandas writes.

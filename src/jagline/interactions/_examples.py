@@ -14,6 +14,7 @@ from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, ROW_ID, USER
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
+from jagline.interactions._exclusions import Exclusions
 from jagline.interactions._histories import HISTORIES, HistoryRows, in_parts, prefixes
 from jagline.interactions._layouts import LogChunk
 from jagline.interactions._lists import Lists, lengths_of, positions_in
@@ -28,7 +29,7 @@ class ExampleReader:
 
     def __init__(self, collector: Collector, cells: CellReader, reading: Reading) -> None:
         self._collector, self._cells, self._reading = collector, cells, reading
-        self.unknown_users = 0
+        self.unknown_users, self.exclusions = 0, Exclusions(reading, cells)
 
     def from_chunk(self, columns: LogChunk, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
         """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
@@ -85,6 +86,8 @@ class ExampleReader:
         fields = {name: chunk.text(column) if column else pa.repeat("", len(chunk)) for name, column in found}
         if purpose == "score":
             fields["item"] = self._cells.items(chunk, columns.require(ITEM, "To rank all items, pass --top"))
+        else:
+            fields["exclude"] = self.exclusions.read(columns)
         return fields
 
     def _with_known_histories(
@@ -93,9 +96,7 @@ class ExampleReader:
         """Each `lacking` row gets the history that the run has for its user, or an empty one."""
         known = self._reading.users
         assert known is not None
-        numbers = known.find_users(keys)
-        if self._cells.spellings.has_older_ids:  # users such as `7.00` were kept as they were spelt
-            numbers = np.where(numbers < 0, known.find_users(hash_text(fields["user"])), numbers)
+        numbers = known.find_users(keys, fields["user"] if self._cells.spellings.has_older_ids else None)
         self.unknown_users += int((lacking & (numbers < 0)).sum())
         for start in range(0, len(keys), _ROWS_LOOKED_UP):
             rows = np.arange(start, min(start + _ROWS_LOOKED_UP, len(keys)))

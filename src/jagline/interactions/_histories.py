@@ -2,6 +2,7 @@
 
 A store of rows has the columns `history` (a row of the histories) and `position` (the length of the
 prefix). Labelled rows also have `item`, `label` and `group`; otherwise the target is the item at that position.
+Rows that ask for the best items have `exclude`: the keys of the items that must not be among them.
 
     rows/                  rows/histories/                  rows/histories/items/
     history, position      items, and for a log also        id, categories
@@ -12,7 +13,7 @@ prefix). Labelled rows also have `item`, `label` and `group`; otherwise the targ
 no history, and are never drawn as that user's negatives. `times` are in the log's own unit, or in seconds for dates.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ from jagline.features._samples import SAMPLE_ROWS, ColumnSample
 from jagline.features._timestamps import DAY, SERIAL_OF_1970, TimeFormat, shown_moment
 from jagline.formats import BadRows
 from jagline.formats._chunk import Chunk
+from jagline.formats._keys import hash_text
 from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.loading._derived import derived
@@ -63,23 +65,24 @@ class Histories:
         """A batch's `times` in seconds, or as they are if they are plain counters."""
         return self.time_format.read(_as_chunk(batch["times"].flatten()), "date")
 
-    def find_users(self, keys: np.ndarray) -> np.ndarray:
-        """The number of each user's history, or -1."""
+    def find_users(self, keys: np.ndarray, spelt: pa.Array | None = None) -> np.ndarray:
+        """The number of each user's history, or -1. An earlier release kept ids such as `7.00` as they were `spelt`."""
         places = np.minimum(np.searchsorted(self._users, keys), len(self._users) - 1)
-        return np.where(self._users[places] == keys, places, -1)
+        return np.where(self._users[places] == keys, places, -1 if spelt is None else self.find_users(hash_text(spelt)))
 
-    def items_of(self, numbers: np.ndarray) -> Lists:
+    def items_of(self, numbers: np.ndarray, column: str = "items") -> Lists:
         """The items of these histories. Unlike `fetch`, this reads through Arrow, so serving needs no torch."""
-        starts, chunks = self._chunks
+        starts, batches = self._batches
+        chunks = [batch[column] for batch in batches]
         owners = np.searchsorted(starts, numbers, "right") - 1
         parts = [chunks[chunk].take(numbers[owners == chunk] - starts[chunk]) for chunk in np.unique(owners)]
         by_chunk = Lists.from_arrow(pa.concat_arrays(parts or [chunks[0][:0]]))
         return by_chunk.take(np.argsort(np.argsort(owners, kind="stable")))
 
     @cached_property
-    def _chunks(self) -> tuple[np.ndarray, list[pa.Array]]:
-        chunks = [batch["items"] for batch in self.store.batches(["items"])]
-        return np.cumsum([0, *map(len, chunks)]), chunks
+    def _batches(self) -> tuple[np.ndarray, list[pa.RecordBatch]]:
+        batches = list(self.store.batches([name for name in ("items", "passed") if name in self.store.schema]))
+        return np.cumsum([0, *map(len, batches)]), batches
 
     @cached_property
     def _users(self) -> np.ndarray:
@@ -139,6 +142,20 @@ class FitTransform:
 
     def __call__(self, batch: dict[str, Any], ctx: "jl.Context") -> dict[str, Any]:
         return (self.train if ctx.training or self.valid is None else self.valid)(batch, ctx)
+
+
+def excluded(batch: Mapping[str, Any], candidates: Catalog) -> Lists:
+    """For each row of a batch, the numbers of the `candidates` that must not be recommended."""
+    if (keys := batch.get("exclude")) is None:
+        return Lists(np.empty(0, np.int64), np.zeros(len(batch["position"]), np.int64))
+    keys = keys if isinstance(keys, Lists) else Lists.from_ragged(keys)
+    numbers = candidates.find(keys.values).astype(np.int64)
+    return Lists(numbers, keys.lengths).filter(numbers >= 0)
+
+
+def known_rows(train: HistoryRows) -> HistoryRows:
+    """The training rows of a log, and those that the earlier runs of its chain have learnt."""
+    return train
 
 
 def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:

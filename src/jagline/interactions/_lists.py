@@ -46,6 +46,11 @@ class Lists:
         both = Lists(np.concatenate([self.values, others.values]), np.concatenate([self.lengths, others.lengths]))
         return both.take(np.where(mask, 0, len(self)) + np.arange(len(self)))
 
+    def followed_by(self, others: "Lists") -> "Lists":
+        """Each row's values, and then those of the same row of `others`."""
+        order = np.argsort(np.concatenate([self.row_ids, others.row_ids]), kind="stable")
+        return Lists(np.concatenate([self.values, others.values])[order], self.lengths + others.lengths)
+
     def padded(self, fill: int) -> np.ndarray:
         """int64 [rows, longest, ...], at least one entry wide."""
         padded = np.full((len(self), max(1, self.lengths.max(initial=0)), *self.values.shape[1:]), fill, np.int64)

@@ -13,13 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline.features._spelling import as_lists
 from jagline.formats import BadRows, Chunk, MemoryRows, input_files
 from jagline.formats._chunk import column_key
 from jagline.formats._input_file import MAX_ROW_ENTRIES
-from jagline.formats._roles import CATEGORY, HISTORY, ITEM, USER
+from jagline.formats._keys import hash_text
+from jagline.formats._roles import CATEGORY, EXCLUDE, HISTORY, ITEM, USER
 from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._examples import ExampleReader, write_histories
+from jagline.interactions._exclusions import Exclusions, keys_of
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows, RowsInMemory, rows_of_log
 from jagline.interactions._layouts import Kind, LogChunk, names_for
 from jagline.interactions._lists import Lists, lengths_of
@@ -98,7 +101,7 @@ class _LogPacker:
             for events in chain(stored, map(reader.from_chunk, chunks)):
                 by_user.add(events)
             kept_as = None
-            if self._reading.next_item and reader.times_each_event:
+            if self._reading.keeps_times and reader.times_each_event:
                 kept_as = self._stores[0].histories.time_format if self._stores else self._cells.time_format
             maker = HistoryMaker(self._write_catalog(), inputs, timed=reader.times_each_event, kept_as=kept_as)
             histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
@@ -121,7 +124,7 @@ class _LogPacker:
         )
         rows = write_histories(self._scratch, batches, self._write_catalog)
         self.metadata["unknown_users"] = reader.unknown_users
-        return rows
+        return map(reader.exclusions.add_bad_ratings, rows)
 
     def _write_catalog(self) -> Catalog:
         collector, like, inputs, name = self._collector, self._reading.like, self._reading.inputs, self._source.name
@@ -176,7 +179,9 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     if reading.purpose != "rank" and len(given.names) > 1:  # a history alone lacks its item, which is said later
         given.refuse_columns()
     mark = min((reading.spellings or Spellings()).separators, default=" ")  # a control character, if one is allowed
-    separators = dict.fromkeys(names_for(inputs, HISTORY), mark) | dict.fromkeys(names_for(inputs, CATEGORY), "|")
+    separators = dict.fromkeys(names_for(inputs, HISTORY, EXCLUDE), mark) | dict.fromkeys(
+        names_for(inputs, CATEGORY), "|"
+    )
     reading = replace(reading, source=replace(reading.source, rows=given.joined(separators)))
     kind, chunks = (reader := ChunkReader(reading)).chunks()
     if kind is not None and reading.is_log(kind):
@@ -185,23 +190,27 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
 
 
 def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any]) -> Callable[..., RowsInMemory | None]:
-    """A quick `rows_in_memory` for a service's dicts that have a history, any candidate, and perhaps a user.
+    """A quick `rows_in_memory` for a service's dicts: a history, any candidate, and perhaps a user and `exclude`.
 
     It takes only ids that are plain words and already spelt as the catalog spells them, and otherwise gives None.
     """
-    roles = {"history": HISTORY, "user": USER} | ({"item": ITEM} if reading.purpose == "score" else {})
+    roles = {"history": HISTORY, "user": USER} | (
+        {"item": ITEM} if reading.purpose == "score" else {"exclude": EXCLUDE}
+    )
     names = {name: set(map(column_key, names_for(reading.inputs, role))) for name, role in roles.items()}
     pairs = [(name, key) for name in roles for key in keys if column_key(str(key)) in names[name]]
     key_of, cells = dict(pairs), CellReader(reading)
-    if not len(pairs) == len(key_of) == len(keys) == len({*key_of.values()}) or roles.keys() - key_of.keys() - {"user"}:
+    lacking = roles.keys() - key_of.keys() - {"user", "exclude"}
+    if not len(pairs) == len(key_of) == len(keys) == len({*key_of.values()}) or lacking:
         return lambda rows: None
     spelling, paddings = cells.spellings.items, {cells._padding_id, "0"}  # the usual way warns of zeros as padding
-    gap = " " if " " in cells.spellings.separators else "\n"
+    gap, exclusions = " " if " " in cells.spellings.separators else "\n", Exclusions(reading, cells)
 
     def encode(rows: list[dict[Any, Any]]) -> RowsInMemory | None:
         columns: dict[str, list[Any]] = {name: [row.get(key) for row in rows] for name, key in key_of.items()}
         lists: list[Any] = [
-            cell.split(gap) if type(cell) is str and "\n" not in cell else cell for cell in columns["history"]
+            cell.split(gap) if type(cell) is str and "\n" not in cell else cell
+            for cell in columns["history"] + columns.get("exclude", [])
         ]
         if any(type(items) is not list or len(items) > MAX_ROW_ENTRIES for items in lists):
             return None
@@ -212,17 +221,24 @@ def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any])
         ):
             return None
         ids = pa.array(given[len(users) :], pa.string())
-        if not len(ids) or paddings.intersection(given[len(users) :]) or not spelling.normalize(ids).equals(ids):
+        lengths, excluded = np.split(np.array(list(map(len, lists))), [len(rows)])
+        read = len(ids) - excluded.sum()  # the candidates and the histories, which the model reads
+        if not read or paddings.intersection(given[len(users) :]) or not spelling.normalize(ids).equals(ids):
             return None
-        hashes = (collector := Collector()).add_items(ids)
+        hashes = (collector := Collector()).add_items(ids[:read])
         catalog = _catalog(collector, [reading.training_items, listed])
-        numbers, lengths = catalog.find(hashes), np.array(list(map(len, lists)))
+        numbers, places = catalog.find(hashes), np.arange(len(rows))
         fields: dict[str, Any] = {"user": given[: len(users)]} if users else {}
         fields |= {"item": numbers[: len(items)]} if items else {}
+        fields |= {"history": places, "position": lengths, "group": places}
+        has_ratings = bool(users) and exclusions.has_ratings
+        if has_ratings:
+            fields["group"] = hash_text(cells.spellings.users.normalize(pa.array(fields["user"]))).view(np.int64)
+        if has_ratings or len(excluded):
+            fields["exclude"] = keys_of(as_lists(ids[read:], excluded if len(excluded) else 0 * lengths))
         histories = MemoryStore(pa.record_batch({"items": Lists(numbers[len(items) :], lengths).to_arrow()}))
-        places = np.arange(len(rows))
-        batch = pa.record_batch(fields | {"history": places, "position": lengths, "group": places})
-        return RowsInMemory(batch, Histories(histories, catalog))
+        batch = pa.record_batch(fields)
+        return RowsInMemory(exclusions.add_bad_ratings(batch) if has_ratings else batch, Histories(histories, catalog))
 
     return encode
 
@@ -275,8 +291,9 @@ def _examples(
         fields["item"] = catalog.find(table["item"].to_numpy())
     items = Lists(catalog.find(keys.values), keys.lengths).to_arrow()
     rows = pa.table(fields | {"history": np.arange(len(table)), "position": keys.lengths})
+    batches = list(map(reader.exclusions.add_bad_ratings, rows.to_batches()))
     histories = Histories(MemoryStore(pa.table({"items": items})), catalog)
-    return RowsInMemory(rows, histories, unknown_users=reader.unknown_users)
+    return RowsInMemory(batches, histories, unknown_users=reader.unknown_users)
 
 
 def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalog:

@@ -21,6 +21,7 @@ from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
     CATEGORY,
     CLICK,
+    EXCLUDE,
     HISTORY,
     HISTORY_CATEGORIES,
     ITEM,
@@ -76,7 +77,8 @@ class Reading:
         like: Items to list beside those of the input, so that a log's negatives are drawn from them too.
         users: The histories of the users that rows for prediction may name.
         training_items: The catalog of those histories, for its categories. An export may have it without `users`.
-        next_item: For sasrec: all labelled input becomes histories with their times, and predictions need no candidate.
+        next_item: For sasrec: all labelled input becomes histories, and predictions need no candidate.
+        keeps_times: Whether the histories of a log keep its times.
     """
 
     source: Source
@@ -86,6 +88,7 @@ class Reading:
     users: Histories | None = None
     training_items: Catalog | None = None
     next_item: bool = False
+    keeps_times: bool = True
 
     @property
     def purpose(self) -> Purpose:
@@ -163,6 +166,8 @@ class ChunkReader:
                 )
             if self._reading.purpose == "rank" and (item := columns.find(ITEM)):
                 problem = f"{item!r} of {columns.chunk.file} is not read: each row asks for the best of all items"
+                if columns.inputs.min_rating is not None and columns.find(RATING):
+                    problem = problem.replace("is not read", "is read only for its bad ratings")
                 self._source.warn(f"{problem}. To make it count, end the row's history with it", kind="candidate")
             if self._reading.like is None:
                 columns.require_chosen()
@@ -176,7 +181,9 @@ class ChunkReader:
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
-            self._source.note_columns(chunk, names, expected=[*map(columns.find, ROLES), ROW_ID.find(chunk), *times])
+            expected = [*map(columns.find, ROLES), ROW_ID.find(chunk), *times]
+            expected += [EXCLUDE.find(chunk)] if self._reading.purpose == "rank" else []
+            self._source.note_columns(chunk, names, expected=expected)
         if self._source.scoring:
             if columns.kind == "log" and chunk.has_header and any(map(ITEM.is_usual, self._source.training_columns)):
                 histories = [name for name in self._source.training_columns if HISTORY.is_usual(name)]

@@ -88,7 +88,7 @@ class Interactions(Preprocessor):
         """Several stores, or one store with `--items`, get a new vocabulary."""
         if resumed is not None and not source.stores:
             earlier = cls.load(resumed, source.options)
-            if earlier.vocabulary.spellings.has_older_ids:  # its rows must be read again as they first were
+            if earlier.vocabulary.spellings.has_older_ids or not earlier._keeps_times:  # to read its rows as it did
                 return earlier
         if like is None and (len(source.stores) != 1 or source.options.items is not None):
             return None
@@ -142,6 +142,7 @@ class Interactions(Preprocessor):
                 self._first_reading(source),
                 spellings=spellings,
                 like=None if source.purpose == "train" else self.vocabulary,
+                keeps_times=self._keeps_times,
             )
         inputs = self._training_inputs
         if inputs.items and not options.items:  # a position of the categories was in that file
@@ -158,6 +159,13 @@ class Interactions(Preprocessor):
             source=source, inputs=inputs, spellings=spellings, like=self.vocabulary, next_item=self.next_item
         )
         return reading if source.labelled else replace(reading, users=self._users, training_items=self._training_items)
+
+    @property
+    def _keeps_times(self) -> bool:
+        """False for a `din` run from before it kept them, whose histories must come out the same when it is resumed."""
+        spellings, users = self.vocabulary.spellings, self._users
+        had_times = spellings.time is not None or spellings.has_older_ids
+        return self.next_item or users is None or "times" in users.store.schema or not had_times
 
     def _leave_users_out(self, folder: Path) -> None:
         if self._users is not None:
@@ -178,7 +186,7 @@ class Interactions(Preprocessor):
 
 
 class TimedHistories(Interactions):
-    """The preprocessor of a recipe that predicts the next item. Its stores keep the times."""
+    """The preprocessor of a recipe that predicts the next item."""
 
     next_item = True
 
@@ -228,6 +236,7 @@ def _dependencies(reading: Reading) -> Dependencies:
         "inputs": asdict(replace(reading.inputs, items=None)),
         "item files": items and len(list(input_files(items))),
         "purpose": reading.purpose,
+        "times": reading.keeps_times,
         "users": reading.users and reading.users.fingerprint,
         "training items": reading.training_items and reading.training_items.store.fingerprint,
     }
