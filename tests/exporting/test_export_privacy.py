@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from scored_runs import assert_same
+from scored_runs import assert_same, flat
 
 import jagline as jl
 from jagline.features import Features
@@ -64,7 +64,7 @@ def test_histories_are_left_out_and_a_user_alone_is_refused(recipe, log, command
     refused = command("predict", export, users, "--skip-bad-rows", "--out", log.parent / "scores.csv", status=2)
     assert "--with-histories" in refused.err
 
-    scores, wanted = model.evaluate(log), jl.load(run).evaluate(log)
+    scores, wanted = flat(model.evaluate(log)), flat(jl.load(run).evaluate(log))
     assert scores == pytest.approx({name: wanted[name] for name in wanted if not name.startswith(("popul", "last_"))})
 
 

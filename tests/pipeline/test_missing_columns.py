@@ -4,6 +4,7 @@ import json
 
 import pandas as pd
 import pytest
+from scored_runs import flat
 
 import jagline as jl
 
@@ -60,7 +61,9 @@ def test_the_weights_are_needed_to_evaluate_but_not_to_predict(run):
     with pytest.raises(jl.JaglineError, match="lacks 'w'.*all rows count alike"):
         jl.load(run).evaluate(frame)
     with pytest.warns(match="lacks 'w'"):
-        assert jl.load(run, allow_missing=True).evaluate(frame) == pytest.approx(jl.load(run).evaluate(without()))
+        assert flat(jl.load(run, allow_missing=True).evaluate(frame)) == pytest.approx(
+            flat(jl.load(run).evaluate(without()))
+        )
 
 
 def test_a_log_needs_the_ratings_that_min_rating_reads(tmp_path):

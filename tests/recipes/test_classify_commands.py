@@ -53,7 +53,8 @@ def test_images_from_a_raw_file_to_a_moved_run(command, tmp_path):
     Cache().clear()
     scores = command("eval", "moved", "--json").json
     assert scores == result.json["test"] == command("eval", "moved", "test.csv", "--json").json
-    assert scores.keys() == {"rows", "accuracy", "logloss"} and (scores["rows"], scores["accuracy"]) == (10, 1)
+    assert (scores["rows"], scores["accuracy"], scores["baseline_accuracy"]) == (10, 1, 0.5)
+    assert scores["mean_score"] == pytest.approx(np.exp(-scores["logloss"]), abs=0.05)
 
     for source in ("new.csv", "test.csv"):
         command("predict", "moved", source, "--out", "out.csv")

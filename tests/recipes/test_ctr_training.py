@@ -9,6 +9,7 @@ import pytest
 import torch
 from click_logs import criteo_like
 from ranking_logs import EVERY_INPUT, ranking_log, with_two_labels
+from scored_runs import flat
 from sklearn.metrics import log_loss, roc_auc_score
 
 import jagline as jl
@@ -118,7 +119,12 @@ def test_a_job_with_every_input_passes_verify(command, full):
 def test_scores_by_a_column_equal_those_of_its_rows(command, full):
     run, frame = full
     found = command("eval", run.path, run.path.parent / "log.parquet", "--by", "Device", "--json").json["by"]
-    assert found == {name: pytest.approx(jl.load(run).evaluate(rows)) for name, rows in frame.groupby("device")}
+    assert found.keys() == set(frame["device"])
+    for name, rows in frame.groupby("device"):
+        alone = jl.load(run).evaluate(rows)
+        assert found[name] == pytest.approx(
+            {key: alone[key] for key in alone.keys() - {"auc_low", "auc_high", "unknown"}}
+        )
     own = command("eval", run.path, "--by", "device", "--json").json
     assert own["by"].keys() == found.keys() and sum(each["rows"] for each in own["by"].values()) == own["rows"]
     assert (
@@ -211,7 +217,7 @@ def test_a_model_of_ones_own_is_imported_only_when_it_is_named(command, tmp_path
     assert command("eval", "run", "--json", *named).json == trained["test"]
     command("export", "run", "--out", "export", *named)
     del sys.modules["my_ranker"]
-    assert jl.load("export").evaluate(log) == pytest.approx(trained["test"], abs=1e-5)
+    assert flat(jl.load("export").evaluate(log)) == pytest.approx(flat(trained["test"]), abs=1e-5)
     assert "my_ranker" not in sys.modules
 
 

@@ -88,9 +88,10 @@ def test_eval_of_labelled_rows_agrees_with_predict(command, predict, run, histor
     assert found["id"].tolist() == [row["id"] for row in rows]
     by_user = [roc_auc_score(labels[:6], each) for each in found["score"].to_numpy().reshape(-1, 6)]
     expected = {"auc": roc_auc_score(labels, found["score"]), "logloss": log_loss(labels, found["score"])}
-    assert command("eval", run, tmp_path / "in.csv", "--json").json == pytest.approx(
-        expected | {"rows": len(rows), "gauc": np.mean(by_user)}
-    )
+    expected |= {"rows": len(rows), "gauc": np.mean(by_user), "mean_score": found["score"].mean(), "mean_label": 0.5}
+    scores = command("eval", run, tmp_path / "in.csv", "--json").json
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+    assert scores["unknown"] == {"history": 0, "item": 0}
 
 
 def test_unknown_items_unknown_users_and_empty_histories(predict, run, histories, tmp_path):

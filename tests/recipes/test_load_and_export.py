@@ -19,7 +19,7 @@ import safetensors.numpy
 import scored_runs
 import torch
 from click_logs import libffm_like
-from scored_runs import MAKERS, assert_same, onnx_outputs, train, write_jsonl
+from scored_runs import MAKERS, assert_same, flat, onnx_outputs, train, write_jsonl
 
 import jagline as jl
 from jagline.recipes._text import PretrainedEncoder
@@ -436,7 +436,9 @@ def test_commands_take_an_export(case, exported, command, tmp_path):
     run, folder = case("ctr").run, exported("ctr")
     data = run.parent / "train.jsonl"
     scores = command("eval", folder, data, "--skip-bad-rows", "--json").json
-    assert scores == pytest.approx(command("eval", run, data, "--json").json, abs=1e-3)  # rounding breaks auc's ties
+    assert flat(scores) == pytest.approx(
+        flat(command("eval", run, data, "--json").json), abs=1e-3
+    )  # rounding breaks ties
     assert "is an export, which holds one model" in command("eval", folder, data, "--checkpoint", 8, status=2).err
     assert "already an export" in command("export", folder, "--out", tmp_path / "again", status=2).err
     with pytest.raises(jl.JaglineError, match="for --top, give the run"):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.torch import load_file
-from scored_runs import assert_same, onnx_outputs
+from scored_runs import assert_same, flat, onnx_outputs
 
 import jagline as jl
 
@@ -96,12 +96,13 @@ def test_it_learns_and_its_metrics_equal_a_brute_force_ranking(command, run, fol
     scores = command("eval", run, "--json").json
     assert scores["hr@10"] > 0.9 and scores["mrr"] > 0.6 > 3 * scores["popularity_mrr"]
     cases = [(items[:-1], items[-1]) for items in HISTORIES.values()]
-    assert scores == pytest.approx(brute_force(run, cases, [items[:-2] for items in HISTORIES.values()]))
+    wanted = brute_force(run, cases, [items[:-2] for items in HISTORIES.values()])
+    assert {name: scores[name] for name in wanted} == pytest.approx(wanted)
     assert command("eval", run, folder / "log.csv", "--json").json == scores
     model = jl.load(run)
-    assert model.evaluate(EVENTS) == pytest.approx(scores)
+    assert flat(model.evaluate(EVENTS)) == pytest.approx(flat(scores))
     rows = [{"history": history, "item": item, "label": 1} for history, item in cases]
-    assert model.evaluate([*rows, {"history": ["i1"], "item": "i9", "label": 0}]) == pytest.approx(scores)
+    assert flat(model.evaluate([*rows, {"history": ["i1"], "item": "i9", "label": 0}])) == pytest.approx(flat(scores))
     assert jl.load(run, top=ITEMS).evaluate()[f"hr@{ITEMS}"] == 1
     assert "Hit rate by the length of the list" in (run / "report.html").read_text()
 
@@ -127,7 +128,7 @@ def test_the_split_by_time(train, command, folder, tmp_path):
     result = train("--steps", 3, "--valid-from", "2024-01-05", "--test-from", START + 6 * DAY)
     cases = [(items[:day], items[day]) for items in HISTORIES.values() for day in range(6, len(items))]
     wanted = brute_force(tmp_path / "run", cases, [items[:4] for items in HISTORIES.values()])
-    assert result.json["test"] == pytest.approx(wanted)
+    assert {name: result.json["test"][name] for name in wanted} == pytest.approx(wanted)
     assert f"{sum(len(items[4:6]) for items in HISTORIES.values())} validate" in result.err
 
     for name, part in (("a", EVENTS[:300]), ("b", EVENTS[300:])):  # in milliseconds, and through two stores
@@ -201,7 +202,7 @@ def test_an_export_gives_the_users_vector_and_the_same_items(run, export, folder
     rows = [{"history": items} for items in (["i1"], [], ["i7", "new"], [f"i{item}" for item in range(38)])]
     for options in ({}, {"top": 100}, {"top": 1, "keep_seen": True}):
         assert_same(jl.load(export, **options)(rows), jl.load(run, **options)(rows), 1e-4)
-    assert jl.load(export).evaluate(folder / "log.csv") == pytest.approx(jl.load(run).evaluate())
+    assert flat(jl.load(export).evaluate(folder / "log.csv")) == pytest.approx(flat(jl.load(run).evaluate()))
 
     model = jl.load(run)
     feed = model.inputs(rows)

@@ -191,6 +191,12 @@ def assert_same(found, wanted, tolerance=1e-6):
             assert found.to_pydict()[name] == wanted.to_pydict()[name], name
 
 
+def flat(scores):
+    """What `eval` gives, without the dict in it, which `pytest.approx` refuses."""
+    unknown = {f"unknown {name}": share for name, share in scores.get("unknown", {}).items()}
+    return {name: value for name, value in scores.items() if name != "unknown"} | unknown
+
+
 def onnx_outputs(folder, feed):
     """Through onnxruntime alone, which must agree with the description on every name, type and axis."""
     import onnxruntime

@@ -36,7 +36,8 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
         metric = metric or next(iter(names), "")
         if metric not in names:
             raise JaglineError(f"these models have no metric {metric!r} in common; {choices(metric, names)}")
-        before, after, groups = old_scores[metric], new_scores[metric], old_rows._groups()
+        before, after = old_scores[metric], new_scores[metric]
+        groups = old_rows._groups() if (groups := new_rows._groups()) is None else groups
         sign = 1 if _higher_is_better(new.task, metric, after) else -1
         if not math.isfinite(after - before):
             low = high = math.nan

@@ -52,7 +52,7 @@ class Scorer:
         is_export: Whether the model runs in onnxruntime.
     """
 
-    def __init__(self, source: Run | Export, scoring: Any) -> None:
+    def __init__(self, source: Run | Export, scoring: Any, _module: nn.Module | None = None) -> None:
         require_count("batch_size", scoring.batch_size)
         require_count("workers", scoring.workers)
         self._export = export = source if isinstance(source, Export) else None
@@ -66,7 +66,7 @@ class Scorer:
             preprocessor = recipe.preprocessor.load(run, self._scoring)
             self.task: Task = recipe.task(preprocessor, recipe.Options(**run.settings["options"]), run, self._scoring)
             self._onnx = OnnxModel(export.encoded_model, self.form) if export else None
-        self._module = None if export else self._trained_model()
+        self._module = None if export else self._trained_model(_module)
         self._packer, self._training_columns = Packer(recipe), training_columns(run)
         self._warned: set[str] = set()
         self._dict_encoders: dict[frozenset[Any], Any] = {}
@@ -155,7 +155,7 @@ class Scorer:
 
     def _array(self, encoded: Encoded) -> np.ndarray:
         """The outputs of a model that gives one array. Unlike `outputs`, this needs no torch for an export."""
-        return np.concatenate([np.array(outputs) for _, outputs in self.stream(encoded)])
+        return np.concatenate([np.asarray(outputs).copy() for _, outputs in self.stream(encoded)])
 
     def scores(
         self, encoded: Encoded, metrics: Sequence[Any], *, forward: Callable[..., Any] | None = None
@@ -190,12 +190,14 @@ class Scorer:
         if not is_same:
             raise JaglineError(f"{self.run.url or self.run.path} was replaced while it was in use; load it again")
 
-    def _trained_model(self) -> Any:
+    def _trained_model(self, model: nn.Module | None) -> Any:
+        """`model` is given at the end of training, which has one with the kept weights."""
         import torch
 
-        with torch.random.fork_rng([]):
-            model = self.task.build_model()
-        self.run.load_weights(model, checkpoint=self._scoring.checkpoint)
+        if model is None:
+            with torch.random.fork_rng([]):
+                model = self.task.build_model()
+            self.run.load_weights(model, checkpoint=self._scoring.checkpoint)
         return model.to(self.device).eval()
 
     def _store_of(self, given: list[str] | MemoryRows, labelled: bool) -> jl.Store | MemoryStore | None:

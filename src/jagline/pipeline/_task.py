@@ -159,6 +159,7 @@ class Encoded:
     entries: Callable[[pa.RecordBatch], np.ndarray] = list_entries
     arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None
     _same_rows: Sequence[jl.Store | MemoryStore] = ()  # in `compare`, each model's store
+    _users: Callable[[], np.ndarray | None] = lambda: None  # a number for each row's user
 
     def _column(self, name: str) -> np.ndarray | None:
         """A whole column of numbers, if there is one. In `compare` both models get that of the first which has it."""
@@ -170,8 +171,10 @@ class Encoded:
 
     def _groups(self) -> np.ndarray | None:
         """Each row's group or else its user, if it has one."""
-        is_log = "position" in self.store.schema and "group" not in self.store.schema
-        return self._column("history" if is_log else "group")
+        groups = self._column("group")
+        if groups is None and "position" in self.store.schema:  # the rows of a log
+            return self._column("history")
+        return self._users() if groups is None else groups
 
     def batches(
         self, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False

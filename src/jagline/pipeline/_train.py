@@ -24,7 +24,7 @@ from jagline.pipeline._fit_arguments import fit_arguments, settled_training
 from jagline.pipeline._options import Benching, Files, Running, Training, config_options
 from jagline.pipeline._packing import TEXT_ENCODING, Prepared
 from jagline.pipeline._recipe import Request, find_recipe
-from jagline.pipeline._report import leave_report, report_panels
+from jagline.pipeline._report import collecting_warnings, leave_report, look_at_model
 from jagline.pipeline._run_records import TEST_SPLIT
 from jagline.pipeline._scorer import Scorer
 from jagline.remote._cache import cache_folder
@@ -154,14 +154,17 @@ def _conclude(request: Request, run: jl.Run, setup: Prepared, arguments: dict[st
     result: dict[str, Any] = {"steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
     if chain := run.settings.get(LINEAGE):
         result["continued"] = {name: chain[-1][name] for name in _CHANGES if name in chain[-1]}
-    panels = report_panels(run, setup, model, request.running)
-    if setup.test is not None:
-        del model
-        gc.collect()  # cycles of references may still hold the model and the optimiser
-        scoring = request.recipe.Scoring(device=request.running.own_device, **request.own_class)
-        return_free_memory()
-        result["test"] = Scorer(run, scoring).evaluate()
-    leave_report(run, panels, result.get("test"))
+    with collecting_warnings() as warnings:
+        found = look_at_model(run, setup, model, request)
+        if setup.test is not None:
+            del model
+            gc.collect()  # cycles of references may still hold the model and the optimiser
+            scoring = request.recipe.Scoring(device=request.running.own_device, **request.own_class)
+            return_free_memory()
+            result["test"] = found.test = Scorer(run, scoring).evaluate()
+    if warnings:
+        result["warnings"] = found.warnings = warnings
+    leave_report(run, found)
     if request.running.export:
         jl.export(run, run.path / EXPORTS / "best", **request.own_class)
     return result

@@ -91,7 +91,7 @@ def _column_values(features: Features, slots: list[Slot], batch: Batch, column: 
 def _scores_by(
     features: Features, logits: np.ndarray, column: Callable[[str], Any], values: Values
 ) -> dict[str, Scores]:
-    """`rows` and the scores for each of the commonest values: numbers and ranges in their order, and others by count."""
+    """`rows` and the scores for each of the commonest values: numbers and ranges in order, others by count."""
     columns = {name: found for name in ("label", "weight", "group") if (found := column(name)) is not None}
     counts = np.bincount(values.places)
     rows_of = np.split(np.argsort(values.places, kind="stable"), np.cumsum(counts)[:-1])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ import pyarrow as pa
 import jagline as jl
 from jagline.features import Features
 from jagline.features._vocabulary import read_examples
+from jagline.features.kinds import Category
+from jagline.formats._chunk import column_key
+from jagline.formats._roles import USER
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._evaluation import evaluation
 from jagline.pipeline._scorer import Scorer
@@ -68,9 +72,34 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         if isinstance(store, jl.Store):
             _say_unknown_ids(store)
-        return Encoded(
-            store, unknown=lambda: store.metadata.get("unknown_shares", {}), entries=self.entries, arrays=as_arrays
-        )
+        unknown, users = partial(self._unknown_shares, store), partial(self._users, store)
+        return Encoded(store, unknown=unknown, entries=self.entries, arrays=as_arrays, _users=users)
+
+    def _unknown_shares(self, store: jl.Store | MemoryStore) -> Mapping[str, float]:
+        """A store that is a part of another has that one's metadata, and so is counted again."""
+        metadata, encoder = store.metadata, self.features._encoder
+        if "unknown_shares" in metadata and metadata.get("counts", {}).get("rows", len(store)) == len(store):
+            return metadata["unknown_shares"]
+        return encoder.unknown_shares(sum(map(encoder.count_unknown, store.batches())), len(store))  # type: ignore[arg-type]
+
+    def _users(self, store: jl.Store | MemoryStore) -> np.ndarray | None:
+        """Each row's table row for a column of users' ids. A row whose user is unknown counts as a user of its own."""
+        layout, names = self.features.layout, set(map(column_key, USER.names))
+        fields = enumerate(self.features._schema.fields[: layout.indexed_fields])
+        found = [place for place, each in fields if isinstance(each, Category) and column_key(each.name) in names]
+        if not found:
+            return None
+        parts = []
+        for batch in store.batches(["index"] if layout.one_per_field else ["index", "field"]):
+            index = (arrays := as_arrays(batch))["index"]
+            if layout.one_per_field:
+                parts.append(index.values[found[0] :: layout.indexed_fields].copy())
+            else:
+                parts.append(np.zeros(len(batch), np.int32))
+                is_user = arrays["field"].values == found[0]
+                parts[-1][index.row_ids[is_user]] = index.values[is_user]
+        rows = np.concatenate(parts)
+        return np.where(rows >= self.features._encoder.first_id_row, rows, -1 - np.arange(len(rows)))
 
     def entries(self, rows: pa.RecordBatch) -> np.ndarray:
         return entries_of(as_arrays(rows), len(rows))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -21,13 +21,20 @@ from jagline.remote._objects import as_url
 from jagline.runs._layout import HISTORY, PAGE_SIGNATURE, REPORT_DATA, REPORT_PAGE
 from jagline.runs._run import Run, summarise_run
 from jagline.tools._report._charts import ABSENT, Line, chart, drawable_number, duration, percentage, readable
-from jagline.tools._report._panels import Card, Plot, card_of, grid, read_findings
+from jagline.tools._report._panels import Card, Findings, Plot, card_of, grid, read_findings
 from jagline.util._errors import JaglineError
 from jagline.util._files import NewerFormatError, PathLike, explaining_os_errors, refuse_foreign_file
 
 # --- What the page says about one run, read from its folder.
 
 _TRAINED_SHAPE = re.compile(r"\[([\d, ]*)\], in group")
+_DIGEST = re.compile("[0-9a-f]{16,}(-[0-9a-f]{16,})*")
+_UNKNOWN_SHOWN = 3
+
+
+class Score(NamedTuple):
+    value: str
+    interval: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +44,7 @@ class RunFacts:
     Args:
         history: For each key of `metrics.jsonl`, an array of (step, rows, value), with NaN for null.
         scores: The test and validation scores, where the run has them.
+        rows: For each of those splits, a value that is equal for runs which were scored on the same rows.
         seconds: The time spent in each phase.
     """
 
@@ -47,7 +55,9 @@ class RunFacts:
     outline: list[str]
     kept_step: float
     history: dict[str, np.ndarray]
-    scores: dict[str, dict[str, str]]
+    warnings: list[str]
+    scores: dict[str, dict[str, Score]]
+    rows: dict[str, str]
     seconds: dict[str, float]
     settings: dict[str, str]
     cards: list[Card]
@@ -71,15 +81,18 @@ def _by_short_name(runs: Sequence[Run]) -> dict[str, Run]:
 
 def _facts(run: Run, name: str, colour: int) -> RunFacts:
     summary, history = summarise_run(run), _history(run)
-    test, cards = _findings(run)
-    scores = {"Test": test, "Validation": run.metrics}
+    found, cards = _findings(run)
+    scores = {"test": found.test, "validation": found.validation | run.metrics}
+    # Without a record, validation rows are known by their encoding, and test rows are taken for the run's own.
+    rows = {"test": None, "validation": json.dumps(summary["settings"].get("valid"))} | found.rows
     seconds = {
         key.removeprefix("seconds_"): spent
         for key, points in history.items()
         if key.startswith("seconds_") and (spent := float(np.nansum(points[:, 2]))) > 0
     }
     recipe = str(run.settings.get("recipe", ""))
-    attached = run.settings if recipe else {"attached": run.settings}
+    leaks = run.settings.get("leaks", {}) if recipe else {}
+    attached = _recipe_settings(run.settings) if recipe else {"attached": run.settings}
     length = {"steps": summary.get("total_steps"), "trained parameters": _trained_parameters(run)}
     return RunFacts(
         name=name,
@@ -89,6 +102,8 @@ def _facts(run: Run, name: str, colour: int) -> RunFacts:
         outline=list(_outline(summary, history, seconds)),
         kept_step=drawable_number(summary.get("kept_step")),
         history=history,
+        warnings=list(dict.fromkeys(map(str, [*leaks.values(), *found.warnings]))),
+        rows={split: str(known or f"those of {name}") for split, known in rows.items()},
         scores={split: flat for split, own in scores.items() if (flat := _single_scores(own))},
         seconds=seconds,
         settings=dict(_flatten_settings(attached | length | summary["settings"])),
@@ -112,31 +127,42 @@ def _history(run: Run) -> dict[str, np.ndarray]:
     return {key: usable for key, own in arrays.items() if len(usable := own[np.isfinite(own[:, :2]).all(1)])}
 
 
-def _findings(run: Run) -> tuple[dict[str, Any], list[Card]]:
+def _findings(run: Run) -> tuple[Findings, list[Card]]:
     try:
-        test, panels = read_findings(run)
-        cards = [card for panel in panels if (card := card_of(panel))]
+        found = read_findings(run)
+        cards = [card for panel in found.panels if (card := card_of(panel))]
     except NewerFormatError:
         raise
     except JaglineError as error:
         raise JaglineError(
             f"{error}; run the same `jagline train` again to rewrite {run.path / REPORT_DATA}, or remove that file"
         ) from error
-    return test, [*cards, *(_score_table(name, group) for name, group in test.items() if isinstance(group, dict))]
+    split, scores = ("test", found.test) if found.test else ("validation", found.validation)
+    groups = {name: group for name, group in scores.items() if isinstance(group, dict) and name != "unknown"}
+    return found, [*cards, *(_score_table(name, group, split) for name, group in groups.items())]
 
 
-def _score_table(name: str, group: Mapping[str, Any]) -> Card:
-    """A group of test scores, such as those of each label or baseline."""
+def _score_table(name: str, group: Mapping[str, Any], split: str) -> Card:
+    """A group of scores, such as those of each label or baseline."""
     rows = {key: own if isinstance(own, dict) else {"score": own} for key, own in group.items()}
     columns = list(dict.fromkeys(column for own in rows.values() for column in own))
     cells = [[key, *map(own.get, columns)] for key, own in rows.items()]
-    return Card(f"Scores of the {name}", grid(["", *columns], cells), split="test")
+    return Card(f"Scores of the {name}", grid(["", *columns], cells), split=split)
 
 
-def _single_scores(scores: Mapping[str, Any]) -> dict[str, str]:
-    """The scores that are single values, as text. `rows` is not a score, so it comes last."""
-    names = sorted((name for name in scores if not isinstance(scores[name], (dict, list))), key="rows".__eq__)
-    return {name: readable(scores[name]) for name in names}
+def _single_scores(scores: Mapping[str, Any]) -> dict[str, Score]:
+    """The scores that are single values, with their intervals; then the largest shares of unknown ids, and `rows`."""
+    single = {name: value for name, value in scores.items() if not isinstance(value, (dict, list))}
+    shown = {}
+    while single:
+        value = single.pop(name := next(iter(single)))
+        has_interval = {f"{name}_low", f"{name}_high"} <= single.keys()
+        ends = [readable(single.pop(f"{name}_{end}")) for end in ("low", "high") if has_interval]
+        shown[name] = Score(readable(value), " to ".join(ends))
+    shares = scores["unknown"] if isinstance(scores.get("unknown"), dict) else {}
+    largest = sorted(((drawable_number(share), name) for name, share in shares.items()), reverse=True)
+    shown |= {f"unknown {name}": Score(percentage(share)) for share, name in largest[:_UNKNOWN_SHOWN]}
+    return {name: shown[name] for name in sorted(shown, key="rows".__eq__)}
 
 
 def _outline(summary: Mapping[str, Any], history: Mapping[str, np.ndarray], seconds: dict[str, float]) -> Iterator[str]:
@@ -162,17 +188,46 @@ def _trained_parameters(run: Run) -> int:
     return sum(math.prod(map(int, re.findall(r"\d+", shape[1]))) for shape in shapes if shape)
 
 
+def _recipe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What was chosen, without the records that a run keeps beside that."""
+    chosen = {
+        name: value
+        for name, value in settings.items()
+        if name in ("options", "setup", "training", "columns") or not isinstance(value, (dict, list))
+    }
+    chain = settings.get("lineage")
+    return chosen | ({"continues": chain[-2]["run"]} if chain else {})
+
+
 def _flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Nested settings as (dotted name, text), without unset ones or an optimiser's that are switched off."""
     for name, value in settings.items():
         if prefix.startswith("optimizer.") and not value:
             continue
+        if isinstance(value, list) and any(isinstance(item, (dict, list)) for item in value):
+            value = {str(number): item for number, item in enumerate(value, 1)}
         if isinstance(value, Mapping):
             yield from _flatten_settings(value, f"{prefix}{name}.")
-        elif isinstance(value, int) and abs(value) >= 1000 and name != "seed":
-            yield prefix + name, f"{value:,}"
         elif value not in (None, [], ""):
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield prefix + name, str(value) if name == "seed" else _setting_text(value)
+
+
+def _setting_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_setting_text, value))
+    if isinstance(value, str):
+        return value[:8] if _DIGEST.fullmatch(value) else value
+    if value is None or isinstance(value, bool):
+        return {None: "none", True: "yes", False: "no"}[value]
+    return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+
+
+def _on_same_rows(runs: Sequence[RunFacts], split: str) -> list[list[RunFacts]]:
+    """The runs, in groups that were scored on the same rows of this split."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.rows[split]].append(run)
+    return list(groups.values())
 
 
 # --- The charts of the runs' histories.
@@ -193,15 +248,18 @@ def curves(runs: Sequence[RunFacts]) -> Iterator[Card]:
     by_rows = len({(run.settings.get("batch_size"), run.settings.get("token_budget")) for run in runs}) > 1
     alone = len(runs) == 1
     for title, keys in _charts(runs).items():
-        lines = [
-            _line(run, key, name if alone else run.name, place if alone else run.colour, by_rows=by_rows)
-            for run in runs
-            for place, (key, name) in enumerate(keys.items())
-            if key in run.history
-        ]
-        from_zero = any(key in _FROM_ZERO for key in keys)
-        if lines and ("skipped" not in keys or any((line.y > 0).any() for line in lines)):
-            yield Card(title, chart(lines, "rows" if by_rows else "step", counted=True, from_zero=from_zero))
+        having = [run for run in runs if run.history.keys() & keys]
+        are_scores = all(key.startswith("valid_") for key in keys)
+        for group in _on_same_rows(having, "validation") if are_scores else [having]:
+            lines = [
+                _line(run, key, name if alone else run.name, place if alone else run.colour, by_rows=by_rows)
+                for run in group
+                for place, (key, name) in enumerate(keys.items())
+                if key in run.history
+            ]
+            from_zero = any(key in _FROM_ZERO for key in keys)
+            if lines and ("skipped" not in keys or any((line.y > 0).any() for line in lines)):
+                yield Card(title, chart(lines, "rows" if by_rows else "step", counted=True, from_zero=from_zero))
 
 
 def _charts(runs: Sequence[RunFacts]) -> dict[str, Mapping[str, str]]:
@@ -270,9 +328,11 @@ def write_page(runs: Sequence[Run], place: PathLike) -> None:
     facts = facts_of(runs)
     shared_cards, own_cards = _cards(facts)
     differing, same = _settings(facts)
+    blocks = list(_score_blocks(facts))
     page = _template().render(
         runs=facts,
-        score_names=_score_names(facts),
+        score_blocks=blocks,
+        are_comparable=any(len(group) == len(facts) for _, group, _ in blocks),
         curves=list(curves(facts)),
         phases=list(dict.fromkeys([*_PHASES, *(phase for run in facts for phase in run.seconds)])),
         shared_cards=shared_cards,
@@ -298,12 +358,12 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _score_names(runs: Sequence[RunFacts]) -> dict[str, list[str]]:
-    names = {
-        split: list(dict.fromkeys(name for run in runs for name in run.scores.get(split, ())))
-        for split in ("Test", "Validation")
-    }
-    return {split: sorted(own, key="rows".__eq__) for split, own in names.items() if own}
+def _score_blocks(runs: Sequence[RunFacts]) -> Iterator[tuple[str, list[RunFacts], list[str]]]:
+    """Each split with some runs that were scored on the same rows of it, and the names of their scores."""
+    for split in ("test", "validation"):
+        for group in _on_same_rows([run for run in runs if split in run.scores], split):
+            names = dict.fromkeys(name for run in group for name in run.scores[split])
+            yield split, group, sorted(names, key="rows".__eq__)
 
 
 def _settings(runs: Sequence[RunFacts]) -> tuple[dict[str, list[str]], dict[str, str]]:
@@ -317,12 +377,18 @@ def _settings(runs: Sequence[RunFacts]) -> tuple[dict[str, list[str]], dict[str,
 
 
 def _cards(runs: Sequence[RunFacts]) -> tuple[list[Card], dict[str, list[Card]]]:
-    """The plots that several runs have, each as one chart; and every run's other cards."""
+    """The plots that several runs have of the same rows, each as one chart; and every run's other cards.
+
+    Side by side, cards of training rows are left out: they would favour the run that has overfitted most.
+    """
+    if len(runs) > 1:
+        runs = [replace(run, cards=[card for card in run.cards if card.split != "training"]) for run in runs]
     alike: dict[Any, list[tuple[RunFacts, Card, Plot]]] = defaultdict(list)
     for run in runs:
         for card in run.cards:
             if isinstance(plot := card.body, Plot) and len(plot.lines) == 1:
-                alike[card.title, card.split, plot.x_name, plot.y_name].append((run, card, plot))
+                rows = run.rows.get(card.split, run.name)
+                alike[card.title, card.split, rows, plot.x_name, plot.y_name].append((run, card, plot))
     groups = [group for group in alike.values() if len({run.name for run, _, _ in group}) > 1]
     joined = {id(card) for group in groups for _, card, _ in group}
     own = {run.name: [card.lay_out() for card in run.cards if id(card) not in joined] for run in runs}

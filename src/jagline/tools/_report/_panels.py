@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,21 +16,33 @@ from jagline.tools._report._charts import Chart, Drawing, Line, chart, drawable_
 from jagline.util._errors import JaglineError
 from jagline.util._files import JSON_SIGNATURE, json_safe, read_versioned, refuse_foreign_file, replacing
 
-# --- `report.json`: the test scores and the recipe's panels, which a run's other files cannot give.
+# --- `report.json`: the scores, the warnings and the recipe's panels, which a run's other files cannot give.
 
 _VERSION = 1
 
 
-class Findings(NamedTuple):
-    test: dict[str, Any]
-    panels: list[dict[str, Any]]
+@dataclass(kw_only=True)
+class Findings:
+    """What `train` found out about the kept model. Earlier releases saved only `test` and `panels`.
+
+    Args:
+        validation: What `eval` would give for the validation rows of a run that has no test rows.
+        rows: For "test" and "validation", a value that is equal for the same rows. None if the model has learnt them.
+    """
+
+    test: dict[str, Any] = field(default_factory=dict)
+    panels: list[dict[str, Any]] = field(default_factory=list)
+    validation: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    rows: dict[str, str | None] = field(default_factory=dict)
 
 
-def save_findings(run: Run, test: Mapping[str, Any] | None, panels: list[dict[str, Any]]) -> None:
-    if test is None:  # a finished run that is started again without its test files still has those scores
-        with suppress(JaglineError):
-            test = read_findings(run).test
-    content = {"format": "jagline-report", "version": _VERSION, "step": run.step, "test": test or {}, "panels": panels}
+def save_findings(run: Run, found: Findings) -> None:
+    with suppress(JaglineError):  # a finished run that is started again without its test files still has those scores
+        if not found.test and (earlier := read_findings(run)).test:
+            warnings = list(dict.fromkeys(earlier.warnings + found.warnings))
+            found = replace(found, test=earlier.test, warnings=warnings, rows=earlier.rows | found.rows)
+    content = {"format": "jagline-report", "version": _VERSION, "step": run.step} | vars(found)
     refuse_foreign_file(run.path / REPORT_DATA, JSON_SIGNATURE)
     with replacing(run.path / REPORT_DATA) as partial:
         partial.write_text(json.dumps(json_safe(content), separators=(",", ":")) + "\n", encoding="utf-8")
@@ -38,14 +50,13 @@ def save_findings(run: Run, test: Mapping[str, Any] | None, panels: list[dict[st
 
 def read_findings(run: Run) -> Findings:
     """The saved findings. They are empty if the run has been trained further since, and so has another model."""
-    path = run.path / REPORT_DATA
+    path, empty = run.path / REPORT_DATA, Findings()
     if not path.exists():
-        return Findings({}, [])
-    content = read_versioned(path, "report", _VERSION)
-    test, panels = content.get("test"), content.get("panels")
-    if not (isinstance(test, dict) and isinstance(panels, list)):
-        raise JaglineError(f"{path} is damaged: it lacks the test scores or the panels")
-    return Findings(test, panels) if content.get("step") == run.step else Findings({}, [])
+        return empty
+    content = {"validation": {}, "warnings": [], "rows": {}} | read_versioned(path, "report", _VERSION)
+    if lacking := [name for name, usual in vars(empty).items() if not isinstance(content.get(name), type(usual))]:
+        raise JaglineError(f"{path} is damaged: it lacks {', '.join(lacking)}")
+    return Findings(**{name: content[name] for name in vars(empty)}) if content.get("step") == run.step else empty
 
 
 # --- From a panel's JSON to a card. Every value becomes a string or a number on the way.
