@@ -7,6 +7,7 @@ import builtins
 import copy
 import io
 import logging
+import mmap
 import re
 import threading
 import traceback
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 
 import jagline
 from jagline.exporting._examples import leaves_of
-from jagline.exporting._folder import MODEL, OPSET
+from jagline.exporting._folder import OPSET
 from jagline.exporting._form import OnnxForm, Port, feed_for, onnxruntime, open_session
 from jagline.loading._ragged import Ragged, exporting_longest
 from jagline.util._errors import JaglineError, import_extra
@@ -33,6 +34,7 @@ TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
 LARGEST_IN_ONE_FILE = 1 << 30  # bytes of weights; a protobuf file ends at 2 GiB
 
 _CHECKED_LENGTHS = ([1], [0], [3, 0], [33, 1, 0, 12, 7, 0, 2])
+_SMALLEST_TABLE = 1024  # bytes
 _TOLERANCE = 1e-4
 _USUAL_SIZE = 10  # float32 rounds larger outputs more coarsely, so the tolerance grows with them
 _NOISY_LOGGERS = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir", "transformers")
@@ -55,8 +57,11 @@ def require_onnx() -> None:
         import_extra(module, "onnx")
 
 
-def write_form(form: OnnxForm, model: nn.Module, folder: Path) -> dict[str, Any]:
-    """Write and check the ONNX file, and return its part of the export's description."""
+def write_form(form: OnnxForm, model: nn.Module, path: Path, tables_in: Path | None = None) -> dict[str, Any]:
+    """Write and check the ONNX file, and return its part of the export's description.
+
+    `tables_in` is a file beside it that already holds the model's tables, which are then not written again.
+    """
     feed = feed_for(form, form.sample(np.random.default_rng(0), np.array(TRACED_LENGTHS)))
     inputs = {name: torch.from_numpy(array) for name, array in feed.items()}
     free = [
@@ -65,8 +70,10 @@ def write_form(form: OnnxForm, model: nn.Module, folder: Path) -> dict[str, Any]
     ]
     with exporting(model) as model:
         program = trace(model, form.graph, inputs, free, [port.name for port in form.outputs])
-        save(program, [*form.inputs, *form.outputs], folder / MODEL)
-        checked = check(folder / MODEL, form.inputs, _cases_of(form, model), "jl.load still scores the run")
+        if tables_in is not None:
+            _refer_to_tables(program.model.graph, tables_in)
+        save(program, [*form.inputs, *form.outputs], path)
+        checked = check(path, form.inputs, _cases_of(form, model), "jl.load still scores the run")
     words = {"preprocessing": form.preprocessing, "postprocessing": form.postprocessing}
     return described(form.inputs, form.outputs) | words | {"check": checked}
 
@@ -240,9 +247,9 @@ def save(program: Any, ports: list[Port], path: Path) -> None:
 
     Large weights go to a second file, whose name ends in `.data`.
     """
-    graph, shape = program.model.graph, import_extra("onnxscript", "onnx").ir.Shape
+    graph, ir = program.model.graph, import_extra("onnxscript", "onnx").ir
     for value, port in zip([*graph.inputs, *graph.outputs], ports, strict=True):
-        value.shape = shape(port.shape)
+        value.shape = ir.Shape(port.shape)
     graph.metadata_props.clear()
     taken = {port.name for port in ports}
     for node in graph.all_nodes():
@@ -250,8 +257,24 @@ def save(program: Any, ports: list[Port], path: Path) -> None:
         for value in node.outputs:  # the tracer names a result after its operator, and a column may have that name
             if value.name in taken and not value.is_graph_output():
                 value.name += ".computed"
-    size = sum(value.const_value.nbytes for value in graph.initializers.values())
+    tensors = (value.const_value for value in graph.initializers.values())
+    size = sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, ir.ExternalTensor))
     program.save(path, external_data=size > LARGEST_IN_ONE_FILE)
+
+
+def _refer_to_tables(graph: Any, file: Path) -> None:
+    """Make the graph's tables external data, at their places in `file`.
+
+    Those places are not aligned, so this is only for weights whose rows are copied out, and not computed on.
+    """
+    ir = import_extra("onnxscript", "onnx").ir
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        for value in graph.initializers.values():
+            table, is_looked_up = value.const_value, all(use.node.op_type == "Gather" for use in value.uses())
+            is_table = is_looked_up and table.dtype == ir.DataType.FLOAT and table.nbytes >= _SMALLEST_TABLE
+            if is_table and (start := content.find(table.tobytes())) >= 0:
+                how = {"shape": table.shape, "name": value.name, "base_dir": file.parent}
+                value.const_value = ir.ExternalTensor(file.name, start, table.nbytes, table.dtype, **how)
 
 
 def check(path: Path, inputs: Sequence[Port], cases: Iterable[Case], advice: str, peer: str = "PyTorch") -> Any:

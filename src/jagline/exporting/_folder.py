@@ -34,6 +34,7 @@ VERSION, RAW_VERSION = 1, 2  # a raw export is version 2, since its `model.onnx`
 OPSET = 18
 DESCRIPTION, MODEL, WEIGHTS = "export.json", "model.onnx", "model.onnx.data"
 ENCODED_MODEL = "encoded.onnx"  # in a raw export, the model without the preprocessing
+RANKING_MODEL = "ranking.onnx"  # the model for many candidates of one context; it reads its tables from the others
 PREPROCESSING = "preprocessing"  # a run folder without weights, so that a recipe's scorer reads it as it is
 _SETTLED_SECONDS, _MOST_SECONDS, _PAUSE_SECONDS = 1, 60, 0.02  # for waiting on a folder that is being replaced
 
@@ -152,7 +153,7 @@ def _copy_export(folder: Path, copy: Path) -> None:
 
 
 def _is_usual_name(name: str) -> bool:
-    return name.partition("/")[0] in (DESCRIPTION, MODEL, ENCODED_MODEL, WEIGHTS, PREPROCESSING)
+    return name.partition("/")[0] in (DESCRIPTION, MODEL, ENCODED_MODEL, RANKING_MODEL, WEIGHTS, PREPROCESSING)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,11 @@ class OnnxForm:
     def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
         """For `--raw`: cells of each raw column, spelt as in the training files, on which the export is checked."""
         raise NotImplementedError
+
+    @cached_property
+    def _ranking(self) -> OnnxForm | None:
+        """The form of a second graph, for `Model.rank`, if the model saves work on a context that its rows share."""
+        return None
 
     def vectors(self, model: Any) -> Iterable[Any]:
         """For `--vectors`: batches for `jagline.formats.write_table`, with each `id` and its `vector`."""

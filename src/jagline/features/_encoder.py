@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain
@@ -25,6 +25,7 @@ from jagline.formats._chunk import column_key
 from jagline.formats._keys import KeyIndex, hash_parts
 from jagline.formats._roles import ROW_ID
 
+CONTEXT = "_context"  # in a batch of `Model.rank`: one row, whose lists and histories all the other rows have too
 _MOST_PLAIN_BYTES = 1 << 20
 _COMMON_SPELLING = Spelling(nulls=())
 
@@ -224,6 +225,15 @@ class Encoder:
         row_ids = [given[key] for key in map(column_key, ROW_ID.names) if key in given]
         return found | ({"": row_ids[0]} if row_ids else {})
 
+    def divided(self, keys: Iterable[Any]) -> "tuple[Encoder, Encoder] | None":
+        """An encoder for the columns of these keys, and one for the others. None unless each has a column by name."""
+        given, fields = {column_key(str(key)) for key in keys}, self.schema.fields
+        named = [number for number, each in enumerate(fields) if column_key(each.name) in given]
+        others = sorted(set(range(len(fields))) - set(named))
+        if not (named and others) or self.dict_keys(frozenset(each.name for each in fields)) is None:
+            return None
+        return _SomeFields.of(self, named), _SomeFields.of(self, others)
+
     def id_rows(self, keys: np.ndarray) -> np.ndarray:
         """Table rows, which for unknown ids lie below `first_id_row`."""
         if self.rows_by_position is not None:
@@ -331,6 +341,50 @@ class Encoder:
         if layout.vector_widths:
             feeds["vectors"] = op("Concat", *encoded[len(indexed) : len(indexed) + len(layout.vector_widths)], axis=1)
         return feeds | {name: encoded[number] for name, number in self._histories.items()}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _SomeFields(Encoder):
+    """Reads only some of the fields of `whole`, but gives its columns. The other fields are empty there, or zero."""
+
+    whole: Encoder
+    numbers: list[int]
+
+    @classmethod
+    def of(cls, whole: Encoder, numbers: list[int]) -> Self:
+        schema = replace(whole.schema, fields=tuple(whole.schema.fields[number] for number in numbers))
+        return cls(schema=schema, hash_buckets=whole.hash_buckets, whole=whole, numbers=numbers)
+
+    @cached_property
+    def first_id_row(self) -> int:
+        return self.whole.first_id_row
+
+    @cached_property
+    def field_slots(self) -> list[Slot]:
+        return [self.whole.field_slots[number] for number in self.numbers]
+
+    def id_rows(self, keys: np.ndarray) -> np.ndarray:
+        return self.whole.id_rows(keys)
+
+    def count_unknown(self, batch: pa.RecordBatch) -> np.ndarray:
+        return self.whole.count_unknown(batch)
+
+    def unknown_shares(self, counts: np.ndarray, rows: int) -> dict[str, float]:
+        return self.whole.unknown_shares(counts, rows)
+
+    def _joined(self, encoded: list[np.ndarray], lengths: dict[int, np.ndarray], count: int) -> dict[str, Any]:
+        values = dict(zip(self.numbers, encoded, strict=True))
+        lengths, zeros = {self.numbers[place]: each for place, each in lengths.items()}, np.zeros(count, np.int32)
+        for number, each in enumerate(self.whole.schema.fields):
+            if number in values:
+                continue
+            if each.place == "vectors":
+                values[number] = np.zeros((count, each.sampled_width), np.float32)
+            elif each.place == "index" and self.whole.layout.one_per_field:
+                values[number] = zeros
+            else:
+                values[number], lengths[number] = zeros[:0], zeros
+        return self.whole._joined([values[number] for number in range(len(values))], lengths, count)
 
 
 def entries(lengths: np.ndarray, index: np.ndarray, fields: np.ndarray, values: np.ndarray) -> dict[str, Any]:

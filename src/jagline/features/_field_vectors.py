@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagline.features._encoder import Layout
+from jagline.features._encoder import CONTEXT, Layout
 from jagline.nn import CandidateAttention
 from jagline.tables._embedding import Embedding
 
@@ -49,7 +49,11 @@ class FieldVectors(Embedding):
             parts += [layer(vector)[:, None] for layer, vector in zip(self.projections, vectors, strict=True)]
         for number, (attention, item) in enumerate(zip(self.attentions, self.layout.history_items, strict=True)):
             history = batch[f"history_{number}"]
-            parts.append(attention(history.with_values(self.lookup(history.values)), parts[0][:, item])[:, None])
+            pooled = attention(history.with_values(self.lookup(history.values)), parts[0][:, item])
+            if CONTEXT in batch:  # one of the two histories is empty
+                shared = self.lookup(batch[CONTEXT][f"history_{number}"].values)
+                pooled = pooled + attention._shared(shared, parts[0][:, item])
+            parts.append(pooled[:, None])
         return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].dtype) for part in parts], dim=1)
 
     def lookup(self, rows: Tensor) -> Tensor:
@@ -57,20 +61,23 @@ class FieldVectors(Embedding):
         return super().forward(rows)
 
     def _indexed(self, batch: Mapping[str, Any]) -> Tensor:
+        vectors, table_rows = self._sums(batch)
+        if "index" in batch.get(CONTEXT, ()):
+            more_vectors, more_rows = self._sums(batch[CONTEXT])
+            vectors, table_rows = vectors + more_vectors, table_rows + more_rows
+        return vectors if self.curves is None else self.curves(vectors, table_rows)
+
+    def _sums(self, batch: Mapping[str, Any]) -> tuple[Tensor, Any]:
+        """Each field's sum of vectors, and for the curves its sum of table rows: a numeric field has only one."""
         index, fields = batch["index"], self.layout.indexed_fields
         if self.layout.one_per_field:
-            vectors, table_rows = self.lookup(index.values), index.values
-        else:
-            slots = index.row_ids * fields + batch["field"].values
-            values = batch["value"].values if self.weighted else None
-            vectors = self.sum_by(index.values, slots, len(index) * fields, values)
-            table_rows = None
-        vectors = vectors.view(-1, fields, self.dim)
+            return self.lookup(index.values).view(-1, fields, self.dim), index.values.view(-1, fields)
+        slots = index.row_ids * fields + batch["field"].values
+        values = batch["value"].values if self.weighted else None
+        vectors = self.sum_by(index.values, slots, len(index) * fields, values).view(-1, fields, self.dim)
         if self.curves is None:
-            return vectors
-        if table_rows is None:  # a numeric field has one entry in each row, so the sum is that entry
-            table_rows = slots.new_zeros(len(index) * fields).index_add(0, slots, index.values.long())
-        return self.curves(vectors, table_rows.view(-1, fields))
+            return vectors, 0
+        return vectors, slots.new_zeros(len(index) * fields).index_add(0, slots, index.values.long()).view(-1, fields)
 
 
 class BucketCurves(nn.Module):

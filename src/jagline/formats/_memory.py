@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain
@@ -20,6 +21,7 @@ from jagline.formats._input_file import InputFile
 from jagline.formats._json import TOO_DEEP, flat_row, object_chunks
 from jagline.util._errors import JaglineError
 
+DECIMAL_MARK = b"jagline.decimal_mark"  # in the metadata of a column that was read from a text file
 _ACCEPTED_ROWS = "give a dict, dicts, a pandas or Polars frame, a pyarrow Table, or paths"
 
 
@@ -136,7 +138,10 @@ class MemoryFile(InputFile):
 
     def chunks(self, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
         if isinstance(self._rows, pa.Table):
-            return arrow_chunks(self.name, "parquet", self._batches(block_bytes), bad_rows)
+            chunks = arrow_chunks(self.name, "parquet", self._batches(block_bytes), bad_rows)
+            marked = (each for each in self._rows.schema if DECIMAL_MARK in (each.metadata or ()))
+            marks = {each.name: each.metadata[DECIMAL_MARK].decode() for each in marked}
+            return (replace(chunk, decimal_marks=marks) for chunk in chunks) if marks else chunks
         return object_chunks(self.name, self._objects, range(1, len(self._rows) + 1), "line", bad_rows, {})
 
     def _batches(self, block_bytes: int) -> Iterator[pa.RecordBatch]:

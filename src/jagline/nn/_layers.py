@@ -132,6 +132,30 @@ class CandidateAttention(nn.Module):
         weights = softmax(self.scores(history, candidates[:, None]))
         return pool(history.with_values(weights.values * history.values))
 
+    def _shared(self, entries: Tensor, candidates: Tensor) -> Tensor:
+        """As `forward`, where all the candidates have one history, of [entries, width] vectors."""
+        return self._shared_scores(entries, candidates).softmax(1) @ entries
+
+    def _shared_scores(self, entries: Tensor, candidates: Tensor) -> Tensor:
+        """[candidates, entries], before the softmax."""
+        first, *rest = self.layers
+        on_entry, on_candidate, on_difference, on_product = first.weight.T.chunk(4)  # type: ignore[union-attr]
+        # For a given entry the first layer is linear in the candidate, so one product gives it for all the pairs.
+        slopes = entries.T[:, :, None] * on_product[:, None] + (on_candidate - on_difference)[:, None]
+        constants = entries @ (on_entry + on_difference) + first.bias
+        hidden = nn.functional.pad(candidates, (0, 1), value=1.0) @ torch.cat([slopes, constants[None]]).flatten(1)
+        hidden = hidden.view(-1, constants.shape[1])
+        for layer in rest:
+            if isinstance(layer, nn.PReLU) and torch.compiler.is_compiling():  # onnxruntime's is many times slower
+                hidden = hidden.relu() + layer.weight * hidden.clamp(max=0)
+            else:
+                hidden = layer(hidden)
+        scores = hidden.view(candidates.shape[0], entries.shape[0]) * self.scale
+        if self.age_steps is not None:
+            ages = entries.shape[0] - 1 - torch.arange(entries.shape[0], device=entries.device)
+            scores = scores + self.age_steps.cumsum(0).index_select(0, _age_step(ages))
+        return scores
+
     def scores(self, history: Ragged, candidates: Tensor, ages: Tensor | None = None) -> Ragged:
         """The scores before the softmax, as [entries, k] values, for k candidates in each row: [rows, k, width].
 

@@ -12,7 +12,18 @@ import pyarrow as pa
 from torch import nn
 
 from jagline.exporting._exporter import require_onnx, write_form
-from jagline.exporting._folder import PREPROCESSING, Export, check_target, is_export, remove_export, staged_export
+from jagline.exporting._folder import (
+    ENCODED_MODEL,
+    MODEL,
+    PREPROCESSING,
+    RANKING_MODEL,
+    WEIGHTS,
+    Export,
+    check_target,
+    is_export,
+    remove_export,
+    staged_export,
+)
 from jagline.exporting._form import OnnxForm
 from jagline.exporting._own_model import output_tree, write_model
 from jagline.exporting._raw import RawGraph, make_raw
@@ -130,7 +141,7 @@ def export_run(
     with staged_export(folder) as (staging, description):
         description.update(recipe=run.settings["recipe"], step=step)
         if recipe.export:
-            description.update(write_form(form, scorer.model, staging))
+            description.update(write_form(form, scorer.model, staging / MODEL))
             files = [*form.files, *(form.history_files if with_histories else ()), COLUMNS]
         else:
             example = (encoded := scorer.task.encoded(Store(run.path / EXAMPLE))).batch(encoded._all_rows())
@@ -140,6 +151,9 @@ def export_run(
             files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
         if graph is not None:
             make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
+        if form._ranking is not None:
+            holder = next(staging / name for name in (WEIGHTS, ENCODED_MODEL, MODEL) if (staging / name).exists())
+            write_form(form._ranking, scorer.model, staging / RANKING_MODEL, tables_in=holder)
         write_weightless_run(run, staging / PREPROCESSING, files)
         if not with_histories:
             scorer.task.preprocessor._leave_users_out(staging / PREPROCESSING)

@@ -11,10 +11,13 @@ import pyarrow as pa
 
 from jagline.exporting._folder import open_whole, run_of
 from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._candidates import as_candidates, checked_context
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._scorer import Scorer, quiet_in_memory
 from jagline.runs._run import Run
+from jagline.util._errors import JaglineError, require_count
 from jagline.util._files import PathLike
+from jagline.util._messages import quietly
 from jagline.util._option_set import built, refuse_unknown
 
 if TYPE_CHECKING:
@@ -50,6 +53,35 @@ class Model:
         return predictions
 
     __call__ = predict
+
+    def rank(self, context: Mapping[Any, Any], candidates: Any, top: int | None = 10) -> Predictions:
+        """The best candidates for one user: `candidate`, its place among them from 0, and its `score`.
+
+        The scores are those of `predict` on the joined rows, highest first, with ties in input order.
+
+        Args:
+            context: One dict of the columns that all the candidates share, such as the user's and the history.
+            candidates: Rows that have the other columns.
+            top: The most candidates to give. None gives all.
+        """
+        require_count("top", top)
+        scorer = self._scorer
+        with scorer._reading():
+            candidates = as_candidates(candidates, scorer._training_columns.names)
+        context, scores, unknown = checked_context(context, candidates), np.empty(0), None
+        if len(candidates):
+            with quietly():
+                scores, unknown = scorer.task.rank_scores(scorer, context, candidates)
+        if len(scores) != len(candidates):
+            raise JaglineError(
+                f"{len(candidates):,} candidates gave {len(scores):,} scores, and rank needs one for each; load the "
+                "model without skip_bad_rows or top"
+            )
+        best = np.argsort(-scores, kind="stable")[:top]
+        best = best[scores[best] != -np.inf]
+        ranked = Predictions(pa.table({"candidate": best, "score": scores[best].astype(np.float64)}))
+        ranked._count_unknown = unknown or dict
+        return ranked
 
     def evaluate(self, rows: Any = None) -> dict[str, Any]:
         """What `jagline eval --json` gives, for labelled rows or else for the run's own test split."""
@@ -87,7 +119,7 @@ class Predictions(Sequence[dict[str, Any]]):
 
     @cached_property
     def unknown(self) -> dict[str, float]:
-        """For each column of ids, the share of the rows given to `predict` whose id the model does not know."""
+        """For each column of ids, the share of all the rows or candidates whose id the model does not know."""
         return dict(self._count_unknown())
 
     @property

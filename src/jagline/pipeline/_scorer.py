@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.exporting._folder import Export, run_of
+from jagline.exporting._folder import RANKING_MODEL, Export, run_of
 from jagline.exporting._form import OnnxForm, OnnxModel, feed_for
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
@@ -65,10 +65,12 @@ class Scorer:
             preprocessor = recipe.preprocessor.load(run, self._scoring)
             self.task: Task = recipe.task(preprocessor, recipe.Options(**run.settings["options"]), run, self._scoring)
             self._onnx = OnnxModel(export.encoded_model, self.form) if export else None
+            ranking = export and (export.path / RANKING_MODEL).exists() and self.form._ranking  # older exports lack it
+            self._ranking_model = OnnxModel(export.path / RANKING_MODEL, ranking) if export and ranking else None
         self._module = None if export else self._trained_model()
         self._packer, self._training_columns = Packer(recipe), training_columns(run)
         self._warned: set[str] = set()
-        self._dict_encoders: dict[frozenset[Any], Any] = {}
+        self._dict_encoders: dict[Any, Any] = {}
         self._check_not_replaced()
 
     @cached_property
@@ -96,15 +98,20 @@ class Scorer:
 
     def encode(self, data: Any, *, labelled: bool = False) -> Encoded:
         """Encode paths of files or stores, through the cache, or rows in memory, without writing or printing."""
+        return self._encode(data, self.task.preprocessor, labelled=labelled)
+
+    def _encode(self, data: Any, preprocessor: Any, *, labelled: bool = False) -> Encoded:
+        """`preprocessor` is the task's own, or another that the task keeps for good."""
         dicts = [data] if type(data) is dict else data
         are_dicts = not labelled and type(dicts) is list and set(map(type, dicts)) == {dict}
         keys = frozenset().union(*dicts) if are_dicts else None
         # The first dicts with given keys take the usual way, which checks their columns. Later ones take a fast path.
-        if keys not in self._dict_encoders or (store := self._dict_encoders[keys](dicts)) is None:
-            store = self._store_of(paths_or_rows(data), labelled)
-        if keys is not None and keys not in self._dict_encoders and len(self._dict_encoders) < _MOST_KEY_SETS:
+        fast_path = self._dict_encoders.get(kind := (keys, id(preprocessor)))
+        if fast_path is None or (store := fast_path(dicts)) is None:
+            store = self._store_of(paths_or_rows(data), preprocessor, labelled)
+        if keys is not None and fast_path is None and len(self._dict_encoders) < _MOST_KEY_SETS:
             source = Source(options=self._scoring, purpose="predict")
-            self._dict_encoders[keys] = self.task.preprocessor._dict_encoder(keys, source)
+            self._dict_encoders[kind] = preprocessor._dict_encoder(keys, source)
         if store is None:
             return Encoded(MemoryStore(self.task.schema.empty_table()))
         with quiet_in_memory(store):
@@ -140,6 +147,15 @@ class Scorer:
         return (
             (rows, run(batch)) for rows, batch in (_trimming(prefetched(prepared, burst=1)) if on_disk else prepared)
         )
+
+    def _stream_with(self, encoded: Encoded, name: str, context: pa.RecordBatch) -> Iterator[Any]:
+        """For `rank`: the outputs for each batch, which also has the one row `context` under this name."""
+        if self._ranking_model and encoded.arrays:
+            prepare, run = encoded.arrays, self._ranking_model.on_arrays
+        else:
+            prepare, run = encoded.batch, partial(_call, self.model, self.device)
+        shared = {name: prepare(context)}
+        return (run(prepare(rows) | shared) for rows in self._batches(encoded))
 
     def outputs(self, encoded: Encoded) -> Any:
         """What the model gives for all the rows, joined."""
@@ -188,20 +204,26 @@ class Scorer:
         self.run.load_weights(model, checkpoint=self._scoring.checkpoint)
         return model.to(self.device).eval()
 
-    def _store_of(self, given: list[str] | MemoryRows, labelled: bool) -> jl.Store | MemoryStore | None:
+    def _store_of(
+        self, given: list[str] | MemoryRows, preprocessor: Any, labelled: bool
+    ) -> jl.Store | MemoryStore | None:
         """None for no rows in memory."""
         how: dict[str, Any] = {
             "purpose": "evaluate" if labelled else "predict",
             "training_columns": self._training_columns,
         }
         if isinstance(given, list):
-            with self._scoring._or(self.run.settings)._reading():  # as in training, unless the user says otherwise
-                return self._packer.rows(self._packer.source(given, self._scoring, **how), self.task.preprocessor)
+            with self._reading():
+                return self._packer.rows(self._packer.source(given, self._scoring, **how), preprocessor)
         if not len(given):
             return None
         with quietly():
             source = Source(rows=given, options=self._scoring, _warned=self._warned, **how)
-            return self.task.preprocessor.in_memory(source)
+            return preprocessor.in_memory(source)
+
+    def _reading(self) -> AbstractContextManager[Any]:
+        """Files are read as in training, unless the user says otherwise."""
+        return self._scoring._or(self.run.settings)._reading()
 
     def _batch_size(self, encoded: Encoded) -> int:
         exported = self._onnx and self.form.batch_size

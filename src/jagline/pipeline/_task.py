@@ -14,6 +14,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.interactions._lists import Lists, is_list
 from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._candidates import Candidates, joined_rows
 from jagline.pipeline._options import Training
 from jagline.pipeline._preprocessor import PreprocessorT
 from jagline.pipeline._recipe import Data, Setup
@@ -51,6 +52,7 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
     defaults = Training(optimizer="adam", lr=0.003, batch_size=128, epochs=20, patience=3)
     schema: pa.Schema
     batch_size = 512
+    _ranked_by = "score"
 
     def __init__(
         self, preprocessor: PreprocessorT, options: OptionsT, run: jl.Run | None = None, scoring: Any = None
@@ -105,6 +107,21 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
                     "input; let the transform drop rows only when ctx.training is true"
                 )
             yield table
+
+    def rank_scores(
+        self, scorer: Scorer, context: dict[Any, Any], candidates: Candidates
+    ) -> tuple[np.ndarray, Callable[[], Mapping[str, float]]]:
+        """For `Model.rank`: each candidate's score, or -inf to leave it out, and `Encoded.unknown` of the joined rows.
+
+        `candidates` is an Arrow table or a list of dicts. By default they are joined with the context, and predicted.
+        """
+        if self._ranked_by not in self.schema.names:
+            raise jl.JaglineError(
+                f"rank sorts by the column `score`, and this model predicts {', '.join(self.schema.names)}; call "
+                "predict on the joined rows, and sort those"
+            )
+        encoded = scorer.encode(joined_rows(context, candidates))
+        return pa.concat_tables(scorer.predict(encoded))[self._ranked_by].to_numpy(), encoded.unknown
 
 
 def list_entries(rows: pa.RecordBatch) -> np.ndarray:

@@ -34,7 +34,7 @@ _KNOWN_BY_NAME = re.compile(
     rf"summary\.json|model(\.frozen|\.trained)?\.safetensors|best/{STEP}\.safetensors"
     rf"|predictions/{STEP}\.parquet|{APPENDED.pattern}"
     rf"|checkpoints/(\.saving|{STEP}/(state\.json|(model|optimizer)\.safetensors))"
-    rf"|exports/(best|{STEP})/(export\.json|model\.onnx(\.data)?|preprocessing/.+)"
+    rf"|exports/(best|{STEP})/(export\.json|model\.onnx(\.data)?|ranking\.onnx|preprocessing/.+)"
 )
 # A user's folder may hold files of these names before it becomes a run.
 _KNOWN_BY_SIGNATURE = {REPORT_PAGE: PAGE_SIGNATURE} | dict.fromkeys(

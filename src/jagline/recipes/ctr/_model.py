@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import jagline as jl
 from jagline.features import FieldVectors, Layout
+from jagline.features._encoder import CONTEXT
 from jagline.recipes.ctr._options import Options, Revision
 from jagline.util._option_set import widths
 
@@ -82,7 +83,8 @@ class ClickModel(nn.Module):
     def _wide(self, table: jl.Embedding, batch: Batch) -> Tensor:
         if self.layout.one_per_field:
             return table(batch["index"].values).view(-1, self.layout.indexed_fields, self.tasks).sum(1)
-        return table.sum(batch["index"], batch["value"])
+        sums = table.sum(batch["index"], batch["value"])
+        return sums + self._wide(table, batch[CONTEXT]) if "index" in batch.get(CONTEXT, ()) else sums
 
     def _deep(self, deep: Any, batch: Batch) -> Tensor:
         if deep.pool is not None:

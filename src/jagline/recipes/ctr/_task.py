@@ -1,8 +1,10 @@
 """Scoring, evaluating and exporting a click model. Scoring an export needs no torch, so it is imported late."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,23 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features import Features
+from jagline.features._encoder import CONTEXT
 from jagline.features._vocabulary import read_examples
+from jagline.formats._json import flat_row
+from jagline.formats._memory import json_value
 from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._candidates import Candidates
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor
 from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
+from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
 from jagline.util._messages import say
 
 SCORING_BATCH = 4096
 _FIELDS_SHOWN = 6
+_MOST_CONTEXTS = 100  # sets of keys, each with its own encoders
 _ATTENTION_COST = 16  # the memory that a history's entry takes, against that of an entry which is only looked up
 
 _IDS_AT_ONCE = 1 << 16
@@ -46,6 +54,8 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.features: Features = preprocessor.features
         self.schema = self.features.target.schema
         self.revision = Revision.of(run)
+        self._ranked_by = self.schema.names[0]
+        self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
     def build_model(self) -> Any:
         from jagline.recipes.ctr._model import ClickModel
@@ -80,6 +90,26 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         if self.scoring.by is not None or self.scoring.importance:
             say("not used: --by and --importance, which are options of eval")
         return super().predictions(scorer, encoded)
+
+    def rank_scores(
+        self, scorer: Scorer, context: dict[Any, Any], candidates: Candidates
+    ) -> tuple[np.ndarray, Callable[[], Mapping[str, float]]]:
+        is_nested = any(isinstance(cell, Mapping) for cell in context.values())
+        keys = frozenset(flat_row(json_value(context), may_nest=True) if is_nested else context)
+        if keys not in self._sides and len(self._sides) < _MOST_CONTEXTS:
+            self._sides.setdefault(keys, self._divided(keys))
+        if (sides := self._sides.get(keys)) is None:
+            return super().rank_scores(scorer, context, candidates)
+        return rank_scores(scorer, scorer._encode([context], sides[0]), scorer._encode(candidates, sides[1]))
+
+    def _divided(self, keys: frozenset[Any]) -> list[FeaturePreprocessor] | None:
+        """A preprocessor for a context with these keys, and one for its candidates."""
+        if (encoders := self.features._encoder.divided(keys)) is None:
+            return None
+        sides = [copy(self.features), copy(self.features)]
+        for features, encoder in zip(sides, encoders, strict=True):
+            features._encoder = encoder
+        return list(map(FeaturePreprocessor, sides))
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         from jagline.recipes.ctr._report import importance_on, scores_by_column
@@ -130,7 +160,7 @@ class ClickForm(OnnxForm):
     files = ("features",)
 
     def __init__(self, task: Any) -> None:
-        self._features = features = task.features
+        self._task, self._features = task, (features := task.features)
         self._layout = layout = features.layout
         self._histories = [f"history_{number}" for number in range(len(layout.history_items))]
         self.inputs = self._input_ports()
@@ -172,11 +202,15 @@ class ClickForm(OnnxForm):
             )
         return ports
 
+    @cached_property
+    def _ranking(self) -> OnnxForm | None:
+        return RankingForm(self._task) if pooled_columns(self._layout, self._task.options) else None
+
     def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         inputs = {name: self.padded(batch[name], -1) for name in self._histories}
         if "vectors" in batch:
             inputs["vectors"] = batch["vectors"]
-        if not self._layout.one_per_field:
+        if "field" in batch:
             inputs |= {name: self.padded(batch[name]) for name in ("index", "field", "value")}
             inputs["mask"] = np.arange(inputs["index"].shape[1]) < np.asarray(batch["index"].lengths)[:, None]
         elif "index" in batch:
@@ -184,12 +218,16 @@ class ClickForm(OnnxForm):
         return inputs
 
     def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        logit = model(self._batch_of(inputs))
+        return logit.sigmoid(), logit
+
+    def _batch_of(self, inputs: dict[str, Any]) -> dict[str, Any]:
         import torch
 
         batch: dict[str, Any] = dict(inputs) | {
             name: self.ragged(inputs[name], inputs[name] >= 0) for name in self._histories
         }
-        if not self._layout.one_per_field:
+        if "mask" in inputs:
             places = self.ragged(torch.arange(inputs["mask"].numel()).view_as(inputs["mask"]), inputs["mask"])
             batch |= {
                 name: places.with_values(inputs[name].flatten()[places.values]) for name in ("index", "field", "value")
@@ -197,8 +235,7 @@ class ClickForm(OnnxForm):
         elif "index" in inputs:
             rows, fields = inputs["index"].shape
             batch["index"] = jl.Ragged(inputs["index"].flatten(), torch.arange(rows + 1) * fields)
-        logit = model(batch)
-        return logit.sigmoid(), logit
+        return batch
 
     def restore(self, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
         return outputs["logit"]
@@ -257,3 +294,27 @@ class ClickForm(OnnxForm):
                 index[:, field] = first + index[:, field] % count
             batch["index"] = ragged(index.ravel(), np.full(len(lengths), layout.indexed_fields))
         return batch
+
+
+class RankingForm(ClickForm):
+    """The same model with further inputs, of one row, for what the context shares with all the candidates."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self._pooled = pooled = pooled_columns(self._layout, task.options)
+        self.inputs = [*self.inputs] + [
+            replace(port, name=CONTEXT + port.name, shape=(1, f"{CONTEXT}{port.shape[1]}"))
+            for port in self.inputs
+            if port.name in pooled or (port.name == "mask" and "index" in pooled)
+        ]
+
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return super().feed(batch) | {CONTEXT + name: each for name, each in super().feed(batch[CONTEXT]).items()}
+
+    def _batch_of(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        context = {name.removeprefix(CONTEXT): each for name, each in inputs.items() if name.startswith(CONTEXT)}
+        return super()._batch_of(inputs) | {CONTEXT: super()._batch_of(context)}
+
+    def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        context = super().sample(rng, lengths[:1])
+        return super().sample(rng, lengths) | {CONTEXT: {name: context[name] for name in self._pooled}}
