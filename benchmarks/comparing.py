@@ -1,7 +1,7 @@
 """How often `jagline compare` calls a model worse, on made-up scores: python benchmarks/comparing.py [TRIALS]
 
 Both models see a row's true logit through noise of their own. With equal noise they are equally good. In grouped rows,
-each user's rows share a part of the logit and of each model's noise, and a few users have many rows.
+each user's rows share half the variance of the logit and of each noise, and a few users have many rows.
 """
 
 import sys
@@ -34,7 +34,7 @@ def trial(rng, rows, users, mean, noise):
 
     def draw():
         own = rng.standard_normal(rows)
-        return 0.75**0.5 * own + 0.5 * rng.standard_normal(users)[groups] if users else own
+        return (own + rng.standard_normal(users)[groups]) / 2**0.5 if users else own
 
     logits = mean + draw()
     columns = {"label": (rng.logistic(size=rows) < logits).astype(np.float32)}

@@ -298,6 +298,22 @@ def test_onnxruntime_equals_pytorch(name, case, model, exported):
     assert b"site-packages" not in (exported(name) / "model.onnx").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("name", "metric"), [("din", "auc"), ("bertsum", "rouge1"), ("texts", "accuracy"), ("narrative", "f1")]
+)
+def test_compare_finds_an_export_as_good_as_its_run_and_a_broken_run_worse(
+    name, metric, case, model, exported, command, tmp_path
+):
+    run, _, _, labelled = case(name)
+    rows = write_jsonl(tmp_path / "rows.jsonl", labelled[4:])
+    found, scores = command("compare", run, exported(name), rows, "--json").json, model(name).evaluate(rows)
+    assert (found["metric"], found["old"], found["new"]) == (metric, scores[metric], pytest.approx(scores[metric]))
+    assert (found["low"], found["high"]) == pytest.approx((0, 0))
+    assert scores[f"{metric}_low"] < scores[metric] < scores[f"{metric}_high"]
+    broken = scored_runs.with_weights(run, tmp_path / "broken", float("nan"))
+    assert "NaN" in command("compare", run, broken, rows, status=1).err
+
+
 @each_recipe
 def test_the_batch_size_changes_no_prediction(name, case, model, exported):
     run, rows, file, _ = case(name)

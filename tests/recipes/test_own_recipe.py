@@ -52,6 +52,18 @@ def test_it_learns_and_scores_files_and_rows_alike(folder, command):
     assert "Some reviews" in Path("run/report.html").read_text()
 
 
+def test_it_is_compared_by_its_first_metric(folder, command):
+    jl.train("stars", train="train.csv", out="brief", steps=3, min_count=230)  # with another vocabulary
+    found = command("compare", "run", "brief", "test.csv", "--json", status=1).json
+    scores = jl.load("brief").evaluate("test.csv")
+    assert (found["metric"], found["new"]) == ("mse", scores["mse"])
+    rows = list(csv.DictReader(Path("test.csv").read_text().splitlines()))
+    errors = (jl.load("brief")(rows)["stars"] - [float(row["stars"]) for row in rows]) ** 2
+    margin = pytest.approx(2.2 * errors.std() / 50**0.5, rel=0.5)
+    assert found["high"] - (found["new"] - found["old"]) == margin and scores["mse_high"] - scores["mse"] == margin
+    assert not command("compare", "brief", "run", "test.csv", "--metric", "mae", "--json").json["worse"]
+
+
 def test_its_export_scores_as_its_run(folder, command):
     assert list(command("export", "run", "--out", "export", "--json").json["inputs"]) == [
         "words_values",

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,10 +51,23 @@ def shake(path):
         if tensor.is_floating_point() and "running_" not in name:
             deviation = 0.3 if tensor.ndim < 2 or tensor[0].numel() < 32 else 0.3 / tensor[0].numel() ** 0.5
             weights[name] = tensor + deviation * torch.randn(tensor.shape, generator=generator)
+    _replace_weights(path, weights)
+
+
+def with_weights(run, out, value):
+    """A copy of the run, whose every weight has this value."""
+    weights = load_file(path := shutil.copytree(run, out) / "model.safetensors")
+    _replace_weights(
+        path, {name: each.fill_(value) if each.is_floating_point() else each for name, each in weights.items()}
+    )
+    return out
+
+
+def _replace_weights(path, weights):
     path.unlink()
     save_file(weights, path)
     summary = json.loads((summary_path := path.with_name("summary.json")).read_text())
-    del summary["checksum"]
+    summary.pop("checksum", None)
     summary_path.write_text(json.dumps(summary))
 
 

@@ -109,7 +109,7 @@ class Target(ABC):
     def metrics(self, outputs: Tensor, columns: Mapping[str, Any]) -> dict[str, float]:
         """For `fit`. With several labels: the means over those that have a score, then each one's, as `auc_click`."""
         given = list(columns)
-        arrays = {name: np.asarray(columns[name]) for name in ("label", "weight", "group") if name in given}
+        arrays: Any = {name: np.asarray(columns[name]) for name in ("label", "weight", "group") if name in given}
         scores = self._evaluate(outputs.double().numpy(), arrays.get, with_references=False)
         return {name: float(score) for name, score in scores.items()}
 

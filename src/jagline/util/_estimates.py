@@ -78,7 +78,7 @@ def interval(estimate: Estimate, groups: np.ndarray | None = None) -> tuple[floa
         _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
         shares = sizes / len(groups)
         shifts = np.bincount(numbers, shifts) / (1 - shares)  # a large group has pulled the score towards its own
-        units = 1 / (shares @ shares)  # a few large groups count as few
+        units = 1 / float(shares @ shares)  # a few large groups count as few
     squares = np.square(shifts, dtype=np.float64)
     if not (variance := squares.sum()):
         return float(estimate), float(estimate)

@@ -53,7 +53,7 @@ def read_findings(run: Run) -> Findings:
     path, empty = run.path / REPORT_DATA, Findings()
     if not path.exists():
         return empty
-    content = {"validation": {}, "warnings": [], "rows": {}} | read_versioned(path, "report", _VERSION)
+    content: Any = {"validation": {}, "warnings": [], "rows": {}} | read_versioned(path, "report", _VERSION)
     if lacking := [name for name, usual in vars(empty).items() if not isinstance(content.get(name), type(usual))]:
         raise JaglineError(f"{path} is damaged: it lacks {', '.join(lacking)}")
     return Findings(**{name: content[name] for name in vars(empty)}) if content.get("step") == run.step else empty

@@ -1,0 +1,97 @@
+"""`compare` and `eval` on click models. Other recipes are compared in the tests of their exports."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scored_runs import with_weights
+from sklearn.metrics import log_loss, roc_auc_score
+
+import jagline as jl
+
+
+def clicks(rows, seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame({"user_id": [f"u{user}" for user in rng.integers(40 + 4 * seed, size=rows)]})
+    frame["site"], frame["price"] = rng.choice(list("abcd"), rows), rng.random(rows).round(3)
+    frame["size"], frame["cost"] = rng.random(rows).round(3), rng.integers(1, 4, rows)
+    frame["click"] = (rng.random(rows) < 0.1 + 0.6 * frame["site"].isin(["a", "b"])).astype(int)
+    return frame
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """`good` reads the site, and `blind` does not. Each ignores a number that the other reads."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("clicks"))
+        clicks(600, 0).to_csv("train.csv", index=False)
+        clicks(500, 1).to_csv("next.csv", index=False)
+        usual = {"train": "train.csv", "model": "wide", "steps": 20, "lr": 0.3}
+        jl.train("ctr", **usual, out="good", ignore=("size", "cost"))
+        jl.train("ctr", **usual, out="blind", ignore=("site", "price"), weight="cost")
+        jl.train("ctr", **usual | {"steps": 1}, out="sites", label="site", positive="a")
+        yield folder
+
+
+def test_the_status_says_whether_the_new_model_is_worse(folder, command):
+    rows = pd.read_csv("next.csv")
+    good, blind = (jl.load(run)("next.csv")["score"] for run in ("good", "blind"))
+    for options, score in (((), roc_auc_score), (("--metric", "logloss"), log_loss)):
+        worse = command("compare", "good", "blind", "next.csv", *options, "--json", status=1).json
+        better = command("compare", "blind", "good", "next.csv", *options, "--json").json
+        wanted = [score(rows["click"], each, sample_weight=rows["cost"]) for each in (good, blind)]  # both weighted
+        assert [worse["old"], worse["new"]] == [better["new"], better["old"]] == pytest.approx(wanted)
+        assert worse["low"] < worse["new"] - worse["old"] < worse["high"] == pytest.approx(-better["low"])
+        assert (worse["worse"], better["worse"], worse["rows"]) == (True, False, 500)
+    assert worse["metric"] == "logloss"
+    known = rows["user_id"].isin(pd.read_csv("train.csv")["user_id"])
+    assert worse["groups"] == rows["user_id"][known].nunique() + (~known).sum()
+    same = command("compare", "good", "good", "next.csv", "--json").json
+    assert (same["metric"], same["low"], same["high"], same["worse"]) == ("auc", 0, 0, False)
+
+
+def test_a_row_that_one_model_cannot_read_is_left_out_for_both(folder, command):
+    rows = pd.read_csv("next.csv", dtype=str)
+    rows.drop([5, 300]).to_csv("clean.csv", index=False)
+    rows.loc[5, "price"] = rows.loc[300, "size"] = "cheap"
+    rows.to_csv("bad.csv", index=False)
+    assert "--skip-bad-rows" in command("compare", "blind", "good", "bad.csv", status=2).err
+    found = command("compare", "blind", "good", "bad.csv", "--skip-bad-rows", "--json").json
+    assert found == command("compare", "blind", "good", "clean.csv", "--json").json
+
+
+@pytest.mark.parametrize(("weight", "fault"), [(float("nan"), "NaN"), (0, "the same for every row")])
+def test_a_broken_model_is_worse_than_any(folder, command, tmp_path, weight, fault):
+    broken = with_weights(folder / "good", tmp_path / "broken", weight)
+    result = command("compare", "blind", broken, "next.csv", "--json", status=1)
+    assert fault in result.err and result.json["worse"]
+    assert not command("compare", broken, "good", "next.csv", "--metric", "logloss", "--json").json["worse"]
+
+
+def test_what_cannot_be_compared_is_an_error(folder, command, tmp_path):
+    pd.read_csv("next.csv").assign(click=0).to_csv("quiet.csv", index=False)
+    other = shutil.copytree("good", tmp_path / "other")
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config).replace('"recipe": "ctr"', '"recipe": "din"'))
+    for arguments, message in (
+        (["good", "sites", "next.csv"], "other labels"),
+        (["good", other, "next.csv"], "two of one recipe"),
+        (["good", "blind", "quiet.csv"], "auc cannot be compared"),
+        (["good", "blind", "next.csv", "--metric", "loss"], "logloss"),
+        (["good", "blind"], "PATHS"),
+    ):
+        result = command("compare", *arguments, status=2)
+        assert message in result.err and not result.out
+
+
+def test_eval_gives_an_interval_a_baseline_the_means_and_the_unknown_ids(folder, command):
+    rows, found = pd.read_csv("next.csv"), command("eval", "good", "next.csv", "--json").json
+    scores, labels = jl.load("good")("next.csv")["score"], rows["click"]
+    assert (found["mean_score"], found["mean_label"]) == pytest.approx((scores.mean(), labels.mean()))
+    assert found["baseline_logloss"] == pytest.approx(log_loss(labels, np.full(500, labels.mean())))
+    assert found["unknown"] == {"user_id": (rows["user_id"].str[1:].astype(int) >= 40).mean(), "site": 0}
+    draws = np.random.default_rng(0).integers(500, size=(100, 500))
+    spread = np.std([roc_auc_score(labels[each], scores[each]) for each in draws])
+    assert (found["auc_high"] - found["auc_low"]) / 2 == pytest.approx(1.96 * spread, rel=0.3)
