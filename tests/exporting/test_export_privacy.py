@@ -49,7 +49,7 @@ def test_histories_are_left_out_and_a_user_alone_is_refused(recipe, log, command
     run, export = exported(recipe, log)
     keys = [key.tobytes() for key in hash_text(pa.array(USERS))]
     assert files_with(run / "histories", *keys) and not files_with(run / "exports", b"@example", *keys)
-    assert {path.name for path in export.glob("preprocessing/*/")} == {"vocabulary", "items"}
+    assert {path.name for path in export.glob("preprocessing/*/")} == {"vocabulary", "items", "popularity"}
 
     candidate = {"item": "i3", "category": "c1"} if recipe == "din" else {}  # a category besides that of training
     spelt, alone = {"user": USERS[0], "history": "i1 i2 new"} | candidate, {"user": USERS[1]} | candidate

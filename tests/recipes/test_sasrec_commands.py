@@ -83,11 +83,17 @@ def brute_force(run, cases, trained_on):
         for row, rows in ranked.groupby("row")
     }
     counts = Counter(item for history in trained_on if len(history) > 1 for item in history)
+    # A user counts once for an item, and half for each twentieth of the log, or 20 interactions, on later days.
+    events = [(day, item) for history in trained_on if len(history) > 1 for day, item in enumerate(history)]
+    lately = Counter()
+    for day, item in events:
+        lately[item] += 0.5 ** (sum(other > day for other, _ in events) / max(20, len(events) / 20))
     pairs = Counter(pair for history in trained_on for pair in pairwise(history))
     return (
         {"rows": len(cases)}
         | plain_metrics(cases, lambda history: by_model[tuple(history)])
         | plain_metrics(cases, lambda history: {item: counts[item] for item in items}, "popularity_")
+        | plain_metrics(cases, lambda history: {i: (round(lately[i]), counts[i]) for i in items}, "popular_lately_")
         | plain_metrics(cases, lambda history: {i: (pairs[history[-1], i], counts[i]) for i in items}, "last_item_")
     )
 
@@ -117,11 +123,13 @@ def test_repeated_and_unknown_targets_are_misses(command, run, tmp_path):
     assert command("eval", run, tmp_path / "a.csv", "--keep-seen", "--top", ITEMS, "--json").json["hr@40"] == 0.75
 
 
-def test_a_log_of_repeats_is_learnt_with_keep_seen(train, tmp_path):
-    (tmp_path / "log.txt").write_text("".join(f"u{user} " + f"{user % 20} " * 6 + "\n" for user in range(60)))
-    result = train("--steps", 1, data=tmp_path / "log.txt", out="first")
-    assert "--keep-seen" in result.err and result.json["test"]["hr@10"] == 0
-    assert train("--steps", 20, "--keep-seen", data=tmp_path / "log.txt").json["test"]["mrr"] > 0.9
+def test_a_log_of_repeats_is_recognised_unless_the_user_says_otherwise(train, tmp_path):
+    (tmp_path / "log.txt").write_text("".join(f"u{user} " + f"{1 + user % 20} " * 6 + "\n" for user in range(60)))
+    result = train("--steps", 1, "--keep-seen=false", data=tmp_path / "log.txt", out="first")
+    assert "pass --keep-seen" in result.err and result.json["test"]["hr@10"] == 0
+    assert jl.load(tmp_path / "first", keep_seen=True).evaluate()["hr@10"] > 0
+    result = train("--steps", 1, data=tmp_path / "log.txt")
+    assert "100.0% of the interactions repeat" in result.err and result.json["test"]["mrr"] > 0.9
 
 
 def test_the_split_by_time(train, command, folder, tmp_path):

@@ -1,6 +1,6 @@
 """Rows that spell out their history, such as Paddle's. Histories that are prefixes of one another share a copy."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -129,22 +129,32 @@ def _has_text(column: pa.Array) -> bool:
     return bool(pc.max(pc.binary_length(column)).as_py())
 
 
-def unknown_shares(rows: HistoryRows, is_unknown: np.ndarray, options: Any, copied: list[str]) -> dict[str, float]:
-    """For each column, the share of rows with an unknown id. `is_unknown` is by item of the rows' catalog."""
-    store, counts = rows.store, {"history": 0, "item": 0}
+def unknown_shares(rows: HistoryRows, is_unknown: np.ndarray, metadata: Mapping[str, Any]) -> dict[str, float]:
+    """For each column of ids, under its own name, the share of rows with an unknown one.
+
+    Args:
+        is_unknown: For each item of the rows' catalog.
+        metadata: That of the store as it was packed. A log's history is under `history`, though it is no column.
+    """
+    store, names = rows.store, metadata.get("id_columns", {})
+    counts = {"history": 0} if "history" in names or "user" not in names or "user" not in store.schema else {}
+    counts |= {"item": 0} if "item" in store.schema or rows.from_log else {}
     if is_unknown.any():
-        known_starts = np.concatenate(
-            [
-                _known_start(Lists.from_arrow(batch["items"]), is_unknown)
-                for batch in rows.histories.store.batches(["items"])
-            ]
-        )
-        for batch in store.batches():
-            counts["history"] += (known_starts[batch["history"].to_numpy()] < batch["position"].to_numpy()).sum()
-            counts["item"] += is_unknown[batch["item"].to_numpy()].sum() if "item" in store.schema else 0
-    counts["user"] = store.metadata.get("unknown_users", 0)
-    given = ["history", *(["item"] if "item" in store.schema else []), *(["user"] if "user" in copied else [])]
-    return {getattr(options, f"{role}_column") or role: float(counts[role] / max(1, len(store))) for role in given}
+        batches = rows.histories.store.batches(["items"])
+        known_starts = np.concatenate([_known_start(Lists.from_arrow(each["items"]), is_unknown) for each in batches])
+        for batch in in_parts(store, rows=_ROWS_LOOKED_UP):
+            numbers, positions = batch["history"].to_numpy(), batch["position"].to_numpy()
+            if "history" in counts:
+                counts["history"] += (known_starts[numbers] < positions).sum()
+            if "item" in store.schema:
+                counts["item"] += is_unknown[batch["item"].to_numpy()].sum()
+            elif rows.from_log:
+                distinct, owners = np.unique(numbers, return_inverse=True)
+                stored = rows.histories.items_of(distinct)
+                counts["item"] += is_unknown[stored.values[stored.starts[owners] + positions]].sum()
+    if "user" in names and "user" in store.schema:
+        counts["user"] = metadata.get("unknown_users", 0)
+    return {names.get(role, role): float(count / max(1, len(store))) for role, count in counts.items()}
 
 
 def _known_start(histories: Lists, is_unknown: np.ndarray) -> np.ndarray:

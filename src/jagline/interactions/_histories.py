@@ -180,6 +180,14 @@ def training_lengths(lengths: np.ndarray, held: int) -> np.ndarray:
     return np.maximum(lengths - held, np.minimum(lengths, 1))
 
 
+def training_ends(rows: HistoryRows) -> np.ndarray:
+    """For each history of a log, how many of its items lie up to its last target among `rows`, or 0 if it has none."""
+    ends = np.zeros(len(rows.histories.store), np.int64)
+    for batch in rows.store.batches():
+        np.maximum.at(ends, batch["history"].to_numpy(), batch["position"].to_numpy().astype(np.int64) + 1)
+    return ends
+
+
 def rows_of_log(histories: jl.Store, held: int) -> Iterator[pa.RecordBatch]:
     """A row for each item of each history, except for its last `held` items."""
     start = 0

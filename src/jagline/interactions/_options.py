@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from jagline.util._option_set import OptionSet
+from jagline.util._option_set import OR_CONTENT, OptionSet
 
 Format = Literal["auto", "log", "sequences", "paddle"]
 UserRows = Literal["join", "longest"]
@@ -49,11 +49,19 @@ class LogOptions(OptionSet):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecommendingOptions(LogOptions):
+    keep_seen: bool | None = field(default=None, metadata=NOT_INHERITED)  # `Repeats` passes it along a chain
+    """Let a history's items be recommended again, or with =false never. By default, if people come back to items."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LogScoring(OptionSet):
     top: int | None = None
     """For predict: write this many best items for each user or history."""
-    keep_seen: bool = False
-    """With --top, also rank the items that are in the history."""
+    keep_seen: bool | None = None
+    """Also recommend the items that are in the history, or with =false do not. By default as in training."""
+    allow: Path | None = field(default=None, metadata=OR_CONTENT)
+    """Recommend only the items in this file: one id a line, or a table with an item column."""
     items: Path | None = None
     """The categories of items that are new to the run."""
     format: Format = "auto"

@@ -80,6 +80,8 @@ class _LogPacker:
         rows = self._pack_log(chunks, kind) if self._reading.is_log(kind) else self._pack_examples(chunks)
         applied = {name: getattr(self._reading.inputs, name) for name in APPLIED_IN_PACKING}
         self.metadata["options"] = applied | {"padding": self._cells.padding} | self._reader.names_at_positions
+        if self._source.scoring:
+            self.metadata["id_columns"] = self._cells.id_columns
         return rows
 
     def _stores_hold_logs(self) -> bool:
@@ -237,8 +239,8 @@ def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any])
         if has_ratings or len(excluded):
             fields["exclude"] = keys_of(as_lists(ids[read:], excluded if len(excluded) else 0 * lengths))
         histories = MemoryStore(pa.record_batch({"items": Lists(numbers[len(items) :], lengths).to_arrow()}))
-        batch = pa.record_batch(fields)
-        return RowsInMemory(exclusions.add_bad_ratings(batch) if has_ratings else batch, Histories(histories, catalog))
+        batch = exclusions.add_bad_ratings(pa.record_batch(fields)) if has_ratings else pa.record_batch(fields)
+        return RowsInMemory(batch, Histories(histories, catalog), id_columns=key_of)
 
     return encode
 
@@ -266,7 +268,7 @@ def _log(reading: Reading, cells: CellReader, chunks: Iterator[LogChunk], listed
     maker = HistoryMaker(catalog, reading.inputs, timed=reader.times_each_event)
     histories = Histories(MemoryStore([maker.histories(events)]), catalog)
     maker.refuse_overlap(reading.source.name)
-    return RowsInMemory(rows_of_log(histories.store, held=0), histories)
+    return RowsInMemory(rows_of_log(histories.store, held=0), histories, id_columns=cells.id_columns)
 
 
 def _examples(
@@ -293,7 +295,7 @@ def _examples(
     rows = pa.table(fields | {"history": np.arange(len(table)), "position": keys.lengths})
     batches = list(map(reader.exclusions.add_bad_ratings, rows.to_batches()))
     histories = Histories(MemoryStore(pa.table({"items": items})), catalog)
-    return RowsInMemory(batches, histories, unknown_users=reader.unknown_users)
+    return RowsInMemory(batches, histories, unknown_users=reader.unknown_users, id_columns=cells.id_columns)
 
 
 def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalog:

@@ -188,7 +188,8 @@ class ChunkReader:
             if columns.kind == "log" and chunk.has_header and any(map(ITEM.is_usual, self._source.training_columns)):
                 histories = [name for name in self._source.training_columns if HISTORY.is_usual(name)]
                 self._source.check_columns(chunk, missing=histories[:1], consequence="the rows are read as a log")
-            if columns.kind == "log" and chunk.has_header and columns.inputs.min_rating is not None:
+            is_log = columns.kind == "log" and self._source.labelled  # rows to predict for need no ratings
+            if is_log and chunk.has_header and columns.inputs.min_rating is not None:
                 missing = [] if columns.find(RATING) else [chosen_name(RATING, columns.inputs) or RATING.names[0]]
                 self._source.check_columns(chunk, missing=missing, consequence="every interaction reaches --min-rating")
             return
@@ -213,6 +214,7 @@ class CellReader:
         self._time: TimeColumn | None = None
         self._first_time: TimeColumn | None = None
         self._looked_at: tuple[str, ...] = ()
+        self.id_columns: dict[str, str] = {}  # the names of the columns of ids, by role
 
     @property
     def time_names(self) -> list[str]:
@@ -238,6 +240,8 @@ class CellReader:
         if (key := (chunk.file, *chunk.columns)) == self._looked_at:
             return
         is_first_chunk, self._looked_at = not self._looked_at, key
+        found = {"history": columns.find(HISTORY), "item": columns.find(ITEM), "user": columns.find(USER)}
+        self.id_columns |= {role: name for role, name in found.items() if name}
         if self._reading.like is None:
             self._settle_ids(columns)
         if history := columns.find(HISTORY):

@@ -12,6 +12,8 @@ import numpy as np
 
 from jagline.util._errors import JaglineError, choices
 
+OR_CONTENT = {"content": True}  # field metadata: Python may give a file's content in the place of its path
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -60,6 +62,9 @@ def refuse_unknown(options: Mapping[str, Any], kinds: list[type], owner: str) ->
 def built(kind: type[T], options: Mapping[str, Any]) -> T:
     """The dataclass `kind`, from those of `options` that are its fields."""
     types = _field_types(kind)
+    for field in fields(kind):  # type: ignore[arg-type]
+        if field.metadata == OR_CONTENT and not isinstance(options.get(field.name), (str, os.PathLike)):
+            types[field.name] = object  # whoever reads it checks it
     return kind(**{name: _checked(name, value, types[name]) for name, value in options.items() if name in types})
 
 

@@ -73,8 +73,10 @@ class Expander:
         }
 
     def _negatives(self, stored: Lists, numbers: np.ndarray, owners: np.ndarray, ctx: jl.Context) -> np.ndarray:
-        # Held-out items may be drawn: if they never were, the model could learn which they are.
-        seen = stored.take(np.arange(len(stored)), training_lengths(stored.lengths, self._held))
+        # Held-out items may be drawn: if they never were, the model could learn which they are. Where seen items are
+        # recommended, so may they: the model must tell those that a user takes again from those that they do not.
+        lengths = training_lengths(stored.lengths, self._held)
+        seen = stored.take(np.arange(len(stored)), 0 * lengths if self._options.keep_seen else lengths)
         draws = ctx.rng.random((len(owners), self._options.negatives))
         return untouched([seen, fetch(self._histories, numbers, "passed")], owners, draws, len(self.table_rows.items))
 

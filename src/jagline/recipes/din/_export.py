@@ -4,6 +4,8 @@ Scoring an export imports no torch, so tracing imports it itself.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -15,6 +17,7 @@ from jagline.features.kinds._ids import Category, History
 from jagline.interactions._catalog import UNKNOWN, Catalog, marks_outside
 from jagline.interactions._histories import HISTORIES
 from jagline.interactions._lists import Lists
+from jagline.interactions._popularity import POPULARITY
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes._histories import EXPORT_STEPS, VOCABULARY
 
@@ -22,7 +25,7 @@ _STEPS = [*EXPORT_STEPS, "If max_history is not 0, keep that many of a history's
 
 
 class InterestForm(OnnxForm):
-    files = (VOCABULARY,)
+    files = (VOCABULARY, POPULARITY)
     history_files = (HISTORIES,)
     batch_size, batch_entries = 64, 1 << 16  # the graph attends to all entries at once
     outputs = (
@@ -59,6 +62,10 @@ class InterestForm(OnnxForm):
             inputs["history_categories"] = self.padded(Lists(categories[places], lengths), -1)
             inputs["item_categories"] = categories[candidates]
         return inputs | {"item": items[candidates]}
+
+    @cached_property
+    def _ranking(self) -> OnnxForm:
+        return _SharedHistoryForm(self)
 
     def _raw(self, graph: Any) -> dict[str, str]:
         self._raw_items = raw = _RawItems(graph, self._vocabulary, self._options)
@@ -114,10 +121,41 @@ class InterestForm(OnnxForm):
         embedded = model.embed(items, categories)
         places = torch.arange(items.shape[0])
         rows = candidates.shape[0]
-        logits, _ = model.score(
-            embedded.vectors, history.with_values(places[rows:]), None, embedded.pick(places[:rows, None])
-        )
+        logits, _ = model.score(embedded, history.with_values(places[rows:]), None, embedded.pick(places[:rows, None]))
         return logits[:, 0].sigmoid(), logits[:, 0]
+
+
+class _SharedHistoryForm(OnnxForm):
+    """Many candidates for one history, which is looked up once."""
+
+    outputs = (Port("logit", "float32", ("rows",), "Each candidate's logit."),)
+
+    def __init__(self, pairs: InterestForm) -> None:
+        self._pairs, self.preprocessing, self.postprocessing = pairs, {}, {}
+        self.inputs = [
+            replace(port, shape=(1, *port.shape[1:])) if port.name.startswith("history") else port
+            for port in pairs.inputs
+        ]
+
+    def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return self._pairs.feed(batch | {"candidates": np.asarray(batch["candidates"]).T})
+
+    def restore(self, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
+        return outputs["logit"][None]
+
+    def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
+        batch = self._pairs.sample(rng, lengths)
+        candidates, history = batch["candidates"].T, batch["history"][:1]
+        return batch | {"candidates": candidates, "history": history, "age": batch["age"][: lengths[0]]}
+
+    def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        def embedded(items: Any, categories: Any) -> Any:
+            return model.embed(items, None if categories is None else self.ragged(categories, categories >= 0))
+
+        categories = inputs.get("history_categories")
+        history = embedded(inputs["history"][0], None if categories is None else categories[0])
+        candidates = embedded(inputs["item"], inputs.get("item_categories"))
+        return (model.score_shared(history, candidates, (inputs["history_length"] > 0).float())[0],)
 
 
 class _RawItems:

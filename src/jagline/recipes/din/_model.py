@@ -10,25 +10,33 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._histories import HistoryRows, fetch, in_parts
+from jagline.interactions._repeats import own_weights
 from jagline.recipes.din._options import Options
+from jagline.recipes.din._top import PAIRS_AT_ONCE, in_blocks
 from jagline.util._option_set import widths
 
-PAIRS_AT_ONCE = 1 << 12  # (history entry, candidate) pairs in scoring: few enough for the processor's cache
+_TINY = 1e-30
 
 
 class Embedded(NamedTuple):
     vectors: Tensor
     biases: Tensor
+    table_rows: Tensor
 
     def pick(self, places: Tensor) -> "Embedded":
         return Embedded(*(values.index_select(0, places.flatten()).unflatten(0, places.shape) for values in self))
 
 
 class InterestModel(nn.Module):
-    """Gives logits of shape [rows, candidates] for a batch from `Expander`."""
+    """Gives logits of shape [rows, candidates] for a batch from `Expander`.
 
-    def __init__(self, options: Options, items: int, categories: int) -> None:
+    Args:
+        own_weight: The part of a prediction that goes to the history's own items.
+    """
+
+    def __init__(self, options: Options, items: int, categories: int, own_weight: float = 0) -> None:
         super().__init__()
+        self._own_odds = own_weight * items  # against a negative that is drawn from all items alike
         self.item_dropout, self.product = options.item_dropout, not options.no_product
         self.normalise = options.attention == "softmax"
         self.items = jl.Embedding(items + 1, options.dim, std=0.02)
@@ -49,43 +57,80 @@ class InterestModel(nn.Module):
         embedded = self.embed(batch["items"], batch["categories"])
         history, ages, candidates = batch["history"], batch["age"], batch["candidates"]
         if self.training:
-            return self.score(embedded.vectors, history, ages, embedded.pick(candidates), batch["share"])[0]
+            return self.score(embedded, history, ages, embedded.pick(candidates), batch["share"])[0]
+        if len(history) == 1 and candidates.shape[1] > 2:  # as in `rank`
+            entries, blocks = embedded.pick(history.values), in_blocks(candidates[0], len(history.values))
+            return torch.cat([self.score_shared(entries, embedded.pick(block))[0] for block in blocks])[None]
         parts = []
         for start, stop in pairwise(_cuts(history)):
-            entries = slice(int(history.offsets[start]), int(history.offsets[stop]))
+            span = slice(int(history.offsets[start]), int(history.offsets[stop]))
             picked = embedded.pick(candidates[start:stop])
-            parts.append(self.score(embedded.vectors, history[start:stop], ages[entries], picked)[0])
+            parts.append(self.score(embedded, history[start:stop], ages[span], picked)[0])
         return torch.cat(parts)
 
     def embed(self, items: Tensor, categories: jl.Ragged) -> Embedded:
+        table_rows = items
         if self.training and self.item_dropout:  # this is also how the row for unknown items is trained
             items = items.masked_fill(torch.rand(len(items), device=items.device) < self.item_dropout, UNKNOWN)
         vectors = self.items(items)
         if self.categories is not None:
             vectors = torch.cat([vectors, self.categories.sum(categories)], dim=1)
-        return Embedded(
-            vectors, vectors.new_zeros(len(items)) if self.item_bias is None else self.item_bias(items)[:, 0]
-        )
+        biases = vectors.new_zeros(len(items)) if self.item_bias is None else self.item_bias(items)[:, 0]
+        return Embedded(vectors, biases, table_rows)
 
     def score(
         self,
-        vectors: Tensor,
+        items: Embedded,
         history: jl.Ragged,
         ages: Tensor | None,
         candidates: Embedded,
         shares: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Logits [rows, candidates] and weights [entries, candidates or 1]. `history` holds places in `vectors`."""
-        entries, queries = vectors.index_select(0, history.values), candidates.vectors
+        """Logits [rows, candidates] and weights [entries, candidates or 1]. `history` holds places in `items`."""
+        entries, queries = items.vectors.index_select(0, history.values), candidates.vectors
         if self.attention is None:
             scores = history.with_values(torch.ones_like(entries[:, :1]))
         else:
             scores = self.attention.scores(history.with_values(entries), queries, ages)
         weights = weights_from(scores, shares, normalise=self.normalise)
         pooled = jl.nn.pool(history.with_values(weights[:, :, None] * entries[:, None]))
+        logits = self._logits(pooled, candidates)
+        if self._own_odds:
+            ages = history.lengths[history.row_ids] - 1 - history.positions if ages is None else ages
+            counted = (own_weights(ages.float()) * (1 if shares is None else shares))[:, None]
+            is_own = items.table_rows[history.values][:, None] == candidates.table_rows[history.row_ids]
+            own, total = (jl.nn.pool(history.with_values(each)) for each in (counted * is_own, counted))
+            logits = self._raised(logits, own, total, candidates)
+        return logits, weights
+
+    def score_shared(self, history: Embedded, candidates: Embedded, is_real: Any = True) -> tuple[Tensor, Tensor]:
+        """As `score`, for candidates with one history, and quicker: logits [candidates], weights [candidates, entries].
+
+        A graph cannot take an empty history, so it gives one entry, with `is_real` false.
+        """
+        entries, queries = history.vectors, candidates.vectors
+        if self.attention is None:
+            scores = torch.ones_like(entries[:, 0]).expand(len(queries), -1)
+        else:
+            scores = self.attention._shared_scores(entries, queries)
+        weights = (scores.softmax(1) if self.normalise else scores) * is_real
+        logits = self._logits(weights @ entries, candidates)
+        if self._own_odds:
+            counted = own_weights(torch.arange(len(entries), device=entries.device).flip(0).float()) * is_real
+            own = (candidates.table_rows[:, None] == history.table_rows).float() @ counted
+            logits = self._raised(logits, own, counted.sum(), candidates)
+        return logits, weights
+
+    def _logits(self, pooled: Tensor, candidates: Embedded) -> Tensor:
+        queries = candidates.vectors
         interest = self.interest(pooled).expand_as(queries)
-        features = torch.cat([interest, queries, *([interest * queries] if self.product else [])], dim=2)
-        return self.head(features.flatten(0, 1)).view(queries.shape[:2]) + candidates.biases, weights
+        features = torch.cat([interest, queries, *([interest * queries] if self.product else [])], dim=-1)
+        return self.head(features.flatten(0, -2)).view(queries.shape[:-1]) + candidates.biases
+
+    def _raised(self, logits: Tensor, own: Tensor, total: Tensor, candidates: Embedded) -> Tensor:
+        """Add to each candidate's odds by its part, `own` out of `total`, of the history. Unknown items differ."""
+        odds = self._own_odds * own / total.clamp(min=_TINY) * (candidates.table_rows != UNKNOWN)
+        return logits + nn.functional.softplus(odds.clamp(min=_TINY).log() - logits)
 
 
 def weights_from(scores: jl.Ragged, shares: Tensor | None, *, normalise: bool) -> Tensor:

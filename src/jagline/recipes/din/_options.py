@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jagline import JaglineError, recipes
-from jagline.interactions._options import LogOptions, LogScoring
+from jagline.interactions._options import LogScoring, RecommendingOptions
 from jagline.util._option_set import widths
 
 Activation = Literal["sigmoid", "prelu", "dice"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(LogOptions):
+class Options(RecommendingOptions):
     model: Literal["din", "base"] = "din"
     """din weighs the history by attention; base weighs all its items alike."""
     dim: int = 32

@@ -1,4 +1,4 @@
-"""The best items for a history, and the attention weights behind scores, for `predict --top` and the report."""
+"""The attention weights behind scores, for a run's `predict --top` and for the report."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,40 +10,31 @@ from torch import Tensor, nn
 
 import jagline as jl
 from jagline.features._spelling import as_lists
-from jagline.features._targets import sigmoid
-from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
-from jagline.interactions._histories import HistoryRows, prefixes
-from jagline.interactions._lists import Lists, positions_in
+from jagline.interactions._catalog import UNKNOWN, Catalog
+from jagline.interactions._histories import HistoryRows
+from jagline.interactions._lists import Lists
 from jagline.pipeline._scorer import Scorer
 from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.din._batches import Batch, Expander
-from jagline.recipes.din._model import PAIRS_AT_ONCE, Embedded, InterestModel
-from jagline.recipes.din._options import Options, Scoring
+from jagline.recipes.din._model import Embedded, InterestModel
+from jagline.recipes.din._options import Options
+from jagline.recipes.din._top import TopItems, in_blocks
 from jagline.recipes.panels import Panel, Sample, Table
 
 _HISTORIES, _ROWS_TRIED = 3, 64
 _MOST_ITEMS, _MOST_CATEGORIES = 10, 2
 
 
-def best_items(scorer: Scorer, ranker: "Ranker", encoded: Any, vocabulary: Catalog) -> Iterator[dict[str, Any]]:
+def best_items(scorer: Scorer, top: TopItems, encoded: Any, explain: int) -> Iterator[dict[str, Any]]:
     """The columns of `predict --top`."""
     histories, expander, start = encoded.rows.histories, encoded.transform, 1
-    store = histories.store
 
-    def with_seen(batch: Batch, ctx: jl.Context) -> Batch:
-        """The whole history counts as seen, whatever --max-history leaves of it."""
-        seen = prefixes(store, batch["history"].numpy(), batch["position"].numpy())
-        table_rows = Lists(expander.table_rows.items[seen.values], seen.lengths)
-        return expander(batch, ctx) | {"seen": table_rows.to_ragged()}
+    def with_hidden(batch: Batch, ctx: jl.Context) -> Batch:
+        return expander(batch, ctx) | {"hidden": top.hidden(batch, histories).to_ragged()}
 
-    for rows, found in scorer.stream(replace(encoded, transform=with_seen), ranker):
+    for rows, found in scorer.stream(replace(encoded, transform=with_hidden), Ranker(scorer.model, top, explain)):
         best, because = Lists.from_ragged(found["item"]), Lists.from_ragged(found["because"].values)
-        yield {
-            "row": start + best.row_ids,
-            **{name: rows[name].take(best.row_ids) for name in encoded.copied},
-            "rank": positions_in(best.lengths) + 1,
-            "item": vocabulary.ids.take(best.values),
-            "score": sigmoid(found["logit"].values),
+        yield top.columns(rows, encoded.copied, start, best, found["logit"].values) | {
             "because": as_lists(histories.catalog.ids.take(because.values), because.lengths),
             "weights": Lists(found["weights"].values.values.double().numpy().round(6), because.lengths).to_arrow(),
         }
@@ -57,20 +48,18 @@ class Ranker(nn.Module):
     and the lists `because`, of the history's heaviest items by their numbers in its catalog, and `weights`.
     """
 
-    def __init__(self, model: InterestModel, vocabulary: TableRows, scoring: Scoring) -> None:
+    def __init__(self, model: InterestModel, top: TopItems, explain: int) -> None:
         super().__init__()
-        self.model, self._scoring = model, scoring
-        self._items, self._categories = torch.from_numpy(vocabulary.items), vocabulary.categories.to_ragged()
-        self._is_known = torch.from_numpy(~vocabulary.is_free)
+        self.model, self._top, self._explain = model, top, explain
+        self._items, self._categories = torch.from_numpy(top.items.items), top.items.categories.to_ragged()
 
     def forward(self, batch: dict[str, Any]) -> dict[str, jl.Ragged]:
         device = batch["items"].device
         everything = self.model.embed(self._items.to(device), self._categories.to(device))
-        vectors = self.model.embed(batch["items"], batch["categories"]).vectors
-        history = batch["history"]
+        embedded, counts = self.model.embed(batch["items"], batch["categories"]), batch["categories"].lengths
         found = [
-            self._rank(everything, vectors, history[row : row + 1], ages, seen)
-            for row, (ages, seen) in enumerate(zip(history.with_values(batch["age"]), batch["seen"], strict=True))
+            self._rank(everything, embedded.pick(places), places, hidden, counts[places])
+            for places, hidden in zip(batch["history"], batch["hidden"], strict=True)
         ]
         items, logits, places, weights = zip(*found, strict=True)
         ranks = torch.tensor([len(best) for best in items])
@@ -85,25 +74,21 @@ class Ranker(nn.Module):
         return {name: jl.Ragged.from_lengths(column, ranks) for name, column in columns.items()}
 
     def _rank(
-        self, everything: Embedded, vectors: Tensor, history: jl.Ragged, ages: Tensor, seen: Tensor
+        self, everything: Embedded, history: Embedded, places: Tensor, hidden: Tensor, category_counts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        def score(items: Tensor) -> tuple[Tensor, Tensor]:
-            return self.model.score(vectors, history, ages, everything.pick(items[None]))
+        def score(items: np.ndarray) -> tuple[Tensor, Tensor]:
+            return self.model.score_shared(history, everything.pick(torch.from_numpy(items).to(places.device)))
 
-        allowed = torch.ones(len(self._items) + 1, dtype=torch.bool, device=vectors.device)
-        allowed[seen] = self._scoring.keep_seen
-        candidates, at_once = (
-            (allowed[1:] & self._is_known.to(allowed.device)).nonzero()[:, 0],
-            max(1, PAIRS_AT_ONCE // max(1, len(ages))),
-        )
-        logits, order = torch.cat([score(part)[0][0] for part in candidates.split(at_once)]).sort(
-            descending=True, stable=True
-        )
-        best = candidates[order[: self._scoring.top]]
-        weights = torch.cat([score(part)[1].T.expand(len(part), -1) for part in best.split(at_once)])
+        is_new = self._top.is_new_user(history.table_rows, category_counts)
+        logits_of = None if is_new else lambda items: score(items)[0].float().cpu().numpy()
+        best, logits = self._top.best(hidden.cpu().numpy(), logits_of, len(places))
+        weights = history.biases.new_zeros(len(best), 0)  # no item of the history explains a popular one
+        if len(best) and not is_new:
+            weights = torch.cat([score(block)[1] for block in in_blocks(best, len(places))])
         # Unnormalised weights can be negative, and negative weights matter as much.
-        heaviest = weights.abs().argsort(dim=1, descending=True, stable=True)[:, : self._scoring.explain or None]
-        return best, logits[: len(best)], history.values[heaviest], weights.gather(1, heaviest)
+        heaviest = weights.abs().argsort(dim=1, descending=True, stable=True)[:, : self._explain or None]
+        on_device = (torch.from_numpy(array).to(places.device) for array in (best, logits))
+        return *on_device, places[heaviest], weights.gather(1, heaviest)  # type: ignore[return-value]
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
@@ -148,7 +133,7 @@ class _Explaining(nn.Module):
     def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         embedded, history = self.model.embed(batch["items"], batch["categories"]), batch["history"]
         candidates = batch["candidates"][:, :2]  # a training row of a log brings its negatives
-        logits, weights = self.model.score(embedded.vectors, history, batch["age"], embedded.pick(candidates))
+        logits, weights = self.model.score(embedded, history, batch["age"], embedded.pick(candidates))
         return {
             "history": history.with_values(batch["items"][history.values]),
             "weights": history.with_values(weights),

@@ -20,11 +20,14 @@ from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
-from jagline.recipes import Data, Setup, Splits, Task, Training
+from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._histories import Interactions, options_to_keep
+from jagline.recipes._recommending import RecommendingTask
 from jagline.recipes.din._batches import Expander
+from jagline.recipes.din._candidates import rank_candidates
 from jagline.recipes.din._hold_out import labelled
 from jagline.recipes.din._options import Options
+from jagline.recipes.din._top import TopItems
 from jagline.util._messages import say
 
 _SCORING_BATCH, _RANKING_BATCH = 2048, 64
@@ -47,7 +50,7 @@ class _Expanded(Encoded):
     rows: HistoryRows
 
 
-class InterestTask(Task[Interactions, Options]):
+class InterestTask(RecommendingTask[Interactions, Options]):
     metrics = ("auc", "logloss", "gauc")
     schema = pa.schema({"score": pa.float64()})
     batch_size = _SCORING_BATCH
@@ -65,13 +68,15 @@ class InterestTask(Task[Interactions, Options]):
     def build_model(self) -> Any:
         from jagline.recipes.din._model import InterestModel
 
-        return InterestModel(self.options, len(self._vocabulary), len(self._vocabulary.category_names))
+        items, categories = len(self._vocabulary), len(self._vocabulary.category_names)
+        return InterestModel(self.options, items, categories, self.repeats.weight)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         from jagline.recipes.din._model import loss, occurrences, regularise
 
         self.loss = loss
         train, valid = HistoryRows.of(splits.train), None if splits.valid is None else HistoryRows.of(splits.valid)
+        self.study_training_rows(train, data)
         expander = self._expander(train)
         if new := int((expander.table_rows.items == UNKNOWN).sum()):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
@@ -83,7 +88,7 @@ class InterestTask(Task[Interactions, Options]):
             return model
 
         self.options = options_to_keep(self.options, splits.train)
-        return replace(
+        setup = replace(
             super().setup(splits, data),
             build_model=initial_model,
             transform=FitTransform(expander, self._expander(valid) if valid else None),
@@ -96,6 +101,7 @@ class InterestTask(Task[Interactions, Options]):
                 "validation_histories": valid.histories.fingerprint if valid else None,
             },
         )
+        return self.with_records(setup)
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         rows = labelled(HistoryRows.of(store), "the log")
@@ -110,7 +116,7 @@ class InterestTask(Task[Interactions, Options]):
             expander,
             rows=rows,
             copied=copied,
-            unknown=lambda: unknown_shares(rows, is_unknown, self.options, copied),
+            unknown=lambda: unknown_shares(rows, is_unknown, store.metadata),
             entries=self._entries,
             arrays=lambda batch: expander.arrays(as_arrays(batch), rows.histories),
         )
@@ -121,17 +127,36 @@ class InterestTask(Task[Interactions, Options]):
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         if self._ranks:
             raise jl.JaglineError("--top is an option of predict, not of eval")
+        self._refuse_allow()
         logits = scorer._array(encoded)
         return {"rows": len(logits)} | Binary(labels=(Label("label"),))._evaluate(logits, encoded._column)
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         if not self._ranks:
+            self._refuse_allow()
             return super().predictions(scorer, encoded)
-        if scorer.is_export:
-            raise jl.JaglineError("an export scores given candidates; for --top, give the run that it was made from")
-        from jagline.recipes.din._ranking import Ranker, best_items
+        top = TopItems(self._all_items, self.filters, self.new_user_logits, self.scoring.top)
+        if not scorer.is_export:
+            from jagline.recipes.din._ranking import best_items
 
-        return best_items(scorer, Ranker(scorer.model, self._all_items, self.scoring), encoded, self._vocabulary)
+            return best_items(scorer, top, encoded, self.scoring.explain)
+        if scorer._ranking_model is None:
+            raise jl.JaglineError(
+                "this export only scores given candidates; for --top, give its run or export it again"
+            )
+        return top.of_export(scorer._ranking_model, encoded)
+
+    def rank_scores(self, scorer: Scorer, context: dict[Any, Any], candidates: Any) -> tuple[np.ndarray, Any]:
+        if self._ranks:
+            raise jl.JaglineError("rank takes its own top; load the model without one")
+        return rank_candidates(self, scorer, context, candidates)
+
+    def _refuse_allow(self) -> None:
+        if self.scoring.allow is not None:
+            raise jl.JaglineError(
+                "--allow limits what is recommended, and here din scores the candidates that it is given; leave it "
+                "out, or predict with --top"
+            )
 
     def _entries(self, rows: pa.RecordBatch) -> np.ndarray:
         """The items that the model reads. The rest of a history costs little, since it is only fetched."""

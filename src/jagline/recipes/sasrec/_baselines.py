@@ -1,6 +1,7 @@
-"""Ranking metrics, two count-based baselines, and the report's panel that compares the model with them."""
+"""Ranking metrics, the baselines that are counted in training, and the report's panel that compares them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,21 @@ import pyarrow as pa
 import jagline as jl
 from jagline.formats._keys import KeyCounts
 from jagline.interactions._catalog import Catalog, TableRows
-from jagline.interactions._histories import HistoryRows, fetch, in_parts
-from jagline.interactions._lists import Lists
+from jagline.interactions._filters import Filters
+from jagline.interactions._histories import Histories, HistoryRows, fetch, in_parts
+from jagline.interactions._lists import Lists, positions_in
+from jagline.interactions._popularity import Popularity
+from jagline.interactions._repeats import own_weights
 from jagline.loading._derived import derived
 from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.panels import Curves, Panel, Sample
-from jagline.recipes.sasrec._batches import Queries
-from jagline.util._estimates import mean_of
+from jagline.recipes.sasrec._queries import Queries
+from jagline.util._estimates import difference, interval, mean_of
+from jagline.util._messages import say
 
 COUNTS = "counts"  # the folder in a run
 _ROWS = 1024
+_NONE = np.empty(0, np.int64)
 _TOPS = (1, 2, 5, 10, 20, 50, 100)
 
 
@@ -33,9 +39,10 @@ def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
     }
 
 
-def count_items(targets: HistoryRows, vocabulary: Catalog) -> jl.Store:
+def count_items(targets: HistoryRows, vocabulary: Catalog, earlier: Histories | None) -> jl.Store:
     """For each item, its `count` in training, the items that came `next`, and how many `times` each did.
 
+    It also has the `Popularity` without the held-out items, for which `earlier` has a continued run's histories.
     A free row has the count -1, so that it ranks below every item.
     """
 
@@ -52,57 +59,106 @@ def count_items(targets: HistoryRows, vocabulary: Catalog) -> jl.Store:
         before, after = np.divmod(keys.astype(np.int64), size)
         lengths = np.bincount(before, minlength=size)[1:]
         lists = {"next": Lists(after - 1, lengths).to_arrow(), "times": Lists(times, lengths).to_arrow()}
-        yield pa.record_batch({"count": counts[1:] - vocabulary.is_free} | lists)
+        popularity = asdict(Popularity.count(targets, vocabulary, earlier, held_out=False))
+        yield pa.record_batch({"count": counts[1:] - vocabulary.is_free} | lists | popularity)
 
-    return derived(targets.store, "the counts of its items", batches, vocabulary.store.fingerprint)
+    key = [vocabulary.store.fingerprint, targets.histories.fingerprint, earlier and earlier.fingerprint]
+    return derived(targets.store, "the counts of its items", batches, key)
 
 
 class Baselines:
-    """Ranks by popularity, and by how often an item followed the history's last one, with popularity for ties."""
+    """Simple rankings, under the same filters as the model. Each adds a bonus for a few items to a score for all.
 
-    def __init__(self, counts: jl.Store, candidates: int) -> None:
-        self._store, self.counts = counts, np.zeros(candidates, np.int64)
+    popularity       how often an item occurs
+    popular_lately   what a new user gets
+    last_item        how often it followed the history's last item, and then popularity
+    own_items        the history's own items by how often and how lately, and then popular_lately; with keep_seen
+    """
+
+    def __init__(self, counts: jl.Store, filters: Filters) -> None:
+        self._store, self._filters, size = counts, filters, len(filters.candidates)
+        self.counts = np.zeros(size, np.int64)
         self.counts[: len(counts)] = np.concatenate([batch["count"].to_numpy() for batch in counts.batches(["count"])])
-        self._sorted = np.sort(self.counts)
+        self._by_count = self._by_lately = _ItemScores(self.counts, filters.is_allowed)
+        if "lately" in counts.schema:  # not up to jagline 0.2
+            self._by_lately = _ItemScores(Popularity.stored_in(counts).scores(size), filters.is_allowed)
 
-    def ranks(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
-        """Each baseline's rank of each target, for a batch from `Queries`."""
-        last = batch["history"].values[batch["history"].offsets[1:] - 1].numpy() - 1
+    def ranks(self, batches: Iterable[dict[str, Any]]) -> dict[str, np.ndarray]:
+        """Each baseline's rank of each target, for batches from `Queries`."""
+        parts = list(map(self._ranks, batches))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _ranks(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
+        last, size = batch["history"].values[batch["history"].offsets[1:] - 1].numpy() - 1, len(self.counts)
         following, times = (fetch(self._store, last.clip(min=0), name) for name in ("next", "times"))
-        # Having followed the last item once outweighs any popularity. An unknown last item gives no bonus.
-        bonus = np.where(last[times.row_ids] >= 0, times.values * (self._sorted[-1] + 1), 0)
-        return {
-            "popularity": self._ranks(batch, following, np.zeros_like(bonus)),
-            "last_item": self._ranks(batch, following, bonus),
-        }
+        is_known = last[times.row_ids] >= 0  # an unknown last item gives no bonus
+        ranks = {"popularity": self._by_count.ranks(batch)}
+        if self._by_lately is not self._by_count:
+            ranks["popular_lately"] = self._by_lately.ranks(batch)
+        keys = following.row_ids * size + following.values
+        ranks["last_item"] = self._by_count.ranks(batch, keys[is_known], times.values[is_known])
+        if self._filters.keep_seen:
+            own = Lists.from_ragged(batch["own"])
+            weights = own_weights(own.lengths[own.row_ids] - 1 - positions_in(own.lengths))[own.values >= 0]
+            keys, places = np.unique((own.row_ids * size + own.values)[own.values >= 0], return_inverse=True)
+            order = np.unique(np.bincount(places, weights), return_inverse=True)[1]
+            ranks["own_items"] = self._by_lately.ranks(batch, keys, order + 1)
+        return ranks
 
-    def _ranks(self, batch: dict[str, Any], following: Lists, bonus: np.ndarray) -> np.ndarray:
-        """An item's score is its count, plus its `bonus` if it is among the row's `following`.
 
-        A target's rank is the number of unseen items that score at least as much. Those are counted, and not listed.
+class _ItemScores:
+    """A score for each candidate, the same for all users."""
+
+    def __init__(self, scores: np.ndarray, is_allowed: np.ndarray) -> None:
+        order = np.unique(scores, return_inverse=True)[1]  # whole numbers, to which a bonus adds exactly
+        self._scores = np.where(is_allowed, order, -1)
+        self._sorted = np.sort(self._scores)
+
+    def ranks(self, batch: dict[str, Any], keys: np.ndarray = _NONE, bonus: np.ndarray = _NONE) -> np.ndarray:
+        """A target's rank is the number of items left that score at least as much. Those are counted, and not listed.
+
+        Args:
+            keys: row * candidates + item, ascending, for the items with a `bonus`. A bonus of 1 outweighs any score.
         """
-        targets, seen, size = batch["target"].numpy(), Lists.from_ragged(batch["seen"]), len(self.counts)
-        rows, keys = np.arange(len(targets)), following.row_ids * size + following.values  # in ascending order
+        targets, seen, size = batch["target"].numpy(), Lists.from_ragged(batch["seen"]), len(self._scores)
+        (owners, items), rows = np.divmod(keys, size), np.arange(len(targets))
+        bonus = bonus * (self._sorted[-1] + 1) * (self._scores[items] >= 0)
 
         def score(rows: np.ndarray, items: np.ndarray) -> np.ndarray:
             places = np.searchsorted(keys, rows * size + items)
-            follows = np.append(keys, -1)[places] == rows * size + items
-            return self.counts[items] + np.where(follows, np.append(bonus, 0)[places], 0)
+            has_bonus = np.append(keys, -1)[places] == rows * size + items
+            return self._scores[items] + np.where(has_bonus, np.append(bonus, 0)[places], 0)
 
         own = score(rows, targets)
         seen_rows, seen_items = np.divmod(np.unique(seen.row_ids * size + seen.values), size)
-        counts, needed = self.counts[following.values], own[following.row_ids]
-        ahead_by_count = size - np.searchsorted(self._sorted, own)
-        ahead_by_bonus = np.bincount(following.row_ids, (counts < needed) & (counts + bonus >= needed), len(rows))
+        plain, needed = self._scores[items], own[owners]
+        ahead_by_score = size - np.searchsorted(self._sorted, own)
+        ahead_by_bonus = np.bincount(owners, (plain < needed) & (plain + bonus >= needed), len(rows))
         ahead_but_seen = np.bincount(seen_rows, score(seen_rows, seen_items) >= own[seen_rows], len(rows))
-        return np.where(targets >= 0, ahead_by_count + ahead_by_bonus - ahead_but_seen, 0)
+        return np.where(targets >= 0, ahead_by_score + ahead_by_bonus - ahead_but_seen, 0)
+
+
+def compared(ranks: Any, of_baselines: Mapping[str, Any], top: int, users: np.ndarray | None) -> dict[str, float]:
+    """The metrics of the model and, under their prefixes, of the baselines. It warns unless the model clearly wins."""
+    scores: dict[str, Any] = metrics(ranks, top)
+    main, rivals = f"ndcg@{top}", []
+    for name, found in of_baselines.items():
+        scores |= {f"{name}_{metric}": value for metric, value in metrics(found, top).items()}
+        rival = scores[f"{name}_{main}"]
+        if not interval(difference(scores[main], rival), users)[0] > 0:
+            rivals.append(f"{rival:.4f} for {name}" + (" (within the noise)" if rival < scores[main] else ""))
+    if rivals:
+        found = f"its {main} is {scores[main]:.4f}, against {', '.join(rivals)}"
+        say(f"warning: the model is no better than its baselines: {found}")
+    return scores
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
-    vocabulary, rows = Catalog.open(sample.run.path / VOCABULARY), sample.pick(_ROWS)
-    queries = Queries(HistoryRows.of(sample.store), vocabulary, vocabulary, sample.model.options)
+    vocabulary, options = Catalog.open(sample.run.path / VOCABULARY), sample.model.options
+    filters, rows = Filters(vocabulary, keep_seen=options.keep_seen), sample.pick(_ROWS)
+    queries = Queries(HistoryRows.of(sample.store), vocabulary, filters, options.max_history)
     ranks = {"model": sample.predict(rows, transform=queries)["rank"].numpy()}
-    ranks |= Baselines(jl.Store(sample.run.path / COUNTS), len(vocabulary)).ranks(queries(jl.take(sample.store, rows)))
+    ranks |= Baselines(jl.Store(sample.run.path / COUNTS), filters).ranks([queries(jl.take(sample.store, rows))])
     yield Curves(
         title="Hit rate by the length of the list",
         note=f"How often the next item is among the best K, for {len(rows):,} rows.",

@@ -1,4 +1,4 @@
-"""The transforms: from rows that refer to a history to the model's batch."""
+"""The transform for training: from rows that refer to a history to the model's batch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
-from jagline.interactions._histories import HistoryRows, in_parts, prefixes
+from jagline.interactions._histories import HistoryRows, in_parts, prefixes, training_ends
 from jagline.interactions._lists import Lists, is_first
 from jagline.recipes.sasrec._model import MASKED_LOGIT
 
@@ -23,19 +23,11 @@ def windows(targets: HistoryRows, length: int) -> HistoryRows:
     """
 
     def batches() -> Iterator[pa.RecordBatch]:
-        ends = last_positions(targets)
+        ends = training_ends(targets) - 1
         for batch in in_parts(targets.store):
             yield batch.filter((ends[batch["history"].to_numpy()] - batch["position"].to_numpy()) % length == 0)
 
     return targets.derived(f"its windows of {length} targets", batches)
-
-
-def last_positions(targets: HistoryRows) -> np.ndarray:
-    """For each history, the position of its last target, or 0."""
-    ends = np.zeros(len(targets.histories.store), np.int32)
-    for batch in targets.store.batches():
-        np.maximum.at(ends, batch["history"].to_numpy(), batch["position"].to_numpy())
-    return ends
 
 
 class TrainingBatches:
@@ -83,41 +75,3 @@ class TrainingBatches:
             "biases": torch.from_numpy(biases),
             "target_biases": torch.from_numpy(self._biases[items[places[~first]]]),
         }
-
-
-class Queries:
-    """Makes a batch to score: for each history's `top` candidates or, if `top` is None, for its target's rank.
-
-    history, categories   a Ragged of the latest items' table rows, and each entry's categories
-    seen, target          candidates by their numbers. A target that is seen, or is no candidate, is -1.
-    """
-
-    def __init__(
-        self, rows: HistoryRows, vocabulary: Catalog, candidates: Catalog, options: Any, top: int | None = None
-    ) -> None:
-        self._histories, self._options, self._top = rows.histories.store, options, top
-        found = TableRows.of(rows.histories.catalog, vocabulary)
-        self.numbers = candidates.find(rows.histories.catalog.keys).astype(np.int64)
-        # An empty history is read as one unknown item, which gets the number after the catalog's last.
-        self._table_rows = np.append(found.items, UNKNOWN)
-        self._categories = Lists(found.categories.values, np.append(found.categories.lengths, 0))
-
-    def __call__(self, batch: Batch, ctx: Any = None) -> Batch:
-        positions = batch["position"].numpy().astype(np.int64)
-        lengths = positions + 1 if self._top is None else positions  # with the target, if there is one
-        stored = prefixes(self._histories, batch["history"].numpy(), lengths)
-        history = stored.take(np.arange(len(stored)), positions)
-        numbers = Lists(self.numbers[history.values], positions)
-        seen = numbers.filter((numbers.values >= 0) & (not self._options.keep_seen))
-        empty = Lists(np.full(len(positions), len(self.numbers)), np.ones_like(positions))
-        latest = history.latest(self._options.max_history).where(positions > 0, empty)
-        query = {
-            "history": Lists(self._table_rows[latest.values], latest.lengths).to_ragged(),
-            "categories": self._categories.take(latest.values).to_ragged(),
-            "seen": seen.to_ragged(),
-        }
-        if self._top is not None:
-            return query | {"top": self._top}
-        targets = self.numbers[stored.values[stored.starts + positions]]
-        targets[seen.row_ids[seen.values == targets[seen.row_ids]]] = -1
-        return query | {"target": torch.from_numpy(targets)}

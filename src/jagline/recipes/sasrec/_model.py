@@ -5,6 +5,7 @@ Logits are cosines over a fixed temperature. With plain dot products the model s
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch.nn.functional import normalize, pad
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
+from jagline.interactions._repeats import own_weights
+from jagline.recipes.sasrec._queries import EVERY
 
 _ROUNDING = 1e-6  # how far two columns of one product may differ for equal vectors, relative to the terms' sizes
 LOGITS_AT_ONCE = 1 << 21
@@ -37,12 +40,30 @@ class Layer(nn.Module):
         return rows.with_values(self.second_norm(states + self.dropout(self.feed_forward(states))))
 
 
+@dataclass(frozen=True)
+class Candidates:
+    """The items to rank, and what counts for them besides the model.
+
+    Args:
+        new_user_logits: Their logits after a history of which the model knows nothing. None leaves that to the model.
+        own_weight: The part of a prediction that goes to the history's own items.
+        are_fixed: The weights no longer change, so the items' vectors are computed once.
+    """
+
+    rows: TableRows
+    is_allowed: np.ndarray
+    new_user_logits: np.ndarray | None
+    own_weight: float
+    are_fixed: bool
+
+
 class NextItemModel(nn.Module):
     """Gives the loss for a batch from `TrainingBatches`, and ranks the `candidates` for a batch from `Queries`."""
 
-    def __init__(self, options: Any, items: int, categories: int, candidates: TableRows) -> None:
+    def __init__(self, options: Any, items: int, categories: int, candidates: Candidates) -> None:
         super().__init__()
         self.options, self.candidates = options, candidates  # not buffers, which every step would synchronise
+        self._fixed_vectors: Tensor | None = None
         self.items = jl.Embedding(items + 1, options.dim, std=0.02)
         self.categories = jl.Embedding(categories, options.dim, std=0.02) if categories else None
         self.ages = nn.Embedding(options.max_history, options.dim)
@@ -62,8 +83,10 @@ class NextItemModel(nn.Module):
         users = self.users(batch["history"].with_values(self.embed(batch["history"].values, batch["categories"])))
         if "target" in batch:
             return self._rank(users, batch)
+        if batch["top"] == EVERY:
+            return {"score": torch.cat([scores for _, scores in self._scores(users, batch)], 1)}
         best, items = users.new_empty(len(users), 0), batch["seen"].values.new_empty(len(users), 0)
-        for start, scores in self._scores(users, batch["seen"]):
+        for start, scores in self._scores(users, batch):
             top = scores.topk(min(batch["top"], scores.shape[1]), sorted=False)
             best, items = torch.cat([best, top.values], 1), torch.cat([items, top.indices + start], 1)
             best, kept = best.topk(min(batch["top"], best.shape[1]))
@@ -87,8 +110,24 @@ class NextItemModel(nn.Module):
 
     def vectors(self, numbers: np.ndarray, device: torch.device | str) -> Tensor:
         """The vectors of the candidates with these numbers."""
-        categories = self.candidates.categories.take(numbers).to_ragged().to(device)
-        return self.embed(torch.from_numpy(self.candidates.items[numbers]).to(device), categories)
+        categories = self.candidates.rows.categories.take(numbers).to_ragged().to(device)
+        return self.embed(torch.from_numpy(self.candidates.rows.items[numbers]).to(device), categories)
+
+    def for_new_users(self, logits: Tensor, history: jl.Ragged, categories: Any, numbers: Any = slice(None)) -> Tensor:
+        """The logits of the candidates `numbers`, with popularity where a history has no known item or category."""
+        if (popular := self.candidates.new_user_logits) is None:
+            return logits
+        known = history.values if categories is None else history.values + categories.lengths  # 0 for neither
+        is_new = jl.nn.pool(history.with_values(known.float()))[:, None] == 0
+        if not torch.compiler.is_exporting() and not is_new.any():
+            return logits
+        return torch.from_numpy(popular[numbers]).to(logits.device).where(is_new, logits)
+
+    def own_odds(self, history: jl.Ragged) -> Tensor:
+        """For each entry, what it adds to its item's probability, if the model's own probabilities add up to 1."""
+        weight, ages = self.candidates.own_weight, history.lengths[history.row_ids] - 1 - history.positions
+        weights = own_weights(ages.float())
+        return weight / (1 - weight) * weights / jl.nn.pool(history.with_values(weights))[history.row_ids]
 
     def _loss(self, batch: dict[str, Any]) -> jl.Loss:
         history, targets, biases = batch["history"], batch["target"], batch["biases"]
@@ -102,21 +141,50 @@ class NextItemModel(nn.Module):
         masked = masked.where(masked < len(biases), UNKNOWN)
         return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, masked), len(targets))
 
-    def _scores(self, users: Tensor, seen: jl.Ragged, extra: Tensor | None = None) -> Iterator[tuple[int, Tensor]]:
-        """Blocks of [users, some candidates], each with its first candidate's number. Seen items get -inf.
+    def _logits(self, users: Tensor, batch: dict[str, Any], targets: Any = None) -> Iterator[tuple[int, Tensor]]:
+        """Blocks of [users, some candidates], each with its first candidate's number.
 
-        The scores of the `extra` vectors are further columns at the end of every block.
+        The logits of the candidates `targets` are further columns at the end of every block.
         """
-        count, owners = len(self.candidates.items), seen.row_ids
+        count, device = len(self.candidates.is_allowed), users.device
         size = ALIGNMENT * (LOGITS_AT_ONCE // ALIGNMENT // max(len(users), 64) or 1)
+        with torch.autocast(device.type, enabled=False):  # half precision would make ties
+            extra = None if targets is None else self.vectors(targets, device)
         for start in range(0, count, size):
-            with torch.autocast(users.device.type, enabled=False):  # half precision would make ties
-                vectors = self.vectors(np.arange(start, min(start + size, count)), users.device)
-                scores = users @ (vectors if extra is None else torch.cat([vectors, extra])).T
-            if (is_free := self.candidates.is_free[start : start + size]).any():  # forgotten items
-                scores[:, torch.from_numpy(np.flatnonzero(is_free))] = -math.inf
-            inside = (seen.values >= start) & (seen.values < start + size)
-            yield start, scores.index_put_((owners[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
+            numbers = np.arange(start, min(start + size, count))
+            with torch.autocast(device.type, enabled=False):
+                vectors = self._block_of_vectors(numbers, device)
+                logits = users @ (vectors if extra is None else torch.cat([vectors, extra])).T
+            columns = numbers if targets is None else np.append(numbers, targets)
+            logits = self.for_new_users(logits, batch["history"], batch["categories"], columns)
+            yield start, _without(logits, self.candidates.rows.is_free[numbers])
+
+    def _block_of_vectors(self, numbers: np.ndarray, device: torch.device) -> Tensor:
+        if not self.candidates.are_fixed or self.training:
+            self._fixed_vectors = None
+            return self.vectors(numbers, device)
+        if self._fixed_vectors is None:
+            self._fixed_vectors = self.vectors(np.arange(len(self.candidates.is_allowed)), device).detach()
+        return self._fixed_vectors[numbers[0] : numbers[-1] + 1].to(device)
+
+    def _scores(self, users: Tensor, batch: dict[str, Any], targets: Any = None) -> Iterator[tuple[int, Tensor]]:
+        """As `_logits`, with the history's own items raised, and -inf for the items that may not be recommended."""
+        own, seen, is_allowed = batch["own"], batch["seen"], self.candidates.is_allowed
+        if self.candidates.own_weight:
+            odds = self.own_odds(own)
+            total = torch.stack([logits.logsumexp(1) for _, logits in self._logits(users, batch)]).logsumexp(0)[:, None]
+        for start, scores in self._logits(users, batch, targets):
+            stop = start + scores.shape[1] - (0 if targets is None else len(targets))
+            if self.candidates.own_weight:
+                inside, added = (own.values >= start) & (own.values < stop), torch.zeros_like(scores)
+                added.index_put_((own.row_ids[inside], own.values[inside] - start), odds[inside], accumulate=True)
+                if targets is not None:
+                    is_target = own.values == batch["target"][own.row_ids]
+                    added[:, stop - start :].diagonal().copy_(jl.nn.pool(own.with_values(odds * is_target)))
+                scores = raised(scores, added, total)
+            inside = (seen.values >= start) & (seen.values < stop)
+            scores.index_put_((seen.row_ids[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
+            yield start, _without(scores, ~is_allowed[start:stop])
 
     def _rank(self, users: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
         """Rank each target. It ranks below items that tie with it, and gets rank 0 if it cannot be recommended.
@@ -124,17 +192,30 @@ class NextItemModel(nn.Module):
         Its score comes from the same matrix product as the scores that it is compared with. Any other way would differ
         from them by the product's rounding, which under TF32 is 1e-3.
         """
-        possible = batch["target"] >= 0
-        targets = self.vectors(batch["target"].clamp(min=0).cpu().numpy(), users.device)
-        margin = _ROUNDING * (users * targets).abs().sum(1, keepdim=True)
-        below, total = torch.zeros_like(batch["target"]), torch.zeros_like(margin[:, 0])
-        for _, block in self._scores(users, batch["seen"], targets):
+        possible, targets = batch["target"] >= 0, batch["target"].clamp(min=0).cpu().numpy()
+        margin = _ROUNDING * (users * self.vectors(targets, users.device)).abs().sum(1, keepdim=True)
+        below, total = torch.zeros_like(batch["target"]), torch.ones_like(margin[:, 0])
+        for start, block in self._scores(users, batch, targets):
             scores, lowest_tie = block[:, : -len(users)], block[:, -len(users) :].diagonal()[:, None] - margin
+            rows = np.flatnonzero((targets >= start) & (targets < start + scores.shape[1]))
+            scores[torch.from_numpy(rows), torch.from_numpy(targets[rows] - start)] = -math.inf  # no rival of itself
             odds = scores.sub_(lowest_tie).mul_(LOG2_E).clamp_(max=100).exp2_()  # of each candidate against the target
             total += odds.sum(1)
             below += odds.lt_(1).sum(1).long()
-        ranks = (len(self.candidates.items) - below).where(possible, 0)
+        ranks = (len(self.candidates.is_allowed) + 1 - below).where(possible, 0)
         return {"rank": ranks, "losses": total.log().where(possible, 0)}
+
+
+def raised(logits: Tensor, odds: Tensor, total: Tensor) -> Tensor:
+    """The logits, with `odds` added to the probabilities that they give. `total` is each row's logsumexp."""
+    return logits.where(odds == 0, ((logits - total).exp() + odds).log() + total)
+
+
+def _without(scores: Tensor, columns: np.ndarray) -> Tensor:
+    """Put -inf in the columns that this mask marks, in place."""
+    if columns.any():
+        scores[:, : len(columns)].masked_fill_(torch.from_numpy(columns).to(scores.device), -math.inf)
+    return scores
 
 
 def loss(output: dict[str, Any], batch: dict[str, Any]) -> jl.Loss:

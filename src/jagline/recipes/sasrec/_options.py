@@ -3,17 +3,15 @@
 from dataclasses import dataclass, field
 
 from jagline import JaglineError, recipes
-from jagline.interactions._options import MAY_CHANGE, NOT_INHERITED, LogOptions, LogScoring
+from jagline.interactions._options import MAY_CHANGE, NOT_INHERITED, LogScoring, RecommendingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(LogOptions):
+class Options(RecommendingOptions):
     valid_from: str | None = field(default=None, metadata=NOT_INHERITED)
     """Validate on the interactions from this time on, such as 2024-05-20. By default, on one item of each user."""
     test_from: str | None = field(default=None, metadata=NOT_INHERITED)
     """Test on the interactions from this time on. By default, on each user's last item."""
-    keep_seen: bool = False
-    """Let an item of the history be the next one, in training, validation and scoring."""
     dim: int | None = None
     """The width of an item's vector, and of the transformer. By default 128, or 64 for over 50,000 items."""
     layers: int = 2
@@ -45,5 +43,3 @@ class Options(LogOptions):
 class Scoring(LogScoring, recipes.Scoring):
     top: int = 10
     """How many best items predict writes for each user or history, and the K of eval's hr@K and ndcg@K."""
-    keep_seen: bool = False
-    """Also rank the items that are in the history, as a run that was trained with this option does."""

@@ -10,25 +10,31 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.formats._keys import hash_text
+from jagline.formats._roles import ITEM
 from jagline.interactions._catalog import Catalog, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
-from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows
+from jagline.interactions._filters import as_files, item_ids
+from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows, known_rows, training_ends
+from jagline.interactions._lists import Lists
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
-from jagline.recipes import Data, Setup, Splits, Task, Training
+from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._histories import TimedHistories, options_to_keep
-from jagline.recipes.sasrec._baselines import COUNTS, Baselines, count_items, metrics
-from jagline.recipes.sasrec._batches import Queries, TrainingBatches, last_positions, windows
+from jagline.recipes._recommending import RecommendingTask, earlier_histories
+from jagline.recipes.sasrec._baselines import COUNTS, Baselines, compared, count_items, metrics
+from jagline.recipes.sasrec._batches import TrainingBatches, windows
 from jagline.recipes.sasrec._hold_out import last_items
-from jagline.recipes.sasrec._model import NextItemModel, loss
+from jagline.recipes.sasrec._model import MASKED_LOGIT, Candidates, NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
+from jagline.recipes.sasrec._queries import EVERY, Queries
 from jagline.util._messages import say
 
 _PAIRS_IN_AN_ENTRY = 6
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 
 
-class NextItemTask(Task[TimedHistories, Options]):
+class NextItemTask(RecommendingTask[TimedHistories, Options]):
     loss = staticmethod(loss)
     _answer_columns, _reads_any_store = (), True
     metrics = (lambda outputs, columns: metrics(outputs["rank"]),)
@@ -46,7 +52,13 @@ class NextItemTask(Task[TimedHistories, Options]):
 
     def build_model(self) -> NextItemModel:
         vocabulary = self.preprocessor.vocabulary
-        candidates = TableRows.of(self.candidates, vocabulary)
+        candidates = Candidates(
+            rows=TableRows.of(self.candidates, vocabulary),
+            is_allowed=self.filters.is_allowed,
+            new_user_logits=self.new_user_logits,
+            own_weight=self.repeats.weight,
+            are_fixed=self.run is not None,
+        )
         return NextItemModel(self.options, len(vocabulary), len(vocabulary.category_names), candidates)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
@@ -56,17 +68,19 @@ class NextItemTask(Task[TimedHistories, Options]):
             HistoryRows.of(splits.valid),
             self.preprocessor.vocabulary,
         )
+        self.study_training_rows(targets, data)
         options = self.options = _filled_in(
             options_to_keep(self.options, splits.train), targets, len(vocabulary), data.init
         )
-        train, counts = windows(targets, options.max_history), count_items(targets, vocabulary)
-        popularity = Baselines(counts, len(vocabulary)).counts
+        train = windows(targets, options.max_history)
+        counts = count_items(known_rows(targets), vocabulary, earlier_histories(data))
+        popularity = Baselines(counts, self.filters).counts
         batches = TrainingBatches(
             train, vocabulary, popularity, length=options.max_history, negatives=options.negatives
         )
         if data.init and (new := int((vocabulary.find(targets.histories.catalog.keys) < 0).sum())):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
-        return replace(
+        setup = replace(
             super().setup(replace(splits, train=train.store), data),
             transform=FitTransform(batches, self._queries(valid)),
             defaults=_defaults(len(targets.store), len(train.store), self._batch_size),
@@ -76,6 +90,7 @@ class NextItemTask(Task[TimedHistories, Options]):
                 "data": [self.preprocessor.fingerprint, train.histories.fingerprint, valid.histories.fingerprint]
             },
         )
+        return self.with_records(setup)
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         rows = HistoryRows.of(store)
@@ -93,7 +108,7 @@ class NextItemTask(Task[TimedHistories, Options]):
             rows.store,
             self._queries(rows, top),
             copied=copied,
-            unknown=lambda: unknown_shares(rows, is_unknown, self.options, copied),
+            unknown=lambda: unknown_shares(rows, is_unknown, store.metadata),
             batch_size=self._batch_size,
             entries=lambda batch: self._entries(batch["position"].to_numpy().astype(np.int64)) + listed,
         )
@@ -105,18 +120,15 @@ class NextItemTask(Task[TimedHistories, Options]):
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         ranks, count, top = scorer.outputs(encoded)["rank"].numpy(), len(encoded.store), self.scoring.top
         if missed := int((ranks == 0).sum()):
-            seen = "" if self._keep_seen else ", or in their history (to rank those too, train with --keep-seen)"
-            say(f"{missed:,} of {count:,} targets count as misses: they are unknown items{seen}")
-        scores = {"rows": count} | metrics(ranks, top)
+            causes = ["unknown items", *(["left out by --allow"] if self.scoring.allow is not None else [])]
+            causes += [] if self.filters.keep_seen else ["in their history (to rank those too, pass --keep-seen)"]
+            say(f"{missed:,} of {count:,} targets count as misses: they are {', or '.join(causes)}")
+        of_baselines = {}
         if self._counts is None:
             say("the baselines are not scored: they need the run, or an export that was made with --with-histories")
-            return scores
-        baselines = Baselines(self._counts, len(self.candidates))
-        parts = [baselines.ranks(encoded.batch(rows)) for rows in encoded.batches(256)]
-        for name in parts[0]:
-            found = metrics(np.concatenate([part[name] for part in parts]), top)
-            scores |= {f"{name}_{metric}": value for metric, value in found.items()}
-        return scores
+        else:
+            of_baselines = Baselines(self._counts, self.filters).ranks(map(encoded.batch, encoded.batches(256)))
+        return {"rows": count} | compared(ranks, of_baselines, top, encoded._groups())
 
     def scores_before(self, scorer: Scorer, paths: Sequence[str]) -> dict[str, Any]:
         ranks = scorer.outputs(scorer.encode(paths, labelled=True))["rank"]
@@ -136,23 +148,31 @@ class NextItemTask(Task[TimedHistories, Options]):
             }
             start += len(batch)
 
+    def rank_scores(self, scorer: Scorer, context: dict[Any, Any], candidates: Any) -> tuple[np.ndarray, Any]:
+        """The logits that `predict` gives, also for seen items. An item that the model does not know comes last."""
+        encoded, ids = scorer.encode(context), item_ids(as_files(candidates), self.candidates, self.options)
+        row, numbers = encoded._all_rows(), self.candidates.find(keys := hash_text(ids))
+        queries = self._queries(HistoryRows.of(encoded.store), EVERY)
+        no_items = Lists(np.empty(0, np.int64), np.zeros(1, np.int64)).to_ragged()
+        every = scorer.outputs(replace(encoded, transform=lambda batch, ctx: queries(batch) | {"seen": no_items}))
+        scores = np.where(numbers >= 0, every["score"][0].numpy()[numbers], MASKED_LOGIT)
+        names = candidates.column_names if isinstance(candidates, pa.Table) else list(candidates[0])
+        name = next(filter(ITEM.is_usual, names), self.options.item_column or names[0])
+        unknown = {name: float(np.mean(numbers < 0))}
+        return np.where(self.filters.admits(keys, row), scores, -np.inf), lambda: {**encoded.unknown(), **unknown}
+
     @property
     def _batch_size(self) -> int:
         assert self.options.max_history is not None  # `setup` has filled it in
         return min(1024, _ENTRIES_AT_ONCE // self.options.max_history + 1)
 
-    @property
-    def _keep_seen(self) -> bool:
-        return self.options.keep_seen or (self.scoring is not None and self.scoring.keep_seen)
-
     def _queries(self, rows: HistoryRows, top: int | None = None) -> Queries:
-        options = replace(self.options, keep_seen=self._keep_seen)
-        return Queries(rows, self.preprocessor.vocabulary, self.candidates, options, top)
+        return Queries(rows, self.preprocessor.vocabulary, self.filters, self.options.max_history or 0, top)
 
 
 def _filled_in(options: Options, targets: HistoryRows, items: int, init: jl.Run | None) -> Any:
     """Fill in the options that are None: from the data or, where the weights depend on them, from `--init`'s run."""
-    lengths = last_positions(targets)
+    lengths = training_ends(targets) - 1
     chosen: dict[str, Any] = {
         "dim": 128 if items <= 50_000 else 64,
         "max_history": min(200, int(np.percentile(lengths[lengths > 0], 99)) + 1),

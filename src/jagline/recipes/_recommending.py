@@ -1,0 +1,98 @@
+"""What the tasks that recommend from a history share: repeats, popularity for new users, and the filters."""
+
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.interactions._catalog import Catalog, open_store
+from jagline.interactions._filters import Filters, read_allowed
+from jagline.interactions._histories import HISTORIES, Histories, HistoryRows, known_rows
+from jagline.interactions._popularity import POPULARITY, Popularity
+from jagline.interactions._repeats import Repeats
+from jagline.loading._derived import derived
+from jagline.pipeline._task import OptionsT
+from jagline.recipes import Data, Setup, Task
+from jagline.recipes._histories import Interactions
+from jagline.util._messages import say
+
+InteractionsT = TypeVar("InteractionsT", bound=Interactions)
+
+
+class RecommendingTask(Task[InteractionsT, OptionsT]):
+    """Its `setup` calls `study_training_rows` first, and passes its result through `with_records`.
+
+    Attributes:
+        popularity: None for a run up to jagline 0.2, whose model makes a new user's list too.
+    """
+
+    def __init__(
+        self, preprocessor: InteractionsT, options: OptionsT, run: jl.Run | None = None, scoring: Any = None
+    ) -> None:
+        super().__init__(preprocessor, options, run, scoring)
+        self.repeats = Repeats.recorded_in(run) if run else Repeats()
+        self.popularity: Popularity | None = None
+        if run and (run.path / POPULARITY).is_dir():
+            self.popularity = Popularity.stored_in(open_store(run.path / POPULARITY))
+        self._listed = None
+        if scoring is not None and scoring.allow is not None:
+            self._listed = read_allowed(scoring.allow, self.candidates, preprocessor._training_inputs)
+
+    @cached_property
+    def candidates(self) -> Catalog:
+        """The items that are ranked."""
+        return self.preprocessor.vocabulary
+
+    @cached_property
+    def filters(self) -> Filters:
+        given = self.scoring and self.scoring.keep_seen
+        return Filters(self.candidates, self._listed, keep_seen=self.repeats.keep_seen if given is None else given)
+
+    @cached_property
+    def new_user_logits(self) -> np.ndarray | None:
+        return None if self.popularity is None else self.popularity.logits(len(self.candidates))
+
+    def study_training_rows(self, train: HistoryRows, data: Data) -> None:
+        """Settle `keep_seen`, and count the items. Each run of a chain decides anew, from all of the chain's rows."""
+        options: Any = self.options
+        earlier = data.resumed or data.continued
+        recorded = Repeats.recorded_in(earlier) if earlier else Repeats()
+        given = recorded.given if options.keep_seen is None else options.keep_seen
+        self.repeats = replace(recorded, given=given) if data.resumed else Repeats.measure(known_rows(train), given)
+        self.options = replace(options, keep_seen=self.repeats.keep_seen)
+        if not data.resumed:
+            say(_choice(self.repeats))
+
+        vocabulary, histories, before = self.preprocessor.vocabulary, train.histories, earlier_histories(data)
+
+        def batches() -> list[pa.RecordBatch]:
+            return [pa.record_batch(asdict(Popularity.count(train, vocabulary, before)))]
+
+        key = [vocabulary.store.fingerprint, histories.fingerprint, before and before.fingerprint]
+        store = derived(train.store, "the popularity of its items", batches, key)
+        self.popularity, self._popularity_path = Popularity.stored_in(store), store.path
+
+    def with_records(self, setup: Setup) -> Setup:
+        """The setup, with what scoring will read from the run."""
+        return replace(
+            setup,
+            files={**setup.files, POPULARITY: self._popularity_path},
+            settings={**setup.settings, "repeats": asdict(self.repeats)},
+        )
+
+
+def earlier_histories(data: Data) -> Histories | None:
+    """Those of the run that this one continues."""
+    path = data.continued and data.continued.path / HISTORIES
+    return Histories.open(path) if path and path.is_dir() else None
+
+
+def _choice(repeats: Repeats) -> str:
+    found = f"{repeats.share:.1%} of the interactions repeat an item of their user's"
+    effect = "seen items may be recommended" if repeats.keep_seen else "seen items are not recommended"
+    if repeats.given is not None:
+        return f"{found}; {effect}, as --keep-seen{'' if repeats.given else '=false'} says"
+    return f"{found}, so {effect}; --keep-seen{'=false' if repeats.keep_seen else ''} changes that"
