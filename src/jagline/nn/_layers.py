@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -104,6 +104,7 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 # --- The attention of the Deep Interest Network (Zhou et al., 2018), on the real entries of histories.
 
 _AGE_STEPS = 32
+_PAIRS_IN_CACHE = 3000  # of a candidate and an entry, whose hidden units take about 1 MB
 
 
 class CandidateAttention(nn.Module):
@@ -140,17 +141,13 @@ class CandidateAttention(nn.Module):
         """[candidates, entries], before the softmax."""
         first, *rest = self.layers
         on_entry, on_candidate, on_difference, on_product = first.weight.T.chunk(4)  # type: ignore[union-attr]
-        # For a given entry the first layer is linear in the candidate, so one product gives it for all the pairs.
+        # For a given entry the first layer is linear in the candidate, with a 1 appended for the constant term.
         slopes = entries.T[:, :, None] * on_product[:, None] + (on_candidate - on_difference)[:, None]
-        constants = entries @ (on_entry + on_difference) + first.bias
-        hidden = nn.functional.pad(candidates, (0, 1), value=1.0) @ torch.cat([slopes, constants[None]]).flatten(1)
-        hidden = hidden.view(-1, constants.shape[1])
-        for layer in rest:
-            if isinstance(layer, nn.PReLU) and torch.compiler.is_compiling():  # onnxruntime's is many times slower
-                hidden = hidden.relu() + layer.weight * hidden.clamp(max=0)
-            else:
-                hidden = layer(hidden)
-        scores = hidden.view(candidates.shape[0], entries.shape[0]) * self.scale
+        slopes = torch.cat([slopes, (entries @ (on_entry + on_difference) + first.bias)[None]])
+        candidates = nn.functional.pad(candidates, (0, 1), value=1.0)
+        in_parts = candidates.is_cpu and not torch.compiler.is_compiling()
+        parts = candidates.split(1 + _PAIRS_IN_CACHE // max(1, len(entries))) if in_parts else [candidates]
+        scores = torch.cat(_on_all_pairs(parts, slopes, rest)).view(candidates.shape[0], entries.shape[0]) * self.scale
         if self.age_steps is not None:
             ages = entries.shape[0] - 1 - torch.arange(entries.shape[0], device=entries.device)
             scores = scores + self.age_steps.cumsum(0).index_select(0, _age_step(ages))
@@ -178,6 +175,32 @@ class CandidateAttention(nn.Module):
                 ages = history.offsets[1:].index_select(0, rows) - 1 - torch.arange(rows.shape[0], device=rows.device)
             scores = scores + self.age_steps.cumsum(0).index_select(0, _age_step(ages))[:, None]
         return history.with_values(scores.to(entries.dtype))
+
+
+def _on_all_pairs(parts: Sequence[Tensor], slopes: Tensor, layers: Sequence[Any]) -> list[Tensor]:
+    """For each part of the candidates, the layers' outputs for `candidate @ slopes[:, entry]`: [pairs, 1].
+
+    PReLU is slow, above all in onnxruntime. It equals a * x + (1 - a) * relu(x), so both factors go into the weights
+    of the linear layer after it. The first PReLU's linear term then needs no pass over the pairs' hidden units.
+    """
+
+    def pairs(part: Tensor, slopes: Tensor) -> Tensor:
+        return (part @ slopes.flatten(1)).view(-1, slopes.shape[2])
+
+    if not (layers and isinstance(layers[0], nn.PReLU)):
+        return [nn.Sequential(*layers)(pairs(part, slopes)) for part in parts]
+    folded = [
+        ((linear.weight * prelu.weight).T, (linear.weight * (1 - prelu.weight)).T, linear.bias)
+        for prelu, linear in zip(layers[::2], layers[1::2], strict=True)
+    ]
+    leaked_slopes, outputs = slopes @ folded[0][0], []
+    leaked_slopes = torch.cat([leaked_slopes[:-1], leaked_slopes[-1:] + folded[0][2]])
+    for part in parts:
+        hidden = pairs(part, leaked_slopes).addmm_(pairs(part, slopes).relu_(), folded[0][1])
+        for of_all, of_positive, bias in folded[1:]:
+            hidden = torch.addmm(bias, hidden, of_all).addmm_(hidden.relu_(), of_positive)
+        outputs.append(hidden)
+    return outputs
 
 
 def _age_step(ages: Tensor) -> Tensor:

@@ -21,12 +21,13 @@ from jagline.exporting._folder import RANKING_MODEL, Export, run_of
 from jagline.exporting._form import OnnxForm, OnnxModel, feed_for
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
+from jagline.interactions._lists import Lists
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import own_test_split, training_columns
-from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task
+from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task, as_arrays
 from jagline.remote._copies import with_local_paths
 from jagline.remote._objects import naming
 from jagline.runs._run import Run, require_finished
@@ -153,7 +154,8 @@ class Scorer:
         if self._ranking_model and encoded.arrays:
             prepare, run = encoded.arrays, self._ranking_model.on_arrays
         else:
-            prepare, run = encoded.batch, partial(_call, self.model, self.device)
+            prepare = _as_tensors if encoded.arrays is as_arrays else encoded.batch
+            run = partial(_call, self.model, self.device)
         shared = {name: prepare(context)}
         return (run(prepare(rows) | shared) for rows in self._batches(encoded))
 
@@ -283,6 +285,17 @@ def _call(model: nn.Module, device: torch.device, batch: Any) -> Any:
 
     with torch.no_grad():
         return map_tensors(model(to_device(batch, device)), torch.Tensor.cpu)
+
+
+def _as_tensors(rows: pa.RecordBatch) -> dict[str, Any]:
+    """As `Encoded.batch`, without its checks, which take a fifth of a request's time."""
+    import torch
+
+    def tensor(column: Any) -> Any:
+        is_list = isinstance(column, Lists)
+        return Lists(column.values.copy(), column.lengths).to_ragged() if is_list else torch.tensor(column)
+
+    return {name: tensor(column) for name, column in as_arrays(rows).items()}
 
 
 def _checked_for(export: Export | None, scoring: Any) -> Any:
