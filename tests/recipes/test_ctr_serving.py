@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +19,13 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
-from ranking_logs import EVERY_INPUT, with_two_labels
+import toys
+from ranking_logs import EVERY_INPUT, check_ranking, with_two_labels
 
 import jagline as jl
 from jagline.features import Features
 from jagline.recipes._features import FeaturePreprocessor
+from jagline.util._files import staged_folder
 
 
 def log(rows, seed):
@@ -184,25 +190,115 @@ def test_hashed_ids_cannot_be_exported_raw_or_listed(command, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log.csv", "run"]
 
 
-def test_the_example_service_scores_over_http(folder):
-    def post(rows):
-        request = urllib.request.Request(url, json.dumps(rows).encode(), {"content-type": "application/json"})
-        return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120))
+def test_an_export_says_which_run_it_came_from_and_when(folder, command):
+    described, summary = (
+        json.loads((folder / name).read_text()) for name in ("export/export.json", "run/summary.json")
+    )
+    origin = {"run": "run", "step": summary["step"], "model_version": summary["checksum"]}
+    assert origin.items() <= described.items()
+    written = (folder / "export" / "export.json").stat().st_mtime
+    assert datetime.fromisoformat(described["exported"]).timestamp() == pytest.approx(written, abs=60)
+    assert (origin | {"exported": described["exported"]}).items() <= command(
+        "inspect", folder / "export", "--json"
+    ).json.items()
+    for file in (file for file in (folder / "export").rglob("*") if file.is_file()):
+        assert str(folder.parent).encode() not in file.read_bytes(), file
 
-    rows = log(5, 5).to_dict("records")
+
+@pytest.mark.filterwarnings("ignore:.*lacks")
+def test_an_export_ranks_as_it_predicts_and_holds_its_table_once(folder, tmp_path):
+    older = shutil.copytree(folder / "export", tmp_path / "older", ignore=shutil.ignore_patterns("ranking.onnx"))
+    described = json.loads((older / "export.json").read_text())
+    del described["files"]["ranking.onnx"]
+    (older / "export.json").write_text(json.dumps(described))
+    for export in (folder / "export", older):
+        check_ranking(jl.load(export), log(40, 5).drop(columns=["click", "buy", "w"]), rounds=12)
+    table = jl.load(folder / "run").module.deep.vectors.weight.detach().numpy().tobytes()
+    assert table in (older / "encoded.onnx").read_bytes()
+    assert table not in (folder / "export" / "ranking.onnx").read_bytes()
+
+
+@pytest.fixture
+def service(folder, tmp_path):
+    """examples/serve.py over a copy of the export, at `tmp_path / "served"`. A call gives the JSON and the headers."""
+
+    def call(path, rows=None):
+        data = None if rows is None else json.dumps(rows).encode()
+        request = urllib.request.Request(url + path, data, {"content-type": "application/json"})
+        with opener.open(request, timeout=120) as response:
+            return json.load(response), response.headers
+
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/score"
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         server = subprocess.Popen(
-            [sys.executable, "-m", "uvicorn", "serve:app", "--fd", str(listener.fileno())],
+            [sys.executable, "-m", "uvicorn", "serve:app", "--fd", str(listener.fileno()), "--no-access-log"],
             cwd=Path(__file__).parents[2] / "examples",
-            env=os.environ | {"EXPORT": str(folder / "export")},
+            env=os.environ | {"EXPORT": str(shutil.copytree(folder / "export", tmp_path / "served"))},
             pass_fds=[listener.fileno()],
         )
-    try:
-        np.testing.assert_allclose(post(list(map(as_raw, rows))), expected_scores(folder, rows), atol=1e-5)
-        for bad in ({"itme": "i3"}, {"spend": "much"}, {"tags": ["a", "b"]}, {"member": True}):
-            with pytest.raises(urllib.error.HTTPError, match="422"):
-                post([bad])
-    finally:
-        server.kill()
-        server.wait()
+    yield call
+    server.kill()
+    server.wait()
+
+
+def test_the_example_service_scores_over_http_and_outlives_a_broken_export(folder, service, tmp_path):
+    def assert_scores():
+        scores, headers = service("/score", list(map(as_raw, rows)))
+        np.testing.assert_allclose(scores, expected_scores(folder, rows), atol=1e-5)
+        assert json.loads(headers["Unknown-Shares"]) == pytest.approx(unknown)
+
+    rows = log(40, 5).to_dict("records")
+    unknown = jl.load(folder / "run")(rows).unknown
+    assert unknown["item"] and unknown["score"]
+    assert_scores()
+    for bad in ({"itme": "i3"}, {"spend": "much"}, {"tags": ["a", "b"]}, {"member": True}):
+        with pytest.raises(urllib.error.HTTPError, match="422"):
+            service("/score", [bad])
+    health = service("/health")[0]
+    assert (health["status"], health["rows"], health["unknown"]) == ("ok", 40, pytest.approx(unknown))
+    assert health["model_version"] == json.loads((folder / "run/summary.json").read_text())["checksum"]
+
+    whole = (file := tmp_path / "served/model.onnx").read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    toys.wait_for(lambda: service("/health")[0]["status"] == "stale")
+    assert "model.onnx does not match" in service("/health")[0]["problem"]
+    assert_scores()
+    file.write_bytes(whole)
+    toys.wait_for(lambda: service("/health")[0]["status"] == "ok")
+
+
+@pytest.mark.filterwarnings("ignore:.*does not know")
+@pytest.mark.parametrize("each_anew", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_example_service_drops_no_request_in_ten_replacements(
+    folder, service, tmp_path, command, monkeypatch, each_anew
+):
+    """The other model has fewer columns, and its weights in a file of their own."""
+    monkeypatch.setattr("jagline.exporting._exporter.LARGEST_IN_ONE_FILE", 0)
+    log(100, 1)[["click", "item", "spend"]].to_parquet(tmp_path / "log.parquet")
+    other = jl.train("ctr", train=tmp_path / "log.parquet", out=tmp_path / "run", steps=2, hidden="64", init_std=0.3)
+    shown = command("export", other.path, "--raw", "--out", tmp_path / "export", "--json").json
+    assert (tmp_path / "export/model.onnx.data").stat().st_size and shown["run"] == "run" and shown["exported"]
+    rows, first = log(5, 5).to_dict("records"), service("/health")[0]["model_version"]
+    expected = {first: expected_scores(folder, rows), shown["model_version"]: jl.load(other)(rows)["score"]}
+    request, seen, done = list(map(as_raw, rows)), set(), threading.Event()
+
+    def client():
+        while not done.wait(0.05):
+            scores, headers = service("/score", request)
+            np.testing.assert_allclose(scores, expected[headers["Model-Version"]], atol=1e-5)
+            seen.add(headers["Model-Version"])
+
+    with ThreadPoolExecutor(8) as pool:
+        clients = [pool.submit(client) for _ in range(8)]
+        try:
+            for source, version in [(tmp_path, shown["model_version"]), (folder, first)] * 5:
+                if each_anew:
+                    command("export", source / "run", "--raw", "--out", tmp_path / "served")
+                else:
+                    with staged_folder(tmp_path / "served") as staging:  # as `export` replaces it
+                        shutil.copytree(source / "export", staging, dirs_exist_ok=True)
+                toys.wait_for(lambda version=version: service("/health")[0]["model_version"] == version)
+        finally:
+            done.set()
+    assert [each.result() for each in clients] and seen == expected.keys()

@@ -41,3 +41,22 @@ def with_two_labels(rows, seed=0):
 
 
 EVERY_INPUT = {"label": "click,buy", "history": ["seen:item"], "weight": "w", "negative_rate": 0.5}
+
+
+def check_ranking(model, frame, *, rounds):
+    """`rank` against `predict` on the joined rows, for random divisions of the columns, some of which are left out."""
+    rng, rows = np.random.default_rng(0), frame.to_dict("records")
+    for number in range(rounds):
+        names = rng.permutation(frame.columns).tolist()[: None if number % 3 else -1]
+        cut, as_frame = rng.integers(1, len(names)), number % 3 == 1
+        context = {name: rows[number][name] for name in names[:cut]}
+        candidates = [{name: row[name] for name in names[cut:]} for row in rows[: rng.integers(1, len(rows))] * 2]
+        predicted = model.predict([context | row for row in candidates])
+        for _ in range(2):  # later dicts take a quicker way
+            ranked = model.rank(context, pd.DataFrame(candidates) if as_frame else candidates, top=10_000)
+            order, scores = ranked["candidate"], ranked["score"]
+            assert sorted(order) == list(range(len(candidates))) and ranked.unknown == predicted.unknown
+            np.testing.assert_allclose(scores, predicted[predicted.columns[0]][order], atol=1e-5, err_msg=str(context))
+            assert list(zip(-scores, order, strict=True)) == sorted(zip(-scores, order, strict=True))
+            places = np.argsort(order).reshape(2, -1)
+            assert (places[0] < places[1]).all()  # each candidate stands before its copy

@@ -149,7 +149,9 @@ def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False)
         show(summarise_run(run), as_json=as_json)
     elif is_export(path):
         (export := Export(path)).check()
-        told = {name: export.description[name] for name in ("version", "recipe", "step") if name in export.description}
+        told = {
+            name: export.description[name] for name in ("version", "recipe") if name in export.description
+        } | export.origin
         show(
             {"kind": "export"} | told | {"checksums": "verified" if "files" in export.description else "none"},
             as_json=as_json,

@@ -73,7 +73,7 @@ def export(
     Args:
         run: The run folder.
         out: A new folder, or an earlier export to replace.
-        checkpoint: A kept checkpoint's step, or last. By default the best model.
+        checkpoint: A kept checkpoint's step, last or best. By default the best model, once the run has finished.
         model: The module:Class that the run was trained with, if it is your own.
         raw: Put the preprocessing into the ONNX graph, so that onnxruntime alone scores raw columns.
         vectors: Write each id with its vector to this .parquet file. --out may then be left out.
@@ -89,10 +89,10 @@ def export(
     if out is None:
         show({"vectors": vectors}, as_json=as_json)
         return
-    description = Export(out).description
+    description = (written := Export(out)).description
     ports = {side: {port["name"]: port["shape"] for port in description[side]} for side in ("inputs", "outputs")}
     difference = description["check"]["largest_difference"]
-    show({"export": out, "step": description["step"]} | ports | {"largest_difference": difference}, as_json=as_json)
+    show({"export": out} | written.origin | ports | {"largest_difference": difference}, as_json=as_json)
 
 
 def _scorer(path: str, scoring: Scoring) -> Any:

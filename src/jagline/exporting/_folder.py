@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,12 @@ class Export:
     def encoded_model(self) -> Path:
         """The ONNX file that takes encoded rows."""
         return self.path / (ENCODED_MODEL if self.description.get("raw") else MODEL)
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Which model this is, and when it was exported, as far as the export says."""
+        keys = ("run", "step", "model_version", "exported")
+        return {key: self.description[key] for key in keys if key in self.description}
 
     def check(self) -> None:
         with naming(self.name, self.path):
@@ -169,6 +176,9 @@ def staged_export(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     with staged_folder(folder) as staging, explaining_os_errors(f"write {folder}"):
         yield staging, description
         files = {name: checksum(staging / name) for name in files_in(staging)}  # stores too, which ties them to it
+        weights = files[WEIGHTS if WEIGHTS in files else MODEL]
+        description.setdefault("model_version", weights)  # for a model that comes from no run
+        description["exported"] = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         write_json(staging / DESCRIPTION, description | {"files": files})
         check_target(folder)  # something may have been put there in the meantime
 

@@ -15,6 +15,7 @@ from jagline.util._errors import JaglineError, import_extra
 _OPSET = 20  # the first with StringSplit
 _ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 2
 _INNER = "model/"
+_UNKNOWN = "unknown"  # the last output, so that the others keep their places
 _LARGEST_FILE = 2**31 - 1  # protobuf's limit
 _ROOM_FOR_NAMES = 1 << 24  # of the nodes and their values
 _BYTES_PER_KEY = 12  # besides its text: two tags, the text's length and a row
@@ -38,6 +39,7 @@ class RawGraph:
         self._nodes: list[tuple[str, list[str], list[str], dict[str, Any]]] = []
         self._bytes = 0  # counted here, since protobuf cannot even measure a message above its limit
         self._constants: list[Any] = []
+        self.id_columns: dict[str, tuple[str, int]] = {}  # a [rows, 1] value, and what it equals at an unknown id
 
     def input(self, name: str, type: str, shape: tuple[int | str, ...], meaning: str) -> str:
         """A raw input, described as a `Port` is. One that is asked for twice is made once."""
@@ -64,6 +66,15 @@ class RawGraph:
         table: dict[str, Any] = keys | {"values_int64s": list(rows.values()), "default_int64": unknown}
         return self.op("LabelEncoder", value, domain=_ML_DOMAIN, **table)
 
+    def note_ids(self, column: str, rows: str, unknown: int, *, is_list: bool) -> None:
+        """For the output `unknown`: a column's table rows, as [rows, values], and the row of an unknown id."""
+        if is_list:
+            rows, unknown = self.op("ReduceMax", self.cast(self.op("Equal", rows, unknown), np.int64), [1]), 1
+        self.id_columns[column] = rows, unknown
+
+    def output_name(self, name: str) -> str:
+        return self.output_name(f"output_{name}") if name in (port.name for port in self.ports) else name
+
     def write(self, feeds: dict[str, str], model: Path, path: Path) -> dict[str, str]:
         """Save these nodes, then the ONNX file `model`, whose inputs are `feeds`. Returns its outputs' new names.
 
@@ -72,8 +83,11 @@ class RawGraph:
         onnx, helper = self._onnx, self._onnx.helper
         self._grow(model.stat().st_size)
         inner = onnx.version_converter.convert_version(onnx.load(model, load_external_data=False), _OPSET)
-        taken = {port.name for port in self.ports}
-        outputs = {each.name: f"output_{each.name}" if each.name in taken else each.name for each in inner.graph.output}
+        outputs = {each.name: self.output_name(each.name) for each in inner.graph.output}
+        if self.id_columns:
+            rows, unknown = zip(*self.id_columns.values(), strict=True)
+            inputs = [self.op("Concat", *rows, axis=1), self._named(unknown)]
+            self._nodes.append(("Equal", inputs, [self.output_name(_UNKNOWN)], {}))
         whole = onnx.compose.add_prefix(inner, _INNER, inplace=True)
         graph = whole.graph
         before = [
@@ -90,6 +104,9 @@ class RawGraph:
         for port in self.ports:
             kind = helper.np_dtype_to_tensor_dtype(np.dtype(object if port.type == "string" else port.type))
             graph.input.append(helper.make_tensor_value_info(port.name, kind, port.shape))
+        if self.id_columns:
+            shape = ("rows", len(self.id_columns))
+            graph.output.append(helper.make_tensor_value_info(self.output_name(_UNKNOWN), onnx.TensorProto.BOOL, shape))
         whole.opset_import.append(helper.make_opsetid(_ML_DOMAIN, _ML_OPSET))
         path.write_bytes(whole.SerializeToString())
         return outputs
@@ -128,10 +145,16 @@ def make_raw(
         encoded = open_session(folder / ENCODED_MODEL)
         for count in _CHECKED_ROWS:
             columns = form._raw_sample(np.random.default_rng(count), count)
-            yield Case(columns, dict(zip(names.values(), encoded.run(list(names), inputs_for(columns)), strict=True)))
+            wanted = dict(zip(names.values(), encoded.run(list(names), inputs_for(columns)), strict=True))
+            yield Case(columns, wanted, lambda outputs: {name: outputs[name] for name in names.values()})
 
     checked = check(folder / MODEL, graph.ports, list(cases()), "Leave out --raw", peer="jagline's own reading")
-    description |= described(graph.ports, [replace(port, name=names[port.name]) for port in form.outputs]) | {
+    outputs = [replace(port, name=names[port.name]) for port in form.outputs]
+    if graph.id_columns:
+        meaning = "For each of id_columns, whether the row has an id there that the model does not know."
+        outputs.append(Port(graph.output_name(_UNKNOWN), "bool", ("rows", len(graph.id_columns)), meaning))
+    description |= described(graph.ports, outputs) | {
+        "id_columns": list(graph.id_columns),
         "version": RAW_VERSION,
         "opset": _OPSET,
         "raw": True,

@@ -332,6 +332,9 @@ class Encoder:
         """As `inputs`, padded: the values `index`, `field`, `value`, `mask`, `vectors` and the histories, as needed."""
         layout, op = self.layout, graph.op
         encoded = [each.to_onnx(graph, slot) for each, slot in zip(self.schema.fields, slots, strict=True)]
+        for number in self._id_fields:
+            each = self.schema.fields[number]
+            graph.note_ids(each.name, encoded[number], slots[number].unknown, is_list=each.is_list)
         indexed = encoded[: layout.indexed_fields]
         feeds = {"index": op("Concat", *indexed, axis=1)} if indexed else {}
         if not layout.one_per_field:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,7 @@ from jagline.runs._run import Run, write_weightless_run
 from jagline.store._store import Store
 from jagline.training._callbacks import Event
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, explaining_os_errors
+from jagline.util._files import PathLike, checksum, explaining_os_errors
 from jagline.util._messages import note, quietly, say
 
 
@@ -124,6 +125,7 @@ def export_run(
     own: dict[str, Any] = {} if model is None else {"model": model}
     chosen: Any = checkpoint if checkpoint in (None, "best") else str(step)  # "last" moves on while a job trains
     scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=chosen, **own))
+    version = checksum(run._checked_weights(chosen))
     form, graph = scorer.form if recipe.export else OnnxForm(), RawGraph() if raw else None
     # These two come before the slow part, since they may refuse.
     feeds = {} if graph is None else form._raw(graph)
@@ -139,7 +141,7 @@ def export_run(
         return
     say(f"exporting the model of step {step}")
     with staged_export(folder) as (staging, description):
-        description.update(recipe=run.settings["recipe"], step=step)
+        description.update(recipe=run.settings["recipe"], run=_name_of(run), step=step, model_version=version)
         if recipe.export:
             description.update(write_form(form, scorer.model, staging / MODEL))
             files = [*form.files, *(form.history_files if with_histories else ()), COLUMNS]
@@ -160,6 +162,13 @@ def export_run(
         scorer._check_not_replaced()
         check_target(folder)
         write_vectors()  # last, so that a failed export leaves none
+
+
+def _name_of(run: Run) -> str:
+    """The folder's own name. An export is passed on, so it must not show the rest of a path or a URL."""
+    if run.url is None:
+        return Path(os.path.normpath(run.path)).name
+    return Path(urlsplit(run.url).path).name or urlsplit(run.url).hostname or ""
 
 
 def _inputs_for(scorer: Scorer, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -192,7 +192,8 @@ class Scorer:
     def _check_not_replaced(self) -> None:
         """The files that were read one after another must be of one model."""
         if self._export:
-            is_same = Export(self._export.path).description == self._export.description
+            timeless = {"exported": None}  # the same model may have been exported again
+            is_same = Export(self._export.path).description | timeless == self._export.description | timeless
         else:
             is_same = Run(self.run.path)._config.get("checksums") == self.run._config.get("checksums")
         if not is_same:

@@ -112,9 +112,11 @@ class Run:
         """Copy the kept model's weights, or a checkpoint's, into `model`. Split tables become whole ones."""
         from jagline.runs._weights import load_weights  # here, so that reading a run needs no torch
 
+        load_weights(model, self._checked_weights(checkpoint), split_too=True)
+
+    def _checked_weights(self, checkpoint: int | PathLike | None) -> Path:
         is_kept_model = checkpoint in (None, "best")
-        path = self._checked_model() if is_kept_model else self._checked_file(self._step_of(checkpoint), WEIGHTS)
-        load_weights(model, path, split_too=True)
+        return self._checked_model() if is_kept_model else self._checked_file(self._step_of(checkpoint), WEIGHTS)
 
     def _checked_model(self) -> Path:
         """The kept model's file. Whoever reads one that refers to the frozen file checks that too."""

@@ -145,12 +145,15 @@ class _RawItems:
     def item(self) -> str:
         """[rows]. A missing item is unknown."""
         op = self._graph.op
-        return op("Max", op("Squeeze", self._item.to_onnx(self._graph, self._slot), [1]), UNKNOWN)
+        rows = op("Max", self._item.to_onnx(self._graph, self._slot), UNKNOWN)
+        self._graph.note_ids(self._item.name, rows, UNKNOWN, is_list=False)
+        return op("Squeeze", rows, [1])
 
     def history(self, latest: int) -> tuple[str, str]:
         """[rows, length] with 0 as padding on the right, and the lengths. A `latest` above 0 limits them."""
         graph, op = self._graph, self._graph.op
         rows = self._history.to_onnx(graph, self._slot, or_spaces=self._or_spaces)
+        graph.note_ids(self._history.name, rows, UNKNOWN, is_list=True)
         kept = graph.cast(op("GreaterOrEqual", rows, 0), np.int64)
         if latest:
             kept = op("Mul", kept, graph.cast(op("LessOrEqual", op("CumSum", kept, 1, reverse=1), latest), np.int64))
