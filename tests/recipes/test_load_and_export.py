@@ -19,7 +19,7 @@ import safetensors.numpy
 import scored_runs
 import torch
 from click_logs import libffm_like
-from scored_runs import MAKERS, assert_same, onnx_outputs, train, write_jsonl
+from scored_runs import MAKERS, assert_same, flat, onnx_outputs, train, write_jsonl
 
 import jagline as jl
 from jagline.recipes._text import PretrainedEncoder
@@ -298,6 +298,22 @@ def test_onnxruntime_equals_pytorch(name, case, model, exported):
     assert b"site-packages" not in (exported(name) / "model.onnx").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("name", "metric"), [("din", "auc"), ("bertsum", "rouge1"), ("texts", "accuracy"), ("narrative", "f1")]
+)
+def test_compare_finds_an_export_as_good_as_its_run_and_a_broken_run_worse(
+    name, metric, case, model, exported, command, tmp_path
+):
+    run, _, _, labelled = case(name)
+    rows = write_jsonl(tmp_path / "rows.jsonl", labelled[4:])
+    found, scores = command("compare", run, exported(name), rows, "--json").json, model(name).evaluate(rows)
+    assert (found["metric"], found["old"], found["new"]) == (metric, scores[metric], pytest.approx(scores[metric]))
+    assert (found["low"], found["high"]) == pytest.approx((0, 0))
+    assert scores[f"{metric}_low"] < scores[metric] < scores[f"{metric}_high"]
+    broken = scored_runs.with_weights(run, tmp_path / "broken", float("nan"))
+    assert "NaN" in command("compare", run, broken, rows, status=1).err
+
+
 @each_recipe
 def test_the_batch_size_changes_no_prediction(name, case, model, exported):
     run, rows, file, _ = case(name)
@@ -436,7 +452,9 @@ def test_commands_take_an_export(case, exported, command, tmp_path):
     run, folder = case("ctr").run, exported("ctr")
     data = run.parent / "train.jsonl"
     scores = command("eval", folder, data, "--skip-bad-rows", "--json").json
-    assert scores == pytest.approx(command("eval", run, data, "--json").json, abs=1e-3)  # rounding breaks auc's ties
+    assert flat(scores) == pytest.approx(
+        flat(command("eval", run, data, "--json").json), abs=1e-3
+    )  # rounding breaks ties
     assert "is an export, which holds one model" in command("eval", folder, data, "--checkpoint", 8, status=2).err
     assert "already an export" in command("export", folder, "--out", tmp_path / "again", status=2).err
     with pytest.raises(jl.JaglineError, match="for --top, give the run"):

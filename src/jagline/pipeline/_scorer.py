@@ -24,6 +24,7 @@ from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.interactions._lists import Lists
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
+from jagline.pipeline._evaluation import MOST_LEARNT, evaluation
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import own_test_split, training_columns
@@ -33,7 +34,7 @@ from jagline.remote._objects import naming
 from jagline.runs._run import Run, require_finished
 from jagline.util._errors import JaglineError, require_count
 from jagline.util._machine import return_free_memory
-from jagline.util._messages import quietly
+from jagline.util._messages import quietly, say
 
 if TYPE_CHECKING:
     import torch
@@ -52,7 +53,7 @@ class Scorer:
         is_export: Whether the model runs in onnxruntime.
     """
 
-    def __init__(self, source: Run | Export, scoring: Any) -> None:
+    def __init__(self, source: Run | Export, scoring: Any, _module: nn.Module | None = None) -> None:
         require_count("batch_size", scoring.batch_size)
         require_count("workers", scoring.workers)
         self._export = export = source if isinstance(source, Export) else None
@@ -68,7 +69,7 @@ class Scorer:
             self._onnx = OnnxModel(export.encoded_model, self.form) if export else None
             ranking = export and (export.path / RANKING_MODEL).exists() and self.form._ranking  # older exports lack it
             self._ranking_model = OnnxModel(export.path / RANKING_MODEL, ranking) if export and ranking else None
-        self._module = None if export else self._trained_model()
+        self._module = None if export else self._trained_model(_module)
         self._packer, self._training_columns = Packer(recipe), training_columns(run)
         self._warned: set[str] = set()
         self._dict_encoders: dict[Any, Any] = {}
@@ -133,7 +134,12 @@ class Scorer:
         if isinstance(encoded.store, MemoryStore) and not len(encoded.store):
             raise JaglineError("there are no rows to evaluate; for the run's own test split, call evaluate() with none")
         with quiet_in_memory(encoded.store):
-            return self.task.evaluate(self, encoded)
+            if (share := self.task.learnt_share(encoded)) > MOST_LEARNT:
+                say(
+                    f"warning: the model has learnt from {share:.0%} of the rows that it is scored on, so these scores "
+                    "are too good; score rows that it has not trained on"
+                )
+            return evaluation(self, encoded)
 
     def stream(self, encoded: Encoded, model: nn.Module | None = None) -> Iterator[tuple[pa.RecordBatch, Any]]:
         """Each batch's stored rows, with what the model, or a module around it, gives for them on the CPU."""
@@ -164,6 +170,10 @@ class Scorer:
         from jagline.loading._batches import join
 
         return join([outputs for _, outputs in self.stream(replace(encoded, arrays=None))], padding=-100)
+
+    def _array(self, encoded: Encoded) -> np.ndarray:
+        """The outputs of a model that gives one array. Unlike `outputs`, this needs no torch for an export."""
+        return np.concatenate([np.asarray(outputs).copy() for _, outputs in self.stream(encoded)])
 
     def scores(
         self, encoded: Encoded, metrics: Sequence[Any], *, forward: Callable[..., Any] | None = None
@@ -199,12 +209,14 @@ class Scorer:
         if not is_same:
             raise JaglineError(f"{self.run.url or self.run.path} was replaced while it was in use; load it again")
 
-    def _trained_model(self) -> Any:
+    def _trained_model(self, model: nn.Module | None) -> Any:
+        """`model` is given at the end of training, which has one with the kept weights."""
         import torch
 
-        with torch.random.fork_rng([]):
-            model = self.task.build_model()
-        self.run.load_weights(model, checkpoint=self._scoring.checkpoint)
+        if model is None:
+            with torch.random.fork_rng([]):
+                model = self.task.build_model()
+            self.run.load_weights(model, checkpoint=self._scoring.checkpoint)
         return model.to(self.device).eval()
 
     def _store_of(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,14 @@ import jagline as jl
 from jagline.features import Features
 from jagline.features._encoder import CONTEXT
 from jagline.features._vocabulary import read_examples
+from jagline.features.kinds import Category
+from jagline.formats._chunk import column_key
 from jagline.formats._json import flat_row
 from jagline.formats._memory import json_value
+from jagline.formats._roles import USER
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._candidates import Candidates
+from jagline.pipeline._evaluation import evaluation
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
@@ -46,6 +50,7 @@ _ROW_OF_AN_ID = (
 
 class ClickTask(Task[FeaturePreprocessor, Options]):
     batch_size = SCORING_BATCH
+    _has_ids = True
 
     def __init__(
         self, preprocessor: FeaturePreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -76,9 +81,34 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         if isinstance(store, jl.Store):
             _say_unknown_ids(store)
-        return Encoded(
-            store, unknown=lambda: store.metadata.get("unknown_shares", {}), entries=self.entries, arrays=as_arrays
-        )
+        unknown, users = partial(self._unknown_shares, store), partial(self._users, store)
+        return Encoded(store, unknown=unknown, entries=self.entries, arrays=as_arrays, _users=users)
+
+    def _unknown_shares(self, store: jl.Store | MemoryStore) -> Mapping[str, float]:
+        """A store that is a part of another has that one's metadata, and so is counted again."""
+        metadata, encoder = store.metadata, self.features._encoder
+        if "unknown_shares" in metadata and metadata.get("counts", {}).get("rows", len(store)) == len(store):
+            return metadata["unknown_shares"]
+        return encoder.unknown_shares(sum(map(encoder.count_unknown, store.batches())), len(store))  # type: ignore[arg-type]
+
+    def _users(self, store: jl.Store | MemoryStore) -> np.ndarray | None:
+        """Each row's table row for a column of users' ids. A row whose user is unknown counts as a user of its own."""
+        layout, names = self.features.layout, set(map(column_key, USER.names))
+        fields = enumerate(self.features._schema.fields[: layout.indexed_fields])
+        found = [place for place, each in fields if isinstance(each, Category) and column_key(each.name) in names]
+        if not found:
+            return None
+        parts = []
+        for batch in store.batches(["index"] if layout.one_per_field else ["index", "field"]):
+            index = (arrays := as_arrays(batch))["index"]
+            if layout.one_per_field:
+                parts.append(index.values[found[0] :: layout.indexed_fields].copy())
+            else:
+                parts.append(np.zeros(len(batch), np.int32))
+                is_user = arrays["field"].values == found[0]
+                parts[-1][index.row_ids[is_user]] = index.values[is_user]
+        rows = np.concatenate(parts)
+        return np.where(rows >= self.features._encoder.first_id_row, rows, -1 - np.arange(len(rows)))
 
     def entries(self, rows: pa.RecordBatch) -> np.ndarray:
         return entries_of(as_arrays(rows), len(rows))
@@ -112,12 +142,15 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return list(map(FeaturePreprocessor, sides))
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        from jagline.recipes.ctr._report import importance_on, scores_by_column
-
-        result = scorer.scores(encoded, [self.features.metrics])
+        logits = scorer._array(encoded)
+        result: dict[str, Any] = {"rows": len(logits)} | self.features.target._evaluate(logits, encoded._column)
         if self.scoring.by is not None:
-            result["by"] = scores_by_column(self.features, encoded.store, scorer.outputs(encoded), self.scoring.by)
+            from jagline.recipes.ctr._report import scores_by_column
+
+            result["by"] = scores_by_column(self.features, encoded, logits, self.scoring.by)
         if self.scoring.importance:
+            from jagline.recipes.ctr._report import importance_on
+
             result["importance"] = importance_on(encoded.store, self.features, scorer)
         return result
 
@@ -126,7 +159,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
         encoded: Any = scorer.encode(paths, labelled=True)
         rate = self.options.negative_rate
-        return self.evaluate(
+        return evaluation(
             scorer, encoded if rate is None else replace(encoded, store=as_whole_log(encoded.store, rate))
         )
 
