@@ -68,6 +68,8 @@ def test_candidates_come_in_any_form(model, tmp_path):
         assert ranked["score"] == pytest.approx(np.sort(scores)[:1:-1], abs=1e-6)
         assert ranked.unknown == {"user.id": 0, "item": 1 / 6}
     assert model.rank({}, frame.assign(**context), top=None)["score"] == pytest.approx(np.sort(scores)[::-1])
+    for count in (2, 7, 130):
+        assert model.rank(context, [{"item": "new", "price": 1}] * count, 200)["candidate"].tolist() == [*range(count)]
     for nothing in ([], frame[:0]):
         assert model.rank(context, nothing).to_pydict() == {"candidate": [], "score": []}
 

@@ -98,6 +98,10 @@ class OnnxForm:
         """The form of a second graph, for `Model.rank`, if the model saves work on a context that its rows share."""
         return None
 
+    def _is_worth_ranking(self) -> bool:
+        """Whether an export should have that second graph, which doubles the time that exporting takes."""
+        return True
+
     def vectors(self, model: Any) -> Iterable[Any]:
         """For `--vectors`: batches for `jagline.formats.write_table`, with each `id` and its `vector`."""
         raise JaglineError("this recipe has no table of ids; leave out --vectors")

@@ -52,7 +52,7 @@ class FieldVectors(Embedding):
             pooled = attention(history.with_values(self.lookup(history.values)), parts[0][:, item])
             if CONTEXT in batch:  # one of the two histories is empty
                 shared = self.lookup(batch[CONTEXT][f"history_{number}"].values)
-                pooled = pooled + attention._shared(shared, parts[0][:, item])
+                pooled = pooled + attention._shared(shared, parts[0][:, item])  # type: ignore[operator]
             parts.append(pooled[:, None])
         return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].dtype) for part in parts], dim=1)
 

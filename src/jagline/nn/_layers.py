@@ -139,8 +139,9 @@ class CandidateAttention(nn.Module):
 
     def _shared_scores(self, entries: Tensor, candidates: Tensor) -> Tensor:
         """[candidates, entries], before the softmax."""
+        first: Any
         first, *rest = self.layers
-        on_entry, on_candidate, on_difference, on_product = first.weight.T.chunk(4)  # type: ignore[union-attr]
+        on_entry, on_candidate, on_difference, on_product = first.weight.T.chunk(4)
         # For a given entry the first layer is linear in the candidate, with a 1 appended for the constant term.
         slopes = entries.T[:, :, None] * on_product[:, None] + (on_candidate - on_difference)[:, None]
         slopes = torch.cat([slopes, (entries @ (on_entry + on_difference) + first.bias)[None]])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from jagline.formats._raw_input import paths_or_rows
 from jagline.formats._tables import read_table
 from jagline.util._errors import JaglineError
 
-Candidates = pa.Table | list[dict[Any, Any]]
+Candidates: TypeAlias = pa.Table | list[dict[Any, Any]]
 
 
 def as_candidates(given: Any, expected: Collection[str]) -> Candidates:
@@ -22,7 +22,7 @@ def as_candidates(given: Any, expected: Collection[str]) -> Candidates:
     if type(given) is list and set(map(type, given)) <= {dict}:
         return given
     if isinstance(rows := paths_or_rows(given), MemoryRows):
-        return rows._rows  # type: ignore[return-value]
+        return rows._rows
     chunks = [
         chunk for file in input_files(rows) for chunk in read_table(file, expected=expected, keep_empty_rows=True)
     ]

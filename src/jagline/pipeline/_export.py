@@ -153,7 +153,7 @@ def export_run(
             files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
         if graph is not None:
             make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
-        if form._ranking is not None:
+        if form._ranking is not None and form._is_worth_ranking():
             holder = next(staging / name for name in (WEIGHTS, ENCODED_MODEL, MODEL) if (staging / name).exists())
             write_form(form._ranking, scorer.model, staging / RANKING_MODEL, tables_in=holder)
         write_weightless_run(run, staging / PREPROCESSING, files)

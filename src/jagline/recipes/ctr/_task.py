@@ -32,6 +32,7 @@ from jagline.util._messages import say
 
 SCORING_BATCH = 4096
 _FIELDS_SHOWN = 6
+_LONG_LIST = 10
 _MOST_CONTEXTS = 100  # sets of keys, each with its own encoders
 _ATTENTION_COST = 16  # the memory that a history's entry takes, against that of an entry which is only looked up
 
@@ -238,6 +239,12 @@ class ClickForm(OnnxForm):
     @cached_property
     def _ranking(self) -> OnnxForm | None:
         return RankingForm(self._task) if pooled_columns(self._layout, self._task.options) else None
+
+    def _is_worth_ranking(self) -> bool:
+        """With a history, or with lists that were long in training. Sparse rows have no columns to share."""
+        ids_per_row = self._features.row_frequencies()[self._features._encoder.first_id_row :].sum()
+        has_long_lists = self._features._schema.format == "table" and ids_per_row > self._layout.fields + _LONG_LIST
+        return bool(self._histories or has_long_lists)
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         inputs = {name: self.padded(batch[name], -1) for name in self._histories}
