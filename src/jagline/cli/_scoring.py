@@ -128,10 +128,10 @@ def export(
     if out is None:
         show({"vectors": vectors}, as_json=as_json)
         return
-    description = Export(out).description
+    description = (written := Export(out)).description
     ports = {side: {port["name"]: port["shape"] for port in description[side]} for side in ("inputs", "outputs")}
     difference = description["check"]["largest_difference"]
-    show({"export": out, "step": description["step"]} | ports | {"largest_difference": difference}, as_json=as_json)
+    show({"export": out} | written.origin | ports | {"largest_difference": difference}, as_json=as_json)
 
 
 def _scorer(source: Run | Export, scoring: Scoring) -> Any:
