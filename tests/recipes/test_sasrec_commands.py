@@ -119,7 +119,9 @@ def test_repeated_and_unknown_targets_are_misses(command, run, tmp_path):
     result = command("eval", run, tmp_path / "a.csv", "--json")
     assert "unknown items: 1" in result.err
     assert "2 of 4 targets count as misses" in result.err and "--keep-seen" in result.err
-    assert result.json == pytest.approx(brute_force(run, cases, [items[:-2] for items in HISTORIES.values()]))
+    wanted = brute_force(run, cases, [items[:-2] for items in HISTORIES.values()])
+    assert {name: result.json[name] for name in wanted} == pytest.approx(wanted)
+    assert result.json["unknown"] == {"history": 0.5, "item": 0.25}
     assert command("eval", run, tmp_path / "a.csv", "--keep-seen", "--top", ITEMS, "--json").json["hr@40"] == 0.75
 
 
@@ -130,6 +132,9 @@ def test_a_log_of_repeats_is_recognised_unless_the_user_says_otherwise(train, tm
     assert jl.load(tmp_path / "first", keep_seen=True).evaluate()["hr@10"] > 0
     result = train("--steps", 1, data=tmp_path / "log.txt")
     assert "100.0% of the interactions repeat" in result.err and result.json["test"]["mrr"] > 0.9
+    (warning,) = result.json["warnings"]
+    assert "no better than its baselines" in warning and "1.0000 for own_items" in warning and warning in result.err
+    assert "no better than its baselines" in (tmp_path / "run" / "report.html").read_text()
 
 
 def test_the_split_by_time(train, command, folder, tmp_path):
