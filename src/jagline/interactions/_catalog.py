@@ -27,6 +27,7 @@ from jagline.util._messages import say
 
 UNKNOWN = 0  # the row of the item tables that stands for every other item
 _VERSION, _GROWN_VERSION = 1, 3  # a grown vocabulary lists the order of its categories (2), and may have free rows (3)
+CHAIN_VERSION = 4  # the histories or the labelled rows of a continued run, which have stages
 _LEAST_PENDING, _VECTORS_AT_ONCE = 1 << 18, 1 << 16
 
 
@@ -39,7 +40,7 @@ def open_store(path: Path) -> jl.Store:
     if not path.is_dir():
         raise jl.JaglineError(f"{path.parent} has no {path.name} folder, so it is not a whole store or run")
     store = jl.Store(path)
-    require_version(path, "interactions", store.metadata["version"], _GROWN_VERSION)
+    require_version(path, "interactions", store.metadata["version"], CHAIN_VERSION)
     return store
 
 
@@ -110,6 +111,11 @@ class Catalog:
 
     def __len__(self) -> int:
         return len(self.store)
+
+    @property
+    def drawn(self) -> int:
+        """Negatives are drawn from the first this many items. A chain's histories list their forgotten items last."""
+        return self.store.metadata.get("known", len(self))
 
     @cached_property
     def ids(self) -> pa.Array:
@@ -278,11 +284,11 @@ class _Distinct:
         return self._tables[0]
 
 
-def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -> Catalog:
+def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path, **changes: Any) -> Catalog:
     """Write the `earlier` vocabulary with the items of `seen` added, and without those that are now forgotten.
 
     No other item or category moves. Beside `id` and `categories`, the store says for how many runs an item has been
-    `unseen`, and whether it `is_new`.
+    `unseen`, and whether it `is_new`. Its metadata has these `changes`, and the numbers of ids added and forgotten.
     """
     numbers = earlier.find(seen.keys).astype(np.int64)
     is_new = numbers < 0
@@ -311,7 +317,7 @@ def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path) -
     }
     separators = "".join(mark for mark in seen.spellings.separators if mark in earlier.spellings.separators)
     spellings = replace(seen.spellings, separators=separators, has_older_ids=earlier.spellings.has_older_ids)
-    changes = {"added": int(is_new.sum()), "forgotten": int((is_free & ~earlier.is_free).sum())}
+    changes |= {"added": int(is_new.sum()), "forgotten": int((is_free & ~earlier.is_free).sum())}
     metadata = {"version": _GROWN_VERSION, "changes": changes} | _category_order(earlier, categories)
     return Catalog.of(pa.table(columns), spellings, out, **metadata)
 

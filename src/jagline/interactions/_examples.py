@@ -15,7 +15,7 @@ from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES,
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._exclusions import Exclusions
-from jagline.interactions._histories import HISTORIES, HistoryRows, in_parts, prefixes
+from jagline.interactions._histories import HISTORIES, HistoryRows, in_parts
 from jagline.interactions._layouts import LogChunk
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.interactions._reading import CellReader, Reading
@@ -66,11 +66,8 @@ class ExampleReader:
             yield from self._with_known_histories(fields, lists, keys, lacks_history[good])
 
     def from_store(self, rows: HistoryRows) -> Iterator[pa.RecordBatch]:
-        keys = self._collector.add_all(rows.histories.catalog)
-        for batch in in_parts(rows.store, rows=_ROWS_LOOKED_UP):
-            lists = prefixes(rows.histories.store, batch["history"].to_numpy(), batch["position"].to_numpy())
-            fields = {"label": batch["label"], "item": keys[batch["item"].to_numpy()]}
-            yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
+        self._collector.add_all(rows.histories.catalog)
+        return stored_rows(rows)
 
     def _fields(self, columns: LogChunk) -> dict[str, Any]:
         """A row's columns besides its history: its label and candidate, or the id and user that predictions repeat."""
@@ -101,11 +98,20 @@ class ExampleReader:
         for start in range(0, len(keys), _ROWS_LOOKED_UP):
             rows = np.arange(start, min(start + _ROWS_LOOKED_UP, len(keys)))
             found = lacking[rows] & (numbers[rows] >= 0)
-            stored, lengths = known.items_of(numbers[rows][found]), np.zeros(len(rows), np.int64)
-            lengths[found] = stored.lengths
+            stored = known.items_of(np.where(found, numbers[rows], -1))
             self._collector.add_items(known.catalog.ids.take(np.unique(stored.values)))
-            histories = Lists(known.catalog.keys[stored.values], lengths).where(found, given.take(rows))
+            histories = Lists(known.catalog.keys[stored.values], stored.lengths).where(found, given.take(rows))
             yield _batch({name: column.take(rows) for name, column in fields.items()}, histories, keys[rows])
+
+
+def stored_rows(rows: HistoryRows) -> Iterator[pa.RecordBatch]:
+    """Labelled rows as `ExampleReader` first gave them."""
+    keys = rows.histories.catalog.keys
+    for batch in in_parts(rows.store, rows=_ROWS_LOOKED_UP):
+        lists = rows.histories.items_of(batch["history"].to_numpy())
+        lists = lists.take(np.arange(len(batch)), batch["position"].to_numpy().astype(np.int64))
+        fields = {"label": batch["label"], "item": keys[batch["item"].to_numpy()]}
+        yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
 
 
 def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
@@ -166,12 +172,12 @@ def _known_start(histories: Lists, is_unknown: np.ndarray) -> np.ndarray:
 
 def _batch(columns: dict[str, Any], history: Lists, users: np.ndarray | None) -> pa.RecordBatch:
     """Add each row's history, its hash, and its `group` for GAUC: the user or, without users, the history's hash."""
-    key = _prefix_keys(history)[1]
+    key = prefix_keys(history)[1]
     group = (key if users is None else users).view(np.int64)
     return pa.record_batch(columns | {"items": history.to_arrow(), "key": key, "group": group})
 
 
-def _prefix_keys(history: Lists) -> tuple[np.ndarray, np.ndarray]:
+def prefix_keys(history: Lists) -> tuple[np.ndarray, np.ndarray]:
     """A hash of every prefix, and of each whole history: the sum of its items' hashes, seeded by their places."""
     terms = hash_integers(history.values, positions_in(history.lengths).astype(np.uint64))
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
@@ -228,6 +234,6 @@ def _longest_extensions(spool: jl.Store, index: KeyIndex, count: int) -> np.ndar
     for batch in spool.batches(["items", "key"]):
         lists = Lists.from_arrow(batch["items"])
         offers = np.repeat(lists.lengths << 32 | index.find(batch["key"].to_numpy()), lists.lengths)
-        shorter = index.find(_prefix_keys(lists)[0])
+        shorter = index.find(prefix_keys(lists)[0])
         np.maximum.at(best, shorter[shorter >= 0], offers[shorter >= 0])
     return (best & 0xFFFFFFFF).astype(np.int32)

@@ -41,9 +41,9 @@ class Exclusions:
         lists, users = Lists.from_arrow(rows["exclude"]), rows["group"].to_numpy().view(np.uint64)
         if self._known is not None:
             numbers = self._known.find_users(users, rows["user"] if self._cells.spellings.has_older_ids else None)
-            passed = self._known.items_of(numbers.clip(min=0), "passed")
+            passed = self._known.items_of(numbers, "passed")
             keys = Lists(self._known.catalog.keys[passed.values].view(np.int64), passed.lengths)
-            lists = lists.followed_by(keys.filter(numbers[passed.row_ids] >= 0))
+            lists = lists.followed_by(keys)
         if self._rated:
             lists = lists.followed_by(self._rated_in_input(users))
         return rows.set_column(rows.schema.get_field_index("exclude"), "exclude", lists.to_arrow())

@@ -11,6 +11,7 @@ Rows that ask for the best items have `exclude`: the keys of the items that must
 
 `passed` has the items that the user met and did not take: those with the label 0, or below `--min-rating`. They are in
 no history, and are never drawn as that user's negatives. `times` are in the log's own unit, or in seconds for dates.
+`_chain` has the columns that a continued run adds.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,7 +31,7 @@ from jagline.formats import BadRows
 from jagline.formats._chunk import Chunk
 from jagline.formats._keys import hash_text
 from jagline.interactions._catalog import Catalog, open_store
-from jagline.interactions._lists import Lists, lengths_of, positions_in
+from jagline.interactions._lists import Lists, is_list, lengths_of, positions_in
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 
@@ -54,7 +55,9 @@ class Histories:
 
     @cached_property
     def time_format(self) -> TimeFormat:
-        """The unit of the stored `times`, judged by their size, since the stores of earlier releases do not name it."""
+        """The unit of the stored `times`. Only a chain's histories name it; otherwise it is judged by their size."""
+        if named := self.store.metadata.get("time_format"):
+            return TimeFormat(**named)
         first = next(
             (times for batch in self.store.batches(["times"]) if len(times := batch["times"].flatten())),
             pa.array([0.0]),
@@ -63,29 +66,42 @@ class Histories:
 
     def seconds(self, batch: pa.RecordBatch) -> np.ndarray:
         """A batch's `times` in seconds, or as they are if they are plain counters."""
-        return self.time_format.read(_as_chunk(batch["times"].flatten()), "date")
+        return in_seconds(batch["times"].flatten().to_numpy(), self.time_format)
 
     def find_users(self, keys: np.ndarray, spelt: pa.Array | None = None) -> np.ndarray:
         """The number of each user's history, or -1. An earlier release kept ids such as `7.00` as they were `spelt`."""
-        places = np.minimum(np.searchsorted(self._users, keys), len(self._users) - 1)
-        return np.where(self._users[places] == keys, places, -1 if spelt is None else self.find_users(hash_text(spelt)))
+        places = np.minimum(np.searchsorted(self.users, keys), len(self.users) - 1)
+        return np.where(self.users[places] == keys, places, -1 if spelt is None else self.find_users(hash_text(spelt)))
 
     def items_of(self, numbers: np.ndarray, column: str = "items") -> Lists:
         """The items of these histories. Unlike `fetch`, this reads through Arrow, so serving needs no torch."""
+        return Lists.from_arrow(self.take(numbers, [column])[column])
+
+    def item_keys(self) -> Iterator[Lists]:
+        """All histories, a few at a time, with their items' keys."""
+        for batch in in_parts(self.store, ["items"]):
+            yield Lists(self.catalog.keys[batch["items"].flatten().to_numpy()], lengths_of(batch["items"]))
+
+    def take(self, numbers: np.ndarray, columns: list[str] | None = None) -> pa.RecordBatch:
+        """These histories. The number -1 gives an empty one."""
         starts, batches = self._batches
-        chunks = [batch[column] for batch in batches]
-        owners = np.searchsorted(starts, numbers, "right") - 1
-        parts = [chunks[chunk].take(numbers[owners == chunk] - starts[chunk]) for chunk in np.unique(owners)]
-        by_chunk = Lists.from_arrow(pa.concat_arrays(parts or [chunks[0][:0]]))
-        return by_chunk.take(np.argsort(np.argsort(owners, kind="stable")))
+        owners, parts = np.searchsorted(starts, numbers, "right") - 1, []
+        for owner in np.unique(owners) if len(numbers) else [0]:
+            batch = batches[owner].select(columns) if columns else batches[owner]
+            if owner < 0:
+                empty = {name: [] if is_list(batch[name]) else 0 for name in batch.column_names}
+                batch = pa.RecordBatch.from_pylist([empty], batch.schema)
+            parts.append(batch.take(numbers[owners == owner] - (starts[owner] if owner >= 0 else -1)))
+        return pa.concat_batches(parts).take(np.argsort(np.argsort(owners, kind="stable"))) if parts[1:] else parts[0]
 
     @cached_property
     def _batches(self) -> tuple[np.ndarray, list[pa.RecordBatch]]:
-        batches = list(self.store.batches([name for name in ("items", "passed") if name in self.store.schema]))
+        batches = list(self.store.batches())
         return np.cumsum([0, *map(len, batches)]), batches
 
     @cached_property
-    def _users(self) -> np.ndarray:
+    def users(self) -> np.ndarray:
+        """The keys of the users of a log, in ascending order."""
         return np.concatenate([batch["user"].to_numpy() for batch in self.store.batches(["user"])])
 
 
@@ -114,23 +130,14 @@ class HistoryRows:
     def derived(self, what: str, batches: Callable[[], Iterable[pa.RecordBatch]], **metadata: Any) -> "HistoryRows":
         """Cache other rows over the same histories. `what` and `metadata` are their key in the cache."""
         if isinstance(self.store, RowsInMemory):
-            return HistoryRows(RowsInMemory(batches(), self.histories), self.histories)
-        store = derived(self.store, what, batches, metadata={"held": 0} | metadata, beside=[HISTORIES])
+            return HistoryRows(RowsInMemory(batches(), self.histories, **metadata), self.histories)
+        store = derived(self.store, what, batches, metadata=metadata, beside=[HISTORIES])
         return HistoryRows(store, self.histories)
-
-    def without_last(self, held: int) -> "HistoryRows":
-        """A log's rows for training, which leave each user's last `held` items for validation and testing."""
-        return self.derived("the training rows", lambda: rows_of_log(self.histories.store, held), held=held)
 
     @property
     def from_log(self) -> bool:
         """Whether the targets are in the histories, with no negatives yet."""
         return "group" not in self.store.schema
-
-    @property
-    def held(self) -> int:
-        """How many of each user's last items these rows leave for validation and testing."""
-        return self.store.metadata.get("held", 0)
 
 
 @dataclass(frozen=True)
@@ -153,11 +160,6 @@ def excluded(batch: Mapping[str, Any], candidates: Catalog) -> Lists:
     return Lists(numbers, keys.lengths).filter(numbers >= 0)
 
 
-def known_rows(train: HistoryRows) -> HistoryRows:
-    """The training rows of a log, and those that the earlier runs of its chain have learnt."""
-    return train
-
-
 def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:
     """Read a store in small batches, which bounds the memory of work that expands each history."""
     for batch in store.batches(columns):
@@ -175,11 +177,6 @@ def prefixes(store: jl.Store, numbers: np.ndarray, lengths: np.ndarray | None = 
     return fetch(store, distinct, "items").take(places, None if lengths is None else lengths.astype(np.int64))
 
 
-def training_lengths(lengths: np.ndarray, held: int) -> np.ndarray:
-    """How many of each history's items train, when its last `held` are held out. The first item always trains."""
-    return np.maximum(lengths - held, np.minimum(lengths, 1))
-
-
 def training_ends(rows: HistoryRows) -> np.ndarray:
     """For each history of a log, how many of its items lie up to its last target among `rows`, or 0 if it has none."""
     ends = np.zeros(len(rows.histories.store), np.int64)
@@ -188,18 +185,18 @@ def training_ends(rows: HistoryRows) -> np.ndarray:
     return ends
 
 
-def rows_of_log(histories: jl.Store, held: int) -> Iterator[pa.RecordBatch]:
-    """A row for each item of each history, except for its last `held` items."""
+def rows_of_log(histories: jl.Store) -> Iterator[pa.RecordBatch]:
+    """A row for each item of each history."""
     start = 0
     for batch in in_parts(histories, ["items"]):
-        counts = training_lengths(lengths_of(batch["items"]), held)
+        counts = lengths_of(batch["items"])
         numbers = np.repeat(np.arange(start, start + len(batch), dtype=np.int32), counts)
         yield pa.record_batch({"history": numbers, "position": positions_in(counts).astype(np.int32)})
         start += len(batch)
 
 
 def moment_in(histories: Histories, flag: str, text: str | None, time_format: str | None) -> float | None:
-    """The first stored time at or after `text`, the value of `flag`. The log must have earlier times too."""
+    """The first stored time at or after `text`, the value of `flag`. A first run's log must have earlier times too."""
     if text is None:
         return None
     if "times" not in histories.store.schema:
@@ -211,9 +208,9 @@ def moment_in(histories: Histories, flag: str, text: str | None, time_format: st
     first, last, cut = np.inf, -np.inf, np.inf
     for batch in histories.store.batches(["times"]):
         seconds, times = histories.seconds(batch), batch["times"].flatten().to_numpy()
-        first, last = seconds.min(initial=first), seconds.max(initial=last)
+        first, last = seconds[seconds > -np.inf].min(initial=first), seconds.max(initial=last)
         cut = times[seconds >= moment].min(initial=cut)
-    if not first < moment <= last:
+    if moment > last or (moment <= first and "stage" not in histories.store.schema):
         raise jl.JaglineError(
             f"{flag} {text} is the time {shown_moment(moment)}, and the log's are from {shown_moment(first)} to "
             f"{shown_moment(last)}; give a time between those"
@@ -230,10 +227,12 @@ def in_own_unit(seconds: np.ndarray, format: TimeFormat) -> np.ndarray:
     return np.round(seconds * 1e6) / (1e6 / format.unit) if format.unit and format.unit > 1 else seconds
 
 
-def count_before(histories: pa.RecordBatch, time: float) -> np.ndarray:
-    """How many of each history's items are earlier than `time`."""
-    times = Lists.from_arrow(histories["times"])
-    return times.filter(times.values < time).lengths
+def in_seconds(times: np.ndarray, format: TimeFormat) -> np.ndarray:
+    """The reverse of `in_own_unit`. An event of a chain that has no time keeps its -inf."""
+    seconds, is_known = times.copy(), np.isfinite(times)
+    if is_known.any():
+        seconds[is_known] = format.read(_as_chunk(pa.array(times[is_known])), "date")
+    return seconds
 
 
 def _as_chunk(times: pa.Array) -> Chunk:

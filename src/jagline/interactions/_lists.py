@@ -57,7 +57,7 @@ class Lists:
         padded[self.row_ids, positions_in(self.lengths)] = self.values
         return padded
 
-    def latest(self, most: int) -> "Lists":
+    def latest(self, most: int | np.ndarray) -> "Lists":
         """The last `most` values of each row."""
         lengths = np.minimum(self.lengths, most)
         starts = self.starts + self.lengths - lengths
@@ -87,6 +87,13 @@ def is_list(column: pa.Array) -> bool:
 
 def lengths_of(column: pa.Array) -> np.ndarray:
     return pc.list_value_length(column).to_numpy().astype(np.int64)
+
+
+def occurrences_before(keys: np.ndarray) -> np.ndarray:
+    """How often each key has come before: [7, 5, 7, 7] gives [0, 0, 1, 2]."""
+    order, counts = np.argsort(keys, kind="stable"), np.empty(len(keys), np.int64)
+    counts[order] = positions_in(np.diff(np.flatnonzero(is_first(keys[order])), append=len(keys)))
+    return counts
 
 
 def is_first(*columns: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Interaction logs and sequences, from chunks to events to one history for each user."""
 
 from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -31,7 +32,9 @@ class EventReader:
         self._collector, self._cells = collector, cells
         self._read = 0
         self.timed: bool | None = None
-        self._has_lists = False
+        self._has_lists, self._file = False, ""
+        self.file_starts: list[int] = []  # how many events came before each file
+        self.anonymous = False  # whether some histories name no user
 
     @property
     def times_each_event(self) -> bool:
@@ -42,9 +45,10 @@ class EventReader:
         readers = {"log": self._from_log, "sequences": self._from_sequences, "rows": self._from_rows}
         return readers[columns.kind](columns)
 
-    def from_store(self, histories: Histories) -> Iterator[np.ndarray]:
-        keys, timed = self._collector.add_all(histories.catalog), "times" in histories.store.schema
+    def from_store(self, histories: Histories, *, with_times: bool) -> Iterator[np.ndarray]:
+        keys, timed = self._collector.add_all(histories.catalog), with_times and "times" in histories.store.schema
         self._note_timing(str(histories.store.path.parent), timed=timed)
+        self.anonymous |= histories.store.metadata.get("anonymous", False)
         for batch in in_parts(histories.store):
             for column, wanted in (("items", True), ("passed", False)):
                 lists = Lists.from_arrow(batch[column])
@@ -100,6 +104,7 @@ class EventReader:
 
     def _own_users(self, lines: np.ndarray) -> np.ndarray:
         """A made-up user for each of a chunk's lines. The count of events so far keeps those of other files apart."""
+        self.anonymous = True
         return hash_integers(lines + (self._read << 20))
 
     def _note_timing(self, file: str, *, timed: bool) -> None:
@@ -107,7 +112,8 @@ class EventReader:
             raise jl.JaglineError(
                 f"{file} has {'' if timed else 'no '}times, unlike the rows before it; give times for all or for none"
             )
-        self.timed = timed
+        self.file_starts += [self._read] * (file != self._file)
+        self.timed, self._file = timed, file
 
     def _events(
         self, users: np.ndarray, items: np.ndarray, wanted: Any, seconds: np.ndarray | None = None
@@ -120,33 +126,47 @@ class EventReader:
         return events
 
 
+@dataclass
 class HistoryMaker:
     """Sorts each user's events into a history, and counts the events that are `tied` in time with another.
 
     Args:
         timed: Each event has its own time. Otherwise events with equal times are one row's, and keep their order.
         kept_as: The format in which the histories keep their times, if they do.
+        file_starts: Of events without times, for a column `file` with the number of each one's file.
+        forgives: An item that the user took later is not `passed`.
     """
 
-    def __init__(self, catalog: Catalog, inputs: LogOptions, *, timed: bool, kept_as: TimeFormat | None = None) -> None:
-        self._catalog, self._inputs, self._timed, self._kept_as = catalog, inputs, timed, kept_as
+    catalog: Catalog
+    inputs: LogOptions
+    _: KW_ONLY
+    timed: bool
+    kept_as: TimeFormat | None = None
+    file_starts: list[int] | None = None
+    forgives: bool = False
+
+    def __post_init__(self) -> None:
         self.tied = self._further_rows = self._overlapping_rows = 0
 
     def histories(self, events: np.ndarray) -> pa.RecordBatch:
         """One history for each user. `events` has every event of these users, in the order of reading."""
         events = self._in_order(events)
-        if self._inputs.user_rows == "longest":
+        if self.inputs.user_rows == "longest":
             events = _longest_rows(events)
-        elif self._inputs.user_rows is None:
+        elif self.inputs.user_rows is None:
             self._count_overlap(events)
-        first, items, wanted = is_first(events["user"]), self._catalog.find(events["item"]), events["wanted"]
+        first, items, wanted = is_first(events["user"]), self.catalog.find(events["item"]), events["wanted"]
         new_time = is_first(events["user"][wanted], events["time"][wanted])
-        self.tied += int((~new_time | ~np.roll(new_time, -1)).sum()) if self._timed else 0
+        self.tied += int((~new_time | ~np.roll(new_time, -1)).sum()) if self.timed else 0
         owners = np.cumsum(first) - 1
         whole = Lists(items, np.bincount(owners))
-        lists = {"items": whole.filter(wanted), "passed": whole.filter(~wanted)}
-        if self._kept_as is not None:
-            lists["times"] = Lists(in_own_unit(events["time"][wanted], self._kept_as), lists["items"].lengths)
+        passed = ~wanted & ~_is_taken_last(events) if self.forgives else ~wanted
+        lists = {"items": whole.filter(wanted), "passed": whole.filter(passed)}
+        if self.file_starts is not None:
+            files = np.searchsorted(self.file_starts, events["time"][wanted], "right").astype(np.int32)
+            lists["file"] = Lists(files, lists["items"].lengths)
+        if self.kept_as is not None:
+            lists["times"] = Lists(in_own_unit(events["time"][wanted], self.kept_as), lists["items"].lengths)
         return pa.record_batch(
             {"user": events["user"][first]} | {name: each.to_arrow() for name, each in lists.items()}
         )
@@ -173,7 +193,7 @@ class HistoryMaker:
             self._further_rows += further
 
     def _in_order(self, events: np.ndarray) -> np.ndarray:
-        if not self._timed:
+        if not self.timed:
             return events.take(np.lexsort((events["time"], events["user"])))
         # By default a hash breaks ties. File order changes with a shuffle, and a model could learn an order by id.
         hashes = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
@@ -182,9 +202,16 @@ class HistoryMaker:
         # A row that was logged twice would find its own target in its history.
         once = is_first(events["user"], events["time"], events["item"])
         events = events[once]
-        if self._inputs.ties == "hash":
+        if self.inputs.ties == "hash":
             return events
         return events.take(np.lexsort((order[once], events["time"], events["user"])))
+
+
+def _is_taken_last(events: np.ndarray) -> np.ndarray:
+    """For each event, whether the last one of its user and item is wanted."""
+    pairs = hash_integers(events["item"], np.ascontiguousarray(events["user"]))
+    _, last, places = np.unique(pairs[::-1], return_index=True, return_inverse=True)
+    return events["wanted"][::-1][last][places][::-1]
 
 
 def _longest_rows(events: np.ndarray) -> np.ndarray:

@@ -96,17 +96,29 @@ class _LogPacker:
 
     def _pack_log(self, chunks: Iterator[LogChunk], kind: Kind | None) -> Iterator[pa.RecordBatch]:
         reader, name = EventReader(self._collector, self._cells), self._source.name
-        inputs = self._reading.inputs
-        stored = (events for rows in self._stores for events in reader.from_store(rows.histories))
+        reading, inputs = self._reading, self._reading.inputs
+        # din joins stores in the order given if some lack times, as all those of earlier releases do.
+        with_times = reading.next_item or all("times" in rows.histories.store.schema for rows in self._stores)
+        stored = (
+            events for rows in self._stores for events in reader.from_store(rows.histories, with_times=with_times)
+        )
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             by_user = EventsByUser(file)
             for events in chain(stored, map(reader.from_chunk, chunks)):
                 by_user.add(events)
             kept_as = None
-            if self._reading.keeps_times and reader.times_each_event:
+            if reader.times_each_event and (reading.next_item or not reading.is_older):
                 kept_as = self._stores[0].histories.time_format if self._stores else self._cells.time_format
-            maker = HistoryMaker(self._write_catalog(), inputs, timed=reader.times_each_event, kept_as=kept_as)
-            histories = jl.write(self._scratch / HISTORIES, map(maker.histories, by_user.groups()), metadata=stamp())
+            maker = HistoryMaker(
+                self._write_catalog(),
+                inputs,
+                timed=reader.times_each_event,
+                kept_as=kept_as,
+                file_starts=reader.file_starts if reading.continues and not reader.timed else None,
+                forgives=inputs.min_rating is not None and not reading.is_older,
+            )
+            batches = map(maker.histories, by_user.groups())
+            histories = jl.write(self._scratch / HISTORIES, batches, metadata=stamp(anonymous=reader.anonymous))
         maker.refuse_overlap(name)
         if kind == "log" and not reader.timed:
             say(f"{name} has no column of times (see --time-column), so its rows count as oldest first")
@@ -115,8 +127,7 @@ class _LogPacker:
                 f"{maker.tied:,} interactions in {name} have the same time as another of their user's, and are ordered "
                 "by a hash. To keep them in the order of the file, pass --ties file"
             )
-        self.metadata["held"] = 0
-        return rows_of_log(histories, held=0)
+        return rows_of_log(histories)
 
     def _pack_examples(self, chunks: Iterator[LogChunk]) -> Iterator[pa.RecordBatch]:
         reader = ExampleReader(self._collector, self._cells, self._reading)
@@ -265,10 +276,11 @@ def _log(reading: Reading, cells: CellReader, chunks: Iterator[LogChunk], listed
     if reading.like is not None:
         collector.add_items(reading.like.known_ids)
     catalog = _catalog(collector, [listed])
-    maker = HistoryMaker(catalog, reading.inputs, timed=reader.times_each_event)
+    timed = reader.times_each_event
+    maker = HistoryMaker(catalog, reading.inputs, timed=timed, kept_as=cells.time_format if timed else None)
     histories = Histories(MemoryStore([maker.histories(events)]), catalog)
     maker.refuse_overlap(reading.source.name)
-    return RowsInMemory(rows_of_log(histories.store, held=0), histories, id_columns=cells.id_columns)
+    return RowsInMemory(rows_of_log(histories.store), histories, id_columns=cells.id_columns)
 
 
 def _examples(

@@ -78,7 +78,8 @@ class Reading:
         users: The histories of the users that rows for prediction may name.
         training_items: The catalog of those histories, for its categories. An export may have it without `users`.
         next_item: For sasrec: all labelled input becomes histories, and predictions need no candidate.
-        keeps_times: Whether the histories of a log keep its times.
+        continues: The histories are to be added to those of an earlier run.
+        is_older: For a resume of a run from before din kept times, and before a good rating undid a bad one.
     """
 
     source: Source
@@ -88,7 +89,8 @@ class Reading:
     users: Histories | None = None
     training_items: Catalog | None = None
     next_item: bool = False
-    keeps_times: bool = True
+    continues: bool = False
+    is_older: bool = False
 
     @property
     def purpose(self) -> Purpose:

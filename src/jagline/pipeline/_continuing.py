@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -124,20 +124,22 @@ def _normalised(value: Any) -> Any:
     return value.casefold().replace(" ", "") if isinstance(value, str) else value
 
 
-def scores_before(request: Request) -> dict[str, Any]:
-    """The earlier model's scores on the new training files. They are cached, so only one worker computes them."""
+def scores_before(request: Request, paths: Sequence[str]) -> dict[str, Any]:
+    """The earlier model's scores on the new training rows. They are cached, so only one worker computes them."""
     run, recipe, shared = request.continued, request.recipe, request.scoring_options
     assert run is not None
+    if not paths:
+        return {}
 
     def build(folder: Path) -> None:
         scoring = recipe.Scoring(device=request.running.own_device, **asdict(request.files), **shared)
         scorer: Any = Scorer(run, scoring)
-        (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, request.train)))
+        (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, paths)))
 
     files = [value for value in vars(with_local_paths(request.options)).values() if isinstance(value, Path)]
     key = {"scores of": weights_id(run), "run": run.settings, "options": repr(shared)}
     key["code"] = code_checksum(recipe.preprocessor)
-    folder = cached([*request.train, *files], key, build, what=f"the scores of {run.url or run.path}")
+    folder = cached([*paths, *files], key, build, what=f"the scores of {run.url or run.path}")
     return json.loads((folder / "scores.json").read_bytes())
 
 

@@ -46,8 +46,11 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
     with request.files._reading():
         setup = prepare(request.recipe, data, request.options)
         if request.continued is not None and resumed is None:
-            setup = replace(setup, changes={"before": scores_before(request), **setup.changes})
+            setup = replace(setup, changes={"before": scores_before(request, setup.scored_before), **setup.changes})
     training, init = settled_training(request.training, setup.defaults), _initial_weights(request, setup, resumed)
+    if request.continued is not None and setup.valid is None and request.needs_validation:  # a day with nothing new
+        schedule = None if training.schedule == "plateau" else training.schedule
+        training = replace(training, patience=None, schedule=schedule)
     torch.manual_seed(running.seed)
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()

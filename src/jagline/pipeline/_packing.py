@@ -41,6 +41,8 @@ class Prepared(Setup):
     """The training rows with all the columns that `valid` and `test` have, for the report."""
     changes: Mapping[str, Any]
     """For `--continue-from`: the ids that were `added` and `forgotten`, and the columns that `shifted`."""
+    scored_before: Sequence[str]
+    """For `--continue-from`: the paths of the rows that the earlier model scores."""
 
 
 def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
@@ -56,7 +58,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     splits = rule.splits(Splits(train, valid, test), data, preprocessor)
     return_free_memory()  # or packing's would stay resident through the whole training
     task = recipe.task(preprocessor, options)
-    setup = task.setup(splits, data)
+    setup = rule._adjusted(task.setup(splits, data), data)
     columns = _training_columns([train, *sources["train"].stores])
     files = packer.saved(task.preprocessor, setup.train, columns) | dict(setup.files)
     if recipe.export is None:
@@ -66,7 +68,11 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     if share := sources["train"]._share:
         settings[HELD_OUT] = share.share
     given_by_task = vars(replace(setup, files=files, settings=settings))
-    return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, changes=preprocessor.changes)
+    continued = {
+        "changes": preprocessor.changes,
+        "scored_before": rule._scored_before(data) if data.continued and not data.resumed else (),
+    }
+    return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, **continued)
 
 
 def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:

@@ -18,7 +18,7 @@ from jagline.formats._raw_input import RowShare, Source
 from jagline.loading._derived import derived, joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._options import Scoring
-from jagline.pipeline._recipe import Data
+from jagline.pipeline._recipe import Data, Setup
 from jagline.pipeline._run_records import HELD_OUT, recorded_settings
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
@@ -257,6 +257,14 @@ class HoldOut(Generic[PreprocessorT]):
             train, valid = held_out(train, self.share_of(len(train)))
         announce_held_out(train, valid, self.noun)
         return replace(packed, train=train, valid=valid)
+
+    def _adjusted(self, setup: Setup, data: Data) -> Setup:
+        """The task's setup, with what the run must record of the split. Called after `splits`."""
+        return setup
+
+    def _scored_before(self, data: Data) -> Sequence[str]:
+        """For `--continue-from`: the paths that the earlier model scores, if there are any. Called after `splits`."""
+        return data.train
 
     def share_of(self, rows: int) -> float:
         """The share to hold out of this many rows that are packed already."""

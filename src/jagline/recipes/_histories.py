@@ -1,7 +1,8 @@
 """The preprocessor of the recipes that learn from histories. It learns the items and their categories."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +15,19 @@ import jagline as jl
 from jagline.formats import input_files
 from jagline.formats._roles import CATEGORY, is_position
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
+from jagline.interactions._chain import ROWS, LabelledChain, LogChain, fingerprint_of
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows
 from jagline.interactions._layouts import without_positions
 from jagline.interactions._options import LogOptions
 from jagline.interactions._packing import APPLIED_IN_PACKING, dict_encoder, listed_items, rows_in_memory, write_rows
 from jagline.interactions._reading import Reading
+from jagline.interactions._shifts import shifts_of
+from jagline.interactions._split import SPLIT
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Preprocessor, Source
+from jagline.store._store import copy_store
+from jagline.util._files import scratch_folder
 from jagline.util._messages import say
 
 VOCABULARY = "vocabulary"  # the folder in a run
@@ -65,8 +71,28 @@ class Interactions(Preprocessor):
     ) -> tuple[Self, jl.Store]:
         spellings = self.vocabulary.spellings  # an earlier release's spellings give way to today's
         reading = replace(self._first_reading(source), spellings=None if spellings.has_older_ids else spellings)
-        seen = HistoryRows.of(store := _write(reading, out, metadata)).histories.catalog
-        return type(self)(write_grown(self.vocabulary, seen, forget_after, out / VOCABULARY)), store
+        earlier, changes = self.chain, {}
+        with _packed_alone(replace(reading, continues=isinstance(earlier, LogChain)), out, metadata) as day:
+            if earlier is not None and day.from_log != isinstance(earlier, LogChain):
+                say("one of the two runs has a log and the other labelled rows, so only the model is carried over")
+                earlier = None
+            if earlier is not None:
+                changes = shifts_of(day, earlier, reading.inputs)
+            shares, path = changes.pop("shares", None), day.store.path.with_name(VOCABULARY)
+            vocabulary = write_grown(self.vocabulary, day.histories.catalog, forget_after, path, **changes)
+            if earlier is None:
+                copy_store(day.store.path, out)
+            else:
+                earlier.write_with(day, vocabulary, forget_after, out, shares=shares)
+            path.rename(out / VOCABULARY)
+        return type(self)(Catalog.open(out / VOCABULARY)), jl.Store(out)
+
+    @cached_property
+    def chain(self) -> LogChain | LabelledChain | None:
+        """What the run holds of the events that it and the runs before it were given."""
+        if self._run is not None and self._users is not None:
+            return LogChain(self._run, self._users)
+        return LabelledChain(self._run) if self._run is not None and (self._run.path / ROWS).is_dir() else None
 
     @property
     def changes(self) -> Mapping[str, Any]:
@@ -74,7 +100,12 @@ class Interactions(Preprocessor):
 
     @property
     def cache_key(self) -> Any:
-        return [self.fingerprint, self.vocabulary.store.metadata]
+        chain = self.chain
+        return [
+            self.fingerprint,
+            self.vocabulary.store.metadata,
+            chain and [chain.fingerprint, chain.metadata, asdict(chain.split)],
+        ]
 
     @classmethod
     def load(cls, owner: "jl.Store | jl.Run", options: Any) -> Self:
@@ -88,11 +119,12 @@ class Interactions(Preprocessor):
         """Several stores, or one store with `--items`, get a new vocabulary."""
         if resumed is not None and not source.stores:
             earlier = cls.load(resumed, source.options)
-            if earlier.vocabulary.spellings.has_older_ids or not earlier._keeps_times:  # to read its rows as it did
+            if earlier.vocabulary.spellings.has_older_ids or earlier._is_older:  # to read its rows as it did
                 return earlier
         if like is None and (len(source.stores) != 1 or source.options.items is not None):
             return None
-        return super().inherit(source, like, resumed)
+        inherited = super().inherit(source, like, resumed)
+        return inherited and cls(inherited.vocabulary)  # without the histories of that run
 
     def save(self, folder: Path) -> None:
         if not (folder / HISTORIES / ITEMS).exists():  # a store has its items there
@@ -103,7 +135,18 @@ class Interactions(Preprocessor):
         return self.vocabulary.store.fingerprint
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
-        return _write(self._reading(source), out, metadata)
+        if (own := self._resumed_chain(source)) is None:
+            return _write(self._reading(source), out, metadata)
+        with _packed_alone(replace(self._reading(source), continues=isinstance(own, LogChain)), out, metadata) as day:
+            if fingerprint_of(day) == own.metadata["day"]:
+                own.write_again(day, out)
+            else:  # `fit` refuses to resume on other rows
+                copy_store(day.store.path, out)
+        return jl.Store(out)
+
+    def _resumed_chain(self, source: Source) -> LogChain | LabelledChain | None:
+        """A continued run that is resumed holds its own training rows, so the run before it may be gone."""
+        return self.chain if source.purpose == "train" and self.chain and "day" in self.chain.metadata else None
 
     def in_memory(self, source: Source) -> MemoryStore:
         return rows_in_memory(self._reading(source), self._listed_items)
@@ -114,6 +157,10 @@ class Interactions(Preprocessor):
     def reuse(self, source: Source) -> jl.Store | None:
         """A log that is scored is packed again, so that its negatives are drawn from the vocabulary too."""
         store, *others = source.stores
+        if store.metadata.get("are_targets") and source.purpose == "evaluate" and not others:  # a hold-out made it
+            return store
+        if self._resumed_chain(source):
+            return None
         if others or source.options.items is not None or (HistoryRows.of(store).from_log and source.purpose != "train"):
             return None
         _say_what_stores_ignore(source)
@@ -121,7 +168,9 @@ class Interactions(Preprocessor):
 
     @classmethod
     def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
-        return _dependencies(cls._first_reading(source) if fitted is None else fitted._reading(source))
+        if fitted is None:
+            return _dependencies(cls._first_reading(source))
+        return _dependencies(fitted._reading(source), fitted._resumed_chain(source) and fitted.cache_key)
 
     def describe(self, store: jl.Store) -> str:
         rows = HistoryRows.of(store)
@@ -142,7 +191,7 @@ class Interactions(Preprocessor):
                 self._first_reading(source),
                 spellings=spellings,
                 like=None if source.purpose == "train" else self.vocabulary,
-                keeps_times=self._keeps_times,
+                is_older=self._is_older,
             )
         inputs = self._training_inputs
         if inputs.items and not options.items:  # a position of the categories was in that file
@@ -161,11 +210,9 @@ class Interactions(Preprocessor):
         return reading if source.labelled else replace(reading, users=self._users, training_items=self._training_items)
 
     @property
-    def _keeps_times(self) -> bool:
-        """False for a `din` run from before it kept them, whose histories must come out the same when it is resumed."""
-        spellings, users = self.vocabulary.spellings, self._users
-        had_times = spellings.time is not None or spellings.has_older_ids
-        return self.next_item or users is None or "times" in users.store.schema or not had_times
+    def _is_older(self) -> bool:
+        """Whether the run's histories are from before splits were recorded. A resume must make the same ones."""
+        return self._run is not None and self._users is not None and SPLIT not in self._run.settings["setup"]
 
     def _leave_users_out(self, folder: Path) -> None:
         if self._users is not None:
@@ -221,6 +268,13 @@ def _write(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store
     return write_rows(reading, out, metadata)
 
 
+@contextmanager
+def _packed_alone(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> Iterator[HistoryRows]:
+    """A continued run's own files, in a scratch folder beside `out`."""
+    with scratch_folder(out.parent, f"pack {reading.source.name} in {out.parent}") as scratch:
+        yield HistoryRows.of(_write(reading, scratch / "day", metadata))
+
+
 def _say_what_stores_ignore(source: Source) -> None:
     for name in APPLIED_IN_PACKING:
         given = getattr(source.options, name, getattr(LogOptions, name))
@@ -230,13 +284,13 @@ def _say_what_stores_ignore(source: Source) -> None:
             say(f"--{name.replace('_', '-')} has no effect on a store; give it when {source.name} is packed")
 
 
-def _dependencies(reading: Reading) -> Dependencies:
+def _dependencies(reading: Reading, chain: Any = None) -> Dependencies:
     items = reading.inputs.items
     settings = {
         "inputs": asdict(replace(reading.inputs, items=None)),
         "item files": items and len(list(input_files(items))),
         "purpose": reading.purpose,
-        "times": reading.keeps_times,
+        "run": [reading.is_older, chain],
         "users": reading.users and reading.users.fingerprint,
         "training items": reading.training_items and reading.training_items.store.fingerprint,
     }

@@ -10,11 +10,12 @@ import pyarrow as pa
 import jagline as jl
 from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._filters import Filters, read_allowed
-from jagline.interactions._histories import HISTORIES, Histories, HistoryRows, known_rows
+from jagline.interactions._histories import HISTORIES, Histories, HistoryRows
 from jagline.interactions._popularity import POPULARITY, Popularity
 from jagline.interactions._repeats import Repeats
+from jagline.interactions._split import known_rows
 from jagline.loading._derived import derived
-from jagline.pipeline._task import OptionsT
+from jagline.pipeline._task import Encoded, OptionsT
 from jagline.recipes import Data, Setup, Task
 from jagline.recipes._histories import Interactions
 from jagline.util._messages import say
@@ -74,6 +75,10 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
         key = [vocabulary.store.fingerprint, histories.fingerprint, before and before.fingerprint]
         store = derived(train.store, "the popularity of its items", batches, key)
         self.popularity, self._popularity_path = Popularity.stored_in(store), store.path
+
+    def learnt_share(self, encoded: Encoded) -> float:
+        chain = self.preprocessor.chain  # which an export without histories lacks
+        return chain.learnt_share(HistoryRows.of(encoded.store)) if chain else 0.0
 
     def with_records(self, setup: Setup) -> Setup:
         """The setup, with what scoring will read from the run."""

@@ -9,8 +9,9 @@ import numpy as np
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
-from jagline.interactions._histories import Histories, HistoryRows, fetch, training_lengths
+from jagline.interactions._histories import Histories, HistoryRows, fetch, training_ends
 from jagline.interactions._lists import Lists, is_first, positions_in
+from jagline.interactions._split import known_rows
 from jagline.recipes.din._options import Options
 
 Batch = dict[str, Any]
@@ -28,8 +29,9 @@ class Expander:
     """
 
     def __init__(self, rows: HistoryRows, vocabulary: Catalog, options: Options) -> None:
-        self._histories, self._held, self._options = rows.histories.store, rows.held, options
+        self._histories, self._drawn, self._options = rows.histories.store, rows.histories.catalog.drawn, options
         self._from_log = rows.from_log
+        self._trained = training_ends(known_rows(rows)) if rows.from_log else np.empty(0, np.int64)
         self.table_rows = TableRows.of(rows.histories.catalog, vocabulary)
 
     def __call__(self, batch: Batch, ctx: jl.Context) -> Batch:
@@ -75,10 +77,9 @@ class Expander:
     def _negatives(self, stored: Lists, numbers: np.ndarray, owners: np.ndarray, ctx: jl.Context) -> np.ndarray:
         # Held-out items may be drawn: if they never were, the model could learn which they are. Where seen items are
         # recommended, so may they: the model must tell those that a user takes again from those that they do not.
-        lengths = training_lengths(stored.lengths, self._held)
-        seen = stored.take(np.arange(len(stored)), 0 * lengths if self._options.keep_seen else lengths)
+        seen = stored.take(np.arange(len(stored)), self._trained[numbers] * (not self._options.keep_seen))
         draws = ctx.rng.random((len(owners), self._options.negatives))
-        return untouched([seen, fetch(self._histories, numbers, "passed")], owners, draws, len(self.table_rows.items))
+        return untouched([seen, fetch(self._histories, numbers, "passed")], owners, draws, self._drawn)
 
 
 def pick_ages(lengths: np.ndarray, limit: int, rng: Any) -> tuple[Lists, np.ndarray | None]:
@@ -114,7 +115,7 @@ def untouched(touched: list[Lists], users: np.ndarray, draws: np.ndarray, items:
     `draws` has a row for each of `users`. The r-th free item is r plus the number of touched items that have at most r
     free ones below them: with 1 and 2 touched, the free item 1 (from 0) is 1 + 2 = 3. So nothing is drawn twice.
     """
-    keys = np.sort(np.concatenate([lists.row_ids * items + lists.values for lists in touched]))
+    keys = np.sort(np.concatenate([(lists.row_ids * items + lists.values)[lists.values < items] for lists in touched]))
     keys = keys[is_first(keys)]
     starts = np.searchsorted(keys, np.arange(len(touched[0]) + 1) * items)
     counts = np.diff(starts)

@@ -78,7 +78,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         train, valid = HistoryRows.of(splits.train), None if splits.valid is None else HistoryRows.of(splits.valid)
         self.study_training_rows(train, data)
         expander = self._expander(train)
-        if new := int((expander.table_rows.items == UNKNOWN).sum()):
+        if data.init and (new := int((expander.table_rows.items == UNKNOWN).sum())):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
 
         def initial_model() -> Any:

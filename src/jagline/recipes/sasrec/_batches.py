@@ -10,7 +10,7 @@ import torch
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.interactions._histories import HistoryRows, in_parts, prefixes, training_ends
-from jagline.interactions._lists import Lists, is_first
+from jagline.interactions._lists import Lists, is_first, positions_in
 from jagline.recipes.sasrec._model import MASKED_LOGIT
 
 Batch = dict[str, Any]
@@ -19,15 +19,25 @@ Batch = dict[str, Any]
 def windows(targets: HistoryRows, length: int) -> HistoryRows:
     """Cut each history's targets into windows of `length`, counted from its end, and keep each window's last row.
 
-    With 7 targets and a length of 3, the rows are those of the positions 1, 4 and 7.
+    With 7 targets and a length of 3, the rows are those of the positions 1, 4 and 7. In a continued run, a window also
+    reads items that are learnt already, so its row says how many of the last are `targets`.
     """
+
+    def in_a_chain() -> Iterator[pa.RecordBatch]:
+        for batch in targets.store.batches():
+            starts = is_first(batch["history"].to_numpy(), batch["position"].to_numpy() - np.arange(len(batch)))
+            lengths = np.diff(np.flatnonzero(starts), append=len(batch))  # of the stretches of successive targets
+            so_far = positions_in(lengths) + 1
+            rows = batch.append_column("targets", pa.array(np.minimum(so_far, length)))
+            yield rows.filter((np.repeat(lengths, lengths) - so_far) % length == 0)
 
     def batches() -> Iterator[pa.RecordBatch]:
         ends = training_ends(targets) - 1
         for batch in in_parts(targets.store):
             yield batch.filter((ends[batch["history"].to_numpy()] - batch["position"].to_numpy()) % length == 0)
 
-    return targets.derived(f"its windows of {length} targets", batches)
+    is_chain = "stage" in targets.histories.store.schema
+    return targets.derived(f"its windows of {length} targets", in_a_chain if is_chain else batches)
 
 
 class TrainingBatches:
@@ -37,6 +47,7 @@ class TrainingBatches:
     history, target     a Ragged of indices into `items`, and for each entry the index of the item that follows it
     biases              the logQ correction, -log(its chance to be drawn), for each negative
     target_biases       the same for each target
+    predicting          in a continued run, the entries whose next item is not yet learnt. Only those have a target.
     """
 
     def __init__(
@@ -67,11 +78,15 @@ class TrainingBatches:
             places = order[np.searchsorted(items, places, sorter=order)]
         first = is_first(windows.row_ids)
         biases = np.append(np.float32(MASKED_LOGIT), self._biases[negatives[1:]])  # the unknown item is no negative
-        return {
+        targets, extra = places[~first], {}
+        if "targets" in batch:
+            predicting = Lists(np.arange(len(targets)), windows.lengths - 1).latest(batch["targets"].numpy()).values
+            targets, extra = targets[predicting], {"predicting": torch.from_numpy(predicting)}
+        return extra | {
             "items": torch.from_numpy(items),
             "categories": self._categories.take(items).to_ragged(),
             "history": Lists(places[~np.roll(first, -1)], windows.lengths - 1).to_ragged(),
-            "target": torch.from_numpy(places[~first]),
+            "target": torch.from_numpy(targets),
             "biases": torch.from_numpy(biases),
-            "target_biases": torch.from_numpy(self._biases[items[places[~first]]]),
+            "target_biases": torch.from_numpy(self._biases[items[targets]]),
         }

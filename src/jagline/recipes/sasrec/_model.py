@@ -133,11 +133,14 @@ class NextItemModel(nn.Module):
         history, targets, biases = batch["history"], batch["target"], batch["biases"]
         vectors = self.embed(batch["items"], batch["categories"])
         queries = self.states(history.with_values(vectors.index_select(0, history.values)))
+        owners, positions = history.row_ids, history.positions
+        if (entries := batch.get("predicting")) is not None:
+            queries, owners, positions = (each.index_select(0, entries) for each in (queries, owners, positions))
         positives = (queries * vectors.index_select(0, targets)).sum(1) + batch["target_biases"]
         masked = targets[:, None]  # for each query, the items that do not count as its negatives
         if not self.options.keep_seen:  # seen items are left out of a ranking, so they need not be pushed down
-            earlier = torch.arange(self.ages.num_embeddings, device=targets.device).minimum(history.positions[:, None])
-            masked = torch.cat([masked, history.padded()[history.row_ids].gather(1, earlier)], 1)
+            earlier = torch.arange(self.ages.num_embeddings, device=targets.device).minimum(positions[:, None])
+            masked = torch.cat([masked, history.padded()[owners].gather(1, earlier)], 1)
         masked = masked.where(masked < len(biases), UNKNOWN)
         return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, masked), len(targets))
 

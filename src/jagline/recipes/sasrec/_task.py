@@ -15,8 +15,9 @@ from jagline.formats._roles import ITEM
 from jagline.interactions._catalog import Catalog, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
 from jagline.interactions._filters import as_files, item_ids
-from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows, known_rows, training_ends
+from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows, training_ends
 from jagline.interactions._lists import Lists
+from jagline.interactions._split import known_rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Training
@@ -62,12 +63,8 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
         return NextItemModel(self.options, len(vocabulary), len(vocabulary.category_names), candidates)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
-        assert splits.valid is not None  # whoever has an item to train on has one to validate on
-        targets, valid, vocabulary = (
-            HistoryRows.of(splits.train),
-            HistoryRows.of(splits.valid),
-            self.preprocessor.vocabulary,
-        )
+        targets, vocabulary = HistoryRows.of(splits.train), self.preprocessor.vocabulary
+        valid = None if splits.valid is None else HistoryRows.of(splits.valid)
         self.study_training_rows(targets, data)
         options = self.options = _filled_in(
             options_to_keep(self.options, splits.train), targets, len(vocabulary), data.init
@@ -82,12 +79,16 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
         setup = replace(
             super().setup(replace(splits, train=train.store), data),
-            transform=FitTransform(batches, self._queries(valid)),
+            transform=FitTransform(batches, valid and self._queries(valid)),
             defaults=_defaults(len(targets.store), len(train.store), self._batch_size),
             new_rows=new_rows(vocabulary, ["items"]),
             files={HISTORIES: train.histories.store.path, COUNTS: counts.path},
             settings={
-                "data": [self.preprocessor.fingerprint, train.histories.fingerprint, valid.histories.fingerprint]
+                "data": [
+                    self.preprocessor.fingerprint,
+                    train.histories.fingerprint,
+                    valid and valid.histories.fingerprint,
+                ]
             },
         )
         return self.with_records(setup)
