@@ -52,7 +52,7 @@ def test_old_items_keep_their_rows_and_no_score_jumps(recipe, day, command, tmp_
     first, second = tmp_path / "first", tmp_path / "second"
     day(recipe, "first", range(10), "--lr", 0.1)
     result = day(recipe, "second", range(5, 15), "--lr", 1e-12, after="first")
-    before = command("eval", first, tmp_path / "second.txt", "--items", tmp_path / "items.json", "--json").json
+    before = command("eval", first, second / "test", "--items", tmp_path / "items.json", "--json").json
     changes = result.json["continued"]
     assert (changes["added"], changes["forgotten"]) == (5, 0) and changes["before"].items() <= before.items()
     assert vocabulary(second) == (vocabulary(first)[0] + [f"i{n}" for n in range(85, 90)], ["c9", "c8"])
