@@ -62,6 +62,10 @@ def test_it_is_compared_by_its_first_metric(folder, command):
     margin = pytest.approx(2.2 * errors.std() / 50**0.5, rel=0.5)
     assert found["high"] - (found["new"] - found["old"]) == margin and scores["mse_high"] - scores["mse"] == margin
     assert not command("compare", "brief", "run", "test.csv", "--metric", "mae", "--json").json["worse"]
+    copy = shutil.copy("train.csv", "copy.csv")
+    assert "has learnt from 50%" in command("compare", "run", "brief", "test.csv", copy, status=2).err
+    assert "has learnt from 100%" in command("eval", "run", copy).err
+    assert "has learnt" not in command("eval", "run", "test.csv").err
 
 
 def test_its_export_scores_as_its_run(folder, command):

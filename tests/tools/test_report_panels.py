@@ -13,6 +13,7 @@ from sklearn.metrics import confusion_matrix, roc_auc_score, roc_curve
 from tiny_encoders import tiny_encoder
 
 from jagline.remote._cache import Cache
+from jagline.tools._report._charts import ABSENT
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,52 @@ def test_the_page_is_whole_after_a_move_and_never_shows_an_earlier_model(train, 
     (moved / "report.html").unlink()
     command("report", moved)
     assert read_page(moved / "report.html").text == first.text
+
+
+def test_runs_stand_side_by_side_only_on_the_same_held_out_rows(train, command, tmp_path):
+    for day in range(3):
+        frame = write_clicks(f"{day}.csv", 200, seed=day, new_sites=day)
+        frame["time"] = [f"2024-05-{10 + 2 * day + row % 2}T10:00:00" for row in range(200)]
+        frame.to_csv(f"{day}.csv", index=False)
+    alone = train("ctr", "--train", "0.csv", "--valid", "2.csv", out="one")
+    scores = command("eval", "one", "2.csv", "--json").json
+    opening = alone.one("scores").text
+    assert f"auc {scores['auc']:.4f}" in opening and f"mean_label {scores['mean_label']:.4f}" in opening
+    assert f"unknown {HOSTILE} {scores['unknown'][HOSTILE]:.1%}" in opening and "95%: " in opening
+    days = [[row[0], row[1], float(row[-1])] for row in alone.card("Scores by day").table[1:]]
+    assert days == [[f"2024-05-{14 + odd}", "100", frame["label"][odd::2].mean()] for odd in (0, 1)]
+    train("ctr", "--train", "0.csv", "--valid", "2.csv", "--ignore", "tags,time", out="same")
+    train("ctr", "--train", "0.csv", "--valid", "1.csv", out="other")
+    assert "not scores" in train("ctr", "--train", "1.csv", "--continue-from", "one", out="next").text
+
+    def beside(run):
+        return read_page(tmp_path / command("report", "one", run).out.strip())
+
+    page = beside("same")
+    assert not page.all("caution") and page.card("ROC").one("legend").text == "one same"
+    assert ABSENT not in next(row for row in page.one("scores").table if row[0] == "Validation auc")
+    page = beside("other")
+    assert "jagline compare" in page.one("caution").text and len(page.cards("ROC|Validation auc")) == 4
+    assert [row.count(ABSENT) for row in page.one("scores").table if row[0] == "Validation auc"] == [1, 1]
+    page = beside("next")
+    assert page.card("ROC").one("tag").text == "validation rows"
+    assert ["continues", ABSENT, "one"] in page.one("differences").table
+    assert not set('{["') & set(page.one("differences").text + page.one("settings").text)
+
+
+def test_ranges_of_a_number_are_in_order_and_warnings_come_first(command, tmp_path):
+    prices = np.random.default_rng(0).exponential(30, 300).round(1)
+    pd.DataFrame({"label": np.arange(300) % 2, "price": prices}).to_csv("prices.csv", index=False)
+    pd.DataFrame({"label": [0, 1] * 30, "price": [5.5] * 60}).to_csv("alike.csv", index=False)
+    how = ["train", "ctr", "--train", "prices.csv", "--steps", 1, "--buckets", 8, "--out", "run", "--json", "--test"]
+    (warning,) = command(*how, "alike.csv").json["warnings"]
+    page = read_page(tmp_path / "run" / "report.html")
+    assert "the same score" in warning and page.one("main").text.startswith(f"Warnings {warning} Test auc")
+    pd.DataFrame({"label": np.arange(300) % 2, "price": prices**1.2}).to_csv("dearer.csv", index=False)
+    command(*how, "dearer.csv")
+    lowest, *others = command("eval", "run", "--by", "price", "--json").json["by"]
+    edges = [float(name.removeprefix("from ")) for name in others]
+    assert lowest.startswith("below") and len(edges) > 4 and edges == sorted(edges)
 
 
 def test_a_page_that_cannot_be_written_costs_a_warning(command, tmp_path):

@@ -33,7 +33,7 @@ def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], ob
     files = [file for file, _ in listed]
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
-        contents = [(_checksum(file), partitions) for file, partitions in listed]
+        contents = [(content_id(file), partitions) for file, partitions in listed]
     identity = [__version__, _READERS_VERSION, contents, settings, read_options()]
 
     def fill(content: Path) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], ob
     return content
 
 
-def _checksum(file: Path | Object) -> str:
+def content_id(file: Path | Object) -> str:
     if isinstance(file, Object):  # known by its version, so that input that was packed before is not downloaded
         return f"{file.url} {file.size} {file.version}"
     with explaining_os_errors(f"read {file}"):

@@ -83,8 +83,8 @@ def _same_rows(old: Scorer, new: Scorer, paths: Sequence[str], scratch: Path) ->
             f"OLD and NEW read {found} from {', '.join(paths)}, so their scores cannot be compared. Train both for the "
             "same task, with the same options for the labels"
         )
-    stores = (old_rows.store, new_rows.store)
-    return replace(old_rows, _same_rows=stores), replace(new_rows, _same_rows=stores)
+    shared: dict[str, Any] = {"_paths": paths, "_same_rows": (old_rows.store, new_rows.store)}
+    return replace(old_rows, **shared), replace(new_rows, **shared)
 
 
 def _packed(

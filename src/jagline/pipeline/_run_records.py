@@ -1,7 +1,12 @@
 """What the pipeline keeps in a run besides the weights, and how runs of earlier releases are read."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import xxhash
+
+from jagline.formats._cache import content_id
+from jagline.formats._paths import list_files
 from jagline.formats._raw_input import TrainingColumns
 from jagline.runs._run import Run
 from jagline.store._manifest import is_store
@@ -13,6 +18,16 @@ TEST_SPLIT = "test"  # the store of `Setup.test`
 COLUMNS = "columns.json"  # the names of the training tables' columns, in a run
 EXAMPLE = "example"  # a few training rows in a run, for an export to trace its model on
 HELD_OUT = "held_out"  # in the settings of the setup: the share of the raw rows that was held out, or None
+TRAINING_FILES = "training_files"  # in the settings: `file_digests` of the training input
+_MOST_FILES = 256
+
+
+def file_digests(paths: Sequence[str]) -> list[str]:
+    """A short digest of each store, or of the content of each of the first files."""
+    if all(map(is_store, paths)):
+        return [Store(path).fingerprint for path in paths]
+    files = (file for file, _ in list_files(paths)[:_MOST_FILES])
+    return [xxhash.xxh3_64_hexdigest(content_id(file).encode()) for file in files]
 
 
 def training_columns(run: Run) -> TrainingColumns:

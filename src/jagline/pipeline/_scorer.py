@@ -109,14 +109,15 @@ class Scorer:
         # The first dicts with given keys take the usual way, which checks their columns. Later ones take a fast path.
         fast_path = self._dict_encoders.get(kind := (keys, id(preprocessor)))
         if fast_path is None or (store := fast_path(dicts)) is None:
-            store = self._store_of(paths_or_rows(data), preprocessor, labelled)
+            store = self._store_of(given := paths_or_rows(data), preprocessor, labelled)
         if keys is not None and fast_path is None and len(self._dict_encoders) < _MOST_KEY_SETS:
             source = Source(options=self._scoring, purpose="predict")
             self._dict_encoders[kind] = preprocessor._dict_encoder(keys, source)
         if store is None:
             return Encoded(MemoryStore(self.task.schema.empty_table()))
         with quiet_in_memory(store):
-            return self.task.encoded(store)
+            encoded = self.task.encoded(store)
+        return replace(encoded, _paths=given) if labelled and isinstance(given, list) else encoded
 
     def predict(self, encoded: Encoded) -> Iterator[pa.Table]:
         """The predictions as they come, in input order. There is at least one table."""
@@ -129,7 +130,9 @@ class Scorer:
         """`rows` and the recipe's metrics, for labelled rows or else for the run's own test split."""
         if data is None:
             self._check_not_replaced()
-        encoded = self.task.encoded(own_test_split(self.run)) if data is None else self.encode(data, labelled=True)
+            encoded = self.task.encoded(own_test_split(self.run))
+        else:
+            encoded = self.encode(data, labelled=True)
         if isinstance(encoded.store, MemoryStore) and not len(encoded.store):
             raise JaglineError("there are no rows to evaluate; for the run's own test split, call evaluate() with none")
         with quiet_in_memory(encoded.store):

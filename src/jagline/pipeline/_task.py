@@ -20,6 +20,7 @@ from jagline.pipeline._candidates import Candidates, joined_rows
 from jagline.pipeline._options import Training
 from jagline.pipeline._preprocessor import PreprocessorT
 from jagline.pipeline._recipe import Data, Setup
+from jagline.pipeline._run_records import TRAINING_FILES, file_digests
 
 if TYPE_CHECKING:
     from torch import nn
@@ -96,8 +97,13 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
         return scorer.scores(encoded, self.metrics)
 
     def learnt_share(self, encoded: Encoded) -> float:
-        """The share of these labelled rows that the run, or one that it continues, has trained on."""
-        return 0.0
+        """The share of these labelled rows that the run, or one that it continues, has trained on.
+
+        By default the share of their files that are training files.
+        """
+        learnt = set(self.run.settings.get(TRAINING_FILES, ())) if self.run else set()
+        given = file_digests(encoded._paths) if learnt and encoded._paths else []
+        return sum(digest in learnt for digest in given) / max(1, len(given))
 
     def _fingerprint(self, store: jl.Store | MemoryStore) -> str | None:
         """Equal for the same labelled rows, whatever the vocabulary. None if no column can tell."""
@@ -175,6 +181,7 @@ class Encoded:
     batch_size: int | None = None
     entries: Callable[[pa.RecordBatch], np.ndarray] = list_entries
     arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None
+    _paths: Sequence[str] = ()  # from which labelled rows were read
     _same_rows: Sequence[jl.Store | MemoryStore] = ()  # in `compare`, each model's store
     _users: Callable[[], np.ndarray | None] = lambda: None  # a number for each row's user
 

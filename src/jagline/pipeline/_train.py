@@ -25,7 +25,7 @@ from jagline.pipeline._options import Benching, Files, Running, Training, config
 from jagline.pipeline._packing import TEXT_ENCODING, Prepared
 from jagline.pipeline._recipe import Request, find_recipe
 from jagline.pipeline._report import collecting_warnings, leave_report, look_at_model
-from jagline.pipeline._run_records import TEST_SPLIT
+from jagline.pipeline._run_records import TEST_SPLIT, TRAINING_FILES, file_digests
 from jagline.pipeline._scorer import Scorer
 from jagline.remote._cache import cache_folder
 from jagline.remote._objects import as_url
@@ -197,6 +197,9 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepare
         settings["forget_after"] = running.forget_after
     if resumed is None:  # a resumed run has recorded these already, and may now have more --epochs or --steps
         settings["training"] = training_to_record(request.training, settled_training(request.training, setup.defaults))
+        # A recipe that continues keeps its own record. One that finds test rows in the files has not learnt them all.
+        if not request.recipe.continues and (setup.test is None or request.test):
+            settings[TRAINING_FILES] = file_digests(request.train)
         if request.continued is not None:
             settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})

@@ -17,7 +17,7 @@ import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
-from jagline.recipes._stores import count_entries
+from jagline.recipes._stores import count_entries, whole_column
 from jagline.recipes._text import ENCODER, shortened
 from jagline.recipes.narrative._design import PRETRAINING, UNLABELLED, VERSION, Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS
@@ -267,6 +267,10 @@ class StoryTask(Task[StoryPreprocessor, Options]):
         if not len(decisions.logits):
             raise jl.JaglineError(f"no story here has enough edges to hide a share of {self.design.hide}")
         return score(decisions, self.thresholds, reading, np.concatenate(stories))
+
+    def learnt_share(self, encoded: Encoded) -> float:
+        """Of a training file that has a partition for testing, `evaluate` takes only that."""
+        return 0.0 if "test" in whole_column(encoded.store, "partition") else super().learnt_share(encoded)
 
     def _fingerprint(self, store: jl.Store | MemoryStore) -> str:
         design = self.design
