@@ -43,7 +43,7 @@ def trial(rng, rows, users, mean, noise):
 
 
 if __name__ == "__main__":
-    trials = int(sys.argv[1]) if sys.argv[1:] else 1000
+    trials = int(sys.argv[1]) if sys.argv[1:] else 500
     print("| Case | Mean change of AUC | Called worse | If users were ignored |\n|---|---|---|---|")
     for name, case in CASES.items():
         rng = np.random.default_rng(0)

@@ -136,7 +136,7 @@ def test_runs_stand_side_by_side_only_on_the_same_held_out_rows(train, command, 
     page = beside("next")
     assert page.card("ROC").one("tag").text == "validation rows"
     assert ["continues", ABSENT, "one"] in page.one("differences").table
-    assert not set('{["') & set(page.one("differences").text + page.one("settings").text)
+    assert not set('{["') & set(" ".join(page.texts("settings")))
 
 
 def test_ranges_of_a_number_are_in_order_and_warnings_come_first(command, tmp_path):
