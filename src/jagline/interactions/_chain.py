@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.features._timestamps import TimeFormat
 from jagline.features._vocabulary import is_forgotten
 from jagline.formats._keys import hash_integers
 from jagline.interactions._catalog import CHAIN_VERSION, Catalog, Collector, open_store, stamp
@@ -115,8 +116,8 @@ class _Merger:
     def __init__(self, chain: LogChain, new: Histories, vocabulary: Catalog, forget_after: int) -> None:
         self._chain, self._old, self._new, self._forget_after = chain, (old := chain.histories), new, forget_after
         self._new_users = users_by_start(old, new) if new.store.metadata.get("anonymous") else new.users
-        self.is_timed, self._was_timed = ("times" in each.store.schema for each in (new, old))
-        self.time_format = (old if self._was_timed else new).time_format if self.is_timed else None
+        self.is_timed, was_timed = ("times" in each.store.schema for each in (new, old))
+        self.time_format = (old if was_timed else new).time_format if self.is_timed else TimeFormat()
         self.counts = Counter(dict.fromkeys(("new", "held", "waiting"), 0))
 
         is_used = np.zeros(len(old.catalog), bool)
@@ -171,7 +172,7 @@ class _Merger:
 
     def _held(self, old: pa.RecordBatch, new: pa.RecordBatch, overlaps: Overlaps) -> np.ndarray:
         """True for each new event that the old histories have."""
-        early, *untimed = self._without_times(old, new)
+        early, before, after, files = self._without_times(old, new)
         held = np.zeros(len(early), bool)
         if self.is_timed:
             (items, times), (old_items, old_times) = (
@@ -180,7 +181,7 @@ class _Merger:
             near = old_times >= times.min(initial=np.inf)  # as a rule few, which saves most of the work
             known = _hash_of(old_items.values[near], old_times[near].view(np.uint64), old_items.row_ids[near])
             held = np.isin(_hash_of(items.values, times.view(np.uint64), items.row_ids), known)
-        held[early] = overlaps.held(*untimed)
+        held[early] = overlaps.held(before, after, files)
         return held
 
     def _merged(
@@ -202,7 +203,9 @@ class _Merger:
                 lists = {name: Lists(each.values[order], each.lengths) for name, each in lists.items()}
         passed = Lists.from_arrow(old["passed"])
         if self._chain.has_ratings:  # the latest rating counts
-            passed = passed.filter(~np.isin(*(_hash_of(each.values, each.row_ids) for each in (passed, after))))
+            passed = passed.filter(
+                ~np.isin(_hash_of(passed.values, passed.row_ids), _hash_of(after.values, after.row_ids))
+            )
         passed = passed.followed_by(Lists.from_arrow(new["passed"]))
         lists["passed"] = passed.filter(occurrences_before(_hash_of(passed.values, passed.row_ids)) == 0)
 

@@ -89,7 +89,7 @@ class Histories:
         for owner in np.unique(owners) if len(numbers) else [0]:
             batch = batches[owner].select(columns) if columns else batches[owner]
             if owner < 0:
-                empty = {name: [] if is_list(batch[name]) else 0 for name in batch.column_names}
+                empty: dict[str, Any] = {name: [] if is_list(batch[name]) else 0 for name in batch.column_names}
                 batch = pa.RecordBatch.from_pylist([empty], batch.schema)
             parts.append(batch.take(numbers[owners == owner] - (starts[owner] if owner >= 0 else -1)))
         return pa.concat_batches(parts).take(np.argsort(np.argsort(owners, kind="stable"))) if parts[1:] else parts[0]

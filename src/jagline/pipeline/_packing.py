@@ -68,7 +68,7 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     if share := sources["train"]._share:
         settings[HELD_OUT] = share.share
     given_by_task = vars(replace(setup, files=files, settings=settings))
-    continued = {
+    continued: dict[str, Any] = {
         "changes": preprocessor.changes,
         "scored_before": rule._scored_before(data) if data.continued and not data.resumed else (),
     }

@@ -78,7 +78,7 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
 
     def learnt_share(self, encoded: Encoded) -> float:
         chain = self.preprocessor.chain  # which an export without histories lacks
-        return chain.learnt_share(HistoryRows.of(encoded.store)) if chain else 0.0
+        return chain.learnt_share(HistoryRows.of(encoded.store)) if chain else super().learnt_share(encoded)
 
     def with_records(self, setup: Setup) -> Setup:
         """The setup, with what scoring will read from the run."""

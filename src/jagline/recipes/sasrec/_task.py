@@ -79,7 +79,7 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
             say(f"{new:,} items are new to the run of --init, and count as unknown")
         setup = replace(
             super().setup(replace(splits, train=train.store), data),
-            transform=FitTransform(batches, valid and self._queries(valid)),
+            transform=FitTransform(batches, self._queries(valid) if valid else None),
             defaults=_defaults(len(targets.store), len(train.store), self._batch_size),
             new_rows=new_rows(vocabulary, ["items"]),
             files={HISTORIES: train.histories.store.path, COUNTS: counts.path},
