@@ -69,6 +69,11 @@ def test_own_items_get_their_share_of_the_probability(folder):
     user = onnx_outputs(folder / "sasrec.out", model.inputs(ROWS[3]))["user"][0]
     plain = np.exp(model.module.vectors(np.arange(40), "cpu").detach().numpy() @ user)
     weights = 0.5 ** (np.arange(len(history))[::-1] / 200)
+    demand = dict(
+        zip(ITEMS, next(jl.Store(folder / "sasrec" / "popularity").batches())["demand"].to_pylist(), strict=True)
+    )
+    assert demand[NEW_HIT] == 0 < demand["002"]  # the former is always held out
+    weights *= [(1 + demand.get(item, 0)) ** 0.3 for item in history]
     own = np.array([weights[np.array(history) == item].sum() for item in ITEMS]) / weights.sum()
     found = model(ROWS[3]).to_pandas().sort_values("item")["score"]
     np.testing.assert_allclose(np.exp(found) / plain.sum(), plain / plain.sum() + own, rtol=1e-3)

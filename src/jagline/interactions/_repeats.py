@@ -4,7 +4,7 @@ Where they do, the next item's probability is a mixture: `1 - weight` of the mod
 of the user's own history. That part needs no training, and follows each user's habits however rare the items are.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from jagline.interactions._popularity import trained_parts
 LEAST_SHARE = 0.05  # fewer repeats than this are taken for accidents
 _MOST_WEIGHT = 0.5  # so that a model which is sure of the next item outweighs any habit
 _HALF_LIFE = 200  # entries of a history
+_DEMAND_POWER = 0.3
 _MOST_OF_ONE_USER = 200  # interactions, so that a few robots do not decide
 _ENOUGH_ENTRIES = 1 << 21  # histories are in random order, so the first ones are a fair sample
 
@@ -23,6 +24,26 @@ _ENOUGH_ENTRIES = 1 << 21  # histories are in random order, so the first ones ar
 def own_weights(ages: Any) -> Any:
     """How much each entry counts among a user's own items, from how many entries follow it. Takes a tensor too."""
     return 0.5 ** (ages / _HALF_LIFE)
+
+
+@dataclass(frozen=True)
+class OwnItems:
+    """How a model adds a history's own items to its prediction.
+
+    Args:
+        weight: Their part of it.
+        demand: For each table row, how many users took the item lately in training, and a last 0 for new items.
+    """
+
+    weight: float = 0.0
+    demand: np.ndarray = field(default_factory=lambda: np.zeros(1))
+
+    def entry_weights(self, ages: Any, table_rows: Any) -> Any:
+        """A tensor of how much each entry counts. An item that others have stopped taking counts less."""
+        import torch  # here, so that an export is scored without it
+
+        demand = torch.from_numpy(self.demand).to(ages.device)[table_rows.clamp(max=len(self.demand) - 1)]
+        return own_weights(ages.float()) * (1 + demand.float()) ** _DEMAND_POWER
 
 
 @dataclass(frozen=True)

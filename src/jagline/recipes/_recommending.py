@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._filters import Filters, read_allowed
 from jagline.interactions._histories import HISTORIES, Histories, HistoryRows
 from jagline.interactions._popularity import POPULARITY, Popularity
-from jagline.interactions._repeats import Repeats
+from jagline.interactions._repeats import OwnItems, Repeats
 from jagline.interactions._split import known_rows
 from jagline.loading._derived import derived
 from jagline.pipeline._task import Encoded, OptionsT
@@ -34,10 +35,11 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
         self, preprocessor: InteractionsT, options: OptionsT, run: jl.Run | None = None, scoring: Any = None
     ) -> None:
         super().__init__(preprocessor, options, run, scoring)
-        self.repeats = Repeats.recorded_in(run) if run else Repeats()
+        self.repeats, self.own_items = Repeats.recorded_in(run) if run else Repeats(), OwnItems()
         self.popularity: Popularity | None = None
-        if run and (run.path / POPULARITY).is_dir():
-            self.popularity = Popularity.stored_in(open_store(run.path / POPULARITY))
+        self._files: dict[str, Path] = {}
+        if run:
+            self._read_popularity(run.path / POPULARITY)
         self._listed = None
         if scoring is not None and scoring.allow is not None:
             self._listed = read_allowed(scoring.allow, self.candidates, preprocessor._training_inputs)
@@ -64,17 +66,29 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
         given = recorded.given if options.keep_seen is None else options.keep_seen
         self.repeats = replace(recorded, given=given) if data.resumed else Repeats.measure(known_rows(train), given)
         self.options = replace(options, keep_seen=self.repeats.keep_seen)
-        if not data.resumed:
-            say(_choice(self.repeats))
+        if data.resumed:
+            self._read_popularity(data.resumed.path / POPULARITY)
+            return
+        say(_choice(self.repeats))
 
         vocabulary, histories, before = self.preprocessor.vocabulary, train.histories, earlier_histories(data)
 
         def batches() -> list[pa.RecordBatch]:
-            return [pa.record_batch(asdict(Popularity.count(train, vocabulary, before)))]
+            columns = asdict(Popularity.count(train, vocabulary, before))
+            if self.repeats.weight:  # this enters the scores of held-out items, so it must not count them
+                columns["demand"] = Popularity.count(known_rows(train), vocabulary, before, held_out=False).lately
+            return [pa.record_batch(columns)]
 
-        key = [vocabulary.store.fingerprint, histories.fingerprint, before and before.fingerprint]
-        store = derived(train.store, "the popularity of its items", batches, key)
-        self.popularity, self._popularity_path = Popularity.stored_in(store), store.path
+        key = [vocabulary.store.fingerprint, histories.fingerprint, before and before.fingerprint, self.repeats.weight]
+        self._read_popularity(derived(train.store, "the popularity of its items", batches, key).path)
+
+    def _read_popularity(self, path: Path) -> None:
+        if not path.is_dir():
+            return
+        self.popularity, self._files = Popularity.stored_in(store := open_store(path)), {POPULARITY: path}
+        if self.repeats.weight:
+            demand = np.concatenate([batch["demand"].to_numpy() for batch in store.batches(["demand"])])
+            self.own_items = OwnItems(self.repeats.weight, np.pad(demand, 1).astype(np.float32))
 
     def learnt_share(self, encoded: Encoded) -> float:
         chain = self.preprocessor.chain  # which an export without histories lacks
@@ -84,7 +98,7 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
         """The setup, with what scoring will read from the run."""
         return replace(
             setup,
-            files={**setup.files, POPULARITY: self._popularity_path},
+            files={**setup.files, **self._files},
             settings={**setup.settings, "repeats": asdict(self.repeats)},
         )
 

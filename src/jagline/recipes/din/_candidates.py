@@ -18,8 +18,6 @@ from jagline.pipeline._candidates import joined_rows
 from jagline.pipeline._scorer import Scorer, _call
 from jagline.recipes.din._top import in_blocks
 
-_BLOCKS_AT_ONCE = 8
-
 
 def rank_candidates(
     task: Any, scorer: Scorer, context: dict[Any, Any], candidates: Any
@@ -58,7 +56,7 @@ def _logits(scorer: Any, encoded: Any) -> np.ndarray:
         one = {"history": batch["history"][:1], "candidates": batch["candidates"].T}
         return _call(scorer.model, scorer.device, batch | one)[0].numpy()
     history, graph = batch["history"].take([0]), scorer._ranking_model
-    blocks = in_blocks(batch["candidates"][:, 0], len(history.values) // _BLOCKS_AT_ONCE)
+    blocks = in_blocks(batch["candidates"][:, 0], len(history.values))
     return np.concatenate(
         [graph.on_arrays(batch | {"history": history, "candidates": each[None]})[0] for each in blocks]
     )

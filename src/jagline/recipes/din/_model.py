@@ -10,11 +10,12 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._histories import HistoryRows, fetch, in_parts
-from jagline.interactions._repeats import own_weights
+from jagline.interactions._repeats import OwnItems, own_weights
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._top import PAIRS_AT_ONCE, in_blocks
+from jagline.recipes.din._top import in_blocks
 from jagline.util._option_set import widths
 
+PAIRS_AT_ONCE = 1 << 12  # (history entry, candidate) pairs in scoring: few enough for the processor's cache
 _TINY = 1e-30
 
 
@@ -28,15 +29,12 @@ class Embedded(NamedTuple):
 
 
 class InterestModel(nn.Module):
-    """Gives logits of shape [rows, candidates] for a batch from `Expander`.
+    """Gives logits of shape [rows, candidates] for a batch from `Expander`."""
 
-    Args:
-        own_weight: The part of a prediction that goes to the history's own items.
-    """
-
-    def __init__(self, options: Options, items: int, categories: int, own_weight: float = 0) -> None:
+    def __init__(self, options: Options, items: int, categories: int, own: OwnItems | None = None) -> None:
         super().__init__()
-        self._own_odds = own_weight * items  # against a negative that is drawn from all items alike
+        self._own = own or OwnItems()
+        self._own_odds = self._own.weight * items  # against a negative that is drawn from all items alike
         self.item_dropout, self.product = options.item_dropout, not options.no_product
         self.normalise = options.attention == "softmax"
         self.items = jl.Embedding(items + 1, options.dim, std=0.02)
@@ -97,8 +95,11 @@ class InterestModel(nn.Module):
         logits = self._logits(pooled, candidates)
         if self._own_odds:
             ages = history.lengths[history.row_ids] - 1 - history.positions if ages is None else ages
-            counted = (own_weights(ages.float()) * (1 if shares is None else shares))[:, None]
-            is_own = items.table_rows[history.values][:, None] == candidates.table_rows[history.row_ids]
+            rows = items.table_rows[history.values]
+            # Demand only shifts weight among the own items, so a step need not copy it to the device.
+            counted = own_weights(ages.float()) if self.training else self._own.entry_weights(ages, rows)
+            counted = (counted if shares is None else counted * shares)[:, None]
+            is_own = rows[:, None] == candidates.table_rows[history.row_ids]
             own, total = (jl.nn.pool(history.with_values(each)) for each in (counted * is_own, counted))
             logits = self._raised(logits, own, total, candidates)
         return logits, weights
@@ -116,7 +117,8 @@ class InterestModel(nn.Module):
         weights = (scores.softmax(1) if self.normalise else scores) * is_real
         logits = self._logits(weights @ entries, candidates)
         if self._own_odds:
-            counted = own_weights(torch.arange(len(entries), device=entries.device).flip(0).float()) * is_real
+            ages = len(entries) - 1 - torch.arange(len(entries), device=entries.device)
+            counted = self._own.entry_weights(ages, history.table_rows) * is_real
             own = (candidates.table_rows[:, None] == history.table_rows).float() @ counted
             logits = self._raised(logits, own, counted.sum(), candidates)
         return logits, weights

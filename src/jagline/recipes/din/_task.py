@@ -69,7 +69,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         from jagline.recipes.din._model import InterestModel
 
         items, categories = len(self._vocabulary), len(self._vocabulary.category_names)
-        return InterestModel(self.options, items, categories, self.repeats.weight)
+        return InterestModel(self.options, items, categories, self.own_items)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         from jagline.recipes.din._model import loss, occurrences, regularise

@@ -15,7 +15,7 @@ from jagline.interactions._lists import Lists, positions_in
 from jagline.pipeline._task import as_arrays
 from jagline.recipes.din._batches import Batch
 
-PAIRS_AT_ONCE = 1 << 12  # (history entry, candidate) pairs in scoring: few enough for the processor's cache
+_PAIRS_IN_A_BLOCK, _SMALLEST_BLOCK = 1 << 16, 128  # each block works the history over again, which it must repay
 
 
 @dataclass(frozen=True)
@@ -96,5 +96,5 @@ class TopItems:
 
 def in_blocks(candidates: Any, entries: int) -> list[Any]:
     """An array or a tensor of candidates, in as few parts as suit a history of this many entries."""
-    size = max(1, 2 * PAIRS_AT_ONCE // max(1, entries))
+    size = max(_SMALLEST_BLOCK, _PAIRS_IN_A_BLOCK // max(1, entries))
     return [candidates[start : start + size] for start in range(0, len(candidates), size)]

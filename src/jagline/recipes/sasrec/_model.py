@@ -15,7 +15,7 @@ from torch.nn.functional import normalize, pad
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
-from jagline.interactions._repeats import own_weights
+from jagline.interactions._repeats import OwnItems
 from jagline.recipes.sasrec._queries import EVERY
 
 _ROUNDING = 1e-6  # how far two columns of one product may differ for equal vectors, relative to the terms' sizes
@@ -46,14 +46,13 @@ class Candidates:
 
     Args:
         new_user_logits: Their logits after a history of which the model knows nothing. None leaves that to the model.
-        own_weight: The part of a prediction that goes to the history's own items.
         are_fixed: The weights no longer change, so the items' vectors are computed once.
     """
 
     rows: TableRows
     is_allowed: np.ndarray
     new_user_logits: np.ndarray | None
-    own_weight: float
+    own: OwnItems
     are_fixed: bool
 
 
@@ -124,9 +123,9 @@ class NextItemModel(nn.Module):
         return torch.from_numpy(popular[numbers]).to(logits.device).where(is_new, logits)
 
     def own_odds(self, history: jl.Ragged) -> Tensor:
-        """For each entry, what it adds to its item's probability, if the model's own probabilities add up to 1."""
-        weight, ages = self.candidates.own_weight, history.lengths[history.row_ids] - 1 - history.positions
-        weights = own_weights(ages.float())
+        """For table rows: what each entry adds to its item's probability, where the model's add up to 1."""
+        weight, ages = self.candidates.own.weight, history.lengths[history.row_ids] - 1 - history.positions
+        weights = self.candidates.own.entry_weights(ages, history.values)
         return weight / (1 - weight) * weights / jl.nn.pool(history.with_values(weights))[history.row_ids]
 
     def _loss(self, batch: dict[str, Any]) -> jl.Loss:
@@ -173,12 +172,12 @@ class NextItemModel(nn.Module):
     def _scores(self, users: Tensor, batch: dict[str, Any], targets: Any = None) -> Iterator[tuple[int, Tensor]]:
         """As `_logits`, with the history's own items raised, and -inf for the items that may not be recommended."""
         own, seen, is_allowed = batch["own"], batch["seen"], self.candidates.is_allowed
-        if self.candidates.own_weight:
-            odds = self.own_odds(own)
+        if self.candidates.own.weight:
+            odds = self.own_odds(own.with_values(own.values + 1))
             total = torch.stack([logits.logsumexp(1) for _, logits in self._logits(users, batch)]).logsumexp(0)[:, None]
         for start, scores in self._logits(users, batch, targets):
             stop = start + scores.shape[1] - (0 if targets is None else len(targets))
-            if self.candidates.own_weight:
+            if self.candidates.own.weight:
                 inside, added = (own.values >= start) & (own.values < stop), torch.zeros_like(scores)
                 added.index_put_((own.row_ids[inside], own.values[inside] - start), odds[inside], accumulate=True)
                 if targets is not None:

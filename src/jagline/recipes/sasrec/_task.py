@@ -57,7 +57,7 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
             rows=TableRows.of(self.candidates, vocabulary),
             is_allowed=self.filters.is_allowed,
             new_user_logits=self.new_user_logits,
-            own_weight=self.repeats.weight,
+            own=self.own_items,
             are_fixed=self.run is not None,
         )
         return NextItemModel(self.options, len(vocabulary), len(vocabulary.category_names), candidates)
