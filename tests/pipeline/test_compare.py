@@ -75,7 +75,9 @@ def test_what_cannot_be_compared_is_an_error(folder, command, tmp_path):
     other = shutil.copytree("good", tmp_path / "other")
     config = json.loads((other / "config.json").read_text())
     (other / "config.json").write_text(json.dumps(config).replace('"recipe": "ctr"', '"recipe": "din"'))
+    command("pack", "ctr", "next.csv", "--like", "good", "--out", "store")
     for arguments, message in (
+        (["good", "blind", "store"], "no store suits both"),
         (["good", "sites", "next.csv"], "other labels"),
         (["good", other, "next.csv"], "two of one recipe"),
         (["good", "blind", "quiet.csv"], "auc cannot be compared"),

@@ -195,11 +195,37 @@ def test_another_package_adds_panels_and_its_mistake_costs_only_the_rest(command
     assert page.card("Lines").texts("probe") == ["a 0 one 1", "a 1 one 2"]
 
 
+def write_log(histories):
+    """An item a day, from May 10 for even users and from May 11 for odd ones."""
+    events = [
+        {"user": f"u{user}", "item": item, "date": f"2024-05-{10 + user % 2 + day}"}
+        for user, items in enumerate(histories)
+        for day, item in enumerate(items)
+    ]
+    pd.DataFrame(events).to_csv("log.csv", index=False)
+
+
+def test_sasrec_is_scored_by_day_and_compared_with_a_run_of_other_items(train, command):
+    histories = [[f"i{(user + step) % 20}" for step in range(5)] for user in range(40)]
+    write_log(histories)
+    page = train("sasrec", "--train", "log.csv", "--dim", 8, "--layers", 1, "--lr", 0.05, steps=30)
+    header, *days = page.card("Scores by day").table
+    scores = command("eval", "run", "--json").json
+    assert [row[:2] for row in days] == [["2024-05-14", "20"], ["2024-05-15", "20"]]
+    assert np.mean([float(row[header.index("mrr")]) for row in days]) == pytest.approx(scores["mrr"], abs=1e-3)
+    write_log([[f"i{user % 3 + step}" for step in range(5)] for user in range(9)])
+    train("sasrec", "--train", "log.csv", "--dim", 8, "--layers", 1, out="few", steps=1)
+    write_log([[]] * 40 + histories)
+    found = command("compare", "run", "few", "log.csv", "--json", status=1).json
+    assert (found["metric"], found["old"], found["groups"]) == ("ndcg@10", pytest.approx(scores["ndcg@10"]), 40)
+
+
 def test_din_shows_the_weights_that_predict_explains(train, predict, tmp_path):
     rng = np.random.default_rng(0)
     histories = [[f"<script>{item}</script>" for item in rng.permutation(12)[:6]] for _ in range(20)]
-    (tmp_path / "log.txt").write_text("".join(f"u{user} {' '.join(items)}\n" for user, items in enumerate(histories)))
-    page = train("din", "--train", "log.txt", "--dim", 4, "--lr", 0.05)
+    write_log(histories)
+    page = train("din", "--train", "log.csv", "--dim", 4, "--lr", 0.05)
+    assert [row[:2] for row in page.card("Scores by day").table[1:]] == [["2024-05-15", "20"], ["2024-05-16", "20"]]
     cards = page.cards("Attention over a history")
     assert len(cards) == 3
     header, *rows = cards[0].table

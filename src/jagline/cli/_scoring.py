@@ -53,6 +53,8 @@ def compare_command(kind: type[Scoring]) -> Callable[..., Any]:
         """
         from jagline.pipeline._compare import compare
 
+        if getattr(options, "by", None) or getattr(options, "importance", False):
+            raise JaglineError("--by and --importance are options of eval; leave them out")
         sources = [open_whole(path) for path in (old, new)]
         first, second = (recipe_of(run_of(source)).name for source in sources)
         if first != second:

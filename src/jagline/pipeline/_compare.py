@@ -12,6 +12,7 @@ from jagline.pipeline._evaluation import MOST_LEARNT, by_folds, metric_names
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, Task
 from jagline.remote._cache import temporary_folder
+from jagline.store._manifest import is_store
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError, choices
 from jagline.util._estimates import Estimate, difference, interval
@@ -65,6 +66,9 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
 
 def _same_rows(old: Scorer, new: Scorer, paths: Sequence[str], scratch: Path) -> tuple[Encoded, Encoded]:
     """The rows that both models can read, as each encodes them. They get the same weights and groups."""
+    are_alike = old.task._reads_any_store or old.task.preprocessor.row_settings == new.task.preprocessor.row_settings
+    if not are_alike and any(map(is_store, paths)):
+        raise JaglineError("OLD and NEW encode rows differently, so no store suits both; give the raw files")
     first, skipped = _packed(old, paths, scratch / "old", {})
     second, others = (first, skipped) if old.task._reads_any_store else _packed(new, paths, scratch / "new", {})
     if skipped != others:

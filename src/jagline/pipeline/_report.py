@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from torch import nn
@@ -34,26 +34,27 @@ def look_at_model(run: jl.Run, setup: Prepared, model: nn.Module, request: Reque
     found = Findings(panels=[checked_panel(_as_dict(panel) | {"split": ""}) for panel in lineage_panels(run)])
     with _warning("the report lacks some of the recipe's panels"):
         sample = _sample(run, setup, model, request.running)
-        if sample.split != "training":
+        split = sample.split
+        if split != "training":
             with quietly():
                 scorer = Scorer(run, request.recipe.Scoring(device=sample.device, **request.own_class), sample.model)
-                sample = _note_rows(found, scorer, sample)
+                split = split if _note_rows(found, scorer, sample) else "training"
         for panel in report(sample) if (report := request.recipe.report) else ():
-            found.panels.append(checked_panel(_as_dict(panel) | {"split": sample.split}))
+            found.panels.append(checked_panel(_as_dict(panel) | {"split": split}))
     return found
 
 
-def _note_rows(found: Findings, scorer: Scorer, sample: Sample) -> Sample:
-    """Record which rows were scored. Those that the model has learnt count as training rows, whatever their split."""
+def _note_rows(found: Findings, scorer: Scorer, sample: Sample) -> bool:
+    """Record which rows were scored, and the validation scores. False if the model has learnt the sample's rows."""
     task, stores = scorer.task, {"test": sample.setup.test, "validation": sample.setup.valid}
     found.rows |= {split: _rows_id(task, store) for split, store in stores.items() if store}
     if task.learnt_share(encoded := task.encoded(sample.store)) > MOST_LEARNT:
         if sample.split == "test":  # validation scores are from before a run learns its held-out rows
             found.rows["test"] = None
-        return replace(sample, split="training")
+        return False
     if sample.split == "validation":
         found.validation = evaluation(scorer, encoded)
-    return sample
+    return True
 
 
 def _rows_id(task: Task, store: jl.Store) -> str:

@@ -15,12 +15,12 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
-from jagline.features._timestamps import DAY
 from jagline.features.kinds import IdField, Slot
 from jagline.formats._chunk import column_key
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import BATCH_ENTRIES, Encoded, batch_bounds
 from jagline.recipes import FeaturePreprocessor
+from jagline.recipes._days import scores_by_day
 from jagline.recipes.ctr._model import Batch, entry_fields
 from jagline.recipes.ctr._task import SCORING_BATCH, entries_of
 from jagline.recipes.panels import Bars, Curves, Panel, Sample, Table
@@ -38,8 +38,9 @@ _SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows to score for the importance, over 
 _SHUFFLED_ENTRIES = 1 << 23
 _MOST_IN_A_TABLE = 20
 _ALIKE = 1e-4  # logits within this range count as all the same
-_HEADINGS = {"rows": "rows", "auc": "AUC", "logloss": "log loss", "calibration_error": "calibration error"}
+_HEADINGS = {"auc": "AUC", "logloss": "log loss", "calibration_error": "calibration error"}
 _HEADINGS |= {"mean_score": "mean score", "mean_label": "mean label"}
+_SCORED = ("label", "weight", "group")
 
 Scores = dict[str, float]
 
@@ -92,18 +93,18 @@ def _scores_by(
     features: Features, logits: np.ndarray, column: Callable[[str], Any], values: Values
 ) -> dict[str, Scores]:
     """`rows` and the scores for each of the commonest values: numbers and ranges in order, others by count."""
-    columns = {name: found for name in ("label", "weight", "group") if (found := column(name)) is not None}
+    columns = {name: found for name in _SCORED if (found := column(name)) is not None}
     counts = np.bincount(values.places)
     rows_of = np.split(np.argsort(values.places, kind="stable"), np.cumsum(counts)[:-1])
     shown = np.argsort(-counts, kind="stable")[:_MOST_VALUES].tolist()
     with suppress(ValueError):
         shown = sorted(shown, key=None if values.are_ordered else lambda place: float(values.names[place] or "-inf"))
-    scores = {}
-    for place in shown:
-        rows = rows_of[place]
-        own = features.target._evaluate(logits[rows], {name: each[rows] for name, each in columns.items()}.get)
-        scores[values.names[place]] = {"rows": len(rows)} | {name: float(score) for name, score in own.items()}
-    return scores
+    return {values.names[place]: _scores_on(features, logits, columns, rows_of[place]) for place in shown}
+
+
+def _scores_on(features: Features, logits: np.ndarray, columns: dict[str, np.ndarray], rows: np.ndarray) -> Scores:
+    scores = features.target._evaluate(logits[rows], {name: each[rows] for name, each in columns.items()}.get)
+    return {"rows": len(rows)} | {name: float(score) for name, score in scores.items()}
 
 
 def _logits_of(model: Any, batch: Batch, *, device: Any, size: int, padded: bool = False) -> Tensor:
@@ -291,31 +292,27 @@ def _by_value(features: Features, columns: list[str], logits: Tensor, batch: Bat
         except jl.JaglineError:  # the ids' text is not kept
             continue
         if values is not None and 1 < len(values.names) <= _MOST_IN_A_TABLE:
-            note = f"On {source}. jagline eval --by does this for any column."
-            yield _table(features, logits, batch, values, column, note)
+            scores = _scores_by(features, logits.numpy(), _scored_columns(batch).get, values)
+            yield Table(
+                title=f"Scores by {column}",
+                note=f"On {source}. jagline eval --by does this for any column.",
+                columns=[column, "rows", *_HEADINGS.values()],
+                rows=[[value, own["rows"], *map(own.get, _HEADINGS)] for value, own in scores.items()],
+            )
             return
 
 
 def _by_day(features: Features, logits: Tensor, batch: Batch, source: str) -> Iterator[Table]:
-    """Times that are plain counters have no days."""
-    time = features._schema.time
-    if time and time.format.calendar and "time" in batch:
-        days, places = np.unique(batch["time"].numpy() // DAY, return_inverse=True)
-        names = [str(np.datetime64(int(day), "D")) if np.isfinite(day) else "" for day in days]
-        yield _table(features, logits, batch, Values(names, places, are_ordered=True), "day", f"On {source}.")
+    def score(rows: np.ndarray) -> Scores:
+        scores = _scores_on(features, logits.numpy(), _scored_columns(batch), rows)
+        return {heading: scores[name] for name, heading in _HEADINGS.items()}
+
+    if (time := features._schema.time) and time.format.calendar and "time" in batch:  # and not plain counters
+        yield from scores_by_day(batch["time"].numpy(), score, f"On {source}.")
 
 
-def _table(features: Features, logits: Tensor, batch: Batch, values: Values, heading: str, note: str) -> Table:
-    scores = _scores_by(features, logits.numpy(), lambda name: batch[name].numpy() if name in batch else None, values)
-    return Table(
-        title=f"Scores by {heading}",
-        note=note,
-        columns=[heading, *_HEADINGS.values()],
-        rows=[
-            [value, *(round(own[name], 4) if np.isfinite(own[name]) else None for name in _HEADINGS)]
-            for value, own in scores.items()
-        ],
-    )
+def _scored_columns(batch: Batch) -> dict[str, np.ndarray]:
+    return {name: batch[name].numpy() for name in _SCORED if name in batch}
 
 
 def _unknown_ids(features: Features, batch: Batch, source: str) -> Bars:

@@ -14,14 +14,16 @@ from jagline.interactions._catalog import UNKNOWN, Catalog
 from jagline.interactions._histories import HistoryRows
 from jagline.interactions._lists import Lists
 from jagline.pipeline._scorer import Scorer
+from jagline.recipes._days import scores_by_day, target_times
 from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.din._batches import Batch, Expander
 from jagline.recipes.din._model import Embedded, InterestModel
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._top import TopItems, in_blocks
 from jagline.recipes.panels import Panel, Sample, Table
+from jagline.util._auc import auc_by_group
 
-_HISTORIES, _ROWS_TRIED = 3, 64
+_HISTORIES, _ROWS_TRIED, _ROWS_BY_DAY = 3, 64, 4096
 _MOST_ITEMS, _MOST_CATEGORIES = 10, 2
 
 
@@ -92,13 +94,23 @@ class Ranker(nn.Module):
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
-    if sample.model.attention is None:  # the base model weighs all items alike
-        return
     vocabulary = Catalog.open(sample.run.path / VOCABULARY)
     expander = _expander(sample, vocabulary)
+    if sample.split != "training":  # whose negatives are drawn anew in each batch
+        yield from _by_day(sample, expander)
+    if sample.model.attention is None:  # the base model weighs all items alike
+        return
     for rows in _examples(sample):
         found = sample.predict(rows, model=_Explaining(sample.model), transform=expander)
         yield _attention(found, vocabulary)
+
+
+def _by_day(sample: Sample, expander: Any) -> Iterator[Table]:
+    if np.isfinite(times := target_times(sample, rows := sample.pick(_ROWS_BY_DAY))).any():
+        logits = sample.predict(rows, transform=expander)[:, 0].numpy()
+        labels = jl.take(sample.store, rows, columns=["label"])["label"].numpy()
+        note = f"On {len(rows):,} rows."
+        yield from scores_by_day(times, lambda own: {"auc": auc_by_group(logits[own], labels[own])}, note)
 
 
 def _expander(sample: Sample, vocabulary: Catalog) -> Any:

@@ -16,6 +16,7 @@ from jagline.interactions._lists import Lists, positions_in
 from jagline.interactions._popularity import Popularity
 from jagline.interactions._repeats import own_weights
 from jagline.loading._derived import derived
+from jagline.recipes._days import scores_by_day, target_times
 from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.panels import Curves, Panel, Sample
 from jagline.recipes.sasrec._queries import Queries
@@ -165,4 +166,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
         x="K",
         y="hit rate",
         lines={name: [(top, metrics(found, top)[f"hr@{top}"]) for top in _TOPS] for name, found in ranks.items()},
+    )
+    yield from scores_by_day(
+        target_times(sample, rows), lambda own: metrics(ranks["model"][own]), f"On {len(rows):,} rows."
     )

@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from jagline.remote._copies import output_at
 from jagline.remote._objects import as_url
 from jagline.runs._layout import HISTORY, PAGE_SIGNATURE, REPORT_DATA, REPORT_PAGE
 from jagline.runs._run import Run, summarise_run
+from jagline.store._store import Store
 from jagline.tools._report._charts import ABSENT, Line, chart, drawable_number, duration, percentage, readable
 from jagline.tools._report._panels import Card, Findings, Plot, card_of, grid, read_findings
 from jagline.util._errors import JaglineError
@@ -83,8 +85,7 @@ def _facts(run: Run, name: str, colour: int) -> RunFacts:
     summary, history = summarise_run(run), _history(run)
     found, cards = _findings(run)
     scores = {"test": found.test, "validation": found.validation | run.metrics}
-    # Without a record, validation rows are known by their encoding, and test rows are taken for the run's own.
-    rows = {"test": None, "validation": json.dumps(summary["settings"].get("valid"))} | found.rows
+    rows = _encoded_rows(run) | found.rows
     seconds = {
         key.removeprefix("seconds_"): spent
         for key, points in history.items()
@@ -109,6 +110,14 @@ def _facts(run: Run, name: str, colour: int) -> RunFacts:
         settings=dict(_flatten_settings(attached | length | summary["settings"])),
         cards=cards,
     )
+
+
+def _encoded_rows(run: Run) -> dict[str, str | None]:
+    """For a run that has no record of its rows. These values are equal only if the rows were also encoded alike."""
+    rows: dict[str, str | None] = {"test": None, "validation": json.dumps(run._config["settings"].get("valid"))}
+    with suppress(JaglineError):
+        rows["test"] = Store(run.path / "test").fingerprint
+    return rows
 
 
 def _history(run: Run) -> dict[str, np.ndarray]:

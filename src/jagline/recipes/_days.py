@@ -1,0 +1,43 @@
+"""The report's table of scores by day, for rows that have times."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.interactions._histories import HistoryRows, fetch
+from jagline.recipes.panels import Sample, Table
+
+_PERIODS = {"day": "D", "month": "M", "year": "Y"}
+_MOST_PERIODS = 100
+
+
+def scores_by_day(
+    seconds: np.ndarray, score: Callable[[np.ndarray], Mapping[str, float]], note: str
+) -> Iterator[Table]:
+    """`score` is given the places in `seconds` of one day's rows. Over 100 days are joined into months or years."""
+    timed = np.flatnonzero(np.isfinite(seconds))
+    moments = seconds[timed].astype("datetime64[s]")
+    for noun, unit in _PERIODS.items():
+        periods, places = np.unique(moments.astype(f"datetime64[{unit}]"), return_inverse=True)
+        if 0 < len(periods) <= _MOST_PERIODS:
+            scores = [{"rows": len(rows), **score(rows)} for rows in (timed[places == n] for n in range(len(periods)))]
+            rows = [[str(period), *own.values()] for period, own in zip(periods, scores, strict=True)]
+            yield Table(
+                title=f"Scores by {noun}", note=f"{note} Times are in UTC.", columns=[noun, *scores[0]], rows=rows
+            )
+            return
+
+
+def target_times(sample: Sample, rows: np.ndarray) -> np.ndarray:
+    """When the targets of these rows of a log happened, in seconds. NaN if the log has no dates."""
+    histories = HistoryRows.of(sample.store).histories
+    if "times" not in histories.store.schema or not histories.time_format.calendar:
+        return np.full(len(rows), np.nan)
+    batch = jl.take(sample.store, rows, columns=["history", "position"])
+    numbers, owners = np.unique(batch["history"].numpy(), return_inverse=True)
+    times = fetch(histories.store, numbers, "times")
+    return histories.seconds(
+        pa.record_batch({"times": [times.values[times.starts[owners] + batch["position"].numpy()]]})
+    )
