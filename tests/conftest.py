@@ -22,6 +22,11 @@ gc.set_threshold(50_000)  # importing and tracing make millions of objects that 
 pytest.register_assert_rewrite("device_job_checks", "own_model_checks", "row_kernel_checks")
 
 
+def pytest_collection_finish():
+    """`train` collects garbage before it tests, which would walk all that has been imported each time."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

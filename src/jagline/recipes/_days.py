@@ -1,6 +1,7 @@
 """The report's table of scores by day, for rows that have times."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,7 @@ def scores_by_day(
         periods, places = np.unique(moments.astype(f"datetime64[{unit}]"), return_inverse=True)
         if 0 < len(periods) <= _MOST_PERIODS:
             scores = [{"rows": len(rows), **score(rows)} for rows in (timed[places == n] for n in range(len(periods)))]
-            rows = [[str(period), *own.values()] for period, own in zip(periods, scores, strict=True)]
+            rows: list[Any] = [[str(period), *own.values()] for period, own in zip(periods, scores, strict=True)]
             yield Table(
                 title=f"Scores by {noun}", note=f"{note} Times are in UTC.", columns=[noun, *scores[0]], rows=rows
             )
