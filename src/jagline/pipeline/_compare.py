@@ -38,7 +38,8 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
         if metric not in names:
             raise JaglineError(f"these models have no metric {metric!r} in common; {choices(metric, names)}")
         before, after = old_scores[metric], new_scores[metric]
-        groups = old_rows._groups() if (groups := new_rows._groups()) is None else groups
+        found = [groups for rows in (old_rows, new_rows) if (groups := rows._groups()) is not None]
+        groups = min(found, key=lambda each: len(np.unique(each)), default=None)  # one model may know more users
         sign = 1 if _higher_is_better(new.task, metric, after) else -1
         if not math.isfinite(after - before):
             low = high = math.nan
