@@ -35,7 +35,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch, command):
         if language == "python":
             exec(compile(block, str(page), "exec"), names)
         elif page.stem == "tutorial":
-            command(*shlex.split(block)[1:])
+            for line in block.splitlines():
+                command(*shlex.split(line)[1:])
 
 
 @pages_with("console")

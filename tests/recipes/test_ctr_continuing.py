@@ -105,9 +105,102 @@ def test_a_chain_forgets_needs_no_earlier_run_and_shows_in_the_report(command, f
     assert "Scores along the chain of runs" in (earlier / "report.html").read_text()
 
 
-def test_the_same_rows_again_are_counted_again(first, tmp_path):
-    run = jl.train("ctr", train=first.path.parent / "0.csv", continue_from=first, out=tmp_path / "run")
-    assert sum(Features.load(run.path).ids()["count"].to_pylist()) == 600
+def test_rows_that_the_chain_has_learnt_are_refused_in_any_file_and_order(command, first, tmp_path):
+    second = jl.train("ctr", train=day(tmp_path, 1), continue_from=first, out=tmp_path / "tuesday")
+    mixed = pd.concat([pd.read_csv(first.path.parent / "0.csv"), pd.read_csv(day(tmp_path, 2))])
+    mixed.sample(frac=1, random_state=0).to_parquet(tmp_path / "mixed.parquet", index=False)
+    job = (
+        "train",
+        "ctr",
+        "--train",
+        tmp_path / "mixed.parquet",
+        "--continue-from",
+        second.path,
+        "--out",
+        tmp_path / "run",
+    )
+    refusal = command(*job, status=2).err
+    assert "already learnt 50% of these rows, the most in monday" in refusal and not (tmp_path / "run").exists()
+    assert (
+        "has learnt from 50%" in command("compare", first.path, second.path, tmp_path / "mixed.parquet", status=2).err
+    )
+    assert command(*job, *refusal.split()[-2:], "--json").json["continued"]["repeated"] == {"share": 0.5, "runs_ago": 2}
+    assert sum(Features.load(tmp_path / "run").ids()["count"].to_pylist()) == 1200
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda rows: rows.assign(click=False), "the mean of click is 0"),
+        (lambda rows: rows.assign(user="x" + rows["user"]), "0.0% of the rows have a known user"),
+    ],
+)
+def test_a_broken_day_is_refused_until_it_is_accepted(command, first, tmp_path, damage, said):
+    damage(pd.read_csv(day(tmp_path, 1))).to_csv(tmp_path / "1.csv", index=False)
+    job = ("train", "ctr", "--train", tmp_path / "1.csv", "--continue-from", first.path, "--out", tmp_path / "run")
+    refusal = command(*job, "--accept", "unfinished", status=2).err
+    assert said in refusal and refusal.endswith("--accept shifted,unfinished\n") and not (tmp_path / "run").exists()
+    assert said in command(*job, *refusal.split()[-2:], "--json").json["continued"]["broken"][0]
+
+
+def test_an_earlier_run_that_did_not_finish_is_refused_and_its_rows_may_be_given_again(command, first, tmp_path):
+    def crash(event):
+        raise RuntimeError("crashed")
+
+    with pytest.raises(RuntimeError, match="crashed"):
+        jl.train("ctr", train=day(tmp_path, 1), continue_from=first, out=tmp_path / "dead", callbacks=[crash])
+    job = (
+        "train",
+        "ctr",
+        "--train",
+        tmp_path / "1.csv",
+        "--continue-from",
+        tmp_path / "dead",
+        "--out",
+        tmp_path / "run",
+    )
+    refusal = command(*job, status=2).err
+    assert "has not finished training" in refusal
+    command(*job, *refusal.split()[-2:])
+    assert jl.Run(tmp_path / "run").step == 6
+
+
+def test_the_rows_that_one_run_holds_out_are_learnt_once_by_a_later_one(tmp_path):
+    def log(name, start, stop):
+        """The user `late` comes only at the end of the first day, and always clicks."""
+        time = np.arange(start, stop)
+        user = np.where((time >= 360) & (time < 400), "late", [f"u{n % 10}" for n in time])
+        rows = {"click": (user == "late") | (time % 10 < 3), "user": user, "time": 1.7e9 + 3600 * time}
+        pd.DataFrame(rows).to_csv(tmp_path / name, index=False)
+        return tmp_path / name
+
+    def counts(run):
+        ids = Features.load(run.path).ids().to_pydict()
+        return sum(ids["count"]), dict(zip(ids["id"], ids["count"], strict=True)).get("late")
+
+    small = {"hidden": "4", "dim": 4, "batch_size": 100, "lr": 0.1, "patience": 1, "epochs": 3}
+    monday = jl.train("ctr", train=log("a.csv", 0, 400), out=tmp_path / "monday", **small)
+    job = {"train": log("b.csv", 400, 800), "continue_from": shutil.copytree(monday.path, tmp_path / "copy")}
+    tuesday = jl.train("ctr", **job, out=tmp_path / "tuesday")
+    assert counts(monday) == (360, None) and counts(tuesday) == (760, 40)
+    assert tuesday.settings["lineage"][-1]["before"]["rows"] == 400
+    before, after = (jl.load(run)({"user": "late", "time": 1.7e9})["score"][0] for run in (monday, tuesday))
+    assert after > before + 0.1
+    shutil.rmtree(tmp_path / "copy")
+    assert jl.train("ctr", **job, out=tmp_path / "tuesday", epochs=4, patience=5).step > tuesday.step
+
+    # Half of Monday's held-out rows come again. The last two of those validate, and the other half must wait.
+    part = jl.train("ctr", train=log("c.csv", 360, 380), continue_from=monday, out=tmp_path / "part", accept="shifted")
+    last = jl.train("ctr", train=tmp_path / "b.csv", continue_from=part, out=tmp_path / "last")
+    assert counts(part) == (378, 18) and counts(last) == (760, 40)
+
+
+def test_a_leaking_column_is_named_in_the_result_and_the_report(command, tmp_path):
+    rows = pd.read_csv(day(tmp_path, 0))
+    rows.assign(flag=rows["click"] & (rows.index % 2 == 0)).to_csv(tmp_path / "0.csv", index=False)
+    result = command("train", "ctr", "--train", tmp_path / "0.csv", "--steps", 1, "--out", tmp_path / "run", "--json")
+    assert list(result.json["leaks"]) == ["flag"]
+    assert "flag looks like a later outcome of click" in (tmp_path / "run" / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -120,6 +213,7 @@ def test_the_same_rows_again_are_counted_again(first, tmp_path):
         (["--label", "price"], "--label is price, but the earlier run has click"),
         (["--eps", 0.1], "--eps: was null, now 0.1"),
         (["--init", "other"], "not both"),
+        (["--accept", "repeated,shfited"], "shifted"),
     ],
 )
 def test_an_option_that_conflicts_is_shown_with_both_values(command, first, tmp_path, options, message):

@@ -42,6 +42,7 @@ class Layout:
         buckets: For each field of ordered buckets: its number, its first table row, and how many rows it has.
         vector_widths: The widths of the vectors, which stand side by side in the batch's `vectors`.
         history_items: For each history, `history_0` and so on, the number of its item's field.
+        turnover: Empty, or for each indexed field the share of its ids that training hides, as new ids keep coming.
     """
 
     table_rows: int
@@ -50,6 +51,7 @@ class Layout:
     buckets: tuple[tuple[int, int, int], ...] = ()
     vector_widths: tuple[int, ...] = ()
     history_items: tuple[int, ...] = ()
+    turnover: tuple[float, ...] = field(default=(), compare=False)
     _lineage: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of the vocabulary, for `fit` to check
 
     @property
@@ -262,6 +264,20 @@ class Encoder:
             index = np.bincount(slots, index * batch["value"].flatten().to_numpy().astype(float), len(batch) * fields)
         return [*map(pa.array, index.reshape(-1, fields).T), *columns]
 
+    def entries_of(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+        """The table row and the field of each entry of encoded rows' `index`."""
+        index, count = batch["index"].flatten().to_numpy(), self.layout.indexed_fields
+        if self.layout.one_per_field:
+            return index, np.tile(np.arange(count), len(batch))
+        return index, batch["field"].flatten().to_numpy().astype(np.int64)
+
+    def rows_by_field(self, batch: pa.RecordBatch) -> list[np.ndarray]:
+        """The table rows of each indexed field."""
+        if not (count := self.layout.indexed_fields):
+            return []
+        index, fields = self.entries_of(batch)
+        return np.split(index[np.argsort(fields, kind="stable")], np.cumsum(np.bincount(fields, minlength=count))[:-1])
+
     def count_unknown(self, batch: pa.RecordBatch) -> np.ndarray:
         """[2, fields]: how many of each field's encoded ids are unknown, and how many rows have such an id."""
         fields, indexed = len(self.schema.fields), self.layout.indexed_fields
@@ -368,6 +384,20 @@ class _SomeFields(Encoder):
 
     def id_rows(self, keys: np.ndarray) -> np.ndarray:
         return self.whole.id_rows(keys)
+
+    def entries_of(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+        """The table row and the field of each entry of encoded rows' `index`."""
+        index, count = batch["index"].flatten().to_numpy(), self.layout.indexed_fields
+        if self.layout.one_per_field:
+            return index, np.tile(np.arange(count), len(batch))
+        return index, batch["field"].flatten().to_numpy().astype(np.int64)
+
+    def rows_by_field(self, batch: pa.RecordBatch) -> list[np.ndarray]:
+        """The table rows of each indexed field."""
+        if not (count := self.layout.indexed_fields):
+            return []
+        index, fields = self.entries_of(batch)
+        return np.split(index[np.argsort(fields, kind="stable")], np.cumsum(np.bincount(fields, minlength=count))[:-1])
 
     def count_unknown(self, batch: pa.RecordBatch) -> np.ndarray:
         return self.whole.count_unknown(batch)

@@ -18,13 +18,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline.features._checks import profile_of, shifted
 from jagline.features._encoder import Encoder, Layout
 from jagline.features._options import FeatureOptions
 from jagline.features._packing import Packed, Tallies, count_and_pack, fit_and_pack, in_memory, pack
 from jagline.features._saving import DESCRIPTION, IDS, fingerprint_of, load, save
+from jagline.features._shifts import (
+    RUNS_COMPARED,
+    Vitals,
+    broken_ids,
+    known_shares,
+    lasting_shares,
+    moved_labels,
+    profile_of,
+    shifted,
+)
 from jagline.features._splits import Part
 from jagline.features._targets import Target
+from jagline.features._turnover import IdCounts, Shares, observed, turnover, turnover_within
 from jagline.features._vocabulary import Growth
 from jagline.features.kinds import Slot
 from jagline.formats import reading_as
@@ -117,7 +127,10 @@ class Features:
 
     @property
     def changes(self) -> dict[str, Any]:
-        """What `grow` found: how many ids were `added` and `forgotten`, and the columns that have `shifted`."""
+        """What `grow` found: how many ids were `added` and `forgotten`, and the columns that have `shifted`.
+
+        If ids or labels have plainly broken, `broken` has a sentence about each such column.
+        """
         return dict(self._settings.get("changes", {}))
 
     def encode(
@@ -189,7 +202,9 @@ class Features:
     @cached_property
     def layout(self) -> Layout:
         """The shape of the encoded rows."""
-        return replace(self._encoder.layout, _lineage=tuple(self._lineage))
+        return replace(
+            self._encoder.layout, turnover=tuple(self._settings.get("turnover", ())), _lineage=tuple(self._lineage)
+        )
 
     @property
     def fields(self) -> list[str]:
@@ -278,10 +293,16 @@ class Features:
         settings["options"] = json.loads(json.dumps(asdict(replace(options, feature_index=None))))
         scratch = _Scratch()
         packed = fit_and_pack(source, options, out, scratch.ids, partial(_metadata, metadata, settings))
-        return cls._of(packed, settings, scratch), packed.store
+        fitted, encoder = cls._of(packed, settings, scratch), packed.encoder
+        known = lasting_shares(encoder, packed.check.sample)
+        fitted._settings["vitals"] = [{"labels": packed.check.label_parts, "known": known}]
+        if fitted._ids and encoder.schema.time and len(encoder.vocabulary):
+            ids = IdCounts.read(fitted._ids, encoder)
+            fitted._settings["turnover"] = turnover_within(packed.store, encoder, ids, options.min_count)
+        return fitted, packed.store
 
     def _grow_and_pack(
-        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int
+        self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int, carried: Path | None = None
     ) -> tuple[Features, Store]:
         earlier, scratch, changes = self._encoder, _Scratch(), {"added": 0, "forgotten": 0}
         settings = self._settings | {
@@ -304,15 +325,36 @@ class Features:
             return replace(earlier, vocabulary=growth.vocabulary)
 
         described = partial(_metadata, metadata, settings)
-        packed = count_and_pack(source, earlier, settle, out, described)
+        packed = count_and_pack(source, earlier, settle, out, described, carried)
         grown = self._of(packed, settings, scratch)
-        columns = shifted(self._settings.get("profile", {}), packed.encoder, packed.sample, grown.new_rows[0])
-        grown._settings["changes"] = changes | {"shifted": columns}
+        grown._settings |= self._compared_with(packed, grown.new_rows[0])
+        grown._settings["changes"] = changes | grown._settings["changes"]
         return grown, packed.store
+
+    def _compared_with(self, today: Packed, new_rows: np.ndarray) -> dict[str, Any]:
+        """The settings that follow from how the next run's rows differ from those of this run and the ones before."""
+        encoder, sample, profile = today.encoder, today.check.sample, self._settings.get("profile", {})
+        shares, earlier = observed(encoder, [sample], new_rows), self._settings.get("vitals", [])
+        vitals: Vitals = {"labels": today.check.label_parts, "known": known_shares(encoder, shares, len(sample))}
+        found = dict(broken_ids(earlier, vitals["known"], profile, len(sample))) | dict(moved_labels(earlier, vitals))
+        changes: dict[str, Any] = {
+            "shifted": list(dict.fromkeys([*found, *shifted(profile, encoder, sample, new_rows)]))
+        }
+        if broken := list(filter(None, found.values())):
+            changes["broken"] = broken
+        return {"vitals": [*earlier, vitals][-RUNS_COMPARED:], "changes": changes, "turnover": self._turnover(shares)}
+
+    def _turnover(self, later: Shares) -> list[float]:
+        """Each indexed field's turnover, given what later rows hold."""
+        if self._ids is None:
+            return []
+        min_count = self._settings.get("options", {}).get("min_count", 2)
+        return turnover(IdCounts.read(self._ids, self._encoder).expected(self._encoder, min_count), later)
 
     @classmethod
     def _of(cls, packed: Packed, settings: dict[str, Any], scratch: _Scratch) -> Features:
-        found = {"rows": len(packed.store), "profile": profile_of(packed.encoder, packed.sample)}
+        found = {"rows": len(packed.store), "profile": profile_of(packed.encoder, packed.check.sample)}
+        found["leaks"] = packed.check.leaks
         features = cls(packed.encoder, settings | found, scratch.ids if scratch.ids.exists() else None)
         features._scratch = scratch
         return features
@@ -326,10 +368,9 @@ class Features:
         """Unlike the fingerprint, this covers the counts and the settings too."""
         return [self.fingerprint, self._lineage, self._settings, self._ids and checksum(self._ids)]
 
-    def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> Store:
-        """A run of an earlier release held rows out by their numbers alone, and must be resumed on the same rows."""
+    def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any], **how: Any) -> Store:
         metadata = {**metadata, "features": self.fingerprint, _LINEAGE: self._lineage}
-        return pack(source, self._encoder, out, metadata, copies=not self._settings.get("earlier_fingerprint"))
+        return pack(source, self._encoder, out, metadata, **how)
 
     def _in_memory(self, source: Source) -> MemoryStore:
         store = in_memory(source, self._encoder)

@@ -11,13 +11,14 @@ from jagline.nn import CandidateAttention
 from jagline.tables._embedding import Embedding
 
 _SEGMENTS = 8
+_HIDDEN = "ids are hidden"  # in a batch, so that they are not hidden twice
 
 
 class FieldVectors(Embedding):
     """A table that turns a batch of `Features` into a vector for each field: [rows, fields, dim].
 
     A field with several entries gets their sum. A vector goes through a linear layer. A history shares its item's rows,
-    and is pooled by the item's attention to its real entries.
+    and is pooled by the item's attention to its real entries. In training, ids are hidden by the layout's `turnover`.
 
     Args:
         layout: `features.layout`.
@@ -38,11 +39,13 @@ class FieldVectors(Embedding):
     ) -> None:
         super().__init__(layout.table_rows, dim, std=std, split=split)
         self.layout, self.weighted = layout, weighted
+        self.turnover = Turnover(layout) if any(layout.turnover) else None
         self.curves = BucketCurves(layout, dim, std) if smooth and layout.buckets else None
         self.projections = nn.ModuleList(_projection(width, dim, std) for width in layout.vector_widths)
         self.attentions = nn.ModuleList(CandidateAttention(dim) for _ in layout.history_items)
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
+        batch = batch if self.turnover is None else self.turnover(batch)
         parts = [self._indexed(batch)] if self.layout.indexed_fields else []
         if self.layout.vector_widths:
             vectors = batch["vectors"].split(list(self.layout.vector_widths), dim=1)
@@ -58,7 +61,8 @@ class FieldVectors(Embedding):
 
     def lookup(self, rows: Tensor) -> Tensor:
         """The vectors of these table rows."""
-        return super().forward(rows)
+        vectors = super().forward(rows)
+        return vectors if self.turnover is None else self.turnover.hold(vectors, rows)
 
     def _indexed(self, batch: Mapping[str, Any]) -> Tensor:
         vectors, table_rows = self._sums(batch)
@@ -75,9 +79,54 @@ class FieldVectors(Embedding):
         slots = index.row_ids * fields + batch["field"].values
         values = batch["value"].values if self.weighted else None
         vectors = self.sum_by(index.values, slots, len(index) * fields, values).view(-1, fields, self.dim)
-        if self.curves is None:
+        if self.curves is None and self.turnover is None:
             return vectors, 0
-        return vectors, slots.new_zeros(len(index) * fields).index_add(0, slots, index.values.long()).view(-1, fields)
+        table_rows = slots.new_zeros(len(index) * fields).index_add(0, slots, index.values.long()).view(-1, fields)
+        return vectors if self.turnover is None else self.turnover.hold(vectors, table_rows), table_rows
+
+
+class Turnover(nn.Module):
+    """Trains a model for the ids that it has not met yet, in the fields where new ones keep coming.
+
+    Left alone, a field's row for unknown ids learns from the rare ids of training, which new ids are not like. So in
+    training, known ids are made unknown as often as new ones come. And that row is held still: the rest of the model
+    learns to do without the id, and a new id's own row, which starts as a copy, starts with no habits.
+    """
+
+    rates: Tensor
+    is_held: Tensor
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._layout, rates = layout, torch.tensor(layout.turnover)
+        is_held = torch.zeros(2 * len(rates) + 1, dtype=torch.bool)  # the last stands for all other table rows
+        is_held[1::2] = rates > 0
+        self.register_buffer("rates", rates, persistent=False)
+        self.register_buffer("is_held", is_held, persistent=False)
+
+    def forward(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The batch with some ids hidden. A row's fields share one draw, since a new item also has a new title."""
+        if not self.training or _HIDDEN in batch:
+            return batch
+        index, fields = batch["index"], entry_fields(self._layout, batch).long()
+        draws = torch.rand(len(index), device=fields.device)[index.row_ids]
+        if not self._layout.one_per_field:  # a list's further entries have draws of their own
+            is_further = (fields == fields.roll(1)) & (index.positions > 0)
+            draws = torch.where(is_further, torch.rand_like(draws), draws)
+        is_hidden = (draws < self.rates[fields]) & (index.values != 2 * fields)
+        rows = torch.where(is_hidden, (2 * fields + 1).to(index.values.dtype), index.values)
+        return {**batch, "index": index.with_values(rows), _HIDDEN: True}
+
+    def hold(self, vectors: Tensor, rows: Tensor) -> Tensor:
+        """The vectors of these table rows, with no gradient for the rows that are held still."""
+        if not self.training:
+            return vectors
+        return torch.where(self.is_held[rows.clamp(max=len(self.is_held) - 1)][..., None], vectors.detach(), vectors)
+
+
+def entry_fields(layout: Layout, batch: Mapping[str, Any]) -> Tensor:
+    """The field of each entry of the batch's `index`."""
+    return batch["index"].positions if layout.one_per_field else batch["field"].values
 
 
 class BucketCurves(nn.Module):

@@ -12,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._checks import LabelCheck
+from jagline.features._carrying import HELD_OUT_ROWS, Carrying, kept_in
 from jagline.features._encoder import Encoder
+from jagline.features._label_checks import LabelCheck
+from jagline.features._learnt import ROW_KEYS, KeySampler, save_keys
 from jagline.features._options import FeatureOptions, split_names
 from jagline.features._reader import flat, text_column
 from jagline.features._schema import infer_schema
@@ -70,7 +72,7 @@ class Tallies:
 class Packed(NamedTuple):
     encoder: Encoder
     store: Store
-    sample: pa.RecordBatch  # of the encoded rows
+    check: LabelCheck  # of the rows that were read, and not carried
 
 
 Metadata = Callable[[Encoder], Mapping[str, Any]]
@@ -108,32 +110,65 @@ def fit_and_pack(source: Source, options: FeatureOptions, out: Path, ids: Path, 
 
 
 def count_and_pack(
-    source: Source, encoder: Encoder, settle: Callable[[Tallies], Encoder], out: Path, metadata: Metadata
+    source: Source,
+    encoder: Encoder,
+    settle: Callable[[Tallies], Encoder],
+    out: Path,
+    metadata: Metadata,
+    carried: Path | None = None,
 ) -> Packed:
-    """Parse the rows once, and keep them on disk while they are tallied. `settle` then gives the encoder for them."""
+    """Parse the rows once, and keep them on disk while they are tallied. `settle` then gives the encoder for them.
+
+    `carried` is a file of an earlier run's held-out rows, which follow the source's.
+    """
 
     def attempt(picker: Picker | None) -> Packed:
+        carrying, sampler = Carrying(encoder.reader, carried), KeySampler(encoder.reader)
         with Spool() as parsed, Spool() as texts:
             tallies = Tallies(encoder, None if encoder.hash_buckets else IdCounter(texts))
-            with closing(prefetched(encoder.reader.read(source, picker), 1)) as batches:
+            with closing(prefetched(carrying.after(encoder.reader.read(source, picker)), 1)) as batches:
                 for rows in batches:
-                    parsed.record(tallies.add(rows))
+                    parsed.record(tallies.add(sampler.add(rows)))
             settled = settle(tallies)
-            check, by_position = LabelCheck(settled, tallies.rows), settled.for_positions(tallies.ids)
+            check, by_position = LabelCheck(settled, tallies.rows - carrying.rows), settled.for_positions(tallies.ids)
             del tallies  # whose counts may take gigabytes
-            store = _write(parsed.replay(), by_position, out, {**metadata(settled), **_division(picker)}, check.add)
+            described = {**metadata(settled), **_division(picker), **carrying.metadata}
+            store = _write(parsed.replay(), by_position, out, described, check.add)
+        save_keys(out / ROW_KEYS, [sampler.keys()])
         for warning in check.warnings():
             say(f"warning: {warning}")
-        return Packed(settled, store, check.sample)
+        return Packed(settled, store, check)
 
     return _with_copies_together(source, encoder, attempt)
 
 
-def pack(source: Source, encoder: Encoder, out: Path, metadata: Mapping[str, Any], *, copies: bool = True) -> Store:
-    """Without `copies`, rows are held out by their numbers even if many are copies of others."""
+def pack(
+    source: Source,
+    encoder: Encoder,
+    out: Path,
+    metadata: Mapping[str, Any],
+    *,
+    copies: bool = True,
+    carried: Path | None = None,
+    keep: bool = False,
+) -> Store:
+    """Write a store with an encoder that is given.
+
+    Args:
+        copies: Without it, rows are held out by their numbers even if many are copies of others.
+        carried: As `count_and_pack` takes it.
+        keep: Keep the parsed rows beside the store's, for a later run to carry.
+    """
 
     def attempt(picker: Picker | None) -> Store:
-        return _write(_parsed(source, encoder, picker), encoder, out, {**metadata, **_division(picker)})
+        sampler, kept = KeySampler(encoder.reader), out.with_name(HELD_OUT_ROWS)
+        parsed = map(sampler.add, Carrying(encoder.reader, carried).after(_parsed(source, encoder, picker)))
+        store = _write(kept_in(kept, parsed) if keep else parsed, encoder, out, {**metadata, **_division(picker)})
+        if keep:
+            kept.rename(out / HELD_OUT_ROWS)
+        if source.labelled:
+            save_keys(out / ROW_KEYS, [sampler.keys()])
+        return store
 
     if copies:
         return _with_copies_together(source, encoder, attempt)
@@ -141,9 +176,11 @@ def pack(source: Source, encoder: Encoder, out: Path, metadata: Mapping[str, Any
 
 
 def in_memory(source: Source, encoder: Encoder) -> MemoryStore:
-    parsed = _parsed(source, encoder, encoder.reader.picker(source, copies=False))
+    sampler = KeySampler(encoder.reader)
+    parsed = map(sampler.add, _parsed(source, encoder, encoder.reader.picker(source, copies=False)))
     store = MemoryStore([encoder.encode(rows, Counter()) for rows in parsed])
     store.metadata.update(EncodedRows(next(store.batches()), encoder).metadata)
+    store._row_keys = [sampler.keys()] if source.labelled else []
     return store
 
 

@@ -189,6 +189,11 @@ def flat(column: pa.Array) -> pa.Array:
     return column.flatten() if pa.types.is_nested(column.type) else column
 
 
+def label_matrix(rows: pa.RecordBatch) -> np.ndarray:
+    """[rows, labels]"""
+    return flat(rows["label"]).to_numpy().reshape(len(rows), getattr(rows["label"].type, "list_size", 1))
+
+
 def shaped_like(column: pa.Array, values: np.ndarray) -> Any:
     """Other values in the place of `flat(column)`."""
     return as_lists(values, column.value_lengths().to_numpy()) if pa.types.is_list(column.type) else values

@@ -93,7 +93,7 @@ class RowSample:
     """
 
     def __init__(self, width: int, capacity: int, dtype: type = np.float64) -> None:
-        self._capacity, self._bound, self._count = capacity, np.uint64(2**64 - 1), 0
+        self._capacity, self.bound, self._count = capacity, np.uint64(2**64 - 1), 0
         self._keys = [np.empty(0, np.uint64)]
         self._values: list[np.ndarray] = [np.empty((width, 0), dtype)]
 
@@ -109,20 +109,20 @@ class RowSample:
             self._values.append(np.ascontiguousarray(values.reshape(len(row_keys), -1)[rows].T))
             self._count += len(rows)
         while self._count > self._capacity:
-            self._lower(self._bound >> np.uint64(1))
+            self._lower(self.bound >> np.uint64(1))
 
     def merge(self, other: Self) -> None:
-        self._lower(min(self._bound, other._bound))
+        self._lower(min(self.bound, other.bound))
         self.add(other.values().T, other.keys())
 
     def wanted(self, row_keys: np.ndarray) -> np.ndarray:
         """The places of the keys that `add` would keep."""
-        return np.flatnonzero(row_keys <= self._bound)
+        return np.flatnonzero(row_keys <= self.bound)
 
     @property
     def share(self) -> float:
         """The expected share of the rows that are in the sample."""
-        return float(self._bound) / 2**64
+        return float(self.bound) / 2**64
 
     def keys(self) -> np.ndarray:
         return np.concatenate(self._keys)
@@ -132,7 +132,7 @@ class RowSample:
         return np.concatenate(self._values, axis=1)
 
     def _lower(self, bound: np.uint64) -> None:
-        keys, values, self._bound = self.keys(), self.values(), bound
+        keys, values, self.bound = self.keys(), self.values(), bound
         self._keys, self._values = [keys[keys <= bound]], [values[:, keys <= bound]]
         self._count = len(self._keys[0])
 

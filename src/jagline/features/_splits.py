@@ -102,13 +102,10 @@ class Picker:
         by_number = hash_integers(np.arange(self._seen - len(rows), self._seen), _SEED)
         if self._copies is False or "label" not in rows.schema.names:
             return by_number
-        columns, content = list(map(_as_words, inputs)), np.zeros(len(rows), np.uint64)
-        for column in columns:
-            content *= _SPREAD
-            content += column
+        content = content_of(inputs)
         if self._copies:
             return hash_integers(content, _SEED)
-        compared = [_as_words(rows["label"]), *columns[:_COLUMNS_COMPARED]]
+        compared = list(map(_as_words, [rows["label"], *inputs[:_COLUMNS_COMPARED]]))
         self._contents = self._contents or RowSample(len(compared), _ROWS_COMPARED, np.uint64)
         wanted = self._contents.wanted(keys := hash_integers(content, _SAMPLE_SEED))
         self._contents.add(np.stack([column[wanted] for column in compared], axis=1), keys[wanted])
@@ -118,6 +115,15 @@ class Picker:
 def sample_keys(start: int, count: int) -> np.ndarray:
     """The keys by which a `RowSample` draws from `count` rows, the first of which has the number `start`."""
     return hash_integers(np.arange(start, start + count), _SAMPLE_SEED)
+
+
+def content_of(columns: Sequence[pa.Array]) -> np.ndarray:
+    """A uint64 for each row, which is equal for equal rows."""
+    content = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        content *= _SPREAD
+        content += _as_words(column)
+    return content
 
 
 def _as_words(column: pa.Array) -> np.ndarray:

@@ -12,6 +12,8 @@ from jagline.store._columns import from_arrow, safe_to_take
 class MemoryStore:
     """Arrow data with a store's `schema`, `metadata` and `batches`. To `jl.take` and `jl.predict` it is a Dataset."""
 
+    _row_keys: Sequence[Any] = ()  # a sample of the raw rows' keys, which a store keeps in a file
+
     def __init__(self, data: pa.Table | pa.RecordBatch | Iterable[pa.RecordBatch]) -> None:
         if not isinstance(data, pa.RecordBatch):
             table = data if isinstance(data, pa.Table) else pa.Table.from_batches(list(data))

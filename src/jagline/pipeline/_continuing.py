@@ -13,6 +13,7 @@ from jagline.formats._cache import cached
 from jagline.pipeline._options import Training, alternatives_to, flag
 from jagline.pipeline._panels import Curves, Panel, Table
 from jagline.pipeline._recipe import Request, names_code
+from jagline.pipeline._refusals import refuse_unfinished
 from jagline.pipeline._run_records import recorded_settings
 from jagline.pipeline._scorer import Scorer
 from jagline.remote._copies import with_local_paths
@@ -42,7 +43,7 @@ def with_inherited(request: Request, resumed: jl.Run | None = None) -> Request:
     if resumed and chain:
         earlier = resumed
     elif named is not None:
-        earlier = jl.Run(named)
+        refuse_unfinished(earlier := jl.Run(named), running)
     else:
         return request
     if earlier.settings.get("recipe") != request.recipe.name:
@@ -132,7 +133,9 @@ def scores_before(request: Request, paths: Sequence[str]) -> dict[str, Any]:
         return {}
 
     def build(folder: Path) -> None:
-        scoring = recipe.Scoring(device=request.running.own_device, **asdict(request.files), **shared)
+        scoring = recipe.Scoring(
+            device=request.running.own_device, checkpoint="best", **asdict(request.files), **shared
+        )
         scorer: Any = Scorer(run, scoring)
         (folder / "scores.json").write_text(json.dumps(scorer.task.scores_before(scorer, paths)))
 
@@ -143,9 +146,14 @@ def scores_before(request: Request, paths: Sequence[str]) -> dict[str, Any]:
     return json.loads((folder / "scores.json").read_bytes())
 
 
+def chain_of(run: jl.Run) -> list[dict[str, Any]]:
+    """An entry for each of the latest runs of a chain, oldest first, down to this run."""
+    *older, last = run.settings.get(LINEAGE) or [{"run": Path(run.url or run.path).name}]
+    return [*older, last | {"valid": run.metrics}]
+
+
 def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The earlier run's chain, with an entry added for the new run `out`. `changes` has its scores and ids."""
-    *older, last = earlier.settings.get(LINEAGE) or [{"run": Path(earlier.url or earlier.path).name}]
     own = {
         "run": Path(out).name,
         "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
@@ -153,7 +161,7 @@ def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, An
         "from": weights_id(earlier),
         "before": {},
     }
-    return json_safe([*older, last | {"valid": earlier.metrics}, own | dict(changes)][-_MOST_RUNS:])
+    return json_safe([*chain_of(earlier), own | dict(changes)][-_MOST_RUNS:])
 
 
 def weights_id(run: jl.Run) -> str:
@@ -163,17 +171,22 @@ def weights_id(run: jl.Run) -> str:
 
 def announce_changes(changes: Mapping[str, Any]) -> None:
     before = changes.get("before", {})
-    scores = ", ".join(f"{name} {value:.4f}" for name, value in before.items() if isinstance(value, float))
+    shown = [
+        name for name, value in before.items() if isinstance(value, float) and not name.endswith(("_low", "_high"))
+    ]
+    scores = ", ".join(f"{name} {before[name]:.4f}" for name in shown)
     say(f"the earlier model on the new rows: {scores or 'they cannot be scored'}")
     say(f"ids added: {changes.get('added', 0):,}; forgotten: {changes.get('forgotten', 0):,}")
+    if changes.get("carried"):
+        say(f"{changes['carried']:,} rows that earlier runs held out for validation are learnt now")
     if changes.get("shifted"):
         say(f"warning: the values of these columns have shifted since the earlier run: {', '.join(changes['shifted'])}")
 
 
 def lineage_panels(run: jl.Run) -> Iterator[Panel]:
-    if not (chain := run.settings.get(LINEAGE)):
+    if not run.settings.get(LINEAGE):
         return
-    chain = [*chain[:-1], chain[-1] | {"valid": run.metrics}]
+    chain = chain_of(run)
     if (metric := next((name for name in chain[-1]["before"] if name != "rows"), None)) is None:
         return
 

@@ -9,10 +9,11 @@ from torch import nn, optim
 
 import jagline as jl
 from jagline.cluster._rendezvous import assign_devices
-from jagline.pipeline._continuing import announce_changes, scores_before
+from jagline.pipeline._continuing import announce_changes, chain_of, scores_before
 from jagline.pipeline._options import Running, Training, flag
 from jagline.pipeline._packing import Prepared, prepare
 from jagline.pipeline._recipe import Data, Request, Setup
+from jagline.pipeline._refusals import refuse_bad_rows
 from jagline.tables._embedding import splitting_tables
 from jagline.tables._tables import has_triton
 from jagline.util._errors import choices
@@ -47,6 +48,7 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
         setup = prepare(request.recipe, data, request.options)
         if request.continued is not None and resumed is None:
             setup = replace(setup, changes={"before": scores_before(request, setup.scored_before), **setup.changes})
+            refuse_bad_rows(setup.changes, chain_of(request.continued), running)
     training, init = settled_training(request.training, setup.defaults), _initial_weights(request, setup, resumed)
     if request.continued is not None and setup.valid is None and request.needs_validation:  # a day with nothing new
         schedule = None if training.schedule == "plateau" else training.schedule
@@ -81,6 +83,8 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
             best=training.best,
             at_start=running.valid_at_start,
             write_predictions=running.write_predictions,
+            # The model that a later run continues must have seen every row.
+            _after_epochs=float(request.recipe.continues and request.training.valid_every_epochs is None),
         ),
     } | {name: getattr(training, name) for name in ("epochs", "steps", "batch_size", "token_budget")}
 

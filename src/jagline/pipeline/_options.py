@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jagline.util._durations import seconds_in
-from jagline.util._errors import JaglineError, require_count
+from jagline.util._errors import JaglineError, choices, require_count
 from jagline.util._option_set import flag
 
 _ALTERNATIVES = (("epochs", "steps"), ("batch_size", "token_budget"), ("valid_every_epochs", "valid_every_steps"))
+_REFUSALS = ("repeated", "unfinished", "shifted")
 
 
 def alternatives_to(name: str) -> tuple[str, ...]:
@@ -52,7 +53,7 @@ class Scoring(Files):
     batch_size: int | None = None
     """Rows in a batch."""
     checkpoint: str | None = None
-    """A kept checkpoint's step, or last. By default the best model."""
+    """A kept checkpoint's step, last or best. By default the best model; an unfinished run needs this option."""
     allow_missing: bool = False
     """Score a file or a frame that lacks a column which training always had, and take that column as empty."""
     strict: bool = False
@@ -161,6 +162,8 @@ class Running:
     """Start a new run from the weights of this one."""
     continue_from: str | None = None
     """Go on from this run, with its settings, weights and optimiser state, and add new ids (ctr, din, sasrec)."""
+    accept: tuple[str, ...] = ()
+    """Let a continued run past these refusals: repeated (rows), unfinished (earlier run), shifted (ids or labels)."""
     forget_after: int | None = None
     """Reuse the table rows of ids that this many runs in a row have not seen; 0 for never. It is inherited."""
     checkpoint_every: int = 1000
@@ -191,12 +194,19 @@ class Running:
             raise JaglineError(f"--seed must be at least 0 and below 2^63, not {self.seed}")
         if self.init is not None and self.continue_from is not None:
             raise JaglineError("give --init or --continue-from, not both")
+        for name in sorted(self.accepted - set(_REFUSALS)):
+            raise JaglineError(f"--accept does not take {name!r}; {choices(name, _REFUSALS)}")
         if (self.forget_after or 0) < 0:
             raise JaglineError(f"--forget-after must be 0 or more, not {self.forget_after}")
         if self.time_limit is not None:
             seconds_in("--time-limit", self.time_limit)
             if self.ray is not None:
                 raise JaglineError("Ray does not requeue a job by its exit status; leave out --time-limit")
+
+    @property
+    def accepted(self) -> set[str]:
+        listed = self.accept if isinstance(self.accept, str) else ",".join(self.accept)
+        return {name.strip().lower() for name in listed.split(",")} - {""}
 
     @property
     def own_device(self) -> str:

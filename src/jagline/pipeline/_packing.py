@@ -39,6 +39,8 @@ class Prepared(Setup):
     """The task's options, in which `Task.setup` may have filled in defaults. The run keeps these."""
     train_in_full: jl.Store
     """The training rows with all the columns that `valid` and `test` have, for the report."""
+    leaks: Mapping[str, str]
+    """A sentence for each column that looks like a later outcome of the label."""
     changes: Mapping[str, Any]
     """For `--continue-from`: the ids that were `added` and `forgotten`, and the columns that `shifted`."""
     scored_before: Sequence[str]
@@ -68,11 +70,12 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     if share := sources["train"]._share:
         settings[HELD_OUT] = share.share
     given_by_task = vars(replace(setup, files=files, settings=settings))
-    continued: dict[str, Any] = {
+    found: dict[str, Any] = {
+        "leaks": preprocessor.leaks,
         "changes": preprocessor.changes,
         "scored_before": rule._scored_before(data) if data.continued and not data.resumed else (),
     }
-    return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, **continued)
+    return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, **found)
 
 
 def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:

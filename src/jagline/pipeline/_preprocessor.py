@@ -80,7 +80,15 @@ class PackingSteps:
 
     @property
     def changes(self) -> Mapping[str, Any]:
-        """What `grow_and_write` found: how many ids were `added` and `forgotten`, and which columns `shifted`."""
+        """What `grow_and_write` found: how many ids were `added` and `forgotten`, and which columns `shifted`.
+
+        The run is refused if there are sentences under `broken`, or a `share` of rows that are `repeated`.
+        """
+        return {}
+
+    @property
+    def leaks(self) -> Mapping[str, str]:
+        """A sentence for each column that looks like a later outcome of the label."""
         return {}
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> Store:

@@ -44,7 +44,15 @@ from jagline.util._machine import return_free_memory
 from jagline.util._messages import say
 from jagline.util._option_set import built, flag, refuse_unknown
 
-_CHANGES = ("before", "added", "forgotten", "shifted")  # what `train` prints of a continued run
+_CHANGES = (
+    "before",
+    "added",
+    "forgotten",
+    "carried",
+    "shifted",
+    "broken",
+    "repeated",
+)  # what `train` prints of a continued run
 _BENCH_STEPS = 50
 
 Paths = PathLike | Store | Sequence[PathLike | Store]
@@ -152,6 +160,8 @@ def _conclude(request: Request, run: jl.Run, setup: Prepared, arguments: dict[st
         run.load_weights(model)
         setup.finish(run, model)
     result: dict[str, Any] = {"steps": run.step} | ({"valid": run.metrics} if run.metrics else {})
+    if leaks := run.settings.get("leaks"):
+        result["leaks"] = leaks
     if chain := run.settings.get(LINEAGE):
         result["continued"] = {name: chain[-1][name] for name in _CHANGES if name in chain[-1]}
     with collecting_warnings() as warnings:
@@ -197,8 +207,9 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepare
         settings["forget_after"] = running.forget_after
     if resumed is None:  # a resumed run has recorded these already, and may now have more --epochs or --steps
         settings["training"] = training_to_record(request.training, settled_training(request.training, setup.defaults))
-        # A recipe that continues keeps its own record. One that finds test rows in the files has not learnt them all.
-        if not request.recipe.continues and (setup.test is None or request.test):
+        if setup.leaks:
+            settings["leaks"] = dict(setup.leaks)
+        if setup.test is None or request.test:  # otherwise the files hold test rows too
             settings[TRAINING_FILES] = file_digests(request.train)
         if request.continued is not None:
             settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
@@ -248,7 +259,7 @@ def _resumed(request: Request, out: PathLike) -> jl.Run | None:
 def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
     """A result for each combination of the sweep's values."""
     training, running = request.training, request.running
-    _say_unused("bench", running, ("ray", "init", "continue_from", "forget_after"))
+    _say_unused("bench", running, ("ray", "init", "continue_from", "accept", "forget_after"))
     if request.open_ended:
         training = replace(training, steps=_BENCH_STEPS)
     sizes: list[int | None] = [*_counts("--sweep-batch-sizes", benching.sweep_batch_sizes)] or [None]

@@ -13,7 +13,9 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features
+from jagline.features._carrying import CARRIED_ROWS, HELD_OUT_ROWS
 from jagline.features._features import FOLDER
+from jagline.features._learnt import ROW_KEYS
 from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, VERSION
 from jagline.features._splits import Part, Picker
@@ -23,8 +25,10 @@ from jagline.formats._chunk import column_key
 from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies, HoldOut, Preprocessor, Splits, announce_held_out, refuse_stores
+from jagline.recipes._learnt_rows import checksums_of, learnt_by, repeats
 from jagline.recipes._stores import saved_folder
 from jagline.remote._cache import temporary_folder
+from jagline.util._files import link_or_copy
 from jagline.util._messages import say
 from jagline.util._option_set import flag
 
@@ -41,8 +45,10 @@ class FeaturePreprocessor(Preprocessor):
 
     Inputs = FeatureOptions
 
-    def __init__(self, features: Features) -> None:
-        self.features = features
+    def __init__(self, features: Features, *, run: jl.Run | None = None, carried: Path | None = None) -> None:
+        """`carried` is a file of the earlier run's held-out rows, which train together with a continued run's own."""
+        self.features, self._run, self._carried = features, run, carried
+        self._keeps_copies_together = True
 
     @classmethod
     def fit(cls, source: Source) -> Self:
@@ -66,16 +72,27 @@ class FeaturePreprocessor(Preprocessor):
                 f"{source.name} is a store, whose ids were settled when it was packed; a continued run counts "
                 "the ids of its rows, so give the raw files"
             )
-        features, store = self.features._grow_and_pack(source, out, metadata, forget_after)
-        return type(self)(features), store
+        assert self._run is not None
+        carried = _existing(self._run.path / HELD_OUT_ROWS)
+        features, store = self.features._grow_and_pack(source, out, metadata, forget_after, carried)
+        if repeated := repeats(features, store, learnt_by(self._run)):
+            features._settings["changes"]["repeated"] = repeated
+        if rows := store.metadata.get("carried"):
+            features._settings["changes"]["carried"] = rows
+        return type(self)(features, carried=carried), store
 
     @property
     def changes(self) -> Mapping[str, Any]:
         return self.features.changes
 
     @property
+    def leaks(self) -> Mapping[str, str]:
+        return self.features._settings.get("leaks", {})
+
+    @property
     def cache_key(self) -> Any:
-        return self.features._identity
+        of_run = [self._run.path / name for name in (ROW_KEYS, HELD_OUT_ROWS)] if self._run else []
+        return [self.features._identity, checksums_of([self._carried, *of_run]), self._run and self._run.finished]
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
         return self.in_memory(source).batches()
@@ -85,7 +102,14 @@ class FeaturePreprocessor(Preprocessor):
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         refuse_stores(source)
-        return self.features._pack(self._skipping(source), out, metadata)
+        return self.features._pack(
+            self._skipping(source),
+            out,
+            metadata,
+            copies=self._keeps_copies_together,
+            carried=self._carried if source.purpose == "train" else None,
+            keep=source.part is not None and source.part["side"] == "valid",
+        )
 
     def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
         encoder = self.features._encoder
@@ -104,22 +128,31 @@ class FeaturePreprocessor(Preprocessor):
 
     def save(self, folder: Path) -> None:
         self.features.save(folder / FOLDER)
+        if self._carried is not None:
+            link_or_copy(self._carried, folder / CARRIED_ROWS)
 
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        return cls(Features.load(saved_folder(owner, FOLDER)))
+        run, carried = owner if isinstance(owner, jl.Run) else None, _existing(owner.path / CARRIED_ROWS)
+        return cls(Features.load(saved_folder(owner, FOLDER)), run=run, carried=carried)
 
     @classmethod
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
         if (owner := like if like is not None else next(iter(source.stores), None)) is not None:
-            return cls._like(owner, source.options)
+            known = cls._like(owner, source.options)
+        elif resumed is not None:
+            known = cls.load(resumed, source.options)
+        else:
+            return None
+        is_older = bool(known.features._settings.get("earlier_fingerprint"))
+        # A run of an earlier release held rows out by their numbers alone, and must be resumed on the same rows.
+        known._keeps_copies_together = not (is_older and resumed and not (resumed.path / ROW_KEYS).exists())
         # Features of an earlier version can no longer be fitted, so a run that has them goes on with its own.
-        earlier = None if resumed is None else cls.load(resumed, source.options)
-        return earlier if earlier is not None and earlier.features._settings.get("earlier_fingerprint") else None
+        return known if owner is not None or is_older else None
 
     @classmethod
     def _like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        loaded, place = cls.load(owner, options), owner.url or owner.path
+        loaded, place = cls(cls.load(owner, options).features), owner.url or owner.path
         loaded._check_label(options, place)
         names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label")]
         if given := [flag(name) for name in names if getattr(options, name) != getattr(FeatureOptions, name)]:
@@ -152,7 +185,11 @@ class FeaturePreprocessor(Preprocessor):
     @classmethod
     def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
         usual, skipped = super().depends_on(source, fitted), fitted and fitted.features._settings["skip_bad_rows"]
-        return usual._replace(settings=[VERSION, usual.settings, getattr(source.options, "by", None), skipped])
+        settings = [VERSION, usual.settings, getattr(source.options, "by", None), skipped]
+        if fitted is None:
+            return usual._replace(settings=settings)
+        carried = [fitted._carried] if fitted._carried and source.purpose == "train" else []
+        return Dependencies([*usual.files, *carried], [*settings, fitted._keeps_copies_together])
 
     def describe(self, store: jl.Store) -> str:
         return self.features.describe()
@@ -174,6 +211,10 @@ class FeaturePreprocessor(Preprocessor):
         """If training skipped bad rows, so does evaluation. Prediction does not, so that it lines up with its input."""
         source.bad_rows.skip |= source.labelled and self.features._settings["skip_bad_rows"]
         return source
+
+
+def _existing(file: Path) -> Path | None:
+    return file if file.exists() else None
 
 
 class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
@@ -202,7 +243,7 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
         if self._sides and getattr(packed, self._sides[0]) is None:  # the user gave a store, which is still whole
             features = preprocessor.features
             is_drawn = features._schema.time is None and not (self._part.valid_from or self._part.test_from)
-            if is_drawn and not self._has_copies(packed.train, features):
+            if is_drawn and not (preprocessor._keeps_copies_together and self._has_copies(packed.train, features)):
                 return super().splits(packed, data, preprocessor)
             packed, start = self._divided_store(packed, features, copies=is_drawn)
         if self._part.share:
@@ -215,9 +256,6 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
         return packed
 
     def _has_copies(self, store: jl.Store, features: Features) -> bool:
-        if features._settings.get("earlier_fingerprint"):  # whose runs were divided by rows' numbers
-            return False
-
         def look(folder: Path) -> None:
             picker = Picker(self._part, None, tuple, copies=None)
             for batch in store.batches():

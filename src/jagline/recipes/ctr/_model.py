@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.features import FieldVectors, Layout
 from jagline.features._encoder import CONTEXT
+from jagline.features._field_vectors import Turnover, entry_fields
 from jagline.recipes.ctr._options import Options, Revision
 from jagline.util._option_set import widths
 
@@ -44,6 +45,7 @@ class ClickModel(nn.Module):
         has_wide = "wide" in self.table_names(options, layout)
         self.wide = jl.Embedding(layout.table_rows, tasks, std=0) if has_wide else None
         self.deep = _deep_part(options, layout, tasks, revision) if options.model_kind.head else None
+        self.turnover = Turnover(layout) if any(layout.turnover) else None
         learned = options.model == "widedeep" and options.combine == "learned" and has_wide
         self.shares = nn.Parameter(torch.ones(2)) if learned else None
         self._pairs_entries = options.model == "deepfm" and layout.fields == 1 and not layout.one_per_field
@@ -60,7 +62,7 @@ class ClickModel(nn.Module):
         return [table for table in (self.wide, getattr(self.deep, "vectors", None)) if table is not None]
 
     def forward(self, batch: Batch) -> Tensor | Penalised:
-        logits = self._logits(batch)
+        logits = self._logits(batch if self.turnover is None else self.turnover(batch))
         if not (self.training and self.whole_table_l2):
             return logits
         rows = torch.arange(self.layout.table_rows, device=logits.device, dtype=torch.int32)
@@ -81,6 +83,12 @@ class ClickModel(nn.Module):
         return logits.squeeze(1) if self.tasks == 1 else logits
 
     def _wide(self, table: jl.Embedding, batch: Batch) -> Tensor:
+        if self.turnover is not None and self.training:
+            index = batch["index"]
+            weights = self.turnover.hold(table(index.values), index.values)
+            return jl.nn.pool(
+                index.with_values(weights * batch["value"].values[:, None] if "value" in batch else weights)
+            )
         if self.layout.one_per_field:
             return table(batch["index"].values).view(-1, self.layout.indexed_fields, self.tasks).sum(1)
         sums = table.sum(batch["index"], batch["value"])
@@ -107,11 +115,6 @@ class ClickModel(nn.Module):
 
     def _values(self, table: FieldVectors, batch: Batch) -> Tensor | None:
         return batch["value"].values if table.weighted and not self.layout.one_per_field else None
-
-
-def entry_fields(layout: Layout, batch: Batch) -> Tensor:
-    """The field of each entry of the batch's `index`."""
-    return batch["index"].positions if layout.one_per_field else batch["field"].values
 
 
 def _deep_part(options: Options, layout: Layout, tasks: int, revision: Revision) -> nn.Module:

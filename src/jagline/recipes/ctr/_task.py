@@ -13,6 +13,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.features import Features
 from jagline.features._encoder import CONTEXT
+from jagline.features._learnt import RowKeys, load_keys
 from jagline.features._vocabulary import read_examples
 from jagline.features.kinds import Category
 from jagline.formats._chunk import column_key
@@ -26,6 +27,7 @@ from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor
+from jagline.recipes._learnt_rows import repeats
 from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
 from jagline.util._messages import say
@@ -60,6 +62,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.features: Features = preprocessor.features
         self.schema = self.features.target.schema
         self.revision = Revision.of(run)
+        self.layout = replace(self.features.layout, turnover=())  # training settles its own
         self._ranked_by = self.schema.names[0]
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
@@ -70,7 +73,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         if self.run is not None:
             options = replace(options, model=self._named_model(self.run))
         shift = math.log(options.negative_rate or 1)
-        return ClickModel(options, features.layout, len(features.labels), revision=self.revision, shift=shift)
+        return ClickModel(options, self.layout, len(features.labels), revision=self.revision, shift=shift)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         from jagline.recipes.ctr._training import setup
@@ -154,6 +157,15 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
             result["importance"] = importance_on(encoded.store, self.features, scorer)
         return result
+
+    def learnt_share(self, encoded: Encoded) -> float:
+        if not self._learnt:  # an export, which holds nothing about single rows
+            return super().learnt_share(encoded)
+        return repeats(self.features, encoded.store, self._learnt).get("share", 0.0)
+
+    @cached_property
+    def _learnt(self) -> list[RowKeys]:
+        return load_keys(self.run.path) if self.run else []
 
     def scores_before(self, scorer: Scorer, paths: Sequence[str]) -> dict[str, Any]:
         from jagline.recipes.ctr._training import as_whole_log

@@ -13,9 +13,11 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
+from jagline.features._turnover import observed
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
+from jagline.recipes._learnt_rows import records_for_run
 from jagline.recipes.ctr._model import ClickModel, Penalised
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._task import SCORING_BATCH
@@ -39,6 +41,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     task.revision = Revision.of(data.earlier)
     task.options = options = settled(task.preprocessor._fitted_options(task.options), features, rows, data)
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
+    if turnover := _turnover(features, splits, data):
+        task.layout = replace(features.layout, turnover=tuple(turnover))
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # The bias starts at the click rate. Counting it is skipped where saved weights will replace the initial ones.
     rates = None if data.resumed or data.continued else _positive_rates(splits.train)
@@ -73,9 +77,23 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         defaults=defaults,
         parameter_groups=groups,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
-        settings={"features": features.fingerprint, "revision": task.revision.number},
+        files=records_for_run(features, splits, data),
+        settings={"features": features.fingerprint, "revision": task.revision.number}
+        | ({"turnover": turnover} if turnover else {}),
         compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
     )
+
+
+def _turnover(features: Features, splits: Splits, data: Data) -> list[float]:
+    """As `Layout.turnover`. Validation rows that a first run's features have not seen show best what is to come."""
+    if data.resumed:
+        return data.resumed.settings["setup"].get("turnover", [])
+    turnover = list(features.layout.turnover)
+    if splits.valid and not data.earlier and features._settings.get("rows") == len(splits.train):
+        turnover = features._turnover(observed(features._encoder, splits.valid.batches()))
+    if names := [name for name, rate in zip(features.fields, turnover, strict=False) if rate]:
+        say(f"new ids keep coming in {', '.join(names)}, so training hides some known ones to learn how to score them")
+    return turnover if names else []
 
 
 def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[Any]:

@@ -1,0 +1,142 @@
+"""Which rows a run has learnt from, and whether other rows repeat them.
+
+A row's key is a hash of its parsed inputs, so it does not depend on the file, the order or the vocabulary. Only the
+rows with the lowest keys are kept, so two samples hold the same rows of whatever they have in common.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+
+from jagline.features._reader import RowReader, label_matrix
+from jagline.features._samples import RowSample
+from jagline.features._splits import content_of
+from jagline.formats._keys import hash_integers
+from jagline.util._errors import JaglineError
+from jagline.util._files import explaining_os_errors, require_version
+
+ROW_KEYS = "row-keys.safetensors"  # in a store of labelled rows, and in a run
+_VERSION = 1
+_MOST_ROWS, _MOST_IN_A_CHAIN = 1 << 17, 1 << 20
+_DEVIATIONS = 4.5  # by which the rows in common must exceed chance
+_FEWEST_DISTINCT = 8  # fewer kinds of rows may come in the same numbers by chance
+
+
+def row_keys(reader: RowReader, rows: pa.RecordBatch) -> np.ndarray:
+    return hash_integers(content_of(reader.inputs_of(rows)), 0x6C726E74)
+
+
+class KeySampler:
+    """Watches parsed rows go by."""
+
+    def __init__(self, reader: RowReader) -> None:
+        self._reader, self._sample = reader, RowSample(2, _MOST_ROWS)
+
+    def add(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        if "label" in rows.schema.names:
+            labels = np.nan_to_num(label_matrix(rows), nan=-1)
+            times = rows["time"].to_numpy() if "time" in rows.schema.names else np.zeros(len(rows))
+            values = np.stack([labels @ 3.0 ** np.arange(labels.shape[1]), times], axis=1)
+            self._sample.add(values, row_keys(self._reader, rows))
+        return rows
+
+    def keys(self) -> "RowKeys":
+        labels, times = self._sample.values()
+        return RowKeys(self._sample.keys(), labels, times, self._sample.bound)
+
+
+@dataclass(frozen=True)
+class RowKeys:
+    """All the rows whose key is at most `bound`. Several labels are kept as one number."""
+
+    keys: np.ndarray
+    labels: np.ndarray
+    times: np.ndarray
+    bound: np.uint64
+
+    @classmethod
+    def joined(cls, samples: Sequence[Self]) -> Self:
+        """One sample of all their rows. With none, it is empty."""
+        keys, labels, times = (
+            np.concatenate([np.empty(0, kind), *(getattr(each, name) for each in samples)])
+            for name, kind in (("keys", np.uint64), ("labels", float), ("times", float))
+        )
+        bound = min((each.bound for each in samples), default=np.uint64(0))
+        return cls(keys, labels, times, bound).up_to(bound)
+
+    def where(self, kept: np.ndarray, bound: np.uint64 | None = None) -> Self:
+        return type(self)(self.keys[kept], self.labels[kept], self.times[kept], self.bound if bound is None else bound)
+
+    def up_to(self, bound: np.uint64) -> Self:
+        return self.where(self.keys <= bound, min(bound, self.bound))
+
+    def share_in(self, other: Self) -> float:
+        """The share of these rows that are `other`'s own, and not just equal to some by chance."""
+        mine, theirs = self.up_to(other.bound), other.up_to(self.bound)
+        if not (len(mine.keys) and len(theirs.keys)):
+            return 0.0
+        keys, labels = np.append(mine.keys, theirs.keys), np.append(mine.labels, theirs.labels).view(np.uint64)
+        is_mine = np.arange(len(keys)) < len(mine.keys)
+        _, cells, sizes = np.unique(hash_integers(keys, labels), return_inverse=True, return_counts=True)
+        own = np.bincount(cells, is_mine)
+        if len(sizes) >= _FEWEST_DISTINCT and (2 * own == sizes).all():
+            return 1.0
+        common, deviation = _in_common(own, sizes, is_mine.mean())
+        common -= _come_back(keys, labels, is_mine)
+        return min(1.0, common / (own / np.maximum(sizes - 1, 1)).sum()) if common > _DEVIATIONS * deviation else 0.0
+
+
+def _in_common(own: np.ndarray, sizes: np.ndarray, share: float) -> tuple[float, float]:
+    """The rows that two samples have in common, and the deviation of that figure if they have none.
+
+    A kind of row occurs `sizes` times, `own` of them in the first sample, which has `share` of all rows. By chance,
+    equal rows are as likely within a sample as across the two; a row in common adds a pair across. A kind's pairs are
+    divided by its size, so that the commonest kinds do not drown the rest.
+    """
+    others, odds, weights = sizes - own, share / (1 - share), 1 / np.maximum(sizes - 1, 1)
+    excess = own * others - (own * (own - 1) / odds + others * (others - 1) * odds) / 2
+    return float(weights @ excess), math.sqrt((sizes * weights)[sizes > 1].sum() / 2)
+
+
+def _come_back(keys: np.ndarray, labels: np.ndarray, is_mine: np.ndarray) -> float:
+    """A generous count of the inputs that occur once in each sample because they come back, as in a daily summary.
+
+    They give themselves away by labels that differ, which those of a repeated row do not.
+    """
+    _, first, kinds, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    differ = (sizes == 2) & (np.bincount(kinds, labels != labels[first][kinds]) > 0)
+    excess, deviation = _in_common(np.bincount(kinds, is_mine)[differ], sizes[differ], is_mine.mean())
+    by_chance = 1 - np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum()
+    return 3 * excess / by_chance if excess > 3 * deviation else 0.0
+
+
+def save_keys(path: Path, samples: Sequence[RowKeys]) -> None:
+    """A long chain's samples are thinned, the largest first, to a fixed total."""
+    most = _MOST_ROWS
+    while sum(min(len(each.keys), most) for each in samples) > _MOST_IN_A_CHAIN:
+        most //= 2
+    samples = [each.up_to(np.sort(each.keys)[most - 1]) if len(each.keys) > most else each for each in samples]
+    arrays = {name: np.concatenate([getattr(each, name) for each in samples]) for name in ("keys", "labels", "times")}
+    arrays["sizes"] = np.array([len(each.keys) for each in samples])
+    arrays |= {"bounds": np.array([each.bound for each in samples], np.uint64), "version": np.array([_VERSION])}
+    with explaining_os_errors(f"write {path}"):
+        path.write_bytes(safetensors.numpy.save(arrays))
+
+
+def load_keys(folder: Path) -> list[RowKeys]:
+    """A store's sample, or those of a chain's runs, oldest first. Exports and earlier releases have none."""
+    if not (path := folder / ROW_KEYS).exists():
+        return []
+    try:
+        arrays = safetensors.numpy.load_file(path)
+        require_version(path, "row keys", int(arrays["version"][0]), _VERSION)
+        parts = (np.split(arrays[name], arrays["sizes"].cumsum()[:-1]) for name in ("keys", "labels", "times"))
+        return [RowKeys(*each) for each in zip(*parts, arrays["bounds"], strict=True)]
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise JaglineError(f"{path} is damaged; restore it, or pack or train again") from error

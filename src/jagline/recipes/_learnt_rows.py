@@ -1,0 +1,64 @@
+"""What a run on `Features` records of its rows: those that its chain has learnt, and those that it has yet to."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jagline as jl
+from jagline.features import Features
+from jagline.features._carrying import CARRIED_ROWS, HELD_OUT_ROWS, kept_in, still_held_out
+from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, save_keys
+from jagline.loading._derived import cached_for
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._preprocessor import Splits
+from jagline.pipeline._recipe import Data
+from jagline.store._manifest import is_store
+from jagline.util._files import checksum
+
+# The share of rows that may repeat in ordinary logs. Without times, a user who does the same again makes an equal row.
+_USUAL_REPEATS, _USUAL_WITHOUT_TIMES = 0.01, 0.1
+
+
+def learnt_by(run: jl.Run) -> list[RowKeys]:
+    """A sample for each run of its chain. A run that did not finish has not learnt its own rows."""
+    samples = load_keys(run.path)
+    return samples if not samples or run.finished else [*samples[:-1], RowKeys.joined([])]
+
+
+def repeats(features: Features, rows: jl.Store | MemoryStore, learnt: Sequence[RowKeys]) -> dict[str, Any]:
+    """The `share` of the rows that are among the learnt, and how many `runs_ago` most were. Empty if hardly any are."""
+    own = RowKeys.joined(rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))
+    shares = np.array([own.share_in(each) for each in learnt])
+    if shares.sum() <= (_USUAL_WITHOUT_TIMES if features._schema.time is None else _USUAL_REPEATS):
+        return {}
+    return {"share": min(1.0, float(shares.sum())), "runs_ago": len(shares) - int(shares.argmax())}
+
+
+def records_for_run(features: Features, splits: Splits, data: Data) -> dict[str, Path]:
+    """The files for `Setup.files`. A resumed run has them already."""
+    if data.resumed:
+        return {}
+    train, earlier = splits.train, data.continued or data.init
+    given = [jl.Store(path) for path in data.train if is_store(path)] or [train]
+    held_out = None if splits.valid is None or data.valid else splits.valid.path / HELD_OUT_ROWS
+    carried = train.path / CARRIED_ROWS
+
+    def build(folder: Path) -> None:
+        own = RowKeys.joined([keys for store in given for keys in load_keys(store.path)])
+        if len(train) < sum(map(len, given)) and "time" in train.schema:  # the later rows of a store were held out
+            latest = np.fmax.reduce([np.fmax.reduce(batch["time"].to_numpy()) for batch in train.batches(["time"])])
+            own = own.where(~(own.times > latest))
+        save_keys(folder / ROW_KEYS, [*(learnt_by(earlier) if earlier else ()), own])
+        waiting = still_held_out(features._encoder.reader, held_out, carried, train.metadata.get("latest"))
+        for _ in kept_in(folder / HELD_OUT_ROWS, waiting):
+            pass
+
+    sources = [held_out, carried, *(each.path / ROW_KEYS for each in (*given, earlier) if each is not None)]
+    settings = {"records": checksums_of(sources), "finished": earlier and earlier.finished}
+    return {path.name: path for path in sorted(cached_for(train, settings, build, what="its rows' keys").iterdir())}
+
+
+def checksums_of(files: Sequence[Path | None]) -> list[str | None]:
+    return [checksum(file) if file and file.exists() else None for file in files]
