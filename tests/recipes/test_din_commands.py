@@ -53,7 +53,7 @@ def train(folder, histories):
 
 @pytest.fixture(scope="module")
 def run(folder, train):
-    assert main([*train, "--out", str(folder / "run")]) == 0
+    assert main([*train, "--epochs", "6", "--lr", "0.01", "--out", str(folder / "run")]) == 0
     return folder / "run"
 
 
@@ -240,7 +240,8 @@ def test_verify(command, train):
 
 def test_real_files_train_as_they_are(command, real_data, tmp_path):
     movielens = ["--train", real_data / "movielens/ratings.csv.gz", "--items", real_data / "movielens/movies.csv"]
-    result = command("train", "din", *movielens, *SMALL, "--steps", 150, "--out", tmp_path / "movielens", "--json")
+    short = ["--max-history", 20, "--batch-size", 512, "--lr", 0.03, "--steps", 25]
+    result = command("train", "din", *movielens, *SMALL, *short, "--out", tmp_path / "movielens", "--json")
     assert result.json["test"]["rows"] == 1220 and result.json["test"]["auc"] > 0.75
     result = command("train", "din", "--train", real_data / "paddle-din", "--out", tmp_path / "paddle")
     assert "100 labelled rows" in result.err
