@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import shutil
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import NamedTuple
 
 import pytest
 import warm_python
+
+from jagline.util._machine import available_memory
 
 # Tests run side by side, and OpenMP's threads spin while they wait for a busy core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -20,6 +24,26 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.set_threshold(50_000)  # importing and tracing make millions of objects that are no garbage
 
 pytest.register_assert_rewrite("device_job_checks", "own_model_checks", "row_kernel_checks")
+
+
+SHARED_MEMORY, ROOM_FOR_ALL_FILES = Path("/dev/shm"), 10 << 30
+
+
+def pytest_configure(config):
+    """Keep the tests' files in memory if there is room, since a short job mostly waits for the disk's flushes."""
+    if sys.platform == "linux" and os.access(SHARED_MEMORY, os.W_OK):
+        status = os.statvfs(SHARED_MEMORY)
+        room = min(status.f_bavail * status.f_frsize, available_memory())
+        if room > ROOM_FOR_ALL_FILES and not status.f_flag & os.ST_NOEXEC:
+            os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(SHARED_MEMORY))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session, exitstatus):
+    """Give that memory back, unless a test has failed."""
+    folder = session.config._tmp_path_factory.getbasetemp()
+    if not exitstatus and folder.is_relative_to(SHARED_MEMORY) and not session.config.option.basetemp:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

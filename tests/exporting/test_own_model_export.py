@@ -98,7 +98,10 @@ def test_the_folder_is_described_and_inspected_but_not_scored(readme, command, t
     assert described["check"]["largest_difference"] < 1e-5
     assert {"rows": 1, "history_entries": 0} in described["check"]["sizes"]
     assert __file__.encode() not in (folder / "model.onnx").read_bytes()
-    assert command("inspect", folder, "--json").json == {"kind": "export", "version": 1, "checksums": "verified"}
+    origin = {"model_version": described["files"]["model.onnx"], "exported": described["exported"]}
+    assert (
+        command("inspect", folder, "--json").json == {"kind": "export", "version": 1, "checksums": "verified"} | origin
+    )
     with pytest.raises(jl.JaglineError, match=r"no recipe.*onnxruntime.InferenceSession"):
         jl.load(folder)
     for words in (["eval", folder], ["predict", folder, "rows.csv", "--out", tmp_path / "scores.csv"]):
