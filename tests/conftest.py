@@ -31,7 +31,7 @@ SHARED_MEMORY, ROOM_FOR_ALL_FILES = Path("/dev/shm"), 10 << 30
 
 def pytest_configure(config):
     """Keep the tests' files in memory if there is room, since a short job mostly waits for the disk's flushes."""
-    if sys.platform == "linux" and os.access(SHARED_MEMORY, os.W_OK):
+    if sys.platform == "linux" and config.option.markexpr == "not long" and os.access(SHARED_MEMORY, os.W_OK):
         status = os.statvfs(SHARED_MEMORY)
         room = min(status.f_bavail * status.f_frsize, available_memory())
         if room > ROOM_FOR_ALL_FILES and not status.f_flag & os.ST_NOEXEC:
@@ -44,6 +44,11 @@ def pytest_sessionfinish(session, exitstatus):
     folder = session.config._tmp_path_factory.getbasetemp()
     if not exitstatus and folder.is_relative_to(SHARED_MEMORY) and not session.config.option.basetemp:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def pytest_collection_finish():
+    """`train` collects garbage before it tests, which would walk all that has been imported each time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -65,9 +70,19 @@ def warm_workers():
 def onnx_operators_listed_once():
     """torch's exporter builds the same list for every export, which takes as long as a small export does."""
     with suppress(ImportError, AttributeError):
-        from torch.onnx._internal.exporter._registration import onnxscript_apis
+        from torch.onnx._internal.exporter._registration import _schemas, onnxscript_apis
 
         onnxscript_apis.get_torchlib_ops = cache(onnxscript_apis.get_torchlib_ops)
+        _schemas.op_signature_from_function = cache(_schemas.op_signature_from_function)
+
+
+@pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def each_backend(request):
+    """`torch.compile` traces alike for both. Inductor then spends most of a minute in the C++ compiler."""
+    import torch
+
+    with torch.compiler.set_stance(force_backend=request.param):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

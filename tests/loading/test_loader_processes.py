@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pytest
+import warm_python
 
 import jagline as jl
 
@@ -43,7 +44,9 @@ loaders = [jl.Loader(path, 512, shuffle=True) for path in sys.argv[1:]]
 print(json.dumps([[most_memory(loader) for _ in range(4)] for loader in loaders]))
 """
     stores = write_rows(tmp_path / "20 MB", 100_000), write_rows(tmp_path / "200 MB", 1_000_000)
-    small, large = run_script(tmp_path, script, *stores)
+    done = warm_python.run([sys.executable, "-c", script, *stores])
+    assert done.returncode == 0, done.stderr
+    small, large = json.loads(done.stdout)
     assert max(small) - small[0] < 15e6
     assert max(large) - large[0] < 15e6
     assert max(large) - max(small) < 15e6

@@ -36,7 +36,21 @@ def test_ctr_takes_its_first_steps_while_other_shards_cannot_be_had(tmp_path, bu
     local = jl.write(tmp_path / "store", packed, shard_rows=100, metadata=packed.metadata)
     Features.load(packed.path / "features").save(local.path / "features")
     s3.put(str(local.path), f"{bucket}/store", recursive=True)
-    job = ["train", "ctr", "--steps", 2, "--batch-size", 16, "--shuffle-shards", 2, "--train"]
+    job = [
+        "train",
+        "ctr",
+        "--steps",
+        2,
+        "--batch-size",
+        16,
+        "--hidden",
+        8,
+        "--dim",
+        2,
+        "--shuffle-shards",
+        2,
+        "--train",
+    ]
     expected = command(*job, local.path, "--out", tmp_path / "local", "--json")
     rows = [row for step in range(2) for row in jl.Run(tmp_path / "local").loader().rows_at(step)]
     needed = {f"shard-{row // 100:05d}.arrow" for row in rows}

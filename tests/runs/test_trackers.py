@@ -15,8 +15,9 @@ import jagline as jl
 from jagline.runs import _trackers
 
 PROGRAM = """
-import contextlib, json, pathlib, mlflow, toys, jagline as jl
+import contextlib, json, os, pathlib, socket, sys, mlflow, toys, jagline as jl
 from jagline.cli import main
+from jagline.runs import _trackers
 
 def fit(out, **more):
     logging = jl.Logging(every=2, trackers=["mlflow", "wandb", "tensorboard"])
@@ -39,13 +40,23 @@ print(json.dumps({
     }
     for run in client.search_runs([client.get_experiment_by_name("trials").experiment_id])
 }))
+
+_trackers._START_SECONDS = _trackers._END_SECONDS = 0.2
+with socket.create_server(("127.0.0.1", 0)) as server:  # it takes connections, and never answers
+    os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{server.getsockname()[1]}"
+    how = {"optimizer": toys.sgd, "batch_size": 4, "logging": jl.Logging(every=1, trackers=["mlflow"])}
+    print("the silent server", file=sys.stderr)
+    print(jl.fit(toys.Net(), toys.BCE, list(toys.rows(20)), out="silent", **how).step)
+    server.accept()  # MLflow did call
 """
 
 
-def run_unplugged(program, tmp_path):
-    """In a network namespace that has loopback alone."""
+@pytest.fixture(scope="module")
+def unplugged_program(tmp_path_factory):
+    """Its folder and its output. It runs in a network namespace that has loopback alone."""
+    tmp_path = tmp_path_factory.mktemp("tracked")
     unplugged = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
-    if subprocess.run([*unplugged, "true"], capture_output=True).returncode:
+    if not shutil.which("ip") or subprocess.run([*unplugged, "true"], capture_output=True).returncode:
         pytest.skip("a network namespace cannot be made here")
     environment = os.environ | {
         "HOME": str(tmp_path),
@@ -58,15 +69,15 @@ def run_unplugged(program, tmp_path):
         "WANDB_ERROR_REPORTING": "false",
     }
     done = subprocess.run(
-        [*unplugged, sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
+        [*unplugged, sys.executable, "-c", PROGRAM], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0 and "training goes on" not in done.stderr, done.stderr
-    return done
+    return tmp_path, done
 
 
-def test_mlflow_and_wandb_go_on_in_the_same_run(tmp_path):
-    done = run_unplugged(PROGRAM, tmp_path)
-    runs = json.loads(done.stdout.splitlines()[-1])
+def test_mlflow_and_wandb_go_on_in_the_same_run(unplugged_program):
+    tmp_path, done = unplugged_program
+    runs = json.loads(done.stdout.splitlines()[-2])
     assert sorted(runs) == ["first", "second"]
     assert runs["first"]["losses"] == [[line["step"], line["loss"]] for line in jl.Run(tmp_path / "first").history]
     assert (runs["first"]["status"], runs["first"]["params"]["batch_size"]) == ("FINISHED", "20")
@@ -89,23 +100,10 @@ def test_a_tracker_of_ones_own_gets_each_line_and_is_closed(tmp_path, train):
     assert mine == [*run.history, "closed"]
 
 
-SILENT_SERVER = """
-import os, socket, toys, jagline as jl
-from jagline.runs import _trackers
-
-_trackers._START_SECONDS = _trackers._END_SECONDS = 0.2
-with socket.create_server(("127.0.0.1", 0)) as server:  # it takes connections, and never answers
-    os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{server.getsockname()[1]}"
-    how = {"optimizer": toys.sgd, "batch_size": 4, "logging": jl.Logging(every=1, trackers=["mlflow"])}
-    print(jl.fit(toys.Net(), toys.BCE, list(toys.rows(20)), out="run", **how).step)
-    server.accept()  # MLflow did call
-"""
-
-
-@pytest.mark.skipif(not shutil.which("ip"), reason="needs ip to bring up loopback")
-def test_a_server_that_never_answers_holds_up_neither_the_steps_nor_the_exit(tmp_path):
-    done = run_unplugged(SILENT_SERVER, tmp_path)
-    assert done.stdout == "5\n" and "mlflow did not take the last lines" in done.stderr
+def test_a_server_that_never_answers_holds_up_neither_the_steps_nor_the_exit(unplugged_program):
+    _, done = unplugged_program
+    assert done.stdout.endswith("\n5\n")
+    assert "mlflow did not take the last lines" in done.stderr.partition("the silent server")[2]
 
 
 def test_lines_wait_for_a_slow_server_and_go_on_after_a_failure(capsys):

@@ -1,6 +1,6 @@
 """Jobs drawn from ordinary habits, on slices and workers and through a kill, end with the plain loop's weights.
 
-`JAGLINE_JOBS=500` draws more of them.
+`make test-long` has half of them, and `JAGLINE_JOBS=500` draws more.
 """
 
 import os
@@ -235,7 +235,7 @@ def may_be_refused(job):
     return bool(needs_whole_batch) or job["loader"] == "subclass" or job["scheduler"] == "milestones"
 
 
-@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_a_drawn_job_has_the_plain_loops_weights_or_is_refused(tmp_path, half):
     counts = Counter()
     for seed in range(half, JOBS, 2):
