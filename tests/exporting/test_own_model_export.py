@@ -2,6 +2,7 @@
 
 import builtins
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -98,7 +99,10 @@ def test_the_folder_is_described_and_inspected_but_not_scored(readme, command, t
     assert described["check"]["largest_difference"] < 1e-5
     assert {"rows": 1, "history_entries": 0} in described["check"]["sizes"]
     assert __file__.encode() not in (folder / "model.onnx").read_bytes()
-    assert command("inspect", folder, "--json").json == {"kind": "export", "version": 1, "checksums": "verified"}
+    origin = {"model_version": described["files"]["model.onnx"], "exported": described["exported"]}
+    assert (
+        command("inspect", folder, "--json").json == {"kind": "export", "version": 1, "checksums": "verified"} | origin
+    )
     with pytest.raises(jl.JaglineError, match=r"no recipe.*onnxruntime.InferenceSession"):
         jl.load(folder)
     for words in (["eval", folder], ["predict", folder, "rows.csv", "--out", tmp_path / "scores.csv"]):
@@ -192,12 +196,6 @@ def test_sequence_layers_take_any_length_and_the_sizes_that_they_refuse_are_name
         assert_agrees(tmp_path, batch, {"output": forward(model.eval(), batch)}, atol=1e-4)
 
 
-def test_an_example_of_one_empty_row_is_enough(tmp_path):
-    model, batch = Bag(), batch_of(LENGTHS[-1])
-    jl.export(model, tmp_path, example=batch_of([0]))
-    assert_agrees(tmp_path, batch, {"output": model(batch)})
-
-
 def test_a_pair_calls_the_model_with_x_and_each_part_keeps_its_mode(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
     model[3].eval()
@@ -209,9 +207,9 @@ def test_a_pair_calls_the_model_with_x_and_each_part_keeps_its_mode(tmp_path):
     assert_agrees(tmp_path, {"input": x}, {"output": model.eval()(x)})
 
 
-def test_a_tensor_in_and_a_tuple_out_replace_an_earlier_export(tmp_path):
+def test_a_tensor_in_and_a_tuple_out_replace_an_earlier_export(readme, tmp_path):
     model = nn.Conv1d(2, 3, 3)
-    jl.export(nn.Linear(8, 1), tmp_path, example=torch.randn(2, 8))
+    shutil.copytree(readme[2], tmp_path, dirs_exist_ok=True)
     described = jl.export(model, tmp_path, example=torch.randn(2, 2, 8), forward=lambda model, x: (model(x), x))
     assert shapes(described["inputs"]) == {"input": ["rows", 2, "input_axis_2"]}
     x = torch.randn(5, 2, 31)
@@ -304,8 +302,8 @@ def test_wrong_arguments_are_explained(tmp_path):
         jl.export(Bag(), tmp_path, example=batch)
 
 
-def test_a_split_table_exports_once_it_is_whole(readme, tmp_path):
+def test_a_split_table_exports_once_it_is_whole_and_an_example_of_one_empty_row_is_enough(readme, tmp_path):
     model, batch = Bag(split=True), batch_of(LENGTHS[-1])
     readme[1].load_weights(model)
-    jl.export(model, tmp_path, example=batch)
+    jl.export(model, tmp_path, example=batch_of([0]))
     assert_agrees(tmp_path, batch, {"output": readme[0](batch)})
