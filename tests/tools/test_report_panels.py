@@ -240,10 +240,11 @@ def test_din_shows_the_weights_that_predict_explains(train, predict, tmp_path):
         assert f"{candidate}: label {2 - column}, score {explained.score[candidate]:.2f}" in cards[0].text
 
 
-@pytest.mark.parametrize(("options", "split"), [((), "training"), (("--valid", "rows.jsonl"), "validation")])
+@pytest.mark.parametrize(("options", "split"), [((), "training"), (("--valid", "valid.jsonl"), "validation")])
 def test_din_shows_labelled_rows(train, options, split):
     rows = [{"history": f"a{row} b c"[: 2 + 2 * (row % 3)], "item": "d", "label": row % 2} for row in range(8)]
     write_rows("rows.jsonl", rows)
+    write_rows("valid.jsonl", [row | {"item": "b"} for row in rows])
     page = train("din", "--train", "rows.jsonl", *options, steps=2)
     assert [card.one("tag").text for card in page.cards("Attention.*")] == [f"{split} rows"] * 3
 
