@@ -228,4 +228,4 @@ def test_a_chain_decides_anew_keeps_a_flag_and_follows_the_latest_favourites(com
     assert set(jl.load(tmp_path / "second", top=1)({"history": []})["item"]) == {"new"}
     repeats = "u{user} {own} {own} {own} d{user} e{user}"
     assert not train("third", repeats, "--continue-from", tmp_path / "second", "--keep-seen=false")[1]
-    assert not train("fourth", "v" + repeats, "--continue-from", tmp_path / "third")[1]
+    assert not train("fourth", repeats.replace("d{user}", "{own} b{user}"), "--continue-from", tmp_path / "third")[1]
