@@ -1,4 +1,4 @@
-"""Day after day: four ways of keeping a model current on KuaiRand, and thirty made-up days of changing ids.
+"""Day after day: KuaiRand split by time, five ways of keeping a model current on it, and thirty made-up days.
 
 JAGLINE_DATA=... python benchmarks/days.py
 """
@@ -29,6 +29,21 @@ def timed(**job: Any) -> tuple[jl.Run, float]:
         return jl.train("ctr", **job), time.process_time() - start
 
 
+def split_by_time(folder: Path) -> None:
+    log, found = Path(os.environ["JAGLINE_DATA"], "kuairand", "log.csv.gz"), []
+    rows = pd.read_csv(log)
+    before, after = (rows["time_ms"] < pd.Timestamp(day).timestamp() * 1000 for day in ("2022-04-18", "2022-04-20"))
+    new = rows[~after & ~rows["video_id"].isin(rows["video_id"][before])]
+    for seed in range(SEEDS):
+        times = {"valid_from": "2022-04-18", "test_from": "2022-04-20"}
+        model = jl.load(timed(train=log, ignore="long_view", **times, seed=seed, out=folder / f"split-{seed}")[0])
+        scores = model.evaluate()
+        found.append((scores["auc"], scores["calibration_error"], model.predict(new)["score"].mean()))
+    auc, error, mean = np.mean(found, axis=0)
+    print(f"Split by time: test AUC {auc:.4f} {np.round(found, 4)[:, 0]}, calibration error {error:.4f}")
+    print(f"New videos score {mean:.3f}, and {new['is_click'].mean():.3f} of them are clicked\n")
+
+
 def kuairand(folder: Path) -> None:
     log = pd.read_csv(Path(os.environ["JAGLINE_DATA"], "kuairand", "log.csv.gz")).drop(columns="long_view")
     days = [folder / f"{date}.csv" for date in sorted(set(log["date"]))]
@@ -39,16 +54,18 @@ def kuairand(folder: Path) -> None:
         job = {"epochs": 1, "seed": seed}
         first = timed(train=days[:FIRST_DAYS], out=folder / f"first-{seed}", **job)[0]
         runs = dict.fromkeys(["--continue-from", "--init", "Retraining on all days", "The first model"], first)
+        runs["No length"] = timed(train=days[:FIRST_DAYS], out=folder / f"open-{seed}", seed=seed)[0]
         for today in range(FIRST_DAYS, len(days) - 1):
             ways = {
                 "--continue-from": {"train": days[today], "continue_from": runs["--continue-from"]},
                 "--init": {"train": days[today], "init": runs["--init"]},
                 "Retraining on all days": {"train": days[: today + 1]},
+                "No length": {"train": days[today], "continue_from": runs["No length"], "epochs": None},
             }
             for number, name in enumerate(runs):
                 seconds = 0.0
                 if name in ways:
-                    runs[name], seconds = timed(**ways[name], **job, out=folder / f"{seed}-{today}-{number}")
+                    runs[name], seconds = timed(**job | ways[name], out=folder / f"{seed}-{today}-{number}")
                 scores = jl.load(runs[name]).evaluate(pd.read_csv(days[today + 1]))
                 found[name].append((scores["auc"], scores["logloss"], seconds))
     print("| Way | Next day's AUC | On the last day | Log loss | CPU seconds a day | On the last day |")
@@ -77,5 +94,6 @@ def changing_ids(folder: Path, rows: int = 30_000, alive: int = 10_000) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAGLINE_CACHE"] = f"{scratch}/cache"
+        split_by_time(Path(scratch))
         kuairand(Path(scratch))
         changing_ids(Path(scratch))
