@@ -47,6 +47,18 @@ def scores(recipe, run, history, items):
     return [dict(zip(found["item"], found["score"], strict=True))[item] for item in items]
 
 
+def check_vectors(recipe, run, command):
+    """They are those that the model scores with."""
+    command("export", run, "--vectors", file := run.with_name("vectors.parquet"))
+    table = pd.read_parquet(file)
+    ids, vectors = table["id"].tolist(), torch.from_numpy(np.stack(table["vector"]))
+    assert ids == vocabulary(run)[0]
+    weights = load_file(run / "model.safetensors")
+    own, categories = weights["items.weight"][1:], weights["categories.weight"][[0] * 10 + [1] * 5]
+    wanted = torch.cat([own, categories], 1) if recipe == "din" else torch.nn.functional.normalize(own + categories)
+    torch.testing.assert_close(vectors, wanted)
+
+
 @each_recipe
 def test_old_items_keep_their_rows_and_no_score_jumps(recipe, day, command, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
@@ -64,6 +76,7 @@ def test_old_items_keep_their_rows_and_no_score_jumps(recipe, day, command, tmp_
     day(recipe, "third", range(5, 15), "--lr", 0.1, after="second")
     learnt = load_file(tmp_path / "third/model.safetensors")["items.weight"]
     assert len(learnt) == 16 and len(learnt.unique(dim=0)) == 16
+    check_vectors(recipe, tmp_path / "third", command)
     assert "--dim: was" in day(recipe, "other", range(10), "--dim", 6, after="second", status=2).err
 
 
@@ -96,28 +109,10 @@ def test_forgotten_items_are_unknown_and_new_ones_take_their_rows(recipe, day, c
     assert categories == ["c8", "c7", "c6"]
 
 
-def test_a_run_of_the_other_recipe_is_refused(day, tmp_path):
-    day("din", "first", range(10))
-    assert "takes a run of sasrec" in day("sasrec", "a", range(10), after="first", status=2).err
-    assert "takes a run of sasrec" in day("sasrec", "b", range(10), "--init", tmp_path / "first", status=2).err
-
-
-def test_categories_that_are_missing_or_too_late_are_pointed_out(day):
+def test_the_other_recipe_is_refused_and_missing_or_late_categories_are_pointed_out(day, tmp_path):
     day("din", "with", range(10))
+    assert "takes a run of sasrec" in day("sasrec", "a", range(10), after="with", status=2).err
+    assert "takes a run of sasrec" in day("sasrec", "b", range(10), "--init", tmp_path / "with", status=2).err
     assert "5 new items have no category" in day("din", "a", range(5, 15), after="with", categories=False).err
     day("din", "without", range(10), categories=False)
     assert "categories are not used" in day("din", "b", range(5, 15), after="without").err
-
-
-@each_recipe
-def test_vectors_are_those_that_the_model_scores_with(recipe, day, command, tmp_path):
-    day(recipe, "first", range(10))
-    day(recipe, "run", range(5, 15), "--lr", 0.1, after="first")
-    command("export", tmp_path / "run", "--vectors", tmp_path / "vectors.parquet")
-    table = pd.read_parquet(tmp_path / "vectors.parquet")
-    ids, vectors = table["id"].tolist(), torch.from_numpy(np.stack(table["vector"]))
-    assert ids == vocabulary(tmp_path / "run")[0]
-    weights = load_file(tmp_path / "run/model.safetensors")
-    own, categories = weights["items.weight"][1:], weights["categories.weight"][[0] * 10 + [1] * 5]
-    wanted = torch.cat([own, categories], 1) if recipe == "din" else torch.nn.functional.normalize(own + categories)
-    torch.testing.assert_close(vectors, wanted)

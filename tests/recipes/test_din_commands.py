@@ -240,7 +240,21 @@ def test_verify(command, train):
 
 def test_real_files_train_as_they_are(command, real_data, tmp_path):
     movielens = ["--train", real_data / "movielens/ratings.csv.gz", "--items", real_data / "movielens/movies.csv"]
-    result = command("train", "din", *movielens, *SMALL, "--steps", 150, "--out", tmp_path / "movielens", "--json")
+    result = command(
+        "train",
+        "din",
+        *movielens,
+        *SMALL,
+        "--max-history",
+        10,
+        "--batch-size",
+        256,
+        "--steps",
+        100,
+        "--out",
+        tmp_path / "movielens",
+        "--json",
+    )
     assert result.json["test"]["rows"] == 1220 and result.json["test"]["auc"] > 0.75
     result = command("train", "din", "--train", real_data / "paddle-din", "--out", tmp_path / "paddle")
     assert "100 labelled rows" in result.err

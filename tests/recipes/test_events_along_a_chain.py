@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from interaction_logs import histories_of, write
 from safetensors.numpy import load_file
@@ -200,3 +201,22 @@ def test_a_day_whose_ids_or_labels_broke_is_named_and_an_ordinary_one_is_not(tmp
     for column, change in {"userId": {"user": "x"}, "movieId": {"item": "x"}, "is_click": {"click": 0}}.items():
         (sentence,) = prepared(run, tmp_path, day(1, **change)).changes["broken"]
         assert sentence.startswith(f"{column}: 0") and "against" in sentence
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("file", "columns", "period"),
+    [
+        ("kuairand/log.csv.gz", ["user_id", "video_id", "is_click", "time_ms"], "D"),
+        ("online-retail/transactions.parquet", ["CustomerID", "StockCode", "InvoiceDate"], "W"),
+    ],
+)
+def test_no_ordinary_day_of_a_real_log_is_refused(real_data, tmp_path, file, columns, period):
+    rows = (pd.read_csv if ".csv" in file else pd.read_parquet)(real_data / file)[columns].dropna()
+    rows = rows.set_axis(["user", "item", *columns[2:-1], "time"], axis=1).astype({"time": "datetime64[ms]"})
+    run = None
+    for number, (_, day) in enumerate(rows.groupby(rows["time"].dt.to_period(period))):
+        run = trained(tmp_path, "din", f"day-{number}", day.to_csv(index=False), run)
+    taken = rows[rows["is_click"] == 1] if "is_click" in rows else rows
+    kept = sum(len(each["items"]) for each in jl.Store(run.path / "histories"))
+    assert kept == len(taken.drop_duplicates())
