@@ -12,6 +12,7 @@ from jagline.pipeline._evaluation import MOST_LEARNT, by_folds, metric_names
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, Task
 from jagline.remote._cache import temporary_folder
+from jagline.store._manifest import is_store
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError, choices
 from jagline.util._estimates import Estimate, difference, interval
@@ -37,7 +38,8 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
         if metric not in names:
             raise JaglineError(f"these models have no metric {metric!r} in common; {choices(metric, names)}")
         before, after = old_scores[metric], new_scores[metric]
-        groups = old_rows._groups() if (groups := new_rows._groups()) is None else groups
+        found = [groups for rows in (old_rows, new_rows) if (groups := rows._groups()) is not None]
+        groups = min(found, key=lambda each: len(np.unique(each)), default=None)  # one model may know more users
         sign = 1 if _higher_is_better(new.task, metric, after) else -1
         if not math.isfinite(after - before):
             low = high = math.nan
@@ -65,6 +67,9 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
 
 def _same_rows(old: Scorer, new: Scorer, paths: Sequence[str], scratch: Path) -> tuple[Encoded, Encoded]:
     """The rows that both models can read, as each encodes them. They get the same weights and groups."""
+    are_alike = old.task._reads_any_store or old.task.preprocessor.row_settings == new.task.preprocessor.row_settings
+    if not are_alike and any(map(is_store, paths)):
+        raise JaglineError("OLD and NEW encode rows differently, so no store suits both; give the raw files")
     first, skipped = _packed(old, paths, scratch / "old", {})
     second, others = (first, skipped) if old.task._reads_any_store else _packed(new, paths, scratch / "new", {})
     if skipped != others:
