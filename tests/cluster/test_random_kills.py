@@ -83,7 +83,22 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(co
 
 def test_two_jobs_that_want_one_file_pack_it_once(tmp_path):
     train = criteo_like(tmp_path / "train.tsv", 3000, seed=77)
-    job = [sys.executable, "-m", "jagline", "train", "ctr", "--train", train, "--steps", "2", "--out"]
+    job = [
+        sys.executable,
+        "-m",
+        "jagline",
+        "train",
+        "ctr",
+        "--train",
+        train,
+        "--steps",
+        "2",
+        "--hidden",
+        "8",
+        "--dim",
+        "2",
+        "--out",
+    ]
     jobs = [warm_python.Popen([*job, tmp_path / name], stderr=subprocess.PIPE, text=True) for name in "ab"]
     assert sum("packing" in process.communicate()[1] for process in jobs) == 1
     assert_same_bits(tmp_path / "a", tmp_path / "b")

@@ -7,9 +7,9 @@ from jagline.exporting._raw import RawGraph
 
 
 def test_a_graph_above_protobufs_limit_is_refused_before_it_is_built():
-    graph, ids = RawGraph(), {"x" * (1 << 25): 0}
+    graph, ids = RawGraph(), {"x" * (1 << 16): 0}
     column = graph.input("item", "string", ("rows",), "An id.")
-    for _ in range(63):
+    for _ in range((2**31 - 2**24) // (2**16 + 12)):
         graph.lookup(column, ids, 1)
     with pytest.raises(jl.JaglineError, match="limit of 2 GiB; leave out --raw"):
         graph.lookup(column, ids, 1)

@@ -108,7 +108,7 @@ def test_the_watch_notices_a_wait(tmp_path, watched_steps, without_triton, loss)
         jl.fit(Mixed(), loss, list(toys.rows(8)), out=tmp_path, optimizer=toys.sgd, batch_size=8, device="cpu")
 
 
-def test_ctr_trains_on_real_rows_through_the_compiled_step(tmp_path, real_data, monkeypatch):
+def test_ctr_trains_on_real_rows_through_the_compiled_step(tmp_path, real_data, monkeypatch, each_backend):
     job = ["train", "ctr", "--train", real_data / "criteo" / "train.tsv.gz", "--steps", 3, "--batch-size", 16]
     job += ["--device", "cpu", "--hidden", 8, "--dim", 4, "--eps", 1e-3]
     job += ["--dropout", 0]  # a compiled model draws other masks

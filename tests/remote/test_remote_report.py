@@ -3,7 +3,8 @@ from click_logs import criteo_like
 
 def test_a_run_in_object_storage_has_its_report_there(command, bucket, s3, new_machine, tmp_path):
     run, page = f"{bucket}/clicks", f"{bucket}/clicks/report.html"
-    command("train", "ctr", "--train", criteo_like(tmp_path / "train.tsv", 100), "--steps", 2, "--out", run)
+    data = criteo_like(tmp_path / "train.tsv", 100)
+    command("train", "ctr", "--train", data, "--steps", 2, "--hidden", 8, "--dim", 2, "--out", run)
     left = s3.cat(page)
     assert b"<h1>clicks</h1>" in left
     assert b"Calibration" in left

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toys
+import warm_python
 from s3_on_loopback import finish_downloads
 
 import jagline as jl
@@ -181,7 +182,7 @@ def test_a_process_killed_in_a_download_holds_nobody_up(url, local, proxy, new_m
         return (asked.set() or 503) if path.endswith(".arrow") else None
 
     proxy.fault = refuse_shards
-    with subprocess.Popen([sys.executable, "-c", f"import jagline; jagline.Store({url!r})[0]"]) as victim:
+    with warm_python.Popen([sys.executable, "-c", f"import jagline; jagline.Store({url!r})[0]"]) as victim:
         assert asked.wait(120)
         victim.kill()
     assert {path.suffix for path in downloads.glob("*-*")} == {".partial"}

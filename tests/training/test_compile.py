@@ -42,7 +42,7 @@ def test_a_compiled_job_equals_an_eager_one_and_is_exact_on_two_workers(tmp_path
     assert_same_bits(one.path, two.path)
 
 
-def test_ragged_batches_are_compiled_unless_the_job_is_exact(tmp_path, train, capsys):
+def test_ragged_batches_are_compiled_unless_the_job_is_exact(tmp_path, train, capsys, each_backend):
     eager = jl.fit(toys.Net(), BCE, train, out=tmp_path / "eager", **OPTIONS)
     assert_close(jl.fit(toys.Net(), BCE, train, out=tmp_path / "on", compile=True, **OPTIONS).path, eager.path, 1e-6)
     assert "not compiled" not in capsys.readouterr().err
@@ -50,7 +50,7 @@ def test_ragged_batches_are_compiled_unless_the_job_is_exact(tmp_path, train, ca
     assert capsys.readouterr().err.count("the model is not compiled, since the job is exact") == 1
 
 
-def test_logged_values_and_a_whole_batch_loss_survive_compiling(tmp_path, fixed):
+def test_logged_values_and_a_whole_batch_loss_survive_compiling(tmp_path, fixed, each_backend):
     def forward(model, batch):
         jl.log("label", batch["label"])
         return model(batch)
