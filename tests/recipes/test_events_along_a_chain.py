@@ -201,6 +201,9 @@ def test_a_day_whose_ids_or_labels_broke_is_named_and_an_ordinary_one_is_not(tmp
     for column, change in {"userId": {"user": "x"}, "movieId": {"item": "x"}, "is_click": {"click": 0}}.items():
         (sentence,) = prepared(run, tmp_path, day(1, **change)).changes["broken"]
         assert sentence.startswith(f"{column}: 0") and "against" in sentence
+    news = [day(number, item=f"n{number}-") for number in range(4)]  # no item outlives its day
+    on_news = trained(tmp_path, "din", "news", news[0] + news[1][1:] + news[2][1:])
+    assert prepared(on_news, tmp_path, news[3]).changes["broken"] == []
     with pytest.raises(jl.JaglineError, match="look broken: is_click: 0% .* pass --accept shifted"):
         trained(tmp_path, "din", "next", day(1, click=0), run)
     assert trained(tmp_path, "din", "next", day(1, click=0), run, accept="shifted").finished

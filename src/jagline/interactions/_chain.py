@@ -8,7 +8,6 @@ runs before. The metadata `day` is the fingerprint of the run's own files, as th
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -246,7 +245,7 @@ class LabelledChain:
             is_new[:] = True
         own = parts[len(parts) - len(self.rows.store) :]
         is_known = vocabulary.find(self.histories.catalog.keys) >= 0
-        waits = (own == VALID) & is_known[_column(self.rows.store, "item")]
+        waits = (own == VALID) & is_known[self.rows.column("item")]
         stages = np.where(is_new, NEW, -1)
         if not is_new.any() and not waits.any():
             stages[0] = LEARNT  # a store needs a row
@@ -300,20 +299,14 @@ def _row_keys(rows: HistoryRows) -> np.ndarray:
     parts = list(rows.histories.item_keys())
     prefixes = np.concatenate([np.zeros(1, np.uint64), *(prefix_keys(part)[0] for part in parts)])  # after that of none
     starts = np.cumsum(np.concatenate([[0], *(part.lengths for part in parts)]))
-    column = partial(_column, rows.store)
-    histories = prefixes[(starts[column("history")] + column("position")) * (column("position") > 0)]
-    return _hash_of(
-        histories, column("group"), rows.histories.catalog.keys[column("item")], column("label").astype(int)
-    )
-
-
-def _column(store: jl.Store, name: str) -> np.ndarray:
-    return np.concatenate([batch[name].to_numpy() for batch in store.batches([name])])
+    numbers, positions, items, groups, labels = map(rows.column, ("history", "position", "item", "group", "label"))
+    histories = prefixes[(starts[numbers] + positions) * (positions > 0)]
+    return _hash_of(histories, groups, rows.histories.catalog.keys[items], labels.astype(int))
 
 
 def _items_in(rows: HistoryRows, mask: np.ndarray) -> np.ndarray:
     """The numbers of the candidates of the rows where `mask` is true, and of all items of their histories."""
-    items, histories = (_column(rows.store, name)[mask] for name in ("item", "history"))
+    items, histories = (rows.column(name)[mask] for name in ("item", "history"))
     return np.union1d(items, rows.histories.items_of(np.unique(histories)).values)
 
 

@@ -134,6 +134,9 @@ class HistoryRows:
         store = derived(self.store, what, batches, metadata=metadata, beside=[HISTORIES])
         return HistoryRows(store, self.histories)
 
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([batch[name].to_numpy() for batch in self.store.batches([name])])
+
     @property
     def from_log(self) -> bool:
         """Whether the targets are in the histories, with no negatives yet."""

@@ -1,23 +1,23 @@
 """Whether a day's ids or labels have plainly broken, judged by what the chain's own data leads one to expect."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLICK, ITEM, RATING, USER, Role
 from jagline.interactions._chain import LabelledChain, LogChain
 from jagline.interactions._histories import Histories, HistoryRows, in_parts
 from jagline.interactions._layouts import names_for
-from jagline.interactions._lists import Lists
+from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._options import LogOptions
 
-_BROKEN, _SHIFTED = 0.05, 0.6  # of the expected share
-_LEAST_EXPECTED = 10  # users or items; to see none of that many is no chance
-_LEAST_RETURNING = 0.15  # below this share the users may be sessions, which a new day need not continue
+_BROKEN, _SHIFTED = 0.05, 0.6  # of the usual share
+_LEAST_EXPECTED = 10  # independent things; to see none of that many is no chance
+_FOR_EACH_USER = 5  # items or labels that count as independent, since one user's are much alike
+_LEAST_KNOWN = 0.15  # below this share, ids are short-lived, as sessions and news are, and a new day need have none
 _SIGMAS = 4
 
 
@@ -30,9 +30,12 @@ class _Share:
     count: int
 
     def is_below(self, ratio: float) -> bool:
+        return self.count * self.usual >= _LEAST_EXPECTED and self.found <= ratio * self.usual
+
+    @property
+    def has_shifted(self) -> bool:
         error = math.sqrt(self.usual * (1 - self.usual) / self.count)
-        is_telling = self.count * self.usual >= _LEAST_EXPECTED and self.found <= ratio * self.usual
-        return is_telling and (ratio <= _BROKEN or self.usual - self.found > _SIGMAS * error)
+        return self.is_below(_SHIFTED) and self.usual - self.found > _SIGMAS * error
 
 
 def shifts_of(day: HistoryRows, earlier: LogChain | LabelledChain, inputs: LogOptions) -> dict[str, Any]:
@@ -40,42 +43,50 @@ def shifts_of(day: HistoryRows, earlier: LogChain | LabelledChain, inputs: LogOp
 
     Where the earlier run's own shares are lower than an estimate, they are the better guide.
     """
-    shares, sides = (
-        earlier.metadata.get("shares", {}),
-        [(day.histories, None if day.from_log else day), (earlier.histories, earlier.rows)],
-    )
-    (counts, before), rates = (_item_counts(*side) for side in sides), [_positives(*side) for side in sides]
-    people, is_known = _count_users(day), earlier.histories.catalog.find(day.histories.catalog.keys) >= 0
-    # By Good and Turing, the next event has a new item about as often as an item has occurred just once.
-    usual = {"item": 1 - (before == 1).sum() / max(1, before.sum()), "label": shares.get("label", rates[1])}
-    found = {"item": counts[is_known].sum() / counts.sum(), "label": rates[0]}
-    if day.from_log and not day.histories.store.metadata.get("anonymous"):
-        found["user"] = (earlier.histories.find_users(day.histories.users) >= 0).mean()
-        usual["user"] = (
-            _returning(earlier.histories) if "times" in earlier.histories.store.schema else shares.get("user", 0)
-        )
+    old, new, labelled = earlier.histories, day.histories, None if day.from_log else day
+    before, counts, users = earlier.metadata.get("shares", {}), _item_counts(new, labelled), _count_users(day)
+    known = counts[old.catalog.find(new.catalog.keys) >= 0].sum() / counts.sum()
+    ids = {"item": (ITEM, known, _usually_known(earlier, new), min(_FOR_EACH_USER * users, np.count_nonzero(counts)))}
+    if day.from_log and not new.store.metadata.get("anonymous"):
+        usual = _returning(old) if "times" in old.store.schema else before.get("user", 0)
+        ids["user"] = USER, (old.find_users(new.users) >= 0).mean(), usual, users
 
-    result: dict[str, Any] = {"broken": [], "shifted": [], "shares": {key: float(each) for key, each in found.items()}}
-    ids = {
-        "item": (ITEM, min(people, int((counts > 0).sum())), "rows have a known item"),
-        "user": (USER, people, "users are known"),
-    }
-    for key, (role, count, what) in ids.items():
-        share = _Share(found.get(key, 1), min(usual.get(key, 0), shares.get(key, 1)), count)
-        name = _column(day, role, inputs)
-        if share.is_below(_BROKEN) and (role is ITEM or share.usual >= _LEAST_RETURNING):
-            result["broken"].append(f"{name}: {share.found:.1%} of the {what}, against about {share.usual:.0%} before")
-        elif key in shares and share.is_below(_SHIFTED):
-            result["shifted"].append(name)
+    broken, shifted, rate = [], [], _positives(new, labelled)
+    for key, (role, found, usual, count) in ids.items():
+        share, name = _Share(found, min(usual, before.get(key, 1)), int(count)), _column(day, role, inputs)
+        if share.is_below(_BROKEN) and share.usual >= _LEAST_KNOWN:
+            broken.append(f"{name}: {found:.1%} of its ids are known, against about {share.usual:.0%} before")
+        elif key in before and share.has_shifted:
+            shifted.append(name)
     name = _column(day, CLICK if inputs.min_rating is None else RATING, inputs)
-    classes = _Share(found["label"], usual["label"], people), _Share(1 - found["label"], 1 - usual["label"], people)
+    usual, count = before.get("label", _positives(old, earlier.rows)), min(_FOR_EACH_USER * users, int(counts.sum()))
+    classes = _Share(rate, usual, count), _Share(1 - rate, 1 - usual, count)
     if any(each.is_below(0) for each in classes):
-        result["broken"].append(
-            f"{name}: {found['label']:.0%} of the rows are positive, against {usual['label']:.1%} before"
-        )
-    elif any(each.is_below(_SHIFTED) for each in classes):
-        result["shifted"].append(name)
-    return result
+        broken.append(f"{name}: {rate:.0%} of the rows are positive, against {usual:.1%} before")
+    elif any(replace(each, count=users).has_shifted for each in classes):
+        shifted.append(name)
+    shares = {key: float(found) for key, (_, found, _, _) in ids.items()} | {"label": float(rate)}
+    return {"broken": broken, "shifted": shifted, "shares": shares}
+
+
+def _usually_known(earlier: LogChain | LabelledChain, day: Histories) -> float:
+    """The share of a day's events whose item should be known.
+
+    By Good and Turing, an event has a new item about as often as an item has occurred just once. Where items are
+    short-lived that is too hopeful, so the chain's last stretch of the day's length is tried too.
+    """
+    old, counts = earlier.histories, _item_counts(earlier.histories, earlier.rows)
+    usual = 1 - (counts == 1).sum() / max(1, counts.sum())
+    if not all("times" in each.store.schema for each in (old, day)):
+        return usual
+    (_, end), (first, last) = _spans(old), _spans(day)
+    cut = end.max(initial=-np.inf) - (last.max() - first.min() if len(last) else 0)
+    early, late = np.zeros((2, len(old.catalog)))
+    for batch in in_parts(old.store, ["items", "times"]):
+        items, is_late = batch["items"].flatten().to_numpy(), old.seconds(batch) >= cut
+        np.add.at(early, items[~is_late], 1)
+        np.add.at(late, items[is_late], 1)
+    return min(usual, late[early > 0].sum() / late.sum()) if early.sum() >= late.sum() >= _LEAST_EXPECTED else usual
 
 
 def _item_counts(histories: Histories, labelled: HistoryRows | None) -> np.ndarray:
@@ -90,14 +101,12 @@ def _item_counts(histories: Histories, labelled: HistoryRows | None) -> np.ndarr
 def _count_users(rows: HistoryRows) -> int:
     if rows.from_log:
         return len(rows.histories.store)
-    return len(pa.Table.from_batches(rows.store.batches(["group"]))["group"].unique())
+    return len(np.unique(rows.column("group")))
 
 
 def _positives(histories: Histories, labelled: HistoryRows | None) -> float:
     if labelled:
-        return sum(int(each["label"].to_numpy().sum()) for each in labelled.store.batches(["label"])) / len(
-            labelled.store
-        )
+        return float(labelled.column("label").mean())
     batches = histories.store.batches(["items", "passed"])
     taken, passed = np.sum([[len(batch[name].flatten()) for name in ("items", "passed")] for batch in batches], axis=0)
     return taken / max(1, taken + passed)
@@ -105,16 +114,21 @@ def _positives(histories: Histories, labelled: HistoryRows | None) -> float:
 
 def _returning(histories: Histories) -> float:
     """Of the half of the users who were active last, the share that had been active before any of them stopped."""
-    spans = []
-    for batch in in_parts(histories.store, ["times"]):
-        times = Lists(histories.seconds(batch), Lists.from_arrow(batch["times"]).lengths)
-        starts, lengths = times.starts[times.lengths > 0], times.lengths[times.lengths > 0]
-        spans.append([times.values[starts], times.values[starts + lengths - 1]])
-    first, last = np.concatenate(spans, axis=1)
+    first, last = _spans(histories)
     if not len(last):
         return 0.0
     cut = np.sort(last)[len(last) // 2]
     return float((first[last >= cut] < cut).mean())
+
+
+def _spans(histories: Histories) -> np.ndarray:
+    """[2, users]: the first and the last time of each history that is not empty."""
+    spans = []
+    for batch in in_parts(histories.store, ["times"]):
+        times = Lists(histories.seconds(batch), lengths_of(batch["times"]))
+        starts, lengths = times.starts[times.lengths > 0], times.lengths[times.lengths > 0]
+        spans.append([times.values[starts], times.values[starts + lengths - 1]])
+    return np.concatenate(spans, axis=1)
 
 
 def _column(day: HistoryRows, role: Role, inputs: LogOptions) -> str:
