@@ -142,6 +142,16 @@ def test_times_can_begin_later_in_a_chain(untimed, tmp_path):
     assert histories(prepared(timed, tmp_path, log("ann d4 x5 d6", "bob h4 y6"))) == ["abcdxd", "efghy"]
 
 
+def test_without_times_only_new_events_show_that_users_return(tmp_path):
+    def day(name, items):
+        return ["user,history", *(f"{name}{user},{items}" for user in range(20))]
+
+    first = trained(tmp_path, "din", "first", day("u", "a b c"))
+    for items, is_broken in (("a b c", False), ("d", True)):
+        second = trained(tmp_path, "din", items, day("u", items), first)
+        assert bool(prepared(second, tmp_path, day("v", "a b c")).changes["broken"]) == is_broken
+
+
 def test_histories_without_users_are_told_by_their_start(tmp_path):
     run = trained(tmp_path, "din", "first", ["history", "a b c d", "e f g h"])
     setup = prepared(run, tmp_path, ["history", "x y z", "a b c d e"])

@@ -13,6 +13,7 @@ from jagline.interactions._histories import Histories, HistoryRows, in_parts
 from jagline.interactions._layouts import names_for
 from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._options import LogOptions
+from jagline.interactions._split import NEW, stages_of
 
 _BROKEN, _SHIFTED = 0.05, 0.6  # of the usual share
 _LEAST_EXPECTED = 10  # independent things; to see none of that many is no chance
@@ -46,14 +47,16 @@ def shifts_of(day: HistoryRows, earlier: LogChain | LabelledChain, inputs: LogOp
     old, new, labelled = earlier.histories, day.histories, None if day.from_log else day
     before, counts, users = earlier.metadata.get("shares", {}), _item_counts(new, labelled), _count_users(day)
     known = counts[old.catalog.find(new.catalog.keys) >= 0].sum() / counts.sum()
-    ids = {"item": (ITEM, known, _usually_known(earlier, new), min(_FOR_EACH_USER * users, np.count_nonzero(counts)))}
+    ids = {
+        "item": (ITEM, known, _usually_known(earlier, new), min(_FOR_EACH_USER * users, int(np.count_nonzero(counts))))
+    }
     if day.from_log and not new.store.metadata.get("anonymous"):
-        usual = _returning(old) if "times" in old.store.schema else before.get("user", 0)
+        usual = _returning(old) if "times" in old.store.schema else _returned_last_time(old)
         ids["user"] = USER, (old.find_users(new.users) >= 0).mean(), usual, users
 
     broken, shifted, rate = [], [], _positives(new, labelled)
     for key, (role, found, usual, count) in ids.items():
-        share, name = _Share(found, min(usual, before.get(key, 1)), int(count)), _column(day, role, inputs)
+        share, name = _Share(found, min(usual, before.get(key, 1)), count), _column(day, role, inputs)
         if share.is_below(_BROKEN) and share.usual >= _LEAST_KNOWN:
             broken.append(f"{name}: {found:.1%} of its ids are known, against about {share.usual:.0%} before")
         elif key in before and share.has_shifted:
@@ -119,6 +122,15 @@ def _returning(histories: Histories) -> float:
         return 0.0
     cut = np.sort(last)[len(last) // 2]
     return float((first[last >= cut] < cut).mean())
+
+
+def _returned_last_time(histories: Histories) -> float:
+    """Of the users with new events in a continued run, the share that had others. A day given again tells nothing."""
+    active = returning = 0
+    for stages in map(stages_of, in_parts(histories.store)):
+        new = stages.filter(stages.values == NEW).lengths
+        active, returning = active + (new > 0).sum(), returning + ((new > 0) & (new < stages.lengths)).sum()
+    return returning / max(1, active)
 
 
 def _spans(histories: Histories) -> np.ndarray:
