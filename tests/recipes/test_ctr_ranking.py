@@ -78,9 +78,10 @@ def test_what_cannot_be_ranked_is_refused(model):
     context, candidates = {"user.id": "a"}, [{"item": "v", "price": 1}, {"item": "w", "price": "1 apple"}]
     for arguments, message in [
         ((context | {"Item": "v"}, candidates), "both have 'Item'"),
+        ((context, {"item": ["v", "w"], "price": [1, 2]}), "a dict is one row"),
         (([context], candidates), "one dict"),
         ((context, candidates, 0), "top must be a whole number"),
-        ((context, candidates), "line 2"),
+        ((context, candidates), "line 2.*Correct that row, or leave it out"),
         ((context, pd.DataFrame({"item": ["v"]})), "lacks 'price'"),
     ]:
         with pytest.raises(jl.JaglineError, match=message):

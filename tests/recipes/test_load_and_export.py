@@ -106,6 +106,17 @@ def test_evaluating_rows_equals_evaluating_the_same_test_split(name, case, model
     assert scores == model(name).evaluate() == command("eval", case(name).run, "--json").json
 
 
+def test_any_recipe_with_a_score_ranks_by_joining_the_rows(case, model):
+    candidates = pd.DataFrame({"text": ["Boat", "The mayor", "Boat", "Rope and wind"]})
+    scores = model("texts")(candidates)["score"]
+    for given in (candidates, candidates.to_dict("records")):
+        ranked = model("texts").rank({"id": 7}, given, top=3)
+        assert ranked["candidate"].tolist() == np.argsort(-scores, kind="stable")[:3].tolist()
+        assert ranked["score"].tolist() == scores[ranked["candidate"]].tolist()
+    with pytest.raises(jl.JaglineError, match="rank sorts by the column `score`"):
+        model("bertsum").rank({}, candidates)
+
+
 def test_din_knows_its_users_and_ranks_for_them(case, tmp_path):
     (tmp_path / "items.json").write_text('{"new": ["c2"], "5": ["d0"]}')
     rows = [{"user": "u4", "item": "new"}, {"user": "nobody", "item": 5}, {"user": "u7", "item": 5}]

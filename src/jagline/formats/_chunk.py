@@ -19,6 +19,7 @@ from jagline.util._errors import JaglineError, choices
 from jagline.util._messages import say
 
 TYPE_SUFFIX = re.compile(r"(?<=.):(token|float)(?P<is_list>_seq)?$")
+ADVICE_TO_SKIP = "Correct the file, or pass --skip-bad-rows to leave such rows out"
 _EXAMPLES_KEPT = 5
 _POSITION = re.compile(r"column([1-9][0-9]{0,8})")
 FLAG_PAIRS = (("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"))
@@ -52,7 +53,7 @@ class BadRows:
         if not self.skip:
             if not (skippable and self._has_option):
                 raise JaglineError(f"{where}: {problem}")
-            advice = "Correct the file, or pass --skip-bad-rows to leave such rows out"
+            advice = ADVICE_TO_SKIP
             if most_rows:
                 advice = "Check the input and the options, since skipping such rows would leave few or none"
             raise JaglineError(f"{where}: {problem}. {advice}")

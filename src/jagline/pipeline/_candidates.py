@@ -22,6 +22,7 @@ def as_candidates(given: Any, expected: Collection[str]) -> Candidates:
     if type(given) is list and set(map(type, given)) <= {dict}:
         return given
     if isinstance(rows := paths_or_rows(given), MemoryRows):
+        rows.refuse_columns()
         return rows._rows
     chunks = [
         chunk for file in input_files(rows) for chunk in read_table(file, expected=expected, keep_empty_rows=True)
@@ -51,10 +52,13 @@ def checked_context(context: Any, candidates: Candidates) -> dict[Any, Any]:
 
 def joined_rows(context: dict[Any, Any], candidates: Candidates) -> Candidates:
     """Each candidate with the context's columns. A table stays one, so that a column which it lacks is refused."""
-    if isinstance(table := candidates, pa.Table):
-        with suppress(pa.ArrowException, OverflowError, UnicodeError):  # such as a list of both numbers and text
-            for name, cell in context.items():
-                table = table.append_column(str(name), pa.array([json_value(cell)]).take(np.zeros(len(table), int)))
-            return table
-        candidates = candidates.to_pylist()
-    return [context | row for row in candidates]
+    if isinstance(candidates, list):
+        return [context | row for row in candidates]
+    try:
+        for name, cell in context.items():
+            candidates = candidates.append_column(
+                str(name), pa.array([json_value(cell)]).take(np.zeros(len(candidates), int))
+            )
+    except (pa.ArrowException, OverflowError, UnicodeError):  # such as a list of both numbers and text
+        return joined_rows(context, candidates.to_pylist())
+    return candidates

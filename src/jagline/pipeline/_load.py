@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.exporting._folder import open_whole, run_of
+from jagline.formats._chunk import ADVICE_TO_SKIP
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._candidates import as_candidates, checked_context
 from jagline.pipeline._recipe import recipe_of
@@ -70,8 +71,12 @@ class Model:
             candidates = as_candidates(candidates, scorer._training_columns.names)
         context, scores, unknown = checked_context(context, candidates), np.empty(0), None
         if len(candidates):
-            with quietly():
-                scores, unknown = scorer.task.rank_scores(scorer, context, candidates)
+            try:
+                with quietly():
+                    scores, unknown = scorer.task.rank_scores(scorer, context, candidates)
+            except JaglineError as error:  # skipping a row would shift the later candidates' numbers
+                error.args = (str(error).replace(ADVICE_TO_SKIP, "Correct that row, or leave it out"),)
+                raise
         if len(scores) != len(candidates):
             raise JaglineError(
                 f"{len(candidates):,} candidates gave {len(scores):,} scores, and rank needs one for each; load the "
