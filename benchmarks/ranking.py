@@ -51,7 +51,7 @@ def milliseconds(*calls: Callable[[], object]) -> list[float]:
 def main(folder: Path, title: str, **options: Any) -> None:
     frame = log()
     if not (folder / "raw export").exists():
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         frame.assign(click=frame["price"] > 20).to_parquet(folder / "log.parquet")
         run = jl.train("ctr", train=folder / "log.parquet", out=folder / "run", steps=20, **options)
         jl.export(run, folder / "export")

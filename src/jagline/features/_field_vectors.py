@@ -51,18 +51,23 @@ class FieldVectors(Embedding):
             vectors = batch["vectors"].split(list(self.layout.vector_widths), dim=1)
             parts += [layer(vector)[:, None] for layer, vector in zip(self.projections, vectors, strict=True)]
         for number, (attention, item) in enumerate(zip(self.attentions, self.layout.history_items, strict=True)):
-            history = batch[f"history_{number}"]
-            pooled = attention(history.with_values(self.lookup(history.values)), parts[0][:, item])
-            if CONTEXT in batch:  # one of the two histories is empty
-                shared = self.lookup(batch[CONTEXT][f"history_{number}"].values)
-                pooled = pooled + attention._shared(shared, parts[0][:, item])  # type: ignore[operator]
-            parts.append(pooled[:, None])
+            parts.append(self._attended(attention, batch, f"history_{number}", parts[0][:, item])[:, None])
         return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].dtype) for part in parts], dim=1)
 
     def lookup(self, rows: Tensor) -> Tensor:
         """The vectors of these table rows."""
         vectors = super().forward(rows)
         return vectors if self.turnover is None else self.turnover.hold(vectors, rows)
+
+    def _attended(self, attention: Any, batch: Mapping[str, Any], name: str, items: Tensor) -> Tensor:
+        def own() -> Tensor:
+            return attention(batch[name].with_values(self.lookup(batch[name].values)), items)
+
+        if CONTEXT not in batch:
+            return own()
+        shared = attention._shared(self.lookup(batch[CONTEXT][name].values), items)
+        # One of the two histories is empty, and gives zeros. A traced graph cannot know which.
+        return shared + own() if torch.compiler.is_compiling() or len(batch[name].values) else shared
 
     def _indexed(self, batch: Mapping[str, Any]) -> Tensor:
         vectors, table_rows = self._sums(batch)

@@ -146,7 +146,7 @@ class CandidateAttention(nn.Module):
         slopes = entries.T[:, :, None] * on_product[:, None] + (on_candidate - on_difference)[:, None]
         slopes = torch.cat([slopes, (entries @ (on_entry + on_difference) + first.bias)[None]])
         candidates = nn.functional.pad(candidates, (0, 1), value=1.0)
-        in_parts = candidates.is_cpu and not torch.compiler.is_compiling()
+        in_parts = candidates.is_cpu and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
         parts = candidates.split(1 + _PAIRS_IN_CACHE // max(1, len(entries))) if in_parts else [candidates]
         scores = torch.cat(_on_all_pairs(parts, slopes, rest)).view(candidates.shape[0], entries.shape[0]) * self.scale
         if self.age_steps is not None:
@@ -185,22 +185,25 @@ def _on_all_pairs(parts: Sequence[Tensor], slopes: Tensor, layers: Sequence[Any]
     of the linear layer after it. The first PReLU's linear term then needs no pass over the pairs' hidden units.
     """
 
-    def pairs(part: Tensor, slopes: Tensor) -> Tensor:
-        return (part @ slopes.flatten(1)).view(-1, slopes.shape[2])
+    def pairs(slopes: Tensor) -> Iterator[Tensor]:
+        """The parts share one buffer, since fresh memory costs as much as the product."""
+        yield (buffer := parts[0] @ slopes.flatten(1)).view(-1, slopes.shape[2])
+        for part in parts[1:]:
+            yield torch.mm(part, slopes.flatten(1), out=buffer[: len(part)]).view(-1, slopes.shape[2])
 
     if not (layers and isinstance(layers[0], nn.PReLU)):
-        return [nn.Sequential(*layers)(pairs(part, slopes)) for part in parts]
+        return [nn.Sequential(*layers)(hidden).clone() for hidden in pairs(slopes)]
     folded = [
         ((linear.weight * prelu.weight).T, (linear.weight * (1 - prelu.weight)).T, linear.bias)
         for prelu, linear in zip(layers[::2], layers[1::2], strict=True)
     ]
     leaked_slopes, outputs = slopes @ folded[0][0], []
     leaked_slopes = torch.cat([leaked_slopes[:-1], leaked_slopes[-1:] + folded[0][2]])
-    for part in parts:
-        hidden = pairs(part, leaked_slopes).addmm_(pairs(part, slopes).relu_(), folded[0][1])
+    for first, leaked in zip(pairs(slopes), pairs(leaked_slopes), strict=True):
+        hidden = leaked.addmm_(first.relu_(), folded[0][1])
         for of_all, of_positive, bias in folded[1:]:
             hidden = torch.addmm(bias, hidden, of_all).addmm_(hidden.relu_(), of_positive)
-        outputs.append(hidden)
+        outputs.append(hidden.clone())
     return outputs
 
 

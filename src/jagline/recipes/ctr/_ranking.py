@@ -37,7 +37,9 @@ def rank_scores(scorer: Scorer, context: Encoded, candidates: Encoded) -> tuple[
     names = [name for name in many.schema.names if name in (*_ENTRIES, "vectors") or name.startswith("history_")]
     columns = {name: many[name] if name in pooled else _added(many[name], one[name], name, layout) for name in names}
     # A matrix product may round a row by its place. Equal candidates are scored once, so that they tie.
-    _, firsts, copies = np.unique(_row_keys(many.select(names)), return_index=True, return_inverse=True)
+    _, firsts, copies = np.unique(
+        _row_keys(many.select([name for name in names if name != "value"])), return_index=True, return_inverse=True
+    )
     cost, distinct = task.entries(one.select(pooled)) if pooled else 0, pa.record_batch(columns).take(firsts)
     encoded = Encoded(MemoryStore(distinct), entries=lambda rows: task.entries(rows) + cost, arrays=as_arrays)
     if pooled:
