@@ -468,8 +468,8 @@ def test_commands_take_an_export(case, exported, command, tmp_path):
     )  # rounding breaks ties
     assert "is an export, which holds one model" in command("eval", folder, data, "--checkpoint", 8, status=2).err
     assert "already an export" in command("export", folder, "--out", tmp_path / "again", status=2).err
-    with pytest.raises(jl.JaglineError, match="for --top, give the run"):
-        jl.load(exported("din"), top=2)({"history": [1]})
+    served, own = (jl.load(each, top=2)({"history": [1]}) for each in (exported("din"), case("din").run))
+    assert served["item"].tolist() == own["item"].tolist() and served["score"] == pytest.approx(own["score"], abs=1e-4)
 
 
 def test_only_an_export_is_replaced(case, exported, command, tmp_path):
