@@ -65,7 +65,9 @@ def test_histories_are_left_out_and_a_user_alone_is_refused(recipe, log, command
     assert "--with-histories" in refused.err
 
     scores, wanted = flat(model.evaluate(log)), flat(jl.load(run).evaluate(log))
-    assert scores == pytest.approx({name: wanted[name] for name in wanted if not name.startswith(("popul", "last_", "own_"))})
+    assert scores == pytest.approx(
+        {name: wanted[name] for name in wanted if not name.startswith(("popul", "last_", "own_"))}
+    )
 
 
 def test_the_text_of_ids_is_left_out_unless_asked_for(log, command):
