@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from interaction_logs import histories_of, write
 from safetensors.numpy import load_file
@@ -141,6 +142,16 @@ def test_times_can_begin_later_in_a_chain(untimed, tmp_path):
     assert histories(prepared(timed, tmp_path, log("ann d4 x5 d6", "bob h4 y6"))) == ["abcdxd", "efghy"]
 
 
+def test_without_times_only_new_events_show_that_users_return(tmp_path):
+    def day(name, items):
+        return ["user,history", *(f"{name}{user},{items}" for user in range(20))]
+
+    first = trained(tmp_path, "din", "first", day("u", "a b c"))
+    for items, is_broken in (("a b c", False), ("d", True)):
+        second = trained(tmp_path, "din", items, day("u", items), first)
+        assert bool(prepared(second, tmp_path, day("v", "a b c")).changes["broken"]) == is_broken
+
+
 def test_histories_without_users_are_told_by_their_start(tmp_path):
     run = trained(tmp_path, "din", "first", ["history", "a b c d", "e f g h"])
     setup = prepared(run, tmp_path, ["history", "x y z", "a b c d e"])
@@ -200,3 +211,28 @@ def test_a_day_whose_ids_or_labels_broke_is_named_and_an_ordinary_one_is_not(tmp
     for column, change in {"userId": {"user": "x"}, "movieId": {"item": "x"}, "is_click": {"click": 0}}.items():
         (sentence,) = prepared(run, tmp_path, day(1, **change)).changes["broken"]
         assert sentence.startswith(f"{column}: 0") and "against" in sentence
+    news = [day(number, item=f"n{number}-") for number in range(4)]  # no item outlives its day
+    on_news = trained(tmp_path, "din", "news", news[0] + news[1][1:] + news[2][1:])
+    assert prepared(on_news, tmp_path, news[3]).changes["broken"] == []
+    with pytest.raises(jl.JaglineError, match="look broken: is_click: 0% .* pass --accept shifted"):
+        trained(tmp_path, "din", "next", day(1, click=0), run)
+    assert trained(tmp_path, "din", "next", day(1, click=0), run, accept="shifted").finished
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("file", "columns", "period"),
+    [
+        ("kuairand/log.csv.gz", ["user_id", "video_id", "is_click", "time_ms"], "D"),
+        ("online-retail/transactions.parquet", ["CustomerID", "StockCode", "InvoiceDate"], "W"),
+    ],
+)
+def test_no_ordinary_day_of_a_real_log_is_refused(real_data, tmp_path, file, columns, period):
+    rows = (pd.read_csv if ".csv" in file else pd.read_parquet)(real_data / file)[columns].dropna()
+    rows = rows.set_axis(["user", "item", *columns[2:-1], "time"], axis=1).astype({"time": "datetime64[ms]"})
+    run = None
+    for number, (_, day) in enumerate(rows.groupby(rows["time"].dt.to_period(period))):
+        run = trained(tmp_path, "din", f"day-{number}", day.to_csv(index=False), run)
+    taken = rows[rows["is_click"] == 1] if "is_click" in rows else rows
+    kept = sum(len(each["items"]) for each in jl.Store(run.path / "histories"))
+    assert kept == len(taken.drop_duplicates())

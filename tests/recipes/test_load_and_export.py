@@ -106,6 +106,17 @@ def test_evaluating_rows_equals_evaluating_the_same_test_split(name, case, model
     assert scores == model(name).evaluate() == command("eval", case(name).run, "--json").json
 
 
+def test_any_recipe_with_a_score_ranks_by_joining_the_rows(case, model):
+    candidates = pd.DataFrame({"text": ["Boat", "The mayor", "Boat", "Rope and wind"]})
+    scores = model("texts")(candidates)["score"]
+    for given in (candidates, candidates.to_dict("records")):
+        ranked = model("texts").rank({"id": 7}, given, top=3)
+        assert ranked["candidate"].tolist() == np.argsort(-scores, kind="stable")[:3].tolist()
+        assert ranked["score"].tolist() == scores[ranked["candidate"]].tolist()
+    with pytest.raises(jl.JaglineError, match="rank sorts by the column `score`"):
+        model("bertsum").rank({}, candidates)
+
+
 def test_din_knows_its_users_and_ranks_for_them(case, tmp_path):
     (tmp_path / "items.json").write_text('{"new": ["c2"], "5": ["d0"]}')
     rows = [{"user": "u4", "item": "new"}, {"user": "nobody", "item": 5}, {"user": "u7", "item": 5}]
@@ -457,8 +468,8 @@ def test_commands_take_an_export(case, exported, command, tmp_path):
     )  # rounding breaks ties
     assert "is an export, which holds one model" in command("eval", folder, data, "--checkpoint", 8, status=2).err
     assert "already an export" in command("export", folder, "--out", tmp_path / "again", status=2).err
-    with pytest.raises(jl.JaglineError, match="for --top, give the run"):
-        jl.load(exported("din"), top=2)({"history": [1]})
+    served, own = (jl.load(each, top=2)({"history": [1]}) for each in (exported("din"), case("din").run))
+    assert served["item"].tolist() == own["item"].tolist() and served["score"] == pytest.approx(own["score"], abs=1e-4)
 
 
 def test_only_an_export_is_replaced(case, exported, command, tmp_path):

@@ -92,7 +92,7 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
 
     def learnt_share(self, encoded: Encoded) -> float:
         chain = self.preprocessor.chain  # which an export without histories lacks
-        return chain.learnt_share(HistoryRows.of(encoded.store)) if chain else super().learnt_share(encoded)
+        return chain.learnt_share(HistoryRows.of(encoded.store)) if chain else 0.0
 
     def with_records(self, setup: Setup) -> Setup:
         """The setup, with what scoring will read from the run."""
