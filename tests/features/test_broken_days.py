@@ -17,14 +17,16 @@ def day(number, rows=2000, rate=0.3):
             "item": [f"i{n}" for n in 40 * number + rng.integers(200, size=rows)],
             "session": [f"s{number}-{n // 10}" for n in range(rows)],
             "version": f"v{number}",
+            "seen": [f"i{n}|i{n + 1}" for n in 40 * number + rng.integers(200, size=rows)],
             "price": rng.random(rows),
+            "w": 50.0,
         }
     )
 
 
 @pytest.fixture(scope="module")
 def monday():
-    return Features.fit(day(0))
+    return Features.fit(day(0), history="seen:item", weight="w")
 
 
 def test_ordinary_days_pass(monday):
@@ -39,6 +41,8 @@ def test_ordinary_days_pass(monday):
     [
         ("user", lambda rows: rows.assign(user=rows["user"].str.upper()), "0.0% of the rows have a known user"),
         ("item", lambda rows: rows.assign(item=""), "0.0% of the rows have a known item"),
+        ("seen", lambda rows: rows.assign(seen=""), "0.0% of the rows have a known seen"),
+        ("click", lambda rows: rows.assign(w=1 - rows["click"]), "the mean of click is 0, where 0.3"),
         ("click", lambda rows: rows.assign(click=0), "the mean of click is 0, where 0.3"),
         ("click", lambda rows: rows.assign(click=1), "the mean of click is 1, where 0.3"),
         ("click", lambda rows: rows.assign(click=rows["click"] * (rows.index % 2)), "the mean of click is 0.1"),

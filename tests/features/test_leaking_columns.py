@@ -18,9 +18,12 @@ def test_later_outcomes_are_named_and_strong_or_suggestively_named_features_are_
         "b": np.where(click & (chance[2] < 0.7), rng.lognormal(3, size=5000), 0),
         "c": np.where(click & (chance[3] < 0.2), [f"order{n}" for n in range(5000)], ""),
         "d": click + rng.normal(0, 0.2, 5000),
+        "e": np.where(click & (chance[2] < 0.5), "shown|opened", "shown|skipped"),
+        "f": np.where(click & (chance[3] < 0.3), [f"i{n}|j{n}" for n in range(5000)], ""),
+        "tags": [f"a{n % 50}|b{n % 7}" for n in range(5000)],
         "purchased": chance[4] < np.where(click, 0.4, 0.1),
         "score": click + rng.normal(0, 0.7, 5000),
         "robot": ~click & (chance[4] < 0.1),
     }
-    leaks = Features.fit(pd.DataFrame(rows))._settings["leaks"]
-    assert sorted(leaks) == ["a", "b", "c", "d"] and all(f"--ignore {name}" in leaks[name] for name in leaks)
+    leaks = Features.fit(pd.DataFrame(rows), multi_valued="e,f,tags")._settings["leaks"]
+    assert sorted(leaks) == list("abcdef") and all(f"--ignore {name}" in leaks[name] for name in leaks)

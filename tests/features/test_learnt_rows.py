@@ -71,5 +71,5 @@ def test_a_row_has_one_key_in_any_file_frame_and_order(tmp_path):
     rows.to_csv(tmp_path / "a.csv", index=False)
     rows.iloc[::-1, ::-1].rename(columns=str.upper).to_parquet(tmp_path / "b.parquet", index=False)
     features = Features.fit(tmp_path / "a.csv")
-    (first,), (second,) = (load_keys(features.encode(tmp_path / name).path) for name in ("a.csv", "b.parquet"))
+    first, second = (load_keys(features.encode(tmp_path / name).path)[0] for name in ("a.csv", "b.parquet"))
     assert sorted(first.keys) == sorted(second.keys) == sorted(features.encode(rows)._row_keys[0].keys)

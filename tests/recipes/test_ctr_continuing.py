@@ -195,6 +195,33 @@ def test_the_rows_that_one_run_holds_out_are_learnt_once_by_a_later_one(tmp_path
     assert counts(part) == (378, 18) and counts(last) == (760, 40)
 
 
+@pytest.mark.parametrize("times", [[20240501], np.arange(1, 1000) + 1.7e9], ids=["one date", "times that start again"])
+def test_held_out_rows_of_few_kinds_are_all_carried_and_the_same_file_is_still_known(tmp_path, times):
+    for number in range(2):
+        rng = np.random.default_rng(number)
+        rows = {"click": rng.integers(2, size=300), "user": rng.choice(list("abc"), 300)}
+        moments = rng.choice(times, 300) + rng.random(300) * (len(times) > 1)
+        pd.DataFrame(rows | {"time": moments}).to_csv(tmp_path / f"{number}.csv", index=False)
+    small = {"model": "wide", "epochs": 1, "patience": 1, "time_column": "time", "ignore": "time"}
+    first = jl.train("ctr", train=tmp_path / "0.csv", out=tmp_path / "first", **small)
+    job = {"continue_from": first, "out": tmp_path / "second"}
+    with pytest.raises(jl.JaglineError, match="already learnt 100%"):
+        jl.train("ctr", train=tmp_path / "0.csv", **job)
+    carried = jl.train("ctr", train=tmp_path / "1.csv", **job).settings["lineage"][-1]["carried"]
+    assert carried + sum(Features.load(first.path).ids()["count"].to_pylist()) == 300
+
+
+def test_validation_on_learnt_rows_is_refused_and_the_kept_model_has_seen_every_row(first, tmp_path):
+    monday = pd.read_csv(first.path.parent / "0.csv")
+    job = {"train": day(tmp_path, 1), "continue_from": first, "out": tmp_path / "run", "valid": tmp_path / "valid.csv"}
+    monday.to_csv(job["valid"], index=False)
+    with pytest.raises(jl.JaglineError, match="learnt 100% of the rows of --valid"):
+        jl.train("ctr", **job)
+    pd.read_csv(job["train"]).assign(click=lambda rows: ~rows["click"], price=1).to_csv(job["valid"], index=False)
+    run = jl.train("ctr", **job, epochs=3, valid_every_steps=1, patience=1)
+    assert run.history[0]["valid_logloss"] < run.metrics["logloss"] == run.history[5]["valid_logloss"]
+
+
 def test_a_leaking_column_is_named_in_the_result_and_the_report(command, tmp_path):
     rows = pd.read_csv(day(tmp_path, 0))
     rows.assign(flag=rows["click"] & (rows.index % 2 == 0)).to_csv(tmp_path / "0.csv", index=False)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.features._learnt import row_keys
+from jagline.features._learnt import KeySampler
 from jagline.features._reader import RowReader
+from jagline.features._splits import content_of
 from jagline.formats._keys import KeyIndex
 from jagline.util._files import explaining_os_errors, require_version
 
@@ -26,6 +27,8 @@ def kept_in(path: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Record
     with ExitStack() as stack:
         writer = None
         for batch in batches:
+            if not len(batch):
+                continue
             with explaining_os_errors(f"write {path}"):
                 if writer is None:
                     schema = batch.schema.with_metadata({"version": str(_VERSION)})
@@ -43,53 +46,68 @@ def read_kept(path: Path | None) -> Iterator[pa.RecordBatch]:
 
 
 class Carrying:
-    """Puts an earlier run's held-out rows after today's own.
+    """Puts an earlier run's held-out rows after today's own, except for those that today's files have too.
 
-    Rows with times are left out if today's files have them too, and wait for a later run if they come after all of
-    today's: they may be validating it.
+    If today's rows lie among the held-out ones in time, the held-out rows after them wait for a later run.
 
     Attributes:
+        own, added: Samples of today's rows, and of those that were added.
         rows: How many were added.
-        latest: The time of the latest of today's rows, or infinity if they have none.
     """
 
     def __init__(self, reader: RowReader, path: Path | None) -> None:
         self._reader, self._path = reader, path
-        self.rows, self.latest = 0, np.inf
+        self.own, self.added, self.rows = KeySampler(reader), KeySampler(reader), 0
+        self._waiting_after: float | None = None
 
     @property
     def metadata(self) -> dict[str, Any]:
         """For the store of the rows."""
-        return {"carried": self.rows, "latest": self.latest if self.latest < np.inf else None} if self._path else {}
+        return {"carried": self.rows, "waiting_after": self._waiting_after} if self._path else {}
 
     def after(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        is_timed = self._reader.schema.time is not None
-        keys = [row_keys(self._reader, rows) for rows in read_kept(self._path)] if is_timed else []
-        distinct = np.unique(np.concatenate(keys)) if keys else np.empty(0, np.uint64)
-        index, is_given, latest = KeyIndex(distinct), np.zeros(len(distinct) + 1, bool), np.nan
+        held = KeySampler(self._reader)
+        keys = [_whole_row_keys(self._reader, held.add(rows)) for rows in read_kept(self._path)]
+        if not keys:
+            yield from map(self.own.add, batches)
+            return
+        distinct = np.unique(np.concatenate(keys))
+        index, is_given, latest = KeyIndex(distinct), np.zeros(len(distinct) + 1, bool), -np.inf
         for rows in batches:
-            if keys:
-                is_given[index.find(row_keys(self._reader, rows))] = True  # -1 for other rows, hence the extra place
-                latest = np.fmax.reduce(rows["time"].to_numpy(), initial=latest)
-            yield rows
-        self.latest = np.inf if np.isnan(latest) else float(latest)
-        for number, rows in enumerate(read_kept(self._path)):
-            if keys:
-                rows = rows.filter(~is_given[index.find(keys[number])] & ~(rows["time"].to_numpy() > self.latest))
-            self.rows += len(rows)
-            if len(rows):
-                yield rows
+            is_given[index.find(_whole_row_keys(self._reader, rows))] = True  # the last place is for -1
+            latest = np.fmax.reduce(_times(rows), initial=latest)
+            yield self.own.add(rows)
+        theirs, own = held.keys(), self.own.keys()
+        # Rows that are equal by chance are not the same rows, unless their times are precise.
+        is_given &= len(np.unique(theirs.times)) > max(1, len(theirs.times) / 2) or theirs.share_in(own) > 0
+        if theirs.times.any() and own.times.any() and np.median(own.times) >= theirs.times.min():
+            self._waiting_after = float(latest)
+        for rows, own_keys in zip(read_kept(self._path), keys, strict=True):
+            if len(rows := rows.filter(~is_given[index.find(own_keys)] & ~_is_after(rows, self._waiting_after))):
+                self.rows += len(rows)
+                yield self.added.add(rows)
 
 
 def still_held_out(
-    reader: RowReader, own: Path | None, carried: Path | None, latest: float | None
+    reader: RowReader, own: Path | None, carried: Path | None, waiting_after: float | None
 ) -> Iterator[pa.RecordBatch]:
-    """A run's `own` held-out rows, and then those of the `carried` ones that came after the `latest` that it learnt."""
+    """A run's `own` held-out rows, and then those of the `carried` ones that `Carrying` left waiting."""
     keys = [np.empty(0, np.uint64)]
     for rows in read_kept(own):
-        keys.append(row_keys(reader, rows))
+        keys.append(_whole_row_keys(reader, rows))
         yield rows
-    for rows in read_kept(carried) if latest is not None else ():
-        waiting = (rows["time"].to_numpy() > latest) & ~np.isin(row_keys(reader, rows), np.concatenate(keys))
-        if waiting.any():
-            yield rows.filter(waiting)
+    for rows in read_kept(carried):
+        if len(rows := rows.filter(_is_after(rows, waiting_after))):
+            yield rows.filter(~np.isin(_whole_row_keys(reader, rows), np.concatenate(keys)))
+
+
+def _whole_row_keys(reader: RowReader, rows: pa.RecordBatch) -> np.ndarray:
+    return content_of([*reader.inputs_of(rows), pa.array(_times(rows))])
+
+
+def _times(rows: pa.RecordBatch) -> np.ndarray:
+    return rows["time"].to_numpy() if "time" in rows.schema.names else np.zeros(len(rows))
+
+
+def _is_after(rows: pa.RecordBatch, time: float | None) -> np.ndarray:
+    return _times(rows) > (np.inf if time is None else time)

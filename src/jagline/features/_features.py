@@ -24,13 +24,13 @@ from jagline.features._packing import Packed, Tallies, count_and_pack, fit_and_p
 from jagline.features._saving import DESCRIPTION, IDS, fingerprint_of, load, save
 from jagline.features._shifts import (
     RUNS_COMPARED,
-    Vitals,
     broken_ids,
     known_shares,
     lasting_shares,
     moved_labels,
     profile_of,
     shifted,
+    vitals_of,
 )
 from jagline.features._splits import Part
 from jagline.features._targets import Target
@@ -295,7 +295,7 @@ class Features:
         packed = fit_and_pack(source, options, out, scratch.ids, partial(_metadata, metadata, settings))
         fitted, encoder = cls._of(packed, settings, scratch), packed.encoder
         known = lasting_shares(encoder, packed.check.sample)
-        fitted._settings["vitals"] = [{"labels": packed.check.label_parts, "known": known}]
+        fitted._settings["vitals"] = [vitals_of(encoder, packed.check, known)]
         if fitted._ids and encoder.schema.time and len(encoder.vocabulary):
             ids = IdCounts.read(fitted._ids, encoder)
             fitted._settings["turnover"] = turnover_within(packed.store, encoder, ids, options.min_count)
@@ -335,8 +335,8 @@ class Features:
         """The settings that follow from how the next run's rows differ from those of this run and the ones before."""
         encoder, sample, profile = today.encoder, today.check.sample, self._settings.get("profile", {})
         shares, earlier = observed(encoder, [sample], new_rows), self._settings.get("vitals", [])
-        vitals: Vitals = {"labels": today.check.label_parts, "known": known_shares(encoder, shares, len(sample))}
-        found = dict(broken_ids(earlier, vitals["known"], profile, len(sample))) | dict(moved_labels(earlier, vitals))
+        vitals = vitals_of(encoder, today.check, known_shares(encoder, sample, new_rows))
+        found = dict(broken_ids(earlier, vitals["known"], len(sample))) | dict(moved_labels(earlier, vitals))
         changes: dict[str, Any] = {
             "shifted": list(dict.fromkeys([*found, *shifted(profile, encoder, sample, new_rows)]))
         }

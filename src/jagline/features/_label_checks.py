@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jagline.features._encoder import Encoder
 from jagline.features._reader import label_matrix
+from jagline.features._sparse import SPARSE_FORMATS
 from jagline.formats._keys import hash_integers
 from jagline.util._auc import auc_by_group
 
@@ -18,6 +20,7 @@ _NEARLY_PERFECT = 0.98  # AUC
 _FEWEST_ROWS = 20
 _BY_CHANCE = 1e-6
 _NEARLY_ALL, _TIMES_AS_OFTEN = 0.95, 20
+_TELLING = 0.1  # the share of the positive rows that one id of a list must account for
 
 
 class LabelCheck:
@@ -29,6 +32,7 @@ class LabelCheck:
         self._bound = np.uint64(int(min(1, wanted / rows) * (2**64 - 2048)))
         self._kept: list[pa.RecordBatch] = []
         self._lowest, self._highest = np.inf, -np.inf
+        self._weight = 0.0
         self._parts = np.zeros((len(encoder.schema.target.labels), 2, _PARTS))
 
     def add(self, batch: pa.RecordBatch) -> None:
@@ -38,8 +42,11 @@ class LabelCheck:
         numbers = np.arange(self._seen, min(self._seen + len(batch), self._rows))
         batch, labels = batch.slice(0, len(numbers)), labels[: len(numbers)]
         self._kept.append(batch.filter(hash_integers(numbers) <= self._bound))
+        weights = batch["weight"].to_numpy() if "weight" in batch.schema.names else 1
         for parts, own in zip(self._parts, labels.T, strict=True):
-            parts += [np.bincount(numbers * _PARTS // self._rows, x, _PARTS) for x in (np.nan_to_num(own), own == own)]
+            terms = (weights * np.nan_to_num(own), weights * ~np.isnan(own))
+            parts += [np.bincount(numbers * _PARTS // self._rows, term, _PARTS) for term in terms]
+        self._weight += float(np.broadcast_to(weights, len(batch)).sum())
         self._seen += len(numbers)
 
     @cached_property
@@ -48,8 +55,9 @@ class LabelCheck:
 
     @property
     def label_parts(self) -> dict[str, list[list[float]]]:
-        """For each label, its sum and its count in each eighth of the rows."""
-        return dict(zip(self._encoder.schema.target.names, self._parts.round(3).tolist(), strict=True))
+        """For each label, its sum and its count in each eighth of the rows, with weights whose mean is 1."""
+        parts = self._parts * self._rows / (self._weight or 1)
+        return dict(zip(self._encoder.schema.target.names, parts.round(3).tolist(), strict=True))
 
     def warnings(self) -> Iterator[str]:
         for number, label in enumerate(self._encoder.schema.target.names):
@@ -64,16 +72,33 @@ class LabelCheck:
     def leaks(self) -> dict[str, str]:
         """A sentence for each column that looks like a later outcome of a label."""
         schema, found = self._encoder.schema, dict[str, str]()
-        by_field = self._encoder.rows_by_field(self.sample) if len(self.sample) >= _FEWEST_ROWS else []
+        if len(self.sample) < _FEWEST_ROWS:
+            return found
         for label, labels in zip(schema.target.names, label_matrix(self.sample).T, strict=True):
             known = ~np.isnan(labels)
-            for field, values in zip(schema.indexed, by_field, strict=False):
-                if field.is_list or field.name in found:
-                    continue
-                if sign := _sign_of_leak(values[known], labels[known] > 0.5, label):
-                    advice = f"If it is known only after {label} is, leave it out with --ignore {field.name}"
-                    found[field.name] = f"{field.name} {sign}. {advice}"
+            for name, values in self._readings(labels > 0.5):
+                if name not in found and (sign := _sign_of_leak(values[known], labels[known] > 0.5, label)):
+                    remedy = "of the rows" if schema.format in SPARSE_FORMATS else f"with --ignore {name}"
+                    found[name] = f"{name} {sign}. If it is known only after {label} is, leave it out {remedy}"
         return found
+
+    def _readings(self, positive: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """Each column with a value for each row. A list has two: whether it is empty, and has its most telling id."""
+        encoder, sample = self._encoder, self.sample
+        if not encoder.layout.indexed_fields:
+            return
+        index, fields = encoder.entries_of(sample)
+        owners = pc.list_parent_indices(sample["index"]).to_numpy()
+        by_field = np.split(np.argsort(fields, kind="stable"), np.cumsum(np.bincount(fields))[:-1])
+        for number, (field, own) in enumerate(zip(encoder.schema.indexed, by_field, strict=False)):
+            if not field.is_list:
+                yield field.name, index[own]
+            elif len(own):
+                ids, places = np.unique(index[own], return_inverse=True)
+                leads = np.bincount(places, np.where(positive[owners[own]], 1, -_TIMES_AS_OFTEN))
+                telling = [index[own] == ids[leads.argmax()]] * bool(leads.max() > _TELLING * positive.sum())
+                for has in (index[own] != 2 * number, *telling):
+                    yield field.name, np.bincount(owners[own][has], minlength=len(sample)) > 0
 
 
 def _sign_of_leak(values: np.ndarray, positive: np.ndarray, label: str) -> str | None:

@@ -22,14 +22,10 @@ from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, require_version
 
 ROW_KEYS = "row-keys.safetensors"  # in a store of labelled rows, and in a run
-_VERSION = 1
+_VERSION, _SEED = 1, 0x6C726E74
 _MOST_ROWS, _MOST_IN_A_CHAIN = 1 << 17, 1 << 20
 _DEVIATIONS = 4.5  # by which the rows in common must exceed chance
 _FEWEST_DISTINCT = 8  # fewer kinds of rows may come in the same numbers by chance
-
-
-def row_keys(reader: RowReader, rows: pa.RecordBatch) -> np.ndarray:
-    return hash_integers(content_of(reader.inputs_of(rows)), 0x6C726E74)
 
 
 class KeySampler:
@@ -41,9 +37,9 @@ class KeySampler:
     def add(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         if "label" in rows.schema.names:
             labels = np.nan_to_num(label_matrix(rows), nan=-1)
-            times = rows["time"].to_numpy() if "time" in rows.schema.names else np.zeros(len(rows))
+            times = np.nan_to_num(rows["time"].to_numpy()) if "time" in rows.schema.names else np.zeros(len(rows))
             values = np.stack([labels @ 3.0 ** np.arange(labels.shape[1]), times], axis=1)
-            self._sample.add(values, row_keys(self._reader, rows))
+            self._sample.add(values, hash_integers(content_of(self._reader.inputs_of(rows)), _SEED))
         return rows
 
     def keys(self) -> "RowKeys":
@@ -82,13 +78,15 @@ class RowKeys:
         if not (len(mine.keys) and len(theirs.keys)):
             return 0.0
         keys, labels = np.append(mine.keys, theirs.keys), np.append(mine.labels, theirs.labels).view(np.uint64)
-        is_mine = np.arange(len(keys)) < len(mine.keys)
-        _, cells, sizes = np.unique(hash_integers(keys, labels), return_inverse=True, return_counts=True)
+        is_mine, is_timed = np.arange(len(keys)) < len(mine.keys), mine.times.any() and theirs.times.any()
+        # A row at the same time is the same row, even if its label has been corrected.
+        second = np.append(mine.times, theirs.times).view(np.uint64) if is_timed else labels
+        _, cells, sizes = np.unique(hash_integers(keys, second), return_inverse=True, return_counts=True)
         own = np.bincount(cells, is_mine)
         if len(sizes) >= _FEWEST_DISTINCT and (2 * own == sizes).all():
             return 1.0
         common, deviation = _in_common(own, sizes, is_mine.mean())
-        common -= _come_back(keys, labels, is_mine)
+        common -= 0 if is_timed else _come_back(keys, labels, is_mine)
         return min(1.0, common / (own / np.maximum(sizes - 1, 1)).sum()) if common > _DEVIATIONS * deviation else 0.0
 
 
@@ -130,7 +128,10 @@ def save_keys(path: Path, samples: Sequence[RowKeys]) -> None:
 
 
 def load_keys(folder: Path) -> list[RowKeys]:
-    """A store's sample, or those of a chain's runs, oldest first. Exports and earlier releases have none."""
+    """Those of a chain's runs, oldest first, or a store's: of the rows that were read, and of any that were carried.
+
+    Exports and earlier releases have none.
+    """
     if not (path := folder / ROW_KEYS).exists():
         return []
     try:

@@ -123,18 +123,18 @@ def count_and_pack(
     """
 
     def attempt(picker: Picker | None) -> Packed:
-        carrying, sampler = Carrying(encoder.reader, carried), KeySampler(encoder.reader)
+        carrying = Carrying(encoder.reader, carried)
         with Spool() as parsed, Spool() as texts:
             tallies = Tallies(encoder, None if encoder.hash_buckets else IdCounter(texts))
             with closing(prefetched(carrying.after(encoder.reader.read(source, picker)), 1)) as batches:
                 for rows in batches:
-                    parsed.record(tallies.add(sampler.add(rows)))
+                    parsed.record(tallies.add(rows))
             settled = settle(tallies)
             check, by_position = LabelCheck(settled, tallies.rows - carrying.rows), settled.for_positions(tallies.ids)
             del tallies  # whose counts may take gigabytes
             described = {**metadata(settled), **_division(picker), **carrying.metadata}
             store = _write(parsed.replay(), by_position, out, described, check.add)
-        save_keys(out / ROW_KEYS, [sampler.keys()])
+        save_keys(out / ROW_KEYS, [carrying.own.keys(), carrying.added.keys()])
         for warning in check.warnings():
             say(f"warning: {warning}")
         return Packed(settled, store, check)
@@ -161,13 +161,13 @@ def pack(
     """
 
     def attempt(picker: Picker | None) -> Store:
-        sampler, kept = KeySampler(encoder.reader), out.with_name(HELD_OUT_ROWS)
-        parsed = map(sampler.add, Carrying(encoder.reader, carried).after(_parsed(source, encoder, picker)))
+        carrying, kept = Carrying(encoder.reader, carried), out.with_name(HELD_OUT_ROWS)
+        parsed = carrying.after(_parsed(source, encoder, picker))
         store = _write(kept_in(kept, parsed) if keep else parsed, encoder, out, {**metadata, **_division(picker)})
         if keep:
             kept.rename(out / HELD_OUT_ROWS)
         if source.labelled:
-            save_keys(out / ROW_KEYS, [sampler.keys()])
+            save_keys(out / ROW_KEYS, [carrying.own.keys(), carrying.added.keys()])
         return store
 
     if copies:

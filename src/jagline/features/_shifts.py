@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.features._encoder import Encoder
-from jagline.features._turnover import Shares
+from jagline.features._label_checks import LabelCheck
 from jagline.features.kinds import Bucketed, IdField
 
 Profile = dict[str, Any]  # JSON, by field
@@ -17,8 +17,8 @@ _BINS = 10
 _SHIFTED = 0.15  # the share of a column's values that must have moved, beyond what chance would move
 _SHIFTED_DEVIATIONS = 0.5  # how far the entries of a vector must have moved, on average
 
-# A run's vital signs, as JSON: each label's sums and counts by part of the rows, and for each column of ids the share
-# of the rows whose id was `known` to the run before.
+# A run's vital signs, as JSON: its `labels`' sums and counts, each column's share of ids that were `known` to the run
+# before, and the columns that were `varied` enough to judge by that.
 Vitals = dict[str, Any]
 RUNS_COMPARED = 7  # so that a day of the week is compared with its like
 _SHIFTED_ODDS, _BROKEN_ODDS, _DEVIATIONS = 1.3, 1.6, 5
@@ -77,10 +77,12 @@ def _means(encoder: Encoder, sample: pa.RecordBatch) -> Iterator[tuple[str, np.n
         yield from zip(names, np.split(means, np.cumsum(widths)[:-1]), strict=True)
 
 
-def known_shares(encoder: Encoder, today: Shares, rows: int) -> dict[str, float]:
-    """For `Vitals`: the known ids of each column, as a share of its entries or, if there are more, of the rows."""
-    shares = (today.entries - today.unknown) / np.maximum(today.entries, rows)
-    return {name: round(float(shares[number]), 4) for name, number in _id_fields(encoder)}
+def known_shares(encoder: Encoder, sample: pa.RecordBatch, new_rows: np.ndarray) -> dict[str, float]:
+    """For `Vitals`: each column of ids' share of known entries. `new_rows` were not known to the run before."""
+    return {
+        name: _share((rows >= encoder.first_id_row) & ~np.isin(rows, new_rows), len(sample))
+        for name, rows in _ids_by_field(encoder, sample).items()
+    }
 
 
 def lasting_shares(encoder: Encoder, sample: pa.RecordBatch) -> dict[str, float]:
@@ -88,27 +90,32 @@ def lasting_shares(encoder: Encoder, sample: pa.RecordBatch) -> dict[str, float]
 
     That tells ids which last, such as users, from those which do not, such as sessions.
     """
-    if not encoder.layout.indexed_fields or not len(sample):
-        return {}
-    order = sample["time"].to_numpy().argsort(kind="stable") if "time" in sample.schema.names else range(len(sample))
-    early, late = (sample.take(np.array(part)) for part in (order[: len(order) // 2], order[len(order) * 3 // 4 :]))
-    seen, later = encoder.entries_of(early)[0], encoder.rows_by_field(late)
-    shares = {}
-    for name, number in _id_fields(encoder):
-        lasting = later[number][(later[number] >= encoder.first_id_row) & np.isin(later[number], seen)]
-        shares[name] = round(len(lasting) / max(len(later[number]), len(late)), 4)
-    return shares
+    count = len(sample)
+    order = sample["time"].to_numpy().argsort(kind="stable") if "time" in sample.schema.names else np.arange(count)
+    early, late = (sample.take(part) for part in (order[: count // 2], order[count * 3 // 4 :]))
+    seen = _ids_by_field(encoder, early)
+    return {
+        name: _share((rows >= encoder.first_id_row) & np.isin(rows, seen[name]), len(late))
+        for name, rows in _ids_by_field(encoder, late).items()
+    }
 
 
-def broken_ids(
-    earlier: Sequence[Vitals], known: dict[str, float], profile: Profile, rows: int
-) -> Iterator[tuple[str, str]]:
-    """Each field that has next to no known ids, although it usually has, with a sentence that says so."""
+def broken_ids(earlier: Sequence[Vitals], known: dict[str, float], rows: int) -> Iterator[tuple[str, str]]:
+    """Each field that has next to no known ids, although it usually has, with a sentence that says so.
+
+    A break that was accepted is usual from the next run on.
+    """
     for name, share in known.items():
-        usual = median_low([each["known"][name] for each in earlier if name in each["known"]] or [0])
-        has_many = len(profile.get(name, {}).get("ids", ())) >= _FEWEST_IDS
+        shares = [each["known"][name] for each in earlier if name in each["known"]] or [0]
+        usual, has_many = min(median_low(shares), shares[-1]), bool(earlier) and name in earlier[-1]["varied"]
         if has_many and usual >= max(_USUALLY_KNOWN, _FEWEST_ROWS / rows) and share < usual * _HARDLY_ANY:
             yield name, f"{share:.1%} of the rows have a known {name}, where at least {usual:.0%} are usual"
+
+
+def vitals_of(encoder: Encoder, check: LabelCheck, known: dict[str, float]) -> Vitals:
+    ids = _ids_by_field(encoder, check.sample).items()
+    varied = [name for name, rows in ids if len(np.unique(rows[rows >= encoder.first_id_row])) >= _FEWEST_IDS]
+    return {"labels": check.label_parts, "known": known, "varied": varied}
 
 
 def moved_labels(earlier: Sequence[Vitals], today: Vitals) -> Iterator[tuple[str, str | None]]:
@@ -145,8 +152,16 @@ def _odds_beyond_chance(before: np.ndarray, now: np.ndarray) -> float:
     return high * (1 - low) / (low * (1 - high)) if low * (1 - high) else math.inf
 
 
-def _id_fields(encoder: Encoder) -> Iterator[tuple[str, int]]:
-    """A number's second reading is left out: a price that is new is no broken id."""
-    for number, field in enumerate(() if encoder.hash_buckets else encoder.schema.indexed):
-        if isinstance(field, IdField) and field.kind != "number-id":
-            yield encoder.schema.field_names[number], number
+def _ids_by_field(encoder: Encoder, sample: pa.RecordBatch) -> dict[str, np.ndarray]:
+    """The table rows of each field of ids. A number's second reading is left out: a new price is no broken id."""
+    rows = dict(enumerate(encoder.rows_by_field(sample)))
+    rows |= {number: sample[name].flatten().to_numpy() for name, number in encoder._histories.items()}
+    fields, names = encoder.schema.fields, encoder.schema.field_names
+    return {
+        names[n]: own for n, own in rows.items() if isinstance(fields[n], IdField) and fields[n].kind != "number-id"
+    }
+
+
+def _share(is_known: np.ndarray, rows: int) -> float:
+    """Of the entries, or of the rows if those are more: an empty history has no entry."""
+    return round(int(is_known.sum()) / max(len(is_known), rows, 1), 4)

@@ -57,6 +57,7 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
     with splitting_tables(running.split_tables or running.servers > 0):
         model = setup.build_model()
     device = assign_devices(running.own_device, 1)[0]
+    chose_interval = request.training.valid_every_epochs or request.training.valid_every_steps
     batching = setup.batching or jl.Batching()
     batching = replace(batching, shuffle_shards=training.shuffle_shards or batching.shuffle_shards)
     return setup, {
@@ -84,7 +85,7 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
             at_start=running.valid_at_start,
             write_predictions=running.write_predictions,
             # The model that a later run continues must have seen every row.
-            _after_epochs=float(request.recipe.continues and request.training.valid_every_epochs is None),
+            _whole_epoch=request.continued is not None or (request.recipe.continues and not chose_interval),
         ),
     } | {name: getattr(training, name) for name in ("epochs", "steps", "batch_size", "token_budget")}
 

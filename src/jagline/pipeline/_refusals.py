@@ -23,10 +23,16 @@ def refuse_bad_rows(changes: Mapping[str, Any], chain: Sequence[Mapping[str, Any
     """`changes` are the new run's, and `chain` has the earlier runs, oldest first."""
     found = {}
     if repeated := changes.get("repeated"):
-        by = chain[-repeated["runs_ago"]]["run"] if repeated["runs_ago"] <= len(chain) else "an earlier run"
+        by = chain[-ago]["run"] if 0 < (ago := repeated.get("runs_ago", 0)) <= len(chain) else None
         found["repeated"] = (
-            f"the chain has already learnt {repeated['share']:.0%} of these rows, the most in {by}",
+            f"the chain has already learnt {repeated['share']:.0%} of these rows"
+            + (f", the most in {by}" if by else ""),
             "Give only the new rows or, to learn these twice,",
+        )
+    elif share := changes.get("learnt_validation"):
+        found["repeated"] = (
+            f"the chain has learnt {share:.0%} of the rows of --valid, or learns them now as rows that it held out",
+            "Validate on later rows or, to validate on these,",
         )
     if broken := list(changes.get("broken") or _collapse(changes.get("before", {}), chain)):
         found["shifted"] = (

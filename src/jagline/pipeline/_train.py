@@ -53,6 +53,7 @@ _CHANGES = (
     "broken",
     "repeated",
 )  # what `train` prints of a continued run
+_MOST_FILES = 2000  # of a chain
 _BENCH_STEPS = 50
 
 Paths = PathLike | Store | Sequence[PathLike | Store]
@@ -165,6 +166,8 @@ def _conclude(request: Request, run: jl.Run, setup: Prepared, arguments: dict[st
     if chain := run.settings.get(LINEAGE):
         result["continued"] = {name: chain[-1][name] for name in _CHANGES if name in chain[-1]}
     with collecting_warnings() as warnings:
+        if chain and run.history and (epochs := run.history[-1]["epoch"]) < 1:
+            say(f"warning: the run ended after {epochs:.0%} of its rows, so the chain has not learnt the others")
         found = look_at_model(run, setup, model, request)
         if setup.test is not None:
             del model
@@ -210,7 +213,8 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepare
         if setup.leaks:
             settings["leaks"] = dict(setup.leaks)
         if setup.test is None or request.test:  # otherwise the files hold test rows too
-            settings[TRAINING_FILES] = file_digests(request.train)
+            earlier = request.continued.settings.get(TRAINING_FILES, []) if request.continued else []
+            settings[TRAINING_FILES] = [*earlier, *file_digests(request.train)][-_MOST_FILES:]
         if request.continued is not None:
             settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})

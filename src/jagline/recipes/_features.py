@@ -25,7 +25,8 @@ from jagline.formats._chunk import column_key
 from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies, HoldOut, Preprocessor, Splits, announce_held_out, refuse_stores
-from jagline.recipes._learnt_rows import checksums_of, learnt_by, repeats
+from jagline.pipeline._run_records import TRAINING_FILES
+from jagline.recipes._learnt_rows import are_training_files, checksums_of, learnt_by, repeats
 from jagline.recipes._stores import saved_folder
 from jagline.remote._cache import temporary_folder
 from jagline.util._files import link_or_copy
@@ -75,7 +76,8 @@ class FeaturePreprocessor(Preprocessor):
         assert self._run is not None
         carried = _existing(self._run.path / HELD_OUT_ROWS)
         features, store = self.features._grow_and_pack(source, out, metadata, forget_after, carried)
-        if repeated := repeats(features, store, learnt_by(self._run)):
+        repeated = repeats(features, store, learnt_by(self._run))
+        if repeated := repeated or (are_training_files(self._run, source.paths) and {"share": 1.0}):
             features._settings["changes"]["repeated"] = repeated
         if rows := store.metadata.get("carried"):
             features._settings["changes"]["carried"] = rows
@@ -92,7 +94,8 @@ class FeaturePreprocessor(Preprocessor):
     @property
     def cache_key(self) -> Any:
         of_run = [self._run.path / name for name in (ROW_KEYS, HELD_OUT_ROWS)] if self._run else []
-        return [self.features._identity, checksums_of([self._carried, *of_run]), self._run and self._run.finished]
+        learnt = self._run and [self._run.finished, self._run.settings.get(TRAINING_FILES)]
+        return [self.features._identity, checksums_of([self._carried, *of_run]), learnt]
 
     def encode(self, source: Source) -> Iterator[pa.RecordBatch]:
         return self.in_memory(source).batches()
@@ -140,6 +143,8 @@ class FeaturePreprocessor(Preprocessor):
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
         if (owner := like if like is not None else next(iter(source.stores), None)) is not None:
             known = cls._like(owner, source.options)
+            if like is not None:  # what was usual in its rows need not be in these
+                known.features._settings.pop("vitals", None)
         elif resumed is not None:
             known = cls.load(resumed, source.options)
         else:

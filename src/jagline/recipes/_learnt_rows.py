@@ -14,6 +14,7 @@ from jagline.loading._derived import cached_for
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Splits
 from jagline.pipeline._recipe import Data
+from jagline.pipeline._run_records import TRAINING_FILES, file_digests
 from jagline.store._manifest import is_store
 from jagline.util._files import checksum
 
@@ -29,11 +30,17 @@ def learnt_by(run: jl.Run) -> list[RowKeys]:
 
 def repeats(features: Features, rows: jl.Store | MemoryStore, learnt: Sequence[RowKeys]) -> dict[str, Any]:
     """The `share` of the rows that are among the learnt, and how many `runs_ago` most were. Empty if hardly any are."""
-    own = RowKeys.joined(rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))
+    own = RowKeys.joined((rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))[:1])
     shares = np.array([own.share_in(each) for each in learnt])
     if shares.sum() <= (_USUAL_WITHOUT_TIMES if features._schema.time is None else _USUAL_REPEATS):
         return {}
     return {"share": min(1.0, float(shares.sum())), "runs_ago": len(shares) - int(shares.argmax())}
+
+
+def are_training_files(run: jl.Run, paths: Sequence[str]) -> bool:
+    """Rows of few kinds cannot be told from a new day's, and an export has no keys. Their files can still be known."""
+    learnt = run.settings.get(TRAINING_FILES, ())
+    return bool(learnt and paths and run.finished) and set(file_digests(paths)) <= set(learnt)
 
 
 def records_for_run(features: Features, splits: Splits, data: Data) -> dict[str, Path]:
@@ -51,7 +58,7 @@ def records_for_run(features: Features, splits: Splits, data: Data) -> dict[str,
             latest = np.fmax.reduce([np.fmax.reduce(batch["time"].to_numpy()) for batch in train.batches(["time"])])
             own = own.where(~(own.times > latest))
         save_keys(folder / ROW_KEYS, [*(learnt_by(earlier) if earlier else ()), own])
-        waiting = still_held_out(features._encoder.reader, held_out, carried, train.metadata.get("latest"))
+        waiting = still_held_out(features._encoder.reader, held_out, carried, train.metadata.get("waiting_after"))
         for _ in kept_in(folder / HELD_OUT_ROWS, waiting):
             pass
 

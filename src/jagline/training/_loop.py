@@ -315,8 +315,6 @@ class Loop:
         options = self._job.validation
         if options.every_steps is not None:
             return (step.number + 1) % options.every_steps == 0
-        if step.epochs[1] + 1e-9 < options._after_epochs:
-            return False
         interval = options.every_epochs or 1.0
         return math.floor(step.epochs[1] / interval + 1e-9) > math.floor(step.epochs[0] / interval + 1e-9)
 

@@ -67,7 +67,7 @@ class Validation:
     direction: Literal["max", "min"] | None = None
     patience: int | None = None
     write_predictions: bool = False
-    _after_epochs: float = field(default=0, repr=False)  # no interval ends in a validation before this
+    _whole_epoch: bool = field(default=False, repr=False)  # a later model replaces one from within the first epoch
 
     def __post_init__(self) -> None:
         for name in ("every_steps", "batch_size", "patience"):

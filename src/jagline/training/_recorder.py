@@ -229,7 +229,8 @@ class Recorder(Listener):
                 path = self._run / PREDICTIONS / f"{step_name(progress.step)}.parquet"
                 write_predictions(path, evaluated, self._job.target)
             progress.stale_validations += 1
-            if self._is_best(evaluated.scores):
+            is_early = progress.best is not None and progress.best.step * progress.epochs < 0.99 * progress.step
+            if self._is_best(evaluated.scores) or (options._whole_epoch and is_early):
                 self._stopwatch.lap("validation")
                 progress.best = self._saver.save_best(progress.step, evaluated.scores)
                 self._stopwatch.lap("saving")

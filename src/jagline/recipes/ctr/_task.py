@@ -27,7 +27,7 @@ from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor
-from jagline.recipes._learnt_rows import repeats
+from jagline.recipes._learnt_rows import are_training_files, repeats
 from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
 from jagline.util._messages import say
@@ -159,9 +159,9 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return result
 
     def learnt_share(self, encoded: Encoded) -> float:
-        if not self._learnt:  # an export, which holds nothing about single rows
-            return super().learnt_share(encoded)
-        return repeats(self.features, encoded.store, self._learnt).get("share", 0.0)
+        assert self.run is not None
+        share = repeats(self.features, encoded.store, self._learnt).get("share")
+        return share or float(are_training_files(self.run, encoded._paths))
 
     @cached_property
     def _learnt(self) -> list[RowKeys]:

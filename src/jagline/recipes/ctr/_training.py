@@ -13,11 +13,12 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
+from jagline.features._learnt import ROW_KEYS, load_keys
 from jagline.features._turnover import observed
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
-from jagline.recipes._learnt_rows import records_for_run
+from jagline.recipes._learnt_rows import records_for_run, repeats
 from jagline.recipes.ctr._model import ClickModel, Penalised
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._task import SCORING_BATCH
@@ -61,6 +62,10 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         transform = partial(weigh_other_tasks, rate=rate) if len(features.labels) > 1 else None
     if valid and (features.layout.history_items or not features.layout.one_per_field):
         defaults = replace(defaults, valid_batch_size=_rows_that_fit(valid, task.entries))
+    records = records_for_run(features, splits, data)
+    if data.continued and records and data.valid and splits.valid:
+        learnt = repeats(features, splits.valid, load_keys(records[ROW_KEYS].parent))
+        features._settings["changes"]["learnt_validation"] = learnt.get("share")
     groups = None
     if (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
@@ -77,7 +82,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         defaults=defaults,
         parameter_groups=groups,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
-        files=records_for_run(features, splits, data),
+        files=records,
         settings={"features": features.fingerprint, "revision": task.revision.number}
         | ({"turnover": turnover} if turnover else {}),
         compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
