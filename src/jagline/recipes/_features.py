@@ -76,8 +76,8 @@ class FeaturePreprocessor(Preprocessor):
         assert self._run is not None
         carried = _existing(self._run.path / HELD_OUT_ROWS)
         features, store = self.features._grow_and_pack(source, out, metadata, forget_after, carried)
-        repeated = repeats(features, store, learnt_by(self._run))
-        if repeated := repeated or (are_training_files(self._run, source.paths) and {"share": 1.0}):
+        by_files = {"share": 1.0} if are_training_files(self._run, source.paths) else {}
+        if repeated := repeats(features, store, learnt_by(self._run)) or by_files:
             features._settings["changes"]["repeated"] = repeated
         if rows := store.metadata.get("carried"):
             features._settings["changes"]["carried"] = rows
