@@ -167,6 +167,19 @@ def test_idle_users_are_forgotten_and_forgotten_items_are_no_negatives(monday, t
     assert histories(prepared(monday, tmp_path, log("ann x5 y6 z7"), forget_after=1)) == ["abcdxyz"]
 
 
+def test_a_day_that_is_given_again_brings_nobody_nearer_to_being_forgotten(monday, tmp_path):
+    setup = prepared(monday, tmp_path, log("ann c3 d4"), forget_after=1)
+    assert histories(setup) == ["abcd", "efgh"] and setup.changes["forgotten"] == 0
+
+
+def test_a_run_on_a_store_knows_the_least_rating_that_it_was_packed_with(command, tmp_path):
+    lines = log("ann a1,5 b2,1 c3,5 d4,5", "bob b1,5 e2,5 a3,5", header="user,item,time,rating")
+    command("pack", "din", write(tmp_path, lines, "log.csv"), "--min-rating", 3, "--out", tmp_path / "store")
+    run = jl.train("din", train=tmp_path / "store", out=tmp_path / "run", steps=1, **SMALL["din"])
+    assert jl.load(run, top=5).predict({"user": "ann"})["item"].tolist() == ["e"]
+    assert histories(prepared(run, tmp_path, [lines[0], "ann,e,5,1", "bob,c,5,4"])) == ["acd", "beac"]
+
+
 def test_bad_ratings_last_until_a_good_one(tmp_path):
     header = "user,item,time,rating"
     events = ["ann a1,5 b2,1 c3,1 d4,5 e5,1 e6,5 f7,5", "bob a1,2 b2,5"]
@@ -191,6 +204,8 @@ def test_labelled_rows_count_once_and_held_out_ones_train_next(tmp_path):
     assert parts(prepared(second, tmp_path, labelled(*"ABCDE")))[0] == "Da>y Ea>y"
     scorer = jl.load(second)._scorer
     assert scorer.task.learnt_share(scorer.encode([write(tmp_path, labelled(*"ABDE"))], labelled=True)) == 0.5
+    again = prepared(second, tmp_path, labelled(*"C"))  # which must not count the popular items in a row or two
+    assert again.files["popularity"] == second.path / "popularity"
     shutil.rmtree(first.path)
     assert trained(tmp_path, "din", "second", labelled(*"CD"), first.path, steps=2).step == 2
     (broken,) = prepared(second, tmp_path, labelled(*people, label=0)).changes["broken"]
@@ -211,12 +226,30 @@ def test_a_day_whose_ids_or_labels_broke_is_named_and_an_ordinary_one_is_not(tmp
     for column, change in {"userId": {"user": "x"}, "movieId": {"item": "x"}, "is_click": {"click": 0}}.items():
         (sentence,) = prepared(run, tmp_path, day(1, **change)).changes["broken"]
         assert sentence.startswith(f"{column}: 0") and "against" in sentence
+    header, *rows = day(1)
+    for sentence, change in {
+        "is_click: 2": lambda user, item, click, time: [user, item, click if int(time) % 2 else "0", time],
+        "userId: all 300 rows": lambda user, *others: ["0", *others],
+        "movieId: all 300 rows": lambda user, item, *others: [user, "0", *others],
+    }.items():
+        (found,) = prepared(run, tmp_path, [header, *(",".join(change(*row.split(","))) for row in rows)]).changes[
+            "broken"
+        ]
+        assert found.startswith(sentence)
     news = [day(number, item=f"n{number}-") for number in range(4)]  # no item outlives its day
     on_news = trained(tmp_path, "din", "news", news[0] + news[1][1:] + news[2][1:])
     assert prepared(on_news, tmp_path, news[3]).changes["broken"] == []
     with pytest.raises(jl.JaglineError, match="look broken: is_click: 0% .* pass --accept shifted"):
         trained(tmp_path, "din", "next", day(1, click=0), run)
     assert trained(tmp_path, "din", "next", day(1, click=0), run, accept="shifted").finished
+
+
+def test_a_day_that_has_lost_its_times_is_broken(tmp_path):
+    run = trained(tmp_path, "din", "first", log("ann a1700000000 b1700000001 c1700000002 d1700000003"))
+    for lines, problem in ((log("ann x0"), "their times end at"), (["user,item", "ann,x"], "they have no times")):
+        (sentence,) = prepared(run, tmp_path, lines).changes["broken"]
+        assert sentence.startswith(problem)
+    assert prepared(run, tmp_path, log("ann x1690000000")).changes["broken"] == []  # an older log, given late
 
 
 @pytest.mark.long

@@ -284,7 +284,15 @@ class _Distinct:
         return self._tables[0]
 
 
-def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path, **changes: Any) -> Catalog:
+@dataclass(frozen=True)
+class Forgetting:
+    """What is absent from `after` runs is forgotten, unless that is 0. This run counts as `step` runs."""
+
+    after: int = 0
+    step: int = 1
+
+
+def write_grown(earlier: Catalog, seen: Catalog, forget: Forgetting, out: Path, **changes: Any) -> Catalog:
     """Write the `earlier` vocabulary with the items of `seen` added, and without those that are now forgotten.
 
     No other item or category moves. Beside `id` and `categories`, the store says for how many runs an item has been
@@ -292,11 +300,11 @@ def write_grown(earlier: Catalog, seen: Catalog, forget_after: int, out: Path, *
     """
     numbers = earlier.find(seen.keys).astype(np.int64)
     is_new = numbers < 0
-    unseen = np.ones(len(earlier), np.int32)
+    unseen = np.full(len(earlier), forget.step, np.int32)
     if "unseen" in earlier.store.schema:
         unseen += earlier.column("unseen", pa.int32()).to_numpy()
     unseen[numbers[~is_new]] = 0
-    is_free = earlier.is_free | is_forgotten(unseen, forget_after)
+    is_free = earlier.is_free | is_forgotten(unseen, forget.after)
     numbers[is_new] = rows_for_new_ids(int(is_new.sum()), is_free)
     size = max(len(earlier), numbers.max() + 1)
 

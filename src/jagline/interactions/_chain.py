@@ -8,6 +8,7 @@ runs before. The metadata `day` is the fingerprint of the run's own files, as th
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import jagline as jl
 from jagline.features._timestamps import TimeFormat
 from jagline.features._vocabulary import is_forgotten
 from jagline.formats._keys import hash_integers
-from jagline.interactions._catalog import CHAIN_VERSION, Catalog, Collector, open_store, stamp
+from jagline.interactions._catalog import CHAIN_VERSION, Catalog, Collector, Forgetting, open_store, stamp
 from jagline.interactions._examples import prefix_keys, stored_rows, write_histories
 from jagline.interactions._histories import (
     HISTORIES,
@@ -53,15 +54,20 @@ class LogChain:
         self.split, self.fingerprint = Split.of_run(run, histories), histories.fingerprint
         self.has_ratings = run.settings["options"].get("min_rating") is not None
 
-    def write_with(self, day: HistoryRows, vocabulary: Catalog, forget_after: int, out: Path, **metadata: Any) -> None:
+    def holds(self, day: HistoryRows) -> bool:
+        """Whether none of the day's events is new."""
+        merger = _Merger(self, day.histories, day.histories.catalog, Forgetting())
+        return not any(is_new.any() for *_, is_new in merger.compared())
+
+    def write_with(self, day: HistoryRows, vocabulary: Catalog, forget: Forgetting, out: Path, **metadata: Any) -> None:
         """Write these histories, followed by the `day`'s new events, as a store of rows."""
-        merger = _Merger(self, day.histories, vocabulary, forget_after)
+        merger = _Merger(self, day.histories, vocabulary, forget)
         metadata |= {"version": CHAIN_VERSION, "day": fingerprint_of(day)}
         if merger.is_timed:
             metadata["time_format"] = asdict(merger.time_format)
-        elif "times" in self.histories.store.schema:
-            say("the new files have no times, so the histories lose theirs")
-        merged = jl.write(day.store.path.with_name(HISTORIES), merger.batches(), metadata=metadata)
+        merged = jl.write(
+            day.store.path.with_name(HISTORIES), starmap(merger.merged, merger.compared()), metadata=metadata
+        )
         Catalog.of(merger.items, vocabulary.spellings, merged.path / ITEMS, known=len(vocabulary.known_ids))
         _write_rows_of(merged, day, out)
         merged.path.rename(out / HISTORIES)
@@ -112,8 +118,8 @@ class _Merger:
         items: The catalog of the result: the vocabulary's items, and then the forgotten ones that histories still have.
     """
 
-    def __init__(self, chain: LogChain, new: Histories, vocabulary: Catalog, forget_after: int) -> None:
-        self._chain, self._old, self._new, self._forget_after = chain, (old := chain.histories), new, forget_after
+    def __init__(self, chain: LogChain, new: Histories, vocabulary: Catalog, forget: Forgetting) -> None:
+        self._chain, self._old, self._new, self._forget = chain, (old := chain.histories), new, forget
         self._new_users = users_by_start(old, new) if new.store.metadata.get("anonymous") else new.users
         self.is_timed, was_timed = ("times" in each.store.schema for each in (new, old))
         self.time_format = (old if was_timed else new).time_format if self.is_timed else TimeFormat()
@@ -133,12 +139,13 @@ class _Merger:
         }
         self.items = pa.concat_tables([vocabulary.table.filter(~vocabulary.is_free), pa.table(bare)])
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
+    def compared(self) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch, np.ndarray, np.ndarray]]:
+        """The arguments of `merged`, for all users."""
         overlaps = Overlaps()
         for old, new, _ in self._pairs(np.sort(self._new_users)):
             overlaps.count(*self._without_times(old, new)[1:])
         for old, new, is_active in self._pairs(np.union1d(self._old.users, self._new_users)):
-            yield self._merged(old, new, is_active, ~self._held(old, new, overlaps))
+            yield old, new, is_active, ~self._held(old, new, overlaps)
 
     def _pairs(self, users: np.ndarray) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch, np.ndarray]]:
         """Some users' old and new histories, with the result's item numbers and times, and who is in the new files."""
@@ -183,7 +190,7 @@ class _Merger:
         held[early] = overlaps.held(before, after, files)
         return held
 
-    def _merged(
+    def merged(
         self, old: pa.RecordBatch, new: pa.RecordBatch, is_active: np.ndarray, is_new: np.ndarray
     ) -> pa.RecordBatch:
         before, after = Lists.from_arrow(old["items"]), Lists.from_arrow(new["items"]).filter(is_new)
@@ -208,11 +215,11 @@ class _Merger:
         passed = passed.followed_by(Lists.from_arrow(new["passed"]))
         lists["passed"] = passed.filter(occurrences_before(_hash_of(passed.values, passed.row_ids)) == 0)
 
-        idle = np.where(is_active, 0, 1 + (old["idle"].to_numpy() if "idle" in old.column_names else 0))
+        idle = np.where(is_active, 0, self._forget.step + (old["idle"].to_numpy() if "idle" in old.column_names else 0))
         self.counts.update(new=int(is_new.sum()), held=int((~is_new).sum()), waiting=int(waits.sum()))
         columns = {name: each.to_arrow() for name, each in lists.items()}
         merged = pa.record_batch({"user": old["user"], "idle": idle.astype(np.int32)} | columns)
-        return merged.filter(~is_forgotten(idle, self._forget_after) | (stages.filter(waits).lengths > 0))
+        return merged.filter(~is_forgotten(idle, self._forget.after) | (stages.filter(waits).lengths > 0))
 
 
 def _with_values(batch: pa.RecordBatch, name: str, values: np.ndarray) -> pa.RecordBatch:
@@ -236,7 +243,10 @@ class LabelledChain:
         self._earlier = open_store(path) if (path := run.path / ROWS / _EARLIER_ROWS).is_dir() else None
         self.fingerprint = f"{fingerprint_of(rows)}-{self._earlier and self._earlier.fingerprint}"
 
-    def write_with(self, day: HistoryRows, vocabulary: Catalog, forget_after: int, out: Path, **metadata: Any) -> None:
+    def holds(self, day: HistoryRows) -> bool:
+        return bool(np.isin(_row_keys(day), self._all_rows()[0]).all())
+
+    def write_with(self, day: HistoryRows, vocabulary: Catalog, forget: Forgetting, out: Path, **metadata: Any) -> None:
         """Write the rows that this run held out, and the `day`'s new rows."""
         keys, (known, idle, parts) = _row_keys(day), self._all_rows()
         in_order, copies = np.sort(known), occurrences_before(keys)
@@ -268,8 +278,8 @@ class LabelledChain:
         jl.write(out, merged, metadata=day.store.metadata | metadata)
         (scratch / ITEMS).rename(scratch / HISTORIES / ITEMS)
         (scratch / HISTORIES).rename(out / HISTORIES)
-        idle = np.where(np.isin(known, keys), 0, idle + 1).astype(np.int32)
-        kept = ~is_forgotten(idle, forget_after) & (parts != VALID)
+        idle = np.where(np.isin(known, keys), 0, idle + forget.step).astype(np.int32)
+        kept = ~is_forgotten(idle, forget.after) & (parts != VALID)
         if kept.any():
             jl.write(out / _EARLIER_ROWS, pa.table({"key": known[kept], "idle": idle[kept]}), metadata=stamp())
         _say_counts("rows", new=int(is_new.sum()), held=int((~is_new).sum()), waiting=int(waits.sum()))

@@ -1,11 +1,14 @@
 """Whether a day's ids or labels have plainly broken, judged by what the chain's own data leads one to expect."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jagline.features._shifts import RUNS_COMPARED, moved_labels
+from jagline.features._timestamps import shown_moment
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLICK, ITEM, RATING, USER, Role
 from jagline.interactions._chain import LabelledChain, LogChain
@@ -20,6 +23,9 @@ _LEAST_EXPECTED = 10  # independent things; to see none of that many is no chanc
 _FOR_EACH_USER = 5  # items or labels that count as independent, since one user's are much alike
 _LEAST_KNOWN = 0.15  # below this share, ids are short-lived, as sessions and news are, and a new day need have none
 _SIGMAS = 4
+_PARTS = 32  # of a day's users. Their labels' spread measures chance, so a day of fewer users is not judged by it.
+_MANY = 20  # users or items; one item for so many users, or one user in the place of so many, is no chance
+_YEAR = 365 * 86_400
 
 
 @dataclass(frozen=True)
@@ -54,22 +60,50 @@ def shifts_of(day: HistoryRows, earlier: LogChain | LabelledChain, inputs: LogOp
         usual = _returning(old) if "times" in old.store.schema else _returned_last_time(old)
         ids["user"] = USER, (old.find_users(new.users) >= 0).mean(), usual, users
 
-    broken, shifted, rate = [], [], _positives(new, labelled)
+    broken, shifted = list(_lost_times(old, new)), []
     for key, (role, found, usual, count) in ids.items():
         share, name = _Share(found, min(usual, before.get(key, 1)), count), _column(day, role, inputs)
         if share.is_below(_BROKEN) and share.usual >= _LEAST_KNOWN:
             broken.append(f"{name}: {found:.1%} of its ids are known, against about {share.usual:.0%} before")
+        elif _is_one_id(role, old, counts, users) and share.usual >= _LEAST_KNOWN:
+            broken.append(f"{name}: all {counts.sum():,} rows have the same id")
         elif key in before and share.has_shifted:
             shifted.append(name)
-    name = _column(day, CLICK if inputs.min_rating is None else RATING, inputs)
-    usual, count = before.get("label", _positives(old, earlier.rows)), min(_FOR_EACH_USER * users, int(counts.sum()))
-    classes = _Share(rate, usual, count), _Share(1 - rate, 1 - usual, count)
-    if any(each.is_below(0) for each in classes):
-        broken.append(f"{name}: {rate:.0%} of the rows are positive, against {usual:.1%} before")
-    elif any(replace(each, count=users).has_shifted for each in classes):
+
+    name, labels = _column(day, CLICK if inputs.min_rating is None else RATING, inputs), _labels(new, labelled)
+    if "labels" not in before:
+        first = _labels(old, earlier.rows)
+        before = {"label": _rate(first), "labels": _in_parts_of_users(first)} | before
+    rate, usual, count = _rate(labels), before["label"], min(_FOR_EACH_USER * users, int(counts.sum()))
+    parts = [*before["labels"], *(today := _in_parts_of_users(labels))]
+    runs = [{"labels": {name: each}} for each in parts]
+    moved = dict(moved_labels(runs[:-1], runs[-1])) if today and runs[:-1] else {}
+    if moved.get(name) or _Share(rate, usual, count).is_below(0) or _Share(1 - rate, 1 - usual, count).is_below(0):
+        broken.append(f"{name}: {100 * rate:.3g}% of the rows are positive, against {usual:.1%} before")
+    elif moved:
         shifted.append(name)
-    shares = {key: float(found) for key, (_, found, _, _) in ids.items()} | {"label": float(rate)}
-    return {"broken": broken, "shifted": shifted, "shares": shares}
+    shares = {key: float(found) for key, (_, found, _, _) in ids.items()}
+    return {"broken": broken, "shifted": shifted, "shares": shares | {"label": rate, "labels": parts[-RUNS_COMPARED:]}}
+
+
+def _lost_times(old: Histories, new: Histories) -> Iterator[str]:
+    """Without their times, the new events could not be put in order, nor be told from those of the chain."""
+    if "times" not in old.store.schema:
+        return
+    if "times" not in new.store.schema:
+        yield "they have no times, so the chain's histories would lose theirs"
+        return
+    known, last = _spans(old), _spans(new)[1]
+    known = known[np.isfinite(known)]
+    if len(known) and len(last) and last.max() < known.min() - max(np.ptp(known), _YEAR):
+        yield f"their times end at {shown_moment(last.max())}, and the chain's start at {shown_moment(known.min())}"
+
+
+def _is_one_id(role: Role, old: Histories, counts: np.ndarray, users: int) -> bool:
+    """Whether a default, such as 0, has filled a column. `counts` are the day's, for each item."""
+    if role is ITEM:
+        return np.count_nonzero(counts) == 1 and min(users, len(old.catalog)) >= _MANY
+    return users == 1 and len(old.store) >= _MANY and counts.sum() > 2 * _labels(old, None)[1].max()
 
 
 def _usually_known(earlier: LogChain | LabelledChain, day: Histories) -> float:
@@ -107,12 +141,25 @@ def _count_users(rows: HistoryRows) -> int:
     return len(np.unique(rows.column("group")))
 
 
-def _positives(histories: Histories, labelled: HistoryRows | None) -> float:
+def _labels(histories: Histories, labelled: HistoryRows | None) -> np.ndarray:
+    """[2, users]: how many positive rows each user has, and how many rows."""
     if labelled:
-        return float(labelled.column("label").mean())
+        users = np.unique(labelled.column("group"), return_inverse=True)[1]
+        return np.stack([np.bincount(users, labelled.column("label")), np.bincount(users)])
     batches = histories.store.batches(["items", "passed"])
-    taken, passed = np.sum([[len(batch[name].flatten()) for name in ("items", "passed")] for batch in batches], axis=0)
-    return taken / max(1, taken + passed)
+    return np.hstack([[lengths_of(batch[name]) for name in ("items", "passed")] for batch in batches]).cumsum(0)
+
+
+def _rate(labels: np.ndarray) -> float:
+    return float(labels[0].sum() / max(1, labels[1].sum()))
+
+
+def _in_parts_of_users(labels: np.ndarray) -> list[Any]:
+    """The sums and counts for `moved_labels`, or nothing if the users are few. The busiest count as less busy ones."""
+    if labels.shape[1] < _PARTS:
+        return []
+    weights = np.minimum(1, np.percentile(labels[1], 90) / labels[1].clip(min=1))
+    return [[np.bincount(np.arange(len(each)) % _PARTS, each * weights).round(3).tolist() for each in labels]]
 
 
 def _returning(histories: Histories) -> float:

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.formats import input_files
-from jagline.formats._roles import CATEGORY, is_position
-from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows, write_grown
+from jagline.formats._roles import CATEGORY
+from jagline.interactions._catalog import UNKNOWN, Catalog, Forgetting, TableRows, write_grown
 from jagline.interactions._chain import ROWS, LabelledChain, LogChain, fingerprint_of
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows
 from jagline.interactions._layouts import without_positions
@@ -79,11 +79,13 @@ class Interactions(Preprocessor):
             if earlier is not None:
                 changes = shifts_of(day, earlier, reading.inputs)
             shares, path = changes.pop("shares", None), day.store.path.with_name(VOCABULARY)
-            vocabulary = write_grown(self.vocabulary, day.histories.catalog, forget_after, path, **changes)
+            is_repeated = forget_after and earlier and earlier.holds(day)  # so no day has passed
+            forget = Forgetting(forget_after, step=0 if is_repeated else 1)
+            vocabulary = write_grown(self.vocabulary, day.histories.catalog, forget, path, **changes)
             if earlier is None:
                 copy_store(day.store.path, out)
             else:
-                earlier.write_with(day, vocabulary, forget_after, out, shares=shares)
+                earlier.write_with(day, vocabulary, forget, out, shares=shares)
             path.rename(out / VOCABULARY)
         return type(self)(Catalog.open(out / VOCABULARY)), jl.Store(out)
 
@@ -248,19 +250,6 @@ class TimedHistories(Interactions):
         return Catalog.of(
             pa.concat_tables([self.vocabulary.table, listed.table.filter(new)]), self.vocabulary.spellings
         )
-
-
-def options_to_keep(options: Any, train: jl.Store) -> Any:
-    """For `Setup.options`, so that the run reads files to score as its training rows were read.
-
-    A position in a table with a header becomes that column's name, since another table may have another order.
-    """
-    packed = train.metadata.get("options", {})
-    given = {name: getattr(options, name) for name in packed}
-    left_open = [
-        name for name in packed if given[name] is None or (name.endswith("_column") and is_position(given[name]))
-    ]
-    return replace(options, **{name: packed[name] for name in left_open if name not in ("min_rating", "ties")})
 
 
 def _write(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.formats._roles import is_position
 from jagline.interactions._catalog import Catalog, open_store
 from jagline.interactions._filters import Filters, read_allowed
 from jagline.interactions._histories import HISTORIES, Histories, HistoryRows
 from jagline.interactions._popularity import POPULARITY, Popularity
 from jagline.interactions._repeats import OwnItems, Repeats
-from jagline.interactions._split import known_rows
+from jagline.interactions._split import NEW, known_rows
 from jagline.loading._derived import derived
 from jagline.pipeline._task import Encoded, OptionsT
 from jagline.recipes import Data, Setup, Task
@@ -59,15 +60,18 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
         return None if self.popularity is None else self.popularity.logits(len(self.candidates))
 
     def study_training_rows(self, train: HistoryRows, data: Data) -> None:
-        """Settle `keep_seen`, and count the items. Each run of a chain decides anew, from all of the chain's rows."""
-        options: Any = self.options
+        """Settle the options, and count the items. Each run of a chain decides anew, from all of the chain's rows."""
+        options = _options_to_keep(self.options, train.store, data.resumed)
         earlier = data.resumed or data.continued
         recorded = Repeats.recorded_in(earlier) if earlier else Repeats()
         given = recorded.given if options.keep_seen is None else options.keep_seen
-        self.repeats = replace(recorded, given=given) if data.resumed else Repeats.measure(known_rows(train), given)
+        # Of labelled rows, a chain keeps only the new ones and a few more, so a day that is given again tells nothing.
+        is_repeated = "stage" in train.store.schema and not (train.column("stage") == NEW).any()
+        kept = earlier if data.resumed or is_repeated else None
+        self.repeats = replace(recorded, given=given) if kept else Repeats.measure(known_rows(train), given)
         self.options = replace(options, keep_seen=self.repeats.keep_seen)
-        if data.resumed:
-            self._read_popularity(data.resumed.path / POPULARITY)
+        if kept:
+            self._read_popularity(kept.path / POPULARITY)
             return
         say(_choice(self.repeats))
 
@@ -107,6 +111,21 @@ def earlier_histories(data: Data) -> Histories | None:
     """Those of the run that this one continues."""
     path = data.continued and data.continued.path / HISTORIES
     return Histories.open(path) if path and path.is_dir() else None
+
+
+def _options_to_keep(options: Any, train: jl.Store, resumed: jl.Run | None) -> Any:
+    """So that the run reads later files as its training rows were read, also when those were packed beforehand.
+
+    A position in a table with a header becomes that column's name, since another table may have another order.
+    """
+    packed = dict(train.metadata.get("options", {}))
+    if resumed:  # an earlier release did not take this one from a store
+        packed["min_rating"] = resumed.settings["options"].get("min_rating")
+    given = {name: getattr(options, name) for name in packed}
+    left_open = [
+        name for name in packed if given[name] is None or (name.endswith("_column") and is_position(given[name]))
+    ]
+    return replace(options, **{name: packed[name] for name in left_open})
 
 
 def _choice(repeats: Repeats) -> str:

@@ -21,7 +21,7 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, Setup, Splits, Training
-from jagline.recipes._histories import Interactions, options_to_keep
+from jagline.recipes._histories import Interactions
 from jagline.recipes._recommending import RecommendingTask
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._candidates import rank_candidates
@@ -87,7 +87,6 @@ class InterestTask(RecommendingTask[Interactions, Options]):
                 regularise(model, expander.table_rows, occurrences(train, self.options), self.options.regularisation)
             return model
 
-        self.options = options_to_keep(self.options, splits.train)
         setup = replace(
             super().setup(splits, data),
             build_model=initial_model,

@@ -21,7 +21,7 @@ from jagline.interactions._split import known_rows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Training
-from jagline.recipes._histories import TimedHistories, options_to_keep
+from jagline.recipes._histories import TimedHistories
 from jagline.recipes._recommending import RecommendingTask, earlier_histories
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, compared, count_items, metrics
 from jagline.recipes.sasrec._batches import TrainingBatches, windows
@@ -66,9 +66,7 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
         targets, vocabulary = HistoryRows.of(splits.train), self.preprocessor.vocabulary
         valid = None if splits.valid is None else HistoryRows.of(splits.valid)
         self.study_training_rows(targets, data)
-        options = self.options = _filled_in(
-            options_to_keep(self.options, splits.train), targets, len(vocabulary), data.init
-        )
+        options = self.options = _filled_in(self.options, targets, len(vocabulary), data.init)
         train = windows(targets, options.max_history)
         counts = count_items(known_rows(targets), vocabulary, earlier_histories(data))
         popularity = Baselines(counts, self.filters).counts
