@@ -137,6 +137,14 @@ def test_overlap_without_times_counts_once_and_repeats_stay(untimed, tmp_path, f
         assert histories(prepared(untimed, tmp_path, *given)) == wanted.split()
 
 
+def test_a_long_overlap_of_one_user_counts_once_where_people_repeat_items(tmp_path):
+    def day(items, *others):
+        return ["user,history", f"ann,{items}", *(f"u{user},{each}" for each in others for user in range(20))]
+
+    run = trained(tmp_path, "din", "first", day("a b c d e f", "a b a b"))
+    assert histories(prepared(run, tmp_path, day("b c d e f x", "c")))[-1] == "abcdefx"
+
+
 def test_times_can_begin_later_in_a_chain(untimed, tmp_path):
     timed = trained(tmp_path, "din", "timed", log("ann c3 d4 x5"), untimed)
     assert histories(prepared(timed, tmp_path, log("ann d4 x5 d6", "bob h4 y6"))) == ["abcdxd", "efghy"]
@@ -208,6 +216,11 @@ def test_labelled_rows_count_once_and_held_out_ones_train_next(tmp_path):
     assert again.files["popularity"] == second.path / "popularity"
     shutil.rmtree(first.path)
     assert trained(tmp_path, "din", "second", labelled(*"CD"), first.path, steps=2).step == 2
+    usual = ["user,history,item,label", *(f"{user},a b,{'ab'[user % 2]},{user % 2}" for user in range(30))]
+    third = trained(tmp_path, "din", "third", usual)
+    for history, sentences in (("b a", 0), ("", 1), ("A B", 1)):
+        found = prepared(third, tmp_path, [line.replace("a b", history) for line in usual]).changes["broken"]
+        assert [sentence[:13] for sentence in found] == ["history: 0.0%"] * sentences
     (broken,) = prepared(second, tmp_path, labelled(*people, label=0)).changes["broken"]
     assert broken == "label: 0% of the rows are positive, against 50.0% before"
 

@@ -17,6 +17,7 @@ from jagline.interactions._lists import Lists, is_first, occurrences_before, pos
 _BASE = 0x9E3779B97F4A7C15  # of the rolling hash; it is odd, so no power of it is 0
 _INSIDE_IN_OLD_FILE, _TELLING_IN_OLD_FILE = 0.9, 0.2  # shares of a file's segments
 _REPEATS_OF_THE_LAST = 0.25  # a day often starts where the last one ended, as when a purchase is sent back
+_LONG = 5  # items of an overlap, which few people take again in the same order
 _SURE_START = 3  # items; fewer are often the same in two people's sessions
 
 
@@ -24,7 +25,7 @@ class Overlaps:
     """Give every user's `old` and `new` items to `count`, and then to `held`. `files` has each new item's file."""
 
     def __init__(self) -> None:
-        self._sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(7))
+        self._sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(9))
         self._repeats = self._events = 0
 
     def count(self, old: Lists, new: Lists, files: np.ndarray) -> None:
@@ -34,6 +35,7 @@ class Overlaps:
         by_chance = _compare(histories.take(np.arange(len(cut)), histories.lengths - cut), histories.latest(cut))[0]
         is_telling = is_inside & ((segments.lengths > 1) | (overlap > 0))  # one item may just have been taken again
         facts = np.stack([segments.lengths, histories.lengths, cut, overlap, by_chance, is_inside, is_telling]) > 0
+        facts = np.vstack([facts, overlap >= _LONG, by_chance >= _LONG])
         self._events += len(old.values)
         self._repeats += len(old.values) - len(np.unique(old.row_ids << 32 | old.values))
         for file in np.unique(files):
@@ -45,10 +47,12 @@ class Overlaps:
         overlap, is_inside = _compare(histories, segments)
         counts = np.zeros(len(segments), np.int64)
         for file in np.unique(files):
-            total, returning, cut, overlapping, by_chance, inside, telling = self._sums[file]
+            total, returning, cut, overlapping, by_chance, inside, telling, long, long_by_chance = self._sums[file]
             chance = max(by_chance / max(cut, 1), _REPEATS_OF_THE_LAST * self._repeats / max(self._events, 1))
             if overlapping > returning * min(2 * chance, (1 + chance) / 2) or overlapping == returning:
                 counts = np.where(files == file, overlap, counts)
+            elif long > 2 * long_by_chance:  # a file that starts a little early overlaps for a few users only
+                counts = np.where((files == file) & (overlap >= _LONG), overlap, counts)
             if inside >= _INSIDE_IN_OLD_FILE * total and telling >= _TELLING_IN_OLD_FILE * total:  # an older day's file
                 counts = np.where((files == file) & is_inside, segments.lengths, counts)
         return positions_in(segments.lengths) < np.repeat(counts, segments.lengths)

@@ -10,7 +10,7 @@ import numpy as np
 from jagline.features._shifts import RUNS_COMPARED, moved_labels
 from jagline.features._timestamps import shown_moment
 from jagline.formats._chunk import column_key
-from jagline.formats._roles import CLICK, ITEM, RATING, USER, Role
+from jagline.formats._roles import CLICK, HISTORY, ITEM, RATING, USER, Role
 from jagline.interactions._chain import LabelledChain, LogChain
 from jagline.interactions._histories import Histories, HistoryRows, in_parts
 from jagline.interactions._layouts import names_for
@@ -25,6 +25,7 @@ _LEAST_KNOWN = 0.15  # below this share, ids are short-lived, as sessions and ne
 _SIGMAS = 4
 _PARTS = 32  # of a day's users. Their labels' spread measures chance, so a day of fewer users is not judged by it.
 _MANY = 20  # users or items; one item for so many users, or one user in the place of so many, is no chance
+_MANY_ROWS = 100
 _YEAR = 365 * 86_400
 
 
@@ -59,6 +60,10 @@ def shifts_of(day: HistoryRows, earlier: LogChain | LabelledChain, inputs: LogOp
     if day.from_log and not new.store.metadata.get("anonymous"):
         usual = _returning(old) if "times" in old.store.schema else _returned_last_time(old)
         ids["user"] = USER, (old.find_users(new.users) >= 0).mean(), usual, users
+    if labelled and earlier.rows:
+        usual = _known_last_items(earlier.rows, _item_counts(old, earlier.rows) > 1) * ids["item"][2]
+        count = max(users, len(day.store) // _MANY_ROWS)  # if rows name no user, empty histories count as one
+        ids["history"] = HISTORY, _known_last_items(day, old.catalog.find(new.catalog.keys) >= 0), usual, count
 
     broken, shifted = list(_lost_times(old, new)), []
     for key, (role, found, usual, count) in ids.items():
@@ -101,9 +106,11 @@ def _lost_times(old: Histories, new: Histories) -> Iterator[str]:
 
 def _is_one_id(role: Role, old: Histories, counts: np.ndarray, users: int) -> bool:
     """Whether a default, such as 0, has filled a column. `counts` are the day's, for each item."""
+    if counts.sum() < max(_MANY_ROWS, 2 * users):  # everybody may take one hit, but not over and over
+        return False
     if role is ITEM:
         return np.count_nonzero(counts) == 1 and min(users, len(old.catalog)) >= _MANY
-    return users == 1 and len(old.store) >= _MANY and counts.sum() > 2 * _labels(old, None)[1].max()
+    return role is USER and users == 1 and len(old.store) >= _MANY and counts.sum() > 2 * _labels(old, None)[1].max()
 
 
 def _usually_known(earlier: LogChain | LabelledChain, day: Histories) -> float:
@@ -124,6 +131,15 @@ def _usually_known(earlier: LogChain | LabelledChain, day: Histories) -> float:
         np.add.at(early, items[~is_late], 1)
         np.add.at(late, items[is_late], 1)
     return min(usual, late[early > 0].sum() / late.sum()) if early.sum() >= late.sum() >= _LEAST_EXPECTED else usual
+
+
+def _known_last_items(rows: HistoryRows, is_known: np.ndarray) -> float:
+    """The share of labelled rows whose history ends in a known item."""
+    found = 0
+    for batch in in_parts(rows.store, ["history", "position"], rows=1024):
+        stored, positions = rows.histories.items_of(batch["history"].to_numpy()), batch["position"].to_numpy()
+        found += is_known[stored.values[(stored.starts + positions - 1)[positions > 0]]].sum()
+    return found / len(rows.store)
 
 
 def _item_counts(histories: Histories, labelled: HistoryRows | None) -> np.ndarray:
