@@ -44,6 +44,8 @@ def test_ordinary_days_pass(monday):
         ("seen", lambda rows: rows.assign(seen=""), "0.0% of the rows have a known seen"),
         ("click", lambda rows: rows.assign(w=1 - rows["click"]), "the mean of click is 0, where 0.3"),
         ("click", lambda rows: rows.assign(click=0), "the mean of click is 0, where 0.3"),
+        ("click", lambda rows: rows.assign(click=rows["click"] * (rows.index < 1000)), "the mean of click is 0.1"),
+        ("click", lambda rows: rows.assign(click=rows["click"] * (rows.index < 1700)), "0 throughout an eighth"),
         ("click", lambda rows: rows.assign(click=1), "the mean of click is 1, where 0.3"),
         ("click", lambda rows: rows.assign(click=rows["click"] * (rows.index % 2)), "the mean of click is 0.1"),
         ("click", lambda rows: rows[(rows["click"] == 0) | (rows.index % 2 == 0)], "the mean of click is 0.1"),
@@ -54,7 +56,9 @@ def test_a_broken_day_is_named_and_the_next_ordinary_one_passes(monday, column, 
     tuesday = monday.grow(damage(day(1)))
     (sentence,) = tuesday.changes["broken"]
     assert said in sentence and column in tuesday.changes["shifted"]
-    assert "broken" not in tuesday.grow(day(2)).changes
+    wednesday = tuesday.grow(day(2))
+    assert "broken" not in wednesday.changes
+    assert column != "click" or "broken" in wednesday.grow(damage(day(3))).changes
 
 
 def test_half_of_few_clicks_lost_in_a_large_log_is_broken():

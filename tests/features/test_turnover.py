@@ -34,6 +34,12 @@ def test_the_mean_score_of_new_ids_is_their_click_rate(tmp_path, born, epochs):
     assert jl.load(run)(new)["score"].mean() == pytest.approx(new["click"].mean(), abs=0.09)
 
 
+def test_a_rise_in_ids_that_come_only_once_is_no_turnover():
+    rows = log(False, 4000)
+    visitors = rows.assign(item=np.where(rows.index % 3, rows["item"].str.replace("once", "other"), rows.index))
+    assert not any(Features.fit(rows).grow(visitors).layout.turnover)
+
+
 def test_rows_in_order_of_their_users_have_no_turnover_without_times():
     assert not any(Features.fit(log(True).drop(columns="time").sort_values("user")).layout.turnover)
 

@@ -266,7 +266,7 @@ def test_init_says_what_it_leaves_out(command, first, tmp_path):
 
 
 def test_a_run_with_the_default_length_and_schedule_is_continued(tmp_path):
-    first = jl.train("ctr", train=day(tmp_path, 0), out=tmp_path / "first", hidden="4", patience=1)
+    first = jl.train("ctr", train=day(tmp_path, 0), out=tmp_path / "first", hidden="4", patience=1, split_tables=True)
     second = jl.train("ctr", train=day(tmp_path, 1), continue_from=first, out=tmp_path / "second")
     third = jl.train("ctr", train=day(tmp_path, 2), continue_from=second, out=tmp_path / "third", epochs=1)
     assert second.finished and second.metrics["auc"] > 0.8 and third.finished

@@ -341,12 +341,12 @@ class Features:
             "shifted": list(dict.fromkeys([*found, *shifted(profile, encoder, sample, new_rows)]))
         }
         if broken := list(filter(None, found.values())):
-            changes["broken"] = broken
+            changes["broken"], vitals["broken"] = broken, [name for name in found if found[name]]
         return {"vitals": [*earlier, vitals][-RUNS_COMPARED:], "changes": changes, "turnover": self._turnover(shares)}
 
     def _turnover(self, later: Shares) -> list[float]:
-        """Each indexed field's turnover, given what later rows hold."""
-        if self._ids is None:
+        """Each indexed field's turnover, given later rows. An earlier release's run goes on as it would have."""
+        if self._ids is None or self._settings.get("earlier_fingerprint"):
             return []
         min_count = self._settings.get("options", {}).get("min_count", 2)
         return turnover(IdCounts.read(self._ids, self._encoder).expected(self._encoder, min_count), later)

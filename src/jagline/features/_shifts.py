@@ -18,7 +18,7 @@ _SHIFTED = 0.15  # the share of a column's values that must have moved, beyond w
 _SHIFTED_DEVIATIONS = 0.5  # how far the entries of a vector must have moved, on average
 
 # A run's vital signs, as JSON: its `labels`' sums and counts, each column's share of ids that were `known` to the run
-# before, and the columns that were `varied` enough to judge by that.
+# before, the columns that were `varied` enough to judge by that, and those that were `broken`.
 Vitals = dict[str, Any]
 RUNS_COMPARED = 7  # so that a day of the week is compared with its like
 _SHIFTED_ODDS, _BROKEN_ODDS, _DEVIATIONS = 1.3, 1.6, 5
@@ -115,41 +115,50 @@ def broken_ids(earlier: Sequence[Vitals], known: dict[str, float], rows: int) ->
 def vitals_of(encoder: Encoder, check: LabelCheck, known: dict[str, float]) -> Vitals:
     ids = _ids_by_field(encoder, check.sample).items()
     varied = [name for name, rows in ids if len(np.unique(rows[rows >= encoder.first_id_row])) >= _FEWEST_IDS]
-    return {"labels": check.label_parts, "known": known, "varied": varied}
+    return {"labels": check.label_parts, "known": known, "varied": varied, "broken": []}
 
 
 def moved_labels(earlier: Sequence[Vitals], today: Vitals) -> Iterator[tuple[str, str | None]]:
-    """Each label whose mean is unlike that of every earlier run. If it has broken, also a sentence that says so."""
-    for name, parts in today["labels"].items():
-        now, before = np.array(parts), [np.array(each["labels"][name]) for each in earlier]
-        before = [each for each in before if each[1].any()]
-        if not before and now[1].sum() >= 10 * _FEWEST_ROWS and now[0].sum() in (0, now[1].sum()):
-            yield name, f"every row has the same {name}"
-        elif (odds := min((_odds_beyond_chance(each, now) for each in before), default=1)) > _SHIFTED_ODDS:
-            usual = median_low([each[0].sum() / each[1].sum() for each in before])
-            found = f"the mean of {name} is {now[0].sum() / now[1].sum():.3g}" if now[1].any() else f"no row has {name}"
-            yield name, f"{found}, where {usual:.3g} is usual" if odds > _BROKEN_ODDS else None
+    """Each label whose mean is unlike that of every earlier run. If it has broken, also a sentence that says so.
 
-
-def _odds_beyond_chance(before: np.ndarray, now: np.ndarray) -> float:
-    """By what factor a label's odds differ between two runs' [sums, counts], or 1 if chance explains it.
-
-    Chance is measured by the spread among the parts, since clicks come in bursts.
+    A break that was accepted is usual only if the next run is like it, and one class alone never is.
     """
-    if not now[1].any():
+    for name, parts in today["labels"].items():
+        now, sound = np.array(parts), [each for each in earlier if each is earlier[-1] or name not in each["broken"]]
+        before = [each for run in sound if 0 < (each := np.array(run["labels"][name]))[0].sum() < each[1].sum()]
+        if not before:
+            if now[1].sum() >= 10 * _FEWEST_ROWS and now[0].sum() in (0, now[1].sum()):
+                yield name, f"every row has the same {name}"
+            continue
+        usual = median_low([each[0].sum() / each[1].sum() for each in before])
+        burstiness = max(map(_burstiness, before))
+        odds = min(_odds_beyond_chance(each, now, burstiness) for each in before)
+        if odds > _BROKEN_ODDS:
+            found = f"the mean of {name} is {now[0].sum() / now[1].sum():.3g}" if now[1].any() else f"no row has {name}"
+            yield name, f"{found}, where {usual:.3g} is usual"
+        elif ((now[0] == 0) & (now[1] * usual > _DEVIATIONS**2 * burstiness)).any():
+            yield name, f"{name} is 0 throughout an eighth of the rows, where its mean is usually {usual:.3g}"
+        elif odds > _SHIFTED_ODDS:
+            yield name, None
+
+
+def _burstiness(parts: np.ndarray) -> float:
+    """How many times the variance of independent rows a run's [sums, counts] show, since clicks come in bursts."""
+    sums, counts = parts
+    mean = sums.sum() / counts.sum()
+    return max(1, np.square(sums - mean * counts).sum() / (mean * (1 - mean) * counts.sum() * (1 - 1 / len(counts))))
+
+
+def _odds_beyond_chance(before: np.ndarray, now: np.ndarray, burstiness: float) -> float:
+    """By what factor a label's odds differ between two runs' [sums, counts], or 1 if chance explains it."""
+    sums, counts = np.stack([before.sum(1), now.sum(1)], axis=1)
+    if not counts[1]:
         return math.inf
-    pooled = (before[0].sum() + now[0].sum()) / (before[1].sum() + now[1].sum())
-    means, variance = [], 0.0
-    for sums, counts in (before, now):
-        means.append(mean := sums.sum() / counts.sum())
-        spread = np.square(sums - mean * counts).sum() / counts.sum() ** 2 * len(counts) / (len(counts) - 1)
-        variance += max(spread, pooled * (1 - pooled) / counts.sum())
-    # One class alone has no spread, and is a break as soon as the other class was clearly due.
-    is_constant = means[1] in (0, 1) and abs(means[0] - means[1]) * min(now[1].sum(), before[1].sum()) >= _FEWEST_ROWS
-    if not is_constant and abs(means[0] - means[1]) <= _DEVIATIONS * math.sqrt(variance):
-        return 1
-    low, high = sorted(means)
-    return high * (1 - low) / (low * (1 - high)) if low * (1 - high) else math.inf
+    (low, high), pooled = sorted(sums / counts), sums.sum() / counts.sum()
+    if low == 0 or high == 1:  # one class alone is a break as soon as the other was clearly due
+        return math.inf if (high - low) * counts.min() >= _FEWEST_ROWS else 1
+    by_chance = _DEVIATIONS * math.sqrt(burstiness * pooled * (1 - pooled) * (1 / counts).sum())
+    return high * (1 - low) / (low * (1 - high)) if high - low > by_chance else 1
 
 
 def _ids_by_field(encoder: Encoder, sample: pa.RecordBatch) -> dict[str, np.ndarray]:

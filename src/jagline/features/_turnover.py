@@ -26,6 +26,8 @@ class Shares(NamedTuple):
 
     unknown: np.ndarray
     entries: np.ndarray
+    rare: np.ndarray | int = 0
+    """Those of the unknown entries whose ids stayed rare, if that is known."""
 
     @property
     def share(self) -> np.ndarray:
@@ -49,26 +51,29 @@ class IdCounts(NamedTuple):
     def expected(self, encoder: Encoder, min_count: int) -> Shares:
         """Leave any one entry out, and its id is unknown if it was counted at most `min_count` times."""
         parts = (self.counts * (self.counts <= min_count), self.counts)
-        return Shares(*(np.bincount(self.fields, part, encoder.layout.indexed_fields) for part in parts))
+        unknown, entries = (np.bincount(self.fields, part, encoder.layout.indexed_fields) for part in parts)
+        return Shares(unknown, entries)
 
 
 def observed(encoder: Encoder, batches: Iterable[pa.RecordBatch], also_unknown: np.ndarray | None = None) -> Shares:
     """The unknown ids of encoded rows. `also_unknown` are table rows that count as such. Missing ids are no entries."""
     count = encoder.layout.indexed_fields
-    unknown, entries = np.zeros((2, count))
+    unknown, entries, rare = np.zeros((3, count))
     for batch in batches if count else ():
         rows, fields = encoder.entries_of(batch)
         is_unknown = rows == 2 * fields + 1
         if also_unknown is not None:
+            rare += np.bincount(fields, is_unknown, count)
             is_unknown |= np.isin(rows, also_unknown, kind="table")
         unknown += np.bincount(fields, is_unknown, count)
         entries += np.bincount(fields, rows != 2 * fields, count)
-    return Shares(unknown, entries)
+    return Shares(unknown, entries, rare)
 
 
 def turnover(expected: Shares, later: Shares) -> list[float]:
     """For each indexed field. It is 0 where later rows have no more unknown ids than chance explains."""
-    usual, excess = expected.share, later.share - expected.share
+    usual = np.maximum(expected.share, later.rare / later.entries.clip(1))  # more passers-by are no turnover
+    excess = later.share - usual
     noise = np.sqrt(usual * (1 - usual) * (2 / expected.entries.clip(1) + 1 / later.entries.clip(1)))
     is_clear = (excess > np.maximum(_LEAST, _DEVIATIONS * noise)) & (expected.entries > 0)
     return np.where(is_clear, np.minimum(excess / (1 - usual).clip(_LEAST), _MOST), 0).round(2).tolist()
@@ -93,5 +98,5 @@ def turnover_within(store: Store, encoder: Encoder, ids: IdCounts, min_count: in
             np.add.at(late, batch[name].flatten().to_numpy(), 1)
     earlier = ids._replace(counts=ids.counts - late[ids.rows])
     later = observed(encoder, latest(), ids.rows[(ids.rows >= 0) & (earlier.counts < min_count)])
-    rare = late[1 : 2 * encoder.layout.indexed_fields : 2]  # the latest entries of ids without a row
-    return turnover(Shares(*(part - rare for part in earlier.expected(encoder, min_count))), later)
+    unknown, entries, _ = earlier.expected(encoder, min_count)
+    return turnover(Shares(unknown - later.rare, entries - later.rare), later)

@@ -9,7 +9,7 @@ from jagline.runs._run import Run, require_finished
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
-_RUNS_COMPARED = 7
+_RUNS_COMPARED, _LEAST_OF_A_CLASS = 7, 10
 _LEAST_ROWS = 100  # a few rows that are all ranked wrongly have an interval of no width
 _GOOD_AUC, _BACKWARDS_AUC, _SHARE_LEFT = 0.65, 0.45, 1 / 4
 
@@ -54,6 +54,8 @@ def _collapse(before: Mapping[str, Any], chain: Sequence[Mapping[str, Any]]) -> 
     A validation score may be far better than the next day's, so it can only show that the labels were swapped.
     """
     if (high := before.get("auc_high")) is None or before["rows"] < _LEAST_ROWS:
+        return
+    if min(share := before.get("mean_label", 0.5), 1 - share) * before["rows"] < _LEAST_OF_A_CLASS:
         return
     earlier = [auc for entry in chain[-_RUNS_COMPARED:] if (auc := entry.get("before", {}).get("auc")) is not None]
     usual = median_low(earlier or [chain[-1].get("valid", {}).get("auc") or 0])

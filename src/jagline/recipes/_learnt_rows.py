@@ -31,8 +31,16 @@ def learnt_by(run: jl.Run) -> list[RowKeys]:
 def repeats(features: Features, rows: jl.Store | MemoryStore, learnt: Sequence[RowKeys]) -> dict[str, Any]:
     """The `share` of the rows that are among the learnt, and how many `runs_ago` most were. Empty if hardly any are."""
     own = RowKeys.joined((rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))[:1])
-    shares = np.array([own.share_in(each) for each in learnt])
-    if shares.sum() <= (_USUAL_WITHOUT_TIMES if features._schema.time is None else _USUAL_REPEATS):
+    least = _USUAL_WITHOUT_TIMES if features._schema.time is None else _USUAL_REPEATS
+    # The few rows that come back every day must not add up over the runs.
+    shares = np.array(
+        [
+            part if part and max(part, each.share_in(own)) > least else 0
+            for each in learnt
+            for part in [own.share_in(each)]
+        ]
+    )
+    if shares.sum() <= least:
         return {}
     return {"share": min(1.0, float(shares.sum())), "runs_ago": len(shares) - int(shares.argmax())}
 

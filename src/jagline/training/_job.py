@@ -175,7 +175,8 @@ class Job:
         """Building a torch scheduler sets the optimiser's rates to those of the first step, which may be 0."""
         may_be_stepped = self.schedule is None and (self.callbacks or self.hooks or "step" not in vars(self.optimizer))
         for group in () if may_be_stepped else self.optimizer.param_groups:
-            was_used = any("step" in state and float(state["step"]) for state in self.optimizer.state.values())
+            steps = (torch.as_tensor(state.get("step", 0)) for state in self.optimizer.state.values())
+            was_used = any(not step.is_meta and bool(step) for step in steps)  # a split table's state is meta
             if group.get("initial_lr", group.get("lr")) != group.get("lr") and (self.schedule or not was_used):
                 raise JaglineError(
                     f"a torch scheduler that fit does not step has changed the optimiser's rate from "

@@ -26,6 +26,8 @@ def auc_estimate(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray | No
 
     def of_pairs() -> np.ndarray:
         """As in DeLong's test: a row counts by the share of the other class that it is ranked rightly against."""
+        if min(np.count_nonzero(side * weights) for side in (labels, 1 - labels)) < 2:  # one row has no spread
+            return np.full(len(scores), math.nan)
         ties = np.unique(scores, return_inverse=True)[1]
         positives, negatives = (np.bincount(ties, side * weights) for side in (labels, 1 - labels))
         below, above = ((np.cumsum(side) - side / 2) / side.sum() for side in (negatives, positives[::-1]))
