@@ -257,6 +257,13 @@ def test_a_day_whose_ids_or_labels_broke_is_named_and_an_ordinary_one_is_not(tmp
     assert trained(tmp_path, "din", "next", day(1, click=0), run, accept="shifted").finished
 
 
+def test_times_that_only_count_stay_in_order_whatever_dates_they_look_like(tmp_path):
+    run = trained(tmp_path, "din", "first", log("ann a45000 b45001 c45002 d45003"))  # as a spreadsheet's dates do
+    run = trained(tmp_path, "din", "second", log("ann x90000000000"), run)
+    setup = prepared(run, tmp_path, log("ann y110000000000"))  # as milliseconds do
+    assert histories(setup) == ["abcdxy"] and setup.changes["broken"] == []
+
+
 def test_a_day_that_has_lost_its_times_is_broken(tmp_path):
     run = trained(tmp_path, "din", "first", log("ann a1700000000 b1700000001 c1700000002 d1700000003"))
     for lines, problem in ((log("ann x0"), "their times end at"), (["user,item", "ann,x"], "they have no times")):

@@ -156,7 +156,8 @@ class _Merger:
             is_active = in_order[places] == some
             old = self._old.take(self._old.find_users(some)).drop_columns("user").append_column("user", pa.array(some))
             new = self._new.take(np.where(is_active, order[places], -1))
-            if self.is_timed and self._new.time_format != self.time_format:
+            # Counters stay as they are, although those of some days happen to look like dates.
+            if self.is_timed and self.time_format.calendar and self._new.time_format != self.time_format:
                 new = _with_values(new, "times", in_own_unit(self._new.seconds(new), self.time_format))
             yield _renumbered(old, self._old_items), _renumbered(new, self._new_items), is_active
 

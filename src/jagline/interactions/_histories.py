@@ -55,9 +55,11 @@ class Histories:
 
     @cached_property
     def time_format(self) -> TimeFormat:
-        """The unit of the stored `times`. Only a chain's histories name it; otherwise it is judged by their size."""
+        """The unit of the stored `times`. Unless a chain names it or they are counters, it is judged by their size."""
         if named := self.store.metadata.get("time_format"):
             return TimeFormat(**named)
+        if (column := self.catalog.spellings.time) and not column.format.calendar:
+            return column.format
         first = next(
             (times for batch in self.store.batches(["times"]) if len(times := batch["times"].flatten())),
             pa.array([0.0]),

@@ -100,7 +100,7 @@ def _lost_times(old: Histories, new: Histories) -> Iterator[str]:
         return
     known, last = _spans(old), _spans(new)[1]
     known = known[np.isfinite(known)]
-    if len(known) and len(last) and last.max() < known.min() - max(np.ptp(known), _YEAR):
+    if old.time_format.calendar and last.size and known.size and last.max() < known.min() - max(np.ptp(known), _YEAR):
         yield f"their times end at {shown_moment(last.max())}, and the chain's start at {shown_moment(known.min())}"
 
 
