@@ -254,7 +254,12 @@ def test_a_day_whose_ids_or_labels_broke_is_named_and_an_ordinary_one_is_not(tmp
     assert prepared(on_news, tmp_path, news[3]).changes["broken"] == []
     with pytest.raises(jl.JaglineError, match="look broken: is_click: 0% .* pass --accept shifted"):
         trained(tmp_path, "din", "next", day(1, click=0), run)
-    assert trained(tmp_path, "din", "next", day(1, click=0), run, accept="shifted").finished
+    accepted = trained(tmp_path, "din", "next", day(1, click=0), run, accept="shifted")
+    assert prepared(accepted, tmp_path, day(2)).changes["broken"] == []
+    second = trained(tmp_path, "din", "second", day(1), run)
+    assert prepared(second, tmp_path, day(2)).changes["broken"] == []
+    only_positives = trained(tmp_path, "din", "positives", day(0, click=1))
+    assert prepared(only_positives, tmp_path, day(1, click=1)).changes["broken"] == []
 
 
 def test_times_that_only_count_stay_in_order_whatever_dates_they_look_like(tmp_path):

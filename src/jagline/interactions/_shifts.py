@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jagline.features._shifts import RUNS_COMPARED, moved_labels
+from jagline.features._shifts import RUNS_COMPARED, Vitals, moved_labels
 from jagline.features._timestamps import shown_moment
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLICK, HISTORY, ITEM, RATING, USER, Role
@@ -76,19 +76,20 @@ def shifts_of(day: HistoryRows, earlier: LogChain | LabelledChain, inputs: LogOp
             shifted.append(name)
 
     name, labels = _column(day, CLICK if inputs.min_rating is None else RATING, inputs), _labels(new, labelled)
-    if "labels" not in before:
+    if "vitals" not in before:
         first = _labels(old, earlier.rows)
-        before = {"label": _rate(first), "labels": _in_parts_of_users(first)} | before
+        before = {"label": _rate(first), "vitals": _vitals(first)} | before
     rate, usual, count = _rate(labels), before["label"], min(_FOR_EACH_USER * users, int(counts.sum()))
-    parts = [*before["labels"], *(today := _in_parts_of_users(labels))]
-    runs = [{"labels": {name: each}} for each in parts]
-    moved = dict(moved_labels(runs[:-1], runs[-1])) if today and runs[:-1] else {}
-    if moved.get(name) or _Share(rate, usual, count).is_below(0) or _Share(1 - rate, 1 - usual, count).is_below(0):
+    vitals, today = before["vitals"], _vitals(labels)
+    moved = dict(moved_labels(vitals, today[0])) if vitals and today else {}
+    if any(moved.values()) or _Share(rate, usual, count).is_below(0) or _Share(1 - rate, 1 - usual, count).is_below(0):
         broken.append(f"{name}: {100 * rate:.3g}% of the rows are positive, against {usual:.1%} before")
+        today = [each | {"broken": ["label"]} for each in today]
     elif moved:
         shifted.append(name)
-    shares = {key: float(found) for key, (_, found, _, _) in ids.items()}
-    return {"broken": broken, "shifted": shifted, "shares": shares | {"label": rate, "labels": parts[-RUNS_COMPARED:]}}
+    shares: dict[str, Any] = {key: float(found) for key, (_, found, _, _) in ids.items()}
+    shares |= {"label": rate, "vitals": [*vitals, *today][-RUNS_COMPARED:]}
+    return {"broken": broken, "shifted": shifted, "shares": shares}
 
 
 def _lost_times(old: Histories, new: Histories) -> Iterator[str]:
@@ -170,12 +171,13 @@ def _rate(labels: np.ndarray) -> float:
     return float(labels[0].sum() / max(1, labels[1].sum()))
 
 
-def _in_parts_of_users(labels: np.ndarray) -> list[Any]:
-    """The sums and counts for `moved_labels`, or nothing if the users are few. The busiest count as less busy ones."""
-    if labels.shape[1] < _PARTS:
+def _vitals(labels: np.ndarray) -> list[Vitals]:
+    """One entry for `moved_labels`, or none for few users or one class. The busiest users count as less busy ones."""
+    if labels.shape[1] < _PARTS or not 0 < _rate(labels) < 1:
         return []
     weights = np.minimum(1, np.percentile(labels[1], 90) / labels[1].clip(min=1))
-    return [[np.bincount(np.arange(len(each)) % _PARTS, each * weights).round(3).tolist() for each in labels]]
+    parts = [np.bincount(np.arange(len(each)) % _PARTS, each * weights).round(3).tolist() for each in labels]
+    return [{"labels": {"label": parts}, "broken": []}]
 
 
 def _returning(histories: Histories) -> float:
