@@ -32,11 +32,11 @@ def trained(folder, recipe, name, lines, after=None, **options):
     )
 
 
-def prepared(run, folder, *files, hold_out=False, **options):
+def prepared(run, folder, *files, hold_out=False, valid=(), **options):
     """The setup of a run that continues `run` on files with these lines."""
     paths = [write(folder, lines, f"file-{number}.csv") for number, lines in enumerate(files)]
     recipe = find_recipe(run.settings["recipe"])
-    data = Data(train=paths, continued=run, hold_out=hold_out, forget_after=options.pop("forget_after", 0))
+    data = Data(train=paths, valid=valid, continued=run, hold_out=hold_out, forget_after=options.pop("forget_after", 0))
     return prepare(recipe, data, recipe.Options(**run.settings["options"] | options))
 
 
@@ -70,6 +70,12 @@ def test_held_out_events_train_next_and_only_new_ones_are_scored(monday, overlap
     assert histories(setup) == ["abcddxy", "efgh"]
     assert parts(setup) == ["ab>c abc>d abcd>d ef>g efg>h", "abcdd>x", "abcddx>y"]
     assert targets(jl.Store(*setup.scored_before)) == "abcddx>y"
+
+
+def test_validating_on_what_the_chain_has_learnt_gives_a_warning(monday, tmp_path, capsys):
+    for number, (events, is_learnt) in enumerate((("ann a1 b2", True), ("ann a1 b9", False))):
+        prepared(monday, tmp_path, log("bob x5 y6"), valid=[write(tmp_path, log(events), f"valid-{number}.csv")])
+        assert ("learnt 100% of the rows of --valid" in capsys.readouterr().err) == is_learnt
 
 
 def test_a_late_event_goes_where_it_belongs_and_single_events_validate_or_test(monday, tmp_path):

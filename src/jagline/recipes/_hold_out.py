@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 import jagline as jl
+from jagline.interactions._catalog import Catalog
 from jagline.interactions._chain import ROWS
 from jagline.interactions._histories import HistoryRows
 from jagline.interactions._split import EARLIER, SPLIT, TRAIN, Split
 from jagline.recipes import Data, HoldOut, Setup
-from jagline.recipes._histories import Interactions
+from jagline.recipes._histories import VOCABULARY, Interactions
 from jagline.util._messages import say
+
+_MOST_LEARNT = 0.1  # of the rows of --valid; without times, a few are alike by chance
 
 
 class HistoryHoldOut(HoldOut[Interactions]):
@@ -48,6 +51,10 @@ class HistoryHoldOut(HoldOut[Interactions]):
     def _adjusted(self, setup: Setup, data: Data) -> Setup:
         if data.resumed is None or SPLIT in data.resumed.settings["setup"]:
             setup = replace(setup, settings={**setup.settings, SPLIT: asdict(self.split)})
+        if data.continued and data.valid and setup.valid and not data.resumed:
+            chain = Interactions(Catalog.open(data.continued.path / VOCABULARY), data.continued).chain
+            if chain and (share := chain.learnt_share(HistoryRows.of(setup.valid))) > _MOST_LEARNT:
+                say(f"warning: the chain has learnt {share:.0%} of the rows of --valid, so their scores are too good")
         if not self.whole.from_log:
             setup = replace(setup, files={**setup.files, ROWS: self.whole.store.path})
         if data.continued is not None and (setup.valid is None or self._is_idle):  # nothing would stop the training
