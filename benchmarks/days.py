@@ -32,8 +32,10 @@ def timed(**job: Any) -> tuple[jl.Run, float]:
 def split_by_time(folder: Path) -> None:
     log, found = Path(os.environ["JAGLINE_DATA"], "kuairand", "log.csv.gz"), []
     rows = pd.read_csv(log)
-    before, after = (rows["time_ms"] < pd.Timestamp(day).timestamp() * 1000 for day in ("2022-04-18", "2022-04-20"))
-    new = rows[~after & ~rows["video_id"].isin(rows["video_id"][before])]
+    trains, precedes_test = (
+        rows["time_ms"] < pd.Timestamp(day).timestamp() * 1000 for day in ("2022-04-18", "2022-04-20")
+    )
+    new = rows[~precedes_test & ~rows["video_id"].isin(rows["video_id"][trains])]
     for seed in range(SEEDS):
         times = {"valid_from": "2022-04-18", "test_from": "2022-04-20"}
         model = jl.load(timed(train=log, ignore="long_view", **times, seed=seed, out=folder / f"split-{seed}")[0])
@@ -54,13 +56,13 @@ def kuairand(folder: Path) -> None:
         job = {"epochs": 1, "seed": seed}
         first = timed(train=days[:FIRST_DAYS], out=folder / f"first-{seed}", **job)[0]
         runs = dict.fromkeys(["--continue-from", "--init", "Retraining on all days", "The first model"], first)
-        runs["No length"] = timed(train=days[:FIRST_DAYS], out=folder / f"open-{seed}", seed=seed)[0]
+        runs["Without --epochs"] = timed(train=days[:FIRST_DAYS], out=folder / f"open-{seed}", seed=seed)[0]
         for today in range(FIRST_DAYS, len(days) - 1):
             ways = {
                 "--continue-from": {"train": days[today], "continue_from": runs["--continue-from"]},
                 "--init": {"train": days[today], "init": runs["--init"]},
                 "Retraining on all days": {"train": days[: today + 1]},
-                "No length": {"train": days[today], "continue_from": runs["No length"], "epochs": None},
+                "Without --epochs": {"train": days[today], "continue_from": runs["Without --epochs"], "epochs": None},
             }
             for number, name in enumerate(runs):
                 seconds = 0.0
