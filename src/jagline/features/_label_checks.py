@@ -18,7 +18,7 @@ _MOST_ROWS, _MOST_CELLS = 10_000, 400_000
 _PARTS = 8
 _NEARLY_PERFECT = 0.98  # AUC
 _FEWEST_ROWS = 20
-_BY_CHANCE = 1e-6
+_BY_CHANCE = 0.01  # that any column of a small table is named wrongly
 _NEARLY_ALL, _TIMES_AS_OFTEN = 0.95, 20
 _TELLING = 0.1  # the share of the positive rows that one id of a list must account for
 
@@ -77,7 +77,8 @@ class LabelCheck:
         for label, labels in zip(schema.target.names, label_matrix(self.sample).T, strict=True):
             known = ~np.isnan(labels)
             for name, values in self._readings(labels > 0.5):
-                if name not in found and (sign := _sign_of_leak(values[known], labels[known] > 0.5, label)):
+                sign = _sign_of_leak(values[known], labels[known] > 0.5, label, len(schema.indexed))
+                if sign and name not in found:
                     remedy = "of the rows" if schema.format in SPARSE_FORMATS else f"with --ignore {name}"
                     found[name] = f"{name} {sign}. If it is known only after {label} is, leave it out {remedy}"
         return found
@@ -101,7 +102,7 @@ class LabelCheck:
                     yield field.name, np.bincount(owners[own][has], minlength=len(sample)) > 0
 
 
-def _sign_of_leak(values: np.ndarray, positive: np.ndarray, label: str) -> str | None:
+def _sign_of_leak(values: np.ndarray, positive: np.ndarray, label: str, columns: int) -> str | None:
     if positive.all() or not positive.any():
         return None
     _, values, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -123,7 +124,7 @@ def _sign_of_leak(values: np.ndarray, positive: np.ndarray, label: str) -> str |
     if not hits or (share := hits / (hits + misses)) < _NEARLY_ALL:
         return None
     surprise = hits * math.log(share / rate) + (misses and misses * math.log((1 - share) / (1 - rate)))
-    if hits / rate >= _TIMES_AS_OFTEN * misses / (1 - rate) and surprise > -math.log(_BY_CHANCE):
+    if hits / rate >= _TIMES_AS_OFTEN * misses / (1 - rate) and surprise > math.log(columns / _BY_CHANCE):
         return (
             f"looks like a later outcome of {label}: wherever it leaves its usual value, {label} is positive in "
             f"{share:.1%} of the rows, against {rate:.1%} of all rows"
