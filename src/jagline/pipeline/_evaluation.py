@@ -36,6 +36,8 @@ def evaluation(scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
             continue
         if isinstance(value, Estimate):
             low, high = np.clip(interval(value, encoded._groups()), 0, value.best or math.inf).tolist()
+            if math.isnan(low) and not math.isnan(value):  # too few rows to rule anything out
+                low, high = 0.0, float(value.best or math.inf)
         elif type(task).evaluate is Task.evaluate:  # an `evaluate` of the user's own is called just once
             rows = max(_ROWS_SCORED_AGAIN, len(encoded.store) // 10)
             low, high = interval(by_folds(name, [(scorer, encoded, value)], rows)[0])
