@@ -385,20 +385,6 @@ class _SomeFields(Encoder):
     def id_rows(self, keys: np.ndarray) -> np.ndarray:
         return self.whole.id_rows(keys)
 
-    def entries_of(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
-        """The table row and the field of each entry of encoded rows' `index`."""
-        index, count = batch["index"].flatten().to_numpy(), self.layout.indexed_fields
-        if self.layout.one_per_field:
-            return index, np.tile(np.arange(count), len(batch))
-        return index, batch["field"].flatten().to_numpy().astype(np.int64)
-
-    def rows_by_field(self, batch: pa.RecordBatch) -> list[np.ndarray]:
-        """The table rows of each indexed field."""
-        if not (count := self.layout.indexed_fields):
-            return []
-        index, fields = self.entries_of(batch)
-        return np.split(index[np.argsort(fields, kind="stable")], np.cumsum(np.bincount(fields, minlength=count))[:-1])
-
     def count_unknown(self, batch: pa.RecordBatch) -> np.ndarray:
         return self.whole.count_unknown(batch)
 

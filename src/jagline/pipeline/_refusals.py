@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 from typing import Any
 
+from jagline.features._shifts import RUNS_COMPARED
 from jagline.pipeline._options import Running
 from jagline.runs._run import Run, require_finished
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
-_RUNS_COMPARED, _LEAST_OF_A_CLASS = 7, 10
+_LEAST_OF_A_CLASS = 10
 _LEAST_ROWS = 100  # a few rows that are all ranked wrongly have an interval of no width
 _GOOD_AUC, _BACKWARDS_AUC, _SHARE_LEFT = 0.65, 0.45, 1 / 4
 
@@ -57,7 +58,7 @@ def _collapse(before: Mapping[str, Any], chain: Sequence[Mapping[str, Any]]) -> 
         return
     if min(share := before.get("mean_label", 0.5), 1 - share) * before["rows"] < _LEAST_OF_A_CLASS:
         return
-    earlier = [auc for entry in chain[-_RUNS_COMPARED:] if (auc := entry.get("before", {}).get("auc")) is not None]
+    earlier = [auc for entry in chain[-RUNS_COMPARED:] if (auc := entry.get("before", {}).get("auc")) is not None]
     usual = median_low(earlier or [chain[-1].get("valid", {}).get("auc") or 0])
     if usual >= _GOOD_AUC and high < (0.5 + (usual - 0.5) * _SHARE_LEFT if earlier else _BACKWARDS_AUC):
         yield f"the earlier model's AUC on them is {before['auc']:.3f}, where {usual:.3f} is usual"

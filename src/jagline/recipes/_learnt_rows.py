@@ -32,14 +32,10 @@ def repeats(features: Features, rows: jl.Store | MemoryStore, learnt: Sequence[R
     """The `share` of the rows that are among the learnt, and how many `runs_ago` most were. Empty if hardly any are."""
     own = RowKeys.joined((rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))[:1])
     least = _USUAL_WITHOUT_TIMES if features._schema.time is None else _USUAL_REPEATS
-    # The few rows that come back every day must not add up over the runs.
-    shares = np.array(
-        [
-            part if part and max(part, each.share_in(own)) > least else 0
-            for each in learnt
-            for part in [own.share_in(each)]
-        ]
-    )
+    shares = np.array([own.share_in(each) for each in learnt])
+    for run in np.flatnonzero(shares).tolist():  # the few rows that come back daily must not add up over the runs
+        if max(shares[run], learnt[run].share_in(own)) <= least:
+            shares[run] = 0
     if shares.sum() <= least:
         return {}
     return {"share": min(1.0, float(shares.sum())), "runs_ago": len(shares) - int(shares.argmax())}

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from jagline.features._encoder import CONTEXT, Layout
 from jagline.features._spelling import as_lists
-from jagline.formats._keys import hash_integers
-from jagline.interactions._lists import positions_in
+from jagline.features._splits import content_of
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
@@ -38,7 +36,7 @@ def rank_scores(scorer: Scorer, context: Encoded, candidates: Encoded) -> tuple[
     columns = {name: many[name] if name in pooled else _added(many[name], one[name], name, layout) for name in names}
     # A matrix product may round a row by its place. Equal candidates are scored once, so that they tie.
     _, firsts, copies = np.unique(
-        _row_keys(many.select([name for name in names if name != "value"])), return_index=True, return_inverse=True
+        content_of([many[name] for name in names if name != "value"]), return_index=True, return_inverse=True
     )
     cost, distinct = task.entries(one.select(pooled)) if pooled else 0, pa.record_batch(columns).take(firsts)
     encoded = Encoded(MemoryStore(distinct), entries=lambda rows: task.entries(rows) + cost, arrays=as_arrays)
@@ -48,17 +46,6 @@ def rank_scores(scorer: Scorer, context: Encoded, candidates: Encoded) -> tuple[
         outputs = (logits for _, logits in scorer.stream(encoded))
     scores = np.concatenate([task.decode(logits)[task._ranked_by] for logits in outputs])[copies]
     return scores, lambda: {name: max(share, candidates.unknown()[name]) for name, share in context.unknown().items()}
-
-
-def _row_keys(rows: pa.RecordBatch) -> np.ndarray:
-    """A uint64 hash of each row, whose columns are lists of numbers of at most 32 bits."""
-    keys = np.zeros(len(rows), np.uint64)
-    for seed, column in enumerate(rows.columns):
-        values, lengths = column.flatten().to_numpy(), pc.list_value_length(column).to_numpy()
-        entries = values.view(f"u{values.itemsize}") + (positions_in(lengths) << 32)
-        totals = np.insert(hash_integers(entries, seed).cumsum(), 0, 0)
-        keys += np.diff(totals[np.insert(lengths.cumsum(), 0, 0)])
-    return keys
 
 
 def _added(many: pa.Array, one: pa.Array, name: str, layout: Layout) -> pa.Array:
