@@ -12,8 +12,8 @@ import torch
 import toys
 
 import jagline as jl
-from jagline.tables._cpu import gomp_parallel
 from jagline.training import _spinning
+from jagline.util._threads import gomp_parallel
 
 pytestmark = pytest.mark.skipif(
     not (Path("/proc/self/schedstat").exists() and gomp_parallel()), reason="needs Linux and GCC's OpenMP"

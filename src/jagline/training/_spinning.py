@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from jagline.tables._cpu import gomp_parallel
+from jagline.util._threads import gomp_parallel
 
 _USERS_CHOICES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
 _SAMPLE_SECONDS = 0.1

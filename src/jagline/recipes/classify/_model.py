@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 import jagline as jl
+from jagline.nn._dropout import Dropout
 from jagline.recipes.classify._preprocessor import ExamplePreprocessor
 
 # On the CPU, the backward pass of a packed LSTM fills a tensor the size of its whole input at every time step. Running
@@ -87,9 +88,9 @@ def _vgg16(inputs: int, classes: int) -> nn.Sequential:
     for outputs, depth, dropout in ((64, 2, 0.3), (128, 2, 0.4), (256, 3, 0.4), (512, 3, 0.4), (512, 3, 0.4)):
         for number in range(1, depth + 1):
             layers += _unit(inputs, outputs, 3)
-            layers.append(nn.Dropout(dropout) if number < depth else nn.MaxPool2d(2, ceil_mode=True))
+            layers.append(Dropout(dropout) if number < depth else nn.MaxPool2d(2, ceil_mode=True))
             inputs = outputs
-    first_dense = [nn.AdaptiveAvgPool2d(1), nn.Dropout(0.5), *_unit(512, 512, 1), nn.Flatten(), nn.Dropout(0.5)]
+    first_dense = [nn.AdaptiveAvgPool2d(1), Dropout(0.5), *_unit(512, 512, 1), nn.Flatten(), nn.Dropout(0.5)]
     return nn.Sequential(*layers, *first_dense, nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, classes))
 
 

@@ -12,6 +12,7 @@ import jagline as jl
 from jagline.features import FieldVectors, Layout
 from jagline.features._encoder import CONTEXT
 from jagline.features._field_vectors import Turnover, entry_fields
+from jagline.nn._dropout import Dropout
 from jagline.recipes.ctr._options import Options, Revision
 from jagline.util._option_set import widths
 
@@ -310,5 +311,5 @@ def _hidden_layers(sizes: Sequence[int], options: Options) -> list[nn.Module]:
         layers.append(nn.Linear(inputs, outputs))
         if options.batch_norm:
             layers.append(_BatchNorm(outputs))
-        layers += [nn.ReLU(inplace=True), nn.Dropout(options.dropout) if options.dropout else nn.Identity()]
+        layers += [nn.ReLU(inplace=True), Dropout(options.dropout) if options.dropout else nn.Identity()]
     return layers

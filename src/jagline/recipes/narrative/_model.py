@@ -19,6 +19,7 @@ from torch.nn import functional
 import jagline as jl
 from jagline.formats._cache import cached
 from jagline.loading._derived import derived
+from jagline.nn._dropout import Dropout
 from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._design import UNLABELLED, VERSION, Design, digest
 from jagline.recipes.narrative._graph import RELATIONS
@@ -134,10 +135,10 @@ class StoryModel(nn.Module):
         width, reading = design.dim, design.reading
         self.entry = nn.Sequential(
             nn.LayerNorm(reader.width),
-            nn.Dropout(design.dropout if design.freeze else design.dropout / 2),  # a trained encoder has its own
+            Dropout(design.dropout if design.freeze else design.dropout / 2),  # a trained encoder has its own
             nn.Linear(reader.width, width),
         )
-        self.between = nn.Sequential(nn.GELU(), nn.Dropout(design.dropout))
+        self.between = nn.Sequential(nn.GELU(), Dropout(design.dropout))
         self.layers = nn.ModuleList(RelationalConv(width, len(RELATIONS)) for _ in range(design.layers))
         # Weights are inherited by name, so a head's name says what it predicts.
         if reading.task == "link":

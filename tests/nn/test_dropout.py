@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from jagline.nn._dropout import Dropout, dropout
+
+
+def kept(seed, shape=(1024, 256), share=0.2, dtype=torch.float32):
+    torch.manual_seed(seed)
+    return dropout(torch.ones(shape, dtype=dtype), share) != 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_values_and_gradients_are_scaled_or_dropped_by_one_mask(dtype):
+    values, gradient = torch.randn(300, 70, dtype=dtype).T.requires_grad_(), torch.randn(70, 300, dtype=dtype)
+    mask = kept(0, (70, 300))
+    torch.manual_seed(0)
+    (found := Dropout(0.2)(values)).backward(gradient)
+    torch.testing.assert_close(found, values * mask / 0.8)
+    torch.testing.assert_close(values.grad, gradient * mask / 0.8)
+    assert Dropout(0.2).eval()(values) is values
+
+
+@pytest.mark.parametrize("share", [0.01, 0.2, 0.5])
+def test_elements_are_dropped_independently_of_their_neighbours_and_of_other_draws(share):
+    first, second = ((kept(seed, share=share).double() - (1 - share)) / (share * (1 - share)) ** 0.5 for seed in (1, 2))
+    pairs = [first, first * second, *(first * first.roll(by, axis) for by in (1, 2, 64) for axis in (0, 1))]
+    assert max(abs(each.sum()) / each.numel() ** 0.5 for each in pairs) < 4
+    for axis in (0, 1):
+        assert first.sum(axis).var() / first.shape[axis] == pytest.approx(1, abs=0.3)
+
+
+def test_the_mask_does_not_depend_on_the_threads():
+    threads, masks = torch.get_num_threads(), []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        masks.append(kept(5))
+    assert torch.equal(masks[0], masks[1])
