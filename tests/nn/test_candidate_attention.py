@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jagline as jl
-from jagline.nn._layers import _age_step
+from jagline.nn._attention import _age_step
 
 
 def one_row(layer, entries, candidate):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -99,118 +99,6 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     nn.init.xavier_uniform_(layer.weight)  # torch's own first weights are too small for SGD through sigmoids
     nn.init.zeros_(layer.bias)
     return layer
-
-
-# --- The attention of the Deep Interest Network (Zhou et al., 2018), on the real entries of histories.
-
-_AGE_STEPS = 32
-_PAIRS_IN_CACHE = 3000  # of a candidate and an entry, whose hidden units take about 1 MB
-
-
-class CandidateAttention(nn.Module):
-    """Pools each row's history, weighing its entries by how much they bear on the row's candidate.
-
-    An entry h is scored for a candidate q by a perceptron over [h, q, h - q, h * q].
-
-    Args:
-        width: The width of an entry's vector, and of a candidate's.
-        hidden: The widths of the perceptron's hidden layers.
-        activation: "prelu", "dice" or "sigmoid".
-        recency: Whether a score also has a learnt term for how many entries follow the entry.
-    """
-
-    def __init__(
-        self, width: int, hidden: Sequence[int] = (80, 40), activation: Activation = "prelu", *, recency: bool = True
-    ) -> None:
-        super().__init__()
-        self.layers = perceptron(4 * width, hidden, activation)
-        self.scale = width**-0.5
-        # Each step adds to those before it, so an age beyond any in training counts as the oldest that was seen.
-        self.age_steps = nn.Parameter(torch.zeros(_AGE_STEPS)) if recency else None
-
-    def forward(self, history: Ragged, candidates: Tensor) -> Tensor:
-        """[rows, width], from each row's vectors, oldest first, and [rows, width]. An empty history gives zeros."""
-        weights = softmax(self.scores(history, candidates[:, None]))
-        return pool(history.with_values(weights.values * history.values))
-
-    def _shared(self, entries: Tensor, candidates: Tensor) -> Tensor:
-        """As `forward`, where all the candidates have one history, of [entries, width] vectors."""
-        return self._shared_scores(entries, candidates).softmax(1) @ entries
-
-    def _shared_scores(self, entries: Tensor, candidates: Tensor) -> Tensor:
-        """[candidates, entries], before the softmax."""
-        first: Any
-        first, *rest = self.layers
-        on_entry, on_candidate, on_difference, on_product = first.weight.T.chunk(4)
-        # For a given entry the first layer is linear in the candidate, with a 1 appended for the constant term.
-        slopes = entries.T[:, :, None] * on_product[:, None] + (on_candidate - on_difference)[:, None]
-        slopes = torch.cat([slopes, (entries @ (on_entry + on_difference) + first.bias)[None]])
-        candidates = nn.functional.pad(candidates, (0, 1), value=1.0)
-        in_parts = candidates.is_cpu and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
-        parts = candidates.split(1 + _PAIRS_IN_CACHE // max(1, len(entries))) if in_parts else [candidates]
-        scores = torch.cat(_on_all_pairs(parts, slopes, rest)).view(candidates.shape[0], entries.shape[0]) * self.scale
-        if self.age_steps is not None:
-            ages = entries.shape[0] - 1 - torch.arange(entries.shape[0], device=entries.device)
-            scores = scores + self.age_steps.cumsum(0).index_select(0, _age_step(ages))
-        return scores
-
-    def scores(self, history: Ragged, candidates: Tensor, ages: Tensor | None = None) -> Ragged:
-        """The scores before the softmax, as [entries, k] values, for k candidates in each row: [rows, k, width].
-
-        `ages` says how many entries followed each one, for histories from which some were left out.
-        """
-        entries, rows = history.values, history.row_ids
-        first, *rest = self.layers
-        # The first layer is linear, so all but the product's part is worked out per entry or per row, not per pair.
-        on_entry, on_candidate, on_difference, on_product = first.weight.chunk(4, dim=1)  # type: ignore[operator]
-        of_entries = nn.functional.linear(entries, on_entry + on_difference)
-        of_candidates = nn.functional.linear(candidates, on_candidate - on_difference, first.bias)  # type: ignore[arg-type]
-        products = candidates.index_select(0, rows) * entries[:, None]
-        hidden = of_candidates.index_select(0, rows).add_(of_entries[:, None]).flatten(0, 1)
-        hidden = torch.addmm(hidden, products.flatten(0, 1), on_product.T)
-        for layer in rest:
-            hidden = layer(hidden)
-        scores = hidden.view(products.shape[:2]) * self.scale
-        if self.age_steps is not None:
-            if ages is None:
-                ages = history.offsets[1:].index_select(0, rows) - 1 - torch.arange(rows.shape[0], device=rows.device)
-            scores = scores + self.age_steps.cumsum(0).index_select(0, _age_step(ages))[:, None]
-        return history.with_values(scores.to(entries.dtype))
-
-
-def _on_all_pairs(parts: Sequence[Tensor], slopes: Tensor, layers: Sequence[Any]) -> list[Tensor]:
-    """For each part of the candidates, the layers' outputs for `candidate @ slopes[:, entry]`: [pairs, 1].
-
-    PReLU is slow, above all in onnxruntime. It equals a * x + (1 - a) * relu(x), so both factors go into the weights
-    of the linear layer after it. The first PReLU's linear term then needs no pass over the pairs' hidden units.
-    """
-
-    def pairs(slopes: Tensor) -> Iterator[Tensor]:
-        """The parts share one buffer, since fresh memory costs as much as the product."""
-        yield (buffer := parts[0] @ slopes.flatten(1)).view(-1, slopes.shape[2])
-        for part in parts[1:]:
-            yield torch.mm(part, slopes.flatten(1), out=buffer[: len(part)]).view(-1, slopes.shape[2])
-
-    if not (layers and isinstance(layers[0], nn.PReLU)):
-        return [nn.Sequential(*layers)(hidden).clone() for hidden in pairs(slopes)]
-    folded = [
-        ((linear.weight * prelu.weight).T, (linear.weight * (1 - prelu.weight)).T, linear.bias)
-        for prelu, linear in zip(layers[::2], layers[1::2], strict=True)
-    ]
-    leaked_slopes, outputs = slopes @ folded[0][0], []
-    leaked_slopes = torch.cat([leaked_slopes[:-1], leaked_slopes[-1:] + folded[0][2]])
-    for first, leaked in zip(pairs(slopes), pairs(leaked_slopes), strict=True):
-        hidden = leaked.addmm_(first.relu_(), folded[0][1])
-        for of_all, of_positive, bias in folded[1:]:
-            hidden = torch.addmm(bias, hidden, of_all).addmm_(hidden.relu_(), of_positive)
-        outputs.append(hidden.clone())
-    return outputs
-
-
-def _age_step(ages: Tensor) -> Tensor:
-    """floor(2 * log2(age + 1)), in whole numbers: another runtime might round a logarithm the other way."""
-    powers_of_two = 2 ** torch.arange(1, _AGE_STEPS, device=ages.device)
-    return (((ages + 1) * (ages + 1))[:, None] >= powers_of_two).sum(1)
 
 
 # --- Causal self-attention within each row of a `Ragged`.
