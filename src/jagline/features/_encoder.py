@@ -24,9 +24,11 @@ from jagline.features.kinds._ids import plain_texts
 from jagline.formats._chunk import column_key
 from jagline.formats._keys import KeyIndex, hash_parts
 from jagline.formats._roles import ROW_ID
+from jagline.util._jit import kernel
 
 CONTEXT = "_context"  # in a batch of `Model.rank`: one row, whose lists and histories all the other rows have too
 _MOST_PLAIN_BYTES = 1 << 20
+_TILE_ROWS = 64  # put together from all the fields, while they are in the cache
 _COMMON_SPELLING = Spelling(nulls=())
 
 
@@ -276,25 +278,18 @@ class Encoder:
         if not (count := self.layout.indexed_fields):
             return []
         index, fields = self.entries_of(batch)
-        return np.split(index[np.argsort(fields, kind="stable")], np.cumsum(np.bincount(fields, minlength=count))[:-1])
+        return [index[own] for own in entries_by_field(fields, count)]
 
     def count_unknown(self, batch: pa.RecordBatch) -> np.ndarray:
         """[2, fields]: how many of each field's encoded ids are unknown, and how many rows have such an id."""
         fields, indexed = len(self.schema.fields), self.layout.indexed_fields
         counts = np.zeros((2, fields), np.int64)
-        columns = {"index": None} if indexed else {}
-        for name, number in (columns | self._histories).items():
-            offsets = batch[name].offsets.to_numpy()
-            values = batch[name].values.to_numpy()[offsets[0] : offsets[-1]]
-            places = (values < 2 * indexed).nonzero()[0]
-            if len(places := places[values[places] & 1 == 1]):
-                owners = values[places] >> 1 if number is None else np.full(len(places), number)
-                counts[0] += np.bincount(owners, minlength=fields)
-                if number is not None or not self.layout.one_per_field:
-                    owners = (
-                        np.unique(np.searchsorted(offsets - offsets[0], places, "right") * fields + owners) % fields
-                    )
-                counts[1] += np.bincount(owners, minlength=fields)
+        for name in ("index", *self._histories) if indexed else ():
+            found = _count_unknown(batch[name].offsets.to_numpy(), batch[name].values.to_numpy(), indexed)
+            if name == "index":
+                counts[:, :indexed] = found
+            else:  # a history has the unknown row of its item's field
+                counts[:, self._histories[name]] = found.sum(1)
         return counts
 
     def unknown_shares(self, counts: np.ndarray, rows: int) -> dict[str, float]:
@@ -330,15 +325,14 @@ class Encoder:
         """A batch's columns, from each field's encoded values and the lengths of those that are lists."""
         layout, columns = self.layout, {}
         indexed = encoded[: layout.indexed_fields]
-        if indexed and layout.one_per_field:  # the field is the position, and every value is 1
-            columns["index"] = as_lists(np.array(indexed, np.int32).T.ravel(), np.full(count, len(indexed)))
-        elif indexed:
-            ones = np.ones(count, np.int32)
-            counts = np.array([lengths.get(number, ones) for number in range(len(indexed))]).T
-            fields = np.repeat(np.tile(np.arange(len(indexed), dtype=np.int16), count), counts.ravel())
-            index = np.empty(len(fields), np.int32)
-            index[np.argsort(fields, kind="stable")] = np.concatenate(indexed)
-            columns = entries(counts.sum(axis=1), index, fields, np.ones(len(index), np.float32))
+        if indexed:
+            values = np.concatenate(indexed, dtype=np.int32)
+            if layout.one_per_field:  # the field is the position, and every value is 1
+                columns["index"] = as_lists(_transposed(values.reshape(len(indexed), -1)), np.full(count, len(indexed)))
+            else:
+                ones = np.ones(count, np.int32)
+                counts = np.array([lengths.get(number, ones) for number in range(len(indexed))], np.int32)
+                columns = entries(counts.sum(0), *_row_by_row(values, counts), np.ones(len(values), np.float32))
         if layout.vector_widths:
             matrix = np.concatenate(encoded[len(indexed) : len(indexed) + len(layout.vector_widths)], axis=1)
             columns["vectors"] = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
@@ -404,6 +398,54 @@ class _SomeFields(Encoder):
             else:
                 values[number], lengths[number] = zeros[:0], zeros
         return self.whole._joined([values[number] for number in range(len(values))], lengths, count)
+
+
+def entries_by_field(fields: np.ndarray, count: int) -> list[np.ndarray]:
+    """The places of each field's entries, given the field of each entry."""
+    order = np.argsort(fields.astype(np.int16), kind="stable")  # numpy sorts 16-bit numbers in linear time
+    return np.split(order, np.cumsum(np.bincount(fields, minlength=count))[:-1])
+
+
+@kernel
+def _count_unknown(offsets: np.ndarray, index: np.ndarray, fields: int) -> np.ndarray:
+    """[2, fields]: how many entries are each field's table row for unknown ids, and how many rows have one."""
+    counts, last_row = np.zeros((2, fields), np.int64), np.full(fields, -1)
+    for row in range(len(offsets) - 1):
+        for table_row in index[offsets[row] : offsets[row + 1]]:
+            if (np.uint32(table_row) < 2 * fields) & (table_row & 1):
+                number = table_row >> 1
+                counts[0, number] += 1
+                counts[1, number] += last_row[number] != row
+                last_row[number] = row
+    return counts
+
+
+@kernel
+def _transposed(by_field: np.ndarray) -> np.ndarray:
+    """`by_field.T.ravel()`, for which numpy misses the cache at each value."""
+    fields, rows = by_field.shape
+    index = np.empty(fields * rows, np.int32)
+    for first in range(0, rows, _TILE_ROWS):
+        for number in range(fields):
+            for row in range(first, min(first + _TILE_ROWS, rows)):
+                index[np.uint64(row * fields + number)] = by_field[number, np.uint64(row)]
+    return index
+
+
+@kernel
+def _row_by_row(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All fields' entries in the order of their rows, and the field of each. `counts` is [fields, rows]."""
+    starts = np.zeros(len(counts) + 1, np.int64)
+    for number in range(len(counts)):
+        starts[number + 1] = starts[number] + counts[number].sum()
+    index, fields, done = np.empty(len(values), np.int32), np.empty(len(values), np.int16), 0
+    for row in range(counts.shape[1]):
+        for number in range(len(counts)):
+            for _ in range(counts[number, row]):
+                index[done], fields[done] = values[starts[number]], number
+                starts[number] += 1
+                done += 1
+    return index, fields
 
 
 def entries(lengths: np.ndarray, index: np.ndarray, fields: np.ndarray, values: np.ndarray) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._encoder import Encoder
+from jagline.features._encoder import Encoder, entries_by_field
 from jagline.features._reader import label_matrix
 from jagline.features._sparse import SPARSE_FORMATS
 from jagline.formats._keys import hash_integers
@@ -90,8 +90,8 @@ class LabelCheck:
             return
         index, fields = encoder.entries_of(sample)
         owners = pc.list_parent_indices(sample["index"]).to_numpy()
-        by_field = np.split(np.argsort(fields, kind="stable"), np.cumsum(np.bincount(fields))[:-1])
-        for number, (field, own) in enumerate(zip(encoder.schema.indexed, by_field, strict=False)):
+        by_field = entries_by_field(fields, encoder.layout.indexed_fields)
+        for number, (field, own) in enumerate(zip(encoder.schema.indexed, by_field, strict=True)):
             if not field.is_list:
                 yield field.name, index[own]
             elif len(own):

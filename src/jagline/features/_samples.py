@@ -52,12 +52,11 @@ class ColumnSample:
         rows = int(np.count_nonzero(self.size + np.cumsum(sizes) - sizes < _SAMPLE_BYTES))
         self.size += int(sizes[:rows].sum())
         self.holds_lists |= pa.types.is_nested(chunk.columns[name].type)
-        numbers, words = chunk.is_number(name)
+        values, words, ambiguous = chunk.parse_numbers(name)
         self._pieces.append(text[:rows])
         self._is_word.append(words[:rows])
-        self.numbers += int(numbers[:rows].sum())
-        if numbers[:rows].any():
-            self.fractions += int(np.count_nonzero(np.abs(np.modf(chunk.parse_numbers(name).values[:rows])[0]) > 0))
+        self.numbers += int(np.count_nonzero(~np.isnan(values[:rows]) | ambiguous[:rows]))
+        self.fractions += int(np.count_nonzero(np.abs(np.modf(values[:rows])[0]) > 0))
 
     @cached_property
     def rows(self) -> pa.Array:
@@ -105,8 +104,8 @@ class RowSample:
     def add(self, values: np.ndarray, row_keys: np.ndarray) -> None:
         """`values` has the same number of entries for each key."""
         if len(rows := self.wanted(row_keys)):
-            self._keys.append(row_keys[rows])
-            self._values.append(np.ascontiguousarray(values.reshape(len(row_keys), -1)[rows].T))
+            self._keys.append(row_keys.take(rows))
+            self._values.append(np.ascontiguousarray(values.reshape(len(row_keys), -1).take(rows, axis=0).T))
             self._count += len(rows)
         while self._count > self._capacity:
             self._lower(self.bound >> np.uint64(1))
@@ -132,13 +131,15 @@ class RowSample:
         return np.concatenate(self._values, axis=1)
 
     def _lower(self, bound: np.uint64) -> None:
-        keys, values, self.bound = self.keys(), self.values(), bound
-        self._keys, self._values = [keys[keys <= bound]], [values[:, keys <= bound]]
-        self._count = len(self._keys[0])
+        keys, self.bound = self.keys(), bound
+        kept = self.wanted(keys)
+        self._keys, self._values, self._count = [keys.take(kept)], [self.values().take(kept, axis=1)], len(kept)
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     """True for each cell in which the regular expression is found."""
+    if not len(cells):  # compiling a pattern may take milliseconds
+        return np.zeros(0, bool)
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 

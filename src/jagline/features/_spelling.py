@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample, matches, share
-from jagline.formats._cells import as_ids, shown, string_buffers
+from jagline.formats._cells import as_ids, bytes_of, shown, string_buffers
 from jagline.formats._chunk import FLAG_PAIRS, Chunk
 
 # What R, pandas, databases and spreadsheets write for a missing value. The second kind can also be a real id, as `NA`
@@ -97,11 +97,10 @@ class Spelling:
     def lists(self, chunk: Chunk, name: str, separators: str, padding: str | None = None) -> pa.Array:
         """A column of lists of ids, without missing ids and `padding`. Plain text is split at each of `separators`."""
         lists = self.items(chunk, name, separators)
-        rows = pc.list_parent_indices(lists).to_numpy()
-        self._reject_rounded(chunk, name, lists.values, rows)
+        self._reject_rounded(chunk, name, lists.values, lists)
         ids = self.normalize(lists.values)
         if self.printed != "none" and (dropped := _among(ids, ("", padding or ""))).any():
-            return as_lists(ids.filter(~dropped), np.bincount(rows[~dropped], minlength=len(lists)))
+            return as_lists(ids.filter(~dropped), _count_in_rows(lists, ~dropped))
         return pa.ListArray.from_arrays(lists.offsets, ids)
 
     def items(self, chunk: Chunk, name: str, separators: str) -> pa.Array:
@@ -121,7 +120,7 @@ class Spelling:
     def normalize(self, text: pa.Array) -> pa.Array:
         """Strings as ids."""
         text = pc.ascii_lower(text) if self.lower_case else text
-        data = _bytes_of(text)
+        data = bytes_of(text)
         if data.min(initial=0xFF) <= ord(".") or data.max(initial=0) >= 0x80:  # letters and digits need none of this
             text = as_ids(text) if self.whole_numbers else text
             if data.max() >= 0x80:
@@ -129,7 +128,7 @@ class Spelling:
                 text = pc.replace_substring(text, "\u00a0", " ")
             if self.exponents and (found := _with_exponent(text)) is not None:
                 text = _replaced(text, found, [_written_out(cell) for cell in text.filter(found).to_pylist()])
-        if self.nulls and (data | 0x20 == ord("n")).any() and (found := _among(text, self.nulls)).any():
+        if self.nulls and _has_any(text, "nN") and (found := _among(text, self.nulls)).any():
             text = pc.if_else(found, "", text)  # each of these words has an n, which ids that are hashes lack
         if self.digits and (pc.min(pc.binary_length(text)).as_py() or 0) < self.digits:
             text = pc.if_else(pc.ascii_is_decimal(text), pc.ascii_lpad(text, self.digits, "0"), text)
@@ -174,8 +173,8 @@ class Spelling:
         quoted, bare = (pc.replace_substring_regex(cells, gap, _BETWEEN) for gap in (r"""['"][,\s]+['"]""", r"[,\s]+"))
         return pc.replace_with_mask(plain, printed, pc.if_else(matches(cells, "['\"]"), quoted, bare))
 
-    def _reject_rounded(self, chunk: Chunk, name: str, text: pa.Array, rows: np.ndarray | None) -> None:
-        """Ids that have lost digits would merge with others. `rows` has the row of each of `text`, for lists."""
+    def _reject_rounded(self, chunk: Chunk, name: str, text: pa.Array, lists: pa.Array | None) -> None:
+        """Ids that have lost digits would merge with others. For a column of `lists`, `text` is their items."""
         if not self.exponents:
             return
         column = chunk.columns[name]
@@ -193,7 +192,7 @@ class Spelling:
         if lost.any():
             example = shown(text.filter(lost)[0].as_py())
             chunk.reject(
-                lost if rows is None else np.bincount(rows[lost], minlength=len(chunk)) > 0,
+                lost if lists is None else _count_in_rows(lists, lost) > 0,
                 lambda row: (
                     f"{name} has the id {example}, which lost digits when it was kept as a floating-point number, as a "
                     "spreadsheet or pandas may do; take the ids from their source again, as text"
@@ -231,9 +230,9 @@ def separator_of(sample: ColumnSample, marks: str = SEPARATORS) -> str:
 def guess_separator(sample: ColumnSample) -> str:
     """The separator if the column looks like one of lists, and otherwise ""."""
     cells = _filled(sample.cells)
-    if sample.holds_lists or share(cells, r"\|") >= 0.01:
+    if sample.holds_lists or _share_with(cells, "|") >= 0.01:
         return "|"
-    if share(cells, _INTERVAL) > 0.3:
+    if _has_any(cells, ",") and share(cells, _INTERVAL) > 0.3:
         return ""
     # Braces and parentheses also stand around single values, as in `{campaign}`.
     if len(cells) and is_printed(cells).mean() > 0.9 and share(cells, r"^\[|,") > 0:
@@ -241,7 +240,7 @@ def guess_separator(sample: ColumnSample) -> str:
     # A few phrases that come again and again, such as "Child under 18 never married", are categories.
     are_phrases = len(sample.distinct) <= min(_MOST_PHRASES, len(cells) / 20)
     for separator in SEPARATORS[1:-1] if are_phrases else SEPARATORS[1:]:
-        if share(cells, rf"\Q{separator}\E") >= 0.05:
+        if _share_with(cells, separator) >= 0.05:
             lists = sampled_lists(sample, separator)
             lengths = list(map(len, lists))
             # Items recombine, whereas the words of names such as "New York" and "Paris, Texas" do not.
@@ -304,7 +303,7 @@ def without_nulls(text: pa.Array) -> pa.Array:
 
 def _only_separator(text: pa.Array, separators: str) -> str:
     """For speed: the one mark at which these cells split, or "" if they have several, or brackets or quotes."""
-    data = _bytes_of(text).tobytes()
+    data = bytes_of(text).tobytes()
     marks = [mark for mark in separators if mark == " " or mark.encode() in data]
     if len(marks) == 2 and data.isascii() and not any(space in data for space in b" \t\n\r\f"):
         marks = [mark for mark in marks if mark != " "]
@@ -383,9 +382,12 @@ def _own_flags(ids: set[str]) -> tuple[str, ...]:
 
 def _with_exponent(text: pa.Array) -> np.ndarray | None:
     """A mask of the cells such as `1e+05`, or None if there are none."""
-    if _bytes_of(text).min(initial=0xFF) > ord(".") or not _has_any(text, "+."):
+    if bytes_of(text).min(initial=0xFF) > ord(".") or not _has_any(text, "+."):
         return None
-    return found if (found := matches(text, _EXPONENT)).any() else None
+    offsets, data = string_buffers(text)
+    found = data.take(offsets[:-1], mode="clip") <= ord("9")  # a look at the first byte rules out words
+    found[found] = matches(text.filter(found), _EXPONENT)
+    return found if found.any() else None
 
 
 def _written_out(cell: str) -> str:
@@ -402,22 +404,29 @@ def _is_rounded(cell: str) -> bool:
     return abs(number) > _MAX_EXACT or (is_short and (digits >= 6 or by_spreadsheet))
 
 
-def _bytes_of(text: pa.Array) -> np.ndarray:
-    offsets, data = string_buffers(text)
-    return data[offsets[0] : offsets[-1]]
-
-
 def _has_any(text: pa.Array, marks: str) -> bool:
-    data = _bytes_of(text)
-    return any((data == ord(mark)).any() for mark in marks)
+    data = bytes_of(text).tobytes()
+    return any(mark in data for mark in marks.encode())
+
+
+def _share_with(cells: pa.Array, mark: str) -> float:
+    return pc.match_substring(cells, mark).true_count / len(cells) if _has_any(cells, mark) else 0.0
 
 
 def _among(text: pa.Array, words: tuple[str, ...]) -> np.ndarray:
-    return pc.is_in(text, pa.array(words, pa.string())).to_numpy(zero_copy_only=False)
+    """True for each cell that is one of the words. Only cells that are short enough are looked up."""
+    found = np.diff(string_buffers(text)[0]) <= max(len(word.encode()) for word in words)
+    if found.any():
+        found[found] = pc.is_in(text.filter(found), pa.array(words, pa.string())).to_numpy(zero_copy_only=False)
+    return found
+
+
+def _count_in_rows(lists: pa.Array, is_counted: np.ndarray) -> np.ndarray:
+    return np.bincount(pc.list_parent_indices(lists).to_numpy()[is_counted], minlength=len(lists))
 
 
 def _filled(cells: pa.Array) -> pa.Array:
-    return cells.filter(~_among(cells, NULLS + NULLS_OR_IDS))
+    return cells.filter(~missing) if (missing := _among(cells, NULLS + NULLS_OR_IDS)).any() else cells
 
 
 def _replaced(text: pa.Array, mask: np.ndarray, cells: list[str]) -> pa.Array:

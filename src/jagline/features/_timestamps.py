@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample, matches, share
-from jagline.formats._cells import MISSING, as_ids, parse_numbers, shown
+from jagline.formats._cells import MISSING, as_ids, bytes_of, empty_to_null, parse_numbers, shown
 from jagline.formats._chunk import Chunk, column_key
 from jagline.formats._roles import TIME
 from jagline.util._errors import JaglineError
@@ -24,6 +24,8 @@ HOUR, DAY = 3600, 86_400
 SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 _UNITS = (1.0, 1e3, 1e6, 1e9)  # of counts since 1970, in a second
 _RECENT = (631_152_000, 2_524_608_000)  # the years 1990 and 2050
+_YEARS = (-30_610_224_000, 253_402_214_400)  # about those of four digits
+_DATES_TRIED = 32
 _DIGIT_DATES = (19_900_101, 20_501_231)
 
 _NAME_OF_TIME = re.compile(
@@ -46,13 +48,15 @@ _CLOCK = (
     r"(?:(?P<half>[AaPp])\.?[Mm]\.?)? ?(?:Z|UTC|GMT)? ?(?:(?P<zone>[-+][0-9]{2}):?(?P<zone_minute>[0-9]{2})?)?"
 )
 _DAY_AND_CLOCK = rf"^(?P<day>.*?)(?:(?:[ T_:,]|, | at ){_CLOCK}(?P<year> [0-9]{{4}})?)?$"
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*"
+_MONTH_NAME = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_MONTH = rf"{_MONTH_NAME}\pL*"
 _DATE = (
     r"^(\pL{3,9},? )?([0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
     rf"|[0-9]{{1,2}}/[0-9]{{1,2}}/[0-9]{{2}}|[0-9]{{2}}[-.][0-9]{{2}}[-.][0-9]{{2}}|[0-9]{{8}}[ T][0-9]+:[0-9]+"
     rf"|[0-9]{{1,4}}[-/. ]*{_MONTH}[-/., ]*[0-9]{{2,4}}|{_MONTH}[-. ]+[0-9]{{1,2}}[-, ]+[0-9]{{2,4}})"
     r"($|[ T_:,]|-[0-9]{2}$)"
 )
+_PART_OF_DATE = rf"[0-9][-/. T][0-9]|{_MONTH_NAME}"  # which rules most columns out, since `_DATE` is slow to compile
 _NO_DAY = r"^(1899-12-3[01]|1900-01-01|1970-01-01)[ T]"  # what programs put before a time of day that has no date
 _ZONES = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "CET": 1, "CEST": 2}
 _WEEKDAY = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
@@ -92,7 +96,9 @@ class TimeFormat:
         cells, words = as_ids(sample.distinct[:1000]), pc.unique(sample.words)
         if sample.holds_lists or not len(cells):
             return cls(calendar=False) if named else None
-        has_dates = share(words, _DATE) > 0.9 and (named or not sample.mostly_numbers)
+        has_dates = (named or not sample.mostly_numbers) and all(
+            share(words, each) > 0.9 for each in (_PART_OF_DATE, _DATE)
+        )
         if not sample.mostly_numbers and not has_dates:
             return cls() if named else None
         found = cls._of_numbers(sample, cells, named=named or has_dates)
@@ -135,8 +141,8 @@ class TimeFormat:
 
     def read(self, chunk: Chunk, name: str, *, required: bool = False) -> np.ndarray:
         """A column as float64 seconds since 1970. A missing time is NaN or, if one is `required`, a bad row."""
-        is_text = self.calendar and not self.pattern and chunk.columns[name].type == pa.string()
-        if is_text and (times := _iso_dates(chunk.columns[name])) is not None and np.isfinite(times).all():
+        times = _plain_times(chunk.columns[name]) if self.calendar and not self.pattern else None
+        if times is not None and not (required and np.isnan(times).any()):
             return times
         values, is_word, _ = chunk.parse_numbers(name)
         times = self.of_counts(values)
@@ -268,7 +274,8 @@ def find_time_column(
     """
     if chosen and chosen.lower() == "none" and "none" not in samples:
         return None
-    clocks = [each for each in samples.values() if share(each.cells, f"({_NO_DAY}|^){_CLOCK}$") > 0.9]
+    with_colons = (each for each in samples.values() if ord(":") in bytes_of(each.cells))
+    clocks = [each for each in with_colons if share(each.cells, f"({_NO_DAY}|^){_CLOCK}$") > 0.9]
     ranked = sorted((each for each in samples.values() if _rank_of(each.name) is not None), key=_preference)
     candidates = [samples[column_key(chosen)]] if chosen else ranked
     paired = samples.get(re.sub("date|day", "time", column_key(chosen or "")))  # as order_time is with order_date
@@ -437,11 +444,20 @@ def _of_day(clock: str) -> float:
     return float(_usual_dates(pa.array([f"1970-01-01 {clock}"]), None)[0])
 
 
+def _plain_times(column: pa.Array) -> np.ndarray | None:
+    """Seconds, if the cells are ISO dates or have a type for times, with NaN for an empty one. Otherwise None."""
+    if column.type == pa.string():
+        return None if column.null_count else _iso_dates(empty_to_null(column))
+    is_typed = pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)
+    seconds = _iso_dates(column) if is_typed else None
+    return None if seconds is None or ((seconds < _YEARS[0]) | (seconds >= _YEARS[1])).any() else seconds
+
+
 def _iso_dates(dates: pa.Array) -> np.ndarray | None:
-    """Seconds, if all the cells are ISO dates, which Arrow reads quickly. The first is tried alone, to fail early."""
+    """Seconds, if all the cells are ISO dates, which Arrow reads quickly. The first are tried alone, to fail early."""
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
-            dates[:1].cast(pa.timestamp("us", zone))
+            dates[:_DATES_TRIED].cast(pa.timestamp("us", zone))
             return dates.cast(pa.timestamp("us", zone)).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
     return None
 

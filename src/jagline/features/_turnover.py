@@ -89,14 +89,20 @@ def turnover_within(store: Store, encoder: Encoder, ids: IdCounts, min_count: in
     if start == times.max() and (times == start).mean() > 0.5:  # as in one day's rows with only a date
         return []
 
-    def latest() -> Iterable[pa.RecordBatch]:
-        return (rows for batch in store.batches() if len(rows := batch.filter(batch["time"].to_numpy() >= start)))
-
-    late = np.zeros(encoder.layout.table_rows + 1, np.int64)  # the last stands for the ids without a row
-    for batch in latest():
-        for name in ("index", *encoder._histories):
-            np.add.at(late, batch[name].flatten().to_numpy(), 1)
-    earlier = ids._replace(counts=ids.counts - late[ids.rows])
-    later = observed(encoder, latest(), ids.rows[(ids.rows >= 0) & (earlier.counts < min_count)])
+    count = encoder.layout.indexed_fields
+    # Of the late rows: each table row's entries in `index` and in histories. The last is for ids without a row.
+    indexed, in_histories = np.zeros((2, encoder.layout.table_rows + 1), np.int64)
+    of_fields = np.zeros(count, np.int64)
+    for batch in store.batches():
+        if (is_late := batch["time"].to_numpy() >= start).any():
+            rows, fields = encoder.entries_of(batch := batch.filter(is_late))
+            np.add.at(indexed, rows, 1)
+            of_fields += np.bincount(fields, minlength=count)
+            for name in encoder._histories:
+                np.add.at(in_histories, batch[name].flatten().to_numpy(), 1)
+    earlier = ids._replace(counts=ids.counts - indexed[ids.rows] - in_histories[ids.rows])
+    missing, rare = indexed[: 2 * count].reshape(count, 2).T
+    new = np.bincount(ids.fields, indexed[ids.rows] * (earlier.counts < min_count), count)
+    later = Shares(rare + new, of_fields - missing, rare)
     unknown, entries, _ = earlier.expected(encoder, min_count)
     return turnover(Shares(unknown - later.rare, entries - later.rare), later)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline.formats._cells import BYTES_TYPES, TEXT_TYPES
+from jagline.formats._cells import BYTES_TYPES, TEXT_TYPES, trimmed
 from jagline.formats._chunk import BadRows, Chunk, is_list
 from jagline.formats._input_file import (
     MAX_COLUMNS,
@@ -175,7 +175,7 @@ def _decode_column(column: pa.Array) -> pa.Array:
     """The column without dictionaries, extension types or wrappers. A UUID becomes text, and a vector a list."""
     kind = column.type
     if kind in TEXT_TYPES:
-        return pc.utf8_trim_whitespace(column if pa.types.is_string(kind) else column.cast(pa.string()))
+        return trimmed(column if pa.types.is_string(kind) else column.cast(pa.string()))
     if pa.types.is_dictionary(kind):
         values = column.dictionary
         # pyarrow cannot look up string views, which Polars uses for its categories.

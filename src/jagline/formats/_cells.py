@@ -16,6 +16,7 @@ from jagline.util._jit import kernel, word_at
 
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 BYTES_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_CACHED = 1 << 18  # bytes whose mask stays in the cache
 FEW_CELLS = 32  # up to this many, as when a service scores one row, plain Python is faster than calls to Arrow
 
 
@@ -30,6 +31,12 @@ def string_buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return bounds, content
 
 
+def bytes_of(text: pa.Array) -> np.ndarray:
+    """The bytes of a `string` array's own cells, which may be a slice of its buffer."""
+    offsets, data = string_buffers(text)
+    return data[offsets[0] : offsets[-1]]
+
+
 def short_array(cells: list[str]) -> pa.Array:
     """A `string` array of a few cells, without the fixed cost of `pa.array`."""
     encoded = [cell.encode() for cell in cells]
@@ -37,7 +44,7 @@ def short_array(cells: list[str]) -> pa.Array:
     return pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
-def _empty_to_null(text: pa.Array) -> pa.Array:
+def empty_to_null(text: pa.Array) -> pa.Array:
     offsets, data = string_buffers(text)
     filled = np.packbits(offsets[1:] != offsets[:-1], bitorder="little")
     return pa.StringArray.from_buffers(len(text), pa.py_buffer(offsets), pa.py_buffer(data), pa.py_buffer(filled))
@@ -48,7 +55,7 @@ def composed(text: pa.Array) -> pa.Array:
     data = text.buffers()[2]
     if len(text) <= FEW_CELLS and data is not None and data.size < 4096 and data.to_pybytes().isascii():
         return text
-    if string_buffers(text)[1].max(initial=0) < 0xCC:  # no combining mark starts with a lower byte
+    if bytes_of(text).max(initial=0) < 0xCC:  # no combining mark starts with a lower byte
         return text
     marked = pc.match_substring_regex(text, r"[\p{M}\x{1100}-\x{11FF}]")  # the range is Hangul's loose letters
     # In older releases of pyarrow, utf8_normalize takes letters apart even for NFC.
@@ -58,12 +65,26 @@ def composed(text: pa.Array) -> pa.Array:
 
 def as_ids(text: pa.Array) -> pa.Array:
     """Strings as ids: trimmed, in Unicode NFC, and with `7` for the `7.0` that pandas writes once an id is missing."""
-    data = string_buffers(text)[1]
-    if data.min(initial=0xFF) <= ord(" ") or data.max(initial=0) >= 0x80:
-        text = composed(pc.utf8_trim_whitespace(text))
-    if (data == ord(".")).any():
+    data = bytes_of(text := composed(trimmed(text)))
+    if (points := data[:-1] == ord(".")).any() and (points & (data[1:] == ord("0"))).any():
         text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0+$", r"\1")
     return text
+
+
+def trimmed(text: pa.Array) -> pa.Array:
+    """Without the white space around each cell. Most columns have none, which a look at their bytes shows."""
+    offsets, data = string_buffers(text)
+    signed = data.view(np.int8)  # in which white space and all that is not ASCII lie below "!"
+    if (lowest := signed[offsets[0] : offsets[-1]].min(initial=0x7F)) > ord(" "):
+        return text
+    if lowest >= 0 and min(signed.take(ends, mode="clip").min() for ends in (offsets[:-1], offsets[1:] - 1)) > ord(" "):
+        return text
+    return pc.utf8_trim_whitespace(text)
+
+
+def line_count(data: bytes) -> int:
+    text = np.frombuffer(data, np.uint8)
+    return sum(int(np.count_nonzero(text[at : at + _CACHED] == ord("\n"))) for at in range(0, len(text), _CACHED))
 
 
 def line_ends(data: bytes) -> np.ndarray:
@@ -101,6 +122,7 @@ Mark = Literal["point", "comma", "unknown", "unsure"]
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "\\\\n", "-", "?")
 
+_CELLS_TRIED = 100
 _MINUS = ord("-")
 _ZEROS, _ABOVE_NINE, _HIGH_BITS = (np.uint64(0x0101010101010101 * byte) for byte in (ord("0"), 0x80 - 10, 0x80))
 _EMPTY_AS_NAN = np.array([0.0, np.nan])
@@ -135,8 +157,8 @@ def is_number(cell: str) -> bool:
 
 def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark]:
     """Each column's decimal mark, from its first cells, else from the other columns and the separator."""
-    texts = ["\n".join(cell for cell in cells if len(cell) < 40) for cells in columns]
-    texts = [text if "." in text or "," in text else "" for text in texts]  # the others need no search
+    marked = (cells if "." in (text := "".join(cells)) or "," in text else () for cells in columns)  # others show none
+    texts = ["\n".join(cell for cell in cells if len(cell) < 40) for cells in marked]
     commas = [bool(_SHOWS_COMMA.search(text)) for text in texts]
     points = [bool(_SHOWS_POINT.search(text)) for text in texts]
     otherwise: Mark = "unknown"
@@ -162,15 +184,16 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
         return Numbers(values, nowhere, nowhere)
     if mark in ("point", "unknown"):
         with suppress(pa.ArrowInvalid):
-            return Numbers(_floats(_empty_to_null(text)), nowhere, nowhere)
+            _floats(empty_to_null(text[:_CELLS_TRIED]))  # a cast goes on after a word, and each word is slow
+            return Numbers(_floats(empty_to_null(text)), nowhere, nowhere)
 
-    filled = pc.binary_length(text).to_numpy() > 0
-    if 2 * filled.sum() < len(text):  # the patterns below cost as much for an empty cell as for a short one
-        numbers = Numbers(np.full(len(text), np.nan), nowhere, nowhere.copy())
-        for whole, part in zip(numbers, parse_numbers(text.filter(filled), mark), strict=True):
-            whole[filled] = part
-        return numbers
+    distinct = text.dictionary_encode("encode")  # the patterns below are slow, so each is tried once on equal cells
+    places = distinct.indices.to_numpy()
+    return Numbers(*(each.take(places) for each in _parse_written(distinct.dictionary, mark)))
 
+
+def _parse_written(text: pa.Array, mark: Mark) -> Numbers:
+    """Numbers with any marks, among words."""
     text = pc.replace_substring(pc.ascii_lower(text), "\u2212", "-")
     text = _remove_where(text, _matches(text, _SPACED), "[ '\u00a0\u202f\u2019]")
     either_comma, either_point = _matches(text, _EITHER.format(",")), _matches(text, _EITHER.format(r"\."))

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._cells import BYTES_TYPES, Mark, Numbers, composed, is_number, parse_numbers, shown
+from jagline.formats._cells import BYTES_TYPES, Mark, Numbers, composed, is_number, parse_numbers, shown, trimmed
 from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.util._errors import JaglineError, choices
 from jagline.util._messages import say
@@ -186,12 +186,11 @@ class Chunk:
                 too_long, lambda row: f"{name} has {counts[row]:,} entries, and the limit is {MAX_ROW_ENTRIES:,}"
             )
             column = column.take(pa.array(np.arange(len(self)), mask=too_long))  # before the entries become text
-        items = pc.utf8_trim_whitespace(self._as_text(pc.list_flatten(column), name))
-        filled = pc.binary_length(items).to_numpy() > 0
-        rows = np.repeat(np.arange(len(self)), np.where(too_long, 0, counts))
-        lengths = np.bincount(rows[filled], minlength=len(self))
-        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, items.filter(filled))
+        items = trimmed(self._as_text(pc.list_flatten(column), name))
+        offsets = np.append(0, np.cumsum(np.where(too_long, 0, counts)))
+        if not (filled := pc.binary_length(items).to_numpy() > 0).all():
+            offsets, items = np.append(0, np.cumsum(filled))[offsets], items.filter(filled)
+        return pa.ListArray.from_arrays(offsets.astype(np.int32), items)
 
     def numbers(self, name: str, *, remedy: str = "") -> np.ndarray:
         """The column as float64, with NaN where a cell is empty or says NA, null or the like.

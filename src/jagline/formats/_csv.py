@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jagline.formats._cells import Mark, is_number, line_ends, split_lines, string_buffers
+from jagline.formats._cells import Mark, is_number, line_ends, split_lines, string_buffers, trimmed
 from jagline.formats._chunk import TYPE_SUFFIX, BadRows, Chunk, column_key
 from jagline.formats._input_file import MAX_LINE_BYTES, Block, FirstLines, InputFile, blocks
 from jagline.util._errors import JaglineError
@@ -202,7 +202,7 @@ def _regular_rows(block: Block, layout: CsvLayout) -> _Rows | None:
         columns = split_cells(block.data, block.line_count, layout.separator, len(layout.names))
     if columns is None:
         return None
-    columns = list(map(_trim_cells, columns))
+    columns = list(map(trimmed, columns))
     lines = np.arange(block.first_line, block.first_line + block.line_count)
     filled = np.zeros(len(lines), bool)
     for column in columns:
@@ -238,12 +238,6 @@ def _quoted_cells(data: bytes, layout: CsvLayout) -> list[pa.Array] | None:
     except pa.ArrowInvalid:
         return None
     return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table]
-
-
-def _trim_cells(column: pa.Array) -> pa.Array:
-    data = string_buffers(column)[1]
-    # As signed bytes, white space and all that is not ASCII lie below "!".
-    return pc.utf8_trim_whitespace(column) if len(data) and data.view(np.int8).min() < ord("!") else column
 
 
 class _IrregularRows:
@@ -346,7 +340,7 @@ def records(text: str, separator: str, *, more: bool, width: int = 0, give_up_fi
                     return
                 if separator != "\t":
                     cells = None if line.count('"') % 2 else _first_record([line], separator, strict=False)
-        cells = cells and [cell.strip() for cell in cells]
+        cells = cells and list(map(str.strip, cells))
         if cells is not None and not any(cells):
             after = text.rindex("\n", at, _match_end(_empty_cells(separator), text, end)) + 1
             stop, end = stop + text.count("\n", end, after), after

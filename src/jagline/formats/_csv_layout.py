@@ -199,7 +199,7 @@ def count_names(cells: list[str], keys: set[str]) -> int:
 
 def _filled_width(row: list[str]) -> int:
     """The number of cells up to the last one that is filled."""
-    return max((number for number, cell in enumerate(row, 1) if cell), default=0)
+    return next((number for number in range(len(row), 0, -1) if row[number - 1]), 0)
 
 
 def _column_cells(rows: Rows, index: int) -> list[str]:
@@ -250,7 +250,7 @@ def _is_header(row: list[str], body: Rows, keys: set[str]) -> bool:
         return False
     over_numbers = _words_over_numbers(row, others)
     gaps = row[1 : _filled_width(row)].count("")
-    recurring = [cell for index, cell in enumerate(row) if cell and cell in _column_cells(others, index)]
+    recurring = any(cell and cell in _column_cells(others, index) for index, cell in enumerate(row))
     if not numbers:
         has_words = any(cell.lower() not in MISSING for cell in row)
         has_sentence = any(cell.count(" ") > 2 and cell.endswith((".", "!")) for cell in row)

@@ -16,10 +16,9 @@ from functools import partial
 from itertools import chain, islice, pairwise
 from typing import IO, Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from jagline.formats._cells import shown
+from jagline.formats._cells import line_count, shown
 from jagline.remote._cache import cache_folder
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors
@@ -144,7 +143,7 @@ def _whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
         data, rest = b"".join([rest, memoryview(piece)[:end]]), piece[end:]
         if codecs.BOM_UTF8[:1] in data:  # in joined files, each part may start with a byte-order mark
             data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-        count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+        count = line_count(data)
         yield Block(line, count, data)
         line += count
 

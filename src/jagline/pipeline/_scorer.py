@@ -152,7 +152,7 @@ class Scorer:
         if self._onnx and encoded.arrays and model is None:
             prepare, run = encoded.arrays, self._onnx.on_arrays
         else:
-            prepare, run = encoded.batch, partial(_call, self.model if model is None else model, self.device)
+            prepare, run = _batch_maker(encoded), partial(_call, self.model if model is None else model, self.device)
         prepared = ((rows, prepare(rows)) for rows in batches)
         return (
             (rows, run(batch)) for rows, batch in (_trimming(prefetched(prepared, burst=1)) if on_disk else prepared)
@@ -163,8 +163,7 @@ class Scorer:
         if self._ranking_model and encoded.arrays:
             prepare, run = encoded.arrays, self._ranking_model.on_arrays
         else:
-            prepare = _as_tensors if encoded.arrays is as_arrays else encoded.batch
-            run = partial(_call, self.model, self.device)
+            prepare, run = _batch_maker(encoded), partial(_call, self.model, self.device)
         shared = {name: prepare(context)}
         return (run(prepare(rows) | shared) for rows in self._batches(encoded))
 
@@ -301,6 +300,10 @@ def _call(model: nn.Module, device: torch.device, batch: Any) -> Any:
 
     with torch.no_grad():
         return map_tensors(model(to_device(batch, device)), torch.Tensor.cpu)
+
+
+def _batch_maker(encoded: Encoded) -> Callable[[pa.RecordBatch], Any]:
+    return _as_tensors if encoded.arrays is as_arrays and encoded.transform is None else encoded.batch
 
 
 def _as_tensors(rows: pa.RecordBatch) -> dict[str, Any]:

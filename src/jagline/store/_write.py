@@ -60,11 +60,12 @@ class ShardWriter:
         self._rows_in_file = 0
 
     def append(self, rows: RowChunk) -> None:
-        # The values may be a view of a buffer that the caller fills again.
-        self._pending.append([replace(data, values=data.values.copy()) for data in rows])
+        self._pending.append(rows)
         self._pending_bytes += sum(int(data.bytes_before()[-1]) for data in rows)
         if self._pending_bytes > CHUNK_BYTES or len(self._pending) > _MOST_PIECES:
             self._write_pending(everything=False)
+        # The rows that still wait may be a view of a buffer that the caller fills again.
+        self._pending[-1] = [replace(data, values=data.values.copy()) for data in self._pending[-1]]
 
     def finish(self, metadata: dict[str, Any]) -> Manifest:
         self._write_pending(everything=True)
@@ -151,7 +152,6 @@ class ShardWriter:
         self._writer.close()
         self._file.close()
         self._file, path = None, self._open_path
-        sync(path)
         content = map_file(path)
         reader = pa.ipc.open_file(content)
         for batch in map(reader.get_batch, range(reader.num_record_batches)):
@@ -165,6 +165,7 @@ class ShardWriter:
         checksum = xxhash.xxh3_128_hexdigest(view)
         self._shards.append(Shard(path.name, self._rows_in_file, len(view), reader.num_record_batches, checksum))
         self._rows_in_file = 0
+        sync(path)  # last, so that the disk has been at work during the hashing
 
 
 def _buffers(column: Column, array: pa.Array) -> Iterator[tuple[pa.Buffer | None, int]]:

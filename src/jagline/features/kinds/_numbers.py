@@ -219,7 +219,8 @@ class NumberId(IdField):
 
     def derive(self, parsed: np.ndarray) -> pa.Array:
         small = as_float32(parsed) + np.float32(0)  # which makes -0 into 0
-        text = pa.array(small, from_pandas=True).cast(pa.string()).fill_null("")
+        distinct = pa.array(small, from_pandas=True).dictionary_encode("encode")  # printing a float is slow
+        text = distinct.dictionary.cast(pa.string()).fill_null("").take(distinct.indices)
         if self.float_type == "float64" and (large := np.abs(parsed) > 2**24).any():
             large &= (np.abs(parsed) < 2.0**63) & (np.trunc(parsed) == parsed)
             text = pc.replace_with_mask(text, large, pa.array(parsed[large].astype(np.int64)).cast(pa.string()))
