@@ -1,5 +1,6 @@
 """The time that a recipe's training steps take."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -55,3 +56,16 @@ def time_jagline(setup: Setup, *, batch_size: int, steps: int) -> Seconds:
             logging=jl.Logging(progress=False),
         )
     return marks[WARM_UP + steps].per_step(marks[WARM_UP], steps)
+
+
+def best_product_rate() -> float:
+    """Float32 operations a second in a large square product, by the faster of torch's two libraries."""
+    square, best = torch.randn(1024, 1024), math.inf
+    products = [torch.mm]
+    if torch.backends.mkldnn.is_available():
+        products.append(lambda left, right: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
+    for product in products * 8:
+        started = time.perf_counter()
+        product(square, square)
+        best = min(best, time.perf_counter() - started)
+    return 2 * len(square) ** 3 / best
