@@ -136,7 +136,9 @@ def main() -> None:
             batches = Batches(job)
             pairs = zip(batches.x.numpy(), batches.y.numpy(), strict=True)
             store = jl.write(Path(folder, "rows"), ({"x": x, "label": y} for x, y in pairs))
-            methods = {"fit": partial(fit, job, store)} | {way.__name__: partial(way, batches) for way in (plain, *peers)}
+            methods = {"fit": partial(fit, job, store)} | {
+                way.__name__: partial(way, batches) for way in (plain, *peers)
+            }
             seconds = take_turns(methods, chosen.rounds)
         loops = seconds.pop("plain")
         rate = rounded([job.steps * job.batch_size / each for each in loops])

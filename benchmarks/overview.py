@@ -20,13 +20,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
 from _page import options, publish, rounded
 from _timing import best_product_rate
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -46,7 +46,7 @@ class Case(NamedTuple):
     file: str
     rows: int | None = None  # how many of the file's first rows are used
     request: dict[str, Any] | None = None  # by default the first row
-    settings: dict[str, Any] = {}
+    settings: Mapping[str, Any] = MappingProxyType({})
 
 
 CASES = [
@@ -85,9 +85,11 @@ def in_the_model() -> Iterator[list[float]]:
         started = starts.pop()
         spent.append(0 if starts else time.perf_counter() - started)
 
-    with register_module_forward_pre_hook(lambda *_: starts.append(time.perf_counter())):
-        with register_module_forward_hook(leave):
-            yield spent
+    def enter(*_: Any) -> None:
+        starts.append(time.perf_counter())
+
+    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+        yield spent
 
 
 class Steps:

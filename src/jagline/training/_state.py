@@ -22,8 +22,8 @@ from jagline.tables._tables import Tables, check_split_tables
 from jagline.training._callbacks import Event, subscribers_of
 from jagline.training._feed import Feed, Step
 from jagline.training._job import Job
-from jagline.training._matmul import threaded_products
 from jagline.training._optimizer import freeze_unoptimized, restoring_optimizer, set_trainable, trainable_state
+from jagline.training._products import fast_products
 from jagline.training._rates import rates_for
 from jagline.training._spinning import sharing_cores
 from jagline.training.objects._reach import Reach
@@ -38,7 +38,7 @@ from jagline.training.step._step import StepParts, build_step
 from jagline.training.step._update import Outcome
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
-from jagline.util._machine import within_limit
+from jagline.util._machine import keeping_freed_memory, within_limit
 from jagline.util._optimizers import members_of
 
 # --- The process-wide settings that make torch's kernels deterministic, for `exact`.
@@ -50,13 +50,10 @@ _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 def exact_kernels(device: torch.device) -> Iterator[None]:
     """Make torch's kernels give the same bits every time. The caller's settings are restored afterwards."""
     with ExitStack() as restore:
-        threads = torch.get_num_threads()
-        restore.callback(torch.set_num_threads, threads)
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
         if device.type != "cpu":
             _use_deterministic_algorithms(restore)
-        elif threads > 1:
-            restore.enter_context(threaded_products(threads))
         yield
 
 
@@ -203,6 +200,9 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
         torch.set_num_threads(threads)
     if job.exact:
         cleanup.enter_context(exact_kernels(device))
+    if device.type == "cpu":
+        cleanup.enter_context(fast_products(job.model, job.train.batch_size, threads if job.exact else 0))
+        cleanup.enter_context(keeping_freed_memory())
     cleanup.enter_context(sharing_cores())
     job.move_to(device)
     if not job.model.training:  # otherwise parts that the user put in evaluation mode stay so

@@ -10,7 +10,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
@@ -19,6 +19,14 @@ from jagline.util._messages import say_progress
 
 CACHE_LINE = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """By LLVM's names, such as "avx512f". Empty where it cannot tell."""
+    with suppress(RuntimeError):
+        return frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
+    return frozenset()
 
 
 @cache

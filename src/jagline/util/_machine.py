@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -65,6 +65,7 @@ def _quotas() -> Iterator[int]:
 
 # --- Memory. No hint changes any content, and the system may ignore each.
 
+_KEPT_MEMORY, _HEAP_BLOCK = 256 << 20, 120 << 10  # glibc may map a larger block apart from its heap
 _HUGE_PAGE = 2 << 20
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; older ones do the same slowly, in the background
@@ -99,6 +100,24 @@ def reuse_freed_memory() -> None:
     MALLOC_ settings turn this off. It lasts for the whole process, so only the command and jagline's workers call this.
     """
     bytes(31 << 20)  # never touched, so it costs nothing
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """In the block, a step's tensors reuse the last step's memory, and do not fault in new pages. No setting changes.
+
+    glibc gives back only the top of its heap, and maps a large block afresh only if no free one fits. So the heap is
+    grown, untouched, and its top block is held.
+    """
+    library = ctypes.CDLL(None)
+    library.malloc.restype, library.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    *others, top = sorted(library.malloc(_HEAP_BLOCK) or 0 for _ in range(_KEPT_MEMORY // _HEAP_BLOCK))
+    for block in others:
+        library.free(block)
+    try:
+        yield
+    finally:
+        library.free(top)
 
 
 def ask_for_huge_pages(address: int, size: int, *, filled: bool) -> None:
