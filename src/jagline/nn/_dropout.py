@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline.loading._ragged import _is_eager
-from jagline.util._jit import kernel
+from jagline.util._jit import kernel, mix32
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 _LEAST_ELEMENTS = 1 << 16  # for each thread
@@ -47,13 +47,9 @@ class _Dropped(torch.autograd.Function):
 
 @kernel
 def _drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
-    """The hash is Wellons's lowbias32, with half of the key added in each round. It stays in 32 bits, to vectorise."""
-    u32, zero = np.uint32, scale - scale
     for position in range(np.uint64(start), np.uint64(stop)):
-        bits = u32(u32(position) + u32(key))
-        bits = u32(u32(bits ^ (bits >> u32(16))) * u32(0x7FEB352D) + u32(key >> 32))
-        bits = u32(u32(bits ^ (bits >> u32(15))) * u32(0x846CA68B))
-        out[position] = values[position] * (scale if bits >= u32(threshold) else zero)
+        is_kept = mix32(np.uint32(position), np.uint32(key), np.uint32(key >> 32)) >= np.uint32(threshold)
+        out[position] = values[position] * (scale if is_kept else scale - scale)
 
 
 _shared_drop = parallel_over_rows(_drop)

@@ -1,6 +1,7 @@
 """`RowKernels` for contiguous float32 and float64 tables on the CPU, compiled by numba."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from jagline.tables._local import use_huge_pages
 from jagline.tables._protocols import SKIP, Bags, RowGradient, Rule, UpdateSettings, are_same_ids, refuse_id, square_sum
 from jagline.util._errors import JaglineError
-from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch
+from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch, zero_bytes
+from jagline.util._numbers import Number
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 # --- Compiled work on the rows of a CPU table. The kernels trust their ids: check them with `first_outside`.
@@ -109,12 +111,24 @@ def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int
 
 
 @kernel
-def add_rows(
-    sums: np.ndarray, places: np.ndarray, values: np.ndarray, picks: np.ndarray | None, weights: np.ndarray | None
+def _add_rows(
+    start: int,
+    stop: int,
+    sums: np.ndarray,
+    is_first: bool,
+    places: np.ndarray,
+    values: np.ndarray,
+    picks: np.ndarray | None,
+    weights: np.ndarray | None,
 ) -> None:
-    """sums[places[i]] += weights[i] * values[picks[i]], in the order of i."""
+    """sums[places[i]] += weights[i] * values[picks[i]], in the order of i. The range is one of the rows of `sums`."""
+    if is_first:
+        size = sums.shape[1] * sums.itemsize
+        zero_bytes(np.int64(sums.ctypes.data) + start * size, (stop - start) * size)
     for position in range(len(places)):
         place = places[position]
+        if np.uint64(np.int64(place) - start) >= np.uint64(stop - start):
+            continue
         pick = np.uint64(position if picks is None else picks[position])
         weight = np.float32(1) if weights is None else weights[position]
         if sums.shape[1] == 1:  # setting up the vectorised loop would take longer
@@ -122,6 +136,28 @@ def add_rows(
             continue
         for column in range(sums.shape[1]):
             sums[place, column] += weight * values[pick, column]
+
+
+@kernel
+def _decay_rows(
+    start: int,
+    stop: int,
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    decay: np.ndarray,
+    scale: Any,
+    out: np.ndarray,
+) -> None:
+    """out[i] = gradients[i] + decay[rows[i]] / scale * table[rows[i]]."""
+    size, last = table.shape[1] * table.itemsize, len(rows) - 1
+    for position in range(start, stop):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        prefetch(np.int64(decay.ctypes.data) + coming * decay.strides[0])
+        factor = table.dtype.type(decay[row]) / scale
+        for column in range(table.shape[1]):
+            out[position, column] = gradients[position, column] + table[row, column] * factor
 
 
 # In the updates, `settings` holds the fields of `UpdateSettings` in the table's dtype, so that float32 rows are
@@ -221,6 +257,7 @@ _shared_copy_rows, _shared_sgd, _shared_adagrad = (
     parallel_over_rows(_adagrad),
 )
 _shared_adam, _shared_adamax = parallel_over_rows(_adam), parallel_over_rows(_adamax)
+_shared_add_rows, _shared_decay_rows = parallel_over_rows(_add_rows), parallel_over_rows(_decay_rows)
 
 # numba cannot cache a closure, so each of these is written out.
 
@@ -228,6 +265,16 @@ _shared_adam, _shared_adamax = parallel_over_rows(_adam), parallel_over_rows(_ad
 @kernel
 def copy_rows(team: Team, *arrays: np.ndarray) -> None:
     _shared_copy_rows(team, arrays)
+
+
+@kernel
+def add_rows(team: Team, *arguments: Any) -> None:
+    _shared_add_rows(team, arguments)
+
+
+@kernel
+def decay_rows(team: Team, *arguments: Any) -> None:
+    _shared_decay_rows(team, arguments)
 
 
 @kernel
@@ -252,6 +299,7 @@ def adamax(team: Team, *arrays: np.ndarray) -> None:
 
 # --- The kernels behind the `RowKernels` interface.
 
+_LEAST_SUMS = 1 << 16  # numbers for each thread, since every thread passes over all the entries
 KERNEL_TYPES = (torch.float32, torch.float64)
 _UPDATES = {"sgd": sgd, "adagrad": adagrad, "adam": adam, "adamax": adamax}
 
@@ -292,12 +340,24 @@ class CpuKernels:
         ids = [part.rows for part in parts]
         if not are_same_ids(ids, self._ids):
             self._number(ids)
-        sums = parts[0].values.new_zeros((len(self._rows), parts[0].values.shape[1]))
-        for places, (_, *terms) in zip(self._places, parts, strict=True):
-            add_rows(sums.numpy(), places, *(None if term is None else term.numpy() for term in terms))
+        sums = parts[0].values.new_empty((len(self._rows), parts[0].values.shape[1]))
+        team = team_for(len(sums), _LEAST_SUMS // sums.shape[1] + 1)
+        for number, (places, (_, *terms)) in enumerate(zip(self._places, parts, strict=True)):
+            add_rows(
+                team, sums.numpy(), number == 0, places, *(None if term is None else term.numpy() for term in terms)
+            )
         return RowGradient(torch.from_numpy(self._rows), sums)
 
     add = merge
+
+    def decayed(self, table: Tensor, gradient: RowGradient, decay: Tensor, scale: Number) -> RowGradient:
+        weights, rows, values = table.numpy(), gradient.rows.numpy(), gradient.values.numpy()
+        out, factors = (
+            torch.empty_like(gradient.values),
+            (decay if decay.itemsize > 2 else decay.float()).numpy(force=True),
+        )
+        decay_rows(team_for(len(rows)), weights, rows, values, factors, weights.dtype.type(scale), out.numpy())
+        return RowGradient(gradient.rows, out)
 
     def square_sum(self, gradient: RowGradient) -> float:
         return square_sum([gradient.values])

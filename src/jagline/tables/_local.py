@@ -74,7 +74,8 @@ class LocalTable:
 
     def __init__(self, weight: Tensor, kernels: RowKernels, decay: Tensor | None, *, exact_norm: bool) -> None:
         self.weight, self.device = use_huge_pages(weight), weight.device
-        self._kernels, self._decay, self._exact_norm = kernels, decay, exact_norm
+        self._kernels, self._exact_norm = kernels, exact_norm
+        self._decay = None if decay is None else use_huge_pages(decay)
         self._added: list[RowGradient] = []
 
     def read(self, ids: Tensor, bags: Bags | None) -> Tensor:
@@ -93,9 +94,7 @@ class LocalTable:
     def set_gradient(self, slices: Sequence[RowGradient], scale: Number) -> None:
         self.gradient = slices[0] if len(slices) == 1 else self._kernels.add(slices, len(self.weight))
         if self._decay is not None:
-            rows, values = self.gradient[:2]
-            factors = self._decay[rows].to(values.dtype) / scale
-            self.gradient = RowGradient(rows, values + self.weight.detach()[rows] * factors[:, None])
+            self.gradient = self._kernels.decayed(self.weight.detach(), self.gradient, self._decay, scale)
 
     def square_sum(self) -> SquareSum:
         if self._exact_norm:
@@ -179,6 +178,10 @@ class TorchKernels:
         for part, firsts in zip(parts, repeats.firsts.split([len(part.rows) for part in parts]), strict=True):
             sums.index_add_(0, firsts, part.values)  # no row is in a part twice, so the order is that of the parts
         return RowGradient(repeats.rows, sums)
+
+    def decayed(self, table: Tensor, gradient: RowGradient, decay: Tensor, scale: Number) -> RowGradient:
+        rows, values = gradient[:2]
+        return RowGradient(rows, values + table[rows] * (decay[rows].to(values.dtype) / scale)[:, None])
 
     def square_sum(self, gradient: RowGradient) -> Tensor:
         used = gradient.values.where(gradient.rows[:, None] != UNUSED, 0)

@@ -335,6 +335,9 @@ class RowKernels(Protocol):
     def add(self, parts: Sequence[RowGradient], rows: int) -> RowGradient:
         """Add up merged gradients, in order. A row's sum does not depend on which other rows are there."""
 
+    def decayed(self, table: Tensor, gradient: RowGradient, decay: Tensor, scale: Number) -> RowGradient:
+        """A merged gradient, plus `decay[row] / scale * table[row]` for each of its rows."""
+
     def square_sum(self, gradient: RowGradient) -> Number: ...
 
     def update(

@@ -156,3 +156,17 @@ def mix(bits: np.uint64) -> np.uint64:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
+
+
+@intrinsic
+def mix32(typing_context: Any, number: Any, first_key: Any, second_key: Any) -> Any:
+    """Wellons's lowbias32, keyed, without its last shift. numba would widen it to 64 bits, which halves its speed."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits, int32 = arguments[0], ir.IntType(32)
+        for key, shift, factor in zip(arguments[1:], (16, 15), (0x7FEB352D, 0x846CA68B), strict=True):
+            bits = builder.add(bits, key)
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, int32(shift))), int32(factor))
+        return bits
+
+    return types.uint32(types.uint32, types.uint32, types.uint32), generate

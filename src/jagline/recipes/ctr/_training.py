@@ -227,8 +227,9 @@ def regularise(model: ClickModel, strength: float, features: Features, batch_siz
         return
     # A row decays only in the steps that touch it, so its strength is divided by the chance that a step does.
     touched = -np.expm1(-features.row_frequencies() * batch_size)
+    decay = torch.from_numpy(strength / touched).float()
     for table in model.tables:
-        table.row_decay = torch.from_numpy(strength / touched).float()
+        table.row_decay = decay
 
 
 def penalised_loss(output: Any, batch: Mapping[str, Any], loss: Any) -> jl.Loss:
