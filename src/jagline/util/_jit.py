@@ -10,7 +10,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
@@ -19,6 +19,14 @@ from jagline.util._messages import say_progress
 
 CACHE_LINE = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """By LLVM's names, such as "avx512f". Empty where it cannot tell."""
+    with suppress(RuntimeError):
+        return frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
+    return frozenset()
 
 
 @cache
@@ -148,3 +156,17 @@ def mix(bits: np.uint64) -> np.uint64:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
+
+
+@intrinsic
+def mix32(typing_context: Any, number: Any, first_key: Any, second_key: Any) -> Any:
+    """Wellons's lowbias32, keyed, without its last shift. numba would widen it to 64 bits, which halves its speed."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits, int32 = arguments[0], ir.IntType(32)
+        for key, shift, factor in zip(arguments[1:], (16, 15), (0x7FEB352D, 0x846CA68B), strict=True):
+            bits = builder.add(bits, key)
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, int32(shift))), int32(factor))
+        return bits
+
+    return types.uint32(types.uint32, types.uint32, types.uint32), generate
