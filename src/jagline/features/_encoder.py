@@ -69,7 +69,8 @@ class Encoder:
     Args:
         vocabulary: The ids' keys, in the order of their rows.
         hash_buckets: Ids have no vocabulary, and are hashed into this many rows.
-        rows_by_position: Parsed rows hold positions in place of keys, and these are their table rows.
+        rows_by_position: Parsed rows hold positions in place of keys, and these are their table rows. The
+            missing id, which all fields share, has 0.
     """
 
     schema: Schema
@@ -169,7 +170,10 @@ class Encoder:
 
     def for_positions(self, counter: IdCounter | None) -> Self:
         """The same encoder, for the rows that `counted` gave back."""
-        return self if counter is None else replace(self, rows_by_position=self.id_rows(counter.keys()))
+        if counter is None:
+            return self
+        missing_rows = 2 * counter.fields(self.fields_of).clip(min=0).astype(np.int32)
+        return replace(self, rows_by_position=self.look_up(counter.keys(), missing_rows))
 
     def encode(self, rows: pa.RecordBatch, unknown: Counter[str]) -> pa.RecordBatch:
         """The store's columns for these parsed rows. Entries that are left out are counted in `unknown`."""
@@ -248,6 +252,8 @@ class Encoder:
 
     def look_up(self, keys: np.ndarray, missing_rows: Any) -> np.ndarray:
         """`missing_rows` is the field's row for missing ids, for all keys or for each. The next is for unknown ids."""
+        if self.rows_by_position is not None:
+            return np.maximum(self.id_rows(keys), missing_rows)
         rows, present = self.id_rows(keys), keys != MISSING_KEY
         # A field's own two rows lie below all ids'. Masks and `where` would branch on every cell.
         return np.maximum(rows * ((rows >= self.first_id_row) & present), present + missing_rows)

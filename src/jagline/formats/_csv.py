@@ -426,7 +426,9 @@ def split_cells(data: bytes, lines: int, separator: str, width: int) -> list[pa.
         return None
     if (text[starts[width : lines * width + 1 : width] - 1] != _NEWLINE).any():
         return None
-    offsets, cells, places = _as_columns(text, starts, lines, width)
+    # Made by numpy, which asks for huge pages. Faulting small ones in would take longer than filling them.
+    offsets, cells = np.empty((width, lines + 1), np.int32), np.empty(len(text) + _SHORT * (width + 1), np.uint8)
+    places = _as_columns(text, starts, offsets, cells)
     return [
         pa.StringArray.from_buffers(lines, pa.py_buffer(ends), pa.py_buffer(cells[place : place + ends[-1]]))
         for ends, place in zip(offsets, places.tolist(), strict=False)
@@ -455,8 +457,9 @@ def _find_cells(text: np.ndarray, separator: int, starts: np.ndarray) -> int:
 
 
 @kernel
-def _as_columns(text: np.ndarray, starts: np.ndarray, lines: int, width: int) -> tuple[np.ndarray, ...]:
-    """Each column's offsets, the bytes of all columns, and where each column's begin."""
+def _as_columns(text: np.ndarray, starts: np.ndarray, offsets: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Fill each column's `offsets`, and `cells` with the bytes of all columns. Returns where each column's begin."""
+    width, lines = len(offsets), offsets.shape[1] - 1
     start, sizes = pointer(np.int64(starts.ctypes.data), np.int32), np.zeros(width + 1, np.int32)
     for row in range(lines):
         for column in range(width):
@@ -464,7 +467,6 @@ def _as_columns(text: np.ndarray, starts: np.ndarray, lines: int, width: int) ->
     places = np.full(width + 1, _SHORT, np.int64)
     for column in range(width):  # not `np.cumsum`, with which loading the cached kernel imports SciPy
         places[column + 1] += places[column] + sizes[column + 1]
-    offsets, cells = np.empty((width, lines + 1), np.int32), np.empty(places[-1], np.uint8)
     offsets[:, 0] = 0
     source, last_whole = np.int64(text.ctypes.data), len(text) - _SHORT
     for first in range(0, lines, _TILE_ROWS):
@@ -480,4 +482,4 @@ def _as_columns(text: np.ndarray, starts: np.ndarray, lines: int, width: int) ->
                     copy_bytes(target + done, source + at, size)
                 done += size
                 ends[row + 1] = done
-    return offsets, cells, places
+    return places

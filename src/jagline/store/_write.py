@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -28,7 +29,6 @@ from jagline.util._files import (
     files_in,
     refuse_strangers,
     staged_folder,
-    start_syncing,
     sync,
 )
 
@@ -57,6 +57,7 @@ class ShardWriter:
         self._content = [[xxhash.xxh3_128() for _ in range(column.levels + 1)] for column in columns]
         self._file: IO[bytes] | None = None
         self._writer: Any = None
+        self._syncing: Future[None] | None = None
         self._rows_in_file = 0
 
     def append(self, rows: RowChunk) -> None:
@@ -130,7 +131,11 @@ class ShardWriter:
             self._file = self._open_path.open("wb")  # pyarrow's own files have no `fileno` before version 25
             self._writer = pa.ipc.new_file(self._file, batch.schema)
         self._writer.write_batch(batch)
-        start_syncing(self._file.fileno())
+        if self._file.tell() > CHUNK_BYTES and (self._syncing is None or self._syncing.done()):
+            self._wait_for_sync()
+            # In the background, so that the sync at the shard's end has little left to wait for.
+            self._syncing = (thread := ThreadPoolExecutor(1, "jagline-sync")).submit(sync, self._open_path)
+            thread.shutdown(wait=False)
         self._rows_in_file += len(batch)
         for data, digests in zip(rows, self._content, strict=True):
             for digest, array in zip(digests, [*map(np.diff, data.offsets), data.values], strict=True):
@@ -165,7 +170,14 @@ class ShardWriter:
         checksum = xxhash.xxh3_128_hexdigest(view)
         self._shards.append(Shard(path.name, self._rows_in_file, len(view), reader.num_record_batches, checksum))
         self._rows_in_file = 0
-        sync(path)  # last, so that the disk has been at work during the hashing
+        self._wait_for_sync()
+        sync(path)
+
+    def _wait_for_sync(self) -> None:
+        """Raises the error of a sync in the background, which the system reports only once."""
+        syncing, self._syncing = self._syncing, None
+        if syncing is not None:
+            syncing.result()
 
 
 def _buffers(column: Column, array: pa.Array) -> Iterator[tuple[pa.Buffer | None, int]]:
