@@ -26,7 +26,11 @@ def dropout(values: Tensor, share: float, training: bool = True) -> Tensor:
     """As `torch.nn.functional.dropout`, which other devices and compilers are given."""
     if not (training and 0 < share < 1 and _is_eager() and values.is_cpu and type(values) is Tensor):
         return nn.functional.dropout(values, share, training)
-    return _Dropped.apply(values, share, int(torch.randint(2**63 - 1, (), device="cpu")))
+    return _Dropped.apply(values, share, draw_key())
+
+
+def draw_key() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 class _Dropped(torch.autograd.Function):
@@ -46,14 +50,19 @@ class _Dropped(torch.autograd.Function):
 
 
 @kernel
-def _drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
+def is_kept(position: Any, key: int, threshold: int) -> bool:
     """The hash is Wellons's lowbias32, with half of the key added in each round. It stays in 32 bits, to vectorise."""
-    u32, zero = np.uint32, scale - scale
+    u32 = np.uint32
+    bits = u32(u32(position) + u32(key))
+    bits = u32(u32(bits ^ (bits >> u32(16))) * u32(0x7FEB352D) + u32(key >> 32))
+    return u32(u32(bits ^ (bits >> u32(15))) * u32(0x846CA68B)) >= u32(threshold)  # type: ignore[return-value]
+
+
+@kernel
+def _drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
+    zero = scale - scale
     for position in range(np.uint64(start), np.uint64(stop)):
-        bits = u32(u32(position) + u32(key))
-        bits = u32(u32(bits ^ (bits >> u32(16))) * u32(0x7FEB352D) + u32(key >> 32))
-        bits = u32(u32(bits ^ (bits >> u32(15))) * u32(0x846CA68B))
-        out[position] = values[position] * (scale if bits >= u32(threshold) else zero)
+        out[position] = values[position] * (scale if is_kept(position, key, threshold) else zero)
 
 
 _shared_drop = parallel_over_rows(_drop)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from jagline.loading._ragged import Ragged, _is_eager
+from jagline.nn._cpu_attention import attend
+from jagline.nn._cpu_math import suits_kernels
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import add_rows
 
@@ -123,8 +125,10 @@ def causal_attention(queries: Ragged, keys: Ragged, values: Ragged, *, dropout: 
     if _is_eager() and not all(_same_rows(queries, other) for other in (keys, values)):
         raise JaglineError("the queries, keys and values of causal_attention must have the same lengths")
     with_heads = [part.values if part.values.ndim == 3 else part.values[:, None] for part in (queries, keys, values)]
-    attend = _by_length if _is_eager() and len(queries.values) else _padded
-    result = attend(queries, with_heads, dropout)
+    if 0 <= dropout < 1 and all(suits_kernels(each) and each.shape == with_heads[0].shape for each in with_heads):
+        result = attend(queries, *with_heads, causal=True, dropout=dropout)
+    else:
+        result = (_by_length if _is_eager() and len(queries.values) else _padded)(queries, with_heads, dropout)
     return values.with_values(result if values.values.ndim == 3 else result[:, 0])
 
 

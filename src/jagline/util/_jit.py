@@ -44,9 +44,9 @@ def _quick_cache(function: Callable[..., Any]) -> Any:
     return QuickCache(function)
 
 
-def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
+def kernel(function: Callable[..., Any], *, nogil: bool = True, fastmath: Any = False) -> Any:
     """Compile `function` on first use, keep the machine code on disk, and release the GIL while it runs."""
-    compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    compiled = numba.njit(function, nogil=nogil, fastmath=fastmath, error_model="numpy")
     with suppress(RuntimeError):  # no writable folder for the cache
         compiled.enable_caching()
         with suppress(ImportError, AttributeError, TypeError):  # these parts are private, and numba may change them
@@ -57,6 +57,11 @@ def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
 def brief_kernel(function: Callable[..., Any]) -> Any:
     """A kernel that keeps the GIL, since getting it back would take longer than the work."""
     return kernel(function, nogil=False)
+
+
+def math_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel whose sums may be reordered and fused with products, so that they vectorise. NaN keeps its meaning."""
+    return kernel(function, fastmath={"reassoc", "contract"})
 
 
 @intrinsic

@@ -11,33 +11,45 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import linear, normalize
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._repeats import OwnItems
+from jagline.nn._cpu_math import GELU, LOG2_E
+from jagline.nn._dropout import Dropout
+from jagline.recipes.sasrec._loss import ALIGNMENT, LOGITS_AT_ONCE, Seen, cross_entropy
 from jagline.recipes.sasrec._queries import EVERY
 
 _ROUNDING = 1e-6  # how far two columns of one product may differ for equal vectors, relative to the terms' sizes
-LOGITS_AT_ONCE = 1 << 21
-ALIGNMENT = 16  # a matrix product can take twice as long if its result's rows are no multiple of this
-MASKED_LOGIT = -1e4  # a logit that counts for nothing, and is still finite in half precision
-LOG2_E = math.log2(math.e)  # logits are scaled by it, since exp2 is faster than exp
 
 
 class Layer(nn.Module):
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, nn.Dropout(dropout)
+        self.heads, self.dropout = heads, Dropout(dropout)
         self.project, self.merge, self.first_norm = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim), nn.LayerNorm(dim)
-        self.feed_forward = nn.Sequential(nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim))
+        self.feed_forward = nn.Sequential(nn.Linear(dim, 4 * dim), GELU(), nn.Linear(4 * dim, dim))
         self.second_norm = nn.LayerNorm(dim)
 
     def forward(self, rows: jl.Ragged) -> jl.Ragged:
         parts = map(rows.with_values, self.project(rows.values).unflatten(1, (3, self.heads, -1)).unbind(1))
         attended = jl.nn.causal_attention(*parts, dropout=self.dropout.p if self.training else 0).values
-        states = self.first_norm(rows.values + self.dropout(self.merge(attended.flatten(1))))
-        return rows.with_values(self.second_norm(states + self.dropout(self.feed_forward(states))))
+        return rows.with_values(self._after_attention(rows.values, attended))
+
+    def last(self, rows: jl.Ragged) -> Tensor:
+        """For scoring: the result for each row's last entry. Of the others, that needs only the keys and values."""
+        inputs, dim = rows.values.index_select(0, rows.offsets[1:] - 1), self.merge.in_features
+        weight, bias = self.project.weight, self.project.bias
+        queries = linear(inputs, weight[:dim], bias[:dim]).unflatten(1, (self.heads, -1)) * (dim / self.heads) ** -0.5
+        keys, values = linear(rows.values, weight[dim:], bias[dim:]).unflatten(1, (2, self.heads, -1)).unbind(1)
+        scores = (jl.nn.expand(queries, rows).values * keys).sum(2, keepdim=True, dtype=inputs.dtype)
+        weights = jl.nn.softmax(rows.with_values(scores)).values
+        return self._after_attention(inputs, jl.nn.pool(rows.with_values(weights * values)))
+
+    def _after_attention(self, inputs: Tensor, attended: Tensor) -> Tensor:
+        states = self.first_norm(inputs + self.dropout(self.merge(attended.flatten(1))))
+        return self.second_norm(states + self.dropout(self.feed_forward(states)))
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,7 @@ class NextItemModel(nn.Module):
         self.items = jl.Embedding(items + 1, options.dim, std=0.02)
         self.categories = jl.Embedding(categories, options.dim, std=0.02) if categories else None
         self.ages = nn.Embedding(options.max_history, options.dim)
-        self.norm = nn.Sequential(nn.LayerNorm(options.dim), nn.Dropout(options.dropout))
+        self.norm = nn.Sequential(nn.LayerNorm(options.dim), Dropout(options.dropout))
         self.layers = nn.Sequential(
             *(Layer(options.dim, options.heads, options.dropout) for _ in range(options.layers))
         )
@@ -99,13 +111,20 @@ class NextItemModel(nn.Module):
         return normalize(vectors if self.categories is None else vectors + self.categories.sum(categories))
 
     def states(self, history: jl.Ragged) -> Tensor:
-        """For each entry, the query for the item that follows it. Positions count back from a history's end."""
-        ages = history.lengths[history.row_ids] - 1 - history.positions
-        states = self.layers(history.with_values(self.norm(history.values + self.ages(ages)))).values
-        return normalize(states.to(history.values.dtype)) / self.options.temperature
+        """For each entry, the query for the item that follows it."""
+        return self._as_queries(self.layers(self._inputs(history)).values)
 
     def users(self, history: jl.Ragged) -> Tensor:
-        return self.states(history).index_select(0, history.offsets[1:] - 1)
+        """For scoring: the `states` of each history's last entry."""
+        layers: Any = self.layers
+        return self._as_queries(layers[-1].last(layers[:-1](self._inputs(history))))
+
+    def _inputs(self, history: jl.Ragged) -> jl.Ragged:
+        ages = history.lengths[history.row_ids] - 1 - history.positions  # positions count back from a history's end
+        return history.with_values(self.norm(history.values + self.ages(ages)))
+
+    def _as_queries(self, states: Tensor) -> Tensor:
+        return normalize(states.to(self.ages.weight.dtype)) / self.options.temperature
 
     def vectors(self, numbers: np.ndarray, device: torch.device | str) -> Tensor:
         """The vectors of the candidates with these numbers."""
@@ -129,19 +148,14 @@ class NextItemModel(nn.Module):
         return weight / (1 - weight) * weights / jl.nn.pool(history.with_values(weights))[history.row_ids]
 
     def _loss(self, batch: dict[str, Any]) -> jl.Loss:
-        history, targets, biases = batch["history"], batch["target"], batch["biases"]
-        vectors = self.embed(batch["items"], batch["categories"])
+        history, vectors = batch["history"], self.embed(batch["items"], batch["categories"])
         queries = self.states(history.with_values(vectors.index_select(0, history.values)))
-        owners, positions = history.row_ids, history.positions
+        starts, counts = history.offsets[history.row_ids], history.positions + 1
         if (entries := batch.get("predicting")) is not None:
-            queries, owners, positions = (each.index_select(0, entries) for each in (queries, owners, positions))
-        positives = (queries * vectors.index_select(0, targets)).sum(1) + batch["target_biases"]
-        masked = targets[:, None]  # for each query, the items that do not count as its negatives
-        if not self.options.keep_seen:  # seen items are left out of a ranking, so they need not be pushed down
-            earlier = torch.arange(self.ages.num_embeddings, device=targets.device).minimum(positions[:, None])
-            masked = torch.cat([masked, history.padded()[owners].gather(1, earlier)], 1)
-        masked = masked.where(masked < len(biases), UNKNOWN)
-        return jl.Loss(cross_entropy(queries, positives, vectors[: len(biases)], biases, masked), len(targets))
+            queries, starts, counts = (each.index_select(0, entries) for each in (queries, starts, counts))
+        # Seen items that are left out of a ranking need not be pushed down.
+        most = 0 if self.options.keep_seen else self.ages.num_embeddings
+        return cross_entropy(queries, vectors, batch, Seen(history.values, starts, counts.clamp(max=most), most))
 
     def _logits(self, users: Tensor, batch: dict[str, Any], targets: Any = None) -> Iterator[tuple[int, Tensor]]:
         """Blocks of [users, some candidates], each with its first candidate's number.
@@ -222,52 +236,3 @@ def _without(scores: Tensor, columns: np.ndarray) -> Tensor:
 
 def loss(output: dict[str, Any], batch: dict[str, Any]) -> jl.Loss:
     return output["loss"] if "loss" in output else jl.Loss(output["losses"].sum(), (output["rank"] > 0).sum())
-
-
-def cross_entropy(queries: Tensor, positives: Tensor, negatives: Tensor, biases: Tensor, masked: Tensor) -> Tensor:
-    """The summed loss of each query's positive logit against its logits `query @ negatives.T + biases`.
-
-    Args:
-        queries: [queries, dim]. `positives` has a number for each.
-        negatives: [negatives, dim]. `biases` has a constant for each.
-        masked: [queries, any] indices into `negatives` that do not count for that query.
-    """
-    return _CrossEntropy.apply(queries, positives, negatives, biases, masked)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """The gradients are made with the loss, a few queries at a time, so no logits are kept or computed twice."""
-
-    @staticmethod
-    def forward(
-        context: Any, queries: Tensor, positives: Tensor, negatives: Tensor, biases: Tensor, masked: Tensor
-    ) -> Tensor:
-        count, padding = len(negatives), -len(negatives) % ALIGNMENT
-        negatives, biases = pad(negatives, (0, 0, 0, padding)), pad(biases, (0, padding), value=MASKED_LOGIT)
-        losses = torch.empty_like(positives)
-        grad_queries, grad_positives, grad_negatives = map(torch.zeros_like, (queries, positives, negatives))
-        # The biases are one more column of the product, which saves a pass over the logits.
-        left, right = pad(queries, (0, 1), value=1), torch.cat([negatives, biases[:, None]], 1) * LOG2_E
-        size, kind = max(32, LOGITS_AT_ONCE // len(negatives)), queries.device.type
-        if torch.is_autocast_enabled(kind):
-            left, right, negatives = (x.to(torch.get_autocast_dtype(kind)) for x in (left, right, negatives))
-        buffer = left.new_empty(min(size, len(queries)), len(negatives))
-        for start in range(0, len(queries), size):
-            rows = slice(start, start + size)
-            logits = torch.mm(left[rows], right.T, out=buffer[: len(left[rows])]).scatter_(
-                1, masked[rows], MASKED_LOGIT
-            )
-            positive = positives[rows] * LOG2_E
-            largest = logits.amax(1).maximum(positive.to(logits.dtype))
-            powers, own_power = logits.sub_(largest[:, None]).exp2_(), (positive - largest).exp2()
-            total = powers.sum(1) + own_power
-            losses[rows] = total.log() + (largest - positive) / LOG2_E
-            grad_queries[rows] = powers @ negatives / total[:, None]
-            grad_positives[rows] = own_power / total - 1
-            grad_negatives += powers.T @ (queries[rows] / total[:, None])
-        context.save_for_backward(grad_queries, grad_positives, grad_negatives[:count])
-        return losses.sum()
-
-    @staticmethod
-    def backward(context: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * grad_outputs[0] for gradient in context.saved_tensors), None, None

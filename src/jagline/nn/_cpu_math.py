@@ -1,0 +1,103 @@
+"""Element-wise steps of a transformer in one pass over a CPU's memory, where torch takes several."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from torch import Tensor, nn
+
+from jagline.loading._ragged import _is_eager
+from jagline.util._jit import kernel, math_kernel
+from jagline.util._threads import Team, parallel_over_rows, team_for
+
+LOG2_E = math.log2(math.e)  # exponents are scaled by it, since exp2 is faster than exp
+LEAST_ELEMENTS = 1 << 15  # for each thread
+_LOWEST_EXPONENT = -60  # smaller powers are 0, since products that underflow are very slow on some processors
+_EXP2_TERMS = (1.5353362e-4, 1.3398874e-3, 9.6184374e-3, 5.5503325e-2, 0.24022648, 0.69314720, 1.0)  # from Cephes
+_ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)  # Abramowitz and Stegun, 7.1.26
+
+
+def suits_kernels(values: Tensor) -> bool:
+    """Whether this is an ordinary float32 tensor in a CPU's memory, and no tracer or compiler is watching."""
+    return _is_eager() and values.is_cpu and type(values) is Tensor and values.dtype == torch.float32
+
+
+@intrinsic
+def larger(typing_context: Any, first: Any, second: Any) -> Any:
+    """`max` of two float32, in the form that vectorises. If one is NaN, the result may be either."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shape = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.maxnum.f32")
+        return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@intrinsic
+def _polynomial(typing_context: Any, terms: Any, point: Any) -> Any:
+    """Horner's rule in float32, from the highest power's term. It is written out, so a loop around it vectorises."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total, *rest = (builder.fptrunc(term, ir.FloatType()) for term in cgutils.unpack_tuple(builder, arguments[0]))
+        for term in rest:
+            total = builder.fadd(builder.fmul(total, arguments[1], flags=["contract"]), term, flags=["contract"])
+        return total
+
+    return types.float32(terms, types.float32), generate
+
+
+@math_kernel
+def exp2(exponent: np.float32) -> np.float32:
+    """2 ** exponent, to seven digits, for an exponent under 127. Unlike a call to the C library, it vectorises."""
+    whole = np.rint(exponent)
+    scale = np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(np.float32)
+    power = _polynomial(_EXP2_TERMS, exponent - whole) * scale
+    return np.float32(0) if exponent < np.float32(_LOWEST_EXPONENT) else power
+
+
+class GELU(nn.GELU):
+    """In training on a CPU, its slope is computed with its value. torch compiles two kernels for each new shape."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return _GELU.apply(values) if values.requires_grad and suits_kernels(values) else super().forward(values)
+
+
+class _GELU(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> Tensor:
+        values, width = values.detach().contiguous(), values.shape[-1]
+        out, slopes = torch.empty_like(values), torch.empty_like(values)
+        arrays = [each.view(-1, width).numpy() for each in (values, out, slopes)]
+        gelu(team_for(len(arrays[0]), 1 + LEAST_ELEMENTS // width), *arrays)
+        context.save_for_backward(slopes)
+        return out
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0] * context.saved_tensors[0]
+
+
+@math_kernel
+def _gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np.ndarray) -> None:
+    f32 = np.float32
+    for row in range(np.uint64(start), np.uint64(stop)):
+        for column in range(values.shape[1]):
+            value = values[row, column]
+            bell = exp2(value * value * f32(-LOG2_E / 2))
+            tail = f32(0.5) * bell * _polynomial(_ERFC_TERMS, f32(1) / (f32(1) + f32(0.3275911 / 2**0.5) * abs(value)))
+            below = tail if value < 0 else f32(1) - tail  # the normal distribution's mass below the value
+            out[row, column] = value * below
+            slopes[row, column] = below + value * bell * f32((2 * math.pi) ** -0.5)
+
+
+_shared_gelu = parallel_over_rows(_gelu)
+
+
+@kernel
+def gelu(team: Team, *arguments: Any) -> None:
+    _shared_gelu(team, arguments)
