@@ -101,3 +101,25 @@ _shared_gelu = parallel_over_rows(_gelu)
 @kernel
 def gelu(team: Team, *arguments: Any) -> None:
     _shared_gelu(team, arguments)
+
+
+def with_length(vectors: Tensor, length: float) -> Tensor:
+    """`normalize(vectors) * length` for [rows, width]. On a CPU, its backward pass reads the rows half as often."""
+    if vectors.requires_grad and suits_kernels(vectors):
+        return _WithLength.apply(vectors, length)
+    return nn.functional.normalize(vectors) * length
+
+
+class _WithLength(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, vectors: Tensor, length: float) -> Tensor:
+        factors = length / torch.linalg.vector_norm(vectors, dim=1, keepdim=True).clamp(min=1e-12)
+        context.length, out = length, vectors * factors
+        context.save_for_backward(out, factors)
+        return out
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        out, factors = context.saved_tensors
+        along = (products := gradients[0] * out).sum(1, keepdim=True) / context.length**2
+        return torch.addcmul(gradients[0], out, -along, out=products).mul_(factors), None

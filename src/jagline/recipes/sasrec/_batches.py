@@ -11,7 +11,7 @@ import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, Catalog, TableRows
 from jagline.interactions._histories import HistoryRows, in_parts, prefixes, training_ends
 from jagline.interactions._lists import Lists, is_first, positions_in
-from jagline.recipes.sasrec._loss import MASKED_LOGIT
+from jagline.recipes.sasrec._cpu_loss import MASKED_LOGIT
 
 Batch = dict[str, Any]
 

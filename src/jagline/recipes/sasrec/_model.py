@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import linear
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._repeats import OwnItems
-from jagline.nn._cpu_math import GELU, LOG2_E
+from jagline.nn._cpu_math import GELU, LOG2_E, with_length
 from jagline.nn._dropout import Dropout
-from jagline.recipes.sasrec._loss import ALIGNMENT, LOGITS_AT_ONCE, Seen, cross_entropy
+from jagline.recipes.sasrec._cpu_loss import Masked
+from jagline.recipes.sasrec._loss import ALIGNMENT, LOGITS_AT_ONCE, cross_entropy
 from jagline.recipes.sasrec._queries import EVERY
 
 _ROUNDING = 1e-6  # how far two columns of one product may differ for equal vectors, relative to the terms' sizes
@@ -108,7 +109,7 @@ class NextItemModel(nn.Module):
         if self.training and self.options.item_dropout:  # this is also how the row for unknown items is trained
             items = items.masked_fill(torch.rand(len(items), device=items.device) < self.options.item_dropout, UNKNOWN)
         vectors = self.items(items)
-        return normalize(vectors if self.categories is None else vectors + self.categories.sum(categories))
+        return with_length(vectors if self.categories is None else vectors + self.categories.sum(categories), 1.0)
 
     def states(self, history: jl.Ragged) -> Tensor:
         """For each entry, the query for the item that follows it."""
@@ -124,7 +125,7 @@ class NextItemModel(nn.Module):
         return history.with_values(self.norm(history.values + self.ages(ages)))
 
     def _as_queries(self, states: Tensor) -> Tensor:
-        return normalize(states.to(self.ages.weight.dtype)) / self.options.temperature
+        return with_length(states.to(self.ages.weight.dtype), 1 / self.options.temperature)
 
     def vectors(self, numbers: np.ndarray, device: torch.device | str) -> Tensor:
         """The vectors of the candidates with these numbers."""
@@ -155,7 +156,8 @@ class NextItemModel(nn.Module):
             queries, starts, counts = (each.index_select(0, entries) for each in (queries, starts, counts))
         # Seen items that are left out of a ranking need not be pushed down.
         most = 0 if self.options.keep_seen else self.ages.num_embeddings
-        return cross_entropy(queries, vectors, batch, Seen(history.values, starts, counts.clamp(max=most), most))
+        masked = Masked(batch["target"], history.values, starts, counts.clamp(max=most), most)
+        return cross_entropy(queries, vectors, batch["biases"], batch["target_biases"], masked)
 
     def _logits(self, users: Tensor, batch: dict[str, Any], targets: Any = None) -> Iterator[tuple[int, Tensor]]:
         """Blocks of [users, some candidates], each with its first candidate's number.
