@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline.loading._ragged import _is_eager
-from jagline.util._jit import kernel
+from jagline.util._jit import kernel, mix32
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 _LEAST_ELEMENTS = 1 << 16  # for each thread
@@ -50,19 +50,14 @@ class _Dropped(torch.autograd.Function):
 
 
 @kernel
-def is_kept(position: Any, key: int, threshold: int) -> bool:
-    """The hash is Wellons's lowbias32, with half of the key added in each round. It stays in 32 bits, to vectorise."""
-    u32 = np.uint32
-    bits = u32(u32(position) + u32(key))
-    bits = u32(u32(bits ^ (bits >> u32(16))) * u32(0x7FEB352D) + u32(key >> 32))
-    return u32(u32(bits ^ (bits >> u32(15))) * u32(0x846CA68B)) >= u32(threshold)  # type: ignore[return-value]
+def is_kept(position: Any, key: int, threshold: int) -> Any:
+    return mix32(np.uint32(position), np.uint32(key), np.uint32(key >> 32)) >= np.uint32(threshold)
 
 
 @kernel
 def _drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
-    zero = scale - scale
     for position in range(np.uint64(start), np.uint64(stop)):
-        out[position] = values[position] * (scale if is_kept(position, key, threshold) else zero)
+        out[position] = values[position] * (scale if is_kept(position, key, threshold) else scale - scale)
 
 
 _shared_drop = parallel_over_rows(_drop)
