@@ -78,7 +78,9 @@ def test_the_loss_and_its_gradients_equal_the_plain_cross_entropy(tmp_path, monk
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize(("queries", "negatives", "dim", "length"), [(1, 1, 1, 1), (205, 500, 48, 9), (99, 97, 33, 999)])
+@pytest.mark.parametrize(
+    ("queries", "negatives", "dim", "length"), [(1, 1, 1, 1), (205, 500, 48, 9), (99, 97, 33, 999)]
+)
 def test_the_kernels_sums_equal_the_plain_ones_on_any_number_of_threads(queries, negatives, dim, length):
     torch.manual_seed(0)
     vectors = nn.functional.normalize(torch.randn(queries + negatives, dim))

@@ -16,7 +16,7 @@ from jagline.loading._ragged import Ragged
 from jagline.nn._cpu_math import LEAST_ELEMENTS, LOG2_E, exp2, larger
 from jagline.nn._cpu_tiles import NOTHING, TILE_ROWS, Matrix, matrix_of, multiply, starting_at, transposed, whole_tiles
 from jagline.nn._dropout import draw_key, is_kept
-from jagline.util._jit import copy_bytes, kernel, math_kernel, pointer
+from jagline.util._jit import copy_bytes, helper, kernel, math_kernel, pointer
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 _QUERIES_AT_ONCE = 4 * TILE_ROWS
@@ -59,21 +59,23 @@ def _run(work: Any, settings: Any, log_totals: Tensor, *tensors: Tensor) -> None
 # --- Each job copies its operands to scratch matrices, which have room for whole tiles.
 
 
-@kernel
+@helper
 def _copy(out: Matrix, source: Matrix, rows: int, width: int) -> None:
     """Copy the first `width` numbers that lie at each row's start."""
     for row in range(rows):
         copy_bytes(out[0] + row * out[1], source[0] + row * source[1], 4 * width)
 
 
-@kernel
+@helper
 def _copy_transposed(out: Matrix, source: Matrix, rows: int, width: int) -> None:
     for row in range(rows):
         for column in range(width):
-            pointer(out[0] + column * out[1], np.float32)[row] = pointer(source[0] + row * source[1], np.float32)[column]
+            pointer(out[0] + column * out[1], np.float32)[row] = pointer(source[0] + row * source[1], np.float32)[
+                column
+            ]
 
 
-@kernel
+@helper
 def _scratch(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
     """Tall matrices with a row for each entry, and wide ones with a column for each, in whole tiles."""
     longest, width = whole_tiles(sizes[0] + TILE_ROWS), whole_tiles(sizes[2])
@@ -132,7 +134,11 @@ def _backward(
         queries, keys, grad_out = matrix_of(tall, 0), matrix_of(tall, 1), matrix_of(tall, 2)
         grad_queries, grad_keys, grad_values = matrix_of(tall, 3), matrix_of(tall, 4), matrix_of(tall, 5)
         wide_keys, wide_values = matrix_of(wide, 0), matrix_of(wide, 1)
-        weights, grad_scores, before_dropout = matrix_of(wide, 2), matrix_of(wide, 3), pointer(matrix_of(wide, 4)[0], f32)
+        weights, grad_scores, before_dropout = (
+            matrix_of(wide, 2),
+            matrix_of(wide, 3),
+            pointer(matrix_of(wide, 4)[0], f32),
+        )
         _copy(queries, starting_at(tensors[0], begin, head), length, width)
         _copy(keys, starting_at(tensors[1], begin, head), length, width)
         _copy_transposed(wide_keys, keys, length, width)
@@ -146,7 +152,10 @@ def _backward(
             multiply(grad_scores, starting_at(grad_out, first, 0), wide_values, (count, width, reach), False, NOTHING)
             for query in range(count):
                 entry, seen = begin + first + query, first + query + 1 if causal else length
-                scores, grads = pointer(starting_at(weights, query, 0)[0], f32), pointer(starting_at(grad_scores, query, 0)[0], f32)
+                scores, grads = (
+                    pointer(starting_at(weights, query, 0)[0], f32),
+                    pointer(starting_at(grad_scores, query, 0)[0], f32),
+                )
                 log_total, pairs, mean = log_totals[entry, head], (entry * heads + head) * longest, f32(0)
                 for key in range(seen):
                     before_dropout[key] = weight = exp2(scores[key] * scale - log_total)
@@ -158,8 +167,12 @@ def _backward(
                 for key in range(seen, reach):
                     scores[key] = grads[key] = 0
             multiply(starting_at(grad_queries, first, 0), grad_scores, keys, (count, reach, width), False, NOTHING)
-            multiply(grad_keys, transposed(grad_scores), starting_at(queries, first, 0), (reach, count, width), adds, NOTHING)
-            multiply(grad_values, transposed(weights), starting_at(grad_out, first, 0), (reach, count, width), adds, NOTHING)
+            multiply(
+                grad_keys, transposed(grad_scores), starting_at(queries, first, 0), (reach, count, width), adds, NOTHING
+            )
+            multiply(
+                grad_values, transposed(weights), starting_at(grad_out, first, 0), (reach, count, width), adds, NOTHING
+            )
         for number in range(3):
             _copy(starting_at(tensors[4 + number], begin, head), matrix_of(tall, 3 + number), length, width)
 

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from torch import Tensor, nn
 
 from jagline.loading._ragged import _is_eager
-from jagline.util._jit import kernel, math_kernel
+from jagline.util._jit import helper, kernel, math_kernel
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 LOG2_E = math.log2(math.e)  # exponents are scaled by it, since exp2 is faster than exp
@@ -51,7 +51,7 @@ def _polynomial(typing_context: Any, terms: Any, point: Any) -> Any:
     return types.float32(terms, types.float32), generate
 
 
-@math_kernel
+@helper
 def exp2(exponent: np.float32) -> np.float32:
     """2 ** exponent, to seven digits, for an exponent under 127. Unlike a call to the C library, it vectorises."""
     whole = np.rint(exponent)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from jagline.util._jit import CACHE_LINE, kernel, prefetch, processor_features
+from jagline.util._jit import CACHE_LINE, helper, prefetch, processor_features
 
 # The part of a product that stays in registers: twelve vectors of AVX2 or AVX-512, or twenty-four of Arm's.
 TILE_ROWS, TILE_COLUMNS = 6, 32 if "avx512f" in processor_features() else 16
@@ -53,7 +53,7 @@ def _tile(typing_context: Any, out: Any, left: Any, right: Any, depth: Any, adds
     return types.void(matrix, matrix, matrix, types.int64, types.boolean), generate
 
 
-@kernel
+@helper
 def multiply(
     out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, int], adds: bool, ahead: tuple[int, int]
 ) -> None:
@@ -74,22 +74,22 @@ def multiply(
             _tile(starting_at(out, row, column), rows, columns, shape[1], adds)
 
 
-@kernel
+@helper
 def starting_at(matrix: Matrix, row: int, column: int) -> Matrix:
     return matrix[0] + row * matrix[1] + column * matrix[2], matrix[1], matrix[2]
 
 
-@kernel
+@helper
 def transposed(matrix: Matrix) -> Matrix:
     return matrix[0], matrix[2], matrix[1]
 
 
-@kernel
+@helper
 def matrix_of(stack: np.ndarray, number: int) -> Matrix:
     """`stack[number]`. The caller must keep `stack` alive, which numba does only up to a variable's last use."""
     return np.int64(stack.ctypes.data) + number * stack.strides[0], stack.strides[1], 4  # type: ignore[return-value]
 
 
-@kernel
+@helper
 def whole_tiles(columns: int) -> int:
     return -(-columns // TILE_COLUMNS) * TILE_COLUMNS

@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.core.types.misc import CPointer
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from jagline.util._messages import say_progress
 
@@ -70,6 +70,11 @@ def brief_kernel(function: Callable[..., Any]) -> Any:
 def math_kernel(function: Callable[..., Any]) -> Any:
     """A kernel whose sums may be reordered and fused with products, so that they vectorise. NaN keeps its meaning."""
     return kernel(function, fastmath={"reassoc", "contract"})
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function for kernels to call. A `kernel` would be compiled anew for each constant that it is given."""
+    return register_jitable(error_model="numpy")(function)
 
 
 @intrinsic

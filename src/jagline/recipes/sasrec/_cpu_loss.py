@@ -12,8 +12,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from jagline.nn._cpu_math import LOG2_E, exp2, larger
-from jagline.nn._cpu_tiles import TILE_COLUMNS, TILE_ROWS, Matrix, matrix_of, multiply, starting_at, transposed, whole_tiles
-from jagline.util._jit import kernel, math_kernel
+from jagline.nn._cpu_tiles import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    Matrix,
+    matrix_of,
+    multiply,
+    starting_at,
+    transposed,
+    whole_tiles,
+)
+from jagline.util._jit import helper, kernel, math_kernel
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 MASKED_LOGIT = -1e4  # a logit that counts for nothing, and is still finite in half precision
@@ -61,9 +70,7 @@ def _padded(matrix: Tensor, block: int, spare: int) -> Tensor:
 
 
 @math_kernel
-def _by_query(
-    start: int, stop: int, first: int, queries: Any, log_totals: Any, out: Any, shared: Any
-) -> None:
+def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, out: Any, shared: Any) -> None:
     """Fill `powers` and `out`, turn the positive logits into `log_totals`, and divide the queries by their totals."""
     (negatives, biases, (targets, seen, starts, counts), powers), dim = shared, out.shape[2]
     columns = np.zeros((2, queries.shape[2], _QUERIES), np.float32)  # a block's queries and their sums, transposed
@@ -97,7 +104,14 @@ def _by_query(
                     powers[block, row, query] = power = exp2(powers[block, row, query] + bias - largest[query])
                     totals[query] += power
             left, shape = transposed(starting_at(vectors, top, 0)), (dim, _NEGATIVES, _QUERIES)
-            multiply(matrix_of(columns, 1), left, starting_at(logits, top, 0), shape, top > 0, _rows(vectors, top + _NEGATIVES, _NEGATIVES))
+            multiply(
+                matrix_of(columns, 1),
+                left,
+                starting_at(logits, top, 0),
+                shape,
+                top > 0,
+                _rows(vectors, top + _NEGATIVES, _NEGATIVES),
+            )
         for query in range(_QUERIES):
             log_totals[block, query], share = largest[query] + np.log2(totals[query]), np.float32(1) / totals[query]
             for column in range(dim):
@@ -110,10 +124,17 @@ def _by_negative(start: int, stop: int, queries: np.ndarray, powers: np.ndarray,
     for top in range(start * _NEGATIVES, stop * _NEGATIVES, _NEGATIVES):
         for block in range(len(queries)):
             sums, left = starting_at(matrix_of(out, 0), top, 0), starting_at(matrix_of(powers, block), top, 0)
-            multiply(sums, left, matrix_of(queries, block), (_NEGATIVES, _QUERIES, dim), True, _rows(matrix_of(powers, block + 1), top, _NEGATIVES))
+            multiply(
+                sums,
+                left,
+                matrix_of(queries, block),
+                (_NEGATIVES, _QUERIES, dim),
+                True,
+                _rows(matrix_of(powers, block + 1), top, _NEGATIVES),
+            )
 
 
-@kernel
+@helper
 def _rows(matrix: Matrix, first: int, count: int) -> tuple[int, int]:
     """The address and size of these rows."""
     return starting_at(matrix, first, 0)[0], count * matrix[1]

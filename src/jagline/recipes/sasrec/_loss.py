@@ -59,7 +59,8 @@ def softmax_sums(
     places = torch.arange(masked.most, device=queries.device).minimum(masked.counts[:, None] - 1)
     columns = torch.cat([masked.targets[:, None], masked.seen[masked.starts[:, None] + places]], 1)
     columns = columns.where(columns < count, UNKNOWN)
-    negatives, biases = pad(negatives, (0, 0, 0, padding)), pad(biases, (0, padding), value=MASKED_LOGIT) * LOG2_E
+    negatives = pad(negatives, (0, 0, 0, padding))
+    biases = pad(biases.to(queries.dtype), (0, padding), value=MASKED_LOGIT) * LOG2_E
     log_totals, by_query, by_negative = map(torch.zeros_like, (positives, queries, negatives))
     if torch.is_autocast_enabled(kind):  # once, and not for each product
         negatives = negatives.to(torch.get_autocast_dtype(kind))

@@ -25,8 +25,8 @@ from jagline.recipes._histories import TimedHistories
 from jagline.recipes._recommending import RecommendingTask, earlier_histories
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, compared, count_items, metrics
 from jagline.recipes.sasrec._batches import TrainingBatches, windows
-from jagline.recipes.sasrec._hold_out import last_items
 from jagline.recipes.sasrec._cpu_loss import MASKED_LOGIT
+from jagline.recipes.sasrec._hold_out import last_items
 from jagline.recipes.sasrec._model import Candidates, NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
 from jagline.recipes.sasrec._queries import EVERY, Queries
