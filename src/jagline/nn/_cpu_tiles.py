@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
 from jagline.util._jit import CACHE_LINE, helper, prefetch, processor_features
@@ -49,7 +50,7 @@ def _tile(typing_context: Any, out: Any, left: Any, right: Any, depth: Any, adds
         for row, total in enumerate(sums):
             builder.store(builder.load(total), at(out, row, 0, vector), align=4)
 
-    matrix = types.UniTuple(types.int64, 3)
+    matrix = UniTuple(types.int64, 3)
     return types.void(matrix, matrix, matrix, types.int64, types.boolean), generate
 
 
