@@ -10,8 +10,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 import jagline as jl
-from jagline.loading._batches import Stager, to_device
+from jagline.loading._batches import to_device
 from jagline.loading._prefetch import in_threads, prefetched
+from jagline.loading._staging import Stager
 
 CPU = torch.device("cpu")
 Pair = namedtuple("Pair", "left right")

@@ -22,7 +22,7 @@ from stand_in_device import NAME, Graph
 from toys import BCE, Net
 
 import jagline as jl
-from jagline.training.step import _step
+from jagline.training.step import _graphs
 
 
 class TestReplays(ReplayChecks):
@@ -71,7 +71,7 @@ def assert_replays_differ(runs):
 
 @pytest.fixture
 def unguarded(monkeypatch):
-    monkeypatch.setattr(_step, "PythonState", lambda job: SimpleNamespace(change=lambda: None))
+    monkeypatch.setattr(_graphs, "PythonState", lambda job: SimpleNamespace(change=lambda: None))
 
 
 def test_a_python_number_that_is_frozen_into_the_graph_shows(both, unguarded):

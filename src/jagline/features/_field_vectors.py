@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline.features._encoder import CONTEXT, Layout
+from jagline.loading._padding import without_padding
 from jagline.nn import CandidateAttention
 from jagline.tables._embedding import Embedding
 
@@ -86,7 +87,11 @@ class FieldVectors(Embedding):
         vectors = self.sum_by(index.values, slots, len(index) * fields, values).view(-1, fields, self.dim)
         if self.curves is None and self.turnover is None:
             return vectors, 0
-        table_rows = slots.new_zeros(len(index) * fields).index_add(0, slots, index.values.long()).view(-1, fields)
+        table_rows = (
+            slots.new_zeros(len(index) * fields)
+            .index_add(0, slots, without_padding(index.values.long()))
+            .view(-1, fields)
+        )
         return vectors if self.turnover is None else self.turnover.hold(vectors, table_rows), table_rows
 
 

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 from jagline.loading._kernels import longest_row, pad_rows
+from jagline.loading._padding import Padding, current, fixed_width, padding_at, without_padding
 from jagline.util._errors import JaglineError, require_count
 
 _CPU = torch.device("cpu")
@@ -71,11 +72,15 @@ class Ragged:
     @property
     def row_ids(self) -> Tensor:
         """For each entry, the row that it is in."""
+        if (padding := self._padding()) is not None:
+            return torch.searchsorted(self.offsets, padding.sources, right=True) - 1
         return torch.repeat_interleave(self.lengths, output_size=len(self.values))
 
     @property
     def positions(self) -> Tensor:
         """For each entry, its place in its row."""
+        if (padding := self._padding()) is not None:
+            return padding.sources - self.offsets[self.row_ids]
         return torch.arange(len(self.values), device=self.offsets.device) - self.offsets[self.row_ids]
 
     @property
@@ -101,10 +106,12 @@ class Ragged:
             size = values.shape[1:].numel() * values.element_size()
             pad_rows(self.offsets.contiguous().numpy(), values.data_ptr(), out.data_ptr(), size, shape[1])
             return out
-        if width is None:
+        if width is None and self._padding() is None:
             return values.new_full(shape, fill).index_put((self.row_ids, self.positions), values)
+        width = shape[1]
         out = values.new_full((shape[0], width + 1, *shape[2:]), fill)  # entries past the width go to the extra column
-        return out.index_put((self.row_ids, self.positions.clamp(max=width)), values)[:, :width].contiguous()
+        places = without_padding(self.positions.clamp(max=width), width)
+        return out.index_put((self.row_ids, places), values)[:, :width].contiguous()
 
     def with_values(self, values: Any) -> "Ragged":
         """The same rows with another value for each entry."""
@@ -189,7 +196,13 @@ class Ragged:
             self._known_longest = _Longest(length, self.offsets, self.offsets._version)
         return self
 
+    def _padding(self) -> Padding | None:
+        """The padding of the entries, in a step that is replayed as a CUDA graph."""
+        return padding_at(len(self.values), self.offsets.device) if current.by_capacity else None
+
     def _longest(self) -> int:
+        if current.widths and (width := fixed_width(self.offsets)) is not None:
+            return width
         if not _is_eager():
             if _is_exporting() and (longest_of := _exported_longest.get()):
                 return longest_of(self.offsets)

@@ -1,5 +1,6 @@
 """Differentiable operations and layers that work on the real entries of a `Ragged`, with no padding."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from jagline.loading._padding import real_ids, without_padding
 from jagline.loading._ragged import Ragged, _is_eager
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import add_rows
@@ -22,9 +24,11 @@ def pool(rows: Ragged, how: Literal["sum", "mean", "max"] = "sum") -> Tensor:
         index = per_entry(rows.row_ids, values).expand_as(values)
         # The gradient is shared among all that equal the maximum, so the start must equal no entry.
         lowest = zeros - float("inf") if values.is_floating_point() else zeros
+        if rows._padding() is not None:
+            values = without_padding(values, -math.inf if values.is_floating_point() else torch.iinfo(values.dtype).min)
         largest = lowest.scatter_reduce(0, index, values, "amax", include_self=False)
         return largest.where(per_entry(rows.lengths > 0, values), zeros)
-    total = add_rows(zeros, rows.row_ids, values)
+    total = add_rows(zeros, rows.row_ids, without_padding(values))
     return total if how == "sum" else total / per_entry(rows.lengths.clamp(min=1), values)
 
 
@@ -123,7 +127,7 @@ def causal_attention(queries: Ragged, keys: Ragged, values: Ragged, *, dropout: 
     if _is_eager() and not all(_same_rows(queries, other) for other in (keys, values)):
         raise JaglineError("the queries, keys and values of causal_attention must have the same lengths")
     with_heads = [part.values if part.values.ndim == 3 else part.values[:, None] for part in (queries, keys, values)]
-    attend = _by_length if _is_eager() and len(queries.values) else _padded
+    attend = _by_length if (_is_eager() and len(queries.values)) or queries._padding() is not None else _padded
     result = attend(queries, with_heads, dropout)
     return values.with_values(result if values.values.ndim == 3 else result[:, 0])
 
@@ -148,7 +152,7 @@ def _by_length(rows: Ragged, tensors: list[Tensor], dropout: float) -> Tensor:
     """Attend in groups of rows of similar length, each padded to its own width."""
     starts, lengths, device = rows.offsets[:-1], rows.lengths, tensors[0].device
     sources, first_slots, slots = [], torch.zeros_like(starts), 0
-    for members, width in _exact_groups(lengths) if lengths.is_cpu else _bounded_groups(rows):
+    for members, width in _exact_groups(lengths) if lengths.is_cpu and _is_eager() else _bounded_groups(rows):
         # Padding repeats the row's last entry, so that one gather makes all groups. An empty row borrows an entry.
         places = torch.arange(width, device=starts.device).minimum(lengths[members, None] - 1)
         sources.append((starts[members, None] + places).clamp(min=0))
@@ -160,7 +164,7 @@ def _by_length(rows: Ragged, tensors: list[Tensor], dropout: float) -> Tensor:
         _attend([part.unflatten(0, source.shape) for part in group], dropout).flatten(0, 1)
         for source, *group in zip(sources, *parts, strict=True)
     ]
-    real_slots = (first_slots - starts)[rows.row_ids] + torch.arange(len(tensors[0]), device=starts.device)
+    real_slots = (first_slots - starts)[rows.row_ids] + real_ids(torch.arange(len(tensors[0]), device=starts.device))
     return torch.cat(results).index_select(0, real_slots.to(device))
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from jagline.loading._padding import padding_of, real_ids, without_padding
 from jagline.loading._ragged import Ragged, _is_eager
 from jagline.tables._cpu import CpuKernels, first_rows, suits_cpu_kernels
 from jagline.tables._local import allocating
@@ -208,7 +209,7 @@ class Embedding(nn.Module):
     def forward(self, ids: Any) -> Any:
         if isinstance(ids, Ragged):
             return ids.with_values(self.forward(ids.values))
-        ids = _as_ids(ids)
+        ids = real_ids(_as_ids(ids))
         vectors = self._read(ids if ids.ndim == 1 else ids.view(-1), None)
         return vectors if ids.ndim == 1 else vectors.view(*ids.shape, vectors.shape[1])
 
@@ -239,6 +240,9 @@ class Embedding(nn.Module):
         ids, weights = _as_ids(ids), bags.weights
         if ids.ndim != 1 or bags.groups.shape != ids.shape or (weights is not None and weights.shape != ids.shape):
             raise JaglineError(f"ids of shape {tuple(ids.shape)} must be flat, with one group and one weight each")
+        if (padding := padding_of(ids)) is not None:
+            ids, weights = real_ids(ids), padding.is_real if weights is None else without_padding(weights)
+            bags = bags._replace(weights=weights)
         if weights is None:
             return self._read(ids, bags)
         if weights.requires_grad:  # the kernels give no gradient for the weights

@@ -14,13 +14,14 @@ import xxhash
 
 from jagline.cluster._group import Group, pack
 from jagline.loading import _progress
-from jagline.loading._batches import Batch, Pair, Stager, columns_of, pin_tensors
+from jagline.loading._batches import Batch, Pair, columns_of, pin_tensors
 from jagline.loading._dataset import DatasetSource, in_processes
 from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._prefetch import in_threads, prefetched
 from jagline.loading._progress import Context, Stream, derive_seed, generator_from, seed_globals
 from jagline.loading._ragged import Ragged
+from jagline.loading._staging import Capacities, Stager
 from jagline.training.objects._reach import is_jagline_code, reach_of_data
 from jagline.training.objects._watch import UserGenerators, undoing_changes
 from jagline.util._errors import JaglineError
@@ -133,6 +134,7 @@ class Feed:
     loaders: int = 0
     total_steps: Callable[[int], int] = lambda step: _progress.current.position.total_steps
     generators: UserGenerators = field(default_factory=UserGenerators)
+    capacities: Sequence[Capacities] = ()  # that the steps' batches are padded to on their way to a GPU
 
     def steps(self, numbers: Iterable[int], slices: int) -> Generator[Step, None, None]:
         """The steps with these numbers, loaded ahead of their use. Small ones are gathered several at a time."""
@@ -155,6 +157,11 @@ class Feed:
         """A step as if all this worker's slices were rejected."""
         step, _, mine = self._plan(number, slices)
         return step._replace(slices=[Slice(index, len(rows), None) for index, rows in mine.items()])
+
+    def all_slices(self, number: int, slices: int) -> dict[int, np.ndarray]:
+        """The rows of a step's slices, of all workers."""
+        rows = self.plan.rows(*self.plan.position(number))
+        return {index: rows[part] for index, part in _assign_slices(len(rows), slices, 1, 0)[1].items()}
 
     def batch_of(self, rows: np.ndarray, step: int, slice_number: int) -> Any:
         """Any rows, loaded in this process as if they were that slice of that step."""
@@ -233,9 +240,8 @@ class Feed:
 
     def _stage(self, steps: list[Step]) -> list[Step]:
         """The same steps, with all their batches in one copy to the GPU."""
-        staged = iter(
-            self._stager.stage([piece.batch for step in steps for piece in step.slices if piece.batch is not None])
-        )
+        batches = [piece.batch for step in steps for piece in step.slices if piece.batch is not None]
+        staged = iter(self._stager.stage(batches, self.capacities))
         for step in steps:
             step.slices[:] = [
                 piece if piece.batch is None else piece._replace(batch=next(staged)) for piece in step.slices

@@ -211,6 +211,10 @@ class Job:
         return bool(self.callbacks or self.hooks or has_transform or self.train.source.runs_user_code)
 
     @property
+    def has_users_hooks(self) -> bool:
+        return not all(map(is_jagline_code, (*self.hooks, *self.callbacks)))
+
+    @property
     def is_sliced(self) -> bool:
         """Whether a step has several slices or workers, and so is not one pass in one process."""
         return self.workers > 1 or (self.slices or 1) > 1

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from jagline.cluster._group import message
 from jagline.loading._batches import Batch, Pair, columns_of, map_tensors, tensors_in
+from jagline.loading._padding import padding_of, real_count, without_padding
 from jagline.loading._ragged import Ragged
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import Number, as_number, is_asynchronous, number_type
@@ -246,8 +247,8 @@ class LossReader:
                 f"the loss returned a {type(result).__name__}; return a tensor, a jl.Loss, or a dict of these"
             )
         if result.ndim:
-            ignored = 0 if self.is_stock else _ignored_among(result, self._labels_in(batch))
-            return Loss(_sum(result), _count(result.numel() - ignored, result.device))
+            ignored = 0 if self.is_stock else _ignored_among(without_padding(result, 1), self._labels_in(batch))
+            return Loss(_sum(without_padding(result)), _count(real_count(result) - ignored, result.device))
         self.has_scalar = True
         return Loss(_sum(result) * rows, rows) if step_rows is None else self._slice_term(name, result, rows, step_rows)
 
@@ -311,7 +312,7 @@ def _ignored_among(losses: Tensor, columns: dict[str, Tensor]) -> Any:
     """How many unreduced losses are 0 because their label is -100. torch's own mean leaves those out."""
     ignored: Any = 0
     for column in columns.values():
-        if (labels := _aligned_labels(losses, column)) is not None:
+        if (labels := _aligned_labels(losses, without_padding(column))) is not None:
             count = (labels == IGNORED).sum()
             count = count * (count <= (losses == 0).sum())  # otherwise this term does not ignore them
             ignored = count if isinstance(ignored, int) else torch.maximum(ignored, count)
@@ -339,9 +340,9 @@ def logged_terms(logged: list[tuple[str, Any]], rows: int, device: torch.device)
         values = (
             values.detach().to(device) if isinstance(values, Tensor) else torch.full((), float(values), device=device)
         )
-        total = values.sum(dtype=number_type(device))
+        total = without_padding(values).sum(dtype=number_type(device))
         if count is None:
-            total, count = (total, values.numel()) if values.ndim else (total * rows, rows)
+            total, count = (total, real_count(values)) if values.ndim else (total * rows, rows)
         earlier = terms.get(key := f"{PREFIX}{name}")
         count = _count(count, device)
         terms[key] = Loss(total, count) if earlier is None else Loss(earlier.sum + total, earlier.count + count)
@@ -450,7 +451,7 @@ def _call_torch_loss(module: Any, output: Any, target: Any) -> Any:
         result = _sum_and_count(module, output, target)
     if module.reduction != "sum":
         return result
-    return _Sum(result.sum if isinstance(result, Loss) else result.sum())
+    return _Sum(result.sum if isinstance(result, Loss) else without_padding(result).sum())
 
 
 def _sum_and_count(module: Any, output: Tensor, target: Tensor) -> Any:
@@ -464,7 +465,7 @@ def _sum_and_count(module: Any, output: Tensor, target: Tensor) -> Any:
         target = target.reshape(output.shape)  # [n] against [n, 1] would broadcast to [n, n]
     if target.dtype != output.dtype:
         target = target.to(output.dtype)
-    if type(module) in _ELEMENTWISE and output.shape == target.shape:
+    if type(module) in _ELEMENTWISE and output.shape == target.shape and padding_of(output) is None:
         return Loss(_call_with_reduction("sum", module, output, target), output.numel())
     losses = _call_with_reduction("none", module, output, target)
     return Loss(losses.sum(), len(losses)) if module.reduction == "batchmean" else losses
@@ -475,6 +476,7 @@ def _class_loss(module: Any, output: Tensor, classes: Tensor) -> Any:
         classes = classes.squeeze(1)
     if isinstance(module, nn.MultiMarginLoss):
         return _call_with_reduction("none", module, output, classes)
+    classes = without_padding(classes, module.ignore_index)
     counted = classes != module.ignore_index
     count = counted.sum() if module.weight is None else module.weight[classes.where(counted, 0)].where(counted, 0).sum()
     return Loss(_call_with_reduction("sum", module, output, classes), count)

@@ -30,15 +30,19 @@ from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import SavedState, mark_lost
 from jagline.training.objects._watch import UserGenerators, sum_of_bits
 from jagline.training.start._resume import Start
+from jagline.training.step._capacities import PaddingPlan, plan_padding
 from jagline.training.step._gradients import has_hooks
 from jagline.training.step._model_state import Attributes, Buffers, Slicing
-from jagline.training.step._objective import objective_for
+from jagline.training.step._objective import has_fixed_shapes, objective_for
+from jagline.training.step._padding_check import PaddingCheck
+from jagline.training.step._parts import StepParts
 from jagline.training.step._slicing_check import choose_slicing, refuse_counting_data
-from jagline.training.step._step import StepParts, build_step
+from jagline.training.step._step import build_step
 from jagline.training.step._update import Outcome
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._machine import within_limit
+from jagline.util._numbers import has_graphs
 from jagline.util._optimizers import members_of
 
 # --- The process-wide settings that make torch's kernels deterministic, for `exact`.
@@ -92,6 +96,10 @@ class TrainState:
         drawing = self.reach.with_role("step", "data") if job.is_sliced else self.reach.with_role("data")
         self.generators = UserGenerators(drawing if is_shared else ())
         self.rates = rates_for(job)
+        self._padding: PaddingPlan | None = None
+        if job.compile and has_graphs(workers.device) and not tables.sharded and not has_fixed_shapes(job):
+            # Before a checkpoint changes the user's objects, so that a resume finds the same capacities.
+            self._padding = plan_padding(job, self.feed(job.train), self.progress.slices)
         saved = {} if start.checkpoint is None else self._restore(start.checkpoint)
         if start.checkpoint is None:
             start_split_tables(job.model, tables, start.weights)
@@ -103,7 +111,14 @@ class TrainState:
         self.attributes = Attributes(self.reach if job.is_sliced else Reach(()), workers.device, slicing)
         self._parts = StepParts(
             job=job,
-            objective=objective_for(job, self.group, self.stopwatch, self.generators, reads_graph=slicing.reads_graph),
+            objective=objective_for(
+                job,
+                self.group,
+                self.stopwatch,
+                self.generators,
+                reads_graph=slicing.reads_graph,
+                may_pad=bool(self._padding),
+            ),
             slicing=slicing,
             buffers=self.buffers,
             attributes=self.attributes,
@@ -112,13 +127,14 @@ class TrainState:
             dense_group=workers,
             loss_scale=self.loss_scale,
             stopwatch=self.stopwatch,
+            padding=self._padding and PaddingCheck(job, self._padding, self.feed(job.train), tables, slicing),
         )
         self._cleanup = ExitStack()
         self._step: Callable[[Step], Outcome]
 
     def feed(self, plan: Plan, loaders: int = 0) -> Feed:
-        job = self.job
-        return Feed(plan, job.transform, job.seed, self.group, loaders, job.length.after, self.generators)
+        job, capacities = self.job, self._padding.capacities if self._padding else ()
+        return Feed(plan, job.transform, job.seed, self.group, loaders, job.length.after, self.generators, capacities)
 
     def take_step(self, step: Step) -> Outcome:
         return self._step(step)

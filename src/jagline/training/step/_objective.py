@@ -14,6 +14,7 @@ from jagline.cluster._status import Activity
 from jagline.loading._batches import Batch, to_device
 from jagline.loading._gather import StoreSource
 from jagline.loading._progress import Stream, derive_seed, seed_globals
+from jagline.loading._staging import StagedBatch
 from jagline.training._feed import Slice, Step
 from jagline.training._job import Job
 from jagline.training._losses import Forward, Loss, LossReader, add_hint, autocast, collecting_logs, logged_terms
@@ -68,14 +69,14 @@ class Objective:
         self.seed(step, piece)
         try:
             with collecting_logs() as logged, autocast(self._job.precision, self._device):
-                result = self._call(step, function, *arguments, batch)
+                result = self._call(step, piece, function, *arguments, batch)
         except Exception as error:
             add_hint(error, self._job.forward, batch)
             raise
         self._stopwatch.lap("forward")
         return result, logged_terms(logged, piece.rows, self._device)
 
-    def _call(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, step: Step, piece: Slice, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
     def seed_globals(self, step: Step, piece: Slice) -> None:
@@ -97,10 +98,10 @@ _SAMPLED_ROWS = 4096
 
 
 def objective_for(
-    job: Job, group: Group, stopwatch: Stopwatch, generators: UserGenerators, *, reads_graph: bool
+    job: Job, group: Group, stopwatch: Stopwatch, generators: UserGenerators, *, reads_graph: bool, may_pad: bool
 ) -> Objective:
-    fixed = job.compile and _has_fixed_shapes(job)
-    if job.compile and (fixed or not job.exact) and not reads_graph:
+    fixed = job.compile and has_fixed_shapes(job)
+    if job.compile and (fixed or may_pad or not job.exact) and not reads_graph:
         return _CompiledObjective(job, group, stopwatch, generators, fixed_shapes=fixed)
     if job.compile and group.rank == 0:
         say(
@@ -122,29 +123,36 @@ class _CompiledObjective(Objective):
         self._status, self._is_first = group.status, True
         size = job.train.batch_size
         self._usual_rows = None if size is None else min(size, len(job.train.source))
-        # torch keeps compiled code with a function's code object, up to a limit, so each job compiles a copy.
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {
-            function: torch.compile(
-                types.FunctionType(function.__code__.replace(), globals()), dynamic=False if fixed_shapes else None
-            )
-            for function in (model_and_loss, model_alone)
-        }
+        self._for_padded = _compiled_copies(dynamic=False)
+        self._for_others = (
+            {} if job.exact and not fixed_shapes else _compiled_copies(dynamic=False if fixed_shapes else None)
+        )
 
-    def _call(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, step: Step, piece: Slice, function: Callable[..., Any], *arguments: Any) -> Any:
+        staged = piece.batch if isinstance(piece.batch, StagedBatch) else None
+        compiled = self._for_padded if staged and staged.layout.capacities else self._for_others
         is_short = self._usual_rows not in (None, len(step.rows))  # an epoch's last batch is not worth compiling for
-        if is_short or function not in self._compiled:
+        if is_short or (staged and staged.is_outlier) or function not in compiled:
             return function(*arguments)
         if self._is_first:
             self._is_first = False
             self._status.tick(Activity.NO_TIMEOUT)  # lasts through the backward pass, which compiles too
         try:
-            return self._compiled[function](*arguments)
+            return compiled[function](*arguments)
         except (torch._dynamo.exc.BackendCompilerFailed, torch._dynamo.exc.InternalTorchDynamoError) as error:
             cause = "\n".join(str(error).splitlines()[:2])
             raise JaglineError(f"torch.compile failed; pass compile=False (--no-compile). It says: {cause}") from error
 
 
-def _has_fixed_shapes(job: Job) -> bool:
+def _compiled_copies(*, dynamic: bool | None) -> dict[Callable[..., Any], Callable[..., Any]]:
+    """torch keeps compiled code with a function's code object, up to a limit, so each job compiles a copy."""
+    return {
+        function: torch.compile(types.FunctionType(function.__code__.replace(), globals()), dynamic=dynamic)
+        for function in (model_and_loss, model_alone)
+    }
+
+
+def has_fixed_shapes(job: Job) -> bool:
     """Whether all full batches are sure to be alike. Every worker gives the same answer."""
     source = job.train.source
     if job.transform is not None or job.train.batch_size is None:

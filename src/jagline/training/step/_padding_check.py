@@ -1,0 +1,266 @@
+"""The check before the first padded step: does a padded batch give the update of the batch as it is?
+
+A few rows, and a slice of each usual layout, are run both ways. The padding is poisoned: it repeats a single entry, so
+that it shifts any mean that includes it. Losses, counts, gradients, touched table rows and buffers must agree. Noise is
+switched off, and every change is undone.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagline.loading import _padding, _progress
+from jagline.loading._batches import map_tensors
+from jagline.loading._staging import StagedBatch, Stager
+from jagline.tables._embedding import Embedding
+from jagline.tables._tables import Tables
+from jagline.training._feed import Feed, Slice, Step
+from jagline.training._job import Job
+from jagline.training._losses import UNNAMED, Loss
+from jagline.training.objects._watch import WithoutNoise, dry_run, undoing_changes
+from jagline.training.step._capacities import PaddingPlan, Sample
+from jagline.training.step._model_state import Slicing
+from jagline.training.step._objective import Objective
+from jagline.training.step._obstacles import PythonState, finding_capture_obstacles
+from jagline.training.step._update import Outcome
+from jagline.util._durations import Stopwatch
+
+_FEW_ROWS = 5
+_MOST_PERTURBED = 1 << 20  # numbers in a tensor
+_GRADIENT = "the gradient of "
+_REMEDY = "Combine entries only with jl.nn and jl.Embedding, and return a loss for each entry unreduced"
+
+
+class _CannotPad(Exception):
+    """Its text says why."""
+
+
+class PaddingCheck:
+    """Decides whether a job is padded, and then which of its slices are."""
+
+    def __init__(self, job: Job, plan: PaddingPlan, feed: Feed, tables: Tables, slicing: Slicing) -> None:
+        self._job, self._plan, self._feed, self._tables, self._slicing = job, plan, feed, tables, slicing
+        self._device, self._stager = feed.group.device, Stager(feed.group.device)
+        self._objective = Objective(job, self._device, Stopwatch(), feed.generators)
+        self._tolerance = job.tolerance(self._device if job.precision != "float32" else torch.device("cpu"))
+        self._widths: dict[str, int] = {}  # of the columns whose longest row the model asks for
+        self._may_be_shorter: set[str] = set()  # the columns that were checked with a longest row below their width
+
+    def obstacle(self) -> str | None:
+        """Run the check, for the model as it is now. Returns why the job must not be padded, if so."""
+        job, plan = self._job, self._plan
+        if list(self._slicing.methods) != ["slices"] or self._slicing.reads_graph:
+            return "a sliced step's ragged batches are padded only if the loss is unreduced or a jl.Loss, row by row"
+        if job.exact and job.has_users_hooks:
+            return "an exact job's ragged batches are not padded if its own hooks or callbacks may change the model"
+        self._reach, self._may_be_shorter = job.reach(with_weights=True), set()
+        _padding.current.read_widths.clear()
+        try:
+            self._refuse_capture_obstacles(next(iter(plan.examples.values())))
+            for sample in plan.ends:
+                self._compare(sample._replace(rows=sample.rows[:_FEW_ROWS]), is_optional=True)
+            for sample in plan.examples.values():
+                self._compare(sample)
+        except _CannotPad as error:
+            return str(error)
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            return f"a trial with ragged batches padded to fixed shapes failed: {type(error).__name__}: {cause}"
+        self._widths = {name: width for name, width in plan.widths.items() if name in _padding.current.read_widths}
+        return None
+
+    def pad(self, piece: Slice) -> Slice:
+        """The slice with its padding if that is of a kind that was checked, and otherwise as an outlier."""
+        batch: StagedBatch | None = piece.batch
+        if batch is None:
+            return piece
+        if (piece.rows, batch.padded_layout) in self._plan.examples and self._suits_widths(batch):
+            return piece._replace(batch=batch.with_padding(self._widths))
+        return piece._replace(batch=replace(batch, is_outlier=True))
+
+    def _suits_widths(self, batch: StagedBatch) -> bool:
+        lengths = batch.layout.lengths
+        for name, longest in batch.layout.longest:
+            if longest != (width := self._widths.get(name, longest)):
+                # Rows of one length have no fill, and as an id the fill would touch a table's row.
+                has_fill = lengths[name] * longest != lengths.get(f"{name}.values")
+                if not (longest < width and name in self._may_be_shorter and has_fill):
+                    return False
+        return True
+
+    def _refuse_capture_obstacles(self, sample: Sample) -> None:
+        """Padding gains nothing without graphs, and a model that branches on values could hide from the check."""
+        _, step = self._steps(sample)
+        with self._dry_run(step):
+            self._objective(step, step.slices[0].copy())  # the first pass may fill caches
+            with finding_capture_obstacles(self._job, self._device, self._objective, step) as obstacles:
+                self._objective(step, step.slices[0])
+        if obstacles:
+            raise _CannotPad(obstacles[0])
+
+    def _compare(self, sample: Sample, *, is_optional: bool = False) -> None:
+        """`is_optional` is for batches that the job would never make, and that its own code may refuse."""
+        try:
+            plain, padded = self._steps(sample)
+            wanted = self._results(plain)
+        except Exception:
+            if is_optional:
+                return
+            raise
+        found = self._results(padded)
+        gradients = [values.norm() for name, values in wanted.items() if name.startswith(_GRADIENT)]
+        for name in wanted | found:
+            # A gradient that is 0 in theory holds the rounding errors of the others.
+            floor = 0.01 * float(sum(gradients)) if name.startswith(_GRADIENT) else 1e-3
+            if not _agree(wanted.get(name), found.get(name), self._tolerance, floor):
+                raise _CannotPad(f"padding the ragged batches to fixed shapes would change {name}. {_REMEDY}")
+        longest = plain.slices[0].batch.layout.longest
+        self._may_be_shorter |= {name for name, length in longest if length < self._plan.widths.get(name, 0)}
+
+    def _steps(self, sample: Sample) -> tuple[Step, Step]:
+        """The sample as a step of its own, without padding and with."""
+        with undoing_changes(self._reach):
+            batch = self._feed.batch_of(sample.rows, sample.step, sample.number)
+        batch = map_tensors(batch, lambda tensor: tensor + 0.5 if _is_a_closed_gate(tensor) else tensor)
+        (staged,) = self._stager.stage([batch], self._plan.capacities, poisoned=True)
+        widths = self._plan.widths | {n: max(x, self._plan.widths.get(n, 0)) for n, x in staged.layout.longest}
+        epoch = self._job.train.position(sample.step)[0]
+        plain, padded = (
+            Step(sample.step, (epoch, epoch), sample.rows, [1], [Slice(0, len(sample.rows), each)]).copy()
+            for each in (staged, staged.with_padding(widths))
+        )
+        return plain, padded
+
+    def _results(self, step: Step) -> dict[str, Tensor]:
+        """All that a pass adds to a step, by a name for users."""
+        with self._dry_run(step) as written:
+            terms, found = self._objective(step, step.slices[0]), {}
+            for name, term in terms.items():
+                title = "the loss" if name == UNNAMED else f"the term {name!r}"
+                found |= {f"the count of {title}": torch.as_tensor(term.count), title: term.sum.detach()}
+            found |= self._gradients(terms, len(step.rows))
+        self._feed.group.status.tick()
+        return {name: each.to_dense().cpu() for name, each in (found | written).items()}
+
+    def _gradients(self, terms: dict[str, Loss], rows: int) -> dict[str, Tensor]:
+        roots = [term.sum.float() for term in terms.values() if term.sum.requires_grad]
+        if not roots:
+            return {}
+        loss = torch.stack(roots).sum() / rows
+        weights = {name: each for name, each in self._job.parameters().items() if each.requires_grad}
+        anchors = [each._anchor for each in self._job.model.modules() if isinstance(each, Embedding)]
+        inputs = [*weights.values(), *(each for each in anchors if each is not None and each.requires_grad)]
+        leaked = _watch_lookups(loss)
+        gradients = torch.autograd.grad(loss, inputs, allow_unused=True)  # which calls no hook of the workers' exchange
+        found = {"the tables' gradients": torch.tensor(any(map(bool, leaked)), device="cpu")}
+        by_row = {
+            self._tables.names[number]: each.compact()[:2] for number, each in self._tables.take_gradients(0).items()
+        }
+        for name, gradient in zip(weights, gradients, strict=False):
+            if gradient is not None and gradient.is_sparse:
+                by_row[name] = (gradient := gradient.coalesce()).indices()[0], gradient.values()
+            elif gradient is not None:
+                found[_GRADIENT + name] = gradient
+        for name, (touched, values) in by_row.items():
+            touched, order = touched.long().sort()
+            found |= {f"the rows of {name} that are updated": touched, f"{_GRADIENT}{name}'s rows": values[order]}
+        return found
+
+    @contextmanager
+    def _dry_run(self, step: Step) -> Iterator[dict[str, Tensor]]:
+        position = _progress.at(step.number, int(step.epochs[0]), self._job.length.after(step.number))
+        try:
+            with dry_run(self._reach, self._device) as written, _NoiseByPosition(), position:
+                for holder in self._reach.with_role("step"):
+                    for gate in filter(_is_a_closed_gate, holder.items().values()):
+                        gate.data += torch.arange(1, gate.numel() + 1, device=gate.device).sin().view(gate.shape) * 0.05
+                yield written
+        finally:
+            self._tables.discard_gradients()
+            _padding.current.set({}, ())
+
+
+def _is_a_closed_gate(value: Any) -> bool:
+    """A tensor of zeros may hide an effect for now, as the weight of a term that is warmed up does."""
+    is_floats = isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
+    return is_floats and not value.is_meta and value.numel() <= _MOST_PERTURBED and not value.any()
+
+
+def _agree(wanted: Tensor | None, found: Tensor | None, tolerance: float, floor: float) -> bool:
+    if wanted is None or found is None or wanted.shape != found.shape:
+        return False
+    if not (wanted.is_floating_point() or found.is_floating_point() or wanted.is_complex()):
+        return torch.equal(wanted.long(), found.long())
+    if not wanted.isfinite().all():  # such a step is skipped
+        return not found.isfinite().all()
+    wanted = wanted.to(torch.promote_types(wanted.dtype, torch.float32))
+    return not (wanted - found).norm().nan_to_num(torch.inf) > tolerance * (wanted.norm() + floor)
+
+
+def _watch_lookups(loss: Tensor) -> list[Tensor]:
+    """After the backward pass, whether any gradient reached the padding, however small, for each padded lookup."""
+    leaked: list[Tensor] = []
+
+    def watch(gradients: tuple[Tensor | None, ...]) -> None:
+        if gradients[0] is not None and (padding := _padding.padding_of(gradients[0])) is not None:
+            leaked.append((gradients[0][~padding.is_real].nan_to_num(0, 0, 0) != 0).any())
+
+    nodes, seen = [loss.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+            if node.name().startswith(("_LookupBackward", "EmbeddingBackward")):
+                node.register_prehook(watch)
+    return leaked
+
+
+class _NoiseByPosition(WithoutNoise):
+    """Uniform numbers depend on their position alone, so random ids that only the padding has show as further rows."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if operation.overloadpacket is torch.ops.aten.repeat_interleave:  # a wrong size would end a GPU's process
+            options = {name: value for name, value in (options or {}).items() if name != "output_size"}
+        return super().__torch_dispatch__(operation, types, arguments, options)
+
+    def _replace(self, name: str, arguments: list[Any], drawn: Any) -> None:
+        ends = [each for each in arguments if type(each) is int] if name == "randint" else [1]
+        if name not in ("rand", "randint") or not ends or drawn.is_cpu:
+            return super()._replace(name, arguments, drawn)
+        low, high = [0, *ends][-2:]
+        shares = (torch.arange(1, drawn.numel() + 1, device=drawn.device, dtype=torch.float64) * 0.6180339887).frac()
+        drawn.copy_((low + shares * (high - low)).view(drawn.shape))
+        return None
+
+
+class PaddedSteps:
+    """Gives `take_step` padded steps, from a check at the first one until the user's code changes the model."""
+
+    def __init__(
+        self, job: Job, check: PaddingCheck, take_step: Callable[[Step], Outcome], end_graphs: Callable[[str], None]
+    ) -> None:
+        self._job, self._check, self._take_step, self._end_graphs = job, check, take_step, end_graphs
+        self._may_change = job.runs_code_between_steps
+        self._python: PythonState | None = None  # after the first step
+        self._obstacle: str | None = None
+
+    def __call__(self, step: Step) -> Outcome:
+        if self._obstacle is None and (obstacle := self._find_obstacle()):
+            self._obstacle = obstacle
+            self._end_graphs(obstacle)
+        if self._obstacle is not None:
+            return self._take_step(step)
+        try:
+            return self._take_step(step._replace(slices=list(map(self._check.pad, step.slices))))
+        finally:
+            _padding.current.set({}, ())  # only now, since a backward pass may run part of the model again
+            self._python = self._python or PythonState(self._job)
+
+    def _find_obstacle(self) -> str | None:
+        if self._python is None:
+            return self._check.obstacle()
+        return f"{change} between steps" if self._may_change and (change := self._python.change()) else None
