@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from jagline.loading import _padding, _progress
 from jagline.loading._batches import map_tensors
@@ -60,11 +61,11 @@ class PaddingCheck:
         self._reach, self._may_be_shorter = job.reach(with_weights=True), set()
         _padding.current.read_widths.clear()
         try:
-            self._refuse_capture_obstacles(next(iter(plan.examples.values())))
             for sample in plan.ends:
                 self._compare(sample._replace(rows=sample.rows[:_FEW_ROWS]), is_optional=True)
             for sample in plan.examples.values():
                 self._compare(sample)
+            self._refuse_capture_obstacles(next(iter(plan.examples.values())))
         except _CannotPad as error:
             return str(error)
         except Exception as error:
@@ -97,7 +98,8 @@ class PaddingCheck:
         _, step = self._steps(sample)
         with self._dry_run(step):
             self._objective(step, step.slices[0].copy())  # the first pass may fill caches
-            with finding_capture_obstacles(self._job, self._device, self._objective, step) as obstacles:
+            watching = finding_capture_obstacles(self._job, self._device, self._objective, step)
+            with _disable_current_modes(), watching as obstacles:  # or the modes would be blamed for a wait
                 self._objective(step, step.slices[0])
         if obstacles:
             raise _CannotPad(obstacles[0])
@@ -154,9 +156,9 @@ class PaddingCheck:
         weights = {name: each for name, each in self._job.parameters().items() if each.requires_grad}
         anchors = [each._anchor for each in self._job.model.modules() if isinstance(each, Embedding)]
         inputs = [*weights.values(), *(each for each in anchors if each is not None and each.requires_grad)]
-        leaked = _watch_lookups(loss)
+        leaked = _watch_layers(loss)
         gradients = torch.autograd.grad(loss, inputs, allow_unused=True)  # which calls no hook of the workers' exchange
-        found = {"the tables' gradients": torch.tensor(any(map(bool, leaked)), device="cpu")}
+        found = {"the gradients": torch.tensor(any(map(bool, leaked)), device="cpu")}
         by_row = {
             self._tables.names[number]: each.compact()[:2] for number, each in self._tables.take_gradients(0).items()
         }
@@ -201,8 +203,8 @@ def _agree(wanted: Tensor | None, found: Tensor | None, tolerance: float, floor:
     return not (wanted - found).norm().nan_to_num(torch.inf) > tolerance * (wanted.norm() + floor)
 
 
-def _watch_lookups(loss: Tensor) -> list[Tensor]:
-    """After the backward pass, whether any gradient reached the padding, however small, for each padded lookup."""
+def _watch_layers(loss: Tensor) -> list[Tensor]:
+    """After the backward pass: for each lookup and linear layer, whether the least gradient reached its padding."""
     leaked: list[Tensor] = []
 
     def watch(gradients: tuple[Tensor | None, ...]) -> None:
@@ -214,7 +216,7 @@ def _watch_lookups(loss: Tensor) -> list[Tensor]:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
             nodes += [each for each, _ in node.next_functions]
-            if node.name().startswith(("_LookupBackward", "EmbeddingBackward")):
+            if node.name().startswith(("_LookupBackward", "EmbeddingBackward", "AddmmBackward", "MmBackward")):
                 node.register_prehook(watch)
     return leaked
 

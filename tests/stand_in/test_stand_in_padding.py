@@ -1,0 +1,5 @@
+from padding_checks import PaddingChecks
+
+
+class TestPadding(PaddingChecks):
+    pass
