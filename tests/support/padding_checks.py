@@ -4,9 +4,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-import scored_runs
 import torch
-from own_model_checks import REPLAYED, WITHOUT, assert_same_training, log_of
+from own_model_checks import REPLAYED, WITHOUT, log_of
 from torch import nn
 from torch.nn.functional import cross_entropy
 from toys import BCE, assert_close
@@ -26,7 +25,13 @@ def ragged_store(path, rows=48):
 
     def row(history):
         following = [id % 7 if id % 5 else -100 for id in history]
-        return {"ids": history, "next": following, "tags": ids(3), "nested": [ids(2), ids(3)], "label": float(sum(history) % 2)}
+        return {
+            "ids": history,
+            "next": following,
+            "tags": ids(3),
+            "nested": [ids(2), ids(3)],
+            "label": float(sum(history) % 2),
+        }
 
     return jl.write(path, (row(ids(9)) for _ in range(rows)))
 
