@@ -1,5 +1,6 @@
 """A new device changes torch for the whole process, so these tests have one of their own: see the Makefile."""
 
+import gc
 import os
 
 import pytest
@@ -16,6 +17,7 @@ def counts(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # or transformers looks for kernels, and refuses a device it lacks
     stand_in_device.reset_counts()
+    gc.freeze()  # each capture collects garbage, and need not go through what earlier tests imported
     # The backward pass stays on the test's thread, which may be capturing. torch.compile has no code for this device.
     with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"):
         yield stand_in_device.counts

@@ -9,7 +9,8 @@ from toys import assert_close
 import jagline as jl
 
 RECIPES = scored_runs.MAKERS | {"sasrec": scored_runs.sasrec}
-OPTIONS = {"images": ["--model", "mnist"], "sasrec": ["--dropout", 0]}  # a device pads its attention in other groups
+NO_DROPOUT = ["--dropout", 0]  # whose masks differ between devices
+OPTIONS = {"images": ["--model", "mnist"]} | dict.fromkeys(["ctr", "sasrec", "narrative"], NO_DROPOUT)
 WAITING = {"texts", "bertsum", "narrative"}  # an LSTM and an encoder need their lengths or masks on the host
 STEADY = ["--eps", 1e-3]  # or the optimiser turns a gradient's rounding error into a whole step
 
@@ -31,7 +32,7 @@ def test_a_recipe_trains_and_scores_as_on_the_cpu(tmp_path, counts, name):
 
 
 def test_ctr_continues_with_new_ids_as_on_the_cpu(tmp_path, command, counts):
-    first = scored_runs.ctr(tmp_path, *STEADY, "--device", NAME)
+    first = scored_runs.ctr(tmp_path, *STEADY, *NO_DROPOUT, "--device", NAME)
     rows = [row | {"user_id": str(int(row["user_id"]) + 6)} for row in first.labelled]
     job = ["train", "ctr", "--train", scored_runs.write_jsonl(tmp_path / "next.jsonl", rows), "--json"]
     for device in (NAME, "cpu"):
