@@ -231,7 +231,8 @@ class Stager:
         self, batches: Sequence[Any], capacities: Sequence[Capacities] = (), *, poisoned: bool = False
     ) -> list[StagedBatch]:
         """Each batch is padded to the first `capacities` that hold it. `poisoned` padding repeats one entry alone."""
-        staged, parts, end = [], [], 0
+        staged, end = [], 0
+        parts: list[tuple[int, Tensor]] = []
         for packing in map(Packing, batches):
             padded = packing.layout.padded(capacities)
             bounds = list(accumulate((form.room for form in (padded or packing.layout).tensors), initial=end))

@@ -205,7 +205,7 @@ class LossReader:
         """Call the user's loss. torch.compile traces this method, and not `terms`."""
         if self.is_stock:
             return _call_torch_loss(self.function, logits_of(output), target_of(batch, self.target))
-        if not (self._checked or torch.compiler.is_compiling()):
+        if not (torch.compiler.is_compiling() or self._checked):  # in this order, or it would be compiled twice
             self.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(output))
         has_y = isinstance(batch, Pair) or (isinstance(batch, Mapping) and self.target in batch)
         given: Any = target_of(batch, self.target) if self._needs_target or (self.takes_y and has_y) else batch

@@ -139,8 +139,9 @@ class PaddingCheck:
 
     def _results(self, step: Step) -> dict[str, Tensor]:
         """All that a pass adds to a step, by a name for users."""
+        found: dict[str, Tensor] = {}
         with self._dry_run(step) as written:
-            terms, found = self._objective(step, step.slices[0]), {}
+            terms = self._objective(step, step.slices[0])
             for name, term in terms.items():
                 title = "the loss" if name == UNNAMED else f"the term {name!r}"
                 found |= {f"the count of {title}": torch.as_tensor(term.count), title: term.sum.detach()}
