@@ -171,12 +171,20 @@ def test_an_optimisers_hooks_and_the_profiler_see_each_step(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-def test_batching_adams_operations_changes_no_bit_and_is_undone(tmp_path, kind):
-    store, weights = toys.store(tmp_path / "store", 60), []
-    for foreach in (None, False):
-        model = toys.Net()
-        optimizer = kind(model.parameters(), lr=0.02, weight_decay=0.1, foreach=foreach)
-        jl.fit(model, toys.BCE, store, out=tmp_path / str(foreach), optimizer=optimizer, batch_size=4)
-        assert optimizer.param_groups[0]["foreach"] is foreach
-        weights.append(model.state_dict())
+@pytest.mark.parametrize("decay", [0, 0.1])
+@pytest.mark.filterwarnings("error:Detected call of")
+def test_a_small_models_adam_has_the_bits_of_torchs_own_step(tmp_path, kind, decay, monkeypatch):
+    store, weights, calls, own = toys.store(tmp_path / "store", 60), [], [], kind._init_group
+    monkeypatch.setattr(kind, "_init_group", lambda *given: calls.append(1) or own(*given))
+    for is_hooked in (False, True):
+        first, *others = (model := toys.Net()).parameters()
+        optimizer = kind([{"params": others}, {"params": [first], "betas": (0.4, 0.9)}], lr=0.02, weight_decay=decay)
+        if is_hooked:
+            optimizer.register_step_post_hook(lambda *_: None)
+        schedule = jl.Scheduler(lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9), every="step")
+        jl.fit(
+            model, toys.BCE, store, out=tmp_path / str(is_hooked), optimizer=optimizer, batch_size=4, schedule=schedule
+        )
+        assert (len(calls) > 2) == is_hooked
+        weights.append((model.state_dict(), optimizer.state_dict()["state"]))
     torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline.util._jit import processor_features
+from jagline.util._messages import say
 
 _LEAST_WORK = 1 << 24  # multiplications; a smaller product gains less than the calls from Python cost
 _USUAL_ROWS = 256  # a small batch may have this many, since each of its rows may be a sequence
@@ -36,6 +37,12 @@ def prefers_onednn() -> bool:
     features = processor_features()
     is_zen_5 = {"sse4a", "avx512f"} <= features and bool({"avxvnni", "avx512vp2intersect"} & features)
     return is_zen_5 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def warn_of_slow_precision(precision: str) -> None:
+    features, wanted = processor_features(), "bf16" if precision == "bfloat16" else "fp16"
+    if precision != "float32" and "avx" in features and not any(name.endswith(wanted) for name in features):
+        say(f"warning: this processor has no {precision} arithmetic, so float32 would be several times as fast")
 
 
 @contextmanager

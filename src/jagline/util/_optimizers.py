@@ -1,5 +1,7 @@
 """Several optimisers over separate parameters, as one."""
 
+import re
+import sys
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -111,6 +113,12 @@ def kind_of(optimizer: optim.Optimizer) -> str:
 
 def owner_of(optimizer: optim.Optimizer, group: dict[str, Any]) -> optim.Optimizer:
     return next(member for member in members_of(optimizer) if id(group) in map(id, member.param_groups))
+
+
+def step_hooks_of(optimizer: optim.Optimizer) -> list[dict[int, Any]]:
+    """The dicts that hold the hooks around its step: its own, and the global ones."""
+    holders = vars(optimizer) | vars(sys.modules[optim.Optimizer.__module__])
+    return [held for name, held in holders.items() if re.fullmatch(r"_\w*optimizer_(step_)?(pre|post)_hooks", name)]
 
 
 def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:

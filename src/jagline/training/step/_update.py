@@ -1,8 +1,6 @@
 """From a step's summed gradients to new weights: the norm, clipping, the decision to skip, and the optimiser."""
 
 import math
-import re
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
@@ -33,10 +31,11 @@ from jagline.training._job import Job
 from jagline.training._losses import BAD_LOSS, LossTotals, Term, may_count, mean_losses, without_logged
 from jagline.training.step._gradients import Totals, has_hooks
 from jagline.training.step._model_state import Buffers
+from jagline.training.step._small_adam import SmallAdam
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 from jagline.util._numbers import Number, has_graphs, number_type, read_numbers, upload
-from jagline.util._optimizers import Optimizers, members_of, owner_of
+from jagline.util._optimizers import Optimizers, members_of, owner_of, step_hooks_of
 
 # --- A step's outcome, and reading it from a GPU without making the host wait.
 
@@ -111,7 +110,6 @@ def _is_ready(pending: _Pending) -> bool:
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
-_SMALL_MODEL = 1 << 18  # numbers; with more, going over all tensors for each operation leaves the cache
 
 
 class Updater(Protocol):
@@ -192,13 +190,10 @@ class HostUpdater:
     def __init__(self, job: Job, trained: TrainedParameters, buffers: Buffers, device: torch.device) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
         self._may_add_noise = not all(map(_is_torch_optimizer, members_of(job.optimizer)))
-        self._batched = _groups_to_batch(job.optimizer, trained.dense)
-        for group in self._batched:
-            group["foreach"] = True
+        self._stepper = SmallAdam(job.optimizer) if SmallAdam.suits(job.optimizer, trained.dense) else job.optimizer
 
     def close(self) -> None:
-        for group in self._batched:
-            group["foreach"] = None
+        """The optimiser's state is as its own step leaves it."""
 
     def apply(self, totals: Totals, step: Step) -> Outcome:
         self._trained.warn_if_detached(totals, step)
@@ -255,7 +250,7 @@ class HostUpdater:
         return isinstance(optimizer, optim.SparseAdam) or (is_sparse and not _is_torch_optimizer(optimizer))
 
     def _step_optimizer(self, outcome: Outcome, step: Step) -> None:
-        self._job.optimizer.step()
+        self._stepper.step()
 
     def _update_tables(self, totals: Totals, scale: float) -> None:
         for table, group, rule in (self._trained.tables[number] for number in totals.tables):
@@ -302,33 +297,17 @@ def add_square_sums(sums: Sequence[SquareSum]) -> Number:
     return sum(on_device, on_host) if on_host or not on_device else sum(on_device[1:], on_device[0])
 
 
-def _groups_to_batch(optimizer: optim.Optimizer, dense: Sequence[Tensor]) -> list[ParameterGroup]:
-    """The groups that gain from `foreach=True`. On a CPU torch never picks it, though it gives the same bits."""
-    suits = all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in dense)
-    if type(optimizer) not in (optim.Adam, optim.AdamW) or not suits or sum(map(Tensor.numel, dense)) > _SMALL_MODEL:
-        return []
-    return [
-        group
-        for group in optimizer.param_groups
-        if group["foreach"] is None
-        and not any(group[name] for name in ("fused", "capturable", "differentiable"))
-        and not any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
-    ]
-
-
 # --- Updating under the device's control. The host neither waits nor branches on a value, so the whole update fits in a
 # CUDA graph.
 
 
 def can_update_on_device(optimizer: optim.Optimizer, trained: TrainedParameters) -> bool:
     """Whether the rules' kernels do all that the optimiser's own `step` would."""
-    holders = vars(optimizer) | vars(sys.modules[optim.Optimizer.__module__])  # its own hooks, and the global ones
-    hooks = [held for name, held in holders.items() if re.fullmatch(r"_\w*optimizer_(step_)?(pre|post)_hooks", name)]
     return (
         bool(trained.dense or trained.tables)
         and not isinstance(optimizer, Optimizers)
         and all(rule_for(optimizer, group) is not None for group in optimizer.param_groups)
-        and not (any(hooks) or "step" in vars(optimizer))
+        and not (any(step_hooks_of(optimizer)) or "step" in vars(optimizer))
         and all(type(each) is nn.Parameter and each.is_floating_point() and _is_dense(each) for each in trained.dense)
     )
 
