@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from jagline.loading._ragged import Ragged
+from jagline.loading._ragged import Ragged, _is_eager
+from jagline.nn._cpu_candidates import Operands, attend
+from jagline.nn._lanes import LANES
 from jagline.nn._layers import Activation, perceptron, pool, softmax
 
 _AGE_STEPS = 32
+_KERNELS_LAYERS = (nn.Linear, nn.PReLU, nn.Linear, nn.PReLU, nn.Linear)
 _PAIRS_IN_CACHE = 3000  # of a candidate and an entry, whose hidden units take about 1 MB
 
 
@@ -36,8 +40,63 @@ class CandidateAttention(nn.Module):
 
     def forward(self, history: Ragged, candidates: Tensor) -> Tensor:
         """[rows, width], from each row's vectors, oldest first, and [rows, width]. An empty history gives zeros."""
+        entries = history.values
+        if candidates.shape == (len(history), *entries.shape[1:]) and self._suits_kernels(entries, candidates):
+            places = history.with_values(torch.arange(len(entries), device="cpu"))
+            return self._by_kernels(entries, places, candidates[:, None])[0][:, 0]
         weights = softmax(self.scores(history, candidates[:, None]))
         return pool(history.with_values(weights.values * history.values))
+
+    def _suits_kernels(self, vectors: Tensor, candidates: Tensor) -> bool:
+        """Whether `_by_kernels` gives what the layers would. It does not call them, so they must be plain ones."""
+        if not (
+            _is_eager()
+            and type(vectors) is Tensor
+            and vectors.is_cpu
+            and tuple(map(type, self.layers)) == _KERNELS_LAYERS
+        ):
+            return False
+        if any(layer.out_features % LANES for layer in list(self.layers)[:-1:2]):  # type: ignore[operator]
+            return False
+        tensors = vectors, candidates, self.layers[0].weight
+        return not any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers) and all(
+            each.dtype == torch.float32 and forward_ad.unpack_dual(each).tangent is None for each in tensors
+        )
+
+    def _by_kernels(
+        self,
+        vectors: Tensor,
+        history: Ragged,
+        candidates: Tensor,
+        ages: Tensor | None = None,
+        shares: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Pooled vectors [rows, k, width] and weights [entries, k], where `history` holds places in `vectors`.
+
+        An entry counts as many times as its share says. The other arguments are those of `scores`.
+        """
+        first: Any
+        first, activation1, second, activation2, last = self.layers
+        on_entry, on_candidate, on_difference, on_product = first.weight.chunk(4, dim=1)
+        queries, priors = candidates.flatten(0, 1), (last.bias * self.scale).expand(len(history.values))
+        if self.age_steps is not None:
+            priors = priors + self._age_terms(_ages(history) if ages is None else ages)
+        operands = Operands(
+            vectors,
+            nn.functional.linear(vectors, on_entry + on_difference).float(),
+            queries,
+            nn.functional.linear(queries, on_candidate - on_difference, first.bias).float(),
+            on_product,
+            activation1.weight.expand(len(on_product)),
+            second.weight,
+            second.bias,
+            activation2.weight.expand(len(second.bias)),
+            last.weight * self.scale,
+        )
+        return attend(history, candidates.shape[1], priors if shares is None else priors + shares.log(), operands)
+
+    def _age_terms(self, ages: Tensor) -> Tensor:
+        return self.age_steps.cumsum(0).index_select(0, _age_step(ages))  # type: ignore[union-attr]
 
     def _shared(self, entries: Tensor, candidates: Tensor) -> Tensor:
         """As `forward`, where all the candidates have one history, of [entries, width] vectors."""
@@ -57,7 +116,7 @@ class CandidateAttention(nn.Module):
         scores = torch.cat(_on_all_pairs(parts, slopes, rest)).view(candidates.shape[0], entries.shape[0]) * self.scale
         if self.age_steps is not None:
             ages = entries.shape[0] - 1 - torch.arange(entries.shape[0], device=entries.device)
-            scores = scores + self.age_steps.cumsum(0).index_select(0, _age_step(ages))
+            scores = scores + self._age_terms(ages)
         return scores
 
     def scores(self, history: Ragged, candidates: Tensor, ages: Tensor | None = None) -> Ragged:
@@ -78,9 +137,7 @@ class CandidateAttention(nn.Module):
             hidden = layer(hidden)
         scores = hidden.view(products.shape[:2]) * self.scale
         if self.age_steps is not None:
-            if ages is None:
-                ages = history.offsets[1:].index_select(0, rows) - 1 - torch.arange(rows.shape[0], device=rows.device)
-            scores = scores + self.age_steps.cumsum(0).index_select(0, _age_step(ages))[:, None]
+            scores = scores + self._age_terms(_ages(history) if ages is None else ages)[:, None]
         return history.with_values(scores.to(entries.dtype))
 
 
@@ -113,7 +170,16 @@ def _on_all_pairs(parts: Sequence[Tensor], slopes: Tensor, layers: Sequence[Any]
     return outputs
 
 
+def _ages(history: Ragged) -> Tensor:
+    """How many entries follow each one in its row."""
+    rows = history.row_ids
+    return history.offsets[1:].index_select(0, rows) - 1 - torch.arange(rows.shape[0], device=rows.device)
+
+
 def _age_step(ages: Tensor) -> Tensor:
     """floor(2 * log2(age + 1)), in whole numbers: another runtime might round a logarithm the other way."""
     powers_of_two = 2 ** torch.arange(1, _AGE_STEPS, device=ages.device)
-    return (((ages + 1) * (ages + 1))[:, None] >= powers_of_two).sum(1)
+    squares = (ages + 1) * (ages + 1)
+    if _is_eager():
+        return torch.bucketize(squares, powers_of_two, right=True)
+    return (squares[:, None] >= powers_of_two).sum(1)  # ONNX has no search

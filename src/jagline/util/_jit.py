@@ -62,6 +62,11 @@ def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
     return compiled
 
 
+def inner_kernel(function: Callable[..., Any]) -> Any:
+    """A part of other kernels. Python must not call it, since it has no wrapper, which is slow to compile."""
+    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
 def brief_kernel(function: Callable[..., Any]) -> Any:
     """A kernel that keeps the GIL, since getting it back would take longer than the work."""
     return kernel(function, nogil=False)

@@ -59,6 +59,8 @@ class InterestModel(nn.Module):
         if len(history) == 1 and candidates.shape[1] > 2:  # as in `rank`
             entries, blocks = embedded.pick(history.values), in_blocks(candidates[0], len(history.values))
             return torch.cat([self.score_shared(entries, embedded.pick(block))[0] for block in blocks])[None]
+        if self._has_kernels(embedded.vectors):  # which need no memory for the pairs' hidden units
+            return self.score(embedded, history, ages, embedded.pick(candidates))[0]
         parts = []
         for start, stop in pairwise(_cuts(history)):
             span = slice(int(history.offsets[start]), int(history.offsets[stop]))
@@ -85,13 +87,7 @@ class InterestModel(nn.Module):
         shares: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Logits [rows, candidates] and weights [entries, candidates or 1]. `history` holds places in `items`."""
-        entries, queries = items.vectors.index_select(0, history.values), candidates.vectors
-        if self.attention is None:
-            scores = history.with_values(torch.ones_like(entries[:, :1]))
-        else:
-            scores = self.attention.scores(history.with_values(entries), queries, ages)
-        weights = weights_from(scores, shares, normalise=self.normalise)
-        pooled = jl.nn.pool(history.with_values(weights[:, :, None] * entries[:, None]))
+        pooled, weights = self._pooled(items.vectors, history, candidates.vectors, ages, shares)
         logits = self._logits(pooled, candidates)
         if self._own_odds:
             ages = history.lengths[history.row_ids] - 1 - history.positions if ages is None else ages
@@ -103,6 +99,22 @@ class InterestModel(nn.Module):
             own, total = (jl.nn.pool(history.with_values(each)) for each in (counted * is_own, counted))
             logits = self._raised(logits, own, total, candidates)
         return logits, weights
+
+    def _pooled(
+        self, vectors: Tensor, history: jl.Ragged, queries: Tensor, ages: Tensor | None, shares: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if self.attention is not None and self._has_kernels(vectors):
+            return self.attention._by_kernels(vectors, history, queries, ages, shares)
+        entries = vectors.index_select(0, history.values)
+        if self.attention is None:
+            scores = history.with_values(torch.ones_like(entries[:, :1]))
+        else:
+            scores = self.attention.scores(history.with_values(entries), queries, ages)
+        weights = weights_from(scores, shares, normalise=self.normalise)
+        return jl.nn.pool(history.with_values(weights[:, :, None] * entries[:, None])), weights
+
+    def _has_kernels(self, vectors: Tensor) -> bool:
+        return self.attention is not None and self.normalise and self.attention._suits_kernels(vectors, vectors)
 
     def score_shared(self, history: Embedded, candidates: Embedded, is_real: Any = True) -> tuple[Tensor, Tensor]:
         """As `score`, for candidates with one history, and quicker: logits [candidates], weights [candidates, entries].
