@@ -93,6 +93,16 @@ def test_logits_and_gradients_equal_the_padded_model(options, attention, monkeyp
     torch.testing.assert_close(model(batch), plain_logits(model, batch), rtol=0, atol=1e-10)
 
 
+def test_the_kernels_weigh_sampled_entries_by_their_ages_and_shares():
+    torch.manual_seed(0)
+    model, batch = InterestModel(Options(dim=4, item_dropout=0), 20, 5), make()[1]
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.2)
+    batch |= {"age": batch["age"] * 3, "share": 1 + 5 * torch.rand(sum(LENGTHS))}
+    assert model._has_kernels(torch.empty(0, 8))
+    torch.testing.assert_close(model(batch), model.double()(batch).float())
+
+
 def test_dice_trains_on_batch_statistics_and_scores_on_running_ones():
     torch.manual_seed(0)
     dice, inputs = Dice(3).double(), torch.randn(50, 3).double() * 4 + 2

@@ -96,6 +96,18 @@ def occurrences_before(keys: np.ndarray) -> np.ndarray:
     return counts
 
 
+def distinct_and_places(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique(numbers, return_inverse=True)` for numbers from 0, with no sorting unless they are far apart."""
+    size = int(numbers.max(initial=0)) + 1
+    if size > 64 * len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    is_present, places = np.zeros(size, bool), np.empty(size, np.int64)
+    is_present[numbers] = True
+    distinct = np.flatnonzero(is_present)
+    places[distinct] = np.arange(len(distinct))
+    return distinct.astype(numbers.dtype), places[numbers]
+
+
 def is_first(*columns: np.ndarray) -> np.ndarray:
     """True for each row that differs from the one before it in any column."""
     first = np.ones(len(columns[0]), bool)

@@ -10,10 +10,10 @@ from torch.autograd import forward_ad
 from jagline.loading._ragged import Ragged, _is_eager
 from jagline.nn._cpu_candidates import Operands, attend
 from jagline.nn._lanes import LANES
-from jagline.nn._layers import Activation, perceptron, pool, softmax
+from jagline.nn._layers import Activation, PReLU, perceptron, pool, softmax
 
 _AGE_STEPS = 32
-_KERNELS_LAYERS = (nn.Linear, nn.PReLU, nn.Linear, nn.PReLU, nn.Linear)
+_KERNELS_LAYERS = (nn.Linear, PReLU, nn.Linear, PReLU, nn.Linear)
 _PAIRS_IN_CACHE = 3000  # of a candidate and an entry, whose hidden units take about 1 MB
 
 
@@ -83,9 +83,9 @@ class CandidateAttention(nn.Module):
             priors = priors + self._age_terms(_ages(history) if ages is None else ages)
         operands = Operands(
             vectors,
-            nn.functional.linear(vectors, on_entry + on_difference).float(),
+            nn.functional.linear(vectors, on_entry + on_difference),
             queries,
-            nn.functional.linear(queries, on_candidate - on_difference, first.bias).float(),
+            nn.functional.linear(queries, on_candidate - on_difference, first.bias),
             on_product,
             activation1.weight.expand(len(on_product)),
             second.weight,

@@ -39,7 +39,7 @@ _PAIRS_IN_A_PART, _MOST_PARTS = 1024, 64
 
 
 class Operands(NamedTuple):
-    """What the result depends on, as float32 tensors or as the kernels' matrices."""
+    """What the result depends on, as tensors or as the kernels' matrices."""
 
     vectors: Any  # [items, width]
     of_vectors: Any  # [items, first layer]: the first layer's term that depends on the entry alone
@@ -64,7 +64,7 @@ def attend(history: Ragged, k: int, priors: Tensor, x: Operands) -> tuple[Tensor
         padded = {name: pad(getattr(x, name), (0, lacking)) for name in ("vectors", "candidates", "weight1")}
         pooled, weights = attend(history, k, priors, x._replace(**padded))
         return pooled[..., :-lacking], weights
-    return _Attend.apply(history, k, torch.is_grad_enabled(), priors.contiguous(), *(each.contiguous() for each in x))
+    return _Attend.apply(history, k, torch.is_grad_enabled(), *(each.float().contiguous() for each in (priors, *x)))
 
 
 def _plain(history: Ragged, k: int, priors: Tensor, *tensors: Tensor) -> Tensor:
@@ -96,24 +96,21 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights, first, second, priors, *tensors = context.saved_tensors
-        x, history, parts, d_pooled = (
-            Operands(*tensors),
-            context.history,
-            len(context.layout[0]) - 1,
-            gradients[0].contiguous(),
-        )
+        x, d_pooled, (cuts, *_, items) = Operands(*tensors), gradients[0].contiguous(), context.layout
         if torch.is_grad_enabled() or not _is_eager():
-            plain = partial(_plain, history, weights.shape[1])
+            plain = partial(_plain, context.history, weights.shape[1])
             return None, None, None, *torch.func.vjp(plain, priors, *x)[1](d_pooled)
         # Rows of two parts may hold the same item, so the kernel gives its gradients by entry.
-        by_entry = [priors.new_empty(len(priors), each.shape[1]) for each in x[:2]]
+        parts, by_entry = len(cuts) - 1, [priors.new_empty(len(priors), each.shape[1]) for each in x[:2]]
         by_candidate = [torch.empty_like(each) for each in x[2:4]]
         by_part = [priors.new_zeros(parts, *each.shape) for each in x[4:]]
         d_scores, d = torch.empty_like(weights), _matrices((*by_entry, *by_candidate, *by_part))
         blocks = [priors.new_empty(parts * _BLOCK, each.shape[1]) for each in (x.vectors, first, second)]
         matrices = _matrices(x), d, *map(matrix_of, (first, second, *blocks, d_pooled))
         backward_pass(team_for(parts, 1), *context.layout, weights.numpy(), d_scores.numpy(), *matrices)
-        by_item = (torch.zeros_like(x[i]).index_add_(0, history.values, by_entry[i]) for i in range(2))
+        by_item = [torch.zeros_like(each) for each in x[:2]]
+        for sums, terms in zip(by_item, by_entry, strict=True):
+            _add_by_item(matrix_of(sums), items, matrix_of(terms))
         return None, None, None, d_scores.sum(1), *by_item, *by_candidate, *(each.sum(0) for each in by_part)
 
 
@@ -275,6 +272,13 @@ def _backward(
                 for c in range(0, products.columns, LANES):
                     add_to(d.vectors, entry, c, get(products, i, c) * get(x.candidates, candidate, c))
                     add_to(d.candidates, candidate, c, get(products, i, c) * get(x.vectors, item, c))
+
+
+@kernel
+def _add_by_item(sums: Matrix, items: np.ndarray, terms: Matrix) -> None:
+    for entry in range(len(items)):
+        for c in range(0, sums.columns, LANES):
+            add_to(sums, items[entry], c, get(terms, entry, c))
 
 
 _shared_forward, _shared_backward = parallel_over_rows(_forward), parallel_over_rows(_backward)

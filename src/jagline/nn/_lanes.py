@@ -6,6 +6,7 @@ Its matrix product needs SciPy. After changing this file, delete the `__pycache_
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
@@ -156,7 +157,9 @@ def _tile_of(height: int, width: int) -> Any:
 
 
 # Ten registers of sums keep two multipliers busy.
-_NARROW_ROWS, _WIDE_ROWS = 10, 10 if binding.get_host_cpu_features().get("avx512f") else 5
+_NARROW_ROWS, _WIDE_ROWS = 10, 5
+with suppress(RuntimeError):  # LLVM does not know this processor
+    _WIDE_ROWS = 10 if binding.get_host_cpu_features().get("avx512f") else 5
 _wide_tile, _narrow_tile, _one_row = _tile_of(_WIDE_ROWS, 2 * LANES), _tile_of(_NARROW_ROWS, LANES), _tile_of(1, LANES)
 
 

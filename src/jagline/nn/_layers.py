@@ -60,6 +60,16 @@ def _entries(rows: Ragged) -> Tensor:
 Activation = Literal["prelu", "dice", "sigmoid"]
 
 
+class PReLU(nn.PReLU):
+    """On a CPU, torch's own backward pass is not vectorised, and takes twice as long as that of this form."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        trains_on_cpu = self.training and isinstance(input, Tensor) and input.is_cpu  # torch.fx gives no tensor
+        if trains_on_cpu and input.dim() == 2 and input.dtype == self.weight.dtype:
+            return torch.lerp(input.relu(), input, self.weight)
+        return nn.functional.prelu(input, self.weight)
+
+
 class Dice(nn.Module):
     """p * x + (1 - p) * alpha * x, where p is the sigmoid of x standardised over the batch, or by running averages."""
 
@@ -81,7 +91,7 @@ class Dice(nn.Module):
 def perceptron(width: int, hidden: Sequence[int], activation: Activation = "prelu") -> nn.Sequential:
     """Layers from [rows, width], through the `hidden` widths, to [rows, 1]. `activation` may be "dice" or "sigmoid"."""
     activations: dict[str, Callable[[int], nn.Module]] = {
-        "prelu": nn.PReLU,
+        "prelu": PReLU,
         "dice": Dice,
         "sigmoid": lambda _: nn.Sigmoid(),
     }

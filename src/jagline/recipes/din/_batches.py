@@ -10,7 +10,7 @@ import numpy as np
 import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import Histories, HistoryRows, fetch, training_ends
-from jagline.interactions._lists import Lists, is_first, positions_in
+from jagline.interactions._lists import Lists, distinct_and_places, is_first, positions_in
 from jagline.interactions._split import known_rows
 from jagline.recipes.din._options import Options
 
@@ -63,7 +63,7 @@ class Expander:
             candidates = np.asarray(batch["item"])[:, None] if "item" in batch else np.empty((len(ends), 0), np.int32)
             targets = {"label": batch["label"][:, None]} if "label" in batch else {}
 
-        distinct, places = np.unique(np.concatenate([history, candidates.ravel()]), return_inverse=True)
+        distinct, places = distinct_and_places(np.concatenate([history, candidates.ravel()]))
         return targets | {
             "numbers": distinct,
             "items": self.table_rows.items[distinct],
