@@ -7,6 +7,7 @@ import torch
 
 import jagline as jl
 from jagline.nn._attention import _age_step
+from jagline.nn._cpu_candidates import Operands, attend
 
 
 def one_row(layer, entries, candidate):
@@ -62,12 +63,13 @@ def test_the_kernels_give_the_values_and_two_derivatives_of_a_loop_over_the_rows
 
 
 def test_threads_share_the_kernels_rows_without_changing_a_bit():
-    layer, vectors, history, candidates = drawn(8, [40, 0, 7] * 50, 2)
-    found, usual, inputs = [], torch.get_num_threads(), [vectors, candidates, *layer.layers[1:].parameters()]
+    history = drawn(8, [40, 0, 7] * 50, 2)[2]
+    shapes = [(len(history.values),), (30, 8), (30, 8), (300, 8), (300, 8), (8, 8), (8,), (8, 8), (8,), (8,), (1, 8)]
+    found, usual, inputs = [], torch.get_num_threads(), [torch.randn(shape, requires_grad=True) for shape in shapes]
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            found.append(with_gradients(layer._by_kernels(vectors, history, candidates)[0], inputs))
+            found.append(with_gradients(attend(history, 2, inputs[0], Operands(*inputs[1:]))[0], inputs))
     finally:
         torch.set_num_threads(usual)
     torch.testing.assert_close(*found, rtol=0, atol=0)

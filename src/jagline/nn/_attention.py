@@ -75,8 +75,8 @@ class CandidateAttention(nn.Module):
 
         An entry counts as many times as its share says. The other arguments are those of `scores`.
         """
-        first: Any
-        first, activation1, second, activation2, last = self.layers
+        layers: Any = self.layers
+        first, activation1, second, activation2, last = layers
         on_entry, on_candidate, on_difference, on_product = first.weight.chunk(4, dim=1)
         queries, priors = candidates.flatten(0, 1), (last.bias * self.scale).expand(len(history.values))
         if self.age_steps is not None:

@@ -151,7 +151,7 @@ def _tile_of(height: int, width: int) -> Any:
 
     @intrinsic
     def add(typing_context: Any, out: Any, left: Any, right: Any, row: Any, column: Any, depth: Any) -> _Signature:
-        return _built(types.void(out, types.UniTuple(types.int64, 3), right, *[types.int64] * 3), build)
+        return _built(types.void(out, left, right, *[types.int64] * 3), build)
 
     return add
 
