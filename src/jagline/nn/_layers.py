@@ -1,5 +1,6 @@
 """Differentiable operations and layers that work on the real entries of a `Ragged`, with no padding."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal
@@ -7,7 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from jagline.loading._padding import real_ids, without_padding
 from jagline.loading._ragged import Ragged, _is_eager
+from jagline.nn._cpu_attention import attend
+from jagline.nn._cpu_math import suits_kernels
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import add_rows
 
@@ -22,9 +26,11 @@ def pool(rows: Ragged, how: Literal["sum", "mean", "max"] = "sum") -> Tensor:
         index = per_entry(rows.row_ids, values).expand_as(values)
         # The gradient is shared among all that equal the maximum, so the start must equal no entry.
         lowest = zeros - float("inf") if values.is_floating_point() else zeros
+        if rows._padding() is not None:
+            values = without_padding(values, -math.inf if values.is_floating_point() else torch.iinfo(values.dtype).min)
         largest = lowest.scatter_reduce(0, index, values, "amax", include_self=False)
         return largest.where(per_entry(rows.lengths > 0, values), zeros)
-    total = add_rows(zeros, rows.row_ids, values)
+    total = add_rows(zeros, rows.row_ids, without_padding(values))
     return total if how == "sum" else total / per_entry(rows.lengths.clamp(min=1), values)
 
 
@@ -60,6 +66,16 @@ def _entries(rows: Ragged) -> Tensor:
 Activation = Literal["prelu", "dice", "sigmoid"]
 
 
+class PReLU(nn.PReLU):
+    """On a CPU, torch's own backward pass is not vectorised, and takes twice as long as that of this form."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        trains_on_cpu = self.training and isinstance(input, Tensor) and input.is_cpu  # torch.fx gives no tensor
+        if trains_on_cpu and input.dim() == 2 and input.dtype == self.weight.dtype:
+            return torch.lerp(input.relu(), input, self.weight)
+        return nn.functional.prelu(input, self.weight)
+
+
 class Dice(nn.Module):
     """p * x + (1 - p) * alpha * x, where p is the sigmoid of x standardised over the batch, or by running averages."""
 
@@ -81,7 +97,7 @@ class Dice(nn.Module):
 def perceptron(width: int, hidden: Sequence[int], activation: Activation = "prelu") -> nn.Sequential:
     """Layers from [rows, width], through the `hidden` widths, to [rows, 1]. `activation` may be "dice" or "sigmoid"."""
     activations: dict[str, Callable[[int], nn.Module]] = {
-        "prelu": nn.PReLU,
+        "prelu": PReLU,
         "dice": Dice,
         "sigmoid": lambda _: nn.Sigmoid(),
     }
@@ -123,8 +139,12 @@ def causal_attention(queries: Ragged, keys: Ragged, values: Ragged, *, dropout: 
     if _is_eager() and not all(_same_rows(queries, other) for other in (keys, values)):
         raise JaglineError("the queries, keys and values of causal_attention must have the same lengths")
     with_heads = [part.values if part.values.ndim == 3 else part.values[:, None] for part in (queries, keys, values)]
-    attend = _by_length if _is_eager() and len(queries.values) else _padded
-    result = attend(queries, with_heads, dropout)
+    is_padded, shape = queries._padding() is not None, with_heads[0].shape
+    if not is_padded and 0 <= dropout < 1 and all(suits_kernels(each) and each.shape == shape for each in with_heads):
+        result = attend(queries, *with_heads, causal=True, dropout=dropout)
+    else:
+        in_groups = is_padded or (_is_eager() and len(queries.values))
+        result = (_by_length if in_groups else _padded)(queries, with_heads, dropout)
     return values.with_values(result if values.values.ndim == 3 else result[:, 0])
 
 
@@ -148,7 +168,7 @@ def _by_length(rows: Ragged, tensors: list[Tensor], dropout: float) -> Tensor:
     """Attend in groups of rows of similar length, each padded to its own width."""
     starts, lengths, device = rows.offsets[:-1], rows.lengths, tensors[0].device
     sources, first_slots, slots = [], torch.zeros_like(starts), 0
-    for members, width in _exact_groups(lengths) if lengths.is_cpu else _bounded_groups(rows):
+    for members, width in _exact_groups(lengths) if lengths.is_cpu and _is_eager() else _bounded_groups(rows):
         # Padding repeats the row's last entry, so that one gather makes all groups. An empty row borrows an entry.
         places = torch.arange(width, device=starts.device).minimum(lengths[members, None] - 1)
         sources.append((starts[members, None] + places).clamp(min=0))
@@ -160,7 +180,7 @@ def _by_length(rows: Ragged, tensors: list[Tensor], dropout: float) -> Tensor:
         _attend([part.unflatten(0, source.shape) for part in group], dropout).flatten(0, 1)
         for source, *group in zip(sources, *parts, strict=True)
     ]
-    real_slots = (first_slots - starts)[rows.row_ids] + torch.arange(len(tensors[0]), device=starts.device)
+    real_slots = (first_slots - starts)[rows.row_ids] + real_ids(torch.arange(len(tensors[0]), device=starts.device))
     return torch.cat(results).index_select(0, real_slots.to(device))
 
 
