@@ -3,8 +3,8 @@
 They are kept as parsed rows, with their ids' text, since the vocabulary has not counted them yet.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +17,36 @@ from jagline.features._splits import content_of
 from jagline.formats._keys import KeyIndex
 from jagline.util._files import explaining_os_errors, require_version
 
-HELD_OUT_ROWS = "held-out.arrow"  # in a run, and in the store of its validation rows
+HELD_OUT_ROWS = "held-out.arrow"  # in a run, and in the stores of its training and validation rows
 CARRIED_ROWS = "carried.arrow"  # in a continued run: the earlier run's held-out rows, which a resume needs again
 _VERSION = 1
 
 
+@contextmanager
+def keeping(path: Path) -> Iterator[Callable[[pa.RecordBatch], None]]:
+    """A function that writes batches to a file, which is made only if they have rows."""
+    writer = None
+
+    def keep(batch: pa.RecordBatch) -> None:
+        nonlocal writer
+        if not len(batch):
+            return
+        with explaining_os_errors(f"write {path}"):
+            if writer is None:
+                schema = batch.schema.with_metadata({"version": str(_VERSION)})
+                options = pa.ipc.IpcWriteOptions(compression="zstd")
+                writer = stack.enter_context(pa.ipc.new_stream(str(path), schema, options=options))
+            writer.write_batch(batch)
+
+    with ExitStack() as stack:
+        yield keep
+
+
 def kept_in(path: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Pass the batches on, and write them to a file if there are any."""
-    with ExitStack() as stack:
-        writer = None
-        for batch in batches:
-            if not len(batch):
-                continue
-            with explaining_os_errors(f"write {path}"):
-                if writer is None:
-                    schema = batch.schema.with_metadata({"version": str(_VERSION)})
-                    options = pa.ipc.IpcWriteOptions(compression="zstd")
-                    writer = stack.enter_context(pa.ipc.new_stream(str(path), schema, options=options))
-                writer.write_batch(batch)
+    with keeping(path) as keep:
+        for batch in filter(len, batches):
+            keep(batch)
             yield batch
 
 

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from jagline.features._encoder import Encoder, Layout
 from jagline.features._options import FeatureOptions
-from jagline.features._packing import Packed, Tallies, count_and_pack, fit_and_pack, in_memory, pack
+from jagline.features._packing import Packed, Tallies, count_and_pack, fit_and_pack, in_memory, pack, pack_held_out
 from jagline.features._saving import DESCRIPTION, IDS, fingerprint_of, load, save
 from jagline.features._shifts import (
     RUNS_COMPARED,
@@ -369,8 +369,10 @@ class Features:
         return [self.fingerprint, self._lineage, self._settings, self._ids and checksum(self._ids)]
 
     def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any], **how: Any) -> Store:
-        metadata = {**metadata, "features": self.fingerprint, _LINEAGE: self._lineage}
-        return pack(source, self._encoder, out, metadata, **how)
+        return pack(source, self._encoder, out, _metadata(metadata, self._settings, self._encoder), **how)
+
+    def _pack_held_out(self, train: Store, out: Path, metadata: Mapping[str, Any]) -> Store:
+        return pack_held_out(train, self._encoder, out, _metadata(metadata, self._settings, self._encoder))
 
     def _in_memory(self, source: Source) -> MemoryStore:
         store = in_memory(source, self._encoder)

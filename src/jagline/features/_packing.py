@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._carrying import HELD_OUT_ROWS, Carrying, kept_in
+from jagline.features._carrying import HELD_OUT_ROWS, Carrying, keeping, kept_in, read_kept
 from jagline.features._encoder import Encoder
 from jagline.features._label_checks import LabelCheck
 from jagline.features._learnt import ROW_KEYS, KeySampler, save_keys
@@ -28,9 +28,11 @@ from jagline.formats._keys import hash_text
 from jagline.formats._raw_input import Source
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
+from jagline.remote._cache import temporary_folder
 from jagline.store._store import Store
 from jagline.store._write import write
 from jagline.util._errors import JaglineError
+from jagline.util._files import link_or_copy
 from jagline.util._messages import say
 
 _Result = TypeVar("_Result")
@@ -119,14 +121,18 @@ def count_and_pack(
 ) -> Packed:
     """Parse the rows once, and keep them on disk while they are tallied. `settle` then gives the encoder for them.
 
-    `carried` is a file of an earlier run's held-out rows, which follow the source's.
+    `carried` is a file of an earlier run's held-out rows, which follow the source's. The rows that the source's own
+    `part` holds out for validation are kept beside the store's, so that `pack_held_out` need not parse the files again.
     """
 
     def attempt(picker: Picker | None) -> Packed:
         carrying = Carrying(encoder.reader, carried)
-        with Spool() as parsed, Spool() as texts:
+        with Spool() as parsed, Spool() as texts, temporary_folder() as scratch:
             tallies = Tallies(encoder, None if encoder.hash_buckets else IdCounter(texts))
-            with closing(prefetched(carrying.after(encoder.reader.read(source, picker)), 1)) as batches:
+            with (
+                keeping(held_out := scratch / HELD_OUT_ROWS) as keep,
+                closing(prefetched(carrying.after(encoder.reader.read(source, picker, keep)), 1)) as batches,
+            ):
                 for rows in batches:
                     parsed.record(tallies.add(rows))
             settled = settle(tallies)
@@ -134,6 +140,8 @@ def count_and_pack(
             del tallies  # whose counts may take gigabytes
             described = {**metadata(settled), **_division(picker), **carrying.metadata}
             store = _write(parsed.replay(), by_position, out, described, check.add)
+            if held_out.exists():
+                link_or_copy(held_out, out / HELD_OUT_ROWS)
         save_keys(out / ROW_KEYS, [carrying.own.keys(), carrying.added.keys()])
         for warning in check.warnings():
             say(f"warning: {warning}")
@@ -173,6 +181,16 @@ def pack(
     if copies:
         return _with_copies_together(source, encoder, attempt)
     return attempt(encoder.reader.picker(source, copies=False))
+
+
+def pack_held_out(train: Store, encoder: Encoder, out: Path, metadata: Mapping[str, Any]) -> Store:
+    """What `pack` would write for the validation side, from the rows that `count_and_pack` kept beside `train`."""
+    sampler, division = KeySampler(encoder.reader), train.metadata.keys() & {"valid_from"}
+    parsed = map(sampler.add, read_kept(train.path / HELD_OUT_ROWS))
+    store = _write(parsed, encoder, out, {**metadata, **{name: train.metadata[name] for name in division}})
+    link_or_copy(train.path / HELD_OUT_ROWS, out / HELD_OUT_ROWS)
+    save_keys(out / ROW_KEYS, [sampler.keys(), KeySampler(encoder.reader).keys()])
+    return store
 
 
 def in_memory(source: Source, encoder: Encoder) -> MemoryStore:

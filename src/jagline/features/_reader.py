@@ -5,7 +5,7 @@ The columns `PASSED_ON` go to the store as they are.
 """
 
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -52,13 +52,19 @@ class RowReader:
             return None
         return Picker(Part(**source.part), self.schema.time, lambda: self.times(source._again()), copies=copies)
 
-    def read(self, source: Source, picker: Picker | None = None) -> Iterator[pa.RecordBatch]:
+    def read(
+        self, source: Source, picker: Picker | None = None, set_aside: Callable[[pa.RecordBatch], None] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """`set_aside` is given the picker's validation rows."""
         found = kept = 0
         for chunk, columns in self.parsed(source):
             usable, rows = chunk.usable, pa.record_batch(columns)
             found += int(usable.sum())
             if picker is not None:
-                usable = usable & picker.pick(rows, self.inputs_of(rows))
+                sides = picker.sides(rows, self.inputs_of(rows))
+                if set_aside is not None:
+                    set_aside(rows.filter(usable & sides["valid"]))
+                usable = usable & sides[picker.side]
             if count := int(usable.sum()):
                 kept += count
                 yield rows if count == len(chunk) else rows.filter(usable)

@@ -64,6 +64,14 @@ class Picker:
 
     def pick(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> np.ndarray:
         """A mask over the next rows, of which a model sees the columns `inputs`."""
+        return self.sides(rows, inputs)[self.side]
+
+    @property
+    def side(self) -> str:
+        return self._part.side
+
+    def sides(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> dict[str, np.ndarray]:
+        """As `pick`, with a mask for each side."""
         times = rows["time"].to_numpy() if "time" in rows.schema.names else np.zeros(len(rows))
         test = times >= self._test_from
         if self.valid_from is not None:
@@ -72,7 +80,7 @@ class Picker:
             valid = self._draws(rows, inputs) < np.uint64(int(self._part.share * 2**64))
         else:
             valid = np.zeros(len(rows), bool)
-        return {"train": ~valid & ~test, "valid": valid & ~test, "test": test}[self._part.side]
+        return {"train": ~valid & ~test, "valid": valid & ~test, "test": test}
 
     @property
     def found_copies(self) -> bool:

@@ -50,6 +50,7 @@ class FeaturePreprocessor(Preprocessor):
         """`carried` is a file of the earlier run's held-out rows, which train together with a continued run's own."""
         self.features, self._run, self._carried = features, run, carried
         self._keeps_copies_together = True
+        self._train: jl.Store | None = None  # the store that it came with, if that has kept its held-out rows
 
     @classmethod
     def fit(cls, source: Source) -> Self:
@@ -105,13 +106,16 @@ class FeaturePreprocessor(Preprocessor):
 
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         refuse_stores(source)
+        is_held_out = source.part is not None and source.part["side"] == "valid"
+        if is_held_out and self._train is not None:
+            return self.features._pack_held_out(self._train, out, metadata)
         return self.features._pack(
             self._skipping(source),
             out,
             metadata,
             copies=self._keeps_copies_together,
             carried=self._carried if source.purpose == "train" else None,
-            keep=source.part is not None and source.part["side"] == "valid",
+            keep=is_held_out,
         )
 
     def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
@@ -137,7 +141,10 @@ class FeaturePreprocessor(Preprocessor):
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
         run, carried = owner if isinstance(owner, jl.Run) else None, _existing(owner.path / CARRIED_ROWS)
-        return cls(Features.load(saved_folder(owner, FOLDER)), run=run, carried=carried)
+        loaded = cls(Features.load(saved_folder(owner, FOLDER)), run=run, carried=carried)
+        if isinstance(owner, jl.Store) and _existing(owner.path / HELD_OUT_ROWS):
+            loaded._train = owner
+        return loaded
 
     @classmethod
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
