@@ -3,8 +3,6 @@
 Each command imports what it needs, so that help is quick.
 """
 
-import atexit
-import gc
 import os
 import re
 import sys
@@ -20,6 +18,7 @@ from cyclopts import App, CycloptsError, Parameter
 from jagline import WorkerError, __version__
 from jagline.cli import _scoring, _training
 from jagline.cli._shared import JsonFlag, show
+from jagline.cli._startup import own_process
 from jagline.exporting._folder import DESCRIPTION, Export, is_export
 from jagline.pipeline._options import config_options, flag, option_name
 from jagline.pipeline._recipe import find_recipe, recipe_names
@@ -40,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `jagline` command with these arguments, by default the process's, and return its exit status."""
     reuse_freed_memory()
     if arguments is None:
-        _collect_less_garbage()
+        own_process()
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # torch's advice, which only Python code can take
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
@@ -58,12 +57,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _FAILED
-
-
-def _collect_less_garbage() -> None:
-    """Full collections walk all of torch's objects, which costs a short command two seconds in imports and at exit."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
 
 
 def _names_a_class(tokens: list[str]) -> bool:

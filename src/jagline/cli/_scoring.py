@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jagline.cli._shared import JsonFlag, note_inputs, show, with_options
+from jagline.cli._startup import spare_imports
 from jagline.exporting._folder import Export, is_export, open_whole, run_of
 from jagline.pipeline._recipe import Scoring, names_code, recipe_of
 from jagline.runs._run import Run
@@ -139,7 +140,8 @@ def export(
 def _scorer(source: Run | Export, scoring: Scoring) -> Any:
     from jagline.pipeline._scorer import Scorer
 
-    kind = recipe_of(run_of(source)).Scoring
+    spare_imports(recipe := recipe_of(run_of(source)))
+    kind = recipe.Scoring
     if not isinstance(scoring, kind):  # `options_for` could not read the export
         scoring = kind(**{name: value for name, value in vars(scoring).items() if hasattr(kind, name)})
     return Scorer(source, scoring)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from jagline.cli._shared import JsonFlag, note_inputs, show, with_options
+from jagline.cli._startup import spare_imports
 from jagline.pipeline._options import Benching, Files, Running, Training
 from jagline.pipeline._recipe import Recipe, Request
 from jagline.tools import _bench_files
@@ -43,6 +44,7 @@ def _train_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
     ) -> None:
         from jagline.pipeline._train import run_training
 
+        spare_imports(recipe, trains=True)
         note_inputs([config])
         request = Request(
             recipe=recipe,
@@ -114,6 +116,7 @@ def _pack_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
         from jagline.pipeline._packing import pack
         from jagline.store._write import store_target
 
+        spare_imports(recipe)
         note_inputs([*paths, like, config])
         with store_target(out, overwrite=overwrite) as folder, files._reading():
             rows = len(pack(recipe, paths, folder, options, like))

@@ -230,7 +230,10 @@ class Chunk:
 
     def describe_cell(self, name: str, row: int) -> str:
         """A cell for a message, such as "price is 'oops'"."""
-        cell = self.columns[name][row].as_py()
+        cell = self.columns[name][row]
+        cell = (
+            cell.cast(pa.string()) if pa.types.is_temporal(cell.type) else cell
+        ).as_py()  # Python has no nanoseconds
         return f"{name} is empty" if cell in (None, "") else f"{name} is {shown(cell)}"
 
     def parse_numbers(self, name: str) -> Numbers:
