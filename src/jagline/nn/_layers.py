@@ -35,9 +35,8 @@ def pool(rows: Ragged, how: Literal["sum", "mean", "max"] = "sum") -> Tensor:
 def softmax(scores: Ragged) -> Ragged:
     """The softmax over each row's entries."""
     values = _entries(scores)
-    powers = scores.with_values(
-        (values - expand(pool(scores.with_values(values.detach()), "max"), scores).values).exp()
-    )
+    largest = expand(pool(scores.with_values(values.detach()), "max"), scores).values
+    powers = scores.with_values(without_padding(values - largest).exp())
     return scores.with_values(powers.values / expand(pool(powers), scores).values)
 
 

@@ -30,7 +30,7 @@ from jagline.training.step._obstacles import PythonState, finding_capture_obstac
 from jagline.training.step._update import Outcome
 from jagline.util._durations import Stopwatch
 
-_FEW_ROWS = 5
+_FEW_ROWS, _MOST_SEARCHED = 5, 64
 _MOST_PERTURBED = 1 << 20  # numbers in a tensor
 _GRADIENT = "the gradient of "
 _REMEDY = "Combine entries only with jl.nn and jl.Embedding, and return a loss for each entry unreduced"
@@ -47,9 +47,9 @@ class PaddingCheck:
         self._job, self._plan, self._feed, self._tables, self._slicing = job, plan, feed, tables, slicing
         self._device, self._stager = feed.group.device, Stager(feed.group.device)
         self._objective = Objective(job, self._device, Stopwatch(), feed.generators)
-        self._tolerance = job.tolerance(self._device if job.precision != "float32" else torch.device("cpu"))
+        self._tolerance = job.tolerance(self._device)
         self._widths: dict[str, int] = {}  # of the columns whose longest row the model asks for
-        self._may_be_shorter: set[str] = set()  # the columns that were checked with a longest row below their width
+        self._may_be_shorter: set[str] = set()  # the columns that were checked with rows well below their width
 
     def obstacle(self) -> str | None:
         """Run the check, for the model as it is now. Returns why the job must not be padded, if so."""
@@ -61,17 +61,17 @@ class PaddingCheck:
         self._reach, self._may_be_shorter = job.reach(with_weights=True), set()
         _padding.current.read_widths.clear()
         try:
-            for sample in plan.ends:
-                self._compare(sample._replace(rows=sample.rows[:_FEW_ROWS]), is_optional=True)
-            for sample in plan.examples.values():
-                self._compare(sample)
+            few = [self._compare(sample._replace(rows=sample.rows[:_FEW_ROWS]), is_made_up=True) for sample in plan.ends]
+            if not any(few + [self._compare(sample) for sample in plan.examples.values()]):
+                return "the loss is not finite in a trial of padding the ragged batches to fixed shapes"
+            self._widths = {name: width for name, width in plan.widths.items() if name in _padding.current.read_widths}
+            self._compare_short_rows(plan.ends[0])
             self._refuse_capture_obstacles(next(iter(plan.examples.values())))
         except _CannotPad as error:
             return str(error)
         except Exception as error:
             cause = str(error).partition("\n")[0]
             return f"a trial with ragged batches padded to fixed shapes failed: {type(error).__name__}: {cause}"
-        self._widths = {name: width for name, width in plan.widths.items() if name in _padding.current.read_widths}
         return None
 
     def pad(self, piece: Slice) -> Slice:
@@ -104,15 +104,33 @@ class PaddingCheck:
         if obstacles:
             raise _CannotPad(obstacles[0])
 
-    def _compare(self, sample: Sample, *, is_optional: bool = False) -> None:
-        """`is_optional` is for batches that the job would never make, and that its own code may refuse."""
+    def _compare_short_rows(self, sample: Sample) -> None:
+        """Look for rows well below each fixed width. Only those show whether the width changes a result."""
+        for start in range(0, min(len(sample.rows) - 1, _MOST_SEARCHED), 2):
+            if unchecked := self._widths.keys() - self._may_be_shorter:
+                pair = sample._replace(rows=sample.rows[start : start + 2])
+                try:
+                    is_short = bool(unchecked & self._short_columns(self._steps(pair)[0]))
+                except Exception:  # the job may refuse a made-up batch
+                    continue
+                if is_short:
+                    self._compare(pair, is_made_up=True)
+
+    def _short_columns(self, plain: Step) -> set[str]:
+        longest = plain.slices[0].batch.layout.longest
+        return {name for name, length in longest if 0 < length <= 0.8 * self._plan.widths.get(name, 0)}
+
+    def _compare(self, sample: Sample, *, is_made_up: bool = False) -> bool:
+        """Raise if padding changes a result. False if nothing could be learnt: the job may refuse a made-up batch."""
         try:
             plain, padded = self._steps(sample)
             wanted = self._results(plain)
         except Exception:
-            if is_optional:
-                return
+            if is_made_up:
+                return False
             raise
+        if not all(each.isfinite().all() for name, each in wanted.items() if name.startswith(("the loss", _GRADIENT))):
+            return False
         found = self._results(padded)
         gradients = [values.norm() for name, values in wanted.items() if name.startswith(_GRADIENT)]
         for name in wanted | found:
@@ -120,8 +138,8 @@ class PaddingCheck:
             floor = 0.01 * float(sum(gradients)) if name.startswith(_GRADIENT) else 1e-3
             if not _agree(wanted.get(name), found.get(name), self._tolerance, floor):
                 raise _CannotPad(f"padding the ragged batches to fixed shapes would change {name}. {_REMEDY}")
-        longest = plain.slices[0].batch.layout.longest
-        self._may_be_shorter |= {name for name, length in longest if length < self._plan.widths.get(name, 0)}
+        self._may_be_shorter |= self._short_columns(plain)
+        return True
 
     def _steps(self, sample: Sample) -> tuple[Step, Step]:
         """The sample as a step of its own, without padding and with."""
@@ -143,7 +161,7 @@ class PaddingCheck:
         with self._dry_run(step) as written:
             terms = self._objective(step, step.slices[0])
             for name, term in terms.items():
-                title = "the loss" if name == UNNAMED else f"the term {name!r}"
+                title = "the loss" if name == UNNAMED else f"the loss's term {name!r}"
                 found |= {f"the count of {title}": torch.as_tensor(term.count), title: term.sum.detach()}
             found |= self._gradients(terms, len(step.rows))
         self._feed.group.status.tick()
@@ -180,7 +198,7 @@ class PaddingCheck:
             with dry_run(self._reach, self._device) as written, _NoiseByPosition(), position:
                 for holder in self._reach.with_role("step"):
                     for gate in filter(_is_a_closed_gate, holder.items().values()):
-                        gate.data += torch.arange(1, gate.numel() + 1, device=gate.device).sin().view(gate.shape) * 0.05
+                        gate.data += torch.arange(gate.numel(), device=gate.device).cos().abs().view(gate.shape) * 0.1
                 yield written
         finally:
             self._tables.discard_gradients()
@@ -198,10 +216,11 @@ def _agree(wanted: Tensor | None, found: Tensor | None, tolerance: float, floor:
         return False
     if not (wanted.is_floating_point() or found.is_floating_point() or wanted.is_complex()):
         return torch.equal(wanted.long(), found.long())
-    if not wanted.isfinite().all():  # such a step is skipped
-        return not found.isfinite().all()
-    wanted = wanted.to(torch.promote_types(wanted.dtype, torch.float32))
-    return not (wanted - found).norm().nan_to_num(torch.inf) > tolerance * (wanted.norm() + floor)
+    kind = torch.promote_types(wanted.dtype, torch.float32)
+    wanted, found = wanted.to(kind), found.to(kind)
+    is_finite = wanted.isfinite()  # as a buffer's start of -inf is not
+    difference = (wanted - found)[is_finite].norm()
+    return torch.equal(is_finite, found.isfinite()) and bool(difference <= tolerance * (wanted[is_finite].norm() + floor))
 
 
 def _watch_layers(loss: Tensor) -> list[Tensor]:
