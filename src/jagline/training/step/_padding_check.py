@@ -61,7 +61,9 @@ class PaddingCheck:
         self._reach, self._may_be_shorter = job.reach(with_weights=True), set()
         _padding.current.read_widths.clear()
         try:
-            few = [self._compare(sample._replace(rows=sample.rows[:_FEW_ROWS]), is_made_up=True) for sample in plan.ends]
+            few = [
+                self._compare(sample._replace(rows=sample.rows[:_FEW_ROWS]), is_made_up=True) for sample in plan.ends
+            ]
             if not any(few + [self._compare(sample) for sample in plan.examples.values()]):
                 return "the loss is not finite in a trial of padding the ragged batches to fixed shapes"
             self._widths = {name: width for name, width in plan.widths.items() if name in _padding.current.read_widths}
@@ -220,7 +222,9 @@ def _agree(wanted: Tensor | None, found: Tensor | None, tolerance: float, floor:
     wanted, found = wanted.to(kind), found.to(kind)
     is_finite = wanted.isfinite()  # as a buffer's start of -inf is not
     difference = (wanted - found)[is_finite].norm()
-    return torch.equal(is_finite, found.isfinite()) and bool(difference <= tolerance * (wanted[is_finite].norm() + floor))
+    return torch.equal(is_finite, found.isfinite()) and bool(
+        difference <= tolerance * (wanted[is_finite].norm() + floor)
+    )
 
 
 def _watch_layers(loss: Tensor) -> list[Tensor]:
