@@ -21,10 +21,10 @@ Batch = dict[str, Tensor]
 
 
 def made_up_log() -> np.ndarray:
-    """[users, LONGEST] items from 1, and then zeros. Each user keeps to one part of the catalog."""
+    """[users, LONGEST] items from 1, and then zeros. Each user keeps to one part of the catalog, most to its start."""
     generator = np.random.default_rng(0)
     steps = generator.integers(1, 20, (USERS, LONGEST)).cumsum(1)
-    items = (generator.integers(ITEMS, size=(USERS, 1)) + steps) % ITEMS + 1
+    items = ((ITEMS * generator.random((USERS, 1)) ** 3).astype(int) + steps) % ITEMS + 1
     return items * (np.arange(LONGEST) < generator.lognormal(2.5, 0.8, (USERS, 1)).clip(4, LONGEST))
 
 
@@ -44,7 +44,8 @@ def table(rows: int, dim: int) -> nn.Embedding:
 def attended(attention: nn.Module, history: Tensor, is_real: Tensor, candidates: Tensor) -> Tensor:
     """[rows, candidates, dim], from [rows, LONGEST, dim], [rows, LONGEST] and [rows, candidates, dim]."""
     entries, queries = torch.broadcast_tensors(history[:, None], candidates[:, :, None])
-    scores = attention(torch.cat([entries, queries, entries - queries, entries * queries], 3))[..., 0]
+    pairs = torch.cat([entries, queries, entries - queries, entries * queries], 3)
+    scores = attention(pairs.flatten(0, 2)).view(pairs.shape[:3])
     return scores.masked_fill(~is_real[:, None], -1e4).softmax(2) @ history
 
 
@@ -80,7 +81,8 @@ class Interest(nn.Module):
         candidates = torch.stack([batch["next"], batch["other"]], 1)
         queries = self.items(candidates)
         interest = self.interest(attended(self.attention, self.items(batch["seen"]), batch["seen"] > 0, queries))
-        logits = self.head(torch.cat([interest, queries, interest * queries], 2)) + self.biases(candidates)
+        features = torch.cat([interest, queries, interest * queries], 2)
+        logits = self.head(features.flatten(0, 1)).view(-1, 2, 1) + self.biases(candidates)
         return (functional.softplus(-logits[:, 0]) + functional.softplus(logits[:, 1])).mean()
 
 

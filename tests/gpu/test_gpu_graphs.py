@@ -9,12 +9,17 @@ import torch
 import toys
 from device_job_checks import LOSSES, OPTIMIZERS, OTHER_OPTIMIZERS, Mixed, poisoned_at
 from own_model_checks import WITHOUT, ReplayChecks, assert_same_training, fixed_store
+from padding_checks import PaddingChecks
 from toys import BCE, Net, assert_close
 
 import jagline as jl
 
 
 class TestReplays(ReplayChecks):
+    pass
+
+
+class TestPadding(PaddingChecks):
     pass
 
 

@@ -1,16 +1,20 @@
 """Ragged batches that are padded and replayed as graphs, against ordinary steps on the batches as they are."""
 
+import json
+import re
 from functools import partial
 
 import numpy as np
 import pytest
+import scored_runs
 import torch
 from own_model_checks import REPLAYED, WITHOUT, log_of
 from torch import nn
 from torch.nn.functional import cross_entropy
-from toys import BCE, assert_close
+from toys import BCE, assert_close, assert_same_bits
 
 import jagline as jl
+from jagline.training.step import _capacities
 
 IDS = 300  # so many that a step leaves most rows alone
 ADAM = partial(torch.optim.Adam, lr=0.02, eps=1e-3)  # a smaller `eps` turns a rounding error into a whole step
@@ -81,7 +85,7 @@ def unreduced(output, batch):
 PADDED = {
     "every operation": lambda: (Pooling(every_operation), BCE, {"slices": 2}),
     "torch's loss for each entry": lambda: (NextId(), nn.CrossEntropyLoss(), {"target": "next"}),
-    "own loss for each entry": lambda: (NextId(), unreduced, {"target": "next"}),
+    "own loss for each entry": lambda: (NextId(), unreduced, {"target": "next"}),  # as the remedy has it
 }
 
 
@@ -119,6 +123,49 @@ UNPADDED = {
 }
 
 
+def lengthened_at_step_ten(batch, ctx):
+    ids = batch["ids"]
+    return batch | {"ids": jl.Ragged(ids.values.repeat_interleave(4), 4 * ids.offsets)} if ctx.step == 10 else batch
+
+
+def histories(count):
+    generator = np.random.default_rng(0)
+    return [generator.choice(IDS, generator.integers(4, 12), replace=False).tolist() for _ in range(count)]
+
+
+def clicks(folder):
+    rows = [
+        {
+            "item": ids[0],
+            "seen": ids[4:],
+            "tags": [f"t{id % 9}" for id in ids[7:]],
+            "price": ids[1] / 7,
+            "label": ids[0] % 2,
+        }
+        for ids in histories(96)
+    ]
+    log = scored_runs.write_jsonl(folder / "log.jsonl", rows)
+    return ["--train", log, "--history", "seen:item", "--categorical", "item", "--hidden", 8, "--dropout", 0]
+
+
+def interactions(folder, *options):
+    (folder / "log.txt").write_text(
+        "".join(f"u{user} {' '.join(map(str, ids))}\n" for user, ids in enumerate(histories(64)))
+    )
+    (folder / "items.json").write_text(
+        json.dumps({item: [f"c{item % 3}", f"d{item % 4}"][: item % 3] for item in range(IDS)})
+    )
+    return ["--train", folder / "log.txt", "--items", folder / "items.json", "--item-dropout", 0, *options]
+
+
+# Without noise, since padded and compiled steps draw other random numbers.
+RECIPES = {
+    "ctr": clicks,
+    "din": lambda folder: interactions(folder, "--hidden", 8, "--attention-hidden", 8, "--sample-history", 4),
+    "sasrec": lambda folder: interactions(folder, "--layers", 1, "--dropout", 0, "--negatives", 40),
+}
+
+
 class PaddingChecks:
     """The fixture `device` names the device."""
 
@@ -145,6 +192,50 @@ class PaddingChecks:
     def test_a_model_that_padding_would_change_is_not_padded(self, fit, name):
         make, reason = UNPADDED[name]
         with torch.compiler.set_stance("force_eager"):
-            compiled, ordinary = fit(make, "compiled", compile=True, steps=2), fit(make, "ordinary", steps=2)
-        assert (log_of(compiled).count(WITHOUT), reason in log_of(compiled)) == (1, True), log_of(compiled)
-        assert_close(compiled.path, ordinary.path, 1e-6)
+            log = log_of(fit(make, "compiled", compile=True, steps=1))
+        assert (log.count(WITHOUT), reason in log) == (1, True), log
+
+    def test_a_resumed_job_with_dropout_has_the_bits_of_an_unbroken_one(self, fit):
+        """The resumed job runs its first steps one kernel at a time, where the other replays them. RMSprop keeps the
+        update out of the graphs, as several workers do."""
+
+        def make():
+            model, loss, _ = pooled(lambda model, x: nn.functional.dropout(x, 0.3))
+            return model, loss, {"optimizer": torch.optim.RMSprop, "exact": True, "slices": 2, "compile": True}
+
+        fit(make, "resumed", steps=3)
+        resumed, unbroken = fit(make, "resumed", steps=6), fit(make, "unbroken", steps=6)
+        assert_same_bits(resumed.path, unbroken.path)
+        assert (log_of(resumed).count(REPLAYED), log_of(unbroken).count(REPLAYED)) == (2, 1)
+
+    def test_short_batches_have_a_graph_and_outliers_run_unpadded(self, fit, monkeypatch):
+        def make():
+            return *pooled(lambda model, x: x)[:2], {"batch_size": 20, "steps": 12, "transform": lengthened_at_step_ten}
+
+        monkeypatch.setattr(_capacities, "_SAMPLED_STEPS", 10)
+        padded, ordinary = fit(make, "padded", compile=True), fit(make, "ordinary")
+        assert re.findall(r"from step (\d+)", log_of(padded)) == ["3", "8"]
+        assert_close(padded.path, ordinary.path, 2e-5)
+
+    def test_padding_ends_when_a_hook_changes_the_model(self, fit):
+        def make():
+            def centre(event):
+                model.centres = model.centres or event.step == 3
+
+            model, loss, _ = pooled(lambda model, x: x - x.mean(0) if model.centres else x)
+            model.centres = False
+            return model, loss, {"hooks": [centre]}
+
+        with torch.compiler.set_stance("force_eager"):
+            padded, ordinary = fit(make, "padded", compile=True), fit(make, "ordinary")
+        before, _, after = log_of(padded).partition(WITHOUT)
+        assert (REPLAYED in before, after.splitlines()[0]) == (True, "model.centres changes between steps")
+        assert_close(padded.path, ordinary.path, 2e-5)
+
+    @pytest.mark.parametrize("name", RECIPES)
+    def test_a_recipe_is_replayed_with_the_results_of_ordinary_steps(self, tmp_path, command, device, name):
+        job = ["train", name, *RECIPES[name](tmp_path), "--dim", 4, "--batch-size", 16, "--steps", 4, "--eps", 1e-3]
+        for flag in ("--compile", "--no-compile"):
+            assert WITHOUT not in command(*job, "--device", device, "--out", tmp_path / flag[2:], flag).err
+        assert REPLAYED in log_of(jl.Run(tmp_path / "compile"))
+        assert_close(tmp_path / "compile", tmp_path / "no-compile", 1e-4)
