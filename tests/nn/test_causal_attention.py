@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from threads import same_on_any_threads
 
 import jagline as jl
 from jagline.nn import _layers
+from jagline.nn._cpu_attention import attend
 
 LENGTHS = [3, 0, 17, 1, 4, 5, 0, 40, 8, 9, 2]
 
@@ -35,6 +37,35 @@ def test_results_and_gradients_equal_the_padded_ones(lengths, as_on_a_gpu, monke
     if sum(lengths):
         leaves = [rows.values for rows in inputs]
         torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), leaves) for each in (ours.values, plain)))
+
+
+@pytest.mark.parametrize(("causal", "dropout"), [(True, 0.0), (True, 0.3), (False, 0.0), (False, 0.3)])
+def test_the_cpus_kernel_equals_plain_attention_with_the_same_dropout(causal, dropout):
+    torch.manual_seed(0)
+    rows = jl.Ragged.from_lengths(torch.randn(20 * sum(LENGTHS), 3, 2, 41, requires_grad=True), 20 * LENGTHS)
+
+    def ours(*inputs):
+        torch.manual_seed(1)
+        return attend(rows, *inputs, causal=causal, dropout=dropout)
+
+    def with_gradient(result):
+        return result, *torch.autograd.grad(result.sin().sum(), rows.values)
+
+    places = torch.eye(41)[rows.positions, None].expand(-1, 2, -1)  # as values, these show which weights are kept
+    kept = rows.with_values(ours(0 * places, places, places) > 0).padded()[..., :40].transpose(1, 2)
+    queries, keys, values = rows.padded().permute(2, 0, 3, 1, 4)
+    allowed = rows.mask[:, None, None] & torch.ones(40, 40, dtype=torch.bool).tril(0 if causal else 40)
+    weights = (queries @ keys.mT / 41**0.5).masked_fill(~allowed, -1e9).softmax(3) * kept / (1 - dropout)
+    plain = with_gradient((weights @ values).transpose(1, 2)[rows.mask])
+    found = same_on_any_threads(lambda: with_gradient(ours(*rows.values.unbind(1))))
+    torch.testing.assert_close(found, plain, rtol=1e-4, atol=1e-5)
+    assert kept.sum() / (allowed & rows.mask[:, None, :, None]).sum() / 2 == pytest.approx(1 - dropout, abs=0.01)
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], [], [2, 0, 1]])
+def test_the_cpus_kernel_takes_empty_rows_and_any_strides(lengths):
+    rows = jl.Ragged.from_lengths(torch.randn(4, 2, sum(lengths)).permute(2, 1, 0), lengths)
+    torch.testing.assert_close(jl.nn.causal_attention(rows, rows, rows).values, padded_attention(rows, rows, rows))
 
 
 def test_on_a_device_no_value_is_read_and_one_long_row_does_not_pad_the_rest():

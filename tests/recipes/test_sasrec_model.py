@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from threads import same_on_any_threads
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -12,7 +13,7 @@ import jagline as jl
 from jagline.interactions._catalog import Catalog
 from jagline.pipeline._packing import prepare as prepare_with
 from jagline.recipes import Data
-from jagline.recipes.sasrec import _model, recipe
+from jagline.recipes.sasrec import _cpu_loss, _loss, _model, recipe
 
 ITEMS = 30
 SEQUENCES = [np.random.default_rng(user).permutation(ITEMS)[: 1 + user % 14].tolist() for user in range(42)]
@@ -55,10 +56,13 @@ def plain_states(model, vectors):
     return states / states.norm(dim=1, keepdim=True) / model.options.temperature
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernels", "as on a GPU"])
 @pytest.mark.parametrize("keep_seen", [False, True])
-def test_the_loss_and_its_gradients_equal_the_plain_cross_entropy(tmp_path, monkeypatch, keep_seen):
-    monkeypatch.setattr(_model, "LOGITS_AT_ONCE", 1)  # so that there are several parts
+def test_the_loss_and_its_gradients_equal_the_plain_cross_entropy(tmp_path, monkeypatch, keep_seen, dtype):
+    monkeypatch.setattr(_loss, "LOGITS_AT_ONCE", 1)  # so that there are several parts
+    monkeypatch.setattr(_cpu_loss, "_LOGITS_AT_ONCE", 1)
     setup, model = prepare(tmp_path, max_history=4, keep_seen=keep_seen)
+    model.to(dtype)
     vectors, losses = item_vectors(setup, model), []
     for items in SEQUENCES:
         for end in range(len(items) - 2, 1, -4):  # the last two are held out
@@ -72,6 +76,21 @@ def test_the_loss_and_its_gradients_equal_the_plain_cross_entropy(tmp_path, monk
     torch.testing.assert_close(ours.sum, plain)
     gradients = (torch.autograd.grad(total / len(losses), list(model.parameters())) for total in (ours.sum, plain))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("queries", "negatives", "dim", "length"), [(1, 1, 1, 1), (205, 500, 48, 9), (99, 97, 33, 999)]
+)
+def test_the_kernels_sums_equal_the_plain_ones_on_any_number_of_threads(queries, negatives, dim, length):
+    torch.manual_seed(0)
+    vectors = nn.functional.normalize(torch.randn(queries + negatives, dim))
+    biases = torch.rand(negatives).index_fill(0, torch.tensor(0), _cpu_loss.MASKED_LOGIT)
+    inputs = vectors[:queries] * length, vectors[queries:], biases, torch.randn(queries)
+    items = torch.randint(negatives + 9, (2 * queries + 3,))  # some are no negatives
+    masked = _cpu_loss.Masked(items[:queries], items[queries:], torch.arange(queries), 1 + torch.arange(queries) % 3, 3)
+    ours = same_on_any_threads(lambda: _cpu_loss.softmax_sums_on_cpu(*inputs, masked))
+    plain = _loss.softmax_sums(*(each.double() for each in inputs), masked)
+    torch.testing.assert_close(ours, plain, check_dtype=False, rtol=1e-4, atol=1e-5 * length * (1 + length / 100))
 
 
 def test_no_position_sees_a_later_item(tmp_path):

@@ -26,7 +26,11 @@ def dropout(values: Tensor, share: float, training: bool = True) -> Tensor:
     """As `torch.nn.functional.dropout`, which other devices and compilers are given."""
     if not (training and 0 < share < 1 and _is_eager() and values.is_cpu and type(values) is Tensor):
         return nn.functional.dropout(values, share, training)
-    return _Dropped.apply(values, share, int(torch.randint(2**63 - 1, (), device="cpu")))
+    return _Dropped.apply(values, share, draw_key())
+
+
+def draw_key() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 class _Dropped(torch.autograd.Function):
@@ -46,10 +50,14 @@ class _Dropped(torch.autograd.Function):
 
 
 @kernel
+def is_kept(position: Any, key: int, threshold: int) -> Any:
+    return mix32(np.uint32(position), np.uint32(key), np.uint32(key >> 32)) >= np.uint32(threshold)
+
+
+@kernel
 def _drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
     for position in range(np.uint64(start), np.uint64(stop)):
-        is_kept = mix32(np.uint32(position), np.uint32(key), np.uint32(key >> 32)) >= np.uint32(threshold)
-        out[position] = values[position] * (scale if is_kept else scale - scale)
+        out[position] = values[position] * (scale if is_kept(position, key, threshold) else scale - scale)
 
 
 _shared_drop = parallel_over_rows(_drop)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from jagline.loading._padding import real_ids, without_padding
 from jagline.loading._ragged import Ragged, _is_eager
+from jagline.nn._cpu_attention import attend
+from jagline.nn._cpu_math import suits_kernels
 from jagline.util._errors import JaglineError, choices
 from jagline.util._numbers import add_rows
 
@@ -63,6 +65,16 @@ def _entries(rows: Ragged) -> Tensor:
 Activation = Literal["prelu", "dice", "sigmoid"]
 
 
+class PReLU(nn.PReLU):
+    """On a CPU, torch's own backward pass is not vectorised, and takes twice as long as that of this form."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        trains_on_cpu = self.training and isinstance(input, Tensor) and input.is_cpu  # torch.fx gives no tensor
+        if trains_on_cpu and input.dim() == 2 and input.dtype == self.weight.dtype:
+            return torch.lerp(input.relu(), input, self.weight)
+        return nn.functional.prelu(input, self.weight)
+
+
 class Dice(nn.Module):
     """p * x + (1 - p) * alpha * x, where p is the sigmoid of x standardised over the batch, or by running averages."""
 
@@ -84,7 +96,7 @@ class Dice(nn.Module):
 def perceptron(width: int, hidden: Sequence[int], activation: Activation = "prelu") -> nn.Sequential:
     """Layers from [rows, width], through the `hidden` widths, to [rows, 1]. `activation` may be "dice" or "sigmoid"."""
     activations: dict[str, Callable[[int], nn.Module]] = {
-        "prelu": nn.PReLU,
+        "prelu": PReLU,
         "dice": Dice,
         "sigmoid": lambda _: nn.Sigmoid(),
     }
@@ -126,8 +138,12 @@ def causal_attention(queries: Ragged, keys: Ragged, values: Ragged, *, dropout: 
     if _is_eager() and not all(_same_rows(queries, other) for other in (keys, values)):
         raise JaglineError("the queries, keys and values of causal_attention must have the same lengths")
     with_heads = [part.values if part.values.ndim == 3 else part.values[:, None] for part in (queries, keys, values)]
-    attend = _by_length if (_is_eager() and len(queries.values)) or queries._padding() is not None else _padded
-    result = attend(queries, with_heads, dropout)
+    is_padded, shape = queries._padding() is not None, with_heads[0].shape
+    if not is_padded and 0 <= dropout < 1 and all(suits_kernels(each) and each.shape == shape for each in with_heads):
+        result = attend(queries, *with_heads, causal=True, dropout=dropout)
+    else:
+        in_groups = is_padded or (_is_eager() and len(queries.values))
+        result = (_by_length if in_groups else _padded)(queries, with_heads, dropout)
     return values.with_values(result if values.values.ndim == 3 else result[:, 0])
 
 

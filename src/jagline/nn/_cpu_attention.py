@@ -1,0 +1,190 @@
+"""Self-attention within each row of a `Ragged`, on a CPU, with no padding and with dropout.
+
+torch's fused kernel for the CPU has no dropout, and its plain one keeps several copies of all pairs' weights. As in
+FlashAttention (Dao et al., 2022), the weights here exist for a few queries at a time, in the cache, and the backward
+pass computes them again. One thread does all of a row's head, so the bits do not depend on the number of threads.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from jagline.loading._ragged import Ragged
+from jagline.nn._cpu_math import LEAST_ELEMENTS, LOG2_E, exp2, larger
+from jagline.nn._cpu_tiles import NOTHING, TILE_ROWS, Matrix, matrix_of, multiply, starting_at, transposed, whole_tiles
+from jagline.nn._dropout import draw_key, is_kept
+from jagline.util._jit import copy_bytes, helper, kernel, math_kernel, pointer
+from jagline.util._threads import Team, parallel_over_rows, team_for
+
+_QUERIES_AT_ONCE = 4 * TILE_ROWS
+
+Sizes = tuple[int, int, int]  # the longest row, the heads, and a head's width
+Draw = tuple[int, int, float]  # of the dropout: its key, the threshold of `is_kept`, and the factor for what is kept
+
+
+def attend(rows: Ragged, queries: Tensor, keys: Tensor, values: Tensor, *, causal: bool, dropout: float) -> Tensor:
+    """Scaled dot-product attention. The tensors must suit the kernels, and have one shape: [entries, heads, width]."""
+    draw = (draw_key(), int(dropout * 2**32), 1 / (1 - dropout)) if dropout else (0, 0, 1.0)
+    settings = rows.offsets.contiguous().numpy(), (rows._longest(), *queries.shape[1:]), causal, draw
+    return _Attention.apply(settings, queries, keys, values)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, settings: Any, *inputs: Tensor) -> Tensor:
+        out, log_totals = inputs[0].new_empty(inputs[0].shape), inputs[0].new_empty(inputs[0].shape[:2])
+        _run(forward, settings, log_totals, *inputs, out)
+        context.settings = settings
+        context.save_for_backward(log_totals, *inputs)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        results = gradient.new_empty(3, *gradient.shape).unbind()
+        _run(backward, context.settings, *context.saved_tensors, gradient, *results)
+        return None, *results
+
+
+def _run(work: Any, settings: Any, log_totals: Tensor, *tensors: Tensor) -> None:
+    tensors = tuple(each if each.stride(2) == 1 else each.contiguous() for each in tensors)
+    heads = tuple((each.data_ptr(), 4 * each.stride(0), 4 * each.stride(1)) for each in tensors)  # a cell is a vector
+    jobs = (len(settings[0]) - 1) * log_totals.shape[1]  # one for each head of each row
+    work(team_for(jobs, 1 + LEAST_ELEMENTS * jobs // (1 + tensors[0].numel())), *settings, log_totals.numpy(), heads)
+
+
+# --- Each job copies its operands to scratch matrices, which have room for whole tiles.
+
+
+@helper
+def _copy(out: Matrix, source: Matrix, rows: int, width: int) -> None:
+    """Copy the first `width` numbers that lie at each row's start."""
+    for row in range(rows):
+        copy_bytes(out[0] + row * out[1], source[0] + row * source[1], 4 * width)
+
+
+@helper
+def _copy_transposed(out: Matrix, source: Matrix, rows: int, width: int) -> None:
+    for row in range(rows):
+        for column in range(width):
+            pointer(out[0] + column * out[1], np.float32)[row] = pointer(source[0] + row * source[1], np.float32)[
+                column
+            ]
+
+
+@helper
+def _scratch(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
+    """Tall matrices with a row for each entry, and wide ones with a column for each, in whole tiles."""
+    longest, width = whole_tiles(sizes[0] + TILE_ROWS), whole_tiles(sizes[2])
+    stride = longest | 16  # an odd number of cache lines, so that the rows do not evict one another
+    return np.zeros((6, longest, width), np.float32), np.zeros((5, max(width, _QUERIES_AT_ONCE), stride), np.float32)
+
+
+# --- The two passes. A job is one head of one row. Scores are scaled for exp2, and `log_totals` are in base 2.
+
+
+@math_kernel
+def _forward(
+    start: int, stop: int, offsets: Any, sizes: Sizes, causal: bool, draw: Draw, log_totals: Any, tensors: Any
+) -> None:
+    f32, (longest, heads, width), (tall, wide) = np.float32, sizes, _scratch(sizes)
+    scale = f32(LOG2_E / np.sqrt(width))
+    for job in range(start, stop):
+        head, row = divmod(job, len(offsets) - 1)
+        begin, length = offsets[row], offsets[row + 1] - offsets[row]
+        queries, values, out = matrix_of(tall, 0), matrix_of(tall, 1), matrix_of(tall, 2)
+        wide_keys, weights = matrix_of(wide, 0), matrix_of(wide, 1)
+        _copy(queries, starting_at(tensors[0], begin, head), length, width)
+        _copy_transposed(wide_keys, starting_at(tensors[1], begin, head), length, width)
+        _copy(values, starting_at(tensors[2], begin, head), length, width)
+        for first in range(0, length, _QUERIES_AT_ONCE):
+            count = min(_QUERIES_AT_ONCE, length - first)
+            reach = first + count if causal else length
+            multiply(weights, starting_at(queries, first, 0), wide_keys, (count, width, reach), False, NOTHING)
+            for query in range(count):
+                entry, seen = begin + first + query, first + query + 1 if causal else length
+                scores, pairs = pointer(starting_at(weights, query, 0)[0], f32), (entry * heads + head) * longest
+                largest, total = scores[0], f32(0)
+                for key in range(seen):
+                    largest = larger(largest, scores[key])
+                for key in range(seen):
+                    power = exp2((scores[key] - largest) * scale)
+                    total += power
+                    scores[key] = power if is_kept(pairs + key, draw[0], draw[1]) else f32(0)
+                factor = f32(draw[2]) / total
+                for key in range(reach):
+                    scores[key] = scores[key] * factor if key < seen else f32(0)
+                log_totals[entry, head] = largest * scale + np.log2(total)
+            multiply(starting_at(out, first, 0), weights, values, (count, reach, width), False, NOTHING)
+        _copy(starting_at(tensors[3], begin, head), out, length, width)
+
+
+@math_kernel
+def _backward(
+    start: int, stop: int, offsets: Any, sizes: Sizes, causal: bool, draw: Draw, log_totals: Any, tensors: Any
+) -> None:
+    f32, (longest, heads, width), (tall, wide) = np.float32, sizes, _scratch(sizes)
+    scale = f32(LOG2_E / np.sqrt(width))
+    for job in range(start, stop):
+        head, row = divmod(job, len(offsets) - 1)
+        begin, length = offsets[row], offsets[row + 1] - offsets[row]
+        queries, keys, grad_out = matrix_of(tall, 0), matrix_of(tall, 1), matrix_of(tall, 2)
+        grad_queries, grad_keys, grad_values = matrix_of(tall, 3), matrix_of(tall, 4), matrix_of(tall, 5)
+        wide_keys, wide_values = matrix_of(wide, 0), matrix_of(wide, 1)
+        weights, grad_scores, before_dropout = (
+            matrix_of(wide, 2),
+            matrix_of(wide, 3),
+            pointer(matrix_of(wide, 4)[0], f32),
+        )
+        _copy(queries, starting_at(tensors[0], begin, head), length, width)
+        _copy(keys, starting_at(tensors[1], begin, head), length, width)
+        _copy_transposed(wide_keys, keys, length, width)
+        _copy_transposed(wide_values, starting_at(tensors[2], begin, head), length, width)
+        _copy(grad_out, starting_at(tensors[3], begin, head), length, width)
+        # The last queries come first: they see every key, so they overwrite the sums of the job before.
+        for first in range((length - 1) // _QUERIES_AT_ONCE * _QUERIES_AT_ONCE, -1, -_QUERIES_AT_ONCE):
+            count = min(_QUERIES_AT_ONCE, length - first)
+            reach, adds = first + count if causal else length, first + count < length
+            multiply(weights, starting_at(queries, first, 0), wide_keys, (count, width, reach), False, NOTHING)
+            multiply(grad_scores, starting_at(grad_out, first, 0), wide_values, (count, width, reach), False, NOTHING)
+            for query in range(count):
+                entry, seen = begin + first + query, first + query + 1 if causal else length
+                scores, grads = (
+                    pointer(starting_at(weights, query, 0)[0], f32),
+                    pointer(starting_at(grad_scores, query, 0)[0], f32),
+                )
+                log_total, pairs, mean = log_totals[entry, head], (entry * heads + head) * longest, f32(0)
+                for key in range(seen):
+                    before_dropout[key] = weight = exp2(scores[key] * scale - log_total)
+                    scores[key] = weight = weight * f32(draw[2]) if is_kept(pairs + key, draw[0], draw[1]) else f32(0)
+                    grads[key] = grad = grads[key] * weight
+                    mean += grad
+                for key in range(seen):
+                    grads[key] = (grads[key] - before_dropout[key] * mean) * (scale / f32(LOG2_E))
+                for key in range(seen, reach):
+                    scores[key] = grads[key] = 0
+            multiply(starting_at(grad_queries, first, 0), grad_scores, keys, (count, reach, width), False, NOTHING)
+            multiply(
+                grad_keys, transposed(grad_scores), starting_at(queries, first, 0), (reach, count, width), adds, NOTHING
+            )
+            multiply(
+                grad_values, transposed(weights), starting_at(grad_out, first, 0), (reach, count, width), adds, NOTHING
+            )
+        for number in range(3):
+            _copy(starting_at(tensors[4 + number], begin, head), matrix_of(tall, 3 + number), length, width)
+
+
+_shared_forward, _shared_backward = parallel_over_rows(_forward), parallel_over_rows(_backward)
+
+
+@kernel
+def forward(team: Team, *arguments: Any) -> None:
+    _shared_forward(team, arguments)
+
+
+@kernel
+def backward(team: Team, *arguments: Any) -> None:
+    _shared_backward(team, arguments)
