@@ -113,7 +113,7 @@ UNPADDED = {
     "drawn ids": (lambda: pooled(drawn_ids), "would change the rows of table that are updated"),
     "mean over the width": (
         lambda: (Pooling(lambda model, vectors, batch: vectors.padded().mean(1)), BCE, {}),
-        "would change the loss",
+        "would change the gradient of head.weight",
     ),
     "own count": (
         lambda: (NextId(), lambda output, batch: jl.Loss(unreduced(output, batch).sum(), len(output.values)), {}),

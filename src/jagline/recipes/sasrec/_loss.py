@@ -8,10 +8,12 @@ from torch.nn.functional import pad
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN
+from jagline.loading._padding import padding_of, real_count, without_padding
 from jagline.nn._cpu_math import LOG2_E, suits_kernels
 from jagline.recipes.sasrec._cpu_loss import MASKED_LOGIT, Masked, softmax_sums_on_cpu
 
 LOGITS_AT_ONCE = 1 << 21
+_COMPILED_LOGITS = 1 << 26  # at once, for padded batches on a GPU, since torch.compile unrolls the loop over them
 ALIGNMENT = 16  # a matrix product can take twice as long if its result's rows are no multiple of this
 
 
@@ -22,7 +24,8 @@ def cross_entropy(queries: Tensor, vectors: Tensor, biases: Tensor, target_biase
         queries: [queries, dim]. `target_biases` has a constant for each.
         vectors: [items, dim]. The first are the negatives, and `biases` has a constant for each of those.
     """
-    return jl.Loss(_CrossEntropy.apply(queries, vectors, biases, target_biases, masked), len(queries))
+    queries, biases = without_padding(queries), without_padding(biases, MASKED_LOGIT)
+    return jl.Loss(_CrossEntropy.apply(queries, vectors, biases, target_biases, masked), real_count(target_biases))
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -41,7 +44,7 @@ class _CrossEntropy(torch.autograd.Function):
         grad_vectors = pad(grad_negatives, (0, 0, 0, len(vectors) - len(biases)))
         grad_vectors.index_add_(0, masked.targets, queries * grad_positives)
         context.save_for_backward(grad_queries.addcmul_(of_targets, grad_positives), grad_vectors)
-        return (log_totals - positives).sum()
+        return without_padding(log_totals - positives).sum()
 
     @staticmethod
     def backward(context: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -64,7 +67,7 @@ def softmax_sums(
     log_totals, by_query, by_negative = map(torch.zeros_like, (positives, queries, negatives))
     if torch.is_autocast_enabled(kind):  # once, and not for each product
         negatives = negatives.to(torch.get_autocast_dtype(kind))
-    size = max(32, LOGITS_AT_ONCE // len(negatives))
+    size = max(32, (LOGITS_AT_ONCE if padding_of(queries) is None else _COMPILED_LOGITS) // len(negatives))
     for start in range(0, len(queries), size):
         rows = slice(start, start + size)
         logits = torch.addmm(biases, queries[rows] * LOG2_E, negatives.T).scatter_(1, columns[rows], MASKED_LOGIT)
