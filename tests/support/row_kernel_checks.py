@@ -93,6 +93,15 @@ class KernelChecks:
         in_order = CpuKernels().add(on("cpu", [part.compact() for part in slices]), ROWS)
         assert torch.equal(dense(kernels.add(slices, ROWS), width), dense(in_order, width))
 
+    @pytest.mark.parametrize("is_whole", [False, True])
+    def test_decay_is_added_to_the_touched_rows_or_to_all(self, kernels, device, is_whole):
+        table, decay, parts = torch.randn(ROWS, 16), torch.rand(ROWS), gradient_parts(16)
+        merged = kernels.merge(on(device, parts), ROWS)
+        is_touched = torch.isin(torch.arange(ROWS), torch.cat([part.rows for part in parts]))
+        wanted = dense(merged, 16) + table * (0.3 if is_whole else (decay * is_touched)[:, None]) / 0.5
+        found = kernels.decayed(table.to(device), merged, 0.3 if is_whole else decay.to(device), 0.5)
+        torch.testing.assert_close(dense(found, 16), wanted)
+
     def test_only_merges_of_the_same_ids_share_a_search(self, kernels, device):
         ids = skewed_ids(60).to(device)
         for tensors in ([ids], [ids.view(-1)], [ids[:30]], [ids[30:]], [ids[30:], ids], [ids.view(torch.int32)[:30]]):

@@ -6,7 +6,7 @@ from row_kernel_checks import DeviceKernelChecks, KernelChecks
 
 from jagline.tables._cpu import CpuKernels
 from jagline.tables._local import TorchKernels
-from jagline.tables._protocols import square_sum
+from jagline.tables._protocols import RowGradient, square_sum
 
 
 @pytest.fixture
@@ -24,6 +24,17 @@ class TestTorch(DeviceKernelChecks):
     @pytest.fixture
     def kernels(self, device):
         return TorchKernels(device)
+
+
+def test_a_large_merge_has_the_same_bits_on_any_threads():
+    parts = [RowGradient(torch.randint(30_000, (20_000,)), torch.randn(20_000, 16)) for _ in range(2)]
+    threads, found = torch.get_num_threads(), []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        found.append(CpuKernels().merge(parts, 30_000).dense(torch.empty(30_000, 16)))
+    wanted = sum(torch.zeros(30_000, 16).index_add_(0, part.rows, part.values) for part in parts)
+    assert torch.equal(found[0], found[1])
+    torch.testing.assert_close(found[0], wanted)
 
 
 def test_the_sum_of_squares_is_torchs():

@@ -170,15 +170,16 @@ def test_an_optimisers_hooks_and_the_profiler_see_each_step(tmp_path, kind):
     assert len(calls) == 3
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad])
 @pytest.mark.parametrize("decay", [0, 0.1])
 @pytest.mark.filterwarnings("error:Detected call of")
-def test_a_small_models_adam_has_the_bits_of_torchs_own_step(tmp_path, kind, decay, monkeypatch):
+def test_a_direct_step_has_the_bits_of_torchs_own_step(tmp_path, kind, decay, monkeypatch):
     store, weights, calls, own = toys.store(tmp_path / "store", 60), [], [], kind._init_group
     monkeypatch.setattr(kind, "_init_group", lambda *given: calls.append(1) or own(*given))
     for is_hooked in (False, True):
         first, *others = (model := toys.Net()).parameters()
-        optimizer = kind([{"params": others}, {"params": [first], "betas": (0.4, 0.9)}], lr=0.02, weight_decay=decay)
+        how = {"lr": 0.02, "weight_decay": decay, "fused": kind is torch.optim.Adagrad}
+        optimizer = kind([{"params": others}, {"params": [first], "betas": (0.4, 0.9), "eps": 0.01}], **how)
         if is_hooked:
             optimizer.register_step_post_hook(lambda *_: None)
         schedule = jl.Scheduler(lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9), every="step")

@@ -118,13 +118,17 @@ class Turnover(nn.Module):
         """The batch with some ids hidden. A row's fields share one draw, since a new item also has a new title."""
         if not self.training or _HIDDEN in batch:
             return batch
-        index, fields = batch["index"], entry_fields(self._layout, batch).long()
-        draws = torch.rand(len(index), device=fields.device)[index.row_ids]
-        if not self._layout.one_per_field:  # a list's further entries have draws of their own
+        index, ids = batch["index"], batch["index"].values
+        draws = torch.rand(len(index), device=ids.device)
+        if self._layout.one_per_field:
+            fields = torch.arange(self._layout.indexed_fields, device=ids.device)
+            ids, draws = ids.view(len(index), len(fields)), draws[:, None]
+        else:  # a list's further entries have draws of their own
+            fields, draws = batch["field"].values.long(), draws[index.row_ids]
             is_further = (fields == fields.roll(1)) & (index.positions > 0)
             draws = torch.where(is_further, torch.rand_like(draws), draws)
-        is_hidden = (draws < self.rates[fields]) & (index.values != 2 * fields)
-        rows = torch.where(is_hidden, (2 * fields + 1).to(index.values.dtype), index.values)
+        is_hidden = (draws < self.rates[fields]) & (ids != 2 * fields)
+        rows = torch.where(is_hidden, (2 * fields + 1).to(ids.dtype), ids).view(-1)
         return {**batch, "index": index.with_values(rows), _HIDDEN: True}
 
     def hold(self, vectors: Tensor, rows: Tensor) -> Tensor:

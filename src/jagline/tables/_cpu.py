@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from jagline.tables._local import use_huge_pages
-from jagline.tables._protocols import SKIP, Bags, RowGradient, Rule, UpdateSettings, are_same_ids, refuse_id, square_sum
+from jagline.tables._protocols import (
+    SKIP,
+    Bags,
+    Decay,
+    RowGradient,
+    Rule,
+    UpdateSettings,
+    are_same_ids,
+    refuse_id,
+    square_sum,
+)
 from jagline.util._errors import JaglineError
 from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch, zero_bytes
 from jagline.util._numbers import Number
@@ -308,6 +318,10 @@ def suits_cpu_kernels(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype in KERNEL_TYPES and tensor.is_contiguous()
 
 
+def _number_type(count: int) -> type[np.unsignedinteger]:
+    return np.uint32 if count < 2**32 else np.uint64
+
+
 def first_rows(rows: range, dim: int, seed: int, bound: float) -> Tensor:
     """The first values of some rows of a table. They are made here whatever its device, so that all devices agree."""
     values = use_huge_pages(torch.empty((len(rows), dim), dtype=torch.float32, device="cpu"), filled=False)
@@ -350,8 +364,12 @@ class CpuKernels:
 
     add = merge
 
-    def decayed(self, table: Tensor, gradient: RowGradient, decay: Tensor, scale: Number) -> RowGradient:
+    def decayed(self, table: Tensor, gradient: RowGradient, decay: Decay, scale: Number) -> RowGradient:
         weights, rows, values = table.numpy(), gradient.rows.numpy(), gradient.values.numpy()
+        if not isinstance(decay, Tensor):
+            out, places = table * (decay / scale), rows.astype(_number_type(len(table)))
+            add_rows(team_for(len(out), len(out) + 1), out.numpy(), False, places, values, None, None)
+            return RowGradient.of(out)
         out, factors = (
             torch.empty_like(gradient.values),
             (decay if decay.itemsize > 2 else decay.float()).numpy(force=True),
@@ -382,7 +400,7 @@ class CpuKernels:
 
     def _number(self, ids: list[Tensor]) -> None:
         entries = sum(map(len, ids))
-        number_type = np.uint32 if entries < 2**32 else np.uint64
+        number_type = _number_type(entries)
         slots, rows = np.zeros(1 << (2 * entries).bit_length(), number_type), np.empty(entries + 1, np.int64)
         self._ids, self._places, count = ids, [np.empty(len(part), number_type) for part in ids], 0
         for part, places in zip(ids, self._places, strict=True):

@@ -183,6 +183,7 @@ class Embedding(nn.Module):
     """
 
     row_decay: Tensor | None
+    _whole_decay = 0.0  # in its place: one factor for all rows, in every step
     _table: Table | None = None  # also the value in a module that an earlier release pickled
     _anchor: Tensor | None = None
 

@@ -13,6 +13,7 @@ from jagline.tables._protocols import (
     SKIP,
     UNUSED,
     Bags,
+    Decay,
     RowGradient,
     RowKernels,
     Rule,
@@ -66,16 +67,15 @@ class LocalTable:
     """A `Table` in this process. Each worker applies every slice's gradient to its copy. A shard holds one too.
 
     Args:
-        decay: The module's `row_decay`.
         exact_norm: Give `exact_square_sum`, so that the norm is the same whether or not the table is split.
     """
 
     gradient: RowGradient  # the step's summed gradient, set by `set_gradient`
 
-    def __init__(self, weight: Tensor, kernels: RowKernels, decay: Tensor | None, *, exact_norm: bool) -> None:
+    def __init__(self, weight: Tensor, kernels: RowKernels, decay: Decay | None, *, exact_norm: bool) -> None:
         self.weight, self.device = use_huge_pages(weight), weight.device
         self._kernels, self._exact_norm = kernels, exact_norm
-        self._decay = None if decay is None else use_huge_pages(decay)
+        self._decay = use_huge_pages(decay) if isinstance(decay, Tensor) else decay
         self._added: list[RowGradient] = []
 
     def read(self, ids: Tensor, bags: Bags | None) -> Tensor:
@@ -179,7 +179,9 @@ class TorchKernels:
             sums.index_add_(0, firsts, part.values)  # no row is in a part twice, so the order is that of the parts
         return RowGradient(repeats.rows, sums)
 
-    def decayed(self, table: Tensor, gradient: RowGradient, decay: Tensor, scale: Number) -> RowGradient:
+    def decayed(self, table: Tensor, gradient: RowGradient, decay: Decay, scale: Number) -> RowGradient:
+        if not isinstance(decay, Tensor):
+            return RowGradient.of(gradient.dense(table) + table * (decay / scale))
         rows, values = gradient[:2]
         return RowGradient(rows, values + table[rows] * (decay[rows].to(values.dtype) / scale)[:, None])
 

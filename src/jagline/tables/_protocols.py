@@ -246,6 +246,8 @@ def _bin_row_squares(values: np.ndarray, bins: np.ndarray) -> bool:
 
 UNUSED = -1
 
+Decay = Tensor | float  # a factor for each row, in the steps that touch it; or one for all rows, in every step
+
 
 class Bags(NamedTuple):
     """How a pooled lookup adds its entries up: entry `i`, times `weights[i]`, goes to output row `groups[i]`."""
@@ -335,8 +337,8 @@ class RowKernels(Protocol):
     def add(self, parts: Sequence[RowGradient], rows: int) -> RowGradient:
         """Add up merged gradients, in order. A row's sum does not depend on which other rows are there."""
 
-    def decayed(self, table: Tensor, gradient: RowGradient, decay: Tensor, scale: Number) -> RowGradient:
-        """A merged gradient, plus `decay[row] / scale * table[row]` for each of its rows."""
+    def decayed(self, table: Tensor, gradient: RowGradient, decay: Decay, scale: Number) -> RowGradient:
+        """A merged gradient, plus `decay / scale` times the rows that decay."""
 
     def square_sum(self, gradient: RowGradient) -> Number: ...
 

@@ -12,7 +12,17 @@ from jagline.cluster._group import Group, message
 from jagline.cluster._status import Activity
 from jagline.tables._embedding import Embedding
 from jagline.tables._local import LocalTable, allocating, use_huge_pages
-from jagline.tables._protocols import RULES, Bags, RowGradient, RowKernels, Rule, SquareSum, UpdateSettings, refuse_id
+from jagline.tables._protocols import (
+    RULES,
+    Bags,
+    Decay,
+    RowGradient,
+    RowKernels,
+    Rule,
+    SquareSum,
+    UpdateSettings,
+    refuse_id,
+)
 from jagline.util._numbers import Number
 from jagline.util._safetensors import pieces, read_rows
 
@@ -72,7 +82,7 @@ class TableShard:
     def __init__(
         self,
         module: Embedding,
-        decay: Tensor | None,
+        decay: Decay | None,
         rows: range,
         kernels: RowKernels,
         device: torch.device,
@@ -80,7 +90,7 @@ class TableShard:
         exact: bool,
     ) -> None:
         self._module, self._owner, self._owners = module, rows.start, rows.step
-        self._decay = None if decay is None else decay[rows.start :: rows.step].to(device)
+        self._decay = decay[rows.start :: rows.step].to(device) if isinstance(decay, Tensor) else decay
         self._kernels, self._device, self._exact = kernels, device, exact
         self._tensors: dict[str, Tensor] = {}
         self._pushed: list[Push] = []

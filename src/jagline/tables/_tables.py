@@ -15,7 +15,7 @@ from jagline.cluster._group import Group
 from jagline.tables._cpu import KERNEL_TYPES, CpuKernels
 from jagline.tables._embedding import USED_DIRECTLY, Embedding, split_tables
 from jagline.tables._local import LocalTable, TorchKernels
-from jagline.tables._protocols import RowGradient, RowKernels, Table, row_rule_for
+from jagline.tables._protocols import Decay, RowGradient, RowKernels, Table, row_rule_for
 from jagline.tables._sharded import WEIGHT, Rounds, ServingGroup, ShardedTable, TableShard
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import Number, is_asynchronous
@@ -164,7 +164,7 @@ class Tables:
                     return table.stream(name)
         return None
 
-    def _make(self, module: nn.Module, weight: Tensor, decay: Tensor | None) -> Table:
+    def _make(self, module: nn.Module, weight: Tensor, decay: Decay | None) -> Table:
         device, kernels = self._everyone.device, self._backends.for_table(weight)
         if not (isinstance(module, Embedding) and module.split):
             # On a GPU the exact norm would cost a wait, and the plain one is the same on any number of workers.
@@ -189,13 +189,15 @@ def _table_modules(model: nn.Module, *, frozen_too: bool) -> Iterator[tuple[str,
         if ours or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse):
             weight = module._parameters.get("weight")  # a parametrised weight is not one, and trains as a dense one
             is_hooked = weight is not None and (weight._backward_hooks or weight._post_accumulate_grad_hooks)
-            if is_hooked and not (ours and (module.split or module.row_decay is not None)):
+            if is_hooked and not (ours and (module.split or _decay_of(name, module) is not None)):
                 continue  # the hook needs the gradient of the whole weight
             if weight is not None and (frozen_too or weight.requires_grad or (ours and module.split)):
                 yield name, module, weight
 
 
-def _decay_of(name: str, module: Any) -> Tensor | None:
+def _decay_of(name: str, module: Any) -> Decay | None:
+    if isinstance(module, Embedding) and module._whole_decay:
+        return module._whole_decay
     decay = module.row_decay if isinstance(module, Embedding) else None
     if decay is not None and decay.shape != module.weight.shape[:1]:
         raise JaglineError(

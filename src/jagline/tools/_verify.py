@@ -127,6 +127,7 @@ class PlainLoop:
             if (table := tables.get(id(weight))) is not None:
                 touched = gradient.any(1, keepdim=True)
                 is_noise = is_noise | ~touched
+                gradient += getattr(table, "_whole_decay", 0) * weight.detach()
                 if getattr(table, "row_decay", None) is not None:
                     gradient += table.row_decay[:, None] * weight.detach() * touched
             if name in compared:

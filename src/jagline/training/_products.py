@@ -39,10 +39,10 @@ def prefers_onednn() -> bool:
     return is_zen_5 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def warn_of_slow_precision(precision: str) -> None:
+def say_if_precision_is_slow(precision: str) -> None:
     features, wanted = processor_features(), "bf16" if precision == "bfloat16" else "fp16"
     if precision != "float32" and "avx" in features and not any(name.endswith(wanted) for name in features):
-        say(f"warning: this processor has no {precision} arithmetic, so float32 would be several times as fast")
+        say(f"this processor has no {precision} arithmetic, so float32 would be several times as fast")
 
 
 @contextmanager

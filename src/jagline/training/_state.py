@@ -23,7 +23,7 @@ from jagline.training._callbacks import Event, subscribers_of
 from jagline.training._feed import Feed, Step
 from jagline.training._job import Job
 from jagline.training._optimizer import freeze_unoptimized, restoring_optimizer, set_trainable, trainable_state
-from jagline.training._products import fast_products, warn_of_slow_precision
+from jagline.training._products import fast_products, say_if_precision_is_slow
 from jagline.training._rates import rates_for
 from jagline.training._spinning import sharing_cores
 from jagline.training.objects._reach import Reach
@@ -217,7 +217,7 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
     if job.exact:
         cleanup.enter_context(exact_kernels(device))
     if device.type == "cpu":
-        warn_of_slow_precision(job.precision)
+        say_if_precision_is_slow(job.precision)
         cleanup.enter_context(fast_products(job.model, job.train.batch_size, threads if job.exact else 0))
         cleanup.enter_context(keeping_freed_memory())
     cleanup.enter_context(sharing_cores())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,6 @@ Batch = Mapping[str, Any]
 _USUAL_ENTRIES = 16
 
 
-class Penalised(NamedTuple):
-    """What the model gives in training, if it has a term to add to the mean loss."""
-
-    logits: Tensor
-    penalty: Tensor
-
-
 class ClickModel(nn.Module):
     """The sum of a bias, a wide part and a deep part, as far as the chosen model has them: [rows] or [rows, tasks].
 
@@ -34,8 +27,6 @@ class ClickModel(nn.Module):
         options: With nothing left at None.
         shift: Added to the first label's logit outside training.
     """
-
-    whole_table_l2 = 0.0
 
     def __init__(
         self, options: Options, layout: Layout, tasks: int = 1, *, revision: Revision = Revision(), shift: float = 0
@@ -62,15 +53,8 @@ class ClickModel(nn.Module):
         """Those that have a row for each id."""
         return [table for table in (self.wide, getattr(self.deep, "vectors", None)) if table is not None]
 
-    def forward(self, batch: Batch) -> Tensor | Penalised:
-        logits = self._logits(batch if self.turnover is None else self.turnover(batch))
-        if not (self.training and self.whole_table_l2):
-            return logits
-        rows = torch.arange(self.layout.table_rows, device=logits.device, dtype=torch.int32)
-        squares = sum(jl.Embedding.forward(table, rows).square().sum() for table in self.tables)
-        return Penalised(logits, self.whole_table_l2 / 2 * squares)  # type: ignore[arg-type]
-
-    def _logits(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
+        batch = batch if self.turnover is None else self.turnover(batch)
         parts = []
         if self.wide is not None:
             parts.append(self._wide(self.wide, batch))
@@ -84,14 +68,12 @@ class ClickModel(nn.Module):
         return logits.squeeze(1) if self.tasks == 1 else logits
 
     def _wide(self, table: jl.Embedding, batch: Batch) -> Tensor:
-        if self.turnover is not None and self.training:
-            index = batch["index"]
-            weights = self.turnover.hold(table(index.values), index.values)
-            return jl.nn.pool(
-                index.with_values(weights * batch["value"].values[:, None] if "value" in batch else weights)
-            )
-        if self.layout.one_per_field:
-            return table(batch["index"].values).view(-1, self.layout.indexed_fields, self.tasks).sum(1)
+        index, turnover = batch["index"], self.turnover if self.training else None
+        if self.layout.one_per_field or turnover is not None:
+            weights = table(index.values) if turnover is None else turnover.hold(table(index.values), index.values)
+            if self.layout.one_per_field:
+                return weights.view(-1, self.layout.indexed_fields, self.tasks).sum(1)
+            return jl.nn.pool(index.with_values(weights * batch["value"].values[:, None]))
         sums = table.sum(batch["index"], batch["value"])
         return sums + self._wide(table, batch[CONTEXT]) if "index" in batch.get(CONTEXT, ()) else sums
 

@@ -1,7 +1,7 @@
 """What `fit` is given to train a click model, with the recipe's choices wherever the user makes none."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._learnt_rows import records_for_run, repeats
-from jagline.recipes.ctr._model import ClickModel, Penalised
+from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._task import SCORING_BATCH
 from jagline.util._messages import say
@@ -72,7 +72,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
     return Setup(
         build_model=initial_model,
-        loss=partial(penalised_loss, loss=features.loss),
+        loss=features.loss,
         train=splits.train,
         valid=valid,
         test=test,
@@ -223,21 +223,14 @@ def regularise(model: ClickModel, strength: float, features: Features, batch_siz
     if not strength:
         return
     if sum(table.weight.numel() for table in model.tables) <= LARGEST_WHOLE:
-        model.whole_table_l2 = strength
+        for table in model.tables:
+            table._whole_decay = float(strength)
         return
     # A row decays only in the steps that touch it, so its strength is divided by the chance that a step does.
     touched = -np.expm1(-features.row_frequencies() * batch_size)
     decay = torch.from_numpy(strength / touched).float()
     for table in model.tables:
         table.row_decay = decay
-
-
-def penalised_loss(output: Any, batch: Mapping[str, Any], loss: Any) -> jl.Loss:
-    """`loss` plus the model's penalty, which thus counts once in a step's mean, however many slices share it."""
-    if not isinstance(output, Penalised):
-        return loss(output, batch)
-    total, count = loss(output.logits, batch)
-    return jl.Loss(total + output.penalty * count, count)
 
 
 def as_whole_log(store: jl.Store, rate: float) -> jl.Store:

@@ -29,9 +29,9 @@ from jagline.tables._tables import Tables, device_kernels
 from jagline.training._feed import Step
 from jagline.training._job import Job
 from jagline.training._losses import BAD_LOSS, LossTotals, Term, may_count, mean_losses, without_logged
+from jagline.training.step._direct_steps import step_function
 from jagline.training.step._gradients import Totals, has_hooks
 from jagline.training.step._model_state import Buffers
-from jagline.training.step._small_adam import SmallAdam
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 from jagline.util._numbers import Number, has_graphs, number_type, read_numbers, upload
@@ -190,7 +190,7 @@ class HostUpdater:
     def __init__(self, job: Job, trained: TrainedParameters, buffers: Buffers, device: torch.device) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
         self._may_add_noise = not all(map(_is_torch_optimizer, members_of(job.optimizer)))
-        self._stepper = SmallAdam(job.optimizer) if SmallAdam.suits(job.optimizer, trained.dense) else job.optimizer
+        self._step = step_function(job.optimizer, trained.dense)
 
     def close(self) -> None:
         """The optimiser's state is as its own step leaves it."""
@@ -250,7 +250,7 @@ class HostUpdater:
         return isinstance(optimizer, optim.SparseAdam) or (is_sparse and not _is_torch_optimizer(optimizer))
 
     def _step_optimizer(self, outcome: Outcome, step: Step) -> None:
-        self._stepper.step()
+        self._step()
 
     def _update_tables(self, totals: Totals, scale: float) -> None:
         for table, group, rule in (self._trained.tables[number] for number in totals.tables):
