@@ -153,10 +153,12 @@ class Scorer:
             prepare, run = encoded.arrays, self._onnx.on_arrays
         else:
             prepare, run = _batch_maker(encoded), partial(_call, self.model if model is None else model, self.device)
-        prepared = ((rows, prepare(rows)) for rows in batches)
-        return (
-            (rows, run(batch)) for rows, batch in (_trimming(prefetched(prepared, burst=1)) if on_disk else prepared)
-        )
+        prepared: Iterator[Any] = ((rows, prepare(rows)) for rows in batches)
+        if on_disk:
+            prepared = _trimming(prefetched(prepared, burst=1))
+        if on_disk and not self._onnx:
+            prepared = _with_fast_products(prepared, self.model, self._batch_size(encoded))
+        return ((rows, run(batch)) for rows, batch in prepared)
 
     def _stream_with(self, encoded: Encoded, name: str, context: pa.RecordBatch) -> Iterator[Any]:
         """For `rank`: the outputs for each batch, which also has the one row `context` under this name."""
@@ -286,6 +288,13 @@ def _trimming(batches: Iterable[Any]) -> Iterator[Any]:
             return_free_memory()
             due = time.monotonic() + _TRIM_SECONDS
         yield batch
+
+
+def _with_fast_products(batches: Iterable[Any], model: nn.Module, batch_size: int) -> Iterator[Any]:
+    from jagline.training._products import fast_products
+
+    with fast_products(model, batch_size):
+        yield from batches
 
 
 def quiet_in_memory(store: jl.Store | MemoryStore) -> AbstractContextManager[None]:

@@ -22,6 +22,7 @@ from jagline.training._feed import Feed, Transform
 from jagline.training._losses import Forward, LossReader, call_model
 from jagline.training._optimizer import require_module
 from jagline.training._options import Recovery
+from jagline.training._products import fast_products
 from jagline.training._spinning import sharing_cores
 from jagline.training.evaluation._evaluator import EvaluationResult, Evaluator
 from jagline.training.evaluation._metrics import Metrics, as_metrics
@@ -152,7 +153,12 @@ def _run(
             if isinstance(module, nn.Module):
                 module.to(group.device)
         group.status.tick()
-        with keeping_globals(group.device), sharing_cores(), _progress.at(*position):
+        with (
+            keeping_globals(group.device),
+            sharing_cores(),
+            fast_products(model, plan.batch_size),
+            _progress.at(*position),
+        ):
             feed = Feed(plan, transform, 0, group, settings_of(data).get("loaders", 0))
             evaluated = Evaluator(model=model, feed=feed, **options).run(position.step, position.epoch)
             stop_signal = max(group.all_gather_object(group.status.stop_signal))

@@ -51,7 +51,7 @@ def fast_products(model: nn.Module, batch_size: int | None, exact_threads: int =
 
     With `exact_threads`, torch itself must be on one thread, and blocks are shared among that many.
     """
-    shapes = [weight.shape for weight in model.parameters() if weight.ndim == 2]
+    shapes = [weight.shape for weight in model.parameters() if weight.ndim == 2 and (weight.is_cpu or weight.is_meta)]
     most_work = max(map(torch.Size.numel, shapes), default=0) * max(batch_size or 0, _USUAL_ROWS)
     if most_work < _LEAST_WORK or not (exact_threads or prefers_onednn()):
         yield
@@ -137,26 +137,24 @@ class _Kernels:
     """torch has one kernel for the whole process, so it is replaced while any thread's job wants that."""
 
     def __init__(self) -> None:
-        self._lock, self._library = threading.Lock(), None
-        self._jobs: dict[tuple[int, int], Products] = {}
+        self._lock = threading.RLock()  # an abandoned generator's block may end in any garbage collection
+        self._library: torch.library.Library | None = None
+        self._jobs: dict[Products, tuple[int, int]] = {}  # with their threads; a callback may run one inside another
 
     @contextmanager
     def serving(self, products: Products) -> Iterator[None]:
         with self._lock:
-            if not self._jobs:
-                self._library = self._take_over()
-            outer, self._jobs = self._jobs.get(_this_thread()), self._jobs | {_this_thread(): products}
+            self._library = self._library or self._take_over()
+            self._jobs = {products: _this_thread()} | self._jobs
         try:
             yield
         finally:
             with self._lock:
-                del self._jobs[_this_thread()]
-                if outer is not None:  # a callback may run a job inside another
-                    self._jobs[_this_thread()] = outer
+                self._jobs = {job: thread for job, thread in self._jobs.items() if job is not products}
                 if not self._jobs:
                     self._library = None  # which gives torch its own kernels back
 
-    def _take_over(self) -> Any:
+    def _take_over(self) -> torch.library.Library:
         library = torch.library.Library("aten", "IMPL")
         for name in ("mm", "addmm"):
             original = torch.library.get_kernel(f"aten::{name}", "CPU")
@@ -167,8 +165,10 @@ class _Kernels:
     def _compute(self, original: Any, keys: Any, *operands: Tensor, **factors: Any) -> Tensor:
         *bias, left, right = operands
         is_large = right.ndim == 2 and left.numel() * right.shape[1] >= _LEAST_WORK
-        if is_large and not factors and _is_plain(left, right, *bias) and (job := self._jobs.get(_this_thread())):
-            return job.multiply(left, right, *bias)
+        if is_large and not factors and _is_plain(left, right, *bias):
+            for job, thread in self._jobs.items():
+                if thread == _this_thread():
+                    return job.multiply(left, right, *bias)
         return original.call_boxed(keys, *operands, **factors)
 
 

@@ -216,12 +216,12 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
         torch.set_num_threads(threads)
     if job.exact:
         cleanup.enter_context(exact_kernels(device))
+    cleanup.enter_context(sharing_cores())
+    job.move_to(device)
     if device.type == "cpu":
         say_if_precision_is_slow(job.precision)
         cleanup.enter_context(fast_products(job.model, job.train.batch_size, threads if job.exact else 0))
         cleanup.enter_context(keeping_freed_memory())
-    cleanup.enter_context(sharing_cores())
-    job.move_to(device)
     if not job.model.training:  # otherwise parts that the user put in evaluation mode stay so
         job.model.train()
 
