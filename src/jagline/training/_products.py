@@ -20,14 +20,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagline.util._jit import processor_features
+from jagline.util._jit import CACHE_LINE, processor_features
 from jagline.util._messages import say
 
 _LEAST_WORK = 1 << 24  # multiplications; a smaller product gains less than the calls from Python cost
 _USUAL_ROWS = 256  # a small batch may have this many, since each of its rows may be a sequence
-_BLOCK = 128  # rows or columns; each block reads the whole of the other operand
+_LEAST_BLOCK = 256  # rows or columns; each block reads the whole of the other operand
 _LEAST_SIDE, _LEAST_TO_TRANSPOSE = 64, 256  # oneDNN copies its operands, which a thin product does not repay
 _LEADING_BITS = 4
+_LINE = CACHE_LINE // 4  # numbers
 
 Library = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]  # (left, right, bias, out)
 
@@ -92,7 +93,9 @@ class Products:
             return library(left, right, bias, None)
         out = left.new_empty((len(left), right.shape[1]))
         length = max(out.shape)
-        size = _BLOCK * -(-length * _LEAST_WORK // (2 * _BLOCK * out.numel() * len(right)))
+        most = min(length // _LEAST_BLOCK, 2 * out.numel() * len(right) // _LEAST_WORK)
+        count = 1 << (max(most, 2).bit_length() - 1)  # a power of two is shared evenly among the usual thread counts
+        size = -(-length // (count * _LINE)) * _LINE
         blocks = [slice(start, start + size) for start in range(0, length, size)]
 
         @torch.inference_mode()
