@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jagline as jl
 from jagline.recipes import Training
+from jagline.recipes.bertsum._encoding import token_states
 from jagline.recipes._stores import count_entries
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import CUES
@@ -70,11 +71,10 @@ class SentenceScorer(nn.Module):
         return states[sentences.offsets[1:] - 1 if self._marker_last else sentences.offsets[:-1]]
 
     def _encode(self, windows: jl.Ragged, segments: jl.Ragged) -> Tensor:
-        mask = windows.mask
-        inputs = {"input_ids": windows.padded(self._padding), "attention_mask": mask.long()}
+        inputs = {"input_ids": windows.padded(self._padding)}
         if self._intervals:
             inputs["token_type_ids"] = segments.padded()
-        return self.encoder(**inputs).last_hidden_state[mask]
+        return token_states(self.encoder, inputs, windows)
 
 
 def has_intervals(config: Any, options: Options) -> bool:
