@@ -11,6 +11,7 @@ import jagline as jl
 from jagline.pipeline._packing import pack
 from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.bertsum import recipe
+from jagline.recipes.bertsum._encoding import token_states
 from jagline.recipes.bertsum._model import SentenceScorer, build_head, ranking_loss
 from jagline.recipes.bertsum._packing import Windowing
 
@@ -52,6 +53,26 @@ def test_scores_equal_plain_code_window_by_window(build, encoders, kind, pooling
             states = model.encoder(**inputs).last_hidden_state[0].split([len(ids) for ids in window])
             vectors += [part.mean(0) if pooling == "mean" else part[-(kind == "xlnet")] for part in states]
         torch.testing.assert_close(scores, model.head.score(torch.stack(vectors))[:, 0])
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_the_cpus_own_layers_have_the_gradients_and_the_noise_of_the_librarys(encoders, kind):
+    torch.manual_seed(0)
+    encoder = encoders[kind].model(pretrained=False)
+    for parameter in encoder.parameters():
+        parameter.data.normal_(std=0.4)
+    rows = jl.Ragged.from_lengths(torch.randint(5, 50, (38,)).repeat(300), [7, 30, 1] * 300)
+    ids, weights = rows.padded(encoder.config.pad_token_id), list(encoder.parameters())[:-2]  # not the pooler's
+
+    def both():
+        theirs = encoder(input_ids=ids, attention_mask=rows.mask.long()).last_hidden_state[rows.mask]
+        return token_states(encoder, {"input_ids": ids}, rows), theirs
+
+    ours, theirs = (states.view(300, -1).var(0).mean().item() for states in both())
+    assert ours == pytest.approx(theirs, rel=0.05)
+    encoder.eval()
+    found = [(states, torch.autograd.grad(states.sin().mean(), weights)) for states in both()]
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("bert", POSITIONS), ("roberta", POSITIONS), ("xlnet", 700)])

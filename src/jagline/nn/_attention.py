@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from jagline.loading._ragged import Ragged, _is_eager
 from jagline.nn._cpu_candidates import Operands, attend
+from jagline.nn._cpu_math import suits_kernels
 from jagline.nn._lanes import LANES
 from jagline.nn._layers import Activation, PReLU, perceptron, pool, softmax
 
@@ -49,19 +49,12 @@ class CandidateAttention(nn.Module):
 
     def _suits_kernels(self, vectors: Tensor, candidates: Tensor) -> bool:
         """Whether `_by_kernels` gives what the layers would. It does not call them, so they must be plain ones."""
-        if not (
-            _is_eager()
-            and type(vectors) is Tensor
-            and vectors.is_cpu
-            and tuple(map(type, self.layers)) == _KERNELS_LAYERS
-        ):
+        if not suits_kernels(vectors) or tuple(map(type, self.layers)) != _KERNELS_LAYERS:
             return False
         if any(layer.out_features % LANES for layer in list(self.layers)[:-1:2]):  # type: ignore[operator]
             return False
-        tensors = vectors, candidates, self.layers[0].weight
-        return not any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers) and all(
-            each.dtype == torch.float32 and forward_ad.unpack_dual(each).tangent is None for each in tensors
-        )
+        has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers)
+        return not has_hooks and suits_kernels(candidates) and suits_kernels(self.layers[0].weight)  # type: ignore[arg-type]
 
     def _by_kernels(
         self,

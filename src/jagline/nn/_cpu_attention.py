@@ -14,9 +14,9 @@ from torch.autograd.function import once_differentiable
 
 from jagline.loading._ragged import Ragged
 from jagline.nn._cpu_math import LEAST_ELEMENTS, LOG2_E, exp2, larger
-from jagline.nn._cpu_tiles import NOTHING, TILE_ROWS, Matrix, matrix_of, multiply, starting_at, transposed, whole_tiles
+from jagline.nn._cpu_tiles import NOTHING, TILE_ROWS, Strided, multiply, starting_at, strided, transposed, whole_tiles
 from jagline.nn._dropout import draw_key, is_kept
-from jagline.util._jit import copy_bytes, helper, kernel, math_kernel, pointer
+from jagline.util._jit import copy_bytes, inner_kernel, kernel, pointer
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 _QUERIES_AT_ONCE = 4 * TILE_ROWS
@@ -59,15 +59,15 @@ def _run(work: Any, settings: Any, log_totals: Tensor, *tensors: Tensor) -> None
 # --- Each job copies its operands to scratch matrices, which have room for whole tiles.
 
 
-@helper
-def _copy(out: Matrix, source: Matrix, rows: int, width: int) -> None:
+@inner_kernel
+def _copy(out: Strided, source: Strided, rows: int, width: int) -> None:
     """Copy the first `width` numbers that lie at each row's start."""
     for row in range(rows):
         copy_bytes(out[0] + row * out[1], source[0] + row * source[1], 4 * width)
 
 
-@helper
-def _copy_transposed(out: Matrix, source: Matrix, rows: int, width: int) -> None:
+@inner_kernel
+def _copy_transposed(out: Strided, source: Strided, rows: int, width: int) -> None:
     for row in range(rows):
         for column in range(width):
             pointer(out[0] + column * out[1], np.float32)[row] = pointer(source[0] + row * source[1], np.float32)[
@@ -75,7 +75,7 @@ def _copy_transposed(out: Matrix, source: Matrix, rows: int, width: int) -> None
             ]
 
 
-@helper
+@inner_kernel
 def _scratch(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
     """Tall matrices with a row for each entry, and wide ones with a column for each, in whole tiles."""
     longest, width = whole_tiles(sizes[0] + TILE_ROWS), whole_tiles(sizes[2])
@@ -86,7 +86,7 @@ def _scratch(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
 # --- The two passes. A job is one head of one row. Scores are scaled for exp2, and `log_totals` are in base 2.
 
 
-@math_kernel
+@inner_kernel
 def _forward(
     start: int, stop: int, offsets: Any, sizes: Sizes, causal: bool, draw: Draw, log_totals: Any, tensors: Any
 ) -> None:
@@ -95,8 +95,8 @@ def _forward(
     for job in range(start, stop):
         head, row = divmod(job, len(offsets) - 1)
         begin, length = offsets[row], offsets[row + 1] - offsets[row]
-        queries, values, out = matrix_of(tall, 0), matrix_of(tall, 1), matrix_of(tall, 2)
-        wide_keys, weights = matrix_of(wide, 0), matrix_of(wide, 1)
+        queries, values, out = strided(tall, 0), strided(tall, 1), strided(tall, 2)
+        wide_keys, weights = strided(wide, 0), strided(wide, 1)
         _copy(queries, starting_at(tensors[0], begin, head), length, width)
         _copy_transposed(wide_keys, starting_at(tensors[1], begin, head), length, width)
         _copy(values, starting_at(tensors[2], begin, head), length, width)
@@ -122,7 +122,7 @@ def _forward(
         _copy(starting_at(tensors[3], begin, head), out, length, width)
 
 
-@math_kernel
+@inner_kernel
 def _backward(
     start: int, stop: int, offsets: Any, sizes: Sizes, causal: bool, draw: Draw, log_totals: Any, tensors: Any
 ) -> None:
@@ -131,13 +131,13 @@ def _backward(
     for job in range(start, stop):
         head, row = divmod(job, len(offsets) - 1)
         begin, length = offsets[row], offsets[row + 1] - offsets[row]
-        queries, keys, grad_out = matrix_of(tall, 0), matrix_of(tall, 1), matrix_of(tall, 2)
-        grad_queries, grad_keys, grad_values = matrix_of(tall, 3), matrix_of(tall, 4), matrix_of(tall, 5)
-        wide_keys, wide_values = matrix_of(wide, 0), matrix_of(wide, 1)
+        queries, keys, grad_out = strided(tall, 0), strided(tall, 1), strided(tall, 2)
+        grad_queries, grad_keys, grad_values = strided(tall, 3), strided(tall, 4), strided(tall, 5)
+        wide_keys, wide_values = strided(wide, 0), strided(wide, 1)
         weights, grad_scores, before_dropout = (
-            matrix_of(wide, 2),
-            matrix_of(wide, 3),
-            pointer(matrix_of(wide, 4)[0], f32),
+            strided(wide, 2),
+            strided(wide, 3),
+            pointer(strided(wide, 4)[0], f32),
         )
         _copy(queries, starting_at(tensors[0], begin, head), length, width)
         _copy(keys, starting_at(tensors[1], begin, head), length, width)
@@ -174,10 +174,11 @@ def _backward(
                 grad_values, transposed(weights), starting_at(grad_out, first, 0), (reach, count, width), adds, NOTHING
             )
         for number in range(3):
-            _copy(starting_at(tensors[4 + number], begin, head), matrix_of(tall, 3 + number), length, width)
+            _copy(starting_at(tensors[4 + number], begin, head), strided(tall, 3 + number), length, width)
 
 
-_shared_forward, _shared_backward = parallel_over_rows(_forward), parallel_over_rows(_backward)
+_shared_forward = parallel_over_rows(_forward, reorders=True)
+_shared_backward = parallel_over_rows(_backward, reorders=True)
 
 
 @kernel

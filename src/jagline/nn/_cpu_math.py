@@ -9,9 +9,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from jagline.loading._ragged import _is_eager
-from jagline.util._jit import helper, kernel, math_kernel
+from jagline.util._jit import inner_kernel, kernel
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 LOG2_E = math.log2(math.e)  # exponents are scaled by it, since exp2 is faster than exp
@@ -22,8 +23,9 @@ _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 
 
 def suits_kernels(values: Tensor) -> bool:
-    """Whether this is an ordinary float32 tensor in a CPU's memory, and no tracer or compiler is watching."""
-    return _is_eager() and values.is_cpu and type(values) is Tensor and values.dtype == torch.float32
+    """Whether this is an ordinary float32 tensor in a CPU's memory, which no tracer or forward derivative follows."""
+    is_plain = _is_eager() and values.is_cpu and type(values) in (Tensor, nn.Parameter)
+    return is_plain and values.dtype == torch.float32 and forward_ad.unpack_dual(values).tangent is None
 
 
 @intrinsic
@@ -51,7 +53,7 @@ def _polynomial(typing_context: Any, terms: Any, point: Any) -> Any:
     return types.float32(terms, types.float32), generate
 
 
-@helper
+@inner_kernel
 def exp2(exponent: np.float32) -> np.float32:
     """2 ** exponent, to seven digits, for an exponent under 127. Unlike a call to the C library, it vectorises."""
     whole = np.rint(exponent)
@@ -82,7 +84,7 @@ class _GELU(torch.autograd.Function):
         return gradients[0] * context.saved_tensors[0]
 
 
-@math_kernel
+@inner_kernel
 def _gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np.ndarray) -> None:
     f32 = np.float32
     for row in range(np.uint64(start), np.uint64(stop)):
@@ -95,7 +97,7 @@ def _gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np
             slopes[row, column] = below + value * bell * f32((2 * math.pi) ** -0.5)
 
 
-_shared_gelu = parallel_over_rows(_gelu)
+_shared_gelu = parallel_over_rows(_gelu, reorders=True)
 
 
 @kernel

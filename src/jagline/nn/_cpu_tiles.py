@@ -12,51 +12,59 @@ from numba.core import cgutils, types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from jagline.util._jit import CACHE_LINE, helper, prefetch, processor_features
+from jagline.util._jit import CACHE_LINE, inner_kernel, prefetch, processor_features
 
 # The part of a product that stays in registers: twelve vectors of AVX2 or AVX-512, or twenty-four of Arm's.
 TILE_ROWS, TILE_COLUMNS = 6, 32 if "avx512f" in processor_features() else 16
 
-Matrix = tuple[int, int, int]  # of float32: its address, and the bytes to the next row and to the next column
+Strided = tuple[int, int, int]  # of float32: its address, and the bytes to the next row and to the next column
 NOTHING = (0, 0)  # to prefetch
 
 
-@intrinsic
-def _tile(typing_context: Any, out: Any, left: Any, right: Any, depth: Any, adds: Any) -> Any:
-    """One tile of `left @ right`, stored in `out` or added to it. Each is a `Matrix`."""
+def repeated(builder: Any, number: Any, kind: ir.VectorType) -> Any:
+    """The code for a vector with this number in each lane."""
+    first = builder.insert_element(kind(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), kind.count)(None))
+
+
+def tile_of(height: int, width: int) -> Any:
+    """`multiply` for one tile, whose sums stay in registers. Its shape has no effect on their bits."""
+    vector, matrix = ir.VectorType(ir.FloatType(), width), UniTuple(types.int64, 3)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector, int32 = ir.VectorType(ir.FloatType(), TILE_COLUMNS), ir.IntType(32)
-
-        def at(matrix: Any, row: Any, column: Any, kind: Any) -> Any:
+        def at(matrix: Any, row: Any, column: Any, kind: Any = vector) -> Any:
             address, *strides = cgutils.unpack_tuple(builder, matrix)
             for index, stride in zip((row, column), strides, strict=True):
                 address = builder.add(address, builder.mul(stride.type(index) if type(index) is int else index, stride))
             return builder.inttoptr(address, kind.as_pointer())
 
-        out, left, right, depth, adds = arguments
-        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(TILE_ROWS)]
-        with cgutils.for_range(builder, depth) as loop:
-            of_right = builder.load(at(right, loop.index, 0, vector), align=4)
-            for row, total in enumerate(sums):
-                of_left = builder.load(at(left, row, loop.index, vector.element))
-                first = builder.insert_element(vector(None), of_left, int32(0))
-                repeated = builder.shuffle_vector(first, first, ir.VectorType(int32, TILE_COLUMNS)(None))
-                product = builder.fmul(repeated, of_right, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+        (out, left, right, depth, adds), shape = arguments, ir.FunctionType(vector, [vector] * 3)
+        multiply_add = cgutils.get_or_insert_function(builder.module, shape, f"llvm.fmuladd.v{width}f32")
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(height)]
         with builder.if_then(adds):
             for row, total in enumerate(sums):
-                builder.store(builder.fadd(builder.load(total), builder.load(at(out, row, 0, vector), align=4)), total)
+                builder.store(builder.load(at(out, row, 0), align=4), total)
+        with cgutils.for_range(builder, depth) as loop:
+            of_right = builder.load(at(right, loop.index, 0), align=4)
+            for row, total in enumerate(sums):
+                of_left = repeated(builder, builder.load(at(left, row, loop.index, vector.element)), vector)
+                builder.store(builder.call(multiply_add, [of_left, of_right, builder.load(total)]), total)
         for row, total in enumerate(sums):
-            builder.store(builder.load(total), at(out, row, 0, vector), align=4)
+            builder.store(builder.load(total), at(out, row, 0), align=4)
 
-    matrix = UniTuple(types.int64, 3)
-    return types.void(matrix, matrix, matrix, types.int64, types.boolean), generate
+    @intrinsic
+    def tile(typing_context: Any, out: Any, left: Any, right: Any, depth: Any, adds: Any) -> Any:
+        return types.void(matrix, matrix, matrix, types.int64, types.boolean), generate
+
+    return tile
 
 
-@helper
+_tile = tile_of(TILE_ROWS, TILE_COLUMNS)
+
+
+@inner_kernel
 def multiply(
-    out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, int], adds: bool, ahead: tuple[int, int]
+    out: Strided, left: Strided, right: Strided, shape: tuple[int, int, int], adds: bool, ahead: tuple[int, int]
 ) -> None:
     """`left @ right`, for a shape of (rows, depth, columns). It fills whole tiles, so the matrices need spare room.
 
@@ -75,22 +83,22 @@ def multiply(
             _tile(starting_at(out, row, column), rows, columns, shape[1], adds)
 
 
-@helper
-def starting_at(matrix: Matrix, row: int, column: int) -> Matrix:
+@inner_kernel
+def starting_at(matrix: Strided, row: int, column: int) -> Strided:
     return matrix[0] + row * matrix[1] + column * matrix[2], matrix[1], matrix[2]
 
 
-@helper
-def transposed(matrix: Matrix) -> Matrix:
+@inner_kernel
+def transposed(matrix: Strided) -> Strided:
     return matrix[0], matrix[2], matrix[1]
 
 
-@helper
-def matrix_of(stack: np.ndarray, number: int) -> Matrix:
+@inner_kernel
+def strided(stack: np.ndarray, number: int) -> Strided:
     """`stack[number]`. The caller must keep `stack` alive, which numba does only up to a variable's last use."""
     return np.int64(stack.ctypes.data) + number * stack.strides[0], stack.strides[1], 4  # type: ignore[return-value]
 
 
-@helper
+@inner_kernel
 def whole_tiles(columns: int) -> int:
     return -(-columns // TILE_COLUMNS) * TILE_COLUMNS

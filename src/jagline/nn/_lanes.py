@@ -6,18 +6,18 @@ Its matrix product needs SciPy. After changing this file, delete the `__pycache_
 
 import operator
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 from torch import Tensor
 
-from jagline.util._jit import inner_kernel, zero_bytes
+from jagline.nn._cpu_tiles import repeated, starting_at, tile_of
+from jagline.util._jit import inner_kernel, processor_features, zero_bytes
 
 LANES = 8
-_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 
 
@@ -58,17 +58,12 @@ def _built(signature: Any, build: Callable[..., Any]) -> _Signature:
     return signature, lambda context, builder, _, arguments: build(builder, *arguments)
 
 
-def _place(builder: Any, matrix: Any, row: Any, column: Any, kind: Any = _VECTOR) -> Any:
+def _place(builder: Any, matrix: Any, row: Any, column: Any) -> Any:
     address, columns = cgutils.unpack_tuple(builder, matrix, 2)
     element = builder.gep(
         builder.inttoptr(address, _FLOAT.as_pointer()), [builder.add(builder.mul(row, columns), column)]
     )
-    return builder.bitcast(element, kind.as_pointer())
-
-
-def _repeated(builder: Any, number: Any, kind: Any = _VECTOR) -> Any:
-    first = builder.insert_element(kind(None), number, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, kind.count)(None))
+    return builder.bitcast(element, _VECTOR.as_pointer())
 
 
 @intrinsic
@@ -94,7 +89,7 @@ def add_to(matrix: Matrix, row: int, column: int, lanes: Any) -> None:
 
 @intrinsic
 def repeat(typing_context: Any, number: Any) -> _Signature:
-    return _built(_LANES(types.float32), _repeated)
+    return _built(_LANES(types.float32), lambda builder, number: repeated(builder, number, _VECTOR))
 
 
 @intrinsic
@@ -128,53 +123,25 @@ _define(operator.mul, ir.IRBuilder.fmul)
 # --- The matrix product.
 
 
-def _tile_of(height: int, width: int) -> Any:
-    """`add_product` for one tile of `out`, whose sums stay in registers. Its shape has no effect on their bits."""
-    kind = ir.VectorType(_FLOAT, width)
-
-    def build(builder: Any, out: Any, left: Any, right: Any, row: Any, column: Any, depth: Any) -> None:
-        address, row_step, depth_step = cgutils.unpack_tuple(builder, left, 3)
-        left = cgutils.pack_array(builder, [address, row_step])
-        shape = ir.FunctionType(kind, [kind] * 3)
-        multiply_add = cgutils.get_or_insert_function(builder.module, shape, f"llvm.fmuladd.v{width}f32")
-        rows = [builder.add(row, _INT64(step)) for step in range(height)]
-        places = [_place(builder, out, row, column, kind) for row in rows]
-        sums = [cgutils.alloca_once_value(builder, builder.load(place, align=4)) for place in places]
-        with cgutils.for_range(builder, depth) as loop:
-            factors = builder.load(_place(builder, right, loop.index, column, kind), align=4)
-            for row, slot in zip(rows, sums, strict=True):
-                number = builder.load(_place(builder, left, row, builder.mul(loop.index, depth_step), _FLOAT))
-                terms = [_repeated(builder, number, kind), factors, builder.load(slot)]
-                builder.store(builder.call(multiply_add, terms), slot)
-        for place, slot in zip(places, sums, strict=True):
-            builder.store(builder.load(slot), place, align=4)
-
-    @intrinsic
-    def add(typing_context: Any, out: Any, left: Any, right: Any, row: Any, column: Any, depth: Any) -> _Signature:
-        return _built(types.void(out, left, right, *[types.int64] * 3), build)
-
-    return add
-
-
 # Ten registers of sums keep two multipliers busy.
-_NARROW_ROWS, _WIDE_ROWS = 10, 5
-with suppress(RuntimeError):  # LLVM does not know this processor
-    _WIDE_ROWS = 10 if binding.get_host_cpu_features().get("avx512f") else 5
-_wide_tile, _narrow_tile, _one_row = _tile_of(_WIDE_ROWS, 2 * LANES), _tile_of(_NARROW_ROWS, LANES), _tile_of(1, LANES)
+_NARROW_ROWS, _WIDE_ROWS = 10, 10 if "avx512f" in processor_features() else 5
+_wide_tile, _narrow_tile, _one_row = tile_of(_WIDE_ROWS, 2 * LANES), tile_of(_NARROW_ROWS, LANES), tile_of(1, LANES)
 
 
 @inner_kernel
 def add_product(out: Matrix, left: Matrix, right: Matrix, rows: int, depth: int, transposed: bool) -> None:
     """`out[:rows] += left[:rows, :depth] @ right[:depth]`, or the same with `left.T`."""
-    steps = (left.address, 1, left.columns) if transposed else (left.address, left.columns, 1)
+    sums, factors = (out.address, 4 * out.columns, 4), (right.address, 4 * right.columns, 4)
+    steps = (left.address, 4, 4 * left.columns) if transposed else (left.address, 4 * left.columns, 4)
     for column in range(0, out.columns, 2 * LANES):
-        end = min(out.columns, column + 2 * LANES)
+        end, columns = min(out.columns, column + 2 * LANES), starting_at(factors, 0, column)
         height = _WIDE_ROWS if end - column > LANES else _NARROW_ROWS
         for row in range(0, rows - height + 1, height):
             if end - column > LANES:
-                _wide_tile(out, steps, right, row, column, depth)
+                _wide_tile(starting_at(sums, row, column), starting_at(steps, row, 0), columns, depth, True)
             else:
-                _narrow_tile(out, steps, right, row, column, depth)
+                _narrow_tile(starting_at(sums, row, column), starting_at(steps, row, 0), columns, depth, True)
         for row in range(rows - rows % height, rows):
             for each in range(column, end, LANES):
-                _one_row(out, steps, right, row, each, depth)
+                tile = starting_at(sums, row, each)
+                _one_row(tile, starting_at(steps, row, 0), starting_at(factors, 0, each), depth, True)

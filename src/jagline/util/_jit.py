@@ -52,9 +52,9 @@ def _quick_cache(function: Callable[..., Any]) -> Any:
     return QuickCache(function)
 
 
-def kernel(function: Callable[..., Any], *, nogil: bool = True, fastmath: Any = False) -> Any:
+def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
     """Compile `function` on first use, keep the machine code on disk, and release the GIL while it runs."""
-    compiled = numba.njit(function, nogil=nogil, fastmath=fastmath, error_model="numpy")
+    compiled = numba.njit(function, nogil=nogil, error_model="numpy")
     with suppress(RuntimeError):  # no writable folder for the cache
         compiled.enable_caching()
         with suppress(ImportError, AttributeError, TypeError):  # these parts are private, and numba may change them
@@ -63,23 +63,13 @@ def kernel(function: Callable[..., Any], *, nogil: bool = True, fastmath: Any = 
 
 
 def inner_kernel(function: Callable[..., Any]) -> Any:
-    """A part of other kernels. Python must not call it, since it has no wrapper, which is slow to compile."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    """A part of other kernels. A `kernel` is slower to compile, and is compiled anew for each constant it is given."""
+    return register_jitable(error_model="numpy")(function)
 
 
 def brief_kernel(function: Callable[..., Any]) -> Any:
     """A kernel that keeps the GIL, since getting it back would take longer than the work."""
     return kernel(function, nogil=False)
-
-
-def math_kernel(function: Callable[..., Any]) -> Any:
-    """A kernel whose sums may be reordered and fused with products, so that they vectorise. NaN keeps its meaning."""
-    return kernel(function, fastmath={"reassoc", "contract"})
-
-
-def helper(function: Callable[..., Any]) -> Any:
-    """A function for kernels to call. A `kernel` would be compiled anew for each constant that it is given."""
-    return register_jitable(error_model="numpy")(function)
 
 
 @intrinsic

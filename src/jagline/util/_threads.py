@@ -8,6 +8,7 @@ import ctypes
 from functools import cache
 from typing import Any
 
+import numba
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -26,11 +27,14 @@ def team_for(rows: int, least: int = 1024) -> Team:
     return address, max(1, min(torch.get_num_threads(), rows // least)) if address else 1, rows
 
 
-def parallel_over_rows(work: Any) -> Any:
+def parallel_over_rows(work: Any, *, reorders: bool = False) -> Any:
     """Turn a kernel `work(start, stop, *arguments)` into a parallel `run(team, arguments)` for other kernels to call.
 
     `run` divides the team's rows into ranges, and calls `work` on all of them at once. `work` must not raise.
+    With `reorders`, its sums may be reordered and fused with products, so that they vectorise.
     """
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    work = numba.njit(getattr(work, "py_func", work), fastmath=reorders and {"reassoc", "contract"}, **options)
 
     @intrinsic
     def run(typing_context: Any, team: Any, arguments: Any) -> Any:

@@ -17,7 +17,7 @@ def token_states(encoder: Any, inputs: dict[str, Tensor], rows: jl.Ragged) -> Te
     """The last layer's state of each token of `rows`. `inputs` has their padded ids, and perhaps their segment ids."""
     config, mask = encoder.config, rows.mask
     is_bert = config.model_type in _LIKE_BERT and config.hidden_act == "gelu" and not config.is_decoder
-    if not (is_bert and suits_kernels(encoder.embeddings.LayerNorm.weight.data)):
+    if not (is_bert and suits_kernels(encoder.embeddings.LayerNorm.weight)):
         return encoder(**inputs, attention_mask=mask.long()).last_hidden_state[mask]
     states = encoder.embeddings(**inputs)[mask]
     for layer in encoder.encoder.layer:  # these names are those of the published weights, so they do not change

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jagline as jl
 from jagline.recipes import Training
-from jagline.recipes.bertsum._encoding import token_states
 from jagline.recipes._stores import count_entries
+from jagline.recipes.bertsum._encoding import token_states
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import CUES
 

@@ -15,14 +15,14 @@ from jagline.nn._cpu_math import LOG2_E, exp2, larger
 from jagline.nn._cpu_tiles import (
     TILE_COLUMNS,
     TILE_ROWS,
-    Matrix,
-    matrix_of,
+    Strided,
     multiply,
     starting_at,
+    strided,
     transposed,
     whole_tiles,
 )
-from jagline.util._jit import helper, kernel, math_kernel
+from jagline.util._jit import inner_kernel, kernel
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 MASKED_LOGIT = -1e4  # a logit that counts for nothing, and is still finite in half precision
@@ -69,14 +69,14 @@ def _padded(matrix: Tensor, block: int, spare: int) -> Tensor:
     return out
 
 
-@math_kernel
+@inner_kernel
 def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, out: Any, shared: Any) -> None:
     """Fill `powers` and `out`, turn the positive logits into `log_totals`, and divide the queries by their totals."""
     (negatives, biases, (targets, seen, starts, counts), powers), dim = shared, out.shape[2]
     columns = np.zeros((2, queries.shape[2], _QUERIES), np.float32)  # a block's queries and their sums, transposed
     largest, totals = np.empty(_QUERIES, np.float32), np.empty(_QUERIES, np.float32)
     for block in range(start, stop):
-        vectors, logits = matrix_of(negatives, 0), matrix_of(powers, block)
+        vectors, logits = strided(negatives, 0), strided(powers, block)
         for query in range(_QUERIES):
             largest[query] = log_totals[block, query]
             for column in range(dim):
@@ -84,7 +84,7 @@ def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, 
         for top in range(0, len(biases), _NEGATIVES // 2):
             left, shape = starting_at(vectors, top, 0), (_NEGATIVES // 2, dim, _QUERIES)
             ahead = _rows(vectors, top + _NEGATIVES // 2, _NEGATIVES // 2)
-            multiply(starting_at(logits, top, 0), left, matrix_of(columns, 0), shape, False, ahead)
+            multiply(starting_at(logits, top, 0), left, strided(columns, 0), shape, False, ahead)
         for query in range(min(_QUERIES, len(targets) - first - block * _QUERIES)):
             number = first + block * _QUERIES + query
             for place in range(-1, counts[number]):
@@ -105,7 +105,7 @@ def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, 
                     totals[query] += power
             left, shape = transposed(starting_at(vectors, top, 0)), (dim, _NEGATIVES, _QUERIES)
             multiply(
-                matrix_of(columns, 1),
+                strided(columns, 1),
                 left,
                 starting_at(logits, top, 0),
                 shape,
@@ -119,28 +119,28 @@ def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, 
                 queries[block, query, column] *= share
 
 
-@kernel
+@inner_kernel
 def _by_negative(start: int, stop: int, queries: np.ndarray, powers: np.ndarray, out: np.ndarray, dim: int) -> None:
     for top in range(start * _NEGATIVES, stop * _NEGATIVES, _NEGATIVES):
         for block in range(len(queries)):
-            sums, left = starting_at(matrix_of(out, 0), top, 0), starting_at(matrix_of(powers, block), top, 0)
+            sums, left = starting_at(strided(out, 0), top, 0), starting_at(strided(powers, block), top, 0)
             multiply(
                 sums,
                 left,
-                matrix_of(queries, block),
+                strided(queries, block),
                 (_NEGATIVES, _QUERIES, dim),
                 True,
-                _rows(matrix_of(powers, block + 1), top, _NEGATIVES),
+                _rows(strided(powers, block + 1), top, _NEGATIVES),
             )
 
 
-@helper
-def _rows(matrix: Matrix, first: int, count: int) -> tuple[int, int]:
+@inner_kernel
+def _rows(matrix: Strided, first: int, count: int) -> tuple[int, int]:
     """The address and size of these rows."""
     return starting_at(matrix, first, 0)[0], count * matrix[1]
 
 
-_shared_by_query, _shared_by_negative = parallel_over_rows(_by_query), parallel_over_rows(_by_negative)
+_shared_by_query, _shared_by_negative = parallel_over_rows(_by_query, reorders=True), parallel_over_rows(_by_negative)
 
 
 @kernel
