@@ -22,6 +22,15 @@ def test_help_does_not_import_torch(arguments):
     assert "Usage: jagline" in subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
 
 
+def test_train_imports_neither_pandas_nor_the_compiler_and_learns_the_same(command, tmp_path):
+    (log := tmp_path / "log.csv").write_text("click,user\n" + "1,ann\n0,bob\n0,eve\n" * 20)
+    job = ["train", "ctr", "--train", log, "--steps", "5", "--out"]
+    code = "import sys, jagline.cli; jagline.cli.main(); assert not {'pandas', 'torch._dynamo'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code, *job, tmp_path / "fresh"], check=True)
+    command(*job, tmp_path / "here")
+    assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("fresh", "here")}) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -6,8 +6,9 @@ import pytest
 
 import jagline as jl
 from jagline.features import Features
+from jagline.formats._raw_input import Source
 from jagline.pipeline._packing import prepare
-from jagline.recipes import Data
+from jagline.recipes import Data, FeaturePreprocessor
 from jagline.recipes.ctr import recipe
 
 
@@ -59,6 +60,20 @@ def test_the_latest_rows_are_held_out(tmp_path, times):
     frame.sample(frac=1, random_state=0).to_csv(tmp_path / "log.csv", index=False)
     _, setup = sides_of(tmp_path / "log.csv")
     assert [[row["label"] for row in store] for store in (setup.train, setup.valid)] == [[0] * 90, [1] * 10]
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_the_rows_kept_from_the_training_pass_equal_those_of_a_second_reading(tmp_path, timed):
+    frame = random_log(300, 40, 90).assign(tags=["a|b", "c", ""] * 100)
+    frame.assign(**{"time": 1.7e9 + np.arange(300)} if timed else {}).to_csv(log := tmp_path / "log.csv", index=False)
+    _, setup = sides_of(log)
+    part = {"side": "valid", "share": 0.1}
+    source = Source(paths=[str(log)], options=recipe.Options(), purpose="validate", part=part)
+    again = FeaturePreprocessor(Features.load(setup.train.path)).write(source, tmp_path / "again", {})
+    assert len(again) and again.fingerprint == setup.valid.fingerprint
+    assert again.metadata.items() <= setup.valid.metadata.items()
+    for name in ("held-out.arrow", "row-keys.safetensors"):
+        assert (again.path / name).read_bytes() == (setup.valid.path / name).read_bytes()
 
 
 def test_a_log_that_was_divided_is_not_encoded_whole_by_default():

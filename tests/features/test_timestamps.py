@@ -44,6 +44,7 @@ def spelt(pattern):
         *map(spelt, ["%y/%m/%d %H:%M", "%d/%m/%y %H:%M", "%y.%m.%d %H:%M", "%d.%m.%y %H:%M"]),
         [moment.astimezone(timezone(-timedelta(hours=5))).strftime("%Y-%m-%d %H:%M EST") for moment in MOMENTS],
         MOMENTS,
+        *(pa.array(MOMENTS, pa.timestamp(unit, "+05:30")) for unit in ("s", "ns")),
     ],
     ids=lambda cells: str(cells[-1]),
 )
@@ -55,6 +56,12 @@ def test_usual_spellings_give_the_same_moments(cells, needed):
 @pytest.mark.parametrize("day", ["%Y-%m-%d", "%Y%m%d", "%d/%m/%Y"])
 def test_a_date_and_a_clock_are_joined(day, chosen, pattern):
     assert times_of({"date": spelt(day), "time": spelt("%H:%M:%S")}, chosen, pattern) == SECONDS
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.timestamp("ns"), pa.date32()], ids=str)
+def test_an_empty_cell_among_dates_is_a_missing_time(kind):
+    found = times_of({"timestamp": pa.array(["2024-03-04", None, "1969-12-31"]).cast(kind)})
+    np.testing.assert_equal(found, [1_709_510_400, np.nan, -86_400])
 
 
 def test_a_clock_alone_does_not_order_rows():
