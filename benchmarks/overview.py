@@ -56,8 +56,7 @@ CASES = [
     Case("din", "online-retail/transactions.parquet", request={"history": ["85123A", "71053"], "item": "22752"}),
     Case("sasrec", "movielens/ratings.csv.gz", request={"history": [1, 3, 6]}),
     Case("sasrec", "online-retail/transactions.parquet", request={"history": ["85123A", "71053"]}),
-    Case("classify", "otto/train.csv.gz", settings={"label": "target"}),
-    Case("classify", "mnist/mnist_5k.csv.gz"),
+    Case("classify", "mnist/mnist_5k.csv.gz", request={"pixels": [0, 255] * 392}),
     Case("bertsum", "cnn/test.csv.gz", 60, settings=MINILM),
     Case("narrative", "stories/train.tsv.gz", 600, settings=MINILM),
 ]
@@ -140,7 +139,7 @@ def measure(case: Case, folder: Path) -> list[str]:
     limit = steps.counter.get_total_flops() / best_product_rate()
     cells.append(f"{rounded([len(next(iter(batch.values()))) / steps.seconds])} ({limit / steps.seconds:.0%})")
 
-    if is_log := case.request is not None:  # the run's own test split is evaluated, and some users are scored
+    if is_log := case.recipe in ("din", "sasrec"):  # the run's own test split is evaluated, and some users are scored
         frame[:: len(frame) // SCORED_EVENTS].to_parquet(path := folder / "some.parquet")
     for name, flags in (("eval", [] if is_log else [path]), ("predict", [path, "--out", folder / "scores.parquet"])):
         os.environ["JAGLINE_CACHE"] = str(folder / name)

@@ -29,6 +29,12 @@ def test_elements_are_dropped_independently_of_their_neighbours_and_of_other_dra
         assert first.sum(axis).var() / first.shape[axis] == pytest.approx(1, abs=0.3)
 
 
+def test_images_keep_their_layout():
+    images = torch.ones(2, 8, 5, 5).to(memory_format=torch.channels_last).requires_grad_()
+    (found := dropout(images, 0.5)).backward(torch.ones(images.shape))
+    assert found.stride() == images.stride() and torch.equal(images.grad, found)
+
+
 def test_the_mask_does_not_depend_on_the_threads():
     threads, masks = torch.get_num_threads(), []
     for count in (1, 3, threads):

@@ -26,6 +26,8 @@ def dropout(values: Tensor, share: float, training: bool = True) -> Tensor:
     """As `torch.nn.functional.dropout`, which other devices and compilers are given."""
     if not (training and 0 < share < 1 and _is_eager() and values.is_cpu and type(values) is Tensor):
         return nn.functional.dropout(values, share, training)
+    if values.ndim == 4 and values.stride(1) == 1:  # images keep their channels last, which convolutions prefer
+        return _Dropped.apply(values.movedim(1, 3), share, draw_key()).movedim(3, 1)
     return _Dropped.apply(values, share, draw_key())
 
 

@@ -90,7 +90,7 @@ def _vgg16(inputs: int, classes: int) -> nn.Sequential:
             layers += _unit(inputs, outputs, 3)
             layers.append(Dropout(dropout) if number < depth else nn.MaxPool2d(2, ceil_mode=True))
             inputs = outputs
-    first_dense = [nn.AdaptiveAvgPool2d(1), Dropout(0.5), *_unit(512, 512, 1), nn.Flatten(), nn.Dropout(0.5)]
+    first_dense = [nn.AdaptiveAvgPool2d(1), Dropout(0.5), *_unit(512, 512, 1), nn.Flatten(), Dropout(0.5)]
     return nn.Sequential(*layers, *first_dense, nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, classes))
 
 
