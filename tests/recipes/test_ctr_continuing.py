@@ -178,7 +178,7 @@ def test_the_rows_that_one_run_holds_out_are_learnt_once_by_a_later_one(tmp_path
         ids = Features.load(run.path).ids().to_pydict()
         return sum(ids["count"]), dict(zip(ids["id"], ids["count"], strict=True)).get("late")
 
-    small = {"hidden": "4", "dim": 4, "batch_size": 100, "lr": 0.1, "patience": 1, "epochs": 3}
+    small = {"hidden": "16", "dim": 4, "batch_size": 100, "lr": 0.1, "patience": 1, "epochs": 3}
     monday = jl.train("ctr", train=log("a.csv", 0, 400), out=tmp_path / "monday", **small)
     job = {"train": log("b.csv", 400, 800), "continue_from": shutil.copytree(monday.path, tmp_path / "copy")}
     tuesday = jl.train("ctr", **job, out=tmp_path / "tuesday")

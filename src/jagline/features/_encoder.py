@@ -338,7 +338,8 @@ class Encoder:
             else:
                 ones = np.ones(count, np.int32)
                 counts = np.array([lengths.get(number, ones) for number in range(len(indexed))], np.int32)
-                columns = entries(counts.sum(0), *_row_by_row(values, counts), np.ones(len(values), np.float32))
+                index, fields = _row_by_row(values, counts)
+                columns = entries(counts.sum(0), index, fields, np.ones(len(index), np.float32))
         if layout.vector_widths:
             matrix = np.concatenate(encoded[len(indexed) : len(indexed) + len(layout.vector_widths)], axis=1)
             columns["vectors"] = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])

@@ -23,6 +23,7 @@ from jagline.features._sparse import SPARSE_FORMATS, SparseEncoder, format_of
 from jagline.features._splits import CopiesFound, Picker, sample_keys
 from jagline.features._vocabulary import IdCounter, Spool
 from jagline.features.kinds import Category, HoldsCodes, IdField
+from jagline.formats._arrow import MAX_BATCH_ROWS
 from jagline.formats._chunk import column_key
 from jagline.formats._keys import hash_text
 from jagline.formats._raw_input import Source
@@ -171,7 +172,8 @@ def pack(
     def attempt(picker: Picker | None) -> Store:
         carrying, kept = Carrying(encoder.reader, carried), out.with_name(HELD_OUT_ROWS)
         parsed = carrying.after(_parsed(source, encoder, picker))
-        store = _write(kept_in(kept, parsed) if keep else parsed, encoder, out, {**metadata, **_division(picker)})
+        with closing(prefetched(kept_in(kept, parsed) if keep else parsed, 1)) as batches:
+            store = _write(batches, encoder, out, {**metadata, **_division(picker)})
         if keep:
             kept.rename(out / HELD_OUT_ROWS)
         if source.labelled:
@@ -196,7 +198,8 @@ def pack_held_out(train: Store, encoder: Encoder, out: Path, metadata: Mapping[s
 def in_memory(source: Source, encoder: Encoder) -> MemoryStore:
     sampler = KeySampler(encoder.reader)
     parsed = map(sampler.add, _parsed(source, encoder, encoder.reader.picker(source, copies=False)))
-    store = MemoryStore([encoder.encode(rows, Counter()) for rows in parsed])
+    is_long = source.rows is not None and len(source.rows) > MAX_BATCH_ROWS  # a request has no time for a thread
+    store = MemoryStore([encoder.encode(rows, Counter()) for rows in (prefetched(parsed, 1) if is_long else parsed)])
     store.metadata.update(EncodedRows(next(store.batches()), encoder).metadata)
     store._row_keys = [sampler.keys()] if source.labelled else []
     return store

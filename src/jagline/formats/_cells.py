@@ -50,6 +50,16 @@ def empty_to_null(text: pa.Array) -> pa.Array:
     return pa.StringArray.from_buffers(len(text), pa.py_buffer(offsets), pa.py_buffer(data), pa.py_buffer(filled))
 
 
+def null_to_empty(text: pa.Array) -> pa.Array:
+    """`fill_null("")`, without its copy where the nulls have no bytes, as is usual."""
+    if not text.null_count:
+        return text
+    offsets, data = string_buffers(text)
+    if (text.is_null().to_numpy(zero_copy_only=False) & (offsets[1:] != offsets[:-1])).any():
+        return text.fill_null("")
+    return pa.StringArray.from_buffers(len(text), pa.py_buffer(offsets), pa.py_buffer(data))
+
+
 def composed(text: pa.Array) -> pa.Array:
     """The text with each accent joined to its letter (NFC), so that one id has one spelling in every program."""
     data = text.buffers()[2]

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._cells import BYTES_TYPES, Mark, Numbers, composed, is_number, parse_numbers, shown, trimmed
+from jagline.formats._cells import BYTES_TYPES, Mark, Numbers, composed, is_number, null_to_empty, parse_numbers, shown, trimmed
 from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.util._errors import JaglineError, choices
 from jagline.util._messages import say
@@ -277,7 +277,7 @@ class Chunk:
                 f"{self.file}: column {name!r} holds {self.columns[name].type}, not text, numbers or lists of them; "
                 f"write the file without it, or in ctr pass --ignore {shlex.quote(name)}"
             ) from error
-        return composed(column.fill_null("") if column.null_count else column)
+        return composed(null_to_empty(column))
 
 
 def is_list(kind: pa.DataType) -> bool:
