@@ -93,14 +93,14 @@ def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, 
                     powers[block, item, query] = MASKED_LOGIT
         for row in range(len(biases)):
             bias = biases[row]
-            for query in range(powers.shape[2]):
+            for query in range(_QUERIES):
                 largest[query] = larger(largest[query], powers[block, row, query] + bias)
         for query in range(_QUERIES):
             totals[query] = exp2(log_totals[block, query] - largest[query])
         for top in range(0, len(biases), _NEGATIVES):
             for row in range(np.uint64(top), np.uint64(top + _NEGATIVES)):
                 bias = biases[row]
-                for query in range(powers.shape[2]):
+                for query in range(_QUERIES):
                     powers[block, row, query] = power = exp2(powers[block, row, query] + bias - largest[query])
                     totals[query] += power
             left, shape = transposed(starting_at(vectors, top, 0)), (dim, _NEGATIVES, _QUERIES)

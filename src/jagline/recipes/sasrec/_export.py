@@ -38,7 +38,9 @@ class NextItemForm(OnnxForm):
         self._vocabulary, self._reads_all = vocabulary, task.repeats.weight > 0
         self._barred = 1 + np.flatnonzero(~task.filters.is_allowed & ~vocabulary.is_free)
         self._items, self._categories = len(vocabulary), len(vocabulary.category_names)
-        self._longest, self.batch_size = options.max_history, min(256, (1 << 24) // self._items + 1)
+        # A batch's scores should stay in the cache, but each batch reads all the items' vectors.
+        in_cache = int(np.clip((1 << 20) // self._items, 64, 256))
+        self._longest, self.batch_size = options.max_history, min(in_cache, (1 << 24) // self._items + 1)
         self.inputs = [
             Port("history", "int64", ("rows", "length"), "The items' rows, oldest first.", padding="0, on the right"),
             Port("history_length", "int64", ("rows",), "The number of real items in each history. It may be 0."),
@@ -113,10 +115,7 @@ class NextItemForm(OnnxForm):
             padded = self.ragged(inputs["history_categories"], real).values
             categories = self.ragged(padded, padded >= 0)
         users = model.users(history.with_values(model.embed(history.values, categories)))
-        scores = model.for_new_users(users @ model.vectors(np.arange(self._items), "cpu").T, history, categories)
-        scores = torch.nn.functional.pad(scores, (1, 0), value=self.LOWEST)  # so that a column is a table row
-        if self._vocabulary.is_free.any():  # forgotten items
-            scores = scores.masked_fill(torch.from_numpy(np.append(True, self._vocabulary.is_free)), self.LOWEST)
+        scores = self._logits(model, users, model.is_new_user(history, categories).float())
         if self._reads_all:
             own = self.ragged(inputs["history"], places < lengths)
             cells, odds = own.row_ids * (self._items + 1) + own.values, model.own_odds(own) * (own.values != UNKNOWN)
@@ -125,7 +124,18 @@ class NextItemForm(OnnxForm):
         scores, is_every = scores.scatter(1, inputs["seen"], self.LOWEST), inputs["top"] == EVERY
         # A graph cannot branch, so it joins the best items and all items, and one of the two parts is empty.
         top: Any = (inputs["top"].clamp(max=self._items) * ~is_every).item()
-        every = 1 + torch.arange((is_every * self._items).item())
-        best, items = scores.topk(top)
-        best, items = torch.cat([best, scores[:, every]], 1), torch.cat([items, every.expand(len(items), -1)], 1)
-        return users, items.where(best > self.LOWEST, UNKNOWN), best.where(best > self.LOWEST, 0)
+        every, (best, items) = torch.arange((is_every * self._items).item()), scores.topk(top)
+        best = torch.cat([best, scores[:, 1 : 1 + len(every)]], 1)
+        items = torch.cat([items.int(), (every.int() + 1).expand(len(items), -1)], 1)
+        is_left = best > self.LOWEST  # in onnxruntime, `where` takes several times as long as these products
+        return users, (items * is_left.int()).long(), best * is_left.float()
+
+    def _logits(self, model: Any, users: Tensor, is_new: Tensor) -> Tensor:
+        """[users, table rows]. Two more terms of the product serve new users, and bar the rows that have no item."""
+        popular = model.candidates.new_user_logits
+        if popular is None:
+            popular, is_new = np.zeros(self._items), 0 * is_new
+        terms = np.stack([np.append(0, popular), self.LOWEST * np.append(True, self._vocabulary.is_free)], 1)
+        vectors = torch.nn.functional.pad(model.vectors(np.arange(self._items), "cpu"), (0, 0, 1, 0))
+        left = torch.cat([users * (1 - is_new), is_new, torch.ones_like(is_new)], 1)
+        return left @ torch.cat([vectors, torch.from_numpy(terms.astype(np.float32))], 1).T

@@ -96,9 +96,9 @@ class NextItemModel(nn.Module):
         if "target" in batch:
             return self._rank(users, batch)
         if batch["top"] == EVERY:
-            return {"score": torch.cat([scores for _, scores in self._scores(users, batch)], 1)}
+            return {"score": torch.cat([scores for _, scores, _ in self._scores(users, batch)], 1)}
         best, items = users.new_empty(len(users), 0), batch["seen"].values.new_empty(len(users), 0)
-        for start, scores in self._scores(users, batch):
+        for start, scores, _ in self._scores(users, batch):
             top = scores.topk(min(batch["top"], scores.shape[1]), sorted=False)
             best, items = torch.cat([best, top.values], 1), torch.cat([items, top.indices + start], 1)
             best, kept = best.topk(min(batch["top"], best.shape[1]))
@@ -132,15 +132,10 @@ class NextItemModel(nn.Module):
         categories = self.candidates.rows.categories.take(numbers).to_ragged().to(device)
         return self.embed(torch.from_numpy(self.candidates.rows.items[numbers]).to(device), categories)
 
-    def for_new_users(self, logits: Tensor, history: jl.Ragged, categories: Any, numbers: Any = slice(None)) -> Tensor:
-        """The logits of the candidates `numbers`, with popularity where a history has no known item or category."""
-        if (popular := self.candidates.new_user_logits) is None:
-            return logits
+    def is_new_user(self, history: jl.Ragged, categories: Any) -> Tensor:
+        """[histories, 1]: whether a history has no known item or category, so that it gets the `new_user_logits`."""
         known = history.values if categories is None else history.values + categories.lengths  # 0 for neither
-        is_new = jl.nn.pool(history.with_values(known.float()))[:, None] == 0
-        if not torch.compiler.is_exporting() and not is_new.any():
-            return logits
-        return torch.from_numpy(popular[numbers]).to(logits.device).where(is_new, logits)
+        return jl.nn.pool(history.with_values(known.float()))[:, None] == 0
 
     def own_odds(self, history: jl.Ragged) -> Tensor:
         """For table rows: what each entry adds to its item's probability, where the model's add up to 1."""
@@ -159,23 +154,28 @@ class NextItemModel(nn.Module):
         masked = Masked(batch["target"], history.values, starts, counts.clamp(max=most), most)
         return cross_entropy(queries, vectors, batch["biases"], batch["target_biases"], masked)
 
-    def _logits(self, users: Tensor, batch: dict[str, Any], targets: Any = None) -> Iterator[tuple[int, Tensor]]:
-        """Blocks of [users, some candidates], each with its first candidate's number.
+    def _logits(
+        self, users: Tensor, batch: dict[str, Any], targets: Any = None
+    ) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Blocks of [users, some candidates], each after its first candidate's number.
 
-        The logits of the candidates `targets` are further columns at the end of every block.
+        Last comes each user's logit for its candidate in `targets`. It is made with the first block, and is then empty.
         """
-        count, device = len(self.candidates.is_allowed), users.device
+        count, device, popular = len(self.candidates.is_allowed), users.device, self.candidates.new_user_logits
         size = ALIGNMENT * (LOGITS_AT_ONCE // ALIGNMENT // max(len(users), 64) or 1)
-        with torch.autocast(device.type, enabled=False):  # half precision would make ties
-            extra = None if targets is None else self.vectors(targets, device)
+        is_new = self.is_new_user(batch["history"], batch["categories"])
+        has_new_users = popular is not None and bool(is_new.any())
         for start in range(0, count, size):
-            numbers = np.arange(start, min(start + size, count))
-            with torch.autocast(device.type, enabled=False):
+            columns = numbers = np.arange(start, min(start + size, count))
+            with torch.autocast(device.type, enabled=False):  # half precision would make ties
                 vectors = self._block_of_vectors(numbers, device)
-                logits = users @ (vectors if extra is None else torch.cat([vectors, extra])).T
-            columns = numbers if targets is None else np.append(numbers, targets)
-            logits = self.for_new_users(logits, batch["history"], batch["categories"], columns)
-            yield start, _without(logits, self.candidates.rows.is_free[numbers])
+                if targets is not None and not start:
+                    columns, vectors = np.append(numbers, targets), torch.cat([vectors, self.vectors(targets, device)])
+                logits = users @ vectors.T
+            if popular is not None and has_new_users:
+                logits = torch.from_numpy(popular[columns]).to(device).where(is_new, logits)
+            of_block = _without(logits[:, : len(numbers)], self.candidates.rows.is_free[numbers])
+            yield start, of_block, logits[:, len(numbers) :].diagonal()
 
     def _block_of_vectors(self, numbers: np.ndarray, device: torch.device) -> Tensor:
         if not self.candidates.are_fixed or self.training:
@@ -185,36 +185,41 @@ class NextItemModel(nn.Module):
             self._fixed_vectors = self.vectors(np.arange(len(self.candidates.is_allowed)), device).detach()
         return self._fixed_vectors[numbers[0] : numbers[-1] + 1].to(device)
 
-    def _scores(self, users: Tensor, batch: dict[str, Any], targets: Any = None) -> Iterator[tuple[int, Tensor]]:
+    def _scores(
+        self, users: Tensor, batch: dict[str, Any], targets: Any = None
+    ) -> Iterator[tuple[int, Tensor, Tensor]]:
         """As `_logits`, with the history's own items raised, and -inf for the items that may not be recommended."""
         own, seen, is_allowed = batch["own"], batch["seen"], self.candidates.is_allowed
+        own_rows, seen_rows = own.row_ids, seen.row_ids
         if self.candidates.own.weight:
             odds = self.own_odds(own.with_values(own.values + 1))
-            total = torch.stack([logits.logsumexp(1) for _, logits in self._logits(users, batch)]).logsumexp(0)[:, None]
-        for start, scores in self._logits(users, batch, targets):
-            stop = start + scores.shape[1] - (0 if targets is None else len(targets))
+            total = torch.stack([logits.logsumexp(1) for _, logits, _ in self._logits(users, batch)]).logsumexp(0)
+        for start, scores, of_targets in self._logits(users, batch, targets):
+            stop = start + scores.shape[1]
             if self.candidates.own.weight:
-                inside, added = (own.values >= start) & (own.values < stop), torch.zeros_like(scores)
-                added.index_put_((own.row_ids[inside], own.values[inside] - start), odds[inside], accumulate=True)
-                if targets is not None:
-                    is_target = own.values == batch["target"][own.row_ids]
-                    added[:, stop - start :].diagonal().copy_(jl.nn.pool(own.with_values(odds * is_target)))
-                scores = raised(scores, added, total)
+                inside = (own.values >= start) & (own.values < stop)
+                cells = own_rows[inside], own.values[inside] - start
+                added = torch.zeros_like(scores).index_put_(cells, odds[inside], accumulate=True)
+                scores[cells] = raised(scores[cells], added[cells], total[cells[0]])
+                if len(of_targets):
+                    is_target = own.values == batch["target"][own_rows]
+                    of_targets = raised(of_targets, jl.nn.pool(own.with_values(odds * is_target)), total)
             inside = (seen.values >= start) & (seen.values < stop)
-            scores.index_put_((seen.row_ids[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
-            yield start, _without(scores, ~is_allowed[start:stop])
+            scores.index_put_((seen_rows[inside], seen.values[inside] - start), scores.new_tensor(-math.inf))
+            yield start, _without(scores, ~is_allowed[start:stop]), of_targets
 
     def _rank(self, users: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
         """Rank each target. It ranks below items that tie with it, and gets rank 0 if it cannot be recommended.
 
-        Its score comes from the same matrix product as the scores that it is compared with. Any other way would differ
-        from them by the product's rounding, which under TF32 is 1e-3.
+        Its score comes from a matrix product, as do the scores that it is compared with. Any other way would differ
+        from them by the products' rounding, which under TF32 is 1e-3.
         """
         possible, targets = batch["target"] >= 0, batch["target"].clamp(min=0).cpu().numpy()
         margin = _ROUNDING * (users * self.vectors(targets, users.device)).abs().sum(1, keepdim=True)
         below, total = torch.zeros_like(batch["target"]), torch.ones_like(margin[:, 0])
-        for start, block in self._scores(users, batch, targets):
-            scores, lowest_tie = block[:, : -len(users)], block[:, -len(users) :].diagonal()[:, None] - margin
+        for start, scores, of_targets in self._scores(users, batch, targets):
+            if not start:
+                lowest_tie = of_targets[:, None] - margin
             rows = np.flatnonzero((targets >= start) & (targets < start + scores.shape[1]))
             scores[torch.from_numpy(rows), torch.from_numpy(targets[rows] - start)] = -math.inf  # no rival of itself
             odds = scores.sub_(lowest_tie).mul_(LOG2_E).clamp_(max=100).exp2_()  # of each candidate against the target
@@ -232,7 +237,7 @@ def raised(logits: Tensor, odds: Tensor, total: Tensor) -> Tensor:
 def _without(scores: Tensor, columns: np.ndarray) -> Tensor:
     """Put -inf in the columns that this mask marks, in place."""
     if columns.any():
-        scores[:, : len(columns)].masked_fill_(torch.from_numpy(columns).to(scores.device), -math.inf)
+        scores.masked_fill_(torch.from_numpy(columns).to(scores.device), -math.inf)
     return scores
 
 
