@@ -47,7 +47,7 @@ class Pooling(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.combine, self.table, self.head = combine, jl.Embedding(IDS, 4, std=0.5), nn.Linear(4, 1)
-        self.table.row_decay = torch.full((IDS,), 0.1)
+        self.other, self.table.row_decay = jl.Embedding(IDS, 4), torch.full((IDS,), 0.1)
         self.attention, self.norm = jl.nn.CandidateAttention(4, [4]), nn.BatchNorm1d(4)
         self.register_buffer("gate", torch.zeros(1))
 
@@ -101,6 +101,19 @@ def drawn_ids(model, values):
     return values + model.table(ids).view(-1, 2, 4).sum(1)
 
 
+def hidden_ids(model, vectors, batch):
+    """The table cannot tell the padding in these ids, and would look up the copy of an id that is hidden."""
+    ids = batch["ids"].values
+    ids = ids.masked_fill(torch.rand(len(ids), device=ids.device) < 0.2, 0)
+    return jl.nn.pool(vectors.with_values(model.other(ids[None])[0]))
+
+
+def own_positions(model, vectors, batch):
+    """Those of the padding lie past the end of `padded()`."""
+    places = torch.arange(len(vectors.values), device=vectors.values.device) - vectors.offsets[vectors.row_ids]
+    return jl.nn.pool(vectors.with_values(vectors.padded()[vectors.row_ids, places]))
+
+
 def tiny_penalty(output, batch):
     return {"next": unreduced(output, batch), "size": 1e-7 * output.values.square().mean()}
 
@@ -111,6 +124,12 @@ UNPADDED = {
     "BatchNorm over entries": (lambda: pooled(lambda model, x: model.norm(x)), "would change the loss"),
     "term that is off at first": (lambda: pooled(lambda model, x: x + model.gate * x.sum(0)), "would change the loss"),
     "drawn ids": (lambda: pooled(drawn_ids), "would change the rows of table that are updated"),
+    "hidden ids": (lambda: (Pooling(hidden_ids), BCE, {}), "would change the rows of other that are updated"),
+    "shuffled entries": (lambda: pooled(lambda model, x: x[torch.randperm(len(x), device=x.device)]), "would change"),
+    "own positions": (
+        lambda: (Pooling(own_positions), BCE, {}),
+        "IndexError: index is given a place outside a size of 9",
+    ),
     "mean over the width": (
         lambda: (Pooling(lambda model, vectors, batch: vectors.padded().mean(1)), BCE, {}),
         "would change the gradient of head.weight",

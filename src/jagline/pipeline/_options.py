@@ -142,7 +142,7 @@ class Running:
     device: str = "auto"
     """auto, cpu, cuda, or GPUs such as 0,1."""
     compile: bool = False
-    """Use torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs, as ctr does there by default."""
+    """Use torch.compile. On a GPU, also pad ragged batches and replay CUDA graphs; ctr without lists does anyway."""
     no_compile: bool = False
     """Do not compile, which saves some tens of seconds at the start of a short job."""
     split_tables: bool = False

@@ -124,7 +124,7 @@ def fit(
         init: A run folder or safetensors file whose weights a new run starts from. With `Continue`, the optimiser's
             state is kept too.
         precision: Run the model and loss under autocast to "bfloat16" or "float16".
-        compile: Run the model and loss under torch.compile, and on a GPU replay steps of fixed shapes as CUDA graphs.
+        compile: Run the model and loss under torch.compile, and on a GPU pad ragged batches and replay CUDA graphs.
         callbacks: Functions that are given each `Event` that they want, on worker 0.
         hooks: The same on every worker, so they may change the model and the optimiser. Checkpoints keep a hook's
             `state_dict()`.

@@ -90,8 +90,8 @@ def pick_ages(lengths: np.ndarray, limit: int, rng: Any) -> tuple[Lists, np.ndar
     """
     kept = np.minimum(lengths, limit or lengths)
     ages = np.repeat(kept - 1, kept) - positions_in(kept)
-    if (kept == lengths).all():
-        return Lists(ages, kept), None
+    if (kept == lengths).all():  # with a limit, every batch has shares, so that one CUDA graph serves them all
+        return Lists(ages, kept), np.ones(len(ages), np.float32) if limit else None
     latest = limit // 2
     stretches = np.repeat((lengths - latest) / (limit - latest), kept)
     drawn = (ages >= latest) & (stretches > 1)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from jagline.loading import _padding, _progress
 from jagline.loading._batches import map_tensors
@@ -32,8 +32,12 @@ from jagline.util._durations import Stopwatch
 
 _FEW_ROWS, _MOST_SEARCHED = 5, 64
 _MOST_PERTURBED = 1 << 20  # numbers in a tensor
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # the fractions of its multiples are evenly spread
 _GRADIENT = "the gradient of "
-_REMEDY = "Combine entries only with jl.nn and jl.Embedding, and return a loss for each entry unreduced"
+_REMEDY = (
+    ". Combine entries only by jl.nn and jl.Embedding, with no BatchNorm or Dice over them, and return the losses of "
+    "entries unreduced"
+)
 
 
 class _CannotPad(Exception):
@@ -61,6 +65,7 @@ class PaddingCheck:
         self._reach, self._may_be_shorter = job.reach(with_weights=True), set()
         _padding.current.read_widths.clear()
         try:
+            self._refuse_capture_obstacles(next(iter(plan.examples.values())))
             few = [
                 self._compare(sample._replace(rows=sample.rows[:_FEW_ROWS]), is_made_up=True) for sample in plan.ends
             ]
@@ -68,7 +73,6 @@ class PaddingCheck:
                 return "the loss is not finite in a trial of padding the ragged batches to fixed shapes"
             self._widths = {name: width for name, width in plan.widths.items() if name in _padding.current.read_widths}
             self._compare_short_rows(plan.ends[0])
-            self._refuse_capture_obstacles(next(iter(plan.examples.values())))
         except _CannotPad as error:
             return str(error)
         except Exception as error:
@@ -97,7 +101,7 @@ class PaddingCheck:
 
     def _refuse_capture_obstacles(self, sample: Sample) -> None:
         """Padding gains nothing without graphs, and a model that branches on values could hide from the check."""
-        _, step = self._steps(sample)
+        step, _ = self._steps(sample)
         with self._dry_run(step):
             self._objective(step, step.slices[0].copy())  # the first pass may fill caches
             watching = finding_capture_obstacles(self._job, self._device, self._objective, step)
@@ -139,7 +143,8 @@ class PaddingCheck:
             # A gradient that is 0 in theory holds the rounding errors of the others.
             floor = 0.01 * float(sum(gradients)) if name.startswith(_GRADIENT) else 1e-3
             if not _agree(wanted.get(name), found.get(name), self._tolerance, floor):
-                raise _CannotPad(f"padding the ragged batches to fixed shapes would change {name}. {_REMEDY}")
+                remedy = "" if self._job.has_recipe_model else _REMEDY
+                raise _CannotPad(f"padding the ragged batches to fixed shapes would change {name}{remedy}")
         self._may_be_shorter |= self._short_columns(plain)
         return True
 
@@ -196,8 +201,9 @@ class PaddingCheck:
     @contextmanager
     def _dry_run(self, step: Step) -> Iterator[dict[str, Tensor]]:
         position = _progress.at(step.number, int(step.epochs[0]), self._job.length.after(step.number))
+        noise = _NoiseByPosition(0.999 if step.number else 0.001)
         try:
-            with dry_run(self._reach, self._device) as written, _NoiseByPosition(), position:
+            with dry_run(self._reach, self._device) as written, _RaisingOnTheHost(), noise, position:
                 for holder in self._reach.with_role("step"):
                     for gate in filter(_is_a_closed_gate, holder.items().values()):
                         gate.data += torch.arange(gate.numel(), device=gate.device).cos().abs().view(gate.shape) * 0.1
@@ -246,21 +252,58 @@ def _watch_layers(loss: Tensor) -> list[Tensor]:
 
 
 class _NoiseByPosition(WithoutNoise):
-    """Uniform numbers depend on their position alone, so random ids that only the padding has show as further rows."""
+    """Uniform numbers depend on their position alone, so random ids that only the padding has show as further rows.
 
-    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if operation.overloadpacket is torch.ops.aten.repeat_interleave:  # a wrong size would end a GPU's process
-            options = {name: value for name, value in (options or {}).items() if name != "output_size"}
-        return super().__torch_dispatch__(operation, types, arguments, options)
+    `first` is the first number of each draw. Near 0 or 1, it sets the entry that poisoned padding copies apart.
+    """
+
+    def __init__(self, first: float) -> None:
+        super().__init__()
+        self._first = first
 
     def _replace(self, name: str, arguments: list[Any], drawn: Any) -> None:
         ends = [each for each in arguments if type(each) is int] if name == "randint" else [1]
-        if name not in ("rand", "randint") or not ends or drawn.is_cpu:
-            return super()._replace(name, arguments, drawn)
-        low, high = [0, *ends][-2:]
-        shares = (torch.arange(1, drawn.numel() + 1, device=drawn.device, dtype=torch.float64) * 0.6180339887).frac()
-        drawn.copy_((low + shares * (high - low)).view(drawn.shape))
-        return None
+        if name == "randperm":  # the padding must not stay at the end
+            drawn.copy_(torch.arange(len(drawn), device=drawn.device).flip(0))
+        elif name in ("rand", "randint") and ends and not drawn.is_cpu:
+            low, high = [0, *ends][-2:]
+            places = torch.arange(drawn.numel(), device=drawn.device, dtype=torch.float64).view(drawn.shape)
+            drawn.copy_(low + (self._first + _GOLDEN_RATIO * places).frac() * (high - low))
+        else:
+            super()._replace(name, arguments, drawn)
+
+
+class _RaisingOnTheHost(TorchDispatchMode):
+    """Turns a wrong index or size, which padding can cause, into an exception. On a GPU it would end the process."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = dict(options or {})
+        if operation.overloadpacket is torch.ops.aten.repeat_interleave:
+            options.pop("output_size", None)
+        given = dict(zip((each.name for each in operation._schema.arguments), arguments, strict=False)) | options
+        for index, size, least in _indices_of(given):
+            if index.numel() and not (least <= int(index.min()) and int(index.max()) < size):
+                raise IndexError(f"{operation.overloadpacket.__name__} is given a place outside a size of {size}")
+        return operation(*arguments, **options)
+
+
+def _indices_of(given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
+    """An operation's index tensors, each with the size that it indexes and its lowest allowed value."""
+    index, indices, indexed = given.get("index"), given.get("indices"), given.get("self", given.get("weight"))
+    if not (isinstance(indexed, Tensor) and indexed.ndim):
+        return
+    if isinstance(index, Tensor) and "dim" in given:  # gather, scatter, index_select, index_add
+        size = indexed.shape[given["dim"]]
+        yield index, size, -size if "value" in given else 0
+    elif isinstance(indices, Tensor) and "self" not in given:  # embedding, embedding_bag
+        yield indices, len(indexed), 0
+    elif isinstance(indices, (list, tuple)):  # tensor[...]
+        sizes = list(indexed.shape)
+        for each in indices:
+            is_mask = isinstance(each, Tensor) and each.dtype == torch.bool
+            if isinstance(each, Tensor) and not is_mask:
+                yield each, sizes[0], -sizes[0]
+            del sizes[: each.ndim if is_mask else 1]
 
 
 class PaddedSteps:
