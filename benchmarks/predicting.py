@@ -21,6 +21,7 @@ from _page import options, publish, ratio, rounded, take_turns
 import jagline as jl
 from jagline.cli import main as jagline
 from jagline.recipes.ctr._synthetic import write_criteo_like
+from jagline.training._products import fast_products
 
 COLUMNS = ["label", *(f"I{number}" for number in range(1, 14)), *(f"C{number}" for number in range(1, 27))]
 TORCH, ONNX = "The bare forward pass, in torch", "The bare forward pass, in onnxruntime"
@@ -40,7 +41,7 @@ def bare_pass(model: Path, lines: Path) -> Callable[[], None]:
     batches = [prepare(rows) for rows in scorer._batches(encoded)]
 
     def forward() -> None:
-        with torch.no_grad():
+        with torch.no_grad(), fast_products(scorer.model, scorer._batch_size(encoded)):
             for batch in batches:
                 run(batch)
 

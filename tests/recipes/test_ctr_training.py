@@ -50,7 +50,7 @@ def full(tmp_path_factory):
 )
 def test_a_signal_is_learnt_through_one_input_alone(train, signal, columns, options):
     frame, signals = ranking_log(3000)
-    assert train(frame[columns].assign(click=signals[signal]), epochs=6, **options).metrics["auc"] > 0.95
+    assert train(frame[columns].assign(click=signals[signal]), **options).metrics["auc"] > 0.95
 
 
 def test_weights_decide_between_rows_that_disagree(train):

@@ -13,7 +13,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.formats._cells import BYTES_TYPES, Mark, Numbers, composed, is_number, null_to_empty, parse_numbers, shown, trimmed
+from jagline.formats._cells import (
+    BYTES_TYPES,
+    Mark,
+    Numbers,
+    composed,
+    is_number,
+    null_to_empty,
+    parse_numbers,
+    shown,
+    trimmed,
+)
 from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.util._errors import JaglineError, choices
 from jagline.util._messages import say

@@ -155,7 +155,10 @@ class Scorer:
             prepare, run = _batch_maker(encoded), partial(_call, self.model if model is None else model, self.device)
         prepared: Iterator[Any] = ((rows, prepare(rows)) for rows in batches)
         if on_disk:
-            prepared = _trimming(prefetched(prepared, burst=1))
+            # If a batch is only a copy of local rows, a thread would take more from the model's cores than it saves.
+            is_local = _is_plain(encoded) and not getattr(encoded.store, "url", None)
+            is_copy = is_local and (self.is_export or self.device.type == "cpu")
+            prepared = _trimming(prepared if is_copy else prefetched(prepared, burst=1))
         if on_disk and not self._onnx:
             prepared = _with_fast_products(prepared, self.model, self._batch_size(encoded))
         return ((rows, run(batch)) for rows, batch in prepared)
@@ -311,8 +314,13 @@ def _call(model: nn.Module, device: torch.device, batch: Any) -> Any:
         return map_tensors(model(to_device(batch, device)), torch.Tensor.cpu)
 
 
+def _is_plain(encoded: Encoded) -> bool:
+    """Whether the model takes the stored numbers as they are."""
+    return encoded.arrays is as_arrays and encoded.transform is None
+
+
 def _batch_maker(encoded: Encoded) -> Callable[[pa.RecordBatch], Any]:
-    return _as_tensors if encoded.arrays is as_arrays and encoded.transform is None else encoded.batch
+    return _as_tensors if _is_plain(encoded) else encoded.batch
 
 
 def _as_tensors(rows: pa.RecordBatch) -> dict[str, Any]:
