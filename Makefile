@@ -27,6 +27,7 @@ test-long: .venv/dev.stamp
 	$(PIP) --editable '.[ray]'
 	JAGLINE_KILLS=100 $(BIN)/pytest -m '' tests/cluster/test_random_kills.py
 	$(BIN)/pytest -m long
+	JAGLINE_TEST_STAND_IN=1 $(BIN)/pytest -m long tests/stand_in
 
 test-lowest: .venv-lowest/stamp
 	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/pytest $(or $(ARGS),-n 2 --dist worksteal)

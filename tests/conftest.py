@@ -23,7 +23,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 gc.set_threshold(50_000)  # importing and tracing make millions of objects that are no garbage
 
-pytest.register_assert_rewrite("device_job_checks", "own_model_checks", "row_kernel_checks")
+pytest.register_assert_rewrite("device_job_checks", "own_model_checks", "padding_checks", "row_kernel_checks")
 
 
 SHARED_MEMORY, ROOM_FOR_ALL_FILES = Path("/dev/shm"), 10 << 30

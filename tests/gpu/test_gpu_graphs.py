@@ -102,11 +102,13 @@ def test_what_a_graph_cannot_repeat_is_named_once_and_trains_without(both, habit
     assert (log.count(WITHOUT), log.count(WITHOUT + reason)) == (1, 1), log
 
 
-def test_text_split_tables_and_ragged_batches_are_named(both, tmp_path):
+def test_text_split_tables_and_a_token_budget_are_named(both, tmp_path):
     assert WITHOUT + "the batch holds batch['user']" in both(Net, batching=jl.Batching(), resume="never")
     assert WITHOUT + "lookups in split tables" in both(partial(Net, split=True), resume="never")
     ragged = toys.store(tmp_path / "ragged", 6000)
-    assert WITHOUT + "the shapes of the batches" in both(Net, train=ragged, batch_size=256, steps=23, resume="never")
+    assert WITHOUT + "the shapes of the batches" in both(
+        Net, train=ragged, batch_size=None, token_budget=800, steps=23, resume="never"
+    )
 
 
 def test_a_callback_that_changes_the_model_ends_the_replays(both):

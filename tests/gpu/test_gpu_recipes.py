@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import scored_runs
 from click_logs import criteo_like
+from padding_checks import RECIPES, check_real_job
 from toys import assert_close, assert_same_bits
 
 import jagline as jl
@@ -41,9 +42,20 @@ def test_sasrec_trains_as_on_the_cpu(tmp_path):
     assert_close(*runs, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["ctr", "din"])
-def test_a_recipe_with_ragged_batches_compiles(tmp_path, name):
-    assert jl.Run(scored_runs.MAKERS[name](tmp_path, "--compile", "--device", "cuda").run).finished
+@pytest.mark.parametrize(("name", "score"), [("ctr", "auc"), ("din", "auc"), ("sasrec", "ndcg@10")])
+def test_a_ragged_job_on_real_data_is_replayed_and_learns_as_well(tmp_path, command, real_data, name, score):
+    padded, ordinary = check_real_job(name, real_data, tmp_path, command, "cuda")
+    assert padded["valid"][score] == pytest.approx(ordinary["valid"][score], abs=0.01)  # their dropout differs
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_padded_job_is_exact_on_two_workers_and_through_a_resume(tmp_path, command, name):
+    job = ["train", name, *RECIPES[name](tmp_path), "--batch-size", 32, "--schedule", "constant", "--warmup", 0]
+    job += ["--exact", "--compile", "--device", "cuda"]
+    assert "without CUDA graphs" not in command(*job, "--out", tmp_path / "one", "--steps", 14).err
+    command(*job, "--out", tmp_path / "two", "--steps", 7, "--workers", 2)
+    command(*job, "--out", tmp_path / "two", "--steps", 14)
+    assert_same_bits(last_checkpoint(tmp_path / "one"), last_checkpoint(tmp_path / "two"))
 
 
 def test_compiled_ctr_is_exact_on_two_workers_and_through_a_resume(tmp_path, command):

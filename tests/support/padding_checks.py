@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections import defaultdict
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import scored_runs
 import torch
 from own_model_checks import REPLAYED, WITHOUT, log_of
+from pyarrow import csv
 from torch import nn
 from torch.nn.functional import cross_entropy
 from toys import BCE, assert_close, assert_same_bits
@@ -183,6 +186,42 @@ RECIPES = {
     "din": lambda folder: interactions(folder, "--hidden", 8, "--attention-hidden", 8, "--sample-history", 4),
     "sasrec": lambda folder: interactions(folder, "--layers", 1, "--dropout", 0, "--negatives", 40),
 }
+
+
+def rated_films(real_data, folder):
+    """Each rating with the film's genres and the user's 50 earlier films, as a click log."""
+    ratings = csv.read_csv(real_data / "movielens" / "ratings.csv.gz").sort_by(
+        [("userId", "ascending"), ("timestamp", "ascending")]
+    )
+    genres = {row["movieId"]: row["genres"] for row in csv.read_csv(real_data / "movielens" / "movies.csv").to_pylist()}
+    seen, rows = defaultdict(list), []
+    for row in ratings.to_pylist():
+        user, film = row["userId"], row["movieId"]
+        rows.append(
+            {
+                "user": user,
+                "item": film,
+                "genres": genres[film].split("|"),
+                "seen": seen[user][-50:],
+                "label": int(row["rating"] >= 4),
+            }
+        )
+        seen[user].append(film)
+    log = scored_runs.write_jsonl(folder / "ratings.jsonl", rows)
+    return ["--train", log, "--history", "seen:item", "--categorical", "user,item"]
+
+
+def check_real_job(name, real_data, folder, command, device, *options):
+    """Train with `--compile` and without. Returns both results."""
+    beauty = real_data / "amazon-beauty"
+    data = ["--train", beauty / "sequences.txt.gz", "--items", beauty / "attributes.json"]
+    job = ["train", name, *(rated_films(real_data, folder) if name == "ctr" else data), "--device", device, *options]
+    graph = torch.get_device_module(device).CUDAGraph
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+        results = [command(*job, "--out", folder / flag[2:], flag, "--json") for flag in ("--compile", "--no-compile")]
+    assert len({call.args[0] for call in replay.call_args_list}) <= 8
+    assert replay.call_count >= 0.95 * jl.Run(folder / "compile").step
+    return [result.json for result in results]
 
 
 class PaddingChecks:

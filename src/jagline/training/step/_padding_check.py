@@ -6,7 +6,7 @@ switched off, and every change is undone.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -201,9 +201,10 @@ class PaddingCheck:
     @contextmanager
     def _dry_run(self, step: Step) -> Iterator[dict[str, Tensor]]:
         position = _progress.at(step.number, int(step.epochs[0]), self._job.length.after(step.number))
+        guard = _RaisingOnTheHost() if step.slices[0].batch.layout.capacities else nullcontext()
         noise = _NoiseByPosition(0.999 if step.number else 0.001)
         try:
-            with dry_run(self._reach, self._device) as written, _RaisingOnTheHost(), noise, position:
+            with dry_run(self._reach, self._device) as written, guard, noise, position:
                 for holder in self._reach.with_role("step"):
                     for gate in filter(_is_a_closed_gate, holder.items().values()):
                         gate.data += torch.arange(gate.numel(), device=gate.device).cos().abs().view(gate.shape) * 0.1
