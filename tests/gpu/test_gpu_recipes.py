@@ -45,7 +45,7 @@ def test_sasrec_trains_as_on_the_cpu(tmp_path):
 @pytest.mark.parametrize(("name", "score"), [("ctr", "auc"), ("din", "auc"), ("sasrec", "ndcg@10")])
 def test_a_ragged_job_on_real_data_is_replayed_and_learns_as_well(tmp_path, command, real_data, name, score):
     padded, ordinary = check_real_job(name, real_data, tmp_path, command, "cuda")
-    assert padded["valid"][score] == pytest.approx(ordinary["valid"][score], abs=0.01)  # their dropout differs
+    assert padded["test"][score] == pytest.approx(ordinary["test"][score], abs=0.01)  # their dropout differs
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -207,8 +207,18 @@ def rated_films(real_data, folder):
             }
         )
         seen[user].append(film)
-    log = scored_runs.write_jsonl(folder / "ratings.jsonl", rows)
-    return ["--train", log, "--history", "seen:item", "--categorical", "user,item"]
+    test = scored_runs.write_jsonl(folder / "test.jsonl", rows[::10])
+    del rows[::10]
+    return [
+        "--train",
+        scored_runs.write_jsonl(folder / "train.jsonl", rows),
+        "--test",
+        test,
+        "--history",
+        "seen:item",
+        "--categorical",
+        "user,item",
+    ]
 
 
 def check_real_job(name, real_data, folder, command, device, *options):
