@@ -69,10 +69,11 @@ def write_form(form: OnnxForm, model: nn.Module, path: Path, tables_in: Path | N
         for port in form.inputs
     ]
     with exporting(model) as model:
-        program = trace(model, form.graph, inputs, free, [port.name for port in form.outputs])
+        outputs = [*form.outputs, *form._extra_outputs]
+        program = trace(model, form.graph, inputs, free, [port.name for port in outputs])
         if tables_in is not None:
             _refer_to_tables(program.model.graph, tables_in)
-        save(program, [*form.inputs, *form.outputs], path)
+        save(program, [*form.inputs, *outputs], path)
         checked = check(path, form.inputs, _cases_of(form, model), "jl.load still scores the run")
     words = {"preprocessing": form.preprocessing, "postprocessing": form.postprocessing}
     return described(form.inputs, form.outputs) | words | {"check": checked}
@@ -136,12 +137,12 @@ def trace(
     outputs: list[str],
 ) -> Any:
     """torch's ONNX program for `call(model, inputs)`. `free` has each input's free axes."""
-    from jagline.exporting._operators import translations  # which needs the onnx extra
+    from jagline.exporting._operators import speed_up_prelu, translations  # which needs the onnx extra
 
     try:
         # With gradients on, torch's transformer layers avoid a fused kernel that ONNX lacks.
         with _silenced(), _recurrence_at_any_length(), torch.enable_grad():
-            return torch.onnx.export(
+            program: Any = torch.onnx.export(
                 _Traced(model, call, list(inputs)).eval(),
                 (list(inputs.values()),),
                 input_names=list(inputs),
@@ -153,6 +154,8 @@ def trace(
             )
     except torch.onnx.OnnxExporterError as error:
         raise JaglineError(f"this model cannot be exported to ONNX: {_reason(error)}") from error
+    speed_up_prelu(program.model)
+    return program
 
 
 class _Traced(nn.Module):

@@ -68,6 +68,7 @@ class OnnxForm:
     postprocessing: Mapping[str, Any]
     batch_size: int | None = None
     batch_entries: int | None = None
+    _extra_outputs: Sequence[Port] = ()  # which `graph` gives after the others, and which are fetched only on request
 
     def feed(self, batch: dict[str, Any]) -> Mapping[str, Any]:
         """The inputs by name, as arrays or tensors, from a batch as the model takes it."""
@@ -171,6 +172,13 @@ class OnnxModel:
         import torch
 
         return self.form.restore({name: torch.from_numpy(array) for name, array in self._run(batch).items()}, batch)
+
+    @property
+    def has_extra_outputs(self) -> bool:
+        return len(self._session.get_outputs()) > len(self._names)
+
+    def extra_outputs(self, batch: dict[str, Any]) -> list[np.ndarray]:
+        return self._session.run([port.name for port in self.form._extra_outputs], feed_for(self.form, batch))
 
     def as_module(self) -> nn.Module:
         from torch import nn

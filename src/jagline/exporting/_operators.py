@@ -19,6 +19,16 @@ def translations() -> dict[Any, Callable[..., Any]]:
     }
 
 
+def speed_up_prelu(model: Any) -> None:
+    """onnxruntime's PRelu costs more than the layers' products. For slopes up to 1 it equals max(x, slope * x)."""
+    for node in [node for node in model.graph if node.op_type == "PRelu"]:
+        (values, slopes), constant = node.inputs, ir.convenience.get_const_tensor(node.inputs[1])
+        if constant is not None and (constant.numpy() <= 1).all():
+            model.graph.insert_before(node, leaked := ir.node("Mul", [values, slopes]))
+            node.op_type = "Max"
+            node.replace_input_with(1, leaked.outputs[0])
+
+
 def _repeat_interleave(repeats: Any, output_size: int | None = None) -> Any:
     """torch's translation compares every row with every entry. This marks the rows' ends, and counts the marks."""
     zero, one, axis = _integers([0]), _integers([1]), _integers(0)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from jagline.loading._ragged import Ragged, _is_eager
 from jagline.nn._cpu_candidates import Operands, attend
 from jagline.nn._cpu_math import suits_kernels
-from jagline.nn._lanes import LANES
 from jagline.nn._layers import Activation, PReLU, perceptron, pool, softmax
+from jagline.util._lanes import LANES
 
 _AGE_STEPS = 32
 _KERNELS_LAYERS = (nn.Linear, PReLU, nn.Linear, PReLU, nn.Linear)

@@ -14,10 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from jagline.loading._ragged import Ragged
 from jagline.nn._cpu_math import LEAST_ELEMENTS, LOG2_E, exp2, larger
-from jagline.nn._cpu_tiles import NOTHING, TILE_ROWS, Strided, multiply, starting_at, strided, transposed, whole_tiles
 from jagline.nn._dropout import draw_key, is_kept
 from jagline.util._jit import copy_bytes, inner_kernel, kernel, pointer
 from jagline.util._threads import Team, parallel_over_rows, team_for
+from jagline.util._tiles import NOTHING, TILE_ROWS, Strided, multiply, starting_at, strided, transposed, whole_tiles
 
 _QUERIES_AT_ONCE = 4 * TILE_ROWS
 

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad, prelu
+from torch.nn.functional import linear, pad
 
 from jagline.loading._ragged import Ragged, _is_eager
-from jagline.nn._lanes import (
+from jagline.nn._layers import pool, softmax
+from jagline.util._jit import inner_kernel, kernel
+from jagline.util._lanes import (
     LANES,
     Matrix,
     add_product,
@@ -25,12 +27,11 @@ from jagline.nn._lanes import (
     get,
     if_positive,
     matrix_of,
+    prelu,
     put,
     repeat,
     total,
 )
-from jagline.nn._layers import pool, softmax
-from jagline.util._jit import inner_kernel, kernel
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 _BLOCK = 60  # pairs
@@ -72,8 +73,10 @@ def _plain(history: Ragged, k: int, priors: Tensor, *tensors: Tensor) -> Tensor:
     x, items = Operands(*tensors), history.values[:, None]
     asked = history.row_ids[:, None] * k + torch.arange(k)
     first = linear(x.vectors[items] * x.candidates[asked], x.weight1) + x.of_vectors[items] + x.of_candidates[asked]
-    second = linear(prelu(first.flatten(0, 1), x.slopes1), x.weight2, x.bias2)
-    weights = softmax(history.with_values(linear(prelu(second, x.slopes2), x.weight3).view(-1, k) + priors[:, None]))
+    second = linear(torch.prelu(first.flatten(0, 1), x.slopes1), x.weight2, x.bias2)
+    weights = softmax(
+        history.with_values(linear(torch.prelu(second, x.slopes2), x.weight3).view(-1, k) + priors[:, None])
+    )
     return pool(history.with_values(weights.values[:, :, None] * x.vectors[items]))
 
 
@@ -132,11 +135,6 @@ def _matrices(tensors: Iterable[Tensor]) -> Operands:
 
 
 @inner_kernel
-def _prelu(value: Any, slopes: Matrix, unit: int) -> Any:
-    return if_positive(value, value, value * get(slopes, 0, unit))
-
-
-@inner_kernel
 def _forward(
     start: int,
     stop: int,
@@ -169,14 +167,14 @@ def _forward(
         add_product(out1, products, x.weight1, count, products.columns, False)
         for i in range(count):
             for u in range(0, out1.columns, LANES):
-                put(hidden, i, u, _prelu(get(out1, i, u), x.slopes1, u))
+                put(hidden, i, u, prelu(get(out1, i, u), get(x.slopes1, 0, u)))
             for u in range(0, out2.columns, LANES):
                 put(out2, i, u, get(x.bias2, 0, u))
         add_product(out2, hidden, x.weight2, count, hidden.columns, False)
         for i in range(count):
             score = repeat(0.0)
             for u in range(0, out2.columns, LANES):
-                score = score + _prelu(get(out2, i, u), x.slopes2, u) * get(x.weight3, 0, u)
+                score = score + prelu(get(out2, i, u), get(x.slopes2, 0, u)) * get(x.weight3, 0, u)
             weights[divmod(pair + i, k)] += total(score)
     clear(pooled, cuts[start] * k, cuts[stop] * k)
     for candidate in range(cuts[start] * k, cuts[stop] * k):
@@ -241,13 +239,13 @@ def _backward(
                 item, candidate, d_score = items[entry], rows[entry] * k + j, repeat(d_scores[entry, j])
                 for u in range(0, second.columns, LANES):
                     value, gradient = get(second, pair + i, u), d_score * get(x.weight3, 0, u)
-                    add_to(d.weight3, part, u, d_score * _prelu(value, x.slopes2, u))
+                    add_to(d.weight3, part, u, d_score * prelu(value, get(x.slopes2, 0, u)))
                     add_to(d.slopes2, part, u, if_positive(value, zero, gradient * value))
                     gradient = if_positive(value, gradient, gradient * get(x.slopes2, 0, u))
                     add_to(d.bias2, part, u, gradient)
                     put(d_second, i, u, gradient)
                 for u in range(0, first.columns, LANES):
-                    put(hidden, i, u, _prelu(get(first, pair + i, u), x.slopes1, u))
+                    put(hidden, i, u, prelu(get(first, pair + i, u), get(x.slopes1, 0, u)))
                 for c in range(0, products.columns, LANES):
                     put(products, i, c, get(x.vectors, item, c) * get(x.candidates, candidate, c))
             add_product(from_row(d.weight2, part * second.columns), d_second, hidden, second.columns, count, True)

@@ -12,13 +12,11 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from jagline.loading._ragged import _is_eager
+from jagline.util._exp2 import LOG2_E, exp2, polynomial
 from jagline.util._jit import inner_kernel, kernel
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
-LOG2_E = math.log2(math.e)  # exponents are scaled by it, since exp2 is faster than exp
 LEAST_ELEMENTS = 1 << 15  # for each thread
-_LOWEST_EXPONENT = -60  # smaller powers are 0, since products that underflow are very slow on some processors
-_EXP2_TERMS = (1.5353362e-4, 1.3398874e-3, 9.6184374e-3, 5.5503325e-2, 0.24022648, 0.69314720, 1.0)  # from Cephes
 _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)  # Abramowitz and Stegun, 7.1.26
 
 
@@ -38,28 +36,6 @@ def larger(typing_context: Any, first: Any, second: Any) -> Any:
         return builder.call(function, arguments, fastmath=("nnan", "nsz"))
 
     return types.float32(types.float32, types.float32), generate
-
-
-@intrinsic
-def _polynomial(typing_context: Any, terms: Any, point: Any) -> Any:
-    """Horner's rule in float32, from the highest power's term. It is written out, so a loop around it vectorises."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        total, *rest = (builder.fptrunc(term, ir.FloatType()) for term in cgutils.unpack_tuple(builder, arguments[0]))
-        for term in rest:
-            total = builder.fadd(builder.fmul(total, arguments[1], flags=["contract"]), term, flags=["contract"])
-        return total
-
-    return types.float32(terms, types.float32), generate
-
-
-@inner_kernel
-def exp2(exponent: np.float32) -> np.float32:
-    """2 ** exponent, to seven digits, for an exponent under 127. Unlike a call to the C library, it vectorises."""
-    whole = np.rint(exponent)
-    scale = np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(np.float32)
-    power = _polynomial(_EXP2_TERMS, exponent - whole) * scale
-    return np.float32(0) if exponent < np.float32(_LOWEST_EXPONENT) else power
 
 
 class GELU(nn.GELU):
@@ -91,7 +67,7 @@ def _gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np
         for column in range(values.shape[1]):
             value = values[row, column]
             bell = exp2(value * value * f32(-LOG2_E / 2))
-            tail = f32(0.5) * bell * _polynomial(_ERFC_TERMS, f32(1) / (f32(1) + f32(0.3275911 / 2**0.5) * abs(value)))
+            tail = f32(0.5) * bell * polynomial(_ERFC_TERMS, f32(1) / (f32(1) + f32(0.3275911 / 2**0.5) * abs(value)))
             below = tail if value < 0 else f32(1) - tail  # the normal distribution's mass below the value
             out[row, column] = value * below
             slopes[row, column] = below + value * bell * f32((2 * math.pi) ** -0.5)

@@ -20,6 +20,7 @@ from jagline.interactions._lists import Lists
 from jagline.interactions._popularity import POPULARITY
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes._histories import EXPORT_STEPS, VOCABULARY
+from jagline.recipes.din._shortlists import suits_kernel
 
 _STEPS = [*EXPORT_STEPS, "If max_history is not 0, keep that many of a history's latest items."]
 
@@ -136,6 +137,12 @@ class _SharedHistoryForm(OnnxForm):
             replace(port, shape=(1, *port.shape[1:])) if port.name.startswith("history") else port
             for port in pairs.inputs
         ]
+        if suits_kernel(pairs._options):
+            self._extra_outputs = (
+                Port("vector", "float32", ("rows", "width"), "Each candidate's vector."),
+                Port("bias", "float32", ("rows",), "Each candidate's bias."),
+                Port("dense_weights", "float32", ("weights",), "The other weights, for jagline's own use."),
+            )
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         return self._pairs.feed(batch | {"candidates": np.asarray(batch["candidates"]).T})
@@ -155,7 +162,10 @@ class _SharedHistoryForm(OnnxForm):
         categories = inputs.get("history_categories")
         history = embedded(inputs["history"][0], None if categories is None else categories[0])
         candidates = embedded(inputs["item"], inputs.get("item_categories"))
-        return (model.score_shared(history, candidates, (inputs["history_length"] > 0).float())[0],)
+        logits = model.score_shared(history, candidates, (inputs["history_length"] > 0).float())[0]
+        return (
+            (logits, candidates.vectors, candidates.biases, model.dense_weights()) if self._extra_outputs else (logits,)
+        )
 
 
 class _RawItems:

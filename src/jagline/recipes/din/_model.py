@@ -135,6 +135,13 @@ class InterestModel(nn.Module):
             logits = self._raised(logits, own, counted.sum(), candidates)
         return logits, weights
 
+    def dense_weights(self) -> Tensor:
+        """For `CatalogModel`, in one vector: the attention's layers, `interest`, `head`, and each age step's term."""
+        attention: Any = self.attention
+        ages = self.interest.bias.new_zeros(1) if attention.age_steps is None else attention.age_steps.cumsum(0)
+        layers = attention.layers, self.interest, self.head
+        return torch.cat([*(each.flatten() for part in layers for each in part.parameters()), ages])
+
     def _logits(self, pooled: Tensor, candidates: Embedded) -> Tensor:
         queries = candidates.vectors
         interest = self.interest(pooled).expand_as(queries)

@@ -13,12 +13,14 @@ from jagline.features._spelling import as_lists
 from jagline.interactions._catalog import UNKNOWN, Catalog
 from jagline.interactions._histories import HistoryRows
 from jagline.interactions._lists import Lists
+from jagline.nn._cpu_math import suits_kernels
 from jagline.pipeline._scorer import Scorer
 from jagline.recipes._days import scores_by_day, target_times
 from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.din._batches import Batch, Expander
 from jagline.recipes.din._model import Embedded, InterestModel
 from jagline.recipes.din._options import Options
+from jagline.recipes.din._shortlists import CatalogModel
 from jagline.recipes.din._top import TopItems, in_blocks
 from jagline.recipes.panels import Panel, Sample, Table
 from jagline.util._auc import auc_by_group
@@ -60,8 +62,8 @@ class Ranker(nn.Module):
         everything = self.model.embed(self._items.to(device), self._categories.to(device))
         embedded, counts = self.model.embed(batch["items"], batch["categories"]), batch["categories"].lengths
         found = [
-            self._rank(everything, embedded.pick(places), places, hidden, counts[places])
-            for places, hidden in zip(batch["history"], batch["hidden"], strict=True)
+            self._rank(everything, embedded.pick(places), places, left, counts[places])
+            for places, left in zip(batch["history"], self._contenders(batch, everything, embedded), strict=True)
         ]
         items, logits, places, weights = zip(*found, strict=True)
         ranks = torch.tensor([len(best) for best in items])
@@ -75,15 +77,24 @@ class Ranker(nn.Module):
         }
         return {name: jl.Ragged.from_lengths(column, ranks) for name, column in columns.items()}
 
+    def _contenders(self, batch: Batch, everything: Embedded, embedded: Embedded) -> Iterator[np.ndarray]:
+        lists = {name: Lists.from_ragged(batch[name].to("cpu")) for name in ("history", "categories", "hidden")}
+        model = vectors = None
+        if self._top.uses_kernel and suits_kernels(embedded.vectors):
+            tensors = embedded.vectors, everything.vectors, everything.biases, self.model.dense_weights()
+            vectors, *arrays = (each.numpy(force=True) for each in tensors)
+            model = CatalogModel(self._top.options, *arrays)
+        return self._top.contenders(lists | {"items": batch["items"].cpu().numpy()}, lists["hidden"], model, vectors)
+
     def _rank(
-        self, everything: Embedded, history: Embedded, places: Tensor, hidden: Tensor, category_counts: Tensor
+        self, everything: Embedded, history: Embedded, places: Tensor, left: np.ndarray, category_counts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         def score(items: np.ndarray) -> tuple[Tensor, Tensor]:
             return self.model.score_shared(history, everything.pick(torch.from_numpy(items).to(places.device)))
 
         is_new = self._top.is_new_user(history.table_rows, category_counts)
         logits_of = None if is_new else lambda items: score(items)[0].float().cpu().numpy()
-        best, logits = self._top.best(hidden.cpu().numpy(), logits_of, len(places))
+        best, logits = self._top.best(left, logits_of, len(places))
         weights = history.biases.new_zeros(len(best), 0)  # no item of the history explains a popular one
         if len(best) and not is_new:
             weights = torch.cat([score(block)[1] for block in in_blocks(best, len(places))])

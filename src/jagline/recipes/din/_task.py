@@ -27,10 +27,10 @@ from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._candidates import rank_candidates
 from jagline.recipes.din._hold_out import labelled
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._top import TopItems
+from jagline.recipes.din._top import ROWS_AT_ONCE, ExportRanker, TopItems
 from jagline.util._messages import say
 
-_SCORING_BATCH, _RANKING_BATCH = 2048, 64
+_SCORING_BATCH = 2048
 _RANKED = pa.schema(
     {
         "row": pa.int64(),
@@ -55,6 +55,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
     schema = pa.schema({"score": pa.float64()})
     batch_size = _SCORING_BATCH
     _answer_columns, _reads_any_store = (), True
+    _export_ranker: ExportRanker | None = None  # kept between requests, since it holds all items' vectors
 
     def __init__(
         self, preprocessor: Interactions, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -63,7 +64,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         self._vocabulary = preprocessor.vocabulary
         self._ranks = scoring is not None and scoring.top is not None
         if self._ranks:
-            self.schema, self.batch_size = _RANKED, _RANKING_BATCH
+            self.schema, self.batch_size = _RANKED, ROWS_AT_ONCE
 
     def build_model(self) -> Any:
         from jagline.recipes.din._model import InterestModel
@@ -134,7 +135,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         if not self._ranks:
             self._refuse_allow()
             return super().predictions(scorer, encoded)
-        top = TopItems(self._all_items, self.filters, self.new_user_logits, self.scoring.top)
+        top = TopItems(self._all_items, self.filters, self.new_user_logits, self.scoring.top, self.options)
         if not scorer.is_export:
             from jagline.recipes.din._ranking import best_items
 
@@ -143,7 +144,8 @@ class InterestTask(RecommendingTask[Interactions, Options]):
             raise jl.JaglineError(
                 "this export only scores given candidates; for --top, give its run or export it again"
             )
-        return top.of_export(scorer._ranking_model, encoded)
+        self._export_ranker = self._export_ranker or ExportRanker(scorer._ranking_model, top)
+        return self._export_ranker.predictions(encoded)
 
     def rank_scores(self, scorer: Scorer, context: dict[Any, Any], candidates: Any) -> tuple[np.ndarray, Any]:
         if self._ranks:
@@ -160,7 +162,8 @@ class InterestTask(RecommendingTask[Interactions, Options]):
     def _entries(self, rows: pa.RecordBatch) -> np.ndarray:
         """The items that the model reads. The rest of a history costs little, since it is only fetched."""
         lengths = rows["position"].to_numpy().astype(np.int64)
-        return np.maximum(np.minimum(lengths, self.options.max_history or lengths), lengths // 16)
+        entries = np.maximum(np.minimum(lengths, self.options.max_history or lengths), lengths // 16)
+        return entries * 4 if self._ranks else entries  # ranking keeps several vectors for each
 
     @cached_property
     def _all_items(self) -> TableRows:

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from jagline.nn._cpu_math import LOG2_E, exp2, larger
-from jagline.nn._cpu_tiles import (
+from jagline.util._jit import inner_kernel, kernel
+from jagline.util._threads import Team, parallel_over_rows, team_for
+from jagline.util._tiles import (
     TILE_COLUMNS,
     TILE_ROWS,
     Strided,
@@ -22,8 +24,6 @@ from jagline.nn._cpu_tiles import (
     transposed,
     whole_tiles,
 )
-from jagline.util._jit import inner_kernel, kernel
-from jagline.util._threads import Team, parallel_over_rows, team_for
 
 MASKED_LOGIT = -1e4  # a logit that counts for nothing, and is still finite in half precision
 _QUERIES, _NEGATIVES = 3 * TILE_COLUMNS, 8 * TILE_ROWS  # in a block

@@ -8,13 +8,13 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
-from torch import Tensor
 
-from jagline.nn._cpu_tiles import repeated, starting_at, tile_of
 from jagline.util._jit import inner_kernel, processor_features, zero_bytes
+from jagline.util._tiles import repeated, starting_at, tile_of
 
 LANES = 8
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
@@ -22,14 +22,14 @@ _VECTOR = ir.VectorType(_FLOAT, LANES)
 
 
 class Matrix(NamedTuple):
-    """The memory of a contiguous float32 tensor, which the caller keeps alive. `columns` is a multiple of `LANES`."""
+    """The memory of a contiguous float32 tensor or array, which the caller keeps alive. No index is checked."""
 
     address: int
     columns: int
 
 
-def matrix_of(tensor: Tensor) -> Matrix:
-    return Matrix(tensor.data_ptr(), tensor.shape[-1])
+def matrix_of(values: Any) -> Matrix:
+    return Matrix(values.ctypes.data if isinstance(values, np.ndarray) else values.data_ptr(), values.shape[-1])
 
 
 @inner_kernel
@@ -42,7 +42,7 @@ def clear(matrix: Matrix, start: int, stop: int) -> None:
     zero_bytes(from_row(matrix, start).address, 4 * (stop - start) * matrix.columns)
 
 
-# --- The vectors. Two of them add with + and multiply with *.
+# --- The vectors. They take +, -, * and /.
 
 
 class _Lanes(types.Type):
@@ -93,11 +93,31 @@ def repeat(typing_context: Any, number: Any) -> _Signature:
 
 
 @intrinsic
+def spread(typing_context: Any, matrix: Any, row: Any, column: Any) -> _Signature:
+    """`matrix[row, column]` in every lane."""
+
+    def build(builder: Any, *at: Any) -> Any:
+        return repeated(builder, builder.load(builder.bitcast(_place(builder, *at), _FLOAT.as_pointer())), _VECTOR)
+
+    return _built(_LANES(matrix, types.int64, types.int64), build)
+
+
+@intrinsic
 def if_positive(typing_context: Any, lanes: Any, then: Any, otherwise: Any) -> _Signature:
     def build(builder: Any, lanes: Any, *choices: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", lanes, _VECTOR(None)), *choices)
 
     return _built(_LANES(_LANES, _LANES, _LANES), build)
+
+
+@inner_kernel
+def larger(first: Any, second: Any) -> Any:
+    return if_positive(second - first, second, first)
+
+
+@inner_kernel
+def prelu(value: Any, slope: Any) -> Any:
+    return if_positive(value, value, value * slope)
 
 
 @intrinsic
@@ -117,7 +137,9 @@ def _define(operation: Any, instruction: Any) -> None:
 
 
 _define(operator.add, ir.IRBuilder.fadd)
+_define(operator.sub, ir.IRBuilder.fsub)
 _define(operator.mul, ir.IRBuilder.fmul)
+_define(operator.truediv, ir.IRBuilder.fdiv)
 
 
 # --- The matrix product.
@@ -130,7 +152,7 @@ _wide_tile, _narrow_tile, _one_row = tile_of(_WIDE_ROWS, 2 * LANES), tile_of(_NA
 
 @inner_kernel
 def add_product(out: Matrix, left: Matrix, right: Matrix, rows: int, depth: int, transposed: bool) -> None:
-    """`out[:rows] += left[:rows, :depth] @ right[:depth]`, or the same with `left.T`."""
+    """`out[:rows] += left[:rows, :depth] @ right[:depth]`, or the same with `left.T`. Columns come by `LANES`."""
     sums, factors = (out.address, 4 * out.columns, 4), (right.address, 4 * right.columns, 4)
     steps = (left.address, 4, 4 * left.columns) if transposed else (left.address, 4 * left.columns, 4)
     for column in range(0, out.columns, 2 * LANES):
