@@ -96,7 +96,8 @@ class CatalogModel:
 
         first, bias, *later = perceptron(4, self.options.attention_hidden)
         on_entry, on_candidate, on_difference, on_product = np.hsplit(first, 4)
-        attention = _Layers(on_candidate - on_difference, on_product, *later[:-2], later[-2] * width**-0.5, later[-1])
+        scaled = [each * width**-0.5 for each in later[-2:]]
+        attention = _Layers._make([on_candidate - on_difference, on_product, *later[:-2], *scaled])
         of_entries = vectors @ (on_entry + on_difference).T + bias
 
         # The attention's weights add up to 1, so these linear layers may come before the pooling.
@@ -190,7 +191,7 @@ def _logits(queries: np.ndarray, attention: _Layers, head: _Layers, by_item: _By
     blocks[:] = np.pad(queries, [(0, -count % _BLOCK), (0, 0)]).reshape(-1, _BLOCK, width).transpose(0, 2, 1)
     units2, units1 = np.array([each.weight2.shape for each in (attention, head)]).T
     heights = *units1, width, units1.max(), units2.max(), items, _BLOCK, 1, pooled
-    memory = _Memory(blocks, *(_aligned(rows, _BLOCK) for rows in heights), _aligned(_BLOCK, pooled))
+    memory = _Memory._make([blocks, *(_aligned(rows, _BLOCK) for rows in heights), _aligned(_BLOCK, pooled)])
     logits = np.empty((len(entries[0]) - 1, len(blocks) * _BLOCK), np.float32)
     matrices = (type(arrays)(*map(matrix_of, arrays)) for arrays in (attention, head, by_item, memory))
     _score_blocks(*matrices, items, *entries, matrix_of(logits))

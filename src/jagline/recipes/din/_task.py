@@ -27,7 +27,7 @@ from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._candidates import rank_candidates
 from jagline.recipes.din._hold_out import labelled
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._top import ROWS_AT_ONCE, ExportRanker, TopItems
+from jagline.recipes.din._top import ExportRanker, TopItems, rows_at_once
 from jagline.util._messages import say
 
 _SCORING_BATCH = 2048
@@ -64,7 +64,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         self._vocabulary = preprocessor.vocabulary
         self._ranks = scoring is not None and scoring.top is not None
         if self._ranks:
-            self.schema, self.batch_size = _RANKED, ROWS_AT_ONCE
+            self.schema, self.batch_size = _RANKED, rows_at_once(scoring.top)
 
     def build_model(self) -> Any:
         from jagline.recipes.din._model import InterestModel

@@ -20,7 +20,6 @@ from jagline.recipes.din._shortlists import CatalogModel, suits_kernel
 _PAIRS_IN_A_BLOCK, _SMALLEST_BLOCK = 1 << 16, 128  # each block works the history over again, which it must repay
 _LEAST_FOR_KERNEL = 256  # candidates
 _ITEMS_AT_ONCE = 4096
-ROWS_AT_ONCE = 4096  # the more histories a batch has, the more of their items' scores they share
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class ExportRanker:
 
     def predictions(self, encoded: Any) -> Iterator[dict[str, Any]]:
         top, start = self._top, 1
-        for rows in encoded.batches(ROWS_AT_ONCE):
+        for rows in encoded.batches(rows_at_once(top.top)):
             batch, hidden = encoded.arrays(rows), top.hidden(as_arrays(rows), encoded.rows.histories)
             vectors = self._model and len(batch["items"]) and self._arrays(batch["items"], batch["categories"])[0]
             contenders = top.contenders(batch, hidden, self._model, vectors)
@@ -138,6 +137,11 @@ def _request(table_rows: np.ndarray, categories: Lists, entries: int) -> Batch:
     """A batch in which the first `entries` items are one history, and the others its candidates."""
     history, candidates = Lists(np.arange(entries), np.array([entries])), np.arange(entries, len(table_rows))[None]
     return {"items": table_rows, "categories": categories, "history": history, "candidates": candidates}
+
+
+def rows_at_once(top: int) -> int:
+    """The more histories a batch has, the more attention scores they share. But their lists are held in memory."""
+    return min(4096, max(64, (1 << 17) // top))
 
 
 def in_blocks(candidates: Any, entries: int) -> list[Any]:
