@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from jagline.nn._cpu_math import LOG2_E, exp2, larger
-from jagline.nn._cpu_tiles import (
+from jagline.util._jit import inner_kernel, kernel
+from jagline.util._threads import Team, parallel_over_rows, team_for
+from jagline.util._tiles import (
     TILE_COLUMNS,
     TILE_ROWS,
     Strided,
@@ -22,8 +24,6 @@ from jagline.nn._cpu_tiles import (
     transposed,
     whole_tiles,
 )
-from jagline.util._jit import inner_kernel, kernel
-from jagline.util._threads import Team, parallel_over_rows, team_for
 
 MASKED_LOGIT = -1e4  # a logit that counts for nothing, and is still finite in half precision
 _QUERIES, _NEGATIVES = 3 * TILE_COLUMNS, 8 * TILE_ROWS  # in a block
@@ -93,14 +93,14 @@ def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, 
                     powers[block, item, query] = MASKED_LOGIT
         for row in range(len(biases)):
             bias = biases[row]
-            for query in range(powers.shape[2]):
+            for query in range(_QUERIES):
                 largest[query] = larger(largest[query], powers[block, row, query] + bias)
         for query in range(_QUERIES):
             totals[query] = exp2(log_totals[block, query] - largest[query])
         for top in range(0, len(biases), _NEGATIVES):
             for row in range(np.uint64(top), np.uint64(top + _NEGATIVES)):
                 bias = biases[row]
-                for query in range(powers.shape[2]):
+                for query in range(_QUERIES):
                     powers[block, row, query] = power = exp2(powers[block, row, query] + bias - largest[query])
                     totals[query] += power
             left, shape = transposed(starting_at(vectors, top, 0)), (dim, _NEGATIVES, _QUERIES)
