@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from jagline.loading._ragged import Ragged
-from jagline.nn._cpu_math import LEAST_ELEMENTS, LOG2_E, exp2, larger
+from jagline.nn._cpu_math import LEAST_ELEMENTS, larger
 from jagline.nn._dropout import draw_key, is_kept
+from jagline.util._exp2 import LOG2_E, exp2
 from jagline.util._jit import copy_bytes, inner_kernel, kernel, pointer
 from jagline.util._threads import Team, parallel_over_rows, team_for
 from jagline.util._tiles import NOTHING, TILE_ROWS, Strided, multiply, starting_at, strided, transposed, whole_tiles
@@ -60,6 +61,11 @@ def _run(work: Any, settings: Any, log_totals: Tensor, *tensors: Tensor) -> None
 
 
 @inner_kernel
+def _row(matrix: Strided, row: int) -> Any:
+    return pointer(matrix[0] + row * matrix[1], np.float32)
+
+
+@inner_kernel
 def _copy(out: Strided, source: Strided, rows: int, width: int) -> None:
     """Copy the first `width` numbers that lie at each row's start."""
     for row in range(rows):
@@ -69,10 +75,9 @@ def _copy(out: Strided, source: Strided, rows: int, width: int) -> None:
 @inner_kernel
 def _copy_transposed(out: Strided, source: Strided, rows: int, width: int) -> None:
     for row in range(rows):
+        numbers = _row(source, row)
         for column in range(width):
-            pointer(out[0] + column * out[1], np.float32)[row] = pointer(source[0] + row * source[1], np.float32)[
-                column
-            ]
+            _row(out, column)[row] = numbers[column]
 
 
 @inner_kernel
@@ -84,6 +89,8 @@ def _scratch(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
 
 
 # --- The two passes. A job is one head of one row. Scores are scaled for exp2, and `log_totals` are in base 2.
+#
+# `tensors` are the queries, keys and values, and then the output, or its gradient and the three inputs' gradients.
 
 
 @inner_kernel
@@ -106,7 +113,7 @@ def _forward(
             multiply(weights, starting_at(queries, first, 0), wide_keys, (count, width, reach), False, NOTHING)
             for query in range(count):
                 entry, seen = begin + first + query, first + query + 1 if causal else length
-                scores, pairs = pointer(starting_at(weights, query, 0)[0], f32), (entry * heads + head) * longest
+                scores, pairs = _row(weights, query), (entry * heads + head) * longest
                 largest, total = scores[0], f32(0)
                 for key in range(seen):
                     largest = larger(largest, scores[key])
@@ -134,11 +141,7 @@ def _backward(
         queries, keys, grad_out = strided(tall, 0), strided(tall, 1), strided(tall, 2)
         grad_queries, grad_keys, grad_values = strided(tall, 3), strided(tall, 4), strided(tall, 5)
         wide_keys, wide_values = strided(wide, 0), strided(wide, 1)
-        weights, grad_scores, before_dropout = (
-            strided(wide, 2),
-            strided(wide, 3),
-            pointer(strided(wide, 4)[0], f32),
-        )
+        weights, grad_scores, before_dropout = strided(wide, 2), strided(wide, 3), _row(strided(wide, 4), 0)
         _copy(queries, starting_at(tensors[0], begin, head), length, width)
         _copy(keys, starting_at(tensors[1], begin, head), length, width)
         _copy_transposed(wide_keys, keys, length, width)
@@ -148,14 +151,12 @@ def _backward(
         for first in range((length - 1) // _QUERIES_AT_ONCE * _QUERIES_AT_ONCE, -1, -_QUERIES_AT_ONCE):
             count = min(_QUERIES_AT_ONCE, length - first)
             reach, adds = first + count if causal else length, first + count < length
-            multiply(weights, starting_at(queries, first, 0), wide_keys, (count, width, reach), False, NOTHING)
-            multiply(grad_scores, starting_at(grad_out, first, 0), wide_values, (count, width, reach), False, NOTHING)
+            own_queries, own_grads = starting_at(queries, first, 0), starting_at(grad_out, first, 0)
+            multiply(weights, own_queries, wide_keys, (count, width, reach), False, NOTHING)
+            multiply(grad_scores, own_grads, wide_values, (count, width, reach), False, NOTHING)
             for query in range(count):
                 entry, seen = begin + first + query, first + query + 1 if causal else length
-                scores, grads = (
-                    pointer(starting_at(weights, query, 0)[0], f32),
-                    pointer(starting_at(grad_scores, query, 0)[0], f32),
-                )
+                scores, grads = _row(weights, query), _row(grad_scores, query)
                 log_total, pairs, mean = log_totals[entry, head], (entry * heads + head) * longest, f32(0)
                 for key in range(seen):
                     before_dropout[key] = weight = exp2(scores[key] * scale - log_total)
@@ -167,12 +168,8 @@ def _backward(
                 for key in range(seen, reach):
                     scores[key] = grads[key] = 0
             multiply(starting_at(grad_queries, first, 0), grad_scores, keys, (count, reach, width), False, NOTHING)
-            multiply(
-                grad_keys, transposed(grad_scores), starting_at(queries, first, 0), (reach, count, width), adds, NOTHING
-            )
-            multiply(
-                grad_values, transposed(weights), starting_at(grad_out, first, 0), (reach, count, width), adds, NOTHING
-            )
+            multiply(grad_keys, transposed(grad_scores), own_queries, (reach, count, width), adds, NOTHING)
+            multiply(grad_values, transposed(weights), own_grads, (reach, count, width), adds, NOTHING)
         for number in range(3):
             _copy(starting_at(tensors[4 + number], begin, head), strided(tall, 3 + number), length, width)
 

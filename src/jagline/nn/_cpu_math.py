@@ -73,7 +73,7 @@ def _gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np
             slopes[row, column] = below + value * bell * f32((2 * math.pi) ** -0.5)
 
 
-_shared_gelu = parallel_over_rows(_gelu, reorders=True)
+_shared_gelu = parallel_over_rows(_gelu)
 
 
 @kernel

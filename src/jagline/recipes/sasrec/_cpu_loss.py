@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from jagline.nn._cpu_math import LOG2_E, exp2, larger
+from jagline.nn._cpu_math import larger
+from jagline.util._exp2 import LOG2_E, exp2
 from jagline.util._jit import inner_kernel, kernel
 from jagline.util._threads import Team, parallel_over_rows, team_for
 from jagline.util._tiles import (
@@ -27,7 +28,7 @@ from jagline.util._tiles import (
 
 MASKED_LOGIT = -1e4  # a logit that counts for nothing, and is still finite in half precision
 _QUERIES, _NEGATIVES = 3 * TILE_COLUMNS, 8 * TILE_ROWS  # in a block
-_LOGITS_AT_ONCE = 1 << 22
+_LOGITS_AT_ONCE, _MOST_LOGITS = 1 << 22, 1 << 27  # more are kept only to give each thread a block
 
 
 class Masked(NamedTuple):
@@ -43,7 +44,7 @@ class Masked(NamedTuple):
 def softmax_sums_on_cpu(
     queries: Tensor, negatives: Tensor, biases: Tensor, positives: Tensor, masked: Masked
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (count, dim), known, threads = queries.shape, len(negatives), torch.get_num_threads()
+    (count, dim), known = queries.shape, len(negatives)
     # A row is wide enough for whole tiles either way, and is an odd number of cache lines, so rows evict no others.
     spare = (whole_tiles(-(-dim // TILE_ROWS) * TILE_ROWS) | 16) - dim
     queries = _padded(queries, _QUERIES, spare).unflatten(0, (-1, _QUERIES))
@@ -51,6 +52,7 @@ def softmax_sums_on_cpu(
     biases = pad(biases * LOG2_E, (0, -known % _NEGATIVES), value=MASKED_LOGIT)
     log_totals = pad(positives * LOG2_E, (0, -count % _QUERIES)).view(-1, _QUERIES)
     by_query, by_negative = queries.new_empty(len(queries), _QUERIES, dim), torch.zeros_like(negatives)
+    threads = min(torch.get_num_threads(), 1 + _MOST_LOGITS // (_QUERIES * len(biases)))
     at_once = max(1, _LOGITS_AT_ONCE // (_QUERIES * len(biases) * threads)) * threads
     powers = queries.new_empty(min(at_once, len(queries)), len(biases), _QUERIES).numpy()
     shared = negatives.numpy(), biases.numpy(), tuple(each.contiguous().numpy() for each in masked[:4]), powers
@@ -104,14 +106,8 @@ def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, 
                     powers[block, row, query] = power = exp2(powers[block, row, query] + bias - largest[query])
                     totals[query] += power
             left, shape = transposed(starting_at(vectors, top, 0)), (dim, _NEGATIVES, _QUERIES)
-            multiply(
-                strided(columns, 1),
-                left,
-                starting_at(logits, top, 0),
-                shape,
-                top > 0,
-                _rows(vectors, top + _NEGATIVES, _NEGATIVES),
-            )
+            ahead = _rows(vectors, top + _NEGATIVES, _NEGATIVES)
+            multiply(strided(columns, 1), left, starting_at(logits, top, 0), shape, top > 0, ahead)
         for query in range(_QUERIES):
             log_totals[block, query], share = largest[query] + np.log2(totals[query]), np.float32(1) / totals[query]
             for column in range(dim):
@@ -121,17 +117,12 @@ def _by_query(start: int, stop: int, first: int, queries: Any, log_totals: Any, 
 
 @inner_kernel
 def _by_negative(start: int, stop: int, queries: np.ndarray, powers: np.ndarray, out: np.ndarray, dim: int) -> None:
+    """Add `powers @ queries` to these blocks of `out`."""
     for top in range(start * _NEGATIVES, stop * _NEGATIVES, _NEGATIVES):
         for block in range(len(queries)):
             sums, left = starting_at(strided(out, 0), top, 0), starting_at(strided(powers, block), top, 0)
-            multiply(
-                sums,
-                left,
-                strided(queries, block),
-                (_NEGATIVES, _QUERIES, dim),
-                True,
-                _rows(strided(powers, block + 1), top, _NEGATIVES),
-            )
+            ahead = _rows(strided(powers, block + 1), top, _NEGATIVES)
+            multiply(sums, left, strided(queries, block), (_NEGATIVES, _QUERIES, dim), True, ahead)
 
 
 @inner_kernel
@@ -140,7 +131,7 @@ def _rows(matrix: Strided, first: int, count: int) -> tuple[int, int]:
     return starting_at(matrix, first, 0)[0], count * matrix[1]
 
 
-_shared_by_query, _shared_by_negative = parallel_over_rows(_by_query, reorders=True), parallel_over_rows(_by_negative)
+_shared_by_query, _shared_by_negative = parallel_over_rows(_by_query), parallel_over_rows(_by_negative)
 
 
 @kernel

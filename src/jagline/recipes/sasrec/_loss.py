@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN
 from jagline.loading._padding import padding_of, real_count, without_padding
-from jagline.nn._cpu_math import LOG2_E, suits_kernels
+from jagline.nn._cpu_math import suits_kernels
 from jagline.recipes.sasrec._cpu_loss import MASKED_LOGIT, Masked, softmax_sums_on_cpu
+from jagline.util._exp2 import LOG2_E
 
 LOGITS_AT_ONCE = 1 << 21
 _COMPILED_LOGITS = 1 << 26  # at once, for padded batches on a GPU, since torch.compile unrolls the loop over them
