@@ -106,7 +106,9 @@ class GradientSum:
         """Run a slice's backward pass. `more` holds further (tensor, gradient) pairs to start it from."""
         self._dense.before_backward(last=piece is self._step.slices[-1])
         roots, gradients = self.backward_roots(terms)
-        if roots or more:
+        if len(roots) == 1 and roots[0].is_cpu and not more:  # torch imports sympy to check a given gradient's shape
+            (roots[0] * gradients[0]).backward()
+        elif roots or more:
             torch.autograd.backward(roots + [root for root, _ in more], gradients + [given for _, given in more])
         self._dense.after_slice()
         losses = {name: Term(as_number(term.sum), term.count) for name, term in terms.items()}
