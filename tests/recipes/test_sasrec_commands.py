@@ -200,6 +200,13 @@ def test_users_and_histories_get_the_same_items_in_any_number_of_batches(command
         model({"user": "u3", "item": "i4"})
 
 
+def test_a_loaded_run_computes_its_items_vectors_once(run):
+    model, looked_up = jl.load(run), []
+    model.module.items.register_forward_hook(lambda table, inputs, vectors: looked_up.append(len(vectors)))
+    assert_same(model({"history": "i3 i4"}), model({"history": "i3 i4"}), 0)
+    assert looked_up == [2, ITEMS, 2]
+
+
 def test_new_items_are_read_and_ranked_by_their_categories(run, export, tmp_path):
     (tmp_path / "new.json").write_text('{"new": [3], "other": [7], "odd": ["never heard of"]}')
     model = jl.load(run, top=100, items=tmp_path / "new.json")
