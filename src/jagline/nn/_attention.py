@@ -1,12 +1,12 @@
 """The attention of the Deep Interest Network (Zhou et al., 2018), on the real entries of histories."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from jagline.loading._ragged import Ragged, _is_eager
+from jagline.loading._ragged import Ragged, _is_eager, _is_exporting
 from jagline.nn._cpu_candidates import Operands, attend
 from jagline.nn._cpu_math import suits_kernels
 from jagline.nn._layers import Activation, PReLU, perceptron, pool, softmax
@@ -14,7 +14,6 @@ from jagline.util._lanes import LANES
 
 _AGE_STEPS = 32
 _KERNELS_LAYERS = (nn.Linear, PReLU, nn.Linear, PReLU, nn.Linear)
-_PAIRS_IN_CACHE = 3000  # of a candidate and an entry, whose hidden units take about 1 MB
 
 
 class CandidateAttention(nn.Module):
@@ -45,7 +44,7 @@ class CandidateAttention(nn.Module):
             places = history.with_values(torch.arange(len(entries), device="cpu"))
             return self._by_kernels(entries, places, candidates[:, None])[0][:, 0]
         weights = softmax(self.scores(history, candidates[:, None]))
-        return pool(history.with_values(weights.values * history.values))
+        return pool_finite(history.with_values(weights.values * history.values))
 
     def _suits_kernels(self, vectors: Tensor, candidates: Tensor) -> bool:
         """Whether `_by_kernels` gives what the layers would. It does not call them, so they must be plain ones."""
@@ -93,7 +92,16 @@ class CandidateAttention(nn.Module):
 
     def _shared(self, entries: Tensor, candidates: Tensor) -> Tensor:
         """As `forward`, where all the candidates have one history, of [entries, width] vectors."""
+        if self._suits_kernels(entries, candidates):
+            return self._shared_by_kernels(entries, candidates)[0]
         return self._shared_scores(entries, candidates).softmax(1) @ entries
+
+    def _shared_by_kernels(self, entries: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        """Pooled vectors [candidates, width] and weights [candidates, entries]."""
+        rows, places = len(candidates), torch.arange(len(entries), device="cpu")
+        history = Ragged(places.repeat(rows), torch.arange(rows + 1, device="cpu") * len(entries))
+        pooled, weights = self._by_kernels(entries, history, candidates[:, None], places.flip(0).repeat(rows))
+        return pooled[:, 0], weights.view(rows, len(entries))
 
     def _shared_scores(self, entries: Tensor, candidates: Tensor) -> Tensor:
         """[candidates, entries], before the softmax."""
@@ -104,9 +112,7 @@ class CandidateAttention(nn.Module):
         slopes = entries.T[:, :, None] * on_product[:, None] + (on_candidate - on_difference)[:, None]
         slopes = torch.cat([slopes, (entries @ (on_entry + on_difference) + first.bias)[None]])
         candidates = nn.functional.pad(candidates, (0, 1), value=1.0)
-        in_parts = candidates.is_cpu and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
-        parts = candidates.split(1 + _PAIRS_IN_CACHE // max(1, len(entries))) if in_parts else [candidates]
-        scores = torch.cat(_on_all_pairs(parts, slopes, rest)).view(candidates.shape[0], entries.shape[0]) * self.scale
+        scores = _on_all_pairs(candidates, slopes, rest).view(candidates.shape[0], entries.shape[0]) * self.scale
         if self.age_steps is not None:
             ages = entries.shape[0] - 1 - torch.arange(entries.shape[0], device=entries.device)
             scores = scores + self._age_terms(ages)
@@ -134,33 +140,36 @@ class CandidateAttention(nn.Module):
         return history.with_values(scores.to(entries.dtype))
 
 
-def _on_all_pairs(parts: Sequence[Tensor], slopes: Tensor, layers: Sequence[Any]) -> list[Tensor]:
-    """For each part of the candidates, the layers' outputs for `candidate @ slopes[:, entry]`: [pairs, 1].
+def _on_all_pairs(candidates: Tensor, slopes: Tensor, layers: Sequence[Any]) -> Tensor:
+    """The layers' outputs for each `candidate @ slopes[:, entry]`: [pairs, 1].
 
-    PReLU is slow, above all in onnxruntime. It equals a * x + (1 - a) * relu(x), so both factors go into the weights
-    of the linear layer after it. The first PReLU's linear term then needs no pass over the pairs' hidden units.
+    PReLU equals a * x + (1 - a) * relu(x), so both factors go into the weights of the linear layer after it. The first
+    PReLU's linear term then needs no pass over the pairs' hidden units.
     """
 
-    def pairs(slopes: Tensor) -> Iterator[Tensor]:
-        """The parts share one buffer, since fresh memory costs as much as the product."""
-        yield (buffer := parts[0] @ slopes.flatten(1)).view(-1, slopes.shape[2])
-        for part in parts[1:]:
-            yield torch.mm(part, slopes.flatten(1), out=buffer[: len(part)]).view(-1, slopes.shape[2])
+    def pairs(slopes: Tensor) -> Tensor:
+        return (candidates @ slopes.flatten(1)).view(-1, slopes.shape[2])
 
     if not (layers and isinstance(layers[0], nn.PReLU)):
-        return [nn.Sequential(*layers)(hidden).clone() for hidden in pairs(slopes)]
+        return nn.Sequential(*layers)(pairs(slopes))
     folded = [
         ((linear.weight * prelu.weight).T, (linear.weight * (1 - prelu.weight)).T, linear.bias)
         for prelu, linear in zip(layers[::2], layers[1::2], strict=True)
     ]
-    leaked_slopes, outputs = slopes @ folded[0][0], []
-    leaked_slopes = torch.cat([leaked_slopes[:-1], leaked_slopes[-1:] + folded[0][2]])
-    for first, leaked in zip(pairs(slopes), pairs(leaked_slopes), strict=True):
-        hidden = leaked.addmm_(first.relu_(), folded[0][1])
-        for of_all, of_positive, bias in folded[1:]:
-            hidden = torch.addmm(bias, hidden, of_all).addmm_(hidden.relu_(), of_positive)
-        outputs.append(hidden.clone())
-    return outputs
+    leaked = slopes @ folded[0][0]
+    hidden = pairs(torch.cat([leaked[:-1], leaked[-1:] + folded[0][2]])).addmm_(pairs(slopes).relu_(), folded[0][1])
+    for of_all, of_positive, bias in folded[1:]:
+        hidden = torch.addmm(bias, hidden, of_all).addmm_(hidden.relu_(), of_positive)
+    return hidden
+
+
+def pool_finite(rows: Ragged) -> Tensor:
+    """`pool` for finite values. An export takes differences of running sums, since onnxruntime's scatter is slow."""
+    if not _is_exporting():
+        return pool(rows)
+    values = rows.values.double()
+    totals = torch.cat([values.new_zeros(1, *values.shape[1:]), values]).cumsum(0).index_select(0, rows.offsets)
+    return (totals[1:] - totals[:-1]).to(rows.values.dtype)
 
 
 def _ages(history: Ragged) -> Tensor:

@@ -28,7 +28,7 @@ _STEPS = [*EXPORT_STEPS, "If max_history is not 0, keep that many of a history's
 class InterestForm(OnnxForm):
     files = (VOCABULARY, POPULARITY)
     history_files = (HISTORIES,)
-    batch_size, batch_entries = 64, 1 << 16  # the graph attends to all entries at once
+    batch_size, batch_entries = 256, 1 << 14  # the graph attends to all entries at once
     outputs = (
         Port("score", "float32", ("rows",), "The probability that the user takes the candidate."),
         Port("logit", "float32", ("rows",), "The same, before the sigmoid."),

@@ -11,6 +11,8 @@ import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._histories import HistoryRows, fetch, in_parts
 from jagline.interactions._repeats import OwnItems, own_weights
+from jagline.loading._ragged import _is_exporting
+from jagline.nn._attention import pool_finite
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._top import in_blocks
 from jagline.util._option_set import widths
@@ -74,7 +76,8 @@ class InterestModel(nn.Module):
             items = items.masked_fill(torch.rand(len(items), device=items.device) < self.item_dropout, UNKNOWN)
         vectors = self.items(items)
         if self.categories is not None:
-            vectors = torch.cat([vectors, self.categories.sum(categories)], dim=1)
+            sums = pool_finite(self.categories(categories)) if _is_exporting() else self.categories.sum(categories)
+            vectors = torch.cat([vectors, sums], dim=1)
         biases = vectors.new_zeros(len(items)) if self.item_bias is None else self.item_bias(items)[:, 0]
         return Embedded(vectors, biases, table_rows)
 
@@ -111,7 +114,7 @@ class InterestModel(nn.Module):
         else:
             scores = self.attention.scores(history.with_values(entries), queries, ages)
         weights = weights_from(scores, shares, normalise=self.normalise)
-        return jl.nn.pool(history.with_values(weights[:, :, None] * entries[:, None])), weights
+        return pool_finite(history.with_values(weights[:, :, None] * entries[:, None])), weights
 
     def _has_kernels(self, vectors: Tensor) -> bool:
         return self.attention is not None and self.normalise and self.attention._suits_kernels(vectors, vectors)
@@ -122,12 +125,16 @@ class InterestModel(nn.Module):
         A graph cannot take an empty history, so it gives one entry, with `is_real` false.
         """
         entries, queries = history.vectors, candidates.vectors
-        if self.attention is None:
-            scores = torch.ones_like(entries[:, 0]).expand(len(queries), -1)
+        if self.attention is not None and is_real is True and self._has_kernels(entries):
+            pooled, weights = self.attention._shared_by_kernels(entries, queries)
         else:
-            scores = self.attention._shared_scores(entries, queries)
-        weights = (scores.softmax(1) if self.normalise else scores) * is_real
-        logits = self._logits(weights @ entries, candidates)
+            if self.attention is None:
+                scores = torch.ones_like(entries[:, 0]).expand(len(queries), -1)
+            else:
+                scores = self.attention._shared_scores(entries, queries)
+            weights = (scores.softmax(1) if self.normalise else scores) * is_real
+            pooled = weights @ entries
+        logits = self._logits(pooled, candidates)
         if self._own_odds:
             ages = len(entries) - 1 - torch.arange(len(entries), device=entries.device)
             counted = self._own.entry_weights(ages, history.table_rows) * is_real
