@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 import jagline as jl
 from jagline.loading._batches import to_device
 from jagline.loading._prefetch import in_threads, prefetched
-from jagline.loading._staging import Stager
+from jagline.loading._staging import Packing, Stager
+from jagline.training.step._capacities import Sample, capacities_for
 
 CPU = torch.device("cpu")
 Pair = namedtuple("Pair", "left right")
@@ -109,3 +110,28 @@ def test_a_batch_moves_with_the_objects_in_it():
     assert (moved["graph"], moved["text"]) == ("meta", ["a"])
     assert moved["pair"][0].is_meta
     assert moved["pair"][1].offsets.is_meta
+
+
+def two_columns(first, second):
+    ids, tags = (jl.Ragged.from_lengths(torch.arange(count), [count - 1, 1]) for count in (first, second))
+    return {"ids": ids, "weights": ids.values / 2, "tags": tags}
+
+
+def test_the_same_bytes_unpack_with_padding_and_without():
+    capacities = {"batch['ids'].values": 7, "batch['weights']": 7, "batch['tags'].values": 5}
+    fitting, too_long = Stager(CPU).stage([two_columns(3, 5), two_columns(3, 6)], [capacities])
+    padded = fitting.with_padding({"batch['ids']": 4}).to(CPU)
+    assert padded["ids"].values.tolist() == (2 * padded["weights"]).tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert padded["ids"].padded(-1).tolist() == [[0, 1, -1, -1], [2, -1, -1, -1]]
+    assert (fitting.to(CPU)["ids"].values.tolist(), too_long.padded_layout) == ([0, 1, 2], None)
+
+
+def test_several_columns_share_a_few_sets_of_capacities():
+    sizes = [(first * scale, second * scale) for scale in (1, 20, 400) for first in (7, 9, 8) for second in (5, 6, 4)]
+    samples = [Sample(0, 0, range(2), Packing(two_columns(*size)).layout) for size in sizes]
+    choices = capacities_for(samples, most=3)
+    layouts = [sample.layout.padded(choices) for sample in samples]
+    assert len(set(layouts)) == 3
+    assert all(
+        max(size) <= max(layout.capacities) <= 71 + 2 * max(size) for size, layout in zip(sizes, layouts, strict=True)
+    )

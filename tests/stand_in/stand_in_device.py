@@ -116,13 +116,18 @@ def _waits(operation, given):
         indices = _tensors(given["indices"])
         return any(each.dtype == torch.bool or (each.is_cpu and each.ndim) for each in indices)
     has_size = given.get("output_size") is not None
-    tags = operation.tags
-    return torch.Tag.data_dependent_output in tags or (torch.Tag.dynamic_output_shape in tags and not has_size)
+    tags = _tags_of(operation)
+    return "data_dependent_output" in tags or ("dynamic_output_shape" in tags and not has_size)
+
+
+@cache
+def _tags_of(operation):
+    return {tag.name for tag in operation.tags}
 
 
 def _compute(operation, arguments):
     """The device draws from a generator of its own."""
-    if torch.Tag.nondeterministic_seeded not in operation.tags:
+    if "nondeterministic_seeded" not in _tags_of(operation):
         return operation(**arguments)
     hosts = torch.get_rng_state()
     torch.set_rng_state(_generator.get_state())

@@ -14,7 +14,7 @@ from own_model_checks import REPLAYED, WITHOUT, log_of
 from pyarrow import csv
 from torch import nn
 from torch.nn.functional import cross_entropy
-from toys import BCE, assert_close, assert_same_bits
+from toys import BCE, assert_close, assert_same_bits, mean_bce
 
 import jagline as jl
 from jagline.training.step import _capacities
@@ -140,6 +140,14 @@ UNPADDED = {
     "own count": (
         lambda: (NextId(), lambda output, batch: jl.Loss(unreduced(output, batch).sum(), len(output.values)), {}),
         "would change the count of the loss",
+    ),
+    "one number for each slice": (
+        lambda: (pooled(lambda model, x: x)[0], mean_bce, {"slices": 2}),
+        "only if the loss is unreduced",
+    ),
+    "exact with a hook": (
+        lambda: (NextId(), unreduced, {"exact": True, "hooks": [lambda event: None]}),
+        "its own hooks",
     ),
     "tiny penalty": (lambda: (NextId(), tiny_penalty, {}), "would change the gradients"),
 }

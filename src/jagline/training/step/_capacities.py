@@ -50,7 +50,9 @@ def plan_padding(job: Job, feed: Feed, slices: int) -> PaddingPlan | None:
         if not _varying_axes(samples):
             return None
         samples += [sample for step in steps for sample in step]
-    capacities = _capacities(samples, 1 if job.is_sliced else _MOST_CHOICES)  # a graph holds all of a worker's slices
+    capacities = capacities_for(
+        samples, 1 if job.is_sliced else _MOST_CHOICES
+    )  # a graph holds all of a worker's slices
     keys = [(len(sample.rows), sample.layout.padded(capacities)) for sample in samples]
     usual = Counter((rows, layout) for rows, layout in keys if layout is not None).most_common(MOST_LAYOUTS)
     if sum(times for _, times in usual) < 0.75 * len(samples):
@@ -102,7 +104,7 @@ def _varying_axes(samples: Sequence[Sample]) -> list[list[str]]:
     return axes
 
 
-def _capacities(samples: Sequence[Sample], most: int) -> list[Capacities]:
+def capacities_for(samples: Sequence[Sample], most: int) -> list[Capacities]:
     """Capacities for all samples, and before them smaller ones while a quarter of the samples fill under a third."""
     axes, lengths = _varying_axes(samples), [sample.layout.lengths for sample in samples]
     names = {name for axis in axes for name in axis}
