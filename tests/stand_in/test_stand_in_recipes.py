@@ -2,6 +2,7 @@
 
 import pytest
 import scored_runs
+import tiny_encoders
 import torch
 from stand_in_device import NAME
 from toys import assert_close
@@ -16,7 +17,9 @@ STEADY = ["--eps", 1e-3]  # or the optimiser turns a gradient's rounding error i
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_trains_and_scores_as_on_the_cpu(tmp_path, counts, name):
+def test_a_recipe_trains_and_scores_as_on_the_cpu(tmp_path, monkeypatch, counts, name):
+    sizes, no_dropout = tiny_encoders._sizes, {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    monkeypatch.setattr(tiny_encoders, "_sizes", lambda tokenizer: sizes(tokenizer) | no_dropout)
     cases = []
     for device in (NAME, "cpu"):
         (folder := tmp_path / device).mkdir()
