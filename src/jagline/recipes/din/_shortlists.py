@@ -33,7 +33,7 @@ from jagline.util._lanes import (
 from jagline.util._option_set import widths
 
 _BLOCK = 32  # candidates, and also the entries that are pooled at a time
-_SCORES_IN_A_TASK = 1 << 21  # about a second's work, so that an interrupt is soon obeyed
+_SCORES_IN_A_TASK = 1 << 22  # a second or two of work, so that an interrupt is soon obeyed
 
 
 def suits_kernel(options: Options) -> bool:
@@ -75,8 +75,8 @@ class CatalogModel:
 
         found = _Best(rows, top, hidden, len(self.vectors))
         with ThreadPoolExecutor(threads) as pool:
-            for first in range(0, len(candidates), 4 * threads * size):  # in rounds, so that no results pile up
-                for each in pool.map(scored, range(first, len(candidates), size)[: 4 * threads]):
+            for first in range(0, len(candidates), 2 * threads * size):  # in rounds, so that no results pile up
+                for each in pool.map(scored, range(first, len(candidates), size)[: 2 * threads]):
                     found.add(*each)
         return Lists(found.items, np.bincount(found.rows, minlength=rows))
 

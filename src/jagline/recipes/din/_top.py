@@ -141,7 +141,7 @@ def _request(table_rows: np.ndarray, categories: Lists, entries: int) -> Batch:
 
 def rows_at_once(top: int) -> int:
     """The more histories a batch has, the more attention scores they share. But their lists are held in memory."""
-    return min(4096, max(64, (1 << 17) // top))
+    return min(1 << 14, max(64, (1 << 18) // top))
 
 
 def in_blocks(candidates: Any, entries: int) -> list[Any]:
