@@ -87,11 +87,8 @@ class FieldVectors(Embedding):
         vectors = self.sum_by(index.values, slots, len(index) * fields, values).view(-1, fields, self.dim)
         if self.curves is None and self.turnover is None:
             return vectors, 0
-        table_rows = (
-            slots.new_zeros(len(index) * fields)
-            .index_add(0, slots, without_padding(index.values.long()))
-            .view(-1, fields)
-        )
+        ids = without_padding(index.values.long())
+        table_rows = slots.new_zeros(len(index) * fields).index_add(0, slots, ids).view(-1, fields)
         return vectors if self.turnover is None else self.turnover.hold(vectors, table_rows), table_rows
 
 

@@ -171,32 +171,29 @@ class Packing:
 
     def __init__(self, batch: Any) -> None:
         self.objects: dict[str, Any] = {}
-        self._tensors: list[Tensor] = []
+        self.tensors: list[Tensor] = []
         self._forms: list[_TensorForm] = []
         self._longest: dict[str, int] = {}
         tree = self._describe(batch, "batch")
         self.layout = BatchLayout(tree, tuple(self._forms), tuple(self._longest.items()))
 
-    def contents(self, padded: BatchLayout | None, *, poisoned: bool) -> list[list[Tensor]]:
-        """For each tensor of the layout, the tensors whose bytes fill its place."""
-        if padded is None:
-            return [[tensor] for tensor in self._tensors]
-        contents, counts = [], {}
-        for tensor, real, form in zip(self._tensors, self._forms, padded.tensors, strict=False):
-            contents.append([tensor])
+    def padding(self, padded: BatchLayout, bounds: Sequence[int], *, poisoned: bool) -> list[tuple[int, Tensor]]:
+        """The further tensors to copy for a padded layout, each with its start in the buffer."""
+        parts, counts = [], {}
+        for tensor, real, form, start in zip(self.tensors, self._forms, padded.tensors, bounds, strict=False):
             if real.length and form.length in padded.capacities:
                 counts[form.length] = real.length, (period := 1 if poisoned else real.length)
                 sources = np.arange(real.length, form.length) % period
                 if form.name in self._longest:  # the further rows of a Ragged are empty
                     sources[:] = real.length
-                contents[-1].append(tensor.index_select(0, torch.from_numpy(sources)))
-        return [*contents, [torch.tensor([counts[capacity] for capacity in padded.capacities], device="cpu")]]
+                parts.append((start + tensor.nbytes, tensor.index_select(0, torch.from_numpy(sources))))
+        return [*parts, (bounds[-2], torch.tensor([counts[capacity] for capacity in padded.capacities], device="cpu"))]
 
     def _describe(self, tree: Any, name: str) -> Hashable:
         if type(tree) is Tensor and tree.is_cpu and _is_plain(tree):
-            self._tensors.append(tensor := tree if tree.is_contiguous() else tree.clone())  # a clone has no gaps
+            self.tensors.append(tensor := tree if tree.is_contiguous() else tree.clone())  # a clone has no gaps
             length = tensor.shape[0] - (name in self._longest) if tensor.ndim and tensor.is_contiguous() else None
-            self._forms.append(_TensorForm(name, tensor.dtype, tuple(tensor.shape), tensor.stride(), length))
+            self._forms.append(_TensorForm(name, tensor.dtype, tensor.shape, tensor.stride(), length))
             return name
         if isinstance(tree, Ragged):
             self._longest[name] = tree._longest()
@@ -236,8 +233,9 @@ class Stager:
         for packing in map(Packing, batches):
             padded = packing.layout.padded(capacities)
             bounds = list(accumulate((form.room for form in (padded or packing.layout).tensors), initial=end))
-            for start, tensors in zip(bounds, packing.contents(padded, poisoned=poisoned), strict=False):
-                parts += zip(accumulate((each.nbytes for each in tensors), initial=start), tensors, strict=False)
+            parts += zip(bounds, packing.tensors, strict=False)
+            if padded is not None:
+                parts += packing.padding(padded, bounds, poisoned=poisoned)
             staged.append((packing.layout, padded, packing.objects, bounds))
             end = bounds[-1]
         blocks = np.array([(start, tensor.data_ptr(), tensor.nbytes) for start, tensor in parts], np.int64)
