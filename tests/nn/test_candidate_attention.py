@@ -1,6 +1,7 @@
 """`CandidateAttention` against a loop over the rows."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -81,6 +82,22 @@ def test_a_hook_on_a_layer_is_obeyed():
     layer.layers[1].register_forward_hook(lambda module, inputs, output: output * 3)
     expected = torch.stack([one_row(layer, *row) for row in zip(history, candidates[:, 0], strict=True)])
     torch.testing.assert_close(layer(history, candidates[:, 0]), expected)
+
+
+def test_a_subclass_may_give_its_own_scores():
+    class Even(jl.nn.CandidateAttention):
+        def scores(self, history, candidates, ages=None):
+            return history.with_values(torch.zeros(len(history.values), 1))
+
+    history = jl.Ragged.from_lengths(torch.randn(8, 8), [3, 5])
+    torch.testing.assert_close(Even(8)(history, torch.randn(2, 8)), jl.nn.pool(history, "mean"))
+
+
+def test_a_vectorised_jacobian_equals_the_looped_one():
+    layer, vectors, history, candidates = drawn(8, [3, 5], 1)
+    pooled = partial(layer, history.with_values(vectors[history.values]))
+    found = (torch.autograd.functional.jacobian(pooled, candidates[:, 0], vectorize=each) for each in (True, False))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
 def test_an_age_has_the_step_that_saved_models_were_trained_with():

@@ -48,17 +48,20 @@ def test_the_cpus_kernel_equals_plain_attention_with_the_same_dropout(causal, dr
         torch.manual_seed(1)
         return attend(rows, *inputs, causal=causal, dropout=dropout)
 
-    def with_gradient(result):
-        return result, *torch.autograd.grad(result.sin().sum(), rows.values)
+    def with_gradient(result, **options):
+        return result, *torch.autograd.grad(result.sin().sum(), rows.values, **options)
 
     places = torch.eye(41)[rows.positions, None].expand(-1, 2, -1)  # as values, these show which weights are kept
     kept = rows.with_values(ours(0 * places, places, places) > 0).padded()[..., :40].transpose(1, 2)
     queries, keys, values = rows.padded().permute(2, 0, 3, 1, 4)
     allowed = rows.mask[:, None, None] & torch.ones(40, 40, dtype=torch.bool).tril(0 if causal else 40)
     weights = (queries @ keys.mT / 41**0.5).masked_fill(~allowed, -1e9).softmax(3) * kept / (1 - dropout)
-    plain = with_gradient((weights @ values).transpose(1, 2)[rows.mask])
+    plain = with_gradient((weights @ values).transpose(1, 2)[rows.mask], create_graph=True)
     found = same_on_any_threads(lambda: with_gradient(ours(*rows.values.unbind(1))))
     torch.testing.assert_close(found, plain, rtol=1e-4, atol=1e-5)
+    found = with_gradient(ours(*rows.values.unbind(1)), create_graph=True)
+    second = (torch.autograd.grad(each[1].square().sum(), rows.values) for each in (found, plain))
+    torch.testing.assert_close(*second, rtol=1e-3, atol=1e-3)
     assert kept.sum() / (allowed & rows.mask[:, None, :, None]).sum() / 2 == pytest.approx(1 - dropout, abs=0.01)
 
 
@@ -75,10 +78,13 @@ def test_on_a_device_no_value_is_read_and_one_long_row_does_not_pad_the_rest():
     assert sum(len(members) * width for members, width in _layers._bounded_groups(rows)) < 16 * 4000
 
 
-def test_an_entry_depends_on_the_earlier_ones_of_its_row_alone():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_entry_depends_on_the_earlier_ones_of_its_row_alone(dtype):
     rows = random_rows([3, 0, 6, 1, 9], 2)
     jacobian = torch.autograd.functional.jacobian(
-        lambda values: jl.nn.causal_attention(*[rows.with_values(values)] * 3).values, rows.values
+        lambda values: jl.nn.causal_attention(*[rows.with_values(values)] * 3).values,
+        rows.values.to(dtype),
+        vectorize=dtype == torch.float32,
     )
     same_row = rows.row_ids[:, None] == rows.row_ids
     assert torch.equal(jacobian.abs().sum((1, 3)) > 0, same_row.tril())

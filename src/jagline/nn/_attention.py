@@ -40,7 +40,8 @@ class CandidateAttention(nn.Module):
     def forward(self, history: Ragged, candidates: Tensor) -> Tensor:
         """[rows, width], from each row's vectors, oldest first, and [rows, width]. An empty history gives zeros."""
         entries = history.values
-        if candidates.shape == (len(history), *entries.shape[1:]) and self._suits_kernels(entries, candidates):
+        has_usual_shapes = entries.ndim == 2 and candidates.shape == (len(history), entries.shape[1])
+        if has_usual_shapes and self._suits_kernels(entries, candidates):
             places = history.with_values(torch.arange(len(entries), device="cpu"))
             return self._by_kernels(entries, places, candidates[:, None])[0][:, 0]
         weights = softmax(self.scores(history, candidates[:, None]))
@@ -50,10 +51,12 @@ class CandidateAttention(nn.Module):
         """Whether `_by_kernels` gives what the layers would. It does not call them, so they must be plain ones."""
         if not suits_kernels(vectors) or tuple(map(type, self.layers)) != _KERNELS_LAYERS:
             return False
-        if any(layer.out_features % LANES for layer in list(self.layers)[:-1:2]):  # type: ignore[operator]
+        linears: Any = list(self.layers)[::2]
+        if any(each.out_features % LANES for each in linears[:-1]) or any(each.bias is None for each in linears):
             return False
-        has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers)
-        return not has_hooks and suits_kernels(candidates) and suits_kernels(self.layers[0].weight)  # type: ignore[arg-type]
+        has_own_scores = getattr(self.scores, "__func__", None) is not CandidateAttention.scores
+        is_changed = has_own_scores or any(map(_has_hooks, self.layers))
+        return not is_changed and suits_kernels(candidates) and suits_kernels(linears[0].weight)
 
     def _by_kernels(
         self,
@@ -138,6 +141,11 @@ class CandidateAttention(nn.Module):
         if self.age_steps is not None:
             scores = scores + self._age_terms(_ages(history) if ages is None else ages)[:, None]
         return history.with_values(scores.to(entries.dtype))
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    own = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return any(own) or bool(nn.modules.module._has_any_global_hook())
 
 
 def _on_all_pairs(candidates: Tensor, slopes: Tensor, layers: Sequence[Any]) -> Tensor:

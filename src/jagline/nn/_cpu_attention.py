@@ -5,16 +5,16 @@ FlashAttention (Dao et al., 2022), the weights here exist for a few queries at a
 pass computes them again. One thread does all of a row's head, so the bits do not depend on the number of threads.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from jagline.loading._ragged import Ragged
-from jagline.nn._cpu_math import LEAST_ELEMENTS, larger
-from jagline.nn._dropout import draw_key, is_kept
+from jagline.nn._cpu_math import LEAST_ELEMENTS, larger, suits_kernels
+from jagline.nn._dropout import _Dropped, draw_key, is_kept
 from jagline.util._exp2 import LOG2_E, exp2
 from jagline.util._jit import copy_bytes, inner_kernel, kernel, pointer
 from jagline.util._threads import Team, parallel_over_rows, team_for
@@ -33,6 +33,23 @@ def attend(rows: Ragged, queries: Tensor, keys: Tensor, values: Tensor, *, causa
     return _Attention.apply(settings, queries, keys, values)
 
 
+def _plain(settings: Any, like: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """What the kernels compute, with the same dropout, for derivatives that they cannot give."""
+    offsets, (longest, heads, width), causal, (key, threshold, _) = settings
+    rows = Ragged(like, torch.from_numpy(offsets))
+    seen = rows.positions + 1 if causal else rows.lengths[rows.row_ids]
+    is_unseen = torch.arange(longest, device="cpu") >= seen[:, None, None]
+    factors = _Dropped.apply(like.new_ones(len(like), heads, longest), threshold / 2**32, key)
+
+    def attended(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        queries, keys, values = (rows.with_values(each).padded() for each in (queries, keys, values))
+        scores = torch.einsum("rqhw,rkhw->rqhk", queries, keys)[rows.mask] / width**0.5
+        weights = rows.with_values(scores.masked_fill(is_unseen, -np.inf).softmax(2) * factors).padded()
+        return torch.einsum("rqhk,rkhw->rqhw", weights, values)[rows.mask]
+
+    return attended
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, settings: Any, *inputs: Tensor) -> Tensor:
@@ -43,8 +60,11 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = gradients
+        if torch.is_grad_enabled() or not suits_kernels(gradient):
+            inputs = context.saved_tensors[1:]
+            return None, *torch.func.vjp(_plain(context.settings, inputs[0]), *inputs)[1](gradient)
         results = gradient.new_empty(3, *gradient.shape).unbind()
         _run(backward, context.settings, *context.saved_tensors, gradient, *results)
         return None, *results

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from jagline.loading._ragged import Ragged, _is_eager
+from jagline.loading._ragged import Ragged
+from jagline.nn._cpu_math import suits_kernels
 from jagline.nn._layers import pool, softmax
 from jagline.util._jit import inner_kernel, kernel
 from jagline.util._lanes import (
@@ -100,7 +101,7 @@ class _Attend(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights, first, second, priors, *tensors = context.saved_tensors
         x, d_pooled, (cuts, *_, items) = Operands(*tensors), gradients[0].contiguous(), context.layout
-        if torch.is_grad_enabled() or not _is_eager():
+        if torch.is_grad_enabled() or not suits_kernels(d_pooled):
             plain = partial(_plain, context.history, weights.shape[1])
             return None, None, None, *torch.func.vjp(plain, priors, *x)[1](d_pooled)
         # Rows of two parts may hold the same item, so the kernel gives its gradients by entry.

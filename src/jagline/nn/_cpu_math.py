@@ -23,6 +23,7 @@ _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 def suits_kernels(values: Tensor) -> bool:
     """Whether this is an ordinary float32 tensor in a CPU's memory, which no tracer or forward derivative follows."""
     is_plain = _is_eager() and values.is_cpu and type(values) in (Tensor, nn.Parameter)
+    is_plain = is_plain and torch._C._has_storage(values)  # which the gradients of a vectorised Jacobian lack
     return is_plain and values.dtype == torch.float32 and forward_ad.unpack_dual(values).tangent is None
 
 
