@@ -41,10 +41,11 @@ lint: .venv/dev.stamp
 docs: .venv/dev.stamp
 	$(BIN)/python scripts/reference.py
 
-# Rewrites the tables of docs/performance.md. Some peers call out, so all run in a network namespace of their own.
+# Rewrites the tables of docs/performance.md. Some peers call out, so they run in a network namespace of their own.
 bench: .venv/dev.stamp .peers/stamp
-	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing workers saving sharing; do \
+	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing predicting workers saving sharing; do \
 		PYTHONPATH=.peers $(BIN)/python benchmarks/$$job.py --write; done'
+	test -z "$$JAGLINE_DATA" || $(BIN)/python benchmarks/overview.py --write
 
 .peers/stamp: benchmarks/peers.txt | .venv/dev.stamp
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers --requirement $<
