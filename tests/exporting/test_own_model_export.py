@@ -178,6 +178,14 @@ def test_ragged_code_agrees_at_other_sizes(forward, tmp_path, capsys):
         assert_agrees(tmp_path, batch, forward(model, batch))
 
 
+def test_a_nan_in_one_history_spoils_no_other_row(tmp_path):
+    layer = jl.nn.CandidateAttention(4, ())
+    batch = {"history": jl.Ragged.from_lengths(torch.randn(9, 4), [2, 3, 4]), "candidates": torch.randn(3, 4)}
+    jl.export(layer, tmp_path, example=batch, forward=lambda layer, batch: layer(**batch))
+    batch["history"].values[0, 0] = torch.nan
+    assert_agrees(tmp_path, batch, {"output": layer(**batch)})
+
+
 def test_sequence_layers_take_any_length_and_the_sizes_that_they_refuse_are_named(tmp_path, capsys):
     layers = {"attend": nn.TransformerEncoderLayer(16, 2, 8, batch_first=True), "gru": nn.GRU(16, 4, batch_first=True)}
     model = nn.ModuleDict({"table": jl.Embedding(1000, 16), **layers})

@@ -1,5 +1,7 @@
 """The quick forms of reading and encoding give what plain Python or Arrow gives."""
 
+import resource
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,6 +36,21 @@ def test_entries_stand_row_by_row_and_unknown_ones_are_counted(with_lists):
     assert features._encoder.count_unknown(batch[7:]).T.tolist() == [
         [sum(each), np.count_nonzero(each)] for each in counts
     ]
+
+
+def test_a_full_disk_is_reported_while_other_threads_still_parse(tmp_path, command):
+    header = ",".join(["click", *(f"c{number}" for number in range(20))])
+    rows = "".join(label + f',"v {label}x"' * 20 + "\n" for label in "01")  # quoted, so that parsing lags behind
+    for name, copies in (("small.csv", 20), ("large.csv", 200_000)):
+        (tmp_path / name).write_text(f"{header}\n{rows * copies}")
+    command("pack", "ctr", tmp_path / "small.csv", "--out", like := tmp_path / "like")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        said = command("pack", "ctr", tmp_path / "large.csv", "--like", like, "--out", tmp_path / "out", status=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "File too large" in said.err
 
 
 @pytest.mark.parametrize("cell", ["", "a b", " a", "a\t", "a\u00a0", "é", None])

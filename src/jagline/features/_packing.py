@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -172,8 +172,12 @@ def pack(
     def attempt(picker: Picker | None) -> Store:
         carrying, kept = Carrying(encoder.reader, carried), out.with_name(HELD_OUT_ROWS)
         parsed = carrying.after(_parsed(source, encoder, picker))
-        with closing(prefetched(kept_in(kept, parsed) if keep else parsed, 1)) as batches:
+        batches = prefetched(kept_in(kept, parsed) if keep else parsed, 1)
+        try:
             store = _write(batches, encoder, out, {**metadata, **_division(picker)})
+        finally:
+            with suppress(ValueError):  # after an interrupt, the encoding thread may still wait for a stalled source
+                batches.close()
         if keep:
             kept.rename(out / HELD_OUT_ROWS)
         if source.labelled:
@@ -274,7 +278,7 @@ def _write(
     def batches() -> Iterator[pa.RecordBatch]:
         unknown = np.zeros((2, len(encoder.schema.fields)), np.int64)
         counts = metadata["counts"] = {"rows": 0, "clicks": 0}
-        for batch, more in prefetched(map(encoded, parsed), 1):
+        for batch, more in ahead:
             unknown += more
             counts["rows"] += len(batch)
             if "label" in batch.schema.names and len(encoder.schema.target.labels) == 1:
@@ -285,4 +289,5 @@ def _write(
         metadata["unknown_shares"] = encoder.unknown_shares(unknown, counts["rows"])
 
     left_out: Counter[str] = Counter()
-    return write(out, batches(), metadata=metadata, overwrite=True)
+    with closing(prefetched(map(encoded, parsed), 1)) as ahead:  # its thread must end before `parsed` is closed
+        return write(out, batches(), metadata=metadata, overwrite=True)

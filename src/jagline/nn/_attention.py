@@ -45,7 +45,7 @@ class CandidateAttention(nn.Module):
             places = history.with_values(torch.arange(len(entries), device="cpu"))
             return self._by_kernels(entries, places, candidates[:, None])[0][:, 0]
         weights = softmax(self.scores(history, candidates[:, None]))
-        return pool_finite(history.with_values(weights.values * history.values))
+        return pool(history.with_values(weights.values * history.values))
 
     def _suits_kernels(self, vectors: Tensor, candidates: Tensor) -> bool:
         """Whether `_by_kernels` gives what the layers would. It does not call them, so they must be plain ones."""
