@@ -96,3 +96,29 @@ def test_a_job_keeps_its_products_when_another_ends_beside_it_or_inside_it(calls
         job()
         left @ left
     assert len(calls) == 3 * each > 0
+
+
+def test_other_threads_may_be_multiplying_when_a_job_ends(calls):
+    left, done = torch.ones(8, 8), threading.Event()
+
+    def multiply():
+        sums = set()
+        while not done.is_set():
+            sums.add((left @ left).sum().item())
+        return sums
+
+    with ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(multiply) for _ in range(2)]
+        for _ in range(30):
+            with fast_products(LARGE, 256, 1):
+                done.wait(0.002)
+        done.set()
+    assert [other.result() for other in others] == [{512.0}] * 2
+
+
+def test_the_eager_parts_of_a_compiled_model_do_not_compile_the_products(calls):
+    left, graphs = torch.randn(256, 256), []
+    eager = torch.compiler.disable(lambda: left @ left, recursive=False)
+    with fast_products(LARGE, 256, 1):
+        torch.compile(lambda: eager(), backend=lambda graph, inputs: graphs.append(graph) or graph)()
+    assert calls and not graphs

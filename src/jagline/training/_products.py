@@ -13,7 +13,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -143,6 +143,7 @@ class _Kernels:
         self._lock = threading.RLock()  # an abandoned generator's block may end in any garbage collection
         self._library: torch.library.Library | None = None
         self._jobs: dict[Products, tuple[int, int]] = {}  # with their threads; a callback may run one inside another
+        self._installed: list[Any] = []  # never freed: another thread may have entered one, and be waiting for the GIL
 
     @contextmanager
     def serving(self, products: Products) -> Iterator[None]:
@@ -158,11 +159,13 @@ class _Kernels:
                     self._library = None  # which gives torch its own kernels back
 
     def _take_over(self) -> torch.library.Library:
+        _hide_from_compiler(self._compute)
         library = torch.library.Library("aten", "IMPL")
         for name in ("mm", "addmm"):
             original = torch.library.get_kernel(f"aten::{name}", "CPU")
             with warnings.catch_warnings(action="ignore"):  # torch warns of any kernel that is replaced
                 library.impl(name, partial(self._compute, original), "CPU", with_keyset=True)
+            self._installed.append(torch.library.get_kernel(f"aten::{name}", "CPU"))
         return library
 
     def _compute(self, original: Any, keys: Any, *operands: Tensor, **factors: Any) -> Tensor:
@@ -176,6 +179,14 @@ class _Kernels:
 
 
 _KERNELS = _Kernels()
+
+
+def _hide_from_compiler(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, whose import takes over a second. Or the eager parts of a model would compile it."""
+    with suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def _is_plain(left: Tensor, right: Tensor, bias: Tensor | None = None) -> bool:
