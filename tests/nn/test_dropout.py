@@ -1,6 +1,8 @@
 import pytest
 import torch
+from torch import nn
 
+import jagline as jl
 from jagline.nn._dropout import Dropout, dropout
 
 
@@ -41,3 +43,22 @@ def test_the_mask_does_not_depend_on_the_threads():
         torch.set_num_threads(count)
         masks.append(kept(5))
     assert torch.equal(masks[0], masks[1])
+
+
+class Attending(nn.Module):
+    def __init__(self, share):
+        super().__init__()
+        torch.manual_seed(0)
+        self.share, self.table, self.head = share, nn.Embedding(9, 8), nn.Linear(8, 1)
+
+    def forward(self, batch):
+        vectors = batch["ids"].with_values(self.table(batch["ids"].values))
+        pooled = jl.nn.pool(jl.nn.causal_attention(vectors, vectors, vectors, dropout=self.share))
+        return self.head(dropout(pooled, self.share))[:, 0]
+
+
+def test_a_users_model_with_dropout_passes_the_check_of_slices_and_then_drops(tmp_path):
+    rows = jl.write(tmp_path / "rows", ({"ids": list(range(row % 7 + 2)), "label": row % 2.0} for row in range(32)))
+    job = {"optimizer": torch.optim.SGD, "batch_size": 32, "steps": 1, "slices": 2}
+    runs = [jl.fit(Attending(p), nn.BCEWithLogitsLoss(), rows, out=tmp_path / str(p), **job) for p in (0.0, 0.5)]
+    assert runs[0].history[-1]["loss"] != pytest.approx(runs[1].history[-1]["loss"], 1e-3)

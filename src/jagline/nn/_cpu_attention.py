@@ -28,7 +28,8 @@ Draw = tuple[int, int, float]  # of the dropout: its key, the threshold of `is_k
 
 def attend(rows: Ragged, queries: Tensor, keys: Tensor, values: Tensor, *, causal: bool, dropout: float) -> Tensor:
     """Scaled dot-product attention. The tensors must suit the kernels, and have one shape: [entries, heads, width]."""
-    draw = (draw_key(), int(dropout * 2**32), 1 / (1 - dropout)) if dropout else (0, 0, 1.0)
+    key = draw_key() if dropout else 0
+    draw = (key, int(dropout * 2**32), 1 / (1 - dropout)) if key else (0, 0, 1.0)
     settings = rows.offsets.contiguous().numpy(), (rows._longest(), *queries.shape[1:]), causal, draw
     return _Attention.apply(settings, queries, keys, values)
 

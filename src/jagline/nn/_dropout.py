@@ -15,6 +15,7 @@ from jagline.util._jit import kernel, mix32
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 _LEAST_ELEMENTS = 1 << 16  # for each thread
+KEYS = 2**63 - 1
 
 
 class Dropout(nn.Dropout):
@@ -26,13 +27,16 @@ def dropout(values: Tensor, share: float, training: bool = True) -> Tensor:
     """As `torch.nn.functional.dropout`, which other devices and compilers are given."""
     if not (training and 0 < share < 1 and _is_eager() and values.is_cpu and type(values) is Tensor):
         return nn.functional.dropout(values, share, training)
+    if not (key := draw_key()):
+        return values
     if values.ndim == 4 and values.stride(1) == 1:  # images keep their channels last, which convolutions prefer
-        return _Dropped.apply(values.movedim(1, 3), share, draw_key()).movedim(3, 1)
-    return _Dropped.apply(values, share, draw_key())
+        return _Dropped.apply(values.movedim(1, 3), share, key).movedim(3, 1)
+    return _Dropped.apply(values, share, key)
 
 
 def draw_key() -> int:
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
+    """A key of 0 means that nothing is dropped. The checks that switch noise off give that one."""
+    return int(torch.randint(KEYS, (), device="cpu"))
 
 
 class _Dropped(torch.autograd.Function):

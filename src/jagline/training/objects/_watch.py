@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from jagline.loading._progress import keeping_globals
+from jagline.nn._dropout import KEYS
 from jagline.training.objects._reach import MOST_ITEMS, Holder, Reach, is_atom, structure_of
 from jagline.util._numbers import is_asynchronous
 
@@ -404,8 +405,11 @@ class WithoutNoise(TorchDispatchMode):
         return result
 
     def _replace(self, name: str, arguments: list[Any], drawn: Any) -> None:
-        self._integers += name == "randint"
-        if name in _NOISE:
+        is_dropout_key = name == "randint" and type(arguments[0]) is int and arguments[0] == KEYS
+        self._integers += name == "randint" and not is_dropout_key
+        if is_dropout_key:
+            drawn.zero_()
+        elif name in _NOISE:
             drawn.fill_(_NOISE[name])
         elif name == "randperm":
             drawn.copy_(torch.arange(len(drawn)))
