@@ -40,8 +40,8 @@ def test_entries_stand_row_by_row_and_unknown_ones_are_counted(with_lists):
 
 def test_a_full_disk_is_reported_while_other_threads_still_parse(tmp_path, command):
     header = ",".join(["click", *(f"c{number}" for number in range(20))])
-    rows = "".join(label + f',"v {label}x"' * 20 + "\n" for label in "01")  # quoted, so that parsing lags behind
-    for name, copies in (("small.csv", 20), ("large.csv", 200_000)):
+    rows = "".join(label + f',"é {label} "' * 20 + "\n" for label in "01")  # slow to parse
+    for name, copies in (("small.csv", 20), ("large.csv", 300_000)):
         (tmp_path / name).write_text(f"{header}\n{rows * copies}")
     command("pack", "ctr", tmp_path / "small.csv", "--out", like := tmp_path / "like")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
