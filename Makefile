@@ -2,16 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: bench bench-gpu demo docs test test-gpu test-long test-lowest lint
+.PHONY: bench bench-gpu demo docs test test-cpu test-interpreted test-stand-in test-gpu test-long test-lowest lint
 
 demo: .venv/runtime.stamp
 	PYTHONDONTWRITEBYTECODE= $(BIN)/jagline demo
 
+test: test-cpu test-interpreted test-stand-in
+
 # The tests start many processes, and each would compile the package again without its cached bytecode.
-test: .venv/dev.stamp
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
-	PYTHONDONTWRITEBYTECODE= TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --dist worksteal tests/interpreted
-	PYTHONDONTWRITEBYTECODE= JAGLINE_TEST_STAND_IN=1 $(BIN)/pytest -n 2 --dist worksteal tests/stand_in
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
+
+test-cpu: .venv/dev.stamp
+	$(PYTEST)
+
+test-interpreted: .venv/dev.stamp
+	TRITON_INTERPRET=1 $(PYTEST) tests/interpreted
+
+test-stand-in: .venv/dev.stamp
+	JAGLINE_TEST_STAND_IN=1 $(PYTEST) tests/stand_in
 
 # The GPU targets install nothing. They use .venv if there is one, and otherwise the packages that PYTHON has.
 ON_GPU := PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON))
