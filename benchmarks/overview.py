@@ -38,6 +38,7 @@ from jagline.pipeline._packing import prepare
 from jagline.pipeline._recipe import Data, find_recipe
 
 TRAINING_SECONDS, WARM_UP, REQUESTS, SCORED_EVENTS = 3, 3, 20, 2000
+SHOP_COLUMNS = {"CustomerID": "user", "StockCode": "item", "InvoiceDate": "time"}
 MINILM = {"encoder": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
@@ -122,6 +123,9 @@ def command(*arguments: Any) -> str:
 def measure(case: Case, folder: Path) -> list[str]:
     path, run = Path(os.environ["JAGLINE_DATA"], case.file), folder / "run"
     frame = read(path)[: case.rows]
+    if "CustomerID" in frame:  # a quarter of the shop's purchases have no customer
+        frame = frame[list(SHOP_COLUMNS)].rename(columns=SHOP_COLUMNS).dropna()
+        frame.to_parquet(path := folder / path.name, index=False)
     if case.rows:
         frame.to_csv(path := folder / path.name, sep="\t" if ".tsv" in path.suffixes else ",", index=False)
     recipe = find_recipe(case.recipe)
