@@ -4,7 +4,8 @@ Each figure stands beside a limit or a peer from the same process:
 
 - Packing: its seconds, and their ratio to pandas' for reading the file and numbering each column's values.
 - Training: the rate of the steps after a warm-up, and its share of the limit. That is the rate at which the step's
-  matrix products and convolutions alone would go, if all were as fast as a large square product.
+  matrix products and convolutions alone would go, if all were as fast as a large square product. torch counts them,
+  and so misses those inside jagline's own kernels.
 - `eval`, `predict` and one request: the rate or time after start-up, and the share of it that is spent in the model.
 - Start-up: a new process that predicts one row, and its ratio to a process that only imports torch.
 

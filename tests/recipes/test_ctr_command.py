@@ -112,7 +112,9 @@ def test_packed_stores_stand_for_their_files(command, logs, tmp_path):
     assert command("eval", tmp_path / "raw", tmp_path / "train", tmp_path / "valid", "--json").json["rows"] == 1200
     assert (
         "of the 900 rows are held out"
-        in command("train", "ctr", "--train", tmp_path / "train", "--out", tmp_path / "held", "--patience", 1, *SMALL).err
+        in command(
+            "train", "ctr", "--train", tmp_path / "train", "--out", tmp_path / "held", "--patience", 1, *SMALL
+        ).err
     )
 
 
