@@ -26,11 +26,12 @@ from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import pandas as pd
 from _page import options, publish, rounded
 from _timing import best_product_rate
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import jagline as jl
@@ -78,18 +79,19 @@ def read(path: Path) -> pd.DataFrame:
 
 @contextlib.contextmanager
 def in_the_model() -> Iterator[list[float]]:
-    """The list's sum is the time of the outermost calls to modules."""
-    starts: list[float] = []
+    """The list's sum is the time of the outermost calls to modules. torch's hooks would switch some kernels off."""
+    call, depth = nn.Module.__call__, 0
     spent: list[float] = []
 
-    def leave(*_: Any) -> None:
-        started = starts.pop()
-        spent.append(0 if starts else time.perf_counter() - started)
+    def timed(*arguments: Any, **named: Any) -> Any:
+        nonlocal depth
+        depth, started = depth + 1, time.perf_counter()
+        result = call(*arguments, **named)
+        depth -= 1
+        spent.append(0 if depth else time.perf_counter() - started)
+        return result
 
-    def enter(*_: Any) -> None:
-        starts.append(time.perf_counter())
-
-    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+    with mock.patch.object(nn.Module, "__call__", timed):
         yield spent
 
 
@@ -156,8 +158,8 @@ def measure(case: Case, folder: Path) -> list[str]:
     model.predict(request)
     seconds = statistics.median(seconds_of(partial(model.predict, request)) for _ in range(REQUESTS))
     with in_the_model() as spent:
-        hooked = seconds_of(lambda: [model.predict(request) for _ in range(REQUESTS)])
-    cells.append(f"{seconds * 1000:.1f} ({sum(spent) / hooked:.0%})")
+        watched = seconds_of(lambda: [model.predict(request) for _ in range(REQUESTS)])
+    cells.append(f"{seconds * 1000:.1f} ({sum(spent) / watched:.0%})")
 
     script = "import json, sys, jagline; jagline.load(sys.argv[1]).predict(json.loads(sys.argv[2]))"
     ours, bare = (
