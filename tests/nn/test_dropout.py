@@ -1,5 +1,6 @@
 import pytest
 import torch
+from threads import same_on_any_threads
 from torch import nn
 
 import jagline as jl
@@ -38,11 +39,7 @@ def test_images_keep_their_layout():
 
 
 def test_the_mask_does_not_depend_on_the_threads():
-    threads, masks = torch.get_num_threads(), []
-    for count in (1, 3, threads):
-        torch.set_num_threads(count)
-        masks.append(kept(5))
-    assert torch.equal(masks[0], masks[1])
+    same_on_any_threads(lambda: kept(5))
 
 
 class Attending(nn.Module):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from row_kernel_checks import DeviceKernelChecks, KernelChecks
+from threads import same_on_any_threads
 
 from jagline.tables._cpu import CpuKernels
 from jagline.tables._local import TorchKernels
@@ -28,13 +29,9 @@ class TestTorch(DeviceKernelChecks):
 
 def test_a_large_merge_has_the_same_bits_on_any_threads():
     parts = [RowGradient(torch.randint(30_000, (20_000,)), torch.randn(20_000, 16)) for _ in range(2)]
-    threads, found = torch.get_num_threads(), []
-    for count in (1, 3, threads):
-        torch.set_num_threads(count)
-        found.append(CpuKernels().merge(parts, 30_000).dense(torch.empty(30_000, 16)))
+    found = same_on_any_threads(lambda: CpuKernels().merge(parts, 30_000).dense(torch.empty(30_000, 16)))
     wanted = sum(torch.zeros(30_000, 16).index_add_(0, part.rows, part.values) for part in parts)
-    assert torch.equal(found[0], found[1])
-    torch.testing.assert_close(found[0], wanted)
+    torch.testing.assert_close(found, wanted)
 
 
 def test_the_sum_of_squares_is_torchs():

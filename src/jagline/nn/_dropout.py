@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline.loading._ragged import _is_eager
-from jagline.util._jit import kernel, mix32
+from jagline.util._jit import inner_kernel, kernel, mix32
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
 _LEAST_ELEMENTS = 1 << 16  # for each thread
@@ -60,7 +60,7 @@ def is_kept(position: Any, key: int, threshold: int) -> Any:
     return mix32(np.uint32(position), np.uint32(key), np.uint32(key >> 32)) >= np.uint32(threshold)
 
 
-@kernel
+@inner_kernel
 def _drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
     for position in range(np.uint64(start), np.uint64(stop)):
         out[position] = values[position] * (scale if is_kept(position, key, threshold) else scale - scale)

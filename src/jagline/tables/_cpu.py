@@ -20,7 +20,7 @@ from jagline.tables._protocols import (
     square_sum,
 )
 from jagline.util._errors import JaglineError
-from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch, zero_bytes
+from jagline.util._jit import CACHE_LINE, copy_bytes, inner_kernel, kernel, lowest_bit, mix, prefetch, zero_bytes
 from jagline.util._numbers import Number
 from jagline.util._threads import Team, parallel_over_rows, team_for
 
@@ -67,7 +67,7 @@ def first_outside(ids: np.ndarray, limit: int) -> int:
     return -1
 
 
-@kernel
+@inner_kernel
 def _copy_rows(start: int, stop: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
     """out[i] = table[ids[i]]."""
     size, last = table.shape[1] * table.itemsize, len(ids) - 1
@@ -120,7 +120,7 @@ def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int
     return int(np.int64(found))
 
 
-@kernel
+@inner_kernel
 def _add_rows(
     start: int,
     stop: int,
@@ -148,7 +148,7 @@ def _add_rows(
             sums[place, column] += weight * values[pick, column]
 
 
-@kernel
+@inner_kernel
 def _decay_rows(
     start: int,
     stop: int,
@@ -174,7 +174,7 @@ def _decay_rows(
 # computed in float32 as torch's are.
 
 
-@kernel
+@inner_kernel
 def _sgd(
     start: int, stop: int, table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray
 ) -> None:
@@ -187,7 +187,7 @@ def _sgd(
             table[row, column] -= rate * (scale * gradients[position, column])
 
 
-@kernel
+@inner_kernel
 def _adagrad(
     start: int,
     stop: int,
@@ -209,7 +209,7 @@ def _adagrad(
             table[row, column] -= rate * gradient / (np.sqrt(square) + epsilon)
 
 
-@kernel
+@inner_kernel
 def _adam(
     start: int,
     stop: int,
@@ -235,7 +235,7 @@ def _adam(
             table[row, column] = shrink * weight - rate * mean / (np.sqrt(square) / correction + epsilon)
 
 
-@kernel
+@inner_kernel
 def _adamax(
     start: int,
     stop: int,
@@ -370,10 +370,8 @@ class CpuKernels:
             out, places = table * (decay / scale), rows.astype(_number_type(len(table)))
             add_rows(team_for(len(out), len(out) + 1), out.numpy(), False, places, values, None, None)
             return RowGradient.of(out)
-        out, factors = (
-            torch.empty_like(gradient.values),
-            (decay if decay.itemsize > 2 else decay.float()).numpy(force=True),
-        )
+        out = torch.empty_like(gradient.values)
+        factors = (decay if decay.itemsize > 2 else decay.float()).numpy(force=True)  # numba has no half floats
         decay_rows(team_for(len(rows)), weights, rows, values, factors, weights.dtype.type(scale), out.numpy())
         return RowGradient(gradient.rows, out)
 

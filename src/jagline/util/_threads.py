@@ -28,13 +28,13 @@ def team_for(rows: int, least: int = 1024) -> Team:
 
 
 def parallel_over_rows(work: Any, *, reorders: bool = False) -> Any:
-    """Turn a kernel `work(start, stop, *arguments)` into a parallel `run(team, arguments)` for other kernels to call.
+    """Turn an `inner_kernel`, `work(start, stop, *arguments)`, into a parallel `run(team, arguments)` for kernels.
 
     `run` divides the team's rows into ranges, and calls `work` on all of them at once. `work` must not raise.
     With `reorders`, its sums may be reordered and fused with products, so that they vectorise.
     """
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    work = numba.njit(getattr(work, "py_func", work), fastmath=reorders and {"reassoc", "contract"}, **options)
+    work = numba.njit(work, fastmath=reorders and {"reassoc", "contract"}, **options)
 
     @intrinsic
     def run(typing_context: Any, team: Any, arguments: Any) -> Any:
