@@ -87,8 +87,7 @@ class FieldVectors(Embedding):
         vectors = self.sum_by(index.values, slots, len(index) * fields, values).view(-1, fields, self.dim)
         if self.curves is None and self.turnover is None:
             return vectors, 0
-        ids = without_padding(index.values.long())
-        table_rows = slots.new_zeros(len(index) * fields).index_add(0, slots, ids).view(-1, fields)
+        table_rows = summed_table_rows(self.layout, batch)
         return vectors if self.turnover is None else self.turnover.hold(vectors, table_rows), table_rows
 
 
@@ -133,6 +132,15 @@ class Turnover(nn.Module):
         if not self.training:
             return vectors
         return torch.where(self.is_held[rows.clamp(max=len(self.is_held) - 1)][..., None], vectors.detach(), vectors)
+
+
+def summed_table_rows(layout: Layout, batch: Mapping[str, Any]) -> Tensor:
+    """[rows, indexed fields]: each field's sum of table rows, which for a field with one entry is its table row."""
+    index, fields = batch["index"], layout.indexed_fields
+    if layout.one_per_field:
+        return index.values.view(-1, fields)
+    slots, ids = index.row_ids * fields + batch["field"].values, without_padding(index.values.long())
+    return slots.new_zeros(len(index) * fields).index_add(0, slots, ids).view(-1, fields)
 
 
 def entry_fields(layout: Layout, batch: Mapping[str, Any]) -> Tensor:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,14 +18,21 @@ from jagline.features._reader import RowReader, label_matrix
 from jagline.features._samples import RowSample
 from jagline.features._splits import content_of
 from jagline.formats._keys import hash_integers
+from jagline.loading._memory_store import MemoryStore
+from jagline.store._store import Store
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, require_version
+
+if TYPE_CHECKING:
+    from jagline.features._features import Features
 
 ROW_KEYS = "row-keys.safetensors"  # in a store of labelled rows, and in a run
 _VERSION, _SEED = 1, 0x6C726E74
 _MOST_ROWS, _MOST_IN_A_CHAIN = 1 << 17, 1 << 20
 _DEVIATIONS = 4.5  # by which the rows in common must exceed chance
 _FEWEST_DISTINCT = 8  # fewer kinds of rows may come in the same numbers by chance
+# The share of rows that may repeat in ordinary logs. Without times, a user who does the same again makes an equal row.
+_USUAL_REPEATS, _USUAL_WITHOUT_TIMES = 0.01, 0.1
 
 
 class KeySampler:
@@ -112,6 +119,24 @@ def _come_back(keys: np.ndarray, labels: np.ndarray, is_mine: np.ndarray) -> flo
     excess, deviation = _in_common(np.bincount(kinds, is_mine)[differ], sizes[differ], is_mine.mean())
     by_chance = 1 - np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum()
     return 3 * excess / by_chance if excess > 3 * deviation else 0.0
+
+
+def own_keys(rows: Store | MemoryStore) -> RowKeys:
+    """Of the rows that were read, without any that were carried."""
+    return RowKeys.joined((rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))[:1])
+
+
+def repeats(features: "Features", rows: Store | MemoryStore, learnt: Sequence[RowKeys]) -> dict[str, Any]:
+    """The `share` of the rows that are among the learnt, and how many `runs_ago` most were. Empty if hardly any are."""
+    own = own_keys(rows)
+    least = _USUAL_WITHOUT_TIMES if features._schema.time is None else _USUAL_REPEATS
+    shares = np.array([own.share_in(each) for each in learnt])
+    for run in np.flatnonzero(shares).tolist():  # the few rows that come back daily must not add up over the runs
+        if max(shares[run], learnt[run].share_in(own)) <= least:
+            shares[run] = 0
+    if shares.sum() <= least:
+        return {}
+    return {"share": min(1.0, float(shares.sum())), "runs_ago": len(shares) - int(shares.argmax())}
 
 
 def save_keys(path: Path, samples: Sequence[RowKeys]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,12 @@ from jagline.features import Features
 from jagline.features._carrying import CARRIED_ROWS, HELD_OUT_ROWS, kept_in, still_held_out
 from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, save_keys
 from jagline.loading._derived import cached_for
-from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Splits
 from jagline.pipeline._recipe import Data
 from jagline.pipeline._run_records import TRAINING_FILES, file_digests
 from jagline.store._manifest import is_store
 from jagline.util._files import checksum
 
-# The share of rows that may repeat in ordinary logs. Without times, a user who does the same again makes an equal row.
-_USUAL_REPEATS, _USUAL_WITHOUT_TIMES = 0.01, 0.1
 
 
 def learnt_by(run: jl.Run) -> list[RowKeys]:
@@ -28,23 +24,15 @@ def learnt_by(run: jl.Run) -> list[RowKeys]:
     return samples if not samples or run.finished else [*samples[:-1], RowKeys.joined([])]
 
 
-def repeats(features: Features, rows: jl.Store | MemoryStore, learnt: Sequence[RowKeys]) -> dict[str, Any]:
-    """The `share` of the rows that are among the learnt, and how many `runs_ago` most were. Empty if hardly any are."""
-    own = RowKeys.joined((rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))[:1])
-    least = _USUAL_WITHOUT_TIMES if features._schema.time is None else _USUAL_REPEATS
-    shares = np.array([own.share_in(each) for each in learnt])
-    for run in np.flatnonzero(shares).tolist():  # the few rows that come back daily must not add up over the runs
-        if max(shares[run], learnt[run].share_in(own)) <= least:
-            shares[run] = 0
-    if shares.sum() <= least:
-        return {}
-    return {"share": min(1.0, float(shares.sum())), "runs_ago": len(shares) - int(shares.argmax())}
-
-
 def are_training_files(run: jl.Run, paths: Sequence[str]) -> bool:
     """Rows of few kinds cannot be told from a new day's, and an export has no keys. Their files can still be known."""
     learnt = run.settings.get(TRAINING_FILES, ())
     return bool(learnt and paths and run.finished) and set(file_digests(paths)) <= set(learnt)
+
+
+def given_stores(splits: Splits, data: Data) -> list[jl.Store]:
+    """The stores that have the keys of the training rows."""
+    return [jl.Store(path) for path in data.train if is_store(path)] or [splits.train]
 
 
 def records_for_run(features: Features, splits: Splits, data: Data) -> dict[str, Path]:
@@ -52,7 +40,7 @@ def records_for_run(features: Features, splits: Splits, data: Data) -> dict[str,
     if data.resumed:
         return {}
     train, earlier = splits.train, data.continued or data.init
-    given = [jl.Store(path) for path in data.train if is_store(path)] or [train]
+    given = given_stores(splits, data)
     held_out = None if splits.valid is None or data.valid else splits.valid.path / HELD_OUT_ROWS
     carried = train.path / CARRIED_ROWS
 

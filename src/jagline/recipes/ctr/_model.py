@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import jagline as jl
-from jagline.features import FieldVectors, Layout
+from jagline.features import FieldVectors, Layout, Statistics, StatisticsLookup
 from jagline.features._encoder import CONTEXT
 from jagline.features._field_vectors import Turnover, entry_fields
 from jagline.nn._dropout import Dropout
@@ -26,17 +26,27 @@ class ClickModel(nn.Module):
     Args:
         options: With nothing left at None.
         shift: Added to the first label's logit outside training.
+        statistics: They are projected to one more field of the deep part.
     """
 
     def __init__(
-        self, options: Options, layout: Layout, tasks: int = 1, *, revision: Revision = Revision(), shift: float = 0
+        self,
+        options: Options,
+        layout: Layout,
+        tasks: int = 1,
+        *,
+        revision: Revision = Revision(),
+        shift: float = 0,
+        statistics: Statistics | None = None,
     ) -> None:
         super().__init__()
         self.layout, self.tasks, self.shift = layout, tasks, shift
         self.bias = nn.Parameter(torch.zeros(() if tasks == 1 else tasks))
         has_wide = "wide" in self.table_names(options, layout)
         self.wide = jl.Embedding(layout.table_rows, tasks, std=0) if has_wide else None
-        self.deep = _deep_part(options, layout, tasks, revision) if options.model_kind.head else None
+        more_fields = int(statistics is not None)
+        self.deep = _deep_part(options, layout, tasks, revision, more_fields) if options.model_kind.head else None
+        self.statistics = None if statistics is None else _statistics_field(layout, statistics, options.dim or 0)
         self.turnover = Turnover(layout) if any(layout.turnover) else None
         learned = options.model == "widedeep" and options.combine == "learned" and has_wide
         self.shares = nn.Parameter(torch.ones(2)) if learned else None
@@ -83,8 +93,12 @@ class ClickModel(nn.Module):
             pooled = deep.pool(entries, entry_fields(self.layout, batch), values)
             if self.layout.fields > self.layout.indexed_fields:
                 pooled = torch.cat([pooled, deep.vectors(batch)[:, self.layout.indexed_fields :].flatten(1)], dim=1)
+            if self.statistics is not None:
+                pooled = torch.cat([pooled, self.statistics(batch).to(pooled.dtype)], dim=1)
             return deep(pooled[:, None])
         vectors = deep.vectors(batch)
+        if self.statistics is not None:
+            vectors = torch.cat([vectors, self.statistics(batch).to(vectors.dtype)[:, None]], dim=1)
         if not self._pairs_entries:
             return deep(vectors)
         # With one field, as in libsvm rows, the pairs are of its entries.
@@ -100,15 +114,22 @@ class ClickModel(nn.Module):
         return batch["value"].values if table.weighted and not self.layout.one_per_field else None
 
 
-def _deep_part(options: Options, layout: Layout, tasks: int, revision: Revision) -> nn.Module:
+def _statistics_field(layout: Layout, statistics: Statistics, dim: int) -> nn.Module:
+    """The weights start at 0, so that an input which is always 0 in training has no effect later."""
+    projection = nn.Linear(statistics.width, dim, bias=False)
+    nn.init.zeros_(projection.weight)
+    return nn.Sequential(StatisticsLookup(layout, statistics), projection)
+
+
+def _deep_part(options: Options, layout: Layout, tasks: int, revision: Revision, more_fields: int) -> nn.Module:
     """A head, with the layers that feed it as its children: checkpoints name them `deep.vectors` and `deep.pool`."""
     dim, std = options.dim or 0, options.init_std or 0
-    by_field, unpooled_fields = options.pooling == "field", layout.fields - layout.indexed_fields
+    by_field, unpooled_fields = options.pooling == "field", layout.fields + more_fields - layout.indexed_fields
     vectors = FieldVectors(
         layout, dim, std=std, smooth=revision.curves and by_field, weighted=not options.ignore_values
     )
     pool = None if by_field else RowPool(options, layout.indexed_fields, scaled=revision.curves)
-    fields, width = (layout.fields, dim) if pool is None else (1, pool.width + unpooled_fields * dim)
+    fields, width = (layout.fields + more_fields, dim) if pool is None else (1, pool.width + unpooled_fields * dim)
     if options.has_own_model:
         head: nn.Module = OwnHead(options.model or "", fields, width, tasks)
     else:

@@ -16,6 +16,7 @@ class ModelKind(NamedTuple):
     has_wide_part: bool = False
     takes_pooling: bool = False
     own_option: str | None = None
+    has_statistics: bool = False  # by default
 
 
 MODELS = {
@@ -57,9 +58,17 @@ class Options(FeatureOptions, OptionSet):
     """The number of dcnv2's cross layers."""
     experts: int = 4
     """The number of mmoe's experts."""
+    statistics: bool | None = None
+    """Give the model the counts and mean labels of ids and of their pairs. The default model has them if they pay."""
+    no_statistics: bool = False
+    """Do without those statistics."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.no_statistics:  # a run records only the one option
+            if self.statistics:
+                raise JaglineError("give --statistics or --no-statistics, not both")
+            vars(self).update(statistics=False, no_statistics=False)
         widths("--hidden", self.hidden or "")
         self.require_at_least(1, "dim", "cross_layers", "experts")
         self.require_at_least(0, "embedding_l2", "init_std")

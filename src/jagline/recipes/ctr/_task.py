@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.features import Features
+from jagline.features import Features, Statistics
 from jagline.features._encoder import CONTEXT
 from jagline.features._learnt import RowKeys, load_keys
 from jagline.features._vocabulary import read_examples
@@ -63,17 +63,22 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.schema = self.features.target.schema
         self.revision = Revision.of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
+        self.statistics: Statistics | None = None  # in training; a run has its own
         self._ranked_by = self.schema.names[0]
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
     def build_model(self) -> Any:
         from jagline.recipes.ctr._model import ClickModel
+        from jagline.recipes.ctr._statistics import statistics_of
 
         options, features = self.options, self.features
         if self.run is not None:
             options = replace(options, model=self._named_model(self.run))
         shift = math.log(options.negative_rate or 1)
-        return ClickModel(options, self.layout, len(features.labels), revision=self.revision, shift=shift)
+        statistics = self.statistics if self.run is None else statistics_of(self.run)
+        return ClickModel(
+            options, self.layout, len(features.labels), revision=self.revision, shift=shift, statistics=statistics
+        )
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         from jagline.recipes.ctr._training import setup

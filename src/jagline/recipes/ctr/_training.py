@@ -21,6 +21,7 @@ from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._learnt_rows import records_for_run, repeats
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
+from jagline.recipes.ctr._statistics import for_training, wants_statistics
 from jagline.recipes.ctr._task import SCORING_BATCH
 from jagline.util._messages import say
 from jagline.util._option_set import flag
@@ -44,6 +45,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
     if turnover := _turnover(features, splits, data):
         task.layout = replace(features.layout, turnover=tuple(turnover))
+    task.statistics, train, statistics_files = for_training(options, features, splits, data)
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # The bias starts at the click rate. Counting it is skipped where saved weights will replace the initial ones.
     rates = None if data.resumed or data.continued else _positive_rates(splits.train)
@@ -73,16 +75,16 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     return Setup(
         build_model=initial_model,
         loss=features.loss,
-        train=splits.train,
+        train=train,
         valid=valid,
         test=test,
         metrics=_validation_metrics(task, valid, data),
         transform=transform,
-        batching=jl.Batching(columns=[name for name in splits.train.schema if name not in ("group", "time")]),
+        batching=jl.Batching(columns=[name for name in train.schema if name not in ("group", "time")]),
         defaults=defaults,
         parameter_groups=groups,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
-        files=records,
+        files=records | statistics_files,
         settings={"features": features.fingerprint, "revision": task.revision.number}
         | ({"turnover": turnover} if turnover else {}),
         compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
@@ -171,7 +173,7 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
         unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
     options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
     _check(options, features.layout)
-    return options
+    return replace(options, statistics=wants_statistics(options, features, rows, data.earlier))
 
 
 def _check(options: Options, layout: Layout) -> None:

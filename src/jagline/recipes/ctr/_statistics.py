@@ -1,0 +1,110 @@
+"""The statistics of ids in a `ctr` run: whether it has them, where they start from, and which rows they count."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import jagline as jl
+from jagline.features import Features, Statistics
+from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, own_keys, save_keys
+from jagline.features._statistics._counts import TABLE_ROWS
+from jagline.features._statistics._rows import countable_fields
+from jagline.features._statistics._rules import pays
+from jagline.features._statistics._statistics import FILE
+from jagline.loading._derived import cached_for
+from jagline.recipes import Data, Splits
+from jagline.recipes._learnt_rows import are_training_files, given_stores, learnt_by, repeats
+from jagline.recipes._stores import whole_column
+from jagline.recipes.ctr._options import Options
+from jagline.util._messages import say
+
+_HELD_OUT = "held-out-keys"  # a folder in a run, with the keys of the validation rows that its statistics count
+
+
+class RunStatistics(NamedTuple):
+    statistics: Statistics | None
+    """Of the training rows alone, for the model that trains and validates."""
+    train: jl.Store
+    files: dict[str, Path]
+
+
+def wants_statistics(options: Options, features: Features, rows: int, earlier: jl.Run | None) -> bool:
+    """The value of `--statistics` for a model that is settled. An earlier run's weights decide, if there is one."""
+    if earlier is not None:
+        had = bool(earlier.settings["options"].get("statistics"))
+        if options.statistics not in (None, had):
+            raise jl.JaglineError(
+                f"the model of {earlier.url or earlier.path} takes {'' if had else 'no '}statistics; leave out "
+                f"--{'no-' if had else ''}statistics, or start a new run"
+            )
+        return had
+    if options.statistics and not options.model_kind.head:
+        raise jl.JaglineError(f"--model {options.model} has no layers to take --statistics; name another model")
+    if options.statistics is not None:
+        return options.statistics
+    if not (options.model_kind.has_statistics and countable_fields(features)):
+        return False
+    if not pays(rows) or features.layout.table_rows > TABLE_ROWS:
+        say(f"no statistics of ids: with {rows:,} rows they cost more than they give; --statistics keeps them")
+        return False
+    return True
+
+
+def statistics_of(run: jl.Run) -> Statistics | None:
+    return Statistics._read(run.path / FILE) if FILE in run._config["files"] else None
+
+
+def held_out_keys(run: jl.Run) -> list[RowKeys]:
+    return load_keys(run.path / _HELD_OUT)
+
+
+def for_training(options: Options, features: Features, splits: Splits, data: Data) -> RunStatistics:
+    earlier = data.earlier and statistics_of(data.earlier)
+    if not options.statistics or (data.earlier and earlier is None):
+        return RunStatistics(None, splits.train, {})
+    if data.resumed and earlier:
+        statistics = earlier
+    else:
+        repeated = _has_repeats(features, splits, data)
+        if earlier and repeated and data.init:  # the same rows again, which need no earlier counts
+            earlier, repeated = earlier._emptied(), False
+        statistics = Statistics._counted(features, splits.train, earlier, repeated=repeated)
+    if not statistics.width:
+        if not data.resumed:
+            say("no statistics of ids: no column has ids that come again")
+        return RunStatistics(None, splits.train, {})
+    statistics = replace(statistics, _held_out=None)
+    say(statistics._description())
+    files = {} if data.resumed else _files(statistics, features, splits, data)
+    return RunStatistics(statistics, statistics._training_rows(features, splits.train), files)
+
+
+def _has_repeats(features: Features, splits: Splits, data: Data) -> bool:
+    """Whether the earlier run has learnt some of the training rows."""
+    if data.init is None:
+        return "repeated" in features.changes and data.continued is not None
+    learnt, stores = learnt_by(data.init), given_stores(splits, data)
+    return are_training_files(data.init, data.train) or any(repeats(features, store, learnt) for store in stores)
+
+
+def _files(statistics: Statistics, features: Features, splits: Splits, data: Data) -> dict[str, Path]:
+    """The finished model also counts the rows that were held out of the training files, which are often the latest."""
+    held_out = None if data.valid else splits.valid
+
+    def build(folder: Path) -> None:
+        if held_out is None:
+            return statistics.save(folder)
+        statistics._with_held_out(features, held_out).save(folder)
+        keys = own_keys(held_out)
+        if not len(keys.keys) and "time" in held_out.schema:  # a part of a packed store, which has all its rows' keys
+            times = whole_column(held_out, "time")
+            keys = RowKeys.joined(list(map(own_keys, given_stores(splits, data))))
+            keys = keys.where((keys.times >= np.fmin.reduce(times)) & (keys.times <= np.fmax.reduce(times)))
+        (folder / _HELD_OUT).mkdir()
+        save_keys(folder / _HELD_OUT / ROW_KEYS, [keys])
+
+    settings = {"statistics": statistics._digest, "held out": held_out and held_out.fingerprint}
+    folder = cached_for(splits.train, settings, build, what="its run's statistics")
+    return {path.name: path for path in sorted(folder.iterdir())}
