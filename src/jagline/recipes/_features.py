@@ -15,7 +15,7 @@ import jagline as jl
 from jagline.features import FeatureOptions, Features
 from jagline.features._carrying import CARRIED_ROWS, HELD_OUT_ROWS
 from jagline.features._features import FOLDER
-from jagline.features._learnt import ROW_KEYS
+from jagline.features._learnt import ROW_KEYS, repeats
 from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, VERSION
 from jagline.features._splits import Part, Picker
@@ -26,7 +26,7 @@ from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies, HoldOut, Preprocessor, Splits, announce_held_out, refuse_stores
 from jagline.pipeline._run_records import TRAINING_FILES
-from jagline.recipes._learnt_rows import are_training_files, checksums_of, learnt_by, repeats
+from jagline.recipes._learnt_rows import are_training_files, checksums_of, learnt_by
 from jagline.recipes._stores import saved_folder
 from jagline.remote._cache import temporary_folder
 from jagline.util._files import link_or_copy

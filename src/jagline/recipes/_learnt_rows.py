@@ -17,7 +17,6 @@ from jagline.store._manifest import is_store
 from jagline.util._files import checksum
 
 
-
 def learnt_by(run: jl.Run) -> list[RowKeys]:
     """A sample for each run of its chain. A run that did not finish has not learnt its own rows."""
     samples = load_keys(run.path)

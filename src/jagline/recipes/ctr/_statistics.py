@@ -8,14 +8,14 @@ import numpy as np
 
 import jagline as jl
 from jagline.features import Features, Statistics
-from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, own_keys, save_keys
+from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, own_keys, repeats, save_keys
 from jagline.features._statistics._counts import TABLE_ROWS
 from jagline.features._statistics._rows import countable_fields
 from jagline.features._statistics._rules import pays
 from jagline.features._statistics._statistics import FILE
 from jagline.loading._derived import cached_for
 from jagline.recipes import Data, Splits
-from jagline.recipes._learnt_rows import are_training_files, given_stores, learnt_by, repeats
+from jagline.recipes._learnt_rows import are_training_files, given_stores, learnt_by
 from jagline.recipes._stores import whole_column
 from jagline.recipes.ctr._options import Options
 from jagline.util._messages import say
@@ -95,7 +95,8 @@ def _files(statistics: Statistics, features: Features, splits: Splits, data: Dat
 
     def build(folder: Path) -> None:
         if held_out is None:
-            return statistics.save(folder)
+            statistics.save(folder)
+            return
         statistics._with_held_out(features, held_out).save(folder)
         keys = own_keys(held_out)
         if not len(keys.keys) and "time" in held_out.schema:  # a part of a packed store, which has all its rows' keys

@@ -13,7 +13,7 @@ import pyarrow as pa
 import jagline as jl
 from jagline.features import Features, Statistics
 from jagline.features._encoder import CONTEXT
-from jagline.features._learnt import RowKeys, load_keys
+from jagline.features._learnt import RowKeys, load_keys, repeats
 from jagline.features._vocabulary import read_examples
 from jagline.features.kinds import Category
 from jagline.formats._chunk import column_key
@@ -27,9 +27,10 @@ from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor
-from jagline.recipes._learnt_rows import are_training_files, repeats
+from jagline.recipes._learnt_rows import are_training_files
 from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
+from jagline.recipes.ctr._statistics import held_out_keys, statistics_of
 from jagline.util._messages import say
 
 SCORING_BATCH = 4096
@@ -69,7 +70,6 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
     def build_model(self) -> Any:
         from jagline.recipes.ctr._model import ClickModel
-        from jagline.recipes.ctr._statistics import statistics_of
 
         options, features = self.options, self.features
         if self.run is not None:
@@ -165,7 +165,10 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
     def learnt_share(self, encoded: Encoded) -> float:
         assert self.run is not None
-        share = repeats(self.features, encoded.store, self._learnt).get("share")
+        # The report scores the validation store with the model of training, which has not counted those rows.
+        is_given = encoded._paths or isinstance(encoded.store, MemoryStore)
+        learnt = [*self._learnt, *(held_out_keys(self.run) if is_given else ())]
+        share = repeats(self.features, encoded.store, learnt).get("share")
         return share or float(are_training_files(self.run, encoded._paths))
 
     @cached_property

@@ -13,12 +13,12 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
-from jagline.features._learnt import ROW_KEYS, load_keys
+from jagline.features._learnt import ROW_KEYS, load_keys, repeats
 from jagline.features._turnover import observed
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
-from jagline.recipes._learnt_rows import records_for_run, repeats
+from jagline.recipes._learnt_rows import records_for_run
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._statistics import for_training, wants_statistics
