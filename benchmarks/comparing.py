@@ -9,10 +9,10 @@ import time
 
 import numpy as np
 
-from jagline.features._targets import Binary, Label
+from jagline.features._targets import Binary, Target
 from jagline.util._estimates import difference, interval
 
-TARGET = Binary(labels=(Label("click"),))
+TARGET = Target(labels=(Binary(name="click"),))
 NOISE = 0.5
 # Name: rows, users, the mean logit, and NEW's noise. The larger noise costs 0.01 of AUC.
 CASES = {

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from jagline.features._targets import Binary, Label
+from jagline.features._targets import Binary, Target
 from jagline.util._estimates import difference, interval, mean_of, of_totals
 
-CLICKS = Binary(labels=(Label("click"),))
+CLICKS = Target(labels=(Binary(name="click"),))
 
 
 @pytest.mark.parametrize("metric", ["auc", "logloss", "gauc", "auc_buy", "logloss_click"])
 def test_a_groups_influence_is_what_leaving_it_out_changes(metric):
-    rng, target = np.random.default_rng(0), Binary(labels=(Label("click"), Label("buy")))
+    rng, target = np.random.default_rng(0), Target(labels=(Binary(name="click"), Binary(name="buy")))
     logits = rng.normal(size=(1500, 2)).round(1)  # with ties
     labels = np.where(rng.random((1500, 2)) < [0, 0.3], np.nan, rng.logistic(size=(1500, 2)) < logits)
     columns = {"label": labels, "weight": rng.integers(3, size=1500), "group": (groups := rng.integers(100, size=1500))}

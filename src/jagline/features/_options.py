@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from jagline.util._errors import JaglineError
 
 Format = Literal["auto", "criteo", "libsvm", "libffm", "feed", "table"]
+TASK_NAMES = ("binary", "regression", "classes", "ranking")
 _MAX_HASH_BUCKETS = 2_000_000_000  # table rows are stored as int32
 # A continued run sets these for itself, or may change them. Its label is checked by name, as it may have been implied.
 _OWN, _FREE = {"continued": "own"}, {"continued": "free"}
@@ -20,6 +21,8 @@ class FeatureOptions:
     """The input's format. By default it is recognised from the content."""
     label: str | None = field(default=None, metadata=_FREE)
     """The column to predict, or several such as click,buy. By default, one with a usual name such as label or click."""
+    task: str | None = field(default=None, metadata=_FREE)
+    """What the label is: binary (the default), regression, classes or ranking. Or one for each label, with commas."""
     positive: str | None = None
     """The label's value that counts as 1, such as high, or a threshold, such as '>=4'. One for each label."""
     weight: str | None = None
@@ -62,6 +65,9 @@ class FeatureOptions:
     def __post_init__(self) -> None:
         if self.format not in get_args(Format):
             raise JaglineError(f"--format must be one of {', '.join(get_args(Format))}, not {self.format!r}")
+        tasks = split_names(self.task or "binary")
+        if not tasks or not set(tasks) <= set(TASK_NAMES):
+            raise JaglineError(f"--task is one of {', '.join(TASK_NAMES)}, or one for each label, not {self.task!r}")
         _require_between("--min-count", self.min_count, 1, 2**62)
         if self.buckets is not None:
             _require_between("--buckets", self.buckets, 2, 10_000)

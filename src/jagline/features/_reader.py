@@ -158,7 +158,7 @@ class RowReader:
         schema, columns = self.schema, {}
         if source.labelled:
             names = [_needed(chunk, name, "Training and evaluation need the label") for name in self._labels]
-            columns["label"] = schema.target.read(chunk, names)
+            columns |= schema.target.read(chunk, names)
             if schema.weight and (not source.scoring or chunk.find(schema.weight) or chunk.has_optional_keys):
                 columns["weight"] = _weights(chunk, _needed(chunk, schema.weight, "It was named by --weight"))
             elif schema.weight:

@@ -17,14 +17,15 @@ from jagline.features._encoder import Encoder
 from jagline.features._schema import Schema
 from jagline.features._sparse import SPARSE_FORMATS, SparseEncoder
 from jagline.features._spelling import EARLIER_SPELLING
-from jagline.features._targets import TARGETS, Label
+from jagline.features._targets import TASKS, Target
 from jagline.features._timestamps import TimeColumn
 from jagline.features.kinds import KINDS
 from jagline.formats._chunk import column_key
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, link_or_copy, read_versioned, replacing, write_json
 
-VERSION = 3
+VERSION = 4  # which only features that need it are given, so that older code still reads the others
+_BINARY_VERSION = 3
 DESCRIPTION, ARRAYS, IDS = "features.json", "features.safetensors", "ids.parquet"
 _KIND = "ctr-features"
 _NOT_SETTINGS = ("format", "version", "schema", "edges", "scales", "hash_buckets", "fingerprint")
@@ -48,7 +49,8 @@ def save(folder: Path, encoder: Encoder, settings: dict[str, Any], ids: Path | N
             with replacing(folder / IDS) as partial:
                 partial.unlink(missing_ok=True)
                 link_or_copy(ids, partial)
-    header = {"format": f"jagline-{_KIND}", "version": VERSION, "fingerprint": fingerprint_of(encoder, {})}
+    version = _BINARY_VERSION if encoder.schema.target.is_binary else VERSION
+    header = {"format": f"jagline-{_KIND}", "version": version, "fingerprint": fingerprint_of(encoder, {})}
     write_json(folder / DESCRIPTION, header | _described(encoder) | settings)
 
 
@@ -62,7 +64,7 @@ def load(folder: Path) -> tuple[Encoder, dict[str, Any]]:
         if _digest({name: content[name] for name in signed if name in content}, arrays) != content["fingerprint"]:
             raise damaged
         described = content["schema"]
-        if content["version"] < VERSION:
+        if content["version"] < _BINARY_VERSION:
             described = _migrated(content)
             settings |= {"earlier_fingerprint": content["fingerprint"], "kept_no_text": content["version"] == 1}
         schema, buckets = _schema(described, folder), content["hash_buckets"]
@@ -75,10 +77,19 @@ def load(folder: Path) -> tuple[Encoder, dict[str, Any]]:
 
 def _described(encoder: Encoder) -> dict[str, Any]:
     schema, content = encoder.schema, asdict(encoder.schema)
-    for part, described in zip((*schema.fields, schema.target), (*content["fields"], content["target"]), strict=True):
+    for part, described in zip(schema.fields, content["fields"], strict=True):
         described.pop("examples", None)  # which are users' cells
-        described["kind"] = part.kind  # type: ignore[attr-defined]
-    return {"schema": content, "hash_buckets": encoder.hash_buckets}
+        described["kind"] = part.kind
+    return {"schema": content | {"target": _described_target(schema.target)}, "hash_buckets": encoder.hash_buckets}
+
+
+def _described_target(target: Target) -> dict[str, Any]:
+    """Binary labels keep the form of version 3, and so their fingerprints: it gives kind and shares once for all."""
+    labels = [asdict(label) | {"kind": label.kind} for label in target.labels]
+    if not target.is_binary:
+        return {"labels": labels}
+    shared = {name: labels[0][name] for name in ("shares", "kind")}
+    return {"labels": [{name: each[name] for name in each if name not in shared} for each in labels]} | shared
 
 
 def _digest(described: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> str:
@@ -102,11 +113,11 @@ def _schema(content: dict[str, Any], folder: Path) -> Schema:
     for each in content["fields"]:
         if each["kind"] not in KINDS:
             raise JaglineError(f"{folder} has a column of the kind {each['kind']!r}; import the code that defines it")
-    target = _built(TARGETS[content["target"]["kind"]], content["target"])
+    labels = [content["target"] | each for each in content["target"]["labels"]]
     return replace(
         _built(Schema, content),
         fields=tuple(_built(KINDS[each["kind"]], each) for each in content["fields"]),
-        target=replace(target, labels=tuple(Label(**each) for each in content["target"]["labels"])),
+        target=Target(labels=tuple(_built(TASKS[each["kind"]], each) for each in labels)),
         time=content["time"] and TimeColumn.from_json(content["time"]),
     )
 

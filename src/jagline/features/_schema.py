@@ -10,7 +10,7 @@ from itertools import chain
 from jagline.features._options import FeatureOptions, split_names
 from jagline.features._samples import ColumnSample, late_samples, share, take_samples
 from jagline.features._spelling import Spelling
-from jagline.features._targets import Binary, Target
+from jagline.features._targets import Target
 from jagline.features._timestamps import TimeColumn, find_time_column
 from jagline.features.kinds import KINDS, Category, Field, History, IdField, Number, Time
 from jagline.formats._chunk import BadRows, Chunk, column_key
@@ -140,7 +140,7 @@ class _FirstRows:
 
     def schema(self, codes: Collection[str]) -> Schema:
         options, labels = self._options, self._label_names()
-        target = Binary.settle(self._file, [self._samples[column_key(name)] for name in labels], options.positive)
+        target = Target.settle(self._file, [self._samples[column_key(name)] for name in labels], options)
         weight, group = self._named(options.weight, "--weight"), self._named(options.group, "--group")
         chosen = dict.fromkeys(codes, "categorical") | self._chosen(labels, weight)
         time = self._time_column(chosen)

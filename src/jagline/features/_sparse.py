@@ -19,7 +19,7 @@ from jagline.features._options import FeatureOptions
 from jagline.features._reader import BLOCK_BYTES, RowReader, flat, shaped_like
 from jagline.features._samples import ColumnSample
 from jagline.features._schema import Schema, listing
-from jagline.features._targets import Binary
+from jagline.features._targets import Target
 from jagline.features._vocabulary import IdCounter
 from jagline.features.kinds import IdList
 from jagline.features.kinds._field import Tally
@@ -66,7 +66,7 @@ class SparseReader(RowReader):
             lists = {"keys": hash_integers(ids, fields), "ids": ids, "owners": fields, "values": values}
             columns = {name: shaped_like(chunk.columns["index"], each) for name, each in lists.items()}
             if source.labelled:
-                columns["label"] = schema.target.read(chunk, ["label"])
+                columns |= schema.target.read(chunk, ["label"])
             if schema.group:
                 columns["group"] = self.groups(chunk, "group")
             if schema.group == "qid" and source.labelled:
@@ -125,12 +125,12 @@ class SparseEncoder(Encoder):
         schema = Schema(
             format=format,
             fields=tuple(IdList(name=name) for name in names),
-            target=Binary(labels=()),
+            target=Target(labels=()),
             group=group if format == "feed" or options.group else None,
         )
         first = next(SparseReader(schema)._sparse_chunks(source), None)
         labels = ColumnSample("label") if first is None else ColumnSample.of(first, "label")
-        schema = replace(schema, target=Binary.settle(first.file if first else "", [labels], options.positive))
+        schema = replace(schema, target=Target.settle(first.file if first else "", [labels], options))
         return cls(schema=schema, hash_buckets=options.hash_buckets, lookup_numbers=numbers, lookup_fields=fields)
 
     @cached_property

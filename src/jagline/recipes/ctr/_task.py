@@ -63,6 +63,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.schema = self.features.target.schema
         self.revision = Revision.of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
+        self._main_metric = self.features.target.headline
         self._ranked_by = self.schema.names[0]
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
@@ -73,7 +74,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         if self.run is not None:
             options = replace(options, model=self._named_model(self.run))
         shift = math.log(options.negative_rate or 1)
-        return ClickModel(options, self.layout, len(features.labels), revision=self.revision, shift=shift)
+        return ClickModel(options, self.layout, features.target.width, revision=self.revision, shift=shift)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         from jagline.recipes.ctr._training import setup

@@ -45,13 +45,13 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     if turnover := _turnover(features, splits, data):
         task.layout = replace(features.layout, turnover=tuple(turnover))
     batch_size = chosen.batch_size or defaults.batch_size or 1
-    # The bias starts at the click rate. Counting it is skipped where saved weights will replace the initial ones.
-    rates = None if data.resumed or data.continued else _positive_rates(splits.train)
+    # Counting the labels is skipped where saved weights will replace the initial ones.
+    start = None if data.resumed or data.continued else _best_constant(features, splits.train)
 
     def initial_model() -> ClickModel:
         model = task.build_model()
-        if rates is not None:  # otherwise every weight would first have to learn the click rate
-            model.bias.data.copy_(torch.from_numpy(np.log(rates / (1 - rates))).view_as(model.bias))
+        if start is not None:  # otherwise every weight would first have to learn the click rate
+            model.bias.data.copy_(torch.from_numpy(start).view_as(model.bias))
         regularise(model, options.embedding_l2 or 0, features, batch_size)
         return model
 
@@ -102,17 +102,17 @@ def _turnover(features: Features, splits: Splits, data: Data) -> list[float]:
 
 
 def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[Any]:
-    """The best model has the lowest log loss: AUC cannot tell whether its scores are true probabilities."""
+    """The best model is chosen by the target's criterion, such as the log loss: AUC cannot tell true probabilities."""
     if valid is None:
         return []
     if not task.revision.best_by_loss and data.resumed:
         return ["auc", "logloss", *(["gauc"] if "group" in valid.schema else [])]
-    for name, labels, weights in zip(task.features.labels, *_labels_and_weights(valid, "validation"), strict=True):
-        own = labels[weights > 0]
-        if not ((own > 0).any() and (own < 1).any()):
+    for label, _, own, _ in task.features.target._by_label(*_labels_and_weights(valid, "validation")):
+        if label.kind == "binary" and not ((own > 0).any() and (own < 1).any()):
+            name = label.name
             cause = f"every validation row has the same {name}" if len(own) else f"no validation row has {name}"
             say(f"warning: {cause}, so it has no AUC; give rows of both classes")
-    return [partial(_log_loss_first, task.features.metrics)]
+    return [partial(_criterion_first, task.features.target)]
 
 
 def _rows_that_fit(store: jl.Store, entries: Callable[[pa.RecordBatch], np.ndarray]) -> int:
@@ -123,32 +123,30 @@ def _rows_that_fit(store: jl.Store, entries: Callable[[pa.RecordBatch], np.ndarr
     return size
 
 
-def _log_loss_first(metrics: Callable[..., dict[str, float]], logits: Tensor, columns: Any) -> dict[str, float]:
-    scores = metrics(logits, columns)
-    return {"logloss": scores["logloss"]} | scores
+def _criterion_first(target: Any, outputs: Tensor, columns: Any) -> dict[str, float]:
+    scores = target.metrics(outputs, columns)
+    return {target.criterion: scores[target.criterion]} | scores
 
 
-def _positive_rates(store: jl.Store) -> np.ndarray:
-    """Each label's share of positive rows, smoothed so that it is neither 0 nor 1."""
+def _best_constant(features: Features, store: jl.Store) -> np.ndarray:
     counts = store.metadata.get("counts", {})  # a split of a store keeps the whole store's, hence the check of `rows`
-    if counts.get("rows") == len(store) and counts["clicks"] and "weight" not in store.schema:
-        return np.array([(counts["clicks"] + 1) / (len(store) + 2)])
+    is_counted = counts.get("rows") == len(store) and counts["clicks"] and "weight" not in store.schema
+    if is_counted and features.target.is_binary:
+        return features.target.start(np.array([counts["clicks"] / len(store)]), np.array([len(store)]))
     labels, weights = _labels_and_weights(store, "training")
-    weights = weights / weights.mean()
-    return (((labels * weights).sum(1) + 1) / (weights.sum(1) + 2)).numpy()
+    return features.target.start(labels, weights / weights.mean())
 
 
-def _labels_and_weights(store: jl.Store, use: str) -> tuple[Tensor, Tensor]:
-    """The labels and weights of up to a million evenly spaced rows, as [labels, rows]. A missing label weighs 0."""
+def _labels_and_weights(store: jl.Store, use: str) -> tuple[np.ndarray, np.ndarray]:
+    """The labels and weights of up to a million evenly spaced rows."""
     rows = range(0, len(store), math.ceil(len(store) / _MOST_LABELS))
     if store.url and use == "training":  # rows from all over would download every shard
         rows = range(min(len(store), _MOST_REMOTE_LABELS))
     columns = jl.take(store, rows, columns=[name for name in ("label", "weight") if name in store.schema])
-    labels = columns["label"].view(len(rows), -1).double().T
-    weights = ~labels.isnan() * columns.get("weight", torch.ones(len(rows))).double()
+    weights = columns.get("weight", torch.ones(len(rows))).double().numpy()
     if not weights.any():
         raise jl.JaglineError(f"the {use} rows all have a weight of 0; check the column of --weight")
-    return labels.nan_to_num(), weights
+    return columns["label"].numpy(), weights
 
 
 def settled(options: Options, features: Features, rows: int, data: Data) -> Options:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.features._targets import Binary, Label, sigmoid
+from jagline.features._targets import Binary, Target, sigmoid
 from jagline.interactions._catalog import UNKNOWN, TableRows, new_rows
 from jagline.interactions._examples import copied_columns, unknown_shares
 from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows
@@ -129,7 +129,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
             raise jl.JaglineError("--top is an option of predict, not of eval")
         self._refuse_allow()
         logits = scorer._array(encoded)
-        return {"rows": len(logits)} | Binary(labels=(Label("label"),))._evaluate(logits, encoded._column)
+        return {"rows": len(logits)} | Target(labels=(Binary(name="label"),))._evaluate(logits, encoded._column)
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         if not self._ranks:

@@ -1,0 +1,7 @@
+"""What a model predicts: a `Target`, made of one `Label` for each column, whose kinds may differ."""
+
+from jagline.features._targets._binary import Binary, sigmoid
+from jagline.features._targets._label import TASKS, Label
+from jagline.features._targets._target import Target
+
+__all__ = ["TASKS", "Binary", "Label", "Target", "sigmoid"]

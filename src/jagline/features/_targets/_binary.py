@@ -1,0 +1,192 @@
+"""`--task binary`: a label that is yes or no, such as a click."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.features._samples import ColumnSample
+from jagline.features._targets._label import Label, listed
+from jagline.formats._cells import MISSING, as_ids, shown
+from jagline.formats._chunk import NO, YES, Chunk
+from jagline.util._auc import auc_estimate
+from jagline.util._errors import JaglineError
+from jagline.util._estimates import Estimate, mean_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+_THRESHOLD = re.compile(r"(>=|>|<=|<)?\s*(-?[0-9]+\.?[0-9]*)")
+_CALIBRATION_BINS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binary(Label):
+    """A model's output is a logit.
+
+    Args:
+        test: How a cell is compared with `positive`: `=`, `>=`, `>`, `<=` or `<`. None for 0/1, yes/no and the like.
+        negative: With `=`, the other value if training had just two. Any third is then a bad row.
+        shares: Any number from 0 to 1 is a label.
+    """
+
+    test: str | None = None
+    positive: str | None = None
+    negative: str | None = None
+    shares: bool = True
+
+    kind, criterion, headline = "binary", "logloss", "auc"
+    signals_are_shares = True
+
+    @classmethod
+    def settle(cls, file: str, sample: ColumnSample, positive: str | None) -> Self:
+        test, positive, negative = _rule(file, sample, positive)
+        return cls(name=sample.name, test=test, positive=positive, negative=negative)
+
+    def parse(self, chunk: Chunk, name: str) -> np.ndarray:
+        if not self.shares:
+            return chunk.labels(name)
+        values, unreadable, ambiguous = chunk.parse_numbers(name)
+        missing = np.isnan(values) & ~unreadable & ~ambiguous
+        if self.test is None:
+            labels = np.where(values == -1, 0, np.where((values >= 0) & (values <= 1), values, np.nan))
+            if unreadable.any():
+                labels[_among(chunk, name, YES)], labels[_among(chunk, name, NO)] = 1, 0
+            wanted = "a label is 0/1, -1/1, true/false, yes/no or a share from 0 to 1"
+            wanted += " (for others, see --positive and --task)"
+        elif self.test == "=":
+            positive = _among(chunk, name, (self.positive,))
+            known = ~missing if self.negative is None else _among(chunk, name, (self.negative,))
+            labels = np.where(positive | known, positive, np.nan)
+            wanted = f"the training labels are {self.positive!r} and {self.negative or 'others'!r}"
+        else:
+            labels = np.where(np.isnan(values), np.nan, _COMPARISONS[self.test](values, float(self.positive or 0)))
+            wanted = "--positive compares numbers"
+        bad = np.isnan(labels) & ~missing
+        are_grades = self.test is None and np.count_nonzero(bad & (values > 1)) > 1
+        chunk.reject(bad, lambda row: f"{chunk.describe_cell(name, row)}, but {wanted}", skippable=not are_grades)
+        return labels.astype(np.float32)
+
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, batch: Mapping[str, Any]) -> Tensor:
+        """It also takes several binary labels side by side."""
+        from torch.nn import functional
+
+        labels = labels.float().expand_as(outputs)
+        return functional.binary_cross_entropy_with_logits(outputs, labels, weights, reduction="sum")
+
+    def start(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        rate = (labels @ weights + 1) / (weights.sum() + 2)  # smoothed, so that it is neither 0 nor 1
+        return np.log([rate / (1 - rate)])
+
+    def signals(self, labels: np.ndarray) -> np.ndarray:
+        return labels[:, None].astype(np.float32)
+
+    def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+        names = ["auc", "logloss", *([] if groups is None else ["gauc"]), "calibration_error"]
+        if not len(outputs) or np.isnan(outputs).any():
+            return dict.fromkeys(names, Estimate(math.nan, outputs.copy))
+        chances = sigmoid(outputs)
+        # Most click scores lie near 0, so the bins hold equal counts.
+        bins = np.searchsorted(np.quantile(chances, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), chances)
+        signs = np.sign(np.bincount(bins, weights * (chances - labels)))  # so that each bin's error counts as positive
+        scores = {
+            "auc": auc_estimate(outputs, labels, None, weights),
+            "logloss": mean_of(np.logaddexp(0, outputs) - labels * outputs, weights, best=0),
+            "gauc": math.nan if groups is None else auc_estimate(outputs, labels, groups, weights),
+            "calibration_error": mean_of(signs[bins] * (chances - labels), weights, best=0),
+        }
+        return {name: scores[name] for name in names}
+
+    def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+        """The baseline gives every row the mean label."""
+        if not len(outputs):
+            return dict.fromkeys(["baseline_logloss", "mean_score", "mean_label"], math.nan)
+        score, rate = (float(np.average(each, weights=weights)) for each in (sigmoid(outputs), labels))
+        entropy = sum((-share * math.log(share) for share in (rate, 1 - rate) if share > 0), 0.0)
+        return {"baseline_logloss": entropy, "mean_score": score, "mean_label": rate}
+
+    def decode(self, outputs: np.ndarray) -> list[Any]:
+        return [sigmoid(outputs)]
+
+    def decode_tensor(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def describe(self) -> str:
+        return self.name if self.test is None else f"{self.name} (positive if {self.test} {self.positive})"
+
+
+def _rule(file: str, sample: ColumnSample, positive: str | None) -> tuple[str | None, str | None, str | None]:
+    """`Binary`'s test, positive and negative."""
+    counts = pc.value_counts(_lower_case(sample.cells)).to_pylist()
+    values = {each["values"]: each["counts"] for each in counts if each["values"] not in MISSING}
+    if positive and len(values) == 1 and not sample.mostly_numbers:  # as in click and none
+        values |= {each["values"]: each["counts"] for each in counts if each["values"] == "none"}
+    if not positive:
+        _check_usual(file, sample, values)
+        return None, None, None
+    wanted = _lower_case(pa.array([positive]))[0].as_py()
+    threshold = _THRESHOLD.fullmatch(wanted) if sample.mostly_numbers else None
+    if threshold and (threshold[1] or len(values) > 2):
+        return threshold[1] or ">=", threshold[2], None
+    if threshold and len(values) == 1:
+        if _as_number(next(iter(values))) < float(threshold[2]):
+            return ">=", threshold[2], None
+        raise JaglineError(
+            f"{file}: {sample.name} is {listed(values)} in all the first rows, so --positive {wanted} could be a "
+            f"class or a threshold; pass --positive '={wanted}' or --positive '>={wanted}'"
+        )
+    wanted = wanted if wanted in values else wanted.removeprefix("=")
+    if wanted not in values and len(values) > 1:
+        raise JaglineError(f"--positive {positive} is none of the values of {sample.name} in {file}: {listed(values)}")
+    others = [value for value in values if value != wanted]
+    return "=", wanted, others[0] if len(values) == 2 else None
+
+
+def _check_usual(file: str, sample: ColumnSample, values: dict[str, int]) -> None:
+    """A stray cell is a bad row, and is reported with its line. Many of them are the column's own way."""
+    if {"-1", "0", "1"} <= values.keys():
+        raise JaglineError(
+            f"{file}: {sample.name} holds -1, 0 and 1, but a label has two; use 0/1 or -1/1, or pass --positive 1"
+        )
+    unusual = sum(count for value, count in values.items() if not _is_usual(value))
+    if (unusual > 1 and unusual > 0.1 * sum(values.values())) or 0 < unusual == sum(values.values()):
+        middle = sorted(values, key=_as_number)[len(values) // 2]
+        example = middle if sample.mostly_numbers else min(values, key=values.__getitem__)
+        remedy = "the least value" if sample.mostly_numbers and len(values) > 2 else "the value"
+        raise JaglineError(
+            f"{file}: the label {sample.name} holds {listed(values)}, and not 0/1, true/false, yes/no or shares from "
+            f"0 to 1. Name {remedy} that counts as positive with --positive, such as --positive {shown(example)}"
+        )
+
+
+def _among(chunk: Chunk, name: str, words: tuple[str | None, ...]) -> np.ndarray:
+    return pc.is_in(_lower_case(chunk.text(name)), pa.array(words, pa.string())).to_numpy(zero_copy_only=False)
+
+
+def _lower_case(cells: pa.Array) -> pa.Array:
+    return pc.utf8_lower(as_ids(cells))
+
+
+def _is_usual(value: str) -> bool:
+    return value in (*YES, *NO) or _as_number(value) == -1 or 0 <= _as_number(value) <= 1
+
+
+def _as_number(value: str) -> float:
+    try:
+        return float(value.replace(",", "."))
+    except ValueError:
+        return -np.inf
+
+
+def sigmoid(logits: Any) -> np.ndarray:
+    """In float64, of an array or a tensor."""
+    return 1 / (1 + np.exp(np.minimum(-np.asarray(logits), 700, dtype=np.float64)))  # which cannot overflow

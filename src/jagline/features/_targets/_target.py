@@ -1,0 +1,227 @@
+"""`Target`: the labels side by side. It hands each one its own outputs, and joins their losses, metrics and scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.features._options import FeatureOptions, split_names
+from jagline.features._samples import ColumnSample
+from jagline.features._targets._binary import Binary
+from jagline.features._targets._label import TASKS, Label
+from jagline.formats._chunk import Chunk
+from jagline.util._errors import JaglineError
+from jagline.util._estimates import Estimate, average
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jagline.training._losses import Loss
+
+RELATIVE_ERROR = "relative_error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One label or several. A batch's `label` is [rows], or [rows, labels] with NaN where one is missing.
+
+    A model's outputs are [rows] if `width` is 1, and otherwise [rows, width].
+    """
+
+    labels: tuple[Label, ...]
+
+    @classmethod
+    def settle(cls, file: str, samples: Sequence[ColumnSample], options: FeatureOptions) -> Self:
+        """From the label columns' first cells, and the user's `--task` and `--positive`."""
+        count, positive = len(samples), options.positive
+        tasks = tasks_of(options.task, count)
+        positives = [positive] * count if positive is None or count == 1 else positive.split(",")
+        if len(positives) != count:
+            raise JaglineError(
+                f"--positive needs a value for each of the {count} labels, with commas between; leave a value "
+                "empty where a label is 0/1 or not binary, as in --positive 'high,'"
+            )
+        for task, sample, own in zip(tasks, samples, positives, strict=True):
+            if own and task != Binary.kind:
+                raise JaglineError(
+                    f"--positive makes a label yes or no, but {sample.name} has --task {task}; leave out one of them"
+                )
+        parts = zip(tasks, samples, positives, strict=True)
+        return cls(labels=tuple(TASKS[task].settle(file, sample, own) for task, sample, own in parts))
+
+    @property
+    def names(self) -> list[str]:
+        return [label.name for label in self.labels]
+
+    @property
+    def width(self) -> int:
+        """The number of a model's outputs for a row."""
+        return sum(label.width for label in self.labels)
+
+    @property
+    def is_binary(self) -> bool:
+        return all(isinstance(label, Binary) for label in self.labels)
+
+    @property
+    def criterion(self) -> str:
+        """The metric that picks the best checkpoint."""
+        return self.labels[0].criterion if self._are_alike else RELATIVE_ERROR
+
+    @property
+    def headline(self) -> str:
+        """The metric that reports and comparisons lead with."""
+        return self.labels[0].headline if self._are_alike else RELATIVE_ERROR
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns of predictions."""
+        return pa.schema(self._columns())
+
+    def read(self, chunk: Chunk, names: Sequence[str]) -> dict[str, Any]:
+        """The parsed column `label`, from the chunk's columns of these names."""
+        columns = [label.parse(chunk, name) for name, label in zip(names, self.labels, strict=True)]
+        if len(columns) == 1:
+            chunk.reject(np.isnan(columns[0]), lambda row: f"{chunk.describe_cell(names[0], row)}, but it is the label")
+            return {"label": columns[0]}
+        matrix = np.stack(columns, axis=1)
+        chunk.reject(np.isnan(matrix).all(1), lambda row: f"none of {', '.join(names)} is given")
+        return {"label": pa.FixedSizeListArray.from_arrays(matrix.ravel(), len(columns))}
+
+    def loss(self, outputs: Tensor, batch: Mapping[str, Any]) -> Loss:
+        """For `fit`: the mean over all the labels that are given, with the rows' weights.
+
+        An ensemble's outputs, [rows, members, width], give the mean of its members' losses.
+        """
+        from jagline.training._losses import Loss
+
+        labels, weights = batch["label"], batch.get("weight")
+        rows, members = len(labels), outputs.shape[1] if outputs.ndim == 3 else 1
+        if outputs.numel() != rows * members * self.width:
+            raise JaglineError(
+                f"the model must give {self.width} outputs for each row, as features.target.width says, and gives "
+                f"the shape {list(outputs.shape)} for {rows} rows"
+            )
+        outputs, labels = outputs.float().reshape(rows, members, self.width), labels.reshape(rows, 1, len(self.labels))
+        if weights is not None:
+            weights = weights.reshape(rows, 1, 1 if weights.ndim == 1 else len(self.labels))
+        if len(self.labels) > 1:
+            given = (~labels.isnan()).float()
+            labels, weights = labels.nan_to_num(), given if weights is None else given * weights
+        if len(self.labels) == 1 or self.is_binary:  # binary labels share one operation
+            total = self.labels[0].loss(outputs, labels, weights, batch)
+        else:
+            widths = [label.width for label in self.labels]
+            parts = zip(self.labels, outputs.split(widths, 2), labels.split(1, 2), weights.split(1, 2), strict=True)
+            total = sum(label.loss(*own, batch) for label, *own in parts)  # type: ignore[assignment]
+        return Loss(total if members == 1 else total / members, rows if weights is None else weights.sum())
+
+    def start(self, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+        """The best constant outputs, [width], for a model's bias. A weight of 1 counts as one row."""
+        parts = self._by_label(labels, weights)
+        return np.concatenate([label.start(own, weight) for label, _, own, weight in parts])
+
+    def signals(self, labels: np.ndarray) -> np.ndarray:
+        """[rows, signals]: the numbers whose mean for an id tells most about the labels; NaN where one is missing."""
+        columns = np.asarray(labels).reshape(len(labels), len(self.labels)).T
+        return np.concatenate([label.signals(own) for label, own in zip(self.labels, columns, strict=True)], axis=1)
+
+    @property
+    def signals_are_shares(self) -> np.ndarray:
+        """For each of the `signals`, whether it lies from 0 to 1. The others are standardised."""
+        counts = [label.signals(np.empty(0)).shape[1] for label in self.labels]
+        return np.repeat([label.signals_are_shares for label in self.labels], counts)
+
+    def metrics(self, outputs: Tensor, columns: Mapping[str, Any]) -> dict[str, float]:
+        """For `fit`. With several labels: scores of them all, then each one's, as `auc_click`."""
+        given = list(columns)
+        arrays: Any = {name: np.asarray(columns[name]) for name in ("label", "weight", "group") if name in given}
+        scores = self._evaluate(outputs.double().numpy(), arrays.get, with_references=False)
+        return {name: float(score) for name, score in scores.items()}
+
+    def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns of `schema`, from a model's outputs."""
+        parts = zip(self.labels, self._split(outputs), strict=True)
+        return dict(zip(self._columns(), (each for label, own in parts for each in label.decode(own)), strict=True))
+
+    def _evaluate(
+        self, outputs: np.ndarray, column: Callable[[str], Any], *, with_references: bool = True
+    ) -> dict[str, float]:
+        """`metrics` in numpy, as `Estimate`s. `column` gives `label`, and `weight` and `group` or else None."""
+        groups, each, errors = column("group"), [], []
+        parts = zip(self._split(outputs), self._by_label(column("label"), column("weight")), strict=True)
+        for own, (label, kept, truth, weights) in parts:
+            given = (own[kept], truth, weights, None if groups is None else groups[kept])
+            scores = {name: _on_all_rows(score, kept, len(own)) for name, score in label.scores(*given).items()}
+            references = label.references(*given) if with_references or not self._are_alike else {}
+            if not self._are_alike:
+                errors.append(_relative(scores[label.criterion], references[f"baseline_{label.criterion}"]))
+            each.append(scores | (references if with_references else {}))
+        if len(each) == 1:
+            return each[0]
+        if self._are_alike:
+            joint = {metric: average([scores[metric] for scores in each]) for metric in each[0]}
+        else:
+            joint = {RELATIVE_ERROR: average(errors)}
+        pairs = zip(self.names, each, strict=True)
+        return joint | {f"{metric}_{name}": score for name, scores in pairs for metric, score in scores.items()}
+
+    @property
+    def _are_alike(self) -> bool:
+        """Whether the labels' metrics can be averaged."""
+        first, *others = self.labels
+        return all(label.kind == first.kind and not label.has_unit for label in others)
+
+    def _columns(self) -> dict[str, pa.DataType]:
+        own = (label.columns(f"_{label.name}" if len(self.labels) > 1 else "") for label in self.labels)
+        return {name: kind for columns in own for name, kind in columns.items()}
+
+    def _split(self, outputs: np.ndarray) -> Iterator[np.ndarray]:
+        """Each label's outputs, as its numpy methods take them."""
+        matrix, start = np.asarray(outputs).reshape(len(outputs), self.width), 0
+        for label in self.labels:
+            own = matrix[:, start] if label.width == 1 else matrix[:, start : start + label.width]
+            start += label.width
+            yield np.ascontiguousarray(own, np.float64)
+
+    def _by_label(self, labels: Any, weights: Any) -> Iterator[tuple[Label, Any, np.ndarray, np.ndarray]]:
+        """Each label, the index of the rows that have it and weigh something, and their labels and weights."""
+        matrix = np.asarray(labels, np.float64).reshape(len(labels), len(self.labels))
+        weights = np.ones(len(matrix)) if weights is None else np.asarray(weights, np.float64)
+        weights = ~np.isnan(matrix) * (weights[:, None] if weights.ndim == 1 else weights)
+        for label, own, weight in zip(self.labels, matrix.T, weights.T, strict=True):
+            kept = slice(None) if (weight > 0).all() else weight > 0
+            yield label, kept, own[kept], weight[kept]
+
+
+def tasks_of(task: str | None, labels: int) -> list[str]:
+    """The kind of each label, from `--task`."""
+    tasks = split_names(task or Binary.kind)
+    if len(tasks) not in (1, labels):
+        raise JaglineError(
+            f"--task {task} names {len(tasks)} tasks, but --label names {labels}; give one task, or one for each label"
+        )
+    return tasks * (labels // len(tasks))
+
+
+def _relative(score: Any, baseline: float) -> float:
+    """How far a score is from the best there is, as a share of how far its baseline is."""
+    if not (gap := baseline - score.best):
+        return math.nan
+    return Estimate((score - score.best) / gap, lambda: score.influence() / gap, best=0)
+
+
+def _on_all_rows(score: float, kept: Any, count: int) -> float:
+    """A score of the `kept` rows, on which the others of `count` have no influence."""
+    if not isinstance(score, Estimate):
+        return score
+
+    def influence() -> np.ndarray:
+        (whole := np.zeros(count))[kept] = score.influence()
+        return whole
+
+    return Estimate(score, influence, score.best)
