@@ -44,7 +44,8 @@ def by_dict(features, statistics, seen, asked, unit=1.0):
             index = batch["index"][number].tolist()
             cells = dict(zip(range(len(index)) if fields is None else fields[number].tolist(), index, strict=True))
             yield [
-                (a, b, cells[a], cells[b]) if cells[a] != 2 * a + 1 and cells[b] != 2 * b + 1 else None for a, b in terms
+                (a, b, cells[a], cells[b]) if cells[a] != 2 * a + 1 and cells[b] != 2 * b + 1 else None
+                for a, b in terms
             ]
 
     sums = defaultdict(lambda: np.zeros(1 + 2 * len(labels)))

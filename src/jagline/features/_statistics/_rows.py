@@ -116,7 +116,7 @@ class Rows(ExitStack):
         for rows in self.pieces(len(self._fields)):
             np.add.at(frequencies, self._cells[rows].ravel(), 1)
         for rows, batch in self._batches():
-            if features.target.kind == "ranking":
+            if any(label.kind == "ranking" for label in features.target.labels):
                 units = batch["group"].to_numpy().view(np.uint64)
             else:
                 expected = len(folds) * (frequencies[self._cells[rows]] / len(folds)).prod(1)

@@ -65,6 +65,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.revision = Revision.of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
         self.statistics: Statistics | None = None  # in training; a run has its own
+        self._main_metric = self.features.target.headline
         self._ranked_by = self.schema.names[0]
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
@@ -77,7 +78,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         shift = math.log(options.negative_rate or 1)
         statistics = self.statistics if self.run is None else statistics_of(self.run)
         return ClickModel(
-            options, self.layout, len(features.labels), revision=self.revision, shift=shift, statistics=statistics
+            options, self.layout, features.target.width, revision=self.revision, shift=shift, statistics=statistics
         )
 
     def setup(self, splits: Splits, data: Data) -> Setup:
