@@ -25,7 +25,7 @@ def log(rows=600, seed=0, days=None, first_user=0):
 
 def fitted(features, frame, earlier=None):
     """The statistics, and the training rows' inputs."""
-    statistics, train = Statistics.fit(features, features.encode(frame), earlier=earlier)
+    statistics, train = Statistics.fit(features, frame, earlier=earlier)
     return statistics, StatisticsLookup(features.layout, statistics)(train.collate(range(len(frame))))
 
 
@@ -39,7 +39,7 @@ def by_dict(features, statistics, seen, asked, unit=1.0):
 
     def keys(frame):
         batch = features.batch(frame)
-        fields = batch["field"] if "field" in batch else None
+        fields = batch.get("field")
         for number in range(len(frame)):
             index = batch["index"][number].tolist()
             cells = dict(zip(range(len(index)) if fields is None else fields[number].tolist(), index, strict=True))
@@ -78,7 +78,7 @@ def test_the_lookup_equals_a_dict(case, tmp_path):
     unit = train["w"].mean() if "w" in train else 1
     torch.testing.assert_close(found, by_dict(features, statistics, train, later, unit), atol=1e-4, rtol=0)
     if case != "hashed":
-        assert not looked_up(features, statistics, [{"user": "new", "item": "new", "price": None}]).any()
+        assert not looked_up(features, statistics, later.assign(user="new", item="new")).any()
 
 
 def test_a_row_sees_the_days_before_it_in_any_order_and_a_row_without_a_time_sees_none_of_them():
@@ -102,7 +102,7 @@ def test_a_label_changes_no_input_of_its_own_row_of_its_copies_or_of_an_earlier_
     train = log(days=days)
     train = pd.concat([train, train[:200]], ignore_index=True).assign(w=lambda rows: 1 + rows["price"])
     inputs = fitted(Features.fit(train, weight="w"), train)[1]
-    for row in (3, 50, 150):
+    for row in (4, 51, 151):
         changed = train.copy()
         changed.loc[[row, 600 + row], "click"] = 1 - train["click"][row]
         others = fitted(Features.fit(changed, weight="w"), changed)[1]
@@ -156,7 +156,7 @@ def test_the_keys_stay_within_their_budget_along_a_chain(monkeypatch):
 
 def test_rows_that_would_see_their_own_labels_are_refused():
     features = Features.fit(train := log())
-    statistics, rows = Statistics.fit(features, features.encode(train))
+    statistics, rows = Statistics.fit(features, train)
     lookup = StatisticsLookup(features.layout, statistics)
     with pytest.raises(jl.JaglineError, match=r"rows that Statistics.fit gave"):
         lookup(features.encode(train).collate([0]))

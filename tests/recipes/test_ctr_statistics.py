@@ -19,7 +19,7 @@ def day(folder, number, rows=1000, *, timed=True):
     frame = pd.DataFrame({"user": [f"u{n}" for n in user], "item": [f"i{n}" for n in item], "click": likes[user, item]})
     frame["tags"] = ["|".join(rng.choice(list("abcdefghijklmnop"), 14)) for _ in range(rows)]
     if timed:
-        frame["time"] = 10_000 * number + np.arange(rows)
+        frame["time"] = 1_700_000_000 + 10_000 * number + np.arange(rows)
     frame.to_csv(folder / f"{number}.csv", index=False)
     return folder / f"{number}.csv"
 
@@ -42,7 +42,7 @@ def test_pairs_are_learnt_and_every_way_to_score_agrees(first, tmp_path):
     scores = model(later)["score"]
     jl.export(first, tmp_path / "served", raw=True)
     session = onnxruntime.InferenceSession(tmp_path / "served" / "model.onnx")
-    feed = {port.name: later[port.name].to_numpy(object) for port in session.get_inputs()}
+    feed = {port.name: later[port.name].to_numpy(float if port.name == "time" else object) for port in session.get_inputs()}
     np.testing.assert_allclose(session.run(["score"], feed)[0], scores, atol=1e-5)
     context, candidates = {"user": "u3", "tags": "a|b"}, later[["item"]]
     wanted = model(candidates.assign(**context))["score"]

@@ -150,6 +150,12 @@ class Features:
             strict: An unknown column, or a key that no dict has, is an error instead of a warning.
             allow_missing: A file or a frame may lack a column, which then counts as empty.
         """
+        return self._encode(data, split, encoding, strict=strict, allow_missing=allow_missing)
+
+    def _encode(
+        self, data: Any, split: Any, encoding: str | None, *, strict: bool, allow_missing: bool, timed: bool = False
+    ) -> Store | MemoryStore:
+        """Rows get their column `time` if they are `timed`, or are divided by it."""
         times = {name: self._settings.get(name) for name in ("valid_from", "test_from")}
         is_divided, part = any(times.values()), None
         if split is not None and split != "all":
@@ -165,7 +171,7 @@ class Features:
                 self._refuse_both_sides(lenient)
             skip = labelled and self._settings["skip_bad_rows"]
             options = SimpleNamespace(skip_bad_rows=skip, strict=strict, allow_missing=allow_missing)
-            purpose: Purpose = "predict" if not labelled else "evaluate" if part is None else "validate"
+            purpose: Purpose = "predict" if not labelled else "validate" if part or timed else "evaluate"
             source = replace(lenient, options=options, purpose=purpose, part=part, _warned=self._warned)
             if source.rows is not None:
                 return self._in_memory(source)
@@ -175,6 +181,7 @@ class Features:
                 source.bad_rows.report()
 
             settings = {"features": self.fingerprint, _LINEAGE: self._lineage, "part": part} | vars(options)
+            settings |= {"timed": True} if timed else {}
             return Store(cached(source.paths, settings, build, what=f"the encoded rows of {source.name}") / "rows")
 
     def batch(self, data: Any, *, strict: bool = False, allow_missing: bool = False) -> dict[str, Any]:

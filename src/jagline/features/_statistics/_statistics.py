@@ -51,15 +51,18 @@ class Statistics:
 
     @classmethod
     def fit(
-        cls, features: Features, train: AnyStore, *, earlier: Statistics | None = None
-    ) -> tuple[Statistics, AnyStore]:
-        """The statistics of the training rows, and those rows with a column in which none sees its own label.
+        cls, features: Features, data: Any, *, earlier: Statistics | None = None, encoding: str | None = None
+    ) -> tuple[Statistics, Store | MemoryStore]:
+        """The statistics of the training rows, and those rows for `fit`, each with statistics without its own label.
 
         Args:
-            train: From `features.encode`, without the rows that will validate or test.
+            data: Raw rows, as `Features.fit` takes them. Only those before any `valid_from` or `test_from` are used.
             earlier: Those of the run that this one continues, whose features have grown into `features`.
         """
-        _check(features, train)
+        split = "train" if features._settings.get("valid_from") or features._settings.get("test_from") else None
+        train: Any = features._encode(data, split, encoding, strict=False, allow_missing=False, timed=True)
+        if "label" not in train.schema:
+            raise JaglineError(f"statistics are fitted on the training rows, and these lack {features.labels[0]}")
         learnt = earlier._learnt if earlier else ()
         statistics = cls._counted(features, train, earlier, repeated=bool(repeats(features, train, learnt)))
         statistics = replace(statistics, _learnt=[*learnt, own_keys(train)])
@@ -117,7 +120,7 @@ class Statistics:
         cls, features: Features, train: Store | MemoryStore, earlier: Statistics | None, *, repeated: bool = False
     ) -> Statistics:
         """With `repeated`, the earlier statistics may have counted some of these rows."""
-        _check(features, train)
+        _check_size(features)
 
         def count() -> Statistics:
             start = cls._first(features, train) if earlier is None else earlier._grown(features)
@@ -217,9 +220,7 @@ def _rules_digest() -> str:
     return checksum(Path(rules.__file__))
 
 
-def _check(features: Features, train: Store | MemoryStore) -> None:
-    if not isinstance(train, (Store, MemoryStore)) or "label" not in train.schema or COLUMN in train.schema:
-        raise JaglineError("statistics are fitted on labelled training rows, as features.encode gives them")
+def _check_size(features: Features) -> None:
     if features.layout.table_rows > TABLE_ROWS:
         raise JaglineError(
             f"statistics need a table of at most {TABLE_ROWS:,} rows, and this one has {features.layout.table_rows:,}; "
