@@ -44,7 +44,7 @@ def test_pairs_are_learnt_and_every_way_to_score_agrees(first, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "served" / "model.onnx")
     feed = {port.name: later[port.name].to_numpy(float if port.name == "time" else object) for port in session.get_inputs()}
     np.testing.assert_allclose(session.run(["score"], feed)[0], scores, atol=1e-5)
-    context, candidates = {"user": "u3", "tags": "a|b"}, later[["item"]]
+    context, candidates = {"user": "u3", "tags": "a|b", "time": 1_700_000_000}, later[["item"]]
     wanted = model(candidates.assign(**context))["score"]
     for each in (model, jl.load(tmp_path / "served")):
         ranked = each.rank(context, candidates, top=None)

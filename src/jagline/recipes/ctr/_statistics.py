@@ -61,7 +61,7 @@ def held_out_keys(run: jl.Run) -> list[RowKeys]:
 
 
 def for_training(options: Options, features: Features, splits: Splits, data: Data) -> RunStatistics:
-    earlier = data.earlier and statistics_of(data.earlier)
+    earlier = statistics_of(data.earlier) if data.earlier else None
     if not options.statistics or (data.earlier and earlier is None):
         return RunStatistics(None, splits.train, {})
     if data.resumed and earlier:
