@@ -42,7 +42,9 @@ def test_pairs_are_learnt_and_every_way_to_score_agrees(first, tmp_path):
     scores = model(later)["score"]
     jl.export(first, tmp_path / "served", raw=True)
     session = onnxruntime.InferenceSession(tmp_path / "served" / "model.onnx")
-    feed = {port.name: later[port.name].to_numpy(float if port.name == "time" else object) for port in session.get_inputs()}
+    feed = {
+        port.name: later[port.name].to_numpy(float if port.name == "time" else object) for port in session.get_inputs()
+    }
     np.testing.assert_allclose(session.run(["score"], feed)[0], scores, atol=1e-5)
     context, candidates = {"user": "u3", "tags": "a|b", "time": 1_700_000_000}, later[["item"]]
     wanted = model(candidates.assign(**context))["score"]
