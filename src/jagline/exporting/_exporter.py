@@ -274,7 +274,7 @@ def _refer_to_tables(graph: Any, file: Path) -> None:
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
         for value in graph.initializers.values():
             table, is_looked_up = value.const_value, all(use.node.op_type == "Gather" for use in value.uses())
-            is_table = is_looked_up and table.dtype == ir.DataType.FLOAT and table.nbytes >= _SMALLEST_TABLE
+            is_table = is_looked_up and table.nbytes >= _SMALLEST_TABLE
             if is_table and (start := content.find(table.tobytes())) >= 0:
                 how = {"shape": table.shape, "name": value.name, "base_dir": file.parent}
                 value.const_value = ir.ExternalTensor(file.name, start, table.nbytes, table.dtype, **how)

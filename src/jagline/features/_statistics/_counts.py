@@ -1,11 +1,10 @@
 """`Counts`: the sums that are kept for each key."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jagline.features._statistics._rules import inputs_from, priors_from
+from jagline.features._statistics._rules import inputs_from, most_keys, priors_from
 
 TABLE_ROWS = 1 << 27  # a key packs two table rows and its term's number into an int64
 NO_KEY = -1
@@ -31,15 +30,18 @@ class Counts(NamedTuple):
     def empty(cls, keys: np.ndarray, sums_per_key: int) -> Self:
         return cls(keys, np.zeros((sums_per_key, len(keys)), np.int64))
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self], most: int) -> Self:
-        """The parts' sums together. Beyond `most` keys, those of the least weight are left out."""
-        whole = cls.empty(np.unique(np.concatenate([part.keys for part in parts])), len(parts[0].sums))
-        for part in parts:
+    def plus(self, other: Self) -> Self:
+        keys = np.sort(np.append(self.keys, other.keys), kind="stable")  # which merges the two runs in linear time
+        whole = self.empty(keys[np.append(True, keys[1:] != keys[:-1])], len(self.sums))
+        for part in (self, other):
             whole.sums[:, np.searchsorted(whole.keys, part.keys)] += part.sums
-        if len(whole.keys) <= most:
-            return whole
-        return whole.where(np.sort(np.argsort(-whole.sums[0], kind="stable")[:most]))
+        return whole
+
+    def within_budget(self) -> Self:
+        """Beyond the budget, the keys of the least weight are left out."""
+        if len(self.keys) <= (most := most_keys(len(self.sums))):
+            return self
+        return self.where(np.sort(np.argsort(-self.sums[0], kind="stable")[:most]))
 
     def where(self, kept: np.ndarray) -> Self:
         return type(self)(self.keys[kept], self.sums[:, kept])

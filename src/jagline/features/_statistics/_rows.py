@@ -85,19 +85,19 @@ class Rows(ExitStack):
             if len(counts) < room and rules.is_worth_keeping(counts):
                 terms.append(term)
                 room -= len(counts)
+            if len(terms) == rules.most_terms(len(self._features.target.signals_are_shares)):
+                break
         return np.array(terms, np.int64).reshape(-1, 2)
 
     def counts(self, terms: np.ndarray, earlier: Counts | None = None) -> Counts:
         """These rows' sums, with the earlier ones, within the budget. A key that is kept has all its rows."""
-        most = rules.most_keys(self.sums_per_key)
-        keys = np.sort(self._distinct(terms, most)[0])
-        own = Counts.empty(np.append(NO_KEY, keys), self.sums_per_key)
-        if earlier is not None:
-            own = Counts.empty(np.union1d(own.keys, earlier.keys), self.sums_per_key)
-        places = self.places(terms, own.keys)
+        keys = np.sort(self._distinct(terms, rules.most_keys(self.sums_per_key))[0])
+        counts = Counts.empty(np.append(NO_KEY, keys), self.sums_per_key)
+        counts = counts if earlier is None else counts.plus(earlier)
+        places = self.places(terms, counts.keys)
         for rows in self.pieces(len(terms)):
-            self.add(own, places, rows)
-        return Counts.joined([own, *([] if earlier is None else [earlier])], most)
+            self.add(counts, places, rows)
+        return counts.within_budget()
 
     def places(self, terms: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """[rows, terms]: the place of each key among `keys`, or 0."""

@@ -11,7 +11,7 @@ import numpy as np
 from jagline.features.kinds import Field, IdField
 
 FOLDS = 10
-_MOST_KEYS, _MOST_SUMS = 1 << 22, 1 << 24
+_MOST_KEYS, _MOST_SUMS, _MOST_INPUTS = 1 << 22, 1 << 24, 1024
 _MOST_SINGLES, _MOST_PAIRED = 64, 10
 _MOST_DISTINCT = 0.9  # keys for each row
 _MOST_ROWS = 2_000_000
@@ -28,6 +28,11 @@ def pays(rows: int) -> bool:
 def most_keys(sums_per_key: int) -> int:
     """The budget of keys, over all terms."""
     return min(_MOST_KEYS, _MOST_SUMS // sums_per_key)
+
+
+def most_terms(signals: int) -> int:
+    """So that the model gets a bounded number of inputs. A key has room for 512 terms."""
+    return max(1, _MOST_INPUTS // (1 + signals))
 
 
 def may_count(field: Field) -> bool:

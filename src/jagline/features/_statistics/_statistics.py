@@ -173,7 +173,7 @@ class Statistics:
     def _description(self) -> str:
         singles = int((self._terms[:, 0] == self._terms[:, 1]).sum())
         pairs, keys = len(self._terms) - singles, len(self._counts.keys) - 1
-        return f"statistics of ids: {singles} single fields and {pairs} pairs, with {keys:,} values"
+        return f"statistics of ids: {keys:,} values of single columns ({singles}) and of pairs ({pairs})"
 
     def _training_rows(self, features: Features, train: AnyStore) -> AnyStore:
         """The rows that were counted last, with their column."""
@@ -198,10 +198,14 @@ class Statistics:
         with self._rows(features, held_out) as rows:
             return replace(self, _held_out=rows.counts(self._terms))
 
+    def _may_have_counted(self, held_out: Store) -> bool:
+        """Whether an earlier run's counts may have some of these rows."""
+        if "time" not in held_out.schema or self._since == -np.inf:
+            return self._since > -np.inf
+        return any((batch["time"].to_numpy() <= self._since).any() for batch in held_out.batches(["time"]))
+
     def _all_counts(self) -> Counts:
-        if self._held_out is None:
-            return self._counts
-        return Counts.joined([self._counts, self._held_out], rules.most_keys(len(self._counts.sums)))
+        return self._counts if self._held_out is None else self._counts.plus(self._held_out).within_budget()
 
     def _rows(self, features: Features, store: Store | MemoryStore) -> Rows:
         return Rows(features, store, np.unique(self._terms).tolist(), self._unit)

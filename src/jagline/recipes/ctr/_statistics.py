@@ -39,7 +39,7 @@ def wants_statistics(options: Options, features: Features, rows: int, earlier: j
                 f"the model of {earlier.url or earlier.path} takes {'' if had else 'no '}statistics; leave out "
                 f"--{'no-' if had else ''}statistics, or start a new run"
             )
-        return had
+        return had and options.model_kind.head is not None
     if options.statistics and not options.model_kind.head:
         raise jl.JaglineError(f"--model {options.model} has no layers to take --statistics; name another model")
     if options.statistics is not None:
@@ -78,7 +78,10 @@ def for_training(options: Options, features: Features, splits: Splits, data: Dat
     statistics = replace(statistics, _held_out=None)
     say(statistics._description())
     files = {} if data.resumed else _files(statistics, features, splits, data)
-    return RunStatistics(statistics, statistics._training_rows(features, splits.train), files)
+    train = statistics._training_rows(features, splits.train)
+    if splits.valid and not data.valid and statistics._may_have_counted(splits.valid):
+        statistics = Statistics._counted(features, splits.train, statistics._emptied())  # or they see their own labels
+    return RunStatistics(statistics, train, files)
 
 
 def _has_repeats(features: Features, splits: Splits, data: Data) -> bool:
