@@ -97,6 +97,9 @@ class Carrying:
         for rows, own_keys in zip(read_kept(self._path), keys, strict=True):
             if len(rows := rows.filter(~is_given[index.find(own_keys)] & ~_is_after(rows, self._waiting_after))):
                 self.rows += len(rows)
+                if self._reader.schema.target.whole_groups:  # each day's queries may be numbered from 1
+                    others = pa.array(~rows["group"].to_numpy())
+                    rows = rows.set_column(rows.schema.get_field_index("group"), "group", others)
                 yield self.added.add(rows)
 
 

@@ -40,7 +40,7 @@ from jagline.features.kinds import Slot
 from jagline.formats import reading_as
 from jagline.formats._cache import cached
 from jagline.formats._raw_input import Purpose, Source, paths_or_rows
-from jagline.loading._memory_store import MemoryStore
+from jagline.loading._memory_store import WHOLE_GROUPS, MemoryStore
 from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import local_path, with_local_paths
 from jagline.store._store import Store
@@ -376,7 +376,7 @@ class Features:
 
     def _in_memory(self, source: Source) -> MemoryStore:
         store = in_memory(source, self._encoder)
-        store.metadata[_LINEAGE] = self._lineage
+        store.metadata.update({_LINEAGE: self._lineage, WHOLE_GROUPS: self.target.whole_groups})
         return store
 
     def _ids_with_text(self) -> pa.Table:
@@ -404,8 +404,8 @@ class Features:
         name = "valid_from" if self._settings["valid_from"] else "test_from"
         assert self._schema.time is not None
         start, sides = self._schema.time.format.moment(name, self._settings[name]), set[bool]()
-        for times in self._encoder.reader.times(source._again()):
-            sides.update(np.unique(times >= start).tolist())
+        for rows in self._encoder.reader.times(source._again()):
+            sides.update(np.unique(rows["time"].to_numpy() >= start).tolist())
             if len(sides) == 2:
                 raise JaglineError(
                     f"{source.name} has rows from before and after {name}, {self._settings[name]}, and training on "
@@ -428,7 +428,8 @@ def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = Non
 
 
 def _metadata(given: Mapping[str, Any], settings: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    return {**given, "features": fingerprint_of(encoder, settings), _LINEAGE: _lineage_of(encoder, settings)}
+    marks = {"features": fingerprint_of(encoder, settings), _LINEAGE: _lineage_of(encoder, settings)}
+    return {**given, **marks} | ({WHOLE_GROUPS: True} if encoder.schema.target.whole_groups else {})
 
 
 def _lineage_of(encoder: Encoder, settings: dict[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from jagline.features._encoder import Encoder, entries_by_field
 from jagline.features._reader import label_matrix
-from jagline.features._sparse import SPARSE_FORMATS
+from jagline.features._sparse import SparseEncoder
 from jagline.formats._keys import hash_integers
 from jagline.util._auc import auc_by_group
 
@@ -79,7 +79,7 @@ class LabelCheck:
             for name, values in self._readings(labels > 0.5):
                 sign = _sign_of_leak(values[known], labels[known] > 0.5, label, len(schema.indexed))
                 if sign and name not in found:
-                    remedy = "of the rows" if schema.format in SPARSE_FORMATS else f"with --ignore {name}"
+                    remedy = "of the rows" if isinstance(self._encoder, SparseEncoder) else f"with --ignore {name}"
                     found[name] = f"{name} {sign}. If it is known only after {label} is, leave it out {remedy}"
         return found
 

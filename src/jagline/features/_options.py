@@ -32,7 +32,7 @@ class FeatureOptions:
     ignore: tuple[str, ...] = ()
     """Columns to leave out."""
     group: str | None = None
-    """The column, such as a user id, within whose groups gauc is measured; qid for libsvm and libffm rows."""
+    """The column, such as a query or a user, whose rows are ranked together, or give gauc. Ranking defaults to qid."""
     numeric: tuple[str, ...] = ()
     """Columns to read as numbers, whatever they look like."""
     categorical: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ from jagline.features._learnt import ROW_KEYS, KeySampler, save_keys
 from jagline.features._options import FeatureOptions, split_names
 from jagline.features._reader import flat, text_column
 from jagline.features._schema import infer_schema
-from jagline.features._sparse import SPARSE_FORMATS, SparseEncoder, format_of
+from jagline.features._sparse import SPARSE_FORMATS, format_of, sparse_encoder
 from jagline.features._splits import CopiesFound, Picker, sample_keys
 from jagline.features._vocabulary import IdCounter, Spool
 from jagline.features.kinds import Category, HoldsCodes, IdField
@@ -87,7 +87,7 @@ def unfitted_encoder(source: Source, options: FeatureOptions, codes: Iterable[st
     if options.feature_index and format != "feed":
         raise JaglineError("--feature-index is for feed rows; leave it out, or pass --format feed if these are such")
     if format in SPARSE_FORMATS:
-        return SparseEncoder.unfitted(format, source._again(), options)
+        return sparse_encoder(format, source, options)
     return Encoder(schema=infer_schema(source, options, list(codes)), hash_buckets=options.hash_buckets)
 
 

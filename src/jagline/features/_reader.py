@@ -6,11 +6,12 @@ The columns `PASSED_ON` go to the store as they are.
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jagline.features._schema import Schema, by_position, no_rows
 from jagline.features._spelling import Spelling, as_lists
@@ -18,8 +19,9 @@ from jagline.features._splits import Part, Picker
 from jagline.features.kinds import IdField, Vector
 from jagline.features.kinds._numbers import as_float32
 from jagline.formats import Chunk, InputFile, read_table
-from jagline.formats._chunk import column_key
+from jagline.formats._chunk import BadRows, column_key
 from jagline.formats._keys import hash_text
+from jagline.formats._query_files import QUERY_ID, SUFFIX, with_query_ids
 from jagline.formats._raw_input import Source
 from jagline.formats._roles import ROW_ID
 from jagline.formats._sparse import sparse_format
@@ -50,7 +52,13 @@ class RowReader:
         """What picks the source's `part` of the rows, if it has one."""
         if source.part is None:
             return None
-        return Picker(Part(**source.part), self.schema.time, lambda: self.times(source._again()), copies=copies)
+        return Picker(
+            Part(**source.part),
+            self.schema.time,
+            lambda: self.times(source._again()),
+            copies=copies,
+            whole_groups=self.schema.target.whole_groups,
+        )
 
     def read(
         self, source: Source, picker: Picker | None = None, set_aside: Callable[[pa.RecordBatch], None] | None = None
@@ -78,13 +86,14 @@ class RowReader:
         firsts = {each.name: number for number, each in reversed(list(enumerate(self.schema.fields)))}
         return [rows[str(number)] for number in firsts.values()]
 
-    def times(self, source: Source) -> Iterator[np.ndarray]:
-        """The time of each row of the files that have times, without the cost of parsing the other columns."""
+    def times(self, source: Source) -> Iterator[pa.RecordBatch]:
+        """The `time`, and in ranking the `group`, of the files that have times, without parsing the other columns."""
         time = self.schema.time
         for file in self.files(source):
             for chunk in self._chunks(file, source):
                 if time and (chunk.has_optional_keys or chunk.find(time.name)):
-                    yield time.read(chunk)[chunk.usable]
+                    groups = self._groups(chunk, source) if self.schema.target.whole_groups else {}
+                    yield pa.record_batch({"time": time.read(chunk)} | groups).filter(chunk.usable)
 
     def has_labels(self, source: Source) -> bool:
         """Whether the first rows do."""
@@ -115,17 +124,36 @@ class RowReader:
                     columns["id"] = chunk.text(ROW_ID.find(chunk) or _present(chunk, "id"))
                 yield chunk, columns
 
-    def groups(self, chunk: Chunk, name: str) -> np.ndarray:
-        return hash_text(self.schema.group_spelling.normalize(chunk.text(name))).view(np.int64)
+    def _groups(self, chunk: Chunk, source: Source) -> dict[str, np.ndarray]:
+        """The parsed column `group`, if the schema has one."""
+        if not (group := self.schema.group):
+            return {}
+        is_query, remedy = column_key(group) == QUERY_ID, "It was named by --group"
+        if is_query:
+            remedy = f"Give each row its {QUERY_ID}, or put the groups' sizes in {chunk.file}{SUFFIX}"
+        name = _needed(chunk, group, remedy) if source.labelled else _present(chunk, group)
+        ids = self.schema.group_spelling.normalize(chunk.text(name))
+        if source.labelled and (self.schema.target.whole_groups or (is_query and chunk.format in ("libsvm", "libffm"))):
+            problem = f"the row has no {group}" + (f". {remedy}" if is_query else ", which ranking needs")
+            is_empty = pc.equal(ids, "").to_numpy(zero_copy_only=False)
+            chunk.reject(is_empty, lambda row: problem, skippable=not is_query)
+        return {"group": hash_text(ids).view(np.int64)}
 
     def _chunks(self, file: InputFile, source: Source) -> Iterator[Chunk]:
+        """A file's chunks, with the groups of its `.query` file if they are wanted."""
+        read, group = partial(self._read, file, source), self.schema.group
+        if file._query and source.labelled and group and column_key(group) == QUERY_ID:
+            return with_query_ids(file, read, source.bad_rows, group)
+        return read(source.bad_rows)
+
+    def _read(self, file: InputFile, source: Source, bad_rows: BadRows) -> Iterator[Chunk]:
         schema, criteo = self.schema, self.schema.format == "criteo"
         chunks = read_table(
             file,
             header=False if schema.positions and not criteo else None,
             expected=[] if schema.positions else [*self._labels, *self._names],
             keep_empty_rows=not source.labelled,
-            bad_rows=source.bad_rows,
+            bad_rows=bad_rows,
             block_bytes=BLOCK_BYTES,
         )
         for number, chunk in enumerate(chunks):
@@ -165,10 +193,7 @@ class RowReader:
                 source.check_columns(chunk, missing=[schema.weight], consequence="all rows count alike")
         if schema.time and (source.part or (source.labelled and not source.scoring)):
             columns["time"] = schema.time.read(chunk)
-        if schema.group:
-            remedy = "It was named by --group"
-            name = _needed(chunk, schema.group, remedy) if source.labelled else _present(chunk, schema.group)
-            columns["group"] = self.groups(chunk, name)
+        columns |= self._groups(chunk, source)
         if source.labelled and (by := getattr(source.options, "by", None)):
             columns["by"] = Spelling().normalize(chunk.text(_needed(chunk, by, "Correct --by")))
         return columns

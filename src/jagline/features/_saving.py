@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from jagline.features._encoder import Encoder
 from jagline.features._schema import Schema
-from jagline.features._sparse import SPARSE_FORMATS, SparseEncoder
+from jagline.features._sparse import SPARSE_FORMATS, DenseEncoder, SparseEncoder
 from jagline.features._spelling import EARLIER_SPELLING
 from jagline.features._targets import TASKS, Target
 from jagline.features._timestamps import TimeColumn
@@ -68,9 +68,10 @@ def load(folder: Path) -> tuple[Encoder, dict[str, Any]]:
             described = _migrated(content)
             settings |= {"earlier_fingerprint": content["fingerprint"], "kept_no_text": content["version"] == 1}
         schema, buckets = _schema(described, folder), content["hash_buckets"]
-        if schema.format in SPARSE_FORMATS:
+        if "lookup_numbers" in arrays and schema.format in SPARSE_FORMATS:
             return SparseEncoder(schema=schema, hash_buckets=buckets, **arrays), settings
-        return Encoder(schema=schema, hash_buckets=buckets, vocabulary=arrays["vocabulary"]), settings
+        kind = DenseEncoder if schema.format in SPARSE_FORMATS else Encoder
+        return kind(schema=schema, hash_buckets=buckets, vocabulary=arrays["vocabulary"]), settings
     except (OSError, KeyError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
         raise damaged from error
 

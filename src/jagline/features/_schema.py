@@ -14,6 +14,7 @@ from jagline.features._targets import Target
 from jagline.features._timestamps import TimeColumn, find_time_column
 from jagline.features.kinds import KINDS, Category, Field, History, IdField, Number, Time
 from jagline.formats._chunk import BadRows, Chunk, column_key
+from jagline.formats._query_files import QUERY_ID, SUFFIX
 from jagline.formats._raw_input import Source
 from jagline.formats._roles import LABEL, ROW_ID
 from jagline.formats._tables import read_table
@@ -28,6 +29,10 @@ _CRITEO_FIELDS = {
 }
 _PLACES = ("index", "vectors", "history")
 _UNNAMED = re.compile(r"column1|unnamed:0|index|indexlevel0")
+# A person comes back in later data, and so is a feature even as the group. A query's or a session's id does not.
+_NAME_OF_PERSON = re.compile(
+    r"(^uid|(user|customer|visitor|member|reviewer|client|account|student)(id|idx|key|name)?)$"
+)
 _TITLES = {"time": "times", "numeric": "numeric", "categorical": "categorical", "multi-valued": "multi-valued"}
 _TITLES |= {"vector": "vectors", "history": "histories", "number-id": "categorical", "hour": "", "weekday": ""}
 _NAMES_SHOWN = 60
@@ -119,6 +124,7 @@ class _FirstRows:
         if (first := next(chunks := read(bad_rows), None)) is None:
             raise no_rows(source, bad_rows)
         self._options, self._file = options, first.file
+        self._has_query_file = bool(next(source.files())._query)
         self._criteo = options.format == "criteo" or (options.format == "auto" and _is_criteo(first, options.label))
         self._has_names = self._criteo or first.has_header
         self._positions = _CRITEO_COLUMNS if self._criteo else () if first.has_header else tuple(first.columns)
@@ -141,7 +147,7 @@ class _FirstRows:
     def schema(self, codes: Collection[str]) -> Schema:
         options, labels = self._options, self._label_names()
         target = Target.settle(self._file, [self._samples[column_key(name)] for name in labels], options)
-        weight, group = self._named(options.weight, "--weight"), self._named(options.group, "--group")
+        weight, group = self._named(options.weight, "--weight"), self._group(target)
         chosen = dict.fromkeys(codes, "categorical") | self._chosen(labels, weight)
         time = self._time_column(chosen)
         fields: list[Field] = []
@@ -155,6 +161,8 @@ class _FirstRows:
                 fields += [kind.named(sample) for kind in KINDS.values() if vars(kind).get("option") == option]
             elif time and sample.name == time.name:
                 fields += Time.readings(sample, time.format)
+            elif sample.name == group and target.whole_groups and not _NAME_OF_PERSON.search(key):
+                ignored[sample.name] = "names the group; if its ids will come again, name it with --categorical"
             elif self._criteo and key in _CRITEO_FIELDS:
                 fields.append(_CRITEO_FIELDS[key])
             elif reason := _why_useless(sample):
@@ -175,6 +183,19 @@ class _FirstRows:
             positions=self._positions,
             ignored=ignored,
         )
+
+    def _group(self, target: Target) -> str | None:
+        """In ranking it is by default `qid`, which is a column or stands for a `.query` file."""
+        name = self._options.group or (QUERY_ID if target.whole_groups else None)
+        if name and column_key(name) == QUERY_ID and not self._header.find(name):
+            if self._has_query_file:
+                return QUERY_ID
+            if not self._options.group:
+                raise JaglineError(
+                    f"--task ranking needs groups of rows to put in order; name their column, such as the query, with "
+                    f"--group, or put their sizes in {self._file}{SUFFIX}"
+                )
+        return self._named(name, "--group")
 
     def _time_column(self, chosen: dict[str, str]) -> TimeColumn | None:
         """The column that the user names may be no feature. Any other that has been given a kind is not guessed."""
@@ -223,6 +244,8 @@ class _FirstRows:
             return list(dict.fromkeys(header.require(name, remedy="Correct --label") for name in names))
         if found := LABEL.find(header):
             return [found]
+        if not self._has_names and self._has_query_file:  # LightGBM's own default
+            return [next(iter(header.columns))]
         if not self._has_names:
             raise JaglineError(
                 f"{header.file} is not in a known format, and seems to have no header line; name its columns with "

@@ -1,10 +1,11 @@
 """Rows of `index:value` entries, which have no named columns: libsvm, libffm and feed rows.
 
-Their parsed rows have the lists `keys`, `ids`, `owners` and `values`.
+Their parsed rows have the lists `keys`, `ids`, `owners` and `values`. But libsvm rows that mostly give the same few
+numbers, as those of LightGBM and LETOR do, are read as a table.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,18 +22,24 @@ from jagline.features._samples import ColumnSample
 from jagline.features._schema import Schema, listing
 from jagline.features._targets import Target
 from jagline.features._vocabulary import IdCounter
-from jagline.features.kinds import IdList
+from jagline.features.kinds import IdList, Number
 from jagline.features.kinds._field import Tally
 from jagline.formats import Chunk, InputFile, input_files, read_lines
-from jagline.formats._chunk import column_key
+from jagline.formats._chunk import BadRows, column_key
+from jagline.formats._input_file import head
 from jagline.formats._keys import KeyIndex, hash_integers
+from jagline.formats._query_files import QUERY_ID
 from jagline.formats._raw_input import Source
 from jagline.formats._sparse import read_sparse, sparse_format
-from jagline.util._errors import JaglineError
+from jagline.formats._tables import is_typed_table
+from jagline.util._errors import JaglineError, choices
 from jagline.util._option_set import flag
 
 SPARSE_FORMATS = ("libsvm", "libffm", "feed")
 MAX_FIELDS = 10_000
+_FEATURE = "feature_"
+_MOST_DENSE_COLUMNS, _MOST_DENSE_CELLS = 1000, 1 << 22
+_LEAST_FILLED, _MOST_ONES = 0.1, 0.9  # shares of the cells, and of the entries
 _NEW_FIELDS, _UNLISTED = "(fields not seen in training)", "(not in the feature index)"
 _INDEX_LINE = r"^(?P<field>[^\x07\t]*)(?:\x07.*)?\t *0*(?P<id>[0-9]{1,20})$"
 
@@ -44,7 +51,7 @@ class SparseReader(RowReader):
         return [*(pc.list_slice(keys, place, place + 1) for place in range(8)), pc.list_slice(keys, 8), rows["values"]]
 
     def has_labels(self, source: Source) -> bool:
-        return next((any(chunk.text("label").to_pylist()) for chunk in self._sparse_chunks(source)), False)
+        return next((any(chunk.text("label").to_pylist()) for chunk in self.all_chunks(source)), False)
 
     def files(self, source: Source) -> Iterator[InputFile]:
         if (rows := source.rows) is None:
@@ -61,29 +68,107 @@ class SparseReader(RowReader):
         schema = self.schema
         if by := getattr(source.options, "by", None):
             raise JaglineError(f"--by {by} names a table's column, but the input is {schema.format} rows")
-        for chunk in self._sparse_chunks(source):
+        for chunk in self.all_chunks(source):
             ids, fields, values = (chunk.columns[name].flatten().to_numpy() for name in ("index", "field", "value"))
             lists = {"keys": hash_integers(ids, fields), "ids": ids, "owners": fields, "values": values}
             columns = {name: shaped_like(chunk.columns["index"], each) for name, each in lists.items()}
             if source.labelled:
                 columns |= schema.target.read(chunk, ["label"])
-            if schema.group:
-                columns["group"] = self.groups(chunk, "group")
-            if schema.group == "qid" and source.labelled:
-                chunk.reject(
-                    pc.equal(chunk.text("group"), "").to_numpy(zero_copy_only=False),
-                    lambda row: (
-                        "the row has no qid, and groups in a file of their own, as LightGBM keeps them, are not read; "
-                        "write qid:N after each label, or train without --group"
-                    ),
-                    skippable=False,
-                )
-            yield chunk, columns
+            yield chunk, columns | self._groups(chunk, source)
 
-    def _sparse_chunks(self, source: Source) -> Iterator[Chunk]:
+    def all_chunks(self, source: Source) -> Iterator[Chunk]:
+        return (chunk for file in self.files(source) for chunk in self._chunks(file, source))
+
+    def _read(self, file: InputFile, source: Source, bad_rows: BadRows) -> Iterator[Chunk]:
         format: Any = self.schema.format
-        for file in self.files(source):
-            yield from read_sparse(file, format, bad_rows=source.bad_rows, block_bytes=BLOCK_BYTES)
+        for chunk in read_sparse(file, format, bad_rows=bad_rows, block_bytes=BLOCK_BYTES):
+            chunk.columns = {**chunk.columns, self.schema.group or "group": chunk.columns["group"]}
+            yield chunk
+
+
+class DenseReader(RowReader):
+    """Reads libsvm rows as a table: the entry `17:0.5` is the cell of `feature_17`, and one that is left out is 0.
+
+    It also reads tables with those columns, which are the inputs of a raw export.
+    """
+
+    def files(self, source: Source) -> Iterator[InputFile]:
+        has_lines = source.rows is not None and "line" in source.rows.names
+        return SparseReader(self.schema).files(source) if has_lines else super().files(source)
+
+    def _read(self, file: InputFile, source: Source, bad_rows: BadRows) -> Iterator[Chunk]:
+        if is_typed_table(file) or (sparse_format(file) is None and b"feature" in head(file, 1 << 10)):
+            yield from super()._read(file, source, bad_rows)
+            return
+        names = [each.name for each in self.schema.fields]
+        known = KeyIndex(np.array([int(name.removeprefix(_FEATURE)) for name in names], np.uint64))
+        for chunk in read_sparse(file, "libsvm", bad_rows=bad_rows, block_bytes=BLOCK_BYTES):
+            for start in range(0, len(chunk), step := _MOST_DENSE_CELLS // len(names)):
+                cells = {name: column.slice(start, step) for name, column in chunk.columns.items()}
+                places = known.find(cells["index"].flatten().to_numpy())
+                if (places < 0).any() and (new := self._unknown(cells["index"].flatten().filter(places < 0))):
+                    source.check_columns(chunk, unknown=new)
+                table = np.zeros((len(names) + 1, len(cells["index"])))  # its last line takes the unknown indices
+                owners = np.repeat(np.arange(table.shape[1]), cells["index"].value_lengths().to_numpy())
+                table[places, owners] = cells["value"].flatten().to_numpy()
+                columns = dict(zip(names, map(pa.array, table), strict=False)) | {QUERY_ID: cells["group"]}
+                if source.labelled or pc.any(pc.not_equal(cells["label"], "")).as_py():
+                    columns["label"] = cells["label"]
+                part = replace(chunk, columns=columns, lines=chunk.lines[start : start + step])
+                part.usable = chunk.usable[start : start + step]
+                yield part
+
+    def _unknown(self, indices: pa.Array) -> set[str]:
+        return {f"{_FEATURE}{index}" for index in pc.unique(indices).to_pylist()} - self.schema.ignored.keys()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DenseEncoder(Encoder):
+    @cached_property
+    def reader(self) -> RowReader:
+        return DenseReader(self.schema)
+
+    def described_columns(self) -> list[str]:
+        return super().described_columns()[:-1]  # without the options that name a table's columns
+
+    def dict_keys(self, keys: frozenset[Any]) -> dict[str, Any] | None:
+        return None if "line" in keys else super().dict_keys(keys)
+
+    def divided(self, keys: Iterable[Any]) -> None:
+        return None
+
+
+def sparse_encoder(format: str, source: Source, options: FeatureOptions) -> Encoder:
+    """An unfitted encoder. Click logs stay a list of weighted ids, as the runs of earlier releases have them."""
+    sparse = SparseEncoder.unfitted(format, source._again(), options)
+    if format != "libsvm" or sparse.schema.target.is_binary or not (indices := _dense_indices(source._again())):
+        if options.ignore:
+            raise _no_columns("ignore", format)
+        return sparse
+    names, ignored = [f"{_FEATURE}{index}" for index in indices], options._listed_columns()["ignore"]
+    for name in (name for name in ignored if name not in names):
+        raise JaglineError(f"--ignore {name} is none of the rows' numbers; {choices(name, names)}")
+    fields = tuple(Number(name=name) for name in names if name not in ignored)
+    if not fields:
+        raise JaglineError("--ignore leaves no number to learn from")
+    unread = dict.fromkeys(ignored, "by --ignore") | ({} if sparse.schema.group else {QUERY_ID: "names the group"})
+    return DenseEncoder(schema=replace(sparse.schema, fields=fields, ignored=unread), hash_buckets=options.hash_buckets)
+
+
+def _dense_indices(source: Source) -> list[int]:
+    """The indices of libsvm rows if they are few, fill much of a table, and are no mere marks of 1. Otherwise none."""
+    indices, rows, entries, ones = np.empty(0, np.uint64), 0, 0, 0
+    for file in source.files():
+        for chunk in read_sparse(file, "libsvm", bad_rows=BadRows(skip=True), block_bytes=BLOCK_BYTES):
+            if len(indices := np.union1d(indices, pc.unique(chunk.columns["index"].flatten()))) > _MOST_DENSE_COLUMNS:
+                return []
+            values = chunk.columns["value"].flatten().to_numpy()
+            rows, entries, ones = rows + len(chunk), entries + len(values), ones + np.count_nonzero(values == 1)
+    return indices.tolist() if entries >= _LEAST_FILLED * rows * len(indices) and ones < _MOST_ONES * entries else []
+
+
+def _no_columns(option: str, format: str) -> JaglineError:
+    return JaglineError(f"{flag(option)} names a table's column, but the input is {format} rows; leave it out")
 
 
 class _FieldNumbers:
@@ -112,9 +197,10 @@ class SparseEncoder(Encoder):
     def unfitted(cls, format: str, source: Source, options: FeatureOptions) -> Self:
         """The fields of libffm rows are known only once all the rows have been read."""
         single = {name: getattr(options, name) for name in ("label", "weight", "time_column")}
-        for option in (option for option, named in (options._listed_columns() | single).items() if named):
-            raise JaglineError(f"{flag(option)} names a table's column, but the input is {format} rows; leave it out")
-        group = "user" if format == "feed" else "qid"
+        for option, named in (options._listed_columns() | single).items():
+            if named and option != "ignore":
+                raise _no_columns(option, format)
+        group = "user" if format == "feed" else QUERY_ID
         if options.group and column_key(options.group) != group:
             raise JaglineError(f"{format} rows can be grouped by {group} alone, not by --group {options.group}")
         names, numbers = ["features"], np.zeros(0 if format == "feed" else 1, np.uint64)
@@ -122,15 +208,12 @@ class SparseEncoder(Encoder):
         if options.feature_index:
             names, numbers, fields = read_feature_index(options.feature_index)
             names.append(_UNLISTED)
-        schema = Schema(
-            format=format,
-            fields=tuple(IdList(name=name) for name in names),
-            target=Target(labels=()),
-            group=group if format == "feed" or options.group else None,
-        )
-        first = next(SparseReader(schema)._sparse_chunks(source), None)
+        schema = Schema(format=format, fields=tuple(IdList(name=name) for name in names), target=Target(labels=()))
+        first = next(SparseReader(schema).all_chunks(source), None)
         labels = ColumnSample("label") if first is None else ColumnSample.of(first, "label")
-        schema = replace(schema, target=Target.settle(first.file if first else "", [labels], options))
+        target = Target.settle(first.file if first else "", [labels], options)
+        is_grouped = format == "feed" or options.group or target.whole_groups
+        schema = replace(schema, target=target, group=group if is_grouped else None)
         return cls(schema=schema, hash_buckets=options.hash_buckets, lookup_numbers=numbers, lookup_fields=fields)
 
     @cached_property

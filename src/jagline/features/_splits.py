@@ -1,4 +1,7 @@
-"""Dividing one log into training, validation and test rows: by time if it has times, and otherwise at random."""
+"""Dividing one log into training, validation and test rows: by time if it has times, and otherwise at random.
+
+In ranking a group goes whole to one side: by its latest row's time, so that training sees no later row, or by its id.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ from jagline.features._samples import RowSample
 from jagline.features._timestamps import TimeColumn, shown_moment
 from jagline.formats._keys import hash_integers
 from jagline.util._errors import JaglineError
+from jagline.util._messages import say
 
 _SEED, _SAMPLE_SEED = 0x686F6C64, 0x73616D70
 _MOST_HELD_OUT = 0.5  # of the rows, when many share the latest time
@@ -37,17 +41,25 @@ class Picker:
     """Says of each row, in the order of reading, whether it is in a part. A row without a time counts as oldest.
 
     Args:
-        times: Gives the times of all the rows. It is called only if the latest rows have to be found.
+        times: Gives the `time` of all the rows, and with `whole_groups` their `group`. It is called only if needed.
         copies: Whether rows that are drawn at random go by their content, so that copies stay on one side. With None
             they go by their number, and `finish` raises `CopiesFound` if they should not have.
     """
 
     def __init__(
-        self, part: Part, time: TimeColumn | None, times: Callable[[], Iterable[np.ndarray]], *, copies: bool | None
+        self,
+        part: Part,
+        time: TimeColumn | None,
+        times: Callable[[], Iterable[pa.RecordBatch]],
+        *,
+        copies: bool | None,
+        whole_groups: bool = False,
     ) -> None:
+        self._whole_groups, self._first_groups = whole_groups, list[int]()
+        self._group_ends = _GroupEnds(times()) if whole_groups and time else None
         self._part, self._seen, self._copies = part, 0, copies
         self._contents: RowSample | None = None
-        self._test_from = np.inf
+        self._test_from, self._moved = np.inf, 0
         self.valid_from: float | None = None
         if time is None:
             if part.valid_from or part.test_from:
@@ -60,7 +72,8 @@ class Picker:
             if self.valid_from >= self._test_from:
                 raise JaglineError(f"--valid-from {part.valid_from} must be before --test-from {part.test_from}")
         elif part.share and part.side != "test":
-            self.valid_from = _start_of_latest(times(), part.share, self._test_from)
+            each = self._group_ends.of_all_rows() if self._group_ends else (rows["time"].to_numpy() for rows in times())
+            self.valid_from = _start_of_latest(each, part.share, self._test_from)
 
     def pick(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> np.ndarray:
         """A mask over the next rows, of which a model sees the columns `inputs`."""
@@ -73,6 +86,10 @@ class Picker:
     def sides(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> dict[str, np.ndarray]:
         """As `pick`, with a mask for each side."""
         times = rows["time"].to_numpy() if "time" in rows.schema.names else np.zeros(len(rows))
+        if self._group_ends is not None:
+            own, times = times, np.fmax(times, self._group_ends.of(rows["group"].to_numpy()))
+            start = self.valid_from if self._part.valid_from else self._test_from
+            self._moved += np.count_nonzero((times >= start) & ~(own >= start))
         test = times >= self._test_from
         if self.valid_from is not None:
             valid = times >= self.valid_from
@@ -91,6 +108,15 @@ class Picker:
         part = self._part
         if self.found_copies:
             raise CopiesFound
+        if self._moved and part.side == "train":
+            first = part.valid_from or part.test_from
+            moved = f"{self._moved:,} rows from before {first} are in groups that go on later"
+            if self._moved > kept:
+                raise JaglineError(
+                    f"{moved}, and ranking holds a group out whole, which leaves only {kept:,} rows to train on. Give "
+                    "--group a column of shorter groups, such as sessions, or give --valid and --test their own files"
+                )
+            say(f"{moved}, and are held out with them")
         if kept:
             return
         if part.side == "test":
@@ -102,10 +128,16 @@ class Picker:
             raise JaglineError(f"no row is as late as --valid-from, {start}{end}; give an earlier time")
         if part.side == "train" and (first := part.valid_from or part.test_from):
             raise JaglineError(f"no row is before {first}, so there is nothing to train on; give a later time")
+        if self._whole_groups:
+            raise JaglineError(
+                "ranking holds out whole groups, and the rows have only one; check --group, or pass --valid"
+            )
         raise JaglineError(f"{rows} rows are too few to hold some out for validation; give more, or pass --valid")
 
     def _draws(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> np.ndarray:
         """A random uint64 for each row."""
+        if self._whole_groups:
+            return self._draws_of_groups(rows["group"].to_numpy())
         self._seen += len(rows)
         by_number = hash_integers(np.arange(self._seen - len(rows), self._seen), _SEED)
         if self._copies is False or "label" not in rows.schema.names:
@@ -118,6 +150,44 @@ class Picker:
         wanted = self._contents.wanted(keys := hash_integers(content, _SAMPLE_SEED))
         self._contents.add(np.stack([column[wanted] for column in compared], axis=1), keys[wanted])
         return by_number
+
+    def _draws_of_groups(self, groups: np.ndarray) -> np.ndarray:
+        """The first group trains and the second validates, so that few groups leave neither side empty."""
+        draws, first = hash_integers(groups, _SEED), self._first_groups
+        while len(first) < 2 and len(others := groups[~np.isin(groups, first)]):
+            first.append(int(others[0]))
+        for group, draw in zip(first, (2**64 - 1, 0), strict=False):
+            draws[groups == group] = draw
+        return draws
+
+
+class _GroupEnds:
+    """The time of each group's latest row."""
+
+    def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
+        parts = [(np.zeros(1, np.int64), np.full(1, np.nan), np.zeros(1, np.int64))]  # so that a search finds something
+        parts += [
+            _by_group(rows["group"].to_numpy(), rows["time"].to_numpy(), np.ones(len(rows), int))
+            for rows in batches
+            if len(rows)
+        ]
+        self._groups, self._ends, self._sizes = _by_group(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def of(self, groups: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(self._groups, groups).clip(max=len(self._groups) - 1)
+        return np.where(self._groups[places] == groups, self._ends[places], np.nan)
+
+    def of_all_rows(self) -> Iterable[np.ndarray]:
+        some = 1 << 14
+        return (
+            self._ends[at : at + some].repeat(self._sizes[at : at + some]) for at in range(0, len(self._ends), some)
+        )
+
+
+def _by_group(groups: np.ndarray, times: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    order = np.argsort(groups)
+    distinct, starts = np.unique(groups[order], return_index=True)
+    return distinct, np.fmax.reduceat(times[order], starts), np.add.reduceat(sizes[order], starts)
 
 
 def sample_keys(start: int, count: int) -> np.ndarray:

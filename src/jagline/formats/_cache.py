@@ -30,10 +30,10 @@ def cached(paths: Paths, settings: Mapping[str, Any], build: Callable[[Path], ob
         what: A description for `jagline cache list`.
     """
     listed, built = list_files(paths), False
-    files = [file for file, _ in listed]
+    files = [file for each in listed for file in (each.file, each.query) if file]
     with explaining_os_errors("read the input"):
         stamps = _stamps(files)
-        contents = [(content_id(file), partitions) for file, partitions in listed]
+        contents = [(content_id(file), parts, *([content_id(query)] if query else [])) for file, parts, query in listed]
     identity = [__version__, _READERS_VERSION, contents, settings, read_options()]
 
     def fill(content: Path) -> dict[str, Any]:

@@ -172,6 +172,7 @@ class InputFile:
         """The column names that `reading_as` gave when the file was listed."""
         self._open_stored = open_stored
         self._partitions: tuple[str, ...] = ()  # its folders that stand for columns, such as `shop=north`
+        self._query: Any = None  # the `QueryFile` with the sizes of its groups, if it has one
         self._each_chunk: Callable[[Any], Any] | None = None  # with which a `Source` sees and divides the rows
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import accumulate, dropwhile
 from pathlib import Path, PurePath
 from stat import S_ISLNK
-from typing import cast
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -31,6 +31,7 @@ from jagline.formats._input_file import (
     unpacked_limit,
     unpacks_too_far,
 )
+from jagline.formats._query_files import QueryFile, query_names, refuse_in_archive
 from jagline.remote._copies import Downloads, Wanted
 from jagline.remote._objects import WILDCARD, Object, as_url, files_under, stat
 from jagline.util._errors import JaglineError
@@ -122,24 +123,30 @@ _NOT_DATA = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|(?i:(readme|l
 _ONE_FILE = ("",)  # the parts of a file that was named itself, whose name never keeps it from being read
 
 
+class Listed(NamedTuple):
+    file: Path | Object
+    partitions: Parts
+    query: Path | Object | None = None  # LightGBM's file of its group sizes
+
+
 def _is_data(relative_path: str) -> bool:
     """Whether a file found in a folder or an archive is read. Hidden files, markers and READMEs are not."""
     return not any(_NOT_DATA.fullmatch(part) or _WRITER_FILES.fullmatch(part) for part in relative_path.split("/"))
 
 
 def expand(paths: Paths) -> list[Path | Object]:
-    """As `list_files`, without the partitions."""
-    return [file for file, _ in list_files(paths)]
+    """As `list_files`, with the data files alone."""
+    return [listed.file for listed in list_files(paths)]
 
 
-def list_files(paths: Paths) -> list[tuple[Path | Object, Parts]]:
+def list_files(paths: Paths) -> list[Listed]:
     """Each file with its partitions. Within a folder or a glob they come by name, with `part-2` before `part-10`."""
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
     if not given:
         raise JaglineError("no input files were given")
     # A shell turns `clicks/*` into the partitions and the writer's files.
     given = [path for path in given if not _WRITER_FILES.fullmatch(PurePath(path).name)] or given
-    files = []
+    by_path = []
     for path in given:
         with explaining_os_errors(f"read {path}"):
             found = _remote_files(url) if (url := as_url(path)) else _local_files(path)
@@ -148,11 +155,40 @@ def list_files(paths: Paths) -> list[tuple[Path | Object, Parts]]:
         kept = set(found) if is_asked_for else _table_files(list(found))
         if not kept:
             raise JaglineError(f"{path} holds no data files")
-        files += [(file, _partition_folders(parts[:-1])) for parts, file in found.items() if parts in kept]
-    for file, _ in files:
+        by_path.append([Listed(file, _partition_folders(parts[:-1])) for parts, file in found.items() if parts in kept])
+    files = _with_query_files(by_path)
+    for file in filter(None, (file for each in files for file in (each.file, each.query))):
         note_input(file.url if isinstance(file, Object) else file)
     _tell_of_unread_partitions(given)
     return files
+
+
+def _with_query_files(by_path: list[list[Listed]]) -> list[Listed]:
+    """Pair each data file with its `.query` file, which is then no data, whether or not the paths name it too."""
+    named, files = {_place(each.file): each.file for some in by_path for each in some}, []
+    for some in by_path:
+        looks_beside = True  # until a file has none, which spares a request for each further file of a remote glob
+        for each in some:
+            names = query_names(_place(each.file))
+            query = next(filter(None, map(named.get, names)), None)
+            if query is None and looks_beside:
+                looks_beside = bool(query := next(filter(None, map(_file_at, names)), None))
+            files.append(each._replace(query=query))
+    sizes = {_place(each.query) for each in files if each.query}
+    return [each for each in files if _place(each.file) not in sizes]
+
+
+def _place(file: Path | Object) -> str:
+    return file.url if isinstance(file, Object) else str(file)
+
+
+def _file_at(place: str) -> Path | Object | None:
+    """A web server is not asked for a name that the user did not give, since it may answer any with a page."""
+    with suppress(JaglineError, OSError):  # the credentials may reach the data alone
+        if (url := as_url(place)) is None:
+            return Path(place) if Path(place).is_file() else None
+        return None if url.startswith("http") else stat(url)
+    return None
 
 
 def _tell_of_unread_partitions(given: list[str]) -> None:
@@ -282,7 +318,9 @@ def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
         yield from paths
         return
     options, listed = read_options(), list_files(cast(Paths, paths))
-    for file, (_, partitions) in zip(_stored_files([file for file, _ in listed]), listed, strict=True):
+    for number, file in enumerate(_stored_files([each.file for each in listed])):
+        _, partitions, query = listed[number]
+        file._query = query and QueryFile(next(_stored_files([query])), number)
         for member in _members(file):
             member.encoding, member.columns = options
             member._partitions = partitions + _partition_folders(member.name.removeprefix(file.name).split("/")[:-1])
@@ -301,6 +339,7 @@ def _members(file: InputFile) -> Iterator[InputFile]:
     links: list[str] = []
     for member in (_zip_members if is_zip else _tar_members)(file, limit, links):
         count += 1
+        refuse_in_archive(member)
         yield member
     if links:
         example = escaped_name(links[0])

@@ -11,6 +11,7 @@ import torch
 from jagline.loading._batches import Batch, pin_tensors
 from jagline.loading._dataset import settings_of
 from jagline.loading._gather import StoreSource, open_source
+from jagline.loading._groups import has_whole_groups
 from jagline.loading._plan import Plan, Weights
 from jagline.loading._prefetch import prefetched
 from jagline.loading._progress import torch_seed
@@ -21,7 +22,8 @@ from jagline.util._errors import JaglineError, require_count
 class Loader:
     """Yields the batches of a store or dataset, the short last one too unless `drop_last`. Each pass is the next epoch.
 
-    With the same options these are the global batches that `fit` trains on.
+    With the same options these are the global batches that `fit` trains on. Rows that `Features` has encoded for
+    ranking come in whole groups, as many as fit in a batch.
 
     Args:
         data: A Store, a store's path or URL, or a map-style Dataset of dicts or (dict, label). Or a DataLoader,
@@ -69,6 +71,7 @@ class Loader:
             group_by_length=group_by_length,
             weights=weights,
             drop_last=own.get("drop_last", False) if drop_last is None else drop_last,
+            whole_groups=has_whole_groups(self._source),
         )
         self._pin = pin_memory and torch.cuda.is_available()
         self._next_epoch = 0

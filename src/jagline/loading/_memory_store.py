@@ -8,6 +8,8 @@ import pyarrow as pa
 
 from jagline.store._columns import from_arrow, safe_to_take
 
+WHOLE_GROUPS = "whole_groups"  # in metadata: rows with the same `group` must be in one batch
+
 
 class MemoryStore:
     """Arrow data with a store's `schema`, `metadata` and `batches`. To `jl.take` and `jl.predict` it is a Dataset."""

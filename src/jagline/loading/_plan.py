@@ -11,6 +11,7 @@ import xxhash
 from jagline.loading._batches import columns_of
 from jagline.loading._dataset import SampledSource
 from jagline.loading._gather import BatchSource, StoreSource
+from jagline.loading._groups import LARGEST_GROUP, Groups, without_single_rows
 from jagline.loading._kernels import cut_by_budget, permutation_range
 from jagline.loading._progress import Stream, derive_seed
 from jagline.loading._sampler import SampledBatches
@@ -99,7 +100,8 @@ class WeightedRows:
 
     def __init__(self, source: BatchSource, weights: Weights) -> None:
         try:
-            numbers = np.asarray(_column(source, weights) if isinstance(weights, str) else weights, np.float64)
+            numbers = _column(source, weights, "weights") if isinstance(weights, str) else weights
+            numbers = np.asarray(numbers, np.float64)
         except (TypeError, ValueError) as error:
             raise JaglineError(f"weights must be a column of numbers, or a number for each row: {error}") from error
         if numbers.shape != (len(source),):
@@ -117,15 +119,15 @@ class WeightedRows:
         return np.searchsorted(self._ends, shares * self._ends[-1], side="right")
 
 
-def _column(source: BatchSource, name: str) -> np.ndarray:
+def _column(source: BatchSource, name: str, content: str) -> np.ndarray:
     whole = StoreSource(source.store, [name]) if isinstance(source, StoreSource) else source.with_all_columns()
-    size, parts = _ROWS_AT_ONCE if isinstance(source, StoreSource) else 256, [np.empty(0)]
+    size, parts = _ROWS_AT_ONCE if isinstance(source, StoreSource) else 256, []
     for start in range(0, len(source), size):
         columns = columns_of(whole.fetch(np.arange(start, min(start + size, len(source)))), "label")
         if name not in columns:
-            raise JaglineError(f"the data has no column {name!r} of weights; {choices(name, columns)}")
-        parts.append(np.asarray(columns[name], np.float64))
-    return np.concatenate(parts)
+            raise JaglineError(f"the data has no column {name!r} of {content}; {choices(name, columns)}")
+        parts.append(np.asarray(columns[name]))
+    return np.concatenate(parts or [np.empty(0)])
 
 
 # --- The plan.
@@ -156,6 +158,12 @@ class Plan:
 
     If the source has a DataLoader's sampler, that gives the batches instead. With `in_order`, as for scoring, a sampler
     that only shuffles the rows is ignored.
+
+    With `whole_groups`, all the rows that have one `group` take the place of the first of them in the epoch's order. A
+    batch then takes groups while they fit, so a batch size works as a budget, and a larger group is a batch alone.
+
+    Attributes:
+        fixed_rows: The rows of every batch but an epoch's last, if they are sure to be equal.
     """
 
     def __init__(
@@ -172,8 +180,13 @@ class Plan:
         weights: Weights | None = None,
         drop_last: bool = False,
         in_order: bool = False,
+        whole_groups: bool = False,
     ) -> None:
         sampler = source.sampler if isinstance(source, SampledSource) else None
+        if whole_groups:
+            _refuse_beside_groups(
+                sampler is not None, weights=weights is not None, drop_last=drop_last, group_by_length=group_by_length
+            )
         if sampler is not None:
             sizes = {"batch_size": batch_size, "drop_last": drop_last} if sampler.gives_batches else {}
             others = {"token_budget": token_budget, "group_by_length": group_by_length, "shuffle": shuffle}
@@ -186,6 +199,10 @@ class Plan:
         self.source = source
         self.batch_size = batch_size
         self.token_budget = token_budget
+        self.groups = None
+        if whole_groups and len(source):
+            self.groups = Groups(_column(source, "group", "groups to rank in"), max(LARGEST_GROUP, batch_size or 0))
+        self.fixed_rows = batch_size if self.groups is None else None
         self.drop_last = bool(drop_last)
         self._rows = _rows_in_an_epoch(len(source), batch_size) if drop_last and sampler is None else len(source)
         self.shuffle = bool(shuffle)
@@ -207,14 +224,14 @@ class Plan:
             )
             if shuffle:
                 warn_of_thrashing(source.remote, shuffle_shards)
-        self.has_even_epochs = self.by_sampler is None and (batch_size is not None or not shuffle)
+        self.has_even_epochs = self.by_sampler is None and (self.fixed_rows is not None or not shuffle)
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
         if token_budget is None:
             size = int(batch_size or 1)
             self._window_batches = (
                 _WINDOW_BATCHES if group_by_length else max(1, min(_WINDOW_BATCHES, _WINDOW_ROWS // size))
             )
-            self._window_rows = self._window_batches * size
+            self._window_rows = self._window_batches * size if self.groups is None else _WINDOW_ROWS + 16 * size
         else:
             entries = max(source.entries()[self.length_column or ""], self._rows, 1)
             self._window_rows = max(4096, _WINDOW_BATCHES * int(token_budget) * self._rows // entries)
@@ -230,8 +247,8 @@ class Plan:
     def steps_in(self, epoch: int) -> int:
         if self.by_sampler is not None:
             return self.by_sampler.steps_in(epoch)
-        if self.batch_size is not None:
-            return -(-self._rows // self.batch_size)
+        if self.fixed_rows is not None:
+            return -(-self._rows // self.fixed_rows)
         return int(self._first_batches(epoch)[-1])
 
     def first_step(self, epoch: int) -> int:
@@ -257,7 +274,7 @@ class Plan:
         if self.by_sampler is not None:
             self.by_sampler.check_unchanged(epoch)
             return self.by_sampler.rows(epoch, batch)
-        if self.batch_size is not None:
+        if self.fixed_rows is not None:
             number, batch = divmod(batch, self._window_batches)
         else:
             starts = self._first_batches(epoch)
@@ -320,6 +337,8 @@ class Plan:
             rows = permutation_range(start, stop, len(self.source), derive_seed(self._seed, Stream.ROW_ORDER, epoch))
         else:
             rows = np.arange(start, stop)
+        if self.groups is not None:
+            return self._window_of_groups((epoch, number), *self.groups.led_by(rows))
         if self.length_column is not None:
             lengths = self.source.lengths(self.length_column, rows)
         if self._grouped:
@@ -334,6 +353,24 @@ class Plan:
             full = len(order) if self.batch_size is None else len(rows) // self.batch_size  # a short batch stays last
             order[:full] = permutation_range(0, full, full, derive_seed(self._seed, Stream.BATCH_ORDER, epoch, number))
         return _Window((epoch, number), rows, bounds, order)
+
+    def _window_of_groups(self, place: tuple[int, int], rows: np.ndarray, borders: np.ndarray) -> _Window:
+        if len(rows):  # a window may hold no group's first row
+            costs = borders
+            if self.token_budget is not None:
+                costs = offsets_of(self.source.lengths(self.length_column or "", rows))[borders]
+            borders = without_single_rows(borders[cut_by_budget(np.diff(costs), self.token_budget or self.batch_size)])
+        return _Window(place, rows, borders, np.arange(len(borders) - 1))
+
+
+def _refuse_beside_groups(has_sampler: bool, **options: Any) -> None:
+    if has_sampler:
+        raise JaglineError(
+            "ranking needs batches of whole groups, which a DataLoader's own sampler, batch_sampler or generator may "
+            "divide; give the DataLoader's dataset in its place"
+        )
+    for name in (name for name, value in options.items() if value):
+        raise JaglineError(f"ranking needs batches of whole groups, and {name} goes by single rows; leave it out")
 
 
 def refuse_beside_sampler(**options: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import xxhash
 
 from jagline.formats._cache import content_id
-from jagline.formats._paths import list_files
+from jagline.formats._paths import expand
 from jagline.formats._raw_input import TrainingColumns
 from jagline.runs._run import Run
 from jagline.store._manifest import is_store
@@ -26,8 +26,7 @@ def file_digests(paths: Sequence[str]) -> list[str]:
     """A short digest of each store, or of the content of each of the first files."""
     if all(map(is_store, paths)):
         return [Store(path).fingerprint for path in paths]
-    files = (file for file, _ in list_files(paths)[:_MOST_FILES])
-    return [xxhash.xxh3_64_hexdigest(content_id(file).encode()) for file in files]
+    return [xxhash.xxh3_64_hexdigest(content_id(file).encode()) for file in expand(paths)[:_MOST_FILES]]
 
 
 def training_columns(run: Run) -> TrainingColumns:

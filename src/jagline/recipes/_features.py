@@ -255,6 +255,7 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
         if self._sides and getattr(packed, self._sides[0]) is None:  # the user gave a store, which is still whole
             features = preprocessor.features
             is_drawn = features._schema.time is None and not (self._part.valid_from or self._part.test_from)
+            is_drawn &= not features.target.whole_groups  # which are drawn by their ids
             if is_drawn and not (preprocessor._keeps_copies_together and self._has_copies(packed.train, features)):
                 return super().splits(packed, data, preprocessor)
             packed, start = self._divided_store(packed, features, copies=is_drawn)
@@ -278,11 +279,13 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
         return (cached_for(store, {"copies": True}, look, what="whether its rows have copies") / "found").exists()
 
     def _divided_store(self, packed: Splits, features: Features, *, copies: bool) -> tuple[Splits, float | None]:
-        whole = packed.train
+        whole, by_group = packed.train, features.target.whole_groups
 
         def picker(side: Any) -> Picker:
-            times = (batch["time"].to_numpy() for batch in whole.batches(["time"])) if features._schema.time else ()
-            return Picker(replace(self._part, side=side), features._schema.time, lambda: times, copies=copies)
+            times = partial(whole.batches, ["time", "group"] if by_group else ["time"])
+            return Picker(
+                replace(self._part, side=side), features._schema.time, times, copies=copies, whole_groups=by_group
+            )
 
         def rows(side: str) -> Iterator[pa.RecordBatch]:
             own, count = picker(side), 0

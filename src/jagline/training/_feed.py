@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from itertools import chain, islice, pairwise, tee
 from typing import Any, NamedTuple, TypeVar
 
@@ -114,12 +114,15 @@ def _fetch_seeded(source: DatasetSource, generators: UserGenerators, wanted: tup
         return source.fetch(rows)
 
 
-@lru_cache(maxsize=64)
-def _assign_slices(rows: int, slices: int, workers: int, rank: int) -> tuple[list[int], dict[int, slice]]:
-    """The number of slices that each worker has, and this worker's rows by slice."""
-    used = min(slices, max(1, rows // 2))  # BatchNorm refuses a slice of one row
-    cuts, owners = even_bounds(rows, used), even_bounds(used, workers)
-    mine = {index: slice(cuts[index], cuts[index + 1]) for index in range(owners[rank], owners[rank + 1])}
+def _assign_slices(
+    plan: Plan, rows: np.ndarray, slices: int, workers: int, rank: int
+) -> tuple[list[int], dict[int, np.ndarray]]:
+    """The number of slices that each worker has, and this worker's rows by slice. No group is divided."""
+    cuts = even_bounds(len(rows), min(slices, max(1, len(rows) // 2)))  # BatchNorm refuses a slice of one row
+    if plan.groups is not None and slices > 1:
+        cuts = plan.groups.cuts_near(rows, cuts)
+    owners = even_bounds(len(cuts) - 1, workers)
+    mine = {index: rows[cuts[index] : cuts[index + 1]] for index in range(owners[rank], owners[rank + 1])}
     return [stop - start for start, stop in pairwise(owners)], mine
 
 
@@ -160,8 +163,7 @@ class Feed:
 
     def all_slices(self, number: int, slices: int) -> dict[int, np.ndarray]:
         """The rows of a step's slices, of all workers."""
-        rows = self.plan.rows(*self.plan.position(number))
-        return {index: rows[part] for index, part in _assign_slices(len(rows), slices, 1, 0)[1].items()}
+        return _assign_slices(self.plan, self.plan.rows(*self.plan.position(number)), slices, 1, 0)[1]
 
     def batch_of(self, rows: np.ndarray, step: int, slice_number: int) -> Any:
         """Any rows, loaded in this process as if they were that slice of that step."""
@@ -203,9 +205,9 @@ class Feed:
     def _plan(self, number: int, slices: int) -> _PlannedStep:
         epoch, batch = self.plan.position(number)
         rows, batches = self.plan.rows(epoch, batch), self.plan.steps_in(epoch)
-        shares, mine = _assign_slices(len(rows), slices, self.group.size, self.group.rank)
+        shares, mine = _assign_slices(self.plan, rows, slices, self.group.size, self.group.rank)
         step = Step(number, (epoch + batch / batches, epoch + (batch + 1) / batches), rows, shares, [])
-        return _PlannedStep(step, epoch, {index: rows[part] for index, part in mine.items()})
+        return _PlannedStep(step, epoch, mine)
 
     def _gather(self, planned: list[_PlannedStep]) -> Iterator[Step]:
         """Load several steps from a store, in one gather."""

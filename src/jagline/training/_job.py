@@ -11,6 +11,7 @@ from torch import Tensor, nn, optim
 
 from jagline.loading._dataset import DatasetSource, has_batch_sampler, settings_of
 from jagline.loading._gather import StoreSource, open_source
+from jagline.loading._groups import has_whole_groups
 from jagline.loading._plan import Plan, refuse_beside_sampler
 from jagline.loading._progress import seed_globals, torch_seed
 from jagline.runs._checkpoints import keeping_groups
@@ -323,7 +324,7 @@ def make_job(
     require_count("steps", steps)
     if epochs is not None and steps is not None:
         raise JaglineError("give the run's length in epochs or in steps, not both")
-    batching, target = fields["batching"], fields["target"]
+    batching, target, loss = fields["batching"], fields["target"], unwrap_loss(fields["loss"])
     size = _size_of(train, {"batch_size": batch_size, "token_budget": token_budget})
     order = {"shuffle": True, "drop_last": False, "loaders": 0} | settings_of(train)
     chosen = {"shuffle": shuffle, "drop_last": batching.drop_last, "loaders": batching.loaders}
@@ -333,7 +334,7 @@ def make_job(
     options["shuffle"] = order["shuffle"] or (shuffle is None and batching.weights is not None)
 
     def plan_for_seed(seed: int) -> tuple[Plan, Length]:
-        plan = _plan_of("training", train, batching, target, seed=seed, **options)
+        plan = _plan_of("training", train, batching, target, loss, seed=seed, **options)
         return plan, Length.of(plan, epochs=epochs, steps=steps, must_be_known=needs_total(fields["schedule"]))
 
     from_torch = torch_seed() if seed is None else None
@@ -344,12 +345,12 @@ def make_job(
         own = _size_of(valid, {"batch_size": fields["validation"].batch_size})
         if own["batch_size"] is None and not has_batch_sampler(valid):
             own = {"batch_size": len(plan.rows(0, 0))} if has_batch_sampler(train) else size
-        fields["valid"] = _plan_of("validation", valid, batching, target, in_order=True, **own)
+        fields["valid"] = _plan_of("validation", valid, batching, target, loss, in_order=True, **own)
         fields["valid_loaders"] = settings_of(valid).get("loaders", 0) if batching.loaders is None else batching.loaders
     job = Job(
         model=model,
         forward=call_model if forward is None else forward,
-        optimizer=build_optimizer(optimizer, model, unwrap_loss(fields["loss"])),
+        optimizer=build_optimizer(optimizer, model, loss),
         has_own_optimizer=not callable(optimizer),
         train=plan,
         length=length,
@@ -372,11 +373,13 @@ def _size_of(data: Any, given: dict[str, int | None]) -> dict[str, int | None]:
     return {"batch_size": settings_of(data).get("batch_size")} if is_unset else given
 
 
-def _plan_of(purpose: str, data: Any, batching: Batching, target: str, **options: Any) -> Plan:
+def _plan_of(purpose: str, data: Any, batching: Batching, target: str, loss: Any, **options: Any) -> Plan:
     source = open_source(data, batching.columns, target)
     with undoing_changes(reach_of_data(source)):
         seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
-        plan = Plan(source, length_column=batching.length_column, **options)
+        plan = Plan(
+            source, length_column=batching.length_column, whole_groups=has_whole_groups(source, loss), **options
+        )
     if not len(plan.source):
         raise JaglineError(f"the {purpose} data has no rows")
     return plan

@@ -14,12 +14,13 @@ from jagline.cluster._status import Status, stop_exception
 from jagline.loading import _progress
 from jagline.loading._dataset import settings_of
 from jagline.loading._gather import open_source
+from jagline.loading._groups import has_whole_groups
 from jagline.loading._plan import Plan
 from jagline.loading._progress import Context, keeping_globals
 from jagline.loading._ragged import Ragged
 from jagline.tables._embedding import local_tensors
 from jagline.training._feed import Feed, Transform
-from jagline.training._losses import Forward, LossReader, call_model
+from jagline.training._losses import Forward, LossReader, call_model, unwrap_loss
 from jagline.training._optimizer import require_module
 from jagline.training._options import Recovery
 from jagline.training._products import fast_products
@@ -47,7 +48,7 @@ def predict(
     axis differs between batches is padded with -100. No rows give an empty tensor. `batch_size` is by default a
     DataLoader's own, or else 512.
     """
-    plan = _plan_of(data, batch_size, "label")
+    plan = _plan_of(data, batch_size, "label", None)
     if not len(plan.source):
         return torch.empty(0)
     rows = len(plan.source)
@@ -81,9 +82,12 @@ def predict(
     )
 
 
-def _plan_of(data: Any, batch_size: int | None, target: str) -> Plan:
+def _plan_of(data: Any, batch_size: int | None, target: str, loss: Any) -> Plan:
+    """Only a loss needs a batch's groups whole."""
     size = settings_of(data).get("batch_size", 512) if batch_size is None else batch_size
-    return Plan(open_source(data, target=target), batch_size=size, in_order=True)
+    source = open_source(data, target=target)
+    whole_groups = loss is not None and has_whole_groups(source, unwrap_loss(loss))
+    return Plan(source, batch_size=size, in_order=True, whole_groups=whole_groups)
 
 
 def _row_count(tree: Any) -> int:
@@ -128,7 +132,7 @@ def evaluate(
     device: DeviceChoice = "auto",
 ) -> dict[str, float]:
     """The metrics and the loss over the whole set, as `fit` validates."""
-    plan = _plan_of(data, batch_size, target)
+    plan = _plan_of(data, batch_size, target, loss)
     if not len(plan.source):
         raise JaglineError("the data to evaluate has no rows")
     if loss is None and not metrics:

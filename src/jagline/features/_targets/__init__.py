@@ -2,6 +2,7 @@
 
 from jagline.features._targets._binary import Binary, sigmoid
 from jagline.features._targets._label import TASKS, Label
+from jagline.features._targets._ranking import Ranking
 from jagline.features._targets._target import Target
 
-__all__ = ["TASKS", "Binary", "Label", "Target", "sigmoid"]
+__all__ = ["TASKS", "Binary", "Label", "Ranking", "Target", "sigmoid"]

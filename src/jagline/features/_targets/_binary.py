@@ -60,7 +60,7 @@ class Binary(Label):
         if self.test is None:
             labels = np.where(values == -1, 0, np.where((values >= 0) & (values <= 1), values, np.nan))
             if unreadable.any():
-                labels[_among(chunk, name, YES)], labels[_among(chunk, name, NO)] = 1, 0
+                labels = np.where(unreadable, yes_or_no(chunk, name), labels)
             wanted = "a label is 0/1, -1/1, true/false, yes/no or a share from 0 to 1"
             wanted += " (for others, see --positive and --task)"
         elif self.test == "=":
@@ -166,6 +166,11 @@ def _check_usual(file: str, sample: ColumnSample, values: dict[str, int]) -> Non
             f"{file}: the label {sample.name} holds {listed(values)}, and not 0/1, true/false, yes/no or shares from "
             f"0 to 1. Name {remedy} that counts as positive with --positive, such as --positive {shown(example)}"
         )
+
+
+def yes_or_no(chunk: Chunk, name: str) -> np.ndarray:
+    """1 for a word such as true or yes, 0 for its opposite, and NaN for any other cell."""
+    return np.where(_among(chunk, name, YES), 1, np.where(_among(chunk, name, NO), 0, np.nan))
 
 
 def _among(chunk: Chunk, name: str, words: tuple[str | None, ...]) -> np.ndarray:

@@ -14,6 +14,7 @@ from jagline.features._options import FeatureOptions, split_names
 from jagline.features._samples import ColumnSample
 from jagline.features._targets._binary import Binary
 from jagline.features._targets._label import TASKS, Label
+from jagline.features._targets._ranking import Ranking
 from jagline.formats._chunk import Chunk
 from jagline.util._errors import JaglineError
 from jagline.util._estimates import Estimate, average
@@ -66,6 +67,11 @@ class Target:
     @property
     def is_binary(self) -> bool:
         return all(isinstance(label, Binary) for label in self.labels)
+
+    @property
+    def whole_groups(self) -> bool:
+        """Whether the loss compares the rows of a group, so that no batch or split may divide one."""
+        return any(isinstance(label, Ranking) for label in self.labels)
 
     @property
     def criterion(self) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -18,11 +17,12 @@ import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
+from jagline.recipes._class_panels import class_panels
 from jagline.recipes.classify._model import SMALL_SIDE, ImageNetwork, TextNetwork, Transform, input_size
 from jagline.recipes.classify._options import Options
 from jagline.recipes.classify._preprocessor import FILE, ExamplePreprocessor
 from jagline.recipes.classify._rows import Form
-from jagline.recipes.panels import Bars, Panel, Sample, Table
+from jagline.recipes.panels import Panel, Sample
 from jagline.util._estimates import mean_of
 from jagline.util._messages import say
 
@@ -38,7 +38,6 @@ _FEWEST_STEPS, _FEWEST_STEPS_BETWEEN_VALIDATIONS = 300, 20
 _SCORED_PIXELS = 1 << 18
 
 _BATCHES = 8  # larger images come in smaller batches, so this bounds the work
-_MOST_CLASSES = 20
 
 _IMAGE_STEPS = [
     "Convert the image to grey or RGB, as channels says. Scale it to cover size (height, width), with bicubic "
@@ -184,23 +183,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
     chosen = sample.predict(rows, batch_size=batch_size, transform=Transform(learnt)).argmax(1).tolist()
     labels: list[str] = jl.take(sample.store, rows, columns=["label"])["label"]
-    sizes, pairs = Counter(labels), Counter(zip(labels, (classes[number] for number in chosen), strict=True))
-
-    accuracies = sorted(((name, pairs[name, name] / size) for name, size in sizes.items()), key=lambda pair: pair[1])
-    cut = f"The worst {_MOST_CLASSES} of {len(sizes):,} classes" if len(sizes) > _MOST_CLASSES else "The worst first"
-    yield Bars(title="Accuracy by class", note=f"{cut}, on {source}.", bars=accuracies[:_MOST_CLASSES], percent=True)
-    if len(classes) <= _MOST_CLASSES:
-        yield Table(
-            title="Confusion matrix",
-            note=f"A row is a true class and a column a predicted one, on {source}.",
-            columns=["", *classes],
-            rows=[[true, *(pairs[true, predicted] for predicted in classes)] for true in classes],
-            shaded=True,
-        )
-    else:
-        mistakes = [[true, predicted, count] for (true, predicted), count in pairs.most_common() if true != predicted]
-        columns = ["true", "predicted", "rows"]
-        yield Table(title="Commonest mistakes", note=f"On {source}.", columns=columns, rows=mistakes[:_MOST_CLASSES])
+    return class_panels(classes, labels, [classes[number] for number in chosen], source)
 
 
 def form_of(task: Classification) -> OnnxForm:

@@ -121,7 +121,7 @@ class Scoring(recipes.Scoring):
     by: str | None = None
     """For eval: also give the scores for each value of this column."""
     importance: bool = False
-    """For eval: also give how much the AUC falls when each column is shuffled among the rows."""
+    """For eval: also give how much worse the main metric is when each column is shuffled among the rows."""
     model: str | None = None
     """The module:Class that the run was trained with. Importing it runs code, so it must be named again."""
     skip_bad_rows: bool = False

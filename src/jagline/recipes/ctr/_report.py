@@ -1,4 +1,4 @@
-"""Looking at a trained model, for `eval` and the report: scores by value, the columns' importance, and curves."""
+"""Looking at a trained model, for `eval` and the report: scores by value, the columns' importance, and panels."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -21,9 +21,11 @@ from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import BATCH_ENTRIES, Encoded, batch_bounds
 from jagline.recipes import FeaturePreprocessor
 from jagline.recipes._days import scores_by_day
+from jagline.recipes._stores import whole_column
+from jagline.recipes.ctr._label_panels import label_panels
 from jagline.recipes.ctr._model import Batch, entry_fields
 from jagline.recipes.ctr._task import SCORING_BATCH, entries_of
-from jagline.recipes.panels import Bars, Curves, Panel, Sample, Table
+from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.util._messages import say
 
 _MOST_VALUES = 1000
@@ -31,15 +33,12 @@ _IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5
 _COLUMNS_IN_FULL, _LEAST_SCREENED, _LEAST_OF_A_CLASS = 32, 200, 20
 
 _ROWS = 50_000
-_ROC_POINTS = 200
-_BINS = 10
 _MOST_FIELDS = 100
 _SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows to score for the importance, over all columns and repeats
 _SHUFFLED_ENTRIES = 1 << 23
 _MOST_IN_A_TABLE = 20
 _ALIKE = 1e-4  # logits within this range count as all the same
-_HEADINGS = {"auc": "AUC", "logloss": "log loss", "calibration_error": "calibration error"}
-_HEADINGS |= {"mean_score": "mean score", "mean_label": "mean label"}
+_WORDS = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE", "ndcg@10": "NDCG@10"}
 _SCORED = ("label", "weight", "group")
 
 Scores = dict[str, float]
@@ -123,27 +122,39 @@ def importance_on(store: Any, features: Features, scorer: Scorer) -> dict[str, d
     rows = np.sort(np.random.default_rng(0).permutation(len(store))[:_IMPORTANCE_ROWS])
     size = scorer.task.scoring.batch_size or scorer.task.batch_size
     score = partial(_logits_of, scorer.model, device=scorer.device, size=size, padded=scorer.is_export)
-    return importance(features, score, _take_at_most(store, rows, 32 * BATCH_ENTRIES), _IMPORTANCE_REPEATS)
+    return importance(features, score, _take_at_most(features, store, rows, 32 * BATCH_ENTRIES), _IMPORTANCE_REPEATS)
 
 
-def _take_at_most(store: Any, rows: np.ndarray, entries: int) -> Batch:
+def _take_at_most(features: Features, store: Any, rows: np.ndarray, entries: int) -> Batch:
     """These rows or, if their lists are long, an even share of them with about this many entries."""
     probe = rows[:: -(-len(rows) // 256)]
     total = entries_of(jl.take(store, probe), len(probe)).mean() * len(rows)
-    return jl.take(store, rows[:: max(1, math.ceil(total / entries))])
+    return jl.take(store, _in_groups(features, store, rows[:: max(1, math.ceil(total / entries))]))
+
+
+def _in_groups(features: Features, store: Any, rows: np.ndarray) -> np.ndarray:
+    """These rows, or for ranking as many of the store's rows that make up whole groups."""
+    return _of_some_groups(whole_column(store, "group"), len(rows)) if features.target.whole_groups else rows
+
+
+def _of_some_groups(groups: np.ndarray, count: int) -> np.ndarray:
+    """The rows of the groups with the lowest ids, which are hashes. The last group is cut to make `count` rows."""
+    last = np.partition(groups, count - 1)[count - 1]
+    cut = np.random.default_rng(0).permutation(np.flatnonzero(groups == last))
+    return np.sort(np.concatenate([np.flatnonzero(groups < last), cut])[:count])
 
 
 def importance(
     features: Features, score: Callable[[Batch], Tensor], batch: Batch, repeats: int
 ) -> dict[str, dict[str, float]]:
-    """For each column, the mean fall in AUC when it is shuffled among the rows, and its deviation over the repeats.
+    """For each column, how much worse the headline metric is when it is shuffled among the rows, with a spread.
 
     Each shuffle scores all columns again, which would be quadratic in the columns. So a wide table's columns are first
     tried on a share of the rows that shrinks with their number, and only the 32 that matter most are tried on all.
     """
     columns, found = list(dict.fromkeys(features.field_columns)), {}
     if len(columns) > 2 * _COLUMNS_IN_FULL:
-        found = _falls(features, score, _some_rows(batch, _COLUMNS_IN_FULL / len(columns)), columns, 2)
+        found = _falls(features, score, _some_rows(features, batch, _COLUMNS_IN_FULL / len(columns)), columns, 2)
         columns = list(found)[:_COLUMNS_IN_FULL]
     return _largest_first(found | _falls(features, score, batch, columns, repeats))
 
@@ -151,27 +162,36 @@ def importance(
 def _falls(
     features: Features, score: Callable[[Batch], Tensor], batch: Batch, columns: list[str], repeats: int
 ) -> dict[str, dict[str, float]]:
-    targets = {name: batch[name] for name in ("label", "weight") if name in batch}
-    whole, rng = features.metrics(score(batch), targets)["auc"], np.random.default_rng(0)
+    target, rng, scored = features.target, np.random.default_rng(0), _scored_columns(batch)
+    if not target.whole_groups:
+        scored.pop("group", None)  # which spares the time of gauc
+
+    def headline(rows: Batch) -> Any:
+        return target._evaluate(score(rows).double().numpy(), scored.get, with_references=False)[target.headline]
+
+    is_loss = not getattr(whole := headline(batch), "best", 1)
+    name = f"{target.headline}_{'rise' if is_loss else 'drop'}"
     orders = [torch.from_numpy(rng.permutation(len(batch["label"]))) for _ in range(repeats)]
     found = {}
     for column in columns:
-        batches = (shuffled(features, batch, column, order) for order in orders)
-        falls = [whole - features.metrics(score(each), targets)["auc"] for each in batches]
-        found[column] = {"auc_drop": float(np.mean(falls)), "spread": float(np.std(falls, ddof=1))}
+        scores = (headline(shuffled(features, batch, column, order)) for order in orders)
+        falls = [each - whole if is_loss else whole - each for each in scores]
+        found[column] = {name: float(np.mean(falls)), "spread": float(np.std(falls, ddof=1))}
     return _largest_first(found)
 
 
 def _largest_first(found: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
-    return dict(sorted(found.items(), key=lambda pair: -pair[1]["auc_drop"]))
+    return dict(sorted(found.items(), key=lambda pair: -next(iter(pair[1].values()))))
 
 
-def _some_rows(batch: Batch, share: float) -> Batch:
-    """About this share of the rows, with some of each class of each label, since an AUC needs both."""
+def _some_rows(features: Features, batch: Batch, share: float) -> Batch:
+    """About this share of the rows: whole groups, or some of each class of each label, since an AUC needs both."""
     labels = batch["label"].reshape(len(batch["label"]), -1).numpy()
     order = np.random.default_rng(1).permutation(len(labels))
     of_classes = [order[is_in][:_LEAST_OF_A_CLASS] for label in labels[order].T for is_in in (label > 0, label < 1)]
     rows = np.unique(np.concatenate([order[: max(_LEAST_SCREENED, round(share * len(order)))], *of_classes]))
+    if features.target.whole_groups:
+        rows = _of_some_groups(batch["group"].numpy(), len(rows))
     return {name: column[torch.from_numpy(rows)] for name, column in batch.items() if hasattr(column, "to")}
 
 
@@ -200,7 +220,8 @@ def shuffled(features: Features, batch: Batch, column: str, order: Tensor) -> Ba
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
-    features, rows = FeaturePreprocessor.load(sample.run, None).features, sample.pick(_ROWS)
+    features = FeaturePreprocessor.load(sample.run, None).features
+    rows = _in_groups(features, sample.store, sample.pick(_ROWS))
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
     score = partial(_logits_of, sample.model.eval(), device=sample.model.bias.device, size=SCORING_BATCH)
     parts = np.split(rows, range(SCORING_BATCH, len(rows), SCORING_BATCH))
@@ -208,13 +229,13 @@ def panels(sample: Sample) -> Iterator[Panel]:
     batch = jl.take(sample.store, rows, columns=[name for name in sample.store.schema if "history_" not in name])
     if logits.isfinite().all():
         _warn_if_alike(logits.view(len(rows), -1))
-        yield from _curves(features.labels, logits, batch, source)
+        yield from label_panels(features.target, logits.numpy(), _scored_columns(batch), source)
         yield from _by_day(features, logits, batch, source)
         if len(columns := set(features.field_columns)) <= _MOST_FIELDS:
             picked = sample.pick(min(5000, _SHUFFLED_ROWS // (_REPEATS * len(columns))))
-            few = _take_at_most(sample.store, picked, _SHUFFLED_ENTRIES)
+            few = _take_at_most(features, sample.store, picked, _SHUFFLED_ENTRIES)
             found = importance(features, score, few, _REPEATS)
-            if len(columns) > 1 and np.isfinite([each["auc_drop"] for each in found.values()]).all():
+            if len(columns) > 1 and np.isfinite([list(each.values()) for each in found.values()]).all():
                 yield _importance(found, len(few["label"]))
                 yield from _by_value(features, list(found), logits, batch, source)
     if features.layout.indexed_fields:
@@ -229,57 +250,14 @@ def _warn_if_alike(logits: Tensor) -> None:
         )
 
 
-def _curves(names: list[str], logits: Tensor, batch: Batch, source: str) -> Iterator[Curves]:
-    weights = batch["weight"].double().numpy() if "weight" in batch else np.ones(len(logits))
-    columns = (each.double().reshape(len(logits), -1).T.numpy() for each in (logits, batch["label"]))
-    for name, scores, labels in zip(names, *columns, strict=True):
-        given, suffix = ~np.isnan(labels) & (weights > 0), f": {name}" if len(names) > 1 else ""
-        scores, labels, own = scores[given], labels[given], weights[given]
-        if labels.any() and not (labels == 1).all():
-            yield _roc(f"ROC{suffix}", scores, labels, own, source)
-        if given.any():
-            yield _calibration(f"Calibration{suffix}", torch.from_numpy(scores).sigmoid().numpy(), labels, own, source)
-
-
-def _roc(title: str, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, source: str) -> Curves:
-    order = np.argsort(-scores)
-    thresholds = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))  # rows that tie pass together
-    sides = (weights * (1 - labels), weights * labels)
-    false, true = (np.append(0, side[order].cumsum()[thresholds]) / side.sum() for side in sides)
-    shown = np.unique(np.searchsorted(false + true, np.linspace(0, 2, _ROC_POINTS)).clip(max=len(false) - 1))
-    return Curves(
-        title=title,
-        note=f"AUC {np.trapezoid(true, false):.4f} on {source}.",
-        x="false positive rate",
-        y="true positive rate",
-        lines={"true positive rate": list(zip(false[shown].round(6), true[shown].round(6), strict=True))},
-        diagonal=True,
-    )
-
-
-def _calibration(title: str, chances: np.ndarray, labels: np.ndarray, weights: np.ndarray, source: str) -> Curves:
-    """Bins of equal counts, since most of a click model's scores lie near 0."""
-    bins = np.searchsorted(np.quantile(chances, np.arange(1, _BINS) / _BINS), chances)
-    scores, clicks, totals = (np.bincount(bins, weights * each)[np.unique(bins)] for each in (chances, labels, 1))
-    whole = totals.sum()
-    return Curves(
-        title=title,
-        note=f"Mean score {scores.sum() / whole:.4g}, click rate {clicks.sum() / whole:.4g}, "
-        f"calibration error {np.abs(scores - clicks).sum() / whole:.2g}, on {source}.",
-        x="mean score",
-        y="click rate",
-        lines={"click rate": list(zip(scores / totals, clicks / totals, strict=True))},
-        diagonal=True,
-    )
-
-
 def _importance(found: dict[str, dict[str, float]], rows: int) -> Table:
+    metric, _, change = next(iter(next(iter(found.values())))).rpartition("_")
     return Table(
         title="Importance",
-        note=f"How much the AUC falls when a column is shuffled among {rows:,} rows, and its deviation over "
-        f"{_REPEATS} shuffles. jagline eval --importance uses more of both.",
-        columns=["column", "AUC drop", "spread"],
-        rows=[[name, round(each["auc_drop"], 4), round(each["spread"], 4)] for name, each in found.items()],
+        note=f"The {change} in {_heading(metric)} when a column is shuffled among {rows:,} rows, and its "
+        f"deviation over {_REPEATS} shuffles. jagline eval --importance uses more of both.",
+        columns=["column", f"{_heading(metric)} {change}", "spread"],
+        rows=[[name, *(round(value, 4) for value in each.values())] for name, each in found.items()],
     )
 
 
@@ -293,22 +271,38 @@ def _by_value(features: Features, columns: list[str], logits: Tensor, batch: Bat
             continue
         if values is not None and 1 < len(values.names) <= _MOST_IN_A_TABLE:
             scores = _scores_by(features, logits.numpy(), _scored_columns(batch).get, values)
+            shown = {value: _shown(features, own) for value, own in scores.items()}
             yield Table(
                 title=f"Scores by {column}",
                 note=f"On {source}. jagline eval --by does this for any column.",
-                columns=[column, "rows", *_HEADINGS.values()],
-                rows=[[value, own["rows"], *map(own.get, _HEADINGS)] for value, own in scores.items()],
+                columns=[column, *next(iter(shown.values()))],
+                rows=[[value, *own.values()] for value, own in shown.items()],
             )
             return
 
 
 def _by_day(features: Features, logits: Tensor, batch: Batch, source: str) -> Iterator[Table]:
     def score(rows: np.ndarray) -> Scores:
-        scores = _scores_on(features, logits.numpy(), _scored_columns(batch), rows)
-        return {heading: scores[name] for name, heading in _HEADINGS.items()}
+        return _shown(features, _scores_on(features, logits.numpy(), _scored_columns(batch), rows))
 
     if (time := features._schema.time) and time.format.calendar and "time" in batch:  # and not plain counters
         yield from scores_by_day(batch["time"].numpy(), score, f"On {source}.")
+
+
+def _shown(features: Features, scores: Scores) -> Scores:
+    """The scores that a table has room for, by heading: those of all labels together, or else each one's headline."""
+    target = features.target
+    if target._are_alike:
+        own = tuple(f"_{name}" for name in target.names) if len(target.labels) > 1 else ()
+        names = [name for name in scores if not name.endswith(own) or name in ("mean_score", "mean_label")]
+        return {_heading(name): scores[name] for name in names if not name.startswith(("baseline", "gauc"))}
+    each = {f"{_heading(label.headline)}: {label.name}": f"{label.headline}_{label.name}" for label in target.labels}
+    headings = {"rows": "rows", _heading(target.headline): target.headline} | each
+    return {heading: scores[name] for heading, name in headings.items()}
+
+
+def _heading(metric: str) -> str:
+    return _WORDS.get(metric, metric.replace("_", " "))
 
 
 def _scored_columns(batch: Batch) -> dict[str, np.ndarray]:

@@ -70,6 +70,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     if (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
+    unread = ("time",) if features.target.whole_groups else ("group", "time")
     return Setup(
         build_model=initial_model,
         loss=features.loss,
@@ -78,7 +79,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         test=test,
         metrics=_validation_metrics(task, valid, data),
         transform=transform,
-        batching=jl.Batching(columns=[name for name in splits.train.schema if name not in ("group", "time")]),
+        batching=jl.Batching(columns=[name for name in splits.train.schema if name not in unread]),
         defaults=defaults,
         parameter_groups=groups,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},

@@ -416,10 +416,11 @@ def write_predictions(path: Path, evaluated: EvaluationResult, target: str) -> N
         name: _array(columns[name]) for name in ("id", target) if name in list(columns)
     }
     length = len(next(iter(outputs.values()), known["row"]))
+    table = pa.table({name: array for name, array in (known | outputs).items() if len(array) == length})
+    if columns._feed.plan.groups is not None and "row" in table.schema.names:  # whose rows were brought together
+        table = table.sort_by("row")
     with replacing(path) as partial:
-        pq.write_table(
-            pa.table({name: array for name, array in (known | outputs).items() if len(array) == length}), partial
-        )
+        pq.write_table(table, partial)
 
 
 def _output_columns(name: str, tree: Any) -> Iterator[tuple[str, pa.Array]]:

@@ -121,7 +121,7 @@ class _CompiledObjective(Objective):
     ) -> None:
         super().__init__(job, group.device, stopwatch, generators)
         self._status, self._is_first = group.status, True
-        size = job.train.batch_size
+        size = job.train.fixed_rows
         self._usual_rows = None if size is None else min(size, len(job.train.source))
         self._for_padded = _compiled_copies(dynamic=False)
         self._for_others = (
@@ -155,7 +155,7 @@ def _compiled_copies(*, dynamic: bool | None) -> dict[Callable[..., Any], Callab
 def has_fixed_shapes(job: Job) -> bool:
     """Whether all full batches are sure to be alike. Every worker gives the same answer."""
     source = job.train.source
-    if job.transform is not None or job.train.batch_size is None:
+    if job.transform is not None or job.train.fixed_rows is None:
         return False
     if not isinstance(source, StoreSource):
         return bool(source.columns) and not any(column.depth for column in source.columns)

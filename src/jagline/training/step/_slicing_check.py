@@ -116,7 +116,8 @@ class _SlicingCheck:
         self._job, self._feed, self._tables, self._reach = job, feed, tables, job.reach(with_weights=True)
         self._number, rows = rows_to_check(job, first_step)
         self._step_rows = rows
-        self._rows = rows[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
+        self._tried = rows if job.train.groups is None else job.train.groups.few_rows().astype(np.int64)
+        self._rows = self._tried[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
         self._group = Group(feed.group.device, Status())
         self._tolerance = job.tolerance(self._group.device)
         in_tables = {id(table.weight) for table in tables.all}
@@ -229,8 +230,10 @@ class _SlicingCheck:
     def _steps(self) -> tuple[Step, Step, bool]:
         """The same rows as one slice and as two, and whether both are sure to hold the same values."""
         size, cut = len(self._rows), max(2, len(self._rows) // 3)
-        for start in range(0, min(len(self._step_rows) - size + 1, 8 * size), size):  # a transform may reject some
-            rows = self._step_rows[start : start + size]
+        for start in range(0, min(len(self._tried) - size + 1, 8 * size), size):  # a transform may reject some
+            rows = self._tried[start : start + size]
+            if (groups := self._job.train.groups) is not None:
+                cut = groups.cuts_near(rows, [0, max(3, size // 3), size])[1]
             parts = [part for part in (rows[:cut], rows[cut:]) if len(part)]
             with undoing_changes(self._reach):
                 whole, again = (self._feed.batch_of(rows, self._number, seed) for seed in (0, 1))

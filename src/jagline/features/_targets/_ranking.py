@@ -1,0 +1,145 @@
+"""`--task ranking`: a grade of relevance, by which the rows of each group are to be put in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from jagline.features._samples import ColumnSample
+from jagline.features._targets._binary import yes_or_no
+from jagline.features._targets._label import Label
+from jagline.formats._chunk import Chunk
+from jagline.util._errors import JaglineError
+from jagline.util._estimates import Estimate, mean_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_HIGHEST_GRADE = 30  # as in LightGBM
+_DEPTH = 10
+# The share of a group's mean error that the loss forgives, since it changes no order. The rest is kept: how relevant
+# whole groups are still teaches what matters, and a fully centred loss overfits sooner.
+_FORGIVEN = 0.5
+
+
+class _Moments:
+    """The count, the sum and the sum of squares of the grades."""
+
+    def __init__(self) -> None:
+        self.sums = np.zeros(3)
+
+    def add(self, cells: np.ndarray, weights: Any) -> None:
+        grades = cells[~np.isnan(cells)].astype(np.float64)
+        self.sums += len(grades), grades.sum(), np.square(grades).sum()
+
+    def merge(self, other: Self) -> None:
+        self.sums += other.sums
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Label):
+    """A model's output is a standardised grade. The loss is its squared error, partly centred within each group."""
+
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    kind, criterion, headline = "ranking", "ranking_loss", f"ndcg@{_DEPTH}"
+
+    @classmethod
+    def settle(cls, file: str, sample: ColumnSample, positive: str | None) -> Self:
+        return cls(name=sample.name)
+
+    def parse(self, chunk: Chunk, name: str) -> np.ndarray:
+        grades, is_word, ambiguous = chunk.parse_numbers(name)
+        missing = np.isnan(grades) & ~is_word & ~ambiguous
+        if is_word.any():
+            grades = np.where(is_word, yes_or_no(chunk, name), grades)
+        bad = ~missing & ~((grades >= 0) & (grades <= _HIGHEST_GRADE))
+        wanted = f"--task ranking takes grades from 0 to {_HIGHEST_GRADE}; for amounts, pass --task regression"
+        chunk.reject(bad, lambda row: f"{chunk.describe_cell(name, row)}, but {wanted}", skippable=bool(bad.sum() < 2))
+        return np.where(bad, np.nan, grades).astype(np.float32)
+
+    def tally(self) -> _Moments:
+        return _Moments()
+
+    def fit(self, tally: _Moments) -> Self:
+        _, mean, square = tally.sums / max(tally.sums[0], 1)
+        deviation = math.sqrt(max(square - mean**2, 0))
+        # Rounded, so that the order in which the sums were added up does not show.
+        return replace(self, mean=round(float(mean), 6), deviation=round(deviation, 6) or 1.0)
+
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, batch: Mapping[str, Any]) -> Tensor:
+        import torch
+
+        if "group" not in batch:
+            raise JaglineError("the ranking loss needs the batch's column 'group'; load it, and keep it in a transform")
+        # A group's number is its first place among the sorted ids. Unlike `unique`, this needs no wait for a GPU.
+        numbers = torch.searchsorted(batch["group"].sort().values, batch["group"])
+        errors = (outputs - self._standardised(labels.float()))[:, :, 0]
+        weights = torch.ones_like(errors[:, :1]) if weights is None else weights[:, 0].float()
+        terms = torch.cat([weights, weights * errors], 1)
+        sums = torch.zeros_like(terms).index_add(0, numbers, terms).index_select(0, numbers)
+        means = sums[:, 1:] / sums[:, :1].detach().clamp(min=1e-30)
+        return (weights * (errors - _FORGIVEN * means).square()).sum()
+
+    def start(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.array([self._standardised(labels) @ weights / (weights.sum() or 1)])
+
+    def signals(self, labels: np.ndarray) -> np.ndarray:
+        return self._standardised(labels)[:, None].astype(np.float32)
+
+    def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+        if groups is None:
+            raise JaglineError(f"{self.headline} needs the column 'group' beside the label")
+        if not len(outputs) or np.isnan(outputs).any():
+            return {
+                self.headline: Estimate(math.nan, outputs.copy),
+                self.criterion: Estimate(math.nan, outputs.copy, 0),
+            }
+        errors, numbers = outputs - self._standardised(labels), np.unique(groups, return_inverse=True)[1]
+        means = np.bincount(numbers, weights * errors) / np.bincount(numbers, weights)
+        return {
+            self.headline: ndcg(outputs, labels, weights, numbers, _DEPTH),
+            self.criterion: mean_of(np.square(errors - _FORGIVEN * means[numbers]), weights, best=0),
+        }
+
+    def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+        """The baseline gives every row the same score, which is as good as a random order."""
+        constant = np.full(len(labels), self.start(labels, weights))
+        return {
+            f"baseline_{name}": float(each) for name, each in self.scores(constant, labels, weights, groups).items()
+        }
+
+    def decode(self, outputs: np.ndarray) -> list[Any]:
+        return [self.mean + self.deviation * outputs]
+
+    def decode_tensor(self, outputs: Tensor) -> Tensor:
+        return self.mean + self.deviation * outputs
+
+    def _standardised(self, grades: Any) -> Any:
+        return (grades - self.mean) / self.deviation
+
+
+def ndcg(scores: np.ndarray, grades: np.ndarray, weights: np.ndarray, groups: np.ndarray, depth: int) -> Estimate:
+    """The mean over the groups, with gains of 2^grade - 1. A group with nothing relevant scores 1.
+
+    As in LightGBM, a group weighs the mean of its rows' weights. Rows that tie share their places' discounts, as in
+    scikit-learn; LightGBM leaves them in the file's order, which flatters a model if the file is sorted by grade.
+    """
+    _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    owners, gains = np.repeat(np.arange(len(sizes)), sizes), np.exp2(grades) - 1
+    places = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]
+    discounts = (places < depth) / np.log2(places + 2)
+    order = np.lexsort((-scores, numbers))
+    ties = np.cumsum((places == 0) | (scores[order] != np.roll(scores[order], 1))) - 1
+    found = np.bincount(owners, gains[order] * (np.bincount(ties, discounts) / np.bincount(ties))[ties])
+    best = np.bincount(owners, gains[np.lexsort((-gains, numbers))] * discounts)
+    mean = mean_of(
+        np.divide(found, best, out=np.ones(len(best)), where=best > 0), np.bincount(numbers, weights) / sizes
+    )
+    # One group has no spread.
+    return Estimate(mean, lambda: (mean.influence() / sizes)[numbers] * (1 if len(sizes) > 1 else math.nan))
