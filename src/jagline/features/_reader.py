@@ -183,7 +183,7 @@ class RowReader:
         source.check_columns(chunk, missing=missing, unknown=unknown, remedy=remedy)
 
     def _passed_on(self, chunk: Chunk, source: Source) -> dict[str, Any]:
-        schema, columns = self.schema, {}
+        schema, columns = self.schema, dict[str, Any]()
         if source.labelled:
             names = [_needed(chunk, name, "Training and evaluation need the label") for name in self._labels]
             columns |= schema.target.read(chunk, names)

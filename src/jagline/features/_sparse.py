@@ -163,7 +163,7 @@ def _dense_indices(source: Source) -> list[int]:
             if len(indices := np.union1d(indices, pc.unique(chunk.columns["index"].flatten()))) > _MOST_DENSE_COLUMNS:
                 return []
             values = chunk.columns["value"].flatten().to_numpy()
-            rows, entries, ones = rows + len(chunk), entries + len(values), ones + np.count_nonzero(values == 1)
+            rows, entries, ones = rows + len(chunk), entries + len(values), ones + int((values == 1).sum())
     return indices.tolist() if entries >= _LEAST_FILLED * rows * len(indices) and ones < _MOST_ONES * entries else []
 
 

@@ -88,8 +88,8 @@ class Picker:
         times = rows["time"].to_numpy() if "time" in rows.schema.names else np.zeros(len(rows))
         if self._group_ends is not None:
             own, times = times, np.fmax(times, self._group_ends.of(rows["group"].to_numpy()))
-            start = self.valid_from if self._part.valid_from else self._test_from
-            self._moved += np.count_nonzero((times >= start) & ~(own >= start))
+            start = (self.valid_from or 0) if self._part.valid_from else self._test_from
+            self._moved += int(((times >= start) & ~(own >= start)).sum())
         test = times >= self._test_from
         if self.valid_from is not None:
             valid = times >= self.valid_from

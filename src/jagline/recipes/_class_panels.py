@@ -27,7 +27,7 @@ def class_panels(
             shaded=True,
         )
     else:
-        mistakes = [[true, predicted, count] for (true, predicted), count in pairs.most_common() if true != predicted]
+        mistakes = [(true, predicted, count) for (true, predicted), count in pairs.most_common() if true != predicted]
         columns = ["true", "predicted", "rows"]
         yield Table(
             title=f"Commonest mistakes{suffix}", note=f"On {source}.", columns=columns, rows=mistakes[:_MOST_CLASSES]
