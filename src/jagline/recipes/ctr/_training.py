@@ -72,7 +72,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     if (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
-    used = [name for name in train.schema if name not in ("group", "time")]  # validation rows have no statistics
+    unread = ("time",) if features.target.whole_groups else ("group", "time")
+    used = [name for name in train.schema if name not in unread]  # validation rows have no statistics
     return Setup(
         build_model=initial_model,
         loss=features.loss,
