@@ -112,6 +112,14 @@ def test_a_label_changes_no_input_of_its_own_row_of_its_copies_or_of_an_earlier_
             assert not differs[train["time"] <= train["time"][row]].any()
 
 
+def test_in_ranking_a_row_sees_no_grade_of_its_group():
+    train = log().assign(query=np.arange(600) // 10, grade=np.arange(600) % 3).drop(columns="click")
+    features = Features.fit(train, label="grade", task="ranking", group="query")
+    changed = train.assign(grade=train["grade"].where(train["query"] != 7, 2))
+    differs = (fitted(features, changed)[1] != fitted(features, train)[1]).any(1)
+    assert differs.any() and not differs[70:80].any()
+
+
 def test_rows_that_are_alike_by_chance_see_each_other():
     train = log(2000)[["item", "click"]]
     features = Features.fit(train)

@@ -66,6 +66,24 @@ def test_the_finished_model_counts_the_held_out_rows_and_the_next_run_counts_the
     assert "--statistics: was true, now false" in refused.err
 
 
+def test_validation_rows_that_come_again_do_not_see_the_earlier_counts(first, tmp_path):
+    old, largest = pd.read_csv(first.path.parent / "0.csv")[:300], []
+    old.to_csv(tmp_path / "old.csv", index=False)
+
+    def note(event):
+        largest.append(float(event.model.statistics[0].inputs[:, 0].max()))
+
+    jl.train(
+        "ctr",
+        train=tmp_path / "old.csv",
+        continue_from=first,
+        accept="repeated",
+        out=tmp_path / "again",
+        callbacks=[note],
+    )
+    assert 0 < largest[0] < jl.load(first).module.statistics[0].inputs[:, 0].max()
+
+
 def test_a_continued_run_resumes_to_the_same_bits_on_two_workers(first, tmp_path):
     how = {"train": day(tmp_path, 1, 300), "valid": day(tmp_path, 2, 100), "exact": True, "slices": 2}
     whole = jl.train("ctr", **how, continue_from=first, out=tmp_path / "whole", steps=6, valid_every_steps=3)

@@ -106,8 +106,8 @@ class Rows(ExitStack):
             places[rows] = index.find(self._keys(terms, rows).ravel()).clip(min=0).reshape(-1, len(terms))
         return places
 
-    def add(self, counts: Counts, places: np.ndarray, rows: Any, sign: int = 1) -> None:
-        counts.add(places[rows], sign * self._amounts[rows])
+    def add(self, counts: Counts, places: np.ndarray, rows: Any) -> None:
+        counts.add(places[rows], self._amounts[rows])
 
     def folds(self) -> np.ndarray:
         """Each row's fold, which it shares with its copies and, in ranking, with its group."""
@@ -116,7 +116,7 @@ class Rows(ExitStack):
         for rows in self.pieces(len(self._fields)):
             np.add.at(frequencies, self._cells[rows].ravel(), 1)
         for rows, batch in self._batches():
-            if any(label.kind == "ranking" for label in features.target.labels):
+            if features.target.whole_groups:
                 units = batch["group"].to_numpy().view(np.uint64)
             else:
                 expected = len(folds) * (frequencies[self._cells[rows]] / len(folds)).prod(1)

@@ -4,7 +4,7 @@ Rows with times see the earlier blocks of time. Rows without see the other folds
 any time, they neither see nor are seen by rows with times.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -22,14 +22,16 @@ def unseen_inputs(
 
     Args:
         counts: Of these rows, and of any earlier runs' rows.
-        since: Only rows after this time see the earlier runs. Rows without a time do if it is minus infinity.
+        since: Only rows after this time see the earlier runs. If it is minus infinity, only rows without a time do.
     """
     places, inputs = rows.places(terms, counts.keys), rows.array(np.float16, len(terms), 1 + len(are_shares))
     starts = _block_starts(rows, since, calendar)
-    parts = rows.folds() if not len(starts) or np.isnan(rows.times.min()) else rows.array(np.uint8)
-    for some in rows.pieces(1) if len(starts) else ():
+    folds = range(rules.FOLDS if not len(starts) or np.isnan(rows.times.min()) else 0)
+    blocks = range(len(folds), len(folds) + len(starts))
+    parts = rows.folds() if folds else rows.array(np.uint8)  # each row's fold or block
+    for some in rows.pieces(1) if blocks else ():
         times = rows.times[some]
-        parts[some] = np.where(np.isnan(times), parts[some], rules.FOLDS + np.searchsorted(starts[1:], times, "right"))
+        parts[some] = np.where(np.isnan(times), parts[some], blocks.start + np.searchsorted(starts[1:], times, "right"))
 
     def rows_of(part: int) -> Iterator[np.ndarray]:
         size = next(rows.pieces(len(terms))).stop
@@ -37,33 +39,27 @@ def unseen_inputs(
             found = start + np.flatnonzero(parts[start : start + _ROWS_SEARCHED] == part)
             yield from (found[first : first + size] for first in range(0, len(found), size))
 
-    def add(seen: Counts, part: int, sign: int = 1) -> None:
+    def sums_of(wanted: Iterable[int]) -> np.ndarray:
+        own = Counts.empty(counts.keys, len(counts.sums))
+        for some in (some for part in wanted for some in rows_of(part)):
+            rows.add(own, places, some)
+        return own.sums
+
+    def show(sums: np.ndarray, part: int) -> None:
         for some in rows_of(part):
-            rows.add(seen, places, some, sign)
+            inputs[some] = Counts(counts.keys, sums).inputs(places[some], are_shares)
 
-    def read(seen: Counts, part: int) -> None:
-        for some in rows_of(part):
-            inputs[some] = seen.inputs(places[some], are_shares)
+    seen = counts.sums - sums_of(blocks) if folds and since == -np.inf else sums_of(folds)
+    for fold in folds:
+        show(seen - sums_of([fold]), fold)
 
-    earlier = Counts(counts.keys, counts.sums.copy())
-    for some in rows.pieces(len(terms)):
-        rows.add(earlier, places, some, -1)
-
-    seen = Counts(counts.keys, earlier.sums * (since == -np.inf))
-    for fold in range(rules.FOLDS):
-        add(seen, fold)
-    for fold in range(rules.FOLDS):
-        add(seen, fold, -1)
-        read(seen, fold)
-        add(seen, fold)
-
-    seen.sums[:] = 0
-    first_after = np.searchsorted(starts, since, "right")
-    for block in range(len(starts)):
-        if block == first_after:
-            seen.sums[:] += earlier.sums
-        read(seen, rules.FOLDS + block)
-        add(seen, rules.FOLDS + block)
+    seen[:] = 0
+    first_after = blocks.start + np.searchsorted(starts, since, "right")
+    for block in blocks:
+        if block == first_after and since > -np.inf:
+            seen += counts.sums - sums_of([*folds, *blocks])
+        show(seen, block)
+        seen += sums_of([block])
     return inputs
 
 
