@@ -30,16 +30,16 @@ class RunStatistics(NamedTuple):
     files: dict[str, Path]
 
 
-def wants_statistics(options: Options, features: Features, rows: int, earlier: jl.Run | None) -> bool:
+def wants_statistics(options: Options, features: Features, rows: int, data: Data) -> bool:
     """The value of `--statistics` for a model that is settled. An earlier run's weights decide, if there is one."""
-    if earlier is not None:
+    if earlier := _run_of_same_model(options, data):
         had = bool(earlier.settings["options"].get("statistics"))
         if options.statistics not in (None, had):
             raise jl.JaglineError(
                 f"the model of {earlier.url or earlier.path} takes {'' if had else 'no '}statistics; leave out "
                 f"--{'no-' if had else ''}statistics, or start a new run"
             )
-        return had and options.model_kind.head is not None
+        return had
     if options.statistics and not options.model_kind.head:
         raise jl.JaglineError(f"--model {options.model} has no layers to take --statistics; name another model")
     if options.statistics is not None:
@@ -52,6 +52,11 @@ def wants_statistics(options: Options, features: Features, rows: int, earlier: j
     return True
 
 
+def _run_of_same_model(options: Options, data: Data) -> jl.Run | None:
+    """The earlier run, unless `--init` takes some of its weights into another model."""
+    return data.earlier if data.earlier and data.earlier.settings["options"]["model"] == options.model else None
+
+
 def statistics_of(run: jl.Run) -> Statistics | None:
     return Statistics._read(run.path / FILE) if FILE in run._config["files"] else None
 
@@ -62,7 +67,7 @@ def held_out_keys(run: jl.Run) -> list[RowKeys]:
 
 def for_training(options: Options, features: Features, splits: Splits, data: Data) -> RunStatistics:
     earlier = statistics_of(data.earlier) if data.earlier else None
-    if not options.statistics or (data.earlier and earlier is None):
+    if not options.statistics or (earlier is None and _run_of_same_model(options, data)):
         return RunStatistics(None, splits.train, {})
     if data.resumed and earlier:
         statistics = earlier
@@ -73,7 +78,7 @@ def for_training(options: Options, features: Features, splits: Splits, data: Dat
         statistics = Statistics._counted(features, splits.train, earlier, repeated=repeated)
     if not statistics.width:
         if not data.resumed:
-            say("no statistics of ids: no column has ids that come again")
+            say("no statistics of ids: they need a column with one id in each row, and ids that come again")
         return RunStatistics(None, splits.train, {})
     statistics = replace(statistics, _held_out=None)
     say(statistics._description())

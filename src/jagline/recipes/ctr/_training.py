@@ -171,9 +171,10 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
     unset = [name for name in names if getattr(options, name) is None]
     if data.init and not data.resumed and options.model is None:
         unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
+    defaults.pop("statistics", None)  # `wants_statistics` settles it
     options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
     _check(options, features.layout)
-    return replace(options, statistics=wants_statistics(options, features, rows, data.earlier))
+    return replace(options, statistics=wants_statistics(options, features, rows, data))
 
 
 def _check(options: Options, layout: Layout) -> None:
