@@ -68,11 +68,12 @@ def test_with_no_new_ids_two_days_equal_one_plain_loop_over_both(tmp_path):
     toys.assert_close(second.path, plain, 1e-5)
 
 
-def test_exact_gives_the_same_bits_on_two_workers_with_split_tables_through_a_kill(first, tmp_path):
+def test_exact_gives_the_same_bits_on_two_workers_with_split_tables_through_a_kill(tmp_path):
     def kill(event):
         if event.kind == "step" and event.step == 4:
             toys.kill_once(tmp_path / "killed")
 
+    first = jl.train("ctr", train=day(tmp_path, 0), out=tmp_path / "first", model="widedeep", statistics=True, **SMALL)
     job = {"train": day(tmp_path, 2), "continue_from": first, "forget_after": 1, "exact": True}
     one = jl.train("ctr", **job, out=tmp_path / "one")
     rough = {"workers": 2, "split_tables": True, "max_restarts": 1, "callbacks": [kill]}
