@@ -178,7 +178,8 @@ class Encoder:
     def encode(self, rows: pa.RecordBatch, unknown: Counter[str]) -> pa.RecordBatch:
         """The store's columns for these parsed rows. Entries that are left out are counted in `unknown`."""
         passed_on = {name: rows[name] for name in PASSED_ON if name in rows.schema.names}
-        return pa.record_batch(self.inputs(rows, unknown) | passed_on)
+        labels = {"label": self.schema.target.encode(rows)} if "label" in rows.schema.names else {}
+        return pa.record_batch(self.inputs(rows, unknown) | labels | passed_on)
 
     def inputs(self, rows: pa.RecordBatch, unknown: Counter[str]) -> dict[str, Any]:
         encoded, lengths = [], {}

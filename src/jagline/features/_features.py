@@ -186,17 +186,17 @@ class Features:
 
     @property
     def loss(self) -> Callable[[Tensor, Mapping[str, Any]], Loss]:
-        """For `fit`: the log loss of logits, with the rows' weights, over the labels that each row has."""
+        """For `fit`: the loss of the `task`, with the rows' weights, over the labels that each row has."""
         return self.target.loss
 
     @property
     def metrics(self) -> Callable[[Tensor, Mapping[str, Any]], dict[str, float]]:
-        """For `fit`: `auc`, `logloss`, `calibration_error` and with a group `gauc`; with several labels, for each."""
+        """For `fit`: those of the `task`, such as `auc` and `logloss`, or `rmse`; with several labels, for each."""
         return self.target.metrics
 
     @property
     def target(self) -> Target:
-        """What is predicted. Its `decode(outputs)` turns a model's outputs, as a numpy array, into named scores."""
+        """What is predicted. A model gives `width` outputs for each row, and `decode(outputs)` names their scores."""
         return self._schema.target
 
     @cached_property
@@ -336,7 +336,10 @@ class Features:
         encoder, sample, profile = today.encoder, today.check.sample, self._settings.get("profile", {})
         shares, earlier = observed(encoder, [sample], new_rows), self._settings.get("vitals", [])
         vitals = vitals_of(encoder, today.check, known_shares(encoder, sample, new_rows))
-        found = dict(broken_ids(earlier, vitals["known"], len(sample))) | dict(moved_labels(earlier, vitals))
+        found = dict[str, str | None](broken_ids(earlier, vitals["known"], len(sample)))
+        for label in self.target.labels:
+            for name, sentence in moved_labels(earlier, vitals, label):
+                found[name] = found.get(name) or sentence
         changes: dict[str, Any] = {
             "shifted": list(dict.fromkeys([*found, *shifted(profile, encoder, sample, new_rows)]))
         }

@@ -1,8 +1,9 @@
 """Checks on the labels of the encoded training rows: one class alone, and columns that give the label away."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +12,13 @@ import pyarrow.compute as pc
 from jagline.features._encoder import Encoder, entries_by_field
 from jagline.features._reader import label_matrix
 from jagline.features._sparse import SPARSE_FORMATS
+from jagline.features._targets import Binary
 from jagline.formats._keys import hash_integers
 from jagline.util._auc import auc_by_group
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 400_000
 _PARTS = 8
-_NEARLY_PERFECT = 0.98  # AUC
+_NEARLY_PERFECT, _FAR_FROM_PERFECT = 0.98, 0.8  # AUCs
 _FEWEST_ROWS = 20
 _BY_CHANCE = 0.01  # that any column of a small table is named wrongly
 _NEARLY_ALL, _TIMES_AS_OFTEN = 0.95, 20
@@ -33,7 +35,7 @@ class LabelCheck:
         self._kept: list[pa.RecordBatch] = []
         self._lowest, self._highest = np.inf, -np.inf
         self._weight = 0.0
-        self._parts = np.zeros((len(encoder.schema.target.labels), 2, _PARTS))
+        self._parts: dict[str, np.ndarray] = defaultdict(partial(np.zeros, (2, _PARTS)))
 
     def add(self, batch: pa.RecordBatch) -> None:
         labels = label_matrix(batch)
@@ -42,11 +44,12 @@ class LabelCheck:
         numbers = np.arange(self._seen, min(self._seen + len(batch), self._rows))
         batch, labels = batch.slice(0, len(numbers)), labels[: len(numbers)]
         self._kept.append(batch.filter(hash_integers(numbers) <= self._bound))
-        weights = batch["weight"].to_numpy() if "weight" in batch.schema.names else 1
-        for parts, own in zip(self._parts, labels.T, strict=True):
-            terms = (weights * np.nan_to_num(own), weights * ~np.isnan(own))
-            parts += [np.bincount(numbers * _PARTS // self._rows, term, _PARTS) for term in terms]
-        self._weight += float(np.broadcast_to(weights, len(batch)).sum())
+        weights = batch["weight"].to_numpy() if "weight" in batch.schema.names else np.ones(len(batch))
+        for _, known, outcomes in self._encoder.schema.target.outcomes(labels):
+            parts, own = numbers[known] * _PARTS // self._rows, weights[known]
+            for name, outcome in outcomes.items():
+                self._parts[name] += [np.bincount(parts, term, _PARTS) for term in (own * outcome, own)]
+        self._weight += float(weights.sum())
         self._seen += len(numbers)
 
     @cached_property
@@ -55,9 +58,8 @@ class LabelCheck:
 
     @property
     def label_parts(self) -> dict[str, list[list[float]]]:
-        """For each label, its sum and its count in each eighth of the rows, with weights whose mean is 1."""
-        parts = self._parts * self._rows / (self._weight or 1)
-        return dict(zip(self._encoder.schema.target.names, parts.round(3).tolist(), strict=True))
+        """For each outcome, its sum and its count in each eighth of the rows, with weights whose mean is 1."""
+        return {name: (own * self._rows / (self._weight or 1)).round(3).tolist() for name, own in self._parts.items()}
 
     def warnings(self) -> Iterator[str]:
         for number, label in enumerate(self._encoder.schema.target.names):
@@ -74,10 +76,16 @@ class LabelCheck:
         schema, found = self._encoder.schema, dict[str, str]()
         if len(self.sample) < _FEWEST_ROWS:
             return found
-        for label, labels in zip(schema.target.names, label_matrix(self.sample).T, strict=True):
-            known = ~np.isnan(labels)
-            for name, values in self._readings(labels > 0.5):
-                sign = _sign_of_leak(values[known], labels[known] > 0.5, label, len(schema.indexed))
+        for each, known, outcomes in schema.target.outcomes(label_matrix(self.sample)):
+            label, positives = each.name, [outcome > 0.5 for outcome in outcomes.values()]
+            if not positives:
+                continue
+            (first := np.zeros(len(known), bool))[known] = positives[0]
+            for name, values in self._readings(first):
+                places = np.unique(values[known], return_inverse=True)[1]
+                sign = _gives_away(places, positives, label)
+                if not sign and isinstance(each, Binary):
+                    sign = _follows(places, positives[0], label, len(schema.indexed))
                 if sign and name not in found:
                     remedy = "of the rows" if schema.format in SPARSE_FORMATS else f"with --ignore {name}"
                     found[name] = f"{name} {sign}. If it is known only after {label} is, leave it out {remedy}"
@@ -102,22 +110,29 @@ class LabelCheck:
                     yield field.name, np.bincount(owners[own][has], minlength=len(sample)) > 0
 
 
-def _sign_of_leak(values: np.ndarray, positive: np.ndarray, label: str, columns: int) -> str | None:
-    if positive.all() or not positive.any():
-        return None
-    _, values, counts = np.unique(values, return_inverse=True, return_counts=True)
-    rate = positive.mean()
+def _gives_away(values: np.ndarray, outcomes: list[np.ndarray], label: str) -> str | None:
+    """`values` are numbered from 0. The AUC is the mean over the label's outcomes, in which rare ones count less."""
+    aucs, weights = [], []
     # Each row is scored by the other half of the rows, or a column with a value for each row would look perfect.
     half = hash_integers(np.arange(len(values))) & np.uint64(1) == 1
-    scores = np.empty(len(values))
-    for side in (half, ~half):
-        seen, positives = (np.bincount(values[side], each, len(counts)) for each in (None, positive[side]))
-        scores[~side] = ((positives + rate) / (seen + 1))[values[~side]]
-    if (
-        min(positive.sum(), (~positive).sum()) >= _FEWEST_ROWS / 2
-        and (auc := auc_by_group(scores, positive)) >= _NEARLY_PERFECT
-    ):
+    for positive in (each for each in outcomes if min(each.sum(), (~each).sum()) >= _FEWEST_ROWS / 2):
+        rate, scores = positive.mean(), np.empty(len(values))
+        for side in (half, ~half):
+            seen, positives = (np.bincount(values[side], each, values.max() + 1) for each in (None, positive[side]))
+            scores[~side] = ((positives + rate) / (seen + 1))[values[~side]]
+        aucs.append(auc_by_group(scores, positive))
+        weights.append(rate * (1 - rate))
+        if aucs[-1] < _FAR_FROM_PERFECT:
+            return None
+    if aucs and (auc := np.average(aucs, weights=weights)) >= _NEARLY_PERFECT:
         return f"alone nearly gives {label}, with an AUC of {auc:.3f}"
+    return None
+
+
+def _follows(values: np.ndarray, positive: np.ndarray, label: str, columns: int) -> str | None:
+    if positive.all() or not positive.any():
+        return None
+    rate = positive.mean()
     # A later outcome, such as a purchase or a time spent, is 0 or empty unless the label is positive.
     is_set = values != np.bincount(values[~positive]).argmax()
     hits, misses = int((is_set & positive).sum()), int((is_set & ~positive).sum())

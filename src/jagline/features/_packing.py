@@ -50,6 +50,7 @@ class Tallies:
 
     def __init__(self, encoder: Encoder, ids: IdCounter | None, first_row: int = 0) -> None:
         self._encoder, self._columns, self._first_row = encoder, encoder.tallies(), first_row
+        self._labels = [label.tally() for label in encoder.schema.target.labels]
         self.ids, self.rows = ids, 0
 
     def add(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -58,17 +59,33 @@ class Tallies:
         self.rows += len(rows)
         for name, tally in self._columns.items():
             tally.add(flat(rows[name]).to_numpy(), keys)
+        self._add_labels([rows], held_out=False)
         return self._encoder.counted(rows, self.ids)
+
+    def add_held_out(self, batches: Iterable[pa.RecordBatch]) -> None:
+        """Their labels weigh nothing, but a class that only they have gets an output, for when they are learnt."""
+        self._add_labels(batches, held_out=True)
+
+    def _add_labels(self, batches: Iterable[pa.RecordBatch], *, held_out: bool) -> None:
+        for rows in batches if any(self._labels) else ():
+            weights = rows["weight"].to_numpy() if "weight" in rows.schema.names else np.ones(len(rows))
+            for tally, cells in zip(self._labels, self._encoder.schema.target.cells(rows), strict=True):
+                if tally is not None:
+                    tally.add(cells, weights * (not held_out))
 
     def merge(self, other: Self) -> None:
         self.rows += other.rows
         for name, tally in self._columns.items():
             tally.merge(other._columns[name])
+        for own, theirs in zip(self._labels, other._labels, strict=True):
+            if own is not None:
+                own.merge(theirs)
         if self.ids is not None and other.ids is not None:
             self.ids.merge(other.ids)
 
     def encoder(self, options: FeatureOptions) -> Encoder:
         fitted = self._encoder.fitted(self._columns, self.rows, options)
+        fitted = replace(fitted, schema=replace(fitted.schema, target=fitted.schema.target.fitted(self._labels)))
         return fitted if self.ids is None else replace(fitted, vocabulary=self.ids.vocabulary(options.min_count))
 
 
@@ -136,6 +153,7 @@ def count_and_pack(
             ):
                 for rows in batches:
                     parsed.record(tallies.add(rows))
+            tallies.add_held_out(read_kept(held_out))
             settled = settle(tallies)
             check, by_position = LabelCheck(settled, tallies.rows - carrying.rows), settled.for_positions(tallies.ids)
             del tallies  # whose counts may take gigabytes
@@ -281,7 +299,7 @@ def _write(
         for batch, more in ahead:
             unknown += more
             counts["rows"] += len(batch)
-            if "label" in batch.schema.names and len(encoder.schema.target.labels) == 1:
+            if "label" in batch.schema.names and encoder.schema.target.width == 1 and encoder.schema.target.is_binary:
                 counts["clicks"] += pc.sum(batch["label"]).as_py() or 0
             watch(batch)
             yield batch

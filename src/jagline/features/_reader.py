@@ -1,7 +1,7 @@
 """Raw tables to parsed rows, of numbers and of ids' keys: the part that fitting and encoding share.
 
 Parsed rows are an Arrow batch with a column for each field, named by its number, and another with the text of its ids.
-The columns `PASSED_ON` go to the store as they are.
+The columns `PASSED_ON` go to the store as they are, and `label` as the target encodes it.
 """
 
 from collections import ChainMap
@@ -26,7 +26,7 @@ from jagline.formats._sparse import sparse_format
 from jagline.util._errors import JaglineError
 
 MISSING_KEY = 0
-PASSED_ON = ("label", "weight", "group", "time", "id", "by")
+PASSED_ON = ("weight", "group", "time", "id", "by")
 BLOCK_BYTES = 8 << 20
 _LATE_KEY = "for a new model, name a key that the first rows lack with --categorical or --numeric"
 _INDEX_NAMES = ("column1", "unnamed:0", "indexlevel0")  # under which pandas saves its row numbers
@@ -158,7 +158,7 @@ class RowReader:
         schema, columns = self.schema, {}
         if source.labelled:
             names = [_needed(chunk, name, "Training and evaluation need the label") for name in self._labels]
-            columns |= schema.target.read(chunk, names)
+            columns |= schema.target.read(chunk, names, training=source.purpose == "train")
             if schema.weight and (not source.scoring or chunk.find(schema.weight) or chunk.has_optional_keys):
                 columns["weight"] = _weights(chunk, _needed(chunk, schema.weight, "It was named by --weight"))
             elif schema.weight:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from jagline.features._encoder import Encoder
 from jagline.features._label_checks import LabelCheck
+from jagline.features._targets import Label
 from jagline.features.kinds import Bucketed, IdField
 
 Profile = dict[str, Any]  # JSON, by field
@@ -22,6 +23,7 @@ _SHIFTED_DEVIATIONS = 0.5  # how far the entries of a vector must have moved, on
 Vitals = dict[str, Any]
 RUNS_COMPARED = 7  # so that a day of the week is compared with its like
 _SHIFTED_ODDS, _BROKEN_ODDS, _DEVIATIONS = 1.3, 1.6, 5
+_LEEWAY = 3  # an amount may move by those odds to this power, since a small shift moves the odds of its tail far
 _FEWEST_IDS = 5  # fewer, such as an app's versions, may all change overnight
 _USUALLY_KNOWN, _HARDLY_ANY, _FEWEST_ROWS = 0.1, 1 / 20, 20
 
@@ -118,28 +120,33 @@ def vitals_of(encoder: Encoder, check: LabelCheck, known: dict[str, float]) -> V
     return {"labels": check.label_parts, "known": known, "varied": varied, "broken": []}
 
 
-def moved_labels(earlier: Sequence[Vitals], today: Vitals) -> Iterator[tuple[str, str | None]]:
-    """Each label whose mean is unlike that of every earlier run. If it has broken, also a sentence that says so.
+def moved_labels(earlier: Sequence[Vitals], today: Vitals, label: Label) -> Iterator[tuple[str, str | None]]:
+    """Each outcome of a label whose mean is unlike that of every earlier run. If it has broken, also a sentence.
 
     A break that was accepted is usual only if the next run is like it, and one class alone never is.
     """
-    for name, parts in today["labels"].items():
-        now, sound = np.array(parts), [each for each in earlier if each is earlier[-1] or name not in each["broken"]]
+    sound = [each for each in earlier if each is earlier[-1] or label.name not in each["broken"]]
+    for name in label.outcomes(np.empty(0)):
+        now, mean = np.array(today["labels"][name]), "mean" if name == label.name else "share"
         before = [each for run in sound if 0 < (each := np.array(run["labels"][name]))[0].sum() < each[1].sum()]
         if not before:
-            if now[1].sum() >= 10 * _FEWEST_ROWS and now[0].sum() in (0, now[1].sum()):
-                yield name, f"every row has the same {name}"
+            if name == label.name and now[1].sum() >= 10 * _FEWEST_ROWS and now[0].sum() in (0, now[1].sum()):
+                yield label.name, f"every row has the same {name}"
             continue
         usual = median_low([each[0].sum() / each[1].sum() for each in before])
         burstiness = max(map(_burstiness, before))
-        odds = min(_odds_beyond_chance(each, now, burstiness) for each in before)
+        odds = min(_odds_beyond_chance(each, now, burstiness) for each in before) ** (
+            1 / _LEEWAY if label.has_unit else 1
+        )
         if odds > _BROKEN_ODDS:
-            found = f"the mean of {name} is {now[0].sum() / now[1].sum():.3g}" if now[1].any() else f"no row has {name}"
-            yield name, f"{found}, where {usual:.3g} is usual"
-        elif ((now[0] == 0) & (now[1] * usual > _DEVIATIONS**2 * burstiness)).any():
+            found = f"no row has {name}"
+            if now[1].any():
+                found = f"the {mean} of {name} is {now[0].sum() / now[1].sum():.3g}"
+            yield label.name, f"{found}, where {usual:.3g} is usual"
+        elif name == label.name and ((now[0] == 0) & (now[1] * usual > _DEVIATIONS**2 * burstiness)).any():
             yield name, f"{name} is 0 throughout an eighth of the rows, where its mean is usually {usual:.3g}"
         elif odds > _SHIFTED_ODDS:
-            yield name, None
+            yield label.name, None
 
 
 def _burstiness(parts: np.ndarray) -> float:

@@ -66,7 +66,7 @@ class SparseReader(RowReader):
             lists = {"keys": hash_integers(ids, fields), "ids": ids, "owners": fields, "values": values}
             columns = {name: shaped_like(chunk.columns["index"], each) for name, each in lists.items()}
             if source.labelled:
-                columns |= schema.target.read(chunk, ["label"])
+                columns |= schema.target.read(chunk, ["label"], training=source.purpose == "train")
             if schema.group:
                 columns["group"] = self.groups(chunk, "group")
             if schema.group == "qid" and source.labelled:

@@ -20,7 +20,7 @@ from jagline.remote._copies import with_local_paths
 from jagline.runs._storage import is_run
 from jagline.util._files import json_safe
 from jagline.util._imports import code_checksum
-from jagline.util._messages import say
+from jagline.util._messages import say, shown_score
 
 LINEAGE = "lineage"  # in `Run.settings`: the latest runs of the chain, oldest first, down to that run itself
 _MOST_RUNS = 400
@@ -174,7 +174,7 @@ def announce_changes(changes: Mapping[str, Any]) -> None:
     shown = [
         name for name, value in before.items() if isinstance(value, float) and not name.endswith(("_low", "_high"))
     ]
-    scores = ", ".join(f"{name} {before[name]:.4f}" for name in shown)
+    scores = ", ".join(f"{name} {shown_score(before[name])}" for name in shown)
     say(f"the earlier model on the new rows: {scores or 'they cannot be scored'}")
     say(f"ids added: {changes.get('added', 0):,}; forgotten: {changes.get('forgotten', 0):,}")
     if changes.get("carried"):
@@ -192,7 +192,7 @@ def lineage_panels(run: jl.Run) -> Iterator[Panel]:
 
     def score(entry: Mapping[str, Any], when: str) -> float | None:
         value = entry.get(when, {}).get(metric)
-        return round(value, 4) if value is not None and math.isfinite(value) else None
+        return float(shown_score(value)) if value is not None and math.isfinite(value) else None
 
     names = {"before": "the earlier model, on this run's rows", "valid": "this run's model, on its validation rows"}
     lines = {

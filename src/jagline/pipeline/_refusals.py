@@ -1,7 +1,7 @@
 """What a continued run refuses, so that a daily job can be left alone. `--accept` lets each kind pass."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import median_low
 from typing import Any
 
 from jagline.features._shifts import RUNS_COMPARED
@@ -12,7 +12,9 @@ from jagline.util._messages import say
 
 _LEAST_OF_A_CLASS = 10
 _LEAST_ROWS = 100  # a few rows that are all ranked wrongly have an interval of no width
-_GOOD_AUC, _BACKWARDS_AUC, _SHARE_LEFT = 0.65, 0.45, 1 / 4
+# For each main metric, the least gain over a constant from which a model can be seen to collapse: for AUC, 0.65.
+_COLLAPSING = {"auc": 0.3, "accuracy": 0.2, "rmse": 0.1, "relative_error": 0.1}
+_BACKWARDS, _SHARE_LEFT = -0.1, 1 / 4
 
 
 def refuse_unfinished(earlier: Run, running: Running) -> None:
@@ -54,11 +56,31 @@ def _collapse(before: Mapping[str, Any], chain: Sequence[Mapping[str, Any]]) -> 
 
     A validation score may be far better than the next day's, so it can only show that the labels were swapped.
     """
-    if (high := before.get("auc_high")) is None or before["rows"] < _LEAST_ROWS:
+    if (metric := next((name for name in _COLLAPSING if f"{name}_high" in before), None)) is None:
         return
-    if min(share := before.get("mean_label", 0.5), 1 - share) * before["rows"] < _LEAST_OF_A_CLASS:
+    if before["rows"] < _LEAST_ROWS:
         return
-    earlier = [auc for entry in chain[-RUNS_COMPARED:] if (auc := entry.get("before", {}).get("auc")) is not None]
-    usual = median_low(earlier or [chain[-1].get("valid", {}).get("auc") or 0])
-    if usual >= _GOOD_AUC and high < (0.5 + (usual - 0.5) * _SHARE_LEFT if earlier else _BACKWARDS_AUC):
-        yield f"the earlier model's AUC on them is {before['auc']:.3f}, where {usual:.3f} is usual"
+    if metric == "auc" and min(share := before.get("mean_label", 0.5), 1 - share) * before["rows"] < _LEAST_OF_A_CLASS:
+        return
+    earlier = [entry["before"] for entry in chain[-RUNS_COMPARED:] if entry.get("before", {}).get(metric) is not None]
+    # Validation gives no baseline, so it is measured against today's.
+    validated = {f"baseline_{metric}": before.get(f"baseline_{metric}")} | chain[-1].get("valid", {})
+    scores = sorted(earlier or [validated], key=lambda each: _gain(metric, each.get(metric), each))
+    usual = scores[(len(scores) - 1) // 2]
+    good = _gain(metric, usual.get(metric), usual)
+    at_best = max(_gain(metric, before[f"{metric}_{end}"], before) for end in ("low", "high"))
+    if good >= _COLLAPSING[metric] and at_best < (good * _SHARE_LEFT if earlier else _BACKWARDS):
+        now, then = (f"{each[metric]:{'.3f' if metric == 'auc' else '.3g'}}" for each in (before, usual))
+        yield f"the earlier model's {'AUC' if metric == 'auc' else metric} on them is {now}, where {then} is usual"
+
+
+def _gain(metric: str, score: float | None, beside: Mapping[str, Any]) -> float:
+    """How much of the way from a constant's score to a perfect one a score has come. `beside` has its references."""
+    baseline = {"auc": 0.5, "relative_error": 1.0}.get(metric) or beside.get(f"baseline_{metric}")
+    best = 1 if metric in ("auc", "accuracy") else 0
+    if score is None or baseline in (None, best):
+        return 0
+    if metric == "rmse":  # labels that have all moved alike are judged by their mean, and not here
+        bias = (beside.get("mean_score") or 0) - (beside.get("mean_label") or 0)
+        score = math.sqrt(max(0, score**2 - bias**2))
+    return (score - baseline) / (best - baseline)

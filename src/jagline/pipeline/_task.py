@@ -183,11 +183,12 @@ class Encoded:
     arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None
     _paths: Sequence[str] = ()  # from which labelled rows were read
     _same_rows: Sequence[jl.Store | MemoryStore] = ()  # in `compare`, each model's store
+    _own_columns: Sequence[str] = ()  # those that are not shared even there
     _users: Callable[[], np.ndarray | None] = lambda: None  # a number for each row's user
 
     def _column(self, name: str) -> np.ndarray | None:
         """A whole column of numbers, if there is one. In `compare` both models get that of the first which has it."""
-        for store in self._same_rows or [self.store]:
+        for store in self._same_rows if self._same_rows and name not in self._own_columns else [self.store]:
             if name in store.schema:
                 parts = [as_arrays(batch).get(name) for batch in store.batches([name])]
                 return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else None  # type: ignore[arg-type]

@@ -19,6 +19,7 @@ from jagline.features._learnt import ROW_KEYS
 from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, VERSION
 from jagline.features._splits import Part, Picker
+from jagline.features._targets._target import tasks_of
 from jagline.features._timestamps import shown_moment
 from jagline.features.kinds import NotPlain
 from jagline.formats._chunk import column_key
@@ -166,7 +167,7 @@ class FeaturePreprocessor(Preprocessor):
     def _like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
         loaded, place = cls(cls.load(owner, options).features), owner.url or owner.path
         loaded._check_label(options, place)
-        names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label")]
+        names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label", "task")]
         if given := [flag(name) for name in names if getattr(options, name) != getattr(FeatureOptions, name)]:
             say(f"not used: {', '.join(given)}. The columns and the vocabulary are those of {place}")
         settings = loaded.features._settings
@@ -218,6 +219,13 @@ class FeaturePreprocessor(Preprocessor):
                 f"--label is {options.label}, but {owner} has {','.join(own)}, and its columns are the ones that are "
                 "used; leave out --label, or start from the raw files alone"
             )
+        kinds = [label.kind for label in self.features.target.labels]
+        if options.task and tasks_of(options.task, len(kinds)) != kinds:
+            raise jl.JaglineError(
+                f"--task is {options.task}, but {owner} has {','.join(kinds)}, and its labels are the ones that are "
+                "used; leave out --task, or start from the raw files alone"
+            )
+        self.features.target.check_negative_rate(options.negative_rate)
 
     def _skipping(self, source: Source) -> Source:
         """If training skipped bad rows, so does evaluation. Prediction does not, so that it lines up with its input."""

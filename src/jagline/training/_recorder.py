@@ -24,7 +24,7 @@ from jagline.training.objects._watch import GENERATORS, MISSING, Watch
 from jagline.training.start._identity import sample_datasets
 from jagline.training.step._update import Outcome, StepVerdict
 from jagline.util._errors import JaglineError
-from jagline.util._messages import note, say
+from jagline.util._messages import note, say, shown_score
 
 # --- Progress on standard error.
 
@@ -78,7 +78,7 @@ class Display:
     def on_log_line(self, scores: dict[str, float], *, important: bool) -> None:
         done = self._progress
         parts = [f"step {done.step}/{done.total_steps}", f"epoch {done.epochs:.2f}"]
-        parts += [f"{name} {value:{'.4f' if abs(value) < 1e4 else '.4g'}}" for name, value in scores.items()]
+        parts += [f"{name} {shown_score(value)}" for name, value in scores.items()]
         text = "  ".join([*parts, self._rate_and_time_left()] if self._bar is None and done.step else parts).rstrip()
         now = time.monotonic()
         if self._shown and (important or (self._bar is None and now > self._said + _LINE_SECONDS)):

@@ -123,3 +123,8 @@ def logging_to(path: Path) -> Iterator[None]:
     finally:
         with suppress(OSError):
             _logs.pop().close()
+
+
+def shown_score(value: float) -> str:
+    """With four decimals, unless that would hide a tiny score, such as an error in metres, or stretch a huge one."""
+    return f"{value:.4f}" if not value or 1e-3 <= abs(value) < 1e4 else f"{value:.4g}"

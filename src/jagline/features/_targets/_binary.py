@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample
-from jagline.features._targets._label import Label, listed
+from jagline.features._targets._label import Label, as_number, listed
 from jagline.formats._cells import MISSING, as_ids, shown
 from jagline.formats._chunk import NO, YES, Chunk
 from jagline.util._auc import auc_estimate
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _THRESHOLD = re.compile(r"(>=|>|<=|<)?\s*(-?[0-9]+\.?[0-9]*)")
 _CALIBRATION_BINS = 10
+_MOST_CLASSES_ADVISED = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ class Binary(Label):
             if unreadable.any():
                 labels[_among(chunk, name, YES)], labels[_among(chunk, name, NO)] = 1, 0
             wanted = "a label is 0/1, -1/1, true/false, yes/no or a share from 0 to 1"
-            wanted += " (for others, see --positive and --task)"
+            wanted += " (for others, pass --task regression or classes, or --positive)"
         elif self.test == "=":
             positive = _among(chunk, name, (self.positive,))
             known = ~missing if self.negative is None else _among(chunk, name, (self.negative,))
@@ -89,6 +90,9 @@ class Binary(Label):
 
     def signals(self, labels: np.ndarray) -> np.ndarray:
         return labels[:, None].astype(np.float32)
+
+    def outcomes(self, labels: np.ndarray) -> dict[str, np.ndarray]:
+        return {self.name: labels}
 
     def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
         names = ["auc", "logloss", *([] if groups is None else ["gauc"]), "calibration_error"]
@@ -138,7 +142,7 @@ def _rule(file: str, sample: ColumnSample, positive: str | None) -> tuple[str | 
     if threshold and (threshold[1] or len(values) > 2):
         return threshold[1] or ">=", threshold[2], None
     if threshold and len(values) == 1:
-        if _as_number(next(iter(values))) < float(threshold[2]):
+        if as_number(next(iter(values))) < float(threshold[2]):
             return ">=", threshold[2], None
         raise JaglineError(
             f"{file}: {sample.name} is {listed(values)} in all the first rows, so --positive {wanted} could be a "
@@ -155,16 +159,20 @@ def _check_usual(file: str, sample: ColumnSample, values: dict[str, int]) -> Non
     """A stray cell is a bad row, and is reported with its line. Many of them are the column's own way."""
     if {"-1", "0", "1"} <= values.keys():
         raise JaglineError(
-            f"{file}: {sample.name} holds -1, 0 and 1, but a label has two; use 0/1 or -1/1, or pass --positive 1"
+            f"{file}: {sample.name} holds -1, 0 and 1, but a binary label has two; use 0/1 or -1/1, or pass "
+            "--positive 1 or --task classes"
         )
     unusual = sum(count for value, count in values.items() if not _is_usual(value))
     if (unusual > 1 and unusual > 0.1 * sum(values.values())) or 0 < unusual == sum(values.values()):
-        middle = sorted(values, key=_as_number)[len(values) // 2]
+        middle = sorted(values, key=as_number)[len(values) // 2]
         example = middle if sample.mostly_numbers else min(values, key=values.__getitem__)
         remedy = "the least value" if sample.mostly_numbers and len(values) > 2 else "the value"
+        tasks = ["--task regression to predict its number"] * sample.mostly_numbers
+        tasks += ["--task classes to predict its class"] * (len(values) <= _MOST_CLASSES_ADVISED or not tasks)
         raise JaglineError(
             f"{file}: the label {sample.name} holds {listed(values)}, and not 0/1, true/false, yes/no or shares from "
-            f"0 to 1. Name {remedy} that counts as positive with --positive, such as --positive {shown(example)}"
+            f"0 to 1. Pass {', or '.join(tasks)}. For yes or no, name {remedy} that counts as positive with "
+            f"--positive, such as --positive {shown(example)}"
         )
 
 
@@ -177,14 +185,7 @@ def _lower_case(cells: pa.Array) -> pa.Array:
 
 
 def _is_usual(value: str) -> bool:
-    return value in (*YES, *NO) or _as_number(value) == -1 or 0 <= _as_number(value) <= 1
-
-
-def _as_number(value: str) -> float:
-    try:
-        return float(value.replace(",", "."))
-    except ValueError:
-        return -np.inf
+    return value in (*YES, *NO) or as_number(value) == -1 or 0 <= as_number(value) <= 1
 
 
 def sigmoid(logits: Any) -> np.ndarray:

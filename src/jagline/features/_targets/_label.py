@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class Label(ABC):
     has_unit: ClassVar[bool] = False
     signals_are_shares: ClassVar[bool] = False
 
+    START_ANEW: ClassVar[str] = "Train a new model on rows that include these, or leave them out with --skip-bad-rows"
+
     def __init_subclass__(cls) -> None:
         TASKS[cls.kind] = cls
 
@@ -54,8 +57,11 @@ class Label(ABC):
         """From the column's first cells. Only a binary label is given the user's `--positive`."""
 
     @abstractmethod
-    def parse(self, chunk: Chunk, name: str) -> np.ndarray:
-        """The cells as floats, with NaN where one is missing. Those that do not fit are rejected."""
+    def parse(self, chunk: Chunk, name: str) -> Any:
+        """The cells as floats with NaN where one is missing, or as Arrow text. Those that do not fit are rejected."""
+
+    def reject_unlearnable(self, chunk: Chunk, name: str, cells: Any) -> None:  # noqa: B027
+        """Reject the training rows whose parsed `cells` lie outside what an earlier run's `fit` has settled."""
 
     def tally(self) -> Any:
         """What `fit` needs from all the training rows, if anything: it has `add(cells, weights)` and `merge(other)`."""
@@ -63,6 +69,10 @@ class Label(ABC):
 
     def fit(self, tally: Any) -> Self:
         return self
+
+    def encode(self, cells: Any) -> np.ndarray:
+        """The labels of a store, from parsed cells."""
+        return cells
 
     @property
     def width(self) -> int:
@@ -83,6 +93,10 @@ class Label(ABC):
     @abstractmethod
     def signals(self, labels: np.ndarray) -> np.ndarray:
         """[rows, signals]: the numbers whose mean for an id tells most about the label. NaN stays NaN."""
+
+    def outcomes(self, labels: np.ndarray) -> dict[str, np.ndarray]:
+        """Yes-or-no views of the labels by name, the most telling first, by which leaks and broken days are found."""
+        return {f"{self.name} above 0": labels > 0}
 
     @abstractmethod
     def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
@@ -106,6 +120,14 @@ class Label(ABC):
 
     def describe(self) -> str:
         return f"{self.name} ({self.kind})"
+
+
+def as_number(value: str, otherwise: float = -math.inf) -> float:
+    try:
+        number = float(value.replace(",", "."))
+    except ValueError:
+        return otherwise
+    return otherwise if math.isnan(number) else number
 
 
 def listed(values: Collection[str]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from jagline.features._samples import ColumnSample
 from jagline.features._targets._binary import Binary
 from jagline.features._targets._label import TASKS, Label
 from jagline.formats._chunk import Chunk
+from jagline.formats._keys import hash_text
 from jagline.util._errors import JaglineError
 from jagline.util._estimates import Estimate, average
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from jagline.training._losses import Loss
 
 RELATIVE_ERROR = "relative_error"
+_DISTINCT_FLOATS = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +54,16 @@ class Target:
                     f"--positive makes a label yes or no, but {sample.name} has --task {task}; leave out one of them"
                 )
         parts = zip(tasks, samples, positives, strict=True)
-        return cls(labels=tuple(TASKS[task].settle(file, sample, own) for task, sample, own in parts))
+        target = cls(labels=tuple(TASKS[task].settle(file, sample, own) for task, sample, own in parts))
+        target.check_negative_rate(options.negative_rate)
+        return target
+
+    def check_negative_rate(self, rate: float | None) -> None:
+        if rate is not None and not isinstance(first := self.labels[0], Binary):
+            raise JaglineError(
+                f"--negative-rate is for a log that was sampled by its first label, which must be binary, but "
+                f"{first.name} has --task {first.kind}; leave it out, and give sampled rows their --weight"
+            )
 
     @property
     def names(self) -> list[str]:
@@ -82,15 +93,52 @@ class Target:
         """The columns of predictions."""
         return pa.schema(self._columns())
 
-    def read(self, chunk: Chunk, names: Sequence[str]) -> dict[str, Any]:
-        """The parsed column `label`, from the chunk's columns of these names."""
-        columns = [label.parse(chunk, name) for name, label in zip(names, self.labels, strict=True)]
-        if len(columns) == 1:
-            chunk.reject(np.isnan(columns[0]), lambda row: f"{chunk.describe_cell(names[0], row)}, but it is the label")
-            return {"label": columns[0]}
-        matrix = np.stack(columns, axis=1)
-        chunk.reject(np.isnan(matrix).all(1), lambda row: f"none of {', '.join(names)} is given")
-        return {"label": pa.FixedSizeListArray.from_arrays(matrix.ravel(), len(columns))}
+    @property
+    def score_type(self) -> str:
+        """That of `decode_tensor`. An amount may need more digits than float32 has."""
+        return "float64" if any(label.has_unit for label in self.labels) else "float32"
+
+    def columns_by_label(self) -> list[list[str]]:
+        """The names in `schema` that each label has."""
+        return [list(self._columns_of(label)) for label in self.labels]
+
+    def read(self, chunk: Chunk, names: Sequence[str], *, training: bool) -> dict[str, Any]:
+        """The parsed columns, from the chunk's of these names. In `label`, text has a hash; the text stands beside."""
+        columns, numbers = {}, []
+        for place, (name, label) in enumerate(zip(names, self.labels, strict=True)):
+            cells = label.parse(chunk, name)
+            if training:
+                label.reject_unlearnable(chunk, name, cells)
+            if isinstance(cells, pa.Array):
+                columns[f"label {place}"], keys = cells, hash_text(cells, empty=0)
+                cells = np.where(keys == 0, np.nan, keys % _DISTINCT_FLOATS).astype(np.float32)
+            numbers.append(cells)
+        if len(numbers) == 1:
+            chunk.reject(
+                np.isnan(numbers[0]), lambda row: f"{chunk.describe_cell(names[0], row)}, but a label is needed"
+            )
+        else:
+            chunk.reject(np.isnan(numbers).all(0), lambda row: f"none of {', '.join(names)} is given")
+        return columns | {"label": _side_by_side(numbers)}
+
+    def cells(self, rows: pa.RecordBatch) -> list[Any]:
+        """Each label's cells in parsed rows, as its `parse` gave them."""
+        column, names = rows["label"], rows.schema.names
+        matrix = (column.flatten() if len(self.labels) > 1 else column).to_numpy().reshape(-1, len(self.labels))
+        return [rows[text] if (text := f"label {place}") in names else own for place, own in enumerate(matrix.T)]
+
+    def fitted(self, tallies: Sequence[Any]) -> Self:
+        """With what the labels learn from their `tallies` of all the training rows."""
+        fitted = replace(self, labels=tuple(label.fit(own) for label, own in zip(self.labels, tallies, strict=True)))
+        if len(fitted._columns()) < sum(len(label.columns("")) for label in fitted.labels):
+            raise JaglineError(f"two of the labels {', '.join(self.names)} would name a score alike; rename one")
+        return fitted
+
+    def encode(self, rows: pa.RecordBatch) -> Any:
+        """The column `label` of a store, from parsed rows."""
+        if self.is_binary:
+            return rows["label"]
+        return _side_by_side([label.encode(own) for label, own in zip(self.labels, self.cells(rows), strict=True)])
 
     def loss(self, outputs: Tensor, batch: Mapping[str, Any]) -> Loss:
         """For `fit`: the mean over all the labels that are given, with the rows' weights.
@@ -108,7 +156,7 @@ class Target:
             )
         outputs, labels = outputs.float().reshape(rows, members, self.width), labels.reshape(rows, 1, len(self.labels))
         if weights is not None:
-            weights = weights.reshape(rows, 1, 1 if weights.ndim == 1 else len(self.labels))
+            weights = weights.float().reshape(rows, 1, 1 if weights.ndim == 1 else len(self.labels))
         if len(self.labels) > 1:
             given = (~labels.isnan()).float()
             labels, weights = labels.nan_to_num(), given if weights is None else given * weights
@@ -136,6 +184,11 @@ class Target:
         counts = [label.signals(np.empty(0)).shape[1] for label in self.labels]
         return np.repeat([label.signals_are_shares for label in self.labels], counts)
 
+    def outcomes(self, labels: np.ndarray) -> Iterator[tuple[Label, np.ndarray, dict[str, np.ndarray]]]:
+        """For labels as [rows, labels]: each one, a mask of the rows that have it, and its outcomes in those rows."""
+        for label, own in zip(self.labels, labels.T, strict=True):
+            yield label, (known := ~np.isnan(own)), label.outcomes(own[known])
+
     def metrics(self, outputs: Tensor, columns: Mapping[str, Any]) -> dict[str, float]:
         """For `fit`. With several labels: scores of them all, then each one's, as `auc_click`."""
         given = list(columns)
@@ -147,6 +200,15 @@ class Target:
         """The columns of `schema`, from a model's outputs."""
         parts = zip(self.labels, self._split(outputs), strict=True)
         return dict(zip(self._columns(), (each for label, own in parts for each in label.decode(own)), strict=True))
+
+    def decode_tensor(self, outputs: Tensor) -> Tensor:
+        """The scores of `decode` in the shape of the outputs, for an export's graph."""
+        import torch
+
+        if len(self.labels) == 1 or self.is_binary:
+            return self.labels[0].decode_tensor(outputs)
+        parts = zip(self.labels, outputs.split([label.width for label in self.labels], 1), strict=True)
+        return torch.cat([label.decode_tensor(own).to(getattr(torch, self.score_type)) for label, own in parts], 1)
 
     def _evaluate(
         self, outputs: np.ndarray, column: Callable[[str], Any], *, with_references: bool = True
@@ -177,8 +239,10 @@ class Target:
         return all(label.kind == first.kind and not label.has_unit for label in others)
 
     def _columns(self) -> dict[str, pa.DataType]:
-        own = (label.columns(f"_{label.name}" if len(self.labels) > 1 else "") for label in self.labels)
-        return {name: kind for columns in own for name, kind in columns.items()}
+        return {name: kind for label in self.labels for name, kind in self._columns_of(label).items()}
+
+    def _columns_of(self, label: Label) -> dict[str, pa.DataType]:
+        return label.columns(f"_{label.name}" if len(self.labels) > 1 else "")
 
     def _split(self, outputs: np.ndarray) -> Iterator[np.ndarray]:
         """Each label's outputs, as its numpy methods take them."""
@@ -206,6 +270,12 @@ def tasks_of(task: str | None, labels: int) -> list[str]:
             f"--task {task} names {len(tasks)} tasks, but --label names {labels}; give one task, or one for each label"
         )
     return tasks * (labels // len(tasks))
+
+
+def _side_by_side(columns: list[np.ndarray]) -> Any:
+    if len(columns) == 1:
+        return columns[0]
+    return pa.FixedSizeListArray.from_arrays(np.stack(columns, axis=1).ravel(), len(columns))
 
 
 def _relative(score: Any, baseline: float) -> float:

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 import jagline as jl
 from jagline.features import Features
 from jagline.features._encoder import CONTEXT
 from jagline.features._learnt import RowKeys, load_keys
+from jagline.features._reader import label_matrix
+from jagline.features._targets import Classes
 from jagline.features._vocabulary import read_examples
 from jagline.features.kinds import Category
 from jagline.formats._chunk import column_key
@@ -64,7 +67,8 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.revision = Revision.of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
         self._main_metric = self.features.target.headline
-        self._ranked_by = self.schema.names[0]
+        ranked = (names for names in self.features.target.columns_by_label() if len(names) == 1)
+        self._ranked_by = next(ranked, ["score"])[0]  # classes have no one score to sort by
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
     def build_model(self) -> Any:
@@ -133,7 +137,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         keys = frozenset(flat_row(json_value(context), may_nest=True) if is_nested else context)
         if keys not in self._sides and len(self._sides) < _MOST_CONTEXTS:
             self._sides.setdefault(keys, self._divided(keys))
-        if (sides := self._sides.get(keys)) is None:
+        if (sides := self._sides.get(keys)) is None or self._ranked_by not in self.schema.names:
             return super().rank_scores(scorer, context, candidates)
         return rank_scores(scorer, scorer._encode([context], sides[0]), scorer._encode(candidates, sides[1]))
 
@@ -148,6 +152,8 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         logits = scorer._array(encoded)
+        if self._has_classes:  # in `compare`, each model numbers them in its own way
+            encoded = replace(encoded, _own_columns=("label",))
         result: dict[str, Any] = {"rows": len(logits)} | self.features.target._evaluate(logits, encoded._column)
         if self.scoring.by is not None:
             from jagline.recipes.ctr._report import scores_by_column
@@ -158,6 +164,21 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
             result["importance"] = importance_on(encoded.store, self.features, scorer)
         return result
+
+    @property
+    def _has_classes(self) -> bool:
+        return any(isinstance(label, Classes) for label in self.features.target.labels)
+
+    def _fingerprint(self, store: jl.Store | MemoryStore) -> str | None:
+        """Two models may know different classes, so of these only the label's name is compared."""
+        if not self._has_classes:
+            return super()._fingerprint(store)
+        labels = self.features.target.labels
+        matrix = np.concatenate([label_matrix(batch) for batch in store.batches(["label"])])
+        others = np.nan_to_num(matrix[:, [not isinstance(label, Classes) for label in labels]], nan=-1)
+        return (
+            f"{[(column_key(label.name), label.kind) for label in labels]} {xxhash.xxh3_64_hexdigest(others.tobytes())}"
+        )
 
     def learnt_share(self, encoded: Encoded) -> float:
         assert self.run is not None
@@ -213,10 +234,11 @@ class ClickForm(OnnxForm):
         self.inputs = self._input_ports()
         if not layout.one_per_field or self._histories:
             self.batch_size = 512
-        shape = ("rows",) if len(features.labels) == 1 else ("rows", len(features.labels))
+        target = features.target
+        shape = ("rows",) if target.width == 1 else ("rows", target.width)
         self.outputs = [
-            Port("score", "float32", shape, "The probability of each label, such as a click."),
-            Port("logit", "float32", shape, "The same, before the sigmoid."),
+            Port("score", target.score_type, shape, "The predictions, in the order of postprocessing's columns."),
+            Port("logit", "float32", shape, "The model's outputs that they are decoded from, such as logits."),
         ]
         self.preprocessing = {
             "fields": features.fields,
@@ -226,8 +248,14 @@ class ClickForm(OnnxForm):
         }
         self.postprocessing = {
             "labels": features.labels,
+            "tasks": [label.kind for label in target.labels],
+            "columns": [each.name for each in target.schema if each.type != pa.string()],
+            "classes": {label.name: label.classes for label in target.labels if isinstance(label, Classes)},
             "negative_rate": task.options.negative_rate,
-            "steps": ["score is the prediction. Any negative_rate has been undone in it."],
+            "steps": [
+                "score is the prediction: a probability, or for regression a number in the label's unit. Any "
+                "negative_rate has been undone in it. A label's class is the one with the highest score."
+            ],
         }
 
     def _input_ports(self) -> list[Port]:
@@ -272,7 +300,7 @@ class ClickForm(OnnxForm):
 
     def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
         logit = model(self._batch_of(inputs))
-        return logit.sigmoid(), logit
+        return self._features.target.decode_tensor(logit), logit
 
     def _batch_of(self, inputs: dict[str, Any]) -> dict[str, Any]:
         import torch
