@@ -46,7 +46,7 @@ def test_the_loss_is_lowest_at_the_mean_of_any_amounts(name):
     def loss():
         optimizer.zero_grad()
         found = features.loss(outputs[SHOP], batch)
-        (mean := found.total / found.count).backward()
+        (mean := found.sum / found.count).backward()
         return mean
 
     assert loss().item() == pytest.approx(0 if name == "constant" else 0.5, abs=1e-3)
@@ -61,7 +61,7 @@ def test_the_loss_is_lowest_at_the_mean_of_any_amounts(name):
 def test_a_long_tails_predictions_and_gradients_cannot_explode():
     features = Features.fit(rows := table(y=AMOUNTS["tail"]), task="regression")
     outputs = torch.tensor([-1e4, 1e4] * (ROWS // 2), requires_grad=True)
-    features.loss(outputs, batch_of(features, rows)).total.backward()
+    features.loss(outputs, batch_of(features, rows)).sum.backward()
     assert outputs.grad.isfinite().all()
     assert (outputs.grad.sign() == outputs.sign()).all()
     scores = features.target.decode(outputs.detach().numpy())["score"]
@@ -102,11 +102,11 @@ def test_an_ensembles_loss_is_the_mean_of_its_members_and_the_start_is_the_best_
     rows, options = mixed
     features = Features.fit(rows, **options, weight="w")
     batch, outputs = batch_of(features, rows), torch.randn(ROWS, 3, features.target.width)
-    members = [features.loss(outputs[:, member], batch).total for member in range(3)]
-    assert features.loss(outputs, batch).total == pytest.approx(sum(members) / 3, rel=1e-5)
+    members = [features.loss(outputs[:, member], batch).sum for member in range(3)]
+    assert features.loss(outputs, batch).sum == pytest.approx(sum(members) / 3, rel=1e-5)
     start = torch.tensor(features.target.start(batch["label"].numpy(), batch["weight"].numpy()), requires_grad=True)
     loss = features.loss(start.expand(ROWS, -1), batch)
-    (loss.total / loss.count).backward()
+    (loss.sum / loss.count).backward()
     assert start.grad.abs().max() < 1e-3
     signals = features.target.signals(batch["label"].numpy())
     assert features.target.signals_are_shares.tolist() == [True, False, False, True, True, True]
@@ -159,7 +159,7 @@ def test_a_class_that_training_lacked_counts_as_wrong_and_is_not_learnt():
     predicted = np.array(["a", "b"])[chances.argmax(1)]
     wanted = {"accuracy": metrics.accuracy_score(later.y, predicted), "logloss": metrics.log_loss(later.y, chances)}
     assert features.metrics(outputs.detach(), batch) == pytest.approx(wanted)
-    features.loss(outputs, batch).total.backward()
+    features.loss(outputs, batch).sum.backward()
     assert (outputs.grad.any(1).numpy() == (later.y != "new")).all()
 
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import xxhash
 
 import jagline as jl
-from jagline.features import Features
+from jagline.features import Features, Statistics
 from jagline.features._encoder import CONTEXT
-from jagline.features._learnt import RowKeys, load_keys
+from jagline.features._learnt import RowKeys, load_keys, repeats
 from jagline.features._reader import label_matrix
 from jagline.features._targets import Classes
 from jagline.features._vocabulary import read_examples
@@ -30,9 +30,10 @@ from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor
-from jagline.recipes._learnt_rows import are_training_files, repeats
+from jagline.recipes._learnt_rows import are_training_files
 from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
+from jagline.recipes.ctr._statistics import held_out_keys, statistics_of
 from jagline.util._messages import say
 
 SCORING_BATCH = 4096
@@ -66,6 +67,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.schema = self.features.target.schema
         self.revision = Revision.of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
+        self.statistics: Statistics | None = None  # in training; a run has its own
         self._main_metric = self.features.target.headline
         ranked = (names for names in self.features.target.columns_by_label() if len(names) == 1)
         self._ranked_by = next(ranked, ["score"])[0]  # classes have no one score to sort by
@@ -78,7 +80,10 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         if self.run is not None:
             options = replace(options, model=self._named_model(self.run))
         shift = math.log(options.negative_rate or 1)
-        return ClickModel(options, self.layout, features.target.width, revision=self.revision, shift=shift)
+        statistics = self.statistics if self.run is None else statistics_of(self.run)
+        return ClickModel(
+            options, self.layout, features.target.width, revision=self.revision, shift=shift, statistics=statistics
+        )
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         from jagline.recipes.ctr._training import setup
@@ -182,7 +187,10 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
     def learnt_share(self, encoded: Encoded) -> float:
         assert self.run is not None
-        share = repeats(self.features, encoded.store, self._learnt).get("share")
+        # The report scores the validation store with the model of training, which has not counted those rows.
+        is_given = encoded._paths or isinstance(encoded.store, MemoryStore)
+        learnt = [*self._learnt, *(held_out_keys(self.run) if is_given else ())]
+        share = repeats(self.features, encoded.store, learnt).get("share")
         return share or float(are_training_files(self.run, encoded._paths))
 
     @cached_property

@@ -13,14 +13,15 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
-from jagline.features._learnt import ROW_KEYS, load_keys
+from jagline.features._learnt import ROW_KEYS, load_keys, repeats
 from jagline.features._turnover import observed
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
-from jagline.recipes._learnt_rows import records_for_run, repeats
+from jagline.recipes._learnt_rows import records_for_run
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
+from jagline.recipes.ctr._statistics import for_training, wants_statistics
 from jagline.recipes.ctr._task import SCORING_BATCH
 from jagline.util._messages import say
 from jagline.util._option_set import flag
@@ -44,6 +45,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
     if turnover := _turnover(features, splits, data):
         task.layout = replace(features.layout, turnover=tuple(turnover))
+    task.statistics, train, statistics_files = for_training(options, features, splits, data)
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # Counting the labels is skipped where saved weights will replace the initial ones.
     start = None if data.resumed or data.continued else _best_constant(features, splits.train)
@@ -70,19 +72,20 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     if (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
+    used = [name for name in train.schema if name not in ("group", "time")]  # validation rows have no statistics
     return Setup(
         build_model=initial_model,
         loss=features.loss,
-        train=splits.train,
+        train=train,
         valid=valid,
         test=test,
         metrics=_validation_metrics(task, valid, data),
         transform=transform,
-        batching=jl.Batching(columns=[name for name in splits.train.schema if name not in ("group", "time")]),
+        batching=jl.Batching(columns=None if task.statistics else used),
         defaults=defaults,
         parameter_groups=groups,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
-        files=records,
+        files=records | statistics_files,
         settings={"features": features.fingerprint, "revision": task.revision.number}
         | ({"turnover": turnover} if turnover else {}),
         compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
@@ -169,7 +172,7 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
         unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
     options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
     _check(options, features.layout)
-    return options
+    return replace(options, statistics=wants_statistics(options, features, rows, data.earlier))
 
 
 def _check(options: Options, layout: Layout) -> None:
