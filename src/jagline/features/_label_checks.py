@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from jagline.features._encoder import Encoder, entries_by_field
 from jagline.features._reader import label_matrix
-from jagline.features._sparse import SPARSE_FORMATS
+from jagline.features._sparse import SparseEncoder
 from jagline.features._targets import Binary
 from jagline.formats._keys import hash_integers
 from jagline.util._auc import auc_by_group
@@ -87,7 +87,7 @@ class LabelCheck:
                 if not sign and isinstance(each, Binary):
                     sign = _follows(places, positives[0], label, len(schema.indexed))
                 if sign and name not in found:
-                    remedy = "of the rows" if schema.format in SPARSE_FORMATS else f"with --ignore {name}"
+                    remedy = "of the rows" if isinstance(self._encoder, SparseEncoder) else f"with --ignore {name}"
                     found[name] = f"{name} {sign}. If it is known only after {label} is, leave it out {remedy}"
         return found
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jagline.features._samples import ColumnSample
 from jagline.features._targets._label import Label, listed
+from jagline.features._targets._moments import Moments, rounded
 from jagline.formats._chunk import Chunk
 from jagline.util._errors import JaglineError
 from jagline.util._estimates import Estimate, mean_of
@@ -24,34 +25,6 @@ _HEADROOM = 2  # with the log link, no prediction is above this many times the l
 _LOWEST_OUTPUT = -30
 _MOST_MEAN_ROOT = 0.99  # the loss is divided by what this leaves to 1
 _WIDEST_SIGNAL = 4
-_DIGITS = 5
-
-
-class _Moments:
-    """The labels' weighted mean and variance, which stay exact far from 0, and their range."""
-
-    def __init__(self) -> None:
-        self.weight = self.mean = self.squares = self.roots = 0.0
-        self.lowest, self.highest = math.inf, -math.inf
-
-    def add(self, cells: np.ndarray, weights: np.ndarray) -> None:
-        if (kept := ~np.isnan(cells) & (weights > 0)).any():
-            cells, weights, new = cells[kept], weights[kept].astype(np.float64), _Moments()
-            new.weight, new.mean = weights.sum(), cells[0] + np.average(cells - cells[0], weights=weights)
-            new.squares, new.roots = (weights * (cells - new.mean) ** 2).sum(), (weights * np.abs(cells) ** 0.5).sum()
-            new.lowest, new.highest = cells.min(), cells.max()
-            self.merge(new)
-
-    def merge(self, other: _Moments) -> None:
-        if other.weight:
-            share, gap = other.weight / (self.weight + other.weight), other.mean - self.mean
-            self.squares += other.squares + gap**2 * self.weight * share
-            self.weight, self.mean, self.roots = (
-                self.weight + other.weight,
-                self.mean + gap * share,
-                self.roots + other.roots,
-            )
-            self.lowest, self.highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,19 +78,17 @@ class Regression(Label):
                 skippable=False,
             )
 
-    def tally(self) -> _Moments:
-        return _Moments()
+    def tally(self) -> Moments:
+        return Moments()
 
-    def fit(self, tally: _Moments) -> Self:
-        """The numbers are rounded, so that they do not depend on the pieces in which the rows were read."""
+    def fit(self, tally: Moments) -> Self:
         if not tally.weight:
             return self
-        deviation = _rounded(math.sqrt(tally.squares / tally.weight) or 1e-3 * (abs(tally.mean) or 1))
-        mean = round(float(tally.mean), _DIGITS - math.floor(math.log10(deviation)))
+        mean, deviation = tally.standard()
         fitted = replace(self, mean=mean, deviation=deviation, lowest=float(tally.lowest), highest=float(tally.highest))
         if tally.lowest < 0 or not 0 < _LONG_TAIL * mean < deviation:
             return fitted
-        mean_root = _rounded(tally.roots / tally.weight / math.sqrt(tally.mean))
+        mean_root = rounded(tally.roots / tally.weight / math.sqrt(tally.mean))
         return replace(fitted, link="log", mean_root=min(mean_root, _MOST_MEAN_ROOT))
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, batch: Mapping[str, Any]) -> Tensor:
@@ -164,7 +135,7 @@ class Regression(Label):
         """The baseline gives every row the mean label."""
         if not len(outputs):
             return dict.fromkeys(["baseline_rmse", "mean_score", "mean_label"], math.nan)
-        (moments := _Moments()).add(labels, weights)
+        (moments := Moments()).add(labels, weights)
         return {
             "baseline_rmse": math.sqrt(moments.squares / moments.weight),
             "mean_score": float(np.average(self.decode(outputs)[0], weights=weights)),
@@ -191,7 +162,3 @@ class Regression(Label):
     @property
     def _highest_output(self) -> float:
         return math.log(_HEADROOM * self.highest / self.mean)
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.{_DIGITS}g}")

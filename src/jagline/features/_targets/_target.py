@@ -14,6 +14,7 @@ from jagline.features._options import FeatureOptions, split_names
 from jagline.features._samples import ColumnSample
 from jagline.features._targets._binary import Binary
 from jagline.features._targets._label import TASKS, Label
+from jagline.features._targets._ranking import Ranking
 from jagline.formats._chunk import Chunk
 from jagline.formats._keys import hash_text
 from jagline.util._errors import JaglineError
@@ -77,6 +78,11 @@ class Target:
     @property
     def is_binary(self) -> bool:
         return all(isinstance(label, Binary) for label in self.labels)
+
+    @property
+    def whole_groups(self) -> bool:
+        """Whether the loss compares the rows of a group, so that no batch or split may divide one."""
+        return any(isinstance(label, Ranking) for label in self.labels)
 
     @property
     def criterion(self) -> str:
@@ -147,7 +153,8 @@ class Target:
         """
         from jagline.training._losses import Loss
 
-        labels, weights = batch["label"], batch.get("weight")
+        labels = batch["label"]
+        weights: Any = batch.get("weight")
         rows, members = len(labels), outputs.shape[1] if outputs.ndim == 3 else 1
         if outputs.numel() != rows * members * self.width:
             raise JaglineError(
@@ -165,7 +172,8 @@ class Target:
         else:
             widths = [label.width for label in self.labels]
             parts = zip(self.labels, outputs.split(widths, 2), labels.split(1, 2), weights.split(1, 2), strict=True)
-            total = sum(label.loss(*own, batch) for label, *own in parts)  # type: ignore[assignment]
+            totals = [label.loss(own, truth, weight, batch) for label, own, truth, weight in parts]
+            total = sum(totals[1:], totals[0])
         return Loss(total if members == 1 else total / members, rows if weights is None else weights.sum())
 
     def start(self, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
