@@ -102,8 +102,8 @@ def test_an_ensembles_loss_is_the_mean_of_its_members_and_the_start_is_the_best_
     rows, options = mixed
     features = Features.fit(rows, **options, weight="w")
     batch, outputs = batch_of(features, rows), torch.randn(ROWS, 3, features.target.width)
-    members = [features.loss(outputs[:, member], batch).sum for member in range(3)]
-    assert features.loss(outputs, batch).sum == pytest.approx(sum(members) / 3, rel=1e-5)
+    members = [features.loss(outputs[:, member], batch).sum.item() for member in range(3)]
+    assert features.loss(outputs, batch).sum.item() == pytest.approx(sum(members) / 3, rel=1e-5)
     start = torch.tensor(features.target.start(batch["label"].numpy(), batch["weight"].numpy()), requires_grad=True)
     loss = features.loss(start.expand(ROWS, -1), batch)
     (loss.sum / loss.count).backward()

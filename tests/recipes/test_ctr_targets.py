@@ -12,7 +12,7 @@ from jagline.cli import main
 
 PLANS = np.array(["basic", "<b>pro</b>", "team"])
 LABELS = ["--label", "plan,spent,year,click", "--task", "classes,regression,regression,binary"]
-SMALL = ["--hidden", 16, "--dim", 4, "--batch-size", 64]
+SMALL = ["--hidden", 16, "--dim", 4, "--batch-size", 64, "--patience", 4]
 
 
 def day(folder, seed, change=lambda rows: rows, count=900):
@@ -78,9 +78,9 @@ def test_labels_of_several_kinds_are_learnt_and_eval_agrees_with_predict(mixed, 
 def test_the_raw_export_equals_predict(mixed, later, command, tmp_path):
     command("export", mixed, "--out", served := tmp_path / "served", "--raw")
     rows, model = pd.read_csv(later)[:50], jl.load(mixed)
-    wanted = pd.DataFrame(dict(model.predict(rows)))
-    pd.testing.assert_frame_equal(pd.DataFrame(dict(jl.load(served).predict(rows))), wanted, rtol=0, atol=1e-3)
-    found = onnx_outputs(served, {"shop": rows.shop.to_numpy(object), "size": rows["size"].to_numpy(np.float32)})
+    wanted = model.predict(rows).to_pandas()
+    pd.testing.assert_frame_equal(jl.load(served).predict(rows).to_pandas(), wanted, rtol=0, atol=1e-3)
+    found = onnx_outputs(served, {"shop": rows.shop.to_numpy(object), "size": rows["size"].to_numpy()})
     np.testing.assert_allclose(found["score"], wanted.drop(columns="class_plan"), rtol=0, atol=1e-3)
     ranked = model.rank({"size": 0.5}, [{"shop": f"s{shop}"} for shop in (0, 5, 3)])
     assert list(ranked["candidate"]) == [1, 2, 0]  # by spent, since classes have no order
@@ -88,9 +88,9 @@ def test_the_raw_export_equals_predict(mixed, later, command, tmp_path):
 
 def test_a_continued_run_keeps_its_labels_and_refuses_a_broken_day(mixed, later, command, tmp_path):
     job = ["train", "ctr", "--continue-from", mixed, "--out", tmp_path / "next", "--train"]
-    shuffled = day(tmp_path, 2, lambda rows: rows.assign(shop=rows.shop.sample(frac=1, random_state=0).to_numpy()))
-    assert "the earlier model's relative_error on them" in command(*job, shuffled, status=1).err
-    assert "but" in command(*job, later, "--task", "classes", status=1).err
+    renamed = day(tmp_path, 2, lambda rows: rows.assign(shop=rows.shop.map(lambda shop: f"s{5 - int(shop[1])}")))
+    assert "the earlier model's relative_error on them" in command(*job, renamed, status=1).err
+    assert "leave out --task" in command(*job, later, "--task", "classes", status=1).err
     with_new = day(tmp_path, 3, lambda rows: rows.assign(plan=rows.plan.mask(rows.index == 7, "gold")))
     assert "line 9: plan is 'gold'" in command(*job, with_new, status=1).err
     command(*job, with_new, "--skip-bad-rows", *LABELS)

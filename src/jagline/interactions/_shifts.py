@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jagline.features._shifts import RUNS_COMPARED, Vitals, moved_labels
+from jagline.features._targets import Binary
 from jagline.features._timestamps import shown_moment
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import CLICK, HISTORY, ITEM, RATING, USER, Role
@@ -81,7 +82,7 @@ def shifts_of(day: HistoryRows, earlier: LogChain | LabelledChain, inputs: LogOp
         before = {"label": _rate(first), "vitals": _vitals(first)} | before
     rate, usual, count = _rate(labels), before["label"], min(_FOR_EACH_USER * users, int(counts.sum()))
     vitals, today = before["vitals"], _vitals(labels)
-    moved = dict(moved_labels(vitals, today[0])) if vitals and today else {}
+    moved = dict(moved_labels(vitals, today[0], Binary(name="label"))) if vitals and today else {}
     if any(moved.values()) or _Share(rate, usual, count).is_below(0) or _Share(1 - rate, 1 - usual, count).is_below(0):
         broken.append(f"{name}: {100 * rate:.3g}% of the rows are positive, against {usual:.1%} before")
         today = [each | {"broken": ["label"]} for each in today]

@@ -45,7 +45,7 @@ class _ClassCounts:
         self._add(other.weights)
 
     def _add(self, weights: Mapping[str, float]) -> None:
-        self.weights.update({name: weight for name, weight in weights.items() if name})  # type: ignore[misc]
+        self.weights.update({name: weight for name, weight in weights.items() if name})
         if len(self.weights) > MOST_CLASSES:
             raise _too_many(self._name, list(self.weights), f"over {MOST_CLASSES:,} values, which is the limit")
 

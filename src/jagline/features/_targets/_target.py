@@ -124,7 +124,7 @@ class Target:
                 np.isnan(numbers[0]), lambda row: f"{chunk.describe_cell(names[0], row)}, but a label is needed"
             )
         else:
-            chunk.reject(np.isnan(numbers).all(0), lambda row: f"none of {', '.join(names)} is given")
+            chunk.reject(np.logical_and.reduce(np.isnan(numbers)), lambda row: f"none of {', '.join(names)} is given")
         return columns | {"label": _side_by_side(numbers)}
 
     def cells(self, rows: pa.RecordBatch) -> list[Any]:
