@@ -89,10 +89,10 @@ def test_the_raw_export_equals_predict(mixed, later, command, tmp_path):
 def test_a_continued_run_keeps_its_labels_and_refuses_a_broken_day(mixed, later, command, tmp_path):
     job = ["train", "ctr", "--continue-from", mixed, "--out", tmp_path / "next", "--train"]
     renamed = day(tmp_path, 2, lambda rows: rows.assign(shop=rows.shop.map(lambda shop: f"s{5 - int(shop[1])}")))
-    assert "the earlier model's relative_error on them" in command(*job, renamed, status=1).err
-    assert "leave out --task" in command(*job, later, "--task", "classes", status=1).err
+    assert "the earlier model's relative_error on them" in command(*job, renamed, status=2).err
+    assert "leave out --task" in command(*job, later, "--task", "classes", status=2).err
     with_new = day(tmp_path, 3, lambda rows: rows.assign(plan=rows.plan.mask(rows.index == 7, "gold")))
-    assert "line 9: plan is 'gold'" in command(*job, with_new, status=1).err
+    assert "line 9: plan is 'gold'" in command(*job, with_new, status=2).err
     command(*job, with_new, "--skip-bad-rows", *LABELS)
     assert jl.features.Features.load(tmp_path / "next").target == jl.features.Features.load(mixed).target
 
