@@ -221,6 +221,7 @@ def onnx_outputs(folder, feed):
         (session.get_inputs(), description["inputs"]),
         (session.get_outputs(), description["outputs"]),
     ):
-        wanted = [(port["name"], f"tensor({port['type'].removesuffix('32')})", port["shape"]) for port in ports]
+        types = (port["type"].removesuffix("32").replace("float64", "double") for port in ports)
+        wanted = [(port["name"], f"tensor({kind})", port["shape"]) for port, kind in zip(ports, types, strict=True)]
         assert [(each.name, each.type, each.shape) for each in found] == wanted
     return dict(zip((port["name"] for port in description["outputs"]), session.run(None, feed), strict=True))
