@@ -56,7 +56,9 @@ def folder(tmp_path_factory):
         dim=4,
         init_std=0.3,
         batch_norm=True,
+        statistics=True,
     )
+    assert (run.path / "statistics.safetensors").exists()
     jl.export(run, folder / "export", raw=True, vectors=folder / "vectors.parquet")
     return folder
 

@@ -1,7 +1,6 @@
-"""Statistics of ids in the `ctr` recipe: in training, in every way to score, and along a chain of runs."""
+"""Statistics of ids in the `ctr` recipe: in training and along a chain. Exports are scored in test_ctr_serving.py."""
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -17,7 +16,7 @@ def day(folder, number, rows=1000, *, timed=True):
     rng, likes = np.random.default_rng(number), np.random.default_rng(0).random((15, 15)) < 0.5
     user, item = rng.integers(15, size=(2, rows))
     frame = pd.DataFrame({"user": [f"u{n}" for n in user], "item": [f"i{n}" for n in item], "click": likes[user, item]})
-    frame["tags"] = ["|".join(rng.choice(list("abcdefghijklmnop"), 14)) for _ in range(rows)]
+    frame["tags"] = ["|".join(rng.choice(list("abcd"), 2)) for _ in range(rows)]
     if timed:
         frame["time"] = 1_700_000_000 + 10_000 * number + np.arange(rows)
     frame.to_csv(folder / f"{number}.csv", index=False)
@@ -35,22 +34,12 @@ def first(tmp_path_factory):
     return jl.train("ctr", train=day(folder, 0), out=folder / "run", epochs=3, patience=2, **SMALL)
 
 
-def test_pairs_are_learnt_and_every_way_to_score_agrees(first, tmp_path):
+def test_pairs_are_learnt_and_reach_rank_from_both_sides(first, tmp_path):
     later, model = pd.read_csv(day(tmp_path, 1, 100)), jl.load(first)
     assert first.metrics["auc"] > 0.95 and model.evaluate(later)["auc"] > 0.95
-    later.loc[:9, "item"] = "new"
-    scores = model(later)["score"]
-    jl.export(first, tmp_path / "served", raw=True)
-    session = onnxruntime.InferenceSession(tmp_path / "served" / "model.onnx")
-    feed = {
-        port.name: later[port.name].to_numpy(float if port.name == "time" else object) for port in session.get_inputs()
-    }
-    np.testing.assert_allclose(session.run(["score"], feed)[0], scores, atol=1e-5)
     context, candidates = {"user": "u3", "tags": "a|b", "time": 1_700_000_000}, later[["item"]]
-    wanted = model(candidates.assign(**context))["score"]
-    for each in (model, jl.load(tmp_path / "served")):
-        ranked = each.rank(context, candidates, top=None)
-        np.testing.assert_allclose(ranked["score"], wanted[ranked["candidate"]], atol=1e-5)
+    ranked, wanted = model.rank(context, candidates, top=None), model(candidates.assign(**context))["score"]
+    np.testing.assert_allclose(ranked["score"], wanted[ranked["candidate"]], atol=1e-5)
 
 
 def test_the_finished_model_counts_the_held_out_rows_and_the_next_run_counts_them_once(first, command, tmp_path):
