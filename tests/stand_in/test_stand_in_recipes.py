@@ -43,3 +43,16 @@ def test_ctr_continues_with_new_ids_as_on_the_cpu(tmp_path, command, counts):
         assert result.json["continued"]["added"] == 6
     assert_close(tmp_path / NAME, tmp_path / "cpu", 1e-4)
     assert counts.waits == {}
+
+
+def test_ctr_learns_amounts_and_classes_as_on_the_cpu(tmp_path, command, counts):
+    rows = [
+        {"shop": f"s{n % 7}", "spent": 2.0 ** (n % 9), "year": 2024 + n % 3, "plan": "abc"[n % 3]} for n in range(128)
+    ]
+    job = ["train", "ctr", "--train", scored_runs.write_jsonl(tmp_path / "rows.jsonl", rows), *STEADY, *NO_DROPOUT]
+    job += ["--label", "spent,year,plan", "--task", "regression,regression,classes", "--hidden", 8, "--steps", 8]
+    for device in (NAME, "cpu"):
+        command(*job, "--out", tmp_path / device, "--device", device)
+    assert_close(tmp_path / NAME, tmp_path / "cpu", 1e-4)
+    assert counts.launches
+    assert counts.waits == {}

@@ -88,7 +88,7 @@ class Schema:
         for each in self.fields:
             listings.setdefault(_TITLES.get(each.kind, each.kind), []).append(each.describe())
         listings["ignored"] = [f"{name} ({reason})" for name, reason in self.ignored.items()]
-        flags = "--label, --numeric, --categorical, --multi-valued, --vector, --time-column, --ignore"
+        flags = "--label, --task, --numeric, --categorical, --multi-valued, --vector, --time-column, --ignore"
         return [*(listing(*pair) for pair in listings.items() if all(pair)), f"  to correct this: {flags}"]
 
 
