@@ -97,8 +97,10 @@ def test_a_continued_run_keeps_its_labels_and_refuses_a_broken_day(mixed, later,
     assert jl.features.Features.load(tmp_path / "next").target == jl.features.Features.load(mixed).target
 
 
-def test_models_that_know_different_classes_are_compared(folder, later, command):
-    old = alone(folder, "plan", "classes", 4, "--epochs", 4, change=lambda rows: rows[rows.plan != "<b>pro</b>"])
+def test_models_that_know_different_classes_are_compared(folder, later, command, capsys):
+    options = ["--epochs", 4, "--valid", day(folder, 6)]
+    old = alone(folder, "plan", "classes", 4, *options, change=lambda rows: rows[rows.plan != "<b>pro</b>"])
+    assert "validation rows have a plan that training lacks" in capsys.readouterr().err
     # Most of the rare classes' single rows train, and some are held out.
     rare = lambda rows: rows.assign(plan=rows.plan.mask(rows.index < 30, rows.index.map("r{}".format)))  # noqa: E731
     new = alone(folder, "plan", "classes", 5, "--epochs", 4, change=rare)

@@ -42,7 +42,7 @@ def _text(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, float):
-        return f"{value:.4f}" if 0.1 <= abs(value) < 1 else f"{value:.4g}"
+        return f"{value:.4f}" if 0.1 <= abs(value) < 1 else f"{value:{'.0f' if 1e3 <= abs(value) < 1e12 else '.4g'}}"
     return str(value) if str(value).isprintable() else repr(value)  # a column's name must not steer the terminal
 
 

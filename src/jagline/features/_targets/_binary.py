@@ -118,6 +118,14 @@ class Binary(Label):
         entropy = sum((-share * math.log(share) for share in (rate, 1 - rate) if share > 0), 0.0)
         return {"baseline_logloss": entropy, "mean_score": score, "mean_label": rate}
 
+    def validation_warning(self, labels: np.ndarray) -> str | None:
+        if (labels > 0).any() and (labels < 1).any():
+            return None
+        cause = (
+            f"every validation row has the same {self.name}" if len(labels) else f"no validation row has {self.name}"
+        )
+        return f"{cause}, so it has no AUC; give rows of both classes"
+
     def decode(self, outputs: np.ndarray) -> list[Any]:
         return [sigmoid(outputs)]
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MOST_CLASSES = 1000
 UNKNOWN_CLASS = -1
 _COMMONEST = 10
+_BLOCK_ROWS = 4096
 _FEW_CLASSES = 50  # so many are taken even if most of them have a single row
 _LARGEST_LOSS = -math.log(np.finfo(np.float64).eps)  # of one row, as in scikit-learn
 
@@ -137,7 +138,7 @@ class Classes(Label):
         """A class that training lacked has the probability 0, so its rows count as wrong."""
         if not len(outputs) or np.isnan(outputs).any():
             return {"accuracy": Estimate(math.nan, labels.copy), "logloss": Estimate(math.nan, labels.copy, best=0)}
-        own = _log_softmax(outputs)[np.arange(len(labels)), labels.astype(np.int64)]
+        own = outputs[np.arange(len(labels)), labels.astype(np.int64)] - _log_sums(outputs)
         losses = np.where(labels == UNKNOWN_CLASS, _LARGEST_LOSS, np.minimum(-own, _LARGEST_LOSS))
         return {
             "accuracy": mean_of((outputs.argmax(1) == labels).astype(np.float64), weights),
@@ -145,21 +146,30 @@ class Classes(Label):
         }
 
     def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
-        """The baseline gives every row the classes' shares."""
+        """The baseline gives every row the classes' shares. `mean_score` is the mean confidence."""
         if not len(outputs):
-            return dict.fromkeys(["baseline_accuracy", "baseline_logloss", "unknown_class"], math.nan)
+            return dict.fromkeys(["baseline_accuracy", "baseline_logloss", "mean_score", "unknown_class"], math.nan)
         shares = self._weights_by_class(labels, weights) / weights.sum()
         return {
             "baseline_accuracy": float(shares.max()),
             "baseline_logloss": sum((-share * math.log(share) for share in shares.tolist() if share), 0.0),
+            "mean_score": float(np.average(np.exp(outputs.max(1) - _log_sums(outputs)), weights=weights)),
             "unknown_class": float(shares[0]),
         }
+
+    def validation_warning(self, labels: np.ndarray) -> str | None:
+        if not (count := np.count_nonzero(labels == UNKNOWN_CLASS)):
+            return None
+        return (
+            f"{count:,} of {len(labels):,} validation rows have a {self.name} that training lacks, so they count as "
+            f"wrong; its classes are {listed(self.classes)}"
+        )
 
     def columns(self, suffix: str) -> dict[str, pa.DataType]:
         return {f"class{suffix}": pa.string()} | {f"score{suffix}_{name}": pa.float64() for name in self.classes}
 
     def decode(self, outputs: np.ndarray) -> list[Any]:
-        chances = np.ascontiguousarray(np.exp(_log_softmax(outputs)).T)
+        chances = np.exp(outputs.T - _log_sums(outputs), order="C")
         return [np.array(self.classes, object)[outputs.argmax(1)], *chances]
 
     def decode_tensor(self, outputs: Tensor) -> Tensor:
@@ -173,9 +183,13 @@ class Classes(Label):
         return np.bincount(labels.astype(np.int64) - UNKNOWN_CLASS, weights, self.width + 1)
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+def _log_sums(logits: np.ndarray) -> np.ndarray:
+    """Each row's log(sum(exp(logits))) in float64. It goes by blocks, since all the logits may take gigabytes."""
+    sums = logits.max(1).astype(np.float64)
+    for start in range(0, len(logits), _BLOCK_ROWS):
+        rows = slice(start, start + _BLOCK_ROWS)
+        sums[rows] += np.log(np.exp(logits[rows] - sums[rows, None]).sum(1))
+    return sums
 
 
 def _too_many(name: str, values: list[str], found: str) -> JaglineError:

@@ -28,7 +28,7 @@ class Label(ABC):
     """Its fields are JSON values, which are saved with the features.
 
     The numpy methods are given float64 arrays of the rows that have this label: `labels` and `weights` as [rows], and
-    `outputs` as [rows] if `width` is 1, or else [rows, width].
+    `outputs` as [rows] if `width` is 1. Wider outputs are [rows, width], in the model's own type of float.
 
     Attributes:
         kind: Its name in `--task`.
@@ -105,6 +105,10 @@ class Label(ABC):
     @abstractmethod
     def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
         """What `eval` shows beside the `scores`, such as a baseline."""
+
+    def validation_warning(self, labels: np.ndarray) -> str | None:
+        """What is amiss with the validation rows' labels, if anything."""
+        return None
 
     def columns(self, suffix: str) -> dict[str, pa.DataType]:
         """The columns of its predictions. Among several labels, `suffix` is `_` and its name."""

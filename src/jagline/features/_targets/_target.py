@@ -201,7 +201,9 @@ class Target:
         """For `fit`. With several labels: scores of them all, then each one's, as `auc_click`."""
         given = list(columns)
         arrays: Any = {name: np.asarray(columns[name]) for name in ("label", "weight", "group") if name in given}
-        scores = self._evaluate(outputs.double().numpy(), arrays.get, with_references=False)
+        scores = self._evaluate(
+            (outputs if outputs.itemsize > 2 else outputs.float()).numpy(), arrays.get, with_references=False
+        )
         return {name: float(score) for name, score in scores.items()}
 
     def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
@@ -256,9 +258,8 @@ class Target:
         """Each label's outputs, as its numpy methods take them."""
         matrix, start = np.asarray(outputs).reshape(len(outputs), self.width), 0
         for label in self.labels:
-            own = matrix[:, start] if label.width == 1 else matrix[:, start : start + label.width]
-            start += label.width
-            yield np.ascontiguousarray(own, np.float64)
+            own, start = matrix[:, start : start + label.width], start + label.width
+            yield own[:, 0].astype(np.float64) if label.width == 1 else own
 
     def _by_label(self, labels: Any, weights: Any) -> Iterator[tuple[Label, Any, np.ndarray, np.ndarray]]:
         """Each label, the index of the rows that have it and weigh something, and their labels and weights."""

@@ -112,10 +112,8 @@ def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[A
     if not task.revision.best_by_loss and data.resumed:
         return ["auc", "logloss", *(["gauc"] if "group" in valid.schema else [])]
     for label, _, own, _ in task.features.target._by_label(*_labels_and_weights(valid, "validation")):
-        if label.kind == "binary" and not ((own > 0).any() and (own < 1).any()):
-            name = label.name
-            cause = f"every validation row has the same {name}" if len(own) else f"no validation row has {name}"
-            say(f"warning: {cause}, so it has no AUC; give rows of both classes")
+        if warning := label.validation_warning(own):
+            say(f"warning: {warning}")
     return [partial(_criterion_first, task.features.target)]
 
 
@@ -137,6 +135,8 @@ def _best_constant(features: Features, store: jl.Store) -> np.ndarray:
     is_counted = counts.get("rows") == len(store) and counts["clicks"] and "weight" not in store.schema
     if is_counted and features.target.is_binary:
         return features.target.start(np.array([counts["clicks"] / len(store)]), np.array([len(store)]))
+    if store.url and not features.target.is_binary:  # only the first rows are at hand, and they may be sorted by label
+        return np.zeros(features.target.width)
     labels, weights = _labels_and_weights(store, "training")
     return features.target.start(labels, weights / weights.mean())
 
