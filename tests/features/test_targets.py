@@ -216,3 +216,12 @@ def test_a_day_with_other_classes_or_first_negative_amounts_is_refused():
         first.grow(table(y=[*WORDS[1:], "fox"]))
     with pytest.raises(jl.JaglineError, match="first trained without negative labels"):
         Features.fit(table(y=AMOUNTS["tail"]), task="regression").grow(table(y=AMOUNTS["negative"]))
+    with pytest.raises(jl.JaglineError, match=r"first trained without any label but 7\.25"):
+        Features.fit(table(y=AMOUNTS["constant"]), task="regression").grow(table(y=NOISE))
+
+
+def test_a_long_tails_ceiling_rises_with_a_continued_runs_labels():
+    first = Features.fit(table(y=AMOUNTS["tail"]), task="regression")
+    grown, outputs = first.grow(table(y=AMOUNTS["tail"] * 10)), np.array([1.0, 100])
+    before, after = (each.target.decode(outputs)["score"] for each in (first, grown))
+    np.testing.assert_allclose(after, before * [1, 10])

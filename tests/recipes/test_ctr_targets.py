@@ -94,7 +94,10 @@ def test_a_continued_run_keeps_its_labels_and_refuses_a_broken_day(mixed, later,
     with_new = day(tmp_path, 3, lambda rows: rows.assign(plan=rows.plan.mask(rows.index == 7, "gold")))
     assert "line 9: plan is 'gold'" in command(*job, with_new, status=2).err
     command(*job, with_new, "--skip-bad-rows", *LABELS)
-    assert jl.features.Features.load(tmp_path / "next").target == jl.features.Features.load(mixed).target
+    first, second = (
+        jl.features.Features.load(run).target.decode(np.ones((1, 6))) for run in (mixed, tmp_path / "next")
+    )
+    assert first == second
 
 
 def test_models_that_know_different_classes_are_compared(folder, later, command, capsys):

@@ -321,15 +321,16 @@ class Features:
         }
 
         def settle(tallies: Tallies) -> Encoder:
+            kept = replace(earlier, schema=replace(earlier.schema, target=self.target.grown(tallies.labels)))
             if (counter := tallies.ids) is None:
                 if forget_after:
                     say("not used: --forget-after, since hashed ids share a fixed number of rows")
-                return earlier
+                return kept
             limits = {"min_count": source.options.min_count, "forget_after": forget_after}
             growth = Growth(earlier.vocabulary, self._ids, counter, earlier.fields_of, **limits)
             growth.write(scratch.ids)
             changes.update(added=growth.added, forgotten=growth.forgotten)
-            return replace(earlier, vocabulary=growth.vocabulary)
+            return replace(kept, vocabulary=growth.vocabulary)
 
         described = partial(_metadata, metadata, settings)
         packed = count_and_pack(source, earlier, settle, out, described, carried)

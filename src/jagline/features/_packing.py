@@ -50,7 +50,7 @@ class Tallies:
 
     def __init__(self, encoder: Encoder, ids: IdCounter | None, first_row: int = 0) -> None:
         self._encoder, self._columns, self._first_row = encoder, encoder.tallies(), first_row
-        self._labels = [label.tally() for label in encoder.schema.target.labels]
+        self.labels = [label.tally() for label in encoder.schema.target.labels]
         self.ids, self.rows = ids, 0
 
     def add(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -67,9 +67,9 @@ class Tallies:
         self._add_labels(batches, held_out=True)
 
     def _add_labels(self, batches: Iterable[pa.RecordBatch], *, held_out: bool) -> None:
-        for rows in batches if any(self._labels) else ():
+        for rows in batches if any(self.labels) else ():
             weights = rows["weight"].to_numpy() if "weight" in rows.schema.names else np.ones(len(rows))
-            for tally, cells in zip(self._labels, self._encoder.schema.target.cells(rows), strict=True):
+            for tally, cells in zip(self.labels, self._encoder.schema.target.cells(rows), strict=True):
                 if tally is not None:
                     tally.add(cells, weights * (not held_out))
 
@@ -77,7 +77,7 @@ class Tallies:
         self.rows += other.rows
         for name, tally in self._columns.items():
             tally.merge(other._columns[name])
-        for own, theirs in zip(self._labels, other._labels, strict=True):
+        for own, theirs in zip(self.labels, other.labels, strict=True):
             if own is not None:
                 own.merge(theirs)
         if self.ids is not None and other.ids is not None:
@@ -85,7 +85,7 @@ class Tallies:
 
     def encoder(self, options: FeatureOptions) -> Encoder:
         fitted = self._encoder.fitted(self._columns, self.rows, options)
-        fitted = replace(fitted, schema=replace(fitted.schema, target=fitted.schema.target.fitted(self._labels)))
+        fitted = replace(fitted, schema=replace(fitted.schema, target=fitted.schema.target.fitted(self.labels)))
         return fitted if self.ids is None else replace(fitted, vocabulary=self.ids.vocabulary(options.min_count))
 
 

@@ -70,6 +70,10 @@ class Label(ABC):
     def fit(self, tally: Any) -> Self:
         return self
 
+    def grown(self, tally: Any) -> Self:
+        """For a continued run with this `tally`. The model's outputs must keep their meaning."""
+        return self
+
     def encode(self, cells: Any) -> np.ndarray:
         """The labels of a store, from parsed cells."""
         return cells

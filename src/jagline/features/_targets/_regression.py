@@ -35,16 +35,18 @@ class Regression(Label):
         link: With `identity`, an output is the standardised label, and the loss is the squared error. With `log`, it
             is the logarithm of the label over its mean, and the loss is Tweedie's deviance with the power 1.5, which
             takes zeros and lets no few large labels drown the others. Both losses are lowest at the true mean.
-        mean, deviation, lowest, highest: Of the training labels.
+        mean, deviation, lowest, highest: Of the first run's training labels. Until then, `deviation` is 0.
         mean_root: With `log`, the mean of sqrt(label / mean).
+        ceiling: With `log`, the highest prediction. It rises with the labels of continued runs.
     """
 
     link: Literal["identity", "log"] = "identity"
     mean: float = 0.0
-    deviation: float = 1.0
+    deviation: float = 0.0
     lowest: float = 0.0
     highest: float = 0.0
     mean_root: float = 0.0
+    ceiling: float = 0.0
 
     kind, criterion, headline = "regression", "rmse", "rmse"
     has_unit = True
@@ -69,27 +71,30 @@ class Regression(Label):
 
     def reject_unlearnable(self, chunk: Chunk, name: str, cells: Any) -> None:
         if self.link == "log":
-            chunk.reject(
-                cells < 0,
-                lambda row: (
-                    f"{chunk.describe_cell(name, row)}, but this model was first trained without negative labels, and "
-                    f"cannot predict them. {self.START_ANEW}"
-                ),
-                skippable=False,
-            )
+            bad, lacked = cells < 0, "negative labels"
+        elif self.deviation and self.lowest == self.highest:
+            bad, lacked = np.abs(cells - self.lowest) > 0, f"any label but {self.lowest:.10g}"
+        else:
+            return
+        problem = f"this model was first trained without {lacked}, and cannot predict it. {self.START_ANEW}"
+        chunk.reject(bad, lambda row: f"{chunk.describe_cell(name, row)}, but {problem}", skippable=False)
 
     def tally(self) -> Moments:
         return Moments()
 
     def fit(self, tally: Moments) -> Self:
-        if not tally.weight:
-            return self
         mean, deviation = tally.standard()
-        fitted = replace(self, mean=mean, deviation=deviation, lowest=float(tally.lowest), highest=float(tally.highest))
-        if tally.lowest < 0 or not 0 < _LONG_TAIL * mean < deviation:
+        lowest, highest = (float(each) if tally.weight else 0.0 for each in (tally.lowest, tally.highest))
+        fitted = replace(self, mean=mean, deviation=deviation, lowest=lowest, highest=highest)
+        if lowest < 0 or not 0 < _LONG_TAIL * mean < deviation:
             return fitted
         mean_root = rounded(tally.roots / tally.weight / math.sqrt(tally.mean))
-        return replace(fitted, link="log", mean_root=min(mean_root, _MOST_MEAN_ROOT))
+        return replace(fitted, link="log", mean_root=min(mean_root, _MOST_MEAN_ROOT)).grown(tally)
+
+    def grown(self, tally: Moments) -> Self:
+        return (
+            replace(self, ceiling=max(self.ceiling, _HEADROOM * float(tally.highest))) if self.link == "log" else self
+        )
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, batch: Mapping[str, Any]) -> Tensor:
         """Half the deviance over that of the training labels' mean, so that the loss starts at 0.5."""
@@ -161,4 +166,4 @@ class Regression(Label):
 
     @property
     def _highest_output(self) -> float:
-        return math.log(_HEADROOM * self.highest / self.mean)
+        return math.log(self.ceiling / self.mean)

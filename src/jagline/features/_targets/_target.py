@@ -140,6 +140,10 @@ class Target:
             raise JaglineError(f"two of the labels {', '.join(self.names)} would name a score alike; rename one")
         return fitted
 
+    def grown(self, tallies: Sequence[Any]) -> Self:
+        """As `fitted`, for a continued run."""
+        return replace(self, labels=tuple(label.grown(own) for label, own in zip(self.labels, tallies, strict=True)))
+
     def encode(self, rows: pa.RecordBatch) -> Any:
         """The column `label` of a store, from parsed rows."""
         if self.is_binary:
