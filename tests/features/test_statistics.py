@@ -151,6 +151,13 @@ def test_rows_that_come_again_do_not_see_their_own_labels(days, tmp_path):
     assert torch.equal(fitted(features.grow(train), train, Statistics.load(tmp_path))[1], inputs)
 
 
+def test_a_stray_date_in_the_future_does_not_hide_the_counts_from_the_next_run():
+    monday, tuesday = log(days=(0, 0.9)), log(seed=1, days=(1, 1.9))
+    monday.loc[0, "time"] = START + 9000 * DAY
+    features = Features.fit(monday)
+    assert fitted(features.grow(tuesday), tuesday, fitted(features, monday)[0])[1].any(1).all()
+
+
 def test_the_keys_stay_within_their_budget_along_a_chain(monkeypatch):
     monkeypatch.setattr(rules, "_MOST_KEYS", 450)
     train = log().assign(shop=[f"s{n % 20}" for n in range(600)])

@@ -45,6 +45,7 @@ def unseen_inputs(
             rows.add(own, places, some)
         return own.sums
 
+    @np.errstate(invalid="ignore", divide="ignore")  # a resume on other rows has wrong sums, and `fit` then refuses it
     def show(sums: np.ndarray, part: int) -> None:
         for some in rows_of(part):
             inputs[some] = Counts(counts.keys, sums).inputs(places[some], are_shares)

@@ -15,11 +15,12 @@ from jagline.features._statistics._rules import pays
 from jagline.features._statistics._statistics import FILE
 from jagline.loading._derived import cached_for
 from jagline.recipes import Data, Splits
-from jagline.recipes._learnt_rows import are_training_files, given_stores, learnt_by
+from jagline.recipes._learnt_rows import are_training_files, given_stores
 from jagline.recipes._stores import whole_column
 from jagline.recipes.ctr._options import Options
 from jagline.util._messages import say
 
+_SAME_ROWS = 0.5
 _HELD_OUT = "held-out-keys"  # a folder in a run, with the keys of the validation rows that its statistics count
 
 
@@ -45,6 +46,9 @@ def wants_statistics(options: Options, features: Features, rows: int, data: Data
     if options.statistics is not None:
         return options.statistics
     if not (options.model_kind.has_statistics and countable_fields(features)):
+        return False
+    if data.training.shuffle_shards:
+        say("no statistics of ids: they would read all the shards before the first step; --statistics keeps them")
         return False
     if not pays(rows) or features.layout.table_rows > TABLE_ROWS:
         say(f"no statistics of ids: with {rows:,} rows they cost more than they give; --statistics keeps them")
@@ -72,10 +76,10 @@ def for_training(options: Options, features: Features, splits: Splits, data: Dat
     if data.resumed and earlier:
         statistics = earlier
     else:
-        repeated = _has_repeats(features, splits, data)
-        if earlier and repeated and data.init:  # the same rows again, which need no earlier counts
-            earlier, repeated = earlier._emptied(), False
-        statistics = Statistics._counted(features, splits.train, earlier, repeated=repeated)
+        share = _share_counted(features, splits, data) if earlier else 0
+        if earlier and data.init and share > _SAME_ROWS:  # which would otherwise count twice
+            earlier, share = earlier._emptied(), 0
+        statistics = Statistics._counted(features, splits.train, earlier, repeated=share > 0)
     if not statistics.width:
         if not data.resumed:
             say("no statistics of ids: they need a column with one id in each row, and ids that come again")
@@ -89,12 +93,12 @@ def for_training(options: Options, features: Features, splits: Splits, data: Dat
     return RunStatistics(statistics, train, files)
 
 
-def _has_repeats(features: Features, splits: Splits, data: Data) -> bool:
-    """Whether the earlier run has learnt some of the training rows."""
-    if data.init is None:
-        return "repeated" in features.changes and data.continued is not None
-    learnt, stores = learnt_by(data.init), given_stores(splits, data)
-    return are_training_files(data.init, data.train) or any(repeats(features, store, learnt) for store in stores)
+def _share_counted(features: Features, splits: Splits, data: Data) -> float:
+    """The share of the training rows that the earlier run has counted, as it has even if it did not finish."""
+    if (earlier := data.earlier) is None or are_training_files(earlier, data.train):
+        return float(earlier is not None)
+    counted = load_keys(earlier.path)
+    return max(repeats(features, store, counted).get("share", 0) for store in given_stores(splits, data))
 
 
 def _files(statistics: Statistics, features: Features, splits: Splits, data: Data) -> dict[str, Path]:
