@@ -106,7 +106,9 @@ def raw_feeds(session, spelt, typed):
 
 
 @pytest.mark.parametrize(("seed", "missing", "trained_on"), [(0, "", 0), (1, "NULL", 0), (2, "NA", 1)])
-def test_random_tables_score_alike_through_every_way_in(tmp_path, seed, missing, trained_on):
+def test_random_tables_score_alike_through_every_way_in(tmp_path, monkeypatch, seed, missing, trained_on):
+    # Nothing is ranked here, and tracing the graph for `rank` would take half of the time.
+    monkeypatch.setattr("jagline.recipes.ctr._task.ClickForm._is_worth_ranking", lambda form: False)
     rng = np.random.default_rng(seed)
     columns = random_columns(rng, count := 150)
     typed = [

@@ -1,4 +1,4 @@
-"""The `ctr` recipe: rankers over `jagline.features`, for clicks and other yes-or-no outcomes."""
+"""The `ctr` recipe: rankers over `jagline.features`, for clicks, amounts, classes and grades."""
 
 from jagline.recipes import Recipe
 from jagline.recipes.ctr import _options
