@@ -185,7 +185,7 @@ def test_grades_in_libsvm_need_a_threshold(tmp_path):
 
 def test_groups_need_a_qid(tmp_path):
     (log := tmp_path / "rows.txt").write_text("1 3:1\n0 4:1\n")
-    with pytest.raises(jl.JaglineError, match="no qid.*or train without --group"):
+    with pytest.raises(jl.JaglineError, match="no qid.*sizes in .*query"):
         Features.fit(log, group="qid")
     assert Features.fit(log).fields == ["features"]
     log.write_text("1 qid:7 3:1\n0 qid:8 4:1\n")

@@ -4,6 +4,7 @@ import pytest
 import scored_runs
 import tiny_encoders
 import torch
+from graded_rows import graded_rows
 from stand_in_device import NAME
 from toys import assert_close
 
@@ -43,3 +44,23 @@ def test_ctr_continues_with_new_ids_as_on_the_cpu(tmp_path, command, counts):
         assert result.json["continued"]["added"] == 6
     assert_close(tmp_path / NAME, tmp_path / "cpu", 1e-4)
     assert counts.waits == {}
+
+
+def test_ranking_trains_as_on_the_cpu_and_never_waits(tmp_path, command, counts):
+    graded_rows(30).to_csv(tmp_path / "rows.csv", index=False)
+    job = [
+        "train",
+        "ctr",
+        "--train",
+        tmp_path / "rows.csv",
+        "--task",
+        "ranking",
+        "--label",
+        "grade",
+        "--group",
+        "query",
+    ]
+    for device in (NAME, "cpu"):
+        command(*job, *STEADY, *NO_DROPOUT, "--hidden", 8, "--steps", 8, "--out", tmp_path / device, "--device", device)
+    assert_close(tmp_path / NAME, tmp_path / "cpu", 1e-4)
+    assert counts.launches and counts.waits == {}
