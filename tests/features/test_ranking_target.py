@@ -7,7 +7,7 @@ import torch
 from graded_rows import graded_rows
 from sklearn.metrics import ndcg_score
 from torch import nn
-from toys import assert_close, assert_same_bits, crash_after, plain_loop, sgd
+from toys import Crash, assert_close, assert_same_bits, crash_after, plain_loop, sgd
 
 import jagline as jl
 from jagline.features import Features, FieldVectors
@@ -80,7 +80,7 @@ def test_an_own_model_trains_as_in_a_plain_loop_whatever_the_slices_and_after_a_
     def wrapped(outputs, batch):
         return features.loss(outputs, batch)
 
-    plain_loop(plain, mean_loss, rows, sgd, steps=12, batch_size=32)
+    plain_loop(plain, mean_loss, rows, sgd(plain.parameters()), steps=12, batch_size=32)
     checked = {
         "valid": rows,
         "metrics": features.metrics,
@@ -96,7 +96,7 @@ def test_an_own_model_trains_as_in_a_plain_loop_whatever_the_slices_and_after_a_
     # Rows that were written again have lost their metadata, and the loss then asks for whole groups.
     copied = jl.write(tmp_path / "copied", rows.batches())
     job |= {"out": tmp_path / "resumed", "slices": 3, "checkpoint_every": 5}
-    with pytest.raises(Exception, match="crash"):
+    with pytest.raises(Crash):
         jl.fit(model_for(features), features.loss, copied, callbacks=[crash_after(7)], **job)
     jl.fit(resumed, features.loss, copied, **job)
     assert_same_bits(resumed, sliced)

@@ -42,10 +42,11 @@ def test_an_epoch_has_each_group_once_in_one_batch_and_one_slice(scattered, opti
     loader, sizes, step = jl.Loader(store, **options), Counter(groups.tolist()), 0
     feed, epochs = Feed(loader._plan, None, 0, Group(torch.device("cpu"), Status())), []
     for _ in range(2):
+        resumed = jl.Loader(store, **options)
         epochs.append([batch["row"].tolist() for batch in loader])
         assert sorted(row for rows in epochs[-1] for row in rows) == list(range(len(groups)))
         for rows in epochs[-1]:
-            assert jl.Loader(store, **options).rows_at(step).tolist() == rows if step % 10 == 0 else len(rows) > 1
+            assert resumed.rows_at(step).tolist() == rows
             slices = list(feed.all_slices(step, 3).values())
             assert np.concatenate(slices).tolist() == rows and min(map(len, slices)) > 1
             assert all(count == sizes[group] for part in slices for group, count in Counter(groups[part]).items())

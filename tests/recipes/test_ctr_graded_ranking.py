@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from graded_rows import graded_rows
-from scored_runs import onnx_outputs
 from toys import assert_same_bits
 
 import jagline as jl
@@ -38,10 +37,14 @@ def test_eval_gives_ndcg_with_an_interval_by_value_and_for_each_column(run, fold
     assert abs(drops["noise"]) < 0.02
     panels = {each["title"]: each for each in json.loads((run.path / "report.json").read_text())["panels"]}
     assert dict(panels["NDCG by depth"]["lines"]["the model"])[10] == pytest.approx(found["ndcg@10"])
-    assert panels["Importance"]["columns"][1] == "NDCG@10 drop" and "NDCG@10" in panels["Scores by site"]["columns"]
+    assert panels["Importance"]["columns"][1] == "NDCG@10 drop"
+    (by_value,) = (panels[title] for title in panels if title.removeprefix("Scores by ") in drops)
+    assert by_value["columns"][1:3] == ["rows", "NDCG@10"]
 
 
 def test_every_way_of_scoring_agrees_and_needs_no_group(run, folder, command):
+    import onnxruntime
+
     rows = pd.read_csv(folder / "test.csv")
     (inputs := rows[["match", "noise", "site"]]).to_csv(folder / "new.csv", index=False)
     command("predict", run.path, folder / "new.csv", "--out", folder / "scores.csv")
@@ -52,8 +55,9 @@ def test_every_way_of_scoring_agrees_and_needs_no_group(run, folder, command):
     ranked = model.rank({"site": "a"}, inputs.iloc[own, :2], top=3)
     np.testing.assert_allclose(ranked["score"], np.sort(scores[own])[::-1][:3], atol=1e-5)
     command("export", run.path, "--raw", "--out", folder / "export")
-    exported = onnx_outputs(folder / "export", {name: inputs[name].to_numpy() for name in inputs})
-    np.testing.assert_allclose(exported["score"], scores, atol=1e-4)
+    session = onnxruntime.InferenceSession(folder / "export/model.onnx", providers=["CPUExecutionProvider"])
+    (exported,) = session.run(["score"], {name: inputs[name].to_numpy() for name in inputs})
+    np.testing.assert_allclose(exported, scores, atol=1e-4)
 
 
 def test_a_continued_run_learns_the_held_out_groups_and_is_compared_by_group(run, folder, command):
