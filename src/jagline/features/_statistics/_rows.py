@@ -85,19 +85,19 @@ class Rows(ExitStack):
             if len(counts) < room and rules.is_worth_keeping(counts):
                 terms.append(term)
                 room -= len(counts)
+            if len(terms) == rules.most_terms(len(self._features.target.signals_are_shares)):
+                break
         return np.array(terms, np.int64).reshape(-1, 2)
 
     def counts(self, terms: np.ndarray, earlier: Counts | None = None) -> Counts:
         """These rows' sums, with the earlier ones, within the budget. A key that is kept has all its rows."""
-        most = rules.most_keys(self.sums_per_key)
-        keys = np.sort(self._distinct(terms, most)[0])
-        own = Counts.empty(np.append(NO_KEY, keys), self.sums_per_key)
-        if earlier is not None:
-            own = Counts.empty(np.union1d(own.keys, earlier.keys), self.sums_per_key)
-        places = self.places(terms, own.keys)
+        keys = np.sort(self._distinct(terms, rules.most_keys(self.sums_per_key))[0])
+        counts = Counts.empty(np.append(NO_KEY, keys), self.sums_per_key)
+        counts = counts if earlier is None else counts.plus(earlier)
+        places = self.places(terms, counts.keys)
         for rows in self.pieces(len(terms)):
-            self.add(own, places, rows)
-        return Counts.joined([own, *([] if earlier is None else [earlier])], most)
+            self.add(counts, places, rows)
+        return counts.within_budget()
 
     def places(self, terms: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """[rows, terms]: the place of each key among `keys`, or 0."""
@@ -106,8 +106,8 @@ class Rows(ExitStack):
             places[rows] = index.find(self._keys(terms, rows).ravel()).clip(min=0).reshape(-1, len(terms))
         return places
 
-    def add(self, counts: Counts, places: np.ndarray, rows: Any, sign: int = 1) -> None:
-        counts.add(places[rows], sign * self._amounts[rows])
+    def add(self, counts: Counts, places: np.ndarray, rows: Any) -> None:
+        counts.add(places[rows], self._amounts[rows])
 
     def folds(self) -> np.ndarray:
         """Each row's fold, which it shares with its copies and, in ranking, with its group."""
@@ -116,7 +116,7 @@ class Rows(ExitStack):
         for rows in self.pieces(len(self._fields)):
             np.add.at(frequencies, self._cells[rows].ravel(), 1)
         for rows, batch in self._batches():
-            if any(label.kind == "ranking" for label in features.target.labels):
+            if features.target.whole_groups:
                 units = batch["group"].to_numpy().view(np.uint64)
             else:
                 expected = len(folds) * (frequencies[self._cells[rows]] / len(folds)).prod(1)
