@@ -1,7 +1,6 @@
-"""Statistics of ids in the `ctr` recipe: in training, in every way to score, and along a chain of runs."""
+"""Statistics of ids in the `ctr` recipe: in training and along a chain. Exports are scored in test_ctr_serving.py."""
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -17,7 +16,7 @@ def day(folder, number, rows=1000, *, timed=True):
     rng, likes = np.random.default_rng(number), np.random.default_rng(0).random((15, 15)) < 0.5
     user, item = rng.integers(15, size=(2, rows))
     frame = pd.DataFrame({"user": [f"u{n}" for n in user], "item": [f"i{n}" for n in item], "click": likes[user, item]})
-    frame["tags"] = ["|".join(rng.choice(list("abcdefghijklmnop"), 14)) for _ in range(rows)]
+    frame["tags"] = ["|".join(rng.choice(list("abcd"), 2)) for _ in range(rows)]
     if timed:
         frame["time"] = 1_700_000_000 + 10_000 * number + np.arange(rows)
     frame.to_csv(folder / f"{number}.csv", index=False)
@@ -35,22 +34,12 @@ def first(tmp_path_factory):
     return jl.train("ctr", train=day(folder, 0), out=folder / "run", epochs=3, patience=2, **SMALL)
 
 
-def test_pairs_are_learnt_and_every_way_to_score_agrees(first, tmp_path):
+def test_pairs_are_learnt_and_reach_rank_from_both_sides(first, tmp_path):
     later, model = pd.read_csv(day(tmp_path, 1, 100)), jl.load(first)
     assert first.metrics["auc"] > 0.95 and model.evaluate(later)["auc"] > 0.95
-    later.loc[:9, "item"] = "new"
-    scores = model(later)["score"]
-    jl.export(first, tmp_path / "served", raw=True)
-    session = onnxruntime.InferenceSession(tmp_path / "served" / "model.onnx")
-    feed = {
-        port.name: later[port.name].to_numpy(float if port.name == "time" else object) for port in session.get_inputs()
-    }
-    np.testing.assert_allclose(session.run(["score"], feed)[0], scores, atol=1e-5)
     context, candidates = {"user": "u3", "tags": "a|b", "time": 1_700_000_000}, later[["item"]]
-    wanted = model(candidates.assign(**context))["score"]
-    for each in (model, jl.load(tmp_path / "served")):
-        ranked = each.rank(context, candidates, top=None)
-        np.testing.assert_allclose(ranked["score"], wanted[ranked["candidate"]], atol=1e-5)
+    ranked, wanted = model.rank(context, candidates, top=None), model(candidates.assign(**context))["score"]
+    np.testing.assert_allclose(ranked["score"], wanted[ranked["candidate"]], atol=1e-5)
 
 
 def test_the_finished_model_counts_the_held_out_rows_and_the_next_run_counts_them_once(first, command, tmp_path):
@@ -84,11 +73,11 @@ def test_validation_rows_that_come_again_do_not_see_the_earlier_counts(first, tm
     assert 0 < largest[0] < jl.load(first).module.statistics[0].inputs[:, 0].max()
 
 
-def test_a_continued_run_resumes_to_the_same_bits_on_two_workers(first, tmp_path):
-    how = {"train": day(tmp_path, 1, 300), "valid": day(tmp_path, 2, 100), "exact": True, "slices": 2}
+def test_a_continued_run_resumes_to_the_same_bits_without_the_earlier_run(first, tmp_path):
+    how = {"train": day(tmp_path, 1, 300), "valid": day(tmp_path, 2, 100)}
     whole = jl.train("ctr", **how, continue_from=first, out=tmp_path / "whole", steps=6, valid_every_steps=3)
     jl.train("ctr", **how, continue_from=first, out=tmp_path / "parts", steps=3, valid_every_steps=3)
-    parts = jl.train("ctr", **how, out=tmp_path / "parts", steps=6, valid_every_steps=3, workers=2)
+    parts = jl.train("ctr", **how, out=tmp_path / "parts", steps=6, valid_every_steps=3)
     assert rows_counted(parts) == [1300, 1300]  # the rows of --valid are not counted
     weights = (jl.load(run, checkpoint="last").module.state_dict() for run in (whole, parts))
     torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -4,7 +4,6 @@ import pytest
 import scored_runs
 import tiny_encoders
 import torch
-from graded_rows import graded_rows
 from stand_in_device import NAME
 from toys import assert_close
 
@@ -46,21 +45,19 @@ def test_ctr_continues_with_new_ids_as_on_the_cpu(tmp_path, command, counts):
     assert counts.waits == {}
 
 
-def test_ranking_trains_as_on_the_cpu_and_never_waits(tmp_path, command, counts):
-    graded_rows(30).to_csv(tmp_path / "rows.csv", index=False)
-    job = [
-        "train",
-        "ctr",
-        "--train",
-        tmp_path / "rows.csv",
-        "--task",
-        "ranking",
-        "--label",
-        "grade",
-        "--group",
-        "query",
+@pytest.mark.parametrize(
+    "target",
+    ["--label spent,year,plan --task regression,regression,classes", "--label grade --task ranking --group query"],
+)
+def test_ctr_learns_other_targets_as_on_the_cpu(tmp_path, command, counts, target):
+    rows = [
+        {"shop": f"s{n % 7}", "spent": 2.0 ** (n % 9), "year": 2024 + n % 3, "plan": "abc"[n % 3]} for n in range(128)
     ]
+    rows = [row | {"query": n * n % 31, "grade": n % 7 // 2} for n, row in enumerate(rows)]
+    job = ["train", "ctr", "--train", scored_runs.write_jsonl(tmp_path / "rows.jsonl", rows), *STEADY, *NO_DROPOUT]
+    job += [*target.split(), "--hidden", 8, "--steps", 8]
     for device in (NAME, "cpu"):
-        command(*job, *STEADY, *NO_DROPOUT, "--hidden", 8, "--steps", 8, "--out", tmp_path / device, "--device", device)
+        command(*job, "--out", tmp_path / device, "--device", device)
     assert_close(tmp_path / NAME, tmp_path / "cpu", 1e-4)
-    assert counts.launches and counts.waits == {}
+    assert counts.launches
+    assert counts.waits == {}

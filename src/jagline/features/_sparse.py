@@ -73,7 +73,7 @@ class SparseReader(RowReader):
             lists = {"keys": hash_integers(ids, fields), "ids": ids, "owners": fields, "values": values}
             columns = {name: shaped_like(chunk.columns["index"], each) for name, each in lists.items()}
             if source.labelled:
-                columns |= schema.target.read(chunk, ["label"])
+                columns |= schema.target.read(chunk, ["label"], training=source.purpose == "train")
             yield chunk, columns | self._groups(chunk, source)
 
     def all_chunks(self, source: Source) -> Iterator[Chunk]:

@@ -12,6 +12,7 @@ import numpy as np
 from jagline.features._samples import ColumnSample
 from jagline.features._targets._binary import yes_or_no
 from jagline.features._targets._label import Label
+from jagline.features._targets._moments import Moments
 from jagline.formats._chunk import Chunk
 from jagline.util._errors import JaglineError
 from jagline.util._estimates import Estimate, mean_of
@@ -24,20 +25,6 @@ _DEPTH = 10
 # The share of a group's mean error that the loss forgives, since it changes no order. The rest is kept: how relevant
 # whole groups are still teaches what matters, and a fully centred loss overfits sooner.
 _FORGIVEN = 0.5
-
-
-class _Moments:
-    """The count, the sum and the sum of squares of the grades."""
-
-    def __init__(self) -> None:
-        self.sums = np.zeros(3)
-
-    def add(self, cells: np.ndarray, weights: Any) -> None:
-        grades = cells[~np.isnan(cells)].astype(np.float64)
-        self.sums += len(grades), grades.sum(), np.square(grades).sum()
-
-    def merge(self, other: Self) -> None:
-        self.sums += other.sums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +50,12 @@ class Ranking(Label):
         chunk.reject(bad, lambda row: f"{chunk.describe_cell(name, row)}, but {wanted}", skippable=bool(bad.sum() < 2))
         return np.where(bad, np.nan, grades).astype(np.float32)
 
-    def tally(self) -> _Moments:
-        return _Moments()
+    def tally(self) -> Moments:
+        return Moments()
 
-    def fit(self, tally: _Moments) -> Self:
-        _, mean, square = tally.sums / max(tally.sums[0], 1)
-        deviation = math.sqrt(max(square - mean**2, 0))
-        # Rounded, so that the order in which the sums were added up does not show.
-        return replace(self, mean=round(float(mean), 6), deviation=round(deviation, 6) or 1.0)
+    def fit(self, tally: Moments) -> Self:
+        mean, deviation = tally.standard()
+        return replace(self, mean=mean, deviation=deviation if tally.squares else 1.0)
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, batch: Mapping[str, Any]) -> Tensor:
         import torch

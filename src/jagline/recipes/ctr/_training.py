@@ -89,7 +89,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         files=records | statistics_files,
         settings={"features": features.fingerprint, "revision": task.revision.number}
         | ({"turnover": turnover} if turnover else {}),
-        compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
+        compile_on_gpu=features.layout.one_per_field
+        and not (features.layout.history_items or features.target.whole_groups),
     )
 
 
@@ -112,10 +113,8 @@ def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[A
     if not task.revision.best_by_loss and data.resumed:
         return ["auc", "logloss", *(["gauc"] if "group" in valid.schema else [])]
     for label, _, own, _ in task.features.target._by_label(*_labels_and_weights(valid, "validation")):
-        if label.kind == "binary" and not ((own > 0).any() and (own < 1).any()):
-            name = label.name
-            cause = f"every validation row has the same {name}" if len(own) else f"no validation row has {name}"
-            say(f"warning: {cause}, so it has no AUC; give rows of both classes")
+        if warning := label.validation_warning(own):
+            say(f"warning: {warning}")
     return [partial(_criterion_first, task.features.target)]
 
 
@@ -137,6 +136,8 @@ def _best_constant(features: Features, store: jl.Store) -> np.ndarray:
     is_counted = counts.get("rows") == len(store) and counts["clicks"] and "weight" not in store.schema
     if is_counted and features.target.is_binary:
         return features.target.start(np.array([counts["clicks"] / len(store)]), np.array([len(store)]))
+    if store.url and not features.target.is_binary:  # only the first rows are at hand, and they may be sorted by label
+        return np.zeros(features.target.width)
     labels, weights = _labels_and_weights(store, "training")
     return features.target.start(labels, weights / weights.mean())
 
@@ -171,9 +172,10 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
     unset = [name for name in names if getattr(options, name) is None]
     if data.init and not data.resumed and options.model is None:
         unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
+    defaults.pop("statistics", None)  # `wants_statistics` settles it
     options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
     _check(options, features.layout)
-    return replace(options, statistics=wants_statistics(options, features, rows, data.earlier))
+    return replace(options, statistics=wants_statistics(options, features, rows, data))
 
 
 def _check(options: Options, layout: Layout) -> None:
