@@ -12,6 +12,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, roc_auc_score, roc_curve
 from tiny_encoders import tiny_encoder
 
+import jagline as jl
 from jagline.remote._cache import Cache
 from jagline.tools._report._charts import ABSENT
 
@@ -152,6 +153,31 @@ def test_ranges_of_a_number_are_in_order_and_warnings_come_first(command, tmp_pa
     lowest, *others = command("eval", "run", "--by", "price", "--json").json["by"]
     edges = [float(name.removeprefix("from ")) for name in others]
     assert lowest.startswith("below") and len(edges) > 4 and edges == sorted(edges)
+
+
+def test_each_kind_of_label_has_its_panels_and_its_importance(command, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"shop": rng.choice(list("abc"), 400), "noise": rng.choice(list("xy"), 400)})
+    frame["plan"] = frame["shop"].map({"a": HOSTILE, "b": "free", "c": "free"})
+    frame["price"] = frame["shop"].map({"a": 10, "b": 20, "c": 40}) + rng.normal(0, 1, 400)
+    frame.to_csv("train.csv", index=False)
+    (test := frame[:100].assign(plan=["new", *frame["plan"][1:100]], price=frame["price"] + 1)).to_csv(
+        "t.csv", index=False
+    )
+    job = ["train", "ctr", "--train", "train.csv", "--test", "t.csv", "--hidden", 8, "--steps", 60, "--lr", 0.05]
+    command(*job, "--label", "price,plan", "--task", "regression,classes", "--out", "run")
+    predicted, page = jl.load("run").predict(test), read_page(tmp_path / "run" / "report.html")
+    pairs = pd.crosstab(test["plan"], np.asarray(predicted["class_plan"]))
+    (_, *chosen), *rows = page.card("Confusion matrix: plan").table
+    assert chosen[-1] == "(not in training)" and sum(map(int, rows[-1][1:])) == 1
+    assert int(rows[chosen.index("free")][1 + chosen.index("free")]) == pairs["free"]["free"] > 50
+    errors = dict(saved_panels(tmp_path / "run", "Errors: price")[0]["rows"])
+    wanted = np.quantile(predicted["score_price"] - test["price"], 0.25, method="inverted_cdf")
+    assert errors["25%"] == pytest.approx(wanted, abs=1e-4)
+    assert f"mean label {test['price'].mean():.4g}" in page.card("Predicted against true: price").text
+    assert page.card("Scores by shop").table[0] == ["shop", "rows", "relative error", "RMSE: price", "accuracy: plan"]
+    found = command("eval", "run", "t.csv", "--importance", "--json").json["importance"]
+    assert found["shop"]["relative_error_rise"] > 0.3 > 3 * abs(found["noise"]["relative_error_rise"])
 
 
 def test_a_page_that_cannot_be_written_costs_a_warning(command, tmp_path):

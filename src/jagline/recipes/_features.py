@@ -269,7 +269,8 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
             packed, start = self._divided_store(packed, features, copies=is_drawn)
         if self._part.share:
             assert packed.valid is not None
-            latest = "rows" if start is None else f"rows, the latest from {shown_moment(start)} on,"
+            which = "the groups that end" if preprocessor.features.target.whole_groups else "the latest"
+            latest = "rows" if start is None else f"rows, {which} from {shown_moment(start)} on,"
             announce_held_out(packed.train, packed.valid, latest)
         elif self._sides:
             sizes = (f"{len(store):,} {side}" for side, store in vars(packed).items() if store is not None)

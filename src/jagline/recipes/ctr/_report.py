@@ -32,7 +32,7 @@ _MOST_VALUES = 1000
 _IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5
 _COLUMNS_IN_FULL, _LEAST_SCREENED, _LEAST_OF_A_CLASS = 32, 200, 20
 
-_ROWS = 50_000
+_ROWS, _OUTPUTS = 50_000, 1 << 22
 _MOST_FIELDS = 100
 _SHUFFLED_ROWS, _REPEATS = 200_000, 3  # rows to score for the importance, over all columns and repeats
 _SHUFFLED_ENTRIES = 1 << 23
@@ -221,7 +221,7 @@ def shuffled(features: Features, batch: Batch, column: str, order: Tensor) -> Ba
 
 def panels(sample: Sample) -> Iterator[Panel]:
     features = FeaturePreprocessor.load(sample.run, None).features
-    rows = _in_groups(features, sample.store, sample.pick(_ROWS))
+    rows = _in_groups(features, sample.store, sample.pick(min(_ROWS, _OUTPUTS // features.target.width)))
     source = f"{len(rows):,} of {len(sample.store):,} rows" if len(rows) < len(sample.store) else f"{len(rows):,} rows"
     score = partial(_logits_of, sample.model.eval(), device=sample.model.bias.device, size=SCORING_BATCH)
     parts = np.split(rows, range(SCORING_BATCH, len(rows), SCORING_BATCH))

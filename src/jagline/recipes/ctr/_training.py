@@ -89,7 +89,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         files=records | statistics_files,
         settings={"features": features.fingerprint, "revision": task.revision.number}
         | ({"turnover": turnover} if turnover else {}),
-        compile_on_gpu=features.layout.one_per_field and not features.layout.history_items,
+        compile_on_gpu=features.layout.one_per_field
+        and not (features.layout.history_items or features.target.whole_groups),
     )
 
 
