@@ -15,6 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from _page import options, publish, ratio, take_turns
 
 from jagline.recipes.ctr._synthetic import write_criteo_like
@@ -35,7 +36,52 @@ def factorize_with_pandas(path: Path) -> None:
         pandas.factorize(frame[name])
 
 
-METHODS = {"jagline": pack_with_jagline, "pandas": factorize_with_pandas}
+def join_with_jagline(log: Path) -> None:
+    from jagline.pipeline._packing import pack
+    from jagline.recipes.ctr import recipe
+
+    tables = tuple(str(log.with_name(name)) for name in ("users.csv", "items.csv"))
+    pack(recipe, [str(log)], log.with_suffix(".store"), recipe.Options(join=tables), None)
+
+
+def merge_with_pandas(log: Path) -> None:
+    import pandas
+
+    rows = pandas.read_csv(log)
+    for name in ("users.csv", "items.csv"):
+        rows = rows.merge(pandas.read_csv(log.with_name(name)), how="left")
+    rows.to_parquet(merged := log.with_suffix(".parquet"))
+    del rows
+    pack_with_jagline(merged)
+
+
+METHODS = {
+    "jagline": pack_with_jagline,
+    "pandas": factorize_with_pandas,
+    "join": join_with_jagline,
+    "merge": merge_with_pandas,
+}
+
+
+def write_joined_log(folder: Path, rows: int) -> Path:
+    """Two keys a row, and tables of a tenth as many users and items, with five numbers and five categories each."""
+    import pandas
+
+    folder.mkdir()
+    rng, keys = np.random.default_rng(0), rows // 10
+    for key in ("user", "item"):
+        numbers = {f"{key}_x{n}": rng.lognormal(size=keys).round(3) for n in range(5)}
+        words = {
+            f"{key}_w{n}": np.char.add("word", rng.integers(5 ** (n + 1), size=keys).astype(str)) for n in range(5)
+        }
+        pandas.DataFrame({key: np.arange(keys)} | numbers | words).to_csv(folder / f"{key}s.csv", index=False)
+    log = {
+        "user": rng.integers(keys, size=rows),
+        "item": rng.zipf(1.1, rows) % keys,
+        "click": rng.integers(2, size=rows),
+    }
+    pandas.DataFrame(log).to_csv(folder / "log.csv", index=False)
+    return folder / "log.csv"
 
 
 def private_bytes(pid: int) -> int:
@@ -58,7 +104,7 @@ def run_with_peak_memory(command: list[str]) -> tuple[str, int]:
 
 def measure(method: str, path: Path, warm_up: Path) -> tuple[float, int]:
     output, peak = run_with_peak_memory([sys.executable, __file__, "--time", method, str(warm_up), str(path)])
-    for store in path.parent.glob("*.store"):
+    for store in {*path.parent.glob("*.store"), *warm_up.parent.glob("*.store")}:
         shutil.rmtree(store)
     return json.loads(output), peak
 
@@ -85,20 +131,23 @@ def time_here(method: str, warm_up: str, path: str) -> None:
     print(json.dumps(time.perf_counter() - start))
 
 
-def against_pandas(folder: Path, warm_up: Path, rounds: int, *, write: bool) -> None:
-    path = write_criteo_like(folder / "lines.tsv", 1_000_000)
-    results = take_turns({name: partial(measure, name, path, warm_up) for name in METHODS}, rounds)
+def against_pandas(table: str, titles: dict[str, str], path: Path, warm_up: Path, rounds: int, *, write: bool) -> None:
+    """The first of the methods that `titles` names is the peer."""
+    results, peer = (
+        take_turns({name: partial(measure, name, path, warm_up) for name in titles}, rounds),
+        next(iter(titles)),
+    )
     seconds, peaks = ({name: [each[part] for each in found] for name, found in results.items()} for part in (0, 1))
     rows = [
         (
             title,
             f"{statistics.median(seconds[name]):.1f}",
-            "" if name == "pandas" else ratio(seconds[name], seconds["pandas"]),
+            "" if name == peer else ratio(seconds[name], seconds[peer]),
             mebibytes(max(peaks[name])),
         )
-        for name, title in (("pandas", "`pandas.read_csv`, then `factorize`"), ("jagline", "Packing for `ctr`"))
+        for name, title in titles.items()
     ]
-    publish("packing", ("Method", "Seconds", "Share of pandas' time", "Memory"), rows, write=write)
+    publish(table, ("Method", "Seconds", "Share of pandas' time", "Memory"), rows, write=write)
 
 
 def growth(folder: Path, warm_up: Path, *, write: bool) -> None:
@@ -110,6 +159,12 @@ def growth(folder: Path, warm_up: Path, *, write: bool) -> None:
     publish(
         "growth", ("Lines", "Seconds to pack", "Memory in packing", "Memory in an epoch of training"), rows, write=write
     )
+
+
+def joins(folder: Path, rounds: int, *, write: bool) -> None:
+    titles = {"merge": "`pandas.merge`, a Parquet file, then packing", "join": "Packing with `--join`"}
+    log, warm_up = write_joined_log(folder / "joins", 2_000_000), write_joined_log(folder / "few", 1000)
+    against_pandas("joins", titles, log, warm_up, rounds, write=write)
 
 
 def mebibytes(size: int) -> str:
@@ -128,8 +183,11 @@ def main() -> None:
         warm_up = write_criteo_like(folder / "warm-up.tsv", 1000)
         # The first run may have to compile the kernels, which takes memory of its own.
         training_memory(write_criteo_like(folder / "lines.tsv", 1000))
-        against_pandas(folder, warm_up, chosen.rounds, write=chosen.write)
+        titles = {"pandas": "`pandas.read_csv`, then `factorize`", "jagline": "Packing for `ctr`"}
+        lines = write_criteo_like(folder / "lines.tsv", 1_000_000)
+        against_pandas("packing", titles, lines, warm_up, chosen.rounds, write=chosen.write)
         growth(folder, warm_up, write=chosen.write)
+        joins(folder, chosen.rounds, write=chosen.write)
 
 
 if __name__ == "__main__":

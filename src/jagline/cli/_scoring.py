@@ -64,13 +64,22 @@ def compare_command(kind: type[Scoring]) -> Callable[..., Any]:
             )
         has_finished = isinstance(sources[0], Export) or sources[0].finished
         for_old = replace(options, checkpoint=None) if has_finished else options
-        scorers = [
-            _scorer(each, _for_compare(each, own)) for each, own in zip(sources, (for_old, options), strict=True)
-        ]
-        show(result := compare(scorers[0], scorers[1], paths, metric), as_json=as_json)
+        scorers = _old_scorer(sources[0], for_old), _scorer(sources[1], _for_compare(sources[1], options))
+        show(result := compare(*scorers, paths, metric), as_json=as_json)
         return int(result["worse"])
 
     return with_options(command, kind)
+
+
+def _old_scorer(source: Run | Export, scoring: Any) -> Any:
+    """NEW may have side tables that OLD was trained without."""
+    from jagline.features._joins import UnusedTable
+
+    try:
+        return _scorer(source, _for_compare(source, scoring))
+    except UnusedTable as error:
+        say(f"OLD does not use --join {error.given}")
+        return _old_scorer(source, replace(scoring, join=tuple(each for each in scoring.join if each != error.given)))
 
 
 def _for_compare(source: Run | Export, scoring: Scoring) -> Scoring:
@@ -108,6 +117,7 @@ def export(
     raw: bool = False,
     vectors: str | None = None,
     with_histories: bool = False,
+    join: tuple[str, ...] = (),
     as_json: JsonFlag = False,
 ) -> None:
     """Write a run's model as ONNX, with its preprocessing, and check it against PyTorch.
@@ -121,13 +131,16 @@ def export(
         vectors: Write each id with its vector to this .parquet file. --out may then be left out.
         with_histories: Include what the run knows of single users: their histories, so that a row may name a user
             alone, and the text of ctr's ids.
+        join: A newer side table, for the export to hold in place of the run's.
     """
     from jagline.pipeline._export import export_run
 
-    if out is None and (vectors is None or raw or with_histories):
+    if out is None and (vectors is None or raw or with_histories or join):
         raise JaglineError("export needs --out, the folder to write")
     note_inputs([run])
-    export_run(run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories)
+    export_run(
+        run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories, join=join
+    )
     if out is None:
         show({"vectors": vectors}, as_json=as_json)
         return

@@ -13,14 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from jagline.features._joins import gathered, taken
 from jagline.features._options import FeatureOptions
-from jagline.features._reader import MISSING_KEY, PASSED_ON, RowReader, flat, shaped_like, text_column
+from jagline.features._reader import PASSED_ON, RowReader, text_column
 from jagline.features._schema import Schema, stored_kind
-from jagline.features._spelling import Spelling, as_lists
+from jagline.features._spelling import Spelling, as_lists, flat, shaped_like
 from jagline.features._vocabulary import IdCounter
 from jagline.features.kinds import Bucketed, IdField, NotPlain, Slot
 from jagline.features.kinds._field import Tally
-from jagline.features.kinds._ids import plain_texts
+from jagline.features.kinds._ids import MISSING_KEY, plain_texts
 from jagline.formats._chunk import column_key
 from jagline.formats._keys import KeyIndex, hash_parts
 from jagline.formats._roles import ROW_ID
@@ -30,6 +31,10 @@ CONTEXT = "_context"  # in a batch of `Model.rank`: one row, whose lists and his
 _MOST_PLAIN_BYTES = 1 << 20
 _TILE_ROWS = 64  # put together from all the fields, while they are in the cache
 _COMMON_SPELLING = Spelling(nulls=())
+_JOINED = (
+    "The cells of schema.joins[n].names are looked up in join-n.arrow, an Arrow stream. Its second column has "
+    "hash_text(id, 0) of each key, and the cells begin at its fourth. A row without a match has empty cells."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +139,7 @@ class Encoder:
         """How a row is encoded, in words, for those who serve an export without jagline."""
         return [
             "Field f is the column schema.fields[f]. Strip white space from its cell. An empty cell has row 2f.",
+            *([_JOINED] if self.schema.joins else []),
             *dict.fromkeys(each.steps for each in self.schema.fields if each.steps),
             "An id is written as its field's spelling says: in its unicode_form, with spaces for no-break spaces; with "
             "whole_numbers, 7.0 as 7; with exponents, 1e+05 as 100000; if it is all digits, with zeros in front up to "
@@ -196,8 +202,17 @@ class Encoder:
         """
         parsed: dict[str, Any] = {}
         encoded: list[Any] = []
-        texts, lengths = {}, {}
+        texts: dict[int, list[str]] = {}
+        lengths, joined = dict[int, np.ndarray](), self.schema.joined
+        matches = {
+            join: join.rows_of_values([row.get(keys[join.column]) for row in rows]) for join in self.schema.joins
+        }
         for number, (each, slot) in enumerate(zip(self.schema.fields, self.field_slots, strict=True)):
+            if (join := joined.get(each.name)) is not None:
+                cells = taken(join.values(each)[0], matches[join])
+                lengths |= {number: cells.value_lengths().to_numpy()} if each.is_list else {}
+                encoded.append(each.encode(cells if type(cells) is np.ndarray else flat(cells).to_numpy(), slot))
+                continue
             if each.name not in parsed:
                 key = keys[each.name]
                 parsed[each.name] = each.parse_values([row.get(key) for row in rows])
@@ -226,7 +241,9 @@ class Encoder:
     def dict_keys(self, keys: frozenset[Any]) -> dict[str, Any] | None:
         """Which of dicts' keys each column has, and under "" the row's id. None if `encode_values` cannot tell."""
         given = {column_key(str(key)): key for key in keys}
-        found = {each.name: given.get(column_key(each.name)) for each in self.schema.fields}
+        found = {name: given.get(column_key(name)) for name in self.schema.needed_columns}
+        if any(column_key(name) in given for name in self.schema.joined):
+            return None
         # A name that no key matches may still be that of a nested key, or a position.
         is_nested = any(key is None and "." in name for name, key in found.items())
         if is_nested or len(given) < len(keys) or self.schema.positions[:1] == ("column_1",):
@@ -237,9 +254,12 @@ class Encoder:
     def divided(self, keys: Iterable[Any]) -> "tuple[Encoder, Encoder] | None":
         """An encoder for the columns of these keys, and one for the others. None unless each has a column by name."""
         given, fields = {column_key(str(key)) for key in keys}, self.schema.fields
-        named = [number for number, each in enumerate(fields) if column_key(each.name) in given]
+        sources = {name: join.column for name, join in self.schema.joined.items()}
+        if any(column_key(name) in given and column_key(key) not in given for name, key in sources.items()):
+            return None
+        named = [n for n, each in enumerate(fields) if column_key(sources.get(each.name, each.name)) in given]
         others = sorted(set(range(len(fields))) - set(named))
-        if not (named and others) or self.dict_keys(frozenset(each.name for each in fields)) is None:
+        if not (named and others) or self.dict_keys(frozenset(self.schema.needed_columns)) is None:
             return None
         return _SomeFields.of(self, named), _SomeFields.of(self, others)
 
@@ -307,7 +327,7 @@ class Encoder:
     @cached_property
     def field_slots(self) -> list[Slot]:
         """As `slots`, without the ids' text."""
-        return self.slots(lambda number: {})
+        return self.slots(_no_ids)
 
     @cached_property
     def _index(self) -> KeyIndex:
@@ -319,8 +339,11 @@ class Encoder:
 
     @cached_property
     def _seeds_and_missing(self) -> tuple[np.ndarray, np.ndarray]:
-        seeds = np.array([self.reader.seeds[number] for number in self._id_fields], np.uint64)
-        return seeds, np.array([self.field_slots[number].missing for number in self._id_fields], np.int32)
+        """Of the fields whose ids the rows themselves have."""
+        fields: Any = self.schema.fields
+        own = [number for number in self._id_fields if fields[number].name not in self.schema.joined]
+        seeds = np.array([fields[number].seed for number in own], np.uint64)
+        return seeds, np.array([self.field_slots[number].missing for number in own], np.int32)
 
     @cached_property
     def _histories(self) -> dict[str, int]:
@@ -349,7 +372,12 @@ class Encoder:
     def to_onnx(self, graph: Any, slots: list[Slot]) -> dict[str, str]:
         """As `inputs`, padded: the values `index`, `field`, `value`, `mask`, `vectors` and the histories, as needed."""
         layout, op = self.layout, graph.op
-        encoded = [each.to_onnx(graph, slot) for each, slot in zip(self.schema.fields, slots, strict=True)]
+        matches, encoded = {join: join.to_onnx(graph, self.schema.fields) for join in self.schema.joins}, []
+        for each, slot in zip(self.schema.fields, slots, strict=True):
+            if (join := self.schema.joined.get(each.name)) is None:
+                encoded.append(each.to_onnx(graph, slot))
+            else:
+                encoded.append(gathered(graph, each, join.values(each)[0], slot, matches[join]))
         for number in self._id_fields:
             each = self.schema.fields[number]
             graph.note_ids(each.name, encoded[number], slots[number].unknown, is_list=each.is_list)
@@ -363,6 +391,15 @@ class Encoder:
             feeds["vectors"] = op("Concat", *encoded[len(indexed) : len(indexed) + len(layout.vector_widths)], axis=1)
         return feeds | {name: encoded[number] for name, number in self._histories.items()}
 
+    def raw_sample(self, rng: np.random.Generator, rows: int, slots: list[Slot]) -> dict[str, np.ndarray]:
+        """Cells for the inputs of `to_onnx`. Each of a column's fields and joins makes up some."""
+        schema, columns = self.schema, dict[str, np.ndarray]()
+        own = ((each, slot) for each, slot in zip(schema.fields, slots, strict=True) if each.name not in schema.joined)
+        made = [(each.name, each.raw_sample(rng, rows, slot)) for each, slot in own]
+        for name, cells in made + [(join.column, join.raw_sample(rng, rows, schema.fields)) for join in schema.joins]:
+            columns[name] = np.where(rng.random(rows) < 0.5, cells, columns[name]) if name in columns else cells
+        return columns
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _SomeFields(Encoder):
@@ -373,7 +410,9 @@ class _SomeFields(Encoder):
 
     @classmethod
     def of(cls, whole: Encoder, numbers: list[int]) -> Self:
-        schema = replace(whole.schema, fields=tuple(whole.schema.fields[number] for number in numbers))
+        fields = tuple(whole.schema.fields[number] for number in numbers)
+        joins = tuple(join for join in whole.schema.joins if any(each.name in join.names for each in fields))
+        schema = replace(whole.schema, fields=fields, joins=joins)
         return cls(schema=schema, hash_buckets=whole.hash_buckets, whole=whole, numbers=numbers)
 
     @cached_property
@@ -406,6 +445,10 @@ class _SomeFields(Encoder):
             else:
                 values[number], lengths[number] = zeros[:0], zeros
         return self.whole._joined([values[number] for number in range(len(values))], lengths, count)
+
+
+def _no_ids(number: int) -> dict[str, int]:
+    return {}
 
 
 def entries_by_field(fields: np.ndarray, count: int) -> list[np.ndarray]:

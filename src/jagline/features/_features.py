@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jagline.features._encoder import Encoder, Layout
-from jagline.features._options import FeatureOptions
+from jagline.features._joins import cache_inputs, with_newer
+from jagline.features._options import FeatureOptions, listed_joins
 from jagline.features._packing import Packed, Tallies, count_and_pack, fit_and_pack, in_memory, pack, pack_held_out
 from jagline.features._saving import DESCRIPTION, IDS, fingerprint_of, load, save
 from jagline.features._shifts import (
@@ -94,9 +95,21 @@ class Features:
             fitted._settings["columns"] = names
             return fitted
 
-        settings = {"features": asdict(replace(chosen, feature_index=None))}
+        files, joins = cache_inputs(chosen.join)
+        settings = {"features": asdict(replace(chosen, feature_index=None, join=())), "joins": joins}
         with reading_as(encoding=encoding, columns=names):
-            return _cached_features(fit_in, source, settings, [chosen.feature_index] if chosen.feature_index else [])
+            return _cached_features(fit_in, source, settings, [*files, *filter(None, [chosen.feature_index])])
+
+    def with_tables(self, join: Any, *, skip_bad_rows: bool = False) -> Features:
+        """The same features with newer side tables, given as to `fit`. Each replaces the one with its columns."""
+        schema, joins = self._schema, list(self._schema.joins)
+        for given in listed_joins(join):
+            for place, newer in with_newer(joins, given).items():
+                joins[place] = newer.checked(schema.fields, schema.group, skip_bad_rows=skip_bad_rows)
+        encoder = replace(self._encoder, schema=replace(schema, joins=tuple(joins)))
+        features = Features(encoder, dict(self._settings), self._ids)
+        features._scratch = self._scratch
+        return features
 
     def grow(self, data: Any, *, forget_after: int | None = None, encoding: str | None = None) -> Features:
         """The features for a run that continues on these training rows: old ids keep their rows, and new ones get some.
@@ -266,7 +279,7 @@ class Features:
         return self._encoder.describe()
 
     def save(self, folder: PathLike) -> None:
-        """Add `features.json`, `features.safetensors` and `ids.parquet` to a folder."""
+        """Add `features.json`, `features.safetensors`, `ids.parquet` and any side tables to a folder."""
         save(Path(folder), self._encoder, self._settings, self._ids)
 
     @classmethod
@@ -297,7 +310,7 @@ class Features:
     def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
         options = FeatureOptions(**{each.name: getattr(source.options, each.name) for each in fields(FeatureOptions)})
         settings = {name: getattr(options, name) for name in _SETTINGS}
-        settings["options"] = json.loads(json.dumps(asdict(replace(options, feature_index=None))))
+        settings["options"] = json.loads(json.dumps(asdict(replace(options, feature_index=None, join=()))))
         scratch = _Scratch()
         packed = fit_and_pack(source, options, out, scratch.ids, partial(_metadata, metadata, settings))
         fitted, encoder = cls._of(packed, settings, scratch), packed.encoder
@@ -449,7 +462,7 @@ def _lineage_of(encoder: Encoder, settings: dict[str, Any]) -> list[str]:
 
 
 def _cached_features(
-    make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[Path]
+    make: Callable[[Path], Features], source: Source, settings: dict[str, Any], files: list[PathLike]
 ) -> Features:
     """`make` is given a folder for the encoded rows. The features of files are made once, and kept in the cache."""
 

@@ -1,10 +1,12 @@
 """The options that say how rows are read and turned into features."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from jagline.util._errors import JaglineError
+from jagline.util._option_set import OR_CONTENT
 
 Format = Literal["auto", "criteo", "libsvm", "libffm", "feed", "table"]
 TASK_NAMES = ("binary", "regression", "classes", "ranking")
@@ -33,6 +35,8 @@ class FeatureOptions:
     """Columns to leave out."""
     group: str | None = None
     """The column, such as a query or a user, whose rows are ranked together, or give gauc. Ranking defaults to qid."""
+    join: tuple[str, ...] = field(default=(), metadata=_OWN | OR_CONTENT)
+    """FILE or FILE:COLUMN, a table with one row for each key, such as a user, whose columns are looked up by it."""
     numeric: tuple[str, ...] = ()
     """Columns to read as numbers, whatever they look like."""
     categorical: tuple[str, ...] = ()
@@ -63,6 +67,7 @@ class FeatureOptions:
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
 
     def __post_init__(self) -> None:
+        vars(self)["join"] = listed_joins(self.join)
         if self.format not in get_args(Format):
             raise JaglineError(f"--format must be one of {', '.join(get_args(Format))}, not {self.format!r}")
         tasks = split_names(self.task or "binary")
@@ -88,6 +93,13 @@ class FeatureOptions:
         if not all(history and item for history, item in pairs):
             raise JaglineError(f"--history takes COLUMN:ITEM_COLUMN, such as seen:item, not {','.join(self.history)!r}")
         return {history.strip(): item.strip() for history, item in pairs}
+
+
+def listed_joins(given: Any) -> tuple[Any, ...]:
+    """Python may give one table, several, or a dict of tables by their keys' columns."""
+    if isinstance(given, Mapping):
+        return tuple((table, column) for column, table in given.items())
+    return () if given is None else tuple(given) if isinstance(given, (list, tuple)) else (given,)
 
 
 def split_names(names: tuple[str, ...] | str) -> list[str]:

@@ -17,9 +17,10 @@ from jagline.features._encoder import Encoder
 from jagline.features._label_checks import LabelCheck
 from jagline.features._learnt import ROW_KEYS, KeySampler, save_keys
 from jagline.features._options import FeatureOptions, split_names
-from jagline.features._reader import flat, text_column
+from jagline.features._reader import text_column
 from jagline.features._schema import infer_schema
 from jagline.features._sparse import SPARSE_FORMATS, format_of, sparse_encoder
+from jagline.features._spelling import flat
 from jagline.features._splits import CopiesFound, Picker, sample_keys
 from jagline.features._vocabulary import IdCounter, Spool
 from jagline.features.kinds import Category, HoldsCodes, IdField
@@ -104,6 +105,8 @@ def unfitted_encoder(source: Source, options: FeatureOptions, codes: Iterable[st
     if options.feature_index and format != "feed":
         raise JaglineError("--feature-index is for feed rows; leave it out, or pass --format feed if these are such")
     if format in SPARSE_FORMATS:
+        if options.join:
+            raise JaglineError(f"--join needs a column of keys, but the input is {format} rows; give a table")
         return sparse_encoder(format, source, options)
     return Encoder(schema=infer_schema(source, options, list(codes)), hash_buckets=options.hash_buckets)
 
@@ -267,7 +270,7 @@ def _warn_of_lost_zeros(rows: pa.RecordBatch, encoder: Encoder, source: Source) 
         if not (new := list(dict.fromkeys(filter(str.isdigit, unknown)))[:_IDS_COMPARED]):
             continue
         others = pa.array([each.lstrip("0").zfill(size) for each in new for size in range(1, _MOST_DIGITS + 1)])
-        known = encoder.id_rows(hash_text(others, encoder.reader.seeds[number])) >= encoder.first_id_row
+        known = encoder.id_rows(hash_text(others, field.seed)) >= encoder.first_id_row
         if 2 * known.reshape(-1, _MOST_DIGITS).any(1).sum() > len(new):
             place = int(known.argmax())
             source.warn(

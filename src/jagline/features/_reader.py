@@ -6,32 +6,31 @@ The columns `PASSED_ON` go to the store as they are, and `label` as the target e
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.features._joins import Join, Matches
 from jagline.features._schema import Schema, by_position, no_rows
-from jagline.features._spelling import Spelling, as_lists
+from jagline.features._spelling import Spelling, flat, with_column
 from jagline.features._splits import Part, Picker
-from jagline.features.kinds import IdField, Vector
+from jagline.features.kinds import Vector
 from jagline.features.kinds._numbers import as_float32
 from jagline.formats import Chunk, InputFile, read_table
 from jagline.formats._chunk import BadRows, column_key
 from jagline.formats._keys import hash_text
 from jagline.formats._query_files import QUERY_ID, SUFFIX, with_query_ids
 from jagline.formats._raw_input import Source
-from jagline.formats._roles import ROW_ID
+from jagline.formats._roles import INDEX, ROW_ID
 from jagline.formats._sparse import sparse_format
 from jagline.util._errors import JaglineError
 
-MISSING_KEY = 0
 PASSED_ON = ("weight", "group", "time", "id", "by")
 BLOCK_BYTES = 8 << 20
 _LATE_KEY = "for a new model, name a key that the first rows lack with --categorical or --numeric"
-_INDEX_NAMES = ("column1", "unnamed:0", "indexlevel0")  # under which pandas saves its row numbers
 
 
 def text_column(field: int) -> str:
@@ -43,10 +42,13 @@ class RowReader:
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self._labels = schema, schema.target.names
-        self._names = list(dict.fromkeys(each.name for each in schema.fields))
+        self._names = schema.needed_columns
+        self._tables = {  # a newer table has columns that the model does not read, too
+            column_key(name): (join, name) for join in schema.joins for name in join.table.columns
+        }
         times = (schema.time.name, schema.time.clock) if schema.time else ()
-        others = [*self._labels, *schema.ignored, schema.group, schema.weight, *times, *ROW_ID.names]
-        self._known = {column_key(name) for name in (*self._names, *others) if name} | set(_INDEX_NAMES)
+        others = [*self._labels, *schema.ignored, schema.group, schema.weight, *times, *schema.joined]
+        self._known = {column_key(name) for name in (*self._names, *others, *ROW_ID.names, *INDEX.names) if name}
 
     def picker(self, source: Source, *, copies: bool | None) -> Picker | None:
         """What picks the source's `part` of the rows, if it has one."""
@@ -82,9 +84,13 @@ class RowReader:
             picker.finish(found, kept)
 
     def inputs_of(self, rows: pa.RecordBatch) -> list[pa.Array]:
-        """The parsed columns that a model's inputs come from, one for each column of the file."""
+        """The parsed columns that a model's inputs come from, one for each column of the file.
+
+        A key stands for its table's columns, so that a row is still the same row with a newer table.
+        """
         firsts = {each.name: number for number, each in reversed(list(enumerate(self.schema.fields)))}
-        return [rows[str(number)] for number in firsts.values()]
+        implied = {name for name, join in self.schema.joined.items() if join.column in firsts}
+        return [rows[str(number)] for name, number in firsts.items() if name not in implied]
 
     def times(self, source: Source) -> Iterator[pa.RecordBatch]:
         """The `time`, and in ranking the `group`, of the files that have times, without parsing the other columns."""
@@ -100,34 +106,33 @@ class RowReader:
         chunks = (chunk for file in self.files(source) for chunk in self._chunks(file, source))
         return next((chunk.find(*self._labels) is not None for chunk in chunks), False)
 
-    @cached_property
-    def seeds(self) -> list[int]:
-        """The hash seed of each field's ids, which keeps columns apart. A history has its item column's."""
-        names = [each.id_column if isinstance(each, IdField) else each.name for each in self.schema.fields]
-        return hash_text(pa.array(map(column_key, names), pa.string())).tolist()
-
     def files(self, source: Source) -> Iterator[InputFile]:
         if (rows := source.rows) is None:
             return source.files()
         fields: Any = [each for each in self.schema.fields if each.is_list or isinstance(each, Vector)]
-        if len(fields) < len(self._names):
+        if not {each.name for each in fields}.issuperset(self._names):
             rows.refuse_columns()
         return iter([rows.joined({each.name: each.separator for each in fields}).file()])
 
     def parsed(self, source: Source) -> Iterator[tuple[Chunk, dict[str, Any]]]:
-        has_id = None
+        has_id, matches = None, [Matches(each) for each in self.schema.joins]
         for file in self.files(source):
             for chunk in self._checked(self._chunks(file, source), source):
-                columns = self._passed_on(chunk, source) | self._fields(chunk)
+                columns = self._passed_on(chunk, source) | self._fields(
+                    chunk, {each.join: each.find(chunk) for each in matches}
+                )
                 has_id = not source.labelled and ROW_ID.find(chunk) is not None if has_id is None else has_id
                 if has_id:
                     columns["id"] = chunk.text(ROW_ID.find(chunk) or _present(chunk, "id"))
                 yield chunk, columns
+        for each in matches:
+            each.report(source)
 
     def _groups(self, chunk: Chunk, source: Source) -> dict[str, np.ndarray]:
         """The parsed column `group`, if the schema has one."""
         if not (group := self.schema.group):
             return {}
+        chunk = self._with_joined(chunk, group)
         is_query, remedy = column_key(group) == QUERY_ID, "It was named by --group"
         if is_query:
             remedy = f"Give each row its {QUERY_ID}, or put the groups' sizes in {chunk.file}{SUFFIX}"
@@ -195,39 +200,33 @@ class RowReader:
             columns["time"] = schema.time.read(chunk)
         columns |= self._groups(chunk, source)
         if source.labelled and (by := getattr(source.options, "by", None)):
-            columns["by"] = Spelling().normalize(chunk.text(_needed(chunk, by, "Correct --by")))
+            holder = self._with_joined(chunk, by)
+            columns["by"] = Spelling().normalize(holder.text(_needed(holder, by, "Correct --by")))
         return columns
 
-    def _fields(self, chunk: Chunk) -> dict[str, Any]:
+    def _fields(self, chunk: Chunk, matches: dict[Join, np.ndarray]) -> dict[str, Any]:
         columns: dict[str, Any] = {}
         parsed: dict[str, Any] = {}
         for number, field in enumerate(self.schema.fields):
-            if field.name not in parsed:
-                parsed[field.name] = field.parse(chunk, _present(chunk, field.name))
-            values = field.derive(parsed[field.name])
-            if isinstance(field, IdField):
-                columns[text_column(number)] = values
-                keys = hash_text(flat(values), self.seeds[number], empty=MISSING_KEY)
-                values = shaped_like(values, keys)
-            elif values.ndim == 2:
-                values = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-            columns[str(number)] = values
+            join, own = self.schema.joined.get(field.name), None
+            if join is None or chunk.find(field.name):
+                if field.name not in parsed:
+                    parsed[field.name] = field.parse(chunk, _present(chunk, field.name))
+                own = field.values(parsed[field.name])
+            values, text = own if join is None else join.looked_up(field, matches[join], own)  # type: ignore[misc]
+            columns |= ({} if text is None else {text_column(number): text}) | {str(number): values}
         return columns
 
-
-def flat(column: pa.Array) -> pa.Array:
-    """A column's values, whether or not they are in lists."""
-    return column.flatten() if pa.types.is_nested(column.type) else column
+    def _with_joined(self, chunk: Chunk, name: str) -> Chunk:
+        """The chunk or, if a side table has this column, its rows with that column."""
+        if (join := self._tables.get(column_key(name))) is None:
+            return chunk
+        return with_column(chunk, name, join[0].text(chunk, join[1]))
 
 
 def label_matrix(rows: pa.RecordBatch) -> np.ndarray:
     """[rows, labels]"""
     return flat(rows["label"]).to_numpy().reshape(len(rows), getattr(rows["label"].type, "list_size", 1))
-
-
-def shaped_like(column: pa.Array, values: np.ndarray) -> Any:
-    """Other values in the place of `flat(column)`."""
-    return as_lists(values, column.value_lengths().to_numpy()) if pa.types.is_list(column.type) else values
 
 
 def _weights(chunk: Chunk, name: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A folder of features: `features.json`, `features.safetensors` and, with a vocabulary, `ids.parquet`.
+"""A folder of features: `features.json`, `features.safetensors` and any ids' text and side tables.
 
 Earlier versions of the format become ordinary settings here. No other code asks for a version.
 """
@@ -6,7 +6,7 @@ Earlier versions of the format become ordinary settings here. No other code asks
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,23 @@ import numpy as np
 import safetensors.numpy
 
 from jagline.features._encoder import Encoder
+from jagline.features._joins import Join
 from jagline.features._schema import Schema
+from jagline.features._side_table import SideTable
 from jagline.features._sparse import SPARSE_FORMATS, DenseEncoder, SparseEncoder
 from jagline.features._spelling import EARLIER_SPELLING
 from jagline.features._targets import TASKS, Target
 from jagline.features._timestamps import TimeColumn
 from jagline.features.kinds import KINDS
+from jagline.features.kinds._field import from_json
 from jagline.formats._chunk import column_key
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, link_or_copy, read_versioned, replacing, write_json
 
-VERSION = 4  # which only features that need it are given, so that older code still reads the others
-_BINARY_VERSION = 3
+VERSION = 5  # which only features that need it are given, so that older code still reads the others
+_BINARY_VERSION, _UNJOINED_VERSION = 3, 4
 DESCRIPTION, ARRAYS, IDS = "features.json", "features.safetensors", "ids.parquet"
+TABLE = "join-{}.arrow"
 _KIND = "ctr-features"
 _NOT_SETTINGS = ("format", "version", "schema", "edges", "scales", "hash_buckets", "fingerprint")
 _NAMING_KEYS = ("name", "item", "clock", "label", "group", "weight", "time")  # whose values are columns' names
@@ -49,7 +53,10 @@ def save(folder: Path, encoder: Encoder, settings: dict[str, Any], ids: Path | N
             with replacing(folder / IDS) as partial:
                 partial.unlink(missing_ok=True)
                 link_or_copy(ids, partial)
-    version = _BINARY_VERSION if encoder.schema.target.is_binary else VERSION
+        for number, join in enumerate(encoder.schema.joins):
+            join.table.renamed({name: name for name in join.names}).save(folder / TABLE.format(number))
+    version = _BINARY_VERSION if encoder.schema.target.is_binary else _UNJOINED_VERSION
+    version = VERSION if encoder.schema.joins else version
     header = {"format": f"jagline-{_KIND}", "version": version, "fingerprint": fingerprint_of(encoder, {})}
     write_json(folder / DESCRIPTION, header | _described(encoder) | settings)
 
@@ -77,7 +84,12 @@ def load(folder: Path) -> tuple[Encoder, dict[str, Any]]:
 
 
 def _described(encoder: Encoder) -> dict[str, Any]:
-    schema, content = encoder.schema, asdict(encoder.schema)
+    schema, content = encoder.schema, asdict(replace(encoder.schema, joins=()))
+    content["joins"] = [
+        {"column": each.column, "names": each.names, "digest": each.table.digest} for each in schema.joins
+    ]
+    if not schema.joins:  # so that features without any keep their fingerprint
+        del content["joins"]
     for part, described in zip(schema.fields, content["fields"], strict=True):
         described.pop("examples", None)  # which are users' cells
         described["kind"] = part.kind
@@ -116,21 +128,18 @@ def _schema(content: dict[str, Any], folder: Path) -> Schema:
             raise JaglineError(f"{folder} has a column of the kind {each['kind']!r}; import the code that defines it")
     labels = [content["target"] | each for each in content["target"]["labels"]]
     return replace(
-        _built(Schema, content),
-        fields=tuple(_built(KINDS[each["kind"]], each) for each in content["fields"]),
-        target=Target(labels=tuple(_built(TASKS[each["kind"]], each) for each in labels)),
+        from_json(Schema, content),
+        fields=tuple(from_json(KINDS[each["kind"]], each) for each in content["fields"]),
+        target=Target(labels=tuple(from_json(TASKS[each["kind"]], each) for each in labels)),
         time=content["time"] and TimeColumn.from_json(content["time"]),
+        joins=tuple(_join(each, folder / TABLE.format(number)) for number, each in enumerate(content.get("joins", ()))),
     )
 
 
-def _built(kind: Any, content: Mapping[str, Any]) -> Any:
-    """A dataclass from those of these JSON values that it has."""
-    values = {}
-    for each in (each for each in fields(kind) if each.name in content):
-        value = content[each.name]
-        value = _built(type(each.default), value) if is_dataclass(each.default) else value
-        values[each.name] = tuple(value) if isinstance(value, list) else value
-    return kind(**values)
+def _join(content: dict[str, Any], file: Path) -> Join:
+    if (table := SideTable.load(file)).digest != content["digest"]:
+        raise JaglineError(f"{file} is not the table of the {DESCRIPTION} beside it; restore it, or train again")
+    return Join(column=content["column"], names=content["names"], table=table)
 
 
 def _migrated(content: dict[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 import re
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 
+import pyarrow as pa
+
+from jagline.features._joins import Join, first_joins
 from jagline.features._options import FeatureOptions, split_names
 from jagline.features._samples import ColumnSample, late_samples, share, take_samples
 from jagline.features._spelling import Spelling
@@ -47,6 +50,7 @@ class Schema:
         time: The column that orders the rows.
         positions: The names of the columns of a file without a header.
         ignored: Columns of the training file that are not used, and why.
+        joins: The side tables, which have some of the fields' columns.
     """
 
     format: str
@@ -58,6 +62,18 @@ class Schema:
     time: TimeColumn | None = None
     positions: tuple[str, ...] = ()
     ignored: dict[str, str] = field(default_factory=dict)
+    joins: tuple[Join, ...] = ()
+
+    @cached_property
+    def joined(self) -> dict[str, Join]:
+        """The join of each column that is looked up."""
+        return {name: join for join in self.joins for name in join.names}
+
+    @cached_property
+    def needed_columns(self) -> list[str]:
+        """Those that the rows themselves must have, for the fields."""
+        names = (self.joined[each.name].column if each.name in self.joined else each.name for each in self.fields)
+        return list(dict.fromkeys(names))
 
     @cached_property
     def indexed(self) -> tuple[Field, ...]:
@@ -84,6 +100,7 @@ class Schema:
         time = self.time and " and ".join(filter(None, (self.time.name, self.time.clock)))
         for title, name in (("weight", self.weight), ("group", self.group), ("ordered by", time)):
             listings[title] = [name] if name else []
+        listings["joined"] = [join.describe() for join in self.joins]
         listings |= {title: [] for title in _TITLES.values()}
         for each in self.fields:
             listings.setdefault(_TITLES.get(each.kind, each.kind), []).append(each.describe())
@@ -134,27 +151,34 @@ class _FirstRows:
         unread = keys["ignore"] - {column_key(first.find(options.time_column or "") or "")}
         if self._criteo and not options.label:
             unread = unread | (_CRITEO_FIELDS.keys() - set(chain(*keys.values())))
+        self._joins = first_joins(options.join, first)
+        self._joined = {name: join for join in self._joins for name in join.names}
+        unread -= {column_key(join.column) for join in self._joins}
         passes = [chain([first], rest)]  # the first pass goes on from the chunk that has been read
         self._samples = take_samples(lambda: passes.pop() if passes else map(named, read(BadRows(skip=True))), unread)
         if first.has_optional_keys:
-            late = [
-                name for name in chain(*listed.values()) if column_key(first.find(name) or name) not in self._samples
-            ]
+            known = self._samples.keys() | map(column_key, self._joined)
+            late = [name for name in chain(*listed.values()) if column_key(first.find(name) or name) not in known]
             self._samples |= late_samples(chain([first], rest), late)
         columns = {sample.name: sample.rows[:0] for sample in self._samples.values()}
-        self._header = replace(first, columns=columns, has_header=True)
+        self._own_header = replace(first, columns=columns, has_header=True)
+        for join in self._joins:
+            for sample in join.samples(self._samples[column_key(join.column)].rows, unread):
+                self._samples[column_key(sample.name)] = sample
+        self._header = replace(self._own_header, columns=columns | dict.fromkeys(self._joined, pa.nulls(0)))
 
     def schema(self, codes: Collection[str]) -> Schema:
         options, labels = self._options, self._label_names()
         target = Target.settle(self._file, [self._samples[column_key(name)] for name in labels], options)
         weight, group = self._named(options.weight, "--weight"), self._group(target)
+        self._refuse_joined("--weight", [weight])
         chosen = dict.fromkeys(codes, "categorical") | self._chosen(labels, weight)
         time = self._time_column(chosen)
         fields: list[Field] = []
         ignored = {}
         # By name, so that the order of the file's columns makes no difference.
         for key in sorted(self._samples, key=lambda key: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), key)):
-            sample = self._samples[key]
+            join = self._joined.get((sample := self._samples[key]).name)
             if (option := chosen.get(sample.name)) == "ignore":
                 ignored[sample.name] = "by --ignore"
             elif option:
@@ -165,7 +189,7 @@ class _FirstRows:
                 ignored[sample.name] = "names the group; if its ids will come again, name it with --categorical"
             elif self._criteo and key in _CRITEO_FIELDS:
                 fields.append(_CRITEO_FIELDS[key])
-            elif reason := _why_useless(sample):
+            elif reason := _why_useless(sample) or (join and _why_useless(join.own_sample(sample.name))):
                 ignored[sample.name] = reason
             else:
                 kinds = sorted(KINDS.values(), key=lambda kind: kind.precedence)
@@ -173,7 +197,12 @@ class _FirstRows:
         if not fields:
             raise JaglineError(f"{self._file} has no column to learn from besides the label {labels[0]!r}")
         fields = [self._with_item(each, fields) if isinstance(each, History) else each for each in fields]
+        for name in {join.column for join in self._joins} & {*labels, *(each.name for each in fields if each.is_list)}:
+            found = "the label" if name in labels else "a list"
+            raise JaglineError(f"--join needs one key in each row, and {name} is {found}; name another column")
+        joins = (join.checked(fields, group, skip_bad_rows=options.skip_bad_rows) for join in self._joins)
         return Schema(
+            joins=tuple(join for join in joins if join.names),
             format="criteo" if self._criteo else "table",
             fields=tuple(sorted(fields, key=lambda each: _PLACES.index(each.place))),
             target=target,
@@ -202,8 +231,15 @@ class _FirstRows:
         name = self._options.time_column
         if name and (name.lower() != "none" or self._header.find(name)):
             name = self._named(name, "--time-column")
-        samples = {key: each for key, each in self._samples.items() if each.name == name or each.name not in chosen}
+        self._refuse_joined("--time-column", [name])
+        others = (chosen.keys() - {name}) | self._joined.keys()
+        samples = {key: each for key, each in self._samples.items() if each.name not in others}
         return find_time_column(samples, name, self._options.time_format)
+
+    def _refuse_joined(self, flag: str, names: Sequence[str | None]) -> None:
+        for name in self._joined.keys() & {self._header.find(name) for name in names if name}:
+            table = self._joined[name].table.name
+            raise JaglineError(f"{flag} must be a column of the rows themselves, and {name} is one of {table}")
 
     def _named(self, name: str | None, flag: str) -> str | None:
         return self._header.require(name, remedy=f"Correct {flag}") if name else None
@@ -238,8 +274,9 @@ class _FirstRows:
         return chosen
 
     def _label_names(self) -> list[str]:
-        header, given = self._header, self._options.label
+        header, given = self._own_header, self._options.label
         if given:
+            self._refuse_joined("--label", split_names(given))
             names = [given] if header.find(given) else split_names(given)
             return list(dict.fromkeys(header.require(name, remedy="Correct --label") for name in names))
         if found := LABEL.find(header):

@@ -6,15 +6,16 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.features._samples import ColumnSample
-from jagline.features._spelling import NULLS, NULLS_OR_IDS, Spelling
+from jagline.features._spelling import NULLS, NULLS_OR_IDS
 from jagline.features.kinds import Category
+from jagline.features.kinds._field import from_json
 from jagline.formats._cells import Mark, shown
 from jagline.formats._chunk import BadRows, Chunk, column_key, is_list
 from jagline.formats._input_file import read_options, reading_as
@@ -35,33 +36,40 @@ class SideTable:
 
     Args:
         key_field: Reads a column of keys, in the table and in the rows that look them up.
+        own_key: The name of the table's column of keys.
         keys: Their text, which is null in a table that must not tell it.
         columns: The other columns, as they were read.
         lines: Where each row stood in its file.
+        digest: Of what a model reads from it, once that is known.
     """
 
     name: str
     key_field: Category
+    own_key: str
     keys: pa.Array
     hashes: np.ndarray
     lines: np.ndarray
     columns: Mapping[str, pa.Array]
     decimal_marks: Mapping[str, Mark] = field(default_factory=dict)
+    unit: Literal["line", "row"] = "line"
+    digest: str = ""
 
     @classmethod
     def read(cls, data: Any, key: str | Callable[[Chunk], str]) -> Self:
         """`data` is paths, a frame, an Arrow table or dicts. `key` is the key's column, or a function that finds it."""
         whole = read_whole(data, [key] if isinstance(key, str) else ())
-        return cls.of(whole, key_field_of(whole, whole.require(key) if isinstance(key, str) else key(whole)))
+        name = whole.require(key) if isinstance(key, str) else key(whole)
+        return cls.of(whole, key_field_of(whole, name), name)
 
     @classmethod
-    def of(cls, whole: Chunk, key_field: Category) -> Self:
+    def of(cls, whole: Chunk, key_field: Category, name: str) -> Self:
         """Rows without a key are left out, since nothing can look them up."""
-        name = whole.require(key_field.name)
         keys = key_field.parse(whole, name)
         table = cls(
             name=whole.file,
             key_field=key_field,
+            own_key=name,
+            unit=whole.unit,
             keys=keys,
             hashes=hash_text(keys),
             lines=whole.lines,
@@ -88,13 +96,32 @@ class SideTable:
         return self.key_field.name
 
     def find(self, keys: pa.Array) -> np.ndarray:
-        """The int32 row of each key, or -1. The keys are text, as `key_field` or `Chunk.text` gives it."""
-        return self._index.find(hash_text(self.key_field.spelling.normalize(keys)))
+        """The int32 row of each key, or -1. The keys are text in any spelling, as `Chunk.text` gives it."""
+        return self.find_ids(self.key_field.normalize(keys))
+
+    def find_ids(self, ids: pa.Array) -> np.ndarray:
+        """As `find`, for keys that `key_field` has parsed."""
+        return self._index.find(hash_text(ids))
 
     def take(self, rows: np.ndarray, names: Collection[str] | None = None) -> dict[str, pa.Array]:
         """The cells of these rows, which are null for -1."""
         places = pa.array(rows, mask=rows < 0)
         return {name: self.columns[name].take(places) for name in (self.columns if names is None else names)}
+
+    def chunk(self, rows: np.ndarray | None, names: Collection[str] | None = None) -> Chunk:
+        """As `take`, or all the rows for None. A cell that cannot be read is reported by its place in the file."""
+        columns, lines = (self.columns, self.lines) if rows is None else (self.take(rows, names), self.lines[rows])
+        place: dict[str, Any] = {"file": self.name, "lines": lines, "unit": self.unit}
+        return Chunk(**place, format="arrow", columns=columns, bad_rows=BadRows(), decimal_marks=self.decimal_marks)
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """With only these columns, given as {new name: old name}."""
+        marks = {new: self.decimal_marks[old] for new, old in names.items() if old in self.decimal_marks}
+        return replace(self, columns={new: self.columns[old] for new, old in names.items()}, decimal_marks=marks)
+
+    def without_keys(self) -> Self:
+        """Their hashes stay, so its rows are still found."""
+        return replace(self, keys=pa.nulls(len(self), pa.string()))
 
     def where(self, kept: np.ndarray) -> Self:
         if kept.all():
@@ -104,25 +131,17 @@ class SideTable:
         return replace(self, **arrays, columns=self.take(rows))
 
     def save(self, file: Path) -> None:
-        key_field = asdict(self.key_field)
-        described = {"name": self.name, "key": key_field, "columns": list(self.columns), "marks": self.decimal_marks}
+        """The file is passed on with a model, so it does not tell the folder that the table came from."""
+        described = {name: getattr(self, name) for name in ("own_key", "decimal_marks", "unit", "digest")}
+        described |= {"name": Path(self.name).name, "key_field": asdict(self.key_field), "columns": list(self.columns)}
         write_arrays(file, [self.keys, self.hashes, self.lines, *self.columns.values()], described)
 
     @classmethod
     def load(cls, file: Path) -> Self:
         (keys, hashes, lines, *columns), described = read_arrays(file)
-        spelling = {
-            name: tuple(each) if type(each) is list else each for name, each in described["key"]["spelling"].items()
-        }
-        return cls(
-            name=described["name"],
-            key_field=Category(**described["key"] | {"spelling": Spelling(**spelling), "examples": ()}),
-            keys=keys,
-            hashes=hashes.to_numpy(),
-            lines=lines.to_numpy(),
-            columns=dict(zip(described["columns"], columns, strict=True)),
-            decimal_marks=described["marks"],
-        )
+        described["key_field"] = from_json(Category, described["key_field"])
+        described["columns"] = dict(zip(described["columns"], columns, strict=True))
+        return cls(**described, keys=keys, hashes=hashes.to_numpy(), lines=lines.to_numpy())
 
     @cached_property
     def _index(self) -> KeyIndex:

@@ -17,9 +17,10 @@ import pyarrow.compute as pc
 
 from jagline.features._encoder import Encoder, entries
 from jagline.features._options import FeatureOptions
-from jagline.features._reader import BLOCK_BYTES, RowReader, flat, shaped_like
+from jagline.features._reader import BLOCK_BYTES, RowReader
 from jagline.features._samples import ColumnSample
 from jagline.features._schema import Schema, listing
+from jagline.features._spelling import flat, shaped_like
 from jagline.features._targets import Target
 from jagline.features._vocabulary import IdCounter
 from jagline.features.kinds import IdList, Number

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -287,6 +287,16 @@ def as_lists(values: pa.Array | np.ndarray, lengths: np.ndarray) -> pa.Array:
     offsets = np.zeros(len(lengths) + 1, np.int32)
     np.cumsum(lengths, out=offsets[1:])
     return pa.ListArray.from_arrays(offsets, values)
+
+
+def flat(column: pa.Array) -> pa.Array:
+    """A column's values, whether or not they are in lists."""
+    return column.flatten() if pa.types.is_nested(column.type) else column
+
+
+def shaped_like(column: pa.Array, values: np.ndarray) -> Any:
+    """Other values in the place of `flat(column)`."""
+    return as_lists(values, column.value_lengths().to_numpy()) if pa.types.is_list(column.type) else values
 
 
 def with_column(chunk: Chunk, name: str, cells: pa.Array) -> Chunk:

@@ -57,6 +57,7 @@ def _role(names: str, option: str = "") -> Role:
 
 ROW_ID = _role("id row_id sample_id instance_id impression_id request_id uuid")
 ID_COLUMNS = ROW_ID.names
+INDEX = _role("column1 unnamed:0 indexlevel0")  # under which pandas saves its row numbers
 
 # Tables of features. A log's label has fewer names, since `target` there is usually the item to predict.
 LABEL = _role("label click clicked is_click is_clicked clk target y", "--label")

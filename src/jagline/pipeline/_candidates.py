@@ -43,11 +43,19 @@ def _as_table(chunk: Chunk) -> pa.Table:
 def checked_context(context: Any, candidates: Candidates) -> dict[Any, Any]:
     if not isinstance(context, Mapping):
         raise JaglineError(f"the context is one dict of the user's columns, not a {type(context).__name__}")
-    names: Iterable[Any] = candidates.column_names if isinstance(candidates, pa.Table) else set().union(*candidates)
-    taken = {column_key(str(name)) for name in names}
+    taken = _column_keys(candidates)
     if both := [repr(name) for name in context if column_key(str(name)) in taken]:
         raise JaglineError(f"the context and the candidates both have {', '.join(both)}; give each column in one place")
     return dict(context)
+
+
+def has_any(candidates: Candidates, names: Collection[str]) -> bool:
+    return bool(names) and not _column_keys(candidates).isdisjoint(map(column_key, names))
+
+
+def _column_keys(candidates: Candidates) -> set[str]:
+    names: Iterable[Any] = candidates.column_names if isinstance(candidates, pa.Table) else set().union(*candidates)
+    return {column_key(str(name)) for name in names}
 
 
 def joined_rows(context: dict[Any, Any], candidates: Candidates) -> Candidates:

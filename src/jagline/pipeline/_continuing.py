@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 import jagline as jl
 from jagline.formats._cache import cached
 from jagline.pipeline._options import Training, alternatives_to, flag
+from jagline.pipeline._packing import Prepared
 from jagline.pipeline._panels import Curves, Panel, Table
 from jagline.pipeline._recipe import Request, names_code
 from jagline.pipeline._refusals import refuse_unfinished
@@ -125,11 +126,11 @@ def _normalised(value: Any) -> Any:
     return value.casefold().replace(" ", "") if isinstance(value, str) else value
 
 
-def scores_before(request: Request, paths: Sequence[str]) -> dict[str, Any]:
+def scores_before(request: Request, setup: Prepared) -> dict[str, Any]:
     """The earlier model's scores on the new training rows. They are cached, so only one worker computes them."""
     run, recipe, shared = request.continued, request.recipe, request.scoring_options
     assert run is not None
-    if not paths:
+    if not (paths := setup.scored_before):
         return {}
 
     def build(folder: Path) -> None:
@@ -141,7 +142,7 @@ def scores_before(request: Request, paths: Sequence[str]) -> dict[str, Any]:
 
     files = [value for value in vars(with_local_paths(request.options)).values() if isinstance(value, Path)]
     key = {"scores of": weights_id(run), "run": run.settings, "options": repr(shared)}
-    key["code"] = code_checksum(recipe.preprocessor)
+    key |= {"code": code_checksum(recipe.preprocessor), "setup": dict(setup.settings)}  # which newer side tables change
     folder = cached([*paths, *files], key, build, what=f"the scores of {run.url or run.path}")
     return json.loads((folder / "scores.json").read_bytes())
 

@@ -28,6 +28,7 @@ from jagline.exporting._folder import (
 from jagline.exporting._form import OnnxForm
 from jagline.exporting._own_model import output_tree, write_model
 from jagline.exporting._raw import RawGraph, make_raw
+from jagline.features._options import listed_joins
 from jagline.formats import write_table
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import COLUMNS, EXAMPLE, TEST_SPLIT
@@ -53,6 +54,7 @@ def export(
     raw: bool = False,
     vectors: PathLike | None = None,
     with_histories: bool = False,
+    join: Any = (),
 ) -> dict[str, Any]:
     """Write a recipe's run, or your own model, to the folder `out` as ONNX, and return what its `export.json` says.
 
@@ -70,15 +72,16 @@ def export(
         vectors: For a run: also write each id with its vector to this Parquet file.
         with_histories: For a run: include what it knows of single users: their histories, so that a row may name a
             user alone, and the text of `ctr`'s ids.
+        join: For a run with side tables: newer ones, for the export to hold in their place.
     """
     if isinstance(run, nn.Module):
         if checkpoint is not None:
             raise JaglineError(
                 "checkpoint is for a run; for a model, first call run.load_weights(model, checkpoint=...)"
             )
-        if raw or vectors is not None or model is not None or with_histories:
+        if raw or vectors is not None or model is not None or with_histories or listed_joins(join):
             raise JaglineError(
-                "raw, vectors, model and with_histories are for a recipe's run; leave them out for a module"
+                "raw, vectors, model, with_histories and join are for a recipe's run; leave them out for a module"
             )
         if example is None:
             raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
@@ -96,7 +99,14 @@ def export(
         )
     else:
         export_run(
-            run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories
+            run,
+            out,
+            checkpoint=checkpoint,
+            model=model,
+            raw=raw,
+            vectors=vectors,
+            with_histories=with_histories,
+            join=join,
         )
     return Export(out).description
 
@@ -110,6 +120,7 @@ def export_run(
     raw: bool,
     vectors: PathLike | None,
     with_histories: bool,
+    join: Any = (),
 ) -> None:
     """Without `out`, only the vectors are written."""
     folder = None if out is None else _writable_folder(out)
@@ -123,6 +134,10 @@ def export_run(
     if model is not None and not hasattr(recipe.Scoring, "model"):
         raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
     own: dict[str, Any] = {} if model is None else {"model": model}
+    if join := listed_joins(join):
+        if not hasattr(recipe.Scoring, "join"):
+            raise JaglineError(f"the recipe {run.settings['recipe']} takes no side tables; leave out --join")
+        own["join"] = join
     chosen: Any = checkpoint if checkpoint in (None, "best") else str(step)  # "last" moves on while a job trains
     scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=chosen, **own))
     version = checksum(run._checked_weights(chosen))
@@ -157,6 +172,8 @@ def export_run(
             holder = next(staging / name for name in (WEIGHTS, ENCODED_MODEL, MODEL) if (staging / name).exists())
             write_form(form._ranking, scorer.model, staging / RANKING_MODEL, tables_in=holder)
         write_weightless_run(run, staging / PREPROCESSING, files)
+        if join:
+            scorer.task.preprocessor._save_tables(staging / PREPROCESSING)
         if not with_histories:
             scorer.task.preprocessor._leave_users_out(staging / PREPROCESSING)
         scorer._check_not_replaced()

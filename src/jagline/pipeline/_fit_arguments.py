@@ -47,7 +47,7 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
     with request.files._reading():
         setup = prepare(request.recipe, data, request.options)
         if request.continued is not None and resumed is None:
-            setup = replace(setup, changes={"before": scores_before(request, setup.scored_before), **setup.changes})
+            setup = replace(setup, changes={"before": scores_before(request, setup), **setup.changes})
             refuse_bad_rows(setup.changes, chain_of(request.continued), running)
     training, init = settled_training(request.training, setup.defaults), _initial_weights(request, setup, resumed)
     if request.continued is not None and setup.valid is None and request.needs_validation:  # a day with nothing new

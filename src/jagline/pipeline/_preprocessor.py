@@ -140,6 +140,9 @@ class PackingSteps:
         """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
         return lambda rows: None
 
+    def _save_tables(self, folder: Path) -> None:
+        """Put the newer side tables of `export --join` into an export's copy of the run's files."""
+
     def _leave_users_out(self, folder: Path) -> None:
         """Change an export's copy of the run's files, which has no `history_files`, so that it names no user."""
 

@@ -63,7 +63,7 @@ class Scorer:
         if export is None and scoring.checkpoint is None:
             require_finished(run, "To use the model so far, pass --checkpoint best (in Python, checkpoint='best')")
         run._check_attachments()
-        with naming(export.name, export.path) if export else nullcontext():
+        with naming(export.name, export.path) if export else nullcontext(), self._reading():
             preprocessor = recipe.preprocessor.load(run, self._scoring)
             self.task: Task = recipe.task(preprocessor, recipe.Options(**run.settings["options"]), run, self._scoring)
             self._onnx = OnnxModel(export.encoded_model, self.form) if export else None
@@ -130,6 +130,8 @@ class Scorer:
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """`rows` and the recipe's metrics, for labelled rows or else for the run's own test split."""
         if data is None:
+            if getattr(self._scoring, "join", None):
+                raise JaglineError("the run's own test split was looked up in training; for --join, give its raw files")
             self._check_not_replaced()
             encoded = self.task.encoded(own_test_split(self.run))
         else:

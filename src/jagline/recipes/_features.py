@@ -14,10 +14,13 @@ import pyarrow as pa
 import jagline as jl
 from jagline.features import FeatureOptions, Features
 from jagline.features._carrying import CARRIED_ROWS, HELD_OUT_ROWS
+from jagline.features._features import _LINEAGE as LINEAGE
 from jagline.features._features import FOLDER
+from jagline.features._joins import cache_inputs
 from jagline.features._learnt import ROW_KEYS, repeats
 from jagline.features._packing import EncodedRows
-from jagline.features._saving import IDS, VERSION
+from jagline.features._saving import IDS, TABLE, VERSION
+from jagline.features._side_table import SideTable
 from jagline.features._splits import Part, Picker
 from jagline.features._targets._target import tasks_of
 from jagline.features._timestamps import shown_moment
@@ -133,6 +136,28 @@ class FeaturePreprocessor(Preprocessor):
     def _leave_users_out(self, folder: Path) -> None:
         """Any column may hold users' ids, and scoring needs only their hashes."""
         (folder / FOLDER / IDS).unlink(missing_ok=True)
+        for file in (folder / FOLDER).glob(TABLE.format("*")):
+            SideTable.load(file).without_keys().save(file)
+
+    def _save_tables(self, folder: Path) -> None:
+        self.features.save(folder / FOLDER)
+
+    def _with_tables(self, options: Any) -> Self:
+        """With the newer side tables that the options name."""
+        if join := getattr(options, "join", None):
+            skip = getattr(options, "skip_bad_rows", False) or self.features._settings["skip_bad_rows"]
+            self.features = self.features.with_tables(join, skip_bad_rows=skip)
+        return self
+
+    def reuse(self, source: Source) -> jl.Store | None:
+        vocabulary = self.features._lineage
+        for store in source.stores if self.features._schema.joins else ():
+            if store.metadata.get(LINEAGE) == vocabulary and store.metadata.get("features") != self.fingerprint:
+                raise jl.JaglineError(
+                    f"{store.url or store.path} was packed with other side tables than the model has now; give the raw "
+                    "files, or give the store's tables to --join"
+                )
+        return super().reuse(source)
 
     def save(self, folder: Path) -> None:
         self.features.save(folder / FOLDER)
@@ -145,7 +170,7 @@ class FeaturePreprocessor(Preprocessor):
         loaded = cls(Features.load(saved_folder(owner, FOLDER)), run=run, carried=carried)
         if isinstance(owner, jl.Store) and _existing(owner.path / HELD_OUT_ROWS):
             loaded._train = owner
-        return loaded
+        return loaded if run is None else loaded._with_tables(options)
 
     @classmethod
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self | None:
@@ -154,7 +179,7 @@ class FeaturePreprocessor(Preprocessor):
             if like is not None:  # what was usual in its rows need not be in these
                 known.features._settings.pop("vitals", None)
         elif resumed is not None:
-            known = cls.load(resumed, source.options)
+            known = cls.load(resumed, None)
         else:
             return None
         is_older = bool(known.features._settings.get("earlier_fingerprint"))
@@ -165,9 +190,11 @@ class FeaturePreprocessor(Preprocessor):
 
     @classmethod
     def _like(cls, owner: jl.Store | jl.Run, options: Any) -> Self:
-        loaded, place = cls(cls.load(owner, options).features), owner.url or owner.path
+        loaded, place = cls(cls.load(owner, None).features)._with_tables(options), owner.url or owner.path
         loaded._check_label(options, place)
-        names = [each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label", "task")]
+        names = [
+            each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label", "task", "join")
+        ]
         if given := [flag(name) for name in names if getattr(options, name) != getattr(FeatureOptions, name)]:
             say(f"not used: {', '.join(given)}. The columns and the vocabulary are those of {place}")
         settings = loaded.features._settings
@@ -185,7 +212,9 @@ class FeaturePreprocessor(Preprocessor):
             for name, value in settings.get("options", {}).items()
             if name not in (*_USE_OF_ROWS, "feature_index")
         }
-        return replace(options, **fitted, negative_rate=settings.get("negative_rate") or options.negative_rate)
+        return replace(
+            options, **fitted | {"join": ()}, negative_rate=settings.get("negative_rate") or options.negative_rate
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -198,7 +227,11 @@ class FeaturePreprocessor(Preprocessor):
     @classmethod
     def depends_on(cls, source: Source, fitted: Self | None) -> Dependencies:
         usual, skipped = super().depends_on(source, fitted), fitted and fitted.features._settings["skip_bad_rows"]
-        settings = [VERSION, usual.settings, getattr(source.options, "by", None), skipped]
+        by = getattr(source.options, "by", None)
+        # A fingerprint covers the side tables, but for the columns that only --by reads.
+        tables, joins = cache_inputs(getattr(source.options, "join", ()) if fitted is None or by else ())
+        usual = usual._replace(files=[*usual.files, *tables])
+        settings = [VERSION, usual.settings | {"join": joins}, by, skipped]
         if fitted is None:
             return usual._replace(settings=settings)
         carried = [fitted._carried] if fitted._carried and source.purpose == "train" else []

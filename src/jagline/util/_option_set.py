@@ -63,7 +63,7 @@ def built(kind: type[T], options: Mapping[str, Any]) -> T:
     """The dataclass `kind`, from those of `options` that are its fields."""
     types = _field_types(kind)
     for field in fields(kind):  # type: ignore[arg-type]
-        if field.metadata == OR_CONTENT and not isinstance(options.get(field.name), (str, os.PathLike)):
+        if field.metadata.get("content") and not isinstance(options.get(field.name), (str, os.PathLike)):
             types[field.name] = object  # whoever reads it checks it
     return kind(**{name: _checked(name, value, types[name]) for name, value in options.items() if name in types})
 
@@ -94,8 +94,8 @@ def _converted(name: str, value: Any, kinds: list[Any]) -> Any:
     if isinstance(value, (str, os.PathLike)) and Path in kinds:
         return Path(value)
     for sequence in (tuple, list):
-        if sequence in kinds and isinstance(value, (str, tuple, list)):
-            return sequence([value] if isinstance(value, str) else value)
+        if sequence in kinds and isinstance(value, (str, os.PathLike, tuple, list)):
+            return sequence(value if isinstance(value, (tuple, list)) else [os.fspath(value)])
     if isinstance(value, int) and float in kinds and int not in kinds:
         return float(value)
     if str in kinds and isinstance(value, (tuple, list)):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
+import pyarrow as pa
 
 from jagline.util._errors import JaglineError
 
@@ -113,6 +114,13 @@ class Field:
         """This field's values, from the parsed column."""
         return parsed
 
+    def values(self, parsed: Any) -> tuple[Any, Any]:
+        """What `derive` gives, as a column of parsed rows. For ids that is their keys, and second comes their text."""
+        values = self.derive(parsed)
+        return (
+            pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1]) if values.ndim == 2 else values
+        ), None
+
     @property
     def sampled_width(self) -> int:
         """How many numbers of a row its tally samples."""
@@ -149,3 +157,13 @@ class Field:
 
     def describe(self) -> str:
         return self.name
+
+
+def from_json(kind: Any, content: Mapping[str, Any]) -> Any:
+    """A dataclass from those of these JSON values that it has."""
+    values = {}
+    for each in (each for each in fields(kind) if each.name in content):
+        value = content[each.name]
+        value = from_json(type(each.default), value) if is_dataclass(each.default) else value
+        values[each.name] = tuple(value) if isinstance(value, list) else value
+    return kind(**values)

@@ -5,6 +5,7 @@ import re
 import string
 import unicodedata
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -16,19 +17,23 @@ from jagline.features._samples import ColumnSample, matches, share
 from jagline.features._spelling import (
     Spelling,
     as_lists,
+    flat,
     guess_padding,
     guess_separator,
     is_printed,
     sampled_lists,
     separator_of,
+    shaped_like,
 )
 from jagline.features.kinds._field import Field, NotPlain, Slot
-from jagline.formats._chunk import Chunk
+from jagline.formats._chunk import Chunk, column_key
 from jagline.formats._input_file import MAX_ROW_ENTRIES
+from jagline.formats._keys import hash_text
 from jagline.formats._memory import json_value
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
+MISSING_KEY = 0
 # Substitutions that give a time one spelling, whether a typed column or a text file held it.
 _TIME_SPELLINGS = (
     (r"^(.{10})T([0-9])", r"\1 \2"),
@@ -64,6 +69,15 @@ class IdField(Field):
     def id_column(self) -> str:
         """The column whose ids these are."""
         return self.name
+
+    @cached_property
+    def seed(self) -> int:
+        """Of its ids' hashes, which keeps columns apart. A history has its item column's."""
+        return int(hash_text(pa.array([column_key(self.id_column)]))[0])
+
+    def values(self, parsed: Any) -> tuple[Any, pa.Array]:
+        text = self.derive(parsed)
+        return shaped_like(text, hash_text(flat(text), self.seed, empty=MISSING_KEY)), text
 
     def encode(self, values: np.ndarray, slot: Slot) -> np.ndarray:
         return slot.look_up(values, np.int32(slot.missing))
@@ -135,7 +149,13 @@ class Category(IdField):
         )
 
     def parse(self, chunk: Chunk, name: str) -> pa.Array:
-        ids = self.spelling.ids(chunk, name)
+        return self._with_times(self.spelling.ids(chunk, name))
+
+    def normalize(self, text: pa.Array) -> pa.Array:
+        """As `parse`, for text that stands in no file."""
+        return self._with_times(self.spelling.normalize(text))
+
+    def _with_times(self, ids: pa.Array) -> pa.Array:
         for pattern, replacement in _TIME_SPELLINGS if self.times else ():
             ids = pc.replace_substring_regex(ids, pattern, replacement)
         return ids

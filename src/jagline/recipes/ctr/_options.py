@@ -1,11 +1,12 @@
 """The recipe's options: how the input is read, and the model. The data decides those that are left at None."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jagline import JaglineError, recipes
 from jagline.features import FeatureOptions
-from jagline.util._option_set import OptionSet, widths
+from jagline.features._options import listed_joins
+from jagline.util._option_set import OR_CONTENT, OptionSet, widths
 
 if TYPE_CHECKING:
     from jagline import Run
@@ -127,6 +128,8 @@ def unnamed_class_error(run: "Run", trained: str) -> JaglineError:
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring(recipes.Scoring):
+    join: tuple[str, ...] = field(default=(), metadata=OR_CONTENT)
+    """A newer side table, in place of the one with its columns that the model holds."""
     by: str | None = None
     """For eval: also give the scores for each value of this column."""
     importance: bool = False
@@ -135,3 +138,6 @@ class Scoring(recipes.Scoring):
     """The module:Class that the run was trained with. Importing it runs code, so it must be named again."""
     skip_bad_rows: bool = False
     """Leave out malformed rows, and say how many and where. Predictions then no longer line up with the input."""
+
+    def __post_init__(self) -> None:
+        vars(self)["join"] = listed_joins(self.join)

@@ -24,7 +24,7 @@ from jagline.formats._json import flat_row
 from jagline.formats._memory import json_value
 from jagline.formats._roles import USER
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._candidates import Candidates
+from jagline.pipeline._candidates import Candidates, has_any
 from jagline.pipeline._evaluation import evaluation
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
@@ -142,7 +142,12 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         keys = frozenset(flat_row(json_value(context), may_nest=True) if is_nested else context)
         if keys not in self._sides and len(self._sides) < _MOST_CONTEXTS:
             self._sides.setdefault(keys, self._divided(keys))
-        if (sides := self._sides.get(keys)) is None or self._ranked_by not in self.schema.names:
+        sides = self._sides.get(keys)
+        if (
+            sides is None
+            or self._ranked_by not in self.schema.names
+            or has_any(candidates, sides[0].features._schema.joined)
+        ):
             return super().rank_scores(scorer, context, candidates)
         return rank_scores(scorer, scorer._encode([context], sides[0]), scorer._encode(candidates, sides[1]))
 
@@ -340,13 +345,10 @@ class ClickForm(OnnxForm):
 
     def _raw_sample(self, rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
         """Some of training's own cells, and some that each of a column's fields makes up."""
-        columns: dict[str, np.ndarray] = {}
-        for field, slot in zip(self._features._schema.fields, self._slots, strict=True):
-            cells = field.raw_sample(rng, rows, slot)
-            earlier = columns.get(field.name)
-            columns[field.name] = cells if earlier is None else np.where(rng.random(rows) < 0.5, cells, earlier)
+        columns = self._features._encoder.raw_sample(rng, rows, self._slots)
         for name, own in (read_examples(self._features._ids) if self._features._ids else {}).items():
-            columns[name][: len(own[: rows // 2])] = own[: rows // 2]
+            if name in columns:
+                columns[name][: len(own[: rows // 2])] = own[: rows // 2]
         return columns
 
     def vectors(self, model: Any) -> Iterator[pa.RecordBatch]:
