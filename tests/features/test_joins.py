@@ -81,7 +81,11 @@ def test_encoded_rows_equal_merged_ones(capsys):
     Features.fit("log.csv", join=JOIN, history="liked:item").save("saved")
     unmatched = (LOG.user < 5).sum()
     assert f"users.csv: {unmatched} of the 600 rows of log.csv ({unmatched / 600:.1%})" in capsys.readouterr().err
-    in_memory = Features.fit(LOG, join={"user": USERS, "item": ITEMS, "gate=number": GATES}, history="liked:item")
+    in_memory = Features.fit(
+        LOG,
+        join={"user": USERS.set_index("user"), "item": ITEMS, "gate=number": GATES.to_dict("records")},
+        history="liked:item",
+    )
     assert Features.load("saved").fingerprint != plain.fingerprint
     for features in (Features.load("saved"), pickle.loads(pickle.dumps(in_memory))):
         assert features.fields == plain.fields
@@ -218,8 +222,10 @@ def test_a_bad_cell_is_reported_by_the_table_s_line(tmp_path, capsys):
     )
     with pytest.raises(jl.JaglineError, match=r"bad\.csv, line 65: age is 'oops'"):
         Features.fit("log.csv", join="bad.csv")
+    with (tmp_path / "bad.csv").open("a") as file:
+        file.write("70,Oslo\n")
     assert len(Features.fit("log.csv", join="bad.csv", skip_bad_rows=True)._schema.joins[0].table) == 64
-    assert "skipped 1 bad row" in capsys.readouterr().err
+    assert capsys.readouterr().err.count("skipped 1 bad row") == 2
 
 
 @pytest.mark.parametrize(
@@ -229,6 +235,7 @@ def test_a_bad_cell_is_reported_by_the_table_s_line(tmp_path, capsys):
         ({"join": pd.concat([USERS, USERS[:1]])}, "has the user '5' in rows 1 and 66"),
         ({"join": USERS.rename(columns={"user": "id"})}, "no column that could be a key; name the key"),
         ({"join": "users.csv:usr"}, "no column named 'usr'.*Correct --join"),
+        ({"join": USERS.assign(Age=1)}, "differ only in case"),
         ({"join": "absent.csv:user"}, r"absent\.csv"),
         ({"join": ["users.csv", "users.csv", "users.csv"]}, "a second user.city"),
         ({"join": ["users.csv", "users.csv:city"]}, "a key must be in the rows"),

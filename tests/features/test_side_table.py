@@ -31,6 +31,14 @@ def test_a_repeated_key_is_named(tmp_path):
         SideTable.read(tmp_path / "users.csv", "user")
 
 
+def test_a_header_of_words_is_known_above_words(tmp_path):
+    (tmp_path / "shops.csv").write_text("shop,city\nnorth,oslo\nsouth,rome\n")
+    assert len(SideTable.read(tmp_path / "shops.csv", lambda whole: "shop")) == 2
+    (tmp_path / "bare.csv").write_text("1,2.5\n2,3.5\n")
+    with pytest.raises(jl.JaglineError, match="no header line; add one"):
+        SideTable.read(tmp_path / "bare.csv", "shop")
+
+
 def test_codes_keep_their_zeros_and_namibia_its_key():
     assert SideTable.read([{"shop": "007"}, {"shop": "123"}], "shop").find(pa.array(["7"])).tolist() == [0]
     assert SideTable.read([{"code": "NO"}, {"code": "NA"}], "code").find(pa.array(["NA"])).tolist() == [1]

@@ -104,7 +104,7 @@ class Features:
         """The same features with newer side tables, given as to `fit`. Each replaces the one with its columns."""
         schema, joins = self._schema, list(self._schema.joins)
         for given in listed_joins(join):
-            for place, newer in with_newer(joins, given).items():
+            for place, newer in with_newer(joins, given, skip_bad_rows=skip_bad_rows).items():
                 joins[place] = newer.checked(schema.fields, schema.group, skip_bad_rows=skip_bad_rows)
         encoder = replace(self._encoder, schema=replace(schema, joins=tuple(joins)))
         features = Features(encoder, dict(self._settings), self._ids)

@@ -25,7 +25,7 @@ from jagline.formats._keys import hash_integers, hash_text
 from jagline.formats._raw_input import Source, paths_or_rows
 from jagline.formats._roles import INDEX, ITEM, USER
 from jagline.util._errors import JaglineError
-from jagline.util._messages import say_once
+from jagline.util._messages import say, say_once
 
 _NAME_THE_KEY = "name the key, as in --join {0}:COLUMN, or {0}:COLUMN=KEY if the table calls it KEY"
 
@@ -117,7 +117,8 @@ class Join:
         content = content_of(list(map(_as_arrow, [self.table.hashes, *parsed])))
         digest = hash_integers(content)[whole.usable].sum()  # whatever the format and the order
         used = {group, *(each.name for each in own)}
-        names = {name: theirs for name, theirs in self.names.items() if name in used}
+        if not (names := {name: theirs for name, theirs in self.names.items() if name in used}):
+            say(f"not used: --join {self.table.name}, since none of its columns is read")
         return replace(self, names=names, table=replace(self.table.where(whole.usable), digest=f"{digest:016x}"))
 
     def describe(self) -> str:
@@ -181,18 +182,19 @@ class Matches:
                 "a table that has these rows' keys, or name the right column, as in FILE:COLUMN"
             )
         share = f"{unmatched:,} of the {rows:,} rows of {source.name} ({unmatched / rows:.1%})"
-        text = f"{Path(table.name).name}: {share} have no match by {column}{such_as}"
+        found = f"{share} have no match" if unmatched else f"every row of {source.name} has a match"
+        text = f"{Path(table.name).name}: {found} by {column}{such_as}"
         say_once("warning: " * (2 * unmatched > rows) + text, topic=text)
 
 
-def first_joins(given: Sequence[Any], first: Chunk) -> list[Join]:
+def first_joins(given: Sequence[Any], first: Chunk, *, skip_bad_rows: bool) -> list[Join]:
     """The joins that `--join` asks of rows whose `first` chunk this is, with all the tables' columns.
 
     A name that the rows or an earlier table have is put after the key's: `price` becomes `item.price`.
     """
     joins: list[Join] = []
     for data, column, key in map(_parts, given):
-        whole = read_whole(data, list(filter(None, [key or column])))
+        whole = read_whole(data, [*filter(None, [key, column]), *first.columns], skip_bad_rows=skip_bad_rows)
         advice = _NAME_THE_KEY.format(whole.file)
         earlier = {column_key(name) for each in joins for name in each.names}
         if column and column_key(column) in earlier and not first.find(column):
@@ -210,10 +212,11 @@ def first_joins(given: Sequence[Any], first: Chunk) -> list[Join]:
     return joins
 
 
-def with_newer(joins: Sequence[Join], given: Any) -> dict[int, Join]:
+def with_newer(joins: Sequence[Join], given: Any, *, skip_bad_rows: bool) -> dict[int, Join]:
     """The joins that one entry of `--join` has a newer table for, by their places. These are yet to be `checked`."""
     data, column, key = _parts(given)
-    whole, found, lacking = read_whole(data, [each.table.own_key for each in joins]), {}, []
+    expected = [name for each in joins for name in (each.table.own_key, *each.names.values())]
+    whole, found, lacking = read_whole(data, expected, skip_bad_rows=skip_bad_rows), {}, []
     for place, each in enumerate(joins):
         name = whole.find(key or each.table.own_key, each.column)
         if name is None or column_key(column or each.column) not in map(column_key, (each.column, name)):
@@ -246,7 +249,7 @@ def cache_inputs(given: Sequence[Any]) -> tuple[list[str], list[Any]]:
             files += paths
             settings.append([*names, [Path(path).name for path in paths]])
         else:
-            whole = read_whole(paths)
+            whole = read_whole(data)
             content = content_of([pa.array(hash_text(whole.text(name))) for name in whole.columns])
             kinds = {name: str(cells.type) for name, cells in whole.columns.items()}
             settings.append([*names, kinds, int(hash_integers(content, whole.lines.astype(np.uint64)).sum())])

@@ -99,7 +99,9 @@ def listed_joins(given: Any) -> tuple[Any, ...]:
     """Python may give one table, several, or a dict of tables by their keys' columns."""
     if isinstance(given, Mapping):
         return tuple((table, column) for column, table in given.items())
-    return () if given is None else tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    if isinstance(given, (list, tuple)) and not any(isinstance(each, Mapping) for each in given):  # which are rows
+        return tuple(given)
+    return () if given is None else (given,)
 
 
 def split_names(names: tuple[str, ...] | str) -> list[str]:

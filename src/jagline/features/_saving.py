@@ -53,6 +53,8 @@ def save(folder: Path, encoder: Encoder, settings: dict[str, Any], ids: Path | N
             with replacing(folder / IDS) as partial:
                 partial.unlink(missing_ok=True)
                 link_or_copy(ids, partial)
+        for stale in folder.glob(TABLE.format("*")):
+            stale.unlink()
         for number, join in enumerate(encoder.schema.joins):
             join.table.renamed({name: name for name in join.names}).save(folder / TABLE.format(number))
     version = _BINARY_VERSION if encoder.schema.target.is_binary else _UNJOINED_VERSION

@@ -151,7 +151,7 @@ class _FirstRows:
         unread = keys["ignore"] - {column_key(first.find(options.time_column or "") or "")}
         if self._criteo and not options.label:
             unread = unread | (_CRITEO_FIELDS.keys() - set(chain(*keys.values())))
-        self._joins = first_joins(options.join, first)
+        self._joins = first_joins(options.join, first, skip_bad_rows=options.skip_bad_rows)
         self._joined = {name: join for join in self._joins for name in join.names}
         unread -= {column_key(join.column) for join in self._joins}
         passes = [chain([first], rest)]  # the first pass goes on from the chunk that has been read

@@ -148,13 +148,22 @@ class SideTable:
         return KeyIndex(self.hashes)
 
 
-def read_whole(data: Any, expected: Collection[str] = ()) -> Chunk:
+def read_whole(data: Any, expected: Collection[str] = (), *, skip_bad_rows: bool = False) -> Chunk:
     """All of a table's rows as one chunk. `--columns` names the columns of the main files, and not this table's."""
+    if hasattr(data, "reset_index") and data.index.name is not None and data.index.name not in data:
+        data = data.reset_index()  # pandas' users often keep the key there
+    bad_rows = BadRows(skip=skip_bad_rows)
     given = data if isinstance(data, MemoryRows) else paths_or_rows(data)
     name = given.name if isinstance(given, MemoryRows) else ", ".join(given)
     with reading_as(encoding=read_options().encoding):
         files = input_files(given) if isinstance(given, list) else [given.file()] if len(given) else []
-        chunks = [chunk for file in files for chunk in read_table(file, header=True, expected=expected)]
+        chunks = [chunk for file in files for chunk in read_table(file, expected=expected, bad_rows=bad_rows)]
+    bad_rows.report()
+    for chunk in chunks:
+        if not chunk.has_header:
+            raise JaglineError(f"{chunk.file} seems to have no header line; add one, with the key's name in it")
+        if len(set(map(column_key, chunk.columns))) < len(chunk.columns):
+            raise JaglineError(f"{chunk.file} has columns whose names differ only in case or spacing; rename one")
     if not chunks:
         raise JaglineError(f"there are no rows in {name}")
     names = {column_key(each): each for chunk in reversed(chunks) for each in chunk.columns}.values()
