@@ -17,6 +17,7 @@ from .runs._run import Run as Run
 from .store._store import Store as Store
 from .store._write import write as write
 from .tables._embedding import Embedding as Embedding
+from .tables._rowwise import RowwiseAdagrad as RowwiseAdagrad
 from .tools._bench import Benchmark as Benchmark
 from .tools._bench import bench as bench
 from .tools._report._page import report as report

@@ -56,6 +56,7 @@ def noisy():
         ("sgd", "plain", {}),
         ("momentum", "counted", {"slices": 3}),
         ("adagrad", "classes", {}),
+        ("rowwise", "plain", {}),
         ("adam", "named", {"slices": 2}),
         ("adamw", "plain", {"precision": "float16"}),
         ("adamax", "counted", {"callbacks": [lambda event: None]}),

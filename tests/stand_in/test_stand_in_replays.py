@@ -43,6 +43,7 @@ ONE_CYCLE = jl.Scheduler(partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.0
         ("momentum", "counted", {"slices": 3}),
         ("adam", "named", {"slices": 2, "schedule": ONE_CYCLE}),
         ("adamw", "plain", {"precision": "float16", "transform": partial(poisoned_at, 4)}),
+        ("rowwise", "plain", {}),
         ("rmsprop", "plain", {"slices": 2}),
     ],
 )

@@ -15,16 +15,26 @@ from toys import BCE, Net, adam, assert_close, assert_same_bits, sgd
 import jagline as jl
 from jagline.training._losses import LossReader
 
+
+def rowwise(parameters):
+    parameters = list(parameters)
+    tables = [each for each in parameters if len(each) == toys.IDS]
+    dense = {"params": [each for each in parameters if len(each) != toys.IDS], "rowwise": False}
+    return jl.RowwiseAdagrad([{"params": tables}, dense], lr=0.1, lr_decay=0.01, eps=1e-3)
+
+
 OPTIMIZERS = {
     "sgd": sgd,
     "momentum": partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01),
     "adagrad": partial(optim.Adagrad, lr=0.1, lr_decay=0.01, eps=1e-3),
+    "rowwise": rowwise,
     "adam": partial(optim.Adam, lr=0.02, weight_decay=0.01, eps=1e-4),
     "adamw": partial(optim.AdamW, lr=0.02, eps=1e-4),
     "adamax": partial(optim.Adamax, lr=0.02, eps=1e-4),
 }
 OTHER_OPTIMIZERS = {
     "rmsprop": partial(optim.RMSprop, lr=0.003, eps=1e-4),
+    "all rowwise": partial(jl.RowwiseAdagrad, lr=0.1, eps=1e-3),
     "lbfgs": partial(optim.LBFGS, lr=0.3, max_iter=2),
 }
 

@@ -22,6 +22,9 @@ OPTIMIZERS = {
     "adamw": lambda weights: torch.optim.AdamW(weights, lr=0.1, weight_decay=0.3, betas=(0.8, 0.9)),
     "adamax": lambda weights: torch.optim.Adamax(weights, lr=0.1, weight_decay=0.3),
 }
+ROW_OPTIMIZERS = OPTIMIZERS | {
+    "rowwise": lambda weights: jl.RowwiseAdagrad(weights, lr=0.1, lr_decay=0.1, initial_accumulator_value=0.2)
+}
 DENSE_OPTIMIZERS = OPTIMIZERS | {
     "momentum": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9, weight_decay=0.1),
     "nesterov": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9, nesterov=True),
@@ -119,16 +122,16 @@ class KernelChecks:
             values = torch.tensor([[1.0], [2.0], [bad]], device=device)
             assert not math.isfinite(kernels.square_sum(kernels.merge([RowGradient(ids, values)], ROWS)))
 
-    @pytest.mark.parametrize("name", OPTIMIZERS)
+    @pytest.mark.parametrize("name", ROW_OPTIMIZERS)
     @pytest.mark.parametrize("width", [1, 131])
     def test_touched_rows_move_as_under_torch(self, kernels, device, name, width):
         """The reference is torch's step on the whole table, with untouched rows and their state then put back."""
         torch.manual_seed(0)
         theirs = nn.Parameter(torch.randn(ROWS, width))
-        reference = OPTIMIZERS[name]([theirs])
+        reference = ROW_OPTIMIZERS[name]([theirs])
         (group,) = reference.param_groups
         rule = row_rule_for(reference, group)
-        state = [torch.full_like(theirs, first_state_value(group)) for _ in rule.state_names]
+        state = [torch.full((ROWS, 1 if rule.by_row else width), first_state_value(group)) for _ in rule.state_names]
         ours = [tensor.detach().to(device, copy=True) for tensor in (theirs, *state)]
         for step in range(1, 4):
             ids = skewed_ids(20, seed=step)
@@ -143,7 +146,7 @@ class KernelChecks:
             untouched = ~torch.isin(torch.arange(ROWS), ids)
             for key, tensor in (reference.state[theirs] | {"weight": theirs.detach()}).items():
                 if key != "step":
-                    tensor[untouched] = before[key][untouched] if key in before else 0
+                    tensor[untouched] = before[key][untouched] if key in before else first_state_value(group)
         wanted = [theirs.detach(), *(reference.state[theirs][key] for key in rule.state_names)]
         torch.testing.assert_close([tensor.cpu() for tensor in ours], wanted, rtol=1e-5, atol=1e-5)
 

@@ -40,7 +40,8 @@ def test_each_kernel_compiles(monkeypatch, capability):
     for rule in RULES.values():
         tensors = [table] * (1 + len(rule.state_names))
         kernels.update(rule, tensors, merged, settings[0])
-        kernels.update_whole(rule, [WholeTensor(tensors, 0)], table.view(-1), settings)
+        if not rule.by_row:
+            kernels.update_whole(rule, [WholeTensor(tensors, 0)], table.view(-1), settings)
     for dtype in (torch.bfloat16, torch.float64):
         kernels.update_whole(RULES["adam"], [WholeTensor([table.to(dtype)] * 3, 0)], table.view(-1).to(dtype), settings)
     assert compiled == {

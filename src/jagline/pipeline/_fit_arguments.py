@@ -14,7 +14,7 @@ from jagline.pipeline._options import Running, Training, flag
 from jagline.pipeline._packing import Prepared, prepare
 from jagline.pipeline._recipe import Data, Request, Setup
 from jagline.pipeline._refusals import refuse_bad_rows
-from jagline.tables._embedding import splitting_tables
+from jagline.tables._embedding import embedding_modules, splitting_tables
 from jagline.tables._tables import has_triton
 from jagline.util._errors import choices
 from jagline.util._messages import say
@@ -23,7 +23,7 @@ _OPTIMIZERS = {
     name.lower(): kind
     for name, kind in vars(optim).items()
     if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and name not in ("Optimizer", "SparseAdam")
-}
+} | {"rowwise-adagrad": jl.RowwiseAdagrad}
 _USUAL_RATES = {"sgd": 0.1}  # torch's own default barely moves a model
 
 
@@ -112,7 +112,7 @@ def settled_training(chosen: Training, defaults: Training) -> Training:
     """The user's training options, with those of the recipe's defaults that still make sense beside them."""
     if chosen.epochs or chosen.steps:
         defaults = replace(defaults, patience=None)
-    if chosen.optimizer is not None and chosen.optimizer.lower() != defaults.optimizer:
+    if chosen.optimizer is not None and chosen.optimizer.lower().removeprefix("rowwise-") != defaults.optimizer:
         usual = inspect.signature(_optimizer_type(chosen.optimizer)).parameters["lr"].default
         rate = _USUAL_RATES.get(chosen.optimizer.lower(), usual)
         defaults = replace(defaults, lr=rate, weight_decay=None, momentum=None, eps=None)
@@ -140,9 +140,21 @@ def _optimizer_for(training: Training, setup: Setup, model: nn.Module, device: t
         settings["fused"] = True
     groups = model.parameters() if setup.parameter_groups is None else setup.parameter_groups(model, settings["lr"])
     try:
-        return kind(groups, **settings)
+        return kind(_tables_apart(groups, model) if kind is jl.RowwiseAdagrad else groups, **settings)
     except (TypeError, ValueError) as error:
         raise jl.JaglineError(f"--optimizer {training.optimizer} cannot train this model: {error}") from error
+
+
+def _tables_apart(groups: Any, model: nn.Module) -> list[dict[str, Any]]:
+    """Each group as two, of which only that of the tables is row-wise."""
+    groups, tables = list(groups), {id(table.weight) for table in embedding_modules(model).values()}
+    parts = [
+        group | {"params": [each for each in group["params"] if (id(each) in tables) == rowwise], "rowwise": rowwise}
+        for given in (groups if isinstance(groups[0], dict) else [{"params": groups}])
+        for group in [given | {"params": list(given["params"])}]
+        for rowwise in (True, False)
+    ]
+    return [part for part in parts if part["params"]]
 
 
 def _schedule_for(training: Training) -> jl.Schedule | jl.Scheduler | None:

@@ -75,7 +75,7 @@ class Training:
     shuffle_shards: int | None = None
     """For a store larger than memory or the cache: shuffle the shards, and mix the rows of this many at a time."""
     optimizer: str | None = None
-    """Any optimiser of torch.optim, such as sgd, adagrad, adam, adamw or adamax."""
+    """Any optimiser of torch.optim, such as sgd, adagrad, adam, adamw or adamax; for large tables, rowwise-adagrad."""
     lr: float | None = None
     """The learning rate; with a schedule, its peak."""
     weight_decay: float | None = None

@@ -122,7 +122,7 @@ class Checkpoint:
             if tables is not None and (table := tables.sharded_with(held[index])):
                 restored = optimizer.state[held[index]]
                 for name, value in state.items():
-                    restored[name] = value.clone() if name == "step" else table.placeholder()
+                    restored[name] = value.clone() if name == "step" else table.placeholder(name, value.shape[1])
                     if name != "step":
                         table.load(name, *tensor_places(self.path / OPTIMIZER)[keys[id(value)]])
 

@@ -210,6 +210,32 @@ def _adagrad(
 
 
 @inner_kernel
+def _rowwise(
+    start: int,
+    stop: int,
+    table: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    settings: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    scale, rate, epsilon = settings[:3]
+    size, last, width = table.shape[1] * table.itemsize, len(rows) - 1, table.dtype.type(table.shape[1])
+    for position in range(start, stop):
+        row, coming = np.uint64(rows[position]), rows[min(position + _AHEAD, last)]
+        _prefetch_row(table.ctypes.data, coming, size)
+        _prefetch_row(squares.ctypes.data, coming, table.itemsize)
+        total = table.dtype.type(0)
+        for column in range(table.shape[1]):
+            gradient = scale * gradients[position, column]
+            total += gradient * gradient
+        squares[row, 0] = square = squares[row, 0] + total / width
+        factor = rate * scale / (np.sqrt(square) + epsilon)
+        for column in range(table.shape[1]):
+            table[row, column] -= factor * gradients[position, column]
+
+
+@inner_kernel
 def _adam(
     start: int,
     stop: int,
@@ -267,6 +293,7 @@ _shared_copy_rows, _shared_sgd, _shared_adagrad = (
     parallel_over_rows(_adagrad),
 )
 _shared_adam, _shared_adamax = parallel_over_rows(_adam), parallel_over_rows(_adamax)
+_shared_rowwise = parallel_over_rows(_rowwise)
 _shared_add_rows, _shared_decay_rows = parallel_over_rows(_add_rows), parallel_over_rows(_decay_rows)
 
 # numba cannot cache a closure, so each of these is written out.
@@ -298,6 +325,11 @@ def adagrad(team: Team, *arrays: np.ndarray) -> None:
 
 
 @kernel
+def rowwise(team: Team, *arrays: np.ndarray) -> None:
+    _shared_rowwise(team, arrays)
+
+
+@kernel
 def adam(team: Team, *arrays: np.ndarray) -> None:
     _shared_adam(team, arrays)
 
@@ -311,7 +343,7 @@ def adamax(team: Team, *arrays: np.ndarray) -> None:
 
 _LEAST_SUMS = 1 << 16  # numbers for each thread, since every thread passes over all the entries
 KERNEL_TYPES = (torch.float32, torch.float64)
-_UPDATES = {"sgd": sgd, "adagrad": adagrad, "adam": adam, "adamax": adamax}
+_UPDATES = {"sgd": sgd, "adagrad": adagrad, "rowwise": rowwise, "adam": adam, "adamax": adamax}
 
 
 def suits_cpu_kernels(tensor: Tensor) -> bool:

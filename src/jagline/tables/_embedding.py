@@ -289,6 +289,12 @@ class Embedding(nn.Module):
         return first_rows(range(first, self.rows, stride), self.dim, self._seed, self._bound).to(self.weight.dtype)
 
 
+def embedding_modules(model: nn.Module) -> dict[str, Any]:
+    """The model's tables by name, whether jagline's or torch's."""
+    kinds = (Embedding, nn.Embedding, nn.EmbeddingBag)
+    return {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
+
+
 def split_tables(model: nn.Module) -> dict[str, Embedding]:
     """The model's split tables, under each name of their weight. Modules that share a weight are one table."""
     modules = {

@@ -102,10 +102,11 @@ class LocalTable:
         return self._kernels.square_sum(self.gradient)
 
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
+        like = self.weight.detach()[:, :1] if rule.by_row else self.weight
         for name in rule.state_names:
             if name not in state:
-                with allocating("the optimiser's state for a table", self.weight.shape, self.weight.dtype):
-                    state[name] = use_huge_pages(torch.empty_like(self.weight), filled=False).fill_(start)
+                with allocating("the optimiser's state for a table", like.shape, like.dtype):
+                    state[name] = use_huge_pages(torch.empty_like(like), filled=False).fill_(start)
 
     def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None:
         tensors = [self.weight.detach(), *(state[name] for name in rule.state_names)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, optim
 
 from jagline.cluster._group import message
+from jagline.tables._rowwise import RowwiseAdagrad
 from jagline.util._errors import JaglineError
 from jagline.util._jit import kernel, pointer
 from jagline.util._numbers import Number, add_rows
@@ -71,6 +72,7 @@ class Rule(NamedTuple):
     state_names: tuple[str, ...]
     at_step: Callable[[UpdateSettings, Any], UpdateSettings] | None  # for rules that count steps, from 1
     formula: Callable[..., tuple[Tensor, ...]]  # (settings, gradient, weights, *state) to the new weights and state
+    by_row: bool = False  # its state is one number for each row, so it cannot update a flattened tensor
 
     def apply(self, settings: UpdateSettings, gradient: Tensor, tensors: list[Tensor]) -> list[Tensor]:
         """The new weights and state, in plain torch operations on `settings` that are tensors."""
@@ -87,7 +89,7 @@ def rule_for(optimizer: optim.Optimizer, group: ParameterGroup) -> Rule | None:
     optimizer = owner_of(optimizer, group)
     if any(group.get(name) for name in ("amsgrad", "maximize", "dampening", "differentiable")):
         return None
-    return RULES["momentum"] if type(optimizer) is optim.SGD and group["momentum"] else _BY_TYPE.get(type(optimizer))
+    return RULES["momentum"] if type(optimizer) is optim.SGD and group["momentum"] else _rule_of(optimizer, group)
 
 
 def row_rule_for(optimizer: optim.Optimizer, group: ParameterGroup) -> Rule | None:
@@ -97,8 +99,13 @@ def row_rule_for(optimizer: optim.Optimizer, group: ParameterGroup) -> Rule | No
     their weights and moments.
     """
     optimizer = owner_of(optimizer, group)
-    moves_all_rows = type(optimizer) in (optim.SGD, optim.Adagrad) and (group.get("momentum") or group["weight_decay"])
-    return None if moves_all_rows or group.get("amsgrad") or group.get("maximize") else _BY_TYPE.get(type(optimizer))
+    is_eager = type(optimizer) in (optim.SGD, optim.Adagrad, RowwiseAdagrad)
+    moves_all_rows = is_eager and (group.get("momentum") or group["weight_decay"])
+    return None if moves_all_rows or group.get("amsgrad") or group.get("maximize") else _rule_of(optimizer, group)
+
+
+def _rule_of(optimizer: optim.Optimizer, group: ParameterGroup) -> Rule | None:
+    return RULES["rowwise"] if type(optimizer) is RowwiseAdagrad and group["rowwise"] else _BY_TYPE.get(type(optimizer))
 
 
 def first_state_value(group: ParameterGroup) -> float:
@@ -121,6 +128,11 @@ def _adagrad_at(settings: UpdateSettings, step: Any) -> UpdateSettings:
 
 def _adagrad(settings: UpdateSettings, gradient: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
     squares = squares + gradient * gradient
+    return weights - settings.rate * gradient / (squares.sqrt() + settings.epsilon), squares
+
+
+def _rowwise(settings: UpdateSettings, gradient: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
+    squares = squares + (gradient * gradient).mean(1, keepdim=True)
     return weights - settings.rate * gradient / (squares.sqrt() + settings.epsilon), squares
 
 
@@ -156,6 +168,7 @@ RULES = {
         Rule("sgd", (), None, _sgd),
         Rule("momentum", ("momentum_buffer",), None, _momentum),
         Rule("adagrad", ("sum",), _adagrad_at, _adagrad),
+        Rule("rowwise", ("sum",), _adagrad_at, _rowwise, by_row=True),
         Rule("adam", ("exp_avg", "exp_avg_sq"), _adam_at, _adam),
         Rule("adamax", ("exp_avg", "exp_inf"), _adamax_at, _adamax),
     )
@@ -163,6 +176,7 @@ RULES = {
 _BY_TYPE = {
     optim.SGD: RULES["sgd"],
     optim.Adagrad: RULES["adagrad"],
+    RowwiseAdagrad: RULES["adagrad"],
     optim.Adam: RULES["adam"],
     optim.AdamW: RULES["adam"],
     optim.Adamax: RULES["adamax"],

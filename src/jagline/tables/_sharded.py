@@ -290,6 +290,7 @@ class ShardedTable:
         self._number, self._rounds, self._kernels = number, rounds, kernels
         self._owners = len(rounds.owner_ranks)
         self._added: list[RowGradient] = []
+        self._widths = {WEIGHT: weight.shape[1]}  # and those of the tensors of state
 
     def read(self, ids: Tensor, bags: Bags | None) -> Tensor:
         for wrong in torch.stack(ids.aminmax()).tolist() if len(ids) else ():
@@ -321,7 +322,7 @@ class ShardedTable:
 
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
         if missing := [name for name in rule.state_names if name not in state]:
-            state.update({name: self.placeholder() for name in missing})
+            state.update({name: self.placeholder(name, 1 if rule.by_row else self._widths[WEIGHT]) for name in missing})
             self._rounds.send(self._number, CreateState(rule.name, start))
 
     def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None:
@@ -331,8 +332,9 @@ class ShardedTable:
     def discard_gradient(self) -> None:
         self._added = []
 
-    def placeholder(self) -> Tensor:
-        return torch.empty_like(self.weight)
+    def placeholder(self, name: str, width: int) -> Tensor:
+        self._widths[name] = width
+        return torch.empty((len(self.weight), width), dtype=self.weight.dtype, device="meta")
 
     def load(self, tensor: str, file: Path | None, key: str) -> None:
         """Have each owner read its rows of the weight or of a tensor of state, or with no file make the first ones."""
@@ -352,5 +354,5 @@ class ShardedTable:
         keys = keys.cpu()
         counts = (keys // span).bincount(minlength=self._owners).tolist()
         reads = [Read(self._number, tensor, rows) for rows in (keys % span).split(counts)]
-        dim, dtype = self.weight.shape[1], self.weight.dtype
+        dim, dtype = self._widths[tensor], self.weight.dtype
         return self._rounds.read(reads, dim * dtype.itemsize).view(dtype).view(len(keys), dim), places

@@ -67,6 +67,12 @@ class TritonKernels(TorchKernels):
     def update(
         self, rule: Rule, tensors: list[Tensor], gradient: RowGradient, settings: UpdateSettings | Tensor
     ) -> None:
+        if rule.by_row:
+            count, tile = len(gradient.rows), tile_for(tensors[0].shape[1], whole_rows=True)
+            if count:
+                launch = kernels.update_rowwise[(-(-count // tile["ENTRIES"]),)]
+                launch(*tensors, gradient.rows, gradient.values, self._on_device(settings), count, **tile)
+            return
         arguments = (*_weights_and_states(tensors), gradient.rows, gradient.values, self._on_device(settings))
         _launch(kernels.update_rows, gradient.values, *arguments, RULE=rule.name)
 
@@ -101,9 +107,10 @@ def _launch(kernel: Any, like: Tensor, *arguments: Any, count: int | None = None
 
 
 @cache
-def tile_for(width: int) -> dict[str, int]:
-    columns = min(1 << (width - 1).bit_length(), 128)
-    return {"WIDTH": width, "ENTRIES": min(_TILE // columns, _IDS), "COLUMNS": columns}
+def tile_for(width: int, *, whole_rows: bool = False) -> dict[str, int]:
+    columns = 1 << (width - 1).bit_length()
+    columns = columns if whole_rows else min(columns, 128)
+    return {"WIDTH": width, "ENTRIES": max(1, min(_TILE // columns, _IDS)), "COLUMNS": columns}
 
 
 def _grid(count: int, width: int) -> tuple[int, int]:

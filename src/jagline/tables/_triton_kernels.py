@@ -327,6 +327,33 @@ def update_rows(
     _update(table + cell, first + cell, second + cell, gradient, used, settings, RULE)
 
 
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["settings"])
+def update_rowwise(
+    table: Pointer,
+    sums: Pointer,
+    distinct: Pointer,
+    values: Pointer,
+    settings: Pointer,
+    count: Scalar,
+    WIDTH: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Row-wise Adagrad. The tile holds whole rows, so that each row's one number has one writer."""
+    if tl.load(settings + _SCALE) != _SKIP:
+        entry, column = _entries(ENTRIES), tl.arange(0, COLUMNS)[None, :]
+        row = tl.load(distinct + entry, entry < count, _UNUSED).to(tl.int64)
+        used, cell = (row != _UNUSED)[:, None] & (column < WIDTH), row[:, None] * WIDTH + column
+        gradient = tl.load(values + entry[:, None] * WIDTH + column, used, 0.0)
+        gradient *= tl.load(settings + _SCALE).to(tl.float32)
+        squares = tl.load(sums + row, row != _UNUSED, 1.0) + tl.sum(gradient * gradient, 1) / WIDTH
+        tl.debug_barrier()  # several threads read a row's number, and all must have done so before it is replaced
+        tl.store(sums + row, squares, row != _UNUSED)
+        rate, epsilon = tl.load(settings + _RATE).to(tl.float32), tl.load(settings + _EPSILON).to(tl.float32)
+        change = rate * gradient / (tl.sqrt(squares) + epsilon)[:, None]
+        tl.store(table + cell, tl.load(table + cell, used, 0.0) - change, used)
+
+
 @triton.jit
 def update_tensors(
     blocks: Pointer, gradients: Pointer, settings: Pointer, RULE: tl.constexpr, BLOCK: tl.constexpr

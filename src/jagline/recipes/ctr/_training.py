@@ -69,7 +69,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         learnt = repeats(features, splits.valid, load_keys(records[ROW_KEYS].parent))
         features._settings["changes"]["learnt_validation"] = learnt.get("share")
     groups = None
-    if (chosen.optimizer or "adagrad").lower() == "adagrad" and chosen.eps is None:
+    if (chosen.optimizer or "adagrad").lower().endswith("adagrad") and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
     unread = ("time",) if features.target.whole_groups else ("group", "time")

@@ -15,7 +15,7 @@ from jagline.runs._layout import OPTIMIZER, Progress
 from jagline.runs._run import Run, how_unfinished
 from jagline.runs._weights import FrozenFile, frozen_names, load_state, model_state, saved_name, shape_differs
 from jagline.tables._cpu import first_rows
-from jagline.tables._embedding import Embedding
+from jagline.tables._embedding import Embedding, embedding_modules
 from jagline.tables._protocols import first_state_value
 from jagline.training._job import Job
 from jagline.training._optimizer import order_difference
@@ -124,13 +124,14 @@ class FirstCheckpoint:
         for index, own in saved["state"].items():
             parameter = parameters_of(optimizer)[index]
             growth, rows = self._grown.get(id(parameter)), self._old_rows.get(id(parameter))
+            shapes = [parameter.shape, *([(*parameter.shape[:1], 1)] if groups[index].get("rowwise") else [])]
             for name, old in own.items():
                 if not isinstance(old, Tensor) or not old.ndim:
                     continue
                 if growth and len(old) == rows:
                     start = first_state_value(groups[index]) if name == "sum" else 0
                     own[name] = self._placeholder(old, len(parameter), partial(growth.state, old, start))
-                elif name in ("sum", "exp_avg", "momentum_buffer", "square_avg") and old.shape != parameter.shape:
+                elif name in ("sum", "exp_avg", "momentum_buffer", "square_avg") and old.shape not in shapes:
                     raise JaglineError(
                         f"cannot continue {self._name}: give the optimiser its parameters in the same order"
                     )
@@ -166,8 +167,7 @@ class FirstCheckpoint:
 
 def _grown_tables(model: nn.Module, saved: dict[str, Tensor], new_rows: Mapping[str, Any]) -> dict[int, _GrownTable]:
     """Every table of the model with its `new_rows`, by the `id` of its weight."""
-    kinds = (Embedding, nn.Embedding, nn.EmbeddingBag)
-    tables = {saved_name(name): each for name, each in model.named_modules() if isinstance(each, kinds)}
+    tables = {saved_name(name): each for name, each in embedding_modules(model).items()}
     none = torch.empty(0, dtype=torch.long)
     growths = {id(table.weight): _GrownTable(table, none, none) for table in tables.values()}
     for name, pair in new_rows.items():

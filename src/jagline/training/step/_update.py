@@ -25,6 +25,7 @@ from jagline.tables._protocols import (
     rule_for,
     square_sum,
 )
+from jagline.tables._rowwise import RowwiseAdagrad
 from jagline.tables._tables import Tables, device_kernels
 from jagline.training._feed import Step
 from jagline.training._job import Job
@@ -287,7 +288,7 @@ class ClosureUpdater(HostUpdater):
 
 
 def _is_torch_optimizer(optimizer: optim.Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.")
+    return type(optimizer).__module__.startswith("torch.") or type(optimizer) is RowwiseAdagrad
 
 
 def add_square_sums(sums: Sequence[SquareSum]) -> Number:
@@ -303,10 +304,12 @@ def add_square_sums(sums: Sequence[SquareSum]) -> Number:
 
 def can_update_on_device(optimizer: optim.Optimizer, trained: TrainedParameters) -> bool:
     """Whether the rules' kernels do all that the optimiser's own `step` would."""
+    whole = [*trained.dense, *(table.weight for table, _, rule in trained.tables.values() if rule is None)]
     return (
         bool(trained.dense or trained.tables)
         and not isinstance(optimizer, Optimizers)
         and all(rule_for(optimizer, group) is not None for group in optimizer.param_groups)
+        and not (type(optimizer) is RowwiseAdagrad and any(trained.groups[id(each)]["rowwise"] for each in whole))
         and not (any(step_hooks_of(optimizer)) or "step" in vars(optimizer))
         and all(type(each) is nn.Parameter and each.is_floating_point() and _is_dense(each) for each in trained.dense)
     )
