@@ -36,7 +36,7 @@ class ExampleReader:
         chunk, known = columns.chunk, self._reading.users
         history, user = columns.find(HISTORY), columns.find(USER)
         if user and known is None and self._reading.training_items is not None:
-            _require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
+            require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
         if history is None and (user is None or known is None):
             chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
         fields, add_categories = self._fields(columns), self._collector.add_categories
@@ -114,7 +114,7 @@ def stored_rows(rows: HistoryRows) -> Iterator[pa.RecordBatch]:
         yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
 
 
-def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
+def require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
     """Refuse a user without a history, where an export holds none. The run would score the row, so it is no bad row."""
     if lacking is not None and len(
         rows := np.flatnonzero(lacking & (pc.binary_length(chunk.text(user)).to_numpy() > 0))
@@ -128,10 +128,10 @@ def _require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> N
 def copied_columns(rows: HistoryRows) -> list[str]:
     """The columns for predictions to repeat: the input's ids and users, if it has any."""
     names = [name for name in _COPIED if name in rows.store.schema]
-    return [name for name in names if any(_has_text(batch[name]) for batch in rows.store.batches([name]))]
+    return [name for name in names if any(has_text(batch[name]) for batch in rows.store.batches([name]))]
 
 
-def _has_text(column: pa.Array) -> bool:
+def has_text(column: pa.Array) -> bool:
     return bool(pc.max(pc.binary_length(column)).as_py())
 
 

@@ -39,7 +39,11 @@ class Lists:
     def take(self, rows: Any, lengths: np.ndarray | None = None) -> "Lists":
         """Gather these rows, whole or cut to their first `lengths` values."""
         lengths = self.lengths[rows] if lengths is None else lengths
-        return Lists(self.values[np.repeat(self.starts[rows], lengths) + positions_in(lengths)], lengths)
+        return Lists(self.values[self.places_of(rows, lengths)], lengths)
+
+    def places_of(self, rows: Any, lengths: np.ndarray) -> np.ndarray:
+        """Where the first `lengths` values of these rows lie."""
+        return np.repeat(self.starts[rows], lengths) + positions_in(lengths)
 
     def where(self, mask: np.ndarray, others: "Lists") -> "Lists":
         """Each row from these lists where `mask` is true, and otherwise from `others`."""

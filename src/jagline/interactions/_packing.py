@@ -36,7 +36,7 @@ from jagline.util._messages import quietly, say
 APPLIED_IN_PACKING = ("min_rating", "ties", "padding", "user_rows")  # these cannot be applied to a store afterwards
 _ABSENT = object()
 _PLAIN_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
-_SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
+SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
 
 def write_rows(reading: Reading, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
@@ -151,7 +151,7 @@ class _LogPacker:
         for file in chain(self._reader.item_files, input_files(inputs.items) if inputs.items else ()):
             pairs = read_categories(file, inputs, self._cells.spellings.items, self._source.bad_rows)
             if not sum(map(collector.add_known_categories, pairs)) and like is None:
-                raise jl.JaglineError(f"{file.name} describes none of the items in {name}; {_SAME_IDS}")
+                raise jl.JaglineError(f"{file.name} describes none of the items in {name}; {SAME_IDS}")
             described.append(file.name)
         table = collector.table()
         catalog = Catalog.of(table, self._cells.spellings_of(table["id"]), self._scratch / ITEMS)
@@ -167,7 +167,7 @@ def _say_how_many_are_described(catalog: Catalog, files: str) -> None:
     notice = f"{len(catalog) - len(bare):,} of {len(catalog):,} items have categories"
     if len(bare):
         notice += f"; {files} gives none for the others, such as {bare[0].as_py()!r}"
-    say(notice if 2 * len(bare) < len(catalog) else f"warning: {notice}; {_SAME_IDS}")
+    say(notice if 2 * len(bare) < len(catalog) else f"warning: {notice}; {SAME_IDS}")
 
 
 def _check_counts(config: Chunk, catalog: Catalog) -> None:
@@ -191,15 +191,21 @@ def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     assert given is not None
     if reading.purpose != "rank" and len(given.names) > 1:  # a history alone lacks its item, which is said later
         given.refuse_columns()
-    mark = min((reading.spellings or Spellings()).separators, default=" ")  # a control character, if one is allowed
-    separators = dict.fromkeys(names_for(inputs, HISTORY, EXCLUDE), mark) | dict.fromkeys(
-        names_for(inputs, CATEGORY), "|"
-    )
-    reading = replace(reading, source=replace(reading.source, rows=given.joined(separators)))
+    reading = with_lists_joined(reading)
     kind, chunks = (reader := ChunkReader(reading)).chunks()
     if kind is not None and reading.is_log(kind):
         return _log(reading, reader.cells, chunks, listed)
-    return _examples(reading, reader.cells, chunks, listed, _lacks_history(given, inputs))
+    return _examples(reading, reader.cells, chunks, listed, rows_without_history(given, inputs))
+
+
+def with_lists_joined(reading: Reading) -> Reading:
+    """Rows in memory may give a list in one row and text in the next, so their lists become text."""
+    if (given := reading.source.rows) is None:
+        return reading
+    mark = min((reading.spellings or Spellings()).separators, default=" ")  # a control character, if one is allowed
+    separators = dict.fromkeys(names_for(reading.inputs, HISTORY, EXCLUDE), mark)
+    separators |= dict.fromkeys(names_for(reading.inputs, CATEGORY), "|")
+    return replace(reading, source=replace(reading.source, rows=given.joined(separators)))
 
 
 def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any]) -> Callable[..., RowsInMemory | None]:
@@ -317,7 +323,7 @@ def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalo
     return Catalog.of(collector.table(), Spellings())
 
 
-def _lacks_history(rows: MemoryRows, inputs: LogOptions) -> np.ndarray | None:
+def rows_without_history(rows: MemoryRows, inputs: LogOptions) -> np.ndarray | None:
     """The dicts that have no key for a history. Each takes its user's history, as if it were scored alone."""
     keys = set(map(column_key, names_for(inputs, HISTORY)))
     names = [name for name in rows.names if column_key(str(name)) in keys]

@@ -80,6 +80,7 @@ class Reading:
         next_item: For sasrec: all labelled input becomes histories, and predictions need no candidate.
         continues: The histories are to be added to those of an earlier run.
         is_older: For a resume of a run from before din kept times, and before a good rating undid a bad one.
+        other_columns: Columns that the recipe reads itself.
     """
 
     source: Source
@@ -91,6 +92,7 @@ class Reading:
     next_item: bool = False
     continues: bool = False
     is_older: bool = False
+    other_columns: tuple[str, ...] = ()
 
     @property
     def purpose(self) -> Purpose:
@@ -183,7 +185,12 @@ class ChunkReader:
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
-            expected = [*map(columns.find, ROLES), ROW_ID.find(chunk), *times]
+            expected = [
+                *map(columns.find, ROLES),
+                ROW_ID.find(chunk),
+                *times,
+                *map(chunk.find, self._reading.other_columns),
+            ]
             expected += [EXCLUDE.find(chunk)] if self._reading.purpose == "rank" else []
             self._source.note_columns(chunk, names, expected=expected)
         if self._source.scoring:

@@ -161,7 +161,7 @@ class Running:
     init: str | None = None
     """Start a new run from the weights of this one."""
     continue_from: str | None = None
-    """Go on from this run, with its settings, weights and optimiser state, and add new ids (ctr, din, sasrec)."""
+    """Go on from this run, with its settings, weights and optimiser state, and add new ids, if the recipe can."""
     accept: tuple[str, ...] = ()
     """Let a continued run past these refusals: repeated (rows), unfinished (earlier run), shifted (ids or labels)."""
     forget_after: int | None = None

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _GROUP = "jagline.recipes"
 ScoringClass = type[Scoring]
-_SHIPPED = ("bertsum", "classify", "ctr", "din", "narrative", "sasrec")
+_SHIPPED = ("bertsum", "classify", "ctr", "din", "narrative", "recommend", "sasrec")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -73,7 +73,7 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
         if kept:
             self._read_popularity(kept.path / POPULARITY)
             return
-        say(_choice(self.repeats))
+        say(describe_repeats(self.repeats))
 
         vocabulary, histories, before = self.preprocessor.vocabulary, train.histories, earlier_histories(data)
 
@@ -128,7 +128,7 @@ def _options_to_keep(options: Any, train: jl.Store, resumed: jl.Run | None) -> A
     return replace(options, **{name: packed[name] for name in left_open})
 
 
-def _choice(repeats: Repeats) -> str:
+def describe_repeats(repeats: Repeats) -> str:
     found = f"{repeats.share:.1%} of the interactions repeat an item of their user's"
     effect = "seen items may be recommended" if repeats.keep_seen else "seen items are not recommended"
     if repeats.given is not None:

@@ -1,0 +1,229 @@
+"""The table of users or of items: its cells for the ranker, and its traits for the sources.
+
+A trait is a value that several rows share, such as one genre, or one eighth of the range of prices.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline import JaglineError
+from jagline.features._samples import ColumnSample
+from jagline.features._side_table import SideTable, read_whole
+from jagline.features._spelling import as_lists
+from jagline.features.kinds import KINDS, Bucketed, Category, Field, IdField, NumberId, Time, Vector
+from jagline.features.kinds._field import from_json
+from jagline.formats import Chunk, input_files
+from jagline.formats._keys import KeyIndex, hash_integers, hash_text
+from jagline.formats._roles import ITEM, Role, is_position
+from jagline.interactions._catalog import Spellings
+from jagline.interactions._layouts import item_notation, names_for, without_positions
+from jagline.interactions._lists import Lists, is_list
+from jagline.interactions._options import LogOptions
+from jagline.interactions._packing import SAME_IDS, listed_items
+from jagline.util._files import read_versioned, write_json
+from jagline.util._messages import say
+from jagline.util._sparse_matrix import SparseMatrix
+
+_VERSION = 1
+_RANGES = 8  # of a column of numbers
+_LEAST_SHARED = 0.3  # of a column's ids; below this it holds names, which tell nothing of another row
+
+
+@dataclass(frozen=True, eq=False)
+class Attributes:
+    """`table` has a parsed column for each of the `fields`, named by its number. `columns` has all the file's names."""
+
+    table: SideTable | None = None
+    fields: tuple[Field, ...] = ()
+    columns: tuple[str, ...] = ()
+    trait_keys: tuple[int, ...] = ()
+
+    @classmethod
+    def fit(cls, path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> Self:
+        whole, key = _read(path, role, inputs, spellings)
+        fields = [each for name in sorted(whole.columns) if name != key.name for each in _useful_fields(whole, name)]
+        return cls(None, tuple(fields), tuple(sorted(whole.columns)))._with_rows(whole, key, role)
+
+    def renewed(self, path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> Self:
+        """With the rows of a newer table, which is read as the first one was."""
+        if self.table is None and role is not ITEM:
+            raise JaglineError(
+                "the run was trained without --users, so it cannot use that table; train a new run with it"
+            )
+        return self._with_rows(*_read(path, role, inputs, spellings), role)
+
+    def with_own_traits(self) -> Self:
+        assert self.table is not None
+        keys, counts = np.unique(self._keys_of(self.table.columns, len(self.table)).values, return_counts=True)
+        return replace(self, trait_keys=tuple(keys[counts > 1].tolist()))
+
+    def _with_rows(self, whole: Chunk, key: Category, role: Role) -> Self:
+        names = [
+            whole.require(each.name, remedy="The run's table had it; add it, empty if need be") for each in self.fields
+        ]
+        parsed = {str(number): _parsed(each, whole, names[number]) for number, each in enumerate(self.fields)}
+        table = SideTable.of(replace(whole, columns={key.name: whole.columns[key.name]} | parsed), key, key.name)
+        return replace(self, table=table if role is ITEM else table.without_keys())
+
+    def given_in(self, chunk: Chunk) -> dict[str, pa.Array]:
+        """The attributes that requests bring themselves. A store has no nulls, so the others are NaN, "" or []."""
+        given = {}
+        for each, (number, blank) in zip(self.fields, self.cells(np.full(len(chunk), -1)).items(), strict=True):
+            column = _parsed(each, chunk, name) if (name := chunk.find(each.name)) else blank
+            given[number] = column.fill_null([] if is_list(column) else np.nan if isinstance(each, Bucketed) else "")
+        return given
+
+    def report(self, noun: str, keys: np.ndarray, *, must_match: bool = False) -> None:
+        """Say what is used of the table, and how many of the log's users or items, which have these keys, it lacks."""
+        if self.table is None:
+            return
+        if (lacking := (self.find(keys) < 0).mean()) == 1 and must_match:
+            raise JaglineError(f"--{noun} has none of the log's {noun}; {SAME_IDS}")
+        used = {each.name: each.kind for each in reversed(self.fields)}
+        kinds = [f"{name} ({used.get(name, 'not used')})" for name in self.columns if name != self.table.key]
+        found = f"--{noun} has {len(self.table):,} rows, and lacks {lacking:.1%} of the log's {noun}"
+        say(f"{'warning: ' * bool(lacking > 0.5)}{found}. Its columns: {', '.join(kinds) or 'none'}")
+
+    def save(self, file: Path) -> None:
+        if self.table is not None:
+            fields = [asdict(each) | {"kind": each.kind, "examples": ()} for each in self.fields]
+            content = {
+                "format": "jagline-attributes",
+                "version": _VERSION,
+                "fields": fields,
+                "columns": self.columns,
+                "traits": self.trait_keys,
+            }
+            write_json(file.with_suffix(".json"), content)
+            self.table.save(file.with_suffix(".arrow"))
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        if not file.with_suffix(".json").exists():
+            return cls()
+        content = read_versioned(file.with_suffix(".json"), "attributes", _VERSION)
+        fields = tuple(from_json(KINDS[each["kind"]], each) for each in content["fields"])
+        return cls(
+            SideTable.load(file.with_suffix(".arrow")), fields, tuple(content["columns"]), tuple(content["traits"])
+        )
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The row for each key of a user or an item, or -1."""
+        return np.full(len(keys), -1) if self.table is None else self._rows.find(keys)
+
+    def cells(self, rows: np.ndarray, requests: pa.RecordBatch | None = None) -> dict[str, pa.Array]:
+        """The cells of these rows, which are null for -1. A cell that a request gives wins over the table's."""
+        cells = {} if self.table is None else self.table.take(rows)
+        for name in cells.keys() & (requests.schema.names if requests else ()):
+            given = requests[name].cast(cells[name].type)  # type: ignore[index]
+            is_blank = (
+                pc.is_nan(given)
+                if pa.types.is_floating(given.type)
+                else pc.equal((pc.list_value_length if is_list(given) else pc.binary_length)(given), 0)
+            )
+            cells[name] = pc.if_else(is_blank, cells[name], given)
+        return cells
+
+    def traits(self, cells: Mapping[str, pa.Array], count: int) -> SparseMatrix:
+        """[count, traits], with the number of its field as each entry's value."""
+        keys = self._keys_of(cells, count)
+        numbers = self._traits.find(keys.values)
+        return SparseMatrix.of(keys.row_ids, numbers, keys.values >> np.uint64(48), count).where(numbers >= 0)
+
+    def _keys_of(self, cells: Mapping[str, pa.Array], count: int) -> Lists:
+        """A trait's key is the number of its field, followed by 48 bits of a hash of its value."""
+        rows, keys = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
+        for number, each in enumerate(self.fields):
+            if isinstance(each, Vector):
+                continue
+            column = cells[str(number)]
+            values = pc.list_flatten(column) if is_list(column) else column.drop_null()
+            if isinstance(each, Bucketed):
+                hashes = hash_integers(np.searchsorted(each.edges, values.to_numpy(), "right"))
+            else:
+                hashes = hash_text(values)
+            owners = pc.list_parent_indices(column) if is_list(column) else pc.indices_nonzero(column.is_valid())
+            rows.append(owners.to_numpy().astype(np.int64))
+            keys.append(hashes >> np.uint64(16) | np.uint64(number << 48))
+        order = np.argsort(owner := np.concatenate(rows), kind="stable")
+        return Lists(np.concatenate(keys)[order], np.bincount(owner, minlength=count))
+
+    def for_ranker(self, prefix: str, cells: Mapping[str, pa.Array], now: float, horizon: float) -> dict[str, pa.Array]:
+        """A date, such as that of an item's launch, becomes an age, which means the same in every window."""
+        return {
+            f"{prefix}_{name}": pc.divide(pc.subtract(now, column), horizon) if isinstance(each, Time) else column
+            for each, (name, column) in zip(self.fields, cells.items(), strict=True)
+        }
+
+    @cached_property
+    def _rows(self) -> KeyIndex:
+        assert self.table is not None
+        return KeyIndex(self.table.hashes)
+
+    @cached_property
+    def _traits(self) -> KeyIndex:
+        return KeyIndex(np.array(self.trait_keys, np.uint64))
+
+
+def _read(path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> tuple[Chunk, Category]:
+    """The table, and its key, which is spelt as in the log. Items may also come as `din` takes their categories."""
+    names, spelling = [*names_for(without_positions(inputs), role), "id"], spellings.users
+    if role is ITEM:
+        spelling, files = spellings.items, list(input_files(path))
+        if is_position(inputs.category_column) or any(
+            item_notation(file, inputs) or file.name.endswith(".dat") for file in files
+        ):
+            whole = read_whole(listed_items(replace(inputs, items=path), spellings).table)
+            return replace(whole, file=str(path)), Category(name="id", spelling=spelling)
+    whole = read_whole(path, names)
+    key = whole.find(*names) or whole.require(names[0], remedy="Give its column of ids the name that it has in the log")
+    return whole, Category(name=key, spelling=spelling)
+
+
+def _useful_fields(whole: Chunk, name: str) -> list[Field]:
+    """The column as `ctr` would read it. Numbers among which there are words count as ids."""
+    sample = ColumnSample.of(whole, name)
+    guesses = (kind.guess(sample) for kind in sorted(KINDS.values(), key=lambda kind: kind.precedence))
+    fields = next(filter(None, guesses)) if len(sample.cells) else [Category.named(sample)]
+    try:
+        columns = [
+            (each, _parsed(each, whole, name)) for each in (fields[:1] if isinstance(fields[0], Time) else fields)
+        ]
+    except JaglineError:
+        columns = [(ids := Category.named(sample), _parsed(ids, whole, name))]
+    useful: list[Field] = []
+    for each, column in columns:
+        values = pc.list_flatten(column) if is_list(column) else column.drop_null()
+        counts = pc.value_counts(values).field("counts").to_numpy()
+        if not len(counts) or (isinstance(each, IdField) and counts[counts > 1].sum() < _LEAST_SHARED * len(values)):
+            continue
+        if isinstance(each, Bucketed):
+            numbers = values.to_numpy()
+            if len(counts) > 2 * _RANGES:
+                numbers = np.quantile(numbers, np.arange(1, _RANGES) / _RANGES, method="lower")
+            each = replace(each, edges=tuple(np.unique(numbers).tolist()))
+        useful.append(each)
+    return useful
+
+
+def _parsed(field: Field, chunk: Chunk, name: str) -> pa.Array:
+    """Numbers, ids, or lists of either."""
+    reader = KINDS["numeric"](name=name) if isinstance(field, NumberId) else field
+    values: Any = field.derive(reader.parse(chunk, name))
+    if isinstance(field, Bucketed):
+        return pa.array(values.astype(np.float64), mask=~np.isfinite(values))
+    if isinstance(field, Vector):
+        is_missing = np.isnan(values).all(1)
+        return as_lists(pa.array(values[~is_missing].ravel()), ~is_missing * field.width)
+    if not field.is_list:
+        return pc.if_else(pc.equal(values, ""), None, values)
+    is_given = pc.not_equal(items := values.flatten(), "").to_numpy(zero_copy_only=False)
+    lengths = np.bincount(pc.list_parent_indices(values).to_numpy()[is_given], minlength=len(values))
+    return as_lists(items.filter(is_given), lengths)

@@ -1,0 +1,139 @@
+"""The preprocessor. A log is packed as `sasrec`'s is; a row to predict for becomes a request."""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import jagline as jl
+from jagline.features._spelling import Spelling
+from jagline.formats._keys import hash_text
+from jagline.formats._roles import HISTORY, ROW_ID, USER
+from jagline.interactions._attributes import Attributes
+from jagline.interactions._catalog import Catalog
+from jagline.interactions._examples import require_histories
+from jagline.interactions._exclusions import Exclusions, keys_of
+from jagline.interactions._layouts import LogChunk
+from jagline.interactions._lists import Lists, lengths_of
+from jagline.interactions._packing import rows_without_history, with_lists_joined
+from jagline.interactions._reading import CellReader, ChunkReader, Reading
+from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._preprocessor import Dependencies, refuse_stores
+from jagline.recipes import Source
+from jagline.recipes._histories import Interactions
+from jagline.recipes._stores import saved_settings
+from jagline.recipes.recommend._sources import VERSION
+
+TABLES, SERVED = "tables", "served"  # folders in a run; the second has the snapshot of all the events
+WINDOW = "window"  # in the metadata of a run's own test split
+_TIMES = "times"
+
+
+def as_ctr_run(run: jl.Run) -> jl.Run:
+    """The run as `ctr` would have recorded it. Its weights and its `features` are the ranker's already."""
+    view = copy(run)
+    view.settings = run.settings | saved_settings(run, "recommend", VERSION)["ranker"] | {"recipe": "ctr"}
+    return view
+
+
+class LogAndRequests(Interactions):
+    """A request has the columns below, and any of the user's attributes, by the numbers of their fields.
+
+    id, user      as the input has them
+    group         the user's key
+    exclude       the keys of the items that must not be recommended
+    has_history   whether the row brings a `history` of items' keys, with `times` that may be NaN
+    """
+
+    next_item, _listed_items = True, None
+
+    def __init__(self, vocabulary: Catalog, run: "jl.Run | None" = None, items: Path | None = None) -> None:
+        super().__init__(vocabulary, run)
+        self.user_table = Attributes.load(run.path / TABLES / "users") if run else Attributes()
+
+    @classmethod
+    def _first_reading(cls, source: Source) -> Reading:
+        return _without_items(super()._first_reading(source))
+
+    def _reading(self, source: Source) -> Reading:
+        return replace(_without_items(super()._reading(source)), other_columns=(_TIMES, *self.user_table.columns))
+
+    @classmethod
+    def depends_on(cls, source: Source, fitted: Any) -> Dependencies:
+        usual = super().depends_on(source, fitted)
+        return usual._replace(
+            settings=[usual.settings, fitted and not source.labelled and repr(fitted.user_table.fields)]
+        )
+
+    def describe(self, store: jl.Store) -> str:
+        return super().describe(store).rpartition(" and ")[0]  # categories come from --items alone
+
+    def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
+        if source.labelled:
+            return super().write(source, out, metadata)
+        refuse_stores(source)
+        return jl.write(out, self._requests(source), metadata=metadata, overwrite=True)
+
+    def in_memory(self, source: Source) -> MemoryStore:
+        if source.labelled:
+            return super().in_memory(source)
+        batches = self._requests(source)
+        return MemoryStore(batches if batches[1:] else batches[0])
+
+    def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., None]:
+        return lambda rows: None
+
+    def _requests(self, source: Source) -> list[pa.RecordBatch]:
+        reader = ChunkReader(reading := with_lists_joined(self._reading(source)))
+        exclusions, batches = Exclusions(reading, reader.cells), []
+        lacking = source.rows and rows_without_history(source.rows, reading.inputs)
+        for columns in reader.chunks()[1]:
+            chunk, user = columns.chunk, columns.find(USER)
+            has_history = np.full(len(chunk), columns.find(HISTORY) is not None)
+            if isinstance(lacking, np.ndarray):
+                has_history &= ~lacking[chunk.lines - 1]
+            if not has_history.all():
+                user = columns.require(USER, "Give each row a user, or a history")
+                if reading.users is None:
+                    require_histories(chunk, user, ~has_history)
+            blank = pa.repeat("", len(chunk))
+            names = {"id": ROW_ID.find(chunk), "user": user}
+            request = {role: chunk.text(name) if name else blank for role, name in names.items()}
+            request["group"] = hash_text(reader.cells.spellings.users.ids(chunk, user) if user else blank).view(
+                np.int64
+            )
+            request |= {"exclude": exclusions.read(columns), "has_history": has_history}
+            request |= dict(_history(columns, reader.cells)) | self.user_table.given_in(chunk)
+            batches.append(pa.record_batch(request).filter(chunk.usable))
+        if not any(map(len, batches)):
+            raise jl.JaglineError(
+                f"{source.name} has no usable rows; {'; '.join(source.bad_rows.examples[:1])}".rstrip("; ")
+            )
+        return list(map(exclusions.add_bad_ratings, batches))
+
+
+def _history(columns: LogChunk, cells: CellReader) -> Iterator[tuple[str, pa.Array]]:
+    chunk, items = columns.chunk, pa.array([[]] * len(columns.chunk), pa.list_(pa.string()))
+    if name := columns.find(HISTORY):
+        items = cells.histories(chunk, name)
+    wanted = lengths_of(items)
+    seconds = np.full(wanted.sum(), np.nan)
+    if name and (name := chunk.find(_TIMES)) and (time := cells.spellings.time):
+        given = lengths_of(lists := Spelling().items(chunk, name, "|,;"))
+        chunk.reject(
+            (given > 0) & (given != wanted), lambda row: f"the history has {wanted[row]} items but {given[row]} times"
+        )
+        fits = given == wanted
+        flat = replace(chunk, columns={name: lists.filter(fits).flatten()}, lines=chunk.lines.repeat(wanted * fits))
+        seconds[fits.repeat(wanted)] = time.format.read(flat, name)
+    yield "history", keys_of(items)
+    yield _TIMES, Lists(seconds, wanted).to_arrow()
+
+
+def _without_items(reading: Reading) -> Reading:
+    """`--items` is a table of its own here, and not a list of categories for the log."""
+    return replace(reading, inputs=replace(reading.inputs, items=None))
