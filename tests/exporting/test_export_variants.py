@@ -6,7 +6,6 @@ from click_logs import libffm_like
 from scored_runs import assert_same, bertsum, ctr, din, images, narrative, onnx_outputs, texts
 
 import jagline as jl
-from jagline.exporting import _exporter
 
 pytestmark = pytest.mark.long
 
@@ -62,7 +61,7 @@ def test_every_variant_exports(make, options, data, tmp_path):
 
 
 def test_large_weights_go_to_a_file_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(_exporter, "LARGEST_IN_ONE_FILE", 1000)
+    monkeypatch.setattr("jagline.exporting._one_file.LARGEST_IN_ONE_FILE", 1000)
     run, rows, *_ = ctr(tmp_path, "--hash-buckets", 10_000)
     for _ in range(2):
         jl.export(run, tmp_path / "out")

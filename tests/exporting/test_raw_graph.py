@@ -7,7 +7,7 @@ from jagline.exporting._raw import RawGraph
 
 
 def test_a_graph_above_protobufs_limit_is_refused_before_it_is_built():
-    graph, ids = RawGraph(), {"x" * (1 << 16): 0}
+    graph, ids = RawGraph(), [{"x" * (1 << 16): 0}]
     column = graph.input("item", "string", ("rows",), "An id.")
     for _ in range((2**31 - 2**24) // (2**16 + 12)):
         graph.lookup(column, ids, 1)

@@ -276,7 +276,7 @@ def test_the_example_service_drops_no_request_in_ten_replacements(
     folder, service, tmp_path, command, monkeypatch, each_anew
 ):
     """The other model has fewer columns, and its weights in a file of their own."""
-    monkeypatch.setattr("jagline.exporting._exporter.LARGEST_IN_ONE_FILE", 0)
+    monkeypatch.setattr("jagline.exporting._one_file.LARGEST_IN_ONE_FILE", 0)
     log(100, 1)[["click", "item", "spend"]].to_parquet(tmp_path / "log.parquet")
     other = jl.train("ctr", train=tmp_path / "log.parquet", out=tmp_path / "run", steps=2, hidden="64", init_std=0.3)
     shown = command("export", other.path, "--raw", "--out", tmp_path / "export", "--json").json

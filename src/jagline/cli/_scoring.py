@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from jagline.cli._shared import JsonFlag, note_inputs, show, with_options
 from jagline.cli._startup import spare_imports
@@ -118,6 +118,7 @@ def export(
     vectors: str | None = None,
     with_histories: bool = False,
     join: tuple[str, ...] = (),
+    tables: Literal["float32", "int8"] = "float32",
     as_json: JsonFlag = False,
 ) -> None:
     """Write a run's model as ONNX, with its preprocessing, and check it against PyTorch.
@@ -132,22 +133,31 @@ def export(
         with_histories: Include what the run knows of single users: their histories, so that a row may name a user
             alone, and the text of ctr's ids.
         join: A newer side table, for the export to hold in place of the run's.
+        tables: int8 keeps the tables of ids in about a quarter of the room, and reports what that costs.
     """
     from jagline.pipeline._export import export_run
 
-    if out is None and (vectors is None or raw or with_histories or join):
+    if out is None and (vectors is None or raw or with_histories or join or tables != "float32"):
         raise JaglineError("export needs --out, the folder to write")
     note_inputs([run])
     export_run(
-        run, out, checkpoint=checkpoint, model=model, raw=raw, vectors=vectors, with_histories=with_histories, join=join
+        run,
+        out,
+        checkpoint=checkpoint,
+        model=model,
+        raw=raw,
+        vectors=vectors,
+        with_histories=with_histories,
+        join=join,
+        tables=tables,
     )
     if out is None:
         show({"vectors": vectors}, as_json=as_json)
         return
     description = (written := Export(out)).description
     ports = {side: {port["name"]: port["shape"] for port in description[side]} for side in ("inputs", "outputs")}
-    difference = description["check"]["largest_difference"]
-    show({"export": out} | written.origin | ports | {"largest_difference": difference}, as_json=as_json)
+    checked = {name: value for name, value in description["check"].items() if name != "sizes"}
+    show({"export": out} | written.origin | ports | checked, as_json=as_json)
 
 
 def _scorer(source: Run | Export, scoring: Scoring) -> Any:

@@ -27,11 +27,12 @@ import jagline
 from jagline.exporting._examples import leaves_of
 from jagline.exporting._folder import OPSET
 from jagline.exporting._form import OnnxForm, Port, feed_for, onnxruntime, open_session
+from jagline.exporting._int8 import store_rounded
+from jagline.exporting._one_file import needs_second_file
 from jagline.loading._ragged import Ragged, exporting_longest
 from jagline.util._errors import JaglineError, import_extra
 
 TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
-LARGEST_IN_ONE_FILE = 1 << 30  # bytes of weights; a protobuf file ends at 2 GiB
 
 _CHECKED_LENGTHS = ([1], [0], [3, 0], [33, 1, 0, 12, 7, 0, 2])
 _SMALLEST_TABLE = 1024  # bytes
@@ -139,11 +140,12 @@ def trace(
     """torch's ONNX program for `call(model, inputs)`. `free` has each input's free axes."""
     from jagline.exporting._operators import speed_up_prelu, translations  # which needs the onnx extra
 
+    traced = _Traced(model, call, list(inputs)).eval()
     try:
         # With gradients on, torch's transformer layers avoid a fused kernel that ONNX lacks.
         with _silenced(), _recurrence_at_any_length(), torch.enable_grad():
             program: Any = torch.onnx.export(
-                _Traced(model, call, list(inputs)).eval(),
+                traced,
                 (list(inputs.values()),),
                 input_names=list(inputs),
                 output_names=outputs,
@@ -155,6 +157,7 @@ def trace(
     except torch.onnx.OnnxExporterError as error:
         raise JaglineError(f"this model cannot be exported to ONNX: {_reason(error)}") from error
     speed_up_prelu(program.model)
+    store_rounded(program.model.graph, traced)
     return program
 
 
@@ -248,7 +251,7 @@ def _reason(error: BaseException) -> str:
 def save(program: Any, ports: list[Port], path: Path) -> None:
     """Name the free axes as the ports do, and drop the stack traces, which hold this machine's paths.
 
-    Large weights go to a second file, whose name ends in `.data`.
+    Large weights go to a second file, whose name ends in `.data`, where `join_weights` finds them.
     """
     graph, ir = program.model.graph, import_extra("onnxscript", "onnx").ir
     for value, port in zip([*graph.inputs, *graph.outputs], ports, strict=True):
@@ -262,7 +265,7 @@ def save(program: Any, ports: list[Port], path: Path) -> None:
                 value.name += ".computed"
     tensors = (value.const_value for value in graph.initializers.values())
     size = sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, ir.ExternalTensor))
-    program.save(path, external_data=size > LARGEST_IN_ONE_FILE)
+    program.save(path, external_data=needs_second_file(path, size))
 
 
 def _refer_to_tables(graph: Any, file: Path) -> None:
@@ -275,7 +278,7 @@ def _refer_to_tables(graph: Any, file: Path) -> None:
         for value in graph.initializers.values():
             table, is_looked_up = value.const_value, all(use.node.op_type == "Gather" for use in value.uses())
             is_table = is_looked_up and table.nbytes >= _SMALLEST_TABLE
-            if is_table and (start := content.find(table.tobytes())) >= 0:
+            if is_table and (start := content.find(np.ascontiguousarray(table.numpy()).data)) >= 0:
                 how = {"shape": table.shape, "name": value.name, "base_dir": file.parent}
                 value.const_value = ir.ExternalTensor(file.name, start, table.nbytes, table.dtype, **how)
 

@@ -205,15 +205,15 @@ def onnxruntime() -> Any:
     return import_extra("onnxruntime", "onnx")
 
 
-def open_session(path: Path) -> Any:
+def open_session(path: Path | bytes) -> Any:
     runtime = onnxruntime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = _threads()
     options.log_severity_level = 4  # its errors arrive as exceptions too
     try:
-        return runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
-        raise JaglineError(f"onnxruntime cannot load {path}: {error}; copy or export it again") from error
+        raise JaglineError(f"onnxruntime cannot load {path!s}: {error}; copy or export it again") from error
 
 
 def _threads() -> int:

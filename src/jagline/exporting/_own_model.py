@@ -28,6 +28,7 @@ from jagline.exporting._examples import (
 from jagline.exporting._exporter import TRACED_LENGTHS, Case, check, described, exporting, save, trace
 from jagline.exporting._folder import MODEL, WEIGHTS
 from jagline.exporting._form import OnnxForm, Port
+from jagline.exporting._int8 import rounded_tables
 from jagline.loading._ragged import Ragged
 from jagline.tables._embedding import split_tables
 from jagline.training._losses import Forward
@@ -37,12 +38,16 @@ from jagline.util._messages import say
 _ADVICE = "Look for a Python `if` on a size, or for random numbers in evaluation mode"
 
 
-def write_model(model: nn.Module, folder: Path, example: Any, forward: Forward | None = None) -> dict[str, Any]:
+def write_model(
+    model: nn.Module, folder: Path, example: Any, forward: Forward | None = None, tables: str = "float32"
+) -> dict[str, Any]:
     """Write and check the ONNX file, and return its part of the export's description."""
     example = with_tensors(example, {name: x.tensor.detach().cpu() for name, x in leaves_of(example, "input").items()})
     _refuse_unsuitable(model, example)
-    with exporting(model) as model:
-        return _OwnModel(model, forward or (lambda model, batch: model(batch)), example).write(folder)
+    forward = forward or (lambda model, batch: model(batch))
+    with exporting(model) as model, rounded_tables(model, tables, lambda: forward(model, example)) as cost:
+        description = _OwnModel(model, forward, example).write(folder)
+    return description | {"check": description["check"] | cost}
 
 
 class _OwnModel:

@@ -1,15 +1,18 @@
 """`export --raw`: ONNX nodes from raw columns to a model's inputs, put in front of that model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jagline.exporting._exporter import Case, check, described
-from jagline.exporting._folder import ENCODED_MODEL, MODEL, RAW_VERSION
+from jagline.exporting._folder import ENCODED_MODEL, MODEL, RAW_VERSION, WEIGHTS
 from jagline.exporting._form import OnnxForm, Port, open_session
+from jagline.exporting._hashed import RUNTIME_DOMAIN, hashed_lookup
+from jagline.exporting._one_file import add_weights
 from jagline.util._errors import JaglineError, import_extra
 
 _OPSET = 20  # the first with StringSplit
@@ -18,7 +21,9 @@ _INNER = "model/"
 _UNKNOWN = "unknown"  # the last output, so that the others keep their places
 _LARGEST_FILE = 2**31 - 1  # protobuf's limit
 _ROOM_FOR_NAMES = 1 << 24  # of the nodes and their values
+_LARGE_CONSTANT = 1 << 12  # bytes
 _BYTES_PER_KEY = 12  # besides its text: two tags, the text's length and a row
+_MOST_PLAIN_KEYS = 10_000  # of a column, in the standard operator that any runtime has
 _CHECKED_ROWS = (1, 40)
 _SPELLING = (
     "Spell each id as training did: without white space at its ends, in Unicode NFC, with spaces for no-break spaces, "
@@ -38,7 +43,7 @@ class RawGraph:
         self.ports: list[Port] = []
         self._nodes: list[tuple[str, list[str], list[str], dict[str, Any]]] = []
         self._bytes = 0  # counted here, since protobuf cannot even measure a message above its limit
-        self._constants: list[Any] = []
+        self._constants: dict[str, np.ndarray] = {}
         self.id_columns: dict[str, tuple[str, int]] = {}  # a [rows, 1] value, and what it equals at an unknown id
 
     def input(self, name: str, type: str, shape: tuple[int | str, ...], meaning: str) -> str:
@@ -58,9 +63,14 @@ class RawGraph:
         """To a numpy type."""
         return self.op("Cast", value, to=self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def lookup(self, value: str, rows: dict[Any, int], unknown: int) -> str:
-        """int64, for strings or float32 numbers of any shape. `rows` must not be empty."""
+    def lookup(self, value: str, pieces: Iterable[Mapping[Any, int]], unknown: int) -> str:
+        """int64, for strings or float32 numbers of any shape. Each key's row comes in pieces, not all of them empty."""
+        rows, pieces = dict[Any, int](), iter(pieces)
+        while len(rows) <= _MOST_PLAIN_KEYS and (piece := next(pieces, None)) is not None:
+            rows |= {key: row for key, row in piece.items() if row != unknown or key not in rows}
         is_text = isinstance(next(iter(rows)), str)
+        if len(rows) > _MOST_PLAIN_KEYS:
+            return hashed_lookup(self, value, chain([rows], pieces), unknown, is_text=is_text)
         self._grow(_BYTES_PER_KEY * len(rows) + (sum(len(key.encode()) for key in rows) if is_text else 0))
         keys = {"keys_strings" if is_text else "keys_floats": list(rows)}
         table: dict[str, Any] = keys | {"values_int64s": list(rows.values()), "default_int64": unknown}
@@ -100,7 +110,12 @@ class RawGraph:
             each.name = name
         del graph.node[:], graph.input[:]
         graph.node.extend(nodes)
-        graph.initializer.extend(self._constants)
+        for name, array in self._constants.items():
+            if array.nbytes > _LARGE_CONSTANT and array.dtype != object and (weights := path.parent / WEIGHTS).exists():
+                kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+                add_weights(graph.initializer.add(name=name, dims=array.shape, data_type=kind), array, weights)
+            else:
+                graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         for port in self.ports:
             kind = helper.np_dtype_to_tensor_dtype(np.dtype(object if port.type == "string" else port.type))
             graph.input.append(helper.make_tensor_value_info(port.name, kind, port.shape))
@@ -108,6 +123,8 @@ class RawGraph:
             shape = ("rows", len(self.id_columns))
             graph.output.append(helper.make_tensor_value_info(self.output_name(_UNKNOWN), onnx.TensorProto.BOOL, shape))
         whole.opset_import.append(helper.make_opsetid(_ML_DOMAIN, _ML_OPSET))
+        if any(node.domain == RUNTIME_DOMAIN for node in before):
+            whole.opset_import.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
         path.write_bytes(whole.SerializeToString())
         return outputs
 
@@ -115,13 +132,13 @@ class RawGraph:
         if isinstance(value, str):
             return value
         self._grow((array := np.asarray(value)).nbytes)
-        self._constants.append(self._onnx.numpy_helper.from_array(array, f"raw/constant_{len(self._constants)}"))
-        return self._constants[-1].name
+        self._constants[name := f"raw/constant_{len(self._constants)}"] = array
+        return name
 
     def _grow(self, size: int) -> None:
         self._bytes += size
         if self._bytes > _LARGEST_FILE - _ROOM_FOR_NAMES:
-            raise JaglineError("the ids' text would make the ONNX file larger than its limit of 2 GiB; leave out --raw")
+            raise JaglineError("the ids would make the ONNX file larger than its limit of 2 GiB; leave out --raw")
 
 
 def make_raw(

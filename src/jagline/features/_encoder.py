@@ -91,7 +91,7 @@ class Encoder:
     def first_id_row(self) -> int:
         return 2 * len(self.schema.indexed) + sum(each.table_rows for each in self.schema.fields)
 
-    def slots(self, ids: Callable[[int], dict[str, int]]) -> list[Slot]:
+    def slots(self, ids: Callable[[int], Iterable[dict[str, int]]]) -> list[Slot]:
         """Each field's place in the table. `ids` gives the vocabulary of the field with a number."""
         schema = self.schema
         firsts = accumulate((each.table_rows for each in schema.fields), initial=2 * len(schema.indexed))
@@ -447,8 +447,8 @@ class _SomeFields(Encoder):
         return self.whole._joined([values[number] for number in range(len(values))], lengths, count)
 
 
-def _no_ids(number: int) -> dict[str, int]:
-    return {}
+def _no_ids(number: int) -> list[dict[str, int]]:
+    return []
 
 
 def entries_by_field(fields: np.ndarray, count: int) -> list[np.ndarray]:

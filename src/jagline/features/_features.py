@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from functools import cache, cached_property, partial
@@ -38,6 +37,7 @@ from jagline.features._targets import Target
 from jagline.features._turnover import IdCounts, Shares, observed, turnover, turnover_within
 from jagline.features._vocabulary import Growth
 from jagline.features.kinds import Slot
+from jagline.features.kinds._field import IDS_IN_A_PIECE, in_pieces
 from jagline.formats import reading_as
 from jagline.formats._cache import cached
 from jagline.formats._raw_input import Purpose, Source, paths_or_rows
@@ -248,6 +248,14 @@ class Features:
 
     def ids(self) -> pa.Table:
         """The vocabulary in the order of its table rows: `row`, `field`, `id` and the training `count`."""
+        with explaining_os_errors(f"read {self._ids}"):
+            ids = _read_ids(self._ids_file(), pc.field("place").is_valid()).sort_by("place")
+        rows = pc.add(ids["place"], self._encoder.first_id_row)
+        return pa.table(
+            {"row": rows, "field": pa.array(self.fields).take(ids["field"]), "id": ids["id"], "count": ids["count"]}
+        )
+
+    def _ids_file(self) -> Path:
         if self._ids is None:
             if self._encoder.hash_buckets:
                 raise JaglineError("these features hash their ids, so their ids cannot be listed")
@@ -257,12 +265,7 @@ class Features:
                 "these features lack their ids' text, which an export leaves out; give the run instead, or export it "
                 "with --with-histories"
             )
-        with explaining_os_errors(f"read {self._ids}"):
-            ids = _read_ids(self._ids, pc.field("place").is_valid()).sort_by("place")
-        rows = pc.add(ids["place"], self._encoder.first_id_row)
-        return pa.table(
-            {"row": rows, "field": pa.array(self.fields).take(ids["field"]), "id": ids["id"], "count": ids["count"]}
-        )
+        return self._ids
 
     def row_frequencies(self) -> np.ndarray:
         """For each table row, about how often a training row holds it. Without counts, all ids are taken as alike."""
@@ -404,25 +407,35 @@ class Features:
         return store
 
     def _ids_with_text(self) -> pa.Table:
-        ids = self.ids()
-        if ids["id"].null_count:
-            raise JaglineError(
-                f"{ids['id'].null_count:,} of this run's ids are from a release that kept no ids' text, and have "
-                "not been seen since; continue it with --forget-after, or train again"
-            )
+        _require_text((ids := self.ids())["id"])
         return ids
 
     def _slots(self) -> list[Slot]:
-        """Each field's place in the table, with its ids' text."""
+        """Each field's place in the table, with its ids' text. The file is read once for all the small vocabularies."""
+
+        def scan(numbers: list[int]) -> Iterator[pa.RecordBatch]:
+            with explaining_os_errors(f"read {self._ids_file()}"), pq.ParquetFile(self._ids_file()) as file:
+                for batch in file.iter_batches(IDS_IN_A_PIECE, columns=["field", "id", "place"], use_threads=False):
+                    _require_text((batch := batch.filter(batch["place"].is_valid()))["id"])
+                    yield batch.filter(np.isin(batch["field"].to_numpy(), numbers))
 
         @cache
-        def by_field() -> dict[str, dict[str, int]]:
-            ids, known = self._ids_with_text(), defaultdict[str, dict[str, int]](dict)
-            for field, text, row in zip(*(ids[name].to_pylist() for name in ("field", "id", "row")), strict=True):
-                known[field][text] = row
-            return known
+        def sizes() -> np.ndarray:
+            count = len(self.fields)
+            return sum((np.bincount(each["field"], minlength=count) for each in scan([*range(count)])), np.zeros(count))
 
-        return self._encoder.slots(lambda number: by_field()[self.fields[number]])
+        @cache
+        def small() -> list[pa.RecordBatch]:
+            found = list(scan(np.flatnonzero(sizes() <= IDS_IN_A_PIECE).tolist()))
+            return [pa.concat_batches(found)] if found else []
+
+        def pieces(number: int) -> Iterator[dict[str, int]]:
+            yield {}
+            for batch in small() if sizes()[number] <= IDS_IN_A_PIECE else scan([number]):
+                own = batch.filter(pc.equal(batch["field"], number))
+                yield from in_pieces(own["id"], own["place"].to_numpy() + self._encoder.first_id_row)
+
+        return self._encoder.slots(pieces)
 
     def _refuse_both_sides(self, source: Source) -> None:
         name = "valid_from" if self._settings["valid_from"] else "test_from"
@@ -444,6 +457,14 @@ class _Scratch:
         cleanup = ExitStack()
         self.ids = cleanup.enter_context(temporary_folder()) / IDS
         weakref.finalize(self, cleanup.close)
+
+
+def _require_text(ids: pa.Array) -> None:
+    if ids.null_count:
+        raise JaglineError(
+            "some of this run's ids are from a release that kept no ids' text, and have not been seen since; continue "
+            "it with --forget-after, or train again"
+        )
 
 
 def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = None) -> pa.Table:

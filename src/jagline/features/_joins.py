@@ -18,6 +18,7 @@ from jagline.features._side_table import SideTable, key_field_of, read_whole
 from jagline.features._spelling import flat
 from jagline.features._splits import content_of
 from jagline.features.kinds import Bucketed, Category, Field, NotPlain, Number, Slot
+from jagline.features.kinds._field import in_pieces
 from jagline.features.kinds._ids import MISSING_KEY
 from jagline.formats._cells import parse_numbers, shown
 from jagline.formats._chunk import BadRows, Chunk, column_key
@@ -137,7 +138,7 @@ class Join:
         values = number.numbers_to_onnx(graph)
         is_whole = op("Equal", op("Floor", values), values)
         digits = graph.cast(graph.cast(op("Where", is_whole, values, 0.0), np.int64), object)
-        return op("Where", is_whole, graph.lookup(digits, slot.ids(), slot.missing), slot.missing)
+        return op("Where", is_whole, graph.lookup(digits, slot.id_pieces(), slot.missing), slot.missing)
 
     def raw_sample(self, rng: np.random.Generator, count: int, fields: Sequence[Field]) -> np.ndarray:
         """Made-up keys for the input of `to_onnx`."""
@@ -151,7 +152,7 @@ class Join:
 
     def _key_slot(self) -> Slot:
         keys = self.table.keys
-        return Slot(len(keys), 0, np.take, lambda: dict(zip(keys.to_pylist(), range(len(keys)), strict=True)))
+        return Slot(len(keys), 0, np.take, lambda: in_pieces(keys, np.arange(len(keys))))
 
 
 class Matches:

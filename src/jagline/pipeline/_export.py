@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
 from torch import nn
 
-from jagline.exporting._exporter import require_onnx, write_form
+from jagline.exporting._exporter import TRACED_LENGTHS, require_onnx, write_form
 from jagline.exporting._folder import (
     ENCODED_MODEL,
     MODEL,
@@ -26,12 +26,14 @@ from jagline.exporting._folder import (
     staged_export,
 )
 from jagline.exporting._form import OnnxForm
+from jagline.exporting._int8 import rounded_tables
+from jagline.exporting._one_file import join_weights
 from jagline.exporting._own_model import output_tree, write_model
 from jagline.exporting._raw import RawGraph, make_raw
 from jagline.features._options import listed_joins
 from jagline.formats import write_table
 from jagline.pipeline._recipe import recipe_of
-from jagline.pipeline._run_records import COLUMNS, EXAMPLE, TEST_SPLIT
+from jagline.pipeline._run_records import COLUMNS, EXAMPLE, TEST_SPLIT, own_test_split
 from jagline.pipeline._scorer import Scorer
 from jagline.remote._objects import as_url
 from jagline.runs._layout import CONFIG, EXPORTS, STATE
@@ -40,7 +42,7 @@ from jagline.store._store import Store
 from jagline.training._callbacks import Event
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, checksum, explaining_os_errors
-from jagline.util._messages import note, quietly, say
+from jagline.util._messages import note, quietly, say, say_once
 
 
 def export(
@@ -55,6 +57,7 @@ def export(
     vectors: PathLike | None = None,
     with_histories: bool = False,
     join: Any = (),
+    tables: Literal["float32", "int8"] = "float32",
 ) -> dict[str, Any]:
     """Write a recipe's run, or your own model, to the folder `out` as ONNX, and return what its `export.json` says.
 
@@ -73,7 +76,10 @@ def export(
         with_histories: For a run: include what it knows of single users: their histories, so that a row may name a
             user alone, and the text of `ctr`'s ids.
         join: For a run with side tables: newer ones, for the export to hold in their place.
+        tables: With "int8", the tables of ids take about a quarter of the room. The result's `check` has the cost.
     """
+    if tables not in ("float32", "int8"):
+        raise JaglineError(f"tables is 'float32' or 'int8', not {tables!r}")
     if isinstance(run, nn.Module):
         if checkpoint is not None:
             raise JaglineError(
@@ -89,7 +95,8 @@ def export(
         if forward is None and isinstance(example, (tuple, list)) and len(example) in (1, 2):
             example = example[0]
         with staged_export(folder) as (staging, description):
-            description.update(write_model(run, staging, example, forward))
+            description.update(write_model(run, staging, example, forward, tables))
+            join_weights(staging)
     elif not isinstance(run, (str, os.PathLike, Run)):
         raise JaglineError(f"export takes a recipe's run or a torch.nn.Module, not {type(run).__name__}")
     elif example is not None or forward is not None:
@@ -107,6 +114,7 @@ def export(
             vectors=vectors,
             with_histories=with_histories,
             join=join,
+            tables=tables,
         )
     return Export(out).description
 
@@ -121,6 +129,7 @@ def export_run(
     vectors: PathLike | None,
     with_histories: bool,
     join: Any = (),
+    tables: str = "float32",
 ) -> None:
     """Without `out`, only the vectors are written."""
     folder = None if out is None else _writable_folder(out)
@@ -158,19 +167,27 @@ def export_run(
     with staged_export(folder) as (staging, description):
         description.update(recipe=run.settings["recipe"], run=_name_of(run), step=step, model_version=version)
         if recipe.export:
-            description.update(write_form(form, scorer.model, staging / MODEL))
+            example = form.sample(np.random.default_rng(0), np.array(TRACED_LENGTHS).repeat(8))
             files = [*form.files, *(form.history_files if with_histories else ()), COLUMNS]
         else:
             example = (encoded := scorer.task.encoded(Store(run.path / EXAMPLE))).batch(encoded._all_rows())
-            description.update(
-                write_model(scorer.model, staging, example), output_tree=output_tree(scorer.model(example))
-            )
             files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
-        if graph is not None:
-            make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
-        if form._ranking is not None and form._is_worth_ranking():
-            holder = next(staging / name for name in (WEIGHTS, ENCODED_MODEL, MODEL) if (staging / name).exists())
-            write_form(form._ranking, scorer.model, staging / RANKING_MODEL, tables_in=holder)
+        with rounded_tables(
+            scorer.model, tables, partial(scorer.model, example), partial(_test_scores, scorer)
+        ) as cost:
+            if recipe.export:
+                description.update(write_form(form, scorer.model, staging / MODEL))
+            else:
+                description.update(
+                    write_model(scorer.model, staging, example), output_tree=output_tree(scorer.model(example))
+                )
+            if graph is not None:
+                make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
+            join_weights(staging)
+            if form._ranking is not None and form._is_worth_ranking():
+                holder = next(staging / name for name in (WEIGHTS, ENCODED_MODEL, MODEL) if (staging / name).exists())
+                write_form(form._ranking, scorer.model, staging / RANKING_MODEL, tables_in=holder)
+        description["check"] |= cost
         write_weightless_run(run, staging / PREPROCESSING, files)
         if join:
             scorer.task.preprocessor._save_tables(staging / PREPROCESSING)
@@ -179,6 +196,16 @@ def export_run(
         scorer._check_not_replaced()
         check_target(folder)
         write_vectors()  # last, so that a failed export leaves none
+
+
+def _test_scores(scorer: Scorer) -> dict[str, Any]:
+    if not (scorer.run.path / TEST_SPLIT).exists():
+        say_once(
+            "the run has no test split; to see what int8 costs, use jagline compare on it and its export", topic=""
+        )
+        return {}
+    with quietly():
+        return scorer.task.evaluate(scorer, scorer.task.encoded(own_test_split(scorer.run)))
 
 
 def _name_of(run: Run) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from jagline.formats._chunk import Chunk
 
 KINDS: dict[str, type[Field]] = {}
+IDS_IN_A_PIECE = 1 << 15
 
 
 class NotPlain(Exception):
@@ -31,6 +33,13 @@ class Tally(Protocol):
     def merge(self, other: Self) -> None: ...
 
 
+def in_pieces(ids: pa.Array, rows: Any) -> Iterator[dict[str, int]]:
+    """For `Slot.id_pieces`. There is at least one piece."""
+    for start in range(0, max(1, len(ids)), IDS_IN_A_PIECE):
+        piece = slice(start, start + IDS_IN_A_PIECE)
+        yield dict(zip(ids[piece].to_pylist(), rows[piece].tolist(), strict=True))
+
+
 @dataclass(frozen=True)
 class Slot:
     """A field's place in the table that all fields share.
@@ -39,13 +48,17 @@ class Slot:
         missing: Its row for a missing cell. The next row is for unknown ids.
         first: The first of its own `table_rows`.
         look_up: The table rows of ids' keys, given the row for a missing id.
-        ids: Its vocabulary, from each id's text to its table row. Only a raw export may call it.
+        id_pieces: Its vocabulary, from each id's text to its table row, in pieces, since it may have millions.
     """
 
     missing: int
     first: int
     look_up: Callable[[np.ndarray, Any], np.ndarray]
-    ids: Callable[[], dict[str, int]]
+    id_pieces: Callable[[], Iterable[dict[str, int]]]
+
+    def ids(self, most: int | None = None) -> dict[str, int]:
+        """The vocabulary whole, or its first ids."""
+        return dict(islice((pair for piece in self.id_pieces() for pair in piece.items()), most))
 
     @property
     def unknown(self) -> int:

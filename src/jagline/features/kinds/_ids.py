@@ -85,9 +85,8 @@ class IdField(Field):
     def row_names(self, slot: Slot) -> dict[int, str] | None:
         return None if self.is_list else {row: text for text, row in slot.ids().items()}
 
-    def _rows_by_spelling(self, slot: Slot, missing: int) -> dict[str, int]:
-        """The table row of each spelling that a raw export reads."""
-        known = slot.ids()
+    def _rows_by_spelling(self, known: dict[str, int], slot: Slot, missing: int) -> dict[str, int]:
+        """The table row of each spelling that a raw export reads, for a piece of the vocabulary."""
         numbers = {text: row for text, row in known.items() if _is_whole(text)}
         if self.spelling.digits:
             padded = (text for text in list(numbers) if len(text) == self.spelling.digits)
@@ -112,7 +111,7 @@ class IdField(Field):
         return next(iter(self._other_spellings(text)), text) if self.numeral else text
 
     def _sampled_ids(self, slot: Slot) -> list[str]:
-        known = map(self._as_written, islice(slot.ids(), _SAMPLED_IDS))
+        known = map(self._as_written, slot.ids(_SAMPLED_IDS))
         return [*known, "unknown-id", *islice(self.spelling.aliases, 0, None, 5)]
 
 
@@ -172,11 +171,15 @@ class Category(IdField):
         if self.times:
             meaning += " Write a time as 2024-05-01 13:30:05. Leave out zero seconds, and a time of day of 00:00."
         text = graph.input(self.name, "string", ("rows",), f"{meaning} An empty string is missing.")
-        rows = self._rows_by_spelling(slot, slot.missing)
+        pieces = (self._rows_by_spelling(known, slot, slot.missing) for known in slot.id_pieces())
+        return graph.op("Unsqueeze", graph.lookup(text, pieces, slot.unknown), [1])
+
+    def _rows_by_spelling(self, known: dict[str, int], slot: Slot, missing: int) -> dict[str, int]:
+        rows = super()._rows_by_spelling(known, slot, missing)
         if self.times:  # as files spell them
             whole = {text + " 00:00:00"[len(text) - 10 :]: row for text, row in rows.items() if len(text) in (10, 16)}
             rows |= whole | {text.replace(" ", "T"): row for text, row in (rows | whole).items()} | rows
-        return graph.op("Unsqueeze", graph.lookup(text, rows, slot.unknown), [1])
+        return rows
 
     def raw_sample(self, rng: np.random.Generator, count: int, slot: Slot) -> np.ndarray:
         return rng.choice(np.array([*self._sampled_ids(slot), ""], object), count)
@@ -280,24 +283,30 @@ class IdList(IdField):
         marks = repr(self.separator) + " or spaces" * or_spaces
         meaning = f"{what}, with {marks} between them.{example} An empty string has none."
         text = graph.input(self.name, "string", ("rows",), meaning)
-        rows = self._rows_by_spelling(slot, -1)
-        rows |= dict.fromkeys([self.padding, self._as_written(self.padding)], -1) if self.padding else {}
         if self.printing:
-            for split in (text for text in slot.ids() if self.separator in text or _MARKS_OF_LISTS.search(text)):
-                raise JaglineError(
-                    f"ONNX cannot split the lists of {self.name}, since the id {split!r} holds their separator or a "
-                    "bracket; leave out --raw, or train on lists that have '|' between their ids"
-                )
-            rows |= {printed: row for text, row in rows.items() for printed in self._printed_items(text)}
-            rows |= {f"{kind}(0": -1 for kind in ("character", "integer", "numeric")}  # R's empty lists
             text = _between(graph, text, self.printing[0], self.printing[3])
             for mark in self.printing[4]:  # onnxruntime takes only spaces for white space
                 text = op("StringSplit", text, outputs=2, delimiter=mark)
         items = op("StringSplit", text, outputs=2, delimiter="" if self.separator == " " else self.separator)
         # Splitting at white space no times trims an item. Each split adds an axis, padded with empty strings.
         words = op("StringSplit", items, outputs=2, delimiter="", **({} if or_spaces else {"maxsplit": 0}))
-        trimmed = graph.lookup(words, rows, slot.unknown)
+        trimmed = graph.lookup(
+            words, (self._rows_by_spelling(known, slot, -1) for known in slot.id_pieces()), slot.unknown
+        )
         return op("Pad", op("Flatten", trimmed, axis=1), [0, 0, 0, 1], -1)
+
+    def _rows_by_spelling(self, known: dict[str, int], slot: Slot, missing: int) -> dict[str, int]:
+        rows = super()._rows_by_spelling(known, slot, missing)
+        rows |= dict.fromkeys([self.padding, self._as_written(self.padding)], -1) if self.padding else {}
+        if self.printing:
+            for split in (text for text in known if self.separator in text or _MARKS_OF_LISTS.search(text)):
+                raise JaglineError(
+                    f"ONNX cannot split the lists of {self.name}, since the id {split!r} holds their separator or a "
+                    "bracket; leave out --raw, or train on lists that have '|' between their ids"
+                )
+            rows |= {printed: row for text, row in rows.items() for printed in self._printed_items(text)}
+            rows |= {f"{kind}(0": -1 for kind in ("character", "integer", "numeric")}  # R's empty lists
+        return rows
 
     def _printed_items(self, text: str) -> list[str]:
         """An id as it may stand in a printed list. PostgreSQL quotes only some items, and JSON may escape letters."""

@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -227,23 +228,29 @@ class NumberId(IdField):
         return text
 
     def to_onnx(self, graph: Any, slot: Slot) -> str:
-        op, known = graph.op, slot.ids()
-        values = _number_input(graph, self.name)
+        def pieces(*, large: bool) -> Iterator[dict[Any, int]]:
+            yield {"" if large else math.inf: slot.unknown}  # which tells the keys' type, if there are none
+            for known in slot.id_pieces():
+                yield {
+                    text if large else float(text): row for text, row in known.items() if self._is_large(text) == large
+                }
+
+        op, values = graph.op, _number_input(graph, self.name)
         small = op("Add", graph.cast(_clipped(graph, values, _LARGEST), np.float32), np.float32(0))
-        large = {text: row for text, row in known.items() if text.lstrip("-").isdigit() and abs(int(text)) > 2**24}
-        large = large if self.float_type == "float64" else {}
-        by_float = {float(text): row for text, row in known.items() if text not in large}
-        rows = graph.lookup(small, by_float or {0.0: slot.unknown}, slot.unknown)
+        rows = graph.lookup(small, pieces(large=False), slot.unknown)
         if self.float_type == "float64":
             size = op("Abs", values)
             in_range = op("And", op("Greater", size, 2.0**24), op("Less", size, 2.0**63))
             is_large = op("And", in_range, op("Equal", op("Floor", values), values))
             digits = graph.cast(graph.cast(op("Where", is_large, values, 0.0), np.int64), object)
-            rows = op("Where", is_large, graph.lookup(digits, large | {"": slot.unknown}, slot.unknown), rows)
+            rows = op("Where", is_large, graph.lookup(digits, pieces(large=True), slot.unknown), rows)
         return op("Unsqueeze", op("Where", op("IsNaN", values), slot.missing, rows), [1])
 
     def raw_sample(self, rng: np.random.Generator, count: int, slot: Slot) -> np.ndarray:
-        return rng.choice([*map(float, list(slot.ids())[:50]), np.nan, -0.5, 2.0**24 + 1], count)
+        return rng.choice([*map(float, slot.ids(50)), np.nan, -0.5, 2.0**24 + 1], count)
+
+    def _is_large(self, text: str) -> bool:
+        return self.float_type == "float64" and text.lstrip("-").isdigit() and abs(int(text)) > 2**24
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,12 @@ Scoring an export imports no torch, so tracing imports it itself.
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 import jagline as jl
-from jagline.features.kinds._field import Slot
+from jagline.features.kinds._field import Slot, in_pieces
 from jagline.features.kinds._ids import Category, History
 from jagline.interactions._catalog import UNKNOWN, Catalog, marks_outside
 from jagline.interactions._histories import HISTORIES
@@ -174,8 +173,7 @@ class _RawItems:
     def __init__(self, graph: Any, vocabulary: Catalog, options: Any) -> None:
         self._graph, self._categories, spelt = graph, vocabulary.category_rows, vocabulary.spellings
         ids, numbers = vocabulary.spelt_ids
-        rows = dict(zip(ids.to_pylist(), (numbers + 1).tolist(), strict=True))
-        self._slot = Slot(missing=UNKNOWN - 1, first=0, look_up=np.take, ids=lambda: rows)
+        self._slot = Slot(missing=UNKNOWN - 1, first=0, look_up=np.take, id_pieces=lambda: in_pieces(ids, numbers + 1))
         marks = [mark for mark in spelt.separator + marks_outside(ids, " ,|;") if mark in spelt.separators]
         if not marks:
             raise jl.JaglineError("the items' ids hold every mark that could separate a history's; leave out --raw")
@@ -218,5 +216,5 @@ class _RawItems:
 
     def sample(self, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
         """Made-up values for both inputs, with unknown items and empty histories."""
-        items = rng.choice(np.array([*islice(self._slot.ids(), 50), "unknown-item"], object), count)
+        items = rng.choice(np.array([*self._slot.ids(50), "unknown-item"], object), count)
         return {self._history.name: self._history.raw_sample(rng, count, self._slot), self._item.name: items}
