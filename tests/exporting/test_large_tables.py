@@ -45,7 +45,8 @@ def test_a_raw_export_of_hashed_ids_and_int8_tables_scores_as_its_run(tmp_path, 
     assert not (out / "model.onnx.data").exists()
     assert (out / "encoded.onnx").stat().st_size < (run.path / "model.safetensors").stat().st_size * 0.4
     onnx.checker.check_model(onnx.load(out / "model.onnx"))
-    assert "é12".encode() not in (content := (out / "model.onnx").read_bytes())
+    content = (out / "model.onnx").read_bytes()
+    assert "é12".encode() not in content
     rows.loc[:5, "user"] = ["7", "", "NULL", "nobody", "00007", "1499"]
     rows.loc[:2, ["tags", "flag"]] = [["", "True"], ["x| t3 |t3", "N"], ["e\u03012", ""]]
     cells = {name: rows[name].to_numpy(float if name == "visits" else object) for name in rows if name != "click"}

@@ -14,6 +14,7 @@ from jagline.exporting._form import OnnxForm, Port, open_session
 from jagline.exporting._hashed import RUNTIME_DOMAIN, hashed_lookup
 from jagline.exporting._one_file import add_weights
 from jagline.util._errors import JaglineError, import_extra
+from jagline.util._machine import return_free_memory
 
 _OPSET = 20  # the first with StringSplit
 _ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 2
@@ -126,6 +127,7 @@ class RawGraph:
         if any(node.domain == RUNTIME_DOMAIN for node in before):
             whole.opset_import.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
         path.write_bytes(whole.SerializeToString())
+        self._constants.clear()
         return outputs
 
     def _named(self, value: Any) -> str:
@@ -157,6 +159,7 @@ def make_raw(
     """
     (folder / MODEL).rename(folder / ENCODED_MODEL)
     names = graph.write(feeds, folder / ENCODED_MODEL, folder / MODEL)
+    return_free_memory()  # before the check builds its own index of the ids
 
     def cases() -> Iterator[Case]:
         encoded = open_session(folder / ENCODED_MODEL)
