@@ -41,6 +41,7 @@ def rounded_tables(
         for module, original in originals.items():
             module._stored, rounded = _rounded(original.numpy(force=True))
             module.weight.data = torch.from_numpy(rounded).to(original.device)
+        model.eval()  # which makes it drop what it has computed from its tables
         change = float(np.abs(_numbers(outputs) - before).max(initial=0, where=np.isfinite(before)))
         after = {name: value for name, value in scores().items() if isinstance(value, float)}
         metrics = {name: {"float32": float(scores_before[name]), "int8": float(after[name])} for name in after}

@@ -90,6 +90,10 @@ class NextItemModel(nn.Module):
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
 
+    def train(self, mode: bool = True) -> "NextItemModel":
+        self._fixed_vectors = None
+        return super().train(mode)
+
     def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         if "biases" in batch:
             return {"loss": self._loss(batch)}
@@ -180,7 +184,6 @@ class NextItemModel(nn.Module):
 
     def _block_of_vectors(self, numbers: np.ndarray, device: torch.device) -> Tensor:
         if not self.candidates.are_fixed or self.training:
-            self._fixed_vectors = None
             return self.vectors(numbers, device)
         if self._fixed_vectors is None:
             self._fixed_vectors = self.vectors(np.arange(len(self.candidates.is_allowed)), device).detach()
