@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -54,6 +55,10 @@ def flatten(tree: Any, tensors: list[Tensor]) -> Any:
         return tree.item()
     if isinstance(tree, np.ndarray):
         return {"array": flatten(torch.tensor(tree), tensors)}
+    if isinstance(tree, pa.RecordBatch):
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), tree.schema) as writer:
+            writer.write_batch(tree)
+        return {"batch": flatten(np.frombuffer(sink.getvalue(), np.uint8), tensors)}
     raise JaglineError(
         f"a {type(tree).__name__} cannot be saved or sent to another worker; use tensors, numbers, strings, "
         "and lists, tuples and dicts of these"
@@ -76,6 +81,8 @@ def unflatten(form: Any, tensors: Sequence[Tensor]) -> Any:
         return Ragged(*unflatten(form["ragged"], tensors))
     if "array" in form:
         return unflatten(form["array"], tensors).cpu().numpy()
+    if "batch" in form:
+        return pa.ipc.open_stream(pa.py_buffer(unflatten(form["batch"], tensors))).read_next_batch()
     return bytes.fromhex(form["bytes"])
 
 

@@ -246,9 +246,12 @@ def is_launched(cluster: Cluster) -> bool:
 
 @contextmanager
 def join_cluster(
-    cluster: Cluster, workers: int, device: DeviceChoice, timeout: float, shared: Path | None
+    cluster: Cluster, workers: int, device: DeviceChoice, timeout: float, shared: Path | None, patience: float = 0
 ) -> Iterator[Group]:
-    """Join the job's processes, servers last. Without an address, they meet through a file in the folder `shared`."""
+    """Join the job's processes, servers last. Without an address, they meet through a file in the folder `shared`.
+
+    Once they have met, each waits for the others for `patience` seconds, or by default for `timeout`.
+    """
     status, launcher = Status(), launcher_environment()
     world: Group | None = None
 
@@ -266,7 +269,7 @@ def join_cluster(
             else:
                 if not _is_initialised():
                     _initialise(cluster, workers, launcher, shared, timeout, cleanup)
-                world = connected = connect(own_device, status, _as_timedelta(timeout))
+                world = connected = connect(own_device, status, _as_timedelta(patience or timeout))
                 cleanup.push(lambda kind, error, trace: connected.close(failed=error is not None))
             status.tick(Activity.NO_TIMEOUT)
             _check_size(world.size, workers, cluster.servers)
@@ -277,8 +280,13 @@ def join_cluster(
             reason = re.sub(r"^\[\S+\] ", "", str(error)).partition("\n")[0]
             if world is None:
                 raise WorkerError(f"the job's processes did not all meet: {reason}") from None
+            who = member_name(world.rank, world.size - cluster.servers, cluster.servers)
+            if patience:
+                raise WorkerError(
+                    f"{who} lost the others: one failed or died. Start the job again. ({reason})"
+                ) from None
             raise WorkerError(
-                f"{member_name(world.rank, world.size - cluster.servers, cluster.servers)} lost the others at step "
+                f"{who} lost the others at step "
                 f"{status.step}: a worker or server died, or was silent for {timeout:g} s. Start the job again to "
                 f"resume. ({reason})"
             ) from None
@@ -380,15 +388,15 @@ def _take_rank(store: dist.Store, cluster: Cluster, workers: int) -> int:
 
 def run_on_ray(
     address: str,
-    job: Callable[[Cluster], object],
+    job: Callable[[Cluster], T],
     *,
     workers: int,
     servers: int,
     gpus: bool,
     max_restarts: int,
     scratch: Path,
-) -> None:
-    """Call `job` in each worker of a `TorchTrainer` and each server, in this working folder.
+) -> T:
+    """Call `job` in each worker of a `TorchTrainer` and each server, in this working folder. Returns worker 0's result.
 
     `scratch` is for Ray's own records. All of a trainer's processes get the same resources, so the servers, which need
     no GPU, are plain tasks of worker 0's, and end with it.
@@ -397,28 +405,30 @@ def run_on_ray(
     train, torch_train = import_extra("ray.train", "ray"), import_extra("ray.train.torch", "ray")
     folder, cache = Path.cwd(), os.environ.get("JAGLINE_CACHE")
 
-    def run(cluster: Cluster) -> None:
+    def run(cluster: Cluster) -> T:
         if folder.is_dir():
             os.chdir(folder)
         if cache:
             os.environ["JAGLINE_CACHE"] = cache
-        job(cluster)
+        return job(cluster)
 
     def work() -> None:
-        if not servers:
-            return run(Cluster())
-        rendezvous = _leave_rays_group(ray.util.get_node_ip_address())
-        is_first = train.get_context().get_world_rank() == 0
-        serving = Cluster(servers=servers, role="server", address=rendezvous)
-        tasks = [ray.remote(max_retries=0, max_calls=1)(run).remote(serving) for _ in range(servers) if is_first]
-        run(replace(serving, role="worker"))
-        return ray.get(tasks)
+        is_first, cluster, tasks = train.get_context().get_world_rank() == 0, Cluster(), []
+        if servers:
+            serving = Cluster(servers=servers, role="server", address=_leave_rays_group(ray.util.get_node_ip_address()))
+            tasks = [ray.remote(max_retries=0, max_calls=1)(run).remote(serving) for _ in range(servers) if is_first]
+            cluster = replace(serving, role="worker")
+        result = run(cluster)
+        ray.get(tasks)
+        if is_first:
+            results.put(result)
 
     is_callers = ray.is_initialized()
     try:
         ray.init(address=address, ignore_reinit_error=True)
     except (ConnectionError, ValueError) as error:
         raise JaglineError(f"cannot reach a Ray cluster at {address}: {error}") from error
+    results = import_extra("ray.util.queue", "ray").Queue(actor_options={"num_cpus": 0})  # a trainer returns none
     trainer = torch_train.TorchTrainer(
         work,
         scaling_config=train.ScalingConfig(num_workers=workers, use_gpu=gpus),
@@ -428,6 +438,7 @@ def run_on_ray(
     )
     try:
         trainer.fit()
+        return results.get()
     except train.TrainingFailedError as error:
         raise WorkerError(f"the job failed on Ray: {error}") from None
     finally:

@@ -116,6 +116,8 @@ class RowReader:
 
     def parsed(self, source: Source) -> Iterator[tuple[Chunk, dict[str, Any]]]:
         has_id, matches = None, [Matches(each) for each in self.schema.joins]
+        if source._pieces and not source.labelled:  # the first file decides for all the parts
+            has_id = self._first_has_id(source._of(None))
         for file in self.files(source):
             for chunk in self._checked(self._chunks(file, source), source):
                 columns = self._passed_on(chunk, source) | self._fields(
@@ -127,6 +129,11 @@ class RowReader:
                 yield chunk, columns
         for each in matches:
             each.report(source)
+
+    def _first_has_id(self, source: Source) -> bool:
+        source.bad_rows.skip = True  # the part that has a bad row reports it
+        chunks = (chunk for file in self.files(source) for chunk in self._chunks(file, source))
+        return next((ROW_ID.find(chunk) is not None for chunk in chunks), False)
 
     def _groups(self, chunk: Chunk, source: Source) -> dict[str, np.ndarray]:
         """The parsed column `group`, if the schema has one."""

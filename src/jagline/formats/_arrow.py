@@ -21,6 +21,7 @@ from jagline.formats._input_file import (
     MAX_LINE_BYTES,
     MAX_UNPACK_RATIO,
     InputFile,
+    Span,
     damaged,
     head,
     open_seekable,
@@ -48,11 +49,12 @@ def read_arrow(
         try:
             limit = unpacked_limit(stream.seek(0, SEEK_END))
             if format == "parquet":
-                batches = _parquet_batches(file.name, stream, block_bytes, limit)
+                batches = _parquet_batches(file.name, stream, block_bytes, limit, file._span)
             else:
                 batches = _joined_batches(_ipc_batches(file.name, stream, limit), block_bytes)
-            batches = bounded_batches(file.name, batches, block_bytes, limit)
-            yield from arrow_chunks(file.name, format, batches, bad_rows)
+            done = file._span.first_line - 1 if file._span else 0
+            batches = bounded_batches(file.name, batches, block_bytes, limit, done)
+            yield from arrow_chunks(file.name, format, batches, bad_rows, done)
         except (OSError, ValueError, pa.ArrowException) as error:
             raise damaged(file.name, str(error).strip()) from error
 
@@ -85,10 +87,9 @@ _VALUE_BYTES = 8  # what an entry of a list is counted as
 
 
 def arrow_chunks(
-    name: str, format: Literal["parquet", "arrow"], batches: Iterable[pa.RecordBatch], bad_rows: BadRows
+    name: str, format: Literal["parquet", "arrow"], batches: Iterable[pa.RecordBatch], bad_rows: BadRows, done: int = 0
 ) -> Iterator[Chunk]:
-    """A chunk for each batch. Structs give columns such as `user.age`."""
-    done = 0
+    """A chunk for each batch, after `done` rows. Structs give columns such as `user.age`."""
     for batch in batches:
         named = [
             (path.strip(), column)
@@ -107,10 +108,10 @@ def arrow_chunks(
 
 
 def bounded_batches(
-    name: str, batches: Iterable[pa.RecordBatch], block_bytes: int, limit: float = math.inf
+    name: str, batches: Iterable[pa.RecordBatch], block_bytes: int, limit: float = math.inf, done: int = 0
 ) -> Iterator[pa.RecordBatch]:
     """The batches, cut by what their rows decode to. More than `limit` bytes in all is an error."""
-    decoded, done = 0, 0
+    decoded = 0
     for whole in batches:
         for first in range(0, len(whole), MAX_BATCH_ROWS):
             batch = whole.slice(first, MAX_BATCH_ROWS)
@@ -289,18 +290,22 @@ def unwrapped_list(value: dict[str, Any]) -> list[Any] | None:
 _MAX_BATCH_BYTES = 32 << 20
 
 
-def _parquet_batches(name: str, stream: IO[bytes], block_bytes: int, limit: int) -> Iterator[pa.RecordBatch]:
+def _parquet_batches(
+    name: str, stream: IO[bytes], block_bytes: int, limit: int, span: Span | None
+) -> Iterator[pa.RecordBatch]:
     """Batches of about `block_bytes` before dictionaries are decoded. `limit` bounds the whole file's bytes."""
     metadata = pq.read_metadata(stream)
     groups = list(range(metadata.num_row_groups))
     page_bytes = [metadata.row_group(group).total_byte_size for group in groups]
     if sum(page_bytes) > limit:
         raise _decodes_too_far(name)
-    entries = _list_entries(stream, metadata)
+    if span is None:  # otherwise the file was scanned when it was cut
+        scan_lists(stream, metadata)
+    groups, entries = groups[span.start : span.stop] if span else groups, _list_entries(metadata)
     if _VALUE_BYTES * sum(sum(counts) - metadata.num_rows for counts in entries.values()) > limit:
         raise _decodes_too_far(name)
 
-    row_bytes, delta_columns = _most_row_bytes(stream, metadata, entries)
+    row_bytes, delta_columns = _most_row_bytes(stream, metadata, entries, groups)
     rows = min(block_bytes * metadata.num_rows // max(sum(page_bytes), 1), _MAX_BATCH_BYTES // max(sum(row_bytes), 1))
     if delta_columns:  # a value may repeat the one before it, so any of them could be as long as all the pages
         rows = min(rows, limit // max(*page_bytes, 1))
@@ -327,17 +332,25 @@ def _open(stream: IO[bytes], metadata: Any, as_dictionaries: list[int]) -> Any:
     )
 
 
-def _list_entries(stream: IO[bytes], metadata: Any) -> dict[int, list[int]]:
-    """For each column of lists, its number of entries in each row group."""
-    lists = [column for column in range(metadata.num_columns) if metadata.schema.column(column).max_repetition_level]
-    if lists:
-        # pyarrow aborts the process if asked for a damaged column's metadata. A scan raises instead, in fixed memory.
+def _list_columns(metadata: Any) -> list[int]:
+    return [column for column in range(metadata.num_columns) if metadata.schema.column(column).max_repetition_level]
+
+
+def scan_lists(stream: IO[bytes], metadata: Any) -> None:
+    """pyarrow aborts the process if asked for a damaged column's metadata. A scan raises instead, in fixed memory."""
+    if lists := _list_columns(metadata):
         _open(stream, metadata, []).scan_contents([metadata.schema.column(column).path for column in lists])
+
+
+def _list_entries(metadata: Any) -> dict[int, list[int]]:
+    """For each column of lists, its number of entries in each row group."""
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
-    return {column: [group.column(column).num_values for group in groups] for column in lists}
+    return {column: [group.column(column).num_values for group in groups] for column in _list_columns(metadata)}
 
 
-def _most_row_bytes(stream: IO[bytes], metadata: Any, entries: dict[int, list[int]]) -> tuple[list[int], set[int]]:
+def _most_row_bytes(
+    stream: IO[bytes], metadata: Any, entries: dict[int, list[int]], groups: list[int]
+) -> tuple[list[int], set[int]]:
     """For each column, what a row of average length takes if all its values are the longest of the dictionary.
 
     Also the columns of delta-encoded text, whose longest value is not known.
@@ -346,7 +359,7 @@ def _most_row_bytes(stream: IO[bytes], metadata: Any, entries: dict[int, list[in
     texts = {column for column, described in enumerate(schema) if described.physical_type == "BYTE_ARRAY"}
     reader = _open(stream, metadata, sorted(texts))
     most, delta_columns = [0] * len(schema), set()
-    for number in range(metadata.num_row_groups):
+    for number in groups:
         if not (group := metadata.row_group(number)).num_rows:
             continue
         for column, described in enumerate(schema):

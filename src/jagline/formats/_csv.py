@@ -22,7 +22,7 @@ import pyarrow.csv
 
 from jagline.formats._cells import Mark, is_number, line_ends, split_lines, string_buffers, trimmed
 from jagline.formats._chunk import TYPE_SUFFIX, BadRows, Chunk, column_key
-from jagline.formats._input_file import MAX_LINE_BYTES, Block, FirstLines, InputFile, blocks
+from jagline.formats._input_file import MAX_LINE_BYTES, Block, FirstLines, InputFile, blocks, row_blocks
 from jagline.util._errors import JaglineError
 from jagline.util._jit import byte_mask, copy_bytes, kernel, lowest_bit, pointer
 from jagline.util._messages import say_once
@@ -171,7 +171,7 @@ def _rows(file: InputFile, layout: CsvLayout, bad_rows: BadRows, block_bytes: in
     # Both parsers release the GIL, so the next blocks are parsed while the caller works on this one.
     parsers = ThreadPoolExecutor(_BLOCKS_AHEAD, "jagline-csv")
     try:
-        for block in _from_line(layout.first_line, blocks(file, block_bytes)):
+        for block in _from_line(layout.first_line, row_blocks(file, block_bytes)):
             ahead.append((block, parsers.submit(_regular_rows, block, layout)))
             if len(ahead) > _BLOCKS_AHEAD:
                 yield oldest()
@@ -179,6 +179,10 @@ def _rows(file: InputFile, layout: CsvLayout, bad_rows: BadRows, block_bytes: in
             yield oldest()
     finally:
         parsers.shutdown(wait=False, cancel_futures=True)
+    if irregular.waiting and file._span and not file._span.is_last:
+        raise JaglineError(
+            f"{file.name} has stray quotes and cells of several lines, so it cannot be read in blocks; compress it"
+        )
     yield irregular.split(more=False)
 
 

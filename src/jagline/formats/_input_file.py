@@ -113,6 +113,15 @@ class Block(NamedTuple):
     data: bytes
 
 
+class Span(NamedTuple):
+    """Some of a file's rows: whole lines of UTF-8 between two bytes, or Parquet's row groups between two numbers."""
+
+    start: int
+    stop: int
+    first_line: int
+    is_last: bool
+
+
 def _with_lf(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """The pieces with CRLF and CR turned to LF."""
     after_cr = False
@@ -123,9 +132,9 @@ def _with_lf(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
 
 
-def _whole_lines(name: str, pieces: Iterator[bytes]) -> Iterator[Block]:
+def _whole_lines(name: str, pieces: Iterator[bytes], line: int = 1) -> Iterator[Block]:
     """A file that fits in one piece is one block, whether or not its last line is ended."""
-    line, rest = 1, b""
+    rest = b""
     for piece, following in pairwise(chain(filter(None, pieces), [b""])):
         if not following:
             piece = piece.removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z
@@ -173,6 +182,7 @@ class InputFile:
         self._open_stored = open_stored
         self._partitions: tuple[str, ...] = ()  # its folders that stand for columns, such as `shop=north`
         self._query: Any = None  # the `QueryFile` with the sizes of its groups, if it has one
+        self._span: Span | None = None  # the rows that are read of it, if not all
         self._each_chunk: Callable[[Any], Any] | None = None  # with which a `Source` sees and divides the rows
 
     def __str__(self) -> str:
@@ -250,6 +260,21 @@ def blocks(file: InputFile, size: int = BLOCK_BYTES) -> Generator[Block, None, N
         yield from _whole_lines(file.name, _with_lf(_utf8_of(file.name, stream, size, file.encoding)))
 
 
+def row_blocks(file: InputFile, size: int) -> Iterator[Block]:
+    """As `blocks`, but only those of the file's span. Its layout is still found at its top."""
+    span = file._span
+    return (
+        blocks(file, size) if span is None else _whole_lines(file.name, span_bytes(file, span, size), span.first_line)
+    )
+
+
+def span_bytes(file: InputFile, span: Span, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """With LF line ends."""
+    with file.open() as stream:
+        stream.seek(span.start)
+        yield from _with_lf(stream.read(min(size, span.stop - at)) for at in range(span.start, span.stop, size))
+
+
 class FirstLines(NamedTuple):
     first_line: int
     """The number of the first one in the file, from 1."""
@@ -321,7 +346,7 @@ def unpacks_too_far(name: str) -> JaglineError:
 _ENCODING_SAMPLE_BYTES = 64 << 10
 # Not UTF-32 without a byte-order mark: such a file is more often an array of integers.
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_SEVEN_BIT = ("iso2022", "hz", "utf-7")  # encodings whose bytes are all ASCII
+SEVEN_BIT = ("iso2022", "hz", "utf-7")  # encodings whose bytes are all ASCII
 # chardet takes control characters for a binary file, and then a UTF-8 file would be read in the `--encoding` given.
 _HIVE_SEPARATORS = bytes.maketrans(b"\1\2\3", b"\t\t\t")
 _NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
@@ -332,7 +357,7 @@ def _utf8_of(name: str, stream: IO[bytes], size: int, given: str | None) -> Iter
 
     ASCII says nothing of the encoding, so chardet is asked where other bytes begin, however late in the file that is.
     """
-    pieces, seven_bit = iter(partial(stream.read, size), b""), given if (given or "").startswith(_SEVEN_BIT) else None
+    pieces, seven_bit = iter(partial(stream.read, size), b""), given if (given or "").startswith(SEVEN_BIT) else None
     for number, piece in enumerate(pieces):
         if piece.isascii() and b"\0" not in piece and not seven_bit:
             yield piece

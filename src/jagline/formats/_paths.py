@@ -23,6 +23,7 @@ import pyarrow as pa
 from jagline.formats._chunk import Chunk, column_key
 from jagline.formats._input_file import (
     InputFile,
+    Span,
     damaged,
     escaped_name,
     head,
@@ -317,9 +318,14 @@ def input_files(paths: Paths | Sequence[InputFile]) -> Iterator[InputFile]:
     if isinstance(paths, list) and paths and all(isinstance(path, InputFile) for path in paths):
         yield from paths
         return
-    options, listed = read_options(), list_files(cast(Paths, paths))
-    for number, file in enumerate(_stored_files([each.file for each in listed])):
-        _, partitions, query = listed[number]
+    yield from opened_files([(number, each, None) for number, each in enumerate(list_files(cast(Paths, paths)))])
+
+
+def opened_files(wanted: Sequence[tuple[int, Listed, Span | None]]) -> Iterator[InputFile]:
+    """Each is given with its number among the input's files, and the span to read if that is not all of it."""
+    options, stored = read_options(), _stored_files([listed.file for _, listed, _ in wanted])
+    for (number, (_, partitions, query), span), file in zip(wanted, stored, strict=True):
+        file._span = span
         file._query = query and QueryFile(next(_stored_files([query])), number)
         for member in _members(file):
             member.encoding, member.columns = options

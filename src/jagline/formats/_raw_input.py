@@ -17,7 +17,7 @@ import pyarrow as pa
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._keys import hash_integers
 from jagline.formats._memory import MemoryRows
-from jagline.formats._paths import input_files
+from jagline.formats._paths import input_files, opened_files
 from jagline.formats._tables import read_table
 from jagline.store._columns import safe_to_take
 from jagline.store._store import Store
@@ -26,6 +26,7 @@ from jagline.util._messages import say_once
 
 if TYPE_CHECKING:
     from jagline.formats._input_file import InputFile
+    from jagline.formats._pieces import Pieces
 
 Purpose = Literal["train", "validate", "evaluate", "predict", "pack"]
 _NAMES_SHOWN = 8
@@ -109,6 +110,7 @@ class Source:
     purpose: Purpose = "train"
     training_columns: TrainingColumns = field(default_factory=TrainingColumns)
     part: Any = None
+    _pieces: Pieces | None = None  # those of the files' rows that are read, if not all
     _share: RowShare | None = None
     _left_out: Mapping[str, set[int]] | None = None  # for `compare`: each file's lines that are not to be read
     _warned: set[str] = field(default_factory=set, repr=False)
@@ -143,7 +145,8 @@ class Source:
             return
         if share := self._share:
             share.listed = True
-        for number, file in enumerate(input_files(self.paths)):
+        some = self._pieces and opened_files([(each.number, each.listed, each.span) for each in self._pieces])
+        for number, file in enumerate(some or input_files(self.paths)):
             if self.scoring:
                 file._each_chunk = self._without_left_out if self._left_out else None
             else:
@@ -217,6 +220,12 @@ class Source:
 
     def _without_left_out(self, chunk: Chunk) -> Chunk:
         return _filtered(chunk, ~np.isin(chunk.lines, list((self._left_out or {}).get(chunk.file, ()))))
+
+    def _of(self, pieces: Pieces | None) -> Source:
+        """One of the parts that `divided` gives, which counts its own bad rows. A `_share` needs all the files."""
+        part = replace(self, _pieces=pieces)
+        part.bad_rows.skip, part.bad_rows._lines = self.bad_rows.skip, self.bad_rows._lines
+        return part
 
     def _again(self) -> Source:
         """For one more pass over the rows, whose bad ones must not be counted twice."""

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from jagline.formats._cells import shown
 from jagline.formats._chunk import BadRows, Chunk
-from jagline.formats._input_file import BLOCK_BYTES, MAX_ROW_ENTRIES, Block, InputFile, blocks, first_lines
+from jagline.formats._input_file import BLOCK_BYTES, MAX_ROW_ENTRIES, Block, InputFile, first_lines, row_blocks
 from jagline.formats._tables import is_typed_table, refuse_vowpal_wabbit
 from jagline.util._errors import JaglineError, choices
 from jagline.util._jit import kernel
@@ -66,7 +66,7 @@ def read_sparse(
         raise JaglineError(f"there is no sparse format {format!r}; {choices(format, _DIALECTS)}")
     bad_rows = bad_rows or BadRows()
     refuse_vowpal_wabbit(file.name, first_lines(file))
-    chunks = (_parse(file.name, block, format, bad_rows) for block in blocks(file, block_bytes))
+    chunks = (_parse(file.name, block, format, bad_rows) for block in row_blocks(file, block_bytes))
     yield from file._passed_on(chunk for chunk in chunks if chunk)
 
 

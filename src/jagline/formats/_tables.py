@@ -10,7 +10,7 @@ from jagline.formats._chunk import BadRows, Chunk
 from jagline.formats._csv import DOUBLE_COLON, WHITE_SPACE, read_csv, require_no_rows
 from jagline.formats._csv_layout import MAX_TITLE_ROWS, find_layout
 from jagline.formats._hdf5 import is_hdf5, read_hdf5
-from jagline.formats._input_file import BLOCK_BYTES, FirstLines, InputFile, blocks, first_lines
+from jagline.formats._input_file import BLOCK_BYTES, FirstLines, InputFile, first_lines, row_blocks
 from jagline.formats._json import read_json_array, read_json_lines
 from jagline.formats._memory import MemoryFile
 from jagline.formats._paths import with_partitions
@@ -64,7 +64,7 @@ def read_table(
         chunks = read_arrow(file, format, bad_rows, block_bytes)
     elif is_hdf5(file):
         chunks = read_hdf5(file, bad_rows=bad_rows, block_bytes=block_bytes)
-    elif (kind := _text_kind(file.name, sample := first_lines(file))) == "json array":
+    elif (kind := text_kind(file.name, sample := first_lines(file))) == "json array":
         chunks = read_json_array(file, bad_rows)
     elif kind == "json lines":
         chunks = read_json_lines(file, bad_rows, block_bytes)
@@ -79,7 +79,7 @@ def read_table(
     return with_partitions(chunks, file._partitions) if file._partitions else chunks
 
 
-def _text_kind(name: str, sample: FirstLines) -> Literal["json array", "json lines", "separated"]:
+def text_kind(name: str, sample: FirstLines) -> Literal["json array", "json lines", "separated"]:
     start = "".join(line[:200] for line in sample.lines)
     if re.match(r"\s*\[\s*[{\]]", start):
         return "json array"
@@ -99,7 +99,7 @@ def read_lines(file: InputFile, *, bad_rows: BadRows | None = None, block_bytes:
 
 
 def _line_chunks(file: InputFile, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
-    for block in blocks(file, block_bytes):
+    for block in row_blocks(file, block_bytes):
         text, numbers = filled_lines(block.data)
         if len(numbers):
             columns, lines = {"line": text}, numbers + block.first_line
