@@ -30,6 +30,7 @@ from jagline.util._errors import JaglineError
 
 PASSED_ON = ("weight", "group", "time", "id", "by")
 BLOCK_BYTES = 8 << 20
+_BYTES_IN_A_CELL = 8  # roughly
 _LATE_KEY = "for a new model, name a key that the first rows lack with --categorical or --numeric"
 
 
@@ -158,6 +159,12 @@ class RowReader:
             return with_query_ids(file, read, source.bad_rows, group)
         return read(source.bad_rows)
 
+    def _block_bytes(self) -> int:
+        """A short row may look up long cells, such as vectors, so fewer rows are read at once."""
+        own = _BYTES_IN_A_CELL * len(self._names)
+        added = sum(join.table.columns[name].nbytes / len(join.table) for name, join in self.schema.joined.items())
+        return max(BLOCK_BYTES >> 8, int(BLOCK_BYTES * own / (own + added)))
+
     def _read(self, file: InputFile, source: Source, bad_rows: BadRows) -> Iterator[Chunk]:
         schema, criteo = self.schema, self.schema.format == "criteo"
         chunks = read_table(
@@ -166,7 +173,7 @@ class RowReader:
             expected=[] if schema.positions else [*self._labels, *self._names],
             keep_empty_rows=not source.labelled,
             bad_rows=bad_rows,
-            block_bytes=BLOCK_BYTES,
+            block_bytes=self._block_bytes(),
         )
         for number, chunk in enumerate(chunks):
             if not number and len(chunk.columns) == 1 and (other := sparse_format(file)):
