@@ -24,7 +24,7 @@ from jagline.formats._cells import parse_numbers, shown
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._keys import hash_integers, hash_text
 from jagline.formats._raw_input import Source, paths_or_rows
-from jagline.formats._roles import INDEX, ITEM, USER
+from jagline.formats._roles import INDEX, ITEM, USER, is_position
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say, say_once
 
@@ -270,7 +270,7 @@ def _parts(given: Any) -> tuple[Any, str, str]:
 def _shared_column(whole: Chunk, first: Chunk, advice: str) -> str:
     """The key that the user left out. An `id` in both is seldom one thing: the rows' own, and an item's."""
     names = [name for name in whole.columns if not INDEX.is_usual(name)]
-    shared = [name for name in names if first.find(name) and column_key(name) != "id"]
+    shared = [name for name in names if first.find(name) and column_key(name) != "id" and not is_position(name)]
     usual = [name for name in shared if USER.is_usual(name) or ITEM.is_usual(name)]
     if len(likely := usual or [name for name in shared if len(shared) == 1 or name == names[0]]) == 1:
         return first.require(likely[0])
